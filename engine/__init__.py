@@ -1,0 +1,1 @@
+"""Everything between a config and a trained model. docs/design.md has the map."""

@@ -1,0 +1,1 @@
+"""A reader for each stored format, and the writer of our own."""

@@ -1,0 +1,1 @@
+"""Typed settings under MaxText's key names, checked before JAX starts."""

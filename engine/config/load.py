@@ -1,0 +1,135 @@
+"""`[CONFIG] [key=value ...]` to a Config. Later wins: defaults, CONFIG, the model's shape, key=value."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+
+from maxdeck.engine.config import checks, maxtext, shape
+from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
+from maxdeck.engine.config.sources import find_config, read_config, split_arguments
+from maxdeck.engine.config.values import NOTHING, parse_value
+from maxdeck.engine.errors import InputError, did_you_mean, some
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.models import StoredModel, find_model, open_model
+
+Settings = dict[str, Any]
+Check = Callable[[Config], Iterable[str]]
+_MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
+_DATA_KEYS = {"dataset_path", "dataset_type", "grain_train_files"}
+
+
+def load_job(arguments: Sequence[str], check: Check = checks.training_problems) -> Config:
+    """A job's config. Without CONFIG, the quickstart fills in unless the keys describe a job of their own."""
+    name, overrides = split_arguments(arguments)
+    given = set(overrides)
+    if name is None and not given & _MODEL_KEYS and not (given & set(shape.SHAPE_KEYS) and given & _DATA_KEYS):
+        name = "quickstart"
+        notice("No CONFIG or model was named, so this uses the quickstart template.")
+    return resolve(read_config(find_config(name)) if name else {}, overrides, check)
+
+
+def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
+    from_file, overrides = _our_spelling(from_file), _our_spelling(overrides)
+    settings = from_file | overrides
+    config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
+    dotted = {name: value for name, value in settings.items() if name.startswith("architecture.")}
+    foreign = {name: value for name, value in settings.items() if name not in FIELDS and name not in dotted}
+    unknown = [name for name in foreign if name not in maxtext.known_keys()]
+    problems += [_unknown_key(name) for name in unknown]
+    try:
+        config = _with_shape(config, set(overrides), dotted, may_download=not problems)
+        family = shape.preset_file_of(config.model.architecture)
+        known = {name: value for name, value in foreign.items() if name not in unknown}
+        problems += maxtext.check(known, family.implies if family else {}) if known else []
+    except InputError as error:
+        problems += error.problems
+    problems += [*checks.shared_problems(config), *check(config)]
+    if problems:
+        raise InputError(*problems)
+    return config
+
+
+def stored_model(config: Config, name: str) -> StoredModel:
+    return open_model(name, config.run.base_output_directory, config.model.hf_access_token.get_secret_value())
+
+
+def choices(name: str) -> tuple[str, ...]:
+    annotation = FIELDS[name].annotation
+    literals = [part for part in (annotation, *get_args(annotation)) if get_origin(part) is Literal]
+    return get_args(literals[0]) if literals else ()
+
+
+def _our_spelling(settings: Mapping[str, Any]) -> Settings:
+    spelled = {name: value for name, value in settings.items() if name not in maxtext.RENAMED_KEYS}
+    spelled |= {ours: settings[theirs] for theirs, ours in maxtext.RENAMED_KEYS.items() if settings.get(theirs)}
+    for name, renamed in maxtext.RENAMED_VALUES.items():
+        if isinstance(spelled.get(name), str):
+            spelled[name] = renamed.get(spelled[name].lower(), spelled[name])
+    return spelled
+
+
+def _unknown_key(name: str) -> str:
+    return f"Unknown key {name}.{did_you_mean(name, FIELDS) or did_you_mean(name, maxtext.known_keys())}"
+
+
+def _validate(settings: Settings) -> tuple[Config, list[str]]:
+    """A bad value is reported and replaced by its default, so that the remaining checks can still run."""
+    by_section: dict[str, Settings] = {title: {} for title in SECTIONS}
+    for name, value in settings.items():
+        word = value.strip().lower() if isinstance(value, str) else None
+        if word in choices(name):
+            by_section[SECTION_OF[name]][name] = word
+        elif not (value is None or word in NOTHING or (word == "auto" and FIELDS[name].default is None)):
+            by_section[SECTION_OF[name]][name] = value
+    sections, problems = {}, {}
+    for title, given in by_section.items():
+        try:
+            sections[title] = SECTIONS[title](**given)
+        except ValidationError as error:
+            for detail in error.errors():
+                name = str(detail["loc"][0])
+                reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+                problems[name] = f"{name}={'***' if name in SECRETS else given[name]} {reason}."
+            sections[title] = SECTIONS[title](**{name: given[name] for name in given if name not in problems})
+    return Config(**sections), list(problems.values())
+
+
+def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_download: bool) -> Config:
+    model = config.model
+    keys = {name: getattr(model, name) for name in shape.SHAPE_KEYS if getattr(model, name) not in (None, -1)}
+    source = model.model_name or model.load_parameters_path or config.checkpoint.load_full_state_path
+    if model.architecture and "model_name" not in overridden:
+        base = model.architecture
+    elif source:
+        base = _shape_of(source, config, may_download=may_download)
+        if not base:
+            return config
+        theirs = shape.read_shape_keys(base)
+        if lost := [name for name, value in keys.items() if name not in overridden and value != theirs[name]]:
+            notice(f"{source} sets the shape, so CONFIG's {some(lost)} are not used. key=value would override it.")
+        keys = {name: value for name, value in keys.items() if name in overridden}
+    else:
+        base = shape.default_shape(model.decoder_block)
+    if "decoder_block" in keys and shape.default_shape(keys["decoder_block"])["model_type"] != base.get("model_type"):
+        raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
+    architecture = shape.with_shape_keys(base, keys)
+    for name, value in dotted.items():
+        value = parse_value(value) if isinstance(value, str) else value
+        architecture = shape.with_dotted_key(architecture, name.removeprefix("architecture."), value)
+    sizes = shape.read_shape_keys(architecture)
+    if problems := _validate(sizes)[1]:
+        raise InputError(*(f"In the shape of {source or 'the model'}: {problem}" for problem in problems))
+    return config.updated(architecture=architecture, **sizes)
+
+
+def _shape_of(source: str, config: Config, *, may_download: bool) -> shape.Architecture | None:
+    """None when the shape is on the hub and other errors should not wait for the network."""
+    is_name = source == config.model.model_name
+    if is_name and (preset := shape.find_preset(source)):
+        return preset
+    if is_name and not find_model(source, config.run.base_output_directory):
+        hint = did_you_mean(source, shape.presets())
+        raise InputError(f"model_name={source} is no preset, folder or hub id.{hint} `maxdeck models` lists presets.")
+    stored = stored_model(config, source)
+    return stored.architecture() if may_download or getattr(stored, "folder", True) else None

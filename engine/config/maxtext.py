@@ -1,0 +1,69 @@
+"""MaxText's keys and values that are not ours: renamed, without effect here, or not built."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from maxdeck import templates
+from maxdeck.engine.config.values import parse_value, parse_yaml
+from maxdeck.engine.errors import some
+from maxdeck.engine.notices import notice
+
+RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_dataset_path"}
+RENAMED_VALUES: dict[str, dict[str, str]] = {
+    "attention": {
+        "autoselected": "auto",
+        "flash": "auto",
+        "dot_product": "xla",
+        "cudnn_flash_te": "cudnn",
+        "cudnn_flash_jax": "cudnn",
+    },
+    "dataset_type": {"tfds": "auto"},  # MaxText's default. A real TFDS folder is refused when its files are listed.
+    "hardware": {"gpu_multiprocess": "gpu"},
+    "model_name": {"default": ""},
+    "opt_type": {"adam_pax": "adamw"},  # The same update, with the bias correction folded into the moments.
+    "remat_policy": {"minimal_flash": "minimal_with_context"},
+}
+
+
+@cache
+def table() -> dict[str, dict[str, Any]]:
+    return parse_yaml((templates.FOLDER / "maxtext.yml").read_text(), "maxtext.yml")
+
+
+@cache
+def without_effect() -> dict[str, str]:
+    return {name: reason for reason, names in table()["no_effect"].items() for name in names}
+
+
+def known_keys() -> set[str]:
+    return {*RENAMED_KEYS, *without_effect(), *table()["not_built"]}
+
+
+def explain(name: str) -> str:
+    if name in RENAMED_KEYS:
+        return f"MaxText's name for {RENAMED_KEYS[name]}, and accepted as that."
+    if name in without_effect():
+        return f"A MaxText key that is accepted and has no effect: {without_effect()[name]}."
+    return f"A MaxText key that is not built. It is accepted only at MaxText's default, {table()['not_built'][name]!r}."
+
+
+def check(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> list[str]:
+    """The problems with some MaxText-only keys. `implied` holds the values that the family has anyway."""
+    harmless = table()["already_so"] | dict(implied)
+    problems, ignored = [], []
+    for name, given in settings.items():
+        if name in without_effect():
+            ignored.append(name)
+            continue
+        value, default = parse_value(given) if isinstance(given, str) else given, table()["not_built"][name]
+        if value in (default or None, default, harmless.get(name, default)):
+            ignored.append(name)
+        else:
+            problems.append(
+                f"{name}={given} is a MaxText setting that maxdeck has not built. "
+                f"Remove it, or leave it at MaxText's default ({default!r})."
+            )
+    if ignored:
+        notice(f"MaxText keys with no effect here: {some(ignored, 8)}. `maxdeck config explain KEY` says why.")
+    return problems

@@ -1,0 +1,219 @@
+"""Every setting, in typed sections. A field's name is its flat key; None means "choose automatically"."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from maxdeck.engine.config import values
+
+Int = Annotated[int, BeforeValidator(values.whole_number), Field(lt=2**31)]
+Count = Annotated[Int, Field(gt=0)]
+CountOrAll = Annotated[Int, Field(ge=-1), BeforeValidator(values.not_zero)]
+Seed = Annotated[Int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(values.listed)]
+Role = Literal["matrix", "embedding", "router", "norm", "bias"]
+RematPolicy = Literal[
+    "none",
+    "minimal_with_context",
+    "minimal",
+    "save_dot_except_mlpwi",
+    "save_dot_with_context_except_mlp",
+    "save_dot_except_mlp",
+    "save_qkv_proj",
+    "save_out_proj",
+    "full",
+]
+
+
+def key(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Section(BaseModel):
+    # Building validators on first use keeps `config explain` and unknown-key errors quick.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
+
+
+class RunConfig(Section):
+    run_name: Annotated[str, BeforeValidator(values.folder_name)] = key(
+        "", "The run's folder name. Derived from the model, data and optimizer settings when empty."
+    )
+    base_output_directory: str = key("./runs", "The folder that holds run folders.")
+    steps: CountOrAll | None = key(
+        None, "Optimizer updates in all. Auto: learning_rate_schedule_steps if set, else enough for num_epoch passes."
+    )
+    eval_interval: Annotated[Int, Field(ge=-1)] | None = key(
+        None,
+        "Updates between evaluations, which also run before the first and after the last; -1 turns them off. "
+        "Auto: a tenth of the run, at least 50, given eval_dataset_path or load_parameters_path; else off.",
+    )
+    eval_steps: CountOrAll = key(-1, "Batches in each evaluation; -1 takes all the held-out data.")
+    init_weights_seed: Seed = key(0, "Seeds the initial weights and dropout.")
+    abort_on_nan_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is NaN.")
+    abort_on_inf_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is infinite.")
+    enable_tensorboard: bool = key(True, "Write TensorBoard files into the run folder.")
+    final_sample_tokens: Seed = key(0, "Tokens to sample from the trained model when the run finishes.")
+    prompt: str = key("I love to", "The text that the final sample continues.")
+
+
+class ModelConfig(Section):
+    model_name: str = key("", "The shape: a preset (see `maxdeck models`), or a MODEL to take it from.")
+    load_parameters_path: str = key("", "A MODEL to start from. Gives the shape too when model_name is absent.")
+    model_file: str = key("", "A Python file of your own that defines FAMILY. It is run as code.")
+    hf_access_token: SecretStr = key(SecretStr(""), "For gated models; HF_TOKEN works too. Never stored or shown.")
+    decoder_block: str | None = key(None, "The family, when no preset or MODEL gives it. Auto: the preset's.")
+    base_emb_dim: Count | None = key(None, "Width of the residual stream. Auto: the preset's.")
+    base_mlp_dim: Count | None = key(None, "Hidden width of the MLP. Auto: the preset's.")
+    base_num_decoder_layers: Count | None = key(None, "Layers. Auto: the preset's.")
+    base_num_query_heads: Count | None = key(None, "Query heads. Auto: the preset's.")
+    base_num_kv_heads: Count | None = key(None, "Key and value heads. Auto: the preset's.")
+    head_dim: Count | None = key(None, "Size of an attention head. Auto: the preset's.")
+    vocab_size: Count | None = key(None, "Rows of the embedding table. Auto: the preset's.")
+    logits_via_embedding: bool | None = key(None, "Tie the output head to the embedding. Auto: the preset's.")
+    normalization_layer_epsilon: Amount | None = key(None, "The norms' epsilon. Auto: the preset's.")
+    rope_max_timescale: Annotated[float, Field(gt=0)] | None = key(None, "The rotary base. Auto: the preset's.")
+    trainable_position_size: CountOrAll | None = key(None, "Rows of a learned position table. Auto: the preset's.")
+    architecture: Annotated[dict[str, Any], BeforeValidator(values.mapping)] = key(
+        {}, "The whole shape, as a Hugging Face config.json. Dots reach its keys: architecture.attention_bias=true."
+    )
+
+
+class ComputeConfig(Section):
+    dtype: Literal["float32", "bfloat16"] | None = key(
+        None, "Type of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster."
+    )
+    weight_dtype: Literal["float32", "bfloat16"] | None = key(
+        None, "Type of the stored weights. Auto: float32 for training, dtype for generate and score."
+    )
+    matmul_precision: Literal["default", "high", "highest"] = key(
+        "default", "Accelerators round float32 matmul inputs unless this is highest."
+    )
+    attention: Literal["splash", "cudnn", "xla", "reference"] | None = key(
+        None, "The attention kernel. Auto: splash on TPU, cudnn on GPU in bfloat16, else xla."
+    )
+    scan_layers: bool | None = key(
+        None, "Compile repeated layers once, as a loop. Auto: on a TPU, with remat, or above 32 layers."
+    )
+    remat_policy: RematPolicy | None = key(
+        None, "What the backward pass recomputes, listed from least to most. Auto: none if that fits, else full."
+    )
+    dropout_rate: BelowOne = key(0.0, "Dropout on the embeddings and on each residual branch, in training.")
+    enable_dropout: bool = key(True, "False turns dropout off whatever its rate.")
+
+
+class HardwareConfig(Section):
+    hardware: Literal["tpu", "gpu", "cpu"] | None = key(
+        None, "Where to run. Auto: this host's accelerator if it has one, else the CPU."
+    )
+    simulate_devices: Annotated[Int, Field(ge=0, le=512)] = key(0, "Run on this many simulated CPU devices.")
+    ici_data_parallelism: CountOrAll = key(1, "Replicas that each hold all the weights. -1 fills the devices.")
+    ici_fsdp_parallelism: CountOrAll | None = key(
+        None, "Ways to shard the batch, weights and optimizer. -1 fills the devices. Auto: -1, unless another axis is."
+    )
+    ici_tensor_parallelism: CountOrAll = key(1, "Ways to shard heads, MLP and vocabulary. -1 fills the devices.")
+    jax_cache_dir: str = key("", "Where compiled programs are kept. Empty: ~/.cache/maxdeck/jax.")
+
+
+class DataConfig(Section):
+    dataset_type: Literal["grain", "synthetic"] | None = key(
+        None, "grain reads dataset_path; synthetic repeats one batch of random tokens. Auto: grain."
+    )
+    dataset_path: str = key("", "A file, folder or glob of text, JSONL or Parquet; or python-stdlib.")
+    eval_dataset_path: str = key("", "Files to evaluate on. Without them, evaluation holds out part of dataset_path.")
+    eval_holdout_fraction: Annotated[float, Field(gt=0, lt=1)] = key(
+        0.05, "The share of documents to hold out for evaluation, up to 256 of them."
+    )
+    train_data_columns: Names = key(("text",), "The field of a row that holds its text or token ids.")
+    eval_data_columns: Names = key((), "The same for eval_dataset_path, if it differs.")
+    tokenizer_path: str = key("", "A Hugging Face id or folder, a run, or bytes. Empty: the loaded model's own.")
+    add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
+    add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
+    max_target_length: Count | None = key(None, "Tokens in a row. Auto: 2048, or the model's context if shorter.")
+    packing: bool = key(True, "Put several documents in a row. They never attend to one another.")
+    max_segments_per_seq: CountOrAll | None = key(
+        None, "The most documents in a row; -1 for any number. Auto: about four times the average."
+    )
+    num_epoch: CountOrAll | None = key(
+        None, "Passes over the data before the run stops; -1 repeats for ever. Auto: -1 if steps is set, else 1."
+    )
+    enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each pass.")
+    data_shuffle_seed: Seed = key(0, "Seeds the order of the data, the held-out part and synthetic data.")
+    data_streams: Count | None = key(
+        None, "Independently packed streams; it divides the global batch. Auto: up to 256, by the size of the data."
+    )
+
+
+class BatchConfig(Section):
+    per_device_batch_size: Annotated[float, Field(gt=0, lt=2**20)] | None = key(
+        None, "Rows a device in one microbatch; may be a fraction. Auto: 8192 tokens' worth, 2048 on a CPU."
+    )
+    global_batch_size: Count | None = key(
+        None, "Rows in one update; wins over per_device_batch_size. Auto: that x devices x accumulation steps."
+    )
+    gradient_accumulation_steps: Count = key(1, "Microbatches in one update.")
+
+
+class OptimizerConfig(Section):
+    opt_type: Literal["adamw"] = key("adamw", "The optimizer.")
+    learning_rate: Amount = key(3e-5, "The peak learning rate.")
+    lr_schedule_type: Literal["cosine", "wsd"] = key("cosine", "After warm-up: a cosine, or stable and then decay.")
+    learning_rate_schedule_steps: CountOrAll = key(-1, "Length of the schedule; -1 is steps. Later, the rate is 0.")
+    warmup_steps_fraction: Fraction = key(0.1, "The share of the schedule that rises linearly from 0.")
+    learning_rate_final_fraction: Fraction = key(0.1, "The last step's rate, as a share of the peak.")
+    wsd_decay_steps_fraction: Fraction = key(0.1, "The share of a wsd schedule that decays.")
+    wsd_decay_style: Literal["linear", "cosine"] = key("linear", "The shape of a wsd schedule's decay.")
+    adam_b1: BelowOne = key(0.9, "Decay of Adam's first moment.")
+    adam_b2: BelowOne = key(0.95, "Decay of Adam's second moment.")
+    adam_eps: Amount = key(1e-8, "Added to the root of the second moment.")
+    adam_eps_root: Amount = key(0.0, "Added to the second moment, under the root.")
+    adam_weight_decay: Amount = key(0.1, "Decoupled weight decay.")
+    weight_decay_roles: Annotated[tuple[Role, ...], BeforeValidator(values.listed)] = key(
+        ("matrix", "embedding", "router"), "The kinds of weight that decay. Add norm and bias to match MaxText."
+    )
+    gradient_clipping_threshold: Amount = key(1.0, "The largest global gradient norm; 0 turns clipping off.")
+    z_loss_multiplier: Amount = key(0.0, "Weight of the squared log-partition in the training loss.")
+
+
+class CheckpointConfig(Section):
+    enable_checkpointing: bool = key(True, "Save checkpoints.")
+    checkpoint_period: Count = key(10_000, "Save after each step whose number is a multiple of this.")
+    save_checkpoint_on_start: bool = key(False, "Save after step 0 too.")
+    save_checkpoint_on_completion: bool = key(True, "Save after the last step.")
+    async_checkpointing: bool = key(True, "Go on training while a checkpoint is written.")
+    max_num_checkpoints_to_keep: CountOrAll = key(-1, "Delete the oldest beyond this many; -1 keeps all.")
+    load_full_state_path: str = key("", "A maxdeck checkpoint to continue in a new run: weights, optimizer and step.")
+
+
+@dataclass(frozen=True)
+class Config:
+    run: RunConfig
+    model: ModelConfig
+    compute: ComputeConfig
+    hardware: HardwareConfig
+    data: DataConfig
+    batch: BatchConfig
+    optimizer: OptimizerConfig
+    checkpoint: CheckpointConfig
+
+    def flat(self) -> dict[str, Any]:
+        """Every key as plain JSON data, without secrets."""
+        sections = (getattr(self, name) for name in SECTIONS)
+        return {k: v for section in sections for k, v in section.model_dump(mode="json", exclude=SECRETS).items()}
+
+    def updated(self, **settings: Any) -> "Config":
+        """A copy with some flat keys changed, to values that are already valid."""
+        config = self
+        for name, value in settings.items():
+            section = getattr(config, SECTION_OF[name]).model_copy(update={name: value})
+            config = replace(config, **{SECTION_OF[name]: section})
+        return config
+
+
+SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Config)}
+SECTION_OF = {name: title for title, section in SECTIONS.items() for name in section.model_fields}
+FIELDS = {name: SECTIONS[title].model_fields[name] for name, title in SECTION_OF.items()}
+SECRETS = {"hf_access_token"}

@@ -1,0 +1,109 @@
+"""The model's shape. It is a Hugging Face config, from a preset or a MODEL, which MaxText's shape keys edit."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from maxdeck import templates
+from maxdeck.engine.config import maxtext
+from maxdeck.engine.config.values import parse_yaml
+from maxdeck.engine.errors import InputError, did_you_mean
+
+Architecture = dict[str, Any]
+
+# Each shape key's spellings in config.json. The one that a config already uses is kept.
+SPELLINGS = {
+    "base_emb_dim": ("hidden_size", "n_embd"),
+    "base_mlp_dim": ("intermediate_size", "n_inner"),
+    "base_num_decoder_layers": ("num_hidden_layers", "n_layer"),
+    "base_num_query_heads": ("num_attention_heads", "n_head"),
+    "base_num_kv_heads": ("num_key_value_heads",),
+    "head_dim": ("head_dim",),
+    "vocab_size": ("vocab_size",),
+    "logits_via_embedding": ("tie_word_embeddings",),
+    "normalization_layer_epsilon": ("rms_norm_eps", "layer_norm_epsilon"),
+    "rope_max_timescale": ("rope_theta", "rope_parameters.rope_theta"),
+    "trainable_position_size": ("n_positions",),
+}
+SHAPE_KEYS = ("decoder_block", *SPELLINGS)
+
+
+@dataclass(frozen=True)
+class PresetFile:
+    """One file of templates/models: a family's default shape and its published sizes."""
+
+    decoder_block: str
+    verified_against: str
+    implies: dict[str, Any]
+    default: Architecture
+    presets: dict[str, Architecture]
+
+
+@cache
+def preset_files() -> list[PresetFile]:
+    paths = sorted((templates.FOLDER / "models").glob("*.yml"))
+    return [PresetFile(**parse_yaml(path.read_text(), path.name)) for path in paths]
+
+
+def presets() -> dict[str, Architecture]:
+    return {name: file.default | sizes for file in preset_files() for name, sizes in file.presets.items()}
+
+
+def find_preset(name: str) -> Architecture | None:
+    """Instruction-tuned and base releases share one shape."""
+    known, name = presets(), name.lower()
+    return known.get(name) or known.get(name.removesuffix("-instruct").removesuffix("-base"))
+
+
+def default_shape(decoder_block: str | None) -> Architecture:
+    files = {name: file for file in preset_files() for name in (file.default["model_type"], file.decoder_block)}
+    name = decoder_block or maxtext.table()["defaults"]["decoder_block"]
+    if name not in files:
+        built = ", ".join(file.decoder_block for file in preset_files())
+        raise InputError(f"decoder_block={name} is not built.{did_you_mean(name, files)} These are: {built}.")
+    return dict(files[name].default)
+
+
+def preset_file_of(architecture: Architecture) -> PresetFile | None:
+    return next((f for f in preset_files() if f.default["model_type"] == architecture.get("model_type")), None)
+
+
+def _holder(architecture: Architecture, spelling: str) -> tuple[dict[str, Any], str]:
+    parent, _, name = spelling.rpartition(".")
+    holder = architecture.get(parent) if parent else architecture
+    return holder if isinstance(holder, dict) else {}, name
+
+
+def _place(architecture: Architecture, key: str) -> tuple[dict[str, Any], str]:
+    places = [_holder(architecture, spelling) for spelling in SPELLINGS[key]]
+    return next(((holder, name) for holder, name in places if name in holder), places[0])
+
+
+def read_shape_keys(architecture: Architecture) -> dict[str, Any]:
+    file = preset_file_of(architecture)
+    places = {key: _place(architecture, key) for key in SPELLINGS}
+    sizes = {key: holder.get(name) for key, (holder, name) in places.items()}
+    return {"decoder_block": file.decoder_block if file else None, **sizes}
+
+
+def with_shape_keys(architecture: Architecture, settings: Mapping[str, Any]) -> Architecture:
+    edited = copy.deepcopy(architecture)
+    for key in SPELLINGS:
+        if settings.get(key) not in (None, -1):
+            holder, name = _place(edited, key)
+            if holder.get(name) != settings[key]:
+                holder[name] = settings[key]
+    return edited
+
+
+def with_dotted_key(architecture: Architecture, dotted: str, value: Any) -> Architecture:
+    name, _, rest = dotted.partition(".")
+    inner = architecture.get(name)
+    return architecture | {name: with_dotted_key(inner if isinstance(inner, dict) else {}, rest, value) if rest else value}
+
+
+def context_length(architecture: Architecture) -> int | None:
+    length = architecture.get("n_positions") or architecture.get("max_position_embeddings")
+    return length if isinstance(length, int) and length > 0 else None

@@ -1,0 +1,53 @@
+"""A config as people read it: YAML that loads again, differences, and what a key means."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from maxdeck.engine.config import maxtext
+from maxdeck.engine.config.load import choices
+from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
+from maxdeck.engine.errors import InputError, did_you_mean
+
+
+def defaults() -> dict[str, Any]:
+    return Config(**{title: section() for title, section in SECTIONS.items()}).flat()
+
+
+def to_yaml(settings: Mapping[str, Any]) -> str:
+    parts = []
+    for title in SECTIONS:
+        section = {k: "auto" if v is None else v for k, v in settings.items() if SECTION_OF[k] == title}
+        if section:
+            parts.append(f"# {title}\n" + yaml.safe_dump(section, sort_keys=False, allow_unicode=True))
+    return "\n".join(parts)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    found = {}
+    for name in {**before, **after}:
+        old, new = before.get(name), after.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found |= differences(old, new, f"{prefix}{name}.")
+        elif old != new:
+            found[prefix + name] = (old, new)
+    return found
+
+
+def explain(name: str) -> dict[str, Any]:
+    if name in FIELDS:
+        facts = {
+            "key": name,
+            "section": SECTION_OF[name],
+            "description": FIELDS[name].description,
+            "default": "" if name in SECRETS else defaults()[name],
+            "choices": list(choices(name)),
+            "maxtext_values": maxtext.RENAMED_VALUES.get(name, {}),
+        }
+        theirs = maxtext.table()["defaults"]
+        return facts | ({"maxtext_default": theirs[name]} if name in theirs else {})
+    if name in maxtext.known_keys():
+        return {"key": name, "description": maxtext.explain(name)}
+    hint = did_you_mean(name, [*FIELDS, *maxtext.known_keys()])
+    raise InputError(f"Unknown key {name}.{hint} `maxdeck config show` lists the keys.")

@@ -1,0 +1,66 @@
+"""Where settings come from: a file or template with its `base_config` chain, and `key=value` arguments."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from maxdeck import templates
+from maxdeck.engine.config.values import parse_yaml, unquoted
+from maxdeck.engine.errors import InputError, did_you_mean
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.files import local_path, read_text
+
+JOB_TEMPLATES = templates.FOLDER / "jobs"
+MAX_CONFIG_BYTES = 2**20
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+    """`[CONFIG] [key=value ...]` as the config's name and the overrides. A repeated key takes its last value."""
+    name, overrides, problems = None, {}, []
+    for index, argument in enumerate(arguments):
+        key, equals, value = argument.partition("=")
+        if equals and key.strip() and "/" not in key:
+            overrides[key.strip()] = unquoted(value)
+        elif index == 0:
+            name = argument
+        else:
+            problems.append(f"Expected key=value, with no spaces around the =, but got {argument!r}. CONFIG goes first.")
+    if problems:
+        raise InputError(*problems)
+    return name, overrides
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    path = beside / local_path(name)
+    if (path / "config.yml").is_file():
+        return path / "config.yml"  # A run folder.
+    if path.exists() and not path.is_dir():
+        return path
+    built_in = {template.stem: template for template in JOB_TEMPLATES.glob("*.yml")}
+    wanted = Path(name)
+    if wanted.stem in built_in and wanted.suffix in ("", ".yml", ".yaml"):
+        if len(wanted.parts) == 1:
+            return built_in[wanted.stem]
+        if "configs" in wanted.parts:
+            notice(f"{name} does not exist, so the built-in {wanted.stem}.yml stands in for it.")
+            return built_in[wanted.stem]
+    if (run := Path("runs", name, "config.yml")).is_file():
+        return run
+    known = ", ".join(sorted(built_in))
+    raise InputError(f"No config file or template {name!r}.{did_you_mean(wanted.stem, built_in)} Templates: {known}.")
+
+
+def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A file's settings over those of its `base_config`, which is looked for beside it first."""
+    if path.resolve() in children:
+        raise InputError(f"{path} is its own base_config, through {children[-1]}. Break the circle.")
+    settings = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path)) or {}
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
+    base = settings.pop("base_config", "")
+    if not base:
+        return settings
+    parent = find_config(str(base), path.parent)
+    if parent.resolve() == path.resolve() and (JOB_TEMPLATES / path.name).exists():
+        parent = JOB_TEMPLATES / path.name  # A user's own base.yml that builds on ours.
+    return read_config(parent, (*children, path.resolve())) | settings

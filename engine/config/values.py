@@ -1,0 +1,99 @@
+"""Values as people type them, in YAML files and after `key=`.
+
+A top-level scalar stays text until its key's type is known, so `run_name: 007` and `learning_rate: 3e-4`
+both mean what they say. YAML 1.1 would make the first a number and the second a string.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from maxdeck.engine.errors import InputError
+
+MAX_YAML_NODES = 100_000
+NOTHING = ("", "~", "null", "none")
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
+
+
+def typed(text: str) -> Any:
+    """The obvious meaning of a bare word, for values whose key has no declared type."""
+    word = text.strip().lower()
+    if word in NOTHING:
+        return None
+    if word in ("true", "false"):
+        return word == "true"
+    if _NUMBER.fullmatch(word):
+        digits = word.replace("_", "")
+        return int(digits) if digits.lstrip("+-").isdecimal() else float(digits)
+    return text
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Plain data from YAML. Tags construct nothing, and aliases cannot expand without end."""
+    budget = iter(range(MAX_YAML_NODES))
+
+    def convert(node: yaml.Node, depth: int) -> Any:
+        if next(budget, None) is None or depth > 32:
+            raise InputError(f"{origin} expands to over {MAX_YAML_NODES:,} values or 32 levels. Remove its aliases.")
+        if isinstance(node, yaml.MappingNode):
+            return {str(name.value): convert(value, depth + 1) for name, value in node.value}
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item, depth + 1) for item in node.value]
+        is_bare = isinstance(node, yaml.ScalarNode) and not node.style
+        return typed(node.value) if is_bare and depth > 1 else node.value
+
+    # libyaml is ten times faster, but overflows the C stack on very deep nesting.
+    is_shallow = text.count("[") + text.count("{") + text.count("- ") < 5000
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader) if is_shallow else yaml.BaseLoader
+    try:
+        root = yaml.compose(text, loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        raise InputError(f"{origin}{line}: not valid YAML ({error.problem}).{hint}") from error
+    except (yaml.YAMLError, RecursionError, UnicodeError) as error:
+        raise InputError(f"{origin} is not valid YAML: it holds control characters or nests too deeply.") from error
+    return None if root is None else convert(root, 0)
+
+
+def parse_value(text: str) -> Any:
+    """A typed value, list or mapping from the text after `key=`."""
+    if text.lstrip().startswith(("[", "{")):
+        return parse_yaml(f"value: [{text}]", "The value")["value"][0]
+    return typed(text)
+
+
+def unquoted(text: str) -> str:
+    """Launchers and nested shells often leave one layer of quotes on."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]
+    return text[1:-1] if is_quoted else text
+
+
+def whole_number(value: Any) -> Any:
+    number = typed(value) if isinstance(value, str) else value
+    if isinstance(number, bool):
+        raise ValueError("should be a whole number")
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def not_zero(value: Any) -> Any:
+    if whole_number(value) == 0:
+        raise ValueError("should be positive, or -1")
+    return value
+
+
+def listed(value: Any) -> Any:
+    if isinstance(value, str):
+        value = parse_value(value) if value.lstrip().startswith("[") else [part.strip() for part in value.split(",")]
+    return [str(item) for item in value] if isinstance(value, list) else value
+
+
+def mapping(value: Any) -> Any:
+    return parse_value(value) if isinstance(value, str) else value
+
+
+def folder_name(value: Any) -> Any:
+    if isinstance(value, str) and (re.search(r"[/\\\x00-\x1f\x7f]", value) or value in (".", "..") or len(value) > 200):
+        raise ValueError("should be a plain folder name; put the rest of the path in base_output_directory")
+    return value

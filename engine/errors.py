@@ -1,0 +1,35 @@
+"""The two failures that reach users as a message instead of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """Bad input (exit code 2). Each problem names its cause and its fix."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+class JobError(Exception):
+    """The input was fine and the job failed (exit code 1)."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no known word is close."""
+    nearest = get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def some(names: Iterable[object], limit: int = 6) -> str:
+    """A list that stays on one line however long it is."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """The useful part of a library's error."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Using a model: decoding with a cache, and scoring."""

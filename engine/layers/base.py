@@ -1,0 +1,78 @@
+"""What every layer is given: `Build` when it is made, and `Context` when it is called."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.parallel.layout import STORAGE, Layout
+
+Reports = dict[str, Array]
+LOSS_PREFIX = "loss/"
+
+
+class Weight(nnx.Param):
+    """A trained array. Its metadata holds `role`, logical `axes`, the initial `mean` and `std`, and `layers`."""
+
+
+class Buffer(nnx.Variable):
+    """An array that only `after_step` changes. It is saved, and never cast, decayed or differentiated."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """How to compute, as opposed to what. Modules are made without values: see `layers.state`."""
+
+    layout: Layout
+    dtype: str = "float32"
+    weight_dtype: str = "float32"
+    attention: str = "xla"
+    max_segments: int | None = None  # The most documents in a row, if known.
+    scan_layers: bool = False
+    remat_policy: str = "none"
+    dropout_rate: float = 0.0
+    init_std: float = 0.02
+    layers: range | None = None  # Set by the stack: the layers that share each array, along a leading axis.
+
+    def weight(self, role: str, constant: float | None = None, **axes: int) -> Weight:
+        """`weight("matrix", embed=64, mlp=256)`. It starts as `constant`, or else as Gaussian noise."""
+        mean, std = (0.0, self.init_std) if constant is None else (constant, 0.0)
+        return self._declare(Weight, axes, self.weight_dtype, role=role, mean=mean, std=std)
+
+    def buffer(self, constant: float = 0.0, dtype: str = "float32", **axes: int) -> Buffer:
+        return self._declare(Buffer, axes, dtype, role="buffer", mean=constant, std=0.0)
+
+    def _declare(self, kind: Any, sizes: dict[str, int], dtype: str, **metadata: Any) -> Any:
+        stacked = sizes if self.layers is None else {"layers": len(self.layers), **sizes}
+        shape = tuple(stacked.values())
+        array = jax.ShapeDtypeStruct(shape, dtype, sharding=self.layout.sharding(shape, tuple(stacked), STORAGE))
+        return kind(array, axes=tuple(sizes), layers=self.layers, **metadata)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The inputs that every layer may read, each [batch, length], and its way of sending values out."""
+
+    tokens: Array
+    positions: Array  # From 0 in each document.
+    segments: Array  # 1, 2, ... for the documents of a row; 0 for padding.
+    key: Array | None = None  # None outside training.
+    reports: Reports = field(default_factory=dict)
+
+    def report(self, name: str, total: Array) -> None:
+        """A statistic for this block's `after_step`. Give a sum over tokens: it is added up over the whole batch."""
+        self.reports[name] = self.reports.get(name, 0.0) + total.astype(jnp.float32)
+
+    def report_loss(self, name: str, total: Array) -> None:
+        """An extra loss, as a sum over real tokens. The objective divides it by their number."""
+        self.report(LOSS_PREFIX + name, total)
+
+    def dropout(self, x: Array, rate: float, site: int = 0) -> Array:
+        """`site` tells apart the uses within one block."""
+        if self.key is None or rate == 0:
+            return x
+        kept = jax.random.bernoulli(jax.random.fold_in(self.key, site), 1 - rate, x.shape)
+        return jnp.where(kept, x / (1 - rate), 0)

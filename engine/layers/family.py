@@ -1,0 +1,20 @@
+"""What a family's file provides."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flax import nnx
+
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.table import Table
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # The `model_type` of its config.json.
+    read: Callable[[HfConfig], DecoderShape]
+    block: Callable[[Any, Build], nnx.Module]
+    weights: Mapping[str, Table]  # By outside format.

@@ -1,0 +1,84 @@
+"""Embedding tables, and the two places where hidden states meet the vocabulary: the loss and the sampler."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from maxdeck.engine.layers.base import Build
+from maxdeck.kernels import cross_entropy
+from maxdeck.kernels.cross_entropy import Sums
+
+
+class Embedding(nnx.Module):
+    def __init__(self, axis: str, rows: int, width: int, build: Build) -> None:
+        self.build, self.axis = build, axis
+        self.table = build.weight("embedding", None, **{axis: rows, "embed": width})
+
+    def __call__(self, ids: Array) -> Array:
+        constrain = self.build.layout.constrain
+        # Cast after the lookup, so that the gradients of a frequent token add up in the weights' precision.
+        rows = jnp.take(constrain(self.table[...], self.axis, "embed"), ids, axis=0, mode="clip")
+        return constrain(rows.astype(self.build.dtype), "batch", "length", "embed")
+
+
+@dataclass(frozen=True)
+class Head:
+    table: Array  # [vocab, embed], as stored.
+    build: Build
+
+    def logits(self, hidden: Array) -> Array:
+        return cross_entropy.logits_of(hidden, self._in_use(self.table))
+
+    def token_logprobs(self, hidden: Array, targets: Array) -> Array:
+        chunk = self._chunk_tokens(targets.size // self.build.layout.ways("batch")) * self.build.layout.ways("batch")
+        return cross_entropy.token_logprobs(hidden, self._in_use(self.table), targets, chunk_tokens=chunk)
+
+    def weighted_loss(self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0) -> tuple[Array, Sums]:
+        """The weighted sum of cross-entropy and z-loss, and its two parts, which carry no gradient."""
+
+        def forward(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Any, Any]:
+            sums, *gradients = self._sums_and_gradients(hidden, self._in_use(table), targets, weights, z_loss)
+            return (sums.cross_entropy + sums.z_loss, sums), gradients
+
+        def backward(gradients: list[Array], slopes: tuple[Array, Sums]) -> tuple[Array | None, ...]:
+            return (slopes[0] * gradients[0]).astype(hidden.dtype), (slopes[0] * gradients[1]).astype(dtype), None, None
+
+        dtype = self.table.dtype
+        loss = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
+        loss.defvjp(forward, backward)
+        return loss(hidden, self.table, targets, weights)
+
+    def _in_use(self, table: Array) -> Array:
+        return self.build.layout.constrain(table.astype(self.build.dtype), "vocab", "embed")
+
+    def _chunk_tokens(self, tokens: int) -> int:
+        """Each chunk rereads the table's whole gradient, so chunks are large; but there are always at least two."""
+        return max(1, min(512 if self.build.layout.platform == "cpu" else 4096, -(-tokens // 2)))
+
+    def _sums_and_gradients(
+        self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float
+    ) -> tuple[Sums, Array, Array]:
+        layout = self.build.layout
+        batch_axes, vocabulary_axes = layout.mesh_axes("batch", len(hidden)), layout.mesh_axes("vocab", len(table))
+
+        def on_shard(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Sums, Array, Array]:
+            sums, for_hidden, for_table = cross_entropy.sums_and_gradients(
+                hidden.reshape(targets.size, -1),
+                table,
+                targets.ravel(),
+                weights.ravel(),
+                chunk_tokens=self._chunk_tokens(targets.size),
+                z_loss=z_loss,
+                vocabulary_axes=vocabulary_axes,
+            )
+            sums, for_table = jax.lax.psum((sums, for_table), batch_axes)
+            return sums, jax.lax.psum(for_hidden, vocabulary_axes).reshape(hidden.shape), for_table
+
+        rows, words = layout.by_example(targets.shape).spec, layout.spec(table.shape, ("vocab", "embed"))
+        sharded = layout.per_shard(on_shard, (rows, words, rows, rows), (PartitionSpec(), rows, words))
+        return sharded(hidden, table, targets, weights)

@@ -1,0 +1,116 @@
+"""A model's arrays by name, apart from its structure.
+
+A model is built without values. Its arrays live in a flat dict, as the run holds them, with scanned layers
+stacked (`layers.0-31.mlp.up.kernel`). Outside formats and seeds know only canonical names, one for each layer
+(`layers.7.mlp.up.kernel`).
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.stack import label
+from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
+
+Arrays = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    struct: jax.ShapeDtypeStruct  # With its sharding.
+    canonical_names: tuple[str, ...]
+    is_stacked: bool
+    role: str
+    mean: float = 0.0
+    std: float = 0.0
+
+    @property
+    def layer_shape(self) -> tuple[int, ...]:
+        return self.struct.shape[1:] if self.is_stacked else self.struct.shape
+
+
+def _variables(model: nnx.Module) -> dict[str, Any]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
+
+
+def array_specs(model: nnx.Module) -> dict[str, ArraySpec]:
+    """For a model that has no values yet."""
+    specs = {}
+    for name, variable in _variables(model).items():
+        layers = variable.layers
+        names = [name.replace(f".{label(layers)}.", f".{n}.", 1) for n in layers] if layers else [name]
+        specs[name] = ArraySpec(
+            variable.get_value(), tuple(names), bool(layers), variable.role, variable.mean, variable.std
+        )
+    return specs
+
+
+def canonical_shapes(specs: Mapping[str, ArraySpec]) -> dict[str, tuple[int, ...]]:
+    return {name: spec.layer_shape for spec in specs.values() for name in spec.canonical_names}
+
+
+def canonical_arrays(specs: Mapping[str, ArraySpec], arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
+    """On the host, one array a layer."""
+    stacks = {name: np.asarray(array) if specs[name].is_stacked else [np.asarray(array)] for name, array in arrays.items()}
+    return {n: layer for name, stack in stacks.items() for n, layer in zip(specs[name].canonical_names, stack, strict=True)}
+
+
+def bind(model: Decoder, arrays: Mapping[str, Array]) -> Decoder:
+    """A copy of the model that holds these values."""
+    bound = jax.tree.map(lambda leaf: leaf, model)
+    for name, variable in _variables(bound).items():
+        variable.set_value(arrays[name])
+    return bound
+
+
+def arrays_of(model: nnx.Module) -> Arrays:
+    return {name: variable.get_value() for name, variable in _variables(model).items()}
+
+
+def initial_arrays(specs: Mapping[str, ArraySpec], seed: int) -> Arrays:
+    """Each layer's values depend on the seed and its canonical name alone, so not on scan or the mesh."""
+
+    def key_of(name: str) -> np.ndarray:
+        return np.frombuffer(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "<u4")
+
+    arrays = {}
+    for name, spec in specs.items():
+        keys = np.stack([key_of(canonical) for canonical in spec.canonical_names])
+        arrays[name] = _initializer(spec.struct, spec.layer_shape, spec.mean, spec.std)(keys)
+    return arrays
+
+
+@cache
+def _initializer(struct: jax.ShapeDtypeStruct, layer_shape: tuple[int, ...], mean: float, std: float) -> Any:
+    def draw(key: Array) -> Array:
+        if std == 0:
+            return jnp.full(layer_shape, mean)
+        return mean + std * jax.random.normal(jax.random.wrap_key_data(key, impl="threefry2x32"), layer_shape)
+
+    return jax.jit(lambda keys: jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype), out_shardings=struct.sharding)
+
+
+def manifest(model: Decoder, family: str) -> Manifest:
+    """Of a model built with scanned layers, whose repeats are then folded."""
+    tensors = []
+    for name, variable in _variables(model).items():
+        layers, shape = variable.layers, variable.get_value().shape
+        if layers:
+            name, shape = name.replace(f".{label(layers)}.", ".{n}.", 1), shape[1:]
+        tensors.append(Tensor(name, shape, variable.axes, variable.role, layers and (layers.start, layers.stop, layers.step)))
+    repeats = {("layers", label(layers)): len(layers) for layers, _ in model.layers.blocks()}
+    costs: Counter[Cost] = Counter()
+    for path, module in nnx.iter_modules(model):
+        if hasattr(module, "cost"):
+            costs[module.cost()] += repeats.get(path[:2], 1)  # type: ignore[arg-type]
+    return Manifest(family, tensors, [replace(cost, count=count) for cost, count in costs.items()])

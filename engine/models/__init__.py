@@ -1,0 +1,1 @@
+"""One file a family. `registry` finds them."""

@@ -1,0 +1,57 @@
+"""GPT-2 and GPT-3: learned positions, layer norms, biases throughout and a plain MLP."""
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.block import LayerShape, PreNormBlock
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.table import Ignore, Row, Table, Under
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    width, heads = hf.get("n_embd"), hf.get("n_head")
+    if width % heads:
+        raise InputError(f"This family's heads divide its width, but base_emb_dim={width} and there are {heads} heads.")
+    dim = width // heads
+    hf.require("head_dim", dim)
+    hf.require("num_key_value_heads", heads)
+    hf.require("add_cross_attention", False)
+    hf.ignore("attn_pdrop", "embd_pdrop", "resid_pdrop")  # dropout_rate decides.
+    hf.ignore("n_ctx", "reorder_and_upcast_attn")  # An old name for n_positions; scores are always float32 here.
+    hf.ignore(*(f"summary_{name}" for name in ("activation", "first_dropout", "proj_to_labels", "type", "use_proj")))
+
+    scale = dim**-0.5 if hf.get("scale_attn_weights", True) else 1.0
+    fades = hf.get("scale_attn_by_inverse_layer_idx", False)
+    scales = [scale / (index + 1) if fades else scale for index in range(hf.get("n_layer"))]
+    norm = NormShape(width, hf.get("layer_norm_epsilon", 1e-5), centered=True)
+    mlp = MlpShape(width, hf.get("n_inner", 4 * width), hf.get("activation_function", "gelu_new"), gated=False, bias=True)
+    layers = tuple(LayerShape(AttentionShape(width, heads, heads, dim, s, bias=True), mlp, norm) for s in scales)
+    return DecoderShape.read(hf, layers, norm, tied=True, learned_positions=hf.get("n_positions"))
+
+
+HF_WEIGHTS = Table(  # These matrices are stored inputs first, as ours are.
+    Row("embed.table", "transformer.wte.weight", also=("lm_head.weight",)),
+    Row("positions.table", "transformer.wpe.weight"),
+    Row("final_norm.{scale,bias}", "transformer.ln_f.{weight,bias}"),
+    Row("unembed.table", "lm_head.weight"),
+    Under(
+        "layers.{n}",
+        "transformer.h.{n}",
+        Row("attention_norm.{scale,bias}", "ln_1.{weight,bias}"),
+        Row("attention.{q,k,v}.kernel", "attn.c_attn.weight", "embed (part heads dim) -> part embed heads dim"),
+        Row("attention.{q,k,v}.bias", "attn.c_attn.bias", "(part heads dim) -> part heads dim"),
+        Row("attention.out.kernel", "attn.c_proj.weight", "(heads dim) embed -> heads dim embed"),
+        Row("attention.out.bias", "attn.c_proj.bias"),
+        Row("mlp_norm.{scale,bias}", "ln_2.{weight,bias}"),
+        Row("mlp.up.{kernel,bias}", "mlp.c_fc.{weight,bias}"),
+        Row("mlp.down.{kernel,bias}", "mlp.c_proj.{weight,bias}"),
+    ),
+    Ignore("*.attn.bias", "the causal mask"),
+    Ignore("*.attn.masked_bias", "the value of a masked score"),
+    optional_prefix="transformer.",
+)
+
+FAMILY = Family("gpt2", read, PreNormBlock, weights={"hf": HF_WEIGHTS})

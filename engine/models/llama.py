@@ -1,0 +1,21 @@
+"""Llama 2 and 3: RMS norms, rotary positions (rescaled since 3.1), grouped queries and a gated MLP."""
+
+from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.block import HF_LAYERS, LayerShape, PreNormBlock
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.table import Table
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.require("rope_interleaved", False)
+    hf.ignore("pretraining_tp", "is_llama_config")  # Neither changes the result.
+    norm = NormShape(hf.get("hidden_size"), hf.get("rms_norm_eps", 1e-6))
+    layer = LayerShape(AttentionShape.read(hf), MlpShape.read(hf, bias=hf.get("mlp_bias", False)), norm)
+    return DecoderShape.read(hf, (layer,) * hf.get("num_hidden_layers"), norm)
+
+
+FAMILY = Family("llama", read, PreNormBlock, weights={"hf": Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")})

@@ -1,0 +1,1 @@
+"""The devices, their mesh, and the rules that map logical axes onto it."""

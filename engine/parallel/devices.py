@@ -1,0 +1,76 @@
+"""Starts JAX on the right hardware, or says why it cannot. Call `open_devices` before anything touches a device."""
+
+import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from maxdeck.engine.config.schema import HardwareConfig
+from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.plan import chips
+from maxdeck.engine.storage.files import cache_folder, local_path
+
+if TYPE_CHECKING:
+    from jax import Device
+
+_BACKENDS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
+_PLUGINS = {"tpu": ("libtpu",), "gpu": ("jax_cuda13_plugin", "jax_cuda12_plugin")}
+_EXTRAS = {"tpu": "tpu", "gpu": "cuda"}
+
+
+def choose_platform(config: HardwareConfig) -> str:
+    """Decides without JAX, so that a missing chip or plugin is a quick error."""
+    found = chips.host_accelerators()
+    forced = os.environ.get("JAX_PLATFORMS", "").split(",")[0].replace("cuda", "gpu")
+    if config.simulate_devices or config.hardware == "cpu":
+        return "cpu"
+    platform = config.hardware or (forced if forced in _BACKENDS else found.platform if found else "cpu")
+    if platform == "cpu":
+        if found:
+            notice(f"JAX_PLATFORMS=cpu is set, so this host's {found.name} is not used.")
+        return platform
+    if forced != platform and (found is None or found.platform != platform):
+        raise InputError(
+            f"hardware={platform}, but this host has no {platform.upper()} ({found.name if found else 'no accelerator'} "
+            "was found). Set hardware=cpu or hardware=auto, or simulate_devices=N to try a mesh."
+        )
+    if not any(importlib.util.find_spec(plugin) for plugin in _PLUGINS[platform]):
+        raise InputError(
+            f"JAX cannot open this host's {platform.upper()}: its plugin is not installed. Install maxdeck with its "
+            f"extra (pip install '.[{_EXTRAS[platform]}]'), or set hardware=cpu."
+        )
+    return platform
+
+
+def expected_device_count(config: HardwareConfig) -> int:
+    """For commands that should leave the chips to a running job."""
+    found = chips.host_accelerators()
+    return config.simulate_devices or (found.count if found and config.hardware != "cpu" else 1)
+
+
+def open_devices(config: HardwareConfig) -> list["Device"]:
+    platform = choose_platform(config)
+    is_first_use = "jax" not in sys.modules
+    import jax
+
+    # Naming the platform makes a failure an error, where JAX would fall back to the CPU. It also keeps libtpu,
+    # which looks for a cloud metadata server, from loading on hosts without a TPU.
+    jax.config.update("jax_platforms", _BACKENDS[platform])
+    if config.simulate_devices and is_first_use:
+        jax.config.update("jax_num_cpu_devices", config.simulate_devices)
+    cache = local_path(config.jax_cache_dir) if config.jax_cache_dir else None
+    default_cache = os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache_folder() / "jax"
+    jax.config.update("jax_compilation_cache_dir", str(cache or default_cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    try:
+        devices = jax.devices(platform)
+    except (RuntimeError, AssertionError) as error:
+        holders = chips.tpu_holders() if platform == "tpu" else []
+        cause = f"process {holders[0]} is using it" if holders else first_line(error)
+        raise InputError(f"JAX cannot open the {platform.upper()}: {cause}. hardware=cpu runs without it.") from error
+    if jax.process_count() > 1:
+        raise InputError("This is one of several hosts, and maxdeck runs on a single host so far.")
+    if len(devices) < config.simulate_devices:
+        raise InputError(f"JAX has already started with {len(devices)} device(s). Use a new process to simulate more.")
+    return devices[: config.simulate_devices or None] if platform != "cpu" else devices[: config.simulate_devices or 1]

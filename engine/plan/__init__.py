@@ -1,0 +1,1 @@
+"""What can be known about a model and a host without JAX."""

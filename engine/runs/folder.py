@@ -1,0 +1,73 @@
+"""Where a run keeps things, and how runs are named and found."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.errors import InputError, did_you_mean
+from maxdeck.engine.storage.files import local_path
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yml"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+
+def derived_name(config: Config) -> str:
+    """Equal for commands that describe the same training, however long it is and wherever it runs."""
+    model = config.model
+    identity = {
+        "shape": model.architecture,
+        "start": [model.load_parameters_path, config.checkpoint.load_full_state_path, config.run.init_weights_seed],
+        "numerics": config.compute.model_dump(include={"dtype", "weight_dtype", "dropout_rate", "enable_dropout"}),
+        # Without defaults, so that a new key does not rename existing runs.
+        "data": config.data.model_dump(exclude_defaults=True, exclude={"num_epoch"}),
+        "batch": config.batch.model_dump(exclude_defaults=True),
+        "optimizer": config.optimizer.model_dump(exclude_defaults=True),
+    }
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+    label = Path(model.model_name or model.load_parameters_path).name or model.architecture.get("model_type", "run")
+    return f"{re.sub(r'[^a-z0-9.]+', '-', str(label).lower()).strip('.-')[:40] or 'run'}-{digest}"
+
+
+def folder_of(config: Config) -> RunFolder:
+    path = local_path(config.run.base_output_directory) / (config.run.run_name or derived_name(config))
+    if (path / "checkpoints").is_dir() and not (path / "events").is_dir() and not (path / "config.yml").exists():
+        raise InputError(f"{path} holds checkpoints that are not a maxdeck run's. Choose another run_name.")
+    return RunFolder(path)
+
+
+def list_runs(directory: Path) -> list[RunFolder]:
+    return [RunFolder(events.parent) for events in sorted(directory.glob("*/events"))]
+
+
+def find_run(name: str, output_directory: str = "runs") -> RunFolder:
+    directory = local_path(output_directory)
+    for path in (local_path(name), directory / name):
+        if (path / "events").is_dir():
+            return RunFolder(path)
+    hint = did_you_mean(name, (run.path.name for run in list_runs(directory)))
+    raise InputError(f"No run at {name} or in {directory}.{hint} `maxdeck runs list` shows the runs.")

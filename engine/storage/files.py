@@ -1,0 +1,81 @@
+"""Local files: reading them as people save them, and writing them so that none is seen half-written."""
+
+import codecs
+import json
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from maxdeck.engine.errors import InputError
+
+# Longest first: the UTF-32 mark begins like the UTF-16 one.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def local_path(text: str) -> Path:
+    if "://" in text:
+        scheme = text.split("://")[0]
+        raise InputError(f"{scheme}:// paths are not supported yet. Mount the bucket, or copy to a local folder.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def encoding_of(first_bytes: bytes) -> str:
+    return next((name for mark, name in _BYTE_ORDER_MARKS if first_bytes.startswith(mark)), "utf-8-sig")
+
+
+def read_text(path: Path, limit_bytes: int = 2**26) -> str:
+    """A small text file, with or without a byte-order mark, with any line endings."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+        if len(data) > limit_bytes:
+            raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB for this kind of file.")
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return content
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    partial = path.with_name(f".{path.name}.{threading.get_native_id()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def rename_durably(source: Path, target: Path) -> None:
+    """A rename survives a power cut only once its folder is flushed."""
+    source.rename(target)
+    descriptor = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maxdeck"

@@ -1,0 +1,30 @@
+"""One job a folder. The kernel holds the lock, so it ends with its process, after `kill -9` too."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from maxdeck.engine.errors import InputError
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a+")
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Set base_output_directory.") from error
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            file.seek(0)
+            holder = file.read(200).strip() or "another process"
+            raise InputError(f"{folder} is in use by {holder}. Stop that job, or choose another run_name.") from error
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield

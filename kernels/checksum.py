@@ -1,0 +1,27 @@
+"""A checksum that is computed where the array lives, and that is the same however the array is sharded."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def checksum(x: Array) -> Array:
+    """The sum, modulo 2^32, of a hash of each element's bits and flat index.
+
+    The hash is MurmurHash3's finalizer, a bijection, so a change to any one element always changes the sum.
+    """
+    h = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
+    for axis in range(x.ndim):
+        stride = math.prod(x.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
+        h += lax.broadcasted_iota(jnp.uint32, x.shape, axis) * jnp.uint32(stride)
+    h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
+    return (h ^ (h >> 16)).sum(dtype=jnp.uint32)
+
+
+@jax.jit(static_argnames="stacked")
+def checksums(x: Array, *, stacked: bool) -> Array:
+    """One for each layer of a stacked array, or one for the whole."""
+    return jax.vmap(checksum)(x) if stacked else checksum(x)[None]

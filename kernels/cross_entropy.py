@@ -1,0 +1,83 @@
+"""Cross-entropy fused with the output projection. Only one chunk of logits exists at a time."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Sums(NamedTuple):
+    cross_entropy: Array
+    z_loss: Array
+
+
+def logits_of(hidden: Array, table: Array) -> Array:
+    return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
+
+
+def reference_sums(hidden: Array, table: Array, targets: Array, weights: Array, *, z_loss: float = 0.0) -> Sums:
+    """The textbook form, with all the logits."""
+    logits = logits_of(hidden, table)
+    log_partition = jax.nn.logsumexp(logits, -1)
+    picked = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    return Sums((weights * (log_partition - picked)).sum(), z_loss * (weights * log_partition**2).sum())
+
+
+def _chunked(x: Array, chunks: int) -> Array:
+    """[n, ...] -> [chunks, n / chunks, ...], with zeros to fill the last."""
+    x = jnp.pad(x, [(0, -x.shape[0] % chunks)] + [(0, 0)] * (x.ndim - 1))
+    return x.reshape(chunks, -1, *x.shape[1:])
+
+
+def sums_and_gradients(
+    hidden: Array,
+    table: Array,
+    targets: Array,
+    weights: Array,
+    *,
+    chunk_tokens: int,
+    z_loss: float = 0.0,
+    vocabulary_axes: tuple[str, ...] = (),
+) -> tuple[Sums, Array, Array]:
+    """The weighted sums, and their total's gradients for `hidden` [tokens, dim] and `table` [vocabulary, dim].
+
+    Taking the gradients while each chunk's logits are at hand saves computing those twice. If the table is split
+    over `vocabulary_axes`, this shard's gradient for `hidden` is its part of a sum over them.
+    """
+    first_id = lax.axis_index(vocabulary_axes) * table.shape[0] if vocabulary_axes else 0
+    ids = first_id + jnp.arange(table.shape[0])
+
+    def add_chunk(table_gradient: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, tuple[Sums, Array]]:
+        hidden, targets, weights = chunk
+        logits = logits_of(hidden, table)
+        peak = lax.pmax(logits.max(-1), vocabulary_axes)
+        log_partition = peak + jnp.log(lax.psum(jnp.exp(logits - peak[:, None]).sum(-1), vocabulary_axes))
+        here = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
+        picked = lax.psum(jnp.where((targets >= ids[0]) & (targets <= ids[-1]), here, 0), vocabulary_axes)
+        sums = Sums((weights * (log_partition - picked)).sum(), z_loss * (weights * log_partition**2).sum())
+
+        slope = jnp.exp(logits - log_partition[:, None]) * (1 + 2 * z_loss * log_partition)[:, None]
+        slope = (weights[:, None] * (slope - (ids == targets[:, None]))).astype(hidden.dtype)
+        table_gradient += jnp.einsum("tv,td->vd", slope, hidden, preferred_element_type=jnp.float32)
+        return table_gradient, (sums, slope @ table)
+
+    tokens = hidden.shape[0]
+    chunks = -(-tokens // chunk_tokens)
+    pieces = (_chunked(hidden, chunks), _chunked(targets, chunks), _chunked(weights, chunks))
+    table_gradient, (sums, hidden_gradient) = lax.scan(add_chunk, jnp.zeros(table.shape, jnp.float32), pieces)
+    return jax.tree.map(jnp.sum, sums), hidden_gradient.reshape(-1, hidden.shape[1])[:tokens], table_gradient
+
+
+def token_logprobs(hidden: Array, table: Array, targets: Array, *, chunk_tokens: int) -> Array:
+    """log p(target) for `hidden` [batch, length, dim]. Differentiable: the backward pass recomputes each chunk."""
+
+    @jax.checkpoint
+    def of_chunk(chunk: tuple[Array, Array]) -> Array:
+        logits = logits_of(chunk[0], table)
+        return jnp.take_along_axis(logits, chunk[1][..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
+
+    batch, length = targets.shape
+    chunks = min(length, -(-batch * length // chunk_tokens))  # Along the length, which leaves the batch sharded.
+    pieces = (_chunked(hidden.swapaxes(0, 1), chunks), _chunked(targets.T, chunks))
+    return lax.map(of_chunk, pieces).reshape(-1, batch)[:length].T

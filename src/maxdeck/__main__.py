@@ -1,0 +1,3 @@
+from maxdeck.cli.main import main
+
+main()

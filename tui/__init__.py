@@ -1,0 +1,1 @@
+"""Terminal displays. They draw plain data and never touch the chips."""
