@@ -11,7 +11,7 @@ from maxdeck.engine.config.sources import find_config, read_config, split_argume
 from maxdeck.engine.config.values import NOTHING, parse_value
 from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.models import StoredModel, find_model, open_model
+from maxdeck.engine.storage.models import StoredModel, find_model
 
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
@@ -46,12 +46,18 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
         problems += error.problems
     problems += [*checks.shared_problems(config), *check(config)]
     if problems:
-        raise InputError(*problems)
+        raise InputError(*dict.fromkeys(problems))
     return config
 
 
-def stored_model(config: Config, name: str) -> StoredModel:
-    return open_model(name, config.run.base_output_directory, config.model.hf_access_token.get_secret_value())
+def stored_model(config: Config, name: str, key: str = "") -> StoredModel:
+    model = find_model(name, config.run.base_output_directory, config.model.hf_access_token.get_secret_value())
+    if model is None:
+        raise InputError(
+            f"{key + '=' if key else ''}{name} was not found. Give a Hugging Face id (owner/name), a folder laid out "
+            "like one, or a maxdeck run or checkpoint."
+        )
+    return model
 
 
 def choices(name: str) -> tuple[str, ...]:
@@ -131,5 +137,12 @@ def _shape_of(source: str, config: Config, *, may_download: bool) -> shape.Archi
     if is_name and not find_model(source, config.run.base_output_directory):
         hint = did_you_mean(source, shape.presets())
         raise InputError(f"model_name={source} is no preset, folder or hub id.{hint} `maxdeck models` lists presets.")
-    stored = stored_model(config, source)
+    key = (
+        "model_name"
+        if is_name
+        else "load_parameters_path"
+        if config.model.load_parameters_path
+        else "load_full_state_path"
+    )
+    stored = stored_model(config, source, key)
     return stored.architecture() if may_download or getattr(stored, "folder", True) else None

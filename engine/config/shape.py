@@ -101,7 +101,9 @@ def with_shape_keys(architecture: Architecture, settings: Mapping[str, Any]) -> 
 def with_dotted_key(architecture: Architecture, dotted: str, value: Any) -> Architecture:
     name, _, rest = dotted.partition(".")
     inner = architecture.get(name)
-    return architecture | {name: with_dotted_key(inner if isinstance(inner, dict) else {}, rest, value) if rest else value}
+    return architecture | {
+        name: with_dotted_key(inner if isinstance(inner, dict) else {}, rest, value) if rest else value
+    }
 
 
 def context_length(architecture: Architecture) -> int | None:

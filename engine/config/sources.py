@@ -24,7 +24,9 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any
         elif index == 0:
             name = argument
         else:
-            problems.append(f"Expected key=value, with no spaces around the =, but got {argument!r}. CONFIG goes first.")
+            problems.append(
+                f"Expected key=value, with no spaces around the =, but got {argument!r}. CONFIG goes first."
+            )
     if problems:
         raise InputError(*problems)
     return name, overrides

@@ -49,7 +49,10 @@ class Attention(nnx.Module):
             raise InputError(f"ici_tensor_parallelism must divide the {shape.heads} query heads: one of {fitting}.")
         self.shape, self.build = shape, build
         embed = {"embed": shape.width}
-        heads, kv_heads = {"heads": shape.heads, "dim": shape.head_dim}, {"kv_heads": shape.kv_heads, "dim": shape.head_dim}
+        heads, kv_heads = (
+            {"heads": shape.heads, "dim": shape.head_dim},
+            {"kv_heads": shape.kv_heads, "dim": shape.head_dim},
+        )
         self.q = Linear(embed, heads, build, bias=shape.bias, name="query_proj")
         self.k = Linear(embed, kv_heads, build, bias=shape.bias, name="key_proj")
         self.v = Linear(embed, kv_heads, build, bias=shape.bias, name="value_proj")

@@ -27,7 +27,9 @@ class DecoderShape:
     init_std: float = 0.02
 
     @staticmethod
-    def read(hf: HfConfig, layers: tuple[Hashable, ...], norm: NormShape, tied: bool = False, **rest: Any) -> "DecoderShape":
+    def read(
+        hf: HfConfig, layers: tuple[Hashable, ...], norm: NormShape, tied: bool = False, **rest: Any
+    ) -> "DecoderShape":
         """`tied` is the family's default."""
         tied, init_std = hf.get("tie_word_embeddings", tied), hf.get("initializer_range", 0.02)
         return DecoderShape(hf.get("vocab_size"), layers, norm, tied, init_std=init_std, **rest)

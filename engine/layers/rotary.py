@@ -22,7 +22,9 @@ class Rotary:
             config.require("partial_rotary_factor", 1.0)
         if dim % 2:
             raise InputError(f"Rotary positions need an even head_dim, not {dim}.")
-        frequencies = float(rope.get("rope_theta", float(hf.get("rope_theta", 10_000.0)))) ** (-np.arange(0, dim, 2) / dim)
+        frequencies = float(rope.get("rope_theta", float(hf.get("rope_theta", 10_000.0)))) ** (
+            -np.arange(0, dim, 2) / dim
+        )
         match rope.get("rope_type", rope.get("type", "default")):
             case "default":
                 pass

@@ -61,8 +61,12 @@ def canonical_shapes(specs: Mapping[str, ArraySpec]) -> dict[str, tuple[int, ...
 
 def canonical_arrays(specs: Mapping[str, ArraySpec], arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
     """On the host, one array a layer."""
-    stacks = {name: np.asarray(array) if specs[name].is_stacked else [np.asarray(array)] for name, array in arrays.items()}
-    return {n: layer for name, stack in stacks.items() for n, layer in zip(specs[name].canonical_names, stack, strict=True)}
+    stacks = {
+        name: np.asarray(array) if specs[name].is_stacked else [np.asarray(array)] for name, array in arrays.items()
+    }
+    return {
+        n: layer for name, stack in stacks.items() for n, layer in zip(specs[name].canonical_names, stack, strict=True)
+    }
 
 
 def bind(model: Decoder, arrays: Mapping[str, Array]) -> Decoder:
@@ -97,7 +101,9 @@ def _initializer(struct: jax.ShapeDtypeStruct, layer_shape: tuple[int, ...], mea
             return jnp.full(layer_shape, mean)
         return mean + std * jax.random.normal(jax.random.wrap_key_data(key, impl="threefry2x32"), layer_shape)
 
-    return jax.jit(lambda keys: jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype), out_shardings=struct.sharding)
+    return jax.jit(
+        lambda keys: jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype), out_shardings=struct.sharding
+    )
 
 
 def manifest(model: Decoder, family: str) -> Manifest:
@@ -107,7 +113,9 @@ def manifest(model: Decoder, family: str) -> Manifest:
         layers, shape = variable.layers, variable.get_value().shape
         if layers:
             name, shape = name.replace(f".{label(layers)}.", ".{n}.", 1), shape[1:]
-        tensors.append(Tensor(name, shape, variable.axes, variable.role, layers and (layers.start, layers.stop, layers.step)))
+        tensors.append(
+            Tensor(name, shape, variable.axes, variable.role, layers and (layers.start, layers.stop, layers.step))
+        )
     repeats = {("layers", label(layers)): len(layers) for layers, _ in model.layers.blocks()}
     costs: Counter[Cost] = Counter()
     for path, module in nnx.iter_modules(model):

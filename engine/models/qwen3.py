@@ -14,7 +14,11 @@ from maxdeck.engine.layers.table import Table
 
 
 def read_windows(hf: HfConfig) -> list[int | None]:
-    count, first_windowed, width = hf.get("num_hidden_layers"), hf.get("max_window_layers", 28), hf.get("sliding_window", None)
+    count, first_windowed, width = (
+        hf.get("num_hidden_layers"),
+        hf.get("max_window_layers", 28),
+        hf.get("sliding_window", None),
+    )
     window = width if hf.get("use_sliding_window", False) else None
     kinds = hf.get("layer_types", [])
     if not kinds:

@@ -38,7 +38,9 @@ class Blueprint:
 def read_blueprint(architecture: Mapping[str, Any], model_file: str = "") -> Blueprint:
     family = _from_file(model_file) if model_file else _by_name(str(architecture.get("model_type")))
     if architecture.get("quantization_config"):
-        raise InputError("The model is quantized (quantization_config), which is not built. Use its unquantized release.")
+        raise InputError(
+            "The model is quantized (quantization_config), which is not built. Use its unquantized release."
+        )
     hf = HfConfig(architecture)
     shape = family.read(hf)
     if unread := hf.unread():
@@ -72,7 +74,9 @@ def _from_file(name: str) -> Family:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise InputError(f"model_file={name} raised {type(error).__name__}: {first_line(error)}. See --debug.") from error
+        raise InputError(
+            f"model_file={name} raised {type(error).__name__}: {first_line(error)}. See --debug."
+        ) from error
     if not isinstance(family := getattr(module, "FAMILY", None), Family):
         raise InputError(f"model_file={name} should define FAMILY = Family(...).")
     return family

@@ -19,7 +19,7 @@ _PLUGINS = {"tpu": ("libtpu",), "gpu": ("jax_cuda13_plugin", "jax_cuda12_plugin"
 _EXTRAS = {"tpu": "tpu", "gpu": "cuda"}
 
 
-def choose_platform(config: HardwareConfig) -> str:
+def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
     """Decides without JAX, so that a missing chip or plugin is a quick error."""
     found = chips.host_accelerators()
     forced = os.environ.get("JAX_PLATFORMS", "").split(",")[0].replace("cuda", "gpu")
@@ -27,13 +27,13 @@ def choose_platform(config: HardwareConfig) -> str:
         return "cpu"
     platform = config.hardware or (forced if forced in _BACKENDS else found.platform if found else "cpu")
     if platform == "cpu":
-        if found:
+        if found and not quiet:
             notice(f"JAX_PLATFORMS=cpu is set, so this host's {found.name} is not used.")
         return platform
     if forced != platform and (found is None or found.platform != platform):
         raise InputError(
-            f"hardware={platform}, but this host has no {platform.upper()} ({found.name if found else 'no accelerator'} "
-            "was found). Set hardware=cpu or hardware=auto, or simulate_devices=N to try a mesh."
+            f"hardware={platform}, but no {platform.upper()} is among this host's PCI devices or in /dev. "
+            "Set hardware=cpu or hardware=auto, or simulate_devices=N to try a mesh."
         )
     if not any(importlib.util.find_spec(plugin) for plugin in _PLUGINS[platform]):
         raise InputError(
@@ -43,10 +43,12 @@ def choose_platform(config: HardwareConfig) -> str:
     return platform
 
 
-def expected_device_count(config: HardwareConfig) -> int:
-    """For commands that should leave the chips to a running job."""
+def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
+    """The platform and device count that a job would get, for commands that leave the chips to a running one."""
     found = chips.host_accelerators()
-    return config.simulate_devices or (found.count if found and config.hardware != "cpu" else 1)
+    if found and not config.simulate_devices and config.hardware in (None, found.platform):
+        return found.platform, found.count
+    return config.hardware or "cpu", config.simulate_devices or 1
 
 
 def open_devices(config: HardwareConfig) -> list["Device"]:
@@ -73,4 +75,4 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
         raise InputError("This is one of several hosts, and maxdeck runs on a single host so far.")
     if len(devices) < config.simulate_devices:
         raise InputError(f"JAX has already started with {len(devices)} device(s). Use a new process to simulate more.")
-    return devices[: config.simulate_devices or None] if platform != "cpu" else devices[: config.simulate_devices or 1]
+    return devices[: config.simulate_devices or 1] if platform == "cpu" else devices

@@ -35,7 +35,10 @@ class TensorBoardSink:
             self._write(wall_time=event["time"], step=event["step"], session_log={"status": "START"})
         elif event["type"] in ("step", "eval"):
             values = [
-                {"tag": TAGS.get(name, f"learning/{name}") if event["type"] == "step" else f"eval/{name}", "simple_value": v}
+                {
+                    "tag": TAGS.get(name, f"learning/{name}") if event["type"] == "step" else f"eval/{name}",
+                    "simple_value": v,
+                }
                 for name, v in event.items()
                 if isinstance(v, int | float) and name not in ("step", "time")
             ]

@@ -4,7 +4,7 @@ import fcntl
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from maxdeck.engine.errors import InputError
@@ -27,4 +27,10 @@ def exclusive(folder: Path) -> Iterator[None]:
         file.truncate(0)
         file.write(f"process {os.getpid()} on {socket.gethostname()}")
         file.flush()
-        yield
+        try:
+            yield
+        finally:
+            if [path.name for path in folder.glob("*")] == [".lock"]:  # A job that never started leaves nothing.
+                (folder / ".lock").unlink()
+                with suppress(OSError):
+                    folder.rmdir()

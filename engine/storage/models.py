@@ -111,13 +111,3 @@ def find_model(name: str, output_directory: str = "runs", token: str = "") -> St
     if (path / "events").is_dir():
         raise InputError(f"The run {name} has saved no checkpoint.")
     return HuggingFaceModel(name, folder=path)
-
-
-def open_model(name: str, output_directory: str = "runs", token: str = "") -> StoredModel:
-    model = find_model(name, output_directory, token) if name else None
-    if model is None:
-        raise InputError(
-            f"No model at {name!r}. Give a Hugging Face id (owner/name), a folder of safetensors, "
-            "or a maxdeck run or checkpoint."
-        )
-    return model

@@ -1,0 +1,38 @@
+"""maxdeck models, maxdeck doctor"""
+
+import typer
+
+from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, working
+from maxdeck.tui.text import count
+
+
+def models(as_json: JsonFlag = False) -> None:
+    """List the presets for model_name."""
+    from maxdeck.engine.config.shape import preset_files
+    from maxdeck.engine.plan.manifest import preset_manifests
+
+    manifests = preset_manifests()
+    rows = [
+        (name, manifests[name].family, manifests[name].parameters, file.verified_against)
+        for file in preset_files()
+        for name in file.presets
+    ]
+    columns = ("name", "family", "parameters", "verified_against")
+    if as_json:
+        print_json([dict(zip(columns, row, strict=True)) for row in rows])
+    else:
+        print_table(columns, [(name, family, count(size), reference) for name, family, size, reference in rows])
+
+
+def doctor(directory: OutputDirectory = "runs", as_json: JsonFlag = False) -> None:
+    """Check that this host can train."""
+    from maxdeck.engine.storage.files import local_path
+    from maxdeck.engine.tools.doctor import examine
+
+    with working("checking"):
+        findings = list(examine(local_path(directory)))
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    else:
+        print_table(("check", "status", "detail"), findings)
+    raise typer.Exit(int(any(finding.status == "failed" for finding in findings)))

@@ -1,0 +1,76 @@
+"""The command tree, and the one place where failures become messages and exit codes."""
+
+import os
+import signal
+import sys
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from maxdeck import __version__
+from maxdeck.cli import config, data, lookup, runs, train, use
+from maxdeck.cli.output import tell
+from maxdeck.engine import notices
+from maxdeck.engine.errors import InputError, JobError, first_line
+
+app = typer.Typer(
+    help="Train language models with JAX on TPUs, GPUs and CPUs. Start with: maxdeck train",
+    add_completion=False,
+    rich_markup_mode=None,  # Plain help is quick, and `[CONFIG]` is not markup.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (train.train, use.generate, use.score, lookup.models, lookup.doctor):
+    app.command()(command)
+for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app)):
+    app.add_typer(group, name=name, no_args_is_help=True)
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")] = False,
+) -> None:
+    if version or context.invoked_subcommand is None:
+        print(f"maxdeck {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def run(arguments: list[str]) -> int:
+    told: set[str] = set()
+
+    def tell_once(text: str) -> None:
+        if text not in told:
+            told.add(text)
+            tell("note:", text, "yellow")
+
+    try:
+        with notices.listening(tell_once):
+            app([argument for argument in arguments if argument != "--debug"], prog_name="maxdeck")
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else 1
+    except Exception as error:
+        if "--debug" in arguments:
+            import traceback
+
+            tell("debug:", traceback.format_exc(), "dim")
+        if isinstance(error, InputError):
+            for problem in error.problems:
+                tell("error:", problem, "bold red")
+            return 2
+        unexpected = f"{type(error).__name__}: {first_line(error)}. Add --debug for the traceback."
+        tell("error:", str(error) if isinstance(error, JobError | OSError) else unexpected, "bold red")
+        return 1
+    return 0
+
+
+def main() -> None:
+    def terminate(number: int, frame: FrameType | None) -> None:
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, terminate)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's own warnings.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:]))

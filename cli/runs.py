@@ -1,0 +1,118 @@
+"""maxdeck runs list, metrics"""
+
+import csv
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say
+from maxdeck.engine.errors import InputError
+from maxdeck.tui.text import duration
+
+if TYPE_CHECKING:
+    from maxdeck.engine.runs.folder import RunFolder
+
+app = typer.Typer(help="Look at runs, live or finished.")
+CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+_RUN_FIELDS = ("model", "steps_done", "steps", "loss", "eval_loss", "tokens_per_second", "checkpoint", "updated")
+_STEP_FIELDS = (
+    "step",
+    "loss",
+    "learning_rate",
+    "grad_norm",
+    "step_seconds",
+    "tokens_per_second",
+    "tflops_per_device",
+    "mfu",
+)
+_SHOWN_STEPS = 20
+
+
+def describe_run(run: "RunFolder") -> dict[str, Any]:
+    from maxdeck.engine.runs.summary import read_summary, true_state
+
+    summary = read_summary(run)
+    losses = {name: float(value) for name in ("loss", "eval_loss") if (value := summary.get(name)) is not None}
+    facts = {name: summary.get(name) for name in _RUN_FIELDS} | losses
+    return {"name": run.path.name, "path": str(run.path), "state": true_state(summary), **facts}
+
+
+@app.command("list")
+def list_(
+    folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help="Default: runs.")] = None,
+    as_json: JsonFlag = False,
+    as_csv: CsvFlag = False,
+) -> None:
+    """List the runs in a folder, the latest first."""
+    from maxdeck.engine.runs.folder import list_runs
+    from maxdeck.engine.storage.files import local_path
+
+    directory = local_path((folder or "runs").removeprefix("base_output_directory="))
+    if folder and not directory.is_dir():
+        raise InputError(f"{directory} is not a folder.")
+    runs = sorted(map(describe_run, list_runs(directory)), key=lambda run: -(run["updated"] or 0))
+    if _wants_csv(as_json, as_csv):
+        _print_csv(runs, ("name", "path", "state", *_RUN_FIELDS))
+    elif as_json:
+        print_json(runs)
+    elif runs:
+        rows = [
+            (
+                *(run[name] for name in ("name", "state", "model")),
+                f"{run['steps_done']}/{run['steps']}",
+                *(_short(run[name]) for name in ("loss", "eval_loss", "checkpoint")),
+                run["updated"] and f"{duration(max(0, time.time() - run['updated']))} ago",
+            )
+            for run in runs
+        ]
+        print_table(("name", "state", "model", "steps", "loss", "eval_loss", "checkpoint", "updated"), rows)
+    else:
+        say(f"No runs in {directory}. `maxdeck train` starts one.")
+
+
+@app.command()
+def metrics(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")],
+    evals: Annotated[bool, typer.Option("--evals", help="The evaluations, in place of the steps.")] = False,
+    directory: OutputDirectory = "runs",
+    as_json: JsonFlag = False,
+    as_csv: CsvFlag = False,
+) -> None:
+    """Show a run's steps: a sample of them in a table, or all with --json or --csv."""
+    from maxdeck.engine.runs.events import history
+    from maxdeck.engine.runs.folder import find_run
+
+    steps, evaluations = history(find_run(run, directory).events)
+    after = {evaluation["step"] - 1: {"eval_loss": evaluation.get("loss")} for evaluation in evaluations}
+    rows = evaluations if evals else [dict.fromkeys(_STEP_FIELDS) | row | after.get(row["step"], {}) for row in steps]
+    if _wants_csv(as_json, as_csv):
+        _print_csv(rows, list(dict.fromkeys(name for row in rows for name in row)) or _STEP_FIELDS)
+    elif as_json:
+        for row in rows:
+            print_json(row)
+    else:
+        stride = 1 if evals else max(1, len(rows) // _SHOWN_STEPS)
+        shown = [row for n, row in enumerate(rows) if n % stride == 0 or n == len(rows) - 1 or "eval_loss" in row]
+        columns = ("step", "loss") if evals else (*_STEP_FIELDS, *["eval_loss"] * bool(after))
+        print_table(columns, [[_short(row.get(name)) for name in columns] for row in shown])
+
+
+def _short(value: Any) -> Any:
+    return (f"{value:.5g}" if abs(value) < 1e4 else f"{value:.0f}") if isinstance(value, float) else value
+
+
+def _wants_csv(as_json: bool, as_csv: bool) -> bool:
+    if as_json and as_csv:
+        raise InputError("Choose --json or --csv, not both.")
+    return as_csv
+
+
+def _print_csv(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> None:
+    def inert(cell: Any) -> Any:  # A spreadsheet would run text that starts like a formula.
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows([columns, *([inert(row.get(name)) for name in columns] for row in rows)])

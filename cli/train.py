@@ -1,0 +1,85 @@
+"""maxdeck train"""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, stderr_console
+
+if TYPE_CHECKING:
+    from maxdeck.engine.config.schema import Config
+    from maxdeck.engine.runs.folder import RunFolder
+
+
+def train(
+    arguments: JobArguments = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything and start nothing.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a model, or resume its run. Without arguments: a one-minute quickstart.
+
+    Example: maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=some.txt
+    """
+    from maxdeck.engine.runs.folder import folder_of
+    from maxdeck.engine.tools.preflight import load_training_config
+
+    config = load_training_config(arguments or [])
+    (_check if dry_run else _run)(config, folder_of(config), as_json)
+
+
+def _check(config: "Config", run: "RunFolder", as_json: bool) -> None:
+    from maxdeck.cli.output import working
+    from maxdeck.engine.parallel.devices import open_devices
+    from maxdeck.tui.progress import describe_job
+
+    with working("checking"):
+        devices = open_devices(config.hardware)
+        from maxdeck.engine.tools.train import dry_run
+
+        facts = dry_run(config, run, devices)
+    if as_json:
+        print_json({"path": str(run.path), **facts})
+    else:
+        say(f"{describe_job(facts)}\nEverything checks out. The run's folder would be {run.path}.")
+
+
+def _run(config: "Config", run: "RunFolder", as_json: bool) -> None:
+    from maxdeck.cli.runs import describe_run
+    from maxdeck.engine.parallel.devices import open_devices
+    from maxdeck.engine.storage.lock import exclusive
+    from maxdeck.tui.progress import Progress
+
+    samples: list[dict[str, Any]] = []
+
+    def keep_sample(event: dict[str, Any]) -> None:
+        if event["type"] == "sample":
+            samples.append(event)
+
+    with exclusive(run.path), Progress(stderr_console()) as progress:
+        devices = open_devices(config.hardware)
+        from maxdeck.engine.tools.train import train
+
+        signal_number = train(config, run, devices, [progress, keep_sample])
+    facts = describe_run(run)
+    if as_json:
+        print_json(facts)
+    elif facts["state"] == "stopped":
+        saved = "nothing is saved" if facts["checkpoint"] is None else f"checkpoint {facts['checkpoint']} is saved"
+        say(f"Stopped after {facts['steps_done']} steps; {saved}. The same command resumes {run.path}.")
+    else:
+        _print_ending(facts, samples, config.run.prompt)
+    raise typer.Exit(128 + signal_number if signal_number else 0)
+
+
+def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], prompt: str) -> None:
+    for sample in samples:
+        text = sample["prompt"] + sample["text"]
+        say("\nA sample from the model:\n\n" + "\n".join(f"    {line}" for line in text.splitlines()))
+    path = shlex.quote(facts["path"])
+    say(f"\n{facts['path']} finished after {facts['steps_done']} steps. Next:")
+    if facts["checkpoint"] is not None:
+        say(f"  maxdeck generate {path} --prompt {shlex.quote(prompt)} --temperature 0.7")
+    say(f"  maxdeck runs metrics {path}")
+    if samples:
+        say("  maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=YOUR.txt")

@@ -1,0 +1,98 @@
+"""Moves batches to the devices ahead of the step that needs them."""
+
+import queue
+import threading
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from maxdeck.engine.data.batches import Batches
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.layout import Layout
+
+PREFETCHED_BATCHES = 8
+
+
+class Source(Protocol):
+    """Where the loop gets its batches: any pytree with the example axis first."""
+
+    def next(self, state: Any) -> Any | None:
+        """None when the data has ended. A source that generates its data reads the weights in `state`."""
+
+    def position(self) -> dict[str, Any]:
+        """As of the last batch that `next` returned."""
+
+    def restore(self, position: dict[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def to_devices(batch: Any, layout: Layout, microbatches: int) -> Any:
+    """Adds empty rows until every device has as many in each microbatch, so that any batch runs on any mesh."""
+
+    def place(x: np.ndarray) -> jax.Array:
+        if extra := -len(x) % (layout.ways("batch") * microbatches):
+            x = np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)])
+        return jax.device_put(x, layout.by_example(x.shape))
+
+    return jax.tree.map(place, batch)
+
+
+class Feed:
+    """A `Source` over fixed batches. An error in the reading thread is raised by `next`, in its turn."""
+
+    def __init__(self, batches: Batches, layout: Layout, microbatches: int) -> None:
+        self._batches, self._layout, self._microbatches = batches, layout, microbatches
+        self._position = batches.position()
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._wake, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._fill, name="prefetch", daemon=True)
+
+    def next(self, state: Any) -> Any | None:
+        if self._thread.ident is None:
+            self._thread.start()
+        if self._ready.empty():
+            self._wake.set()
+        item = self._ready.get()
+        if item is None or isinstance(item, BaseException):
+            self._ready.put(item)  # The end, or the error, stands for later calls too.
+            if item:
+                raise item
+            return None
+        batch, position = item
+        if position.get("epoch") and not self._position.get("epoch"):
+            notice("The data has run out, and repeats from here on. Each step's `epoch` counts the passes from 0.")
+        self._position = position
+        return batch
+
+    def position(self) -> dict[str, Any]:
+        return self._position
+
+    def restore(self, position: dict[str, Any]) -> None:
+        before, now = position.get("documents"), self._position.get("documents")
+        if before != now:
+            notice(f"The data had {before} documents and now has {now}, so this pass may repeat or skip some.")
+        self._batches.restore(position)
+        self._position = position
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _fill(self) -> None:
+        try:
+            for batch in self._batches:
+                self._ready.put((to_devices(batch, self._layout, self._microbatches), self._batches.position()))
+                # Polls unless the loop is starved. Waking at each batch taken would seize the interpreter lock
+                # just as the loop is dispatching its step.
+                while self._ready.qsize() >= PREFETCHED_BATCHES and not self._closing:
+                    self._wake.wait(0.02)
+                    self._wake.clear()
+                if self._closing:
+                    return
+            self._ready.put(None)
+        except BaseException as error:
+            self._ready.put(error)

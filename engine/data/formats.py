@@ -1,0 +1,181 @@
+"""Text, JSONL and Parquet files as numbered documents."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from maxdeck.engine.data.spool import Span, Spool
+from maxdeck.engine.errors import InputError, first_line, some
+
+MAX_ROW_BYTES = 64 * 2**20
+TOKEN_FIELD = "input_ids"
+
+
+class Document(NamedTuple):
+    content: Any  # Text or token ids, if the row is good.
+    begins_text: bool = True
+    ends_text: bool = True
+
+
+class DocumentFile(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Document: ...
+
+    def where(self, index: int) -> str:
+        """The file and line, for an error."""
+
+
+def _decoded(span: Span, offset: int, size: int) -> str:
+    data = span.read(offset, size)
+    try:
+        if b"\0" in data:
+            raise UnicodeDecodeError("utf-8", data, data.index(b"\0"), len(data), "NUL")
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{span.where(offset + error.start)}: not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def _pick_field(wanted: str, present: list[str]) -> str | None:
+    return wanted if wanted in present else TOKEN_FIELD if wanted == "text" and TOKEN_FIELD in present else None
+
+
+def _no_field(where: str, wanted: str, present: list[str]) -> InputError:
+    return InputError(
+        f"{where} has no field {wanted!r}, only: {some(present)}. Name the right one in train_data_columns."
+    )
+
+
+class TextFile:
+    """One text, cut into pieces of about `piece_bytes` that can be shuffled. It needs no index."""
+
+    def __init__(self, span: Span, piece_bytes: int) -> None:
+        self._span, self._piece_bytes = span, piece_bytes
+
+    def __len__(self) -> int:
+        return max(1, self._span.size // self._piece_bytes) if self._span.size else 0
+
+    def __getitem__(self, index: int) -> Document:
+        start, stop = self._cut(index), self._cut(index + 1)
+        text = _decoded(self._span, start, stop - start).replace("\r\n", "\n")
+        return Document(text, begins_text=index == 0, ends_text=index == len(self) - 1)
+
+    def where(self, index: int) -> str:
+        return self._span.where(self._cut(index))
+
+    def _cut(self, index: int) -> int:
+        """After a paragraph if one ends nearby; else after a line, before a word, or between two characters."""
+        if index in (0, len(self)):
+            return index and self._span.size
+        offset = index * self._piece_bytes
+        ahead = self._span.read(offset, self._piece_bytes // 2)
+        for mark in (b"\n\n", b"\n\r\n", b"\n"):
+            if mark in ahead:
+                return offset + ahead.index(mark) + len(mark)
+        between = next((i for i, byte in enumerate(ahead) if byte & 0xC0 != 0x80), 0)
+        return offset + (ahead.index(b" ") if b" " in ahead else between)
+
+
+class JsonLinesFile:
+    def __init__(self, span: Span, field: str) -> None:
+        self._span, self._field = span, field
+        ends, offset = [], 0
+        for block in span.blocks():
+            data = np.frombuffer(block, np.uint8)
+            ends.append(offset + np.flatnonzero((data == ord("\n")) | (data == ord("\r"))))
+            offset += len(block)
+        stops = np.concatenate([*ends, [span.size]]).astype(np.int64)
+        starts = np.concatenate([[0], stops[:-1] + 1])
+        self._starts, self._stops = starts[stops > starts], stops[stops > starts]
+        if len(self) and (sizes := self._stops - self._starts).max() > MAX_ROW_BYTES:
+            raise InputError(f"{self.where(sizes.argmax())}: a row may hold {MAX_ROW_BYTES // 2**20} MiB. Split it.")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> Document:
+        row = self._row(index)
+        if row is None:
+            return Document("")
+        if (field := _pick_field(self._field, list(row))) is None:
+            raise _no_field(self.where(index), self._field, list(row))
+        return Document(row[field])
+
+    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Every row in order, with its file and line."""
+        line, offset = 1, 0
+        for index, start in enumerate(self._starts.tolist()):
+            line, offset = line + self._span.read(offset, start - offset).count(b"\n"), start
+            if (row := self._row(index)) is not None:
+                yield f"{self._span.path}, line {line}", row
+
+    def _row(self, index: int) -> dict[str, Any] | None:
+        """None for a blank line. Joined files may have a byte-order mark at the start of any line."""
+        start = int(self._starts[index])
+        line = _decoded(self._span, start, int(self._stops[index]) - start).removeprefix("\ufeff").strip()
+        if not line:
+            return None
+        try:
+            row = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "it is nested too deeply or holds a huge number")
+            raise InputError(
+                f"{self.where(index)}: not valid JSON ({reason}). Write one object on each line."
+            ) from error
+        if not isinstance(row, dict):
+            raise InputError(f'{self.where(index)}: expected one JSON object a line, such as {{"text": "..."}}.')
+        return row
+
+    def where(self, index: int) -> str:
+        return self._span.where(int(self._starts[index]))
+
+
+class ParquetFile:
+    """Its one column is copied to the spool: in place, a shuffled read would decode a row group for each row."""
+
+    def __init__(self, path: Path, field: str, spool: Spool) -> None:
+        self._path, sizes = path, [0]
+
+        def lines(values: Iterator[Any]) -> Iterator[bytes]:
+            for batch in values:
+                rows = [json.dumps(value, ensure_ascii=False, default=_as_text).encode() for value in batch]
+                sizes.extend(map(len, rows))
+                yield b"".join(rows)
+
+        self._span = spool.hold(path, lines(_column_batches(spool.open(path), field)))
+        self._offsets = np.cumsum(sizes)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Document:
+        start, stop = self._offsets[index : index + 2].tolist()
+        return Document(json.loads(self._span.read(start, stop - start)))
+
+    def where(self, index: int) -> str:
+        return f"{self._path}, row {index + 1}"
+
+
+def _as_text(value: Any) -> str | None:
+    """Some writers store strings as plain binary. Anything else becomes a null, which is refused with its row."""
+    try:
+        return value.decode() if isinstance(value, bytes) else None
+    except UnicodeDecodeError:
+        return None
+
+
+def _column_batches(span: Span, field: str) -> Iterator[list[Any]]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(pyarrow.BufferReader(b"".join(span.blocks())) if span.scratch else span.path)
+        if (column := _pick_field(field, file.schema_arrow.names)) is None:
+            raise _no_field(str(span.path), field, file.schema_arrow.names)
+        for batch in file.iter_batches(batch_size=1024, columns=[column]):
+            yield batch.column(0).to_pylist()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"{span.path} is not a readable Parquet file ({first_line(error)}).") from error

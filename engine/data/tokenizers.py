@@ -1,0 +1,104 @@
+"""Text to token ids and back: plain bytes, or any Hugging Face tokenizer."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from maxdeck.engine.checkpoints.native import TOKENIZER, from_newest_whole
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.storage.models import HuggingFaceModel, StoredModel
+
+BYTES = "bytes"
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_OTHER_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+
+
+class Tokenizer(Protocol):
+    size: int
+    bos_id: int | None
+    eos_id: int | None
+
+    def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
+        """A prompt gets the special tokens that the tokenizer adds by default; other text gets none."""
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str: ...
+
+    def files(self) -> dict[str, bytes]:
+        """What a checkpoint stores in its tokenizer folder."""
+
+
+class ByteTokenizer:
+    """Ids 0 to 255 are UTF-8 bytes."""
+
+    size: int = 258
+    bos_id: int | None = 256
+    eos_id: int | None = 257
+
+    def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
+        return [256] * (as_prompt and not text) + list(text.encode())
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        special = {256: b"<bos>", 257: b"<eos>"} if keep_special else {}
+        return b"".join(bytes([i]) if i < 256 else special.get(i, b"") for i in ids).decode(errors="replace")
+
+    def files(self) -> dict[str, bytes]:
+        return {BYTES: b"This model reads UTF-8 bytes. 256 begins a text and 257 ends it.\n"}
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault(
+            "TRANSFORMERS_VERBOSITY", "error"
+        )  # It warns that PyTorch, which we do not need, is absent.
+        from transformers import AutoTokenizer
+
+        try:
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        except Exception as error:  # transformers reports a bad file under many types.
+            raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+        self.size: int = max(self._inner.get_vocab().values()) + 1
+        self.bos_id: int | None = self._inner.bos_token_id
+        self.eos_id: int | None = self._inner.eos_token_id
+
+    def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
+        ids = self._inner.encode(text, add_special_tokens=as_prompt, verbose=False)
+        return [self.bos_id] if as_prompt and not ids and self.bos_id is not None else ids
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        return self._inner.decode([i for i in ids if i < self.size], skip_special_tokens=not keep_special)
+
+    def files(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._inner.save_pretrained(folder)
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def tokenizer_of(model: StoredModel) -> Tokenizer | None:
+    if isinstance(model, HuggingFaceModel):
+        folder = model.fetch([*_VOCABULARY_FILES, *_OTHER_FILES, "chat_template.jinja"])
+    else:
+        folder = from_newest_whole(model.checkpoints, lambda checkpoint: checkpoint.folder / TOKENIZER)
+    if (folder / BYTES).is_file():
+        return ByteTokenizer()
+    return HuggingFaceTokenizer(folder) if any((folder / name).exists() for name in _VOCABULARY_FILES) else None
+
+
+def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | None:
+    """The one that tokenizer_path names, or else `fallback`'s own, if it has one."""
+    path = config.data.tokenizer_path
+    tokenizer: Tokenizer | None
+    if not path:
+        tokenizer = tokenizer_of(fallback) if fallback else None
+    elif (tokenizer := ByteTokenizer() if path == BYTES else tokenizer_of(stored_model(config, path))) is None:
+        raise InputError(f"tokenizer_path={path} holds no tokenizer. It needs one of {', '.join(_VOCABULARY_FILES)}.")
+    vocabulary = config.model.vocab_size
+    if tokenizer and vocabulary and tokenizer.size > vocabulary:
+        raise InputError(
+            f"The tokenizer has {tokenizer.size} ids, more than the model's vocabulary of {vocabulary}. "
+            f"Use the model's own tokenizer, or for a new model set vocab_size={tokenizer.size}."
+        )
+    return tokenizer

@@ -1,0 +1,117 @@
+"""The automatic choices for a run: what each "auto" key becomes for this model on this hardware."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from maxdeck.engine.config.schema import ComputeConfig, Config
+from maxdeck.engine.config.shape import context_length
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention
+from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.layout import STORAGE, Layout
+from maxdeck.engine.parallel.mesh import AXIS_KEYS
+from maxdeck.engine.plan.manifest import Manifest
+
+USABLE_MEMORY = 0.8
+
+
+def with_batch(config: Config, platform: str, devices: int) -> Config:
+    """Settles the row length and the global batch. The size for each device follows from those."""
+    length = config.data.max_target_length or min(2048, context_length(config.model.architecture) or 2048)
+    batch, steps = config.batch, config.batch.gradient_accumulation_steps
+    per_device = batch.per_device_batch_size or max(1, (2048 if platform == "cpu" else 8192) // length)
+    rows = batch.global_batch_size or int(per_device * devices + 1e-6) * steps
+    if rows == 0:
+        raise InputError(f"per_device_batch_size={per_device} on {devices} device(s) is less than one row. Raise it.")
+    return config.updated(
+        max_target_length=length, global_batch_size=rows, per_device_batch_size=rows / steps / devices
+    )
+
+
+def cpu_prefers_bfloat16() -> bool:
+    """Only matrix units (AMX, or Arm's) can make it faster, and XLA does not use every one: time it."""
+    info = Path("/proc/cpuinfo")
+    if not info.exists() or not {"amx_bf16", "bf16"} & set(info.read_text().split()):
+        return False
+
+    def seconds(dtype: str) -> float:
+        x, multiply, times = jnp.ones((1024, 1024), dtype), jax.jit(jnp.matmul), []
+        for _ in range(5):
+            started = time.perf_counter()
+            multiply(x, x).block_until_ready()
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    return seconds("bfloat16") < 0.5 * seconds("float32")  # The casts around each matmul eat a smaller gain.
+
+
+def make_build(compute: ComputeConfig, layout: Layout, max_segments: int | None) -> Build:
+    assert compute.dtype and compute.weight_dtype
+    return Build(
+        layout,
+        compute.dtype,
+        compute.weight_dtype,
+        compute.attention or default_attention(layout.platform, compute.dtype),
+        max_segments,
+        bool(compute.scan_layers),
+        compute.remat_policy or "none",
+        compute.dropout_rate if compute.enable_dropout else 0.0,
+    )
+
+
+def with_tried_attention(build: Build, blueprint: Blueprint) -> Build:
+    shapes = {getattr(layer, "attention", None) for layer in blueprint.shape.layers} - {None}
+    for head_dim, window in {(shape.head_dim, shape.window) for shape in shapes}:  # type: ignore[union-attr]
+        build = with_working_attention(build, head_dim, window)
+    return build
+
+
+def device_memory_bytes(layout: Layout) -> float:
+    if layout.platform == "cpu":
+        return psutil.virtual_memory().total / layout.mesh.size
+    return getattr(layout.device, "device_memory_bytes_limit", None) or layout.device.memory_stats()["bytes_limit"]
+
+
+def bytes_per_device(config: Config, manifest: Manifest, layout: Layout) -> tuple[float, float]:
+    """Rough sizes of the state with its gradients, and of what a step keeps without remat."""
+    assert config.batch.global_batch_size and config.data.max_target_length
+    weight_bytes, activation_bytes = (
+        jnp.dtype(t).itemsize for t in (config.compute.weight_dtype, config.compute.dtype)
+    )
+    state = manifest.parameters * (weight_bytes + 12) / layout.ways("embed", STORAGE) / layout.ways("mlp", STORAGE)
+    rows = -(-config.batch.global_batch_size // (config.batch.gradient_accumulation_steps * layout.ways("batch")))
+    casts = manifest.parameters * activation_bytes if activation_bytes != weight_bytes else 0  # Kept for backward.
+    activations = rows * config.data.max_target_length * manifest.saved_activations_per_token() * activation_bytes
+    return state, (activations + casts) / layout.ways("mlp")
+
+
+def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
+    compute, segments = config.compute, config.data.max_segments_per_seq or -1
+    dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
+    config = config.updated(dtype=dtype, weight_dtype=compute.weight_dtype or "float32")
+    build = with_tried_attention(make_build(config.compute, layout, segments if segments > 0 else None), blueprint)
+    manifest, memory = blueprint.manifest(build), device_memory_bytes(layout)
+    state, activations = bytes_per_device(config, manifest, layout)
+    if state > memory:
+        raise InputError(
+            f"The weights, gradients and optimizer state need {state / 2**30:,.0f} GiB a device, and each has "
+            f"{memory / 2**30:,.0f}. Use a smaller model, or shard it over more chips with ici_fsdp_parallelism."
+        )
+    remat = compute.remat_policy or ("none" if state + activations < USABLE_MEMORY * memory else "full")
+    prefers_scan = layout.platform == "tpu" or remat != "none" or len(blueprint.shape.layers) > 32
+    scan = prefers_scan if compute.scan_layers is None else compute.scan_layers
+    share = layout.ways("batch") * config.batch.gradient_accumulation_steps
+    if empty_rows := -(config.batch.global_batch_size or 0) % share:
+        notice(f"Each batch is padded with {empty_rows} empty row(s). A global batch divisible by {share} wastes none.")
+    mesh = {key: layout.mesh.shape[axis] for axis, key in AXIS_KEYS.items()}
+    config = config.updated(
+        remat_policy=remat, scan_layers=scan, attention=build.attention, hardware=layout.platform, **mesh
+    )
+    return config, replace(build, remat_policy=remat, scan_layers=scan), manifest

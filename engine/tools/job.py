@@ -1,0 +1,144 @@
+"""A training job, worked out from its config: data, mesh, model and optimizer. No weights exist yet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jax.sharding import Mesh
+
+from maxdeck import __version__
+from maxdeck.engine.checkpoints import huggingface
+from maxdeck.engine.checkpoints.native import TOKENIZER
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.shape import find_preset
+from maxdeck.engine.config.show import to_yaml
+from maxdeck.engine.data.dataset import Dataset, open_dataset
+from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.state import array_specs
+from maxdeck.engine.models.registry import Blueprint, read_blueprint
+from maxdeck.engine.notices import notice
+from maxdeck.engine.objectives.next_token import NextToken
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.storage.models import HuggingFaceModel, MaxdeckModel, StoredModel, saved_steps
+from maxdeck.engine.tools import resume
+from maxdeck.engine.tools.choices import choose_compute, with_batch
+from maxdeck.engine.train.optimizer import AdamW
+from maxdeck.engine.train.step import Trainer
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # With every automatic key settled.
+    blueprint: Blueprint
+    manifest: Manifest
+    trainer: Trainer
+    dataset: Dataset
+    tokenizer: Tokenizer | None
+    stop_ids: list[int]
+    own_checkpoints: MaxdeckModel | None
+    full_state: MaxdeckModel | None  # Another run's, to continue if this one has none.
+
+    @property
+    def layout(self) -> Layout:
+        return self.trainer.model.build.layout
+
+    def facts(self) -> dict[str, Any]:
+        """What the start of the event log says."""
+        config, model = self.config, self.config.model
+        return {
+            "model": model.model_name or model.load_parameters_path or self.blueprint.family.name,
+            "parameters": self.manifest.parameters,
+            "steps": config.run.steps,
+            "global_batch_size": config.batch.global_batch_size,
+            "max_target_length": config.data.max_target_length,
+            "num_epoch": config.data.num_epoch,
+            **describe_hardware(self.layout),
+            "mesh": dict(self.layout.mesh.shape),
+            **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),
+            "maxdeck": __version__,
+        }
+
+    def checkpoint_record(self) -> dict[str, Any]:
+        return {
+            "maxdeck": __version__,
+            "config": self.config.flat(),
+            "manifest": self.manifest.to_json(),
+            "hardware": describe_hardware(self.layout),
+            "held_out_documents": held_out_documents(self.dataset),
+            "stop_ids": self.stop_ids,
+        }
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        tokenizer = self.tokenizer.files() if self.tokenizer else {}
+        return {"config.yml": to_yaml(self.config.flat()).encode()} | {
+            f"{TOKENIZER}/{n}": x for n, x in tokenizer.items()
+        }
+
+
+def describe_hardware(layout: Layout) -> dict[str, Any]:
+    return {"device_kind": layout.device.device_kind, "devices": layout.mesh.size}
+
+
+def held_out_documents(dataset: Dataset) -> int:
+    return 0 if dataset.held_out is None or dataset.config.data.eval_dataset_path else len(dataset.held_out)
+
+
+def own_checkpoints(run: RunFolder) -> MaxdeckModel | None:
+    folders = tuple(saved_steps(run.checkpoints))
+    return MaxdeckModel(str(run.path), folders) if folders else None
+
+
+def starting_model(config: Config) -> StoredModel | None:
+    """Where a new run takes its tokenizer and stop ids from."""
+    model = config.model
+    named = "" if find_preset(model.model_name) else model.model_name
+    name = model.load_parameters_path or config.checkpoint.load_full_state_path or named
+    return stored_model(config, name) if name else None
+
+
+def stop_ids_of(model: StoredModel | None) -> list[int]:
+    if model is None:
+        return []
+    return huggingface.stop_ids(model) if isinstance(model, HuggingFaceModel) else model.record()["stop_ids"]
+
+
+def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
+    layout, own = Layout(mesh), own_checkpoints(run)
+    blueprint = read_blueprint(config.model.architecture, config.model.model_file)
+    full_state = None if own else _full_state(config)
+    record = own.record() if own else None
+    if record:
+        config = resume.with_stored_choices(config, record, describe_hardware(layout))
+    config = with_batch(config.updated(run_name=run.path.name), layout.platform, mesh.size)
+    origin = own or starting_model(config)
+    tokenizer = load_tokenizer(config, origin)
+    if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", "python-stdlib"):
+        notice("dataset_path has no effect, since dataset_type=synthetic.")
+    dataset = open_dataset(config, tokenizer)
+    config, build, manifest = choose_compute(dataset.config, blueprint, layout)
+    if record:
+        resume.check_changes(config, record, held_out_documents(dataset))
+
+    assert config.run.steps
+    model = blueprint.build(build)
+    trained = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
+    optimizer = AdamW(config.optimizer, config.run.steps, trained)
+    trainer = Trainer(
+        model, NextToken(config.optimizer.z_loss_multiplier), optimizer, config.batch.gradient_accumulation_steps
+    )
+    eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
+    stop_ids = sorted({*stop_ids_of(origin), *eos})
+    return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state)
+
+
+def _full_state(config: Config) -> MaxdeckModel | None:
+    path = config.checkpoint.load_full_state_path
+    model = stored_model(config, path) if path else None
+    if isinstance(model, HuggingFaceModel):
+        raise InputError(
+            f"load_full_state_path={path} has no optimizer state. Use load_parameters_path for its weights."
+        )
+    return model

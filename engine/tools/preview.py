@@ -1,0 +1,41 @@
+"""`maxdeck data preview`: a job's batch, built on the CPU exactly as training builds it."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.batches import Batch
+from maxdeck.engine.data.dataset import open_dataset
+from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.parallel.devices import expected_hardware
+from maxdeck.engine.runs.folder import folder_of
+from maxdeck.engine.tools.choices import with_batch
+from maxdeck.engine.tools.job import own_checkpoints, starting_model
+from maxdeck.engine.tools.resume import with_stored_choices
+
+
+def preview(config: Config, step: int) -> list[dict[str, Any]]:
+    """The rows of one step's batch. Reaching a late step means packing all those before it."""
+    own = own_checkpoints(folder_of(config))
+    if own:
+        config = with_stored_choices(config, own.record(), None)
+    config = with_batch(config, *expected_hardware(config.hardware))
+    tokenizer = load_tokenizer(config, own or starting_model(config))
+    batch = next(itertools.islice(open_dataset(config, tokenizer).batches(), step, None), None)
+    if batch is None:
+        raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
+    return [_describe(Batch(*row), tokenizer) for row in zip(*batch, strict=True)]
+
+
+def _describe(row: Batch, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    documents = []
+    for segment in range(1, row.segments.max() + 1):
+        places = np.flatnonzero(row.segments == segment)
+        ids = [*row.tokens[places].tolist(), int(row.targets[places[-1]])]
+        documents.append(
+            {"targets": len(places), "text": tokenizer.decode(ids, keep_special=True) if tokenizer else None}
+        )
+    return {name: values.tolist() for name, values in row._asdict().items()} | {"documents": documents}

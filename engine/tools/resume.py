@@ -1,0 +1,65 @@
+"""What a resumed run keeps of the settings that its checkpoint was made with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.show import differences
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.notices import notice
+
+# A stored data position means nothing if one of these changes.
+DATA_ORDER_KEYS = (
+    "dataset_type",
+    "max_target_length",
+    "packing",
+    "max_segments_per_seq",
+    "data_streams",
+    "enable_data_shuffling",
+    "data_shuffle_seed",
+    "add_bos",
+    "add_eos",
+)
+_KEPT_ANYWHERE = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
+_KEPT_ON_THE_SAME_HARDWARE = ("attention", "scan_layers", "remat_policy")
+_NOT_WORTH_A_NOTICE = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir"}
+
+
+def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Mapping[str, Any] | None) -> Config:
+    """Keys that are left automatic take their stored values, and the stored global batch always wins."""
+    stored, current = record["config"], config.flat()
+    kept = _KEPT_ANYWHERE + (_KEPT_ON_THE_SAME_HARDWARE if record["hardware"] == hardware else ())
+    config = config.updated(**{name: stored[name] for name in kept if current[name] is None})
+    batch, rows = config.batch, stored["global_batch_size"]
+    devices = hardware["devices"] if hardware else record["hardware"]["devices"]
+    asked = batch.global_batch_size or (batch.per_device_batch_size or 0) * devices * batch.gradient_accumulation_steps
+    if asked and int(asked + 1e-6) != rows:
+        notice(f"The run keeps its global batch of {rows} rows, though this command asks for {asked:g}.")
+    return config.updated(global_batch_size=rows)
+
+
+def data_order_changes(config: Config, record: Mapping[str, Any], held_out: int) -> dict[str, tuple[Any, Any]]:
+    changes = differences(record["config"], config.flat())
+    found = {name: change for name, change in changes.items() if name in DATA_ORDER_KEYS}
+    if bool(record["held_out_documents"]) != bool(held_out):
+        found["documents held out for evaluation"] = (record["held_out_documents"], held_out)
+    return found
+
+
+def check_changes(config: Config, record: Mapping[str, Any], held_out: int) -> None:
+    def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
+        return some(f"{name}: {old} -> {new}" for name, (old, new) in changes.items())
+
+    changes = differences(record["config"], config.flat())
+    refused = {name: change for name, change in changes.items() if name.startswith("architecture.")}
+    if refused := refused | data_order_changes(config, record, held_out):
+        raise InputError(
+            f"The run {config.run.run_name} cannot resume with these changes: {listed(refused)}. Undo them, or "
+            "choose another run_name; load_parameters_path can start that run from this one's weights."
+        )
+    if others := {name: change for name, change in changes.items() if name not in _NOT_WORTH_A_NOTICE}:
+        stretches = "steps" in others and config.optimizer.learning_rate_schedule_steps < 0
+        notice(
+            f"Changed since the checkpoint: {listed(others)}."
+            + " The learning-rate schedule follows steps." * stretches
+        )

@@ -1,0 +1,210 @@
+"""`maxdeck train`: takes the run's folder, finds the state to start from, and runs the loop."""
+
+import contextlib
+import signal
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from maxdeck.engine import notices
+from maxdeck.engine.checkpoints.native import Checkpoint, from_newest_whole
+from maxdeck.engine.checkpoints.restore import load_weights, open_weights
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.show import to_yaml
+from maxdeck.engine.data.feed import Feed, to_devices
+from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.infer.generate import Generator
+from maxdeck.engine.infer.sampler import Sampling
+from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.plan.chips import peak_tflops
+from maxdeck.engine.runs.events import EVENT_FORMAT
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.log import EventLog, Watcher
+from maxdeck.engine.runs.summary import read_summary, this_process
+from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.storage.models import DamagedCheckpointError
+from maxdeck.engine.tools import resume
+from maxdeck.engine.tools.job import Job, held_out_documents, plan_job
+from maxdeck.engine.train.loop import Loop
+from maxdeck.engine.train.meter import Meter
+from maxdeck.engine.train.saving import Saver, first_state, restored_state
+from maxdeck.engine.train.step import TrainState
+
+
+def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
+    """Checks the data, the stored tensors' names and shapes, and that the step traces. Writes nothing."""
+    job = plan_job(config, run, make_mesh(config.hardware, devices))
+    path = config.model.load_parameters_path
+    if source := job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None):
+        open_weights(source, job.blueprint.family, array_specs(job.trainer.model))
+    batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
+    job.trainer.lower_train_step(None, batch)
+    return job.facts()
+
+
+def train(
+    config: Config, run: RunFolder, devices: Sequence[jax.Device], watchers: Sequence[Watcher] = ()
+) -> int | None:
+    """The caller holds the run's lock. Returns the number of the signal that stopped the run, if one did."""
+    early_notices: list[str] = []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_out_of_memory_explained())
+        stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
+        with notices.listening(early_notices.append):
+            job = plan_job(config, run, make_mesh(config.hardware, devices))
+            if _finished_unsaved(job, run):
+                notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
+                return None
+            source = Feed(job.dataset.batches(), job.layout, job.trainer.microbatches)
+            stack.callback(source.close)
+            state = _starting_state(job, source)
+            first, steps = int(state.step), job.config.run.steps or 0
+            batch = source.next(state) if first < steps else None
+        if batch is None:
+            _report_finished(job, run, first)
+            return None
+        write_atomically(run.config, to_yaml(job.config.flat()).encode())
+        log = stack.enter_context(_open_log(job, run, first, watchers))
+        for text in early_notices:
+            log.emit("notice", text=text)
+        stack.enter_context(notices.listening(lambda text: log.emit("notice", text=text)))
+        state, done, signal_number = _make_loop(job, run, source, log).run(state, batch)
+        if signal_number and done < steps:
+            log.emit("state", state="stopped", reason=signal.Signals(signal_number).name)
+            return signal_number
+        if done < steps:
+            notice(
+                f"The data ran out after {done} of {steps} steps, and num_epoch={job.config.data.num_epoch} stops here."
+            )
+        if job.config.run.final_sample_tokens and not signal_number:
+            _log_sample(job, state, log)
+        log.emit("state", state="done", reason="steps" if done == steps else "data")
+        return signal_number
+
+
+def _make_loop(job: Job, run: RunFolder, source: Feed, log: EventLog) -> Loop:
+    config, layout = job.config, job.layout
+    flops = job.manifest.training_flops_per_token(config.data.max_target_length or 0)
+    meter = Meter(log, config.run, flops, layout.mesh.size, peak_tflops(layout.device.device_kind))
+    saver = Saver(run.checkpoints, config.checkpoint, job.trainer, job.checkpoint_record(), job.checkpoint_files(), log)
+
+    def held_out() -> Iterator[Any]:
+        return (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
+
+    return Loop(
+        config.run, job.trainer, source, held_out, log, meter, saver, config.checkpoint.save_checkpoint_on_completion
+    )
+
+
+def _starting_state(job: Job, source: Feed) -> TrainState:
+    def restore(checkpoint: Checkpoint) -> tuple[TrainState, Checkpoint]:
+        return restored_state(job.trainer, checkpoint), checkpoint
+
+    if job.own_checkpoints:
+        try:
+            state, checkpoint = from_newest_whole(job.own_checkpoints.checkpoints, restore)
+        except DamagedCheckpointError as error:
+            raise InputError(f"{error} No whole one is left. Choose another run_name to start again.") from error
+        _set_aside(job.own_checkpoints.checkpoints[: job.own_checkpoints.checkpoints.index(checkpoint.folder)])
+        source.restore(checkpoint.record["data_position"])
+        return state
+    if job.full_state:
+        state, checkpoint = from_newest_whole(job.full_state.checkpoints, restore)
+        stored = checkpoint.record["config"]
+        is_same_data = all(stored[key] == job.config.flat()[key] for key in ("dataset_path", "global_batch_size"))
+        if is_same_data and not resume.data_order_changes(
+            job.config, checkpoint.record, held_out_documents(job.dataset)
+        ):
+            source.restore(checkpoint.record["data_position"])
+        else:
+            notice("The data or its batching differs from the checkpoint's, so the data starts from its beginning.")
+        return state
+    specs, path, seed = (
+        array_specs(job.trainer.model),
+        job.config.model.load_parameters_path,
+        job.config.run.init_weights_seed,
+    )
+    arrays = (
+        load_weights(stored_model(job.config, path), job.blueprint.family, specs)
+        if path
+        else initial_arrays(specs, seed)
+    )
+    return first_state(job.trainer, arrays, seed)
+
+
+def _set_aside(damaged: Sequence[Path]) -> None:
+    """Their steps will be saved again. They are kept, in case the fault was in reading them."""
+    for folder in damaged:
+        earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
+        folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
+
+
+def _finished_unsaved(job: Job, run: RunFolder) -> bool:
+    """A run that ended without a last checkpoint has only its log to say so."""
+    summary = read_summary(run)
+    if summary.get("state") != "done" or summary.get("checkpoint") == summary["steps_done"] - 1:
+        return False
+    return (job.config.run.steps or 0) <= summary["steps"]
+
+
+def _report_finished(job: Job, run: RunFolder, done: int) -> None:
+    if job.full_state:
+        raise InputError(
+            f"{job.full_state.name} has done {done} steps and its data allows no more. Raise steps or num_epoch."
+        )
+    key = "steps" if done >= (job.config.run.steps or 0) else "num_epoch"
+    if read_summary(run).get("state") != "done":  # Killed between its last save and its last event.
+        with _open_log(job, run, done, ()) as log:
+            log.emit("checkpoint", step=done - 1)
+            log.emit("state", state="done", reason="steps" if key == "steps" else "data")
+    notice(f"{run.path} has already finished, after {done} steps. A larger {key} extends it.")
+
+
+@contextlib.contextmanager
+def _open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher]) -> Iterator[EventLog]:
+    with contextlib.ExitStack() as stack:
+        sinks = []
+        if job.config.run.enable_tensorboard:
+            from maxdeck.engine.runs.tensorboard import TensorBoardSink
+
+            sinks.append(stack.enter_context(contextlib.closing(TensorBoardSink(run.tensorboard))))
+        log = stack.enter_context(contextlib.closing(EventLog(run, watchers, sinks)))
+        log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
+        try:
+            yield log
+        except BaseException as error:
+            state = "failed" if isinstance(error, Exception) else "stopped"
+            with contextlib.suppress(OSError):
+                log.emit("state", state=state, reason=notices.without_tokens(first_line(error)))
+            raise
+
+
+@contextlib.contextmanager
+def _out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise JobError(
+            f"Out of device memory ({first_line(error, 200)}). Try remat_policy=full, a smaller per_device_batch_size "
+            "with more gradient_accumulation_steps, or a shorter max_target_length."
+        ) from error
+
+
+def _log_sample(job: Job, state: TrainState, log: EventLog) -> None:
+    prompt = job.config.run.prompt
+    if job.tokenizer is None or not (ids := job.tokenizer.encode(prompt, as_prompt=True)):
+        notice("final_sample_tokens has no effect without a tokenizer and a prompt.")
+        return
+    log.emit("state", state="sampling")
+    room = (job.blueprint.shape.learned_positions or 2**31) - len(ids)
+    generator = Generator(job.trainer.model, state.weights | state.buffers)
+    count, sampling = min(job.config.run.final_sample_tokens, room), Sampling(temperature=0.7, top_p=0.9)
+    (output,) = generator.generate([ids], count, sampling, job.stop_ids)
+    log.emit("sample", step=int(state.step), prompt=prompt, text=job.tokenizer.decode(output))

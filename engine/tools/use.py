@@ -1,0 +1,55 @@
+"""A stored model, ready for `generate` and `score`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.corpus import token_ids
+from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.state import Arrays, array_specs
+from maxdeck.engine.models.registry import read_blueprint
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.tools.choices import make_build, with_tried_attention
+from maxdeck.engine.tools.job import stop_ids_of
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Decoder
+    arrays: Arrays
+    stop_ids: list[int]
+
+
+def load_model(config: Config, devices: Sequence[jax.Device]) -> Loaded:
+    layout = Layout(make_mesh(config.hardware, devices))
+    dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
+    compute = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype).compute
+    stored = stored_model(config, config.model.load_parameters_path)
+    blueprint = read_blueprint(config.model.architecture, config.model.model_file)
+    model = blueprint.build(with_tried_attention(make_build(compute, layout, max_segments=1), blueprint))
+    return Loaded(model, load_weights(stored, blueprint.family, array_specs(model)), stop_ids_of(stored))
+
+
+def matmul_precision(config: Config) -> AbstractContextManager[None]:
+    return jax.default_matmul_precision(config.compute.matmul_precision)
+
+
+def tokenize_rows(config: Config, rows: Sequence[tuple[str, Any]]) -> tuple[list[list[int]], Tokenizer | None]:
+    """Each row is where it came from, and its text or ids."""
+    tokenizer = load_tokenizer(config, stored_model(config, config.model.load_parameters_path))
+    tokenized = []
+    for where, content in rows:
+        try:
+            tokenized.append(token_ids(content, tokenizer, config.model.vocab_size or 2**31, as_prompt=True))
+        except ValueError as error:
+            raise InputError(f"{where}: {error}.") from error
+    return tokenized, tokenizer

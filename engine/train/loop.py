@@ -1,0 +1,124 @@
+"""The one training loop. A job is a source of batches plus an objective."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+
+from maxdeck.engine.config.schema import RunConfig
+from maxdeck.engine.data.feed import Source
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.train.meter import Meter
+from maxdeck.engine.train.saving import Saver
+from maxdeck.engine.train.signals import StopRequest, deferred_signals
+from maxdeck.engine.train.step import Trainer, TrainState
+
+
+class Ending(NamedTuple):
+    state: TrainState
+    steps_done: int
+    signal_number: int | None
+
+
+@dataclass
+class Loop:
+    config: RunConfig
+    trainer: Trainer
+    source: Source
+    held_out: Callable[[], Iterable[Any]]
+    log: EventLog
+    meter: Meter
+    saver: Saver
+    save_at_end: bool
+    frozen: Any = None
+    trained_position: dict[str, Any] = field(default_factory=dict)  # The source may be a batch ahead of it.
+
+    def run(self, state: TrainState, batch: Any) -> Ending:
+        """Trains from `batch` on, until `steps`, the end of the data, or a signal."""
+        train_step = self.compile(batch)
+        first = done = int(state.step)
+        with deferred_signals() as stop:
+            try:
+                if done == 0:
+                    self.evaluate(state, done, stop)
+                self.resume_steps()
+                data_seconds = 0.0
+                while batch is not None and not stop.signal_number:
+                    state, metrics = train_step(state, self.frozen, batch)
+                    self.trained_position = self.source.position()
+                    self.meter.record(
+                        done, metrics, data_seconds=data_seconds, epoch=self.trained_position.get("epoch", 0)
+                    )
+                    done += 1
+                    if self.is_evaluation_due(done):
+                        self.evaluate(state, done, stop)
+                        self.resume_steps()
+                    if self.saver.is_due(done - 1):
+                        self.save(state, done - 1)
+                        self.resume_steps()
+                    asked = time.perf_counter()
+                    batch = self.source.next(state) if done != self.config.steps else None
+                    data_seconds = time.perf_counter() - asked
+                if batch is None and not self.is_evaluation_due(done):
+                    self.evaluate(state, done, stop)
+                self.meter.flush()
+                if done > first and (self.save_at_end or stop.signal_number):
+                    self.save(state, done - 1)
+            except InputError:  # A bad row must not cost the steps before it.
+                if done > first:
+                    self.save(state, done - 1)
+                raise
+            finally:
+                self.saver.wait()
+        return Ending(state, done, stop.signal_number)
+
+    def compile(self, batch: Any) -> jax.stages.Compiled:
+        self.log.emit("state", state="compiling")
+        started = time.perf_counter()
+        compiled = self.trainer.lower_train_step(self.frozen, batch).compile()
+        self.log.emit("compiled", seconds=time.perf_counter() - started)
+        return compiled
+
+    def resume_steps(self) -> None:
+        self.log.emit("state", state="training")
+        self.meter.restart_clock()
+
+    def save(self, state: TrainState, step: int) -> None:
+        self.meter.flush()  # Raises on a NaN, which must not be saved.
+        if self.saver.is_enabled:
+            self.log.emit("state", state="saving")
+            self.saver.save(step, state, self.trained_position)
+
+    def is_evaluation_due(self, done: int) -> bool:
+        return self.eval_interval > 0 and done % self.eval_interval == 0
+
+    def evaluate(self, state: TrainState, done: int, stop: StopRequest) -> None:
+        if self.eval_interval <= 0:
+            return
+        self.meter.flush()
+        self.log.emit("state", state="evaluating")
+        started = time.perf_counter()
+        sums: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
+        for batch in self.held_out():
+            if stop.signal_number:
+                return
+            batch_sums, batch_counts = jax.tree.map(float, self.eval_step(state, self.frozen, batch))
+            sums.update(batch_sums)
+            counts.update(batch_counts)
+        if sums:
+            loss = sum(total / max(counts[term], 1) for term, total in sums.items())
+            self.log.emit("eval", step=done, loss=loss, seconds=time.perf_counter() - started)
+
+    @property
+    def eval_interval(self) -> int:
+        return self.config.eval_interval or -1
+
+    @cached_property
+    def eval_step(self) -> Callable[..., Any]:
+        return jax.jit(self.trainer.eval_step)

@@ -1,0 +1,58 @@
+"""AdamW with clipping, and its learning-rate schedule. State is kept by slot and name, as checkpoints store it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from maxdeck.engine.config.schema import OptimizerConfig
+from maxdeck.engine.layers.state import Arrays, ArraySpec
+
+Slots = dict[str, Arrays]
+
+
+def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
+    """MaxText's schedules: up from 0, down to the final fraction at the schedule's last step, and 0 after it."""
+    length = config.learning_rate_schedule_steps if config.learning_rate_schedule_steps > 0 else steps
+    warmup = int(length * config.warmup_steps_fraction)
+    is_wsd = config.lr_schedule_type == "wsd"
+    decay_start = length - int(length * config.wsd_decay_steps_fraction) if is_wsd else warmup
+    progress = jnp.clip((step - decay_start) / max(length - decay_start - 1, 1), 0, 1)
+    left = 1 - progress if is_wsd and config.wsd_decay_style == "linear" else (1 + jnp.cos(jnp.pi * progress)) / 2
+    decayed = left + (1 - left) * config.learning_rate_final_fraction
+    return config.learning_rate * jnp.where(step < warmup, step / max(warmup, 1), decayed * (step < length))
+
+
+@dataclass(frozen=True)
+class AdamW:
+    config: OptimizerConfig
+    steps: int
+    specs: Mapping[str, ArraySpec]  # Of the trained weights.
+
+    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        """Moments are float32 whatever the weights are, and start at zero."""
+        moments = {
+            name: replace(spec, struct=spec.struct.update(dtype=jnp.float32), mean=0.0, std=0.0)
+            for name, spec in self.specs.items()
+        }
+        return {"mu": moments, "nu": moments}
+
+    def update(self, weights: Arrays, slots: Slots, gradients: Arrays, step: Array) -> tuple[Arrays, Slots, Arrays]:
+        """The new weights and slots, and what to log."""
+        config, rate = self.config, learning_rate(self.config, self.steps, step)
+        norm = optax.tree.norm(gradients)
+        if threshold := config.gradient_clipping_threshold:
+            gradients = optax.tree.scale(threshold / jnp.maximum(norm, threshold), gradients)
+        adam = optax.scale_by_adam(config.adam_b1, config.adam_b2, config.adam_eps, config.adam_eps_root)
+        directions, moments = adam.update(gradients, optax.ScaleByAdamState(count=step, **slots))
+
+        def moved(weight: Array, direction: Array, spec: ArraySpec) -> Array:
+            decay = config.adam_weight_decay if spec.role in config.weight_decay_roles else 0.0
+            exact = weight.astype(jnp.float32)
+            return (exact - rate * (direction + decay * exact)).astype(weight.dtype)
+
+        weights = jax.tree.map(moved, weights, directions, dict(self.specs))
+        return weights, {"mu": moments.mu, "nu": moments.nu}, {"learning_rate": rate, "grad_norm": norm}

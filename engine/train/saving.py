@@ -1,0 +1,84 @@
+"""A training state to and from a checkpoint, and when to save one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxdeck.engine.checkpoints.native import WEIGHTS, Checkpoint, slot_group
+from maxdeck.engine.checkpoints.restore import restore_group
+from maxdeck.engine.checkpoints.writer import CheckpointWriter
+from maxdeck.engine.config.schema import CheckpointConfig
+from maxdeck.engine.layers.state import Arrays, array_specs, initial_arrays
+from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.train.optimizer import Slots
+from maxdeck.engine.train.step import Trainer, TrainState
+
+
+def _assemble(trainer: Trainer, step: int, key: list[int], arrays: Arrays, slots: Slots) -> TrainState:
+    counters = jax.device_put((np.int32(step), np.uint32(key)), trainer.model.build.layout.replicated)
+    weights = {name: array for name, array in arrays.items() if name in trainer.optimizer.specs}
+    buffers = {name: array for name, array in arrays.items() if name not in weights}
+    return TrainState(counters[0], counters[1], weights, buffers, slots)
+
+
+def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
+    slots = {slot: initial_arrays(specs, seed) for slot, specs in trainer.optimizer.slot_specs().items()}
+    return _assemble(trainer, 0, [0, seed], arrays, slots)
+
+
+def restored_state(trainer: Trainer, checkpoint: Checkpoint) -> TrainState:
+    arrays, record = restore_group(checkpoint, array_specs(trainer.model)), checkpoint.record
+    slots = {
+        slot: restore_group(checkpoint, specs, slot_group(slot))
+        for slot, specs in trainer.optimizer.slot_specs().items()
+    }
+    return _assemble(trainer, record["step"] + 1, record["random_key"], arrays, slots)
+
+
+class Saver:
+    """As in MaxText, the folder `7` holds the state after step 7, which is after eight updates."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: CheckpointConfig,
+        trainer: Trainer,
+        record: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        log: EventLog,
+    ) -> None:
+        def on_saved(step: int, seconds: float) -> None:
+            log.emit("checkpoint", step=step, seconds=seconds)
+
+        self._config, self._record = config, record
+        self._saved_step: int | None = None
+        specs, keep = array_specs(trainer.model), config.max_num_checkpoints_to_keep
+        self._writer = CheckpointWriter(folder, specs, files, keep, on_saved) if config.enable_checkpointing else None
+
+    @property
+    def is_enabled(self) -> bool:
+        return self._writer is not None
+
+    def is_due(self, step: int) -> bool:
+        if self._writer is None:
+            return False
+        self._writer.raise_if_failed()
+        return step % self._config.checkpoint_period == 0 and (step > 0 or self._config.save_checkpoint_on_start)
+
+    def save(self, step: int, state: TrainState, data_position: Mapping[str, Any]) -> None:
+        if self._writer is None or step == self._saved_step:
+            return
+        groups = {WEIGHTS: state.weights | state.buffers} | {slot_group(slot): x for slot, x in state.slots.items()}
+        self._writer.save(
+            step, groups, {**self._record, "random_key": state.key.tolist(), "data_position": data_position}
+        )
+        self._saved_step = step
+        if not self._config.async_checkpointing:
+            self.wait()
+
+    def wait(self) -> None:
+        if self._writer:
+            self._writer.wait()

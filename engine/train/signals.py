@@ -1,0 +1,36 @@
+"""SIGTERM, Ctrl-C and a lost terminal, as a request to stop that the loop reads between steps."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+
+@dataclass
+class StopRequest:
+    signal_number: int | None = None
+
+
+@contextmanager
+def deferred_signals() -> Iterator[StopRequest]:
+    """A second Ctrl-C quits at once; a repeated SIGTERM, which schedulers send, does not cut the save short."""
+    request = StopRequest()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if request.signal_number and number == signal.SIGINT:
+            os._exit(128 + number)  # A checkpoint in progress is still hidden, so nothing is left half-written.
+        request.signal_number = request.signal_number or number
+
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the job should go on.
+        numbers.append(signal.SIGHUP)
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in numbers} if is_main else {}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,95 @@
+"""The training step and the evaluation step, as pure functions of the state and a batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.state import Arrays, array_specs, arrays_of, bind
+from maxdeck.engine.objectives.objective import Objective, Terms
+from maxdeck.engine.train.optimizer import AdamW, Slots
+
+
+class TrainState(NamedTuple):
+    step: Any  # Updates done, which is also the number of the next step.
+    key: Any  # Raw key data. Each step folds its number in.
+    weights: Arrays
+    buffers: Arrays
+    slots: Slots
+
+
+@dataclass(frozen=True)
+class Trainer:
+    model: Decoder  # Without values.
+    objective: Objective
+    optimizer: AdamW
+    microbatches: int = 1
+
+    def train_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Arrays]:
+        counts = self.objective.weights(batch)
+        step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
+
+        def share_of_loss(weights: Arrays, microbatch: Any, key: Array) -> tuple[Array, Any]:
+            model = bind(self.model, weights | state.buffers)
+            sums, stats = self.objective.loss(model, frozen, microbatch, key, state.step)
+            return jnp.stack([total / jnp.maximum(counts[term], 1) for term, total in sums.items()]).sum(), stats
+
+        def differentiate(microbatch: Any, index: Array) -> Any:
+            key = jax.random.fold_in(step_key, index)
+            outputs, gradients = jax.value_and_grad(share_of_loss, has_aux=True)(state.weights, microbatch, key)
+            return outputs, self._as_stored({name: x.astype(jnp.float32) for name, x in gradients.items()})
+
+        (loss, stats), gradients = self._sum_over_microbatches(differentiate, batch)
+        weights, slots, metrics = self.optimizer.update(state.weights, state.slots, gradients, state.step)
+        model = bind(self.model, weights | state.buffers)
+        model.layers.after_step(stats.layers)
+        arrays = arrays_of(model)
+        weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
+        per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
+        metrics |= {"loss": loss, "tokens": stats.tokens, **per_token}
+        return TrainState(state.step + 1, state.key, weights, buffers, slots), metrics
+
+    def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms]:
+        """Each term's sum and count."""
+        model = bind(self.model, state.weights | state.buffers)
+        sums = self._sum_over_microbatches(
+            lambda part, _: self.objective.loss(model, frozen, part, None, state.step)[0], batch
+        )
+        return sums, self.objective.weights(batch)
+
+    def abstract_state(self) -> TrainState:
+        replicated = self.model.build.layout.replicated
+        step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
+        key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=replicated)
+        buffers = {name: spec for name, spec in array_specs(self.model).items() if spec.role == "buffer"}
+        specs = (dict(self.optimizer.specs), buffers, self.optimizer.slot_specs())
+        return TrainState(step, key, *jax.tree.map(lambda spec: spec.struct, specs))
+
+    def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
+        """Ahead of time: a compiled step cannot compile again, and returns the state laid out as it takes it."""
+        state = self.abstract_state()
+        shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.model.build.layout.replicated)
+        return jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings).lower(state, frozen, batch)
+
+    def _as_stored(self, arrays: Arrays) -> Arrays:
+        specs = self.optimizer.specs
+        return {name: jax.lax.with_sharding_constraint(x, specs[name].struct.sharding) for name, x in arrays.items()}
+
+    def _sum_over_microbatches(self, function: Callable[[Any, Array], Any], batch: Any) -> Any:
+        if self.microbatches == 1:
+            return function(batch, jnp.int32(0))
+
+        def split(x: Array) -> Array:  # Every nth row, so that no row changes its device.
+            parts = x.reshape(-1, self.microbatches, *x.shape[1:]).swapaxes(0, 1)
+            return self.model.build.layout.constrain(parts, None, "batch", *[None] * (x.ndim - 1))
+
+        def add(total: Any, inputs: tuple[Any, Array]) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, function(*inputs)), None
+
+        inputs = (jax.tree.map(split, batch), jnp.arange(self.microbatches))
+        shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], inputs))
+        return jax.lax.scan(add, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), inputs)[0]

@@ -1,0 +1,98 @@
+"""A job's events as a live line in a terminal, or as plain lines in a pipe."""
+
+import contextlib
+import time
+from collections import deque
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from maxdeck.engine.runs.events import Event
+from maxdeck.tui.text import count, duration, printable
+
+PLAIN_LINE_SECONDS = 2.0
+
+
+def describe_job(facts: dict[str, Any]) -> str:
+    mesh = " x ".join(f"{axis} {size}" for axis, size in facts["mesh"].items() if size > 1)
+    return (
+        f"{facts['model']}: {count(facts['parameters'])} parameters, {facts['steps']:,} steps of "
+        f"{facts['global_batch_size']} x {facts['max_target_length']} tokens\n"
+        f"{facts['devices']} x {facts['device_kind']}{f' ({mesh})' if mesh else ''}, {facts['dtype']}, "
+        f"{facts['attention']} attention, remat {facts['remat_policy']}, "
+        f"{'scanned' if facts['scan_layers'] else 'unrolled'} layers"
+    )
+
+
+class Progress:
+    """Use as a context manager, and call it with each event."""
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._spinner = console, Spinner("line")
+        self._state, self._steps, self._done = "preparing", 0, 0
+        self._recent: deque[Event] = deque(maxlen=20)
+        self._printed_at = 0.0
+        self._live = Live(console=console, get_renderable=self._render, transient=True, redirect_stdout=False)
+        self._is_live = console.is_terminal and not console.is_dumb_terminal
+
+    def __enter__(self) -> "Progress":
+        if self._is_live:
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+    def __call__(self, event: Event) -> None:
+        match event["type"]:
+            case "start":
+                self._steps, self._done = event["steps"], event["step"]
+                self._print(describe_job(event) + (f"\nResuming at step {self._done}." if self._done else ""))
+            case "state":
+                self._state = event["state"]
+                if self._state == "compiling" and not self._is_live:
+                    self._print("Compiling the step.")
+            case "step":
+                self._recent.append(event)
+                self._done = event["step"] + 1
+                is_due = time.monotonic() - self._printed_at > PLAIN_LINE_SECONDS and not self._is_live
+                if is_due or self._done == self._steps:
+                    self._printed_at = time.monotonic()
+                    self._print(f"step {event['step']}  {self._figures()}")
+            case "eval":
+                self._print(f"Held-out loss after {event['step']} steps: {event['loss']:.4f}")
+            case "checkpoint":
+                self._print(f"Saved checkpoint {event['step']}.")
+
+    def _figures(self) -> str:
+        recent = tuple(self._recent)
+        seconds = sum(event["step_seconds"] for event in recent)
+
+        def mean(rate: str) -> float:
+            return sum(event[rate] * event["step_seconds"] for event in recent) / seconds
+
+        figures = [f"loss {recent[-1]['loss']:.4f}", f"{count(mean('tokens_per_second'))} tokens/s"]
+        figures.append(f"{mean('tflops_per_device'):.3g} TFLOP/s")
+        if recent[-1]["mfu"] is not None:
+            figures.append(f"MFU {mean('mfu'):.1%}")
+        return "  ".join([*figures, f"{duration((self._steps - self._done) * seconds / len(recent))} left"])
+
+    def _render(self) -> RenderableType:
+        line = Table.grid(padding=(0, 1))
+        if self._state != "training" or not self._recent:
+            line.add_row(self._spinner, Text(self._state))
+            return line
+        figures = Text(f"{self._done}/{self._steps}  {self._figures()}", no_wrap=True, overflow="ellipsis")
+        width = min(30, self._console.width - len(figures) - 2)
+        line.add_row(*([ProgressBar(self._steps, self._done, width)] if width >= 5 else []), figures)
+        return line
+
+    def _print(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # A lost terminal must not stop the save that follows it.
+            self._console.print(Text(printable(text)), soft_wrap=True)
