@@ -1,6 +1,6 @@
 """What maxdeck itself costs: the loop's work between steps, and the time to help or to a config error.
 
-    python benchmarks/overhead.py
+python benchmarks/overhead.py
 """
 
 import statistics
@@ -25,10 +25,11 @@ def main():
     print(f"maxdeck --help: {command_seconds('--help'):.2f} s")
     print(f"a config error: {command_seconds('train', 'learning_rate=fast', 'stepz=3'):.2f} s")
     real_data = ["dataset_type=grain", "dataset_path=python-stdlib", "tokenizer_path=bytes"]
-    # host_seconds runs from the end of one wait for the devices to the next: the event, the batch, the dispatch.
-    milliseconds = [1000 * step["host_seconds"] for step in maxdeck_steps("cpu", 60, real_data)]
-    median, high = statistics.median(milliseconds), statistics.quantiles(milliseconds, n=10)[-1]
-    print(f"the loop between steps: median {median:.2f} ms, 90th percentile {high:.2f} ms")
+    steps = maxdeck_steps("cpu", 60, real_data)
+    for field, label in (("host_seconds", "the loop's own work"), ("dispatch_seconds", "JAX's dispatch of the step")):
+        milliseconds = [1000 * step[field] for step in steps]
+        median, high = statistics.median(milliseconds), statistics.quantiles(milliseconds, n=10)[-1]
+        print(f"{label}: median {median:.2f} ms a step, 90th percentile {high:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Attention on a TPU, by JAX's splash kernel. The arguments are those of `attention.reference_attention`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -21,11 +23,12 @@ def splash_attention(
     length, heads = q.shape[1:3]
     padded = length + -length % _LANES  # The causal mask hides keys that are added at the end.
     block = next(size for size in (512, 256, _LANES) if padded % size == 0)
+    sizes: dict[str, Any] = {f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")}
     square = (padded, padded)
     mask = splash.CausalMask(square) if window is None else splash.LocalMask(square, (window - 1, 0), offset=0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(*[block] * 8),
+        block_sizes=splash.BlockSizes(**sizes),
         residual_checkpoint_name="context",  # So that a remat policy can keep the kernel from running twice.
         interpret=interpret,
     )

@@ -105,6 +105,7 @@ def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_d
     model = config.model
     keys = {name: getattr(model, name) for name in shape.SHAPE_KEYS if getattr(model, name) not in (None, -1)}
     source = model.model_name or model.load_parameters_path or config.checkpoint.load_full_state_path
+    base: shape.Architecture | None
     if model.architecture and "model_name" not in overridden:
         base = model.architecture
     elif source:

@@ -121,9 +121,9 @@ def _sample_lengths(corpus: Corpus, name: str) -> np.ndarray:
 
 
 def _rows_needed(lengths: np.ndarray, data: DataConfig) -> float:
-    assert data.max_target_length
+    assert data.max_target_length and data.max_segments_per_seq
     pieces = np.ceil(lengths / data.max_target_length).sum()
-    by_count = pieces / data.max_segments_per_seq if (data.max_segments_per_seq or -1) > 0 else 0  # type: ignore[operator]
+    by_count = pieces / data.max_segments_per_seq  # Negative, and so passed over, when there is no bound.
     return max(by_count, min(pieces, lengths.sum() / data.max_target_length / 0.9))  # Packing leaves some padding.
 
 

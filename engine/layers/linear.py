@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.plan.manifest import Cost
+from maxdeck.kernels.matmul import cpu_matmul
 
 
 class Linear(nnx.Module):
@@ -24,7 +25,13 @@ class Linear(nnx.Module):
         self.bias = build.weight("bias", 0.0, **outputs) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = jnp.tensordot(x, self.kernel[...].astype(self.build.dtype), len(self.input_shape))
+        kernel, contracted = self.kernel[...].astype(self.build.dtype), len(self.input_shape)
+        if self.build.layout.platform == "cpu":
+            inputs = math.prod(self.input_shape)
+            y = cpu_matmul(x.reshape(-1, inputs), kernel.reshape(inputs, -1))
+            y = y.reshape(*x.shape[:-contracted], *self.output_shape)
+        else:
+            y = jnp.tensordot(x, kernel, contracted)
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         return checkpoint_name(self.build.layout.constrain(y, "batch", "length", *self.output_axes), self.name)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import optimization_barrier
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -41,7 +42,7 @@ class Rotary:
 
     def __call__(self, x: Array, positions: Array) -> Array:
         """x [batch, length, heads, dim]"""
-        angles = positions[:, :, None, None] * np.float32(self.frequencies)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        angles = positions[:, :, None, None] * np.array(self.frequencies, np.float32)
+        cos, sin = optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # Or XLA computes them for each head.
         first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

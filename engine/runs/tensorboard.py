@@ -19,6 +19,7 @@ TAGS = {
     "mfu": "perf/mfu",
     "data_seconds": "perf/data_seconds",
     "host_seconds": "perf/host_seconds",
+    "dispatch_seconds": "perf/dispatch_seconds",
 }
 _Event: Any = vars(event_pb2)["Event"]
 _Summary: Any = vars(summary_pb2)["Summary"]

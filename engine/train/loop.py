@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -49,11 +49,9 @@ class Loop:
                 self.resume_steps()
                 data_seconds = 0.0
                 while batch is not None and not stop.signal_number:
-                    state, metrics = train_step(state, self.frozen, batch)
                     self.trained_position = self.source.position()
-                    self.meter.record(
-                        done, metrics, data_seconds=data_seconds, epoch=self.trained_position.get("epoch", 0)
-                    )
+                    data = {"data_seconds": data_seconds, "epoch": self.trained_position.get("epoch", 0)}
+                    state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **data)
                     done += 1
                     if self.is_evaluation_due(done):
                         self.evaluate(state, done, stop)

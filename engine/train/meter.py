@@ -2,15 +2,13 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-from jax import Array
 
 from maxdeck.engine.config.schema import RunConfig
 from maxdeck.engine.errors import JobError
 from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.train.step import Metrics, TrainState
 
 
 class Meter:
@@ -19,36 +17,40 @@ class Meter:
     ) -> None:
         self._log, self._config, self._peak_tflops = log, config, peak_tflops
         self._tflops_per_token_and_device = flops_per_token / devices / 1e12
-        self._pending: tuple[int, Mapping[str, Array], dict[str, Any], float] | None = None
-        self._clock = time.perf_counter()
+        self._pending: tuple[int, Metrics, dict[str, Any]] | None = None
+        self.restart_clock()
 
     def restart_clock(self) -> None:
         """After compiling, evaluating or saving, which are no part of a step's time."""
-        self._clock = time.perf_counter()
+        self._clock, self._cpu_clock = time.perf_counter(), time.thread_time()
 
-    def record(self, step: int, metrics: Mapping[str, Array], **extras: Any) -> None:
-        """Call right after dispatching `step`. Waits for the step before it."""
-        host_seconds = time.perf_counter() - self._clock  # Everything since the last wait for the devices.
+    def step(self, number: int, dispatch: Callable[[], tuple[TrainState, Metrics]], **extras: Any) -> TrainState:
+        """Starts this step, then waits for the one before it and logs that."""
+        before = time.thread_time()
+        state, metrics = dispatch()
+        # This thread's CPU time since it last waited for the devices: in the loop's own code, and in JAX's.
+        extras |= {"host_seconds": before - self._cpu_clock, "dispatch_seconds": time.thread_time() - before}
         self.flush()
-        self._pending = (step, metrics, extras, host_seconds)
+        self._pending = (number, metrics, extras)
+        return state
 
     def flush(self) -> None:
         if self._pending is None:
             return
-        (step, metrics, extras, host_seconds), self._pending = self._pending, None
-        metrics["loss"].block_until_ready()
-        now = time.perf_counter()
-        seconds, self._clock = now - self._clock, now
-        values = {name: np.asarray(value).item() for name, value in metrics.items()}
+        (number, metrics, extras), self._pending = self._pending, None
+        metrics.values.block_until_ready()
+        started = self._clock
+        self.restart_clock()
+        seconds, values = self._clock - started, metrics.fetch()
         rate = values["tokens"] / seconds
         tflops = rate * self._tflops_per_token_and_device
         speed = {"step_seconds": seconds, "tokens_per_second": rate, "tflops_per_device": tflops}
         mfu = tflops / self._peak_tflops if self._peak_tflops else None
-        self._log.emit("step", step=step, **values, **speed, mfu=mfu, host_seconds=host_seconds, **extras)
+        self._log.emit("step", step=number, **values, **speed, mfu=mfu, **extras)
         for name in ("loss", "grad_norm"):
             is_nan, is_infinite = math.isnan(values[name]), math.isinf(values[name])
             if (is_nan and self._config.abort_on_nan_loss) or (is_infinite and self._config.abort_on_inf_loss):
                 raise JobError(
-                    f"{name} is {values[name]} at step {step}, so the run stopped without saving. "
+                    f"{name} is {values[name]} at step {number}, so the run stopped without saving. "
                     "Try a lower learning_rate, a longer warm-up, or dtype=float32."
                 )

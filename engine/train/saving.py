@@ -18,7 +18,7 @@ from maxdeck.engine.train.step import Trainer, TrainState
 
 
 def _assemble(trainer: Trainer, step: int, key: list[int], arrays: Arrays, slots: Slots) -> TrainState:
-    counters = jax.device_put((np.int32(step), np.uint32(key)), trainer.model.build.layout.replicated)
+    counters = jax.device_put((np.int32(step), np.array(key, np.uint32)), trainer.model.build.layout.replicated)
     weights = {name: array for name, array in arrays.items() if name in trainer.optimizer.specs}
     buffers = {name: array for name, array in arrays.items() if name not in weights}
     return TrainState(counters[0], counters[1], weights, buffers, slots)

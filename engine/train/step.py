@@ -1,11 +1,12 @@
 """The training step and the evaluation step, as pure functions of the state and a batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from maxdeck.engine.layers.decoder import Decoder
@@ -22,6 +23,18 @@ class TrainState(NamedTuple):
     slots: Slots
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Metrics:
+    """A step's scalars as one array, so that the host fetches them in one transfer."""
+
+    values: Array
+    names: tuple[str, ...] = field(metadata={"static": True})
+
+    def fetch(self) -> dict[str, float]:
+        return dict(zip(self.names, np.asarray(self.values).tolist(), strict=True))
+
+
 @dataclass(frozen=True)
 class Trainer:
     model: Decoder  # Without values.
@@ -29,7 +42,7 @@ class Trainer:
     optimizer: AdamW
     microbatches: int = 1
 
-    def train_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Arrays]:
+    def train_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Metrics]:
         counts = self.objective.weights(batch)
         step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
 
@@ -50,8 +63,9 @@ class Trainer:
         arrays = arrays_of(model)
         weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
         per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
-        metrics |= {"loss": loss, "tokens": stats.tokens, **per_token}
-        return TrainState(state.step + 1, state.key, weights, buffers, slots), metrics
+        logged = {"loss": loss, **metrics, "tokens": stats.tokens, **per_token}
+        packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
+        return TrainState(state.step + 1, state.key, weights, buffers, slots), packed
 
     def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms]:
         """Each term's sum and count."""

@@ -1,0 +1,26 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent.resolve()
+# With the root on the path, our kernels/ would shadow the package of that name that transformers imports.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"  # Tests of real weights lift this for their own processes.
+# Eight devices share few cores, and tiny models spend their time compiling.
+os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600 --xla_backend_optimization_level=0"
+_compiled = tempfile.TemporaryDirectory(prefix="maxdeck-tests-")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
+
+import jax  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

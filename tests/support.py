@@ -1,0 +1,99 @@
+"""Ways to run maxdeck, and tiny models and data to run it on."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from maxdeck.cli.main import run
+from maxdeck.engine.config.schema import HardwareConfig
+from maxdeck.engine.data.batches import Batch
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.mesh import make_mesh
+
+TESTS = Path(__file__).parent
+PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
+TINY = [
+    *("base_emb_dim=32", "base_mlp_dim=48", "base_num_decoder_layers=2", "base_num_query_heads=4"),
+    *("base_num_kv_heads=2", "head_dim=8", "vocab_size=264", "max_target_length=32", "global_batch_size=4"),
+    *("tokenizer_path=bytes", "learning_rate=1e-2", "dtype=float32"),
+]
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def rows(self):
+        assert self.code == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+def maxdeck(*arguments, code=0):
+    """The command line, in this process. Checks the exit code."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        found = run([*map(str, arguments), *["--debug"] * (code == 0)])
+    assert found == code, err.getvalue()
+    return Result(found, out.getvalue(), err.getvalue())
+
+
+def refused(*arguments):
+    result = maxdeck(*arguments, code=2)
+    assert "Traceback" not in result.err and not result.out
+    return result.err
+
+
+def in_a_process(*arguments, code=0, **options):
+    done = subprocess.run([*PROGRAM, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+    assert done.returncode == code, done.stderr
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def metrics(run_name, field="loss"):
+    return [row[field] for row in maxdeck("runs", "metrics", run_name, "--json").rows()]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def sentences(count, seed=0):
+    random, words = np.random.default_rng(seed), ["the", "cat", "sat", "on", "a", "warm", "mat", "today"]
+    return [f"{index} " + " ".join(random.choice(words, random.integers(1, 14))) for index in range(count)]
+
+
+def write_sentences(path="data.jsonl", count=60):
+    return write_jsonl(path, ({"text": text} for text in sentences(count)))
+
+
+def build(data=1, fsdp=1, tensor=1, **options):
+    axes = HardwareConfig(ici_data_parallelism=data, ici_fsdp_parallelism=fsdp, ici_tensor_parallelism=tensor)
+    return Build(Layout(make_mesh(axes, jax.devices()[: data * fsdp * tensor])), **options)
+
+
+def packed(rows, length):
+    """A batch from rows of documents of token ids."""
+    batch = np.zeros((4, len(rows), length), np.int32)
+    for index, documents in enumerate(rows):
+        columns = [(a, b, n, s) for s, ids in enumerate(documents, 1) for n, (a, b) in enumerate(pairwise(ids))]
+        batch[:, index, : len(columns)] = np.reshape(columns, (-1, 4)).T
+    return Batch(*batch, (batch[3] > 0).astype(np.float32))
+
+
+def assert_close(ours, theirs, tolerance, name=""):
+    """Relative to the expected tensor's norm, which must not be zero."""
+    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+    assert ours.shape == theirs.shape, name
+    assert np.linalg.norm(theirs) > 0, name
+    assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs), name

@@ -1,0 +1,215 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tensorstore
+
+from maxdeck.engine.checkpoints import native, writer
+from maxdeck.engine.storage.models import read_record, seal_record
+from support import TESTS, TINY, maxdeck, metrics, refused, write_sentences
+
+CHECKPOINTS = Path("runs/r/checkpoints")
+
+
+def command(*keys, steps=12):
+    schedule = [f"steps={steps}", "learning_rate_schedule_steps=12", "checkpoint_period=4"]
+    return ["train", *TINY, f"dataset_path={write_sentences(count=20)}", *schedule, "run_name=r", *keys]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        maxdeck(*command())
+        return folder / "runs", metrics("r")
+
+
+@pytest.fixture
+def losses(finished):
+    """Of a finished run, a copy of which is in runs/r."""
+    shutil.copytree(finished[0], "runs")
+    return finished[1]
+
+
+def saved():
+    return sorted(path.name for path in CHECKPOINTS.iterdir())
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def largest_file(folder):
+    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+@pytest.mark.short
+def test_a_finished_run_says_so_and_a_larger_steps_extends_it(losses):
+    assert saved() == ["11", "4", "8"]
+    assert "already finished" in maxdeck(*command()).err
+    assert "Resuming at step 12" in maxdeck(*command(steps=14)).err
+    assert metrics("r")[:12] == losses and metrics("r", "step") == list(range(14))
+
+
+DAMAGE = {
+    "a bit of the data": lambda folder: flip_a_bit(largest_file(folder)),
+    "a bit of the record": lambda folder: flip_a_bit(folder / "maxdeck.json"),
+    "a bit of the manifest": lambda folder: flip_a_bit(folder / "items/manifest.ocdbt"),
+    "a bit of the tokenizer": lambda folder: flip_a_bit(folder / "tokenizer/bytes"),
+    "a short file": lambda folder: largest_file(folder).write_bytes(b"x"),
+    "a missing file": lambda folder: largest_file(folder).unlink(),
+    "a missing record": lambda folder: (folder / "maxdeck.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_checkpoint_falls_back_and_says_so(damage, losses):
+    damage(CHECKPOINTS / "11")
+    err = maxdeck(*command()).err
+    assert "checkpoints/11 is damaged" in err and "Resuming at step 9" in err
+    assert metrics("r") == losses and saved() == ["11", "11.damaged", "4", "8"]
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("array", ["weights.embed.table", "optimizer.nu.layers.1.mlp.up.kernel"])
+def test_array_checksums_catch_what_the_files_do_not(array, losses):
+    """As in a file too large to fingerprint: the stored value changes by one bit, and every file is well-formed."""
+    folder = (CHECKPOINTS / "11").resolve()
+    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": f"file://{folder}/items/", "path": array}}
+    stored = tensorstore.open(spec).result()
+    stored[0, 0] = np.nextafter(stored[0, 0].read().result(), np.float32(9))
+    (folder / "maxdeck.json").write_bytes(seal_record(read_record(folder) | {"files": {}}))
+    assert f"{array} fails its checksum" in maxdeck(*command()).err
+    assert metrics("r") == losses
+
+
+def test_with_no_whole_checkpoint_nothing_is_touched(losses):
+    for folder in CHECKPOINTS.iterdir():
+        flip_a_bit(largest_file(folder))
+    assert "checkpoints/4 is damaged" in refused(*command())
+    assert saved() == ["11", "4", "8"] and metrics("r") == losses
+
+
+def test_a_newer_format_is_not_taken_for_damage(losses):
+    (CHECKPOINTS / "11/maxdeck.json").write_bytes(seal_record(read_record(CHECKPOINTS / "11") | {"format": 99}))
+    assert "Upgrade maxdeck" in refused(*command())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["simulate_devices=8", "scan_layers=true"],
+        ["simulate_devices=4", "ici_tensor_parallelism=2", "gradient_accumulation_steps=2", "global_batch_size=16"],
+    ],
+)
+def test_another_mesh_sees_the_same_batches(keys, losses):
+    tokens = metrics("r", "tokens")
+    for step in ("8", "11"):
+        shutil.rmtree(CHECKPOINTS / step)
+    maxdeck(*command(*keys, steps=9))
+    assert "Resuming at step 9" in maxdeck(*command()).err  # And back again.
+    assert metrics("r", "tokens") == tokens and len(set(tokens)) > 3
+    np.testing.assert_allclose(metrics("r"), losses, atol=1e-5)
+
+
+@pytest.mark.parametrize("key", ["base_mlp_dim=64", "max_target_length=16", "data_shuffle_seed=1", "eval_interval=3"])
+def test_changes_that_would_corrupt_a_run_are_refused(key, losses):
+    before = Path("runs/r/config.yml").read_text()
+    assert "cannot resume with these changes" in refused(*command(key, steps=14))
+    assert Path("runs/r/config.yml").read_text() == before
+
+
+def test_automatic_choices_are_kept(losses):
+    maxdeck(*command("run_name=k", "remat_policy=minimal", "dtype=bfloat16", "weight_dtype=bfloat16", steps=2))
+    maxdeck(*command("run_name=k", "dtype=auto", steps=3))
+    config = maxdeck("config", "show", "runs/k", "--json").rows()[0]
+    assert [config[key] for key in ("remat_policy", "dtype", "weight_dtype", "steps")] == [
+        "minimal",
+        "bfloat16",
+        "bfloat16",
+        3,
+    ]
+
+
+def test_the_stored_config_continues_its_run(losses):
+    shutil.rmtree(CHECKPOINTS / "11")
+    write_sentences(count=20)
+    assert "Changed" not in maxdeck("train", "runs/r/config.yml").err
+    assert metrics("r") == losses
+
+
+def test_a_new_run_can_continue_a_full_state(losses):
+    maxdeck(*command("run_name=next", f"load_full_state_path={CHECKPOINTS}/4/items"))
+    assert metrics("next") == losses[5:] and metrics("next", "step")[0] == 5
+
+
+def test_a_checkpoint_opens_alone(losses):
+    arguments = ["--prompt", "1 the", "--max-new-tokens", 8, "--json"]
+    expected = maxdeck("generate", "r", *arguments).rows()
+    Path("runs/r/checkpoints/11").rename("moved")
+    shutil.rmtree("runs")
+    assert maxdeck("generate", "moved", *arguments).rows() == expected and expected[0]["text"]
+    assert "does not fit this model" in refused("generate", "moved", *arguments, "base_mlp_dim=64")
+
+
+@pytest.mark.short
+def test_buffers_and_dropout_resume_exactly():
+    keys = [
+        f"model_file={TESTS / 'odd_family.py'}",
+        "base_num_decoder_layers=6",
+        "scan_layers=true",
+        "dropout_rate=0.2",
+    ]
+    maxdeck(*command(*keys, "run_name=whole", steps=6))
+    maxdeck(*command(*keys, steps=3))
+    maxdeck(*command(*keys, steps=6))
+    assert metrics("r") == metrics("whole")
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{CHECKPOINTS.resolve()}/5/items/"}).result()
+    header = json.loads(store.read("weights.layers.1-3x2.mlp.up.kernel/zarr.json").result().value)
+    assert header["shape"] == [2, 32, 48] and header["chunk_grid"]["configuration"]["chunk_shape"] == [1, 32, 48]
+    assert "model_file=" in refused("generate", "r", "--prompt", "a")
+
+
+def test_orbax_reads_the_same_arrays(losses):
+    import orbax.checkpoint as ocp
+
+    theirs = ocp.PyTreeCheckpointer().restore((CHECKPOINTS / "8/items").resolve())
+    reader = native.GroupReader(native.Checkpoint(CHECKPOINTS / "8"))
+    for name in reader.list():
+        np.testing.assert_array_equal(reader.read(name), theirs[f"weights.{name}"])
+
+
+def test_only_the_newest_are_kept():
+    maxdeck(*command("max_num_checkpoints_to_keep=2", "async_checkpointing=false", "save_checkpoint_on_start=true"))
+    assert saved() == ["11", "8"]
+
+
+def test_a_failed_save_stops_the_job_and_spares_the_others(losses, monkeypatch):
+    def full_disk(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(writer, "write_atomically", full_disk)
+    assert "No space left" in maxdeck(*command(steps=14), code=1).err
+    assert saved() == ["11", "4", "8"] and maxdeck("runs", "list", "--json").rows()[0][0]["state"] == "failed"
+
+
+def test_a_nan_is_never_saved():
+    err = maxdeck(*command("learning_rate=1e30", "warmup_steps_fraction=0", "checkpoint_period=1"), code=1).err
+    assert "without saving" in err
+    for folder in CHECKPOINTS.glob("*"):
+        reader = native.GroupReader(native.Checkpoint(folder))
+        assert all(np.isfinite(reader.read(name)).all() for name in reader.list())
+
+
+@pytest.mark.short
+def test_the_step_is_compiled_once_through_saves_and_evaluations(caplog):
+    with jax.log_compiles():
+        maxdeck(*command("eval_interval=3", "adam_b1=0.81"))
+    compiled = [record.getMessage() for record in caplog.records if "Finished XLA compilation" in record.getMessage()]
+    assert [sum(name in line for line in compiled) for name in ("train_step", "eval_step")] == [1, 1]

@@ -1,0 +1,189 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from maxdeck.engine.config import maxtext
+from maxdeck.engine.config.schema import FIELDS
+from support import TESTS, maxdeck, refused, write_sentences
+
+pytestmark = pytest.mark.short
+TOKEN = "hf_" + "x1" * 17
+
+
+def shown(*arguments):
+    return maxdeck("config", "show", "--json", *arguments).rows()[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "expected"),
+    [
+        ("learning_rate", "3e-4", 3e-4),
+        ("learning_rate", "1.E-5", 1e-5),
+        ("learning_rate", "'0.001'", 1e-3),
+        ("steps", "1_000", 1000),
+        ("steps", "1e4", 10_000),
+        ("steps", "auto", None),
+        ("packing", "False", False),
+        ("packing", "no", False),
+        ("scan_layers", "True", True),
+        ("scan_layers", "true", True),
+        ("run_name", "007", "007"),
+        ("run_name", "1e3", "1e3"),
+        ("run_name", "none", "none"),
+        ("run_name", "", ""),
+        ("remat_policy", "none", "none"),
+        ("remat_policy", "None", "none"),
+        ("dtype", "BFloat16", "bfloat16"),
+        ("attention", "dot_product", "xla"),
+        ("max_num_checkpoints_to_keep", "None", -1),
+        ("train_data_columns", "['body']", ["body"]),
+        ("train_data_columns", '"[body]"', ["body"]),
+        ("train_data_columns", "body", ["body"]),
+        ("weight_decay_roles", '["matrix", norm]', ["matrix", "norm"]),
+        ("weight_decay_roles", "matrix,norm", ["matrix", "norm"]),
+        ("per_device_batch_size", ".5", 0.5),
+    ],
+)
+def test_values_as_people_type_them(key, typed, expected):
+    Path("job.yml").write_text(f"{key}: {typed}\n")
+    assert shown("job.yml")[key] == shown("base.yml", f"{key}={typed}")[key] == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(encoding):
+    Path("job.yaml").write_bytes("# für mich\r\nsteps: 7\r\nprompt: é  # why\r\n".encode(encoding))
+    assert (shown("job.yaml")["steps"], shown("job.yaml")["prompt"]) == (7, "é")
+
+
+def test_later_wins():
+    Path("parent.yml").write_text("base_config: base.yml\nsteps: 1\nadam_b1: 0.5\nadam_b2: 0.5\nbase_emb_dim: 64\n")
+    Path("child.yml").write_text("base_config: parent.yml\nadam_b1: 0.6\nsteps: 2\nmodel_name: llama3.1-8b-Instruct\n")
+    result = maxdeck("config", "show", "--json", "child.yml", "steps=3", "steps=4", "base_num_decoder_layers=2")
+    config = result.rows()[0]
+    assert [config[key] for key in ("adam_b2", "adam_b1", "steps")] == [0.5, 0.6, 4]
+    assert (config["base_emb_dim"], config["architecture"]["num_hidden_layers"]) == (4096, 2)
+    assert config["architecture"]["rope_scaling"]["factor"] == 8
+    assert "CONFIG's base_emb_dim" in result.err
+
+
+def test_dots_reach_the_architecture():
+    architecture = shown("model_name=llama3.2-1b", "architecture.rope_scaling.factor=1e1")["architecture"]
+    assert architecture["rope_scaling"]["factor"] == 10 and architecture["rope_scaling"]["rope_type"] == "llama3"
+
+
+@pytest.mark.parametrize("model", ["llama3.2-1b", "gpt3-52k", "qwen3-4B-Base"])
+def test_what_show_prints_loads_again(model):
+    arguments = [f"model_name={model}", "run_name=null", "prompt=a: #b", "vocab_size=512"]
+    Path("again.yml").write_text(maxdeck("config", "show", *arguments).out)
+    assert shown("again.yml") == shown(*arguments)
+
+
+def test_all_errors_come_at_once():
+    err = refused(
+        *("train", "base.yml", "learning_rate=fast", "lerning_rate=1", "steps=0", "num_experts=8", "dtype=fp8"),
+        *("dataset_path=absent.txt", "base_num_kv_heads=5", "simulate_devices=8", "ici_tensor_parallelism=3"),
+        *("base_output_directory=gs://bucket", "run_name=../up", "adam_eps=nan"),
+    )
+    for expected in [
+        *("learning_rate=fast", "Did you mean learning_rate?", "steps=0", "num_experts=8", "'float32' or 'bfloat16'"),
+        *("absent.txt", "base_num_kv_heads=5", "does not fit 8", "gs://", "run_name=../up", "adam_eps=nan"),
+    ]:
+        assert expected in err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: [1\nadam_b1: 2\n", "line 2"),
+        ("steps:5\n", "a space after each colon"),
+        ("a:\n\tb: 1\n", "not tabs"),
+        ("base_config: job.yml\n", "its own base_config"),
+        ("steps: !!python/object/apply:os.getpid []\n", "steps=[]"),
+        ("steps: &a [*a]\n", "aliases"),
+        ("steps: " + "[" * 20_000, "nests too deeply"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)), "aliases"),
+    ],
+    ids=range(8),
+)
+def test_bad_files(text, message):
+    Path("job.yml").write_text(text)
+    assert message in refused("config", "show", "job.yml")
+
+
+def test_maxtext_keys():
+    harmless = [
+        "enable_nnx=True",
+        "skip_jax_distributed_system=True",
+        "num_experts=1",
+        "quantization=",
+        "hf_access_token=",
+    ]
+    result = maxdeck("config", "show", "src/maxtext/configs/base.yml", "dcn_data_parallelism=1", *harmless)
+    assert "stands in for it" in result.err and "no effect here: dcn_data_parallelism, enable_nnx" in result.err
+    assert "quantization=int8" in refused("config", "show", "quantization=int8")
+    assert "use_qk_norm=true" in refused("config", "show", "model_name=llama2-7b", "use_qk_norm=true")
+    assert shown("model_name=qwen3-8b", "use_qk_norm=true")["decoder_block"] == "qwen3"
+    assert shown("grain_train_files=a/*.parquet")["dataset_path"] == "a/*.parquet"
+    assert not maxtext.known_keys() & FIELDS.keys()
+
+
+def test_a_whole_copy_of_maxtexts_defaults_is_accepted():
+    Path("theirs.yml").write_text(yaml.safe_dump(maxtext.table()["not_built"] | maxtext.table()["defaults"]))
+    result = maxdeck("config", "show", "--json", "theirs.yml")
+    assert result.rows()[0]["base_mlp_dim"] == 7168 and len(result.err.splitlines()) == 1
+
+
+def test_explain_and_diff():
+    assert 'MaxText\'s default: "full"' in maxdeck("config", "explain", "remat_policy").out
+    assert "no effect" in maxdeck("config", "explain", "pure_nnx").out
+    assert "not built" in maxdeck("config", "explain", "num_experts").out
+    assert "Did you mean steps?" in refused("config", "explain", "stepz")
+    (found,) = maxdeck("config", "diff", "base", "steps=1", "base", "steps=2", "vocab_size=9", "--json").rows()
+    assert set(found) == {"steps", "vocab_size", "architecture.vocab_size"} and found["steps"] == {
+        "before": 1,
+        "after": 2,
+    }
+
+
+def test_the_manual_lists_every_key():
+    manual = (TESTS.parent / "docs" / "config.md").read_text()
+    assert [name for name in FIELDS if f"`{name}`" not in manual] == []
+
+
+def test_tokens_are_never_shown_or_stored():
+    assert TOKEN not in maxdeck("config", "show", f"hf_access_token={TOKEN}").out
+    assert TOKEN not in refused("train", f"hf_acess_token={TOKEN}", f"steps={TOKEN}")
+    assert TOKEN not in refused("train", "hf_access_token=", TOKEN)
+    arguments = ["model_name=gpt3-52k", f"dataset_path={write_sentences()}", "tokenizer_path=bytes", "steps=1"]
+    maxdeck("train", *arguments, "max_target_length=8", "global_batch_size=1", f"hf_access_token={TOKEN}")
+    files = [path for path in Path("runs").rglob("*") if path.is_file()]
+    assert len(files) > 5 and not any(TOKEN.encode() in path.read_bytes() for path in files)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        (["--help"], 0),
+        (["train", "--help"], 0),
+        (["train", "learning_rate=fast"], 2),
+        (["train", "hardware=tpu"], 2),
+        (["train", "model_name=llama2-7b", "dataset_path=absent.txt"], 2),
+        (["generate", "absent", "--prompt", "a"], 2),
+        (["config", "show"], 0),
+        (["models"], 0),
+        (["runs", "list"], 0),
+    ],
+)
+def test_quick_commands_import_nothing_heavy(arguments, code):
+    script = (
+        f"import sys, json; from maxdeck.cli.main import run; print(json.dumps([run({arguments}), list(sys.modules)]))"
+    )
+    output = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True).stdout
+    found, modules = json.loads(output.splitlines()[-1])
+    assert found == code
+    assert not {"jax", "transformers", "textual", "orbax", "grain", "flax", "numpy"} & set(modules)

@@ -1,0 +1,155 @@
+"""Every fast path against its reference, in values and gradients."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from maxdeck.engine import notices
+from maxdeck.engine.layers import kernel_choice
+from maxdeck.engine.layers.head import Head
+from maxdeck.kernels import cross_entropy
+from maxdeck.kernels.attention import blockwise_attention, reference_attention
+from maxdeck.kernels.attention_gpu import cudnn_attention, segment_spans
+from maxdeck.kernels.attention_tpu import splash_attention
+from maxdeck.kernels.checksum import checksum
+from maxdeck.kernels.matmul import cpu_matmul
+from support import assert_close, build
+
+pytestmark = pytest.mark.short
+
+
+def normal(seed, *shapes, dtype=jnp.float32):
+    random = np.random.default_rng(seed)
+    return [jnp.asarray(random.normal(size=shape), dtype) for shape in shapes]
+
+
+def assert_agree(fast, reference, inputs, tolerance=1e-5):
+    def outputs(function):
+        value, pull_back = jax.vjp(jax.jit(function), *inputs)
+        return value, *pull_back(*normal(9, value.shape, dtype=value.dtype))
+
+    for ours, theirs in zip(outputs(fast), outputs(reference), strict=True):
+        assert_close(ours, theirs, tolerance)
+
+
+def attention_case(length, is_packed, window, dtype=jnp.float32, dim=16):
+    inputs = normal(0, (2, length, 4, dim), (2, length, 2, dim), (2, length, 2, dim), dtype=dtype)
+    rows = [np.repeat([1, 2, 3, 0], [1, 140, length - 150, 9]), np.ones(length, int)]
+    return inputs, {"segments": jnp.int32(rows) if is_packed else None, "scale": 0.3, "window": window}
+
+
+def test_the_reference_is_pytorchs_attention():
+    torch = pytest.importorskip("torch")
+    inputs, options = attention_case(160, is_packed=True, window=7)
+    segments, band = np.array(options["segments"]), np.tri(160, dtype=bool) & ~np.tri(160, k=-7, dtype=bool)
+    mask = torch.tensor(band & (segments[:, :, None] == segments[:, None, :]))[:, None]
+    q, k, v = (torch.tensor(np.array(x)).transpose(1, 2) for x in inputs)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
+    assert_close(reference_attention(*inputs, **options), expected.transpose(1, 2), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "kernel", [blockwise_attention, partial(splash_attention, interpret=True)], ids=["xla", "splash"]
+)
+@pytest.mark.parametrize(("length", "is_packed", "window"), [(256, False, None), (300, True, None), (300, True, 37)])
+def test_attention(kernel, length, is_packed, window):
+    inputs, options = attention_case(length, is_packed, window)
+    assert_agree(partial(kernel, **options), partial(reference_attention, **options), inputs)
+
+
+def test_blockwise_attention_recomputes_long_rows():
+    inputs, options = attention_case(1100, is_packed=True, window=200)
+    assert_agree(partial(blockwise_attention, **options), partial(reference_attention, **options), inputs)
+    kept = jax.eval_shape(lambda *x: jax.vjp(partial(blockwise_attention, **options), *x)[1], *inputs)
+    assert max(x.size for x in jax.tree.leaves(kept)) <= inputs[0].size
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("window", [None, 37])
+@pytest.mark.parametrize(("is_packed", "max_segments"), [(False, 1), (True, None), (True, 4)])
+def test_cudnn_attention(is_packed, max_segments, window):
+    inputs, options = attention_case(384, is_packed, window, jnp.bfloat16, dim=64)
+    fast = partial(cudnn_attention, max_segments=max_segments, **options)
+    assert_agree(fast, partial(reference_attention, **options), inputs, tolerance=0.03)
+
+
+def test_cudnn_spans_cover_every_token():
+    lengths, offsets = segment_spans(jnp.int32([[1, 1, 2, 3, 3, 0], [1] * 6, [0] * 6]), max_segments=3)
+    assert lengths.tolist() == [[2, 1, 2, 1], [6, -1, -1, -1], [6, -1, -1, -1]]
+    assert offsets.tolist() == [[0, 2, 3, 5, -1], [0, -1, -1, -1, -1], [0, -1, -1, -1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("works", "expected"), [((8, None), ("cudnn", 8)), ((None,), ("cudnn", None)), ((), ("xla", 8))]
+)
+def test_a_cudnn_form_that_gives_wrong_results_is_not_used(works, expected, monkeypatch):
+    def stand_in(q, k, v, segments, *, max_segments, **options):
+        return reference_attention(q, k, v, segments if max_segments in works else None, **options)
+
+    monkeypatch.setattr(kernel_choice, "cudnn_attention", stand_in)
+    wanted, said = build(attention="cudnn", dtype="bfloat16", max_segments=8), []
+    monkeypatch.setattr(type(wanted.layout), "platform", "gpu")
+    with notices.listening(said.append):
+        chosen = kernel_choice.with_working_attention(wanted, head_dim=16)
+    assert (chosen.attention, chosen.max_segments) == expected
+    assert len(said) == 2 - len(works)
+
+
+@pytest.mark.parametrize("mesh", [{}, {"fsdp": 2, "tensor": 4}])
+def test_the_fused_loss(mesh):
+    hidden, table, weights = normal(0, (2, 37, 16), (52, 16), (2, 37))
+    targets = jnp.int32(np.arange(74).reshape(2, 37) % 52)
+
+    def fused(hidden, table):
+        return Head(table, build(**mesh)).weighted_loss(hidden, targets, weights, z_loss=0.1)[0]
+
+    def chunked(hidden, table):
+        return -(Head(table, build(**mesh)).token_logprobs(hidden, targets) * weights).sum()
+
+    def plain(z_loss, hidden, table):
+        return sum(cross_entropy.reference_sums(hidden, table, targets, weights, z_loss=z_loss))
+
+    assert_agree(fused, partial(plain, 0.1), (hidden, table))
+    assert_agree(chunked, partial(plain, 0.0), (hidden, table))
+
+
+@pytest.mark.parametrize("form", ["weighted_loss", "token_logprobs"])
+def test_the_loss_never_holds_all_the_logits(form):
+    tokens, vocabulary = 16384, 4096
+    targets = jnp.zeros((4, tokens // 4), jnp.int32)
+
+    def loss(hidden, table):
+        head = Head(table, build())
+        if form == "token_logprobs":
+            return head.token_logprobs(hidden, targets).sum()
+        return head.weighted_loss(hidden, targets, jnp.ones(targets.shape))[0]
+
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*normal(0, (*targets.shape, 8), (vocabulary, 8))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens * vocabulary / 5
+
+
+@pytest.mark.parametrize("outputs", [5, 40])
+def test_cpu_matmul(outputs):
+    assert_agree(cpu_matmul, jnp.matmul, normal(0, (33, 16), (16, outputs)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_checksum_sees_every_bit_and_every_swap(dtype):
+    (x,) = normal(0, (2, 3), dtype=dtype)
+    raw = np.asarray(x).view(np.uint8).ravel()
+    flips = np.packbits(np.unpackbits(raw) ^ np.eye(8 * raw.size, dtype=np.uint8), axis=1)
+    changed = jnp.concatenate([flips.view(dtype).reshape(-1, 2, 3), x[None, ::-1], x[None, :, ::-1]])
+    assert (jax.vmap(checksum)(changed) != checksum(x)).all()
+
+
+def test_the_checksum_is_the_documented_formula_on_any_mesh():
+    (x,) = normal(0, (8, 6))
+    h = np.asarray(x).view(np.uint32).ravel() + np.arange(48, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
+    sharded = jax.device_put(x, build(fsdp=4, tensor=2).layout.sharding(x.shape, ("batch", "mlp")))
+    assert jax.jit(checksum)(sharded) == checksum(x) == (h ^ (h >> 16)).sum(dtype=np.uint32)
