@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from types import FrameType
 from typing import Annotated
 
 import typer
@@ -13,6 +12,7 @@ from maxdeck.cli import config, data, lookup, runs, train, use
 from maxdeck.cli.output import tell
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.train.signals import quit_now
 
 app = typer.Typer(
     help="Train language models with JAX on TPUs, GPUs and CPUs. Start with: maxdeck train",
@@ -67,10 +67,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    def terminate(number: int, frame: FrameType | None) -> None:
-        raise SystemExit(128 + number)
-
-    signal.signal(signal.SIGTERM, terminate)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, quit_now)  # Until a job has something to save.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's own warnings.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -48,7 +48,7 @@ def sums_and_gradients(
     first_id = lax.axis_index(vocabulary_axes) * table.shape[0] if vocabulary_axes else 0
     ids = first_id + jnp.arange(table.shape[0])
 
-    def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Sums, Array]]:
+    def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         hidden, targets, weights = chunk
         logits = logits_of(hidden, table)
         peak = lax.pmax(logits.max(-1), vocabulary_axes)
@@ -64,8 +64,9 @@ def sums_and_gradients(
 
     tokens = hidden.shape[0]
     chunks = -(-tokens // chunk_tokens)
-    pieces: Any = tuple(_chunked(x, chunks) for x in (hidden, targets, weights))
-    table_gradient, (sums, hidden_gradient) = lax.scan(add_chunk, jnp.zeros(table.shape, jnp.float32), pieces)
+    pieces = tuple(_chunked(x, chunks) for x in (hidden, targets, weights))
+    table_gradient, by_chunk = lax.scan(add_chunk, jnp.zeros(table.shape, jnp.float32), pieces)
+    sums, hidden_gradient = by_chunk
     return jax.tree.map(jnp.sum, sums), hidden_gradient.reshape(-1, hidden.shape[1])[:tokens], table_gradient
 
 

@@ -176,6 +176,7 @@ def test_buffers_and_dropout_resume_exactly():
     assert "model_file=" in refused("generate", "r", "--prompt", "a")
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_orbax_reads_the_same_arrays(losses):
     import orbax.checkpoint as ocp
 

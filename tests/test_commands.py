@@ -20,6 +20,7 @@ from maxdeck.engine.plan import chips
 from maxdeck.engine.plan.manifest import PRESET_MANIFESTS
 from maxdeck.engine.runs import log as event_log
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.summary import this_process
 from maxdeck.engine.tools.presets import manifests_text
 from maxdeck.engine.train.optimizer import learning_rate
 from maxdeck.tui.progress import Progress
@@ -73,7 +74,7 @@ def test_a_damaged_log_still_reads_truthfully(monkeypatch):
     run = RunFolder(Path("runs/=r\x1b[31m"))
     for first, losses in ((0, [5.0, 4.0, 3.0, 2.0, 1.0]), (2, [3.5, math.nan])):
         log = event_log.EventLog(run)
-        log.emit("start", step=first, steps=9, model="[red]m")
+        log.emit("start", step=first, steps=9, model="[red]m", process=this_process())
         for step, loss in enumerate(losses, first):
             log.emit("step", step=step, loss=loss)
         log.close()

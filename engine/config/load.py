@@ -16,6 +16,7 @@ from maxdeck.engine.storage.models import StoredModel, find_model
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
 _MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
+_FREE_TEXT = ("run_name", "prompt")  # Where "none" is a word like any other.
 _DATA_KEYS = {"dataset_path", "dataset_type", "grain_train_files"}
 
 
@@ -84,9 +85,10 @@ def _validate(settings: Settings) -> tuple[Config, list[str]]:
     by_section: dict[str, Settings] = {title: {} for title in SECTIONS}
     for name, value in settings.items():
         word = value.strip().lower() if isinstance(value, str) else None
+        means_default = word in NOTHING or (word == "auto" and FIELDS[name].default is None)
         if word in choices(name):
             by_section[SECTION_OF[name]][name] = word
-        elif not (value is None or word in NOTHING or (word == "auto" and FIELDS[name].default is None)):
+        elif not means_default or (word and name in _FREE_TEXT):
             by_section[SECTION_OF[name]][name] = value
     sections, problems = {}, {}
     for title, given in by_section.items():

@@ -33,6 +33,7 @@ from maxdeck.engine.tools.job import Job, held_out_documents, plan_job
 from maxdeck.engine.train.loop import Loop
 from maxdeck.engine.train.meter import Meter
 from maxdeck.engine.train.saving import Saver, first_state, restored_state
+from maxdeck.engine.train.signals import StopRequest, deferred_signals
 from maxdeck.engine.train.step import TrainState
 
 
@@ -68,12 +69,14 @@ def train(
         if batch is None:
             _report_finished(job, run, first)
             return None
+        stop = stack.enter_context(deferred_signals())
         write_atomically(run.config, to_yaml(job.config.flat()).encode())
         log = stack.enter_context(_open_log(job, run, first, watchers))
         for text in early_notices:
             log.emit("notice", text=text)
         stack.enter_context(notices.listening(lambda text: log.emit("notice", text=text)))
-        state, done, signal_number = _make_loop(job, run, source, log).run(state, batch)
+        state, done = _make_loop(job, run, source, log, stop).run(state, batch)
+        signal_number = stop.signal_number
         if signal_number and done < steps:
             log.emit("state", state="stopped", reason=signal.Signals(signal_number).name)
             return signal_number
@@ -87,7 +90,7 @@ def train(
         return signal_number
 
 
-def _make_loop(job: Job, run: RunFolder, source: Feed, log: EventLog) -> Loop:
+def _make_loop(job: Job, run: RunFolder, source: Feed, log: EventLog, stop: StopRequest) -> Loop:
     config, layout = job.config, job.layout
     flops = job.manifest.training_flops_per_token(config.data.max_target_length or 0)
     meter = Meter(log, config.run, flops, layout.mesh.size, peak_tflops(layout.device.device_kind))
@@ -96,9 +99,7 @@ def _make_loop(job: Job, run: RunFolder, source: Feed, log: EventLog) -> Loop:
     def held_out() -> Iterator[Any]:
         return (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
 
-    return Loop(
-        config.run, job.trainer, source, held_out, log, meter, saver, config.checkpoint.save_checkpoint_on_completion
-    )
+    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, stop)
 
 
 def _starting_state(job: Job, source: Feed) -> TrainState:
@@ -177,10 +178,9 @@ def _open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher]) 
         log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
         try:
             yield log
-        except BaseException as error:
-            state = "failed" if isinstance(error, Exception) else "stopped"
+        except Exception as error:
             with contextlib.suppress(OSError):
-                log.emit("state", state=state, reason=notices.without_tokens(first_line(error)))
+                log.emit("state", state="failed", reason=notices.without_tokens(first_line(error)))
             raise
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -15,14 +15,8 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.meter import Meter
 from maxdeck.engine.train.saving import Saver
-from maxdeck.engine.train.signals import StopRequest, deferred_signals
+from maxdeck.engine.train.signals import StopRequest
 from maxdeck.engine.train.step import Trainer, TrainState
-
-
-class Ending(NamedTuple):
-    state: TrainState
-    steps_done: int
-    signal_number: int | None
 
 
 @dataclass
@@ -34,46 +28,45 @@ class Loop:
     log: EventLog
     meter: Meter
     saver: Saver
-    save_at_end: bool
+    stop: StopRequest
     frozen: Any = None
     trained_position: dict[str, Any] = field(default_factory=dict)  # The source may be a batch ahead of it.
 
-    def run(self, state: TrainState, batch: Any) -> Ending:
-        """Trains from `batch` on, until `steps`, the end of the data, or a signal."""
+    def run(self, state: TrainState, batch: Any) -> tuple[TrainState, int]:
+        """Trains from `batch` on, until `steps`, the end of the data, or a signal. Returns the steps done too."""
         train_step = self.compile(batch)
         first = done = int(state.step)
-        with deferred_signals() as stop:
-            try:
-                if done == 0:
-                    self.evaluate(state, done, stop)
-                self.resume_steps()
-                data_seconds = 0.0
-                while batch is not None and not stop.signal_number:
-                    self.trained_position = self.source.position()
-                    data = {"data_seconds": data_seconds, "epoch": self.trained_position.get("epoch", 0)}
-                    state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **data)
-                    done += 1
-                    if self.is_evaluation_due(done):
-                        self.evaluate(state, done, stop)
-                        self.resume_steps()
-                    if self.saver.is_due(done - 1):
-                        self.save(state, done - 1)
-                        self.resume_steps()
-                    asked = time.perf_counter()
-                    batch = self.source.next(state) if done != self.config.steps else None
-                    data_seconds = time.perf_counter() - asked
-                if batch is None and not self.is_evaluation_due(done):
-                    self.evaluate(state, done, stop)
-                self.meter.flush()
-                if done > first and (self.save_at_end or stop.signal_number):
+        try:
+            if done == 0:
+                self.evaluate(state, done)
+            self.resume_steps()
+            data_seconds = 0.0
+            while batch is not None and not self.stop.signal_number:
+                self.trained_position = self.source.position()
+                data = {"data_seconds": data_seconds, "epoch": self.trained_position.get("epoch", 0)}
+                state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **data)
+                done += 1
+                if self.is_evaluation_due(done):
+                    self.evaluate(state, done)
+                    self.resume_steps()
+                if self.saver.is_due(done - 1):
                     self.save(state, done - 1)
-            except InputError:  # A bad row must not cost the steps before it.
-                if done > first:
-                    self.save(state, done - 1)
-                raise
-            finally:
-                self.saver.wait()
-        return Ending(state, done, stop.signal_number)
+                    self.resume_steps()
+                asked = time.perf_counter()
+                batch = self.source.next(state) if done != self.config.steps else None
+                data_seconds = time.perf_counter() - asked
+            if batch is None and not self.is_evaluation_due(done):
+                self.evaluate(state, done)
+            self.meter.flush()
+            if done > first and (self.saver.is_due_at_end or self.stop.signal_number):
+                self.save(state, done - 1)
+        except InputError:  # A bad row must not cost the steps before it.
+            if done > first:
+                self.save(state, done - 1)
+            raise
+        finally:
+            self.saver.wait()
+        return state, done
 
     def compile(self, batch: Any) -> jax.stages.Compiled:
         self.log.emit("state", state="compiling")
@@ -95,7 +88,7 @@ class Loop:
     def is_evaluation_due(self, done: int) -> bool:
         return self.eval_interval > 0 and done % self.eval_interval == 0
 
-    def evaluate(self, state: TrainState, done: int, stop: StopRequest) -> None:
+    def evaluate(self, state: TrainState, done: int) -> None:
         if self.eval_interval <= 0:
             return
         self.meter.flush()
@@ -104,7 +97,7 @@ class Loop:
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()
         for batch in self.held_out():
-            if stop.signal_number:
+            if self.stop.signal_number:
                 return
             batch_sums, batch_counts = jax.tree.map(float, self.eval_step(state, self.frozen, batch))
             sums.update(batch_sums)

@@ -62,6 +62,10 @@ class Saver:
     def is_enabled(self) -> bool:
         return self._writer is not None
 
+    @property
+    def is_due_at_end(self) -> bool:
+        return self._config.save_checkpoint_on_completion
+
     def is_due(self, step: int) -> bool:
         if self._writer is None:
             return False

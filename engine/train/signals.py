@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
@@ -14,6 +14,14 @@ class StopRequest:
     signal_number: int | None = None
 
 
+def quit_now(number: int, frame: FrameType | None = None) -> None:
+    """For when nothing needs saving. An exception would not do: JAX's garbage-collection hook swallows those."""
+    if os.isatty(2):
+        with suppress(OSError):
+            os.write(2, b"\x1b[?25h\n")  # A live display hides the cursor.
+    os._exit(128 + number)
+
+
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
     """A second Ctrl-C quits at once; a repeated SIGTERM, which schedulers send, does not cut the save short."""
@@ -21,7 +29,7 @@ def deferred_signals() -> Iterator[StopRequest]:
 
     def note(number: int, frame: FrameType | None) -> None:
         if request.signal_number and number == signal.SIGINT:
-            os._exit(128 + number)  # A checkpoint in progress is still hidden, so nothing is left half-written.
+            quit_now(number)  # A checkpoint in progress is still hidden, so nothing is left half-written.
         request.signal_number = request.signal_number or number
 
     numbers = [signal.SIGTERM, signal.SIGINT]
