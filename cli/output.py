@@ -3,10 +3,11 @@
 import contextlib
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -30,9 +31,21 @@ def stderr_console() -> "Console":
 
     class Patient(Console):
         def on_broken_pipe(self) -> None:
-            self.quiet = True  # Rich would exit, in the middle of a job.
+            discard(sys.stderr)
 
     return Patient(stderr=True, highlight=False, markup=False, emoji=False)
+
+
+def discard(stream: TextIO) -> None:
+    """Its reader has gone, as `head` does. That is no failure, and must not stop a job."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def write_line(text: str, stream: TextIO | None = None) -> None:
+    try:
+        print(text, file=stream or sys.stdout, flush=True)
+    except BrokenPipeError:
+        discard(stream or sys.stdout)
 
 
 def tell(label: str, text: str, style: str) -> None:
@@ -43,11 +56,11 @@ def tell(label: str, text: str, style: str) -> None:
 
             stderr_console().print(Text.assemble((label, style), " ", text), soft_wrap=True)
         else:
-            print(label, text, file=sys.stderr, flush=True)
+            write_line(f"{label} {text}", sys.stderr)
 
 
 def say(text: object = "") -> None:
-    print(printable(text))
+    write_line(printable(text))
 
 
 def print_json(value: Any) -> None:
@@ -60,7 +73,7 @@ def print_json(value: Any) -> None:
             return [finite(inner) for inner in item]
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    print(json.dumps(finite(value)))
+    write_line(json.dumps(finite(value)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -68,7 +81,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     lines = [[" ".join(printable("-" if cell is None else cell).split()) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+        write_line("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """maxdeck runs list, metrics"""
 
 import csv
-import sys
+import io
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -114,5 +114,6 @@ def _print_csv(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> None:
     def inert(cell: Any) -> Any:  # A spreadsheet would run text that starts like a formula.
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerows([columns, *([inert(row.get(name)) for name in columns] for row in rows)])
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([columns, *([inert(row.get(n)) for n in columns] for row in rows)])
+    say(text.getvalue().removesuffix("\n"))

@@ -65,8 +65,9 @@ def _run(config: "Config", run: "RunFolder", as_json: bool) -> None:
     if as_json:
         print_json(facts)
     elif facts["state"] == "stopped":
-        saved = "nothing is saved" if facts["checkpoint"] is None else f"checkpoint {facts['checkpoint']} is saved"
-        say(f"Stopped after {facts['steps_done']} steps; {saved}. The same command resumes {run.path}.")
+        saved = f"checkpoint {facts['checkpoint']} is saved. The same command resumes {run.path}"
+        saved = "nothing is saved" if facts["checkpoint"] is None else saved
+        say(f"Stopped before step {facts['steps_done']}; {saved}.")
     else:
         _print_ending(facts, samples, config.run.prompt)
     raise typer.Exit(128 + signal_number if signal_number else 0)
@@ -77,7 +78,7 @@ def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], prompt: 
         text = sample["prompt"] + sample["text"]
         say("\nA sample from the model:\n\n" + "\n".join(f"    {line}" for line in text.splitlines()))
     path = shlex.quote(facts["path"])
-    say(f"\n{facts['path']} finished after {facts['steps_done']} steps. Next:")
+    say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
         say(f"  maxdeck generate {path} --prompt {shlex.quote(prompt)} --temperature 0.7")
     say(f"  maxdeck runs metrics {path}")

@@ -96,7 +96,9 @@ def score(
         return
 
     def line(name: object, logprobs: list[float]) -> tuple[object, ...]:
-        loss = -sum(logprobs) / len(logprobs) if logprobs else math.nan
+        if not logprobs:
+            return name, 0, None, None
+        loss = -sum(logprobs) / len(logprobs)
         return name, len(logprobs), f"{loss:.4f}", f"{math.exp(min(loss, 700)):.5g}"
 
     total = [line("all", [value for logprobs in results for value in logprobs])] if len(results) > 1 else []

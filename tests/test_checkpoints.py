@@ -118,11 +118,50 @@ def test_another_mesh_sees_the_same_batches(keys, losses):
     np.testing.assert_allclose(metrics("r"), losses, atol=1e-5)
 
 
-@pytest.mark.parametrize("key", ["base_mlp_dim=64", "max_target_length=16", "data_shuffle_seed=1", "eval_interval=3"])
+@pytest.mark.parametrize(
+    "key",
+    ["base_mlp_dim=64", "max_target_length=16", "data_shuffle_seed=1", "eval_interval=3", "tokenizer_path=other/one"],
+)
 def test_changes_that_would_corrupt_a_run_are_refused(key, losses):
     before = Path("runs/r/config.yml").read_text()
     assert "cannot resume with these changes" in refused(*command(key, steps=14))
     assert Path("runs/r/config.yml").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("path", "count", "message"),
+    [("data.jsonl", 3, "has changed"), ("new.jsonl", 3, "other data"), ("moved.jsonl", 20, None)],
+)
+def test_resuming_on_edited_other_or_moved_data(path, count, message, losses):
+    arguments = command(f"dataset_path={path}")
+    write_sentences(path, count)
+    shutil.rmtree(CHECKPOINTS / "11")
+    err = maxdeck(*arguments).err
+    assert len(metrics("r")) == 12 and (metrics("r") == losses) == (message is None)
+    assert (message or "Resuming") in err
+
+
+def test_a_run_outlives_the_model_that_it_started_from(losses):
+    arguments = ["train", "load_parameters_path=runs/r", f"dataset_path={write_sentences()}", "max_target_length=32"]
+    arguments += ["global_batch_size=4", "run_name=tuned"]
+    assert "Held-out loss after 0 steps" in maxdeck(*arguments, "steps=2").err
+    shutil.rmtree("runs/r")
+    assert "Resuming at step 2" in maxdeck(*arguments, "steps=3").err
+
+
+def test_fewer_steps_change_nothing_and_a_spent_schedule_is_announced(losses):
+    before = maxdeck("runs", "list", "--json").rows()
+    assert "more than steps=5" in maxdeck(*command(steps=5)).err
+    assert maxdeck("runs", "list", "--json").rows() == before
+    assert "learning rate is 0 from step 12" in maxdeck(*command(steps=14), "--dry-run").err
+
+
+def test_output_folders_that_would_lose_work_are_refused():
+    assert "without [" in refused(*command("run_name=try[1]"))
+    assert "Cannot make the run's folder" in refused(*command("base_output_directory=data.jsonl"), "--dry-run")
+    Path("runs/r").mkdir(parents=True)
+    Path("runs/r/config.yml").write_text("# mine")
+    assert "would overwrite its config.yml" in refused(*command())
 
 
 def test_automatic_choices_are_kept(losses):

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import subprocess
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from maxdeck.engine.runs.summary import this_process
 from maxdeck.engine.tools.presets import manifests_text
 from maxdeck.engine.train.optimizer import learning_rate
 from maxdeck.tui.progress import Progress
-from support import TINY, maxdeck, metrics, refused, write_sentences
+from support import PROGRAM, TINY, maxdeck, metrics, refused, write_sentences
 
 
 @pytest.mark.short
@@ -59,13 +60,22 @@ def test_the_derived_name_ignores_length_and_hardware():
         return maxdeck("train", *TINY, "dataset_type=synthetic", *keys, "--dry-run", "--json").rows()[0]["path"]
 
     assert folder("steps=5") == folder("steps=9", "simulate_devices=2", "scan_layers=true") != folder("adam_b1=0.5")
+    assert folder("dataset_path=a.txt") == folder("dataset_path=./a.txt")
     assert not Path("runs").exists()
+
+
+def test_a_closed_pipe_is_no_failure():
+    process = subprocess.Popen([*PROGRAM, "models"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
 def test_a_run_without_checkpoints_also_knows_that_it_finished():
     command = ["train", *TINY, "dataset_type=synthetic", "steps=2", "enable_checkpointing=false", "run_name=r"]
     maxdeck(*command)
     assert "already finished" in maxdeck(*command).err and not Path("runs/r/checkpoints").exists()
+    assert "other settings (adam_b1: 0.9 -> 0.5)" in refused(*command, "adam_b1=0.5")
+    assert "starts again" in maxdeck(*command, "steps=3").err
     assert "saved no checkpoint" in refused("generate", "r", "--prompt", "a")
 
 

@@ -70,6 +70,14 @@ def test_later_wins():
     assert "CONFIG's base_emb_dim" in result.err
 
 
+def test_the_command_line_wins_over_a_resolved_file():
+    Path("lr=1.yml").write_text(maxdeck("config", "show", "model_name=gpt2", "global_batch_size=4").out)
+    config = shown("lr=1.yml", "per_device_batch_size=16", "model_name=qwen3-0.6b")
+    assert (config["global_batch_size"], config["base_emb_dim"], config["decoder_block"]) == (None, 1024, "qwen3")
+    Path("edited.yml").write_text(Path("lr=1.yml").read_text().replace("model_name: gpt2", "model_name: gpt2-xl"))
+    assert "architecture sets the shape" in maxdeck("config", "show", "edited.yml").err
+
+
 def test_dots_reach_the_architecture():
     architecture = shown("model_name=llama3.2-1b", "architecture.rope_scaling.factor=1e1")["architecture"]
     assert architecture["rope_scaling"]["factor"] == 10 and architecture["rope_scaling"]["rope_type"] == "llama3"

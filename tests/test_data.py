@@ -118,7 +118,10 @@ def test_folders_and_globs():
     for name, text in (("a.jsonl", "ab"), ("b.jsonl", "cd"), (".cache/c.jsonl", "no")):
         write_jsonl(f"set/{name}", [{"body": text}])
     Path("set/README.md").write_text("not data")
-    for path in ("set", "set/*.jsonl"):
+    Path("elsewhere").mkdir()
+    Path("set/b.jsonl").rename("elsewhere/b.jsonl")
+    Path("set/linked").symlink_to("../elsewhere")
+    for path in ("set", "set/**/*.jsonl"):
         found = pairs_in(dataset(path, "train_data_columns=body", "add_bos=false", "add_eos=false").batches())
         assert found == pairs_of([b"ab", b"cd"])
 

@@ -85,6 +85,8 @@ class CheckpointWriter:
     def _commit(self, step: int, partial: Path, record: dict[str, Any], started: float) -> None:
         try:
             self._orbax.wait_until_finished()
+            if not (partial / ITEMS / "manifest.ocdbt").exists():  # Orbax only warns of this.
+                raise OSError("Orbax wrote no index of the arrays")
             for name, data in self._files.items():
                 (partial / name).parent.mkdir(exist_ok=True)
                 write_atomically(partial / name, data)

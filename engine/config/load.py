@@ -11,7 +11,8 @@ from maxdeck.engine.config.sources import find_config, read_config, split_argume
 from maxdeck.engine.config.values import NOTHING, parse_value
 from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.models import StoredModel, find_model
+from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.storage.models import HuggingFaceModel, MaxdeckModel, StoredModel, find_model, saved_model
 
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
@@ -32,6 +33,8 @@ def load_job(arguments: Sequence[str], check: Check = checks.training_problems) 
 
 def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
     from_file, overrides = _our_spelling(from_file), _our_spelling(overrides)
+    if "per_device_batch_size" in overrides:
+        from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
     settings = from_file | overrides
     config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
     dotted = {name: value for name, value in settings.items() if name.startswith("architecture.")}
@@ -59,6 +62,12 @@ def stored_model(config: Config, name: str, key: str = "") -> StoredModel:
             "like one, or a maxdeck run or checkpoint."
         )
     return model
+
+
+def named_run_model(config: Config) -> MaxdeckModel | None:
+    """The checkpoints that a job with a run_name would resume from."""
+    run = config.run
+    return saved_model(local_path(run.base_output_directory) / run.run_name) if run.run_name else None
 
 
 def choices(name: str) -> tuple[str, ...]:
@@ -106,12 +115,16 @@ def _validate(settings: Settings) -> tuple[Config, list[str]]:
 def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_download: bool) -> Config:
     model = config.model
     keys = {name: getattr(model, name) for name in shape.SHAPE_KEYS if getattr(model, name) not in (None, -1)}
-    source = model.model_name or model.load_parameters_path or config.checkpoint.load_full_state_path
+    sources = {"model_name": model.model_name, "load_parameters_path": model.load_parameters_path}
+    sources["load_full_state_path"] = config.checkpoint.load_full_state_path
+    source_key, source = next(((name, value) for name, value in sources.items() if value), ("", ""))
     base: shape.Architecture | None
-    if model.architecture and "model_name" not in overridden:
-        base = model.architecture
+    if model.architecture and not (source and source_key in overridden):
+        base, preset = model.architecture, shape.find_preset(model.model_name)
+        if preset and preset != base:
+            notice(f"architecture sets the shape, and differs from model_name={source}. Remove it to use that preset.")
     elif source:
-        base = _shape_of(source, config, may_download=may_download)
+        base = _shape_of(source_key, source, config, may_download=may_download)
         if not base:
             return config
         theirs = shape.read_shape_keys(base)
@@ -132,20 +145,16 @@ def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_d
     return config.updated(architecture=architecture, **sizes)
 
 
-def _shape_of(source: str, config: Config, *, may_download: bool) -> shape.Architecture | None:
+def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> shape.Architecture | None:
     """None when the shape is on the hub and other errors should not wait for the network."""
-    is_name = source == config.model.model_name
-    if is_name and (preset := shape.find_preset(source)):
+    if key == "model_name" and (preset := shape.find_preset(source)):
         return preset
-    if is_name and not find_model(source, config.run.base_output_directory):
-        hint = did_you_mean(source, shape.presets())
-        raise InputError(f"model_name={source} is no preset, folder or hub id.{hint} `maxdeck models` lists presets.")
-    key = (
-        "model_name"
-        if is_name
-        else "load_parameters_path"
-        if config.model.load_parameters_path
-        else "load_full_state_path"
-    )
+    if not find_model(source, config.run.base_output_directory):
+        if resumed := named_run_model(config):
+            return resumed.architecture()  # A run outlives the model that it started from.
+        if key == "model_name":
+            hint = did_you_mean(source, shape.presets())
+            raise InputError(f"{key}={source} is no preset, folder or hub id.{hint} `maxdeck models` lists presets.")
     stored = stored_model(config, source, key)
-    return stored.architecture() if may_download or getattr(stored, "folder", True) else None
+    is_on_hub = isinstance(stored, HuggingFaceModel) and stored.folder is None
+    return stored.architecture() if may_download or not is_on_hub else None

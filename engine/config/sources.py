@@ -1,5 +1,6 @@
 """Where settings come from: a file or template with its `base_config` chain, and `key=value` arguments."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any
     name, overrides, problems = None, {}, []
     for index, argument in enumerate(arguments):
         key, equals, value = argument.partition("=")
-        if equals and key.strip() and "/" not in key:
+        is_file = index == 0 and argument.endswith((".yml", ".yaml")) and os.path.isfile(argument)  # noqa: PTH113
+        if equals and key.strip() and "/" not in key and not is_file:
             overrides[key.strip()] = unquoted(value)
         elif index == 0:
             name = argument

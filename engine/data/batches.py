@@ -4,6 +4,7 @@ The data is a fixed number of streams. Each takes its share of every epoch's shu
 and fills its own rows of each batch.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,7 @@ import numpy as np
 from maxdeck.engine.config.schema import DataConfig
 from maxdeck.engine.data.corpus import Corpus
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
 
 
 class Batch(NamedTuple):
@@ -47,6 +49,16 @@ class SplitIntoRows(grain.experimental.FlatMapTransform):
         return [{"pairs": pairs[start : start + self.length]} for start in range(0, len(pairs), self.length)]
 
 
+class Cursor(NamedTuple):
+    """A stream's place. It is stored in our own terms, since Grain's may change between its versions."""
+
+    epoch: int
+    document: int  # With `piece`: where the rows now being given out began to be packed.
+    piece: int = 0
+    row: int = 0  # How many of those rows are gone.
+    rows_in_epoch: int = 0
+
+
 class Stream:
     def __init__(self, corpus: Corpus, config: DataConfig, number: int) -> None:
         self._corpus, self._config, self._number = corpus, config, number
@@ -58,16 +70,16 @@ class Stream:
         seed = (config.data_shuffle_seed * 1_000_003 + epoch) % 2**31
         documents = grain.MapDataset.source(self._corpus)
         documents = documents.shuffle(seed) if config.enable_data_shuffling else documents
-        mine = documents[self._number :: streams].to_iter_dataset(grain.ReadOptions(0, 0))
+        mine = documents[self._number :: streams]
         rows = grain.experimental.FirstFitPackIterDataset(
-            grain.experimental.FlatMapIterDataset(mine, SplitIntoRows(length)),
+            grain.experimental.FlatMapIterDataset(mine.to_iter_dataset(grain.ReadOptions(0, 0)), SplitIntoRows(length)),
             length_struct={"pairs": length},
             num_packing_bins=max(16, 64 // streams),  # More bins leave less padding, and take longer to resume.
             seed=seed + self._number,
             shuffle_bins=config.enable_data_shuffling,
             max_sequences_per_bin=config.max_segments_per_seq if config.max_segments_per_seq > 0 else None,
         )
-        self.epoch, self._rows = epoch, iter(rows)
+        self.epoch, self._documents, self._rows = epoch, len(mine), iter(rows)
 
     def next_row(self) -> dict[str, np.ndarray] | None:
         for _ in range(2):  # An epoch may have nothing for this stream.
@@ -78,12 +90,19 @@ class Stream:
             self._start_epoch(self.epoch + 1)
         return next(self._rows, None)
 
-    def position(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "rows": self._rows.get_state()}
+    def cursor(self) -> Cursor:
+        packer = self._rows.get_state()
+        splitter = packer["parent"]
+        place = (splitter["parent"]["next_index"], splitter["next_index_in_buffer"], packer["next_row"])
+        return Cursor(self.epoch, *place, packer["counter"])
 
-    def restore(self, position: dict[str, Any]) -> None:
-        self._start_epoch(position["epoch"])
-        self._rows.set_state(position["rows"])
+    def restore(self, cursor: Cursor) -> None:
+        self._start_epoch(cursor.epoch)
+        splitter = {
+            "parent": {"next_index": min(cursor.document, self._documents)},
+            "next_index_in_buffer": cursor.piece,
+        }
+        self._rows.set_state({"parent": splitter, "next_row": cursor.row, "counter": cursor.rows_in_epoch})
 
 
 class PackedBatches:
@@ -96,7 +115,8 @@ class PackedBatches:
                 f"data_streams={config.data_streams} must divide the global batch of {rows} rows, "
                 f"and cannot exceed the {len(corpus)} documents."
             )
-        self._shape, self._documents = (rows, config.max_target_length), len(corpus)
+        self._shape = (rows, config.max_target_length)
+        self._identity = {"path": os.path.normpath(config.dataset_path), "fingerprint": corpus.fingerprint}
         self._streams = [Stream(corpus, config, number) for number in range(config.data_streams)]
 
     def __iter__(self) -> Iterator[Batch]:
@@ -112,16 +132,22 @@ class PackedBatches:
             yield Batch(tokens, targets, positions, segments, (segments > 0).astype(np.float32))
 
     def position(self) -> dict[str, Any]:
-        streams = [stream.position() for stream in self._streams]
-        return {
-            "epoch": max(stream.epoch for stream in self._streams),
-            "documents": self._documents,
-            "streams": streams,
-        }
+        cursors = [stream.cursor() for stream in self._streams]
+        return {"epoch": max(cursor.epoch for cursor in cursors), **self._identity, "streams": cursors}
 
     def restore(self, position: dict[str, Any]) -> None:
-        for stream, its_position in zip(self._streams, position["streams"], strict=True):
-            stream.restore(its_position)
+        cursors = [Cursor(*cursor) for cursor in position["streams"]]
+        if position["fingerprint"] != self._identity["fingerprint"]:  # Moving or recompressing files keeps it.
+            is_edited = position["path"] == self._identity["path"]
+            cursors = [Cursor(c.epoch, c.document) if is_edited else Cursor(0, 0) for c in cursors]
+            notice(
+                "The data has changed since the checkpoint. This pass may repeat or skip some documents, and the "
+                "held-out ones may differ."
+                if is_edited
+                else "This is other data than the checkpoint's, so it starts from its beginning."
+            )
+        for stream, cursor in zip(self._streams, cursors, strict=True):
+            stream.restore(cursor)
 
 
 class SyntheticBatches:

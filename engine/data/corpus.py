@@ -1,6 +1,7 @@
 """The documents of many files as one numbered sequence of token arrays."""
 
 import copy
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,7 @@ class Corpus:
 
         self._files = [open_file(path, spans.get(path)) for path in paths]
         self._firsts = np.cumsum([0, *map(len, self._files)])
+        self.fingerprint = zlib.crc32(np.array([(len(f), f.span.size) for f in self._files], "<i8").tobytes())
         self._only: np.ndarray | None = None
         self._gaps = np.zeros(0, np.int64)
 

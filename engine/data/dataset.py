@@ -56,7 +56,11 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
         train, held_out = _open_files(config, tokenizer)
         lengths = _sample_lengths(train, config.data.dataset_path)
         config = _with_packing(config.updated(dataset_type="grain"), len(train), lengths)
+        if config.checkpoint.load_full_state_path and not steps:
+            raise InputError("With load_full_state_path, set steps. It counts from the start of the earlier run.")
         steps = steps or _count_steps(Dataset(config, train, None), lengths)
+    if 0 < schedule_steps < steps:
+        notice(f"The learning rate is 0 from step {schedule_steps} on. Raise learning_rate_schedule_steps.")
     automatic_interval = max(50, steps // 10) if held_out is not None else -1
     interval = automatic_interval if run.eval_interval is None else run.eval_interval or -1
     return Dataset(config.updated(steps=steps, eval_interval=interval), train, held_out)

@@ -70,11 +70,8 @@ class Feed:
         return self._position
 
     def restore(self, position: dict[str, Any]) -> None:
-        before, now = position.get("documents"), self._position.get("documents")
-        if before != now:
-            notice(f"The data had {before} documents and now has {now}, so this pass may repeat or skip some.")
         self._batches.restore(position)
-        self._position = position
+        self._position = self._batches.position()
 
     def close(self) -> None:
         self._closing = True

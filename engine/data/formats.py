@@ -21,6 +21,8 @@ class Document(NamedTuple):
 
 
 class DocumentFile(Protocol):
+    span: Span
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Document: ...
@@ -53,25 +55,25 @@ class TextFile:
     """One text, cut into pieces of about `piece_bytes` that can be shuffled. It needs no index."""
 
     def __init__(self, span: Span, piece_bytes: int) -> None:
-        self._span, self._piece_bytes = span, piece_bytes
+        self.span, self._piece_bytes = span, piece_bytes
 
     def __len__(self) -> int:
-        return max(1, self._span.size // self._piece_bytes) if self._span.size else 0
+        return max(1, self.span.size // self._piece_bytes) if self.span.size else 0
 
     def __getitem__(self, index: int) -> Document:
         start, stop = self._cut(index), self._cut(index + 1)
-        text = _decoded(self._span, start, stop - start).replace("\r\n", "\n")
+        text = _decoded(self.span, start, stop - start).replace("\r\n", "\n").replace("\r", "\n")
         return Document(text, begins_text=index == 0, ends_text=index == len(self) - 1)
 
     def where(self, index: int) -> str:
-        return self._span.where(self._cut(index))
+        return self.span.where(self._cut(index))
 
     def _cut(self, index: int) -> int:
         """After a paragraph if one ends nearby; else after a line, before a word, or between two characters."""
         if index in (0, len(self)):
-            return index and self._span.size
+            return index and self.span.size
         offset = index * self._piece_bytes
-        ahead = self._span.read(offset, self._piece_bytes // 2)
+        ahead = self.span.read(offset, self._piece_bytes // 2)
         for mark in (b"\n\n", b"\n\r\n", b"\n"):
             if mark in ahead:
                 return offset + ahead.index(mark) + len(mark)
@@ -81,7 +83,7 @@ class TextFile:
 
 class JsonLinesFile:
     def __init__(self, span: Span, field: str) -> None:
-        self._span, self._field = span, field
+        self.span, self._field = span, field
         ends, offset = [], 0
         for block in span.blocks():
             data = np.frombuffer(block, np.uint8)
@@ -108,29 +110,28 @@ class JsonLinesFile:
         """Every row in order, with its file and line."""
         line, offset = 1, 0
         for index, start in enumerate(self._starts.tolist()):
-            line, offset = line + self._span.read(offset, start - offset).count(b"\n"), start
+            line, offset = line + self.span.read(offset, start - offset).count(b"\n"), start
             if (row := self._row(index)) is not None:
-                yield f"{self._span.path}, line {line}", row
+                yield f"{self.span.path}, line {line}", row
 
     def _row(self, index: int) -> dict[str, Any] | None:
         """None for a blank line. Joined files may have a byte-order mark at the start of any line."""
         start = int(self._starts[index])
-        line = _decoded(self._span, start, int(self._stops[index]) - start).removeprefix("\ufeff").strip()
+        line = _decoded(self.span, start, int(self._stops[index]) - start).removeprefix("\ufeff").strip()
         if not line:
             return None
         try:
             row = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "it is nested too deeply or holds a huge number")
-            raise InputError(
-                f"{self.where(index)}: not valid JSON ({reason}). Write one object on each line."
-            ) from error
+            fix = "Write one whole object on each line: an array or indented JSON is not read."
+            raise InputError(f"{self.where(index)}: the line is not valid JSON ({reason}). {fix}") from error
         if not isinstance(row, dict):
             raise InputError(f'{self.where(index)}: expected one JSON object a line, such as {{"text": "..."}}.')
         return row
 
     def where(self, index: int) -> str:
-        return self._span.where(int(self._starts[index]))
+        return self.span.where(int(self._starts[index]))
 
 
 class ParquetFile:
@@ -145,7 +146,7 @@ class ParquetFile:
                 sizes.extend(map(len, rows))
                 yield b"".join(rows)
 
-        self._span = spool.hold(path, lines(_column_batches(spool.open(path), field)))
+        self.span = spool.hold(path, lines(_column_batches(spool.open(path), field)))
         self._offsets = np.cumsum(sizes)
 
     def __len__(self) -> int:
@@ -153,7 +154,7 @@ class ParquetFile:
 
     def __getitem__(self, index: int) -> Document:
         start, stop = self._offsets[index : index + 2].tolist()
-        return Document(json.loads(self._span.read(start, stop - start)))
+        return Document(json.loads(self.span.read(start, stop - start)))
 
     def where(self, index: int) -> str:
         return f"{self._path}, row {index + 1}"

@@ -39,7 +39,8 @@ def find_files(pattern: str, key: str = "dataset_path", *, quiet: bool = False) 
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
         files = sorted(match for match in matches if match.is_file())
     if not files:
-        raise InputError(f"{key}={pattern} matches no text, JSONL or Parquet file. Check the path, or use a glob.")
+        hint = "In a glob, write a literal [ as [[]." if "[" in pattern else "Check the path, or use a glob."
+        raise InputError(f"{key}={pattern} matches no text, JSONL or Parquet file. {hint}")
     for file in files:
         format_of(file)
     return files
@@ -47,8 +48,8 @@ def find_files(pattern: str, key: str = "dataset_path", *, quiet: bool = False) 
 
 def _files_in(folder: Path, quiet: bool) -> list[Path]:
     """Rows are preferred to text, so that a data set's README and metadata are not trained on."""
-    visible = (p for p in folder.rglob("*") if not any(part.startswith(".") for part in p.relative_to(folder).parts))
-    everything = sorted(path for path in visible if path.is_file())
+    found = (folder / name for name in sorted(glob.glob("**", root_dir=folder, recursive=True)))  # noqa: PTH207
+    everything = sorted({path.resolve(): path for path in found if path.is_file()}.values())  # Once, however linked.
     for suffixes in ((".jsonl", ".ndjson", ".parquet"), _RECORDS, _TEXT, (".json",), (".md", ".rst")):
         if files := [path for path in everything if _suffix(path) in suffixes]:
             break

@@ -53,6 +53,8 @@ def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
 
 def open_devices(config: HardwareConfig) -> list["Device"]:
     platform = choose_platform(config)
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
     is_first_use = "jax" not in sys.modules
     import jax
 

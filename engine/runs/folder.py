@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, did_you_mean
 from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.storage.models import MaxdeckModel, saved_model
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,14 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    def saved_model(self) -> MaxdeckModel | None:
+        return saved_model(self.path)
+
 
 def derived_name(config: Config) -> str:
     """Equal for commands that describe the same training, however long it is and wherever it runs."""
+    paths = {name: value for name, value in config.flat().items() if name.endswith("_path") and value}
+    config = config.updated(**{name: os.path.normpath(path) for name, path in paths.items()})
     model = config.model
     identity = {
         "shape": model.architecture,
@@ -55,12 +62,17 @@ def derived_name(config: Config) -> str:
 
 def folder_of(config: Config) -> RunFolder:
     path = local_path(config.run.base_output_directory) / (config.run.run_name or derived_name(config))
-    if (path / "checkpoints").is_dir() and not (path / "events").is_dir() and not (path / "config.yml").exists():
-        raise InputError(f"{path} holds checkpoints that are not a maxdeck run's. Choose another run_name.")
-    return RunFolder(path)
+    run = RunFolder(path)
+    if not run.events.is_dir() and (taken := [own.name for own in (run.config, run.checkpoints) if own.exists()]):
+        raise InputError(
+            f"{path} is not a maxdeck run, and a run would overwrite its {taken[0]}. Set another run_name."
+        )
+    return run
 
 
 def list_runs(directory: Path) -> list[RunFolder]:
+    if (directory / "events").is_dir():
+        return [RunFolder(directory)]
     return [RunFolder(events.parent) for events in sorted(directory.glob("*/events"))]
 
 

@@ -91,6 +91,11 @@ class MaxdeckModel:
 StoredModel = HuggingFaceModel | MaxdeckModel
 
 
+def saved_model(run: Path) -> MaxdeckModel | None:
+    folders = tuple(saved_steps(run / "checkpoints"))
+    return MaxdeckModel(str(run), folders) if folders else None
+
+
 def find_model(name: str, output_directory: str = "runs", token: str = "") -> StoredModel | None:
     """Detects the kind of MODEL. None means that nothing goes by that name."""
     path = local_path(name)

@@ -19,7 +19,8 @@ from maxdeck.engine.parallel.layout import STORAGE, Layout
 from maxdeck.engine.parallel.mesh import AXIS_KEYS
 from maxdeck.engine.plan.manifest import Manifest
 
-USABLE_MEMORY = 0.8
+# A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
+USABLE_MEMORY = {"tpu": 0.8, "gpu": 0.8, "cpu": 0.5}
 
 
 def with_batch(config: Config, platform: str, devices: int) -> Config:
@@ -28,6 +29,8 @@ def with_batch(config: Config, platform: str, devices: int) -> Config:
     batch, steps = config.batch, config.batch.gradient_accumulation_steps
     per_device = batch.per_device_batch_size or max(1, (2048 if platform == "cpu" else 8192) // length)
     rows = batch.global_batch_size or int(per_device * devices + 1e-6) * steps
+    if rows and batch.per_device_batch_size and abs(per_device * devices * steps - rows) > 1e-3:
+        notice(f"The global batch is {rows} row(s), which is not what per_device_batch_size={per_device:g} gives.")
     if rows == 0:
         raise InputError(f"per_device_batch_size={per_device} on {devices} device(s) is less than one row. Raise it.")
     return config.updated(
@@ -104,7 +107,9 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
             f"The weights, gradients and optimizer state need {state / 2**30:,.0f} GiB a device, and each has "
             f"{memory / 2**30:,.0f}. Use a smaller model, or shard it over more chips with ici_fsdp_parallelism."
         )
-    remat = compute.remat_policy or ("none" if state + activations < USABLE_MEMORY * memory else "full")
+    remat = compute.remat_policy or (
+        "none" if state + activations < USABLE_MEMORY[layout.platform] * memory else "full"
+    )
     prefers_scan = layout.platform == "tpu" or remat != "none" or len(blueprint.shape.layers) > 32
     scan = prefers_scan if compute.scan_layers is None else compute.scan_layers
     share = layout.ways("batch") * config.batch.gradient_accumulation_steps

@@ -22,7 +22,7 @@ from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.storage.models import HuggingFaceModel, MaxdeckModel, StoredModel, saved_steps
+from maxdeck.engine.storage.models import HuggingFaceModel, MaxdeckModel, StoredModel
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.choices import choose_compute, with_batch
 from maxdeck.engine.train.optimizer import AdamW
@@ -86,17 +86,17 @@ def held_out_documents(dataset: Dataset) -> int:
     return 0 if dataset.held_out is None or dataset.config.data.eval_dataset_path else len(dataset.held_out)
 
 
-def own_checkpoints(run: RunFolder) -> MaxdeckModel | None:
-    folders = tuple(saved_steps(run.checkpoints))
-    return MaxdeckModel(str(run.path), folders) if folders else None
-
-
 def starting_model(config: Config) -> StoredModel | None:
     """Where a new run takes its tokenizer and stop ids from."""
     model = config.model
     named = "" if find_preset(model.model_name) else model.model_name
     name = model.load_parameters_path or config.checkpoint.load_full_state_path or named
     return stored_model(config, name) if name else None
+
+
+def job_tokenizer(config: Config, own: MaxdeckModel | None) -> Tokenizer | None:
+    """A resumed run reads its own copy, whatever has become of the original."""
+    return load_tokenizer(config.updated(tokenizer_path="") if own else config, own or starting_model(config))
 
 
 def stop_ids_of(model: StoredModel | None) -> list[int]:
@@ -106,15 +106,14 @@ def stop_ids_of(model: StoredModel | None) -> list[int]:
 
 
 def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
-    layout, own = Layout(mesh), own_checkpoints(run)
+    layout, own = Layout(mesh), run.saved_model()
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
     full_state = None if own else _full_state(config)
     record = own.record() if own else None
     if record:
         config = resume.with_stored_choices(config, record, describe_hardware(layout))
     config = with_batch(config.updated(run_name=run.path.name), layout.platform, mesh.size)
-    origin = own or starting_model(config)
-    tokenizer = load_tokenizer(config, origin)
+    tokenizer = job_tokenizer(config, own)
     if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", "python-stdlib"):
         notice("dataset_path has no effect, since dataset_type=synthetic.")
     dataset = open_dataset(config, tokenizer)
@@ -130,7 +129,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
         model, NextToken(config.optimizer.z_loss_multiplier), optimizer, config.batch.gradient_accumulation_steps
     )
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
-    stop_ids = sorted({*stop_ids_of(origin), *eos})
+    stop_ids = sorted({*stop_ids_of(own or starting_model(config)), *eos})
     return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state)
 
 

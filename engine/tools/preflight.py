@@ -1,9 +1,10 @@
 """A training job's config, with every problem that can be found before JAX starts."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from maxdeck.engine.config import checks
-from maxdeck.engine.config.load import load_job, stored_model
+from maxdeck.engine.config.load import load_job, named_run_model, stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.paths import find_files
 from maxdeck.engine.errors import InputError
@@ -25,16 +26,27 @@ def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True
 
 def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], object]]:
     data = config.data
-    yield lambda: local_path(config.run.base_output_directory)
+    yield lambda: _check_output(config)
     if needs_devices:
         yield lambda: choose_platform(config.hardware, quiet=True)
     if data.dataset_path and data.dataset_type != "synthetic":
         yield lambda: find_files(data.dataset_path, quiet=True)
     if data.eval_dataset_path:
         yield lambda: find_files(data.eval_dataset_path, "eval_dataset_path", quiet=True)
+    if "://" not in config.run.base_output_directory and named_run_model(config):
+        return  # A resumed run needs none of what it started from.
     if data.tokenizer_path not in ("", "bytes"):
         yield lambda: stored_model(config, data.tokenizer_path, "tokenizer_path")
     if config.model.load_parameters_path:
         yield lambda: stored_model(config, config.model.load_parameters_path, "load_parameters_path")
     if config.checkpoint.load_full_state_path:
         yield lambda: stored_model(config, config.checkpoint.load_full_state_path, "load_full_state_path")
+
+
+def _check_output(config: Config) -> None:
+    folder = (local_path(config.run.base_output_directory) / config.run.run_name).resolve()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot make the run's folder in {nearest}. Set another base_output_directory or run_name.")
+    if config.checkpoint.enable_checkpointing and set(str(folder)) & set("[*?"):  # Orbax reads its path as a glob.
+        raise InputError(f"Checkpoints cannot be written under {folder}. Choose a path without [, * or ?.")

@@ -8,22 +8,22 @@ import numpy as np
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.batches import Batch
 from maxdeck.engine.data.dataset import open_dataset
-from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
+from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.devices import expected_hardware
 from maxdeck.engine.runs.folder import folder_of
 from maxdeck.engine.tools.choices import with_batch
-from maxdeck.engine.tools.job import own_checkpoints, starting_model
+from maxdeck.engine.tools.job import job_tokenizer
 from maxdeck.engine.tools.resume import with_stored_choices
 
 
 def preview(config: Config, step: int) -> list[dict[str, Any]]:
     """The rows of one step's batch. Reaching a late step means packing all those before it."""
-    own = own_checkpoints(folder_of(config))
+    own = folder_of(config).saved_model()
     if own:
         config = with_stored_choices(config, own.record(), None)
     config = with_batch(config, *expected_hardware(config.hardware))
-    tokenizer = load_tokenizer(config, own or starting_model(config))
+    tokenizer = job_tokenizer(config, own)
     batch = next(itertools.islice(open_dataset(config, tokenizer).batches(), step, None), None)
     if batch is None:
         raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")

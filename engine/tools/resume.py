@@ -19,10 +19,13 @@ DATA_ORDER_KEYS = (
     "data_shuffle_seed",
     "add_bos",
     "add_eos",
+    "tokenizer_path",
+    "train_data_columns",
+    "eval_holdout_fraction",
 )
 _KEPT_ANYWHERE = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
 _KEPT_ON_THE_SAME_HARDWARE = ("attention", "scan_layers", "remat_policy")
-_NOT_WORTH_A_NOTICE = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir"}
+TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir"}
 
 
 def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Mapping[str, Any] | None) -> Config:
@@ -35,21 +38,22 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
     asked = batch.global_batch_size or (batch.per_device_batch_size or 0) * devices * batch.gradient_accumulation_steps
     if asked and int(asked + 1e-6) != rows:
         notice(f"The run keeps its global batch of {rows} rows, though this command asks for {asked:g}.")
-    return config.updated(global_batch_size=rows)
+    return config.updated(global_batch_size=rows, per_device_batch_size=None)
 
 
 def data_order_changes(config: Config, record: Mapping[str, Any], held_out: int) -> dict[str, tuple[Any, Any]]:
     changes = differences(record["config"], config.flat())
     found = {name: change for name, change in changes.items() if name in DATA_ORDER_KEYS}
     if bool(record["held_out_documents"]) != bool(held_out):
-        found["documents held out for evaluation"] = (record["held_out_documents"], held_out)
+        found["documents held out (see eval_interval)"] = (record["held_out_documents"], held_out)
     return found
 
 
-def check_changes(config: Config, record: Mapping[str, Any], held_out: int) -> None:
-    def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
-        return some(f"{name}: {old} -> {new}" for name, (old, new) in changes.items())
+def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    return some(f"{name}: {old} -> {new}" for name, (old, new) in changes.items())
 
+
+def check_changes(config: Config, record: Mapping[str, Any], held_out: int) -> None:
     changes = differences(record["config"], config.flat())
     refused = {name: change for name, change in changes.items() if name.startswith("architecture.")}
     if refused := refused | data_order_changes(config, record, held_out):
@@ -57,9 +61,7 @@ def check_changes(config: Config, record: Mapping[str, Any], held_out: int) -> N
             f"The run {config.run.run_name} cannot resume with these changes: {listed(refused)}. Undo them, or "
             "choose another run_name; load_parameters_path can start that run from this one's weights."
         )
-    if others := {name: change for name, change in changes.items() if name not in _NOT_WORTH_A_NOTICE}:
-        stretches = "steps" in others and config.optimizer.learning_rate_schedule_steps < 0
-        notice(
-            f"Changed since the checkpoint: {listed(others)}."
-            + " The learning-rate schedule follows steps." * stretches
-        )
+    if others := {name: change for name, change in changes.items() if name not in TRIVIAL_KEYS}:
+        is_stretched = "steps" in others and config.optimizer.learning_rate_schedule_steps < 0
+        consequence = " The learning-rate schedule follows steps." if is_stretched else ""
+        notice(f"Changed since the checkpoint: {listed(others)}.{consequence}")

@@ -3,14 +3,12 @@
 import contextlib
 import signal
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from maxdeck.engine import notices
-from maxdeck.engine.checkpoints.native import Checkpoint, from_newest_whole
-from maxdeck.engine.checkpoints.restore import load_weights, open_weights
+from maxdeck.engine.checkpoints.restore import open_weights
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.show import to_yaml
@@ -18,7 +16,7 @@ from maxdeck.engine.data.feed import Feed, to_devices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.chips import peak_tflops
@@ -27,12 +25,11 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.summary import read_summary, this_process
 from maxdeck.engine.storage.files import write_atomically
-from maxdeck.engine.storage.models import DamagedCheckpointError
-from maxdeck.engine.tools import resume
-from maxdeck.engine.tools.job import Job, held_out_documents, plan_job
+from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
 from maxdeck.engine.train.loop import Loop
 from maxdeck.engine.train.meter import Meter
-from maxdeck.engine.train.saving import Saver, first_state, restored_state
+from maxdeck.engine.train.saving import Saver
 from maxdeck.engine.train.signals import StopRequest, deferred_signals
 from maxdeck.engine.train.step import TrainState
 
@@ -58,20 +55,20 @@ def train(
         stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
         with notices.listening(early_notices.append):
             job = plan_job(config, run, make_mesh(config.hardware, devices))
-            if _finished_unsaved(job, run):
+            if has_finished_unsaved(job, run):
                 notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                 return None
             source = Feed(job.dataset.batches(), job.layout, job.trainer.microbatches)
             stack.callback(source.close)
-            state = _starting_state(job, source)
+            state = starting_state(job, source)
             first, steps = int(state.step), job.config.run.steps or 0
             batch = source.next(state) if first < steps else None
         if batch is None:
             _report_finished(job, run, first)
             return None
         stop = stack.enter_context(deferred_signals())
-        write_atomically(run.config, to_yaml(job.config.flat()).encode())
         log = stack.enter_context(_open_log(job, run, first, watchers))
+        write_atomically(run.config, to_yaml(job.config.flat()).encode())
         for text in early_notices:
             log.emit("notice", text=text)
         stack.enter_context(notices.listening(lambda text: log.emit("notice", text=text)))
@@ -102,62 +99,14 @@ def _make_loop(job: Job, run: RunFolder, source: Feed, log: EventLog, stop: Stop
     return Loop(config.run, job.trainer, source, held_out, log, meter, saver, stop)
 
 
-def _starting_state(job: Job, source: Feed) -> TrainState:
-    def restore(checkpoint: Checkpoint) -> tuple[TrainState, Checkpoint]:
-        return restored_state(job.trainer, checkpoint), checkpoint
-
-    if job.own_checkpoints:
-        try:
-            state, checkpoint = from_newest_whole(job.own_checkpoints.checkpoints, restore)
-        except DamagedCheckpointError as error:
-            raise InputError(f"{error} No whole one is left. Choose another run_name to start again.") from error
-        _set_aside(job.own_checkpoints.checkpoints[: job.own_checkpoints.checkpoints.index(checkpoint.folder)])
-        source.restore(checkpoint.record["data_position"])
-        return state
-    if job.full_state:
-        state, checkpoint = from_newest_whole(job.full_state.checkpoints, restore)
-        stored = checkpoint.record["config"]
-        is_same_data = all(stored[key] == job.config.flat()[key] for key in ("dataset_path", "global_batch_size"))
-        if is_same_data and not resume.data_order_changes(
-            job.config, checkpoint.record, held_out_documents(job.dataset)
-        ):
-            source.restore(checkpoint.record["data_position"])
-        else:
-            notice("The data or its batching differs from the checkpoint's, so the data starts from its beginning.")
-        return state
-    specs, path, seed = (
-        array_specs(job.trainer.model),
-        job.config.model.load_parameters_path,
-        job.config.run.init_weights_seed,
-    )
-    arrays = (
-        load_weights(stored_model(job.config, path), job.blueprint.family, specs)
-        if path
-        else initial_arrays(specs, seed)
-    )
-    return first_state(job.trainer, arrays, seed)
-
-
-def _set_aside(damaged: Sequence[Path]) -> None:
-    """Their steps will be saved again. They are kept, in case the fault was in reading them."""
-    for folder in damaged:
-        earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
-        folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
-
-
-def _finished_unsaved(job: Job, run: RunFolder) -> bool:
-    """A run that ended without a last checkpoint has only its log to say so."""
-    summary = read_summary(run)
-    if summary.get("state") != "done" or summary.get("checkpoint") == summary["steps_done"] - 1:
-        return False
-    return (job.config.run.steps or 0) <= summary["steps"]
-
-
 def _report_finished(job: Job, run: RunFolder, done: int) -> None:
     if job.full_state:
         raise InputError(
             f"{job.full_state.name} has done {done} steps and its data allows no more. Raise steps or num_epoch."
         )
+    if done > (job.config.run.steps or 0):
+        notice(f"{run.path} has already finished {done} steps, more than steps={job.config.run.steps}.")
+        return
     key = "steps" if done >= (job.config.run.steps or 0) else "num_epoch"
     if read_summary(run).get("state") != "done":  # Killed between its last save and its last event.
         with _open_log(job, run, done, ()) as log:

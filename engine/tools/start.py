@@ -1,0 +1,79 @@
+"""The state that a job starts from: its own newest whole checkpoint, another run's, loaded weights, or noise."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from maxdeck.engine.checkpoints.native import Checkpoint, from_newest_whole
+from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.config.load import resolve, stored_model
+from maxdeck.engine.config.show import differences
+from maxdeck.engine.config.sources import read_config
+from maxdeck.engine.data.feed import Source
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.notices import notice
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.summary import read_summary
+from maxdeck.engine.storage.models import DamagedCheckpointError, MaxdeckModel
+from maxdeck.engine.tools import resume
+from maxdeck.engine.tools.job import Job, held_out_documents
+from maxdeck.engine.train.saving import first_state, restored_state
+from maxdeck.engine.train.step import TrainState
+
+
+def starting_state(job: Job, source: Source) -> TrainState:
+    """Also moves `source` to the matching place in the data."""
+    if job.own_checkpoints:
+        return _resumed(job, job.own_checkpoints, source)
+    if job.full_state:
+        return _continued(job, job.full_state, source)
+    specs, seed = array_specs(job.trainer.model), job.config.run.init_weights_seed
+    if path := job.config.model.load_parameters_path:
+        return first_state(job.trainer, load_weights(stored_model(job.config, path), job.blueprint.family, specs), seed)
+    return first_state(job.trainer, initial_arrays(specs, seed), seed)
+
+
+def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
+    """A run that ended without a last checkpoint has only its log to say so."""
+    summary = read_summary(run)
+    if summary.get("state") == "done" and summary.get("checkpoint") != summary["steps_done"] - 1:
+        changes = differences(resolve(read_config(run.config), {}).flat(), job.config.flat())
+        if others := {name: change for name, change in changes.items() if name not in ("steps", *resume.TRIVIAL_KEYS)}:
+            raise InputError(
+                f"{run.path} finished with other settings ({resume.listed(others)}). Set another run_name."
+            )
+        if (job.config.run.steps or 0) <= summary["steps"]:
+            return True
+    if summary.get("steps_done") and not job.own_checkpoints:
+        notice(f"{run.path} has no checkpoint, so it starts again from the beginning.")
+    return False
+
+
+def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
+    return from_newest_whole(model.checkpoints, lambda saved: (restored_state(job.trainer, saved), saved))
+
+
+def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
+    try:
+        state, checkpoint = _newest_whole(job, own)
+    except DamagedCheckpointError as error:
+        raise InputError(f"{error} No whole one is left. Choose another run_name to start again.") from error
+    _set_aside(own.checkpoints[: own.checkpoints.index(checkpoint.folder)])
+    source.restore(checkpoint.record["data_position"])
+    return state
+
+
+def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
+    state, checkpoint = _newest_whole(job, other)
+    if resume.data_order_changes(job.config, checkpoint.record, held_out_documents(job.dataset)):
+        notice("The data is batched otherwise than in the checkpoint, so it starts from its beginning.")
+    else:
+        source.restore(checkpoint.record["data_position"])
+    return state
+
+
+def _set_aside(damaged: Sequence[Path]) -> None:
+    """Their steps will be saved again. They are kept, in case the fault was in reading them."""
+    for folder in damaged:
+        earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
+        folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
