@@ -3,7 +3,7 @@
 import typer
 
 from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, working
-from maxdeck.tui.text import count
+from maxdeck.engine.text import count
 
 
 def models(as_json: JsonFlag = False) -> None:

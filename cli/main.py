@@ -8,21 +8,26 @@ from typing import Annotated
 import typer
 
 from maxdeck import __version__
-from maxdeck.cli import config, data, lookup, runs, train, use
-from maxdeck.cli.output import tell
+from maxdeck.cli import completion, config, data, lookup, monitor, runs, train, use
+from maxdeck.cli.output import OutputDirectory, tell
+from maxdeck.cli.wizards import init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.train.signals import quit_now
+from maxdeck.tui.terminal import is_interactive
 
 app = typer.Typer(
-    help="Train language models with JAX on TPUs, GPUs and CPUs. Start with: maxdeck train",
+    help="Train language models with JAX on TPUs, GPUs and CPUs. Start with: maxdeck train\n\n"
+    "With no command, in a terminal: the home screen.",
     add_completion=False,
     rich_markup_mode=None,  # Plain help is quick, and `[CONFIG]` is not markup.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (train.train, use.generate, use.score, lookup.models, lookup.doctor):
+for command in (init.init, train.train, monitor.monitor, use.generate, use.score, lookup.models, lookup.doctor):
     app.command()(command)
+app.command()(completion.completion)
+app.command(hidden=True)(completion.complete)
 for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app)):
     app.add_typer(group, name=name, no_args_is_help=True)
 
@@ -32,10 +37,24 @@ def options(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")] = False,
+    directory: OutputDirectory = "runs",
+    readonly: monitor.ReadonlyFlag = False,
+    no_mouse: monitor.NoMouseFlag = False,
+    ascii_: monitor.AsciiFlag = False,
+    light: monitor.LightFlag = False,
 ) -> None:
-    if version or context.invoked_subcommand is None:
-        print(f"maxdeck {__version__}" if version else context.get_help())
+    if version:
+        print(f"maxdeck {__version__}")
         raise typer.Exit
+    if context.invoked_subcommand:
+        if directory != "runs" or readonly or no_mouse or ascii_ or light:
+            raise InputError(
+                f"Options before a command are the home screen's. Put them after {context.invoked_subcommand}."
+            )
+    elif is_interactive() and sys.stdout.isatty():
+        monitor.show_home(directory, monitor.manners_of(readonly, no_mouse, ascii_, light))
+    else:
+        print(context.get_help())
 
 
 def run(arguments: list[str]) -> int:

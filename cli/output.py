@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from maxdeck.engine.notices import without_tokens
-from maxdeck.tui.text import printable
+from maxdeck.engine.text import one_line, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -78,7 +78,7 @@ def print_json(value: Any) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut short, so that they also serve `grep` and `awk`."""
-    lines = [[" ".join(printable("-" if cell is None else cell).split()) for cell in row] for row in (header, *rows)]
+    lines = [[one_line("-" if cell is None else cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         write_line("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

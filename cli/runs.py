@@ -1,4 +1,4 @@
-"""maxdeck runs list, metrics"""
+"""maxdeck runs list, metrics, save, profile, stop"""
 
 import csv
 import io
@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say
+from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say, working
 from maxdeck.engine.errors import InputError
-from maxdeck.tui.text import duration
+from maxdeck.engine.notices import notice
+from maxdeck.engine.text import duration
 
 if TYPE_CHECKING:
+    from maxdeck.engine.runs.control import Action
     from maxdeck.engine.runs.folder import RunFolder
 
-app = typer.Typer(help="Look at runs, live or finished.")
+app = typer.Typer(help="Look at runs, and make requests of live ones.")
 CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")]
+WaitFlag = Annotated[bool, typer.Option("--wait", help="Return when it is done; exit with 1 if the job ends first.")]
 _RUN_FIELDS = ("model", "steps_done", "steps", "loss", "eval_loss", "tokens_per_second", "checkpoint", "updated")
 _STEP_FIELDS = (
     "step",
@@ -32,12 +36,22 @@ _SHOWN_STEPS = 20
 
 
 def describe_run(run: "RunFolder") -> dict[str, Any]:
-    from maxdeck.engine.runs.summary import read_summary, true_state
+    from maxdeck.engine.runs.watch import Watch
 
-    summary = read_summary(run)
-    losses = {name: float(value) for name in ("loss", "eval_loss") if (value := summary.get(name)) is not None}
-    facts = {name: summary.get(name) for name in _RUN_FIELDS} | losses
-    return {"name": run.path.name, "path": str(run.path), "state": true_state(summary), **facts}
+    watch = Watch(run).catch_up()
+    summary = watch.summary
+    latest = map(summary.latest, ("loss", "eval/loss", "tokens_per_second"))
+    values = (
+        summary.facts.model,
+        summary.steps_done,
+        summary.facts.steps,
+        *latest,
+        summary.checkpoint,
+        summary.updated,
+    )
+    facts = dict(zip(_RUN_FIELDS, values, strict=True)) | {"goodput": summary.ledger.goodput}
+    alerts = [alert.model_dump() for alert in watch.alerts]
+    return {"name": run.path.name, "path": str(run.path), "state": watch.state, **facts, "alerts": alerts}
 
 
 @app.command("list")
@@ -48,12 +62,12 @@ def list_(
 ) -> None:
     """List the runs in a folder, the latest first."""
     from maxdeck.engine.runs.folder import list_runs
-    from maxdeck.engine.storage.files import local_path
+    from maxdeck.engine.storage.buckets import any_path
 
-    directory = local_path((folder or "runs").removeprefix("base_output_directory="))
-    if folder and not directory.is_dir():
-        raise InputError(f"{directory} is not a folder.")
+    directory = any_path((folder or "runs").removeprefix("base_output_directory="))
     runs = sorted(map(describe_run, list_runs(directory)), key=lambda run: -(run["updated"] or 0))
+    if folder and not runs and not directory.is_dir():
+        raise InputError(f"{directory} is not a folder.")
     if _wants_csv(as_json, as_csv):
         _print_csv(runs, ("name", "path", "state", *_RUN_FIELDS))
     elif as_json:
@@ -75,7 +89,7 @@ def list_(
 
 @app.command()
 def metrics(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")],
+    run: RunArgument,
     evals: Annotated[bool, typer.Option("--evals", help="The evaluations, in place of the steps.")] = False,
     directory: OutputDirectory = "runs",
     as_json: JsonFlag = False,
@@ -98,6 +112,47 @@ def metrics(
         shown = [row for n, row in enumerate(rows) if n % stride == 0 or n == len(rows) - 1 or "eval_loss" in row]
         columns = ("step", "loss") if evals else (*_STEP_FIELDS, *["eval_loss"] * bool(after))
         print_table(columns, [[_short(row.get(name)) for name in columns] for row in shown])
+
+
+@app.command()
+def save(run: RunArgument, wait: WaitFlag = False, directory: OutputDirectory = "runs") -> None:
+    """Ask a live run to save a checkpoint at its next step."""
+    _request(run, directory, "save", None, wait)
+
+
+@app.command()
+def profile(
+    run: RunArgument,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: the run's profiler_steps.")] = None,
+    wait: WaitFlag = False,
+    directory: OutputDirectory = "runs",
+) -> None:
+    """Ask a live run to trace its next steps for XProf."""
+    _request(run, directory, "profile", steps, wait)
+
+
+@app.command()
+def stop(run: RunArgument, wait: WaitFlag = False, directory: OutputDirectory = "runs") -> None:
+    """Ask a live run to save at its next step, and stop."""
+    _request(run, directory, "stop", None, wait)
+
+
+def _request(run: str, directory: str, action: "Action", steps: int | None, wait: bool) -> None:
+    from maxdeck.engine.runs import control
+    from maxdeck.engine.runs.folder import find_run
+    from maxdeck.engine.runs.watch import Watch
+
+    watch = Watch(find_run(run, directory)).catch_up()
+    if refusal := control.refusal(watch, action):
+        raise InputError(refusal)
+    control.ask(watch.run, control.Request(action, steps))
+    if action == "stop" and not watch.summary.facts.checkpointing:
+        notice("The run has enable_checkpointing=false, so it stops without saving.")
+    say(f"Asked {watch.run.path} to {action} at its next step.")
+    if wait:
+        with working("waiting"):
+            outcome = control.outcome(watch, action)
+        say(outcome)
 
 
 def _short(value: Any) -> Any:

@@ -1,11 +1,15 @@
 """maxdeck train"""
 
 import shlex
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, stderr_console
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, stderr_console, tell, working, write_line
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.text import printable
+from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
@@ -15,6 +19,10 @@ if TYPE_CHECKING:
 def train(
     arguments: JobArguments = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything and start nothing.")] = False,
+    dashboard: Annotated[bool, typer.Option("--dashboard", help="Detach, and watch it full screen.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Leave it running, whatever becomes of this terminal.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model, or resume its run. Without arguments: a one-minute quickstart.
@@ -24,14 +32,42 @@ def train(
     from maxdeck.engine.runs.folder import folder_of
     from maxdeck.engine.tools.preflight import load_training_config
 
+    if dry_run and (dashboard or detach):
+        raise InputError("--dry-run starts nothing, so it cannot go with --dashboard or --detach.")
+    if dashboard and (as_json or not is_interactive()):
+        raise InputError("--dashboard needs a terminal (over SSH: ssh -t), and no --json. --detach needs neither.")
     config = load_training_config(arguments or [])
-    (_check if dry_run else _run)(config, folder_of(config), as_json)
+    if dashboard or detach:
+        _run_detached(arguments or [], config, folder_of(config), dashboard, as_json)
+    else:
+        (_check if dry_run else _run)(config, folder_of(config), as_json)
+
+
+def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dashboard: bool, as_json: bool) -> None:
+    from maxdeck.cli import monitor
+    from maxdeck.cli.runs import describe_run
+    from maxdeck.engine.tools.detach import detach
+
+    job, path = detach("train", arguments, config, run), shlex.quote(str(run.path))
+    tell("note:", f"Process {job.process.pid} runs on its own, even after Ctrl-C. It prints to {job.output}.", "yellow")
+    with working("starting"):
+        has_started = job.wait_until_started()
+    if not has_started:
+        write_line(printable(job.take_output().rstrip()), sys.stderr)
+        if code := job.process.returncode:
+            raise typer.Exit(code if code > 0 else 128 - code)
+    if dashboard:
+        watch = monitor.show_dashboard([run], monitor.manners_of())
+        raise typer.Exit(int(watch.state in ("failed", "crashed")))
+    if as_json:
+        print_json(describe_run(run) | {"pid": job.process.pid if has_started else None})
+    elif has_started:
+        say(f"Started {run.path}. Next:\n  maxdeck monitor {path}\n  maxdeck runs stop {path}")
 
 
 def _check(config: "Config", run: "RunFolder", as_json: bool) -> None:
-    from maxdeck.cli.output import working
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.tui.progress import describe_job
+    from maxdeck.engine.runs.story import describe_job
 
     with working("checking"):
         devices = open_devices(config.hardware)
@@ -81,6 +117,6 @@ def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], prompt: 
     say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
         say(f"  maxdeck generate {path} --prompt {shlex.quote(prompt)} --temperature 0.7")
-    say(f"  maxdeck runs metrics {path}")
+    say(f"  maxdeck monitor {path}")
     if samples:
         say("  maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=YOUR.txt")

@@ -33,8 +33,8 @@ no_effect:
     local_use_splash_scheduler, local_sa_fuse_reciprocal, local_sa_use_base2_exp, cost_estimate_flops_fwd,
     cost_estimate_flops_bwd, dq_reduction_steps, use_tokamax_splash, use_jax_splash, force_q_layout,
   ]
-  every step goes to the run's event log, and nothing is sent elsewhere: [
-    metrics_file, gcs_metrics, enable_wandb, wandb_project_name, wandb_run_name, save_config_to_gcs,
+  every step, and the goodput, go to the run's event log: [
+    metrics_file, gcs_metrics, save_config_to_gcs,
     record_internal_nn_metrics, log_period, jax_debug_log_modules, managed_mldiagnostics,
     managed_mldiagnostics_on_demand_profiling, managed_mldiagnostics_run_group, managed_mldiagnostics_region,
     managed_mldiagnostics_storage_path, enable_goodput_recording, monitor_goodput, goodput_upload_interval_seconds,
@@ -44,9 +44,9 @@ no_effect:
     vertex_tensorboard_project, vertex_tensorboard_region, prometheus_port, log_config,
     enable_checkpoint_cloud_logger,
   ]
-  profiles and compiler dumps are not built: [
-    profiler, upload_all_profiler_results, skip_first_n_steps_for_profiler, profiler_steps, hide_profiler_step_metric,
-    profile_cleanly, profile_periodically_period, enable_tpu_profiling_options, tpu_num_chips_to_profile_per_task,
+  traces are always of whole steps with XProf's defaults, and compiler dumps are not built: [
+    upload_all_profiler_results, hide_profiler_step_metric,
+    profile_cleanly, enable_tpu_profiling_options, tpu_num_chips_to_profile_per_task,
     tpu_num_sparse_core_tiles_to_trace, tpu_num_sparse_cores_to_trace, dump_hlo, dump_step, dump_hlo_local_dir,
     dump_hlo_delete_local_after, dump_hlo_gcs_dir, dump_hlo_local_module_name, dump_hlo_module_name,
     dump_hlo_xla_flags, dump_hlo_upload_all, dump_jaxpr, dump_jaxpr_local_dir, dump_jaxpr_delete_local_after,
@@ -202,5 +202,5 @@ defaults: {
   base_output_directory: null, jax_cache_dir: "~/jax_cache", hardware: "tpu", ici_fsdp_parallelism: -1,
   vocab_size: 32000, per_device_batch_size: 12.0, eval_data_columns: ["text"], num_epoch: 1, max_segments_per_seq: -1,
   dataset_type: "tfds", steps: 150001, max_target_length: 2048, trainable_position_size: -1,
-  rope_max_timescale: 10000, eval_interval: -1,
+  rope_max_timescale: 10000, eval_interval: -1, wandb_project_name: "maxtext",
 }

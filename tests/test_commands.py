@@ -21,7 +21,7 @@ from maxdeck.engine.plan import chips
 from maxdeck.engine.plan.manifest import PRESET_MANIFESTS
 from maxdeck.engine.runs import log as event_log
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.summary import this_process
+from maxdeck.engine.runs.liveness import this_process
 from maxdeck.engine.tools.presets import manifests_text
 from maxdeck.engine.train.optimizer import learning_rate
 from maxdeck.tui.progress import Progress

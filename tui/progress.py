@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections import deque
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -12,21 +11,12 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from maxdeck.engine.runs import story
 from maxdeck.engine.runs.events import Event
-from maxdeck.tui.text import count, duration, printable
+from maxdeck.engine.text import count, duration, printable
 
 PLAIN_LINE_SECONDS = 2.0
-
-
-def describe_job(facts: dict[str, Any]) -> str:
-    mesh = " x ".join(f"{axis} {size}" for axis, size in facts["mesh"].items() if size > 1)
-    return (
-        f"{facts['model']}: {count(facts['parameters'])} parameters, {facts['steps']:,} steps of "
-        f"{facts['global_batch_size']} x {facts['max_target_length']} tokens\n"
-        f"{facts['devices']} x {facts['device_kind']}{f' ({mesh})' if mesh else ''}, {facts['dtype']}, "
-        f"{facts['attention']} attention, remat {facts['remat_policy']}, "
-        f"{'scanned' if facts['scan_layers'] else 'unrolled'} layers"
-    )
+_TOLD = ("start", "eval", "checkpoint", "request", "profile", "alert")  # The command itself prints the rest.
 
 
 class Progress:
@@ -53,7 +43,6 @@ class Progress:
         match event["type"]:
             case "start":
                 self._steps, self._done = event["steps"], event["step"]
-                self._print(describe_job(event) + (f"\nResuming at step {self._done}." if self._done else ""))
             case "state":
                 self._state = event["state"]
                 if self._state == "compiling" and not self._is_live:
@@ -65,10 +54,8 @@ class Progress:
                 if is_due or self._done == self._steps:
                     self._printed_at = time.monotonic()
                     self._print(f"step {event['step']}  {self._figures()}")
-            case "eval":
-                self._print(f"Held-out loss after {event['step']} steps: {event['loss']:.4f}")
-            case "checkpoint":
-                self._print(f"Saved checkpoint {event['step']}.")
+        if event["type"] in _TOLD and (told := story.tell(event)):
+            self._print(f"warning: {told[1]}" if event["type"] == "alert" else told[1])
 
     def _figures(self) -> str:
         recent = tuple(self._recent)

@@ -10,13 +10,14 @@ from typing import Any
 from maxdeck.engine.checkpoints.native import ITEMS, fingerprint
 from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.layers.state import Arrays, ArraySpec
+from maxdeck.engine.storage.buckets import file_sizes
 from maxdeck.engine.storage.files import rename_durably, write_atomically
 from maxdeck.engine.storage.models import RECORD_FILE, saved_steps, seal_record
 from maxdeck.kernels.checksum import checksums
 
 
 class CheckpointWriter:
-    """`files` go into every checkpoint. `on_saved(step, seconds)` is called from the writing thread."""
+    """`files` go into every checkpoint. `on_saved(step, seconds, bytes)` is called from the writing thread."""
 
     def __init__(
         self,
@@ -24,7 +25,7 @@ class CheckpointWriter:
         specs: Mapping[str, ArraySpec],
         files: Mapping[str, bytes],
         keep: int,
-        on_saved: Callable[[int, float], None],
+        on_saved: Callable[[int, float, int], None],
     ) -> None:
         import orbax.checkpoint as ocp  # Slow, and not needed for reading.
 
@@ -92,10 +93,11 @@ class CheckpointWriter:
                 write_atomically(partial / name, data)
             files = {str(path.relative_to(partial)): fingerprint(path) for path in partial.rglob("*") if path.is_file()}
             write_atomically(partial / RECORD_FILE, seal_record({**record, "step": step, "files": files}))
+            size = sum(file_sizes(partial).values())
             rename_durably(partial, self._folder / str(step))
         except Exception as error:  # Orbax and TensorStore report a failed write under several types.
             raise self._failure(step, partial, error) from error
-        self._on_saved(step, time.monotonic() - started)
+        self._on_saved(step, time.monotonic() - started, size)
         for old in saved_steps(self._folder)[self._keep :] if self._keep > 0 else ():
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))  # Never half-deleted under its own name.
 

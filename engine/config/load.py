@@ -73,7 +73,7 @@ def named_run_model(config: Config) -> MaxdeckModel | None:
 def choices(name: str) -> tuple[str, ...]:
     annotation = FIELDS[name].annotation
     literals = [part for part in (annotation, *get_args(annotation)) if get_origin(part) is Literal]
-    return get_args(literals[0]) if literals else ()
+    return tuple(filter(None, get_args(literals[0]))) if literals else ()
 
 
 def _our_spelling(settings: Mapping[str, Any]) -> Settings:

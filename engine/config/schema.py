@@ -55,7 +55,6 @@ class RunConfig(Section):
     init_weights_seed: Seed = key(0, "Seeds the initial weights and dropout.")
     abort_on_nan_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is NaN.")
     abort_on_inf_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is infinite.")
-    enable_tensorboard: bool = key(True, "Write TensorBoard files into the run folder.")
     final_sample_tokens: Seed = key(0, "Tokens to sample from the trained model when the run finishes.")
     prompt: str = key("I love to", "The text that the final sample continues.")
 
@@ -188,6 +187,18 @@ class CheckpointConfig(Section):
     load_full_state_path: str = key("", "A maxdeck checkpoint to continue in a new run: weights, optimizer and step.")
 
 
+class ReportingConfig(Section):
+    enable_tensorboard: bool = key(True, "Write TensorBoard files into the run folder.")
+    enable_wandb: bool = key(False, "Send the metrics and the config to Weights & Biases. Needs the wandb extra.")
+    wandb_project_name: str = key("maxdeck", "The Weights & Biases project.")
+    wandb_run_name: str = key("", "The run's name in Weights & Biases. Empty: run_name.")
+    enable_mlperf_logging: bool = key(False, "Write MLPerf's log lines to logs/mlperf.log in the run folder.")
+    profiler: Literal["xplane", ""] = key("", "xplane writes a trace for XProf to profiles/ in the run folder.")
+    skip_first_n_steps_for_profiler: Seed = key(1, "Steps between the job's start or resume and the trace.")
+    profiler_steps: Count = key(5, "Steps in a trace, also in one that `maxdeck runs profile` asks for.")
+    profile_periodically_period: Annotated[Int, Field(ge=-1)] = key(-1, "Steps from one trace to the next; -1 for one.")
+
+
 @dataclass(frozen=True)
 class Config:
     run: RunConfig
@@ -198,6 +209,7 @@ class Config:
     batch: BatchConfig
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig
+    reporting: ReportingConfig
 
     def flat(self) -> dict[str, Any]:
         """Every key as plain JSON data, without secrets."""

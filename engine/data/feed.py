@@ -20,6 +20,9 @@ class Source(Protocol):
     def next(self, state: Any) -> Any | None:
         """None when the data has ended. A source that generates its data reads the weights in `state`."""
 
+    def is_ready(self) -> bool:
+        """Whether `next` would return at once."""
+
     def position(self) -> dict[str, Any]:
         """As of the last batch that `next` returned."""
 
@@ -65,6 +68,11 @@ class Feed:
             notice("The data has run out, and repeats from here on. Each step's `epoch` counts the passes from 0.")
         self._position = position
         return batch
+
+    def is_ready(self) -> bool:
+        if is_empty := self._ready.empty():
+            self._wake.set()
+        return not is_empty
 
     def position(self) -> dict[str, Any]:
         return self._position

@@ -5,64 +5,107 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.storage.buckets import file_sizes, read_range
 
 EVENT_FORMAT = 1
 MAIN_WRITER = "host0"
+MAX_LINE_BYTES = 2**20
 Event = dict[str, Any]
 _NOT_FINITE = ("nan", "inf", "-inf")
+_SEGMENT = re.compile(r"([0-9]+)-([0-9]+)\.jsonl")
+
+
+class Segment(NamedTuple):
+    attempt: int
+    sequence: int
+    name: str
+    size: int
 
 
 def encode(event: Event) -> bytes:
     """Strict JSON has no NaN or infinity, so those travel as strings."""
-    plain = {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in event.items()}
-    return json.dumps(plain, separators=(",", ":")).encode() + b"\n"
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: plain(inner) for name, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(inner) for inner in value]
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    try:
+        text = json.dumps(event, separators=(",", ":"), allow_nan=False)
+    except ValueError:
+        text = json.dumps(plain(event), separators=(",", ":"))
+    return text.encode() + b"\n"
 
 
 def decode(line: bytes) -> Event | None:
     """None for a line that is half-written or corrupt."""
     try:
         event = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     if not isinstance(event, dict) or not isinstance(event.get("type"), str):
         return None
-    if event["type"] in ("start", "step", "eval", "checkpoint") and not isinstance(event.get("step"), int):
+    kind, step = event["type"], event.get("step")
+    if kind == "start" and isinstance(event.get("format"), int) and event["format"] > EVENT_FORMAT:
+        raise InputError("This run was written by a newer maxdeck. Upgrade maxdeck.")
+    if kind in ("start", "step", "eval", "checkpoint") and not (type(step) is int and 0 <= step < 2**48):
         return None
-    if event["type"] in ("step", "eval"):
+    if kind in ("step", "eval") and (b'nan"' in line or b'inf"' in line):
         return {name: float(value) if value in _NOT_FINITE else value for name, value in event.items()}
     return event
+
+
+def scalars(event: Event) -> dict[str, float]:
+    """Whatever numbers a step or an evaluation logged."""
+    return {
+        name: float(value)
+        for name, value in event.items()
+        if name not in ("step", "time") and (type(value) is float or (isinstance(value, int) and abs(value) < 2**63))
+    }
 
 
 def segment_name(attempt: int, sequence: int) -> str:
     return f"{attempt:04d}-{sequence:04d}.jsonl"
 
 
-def segments(events: Path) -> list[tuple[int, int, Path]]:
-    """(attempt, sequence, file), oldest first."""
-    matches = ((re.fullmatch(r"(\d+)-(\d+)\.jsonl", path.name), path) for path in (events / MAIN_WRITER).glob("*"))
-    return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
+def as_segments(sizes: dict[str, int]) -> list[Segment]:
+    """Oldest first."""
+    matches = filter(None, map(_SEGMENT.fullmatch, sizes))
+    return sorted(Segment(int(match[1]), int(match[2]), match[0], sizes[match[0]]) for match in matches)
+
+
+def segments(writer: Path) -> list[Segment]:
+    return as_segments(file_sizes(writer))
 
 
 def read_events(events: Path) -> Iterator[Event]:
-    for _, _, path in segments(events):
-        with path.open("rb") as file:
-            for event in filter(None, map(decode, file)):
-                if event["type"] == "start" and event.get("format", 0) > EVENT_FORMAT:
-                    raise InputError(f"{path} was written by a newer maxdeck. Upgrade maxdeck.")
-                yield event
+    for segment in segments(events / MAIN_WRITER):
+        lines = read_range(events / MAIN_WRITER / segment.name, 0, segment.size).splitlines()
+        yield from filter(None, map(decode, lines))
 
 
 def history(events: Path) -> tuple[list[Event], list[Event]]:
     """The steps and the evaluations that stand: a resume discards what earlier attempts did after its step."""
-    records: dict[str, dict[int, Event]] = {"step": {}, "eval": {}}
+    steps: list[Event] = []
+    evaluations: list[Event] = []
+
+    def drop_from(rows: list[Event], step: int) -> None:
+        while rows and rows[-1]["step"] >= step:
+            rows.pop()
+
     for event in read_events(events):
         kind = event.pop("type")
-        if kind == "start":
-            records["step"] = {step: row for step, row in records["step"].items() if step < event["step"]}
-            records["eval"] = {step: row for step, row in records["eval"].items() if step <= event["step"]}
-        elif kind in records:
-            records[kind][event["step"]] = event
-    return list(records["step"].values()), list(records["eval"].values())
+        if kind in ("start", "step"):
+            drop_from(steps, event["step"])
+            drop_from(evaluations, event["step"] + 1)
+        if kind == "step":
+            steps.append(event)
+        elif kind == "eval":
+            drop_from(evaluations, event["step"])
+            evaluations.append(event)
+    return steps, evaluations

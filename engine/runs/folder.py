@@ -4,11 +4,14 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.errors import InputError, did_you_mean
+from maxdeck.engine.errors import InputError, did_you_mean, first_line
+from maxdeck.engine.storage.buckets import any_path, failures_as_os_errors
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.storage.models import MaxdeckModel, saved_model
 
@@ -32,6 +35,18 @@ class RunFolder:
     @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
+
+    @property
+    def control(self) -> Path:
+        return self.path / "control"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def profiles(self) -> Path:
+        return self.path / "profiles"
 
     @property
     def checkpoints(self) -> Path:
@@ -71,15 +86,33 @@ def folder_of(config: Config) -> RunFolder:
 
 
 def list_runs(directory: Path) -> list[RunFolder]:
-    if (directory / "events").is_dir():
-        return [RunFolder(directory)]
-    return [RunFolder(events.parent) for events in sorted(directory.glob("*/events"))]
+    with _readable(directory):
+        if (directory / "events").is_dir():
+            return [RunFolder(directory)]
+        folders = sorted(directory.iterdir()) if directory.is_dir() else []
+        return [RunFolder(path) for path in folders if _holds_events(path)]
 
 
 def find_run(name: str, output_directory: str = "runs") -> RunFolder:
-    directory = local_path(output_directory)
-    for path in (local_path(name), directory / name):
-        if (path / "events").is_dir():
-            return RunFolder(path)
+    directory = any_path(output_directory)
+    for path in (any_path(name), *([] if "://" in name else [directory / name])):
+        with _readable(path):
+            if (path / "events").is_dir():
+                return RunFolder(path)
     hint = did_you_mean(name, (run.path.name for run in list_runs(directory)))
     raise InputError(f"No run at {name} or in {directory}.{hint} `maxdeck runs list` shows the runs.")
+
+
+def _holds_events(path: Path) -> bool:
+    with suppress(PermissionError):  # Such as lost+found.
+        return (path / "events").is_dir()
+    return False
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        with failures_as_os_errors(path):
+            yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error

@@ -6,46 +6,55 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from maxdeck.engine.errors import first_line
+from maxdeck.engine.notices import notice
 from maxdeck.engine.runs import events
 from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.summary import HEARTBEAT_SECONDS, fold, read_summary
+from maxdeck.engine.runs.liveness import HEARTBEAT_SECONDS
+from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.files import write_atomically
 
 SEGMENT_BYTES = 8 * 2**20
+SUMMARY_SECONDS = 10
+_REPEAT_ALERT_SECONDS = 3600
 Watcher = Callable[[Event], None]
 
 
 class EventLog:
     """An event is in the file when `emit` returns, so a kill loses none that a checkpoint relies on.
 
-    `watchers` hear each event at once and must be quick. `sinks`, the summary and the heartbeat are served by
-    a thread, off the training loop, and through a long compile.
+    `watchers` hear each event at once and must be quick. All else is done by a thread, off the training loop and
+    through a long compile. It reads the log back as any monitor does, for the `sinks`, the summary and the health
+    rules; it writes the heartbeat; and it calls each of `chores` four times a second.
     """
 
-    def __init__(self, run: RunFolder, watchers: Sequence[Watcher] = (), sinks: Sequence[Watcher] = ()) -> None:
-        self._run, self._watchers, self._sinks = run, watchers, sinks
-        self._folder = run.events / events.MAIN_WRITER
+    def __init__(
+        self, run: RunFolder, watchers: Sequence[Watcher] = (), sinks: Sequence[Watcher] = (), host: int = 0
+    ) -> None:
+        self.chores: list[Callable[[], None]] = []
+        self._run, self._watchers, self._sinks = run, watchers, list(sinks)
+        self._folder = run.events / f"host{host}"
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._attempt = max((attempt for attempt, _, _ in events.segments(run.events)), default=-1) + 1
+        self._watch = Watch(run).catch_up() if host == 0 else None
+        self._attempt = max((segment.attempt for segment in events.segments(self._folder)), default=-1) + 1
         self._sequence = 0
         self._file = self._open_segment()
-        self._summary = read_summary(run)
-        self._unserved: list[Event] = []
+        self._emitted_at = self._summarised_at = time.monotonic()
+        self._alerted_at: dict[tuple[str, int | None], float] = {}
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_serving, name="events", daemon=True)
         self._thread.start()
 
     def emit(self, kind: str, /, **fields: Any) -> None:
-        event = {"type": kind, **fields, "time": time.time()}
         with self._lock:
+            event = {"type": kind, **fields, "time": time.time()}
             if self._file.tell() > SEGMENT_BYTES:
                 self._file.close()
                 self._sequence += 1
                 self._file = self._open_segment()
             self._file.write(events.encode(event))
-            fold(self._summary, event)
-            self._unserved.append(event)
+            self._emitted_at = time.monotonic()
         for watcher in self._watchers:
             watcher(event)
 
@@ -54,24 +63,51 @@ class EventLog:
         self._thread.join()
         with contextlib.suppress(OSError):
             self._serve()
+            self._serve(is_last=True)  # With the alerts that the first one logged.
         self._file.close()
 
     def _open_segment(self) -> Any:
         return (self._folder / events.segment_name(self._attempt, self._sequence)).open("xb", buffering=0)
 
     def _keep_serving(self) -> None:
-        while not self._closing.wait(0.5):
+        while not self._closing.wait(0.25):
             with contextlib.suppress(OSError):  # The loop meets a full disk too, and reports it.
-                if time.time() - (self._summary.get("updated") or 0) > HEARTBEAT_SECONDS:
+                for chore in self.chores:
+                    chore()
+                if time.monotonic() - self._emitted_at > HEARTBEAT_SECONDS:
                     self.emit("heartbeat")
                 self._serve()
 
-    def _serve(self) -> None:
-        with self._lock:
-            unserved, self._unserved = self._unserved, []
-            summary = events.encode(self._summary)
-        if unserved:
-            write_atomically(self._run.summary, summary, durable=False)
-        for event in unserved:
-            for sink in self._sinks:
+    def _serve(self, is_last: bool = False) -> None:
+        if (watch := self._watch) is None:
+            return
+        while True:
+            watch.take(news := watch.fetch())
+            for sink in tuple(self._sinks):
+                self._feed(sink, news.events)
+            if not watch.unread_bytes:
+                break
+        if (
+            not watch.trouble and events.segment_name(self._attempt, 0) in watch.summary.files
+        ):  # Not the last attempt's.
+            self._log_new_alerts(watch)
+        if is_last or time.monotonic() - self._summarised_at > SUMMARY_SECONDS:
+            write_atomically(self._run.summary, watch.summary.model_dump_json().encode(), durable=False)
+            self._summarised_at = time.monotonic()
+
+    def _feed(self, sink: Watcher, batch: list[Event]) -> None:
+        try:
+            for event in batch:
                 sink(event)
+        except Exception as error:  # A mirror of the log is never worth the run.
+            self._sinks.remove(sink)
+            notice(f"{type(sink).__name__} failed and is switched off; the run goes on: {first_line(error)}")
+
+    def _log_new_alerts(self, watch: Watch) -> None:
+        for alert in watch.alerts:
+            key, now = (alert.rule, alert.step), time.monotonic()
+            is_new = key not in self._alerted_at
+            is_due = is_new or (alert.step is None and now - self._alerted_at[key] > _REPEAT_ALERT_SECONDS)
+            if is_due and alert.rule != "failed":  # A failure tells its own story.
+                self._alerted_at[key] = now
+                self.emit("alert", **alert.model_dump())

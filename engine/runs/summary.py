@@ -1,65 +1,175 @@
 """A run at a glance, in bounded space. It is a fold over the events, so it can always be rebuilt."""
 
-import json
-import socket
-import time
-from typing import Any
+import math
+from typing import Literal
 
-import psutil
+from maxdeck.engine.runs import story
+from maxdeck.engine.runs.events import Event, scalars
+from maxdeck.engine.runs.incidents import Detector
+from maxdeck.engine.runs.ledger import Ledger
+from maxdeck.engine.runs.records import Facts, Host, LogLine, Moment, Name, Record, Sample, Saved, Table, Whole, Words
+from maxdeck.engine.runs.series import Series
+from maxdeck.engine.text import one_line, printable
 
-from maxdeck.engine.runs.events import EVENT_FORMAT, Event, encode, read_events
-from maxdeck.engine.runs.folder import RunFolder
-
-HEARTBEAT_SECONDS = 10
 FINAL_STATES = ("done", "stopped", "failed")
-Summary = dict[str, Any]
+MAX_SERIES, MAX_LOG_LINES, MAX_MARKS, MAX_TEXTS, MAX_SAMPLES = 256, 1000, 256, 16, 8
+MarkKind = Literal["eval", "checkpoint", "restart", "skipped"]
 
 
-def fold(summary: Summary, event: Event) -> None:
-    summary["updated"] = event.get("time")
-    match event["type"]:
-        case "start":
-            summary |= {name: event.get(name) for name in ("model", "steps", "process")}
-            summary |= {"format": EVENT_FORMAT, "state": "starting", "steps_done": event["step"], "reason": None}
-        case "state":
-            summary |= {"state": event.get("state"), "reason": event.get("reason")}
-        case "step":
-            summary |= {"steps_done": event["step"] + 1, "loss": event.get("loss")}
-            summary["tokens_per_second"] = event.get("tokens_per_second")
-        case "eval":
-            summary["eval_loss"] = event.get("loss")
-        case "checkpoint":
-            summary["checkpoint"] = event["step"]
+class Covered(Record):
+    """How much of one file of the log is folded in, and which steps it holds."""
+
+    bytes: Whole = 0
+    steps: tuple[Whole, Whole] | None = None
 
 
-def read_summary(run: RunFolder) -> Summary:
-    try:
-        summary = json.loads(run.summary.read_bytes())
-        if summary["format"] == EVENT_FORMAT:
-            return summary
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    summary = {}
-    for event in read_events(run.events):
-        fold(summary, event)
-    return json.loads(encode(summary))
+class Summary(Record):
+    format: Literal[1] = 1
+    facts: Facts = Facts()
+    state: Name = "starting"
+    reason: Words | None = None
+    steps_done: Whole = 0
+    attempts: Whole = 0
+    began: Moment | None = None
+    updated: Moment | None = None
+    progressed: Moment | None = None  # The latest step or change of state.
+    series: dict[Name, Series] = {}
+    marks: dict[MarkKind, list[Whole]] = {}
+    saves: list[Saved] = []
+    log: list[LogLine] = []
+    samples: dict[Name, list[Sample]] = {}
+    tables: dict[Name, Table] = {}
+    host: Host | None = None
+    ledger: Ledger = Ledger()
+    detector: Detector = Detector()
+    files: dict[str, Covered] = {}
+    damaged_lines: Whole = 0
+
+    @property
+    def checkpoint(self) -> int | None:
+        return self.saves[-1].step if self.saves else None
+
+    def latest(self, name: str) -> float | None:
+        return self.series[name].latest if name in self.series else None
+
+    def seconds_left(self) -> float | None:
+        pace, steps = self.detector.pace, self.facts.steps
+        if not pace or steps is None:
+            return None
+        return max(steps - self.steps_done, 0) * sum(step.step_seconds for step in pace) / len(pace)
+
+    def fold(self, event: Event | None) -> None:
+        """An event of a type that is not known says only that the job is alive."""
+        try:
+            if event is None or not 0 <= event["time"] < 2**35:
+                raise ValueError
+            self._fold(event, event["time"])
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError):
+            self.damaged_lines += 1
+
+    def _fold(self, event: Event, time: float) -> None:
+        kind = event["type"]
+        if kind == "start":
+            self._start(event, time)
+        elif self.updated and self.state not in FINAL_STATES:
+            self.ledger.spend(self.state, time - self.updated)
+        self.updated = time
+        match kind:
+            case "step":
+                self._step(event["step"], scalars(event))
+                self.progressed = time
+                return
+            case "state":
+                state, reason = one_line(event["state"])[:20], event.get("reason")
+                self.state, self.reason, self.progressed = state, reason and printable(reason)[:500], time
+                if state == "saving":
+                    self.ledger.note_save(self.steps_done)
+            case "eval":
+                self._mark("eval", event["step"])
+                self._record(*points_of(event))
+            case "checkpoint":
+                self.saves = [*self.saves[1 - MAX_MARKS :], Saved(**event)]
+                self._mark("checkpoint", event["step"])
+            case "compiled":
+                self.detector.see_compile(self.steps_done, printable(event.get("name", "the step")))
+            case "devices":
+                self.host = Host(**event)
+                if self.steps_done:
+                    self._record(self.steps_done - 1, _usage(self.host))
+            case "sample" if name := _room(self.samples, event.get("name", "sample")):
+                self.samples[name] = [*self.samples.get(name, [])[1 - MAX_SAMPLES :], Sample(**event)]
+            case "table" if name := _room(self.tables, event.get("name", "table")):
+                self.tables[name] = Table(**event)
+        if told := story.tell(event):
+            self.log.append(LogLine(time=time, level=told[0], text=told[1]))
+            del self.log[:-MAX_LOG_LINES]
+
+    def _start(self, event: Event, time: float) -> None:
+        facts = Facts(**event)
+        launched = max(min(facts.process.started, time) if facts.process else time, self.updated or 0)
+        if self.updated and self.state != "done":  # The time before a finished run is extended is no loss.
+            self.ledger.spend("down", launched - self.updated)
+        self.ledger.spend("starting", time - launched)
+        self._go_back(event["step"])
+        if self.attempts:
+            self._mark("restart", event["step"])
+        self.facts, self.state, self.reason, self.host = facts, "starting", None, None
+        self.began, self.progressed, self.attempts = self.began or launched, time, self.attempts + 1
+
+    def _step(self, step: int, values: dict[str, float]) -> None:
+        if step < self.steps_done:  # The line that told of the resume is damaged.
+            self._go_back(step)
+        self.steps_done = step + 1
+        self._record(step, values)
+        self.detector.see_step(step, values)
+        if 0 < values.get("data_seconds", 0) < math.inf:
+            self.ledger.move_from_steps("data", values["data_seconds"])
+        if values.get("skipped"):
+            self._mark("skipped", step)
+
+    def _go_back(self, step: int) -> None:
+        self.ledger.go_back(self.steps_done, step)
+        self.detector.restart(step)
+        for name, series in self.series.items():
+            series.cut(step + name.startswith("eval/"))  # An evaluation's step counts the updates done.
+        for kind, steps in self.marks.items():
+            self.marks[kind] = [at for at in steps if at < step + (kind in ("eval", "restart"))]
+        self.saves, self.steps_done = [saved for saved in self.saves if saved.step < step], step
+
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        fences, known = list(self.ledger.steps_seconds_at), self.series
+        for name, value in values.items():
+            if name not in known:
+                if not (name := _room(known, name, MAX_SERIES)):
+                    continue
+                known.setdefault(name, Series())
+            known[name].add(step, value, fences)
+
+    def _mark(self, kind: MarkKind, step: int) -> None:
+        steps = [*self.marks.get(kind, ()), step]
+        if len(steps) > MAX_MARKS:  # Drop the one that is closest to its neighbour: a chart shows them as one.
+            del steps[min(range(1, MAX_MARKS), key=lambda n: steps[n] - steps[n - 1])]
+        self.marks[kind] = steps
 
 
-def this_process() -> dict[str, Any]:
-    process = psutil.Process()
-    return {"host": socket.gethostname(), "pid": process.pid, "started": process.create_time()}
+def points_of(event: Event) -> tuple[int, dict[str, float]]:
+    """A step's or an evaluation's numbers, under the names of their series."""
+    prefix = "eval/" if event["type"] == "eval" else ""
+    return event["step"], {prefix + name: value for name, value in scalars(event).items()}
 
 
-def true_state(summary: Summary) -> str:
-    """A killed job cannot log its end: look for its process if that ran here, else for its heartbeat."""
-    state, process = summary.get("state") or "starting", summary.get("process") or {}
-    if state in FINAL_STATES:
-        return state
-    if process.get("host") != socket.gethostname():
-        return state if time.time() - (summary.get("updated") or 0) < 6 * HEARTBEAT_SECONDS else "crashed"
-    try:
-        found = psutil.Process(process["pid"])
-        is_alive = abs(found.create_time() - process["started"]) < 5 and found.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        is_alive = False
-    return state if is_alive else "crashed"
+def _usage(host: Host) -> dict[str, float]:
+    busy = [chip.utilization for chip in host.chips if chip.utilization is not None]
+    values = {
+        "chips/memory": host.chip_memory_share,
+        "chips/utilization": sum(busy) / len(busy) if busy else None,
+        "host/memory": host.memory_share,
+        "host/cpu": host.cpu,
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _room(known: dict, name: object, limit: int = MAX_TEXTS) -> str:
+    """The name made safe, or nothing if there are too many."""
+    safe = one_line(name)[:200]
+    return safe if safe in known or len(known) < limit else ""

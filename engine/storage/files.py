@@ -21,7 +21,7 @@ _BYTE_ORDER_MARKS = (
 def local_path(text: str) -> Path:
     if "://" in text:
         scheme = text.split("://")[0]
-        raise InputError(f"{scheme}:// paths are not supported yet. Mount the bucket, or copy to a local folder.")
+        raise InputError(f"Jobs cannot use {scheme}:// paths yet. Mount the bucket, or copy to a local folder.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 

@@ -55,6 +55,7 @@ class Job:
             "global_batch_size": config.batch.global_batch_size,
             "max_target_length": config.data.max_target_length,
             "num_epoch": config.data.num_epoch,
+            "checkpointing": config.checkpoint.enable_checkpointing,
             **describe_hardware(self.layout),
             "mesh": dict(self.layout.mesh.shape),
             **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),

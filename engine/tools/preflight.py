@@ -1,5 +1,6 @@
 """A training job's config, with every problem that can be found before JAX starts."""
 
+import importlib.util
 import os
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,6 +16,8 @@ from maxdeck.engine.storage.files import local_path
 def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
     def problems(config: Config) -> Iterator[str]:
         yield from checks.training_problems(config)
+        if config.reporting.enable_wandb and not importlib.util.find_spec("wandb"):
+            yield "enable_wandb=true needs an extra: pip install '.[wandb]'."
         for attempt in _attempts(config, needs_devices):
             try:
                 attempt()

@@ -13,7 +13,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import array_specs, initial_arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.summary import read_summary
+from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.models import DamagedCheckpointError, MaxdeckModel
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.job import Job, held_out_documents
@@ -36,15 +36,15 @@ def starting_state(job: Job, source: Source) -> TrainState:
 def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
     """A run that ended without a last checkpoint has only its log to say so."""
     summary = read_summary(run)
-    if summary.get("state") == "done" and summary.get("checkpoint") != summary["steps_done"] - 1:
+    if summary.state == "done" and summary.checkpoint != summary.steps_done - 1:
         changes = differences(resolve(read_config(run.config), {}).flat(), job.config.flat())
         if others := {name: change for name, change in changes.items() if name not in ("steps", *resume.TRIVIAL_KEYS)}:
             raise InputError(
                 f"{run.path} finished with other settings ({resume.listed(others)}). Set another run_name."
             )
-        if (job.config.run.steps or 0) <= summary["steps"]:
+        if (job.config.run.steps or 0) <= (summary.facts.steps or 0):
             return True
-    if summary.get("steps_done") and not job.own_checkpoints:
+    if summary.steps_done and not job.own_checkpoints:
         notice(f"{run.path} has no checkpoint, so it starts again from the beginning.")
     return False
 

@@ -1,7 +1,6 @@
 """`maxdeck train`: takes the run's folder, finds the state to start from, and runs the loop."""
 
 import contextlib
-import signal
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from maxdeck.engine import notices
 from maxdeck.engine.checkpoints.restore import open_weights
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.show import to_yaml
 from maxdeck.engine.data.feed import Feed, to_devices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer.generate import Generator
@@ -20,15 +18,16 @@ from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.chips import peak_tflops
-from maxdeck.engine.runs.events import EVENT_FORMAT
+from maxdeck.engine.runs.control import Inbox
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
-from maxdeck.engine.runs.summary import read_summary, this_process
-from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.reporting import open_log
 from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
 from maxdeck.engine.train.loop import Loop
 from maxdeck.engine.train.meter import Meter
+from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.saving import Saver
 from maxdeck.engine.train.signals import StopRequest, deferred_signals
 from maxdeck.engine.train.step import TrainState
@@ -67,27 +66,29 @@ def train(
             _report_finished(job, run, first)
             return None
         stop = stack.enter_context(deferred_signals())
-        log = stack.enter_context(_open_log(job, run, first, watchers))
-        write_atomically(run.config, to_yaml(job.config.flat()).encode())
+        inbox = Inbox(run)
+        log = stack.enter_context(open_log(job, run, first, watchers))
+        log.chores.append(inbox.collect)
         for text in early_notices:
             log.emit("notice", text=text)
-        stack.enter_context(notices.listening(lambda text: log.emit("notice", text=text)))
-        state, done = _make_loop(job, run, source, log, stop).run(state, batch)
+        state, done = _make_loop(job, run, source, log, stop, inbox, first).run(state, batch)
         signal_number = stop.signal_number
-        if signal_number and done < steps:
-            log.emit("state", state="stopped", reason=signal.Signals(signal_number).name)
+        if stop.reason and done < steps:
+            log.emit("state", state="stopped", reason=stop.reason)
             return signal_number
         if done < steps:
             notice(
                 f"The data ran out after {done} of {steps} steps, and num_epoch={job.config.data.num_epoch} stops here."
             )
-        if job.config.run.final_sample_tokens and not signal_number:
+        if job.config.run.final_sample_tokens and not stop.reason:
             _log_sample(job, state, log)
         log.emit("state", state="done", reason="steps" if done == steps else "data")
         return signal_number
 
 
-def _make_loop(job: Job, run: RunFolder, source: Feed, log: EventLog, stop: StopRequest) -> Loop:
+def _make_loop(
+    job: Job, run: RunFolder, source: Feed, log: EventLog, stop: StopRequest, inbox: Inbox, first: int
+) -> Loop:
     config, layout = job.config, job.layout
     flops = job.manifest.training_flops_per_token(config.data.max_target_length or 0)
     meter = Meter(log, config.run, flops, layout.mesh.size, peak_tflops(layout.device.device_kind))
@@ -96,7 +97,8 @@ def _make_loop(job: Job, run: RunFolder, source: Feed, log: EventLog, stop: Stop
     def held_out() -> Iterator[Any]:
         return (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
 
-    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, stop)
+    profiler = Profiler(run.profiles, config.reporting, first, log)
+    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox)
 
 
 def _report_finished(job: Job, run: RunFolder, done: int) -> None:
@@ -108,29 +110,11 @@ def _report_finished(job: Job, run: RunFolder, done: int) -> None:
         notice(f"{run.path} has already finished {done} steps, more than steps={job.config.run.steps}.")
         return
     key = "steps" if done >= (job.config.run.steps or 0) else "num_epoch"
-    if read_summary(run).get("state") != "done":  # Killed between its last save and its last event.
-        with _open_log(job, run, done, ()) as log:
+    if read_summary(run).state != "done":  # Killed between its last save and its last event.
+        with open_log(job, run, done) as log:
             log.emit("checkpoint", step=done - 1)
             log.emit("state", state="done", reason="steps" if key == "steps" else "data")
     notice(f"{run.path} has already finished, after {done} steps. A larger {key} extends it.")
-
-
-@contextlib.contextmanager
-def _open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher]) -> Iterator[EventLog]:
-    with contextlib.ExitStack() as stack:
-        sinks = []
-        if job.config.run.enable_tensorboard:
-            from maxdeck.engine.runs.tensorboard import TensorBoardSink
-
-            sinks.append(stack.enter_context(contextlib.closing(TensorBoardSink(run.tensorboard))))
-        log = stack.enter_context(contextlib.closing(EventLog(run, watchers, sinks)))
-        log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
-        try:
-            yield log
-        except Exception as error:
-            with contextlib.suppress(OSError):
-                log.emit("state", state="failed", reason=notices.without_tokens(first_line(error)))
-            raise
 
 
 @contextlib.contextmanager

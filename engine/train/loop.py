@@ -12,8 +12,10 @@ import jax
 from maxdeck.engine.config.schema import RunConfig
 from maxdeck.engine.data.feed import Source
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.runs.control import Inbox
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.meter import Meter
+from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.saving import Saver
 from maxdeck.engine.train.signals import StopRequest
 from maxdeck.engine.train.step import Trainer, TrainState
@@ -28,12 +30,14 @@ class Loop:
     log: EventLog
     meter: Meter
     saver: Saver
+    profiler: Profiler
     stop: StopRequest
+    inbox: Inbox
     frozen: Any = None
     trained_position: dict[str, Any] = field(default_factory=dict)  # The source may be a batch ahead of it.
 
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, int]:
-        """Trains from `batch` on, until `steps`, the end of the data, or a signal. Returns the steps done too."""
+        """Trains from `batch` on, until `steps`, the end of the data, or a stop. Returns the steps done too."""
         train_step = self.compile(batch)
         first = done = int(state.step)
         try:
@@ -41,7 +45,9 @@ class Loop:
                 self.evaluate(state, done)
             self.resume_steps()
             data_seconds = 0.0
-            while batch is not None and not self.stop.signal_number:
+            while batch is not None and not self.stop.reason:
+                if self.profiler.is_due(done):
+                    self.switch_profiler(done)
                 self.trained_position = self.source.position()
                 data = {"data_seconds": data_seconds, "epoch": self.trained_position.get("epoch", 0)}
                 state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **data)
@@ -49,31 +55,52 @@ class Loop:
                 if self.is_evaluation_due(done):
                     self.evaluate(state, done)
                     self.resume_steps()
-                if self.saver.is_due(done - 1):
+                if self.heed_requests(done - 1) or self.saver.is_due(done - 1):
                     self.save(state, done - 1)
                     self.resume_steps()
-                asked = time.perf_counter()
-                batch = self.source.next(state) if done != self.config.steps else None
-                data_seconds = time.perf_counter() - asked
+                batch, data_seconds = self.next_batch(state) if done != self.config.steps else (None, 0.0)
             if batch is None and not self.is_evaluation_due(done):
                 self.evaluate(state, done)
             self.meter.flush()
-            if done > first and (self.saver.is_due_at_end or self.stop.signal_number):
+            if done > first and (self.saver.is_due_at_end or self.stop.reason):
                 self.save(state, done - 1)
         except InputError:  # A bad row must not cost the steps before it.
             if done > first:
                 self.save(state, done - 1)
             raise
         finally:
+            self.profiler.finish(done)
             self.saver.wait()
         return state, done
 
     def compile(self, batch: Any) -> jax.stages.Compiled:
         self.log.emit("state", state="compiling")
-        started = time.perf_counter()
-        compiled = self.trainer.lower_train_step(self.frozen, batch).compile()
-        self.log.emit("compiled", seconds=time.perf_counter() - started)
-        return compiled
+        return self.trainer.lower_train_step(self.frozen, batch).compile()
+
+    def next_batch(self, state: TrainState) -> tuple[Any, float]:
+        """Also the seconds for which the devices had nothing to do."""
+        if self.source.is_ready():
+            return self.source.next(state), 0.0
+        self.meter.flush()
+        asked = time.perf_counter()
+        return self.source.next(state), time.perf_counter() - asked
+
+    def heed_requests(self, step: int) -> bool:
+        """True if one of them is to save."""
+        requests = self.inbox.take()
+        for action, steps in requests:
+            self.log.emit("request", action=action, step=step)
+            if action == "stop":
+                self.stop.reason = self.stop.reason or "requested"
+            elif action == "profile":
+                self.profiler.request(steps)
+        return any(request.action == "save" for request in requests)
+
+    def switch_profiler(self, done: int) -> None:
+        self.meter.flush()
+        self.log.emit("state", state="profiling")
+        self.profiler.switch(done)
+        self.resume_steps()
 
     def resume_steps(self) -> None:
         self.log.emit("state", state="training")
@@ -97,7 +124,7 @@ class Loop:
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()
         for batch in self.held_out():
-            if self.stop.signal_number:
+            if self.stop.reason:
                 return
             batch_sums, batch_counts = jax.tree.map(float, self.eval_step(state, self.frozen, batch))
             sums.update(batch_sums)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from maxdeck.engine.config.schema import RunConfig
 from maxdeck.engine.errors import JobError
 from maxdeck.engine.runs.log import EventLog
@@ -27,7 +29,8 @@ class Meter:
     def step(self, number: int, dispatch: Callable[[], tuple[TrainState, Metrics]], **extras: Any) -> TrainState:
         """Starts this step, then waits for the one before it and logs that."""
         before = time.thread_time()
-        state, metrics = dispatch()
+        with jax.profiler.StepTraceAnnotation("train", step_num=number):  # XProf divides a trace by these.
+            state, metrics = dispatch()
         # This thread's CPU time since it last waited for the devices: in the loop's own code, and in JAX's.
         extras |= {"host_seconds": before - self._cpu_clock, "dispatch_seconds": time.thread_time() - before}
         self.flush()

@@ -50,8 +50,8 @@ class Saver:
         files: Mapping[str, bytes],
         log: EventLog,
     ) -> None:
-        def on_saved(step: int, seconds: float) -> None:
-            log.emit("checkpoint", step=step, seconds=seconds)
+        def on_saved(step: int, seconds: float, size: int) -> None:
+            log.emit("checkpoint", step=step, seconds=seconds, bytes=size)
 
         self._config, self._record = config, record
         self._saved_step: int | None = None

@@ -11,6 +11,7 @@ from types import FrameType
 
 @dataclass
 class StopRequest:
+    reason: str | None = None
     signal_number: int | None = None
 
 
@@ -30,7 +31,8 @@ def deferred_signals() -> Iterator[StopRequest]:
     def note(number: int, frame: FrameType | None) -> None:
         if request.signal_number and number == signal.SIGINT:
             quit_now(number)  # A checkpoint in progress is still hidden, so nothing is left half-written.
-        request.signal_number = request.signal_number or number
+        if not request.signal_number:
+            request.reason, request.signal_number = signal.Signals(number).name, number
 
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the job should go on.

@@ -1,5 +1,6 @@
 """Plain data as short, safe text."""
 
+import math
 import re
 
 # Control codes other than tab and newline, and the marks that reorder a line.
@@ -9,6 +10,10 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def printable(text: object) -> str:
     """Names, data and model output must never reach a terminal as escape codes."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def one_line(text: object) -> str:
+    return " ".join(printable(text).split())
 
 
 def count(number: float) -> str:
@@ -23,3 +28,18 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{days}d {hours % 24}h" if days else f"{hours}h {minutes % 60:02d}m"
     return f"{minutes}m {int(seconds % 60):02d}s" if minutes else f"{seconds:.0f}s"
+
+
+def size(number: float) -> str:
+    power = next((power for power in (4, 3, 2, 1) if number >= 1000 * 1024 ** (power - 1)), 0)
+    scaled = number / 1024**power
+    return f"{scaled:.{3 if scaled < 999.5 else 4}g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def figure(number: float, digits: int = 4) -> str:
+    """Any measured value, in a few characters."""
+    if 1e4 <= abs(number) < 1e15:
+        power = int(math.log10(abs(number))) // 3
+        return f"{number / 1000**power:.{max(digits - 1, 3)}g}{' kMBT'[power]}"
+    text = f"{number:.{digits - 1}e}" if 0 < abs(number) < 1e-3 else f"{number:.{max(digits, 4)}g}"
+    return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", text)

@@ -8,7 +8,7 @@ from typing import Any
 from tensorboardX.proto import event_pb2, summary_pb2
 from tensorboardX.record_writer import RecordWriter
 
-from maxdeck.engine.runs.events import Event
+from maxdeck.engine.runs.events import Event, scalars
 
 TAGS = {
     "learning_rate": "learning/current_learning_rate",
@@ -40,8 +40,7 @@ class TensorBoardSink:
                     "tag": TAGS.get(name, f"learning/{name}") if event["type"] == "step" else f"eval/{name}",
                     "simple_value": v,
                 }
-                for name, v in event.items()
-                if isinstance(v, int | float) and name not in ("step", "time")
+                for name, v in scalars(event).items()
             ]
             self._write(wall_time=event["time"], step=event["step"], summary=_Summary(value=values))
 

@@ -1,0 +1,87 @@
+"""Shell completion. Typer's own ends `key=` with a space, and splits it at the `=` in bash."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from maxdeck import templates
+from maxdeck.cli.output import say
+from maxdeck.engine.errors import InputError
+
+
+def completion(shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="bash|zsh|fish")]) -> None:
+    """Print the script that completes commands, keys, values and runs.
+
+    bash, zsh: eval "$(maxdeck completion bash)".  fish: maxdeck completion fish | source
+    """
+    say((templates.FOLDER / "completion" / f"maxdeck.{shell}").read_text().rstrip())
+
+
+def complete(context: typer.Context, line: str) -> None:
+    """What the scripts call: prints each whole word that the last one of LINE could become."""
+    for ending in ("", "'", '"'):  # Closes a quote that is still open.
+        with suppress(ValueError, InputError, OSError):
+            *words, last = shlex.split(f"{line}\0{ending}")
+            typed = last.removesuffix("\0")
+            for word in sorted(set(candidates(context.find_root().command, words[1:], typed))):
+                if word.startswith(typed) and word.isprintable():
+                    say(word)
+            return
+
+
+def candidates(command: Any, words: list[str], typed: str) -> Iterator[str]:
+    while words and words[0] in getattr(command, "commands", {}):
+        command, words = command.commands[words[0]], words[1:]
+    options = {name: option for option in command.params for name in option.opts if name.startswith("--")}
+    if words and words[-1] in options and not options[words[-1]].is_flag:
+        yield from getattr(options[words[-1]].type, "choices", None) or _paths(typed)
+    elif typed.startswith("-"):
+        yield from (*options, "--help")
+    elif hasattr(command, "commands"):
+        yield from (name for name, inner in command.commands.items() if not inner.hidden)
+    else:
+        arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+        yield from _arguments(" ".join(argument.metavar or "" for argument in arguments), words, typed)
+
+
+def _arguments(usage: str, words: list[str], typed: str) -> Iterator[str]:
+    from maxdeck.engine.config.load import choices
+    from maxdeck.engine.config.schema import FIELDS
+    from maxdeck.engine.config.shape import presets
+    from maxdeck.engine.config.sources import JOB_TEMPLATES
+    from maxdeck.engine.runs.folder import list_runs
+
+    key, equals, value = typed.partition("=")
+    runs = (run.path.name for run in list_runs(Path("runs")))
+    is_first = all(word.startswith("-") for word in words)
+    if equals and key in FIELDS:
+        is_switch = FIELDS[key].annotation in (bool, bool | None)
+        known = {"model_name": presets(), "run_name": runs}.get(key) or choices(key) or ("true", "false") * is_switch
+        is_path = key.endswith(("_path", "_directory", "_dir", "_file"))
+        yield from (f"{key}={option}" for option in (_paths(value) if is_path else known))
+    elif "|" in usage:
+        yield from usage.split("|")
+    elif "KEY" in usage:
+        yield from FIELDS
+    else:
+        if "key=value" in usage and not ("MODEL" in usage and is_first):
+            yield from (f"{name}=" for name in FIELDS if typed or not is_first)
+        if "CONFIG" in usage and (is_first or usage.count("CONFIG") > 1):
+            yield from (path.name for path in JOB_TEMPLATES.glob("*.yml"))
+            yield from (path for path in _paths(typed) if path.endswith((".yml", ".yaml", "/")))
+        if "RUN" in usage or ("MODEL" in usage and is_first):
+            yield from runs
+        if "RUN" in usage or "FOLDER" in usage or "FILE" in usage or ("MODEL" in usage and is_first):
+            yield from (path for path in _paths(typed) if typed and (path.endswith("/") or "FILE" in usage))
+
+
+def _paths(typed: str) -> Iterator[str]:
+    folder, start = typed[: typed.rfind("/") + 1], typed.rpartition("/")[2]
+    with suppress(OSError, RuntimeError):
+        for path in Path(folder).expanduser().iterdir():
+            if start.startswith(".") or not path.name.startswith("."):
+                yield folder + path.name + "/" * path.is_dir()

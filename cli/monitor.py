@@ -1,0 +1,123 @@
+"""maxdeck monitor, and the home screen of a bare maxdeck"""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maxdeck.cli.output import OutputDirectory, say, tell, write_line
+from maxdeck.engine.errors import InputError
+from maxdeck.tui import terminal
+from maxdeck.tui.terminal import Manners
+
+if TYPE_CHECKING:
+    from maxdeck.engine.runs.folder import RunFolder
+    from maxdeck.engine.runs.watch import Watch
+
+ReadonlyFlag = Annotated[bool, typer.Option("--readonly", help="Offer no way to save, profile or stop a job.")]
+NoMouseFlag = Annotated[bool, typer.Option("--no-mouse", help="Leave the mouse to the terminal, to copy text.")]
+AsciiFlag = Annotated[bool, typer.Option("--ascii", help="Draw with ASCII characters only.")]
+LightFlag = Annotated[bool, typer.Option("--light", help="Colours for a light background.")]
+
+
+def manners_of(readonly: bool = False, no_mouse: bool = False, ascii_: bool = False, light: bool = False) -> Manners:
+    return Manners(readonly, not no_mouse, ascii_ or terminal.needs_ascii(sys.stderr), light or terminal.seems_light())
+
+
+def monitor(
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN ...]", help="Folders or names. Default: the latest run.")
+    ] = None,
+    directory: OutputDirectory = "runs",
+    once: Annotated[bool, typer.Option("--once", help="Print one plain frame.")] = False,
+    readonly: ReadonlyFlag = False,
+    no_mouse: NoMouseFlag = False,
+    ascii_: AsciiFlag = False,
+    light: LightFlag = False,
+) -> None:
+    """Watch runs in a full-screen dashboard: live, finished or crashed, on a disk or in a bucket."""
+    from maxdeck.engine.runs.folder import find_run
+
+    folders = list(dict.fromkeys(find_run(name, directory) for name in runs)) if runs else [_latest_run(directory)]
+    manners = manners_of(readonly, no_mouse, ascii_, light)
+    if once:
+        _print_frames(folders, ascii_ or terminal.needs_ascii(sys.stdout))
+    elif terminal.is_interactive():
+        show_dashboard(folders, manners)
+    else:
+        raise InputError("The dashboard needs a terminal (over SSH: ssh -t). --once prints one plain frame.")
+
+
+def show_dashboard(runs: Sequence["RunFolder"], manners: Manners) -> "Watch":
+    """Returns the last that was seen of the first run."""
+    from maxdeck.engine.runs.watch import Watch
+
+    watches = [Watch(run) for run in runs]
+    watches[0].take(watches[0].fetch())  # So that the first frame is a full one.
+    terminal.spare_the_link()
+    from maxdeck.tui.board import Board
+    from maxdeck.tui.dashboard import Dashboard
+
+    _run_app(lambda: Dashboard(Board(watches, manners)), manners)
+    for watch in watches:
+        path = shlex.quote(str(watch.run.path))
+        hint = f" `maxdeck monitor {path}` shows it again, and `maxdeck runs stop {path}` ends it." * watch.is_live
+        say(f"{watch.run.path}: {watch.state}, {watch.summary.steps_done} step(s) done.{hint}")
+    return watches[0]
+
+
+def show_home(directory: str, manners: Manners) -> None:
+    from maxdeck.engine.storage.buckets import any_path
+
+    terminal.spare_the_link()
+    from maxdeck.tui.home import Home
+
+    while command := _run_app(lambda: Home(any_path(directory), manners), manners):
+        # A wizard cannot ask from inside the screen's event loop. Ctrl-C ends it, and this too.
+        subprocess.run([sys.executable, "-P", "-m", "maxdeck", *command], check=False)
+        tell("", "Press Enter for the home screen, or Ctrl-C to leave.", "none")
+        if not sys.stdin.readline():
+            return
+
+
+def _run_app(first_screen: Callable[[], Any], manners: Manners) -> tuple[str, ...] | None:
+    import signal
+
+    from maxdeck.tui.app import Deck
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    app = Deck(first_screen, manners)
+    command = app.run(mouse=manners.has_mouse)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    if app.return_code:
+        raise typer.Exit(app.return_code)
+    return command
+
+
+def _latest_run(directory: str) -> "RunFolder":
+    from maxdeck.engine.runs.folder import list_runs
+    from maxdeck.engine.runs.watch import read_summary
+    from maxdeck.engine.storage.buckets import any_path
+
+    if not (runs := list_runs(any_path(directory))):
+        raise InputError(f"There are no runs in {directory}. Name a run's folder, or start one with `maxdeck train`.")
+    return max(runs, key=lambda run: read_summary(run).updated or 0) if len(runs) > 1 else runs[0]
+
+
+def _print_frames(runs: Sequence["RunFolder"], is_ascii: bool) -> None:
+    from rich.console import Console
+
+    from maxdeck.engine.runs.watch import Watch
+    from maxdeck.tui.draw.axes import View
+    from maxdeck.tui.draw.frame import frame
+
+    console, view = Console(highlight=False, markup=False, emoji=False), View(glyphs="ascii" if is_ascii else "braille")
+    for index, run in enumerate(runs):
+        with console.capture() as captured:
+            console.print(frame(Watch(run).catch_up(), view, console.width))
+        text = "\n" * bool(index) + "\n".join(line.rstrip() for line in captured.get().splitlines())
+        write_line(terminal.as_ascii(text) if is_ascii else text)

@@ -1,0 +1,82 @@
+"""What every wizard does: ask only what flags have not answered, check each answer, and never ask a pipe."""
+
+import shlex
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import typer
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import without_tokens
+from maxdeck.engine.text import one_line
+from maxdeck.tui.terminal import is_interactive
+
+Check = Callable[[str], object]  # Raises InputError.
+
+
+@dataclass
+class Interview:
+    given: Mapping[str, str | None]  # By flag, without its dashes.
+    takes_defaults: bool
+    answers: dict[str, str] = field(default_factory=dict)
+
+    def choice(self, flag: str, question: str, options: Mapping[str, str], check: Check = lambda _: None) -> str:
+        """The first option is the default."""
+
+        def is_listed(answer: str) -> None:
+            if answer not in options:
+                raise InputError(f"{answer} is not one of {', '.join(options)}.")
+            check(answer)
+
+        def ask(questionary: Any, **common: Any) -> Any:
+            listed = [questionary.Choice(one_line(f"{name}: {meaning}"), name) for name, meaning in options.items()]
+            return questionary.select(question, listed, **common)
+
+        return self._answer(flag, next(iter(options)), is_listed, ask)
+
+    def text(self, flag: str, question: str, default: str, check: Check, hints: list[str] | None = None) -> str:
+        """Completes from `hints`, or else from file names. An empty answer is the default."""
+
+        def ask(questionary: Any, **common: Any) -> Any:
+            def validate(answer: str) -> str | bool:
+                return _problem(check, answer.strip() or default) or True
+
+            message, common = f"{question} [{default}]", common | {"validate": validate, "validate_while_typing": False}
+            if hints:
+                return questionary.autocomplete(message, hints, **common)
+            return questionary.path(message, **common)
+
+        return self._answer(flag, default, check, ask)
+
+    def flags(self) -> str:
+        return " ".join(f"--{flag} {shlex.quote(answer)}" for flag, answer in self.answers.items())
+
+    def _answer(self, flag: str, default: str, check: Check, ask: Callable[..., Any]) -> str:
+        answer = self.given.get(flag) or (default if self.takes_defaults else None)
+        if answer is None and not is_interactive():
+            raise InputError(f"There is no terminal to ask in. Give --{flag}, or --yes to take the defaults.")
+        if answer is not None and (problem := _problem(check, answer)):
+            raise InputError(f"--{flag}: {problem}")
+        while answer is None:
+            import questionary
+            from prompt_toolkit.output import create_output
+
+            try:
+                answer = ask(questionary, output=create_output(sys.stderr)).unsafe_ask().strip() or default
+            except (KeyboardInterrupt, EOFError):
+                raise typer.Exit(130) from None
+            if problem := _problem(check, answer):
+                print(f"  {problem}", file=sys.stderr)
+                answer = None
+        self.answers[flag] = answer
+        return answer
+
+
+def _problem(check: Check, answer: str) -> str | None:
+    try:
+        check(answer)
+    except InputError as error:
+        return one_line(without_tokens(str(error)))
+    return None

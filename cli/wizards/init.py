@@ -1,0 +1,104 @@
+"""maxdeck init"""
+
+import shlex
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maxdeck.cli.output import say
+from maxdeck.engine.errors import InputError
+
+if TYPE_CHECKING:
+    from maxdeck.cli.wizards.asking import Interview
+
+JOBS = {"finetune": "go on training a published model on your text", "pretrain": "train a model from random weights"}
+HARDWARE = {"auto": "whatever the host has", "tpu": "a TPU VM", "gpu": "NVIDIA GPUs", "cpu": "no accelerator"}
+_COMMENTS = {
+    "load_parameters_path": "The weights to start from. They give the shape and the tokenizer too.",
+    "model_name": "The shape. `maxdeck models` lists the presets.",
+    "tokenizer_path": "A Hugging Face id or folder, or bytes.",
+    "dataset_path": "A file, folder or glob of text, JSONL or Parquet. A relative path starts where maxdeck is run.",
+    "train_data_columns": "The field of a row that holds its text.",
+    "hardware": "tpu, gpu, cpu or auto. The batch size, dtype and mesh follow from it.",
+    "num_epoch": "Passes over the data. Or set steps.",
+    "learning_rate": "The peak, after a warm-up of a tenth of the run.",
+    "checkpoint_period": "Steps between checkpoints. Ctrl-C saves too, and the same command resumes.",
+    "run_name": "The run's folder under ./runs.",
+}
+
+
+def init(
+    file: Annotated[str, typer.Argument(metavar="[FILE]", help="Where to write the config.")] = "job.yml",
+    job: Annotated[str | None, typer.Option(help="finetune or pretrain.")] = None,
+    model: Annotated[str | None, typer.Option(help="A MODEL; to pretrain, a preset too.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="To pretrain: a Hugging Face id or folder, or bytes.")] = None,
+    data: Annotated[str | None, typer.Option(help="A file, folder or glob.")] = None,
+    column: Annotated[str | None, typer.Option(help="The field that holds the text, if it is not `text`.")] = None,
+    hardware: Annotated[str | None, typer.Option(help="auto, tpu, gpu or cpu.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite FILE.")] = False,
+) -> None:
+    """Write a short config for a job, by asking for what the flags leave open."""
+    from maxdeck.cli.wizards.asking import Interview
+    from maxdeck.engine.storage.files import local_path, write_atomically
+
+    path = local_path(file)
+    if path.suffix not in (".yml", ".yaml") or not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"{file} should be a .yml file in a folder that exists.")
+    if path.exists() and not force:
+        raise InputError(f"{file} exists. Name another file, or add --force to overwrite it.")
+    given = {"job": job, "model": model, "tokenizer": tokenizer, "data": data, "column": column, "hardware": hardware}
+    interview = Interview(given, takes_defaults=yes)
+    settings = _ask(interview) | {"run_name": path.stem.lstrip(".")}
+    try:
+        write_atomically(path, _commented(settings).encode())
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from error
+    say(f"Wrote {file}. To start the job and watch it:\n  maxdeck train {shlex.quote(file)} --dashboard")
+    say(f"To write it again without the questions:\n  maxdeck init {shlex.quote(file)} {interview.flags()} --force")
+
+
+def _ask(interview: "Interview") -> dict[str, Any]:
+    from maxdeck.engine.config.shape import find_preset, presets
+    from maxdeck.engine.notices import notice
+    from maxdeck.engine.tools import answers
+
+    settings: dict[str, Any]
+    if interview.choice("job", "What kind of job?", JOBS) == "finetune":
+        question = "Which model? A Hugging Face id, a folder or a run."
+        model = interview.text("model", question, "HuggingFaceTB/SmolLM2-135M-Instruct", cache(answers.check_weights))
+        settings, rate = {"load_parameters_path": model}, 3e-5
+        if interview.given["tokenizer"]:
+            notice("--tokenizer has no effect: a model is fine-tuned with its own.")
+    else:
+        question = "Which shape? A preset, or a Hugging Face id."
+        model = interview.text("model", question, "openai-community/gpt2", cache(answers.check_shape), list(presets()))
+        question, default = (
+            "Which tokenizer? A Hugging Face id, a folder, or bytes.",
+            "bytes" if find_preset(model) else model,
+        )
+        tokenizer = interview.text("tokenizer", question, default, cache(partial(answers.check_tokenizer, model)))
+        settings, rate = {"model_name": model, "tokenizer_path": tokenizer}, 3e-4
+    question = "Which data? A file, folder or glob."
+    data = settings["dataset_path"] = interview.text("data", question, "python-stdlib", cache(answers.text_fields))
+    fields = answers.text_fields(data)
+    if fields and ("text" not in fields or interview.given["column"]):
+        settings["train_data_columns"] = interview.choice("column", "Which field holds the text?", fields)
+    elif interview.given["column"]:
+        notice("--column has no effect: plain text has no fields.")
+    settings["hardware"] = interview.choice("hardware", "Where will it run?", HARDWARE)
+    if problem := answers.hardware_problem(settings["hardware"]):
+        notice(f"The config is for another host, since it cannot run on this one: {problem}")
+    return settings | {"num_epoch": 1, "learning_rate": rate, "checkpoint_period": 500}
+
+
+def _commented(settings: dict[str, Any]) -> str:
+    import yaml
+
+    entries = (
+        f"# {_COMMENTS[key]}\n{yaml.safe_dump({key: value}, allow_unicode=True)}" for key, value in settings.items()
+    )
+    return "\n".join(
+        ["# `maxdeck config show FILE` lists every key, and `maxdeck config explain KEY` describes one.\n", *entries]
+    )

@@ -1,0 +1,87 @@
+"""Requests to a live job: files in control/, which the job takes away and acts on between two steps."""
+
+import json
+import queue
+import time
+from contextlib import suppress
+from typing import Literal, NamedTuple, get_args
+
+from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.runs import story
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.liveness import ENDED_STATES
+from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.storage.buckets import failures_as_os_errors, in_bucket
+from maxdeck.engine.storage.files import write_atomically
+
+Action = Literal["save", "profile", "stop"]
+
+
+class Request(NamedTuple):
+    action: Action
+    steps: int | None = None  # To profile.
+
+
+def refusal(watch: Watch, action: Action) -> str | None:
+    if not watch.is_live:
+        return f"{watch.run.path.name} is not running (its state is {watch.state}), so it cannot {action}."
+    if action == "save" and not watch.summary.facts.checkpointing:
+        return f"{watch.run.path.name} runs with enable_checkpointing=false, so it cannot save."
+    return None
+
+
+def ask(run: RunFolder, request: Request) -> None:
+    path, content = run.control / request.action, json.dumps({"steps": request.steps}).encode()
+    try:
+        with failures_as_os_errors(path):
+            if in_bucket(path):
+                path.write_bytes(content)
+            else:
+                run.control.mkdir(exist_ok=True)
+                write_atomically(path, content, durable=False)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the request to {run.control}: {error.strerror or first_line(error)}."
+        ) from error
+
+
+def outcome(watch: Watch, action: Action) -> str:
+    """Waits for the event that answers a request, and tells it."""
+    first_step = None  # A save or a trace that was already under way is no answer.
+    while True:
+        watch.take(news := watch.fetch())
+        for event in news.events:
+            kind = event["type"]
+            if kind == "request" and event.get("action") == action:
+                first_step = event.get("step", 0)
+            is_fresh = first_step is not None and event.get("step", -1) >= first_step
+            has_ended = action == "stop" and event.get("state") in ("stopped", "done")
+            is_answer = has_ended or (is_fresh and (action, kind) in (("save", "checkpoint"), ("profile", "profile")))
+            if is_answer and (told := story.tell(event)):
+                return told[1]
+        if watch.state in (*ENDED_STATES, "gone"):
+            raise JobError(f"{watch.run.path} ended ({watch.state}) before it could {action}.")
+        time.sleep(0 if watch.is_behind else 2 if in_bucket(watch.run.path) else 0.1)
+
+
+class Inbox:
+    """The job's side. A thread calls `collect`, so that the loop never waits for a file system."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self.collect()
+        self.take()  # Those were meant for an earlier attempt.
+
+    def collect(self) -> None:
+        for action in get_args(Action):
+            path, steps = self._run.control / action, None
+            with suppress(OSError):
+                content = path.read_bytes()
+                path.unlink()
+                with suppress(ValueError, TypeError, KeyError, OverflowError):  # `touch control/save` is a request too.
+                    steps = max(1, int(json.loads(content)["steps"]))
+                self._requests.put(Request(action, steps))
+
+    def take(self) -> list[Request]:
+        return [self._requests.get() for _ in range(self._requests.qsize())]

@@ -1,0 +1,132 @@
+"""What is wrong with a run now, and what to do about it. A rule is a function that yields alerts."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from maxdeck.engine.errors import some
+from maxdeck.engine.runs import liveness
+from maxdeck.engine.runs.records import Alert, Host
+from maxdeck.engine.runs.summary import Summary
+from maxdeck.engine.text import duration, size
+
+RECENT_STEPS = 200  # How long an incident stays among the present alerts.
+RULES = {
+    "nan": "the loss or the gradient norm is NaN or infinite",
+    "loss spike": "the loss is 8 deviations, 10% and 0.1 above its recent median",
+    "gradient blow-up": "the gradient norm is above 1 and 10 times its recent median",
+    "starved of data": "the devices waited for data for 10% of the last 64 steps' time, and a second in all",
+    "recompiling": "one function was compiled at three different steps",
+    "slow host": "a host's steps are 20% slower than the median host's, or it waits 10% longer for data",
+    "stale heartbeat": "a host has logged nothing for 30 seconds, or the job's process has gone",
+    "stalled": "no step has ended for a minute and for 10 times the usual step",
+    "memory": "a chip's memory is 98% full, or a host's 95%",
+    "disk": "less than 1 GiB is free, or less than two checkpoints",
+}
+
+
+@dataclass(frozen=True)
+class Situation:
+    summary: Summary
+    hosts: Mapping[int, Host]
+    state: str
+    now: float
+
+
+def alerts(situation: Situation) -> list[Alert]:
+    """The worst first."""
+    summary = situation.summary
+    seen = summary.detector.last_seen
+    latest = {incident.rule: incident for incident in summary.detector.incidents if incident.rule in seen}
+    found = [alert for rule, alert in latest.items() if summary.steps_done - seen[rule] <= RECENT_STEPS]
+    found += _ending(situation)
+    if situation.state not in liveness.ENDED_STATES:
+        found += _silence(situation)
+    if situation.state not in ("done", "stopped"):  # After a crash, these may be its cause.
+        found += (alert for rule in (_starved, _slow, _memory, _disk) for alert in rule(situation))
+    return sorted(found, key=lambda alert: alert.level != "error")
+
+
+def slow_hosts(hosts: Mapping[int, Host]) -> list[int]:
+    """Collectives even out step times, so the host that holds the others up may show only in its wait for data."""
+    timed = {n: (host.step_seconds, host.data_seconds or 0) for n, host in hosts.items() if host.step_seconds}
+    if len(timed) < 2:
+        return []
+    usual_step, usual_wait = map(statistics.median_low, zip(*timed.values(), strict=True))
+    return [n for n, (step, wait) in timed.items() if step > 1.2 * usual_step or wait > usual_wait + 0.1 * usual_step]
+
+
+def silent_hosts(situation: Situation) -> list[int]:
+    newest = situation.summary.updated or 0
+    return [number for number, host in situation.hosts.items() if newest - host.time > liveness.STALE_SECONDS]
+
+
+def _named(numbers: list[int]) -> str:
+    return some(f"host{number}" for number in numbers)
+
+
+def _ending(situation: Situation) -> Iterator[Alert]:
+    summary = situation.summary
+    again = "from the start" if summary.checkpoint is None else f"from checkpoint {summary.checkpoint}"
+    if situation.state == "failed":
+        text = f"The job failed: {summary.reason}"
+        yield Alert(rule="failed", level="error", text=text, advice=f"Mend that, and the same command goes on {again}.")
+    if situation.state == "crashed":
+        is_certain = liveness.is_alive(summary.facts.process) is False
+        text = "The job's process has gone" if is_certain else "The job has been silent for over a minute"
+        advice = (
+            f"It was killed, or lost its host. Look in dmesg and the job's output; the same command goes on {again}."
+        )
+        yield Alert(rule="stale heartbeat", level="error", text=f"{text}, and logged no end.", advice=advice)
+
+
+def _silence(situation: Situation) -> Iterator[Alert]:
+    summary, now = situation.summary, situation.now
+    advice = "Check that the host is up and can write to the run's folder, and that its process is not suspended."
+    if (seconds := liveness.silent_seconds(summary, now)) > liveness.STALE_SECONDS:
+        text = f"The job has logged nothing for {duration(seconds)}."
+        yield Alert(rule="stale heartbeat", level="error", text=text, advice=advice)
+    elif silent := [number for number in silent_hosts(situation) if number]:
+        yield Alert(rule="stale heartbeat", level="error", text=f"No word from {_named(silent)}.", advice=advice)
+    elif liveness.is_stuck(summary, now):
+        text = f"The job is alive, but no step has ended for {duration(now - (summary.progressed or now))}."
+        advice = "It is waiting for data or for a device. `py-spy dump` on its process shows which."
+        yield Alert(rule="stalled", level="error", text=text, advice=advice)
+
+
+def _starved(situation: Situation) -> Iterator[Alert]:
+    pace = situation.summary.detector.pace[1:]
+    total, waited = sum(step.step_seconds for step in pace), sum(step.data_seconds for step in pace)
+    if len(pace) >= 10 and waited > max(0.1 * total, 1):
+        text = f"The devices wait for data {waited / total:.0%} of the time."
+        advice = "Put the files on a faster disk, or store token ids in place of text."
+        yield Alert(rule="starved of data", level="warning", text=text, advice=advice)
+
+
+def _slow(situation: Situation) -> Iterator[Alert]:
+    if slow := slow_hosts(situation.hosts):
+        advice = "Every step waits for it. Look for other work, a slow disk or a hot chip there, or replace it."
+        yield Alert(rule="slow host", level="warning", text=f"Slower than the rest: {_named(slow)}.", advice=advice)
+
+
+def _memory(situation: Situation) -> Iterator[Alert]:
+    hosts = situation.hosts.items()
+    if full := [number for number, host in hosts if (host.chip_memory_share or 0) > 0.98]:
+        advice = "Use remat_policy=full, or a smaller batch with more gradient_accumulation_steps."
+        yield Alert(
+            rule="memory", level="warning", text=f"Chip memory is nearly full on {_named(full)}.", advice=advice
+        )
+    if full := [number for number, host in hosts if (host.memory_share or 0) > 0.95]:
+        advice = "A save copies the state to the host, and the system may then kill the job. Stop other programs."
+        yield Alert(
+            rule="memory", level="warning", text=f"Host memory is nearly full on {_named(full)}.", advice=advice
+        )
+
+
+def _disk(situation: Situation) -> Iterator[Alert]:
+    needed = max([2**30, *(2 * (saved.bytes or 0) for saved in situation.summary.saves[-1:])])
+    free = {n: host.disk_free for n, host in situation.hosts.items() if host.disk_free is not None}
+    if free and min(free.values()) < needed:
+        text = f"Only {size(min(free.values()))} of disk is free on {_named([n for n in free if free[n] < needed])}."
+        advice = "Free some space before the next save, and set max_num_checkpoints_to_keep."
+        yield Alert(rule="disk", level="warning", text=text, advice=advice)

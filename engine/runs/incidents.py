@@ -1,0 +1,91 @@
+"""The health rules that watch the steps go by. Those that judge the present are in health.py."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from maxdeck.engine.runs.records import Alert, Name, Record
+from maxdeck.engine.text import figure
+
+WINDOW = 64
+_REFRESH = 16  # Medians are slow, and move slowly.
+_KEPT = 100
+
+
+class Pace(NamedTuple):
+    step_seconds: float
+    data_seconds: float
+
+
+class Limit(Record):
+    """What is usual for one metric, from its latest values."""
+
+    values: list[float] = []
+    usual: float | None = None
+    deviation: float = 0.0
+
+    def learn(self, value: float) -> None:
+        self.values.append(value)
+        if len(self.values) >= 2 * _REFRESH and len(self.values) % _REFRESH == 0:
+            del self.values[:-WINDOW]
+            self.usual = usual = statistics.median(self.values)
+            self.deviation = 1.4826 * statistics.median(abs(seen - usual) for seen in self.values)
+
+
+class Detector(Record):
+    incidents: list[Alert] = []
+    loss: Limit = Limit()
+    grad_norm: Limit = Limit()
+    pace: list[Pace] = []
+    compiled_at: dict[Name, list[int]] = {}
+    last_seen: dict[str, int] = {}  # The latest step at which each rule held.
+
+    def restart(self, step: int) -> None:
+        self.incidents = [incident for incident in self.incidents if (incident.step or 0) < step]
+        self.loss, self.grad_norm, self.pace, self.compiled_at, self.last_seen = Limit(), Limit(), [], {}, {}
+
+    def see_step(self, step: int, values: Mapping[str, float]) -> None:
+        if 0 <= (seconds := values.get("step_seconds", -1)) < 2**32:
+            self.pace.append(Pace(seconds, min(seconds, max(0, values.get("data_seconds", 0)))))
+            del self.pace[:-WINDOW]
+        loss, norm = values.get("loss"), values.get("grad_norm")
+        for name, value in (("loss", loss), ("gradient norm", norm)):
+            if value is not None and not math.isfinite(value):
+                advice = "Resume with a lower learning_rate, a longer warm-up, or dtype=float32."
+                self._raise("nan", step, f"The {name} is {value} at step {step}.", advice)
+                return
+        if loss is not None:
+            usual = self.loss.usual
+            if usual is not None and loss > usual + max(8 * self.loss.deviation, 0.1 * abs(usual), 0.1):
+                advice = (
+                    f"If it stays up, lower learning_rate. `maxdeck data preview RUN --step {step}` shows the batch."
+                )
+                text = f"The loss jumped to {figure(loss)} at step {step}, from about {figure(usual)}."
+                self._raise("loss spike", step, text, advice)
+            self.loss.learn(loss)
+        if norm is not None:
+            usual = self.grad_norm.usual
+            if usual is not None and norm > max(10 * usual, 1):
+                advice = "Keep gradient_clipping_threshold on. If it recurs, lower learning_rate or adam_b2."
+                text = f"The gradient norm jumped to {figure(norm)} at step {step}, from about {figure(usual)}."
+                self._raise("gradient blow-up", step, text, advice)
+            self.grad_norm.learn(norm)
+
+    def see_compile(self, step: int, name: str) -> None:
+        """Compiling one function for several shapes at one step, as a save does, counts once."""
+        if name not in self.compiled_at and len(self.compiled_at) >= _KEPT:
+            return
+        steps = self.compiled_at[name] = sorted({*self.compiled_at.get(name, ()), step})[-3:]
+        if len(steps) == 3:
+            advice = (
+                "Its inputs change shape or type. Pad them to one size; JAX_EXPLAIN_CACHE_MISSES=1 names the cause."
+            )
+            self._raise("recompiling", step, f"{name} was compiled at steps {', '.join(map(str, steps))}.", advice)
+
+    def _raise(self, rule: str, step: int, text: str, advice: str) -> None:
+        is_new = step - self.last_seen.get(rule, -WINDOW) >= WINDOW  # One incident for a bad stretch.
+        self.last_seen[rule] = step
+        if is_new:
+            alert = Alert(rule=rule, level="error" if rule == "nan" else "warning", text=text, advice=advice, step=step)
+            self.incidents = [*self.incidents[1 - _KEPT :], alert]

@@ -1,0 +1,63 @@
+"""Whether a run's job is alive. A killed job cannot log its end, so the log alone does not say."""
+
+import socket
+import statistics
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from maxdeck.engine.runs.records import Process
+from maxdeck.engine.runs.summary import FINAL_STATES, Summary
+
+HEARTBEAT_SECONDS = 10
+STALE_SECONDS, DEAD_SECONDS = 3 * HEARTBEAT_SECONDS, 6 * HEARTBEAT_SECONDS
+ENDED_STATES = (*FINAL_STATES, "crashed")
+
+
+@cache
+def _namespace() -> str:
+    """Containers and reinstalled hosts share host names, and not their process ids."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()
+
+
+def this_process() -> dict[str, Any]:
+    process = psutil.Process()
+    found = Process(host=socket.gethostname(), pid=process.pid, started=process.create_time(), namespace=_namespace())
+    return found.model_dump()
+
+
+def is_alive(process: Process | None) -> bool | None:
+    """None if it cannot be seen from here."""
+    if process is None or process.namespace != _namespace():
+        return None
+    try:
+        found = psutil.Process(process.pid)
+        return abs(found.create_time() - process.started) < 5 and found.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def silent_seconds(summary: Summary, now: float) -> float:
+    return now - (summary.updated or now)
+
+
+def is_stuck(summary: Summary, now: float) -> bool:
+    """Training, by its own account, with no step for far longer than steps take."""
+    pace = [step.step_seconds for step in summary.detector.pace]
+    patience = max(DEAD_SECONDS, 10 * statistics.median(pace)) if pace else 10 * DEAD_SECONDS
+    return summary.state == "training" and now - (summary.progressed or now) > patience
+
+
+def true_state(summary: Summary, now: float) -> str:
+    if summary.state in FINAL_STATES:
+        return summary.state
+    alive, silence = is_alive(summary.facts.process), silent_seconds(summary, now)
+    if alive is False or (alive is None and silence > DEAD_SECONDS):
+        return "crashed"
+    return "stalled" if silence > STALE_SECONDS or is_stuck(summary, now) else summary.state

@@ -1,0 +1,69 @@
+"""One metric over any number of steps, in bounded space. Thinning keeps the extremes, and so the spikes."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from maxdeck.engine.runs.records import Record
+
+MAX_SPANS = 512
+_LARGEST = 1e300  # Beyond this, sums and axes would overflow.
+
+
+class Span(NamedTuple):
+    """The values of some neighbouring steps."""
+
+    first: int
+    last: int
+    low: float
+    high: float
+    total: float
+    finite: int
+    broken: int  # NaN or infinite.
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.finite if self.finite else math.nan
+
+    def joined(self, later: "Span") -> "Span":
+        low, high = min(self.low, later.low), max(self.high, later.high)
+        sums = self.total + later.total, self.finite + later.finite, self.broken + later.broken
+        return Span(self.first, later.last, low, high, *sums)
+
+
+class Series(Record):
+    """No span crosses a fence, a step that the run may resume from, so a resume can cut the series exactly."""
+
+    spans: list[Span] = []
+    stride: int = 1
+    latest: float | None = None
+
+    def add(self, step: int, value: float, fences: Sequence[int] = ()) -> None:
+        self.latest = value
+        is_finite = -_LARGEST < value < _LARGEST
+        values = (value, value, value, 1, 0) if is_finite else (math.inf, -math.inf, 0.0, 0, 1)
+        self._append(Span(step, step, *values), fences)
+        while len(self.spans) > MAX_SPANS:
+            spans, self.spans, self.stride = self.spans, [], self.stride * 2
+            for span in spans:
+                self._append(span, fences)
+
+    def cut(self, step: int) -> None:
+        """Forgets this step and all later ones."""
+        if self.spans and self.spans[-1].last >= step:
+            self.spans = [span for span in self.spans if span.last < step]
+            is_exact = self.spans and self.spans[-1].first == self.spans[-1].last
+            self.latest = self.spans[-1].mean if is_exact else None
+
+    def nearest(self, step: float) -> Span | None:
+        return min(self.spans, key=lambda span: max(span.first - step, step - span.last), default=None)
+
+    def _append(self, span: Span, fences: Sequence[int]) -> None:
+        spans, stride = self.spans, self.stride
+        start = spans[-1].first if spans else -1
+        is_near = start >= 0 and start // stride >= span.first // stride
+        if is_near and bisect.bisect(fences, start) >= bisect.bisect(fences, span.first):
+            spans[-1] = spans[-1].joined(span)
+        else:
+            spans.append(span)

@@ -1,0 +1,187 @@
+"""Follows a run: its stored summary, then whatever the log has gained. It writes nothing and takes no lock."""
+
+import math
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from maxdeck.engine.runs import health, liveness
+from maxdeck.engine.runs.events import MAIN_WRITER, MAX_LINE_BYTES, Event, Segment, as_segments, decode, segments
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.records import Alert, Host
+from maxdeck.engine.runs.summary import Covered, Summary
+from maxdeck.engine.storage.buckets import failures_as_os_errors, file_sizes, in_bucket, read_range
+
+HOSTS_SECONDS = 4
+_HOST_TAIL_BYTES = 2**14
+_MOST_FILES_AT_ONCE = 32
+
+
+@dataclass
+class News:
+    """The result of one look at the folder."""
+
+    summary: Summary | None = None  # To start again from.
+    chunks: list[tuple[str, int, list[Event | None]]] = field(default_factory=list)  # File, bytes read, its events.
+    hosts: dict[int, Host] | None = None
+    unread_bytes: int = 0
+    trouble: str | None = None
+
+    @property
+    def events(self) -> list[Event]:
+        return [event for _, _, events in self.chunks for event in events if event]
+
+
+class Watch:
+    """`fetch` does all the waiting and may run in a thread, between calls of `take`, which changes what is shown."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.summary = run, Summary()
+        self.state = "reading"
+        self.alerts: list[Alert] = []
+        self.trouble: str | None = None  # Why the folder cannot be read now.
+        self.unread_bytes = 0
+        self._is_loaded = self._seemed_dead = False
+        self._other_hosts: dict[int, Host] = {}
+        self._host_files: dict[int, Segment] = {}
+        self._hosts_read_at = -math.inf
+
+    @property
+    def hosts(self) -> dict[int, Host]:
+        others = {n: host for n, host in self._other_hosts.items() if n < self.summary.facts.hosts}
+        return ({0: self.summary.host} if self.summary.host else {}) | others
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in (*liveness.ENDED_STATES, "reading", "gone", "unreachable")
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether to fetch again at once."""
+        return not self.trouble and (self.unread_bytes > 0 or (self._seemed_dead and self.state != "crashed"))
+
+    def situation(self) -> health.Situation:
+        return health.Situation(self.summary, self.hosts, self.state, time.time())
+
+    def catch_up(self) -> "Watch":
+        self.take(self.fetch())
+        while self.is_behind:
+            self.take(self.fetch())
+        return self
+
+    def fetch(self) -> News:
+        try:
+            listed = segments(self.run.events / MAIN_WRITER)
+            if not listed:
+                return News(trouble="gone")
+            news = News(None if self._is_loaded and _agree(self.summary, listed) else self._stored_summary(listed))
+            summary = news.summary or self.summary
+            self._read_on(summary, listed, news)
+            may_have_hosts = summary.facts.hosts > 1 or not summary.attempts
+            if may_have_hosts and time.monotonic() - self._hosts_read_at > HOSTS_SECONDS:
+                news.hosts, self._hosts_read_at = self._read_hosts(), time.monotonic()
+            return news
+        except OSError as error:
+            return News(trouble=error.strerror or str(error))
+
+    def take(self, news: News) -> bool:
+        """True if anything has changed."""
+        before = (self.state, self.alerts, self.trouble)
+        if news.summary:
+            self.summary, self._is_loaded = news.summary, True
+        for name, end, events in news.chunks:
+            covered = self.summary.files.setdefault(name, Covered())
+            covered.bytes = end
+            for event in events:
+                self.summary.fold(event)
+            if steps := [event["step"] for event in events if event and event["type"] in ("start", "step", "eval")]:
+                covered.steps = (min([*steps, *(covered.steps or ())]), max([*steps, *(covered.steps or ())]))
+        self._other_hosts |= news.hosts or {}
+        self.unread_bytes, self.trouble = news.unread_bytes, news.trouble
+        self._judge()
+        return bool(news.summary or news.chunks or news.hosts) or before != (self.state, self.alerts, self.trouble)
+
+    def _judge(self) -> None:
+        if self.trouble == "gone":
+            self._is_loaded = False  # What takes its place may be another run.
+            advice = "It was moved or deleted. What was read before is still shown."
+            self.state = "gone"
+            self.alerts = [Alert(rule="gone", level="error", text="The run's folder has gone.", advice=advice)]
+        elif self.trouble:
+            text, advice = f"The run's folder cannot be read: {self.trouble}", "Reading goes on when it can."
+            self.state = "unreachable"
+            self.alerts = [Alert(rule="unreachable", level="error", text=text, advice=advice)]
+        elif self.unread_bytes:
+            self.state, self.alerts = "reading", []
+        else:
+            state = liveness.true_state(self.summary, time.time())
+            # A job may end, and say so, just after its log was read. So a death takes a second look.
+            is_unconfirmed, self._seemed_dead = state == "crashed" and not self._seemed_dead, state == "crashed"
+            if not is_unconfirmed:
+                self.state = state
+                self.alerts = health.alerts(self.situation())
+
+    def _stored_summary(self, listed: list[Segment]) -> Summary:
+        with suppress(FileNotFoundError, IsADirectoryError), failures_as_os_errors(self.run.path):
+            stored = self.run.summary.read_bytes()
+            with suppress(ValueError):
+                if _agree(summary := Summary.model_validate_json(stored), listed):
+                    return summary
+        return Summary()
+
+    def _read_on(self, summary: Summary, listed: list[Segment], news: News) -> None:
+        """Takes about one MiB, so that a display stays quick while it catches up."""
+        budget = MAX_LINE_BYTES
+        for segment in listed:
+            start = summary.files[segment.name].bytes if segment.name in summary.files else 0
+            if start >= segment.size:
+                continue
+            if budget <= 0:
+                news.unread_bytes += segment.size - start
+                continue
+            end = min(segment.size, start + MAX_LINE_BYTES)
+            data = read_range(self.run.events / MAIN_WRITER / segment.name, start, end)
+            is_finished = end == segment.size and segment != listed[-1]
+            if not is_finished and (b"\n" in data or len(data) < MAX_LINE_BYTES):
+                data = data[: data.rfind(b"\n") + 1]  # The rest is still being written, or is in the next piece.
+            if data:
+                news.chunks.append((segment.name, start + len(data), [decode(line) for line in data.splitlines()]))
+            budget -= end - start
+            news.unread_bytes += segment.size - end if data else 0
+
+    def _read_hosts(self) -> dict[int, Host]:
+        """Of the other hosts' logs, only the latest sample of their devices matters."""
+        sizes: dict[int, dict[str, int]] = {}
+        for name, size in file_sizes(self.run.events).items():
+            if match := re.fullmatch(r"host([1-9][0-9]*)/(.+)", name):
+                sizes.setdefault(int(match[1]), {})[match[2]] = size
+        found = {number: as_segments(sizes[number]) for number in sorted(sizes)}
+        grown = {n: files[-1] for n, files in found.items() if files and files[-1] != self._host_files.get(n)}
+
+        def latest(number: int) -> Host | None:
+            path, size = self.run.events / f"host{number}" / grown[number].name, grown[number].size
+            for line in reversed(read_range(path, max(0, size - _HOST_TAIL_BYTES), size).splitlines()):
+                if (event := decode(line)) and event["type"] == "devices":
+                    with suppress(ValueError):
+                        return Host(**event)
+            return None
+
+        if in_bucket(self.run.path):
+            with ThreadPoolExecutor(_MOST_FILES_AT_ONCE) as threads:
+                hosts = list(threads.map(latest, grown))
+        else:
+            hosts = list(map(latest, grown))
+        self._host_files |= grown
+        return {number: host for number, host in zip(grown, hosts, strict=True) if host}
+
+
+def _agree(summary: Summary, listed: list[Segment]) -> bool:
+    """False when the log is shorter than the summary knows it: another run's, or an older copy."""
+    newest = next(reversed(summary.files), None)
+    return newest is None or any(file.name == newest and file.size >= summary.files[newest].bytes for file in listed)
+
+
+def read_summary(run: RunFolder) -> Summary:
+    return Watch(run).catch_up().summary

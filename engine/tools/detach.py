@@ -1,0 +1,63 @@
+"""Starts a job in a session of its own, where no terminal's fate can reach it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from maxdeck.engine.config.schema import SECRETS, Config
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.storage.lock import exclusive
+
+
+@dataclass(frozen=True)
+class Detached:
+    run: RunFolder
+    process: subprocess.Popen[bytes]
+    output: Path
+
+    def wait_until_started(self) -> bool:
+        """False if the job ended without starting: bad input, or nothing left to do."""
+        watch = Watch(self.run)
+        while True:
+            has_ended = self.process.poll() is not None
+            owner = watch.catch_up().summary.facts.process
+            if owner and owner.pid == self.process.pid:
+                return True
+            if has_ended:
+                return False
+            time.sleep(0.1)
+
+    def take_output(self) -> str:
+        """Of a job that never started, and so should leave nothing behind."""
+        text = self.output.read_text(errors="replace")
+        self.output.unlink()
+        with contextlib.suppress(OSError):
+            self.run.logs.rmdir()
+            with exclusive(self.run.path):  # Which removes a folder that holds nothing else.
+                pass
+        return text
+
+
+def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolder) -> Detached:
+    with exclusive(run.path):  # Refuses a folder that is in use, before anything is written to it.
+        run.logs.mkdir(exist_ok=True)
+    # Any user can read a process's arguments for as long as it runs.
+    token = config.model.hf_access_token.get_secret_value()
+    public = [argument for argument in arguments if argument.partition("=")[0].strip() not in SECRETS]
+    output = run.logs / f"output-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.txt"
+    with output.open("ab") as file:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "maxdeck", command, "--", *public],
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            env=os.environ | ({"HF_TOKEN": token} if token else {}),
+            start_new_session=True,
+        )
+    return Detached(run, process, output)

@@ -1,0 +1,55 @@
+"""Traces of a few steps for XProf, on the config's schedule or on request."""
+
+from pathlib import Path
+
+import jax
+
+from maxdeck.engine.config.schema import ReportingConfig
+from maxdeck.engine.errors import first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.runs.log import EventLog
+
+
+class Profiler:
+    def __init__(self, folder: Path, config: ReportingConfig, first_step: int, log: EventLog) -> None:
+        self._folder, self._config, self._log = folder, config, log
+        self._scheduled = first_step + config.skip_first_n_steps_for_profiler
+        self._requested = 0
+        self._tracing: range | None = None
+
+    def request(self, steps: int | None) -> None:
+        self._requested = steps or self._config.profiler_steps
+
+    def is_due(self, step: int) -> bool:
+        """Whether a trace starts or ends before this step."""
+        return step >= self._tracing.stop if self._tracing else bool(self._requested) or self._is_scheduled(step)
+
+    def switch(self, step: int) -> None:
+        """The devices must be idle, so that a trace holds whole steps."""
+        self.finish(step)
+        if not self.is_due(step):
+            return
+        steps, self._requested = self._requested or self._config.profiler_steps, 0
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # It would slow the host, and bury the devices' work.
+        try:
+            jax.profiler.start_trace(self._folder / f"step-{step}", profiler_options=options)
+            self._tracing = range(step, step + steps)
+        except RuntimeError as error:
+            notice(f"Could not start a trace, and the run goes on: {first_line(error)}")
+
+    def finish(self, done: int) -> None:
+        tracing, self._tracing = self._tracing, None
+        if tracing is None:
+            return
+        try:
+            jax.profiler.stop_trace()
+        except (RuntimeError, OSError) as error:
+            notice(f"Could not write the trace: {first_line(error)}")
+            return
+        path = self._folder / f"step-{tracing.start}"
+        self._log.emit("profile", step=tracing.start, steps=done - tracing.start, path=str(path))
+
+    def _is_scheduled(self, step: int) -> bool:
+        since, period = step - self._scheduled, self._config.profile_periodically_period
+        return bool(self._config.profiler) and (since == 0 or (since > 0 and period > 0 and since % period == 0))

@@ -1,0 +1,1 @@
+complete --command maxdeck --no-files --arguments '(maxdeck complete -- (commandline --cut-at-cursor --current-process))'

@@ -1,0 +1,73 @@
+"""The Textual application around the home screen and the dashboard: its looks, and how it ends."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rich.segment import Segment
+from textual.app import App, SystemCommand
+from textual.binding import Binding
+from textual.color import Color
+from textual.filter import LineFilter
+from textual.screen import Screen
+
+from maxdeck.tui.terminal import Manners, as_ascii, has_hung_up
+
+Command = tuple[str, ...]
+
+
+class AsciiFilter(LineFilter):
+    """One place for every border, bar and scroll bar."""
+
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [Segment(as_ascii(text), style, control) for text, style, control in segments]
+
+
+class Deck(App[Command]):
+    """Exits with the words of a maxdeck command to run, or with None."""
+
+    TITLE = "maxdeck"
+    CSS_PATH = "style.tcss"
+    ALLOW_SELECT = False
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (130, "wide")]
+    VERTICAL_BREAKPOINTS = [(0, "short"), (36, "tall")]
+    BINDINGS = [
+        Binding("q", "quit", "quit", tooltip="Quit, as does Ctrl-C. A job is never affected"),
+        Binding("ctrl+c", "quit", show=False, priority=True),
+        Binding("t", "toggle_light", show=False, tooltip="Light or dark"),
+        Binding("colon", "command_palette", show=False, tooltip="The command palette, as does Ctrl-P"),
+    ]
+
+    def __init__(self, first_screen: Callable[[], Screen[None]], manners: Manners) -> None:
+        super().__init__()
+        self._first_screen, self._ascii = first_screen, [AsciiFilter()] * manners.is_ascii
+        self._use_theme(manners.is_light)
+
+    def on_mount(self) -> None:
+        self.push_screen(self._first_screen())
+        if not self.is_headless:
+            self.set_interval(0.5, self._leave_if_hung_up)
+            for number in (signal.SIGTERM, signal.SIGINT):  # Gives the terminal back first.
+                asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), *self._ascii]
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        yield from getattr(screen, "commands", tuple)()
+        yield SystemCommand("Light or dark", "Switches the colours", self.action_toggle_light)
+        yield SystemCommand("Quit", "Jobs go on", self.action_quit)
+
+    def action_toggle_light(self) -> None:
+        self._use_theme(is_light=self.current_theme.dark)
+
+    def _use_theme(self, is_light: bool) -> None:
+        # With few colours or none, the terminal's own palette is the only one that is sure to read.
+        is_plain = self.no_color or self.console.color_system not in ("truecolor", "256")
+        self.theme = f"{'ansi' if is_plain else 'textual'}-{'light' if is_light else 'dark'}"
+
+    def _leave_if_hung_up(self) -> None:
+        if has_hung_up():
+            os._exit(128 + signal.SIGHUP)  # There is no terminal to restore, and nothing to save.

@@ -1,0 +1,136 @@
+"""All that the dashboard shows: the runs that it follows, and how it looks at them. Reading happens off its thread."""
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from maxdeck.engine.runs import holdings
+from maxdeck.engine.runs.detail import Detail, read_detail
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.storage.buckets import in_bucket
+from maxdeck.tui.draw.axes import View
+from maxdeck.tui.terminal import Manners
+
+DISK_SECONDS, BUCKET_SECONDS, HOLDINGS_SECONDS = 0.4, 3.0, 2.0
+T = TypeVar("T")
+
+
+async def in_background(work: Callable[[], T]) -> T:
+    """In a daemon thread, so that a bucket that does not answer cannot delay quitting."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+@dataclass
+class Followed:
+    watch: Watch
+    detail: Detail | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    checkpoints: tuple[str, ...] = ()
+    output: tuple[str, ...] = ()
+    polled_at: float = -math.inf
+    listed_at: float = -math.inf
+    settings_of: object = None
+    detail_of: object = None
+
+    async def read_events(self) -> bool:
+        news = await in_background(self.watch.fetch)
+        self.polled_at = time.monotonic()
+        if news.summary:
+            self.detail = self.detail_of = None
+        if self.detail:
+            self.detail.fold(news.events)
+        return self.watch.take(news)
+
+    async def read_holdings(self, wanted: str) -> bool:
+        """Only what the tab in view needs."""
+        run, summary, before = self.watch.run, self.watch.summary, (self.settings, self.checkpoints, self.output)
+        if wanted == "settings" and self.settings_of != (attempt := (summary.began, summary.attempts)):
+            self.settings = await in_background(partial(holdings.read_settings, run))
+            self.settings_of = attempt if self.settings else None
+        elif wanted == "checkpoints":
+            self.checkpoints = await in_background(partial(holdings.read_checkpoints, run))
+        elif wanted == "output":
+            self.output = await in_background(partial(holdings.read_output, run))
+        self.listed_at = time.monotonic()
+        return before != (self.settings, self.checkpoints, self.output)
+
+    async def read_detail(self, view: View, end: int) -> bool:
+        summary, (first, last) = self.watch.summary, view.window(end)
+        names = frozenset(name for name, series in summary.series.items() if series.stride > 1)
+        # A window that follows the run keeps its detail, until that is twice as long as the window.
+        wanted = view.steps and names and (view.steps, view.last, names, view.last or first // view.steps)
+        if wanted == self.detail_of:
+            return False
+        self.detail_of, self.detail = wanted, None
+        if wanted:
+            with contextlib.suppress(OSError):
+                stretch = (first, math.inf if view.last is None else last)
+                self.detail = await in_background(partial(read_detail, self.watch.run, summary, names, *stretch))
+        return bool(wanted)
+
+
+class Board:
+    def __init__(self, watches: Sequence[Watch], manners: Manners) -> None:
+        self.runs, self.manners = [Followed(watch) for watch in watches], manners
+        self.current = self.runs[0]
+        self.view = View(glyphs="ascii" if manners.is_ascii else "braille")
+        self.log_scaled: set[str] = set()
+        self.is_paused = False
+        self._wake = asyncio.Event()
+
+    def add(self, run: RunFolder) -> None:
+        self.runs.append(Followed(Watch(run)))
+        self.hurry()
+
+    def look(self, view: View) -> None:
+        if (view.steps, view.last) != (self.view.steps, self.view.last):
+            for run in self.runs:
+                run.detail = run.detail_of = None  # The summary stands in until the new stretch is read.
+        self.view = view
+        self._wake.set()
+
+    def hurry(self) -> None:
+        for run in self.runs:
+            run.listed_at = run.polled_at = -math.inf
+        self._wake.set()
+
+    async def update(self, shown: Sequence[Followed], wanted: str, end: int) -> bool:
+        """True if there is something new to draw."""
+        changes = []
+        for run in shown:
+            period = BUCKET_SECONDS if in_bucket(run.watch.run.path) else DISK_SECONDS / 2
+            if not self.is_paused and (run.watch.is_behind or time.monotonic() - run.polled_at > period):
+                changes.append(await run.read_events())
+            if run.watch.trouble or run.watch.is_behind:
+                continue
+            if wanted and time.monotonic() - run.listed_at > max(period, HOLDINGS_SECONDS):
+                changes.append(await run.read_holdings(wanted))
+            view = self.view
+            changes.append(await run.read_detail(view, end))
+            if (view.steps, view.last) != (self.view.steps, self.view.last):
+                run.detail = run.detail_of = None  # Moved on while that was read.
+        return any(changes)
+
+    async def rest(self, shown: Sequence[Followed]) -> None:
+        if self.is_paused or not any(run.watch.is_behind for run in shown):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), DISK_SECONDS)
+        self._wake.clear()

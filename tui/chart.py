@@ -1,0 +1,112 @@
+"""A plot as a widget, and the keys and mouse gestures that move all charts together."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rich.text import Text
+from textual import events
+from textual.binding import Binding
+from textual.message import Message
+
+from maxdeck.tui.draw.axes import View
+from maxdeck.tui.draw.plot import GUTTER, SMOOTHING, Plot
+from maxdeck.tui.drawing import Drawing
+from maxdeck.tui.panes.pane import Pane
+
+
+class Chart(Drawing, can_focus=True, inherit_bindings=False):
+    @dataclass
+    class Moved(Message):
+        view: View
+
+    def __init__(self, metric: str = "loss", **options: Any) -> None:
+        super().__init__(**options)
+        self.metric = metric
+        self.plot: Plot | None = None
+        self._title: Text | None = None
+
+    def show_plot(self, title: Text, plot: Plot) -> None:
+        self.plot = plot
+        if title != self._title:  # Setting it repaints the whole chart.
+            self._title = self.border_title = title
+        self.show(plot.draw)
+
+    def on_click(self, event: events.Click) -> None:
+        if self.plot and (step := self._step_under(event)) is not None:
+            self.post_message(self.Moved(replace(self.plot.view, cursor=round(step))))
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self._wheel(event, -1)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self._wheel(event, 1)
+
+    def _wheel(self, event: events.MouseEvent, direction: int) -> None:
+        event.stop()
+        if plot := self.plot:
+            zoomed = plot.view.zoomed(1.5**direction, plot.end, self._step_under(event))
+            self.post_message(self.Moved(plot.view.panned(direction / 8, plot.end) if event.shift else zoomed))
+
+    def _step_under(self, event: events.MouseEvent) -> float | None:
+        offset = event.get_content_offset(self)
+        if not self.plot or offset is None or offset.x < GUTTER:
+            return None
+        return self.plot.view.x_scale(self.plot.end).value((offset.x - GUTTER) / max(self.size.width - GUTTER - 1, 1))
+
+
+class ChartPane(Pane):
+    BINDINGS = [
+        Binding("left", "cursor(-1)", "cursor", key_display="←→", tooltip="Move the cursor, which reads values"),
+        Binding("right", "cursor(1)", show=False),
+        Binding("plus,equals_sign", "zoom(0.5)", "zoom", key_display="+-", tooltip="Zoom in and out"),
+        Binding("minus", "zoom(2)", show=False),
+        Binding("left_square_bracket,shift+left", "pan(-0.25)", "pan", key_display="[]", tooltip="Pan", show=False),
+        Binding("right_square_bracket,shift+right", "pan(0.25)", show=False),
+        Binding("0", "reset", "reset", show=False, tooltip="Show the whole run, with no cursor"),
+        Binding("y", "log_y", "log", tooltip="Log scale for the chart in focus (Tab moves the focus)"),
+        Binding("x", "log_x", show=False, tooltip="Log scale for the steps"),
+        Binding("s", "smooth", "smooth", tooltip="Smoothing: none, light, medium, heavy"),
+        Binding("g", "glyphs", show=False, tooltip="Draw with braille, blocks or ASCII"),
+    ]
+
+    @property
+    def chart(self) -> Chart:
+        return self.app.focused if isinstance(self.app.focused, Chart) else self.query(Chart).first()
+
+    @property
+    def end(self) -> int:
+        return self.chart.plot.end if self.chart.plot else 1
+
+    def on_chart_moved(self, event: Chart.Moved) -> None:
+        self._look(event.view)
+
+    def action_cursor(self, direction: int) -> None:
+        self._look(self.board.view.cursor_moved(direction / max(self.chart.size.width - GUTTER, 1), self.end))
+
+    def action_zoom(self, factor: float) -> None:
+        self._look(self.board.view.zoomed(factor, self.end))
+
+    def action_pan(self, share: float) -> None:
+        self._look(self.board.view.panned(share, self.end))
+
+    def action_reset(self) -> None:
+        self._look(replace(self.board.view, steps=None, last=None, cursor=None))
+
+    def action_log_y(self) -> None:
+        self.board.log_scaled ^= {self.chart.metric}
+        self.draw()
+
+    def action_log_x(self) -> None:
+        self._look(replace(self.board.view, log_x=not self.board.view.log_x))
+
+    def action_smooth(self) -> None:
+        self._look(replace(self.board.view, smoothing=(self.board.view.smoothing + 1) % len(SMOOTHING)))
+
+    def action_glyphs(self) -> None:
+        if not self.board.manners.is_ascii:
+            following: dict[str, Any] = {"braille": "blocks", "blocks": "ascii", "ascii": "braille"}
+            self._look(replace(self.board.view, glyphs=following[self.board.view.glyphs]))
+
+    def _look(self, view: View) -> None:
+        self.board.look(view)
+        self.draw()

@@ -1,0 +1,163 @@
+"""The screen of `maxdeck monitor`: a status line, nine tabs, and the requests that it can make of a job."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from rich.style import Style
+from rich.text import Text
+from textual.app import ComposeResult, SystemCommand
+from textual.binding import Binding
+from textual.containers import Container
+from textual.screen import Screen
+from textual.widgets import Footer
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.runs import control
+from maxdeck.engine.text import one_line, printable
+from maxdeck.tui.board import Board, in_background
+from maxdeck.tui.chart import ChartPane
+from maxdeck.tui.dialogs import Confirm, Help
+from maxdeck.tui.draw.curves import last_step
+from maxdeck.tui.draw.glance import status_line
+from maxdeck.tui.drawing import Drawing
+from maxdeck.tui.panes.logs import Logs
+from maxdeck.tui.panes.metrics import Compare, Metrics
+from maxdeck.tui.panes.overview import Overview
+from maxdeck.tui.panes.pages import Checkpoints, Config, Devices, Health, Time
+from maxdeck.tui.panes.pane import Pane
+
+TABS: tuple[type[Pane], ...] = (Overview, Metrics, Devices, Time, Logs, Config, Checkpoints, Compare, Health)
+_REQUESTS: dict[control.Action, str] = {
+    "save": "Save a checkpoint now",
+    "profile": "Profile the next steps",
+    "stop": "Stop after saving",
+}
+_LEGEND = """
+On a chart's axis: e evaluation, c checkpoint, R restart, s skipped step, ! NaN or infinity. The mouse wheel zooms, \
+with Shift it pans, and a click sets the cursor. ~ marks a mean over several steps; zoom in for each one."""
+_AGES_SECONDS = 15  # "3m ago" grows old with no event to say so.
+
+
+class Dashboard(Screen[None]):
+    BINDINGS = [
+        Binding("1", "tab(0)", key_display="1-9", show=False, tooltip="Go to a tab"),
+        *(Binding(str(index + 1), f"tab({index})", show=False) for index in range(1, len(TABS))),
+        Binding("S", "request('save')", "save", tooltip=_REQUESTS["save"]),
+        Binding("P", "request('profile')", "profile", show=False, tooltip=_REQUESTS["profile"]),
+        Binding("X", "request('stop')", "stop", tooltip=_REQUESTS["stop"]),
+        Binding("r", "next_run", "run", tooltip="Show the next run, if several are open"),
+        Binding("p", "pause", show=False, tooltip="Pause the display; the job goes on"),
+        Binding("question_mark", "help", "help"),
+        Binding("escape", "back", show=False, tooltip="Back to the home screen, if that opened this"),
+    ]
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self.board, self.pane = board, TABS[0](board)
+        self._panes = {0: self.pane}
+        self._drawn_at = 0.0
+
+    def compose(self) -> ComposeResult:
+        yield Drawing(id="status")
+        yield Drawing(id="tabs")
+        yield Container(self.pane, id="panes")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.draw()
+        self.pane.take_focus()
+        self.run_worker(self.follow())
+
+    async def follow(self) -> None:
+        while True:
+            shown = self.pane.shown
+            is_new = await self.board.update(shown, self.pane.needs, last_step([run.watch.summary for run in shown]))
+            since = time.monotonic() - self._drawn_at
+            is_catching_up = any(run.watch.unread_bytes for run in shown)
+            if (is_new and not (is_catching_up and since < 1)) or (since > _AGES_SECONDS and not self.board.is_paused):
+                self.draw()
+            await self.board.rest(shown)
+
+    def draw(self) -> None:
+        board, self._drawn_at = self.board, time.monotonic()
+        notes = ["paused"] * board.is_paused + ["read-only"] * board.manners.is_readonly
+        self.query_one("#status", Drawing).show(
+            lambda width, _: status_line(board.current.watch, " ".join(notes), width)
+        )
+        self.query_one("#tabs", Drawing).show(lambda width, _: _tab_row(type(self.pane), width), type(self.pane))
+        if self.pane.is_mounted:
+            self.pane.draw()
+
+    async def action_tab(self, index: int) -> None:
+        self.pane.display = False
+        if index not in self._panes:
+            self._panes[index] = TABS[index](self.board)
+            await self.query_one("#panes").mount(self._panes[index])
+        self.pane = self._panes[index]
+        self.pane.display = True
+        self.board.hurry()
+        self.draw()
+        self.pane.take_focus()
+
+    def action_next_run(self) -> None:
+        runs = self.board.runs
+        self.board.current = runs[([run is self.board.current for run in runs].index(True) + 1) % len(runs)]
+        self.board.hurry()
+        self.draw()
+
+    def action_pause(self) -> None:
+        self.board.is_paused = not self.board.is_paused
+        self.draw()
+
+    def action_request(self, action: control.Action) -> None:
+        watch = self.board.current.watch
+        if refusal := control.refusal(watch, action):
+            self.notify(printable(refusal), severity="warning", markup=False)
+            return
+
+        async def send(is_confirmed: bool | None) -> None:
+            try:
+                if is_confirmed:
+                    await in_background(partial(control.ask, watch.run, control.Request(action)))
+                    self.notify(f"Asked the job to {action} at its next step.")
+            except InputError as error:
+                self.notify(printable(error), severity="error", markup=False)
+
+        loses_work = action == "stop" and not watch.summary.facts.checkpointing
+        question = "Stop, and lose all steps (checkpointing is off)" if loses_work else _REQUESTS[action]
+        self.app.push_screen(Confirm(f"{question}: {one_line(watch.run.path.name)}?"), send)
+
+    def action_help(self) -> None:
+        own = [b for b in self.BINDINGS if isinstance(b, Binding) and self.check_action(b.action.split("(")[0], ())]
+        sections = {"Everywhere": [*own, *self.app.BINDINGS], "Charts": ChartPane.BINDINGS}
+        self.app.push_screen(Help({**sections, "Lists": [*Logs.BINDINGS, *Compare.BINDINGS]}, _LEGEND))
+
+    def action_back(self) -> None:
+        self.dismiss()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        offered = {
+            "request": not self.board.manners.is_readonly,
+            "next_run": len(self.board.runs) > 1,
+            "back": self in self.app.screen_stack[2:],
+        }
+        return offered.get(action, True)
+
+    def commands(self) -> Iterator[SystemCommand]:
+        for index, tab in enumerate(TABS):
+            yield SystemCommand(tab.TITLE, f"Go to tab {index + 1}", partial(self.action_tab, index))
+        for action, title in () if self.board.manners.is_readonly else _REQUESTS.items():
+            yield SystemCommand(title, "Asks first", partial(self.action_request, action))
+        yield SystemCommand("Pause or go on", "Freezes the display, not the job", self.action_pause)
+        yield SystemCommand("Keys", "Lists the keys", self.action_help)
+
+
+def _tab_row(current: type[Pane], width: int) -> Text:
+    row, gap = Text(no_wrap=True, overflow="crop"), " " * (width >= 110)
+    for index, tab in enumerate(TABS):
+        click = Style.from_meta({"@click": f"screen.tab({index})"})
+        look = Style(bold=True, reverse=True) if tab is current else Style()
+        row.append(f"{gap}{index + 1}", (look if tab is current else Style(color="cyan")) + click)
+        row.append(f"{gap}{tab.TITLE}{gap}", look + click).append(" ")
+    return row

@@ -1,0 +1,88 @@
+"""Small screens over the dashboard: a confirmation, the help, and a choice of run."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from rich.console import Group
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import ModalScreen
+from textual.widgets import Button, Label, OptionList
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.runs.folder import RunFolder, list_runs
+from maxdeck.engine.text import one_line
+from maxdeck.tui.board import in_background
+from maxdeck.tui.drawing import Page
+
+
+class Confirm(ModalScreen[bool]):
+    AUTO_FOCUS = "#no"  # A stray Enter changes nothing.
+    BINDINGS = [Binding("y", "dismiss(True)"), Binding("n,q,escape", "dismiss(False)")]
+
+    def __init__(self, question: str) -> None:
+        super().__init__()
+        self.question = question
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog"):
+            yield Label(Text(self.question))
+            with Horizontal():
+                yield Button("y Yes", id="yes", compact=True)
+                yield Button("n No", id="no", compact=True)
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        self.dismiss(event.button.id == "yes")
+
+
+class Help(ModalScreen[None]):
+    """Made from the bindings that have a tooltip, so it cannot fall behind them."""
+
+    BINDINGS = [Binding("escape,q,question_mark", "dismiss")]
+
+    def __init__(self, sections: dict[str, Iterable[BindingType]], note: str = "") -> None:
+        super().__init__()
+        self.sections, self.note = sections, note
+
+    def compose(self) -> ComposeResult:
+        yield Page(classes="dialog")
+
+    def on_mount(self) -> None:
+        lines = []
+        for title, bindings in self.sections.items():
+            lines.append(Text(title, "bold"))
+            for binding in bindings:
+                if isinstance(binding, Binding) and binding.tooltip:
+                    lines.append(Text.assemble((f"{self.app.get_key_display(binding):>6}  ", "cyan"), binding.tooltip))
+        page = self.query_one(Page)
+        page.border_title, page.border_subtitle = "Keys", "Esc closes"
+        page.show(lambda *_: Group(*lines, Text(self.note, "dim")))
+
+
+class ChooseRun(ModalScreen[RunFolder]):
+    BINDINGS = [Binding("escape,q", "dismiss")]
+
+    def __init__(self, taken: Sequence[RunFolder]) -> None:
+        super().__init__()
+        self.taken = taken
+        self.runs: list[RunFolder] = []
+
+    def compose(self) -> ComposeResult:
+        yield OptionList(classes="dialog")
+
+    def on_mount(self) -> None:
+        self.run_worker(self.find_runs())
+
+    async def find_runs(self) -> None:
+        with suppress(InputError):
+            beside = await in_background(partial(list_runs, self.taken[0].path.absolute().parent))
+            self.runs = [run for run in beside if all(run.path != other.path.absolute() for other in self.taken)]
+        options = self.query_one(OptionList)
+        options.border_title = "Add a run" if self.runs else "There is no other run in this folder"
+        options.set_options(Text(one_line(run.path.name)) for run in self.runs).highlighted = 0
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(self.runs[event.option_index])

@@ -1,0 +1,51 @@
+"""A run's metrics as charts, and the figures that go with them."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from maxdeck.engine.runs.detail import Detail
+from maxdeck.engine.runs.series import Series
+from maxdeck.engine.runs.summary import Summary
+from maxdeck.tui.draw.axes import View
+from maxdeck.tui.draw.glance import ABSENT, is_share, reading
+from maxdeck.tui.draw.plot import Line, Plot
+
+COLOURS = ("cyan", "yellow", "magenta", "green", "red", "blue")
+_TITLES = {"tokens_per_second": "tokens/s", "tflops_per_device": "TFLOP/s a device", "mfu": "MFU"}
+_COLOUR_OF = {"learning_rate": "blue", "grad_norm": "yellow", "tokens_per_second": "green", "mfu": "green"}
+
+
+def last_step(summaries: Sequence[Summary]) -> int:
+    """An evaluation's step counts the updates done, so the last one stands one beyond the last step."""
+    return max([1, *(series.spans[-1].last for one in summaries for series in one.series.values() if series.spans)])
+
+
+def series_of(summary: Summary, detail: Detail | None, name: str) -> Series:
+    return (detail.series.get(name) if detail else None) or summary.series.get(name) or Series()
+
+
+def readout(name: str, series: Series, latest: float | None, cursor: int | None) -> str:
+    """The latest value, or the one under the cursor. A thinned stretch says that it is one."""
+    if cursor is None:
+        return reading(name, latest)
+    if (span := series.nearest(cursor)) is None:
+        return ABSENT
+    if span.first == span.last:
+        return f"{reading(name, span.mean) if span.finite else 'NaN or infinite'} at {span.first}"
+    broken = f", {span.broken} not finite" if span.broken else ""
+    extremes = f" ({reading(name, span.low)} to {reading(name, span.high)})" if span.finite else ""
+    return f"~{reading(name, span.mean)} at {span.first}-{span.last}{extremes}{broken}"
+
+
+def metric_chart(summary: Summary, detail: Detail | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:
+    """A title and a plot. A metric that evaluation also reports is shown with it."""
+    series, colour = series_of(summary, detail, name), _COLOUR_OF.get(name, COLOURS[0])
+    lines = [Line(series.spans, colour, is_smoothed=name != "learning_rate")]
+    value = readout(name, series, summary.latest(name), view.cursor)
+    title = Text.assemble((_TITLES.get(name, name), "bold"), " (log)" if log_y else "", " ", (value, colour))
+    if held_out := summary.series.get(f"eval/{name}"):
+        lines.append(Line(held_out.spans, "magenta", is_smoothed=False, marker="o"))
+        title.append("  o held-out ", "bold").append(readout(name, held_out, held_out.latest, view.cursor), "magenta")
+    marks = {str(kind): steps for kind, steps in summary.marks.items()}
+    return title, Plot(lines, view, last_step([summary]), marks, log_y, is_share(name))

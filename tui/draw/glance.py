@@ -1,0 +1,116 @@
+"""A run at a glance: its state, its progress, its main figures and its alerts."""
+
+import time
+from collections.abc import Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from maxdeck.engine.runs.records import Alert, LogLine
+from maxdeck.engine.runs.summary import Summary
+from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.text import duration, figure, one_line, size
+
+ABSENT = "-"
+LEVELS = {"info": "none", "warning": "yellow", "error": "red"}
+_STATES = {"training": "green", "done": "blue", "stopped": "blue"}
+_STATES |= dict.fromkeys(("stalled", "crashed", "failed", "gone", "unreachable"), "red")
+_SHARES = ("mfu", "chips/memory", "chips/utilization", "host/memory", "host/cpu")
+
+
+def is_share(name: str) -> bool:
+    return name in _SHARES
+
+
+def reading(name: str, value: float | None) -> str:
+    return ABSENT if value is None else f"{value:.1%}" if is_share(name) else figure(value)
+
+
+def ago(moment: float | None) -> str:
+    seconds = time.time() - (moment or 0)
+    return ABSENT if not moment else "just now" if seconds < 60 else f"{duration(seconds).split()[0]} ago"
+
+
+def bar(share: float | None, width: int, colour: str = "green") -> Text:
+    if share is None:
+        return Text(" " * width)
+    filled = round(min(max(share, 0), 1) * width)
+    return Text.assemble(("━" * filled, colour), ("┄" * (width - filled), "dim"))
+
+
+def state_style(state: str) -> str:
+    return _STATES.get(state, "yellow")
+
+
+def status_line(watch: Watch, note: str, width: int) -> Text:
+    summary, steps = watch.summary, watch.summary.facts.steps
+    done = summary.steps_done / steps if steps else None
+    tail = Text(f" {summary.steps_done:,}" + (f"/{steps:,} {int(100 * min(done or 0, 1))}%" if steps else " steps"))
+    if watch.unread_bytes:
+        tail.append(f"  {size(watch.unread_bytes)} to read")
+    elif not watch.is_live:
+        tail.append(f"  {ago(summary.updated)}", "dim")
+    elif watch.state != "stalled" and (left := summary.seconds_left()) is not None:
+        tail.append(f"  {duration(left)} left")
+    if watch.alerts:
+        tail.append(f"  ! {len(watch.alerts)}", f"bold {LEVELS[watch.alerts[0].level]}")
+    tail.append(f"  {note}" if note else "", "bold yellow")
+    state = Text(f" {watch.state} ", f"bold reverse {state_style(watch.state)}")
+    name = Text(one_line(watch.run.path.name), "bold")
+    name.truncate(max(8, width - len(tail) - len(state) - 12), overflow="ellipsis")
+    room = width - name.cell_len - len(state) - len(tail) - 3
+    progress = bar(done, max(0, room), state_style(watch.state))
+    return Text.assemble(state, " ", name, " ", progress, tail, no_wrap=True, overflow="crop")
+
+
+def memory_metric(summary: Summary) -> str:
+    return "chips/memory" if "chips/memory" in summary.series else "host/memory"
+
+
+def figures(watch: Watch, width: int) -> RenderableType:
+    summary = watch.summary
+    names = {"loss": "loss", "held-out": "eval/loss", "lr": "learning_rate", "grad norm": "grad_norm"}
+    names |= {"tokens/s": "tokens_per_second", "MFU": "mfu"}
+    names |= {"chip mem" if memory_metric(summary) == "chips/memory" else "host mem": memory_metric(summary)}
+    if width >= 120:
+        names |= {"TFLOP/s": "tflops_per_device", "step, s": "step_seconds"}
+    values = {label: reading(name, summary.latest(name)) for label, name in names.items()}
+    if width >= 120:
+        values["goodput"] = reading("mfu", summary.ledger.goodput)
+        values["devices"] = f"{summary.facts.devices or ABSENT} x {summary.facts.device_kind}"
+    saved = summary.saves[-1] if summary.saves else None
+    values["checkpoint"] = f"{saved.step}, {ago(saved.time)}" if saved else ABSENT
+    table = Table(box=None, expand=True, header_style="dim", padding=(0, 0, 0, 1))
+    for label in values:
+        table.add_column(label, no_wrap=True, style="bold")
+    table.add_row(*map(Text, values.values()))
+    return table
+
+
+def alert_lines(alerts: Sequence[Alert]) -> Text:
+    """The level is a word as well as a colour."""
+    return Text("\n").join(
+        Text.assemble((f"{alert.level}: ", f"bold {LEVELS[alert.level]}"), (alert.text, "bold"), " ", alert.advice)
+        for alert in alerts
+    )
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(moment))
+
+
+def log_line(line: LogLine) -> Text:
+    level = "" if line.level == "info" else f"{line.level}: "
+    text = line.text.replace("\n", "\n" + " " * 16)
+    return Text.assemble((clock(line.time), "dim"), " ", (level + text, LEVELS[line.level]))
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int] = ()) -> Table:
+    """Cells are text, never markup. `right` lists the columns of numbers."""
+    result = Table(box=None, header_style="dim", pad_edge=False)
+    for index, column in enumerate(columns):
+        result.add_column(Text(column), justify="right" if index in right else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    return result

@@ -1,0 +1,129 @@
+"""The tabs that are tables: time, checkpoints, settings and health."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from maxdeck.engine.config.values import typed
+from maxdeck.engine.runs import health, records
+from maxdeck.engine.runs.ledger import USES, Ledger
+from maxdeck.engine.runs.summary import Summary
+from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.text import duration, figure, printable, size
+from maxdeck.tui.draw.glance import ABSENT, LEVELS, ago, alert_lines, bar, table
+
+
+def time_report(ledger: Ledger, attempts: int, width: int) -> RenderableType:
+    if ledger.goodput is None:
+        return Text("No time has been logged yet.", "dim")
+    rows = []
+    for use, label in USES.items():
+        seconds = ledger.seconds.get(use, 0)
+        colour = "green" if use == "steps" else "red" if use in ("data", "redone", "down") else "yellow"
+        share = seconds / ledger.total
+        rows.append((label, duration(seconds), f"{share:.1%}", bar(share, min(max(width - 44, 4), 120), colour)))
+    heading = Text.assemble((f"Goodput {ledger.goodput:.1%}", "bold"), f" of {duration(ledger.total)}")
+    heading.append(f", over {attempts} start(s)")
+    meaning = Text("Goodput is the share of the wall clock spent on steps that still stand.\n", "dim")
+    return Group(heading, meaning, table(("", "time", "share", ""), rows, right=(1, 2)))
+
+
+def checkpoint_report(summary: Summary, folders: Sequence[str], path: str) -> RenderableType:
+    """The folder says which checkpoints there are, and the log what is known of them."""
+    known = {saved.step: saved for saved in summary.saves}
+    rows: list[tuple[int, list[str | Text]]] = []
+    for folder in folders:
+        number, _, suffix = folder.lstrip(".").partition(".")
+        if not (number.isascii() and number.isdecimal()):
+            continue
+        step = int(number)
+        state = Text("unfinished" if suffix == "partial" else "damaged", "red") if suffix else Text("saved", "green")
+        saved = None if suffix else known.get(step)
+        facts = [ABSENT] * 3
+        if saved:
+            facts = [
+                ago(saved.time),
+                duration(saved.seconds or 0),
+                ABSENT if saved.bytes is None else size(saved.bytes),
+            ]
+        rows.append((step, [number, state, *facts, _at(summary, "loss", step), _at(summary, "eval/loss", step + 1, 1)]))
+    if not rows:
+        reason = "yet" if summary.facts.checkpointing else "since enable_checkpointing=false"
+        return Text(f"There are no checkpoints, {reason}.", "dim")
+    columns = ("step", "state", "when", "took", "size", "loss", "held-out")
+    newest_first = [row for _, row in sorted(rows, key=lambda entry: -entry[0])]
+    return Group(Text(printable(path) + "\n", "dim"), table(columns, newest_first, right=(0, 3, 4, 5, 6)))
+
+
+def _at(summary: Summary, name: str, step: int, slack: int = 0) -> str:
+    """Marked with ~ unless it is of that very step."""
+    span = summary.series[name].nearest(step) if name in summary.series else None
+    if span is None or not span.first - slack <= step <= span.last + slack:
+        return ABSENT
+    return ("" if span.first == span.last == step else "~") + figure(span.mean)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str) and typed(value) is not None:
+        value = typed(value)  # So that 3.0e-05 reads as its default, 3e-05, does.
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def settings_report(settings: Mapping[str, Any], defaults: Mapping[str, Any], query: str) -> RenderableType:
+    if not settings:
+        return Text("The run's config.yml is missing or unreadable.", "dim")
+    changed: list[tuple[bool, Sequence[str | Text]]] = []
+    shape: list[Sequence[str | Text]] = []
+    rest: list[Sequence[str | Text]] = []
+    for name, value in settings.items():
+        if query.lower() not in f"{name}={_shown(value)}".lower():
+            continue
+        if name.startswith("architecture."):
+            shape.append((f"  {name}", _shown(value), ""))
+        elif _shown(default := "auto" if defaults.get(name) is None else defaults[name]) == _shown(value):
+            rest.append((f"  {name}", _shown(value), ""))
+        else:
+            row = (Text(f"* {name}", "bold"), Text(_shown(value), "cyan"), Text(_shown(default) or '""', "dim"))
+            changed.append((default == "auto", row))
+    rows = [*(row for _, row in sorted(changed, key=lambda entry: entry[0])), *rest, *shape]
+    return (
+        table(("  key (* is not at its default)", "value", "default"), rows) if rows else Text("No key matches.", "dim")
+    )
+
+
+def differences_report(labels: Sequence[Text], settings: Sequence[Mapping[str, Any]]) -> RenderableType:
+    names = dict.fromkeys(name for one in settings for name in one if name != "run_name")
+    rows = [[name, *(_shown(one.get(name, ABSENT)) for one in settings)] for name in names]
+    rows = [row for row in rows if len(set(row[1:])) > 1]
+    if not rows:
+        return Text("The runs' settings are the same.", "dim")
+    report = table(("differs", *(label.plain for label in labels)), rows)
+    for column, label in zip(report.columns[1:], labels, strict=True):
+        column.header = label
+    return report
+
+
+def health_report(watch: Watch) -> RenderableType:
+    parts: list[RenderableType] = [alert_lines(watch.alerts) if watch.alerts else Text("No alerts.", "bold green")]
+    if damaged := watch.summary.damaged_lines:
+        parts.append(Text(f"{damaged} line(s) of the event log could not be read, and were skipped.", "yellow"))
+    if earlier := [alert for alert in reversed(watch.summary.detector.incidents) if alert not in watch.alerts]:
+        parts += [Text("\nEarlier", "bold"), *(Text(alert.text, LEVELS[alert.level]) for alert in earlier)]
+    firing = {alert.rule: Text(alert.level, f"bold {LEVELS[alert.level]}") for alert in watch.alerts}
+    rules = [(rule, firing.get(rule, Text("quiet", "green")), Text(when, "dim")) for rule, when in health.RULES.items()]
+    return Group(*parts, Text(), table(("rule", "now", "fires when"), rules))
+
+
+def samples_report(samples: Sequence[records.Sample]) -> Text:
+    return Text("\n\n").join(
+        Text.assemble((f"step {sample.step}\n", "dim"), (sample.prompt, "bold"), sample.text)
+        for sample in samples[::-1]
+    )
+
+
+def table_report(logged: records.Table) -> RenderableType:
+    rows = [[cell if isinstance(cell, str) else figure(cell) for cell in row] for row in logged.rows]
+    return Group(Text(f"step {logged.step}", "dim"), table(logged.columns, rows))

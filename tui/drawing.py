@@ -1,0 +1,67 @@
+"""The widget that shows whatever `tui/draw` draws. It sends only the lines that have changed."""
+
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any
+
+from rich.console import RenderableType
+from textual.geometry import Size
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+Draw = Callable[[int, int], RenderableType]  # From a width and a height.
+
+
+class Drawing(ScrollView, can_focus=False):
+    is_following = False  # Whether to keep the last line in view.
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._draw: Draw | None = None
+        self._key: object = None
+        self._strips: list[Strip] = []
+
+    @property
+    def text(self) -> str:
+        return "\n".join(strip.text.rstrip() for strip in self._strips)
+
+    def show(self, draw: Draw, key: object = None) -> None:
+        """A `key` that equals the last one says that the drawing would too."""
+        if key is None or key != self._key:
+            self._draw, self._key = draw, key
+            self._redraw()
+
+    def on_resize(self) -> None:
+        self._redraw()
+
+    def _redraw(self) -> None:
+        width, height = self.scrollable_content_region.size
+        if self._draw is None or width <= 0:
+            return
+        options = self.app.console.options.update(width=width, height=None, markup=False, highlight=False)
+        lines = self.app.console.render_lines(self._draw(width, height), options, pad=False)
+        before, self._strips = self._strips, [Strip(line).simplify() for line in lines]
+        if self.virtual_size != (size := Size(width, len(lines))):
+            self.virtual_size = size
+            if self.styles.height and self.styles.height.is_auto:
+                self.refresh(layout=True)
+        for y, (old, new) in enumerate(zip_longest(before, self._strips)):
+            if old != new:
+                self.refresh_line(y)
+        if self.is_following:
+            self.scroll_end(animate=False, x_axis=False)
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return max(len(self._strips), 1)
+
+    def render_line(self, y: int) -> Strip:
+        y, width, style = y + self.scroll_offset.y, self.scrollable_content_region.width, self.rich_style
+        return (
+            self._strips[y].apply_style(style).adjust_cell_length(width, style)
+            if y < len(self._strips)
+            else Strip.blank(width, style)
+        )
+
+
+class Page(Drawing, can_focus=True):
+    """A drawing that may be longer than the screen, and scrolls."""

@@ -1,0 +1,176 @@
+"""The screen of a bare `maxdeck`: the runs in a folder, this host's devices, and the wizards."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+from textual.app import ComposeResult, SystemCommand
+from textual.binding import Binding
+from textual.screen import Screen
+from textual.widgets import DataTable, Footer, OptionList
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.plan import chips
+from maxdeck.engine.runs import usage
+from maxdeck.engine.runs.folder import RunFolder, list_runs
+from maxdeck.engine.runs.records import Chip, share
+from maxdeck.engine.runs.watch import News, Watch
+from maxdeck.engine.text import one_line, printable, size
+from maxdeck.tui.board import Board, in_background
+from maxdeck.tui.dashboard import TABS, Dashboard
+from maxdeck.tui.dialogs import Help
+from maxdeck.tui.draw import glance
+from maxdeck.tui.drawing import Drawing
+from maxdeck.tui.panes.metrics import Compare
+from maxdeck.tui.terminal import Manners
+
+REFRESH_SECONDS = 3
+STARTS = {  # The screen exits with one of these commands, and comes back after it.
+    ("init",): "Set up a job: a wizard that writes its config",
+    ("train", "--dashboard"): "Train a small model for a minute, and watch it",
+    ("doctor",): "Check that this host can train",
+}
+_COLUMNS = ("", "run", "state", "steps", "loss", "held-out", "updated", "model")
+
+
+class Home(Screen[None]):
+    BINDINGS = [
+        Binding("enter", "open", "open", tooltip="Open the run, or compare the marked ones; or start the command"),
+        Binding("space", "mark", "mark", tooltip="Mark a run for comparing"),
+        Binding("tab", "app.focus_next", "runs/start", tooltip="Move between the runs and the commands"),
+        Binding("question_mark", "help", "help"),
+    ]
+
+    def __init__(self, directory: Path, manners: Manners) -> None:
+        super().__init__()
+        self.directory, self.manners = directory, manners
+        self.watches: dict[RunFolder, Watch] = {}
+        self.listed: list[RunFolder] = []
+        self.marked: set[RunFolder] = set()
+        self._rows: list[list[Text]] = []
+
+    def compose(self) -> ComposeResult:
+        yield Drawing(id="host")
+        yield DataTable(cursor_type="row", cursor_foreground_priority="css")
+        commands = (Text.assemble((f"maxdeck {' '.join(words):<19}", "cyan"), text) for words, text in STARTS.items())
+        yield OptionList(*commands)
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.query_one("#host").border_title, self.query_one(OptionList).border_title = "This host", "Start"
+        self.query_one(DataTable).border_subtitle = "Enter opens"
+        self.query_one(DataTable).add_columns(*_COLUMNS)
+        self.run_worker(self.follow())
+
+    async def follow(self) -> None:
+        found = await in_background(chips.host_accelerators)
+        # Never the TPU's SDK: only one process can open the chips, and that is the job's right.
+        probe = await in_background(partial(usage.platform_probe, "gpu")) if found and found.platform == "gpu" else None
+        is_first = True
+        while True:
+            if self.is_current:
+                host = await in_background(partial(_describe_host, found, probe))
+                self.query_one("#host", Drawing).show(lambda *_, host=host: host)
+                await self.read_runs()
+                if is_first and not self.listed:
+                    self.query_one(OptionList).focus()
+                is_first = False
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    async def read_runs(self) -> None:
+        place = one_line(self.directory)
+        try:
+            runs = await in_background(partial(list_runs, self.directory))
+            title = f"Runs in {place}" if runs else f"No runs in {place} yet"
+        except InputError as error:
+            runs, title = [], printable(error)
+        self.watches = {run: self.watches.get(run) or Watch(run) for run in runs}
+        watches = list(self.watches.values())
+        for watch, news in zip(watches, await in_background(lambda: [_fetch(w) for w in watches]), strict=True):
+            watch.take(news)
+            if watch.is_behind:
+                watch.take(await in_background(partial(_fetch, watch)))
+        if title != self.sub_title:
+            self.sub_title, self.query_one(DataTable).border_title = title, Text(title)
+        self.draw()
+
+    def draw(self) -> None:
+        table, watches = self.query_one(DataTable), self.watches
+        chosen = self.listed[table.cursor_row] if self.listed else None
+        self.listed = sorted(watches, key=lambda run: (not watches[run].is_live, -(watches[run].summary.began or 0)))
+        rows = [_row(watches[run], run in self.marked) for run in self.listed]
+        if rows != self._rows:
+            self._rows, scrolled = rows, table.scroll_y
+            table.clear().add_rows(rows)
+            table.scroll_y = scrolled
+            table.move_cursor(row=self.listed.index(chosen) if chosen in self.listed else 0)
+
+    def action_mark(self) -> None:
+        if self.listed:
+            self.marked ^= {self.listed[self.query_one(DataTable).cursor_row]}
+            self.draw()
+
+    async def action_open(self) -> None:
+        if self.listed:
+            runs = [run for run in self.listed if run in self.marked] or [
+                self.listed[self.query_one(DataTable).cursor_row]
+            ]
+            dashboard = Dashboard(Board([Watch(run) for run in runs], self.manners))
+            await self.app.push_screen(dashboard)
+            if len(runs) > 1:
+                await dashboard.action_tab(TABS.index(Compare))
+
+    async def on_data_table_row_selected(self) -> None:
+        await self.action_open()
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.app.exit(list(STARTS)[event.option_index])
+
+    def action_help(self) -> None:
+        self.app.push_screen(Help({"Home": [*self.BINDINGS, *self.app.BINDINGS]}))
+
+    def commands(self) -> Iterator[SystemCommand]:
+        for words, text in STARTS.items():
+            yield SystemCommand(f"maxdeck {' '.join(words)}", text, partial(self.app.exit, words))
+
+
+def _fetch(watch: Watch) -> News:
+    try:
+        return watch.fetch()
+    except InputError as error:  # One run from a newer maxdeck must not hide the others.
+        return News(trouble=str(error))
+
+
+def _row(watch: Watch, is_marked: bool) -> list[Text]:
+    summary = watch.summary
+    name = Text(one_line(watch.run.path.name), "bold")
+    name.truncate(40, overflow="ellipsis")
+    state = Text(watch.state + " !" * bool(watch.alerts), glance.state_style(watch.state))
+    losses = (glance.reading(name, summary.latest(name)) for name in ("loss", "eval/loss"))
+    facts = (f"{summary.steps_done}/{summary.facts.steps}", *losses, glance.ago(summary.updated), summary.facts.model)
+    return [Text("*" if is_marked else " "), name, state, *map(Text, facts)]
+
+
+def _describe_host(found: chips.Accelerators | None, probe: usage.Probe | None) -> RenderableType:
+    host = usage.host_usage(Path())
+    used = share(host["memory_used"], host["memory_total"])
+    memory = f" {used:.0%} of {size(host['memory_total'])}   disk free {size(host.get('disk_free', 0))}"
+    lines = [Text.assemble(f"{os.cpu_count()} cores   memory ", glance.bar(used, 16), memory)]
+    if found is None:
+        return Group(*lines, Text("No accelerator was found, so jobs use the CPU.", "dim"))
+    holders = chips.tpu_holders() if found.platform == "tpu" else []
+    lines.append(
+        Text(f"{found.count} x {found.name}" + (f", in use by process {holders[0]}" if holders else ""), "bold")
+    )
+    for index, reading in enumerate(usage.chip_usage([probe], found.count) if probe else ()):
+        chip = Chip(**reading)
+        meters = {"memory": chip.memory_share, "busy": chip.utilization}
+        parts = (
+            Text.assemble(f"  {n} ", glance.bar(x, 16), f" {glance.reading('mfu', x):>6}") for n, x in meters.items()
+        )
+        lines.append(Text.assemble(f"chip {index}", *parts))
+    return Group(*lines)

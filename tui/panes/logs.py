@@ -1,0 +1,57 @@
+"""What the job has told: its events as lines, or what it printed while detached."""
+
+import re
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+
+from maxdeck.tui.draw.glance import log_line
+from maxdeck.tui.drawing import Page
+from maxdeck.tui.panes.pane import FILTER_KEYS, Filter, Pane
+
+
+class LogPage(Page):
+    is_following = True
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self.is_following = new_value >= self.max_scroll_y  # Scrolling back holds the view, and the end frees it.
+        self.border_subtitle = "following" if self.is_following else "held: f follows"
+
+
+class Logs(Pane):
+    TITLE = "Logs"
+    BINDINGS = [
+        *FILTER_KEYS,
+        Binding("f", "follow", "follow", tooltip="Go to the end of the log, and stay there"),
+        Binding("o", "output", "events/output", tooltip="Switch between the events and a detached job's own output"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        yield Filter("text to find")
+        yield LogPage(classes="main")
+
+    def draw(self) -> None:
+        run, query, page = self.board.current, self.query_text, self.query_one(LogPage)
+        source = run.output if self.needs else tuple(run.watch.summary.log)
+
+        def found(width: int, height: int) -> Text:
+            lines = [Text(line) if isinstance(line, str) else log_line(line) for line in source]
+            pattern = re.compile(re.escape(query), re.IGNORECASE)
+            lines = [line for line in lines if not query or line.highlight_regex(pattern, "reverse")]
+            empty = "No line matches." if source else "Only a detached job's output is kept." if self.needs else ""
+            return Text("\n").join(lines) if lines else Text(empty, "dim")
+
+        if page.border_title != (title := "output" if self.needs else "events"):
+            page.border_title, page.border_subtitle = title, "following"
+        page.show(found, (source, query, title))
+
+    def action_follow(self) -> None:
+        self.query_one(LogPage).scroll_end(animate=False)
+
+    def action_output(self) -> None:
+        self.needs = "" if self.needs else "output"
+        self.query_one(LogPage).is_following = True
+        self.board.hurry()
+        self.draw()

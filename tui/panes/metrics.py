@@ -1,0 +1,122 @@
+"""Whatever a job logs, by name: scalars, text samples and tables. And the same list for comparing runs."""
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical
+from textual.fuzzy import FuzzySearch
+from textual.widgets import OptionList
+
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.text import one_line
+from maxdeck.tui.board import Followed
+from maxdeck.tui.chart import Chart, ChartPane
+from maxdeck.tui.dialogs import ChooseRun
+from maxdeck.tui.draw import curves, glance, reports
+from maxdeck.tui.draw.plot import Line, Plot
+from maxdeck.tui.drawing import Page
+from maxdeck.tui.panes.pane import FILTER_KEYS, Filter
+
+
+class Metrics(ChartPane):
+    TITLE = "Metrics"
+    BINDINGS = [
+        *FILTER_KEYS,
+        Binding("up", "choose(-1)", show=False),  # While the filter has the focus.
+        Binding("down", "choose(1)", show=False),
+    ]
+    _listed: tuple[str, ...] = ()
+    _filtered_by = ""
+
+    def compose(self) -> ComposeResult:
+        yield Filter("metric")
+        with Horizontal():
+            yield OptionList(classes="main", compact=True)
+            with Vertical():
+                yield Chart()
+                yield Page()
+
+    def names(self) -> list[str]:
+        summary = self.board.current.watch.summary
+        texts = [*(f"text: {name}" for name in summary.samples), *(f"table: {name}" for name in summary.tables)]
+        return [*sorted(summary.series, key=_order), *texts]
+
+    def draw(self) -> None:
+        names, query, options = self.names(), self.query_text, self.query_one(OptionList)
+        if query:
+            scores = {name: FuzzySearch().match(query, name)[0] for name in names}
+            names = sorted((name for name in names if scores[name]), key=lambda name: -scores[name])
+        if tuple(names) != self._listed:
+            chosen = self._listed[options.highlighted] if self._listed and options.highlighted is not None else ""
+            options.set_options(Text(name, no_wrap=True, overflow="ellipsis") for name in names)
+            options.highlighted = names.index(chosen) if chosen in names and query == self._filtered_by else 0
+        self._listed, self._filtered_by = tuple(names), query
+        self.draw_metric(names[options.highlighted or 0] if names else "")
+
+    def draw_metric(self, name: str) -> None:
+        run, chart, page = self.board.current, self.query_one(Chart), self.query_one(Page)
+        summary, (kind, _, label) = run.watch.summary, name.partition(": ")
+        chart.display, page.display = name in summary.series, name not in summary.series
+        if name in summary.series:
+            chart.metric = name
+            chart.show_plot(
+                *curves.metric_chart(summary, run.detail, name, self.board.view, name in self.board.log_scaled)
+            )
+        elif kind == "text":
+            page.show(lambda *_: reports.samples_report(summary.samples[label]))
+        elif kind == "table":
+            page.show(lambda *_: reports.table_report(summary.tables[label]))
+        else:
+            page.show(lambda *_: Text("No metric matches." if self.query_text else "Nothing is logged yet.", "dim"))
+
+    def on_option_list_option_highlighted(self) -> None:
+        self.draw()
+
+    def action_choose(self, direction: int) -> None:
+        options = self.query_one(OptionList)
+        options.action_cursor_down() if direction > 0 else options.action_cursor_up()
+
+
+class Compare(Metrics):
+    TITLE = "Compare"
+    BINDINGS = [Binding("a", "add", "add run", tooltip="Add a run from the same folder")]
+    needs = "settings"
+
+    @property
+    def shown(self) -> list[Followed]:
+        return self.board.runs
+
+    def names(self) -> list[str]:
+        return sorted(dict.fromkeys(name for run in self.shown for name in run.watch.summary.series), key=_order)
+
+    def draw_metric(self, name: str) -> None:
+        chart, view, lines, labels, values = self.query_one(Chart), self.board.view, [], [], []
+        for index, run in enumerate(self.shown):
+            colour, letter, summary = (
+                curves.COLOURS[index % len(curves.COLOURS)],
+                chr(65 + index % 26),
+                run.watch.summary,
+            )
+            series = curves.series_of(summary, run.detail, name)
+            lines.append(Line(series.spans, colour, has_extremes=False, marker=letter))
+            labels.append(Text(f"{letter} {one_line(run.watch.run.path.name)}", f"not dim bold {colour}"))
+            values.append(Text(f"  {letter} {curves.readout(name, series, summary.latest(name), view.cursor)}", colour))
+        chart.metric, is_log = name, name in self.board.log_scaled
+        end = curves.last_step([run.watch.summary for run in self.shown])
+        title = Text.assemble((name, "bold"), " (log)" if is_log else "", *values)
+        chart.show_plot(title, Plot(lines, view, end, log_y=is_log, is_share=glance.is_share(name)))
+        settings = [run.settings for run in self.shown]
+        hint = Text("Press a to add a run to this chart.", "dim")
+        report = reports.differences_report(labels, settings) if len(settings) > 1 else hint
+        self.query_one(Page).show(lambda *_: report, settings)
+
+    def action_add(self) -> None:
+        def add(run: RunFolder | None) -> None:
+            if run:
+                self.board.add(run)
+
+        self.app.push_screen(ChooseRun([run.watch.run for run in self.shown]), add)
+
+
+def _order(name: str) -> tuple[bool, bool]:
+    return name not in ("loss", "eval/loss"), "/" in name
