@@ -28,6 +28,7 @@ from maxdeck.tui.home import Home
 from maxdeck.tui.terminal import Manners
 from support import TINY, maxdeck, metrics, refused, write_sentences
 
+PATIENCE = 8
 SMALL, LARGE = (80, 24), (250, 70)
 HOSTILE = "[red]x[/] \x1b]0;owned\x07\x1b[2J"
 
@@ -71,7 +72,7 @@ class User:
         await self.until(lambda: all(text in self.screen for text in texts))
 
     async def until(self, condition):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + PATIENCE
         while not condition():
             assert time.monotonic() < deadline, self.screen
             await self.pilot.pause(0.02)
@@ -144,6 +145,7 @@ async def test_zooming_into_a_long_run_reaches_single_steps(runs):
         for step in range(80, 5000):
             log.emit("step", step=step, loss=77.0 if step == 4990 else 1.0)
         async with watching("first") as user:
+            await user.sees("5,000/")
             await user.sees(" at 4992-4999 (1 to 1)", after=["left"])
             await user.sees("loss 77 at 4990", after=["plus"] * 7 + ["left"] * 9)
             log.emit("step", step=5000, loss=55.0)
@@ -156,7 +158,7 @@ async def test_whatever_a_job_logs_is_found_by_a_fuzzy_filter(runs):
     with resumed() as log:
         async with watching("first") as user:
             await user.sees("loss", after="2")
-            log.emit("step", step=80, loss=1.0, skipped=True, **{"router/expert_load_max": 0.625})
+            log.emit("step", step=90, loss=1.0, skipped=True, **{"router/expert_load_max": 0.625})
             log.emit("table", name="rewards", step=80, columns=["prompt", "reward"], rows=[[HOSTILE, 0.75]])
             log.emit("sample", name="completions", step=80, prompt="2+2=", text="4, surely")
             await user.sees("router/expert_load_max 0.625", "─s", after="/exld")

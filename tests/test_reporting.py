@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from maxdeck.engine.data.batches import Batches
+from maxdeck.engine.data import feed
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
@@ -40,8 +40,8 @@ def test_no_rule_fires_on_a_healthy_run():
 
 
 def test_a_slow_loader_is_reported_in_the_plain_output(monkeypatch):
-    batches = Batches.__iter__
-    monkeypatch.setattr(Batches, "__iter__", lambda self: (time.sleep(0.15) or batch for batch in batches(self)))
+    to_devices = feed.to_devices
+    monkeypatch.setattr(feed, "to_devices", lambda *batch: time.sleep(0.15) or to_devices(*batch))
     result = maxdeck(*JOB, "dataset_type=grain", f"dataset_path={write_sentences()}", "steps=40")
     assert "warning: The devices wait for data" in result.err
 
@@ -81,7 +81,9 @@ def test_a_request_left_for_an_earlier_attempt_is_ignored():
 
 def test_mlperf_s_lines():
     maxdeck(*JOB, "steps=4", "eval_interval=4", "enable_mlperf_logging=true")
-    lines = [json.loads(line.removeprefix(":::MLLOG ")) for line in Path("runs/r/logs/mlperf.log").open()]
+    lines = [
+        json.loads(line.removeprefix(":::MLLOG ")) for line in Path("runs/r/logs/mlperf.log").read_text().splitlines()
+    ]
     intervals = [line["key"] for line in lines if line["event_type"] != "POINT_IN_TIME"]
     evaluation = ["eval_start", "eval_stop"]
     assert intervals[:9] == [

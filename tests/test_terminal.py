@@ -57,6 +57,8 @@ def test_a_detached_job_is_watched_saves_on_request_and_outlives_its_terminal(jo
         assert terminal.process.wait(60)
     with Terminal(INSTALLED, "monitor", "r", NO_COLOR="1") as terminal:
         terminal.expect(" training ")
+        terminal.type("6/seq")  # All at once, as over a slow link. The q belongs to the filter.
+        terminal.expect("max_segments_per_seq")
         terminal.type("\x03")
         assert terminal.exit_code() == 0 and b"maxdeck runs stop runs/r" in terminal.received
         assert b"\x1b[?1000h" in terminal.received and b"38;5;" not in terminal.received

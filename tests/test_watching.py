@@ -116,10 +116,15 @@ def test_no_value_in_any_field_breaks_a_reader():
     junk = [None, "\x1b[2J\ud800", -1, 10**400, 1e308, "nan", [], {"a": [1]}, True]
     for event in whole:
         shutil.rmtree(RUN.path)
-        write_events(*whole, *(event | {field: value} for field in event for value in junk))
+        write_events(*whole, *(event | {field: value} for field in event.keys() - {"format"} for value in junk))
         assert "\x1b" not in maxdeck("monitor", "r", "--once").out + maxdeck("runs", "list").out
         summary = Watch(RUN).catch_up().summary
         assert type(summary).model_validate_json(summary.model_dump_json()).steps_done == summary.steps_done
+
+
+def test_a_newer_log_is_refused():
+    write_events({"type": "start", "format": 2, "step": 0, "time": 1})
+    assert "Upgrade maxdeck" in refused("monitor", "r", "--once")
 
 
 def test_a_run_that_takes_a_deleted_one_s_place_is_read_afresh():

@@ -37,11 +37,13 @@ class Deck(App[Command]):
         Binding("q", "quit", "quit", tooltip="Quit, as does Ctrl-C. A job is never affected"),
         Binding("ctrl+c", "quit", show=False, priority=True),
         Binding("t", "toggle_light", show=False, tooltip="Light or dark"),
-        Binding("colon", "command_palette", show=False, tooltip="The command palette, as does Ctrl-P"),
+        Binding("ctrl+p", "command_palette", show=False, priority=True, tooltip="The command palette, as does :"),
+        Binding("colon", "command_palette", show=False),
     ]
 
     def __init__(self, first_screen: Callable[[], Screen[None]], manners: Manners) -> None:
-        super().__init__()
+        # Told any later, Textual would turn a theme of the terminal's own colours into black on black.
+        super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self._first_screen, self._ascii = first_screen, [AsciiFilter()] * manners.is_ascii
         self._use_theme(manners.is_light)
 

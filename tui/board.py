@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import holdings
 from maxdeck.engine.runs.detail import Detail, read_detail
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.runs.watch import News, Watch
 from maxdeck.engine.storage.buckets import in_bucket
 from maxdeck.tui.draw.axes import View
 from maxdeck.tui.terminal import Manners
@@ -38,6 +39,13 @@ async def in_background(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
+def fetch_for_display(watch: Watch) -> News:
+    try:
+        return watch.fetch()
+    except InputError as error:  # A run from a newer maxdeck must not take the others down with it.
+        return News(trouble=str(error))
+
+
 @dataclass
 class Followed:
     watch: Watch
@@ -51,7 +59,7 @@ class Followed:
     detail_of: object = None
 
     async def read_events(self) -> bool:
-        news = await in_background(self.watch.fetch)
+        news = await in_background(partial(fetch_for_display, self.watch))
         self.polled_at = time.monotonic()
         if news.summary:
             self.detail = self.detail_of = None

@@ -41,8 +41,8 @@ _AGES_SECONDS = 15  # "3m ago" grows old with no event to say so.
 
 class Dashboard(Screen[None]):
     BINDINGS = [
-        Binding("1", "tab(0)", key_display="1-9", show=False, tooltip="Go to a tab"),
-        *(Binding(str(index + 1), f"tab({index})", show=False) for index in range(1, len(TABS))),
+        Binding("1", "tab(0)", key_display="1-9", show=False, priority=True, tooltip="Go to a tab"),
+        *(Binding(str(index + 1), f"tab({index})", show=False, priority=True) for index in range(1, len(TABS))),
         Binding("S", "request('save')", "save", tooltip=_REQUESTS["save"]),
         Binding("P", "request('profile')", "profile", show=False, tooltip=_REQUESTS["profile"]),
         Binding("X", "request('stop')", "stop", tooltip=_REQUESTS["stop"]),

@@ -18,9 +18,9 @@ from maxdeck.engine.plan import chips
 from maxdeck.engine.runs import usage
 from maxdeck.engine.runs.folder import RunFolder, list_runs
 from maxdeck.engine.runs.records import Chip, share
-from maxdeck.engine.runs.watch import News, Watch
+from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import one_line, printable, size
-from maxdeck.tui.board import Board, in_background
+from maxdeck.tui.board import Board, fetch_for_display, in_background
 from maxdeck.tui.dashboard import TABS, Dashboard
 from maxdeck.tui.dialogs import Help
 from maxdeck.tui.draw import glance
@@ -90,10 +90,12 @@ class Home(Screen[None]):
             runs, title = [], printable(error)
         self.watches = {run: self.watches.get(run) or Watch(run) for run in runs}
         watches = list(self.watches.values())
-        for watch, news in zip(watches, await in_background(lambda: [_fetch(w) for w in watches]), strict=True):
+        for watch, news in zip(
+            watches, await in_background(lambda: [fetch_for_display(w) for w in watches]), strict=True
+        ):
             watch.take(news)
             if watch.is_behind:
-                watch.take(await in_background(partial(_fetch, watch)))
+                watch.take(await in_background(partial(fetch_for_display, watch)))
         if title != self.sub_title:
             self.sub_title, self.query_one(DataTable).border_title = title, Text(title)
         self.draw()
@@ -101,7 +103,7 @@ class Home(Screen[None]):
     def draw(self) -> None:
         table, watches = self.query_one(DataTable), self.watches
         chosen = self.listed[table.cursor_row] if self.listed else None
-        self.listed = sorted(watches, key=lambda run: (not watches[run].is_live, -(watches[run].summary.began or 0)))
+        self.listed = sorted(watches, key=lambda run: _rank(watches[run]))
         rows = [_row(watches[run], run in self.marked) for run in self.listed]
         if rows != self._rows:
             self._rows, scrolled = rows, table.scroll_y
@@ -138,11 +140,9 @@ class Home(Screen[None]):
             yield SystemCommand(f"maxdeck {' '.join(words)}", text, partial(self.app.exit, words))
 
 
-def _fetch(watch: Watch) -> News:
-    try:
-        return watch.fetch()
-    except InputError as error:  # One run from a newer maxdeck must not hide the others.
-        return News(trouble=str(error))
+def _rank(watch: Watch) -> tuple[bool, float]:
+    """Live runs first, in an order that their steps do not disturb."""
+    return not watch.is_live, -((watch.summary.began if watch.is_live else watch.summary.updated) or 0)
 
 
 def _row(watch: Watch, is_marked: bool) -> list[Text]:

@@ -28,7 +28,7 @@ class Scale:
 
     def ticks(self, most: int, smallest_stride: float = 0) -> list[float]:
         """Round values, and no more of them than `most`."""
-        if self.high - self.low <= 1e-9 * abs(self.high):
+        if self.high - self.low <= 1e-9 * abs(self.high) + 1e-290:
             return [self.low]
         if self.is_log and self.high + self.shift > 8 * (self.low + self.shift):
             powers = range(math.floor(math.log10(self.low + self.shift)), math.ceil(math.log10(self.high)) + 1)

@@ -12,7 +12,12 @@ from maxdeck.tui.draw.glance import ABSENT, is_share, reading
 from maxdeck.tui.draw.plot import Line, Plot
 
 COLOURS = ("cyan", "yellow", "magenta", "green", "red", "blue")
-_TITLES = {"tokens_per_second": "tokens/s", "tflops_per_device": "TFLOP/s a device", "mfu": "MFU"}
+_TITLES = {
+    "learning_rate": "lr",
+    "tokens_per_second": "tokens/s",
+    "tflops_per_device": "TFLOP/s a device",
+    "mfu": "MFU",
+}
 _COLOUR_OF = {"learning_rate": "blue", "grad_norm": "yellow", "tokens_per_second": "green", "mfu": "green"}
 
 

@@ -48,7 +48,7 @@ class Metrics(ChartPane):
             names = sorted((name for name in names if scores[name]), key=lambda name: -scores[name])
         if tuple(names) != self._listed:
             chosen = self._listed[options.highlighted] if self._listed and options.highlighted is not None else ""
-            options.set_options(Text(name, no_wrap=True, overflow="ellipsis") for name in names)
+            options.set_options(Text(name) for name in names)
             options.highlighted = names.index(chosen) if chosen in names and query == self._filtered_by else 0
         self._listed, self._filtered_by = tuple(names), query
         self.draw_metric(names[options.highlighted or 0] if names else "")

@@ -29,10 +29,10 @@ class Pane(Container):
         raise NotImplementedError
 
     def take_focus(self) -> None:
-        self.query(".main").first().focus()
+        self.screen.set_focus(self.query(".main").first())
 
     def action_filter(self) -> None:
-        self.query_one(Filter).add_class("open").focus()
+        self.screen.set_focus(self.query_one(Filter).add_class("open"))
 
     def on_input_changed(self) -> None:
         self.draw()
@@ -56,6 +56,7 @@ class Filter(Input):
 
 
 FILTER_KEYS: list[BindingType] = [
-    Binding("slash", "filter", "filter", tooltip="Filter; Enter keeps the filter and Esc clears it"),
+    # With priority, it acts before the next key is routed. A slow link delivers several at once.
+    Binding("slash", "filter", "filter", priority=True, tooltip="Filter; Enter keeps the filter and Esc clears it"),
     Binding("escape", "clear_filter", show=False),
 ]
