@@ -17,7 +17,9 @@ from pathlib import Path
 
 import psutil
 
+from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.runs.watch import read_summary
 from pod_log import device_fields, step_fields, write_run
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -86,9 +88,12 @@ def resume(run, step, hosts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=1_000_000)
-    step = parser.parse_args().steps
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the log, which takes minutes to write")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        run = write_run(Path(folder, "run"), step, hosts=64)
+        path = (args.keep or Path(folder)) / "run"
+        run = RunFolder(path) if path.exists() else write_run(path, args.steps, hosts=64)
+        step = read_summary(run).steps_done
         for hosts, size in ((1, (80, 24)), (64, (80, 24)), (64, (250, 70))):
             with resume(run, step, hosts) as log:
                 step = measure(f"disk, {hosts} host(s)", run.path, log, step, size, lambda: None)

@@ -298,7 +298,7 @@ def drawn(values, width=60, height=14, log_y=False, **view):
     series, console = Series(), Console(width=width)
     for step, value in enumerate(values):
         series.add(step, value)
-    plot = Plot([Line(series.spans, "cyan")], View(**view), max(len(values) - 1, 1), log_y=log_y)
+    plot = Plot([Line(tuple(series.spans), "cyan")], View(**view), max(len(values) - 1, 1), log_y=log_y)
     return ["".join(part.text for part in line) for line in console.render_lines(plot.draw(width, height), pad=False)]
 
 

@@ -48,7 +48,10 @@ class Deck(App[Command]):
         self._use_theme(manners.is_light)
 
     def on_mount(self) -> None:
-        self.push_screen(self._first_screen())
+        # Textual would find these after a first layout, and every chart would be drawn twice.
+        sizes = zip(self.size, (self.HORIZONTAL_BREAKPOINTS or (), self.VERTICAL_BREAKPOINTS or ()), strict=True)
+        classes = [max(point for point in points if point[0] <= size)[1] for size, points in sizes]
+        self.push_screen(self._first_screen().add_class(*classes, update=False))
         if not self.is_headless:
             self.set_interval(0.5, self._leave_if_hung_up)
             for number in (signal.SIGTERM, signal.SIGINT):  # Gives the terminal back first.

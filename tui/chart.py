@@ -29,7 +29,7 @@ class Chart(Drawing, can_focus=True, inherit_bindings=False):
         self.plot = plot
         if title != self._title:  # Setting it repaints the whole chart.
             self._title = self.border_title = title
-        self.show(plot.draw)
+        self.show(plot.draw, key=plot)
 
     def on_click(self, event: events.Click) -> None:
         if self.plot and (step := self._step_under(event)) is not None:

@@ -19,6 +19,7 @@ class Drawing(ScrollView, can_focus=False):
         super().__init__(**options)
         self._draw: Draw | None = None
         self._key: object = None
+        self._drawn_size = Size(0, 0)
         self._strips: list[Strip] = []
 
     @property
@@ -32,10 +33,11 @@ class Drawing(ScrollView, can_focus=False):
             self._redraw()
 
     def on_resize(self) -> None:
-        self._redraw()
+        if self.scrollable_content_region.size != self._drawn_size:
+            self._redraw()
 
     def _redraw(self) -> None:
-        width, height = self.scrollable_content_region.size
+        width, height = self._drawn_size = self.scrollable_content_region.size
         if self._draw is None or width <= 0:
             return
         options = self.app.console.options.update(width=width, height=None, markup=False, highlight=False)

@@ -3,9 +3,10 @@
 import bisect
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple
 
-from maxdeck.engine.runs.records import Record
+from pydantic import Field
 
 MAX_SPANS = 512
 _LARGEST = 1e300  # Beyond this, sums and axes would overflow.
@@ -32,11 +33,12 @@ class Span(NamedTuple):
         return Span(self.first, later.last, low, high, *sums)
 
 
-class Series(Record):
+@dataclass(slots=True)  # Not a Record: setting a field of one is slow, and this is done for each metric of each step.
+class Series:
     """No span crosses a fence, a step that the run may resume from, so a resume can cut the series exactly."""
 
-    spans: list[Span] = []
-    stride: int = 1
+    spans: list[Span] = field(default_factory=list)
+    stride: Annotated[int, Field(gt=0)] = 1
     latest: float | None = None
 
     def add(self, step: int, value: float, fences: Sequence[int] = ()) -> None:
@@ -60,9 +62,10 @@ class Series(Record):
         return min(self.spans, key=lambda span: max(span.first - step, step - span.last), default=None)
 
     def _append(self, span: Span, fences: Sequence[int]) -> None:
-        spans, stride = self.spans, self.stride
+        spans = self.spans
         start = spans[-1].first if spans else -1
-        is_near = start >= 0 and start // stride >= span.first // stride
+        stride = min(self.stride, 1 + start // 8)  # The first steps stay apart, for a log axis.
+        is_near = start >= 0 and span.first - start < stride
         if is_near and bisect.bisect(fences, start) >= bisect.bisect(fences, span.first):
             spans[-1] = spans[-1].joined(span)
         else:

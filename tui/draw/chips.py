@@ -30,7 +30,7 @@ def device_grid(situation: health.Situation, width: int, height: int) -> Rendera
         rows = _tiled(cells, width)
         if len(rows) <= height - 3:
             break
-    key = f"host, each chip's memory and utilisation ({'%' if is_wide else _RAMP}), step time. * slow  ? silent"
+    key = f"host, chips' memory, chips' use ({'%' if is_wide else _RAMP}), step time. * slow, ? silent"
     listed = [f"{word}: {' '.join(str(n) for n, flag in flags.items() if flag == word)}" for word in {*flags.values()}]
     return Group(heading, Text(key, "dim"), Text("   ".join(sorted(listed)), "bold red"), *rows)
 

@@ -46,11 +46,11 @@ def readout(name: str, series: Series, latest: float | None, cursor: int | None)
 def metric_chart(summary: Summary, detail: Detail | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:
     """A title and a plot. A metric that evaluation also reports is shown with it."""
     series, colour = series_of(summary, detail, name), _COLOUR_OF.get(name, COLOURS[0])
-    lines = [Line(series.spans, colour, is_smoothed=name != "learning_rate")]
+    lines = [Line(tuple(series.spans), colour, is_smoothed=name != "learning_rate")]
     value = readout(name, series, summary.latest(name), view.cursor)
     title = Text.assemble((_TITLES.get(name, name), "bold"), " (log)" if log_y else "", " ", (value, colour))
     if held_out := summary.series.get(f"eval/{name}"):
-        lines.append(Line(held_out.spans, "magenta", is_smoothed=False, marker="o"))
+        lines.append(Line(tuple(held_out.spans), "magenta", is_smoothed=False, marker="o"))
         title.append("  o held-out ", "bold").append(readout(name, held_out, held_out.latest, view.cursor), "magenta")
     marks = {str(kind): steps for kind, steps in summary.marks.items()}
     return title, Plot(lines, view, last_step([summary]), marks, log_y, is_share(name))

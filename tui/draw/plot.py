@@ -33,7 +33,7 @@ Columns = dict[int, Span]
 
 @dataclass(frozen=True)
 class Line:
-    spans: Sequence[Span]
+    spans: tuple[Span, ...]  # A copy, so that an equal plot is one that looks the same.
     colour: str
     is_smoothed: bool = True
     has_extremes: bool = True  # Behind the smoothed line. They would hide the other runs of a comparison.

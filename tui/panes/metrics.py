@@ -98,7 +98,7 @@ class Compare(Metrics):
                 run.watch.summary,
             )
             series = curves.series_of(summary, run.detail, name)
-            lines.append(Line(series.spans, colour, has_extremes=False, marker=letter))
+            lines.append(Line(tuple(series.spans), colour, has_extremes=False, marker=letter))
             labels.append(Text(f"{letter} {one_line(run.watch.run.path.name)}", f"not dim bold {colour}"))
             values.append(Text(f"  {letter} {curves.readout(name, series, summary.latest(name), view.cursor)}", colour))
         chart.metric, is_log = name, name in self.board.log_scaled
