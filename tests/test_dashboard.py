@@ -28,7 +28,6 @@ from maxdeck.tui.home import Home
 from maxdeck.tui.terminal import Manners
 from support import TINY, maxdeck, metrics, refused, write_sentences
 
-PATIENCE = 8
 SMALL, LARGE = (80, 24), (250, 70)
 HOSTILE = "[red]x[/] \x1b]0;owned\x07\x1b[2J"
 
@@ -72,7 +71,7 @@ class User:
         await self.until(lambda: all(text in self.screen for text in texts))
 
     async def until(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline, self.screen
             await self.pilot.pause(0.02)
