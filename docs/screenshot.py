@@ -5,6 +5,7 @@ python docs/screenshot.py
 
 import asyncio
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -44,6 +45,7 @@ async def photograph(watch):
 
 
 def main():
+    os.environ["COLORTERM"] = "truecolor"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         with trained_until(240):
             pass

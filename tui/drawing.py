@@ -51,7 +51,7 @@ class Drawing(ScrollView, can_focus=False):
             if old != new:
                 self.refresh_line(y)
         if self.is_following:
-            self.scroll_end(animate=False, x_axis=False)
+            self.scroll_end(animate=False, x_axis=False, force=True)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         return max(len(self._strips), 1)

@@ -59,9 +59,10 @@ class Loop:
                     self.save(state, done - 1)
                     self.resume_steps()
                 batch, data_seconds = self.next_batch(state) if done != self.config.steps else (None, 0.0)
+            self.meter.flush()
+            self.profiler.finish(done)
             if batch is None and not self.is_evaluation_due(done):
                 self.evaluate(state, done)
-            self.meter.flush()
             if done > first and (self.saver.is_due_at_end or self.stop.reason):
                 self.save(state, done - 1)
         except InputError:  # A bad row must not cost the steps before it.

@@ -91,7 +91,7 @@ class Plot:
         )
 
     def _y_labels(self, scale: Scale, canvas: "_Canvas") -> dict[int, str]:
-        ticks = scale.ticks(max(2, min(8, (canvas.height + 2) // 2)))
+        ticks = scale.ticks(max(2, min(8, canvas.height // 3 + 2)))
         choices = ([f"{x:.0%}" if self.is_share else figure(x, digits) for x in ticks] for digits in (2, 3, 4, 5, 6))
         labels = next((labels for labels in choices if len(set(labels)) == len(labels)), [figure(x) for x in ticks])
         rows = (canvas.dot_row(scale, tick) // canvas.cell_high for tick in ticks)
