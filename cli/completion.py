@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -38,7 +39,8 @@ def candidates(command: Any, words: list[str], typed: str) -> Iterator[str]:
         command, words = command.commands[words[0]], words[1:]
     options = {name: option for option in command.params for name in option.opts if name.startswith("--")}
     if words and words[-1] in options and not options[words[-1]].is_flag:
-        yield from getattr(options[words[-1]].type, "choices", None) or _paths(typed)
+        listed = options[words[-1]].metavar or ""
+        yield from listed.split("|") if "|" in listed else _paths(typed)
     elif typed.startswith("-"):
         yield from (*options, "--help")
     elif hasattr(command, "commands"):
@@ -56,7 +58,7 @@ def _arguments(usage: str, words: list[str], typed: str) -> Iterator[str]:
     from maxdeck.engine.runs.folder import list_runs
 
     key, equals, value = typed.partition("=")
-    runs = (run.path.name for run in list_runs(Path("runs")))
+    runs = (run.path.name for run in list_runs(Path(dict(pairwise(words)).get("--dir", "runs")).expanduser()))
     is_first = all(word.startswith("-") for word in words)
     if equals and key in FIELDS:
         is_switch = FIELDS[key].annotation in (bool, bool | None)

@@ -76,7 +76,7 @@ def list_(
         rows = [
             (
                 *(run[name] for name in ("name", "state", "model")),
-                f"{run['steps_done']}/{run['steps']}",
+                f"{run['steps_done']}/{run['steps'] or '?'}",
                 *(_short(run[name]) for name in ("loss", "eval_loss", "checkpoint")),
                 run["updated"] and f"{duration(max(0, time.time() - run['updated']))} ago",
             )

@@ -274,7 +274,7 @@ async def test_the_ascii_fallback_covers_every_screen(runs):
 async def test_the_home_screen_opens_compares_and_starts(runs):
     async with watching() as user:
         await user.sees("cores", "first", "80/80", "second", "maxdeck init")
-        await user.sees(" done  second", after=["enter"])
+        await user.sees(" done  second", after=["enter", "enter"])
         await user.sees("Add a run", after="8a")
         await user.sees("A second", "B first", after=["enter"])
         await user.sees("This host", after=["escape"])
@@ -307,9 +307,22 @@ def test_one_spike_in_many_steps_reaches_the_top_at_its_own_place():
     assert top[GUTTER:].strip() == "|" and top.index("|") == labels.index("30k") + 1 and axis[top.index("|")] == "┬"
 
 
+def test_a_live_run_does_not_push_the_cursor_out_of_view():
+    view = View(steps=10).cursor_moved(-0.01, end=100)
+    assert (view.window(105), view.window(500)) == ((95, 105), (100, 110))
+    assert view.panned(0.5, 500).window(500) == (105, 115)
+
+
+@driven
+async def test_compare_does_not_call_unread_settings_the_same(runs):
+    Path("runs/second/config.yml").unlink()
+    async with watching("first", "second") as user:
+        await user.sees("No config.yml has been read for B second", after="8")
+
+
 def test_a_log_scale_spaces_decades_evenly():
-    rows = drawn([10.0**-power for power in range(5)], height=11, log_y=True, glyphs="ascii")
-    assert [row[: GUTTER - 1].strip() for row in rows[:9:2]] == ["1", "0.1", "0.01", "0.001", "1e-4"]
+    rows = drawn([10.0**-power for power in range(5)], height=15, log_y=True, glyphs="ascii")
+    assert [row[: GUTTER - 1].strip() for row in rows[:13:3]] == ["1", "0.1", "0.01", "0.001", "1e-4"]
 
 
 def test_any_values_draw_inside_any_size():

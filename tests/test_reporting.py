@@ -79,6 +79,24 @@ def test_a_request_left_for_an_earlier_attempt_is_ignored():
     assert len(metrics("r")) == 4 and not Path("runs/r/control/stop").exists()
 
 
+@pytest.mark.parametrize("is_saving", [True, False])
+def test_a_job_whose_folder_is_moved_leaves_the_next_run_of_that_name_alone(monkeypatch, is_saving):
+    next_batch = Loop.next_batch
+
+    def replace_the_folder(loop, state):
+        if not Path("runs/moved").exists():
+            Path("runs/r").rename("runs/moved")
+            Path("runs/r/events/host0").mkdir(parents=True)
+            Path("runs/r/events/host0/0000-0000.jsonl").write_text("another run's\n")
+        return next_batch(loop, state)
+
+    monkeypatch.setattr(Loop, "next_batch", replace_the_folder)
+    monkeypatch.setattr("maxdeck.engine.runs.log.DISPLACED_SECONDS", 1000 if is_saving else 0)
+    result = maxdeck(*JOB, "steps=1_000_000", f"enable_checkpointing={is_saving}", "checkpoint_period=3", code=1)
+    assert "moved or deleted" in result.err and [path.name for path in Path("runs/r").iterdir()] == ["events"]
+    assert Watch(RunFolder(Path("runs/moved"))).catch_up().state == "failed"
+
+
 def test_mlperf_s_lines():
     maxdeck(*JOB, "steps=4", "eval_interval=4", "enable_mlperf_logging=true")
     lines = [

@@ -109,7 +109,7 @@ def test_init_checks_each_answer_and_writes_a_config_that_trains():
         assert terminal.exit_code() == 0
         again = shlex.split(terminal.text.strip().splitlines()[-1])
     written = Path("job.yml").read_text()
-    assert yaml.safe_load(written)["train_data_columns"] == "body" and written.count("\n#") >= 8
+    assert yaml.safe_load(written)["train_data_columns"] == ["body"] and written.count("\n#") >= 8
     assert "--force" in refused("init", "--yes")
     maxdeck(*again[1:])
     assert Path("job.yml").read_text() == written
@@ -124,6 +124,15 @@ def test_init_never_asks_a_pipe_and_ctrl_c_writes_nothing():
         terminal.type("\x03")
         assert terminal.exit_code() == 130
     assert not Path("job.yml").exists()
+
+
+def test_init_looks_inside_the_data():
+    Path("noise.txt").write_bytes(bytes(range(256)))
+    Path("array.json").write_text('[{"text": "a"}]')
+    command = ["init", "--job=pretrain", "--model=gpt3-52k", "--yes", "--data"]
+    assert "not UTF-8" in refused(*command, "noise.txt") and "one JSON object a line" in refused(*command, "array.json")
+    maxdeck(*command, write_jsonl("rows.jsonl", [{"id": "1", "a,b": None}, {"id": "2", "a,b": "some text"}]))
+    assert maxdeck("config", "show", "job.yml", "--json").rows()[0]["train_data_columns"] == ["a,b"]
 
 
 def test_the_home_screen_runs_a_wizard_and_comes_back():
@@ -150,6 +159,7 @@ def test_completion_knows_commands_flags_keys_values_and_runs():
     assert words("train --da") == ["--dashboard"] and words("train base.yml adam_b") == ["adam_b1=", "adam_b2="]
     assert words("train packing=") == ["packing=false", "packing=true"] and words("train dtype=b") == ["dtype=bfloat16"]
     assert words("monitor ") == words("generate m") == ["mine"] and words("config explain adam_b1") == ["adam_b1"]
+    assert words("init --job p") == ["pretrain"] and words("monitor --dir . r") == ["runs/"]
     assert "base.yml" in words("train 'ba")
 
 

@@ -138,6 +138,20 @@ def test_a_run_that_takes_a_deleted_one_s_place_is_read_afresh():
     assert [span.mean for span in watch.catch_up().summary.series["loss"].spans] == [1.0] * 9
 
 
+def test_a_swap_between_two_looks_is_noticed_and_an_empty_log_is_not_live():
+    with attempt() as log:
+        log_steps(log, range(5))
+    watch = Watch(RUN).catch_up()
+    shutil.rmtree(RUN.events)
+    with attempt() as log:
+        log_steps(log, range(50), loss=1.0)
+    assert [span.mean for span in watch.catch_up().summary.series["loss"].spans] == [1.0] * 50
+    (RUN.events / "host0/0000-0000.jsonl").write_bytes(b"")
+    assert "empty" in refused("runs", "stop", "r") and "0/?" in maxdeck("runs", "list").out
+    shutil.rmtree(RUN.events / "host0")
+    assert Watch(RUN).catch_up().state == "empty"
+
+
 def test_every_second_is_accounted_for_across_a_restart():
     def at(time, kind, **fields):
         return {"type": kind, "time": time, **fields}

@@ -84,13 +84,13 @@ class Followed:
         summary, (first, last) = self.watch.summary, view.window(end)
         names = frozenset(name for name, series in summary.series.items() if series.stride > 1)
         # A window that follows the run keeps its detail, until that is twice as long as the window.
-        wanted = view.steps and names and (view.steps, view.last, names, view.last or first // view.steps)
+        wanted = view.steps and names and (view.steps, names, (last,) if last < end else first // view.steps)
         if wanted == self.detail_of:
             return False
         self.detail_of, self.detail = wanted, None
         if wanted:
             with contextlib.suppress(OSError):
-                stretch = (first, math.inf if view.last is None else last)
+                stretch = (first, last if last < end else math.inf)
                 self.detail = await in_background(partial(read_detail, self.watch.run, summary, names, *stretch))
         return bool(wanted)
 
@@ -127,10 +127,12 @@ class Board:
             period = BUCKET_SECONDS if in_bucket(run.watch.run.path) else DISK_SECONDS / 2
             if not self.is_paused and (run.watch.is_behind or time.monotonic() - run.polled_at > period):
                 changes.append(await run.read_events())
-            if run.watch.trouble or run.watch.is_behind:
+            if run.watch.trouble:
                 continue
             if wanted and time.monotonic() - run.listed_at > max(period, HOLDINGS_SECONDS):
                 changes.append(await run.read_holdings(wanted))
+            if run.watch.is_behind:
+                continue
             view = self.view
             changes.append(await run.read_detail(view, end))
             if (view.steps, view.last) != (self.view.steps, self.view.last):

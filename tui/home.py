@@ -72,14 +72,15 @@ class Home(Screen[None]):
         probe = await in_background(partial(usage.platform_probe, "gpu")) if found and found.platform == "gpu" else None
         is_first = True
         while True:
-            if self.is_current:
+            if self.is_active:
                 host = await in_background(partial(_describe_host, found, probe))
                 self.query_one("#host", Drawing).show(lambda *_, host=host: host)
                 await self.read_runs()
                 if is_first and not self.listed:
                     self.query_one(OptionList).focus()
                 is_first = False
-            await asyncio.sleep(REFRESH_SECONDS)
+            is_behind = self.is_active and any(watch.is_behind for watch in self.watches.values())
+            await asyncio.sleep(0 if is_behind else REFRESH_SECONDS)
 
     async def read_runs(self) -> None:
         place = one_line(self.directory)
@@ -94,8 +95,6 @@ class Home(Screen[None]):
             watches, await in_background(lambda: [fetch_for_display(w) for w in watches]), strict=True
         ):
             watch.take(news)
-            if watch.is_behind:
-                watch.take(await in_background(partial(fetch_for_display, watch)))
         if title != self.sub_title:
             self.sub_title, self.query_one(DataTable).border_title = title, Text(title)
         self.draw()
@@ -117,7 +116,7 @@ class Home(Screen[None]):
             self.draw()
 
     async def action_open(self) -> None:
-        if self.listed:
+        if self.listed and self.is_active:  # Not again, for a second Enter that was already on its way.
             runs = [run for run in self.listed if run in self.marked] or [
                 self.listed[self.query_one(DataTable).cursor_row]
             ]
@@ -151,7 +150,12 @@ def _row(watch: Watch, is_marked: bool) -> list[Text]:
     name.truncate(40, overflow="ellipsis")
     state = Text(watch.state + " !" * bool(watch.alerts), glance.state_style(watch.state))
     losses = (glance.reading(name, summary.latest(name)) for name in ("loss", "eval/loss"))
-    facts = (f"{summary.steps_done}/{summary.facts.steps}", *losses, glance.ago(summary.updated), summary.facts.model)
+    facts = (
+        f"{summary.steps_done}/{summary.facts.steps or '?'}",
+        *losses,
+        glance.ago(summary.updated),
+        summary.facts.model,
+    )
     return [Text("*" if is_marked else " "), name, state, *map(Text, facts)]
 
 

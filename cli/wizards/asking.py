@@ -30,7 +30,7 @@ class Interview:
                 raise InputError(f"{answer} is not one of {', '.join(options)}.")
             check(answer)
 
-        def ask(questionary: Any, **common: Any) -> Any:
+        def ask(questionary: Any, refused: str, **common: Any) -> Any:
             listed = [questionary.Choice(one_line(f"{name}: {meaning}"), name) for name, meaning in options.items()]
             return questionary.select(question, listed, **common)
 
@@ -39,11 +39,8 @@ class Interview:
     def text(self, flag: str, question: str, default: str, check: Check, hints: list[str] | None = None) -> str:
         """Completes from `hints`, or else from file names. An empty answer is the default."""
 
-        def ask(questionary: Any, **common: Any) -> Any:
-            def validate(answer: str) -> str | bool:
-                return _problem(check, answer.strip() or default) or True
-
-            message, common = f"{question} [{default}]", common | {"validate": validate, "validate_while_typing": False}
+        def ask(questionary: Any, refused: str, **common: Any) -> Any:
+            message, common = f"{question} [{default}]", common | {"default": refused}
             if hints:
                 return questionary.autocomplete(message, hints, **common)
             return questionary.path(message, **common)
@@ -59,17 +56,18 @@ class Interview:
             raise InputError(f"There is no terminal to ask in. Give --{flag}, or --yes to take the defaults.")
         if answer is not None and (problem := _problem(check, answer)):
             raise InputError(f"--{flag}: {problem}")
+        refused = ""  # Offered again, to be mended.
         while answer is None:
             import questionary
             from prompt_toolkit.output import create_output
 
             try:
-                answer = ask(questionary, output=create_output(sys.stderr)).unsafe_ask().strip() or default
+                answer = ask(questionary, refused, output=create_output(sys.stderr)).unsafe_ask().strip() or default
             except (KeyboardInterrupt, EOFError):
                 raise typer.Exit(130) from None
             if problem := _problem(check, answer):
                 print(f"  {problem}", file=sys.stderr)
-                answer = None
+                refused, answer = answer, None
         self.answers[flag] = answer
         return answer
 

@@ -30,12 +30,12 @@ _COMMENTS = {
 
 def init(
     file: Annotated[str, typer.Argument(metavar="[FILE]", help="Where to write the config.")] = "job.yml",
-    job: Annotated[str | None, typer.Option(help="finetune or pretrain.")] = None,
+    job: Annotated[str | None, typer.Option(metavar="|".join(JOBS), help="The kind of job.")] = None,
     model: Annotated[str | None, typer.Option(help="A MODEL; to pretrain, a preset too.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="To pretrain: a Hugging Face id or folder, or bytes.")] = None,
     data: Annotated[str | None, typer.Option(help="A file, folder or glob.")] = None,
     column: Annotated[str | None, typer.Option(help="The field that holds the text, if it is not `text`.")] = None,
-    hardware: Annotated[str | None, typer.Option(help="auto, tpu, gpu or cpu.")] = None,
+    hardware: Annotated[str | None, typer.Option(metavar="|".join(HARDWARE), help="Where it will run.")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite FILE.")] = False,
 ) -> None:
@@ -84,7 +84,7 @@ def _ask(interview: "Interview") -> dict[str, Any]:
     data = settings["dataset_path"] = interview.text("data", question, "python-stdlib", cache(answers.text_fields))
     fields = answers.text_fields(data)
     if fields and ("text" not in fields or interview.given["column"]):
-        settings["train_data_columns"] = interview.choice("column", "Which field holds the text?", fields)
+        settings["train_data_columns"] = [interview.choice("column", "Which field holds the text?", fields)]
     elif interview.given["column"]:
         notice("--column has no effect: plain text has no fields.")
     settings["hardware"] = interview.choice("hardware", "Where will it run?", HARDWARE)
@@ -96,9 +96,6 @@ def _ask(interview: "Interview") -> dict[str, Any]:
 def _commented(settings: dict[str, Any]) -> str:
     import yaml
 
-    entries = (
-        f"# {_COMMENTS[key]}\n{yaml.safe_dump({key: value}, allow_unicode=True)}" for key, value in settings.items()
-    )
-    return "\n".join(
-        ["# `maxdeck config show FILE` lists every key, and `maxdeck config explain KEY` describes one.\n", *entries]
-    )
+    heading = "# `maxdeck config show FILE` lists every key, and `maxdeck config explain KEY` describes one.\n"
+    lines = {key: yaml.safe_dump({key: value}, allow_unicode=True) for key, value in settings.items()}
+    return "\n".join([heading, *(f"# {_COMMENTS[key]}\n{line}" for key, line in lines.items())])

@@ -14,7 +14,7 @@ from maxdeck.engine.runs.summary import FINAL_STATES, Summary
 
 HEARTBEAT_SECONDS = 10
 STALE_SECONDS, DEAD_SECONDS = 3 * HEARTBEAT_SECONDS, 6 * HEARTBEAT_SECONDS
-ENDED_STATES = (*FINAL_STATES, "crashed")
+ENDED_STATES = (*FINAL_STATES, "crashed", "empty")
 
 
 @cache
@@ -57,6 +57,8 @@ def is_stuck(summary: Summary, now: float) -> bool:
 def true_state(summary: Summary, now: float) -> str:
     if summary.state in FINAL_STATES:
         return summary.state
+    if summary.updated is None:
+        return "empty"
     alive, silence = is_alive(summary.facts.process), silent_seconds(summary, now)
     if alive is False or (alive is None and silence > DEAD_SECONDS):
         return "crashed"

@@ -4,9 +4,9 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
-from maxdeck.engine.errors import first_line
+from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs import events
 from maxdeck.engine.runs.events import Event
@@ -18,6 +18,7 @@ from maxdeck.engine.storage.files import write_atomically
 SEGMENT_BYTES = 8 * 2**20
 SUMMARY_SECONDS = 10
 _REPEAT_ALERT_SECONDS = 3600
+DISPLACED_SECONDS = 30  # A network file system may be away for a moment.
 Watcher = Callable[[Event], None]
 
 
@@ -39,7 +40,8 @@ class EventLog:
         self._watch = Watch(run).catch_up() if host == 0 else None
         self._attempt = max((segment.attempt for segment in events.segments(self._folder)), default=-1) + 1
         self._sequence = 0
-        self._file = self._open_segment()
+        self._open_segment()
+        self._displaced_at: float | None = None
         self._emitted_at = self._summarised_at = time.monotonic()
         self._alerted_at: dict[tuple[str, int | None], float] = {}
         self._lock, self._closing = threading.RLock(), threading.Event()
@@ -49,14 +51,24 @@ class EventLog:
     def emit(self, kind: str, /, **fields: Any) -> None:
         with self._lock:
             event = {"type": kind, **fields, "time": time.time()}
-            if self._file.tell() > SEGMENT_BYTES:
+            if self._file.tell() > SEGMENT_BYTES and self._is_in_place():
                 self._file.close()
                 self._sequence += 1
-                self._file = self._open_segment()
-            self._file.write(events.encode(event))
+                self._open_segment()
+            self._file.write(line := events.encode(event))
+            self._first_line = self._first_line or line
             self._emitted_at = time.monotonic()
         for watcher in self._watchers:
             watcher(event)
+
+    def raise_if_displaced(self, *, is_saving: bool = False) -> None:
+        """The lock goes where the folder goes, so another run may have taken this one's path."""
+        is_long_gone = self._displaced_at is not None and time.monotonic() - self._displaced_at > DISPLACED_SECONDS
+        if is_long_gone or (is_saving and not self._is_in_place()):
+            raise JobError(
+                f"{self._run.path} was moved or deleted while the job ran, so the job ends without saving. "
+                "If it was moved, resume it under its new run_name."
+            )
 
     def close(self) -> None:
         self._closing.set()
@@ -66,20 +78,34 @@ class EventLog:
             self._serve(is_last=True)  # With the alerts that the first one logged.
         self._file.close()
 
-    def _open_segment(self) -> Any:
-        return (self._folder / events.segment_name(self._attempt, self._sequence)).open("xb", buffering=0)
+    def _open_segment(self) -> None:
+        self._path = self._folder / events.segment_name(self._attempt, self._sequence)
+        self._first_line: bytes = b""
+        self._file: BinaryIO = self._path.open("xb", buffering=0)
+
+    def _is_in_place(self) -> bool:
+        """By content, since mounted buckets do not keep inode numbers."""
+        with self._lock:
+            path, line = self._path, self._first_line
+        try:
+            with path.open("rb") as file:
+                is_in_place = file.read(len(line)) == line
+        except OSError as error:
+            is_in_place = not isinstance(error, FileNotFoundError | NotADirectoryError)
+        self._displaced_at = None if is_in_place else self._displaced_at or time.monotonic()
+        return is_in_place
 
     def _keep_serving(self) -> None:
         while not self._closing.wait(0.25):
             with contextlib.suppress(OSError):  # The loop meets a full disk too, and reports it.
-                for chore in self.chores:
+                for chore in self.chores if self._is_in_place() else ():
                     chore()
                 if time.monotonic() - self._emitted_at > HEARTBEAT_SECONDS:
                     self.emit("heartbeat")
                 self._serve()
 
     def _serve(self, is_last: bool = False) -> None:
-        if (watch := self._watch) is None:
+        if (watch := self._watch) is None or not self._is_in_place():
             return
         while True:
             watch.take(news := watch.fetch())

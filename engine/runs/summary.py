@@ -20,6 +20,7 @@ class Covered(Record):
     """How much of one file of the log is folded in, and which steps it holds."""
 
     bytes: Whole = 0
+    ending: int = 0  # A checksum of the last few of them, which hold a time, and so tell this file from another run's.
     steps: tuple[Whole, Whole] | None = None
 
 
@@ -53,10 +54,12 @@ class Summary(Record):
         return self.series[name].latest if name in self.series else None
 
     def seconds_left(self) -> float | None:
-        pace, steps = self.detector.pace, self.facts.steps
-        if not pace or steps is None:
+        """At the pace of the last tenth or so of the run."""
+        spans = self.series["step_seconds"].spans[-40:] if "step_seconds" in self.series else []
+        if self.facts.steps is None or not (timed := sum(span.finite for span in spans)):
             return None
-        return max(steps - self.steps_done, 0) * sum(step.step_seconds for step in pace) / len(pace)
+        pace = sum(span.total for span in spans) / timed
+        return max(self.facts.steps - self.steps_done, 0) * min(max(pace, 0), 2**32)
 
     def fold(self, event: Event | None) -> None:
         """An event of a type that is not known says only that the job is alive."""

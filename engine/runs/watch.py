@@ -3,9 +3,11 @@
 import math
 import re
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from maxdeck.engine.runs import health, liveness
 from maxdeck.engine.runs.events import MAIN_WRITER, MAX_LINE_BYTES, Event, Segment, as_segments, decode, segments
@@ -17,6 +19,14 @@ from maxdeck.engine.storage.buckets import failures_as_os_errors, file_sizes, in
 HOSTS_SECONDS = 4
 _HOST_TAIL_BYTES = 2**14
 _MOST_FILES_AT_ONCE = 32
+_ENDING_BYTES = 16
+
+
+class Chunk(NamedTuple):
+    file: str
+    end: int
+    ending: int
+    events: list[Event | None]
 
 
 @dataclass
@@ -24,14 +34,14 @@ class News:
     """The result of one look at the folder."""
 
     summary: Summary | None = None  # To start again from.
-    chunks: list[tuple[str, int, list[Event | None]]] = field(default_factory=list)  # File, bytes read, its events.
+    chunks: list[Chunk] = field(default_factory=list)
     hosts: dict[int, Host] | None = None
     unread_bytes: int = 0
     trouble: str | None = None
 
     @property
     def events(self) -> list[Event]:
-        return [event for _, _, events in self.chunks for event in events if event]
+        return [event for chunk in self.chunks for event in chunk.events if event]
 
 
 class Watch:
@@ -75,8 +85,11 @@ class Watch:
         try:
             listed = segments(self.run.events / MAIN_WRITER)
             if not listed:
-                return News(trouble="gone")
-            news = News(None if self._is_loaded and _agree(self.summary, listed) else self._stored_summary(listed))
+                with failures_as_os_errors(self.run.path):
+                    return News(trouble=None if self.summary.updated is None and self.run.events.is_dir() else "gone")
+            news = News(
+                None if self._is_loaded and self._agrees(self.summary, listed) else self._stored_summary(listed)
+            )
             summary = news.summary or self.summary
             self._read_on(summary, listed, news)
             may_have_hosts = summary.facts.hosts > 1 or not summary.attempts
@@ -91,9 +104,9 @@ class Watch:
         before = (self.state, self.alerts, self.trouble)
         if news.summary:
             self.summary, self._is_loaded = news.summary, True
-        for name, end, events in news.chunks:
+        for name, end, ending, events in news.chunks:
             covered = self.summary.files.setdefault(name, Covered())
-            covered.bytes = end
+            covered.bytes, covered.ending = end, ending
             for event in events:
                 self.summary.fold(event)
             if steps := [event["step"] for event in events if event and event["type"] in ("start", "step", "eval")]:
@@ -123,11 +136,23 @@ class Watch:
                 self.state = state
                 self.alerts = health.alerts(self.situation())
 
+    def _agrees(self, summary: Summary, listed: list[Segment]) -> bool:
+        """False for another run's log, or an older copy."""
+        if (newest := next(reversed(summary.files), None)) is None:
+            return True
+        covered, file = summary.files[newest], next((file for file in listed if file.name == newest), None)
+        if file is None or file.size <= covered.bytes:
+            return file is not None and file.size == covered.bytes
+        return self._ending(file, covered.bytes) == covered.ending
+
+    def _ending(self, file: Segment, end: int) -> int:
+        return zlib.crc32(read_range(self.run.events / MAIN_WRITER / file.name, max(0, end - _ENDING_BYTES), end))
+
     def _stored_summary(self, listed: list[Segment]) -> Summary:
         with suppress(FileNotFoundError, IsADirectoryError), failures_as_os_errors(self.run.path):
             stored = self.run.summary.read_bytes()
             with suppress(ValueError):
-                if _agree(summary := Summary.model_validate_json(stored), listed):
+                if self._agrees(summary := Summary.model_validate_json(stored), listed):
                     return summary
         return Summary()
 
@@ -147,7 +172,12 @@ class Watch:
             if not is_finished and (b"\n" in data or len(data) < MAX_LINE_BYTES):
                 data = data[: data.rfind(b"\n") + 1]  # The rest is still being written, or is in the next piece.
             if data:
-                news.chunks.append((segment.name, start + len(data), [decode(line) for line in data.splitlines()]))
+                ending = (
+                    self._ending(segment, start + len(data))
+                    if len(data) < _ENDING_BYTES
+                    else zlib.crc32(data[-_ENDING_BYTES:])
+                )
+                news.chunks.append(Chunk(segment.name, start + len(data), ending, list(map(decode, data.splitlines()))))
             budget -= end - start
             news.unread_bytes += segment.size - end if data else 0
 
@@ -175,12 +205,6 @@ class Watch:
             hosts = list(map(latest, grown))
         self._host_files |= grown
         return {number: host for number, host in zip(grown, hosts, strict=True) if host}
-
-
-def _agree(summary: Summary, listed: list[Segment]) -> bool:
-    """False when the log is shorter than the summary knows it: another run's, or an older copy."""
-    newest = next(reversed(summary.files), None)
-    return newest is None or any(file.name == newest and file.size >= summary.files[newest].bytes for file in listed)
 
 
 def read_summary(run: RunFolder) -> Summary:

@@ -88,6 +88,7 @@ class Loop:
 
     def heed_requests(self, step: int) -> bool:
         """True if one of them is to save."""
+        self.log.raise_if_displaced()
         requests = self.inbox.take()
         for action, steps in requests:
             self.log.emit("request", action=action, step=step)
@@ -110,6 +111,7 @@ class Loop:
     def save(self, state: TrainState, step: int) -> None:
         self.meter.flush()  # Raises on a NaN, which must not be saved.
         if self.saver.is_enabled:
+            self.log.raise_if_displaced(is_saving=True)
             self.log.emit("state", state="saving")
             self.saver.save(step, state, self.trained_position)
 

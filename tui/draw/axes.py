@@ -64,6 +64,8 @@ class View:
 
     def window(self, end: int) -> tuple[int, int]:
         last = end if self.last is None else min(self.last, end)
+        if self.steps and self.cursor is not None:
+            last = min(last, self.cursor + self.steps)  # A live run does not push the cursor out of view.
         return (0 if self.steps is None else max(0, last - self.steps)), last
 
     def x_scale(self, end: int) -> Scale:
@@ -84,7 +86,7 @@ class View:
         if self.steps is None:
             return self
         moved = self._ending_at(self.window(end)[1] + math.copysign(max(1, abs(share) * self.steps), share), end)
-        first, last = moved.window(end)
+        first, last = replace(moved, cursor=None).window(end)
         return moved if self.cursor is None else replace(moved, cursor=min(max(self.cursor, first), last))
 
     def cursor_moved(self, share: float, end: int) -> "View":

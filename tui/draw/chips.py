@@ -66,6 +66,8 @@ def _in_full(number: int, host: Host | None, flag: str, width: int) -> list[Text
 
 
 def _seconds(seconds: float | None) -> str:
+    if seconds is not None and seconds < 0.0995:
+        return f"{seconds * 1000:.{int(0 < seconds < 0.00995)}f}ms"
     return ABSENT if seconds is None else f"{seconds:.{2 if seconds < 9.995 else 1 if seconds < 99.95 else 0}f}s"
 
 

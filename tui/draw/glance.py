@@ -81,6 +81,8 @@ def figures(watch: Watch, width: int) -> RenderableType:
         values["devices"] = f"{summary.facts.devices or ABSENT} x {summary.facts.device_kind}"
     saved = summary.saves[-1] if summary.saves else None
     values["checkpoint"] = f"{saved.step}, {ago(saved.time)}" if saved else ABSENT
+    while len(values) > 1 and sum(max(map(len, pair)) + 1 for pair in values.items()) > width:
+        values.popitem()
     table = Table(box=None, expand=True, header_style="dim", padding=(0, 0, 0, 1))
     for label in values:
         table.add_column(label, no_wrap=True, style="bold")
@@ -88,9 +90,9 @@ def figures(watch: Watch, width: int) -> RenderableType:
     return table
 
 
-def alert_lines(alerts: Sequence[Alert]) -> Text:
+def alert_lines(alerts: Sequence[Alert], *, one_line_each: bool = False) -> Text:
     """The level is a word as well as a colour."""
-    return Text("\n").join(
+    return Text("\n", no_wrap=one_line_each, overflow="ellipsis" if one_line_each else None).join(
         Text.assemble((f"{alert.level}: ", f"bold {LEVELS[alert.level]}"), (alert.text, "bold"), " ", alert.advice)
         for alert in alerts
     )

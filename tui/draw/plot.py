@@ -96,7 +96,8 @@ class Plot:
         labels = next((labels for labels in choices if len(set(labels)) == len(labels)), [figure(x) for x in ticks])
         rows = (canvas.dot_row(scale, tick) // canvas.cell_high for tick in ticks)
         short = (label if len(label) < GUTTER else figure(tick, 1) for tick, label in zip(ticks, labels, strict=True))
-        return {row: label[: GUTTER - 1] for row, label in zip(rows, short, strict=True)}
+        row_of = {label[: GUTTER - 1]: row for row, label in zip(rows, short, strict=True)}  # Each one once.
+        return {row: label for label, row in row_of.items()}
 
 
 class _Canvas:

@@ -95,11 +95,13 @@ def settings_report(settings: Mapping[str, Any], defaults: Mapping[str, Any], qu
 
 
 def differences_report(labels: Sequence[Text], settings: Sequence[Mapping[str, Any]]) -> RenderableType:
+    if unread := [label for label, one in zip(labels, settings, strict=True) if not one]:
+        return Text.assemble(Text("  ").join(labels), "\nNo config.yml has been read for ", Text(", ").join(unread))
     names = dict.fromkeys(name for one in settings for name in one if name != "run_name")
     rows = [[name, *(_shown(one.get(name, ABSENT)) for one in settings)] for name in names]
     rows = [row for row in rows if len(set(row[1:])) > 1]
     if not rows:
-        return Text("The runs' settings are the same.", "dim")
+        return Text.assemble(Text("  ").join(labels), ("\nTheir settings are the same.", "dim"))
     report = table(("differs", *(label.plain for label in labels)), rows)
     for column, label in zip(report.columns[1:], labels, strict=True):
         column.header = label

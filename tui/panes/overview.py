@@ -34,7 +34,7 @@ class Overview(ChartPane):
         self.query_one("#figures", Drawing).show(lambda width, _: glance.figures(watch, width))
         alerts = self.query_one("#alerts", Drawing)
         alerts.display = bool(watch.alerts)
-        alerts.show(lambda *_: glance.alert_lines(watch.alerts), watch.alerts)
+        alerts.show(lambda *_: glance.alert_lines(watch.alerts, one_line_each=len(watch.alerts) > 1), watch.alerts)
         self.query_one("#efficiency", Chart).metric = "mfu" if "mfu" in summary.series else "tflops_per_device"
         self.query_one("#memory", Chart).metric = glance.memory_metric(summary)
         for chart in self.query(Chart):
