@@ -1,5 +1,6 @@
 """maxdeck monitor, and the home screen of a bare maxdeck"""
 
+import gc
 import shlex
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def monitor(
 
 def show_dashboard(runs: Sequence["RunFolder"], manners: Manners) -> "Watch":
     """Returns the last that was seen of the first run."""
+    gc.disable()  # Looking for garbage among new modules would be a tenth of the wait for the first frame.
     from maxdeck.engine.runs.watch import Watch
 
     watches = [Watch(run) for run in runs]
@@ -90,6 +92,8 @@ def _run_app(first_screen: Callable[[], Any], manners: Manners) -> tuple[str, ..
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     app = Deck(first_screen, manners)
+    gc.freeze()
+    gc.enable()
     command = app.run(mouse=manners.has_mouse)
     for number, handler in handlers.items():
         signal.signal(number, handler)

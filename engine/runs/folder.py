@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, did_you_mean, first_line
 from maxdeck.engine.storage.buckets import any_path, failures_as_os_errors
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.storage.models import MaxdeckModel, saved_model
+
+if TYPE_CHECKING:  # A monitor starts sooner without it.
+    from maxdeck.engine.config.schema import Config
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class RunFolder:
         return saved_model(self.path)
 
 
-def derived_name(config: Config) -> str:
+def derived_name(config: "Config") -> str:
     """Equal for commands that describe the same training, however long it is and wherever it runs."""
     paths = {name: value for name, value in config.flat().items() if name.endswith("_path") and value}
     config = config.updated(**{name: os.path.normpath(path) for name, path in paths.items()})
@@ -75,7 +78,7 @@ def derived_name(config: Config) -> str:
     return f"{re.sub(r'[^a-z0-9.]+', '-', str(label).lower()).strip('.-')[:40] or 'run'}-{digest}"
 
 
-def folder_of(config: Config) -> RunFolder:
+def folder_of(config: "Config") -> RunFolder:
     path = local_path(config.run.base_output_directory) / (config.run.run_name or derived_name(config))
     run = RunFolder(path)
     if not run.events.is_dir() and (taken := [own.name for own in (run.config, run.checkpoints) if own.exists()]):

@@ -30,6 +30,9 @@ class EventLog:
     rules; it writes the heartbeat; and it calls each of `chores` four times a second.
     """
 
+    _file: BinaryIO
+    _first_line: bytes
+
     def __init__(
         self, run: RunFolder, watchers: Sequence[Watcher] = (), sinks: Sequence[Watcher] = (), host: int = 0
     ) -> None:
@@ -80,8 +83,8 @@ class EventLog:
 
     def _open_segment(self) -> None:
         self._path = self._folder / events.segment_name(self._attempt, self._sequence)
-        self._first_line: bytes = b""
-        self._file: BinaryIO = self._path.open("xb", buffering=0)
+        self._first_line = b""
+        self._file = self._path.open("xb", buffering=0)
 
     def _is_in_place(self) -> bool:
         """By content, since mounted buckets do not keep inode numbers."""

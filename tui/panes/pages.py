@@ -6,7 +6,6 @@ from rich.console import RenderableType
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 
-from maxdeck.engine.config.show import defaults
 from maxdeck.tui.board import Followed
 from maxdeck.tui.chart import Chart
 from maxdeck.tui.draw import reports
@@ -67,6 +66,8 @@ class Config(PagePane):
         return self.board.current.settings, self.query_text
 
     def page(self, run: Followed, width: int, height: int) -> RenderableType:
+        from maxdeck.engine.config.show import defaults  # Slow, and only this tab needs it.
+
         return reports.settings_report(run.settings, defaults(), self.query_text)
 
 
