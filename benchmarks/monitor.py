@@ -46,7 +46,7 @@ def peak_megabytes(pid):
 def measure(label, place, log, step, size, publish):
     """`log` is the live end of the run, and `publish` makes what it has written visible at `place`."""
     chance, first_frames, delays = random.Random(1), [], []
-    for _ in range(5):
+    for _ in range(15):
         started = time.monotonic()
         with Terminal(INSTALLED, "monitor", place, size=size, COLORTERM="truecolor") as terminal:
             first_frames.append(seconds_until(terminal, "┬", started))  # A tick on a chart's axis.

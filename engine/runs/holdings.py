@@ -3,7 +3,6 @@
 from contextlib import suppress
 from typing import Any
 
-from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage.buckets import failures_as_os_errors, file_sizes, read_range
@@ -21,6 +20,8 @@ def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def read_settings(run: RunFolder) -> dict[str, Any]:
+    from maxdeck.engine.config.values import parse_yaml  # Not before a monitor's first frame.
+
     with suppress(OSError, InputError), failures_as_os_errors(run.path):
         settings = parse_yaml(read_range(run.config, 0, 2**20).decode(errors="replace"), "config.yml")
         return flattened(settings) if isinstance(settings, dict) else {}

@@ -7,7 +7,6 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from maxdeck.engine.config.values import typed
 from maxdeck.engine.runs import health, records
 from maxdeck.engine.runs.ledger import USES, Ledger
 from maxdeck.engine.runs.summary import Summary
@@ -67,6 +66,8 @@ def _at(summary: Summary, name: str, step: int, slack: int = 0) -> str:
 
 
 def _shown(value: Any) -> str:
+    from maxdeck.engine.config.values import typed  # Not before the first frame.
+
     if isinstance(value, str) and typed(value) is not None:
         value = typed(value)  # So that 3.0e-05 reads as its default, 3e-05, does.
     return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
