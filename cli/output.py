@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from maxdeck.engine.notices import without_tokens
-from maxdeck.engine.text import one_line, printable
+from maxdeck.engine.text import one_line, printable, with_finite_numbers
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -65,15 +64,7 @@ def say(text: object = "") -> None:
 
 def print_json(value: Any) -> None:
     """NaN and infinity become null, which every parser reads."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {name: finite(inner) for name, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    write_line(json.dumps(finite(value)))
+    write_line(json.dumps(with_finite_numbers(value, lambda _: None)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

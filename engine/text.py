@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Callable
+from typing import Any
 
 # Control codes other than tab and newline, and the marks that reorder a line.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -14,6 +16,15 @@ def printable(text: object) -> str:
 
 def one_line(text: object) -> str:
     return " ".join(printable(text).split())
+
+
+def with_finite_numbers(value: Any, stand_in: Callable[[float], Any]) -> Any:
+    """Strict JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {name: with_finite_numbers(inner, stand_in) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_finite_numbers(inner, stand_in) for inner in value]
+    return stand_in(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def count(number: float) -> str:

@@ -22,10 +22,6 @@ class Drawing(ScrollView, can_focus=False):
         self._drawn_size = Size(0, 0)
         self._strips: list[Strip] = []
 
-    @property
-    def text(self) -> str:
-        return "\n".join(strip.text.rstrip() for strip in self._strips)
-
     def show(self, draw: Draw, key: object = None) -> None:
         """A `key` that equals the last one says that the drawing would too."""
         if key is None or key != self._key:

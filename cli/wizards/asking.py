@@ -22,13 +22,12 @@ class Interview:
     takes_defaults: bool
     answers: dict[str, str] = field(default_factory=dict)
 
-    def choice(self, flag: str, question: str, options: Mapping[str, str], check: Check = lambda _: None) -> str:
+    def choice(self, flag: str, question: str, options: Mapping[str, str]) -> str:
         """The first option is the default."""
 
         def is_listed(answer: str) -> None:
             if answer not in options:
                 raise InputError(f"{answer} is not one of {', '.join(options)}.")
-            check(answer)
 
         def ask(questionary: Any, refused: str, **common: Any) -> Any:
             listed = [questionary.Choice(one_line(f"{name}: {meaning}"), name) for name, meaning in options.items()]

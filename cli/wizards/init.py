@@ -67,22 +67,22 @@ def _ask(interview: "Interview") -> dict[str, Any]:
     settings: dict[str, Any]
     if interview.choice("job", "What kind of job?", JOBS) == "finetune":
         question = "Which model? A Hugging Face id, a folder or a run."
-        model = interview.text("model", question, "HuggingFaceTB/SmolLM2-135M-Instruct", cache(answers.check_weights))
+        model = interview.text("model", question, "HuggingFaceTB/SmolLM2-135M-Instruct", answers.check_weights)
         settings, rate = {"load_parameters_path": model}, 3e-5
         if interview.given["tokenizer"]:
             notice("--tokenizer has no effect: a model is fine-tuned with its own.")
     else:
         question = "Which shape? A preset, or a Hugging Face id."
-        model = interview.text("model", question, "openai-community/gpt2", cache(answers.check_shape), list(presets()))
+        model = interview.text("model", question, "openai-community/gpt2", answers.check_shape, list(presets()))
         question, default = (
             "Which tokenizer? A Hugging Face id, a folder, or bytes.",
             "bytes" if find_preset(model) else model,
         )
-        tokenizer = interview.text("tokenizer", question, default, cache(partial(answers.check_tokenizer, model)))
+        tokenizer = interview.text("tokenizer", question, default, partial(answers.check_tokenizer, model))
         settings, rate = {"model_name": model, "tokenizer_path": tokenizer}, 3e-4
-    question = "Which data? A file, folder or glob."
-    data = settings["dataset_path"] = interview.text("data", question, "python-stdlib", cache(answers.text_fields))
-    fields = answers.text_fields(data)
+    question, text_fields = "Which data? A file, folder or glob.", cache(answers.text_fields)
+    data = settings["dataset_path"] = interview.text("data", question, "python-stdlib", text_fields)
+    fields = text_fields(data)
     if fields and ("text" not in fields or interview.given["column"]):
         settings["train_data_columns"] = [interview.choice("column", "Which field holds the text?", fields)]
     elif interview.given["column"]:

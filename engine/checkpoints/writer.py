@@ -10,7 +10,6 @@ from typing import Any
 from maxdeck.engine.checkpoints.native import ITEMS, fingerprint
 from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.layers.state import Arrays, ArraySpec
-from maxdeck.engine.storage.buckets import file_sizes
 from maxdeck.engine.storage.files import rename_durably, write_atomically
 from maxdeck.engine.storage.models import RECORD_FILE, saved_steps, seal_record
 from maxdeck.kernels.checksum import checksums
@@ -92,12 +91,12 @@ class CheckpointWriter:
                 (partial / name).parent.mkdir(exist_ok=True)
                 write_atomically(partial / name, data)
             files = {str(path.relative_to(partial)): fingerprint(path) for path in partial.rglob("*") if path.is_file()}
-            write_atomically(partial / RECORD_FILE, seal_record({**record, "step": step, "files": files}))
-            size = sum(file_sizes(partial).values())
+            sealed = seal_record({**record, "step": step, "files": files})
+            write_atomically(partial / RECORD_FILE, sealed)
             rename_durably(partial, self._folder / str(step))
         except Exception as error:  # Orbax and TensorStore report a failed write under several types.
             raise self._failure(step, partial, error) from error
-        self._on_saved(step, time.monotonic() - started, size)
+        self._on_saved(step, time.monotonic() - started, len(sealed) + sum(size for size, _ in files.values()))
         for old in saved_steps(self._folder)[self._keep :] if self._keep > 0 else ():
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))  # Never half-deleted under its own name.
 

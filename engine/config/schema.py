@@ -176,6 +176,11 @@ class OptimizerConfig(Section):
     gradient_clipping_threshold: Amount = key(1.0, "The largest global gradient norm; 0 turns clipping off.")
     z_loss_multiplier: Amount = key(0.0, "Weight of the squared log-partition in the training loss.")
 
+    def schedule_steps(self, steps: int) -> tuple[int, int]:
+        """The length of the schedule, and of its warm-up, in a run of `steps`."""
+        length = self.learning_rate_schedule_steps if self.learning_rate_schedule_steps > 0 else steps
+        return length, int(length * self.warmup_steps_fraction)
+
 
 class CheckpointConfig(Section):
     enable_checkpointing: bool = key(True, "Save checkpoints.")

@@ -44,7 +44,7 @@ def read_detail(run: RunFolder, summary: Summary, names: frozenset[str], first: 
     if sum(size for _, size, low, high in files if low <= last and high >= first) > MAX_BYTES:
         return None
 
-    def may_matter(line: bytes) -> bool:  # Twenty times quicker than parsing it.
+    def may_matter(line: bytes) -> bool:  # Spares parsing the lines outside the stretch.
         match = _STEP.match(line)
         return not match or first <= int(match[1]) <= last
 

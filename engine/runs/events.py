@@ -1,7 +1,6 @@
 """The event log's format: one JSON object a line, in events/<writer>/<attempt>-<sequence>.jsonl."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.buckets import file_sizes, read_range
+from maxdeck.engine.text import with_finite_numbers
 
 EVENT_FORMAT = 1
 MAIN_WRITER = "host0"
@@ -26,19 +26,11 @@ class Segment(NamedTuple):
 
 
 def encode(event: Event) -> bytes:
-    """Strict JSON has no NaN or infinity, so those travel as strings."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: plain(inner) for name, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(inner) for inner in value]
-        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
+    """NaN and infinity travel as strings. They are rare, so only a refusal pays for the search."""
     try:
         text = json.dumps(event, separators=(",", ":"), allow_nan=False)
     except ValueError:
-        text = json.dumps(plain(event), separators=(",", ":"))
+        text = json.dumps(with_finite_numbers(event, str), separators=(",", ":"))
     return text.encode() + b"\n"
 
 

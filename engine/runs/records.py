@@ -72,32 +72,29 @@ class Table(Record):
     rows: Annotated[list[list[float | Name]], BeforeValidator(lambda rows: [row[:32] for row in rows[:128]])]
 
 
-class Chip(Record):
-    """None is "not reported", never zero."""
+class Memory(Record):
+    """Here and in the samples below, None is "not reported", never zero."""
 
     memory_used: Amount | None = None
     memory_total: Amount | None = None
-    utilization: Amount | None = None  # The share of the time that it was busy.
 
     @property
     def memory_share(self) -> float | None:
         return share(self.memory_used, self.memory_total)
 
 
-class Host(Record):
+class Chip(Memory):
+    utilization: Amount | None = None  # The share of the time that it was busy.
+
+
+class Host(Memory):
     time: Moment
     hostname: Name = ""
     step_seconds: Amount | None = None
     data_seconds: Amount | None = None
     cpu: Amount | None = None
-    memory_used: Amount | None = None
-    memory_total: Amount | None = None
     disk_free: Amount | None = None
     chips: Annotated[list[Chip], Field(max_length=512)] = []
-
-    @property
-    def memory_share(self) -> float | None:
-        return share(self.memory_used, self.memory_total)
 
     @property
     def chip_memory_share(self) -> float | None:

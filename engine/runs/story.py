@@ -8,12 +8,16 @@ from maxdeck.engine.runs.records import Level
 from maxdeck.engine.text import count, duration
 
 
+def mesh_suffix(mesh: Mapping[str, int]) -> str:
+    axes = " x ".join(f"{axis} {size}" for axis, size in mesh.items() if size > 1)
+    return f" ({axes})" if axes else ""
+
+
 def describe_job(facts: Mapping[str, Any]) -> str:
-    mesh = " x ".join(f"{axis} {size}" for axis, size in facts["mesh"].items() if size > 1)
     return (
         f"{facts['model']}: {count(facts['parameters'])} parameters, {facts['steps']:,} steps of "
         f"{facts['global_batch_size']} x {facts['max_target_length']} tokens\n"
-        f"{facts['devices']} x {facts['device_kind']}{f' ({mesh})' if mesh else ''}, {facts['dtype']}, "
+        f"{facts['devices']} x {facts['device_kind']}{mesh_suffix(facts['mesh'])}, {facts['dtype']}, "
         f"{facts['attention']} attention, remat {facts['remat_policy']}, "
         f"{'scanned' if facts['scan_layers'] else 'unrolled'} layers"
     )

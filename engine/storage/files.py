@@ -77,5 +77,12 @@ def rename_durably(source: Path, target: Path) -> None:
         os.close(descriptor)
 
 
+def nearest_existing(path: Path) -> tuple[Path, bool]:
+    """The place in which `path` would be made, and whether it can be."""
+    path = path.resolve()
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110 (never raises)
+    return nearest, nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maxdeck"

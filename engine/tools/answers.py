@@ -1,4 +1,4 @@
-"""Quick checks of single answers to a wizard, by the code that the job itself will run. Each raises InputError."""
+"""Quick checks of single answers to a wizard. Data is judged by its first rows: a job's reader scans whole files."""
 
 import codecs
 import json

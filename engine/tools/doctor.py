@@ -14,7 +14,7 @@ from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.parallel.devices import open_devices
 from maxdeck.engine.plan import chips
-from maxdeck.engine.storage.files import cache_folder
+from maxdeck.engine.storage.files import cache_folder, nearest_existing
 
 _PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
 _LOW_DISK_GIB = 10
@@ -45,8 +45,8 @@ def examine(output_directory: Path) -> Iterator[Finding]:
 
 
 def _folder(check: str, path: Path) -> Finding:
-    nearest = next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    nearest, is_writable = nearest_existing(path)
+    if not is_writable:
         return Finding(check, "failed", f"cannot write to {nearest}; choose another folder")
     free_gib = shutil.disk_usage(nearest).free / 2**30
     return Finding(check, "ok" if free_gib > _LOW_DISK_GIB else "warning", f"{path}, {free_gib:.0f} GiB free")

@@ -13,6 +13,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import find_preset
 from maxdeck.engine.config.show import to_yaml
 from maxdeck.engine.data.dataset import Dataset, open_dataset
+from maxdeck.engine.data.paths import PYTHON_STDLIB
 from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import array_specs
@@ -115,7 +116,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
         config = resume.with_stored_choices(config, record, describe_hardware(layout))
     config = with_batch(config.updated(run_name=run.path.name), layout.platform, mesh.size)
     tokenizer = job_tokenizer(config, own)
-    if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", "python-stdlib"):
+    if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", PYTHON_STDLIB):
         notice("dataset_path has no effect, since dataset_type=synthetic.")
     dataset = open_dataset(config, tokenizer)
     config, build, manifest = choose_compute(dataset.config, blueprint, layout)

@@ -1,7 +1,6 @@
 """A training job's config, with every problem that can be found before JAX starts."""
 
 import importlib.util
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 from maxdeck.engine.config import checks
@@ -10,7 +9,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.paths import find_files
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.devices import choose_platform
-from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.storage.files import local_path, nearest_existing
 
 
 def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
@@ -48,8 +47,8 @@ def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], obje
 
 def _check_output(config: Config) -> None:
     folder = (local_path(config.run.base_output_directory) / config.run.run_name).resolve()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    nearest, is_writable = nearest_existing(folder)
+    if not is_writable:
         raise InputError(f"Cannot make the run's folder in {nearest}. Set another base_output_directory or run_name.")
     if config.checkpoint.enable_checkpointing and set(str(folder)) & set("[*?"):  # Orbax reads its path as a glob.
         raise InputError(f"Checkpoints cannot be written under {folder}. Choose a path without [, * or ?.")

@@ -16,8 +16,7 @@ Slots = dict[str, Arrays]
 
 def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
     """MaxText's schedules: up from 0, down to the final fraction at the schedule's last step, and 0 after it."""
-    length = config.learning_rate_schedule_steps if config.learning_rate_schedule_steps > 0 else steps
-    warmup = int(length * config.warmup_steps_fraction)
+    length, warmup = config.schedule_steps(steps)
     is_wsd = config.lr_schedule_type == "wsd"
     decay_start = length - int(length * config.wsd_decay_steps_fraction) if is_wsd else warmup
     progress = jnp.clip((step - decay_start) / max(length - decay_start - 1, 1), 0, 1)

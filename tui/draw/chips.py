@@ -7,7 +7,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from maxdeck.engine.runs import health
-from maxdeck.engine.runs.records import Chip, Host
+from maxdeck.engine.runs.records import Host, Memory
+from maxdeck.engine.runs.story import mesh_suffix
 from maxdeck.engine.text import size
 from maxdeck.tui.draw.glance import ABSENT, ago, bar
 
@@ -19,8 +20,7 @@ def device_grid(situation: health.Situation, width: int, height: int) -> Rendera
     if not hosts:
         return Text("The job has not sampled its devices yet.", "dim")
     flags = dict.fromkeys(health.slow_hosts(hosts), "slow") | dict.fromkeys(health.silent_hosts(situation), "silent")
-    mesh = " x ".join(f"{axis} {ways}" for axis, ways in facts.mesh.items() if ways > 1)
-    title = f"{facts.devices or ABSENT} x {facts.device_kind} on {facts.hosts} host(s){f' ({mesh})' if mesh else ''}"
+    title = f"{facts.devices or ABSENT} x {facts.device_kind} on {facts.hosts} host(s){mesh_suffix(facts.mesh)}"
     heading = Text.assemble((title, "bold"), (f"  sampled {ago(max(host.time for host in hosts.values()))}", "dim"))
     everyone = [(number, hosts.get(number), flags.get(number, "")) for number in range(facts.hosts)]
     if sum(len(host.chips) + 3 if host else 2 for _, host, _ in everyone) < height - 1 or facts.hosts == 1:
@@ -55,7 +55,7 @@ def _in_full(number: int, host: Host | None, flag: str, width: int) -> list[Text
     name.append("  ".join([*facts, f"disk free {ABSENT if host.disk_free is None else size(host.disk_free)}"]))
     room = min(max((width - 60) // 2, 4), 60)
 
-    def row(label: str, owner: Host | Chip, busy: float | None) -> Text:
+    def row(label: str, owner: Memory, busy: float | None) -> Text:
         used, total, share = owner.memory_used, owner.memory_total, owner.memory_share
         amounts = f"{size(used)} of {size(total)}" if used is not None and total else "not reported"
         memory = _meter("memory", share, room, _memory_colour(share), f"{amounts:<20}")

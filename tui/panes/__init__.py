@@ -1,1 +1,1 @@
-"""The dashboard's tabs, one a file."""
+"""The dashboard's tabs."""

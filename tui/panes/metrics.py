@@ -107,8 +107,9 @@ class Compare(Metrics):
         chart.show_plot(title, Plot(lines, view, end, log_y=is_log, is_share=glance.is_share(name)))
         settings = [run.settings for run in self.shown]
         hint = Text("Press a to add a run to this chart.", "dim")
-        report = reports.differences_report(labels, settings) if len(settings) > 1 else hint
-        self.query_one(Page).show(lambda *_: report, settings)
+        self.query_one(Page).show(
+            lambda *_: reports.differences_report(labels, settings) if len(settings) > 1 else hint, key=settings
+        )
 
     def action_add(self) -> None:
         def add(run: RunFolder | None) -> None:

@@ -1,6 +1,7 @@
 """The tabs that are one drawing each."""
 
 import time
+from abc import abstractmethod
 
 from rich.console import RenderableType
 from textual.app import ComposeResult
@@ -34,8 +35,9 @@ class PagePane(Pane):
         """For a page that is slow to draw: all that it depends on."""
         return None
 
+    @abstractmethod
     def page(self, run: Followed, width: int, height: int) -> RenderableType:
-        raise NotImplementedError
+        """What the tab shows of a run, in this much room."""
 
 
 class Devices(PagePane):

@@ -1,5 +1,6 @@
 """What every tab is: a container that draws the board when told to, and may have a filter."""
 
+from abc import abstractmethod
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
@@ -25,8 +26,9 @@ class Pane(Container):
     def query_text(self) -> str:
         return self.query_one(Filter).value
 
+    @abstractmethod
     def draw(self) -> None:
-        raise NotImplementedError
+        """Shows the board as it is now."""
 
     def take_focus(self) -> None:
         self.screen.set_focus(self.query(".main").first())

@@ -13,9 +13,7 @@ _START, _END, _POINT = "INTERVAL_START", "INTERVAL_END", "POINT_IN_TIME"
 
 def hyperparameters(config: Config) -> dict[str, Any]:
     optimizer = config.optimizer
-    length = optimizer.learning_rate_schedule_steps
-    length = length if length > 0 else config.run.steps or 0
-    warmup = int(length * optimizer.warmup_steps_fraction)
+    length, warmup = optimizer.schedule_steps(config.run.steps or 0)
     return {
         "seed": config.run.init_weights_seed,
         "max_steps": config.run.steps,
