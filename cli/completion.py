@@ -77,7 +77,7 @@ def _arguments(usage: str, words: list[str], typed: str) -> Iterator[str]:
             yield from (path for path in _paths(typed) if path.endswith((".yml", ".yaml", "/")))
         if "RUN" in usage or ("MODEL" in usage and is_first):
             yield from runs
-        if "RUN" in usage or "FOLDER" in usage or "FILE" in usage or ("MODEL" in usage and is_first):
+        if "RUN" in usage or "FOLDER" in usage or "DST" in usage or "FILE" in usage or ("MODEL" in usage and is_first):
             yield from (path for path in _paths(typed) if typed and (path.endswith("/") or "FILE" in usage))
 
 

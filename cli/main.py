@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from maxdeck import __version__
-from maxdeck.cli import completion, config, data, lookup, monitor, runs, train, use
+from maxdeck.cli import completion, config, convert, data, inspect, lookup, monitor, runs, train, use
 from maxdeck.cli.output import OutputDirectory, tell
 from maxdeck.cli.wizards import init
 from maxdeck.engine import notices
@@ -24,9 +24,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (init.init, train.train, monitor.monitor, use.generate, use.score, lookup.models, lookup.doctor):
+for command in (
+    *(init.init, train.train, monitor.monitor, use.generate, use.score, inspect.inspect, convert.convert),
+    *(lookup.models, lookup.doctor, completion.completion),
+):
     app.command()(command)
-app.command()(completion.completion)
 app.command(hidden=True)(completion.complete)
 for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app)):
     app.add_typer(group, name=name, no_args_is_help=True)

@@ -63,7 +63,7 @@ def show_dashboard(runs: Sequence["RunFolder"], manners: Manners) -> "Watch":
     from maxdeck.tui.board import Board
     from maxdeck.tui.dashboard import Dashboard
 
-    _run_app(lambda: Dashboard(Board(watches, manners)), manners)
+    run_app(lambda: Dashboard(Board(watches, manners)), manners)
     for watch in watches:
         path = shlex.quote(str(watch.run.path))
         hint = f" `maxdeck monitor {path}` shows it again, and `maxdeck runs stop {path}` ends it." * watch.is_live
@@ -77,7 +77,7 @@ def show_home(directory: str, manners: Manners) -> None:
     terminal.spare_the_link()
     from maxdeck.tui.home import Home
 
-    while command := _run_app(lambda: Home(any_path(directory), manners), manners):
+    while command := run_app(lambda: Home(any_path(directory), manners), manners):
         # A wizard cannot ask from inside the screen's event loop. Ctrl-C ends it, and this too.
         subprocess.run([sys.executable, "-P", "-m", "maxdeck", *command], check=False)
         tell("", "Press Enter for the home screen, or Ctrl-C to leave.", "none")
@@ -85,7 +85,7 @@ def show_home(directory: str, manners: Manners) -> None:
             return
 
 
-def _run_app(first_screen: Callable[[], Any], manners: Manners) -> tuple[str, ...] | None:
+def run_app(first_screen: Callable[[], Any], manners: Manners) -> tuple[str, ...] | None:
     import signal
 
     from maxdeck.tui.app import Deck

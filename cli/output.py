@@ -3,19 +3,22 @@
 import contextlib
 import json
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
 from maxdeck.engine.notices import without_tokens
-from maxdeck.engine.text import one_line, printable, with_finite_numbers
+from maxdeck.engine.text import one_line, printable, size, with_finite_numbers
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+_PLAIN_LINE_SECONDS = 10
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 JobArguments = Annotated[
     list[str] | None,
@@ -67,9 +70,10 @@ def print_json(value: Any) -> None:
     write_line(json.dumps(with_finite_numbers(value, lambda _: None)))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], *, keeps_spaces: bool = False) -> None:
     """Aligned columns that are never cut short, so that they also serve `grep` and `awk`."""
-    lines = [[one_line("-" if cell is None else cell) for cell in row] for row in (header, *rows)]
+    clean = (lambda cell: re.sub(r"\s", " ", printable(cell))) if keeps_spaces else one_line
+    lines = [[clean("-" if cell is None else cell) for cell in row] for row in ([header] if header else []) + [*rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         write_line("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
@@ -86,3 +90,37 @@ def working(what: str) -> Iterator[None]:
 
     with Live(Spinner("line", what), console=stderr_console(), transient=True, redirect_stdout=False):
         yield
+
+
+@contextlib.contextmanager
+def metered(what: str, total: int, then: str = "") -> Iterator[Callable[[int], None]]:
+    """Progress in bytes: a bar in a terminal, and a line now and then in a pipe. `then` is what follows the last."""
+    done, printed_at = 0, time.monotonic()
+    if not sys.stderr.isatty():
+
+        def advance(count: int) -> None:
+            nonlocal done, printed_at
+            done += count
+            if time.monotonic() - printed_at > _PLAIN_LINE_SECONDS:
+                printed_at = time.monotonic()
+                write_line(f"{what}: {size(done)} of {size(total)}", sys.stderr)
+
+        yield advance
+        return
+    from rich import progress
+
+    columns = (
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    label = (progress.SpinnerColumn("line", finished_text=" "), "{task.description}", progress.BarColumn(24))
+    with progress.Progress(*label, *columns, console=stderr_console(), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(what, total=total)
+
+        def show(count: int) -> None:
+            bar.advance(task, count)
+            if bar.finished and then:
+                bar.update(task, description=then)
+
+        yield show

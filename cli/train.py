@@ -83,7 +83,7 @@ def _check(config: "Config", run: "RunFolder", as_json: bool) -> None:
 def _run(config: "Config", run: "RunFolder", as_json: bool) -> None:
     from maxdeck.cli.runs import describe_run
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.engine.storage.lock import exclusive
+    from maxdeck.engine.runs.mirror import held
     from maxdeck.tui.progress import Progress
 
     samples: list[dict[str, Any]] = []
@@ -92,11 +92,11 @@ def _run(config: "Config", run: "RunFolder", as_json: bool) -> None:
         if event["type"] == "sample":
             samples.append(event)
 
-    with exclusive(run.path), Progress(stderr_console()) as progress:
+    with held(run) as mirror, Progress(stderr_console()) as progress:
         devices = open_devices(config.hardware)
         from maxdeck.engine.tools.train import train
 
-        signal_number = train(config, run, devices, [progress, keep_sample])
+        signal_number = train(config, run, devices, [progress, keep_sample], mirror)
     facts = describe_run(run)
     if as_json:
         print_json(facts)

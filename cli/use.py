@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from maxdeck.cli.models import Model, Overrides, keys_of, model_config
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
@@ -13,14 +14,9 @@ from maxdeck.engine.notices import notice
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a folder of safetensors, or a run or checkpoint.")
-]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as dtype=float32.")]
 Input = Annotated[
     str | None, typer.Option("--input", metavar="FILE.jsonl", help='Rows of {"text": ...} or {"input_ids": [...]}.')
 ]
-_OTHER_KEYS_IN_USE = {"tokenizer_path", "base_output_directory"}
 _TRAINING_KEYS = {"remat_policy", "dropout_rate", "enable_dropout"}
 
 
@@ -106,22 +102,8 @@ def score(
 
 
 def _config(model: str, arguments: list[str] | None) -> "Config":
-    from maxdeck.engine.config.load import resolve
-    from maxdeck.engine.config.schema import SECTION_OF
-    from maxdeck.engine.config.shape import find_preset
-    from maxdeck.engine.config.sources import split_arguments
-    from maxdeck.engine.storage.models import find_model
-
-    stray, overrides = split_arguments(arguments or [])
-    if stray is not None:
-        raise InputError(f"Expected key=value after MODEL, but got {stray!r}. Text goes after --prompt or --text.")
-    if not model.strip() or (find_preset(model) and not find_model(model)):
-        raise InputError(f"{model!r} has no weights. Give a Hugging Face id (owner/name), a folder or a run.")
-    in_use = {name for name, section in SECTION_OF.items() if section in ("model", "compute", "hardware")}
-    in_use = (in_use | _OTHER_KEYS_IN_USE) - _TRAINING_KEYS - {"load_parameters_path"}
-    if unused := [name for name in overrides if name in SECTION_OF and name not in in_use]:
-        notice(f"These keys have no effect on this command: {some(unused)}.")
-    return resolve({}, overrides | {"load_parameters_path": model})
+    keys = keys_of(arguments, "Text goes after --prompt or --text.")
+    return model_config(model, keys, ("model", "compute", "hardware"), (), _TRAINING_KEYS)
 
 
 def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str, Any]]:

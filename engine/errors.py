@@ -1,4 +1,4 @@
-"""The two failures that reach users as a message instead of a traceback."""
+"""The failures that reach users as a message instead of a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,11 @@ class InputError(Exception):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+class DamagedCheckpointError(InputError):
+    def __init__(self, folder: object, cause: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {cause}.")
 
 
 class JobError(Exception):

@@ -87,7 +87,7 @@ not_built: {
   weight_sparsity_update_step: 10, weight_sparsity_start_step: 50, te_comm_gemm_overlap: "disabled",
   global_parameter_scale: 1, dense_init_scale: 1.0, attention_output_dim: -1, global_head_dim: 0,
   global_num_kv_heads: 0, mlp_activations: ["silu", "linear"], mlp_activations_limit: -1.0,
-  normalize_embedding_logits: true, mla_qk_head_chunk_size: 0, float32_weight_sum: true, float32_gate_logits: false,
+  mla_qk_head_chunk_size: 0, float32_weight_sum: true, float32_gate_logits: false,
   mtp_num_layers: 0, mtp_loss_scaling_factor: 0.1, mtp_eval_target_module: 0, num_experts: 1, num_experts_per_tok: 1,
   megablox: true, sparse_matmul: true, capacity_factor: -1.0, num_moe_token_chunks: 1, moe_chunk_barrier: false,
   ragged_buffer_factor: -1.0, moe_expert_input_dim: -1, base_moe_mlp_dim: -1, load_balance_loss_weight: 0.0,
@@ -147,7 +147,7 @@ not_built: {
   use_sequential_layers: false, num_communication_overlapping_steps: 0, communication_overlapping_alpha: 0.0,
   skip_step_on_spikes: false, skip_step_interval: 128, skip_step_scaling_factor: 6.0, trainable_parameters_mask: [],
   adamw_mask: [], mu_dtype: null, muon_beta: 0.95, muon_weight_decay: 0, muon_consistent_rms: null,
-  use_untrainable_positional_embedding: false, rope_type: "default", rope_linear_scaling_factor: 1.0,
+  use_untrainable_positional_embedding: false, rope_linear_scaling_factor: 1.0,
   rope_use_scale: true, rope_min_timescale: 1, local_rope_max_timescale: -1, global_rope_max_timescale: -1,
   global_rope_proportion: 0.25, local_rope_proportion: 1.0, max_position_embeddings: 163840,
   original_max_position_embeddings: 4096, rope_factor: 40, beta_fast: 32, beta_slow: 1, mscale: 1.0,
@@ -191,7 +191,7 @@ not_built: {
 }
 
 # Other values of those keys that describe what maxdeck does anyway.
-already_so: {dcn_data_parallelism: 1, normalize_embedding_logits: false, num_slices: 1}
+already_so: {dcn_data_parallelism: 1, num_slices: 1}
 
 # MaxText's default for the keys that we share, where ours differs.
 defaults: {
@@ -202,5 +202,5 @@ defaults: {
   base_output_directory: null, jax_cache_dir: "~/jax_cache", hardware: "tpu", ici_fsdp_parallelism: -1,
   vocab_size: 32000, per_device_batch_size: 12.0, eval_data_columns: ["text"], num_epoch: 1, max_segments_per_seq: -1,
   dataset_type: "tfds", steps: 150001, max_target_length: 2048, trainable_position_size: -1,
-  rope_max_timescale: 10000, eval_interval: -1, wandb_project_name: "maxtext",
+  rope_type: "default", normalize_embedding_logits: true, rope_max_timescale: 10000, eval_interval: -1, wandb_project_name: "maxtext",
 }

@@ -15,6 +15,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # Tests of real weights lift this for their 
 os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600 --xla_backend_optimization_level=0"
 _compiled = tempfile.TemporaryDirectory(prefix="maxdeck-tests-")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
+os.environ["XDG_CACHE_HOME"] = _compiled.name
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
 
 import jax  # noqa: E402
 
@@ -24,3 +26,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that a tiny model's tensors are cut as a large one's are: unevenly, and across heads."""
+    monkeypatch.setattr("maxdeck.engine.checkpoints.reader.BLOCK_ELEMENTS", 700)

@@ -1,11 +1,15 @@
 """Tiny transformers models with every parameter randomised, since default scales and biases hide mistakes."""
 
+from pathlib import Path
+
 import pytest
+import safetensors
 
 from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.storage.models import find_model
+from support import IDS
 
 torch = pytest.importorskip("torch")
 import transformers  # noqa: E402
@@ -44,21 +48,40 @@ CONFIGS = {
 }
 
 
-def save_reference(name, folder, **options):
-    model_type, settings = CONFIGS[name]
-    torch.manual_seed(0)
+EXPERTS = ("mixtral", _SIZES | {"num_local_experts": 5, "num_experts_per_tok": 2})  # For expert_family.py.
+
+
+def save_reference(name, folder, seed=0, dtype=torch.float32, **options):
+    model_type, settings = CONFIGS[name] if isinstance(name, str) else name
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             is_scale = parameter.ndim == 1 and key.endswith("weight")
             parameter.normal_(float(is_scale), 0.2)
-    model.save_pretrained(folder, **options)
+    model.to(dtype).save_pretrained(folder, **options)
     return model
+
+
+def their_logprobs(model, ids=IDS):
+    if not isinstance(model, torch.nn.Module):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype="float32", output_loading_info=True
+        )
+        assert not any(report.values())
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].numpy()
+
+
+def stored_bits(folder):
+    """Each tensor's type, shape and bytes, as the safetensors library reads them."""
+    files = Path(folder).glob("*.safetensors")
+    return {name: dict(entry) for file in files for name, entry in safetensors.deserialize(file.read_bytes())}
 
 
 def load(folder, build):
     stored = find_model(str(folder))
     blueprint = read_blueprint(stored.architecture())
     model = blueprint.build(build)
-    return blueprint, model, load_weights(stored, blueprint.family, array_specs(model))
+    return blueprint, model, load_weights(stored, blueprint, array_specs(model))

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from maxdeck.cli.main import run
+from maxdeck.engine.checkpoints.reader import bounded
 from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.data.batches import Batch
 from maxdeck.engine.layers.base import Build
@@ -21,6 +22,7 @@ from maxdeck.engine.parallel.mesh import make_mesh
 
 TESTS = Path(__file__).parent
 PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
+IDS = [(7 * n * n + 3) % 96 for n in range(24)]
 TINY = [
     *("base_emb_dim=32", "base_mlp_dim=48", "base_num_decoder_layers=2", "base_num_query_heads=4"),
     *("base_num_kv_heads=2", "head_dim=8", "vocab_size=264", "max_target_length=32", "global_batch_size=4"),
@@ -89,6 +91,22 @@ def packed(rows, length):
         columns = [(a, b, n, s) for s, ids in enumerate(documents, 1) for n, (a, b) in enumerate(pairwise(ids))]
         batch[:, index, : len(columns)] = np.reshape(columns, (-1, 4)).T
     return Batch(*batch, (batch[3] > 0).astype(np.float32))
+
+
+def exported(table, tensors):
+    links = table.links({name: tensor.shape for name, tensor in tensors.items()})
+    return {
+        link.theirs: link.to_theirs(bounded((), link.their_shape), lambda n, box: tensors[n][box]) for link in links
+    }
+
+
+def logprobs(model, *keys, ids=IDS):
+    rows = write_jsonl("scored.jsonl", [{"input_ids": ids}])
+    return maxdeck("score", model, "--json", "--input", rows, *keys).rows()[0]["token_logprobs"]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def assert_close(ours, theirs, tolerance, name=""):

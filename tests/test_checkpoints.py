@@ -1,15 +1,24 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 import tensorstore
 
-from maxdeck.engine.checkpoints import native, writer
-from maxdeck.engine.storage.models import read_record, seal_record
-from support import TESTS, TINY, maxdeck, metrics, refused, write_sentences
+from maxdeck.engine.checkpoints import native, reader, writer
+from maxdeck.engine.checkpoints.keeping import Keeper
+from maxdeck.engine.checkpoints.reader import TensorInfo
+from maxdeck.engine.checkpoints.restore import read_array
+from maxdeck.engine.checkpoints.translated import ImportedReader
+from maxdeck.engine.config.schema import CheckpointConfig
+from maxdeck.engine.layers.state import ArraySpec
+from maxdeck.engine.layers.table import Row, Table
+from maxdeck.engine.storage.native import Checkpoint, read_record, seal_record
+from maxdeck.kernels.checksum import checksum
+from support import TESTS, TINY, build, maxdeck, metrics, refused, write_jsonl, write_sentences
 
 CHECKPOINTS = Path("runs/r/checkpoints")
 
@@ -220,7 +229,7 @@ def test_orbax_reads_the_same_arrays(losses):
     import orbax.checkpoint as ocp
 
     theirs = ocp.PyTreeCheckpointer().restore((CHECKPOINTS / "8/items").resolve())
-    reader = native.GroupReader(native.Checkpoint(CHECKPOINTS / "8"))
+    reader = native.GroupReader(Checkpoint(CHECKPOINTS / "8"))
     for name in reader.list():
         np.testing.assert_array_equal(reader.read(name), theirs[f"weights.{name}"])
 
@@ -228,6 +237,59 @@ def test_orbax_reads_the_same_arrays(losses):
 def test_only_the_newest_are_kept():
     maxdeck(*command("max_num_checkpoints_to_keep=2", "async_checkpointing=false", "save_checkpoint_on_start=true"))
     assert saved() == ["11", "8"]
+
+
+def test_every_nth_and_the_best_are_kept_too():
+    """The held-out text is unlike the rest, so its loss is least early on."""
+    held_out = write_jsonl("held.jsonl", [{"text": "XYZ?!" * 9}])
+    keys = ["max_num_checkpoints_to_keep=1", "checkpoint_period=1", "checkpoint_keep_period=5"]
+    keys += ["keep_best_checkpoints=2", f"eval_dataset_path={held_out}", "eval_interval=100"]
+    maxdeck(*command(*keys, steps=6))
+    maxdeck(*command(*keys))  # The metrics outlive the process.
+    evaluations = maxdeck("runs", "metrics", "r", "--evals", "--json").rows()
+    assert [row["step"] for row in evaluations] == [0, *range(2, 13)]
+    best = {row["step"] - 1 for row in sorted(evaluations[1:], key=lambda row: row["loss"])[:2]}
+    assert set(map(int, saved())) == {5, 10, 11} | best and best - {5, 10, 11}
+    assert "Set eval_interval" in refused(*command("keep_best_checkpoints=1", "run_name=other"))
+
+
+def test_the_only_whole_checkpoint_is_never_deleted(losses):
+    keeper = Keeper(CHECKPOINTS, CheckpointConfig(max_num_checkpoints_to_keep=1))
+    whole = (CHECKPOINTS / "11/config.yml").read_bytes()
+    flip_a_bit(CHECKPOINTS / "11/config.yml")
+    keeper.prune()
+    assert saved() == ["11", "4", "8"]
+    (CHECKPOINTS / "11/config.yml").write_bytes(whole)
+    keeper.prune()
+    assert saved() == ["11"]
+
+
+@pytest.mark.short
+def test_each_shard_is_read_once_and_alone():
+    """Through a table that transposes, as a host of a pod reads its part of a Hugging Face file."""
+    tensor, asked = np.arange(32 * 16, dtype=np.float32).reshape(32, 16), []
+    stored = SimpleNamespace(
+        list=lambda: {"w": TensorInfo(tensor.shape, "float32")}, read=lambda _, box: asked.append(box) or tensor[box]
+    )
+    table, shapes = Table(Row("q", "w", "(heads dim) embed -> embed heads dim")), {"q": (16, 4, 8)}
+    sharding = build(2, 2, 2).weight("matrix", embed=16, heads=4, dim=8).get_value()
+    array = read_array(
+        ImportedReader(stored, table, [*table.links(shapes)], shapes, ""),
+        ArraySpec(sharding, ("q",), False, "matrix"),
+        "float32",
+    )
+    np.testing.assert_array_equal(array, tensor.T.reshape(16, 4, 8))
+    assert [tensor[box].shape for box in asked] == [(16, 8)] * 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)])
+def test_the_hosts_tiled_copy_and_checksum(order, dtype, monkeypatch):
+    monkeypatch.setattr(reader, "BLOCK_ELEMENTS", 100_000)
+    view = np.random.default_rng(0).normal(size=(7, 45, 601)).astype(np.float32).transpose(order)
+    np.testing.assert_array_equal(whole := reader.laid_out(view, dtype), view.astype(dtype))
+    parts = [native.block_checksum(whole[box], box, whole.shape) for box in reader.blocks(whole.shape)]
+    assert whole.flags.c_contiguous and len(parts) > 1 and sum(parts) % 2**32 == int(checksum(jax.numpy.asarray(whole)))
 
 
 def test_a_failed_save_stops_the_job_and_spares_the_others(losses, monkeypatch):
@@ -243,7 +305,7 @@ def test_a_nan_is_never_saved():
     err = maxdeck(*command("learning_rate=1e30", "warmup_steps_fraction=0", "checkpoint_period=1"), code=1).err
     assert "without saving" in err
     for folder in CHECKPOINTS.glob("*"):
-        reader = native.GroupReader(native.Checkpoint(folder))
+        reader = native.GroupReader(Checkpoint(folder))
         assert all(np.isfinite(reader.read(name)).all() for name in reader.list())
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from maxdeck.engine.config.maxtext_shape import MAXTEXT_LAYERS
 from maxdeck.engine.config.schema import HardwareConfig, OptimizerConfig
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.sampler import Sampling, filtered, sample
@@ -22,7 +23,7 @@ from maxdeck.engine.plan.manifest import PRESET_MANIFESTS
 from maxdeck.engine.runs import log as event_log
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import this_process
-from maxdeck.engine.tools.presets import manifests_text
+from maxdeck.engine.tools.presets import manifests_text, maxtext_layers_text
 from maxdeck.engine.train.optimizer import learning_rate
 from maxdeck.tui.progress import Progress
 from support import PROGRAM, TINY, maxdeck, metrics, refused, write_sentences
@@ -119,6 +120,7 @@ def test_peaks_match_whole_tpu_kinds():
 
 def test_models_and_their_manifests():
     assert PRESET_MANIFESTS.read_text() == manifests_text(), "run: python -P -m maxdeck.engine.tools.presets"
+    assert MAXTEXT_LAYERS.read_text() == maxtext_layers_text(), "run: python -P -m maxdeck.engine.tools.presets"
     sizes = {row["name"]: row["parameters"] for row in maxdeck("models", "--json").rows()[0]}
     assert (sizes["gpt3-52k"], sizes["llama3.1-8b"]) == (52_464, 8_030_261_248)
 

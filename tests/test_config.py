@@ -94,11 +94,18 @@ def test_all_errors_come_at_once():
     err = refused(
         *("train", "base.yml", "learning_rate=fast", "lerning_rate=1", "steps=0", "num_experts=8", "dtype=fp8"),
         *("dataset_path=absent.txt", "base_num_kv_heads=5", "simulate_devices=8", "ici_tensor_parallelism=3"),
-        *("base_output_directory=gs://bucket", "run_name=../up", "adam_eps=nan"),
+        *("base_output_directory=ftp://bucket", "run_name=../up", "adam_eps=nan"),
     )
     for expected in [
         *("learning_rate=fast", "Did you mean learning_rate?", "steps=0", "num_experts=8", "'float32' or 'bfloat16'"),
-        *("absent.txt", "base_num_kv_heads=5", "does not fit 8", "gs://", "run_name=../up", "adam_eps=nan"),
+        *(
+            "absent.txt",
+            "base_num_kv_heads=5",
+            "does not fit 8",
+            "neither a local path",
+            "run_name=../up",
+            "adam_eps=nan",
+        ),
     ]:
         assert expected in err
     assert not Path("runs").exists()

@@ -77,7 +77,7 @@ FAULTS = {
     "missing": ("llama2", lambda t: {k: v for k, v in t.items() if k != UP}, UP),
     "unexplained": ("llama2", lambda t: t | {"model.layers.7.surprise": np.ones(2)}, "model.layers.7.surprise"),
     "transposed": ("llama2", lambda t: t | {UP: t[UP].T.copy()}, f"{UP} has the shape (32, 48) where (48, 32)"),
-    "quantized": ("llama2", lambda t: t | {UP: t[UP].astype(np.int8)}, f"{UP} is stored as I8"),
+    "quantized": ("llama2", lambda t: t | {UP: t[UP].astype(np.int8)}, f"{UP} is stored as int8"),
     "only a head": ("llama2", lambda t: {k: v for k, v in t.items() if k != EMBEDDING}, EMBEDDING),
     "tied but different": ("llama3", lambda t: t | {"lm_head.weight": t[EMBEDDING] + 1}, "lm_head.weight differs"),
 }
@@ -95,7 +95,7 @@ def test_a_wrong_tensor_is_named(name, change, message):
     [
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ({"hidden_act": "mish"}, "'mish' is not built"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
         ({"model_type": "rwkv"}, "'rwkv', is not built"),
         ({"hidden_size": "wide"}, "should be a valid integer"),
         ({"num_hidden_layers": None}, "has no num_hidden_layers"),

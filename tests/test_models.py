@@ -11,7 +11,7 @@ from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays
 from maxdeck.engine.models.registry import built_in_families, read_blueprint
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.plan.manifest import preset_manifests
-from support import assert_close, build, maxdeck, metrics, packed, write_jsonl
+from support import assert_close, build, exported, maxdeck, metrics, packed, write_jsonl
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 41))
 
@@ -38,7 +38,7 @@ def test_logits_loss_and_every_gradient(name):
     assert_close(logits, expected.logits[:, :-1].detach(), 1e-4)
     assert_close(value, expected.loss.detach(), 1e-5)
     table, parameters = blueprint.family.weights["hf"], dict(reference.named_parameters())
-    gradients, weights = (table.export(canonical_arrays(array_specs(model), x)) for x in (gradients, arrays))
+    gradients, weights = (exported(table, canonical_arrays(array_specs(model), x)) for x in (gradients, arrays))
     assert gradients.keys() == parameters.keys()
     for key, parameter in parameters.items():
         assert_close(gradients[key], parameter.grad, 1e-4, key)

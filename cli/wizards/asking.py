@@ -18,7 +18,7 @@ Check = Callable[[str], object]  # Raises InputError.
 
 @dataclass
 class Interview:
-    given: Mapping[str, str | None]  # By flag, without its dashes.
+    given: Mapping[str, str | None]  # By flag, without its dashes, or by an argument's name in capitals.
     takes_defaults: bool
     answers: dict[str, str] = field(default_factory=dict)
 
@@ -39,12 +39,15 @@ class Interview:
         """Completes from `hints`, or else from file names. An empty answer is the default."""
 
         def ask(questionary: Any, refused: str, **common: Any) -> Any:
-            message, common = f"{question} [{default}]", common | {"default": refused}
+            message, common = f"{question} [{default}]" if default else question, common | {"default": refused}
             if hints:
                 return questionary.autocomplete(message, hints, **common)
             return questionary.path(message, **common)
 
         return self._answer(flag, default, check, ask)
+
+    def confirm(self, question: str) -> bool:
+        return self.choice("go", question, {"yes": "go on", "no": "stop here"}) == "yes"
 
     def flags(self) -> str:
         return " ".join(f"--{flag} {shlex.quote(answer)}" for flag, answer in self.answers.items())
@@ -54,7 +57,7 @@ class Interview:
         if answer is None and not is_interactive():
             raise InputError(f"There is no terminal to ask in. Give --{flag}, or --yes to take the defaults.")
         if answer is not None and (problem := _problem(check, answer)):
-            raise InputError(f"--{flag}: {problem}")
+            raise InputError(problem if flag.isupper() else f"--{flag}: {problem}")
         refused = ""  # Offered again, to be mended.
         while answer is None:
             import questionary

@@ -1,1 +1,1 @@
-"""A reader for each stored format, and the writer of our own."""
+"""A reader and a writer for each stored format. Reading, translating and writing all go by boxes of a tensor."""

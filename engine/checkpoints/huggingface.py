@@ -1,127 +1,64 @@
-"""Reads Hugging Face safetensors, under their own names or, through a family's table, under ours."""
+"""A Hugging Face model's tensors under transformers' names: dequantized, with its adapter, and its text half alone."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+import re
+from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import numpy as np
-import safetensors
 
-from maxdeck.engine.checkpoints.reader import Slices, TensorInfo
-from maxdeck.engine.errors import InputError, first_line, some
-from maxdeck.engine.layers.table import Link, Shape, Table
-from maxdeck.engine.storage.files import read_json
-from maxdeck.engine.storage.models import HuggingFaceModel
+from maxdeck.engine.checkpoints.peft import MergedReader
+from maxdeck.engine.checkpoints.quantized import DequantizedReader
+from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
+from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
 
-INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-
-
-def weight_files(model: HuggingFaceModel) -> list[Path]:
-    folder = model.fetch([INDEX_FILE])
-    names = [SINGLE_FILE]
-    if (folder / INDEX_FILE).exists():
-        places = read_json(folder / INDEX_FILE).get("weight_map")
-        names = sorted({str(name) for name in places.values()}) if isinstance(places, dict) else []
-        if not names or any(Path(name).name != name or not name.endswith(".safetensors") for name in names):
-            raise InputError(f"{folder / INDEX_FILE} should have a weight_map of safetensors files in its own folder.")
-    folder = model.fetch(names)
-    if missing := [name for name in names if not (folder / name).exists()]:
-        if names != [SINGLE_FILE]:
-            raise InputError(f"{model.name} lacks {some(missing)}, which its index lists. Download it again.")
-        if others := sorted(folder.glob("*.safetensors")):
-            return others
-        raise InputError(
-            f"{model.name} has no safetensors weights. Pickled ones (.bin, .pt) are never read: "
-            "save the model again with transformers' save_pretrained."
-        )
-    return [folder / name for name in names]
+_DEQUANTIZED = ("fp8", "mxfp4")
+_TEXT_HALF = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)")
 
 
-class SafetensorsReader:
-    def __init__(self, files: list[Path]) -> None:
-        self._tensors: dict[str, TensorInfo] = {}
-        self._places: dict[str, tuple[Path, int]] = {}
-        for path in files:
-            try:
-                safetensors.safe_open(path, "numpy")  # Checks the header against the file's size.
-            except (safetensors.SafetensorError, OSError) as error:
-                raise InputError(f"{path} is damaged or cut short ({first_line(error)}). Download it again.") from error
-            with path.open("rb") as file:
-                header_bytes = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(header_bytes))
-            header.pop("__metadata__", None)
-            for name, entry in header.items():
-                if name in self._tensors:
-                    raise InputError(f"{name} is in both {self._places[name][0]} and {path}. Remove the stale file.")
-                self._tensors[name] = TensorInfo(tuple(entry["shape"]), _FLOATS.get(entry["dtype"], entry["dtype"]))
-                self._places[name] = (path, 8 + header_bytes + entry["data_offsets"][0])
+class RenamedReader:
+    def __init__(self, stored: Reader, names: dict[str, str]) -> None:
+        """`names` has the stored name for each new one."""
+        self._stored, self._names = stored, names
+        self._tensors = {name: stored.list()[old] for name, old in names.items()}
 
     def list(self) -> dict[str, TensorInfo]:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        """A view of the mapped file."""
-        (path, offset), (shape, dtype) = self._places[name], self._tensors[name]
-        return np.asarray(np.memmap(path, np.dtype(dtype), "r", offset, shape))[slices]
+        return self._stored.read(self._names[name], slices)
 
 
-class TranslatedReader:
-    """Canonical names over an outside format. Refuses unless every tensor on both sides is accounted for."""
-
-    def __init__(self, stored: SafetensorsReader, table: Table, shapes: Mapping[str, Shape], origin: str) -> None:
-        self._stored = stored
-        self._links: dict[str, Link] = {}
-        links, found = list(table.links(shapes)), stored.list()
-        claimed = {link.theirs for link in links}
-        unexplained = {name for name in found if not any(map(table.ignores, (name, table.optional_prefix + name)))}
-        missing, problems = [], []
-        for link in links:
-            spellings = (link.theirs, link.theirs.removeprefix(table.optional_prefix), *set(link.also) - claimed)
-            copies = [name for name in dict.fromkeys(spellings) if name in found]
-            unexplained -= set(copies)
-            if not copies:
-                missing.append(link.theirs)
-            elif problem := self._mismatch(link, copies):
-                problems.append(problem)
-            else:
-                self._links |= dict.fromkeys(link.ours, replace(link, theirs=copies[0]))
-        problems = [f"{origin}: {some(problems, 3)}."] if problems else []
-        if missing:
-            problems.append(f"{origin} lacks tensors that the model needs: {some(missing)}.")
-        if unexplained:
-            problems.append(f"{origin} has tensors that the model has no place for: {some(sorted(unexplained))}.")
-        if unlisted := shapes.keys() - {name for link in links for name in link.ours}:
-            problems.append(f"The family's weight table has no row for {some(sorted(unlisted))}.")
-        if problems:
-            raise InputError(*problems, "Check that model_name, the shape keys and config.json describe these weights.")
-
-    def _mismatch(self, link: Link, copies: list[str]) -> str | None:
-        for name in copies:
-            shape, dtype = self._stored.list()[name]
-            if shape != link.their_shape:
-                return f"{name} has the shape {shape} where {link.their_shape} is expected"
-            if dtype not in _FLOATS.values():
-                return f"{name} is stored as {dtype} and quantized weights are not read"
-        for name in copies[1:]:
-            if not np.array_equal(self._stored.read(name), self._stored.read(copies[0])):
-                return f"{name} differs from {copies[0]} although they are tied (set logits_via_embedding=false)"
-        return None
-
-    def list(self) -> dict[str, TensorInfo]:
-        stored = self._stored.list()
-        return {name: TensorInfo(link.our_shape, stored[link.theirs].dtype) for name, link in self._links.items()}
-
-    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        link = self._links[name]
-        return link.to_ours(name, self._stored.read(link.theirs))[slices]
+def quantization(model: HuggingFaceModel) -> dict[str, Any]:
+    config = model.settings(CONFIG_FILE) or {}
+    halves = (half for half in (config, config.get("text_config")) if isinstance(half, dict))
+    settings: Any = next(filter(None, (half.get("quantization_config") for half in halves)), {})
+    return settings if isinstance(settings, dict) else {"quant_method": str(settings)}
 
 
-def stop_ids(model: HuggingFaceModel) -> list[int]:
-    folder = model.fetch(["config.json", "generation_config.json"])
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.exists() and (ids := read_json(path).get("eos_token_id")) is not None:
-            return ids if isinstance(ids, list) else [ids]
-    return []
+def open_tensors(model: HuggingFaceModel, optional_prefix: str = "") -> Reader:
+    base = model.base or model
+    settings = quantization(base)
+    if settings and (method := settings.get("quant_method", "an unnamed method")) not in _DEQUANTIZED:
+        raise InputError(
+            f"{base.name} is quantized with {method} (quantization_config), and only FP8 and MXFP4 are read. Use its "
+            "unquantized release, or dequantize it with transformers and save it again."
+        )
+    reader: Reader = DequantizedReader(SafetensorsReader(*weight_files(base)), settings)
+    if model.base:
+        adapter = SafetensorsReader(*weight_files(model, is_adapter=True))
+        reader = MergedReader(reader, adapter, model.settings(ADAPTER_FILE) or {}, optional_prefix)
+    return _text_half(reader, model.name)
+
+
+def _text_half(reader: Reader, origin: str) -> Reader:
+    inner = {name: text[1] for name in reader.list() if (text := _TEXT_HALF.fullmatch(name))}
+    if not inner:
+        return reader
+    names = {rest if rest.startswith("lm_head.") else f"model.{rest}": name for name, rest in inner.items()}
+    names |= {name: name for name in reader.list() if name.startswith("lm_head.")}
+    notice(
+        f"{origin} is multimodal. Its text half is used, and {len(reader.list()) - len(names)} other tensors are not."
+    )
+    return RenamedReader(reader, names)

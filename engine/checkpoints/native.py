@@ -1,83 +1,77 @@
-"""Reads maxdeck's own checkpoints. docs/runs.md describes the format."""
+"""Reads the arrays of maxdeck's own checkpoints. docs/runs.md describes the format."""
 
-import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+import math
 
 import numpy as np
-import tensorstore
 
-from maxdeck.engine.checkpoints.reader import Slices, TensorInfo
-from maxdeck.engine.errors import first_line
-from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.models import DamagedCheckpointError, read_record
+from maxdeck.engine.checkpoints.chunks import ChunkReader
+from maxdeck.engine.checkpoints.reader import Shape, Slices, TensorInfo, blocks, bounded, extent
+from maxdeck.engine.errors import DamagedCheckpointError
+from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint
+from maxdeck.engine.storage.orbax import OrbaxItem
 
-WEIGHTS, ITEMS, TOKENIZER = "weights", "items", "tokenizer"
-# Larger files hold only array data, which the arrays' own checksums cover without a second read.
-_FINGERPRINTED_BYTES = 16 * 2**20
-T = TypeVar("T")
+_GOLDEN = 0x9E3779B1
+_RAMP = np.arange(2**16, dtype=np.uint32) * np.uint32(_GOLDEN)
 
 
-def slot_group(slot: str) -> str:
-    return f"optimizer.{slot}"
-
-
-def fingerprint(path: Path) -> list[int]:
-    size = path.stat().st_size
-    return [size, zlib.crc32(path.read_bytes()) if size <= _FINGERPRINTED_BYTES else 0]
-
-
-class Checkpoint:
-    """One saved step. Opening it checks its record and its files; `restore` checks the arrays."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.record = folder, read_record(folder)
-        for name, expected in self.record["files"].items():
-            if not (folder / name).is_file():
-                raise DamagedCheckpointError(folder, f"{name} is missing")
-            if fingerprint(folder / name) != expected:
-                raise DamagedCheckpointError(folder, f"{name} fails its checksum")
+def block_checksum(block: np.ndarray, box: Slices, shape: Shape) -> int:
+    """`kernels.checksum` on the host, for one of a tensor's `blocks`. The blocks' sums add up, modulo 2^32."""
+    first = sum(span.start * math.prod(shape[axis + 1 :]) for axis, span in enumerate(box))
+    bits, total = block.reshape(-1).view(f"u{block.itemsize}"), 0
+    hashes, spare = np.empty_like(_RAMP), np.empty_like(_RAMP)  # Small enough to stay in the cache.
+    for start in range(0, len(bits), len(_RAMP)):
+        piece = bits[start : start + len(_RAMP)]
+        h, shifted = hashes[: len(piece)], spare[: len(piece)]
+        np.add(_RAMP[: len(piece)], np.uint32((first + start) * _GOLDEN % 2**32), out=h)
+        h += piece
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            h ^= np.right_shift(h, shift, out=shifted)
+            h *= np.uint32(factor)
+        h ^= np.right_shift(h, 16, out=shifted)
+        total += int(h.sum(dtype=np.uint32))
+    return total % 2**32
 
 
 class GroupReader:
     """The weights, or one optimizer slot, by canonical name, however the run had them stacked."""
 
-    def __init__(self, checkpoint: Checkpoint, group: str = WEIGHTS) -> None:
-        self.folder = checkpoint.folder
+    def __init__(self, checkpoint: Checkpoint, group: str = WEIGHTS, chunks: ChunkReader | None = None) -> None:
+        self.folder, self.group = checkpoint.folder, group
         self.checksums: dict[str, int] = {}
+        self._item, self._chunks = OrbaxItem(checkpoint.folder / ITEMS), chunks or ChunkReader()
         self._tensors: dict[str, TensorInfo] = {}
-        self._places: dict[str, tuple[str, tuple[int, ...]]] = {}
-        self._opened: dict[str, Any] = {}
+        self._places: dict[str, tuple[str, int | None]] = {}
         for array, entry in checkpoint.record["arrays"].get(group, {}).items():
             for index, (name, checksum) in enumerate(entry["checksums"]):
                 self.checksums[name] = checksum
                 self._tensors[name] = TensorInfo(tuple(entry["layer_shape"]), entry["dtype"])
-                self._places[name] = (f"{group}.{array}", (index,) if entry["stacked"] else ())
+                self._places[name] = (f"{group}.{array}", index if entry["stacked"] else None)
 
     def list(self) -> dict[str, TensorInfo]:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         array, layer = self._places[name]
-        store = {
-            "driver": "ocdbt",
-            "base": {"driver": "file", "path": f"{self.folder.resolve() / ITEMS}/"},
-            "path": array,
-        }
-        try:
-            if array not in self._opened:
-                self._opened[array] = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True).result()
-            return self._opened[array][(*layer, *slices)].read().result()
-        except ValueError as error:
-            raise DamagedCheckpointError(self.folder, f"{name} is unreadable ({first_line(error, 100)})") from error
+        return self._chunks.read(self._item, array, slices, layer=layer)
+
+    def check(self, name: str, checksum: int) -> None:
+        """Orbax's files carry no checksum of the values: a flipped bit would load in silence."""
+        if checksum % 2**32 != self.checksums[name]:
+            raise DamagedCheckpointError(self.folder, f"{self.group}.{name} fails its checksum")
 
 
-def from_newest_whole(folders: Sequence[Path], load: Callable[[Checkpoint], T]) -> T:
-    """Tries the checkpoints in turn, and says which it passes over."""
-    for folder in folders[:-1]:
-        try:
-            return load(Checkpoint(folder))
-        except DamagedCheckpointError as error:
-            notice(f"{error} Falling back to the one before it.")
-    return load(Checkpoint(folders[-1]))
+class CheckedReader(GroupReader):
+    """Checks each tensor on the host when it is first read. A job does that on its devices instead."""
+
+    def __init__(self, checkpoint: Checkpoint, group: str = WEIGHTS, chunks: ChunkReader | None = None) -> None:
+        super().__init__(checkpoint, group, chunks)
+        self._checked: set[str] = set()
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        read, shape = super().read, self._tensors[name].shape
+        block, box = read(name, slices), bounded(slices, shape)
+        if name not in self._checked:
+            parts = [(block, box)] if extent(box) == shape else ((read(name, part), part) for part in blocks(shape))
+            self.check(name, sum(block_checksum(values, part, shape) for values, part in parts))
+            self._checked.add(name)
+        return block

@@ -1,19 +1,105 @@
-"""What every stored format offers. Listing and reading need no JAX."""
+"""What every stored format offers, and how a tensor is cut into blocks. None of it needs JAX."""
 
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
+import ml_dtypes  # noqa: F401 (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
 
+Shape = tuple[int, ...]
 Slices = tuple[slice, ...]
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+BLOCK_ELEMENTS = 2**23  # What streams through memory at a time.
+_NUMBER = re.compile(r"(?<=[._])\d+(?=\.|$)")
 
 
 class TensorInfo(NamedTuple):
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 class Reader(Protocol):
-    def list(self) -> dict[str, TensorInfo]: ...
+    def list(self) -> Mapping[str, TensorInfo]: ...
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        """Costs only the bytes asked for, so that a host reads just its own shards."""
+        """Costs only the bytes asked for, so that a host reads just its own shards.
+
+        Values that had to be computed come in float32, whatever type is listed, and so are rounded only once.
+        """
+
+
+def bounded(slices: Slices, shape: Shape) -> Slices:
+    """With a start and a stop for every axis."""
+    spans = itertools.zip_longest(slices, shape, fillvalue=slice(None))
+    return tuple(slice(*span.indices(size)[:2]) for span, size in spans)  # type: ignore[arg-type]
+
+
+def extent(box: Slices) -> Shape:
+    return tuple(span.stop - span.start for span in box)
+
+
+def block_shape(shape: Shape, limit: int | None = None) -> Shape:
+    """Even blocks, each of which is one stretch of the tensor in C order."""
+    limit = limit or BLOCK_ELEMENTS
+    for axis, size in enumerate(shape):
+        if (inner := math.prod(shape[axis + 1 :])) <= limit:
+            pieces = max(1, -(-size // (limit // max(inner, 1))))
+            return (*[1] * axis, -(-size // pieces), *shape[axis + 1 :])
+    return ()
+
+
+def cells(box: Slices, cell: Shape) -> Iterator[Slices]:
+    """The parts of a box that fall in each cell of a grid, in C order."""
+    return itertools.product(
+        *(
+            [slice(max(at, span.start), min(at + n, span.stop)) for at in range(span.start // n * n, span.stop, n)]
+            for span, n in zip(box, (max(n, 1) for n in cell), strict=True)
+        )
+    )
+
+
+def blocks(shape: Shape) -> Iterator[Slices]:
+    return cells(bounded((), shape), block_shape(shape))
+
+
+def pattern(name: str) -> str:
+    """With `*` for the index of each layer and expert."""
+    return _NUMBER.sub("*", name)
+
+
+def indices(name: str) -> tuple[int, ...]:
+    return tuple(map(int, _NUMBER.findall(name)))
+
+
+def naturally(name: str) -> str:
+    """Sorts layer 2 before layer 10."""
+    return _NUMBER.sub(lambda number: number[0].zfill(8), name)
+
+
+def in_reading_order(names: Iterable[str]) -> list[str]:
+    """One kind of tensor through all the layers, then the next: a scanned array is then unpacked only once."""
+    return sorted(names, key=lambda name: (pattern(name), indices(name)))
+
+
+def laid_out(block: np.ndarray, dtype: str) -> np.ndarray:
+    """In C order. A transposed view goes by tiles, through a padded buffer that stays in the cache."""
+    axes = [axis for axis in range(block.ndim) if block.shape[axis] > 1]
+    fastest = min(axes, key=lambda axis: abs(block.strides[axis]), default=0)
+    if block.size < 2**16 or block.shape[fastest] < 16 or fastest == axes[-1]:
+        return block.astype(dtype, order="C", copy=False)
+    result = np.empty(block.shape, dtype)
+    source, target = np.moveaxis(block, fastest, -1), np.moveaxis(result, fastest, -1)
+    tile = (*block_shape(source.shape[:-1], 256), min(512, source.shape[-1]))
+    buffer, bits = np.empty((*tile[:-1], tile[-1] + 8), dtype), f"u{result.itemsize}"
+    for box in cells(bounded((), source.shape), tile):
+        held = buffer[tuple(map(slice, extent(box)))]
+        held[...] = source[box]
+        target[box].view(bits)[...] = held.view(bits)
+    return result

@@ -1,77 +1,70 @@
 """From any reader to sharded arrays, one array at a time. A change of mesh or of scan is only another read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
+import psutil
 from jax import Array
 
-from maxdeck.engine.checkpoints.huggingface import SafetensorsReader, TranslatedReader, weight_files
-from maxdeck.engine.checkpoints.native import WEIGHTS, Checkpoint, GroupReader, from_newest_whole
-from maxdeck.engine.checkpoints.reader import Reader, Slices
-from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.layers.family import Family
+from maxdeck.engine.checkpoints.chunks import ChunkReader
+from maxdeck.engine.checkpoints.native import GroupReader
+from maxdeck.engine.checkpoints.opening import open_stored, require_fit
+from maxdeck.engine.checkpoints.reader import Reader, bounded, extent, in_reading_order, laid_out
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes
-from maxdeck.engine.storage.models import DamagedCheckpointError, HuggingFaceModel, StoredModel
+from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
 from maxdeck.kernels.checksum import checksums
 
 Specs = Mapping[str, ArraySpec]
 
 
-def read_array(reader: Reader, spec: ArraySpec, dtype: str | np.dtype) -> Array:
-    assert spec.struct.sharding is not None
-    shape, shards = spec.struct.shape, {}  # Replicas share one read.
-
-    def shard(index: Slices | None) -> np.ndarray:
-        assert index is not None
-        if str(index) not in shards:
-            block = np.empty(spec.struct.sharding.shard_shape(shape), dtype)
-            for layer, name in enumerate(spec.canonical_names):
-                block[layer if spec.is_stacked else ...] = reader.read(name, index[1:] if spec.is_stacked else index)
-            shards[str(index)] = block
-        return shards[str(index)]
-
-    return jax.make_array_from_callback(shape, spec.struct.sharding, shard)
+def loading_memory() -> int:
+    """A job has the host to itself, so it unpacks far larger arrays in memory than `convert` does."""
+    return psutil.virtual_memory().available // 8
 
 
-def open_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS) -> GroupReader:
-    reader, wanted = GroupReader(checkpoint, group), canonical_shapes(specs)
-    found = {name: info.shape for name, info in reader.list().items()}
-    differing = [name for name in wanted | found if wanted.get(name) != found.get(name)]
-    if differing:
-        details = (
-            f"{name} ({found.get(name, 'absent')} there, {wanted.get(name, 'absent')} here)" for name in differing
-        )
-        raise InputError(f"{checkpoint.folder} does not fit this model: {some(details, 3)}. Check the shape keys.")
-    return reader
+def read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
+    """Reads only this host's shards, each once, and all of one layer's together."""
+    shape, sharding = spec.struct.shape, spec.struct.sharding
+    assert sharding is not None
+    boxes = {str(index): bounded(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
+    if spec.is_stacked:
+        shards = {index: np.empty(extent(box), dtype) for index, box in boxes.items()}
+        for layer, name in enumerate(spec.canonical_names):
+            for index, box in boxes.items():
+                shards[index][layer] = laid_out(reader.read(name, box[1:]), dtype)
+    else:  # A copy, since JAX would share the memory of a mapped file.
+        (name,) = spec.canonical_names
+        shards = {
+            index: np.require(laid_out(reader.read(name, box), dtype), None, ("O", "W")) for index, box in boxes.items()
+        }
+    return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
+
+
+def _in_reading_order(specs: Specs) -> Iterator[tuple[str, ArraySpec]]:
+    by_first_layer = {spec.canonical_names[0]: name for name, spec in specs.items()}
+    return ((name, specs[name]) for name in map(by_first_layer.__getitem__, in_reading_order(by_first_layer)))
+
+
+def read_arrays(reader: Reader, specs: Specs) -> Arrays:
+    return {name: read_array(reader, spec, spec.struct.dtype.name) for name, spec in _in_reading_order(specs)}
 
 
 def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS) -> Arrays:
-    reader, arrays = open_group(checkpoint, specs, group), {}
+    reader, arrays = GroupReader(checkpoint, group, ChunkReader(loading_memory())), {}
+    require_fit(reader, canonical_shapes(specs), checkpoint.folder)
     for name, spec in specs.items():
         array = read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
-        # Orbax's files carry no checksum of the values: a flipped bit would load in silence.
-        for canonical, found in zip(
-            spec.canonical_names, checksums(array, stacked=spec.is_stacked).tolist(), strict=True
-        ):
-            if found != reader.checksums[canonical]:
-                raise DamagedCheckpointError(checkpoint.folder, f"{group}.{canonical} fails its checksum")
+        sums = checksums(array, stacked=spec.is_stacked).tolist()
+        for canonical, found in zip(spec.canonical_names, sums, strict=True):
+            reader.check(canonical, found)
         arrays[name] = array.astype(spec.struct.dtype)
     return arrays
 
 
-def open_weights(model: StoredModel, family: Family, specs: Specs) -> Reader:
-    """Checks names and shapes, and reads no values."""
-    if not isinstance(model, HuggingFaceModel):
-        return from_newest_whole(model.checkpoints, lambda checkpoint: open_group(checkpoint, specs))
-    if "hf" not in family.weights:
-        raise InputError(f"The {family.name} family has no table for Hugging Face weights. Add weights={{'hf': ...}}.")
-    stored = SafetensorsReader(weight_files(model))
-    return TranslatedReader(stored, family.weights["hf"], canonical_shapes(specs), model.name)
-
-
-def load_weights(model: StoredModel, family: Family, specs: Specs) -> Arrays:
-    if not isinstance(model, HuggingFaceModel):
+def load_weights(model: StoredModel, blueprint: Blueprint, specs: Specs) -> Arrays:
+    if isinstance(model, MaxdeckModel):
         return from_newest_whole(model.checkpoints, lambda checkpoint: restore_group(checkpoint, specs))
-    reader = open_weights(model, family, specs)
-    return {name: read_array(reader, spec, spec.struct.dtype) for name, spec in specs.items()}
+    return read_arrays(open_stored(model, blueprint, canonical_shapes(specs), memory=loading_memory()).weights, specs)

@@ -1,4 +1,7 @@
-"""Writes checkpoints: Orbax stores the arrays in a hidden folder, which is renamed once its record is written."""
+"""Writes checkpoints: Orbax stores the arrays in a hidden folder, which is renamed once its record is written.
+
+For a bucket that folder is in the run's spool, and is uploaded with the record last.
+"""
 
 import shutil
 import time
@@ -7,11 +10,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from maxdeck.engine.checkpoints.native import ITEMS, fingerprint
+from maxdeck.engine.checkpoints.keeping import Keeper
+from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.layers.state import Arrays, ArraySpec
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.mirror import Mirror
+from maxdeck.engine.storage.buckets import entries, failures_as_bad_input
 from maxdeck.engine.storage.files import rename_durably, write_atomically
-from maxdeck.engine.storage.models import RECORD_FILE, saved_steps, seal_record
+from maxdeck.engine.storage.native import ITEMS, RECORD_FILE, fingerprints, numbered_folders, seal_record
+from maxdeck.engine.storage.staging import UNFINISHED, discard, pieces_of, staged, write_file
 from maxdeck.kernels.checksum import checksums
 
 
@@ -20,33 +28,35 @@ class CheckpointWriter:
 
     def __init__(
         self,
-        folder: Path,
+        run: RunFolder,
+        config: CheckpointConfig,
         specs: Mapping[str, ArraySpec],
         files: Mapping[str, bytes],
-        keep: int,
         on_saved: Callable[[int, float, int], None],
+        mirror: Mirror | None = None,
     ) -> None:
         import orbax.checkpoint as ocp  # Slow, and not needed for reading.
 
-        self._folder, self._specs, self._files, self._keep, self._on_saved = (
-            folder.resolve(),
-            specs,
-            files,
-            keep,
-            on_saved,
-        )
+        self._local = run.local.checkpoints.resolve()
+        self._folder = run.checkpoints if mirror else self._local
+        self._specs, self._files, self._on_saved, self._mirror = specs, files, on_saved, mirror
+        self._keeper = Keeper(self._folder, config)
         self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
-        for leftover in self._folder.glob(".*.partial"):  # From a job that was killed in mid-save.
+        for leftover in self._local.glob(".*.partial"):  # From a job that was killed in mid-save.
             shutil.rmtree(leftover)
+        with failures_as_bad_input(self._folder):
+            for folder in numbered_folders(self._folder):
+                if UNFINISHED in entries(folder):
+                    discard(folder)
 
     def save(self, step: int, groups: Mapping[str, Arrays], record: Mapping[str, Any]) -> None:
         """Returns once the arrays are copied to the host, so the next step may donate them."""
         import orbax.checkpoint as ocp
 
         self.wait()
-        started, partial = time.monotonic(), self._folder / f".{step}.partial"
+        started, partial = time.monotonic(), self._local / f".{step}.partial"
         described = {
             group: {name: self._describe(name, x) for name, x in arrays.items()} for group, arrays in groups.items()
         }
@@ -88,21 +98,35 @@ class CheckpointWriter:
             if not (partial / ITEMS / "manifest.ocdbt").exists():  # Orbax only warns of this.
                 raise OSError("Orbax wrote no index of the arrays")
             for name, data in self._files.items():
-                (partial / name).parent.mkdir(exist_ok=True)
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(partial / name, data)
-            files = {str(path.relative_to(partial)): fingerprint(path) for path in partial.rglob("*") if path.is_file()}
+            files = fingerprints(partial)
             sealed = seal_record({**record, "step": step, "files": files})
             write_atomically(partial / RECORD_FILE, sealed)
-            rename_durably(partial, self._folder / str(step))
+            if self._mirror:
+                self._mirror.before_saving()
+                _upload(partial, [*files], self._folder / str(step))
+            else:
+                rename_durably(partial, self._folder / str(step))
         except Exception as error:  # Orbax and TensorStore report a failed write under several types.
             raise self._failure(step, partial, error) from error
         self._on_saved(step, time.monotonic() - started, len(sealed) + sum(size for size, _ in files.values()))
-        for old in saved_steps(self._folder)[self._keep :] if self._keep > 0 else ():
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))  # Never half-deleted under its own name.
+        self._keeper.prune()
 
     def _failure(self, step: int, partial: Path, error: Exception) -> JobError:
         shutil.rmtree(partial, ignore_errors=True)
+        if isinstance(error, JobError):
+            return error
+        room = f"the bucket and the free space in {self._local}" if self._mirror else "the free space"
         return JobError(
             f"Could not save step {step} in {self._folder}: {first_line(error)}. Earlier checkpoints are whole. "
-            "Check the free space, then run the same command again."
+            f"Check {room}, then run the same command again."
         )
+
+
+def _upload(local: Path, names: list[str], target: Path) -> None:
+    with staged(target) as folder:
+        with ThreadPoolExecutor(8) as threads:
+            [*threads.map(lambda name: write_file(folder / name, pieces_of(local / name)), names)]
+        write_file(folder / RECORD_FILE, pieces_of(local / RECORD_FILE))
+    shutil.rmtree(local)

@@ -1,18 +1,22 @@
 """`[CONFIG] [key=value ...]` to a Config. Later wins: defaults, CONFIG, the model's shape, key=value."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from maxdeck.engine.config import checks, maxtext, shape
+from maxdeck.engine.config import checks, maxtext, maxtext_shape, shape
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 from maxdeck.engine.config.values import NOTHING, parse_value
 from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.files import local_path
-from maxdeck.engine.storage.models import HuggingFaceModel, MaxdeckModel, StoredModel, find_model, saved_model
+from maxdeck.engine.storage.buckets import any_path
+from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.models import StoredModel, find_model, require_model
+from maxdeck.engine.storage.native import MaxdeckModel, saved_model
 
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
@@ -56,18 +60,17 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
 
 def stored_model(config: Config, name: str, key: str = "") -> StoredModel:
     model = find_model(name, config.run.base_output_directory, config.model.hf_access_token.get_secret_value())
-    if model is None:
-        raise InputError(
-            f"{key + '=' if key else ''}{name} was not found. Give a Hugging Face id (owner/name), a folder laid out "
-            "like one, or a maxdeck run or checkpoint."
-        )
-    return model
+    model = require_model(model, f"{key}={name}" if key else name)
+    if isinstance(model, MaxTextModel):
+        decays = (config.optimizer.adam_b1, config.optimizer.adam_b2)
+        return replace(model, normalizes_logits=bool(config.model.normalize_embedding_logits), adam_decays=decays)
+    return replace(model, base_name=config.model.adapter_base_path) if isinstance(model, HuggingFaceModel) else model
 
 
 def named_run_model(config: Config) -> MaxdeckModel | None:
     """The checkpoints that a job with a run_name would resume from."""
     run = config.run
-    return saved_model(local_path(run.base_output_directory) / run.run_name) if run.run_name else None
+    return saved_model(any_path(run.base_output_directory) / run.run_name) if run.run_name else None
 
 
 def choices(name: str) -> tuple[str, ...]:
@@ -118,11 +121,16 @@ def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_d
     sources = {"model_name": model.model_name, "load_parameters_path": model.load_parameters_path}
     sources["load_full_state_path"] = config.checkpoint.load_full_state_path
     source_key, source = next(((name, value) for name, value in sources.items() if value), ("", ""))
+    weights = model.load_parameters_path or config.checkpoint.load_full_state_path
+    found = find_model(weights, config.run.base_output_directory) if weights else None
+    from_maxtext = found if isinstance(found, MaxTextModel) else None
     base: shape.Architecture | None
     if model.architecture and not (source and source_key in overridden):
         base, preset = model.architecture, shape.find_preset(model.model_name)
         if preset and preset != base:
             notice(f"architecture sets the shape, and differs from model_name={source}. Remove it to use that preset.")
+    elif from_maxtext and not from_maxtext.companions and not model.model_name:
+        base = maxtext_shape.from_sizes(from_maxtext, model)
     elif source:
         base = _shape_of(source_key, source, config, may_download=may_download)
         if not base:
@@ -136,9 +144,16 @@ def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_d
     if "decoder_block" in keys and shape.default_shape(keys["decoder_block"])["model_type"] != base.get("model_type"):
         raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
     architecture = shape.with_shape_keys(base, keys)
+    if model.rope_type == "llama3.1" and shape.rotary_settings(architecture)["rope_type"] == "default":
+        architecture = shape.with_rotary_scaling(architecture, shape.llama_3_1_scaling())
     for name, value in dotted.items():
         value = parse_value(value) if isinstance(value, str) else value
         architecture = shape.with_dotted_key(architecture, name.removeprefix("architecture."), value)
+    if from_maxtext:
+        architecture, normalizes = maxtext_shape.as_maxtext_ran_it(from_maxtext, architecture, model, overridden)
+        config = config.updated(normalize_embedding_logits=normalizes)
+    elif model.normalize_embedding_logits and "normalize_embedding_logits" in overridden and (found or not weights):
+        notice("normalize_embedding_logits has no effect, except in reading a MaxText checkpoint.")
     sizes = shape.read_shape_keys(architecture)
     if problems := _validate(sizes)[1]:
         raise InputError(*(f"In the shape of {source or 'the model'}: {problem}" for problem in problems))
@@ -157,4 +172,8 @@ def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> s
             raise InputError(f"{key}={source} is no preset, folder or hub id.{hint} `maxdeck models` lists presets.")
     stored = stored_model(config, source, key)
     is_on_hub = isinstance(stored, HuggingFaceModel) and stored.folder is None
-    return stored.architecture() if may_download or not is_on_hub else None
+    if is_on_hub and not may_download:
+        return None
+    if not (architecture := stored.architecture()):
+        raise InputError(f"{key}={source} does not say what shape it has. Name a preset; `maxdeck models` lists them.")
+    return shape.text_shape(architecture)

@@ -42,7 +42,7 @@ class RunConfig(Section):
     run_name: Annotated[str, BeforeValidator(values.folder_name)] = key(
         "", "The run's folder name. Derived from the model, data and optimizer settings when empty."
     )
-    base_output_directory: str = key("./runs", "The folder that holds run folders.")
+    base_output_directory: str = key("./runs", "The folder that holds run folders: local, gs:// or s3://.")
     steps: CountOrAll | None = key(
         None, "Optimizer updates in all. Auto: learning_rate_schedule_steps if set, else enough for num_epoch passes."
     )
@@ -63,6 +63,7 @@ class ModelConfig(Section):
     model_name: str = key("", "The shape: a preset (see `maxdeck models`), or a MODEL to take it from.")
     load_parameters_path: str = key("", "A MODEL to start from. Gives the shape too when model_name is absent.")
     model_file: str = key("", "A Python file of your own that defines FAMILY. It is run as code.")
+    adapter_base_path: str = key("", "The base of a PEFT adapter, if it is not where the adapter says.")
     hf_access_token: SecretStr = key(SecretStr(""), "For gated models; HF_TOKEN works too. Never stored or shown.")
     decoder_block: str | None = key(None, "The family, when no preset or MODEL gives it. Auto: the preset's.")
     base_emb_dim: Count | None = key(None, "Width of the residual stream. Auto: the preset's.")
@@ -75,6 +76,12 @@ class ModelConfig(Section):
     logits_via_embedding: bool | None = key(None, "Tie the output head to the embedding. Auto: the preset's.")
     normalization_layer_epsilon: Amount | None = key(None, "The norms' epsilon. Auto: the preset's.")
     rope_max_timescale: Annotated[float, Field(gt=0)] | None = key(None, "The rotary base. Auto: the preset's.")
+    rope_type: Literal["default", "llama3.1"] | None = key(
+        None, "llama3.1 adds that model's rotary scaling, and its order in a MaxText checkpoint. Auto: the preset's."
+    )
+    normalize_embedding_logits: bool | None = key(
+        None, "Whether the MaxText run being loaded divided its tied head's logits. Auto: as MaxText decides."
+    )
     trainable_position_size: CountOrAll | None = key(None, "Rows of a learned position table. Auto: the preset's.")
     architecture: Annotated[dict[str, Any], BeforeValidator(values.mapping)] = key(
         {}, "The whole shape, as a Hugging Face config.json. Dots reach its keys: architecture.attention_bias=true."
@@ -188,8 +195,19 @@ class CheckpointConfig(Section):
     save_checkpoint_on_start: bool = key(False, "Save after step 0 too.")
     save_checkpoint_on_completion: bool = key(True, "Save after the last step.")
     async_checkpointing: bool = key(True, "Go on training while a checkpoint is written.")
-    max_num_checkpoints_to_keep: CountOrAll = key(-1, "Delete the oldest beyond this many; -1 keeps all.")
-    load_full_state_path: str = key("", "A maxdeck checkpoint to continue in a new run: weights, optimizer and step.")
+    max_num_checkpoints_to_keep: CountOrAll = key(-1, "Keep this many of the newest; -1 keeps all.")
+    checkpoint_keep_period: Seed = key(0, "Never delete a checkpoint whose step is a multiple of this; 0 for none.")
+    keep_best_checkpoints: Seed = key(0, "Never delete this many, the best by best_checkpoint_metric.")
+    best_checkpoint_metric: Literal["eval_loss", "loss"] = key(
+        "eval_loss", "The held-out loss, which is then measured at each save, or the last step's own."
+    )
+    load_full_state_path: str = key("", "A maxdeck or MaxText checkpoint to continue: weights, optimizer and step.")
+
+    @property
+    def ranks_by_evaluation(self) -> bool:
+        return (
+            self.enable_checkpointing and self.keep_best_checkpoints > 0 and self.best_checkpoint_metric == "eval_loss"
+        )
 
 
 class ReportingConfig(Section):

@@ -1,7 +1,7 @@
 """The model's shape. It is a Hugging Face config, from a preset or a MODEL, which MaxText's shape keys edit."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -24,7 +24,7 @@ SPELLINGS = {
     "vocab_size": ("vocab_size",),
     "logits_via_embedding": ("tie_word_embeddings",),
     "normalization_layer_epsilon": ("rms_norm_eps", "layer_norm_epsilon"),
-    "rope_max_timescale": ("rope_theta", "rope_parameters.rope_theta"),
+    "rope_max_timescale": ("rope_theta", "rope_parameters.rope_theta", "rope_scaling.rope_theta"),
     "trainable_position_size": ("n_positions",),
 }
 SHAPE_KEYS = ("decoder_block", *SPELLINGS)
@@ -35,10 +35,12 @@ class PresetFile:
     """One file of templates/models: a family's default shape and its published sizes."""
 
     decoder_block: str
+    transformers_class: str
     verified_against: str
     implies: dict[str, Any]
     default: Architecture
     presets: dict[str, Architecture]
+    text_half_types: Sequence[str] = ()  # What multimodal configs call this family.
 
 
 @cache
@@ -55,6 +57,23 @@ def find_preset(name: str) -> Architecture | None:
     """Instruction-tuned and base releases share one shape."""
     known, name = presets(), name.lower()
     return known.get(name) or known.get(name.removesuffix("-instruct").removesuffix("-base"))
+
+
+def llama_3_1_scaling() -> dict[str, Any]:
+    """The only rescaling of rotary frequencies that MaxText's Llama has."""
+    return presets()["llama3.1-8b"]["rope_scaling"]
+
+
+def text_shape(config: Architecture) -> Architecture:
+    """A stored config.json as a shape: of a multimodal model its text half, and with no word on quantization."""
+    if isinstance(text := config.get("text_config"), dict):
+        names = (
+            file.default["model_type"] for file in preset_files() if text.get("model_type") in file.text_half_types
+        )
+        outer = {name: config[name] for name in ("tie_word_embeddings", "vocab_size") if name in config}
+        config = outer | text | {"model_type": next(names, text.get("model_type")), "architectures": None}
+        config |= {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
+    return {name: value for name, value in config.items() if name != "quantization_config"}
 
 
 def default_shape(decoder_block: str | None) -> Architecture:
@@ -76,14 +95,15 @@ def _holder(architecture: Architecture, spelling: str) -> tuple[dict[str, Any], 
     return holder if isinstance(holder, dict) else {}, name
 
 
-def _place(architecture: Architecture, key: str) -> tuple[dict[str, Any], str]:
+def _places(architecture: Architecture, key: str) -> list[tuple[dict[str, Any], str]]:
+    """Where a config has a key, or else where it would. Of several, the last one counts."""
     places = [_holder(architecture, spelling) for spelling in SPELLINGS[key]]
-    return next(((holder, name) for holder, name in places if name in holder), places[0])
+    return [(holder, name) for holder, name in places if name in holder] or places[:1]
 
 
 def read_shape_keys(architecture: Architecture) -> dict[str, Any]:
     file = preset_file_of(architecture)
-    places = {key: _place(architecture, key) for key in SPELLINGS}
+    places = {key: _places(architecture, key)[-1] for key in SPELLINGS}
     sizes = {key: holder.get(name) for key, (holder, name) in places.items()}
     return {"decoder_block": file.decoder_block if file else None, **sizes}
 
@@ -92,10 +112,23 @@ def with_shape_keys(architecture: Architecture, settings: Mapping[str, Any]) -> 
     edited = copy.deepcopy(architecture)
     for key in SPELLINGS:
         if settings.get(key) not in (None, -1):
-            holder, name = _place(edited, key)
-            if holder.get(name) != settings[key]:
-                holder[name] = settings[key]
+            for holder, name in _places(edited, key):
+                if holder.get(name) != settings[key]:
+                    holder[name] = settings[key]
     return edited
+
+
+def rotary_settings(architecture: Architecture) -> dict[str, Any]:
+    """From both of transformers' spellings, as version 5's `rope_parameters`."""
+    found = {"rope_theta": architecture.get("rope_theta") or 10_000.0}
+    for name in ("rope_parameters", "rope_scaling"):
+        found |= architecture[name] if isinstance(architecture.get(name), dict) else {}
+    return found | {"rope_type": found.get("rope_type") or found.get("type") or "default"}
+
+
+def with_rotary_scaling(architecture: Architecture, scaling: dict[str, Any] | None) -> Architecture:
+    rest = {name: value for name, value in architecture.items() if name not in ("rope_parameters", "rope_scaling")}
+    return rest | {"rope_theta": rotary_settings(architecture)["rope_theta"], "rope_scaling": scaling}
 
 
 def with_dotted_key(architecture: Architecture, dotted: str, value: Any) -> Architecture:

@@ -35,6 +35,11 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str
     return found
 
 
+def changes_since(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """A key that was added after `stored` was written had its default then."""
+    return differences(defaults() | dict(stored), config.flat())
+
+
 def explain(name: str) -> dict[str, Any]:
     if name in FIELDS:
         facts = {

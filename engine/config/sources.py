@@ -9,6 +9,7 @@ from maxdeck import templates
 from maxdeck.engine.config.values import parse_yaml, unquoted
 from maxdeck.engine.errors import InputError, did_you_mean
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import any_path
 from maxdeck.engine.storage.files import local_path, read_text
 
 JOB_TEMPLATES = templates.FOLDER / "jobs"
@@ -35,7 +36,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
-    path = beside / local_path(name)
+    path = any_path(name) if "://" in name else beside / local_path(name)
     if (path / "config.yml").is_file():
         return path / "config.yml"  # A run folder.
     if path.exists() and not path.is_dir():

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from maxdeck.engine.checkpoints.native import TOKENIZER, from_newest_whole
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, first_line
-from maxdeck.engine.storage.models import HuggingFaceModel, StoredModel
+from maxdeck.engine.storage.hub import CONFIG_FILE, TOKENIZER_FILES, VOCABULARY_FILES
+from maxdeck.engine.storage.models import StoredModel
 
 BYTES = "bytes"
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-_OTHER_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 
 
 class Tokenizer(Protocol):
@@ -74,17 +72,17 @@ class HuggingFaceTokenizer:
     def files(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
             self._inner.save_pretrained(folder)
-            return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+            saved = (path for path in Path(folder).rglob("*") if path.is_file())
+            return {str(path.relative_to(folder)): path.read_bytes() for path in saved}
 
 
 def tokenizer_of(model: StoredModel) -> Tokenizer | None:
-    if isinstance(model, HuggingFaceModel):
-        folder = model.fetch([*_VOCABULARY_FILES, *_OTHER_FILES, "chat_template.jinja"])
-    else:
-        folder = from_newest_whole(model.checkpoints, lambda checkpoint: checkpoint.folder / TOKENIZER)
+    if (companions := model.companions) is None:
+        return None
+    folder = companions.local_copy([*TOKENIZER_FILES, CONFIG_FILE, BYTES])
     if (folder / BYTES).is_file():
         return ByteTokenizer()
-    return HuggingFaceTokenizer(folder) if any((folder / name).exists() for name in _VOCABULARY_FILES) else None
+    return HuggingFaceTokenizer(folder) if any((folder / name).exists() for name in VOCABULARY_FILES) else None
 
 
 def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | None:
@@ -94,7 +92,7 @@ def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | 
     if not path:
         tokenizer = tokenizer_of(fallback) if fallback else None
     elif (tokenizer := ByteTokenizer() if path == BYTES else tokenizer_of(stored_model(config, path))) is None:
-        raise InputError(f"tokenizer_path={path} holds no tokenizer. It needs one of {', '.join(_VOCABULARY_FILES)}.")
+        raise InputError(f"tokenizer_path={path} holds no tokenizer. It needs one of {', '.join(VOCABULARY_FILES)}.")
     vocabulary = config.model.vocab_size
     if tokenizer and vocabulary and tokenizer.size > vocabulary:
         raise InputError(

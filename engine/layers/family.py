@@ -17,4 +17,4 @@ class Family:
     name: str  # The `model_type` of its config.json.
     read: Callable[[HfConfig], DecoderShape]
     block: Callable[[Any, Build], nnx.Module]
-    weights: Mapping[str, Table]  # By outside format.
+    weights: Mapping[str, Table | Callable[[DecoderShape], Table]]  # For `hf` and `maxtext`.

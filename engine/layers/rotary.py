@@ -1,6 +1,8 @@
 """Rotary positions, in Hugging Face's order: element i of a head pairs with element i + dim / 2."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,19 +15,23 @@ from maxdeck.engine.layers.hf_config import HfConfig
 
 @dataclass(frozen=True)
 class Rotary:
+    base: float
     frequencies: tuple[float, ...]  # Radians a position, for each pair.
 
     @staticmethod
     def read(hf: HfConfig, dim: int) -> "Rotary":
         """transformers 5 writes `rope_parameters`; earlier versions wrote `rope_theta` and `rope_scaling`."""
-        rope = HfConfig(hf.get("rope_parameters", {}) | hf.get("rope_scaling", {}))
-        for config in (hf, rope):
+        scaling = hf.get("rope_parameters", {}) | hf.get("rope_scaling", {})
+        for config in (hf, HfConfig(scaling)):
             config.require("partial_rotary_factor", 1.0)
+        base = HfConfig(scaling).get("rope_theta", float(hf.get("rope_theta", 10_000.0)))
+        return Rotary.of(dim, float(base), scaling)
+
+    @staticmethod
+    def of(dim: int, base: float, scaling: Mapping[str, Any]) -> "Rotary":
         if dim % 2:
             raise InputError(f"Rotary positions need an even head_dim, not {dim}.")
-        frequencies = float(rope.get("rope_theta", float(hf.get("rope_theta", 10_000.0)))) ** (
-            -np.arange(0, dim, 2) / dim
-        )
+        rope, frequencies = HfConfig(scaling), base ** (-np.arange(0, dim, 2) / dim)
         match rope.get("rope_type", rope.get("type", "default")):
             case "default":
                 pass
@@ -38,7 +44,7 @@ class Rotary:
                 frequencies *= kept + (1 - kept) / rope.get("factor", 8.0)
             case other:
                 raise InputError(f"The model's config has rope_type={other!r}; default, linear and llama3 are built.")
-        return Rotary(tuple(frequencies.tolist()))
+        return Rotary(base, tuple(frequencies.tolist()))
 
     def __call__(self, x: Array, positions: Array) -> Array:
         """x [batch, length, heads, dim]"""

@@ -6,6 +6,8 @@ from maxdeck.engine.layers.block import LayerShape, PreNormBlock
 from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.link import Change
+from maxdeck.engine.layers.maxtext import MAXTEXT_ENDS, maxtext_settings, only_layer
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.table import Ignore, Row, Table, Under
@@ -56,4 +58,27 @@ HF_WEIGHTS = Table(  # These matrices are stored inputs first, as ours are.
     optional_prefix="transformer.",
 )
 
-FAMILY = Family("gpt2", read, PreNormBlock, weights={"hf": HF_WEIGHTS})
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    less_one = Change(offset=-1.0)  # Its norms multiply by one plus their scale.
+    settings = {"decoder_block": "gpt3", "fused_qkv": True, **maxtext_settings(shape, only_layer(shape, biased=True))}
+    return Table(
+        MAXTEXT_ENDS,
+        Row("final_norm.scale", "decoder.decoder_norm.scale", change=less_one),
+        Row("final_norm.bias", "decoder.decoder_norm.bias"),
+        Under(
+            "layers.{n}",
+            "decoder.layers_{n}",
+            Row("{attention,mlp}_norm.scale", "{pre_self_attention,mlp.mlp_layer}_norm.scale", change=less_one),
+            Row("{attention,mlp}_norm.bias", "{pre_self_attention,mlp.mlp_layer}_norm.bias"),
+            Row("attention.{q,k,v}.kernel", "self_attention.qkv_proj.kernel", "embed part h d -> part embed h d"),
+            Row("attention.{q,k,v}.bias", "self_attention.qkv_proj.bias"),
+            Row("attention.out.{kernel,bias}", "self_attention.out.{kernel,bias}"),
+            Row("mlp.up.{kernel,bias}", "mlp.wi.{kernel,bias}"),
+            Row("mlp.down.{kernel,bias}", "mlp.wo.{kernel,bias}"),
+        ),
+        settings=settings,
+    )
+
+
+FAMILY = Family("gpt2", read, PreNormBlock, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})

@@ -1,10 +1,13 @@
 """Llama 2 and 3: RMS norms, rotary positions (rescaled since 3.1), grouped queries and a gated MLP."""
 
+from functools import partial
+
 from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.block import HF_LAYERS, LayerShape, PreNormBlock
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import maxtext_table
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.table import Table
@@ -18,4 +21,6 @@ def read(hf: HfConfig) -> DecoderShape:
     return DecoderShape.read(hf, (layer,) * hf.get("num_hidden_layers"), norm)
 
 
-FAMILY = Family("llama", read, PreNormBlock, weights={"hf": Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")})
+HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
+MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="llama2", folds_query_scale=True)
+FAMILY = Family("llama", read, PreNormBlock, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})

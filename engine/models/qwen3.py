@@ -1,6 +1,7 @@
 """Qwen3: a norm on each head of the queries and keys, and optionally a sliding window in the later layers."""
 
 from dataclasses import replace
+from functools import partial
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attention import AttentionShape
@@ -8,6 +9,7 @@ from maxdeck.engine.layers.block import HF_LAYERS, LayerShape, PreNormBlock
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import maxtext_table
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.table import Table
@@ -38,4 +40,6 @@ def read(hf: HfConfig) -> DecoderShape:
     return DecoderShape.read(hf, layers, norm)
 
 
-FAMILY = Family("qwen3", read, PreNormBlock, weights={"hf": Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")})
+HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
+MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="qwen3", folds_query_scale=False)
+FAMILY = Family("qwen3", read, PreNormBlock, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})

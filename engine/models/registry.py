@@ -16,6 +16,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder, DecoderShape
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.table import Table
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.storage.files import local_path
@@ -34,13 +35,16 @@ class Blueprint:
     def manifest(self, build: Build) -> Manifest:
         return state.manifest(self.build(replace(build, scan_layers=True)), self.family.name)
 
+    def table(self, outside: str) -> Table:
+        if (table := self.family.weights.get(outside)) is None:
+            raise InputError(
+                f"The {self.family.name} family has no table for {outside} weights. Add weights={{'{outside}': ...}}."
+            )
+        return table if isinstance(table, Table) else table(self.shape)
+
 
 def read_blueprint(architecture: Mapping[str, Any], model_file: str = "") -> Blueprint:
     family = _from_file(model_file) if model_file else _by_name(str(architecture.get("model_type")))
-    if architecture.get("quantization_config"):
-        raise InputError(
-            "The model is quantized (quantization_config), which is not built. Use its unquantized release."
-        )
     hf = HfConfig(architecture)
     shape = family.read(hf)
     if unread := hf.unread():

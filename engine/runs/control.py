@@ -68,7 +68,7 @@ class Inbox:
     """The job's side. A thread calls `collect`, so that the loop never waits for a file system."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run = run
+        self._run = run.local  # A bucket's requests are brought here by `Mirror`.
         self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.collect()
         self.take()  # Those were meant for an earlier attempt.

@@ -4,16 +4,15 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from maxdeck.engine.errors import InputError, did_you_mean, first_line
-from maxdeck.engine.storage.buckets import any_path, failures_as_os_errors
-from maxdeck.engine.storage.files import local_path
-from maxdeck.engine.storage.models import MaxdeckModel, saved_model
+from maxdeck.engine.errors import InputError, did_you_mean
+from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input, in_bucket
+from maxdeck.engine.storage.files import cache_folder
+from maxdeck.engine.storage.native import MaxdeckModel, saved_model
 
 if TYPE_CHECKING:  # A monitor starts sooner without it.
     from maxdeck.engine.config.schema import Config
@@ -22,6 +21,13 @@ if TYPE_CHECKING:  # A monitor starts sooner without it.
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @property
+    def local(self) -> "RunFolder":
+        """Where a job writes: the folder itself, or for a bucket a spool on this host."""
+        if not in_bucket(self.path):
+            return self
+        return RunFolder(cache_folder() / "spool" / hashlib.sha256(str(self.path).encode()).hexdigest()[:16])
 
     @property
     def config(self) -> Path:
@@ -79,9 +85,11 @@ def derived_name(config: "Config") -> str:
 
 
 def folder_of(config: "Config") -> RunFolder:
-    path = local_path(config.run.base_output_directory) / (config.run.run_name or derived_name(config))
+    path = any_path(config.run.base_output_directory) / (config.run.run_name or derived_name(config))
     run = RunFolder(path)
-    if not run.events.is_dir() and (taken := [own.name for own in (run.config, run.checkpoints) if own.exists()]):
+    with failures_as_bad_input(path):
+        taken = [] if run.events.is_dir() else [own.name for own in (run.config, run.checkpoints) if own.exists()]
+    if taken:
         raise InputError(
             f"{path} is not a maxdeck run, and a run would overwrite its {taken[0]}. Set another run_name."
         )
@@ -89,7 +97,7 @@ def folder_of(config: "Config") -> RunFolder:
 
 
 def list_runs(directory: Path) -> list[RunFolder]:
-    with _readable(directory):
+    with failures_as_bad_input(directory):
         if (directory / "events").is_dir():
             return [RunFolder(directory)]
         folders = sorted(directory.iterdir()) if directory.is_dir() else []
@@ -99,7 +107,7 @@ def list_runs(directory: Path) -> list[RunFolder]:
 def find_run(name: str, output_directory: str = "runs") -> RunFolder:
     directory = any_path(output_directory)
     for path in (any_path(name), *([] if "://" in name else [directory / name])):
-        with _readable(path):
+        with failures_as_bad_input(path):
             if (path / "events").is_dir():
                 return RunFolder(path)
     hint = did_you_mean(name, (run.path.name for run in list_runs(directory)))
@@ -110,12 +118,3 @@ def _holds_events(path: Path) -> bool:
     with suppress(PermissionError):  # Such as lost+found.
         return (path / "events").is_dir()
     return False
-
-
-@contextmanager
-def _readable(path: Path) -> Iterator[None]:
-    try:
-        with failures_as_os_errors(path):
-            yield
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error

@@ -5,7 +5,8 @@ from typing import Any
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.storage.buckets import failures_as_os_errors, file_sizes, read_range
+from maxdeck.engine.storage.buckets import entries, failures_as_os_errors, file_sizes, read_range
+from maxdeck.engine.storage.native import saved_steps
 from maxdeck.engine.text import one_line, printable
 
 _OUTPUT_BYTES = 2**16
@@ -29,8 +30,9 @@ def read_settings(run: RunFolder) -> dict[str, Any]:
 
 
 def read_checkpoints(run: RunFolder) -> tuple[str, ...]:
-    with suppress(OSError), failures_as_os_errors(run.path):
-        return tuple(sorted(path.name for path in run.checkpoints.iterdir()))
+    with suppress(OSError, InputError):
+        others = (name for name in entries(run.checkpoints) if not name.isdecimal())
+        return tuple(sorted([*others, *(path.name for path in saved_steps(run.checkpoints))]))
     return ()
 
 

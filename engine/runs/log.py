@@ -15,7 +15,7 @@ from maxdeck.engine.runs.liveness import HEARTBEAT_SECONDS
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.files import write_atomically
 
-SEGMENT_BYTES = 8 * 2**20
+SEGMENT_BYTES, BUCKET_SEGMENT_BYTES = 8 * 2**20, 2**20  # In a bucket, the open one is uploaded again and again.
 SUMMARY_SECONDS = 10
 _REPEAT_ALERT_SECONDS = 3600
 DISPLACED_SECONDS = 30  # A network file system may be away for a moment.
@@ -37,7 +37,9 @@ class EventLog:
         self, run: RunFolder, watchers: Sequence[Watcher] = (), sinks: Sequence[Watcher] = (), host: int = 0
     ) -> None:
         self.chores: list[Callable[[], None]] = []
-        self._run, self._watchers, self._sinks = run, watchers, list(sinks)
+        self._segment_bytes = SEGMENT_BYTES if run == run.local else BUCKET_SEGMENT_BYTES
+        self._run = run = run.local
+        self._watchers, self._sinks = watchers, list(sinks)
         self._folder = run.events / f"host{host}"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._watch = Watch(run).catch_up() if host == 0 else None
@@ -54,7 +56,7 @@ class EventLog:
     def emit(self, kind: str, /, **fields: Any) -> None:
         with self._lock:
             event = {"type": kind, **fields, "time": time.time()}
-            if self._file.tell() > SEGMENT_BYTES and self._is_in_place():
+            if self._file.tell() > self._segment_bytes and self._is_in_place():
                 self._file.close()
                 self._sequence += 1
                 self._open_segment()

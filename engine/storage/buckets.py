@@ -1,6 +1,7 @@
-"""Paths that may be in a bucket, and the few ways of reading that are cheap there as well as on a disk."""
+"""Paths that may be in a bucket, and the few ways of using them that are cheap there as well as on a disk."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,11 +15,13 @@ _EXTRAS = {"gs": "gcs", "s3": "s3"}
 
 def any_path(text: str) -> Path:
     """A bucket's path is no Path, but has its interface."""
-    scheme, separator, _ = text.partition("://")
+    scheme, separator, rest = text.partition("://")
     if not separator:
         return local_path(text)
     if scheme not in _EXTRAS:
         raise InputError(f"{text} is neither a local path nor gs:// or s3://.")
+    if not rest.partition("/")[0]:
+        raise InputError(f"{text} names no bucket. Write {scheme}://BUCKET/FOLDER.")
     from upath import UPath
 
     try:
@@ -35,6 +38,12 @@ def in_bucket(path: Path) -> bool:
     return not isinstance(path, Path)
 
 
+def client(path: Path) -> tuple[Any, str]:
+    """The fsspec file system of a path in a bucket, and its name there."""
+    remote: Any = path
+    return remote.fs, remote.path.rstrip("/")
+
+
 @contextmanager
 def failures_as_os_errors(path: Path) -> Iterator[None]:
     """Each cloud client has exceptions of its own, for credentials and for the network."""
@@ -46,15 +55,50 @@ def failures_as_os_errors(path: Path) -> Iterator[None]:
         raise OSError(first_line(error)) from error
 
 
+@contextmanager
+def failures_as_bad_input(path: Path, verb: str = "read") -> Iterator[None]:
+    try:
+        with failures_as_os_errors(path):
+            yield
+    except OSError as error:
+        hint = " Check the bucket's name and your credentials." if in_bucket(path) else ""
+        raise InputError(f"Cannot {verb} {path}: {error.strerror or first_line(error).rstrip('.')}.{hint}") from error
+
+
+def require_bucket(path: Path) -> None:
+    if in_bucket(path):
+        files, name = client(path)
+        with failures_as_bad_input(path):
+            if not files.exists(name.partition("/")[0]):
+                raise InputError(f"The bucket of {path} does not exist, or your credentials cannot see it.")
+
+
+def entries(folder: Path) -> dict[str, bool]:
+    """The names in a folder, each with whether it is a folder too. A missing folder is empty."""
+    with failures_as_os_errors(folder), suppress(FileNotFoundError, NotADirectoryError):
+        if not in_bucket(folder):
+            return {entry.name: entry.is_dir() for entry in os.scandir(folder)}
+        files, name = client(folder)
+        found = {info["name"].rstrip("/"): info["type"] == "directory" for info in files.ls(name, detail=True)}
+        return {path.removeprefix(f"{name}/"): is_folder for path, is_folder in found.items() if path != name}
+    return {}
+
+
+def has_files(folder: Path) -> bool:
+    """At any depth: some stores keep the folders of objects that were deleted. Stops at the first."""
+    inside = entries(folder)
+    return not all(inside.values()) or any(has_files(folder / name) for name in inside)
+
+
 def file_sizes(folder: Path) -> dict[str, int]:
     """Every file below a folder, by relative name: one request in a bucket. A missing folder is empty."""
     sizes: dict[str, int] = {}
     with failures_as_os_errors(folder), suppress(FileNotFoundError, NotADirectoryError):
         if in_bucket(folder):
-            remote: Any = folder
-            prefix = remote.path.rstrip("/") + "/"
-            found = remote.fs.find(prefix, detail=True).items()
-            return {name.removeprefix(prefix): info["size"] for name, info in found if name.startswith(prefix)}
+            files, name = client(folder)
+            found = {path: info["size"] for path, info in files.find(f"{name}/", detail=True).items()}
+            below = (path for path in found if path.startswith(f"{name}/") and not path.endswith("/"))
+            return {path.removeprefix(f"{name}/"): found[path] for path in below}
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
                 sizes |= {f"{entry.name}/{name}": size for name, size in file_sizes(folder / entry.name).items()}
@@ -67,8 +111,56 @@ def file_sizes(folder: Path) -> dict[str, int]:
 def read_range(path: Path, start: int, end: int) -> bytes:
     with failures_as_os_errors(path):
         if in_bucket(path):
-            remote: Any = path
-            return remote.fs.cat_file(remote.path, start=start, end=end) if end > start else b""
+            files, name = client(path)
+            return files.cat_file(name, start=start, end=end) if end > start else b""
         with path.open("rb") as file:
             file.seek(start)
             return file.read(end - start)
+
+
+def read_whole(path: Path) -> bytes:
+    with failures_as_os_errors(path):
+        if not in_bucket(path):
+            return path.read_bytes()
+        files, name = client(path)
+        return files.cat_file(name)
+
+
+def put(path: Path, data: bytes, *, only_if_new: bool = False) -> None:
+    """An object appears whole or not at all. Of several writers with `only_if_new`, one wins."""
+    files, name = client(path)
+    with failures_as_os_errors(path):
+        files.pipe_file(name, data, mode="create" if only_if_new else "overwrite")
+
+
+def remove(path: Path) -> None:
+    """A file or a whole folder, if it is there."""
+    with failures_as_os_errors(path), suppress(FileNotFoundError):
+        if not in_bucket(path):
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            return
+        files, name = client(path)
+        for below in file_sizes(path):  # By name, since fsspec's own `rm` reads a path as a glob.
+            with suppress(FileNotFoundError):
+                files.rm_file(f"{name}/{below}")
+        files.rm_file(name)
+
+
+def copy_within_bucket(source: Path, target: Path) -> None:
+    files, name = client(source)
+    with failures_as_os_errors(source):
+        files.cp_file(name, client(target)[1])
+
+
+def tensorstore_folder(folder: Path) -> dict[str, Any]:
+    """TensorStore has clients of its own, which are pointed where fsspec's are."""
+    if not in_bucket(folder):
+        return {"driver": "file", "path": f"{folder.resolve()}/"}
+    files, name = client(folder)
+    bucket, _, path = f"{name}/".partition("/")
+    if str(folder).startswith("gs://"):
+        return {"driver": "gcs", "bucket": bucket, "path": path}
+    store: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": path}
+    if not (found := files.s3.meta).endpoint_url.endswith(".amazonaws.com"):
+        store |= {"endpoint": found.endpoint_url, "aws_region": found.region_name or "us-east-1"}
+    return store | ({"aws_credentials": {"type": "environment"}} if "AWS_ACCESS_KEY_ID" in os.environ else {})

@@ -3,6 +3,9 @@
 import codecs
 import json
 import os
+import shutil
+import socket
+import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -20,8 +23,9 @@ _BYTE_ORDER_MARKS = (
 
 def local_path(text: str) -> Path:
     if "://" in text:
-        scheme = text.split("://")[0]
-        raise InputError(f"Jobs cannot use {scheme}:// paths yet. Mount the bucket, or copy to a local folder.")
+        raise InputError(
+            f"{text}: only runs, models and configs can be in a bucket. Mount it, or copy this to a local folder."
+        )
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
@@ -38,7 +42,7 @@ def read_text(path: Path, limit_bytes: int = 2**26) -> str:
             raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB for this kind of file.")
         return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
@@ -67,14 +71,18 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
         partial.unlink(missing_ok=True)
 
 
-def rename_durably(source: Path, target: Path) -> None:
-    """A rename survives a power cut only once its folder is flushed."""
-    source.rename(target)
-    descriptor = os.open(target.parent, os.O_RDONLY)
+def flush_folder(folder: Path) -> None:
+    """A new name survives a power cut only once its folder is flushed."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def rename_durably(source: Path, target: Path) -> None:
+    source.rename(target)
+    flush_folder(target.parent)
 
 
 def nearest_existing(path: Path) -> tuple[Path, bool]:
@@ -86,3 +94,20 @@ def nearest_existing(path: Path) -> tuple[Path, bool]:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maxdeck"
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """On a disk, which /tmp may not be. The folders of processes that were killed are cleared away first."""
+    parent, host = cache_folder() / "scratch", socket.gethostname()
+    parent.mkdir(parents=True, exist_ok=True)
+    for folder in parent.iterdir():
+        owner, pid, *_ = *folder.name.split("@"), ""
+        if owner == host and pid.isdecimal() and not _is_running(int(pid)):
+            shutil.rmtree(folder, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=f"{host}@{os.getpid()}@", dir=parent, ignore_cleanup_errors=True)
+
+
+def _is_running(pid: int) -> bool:
+    import psutil
+
+    return psutil.pid_exists(pid)

@@ -1,18 +1,34 @@
-"""Files from the Hugging Face hub. Only data is fetched: never code, never pickles."""
+"""Hugging Face repositories, and folders laid out like one. Only data is fetched: never code, never pickles."""
 
 import re
+import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.storage.buckets import any_path, entries, failures_as_bad_input, in_bucket, read_whole
+from maxdeck.engine.storage.files import read_json, scratch_folder
+
+CONFIG_FILE, ADAPTER_FILE, GENERATION_FILE = "config.json", "adapter_config.json", "generation_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 
 
 def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
 
 
-def download(repository: str, patterns: Sequence[str], token: str = "") -> Path:
-    """The cached folder of a repository, holding at least its top-level files that match."""
+@cache
+def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Path:
+    """The cached folder of a repository, holding at least its files that match."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -31,3 +47,92 @@ def download(repository: str, patterns: Sequence[str], token: str = "") -> Path:
             f"{repository} is not a local path, and the Hugging Face hub did not supply it ({first_line(error, 160)}). "
             "Check the name and the network; a private model needs HF_TOKEN."
         ) from error
+
+
+@dataclass(frozen=True)
+class HuggingFaceModel:
+    """A hub repository, or a folder laid out like one. `base_name` overrides the base that a PEFT adapter names."""
+
+    name: str
+    folder: Path | None = None
+    token: str = ""
+    base_name: str = ""
+
+    def __repr__(self) -> str:
+        return self.name  # Never the token.
+
+    @cached_property
+    def base(self) -> "HuggingFaceModel | None":
+        """The model that this one changes, if it is an adapter."""
+        if (adapter := self.settings(ADAPTER_FILE)) is None:
+            return None
+        if self.folder and not self.base_name and len(self.small_files([CONFIG_FILE, "model.safetensors*"])) > 1:
+            return None  # A merged model, saved where its adapter was.
+        name = self.base_name or str(adapter.get("base_model_name_or_path") or "")
+        with failures_as_bad_input(folder := any_path(name)):
+            is_folder = bool(name) and folder.is_dir()
+        if not is_folder and not is_hub_id(name):
+            raise InputError(
+                f"{self.name} is an adapter, and its base, {name or 'which it does not name'}, is no Hugging Face id "
+                "or folder. Say where that is with adapter_base_path=."
+            )
+        base = HuggingFaceModel(name, folder if is_folder else None, self.token)
+        if base.settings(CONFIG_FILE) is None:
+            raise InputError(
+                f"{name}, the base of the adapter {self.name}, has no config.json. Set adapter_base_path=."
+            )
+        return base
+
+    @property
+    def companions(self) -> "HuggingFaceModel":
+        """Where the tokenizer and the generation settings are."""
+        return self if self.small_files(VOCABULARY_FILES) else self.base or self
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        return self.folder or download(self.name, tuple(patterns), self.token)
+
+    def small_files(self, patterns: Sequence[str]) -> dict[str, Path]:
+        """The files that match, by name."""
+        folder = self.fetch(patterns)
+        found: dict[str, Path] = {}
+        with failures_as_bad_input(folder):
+            for inner in {pattern.rpartition("/")[0] for pattern in patterns}:
+                names = (f"{inner}/{name}".lstrip("/") for name in entries(folder / inner if inner else folder))
+                found |= {name: folder / name for name in names if any(fnmatchcase(name, p) for p in patterns)}
+        return found
+
+    def local_copy(self, patterns: Sequence[str]) -> Path:
+        """A folder on this host that has the files that match, for libraries that cannot read a bucket."""
+        if not in_bucket(folder := self.fetch(patterns)):
+            return folder
+        copy = Path(tempfile.mkdtemp(dir=_scratch().name))
+        for name, path in self.small_files(patterns).items():
+            (copy / name).parent.mkdir(exist_ok=True)
+            with failures_as_bad_input(path):
+                (copy / name).write_bytes(read_whole(path))
+        return copy
+
+    def settings(self, name: str) -> dict[str, Any] | None:
+        """One of its JSON files, if it has it."""
+        path = self.small_files([CONFIG_FILE, ADAPTER_FILE, GENERATION_FILE]).get(name)
+        return read_json(path) if path else None
+
+    def architecture(self) -> dict[str, Any]:
+        if (config := (self.base or self).settings(CONFIG_FILE)) is None:
+            raise InputError(f"{self.name} has no config.json. Add one, or give the shape with model_name=.")
+        return config
+
+    def stop_ids(self) -> list[int]:
+        config = (self.base or self).settings(CONFIG_FILE) or {}
+        for settings in (self.generation_settings(), config, config.get("text_config")):
+            if isinstance(settings, dict) and (ids := settings.get("eos_token_id")) is not None:
+                return ids if isinstance(ids, list) else [ids]
+        return []
+
+    def generation_settings(self) -> dict[str, Any] | None:
+        return self.settings(GENERATION_FILE) or (self.base or self).settings(GENERATION_FILE)
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return scratch_folder()

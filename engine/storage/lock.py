@@ -11,7 +11,8 @@ from maxdeck.engine.errors import InputError
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path, shown: Path | None = None) -> Iterator[None]:
+    """`shown` is the name by which users know the folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("a+")
@@ -23,7 +24,9 @@ def exclusive(folder: Path) -> Iterator[None]:
         except BlockingIOError as error:
             file.seek(0)
             holder = file.read(200).strip() or "another process"
-            raise InputError(f"{folder} is in use by {holder}. Stop that job, or choose another run_name.") from error
+            raise InputError(
+                f"{shown or folder} is in use by {holder}. Stop that job, or choose another run_name."
+            ) from error
         file.truncate(0)
         file.write(f"process {os.getpid()} on {socket.gethostname()}")
         file.flush()

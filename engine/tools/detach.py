@@ -31,26 +31,26 @@ class Detached:
                 return True
             if has_ended:
                 return False
-            time.sleep(0.1)
+            time.sleep(0.1 if self.run == self.run.local else 1)
 
     def take_output(self) -> str:
         """Of a job that never started, and so should leave nothing behind."""
         text = self.output.read_text(errors="replace")
         self.output.unlink()
         with contextlib.suppress(OSError):
-            self.run.logs.rmdir()
-            with exclusive(self.run.path):  # Which removes a folder that holds nothing else.
+            self.run.local.logs.rmdir()
+            with exclusive(self.run.local.path):  # Which removes a folder that holds nothing else.
                 pass
         return text
 
 
 def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolder) -> Detached:
-    with exclusive(run.path):  # Refuses a folder that is in use, before anything is written to it.
-        run.logs.mkdir(exist_ok=True)
+    with exclusive(run.local.path, run.path):  # Refuses a folder that is in use, before anything is written to it.
+        run.local.logs.mkdir(exist_ok=True)
     # Any user can read a process's arguments for as long as it runs.
     token = config.model.hf_access_token.get_secret_value()
     public = [argument for argument in arguments if argument.partition("=")[0].strip() not in SECRETS]
-    output = run.logs / f"output-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.txt"
+    output = run.local.logs / f"output-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.txt"
     with output.open("ab") as file:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "maxdeck", command, "--", *public],

@@ -6,8 +6,6 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxdeck import __version__
-from maxdeck.engine.checkpoints import huggingface
-from maxdeck.engine.checkpoints.native import TOKENIZER
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import find_preset
@@ -23,9 +21,12 @@ from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.storage.models import HuggingFaceModel, MaxdeckModel, StoredModel
+from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.choices import choose_compute, with_batch
+from maxdeck.engine.tools.companions import generation_files
 from maxdeck.engine.train.optimizer import AdamW
 from maxdeck.engine.train.step import Trainer
 
@@ -40,7 +41,7 @@ class Job:
     tokenizer: Tokenizer | None
     stop_ids: list[int]
     own_checkpoints: MaxdeckModel | None
-    full_state: MaxdeckModel | None  # Another run's, to continue if this one has none.
+    full_state: MaxdeckModel | MaxTextModel | None  # Another run's, to continue if this one has none.
 
     @property
     def layout(self) -> Layout:
@@ -74,10 +75,9 @@ class Job:
         }
 
     def checkpoint_files(self) -> dict[str, bytes]:
-        tokenizer = self.tokenizer.files() if self.tokenizer else {}
-        return {"config.yml": to_yaml(self.config.flat()).encode()} | {
-            f"{TOKENIZER}/{n}": x for n, x in tokenizer.items()
-        }
+        files = self.tokenizer.files() if self.tokenizer else {}
+        files |= generation_files(self.own_checkpoints or starting_model(self.config))
+        return {"config.yml": to_yaml(self.config.flat()).encode()} | {f"{TOKENIZER}/{n}": x for n, x in files.items()}
 
 
 def describe_hardware(layout: Layout) -> dict[str, Any]:
@@ -101,17 +101,15 @@ def job_tokenizer(config: Config, own: MaxdeckModel | None) -> Tokenizer | None:
     return load_tokenizer(config.updated(tokenizer_path="") if own else config, own or starting_model(config))
 
 
-def stop_ids_of(model: StoredModel | None) -> list[int]:
-    if model is None:
-        return []
-    return huggingface.stop_ids(model) if isinstance(model, HuggingFaceModel) else model.record()["stop_ids"]
-
-
 def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     layout, own = Layout(mesh), run.saved_model()
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
     full_state = None if own else _full_state(config)
     record = own.record() if own else None
+    if record and "data_position" not in record:
+        raise InputError(
+            f"The newest checkpoint of {run.path} is a converted one. Move it out, and load it by its path."
+        )
     if record:
         config = resume.with_stored_choices(config, record, describe_hardware(layout))
     config = with_batch(config.updated(run_name=run.path.name), layout.platform, mesh.size)
@@ -119,6 +117,8 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", PYTHON_STDLIB):
         notice("dataset_path has no effect, since dataset_type=synthetic.")
     dataset = open_dataset(config, tokenizer)
+    if config.checkpoint.ranks_by_evaluation and dataset.held_out is None:
+        raise InputError("keep_best_checkpoints ranks by eval_loss. Set eval_interval, or best_checkpoint_metric=loss.")
     config, build, manifest = choose_compute(dataset.config, blueprint, layout)
     if record:
         resume.check_changes(config, record, held_out_documents(dataset))
@@ -131,15 +131,19 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
         model, NextToken(config.optimizer.z_loss_multiplier), optimizer, config.batch.gradient_accumulation_steps
     )
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
-    stop_ids = sorted({*stop_ids_of(own or starting_model(config)), *eos})
+    origin = own or starting_model(config)
+    stop_ids = sorted({*(origin.stop_ids() if origin else ()), *eos})
     return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state)
 
 
-def _full_state(config: Config) -> MaxdeckModel | None:
-    path = config.checkpoint.load_full_state_path
-    model = stored_model(config, path) if path else None
-    if isinstance(model, HuggingFaceModel):
-        raise InputError(
-            f"load_full_state_path={path} has no optimizer state. Use load_parameters_path for its weights."
-        )
-    return model
+def _full_state(config: Config) -> MaxdeckModel | MaxTextModel | None:
+    if not (path := config.checkpoint.load_full_state_path):
+        return None
+    model = stored_model(config, path)
+    if isinstance(model, MaxdeckModel) and slot_group("mu") in model.record()["arrays"]:
+        return model
+    if isinstance(model, MaxTextModel) and {"mu", "nu"} <= model.groups.keys():
+        return model
+    raise InputError(
+        f"load_full_state_path={path} has no optimizer state of Adam's. Use load_parameters_path for its weights."
+    )

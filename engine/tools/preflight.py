@@ -2,19 +2,30 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from maxdeck.engine.config import checks
 from maxdeck.engine.config.load import load_job, named_run_model, stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.paths import find_files
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import choose_platform
-from maxdeck.engine.storage.files import local_path, nearest_existing
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.storage.buckets import any_path, require_bucket
+from maxdeck.engine.storage.files import nearest_existing
 
 
 def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
     def problems(config: Config) -> Iterator[str]:
         yield from checks.training_problems(config)
+        keeping = config.checkpoint
+        if keeping.max_num_checkpoints_to_keep < 0 and (
+            keeping.checkpoint_keep_period or keeping.keep_best_checkpoints
+        ):
+            notice(
+                "Every checkpoint is kept until max_num_checkpoints_to_keep is set, so the other rules have no effect."
+            )
         if config.reporting.enable_wandb and not importlib.util.find_spec("wandb"):
             yield "enable_wandb=true needs an extra: pip install '.[wandb]'."
         for attempt in _attempts(config, needs_devices):
@@ -35,8 +46,9 @@ def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], obje
         yield lambda: find_files(data.dataset_path, quiet=True)
     if data.eval_dataset_path:
         yield lambda: find_files(data.eval_dataset_path, "eval_dataset_path", quiet=True)
-    if "://" not in config.run.base_output_directory and named_run_model(config):
-        return  # A resumed run needs none of what it started from.
+    with suppress(InputError):  # Reported above.
+        if named_run_model(config):
+            return  # A resumed run needs none of what it started from.
     if data.tokenizer_path not in ("", "bytes"):
         yield lambda: stored_model(config, data.tokenizer_path, "tokenizer_path")
     if config.model.load_parameters_path:
@@ -46,7 +58,9 @@ def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], obje
 
 
 def _check_output(config: Config) -> None:
-    folder = (local_path(config.run.base_output_directory) / config.run.run_name).resolve()
+    directory = any_path(config.run.base_output_directory)
+    require_bucket(directory)
+    folder = RunFolder(directory / config.run.run_name).local.path.resolve()
     nearest, is_writable = nearest_existing(folder)
     if not is_writable:
         raise InputError(f"Cannot make the run's folder in {nearest}. Set another base_output_directory or run_name.")

@@ -1,29 +1,40 @@
-"""Regenerates the presets' manifests, which let `maxdeck models` answer without JAX.
+"""Regenerates what is known of the families without JAX: the presets' manifests, and their layers' names in MaxText.
 
 python -P -m maxdeck.engine.tools.presets
 """
 
 import json
+from typing import Any
 
-from maxdeck.engine.config.schema import HardwareConfig
-from maxdeck.engine.config.shape import presets
-from maxdeck.engine.layers.base import Build
+from maxdeck.engine.config.maxtext_shape import MAXTEXT_LAYERS
+from maxdeck.engine.config.shape import preset_files, presets
+from maxdeck.engine.layers.state import array_specs, canonical_shapes
 from maxdeck.engine.models.registry import read_blueprint
-from maxdeck.engine.parallel.devices import open_devices
-from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.manifest import PRESET_MANIFESTS
+from maxdeck.engine.storage.maxtext import layer_names
+from maxdeck.engine.tools.source import host_build
+
+
+def _a_line_each(entries: dict[str, Any]) -> str:
+    lines = (f"{json.dumps(name)}:{json.dumps(entry, separators=(',', ':'))}" for name, entry in entries.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def manifests_text() -> str:
-    cpu = HardwareConfig(hardware="cpu")
-    build = Build(Layout(make_mesh(cpu, open_devices(cpu))))
-    manifests = {name: read_blueprint(shape).manifest(build).to_json() for name, shape in presets().items()}
-    lines = (
-        f"{json.dumps(name)}:{json.dumps(manifest, separators=(',', ':'))}" for name, manifest in manifests.items()
-    )
-    return "{\n" + ",\n".join(lines) + "\n}\n"
+    build = host_build()
+    return _a_line_each({name: read_blueprint(shape).manifest(build).to_json() for name, shape in presets().items()})
+
+
+def maxtext_layers_text() -> str:
+    names = {}
+    for file in preset_files():
+        blueprint = read_blueprint(file.default)
+        if "maxtext" in blueprint.family.weights:
+            links = blueprint.table("maxtext").links(canonical_shapes(array_specs(blueprint.build(host_build()))))
+            names[file.decoder_block] = layer_names(link.theirs for link in links)
+    return _a_line_each(names)
 
 
 if __name__ == "__main__":
     PRESET_MANIFESTS.write_text(manifests_text())
+    MAXTEXT_LAYERS.write_text(maxtext_layers_text())

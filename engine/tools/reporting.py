@@ -25,11 +25,11 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 @contextlib.contextmanager
 def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = ()) -> Iterator[EventLog]:
-    run.events.mkdir(exist_ok=True)  # First, since this is what marks the folder as a run.
-    write_atomically(run.config, to_yaml(job.config.flat()).encode())
+    run.local.events.mkdir(exist_ok=True)  # First, since this is what marks the folder as a run.
+    write_atomically(run.local.config, to_yaml(job.config.flat()).encode())
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(contextlib.closing(sink)) for sink in _sinks(job.config, run)]
-        sampler = Sampler(run.path, job.layout.mesh.local_devices)
+        sampler = Sampler(run.local.path, job.layout.mesh.local_devices)
         log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler], sinks)))
         log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
         sampler.start(log.emit)
@@ -62,9 +62,9 @@ def _sinks(config: Config, run: RunFolder) -> Iterator[Any]:
     if config.reporting.enable_tensorboard:
         from maxdeck.engine.runs.sinks.tensorboard import TensorBoardSink
 
-        yield TensorBoardSink(run.tensorboard)
+        yield TensorBoardSink(run.local.tensorboard)
     if config.reporting.enable_mlperf_logging:
-        yield MlperfSink(run, config)
+        yield MlperfSink(run.local, config)
     if config.reporting.enable_wandb:
         try:
             sink = WandbSink(run, config)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.show import differences
+from maxdeck.engine.config.show import changes_since
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
 
@@ -42,7 +42,7 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
 
 
 def data_order_changes(config: Config, record: Mapping[str, Any], held_out: int) -> dict[str, tuple[Any, Any]]:
-    changes = differences(record["config"], config.flat())
+    changes = changes_since(record["config"], config)
     found = {name: change for name, change in changes.items() if name in DATA_ORDER_KEYS}
     if bool(record["held_out_documents"]) != bool(held_out):
         found["documents held out (see eval_interval)"] = (record["held_out_documents"], held_out)
@@ -54,7 +54,7 @@ def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
 
 
 def check_changes(config: Config, record: Mapping[str, Any], held_out: int) -> None:
-    changes = differences(record["config"], config.flat())
+    changes = changes_since(record["config"], config)
     refused = {name: change for name, change in changes.items() if name.startswith("architecture.")}
     if refused := refused | data_order_changes(config, record, held_out):
         raise InputError(

@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from maxdeck.engine.checkpoints.native import Checkpoint, from_newest_whole
-from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.opening import open_stored
+from maxdeck.engine.checkpoints.restore import load_weights, loading_memory
 from maxdeck.engine.config.load import resolve, stored_model
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.data.feed import Source
-from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.errors import DamagedCheckpointError, InputError
+from maxdeck.engine.layers.state import array_specs, canonical_shapes, initial_arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
-from maxdeck.engine.storage.models import DamagedCheckpointError, MaxdeckModel
+from maxdeck.engine.storage.buckets import entries
+from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.native import Checkpoint, MaxdeckModel, from_newest_whole
+from maxdeck.engine.storage.staging import move
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.job import Job, held_out_documents
-from maxdeck.engine.train.saving import first_state, restored_state
+from maxdeck.engine.train.saving import first_state, imported_state, restored_state
 from maxdeck.engine.train.step import TrainState
 
 
@@ -25,11 +28,13 @@ def starting_state(job: Job, source: Source) -> TrainState:
     """Also moves `source` to the matching place in the data."""
     if job.own_checkpoints:
         return _resumed(job, job.own_checkpoints, source)
+    if isinstance(job.full_state, MaxTextModel):
+        return _taken_over(job, job.full_state)
     if job.full_state:
         return _continued(job, job.full_state, source)
     specs, seed = array_specs(job.trainer.model), job.config.run.init_weights_seed
     if path := job.config.model.load_parameters_path:
-        return first_state(job.trainer, load_weights(stored_model(job.config, path), job.blueprint.family, specs), seed)
+        return first_state(job.trainer, load_weights(stored_model(job.config, path), job.blueprint, specs), seed)
     return first_state(job.trainer, initial_arrays(specs, seed), seed)
 
 
@@ -37,7 +42,7 @@ def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
     """A run that ended without a last checkpoint has only its log to say so."""
     summary = read_summary(run)
     if summary.state == "done" and summary.checkpoint != summary.steps_done - 1:
-        changes = differences(resolve(read_config(run.config), {}).flat(), job.config.flat())
+        changes = differences(resolve(read_config(run.local.config), {}).flat(), job.config.flat())
         if others := {name: change for name, change in changes.items() if name not in ("steps", *resume.TRIVIAL_KEYS)}:
             raise InputError(
                 f"{run.path} finished with other settings ({resume.listed(others)}). Set another run_name."
@@ -50,7 +55,8 @@ def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
 
 
 def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
-    return from_newest_whole(model.checkpoints, lambda saved: (restored_state(job.trainer, saved), saved))
+    seed = job.config.run.init_weights_seed
+    return from_newest_whole(model.checkpoints, lambda saved: (restored_state(job.trainer, saved, seed), saved))
 
 
 def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
@@ -65,15 +71,27 @@ def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
 
 def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
     state, checkpoint = _newest_whole(job, other)
-    if resume.data_order_changes(job.config, checkpoint.record, held_out_documents(job.dataset)):
+    if "data_position" not in checkpoint.record:
+        notice(f"{other.name} has no place in the data, which starts from its beginning.")
+    elif resume.data_order_changes(job.config, checkpoint.record, held_out_documents(job.dataset)):
         notice("The data is batched otherwise than in the checkpoint, so it starts from its beginning.")
     else:
         source.restore(checkpoint.record["data_position"])
     return state
 
 
+def _taken_over(job: Job, other: MaxTextModel) -> TrainState:
+    shapes = canonical_shapes(array_specs(job.trainer.model))
+    opened = open_stored(other, job.blueprint, shapes, with_slots=True, memory=loading_memory())
+    notice(
+        f"Continuing {other.name} after its {opened.updates} updates, with Adam's moments. The data starts from its "
+        "beginning, and the optimizer's settings are this command's: docs/checkpoints.md lists what differs."
+    )
+    return imported_state(job.trainer, opened, job.config.run.init_weights_seed)
+
+
 def _set_aside(damaged: Sequence[Path]) -> None:
     """Their steps will be saved again. They are kept, in case the fault was in reading them."""
     for folder in damaged:
-        earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
-        folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
+        earlier = sum(name.startswith(f"{folder.name}.damaged") for name in entries(folder.parent))
+        move(folder, folder.parent / f"{folder.name}.damaged{earlier or ''}")

@@ -7,20 +7,21 @@ from typing import Any
 import jax
 
 from maxdeck.engine import notices
-from maxdeck.engine.checkpoints.restore import open_weights
+from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import Feed, to_devices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.layers.state import array_specs
+from maxdeck.engine.layers.state import array_specs, canonical_shapes
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.chips import peak_tflops
 from maxdeck.engine.runs.control import Inbox
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
+from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.tools.job import Job, plan_job
 from maxdeck.engine.tools.reporting import open_log
@@ -38,16 +39,22 @@ def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> di
     job = plan_job(config, run, make_mesh(config.hardware, devices))
     path = config.model.load_parameters_path
     if source := job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None):
-        open_weights(source, job.blueprint.family, array_specs(job.trainer.model))
+        open_stored(
+            source, job.blueprint, canonical_shapes(array_specs(job.trainer.model)), with_slots=bool(job.full_state)
+        )
     batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
     job.trainer.lower_train_step(None, batch)
     return job.facts()
 
 
 def train(
-    config: Config, run: RunFolder, devices: Sequence[jax.Device], watchers: Sequence[Watcher] = ()
+    config: Config,
+    run: RunFolder,
+    devices: Sequence[jax.Device],
+    watchers: Sequence[Watcher] = (),
+    mirror: Mirror | None = None,
 ) -> int | None:
-    """The caller holds the run's lock. Returns the number of the signal that stopped the run, if one did."""
+    """The caller holds the run. Returns the number of the signal that stopped the run, if one did."""
     early_notices: list[str] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(_out_of_memory_explained())
@@ -71,7 +78,7 @@ def train(
         log.chores.append(inbox.collect)
         for text in early_notices:
             log.emit("notice", text=text)
-        state, done = _make_loop(job, run, source, log, stop, inbox, first).run(state, batch)
+        state, done = _make_loop(job, run, source, log, stop, inbox, mirror, first).run(state, batch)
         signal_number = stop.signal_number
         if stop.reason and done < steps:
             log.emit("state", state="stopped", reason=stop.reason)
@@ -87,18 +94,25 @@ def train(
 
 
 def _make_loop(
-    job: Job, run: RunFolder, source: Feed, log: EventLog, stop: StopRequest, inbox: Inbox, first: int
+    job: Job,
+    run: RunFolder,
+    source: Feed,
+    log: EventLog,
+    stop: StopRequest,
+    inbox: Inbox,
+    mirror: Mirror | None,
+    first: int,
 ) -> Loop:
     config, layout = job.config, job.layout
     flops = job.manifest.training_flops_per_token(config.data.max_target_length or 0)
     meter = Meter(log, config.run, flops, layout.mesh.size, peak_tflops(layout.device.device_kind))
-    saver = Saver(run.checkpoints, config.checkpoint, job.trainer, job.checkpoint_record(), job.checkpoint_files(), log)
+    saver = Saver(run, config.checkpoint, job.trainer, job.checkpoint_record(), job.checkpoint_files(), log, mirror)
 
     def held_out() -> Iterator[Any]:
         return (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
 
-    profiler = Profiler(run.profiles, config.reporting, first, log)
-    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox)
+    profiler = Profiler(run, config.reporting, first, log)
+    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox, mirror)
 
 
 def _report_finished(job: Job, run: RunFolder, done: int) -> None:

@@ -15,12 +15,10 @@ from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, array_specs
-from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
-from maxdeck.engine.storage.models import MaxdeckModel
 from maxdeck.engine.tools.choices import make_build, with_tried_attention
-from maxdeck.engine.tools.job import stop_ids_of
+from maxdeck.engine.tools.source import find_source
 
 
 @dataclass(frozen=True)
@@ -34,18 +32,10 @@ def load_model(config: Config, devices: Sequence[jax.Device]) -> Loaded:
     layout = Layout(make_mesh(config.hardware, devices))
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
     compute = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype).compute
-    stored = stored_model(config, config.model.load_parameters_path)
-    if (
-        isinstance(stored, MaxdeckModel)
-        and not config.model.model_file
-        and (own := stored.record()["config"]["model_file"])
-    ):
-        raise InputError(
-            f"{stored.name} was trained with model_file={own}. That file is code: pass it again to use it."
-        )
-    blueprint = read_blueprint(config.model.architecture, config.model.model_file)
+    source = find_source(config)
+    stored, blueprint = source.stored, source.blueprint
     model = blueprint.build(with_tried_attention(make_build(compute, layout, max_segments=1), blueprint))
-    return Loaded(model, load_weights(stored, blueprint.family, array_specs(model)), stop_ids_of(stored))
+    return Loaded(model, load_weights(stored, blueprint, array_specs(model)), stored.stop_ids())
 
 
 def matmul_precision(config: Config) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from maxdeck.engine.data.feed import Source
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.control import Inbox
 from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.train.meter import Meter
 from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.saving import Saver
@@ -33,7 +34,9 @@ class Loop:
     profiler: Profiler
     stop: StopRequest
     inbox: Inbox
+    mirror: Mirror | None = None
     frozen: Any = None
+    eval_losses: dict[int, float] = field(default_factory=dict)  # The latest, by the steps done.
     trained_position: dict[str, Any] = field(default_factory=dict)  # The source may be a batch ahead of it.
 
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, int]:
@@ -56,12 +59,14 @@ class Loop:
                     self.evaluate(state, done)
                     self.resume_steps()
                 if self.heed_requests(done - 1) or self.saver.is_due(done - 1):
+                    if self.saver.ranks_by_evaluation:
+                        self.evaluate(state, done)
                     self.save(state, done - 1)
                     self.resume_steps()
                 batch, data_seconds = self.next_batch(state) if done != self.config.steps else (None, 0.0)
             self.meter.flush()
             self.profiler.finish(done)
-            if batch is None and not self.is_evaluation_due(done):
+            if batch is None:
                 self.evaluate(state, done)
             if done > first and (self.saver.is_due_at_end or self.stop.reason):
                 self.save(state, done - 1)
@@ -89,6 +94,8 @@ class Loop:
     def heed_requests(self, step: int) -> bool:
         """True if one of them is to save."""
         self.log.raise_if_displaced()
+        if self.mirror:
+            self.mirror.raise_if_lost()
         requests = self.inbox.take()
         for action, steps in requests:
             self.log.emit("request", action=action, step=step)
@@ -113,13 +120,14 @@ class Loop:
         if self.saver.is_enabled:
             self.log.raise_if_displaced(is_saving=True)
             self.log.emit("state", state="saving")
-            self.saver.save(step, state, self.trained_position)
+            metrics = {"loss": self.meter.last_loss, "eval_loss": self.eval_losses.get(step + 1)}
+            self.saver.save(step, state, self.trained_position, metrics)
 
     def is_evaluation_due(self, done: int) -> bool:
         return self.eval_interval > 0 and done % self.eval_interval == 0
 
     def evaluate(self, state: TrainState, done: int) -> None:
-        if self.eval_interval <= 0:
+        if self.eval_interval <= 0 or done in self.eval_losses:
             return
         self.meter.flush()
         self.log.emit("state", state="evaluating")
@@ -134,6 +142,7 @@ class Loop:
             counts.update(batch_counts)
         if sums:
             loss = sum(total / max(counts[term], 1) for term, total in sums.items())
+            self.eval_losses = {done: loss}
             self.log.emit("eval", step=done, loss=loss, seconds=time.perf_counter() - started)
 
     @property

@@ -20,6 +20,7 @@ class Meter:
         self._log, self._config, self._peak_tflops = log, config, peak_tflops
         self._tflops_per_token_and_device = flops_per_token / devices / 1e12
         self._pending: tuple[int, Metrics, dict[str, Any]] | None = None
+        self.last_loss: float | None = None
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -45,7 +46,7 @@ class Meter:
         started = self._clock
         self.restart_clock()
         seconds, values = self._clock - started, metrics.fetch()
-        rate = values["tokens"] / seconds
+        rate, self.last_loss = values["tokens"] / seconds, values["loss"]
         tflops = rate * self._tflops_per_token_and_device
         speed = {"step_seconds": seconds, "tokens_per_second": rate, "tflops_per_device": tflops}
         mfu = tflops / self._peak_tflops if self._peak_tflops else None

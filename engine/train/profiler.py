@@ -1,18 +1,17 @@
 """Traces of a few steps for XProf, on the config's schedule or on request."""
 
-from pathlib import Path
-
 import jax
 
 from maxdeck.engine.config.schema import ReportingConfig
 from maxdeck.engine.errors import first_line
 from maxdeck.engine.notices import notice
+from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
 
 
 class Profiler:
-    def __init__(self, folder: Path, config: ReportingConfig, first_step: int, log: EventLog) -> None:
-        self._folder, self._config, self._log = folder, config, log
+    def __init__(self, run: RunFolder, config: ReportingConfig, first_step: int, log: EventLog) -> None:
+        self._run, self._config, self._log = run, config, log
         self._scheduled = first_step + config.skip_first_n_steps_for_profiler
         self._requested = 0
         self._tracing: range | None = None
@@ -33,7 +32,7 @@ class Profiler:
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host, and bury the devices' work.
         try:
-            jax.profiler.start_trace(self._folder / f"step-{step}", profiler_options=options)
+            jax.profiler.start_trace(self._run.local.profiles / f"step-{step}", profiler_options=options)
             self._tracing = range(step, step + steps)
         except RuntimeError as error:
             notice(f"Could not start a trace, and the run goes on: {first_line(error)}")
@@ -47,7 +46,7 @@ class Profiler:
         except (RuntimeError, OSError) as error:
             notice(f"Could not write the trace: {first_line(error)}")
             return
-        path = self._folder / f"step-{tracing.start}"
+        path = self._run.profiles / f"step-{tracing.start}"
         self._log.emit("profile", step=tracing.start, steps=done - tracing.start, path=str(path))
 
     def _is_scheduled(self, step: int) -> bool:

@@ -1,18 +1,21 @@
 """A training state to and from a checkpoint, and when to save one."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from maxdeck.engine.checkpoints.native import WEIGHTS, Checkpoint, slot_group
-from maxdeck.engine.checkpoints.restore import restore_group
+from maxdeck.engine.checkpoints.opening import Opened
+from maxdeck.engine.checkpoints.restore import read_arrays, restore_group
 from maxdeck.engine.checkpoints.writer import CheckpointWriter
 from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.layers.state import Arrays, array_specs, initial_arrays
+from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.runs.mirror import Mirror
+from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, slot_group
+from maxdeck.engine.text import with_finite_numbers
 from maxdeck.engine.train.optimizer import Slots
 from maxdeck.engine.train.step import Trainer, TrainState
 
@@ -29,13 +32,19 @@ def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
     return _assemble(trainer, 0, [0, seed], arrays, slots)
 
 
-def restored_state(trainer: Trainer, checkpoint: Checkpoint) -> TrainState:
+def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int) -> TrainState:
     arrays, record = restore_group(checkpoint, array_specs(trainer.model)), checkpoint.record
     slots = {
         slot: restore_group(checkpoint, specs, slot_group(slot))
         for slot, specs in trainer.optimizer.slot_specs().items()
     }
-    return _assemble(trainer, record["step"] + 1, record["random_key"], arrays, slots)
+    return _assemble(trainer, record["step"] + 1, record.get("random_key", [0, seed]), arrays, slots)
+
+
+def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
+    slots = {slot: read_arrays(other.slots[slot], specs) for slot, specs in trainer.optimizer.slot_specs().items()}
+    arrays = read_arrays(other.weights, array_specs(trainer.model))
+    return _assemble(trainer, other.updates or 0, [0, seed], arrays, slots)
 
 
 class Saver:
@@ -43,20 +52,22 @@ class Saver:
 
     def __init__(
         self,
-        folder: Path,
+        run: RunFolder,
         config: CheckpointConfig,
         trainer: Trainer,
         record: Mapping[str, Any],
         files: Mapping[str, bytes],
         log: EventLog,
+        mirror: Mirror | None,
     ) -> None:
         def on_saved(step: int, seconds: float, size: int) -> None:
             log.emit("checkpoint", step=step, seconds=seconds, bytes=size)
 
         self._config, self._record = config, record
         self._saved_step: int | None = None
-        specs, keep = array_specs(trainer.model), config.max_num_checkpoints_to_keep
-        self._writer = CheckpointWriter(folder, specs, files, keep, on_saved) if config.enable_checkpointing else None
+        self._writer = None
+        if config.enable_checkpointing:
+            self._writer = CheckpointWriter(run, config, array_specs(trainer.model), files, on_saved, mirror)
 
     @property
     def is_enabled(self) -> bool:
@@ -66,18 +77,25 @@ class Saver:
     def is_due_at_end(self) -> bool:
         return self._config.save_checkpoint_on_completion
 
+    @property
+    def ranks_by_evaluation(self) -> bool:
+        return self._config.ranks_by_evaluation
+
     def is_due(self, step: int) -> bool:
         if self._writer is None:
             return False
         self._writer.raise_if_failed()
         return step % self._config.checkpoint_period == 0 and (step > 0 or self._config.save_checkpoint_on_start)
 
-    def save(self, step: int, state: TrainState, data_position: Mapping[str, Any]) -> None:
+    def save(
+        self, step: int, state: TrainState, data_position: Mapping[str, Any], metrics: dict[str, float | None]
+    ) -> None:
         if self._writer is None or step == self._saved_step:
             return
         groups = {WEIGHTS: state.weights | state.buffers} | {slot_group(slot): x for slot, x in state.slots.items()}
+        progress = {"random_key": state.key.tolist(), "data_position": data_position}
         self._writer.save(
-            step, groups, {**self._record, "random_key": state.key.tolist(), "data_position": data_position}
+            step, groups, {**self._record, **progress, "metrics": with_finite_numbers(metrics, lambda _: None)}
         )
         self._saved_step = step
         if not self._config.async_checkpointing:

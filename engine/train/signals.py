@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -24,6 +24,19 @@ def quit_now(number: int, frame: FrameType | None = None) -> None:
 
 
 @contextmanager
+def tidied_on_signal(tidy: Callable[[], None]) -> Iterator[None]:
+    """For work that is not worth finishing, and that would leave large files behind."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        with suppress(OSError):
+            tidy()
+        quit_now(number)
+
+    with _handled_by(leave):
+        yield
+
+
+@contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
     """A second Ctrl-C quits at once; a repeated SIGTERM, which schedulers send, does not cut the save short."""
     request = StopRequest()
@@ -34,13 +47,19 @@ def deferred_signals() -> Iterator[StopRequest]:
         if not request.signal_number:
             request.reason, request.signal_number = signal.Signals(number).name, number
 
+    with _handled_by(note):
+        yield request
+
+
+@contextmanager
+def _handled_by(handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the job should go on.
         numbers.append(signal.SIGHUP)
     is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in numbers} if is_main else {}
+    previous = {number: signal.signal(number, handle) for number in numbers} if is_main else {}
     try:
-        yield request
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,4 +1,5 @@
 decoder_block: gpt3
+transformers_class: GPT2LMHeadModel
 verified_against: transformers GPT2LMHeadModel
 implies: {mlp_activations: [gelu], attention_bias: true, mlp_bias: true}
 default:

@@ -1,5 +1,6 @@
 # Shapes are Hugging Face configs. A preset lists what differs from `default`.
 decoder_block: llama2
+transformers_class: LlamaForCausalLM
 verified_against: transformers LlamaForCausalLM
 implies: {}  # MaxText keys whose value this family has by construction.
 default:

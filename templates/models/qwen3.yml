@@ -1,5 +1,7 @@
 decoder_block: qwen3
+transformers_class: Qwen3ForCausalLM
 verified_against: transformers Qwen3ForCausalLM
+text_half_types: [qwen3_vl_text]  # On text alone, its three rotary sections are the plain ones.
 implies: {use_qk_norm: true}
 default:
   model_type: qwen3

@@ -13,9 +13,10 @@ from maxdeck.engine.storage.files import write_atomically
 class WandbSink:
     def __init__(self, run: RunFolder, config: Config) -> None:
         wandb = importlib.import_module("wandb")
-        identity = run.logs / "wandb-id"
+        logs = run.local.logs
+        identity = logs / "wandb-id"
         if not identity.exists():
-            run.logs.mkdir(exist_ok=True)
+            logs.mkdir(exist_ok=True)
             write_atomically(identity, uuid.uuid4().hex.encode())
         self._exit_code = 0
         self._run = wandb.init(
@@ -23,7 +24,7 @@ class WandbSink:
             name=config.reporting.wandb_run_name or run.path.name,
             id=identity.read_text(),
             resume="allow",
-            dir=run.logs,
+            dir=logs,
             config=config.flat(),
             # Its defaults would upload the command line, which may hold a token, and take over the terminal.
             settings=wandb.Settings(x_disable_meta=True, console="off", disable_git=True, silent=True),

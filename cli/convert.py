@@ -1,0 +1,190 @@
+"""maxdeck convert"""
+
+import json
+import re
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maxdeck.cli.models import MODEL_HELP, Overrides, found_model, keys_of, model_config
+from maxdeck.cli.output import JsonFlag, metered, print_json, say, working
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.text import size
+
+if TYPE_CHECKING:
+    from maxdeck.engine.config.schema import Config
+    from maxdeck.engine.tools.convert import Conversion
+
+TARGETS = {
+    "hf": "safetensors, for transformers and vLLM",
+    "maxdeck": "a checkpoint of our own, with checksums",
+    "maxtext": "an Orbax checkpoint that MaxText loads",
+}
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclass
+class Request:
+    """What was asked for. The wizard fills in what is None."""
+
+    model: str | None
+    destination: str | None
+    to: str | None
+    dtype: str | None
+    keys: dict[str, Any]
+    averaged: list[str]
+    last: int
+    drop_optimizer: bool
+    merge_lora: bool
+    shard_size: str | None
+    force: bool
+    verify: bool
+
+    def configs(self) -> list["Config"]:
+        from maxdeck.engine.config.load import stored_model
+        from maxdeck.engine.storage.hub import HuggingFaceModel
+        from maxdeck.engine.tools.destination import last_checkpoints
+
+        assert self.model is not None
+        names = last_checkpoints(found_model(self.model, self.keys), self.last) if self.last else [self.model]
+        heeded = ["adam_b1", "adam_b2", *["scan_layers"] * (self.to == "maxtext")]
+        configs = [model_config(name, self.keys, ["model"], heeded) for name in (*names, *self.averaged)]
+        stored = [stored_model(config, config.model.load_parameters_path) for config in configs]
+        adapters = [model.name for model in stored if isinstance(model, HuggingFaceModel) and model.base]
+        if adapters and not self.merge_lora:
+            raise InputError(
+                f"{adapters[0]} is an adapter. Add --merge-lora to write its base with the adapter merged in."
+            )
+        if self.merge_lora and not adapters:
+            notice("--merge-lora has no effect, since the source is no adapter.")
+        return configs
+
+    def planned(self, configs: list["Config"]) -> "Conversion":
+        assert self.to
+        with working("opening"):
+            from maxdeck.engine.tools.convert import plan_conversion
+            from maxdeck.engine.tools.source import find_source
+
+            sources, shard_bytes = [*map(find_source, configs)], _bytes_of(self.shard_size or "5GB")
+            return plan_conversion(
+                sources, self.to, self.dtype, keep_optimizer=not self.drop_optimizer, shard_bytes=shard_bytes
+            )
+
+    def command(self) -> str:
+        switches = {"drop-optimizer": self.drop_optimizer, "merge-lora": self.merge_lora, "verify": self.verify}
+        values = {"to": self.to, "dtype": self.dtype, "average-last": self.last, "max-shard-size": self.shard_size}
+        words = [str(self.model), str(self.destination)]
+        words += [f"{key}={value}" for key, value in self.keys.items() if key != "hf_access_token"]
+        words += [word for flag, value in values.items() if value for word in (f"--{flag}", str(value))]
+        words += [word for other in self.averaged for word in ("--average", other)]
+        return shlex.join(
+            ["maxdeck", "convert", *words, *(f"--{flag}" for flag, on in switches.items() if on), "--force"]
+        )
+
+
+def convert(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
+    destination: Annotated[
+        str | None, typer.Argument(metavar="DST", help="The folder to write: local, gs:// or s3://.")
+    ] = None,
+    overrides: Overrides = None,
+    to: Annotated[str | None, typer.Option(metavar="|".join(TARGETS), help="The format to write.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="|".join(DTYPES), help="Of the weights. Default: as stored.")
+    ] = None,
+    drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Write the weights alone.")] = False,
+    merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a PEFT adapter into its base.")] = False,
+    averaged: Annotated[
+        list[str] | None, typer.Option("--average", metavar="OTHER", help="Average with this MODEL. May be repeated.")
+    ] = None,
+    last: Annotated[
+        int, typer.Option("--average-last", metavar="N", min=0, help="Average a run's last N checkpoints.")
+    ] = 0,
+    shard_size: Annotated[
+        str | None, typer.Option("--max-shard-size", metavar="SIZE", help="Of a safetensors file. Default: 5GB.")
+    ] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Keep the result only if its logits agree.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a model that is at DST.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a model in another format, in constant memory. With arguments missing, it asks.
+
+    Example: maxdeck convert runs/my-run exported --to hf --dtype bfloat16 --verify
+    """
+    from maxdeck.engine.config.load import stored_model
+    from maxdeck.engine.tools.destination import checked_destination
+
+    words = [word for word in (model, destination, *(overrides or ())) if word is not None]
+    paths = [word for word in words if not re.match(r"[A-Za-z_][\w.]*=", word)]
+    keys = keys_of([*paths[2:3], *(word for word in words if word not in paths)], "MODEL and DST are the only paths.")
+    dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(dtype or "", dtype)
+    for flag, value, known in (("--to", to, TARGETS), ("--dtype", dtype, DTYPES)):
+        if value is not None and value not in known:
+            raise InputError(f"{flag} {value} is not one of {', '.join(known)}.")
+    _bytes_of(shard_size or "5GB")
+    model, destination = (*paths, None, None)[:2]
+    request = Request(
+        model, destination, to, dtype, keys, averaged or [], last, drop_optimizer, merge_lora, shard_size, force, verify
+    )
+    interview = None
+    if model is None or destination is None or to is None:
+        from maxdeck.cli.wizards.convert import ask
+
+        interview = ask(request, takes_defaults=yes)
+    if shard_size and request.to != "hf":
+        notice("--max-shard-size has no effect, except with --to hf.")
+    configs = request.configs()
+    sources = [stored_model(config, config.model.load_parameters_path) for config in configs]
+    folder = checked_destination(str(request.destination), sources, force=force)
+    conversion = request.planned(configs)
+    if interview and not interview.confirm(f"Write {size(conversion.bytes)} to {request.destination}?"):
+        raise typer.Exit(1)
+    with metered("converting", conversion.export.tensor_bytes, then="verifying" if verify else "finishing") as advance:
+        agreement = conversion.write(folder, advance, verify=verify)
+    _report(request, folder, conversion, agreement, as_json)
+    if interview and not as_json:
+        say(f"To do it again without the questions:\n  {request.command()}")
+
+
+def _report(request: Request, folder: Path, conversion: "Conversion", agreement: Any, as_json: bool) -> None:
+    from maxdeck.engine.checkpoints import to_maxtext
+
+    export, path = conversion.export, str(request.destination).rstrip("/")
+    facts: dict[str, Any] = {
+        "path": path,
+        "format": request.to,
+        "parameters": export.manifest.parameters,
+        "bytes": conversion.bytes,
+    }
+    facts |= {"optimizer": bool(export.tensors.slots), "verified": agreement and asdict(agreement)}
+    if request.to == "maxtext":
+        settings = {"load_parameters_path": f"{folder}/{to_maxtext.step_name(export)}/items"} | to_maxtext.settings(
+            export
+        )
+        facts["maxtext_overrides"] = [f"{key}={_as_typed(value)}" for key, value in settings.items()]
+    if as_json:
+        print_json(facts)
+        return
+    state = ", with the optimizer's state" * bool(export.tensors.slots)
+    say(f"Wrote {path}: {export.manifest.parameters:,} parameters{state}, in {size(conversion.bytes)}.")
+    if agreement:
+        say(f"The logits agree: {agreement}.")
+    if overrides := facts.get("maxtext_overrides"):
+        say(f"MaxText needs these keys, and no model_name. {path}/maxtext.yml has them too:\n  {shlex.join(overrides)}")
+
+
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _bytes_of(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    found = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    if not found or found < 1000:
+        raise InputError(f"--max-shard-size {text} is no size of at least 1KB. Write one such as 5GB or 500MiB.")
+    return found

@@ -1,0 +1,73 @@
+"""What `maxdeck convert` asks when an argument is missing."""
+
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from maxdeck.cli.models import found_model
+from maxdeck.cli.output import write_line
+from maxdeck.cli.wizards.asking import Interview
+from maxdeck.engine.checkpoints.listing import Listing, list_model
+from maxdeck.engine.config.shape import SHAPE_KEYS
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.text import size
+from maxdeck.engine.tools.destination import checked_destination
+from maxdeck.tui.draw.tensors import facts
+from maxdeck.tui.terminal import is_interactive
+
+if TYPE_CHECKING:
+    from maxdeck.cli.convert import Request
+
+
+def ask(request: "Request", *, takes_defaults: bool) -> Interview:
+    """Fills the request in."""
+    from maxdeck.cli.convert import DTYPES, TARGETS
+
+    can_ask = is_interactive() and not takes_defaults
+    if not can_ask and (request.model is None or not takes_defaults):
+        raise InputError("Give MODEL, DST and --to hf|maxdeck|maxtext. With --yes, MODEL alone will do.")
+    given = {"MODEL": request.model, "DST": request.destination, "to": request.to, "dtype": request.dtype}
+    interview = Interview(given, takes_defaults)
+    question = "Which model? A Hugging Face id, a folder, a run or a checkpoint."
+    request.model = interview.text("MODEL", question, "", lambda name: list_model(found_model(name, request.keys)))
+    stored = found_model(request.model, request.keys)
+    listing = list_model(stored)
+    for name, value in facts(listing).items():
+        write_line(f"  {name:<18}{value}", sys.stderr)
+
+    lacks_shape = isinstance(stored, MaxTextModel) and not stored.companions
+    presets = listing.details.get("presets that fit")
+    if lacks_shape and presets and can_ask and not request.keys.keys() & {"model_name", *SHAPE_KEYS}:
+        options = {"unsure": "stop here"} | dict.fromkeys(presets, "has these sizes")  # A stray Enter must not guess.
+        answer = interview.choice("model_name", "It stores no config. Which model was it run as?", options)
+        request.keys |= {} if answer == "unsure" else {"model_name": answer}
+    request.merge_lora |= listing.format == "peft"
+    request.configs()
+
+    targets = dict(sorted(TARGETS.items(), key=lambda target: target[0] == listing.format))
+    request.to = interview.choice("to", "To which format?", targets)
+    dtypes = {name: _about(listing, name) for name in ("as-stored", *DTYPES)}
+    dtype = interview.choice("dtype", "Weights of which type?", dtypes)
+    request.dtype = None if dtype == "as-stored" else dtype
+    state = sum(entry.bytes for entry in listing.entries if entry.part == "optimizer")
+    if state and request.to != "hf" and not (request.drop_optimizer or request.averaged or request.last):
+        options = {"keep": f"{size(state)} more, and training can continue", "drop": "the weights alone"}
+        request.drop_optimizer = interview.choice("optimizer", "And the optimizer's state?", options) == "drop"
+    words = [word for word in re.split(r"[/:]", request.model) if word.strip(".") not in ("", "checkpoints", "items")]
+    name = "-".join(words[-2:] if words and words[-1].isdecimal() else words[-1:]) or "model"
+
+    def is_free(path: str) -> None:
+        checked_destination(path, [stored], force=request.force)
+
+    request.destination = interview.text("DST", "Into which folder?", f"{name}-{request.to}", is_free)
+    return interview
+
+
+def _about(listing: Listing, dtype: str) -> str:
+    if listing.format == "peft":
+        return "the size of its base" if dtype == "as-stored" else f"{2 + 2 * (dtype == 'float32')} bytes a parameter"
+    if dtype != "as-stored":
+        return size(listing.parameters * (4 if dtype == "float32" else 2))
+    weights = (entry for entry in listing.entries if entry.parameters)
+    return size(sum(max(entry.bytes, 2 * entry.parameters) for entry in weights))  # Quantized ones become bfloat16.

@@ -1,0 +1,175 @@
+"""What a stored model holds, under its own keys, from its metadata alone. It needs no JAX and no known family."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.checkpoints.huggingface import quantization
+from maxdeck.engine.checkpoints.quantized import DequantizedReader
+from maxdeck.engine.checkpoints.reader import Reader, Shape, TensorInfo, blocks, pattern
+from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
+from maxdeck.engine.storage.buckets import any_path
+from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.maxtext import MaxTextModel, meaning, scanned_name
+from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
+from maxdeck.engine.storage.orbax import OrbaxItem
+
+# By name, the first that matches: roles belong to a built family, and any checkpoint can be listed.
+_PARTS = {
+    "other": r"^(model\.)?(vision|visual|audio|multi_modal)",
+    "norms": r"norm|\bln_",
+    "experts": r"expert|moe|router|\.mlp\.gate\.(weight|e_score)",
+    "attention": r"attn|attention",
+    "mlp": r"mlp|feed_forward|ffn|ffw",
+    "embeddings": r"embed|\bw[tp]e\b|lm_head|logits_dense|positions",
+}
+PARTS = ("embeddings", "attention", "mlp", "experts", "norms", "optimizer", "other")
+_NO_PARAMETER = re.compile(r"(\.attn\.(masked_)?bias|inv_freq|position_ids|_scale_inv|_scales|\.input_scale)$")
+
+
+class Entry(NamedTuple):
+    key: str
+    shape: Shape
+    dtype: str
+    bytes: int
+    parameters: int  # 0 for what is not a weight.
+    part: str
+    sharding: str = ""
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    format: str
+    family: str | None
+    step: int | None
+    entries: list[Entry]
+    values: Callable[[str], Iterator[np.ndarray]]  # A tensor's, in pieces.
+    details: Mapping[str, Any]
+
+    @property
+    def parameters(self) -> int:
+        return sum(entry.parameters for entry in self.entries)
+
+
+@cache
+def _part(folded: str) -> str:
+    return next((part for part, words in _PARTS.items() if re.search(words, folded.lower())), "other")
+
+
+def _weight(key: str, info: TensorInfo, parameters: int | None = None) -> Entry:
+    count = math.prod(info.shape) if parameters is None else parameters
+    return Entry(key, *info, info.bytes, count, _part(pattern(key)))
+
+
+def _state(key: str, info: TensorInfo, part: str) -> Entry:
+    return Entry(key, *info, info.bytes, 0, part)
+
+
+def list_model(model: StoredModel) -> Listing:
+    if isinstance(model, HuggingFaceModel):
+        return _of_huggingface(model)
+    if isinstance(model, MaxTextModel):
+        return _of_maxtext(model)
+    return from_newest_whole(model.checkpoints, partial(_of_checkpoint, model.name), only_sizes=True)
+
+
+def _of_huggingface(model: HuggingFaceModel) -> Listing:
+    config, adapter = model.settings(CONFIG_FILE) or {}, model.settings(ADAPTER_FILE)
+    adapter = None if config and model.small_files(["model.safetensors*"]) else adapter
+    is_one_file = model.folder is not None and model.name.endswith(".safetensors") and any_path(model.name).is_file()
+
+    @cache
+    def stored() -> Reader:
+        files = ([any_path(model.name)], {}) if is_one_file else weight_files(model, adapter is not None)
+        return SafetensorsReader(*files)
+
+    def values(key: str) -> Iterator[np.ndarray]:
+        plain = DequantizedReader(stored(), quantization(model))
+        name = key if key in plain.list() else key.removesuffix("_blocks")
+        reader = plain if name in plain.list() else stored()
+        return (reader.read(name, box) for box in blocks(reader.list()[name].shape))
+
+    tensors = (None if model.folder or adapter else _headers_on_the_hub(model)) or stored().list()
+    has_copy_of_embedding = config.get("tie_word_embeddings") and any(re.search("embed_tok|wte", k) for k in tensors)
+
+    def parameters(key: str, info: TensorInfo) -> int | None:
+        if _NO_PARAMETER.search(key) or (has_copy_of_embedding and key == "lm_head.weight"):
+            return 0
+        return 2 * info.bytes if key.endswith("_blocks") and info.dtype == "uint8" else None
+
+    entries = [_weight(key, info, parameters(key, info)) for key, info in tensors.items()]
+    details = {"quantization": quantization(model).get("quant_method")}
+    if adapter:
+        details = {
+            "base": adapter.get("base_model_name_or_path"),
+            "method": adapter.get("peft_type"),
+            "rank": adapter.get("r"),
+        }
+    return Listing(model.name, "peft" if adapter else "hf", config.get("model_type"), None, entries, values, details)
+
+
+def _headers_on_the_hub(model: HuggingFaceModel) -> dict[str, TensorInfo] | None:
+    """Without the weights. After a failure, the usual way of opening them finds a cached copy or says what is wrong."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with suppress(Exception), disable_progress_bars():
+        files = HfApi(token=model.token or None).get_safetensors_metadata(model.name).files_metadata.values()
+        return {n: TensorInfo(tuple(t.shape), DTYPES[t.dtype]) for file in files for n, t in file.tensors.items()}
+    return None
+
+
+def _chunks_of(item: OrbaxItem, key: str) -> Iterator[np.ndarray]:
+    from maxdeck.engine.checkpoints.chunks import whole_chunks
+
+    return whole_chunks(item, key)
+
+
+def _of_maxtext(model: MaxTextModel) -> Listing:
+    from maxdeck.engine.config.maxtext_shape import decoder_blocks, fitting_presets
+
+    entries, items = [], {}
+    for item in model.items:
+        shardings = item.shardings()
+        for key, leaf in item.leaves.items():
+            group, info, items[key] = meaning(key)[0], TensorInfo(*leaf), item
+            entry = (
+                _weight(key, info)
+                if group == "weights"
+                else _state(key, info, "other" if group == "other" else "optimizer")
+            )
+            entries.append(entry._replace(sharding=shardings.get(key, "")))
+    layers = [place.layer for name, place in model.groups["weights"].items() if scanned_name(name)]
+    details = {
+        "layers": ("unscanned" if layers[0] is None else "scanned") if layers else None,
+        "presets that fit": fitting_presets(model) or None,
+    }
+    family = " or ".join(decoder_blocks(model)) or None
+    return Listing(model.name, "maxtext", family, model.step, entries, lambda key: _chunks_of(items[key], key), details)
+
+
+def _of_checkpoint(name: str, checkpoint: Checkpoint) -> Listing:
+    record, item = checkpoint.record, OrbaxItem(checkpoint.folder / ITEMS)
+    buffers = {
+        tensor["name"].replace("{n}", "*") for tensor in record["manifest"]["tensors"] if tensor["role"] == "buffer"
+    }
+    entries, shardings = [], item.shardings()
+    for group, arrays in record["arrays"].items():
+        for array, facts in arrays.items():
+            key, layers = f"{group}.{array}", (len(facts["checksums"]),) if facts["stacked"] else ()
+            info = TensorInfo((*layers, *facts["layer_shape"]), facts["dtype"])
+            is_buffer = pattern(facts["checksums"][0][0]) in buffers
+            entry = _weight(key, info, 0 if is_buffer else None) if group == WEIGHTS else _state(key, info, "optimizer")
+            entries.append(entry._replace(sharding=shardings.get(key, "")))
+    details = {"checkpoint": str(checkpoint.folder) if Path(name).name != checkpoint.folder.name else None}
+    family = record["manifest"]["family"]
+    return Listing(name, "maxdeck", family, record["step"], entries, partial(_chunks_of, item), details)

@@ -1,0 +1,174 @@
+"""Safetensors files, on a disk or in a bucket. The library of that name can do neither buckets nor streamed writes."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from maxdeck.engine.checkpoints.reader import Slices, TensorInfo, bounded
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
+from maxdeck.engine.storage.files import read_json
+from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.models import unread_format
+
+INDEX_FILE, SINGLE_FILE, ADAPTER_WEIGHTS = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "adapter_model.safetensors",
+)
+DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"}
+DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_ITEM_BYTES = {name: np.dtype(dtype).itemsize for name, dtype in DTYPES.items()}
+_MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
+_REQUEST_BYTES = 16 * 2**20
+
+
+class Place(NamedTuple):
+    path: Path
+    offset: int
+
+
+def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[list[Path], dict[str, str]]:
+    """The files, and what their index says is in which."""
+    index = None if is_adapter else model.small_files([INDEX_FILE]).get(INDEX_FILE)
+    places = read_json(index).get("weight_map") if index else {}
+    if not isinstance(places, dict) or (index and not places) or not all(map(_is_own_file, places.values())):
+        raise InputError(f"{index} should have a weight_map of safetensors files in its own folder.")
+    names = sorted(set(places.values())) or [ADAPTER_WEIGHTS if is_adapter else SINGLE_FILE]
+    folder = model.fetch(names)
+    present = HuggingFaceModel(model.name, folder).small_files(["*"])
+    if not index and names[0] not in present:
+        names = sorted(name for name in present if name.endswith(".safetensors") and not name.startswith("."))
+        if numbered := next(filter(None, (re.fullmatch(r"(.*-)\d{5}-of-(\d{5})(\..*)", n) for n in names)), None):
+            start, count, end = numbered.groups()
+            names = [f"{start}{n + 1:05d}-of-{count}{end}" for n in range(int(count))]
+    if missing := [name for name in names if name not in present]:
+        raise InputError(f"{model.name} lacks {some(missing)}, of its {len(names)} shard(s). Download it again.")
+    if not names:
+        weights_first = sorted(present, key=lambda name: "model" not in name)
+        refusal = next(filter(None, map(unread_format, weights_first)), None)
+        refusal = refusal or (None if model.folder else unread_format("pytorch_model.bin"))
+        raise InputError(
+            f"{model.name} holds no tensors that can be read. "
+            + (refusal or "Give a folder of safetensors, a maxdeck run, or a MaxText checkpoint.")
+        )
+    return [folder / name for name in names], places
+
+
+def _is_own_file(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".safetensors") and not re.search(r"[/\\*?\[]", name)
+
+
+def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
+    """Nothing that a header claims is believed until it has been checked against the file's size."""
+
+    def damaged(cause: str) -> InputError:
+        return InputError(f"{path} is damaged or cut short: {cause}. Download it again.")
+
+    with failures_as_bad_input(path):
+        size = path.stat().st_size
+        start = read_range(path, 0, min(size, 8)) if size else b""
+        if start == b"version ":
+            raise InputError(f"{path} is a Git LFS pointer, and not the weights. Run `git lfs pull` in its folder.")
+        length = int.from_bytes(start, "little")
+        if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
+            raise damaged(f"it has {size:,} bytes, and claims a header of {length:,}")
+        text = read_range(path, 8, 8 + length)
+    tensors, end = {}, 0
+    try:
+        header: dict[str, Any] = json.loads(text)
+        header.pop("__metadata__", None)
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            shape, dtype = tuple(entry["shape"]), entry["dtype"]
+            if dtype not in DTYPES:
+                raise InputError(f"{path} stores {name} as {dtype}, which is not read. Use an unquantized release.")
+            count = math.prod(shape) if all(type(n) is int and n >= 0 for n in shape) else -1
+            if count < 0 or entry["data_offsets"] != [end, end + count * _ITEM_BYTES[dtype]]:
+                raise damaged(f"the shape of {name} does not agree with its place in the file")
+            tensors[name] = (TensorInfo(shape, DTYPES[dtype]), Place(path, 8 + length + end))
+            end += count * _ITEM_BYTES[dtype]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged("its header is no list of tensors") from error
+    if 8 + length + end != size:
+        raise damaged(f"it has {size:,} bytes, and its header claims {8 + length + end:,}")
+    return tensors
+
+
+class SafetensorsReader:
+    def __init__(self, files: list[Path], index: Mapping[str, str] | None = None) -> None:
+        self._tensors: dict[str, TensorInfo] = {}
+        self._places: dict[str, Place] = {}
+        self._mapped: WeakValueDictionary[str, np.memmap] = WeakValueDictionary()
+        self._fetched: tuple[str, int, np.ndarray] | None = None
+        with ThreadPoolExecutor(32) as threads:
+            for header in (threads.map if in_bucket(files[0]) else map)(read_header, files):
+                for name, (info, place) in header.items():
+                    if other := self._places.get(name):
+                        raise InputError(f"{name} is in both {other.path} and {place.path}. Remove the stale file.")
+                    self._tensors[name], self._places[name] = info, place
+        paths = {path.name: path for path in files}
+        for name, file in (index or {}).items():
+            if name not in self._places or self._places[name].path is not paths[file]:
+                raise InputError(
+                    f"{INDEX_FILE} says that {name} is in {paths[file]}, and it is not. Download both again."
+                )
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """From a disk, a view of the mapped file. From a bucket, whole rows are fetched."""
+        (path, offset), (shape, dtype) = self._places[name], self._tensors[name]
+        if not math.prod(shape):
+            return np.empty(shape, dtype)[slices]
+        if in_bucket(path):
+            rows, *rest = bounded(slices, shape or (1,))
+            return self._rows(name, rows)[(slice(None), *rest) if shape else 0]
+        with failures_as_bad_input(path):
+            mapped = self._mapped.get(name)
+            if mapped is None:
+                mapped = self._mapped[name] = np.memmap(path, np.dtype(dtype), "r", offset, shape or (1,))
+        return np.asarray(mapped).reshape(shape)[slices or ...]
+
+    def _rows(self, name: str, rows: slice) -> np.ndarray:
+        """The last ones are kept, since their other columns are usually asked for next."""
+        if self._fetched and self._fetched[0] == name:
+            _, first, held = self._fetched
+            if first <= rows.start and rows.stop <= first + len(held):
+                return held[rows.start - first : rows.stop - first]
+        (path, offset), (shape, dtype) = self._places[name], self._tensors[name]
+        self._fetched, block = None, np.empty((rows.stop - rows.start, *shape[1:]), dtype)
+        raw, start = block.reshape(-1).view(np.uint8), offset + rows.start * TensorInfo(shape[1:], dtype).bytes
+
+        def fetch(at: int) -> None:
+            stop = min(at + _REQUEST_BYTES, len(raw))
+            if len(data := read_range(path, start + at, start + stop)) != stop - at:
+                raise OSError("it has changed since it was opened")
+            raw[at:stop] = np.frombuffer(data, np.uint8)
+
+        with failures_as_bad_input(path), ThreadPoolExecutor(4) as threads:
+            [*threads.map(fetch, range(0, len(raw), _REQUEST_BYTES))]
+        self._fetched = (name, rows.start, block)
+        return block
+
+
+def header_bytes(tensors: Mapping[str, TensorInfo]) -> bytes:
+    """The start of a file that goes on with these tensors, in this order."""
+    names, entries, end = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
+    for name, info in tensors.items():
+        entries[name] = {
+            "dtype": names[info.dtype],
+            "shape": info.shape,
+            "data_offsets": [end, end := end + info.bytes],
+        }
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

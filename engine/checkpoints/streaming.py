@@ -1,0 +1,61 @@
+"""Moves tensors through memory a few blocks at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, laid_out
+from maxdeck.engine.errors import InputError
+
+Advance = Callable[[int], None]  # Hears of each block's bytes.
+_BLOCKS_IN_FLIGHT = 4
+T = TypeVar("T")
+
+
+class RetypedReader:
+    def __init__(self, reader: Reader, dtypes: dict[str, str]) -> None:
+        self.read = reader.read
+        self._tensors = {
+            name: TensorInfo(shape, dtypes.get(name, dtype)) for name, (shape, dtype) in reader.list().items()
+        }
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+
+class AveragedReader:
+    def __init__(self, readers: Sequence[Reader]) -> None:
+        self._readers, self.list = readers, readers[0].list
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        total = self._readers[0].read(name, slices).astype(np.float64)
+        for reader in self._readers[1:]:
+            total += reader.read(name, slices).astype(np.float32, copy=False)
+        return (total / len(self._readers)).astype(np.float32)
+
+
+def as_stored(name: str, block: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = laid_out(block, dtype)
+    if dtype == "float16" and block.dtype != dtype and np.isinf(result).sum() > np.isinf(block).sum():
+        raise InputError(f"{name} has values beyond 65504, which float16 cannot hold. Use --dtype bfloat16.")
+    return result
+
+
+def raw(block: np.ndarray) -> memoryview:
+    return block.reshape(-1).view(np.uint8).data
+
+
+def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """In order. The caller's thread makes each job, and so does all the reading; the others lay out, sum and write."""
+    pending: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(_BLOCKS_IN_FLIGHT) as threads:
+        for job in jobs:
+            pending.append(threads.submit(job))
+            if len(pending) >= _BLOCKS_IN_FLIGHT:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,104 @@
+"""Writes a folder that transformers, 4 or 5, loads."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxdeck.engine.checkpoints.export import Export, as_json, write_files
+from maxdeck.engine.checkpoints.reader import Reader, TensorInfo, blocks, in_reading_order
+from maxdeck.engine.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, header_bytes
+from maxdeck.engine.checkpoints.streaming import Advance, as_stored, in_threads, raw
+from maxdeck.engine.checkpoints.translated import ExportedReader
+from maxdeck.engine.config import shape
+from maxdeck.engine.storage.hub import CONFIG_FILE, GENERATION_FILE
+from maxdeck.engine.storage.staging import Bytes, write_file
+
+_OF_THE_SOURCE_ALONE = ("auto_map", "transformers_version", "transformers.js_config")
+
+
+def write(folder: Path, export: Export, advance: Advance) -> None:
+    reader = ExportedReader(export.tensors.weights, list(export.blueprint.table("hf").links(export.shapes)))
+    shards = _shards(reader.list(), export.shard_bytes)
+    files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    for name, shard in files.items():
+        write_file(folder / (name if len(shards) > 1 else SINGLE_FILE), _pieces(reader, shard, advance))
+    if len(shards) > 1:
+        places = dict(sorted((tensor, name) for name, shard in files.items() for tensor in shard))
+        totals = {"total_parameters": export.manifest.parameters, "total_size": export.tensor_bytes}
+        write_files(folder, {INDEX_FILE: as_json({"metadata": totals, "weight_map": places})})
+    write_files(folder, side_files(export))
+
+
+def _shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
+    shards: list[list[str]] = []
+    room = 0
+    for name in in_reading_order(tensors):
+        if not shards or tensors[name].bytes > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(name)
+        room -= tensors[name].bytes
+
+    def widest_first(name: str) -> int:  # So that each tensor is aligned.
+        return -np.dtype(tensors[name].dtype).itemsize
+
+    return [{name: tensors[name] for name in sorted(shard, key=widest_first)} for shard in shards]
+
+
+def _pieces(reader: Reader, shard: dict[str, TensorInfo], advance: Advance) -> Iterator[Bytes]:
+    yield header_bytes(shard)
+    parts = ((name, box, info.dtype) for name, info in shard.items() for box in blocks(info.shape))
+    for block in in_threads(partial(as_stored, name, reader.read(name, box), dtype) for name, box, dtype in parts):
+        yield raw(block)
+        advance(block.nbytes)
+
+
+def side_files(export: Export) -> dict[str, bytes]:
+    """The config comes last, since it is what makes transformers take the folder for a model."""
+    files = dict(export.companions)
+    if settings := files.get("tokenizer_config.json"):
+        files["tokenizer_config.json"] = _for_both_versions(settings)
+    generation = json.loads(files.get(GENERATION_FILE, b"{}"))
+    if export.stop_ids and set(np.ravel(generation.get("eos_token_id", [])).tolist()) != set(export.stop_ids):
+        files[GENERATION_FILE] = as_json(generation | {"eos_token_id": export.stop_ids})
+    return files | {CONFIG_FILE: as_json(_config(export))}
+
+
+def _config(export: Export) -> dict[str, Any]:
+    source, sizes = export.config.model.architecture, Counter[str]()
+    config = {name: value for name, value in source.items() if name not in _OF_THE_SOURCE_ALONE and name[0] != "_"}
+    for info in export.tensors.weights.list().values():
+        sizes[info.dtype] += info.bytes
+    config["dtype"] = config["torch_dtype"] = sizes.most_common(1)[0][0]
+    config["tie_word_embeddings"] = export.blueprint.shape.tied
+    if file := shape.preset_file_of(source):
+        config["architectures"] = [file.transformers_class]
+    # Left out, these would take transformers' defaults, which belong to some other tokenizer.
+    stop_ids = export.stop_ids[0] if len(export.stop_ids) == 1 else export.stop_ids or None
+    config = {"bos_token_id": None} | config | {"eos_token_id": config.get("eos_token_id") or stop_ids}
+    if kinds := config.get("layer_types"):  # The number of layers may have been overridden.
+        config["layer_types"] = list(islice(cycle(kinds), len(export.blueprint.shape.layers)))
+    if not export.blueprint.shape.learned_positions:
+        # transformers 4 does not read `rope_parameters`, and takes its own default base in silence.
+        rotary = shape.rotary_settings(source)
+        scaling = {name: value for name, value in rotary.items() if name != "rope_theta"}
+        config |= {"rope_parameters": rotary, "rope_theta": rotary["rope_theta"]}
+        config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+    return dict(sorted(config.items()))
+
+
+def _for_both_versions(tokenizer_config: bytes) -> bytes:
+    """transformers 5 saves a class and a list that version 4 fails on."""
+    found = json.loads(tokenizer_config)
+    settings = dict(found)
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return tokenizer_config if settings == found else as_json(settings)

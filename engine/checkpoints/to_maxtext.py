@@ -1,0 +1,78 @@
+"""Writes a checkpoint in the tree that MaxText's own training saves, with the settings that it must be run with."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from maxdeck.engine.checkpoints.export import Export, write_files
+from maxdeck.engine.checkpoints.item_writer import Array, TreePath, write_item
+from maxdeck.engine.checkpoints.maxtext import links_for
+from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, in_reading_order
+from maxdeck.engine.checkpoints.streaming import Advance
+from maxdeck.engine.checkpoints.to_huggingface import side_files
+from maxdeck.engine.checkpoints.translated import ExportedReader
+from maxdeck.engine.storage.maxtext import LAYER_AXIS, SETTINGS_FILE, scanned_name
+from maxdeck.engine.storage.orbax import COMMIT_FILE, STEP_METADATA_FILE
+
+_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+
+
+class _Counter:
+    def __init__(self, value: int) -> None:
+        self._value = np.array(value, np.int32)
+
+    def list(self) -> dict[str, TensorInfo]:
+        return {"count": TensorInfo((), "int32")}
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        return self._value
+
+
+def step_name(export: Export) -> str:
+    """As in MaxText's pre-training, the folder 7 follows eight updates."""
+    return str(max((export.tensors.updates or 0) - 1, 0))
+
+
+def settings(export: Export) -> dict[str, Any]:
+    return {**export.blueprint.table("maxtext").settings, "scan_layers": export.config.compute.scan_layers is not False}
+
+
+def write(folder: Path, export: Export, advance: Advance) -> None:
+    table, tensors, keys = export.blueprint.table("maxtext"), export.tensors, settings(export)
+
+    def under(prefix: TreePath, ours: Reader, group: str) -> dict[TreePath, Array | None]:
+        theirs = ExportedReader(ours, links_for(table, export.shapes, group))
+        return {(*prefix, *name.split(".")): array for name, array in _arrays(theirs, keys["scan_layers"])}
+
+    tree = under(("params", "params"), tensors.weights, "weights")
+    if tensors.slots:  # Optax's AdamW is a chain of the moments, the decay and the schedule.
+        for slot, reader in tensors.slots.items():
+            tree |= under(("opt_state", 0, slot, "params"), reader, slot)
+        count = Array(_Counter(tensors.updates or 0), ["count"])
+        tree |= {("opt_state", 0, "count"): count, ("opt_state", 1): None, ("opt_state", 2, "count"): count}
+        tree[("step",)] = count
+    step, now = folder / step_name(export), time.time_ns()
+    write_item(step / "items", tree, advance)
+    heading = "# What MaxText must be told to run these weights, with load_parameters_path= their items folder.\n"
+    listed = yaml.safe_dump({"base_config": "base.yml", **keys}, sort_keys=False, default_flow_style=None)
+    write_files(folder, side_files(export) | {SETTINGS_FILE: (heading + listed).encode()})
+    facts = {"item_handlers": {"items": _HANDLER}, "metrics": {}, "performance_metrics": {}}
+    facts |= {"init_timestamp_nsecs": now, "commit_timestamp_nsecs": time.time_ns()}  # type: ignore[dict-item]
+    facts |= {"custom_metadata": {"scan_layers": keys["scan_layers"]}}
+    marks = dict.fromkeys((f"items/{COMMIT_FILE}", COMMIT_FILE), b"Written whole by maxdeck convert.\n")
+    write_files(step, {STEP_METADATA_FILE: json.dumps(facts).encode(), **marks})
+
+
+def _arrays(theirs: Reader, is_scanned: bool) -> Iterator[tuple[str, Array]]:
+    stacks: dict[str, list[str]] = {}
+    for name in in_reading_order(theirs.list()):
+        if is_scanned and (layer := scanned_name(name)):
+            stacks.setdefault(layer[0], []).append(name)
+        else:
+            yield name, Array(theirs, [name])
+    yield from ((name, Array(theirs, layers, LAYER_AXIS)) for name, layers in stacks.items())

@@ -1,0 +1,115 @@
+"""One outside tensor and the ones of ours that it holds: any box of either, from the least of the other."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]  # One for each axis, with its start and stop.
+Read = Callable[[str, Box], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Change:
+    """Theirs is ours x `scale` + `offset`. With `interleaved`, the halves of our last axis alternate in theirs."""
+
+    scale: float = 1.0
+    offset: float = 0.0
+    interleaved: bool = False
+
+    def for_moment(self, power: int) -> "Change":
+        """A gradient scales against its weight, and ignores an offset."""
+        return Change(self.scale**-power, 0.0, self.interleaved)
+
+    def applied(self, ours: np.ndarray) -> np.ndarray:
+        if self.interleaved:
+            ours = np.stack(np.split(ours, 2, axis=-1), axis=-1).reshape(ours.shape)
+        return ours if self._is_exact else ours.astype(np.float32) * self.scale + self.offset
+
+    def undone(self, theirs: np.ndarray) -> np.ndarray:
+        if self.interleaved:
+            theirs = np.concatenate([theirs[..., 0::2], theirs[..., 1::2]], axis=-1)
+        return theirs if self._is_exact else (theirs.astype(np.float32) - self.offset) / self.scale
+
+    @property
+    def _is_exact(self) -> bool:
+        return (self.scale, self.offset) == (1, 0)
+
+
+@dataclass(frozen=True)
+class Link:
+    """A row of a table, applied to one layer of one model. `index` is a place on our first axis, as for an expert."""
+
+    ours: tuple[str, ...]
+    theirs: str
+    also: tuple[str, ...]
+    axes: str
+    our_shape: Shape
+    change: Change
+    index: int | None = None
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """Of our axes, in their order."""
+        shape = (len(self.ours), *self.our_shape) if len(self.ours) > 1 else self.our_shape
+        names = self.axes.split("->")[1].split() if self.axes else map(str, range(len(shape)))
+        return dict(zip(names, shape, strict=True))
+
+    @cached_property
+    def _groups(self) -> list[list[str]]:
+        """Their axes, each as those of ours that it merges."""
+        written = re.findall(r"\([^)]*\)|\w+", self.axes.split("->")[0]) if self.axes else self._sizes
+        return [group.strip("()").split() for group in written]
+
+    @property
+    def their_shape(self) -> Shape:
+        return tuple(self._size(group) for group in self._groups)
+
+    def to_ours(self, name: str, box: Box, read_theirs: Read) -> np.ndarray:
+        """A view where it can be, so that a shard of a mapped file costs only its own bytes."""
+        is_joined = len(self.ours) > 1
+        part = self.ours.index(name)
+        wanted = dict(zip(self._sizes, (slice(part, part + 1), *box) if is_joined else box, strict=True))
+        spans = self._widened({group[0]: wanted[group[0]] for group in self._groups})
+        merged = ((spans[group[0]], self._size(group[1:])) for group in self._groups)
+        block = read_theirs(self.theirs, tuple(slice(span.start * inner, span.stop * inner) for span, inner in merged))
+        order = [axis for group in self._groups for axis in group]
+        block = block.reshape([spans[axis].stop - spans[axis].start for axis in order])
+        block = block.transpose([order.index(axis) for axis in self._sizes])
+        trims = [_shifted(wanted[axis], spans[axis].start) for axis in self._sizes]
+        block = self.change.undone(block[(*trims[:-1], slice(None))])[..., trims[-1]]
+        return block[0] if is_joined else block
+
+    def to_theirs(self, box: Box, read_ours: Read) -> np.ndarray:
+        inners = [self._size(group[1:]) for group in self._groups]
+        outer = zip(self._groups, box, inners, strict=True)
+        spans = self._widened({g[0]: slice(span.start // inner, -(-span.stop // inner)) for g, span, inner in outer})
+
+        def read(name: str, box: Box) -> np.ndarray:
+            place = self.index
+            return read_ours(name, box) if place is None else read_ours(name, (slice(place, place + 1), *box))[0]
+
+        first, *rest = ours = tuple(spans.values())
+        is_joined = len(self.ours) > 1
+        block = np.stack([read(n, tuple(rest)) for n in self.ours[first]]) if is_joined else read(self.ours[0], ours)
+        block = self.change.applied(block).transpose([list(spans).index(a) for group in self._groups for a in group])
+        starts = [spans[group[0]].start * inner for group, inner in zip(self._groups, inners, strict=True)]
+        lengths = [math.prod(spans[axis].stop - spans[axis].start for axis in group) for group in self._groups]
+        return block.reshape(lengths)[tuple(map(_shifted, box, starts))]
+
+    def _size(self, axes: list[str]) -> int:
+        return math.prod(self._sizes[axis] for axis in axes)
+
+    def _widened(self, spans: dict[str, slice]) -> dict[str, slice]:
+        """Only the outermost of merged axes can be read in part, and an interleaved one cannot."""
+        whole = {axis: slice(0, size) for axis, size in self._sizes.items()}
+        last = next(reversed(whole))
+        return whole | spans | ({last: whole[last]} if self.change.interleaved else {})
+
+
+def _shifted(span: slice, origin: int) -> slice:
+    return slice(span.start - origin, span.stop - origin)

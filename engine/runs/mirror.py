@@ -1,0 +1,165 @@
+"""How a job holds its run's folder. In a bucket nothing can be appended to, so it writes to a local spool instead,
+whose files a thread uploads whole.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from maxdeck.engine.errors import JobError, first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.runs import lease
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.storage import buckets
+from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.storage.lock import exclusive
+from maxdeck.engine.storage.staging import pieces_of, write_file
+
+UPLOAD_SECONDS = 2
+_SAME_NAME_SECONDS = 1.1  # Cloud Storage refuses more than one write a second to an object.
+_REWRITTEN_BYTES_A_SECOND = 2**19  # A file that grows is sent again less often as it gets large.
+_CONTINUED = ("logs/wandb-id", "logs/mlperf.log", "summary.json", "config.yml")  # And the events.
+
+
+class _Sent(NamedTuple):
+    version: tuple[int, int]
+    at: float
+
+
+class Mirror:
+    def __init__(self, run: RunFolder, held: lease.Lease) -> None:
+        self._run, self._spool, self._lease = run, run.local, held
+        self._sent: dict[str, _Sent] = {}
+        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._is_lost = self._is_failing = False
+        self._threads = [
+            threading.Thread(target=self._repeat, args=chore, name="mirror", daemon=True)
+            for chore in ((self._renew, lease.RENEW_SECONDS), (self._exchange, UPLOAD_SECONDS))
+        ]
+
+    def open(self) -> None:
+        self._threads[0].start()
+        for name in buckets.file_sizes(self._spool.path).keys() - {
+            ".lock"
+        }:  # The bucket's copy is the one that counts.
+            if not name.startswith("logs/output-"):
+                buckets.remove(self._spool.path / name)
+        wanted = [*(f"events/{name}" for name in buckets.file_sizes(self._run.events)), *_CONTINUED]
+        with ThreadPoolExecutor(16) as threads:
+            [*threads.map(self._download, (name for name in wanted if ".." not in name.split("/")))]
+        self._fetch_requests()
+        self._threads[1].start()
+
+    def close(self) -> None:
+        self._closing.set()
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join()
+        try:
+            if self._lease.is_held():
+                self._upload(everything=True)
+        except OSError as error:
+            notice(
+                f"The end of the log did not reach {self._run.path} ({first_line(error)}). It is in {self._spool.path}."
+            )
+        else:
+            for name in buckets.file_sizes(self._spool.path).keys() & self._sent.keys():
+                if not name.startswith("logs/output-"):  # A detached job is still printing to it.
+                    buckets.remove(self._spool.path / name)
+
+    def raise_if_lost(self) -> None:
+        if self._is_lost:
+            raise JobError(
+                f"{self._run.path} was deleted, or taken over by another job, so this one ends without saving."
+            )
+
+    def before_saving(self) -> None:
+        """A checkpoint must not reach the bucket before the steps that led to it."""
+        self._is_lost |= not self._lease.is_held()
+        self.raise_if_lost()
+        self._upload(everything=True)
+
+    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+        while not self._closing.wait(seconds) and not self._is_lost:
+            try:
+                chore()
+                self._is_failing = False
+            except OSError as error:
+                if not self._is_failing:
+                    notice(
+                        f"{self._run.path} is out of reach ({first_line(error)}). Training goes on, and so do tries."
+                    )
+                self._is_failing = True
+
+    def _renew(self) -> None:
+        self._is_lost |= not self._lease.renew()
+
+    def _exchange(self) -> None:
+        self._fetch_requests()
+        self._upload()
+
+    def _fetch_requests(self) -> None:
+        for name, is_folder in buckets.entries(self._run.control).items():
+            if not is_folder:
+                self._download(f"control/{name}")
+                buckets.remove(self._run.control / name)
+
+    def _download(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            content, path = buckets.read_whole(self._run.path / name), self._spool.path / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content, durable=False)
+            self._sent[name] = _Sent(self._version(name), 0)
+
+    def _version(self, name: str) -> tuple[int, int]:
+        status = (self._spool.path / name).stat()
+        return status.st_size, status.st_mtime_ns
+
+    def _upload(self, *, everything: bool = False) -> None:
+        with self._lock:
+            sizes = buckets.file_sizes(self._spool.path)
+            events = sorted(name for name, size in sizes.items() if name.startswith("events/") and size)
+            if not events:
+                return  # They are what marks a folder as a run.
+            # The summary is read first and sent last, so that it never tells of more than the bucket's log has.
+            summary = self._if_due("summary.json", everything)
+            snapshot = [self._spool.summary.read_bytes()] if summary else []
+            mirrored = ("config.yml", "logs/", "tensorboard/", "profiles/")
+            others = [name for name in sizes if name.startswith(mirrored) and not name.startswith("logs/wandb/")]
+            for name in events + [name for name in others if not name.rpartition("/")[2].startswith(".")]:
+                if version := self._if_due(name, everything or name in events):
+                    write_file(self._run.path / name, pieces_of(self._spool.path / name))
+                    self._sent[name] = _Sent(version, time.monotonic())
+            if summary:
+                write_file(self._run.summary, snapshot)
+                self._sent["summary.json"] = _Sent(summary, time.monotonic())
+
+    def _if_due(self, name: str, is_urgent: bool) -> tuple[int, int] | None:
+        """The file's version, if it is to be sent now."""
+        try:
+            version = self._version(name)
+        except FileNotFoundError:
+            return None
+        if (sent := self._sent.get(name)) is None:
+            return version
+        waited = time.monotonic() - sent.at
+        if version == sent.version or (not is_urgent and waited < version[0] / _REWRITTEN_BYTES_A_SECOND):
+            return None
+        time.sleep(max(0, _SAME_NAME_SECONDS - waited))
+        return version
+
+
+@contextlib.contextmanager
+def held(run: RunFolder) -> Iterator[Mirror | None]:
+    """Refuses a run that another job has."""
+    with exclusive(run.local.path, shown=run.path), contextlib.ExitStack() as stack:
+        mirror = None
+        if buckets.in_bucket(run.path):
+            with buckets.failures_as_bad_input(run.path, "write to"):
+                (taken := lease.Lease(run.path)).acquire()
+                stack.callback(taken.release)
+                stack.callback((mirror := Mirror(run, taken)).close)
+                mirror.open()
+        yield mirror

@@ -1,0 +1,146 @@
+"""A folder that appears whole or not at all, on a disk or in a bucket.
+
+On a disk it is written under a hidden name and renamed. A bucket has no rename, so there the folder holds the mark
+`.unfinished` until its last file is in, and readers pass over a folder with that mark.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.storage import buckets
+from maxdeck.engine.storage.buckets import client, entries, failures_as_os_errors, file_sizes, in_bucket
+from maxdeck.engine.storage.files import flush_folder, rename_durably
+
+UNFINISHED = ".unfinished"
+_PIECE_BYTES = 16 * 2**20
+Bytes = Any  # Whatever has the buffer protocol.
+
+
+def write_file(path: Path, pieces: Iterable[Bytes]) -> None:
+    """Holds one piece at a time, and needs no local disk for a bucket."""
+    if not in_bucket(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for piece in pieces:
+                start = file.tell()
+                file.write(piece)
+                if hasattr(os, "posix_fadvise"):  # Starts the disk on it now, so that `fsync` has little to wait for.
+                    os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+            file.flush()
+            os.fsync(file.fileno())
+        return
+    files, name = client(path)
+    with failures_as_os_errors(path):
+        upload = files.open(name, "wb", block_size=_PIECE_BYTES)
+    try:
+        for piece in pieces:
+            with failures_as_os_errors(path):
+                upload.write(piece)
+        with failures_as_os_errors(path):
+            upload.close()
+    except BaseException:
+        with suppress(Exception):  # Or its finalizer would commit the part that was written.
+            upload.closed = True
+            upload.discard()
+        raise
+
+
+def pieces_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_PIECE_BYTES), b"")
+
+
+def discard(folder: Path) -> None:
+    """Deletes a folder, which is never seen half-deleted."""
+    if not in_bucket(folder):
+        shutil.rmtree(folder.rename(_hidden(folder, "partial")))
+        return
+    _mark_and_empty(folder)
+    buckets.remove(folder)
+
+
+def move(folder: Path, target: Path) -> None:
+    """To a name beside it. In a bucket, whatever had that name is replaced."""
+    if not in_bucket(folder):
+        rename_durably(folder, target)
+        return
+    _mark_and_empty(target)
+    for name in file_sizes(folder).keys() - {UNFINISHED}:
+        buckets.copy_within_bucket(folder / name, target / name)
+    buckets.remove(target / UNFINISHED)
+    discard(folder)
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yields the folder to write in. What was at `target` stays until the block has ended without an error."""
+    with (_in_a_bucket if in_bucket(target) else _on_a_disk)(target) as folder:
+        yield folder
+
+
+def abandon(folder: Path) -> None:
+    """Quickly, and while other threads may still write in it. In a bucket it stays, marked, for the next writer."""
+    for _ in range(0 if in_bucket(folder) else 3):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _hidden(folder: Path, suffix: str) -> Path:
+    return folder.parent / f".{folder.name}.{suffix}"
+
+
+def _mark_and_empty(folder: Path) -> None:
+    buckets.put(folder / UNFINISHED, b"")
+    for name in entries(folder).keys() - {UNFINISHED}:
+        buckets.remove(folder / name)
+
+
+@contextmanager
+def _in_a_bucket(target: Path) -> Iterator[Path]:
+    present = file_sizes(target)
+    folder = _hidden(target, "partial") if present and UNFINISHED not in present else target
+    _mark_and_empty(folder)
+    try:
+        yield folder
+    except BaseException:
+        with suppress(OSError):
+            discard(folder)
+        raise
+    buckets.remove(folder / UNFINISHED)
+    if folder != target:
+        move(folder, target)
+
+
+@contextmanager
+def _on_a_disk(target: Path) -> Iterator[Path]:
+    folder, replaced = _hidden(target, "partial"), _hidden(target, "replaced")
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"Another process is writing {target}. Wait for it, or choose another name.") from error
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+        try:
+            for name in entries(folder):  # From a process that was killed.
+                buckets.remove(folder / name)
+            yield folder
+            for inner, _, _ in os.walk(folder):
+                flush_folder(Path(inner))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        if target.exists():
+            buckets.remove(replaced)
+            target.rename(replaced)
+        rename_durably(folder, target)
+        buckets.remove(replaced)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,78 @@
+"""Whether two copies of a model give the same logits. Each weight is read when it is used, so any size fits."""
+
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxdeck.engine.checkpoints.reader import Reader, blocks, laid_out
+from maxdeck.engine.config.shape import text_shape
+from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.state import array_specs, bind
+from maxdeck.engine.models.registry import Blueprint, read_blueprint
+from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.tools.source import Source, host_build
+
+_TOKENS = 64
+# Of the relative error. Rounding every weight to 16 bits moves a real model's logits by a few hundredths.
+_EXACT, _ROUNDED = 1e-4, 0.1
+
+
+@dataclass(frozen=True)
+class Agreement:
+    max_abs: float
+    relative: float  # The norm of the difference over the source's, with each token's mean logit taken off.
+    same_top_token: float
+    tolerance: float
+
+    @property
+    def holds(self) -> bool:
+        return self.relative <= self.tolerance
+
+    def __str__(self) -> str:
+        return (
+            f"over {_TOKENS} random tokens the relative error is {self.relative:.2g} (limit {self.tolerance:g}), "
+            f"the largest is {self.max_abs:.2g}, and {self.same_top_token:.0%} of the likeliest tokens are the same"
+        )
+
+
+class _ReadOnUse:
+    """Stands in for an array in a model that runs eagerly: layers take a weight by `weight[...]`."""
+
+    def __init__(self, reader: Reader, name: str) -> None:
+        self._reader, self._name = reader, name
+
+    def __getitem__(self, index: object) -> Array:
+        shape = self._reader.list()[self._name].shape
+        values = np.empty(shape, np.float32)
+        for box in blocks(shape):
+            values[box] = laid_out(self._reader.read(self._name, box), "float32")
+        return jnp.asarray(values)[index]
+
+
+def logits(blueprint: Blueprint, weights: Reader) -> np.ndarray:
+    model, length = blueprint.build(replace(host_build(), scan_layers=False)), _TOKENS
+    model = bind(model, {name: _ReadOnUse(weights, name) for name in array_specs(model)})  # type: ignore[misc]
+    length = min(length, blueprint.shape.learned_positions or length)
+    tokens = jnp.asarray(np.random.default_rng(0).integers(blueprint.shape.vocabulary, size=(1, length)))
+    found = np.asarray(
+        model.head.logits(model(Context(tokens, jnp.arange(length)[None], jnp.ones_like(tokens))).hidden)
+    )
+    return found[0] - found[0].mean(-1, keepdims=True)
+
+
+def agreement(source: Source, source_weights: Reader, result: StoredModel) -> Agreement:
+    """The result is opened as a stranger would open it: by its own config, from what was written."""
+    copy = Source(
+        source.config, result, read_blueprint(text_shape(result.architecture()), source.config.model.model_file)
+    )
+    weights = copy.open().weights
+    before, after = logits(source.blueprint, source_weights), logits(copy.blueprint, weights)
+    is_narrow = any(info.dtype != "float32" for info in weights.list().values())
+    return Agreement(
+        max_abs=float(np.abs(after - before).max()),
+        relative=float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1)),
+        same_top_token=float(np.mean(after.argmax(-1) == before.argmax(-1))),
+        tolerance=_ROUNDED if is_narrow else _EXACT,
+    )

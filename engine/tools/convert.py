@@ -1,0 +1,111 @@
+"""`maxdeck convert`: from any stored format to any other, through the family's tables, in constant memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from maxdeck.engine.checkpoints import to_huggingface, to_maxdeck, to_maxtext
+from maxdeck.engine.checkpoints.export import Export
+from maxdeck.engine.checkpoints.reader import Reader
+from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
+from maxdeck.engine.data.tokenizers import load_tokenizer
+from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import failures_as_os_errors
+from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.native import MaxdeckModel
+from maxdeck.engine.storage.orbax import OrbaxItem
+from maxdeck.engine.storage.staging import abandon, staged
+from maxdeck.engine.tools.agreement import Agreement, agreement
+from maxdeck.engine.tools.companions import generation_files, tokenizer_files
+from maxdeck.engine.tools.destination import require_room
+from maxdeck.engine.tools.source import Source, host_build
+from maxdeck.engine.train.signals import tidied_on_signal
+
+WRITERS: dict[str, Callable[[Path, Export, Advance], None]] = {
+    "hf": to_huggingface.write,
+    "maxdeck": to_maxdeck.write,
+    "maxtext": to_maxtext.write,
+}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: Source
+    to: str
+    export: Export
+    exact_weights: Reader  # Before any rounding.
+
+    @property
+    def bytes(self) -> int:
+        return self.export.tensor_bytes + sum(map(len, self.export.companions.values()))
+
+    def write(self, destination: Path, advance: Advance, *, verify: bool = False) -> Agreement | None:
+        """The result takes its name only when it is whole and, if asked, has been seen to agree."""
+        require_room(destination, self.bytes)
+        try:
+            with (
+                failures_as_os_errors(destination),
+                staged(destination) as folder,
+                tidied_on_signal(partial(abandon, folder)),
+            ):
+                WRITERS[self.to](folder, self.export, advance)
+                return self._verified(folder) if verify else None
+        except OSError as error:
+            raise JobError(
+                f"Could not write {destination}: {error.strerror or first_line(error)}. "
+                "The source, and whatever had that name, are as they were."
+            ) from error
+
+    def _verified(self, folder: Path) -> Agreement:
+        result: StoredModel = MaxdeckModel(str(folder), (folder,))
+        if self.to == "hf":
+            result = HuggingFaceModel(str(folder), folder)
+        elif self.to == "maxtext":
+            item = OrbaxItem(folder / to_maxtext.step_name(self.export) / "items")
+            result = MaxTextModel(str(folder), (item,), companions=HuggingFaceModel(str(folder), folder))
+        found = agreement(self.source, self.exact_weights, result)
+        if not found.holds:
+            raise JobError(f"The result's logits are not the source's, so it was not kept: {found}.")
+        return found
+
+
+def plan_conversion(
+    sources: Sequence[Source], to: str, dtype: str | None, *, keep_optimizer: bool, shard_bytes: int
+) -> Conversion:
+    """Several sources are averaged. Everything that can be refused without reading weights is refused here."""
+    source, *others = sources
+    if to != "maxdeck":
+        source.blueprint.table(to)
+    for other in others:
+        if (other.blueprint.family.name, other.blueprint.shape) != (
+            source.blueprint.family.name,
+            source.blueprint.shape,
+        ):
+            raise InputError(
+                f"{other.stored.name} has another shape than {source.stored.name}, so they have no average."
+            )
+    tensors = source.open(with_slots=keep_optimizer)
+    if tensors.slots and (others or to == "hf"):
+        notice(f"The optimizer's state is left behind: {'an average' if others else 'this format'} has none.")
+        tensors = replace(tensors, slots={})
+    weights = (
+        AveragedReader([tensors.weights, *(other.open().weights for other in others)]) if others else tensors.weights
+    )
+    trained = (name for spec in source.specs.values() if spec.role != "buffer" for name in spec.canonical_names)
+    tensors = replace(tensors, weights=RetypedReader(weights, dict.fromkeys(trained, dtype) if dtype else {}))
+
+    config, stop_ids = source.config, source.stored.stop_ids()
+    companions = tokenizer_files(config, source.stored, for_transformers=to != "maxdeck")
+    if not companions:
+        notice(f"{source.stored.name} has no tokenizer, so the result has none. tokenizer_path= adds one.")
+    if config.data.tokenizer_path and not stop_ids and (tokenizer := load_tokenizer(config, None)):
+        stop_ids = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    companions |= generation_files(source.stored)
+    manifest = source.blueprint.manifest(host_build())
+    return Conversion(
+        source, to, Export(config, source.blueprint, manifest, tensors, companions, stop_ids, shard_bytes), weights
+    )

@@ -1,0 +1,85 @@
+"""The paths of a conversion: what is read, what may be written over, and the room for it. No JAX, so it is quick."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.storage.buckets import (
+    any_path,
+    entries,
+    failures_as_bad_input,
+    has_files,
+    in_bucket,
+    require_bucket,
+)
+from maxdeck.engine.storage.files import nearest_existing
+from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.native import RECORD_FILE, MaxdeckModel, numbered_folders
+from maxdeck.engine.storage.staging import UNFINISHED
+from maxdeck.engine.text import size
+
+
+def _folders(model: StoredModel) -> list[Path]:
+    if isinstance(model, HuggingFaceModel):
+        return [part.folder for part in (model, model.base) if part and part.folder]
+    return [item.folder.parent for item in model.items] if isinstance(model, MaxTextModel) else [*model.checkpoints]
+
+
+def _parts(path: Path) -> tuple[str, ...]:
+    return (path if in_bucket(path) else path.resolve()).parts
+
+
+def checked_destination(name: str, sources: Iterable[StoredModel], *, force: bool) -> Path:
+    if not name.strip():
+        raise InputError("DST is empty. Name the folder to write.")
+    path = any_path(name)
+    path = path if in_bucket(path) else path.resolve()
+    if len(path.parts) < 2:
+        raise InputError(f"{name} is the top of a bucket or a disk. Name a folder in it.")
+    for model in sources:
+        if any(_parts(folder)[: len(path.parts)] == path.parts for folder in _folders(model)):
+            raise InputError(f"{name} is {model.name}, or holds it. A source is never replaced: name another folder.")
+    with failures_as_bad_input(path):
+        if path.is_file():
+            raise InputError(f"{name} is a file, and the result is a folder. Name another.")
+        present = entries(path) if not in_bucket(path) or has_files(path) else {}
+    require_bucket(path)
+    if not in_bucket(path) and not (nearest := nearest_existing(path.parent))[1]:
+        raise InputError(f"Cannot write in {nearest[0]}. Name another folder.")
+    if not in_bucket(path) and path.is_mount():
+        raise InputError(f"{name} is a mount point, which cannot appear all at once. Name a folder in it.")
+    if not in_bucket(path) and path == Path.cwd():
+        raise InputError(f"{name} is the folder that you are in, and it would be replaced. Name a folder in it.")
+    if present and UNFINISHED not in present:
+        has_weights = any(file.endswith(".safetensors") or file == "maxtext.yml" for file in present)
+        if not (RECORD_FILE in present or (CONFIG_FILE in present and has_weights)) or ".git" in present:
+            raise InputError(f"{name} holds something other than a model, which even --force leaves. Name another.")
+        if not force:
+            raise InputError(f"{name} exists. Name another folder, or add --force to replace all that is in it.")
+    return path
+
+
+def last_checkpoints(run: StoredModel, count: int) -> list[str]:
+    """The newest first."""
+    folders = [*run.checkpoints] if isinstance(run, MaxdeckModel) else []
+    if isinstance(run, MaxTextModel) and run.step is not None:
+        folders = [step for step in numbered_folders(run.items[0].folder.parent.parent) if int(step.name) <= run.step]
+    if len(folders) < count:
+        raise InputError(
+            f"--average-last {count} needs a run with that many checkpoints; {run.name} has {len(folders)}."
+        )
+    return [str(folder) for folder in folders[:count]]
+
+
+def require_room(destination: Path, needed: int) -> None:
+    if in_bucket(destination):
+        return
+    place = nearest_existing(destination.parent)[0]
+    if (free := shutil.disk_usage(place).free) < needed:
+        raise InputError(
+            f"The result takes {size(needed)}, and {place} has {size(free)} free. "
+            "Make room, write to another disk or a bucket, or make it smaller with --dtype or --drop-optimizer."
+        )

@@ -1,0 +1,215 @@
+"""`maxdeck convert`, judged by transformers and the safetensors library."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from references import CONFIGS, EXPERTS, save_reference, stored_bits, their_logprobs, torch, transformers
+from safetensors.numpy import load_file, save_file
+
+from maxdeck.engine.checkpoints import to_huggingface
+from maxdeck.engine.config.shape import read_shape_keys
+from maxdeck.engine.models.registry import built_in_families
+from support import IDS, TESTS, TINY, contents, logprobs, maxdeck, metrics, refused, write_sentences
+
+pytestmark = pytest.mark.usefixtures("small_blocks")
+WITH_EXPERTS = f"model_file={TESTS / 'expert_family.py'}"
+TEXT = "the cat sat, naïvely\n"
+_LOAD = """
+import json, sys, torch, transformers
+model, report = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)
+tokenizer, ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1]), json.loads(sys.argv[2])
+found = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+stop = model.generation_config.eos_token_id
+print(json.dumps([transformers.__version__, any(report.values()), found, tokenizer.encode(sys.argv[3]), stop]))
+"""
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def train(*keys):
+    maxdeck("train", *TINY, f"dataset_path={write_sentences()}", "run_name=r", "checkpoint_period=2", *keys)
+
+
+def save_tokenizer(folder):
+    """Of 92 ids, with a chat template and special tokens."""
+    import tokenizers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({chr(32 + n): n for n in range(90)}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<end>", extra_special_tokens=["<turn>"]
+    )
+    tokenizer.chat_template = "{% for m in messages %}<turn>{{ m.content }}<end>{% endfor %}"
+    tokenizer.save_pretrained(folder)
+
+
+def test_every_family_has_a_reference():
+    assert {model_type for model_type, _ in CONFIGS.values()} == built_in_families().keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_there_and_back_is_bit_identical(name, dtype):
+    save_reference(name, "model", dtype=dtype, max_shard_size="30KB")
+    maxdeck("convert", "model", "ours", "--to", "maxdeck")
+    maxdeck("convert", "ours", "back", "--to", "hf", "--max-shard-size", "20KB")
+    assert stored_bits("back") == stored_bits("model") and len(list(Path("back").glob("*.safetensors"))) > 1
+    np.testing.assert_allclose(their_logprobs("back"), their_logprobs("model"), atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def transformers_4():
+    if not (folder := os.environ.get("TRANSFORMERS_4_PATH")):
+        pytest.skip("needs TRANSFORMERS_4_PATH, a folder into which transformers 4 is installed")
+    return os.environ | {"PYTHONPATH": folder}
+
+
+def trained_export(name):
+    save_reference(name, "model")
+    save_tokenizer("model")
+    Path("model/generation_config.json").write_text('{"eos_token_id": [5, 90], "do_sample": true, "top_k": 7}')
+    job = ["load_parameters_path=model", "max_target_length=32", "global_batch_size=2", "learning_rate=0.01", "steps=3"]
+    maxdeck("train", *job, f"dataset_path={write_sentences()}", "run_name=r", "eval_interval=-1", "scan_layers=true")
+    maxdeck("convert", "r", "out", "--to", "hf")
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name in ("llama3", "gpt2") or name.startswith("qwen3-")])
+def test_transformers_4_reads_what_5_reads(name, transformers_4):
+    trained_export(name)
+    command = [sys.executable, "-P", "-c", _LOAD, "out", json.dumps(IDS), "a cat<turn>"]
+    done = subprocess.run(command, env=transformers_4, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    version, has_trouble, found, ids, stop = json.loads(done.stdout)
+    assert version.startswith("4.") and not has_trouble and stop == [5, 90]
+    assert ids == transformers.AutoTokenizer.from_pretrained("model").encode("a cat<turn>")
+    np.testing.assert_allclose(found, logprobs("r"), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_transformers_gives_a_trained_models_logits(name):
+    trained_export(name)
+    ours = logprobs("r")
+    np.testing.assert_allclose(their_logprobs("out"), ours, atol=1e-4)
+    assert np.abs(their_logprobs("model") - ours).max() > 0.01
+    assert read_json("out/generation_config.json") == read_json("model/generation_config.json")
+    chat = [{"role": "user", "content": "hi"}]
+    assert (
+        transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(chat, tokenize=False) == "<turn>hi<end>"
+    )
+
+
+def test_a_model_from_scratch_exports_with_its_byte_tokenizer():
+    train("steps=2", "rope_max_timescale=321")
+    assert "left behind" in maxdeck("convert", "r", "out", "--to", "hf").err
+    np.testing.assert_allclose(their_logprobs("out"), logprobs("r"), atol=1e-4)
+    tokenizer, config = transformers.AutoTokenizer.from_pretrained("out"), read_json("out/config.json")
+    assert tokenizer.encode(TEXT) == list(TEXT.encode()) and tokenizer.decode(list(TEXT.encode())) == TEXT
+    assert (tokenizer.eos_token_id, config["eos_token_id"], config["architectures"]) == (257, 257, ["LlamaForCausalLM"])
+    assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 321
+
+
+def test_a_key_overrides_both_rotary_spellings():
+    save_reference("llama2", "model")
+    maxdeck("convert", "model", "out", "--to", "hf")
+    assert logprobs("out", "rope_max_timescale=7") == logprobs("model", "rope_max_timescale=7") != logprobs("out")
+    assert read_shape_keys({"rope_theta": 1, "rope_parameters": {"rope_theta": 2}})["rope_max_timescale"] == 2
+
+
+@pytest.mark.parametrize("to", ["maxdeck", "maxtext"])
+def test_a_tensor_for_each_expert(to):
+    expected = their_logprobs(save_reference(EXPERTS, "model"))
+    assert "model.layers.2.block_sparse_moe.experts.4.w3.weight" in stored_bits("model")
+    maxdeck("convert", "model", "out", "--to", to, WITH_EXPERTS)
+    np.testing.assert_allclose(logprobs("out", WITH_EXPERTS), expected, atol=1e-4)
+    maxdeck("convert", "out", "back", "--to", "hf", WITH_EXPERTS)
+    assert stored_bits("back") == stored_bits("model")  # The query's scale is 1/4, which is exact.
+
+
+def test_dtype_rounds_as_pytorch_does():
+    save_reference("gpt2", "model").to(torch.bfloat16).save_pretrained("expected")
+    facts = maxdeck("convert", "model", "out", "--to", "hf", "--dtype", "bf16", "--verify", "--json").rows()[0]
+    assert stored_bits("out") == stored_bits("expected") and read_json("out/config.json")["torch_dtype"] == "bfloat16"
+    assert 1e-4 < facts["verified"]["relative"] < 0.05
+
+
+def test_float16_is_refused_where_it_would_overflow():
+    save_reference("llama2", "model")
+    tensors = load_file("model/model.safetensors")
+    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * 1e5}, "model/model.safetensors")
+    assert "model.norm.weight has values beyond" in refused(
+        "convert", "model", "out", "--to", "hf", "--dtype", "float16"
+    )
+    assert os.listdir() == ["model"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize("to", ["hf", "maxdeck", "maxtext"])
+def test_verify_passes_a_true_copy(to):
+    save_reference("gpt2", "model")
+    assert maxdeck("convert", "model", "out", "--to", to, "--verify", "--json").rows()[0]["verified"]["relative"] < 1e-5
+
+
+@pytest.mark.parametrize("fault", ["config", "tensor"])
+def test_verify_fails_a_false_one(fault, monkeypatch):
+    save_reference("llama2", "model")
+    config, stored = to_huggingface._config, to_huggingface.as_stored
+    if fault == "config":
+        monkeypatch.setattr(
+            to_huggingface, "_config", lambda export: config(export) | {"rope_parameters": {"rope_theta": 5.0}}
+        )
+    else:
+        monkeypatch.setattr(
+            to_huggingface, "as_stored", lambda n, x, t: stored(n, x[::-1] if "1.mlp.up" in n else x, t)
+        )
+    assert "not kept" in maxdeck("convert", "model", "out", "--to", "hf", "--verify", code=1).err
+    assert not Path("out").exists()
+
+
+def test_averaging():
+    for seed, folder in enumerate("abc"):
+        save_reference("qwen3", folder, seed)
+    maxdeck("convert", "b", "b-ours", "--to", "maxdeck")
+    maxdeck("convert", "a", "mean", "--to", "hf", "--average", "b-ours", "--average", "c")
+    parts = [load_file(f"{folder}/model.safetensors") for folder in "abc"]
+    for name, tensor in load_file("mean/model.safetensors").items():
+        np.testing.assert_allclose(tensor, np.mean([part[name] for part in parts], axis=0), atol=1e-6)
+    save_reference("qwen3-windowed", "d")
+    assert "no average" in refused("convert", "a", "out", "--to", "hf", "--average", "d")
+
+
+def test_averaging_a_runs_last_checkpoints():
+    train("steps=6")
+    maxdeck("convert", "r", "last", "--to", "hf", "--average-last", 2)
+    maxdeck("convert", "runs/r/checkpoints/5", "named", "--to", "hf", "--average", "runs/r/checkpoints/4")
+    maxdeck("convert", "r", "newest", "--to", "hf")
+    assert stored_bits("last") == stored_bits("named") != stored_bits("newest")
+    assert "has 3" in refused("convert", "r", "out", "--to", "hf", "--average-last", 4)
+
+
+def test_the_optimizer_comes_along_unless_it_is_dropped():
+    train("steps=6", "scan_layers=true")
+    maxdeck("convert", "runs/r/checkpoints/2", "full", "--to", "maxdeck")
+    train("steps=6", "scan_layers=true", "run_name=next", "load_full_state_path=full")
+    assert metrics("next") == metrics("r")[3:]
+    maxdeck("convert", "full", "light", "--to", "maxdeck", "--drop-optimizer")
+    assert sum(map(len, contents("light").values())) < sum(map(len, contents("full").values())) / 2.5
+    assert logprobs("light") == logprobs("full")
+    assert "no optimizer state" in refused(
+        "train", *TINY, "dataset_type=synthetic", "steps=9", "load_full_state_path=light"
+    )
+
+
+def test_arguments():
+    save_reference("llama2", "model")
+    assert "Give MODEL, DST and --to" in refused("convert", "model")
+    assert "not one of hf" in refused("convert", "model", "out", "--to", "gguf")
+    assert "the only paths" in refused("convert", "model", "out", "more", "--to", "hf")
+    assert "no size" in refused("convert", "model", "out", "--to", "hf", "--max-shard-size", "5")
+    assert "no effect on this command: steps" in maxdeck("convert", "model", "out", "steps=3", "--to", "hf").err
+    assert "maxdeck convert model model-maxdeck --to maxdeck --force" in maxdeck("convert", "model", "--yes").out
+    assert logprobs("model-maxdeck") == logprobs("model")

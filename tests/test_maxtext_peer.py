@@ -1,0 +1,99 @@
+"""Against MaxText itself. docs/checkpoints.md says how to run these.
+
+MAXTEXT_PYTHON is a Python that has the `maxtext` package. MAXTEXT_FIXTURES is a folder of checkpoints that MaxText
+wrote, each with an expected.json of its `checkpoint`, `overrides`, `input_ids` and `token_logprobs`.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from references import CONFIGS, save_reference, their_logprobs, torch
+
+from maxdeck.engine.config.shape import llama_3_1_scaling
+from maxtext_trees import restored
+from support import IDS, TESTS, TINY, logprobs, maxdeck, metrics
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Sharding info not provided")]
+FIXTURES = sorted(Path(os.environ.get("MAXTEXT_FIXTURES") or os.devnull).glob("*/expected.json"))
+needs_maxtext = pytest.mark.skipif("MAXTEXT_PYTHON" not in os.environ, reason="needs MAXTEXT_PYTHON")
+SIZES = CONFIGS["qwen3"][1] | {"tie_word_embeddings": False, "head_dim": 8}
+SCALED = {"rope_parameters": llama_3_1_scaling() | {"rope_theta": 5e5}, "max_position_embeddings": 131072}
+MODELS = {
+    "llama2": ("llama", SIZES),
+    "llama3.1": ("llama", SIZES | SCALED),
+    "qwen3": ("qwen3", SIZES),
+    "qwen3-tied": "qwen3",
+    "gpt2": "gpt2",
+    "gpt2-untied": ("gpt2", CONFIGS["gpt2"][1] | {"tie_word_embeddings": False}),
+}
+ROUNDED_HEAD = 5e-2  # MaxText rounds a tied head and its input to bfloat16, whatever its dtype.
+
+
+def in_maxtext(*jobs):
+    """Without a network, since its cloud clients would look for one."""
+    Path("jobs.json").write_text(json.dumps(jobs))
+    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
+    variables = {"PATH": os.environ["PATH"], "HOME": str(Path.cwd()), "JAX_PLATFORMS": "cpu", "DECOUPLE_GCLOUD": "TRUE"}
+    command = [*alone, os.environ["MAXTEXT_PYTHON"], "-P", TESTS / "maxtext_side.py", "jobs.json"]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(Path("jobs.json").read_text())
+
+
+@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.parent.name)
+def test_a_checkpoint_that_maxtext_wrote(path):
+    expected = json.loads(path.read_text())
+    item, keys = path.parent / expected["checkpoint"], expected["overrides"]
+    listed = maxdeck("inspect", item, "--json").rows()[0]
+    assert listed["total_parameters"] == expected["total_parameters"]
+    if listed["family"] is None:
+        pytest.skip("its family is not built")
+    theirs = expected.get("token_logprobs_float32_head", expected["token_logprobs"])
+    np.testing.assert_allclose(logprobs(path.parent, *keys, ids=expected["input_ids"]), theirs, atol=1e-4)
+    maxdeck("convert", item, "out", "--to", "hf", "--dtype", "float32", *keys)
+    np.testing.assert_allclose(their_logprobs("out", expected["input_ids"]), theirs, atol=1e-4)
+    if expected["full_state"]:
+        job = ["base.yml", "dataset_type=synthetic", "max_target_length=32", "steps=10", "run_name=r"]
+        maxdeck("train", *job, *keys, f"load_full_state_path={item}")
+        assert metrics("r", "step") == [8, 9]
+
+
+@needs_maxtext
+def test_maxtext_runs_what_we_write():
+    jobs, expected = [], {}
+    for name, reference in MODELS.items():
+        model = save_reference(reference, name)
+        for scanned in ("true", "false"):
+            convert = ["convert", name, f"{name}-{scanned}", "--to", "maxtext", f"scan_layers={scanned}", "--json"]
+            jobs.append({"keys": maxdeck(*convert).rows()[0]["maxtext_overrides"], "ids": IDS})
+            expected[name, scanned] = their_logprobs(model), model.config.tie_word_embeddings
+            if model.config.tie_word_embeddings:  # With the same rounding, a tied head agrees as closely as any.
+                with torch.no_grad():
+                    hidden = model.base_model(torch.tensor([IDS])).last_hidden_state[0].bfloat16().float()
+                    logits = hidden @ model.lm_head.weight.bfloat16().float().T
+                expected[name, scanned] += (logits.log_softmax(-1)[range(len(IDS) - 1), IDS[1:]].numpy(),)
+    for (case, (theirs, is_tied, *rounded)), found in zip(expected.items(), in_maxtext(*jobs), strict=True):
+        print(case, np.abs(theirs - found).max(), *(np.abs(each - found).max() for each in rounded))
+        np.testing.assert_allclose(found, theirs, atol=ROUNDED_HEAD if is_tied else 1e-4, err_msg=str(case))
+
+
+@needs_maxtext
+def test_a_run_passes_to_maxtext_and_back():
+    maxdeck("train", *TINY, "dataset_type=synthetic", "steps=3", "run_name=r")
+    path, *keys = maxdeck("convert", "r", "out", "--to", "maxtext", "--json").rows()[0]["maxtext_overrides"]
+    job = [
+        *keys,
+        path.replace("load_parameters", "load_full_state"),
+        "run_name=theirs",
+        "steps=5",
+        "learning_rate=0.01",
+    ]
+    scoring = [*keys, f"load_parameters_path={Path.cwd()}/theirs/checkpoints/4/items"]
+    _, expected = in_maxtext({"keys": job}, {"keys": scoring, "ids": IDS})
+    assert restored("theirs/checkpoints/4/items")["opt_state.0.count"] == 5
+    np.testing.assert_allclose(logprobs("theirs", "decoder_block=llama2"), expected, atol=1e-4)
+    assert 1e-3 < np.abs(np.subtract(logprobs("r"), expected)).max() < 0.5  # Two more steps from ours.

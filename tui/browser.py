@@ -1,0 +1,196 @@
+"""`maxdeck inspect --tui`: a checkpoint's tensors as a tree, with search, details, histograms and a diff."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Container
+from textual.screen import Screen
+from textual.widgets import DataTable, Footer, Input, Tree
+from textual.widgets.tree import TreeNode
+
+from maxdeck.engine.checkpoints.listing import Entry, Listing
+from maxdeck.engine.checkpoints.measures import Difference, Statistics, statistics
+from maxdeck.engine.checkpoints.reader import indices
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.text import count, one_line, size
+from maxdeck.tui.board import in_background
+from maxdeck.tui.dialogs import Help
+from maxdeck.tui.draw import tensors
+from maxdeck.tui.draw.tensors import Node
+from maxdeck.tui.drawing import Page
+from maxdeck.tui.panes.pane import FILTER_KEYS, Filter
+
+READ_UNASKED_BYTES = 2**26
+
+
+class Browser(Screen[None]):
+    AUTO_FOCUS = "Tree"
+    BINDINGS = [
+        *FILTER_KEYS,
+        Binding("s", "measure", "stats", tooltip="Read the values of a large tensor, or of all below a branch"),
+        Binding("d", "toggle_diff", "diff", tooltip="The differences from the model given by --diff, or back"),
+        Binding("question_mark", "help", "help", tooltip="This list. Enter or Space opens a branch"),
+    ]
+
+    def __init__(self, listing: Listing, wanted: str = "", differences: Sequence[Difference] | None = None) -> None:
+        super().__init__()
+        self.listing, self.wanted, self.differences = listing, wanted, differences
+        self.shown: Node | None = None
+        self.measured: dict[tuple[str, ...], Statistics | str] = {}  # Or why there are none.
+
+    def compose(self) -> ComposeResult:
+        with Container(id="browsing"):
+            yield Tree[Node](Text(one_line(self.listing.name)))
+            yield Page(id="details")
+        yield DataTable(cursor_type="row")
+        yield Filter("Part of a key; * and ? are wildcards")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.query_one(Tree).guide_depth = 2
+        self.query_one(Filter).value = self.wanted
+        self.query_one(DataTable).add_columns("tensor", "max abs", "relative", "")
+        self.query_one(DataTable).border_title = "Differences, the largest first"
+        self.fill()
+        self.show_diff(self.differences is not None)
+
+    def fill(self) -> None:
+        entries = [entry for entry in self.listing.entries if tensors.matches(entry.key, self.wanted)]
+        tree = self.query_one(Tree).clear()
+        tree.root.data = Node(self.listing.name, entries, tensors.folded(entries))
+        tree.border_title = f"{len(entries):,} of {len(self.listing.entries):,} tensors"
+        self.grow(tree.root)
+        tree.root.expand()
+        tree.cursor_line = 0
+        self.show(tree.root.data)
+        rows = (
+            tensors.difference_cells(each) for each in self.differences or () if tensors.matches(each.name, self.wanted)
+        )
+        self.query_one(DataTable).clear().add_rows([*map(Text, cells)] for cells in rows)
+
+    def grow(self, branch: TreeNode[Node]) -> None:
+        """Folded layers are listed one by one only when they are opened."""
+        assert branch.data
+        for node in branch.data.children:
+            first, many = node.entries[0], len(node.entries)
+            note = "" if node.children else f"  {first.shape}" + f" x{many}" * (many > 1)
+            child = branch.add(Text.assemble(node.label, (note, "dim")), node, allow_expand=many > 1)
+            if node.children:
+                self.grow(child.expand())
+
+    def on_tree_node_expanded(self, event: Tree.NodeExpanded[Node]) -> None:
+        if (node := event.node.data) and not event.node.children:
+            for entry in sorted(node.entries, key=lambda entry: indices(entry.key)):
+                event.node.add_leaf(Text(one_line(entry.key)), Node(entry.key, [entry]))
+
+    def on_tree_node_highlighted(self, event: Tree.NodeHighlighted[Node]) -> None:
+        if event.node.data:
+            self.show(event.node.data)
+
+    def show(self, node: Node) -> None:
+        self.shown = node
+        if not node.children and node.entries and node.bytes <= READ_UNASKED_BYTES:
+            self.action_measure()
+        self.query_one("#details", Page).show(partial(self.details, node))
+
+    def action_measure(self) -> None:
+        if (node := self.shown) and node.entries and _keys(node) not in self.measured:
+            self.measured[_keys(node)] = "Reading..."
+            self.run_worker(self.measure(node))
+            self.show(node)
+
+    async def measure(self, node: Node) -> None:
+        def values() -> Iterator[Any]:
+            for key in _keys(node):
+                for chunk in self.listing.values(key):
+                    if self.shown is not node:
+                        raise _MovedOnError
+                    yield chunk
+
+        try:
+            self.measured[_keys(node)] = await in_background(partial(statistics, values))
+        except _MovedOnError:
+            del self.measured[_keys(node)]
+        except (InputError, OSError) as error:
+            self.measured[_keys(node)] = one_line(error)
+        if self.shown and self.is_attached:
+            self.show(self.shown)
+
+    def details(self, node: Node, width: int, height: int) -> RenderableType:
+        is_root = node is self.query_one(Tree).root.data
+        rows = tensors.facts(self.listing) if is_root and not self.wanted else _facts(node)
+        if node.children:
+            rows |= {part: size(sums["bytes"]) for part, sums in tensors.totals(node.entries).items()}
+        found = self.measured.get(_keys(node), "s reads its values." * bool(node.entries))
+        if isinstance(found, str):
+            return Group(_grid(rows), Text(f"\n{found}", "dim"))
+        cells, stretch = tensors.statistics_cells(found), max(1, width // len(found.histogram))
+        alarm = "bold red" if found.nan or found.inf else ""
+        rows |= {"mean, std": f"{cells['mean']}, {cells['std']}"}
+        table = _grid(rows)
+        table.add_row("NaN, inf", Text(f"{found.nan:,}, {found.inf:,}", alarm))
+        lines = tensors.bars(
+            [n for n in found.histogram for _ in range(stretch)], max(3, min(16, height - len(rows) - 4))
+        )
+        scale = cells["min"] + cells["max"].rjust(len(lines[0]) - len(cells["min"]))
+        return Group(table, *(Text(line, "cyan", no_wrap=True) for line in ("", *lines)), Text(scale, no_wrap=True))
+
+    def show_diff(self, is_shown: bool) -> None:
+        self.query_one(DataTable).display, self.query_one("#browsing").display = is_shown, not is_shown
+        self.query_one(DataTable if is_shown else Tree).focus()
+
+    def action_toggle_diff(self) -> None:
+        if self.differences is None:
+            self.notify("Start with --diff OTHER to compare two models.")
+        else:
+            self.show_diff(not self.query_one(DataTable).display)
+
+    def action_filter(self) -> None:
+        self.set_focus(self.query_one(Filter).add_class("open"))
+
+    def action_clear_filter(self) -> None:
+        self.query_one(Filter).remove_class("open").value = ""
+        self.show_diff(self.query_one(DataTable).display)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if event.value != self.wanted:
+            self.wanted = event.value
+            self.fill()
+
+    def on_input_submitted(self) -> None:
+        self.show_diff(self.query_one(DataTable).display)
+
+    def action_help(self) -> None:
+        self.app.push_screen(Help({"Tensors": self.BINDINGS, "Anywhere": self.app.BINDINGS}))
+
+
+class _MovedOnError(Exception):
+    """The cursor has left the tensor that is being read."""
+
+
+def _keys(node: Node) -> tuple[str, ...]:
+    return tuple(entry.key for entry in node.entries)
+
+
+def _facts(node: Node) -> dict[str, str]:
+    rows = {"tensors": f"{len(node.entries):,}"}
+    if node.entries and not node.children:
+        first: Entry = node.entries[0]
+        rows = {"key": one_line(first.key)} if len(node.entries) == 1 else rows
+        rows |= {"shape": str(first.shape), "dtype": first.dtype, "sharding": first.sharding or "whole"}
+    return rows | {"parameters": count(sum(entry.parameters for entry in node.entries)), "bytes": size(node.bytes)}
+
+
+def _grid(rows: dict[str, str]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(Text(name), Text(value))
+    return table

@@ -1,0 +1,135 @@
+"""A checkpoint's tensors as a tree with repeated layers folded, and their figures as text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from maxdeck.engine.checkpoints.listing import PARTS, Entry, Listing
+from maxdeck.engine.checkpoints.reader import indices, pattern
+from maxdeck.engine.text import count, figure, one_line, size
+
+if TYPE_CHECKING:
+    from maxdeck.engine.checkpoints.measures import Difference, Statistics
+
+_BARS = " ▁▂▃▄▅▆▇█"
+FORMATS = {"hf": "Hugging Face safetensors", "peft": "PEFT adapter", "maxdeck": "maxdeck", "maxtext": "MaxText (Orbax)"}
+
+
+@dataclass
+class Node:
+    """`entries` are all the tensors below it. Those of a leaf differ only in their layer or expert."""
+
+    label: str
+    entries: list[Entry]
+    children: list["Node"] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(entry.bytes for entry in self.entries)
+
+
+def matches(key: str, wanted: str) -> bool:
+    """Any part of the key, with `*` and `?` as wildcards."""
+    return fnmatchcase(key.lower(), f"*{wanted.lower()}*")
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """0-3,7"""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    listed = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return ",".join(listed if len(listed) < 5 else [*listed[:2], "..", listed[-1]])
+
+
+def folded(entries: Sequence[Entry]) -> list[Node]:
+    alike: dict[tuple[object, ...], list[Entry]] = {}
+    for entry in entries:
+        alike.setdefault((pattern(entry.key), entry.shape, entry.dtype, entry.sharding), []).append(entry)
+    groups = [(str(kind[0]).split("."), group) for kind, group in sorted(alike.items())]
+    return _branches([(parts, group, [*zip(*(indices(e.key) for e in group), strict=True)]) for parts, group in groups])
+
+
+def _branches(groups: list[tuple[list[str], list[Entry], list[tuple[int, ...]]]], depth: int = 0) -> list[Node]:
+    """A group is the parts of its pattern, its tensors, and the numbers that stand for each `*`."""
+    by_name: dict[tuple[str, int], list[tuple[list[str], list[Entry], list[tuple[int, ...]]]]] = {}
+    for position, group in enumerate(groups):
+        is_leaf = len(group[0]) == depth + 1
+        by_name.setdefault((group[0][depth], position if is_leaf else -1), []).append(group)
+    nodes = []
+    for (name, position), below in by_name.items():
+        star = sum(part.endswith("*") for part in below[0][0][:depth])
+        numbers = {n for _, _, columns in below for n in (columns[star] if star < len(columns) else ())}
+        if name.endswith("*") and numbers:
+            name = name[:-1] + (f"{{{spans(numbers)}}}" if len(numbers) > 1 else spans(numbers))
+        children = _branches(below, depth + 1) if position < 0 and depth < 32 else []
+        node = Node(one_line(name), [entry for _, entries, _ in below for entry in entries], children)
+        if len(children) == 1:
+            node = Node(f"{node.label}.{children[0].label}", node.entries, children[0].children)
+        nodes.append(node)
+    return nodes
+
+
+def tree_rows(nodes: Sequence[Node], indent: str = "") -> Iterator[tuple[str, ...]]:
+    """The tensor, shape, dtype, count, bytes and saved sharding."""
+    for node in nodes:
+        first, many = node.entries[0], len(node.entries)
+        if node.children:
+            yield indent + node.label, "", "", "", size(node.bytes), ""
+            yield from tree_rows(node.children, indent + "  ")
+        else:
+            yield (
+                indent + node.label,
+                str(first.shape),
+                first.dtype,
+                f"x{many}" * (many > 1),
+                size(node.bytes),
+                first.sharding,
+            )
+
+
+def facts(listing: Listing) -> dict[str, str]:
+    stored = f"{len(listing.entries):,}, in {size(sum(entry.bytes for entry in listing.entries))}"
+    found = {"format": FORMATS[listing.format], "family": listing.family, "step": listing.step, **listing.details}
+    found |= {"parameters": f"{listing.parameters} ({count(listing.parameters)})", "tensors": stored}
+    shown = {name: ", ".join(value) if isinstance(value, list) else value for name, value in found.items()}
+    return {name: one_line(value) for name, value in shown.items() if value is not None}
+
+
+def totals(entries: Sequence[Entry]) -> dict[str, dict[str, int]]:
+    parts = {part: {"parameters": 0, "bytes": 0} for part in PARTS}
+    for entry in entries:
+        parts[entry.part]["parameters"] += entry.parameters
+        parts[entry.part]["bytes"] += entry.bytes
+    return {part: sums for part, sums in parts.items() if sums["bytes"]}
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else figure(value)
+
+
+def bars(histogram: Sequence[int], height: int = 1) -> list[str]:
+    """From the top line down. A bin that holds anything shows."""
+    most = max(histogram) or 1
+    eighths = [-(-each * 8 * height // most) for each in histogram]
+    return ["".join(_BARS[min(max(n - 8 * line, 0), 8)] for n in eighths) for line in reversed(range(height))]
+
+
+def statistics_cells(found: "Statistics") -> dict[str, str]:
+    figures = {"mean": found.mean, "std": found.std, "min": found.min, "max": found.max}
+    return {name: number(value) for name, value in figures.items()} | {"nan": str(found.nan), "inf": str(found.inf)}
+
+
+def difference_cells(each: "Difference") -> tuple[str, str, str, str]:
+    """The tensor, its largest and relative differences, and what else differs."""
+    if each.shape is None or each.other_shape is None:
+        note = f"only in {'the second' if each.shape is None else 'the first'}"
+    elif each.shape != each.other_shape:
+        note = f"{each.shape} against {each.other_shape}"
+    else:
+        note = f"{each.dtype} against {each.other_dtype}" * (each.dtype != each.other_dtype)
+    return one_line(each.name), number(each.max_abs), number(each.relative), note
