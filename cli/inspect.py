@@ -1,5 +1,6 @@
 """maxdeck inspect"""
 
+import gc
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -56,10 +57,15 @@ def inspect(
     if compared and not tui:
         _print_differences(*compared, as_json)
         return
-    from maxdeck.engine.checkpoints.listing import list_model
-    from maxdeck.tui.draw.tensors import matches
+    gc.disable()  # Looking for garbage among a large model's entries would be a third of the wait.
+    try:
+        from maxdeck.engine.checkpoints.listing import list_model
+        from maxdeck.tui.draw.tensors import matches
 
-    listing = list_model(stored)
+        listing = list_model(stored)
+    finally:
+        gc.freeze()
+        gc.enable()
     if tui:
         terminal.spare_the_link()
         from maxdeck.tui.browser import Browser
@@ -135,7 +141,9 @@ def _print_tree(listing: "Listing", entries: list["Entry"], measured: dict[str, 
         say(f"\n{broken or 'None'} of these {len(measured)} tensors hold{'s' * (broken < 2)} a NaN or an infinity.")
         return
     header = ("tensor", "shape", "dtype", "", "bytes", "saved sharding" * any(entry.sharding for entry in entries))
-    print_table(header, tensors.tree_rows(tensors.folded(entries)), keeps_spaces=True)
+    print_table(
+        header, tensors.tree_rows(tensors.folded(entries), is_full=entries is not listing.entries), keeps_spaces=True
+    )
     say()
     totals = tensors.totals(entries).items()
     print_table(("part", "parameters", "bytes"), [(p, s["parameters"] or None, size(s["bytes"])) for p, s in totals])

@@ -63,5 +63,5 @@ def save_item(folder, leaves, *, devices=1, use_zarr3=True, use_ocdbt=True):
 def restored(folder):
     """By Orbax, as NumPy arrays by dotted path."""
     tree = ocp.PyTreeCheckpointer().restore(Path(folder).resolve())
-    leaves = jax.tree.leaves_with_path(tree)
+    leaves = jax.tree.leaves_with_path(tree | {"nnx_aux": None})  # Random keys are no arrays.
     return {jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf) for path, leaf in leaves}

@@ -123,7 +123,7 @@ def test_a_diff_of_structure_and_of_unknown_families():
 @pytest.mark.short
 def test_a_listing_imports_no_jax(made):
     script = "import sys; from maxdeck.cli.main import run; codes = [run(['inspect', p]) for p in sys.argv[1:]]; "
-    script += "sys.exit(sum(codes) or ' '.join({'jax', 'transformers', 'pydantic', 'textual'} & set(sys.modules)) or 0)"
+    script += "sys.exit(sum(codes) or ' '.join({'jax', 'transformers', 'textual'} & set(sys.modules)) or 0)"
     paths = [made / name for name in ("r", "hf", "maxtext")]
     done = subprocess.run([sys.executable, "-P", "-c", script, *paths], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -30,7 +30,6 @@ MODELS = {
     "gpt2": "gpt2",
     "gpt2-untied": ("gpt2", CONFIGS["gpt2"][1] | {"tie_word_embeddings": False}),
 }
-ROUNDED_HEAD = 5e-2  # MaxText rounds a tied head and its input to bfloat16, whatever its dtype.
 
 
 def in_maxtext(*jobs):
@@ -67,18 +66,15 @@ def test_maxtext_runs_what_we_write():
     jobs, expected = [], {}
     for name, reference in MODELS.items():
         model = save_reference(reference, name)
+        if model.config.tie_word_embeddings:  # MaxText rounds a tied head to bfloat16, whatever its dtype.
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.bfloat16().float())
         for scanned in ("true", "false"):
             convert = ["convert", name, f"{name}-{scanned}", "--to", "maxtext", f"scan_layers={scanned}", "--json"]
             jobs.append({"keys": maxdeck(*convert).rows()[0]["maxtext_overrides"], "ids": IDS})
-            expected[name, scanned] = their_logprobs(model), model.config.tie_word_embeddings
-            if model.config.tie_word_embeddings:  # With the same rounding, a tied head agrees as closely as any.
-                with torch.no_grad():
-                    hidden = model.base_model(torch.tensor([IDS])).last_hidden_state[0].bfloat16().float()
-                    logits = hidden @ model.lm_head.weight.bfloat16().float().T
-                expected[name, scanned] += (logits.log_softmax(-1)[range(len(IDS) - 1), IDS[1:]].numpy(),)
-    for (case, (theirs, is_tied, *rounded)), found in zip(expected.items(), in_maxtext(*jobs), strict=True):
-        print(case, np.abs(theirs - found).max(), *(np.abs(each - found).max() for each in rounded))
-        np.testing.assert_allclose(found, theirs, atol=ROUNDED_HEAD if is_tied else 1e-4, err_msg=str(case))
+            expected[f"{name}, scan_layers={scanned}"] = their_logprobs(model)
+    for (case, theirs), found in zip(expected.items(), in_maxtext(*jobs), strict=True):
+        print(case, np.abs(theirs - found).max())
+        np.testing.assert_allclose(found, theirs, atol=1e-4, err_msg=case)
 
 
 @needs_maxtext

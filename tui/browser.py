@@ -82,7 +82,7 @@ class Browser(Screen[None]):
             note = "" if node.children else f"  {first.shape}" + f" x{many}" * (many > 1)
             child = branch.add(Text.assemble(node.label, (note, "dim")), node, allow_expand=many > 1)
             if node.children:
-                self.grow(child.expand())
+                self.grow(child.expand() if node.has_weights or self.wanted else child)
 
     def on_tree_node_expanded(self, event: Tree.NodeExpanded[Node]) -> None:
         if (node := event.node.data) and not event.node.children:

@@ -32,7 +32,7 @@ _PARTS = {
     "embeddings": r"embed|\bw[tp]e\b|lm_head|logits_dense|positions",
 }
 PARTS = ("embeddings", "attention", "mlp", "experts", "norms", "optimizer", "other")
-_NO_PARAMETER = re.compile(r"(\.attn\.(masked_)?bias|inv_freq|position_ids|_scale_inv|_scales|\.input_scale)$")
+_NO_PARAMETER = (".attn.bias", ".attn.masked_bias", "inv_freq", "position_ids", "_scale_inv", "_scales", ".input_scale")
 
 
 class Entry(NamedTuple):
@@ -65,9 +65,14 @@ def _part(folded: str) -> str:
     return next((part for part, words in _PARTS.items() if re.search(words, folded.lower())), "other")
 
 
+@cache
+def _sizes(info: TensorInfo) -> tuple[int, int]:
+    return info.bytes, math.prod(info.shape)
+
+
 def _weight(key: str, info: TensorInfo, parameters: int | None = None) -> Entry:
-    count = math.prod(info.shape) if parameters is None else parameters
-    return Entry(key, *info, info.bytes, count, _part(pattern(key)))
+    size, count = _sizes(info)
+    return Entry(key, *info, size, count if parameters is None else parameters, _part(pattern(key)))
 
 
 def _state(key: str, info: TensorInfo, part: str) -> Entry:
@@ -102,7 +107,7 @@ def _of_huggingface(model: HuggingFaceModel) -> Listing:
     has_copy_of_embedding = config.get("tie_word_embeddings") and any(re.search("embed_tok|wte", k) for k in tensors)
 
     def parameters(key: str, info: TensorInfo) -> int | None:
-        if _NO_PARAMETER.search(key) or (has_copy_of_embedding and key == "lm_head.weight"):
+        if key.endswith(_NO_PARAMETER) or (has_copy_of_embedding and key == "lm_head.weight"):
             return 0
         return 2 * info.bytes if key.endswith("_blocks") and info.dtype == "uint8" else None
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names bfloat16 and float8_*)
@@ -13,7 +14,9 @@ Shape = tuple[int, ...]
 Slices = tuple[slice, ...]
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 BLOCK_ELEMENTS = 2**23  # What streams through memory at a time.
-_NUMBER = re.compile(r"(?<=[._])\d+(?=\.|$)")
+# A layer's or an expert's index. It starts with the digit, which makes the search several times faster.
+_NUMBER = re.compile(r"([0-9](?:(?<=\..)(?<!opt_state\..)|(?<=layers_.)|(?<=layer_.))[0-9]*)(?=\.|$)")
+_split = lru_cache(2**18)(_NUMBER.split)
 
 
 class TensorInfo(NamedTuple):
@@ -71,11 +74,11 @@ def blocks(shape: Shape) -> Iterator[Slices]:
 
 def pattern(name: str) -> str:
     """With `*` for the index of each layer and expert."""
-    return _NUMBER.sub("*", name)
+    return "*".join(_split(name)[::2])
 
 
 def indices(name: str) -> tuple[int, ...]:
-    return tuple(map(int, _NUMBER.findall(name)))
+    return tuple(map(int, _split(name)[1::2]))
 
 
 def naturally(name: str) -> str:

@@ -5,8 +5,9 @@ import math
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -26,23 +27,19 @@ INDEX_FILE, SINGLE_FILE, ADAPTER_WEIGHTS = (
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"}
 DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
-_ITEM_BYTES = {name: np.dtype(dtype).itemsize for name, dtype in DTYPES.items()}
 _MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _REQUEST_BYTES = 16 * 2**20
-
-
-class Place(NamedTuple):
-    path: Path
-    offset: int
+Place = tuple[Path, int]  # A file, and an offset in it.
 
 
 def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[list[Path], dict[str, str]]:
     """The files, and what their index says is in which."""
     index = None if is_adapter else model.small_files([INDEX_FILE]).get(INDEX_FILE)
     places = read_json(index).get("weight_map") if index else {}
-    if not isinstance(places, dict) or (index and not places) or not all(map(_is_own_file, places.values())):
+    names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not isinstance(places, dict) or (index and not names) or not all(map(_is_own_file, names)):
         raise InputError(f"{index} should have a weight_map of safetensors files in its own folder.")
-    names = sorted(set(places.values())) or [ADAPTER_WEIGHTS if is_adapter else SINGLE_FILE]
+    names = names or [ADAPTER_WEIGHTS if is_adapter else SINGLE_FILE]
     folder = model.fetch(names)
     present = HuggingFaceModel(model.name, folder).small_files(["*"])
     if not index and names[0] not in present:
@@ -63,8 +60,17 @@ def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[lis
     return [folder / name for name in names], places
 
 
-def _is_own_file(name: object) -> bool:
-    return isinstance(name, str) and name.endswith(".safetensors") and not re.search(r"[/\\*?\[]", name)
+def _is_own_file(name: str) -> bool:
+    return name.endswith(".safetensors") and not re.search(r"[/\\*?\[]", name)
+
+
+@lru_cache(1024, typed=True)
+def _described(dtype: str, *shape: int) -> tuple[TensorInfo, int]:
+    """With its bytes. A model of experts has a hundred thousand tensors, of a few shapes."""
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(shape)
+    info = TensorInfo(shape, DTYPES[dtype])
+    return info, info.bytes
 
 
 def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
@@ -82,23 +88,24 @@ def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
         if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
             raise damaged(f"it has {size:,} bytes, and claims a header of {length:,}")
         text = read_range(path, 8, 8 + length)
-    tensors, end = {}, 0
+    tensors, first = {}, 8 + length
+    end = 0
     try:
         header: dict[str, Any] = json.loads(text)
         header.pop("__metadata__", None)
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            shape, dtype = tuple(entry["shape"]), entry["dtype"]
-            if dtype not in DTYPES:
-                raise InputError(f"{path} stores {name} as {dtype}, which is not read. Use an unquantized release.")
-            count = math.prod(shape) if all(type(n) is int and n >= 0 for n in shape) else -1
-            if count < 0 or entry["data_offsets"] != [end, end + count * _ITEM_BYTES[dtype]]:
+            if entry["dtype"] not in DTYPES:
+                raise InputError(
+                    f"{path} stores {name} as {entry['dtype']}, which is not read. Use an unquantized release."
+                )
+            info, taken = _described(entry["dtype"], *entry["shape"])
+            if entry["data_offsets"] != [end, end + taken]:
                 raise damaged(f"the shape of {name} does not agree with its place in the file")
-            tensors[name] = (TensorInfo(shape, DTYPES[dtype]), Place(path, 8 + length + end))
-            end += count * _ITEM_BYTES[dtype]
+            tensors[name], end = (info, (path, first + end)), end + taken
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged("its header is no list of tensors") from error
-    if 8 + length + end != size:
-        raise damaged(f"it has {size:,} bytes, and its header claims {8 + length + end:,}")
+    if first + end != size:
+        raise damaged(f"it has {size:,} bytes, and its header claims {first + end:,}")
     return tensors
 
 
@@ -112,11 +119,11 @@ class SafetensorsReader:
             for header in (threads.map if in_bucket(files[0]) else map)(read_header, files):
                 for name, (info, place) in header.items():
                     if other := self._places.get(name):
-                        raise InputError(f"{name} is in both {other.path} and {place.path}. Remove the stale file.")
+                        raise InputError(f"{name} is in both {other[0]} and {place[0]}. Remove the stale file.")
                     self._tensors[name], self._places[name] = info, place
         paths = {path.name: path for path in files}
         for name, file in (index or {}).items():
-            if name not in self._places or self._places[name].path is not paths[file]:
+            if name not in self._places or self._places[name][0] is not paths[file]:
                 raise InputError(
                     f"{INDEX_FILE} says that {name} is in {paths[file]}, and it is not. Download both again."
                 )

@@ -1,8 +1,11 @@
 """A checkpoint's tensors as a tree with repeated layers folded, and their figures as text."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from maxdeck.engine.checkpoints.listing import PARTS, Entry, Listing
@@ -24,9 +27,13 @@ class Node:
     entries: list[Entry]
     children: list["Node"] = field(default_factory=list)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
-        return sum(entry.bytes for entry in self.entries)
+        return sum(map(attrgetter("bytes"), self.entries))
+
+    @cached_property
+    def has_weights(self) -> bool:
+        return any(entry.parameters for entry in self.entries)
 
 
 def matches(key: str, wanted: str) -> bool:
@@ -63,7 +70,7 @@ def _branches(groups: list[tuple[list[str], list[Entry], list[tuple[int, ...]]]]
     nodes = []
     for (name, position), below in by_name.items():
         star = sum(part.endswith("*") for part in below[0][0][:depth])
-        numbers = {n for _, _, columns in below for n in (columns[star] if star < len(columns) else ())}
+        numbers = {n for _, _, columns in below for n in (set(columns[star]) if star < len(columns) else ())}
         if name.endswith("*") and numbers:
             name = name[:-1] + (f"{{{spans(numbers)}}}" if len(numbers) > 1 else spans(numbers))
         children = _branches(below, depth + 1) if position < 0 and depth < 32 else []
@@ -71,24 +78,26 @@ def _branches(groups: list[tuple[list[str], list[Entry], list[tuple[int, ...]]]]
         if len(children) == 1:
             node = Node(f"{node.label}.{children[0].label}", node.entries, children[0].children)
         nodes.append(node)
-    return nodes
+    return sorted(nodes, key=lambda node: not node.has_weights)
 
 
-def tree_rows(nodes: Sequence[Node], indent: str = "") -> Iterator[tuple[str, ...]]:
-    """The tensor, shape, dtype, count, bytes and saved sharding."""
+def tree_rows(nodes: Sequence[Node], is_full: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
+    """The tensor, shape, dtype, count, bytes and saved sharding. Unless `is_full`, only weights are opened."""
     for node in nodes:
-        first, many = node.entries[0], len(node.entries)
-        if node.children:
-            yield indent + node.label, "", "", "", size(node.bytes), ""
-            yield from tree_rows(node.children, indent + "  ")
+        first, label, many = node.entries[0], indent + node.label, f"x{len(node.entries)}" * (len(node.entries) > 1)
+        if not node.children:
+            yield label, str(first.shape), first.dtype, many, size(node.bytes), first.sharding
+        elif is_full or node.has_weights:
+            yield label, "", "", "", size(node.bytes), ""
+            yield from tree_rows(node.children, is_full, indent + "  ")
         else:
             yield (
-                indent + node.label,
-                str(first.shape),
-                first.dtype,
-                f"x{many}" * (many > 1),
+                f"{label}.*",
+                "",
+                ", ".join(sorted({entry.dtype for entry in node.entries})),
+                many,
                 size(node.bytes),
-                first.sharding,
+                "",
             )
 
 
@@ -102,9 +111,9 @@ def facts(listing: Listing) -> dict[str, str]:
 
 def totals(entries: Sequence[Entry]) -> dict[str, dict[str, int]]:
     parts = {part: {"parameters": 0, "bytes": 0} for part in PARTS}
-    for entry in entries:
-        parts[entry.part]["parameters"] += entry.parameters
-        parts[entry.part]["bytes"] += entry.bytes
+    for (part, parameters, taken), many in Counter(map(attrgetter("part", "parameters", "bytes"), entries)).items():
+        parts[part]["parameters"] += many * parameters
+        parts[part]["bytes"] += many * taken
     return {part: sums for part, sums in parts.items() if sums["bytes"]}
 
 
