@@ -154,8 +154,10 @@ def test_a_run_outlives_the_model_that_it_started_from(losses):
     arguments = ["train", "load_parameters_path=runs/r", f"dataset_path={write_sentences()}", "max_target_length=32"]
     arguments += ["global_batch_size=4", "run_name=tuned"]
     assert "Held-out loss after 0 steps" in maxdeck(*arguments, "steps=2").err
+    shutil.rmtree("runs/r/checkpoints")
+    assert "Resuming at step 2" in maxdeck("train", "runs/tuned/config.yml", "steps=3").err
     shutil.rmtree("runs/r")
-    assert "Resuming at step 2" in maxdeck(*arguments, "steps=3").err
+    assert "Resuming at step 3" in maxdeck(*arguments, "steps=4").err
 
 
 def test_fewer_steps_change_nothing_and_a_spent_schedule_is_announced(losses):
@@ -290,6 +292,11 @@ def test_the_hosts_tiled_copy_and_checksum(order, dtype, monkeypatch):
     np.testing.assert_array_equal(whole := reader.laid_out(view, dtype), view.astype(dtype))
     parts = [native.block_checksum(whole[box], box, whole.shape) for box in reader.blocks(whole.shape)]
     assert whole.flags.c_contiguous and len(parts) > 1 and sum(parts) % 2**32 == int(checksum(jax.numpy.asarray(whole)))
+
+
+def test_a_disk_too_small_for_a_checkpoint_is_told_of_at_the_start(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 10**9, 2048))
+    assert "A checkpoint takes up to 380 KiB" in maxdeck(*command(steps=1)).err
 
 
 def test_a_failed_save_stops_the_job_and_spares_the_others(losses, monkeypatch):

@@ -19,13 +19,17 @@ from support import IDS, TESTS, TINY, contents, logprobs, maxdeck, metrics, refu
 pytestmark = pytest.mark.usefixtures("small_blocks")
 WITH_EXPERTS = f"model_file={TESTS / 'expert_family.py'}"
 TEXT = "the cat sat, naïvely\n"
-_LOAD = """
+_SERVE = """
 import json, sys, torch, transformers
-model, report = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)
-tokenizer, ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1]), json.loads(sys.argv[2])
-found = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
-stop = model.generation_config.eos_token_id
-print(json.dumps([transformers.__version__, any(report.values()), found, tokenizer.encode(sys.argv[3]), stop]))
+assert transformers.__version__.startswith("4.")
+for folder, model_type, ids, text in map(json.loads, sys.stdin):
+    if model_type not in transformers.CONFIG_MAPPING:
+        print("null", flush=True)
+        continue
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    found = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+    encoded = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    print(json.dumps([any(report.values()), found, encoded, model.generation_config.eos_token_id]), flush=True)
 """
 
 
@@ -65,43 +69,39 @@ def test_there_and_back_is_bit_identical(name, dtype):
 
 @pytest.fixture(scope="module")
 def transformers_4():
+    """Asks one process that has it. The answer is None for a family that is newer."""
     if not (folder := os.environ.get("TRANSFORMERS_4_PATH")):
-        pytest.skip("needs TRANSFORMERS_4_PATH, a folder into which transformers 4 is installed")
-    return os.environ | {"PYTHONPATH": folder}
+        yield lambda *question: pytest.skip("transformers 5 agrees; 4 needs TRANSFORMERS_4_PATH, a folder that has it")
+        return
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _SERVE], env=os.environ | {"PYTHONPATH": folder}, **pipes
+    ) as old:
+
+        def ask(*question):
+            print(json.dumps(question), file=old.stdin, flush=True)
+            return json.loads(old.stdout.readline())
+
+        yield ask
 
 
-def trained_export(name):
+@pytest.mark.parametrize("name", CONFIGS)
+def test_transformers_gives_a_trained_models_logits(name, transformers_4):
     save_reference(name, "model")
     save_tokenizer("model")
     Path("model/generation_config.json").write_text('{"eos_token_id": [5, 90], "do_sample": true, "top_k": 7}')
     job = ["load_parameters_path=model", "max_target_length=32", "global_batch_size=2", "learning_rate=0.01", "steps=3"]
     maxdeck("train", *job, f"dataset_path={write_sentences()}", "run_name=r", "eval_interval=-1", "scan_layers=true")
     maxdeck("convert", "r", "out", "--to", "hf")
-
-
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name in ("llama3", "gpt2") or name.startswith("qwen3-")])
-def test_transformers_4_reads_what_5_reads(name, transformers_4):
-    trained_export(name)
-    command = [sys.executable, "-P", "-c", _LOAD, "out", json.dumps(IDS), "a cat<turn>"]
-    done = subprocess.run(command, env=transformers_4, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    version, has_trouble, found, ids, stop = json.loads(done.stdout)
-    assert version.startswith("4.") and not has_trouble and stop == [5, 90]
-    assert ids == transformers.AutoTokenizer.from_pretrained("model").encode("a cat<turn>")
-    np.testing.assert_allclose(found, logprobs("r"), atol=1e-4)
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_transformers_gives_a_trained_models_logits(name):
-    trained_export(name)
-    ours = logprobs("r")
+    ours, tokenizer = logprobs("r", "scan_layers=true"), transformers.AutoTokenizer.from_pretrained("out")
     np.testing.assert_allclose(their_logprobs("out"), ours, atol=1e-4)
     assert np.abs(their_logprobs("model") - ours).max() > 0.01
     assert read_json("out/generation_config.json") == read_json("model/generation_config.json")
-    chat = [{"role": "user", "content": "hi"}]
-    assert (
-        transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(chat, tokenize=False) == "<turn>hi<end>"
-    )
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "<turn>hi<end>"
+    if answer := transformers_4(str(Path("out").resolve()), CONFIGS[name][0], IDS, "a cat<turn>"):
+        has_trouble, found, encoded, stop = answer
+        assert not has_trouble and stop == [5, 90] and encoded == tokenizer.encode("a cat<turn>")
+        np.testing.assert_allclose(found, ours, atol=1e-4)
 
 
 def test_a_model_from_scratch_exports_with_its_byte_tokenizer():
@@ -150,8 +150,9 @@ def test_float16_is_refused_where_it_would_overflow():
 
 @pytest.mark.parametrize("to", ["hf", "maxdeck", "maxtext"])
 def test_verify_passes_a_true_copy(to):
-    save_reference("gpt2", "model")
-    assert maxdeck("convert", "model", "out", "--to", to, "--verify", "--json").rows()[0]["verified"]["relative"] < 1e-5
+    save_reference("gpt2", "model", dtype=torch.float32 if to == "maxtext" else torch.bfloat16)
+    found = maxdeck("convert", "model", "out", "--to", to, "--verify", "--json").rows()[0]["verified"]
+    assert found["relative"] < 1e-5 and found["tolerance"] == 1e-4
 
 
 @pytest.mark.parametrize("fault", ["config", "tensor"])

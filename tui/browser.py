@@ -34,7 +34,9 @@ class Browser(Screen[None]):
     BINDINGS = [
         *FILTER_KEYS,
         Binding("s", "measure", "stats", tooltip="Read the values of a large tensor, or of all below a branch"),
-        Binding("d", "toggle_diff", "diff", tooltip="The differences from the model given by --diff, or back"),
+        Binding(
+            "d", "toggle_diff", "diff", priority=True, tooltip="The differences from the model given by --diff, or back"
+        ),
         Binding("question_mark", "help", "help", tooltip="This list. Enter or Space opens a branch"),
     ]
 
@@ -143,7 +145,7 @@ class Browser(Screen[None]):
 
     def show_diff(self, is_shown: bool) -> None:
         self.query_one(DataTable).display, self.query_one("#browsing").display = is_shown, not is_shown
-        self.query_one(DataTable if is_shown else Tree).focus()
+        self.set_focus(self.query_one(DataTable if is_shown else Tree))
 
     def action_toggle_diff(self) -> None:
         if self.differences is None:

@@ -50,9 +50,10 @@ def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[lis
     if missing := [name for name in names if name not in present]:
         raise InputError(f"{model.name} lacks {some(missing)}, of its {len(names)} shard(s). Download it again.")
     if not names:
-        weights_first = sorted(present, key=lambda name: "model" not in name)
+        weights_first = sorted(
+            present if model.folder else model.names_on_the_hub(), key=lambda name: "model" not in name
+        )
         refusal = next(filter(None, map(unread_format, weights_first)), None)
-        refusal = refusal or (None if model.folder else unread_format("pytorch_model.bin"))
         raise InputError(
             f"{model.name} holds no tensors that can be read. "
             + (refusal or "Give a folder of safetensors, a maxdeck run, or a MaxText checkpoint.")

@@ -1,6 +1,7 @@
 """`[CONFIG] [key=value ...]` to a Config. Later wins: defaults, CONFIG, the model's shape, key=value."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, get_args, get_origin
 
@@ -122,7 +123,9 @@ def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_d
     sources["load_full_state_path"] = config.checkpoint.load_full_state_path
     source_key, source = next(((name, value) for name, value in sources.items() if value), ("", ""))
     weights = model.load_parameters_path or config.checkpoint.load_full_state_path
-    found = find_model(weights, config.run.base_output_directory) if weights else None
+    found = None
+    with suppress(InputError):  # Reported where the weights are needed, which a resumed run does not.
+        found = find_model(weights, config.run.base_output_directory) if weights else None
     from_maxtext = found if isinstance(found, MaxTextModel) else None
     base: shape.Architecture | None
     if model.architecture and not (source and source_key in overridden):
@@ -152,8 +155,10 @@ def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_d
     if from_maxtext:
         architecture, normalizes = maxtext_shape.as_maxtext_ran_it(from_maxtext, architecture, model, overridden)
         config = config.updated(normalize_embedding_logits=normalizes)
-    elif model.normalize_embedding_logits and "normalize_embedding_logits" in overridden and (found or not weights):
-        notice("normalize_embedding_logits has no effect, except in reading a MaxText checkpoint.")
+    elif model.normalize_embedding_logits and (found or not weights):
+        config = config.updated(normalize_embedding_logits=None)
+        if "normalize_embedding_logits" in overridden:
+            notice("normalize_embedding_logits has no effect, except in reading a MaxText checkpoint.")
     sizes = shape.read_shape_keys(architecture)
     if problems := _validate(sizes)[1]:
         raise InputError(*(f"In the shape of {source or 'the model'}: {problem}" for problem in problems))

@@ -70,7 +70,7 @@ def derived_name(config: "Config") -> str:
     paths = {name: value for name, value in config.flat().items() if name.endswith("_path") and value}
     config = config.updated(**{name: os.path.normpath(path) for name, path in paths.items()})
     model = config.model
-    identity = {
+    identity: dict[str, object] = {
         "shape": model.architecture,
         "start": [model.load_parameters_path, config.checkpoint.load_full_state_path, config.run.init_weights_seed],
         "numerics": config.compute.model_dump(include={"dtype", "weight_dtype", "dropout_rate", "enable_dropout"}),
@@ -79,6 +79,9 @@ def derived_name(config: "Config") -> str:
         "batch": config.batch.model_dump(exclude_defaults=True),
         "optimizer": config.optimizer.model_dump(exclude_defaults=True),
     }
+    how_read = {"adapter_base": model.adapter_base_path, "normalized": model.normalize_embedding_logits}
+    if model.load_parameters_path or config.checkpoint.load_full_state_path:
+        identity |= {name: value for name, value in how_read.items() if value}
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
     label = Path(model.model_name or model.load_parameters_path).name or model.architecture.get("model_type", "run")
     return f"{re.sub(r'[^a-z0-9.]+', '-', str(label).lower()).strip('.-')[:40] or 'run'}-{digest}"

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
@@ -100,6 +101,14 @@ class HuggingFaceModel:
                 names = (f"{inner}/{name}".lstrip("/") for name in entries(folder / inner if inner else folder))
                 found |= {name: folder / name for name in names if any(fnmatchcase(name, p) for p in patterns)}
         return found
+
+    def names_on_the_hub(self) -> list[str]:
+        """Only to explain a refusal, so a failure gives none."""
+        from huggingface_hub import list_repo_files
+
+        with suppress(Exception):
+            return list_repo_files(self.name, token=self.token or None)
+        return []
 
     def local_copy(self, patterns: Sequence[str]) -> Path:
         """A folder on this host that has the files that match, for libraries that cannot read a bucket."""

@@ -9,7 +9,7 @@ from jax import Array
 from maxdeck.engine.checkpoints.reader import Reader, blocks, laid_out
 from maxdeck.engine.config.shape import text_shape
 from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.state import array_specs, bind
+from maxdeck.engine.layers.state import bind
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.tools.source import Source, host_build
@@ -42,37 +42,37 @@ class _ReadOnUse:
 
     def __init__(self, reader: Reader, name: str) -> None:
         self._reader, self._name = reader, name
+        self.dtypes = {reader.list()[name].dtype}  # As it is listed, and as it comes.
 
     def __getitem__(self, index: object) -> Array:
         shape = self._reader.list()[self._name].shape
         values = np.empty(shape, np.float32)
         for box in blocks(shape):
-            values[box] = laid_out(self._reader.read(self._name, box), "float32")
+            values[box] = laid_out(block := self._reader.read(self._name, box), "float32")
+            self.dtypes.add(block.dtype.name)
         return jnp.asarray(values)[index]
 
 
-def logits(blueprint: Blueprint, weights: Reader) -> np.ndarray:
-    model, length = blueprint.build(replace(host_build(), scan_layers=False)), _TOKENS
-    model = bind(model, {name: _ReadOnUse(weights, name) for name in array_specs(model)})  # type: ignore[misc]
-    length = min(length, blueprint.shape.learned_positions or length)
+def _logits(blueprint: Blueprint, weights: dict[str, _ReadOnUse]) -> np.ndarray:
+    model = bind(blueprint.build(replace(host_build(), scan_layers=False)), weights)  # type: ignore[arg-type]
+    length = min(_TOKENS, blueprint.shape.learned_positions or _TOKENS)
     tokens = jnp.asarray(np.random.default_rng(0).integers(blueprint.shape.vocabulary, size=(1, length)))
-    found = np.asarray(
-        model.head.logits(model(Context(tokens, jnp.arange(length)[None], jnp.ones_like(tokens))).hidden)
-    )
-    return found[0] - found[0].mean(-1, keepdims=True)
+    hidden = model(Context(tokens, jnp.arange(length)[None], jnp.ones_like(tokens))).hidden
+    (found,) = np.asarray(model.head.logits(hidden))
+    return found - found.mean(-1, keepdims=True)
 
 
 def agreement(source: Source, source_weights: Reader, result: StoredModel) -> Agreement:
     """The result is opened as a stranger would open it: by its own config, from what was written."""
-    copy = Source(
-        source.config, result, read_blueprint(text_shape(result.architecture()), source.config.model.model_file)
-    )
-    weights = copy.open().weights
-    before, after = logits(source.blueprint, source_weights), logits(copy.blueprint, weights)
-    is_narrow = any(info.dtype != "float32" for info in weights.list().values())
+    blueprint = read_blueprint(text_shape(result.architecture()), source.config.model.model_file)
+    copy = Source(source.config, result, blueprint).open().weights
+    ours, theirs = ({name: _ReadOnUse(side, name) for name in side.list()} for side in (source_weights, copy))
+    before, after = _logits(source.blueprint, ours), _logits(blueprint, theirs)
+    narrow = (name for name, info in copy.list().items() if info.dtype != "float32")
+    is_rounded = any(len(ours[name].dtypes | theirs[name].dtypes) > 1 for name in narrow)
     return Agreement(
         max_abs=float(np.abs(after - before).max()),
         relative=float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1)),
         same_top_token=float(np.mean(after.argmax(-1) == before.argmax(-1))),
-        tolerance=_ROUNDED if is_narrow else _EXACT,
+        tolerance=_ROUNDED if is_rounded else _EXACT,
     )

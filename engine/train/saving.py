@@ -1,5 +1,6 @@
 """A training state to and from a checkpoint, and when to save one."""
 
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,12 @@ from maxdeck.engine.checkpoints.restore import read_arrays, restore_group
 from maxdeck.engine.checkpoints.writer import CheckpointWriter
 from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.layers.state import Arrays, array_specs, initial_arrays
+from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, slot_group
-from maxdeck.engine.text import with_finite_numbers
+from maxdeck.engine.text import size, with_finite_numbers
 from maxdeck.engine.train.optimizer import Slots
 from maxdeck.engine.train.step import Trainer, TrainState
 
@@ -47,6 +49,15 @@ def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
     return _assemble(trainer, other.updates or 0, [0, seed], arrays, slots)
 
 
+def _warn_if_no_room(run: RunFolder, trainer: Trainer) -> None:
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_state()))
+    if (free := shutil.disk_usage(run.local.path).free) < needed:
+        fix = "Make room" if run == run.local else "It goes there on its way to the bucket: move XDG_CACHE_HOME"
+        notice(
+            f"A checkpoint takes up to {size(needed)}, and {run.local.path} has {size(free)} free. {fix} before a save."
+        )
+
+
 class Saver:
     """As in MaxText, the folder `7` holds the state after step 7, which is after eight updates."""
 
@@ -60,13 +71,14 @@ class Saver:
         log: EventLog,
         mirror: Mirror | None,
     ) -> None:
-        def on_saved(step: int, seconds: float, size: int) -> None:
-            log.emit("checkpoint", step=step, seconds=seconds, bytes=size)
+        def on_saved(step: int, seconds: float, written: int) -> None:
+            log.emit("checkpoint", step=step, seconds=seconds, bytes=written)
 
         self._config, self._record = config, record
         self._saved_step: int | None = None
         self._writer = None
         if config.enable_checkpointing:
+            _warn_if_no_room(run, trainer)
             self._writer = CheckpointWriter(run, config, array_specs(trainer.model), files, on_saved, mirror)
 
     @property
