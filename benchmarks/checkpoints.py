@@ -1,6 +1,6 @@
 """Time and peak memory of `inspect` and `convert`, on made-up models of 4 and 8 GB, beside `cp` and `sync`.
 
-    python benchmarks/checkpoints.py FOLDER [CASE ...]      # FOLDER needs 25 GB free
+    python benchmarks/checkpoints.py FOLDER [CASE ...]      # FOLDER needs 25 GB free; GNU time must be on PATH
 
 The page cache is left as it is, so both the copy and the conversion read a source that was just written.
 """
@@ -113,7 +113,7 @@ def run_case(name, folder):
 
     report_inspect("hf", folder / "hf")
     for to in ("hf", "maxdeck", "maxtext"):
-        convert(folder / "hf", to, f"hf to {to}", largest, copy_seconds(folder / "hf"))
+        convert(folder / "hf", to, f"hf to {to}", largest, None if "twice" in name else copy_seconds(folder / "hf"))
         result = (folder / "out").rename(folder / "result")
         if to == "maxtext":
             shutil.rmtree(folder / "hf")

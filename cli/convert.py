@@ -1,6 +1,7 @@
 """maxdeck convert"""
 
 import json
+import os
 import re
 import shlex
 from dataclasses import asdict, dataclass
@@ -37,7 +38,7 @@ class Request:
     dtype: str | None
     keys: dict[str, Any]
     averaged: list[str]
-    last: int
+    last: int | None
     drop_optimizer: bool
     merge_lora: bool
     shard_size: str | None
@@ -102,8 +103,8 @@ def convert(
         list[str] | None, typer.Option("--average", metavar="OTHER", help="Average with this MODEL. May be repeated.")
     ] = None,
     last: Annotated[
-        int, typer.Option("--average-last", metavar="N", min=0, help="Average a run's last N checkpoints.")
-    ] = 0,
+        int | None, typer.Option("--average-last", metavar="N", min=1, help="Average a run's last N checkpoints.")
+    ] = None,
     shard_size: Annotated[
         str | None, typer.Option("--max-shard-size", metavar="SIZE", help="Of a safetensors file. Default: 5GB.")
     ] = None,
@@ -120,7 +121,7 @@ def convert(
     from maxdeck.engine.tools.destination import checked_destination
 
     words = [word for word in (model, destination, *(overrides or ())) if word is not None]
-    paths = [word for word in words if not re.match(r"[A-Za-z_][\w.]*=", word)]
+    paths = [word for word in words if not re.match(r"[A-Za-z_][\w.]*=", word) or os.path.lexists(word)]
     keys = keys_of([*paths[2:3], *(word for word in words if word not in paths)], "MODEL and DST are the only paths.")
     dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(dtype or "", dtype)
     for flag, value, known in (("--to", to, TARGETS), ("--dtype", dtype, DTYPES)):
@@ -134,6 +135,10 @@ def convert(
     interview = None
     if model is None or destination is None or to is None:
         from maxdeck.cli.wizards.convert import ask
+        from maxdeck.engine.config.schema import FIELDS
+
+        if unknown := [key for key in keys if key not in FIELDS and destination is None]:
+            notice(f"{unknown[0]}={keys[unknown[0]]} is taken for a key. If it is a path, put ./ before it.")
 
         interview = ask(request, takes_defaults=yes)
     if shard_size and request.to != "hf":

@@ -51,6 +51,7 @@ def save_tokenizer(folder):
     )
     tokenizer.chat_template = "{% for m in messages %}<turn>{{ m.content }}<end>{% endfor %}"
     tokenizer.save_pretrained(folder)
+    Path(folder, "tokenizer.json").write_text(json.dumps(read_json(f"{folder}/tokenizer.json")))  # Not as it saves.
 
 
 def test_every_family_has_a_reference():
@@ -96,6 +97,7 @@ def test_transformers_gives_a_trained_models_logits(name, transformers_4):
     ours, tokenizer = logprobs("r", "scan_layers=true"), transformers.AutoTokenizer.from_pretrained("out")
     np.testing.assert_allclose(their_logprobs("out"), ours, atol=1e-4)
     assert np.abs(their_logprobs("model") - ours).max() > 0.01
+    assert Path("out/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
     assert read_json("out/generation_config.json") == read_json("model/generation_config.json")
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "<turn>hi<end>"
     if answer := transformers_4(str(Path("out").resolve()), CONFIGS[name][0], IDS, "a cat<turn>"):
@@ -213,4 +215,7 @@ def test_arguments():
     assert "no size" in refused("convert", "model", "out", "--to", "hf", "--max-shard-size", "5")
     assert "no effect on this command: steps" in maxdeck("convert", "model", "out", "steps=3", "--to", "hf").err
     assert "maxdeck convert model model-maxdeck --to maxdeck --force" in maxdeck("convert", "model", "--yes").out
+    assert "put ./ before it" in refused("convert", "model", "lr=3", "--to", "hf")
+    maxdeck("convert", "model", "./lr=3", "--to", "hf")
+    maxdeck("convert", "lr=3", "again", "--to", "hf")
     assert logprobs("model-maxdeck") == logprobs("model")

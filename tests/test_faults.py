@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support import TINY, contents, in_a_process, logprobs, maxdeck, refused
@@ -104,6 +105,18 @@ def test_a_flipped_bit_is_not_converted(is_cut, request):
     assert "layers.1.mlp.up.kernel fails its checksum" in refused("convert", "out", "back", "--to", "hf")
 
 
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+def test_what_is_not_finite_is_named(value):
+    assert not maxdeck(*CONVERT, "hf").err
+    SHARD.write_bytes(SHARD.read_bytes()[:-4] + np.float32(value).tobytes())
+    assert "The source has NaN or infinity in model." in maxdeck(*CONVERT, "hf", "--dtype", "bfloat16").err
+
+
+def test_stop_ids_that_are_no_ids():
+    Path("model/generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    assert "should be a token's id" in refused(*CONVERT, "hf")
+
+
 def test_too_little_room_is_seen_first(monkeypatch):
     before = contents(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 10**9, 50_000))
@@ -151,10 +164,15 @@ def test_a_kill_in_mid_conversion(number):
     assert sorted(path.name for path in Path().iterdir()) == ["model", "out", "scored.jsonl"]
 
 
-def test_what_is_never_overwritten():
+def test_what_is_never_overwritten(made):
     Path("notes").mkdir()
     Path("notes/thesis.txt").write_text("years")
+    shutil.copytree(Path("model").resolve(), "links", copy_function=os.symlink)
+    Path("loop").symlink_to("loop")
     before = contents(".")
+    assert "never replaced" in refused("convert", "links", "model", "--to", "maxdeck", "--force")
+    assert "leads back to itself" in refused("convert", "model", "loop", "--to", "hf")
+    assert "pass for a step" in refused("convert", "model", made / "r/checkpoints/9", "--to", "hf")
     assert "add --force" in refused("convert", "model", "out", "--to", "hf")
     for destination, message in [
         ("model", "never replaced"),

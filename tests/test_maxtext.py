@@ -140,6 +140,8 @@ def test_an_unfinished_step_is_passed_over():
             "run/checkpoints/7", f"run/checkpoints/{name}", ignore=shutil.ignore_patterns("commit_success.txt")
         )
     assert maxdeck("inspect", "run", "--json").rows()[0]["step"] == 7
+    shutil.copytree("run/checkpoints/7", "run/checkpoints/10")
+    assert "run has 2" in refused("convert", "run", "out", "--to", "hf", "--average-last", 3)
     assert "never finished" in refused("inspect", "run/checkpoints/11.orbax-checkpoint-tmp/items")
 
 

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, laid_out
+from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Slices, TensorInfo, laid_out, pattern
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
 
 Advance = Callable[[int], None]  # Hears of each block's bytes.
 _BLOCKS_IN_FLIGHT = 4
@@ -40,9 +41,21 @@ class AveragedReader:
 def as_stored(name: str, block: np.ndarray, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         result = laid_out(block, dtype)
-    if dtype == "float16" and block.dtype != dtype and np.isinf(result).sum() > np.isinf(block).sum():
-        raise InputError(f"{name} has values beyond 65504, which float16 cannot hold. Use --dtype bfloat16.")
+        if dtype in FLOATS and not _is_finite(result):
+            if np.isinf(result).sum() > np.isinf(block).sum():
+                raise InputError(f"{name} has values beyond what {dtype} can hold. Use a wider --dtype.")
+            notice(
+                f"The source has NaN or infinity in {pattern(name)}, which is copied. `inspect --stats` counts them."
+            )
     return result
+
+
+def _is_finite(block: np.ndarray) -> bool:
+    """By the bits, which is far quicker for the 16-bit types: past the sign, only NaN and infinity reach infinity's."""
+    infinity = np.array(np.inf, block.dtype).view(f"u{block.itemsize}")
+    bits = block.reshape(-1).view(infinity.dtype)
+    signed = bits.view(f"i{block.itemsize}")
+    return bool(signed.max(initial=0) < infinity and bits.max(initial=0) < infinity + (1 << 8 * block.itemsize - 1))
 
 
 def raw(block: np.ndarray) -> memoryview:

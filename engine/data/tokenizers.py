@@ -3,16 +3,18 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, first_line
-from maxdeck.engine.storage.hub import CONFIG_FILE, TOKENIZER_FILES, VOCABULARY_FILES
+from maxdeck.engine.storage.hub import CONFIG_FILE, TOKENIZER_FILES, VOCABULARY_FILES, HuggingFaceModel
 from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.staging import write_file
 
-BYTES = "bytes"
+BYTES, SETTINGS_FILE = "bytes", "tokenizer_config.json"
 
 
 class Tokenizer(Protocol):
@@ -58,6 +60,7 @@ class HuggingFaceTokenizer:
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # transformers reports a bad file under many types.
             raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+        self._folder = folder
         self.size: int = max(self._inner.get_vocab().values()) + 1
         self.bos_id: int | None = self._inner.bos_token_id
         self.eos_id: int | None = self._inner.eos_token_id
@@ -70,10 +73,20 @@ class HuggingFaceTokenizer:
         return self._inner.decode([i for i in ids if i < self.size], skip_special_tokens=not keep_special)
 
     def files(self) -> dict[str, bytes]:
+        """The originals if they load alike on their own: what transformers saves may lack a rule that they have."""
+        stored = HuggingFaceModel("", self._folder).small_files(TOKENIZER_FILES)
         with tempfile.TemporaryDirectory() as folder:
-            self._inner.save_pretrained(folder)
-            saved = (path for path in Path(folder).rglob("*") if path.is_file())
-            return {str(path.relative_to(folder)): path.read_bytes() for path in saved}
+            with suppress(InputError):
+                for name, path in stored.items():
+                    write_file(Path(folder, name), [path.read_bytes()])
+                if SETTINGS_FILE in stored and HuggingFaceTokenizer(Path(folder))._behaviour() == self._behaviour():
+                    return {name: path.read_bytes() for name, path in stored.items()}
+            self._inner.save_pretrained(saved := Path(folder, "saved"))
+            return {str(path.relative_to(saved)): path.read_bytes() for path in saved.rglob("*") if path.is_file()}
+
+    def _behaviour(self) -> tuple[object, ...]:
+        rules = getattr(self._inner, "backend_tokenizer", None)
+        return type(self._inner), rules and rules.to_str(), self.bos_id, self.eos_id
 
 
 def tokenizer_of(model: StoredModel) -> Tokenizer | None:

@@ -25,11 +25,13 @@ class Change:
         """A gradient scales against its weight, and ignores an offset."""
         return Change(self.scale**-power, 0.0, self.interleaved)
 
+    @np.errstate(all="ignore")  # What is not finite stays so, and is reported by whoever uses it.
     def applied(self, ours: np.ndarray) -> np.ndarray:
         if self.interleaved:
             ours = np.stack(np.split(ours, 2, axis=-1), axis=-1).reshape(ours.shape)
         return ours if self._is_exact else ours.astype(np.float32) * self.scale + self.offset
 
+    @np.errstate(all="ignore")
     def undone(self, theirs: np.ndarray) -> np.ndarray:
         if self.interleaved:
             theirs = np.concatenate([theirs[..., 0::2], theirs[..., 1::2]], axis=-1)

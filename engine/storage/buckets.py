@@ -68,9 +68,11 @@ def failures_as_bad_input(path: Path, verb: str = "read") -> Iterator[None]:
 def require_bucket(path: Path) -> None:
     if in_bucket(path):
         files, name = client(path)
-        with failures_as_bad_input(path):
-            if not files.exists(name.partition("/")[0]):
-                raise InputError(f"The bucket of {path} does not exist, or your credentials cannot see it.")
+        with failures_as_bad_input(path), suppress(PermissionError):  # Rights may cover one folder alone.
+            try:
+                entries(path) or files.info(name.partition("/")[0])
+            except FileNotFoundError as error:
+                raise InputError(f"The bucket of {path} does not exist. Check its name.") from error
 
 
 def entries(folder: Path) -> dict[str, bool]:

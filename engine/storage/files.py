@@ -87,7 +87,7 @@ def rename_durably(source: Path, target: Path) -> None:
 
 def nearest_existing(path: Path) -> tuple[Path, bool]:
     """The place in which `path` would be made, and whether it can be."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110 (never raises)
     return nearest, nearest.is_dir() and os.access(nearest, os.W_OK)
 

@@ -90,7 +90,8 @@ class HuggingFaceModel:
         return self if self.small_files(VOCABULARY_FILES) else self.base or self
 
     def fetch(self, patterns: Sequence[str]) -> Path:
-        return self.folder or download(self.name, tuple(patterns), self.token)
+        # Always with the config, since the hub's client warns when nothing matches.
+        return self.folder or download(self.name, (*patterns, CONFIG_FILE, ADAPTER_FILE), self.token)
 
     def small_files(self, patterns: Sequence[str]) -> dict[str, Path]:
         """The files that match, by name."""
@@ -135,6 +136,10 @@ class HuggingFaceModel:
         config = (self.base or self).settings(CONFIG_FILE) or {}
         for settings in (self.generation_settings(), config, config.get("text_config")):
             if isinstance(settings, dict) and (ids := settings.get("eos_token_id")) is not None:
+                if not all(type(each) is int and each >= 0 for each in (ids if isinstance(ids, list) else [ids])):
+                    raise InputError(
+                        f"{self.name} has eos_token_id={ids!r}. It should be a token's id, or a list of them."
+                    )
                 return ids if isinstance(ids, list) else [ids]
         return []
 

@@ -129,7 +129,7 @@ def find_maxtext(name: str, path: Path, steps: list[Path]) -> MaxTextModel | Non
         items = [step / item for item in (*_WEIGHT_ITEMS, _OPTIMIZER_ITEM) if inside.get(item)]
         if not items or not any(mark in {*inside, *entries(items[0])} for mark in (METADATA_FILE, "ocdbt.process_0")):
             continue
-        if _is_finished(step, items[0], steps):
+        if is_finished(step, steps):
             beside = entries(step.parent)
             companions = HuggingFaceModel(name, step.parent) if {SETTINGS_FILE, "config.json"} <= {*beside} else None
             number = int(step.name) if step.name.isdecimal() else None
@@ -141,10 +141,10 @@ def find_maxtext(name: str, path: Path, steps: list[Path]) -> MaxTextModel | Non
     return None
 
 
-def _is_finished(step: Path, item: Path, steps: list[Path]) -> bool:
+def is_finished(step: Path, steps: list[Path]) -> bool:
     """In a bucket Orbax writes in place and marks the end. On a disk it renames, and older versions left no mark."""
     if ".orbax-checkpoint-tmp" in step.name:
         return False
-    if COMMIT_FILE in entries(step) or COMMIT_FILE in entries(item):
+    if any(COMMIT_FILE in entries(folder) for folder in (step, *(step / item for item in _WEIGHT_ITEMS))):
         return True
     return not in_bucket(step) and not any(COMMIT_FILE in entries(other) for other in steps)

@@ -8,6 +8,7 @@ from jax import Array
 
 from maxdeck.engine.checkpoints.reader import Reader, blocks, laid_out
 from maxdeck.engine.config.shape import text_shape
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import bind
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
@@ -68,6 +69,8 @@ def agreement(source: Source, source_weights: Reader, result: StoredModel) -> Ag
     copy = Source(source.config, result, blueprint).open().weights
     ours, theirs = ({name: _ReadOnUse(side, name) for name in side.list()} for side in (source_weights, copy))
     before, after = _logits(source.blueprint, ours), _logits(blueprint, theirs)
+    if not np.isfinite(before).all():
+        raise InputError(f"The logits of {source.stored.name} itself are not finite, so no copy of it can be verified.")
     narrow = (name for name, info in copy.list().items() if info.dtype != "float32")
     is_rounded = any(len(ours[name].dtypes | theirs[name].dtypes) > 1 for name in narrow)
     return Agreement(

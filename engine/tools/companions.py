@@ -5,13 +5,11 @@ import json
 from maxdeck.engine.checkpoints.export import as_json
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
+from maxdeck.engine.data.tokenizers import BYTES, SETTINGS_FILE, ByteTokenizer, load_tokenizer
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole
 from maxdeck.engine.storage.files import read_json
 from maxdeck.engine.storage.hub import GENERATION_FILE, TOKENIZER_FILES, HuggingFaceModel
 from maxdeck.engine.storage.models import StoredModel
-
-_SETTINGS = "tokenizer_config.json"
 
 
 def generation_files(model: StoredModel | None) -> dict[str, bytes]:
@@ -25,14 +23,14 @@ def tokenizer_files(config: Config, model: StoredModel, *, for_transformers: boo
     path = config.data.tokenizer_path
     holder = None if path == BYTES else (stored_model(config, path, "tokenizer_path") if path else model).companions
     found = holder.small_files([*TOKENIZER_FILES, BYTES]) if holder else {}
-    if path or _SETTINGS not in found or not read_json(found[_SETTINGS]).get("tokenizer_class"):
+    if path or SETTINGS_FILE not in found or not read_json(found[SETTINGS_FILE]).get("tokenizer_class"):
         tokenizer = load_tokenizer(config, model)  # Checks a named one against the vocabulary.
         if isinstance(tokenizer, ByteTokenizer) and for_transformers:
             return _byte_tokenizer_files()
         return tokenizer.files() if tokenizer else {}
-    with failures_as_bad_input(found[_SETTINGS].parent):
+    with failures_as_bad_input(found[SETTINGS_FILE].parent):
         files = {name: read_whole(file) for name, file in found.items()}
-    return files | {_SETTINGS: _as_utf_8(files[_SETTINGS])}
+    return files | {SETTINGS_FILE: _as_utf_8(files[SETTINGS_FILE])}
 
 
 def _as_utf_8(content: bytes) -> bytes:
@@ -52,4 +50,4 @@ def _byte_tokenizer_files() -> dict[str, bytes]:
     tokenizer.add_special_tokens(["<bos>", "<eos>"])
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<bos>", "eos_token": "<eos>"}
     inputs = {"split_special_tokens": True, "model_input_names": ["input_ids", "attention_mask"]}
-    return {"tokenizer.json": tokenizer.to_str().encode(), _SETTINGS: as_json(settings | inputs)}
+    return {"tokenizer.json": tokenizer.to_str().encode(), SETTINGS_FILE: as_json(settings | inputs)}

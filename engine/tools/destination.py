@@ -1,5 +1,6 @@
 """The paths of a conversion: what is read, what may be written over, and the room for it. No JAX, so it is quick."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,32 +16,36 @@ from maxdeck.engine.storage.buckets import (
 )
 from maxdeck.engine.storage.files import nearest_existing
 from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
-from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.maxtext import MaxTextModel, is_finished
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import RECORD_FILE, MaxdeckModel, numbered_folders
 from maxdeck.engine.storage.staging import UNFINISHED
 from maxdeck.engine.text import size
 
 
-def _folders(model: StoredModel) -> list[Path]:
+def _places(model: StoredModel) -> list[Path]:
     if isinstance(model, HuggingFaceModel):
-        return [part.folder for part in (model, model.base) if part and part.folder]
+        folders = [part.folder for part in (model, model.base) if part and part.folder]
+        return folders + [path for folder in folders if not in_bucket(folder) for path in folder.iterdir()]  # Links.
     return [item.folder.parent for item in model.items] if isinstance(model, MaxTextModel) else [*model.checkpoints]
 
 
-def _parts(path: Path) -> tuple[str, ...]:
-    return (path if in_bucket(path) else path.resolve()).parts
+def _real(path: Path) -> Path:
+    return path if in_bucket(path) else Path(os.path.realpath(path))  # `resolve` raises on a loop of links.
 
 
 def checked_destination(name: str, sources: Iterable[StoredModel], *, force: bool) -> Path:
     if not name.strip():
         raise InputError("DST is empty. Name the folder to write.")
-    path = any_path(name)
-    path = path if in_bucket(path) else path.resolve()
+    path = _real(any_path(name))
+    if not in_bucket(path) and path.is_symlink():
+        raise InputError(f"{name} is a link that leads back to itself. Name another folder.")
+    if path.name.isdecimal() and path.parent.name == "checkpoints" and entries(path.parent):
+        raise InputError(f"{name} would pass for a step of that run, and break its resume. Name another folder.")
     if len(path.parts) < 2:
         raise InputError(f"{name} is the top of a bucket or a disk. Name a folder in it.")
     for model in sources:
-        if any(_parts(folder)[: len(path.parts)] == path.parts for folder in _folders(model)):
+        if any(_real(folder).parts[: len(path.parts)] == path.parts for folder in _places(model)):
             raise InputError(f"{name} is {model.name}, or holds it. A source is never replaced: name another folder.")
     with failures_as_bad_input(path):
         if path.is_file():
@@ -66,7 +71,8 @@ def last_checkpoints(run: StoredModel, count: int) -> list[str]:
     """The newest first."""
     folders = [*run.checkpoints] if isinstance(run, MaxdeckModel) else []
     if isinstance(run, MaxTextModel) and run.step is not None:
-        folders = [step for step in numbered_folders(run.items[0].folder.parent.parent) if int(step.name) <= run.step]
+        steps = numbered_folders(run.items[0].folder.parent.parent)
+        folders = [step for step in steps if int(step.name) <= run.step and is_finished(step, steps)]
     if len(folders) < count:
         raise InputError(
             f"--average-last {count} needs a run with that many checkpoints; {run.name} has {len(folders)}."
