@@ -22,6 +22,7 @@ from s3_server import s3_server
 from support import PROGRAM, TINY, contents, logprobs, maxdeck, metrics, refused, write_sentences
 
 only_s3 = pytest.mark.parametrize("server", ["s3"], indirect=True)
+gs_when_slow = pytest.mark.parametrize("server", ["s3", pytest.param("gs", marks=pytest.mark.slow)], indirect=True)
 
 
 @pytest.fixture(scope="module", params=["s3", "gs"])
@@ -58,6 +59,7 @@ def saved(run):
     return sorted({name.split("/")[0] for name in file_sizes(any_path(f"{run}/checkpoints"))})
 
 
+@gs_when_slow
 def test_a_run_trains_resumes_and_moves_between_a_bucket_and_a_disk(bucket):
     maxdeck(*job("whole"))
     maxdeck(*job(bucket, "max_num_checkpoints_to_keep=1", "profiler=xplane", "profiler_steps=1", steps=4))
@@ -122,6 +124,7 @@ def test_a_model_in_a_bucket_is_replaced_only_by_a_whole_one(bucket, monkeypatch
     ]
 
 
+@gs_when_slow
 def test_a_file_of_several_parts_and_one_that_fails(bucket, monkeypatch):
     monkeypatch.setattr("maxdeck.engine.storage.staging._PIECE_BYTES", 5 * 2**20)
     pieces = [np.random.default_rng(n).bytes(2**21 + 1) for n in range(4)]

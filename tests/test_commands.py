@@ -29,7 +29,6 @@ from maxdeck.tui.progress import Progress
 from support import PROGRAM, TINY, maxdeck, metrics, refused, write_sentences
 
 
-@pytest.mark.short
 def test_the_quickstart_learns_and_says_what_next():
     result = maxdeck("train", "steps=40", "final_sample_tokens=10")
     (run,) = maxdeck("runs", "list", "--json").rows()[0]

@@ -26,7 +26,8 @@ for folder, model_type, ids, text in map(json.loads, sys.stdin):
     if model_type not in transformers.CONFIG_MAPPING:
         print("null", flush=True)
         continue
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    options = {"attn_implementation": "eager"}  # Its other kinds leave out GPT-2's scale for each layer.
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     found = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
     encoded = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     print(json.dumps([any(report.values()), found, encoded, model.generation_config.eos_token_id]), flush=True)

@@ -80,7 +80,9 @@ CASES = [
 def case(name, variant):
     is_broad = "microbatches" in variant and "tensor" in variant
     label = "-".join([name, *(f"{key}={value}" for key, value in variant.items())])
-    return pytest.param(name, variant, id=label, marks=[pytest.mark.short] * is_broad)
+    is_its_turn = variant not in VARIANTS or VARIANTS.index(variant) % 2 == (name == "odd")  # CI has each variant once.
+    marks = [pytest.mark.short] if is_broad else [] if is_its_turn else [pytest.mark.slow]
+    return pytest.param(name, variant, id=label, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "variant"), [case(*pair) for pair in CASES])

@@ -70,7 +70,6 @@ def kill_repeatedly(kills, steps):
     assert [(row["step"], row["loss"]) for row in ours] == [(row["step"], row["loss"]) for row in theirs]
 
 
-@pytest.mark.short
 def test_kill_9_in_steps_and_saves_changes_no_bit():
     kill_repeatedly(kills=4, steps=150)
 
@@ -105,6 +104,7 @@ def test_a_signal_before_the_first_step_exits_cleanly(number):
     assert process.returncode == 128 + number and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_resume_takes_its_step_from_the_compilation_cache(tmp_path):
     arguments = command("learning_rate_schedule_steps=9", f"jax_cache_dir={tmp_path}/compiled")
     verbose = os.environ | {"JAX_LOG_COMPILES": "1"}

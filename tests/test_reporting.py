@@ -30,6 +30,7 @@ def test_no_rule_fires_on_the_whole_quickstart():
     assert logged("alert") == []
 
 
+@pytest.mark.slow
 def test_no_rule_fires_on_a_healthy_run():
     result = maxdeck("train", "run_name=r", "steps=100", "eval_interval=20", "checkpoint_period=20", "eval_steps=1")
     assert logged("alert") == [] and "warning" not in result.err
