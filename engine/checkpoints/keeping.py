@@ -13,9 +13,8 @@ from maxdeck.engine.storage.native import Checkpoint, read_record, saved_steps
 from maxdeck.engine.storage.staging import discard
 
 
-def steps_to_keep(steps: Sequence[int], config: CheckpointConfig, metric: Callable[[int], float | None]) -> set[int]:
-    if config.max_num_checkpoints_to_keep < 0:
-        return set(steps)
+def _steps_to_keep(steps: Sequence[int], config: CheckpointConfig, metric: Callable[[int], float | None]) -> set[int]:
+    """For a config that sets max_num_checkpoints_to_keep."""
     newest = sorted(steps)[-config.max_num_checkpoints_to_keep :]
     periodic = [step for step in steps if config.checkpoint_keep_period and step % config.checkpoint_keep_period == 0]
     measured = ((metric(step), step) for step in (steps if config.keep_best_checkpoints else ()))
@@ -34,7 +33,7 @@ class Keeper:
             return
         try:
             folders = {int(folder.name): folder for folder in saved_steps(self._folder)}
-            kept = steps_to_keep(list(folders), self._config, self._metric)
+            kept = _steps_to_keep(list(folders), self._config, self._metric)
             if kept != folders.keys() and any(_is_whole(folders[step]) for step in sorted(kept, reverse=True)):
                 for step in folders.keys() - kept:
                     discard(folders[step])

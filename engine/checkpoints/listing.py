@@ -97,8 +97,12 @@ def _of_huggingface(model: HuggingFaceModel) -> Listing:
         files = ([any_path(model.name)], {}) if is_one_file else weight_files(model, adapter is not None)
         return SafetensorsReader(*files)
 
+    @cache
+    def dequantized() -> Reader:
+        return DequantizedReader(stored(), quantization(model))
+
     def values(key: str) -> Iterator[np.ndarray]:
-        plain = DequantizedReader(stored(), quantization(model))
+        plain = dequantized()
         name = key if key in plain.list() else key.removesuffix("_blocks")
         reader = plain if name in plain.list() else stored()
         return (reader.read(name, box) for box in blocks(reader.list()[name].shape))

@@ -23,9 +23,9 @@ def decoder_blocks(stored: MaxTextModel) -> list[str]:
     return [block for block, theirs in json.loads(MAXTEXT_LAYERS.read_text()).items() if theirs == names]
 
 
-def _misfits(stored: MaxTextModel, architecture: Architecture) -> list[str]:
-    keys, blocks = shape.read_shape_keys(architecture), decoder_blocks(stored)
-    sizes = ((key, size) for key, size in stored.sizes().items() if keys[key] not in (None, size))
+def _misfits(stored_sizes: dict[str, Any], blocks: list[str], architecture: Architecture) -> list[str]:
+    keys = shape.read_shape_keys(architecture)
+    sizes = ((key, size) for key, size in stored_sizes.items() if keys[key] not in (None, size))
     found = [f"{key} is {_typed(size)} there and {_typed(keys[key])} here" for key, size in sizes]
     if keys["decoder_block"] and blocks and keys["decoder_block"] not in blocks:
         found.insert(0, f"decoder_block is {blocks[0]} there and {keys['decoder_block']} here")
@@ -33,8 +33,8 @@ def _misfits(stored: MaxTextModel, architecture: Architecture) -> list[str]:
 
 
 def fitting_presets(stored: MaxTextModel) -> list[str]:
-    is_built = bool(decoder_blocks(stored))
-    return [name for name, preset in shape.presets().items() if is_built and not _misfits(stored, preset)]
+    sizes, blocks = stored.sizes(), decoder_blocks(stored)
+    return [name for name, preset in shape.presets().items() if blocks and not _misfits(sizes, blocks, preset)]
 
 
 def _typed(value: Any) -> str:
@@ -79,7 +79,7 @@ def as_maxtext_ran_it(
     stored: MaxTextModel, architecture: Architecture, model: "ModelConfig", overridden: set[str]
 ) -> tuple[Architecture, bool]:
     """The shape once it is seen to fit, and whether a tied head's logits were divided."""
-    if misfits := _misfits(stored, architecture):
+    if misfits := _misfits(stored.sizes(), decoder_blocks(stored), architecture):
         raise InputError(f"{stored.name} does not have this shape: {some(misfits, 4)}. {_advice(stored)}")
     is_ours = stored.companions is not None  # Written by `convert`, which says how to run it.
     is_llama_3_1 = model.model_name.lower().startswith("llama3.1") or model.rope_type == "llama3.1"

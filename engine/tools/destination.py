@@ -16,7 +16,7 @@ from maxdeck.engine.storage.buckets import (
 )
 from maxdeck.engine.storage.files import nearest_existing
 from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
-from maxdeck.engine.storage.maxtext import MaxTextModel, is_finished
+from maxdeck.engine.storage.maxtext import SETTINGS_FILE, MaxTextModel, is_finished
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import RECORD_FILE, MaxdeckModel, numbered_folders
 from maxdeck.engine.storage.staging import UNFINISHED
@@ -59,7 +59,7 @@ def checked_destination(name: str, sources: Iterable[StoredModel], *, force: boo
     if not in_bucket(path) and path == Path.cwd():
         raise InputError(f"{name} is the folder that you are in, and it would be replaced. Name a folder in it.")
     if present and UNFINISHED not in present:
-        has_weights = any(file.endswith(".safetensors") or file == "maxtext.yml" for file in present)
+        has_weights = any(file.endswith(".safetensors") or file == SETTINGS_FILE for file in present)
         if not (RECORD_FILE in present or (CONFIG_FILE in present and has_weights)) or ".git" in present:
             raise InputError(f"{name} holds something other than a model, which even --force leaves. Name another.")
         if not force:
