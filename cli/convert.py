@@ -180,7 +180,7 @@ def _report(request: Request, folder: Path, conversion: "Conversion", agreement:
     if agreement:
         say(f"The logits agree: {agreement}.")
     if overrides := facts.get("maxtext_overrides"):
-        say(f"MaxText needs these keys, and no model_name. {path}/maxtext.yml has them too:\n  {shlex.join(overrides)}")
+        say(f"MaxText needs these keys and no other model. {path}/maxtext.yml has them too:\n  {shlex.join(overrides)}")
 
 
 def _as_typed(value: Any) -> str:

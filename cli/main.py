@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from maxdeck import __version__
-from maxdeck.cli import completion, config, convert, data, inspect, lookup, monitor, runs, train, use
+from maxdeck.cli import completion, config, convert, data, inspect, lookup, monitor, runs, train, use, verify
 from maxdeck.cli.output import OutputDirectory, tell
-from maxdeck.cli.wizards import init
+from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.train.signals import quit_now
@@ -26,7 +26,7 @@ app = typer.Typer(
 )
 for command in (
     *(init.init, train.train, monitor.monitor, use.generate, use.score, inspect.inspect, convert.convert),
-    *(lookup.models, lookup.doctor, completion.completion),
+    *(verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):
     app.command()(command)
 app.command(hidden=True)(completion.complete)

@@ -19,6 +19,16 @@ def notice(text: str) -> None:
 
 
 @contextmanager
+def unheard() -> Iterator[None]:
+    """For work on a scratch model, whose notices would read as if they were about the user's."""
+    kept, _listeners[:] = [*_listeners], []
+    try:
+        yield
+    finally:
+        _listeners[:] = kept
+
+
+@contextmanager
 def listening(listener: Callable[[str], None]) -> Iterator[None]:
     _listeners.append(listener)
     try:

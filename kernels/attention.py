@@ -6,6 +6,7 @@ Every kernel here and in `attention_tpu` and `attention_gpu` takes
     segments  [batch, length]: 1, 2, ... for the documents of a row, in order, then 0 for padding.
               None promises one document a row.
 A query sees the keys of its own segment up to itself, and only the last `window` of them, itself included.
+`cap` bounds the scores, softly. `sinks` [heads] are scores that take a share of the softmax and add nothing.
 """
 
 from functools import partial
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_MASKED = -1e30  # Finite, so that a query with no visible key gives no NaN.
+MASKED = -1e30  # Finite, so that a query with no visible key gives no NaN.
 # From this length on, score blocks are recomputed in the backward pass, which keeps memory linear.
 _RECOMPUTE_FROM_LENGTH = 1024
 
@@ -34,27 +35,59 @@ def packed_mask(segments: Array | None, queries: range, keys: range, window: int
     return mask & (segments[:, queries.start : queries.stop, None] == segments[:, None, keys.start : keys.stop])
 
 
+def capped(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 def reference_attention(
-    q: Array, k: Array, v: Array, segments: Array | None, *, scale: float, window: int | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array | None,
+    sinks: Array | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> Array:
     """The textbook form, with the whole score matrix."""
     row = range(q.shape[1])
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(packed_mask(segments, row, row, window)[:, None], scores, _MASKED))
-    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+    scores = jnp.where(packed_mask(segments, row, row, window)[:, None], capped(scores, cap), MASKED)
+    if sinks is not None:
+        scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))], -1)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores)[..., : len(row)].astype(v.dtype), v)
 
 
-def masked_attention(q: Array, k: Array, v: Array, mask: Array, *, scale: float) -> Array:
-    """Heads first, so that both products are plain batched matmuls.
+def attention_weights(
+    q: Array, k: Array, mask: Array, sinks: Array | None = None, *, scale: float, cap: float | None = None
+) -> tuple[Array, Array]:
+    """The softmax's numerators and their totals. Heads come first, so that the product is a plain batched matmul.
 
-    q [batch, kv_heads, group, queries, dim]; k, v [batch, kv_heads, keys, dim]; mask [batch, queries, keys].
+    q [batch, kv_heads, group, queries, dim]; k [batch, kv_heads, keys, dim]; mask [batch, queries, keys].
     """
     scores = scale * jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(mask[:, None, None], scores, _MASKED)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    scores = jnp.where(mask[:, None, None], capped(scores, cap), MASKED)
+    peak = scores.max(-1, keepdims=True)
+    if sinks is not None:
+        sinks = sinks.reshape(*q.shape[1:3], 1, 1)
+        peak = jnp.maximum(peak, sinks)
+    peak = jax.lax.stop_gradient(peak)
+    weights = jnp.exp(scores - peak)
+    totals = weights.sum(-1, keepdims=True)
+    return weights, totals if sinks is None else totals + jnp.exp(sinks - peak)
+
+
+def weighted_values(weights: Array, totals: Array, v: Array) -> Array:
     mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-    return (mixed / weights.sum(-1, keepdims=True)).astype(v.dtype)  # Cheaper than dividing every score.
+    return (mixed / totals).astype(v.dtype)  # Cheaper than dividing every score.
+
+
+def masked_attention(
+    q: Array, k: Array, v: Array, mask: Array, sinks: Array | None = None, *, scale: float, cap: float | None = None
+) -> Array:
+    return weighted_values(*attention_weights(q, k, mask, sinks, scale=scale, cap=cap), v)
 
 
 def group_heads(q: Array, kv_heads: int) -> Array:
@@ -67,7 +100,15 @@ def ungroup_heads(x: Array) -> Array:
 
 
 def blockwise_attention(
-    q: Array, k: Array, v: Array, segments: Array | None, *, scale: float, window: int | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array | None,
+    sinks: Array | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> Array:
     """A block of queries at a time, against only the keys that the causal mask and the window leave it."""
     length = q.shape[1]
@@ -78,7 +119,7 @@ def blockwise_attention(
         keys = range(0 if window is None else max(0, queries.start - window + 1), queries.stop)
         k, v = k[:, :, keys.start : keys.stop], v[:, :, keys.start : keys.stop]
         mask = packed_mask(segments, queries, keys, window)
-        return masked_attention(q[:, :, :, queries.start : queries.stop], k, v, mask, scale=scale)
+        return masked_attention(q[:, :, :, queries.start : queries.stop], k, v, mask, sinks, scale=scale, cap=cap)
 
     spans = [partial(attend, range(start, min(start + block, length))) for start in range(0, length, block)]
     calls = [jax.checkpoint(span) if length >= _RECOMPUTE_FROM_LENGTH else span for span in spans]

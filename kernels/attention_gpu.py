@@ -1,4 +1,7 @@
-"""Attention on an NVIDIA GPU, by cuDNN. The arguments are those of `attention.reference_attention`."""
+"""Attention on an NVIDIA GPU, by cuDNN. The arguments are those of `attention.reference_attention`.
+
+JAX's binding takes no sinks and no cap.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +36,9 @@ def cudnn_attention(
 
     Without it they are described by a dense mask, which any cuDNN accepts and which is several times slower.
     """
+    if (spare := q.shape[-1] - v.shape[-1]) > 0:  # It wants values as wide as the keys.
+        v = jnp.pad(v, [(0, 0)] * 3 + [(0, spare)])
+        return cudnn_attention(q, k, v, segments, scale=scale, window=window, max_segments=max_segments)[..., :-spare]
     if segments is None:
         local = None if window is None else (window - 1, 0)
         return jax.nn.dot_product_attention(

@@ -15,9 +15,11 @@ def splash_attention(
     k: Array,
     v: Array,
     segments: Array | None,
+    sinks: Array | None = None,
     *,
     scale: float,
     window: int | None = None,
+    cap: float | None = None,
     interpret: bool = False,
 ) -> Array:
     length, heads = q.shape[1:3]
@@ -30,6 +32,7 @@ def splash_attention(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(**sizes),
         residual_checkpoint_name="context",  # So that a remat policy can keep the kernel from running twice.
+        attn_logits_soft_cap=cap,
         interpret=interpret,
     )
 
@@ -38,4 +41,5 @@ def splash_attention(
 
     ids = None if segments is None else splash.SegmentIds(*[jnp.pad(segments, ((0, 0), (0, padded - length)))] * 2)
     scaled = (q.astype(jnp.float32) * scale).astype(q.dtype)
-    return jax.vmap(kernel)(heads_first(scaled), heads_first(k), heads_first(v), ids).swapaxes(1, 2)[:, :length]
+    mixed = jax.vmap(kernel, (0, 0, 0, 0, None))(heads_first(scaled), heads_first(k), heads_first(v), ids, sinks)
+    return mixed.swapaxes(1, 2)[:, :length]

@@ -6,19 +6,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxdeck.kernels.attention import capped
+
 
 class Sums(NamedTuple):
     cross_entropy: Array
     z_loss: Array
 
 
-def logits_of(hidden: Array, table: Array) -> Array:
-    return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
+def logits_of(hidden: Array, table: Array, cap: float | None = None) -> Array:
+    return capped(jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32), cap)
 
 
-def reference_sums(hidden: Array, table: Array, targets: Array, weights: Array, *, z_loss: float = 0.0) -> Sums:
+def reference_sums(
+    hidden: Array, table: Array, targets: Array, weights: Array, *, z_loss: float = 0.0, cap: float | None = None
+) -> Sums:
     """The textbook form, with all the logits."""
-    logits = logits_of(hidden, table)
+    logits = logits_of(hidden, table, cap)
     log_partition = jax.nn.logsumexp(logits, -1)
     picked = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
     return Sums((weights * (log_partition - picked)).sum(), z_loss * (weights * log_partition**2).sum())
@@ -38,6 +42,7 @@ def sums_and_gradients(
     *,
     chunk_tokens: int,
     z_loss: float = 0.0,
+    cap: float | None = None,
     vocabulary_axes: tuple[str, ...] = (),
 ) -> tuple[Sums, Array, Array]:
     """The weighted sums, and their total's gradients for `hidden` [tokens, dim] and `table` [vocabulary, dim].
@@ -50,7 +55,7 @@ def sums_and_gradients(
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         hidden, targets, weights = chunk
-        logits = logits_of(hidden, table)
+        logits = logits_of(hidden, table, cap)
         peak = lax.pmax(logits.max(-1), vocabulary_axes)
         log_partition = peak + jnp.log(lax.psum(jnp.exp(logits - peak[:, None]).sum(-1), vocabulary_axes))
         here = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
@@ -58,7 +63,8 @@ def sums_and_gradients(
         sums = Sums((weights * (log_partition - picked)).sum(), z_loss * (weights * log_partition**2).sum())
 
         slope = jnp.exp(logits - log_partition[:, None]) * (1 + 2 * z_loss * log_partition)[:, None]
-        slope = (weights[:, None] * (slope - (ids == targets[:, None]))).astype(hidden.dtype)
+        slope = weights[:, None] * (slope - (ids == targets[:, None]))
+        slope = (slope if cap is None else slope * (1 - jnp.square(logits / cap))).astype(hidden.dtype)
         table_gradient += jnp.einsum("tv,td->vd", slope, hidden, preferred_element_type=jnp.float32)
         return table_gradient, (sums, slope @ table)
 
@@ -70,12 +76,14 @@ def sums_and_gradients(
     return jax.tree.map(jnp.sum, sums), hidden_gradient.reshape(-1, hidden.shape[1])[:tokens], table_gradient
 
 
-def token_logprobs(hidden: Array, table: Array, targets: Array, *, chunk_tokens: int) -> Array:
+def token_logprobs(
+    hidden: Array, table: Array, targets: Array, *, chunk_tokens: int, cap: float | None = None
+) -> Array:
     """log p(target) for `hidden` [batch, length, dim]. Differentiable: the backward pass recomputes each chunk."""
 
     @jax.checkpoint
     def of_chunk(chunk: tuple[Array, Array]) -> Array:
-        logits = logits_of(chunk[0], table)
+        logits = logits_of(chunk[0], table, cap)
         return jnp.take_along_axis(logits, chunk[1][..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
 
     batch, length = targets.shape

@@ -88,9 +88,9 @@ not_built: {
   global_parameter_scale: 1, dense_init_scale: 1.0, attention_output_dim: -1, global_head_dim: 0,
   global_num_kv_heads: 0, mlp_activations: ["silu", "linear"], mlp_activations_limit: -1.0,
   mla_qk_head_chunk_size: 0, float32_weight_sum: true, float32_gate_logits: false,
-  mtp_num_layers: 0, mtp_loss_scaling_factor: 0.1, mtp_eval_target_module: 0, num_experts: 1, num_experts_per_tok: 1,
-  megablox: true, sparse_matmul: true, capacity_factor: -1.0, num_moe_token_chunks: 1, moe_chunk_barrier: false,
-  ragged_buffer_factor: -1.0, moe_expert_input_dim: -1, base_moe_mlp_dim: -1, load_balance_loss_weight: 0.0,
+  mtp_num_layers: 0, mtp_eval_target_module: 0, num_experts: 1, num_experts_per_tok: 1,
+  megablox: true, sparse_matmul: true, num_moe_token_chunks: 1, moe_chunk_barrier: false,
+  ragged_buffer_factor: -1.0, moe_expert_input_dim: -1, base_moe_mlp_dim: -1,
   use_random_routing: false, use_custom_sort_vjp: true, use_ring_of_experts: false, num_moe_emb_chunks: 0,
   moe_dispatch_no_expert_sharding: false, use_ragged_sort: false, use_gather_mosaic_kernel: false,
   ragged_gather_fallback: false, ragged_gather_reduce_fallback: false, ragged_gather_cost_estimate_flops: -1,
@@ -98,7 +98,7 @@ not_built: {
   ragged_gather_reduce_cost_estimate_bytes_accessed: -1, merge_gating_gmm: false, use_tokamax_gmm: false,
   use_gmm_v2: false, norm_topk_prob: false, moe_fsdp_use_two_stage_all_gather: false, shard_exp_on_fsdp: false,
   use_2d_fsdp_sharding: false, first_num_dense_layers: 0, shared_experts: 0, routed_scaling_factor: 1.0,
-  routed_score_func: null, routed_bias: false, routed_bias_update_rate: 0.0, mlp_bias: false, n_routing_groups: -1,
+  routed_score_func: null, routed_bias: false, mlp_bias: false, n_routing_groups: -1,
   first_num_hash_layers: 0, topk_routing_group: -1, use_batch_split_schedule: false, batch_split_factor: 1,
   inhomogeneous_layer_cycle_interval: 1, num_layers_per_pipeline_stage: 1, num_pipeline_repeats: -1,
   pipeline_parallel_layers: -1, num_pipeline_microbatches: -1, pipeline_delay_activation_forwarding: false,
@@ -116,7 +116,7 @@ not_built: {
   vocab_size_per_layer_input: 0, num_kv_shared_layers: 0, use_double_wide_mlp: false, moba: false,
   moba_chunk_size: 1024, moba_topk: 8, use_indexer: false, indexer_head_dim: 128, indexer_n_heads: 64,
   indexer_topk: 2048, indexer_use_approx_top_k: false, indexer_approx_top_k_recall: 0.95,
-  indexer_mask_exact_topk: true, indexer_sparse_training: false, indexer_loss_scaling_factor: 0.0, q_lora_rank: 0,
+  indexer_mask_exact_topk: true, q_lora_rank: 0,
   kv_lora_rank: 512, qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128, use_sliced_mla_proj: false,
   o_lora_rank: 0, o_groups: 0, compress_ratios: [], compressed_rope_max_timescale: 160000, use_qk_clip: false,
   qk_clip_threshold: 100.0, enable_multi_tier_checkpointing: false,
@@ -203,4 +203,40 @@ defaults: {
   vocab_size: 32000, per_device_batch_size: 12.0, eval_data_columns: ["text"], num_epoch: 1, max_segments_per_seq: -1,
   dataset_type: "tfds", steps: 150001, max_target_length: 2048, trainable_position_size: -1,
   rope_type: "default", normalize_embedding_logits: true, rope_max_timescale: 10000, eval_interval: -1, wandb_project_name: "maxtext",
+}
+
+# Keys that edit the shape of a family whose config.json has one of these spellings. For others they are not built.
+shape_keys: {
+  num_experts: [n_routed_experts, num_local_experts, num_experts], base_moe_mlp_dim: [moe_intermediate_size],
+  num_experts_per_tok: [num_experts_per_tok, num_experts_per_token], norm_topk_prob: [norm_topk_prob, moe_renormalize],
+  shared_experts: [n_shared_experts, num_shared_experts], routed_scaling_factor: [routed_scaling_factor],
+  n_routing_groups: [n_group, num_expert_group], topk_routing_group: [topk_group],
+  first_num_dense_layers: [first_k_dense_replace], first_num_hash_layers: [num_hash_layers],
+  interleave_moe_layer_step: [interleave_moe_layer_step], mlp_activations_limit: [swiglu_limit],
+  sliding_window_size: [sliding_window], chunk_attn_window_size: [attention_chunk_size],
+  nope_layer_interval: [no_rope_layer_interval], use_qk_norm: [use_qk_norm],
+  attn_logits_soft_cap: [attn_logit_softcapping], final_logits_soft_cap: [final_logit_softcapping],
+  local_rope_max_timescale: [rope_local_base_freq, rope_parameters.sliding_attention.rope_theta],
+  partial_rotary_factor: [partial_rotary_factor, rope_parameters.partial_rotary_factor],
+  q_lora_rank: [q_lora_rank], kv_lora_rank: [kv_lora_rank], qk_nope_head_dim: [qk_nope_head_dim],
+  qk_rope_head_dim: [qk_rope_head_dim], v_head_dim: [v_head_dim], o_groups: [o_groups], o_lora_rank: [o_lora_rank],
+  compress_ratios: [compress_ratios], indexer_n_heads: [index_n_heads, indexer_n_heads],
+  indexer_head_dim: [index_head_dim, indexer_head_dim], indexer_topk: [index_topk, indexer_budget],
+  mhc_expansion_rate: [hc_mult, hc_count], sinkhorn_iterations: [hc_sinkhorn_iters],
+  global_head_dim: [global_head_dim], global_num_kv_heads: [num_global_key_value_heads],
+  num_kv_shared_layers: [num_kv_shared_layers], hidden_size_per_layer_input: [hidden_size_per_layer_input],
+  vocab_size_per_layer_input: [vocab_size_per_layer_input], use_double_wide_mlp: [use_double_wide_mlp],
+  gdn_conv_kernel_dim: [linear_conv_kernel_dim], gdn_key_head_dim: [linear_key_head_dim],
+  gdn_value_head_dim: [linear_value_head_dim], gdn_num_key_heads: [linear_num_key_heads],
+  gdn_num_value_heads: [linear_num_value_heads], enable_mhc_lite: [enable_mhc_lite], mtp_num_layers: [mtp_num_layers],
+}
+# How config.json says what MaxText says with its default, where that differs.
+switched_off: {
+  n_routing_groups: 1, topk_routing_group: 1, sliding_window_size: null, chunk_attn_window_size: null,
+  attn_logits_soft_cap: null, final_logits_soft_cap: null, q_lora_rank: null,
+}
+# Lists for each layer that transformers derives from a key, and that would win over a change to it.
+derived_lists: {
+  first_num_dense_layers: [mlp_layer_types], first_num_hash_layers: [mlp_layer_types], compress_ratios: [layer_types],
+  interleave_moe_layer_step: [moe_layers], nope_layer_interval: [no_rope_layers, layer_types],
 }

@@ -30,6 +30,43 @@ MODELS = {
     "gpt2": "gpt2",
     "gpt2-untied": ("gpt2", CONFIGS["gpt2"][1] | {"tie_word_embeddings": False}),
 }
+WIDE = {"hidden_size": 64}  # Whose root, by which the embeddings are scaled, rounds nothing.
+ALIKE = {
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 24,
+    "mlp_only_layers": [],
+    "attention_bias": False,
+}
+ALIKE |= {"num_hidden_layers": 4, "full_attention_interval": 2}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 0.7,
+    "mscale_all_dim": 0.7,
+}
+YARN = {"rope_scaling": YARN, "max_position_embeddings": 256, "attention_bias": False}
+CHANGES = {  # From each tiny config to one that MaxText can run.
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "gemma": WIDE,
+    "gemma2": WIDE | {"num_hidden_layers": 4},
+    "gemma3": WIDE | {"num_hidden_layers": 14, "sliding_window_pattern": 6},
+    "gemma4-experts": WIDE | {"num_hidden_layers": 6},
+    "gemma4-small": WIDE | {"num_hidden_layers": 12, "layer_types": None, "num_kv_shared_layers": 6},
+    "olmo3": {"num_hidden_layers": 8},
+    "mixtral": {"sliding_window": None},
+    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "gpt_oss": {"num_hidden_layers": 4},
+    "llama4": {"num_hidden_layers": 4, "floor_scale": 8192, "num_experts_per_tok": 1},
+    "deepseek_v2": YARN | {"topk_method": "greedy"},
+    "deepseek_v3": YARN,
+    "deepseek_v32": YARN,
+    "qwen3_next": ALIKE,
+    "qwen3_5_moe": ALIKE,
+    "envy": {"num_hidden_layers": 4},
+}
+MODELS |= {name: (CONFIGS[name][0], CONFIGS[name][1] | changes) for name, changes in CHANGES.items()}
 
 
 def in_maxtext(*jobs):
@@ -49,8 +86,6 @@ def test_a_checkpoint_that_maxtext_wrote(path):
     item, keys = path.parent / expected["checkpoint"], expected["overrides"]
     listed = maxdeck("inspect", item, "--json").rows()[0]
     assert listed["total_parameters"] == expected["total_parameters"]
-    if listed["family"] is None:
-        pytest.skip("its family is not built")
     theirs = expected.get("token_logprobs_float32_head", expected["token_logprobs"])
     np.testing.assert_allclose(logprobs(path.parent, *keys, ids=expected["input_ids"]), theirs, atol=1e-4)
     maxdeck("convert", item, "out", "--to", "hf", "--dtype", "float32", *keys)
@@ -62,19 +97,20 @@ def test_a_checkpoint_that_maxtext_wrote(path):
 
 
 @needs_maxtext
-def test_maxtext_runs_what_we_write():
-    jobs, expected = [], {}
-    for name, reference in MODELS.items():
-        model = save_reference(reference, name)
-        if model.config.tie_word_embeddings:  # MaxText rounds a tied head to bfloat16, whatever its dtype.
-            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.bfloat16().float())
-        for scanned in ("true", "false"):
-            convert = ["convert", name, f"{name}-{scanned}", "--to", "maxtext", f"scan_layers={scanned}", "--json"]
-            jobs.append({"keys": maxdeck(*convert).rows()[0]["maxtext_overrides"], "ids": IDS})
-            expected[f"{name}, scan_layers={scanned}"] = their_logprobs(model)
-    for (case, theirs), found in zip(expected.items(), in_maxtext(*jobs), strict=True):
-        print(case, np.abs(theirs - found).max())
-        np.testing.assert_allclose(found, theirs, atol=1e-4, err_msg=case)
+@pytest.mark.parametrize("name", MODELS)
+def test_maxtext_runs_what_we_write(name):
+    model, jobs = save_reference(MODELS[name], "model"), []
+    exact = their_logprobs(model)
+    if model.config.tie_word_embeddings:  # MaxText rounds a tied head to bfloat16, whatever its dtype.
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.bfloat16().float())
+    for folder, keys in {"usual": [], "unscanned": ["scan_layers=false"]}.items():
+        overrides = maxdeck("convert", "model", folder, "--to", "maxtext", *keys, "--json").rows()[0][
+            "maxtext_overrides"
+        ]
+        jobs.append({"keys": [*overrides, "sparse_matmul=false", "megablox=false"], "ids": IDS})
+        np.testing.assert_allclose(logprobs(folder), exact, atol=1e-4)
+    for found in in_maxtext(*jobs):
+        np.testing.assert_allclose(found, their_logprobs(model), atol=1e-4)
 
 
 @needs_maxtext

@@ -1,6 +1,7 @@
 """A Hugging Face model's tensors under transformers' names: dequantized, with its adapter, and its text half alone."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from maxdeck.engine.checkpoints.peft import MergedReader
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
-from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
+from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
@@ -50,6 +51,25 @@ def open_tensors(model: HuggingFaceModel, optional_prefix: str = "") -> Reader:
         adapter = SafetensorsReader(*weight_files(model, is_adapter=True))
         reader = MergedReader(reader, adapter, model.settings(ADAPTER_FILE) or {}, optional_prefix)
     return _text_half(reader, model.name)
+
+
+class _Headers:
+    def __init__(self, tensors: dict[str, TensorInfo]) -> None:
+        self._tensors = tensors
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        raise LookupError(f"Only the header of {name} was fetched.")
+
+
+def tensor_headers(model: HuggingFaceModel) -> Mapping[str, TensorInfo]:
+    """What `open_tensors` would list. Of a model on the hub, no weights are fetched if it serves parts of files."""
+    if model.folder or not (found := model.headers_on_the_hub()):
+        return open_tensors(model).list()
+    headers = _Headers({name: TensorInfo(shape, DTYPES.get(dtype, "uint8")) for name, (shape, dtype) in found.items()})
+    return _text_half(DequantizedReader(headers, quantization(model)), model.name).list()
 
 
 def _text_half(reader: Reader, origin: str) -> Reader:

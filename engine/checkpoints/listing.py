@@ -17,7 +17,7 @@ from maxdeck.engine.checkpoints.reader import Reader, Shape, TensorInfo, blocks,
 from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
 from maxdeck.engine.storage.buckets import any_path
 from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
-from maxdeck.engine.storage.maxtext import MaxTextModel, meaning, scanned_name
+from maxdeck.engine.storage.maxtext import MaxTextModel, layer_of, meaning
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
 from maxdeck.engine.storage.orbax import OrbaxItem
@@ -157,9 +157,9 @@ def _of_maxtext(model: MaxTextModel) -> Listing:
                 else _state(key, info, "other" if group == "other" else "optimizer")
             )
             entries.append(entry._replace(sharding=shardings.get(key, "")))
-    layers = [place.layer for name, place in model.groups["weights"].items() if scanned_name(name)]
+    layers = [place.layer for name, place in model.groups["weights"].items() if layer_of(name) is not None]
     details = {
-        "layers": ("unscanned" if layers[0] is None else "scanned") if layers else None,
+        "layers": ("scanned" if any(layers) else "unscanned") if layers else None,
         "presets that fit": fitting_presets(model) or None,
     }
     family = " or ".join(decoder_blocks(model)) or None

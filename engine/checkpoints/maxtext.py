@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from maxdeck.engine.checkpoints.chunks import ChunkReader
-from maxdeck.engine.checkpoints.reader import Shape, Slices, TensorInfo
-from maxdeck.engine.checkpoints.translated import ImportedReader
+from maxdeck.engine.checkpoints.reader import Shape, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.translated import ImportedReader, Links
 from maxdeck.engine.layers.link import Link
 from maxdeck.engine.layers.table import Table
 from maxdeck.engine.notices import notice
@@ -29,7 +29,11 @@ class UnscannedReader:
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         item, key, layer = self._places[name]
-        return self._chunks.read(item, key, slices, LAYER_AXIS, layer)
+        if len(layer) < 2:
+            return self._chunks.read(item, key, slices, LAYER_AXIS, layer[0] if layer else None)
+        box = bounded(slices, self._tensors[name].shape)
+        inner = (*box[:LAYER_AXIS], slice(layer[1], layer[1] + 1), *box[LAYER_AXIS:])
+        return self._chunks.read(item, key, inner, LAYER_AXIS, layer[0]).squeeze(LAYER_AXIS)
 
 
 def updates_done(model: MaxTextModel) -> int | None:
@@ -38,16 +42,21 @@ def updates_done(model: MaxTextModel) -> int | None:
     return int(ChunkReader().read(place.item, place.key)) if place else None
 
 
-def links_for(table: Table, shapes: Mapping[str, Shape], group: str = "weights", head_factor: float = 1) -> list[Link]:
-    """`head_factor` is how many times larger than ours their last norm's output is."""
+def links_for(
+    table: Table, shapes: Mapping[str, Shape], group: str = "weights", head_factor: float = 1, correction: float = 1
+) -> Links:
+    """`head_factor` is how many times larger than ours their last norm's output is. `correction` divides theirs."""
 
     def fitted(link: Link) -> Link:
         change = link.change
         if link.ours[0].startswith("final_norm."):
-            change = replace(change, scale=change.scale * head_factor)
-        return replace(link, change=change.for_moment(MOMENTS[group]) if group in MOMENTS else change)
+            change = replace(change, scale=change.scale * head_factor, offset=change.offset * head_factor)
+        change = change.for_moment(MOMENTS[group]) if group in MOMENTS else change
+        return replace(link, change=replace(change, scale=change.scale / correction))
 
-    return [fitted(link) for link in table.links(shapes)]
+    return [
+        fitted(x) if isinstance(x, Link) else replace(x, parts=tuple(map(fitted, x.parts))) for x in table.links(shapes)
+    ]
 
 
 def open_group(
@@ -56,11 +65,11 @@ def open_group(
     # MaxText may divide a tied head's logits by the root of the width. Here the last norm takes that factor.
     divisions = int(model.normalizes_logits) - int(table.settings.get("normalize_embedding_logits", False))
     head_factor = 1.0 if "unembed.table" in shapes else math.sqrt(shapes["embed.table"][1]) ** divisions
-    links = links_for(table, shapes, group, head_factor)
+    correction = 1.0
     if group in MOMENTS and model.has_corrected_moments:
         correction = 1 - model.adam_decays[MOMENTS[group] - 1] ** (updates_done(model) or 1)
-        links = [replace(link, change=replace(link.change, scale=link.change.scale / correction)) for link in links]
+    links = links_for(table, shapes, group, head_factor, correction)
     stored = UnscannedReader(model, group, chunks)
     if group == "weights" and (others := sum(map(table.ignores, stored.list()))):
-        notice(f"{model.name} is multimodal. Its text half is used, and {others} other tensors are not.")
+        notice(f"{model.name} is multimodal, or predicts further tokens. {others} tensors for that are not used.")
     return ImportedReader(stored, table, links, shapes, model.name)

@@ -6,11 +6,13 @@ from typing import Any
 
 from maxdeck.engine.checkpoints import maxtext
 from maxdeck.engine.checkpoints.chunks import STREAMING_MEMORY, ChunkReader
-from maxdeck.engine.checkpoints.huggingface import open_tensors
+from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_tensors
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.layers.predictor import PREDICTORS
+from maxdeck.engine.layers.state import ArraySpec, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
@@ -26,29 +28,41 @@ class Opened:
     record: dict[str, Any] = field(default_factory=dict)  # Of one of our own checkpoints.
 
 
-def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> None:
+def without_predictors(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    return {name: shape for name, shape in shapes.items() if not name.startswith(PREDICTORS)}
+
+
+def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> Mapping[str, Shape]:
+    """Returns what can be read. Either side may lack the layers that predict further tokens."""
     found = {name: info.shape for name, info in reader.list().items()}
+    if shapes == without_predictors(shapes) or found == without_predictors(found):
+        shapes, found = without_predictors(shapes), without_predictors(found)
     if differing := [name for name in {**shapes, **found} if shapes.get(name) != found.get(name)]:
         details = (f"{n} ({found.get(n, 'absent')} there, {shapes.get(n, 'absent')} here)" for n in differing)
         raise InputError(f"{origin} does not fit this model: {some(details, 3)}. Check the shape keys.")
+    return shapes
 
 
 def open_stored(
     model: StoredModel,
     blueprint: Blueprint,
-    shapes: Mapping[str, Shape],
+    specs: Mapping[str, ArraySpec],
     *,
     with_slots: bool = False,
     memory: int = STREAMING_MEMORY,
 ) -> Opened:
     """Checks names and shapes, and reads no weights."""
-    chunks = ChunkReader(memory)
+    chunks, shapes = ChunkReader(memory), canonical_shapes(specs)
+    whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
         table = blueprint.table("hf")
         stored = open_tensors(model, table.optional_prefix)
-        return Opened(ImportedReader(stored, table, list(table.links(shapes)), shapes, model.name))
+        shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)
+        return Opened(
+            ImportedReader(stored, table, list(table.links(shapes, stored.list())), shapes, model.name, whole)
+        )
     if isinstance(model, MaxTextModel):
-        table = blueprint.table("maxtext")
+        table, shapes = blueprint.table("maxtext"), without_predictors(shapes)
         weights = maxtext.open_group(model, table, shapes, chunks)
         slots = maxtext.MOMENTS if with_slots and maxtext.MOMENTS.keys() <= model.groups.keys() else ()
         moments: dict[str, Reader] = {slot: maxtext.open_group(model, table, shapes, chunks, slot) for slot in slots}
@@ -60,7 +74,11 @@ def open_stored(
             for group in checkpoint.record["arrays"]
         }
         weights, step = groups.pop(WEIGHTS), checkpoint.record["step"]
-        require_fit(weights, shapes, checkpoint.folder)
+        wanted = require_fit(weights, shapes, checkpoint.folder)
+        weights, *subsets = (
+            RenamedReader(x, {n: n for n in x.list() if n in wanted}) for x in (weights, *groups.values())
+        )
+        groups = dict(zip(groups, subsets, strict=True))
         return Opened(weights, groups if with_slots else {}, None if step is None else step + 1, checkpoint.record)
 
     return from_newest_whole(model.checkpoints, opened)

@@ -1,6 +1,6 @@
 """From any reader to sharded arrays, one array at a time. A change of mesh or of scan is only another read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -11,8 +11,9 @@ from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.native import GroupReader
 from maxdeck.engine.checkpoints.opening import open_stored, require_fit
 from maxdeck.engine.checkpoints.reader import Reader, bounded, extent, in_reading_order, laid_out
-from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes
+from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
 from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
 from maxdeck.kernels.checksum import checksums
@@ -49,13 +50,19 @@ def _in_reading_order(specs: Specs) -> Iterator[tuple[str, ArraySpec]]:
 
 
 def read_arrays(reader: Reader, specs: Specs) -> Arrays:
-    return {name: read_array(reader, spec, spec.struct.dtype.name) for name, spec in _in_reading_order(specs)}
+    return {
+        name: read_array(reader, spec, spec.struct.dtype.name)
+        for name, spec in _in_reading_order(_among(specs, reader.list()))
+    }
+
+
+def _among(specs: Specs, stored: Container[str]) -> Specs:
+    return {name: spec for name, spec in specs.items() if spec.canonical_names[0] in stored}
 
 
 def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS) -> Arrays:
     reader, arrays = GroupReader(checkpoint, group, ChunkReader(loading_memory())), {}
-    require_fit(reader, canonical_shapes(specs), checkpoint.folder)
-    for name, spec in specs.items():
+    for name, spec in _among(specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
         array = read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
         sums = checksums(array, stacked=spec.is_stacked).tolist()
         for canonical, found in zip(spec.canonical_names, sums, strict=True):
@@ -64,7 +71,11 @@ def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS) ->
     return arrays
 
 
-def load_weights(model: StoredModel, blueprint: Blueprint, specs: Specs) -> Arrays:
+def load_weights(model: StoredModel, blueprint: Blueprint, specs: Specs, seed: int = 0) -> Arrays:
     if isinstance(model, MaxdeckModel):
-        return from_newest_whole(model.checkpoints, lambda checkpoint: restore_group(checkpoint, specs))
-    return read_arrays(open_stored(model, blueprint, canonical_shapes(specs), memory=loading_memory()).weights, specs)
+        arrays = from_newest_whole(model.checkpoints, lambda checkpoint: restore_group(checkpoint, specs))
+    else:
+        arrays = read_arrays(open_stored(model, blueprint, specs, memory=loading_memory()).weights, specs)
+    if new := {name: spec for name, spec in specs.items() if name not in arrays}:
+        notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
+    return arrays | initial_arrays(new, seed)

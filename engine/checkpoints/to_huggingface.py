@@ -1,16 +1,17 @@
 """Writes a folder that transformers, 4 or 5, loads."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from maxdeck.engine.checkpoints.export import Export, as_json, write_files
+from maxdeck.engine.checkpoints.huggingface import RenamedReader
 from maxdeck.engine.checkpoints.reader import Reader, TensorInfo, blocks, in_reading_order
 from maxdeck.engine.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, header_bytes
 from maxdeck.engine.checkpoints.streaming import Advance, as_stored, in_threads, raw
@@ -23,7 +24,9 @@ _OF_THE_SOURCE_ALONE = ("auto_map", "transformers_version", "transformers.js_con
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
-    reader = ExportedReader(export.tensors.weights, list(export.blueprint.table("hf").links(export.shapes)))
+    table, prefix = export.blueprint.table("hf"), export.blueprint.family.exported_prefix
+    plain = ExportedReader(export.tensors.weights, list(table.links(export.shapes)), table.constants)
+    reader = RenamedReader(plain, {re.sub(r"^model\.", prefix, name): name for name in plain.list()})
     shards = _shards(reader.list(), export.shard_bytes)
     files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
     for name, shard in files.items():
@@ -71,25 +74,21 @@ def side_files(export: Export) -> dict[str, bytes]:
 
 
 def _config(export: Export) -> dict[str, Any]:
-    source, sizes = export.config.model.architecture, Counter[str]()
+    source, sizes = export.blueprint.config, Counter[str]()
     config = {name: value for name, value in source.items() if name not in _OF_THE_SOURCE_ALONE and name[0] != "_"}
     for info in export.tensors.weights.list().values():
         sizes[info.dtype] += info.bytes
     config["dtype"] = config["torch_dtype"] = sizes.most_common(1)[0][0]
     config["tie_word_embeddings"] = export.blueprint.shape.tied
-    if file := shape.preset_file_of(source):
+    if predictors := export.blueprint.shape.predictors:
+        config["num_nextn_predict_layers"] = predictors
+    if (file := shape.preset_file_of(source)) and file.transformers_class:
         config["architectures"] = [file.transformers_class]
     # Left out, these would take transformers' defaults, which belong to some other tokenizer.
     stop_ids = export.stop_ids[0] if len(export.stop_ids) == 1 else export.stop_ids or None
     config = {"bos_token_id": None} | config | {"eos_token_id": config.get("eos_token_id") or stop_ids}
-    if kinds := config.get("layer_types"):  # The number of layers may have been overridden.
-        config["layer_types"] = list(islice(cycle(kinds), len(export.blueprint.shape.layers)))
     if not export.blueprint.shape.learned_positions:
-        # transformers 4 does not read `rope_parameters`, and takes its own default base in silence.
-        rotary = shape.rotary_settings(source)
-        scaling = {name: value for name, value in rotary.items() if name != "rope_theta"}
-        config |= {"rope_parameters": rotary, "rope_theta": rotary["rope_theta"]}
-        config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+        config = export.blueprint.family.exported_config(config)
     return dict(sorted(config.items()))
 
 

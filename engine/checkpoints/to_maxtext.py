@@ -16,7 +16,8 @@ from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, in_rea
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.checkpoints.to_huggingface import side_files
 from maxdeck.engine.checkpoints.translated import ExportedReader
-from maxdeck.engine.storage.maxtext import LAYER_AXIS, SETTINGS_FILE, scanned_name
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.storage.maxtext import LAYER_AXIS, SETTINGS_FILE, Scanning
 from maxdeck.engine.storage.orbax import COMMIT_FILE, STEP_METADATA_FILE
 
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
@@ -39,7 +40,11 @@ def step_name(export: Export) -> str:
 
 
 def settings(export: Export) -> dict[str, Any]:
-    return {**export.blueprint.table("maxtext").settings, "scan_layers": export.config.compute.scan_layers is not False}
+    table, asked = export.blueprint.table("maxtext"), export.config.compute.scan_layers
+    can_scan = table.scanning.serves(table.settings["base_num_decoder_layers"])
+    if asked and not can_scan:
+        raise InputError("These layers are written for MaxText unscanned only. Remove scan_layers=true.")
+    return {**table.settings, "scan_layers": can_scan and asked is not False}
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
@@ -47,7 +52,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
 
     def under(prefix: TreePath, ours: Reader, group: str) -> dict[TreePath, Array | None]:
         theirs = ExportedReader(ours, links_for(table, export.shapes, group))
-        return {(*prefix, *name.split(".")): array for name, array in _arrays(theirs, keys["scan_layers"])}
+        return {(*prefix, *name.split(".")): array for name, array in _arrays(theirs, table.scanning, keys)}
 
     tree = under(("params", "params"), tensors.weights, "weights")
     if tensors.slots:  # Optax's AdamW is a chain of the moments, the decay and the schedule.
@@ -59,6 +64,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     step, now = folder / step_name(export), time.time_ns()
     write_item(step / "items", tree, advance)
     heading = "# What MaxText must be told to run these weights, with load_parameters_path= their items folder.\n"
+    heading += "# Give them as key=value: there, the model's preset wins over a config file.\n" * ("model_name" in keys)
     listed = yaml.safe_dump({"base_config": "base.yml", **keys}, sort_keys=False, default_flow_style=None)
     write_files(folder, side_files(export) | {SETTINGS_FILE: (heading + listed).encode()})
     facts = {"item_handlers": {"items": _HANDLER}, "metrics": {}, "performance_metrics": {}}
@@ -68,11 +74,12 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     write_files(step, {STEP_METADATA_FILE: json.dumps(facts).encode(), **marks})
 
 
-def _arrays(theirs: Reader, is_scanned: bool) -> Iterator[tuple[str, Array]]:
+def _arrays(theirs: Reader, scanning: Scanning, keys: dict[str, Any]) -> Iterator[tuple[str, Array]]:
     stacks: dict[str, list[str]] = {}
     for name in in_reading_order(theirs.list()):
-        if is_scanned and (layer := scanned_name(name)):
-            stacks.setdefault(layer[0], []).append(name)
+        stored, is_stacked = scanning.stored_name(name, keys["base_num_decoder_layers"], keys["scan_layers"])
+        if is_stacked:
+            stacks.setdefault(stored, []).append(name)
         else:
-            yield name, Array(theirs, [name])
+            yield stored, Array(theirs, [name])
     yield from ((name, Array(theirs, layers, LAYER_AXIS)) for name, layers in stacks.items())

@@ -1,23 +1,25 @@
 """From an outside format's names and layouts to ours, and back, through a family's table."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Shape, Slices, TensorInfo, blocks, bounded
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.layers.link import Link
+from maxdeck.engine.layers.link import Link, SideBySide, overlap
 from maxdeck.engine.layers.table import Table
+
+Links = Sequence[Link | SideBySide]
+_INDICES = ("int32", "int64")  # Ours are the first, as JAX's are, and PyTorch's the second.
 
 
 def common_dtype(dtypes: Iterable[str]) -> str:
     """One that holds all of them. JAX computes in nothing wider than float32."""
-    found = set(dtypes)
+    found = {"int32" if dtype in _INDICES else dtype for dtype in dtypes}
     return found.pop() if len(found) == 1 and "float64" not in found else "float32"
 
 
-def _require_rows(links: list[Link], names: Iterable[str]) -> None:
+def _require_rows(links: Links, names: Iterable[str]) -> None:
     if unlisted := set(names) - {name for link in links for name in link.ours}:
         raise InputError(f"The family's weight table has no row for {some(sorted(unlisted))}.")
 
@@ -26,11 +28,18 @@ class ImportedReader:
     """Canonical names over an outside format. Refuses unless every tensor on both sides is accounted for."""
 
     def __init__(
-        self, stored: Reader, table: Table, links: list[Link], shapes: Mapping[str, Shape], origin: str
+        self,
+        stored: Reader,
+        table: Table,
+        links: Links,
+        shapes: Mapping[str, Shape],
+        origin: str,
+        whole_numbers: Container[str] = (),
     ) -> None:
         _require_rows(links, shapes)
         self._stored, found = stored, stored.list()
-        self._links: dict[str, list[Link]] = {name: [] for name in shapes}
+        self._links: dict[str, list[Link | SideBySide]] = {name: [] for name in shapes}
+        self._found_as: dict[str, str] = {}
         claimed, unexplained = {link.theirs for link in links}, set(found)
         missing, problems = [], []
         for link in links:
@@ -39,10 +48,16 @@ class ImportedReader:
             unexplained.difference_update(copies)
             if not copies:
                 missing.append(link.theirs)
-            elif problem := self._mismatch(link, copies):
+            elif problem := self._mismatch(link, copies, link.ours[0] in whole_numbers):
                 problems.append(problem)
             for name in link.ours if copies else ():
-                self._links[name].append(replace(link, theirs=copies[0]))
+                self._links[name].append(link)
+                self._found_as[link.theirs] = copies[0]
+        for name, values in table.constants.items():
+            for spelling in unexplained & {name, name.removeprefix(table.optional_prefix)}:
+                unexplained.remove(spelling)
+                if stored.read(spelling).tolist() != list(values):
+                    problems.append(f"{spelling} does not have the values that the config gives")
         problems = [f"{origin}: {some(problems, 3)}."] if problems else []
         if missing:
             problems.append(f"{origin} lacks tensors that the model needs: {some(missing)}.")
@@ -51,16 +66,20 @@ class ImportedReader:
         if problems:
             raise InputError(*problems, "Check that model_name, the shape keys and config.json describe these weights.")
         self._tensors = {
-            name: TensorInfo(shape, common_dtype(found[link.theirs].dtype for link in self._links[name]))
+            name: TensorInfo(
+                shape, common_dtype(found[self._found_as[link.theirs]].dtype for link in self._links[name])
+            )
             for name, shape in shapes.items()
         }
 
-    def _mismatch(self, link: Link, copies: list[str]) -> str | None:
+    def _mismatch(self, link: Link | SideBySide, copies: list[str], is_whole: bool) -> str | None:
         for name in copies:
             shape, dtype = self._stored.list()[name]
             if shape != link.their_shape:
                 return f"{name} has the shape {shape} where {link.their_shape} is expected"
-            if dtype not in FLOATS:
+            if is_whole and dtype not in _INDICES:
+                return f"{name} is stored as {dtype}, and should be whole numbers"
+            if not is_whole and dtype not in FLOATS:
                 return f"{name} is stored as {dtype}, in a quantization that is not read (use an unquantized release)"
         for name in copies[1:]:
             pairs = ((self._stored.read(name, box), self._stored.read(copies[0], box)) for box in blocks(shape))
@@ -73,24 +92,42 @@ class ImportedReader:
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         links, box = self._links[name], bounded(slices, self._tensors[name].shape)
-        if links[0].index is None:
-            return links[0].to_ours(name, box, self._stored.read)
-        return np.stack([link.to_ours(name, box[1:], self._stored.read) for link in links[box[0]]])
+        if isinstance(links[0], SideBySide) or (links[0].index is None and links[0].start is None):
+            return links[0].to_ours(name, box, self._read_theirs)
+        if links[0].index is not None:
+            return np.stack([link.to_ours(name, box[1:], self._read_theirs) for link in links[box[0]]])
+        pieces = ((link, link.start or 0) for link in links if isinstance(link, Link))
+        wanted = (
+            (x, overlap(slice(box[0].start - at, box[0].stop - at), slice(0, x.our_shape[0]))) for x, at in pieces
+        )
+        return np.concatenate(
+            [link.to_ours(name, (rows, *box[1:]), self._read_theirs) for link, rows in wanted if rows]
+        )
+
+    def _read_theirs(self, name: str, box: Slices) -> np.ndarray:
+        return self._stored.read(self._found_as[name], box)
 
 
 class ExportedReader:
     """An outside format's names over canonical ones."""
 
-    def __init__(self, ours: Reader, links: list[Link]) -> None:
+    def __init__(self, ours: Reader, links: Links, constants: Mapping[str, tuple[int, ...]] | None = None) -> None:
         _require_rows(links, ours.list())
+        self._constants = {name: np.array(values, np.int64) for name, values in (constants or {}).items()}
         self._ours, self._links = ours, {link.theirs: link for link in links}
         self._tensors = {
             link.theirs: TensorInfo(link.their_shape, common_dtype(ours.list()[name].dtype for name in link.ours))
             for link in links
         }
+        self._tensors |= {
+            name: info._replace(dtype="int64") for name, info in self._tensors.items() if info.dtype == "int32"
+        }
+        self._tensors |= {name: TensorInfo(values.shape, "int64") for name, values in self._constants.items()}
 
     def list(self) -> dict[str, TensorInfo]:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        if name in self._constants:
+            return self._constants[name][slices]
         return self._links[name].to_theirs(bounded(slices, self._tensors[name].shape), self._ours.read)

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from maxdeck.engine.config import checks, maxtext, maxtext_shape, shape
+from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_shape, shape
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 from maxdeck.engine.config.values import NOTHING, parse_value
@@ -47,9 +47,10 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
     unknown = [name for name in foreign if name not in maxtext.known_keys()]
     problems += [_unknown_key(name) for name in unknown]
     try:
-        config = _with_shape(config, set(overrides), dotted, may_download=not problems)
+        config = _with_shape(config, set(overrides), dotted, foreign, may_download=not problems)
         family = shape.preset_file_of(config.model.architecture)
-        known = {name: value for name, value in foreign.items() if name not in unknown}
+        used = {*unknown, *family_keys.spellings(config.model.architecture)} if foreign else set()
+        known = {name: value for name, value in foreign.items() if name not in used}
         problems += maxtext.check(known, family.implies if family else {}) if known else []
     except InputError as error:
         problems += error.problems
@@ -116,7 +117,9 @@ def _validate(settings: Settings) -> tuple[Config, list[str]]:
     return Config(**sections), list(problems.values())
 
 
-def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_download: bool) -> Config:
+def _with_shape(
+    config: Config, overridden: set[str], dotted: Settings, foreign: Settings, *, may_download: bool
+) -> Config:
     model = config.model
     keys = {name: getattr(model, name) for name in shape.SHAPE_KEYS if getattr(model, name) not in (None, -1)}
     sources = {"model_name": model.model_name, "load_parameters_path": model.load_parameters_path}
@@ -138,15 +141,23 @@ def _with_shape(config: Config, overridden: set[str], dotted: Settings, *, may_d
         base = _shape_of(source_key, source, config, may_download=may_download)
         if not base:
             return config
+        if from_maxtext and shape.find_preset(source) and (file := shape.preset_file_of(base)):
+            base = base | file.in_maxtext
         theirs = shape.read_shape_keys(base)
-        if lost := [name for name, value in keys.items() if name not in overridden and value != theirs[name]]:
+        lost = [name for name, value in keys.items() if name not in overridden and value != theirs[name]]
+        in_file = (name for name in foreign if name not in overridden)
+        if lost := lost + [name for name in in_file if family_keys.changes(base, name, foreign[name])]:
             notice(f"{source} sets the shape, so CONFIG's {some(lost)} are not used. key=value would override it.")
         keys = {name: value for name, value in keys.items() if name in overridden}
+        foreign = {name: value for name, value in foreign.items() if name in overridden}
     else:
         base = shape.default_shape(model.decoder_block)
-    if "decoder_block" in keys and shape.default_shape(keys["decoder_block"])["model_type"] != base.get("model_type"):
+    family = shape.preset_file_of(base)
+    if "decoder_block" in keys and keys["decoder_block"] not in (family.block_names if family else ()):
+        shape.default_shape(keys["decoder_block"])  # Refuses one that is not built.
         raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
     architecture = shape.with_shape_keys(base, keys)
+    architecture = family_keys.with_family_keys(architecture, foreign) if foreign else architecture
     if model.rope_type == "llama3.1" and shape.rotary_settings(architecture)["rope_type"] == "default":
         architecture = shape.with_rotary_scaling(architecture, shape.llama_3_1_scaling())
     for name, value in dotted.items():

@@ -43,6 +43,8 @@ def known_keys() -> set[str]:
 def explain(name: str) -> str:
     if name in RENAMED_KEYS:
         return f"MaxText's name for {RENAMED_KEYS[name]}, and accepted as that."
+    if name in table()["shape_keys"]:
+        return f"MaxText's key for config.json's {' or '.join(table()['shape_keys'][name])}, in a family that has it."
     if name in without_effect():
         return f"A MaxText key that is accepted and has no effect: {without_effect()[name]}."
     return f"A MaxText key that is not built. It is accepted only at MaxText's default, {table()['not_built'][name]!r}."
@@ -59,6 +61,10 @@ def check(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> list[str]:
         value, default = parse_value(given) if isinstance(given, str) else given, table()["not_built"][name]
         if value in (default or None, default, harmless.get(name, default)):
             ignored.append(name)
+        elif name in table()["shape_keys"]:
+            problems.append(
+                f"{name}={given} has no meaning in this family. Remove it, or name one that has it with model_name=."
+            )
         else:
             problems.append(
                 f"{name}={given} is a MaxText setting that maxdeck has not built. "

@@ -20,7 +20,7 @@ _NOT_STORED = ("normalization_layer_epsilon", "rope_max_timescale")
 def decoder_blocks(stored: MaxTextModel) -> list[str]:
     """The built families whose layers have this checkpoint's names."""
     names = layer_names(stored.groups["weights"])
-    return [block for block, theirs in json.loads(MAXTEXT_LAYERS.read_text()).items() if theirs == names]
+    return [block for block, theirs in json.loads(MAXTEXT_LAYERS.read_text()).items() if names in theirs]
 
 
 def _misfits(stored_sizes: dict[str, Any], blocks: list[str], architecture: Architecture) -> list[str]:
@@ -49,6 +49,8 @@ def _advice(stored: MaxTextModel) -> str:
         return f"These presets fit: {', '.join(f'model_name={name}' for name in presets)}.{alike}"
     if not (blocks := decoder_blocks(stored)):
         return "Its layers are those of no family that is built. `maxdeck inspect` shows them."
+    if not (file := shape.preset_file_of(shape.default_shape(blocks[0]))) or not file.sizes_suffice:
+        return "No preset fits. Give the model_name that it was run as, and the shape keys that the run overrode."
     sizes = " ".join(f"{key}={_typed(size)}" for key, size in stored.sizes().items())
     return (
         f"No preset fits. Give decoder_block={blocks[0]}, with rope_max_timescale, rope_type and "
@@ -65,7 +67,13 @@ def from_sizes(stored: MaxTextModel, model: "ModelConfig") -> Architecture:
     is_told = any(getattr(model, key) is not None for key in shape.SHAPE_KEYS)
     is_maxtexts_default = all(defaults.get(key, False) == size for key, size in sizes.items())
     is_rotary_told = "rope_max_timescale" not in in_use or (model.rope_max_timescale and model.rope_type)
-    if not blocks or not (is_told or is_maxtexts_default) or (fitting_presets(stored) and not is_rotary_told):
+    file = shape.preset_file_of(base)
+    if (
+        not blocks
+        or not (file and file.sizes_suffice)
+        or not (is_told or is_maxtexts_default)
+        or (fitting_presets(stored) and not is_rotary_told)
+    ):
         raise InputError(f"{stored.name} is a MaxText checkpoint, which does not store its config. {_advice(stored)}")
     assumed = {key: defaults[key] for key in _NOT_STORED if key in in_use and getattr(model, key) is None}
     told = assumed | ({"rope_type": "default"} if "rope_max_timescale" in in_use and not model.rope_type else {})
@@ -83,7 +91,8 @@ def as_maxtext_ran_it(
         raise InputError(f"{stored.name} does not have this shape: {some(misfits, 4)}. {_advice(stored)}")
     is_ours = stored.companions is not None  # Written by `convert`, which says how to run it.
     is_llama_3_1 = model.model_name.lower().startswith("llama3.1") or model.rope_type == "llama3.1"
-    is_scaled = shape.rotary_settings(architecture)["rope_type"] == "llama3"
+    file = shape.preset_file_of(architecture)
+    is_scaled = shape.rotary_settings(architecture)["rope_type"] == "llama3" and bool(file and file.sizes_suffice)
     if is_scaled and not (is_llama_3_1 or is_ours or architecture == model.architecture):
         rule = (
             "MaxText scales and reorders the rotary frequencies only under model_name=llama3.1-* or rope_type=llama3.1"
@@ -93,8 +102,9 @@ def as_maxtext_ran_it(
         notice(f"{rule}, so {stored.name} is read without that.")
         architecture = shape.with_rotary_scaling(architecture, None)
     is_settled = "normalize_embedding_logits" in overridden or architecture == model.architecture  # As in config.yml.
-    if (is_ours or model.model_name) and not (is_settled and model.normalize_embedding_logits):
-        return architecture, False  # A preset turns it off, over a CONFIG that is a copy of MaxText's base.yml.
+    if (is_ours or model.model_name) and not (is_settled and model.normalize_embedding_logits is not None):
+        # The preset decides, over a CONFIG that is a copy of base.yml.
+        return architecture, bool(file and file.implies.get("normalize_embedding_logits"))
     if model.normalize_embedding_logits is None and stored.sizes()["logits_via_embedding"]:
         notice(
             f"{stored.name} has a tied head, and is read with MaxText's default, normalize_embedding_logits=true. "

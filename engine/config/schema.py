@@ -15,7 +15,7 @@ Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(values.listed)]
-Role = Literal["matrix", "embedding", "router", "norm", "bias"]
+Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias"]
 RematPolicy = Literal[
     "none",
     "minimal_with_context",
@@ -109,6 +109,26 @@ class ComputeConfig(Section):
     )
     dropout_rate: BelowOne = key(0.0, "Dropout on the embeddings and on each residual branch, in training.")
     enable_dropout: bool = key(True, "False turns dropout off whatever its rate.")
+
+
+class LayerLossConfig(Section):
+    load_balance_loss_weight: Amount = key(0.0, "Weight of the loss that spreads tokens over experts.")
+    load_balance_scope: Literal["sequence", "batch"] = key(
+        "sequence", "Whether that loss asks each document to use all experts evenly, or only each microbatch."
+    )
+    routed_bias_update_rate: Amount = key(
+        0.0, "Balancing without a loss: how far each step moves the bias of a router that has one."
+    )
+    capacity_factor: Annotated[float, Field(ge=-1)] = key(
+        -1.0, "In training, drop a row's tokens beyond this many times an expert's even share. -1 drops none."
+    )
+    mtp_loss_scaling_factor: Amount = key(0.1, "Weight of the loss of the layers that mtp_num_layers adds.")
+    indexer_loss_scaling_factor: Amount = key(
+        0.0, "Weight of the loss that teaches sparse attention's indexer, which learns from nothing else."
+    )
+    indexer_sparse_training: bool = key(
+        False, "With that loss: false is the warm-up, in which attention sees every key; true keeps it sparse."
+    )
 
 
 class HardwareConfig(Section):
@@ -227,6 +247,7 @@ class Config:
     run: RunConfig
     model: ModelConfig
     compute: ComputeConfig
+    losses: LayerLossConfig
     hardware: HardwareConfig
     data: DataConfig
     batch: BatchConfig

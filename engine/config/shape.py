@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -24,7 +24,12 @@ SPELLINGS = {
     "vocab_size": ("vocab_size",),
     "logits_via_embedding": ("tie_word_embeddings",),
     "normalization_layer_epsilon": ("rms_norm_eps", "layer_norm_epsilon"),
-    "rope_max_timescale": ("rope_theta", "rope_parameters.rope_theta", "rope_scaling.rope_theta"),
+    "rope_max_timescale": (
+        "rope_theta",
+        "rope_parameters.rope_theta",
+        "rope_scaling.rope_theta",
+        "rope_parameters.full_attention.rope_theta",
+    ),
     "trainable_position_size": ("n_positions",),
 }
 SHAPE_KEYS = ("decoder_block", *SPELLINGS)
@@ -36,11 +41,26 @@ class PresetFile:
 
     decoder_block: str
     transformers_class: str
-    verified_against: str
-    implies: dict[str, Any]
     default: Architecture
     presets: dict[str, Architecture]
-    text_half_types: Sequence[str] = ()  # What multimodal configs call this family.
+    tiny: dict[str, Architecture]  # For the conformance suite.
+    peer: str = ""  # What it is verified against, if transformers lacks it.
+    text_half_types: Sequence[str] = ()  # What other configs, such as multimodal ones, call this family.
+    # The rest say how MaxText differs.
+    other_blocks: Sequence[str] = ()
+    implies: dict[str, Any] = field(default_factory=dict)
+    spellings: dict[str, Sequence[str]] = field(default_factory=dict)
+    in_maxtext: Architecture = field(default_factory=dict)  # Where its presets are not the published ones.
+    sizes_suffice: str = ""  # A checkpoint of it can be read without a model_name.
+    layers_per_block: str = "1"  # Its base_num_decoder_layers counts blocks.
+
+    @property
+    def verified_against(self) -> str:
+        return self.peer or f"transformers {self.transformers_class}"
+
+    @property
+    def block_names(self) -> tuple[str, ...]:
+        return (self.decoder_block, self.default["model_type"], *self.other_blocks)
 
 
 @cache
@@ -51,6 +71,18 @@ def preset_files() -> list[PresetFile]:
 
 def presets() -> dict[str, Architecture]:
     return {name: file.default | sizes for file in preset_files() for name, sizes in file.presets.items()}
+
+
+def tiny_configs() -> dict[str, Architecture]:
+    sizes = parse_yaml((templates.FOLDER / "tiny.yml").read_text(), "tiny.yml")["sizes"]
+    ids = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+    return {
+        name: {"model_type": file.default["model_type"], **ids}
+        | {key: sizes[key] for key in sizes if key in file.default}
+        | changes
+        for file in preset_files()
+        for name, changes in file.tiny.items()
+    }
 
 
 def find_preset(name: str) -> Architecture | None:
@@ -67,17 +99,17 @@ def llama_3_1_scaling() -> dict[str, Any]:
 def text_shape(config: Architecture) -> Architecture:
     """A stored config.json as a shape: of a multimodal model its text half, and with no word on quantization."""
     if isinstance(text := config.get("text_config"), dict):
-        names = (
-            file.default["model_type"] for file in preset_files() if text.get("model_type") in file.text_half_types
-        )
         outer = {name: config[name] for name in ("tie_word_embeddings", "vocab_size") if name in config}
-        config = outer | text | {"model_type": next(names, text.get("model_type")), "architectures": None}
+        config = outer | text | {"model_type": text.get("model_type"), "architectures": None}
         config |= {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
+    if file := next((file for file in preset_files() if config.get("model_type") in file.text_half_types), None):
+        config = config | {"model_type": file.default["model_type"]}
     return {name: value for name, value in config.items() if name != "quantization_config"}
 
 
 def default_shape(decoder_block: str | None) -> Architecture:
-    files = {name: file for file in preset_files() for name in (file.default["model_type"], file.decoder_block)}
+    files = {name: file for file in preset_files() for name in file.block_names}
+    files |= {file.decoder_block: file for file in preset_files()}  # Several answer to some of MaxText's names.
     name = decoder_block or maxtext.table()["defaults"]["decoder_block"]
     if name not in files:
         built = ", ".join(file.decoder_block for file in preset_files())
@@ -90,14 +122,26 @@ def preset_file_of(architecture: Architecture) -> PresetFile | None:
 
 
 def _holder(architecture: Architecture, spelling: str) -> tuple[dict[str, Any], str]:
-    parent, _, name = spelling.rpartition(".")
-    holder = architecture.get(parent) if parent else architecture
-    return holder if isinstance(holder, dict) else {}, name
+    *parents, name = spelling.split(".")
+    for parent in parents:
+        architecture = architecture[parent] if isinstance(architecture.get(parent), dict) else {}
+    return architecture, name
+
+
+def has_dotted_key(architecture: Architecture, dotted: str) -> bool:
+    holder, name = _holder(architecture, dotted)
+    return name in holder
+
+
+def _layers_per_block(architecture: Architecture) -> int:
+    file = preset_file_of(architecture)
+    return int(file.layers_per_block) if file else 1
 
 
 def _places(architecture: Architecture, key: str) -> list[tuple[dict[str, Any], str]]:
     """Where a config has a key, or else where it would. Of several, the last one counts."""
-    places = [_holder(architecture, spelling) for spelling in SPELLINGS[key]]
+    file = preset_file_of(architecture)
+    places = [_holder(architecture, spelling) for spelling in (file.spellings if file else {}).get(key, SPELLINGS[key])]
     return [(holder, name) for holder, name in places if name in holder] or places[:1]
 
 
@@ -105,6 +149,10 @@ def read_shape_keys(architecture: Architecture) -> dict[str, Any]:
     file = preset_file_of(architecture)
     places = {key: _places(architecture, key)[-1] for key in SPELLINGS}
     sizes = {key: holder.get(name) for key, (holder, name) in places.items()}
+    sizes["head_dim"] = sizes["head_dim"] or None  # Latent attention with no rotary part writes 0.
+    if isinstance(layers := sizes["base_num_decoder_layers"], int):
+        blocks, left = divmod(layers, _layers_per_block(architecture))
+        sizes["base_num_decoder_layers"] = None if left else blocks
     return {"decoder_block": file.decoder_block if file else None, **sizes}
 
 
@@ -112,9 +160,10 @@ def with_shape_keys(architecture: Architecture, settings: Mapping[str, Any]) -> 
     edited = copy.deepcopy(architecture)
     for key in SPELLINGS:
         if settings.get(key) not in (None, -1):
+            value = settings[key] * _layers_per_block(edited) if key == "base_num_decoder_layers" else settings[key]
             for holder, name in _places(edited, key):
-                if holder.get(name) != settings[key]:
-                    holder[name] = settings[key]
+                if holder.get(name) != value:
+                    holder[name] = value
     return edited
 
 
@@ -124,6 +173,18 @@ def rotary_settings(architecture: Architecture) -> dict[str, Any]:
     for name in ("rope_parameters", "rope_scaling"):
         found |= architecture[name] if isinstance(architecture.get(name), dict) else {}
     return found | {"rope_type": found.get("rope_type") or found.get("type") or "default"}
+
+
+def with_both_rotary_spellings(config: Architecture) -> Architecture:
+    """transformers 4 does not read `rope_parameters`, and takes its own default base in silence."""
+    rotary = rotary_settings(config)
+    outer = {name: rotary[name] for name in ("rope_theta", "partial_rotary_factor") if name in rotary}
+    scaling = {name: value for name, value in rotary.items() if name not in outer}
+    return (
+        config
+        | outer
+        | {"rope_parameters": rotary, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
+    )
 
 
 def with_rotary_scaling(architecture: Architecture, scaling: dict[str, Any] | None) -> Architecture:

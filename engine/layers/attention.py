@@ -1,25 +1,24 @@
 """Grouped-query causal self-attention, for training and for decoding."""
 
-import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.attending import Attending, Seen, require_even_split
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.kernel_choice import attention_kernel
+from maxdeck.engine.layers.indexer import Indexer, IndexerShape
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.rotary import Rotary
-from maxdeck.engine.layers.table import Row, Under
+from maxdeck.engine.layers.norm import Norm, NormShape, optional_norm, through
+from maxdeck.engine.layers.rotary import GLOBAL, LOCAL, Rotary
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Under
 from maxdeck.engine.plan.manifest import Cost
-from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
 
 
 @dataclass(frozen=True)
@@ -33,84 +32,143 @@ class AttentionShape:
     window: int | None = None
     bias: bool = False
     head_norm: NormShape | None = None  # On each head of the queries and keys, before rotary.
+    out_bias: bool | None = None  # If it is not as `bias` says.
+    norms_heads_together: bool = False
+    norms_after_rotary: bool = False
+    value_norm: NormShape | None = None
+    keys_as_values: bool = False  # One projection serves both.
+    is_chunked: bool = False  # The window does not slide.
+    cap: float | None = None
+    sinks: bool = False
+    gated: bool = False
+    warming: tuple[int, float] | None = None  # Queries grow by the second number x log(1 + position // the first).
+    lends: str | None = None  # The name under which later layers find this one's keys and values.
+    borrows: str | None = None
+    indexer: IndexerShape | None = None
+
+    def __post_init__(self) -> None:
+        if self.kv_heads <= 0 or self.heads % self.kv_heads:
+            raise InputError(f"base_num_kv_heads={self.kv_heads} must divide the {self.heads} query heads.")
+        if self.window is not None and (type(self.window) is not int or self.window <= 0):
+            raise InputError(f"The attention's window is {self.window!r}, and should be a positive whole number.")
 
     @staticmethod
     def read(hf: HfConfig, default_head_dim: int | None = None, **changes: Any) -> "AttentionShape":
         width, heads = hf.get("hidden_size"), hf.get("num_attention_heads")
         kv_heads, dim = hf.get("num_key_value_heads", heads), hf.get("head_dim", default_head_dim or width // heads)
-        shape = AttentionShape(width, heads, kv_heads, dim, dim**-0.5, Rotary.read(hf, dim))
-        return replace(shape, bias=hf.get("attention_bias", False), **changes)
+        shape = AttentionShape(
+            width, heads, kv_heads, dim, dim**-0.5, None if "rotary" in changes else Rotary.read(hf, dim)
+        )
+        return replace(shape, **{"bias": hf.get("attention_bias", False)} | changes)
+
+    def with_head_norm(self, norm: NormShape, **changes: Any) -> "AttentionShape":
+        return replace(self, head_norm=replace(norm, size=self.head_dim), **changes)
+
+    def make(self, build: Build) -> "Attention":
+        return Attention(self, build)
+
+
+def read_windows(hf: HfConfig, period: int, window: int | None) -> list[int | None]:
+    """For each layer. Without `layer_types`, the last layer of each period sees everything."""
+    windows = {GLOBAL: None, LOCAL: window}
+    kinds = hf.per_layer("layer_types", lambda n: LOCAL if (n + 1) % period else GLOBAL, windows)
+    return [windows[kind] for kind in kinds]
+
+
+def read_late_windows(hf: HfConfig) -> list[int | None]:
+    """For each layer, where a switch turns on the windows of those from `max_window_layers` on."""
+    hf.assume(sliding_window=4096)
+    first, width = hf.get("max_window_layers", 28), hf.optional("sliding_window", int)
+    windows = {GLOBAL: None, LOCAL: width if hf.get("use_sliding_window", False) else None}
+    return [windows[kind] for kind in hf.per_layer("layer_types", lambda n: GLOBAL if n < first else LOCAL, windows)]
 
 
 class Attention(nnx.Module):
     def __init__(self, shape: AttentionShape, build: Build) -> None:
-        if shape.heads % build.layout.ways("heads"):
-            fitting = ", ".join(str(ways) for ways in range(1, shape.heads + 1) if shape.heads % ways == 0)
-            raise InputError(f"ici_tensor_parallelism must divide the {shape.heads} query heads: one of {fitting}.")
+        require_even_split(shape.heads, build)
         self.shape, self.build = shape, build
-        embed = {"embed": shape.width}
-        heads, kv_heads = (
-            {"heads": shape.heads, "dim": shape.head_dim},
-            {"kv_heads": shape.kv_heads, "dim": shape.head_dim},
-        )
+        self.attending = Attending(build, shape.scale, shape.window, shape.is_chunked, shape.cap, shape.indexer)
+        embed, dim, has_keys = {"embed": shape.width}, {"dim": shape.head_dim}, not shape.borrows
+        heads, kv_heads = {"heads": shape.heads, **dim}, {"kv_heads": shape.kv_heads, **dim}
         self.q = Linear(embed, heads, build, bias=shape.bias, name="query_proj")
-        self.k = Linear(embed, kv_heads, build, bias=shape.bias, name="key_proj")
-        self.v = Linear(embed, kv_heads, build, bias=shape.bias, name="value_proj")
-        self.out = Linear(heads, embed, build, bias=shape.bias, name="out_proj")
-        self.q_norm = Norm(shape.head_norm, build) if shape.head_norm else None
-        self.k_norm = Norm(shape.head_norm, build) if shape.head_norm else None
+        self.k = Linear(embed, kv_heads, build, bias=shape.bias, name="key_proj") if has_keys else None
+        has_values = has_keys and not shape.keys_as_values
+        self.v = Linear(embed, kv_heads, build, bias=shape.bias, name="value_proj") if has_values else None
+        self.gate = Linear(embed, heads, build, bias=shape.bias, name="query_proj") if shape.gated else None
+        out_bias = shape.bias if shape.out_bias is None else shape.out_bias
+        self.out = Linear(heads, embed, build, bias=out_bias, name="out_proj")
+        self.q_norm, self.k_norm = self._head_norm(shape.heads), self._head_norm(shape.kv_heads) if has_keys else None
+        self.v_norm = optional_norm(shape.value_norm, build) if has_keys else None
+        self.sinks = build.weight("bias", 0.0, heads=shape.heads) if shape.sinks else None
+        self.indexer = Indexer(shape.indexer, build) if shape.indexer else None
 
-    def __call__(self, x: Array, ctx: Context, cache: KeyValueCache | None) -> tuple[Array, KeyValueCache | None]:
-        q, k, v = self.q(x), self.k(x), self.v(x)  # [batch, length, heads, dim]
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if self.shape.rotary:
-            q, k = self.shape.rotary(q, ctx.positions), self.shape.rotary(k, ctx.positions)
-        if cache is None:
-            return self.out(self._over_rows(q, k, v, ctx.segments)), None
-        mixed, cache = self._over_cache(q, k, v, jnp.where(ctx.segments > 0, ctx.positions, -1), cache)
-        return self.out(mixed), cache
+    def _head_norm(self, heads: int) -> Norm | None:
+        norm, together = self.shape.head_norm, self.shape.norms_heads_together
+        return optional_norm(replace(norm, size=heads * norm.size) if norm and together else norm, self.build)
 
-    def _over_rows(self, q: Array, k: Array, v: Array, segments: Array) -> Array:
-        shape, layout = self.shape, self.build.layout
-        copies = math.lcm(shape.kv_heads, layout.ways("heads")) // shape.kv_heads  # Each shard needs whole heads.
-        if copies > 1:
-            k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
-        kernel = partial(attention_kernel(self.build), scale=shape.scale, window=shape.window)
-        heads, rows = layout.spec(q.shape, ("batch", None, "heads", None)), layout.by_example(segments.shape).spec
-        packing = None if self.build.max_segments == 1 else segments
-        return layout.per_shard(kernel, (heads, heads, heads, rows), heads)(q, k, v, packing)
+    def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
+        shape, selection = self.shape, None
+        q = self._placed(self.q(x), self.q_norm, ctx)  # [batch, length, heads, dim]
+        if shape.warming:
+            period, rate = shape.warming
+            q *= (1 + rate * jnp.log1p((ctx.positions + 1) // period))[..., None, None].astype(q.dtype)
+        if self.indexer is not None:
+            cache, index_cache = cache or (None, None)
+            selection, index_cache = self.indexer(x, x, ctx, index_cache)
+        seen, cache = self._keys_and_values(x, ctx, cache)
+        mixed = self.attending(
+            q, seen, ctx, None if self.sinks is None else self.sinks[...].astype(jnp.float32), selection
+        )
+        if self.gate is not None:
+            mixed *= jax.nn.sigmoid(self.gate(x))
+        return self.out(mixed), cache if self.indexer is None or cache is None else (cache, index_cache)
 
-    def _over_cache(
-        self, q: Array, k: Array, v: Array, positions: Array, cache: KeyValueCache
-    ) -> tuple[Array, KeyValueCache]:
-        updated = cache.appended(k, v, positions)
-        # In a window's ring, late tokens overwrite keys that early tokens of the same call still need.
-        seen = cache.followed_by(k, v, positions) if self.shape.window and q.shape[1] > 1 else updated
-        mask = visible(positions, seen.positions, self.shape.window)
-        mixed = masked_attention(group_heads(q, k.shape[2]), seen.keys, seen.values, mask, scale=self.shape.scale)
-        return ungroup_heads(mixed), updated
+    def _placed(self, x: Array, norm: Norm | None, ctx: Context) -> Array:
+        def normed(x: Array) -> Array:
+            return through(norm, x.reshape(*x.shape[:2], -1) if shape.norms_heads_together else x).reshape(x.shape)
 
-    def empty_cache(self, slots: int, length: int) -> KeyValueCache:
+        shape = self.shape
+        x = x if shape.norms_after_rotary else normed(x)
+        x = shape.rotary(x, ctx.positions) if shape.rotary else x
+        return normed(x) if shape.norms_after_rotary else x
+
+    def _keys_and_values(
+        self, x: Array, ctx: Context, cache: KeyValueCache | None
+    ) -> tuple[Seen, KeyValueCache | None]:
+        if self.k is None:
+            return ctx.shared[str(self.shape.borrows)], None
+        k = self.k(x)
+        k, v = self._placed(k, self.k_norm, ctx), through(self.v_norm, k if self.v is None else self.v(x))
+        seen, cache = ((k, v), None) if cache is None else cache.with_new(k, v, ctx.real_positions, self.shape.window)
+        if self.shape.lends:
+            ctx.shared[self.shape.lends] = seen
+        return seen, cache
+
+    def empty_cache(self, slots: int, length: int) -> Any:
         shape, constrain = self.shape, self.build.layout.constrain
+        if shape.borrows:
+            return None
         capacity = min(length, shape.window or length)
         keys, values, positions = KeyValueCache.empty(slots, shape.kv_heads, capacity, shape.head_dim, self.build.dtype)
         axes = ("batch", "kv_heads", None, None)
-        return KeyValueCache(constrain(keys, *axes), constrain(values, *axes), constrain(positions, "batch", None))
+        cache = KeyValueCache(constrain(keys, *axes), constrain(values, *axes), constrain(positions, "batch", None))
+        return cache if self.indexer is None else (cache, self.indexer.empty_cache(slots, length))
 
     def cost(self) -> Cost:
-        queries, keys = self.shape.heads * self.shape.head_dim, self.shape.kv_heads * self.shape.head_dim
-        return Cost(
-            flops_per_key=4 * queries, window=self.shape.window, saved_activations=2 * queries + keys, cached=2 * keys
-        )
+        shape = self.shape
+        queries, keys = shape.heads * shape.head_dim, 0 if shape.borrows else shape.kv_heads * shape.head_dim
+        window = shape.indexer.reach if shape.indexer else shape.window
+        cost = Cost(flops_per_key=4 * queries, window=window, saved_activations=2 * queries + keys, cached=2 * keys)
+        return replace(cost, is_chunked=shape.is_chunked)
 
 
 HF_ATTENTION = Under(
     "attention",
     "self_attn",
-    Row("{q,k,v}.kernel", "{q,k,v}_proj.weight", "(heads dim) embed -> embed heads dim"),
+    Row("{q,k,v}.kernel", "{q,k,v}_proj.weight", TO_HEADS),
     Row("{q,k,v}.bias", "{q,k,v}_proj.bias", "(heads dim) -> heads dim"),
-    Row("out.kernel", "o_proj.weight", "embed (heads dim) -> heads dim embed"),
+    Row("out.kernel", "o_proj.weight", FROM_HEADS),
     Row("out.bias", "o_proj.bias"),
     Row("{q,k}_norm.scale", "{q,k}_norm.weight"),
+    Row("sinks", "sinks"),
 )

@@ -1,5 +1,6 @@
 """What every layer is given: `Build` when it is made, and `Context` when it is called."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from maxdeck.engine.config.schema import LayerLossConfig
 from maxdeck.engine.parallel.layout import STORAGE, Layout
 
 Reports = dict[str, Array]
-LOSS_PREFIX = "loss/"
+Draw = Callable[[Array, tuple[int, ...]], Array]  # A key and a shape to initial values.
+LOSS_PREFIX, MEAN_LOSS_PREFIX = "loss/", "mean_loss/"
 
 
 class Weight(nnx.Param):
-    """A trained array. Its metadata holds `role`, logical `axes`, the initial `mean` and `std`, and `layers`."""
+    """A trained array. Its metadata holds `role`, logical `axes`, `layers`, and how it starts."""
 
 
 class Buffer(nnx.Variable):
@@ -36,16 +39,18 @@ class Build:
     dropout_rate: float = 0.0
     init_std: float = 0.02
     layers: range | None = None  # Set by the stack: the layers that share each array, along a leading axis.
+    losses: LayerLossConfig = field(default_factory=LayerLossConfig)
 
-    def weight(self, role: str, constant: float | None = None, **axes: int) -> Weight:
-        """`weight("matrix", embed=64, mlp=256)`. It starts as `constant`, or else as Gaussian noise."""
-        mean, std = (0.0, self.init_std) if constant is None else (constant, 0.0)
-        return self._declare(Weight, axes, self.weight_dtype, role=role, mean=mean, std=std)
+    def weight(self, role: str, constant: float | Draw | None = None, **axes: int) -> Weight:
+        """`weight("matrix", embed=64, mlp=256)`. It starts as `constant`, or as that draws, or as Gaussian noise."""
+        return self._declare(Weight, axes, self.weight_dtype, role, constant)
 
-    def buffer(self, constant: float = 0.0, dtype: str = "float32", **axes: int) -> Buffer:
-        return self._declare(Buffer, axes, dtype, role="buffer", mean=constant, std=0.0)
+    def buffer(self, constant: float | Draw = 0.0, dtype: str = "float32", **axes: int) -> Buffer:
+        return self._declare(Buffer, axes, dtype, "buffer", constant)
 
-    def _declare(self, kind: Any, sizes: dict[str, int], dtype: str, **metadata: Any) -> Any:
+    def _declare(self, kind: Any, sizes: dict[str, int], dtype: str, role: str, start: float | Draw | None) -> Any:
+        mean, draw = (0.0, start) if start is None or callable(start) else (start, None)
+        metadata = {"role": role, "mean": mean, "std": self.init_std if start is None else 0.0, "draw": draw}
         stacked = sizes if self.layers is None else {"layers": len(self.layers), **sizes}
         shape = tuple(stacked.values())
         array = jax.ShapeDtypeStruct(shape, dtype, sharding=self.layout.sharding(shape, tuple(stacked), STORAGE))
@@ -61,14 +66,30 @@ class Context:
     segments: Array  # 1, 2, ... for the documents of a row; 0 for padding.
     key: Array | None = None  # None outside training.
     reports: Reports = field(default_factory=dict)
+    shared: dict[str, Any] = field(default_factory=dict)  # What earlier layers left for later ones, such as their keys.
+    own: Array | None = None  # This layer's part of the inputs that differ by layer.
+    shown: dict[str, Array] | None = None  # Set by `verify`, which compares what blocks `show`.
+
+    @property
+    def real_positions(self) -> Array:
+        """With -1 for padding."""
+        return jnp.where(self.segments > 0, self.positions, -1)
+
+    def show(self, name: str, x: Array) -> Array:
+        if self.shown is not None:
+            self.shown[name] = x
+        return x
 
     def report(self, name: str, total: Array) -> None:
         """A statistic for this block's `after_step`. Give a sum over tokens: it is added up over the whole batch."""
         self.reports[name] = self.reports.get(name, 0.0) + total.astype(jnp.float32)
 
-    def report_loss(self, name: str, total: Array) -> None:
-        """An extra loss, as a sum over real tokens. The objective divides it by their number."""
-        self.report(LOSS_PREFIX + name, total)
+    def report_loss(self, name: str, total: Array, *, averaged: bool = False) -> None:
+        """An extra loss, as a sum over real tokens. The objective divides it by their number.
+
+        The layers' losses are added up, or else `averaged` over the layers that report this name.
+        """
+        self.report((MEAN_LOSS_PREFIX if averaged else LOSS_PREFIX) + name, total)
 
     def dropout(self, x: Array, rate: float, site: int = 0) -> Array:
         """`site` tells apart the uses within one block."""

@@ -1,44 +1,96 @@
-"""The usual transformer block. A family that differs composes its own from the same parts."""
+"""The usual transformer block: a branch that mixes tokens, then one that does not, each added to the residual.
 
-from dataclasses import dataclass
+A family that differs composes its own from the same parts.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Protocol
 
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.layers.attention import HF_ATTENTION, Attention, AttentionShape
+from maxdeck.engine.layers.attention import HF_ATTENTION
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.cache import KeyValueCache
-from maxdeck.engine.layers.mlp import HF_MLP, Mlp, MlpShape
-from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.experts import Experts
+from maxdeck.engine.layers.mlp import HF_MLP
+from maxdeck.engine.layers.norm import Norm, NormShape, through
+from maxdeck.engine.layers.streams import Merge
 from maxdeck.engine.layers.table import Row, Under
+
+
+class Part(Protocol):
+    """A frozen shape that makes its own module."""
+
+    def make(self, build: Build) -> Any: ...
 
 
 @dataclass(frozen=True)
 class LayerShape:
-    attention: AttentionShape
-    mlp: MlpShape
+    attention: Any  # A Part: AttentionShape, LatentShape, DeltaShape, or one of your own.
+    mlp: Any  # MlpShape or ExpertsShape.
     norm: NormShape
+    _: KW_ONLY
+    norms_before: bool = True  # On each branch's input.
+    norms_after: bool = False  # On each branch's output.
+    branch_scale: float = 1.0
+    streams: Part | None = None
+    parallel: bool = False  # Both branches read the layer's input.
+    shares_norm: bool = False  # And through one norm.
 
 
-class PreNormBlock(nnx.Module):
+class Block(nnx.Module):
     def __init__(self, shape: LayerShape, build: Build) -> None:
-        self.dropout_rate = build.dropout_rate
-        self.attention_norm, self.attention = Norm(shape.norm, build), Attention(shape.attention, build)
-        self.mlp_norm, self.mlp = Norm(shape.norm, build), Mlp(shape.mlp, build)
+        self.dropout_rate, self.branch_scale, self.parallel = build.dropout_rate, shape.branch_scale, shape.parallel
+        self.attention, self.mlp = shape.attention.make(build), shape.mlp.make(build)
+        self.attention_norm, self.mlp_norm, self.attention_out_norm, self.mlp_out_norm = (
+            Norm(shape.norm, build) if is_there else None
+            for is_there in (
+                shape.norms_before,
+                shape.norms_before and not shape.shares_norm,
+                shape.norms_after,
+                shape.norms_after,
+            )
+        )
+        self.attention_streams, self.mlp_streams = (shape.streams and shape.streams.make(build) for _ in range(2))
 
-    def __call__(self, x: Array, ctx: Context, cache: KeyValueCache | None) -> tuple[Array, KeyValueCache | None]:
-        attended, cache = self.attention(self.attention_norm(x), ctx, cache)  # [batch, length, embed]
-        x = x + ctx.dropout(attended, self.dropout_rate, site=0)
-        return x + ctx.dropout(self.mlp(self.mlp_norm(x)), self.dropout_rate, site=1), cache
+    def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
+        inner, merge = _branch(x, self.attention_streams)  # [batch, length, embed]
+        normed = ctx.show("attention input", through(self.attention_norm, inner))
+        attended, cache = self.attention(normed, ctx, cache)
+        x = merge(self._finished(ctx.show("attention", attended), self.attention_out_norm, ctx, site=0))
+        beside = normed if self.mlp_norm is None else inner
+        inner, merge = _branch(x, self.mlp_streams)
+        inner = beside if self.parallel else inner
+        return merge(self._finished(self.feed_forward(inner, ctx), self.mlp_out_norm, ctx, site=1)), cache
 
-    def empty_cache(self, slots: int, length: int) -> KeyValueCache:
+    def feed_forward(self, x: Array, ctx: Context) -> Array:
+        x = ctx.show("mlp input", through(self.mlp_norm, x))
+        return ctx.show("mlp", self.mlp(x, ctx) if isinstance(self.mlp, Experts) else self.mlp(x))
+
+    def _finished(self, y: Array, norm: Norm | None, ctx: Context, site: int) -> Array:
+        y = ctx.dropout(through(norm, y), self.dropout_rate, site)
+        return y if self.branch_scale == 1 else y * self.branch_scale
+
+    def empty_cache(self, slots: int, length: int) -> Any:
         return self.attention.empty_cache(slots, length)
 
 
-HF_LAYERS = Under(
-    "layers.{n}",
-    "model.layers.{n}",
-    HF_ATTENTION,
-    HF_MLP,
-    Row("{attention,mlp}_norm.scale", "{input,post_attention}_layernorm.weight"),
+PreNormBlock = Block  # What it is with a LayerShape's defaults.
+
+
+def _branch(x: Array, streams: Any) -> tuple[Array, Merge]:
+    return (x, lambda y: x + y) if streams is None else streams(x)
+
+
+def hf_layers(*rows: Any) -> Under:
+    return Under("layers.{n}", "model.layers.{n}", *rows)
+
+
+HF_NORMS = Row("{attention,mlp}_norm.scale", "{input,post_attention}_layernorm.weight")
+HF_NORMS_AROUND = Under(
+    "",
+    "",
+    Row("{attention,mlp}_norm.scale", "{input,pre_feedforward}_layernorm.weight"),
+    Row("{attention,mlp}_out_norm.scale", "post_{attention,feedforward}_layernorm.weight"),
 )
+HF_LAYERS = hf_layers(HF_ATTENTION, HF_MLP, HF_NORMS)

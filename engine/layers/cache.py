@@ -14,9 +14,22 @@ class KeyValueCache(NamedTuple):
     positions: Array  # [slots, capacity]; -1 where nothing is stored. Masks come from these, not from indices.
 
     @staticmethod
-    def empty(slots: int, kv_heads: int, capacity: int, dim: int, dtype: str) -> "KeyValueCache":
-        shape = (slots, kv_heads, capacity, dim)
-        return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((slots, capacity), -1))
+    def empty(
+        slots: int, kv_heads: int, capacity: int, dim: int, dtype: str, value_dim: int | None = None
+    ) -> "KeyValueCache":
+        """Where the keys serve as values too, `value_dim` is 0."""
+        keys, values = (
+            jnp.zeros((slots, kv_heads, capacity, n), dtype) for n in (dim, dim if value_dim is None else value_dim)
+        )
+        return KeyValueCache(keys, values, jnp.full((slots, capacity), -1, jnp.int32))
+
+    def with_new(
+        self, keys: Array, values: Array, positions: Array, window: int | None
+    ) -> tuple["KeyValueCache", "KeyValueCache"]:
+        """What the new tokens attend to, and what is kept."""
+        updated = self.appended(keys, values, positions)
+        # In a window's ring, late tokens overwrite keys that early tokens of the same call still need.
+        return self.followed_by(keys, values, positions) if window and keys.shape[1] > 1 else updated, updated
 
     def appended(self, keys: Array, values: Array, positions: Array) -> "KeyValueCache":
         """Stores keys and values [slots, new, kv_heads, dim]. A position of -1 is padding, and changes nothing."""

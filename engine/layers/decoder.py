@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.head import Embedding, Head
 from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.norm import Norm, NormShape, through
+from maxdeck.engine.layers.predictor import PREDICTORS, Predictor
 from maxdeck.engine.layers.stack import Caches, Stack
 from maxdeck.engine.layers.table import Ignore, Row, Under
 from maxdeck.engine.plan.manifest import Cost
@@ -25,6 +28,14 @@ class DecoderShape:
     tied: bool = False
     learned_positions: int | None = None
     init_std: float = 0.02
+    embed_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    has_final_norm: bool = True
+    stored_predictor: int | None = None  # The index, in published files, of a layer that is not part of the model.
+    predictors: int = 0  # Layers that predict the tokens after the next.
+    readout: Any = None  # For a residual of several streams: a Part with their `count`, which makes one of them.
+    layer_inputs: Any = None  # A Part that makes each layer's own input, from the tokens and their embeddings.
 
     @staticmethod
     def read(
@@ -32,7 +43,11 @@ class DecoderShape:
     ) -> "DecoderShape":
         """`tied` is the family's default."""
         tied, init_std = hf.get("tie_word_embeddings", tied), hf.get("initializer_range", 0.02)
-        return DecoderShape(hf.get("vocab_size"), layers, norm, tied, init_std=init_std, **rest)
+        rest["predictors"] = hf.optional("mtp_num_layers", int) or 0
+        predictor = len(layers) if hf.get("num_nextn_predict_layers", 0) else None
+        return DecoderShape(
+            hf.get("vocab_size"), layers, norm, tied, init_std=init_std, stored_predictor=predictor, **rest
+        )
 
 
 class Output(NamedTuple):
@@ -49,25 +64,66 @@ class Decoder(nnx.Module):
         self.embed = Embedding("vocab", shape.vocabulary, width, build)
         self.positions = Embedding("positions", positions, width, build) if positions else None
         self.layers = Stack(shape.layers, block, build)
-        self.final_norm = Norm(shape.norm, build)
+        self.layer_inputs = shape.layer_inputs.make(build) if shape.layer_inputs else None
+        self.readout = shape.readout.make(build) if shape.readout else None
+        self.final_norm = Norm(shape.norm, build) if shape.has_final_norm else None
         self.unembed = None if shape.tied else Embedding("vocab", shape.vocabulary, width, build)
+        if shape.predictors and (shape.readout or shape.layer_inputs or shape.logit_scale != 1 or positions):
+            raise InputError(
+                "mtp_num_layers is not built for a model with several residual streams, inputs for each layer, "
+                "learned positions or scaled logits. Remove it."
+            )
+        self.predictors = nnx.List(
+            [Predictor(last, block, shape.norm, build) for last in shape.layers[-1:] * shape.predictors]
+        )
 
     def __call__(self, ctx: Context, caches: Caches | None = None) -> Output:
         """With `caches`, appends each slot's tokens to what it has already seen."""
-        x = self.embed(ctx.tokens)
+        x, caches, reports = self.layers(*self.before_layers(ctx), caches)
+        return Output(self.after_layers(x), caches, reports)
+
+    def predict_further(self, depth: int, hidden: Array, ctx: Context) -> tuple[Array, dict[str, Reports]]:
+        """`ctx` has the tokens that `hidden` predicts."""
+        hidden, reports = self.predictors[depth](hidden, self._embedded(ctx.tokens), ctx)
+        return hidden, {f"{PREDICTORS}{depth}.{label}": layer for label, layer in reports.items()}
+
+    def after_step(self, reports: dict[str, Reports]) -> Reports:
+        """Lets modules act on their reports, summed over the batch, and returns what they have to log."""
+        logged = self.layers.summary(reports)
+        self.layers.after_step(reports)
+        for depth, predictor in enumerate(self.predictors):
+            predictor.layers.after_step({"0": reports[f"{PREDICTORS}{depth}.0"]})
+        return logged
+
+    def _embedded(self, tokens: Array) -> Array:
+        return self.embed(tokens) if self.shape.embed_scale == 1 else self.embed(tokens) * self.shape.embed_scale
+
+    def before_layers(self, ctx: Context) -> tuple[Array, Context]:
+        x = self._embedded(ctx.tokens)
         if self.positions is not None:
             x += self.positions(ctx.positions)
         embed_key, layers_key = (None, None) if ctx.key is None else jax.random.split(ctx.key)
         x = replace(ctx, key=embed_key).dropout(x, self.build.dropout_rate)
-        x, caches, reports = self.layers(x, replace(ctx, key=layers_key), caches)
-        return Output(self.final_norm(x), caches, reports)
+        own = None if self.layer_inputs is None else self.layer_inputs(ctx.tokens, x)
+        if self.shape.readout:
+            x = jnp.repeat(x[:, :, None], self.shape.readout.count, 2)
+        return x, replace(ctx, key=layers_key, own=own)
+
+    def after_layers(self, x: Array) -> Array:
+        x = through(self.final_norm, x if self.readout is None else self.readout(x))
+        return x if self.shape.logit_scale == 1 else x * self.shape.logit_scale
 
     @property
     def head(self) -> Head:
-        return Head((self.embed if self.unembed is None else self.unembed).table[...], self.build)
+        return Head((self.embed if self.unembed is None else self.unembed).table[...], self.build, self.shape.logit_cap)
 
     def cost(self) -> Cost:
-        return Cost(flops=2 * self.shape.vocabulary * self.shape.norm.size)
+        return Cost(flops=2 * (1 + len(self.predictors)) * self.shape.vocabulary * self.shape.norm.size)
+
+
+def hf_predicting_layer(shape: DecoderShape) -> Ignore:
+    """Some files number the layer that predicts a further token after the model's own."""
+    return Ignore(f"model.layers.{shape.stored_predictor}.*", "the layer that predicts a further token")
 
 
 HF_ENDS = Under(
@@ -77,4 +133,5 @@ HF_ENDS = Under(
     Row("final_norm.scale", "model.norm.weight"),
     Row("unembed.table", "lm_head.weight"),
     Ignore("*.rotary_emb.inv_freq", "older checkpoints store the rotary frequencies, which the config gives"),
+    Ignore("*mtp*", "layers that predict further tokens"),
 )

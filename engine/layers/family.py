@@ -6,6 +6,7 @@ from typing import Any
 
 from flax import nnx
 
+from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -18,3 +19,5 @@ class Family:
     read: Callable[[HfConfig], DecoderShape]
     block: Callable[[Any, Build], nnx.Module]
     weights: Mapping[str, Table | Callable[[DecoderShape], Table]]  # For `hf` and `maxtext`.
+    exported_config: Callable[[Architecture], Architecture] = with_both_rotary_spellings
+    exported_prefix: str = "model."  # Where transformers has no class for the text half alone.

@@ -30,13 +30,14 @@ class Embedding(nnx.Module):
 class Head:
     table: Array  # [vocab, embed], as stored.
     build: Build
+    cap: float | None = None
 
     def logits(self, hidden: Array) -> Array:
-        return cross_entropy.logits_of(hidden, self._in_use(self.table))
+        return cross_entropy.logits_of(hidden, self._in_use(self.table), self.cap)
 
     def token_logprobs(self, hidden: Array, targets: Array) -> Array:
         chunk = self._chunk_tokens(targets.size // self.build.layout.ways("batch")) * self.build.layout.ways("batch")
-        return cross_entropy.token_logprobs(hidden, self._in_use(self.table), targets, chunk_tokens=chunk)
+        return cross_entropy.token_logprobs(hidden, self._in_use(self.table), targets, chunk_tokens=chunk, cap=self.cap)
 
     def weighted_loss(self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0) -> tuple[Array, Sums]:
         """The weighted sum of cross-entropy and z-loss, and its two parts, which carry no gradient."""
@@ -74,6 +75,7 @@ class Head:
                 weights.ravel(),
                 chunk_tokens=self._chunk_tokens(targets.size),
                 z_loss=z_loss,
+                cap=self.cap,
                 vocabulary_axes=vocabulary_axes,
             )
             sums, for_table = jax.lax.psum((sums, for_table), batch_axes)

@@ -23,13 +23,14 @@ def default_attention(platform: str, dtype: str) -> str:
     return "splash" if platform == "tpu" else "cudnn" if (platform, dtype) == ("gpu", "bfloat16") else "xla"
 
 
-def attention_kernel(build: Build) -> Kernel:
+def attention_kernel(build: Build, is_plain: bool = True) -> Kernel:
+    """A plain layer has no sinks and no cap on its scores, which cuDNN cannot do."""
     if build.attention == "splash":
         from maxdeck.kernels.attention_tpu import splash_attention  # Pallas is slow to import.
 
         return partial(splash_attention, interpret=build.layout.platform != "tpu")
     kernels: dict[str, Kernel] = {
-        "cudnn": partial(cudnn_attention, max_segments=build.max_segments),
+        "cudnn": partial(cudnn_attention, max_segments=build.max_segments) if is_plain else blockwise_attention,
         "xla": blockwise_attention,
         "reference": reference_attention,
     }

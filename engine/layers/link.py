@@ -1,10 +1,12 @@
 """One outside tensor and the ones of ours that it holds: any box of either, from the least of the other."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +46,10 @@ class Change:
 
 @dataclass(frozen=True)
 class Link:
-    """A row of a table, applied to one layer of one model. `index` is a place on our first axis, as for an expert."""
+    """A row of a table, applied to one layer of one model.
+
+    On our first axis, their tensor may be one `index`, as an expert's is, or a piece that begins at `start`.
+    """
 
     ours: tuple[str, ...]
     theirs: str
@@ -53,6 +58,11 @@ class Link:
     our_shape: Shape
     change: Change
     index: int | None = None
+    start: int | None = None
+
+    @property
+    def fits(self) -> bool:
+        return not self.axes or len(self.axes.split("->")[1].split()) == len(self.our_shape) + (len(self.ours) > 1)
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -62,14 +72,18 @@ class Link:
         return dict(zip(names, shape, strict=True))
 
     @cached_property
-    def _groups(self) -> list[list[str]]:
-        """Their axes, each as those of ours that it merges."""
+    def _their_axes(self) -> list[list[str]]:
+        """Each as those of ours that it merges. One that is written `1` merges none."""
         written = re.findall(r"\([^)]*\)|\w+", self.axes.split("->")[0]) if self.axes else self._sizes
-        return [group.strip("()").split() for group in written]
+        return [[] if self.axes and group == "1" else group.strip("()").split() for group in written]
+
+    @cached_property
+    def _groups(self) -> list[list[str]]:
+        return [group for group in self._their_axes if group]
 
     @property
     def their_shape(self) -> Shape:
-        return tuple(self._size(group) for group in self._groups)
+        return tuple(self._size(group) for group in self._their_axes)
 
     def to_ours(self, name: str, box: Box, read_theirs: Read) -> np.ndarray:
         """A view where it can be, so that a shard of a mapped file costs only its own bytes."""
@@ -78,7 +92,8 @@ class Link:
         wanted = dict(zip(self._sizes, (slice(part, part + 1), *box) if is_joined else box, strict=True))
         spans = self._widened({group[0]: wanted[group[0]] for group in self._groups})
         merged = ((spans[group[0]], self._size(group[1:])) for group in self._groups)
-        block = read_theirs(self.theirs, tuple(slice(span.start * inner, span.stop * inner) for span, inner in merged))
+        theirs = (slice(span.start * inner, span.stop * inner) for span, inner in merged)
+        block = read_theirs(self.theirs, tuple(next(theirs) if group else slice(0, 1) for group in self._their_axes))
         order = [axis for group in self._groups for axis in group]
         block = block.reshape([spans[axis].stop - spans[axis].start for axis in order])
         block = block.transpose([order.index(axis) for axis in self._sizes])
@@ -87,13 +102,15 @@ class Link:
         return block[0] if is_joined else block
 
     def to_theirs(self, box: Box, read_ours: Read) -> np.ndarray:
+        box = tuple(span for span, group in zip(box, self._their_axes, strict=True) if group)
         inners = [self._size(group[1:]) for group in self._groups]
         outer = zip(self._groups, box, inners, strict=True)
         spans = self._widened({g[0]: slice(span.start // inner, -(-span.stop // inner)) for g, span, inner in outer})
 
         def read(name: str, box: Box) -> np.ndarray:
-            place = self.index
-            return read_ours(name, box) if place is None else read_ours(name, (slice(place, place + 1), *box))[0]
+            if self.index is None:
+                return read_ours(name, (_shifted(box[0], -(self.start or 0)), *box[1:]))
+            return read_ours(name, (slice(self.index, self.index + 1), *box))[0]
 
         first, *rest = ours = tuple(spans.values())
         is_joined = len(self.ours) > 1
@@ -101,7 +118,8 @@ class Link:
         block = self.change.applied(block).transpose([list(spans).index(a) for group in self._groups for a in group])
         starts = [spans[group[0]].start * inner for group, inner in zip(self._groups, inners, strict=True)]
         lengths = [math.prod(spans[axis].stop - spans[axis].start for axis in group) for group in self._groups]
-        return block.reshape(lengths)[tuple(map(_shifted, box, starts))]
+        units = [axis for axis, group in enumerate(self._their_axes) if not group]
+        return np.expand_dims(block.reshape(lengths)[tuple(map(_shifted, box, starts))], units)
 
     def _size(self, axes: list[str]) -> int:
         return math.prod(self._sizes[axis] for axis in axes)
@@ -111,6 +129,66 @@ class Link:
         whole = {axis: slice(0, size) for axis, size in self._sizes.items()}
         last = next(reversed(whole))
         return whole | spans | ({last: whole[last]} if self.change.interleaved else {})
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Several of ours, of any sizes, along one of their axes: in each of `groups`, a share of each in turn."""
+
+    parts: tuple[Link, ...]
+    groups: int
+    axis: int = 0
+
+    @property
+    def ours(self) -> tuple[str, ...]:
+        return tuple(part.ours[0] for part in self.parts)
+
+    @property
+    def theirs(self) -> str:
+        return self.parts[0].theirs
+
+    @property
+    def also(self) -> tuple[str, ...]:
+        return self.parts[0].also
+
+    @property
+    def their_shape(self) -> Shape:
+        return self._with(self.parts[0].their_shape, sum(part.their_shape[self.axis] for part in self.parts))
+
+    def _with(self, by_axis: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+        return (*by_axis[: self.axis], value, *by_axis[self.axis + 1 :])
+
+    def _runs(self) -> Iterator[tuple[Link, slice, int]]:
+        """A part, some of the rows that it would have alone, and where those begin in the whole."""
+        at = 0
+        for group, part in itertools.product(range(self.groups), self.parts):
+            size = part.their_shape[self.axis] // self.groups
+            yield part, slice(group * size, (group + 1) * size), at
+            at += size
+
+    def to_ours(self, name: str, box: Box, read_theirs: Read) -> np.ndarray:
+        wanted = self.parts[self.ours.index(name)]
+
+        def read_part(theirs: str, box: Box) -> np.ndarray:
+            runs = (
+                (overlap(box[self.axis], rows), rows.start - at) for part, rows, at in self._runs() if part is wanted
+            )
+            return np.concatenate(
+                [read_theirs(theirs, self._with(box, _shifted(rows, by))) for rows, by in runs if rows], self.axis
+            )
+
+        return wanted.to_ours(name, box, read_part)
+
+    def to_theirs(self, box: Box, read_ours: Read) -> np.ndarray:
+        runs = ((part, overlap(_shifted(box[self.axis], at - rows.start), rows)) for part, rows, at in self._runs())
+        return np.concatenate(
+            [part.to_theirs(self._with(box, rows), read_ours) for part, rows in runs if rows], self.axis
+        )
+
+
+def overlap(a: slice, b: slice) -> slice | None:
+    start, stop = max(a.start, b.start), min(a.stop, b.stop)
+    return slice(start, stop) if start < stop else None
 
 
 def _shifted(span: slice, origin: int) -> slice:

@@ -1,10 +1,12 @@
 """The feed-forward branch, gated or plain."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -19,10 +21,18 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # By Hugging Face's names.
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
+    "sigmoid": jax.nn.sigmoid,
 }
+
+
+def known_activation(name: str) -> str:
+    if name not in ACTIVATIONS:
+        raise InputError(f"The activation {name!r} is not built. These are: {', '.join(ACTIVATIONS)}.")
+    return name
 
 
 @dataclass(frozen=True)
@@ -32,14 +42,36 @@ class MlpShape:
     activation: str
     gated: bool = True
     bias: bool = False
+    limit: float | None = None  # On the gate from above, and on the other input from both sides.
+    limits_activated_gate: bool = False
+    sharpness: float = 1.0  # The activation is f(sharpness x) / sharpness.
+    up_offset: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise InputError(f"The activation {self.activation!r} is not built. These are: {', '.join(ACTIVATIONS)}.")
+        known_activation(self.activation)
 
     @staticmethod
-    def read(hf: HfConfig, bias: bool = False) -> "MlpShape":
-        return MlpShape(hf.get("hidden_size"), hf.get("intermediate_size"), hf.get("hidden_act", "silu"), bias=bias)
+    def read(hf: HfConfig, bias: bool = False, size: str = "intermediate_size", **changes: Any) -> "MlpShape":
+        return replace(
+            MlpShape(hf.get("hidden_size"), hf.get(size), hf.get("hidden_act", "silu"), bias=bias), **changes
+        )
+
+    def make(self, build: Build) -> "Mlp":
+        return Mlp(self, build)
+
+    def activated(self, gate: Array | None, up: Array) -> Array:
+        def activate(x: Array) -> Array:
+            function = ACTIVATIONS[self.activation]
+            return function(x) if self.sharpness == 1 else function(self.sharpness * x) / self.sharpness
+
+        if gate is None:
+            return activate(up)
+        if self.limit is None:
+            gate = activate(gate)
+        else:
+            up, limited = jnp.clip(up, -self.limit, self.limit), partial(jnp.minimum, self.limit)
+            gate = limited(activate(gate)) if self.limits_activated_gate else activate(limited(gate))
+        return gate * (up + self.up_offset if self.up_offset else up)
 
 
 class Mlp(nnx.Module):
@@ -51,16 +83,18 @@ class Mlp(nnx.Module):
         self.down = Linear(hidden, embed, build, bias=shape.bias, name="mlpwo")
 
     def __call__(self, x: Array) -> Array:
-        activate = ACTIVATIONS[self.shape.activation]
-        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
+        return self.down(self.shape.activated(None if self.gate is None else self.gate(x), self.up(x)))
 
     def cost(self) -> Cost:
         return Cost(saved_activations=self.shape.hidden)
 
 
-HF_MLP = Under(
-    "mlp",
-    "mlp",
-    Row("{gate,up,down}.kernel", "{gate,up,down}_proj.weight", "outputs inputs -> inputs outputs"),
-    Row("{gate,up,down}.bias", "{gate,up,down}_proj.bias"),
-)
+TRANSPOSED = "outputs inputs -> inputs outputs"
+
+
+def hf_mlp(ours: str, theirs: str, names: str = "{gate_proj,up_proj,down_proj}") -> Under:
+    rows = Row("{gate,up,down}.kernel", f"{names}.weight", TRANSPOSED), Row("{gate,up,down}.bias", f"{names}.bias")
+    return Under(ours, theirs, *rows)
+
+
+HF_MLP = hf_mlp("mlp", "mlp")

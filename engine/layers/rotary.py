@@ -1,7 +1,8 @@
-"""Rotary positions, in Hugging Face's order: element i of a head pairs with element i + dim / 2."""
+"""Rotary positions. In Hugging Face's usual order, element i of a head pairs with element i + dim / 2."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,46 +10,130 @@ import numpy as np
 from jax import Array
 from jax.lax import optimization_barrier
 
+from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.hf_config import HfConfig
+
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+_BUILT = "default, linear, llama3, yarn and proportional"
+
+
+def rotary_parameters(hf: HfConfig, layer_type: str = "") -> dict[str, Any]:
+    """transformers 5 writes `rope_parameters`, for each type of layer in some families; earlier versions wrote
+    `rope_theta` and `rope_scaling`.
+    """
+    found = hf.get("rope_parameters", {})
+    is_nested = isinstance(found.get(layer_type), dict)
+    found = found[layer_type] if is_nested else found
+    if not is_nested or layer_type == GLOBAL:
+        found = found | hf.get("rope_scaling", {})
+    if any(isinstance(value, dict) for value in found.values()):
+        raise InputError("The model's config has rope_parameters by layer type, which this family does not expect.")
+    outer = {
+        "rope_theta": hf.get("rope_theta", 10_000.0),
+        "partial_rotary_factor": hf.get("partial_rotary_factor", 1.0),
+    }
+    length = hf.get("original_max_position_embeddings", hf.get("max_position_embeddings", 0))
+    given = {name: value for name, value in found.items() if value is not None}
+    return outer | {"original_max_position_embeddings": length} | given
+
+
+def yarn_growth(parameters: Mapping[str, Any], weight: float = 1.0) -> float:
+    """How much YaRN enlarges queries and keys, to keep attention as sharp over a longer context."""
+    return 1 + 0.1 * weight * math.log(max(HfConfig(parameters).get("factor", 1.0), 1))
 
 
 @dataclass(frozen=True)
 class Rotary:
     base: float
-    frequencies: tuple[float, ...]  # Radians a position, for each pair.
+    frequencies: tuple[float, ...]  # Radians a position, for each pair. They may cover only part of a head.
+    magnitude: float = 1.0
+    interleaved: bool = False  # Element 2i pairs with element 2i + 1.
+    at_end: bool = False  # The part that turns is the end of a head, not its start.
+    parameters: tuple[tuple[str, Any], ...] = field(default=(), compare=False, repr=False)  # What it was made from.
+
+    @property
+    def kind(self) -> str:
+        given = dict(self.parameters)
+        return given.get("rope_type") or given.get("type") or "default"
 
     @staticmethod
-    def read(hf: HfConfig, dim: int) -> "Rotary":
-        """transformers 5 writes `rope_parameters`; earlier versions wrote `rope_theta` and `rope_scaling`."""
-        scaling = hf.get("rope_parameters", {}) | hf.get("rope_scaling", {})
-        for config in (hf, HfConfig(scaling)):
-            config.require("partial_rotary_factor", 1.0)
-        base = HfConfig(scaling).get("rope_theta", float(hf.get("rope_theta", 10_000.0)))
-        return Rotary.of(dim, float(base), scaling)
+    def read(hf: HfConfig, dim: int, layer_type: str = "", **layout: bool) -> "Rotary":
+        parameters = rotary_parameters(hf, layer_type)
+        base = float(HfConfig(parameters).get("rope_theta", 10_000.0))
+        return replace(Rotary.of(dim, base, parameters), **layout)  # type: ignore[arg-type]
 
     @staticmethod
     def of(dim: int, base: float, scaling: Mapping[str, Any]) -> "Rotary":
-        if dim % 2:
-            raise InputError(f"Rotary positions need an even head_dim, not {dim}.")
-        rope, frequencies = HfConfig(scaling), base ** (-np.arange(0, dim, 2) / dim)
-        match rope.get("rope_type", rope.get("type", "default")):
+        rope = HfConfig(scaling)
+        kind, share = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor", 1.0)
+        dim = dim if kind == "proportional" else int(dim * share)
+        if dim % 2 or not 0 < share <= 1 or base <= 1:
+            raise InputError(
+                f"Rotary positions need an even head_dim, a partial_rotary_factor up to 1 and a base above 1, "
+                f"not {dim}, {share} and {base:g}."
+            )
+        frequencies, magnitude = base ** (-np.arange(0, dim, 2) / dim), 1.0
+        match kind:
             case "default":
                 pass
             case "linear":
                 frequencies /= rope.get("factor", 1.0)
+            case "proportional":  # Only the fastest pairs turn.
+                frequencies *= (np.arange(dim // 2) < int(share * dim // 2)) / rope.get("factor", 1.0)
             case "llama3":  # Slows the long wavelengths, keeps the short ones, and blends those between.
                 turns = rope.get("original_max_position_embeddings") * frequencies / (2 * np.pi)
                 low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
-                kept = np.clip((turns - low) / (high - low), 0, 1)
+                kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
                 frequencies *= kept + (1 - kept) / rope.get("factor", 8.0)
+            case "yarn":
+                slowed = _yarn_ramp(rope, dim, base)
+                frequencies *= 1 - slowed + slowed / rope.number("factor")
+                some, every = rope.get("mscale", 0.0), rope.get("mscale_all_dim", 0.0)
+                usual = (
+                    yarn_growth(scaling, some) / yarn_growth(scaling, every) if some and every else yarn_growth(scaling)
+                )
+                magnitude = rope.get("attention_factor", usual)
             case other:
-                raise InputError(f"The model's config has rope_type={other!r}; default, linear and llama3 are built.")
-        return Rotary(base, tuple(frequencies.tolist()))
+                raise InputError(f"The model's config has rope_type={other!r}; {_BUILT} are built.")
+        return Rotary(base, tuple(frequencies.tolist()), magnitude, parameters=tuple(scaling.items()))
 
     def __call__(self, x: Array, positions: Array) -> Array:
         """x [batch, length, heads, dim]"""
         angles = positions[:, :, None, None] * np.array(self.frequencies, np.float32)
-        cos, sin = optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # Or XLA computes them for each head.
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+        # The barrier keeps XLA from computing them for each head.
+        cos, sin = optimization_barrier((self.magnitude * jnp.cos(angles), self.magnitude * jnp.sin(angles)))
+        size = 2 * len(self.frequencies)
+        start = x.shape[-1] - size if self.at_end else 0
+        part = x[..., start : start + size].astype(jnp.float32)
+        first, second = (part[..., 0::2], part[..., 1::2]) if self.interleaved else jnp.split(part, 2, axis=-1)
+        halves = [first * cos - second * sin, second * cos + first * sin]
+        turned = jnp.stack(halves, -1).reshape(part.shape) if self.interleaved else jnp.concatenate(halves, -1)
+        turned = turned.astype(x.dtype)
+        return turned if size == x.shape[-1] else jnp.concatenate([x[..., :start], turned, x[..., start + size :]], -1)
+
+
+def local_and_global(hf: HfConfig, dim: int, local_base_key: str) -> tuple[Rotary, Rotary]:
+    """For windowed layers and the others. In the older spelling, only the others are scaled."""
+    local_base = float(hf.number(local_base_key))
+    is_nested = LOCAL in hf.get("rope_parameters", {})
+    return Rotary.read(hf, dim, LOCAL) if is_nested else Rotary.of(dim, local_base, {}), Rotary.read(hf, dim, GLOBAL)
+
+
+def with_both_spellings_by_layer(config: Architecture, local_base_key: str) -> Architecture:
+    by_layer = config.get("rope_parameters") or {}
+    flat = with_both_rotary_spellings(config | {"rope_parameters": by_layer.get(GLOBAL, by_layer)})
+    local = {"rope_type": "default", "rope_theta": flat[local_base_key]} | by_layer.get(LOCAL, {})
+    nested = {"rope_parameters": {LOCAL: local, GLOBAL: flat["rope_parameters"]}, "rope_theta": flat["rope_theta"]}
+    return flat | {local_base_key: local["rope_theta"]} | nested
+
+
+def _yarn_ramp(rope: HfConfig, dim: int, base: float) -> np.ndarray:
+    """From 0 for the pairs that turn `beta_fast` times within the first context, to 1 at `beta_slow` times."""
+    length = rope.get("original_max_position_embeddings")
+    turns = (rope.get("beta_fast", 32.0) or 32.0, rope.get("beta_slow", 1.0) or 1.0)
+    first, last = (dim / 2 * math.log(length / (2 * math.pi * count), base) for count in turns)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dim - 1)
+    return np.clip((np.arange(dim // 2) - first) / (last - first or 0.001), 0, 1)

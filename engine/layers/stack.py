@@ -56,6 +56,11 @@ def label(layers: range) -> str:
     return f"{layers[0]}-{layers[-1]}" + (f"x{layers.step}" if layers.step > 1 else "")
 
 
+def layer_context(ctx: Context, index: Array | int, shared: dict[str, Any]) -> Context:
+    key = None if ctx.key is None else jax.random.fold_in(ctx.key, index)
+    return replace(ctx, key=key, reports={}, shared=dict(shared), own=None if ctx.own is None else ctx.own[index])
+
+
 class Stack(nnx.Module):
     """Calls `block(carry, ctx, cache) -> (carry, cache)` for each shape. Caches and reports are keyed by label."""
 
@@ -72,6 +77,8 @@ class Stack(nnx.Module):
         return ((layers, getattr(self, label(layers))) for run in self.runs for layers in run)
 
     def __call__(self, carry: Any, ctx: Context, caches: Caches | None) -> tuple[Any, Caches, dict[str, Reports]]:
+        """Here `ctx.own` has all the layers' own inputs, along its first axis."""
+        carry = (carry, ctx.shared)
         new_caches: Caches = {}
         reports: dict[str, Reports] = {}
         for run in self.runs:
@@ -82,13 +89,13 @@ class Stack(nnx.Module):
             carry, outputs = jax.lax.scan(pattern, carry, inputs) if is_scanned else pattern(carry, inputs)
             for name, output in zip(names, outputs, strict=True):
                 new_caches[name], reports[name] = output
-        return carry, new_caches, reports
+        return carry[0], new_caches, reports
 
     def _call_pattern(self, ctx: Context, is_scanned: bool, carry: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
         def call(carry: Any, block: Any, cache: Any, index: Array) -> tuple[Any, tuple[Any, Reports]]:
-            own = replace(ctx, key=None if ctx.key is None else jax.random.fold_in(ctx.key, index), reports={})
-            carry, cache = block(carry, own, cache)
-            return carry, (cache, own.reports)
+            own = layer_context(ctx, index, carry[1])
+            x, cache = block(carry[0], own, cache)
+            return (x, own.shared), (cache, own.reports)
 
         if self.remat_policy != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*SAVED_UNDER[self.remat_policy])
@@ -107,6 +114,16 @@ class Stack(nnx.Module):
             label(layers): jax.tree.map(partial(for_each, layers), block.empty_cache(slots, length))
             for layers, block in self.blocks()
         }
+
+    def summary(self, reports: dict[str, Reports]) -> Reports:
+        """What modules with `summary(stats)` make of their reports, for the log. Of all layers, the largest stands."""
+        found: Reports = {}
+        for layers, block in self.blocks():
+            for module in (module for _, module in nnx.iter_modules(block) if hasattr(module, "summary")):
+                summarize = jax.vmap(module.summary) if len(layers) > 1 else module.summary
+                for name, values in summarize(reports[label(layers)]).items():
+                    found[name] = jnp.maximum(found.get(name, -jnp.inf), values.max())
+        return found
 
     def after_step(self, reports: dict[str, Reports]) -> None:
         """Gives each module that has `after_step(stats)` its own layer's reports, summed over the batch."""

@@ -18,6 +18,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from maxdeck.engine.layers.base import Draw
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.stack import label
 from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
@@ -33,6 +34,7 @@ class ArraySpec:
     role: str
     mean: float = 0.0
     std: float = 0.0
+    draw: Draw | None = None
 
     @property
     def layer_shape(self) -> tuple[int, ...]:
@@ -50,7 +52,7 @@ def array_specs(model: nnx.Module) -> dict[str, ArraySpec]:
         layers = variable.layers
         names = [name.replace(f".{label(layers)}.", f".{n}.", 1) for n in layers] if layers else [name]
         specs[name] = ArraySpec(
-            variable.get_value(), tuple(names), bool(layers), variable.role, variable.mean, variable.std
+            variable.get_value(), tuple(names), bool(layers), variable.role, variable.mean, variable.std, variable.draw
         )
     return specs
 
@@ -90,16 +92,21 @@ def initial_arrays(specs: Mapping[str, ArraySpec], seed: int) -> Arrays:
     arrays = {}
     for name, spec in specs.items():
         keys = np.stack([key_of(canonical) for canonical in spec.canonical_names])
-        arrays[name] = _initializer(spec.struct, spec.layer_shape, spec.mean, spec.std)(keys)
+        arrays[name] = _initializer(spec.struct, spec.layer_shape, spec.mean, spec.std, spec.draw)(keys)
     return arrays
 
 
 @cache
-def _initializer(struct: jax.ShapeDtypeStruct, layer_shape: tuple[int, ...], mean: float, std: float) -> Any:
-    def draw(key: Array) -> Array:
+def _initializer(
+    struct: jax.ShapeDtypeStruct, layer_shape: tuple[int, ...], mean: float, std: float, special: Draw | None
+) -> Any:
+    def draw(bits: Array) -> Array:
+        key = jax.random.wrap_key_data(bits, impl="threefry2x32")
+        if special:
+            return special(key, layer_shape)
         if std == 0:
             return jnp.full(layer_shape, mean)
-        return mean + std * jax.random.normal(jax.random.wrap_key_data(key, impl="threefry2x32"), layer_shape)
+        return mean + std * jax.random.normal(key, layer_shape)
 
     return jax.jit(
         lambda keys: jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype), out_shardings=struct.sharding
@@ -119,6 +126,7 @@ def manifest(model: Decoder, family: str) -> Manifest:
     repeats = {("layers", label(layers)): len(layers) for layers, _ in model.layers.blocks()}
     costs: Counter[Cost] = Counter()
     for path, module in nnx.iter_modules(model):
-        if hasattr(module, "cost"):
-            costs[module.cost()] += repeats.get(path[:2], 1)  # type: ignore[arg-type]
+        stated = module.cost() if hasattr(module, "cost") else []
+        for cost in stated if isinstance(stated, list) else [stated]:
+            costs[cost] += repeats.get(path[:2], 1)  # type: ignore[arg-type]
     return Manifest(family, tensors, [replace(cost, count=count) for cost, count in costs.items()])

@@ -2,7 +2,7 @@
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attention import AttentionShape
-from maxdeck.engine.layers.block import LayerShape, PreNormBlock
+from maxdeck.engine.layers.block import Block, LayerShape
 from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -61,7 +61,7 @@ HF_WEIGHTS = Table(  # These matrices are stored inputs first, as ours are.
 
 def maxtext_weights(shape: DecoderShape) -> Table:
     less_one = Change(offset=-1.0)  # Its norms multiply by one plus their scale.
-    settings = {"decoder_block": "gpt3", "fused_qkv": True, **maxtext_settings(shape, only_layer(shape, biased=True))}
+    settings = maxtext_settings(shape, only_layer(shape, biased=True), "gpt3") | {"fused_qkv": True}
     return Table(
         MAXTEXT_ENDS,
         Row("final_norm.scale", "decoder.decoder_norm.scale", change=less_one),
@@ -81,4 +81,4 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     )
 
 
-FAMILY = Family("gpt2", read, PreNormBlock, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})
+FAMILY = Family("gpt2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})

@@ -3,7 +3,7 @@
 from functools import partial
 
 from maxdeck.engine.layers.attention import AttentionShape
-from maxdeck.engine.layers.block import HF_LAYERS, LayerShape, PreNormBlock
+from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -15,12 +15,12 @@ from maxdeck.engine.layers.table import Table
 
 def read(hf: HfConfig) -> DecoderShape:
     hf.require("rope_interleaved", False)
-    hf.ignore("pretraining_tp", "is_llama_config")  # Neither changes the result.
-    norm = NormShape(hf.get("hidden_size"), hf.get("rms_norm_eps", 1e-6))
+    hf.ignore("is_llama_config")
+    norm = NormShape.read(hf)
     layer = LayerShape(AttentionShape.read(hf), MlpShape.read(hf, bias=hf.get("mlp_bias", False)), norm)
     return DecoderShape.read(hf, (layer,) * hf.get("num_hidden_layers"), norm)
 
 
 HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="llama2", folds_query_scale=True)
-FAMILY = Family("llama", read, PreNormBlock, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})
+FAMILY = Family("llama", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})

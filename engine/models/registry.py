@@ -5,17 +5,19 @@ import importlib.util
 import pkgutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from typing import Any
 
 from maxdeck.engine import models
-from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.config.shape import Architecture
+from maxdeck.engine.errors import InputError, did_you_mean, first_line, some
 from maxdeck.engine.layers import state
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder, DecoderShape
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.predictor import with_predictor_rows
 from maxdeck.engine.layers.table import Table
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.manifest import Manifest
@@ -28,6 +30,7 @@ class Blueprint:
 
     family: Family
     shape: DecoderShape
+    config: Architecture = field(default_factory=dict)  # As the family read it.
 
     def build(self, build: Build) -> Decoder:
         return Decoder(self.shape, self.family.block, build)
@@ -40,21 +43,22 @@ class Blueprint:
             raise InputError(
                 f"The {self.family.name} family has no table for {outside} weights. Add weights={{'{outside}': ...}}."
             )
-        return table if isinstance(table, Table) else table(self.shape)
+        table, shape = table if isinstance(table, Table) else table(self.shape), self.shape
+        return with_predictor_rows(table, len(shape.layers), shape.predictors) if outside == "hf" else table
 
 
 def read_blueprint(architecture: Mapping[str, Any], model_file: str = "") -> Blueprint:
-    family = _from_file(model_file) if model_file else _by_name(str(architecture.get("model_type")))
+    family = family_from_file(model_file) if model_file else _by_name(str(architecture.get("model_type")))
     hf = HfConfig(architecture)
     shape = family.read(hf)
     if unread := hf.unread():
         notice(f"The {family.name} family has no use for these keys of the model's config: {some(unread)}.")
-    return Blueprint(family, shape)
+    return Blueprint(family, shape, hf.values)
 
 
 def built_in_families() -> dict[str, Family]:
     modules = [importlib.import_module(f"{models.__name__}.{m.name}") for m in pkgutil.iter_modules(models.__path__)]
-    return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
+    return {item.name: item for module in modules for item in vars(module).values() if isinstance(item, Family)}
 
 
 def _by_name(model_type: str) -> Family:
@@ -64,12 +68,13 @@ def _by_name(model_type: str) -> Family:
     for plugin in entry_points(group="maxdeck.families", name=model_type):
         return plugin.load()
     raise InputError(
-        f"The model's type, {model_type!r}, is not built; these are: {', '.join(families)}. "
-        "A family of your own is given with model_file=, each time that it is used."
+        f"The model's type, {model_type!r}, is not built.{did_you_mean(model_type, families)} "
+        "`maxdeck models` lists what is, and `maxdeck bringup` writes a new family's file. "
+        "That is given with model_file=, each time that it is used."
     )
 
 
-def _from_file(name: str) -> Family:
+def family_from_file(name: str) -> Family:
     path = local_path(name)
     spec = importlib.util.spec_from_file_location(f"maxdeck_family_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:

@@ -1,13 +1,14 @@
-"""Next-token cross-entropy, with z-loss and whatever losses the layers report."""
+"""Next-token cross-entropy, with z-loss, the tokens after the next, and whatever losses the layers report."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.data.batches import Batch
-from maxdeck.engine.layers.base import LOSS_PREFIX, Context
+from maxdeck.engine.layers.base import LOSS_PREFIX, MEAN_LOSS_PREFIX, Context, Reports
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.objectives.objective import Stats, Terms
 
@@ -15,9 +16,12 @@ from maxdeck.engine.objectives.objective import Stats, Terms
 @dataclass(frozen=True)
 class NextToken:
     z_loss: float = 0.0
+    further_tokens: int = 0  # As many as the model has predictors.
+    further_weight: float = 0.1  # Of their mean loss.
 
     def weights(self, batch: Batch) -> Terms:
-        return {"next_token": batch.weights.sum(), "layer_loss": (batch.segments > 0).sum()}
+        further = {f"further_{depth}": _ahead(batch, depth + 1).weights.sum() for depth in range(self.further_tokens)}
+        return {"next_token": batch.weights.sum(), "layer_loss": (batch.segments > 0).sum(), **further}
 
     def loss(self, model: Decoder, frozen: Any, batch: Batch, key: Array | None, step: Array) -> tuple[Terms, Stats]:
         hidden, _, reports = model(Context(batch.tokens, batch.positions, batch.segments, key))
@@ -26,7 +30,34 @@ class NextToken:
             logprobs = model.head.token_logprobs(hidden, batch.targets)
             return {"next_token": -(logprobs * batch.weights).sum()}, Stats(tokens, {}, {})
         total, parts = model.head.weighted_loss(hidden, batch.targets, batch.weights, self.z_loss)
-        reported = [x.sum() for layer in reports.values() for name, x in layer.items() if name.startswith(LOSS_PREFIX)]
+        further = {}
+        for depth in range(self.further_tokens):
+            ahead = _ahead(batch, depth + 1)
+            ctx = Context(ahead.tokens, ahead.positions, ahead.segments, jax.random.fold_in(key, depth))
+            hidden, more = model.predict_further(depth, hidden, ctx)
+            summed, _ = model.head.weighted_loss(hidden, ahead.targets, ahead.weights)
+            further[f"further_{depth}"], reports = summed * self.further_weight / self.further_tokens, reports | more
+        reported = _layer_losses(reports)
         extra = {"layer_loss": jnp.stack(reported).sum()} if reported else {}
         logged = extra | ({"z_loss": parts.z_loss} if self.z_loss else {})
-        return {"next_token": total, **extra}, Stats(tokens, logged, reports)
+        logged |= {"mtp_loss": jnp.stack([*further.values()]).sum()} if further else {}
+        return {"next_token": total, **extra, **further}, Stats(tokens, logged, reports)
+
+
+def _ahead(batch: Batch, distance: int) -> Batch:
+    """Each place takes the token and the target from `distance` later, or counts for nothing past its document."""
+
+    def later(x: Array) -> Array:
+        return jnp.pad(x, ((0, 0), (0, distance)))[:, distance:]
+
+    weights = later(batch.weights) * (later(batch.segments) == batch.segments)
+    return batch._replace(tokens=later(batch.tokens), targets=later(batch.targets), weights=weights)
+
+
+def _layer_losses(reports: dict[str, Reports]) -> list[Array]:
+    """One for each name."""
+    found: dict[str, list[Array]] = {}
+    for name, totals in (report for layers in reports.values() for report in layers.items()):
+        if name.startswith((LOSS_PREFIX, MEAN_LOSS_PREFIX)):
+            found.setdefault(name, []).append(totals.ravel())
+    return [(jnp.sum if name.startswith(LOSS_PREFIX) else jnp.mean)(jnp.concatenate(x)) for name, x in found.items()]

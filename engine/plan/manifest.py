@@ -29,9 +29,13 @@ class Cost:
     saved_activations: int = 0  # Elements that the backward pass keeps without remat.
     cached: int = 0  # Elements that decoding keeps.
     count: int = 1
+    is_chunked: bool = False  # The window does not slide.
 
     def forward_flops(self, length: int) -> float:
         reach = min(self.window or length, length)
+        if self.is_chunked:
+            squares = length // reach * reach**2 + (length % reach) ** 2
+            return self.count * (self.flops + self.flops_per_key * squares / (2 * length))
         mean_keys = reach - reach**2 / (2 * length)  # Half the length under a plain causal mask.
         return self.count * (self.flops + self.flops_per_key * mean_keys)
 

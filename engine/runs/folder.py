@@ -79,6 +79,8 @@ def derived_name(config: "Config") -> str:
         "batch": config.batch.model_dump(exclude_defaults=True),
         "optimizer": config.optimizer.model_dump(exclude_defaults=True),
     }
+    if losses := config.losses.model_dump(exclude_defaults=True):
+        identity["losses"] = losses
     how_read = {"adapter_base": model.adapter_base_path, "normalized": model.normalize_embedding_logits}
     if model.load_parameters_path or config.checkpoint.load_full_state_path:
         identity |= {name: value for name, value in how_read.items() if value}

@@ -111,6 +111,16 @@ class HuggingFaceModel:
             return list_repo_files(self.name, token=self.token or None)
         return []
 
+    def headers_on_the_hub(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """Each tensor's shape and safetensors type. None on a failure, which fetching the files will explain."""
+        from huggingface_hub import get_safetensors_metadata
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        with suppress(Exception), disable_progress_bars():
+            files = get_safetensors_metadata(self.name, token=self.token or None).files_metadata.values()
+            return {name: (tuple(x.shape), x.dtype) for file in files for name, x in file.tensors.items()}
+        return {}
+
     def local_copy(self, patterns: Sequence[str]) -> Path:
         """A folder on this host that has the files that match, for libraries that cannot read a bucket."""
         if not in_bucket(folder := self.fetch(patterns)):

@@ -1,5 +1,6 @@
 """MaxText's checkpoints: where their items lie, and which leaf is what in the trees of Linen, NNX and SFT."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,18 +18,51 @@ SETTINGS_FILE = "maxtext.yml"  # Beside the step's folder, with a config.json, i
 LAYER_AXIS = 1
 _WEIGHT_ITEMS, _OPTIMIZER_ITEM = ("items", "model_params", "default"), "optimizer_state"
 _MOMENT = re.compile(r"(?:optimizer\.)?opt_state(?:\.\w+)*?\.(mu|nu)\.(?:params\.)?(.+)")
-_SCANNED, _UNSCANNED = re.compile(r"decoder\.layers\.(\D.*)"), re.compile(r"decoder\.layers[_.](\d+)\.(.+)")
+_UNSCANNED = re.compile(r"decoder\.layers[_.](\d+)\.(.+)")
+# A stack of blocks or a single layer, then which layer of the block, if it has several, and then the weight.
+_LAYER = re.compile(
+    r"decoder\.(?P<stack>(?:dense_|moe_)?layers|scanned_blocks|layers_remainder)(?:[_.](?P<index>\d+))?\."
+    r"(?:(?P<member>layers?_\d+|local_layers|global_layer)\.)?(?P<weight>.+)"
+)
+_STACKS = ("dense_layers", "layers", "moe_layers", "scanned_blocks", "layers_remainder")  # In the model's order.
+
+
+class Scanning(NamedTuple):
+    """How a family's layers are stacked: all as one, or in blocks of `period`, or the dense ones apart."""
+
+    period: int = 1
+    member: str | None = "layers_"  # A block's name for its layers. None where we read that stack, and do not write it.
+    has_remainder: bool = False
+    dense_layers: int | None = None
+
+    def serves(self, layers: int) -> bool:
+        return self.member is not None and layers >= self.period and (self.has_remainder or layers % self.period == 0)
+
+    def stored_name(self, name: str, layers: int, is_scanned: bool) -> tuple[str, bool]:
+        """For an unscanned name, and whether that is one layer of a stack."""
+        if not (layer := _UNSCANNED.fullmatch(name)):
+            return name, False
+        index, stack = int(layer[1]), "layers"
+        if self.dense_layers is not None:
+            stack, index = (
+                ("dense_layers", index) if index < self.dense_layers else ("moe_layers", index - self.dense_layers)
+            )
+        if not is_scanned:
+            return f"decoder.{stack}_{index}.{layer[2]}", False
+        is_left_over = index >= layers - layers % self.period
+        member = f"{self.member}{index % self.period}." if self.period > 1 else ""
+        return f"decoder.{stack}{'_remainder' * is_left_over}.{member}{layer[2]}", not is_left_over
 
 
 class Place(NamedTuple):
     item: OrbaxItem
     key: str
-    layer: int | None  # Its index along LAYER_AXIS, in a scanned array.
+    layer: tuple[int, ...] = ()  # Its indices from LAYER_AXIS on: a scan within a scan has two.
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.item.leaves[self.key].shape
-        return shape if self.layer is None else shape[:LAYER_AXIS] + shape[LAYER_AXIS + 1 :]
+        return shape[:LAYER_AXIS] + shape[LAYER_AXIS + len(self.layer) :]
 
 
 def meaning(key: str) -> tuple[str, str]:
@@ -43,16 +77,32 @@ def meaning(key: str) -> tuple[str, str]:
     return "weights", re.sub(r"^((params|model|base)\.)*", "", key)
 
 
-def scanned_name(name: str) -> tuple[str, int] | None:
-    """`decoder.layers_3.mlp.wo.kernel` is layer 3 of `decoder.layers.mlp.wo.kernel`."""
-    layer = _UNSCANNED.fullmatch(name)
-    return (f"decoder.layers.{layer[2]}", int(layer[1])) if layer else None
+def layer_of(name: str) -> int | None:
+    return int(layer[1]) if (layer := _UNSCANNED.fullmatch(name)) else None
+
+
+def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
+    """Each layer's tensors as `decoder.layers_N.*`, however they were stacked and grouped."""
+    found, in_layers = {}, []
+    for name, place in places.items():
+        if not (part := _LAYER.fullmatch(name)):
+            found[name] = place
+            continue
+        is_single, member = part["index"] is not None, part["member"] or ""
+        axes = (not is_single and part["stack"] != "layers_remainder") + (member == "local_layers")
+        for indices in itertools.product(*map(range, place.shape[LAYER_AXIS : LAYER_AXIS + axes])):
+            block = int(part["index"]) if is_single else indices[0] if len(indices) > (member == "local_layers") else 0
+            within = indices[-1] if member == "local_layers" else int(re.sub(r"\D", "", member) or 0)
+            order = (_STACKS.index(part["stack"]), block, member == "global_layer", within)
+            in_layers.append((order, part["weight"], place._replace(layer=indices)))
+    numbers = {order: n for n, order in enumerate(sorted({order for order, _, _ in in_layers}))}
+    return found | {f"decoder.layers_{numbers[order]}.{weight}": place for order, weight, place in in_layers}
 
 
 def layer_names(names: Iterable[str]) -> list[str]:
-    """What tells the families apart: the names within a layer, other than the biases that a setting can add."""
+    """What tells the families apart: the names within a layer, other than most biases, which a setting can add."""
     found = {layer[2] for name in names if (layer := _UNSCANNED.fullmatch(name))}
-    return sorted(name for name in found if not name.endswith(".bias"))
+    return sorted(name for name in found if not name.endswith(".bias") or name.endswith("query.bias"))
 
 
 @dataclass(frozen=True)
@@ -71,15 +121,10 @@ class MaxTextModel:
         """Each group's tensors by their unscanned names, however they are stored."""
         groups: dict[str, dict[str, Place]] = {"weights": {}}
         for item in self.items:
-            for key, leaf in item.leaves.items():
+            for key in item.leaves:
                 group, name = meaning(key)
-                places = groups.setdefault(group, {})
-                if (inner := _SCANNED.fullmatch(name)) and group != "other" and len(leaf.shape) > LAYER_AXIS:
-                    layers = range(leaf.shape[LAYER_AXIS])
-                    places |= {f"decoder.layers_{n}.{inner[1]}": Place(item, key, n) for n in layers}
-                else:
-                    places[_UNSCANNED.sub(r"decoder.layers_\1.\2", name)] = Place(item, key, None)
-        return groups
+                groups.setdefault(group, {})[name] = Place(item, key)
+        return {group: places if group == "other" else _unscanned(places) for group, places in groups.items()}
 
     @property
     def has_corrected_moments(self) -> bool:
@@ -98,7 +143,7 @@ class MaxTextModel:
         sizes = {
             "base_emb_dim": size(1, "token_embedder.embedding"),
             "base_mlp_dim": size(0, "mlp.wo.kernel"),
-            "base_num_decoder_layers": len({layer[1] for layer in map(scanned_name, shapes) if layer}) or None,
+            "base_num_decoder_layers": len(set(map(layer_of, shapes)) - {None}) or None,
             "base_num_query_heads": size(-2, "self_attention.query.kernel", fused),
             "base_num_kv_heads": size(-2, "self_attention.key.kernel", fused),
             "head_dim": size(-1, "self_attention.query.kernel", fused),

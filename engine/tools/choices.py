@@ -11,8 +11,10 @@ import psutil
 from maxdeck.engine.config.schema import ComputeConfig, Config
 from maxdeck.engine.config.shape import context_length
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention
+from maxdeck.engine.layers.latent import LatentShape
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.layout import STORAGE, Layout
@@ -70,8 +72,13 @@ def make_build(compute: ComputeConfig, layout: Layout, max_segments: int | None)
 
 
 def with_tried_attention(build: Build, blueprint: Blueprint) -> Build:
-    shapes = {getattr(layer, "attention", None) for layer in blueprint.shape.layers} - {None}
-    for head_dim, window in {(shape.head_dim, shape.window) for shape in shapes}:  # type: ignore[union-attr]
+    shapes = [getattr(layer, "attention", None) for layer in blueprint.shape.layers]
+    kernel_users = [shape for shape in shapes if isinstance(shape, AttentionShape | LatentShape)]
+    if build.attention == "cudnn" and any(shape.sinks or getattr(shape, "cap", None) for shape in kernel_users):
+        notice(
+            "cuDNN cannot do this model's attention sinks or soft cap. Those layers use attention=xla, which is slower."
+        )
+    for head_dim, window in {(shape.head_dim, shape.window) for shape in kernel_users}:
         build = with_working_attention(build, head_dim, window)
     return build
 
@@ -100,6 +107,7 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
     config = config.updated(dtype=dtype, weight_dtype=compute.weight_dtype or "float32")
     build = with_tried_attention(make_build(config.compute, layout, segments if segments > 0 else None), blueprint)
+    build = replace(build, losses=config.losses)
     manifest, memory = blueprint.manifest(build), device_memory_bytes(layout)
     state, activations = bytes_per_device(config, manifest, layout)
     if state > memory:

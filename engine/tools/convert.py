@@ -9,6 +9,7 @@ from maxdeck.engine.checkpoints import to_huggingface, to_maxdeck, to_maxtext
 from maxdeck.engine.checkpoints.export import Export
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
+from maxdeck.engine.config.shape import preset_file_of
 from maxdeck.engine.data.tokenizers import load_tokenizer
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.notices import notice
@@ -80,6 +81,12 @@ def plan_conversion(
     source, *others = sources
     if to != "maxdeck":
         source.blueprint.table(to)
+    if to == "maxtext" and source.blueprint.shape.predictors:
+        raise InputError(
+            "MaxText feeds its layers for further tokens otherwise. Leave them behind with mtp_num_layers=0."
+        )
+    if to == "hf" and (file := preset_file_of(source.blueprint.config)) and file.peer:
+        notice(f"transformers has no {source.blueprint.family.name} model, so only maxdeck will load the result.")
     for other in others:
         if (other.blueprint.family.name, other.blueprint.shape) != (
             source.blueprint.family.name,

@@ -128,7 +128,10 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     trained = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
     optimizer = AdamW(config.optimizer, config.run.steps, trained)
     trainer = Trainer(
-        model, NextToken(config.optimizer.z_loss_multiplier), optimizer, config.batch.gradient_accumulation_steps
+        model,
+        NextToken(config.optimizer.z_loss_multiplier, model.shape.predictors, config.losses.mtp_loss_scaling_factor),
+        optimizer,
+        config.batch.gradient_accumulation_steps,
     )
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config)

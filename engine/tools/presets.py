@@ -4,10 +4,12 @@ python -P -m maxdeck.engine.tools.presets
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from maxdeck.engine.config.maxtext_shape import MAXTEXT_LAYERS
 from maxdeck.engine.config.shape import preset_files, presets
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import array_specs, canonical_shapes
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.plan.manifest import PRESET_MANIFESTS
@@ -26,12 +28,17 @@ def manifests_text() -> str:
 
 
 def maxtext_layers_text() -> str:
-    names = {}
+    """For each family, each distinct list that its presets have."""
+    names: dict[str, list[list[str]]] = {}
     for file in preset_files():
-        blueprint = read_blueprint(file.default)
-        if "maxtext" in blueprint.family.weights:
-            links = blueprint.table("maxtext").links(canonical_shapes(array_specs(blueprint.build(host_build()))))
-            names[file.decoder_block] = layer_names(link.theirs for link in links)
+        for sizes in file.presets.values():
+            if "maxtext" in (blueprint := read_blueprint(file.default | sizes | file.in_maxtext)).family.weights:
+                with suppress(InputError):  # MaxText lacks this size.
+                    links = blueprint.table("maxtext").links(
+                        canonical_shapes(array_specs(blueprint.build(host_build())))
+                    )
+                    found, known = layer_names(link.theirs for link in links), names.setdefault(file.decoder_block, [])
+                    known += [found] * (found not in known)
     return _a_line_each(names)
 
 

@@ -8,7 +8,7 @@ from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.state import ArraySpec, array_specs, canonical_shapes
+from maxdeck.engine.layers.state import ArraySpec, array_specs
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.parallel.devices import open_devices
 from maxdeck.engine.parallel.layout import Layout
@@ -35,7 +35,7 @@ class Source:
         return array_specs(self.blueprint.build(host_build()))
 
     def open(self, *, with_slots: bool = False) -> Opened:
-        return open_stored(self.stored, self.blueprint, canonical_shapes(self.specs), with_slots=with_slots)
+        return open_stored(self.stored, self.blueprint, self.specs, with_slots=with_slots)
 
 
 def find_source(config: Config) -> Source:

@@ -10,7 +10,7 @@ from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.data.feed import Source
 from maxdeck.engine.errors import DamagedCheckpointError, InputError
-from maxdeck.engine.layers.state import array_specs, canonical_shapes, initial_arrays
+from maxdeck.engine.layers.state import array_specs, initial_arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
@@ -34,7 +34,7 @@ def starting_state(job: Job, source: Source) -> TrainState:
         return _continued(job, job.full_state, source)
     specs, seed = array_specs(job.trainer.model), job.config.run.init_weights_seed
     if path := job.config.model.load_parameters_path:
-        return first_state(job.trainer, load_weights(stored_model(job.config, path), job.blueprint, specs), seed)
+        return first_state(job.trainer, load_weights(stored_model(job.config, path), job.blueprint, specs, seed), seed)
     return first_state(job.trainer, initial_arrays(specs, seed), seed)
 
 
@@ -81,8 +81,7 @@ def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
 
 
 def _taken_over(job: Job, other: MaxTextModel) -> TrainState:
-    shapes = canonical_shapes(array_specs(job.trainer.model))
-    opened = open_stored(other, job.blueprint, shapes, with_slots=True, memory=loading_memory())
+    opened = open_stored(other, job.blueprint, array_specs(job.trainer.model), with_slots=True, memory=loading_memory())
     notice(
         f"Continuing {other.name} after its {opened.updates} updates, with Adam's moments. The data starts from its "
         "beginning, and the optimizer's settings are this command's: docs/checkpoints.md lists what differs."

@@ -14,7 +14,7 @@ from maxdeck.engine.data.feed import Feed, to_devices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.layers.state import array_specs, canonical_shapes
+from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.chips import peak_tflops
@@ -39,9 +39,7 @@ def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> di
     job = plan_job(config, run, make_mesh(config.hardware, devices))
     path = config.model.load_parameters_path
     if source := job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None):
-        open_stored(
-            source, job.blueprint, canonical_shapes(array_specs(job.trainer.model)), with_slots=bool(job.full_state)
-        )
+        open_stored(source, job.blueprint, array_specs(job.trainer.model), with_slots=bool(job.full_state))
     batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
     job.trainer.lower_train_step(None, batch)
     return job.facts()

@@ -34,7 +34,7 @@ class AdamW:
     def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
         """Moments are float32 whatever the weights are, and start at zero."""
         moments = {
-            name: replace(spec, struct=spec.struct.update(dtype=jnp.float32), mean=0.0, std=0.0)
+            name: replace(spec, struct=spec.struct.update(dtype=jnp.float32), mean=0.0, std=0.0, draw=None)
             for name, spec in self.specs.items()
         }
         return {"mu": moments, "nu": moments}

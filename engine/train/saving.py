@@ -23,6 +23,8 @@ from maxdeck.engine.train.step import Trainer, TrainState
 
 
 def _assemble(trainer: Trainer, step: int, key: list[int], arrays: Arrays, slots: Slots) -> TrainState:
+    if trainer.optimizer.specs.keys() - arrays.keys():
+        raise InputError("That state has no layers for mtp_num_layers. Add them with load_parameters_path= instead.")
     counters = jax.device_put((np.int32(step), np.array(key, np.uint32)), trainer.model.build.layout.replicated)
     weights = {name: array for name, array in arrays.items() if name in trainer.optimizer.specs}
     buffers = {name: array for name, array in arrays.items() if name not in weights}

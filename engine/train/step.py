@@ -59,11 +59,11 @@ class Trainer:
         (loss, stats), gradients = self._sum_over_microbatches(differentiate, batch)
         weights, slots, metrics = self.optimizer.update(state.weights, state.slots, gradients, state.step)
         model = bind(self.model, weights | state.buffers)
-        model.layers.after_step(stats.layers)
+        of_layers = model.after_step(stats.layers)
         arrays = arrays_of(model)
         weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
         per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
-        logged = {"loss": loss, **metrics, "tokens": stats.tokens, **per_token}
+        logged = {"loss": loss, **metrics, "tokens": stats.tokens, **per_token, **of_layers}
         packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
         return TrainState(state.step + 1, state.key, weights, buffers, slots), packed
 

@@ -1,6 +1,6 @@
 decoder_block: gpt3
 transformers_class: GPT2LMHeadModel
-verified_against: transformers GPT2LMHeadModel
+sizes_suffice: true
 implies: {mlp_activations: [gelu], attention_bias: true, mlp_bias: true}
 default:
   model_type: gpt2
@@ -22,3 +22,6 @@ presets:
   gpt3-6b: {n_embd: 3072, n_layer: 48, n_head: 12, n_positions: 16384, vocab_size: 32768}
   gpt3-22b: {n_embd: 6144, n_layer: 48, n_head: 24, n_positions: 16384, vocab_size: 32768}
   gpt3-175b: {n_embd: 12288, n_layer: 96, n_head: 96, n_positions: 16384, vocab_size: 50304}
+tiny:
+  gpt2: {}
+  gpt2-untied: {n_inner: 40, tie_word_embeddings: false, scale_attn_by_inverse_layer_idx: true}

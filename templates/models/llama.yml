@@ -1,7 +1,7 @@
 # Shapes are Hugging Face configs. A preset lists what differs from `default`.
 decoder_block: llama2
 transformers_class: LlamaForCausalLM
-verified_against: transformers LlamaForCausalLM
+sizes_suffice: true
 implies: {}  # MaxText keys whose value this family has by construction.
 default:
   model_type: llama
@@ -138,3 +138,15 @@ presets:
     max_position_embeddings: 8192
     rope_theta: 100000.0
     tie_word_embeddings: true
+tiny:  # For the conformance suite: what differs from the sizes in templates/tiny.yml.
+  llama2: {num_key_value_heads: 4, rms_norm_eps: 0.01}
+  llama3:
+    tie_word_embeddings: true
+    rope_parameters: {
+      rope_type: llama3, factor: 8.0, low_freq_factor: 1.0, high_freq_factor: 4.0, rope_theta: 500.0,
+      original_max_position_embeddings: 32,
+    }
+  llama-biased: {
+    attention_bias: true, mlp_bias: true, hidden_act: gelu,
+    rope_parameters: {rope_type: linear, factor: 2.0, rope_theta: 100.0},
+  }

@@ -1,6 +1,6 @@
 decoder_block: qwen3
 transformers_class: Qwen3ForCausalLM
-verified_against: transformers Qwen3ForCausalLM
+sizes_suffice: true
 text_half_types: [qwen3_vl_text]  # On text alone, its three rotary sections are the plain ones.
 implies: {use_qk_norm: true}
 default:
@@ -56,3 +56,6 @@ presets:
     num_hidden_layers: 64
     num_attention_heads: 64
     num_key_value_heads: 8
+tiny:
+  qwen3: {tie_word_embeddings: true}
+  qwen3-windowed: {use_sliding_window: true, sliding_window: 5, max_window_layers: 1}

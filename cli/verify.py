@@ -1,0 +1,60 @@
+"""maxdeck verify"""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maxdeck.cli.models import Model, Overrides, found_model, keys_of, model_config
+from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
+
+if TYPE_CHECKING:
+    from maxdeck.engine.tools.verify.layerwise import Verdict
+
+
+def verify(
+    model: Model,
+    overrides: Overrides = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="What transformers loads, if not MODEL itself: its original, say."),
+    ] = None,
+    length: Annotated[
+        int | None, typer.Option(min=2, help="Tokens to compare on. Default: past a short window.")
+    ] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Compare only the first N, to save memory.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the random tokens.")] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare a model with transformers, layer by layer, and name the first block that differs."""
+    keys = keys_of(overrides)
+    config, other = (
+        model_config(model, keys, ("model",), ()),
+        None if reference is None else found_model(reference, keys),
+    )
+    with working("comparing"):
+        from maxdeck.engine.tools.source import find_source, host_build
+
+        host_build()
+        source = find_source(config)
+        from maxdeck.engine.tools.verify import job
+
+        verdict = job.verify(source, other, length=length, layers=layers, seed=seed)
+    whole = len(source.blueprint.shape.layers)
+    if as_json:
+        print_json({"family": source.blueprint.family.name, "model_layers": whole, **as_data(verdict)})
+    else:
+        rows = [(n, x.what, f"{x.error:.1e}", "ok" if x.holds else "DIFFERS") for n, x in enumerate(verdict.layers)]
+        print_table(("layer", "worst stage", "error", ""), rows)
+        say(verdict.conclusion(whole))
+    raise typer.Exit(0 if verdict.matches else 1)
+
+
+def as_data(verdict: "Verdict") -> dict[str, Any]:
+    return {
+        "matches": verdict.matches,
+        "layers": [
+            {"layer": n, "stage": x.what, "error": x.error, "limit": x.limit} for n, x in enumerate(verdict.layers)
+        ],
+        "logits_error": verdict.logits and verdict.logits.error,
+        "divergence": verdict.divergence and verdict.divergence._asdict(),
+    }

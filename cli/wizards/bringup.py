@@ -1,0 +1,146 @@
+"""maxdeck bringup"""
+
+import re
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from maxdeck.cli.models import Overrides, found_model, keys_of
+from maxdeck.cli.output import JsonFlag, print_json, working, write_line
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.text import printable
+
+if TYPE_CHECKING:
+    from maxdeck.cli.wizards.asking import Interview
+    from maxdeck.engine.storage.hub import HuggingFaceModel
+    from maxdeck.engine.tools.bringup.checklist import BringUp, Step
+
+_KEYS = ("hf_access_token",)
+
+
+def bringup(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A Hugging Face id or folder.")] = None,
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Where to write model.py, or to resume.")] = None,
+    layers: Annotated[
+        str | None, typer.Option(metavar="all|N|none", help="How many layers of the real weights to verify.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Write the files anew, losing any edits.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the family's file for a model that is not built, and verify it against transformers.
+
+    Run it again after editing DIR/model.py: it keeps the edits, and repeats the checks.
+    """
+    from maxdeck.cli.wizards.asking import Interview
+    from maxdeck.engine.storage.files import local_path
+    from maxdeck.tui.terminal import is_interactive
+
+    def show(text: str) -> None:
+        write_line(printable(text), sys.stderr if as_json else None)
+
+    def tick(step: "Step") -> bool:
+        show(f"[{'x' if step.passed else ' '}] {step.name}")
+        for note in step.notes:
+            show(f"      {note}")
+        return step.passed
+
+    keys = keys_of(overrides)
+    if others := [name for name in keys if name not in _KEYS]:
+        raise InputError(f"bringup takes the model as it is published. Remove {some(others)}.")
+    if model is None and (yes or not is_interactive()):
+        raise InputError("Give MODEL, a Hugging Face id or folder, and --out DIR.")
+    if layers is not None:
+        _layer_count(layers)
+    interview = Interview({"MODEL": model, "out": out, "layers": layers}, takes_defaults=yes or not is_interactive())
+    model = interview.text(
+        "MODEL", "Which model? A Hugging Face id or folder.", "", lambda name: _published(name, keys)
+    )
+    stored = _published(model, keys)
+    name = re.sub(r"\W", "_", str(stored.architecture().get("model_type")))
+    out = interview.text("out", "Into which folder?", name, lambda path: _check_folder(path, force))
+    with working("reading the config and the tensors' headers"):
+        from maxdeck.engine.tools.source import host_build
+
+        host_build()
+        from maxdeck.engine.tools.bringup.checklist import CHECKLIST_FILE, BringUp
+
+        job = BringUp(stored, local_path(out), keys)
+        if is_resumed := job.model_file.exists() and not force:
+            job.resume()
+        notes = job.describe()
+    show("\n  ".join(notes))
+    if is_resumed:
+        show(f"Resuming from {job.folder / CHECKLIST_FILE}, with {job.model_file} as it is now.")
+    else:
+        with working("trying the shared blocks' options on a tiny model"):
+            fitted = job.write()
+    passed = is_resumed or tick(fitted)
+    for what, check in (("placing the tensors", job.check_table), ("running the suite", job.check_suite)):
+        if passed:
+            with working(what):
+                step = check()
+            passed = tick(step)
+    if passed and (count := _ask_layers(interview, job)) != 0:
+        with working("verifying the real weights"):
+            step = job.check_weights(count)
+        passed = tick(step)
+    elif passed:
+        passed = tick(job.leave_open("verify", "the real weights were not compared"))
+
+    file, again = shlex.quote(str(job.model_file)), f"maxdeck bringup {shlex.quote(model)} --out {shlex.quote(out)}"
+    if passed:
+        show(f"Done. To use it:\n  maxdeck generate {shlex.quote(model)} model_file={file} --prompt Hello")
+        show(f"To do this again without the questions:\n  {again} --layers {interview.answers['layers']} --force")
+    else:
+        show(f"Not done. Mend {file} where the open step says, and then go on with:\n  {again}")
+    if as_json:
+        steps = [{"name": x.name, "passed": x.passed, "notes": x.notes} for x in job.steps.values()]
+        nearest = job.relative and job.relative.blueprint.family.name
+        print_json({"matches": passed, "model_file": str(job.model_file), "nearest": nearest, "steps": steps})
+    raise typer.Exit(0 if passed else 1)
+
+
+def _published(name: str, keys: dict[str, str]) -> "HuggingFaceModel":
+    from maxdeck.engine.storage.hub import HuggingFaceModel
+
+    if not isinstance(stored := found_model(name, keys), HuggingFaceModel) or stored.base:
+        raise InputError(
+            f"{name} is no Hugging Face model. A bring-up compares with transformers, so give one that it loads."
+        )
+    stored.architecture()
+    return stored
+
+
+def _check_folder(name: str, force: bool) -> None:
+    from maxdeck.engine.storage.files import local_path, nearest_existing
+
+    path = local_path(name)
+    if (path.exists() and not path.is_dir()) or not nearest_existing(path)[1]:
+        raise InputError(f"Cannot write files in {name}. Name another folder.")
+    written = [file for file in ("model.py", "preset.yml", "test_model.py") if (path / file).exists()]
+    if written and not force and not (path / "checklist.json").exists():
+        raise InputError(f"{name} has a {written[0]} that is no bring-up's. Name another folder, or add --force.")
+
+
+def _layer_count(answer: str) -> int | None:
+    if answer not in ("all", "none") and not (answer.isdecimal() and int(answer)):
+        raise InputError(f"--layers is all, none or a number of layers, not {answer!r}.")
+    return None if answer == "all" else 0 if answer == "none" else int(answer)
+
+
+def _ask_layers(interview: "Interview", job: "BringUp") -> int | None:
+    from maxdeck.engine.text import size
+    from maxdeck.engine.tools.verify.job import layers_that_fit
+
+    source, fetched = job.source(), size(sum(info.bytes for info in job.tensors.values()))
+    fitting, whole = layers_that_fit(source), len(source.blueprint.shape.layers)
+    question = f"Verify how many layers of the real weights ({fetched})? {fitting} of {whole} fit in memory."
+    return _layer_count(
+        interview.text(
+            "layers", question, "all" if fitting == whole else str(fitting or "none"), _layer_count, ["all", "none"]
+        )
+    )

@@ -1,0 +1,46 @@
+"""MaxText's shape keys that only some families have, such as num_experts. Each edits the model's config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from maxdeck.engine.config import maxtext, shape
+from maxdeck.engine.config.shape import Architecture
+from maxdeck.engine.config.values import parse_value
+
+
+def spellings(architecture: Architecture) -> dict[str, str]:
+    """For each of these keys that the model has, its name in the config."""
+    file, found = shape.preset_file_of(architecture), dict[str, str]()
+    optional = {"mtp_num_layers": 0} | (
+        {"enable_mhc_lite": False} if "hc_sinkhorn_iters" in (file.default if file else ()) else {}
+    )
+    shapes = [architecture, optional, *([file.default, *file.presets.values()] if file else [])]
+    for key, usual in maxtext.table()["shape_keys"].items():
+        names = file.spellings.get(key, usual) if file else usual
+        present = (name for each in shapes for name in reversed(names) if shape.has_dotted_key(each, name))
+        found |= {key: name} if (name := next(present, None)) else {}
+    return found
+
+
+def changes(architecture: Architecture, key: str, value: Any) -> bool:
+    """Whether a key was set on purpose, and not to what the model has anyway."""
+    is_default = _typed(value) == maxtext.table()["not_built"].get(key)
+    return not is_default and with_family_keys(architecture, {key: value}) != architecture
+
+
+def _typed(value: Any) -> Any:
+    return parse_value(value) if isinstance(value, str) else value
+
+
+def with_family_keys(architecture: Architecture, settings: Mapping[str, Any]) -> Architecture:
+    table = maxtext.table()
+    names = spellings(architecture) if settings.keys() & table["shape_keys"].keys() else {}
+    for key, name in ((key, name) for key, name in names.items() if key in settings):
+        value = _typed(settings[key])
+        if value == table["not_built"][key]:
+            if (value in (-1, []) and key not in table["switched_off"]) or not shape.has_dotted_key(architecture, name):
+                continue  # It is left unset.
+            value = table["switched_off"].get(key, value)
+        derived = table["derived_lists"].get(key, [])
+        architecture = {n: x for n, x in shape.with_dotted_key(architecture, name, value).items() if n not in derived}
+    return architecture

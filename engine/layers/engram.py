@@ -1,0 +1,101 @@
+"""Engram (arXiv:2601.07372): hashed embeddings of the last few tokens, gated into each residual stream."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.head import Embedding
+from maxdeck.engine.layers.history import CausalConvolution, looking_back, with_history
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.norm import Norm, NormShape
+
+_DIGITS = range(0, 64, 4)  # The hash needs 64 bits and JAX has 32, so it goes by hexadecimal digits.
+
+
+def primes_from(start: int) -> Iterator[int]:
+    return (n for n in itertools.count(max(start, 2)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
+@dataclass(frozen=True)
+class EngramShape:
+    width: int
+    streams: int
+    multipliers: tuple[int, ...]  # For this token, the one before, and so on.
+    table_sizes: tuple[int, ...]  # A prime for each head: those of the pairs first, then of the triples.
+    rows: int  # Of the one table that holds them all.
+    head_dim: int
+    filler: int  # The token that stands for any before a document's start, or before one of its own kind.
+    taps: int
+    norm: NormShape  # Over all the streams, a group each.
+
+    def __post_init__(self) -> None:
+        if max(self.table_sizes) >= 2**28 or self.rows >= 2**31:
+            raise InputError(
+                "An n-gram table may have up to 2^28 rows for each head, and 2^31 in all. Make it smaller."
+            )
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        return (0, *itertools.accumulate(self.table_sizes[:-1]))
+
+
+def hashed_rows(shape: EngramShape, tokens: list[Array]) -> Array:
+    """[..., heads]: each n-gram's products with the multipliers, joined by xor, modulo each head's prime."""
+
+    def times(token: Array, multiplier: int) -> Array:
+        digits, carry = [], jnp.uint32(0)
+        for shift in _DIGITS:
+            carry += token.astype(jnp.uint32) * (multiplier >> shift & 15)
+            digits, carry = [*digits, carry & 15], carry >> 4
+        return jnp.stack(digits)
+
+    hashes = list(itertools.accumulate(map(times, tokens, shape.multipliers), jnp.bitwise_xor))[1:]
+    digits = jnp.repeat(jnp.stack(hashes, -1), len(shape.table_sizes) // len(hashes), -1)
+    rows = jnp.uint32(0)
+    for digit in digits[::-1]:
+        rows = (rows * 16 + digit) % np.array(shape.table_sizes, np.uint32)
+    return rows.astype(jnp.int32) + np.array(shape.offsets, np.int32)
+
+
+class EngramCache(NamedTuple):
+    tokens: Array | None
+    values: Array | None
+
+
+class Engram(nnx.Module):
+    def __init__(self, shape: EngramShape, build: Build) -> None:
+        self.shape, looked_up = shape, {"ngrams": len(shape.table_sizes) * shape.head_dim}
+        self.embed = Embedding("vocab", shape.rows, shape.head_dim, build)
+        channels = {"channels": shape.streams * shape.width}
+        self.key, self.value = Linear(looked_up, channels, build), Linear(looked_up, {"embed": shape.width}, build)
+        self.key_norm, self.query_norm, self.conv_norm = (Norm(shape.norm, build) for _ in range(3))
+        self.conv = CausalConvolution(channels, shape.taps, build, dilation=len(shape.multipliers))
+
+    def __call__(self, x: Array, ctx: Context, cache: EngramCache | None) -> tuple[Array, EngramCache | None]:
+        """x [batch, length, streams, embed], and what to add to it."""
+        shape, flat, (token_history, history) = self.shape, (*x.shape[:2], -1), cache or (None, None)
+        whole, token_history = with_history(ctx.tokens, len(shape.multipliers) - 1, ctx, token_history)
+        tokens = [ctx.tokens]
+        for distance in range(1, len(shape.multipliers)):
+            is_cut_off = (tokens[-1] == shape.filler) & (distance > 1)
+            tokens.append(jnp.where(is_cut_off, shape.filler, looking_back(whole, distance, ctx, shape.filler)))
+        found = self.embed(hashed_rows(shape, tokens).reshape(len(x), -1)).reshape(flat)
+        match = self.key_norm(self.key(found)).astype(jnp.float32) * self.query_norm(x.reshape(flat))
+        match = match.reshape(x.shape).sum(-1, keepdims=True) * shape.width**-0.5
+        gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
+        gated = (gate * self.value(found)[:, :, None]).astype(x.dtype)
+        smoothed, history = self.conv(self.conv_norm(gated.reshape(flat)), ctx, history)
+        return gated + jax.nn.silu(smoothed).reshape(x.shape), cache and EngramCache(token_history, history)
+
+    def empty_cache(self, slots: int) -> EngramCache:
+        return EngramCache(jnp.zeros((slots, len(self.shape.multipliers) - 1), jnp.int32), self.conv.empty_cache(slots))

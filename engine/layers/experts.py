@@ -1,0 +1,130 @@
+"""A mixture of experts that drops no token: rows are sorted by expert, for a grouped matmul, and then put back."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import GroupedLinear, Linear
+from maxdeck.engine.layers.mlp import TRANSPOSED, Mlp, MlpShape, hf_mlp
+from maxdeck.engine.layers.router import Router, RouterShape, Routes
+from maxdeck.engine.layers.table import Row, Under, beside
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.kernels.grouped_matmul import Plan, make_megablox_plan, make_plan, moved, tile_rows
+
+
+@dataclass(frozen=True)
+class ExpertsShape:
+    router: RouterShape
+    expert: MlpShape
+    shared: MlpShape | None = None  # One more, which every token goes through.
+    gates_shared: bool = False
+    weights_inputs: bool = False  # The router's weights scale what goes into an expert, not what comes out.
+
+    @staticmethod
+    def read(hf: HfConfig, router: RouterShape, **changes: Any) -> "ExpertsShape":
+        """Small experts, beside a shared one that is as large as a few of them. `changes` are to both."""
+        expert = MlpShape.read(hf, size="moe_intermediate_size", **changes)
+        shared = hf.get(hf.spelling("n_shared_experts", "num_shared_experts"), 0)
+        return ExpertsShape(router, expert, replace(expert, hidden=shared * expert.hidden) if shared > 0 else None)
+
+    @staticmethod
+    def read_with_gated_shared(hf: HfConfig) -> "ExpertsShape":
+        router = RouterShape.read(hf, normalized=hf.get("norm_topk_prob", True))
+        expert, shared = (MlpShape.read(hf, size=f"{kind}_intermediate_size") for kind in ("moe", "shared_expert"))
+        return ExpertsShape(router, expert, shared, gates_shared=True)
+
+    def make(self, build: Build) -> "Experts":
+        return Experts(self, build)
+
+
+def sparse_after_first(hf: HfConfig, dense_layers: int) -> list[bool]:
+    """Which layers have experts. `dense_layers` is the family's default."""
+    hf.require("moe_layer_freq", 1)
+    first = hf.get("first_k_dense_replace", dense_layers)
+    kinds = hf.per_layer("mlp_layer_types", lambda n: "dense" if n < first else "sparse", ("dense", "sparse"))
+    return [kind == "sparse" for kind in kinds]
+
+
+def sparse_by_step(hf: HfConfig) -> list[bool]:
+    step, dense = hf.optional("decoder_sparse_step", int) or 1, hf.get("mlp_only_layers", [])
+    return [(n + 1) % step == 0 and n not in dense for n in range(hf.get("num_hidden_layers"))]
+
+
+class Experts(nnx.Module):
+    def __init__(self, shape: ExpertsShape, build: Build) -> None:
+        self.shape, self.build, mlp = shape, build, shape.expert
+        counts, embed, hidden = (shape.router.experts, shape.router.chosen), {"embed": mlp.width}, {"mlp": mlp.hidden}
+        self.router = Router(shape.router, build)
+        self.gate = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi") if mlp.gated else None
+        self.up = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi")
+        self.down = GroupedLinear(*counts, hidden, embed, build, bias=mlp.bias, name="mlpwo")
+        self.shared = Mlp(shape.shared, build) if shape.shared else None
+        self.shared_gate = Linear(embed, {"gate": 1}, build) if shape.gates_shared else None
+
+    def __call__(self, x: Array, ctx: Context) -> Array:
+        y = self.routed(x, self.router(x, ctx))
+        if self.shared is None:
+            return y
+        return y + (
+            self.shared(x) if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
+        )
+
+    def routed(self, x: Array, routes: Routes) -> Array:
+        layout, weights = self.build.layout, routes.weights[..., None]
+        copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))  # [batch, length, chosen, embed]
+        if self.shape.weights_inputs:
+            copies = (copies * weights).astype(x.dtype)
+        by_example = layout.by_example(x.shape[:1]).spec
+        rows, plan = layout.per_shard(self._sort, by_example, by_example)(copies, routes.experts)
+        hidden = self.shape.expert.activated(None if self.gate is None else self.gate(rows, plan), self.up(rows, plan))
+        put_back = layout.per_shard(
+            lambda y, plan: moved(y[0], plan.places[0], plan.sources[0]), by_example, by_example
+        )
+        y = put_back(self.down(hidden, plan), plan).reshape(copies.shape)
+        return (y if self.shape.weights_inputs else y * weights).sum(2).astype(x.dtype)
+
+    def _sort(self, copies: Array, experts: Array) -> tuple[Array, Plan]:
+        """One shard's rows and plan, each with a leading axis of 1."""
+        count = self.shape.router.experts
+        if self.build.layout.platform == "tpu":
+            plan = make_megablox_plan(experts.ravel(), count)
+        else:
+            plan = make_plan(experts.ravel(), count, tile_rows(experts.size, count))
+        return jax.tree.map(
+            lambda x: x[None], (moved(copies.reshape(experts.size, -1), plan.sources, plan.places), plan)
+        )
+
+    def cost(self) -> Cost:
+        return Cost(saved_activations=self.shape.router.chosen * (self.shape.expert.hidden + self.shape.expert.width))
+
+
+def hf_single_experts(names: str = "{gate_proj,up_proj,down_proj}") -> Row:
+    return Row("{gate,up,down}.kernel", f"experts.{{e}}.{names}.weight", TRANSPOSED)
+
+
+def hf_fused_experts(gate_up: str = "experts.gate_up_proj", down: str = "experts.down_proj") -> Under:
+    return Under(
+        "",
+        "",
+        Row("{gate,up}.kernel", gate_up, "expert (part mlp) embed -> part expert embed mlp"),
+        Row("down.kernel", down, "expert embed mlp -> expert mlp embed"),
+    )
+
+
+HF_EXPERTS = Under(  # Files hold experts one by one or fused, and name a gated shared one otherwise.
+    "mlp",
+    "mlp",
+    Row("router.kernel", "gate.weight", TRANSPOSED),
+    Row("router.balancing_bias", "gate.e_score_correction_bias"),
+    hf_single_experts(),
+    hf_fused_experts(),
+    beside("shared_gate.kernel", *hf_mlp("shared", "shared_expert").rows),
+    hf_mlp("shared", "shared_experts"),
+    Row("shared_gate.kernel", "shared_expert_gate.weight", TRANSPOSED),
+)

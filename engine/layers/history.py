@@ -1,0 +1,52 @@
+"""Layers that look back a fixed number of tokens. In decoding, their cache is those last tokens' values."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.plan.manifest import Cost
+
+
+def with_history(x: Array, reach: int, ctx: Context, history: Array | None) -> tuple[Array, Array | None]:
+    """[batch, reach + length, ...], and the history for the next call. Padding follows a slot's tokens."""
+    if history is None:
+        return jnp.pad(x, [(0, 0), (reach, 0)] + [(0, 0)] * (x.ndim - 2)), None
+    whole = jnp.concatenate([history, x], 1)
+    return whole, jax.vmap(lambda row, n: jax.lax.dynamic_slice_in_dim(row, n, reach))(whole, (ctx.segments > 0).sum(1))
+
+
+def looking_back(whole: Array, distance: int, ctx: Context, fill: int = 0) -> Array:
+    """For each token, the value `distance` tokens before it, or `fill` if its document had not begun."""
+    start, length = whole.shape[1] - ctx.positions.shape[1] - distance, ctx.positions.shape[1]
+    exists = jnp.expand_dims(ctx.positions >= distance, range(2, whole.ndim))
+    return jnp.where(exists, whole[:, start : start + length], fill)
+
+
+def _taps(key: Array, shape: tuple[int, ...]) -> Array:
+    return jax.random.uniform(key, shape, minval=-1) / shape[-1] ** 0.5
+
+
+class CausalConvolution(nnx.Module):
+    """Each channel alone, over its last few values."""
+
+    def __init__(self, channels: dict[str, int], taps: int, build: Build, dilation: int = 1) -> None:
+        self.channels, self.distances = tuple(channels.values()), tuple(range((taps - 1) * dilation, -1, -dilation))
+        self.dtype = build.dtype
+        self.taps = build.weight("convolution", _taps, **channels, taps=taps)
+
+    def __call__(self, x: Array, ctx: Context, history: Array | None) -> tuple[Array, Array | None]:
+        whole, history = with_history(x, self.distances[0], ctx, history)
+        taps = self.taps[...].astype(jnp.float32)
+        terms = [looking_back(whole, distance, ctx) * taps[..., n] for n, distance in enumerate(self.distances)]
+        return sum(terms[1:], terms[0]).astype(x.dtype), history
+
+    def empty_cache(self, slots: int) -> Array:
+        return jnp.zeros((slots, self.distances[0], *self.channels), self.dtype)
+
+    def cost(self) -> Cost:
+        channels = math.prod(self.channels)
+        return Cost(flops=2 * channels * len(self.distances), saved_activations=channels)

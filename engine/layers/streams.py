@@ -1,0 +1,142 @@
+"""Hyper-connections: the residual is several streams, [batch, length, streams, embed].
+
+Each branch reads a mixture of them and writes to each, with weights that depend on the token. In the
+manifold-constrained form (arXiv:2512.24880) the streams also mix among themselves, by a doubly stochastic matrix:
+Sinkhorn's iteration approaches one, and the lite form blends the permutations, which gives one exactly.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.norm import rms_normalized
+from maxdeck.engine.layers.table import Row, Under
+from maxdeck.engine.plan.manifest import Cost
+
+Merge = Callable[[Array], Array]  # From a branch's output to the new residual.
+
+
+@dataclass(frozen=True)
+class StreamsShape:
+    width: int
+    count: int
+    norm_epsilon: float
+    epsilon: float
+    mixing: Literal["sinkhorn", "permutations", "identity"] = "sinkhorn"
+    iterations: int = 20
+    write_range: float = 2.0
+    least_write: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.mixing == "permutations" and self.count > 6:
+            raise InputError(
+                f"enable_mhc_lite weighs every permutation, and {self.count} streams have too many. Use up to 6."
+            )
+
+    @staticmethod
+    def read(hf: HfConfig, **changes: Any) -> "StreamsShape":
+        shape = StreamsShape(
+            hf.get("hidden_size"), hf.get("hc_mult"), hf.get("rms_norm_eps", 1e-6), hf.get("hc_eps", 1e-6)
+        )
+        if "mixing" not in changes:
+            shape = replace(shape, iterations=hf.get("hc_sinkhorn_iters", 20))
+            shape = replace(shape, mixing="permutations") if hf.get("enable_mhc_lite", False) else shape
+        return replace(shape, **changes)
+
+    def make(self, build: Build) -> "HyperConnection":
+        return HyperConnection(self, build)
+
+
+@dataclass(frozen=True)
+class ReadoutShape:
+    """From the streams to one, at the end of the model: a learned mixture, or their mean."""
+
+    streams: StreamsShape
+    learned: bool = True
+
+    @property
+    def count(self) -> int:
+        return self.streams.count
+
+    def make(self, build: Build) -> Any:
+        return Readout(self.streams, build) if self.learned else _mean
+
+
+def _mean(x: Array) -> Array:
+    return x.mean(2)
+
+
+class _Coefficients(nnx.Module):
+    """Groups of logits from all the streams, each group with a learned scale. They are float32."""
+
+    def __init__(self, shape: StreamsShape, sizes: tuple[int, ...], build: Build) -> None:
+        self.shape, self.sizes = shape, sizes
+        self.kernel = build.weight("router", streams=shape.count, embed=shape.width, logits=sum(sizes))
+        self.bias, self.scales = (
+            build.weight("bias", 0.0, logits=sum(sizes)),
+            build.weight("norm", 0.01, groups=len(sizes)),
+        )
+
+    def logits(self, x: Array) -> list[Array]:
+        flat = rms_normalized(x.reshape(*x.shape[:2], -1), self.shape.norm_epsilon).reshape(x.shape)
+        logits = jnp.tensordot(flat, self.kernel[...].astype(jnp.float32), 2, precision="highest")
+        logits = logits * self.scales[...][np.repeat(range(len(self.sizes)), self.sizes)] + self.bias[...]
+        return jnp.split(logits, np.cumsum(self.sizes)[:-1], -1)
+
+    def read(self, x: Array, logits: Array) -> Array:
+        return ((jax.nn.sigmoid(logits) + self.shape.epsilon)[..., None] * x).sum(2).astype(x.dtype)
+
+    def cost(self) -> Cost:
+        size = self.shape.count * self.shape.width
+        return Cost(flops=2 * size * sum(self.sizes), saved_activations=3 * size)
+
+
+class Readout(_Coefficients):
+    def __init__(self, shape: StreamsShape, build: Build) -> None:
+        super().__init__(shape, (shape.count,), build)
+
+    def __call__(self, x: Array) -> Array:
+        return self.read(x, *self.logits(x))
+
+
+class HyperConnection(_Coefficients):
+    def __init__(self, shape: StreamsShape, build: Build) -> None:
+        n = shape.count
+        mixing = {"sinkhorn": (n * n,), "permutations": (math.factorial(n),), "identity": ()}[shape.mixing]
+        super().__init__(shape, (n, n, *mixing), build)
+
+    def __call__(self, x: Array) -> tuple[Array, Merge]:
+        reads, writes, *mixing = self.logits(x)
+        writes = self.shape.write_range * jax.nn.sigmoid(writes) + self.shape.least_write
+        kept = (self.mixture(*mixing)[..., None] * x[:, :, :, None]).sum(2) if mixing else x
+        return self.read(x, reads), lambda y: (kept + writes[..., None] * y[:, :, None]).astype(x.dtype)
+
+    def mixture(self, logits: Array) -> Array:
+        """[..., from, to]"""
+        n, epsilon = self.shape.count, self.shape.epsilon
+        if self.shape.mixing == "permutations":
+            permutations = np.eye(n, dtype=np.float32)[list(itertools.permutations(range(n)))]
+            return jnp.tensordot(jax.nn.softmax(logits), permutations, 1, precision="highest")
+
+        def normalized(matrix: Array, axis: int) -> Array:
+            return matrix / (matrix.sum(axis, keepdims=True) + epsilon)
+
+        first = normalized(jax.nn.softmax(logits.reshape(*logits.shape[:-1], n, n)) + epsilon, -2)
+        return jax.lax.fori_loop(1, self.shape.iterations, lambda _, m: normalized(normalized(m, -1), -2), first)
+
+
+def hf_streams(ours: str, theirs: str) -> Under:
+    """`theirs` is what comes before `fn`, `base` and `scale`."""
+    kernel = Row("kernel", f"{theirs}fn", "logits (streams embed) -> streams embed logits")
+    return Under(ours, "", kernel, Row("{bias,scales}", f"{theirs}{{base,scale}}"))

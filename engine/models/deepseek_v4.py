@@ -1,0 +1,237 @@
+"""DeepSeek V4: a short window beside compressed entries, on mixing residual streams, with early layers routed by hash.
+
+One vector is every head's key and value. Lightly compressed entries are picked by an indexer; heavily compressed
+ones are all seen.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.config.shape import Architecture
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.attending import Attending, Seen, require_even_split
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
+from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.compressor import Compressor, CompressorShape, Entries
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.experts import ExpertsShape, hf_single_experts
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.indexer import Indexer, IndexerShape, Keys, Selection, selected_attention
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.mlp import TRANSPOSED, hf_mlp
+from maxdeck.engine.layers.norm import Norm, NormShape, rms_normalized
+from maxdeck.engine.layers.rotary import LOCAL, Rotary
+from maxdeck.engine.layers.router import RouterShape
+from maxdeck.engine.layers.streams import ReadoutShape, StreamsShape, hf_streams
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.kernels.sparse_attention import Places
+
+LIGHT, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+
+
+@dataclass(frozen=True)
+class CompressedShape:
+    width: int
+    heads: int
+    head_dim: int
+    query_rank: int
+    out_groups: int
+    out_rank: int
+    window: int
+    scale: float
+    rotary: Rotary
+    epsilon: float
+    compressor: CompressorShape | None = None
+    indexer: IndexerShape | None = None
+
+    def make(self, build: Build) -> "CompressedAttention":
+        return CompressedAttention(self, build)
+
+
+class CompressedAttention(nnx.Module):
+    def __init__(self, shape: CompressedShape, build: Build) -> None:
+        require_even_split(shape.heads, build)
+        self.shape, self.build, embed, rank = shape, build, {"embed": shape.width}, {"rank": shape.query_rank}
+        self.q_down = Linear(embed, rank, build, name="query_proj")
+        self.q = Linear(rank, {"heads": shape.heads, "dim": shape.head_dim}, build, name="query_proj")
+        self.kv = Linear(embed, {"dim": shape.head_dim}, build, name="key_proj")
+        self.q_norm, self.kv_norm = (
+            Norm(NormShape(n, shape.epsilon), build) for n in (shape.query_rank, shape.head_dim)
+        )
+        groups, narrow = {"heads": shape.out_groups}, {"rank": shape.out_rank}
+        self.out_down = Linear({**groups, "dim": shape.heads * shape.head_dim // shape.out_groups}, narrow, build)
+        self.out = Linear({**groups, **narrow}, embed, build, name="out_proj")
+        self.sinks = build.weight("bias", 0.0, heads=shape.heads)
+        self.compressor = Compressor(shape.compressor, build) if shape.compressor else None
+        self.indexer = Indexer(shape.indexer, build) if shape.indexer else None
+
+    def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
+        shape, (window, entry_cache, index_cache) = self.shape, cache or (None, None, None)
+        queries, sinks = self.q_norm(self.q_down(x)), self.sinks[...].astype(jnp.float32)
+        q = shape.rotary(rms_normalized(self.q(queries), shape.epsilon).astype(x.dtype), ctx.positions)
+        kv = shape.rotary(self.kv_norm(self.kv(x))[:, :, None], ctx.positions)
+        seen: Seen = (kv, kv)
+        if window is not None:
+            recent, window = window.with_new(kv, kv[..., :0], ctx.real_positions, shape.window)
+            seen = recent._replace(values=recent.keys)
+        if self.compressor is None:
+            mixed = Attending(self.build, shape.scale, shape.window)(q, seen, ctx, sinks)
+        else:
+            entries, entry_cache = self.compressor(x, ctx, entry_cache)
+            selection = Selection(None, entries.places)
+            if self.indexer is not None:
+                selection, index_cache = self.indexer(x, queries, ctx, index_cache)
+            mixed = selected_attention(
+                q, partial(self._keys, seen, entries, ctx), selection, ctx, sinks, scale=shape.scale
+            )
+        # The values were turned along with the keys, so the result is turned back.
+        grouped = shape.rotary(mixed, -ctx.positions).reshape(*x.shape[:2], shape.out_groups, -1)
+        out = self.out(jnp.einsum("blgd,gdr->blgr", grouped, self.out_down.matrix()))
+        return out, cache and (window, entry_cache, index_cache)
+
+    def _keys(self, seen: Seen, entries: Entries, ctx: Context, queries: Places, start: Array) -> Keys:
+        """The tokens that are near a block of queries, and then all the entries."""
+        window, count = self.shape.window, queries.positions.shape[1]
+
+        def near(x: Array, fill: int) -> Array:
+            padded = jnp.pad(x, [(0, 0), (window - 1, count)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
+            return jax.lax.dynamic_slice_in_dim(padded, start, count + window - 1, 1)
+
+        if isinstance(seen, KeyValueCache):
+            tokens, places = seen.keys[:, 0], Places(seen.positions, jnp.ones_like(seen.positions))
+        else:
+            tokens, places = near(seen[0][:, :, 0], 0), Places(near(ctx.real_positions, -1), near(ctx.segments, 0))
+        kv = jnp.concatenate([tokens, entries.values], 1)[:, None]
+        mask = jnp.concatenate([queries.sees(places, window), queries.sees(entries.places)], -1)
+        ids = jnp.maximum(jnp.arange(kv.shape[2]) - tokens.shape[1], -1)
+        return Keys(kv, kv, mask, jnp.broadcast_to(ids, (len(kv), len(ids))))
+
+    def empty_cache(self, slots: int, length: int) -> Any:
+        window = KeyValueCache.empty(slots, 1, min(length, self.shape.window), self.shape.head_dim, self.build.dtype, 0)
+        return window, *(
+            None if part is None else part.empty_cache(slots, length) for part in (self.compressor, self.indexer)
+        )
+
+    def cost(self) -> list[Cost]:
+        shape, size = self.shape, self.shape.heads * self.shape.head_dim
+        costs = [Cost(flops_per_key=4 * size, window=shape.window, saved_activations=3 * size, cached=shape.head_dim)]
+        if shape.compressor:
+            reach = shape.indexer.reach if shape.indexer else None
+            costs.append(Cost(flops_per_key=4 * size // shape.compressor.size, window=reach))
+        return costs
+
+
+def read_rotaries(hf: HfConfig, dim: int) -> list[Rotary]:
+    """For the layers without entries and those with. In the published spelling, only the second is scaled."""
+    hf.assume(compress_rope_theta=160000.0)
+    share = hf.get("partial_rotary_factor", hf.get("qk_rope_head_dim", dim // 8) / dim)
+    if "main" not in hf.get("rope_parameters", {}):
+        scaling = hf.get("rope_parameters", {}) | hf.get("rope_scaling", {})
+        unscaled = {"rope_type": "default", "partial_rotary_factor": share}
+        kind = {"rope_type": scaling.get("rope_type", scaling.get("type", "default"))}
+        kept = {"attention_factor": 1.0} if kind["rope_type"] == "yarn" else {}
+        compress = unscaled | kept | scaling | kind | {"rope_theta": hf.number("compress_rope_theta")}
+        main = unscaled | {"rope_theta": hf.get("rope_theta", 1e4)}
+        hf.settle(rope_parameters={"main": main, "compress": compress}, rope_scaling=None)
+    hf.ignore("compress_rope_theta")
+    return [Rotary.read(hf, dim, kind, interleaved=True, at_end=True) for kind in ("main", "compress")]
+
+
+def read_attentions(hf: HfConfig, norm: NormShape) -> list[CompressedShape]:
+    heads, dim, groups = hf.get("num_attention_heads"), hf.get("head_dim"), hf.get("o_groups")
+    if heads * dim % groups:
+        raise InputError(f"o_groups={groups} must divide the {heads} heads of {dim}.")
+    near, far = read_rotaries(hf, dim)
+    sizes = hf.get("q_lora_rank"), groups, hf.get("o_lora_rank"), hf.get("sliding_window")
+    plain = CompressedShape(norm.size, heads, dim, *sizes, dim**-0.5, near, norm.epsilon)
+    rates = HfConfig({LIGHT: 4, HEAVY: 128} | hf.get("compress_rates", {}))
+    heavy = CompressorShape(
+        norm.size, replace(norm, size=dim), far, hf.get("compress_rate_hca", rates.get(HEAVY)), gated=True
+    )
+    light = replace(heavy, size=hf.get("compress_rate_csa", rates.get(LIGHT)), overlaps=True)
+    indexer = IndexerShape.read(hf, replace(light, norm=replace(norm, size=hf.get("index_head_dim"))))
+    by_kind = {LOCAL: plain, HEAVY: replace(plain, rotary=far, compressor=heavy)}
+    by_kind[LIGHT] = replace(plain, rotary=far, compressor=light, indexer=indexer)
+    by_ratio = {0: LOCAL, 4: LIGHT, 128: HEAVY}
+    ratios = hf.per_layer("compress_ratios", lambda n: 4 if n > 2 and n % 2 else 128, by_ratio)
+    return [by_kind[kind] for kind in hf.per_layer("layer_types", lambda n: by_ratio[ratios[n]], by_kind)]
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(routed_scaling_factor=1.5, swiglu_limit=10.0, n_shared_experts=1, sliding_window=128)
+    hf.assume(num_nextn_predict_layers=1)
+    for name, built in {"num_key_value_heads": 1, "n_shared_experts": 1, "norm_topk_prob": True}.items():
+        hf.require(name, built)
+    for name, built in {"attention_bias": False, "mlp_bias": False, "topk_method": "noaux_tc"}.items():
+        hf.require(name, built)
+    hf.ignore("expert_dtype")
+    norm, streams, first = NormShape.read(hf), StreamsShape.read(hf), hf.get("num_hash_layers", 3)
+    router = RouterShape.read(
+        hf, score=hf.get("scoring_func", "sqrtsoftplus"), scale=hf.number("routed_scaling_factor")
+    )
+    routers = {
+        "moe": replace(router, balancing_bias=True),
+        "hash_moe": replace(router, hashed_vocabulary=hf.get("vocab_size")),
+    }
+    kinds = hf.per_layer("mlp_layer_types", lambda n: "hash_moe" if n < first else "moe", routers)
+    mlps = (ExpertsShape.read(hf, routers[kind], limit=hf.number("swiglu_limit")) for kind in kinds)
+    layers = tuple(
+        LayerShape(*parts, norm, streams=streams) for parts in zip(read_attentions(hf, norm), mlps, strict=True)
+    )
+    return DecoderShape.read(hf, layers, norm, readout=ReadoutShape(streams))
+
+
+def _compressor(ours: str, theirs: str) -> Under:
+    matrices = Row("{value,gate}.kernel", "{wkv,wgate}.weight", TRANSPOSED)
+    return Under(ours, theirs, matrices, Row("{gate_bias,norm.scale}", "{ape,norm.weight}"))
+
+
+_ATTENTION = Under(
+    "attention",
+    "attn",
+    Row("{q_down,kv,indexer.head_weights}.kernel", "{wq_a,wkv,indexer.weights_proj}.weight", TRANSPOSED),
+    Row("{q,indexer.q}.kernel", "{wq_b,indexer.wq_b}.weight", TO_HEADS),
+    Row("{q_norm.scale,sinks}", "{q_norm.weight,attn_sink}"),
+    Row("kv_norm.scale", "norm.weight", also=("kv_norm.weight",)),
+    Row("out_down.kernel", "wo_a.weight", "(groups rank) dim -> groups dim rank"),
+    Row("out.kernel", "wo_b.weight", FROM_HEADS),
+    _compressor("compressor", "compressor"),
+    _compressor("indexer.keys", "indexer.compressor"),
+)
+_EXPERTS = Under(
+    "mlp",
+    "ffn",
+    Row("router.kernel", "gate.weight", TRANSPOSED),
+    Row("router.{balancing_bias,table}", "gate.{bias,tid2eid}"),
+    hf_single_experts("{w1,w3,w2}"),
+    hf_mlp("shared", "shared_experts", "{w1,w3,w2}"),
+)
+HF_WEIGHTS = Table(  # First as transformers saves them, then as they were published.
+    Row("embed.table", "model.embed_tokens.weight", also=("embed.weight",)),
+    Row("unembed.table", "head.weight"),
+    HF_ENDS,
+    hf_streams("readout", "model.hc_head.hc_"),
+    hf_streams("readout", "hc_head_"),
+    hf_layers(
+        *(_ATTENTION, _EXPERTS, Row("{attention,mlp}_norm.scale", "{attn,ffn}_norm.weight")),
+        *(hf_streams("attention_streams", "hc_attn_"), hf_streams("mlp_streams", "hc_ffn_")),
+    ),
+    optional_prefix="model.",
+)
+
+
+def exported_config(config: Architecture) -> Architecture:
+    """transformers would take these two for other settings."""
+    return {name: value for name, value in config.items() if name not in ("rope_scaling", "intermediate_size")}
+
+
+FAMILY = Family("deepseek_v4", read, Block, {"hf": HF_WEIGHTS}, exported_config)

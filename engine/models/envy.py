@@ -1,0 +1,69 @@
+"""Envy: switch routing in every second layer, head norms, a norm after the MLP, and scaled logits.
+
+Only MaxText has it, so its config and tensors are spelled here as those of similar models are.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from flax import nnx
+
+from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.block import HF_NORMS, HF_NORMS_AROUND, Block, LayerShape, hf_layers
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import (
+    MAXTEXT_NORMS,
+    attention_rows,
+    expert_rows,
+    layers_table,
+    maxtext_settings,
+    mlp_rows,
+    require,
+)
+from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.router import RouterShape
+from maxdeck.engine.layers.table import Row, Table, Under
+from maxdeck.engine.storage.maxtext import Scanning
+
+
+class EnvyBlock(Block):
+    def __init__(self, shape: LayerShape, build: Build) -> None:
+        super().__init__(shape, build)
+        self.mlp_out_norm = nnx.data(Norm(shape.norm, build))
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    norm, attention, dense = NormShape.read(hf, 1e-5), AttentionShape.read(hf), MlpShape.read(hf)
+    attention = attention.with_head_norm(norm) if hf.get("use_qk_norm", True) else attention
+    experts, step = ExpertsShape.read(hf, RouterShape.read(hf)), hf.get("interleave_moe_layer_step")
+    layers = tuple(
+        LayerShape(attention, dense if (n + 1) % step else experts, norm) for n in range(hf.get("num_hidden_layers"))
+    )
+    shape = DecoderShape.read(hf, layers, norm, tied=True)
+    return replace(shape, logit_scale=norm.size**-0.5) if shape.tied else shape
+
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    layers: Any = shape.layers
+    step = 1 + next((n for n, layer in enumerate(layers) if isinstance(layer.mlp, ExpertsShape)), len(layers))
+    settings = maxtext_settings(shape, layers[0], "envy") | {
+        "normalize_embedding_logits": True,
+        "use_post_ffw_norm": True,
+    }
+    require(settings["rope_type"] == "default" and not layers[0].attention.bias, "biases, or a rotary scaling")
+    settings |= {"interleave_moe_layer_step": step, "inhomogeneous_layer_cycle_interval": step}
+    norms = MAXTEXT_NORMS, Row("mlp_out_norm.scale", "post_ffw_norm.scale")
+    return layers_table(
+        settings, *norms, attention_rows(), mlp_rows(), expert_rows("MoeBlock_0"), scanning=Scanning(step)
+    )
+
+
+_LAYERS = hf_layers(
+    HF_ATTENTION, HF_NORMS, HF_NORMS_AROUND, Under("mlp", "mlp", hf_fused_experts()), HF_EXPERTS, HF_MLP
+)
+FAMILY = Family("envy", read, EnvyBlock, {"hf": Table(HF_ENDS, _LAYERS), "maxtext": maxtext_weights})

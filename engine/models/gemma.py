@@ -1,0 +1,51 @@
+"""Gemma 1: embeddings scaled by the root of the width, and norms that multiply by one plus their scale."""
+
+from dataclasses import replace
+
+from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.link import Change
+from maxdeck.engine.layers.maxtext import (
+    PLUS_ONE,
+    attention_rows,
+    head_sizes,
+    mlp_rows,
+    only_layer,
+    rotary_base,
+    scaled_embedding_table,
+    sizes,
+)
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.table import Row, Table, Under
+from maxdeck.engine.storage.maxtext import Scanning
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(hidden_act="gelu_pytorch_tanh", num_key_value_heads=16)
+    hf.require("use_bidirectional_attention", False)
+    hf.require("hidden_activation", "gelu_pytorch_tanh")
+    norm, mlp = NormShape.read(hf, offset=1.0), MlpShape.read(hf)
+    if mlp.activation == "gelu":  # The first configs said so, and meant the approximation.
+        mlp = replace(mlp, activation="gelu_pytorch_tanh")
+    layer = LayerShape(AttentionShape.read(hf, default_head_dim=256), mlp, norm)
+    return DecoderShape.read(hf, (layer,) * hf.get("num_hidden_layers"), norm, tied=True, embed_scale=norm.size**0.5)
+
+
+HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
+
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    attention = only_layer(shape).attention
+    settings = sizes(shape, "gemma") | head_sizes(attention) | {"rope_max_timescale": rotary_base(attention.rotary)}
+    norms = Row("{attention,mlp}_norm.scale", "pre_{self_attention,ffw}_norm.scale", change=PLUS_ONE)
+    layers = Under(
+        "layers.{n}", "decoder.layers_{n}", norms, attention_rows(queries=Change(attention.scale)), mlp_rows()
+    )
+    return scaled_embedding_table(shape, settings, layers, scanning=Scanning())
+
+
+FAMILY = Family("gemma", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})

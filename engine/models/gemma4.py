@@ -1,0 +1,256 @@
+"""Gemma 4, the text model. Its global layers have larger heads, and may use their keys as values.
+
+The small sizes share keys and values between layers, and give each layer an embedding of its own. One size has
+experts beside each MLP.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers import maxtext
+from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.block import HF_NORMS_AROUND, Block, LayerShape, hf_layers
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.experts import Experts, ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.head import Embedding
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.maxtext import (
+    attention_rows,
+    expert_rows,
+    expert_sizes,
+    head_sizes,
+    mlp_rows,
+    norms_around,
+    require,
+    require_pattern,
+    rotary_base,
+    scaled_embedding_table,
+)
+from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.rotary import GLOBAL, LOCAL, Rotary
+from maxdeck.engine.layers.router import RouterShape
+from maxdeck.engine.layers.table import Ignore, Row, Table, Under, beside
+from maxdeck.engine.storage.maxtext import Scanning
+
+
+@dataclass(frozen=True)
+class LayerInputsShape:
+    width: int
+    layers: int
+    vocabulary: int
+    norm: NormShape  # Its size is one layer's input's.
+
+    def make(self, build: Build) -> "LayerInputs":
+        return LayerInputs(self, build)
+
+
+class LayerInputs(nnx.Module):
+    def __init__(self, shape: LayerInputsShape, build: Build) -> None:
+        self.shape, size = shape, shape.layers * shape.norm.size
+        self.embed = Embedding("vocab", shape.vocabulary, size, build)
+        self.project, self.norm = Linear({"embed": shape.width}, {"inputs": size}, build), Norm(shape.norm, build)
+
+    def __call__(self, tokens: Array, x: Array) -> Array:
+        looked_up, projected = (
+            y.reshape(*tokens.shape, self.shape.layers, -1) for y in (self.embed(tokens), self.project(x))
+        )
+        inputs = looked_up * self.shape.norm.size**0.5 + self.norm(projected * self.shape.width**-0.5)
+        return jnp.moveaxis(inputs * 0.5**0.5, 2, 0)
+
+
+@dataclass(frozen=True)
+class Gemma4Layer(LayerShape):
+    experts: ExpertsShape | None
+    own_size: int
+
+
+class Gemma4Block(Block):
+    def __init__(self, shape: Gemma4Layer, build: Build) -> None:
+        super().__init__(shape, build)
+        self.shape, self.out_scale = shape, build.buffer(1.0, one=1)
+        if shape.experts:
+            self.experts = Experts(shape.experts, build)
+            self.expert_scales = build.weight("norm", 1.0, expert=shape.experts.router.experts)
+            self.router_norm, self.experts_norm, self.experts_out_norm, self.dense_out_norm = (
+                Norm(shape.norm, build) for _ in range(4)
+            )
+        if shape.own_size:
+            embed, own = {"embed": shape.norm.size}, {"inputs": shape.own_size}
+            self.own_gate, self.own_out, self.own_norm = (
+                Linear(embed, own, build),
+                Linear(own, embed, build),
+                Norm(shape.norm, build),
+            )
+
+    def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
+        x, cache = super().__call__(x, ctx, cache)
+        if ctx.own is not None:
+            x += self.own_norm(self.own_out(self.shape.mlp.activated(self.own_gate(x), ctx.own)))
+        return x * self.out_scale[...].astype(x.dtype), cache
+
+    def feed_forward(self, x: Array, ctx: Context) -> Array:
+        dense = super().feed_forward(x, ctx)
+        if not self.shape.experts:
+            return dense
+        routes = self.experts.router(self.router_norm(x) * x.shape[-1] ** -0.5, ctx)
+        routes = routes._replace(weights=routes.weights * self.expert_scales[...].at[routes.experts].get(mode="clip"))
+        return self.dense_out_norm(dense) + self.experts_out_norm(self.experts.routed(self.experts_norm(x), routes))
+
+
+def read_global_sizes(hf: HfConfig, kinds: list[str]) -> dict[str, int]:
+    """Published configs name the global layers' sizes; transformers writes them out for each of those layers."""
+    sizes, kv_heads = {"head_dim": hf.get("global_head_dim", 512)}, hf.optional("num_global_key_value_heads", int)
+    sizes |= {"num_key_value_heads": kv_heads} if kv_heads and hf.get("attention_k_eq_v", False) else {}
+    if "per_layer_config" in hf.values:
+        listed = hf.get("per_layer_config", {})
+        sizes = next(iter(listed.values()), {})
+        layers = {int(n) for n in map(str, listed) if n.isdecimal() and int(n) < len(kinds)}
+        is_regular = all(each == sizes for each in listed.values()) and all(kinds[n] == GLOBAL for n in layers)
+        if not (is_regular and isinstance(sizes, dict) and sizes.keys() <= {"head_dim", "num_key_value_heads"}):
+            raise InputError(
+                "The model's config has a per_layer_config that is more than the global layers' head sizes."
+            )
+    hf.settle(layer_types=kinds, per_layer_config={str(n): sizes for n, kind in enumerate(kinds) if kind == GLOBAL})
+    return sizes
+
+
+def read_attentions(hf: HfConfig, norm: NormShape) -> list[AttentionShape]:
+    kinds = [*hf.per_layer("layer_types", lambda n: LOCAL if (n + 1) % 6 else GLOBAL, (LOCAL, GLOBAL))[:-1], GLOBAL]
+
+    def of_kind(hf: HfConfig, kind: str, **changes: Any) -> AttentionShape:
+        shape = AttentionShape.read(hf, scale=1.0, rotary=Rotary.read(hf, hf.get("head_dim"), kind), **changes)
+        return shape.with_head_norm(norm, value_norm=replace(norm, size=shape.head_dim, learned=False))
+
+    whole = HfConfig(hf.values | read_global_sizes(hf, kinds))
+    by_kind = {LOCAL: of_kind(hf, LOCAL, window=hf.get("sliding_window"))}
+    by_kind[GLOBAL] = of_kind(whole, GLOBAL, keys_as_values=hf.get("attention_k_eq_v", False))
+    owners = len(kinds) - hf.get("num_kv_shared_layers", 0)
+    lenders = {kind: n for n, kind in enumerate(kinds) if n < owners and kind in kinds[owners:]}
+    if owners <= 0 or set(kinds[owners:]) - lenders.keys():
+        raise InputError(
+            "num_kv_shared_layers leaves some layers no earlier one of their type to share with. Lower it."
+        )
+    return [
+        replace(by_kind[kind], lends=kind if lenders.get(kind) == n else None, borrows=kind if n >= owners else None)
+        for n, kind in enumerate(kinds)
+    ]
+
+
+_ROTARY = {
+    LOCAL: {"rope_type": "default", "rope_theta": 1e4},
+    GLOBAL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+}
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(head_dim=256, num_key_value_heads=4, sliding_window=512, rope_parameters=_ROTARY)
+    hf.assume(hidden_size_per_layer_input=256, vocab_size_per_layer_input=262144)
+    hf.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")  # Without experts.
+    if hf.get("use_bidirectional_attention", None) != "vision":  # That is for an image's tokens alone.
+        hf.require("use_bidirectional_attention", None)
+    norm, activation = NormShape.read(hf), hf.get("hidden_activation", "gelu_pytorch_tanh")
+    mlp, own_size, experts = MlpShape.read(hf, activation=activation), hf.get("hidden_size_per_layer_input", 0), None
+    if hf.get("enable_moe_block", False):
+        experts = ExpertsShape.read(hf, RouterShape.read(hf), activation=activation)
+    wide = replace(mlp, hidden=2 * mlp.hidden) if hf.get("use_double_wide_mlp", False) else mlp
+    attentions = read_attentions(hf, norm)
+    layers = tuple(
+        Gemma4Layer(x, wide if x.borrows else mlp, norm, experts, own_size, norms_after=True) for x in attentions
+    )
+    rows = hf.get("vocab_size_per_layer_input", 0)
+    inputs = LayerInputsShape(norm.size, len(layers), rows, replace(norm, size=own_size)) if own_size else None
+    cap = hf.optional("final_logit_softcapping")
+    return DecoderShape.read(hf, layers, norm, True, embed_scale=norm.size**0.5, logit_cap=cap, layer_inputs=inputs)
+
+
+HF_WEIGHTS = Table(
+    HF_ENDS,
+    Row("layer_inputs.{embed.table,norm.scale}", "model.{embed_tokens_per_layer,per_layer_projection_norm}.weight"),
+    Row("layer_inputs.project.kernel", "model.per_layer_model_projection.weight", TRANSPOSED),
+    hf_layers(
+        *(HF_ATTENTION, HF_MLP, HF_NORMS_AROUND, Under("experts", "", hf_fused_experts())),
+        Row("{out_scale,expert_scales,router_norm.scale}", "{layer_scalar,router.per_expert_scale,router.scale}"),
+        Row("experts.router.kernel", "router.proj.weight", TRANSPOSED),
+        Row("{dense,experts}_out_norm.scale", "post_feedforward_layernorm_{1,2}.weight"),
+        Row("{experts,own}_norm.scale", "{pre_feedforward_layernorm_2,post_per_layer_input_norm}.weight"),
+        Row("own_{gate,out}.kernel", "per_layer_{input_gate,projection}.weight", TRANSPOSED),
+        Ignore("self_attn.[kv]_*", "published files keep these in the layers that share another's"),
+    ),
+    optional_prefix="model.",
+)
+
+
+def maxtext_settings_of(shape: DecoderShape) -> dict[str, Any]:
+    layers: Any = shape.layers
+    local, whole, first, inputs = layers[0].attention, layers[-1].attention, layers[0], shape.layer_inputs
+    shared = sum(bool(layer.attention.borrows) for layer in layers)
+    period = 1 + [layer.attention.window for layer in layers].index(None)
+    require_pattern((layer.attention.window is None for layer in layers), period, "global attention")
+    is_small = bool(inputs or shared)
+    require(period in ((5, 6) if is_small else (6,)) and not local.bias, "biases, or another pattern of windows")
+    name = (
+        ("gemma4-e2b" if period == 5 else "gemma4-e4b") if is_small else "gemma4-26b" if first.experts else "gemma4-31b"
+    )
+    settings = maxtext.sizes(shape, "gemma4_small" if is_small else "gemma4", name) | head_sizes(local)
+    settings |= expert_sizes(first.experts) if first.experts else {}
+    settings |= {
+        "global_head_dim": whole.head_dim,
+        "global_num_kv_heads": whole.kv_heads,
+        "sliding_window_size": local.window,
+    }
+    settings |= {"share_kv_projections": whole.keys_as_values, "local_rope_max_timescale": rotary_base(local.rotary)}
+    settings |= dict.fromkeys(
+        ("rope_max_timescale", "global_rope_max_timescale"), rotary_base(whole.rotary, "proportional")
+    )
+    settings |= {"global_rope_proportion": dict(whole.rotary.parameters)["partial_rotary_factor"]}
+    if is_small:
+        settings |= {"hidden_size_per_layer_input": first.own_size, "num_kv_shared_layers": shared}
+        settings |= {
+            "vocab_size_per_layer_input": inputs and inputs.vocabulary,
+            "use_double_wide_mlp": layers[-1].mlp != first.mlp,
+        }
+    return settings
+
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    inputs = Under(
+        "layer_inputs",
+        "decoder.per_layer_embedder",
+        Row("{embed.table,norm.scale}", "{embed_tokens_per_layer,per_layer_projection_norm.scale}"),
+        Row("project.kernel", "per_layer_model_projection.kernel"),
+    )
+    beside_experts = beside("expert_scales", mlp_rows("mlp.moe_block.shared_experts"))
+    layers = Under(
+        "layers.{n}",
+        "decoder.layers_{n}",
+        *(
+            norms_around(),
+            attention_rows(),
+            beside_experts,
+            mlp_rows(),
+            expert_rows("mlp.moe_block.MoeBlock_0", "experts"),
+        ),
+        Row("{out_scale,router_norm.scale}", "{layer_scalar,mlp.pre_forward_scale_2}"),
+        Row("expert_scales", "mlp.moe_block.MoeBlock_0.per_expert_scale"),
+        Row(
+            "{dense_out,experts_out,experts}_norm.scale",
+            "mlp.{post_feedforward_layernorm_1,post_feedforward_layernorm_2,pre_feedforward_layernorm_2}.scale",
+        ),
+        Row(
+            "own_{gate.kernel,out.kernel,norm.scale}",
+            "{per_layer_input_gate.kernel,per_layer_projection.kernel,post_per_layer_input_norm.scale}",
+        ),
+    )
+    return scaled_embedding_table(shape, maxtext_settings_of(shape), inputs, layers, scanning=Scanning(member=None))
+
+
+FAMILY = Family("gemma4_text", read, Gemma4Block, {"hf": HF_WEIGHTS, "maxtext": maxtext_weights}, exported_config=dict)

@@ -1,0 +1,105 @@
+"""Llama 4, the text model: chunked attention, global layers with no positions, and routing weights on inputs."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.experts import ExpertsShape
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import (
+    MAXTEXT_NORMS,
+    attention_rows,
+    expert_rows,
+    head_sizes,
+    layers_table,
+    mlp_rows,
+    parts,
+    require,
+    require_pattern,
+    sizes,
+    usual_rotary,
+)
+from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape, hf_mlp
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.rotary import Rotary
+from maxdeck.engine.layers.router import RouterShape
+from maxdeck.engine.layers.table import Row, Table, Under
+from maxdeck.engine.storage.maxtext import Scanning
+
+
+def read_attentions(hf: HfConfig, norm: NormShape) -> list[AttentionShape]:
+    plain = AttentionShape.read(hf, default_head_dim=128, rotary=None)
+    turning = replace(plain, rotary=Rotary.read(hf, plain.head_dim, interleaved=True))
+    if hf.get("use_qk_norm", True):
+        turning = turning.with_head_norm(replace(norm, learned=False), norms_after_rotary=True)
+    warming = (hf.get("floor_scale"), hf.get("attn_scale", 0.1))
+    plain = replace(plain, warming=warming if hf.get("attn_temperature_tuning", None) else None)
+    period, chunk = hf.get("no_rope_layer_interval"), hf.optional("attention_chunk_size", int)
+    turns = hf.per_layer("no_rope_layers", lambda n: (n + 1) % period)  # Despite its name, 1 means rotary.
+    windows = {"chunked_attention": chunk, "full_attention": None}
+    kinds = hf.per_layer("layer_types", lambda n: "chunked_attention" if turns[n] else "full_attention", windows)
+    pairs = zip(turns, (windows[kind] for kind in kinds), strict=True)
+    return [replace(turning if turn else plain, window=window, is_chunked=bool(window)) for turn, window in pairs]
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(rope_theta=5e5, num_key_value_heads=8, no_rope_layer_interval=4, attention_chunk_size=8192)
+    hf.assume(attn_temperature_tuning=True, floor_scale=8192, interleave_moe_layer_step=1)
+    hf.require("for_llm_compressor", False)
+    norm, dense, expert = NormShape.read(hf, 1e-5), MlpShape.read(hf, size="intermediate_size_mlp"), MlpShape.read(hf)
+    experts = ExpertsShape(RouterShape.read(hf, score="sigmoid", normalized=False), expert, expert, weights_inputs=True)
+    step = hf.get("interleave_moe_layer_step")
+    sparse = hf.get("moe_layers", [*range(step - 1, hf.get("num_hidden_layers"), step)])
+    attentions = enumerate(read_attentions(hf, norm))
+    return DecoderShape.read(
+        hf, tuple(LayerShape(x, experts if n in sparse else dense, norm) for n, x in attentions), norm
+    )
+
+
+_EXPERTS = Under(
+    "mlp",
+    "feed_forward",
+    Row("router.kernel", "router.weight", TRANSPOSED),
+    Row("{gate,up}.kernel", "experts.gate_up_proj", "expert embed (part mlp) -> part expert embed mlp"),
+    Row("down.kernel", "experts.down_proj", beside="router.kernel"),
+    hf_mlp("shared", "shared_expert"),
+)
+_LAYERS = hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS, hf_mlp("mlp", "feed_forward"))
+
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    layers: Any = shape.layers
+    attentions, sparse = parts(shape, AttentionShape), [isinstance(layer.mlp, ExpertsShape) for layer in layers]
+    first, plain = attentions[0], next((x for x in attentions if not x.rotary), None)
+    require(plain and first.rotary and any(sparse) and not first.bias, "biases, no experts, or one kind of attention")
+    period, step = attentions.index(plain) + 1, sparse.index(True) + 1
+    require_pattern((not (x.rotary or x.window) for x in attentions), period, "global attention without positions")
+    require_pattern(sparse, step, "experts")
+    require(
+        attentions[period - 1].warming in (None, (8192, 0.1)), "another floor_scale or attn_scale than the published"
+    )
+    settings = sizes(shape, "llama4", "llama4-17b-16e") | head_sizes(first) | (rotary := usual_rotary(first))
+    settings |= {"rope_type": "llama3.1", "rope_use_scale": rotary["rope_type"] == "llama3.1"}
+    settings |= {
+        "nope_layer_interval": period,
+        "interleave_moe_layer_step": step,
+        "chunk_attn_window_size": first.window,
+    }
+    settings |= {
+        "inhomogeneous_layer_cycle_interval": math.lcm(period, step),
+        "temperature_tuning": bool(attentions[period - 1].warming),
+    }
+    mlps = (
+        mlp_rows(),
+        expert_rows("Llama4MoEBlock_0.MoeBlock_0"),
+        mlp_rows("Llama4MoEBlock_0.shared_experts", "mlp.shared"),
+    )
+    return layers_table(settings, MAXTEXT_NORMS, attention_rows(), *mlps, scanning=Scanning(math.lcm(period, step)))
+
+
+HF_WEIGHTS = Table(HF_ENDS, _LAYERS, optional_prefix="model.")
+FAMILY = Family("llama4_text", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})

@@ -1,0 +1,25 @@
+"""Mistral: the usual block, with the same sliding window in every layer, or none."""
+
+from functools import partial
+
+from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import maxtext_table
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.table import Table
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(sliding_window=4096, num_key_value_heads=8)
+    hf.require("layer_types", [])
+    norm, attention = NormShape.read(hf), AttentionShape.read(hf, window=hf.optional("sliding_window", int))
+    return DecoderShape.read(hf, (LayerShape(attention, MlpShape.read(hf), norm),) * hf.get("num_hidden_layers"), norm)
+
+
+HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
+MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="mistral", folds_query_scale=True)
+FAMILY = Family("mistral", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})

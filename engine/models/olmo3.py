@@ -1,0 +1,57 @@
+"""OLMo 3: norms after each branch and not before, a norm over all heads at once, and YaRN in the global layers."""
+
+from dataclasses import replace
+from functools import partial
+
+from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape, read_windows
+from maxdeck.engine.layers.block import HF_NORMS_AROUND, Block, LayerShape, hf_layers
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import (
+    attention_rows,
+    head_sizes,
+    layers_table,
+    mlp_rows,
+    parts,
+    require,
+    require_pattern,
+    rotary_base,
+    sizes,
+    yarn,
+)
+from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.rotary import local_and_global, with_both_spellings_by_layer
+from maxdeck.engine.layers.table import Row, Table
+from maxdeck.engine.storage.maxtext import Scanning
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(sliding_window=4096, rope_theta=5e5)
+    norm, mlp = NormShape.read(hf, 1e-5), MlpShape.read(hf)
+    attention = AttentionShape.read(hf, rotary=None).with_head_norm(norm, norms_heads_together=True)
+    local, whole = local_and_global(hf, attention.head_dim, "rope_theta")
+    windows = read_windows(hf, 4, hf.get("sliding_window"))
+    attentions = (replace(attention, window=window, rotary=local if window else whole) for window in windows)
+    layers = tuple(LayerShape(each, mlp, norm, norms_before=False, norms_after=True) for each in attentions)
+    return DecoderShape.read(hf, layers, norm)
+
+
+HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_MLP, HF_NORMS_AROUND), optional_prefix="model.")
+EXPORTED_CONFIG = partial(with_both_spellings_by_layer, local_base_key="rope_theta")
+
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    attentions = parts(shape, AttentionShape)
+    require_pattern((x.window is None for x in attentions), 4, "global attention")
+    local, whole = attentions[0], attentions[min(3, len(attentions) - 1)].rotary
+    require(not local.bias and rotary_base(local.rotary) == whole.base, "biases, or two rotary bases")
+    settings = (
+        sizes(shape, "olmo3", "olmo3-7b") | head_sizes(local) | yarn(whole) | {"sliding_window_size": local.window}
+    )
+    norms = Row("{attention,mlp}_out_norm.scale", "post_{self_attention,mlp}_layer_norm.scale")
+    return layers_table(settings, norms, attention_rows("attention"), mlp_rows(), scanning=Scanning(4))
+
+
+FAMILY = Family("olmo3", read, Block, {"hf": HF_WEIGHTS, "maxtext": maxtext_weights}, EXPORTED_CONFIG)

@@ -1,0 +1,43 @@
+"""Qwen2 and 2.5: biases on the queries, keys and values, and optionally a sliding window in the later layers."""
+
+from dataclasses import replace
+
+from maxdeck.engine.layers.attention import AttentionShape, read_late_windows
+from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import (
+    MAXTEXT_NORMS,
+    attention_rows,
+    layers_table,
+    maxtext_settings,
+    mlp_rows,
+    require,
+    the_one,
+)
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.table import Table
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.require("attention_bias", True)
+    hf.require("use_mrope", False)
+    norm, mlp, attention = NormShape.read(hf), MlpShape.read(hf), AttentionShape.read(hf, bias=True, out_bias=False)
+    layers = tuple(LayerShape(replace(attention, window=window), mlp, norm) for window in read_late_windows(hf))
+    return DecoderShape.read(hf, layers, norm)
+
+
+HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
+
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    layer = the_one(shape.layers, "their windows")
+    require(not layer.attention.window, "sliding windows")
+    settings = maxtext_settings(shape, layer, "qwen2") | {"attention_bias": True}
+    require(settings["rope_type"] == "default", "a rotary scaling")
+    return layers_table(settings, MAXTEXT_NORMS, attention_rows(), mlp_rows())
+
+
+FAMILY = Family("qwen2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})

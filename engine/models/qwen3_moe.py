@@ -1,0 +1,33 @@
+"""Qwen3-MoE: head norms on queries and keys, and many small experts in all layers or only in some."""
+
+from functools import partial
+
+from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_by_step
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.maxtext import maxtext_table
+from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.router import RouterShape
+from maxdeck.engine.layers.table import Table
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(sliding_window=4096, num_key_value_heads=4)
+    hf.ignore("max_window_layers")  # Here the window is in every layer or in none.
+    norm, window = NormShape.read(hf), hf.optional("sliding_window", int)
+    attention = AttentionShape.read(hf, window=window if hf.get("use_sliding_window", False) else None).with_head_norm(
+        norm
+    )
+    experts = ExpertsShape.read(hf, RouterShape.read(hf, normalized=hf.get("norm_topk_prob", False)))
+    dense = MlpShape.read(hf)
+    layers = tuple(LayerShape(attention, experts if is_sparse else dense, norm) for is_sparse in sparse_by_step(hf))
+    return DecoderShape.read(hf, layers, norm)
+
+
+HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, HF_EXPERTS, HF_MLP), optional_prefix="model.")
+MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="qwen3_moe", folds_query_scale=False, experts="moe_block")
+FAMILY = Family("qwen3_moe", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})

@@ -1,0 +1,42 @@
+"""Qwen3-Next: three layers of the gated delta rule to each one of gated attention, and experts."""
+
+from functools import partial
+
+from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
+from maxdeck.engine.layers.delta import DeltaShape
+from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_by_step
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
+from maxdeck.engine.layers.maxtext_mixers import hybrid_table
+from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.table import TO_HEADS, Row, Table
+
+
+def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(partial_rotary_factor=0.25, num_key_value_heads=2, full_attention_interval=4)
+    hf.require("use_sliding_window", False)
+    norm, dense, experts = NormShape.read(hf, offset=1.0), MlpShape.read(hf), ExpertsShape.read_with_gated_shared(hf)
+    mixers = taking_turns(hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval"))
+    parts = zip(mixers, sparse_by_step(hf), strict=True)
+    return DecoderShape.read(
+        hf, tuple(LayerShape(x, experts if is_sparse else dense, norm) for x, is_sparse in parts), norm
+    )
+
+
+def hf_weights(shape: DecoderShape) -> Table:
+    mixers = (layer.attention for layer in shape.layers if isinstance(layer, LayerShape))
+    groups = next((mixer.key_heads for mixer in mixers if isinstance(mixer, DeltaShape)), 1)
+    projections = (  # Fused, with all that belongs to one key head together.
+        Row("{q,k,v,gate}.kernel", "in_proj_qkvz.weight", TO_HEADS, groups=groups),
+        Row("{strength,decay}.kernel", "in_proj_ba.weight", TRANSPOSED, groups=groups),
+    )
+    return Table(
+        HF_ENDS, hf_layers(hf_hybrid_attention(projections), HF_NORMS, HF_EXPERTS, HF_MLP), optional_prefix="model."
+    )
+
+
+MAXTEXT_WEIGHTS = partial(hybrid_table, decoder_block="qwen3_next", model_name="qwen3-next-80b-a3b", member=None)
+FAMILY = Family("qwen3_next", read, Block, weights={"hf": hf_weights, "maxtext": MAXTEXT_WEIGHTS})

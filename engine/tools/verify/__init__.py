@@ -1,0 +1,1 @@
+"""A family against transformers: the conformance suite, and the comparison layer by layer with its diagnosis."""

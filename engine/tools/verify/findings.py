@@ -1,0 +1,46 @@
+"""How far our numbers are from the reference's, and how far they may be."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+TOLERANCE, ROUNDING_FACTOR = 1e-4, 3
+
+
+class Finding(NamedTuple):
+    what: str
+    error: float
+    limit: float = TOLERANCE
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.limit  # Not so for NaN.
+
+    def __str__(self) -> str:
+        return f"{self.what}: off by {self.error:.1e}, where {self.limit:.1e} is allowed"
+
+
+def distance(ours: Any, theirs: Any, least_norm: float = 1e-30) -> float:
+    """As a share of the expected tensor's norm."""
+    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+    return float(np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), least_norm))
+
+
+def token_distances(ours: Any, theirs: np.ndarray) -> np.ndarray:
+    """Each token's own, since a first token's huge activations would drown the rest."""
+    ours = np.asarray(ours, np.float64).reshape(np.prod(np.shape(ours)[:2]), -1)
+    if ours.size != theirs.size:
+        return np.full(len(ours), np.inf)
+    theirs = theirs.reshape(ours.shape)
+    return np.linalg.norm(ours - theirs, axis=-1) / np.maximum(np.linalg.norm(theirs, axis=-1), 1e-30)
+
+
+def token_distance(ours: Any, theirs: np.ndarray) -> float:
+    return float(np.sqrt(np.square(token_distances(ours, theirs)).mean()))
+
+
+def judged(what: str, error: float, rounding: Callable[[], float]) -> Finding:
+    """`rounding` is the reference's own error against float64. It is slow, and asked only where it could matter."""
+    is_close_call = TOLERANCE < error < 100 * TOLERANCE
+    return Finding(what, error, max(TOLERANCE, ROUNDING_FACTOR * rounding()) if is_close_call else TOLERANCE)

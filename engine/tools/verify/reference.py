@@ -1,0 +1,224 @@
+"""transformers, as the judge. This is the only file that needs PyTorch. It runs no code from a model's repository."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.errors import InputError, first_line, some
+
+try:
+    import torch
+except ImportError as error:
+    raise InputError("Comparing with transformers needs PyTorch. Install it: pip install 'maxdeck[verify]'.") from error
+import transformers
+
+_PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
+BRANCHES = {"attention": r"(\w+_)?(attn|attention)", "mlp": r"mlp|ffn|feed_forward|\w*moe"}
+Model = Any
+
+
+class Call(NamedTuple):
+    input: np.ndarray
+    output: np.ndarray
+
+
+@dataclass
+class Trace:
+    """One forward pass. Modules are named as transformers names them."""
+
+    logits: np.ndarray
+    layer_names: list[str]
+    calls: dict[str, Call] = field(default_factory=dict)  # Of the layers and their children, and of every norm.
+    norms: list[str] = field(default_factory=list)
+    classes: dict[str, str] = field(default_factory=dict)
+
+    def branch(self, layer: int, which: str) -> str | None:
+        pattern = rf"{re.escape(self.layer_names[layer])}\.({BRANCHES[which]})"
+        return next((name for name in self.calls if re.fullmatch(pattern, name)), None)
+
+    def stages(self, layer: int) -> dict[str, np.ndarray]:
+        """In the order in which they are computed, under the names that our blocks `show`."""
+        found = {}
+        for which in BRANCHES:
+            if name := self.branch(layer, which):
+                found |= {f"{which} input": self.calls[name].input, which: self.calls[name].output}
+        return found | {"output": self.calls[self.layer_names[layer]].output}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    logging = transformers.utils.logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def _auto_class(model_type: str) -> Any:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"transformers {transformers.__version__} has no model of the type {model_type!r} to compare with, "
+            "and code from a repository is never run. Upgrade transformers."
+        )
+    is_causal = transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+
+
+def has_text_model(model_type: str) -> bool:
+    return _auto_class(model_type) is transformers.AutoModelForCausalLM
+
+
+def completed(config: Mapping[str, Any]) -> Any:
+    """The config as transformers understands it, with its defaults filled in."""
+    _auto_class(str(config.get("model_type")))
+    try:
+        with _quietly():
+            return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
+    except Exception as error:  # Each config class raises its own kinds.
+        raise InputError(f"transformers refuses this config: {' '.join(str(error).split())[:300]}") from error
+
+
+def _without_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    with torch.device("meta"), _quietly():
+        return dict(_text_parameters(_auto_class(config["model_type"]).from_config(completed(config))))
+
+
+def parameter_count(config: Mapping[str, Any]) -> int:
+    return sum(parameter.numel() for parameter in _without_values(config).values() if parameter.requires_grad)
+
+
+def parameter_names(config: Mapping[str, Any]) -> set[str]:
+    return set(_without_values(config))
+
+
+def _text_parameters(model: Model) -> Iterator[tuple[str, Any]]:
+    return ((name, x) for name, x in model.named_parameters() if not re.search("visual|vision|audio|multi_modal", name))
+
+
+def randomised(config: Mapping[str, Any], seed: int = 0) -> Model:
+    """With every parameter and stored buffer drawn at random, since default scales and biases hide mistakes."""
+    torch.manual_seed(seed)
+    with _quietly():
+        model = _auto_class(config["model_type"]).from_config(completed(config), dtype="float32", **_PLAIN).eval()
+    stored, spread = model.state_dict(), min(0.2, 1.15 / model.get_input_embeddings().weight.shape[1] ** 0.5)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale"))
+            parameter.normal_(float(is_scale), 0.2 if parameter.ndim == 1 else spread)
+        for buffer in (buffer for name, buffer in model.named_buffers() if name in stored):
+            if buffer.is_floating_point():
+                buffer += 0.2 * torch.randn_like(buffer)
+            elif buffer.ndim == 2 and not buffer.any():  # Each token id's experts.
+                buffer.copy_(torch.rand(len(buffer), model.config.num_local_experts).argsort()[:, : buffer.shape[1]])
+    return model
+
+
+def save(model: Model, folder: Path, **options: Any) -> None:
+    with _quietly():
+        model.save_pretrained(folder, **options)
+
+
+def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32") -> Model:
+    options = {"config": completed(config), "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+    try:
+        with _quietly():
+            model, report = _auto_class(config["model_type"]).from_pretrained(folder, **options, **_PLAIN)
+    except Exception as error:
+        raise InputError(f"transformers could not load {folder}: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"] & dict(_text_parameters(model)).keys()):
+        raise InputError(f"transformers finds no weights in {folder} for {some(missing, 3)}.")
+    return model.eval()
+
+
+def in_float64(model: Model) -> Model:
+    return copy.deepcopy(model).double()
+
+
+class _NeverFloat32(torch.overrides.TorchFunctionMode):
+    """transformers casts its norms, softmaxes and recurrences to float32, which would hide their rounding."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            return torch.float64 if x is torch.float32 else x
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, arguments), **{name: widened(x) for name, x in (keywords or {}).items()})
+
+
+def _forward(model: Model, ids: np.ndarray) -> Any:
+    with _quietly(), _NeverFloat32() if model.dtype == torch.float64 else nullcontext():
+        return model(input_ids=torch.tensor(ids), use_cache=False).logits
+
+
+def _array(x: Any) -> np.ndarray:
+    return x.detach().to(torch.float64 if x.dtype == torch.float64 else torch.float32).numpy().copy()
+
+
+def weights(model: Model) -> dict[str, np.ndarray]:
+    return {name: _array(x) for name, x in model.state_dict().items() if not re.search("visual|vision", name)}
+
+
+def logits(model: Model, ids: np.ndarray) -> np.ndarray:
+    with torch.no_grad():
+        return _array(_forward(model, ids))
+
+
+def save_gradients(model: Model, ids: np.ndarray, counts: np.ndarray, folder: Path) -> float:
+    """Of the mean loss, in which each target counts as often as `counts` says. They are saved as if they were the
+    weights, so that a family's table gives them our names. Returns the loss.
+    """
+    model = copy.deepcopy(model)
+    logprobs = _forward(model, ids[:, :-1]).log_softmax(-1).gather(-1, torch.tensor(ids[:, 1:, None]))
+    loss = -(logprobs[..., 0] * torch.tensor(counts)).sum() / counts.sum()
+    loss.backward()
+    for parameter in model.parameters():
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    save(model, folder)
+    return loss.item()
+
+
+def multiplied_weights(model: Model) -> float:
+    """How many of its weights each token is multiplied by, from their shapes alone."""
+    config, total = model.config.get_text_config(), model.get_output_embeddings().weight.numel()
+    keys = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
+    chosen = next((getattr(config, key) for key in keys if getattr(config, key, 0)), 0)
+    looked_up = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    for name, parameter in _text_parameters(model):
+        is_added = re.search("bias$|_ape$|norm", name) or parameter is model.get_output_embeddings().weight
+        if parameter.ndim > 1 and not is_added and id(parameter) not in looked_up:
+            total += parameter.numel() * (chosen / len(parameter) if "experts." in name and parameter.ndim == 3 else 1)
+    return total
+
+
+def trace(model: Model, ids: np.ndarray) -> Trace:
+    modules, count = dict(model.named_modules()), model.config.get_text_config().num_hidden_layers
+    lists = [name for name, x in modules.items() if isinstance(x, torch.nn.ModuleList) and len(x) == count]
+    if not (stack := next((name for name in lists if not re.search("visual|vision|audio", name)), None)):
+        raise InputError(f"transformers' {type(model).__name__} has no list of {count} layers to compare one by one.")
+    found = Trace(np.empty(0), [f"{stack}.{n}" for n in range(count)])
+
+    def record(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+        given = keywords.get("hidden_states", arguments[0] if arguments else None)
+        first = output[0] if isinstance(output, tuple) else output
+        if torch.is_tensor(given) and torch.is_tensor(first):
+            found.calls[name] = Call(_array(given), _array(first))
+
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            is_norm = "norm" in type(module).__name__.lower()
+            found.norms += [name] * is_norm
+            found.classes[name] = f"{type(module).__module__}.{type(module).__name__}"
+            if is_norm or re.fullmatch(rf"{re.escape(stack)}\.\d+(\.\w+)?", name):
+                hook = module.register_forward_hook(lambda _, *call, name=name: record(name, *call), with_kwargs=True)
+                hooks.callback(hook.remove)
+        found.logits = logits(model, ids)
+    return found

@@ -1,0 +1,76 @@
+"""Each row times its own group's matrix, as experts need. Rows are sorted by group, so that none is dropped.
+
+A plan gives each row a place in a buffer where every group starts on a whole tile. In XLA the tiles are then one
+batched matmul. A TPU's kernel takes groups of any size, so there a tile is one row.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_LANES = 128
+
+
+class Plan(NamedTuple):
+    places: Array  # [rows]: where in the buffer each row goes. Past its end for a row of no group.
+    sources: Array  # [buffer]: the row at each place. Past the last row for padding.
+    tile_groups: Array  # [tiles]
+    sizes: Array  # [groups], with their padding.
+
+
+def reference_matmul(x: Array, kernels: Array, groups: Array) -> Array:
+    """x [rows, inputs], kernels [groups, inputs, outputs], groups [rows]. A row of no group gives zeros."""
+    return jnp.einsum("ri,gio,rg->ro", x, kernels, jax.nn.one_hot(groups, len(kernels), dtype=x.dtype))
+
+
+def tile_rows(rows: int, group_count: int) -> int:
+    """About a quarter of a mean group: smaller tiles copy more weights, and larger ones compute more padding."""
+    mean = rows // group_count
+    return 1 << (max(mean // 4, min(mean, 32), 1).bit_length() - 1)
+
+
+def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> Plan:
+    """`groups` [rows] has `group_count` for a row that is left out. The buffer's length is a multiple of `multiple`."""
+    rows = len(groups)
+    tiles = min(rows, rows // tile + group_count)
+    tiles += -tiles % multiple
+    counts = jnp.bincount(groups, length=group_count + 1)[:-1]
+    sizes = -(-counts // tile) * tile
+    ends = jnp.cumsum(sizes)
+    shifts = jnp.append(ends - sizes - (jnp.cumsum(counts) - counts), tiles * tile)  # From sorted order to the buffer.
+    order = jnp.argsort(groups)
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(rows) + shifts[groups[order]], unique_indices=True)
+    sources = jnp.full(tiles * tile, rows).at[places].set(jnp.arange(rows), mode="drop")
+    tile_groups = jnp.searchsorted(ends[:-1], tile * jnp.arange(tiles), side="right", method="compare_all")
+    return Plan(places, sources, tile_groups, sizes.at[-1].add(tiles * tile - ends[-1]))
+
+
+@jax.custom_vjp
+def moved(x: Array, sources: Array, places: Array) -> Array:
+    """`x[sources]`, with zeros where those are out of range. `places` is the inverse, so the gradient gathers too."""
+    return x.at[sources].get(mode="fill", fill_value=0)
+
+
+moved.defvjp(
+    lambda x, sources, places: (moved(x, sources, places), (places, sources)),
+    lambda back, slope: (moved(slope, *back), None, None),
+)
+
+
+def tiled_matmul(buffer: Array, kernels: Array, plan: Plan) -> Array:
+    tiles = buffer.reshape(len(plan.tile_groups), -1, buffer.shape[-1])
+    return (tiles @ kernels.at[plan.tile_groups].get(mode="clip", indices_are_sorted=True)).reshape(len(buffer), -1)
+
+
+def make_megablox_plan(groups: Array, group_count: int) -> Plan:
+    return make_plan(groups, group_count, 1, _LANES if len(groups) < 4096 else 4 * _LANES)
+
+
+def megablox_matmul(buffer: Array, kernels: Array, plan: Plan, *, interpret: bool = False) -> Array:
+    from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
+
+    rows = 4 * _LANES if len(buffer) % (4 * _LANES) == 0 else _LANES
+    side = min(4 * _LANES, -(-min(kernels.shape[1:]) // _LANES) * _LANES)
+    return megablox.gmm(buffer, kernels, plan.sizes, buffer.dtype, (rows, side, side), None, None, False, interpret)
