@@ -25,7 +25,6 @@ from maxdeck.engine.checkpoints.safetensors import header_bytes
 from maxdeck.engine.storage.orbax import OrbaxItem
 
 PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
-WITH_EXPERTS = f"model_file={Path(__file__).parent.parent / 'tests/expert_family.py'}"
 WIDTH, VOCABULARY = 2048, 32000
 CASES = {  # Layers, the MLP's width, experts.
     "dense": (30, 7168, 0),
@@ -99,13 +98,12 @@ def copy_seconds(source):
 
 
 def run_case(name, folder):
-    keys = [WITH_EXPERTS] * bool(CASES[name][2])
     largest = write_model(folder / "hf", *CASES[name], files=4)
     print(f"{name}: {sum(path.stat().st_size for path in (folder / 'hf').iterdir()) / 1e9:.2f} GB")
 
     def convert(source, to, label, largest, copy=None):
         os.sync()
-        seconds, peak = measured(*PROGRAM, "convert", source, folder / "out", "--to", to, *keys)
+        seconds, peak = measured(*PROGRAM, "convert", source, folder / "out", "--to", to)
         ratio = f", {seconds / copy:.1f}x a copy of {copy:.1f} s" if copy else ""
         print(
             f"  {label:<36}{seconds:6.1f} s {peak:6.0f} MB of {1000 + 2 * largest / 1e6:.0f} allowed{ratio}", flush=True

@@ -52,7 +52,7 @@ class Request:
 
         assert self.model is not None
         names = last_checkpoints(found_model(self.model, self.keys), self.last) if self.last else [self.model]
-        heeded = ["adam_b1", "adam_b2", *["scan_layers"] * (self.to == "maxtext")]
+        heeded = ["adam_b1", "adam_b2", *["scan_layers"] * (self.to in ("maxtext", None))]
         configs = [model_config(name, self.keys, ["model"], heeded) for name in (*names, *self.averaged)]
         stored = [stored_model(config, config.model.load_parameters_path) for config in configs]
         adapters = [model.name for model in stored if isinstance(model, HuggingFaceModel) and model.base]

@@ -6,7 +6,7 @@ no_effect:
     override_model_config, force_unroll, enable_orbax_v1, logits_dot_in_fp32, cast_logits_to_fp32, float32_qk_product,
     float32_logits, param_scan_axis, fused_qkv, fused_mlp, shard_mode, check_vma, max_inflight_computations,
     use_iota_embed, max_checkify, shardy, remove_size_one_mesh_axis_from_type, enable_padding_causal_mask, enable_nnx,
-    pure_nnx_decoder, pure_nnx,
+    pure_nnx_decoder, pure_nnx, megablox, sparse_matmul,
   ]
   maxdeck runs on one host and starts no distributed runtime: [
     enable_single_replica_ckpt_restoring, colocated_python_checkpointing, colocated_python_data_input,
@@ -89,7 +89,7 @@ not_built: {
   global_num_kv_heads: 0, mlp_activations: ["silu", "linear"], mlp_activations_limit: -1.0,
   mla_qk_head_chunk_size: 0, float32_weight_sum: true, float32_gate_logits: false,
   mtp_num_layers: 0, mtp_eval_target_module: 0, num_experts: 1, num_experts_per_tok: 1,
-  megablox: true, sparse_matmul: true, num_moe_token_chunks: 1, moe_chunk_barrier: false,
+  num_moe_token_chunks: 1, moe_chunk_barrier: false,
   ragged_buffer_factor: -1.0, moe_expert_input_dim: -1, base_moe_mlp_dim: -1,
   use_random_routing: false, use_custom_sort_vjp: true, use_ring_of_experts: false, num_moe_emb_chunks: 0,
   moe_dispatch_no_expert_sharding: false, use_ragged_sort: false, use_gather_mosaic_kernel: false,

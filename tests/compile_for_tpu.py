@@ -24,6 +24,7 @@ compiled = job.trainer.lower_train_step(None, batch).compile()
 text, memory = compiled.as_text(), compiled.memory_analysis()
 found = {
     "kernels": sorted(re.findall(r"%(splash_\w+?)(?:\.\d+)? = .*tpu_custom_call", text)),
+    "grouped_matmuls": len(re.findall(r"%t?gmm\S* = .*tpu_custom_call", text)),
     "gathers": text.count(" all-gather"),
     "donated_share": memory.alias_size_in_bytes / memory.output_size_in_bytes,
     "peak_gib": memory.peak_memory_in_bytes / 2**30,

@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"  # Tests of real weights lift this for their own processes.
 # Eight devices share few cores, and tiny models spend their time compiling.
 os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600 --xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # Its older code generator compiles three times as fast.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 _compiled = tempfile.TemporaryDirectory(prefix="maxdeck-tests-")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
 os.environ["XDG_CACHE_HOME"] = _compiled.name

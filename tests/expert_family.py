@@ -1,4 +1,4 @@
-"""A family whose files hold a tensor for each expert, as Mixtral's do. It runs every expert on every token."""
+"""A family's file as users have written them, with an MLP of its own. It must keep working as it is."""
 
 from dataclasses import dataclass
 

@@ -15,9 +15,11 @@ import pytest
 from gcs_server import gcs_server
 from maxdeck.engine.checkpoints import to_huggingface, writer
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.runs import lease
+from maxdeck.engine.runs import lease, mirror
+from maxdeck.engine.storage import buckets
 from maxdeck.engine.storage.buckets import any_path, file_sizes
 from maxdeck.engine.storage.staging import write_file
+from maxdeck.engine.train import loop
 from s3_server import s3_server
 from support import PROGRAM, TINY, contents, logprobs, maxdeck, metrics, refused, write_sentences
 
@@ -122,6 +124,26 @@ def test_a_model_in_a_bucket_is_replaced_only_by_a_whole_one(bucket, monkeypatch
     assert [name for name in file_sizes(any_path(bucket)) if "model" in name or "/." in name] == [
         "out/model.safetensors"
     ]
+    with monkeypatch.context() as patch:
+        patch.setattr(buckets, "copy_within_bucket", lambda *paths: fails_plainly())
+        assert "may be gone" in maxdeck(*convert, "--force", code=1).err
+    assert "still being written" in refused("inspect", f"{bucket}/out")
+    maxdeck(*convert, "--force")
+    assert maxdeck("inspect", f"{bucket}/out", "--json").rows()[0]["format"] == "hf"
+
+
+def fails_plainly(*arguments, **keywords):
+    raise OSError("The link is down")
+
+
+@only_s3
+def test_training_goes_on_while_the_bucket_is_out_of_reach(bucket, monkeypatch):
+    failed, run = threading.Event(), loop.Loop.run
+    monkeypatch.setattr(mirror, "UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr(mirror.Mirror, "_exchange", lambda self: fails_plainly(failed.set()))
+    monkeypatch.setattr(loop.Loop, "run", lambda *given: (failed.wait(60), run(*given))[1])
+    assert "out of reach" in maxdeck(*job(bucket, "enable_checkpointing=false")).err
+    assert metrics(f"{bucket}/r", "step") == list(range(8))
 
 
 @gs_when_slow

@@ -11,10 +11,12 @@ from maxdeck.engine import notices
 from maxdeck.engine.layers import kernel_choice
 from maxdeck.engine.layers.head import Head
 from maxdeck.kernels import cross_entropy
+from maxdeck.kernels import grouped_matmul as grouped
 from maxdeck.kernels.attention import blockwise_attention, reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention, segment_spans
 from maxdeck.kernels.attention_tpu import splash_attention
 from maxdeck.kernels.checksum import checksum
+from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
 from maxdeck.kernels.matmul import cpu_matmul
 from support import assert_close, build
 
@@ -58,6 +60,57 @@ def test_the_reference_is_pytorchs_attention():
 def test_attention(kernel, length, is_packed, window):
     inputs, options = attention_case(length, is_packed, window)
     assert_agree(partial(kernel, **options), partial(reference_attention, **options), inputs)
+
+
+@pytest.mark.parametrize(
+    "kernel", [blockwise_attention, partial(splash_attention, interpret=True)], ids=["xla", "splash"]
+)
+def test_attention_with_sinks_a_cap_and_narrower_values(kernel):
+    (q, k, v), options = attention_case(160, is_packed=True, window=37)
+
+    def attending(kernel):
+        return lambda q, k, v, sinks: kernel(q, k, v, options["segments"], sinks, scale=0.3, window=37, cap=2.0)
+
+    assert_agree(attending(kernel), attending(reference_attention), [q, k, v[..., :8], *normal(1, (4,))])
+
+
+@pytest.mark.parametrize(("rows", "groups", "form"), [(300, 5, "tiles"), (3, 8, "tiles"), (300, 5, "megablox")])
+def test_grouped_matmul(rows, groups, form):
+    """One group is empty, and some rows belong to none."""
+    ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 1, 1, *range(3, groups + 1)], rows))
+
+    def fast(x, kernels):
+        if form == "tiles":
+            plan, multiply = grouped.make_plan(ids, groups, grouped.tile_rows(rows, groups)), grouped.tiled_matmul
+        else:
+            plan, multiply = grouped.make_megablox_plan(ids, groups), partial(grouped.megablox_matmul, interpret=True)
+        return grouped.moved(
+            multiply(grouped.moved(x, plan.sources, plan.places), kernels, plan), plan.places, plan.sources
+        )
+
+    assert_agree(fast, partial(grouped.reference_matmul, groups=ids), normal(0, (rows, 24), (groups, 24, 40)))
+
+
+@pytest.mark.parametrize("channels", [1, 8], ids=["a decay a head", "a decay a channel"])
+def test_chunked_delta_rule(channels):
+    """With decays so strong that their ratios would overflow, and documents that start inside chunks."""
+    q, k, v, decay, strength, state = normal(
+        0, *[(2, 150, 3, n) for n in (8, 8, 6, channels)], (2, 150, 3), (2, 3, 8, 6)
+    )
+    inputs = [
+        q,
+        k / jnp.linalg.norm(k, axis=-1, keepdims=True),
+        v,
+        -jnp.exp(3 * decay - 2),
+        jax.nn.sigmoid(strength),
+        state,
+    ]
+    starts = jnp.zeros((2, 150), bool).at[0, [0, 5, 6, 64, 100]].set(True)
+
+    def with_state(rule):
+        return lambda *x: jnp.concatenate([y.ravel() for y in rule(*x[:-1], starts, x[-1])])
+
+    assert_agree(with_state(chunked_delta_rule), with_state(recurrent_delta_rule), inputs)
 
 
 def test_blockwise_attention_recomputes_long_rows():

@@ -1,48 +1,13 @@
-"""Each family against transformers."""
+"""The commands, and whole runs, against transformers. test_families.py has the suite that each family gets."""
 
-import jax
 import numpy as np
 import pytest
-from references import CONFIGS, VOCABULARY, load, save_reference, torch, transformers
+from references import VOCABULARY, save_reference, torch, transformers
 
-from maxdeck.engine.config.shape import presets
-from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays
-from maxdeck.engine.models.registry import built_in_families, read_blueprint
-from maxdeck.engine.objectives.next_token import NextToken
-from maxdeck.engine.plan.manifest import preset_manifests
-from support import assert_close, build, exported, maxdeck, metrics, packed, write_jsonl
+from maxdeck.engine.models.registry import read_blueprint
+from support import assert_close, build, maxdeck, metrics, write_jsonl
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 41))
-
-
-def test_every_family_has_a_reference():
-    assert {model_type for model_type, _ in CONFIGS.values()} == set(built_in_families())
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_logits_loss_and_every_gradient(name):
-    reference = save_reference(name, "model")
-    expected = reference(input_ids=torch.tensor(IDS), labels=torch.tensor(IDS))
-    expected.loss.backward()
-    blueprint, model, arrays = load("model", build(scan_layers=True))
-    batch = packed([[row] for row in IDS], 40)
-
-    def loss(arrays):
-        bound = bind(model, arrays)
-        sums, _ = NextToken().loss(bound, None, batch, jax.random.key(0), 0)
-        logits = bound.head.logits(bound(Context(batch.tokens, batch.positions, batch.segments)).hidden)
-        return sums["next_token"] / batch.weights.sum(), logits
-
-    (value, logits), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(arrays)
-    assert_close(logits, expected.logits[:, :-1].detach(), 1e-4)
-    assert_close(value, expected.loss.detach(), 1e-5)
-    table, parameters = blueprint.family.weights["hf"], dict(reference.named_parameters())
-    gradients, weights = (exported(table, canonical_arrays(array_specs(model), x)) for x in (gradients, arrays))
-    assert gradients.keys() == parameters.keys()
-    for key, parameter in parameters.items():
-        assert_close(gradients[key], parameter.grad, 1e-4, key)
-        np.testing.assert_array_equal(weights[key], parameter.detach())
 
 
 @pytest.mark.parametrize(
@@ -110,15 +75,7 @@ def test_bfloat16_stays_close():
     assert_close(rounded, exact, 0.02)
 
 
-def test_presets_have_the_parameter_counts_of_transformers():
-    manifests = preset_manifests()
-    for name, shape in presets().items():
-        with torch.device("meta"):
-            reference = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**shape))
-        assert manifests[name].parameters == reference.num_parameters(), name
-
-
-@pytest.mark.parametrize("name", ["llama2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama2", "qwen3", "gpt2", "qwen3_moe", "deepseek_v2"])
 def test_flops_are_what_pytorch_counts(name):
     from torch.utils.flop_counter import FlopCounterMode
 

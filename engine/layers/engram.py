@@ -53,7 +53,7 @@ def hashed_rows(shape: EngramShape, tokens: list[Array]) -> Array:
     """[..., heads]: each n-gram's products with the multipliers, joined by xor, modulo each head's prime."""
 
     def times(token: Array, multiplier: int) -> Array:
-        digits, carry = [], jnp.uint32(0)
+        digits, carry = list[Array](), jnp.uint32(0)
         for shift in _DIGITS:
             carry += token.astype(jnp.uint32) * (multiplier >> shift & 15)
             digits, carry = [*digits, carry & 15], carry >> 4

@@ -146,7 +146,7 @@ def selected_attention(
             return mixed, None
         by_key = stop_gradient(weights / totals).sum((1, 2))
         by_entry = jax.vmap(lambda x, ids: jax.ops.segment_sum(x.T, ids, count).T)(by_key, keys.entries)
-        return mixed, divergence(by_entry, index_scores(*index_queries, lesson.keys), picked)
+        return mixed, divergence(by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked)
 
     blocks = (q, places_of(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
     mixed, losses = over_query_blocks(attend, blocks)

@@ -166,12 +166,14 @@ def read_attentions(hf: HfConfig, norm: NormShape) -> list[CompressedShape]:
     return [by_kind[kind] for kind in hf.per_layer("layer_types", lambda n: by_ratio[ratios[n]], by_kind)]
 
 
+_FIXED: dict[str, Any] = {"num_key_value_heads": 1, "n_shared_experts": 1, "norm_topk_prob": True}
+_FIXED |= {"attention_bias": False, "mlp_bias": False, "topk_method": "noaux_tc"}
+
+
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(routed_scaling_factor=1.5, swiglu_limit=10.0, n_shared_experts=1, sliding_window=128)
     hf.assume(num_nextn_predict_layers=1)
-    for name, built in {"num_key_value_heads": 1, "n_shared_experts": 1, "norm_topk_prob": True}.items():
-        hf.require(name, built)
-    for name, built in {"attention_bias": False, "mlp_bias": False, "topk_method": "noaux_tc"}.items():
+    for name, built in _FIXED.items():
         hf.require(name, built)
     hf.ignore("expert_dtype")
     norm, streams, first = NormShape.read(hf), StreamsShape.read(hf), hf.get("num_hash_layers", 3)

@@ -62,7 +62,8 @@ class Mirror:
                 self._upload(everything=True)
         except OSError as error:
             notice(
-                f"The end of the log did not reach {self._run.path} ({first_line(error)}). It is in {self._spool.path}."
+                f"The end of the log did not reach {self._run.path} ({first_line(error)}). "
+                f"It is in {self._spool.path} until the run is started again: copy it from there to keep it."
             )
         else:
             for name in buckets.file_sizes(self._spool.path).keys() & self._sent.keys():

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.storage import buckets
 from maxdeck.engine.storage.buckets import client, entries, failures_as_os_errors, file_sizes, in_bucket
 from maxdeck.engine.storage.files import flush_folder, rename_durably
@@ -113,7 +113,13 @@ def _in_a_bucket(target: Path) -> Iterator[Path]:
         raise
     buckets.remove(folder / UNFINISHED)
     if folder != target:
-        move(folder, target)
+        try:
+            move(folder, target)
+        except OSError as error:
+            raise JobError(
+                f"Could not finish replacing {target} ({first_line(error)}), and what was there may be gone. "
+                "The source is as it was: run the command again."
+            ) from error
 
 
 @contextmanager

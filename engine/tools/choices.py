@@ -1,20 +1,25 @@
 """The automatic choices for a run: what each "auto" key becomes for this model on this hardware."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import psutil
+from flax import nnx
 
-from maxdeck.engine.config.schema import ComputeConfig, Config
+from maxdeck.engine.config.schema import ComputeConfig, Config, LayerLossConfig
 from maxdeck.engine.config.shape import context_length
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.indexer import Indexer
 from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention
 from maxdeck.engine.layers.latent import LatentShape
+from maxdeck.engine.layers.router import Router
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.layout import STORAGE, Layout
@@ -102,12 +107,34 @@ def bytes_per_device(config: Config, manifest: Manifest, layout: Layout) -> tupl
     return state, (activations + casts) / layout.ways("mlp")
 
 
+def remarks_on_losses(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
+    modules, given = [module for _, module in nnx.iter_modules(model)], losses.model_dump(exclude_defaults=True)
+    routers, has_indexer = [x for x in modules if isinstance(x, Router)], any(isinstance(x, Indexer) for x in modules)
+    acts = dict.fromkeys(("load_balance_loss_weight", "capacity_factor"), bool(routers)) | {
+        "load_balance_scope": bool(routers and losses.load_balance_loss_weight),
+        "routed_bias_update_rate": any(router.balancing_bias is not None for router in routers),
+        "mtp_loss_scaling_factor": bool(model.shape.predictors),
+        "indexer_loss_scaling_factor": has_indexer,
+        "indexer_sparse_training": has_indexer and bool(losses.indexer_loss_scaling_factor),
+    }
+    if idle := [name for name in given if not acts[name]]:
+        yield f"These keys have no effect on this model, as it is set: {some(idle)}."
+    if routers and not any(
+        acts[name] for name in given.keys() & {"load_balance_loss_weight", "routed_bias_update_rate"}
+    ):
+        yield "Nothing keeps the experts' loads even. Watch expert_load, or set load_balance_loss_weight."
+    if has_indexer and not losses.indexer_loss_scaling_factor:
+        yield "Sparse attention's indexer is not trained. indexer_loss_scaling_factor turns its loss on."
+
+
 def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
     config = config.updated(dtype=dtype, weight_dtype=compute.weight_dtype or "float32")
     build = with_tried_attention(make_build(config.compute, layout, segments if segments > 0 else None), blueprint)
     build = replace(build, losses=config.losses)
+    for remark in remarks_on_losses(config.losses, blueprint.build(replace(build, scan_layers=True))):
+        notice(remark)
     manifest, memory = blueprint.manifest(build), device_memory_bytes(layout)
     state, activations = bytes_per_device(config, manifest, layout)
     if state > memory:

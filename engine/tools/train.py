@@ -104,7 +104,8 @@ def _make_loop(
     config, layout = job.config, job.layout
     flops = job.manifest.training_flops_per_token(config.data.max_target_length or 0)
     meter = Meter(log, config.run, flops, layout.mesh.size, peak_tflops(layout.device.device_kind))
-    saver = Saver(run, config.checkpoint, job.trainer, job.checkpoint_record(), job.checkpoint_files(), log, mirror)
+    files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
+    saver = Saver(run, config.checkpoint, job.trainer, job.checkpoint_record(), files, log, mirror)
 
     def held_out() -> Iterator[Any]:
         return (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())

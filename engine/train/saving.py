@@ -11,6 +11,7 @@ from maxdeck.engine.checkpoints.opening import Opened
 from maxdeck.engine.checkpoints.restore import read_arrays, restore_group
 from maxdeck.engine.checkpoints.writer import CheckpointWriter
 from maxdeck.engine.config.schema import CheckpointConfig
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import Arrays, array_specs, initial_arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder

@@ -1,6 +1,7 @@
 """The steps of a bring-up, and the record that lets it resume. A check stands only for the file that passed it."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -129,6 +130,7 @@ class BringUp:
             passed, notes = False, [*error.problems]
         except Exception as error:  # The file may be half edited.
             passed, notes = False, [f"{type(error).__name__}: {first_line(error)}"]
+        self.steps = dict(itertools.takewhile(lambda entry: entry[0] != name, self.steps.items()))  # Later ones lapse.
         return self._record(Step(name, passed, notes, digest))
 
     def _blueprint(self) -> Blueprint:

@@ -152,7 +152,7 @@ class Fitter:
         )
         keywords = {"tied": "True" if len(tables) == 1 else None}
         keywords["embed_scale"] = self._factor(embedded, calls[names[0]].input, None, "embeddings", "")
-        caps = {None: self._trace.logits} | {
+        caps: dict[str | None, Any] = {None: self._trace.logits} | {
             number(key): cap for key, cap in stand_in.numbers("(final|logits?).*cap").items()
         }
         with np.errstate(all="ignore"):
@@ -264,7 +264,7 @@ class Fitter:
                 )
             else:
                 keywords["branch_scale"] = self._factor(
-                    sum(added), calls[layer].output - calls[layer].input, index, "residual", layer
+                    np.sum(added, 0), calls[layer].output - calls[layer].input, index, "residual", layer
                 )
         placed = {
             ours: name for ours, name in places.items() if name and not (ours == "mlp_norm" and keywords["shares_norm"])

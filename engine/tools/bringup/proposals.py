@@ -88,9 +88,7 @@ class Proposer:
             for ours, theirs in named.items():
                 rows += _attention_rows("{q,gate}" if ours == "q" and has_own_gate else ours, theirs, groups)
             kept = [row for row in rows if row.theirs in tensors]
-            yield Recipe(
-                Call("AttentionShape.read", ("hf",), picked | fixed), tuple(Under("attention", "", *kept).rows)
-            )  # type: ignore[arg-type]
+            yield Recipe(Call("AttentionShape.read", ("hf",), picked | fixed), _under("attention", *kept))
 
     def _rotaries(self) -> list[str]:
         parameters = self._config.get("rope_parameters") or {}
@@ -105,7 +103,7 @@ class Proposer:
             *(f'Rotary.read(hf, hf.get("qk_rope_head_dim"), interleaved={x}, at_end=True)' for x in (False, True)),
         ]
         for picked in combinations({"rotary": rotaries, "epsilon": [None, "norm.epsilon"]}):
-            yield Recipe(Call("LatentShape.read", ("hf",), picked), tuple(hf_latent(module).rows))  # type: ignore[arg-type]
+            yield Recipe(Call("LatentShape.read", ("hf",), picked), _under("", hf_latent(module)))
 
     def mlp(self, tensors: Tensors) -> Iterator[Recipe]:
         routed = {
@@ -179,9 +177,9 @@ class Proposer:
             is_biased = biases[0].theirs in tensors
             bias = self._switch(rows[0].theirs, is_biased)
             keywords = {"bias": None if bias == "False" else bias, "gated": None if "gate" in rows[0].ours else "False"}
-            placed = tuple(Under(ours, "", *rows, *biases * is_biased).rows)
+            placed = _under(ours, *rows, *biases * is_biased)
             found += [(call, placed) for call in self._sized(hidden, ours == "mlp", **keywords)]
-        return found  # type: ignore[return-value]
+        return found
 
     def _experts(self, tensors: Tensors) -> list[tuple[Call, tuple[Row, ...]]]:
         if all("{e}" in name for name in tensors):
@@ -198,6 +196,10 @@ class Proposer:
                     for call in self._sized(hidden, True, gated=None if "gate" in rows[0].ours else "False")
                 ]
         return found
+
+
+def _under(ours: str, *rows: Row | Under) -> tuple[Row, ...]:
+    return tuple(row for row in Under(ours, "", *rows).rows if isinstance(row, Row))
 
 
 def _true(condition: Any) -> str | None:

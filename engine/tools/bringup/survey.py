@@ -67,7 +67,7 @@ def features(shape: Any) -> set[tuple[type, str, Any]]:
         return set()
     values = [(field, getattr(shape, field.name)) for field in fields(shape) if field.compare]
     own = {(type(shape), field.name, field.default) for field, x in values if field.default not in (MISSING, x)}
-    return own.union(*(features(value) for _, value in values))  # type: ignore[arg-type]
+    return own.union(*(features(value) for _, value in values))
 
 
 def differences(theirs: Any, ours: Any, path: str = "") -> Iterator[str]:

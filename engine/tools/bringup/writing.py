@@ -86,7 +86,7 @@ def _single(rows: Iterable[Any]) -> list[tuple[Any, ...]]:
 
 def _rows(rows: Iterable[Row], indent: int) -> str:
     """A shared block's rows stand for those that it has first, since the first are the ones that an export uses."""
-    own, shared = [*dict.fromkeys(_single(rows))], []
+    own, shared = [*dict.fromkeys(_single(rows))], list[str]()
     for name, under in _SHARED_ROWS.items():
         usual = _single(under.rows)
         firsts = [

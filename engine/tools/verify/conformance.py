@@ -85,7 +85,7 @@ class Subject:
         arrays = np.zeros((4, len(rows), max(sum(count for _, count in row) for row in rows)), np.int32)
         for index, row in enumerate(rows):
             pieces = [(self.ids[d, :n], self.ids[d, 1 : n + 1], range(n), [s] * n) for s, (d, n) in enumerate(row, 1)]
-            arrays[:, index, : sum(count for _, count in row)] = np.concatenate(pieces, 1)
+            arrays[:, index, : sum(count for _, count in row)] = np.hstack([*map(np.array, pieces)])
         tokens, targets, positions, segments = arrays
         return Batch(tokens, targets, positions, segments, (segments > 0).astype(np.float32))
 

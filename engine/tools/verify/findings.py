@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 def distance(ours: Any, theirs: Any, least_norm: float = 1e-30) -> float:
     """As a share of the expected tensor's norm."""
     ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-    return float(np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), least_norm))
+    return float(np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), least_norm))
 
 
 def token_distances(ours: Any, theirs: np.ndarray) -> np.ndarray:

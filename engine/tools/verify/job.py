@@ -92,9 +92,8 @@ def verify(
     count, length = min(layers or whole, whole), probe_length(source, length)
     if (fitting := layers_that_fit(source)) < count:
         advice = f"--layers {fitting} compares as many as fit" if fitting else "Use a larger host"
-        raise InputError(
-            f"{count} layers in float32 need more than the {size(psutil.virtual_memory().available)} that are free. {advice}."
-        )
+        free = size(psutil.virtual_memory().available)
+        raise InputError(f"{count} layers in float32 need more than the {free} that are free. {advice}.")
     weights = source.open().weights
     with _for_transformers(source, other) as stored:
         config = stored.architecture()

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -52,8 +53,7 @@ class Verdict:
 
 
 def plain_context(ids: np.ndarray) -> Context:
-    arrays = (ids, np.broadcast_to(np.arange(ids.shape[1], dtype=np.int32), ids.shape), np.ones_like(ids))
-    return Context(*map(jax.numpy.asarray, arrays))
+    return Context(jnp.asarray(ids), jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), jnp.ones_like(ids))
 
 
 def _run(
@@ -89,7 +89,7 @@ class Comparison:
         }
 
     def _block(self, shape: Any, weights: Weights) -> Any:
-        return bind(self.blueprint.family.block(shape, self.build), jax.tree.map(jax.numpy.asarray, weights))  # type: ignore[arg-type]
+        return bind(self.blueprint.family.block(shape, self.build), jax.tree.map(jnp.asarray, weights))  # type: ignore[arg-type]
 
     def run(self, on_layer: Callable[[int], None] = lambda _: None) -> Verdict:
         verdict, (free, ctx) = Verdict(), self._ends.before_layers(plain_context(self.ids))
@@ -102,7 +102,7 @@ class Comparison:
             shape, own = self.blueprint.shape.layers[index], layer_context(ctx, index, {}).own
             weights = self._read(self.blueprint.family.block(shape, self.build), f"layers.{index}.")
             block, inputs = self._block(shape, weights), (ctx.tokens, ctx.positions, ctx.segments)
-            fed = (jax.numpy.asarray(given.reshape(free.shape)), inputs, own, shared[0])
+            fed = (jnp.asarray(given.reshape(free.shape)), inputs, own, shared[0])
             (stages, fed_shared), (freely, free_shared) = (
                 _compiled(block, *fed),
                 _compiled(block, free, inputs, own, shared[1]),
@@ -126,7 +126,7 @@ class Comparison:
 
     def _logits(self, x: Any, ends: Any = None) -> Array:
         ends = self._ends if ends is None else ends
-        return ends.head.logits(ends.after_layers(jax.numpy.asarray(x)))
+        return ends.head.logits(ends.after_layers(jnp.asarray(x)))
 
     def _judge_logits(self, ours: Array) -> Finding:
         theirs = self.trace.logits
@@ -158,7 +158,7 @@ class Comparison:
         for mend in self._mends(stage, as_is, lambda mend: result(mend).ravel() - expected.ravel()):
             if token_distance(result(mend), expected) <= wrong.limit:
                 return mend.cause
-        agreeing = (token_distances(result(as_is), expected) <= wrong.limit).reshape(self.ids.shape).all(0)
+        agreeing = (token_distances(result(as_is), expected) <= wrong.limit).reshape(self.ids.shape).min(0)
         if (first := int(agreeing.argmin())) > 1 and not agreeing[first:].any():
             return f"something that acts from position {first} on, such as a window"
         return _as_a_factor(result(as_is), expected)

@@ -44,7 +44,7 @@ class Trace:
 
     def stages(self, layer: int) -> dict[str, np.ndarray]:
         """In the order in which they are computed, under the names that our blocks `show`."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for which in BRANCHES:
             if name := self.branch(layer, which):
                 found |= {f"{which} input": self.calls[name].input, which: self.calls[name].output}
