@@ -46,6 +46,7 @@ YARN = {
     "mscale_all_dim": 0.7,
 }
 YARN = {"rope_scaling": YARN, "max_position_embeddings": 256, "attention_bias": False}
+YARN_4 = CONFIGS["olmo3"][1]["rope_scaling"]
 CHANGES = {  # From each tiny config to one that MaxText can run.
     "mistral": {"sliding_window": None},
     "qwen2": {"use_sliding_window": False},
@@ -54,7 +55,7 @@ CHANGES = {  # From each tiny config to one that MaxText can run.
     "gemma3": WIDE | {"num_hidden_layers": 14, "sliding_window_pattern": 6},
     "gemma4-experts": WIDE | {"num_hidden_layers": 6},
     "gemma4-small": WIDE | {"num_hidden_layers": 12, "layer_types": None, "num_kv_shared_layers": 6},
-    "olmo3": {"num_hidden_layers": 8},
+    "olmo3": {"num_hidden_layers": 8, "rope_parameters": {"sliding_attention": YARN_4, "full_attention": YARN_4}},
     "mixtral": {"sliding_window": None},
     "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
     "gpt_oss": {"num_hidden_layers": 4},

@@ -19,6 +19,7 @@ _BOOKKEEPING = {
     "eos_token_id",
     "ep_size",
     "id2label",
+    "is_decoder",
     "is_encoder_decoder",
     "label2id",
     "max_position_embeddings",

@@ -16,15 +16,16 @@ from maxdeck.engine.layers.maxtext import (
     parts,
     require,
     require_pattern,
-    rotary_base,
     sizes,
     yarn,
 )
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.rotary import local_and_global, with_both_spellings_by_layer
+from maxdeck.engine.layers.rotary import GLOBAL, LOCAL, local_and_global, with_both_spellings_by_layer
 from maxdeck.engine.layers.table import Row, Table
 from maxdeck.engine.storage.maxtext import Scanning
+
+_ALL_SCALED = "rope_scaling_in_every_layer"  # As MaxText runs it.
 
 
 def read(hf: HfConfig) -> DecoderShape:
@@ -32,6 +33,9 @@ def read(hf: HfConfig) -> DecoderShape:
     norm, mlp = NormShape.read(hf, 1e-5), MlpShape.read(hf)
     attention = AttentionShape.read(hf, rotary=None).with_head_norm(norm, norms_heads_together=True)
     local, whole = local_and_global(hf, attention.head_dim, "rope_theta")
+    if hf.get(_ALL_SCALED, False):
+        local = whole
+        hf.settle(rope_parameters=dict.fromkeys((LOCAL, GLOBAL), dict(whole.parameters) | {"rope_type": whole.kind}))
     windows = read_windows(hf, 4, hf.get("sliding_window"))
     attentions = (replace(attention, window=window, rotary=local if window else whole) for window in windows)
     layers = tuple(LayerShape(each, mlp, norm, norms_before=False, norms_after=True) for each in attentions)
@@ -46,7 +50,8 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     attentions = parts(shape, AttentionShape)
     require_pattern((x.window is None for x in attentions), 4, "global attention")
     local, whole = attentions[0], attentions[min(3, len(attentions) - 1)].rotary
-    require(not local.bias and rotary_base(local.rotary) == whole.base, "biases, or two rotary bases")
+    require(not local.bias, "biases")
+    require(local.rotary == whole, f"YaRN in its global layers alone (architecture.{_ALL_SCALED}=true changes that)")
     settings = (
         sizes(shape, "olmo3", "olmo3-7b") | head_sizes(local) | yarn(whole) | {"sliding_window_size": local.window}
     )

@@ -151,6 +151,8 @@ class MaxTextModel:
             "logits_via_embedding": "decoder.logits_dense.kernel" not in shapes,
             "trainable_position_size": size(0, "decoder.position_embedder.embedding"),
         }
+        if "decoder.layers_0.self_attention.wkv_a.kernel" in shapes:  # A latent head has several sizes.
+            del sizes["head_dim"]
         return {key: value for key, value in sizes.items() if value is not None}
 
     def architecture(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 decoder_block: olmo3
 transformers_class: Olmo3ForCausalLM
 implies: {use_qk_norm: true}
+in_maxtext: {rope_scaling_in_every_layer: true}
 default: {
   model_type: olmo3, hidden_size: 4096, intermediate_size: 11008, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 32, head_dim: 128, vocab_size: 100278, max_position_embeddings: 65536, rms_norm_eps: 1.0e-6,

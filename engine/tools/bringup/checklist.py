@@ -102,7 +102,7 @@ class BringUp:
 
     def write(self) -> Step:
         with scratch_folder() as scratch:
-            found = draft(self.config, Path(scratch))
+            found = draft(self.config, self.tensors, Path(scratch))
         self.tiny, self.steps = found.tiny, {}
         self.folder.mkdir(parents=True, exist_ok=True)
         notes = [f"needs new code: {obstacle}" for obstacle in found.obstacles]

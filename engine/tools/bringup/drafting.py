@@ -1,9 +1,11 @@
 """Fits a model and writes its family, with a word on every key of its config."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from maxdeck.engine.checkpoints.reader import indices, pattern
 from maxdeck.engine.config.shape import Architecture
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -11,11 +13,20 @@ from maxdeck.engine.models.registry import family_from_file
 from maxdeck.engine.tools.bringup import writing
 from maxdeck.engine.tools.bringup.fitting import Fit, Fitter, Obstacle
 from maxdeck.engine.tools.bringup.recipes import Call
-from maxdeck.engine.tools.bringup.stand_in import StandIn, aliases_of, full_config, shrunk, with_distinct_constants
+from maxdeck.engine.tools.bringup.stand_in import (
+    StandIn,
+    aliases_of,
+    full_config,
+    is_name,
+    shrunk,
+    with_distinct_constants,
+)
 from maxdeck.engine.tools.bringup.writing import literal
+from maxdeck.engine.tools.verify import reference
 from maxdeck.engine.tools.verify.job import with_fewer_layers
 
 _OF_TRAINING = re.compile(r"drop|_token_id$|jitter|loss|^init")  # Our own keys decide these.
+_READ_AS_IS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype")
 
 
 class Draft(NamedTuple):
@@ -37,12 +48,17 @@ def _fitted(config: Architecture, scratch: Path) -> tuple[StandIn, Fit]:
     return tries[0]
 
 
-def draft(published: Architecture, scratch: Path) -> Draft:
+def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Draft:
     config = full_config(published)
     stand_in, fit = _fitted(config, scratch)
+    fit.unused = sorted({_as_glob(name, fit) for name in reference.passed_over(config, tensors)})
     layer, path = writing.layer_code(fit, stand_in), scratch / "unpinned.py"
     preamble = [Call("hf.alias", (), {usual: literal(name) for usual, name in stand_in.aliases.items()})]
     path.write_text(writing.family_text(fit, stand_in, layer, preamble))
+    # Older keys that transformers translates have no reader here, and so are held to their values too.
+    config |= {
+        name: x for name, x in published.items() if name not in config and is_name(name) and name not in _READ_AS_IS
+    }
     hf = HfConfig(config)
     try:
         family_from_file(str(path)).read(hf)
@@ -82,6 +98,11 @@ def draft(published: Architecture, scratch: Path) -> Draft:
     tiny = shrunk(config, stand_in.aliases) | pinned
     tiny = with_fewer_layers(tiny, _layers_to_test(fit)) if len(fit.layers) > _layers_to_test(fit) else tiny
     return Draft(writing.family_text(fit, stand_in, layer, preamble), tiny, fit.obstacles, pinned)
+
+
+def _as_glob(name: str, fit: Fit) -> str:
+    is_extra_layer = name.startswith(f"{fit.prefix}.") and indices(name)[0] >= len(fit.layers)
+    return f"{fit.prefix}.{indices(name)[0]}.*" if is_extra_layer and not fit.obstacles else pattern(name)
 
 
 def _pin(name: str, value: object, layers: int) -> Call:

@@ -54,6 +54,7 @@ class Fit:
     norm: Call = Call("NormShape.read", ("hf",), {})  # noqa: RUF009 (a tuple)
     ends: Recipe = Recipe(Call("DecoderShape.read", ("hf", "layers", "norm"), {}), ())  # noqa: RUF009
     layers: list[FittedLayer] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # Globs of stored tensors.
     obstacles: list[Obstacle] = field(default_factory=list)
 
 

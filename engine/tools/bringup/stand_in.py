@@ -44,9 +44,11 @@ _CONSTANT = re.compile(r"multipl|scal|cap|eps")
 def full_config(config: Architecture) -> Architecture:
     """With transformers' defaults, and only such keys as can be written in Python."""
     whole = json.loads(reference.completed(config).to_json_string(use_diff=False), parse_constant=lambda _: None)
-    return {
-        name: x for name, x in whole.items() if name.isidentifier() and not keyword.iskeyword(name) and name[0] != "_"
-    }
+    return {name: x for name, x in whole.items() if is_name(name)}
+
+
+def is_name(key: str) -> bool:
+    return key.isidentifier() and not keyword.iskeyword(key) and key[0] != "_"
 
 
 def aliases_of(config: Architecture) -> dict[str, str]:

@@ -149,6 +149,7 @@ def family_text(fit: Fit, stand_in: StandIn, layer: str, preamble: list[Call]) -
         end_rows=_rows(fit.ends.rows, 8),
         layer_prefix=literal(f"{fit.prefix}.{{n}}"),
         layer_rows=_rows(rows, 12),
+        unused="".join(f'        Ignore({literal(glob)}, "transformers passes over it"),\n' for glob in fit.unused),
         optional_prefix=literal(fit.prefix.rpartition(".")[0] + "." * ("." in fit.prefix)),
         exported=", exported_config=dict" * is_nested,
     )

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,17 +87,27 @@ def completed(config: Mapping[str, Any]) -> Any:
         raise InputError(f"transformers refuses this config: {' '.join(str(error).split())[:300]}") from error
 
 
-def _without_values(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_values(config: Mapping[str, Any]) -> Model:
     with torch.device("meta"), _quietly():
-        return dict(_text_parameters(_auto_class(config["model_type"]).from_config(completed(config))))
+        return _auto_class(config["model_type"]).from_config(completed(config))
+
+
+def passed_over(config: Mapping[str, Any], stored: Iterable[str]) -> list[str]:
+    """The stored tensors that transformers knows it has no use for."""
+    model = _without_values(config)
+    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"]
+    computed = {name for name, _ in model.named_buffers()} - model.state_dict().keys()
+    return [name for name in stored if name in computed or any(re.search(each, name) for each in patterns)]
 
 
 def parameter_count(config: Mapping[str, Any]) -> int:
-    return sum(parameter.numel() for parameter in _without_values(config).values() if parameter.requires_grad)
+    return sum(
+        parameter.numel() for _, parameter in _text_parameters(_without_values(config)) if parameter.requires_grad
+    )
 
 
 def parameter_names(config: Mapping[str, Any]) -> set[str]:
-    return set(_without_values(config))
+    return {name for name, _ in _text_parameters(_without_values(config))}
 
 
 def _text_parameters(model: Model) -> Iterator[tuple[str, Any]]:
