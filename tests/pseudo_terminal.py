@@ -65,6 +65,14 @@ class Terminal:
     def type(self, keys):
         os.write(self.master, keys.encode())
 
+    def answer(self, keys, seconds=60):
+        """Once a prompt reads single keys. Between two prompts the terminal itself would take a Ctrl-U."""
+        deadline = time.monotonic() + seconds
+        while termios.tcgetattr(self.master)[3] & termios.ICANON:
+            self.read(0.01)
+            assert time.monotonic() < deadline, self.text
+        self.type(keys)
+
     def exit_code(self, seconds=60):
         deadline = time.monotonic() + seconds
         while self.process.poll() is None:

@@ -67,7 +67,7 @@ def test_the_source_knows_none_of_them():
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "glm4_moe" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+    "name", [name if name == "olmoe" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
 )
 def test_it_writes_a_family_that_matches(name):
     expected = their_logprobs(publish(name))

@@ -156,7 +156,8 @@ def test_a_whole_copy_of_maxtexts_defaults_is_accepted():
 def test_explain_and_diff():
     assert 'MaxText\'s default: "full"' in maxdeck("config", "explain", "remat_policy").out
     assert "no effect" in maxdeck("config", "explain", "pure_nnx").out
-    assert "not built" in maxdeck("config", "explain", "num_experts").out
+    assert "not built" in maxdeck("config", "explain", "quantize_kvcache").out
+    assert "n_routed_experts" in maxdeck("config", "explain", "num_experts").out
     assert "Did you mean steps?" in refused("config", "explain", "stepz")
     (found,) = maxdeck("config", "diff", "base", "steps=1", "base", "steps=2", "vocab_size=9", "--json").rows()
     assert set(found) == {"steps", "vocab_size", "architecture.vocab_size"} and found["steps"] == {

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from maxdeck.engine.checkpoints import to_huggingface
 from maxdeck.engine.config.shape import read_shape_keys
+from maxdeck.engine.models.registry import built_in_families
 from support import IDS, TESTS, TINY, contents, logprobs, maxdeck, metrics, refused, write_sentences
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -69,6 +70,16 @@ def test_there_and_back_is_bit_identical(name, dtype):
     np.testing.assert_allclose(their_logprobs("back"), their_logprobs("model"), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", slow_but("gemma2"))
+def test_every_family_is_counted_and_verified(name):
+    model = save_reference(name, "model")
+    text_half = [x for key, x in model.named_parameters() if "visual" not in key]
+    if len(text_half) == len(list(model.parameters())):
+        assert f"Total Parameters: {sum(x.numel() for x in text_half)} " in maxdeck("inspect", "model", "--flat").out
+    for to in built_in_families()[CONFIGS[name][0]].weights:
+        maxdeck("convert", "model", to, "--to", to, "--verify")
+
+
 @pytest.fixture(scope="module")
 def transformers_4():
     """Asks one process that has it. The answer is None for a family that is newer."""
@@ -87,7 +98,7 @@ def transformers_4():
         yield ask
 
 
-@pytest.mark.parametrize("name", slow_but("llama3", "gemma3", "gpt2"))
+@pytest.mark.parametrize("name", slow_but("llama3", "gpt2"))
 def test_transformers_gives_a_trained_models_logits(name, transformers_4):
     save_reference(name, "model")
     save_tokenizer("model")

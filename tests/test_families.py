@@ -12,7 +12,7 @@ import pytest
 from references import CONFIGS
 
 from maxdeck.engine.checkpoints.restore import read_arrays
-from maxdeck.engine.config.shape import preset_files, presets, text_shape, tiny_configs
+from maxdeck.engine.config.shape import preset_file_of, preset_files, presets, text_shape, tiny_configs
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import array_specs, bind, canonical_shapes
@@ -26,9 +26,9 @@ TINY = tiny_configs()
 FIXTURES = sorted(Path(os.environ.get("HF_FIXTURES") or os.devnull).glob("*/expected.json"))
 # The default run decodes one family for each kind of cache, and shards one for each kind of kernel.
 QUICK = {
-    "decoding": ["gpt_oss", "llama4", "gemma4-small", "deepseek_v4", "qwen4_exp", "glm5_next"],
+    "decoding": ["gpt_oss", "llama4", "gemma4-small", "deepseek_v4", "qwen4_exp"],
     "sharded": ["gpt_oss"],
-    "bfloat16": ["bailing_hybrid"],
+    "bfloat16": ["mixtral"],
 }
 
 
@@ -89,7 +89,7 @@ def test_presets_are_what_transformers_makes_of_them(file):
         assert read_blueprint(text_shape(reference.completed(config).to_dict())).shape == blueprint.shape, name
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [name for name in TINY if not preset_file_of(TINY[name]).peer])
 def test_a_key_that_is_left_out_has_transformers_default_or_is_asked_for(name):
     def shape_of(config):
         try:

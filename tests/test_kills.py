@@ -79,7 +79,7 @@ def test_many_kills():
     kill_repeatedly(kills=24, steps=700)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_a_signal_saves_and_then_exits(number):
     arguments = command("steps=1_000_000")
     with started(arguments) as process:

@@ -130,6 +130,7 @@ def test_multi_token_prediction_is_transformers():
     )
     maxdeck("convert", "r", "model", "--to", "hf")
     model = transformers.AutoModelForCausalLM.from_pretrained("model", attn_implementation="eager")
+    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.1.*"]  # It knows only the published model's index.
     further, expected, count = MtpModel.from_pretrained(model), 0, 0
     assert further.layers[0].mtp_block.mlp.gate.e_score_correction_bias.any()
     for ids in map(torch.tensor, DOCUMENTS):
@@ -153,7 +154,7 @@ def test_multi_token_prediction_is_transformers():
 @pytest.mark.parametrize("mixing", ["sinkhorn", "permutations"])
 def test_the_streams_mix_by_a_doubly_stochastic_matrix(mixing):
     connection = HyperConnection(StreamsShape(8, 3, 1e-6, 1e-6, mixing), build())
-    mixture = connection.mixture(np.random.default_rng(0).normal(size=(5, connection.sizes[-1])))
+    mixture = connection.mixture(np.random.default_rng(0).normal(size=(5, connection.mixes.size)))
     assert mixture.min() > 0 and mixture.std(0).min() > 0.01
     np.testing.assert_allclose([mixture.sum(-1), mixture.sum(-2)], 1, atol=1e-4)
 

@@ -93,7 +93,8 @@ def test_a_wrong_tensor_is_named(name, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn' needs a positive factor"),
         ({"hidden_act": "mish"}, "'mish' is not built"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
         ({"model_type": "rwkv"}, "'rwkv', is not built"),

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import yaml
-from references import CONFIGS, save_reference, their_logprobs
+from references import CONFIGS, save_reference, stored_bits, their_logprobs
 
 from maxdeck.engine.checkpoints import chunks, item_writer
 from maxdeck.engine.checkpoints.native import GroupReader
@@ -230,3 +230,27 @@ def test_a_chunk_that_spans_the_layers_is_decoded_once(memory, monkeypatch):
         assert spilled == dict.fromkeys(range(0, rows.stop or 12, 3) if not memory else (), 1)
     shutil.rmtree("item")
     np.testing.assert_array_equal(reader.read(item, "x", (), 1, 2), array[:, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("deepseek_v3", {"attention_bias": False}),
+        ("deepseek_v4", {"rope_scaling": None, "num_hidden_layers": 2, "compress_ratios": [128, 4]}),
+    ],
+)
+def test_buffers_are_found_beside_the_parameters_and_a_norms_scale_is_multiplied_in(name, changes):
+    save_reference((name, CONFIGS[name][1] | changes), "model")
+    maxdeck("convert", "model", "out", "--to", "maxtext")
+    leaves = restored("out/0/items")
+    buffers = {key.split(".", 2)[2]: x for key, x in leaves.items() if not key.startswith("params.params.")}
+    weights = {key.split(".", 2)[2]: x for key, x in leaves.items() if key.split(".", 2)[2] not in buffers}
+    assert buffers and all(x.dtype == np.float32 for x in buffers.values())
+    for key in [key for key in weights if key.endswith("mhc_norm.scale")]:
+        weights[key] = scale = weights[key] * 2.0 ** (np.arange(len(weights[key]), dtype=np.float32) % 3)
+        for part in ("pre", "post", "res"):
+            weights[key.replace("mhc_norm.scale", f"{part}_alpha")] /= scale[:, None]
+    save_item("out/7/items", under("params.params.", weights) | under("nnx_aux.model.", buffers | RANDOM_KEYS))
+    shutil.rmtree("out/0")
+    maxdeck("convert", "out", "back", "--to", "hf")
+    assert stored_bits("back") == stored_bits("model")

@@ -6,12 +6,13 @@ wrote, each with an expected.json of its `checkpoint`, `overrides`, `input_ids` 
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from references import CONFIGS, save_reference, their_logprobs, torch
+from references import CONFIGS, save_reference, stored_bits, their_logprobs, torch
 
 from maxdeck.engine.config.shape import llama_3_1_scaling
 from maxtext_trees import restored
@@ -63,6 +64,7 @@ CHANGES = {  # From each tiny config to one that MaxText can run.
     "deepseek_v2": YARN | {"topk_method": "greedy"},
     "deepseek_v3": YARN,
     "deepseek_v32": YARN,
+    "deepseek_v4": {"rope_scaling": None, "num_hidden_layers": 3, "compress_ratios": [0, 128, 4]},
     "qwen3_next": ALIKE,
     "qwen3_5_moe": ALIKE,
     "envy": {"num_hidden_layers": 4},
@@ -130,3 +132,23 @@ def test_a_run_passes_to_maxtext_and_back():
     assert restored("theirs/checkpoints/4/items")["opt_state.0.count"] == 5
     np.testing.assert_allclose(logprobs("theirs", "decoder_block=llama2"), expected, atol=1e-4)
     assert 1e-3 < np.abs(np.subtract(logprobs("r"), expected)).max() < 0.5  # Two more steps from ours.
+
+
+@needs_maxtext
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v4"])
+def test_what_no_gradient_moves_passes_to_maxtext_and_back(name):
+    save_reference(MODELS[name], "model")
+    ours = ["dataset_type=synthetic", "max_target_length=24"]
+    maxdeck("train", "load_parameters_path=model", *ours, "steps=1", "run_name=r", "routed_bias_update_rate=0")
+    path, *keys = maxdeck("convert", "r", "out", "--to", "maxtext", "--json").rows()[0]["maxtext_overrides"]
+    job = [*keys, "sparse_matmul=false", "megablox=false"]
+    training = [path.replace("load_parameters", "load_full_state"), "run_name=theirs", "steps=3", "learning_rate=0.01"]
+    in_maxtext({"keys": [*job, *training, "routed_bias_update_rate=0"]})
+    for file in ("config.json", "maxtext.yml"):
+        shutil.copy(f"out/{file}", "theirs/checkpoints")
+    maxdeck("convert", "theirs", "back", "--to", "hf")
+    before, after = stored_bits("model"), stored_bits("back")
+    buffers = {key for key in before if key.endswith(("tid2eid", "gate.bias", "correction_bias"))}
+    assert buffers and {key for key in before if before[key] == after[key]} >= buffers
+    maxdeck("train", "load_full_state_path=theirs", *ours, "steps=4", "run_name=again")
+    assert metrics("again", "step") == [3]

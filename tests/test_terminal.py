@@ -105,7 +105,7 @@ def test_init_checks_each_answer_and_writes_a_config_that_trains():
             ("Where will it run?", "\r"),
         ):
             terminal.expect(question)
-            terminal.type(keys)
+            terminal.answer(keys)
         assert terminal.exit_code() == 0
         again = shlex.split(terminal.text.strip().splitlines()[-1])
     written = Path("job.yml").read_text()

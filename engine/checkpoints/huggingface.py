@@ -64,12 +64,17 @@ class _Headers:
         raise LookupError(f"Only the header of {name} was fetched.")
 
 
+def headers_on_the_hub(model: HuggingFaceModel) -> dict[str, TensorInfo]:
+    """As stored. Nothing for a model in a folder, or if the hub does not serve parts of files."""
+    found = {} if model.folder else model.headers_on_the_hub()
+    return {name: TensorInfo(shape, DTYPES.get(dtype, "uint8")) for name, (shape, dtype) in found.items()}
+
+
 def tensor_headers(model: HuggingFaceModel) -> Mapping[str, TensorInfo]:
     """What `open_tensors` would list. Of a model on the hub, no weights are fetched if it serves parts of files."""
-    if model.folder or not (found := model.headers_on_the_hub()):
+    if not (found := headers_on_the_hub(model)):
         return open_tensors(model).list()
-    headers = _Headers({name: TensorInfo(shape, DTYPES.get(dtype, "uint8")) for name, (shape, dtype) in found.items()})
-    return _text_half(DequantizedReader(headers, quantization(model)), model.name).list()
+    return _text_half(DequantizedReader(_Headers(found), quantization(model)), model.name).list()
 
 
 def _text_half(reader: Reader, origin: str) -> Reader:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.huggingface import quantization
+from maxdeck.engine.checkpoints.huggingface import headers_on_the_hub, quantization
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape, TensorInfo, blocks, pattern
-from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
+from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
 from maxdeck.engine.storage.buckets import any_path
 from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
-from maxdeck.engine.storage.maxtext import MaxTextModel, layer_of, meaning
+from maxdeck.engine.storage.maxtext import MaxTextModel, is_buffer, layer_of, meaning
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
 from maxdeck.engine.storage.orbax import OrbaxItem
@@ -32,7 +31,12 @@ _PARTS = {
     "embeddings": r"embed|\bw[tp]e\b|lm_head|logits_dense|positions",
 }
 PARTS = ("embeddings", "attention", "mlp", "experts", "norms", "optimizer", "other")
-_NO_PARAMETER = (".attn.bias", ".attn.masked_bias", "inv_freq", "position_ids", "_scale_inv", "_scales", ".input_scale")
+_NO_PARAMETER = (
+    *(".attn.bias", ".attn.masked_bias", "inv_freq", "position_ids"),  # Masks and positions that were saved.
+    *("_scale_inv", "_scales", ".input_scale"),  # Of a quantization.
+    *("e_score_correction_bias", "expert_bias", ".ffn.gate.bias", "tid2eid"),  # A router's, which no gradient moves.
+    *("layer_scalar", "layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes"),
+)
 
 
 class Entry(NamedTuple):
@@ -107,7 +111,7 @@ def _of_huggingface(model: HuggingFaceModel) -> Listing:
         reader = plain if name in plain.list() else stored()
         return (reader.read(name, box) for box in blocks(reader.list()[name].shape))
 
-    tensors = (None if model.folder or adapter else _headers_on_the_hub(model)) or stored().list()
+    tensors = (None if adapter else headers_on_the_hub(model)) or stored().list()
     has_copy_of_embedding = config.get("tie_word_embeddings") and any(re.search("embed_tok|wte", k) for k in tensors)
 
     def parameters(key: str, info: TensorInfo) -> int | None:
@@ -126,17 +130,6 @@ def _of_huggingface(model: HuggingFaceModel) -> Listing:
     return Listing(model.name, "peft" if adapter else "hf", config.get("model_type"), None, entries, values, details)
 
 
-def _headers_on_the_hub(model: HuggingFaceModel) -> dict[str, TensorInfo] | None:
-    """Without the weights. After a failure, the usual way of opening them finds a cached copy or says what is wrong."""
-    from huggingface_hub import HfApi
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    with suppress(Exception), disable_progress_bars():
-        files = HfApi(token=model.token or None).get_safetensors_metadata(model.name).files_metadata.values()
-        return {n: TensorInfo(tuple(t.shape), DTYPES[t.dtype]) for file in files for n, t in file.tensors.items()}
-    return None
-
-
 def _chunks_of(item: OrbaxItem, key: str) -> Iterator[np.ndarray]:
     from maxdeck.engine.checkpoints.chunks import whole_chunks
 
@@ -152,17 +145,18 @@ def _of_maxtext(model: MaxTextModel) -> Listing:
         for key, leaf in item.leaves.items():
             group, info, items[key] = meaning(key)[0], TensorInfo(*leaf), item
             entry = (
-                _weight(key, info)
+                _weight(key, info, 0 if is_buffer(key) else None)
                 if group == "weights"
                 else _state(key, info, "other" if group == "other" else "optimizer")
             )
             entries.append(entry._replace(sharding=shardings.get(key, "")))
     layers = [place.layer for name, place in model.groups["weights"].items() if layer_of(name) is not None]
+    family, *alike = decoder_blocks(model) or [None]
     details = {
+        "same names as": alike or None,
         "layers": ("scanned" if any(layers) else "unscanned") if layers else None,
         "presets that fit": fitting_presets(model) or None,
     }
-    family = " or ".join(decoder_blocks(model)) or None
     return Listing(model.name, "maxtext", family, model.step, entries, lambda key: _chunks_of(items[key], key), details)
 
 

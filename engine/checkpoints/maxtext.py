@@ -1,13 +1,14 @@
 """Reads MaxText's checkpoints: weights and Adam's moments, by unscanned name and then by ours."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from maxdeck.engine.checkpoints.chunks import ChunkReader
-from maxdeck.engine.checkpoints.reader import Shape, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.huggingface import RenamedReader
+from maxdeck.engine.checkpoints.reader import Reader, Shape, Slices, TensorInfo, bounded
 from maxdeck.engine.checkpoints.translated import ImportedReader, Links
 from maxdeck.engine.layers.link import Link
 from maxdeck.engine.layers.table import Table
@@ -28,12 +29,44 @@ class UnscannedReader:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        item, key, layer = self._places[name]
+        item, key, layer = place = self._places[name]
         if len(layer) < 2:
-            return self._chunks.read(item, key, slices, LAYER_AXIS, layer[0] if layer else None)
+            return self._chunks.read(item, key, slices, place.axis, layer[0] if layer else None)
         box = bounded(slices, self._tensors[name].shape)
         inner = (*box[:LAYER_AXIS], slice(layer[1], layer[1] + 1), *box[LAYER_AXIS:])
         return self._chunks.read(item, key, inner, LAYER_AXIS, layer[0]).squeeze(LAYER_AXIS)
+
+
+class _AsLinked:
+    """Their tensors as the links expect them: factors multiplied in, and whole numbers, kept as floats, restored.
+
+    `power` is 1 for weights. A gradient scales against its weight.
+    """
+
+    def __init__(self, stored: Reader, weights: Reader, links: Links, whole: Container[str], power: int) -> None:
+        self._stored, self._weights, self._power = stored, weights, power
+        self._factors = {name: factor for name, factor in factors(links).items() if factor in weights.list()}
+        self._whole = {link.theirs for link in links if link.ours[0] in whole}
+        self._tensors = {
+            name: info._replace(dtype="int32") if name in self._whole else info
+            for name, info in stored.list().items()
+            if name not in self._factors.values()
+        }
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        values = self._stored.read(name, slices)
+        if name in self._factors:
+            factor = self._weights.read(self._factors[name], slices[:1]).astype(np.float32)
+            powers = np.power(factor, self._power, out=np.zeros_like(factor), where=factor != 0)
+            return values.astype(np.float32) * powers[:, None]
+        return values.astype(np.int32) if name in self._whole else values
+
+
+def factors(links: Links) -> dict[str, str]:
+    return {link.theirs: link.factor for link in links if isinstance(link, Link) and link.factor}
 
 
 def updates_done(model: MaxTextModel) -> int | None:
@@ -60,8 +93,15 @@ def links_for(
 
 
 def open_group(
-    model: MaxTextModel, table: Table, shapes: Mapping[str, Shape], chunks: ChunkReader, group: str = "weights"
+    model: MaxTextModel,
+    table: Table,
+    shapes: Mapping[str, Shape],
+    chunks: ChunkReader,
+    group: str = "weights",
+    buffers: Container[str] = (),
+    whole_numbers: Container[str] = (),
 ) -> ImportedReader:
+    """Our `buffers` have no moments, although MaxText keeps some for those that are parameters there."""
     # MaxText may divide a tied head's logits by the root of the width. Here the last norm takes that factor.
     divisions = int(model.normalizes_logits) - int(table.settings.get("normalize_embedding_logits", False))
     head_factor = 1.0 if "unembed.table" in shapes else math.sqrt(shapes["embed.table"][1]) ** divisions
@@ -69,7 +109,13 @@ def open_group(
     if group in MOMENTS and model.has_corrected_moments:
         correction = 1 - model.adam_decays[MOMENTS[group] - 1] ** (updates_done(model) or 1)
     links = links_for(table, shapes, group, head_factor, correction)
-    stored = UnscannedReader(model, group, chunks)
+    weights, power = UnscannedReader(model, "weights", chunks), -MOMENTS.get(group, -1)
+    stored: Reader = _AsLinked(UnscannedReader(model, group, chunks), weights, links, whole_numbers, power)
+    if group in MOMENTS:
+        unused = {link.theirs for link in links if link.ours[0] in buffers}
+        stored = RenamedReader(stored, {name: name for name in stored.list() if name not in unused})
+        links = [link for link in links if link.theirs not in unused]
+        shapes = {name: shape for name, shape in shapes.items() if name not in buffers}
     if group == "weights" and (others := sum(map(table.ignores, stored.list()))):
         notice(f"{model.name} is multimodal, or predicts further tokens. {others} tensors for that are not used.")
-    return ImportedReader(stored, table, links, shapes, model.name)
+    return ImportedReader(stored, table, links, shapes, model.name, whole_numbers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from maxdeck.engine.checkpoints import maxtext
@@ -63,10 +64,10 @@ def open_stored(
         )
     if isinstance(model, MaxTextModel):
         table, shapes = blueprint.table("maxtext"), without_predictors(shapes)
-        weights = maxtext.open_group(model, table, shapes, chunks)
+        buffers = {name for spec in specs.values() if spec.role == "buffer" for name in spec.canonical_names}
+        group = partial(maxtext.open_group, model, table, shapes, chunks, buffers=buffers, whole_numbers=whole)
         slots = maxtext.MOMENTS if with_slots and maxtext.MOMENTS.keys() <= model.groups.keys() else ()
-        moments: dict[str, Reader] = {slot: maxtext.open_group(model, table, shapes, chunks, slot) for slot in slots}
-        return Opened(weights, moments, maxtext.updates_done(model))
+        return Opened(group("weights"), {slot: group(slot) for slot in slots}, maxtext.updates_done(model))
 
     def opened(checkpoint: Checkpoint) -> Opened:
         groups: dict[str, Reader] = {

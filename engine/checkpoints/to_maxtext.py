@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import yaml
 
 from maxdeck.engine.checkpoints.export import Export, write_files
 from maxdeck.engine.checkpoints.item_writer import Array, TreePath, write_item
-from maxdeck.engine.checkpoints.maxtext import links_for
-from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, in_reading_order
+from maxdeck.engine.checkpoints.maxtext import factors, links_for
+from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Slices, TensorInfo, bounded, extent, in_reading_order
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.checkpoints.to_huggingface import side_files
 from maxdeck.engine.checkpoints.translated import ExportedReader
@@ -34,6 +34,26 @@ class _Counter:
         return self._value
 
 
+class _Filled:
+    """A reader in MaxText's types, where whole numbers are floats too, with one value for the tensors that it lacks."""
+
+    def __init__(self, reader: Reader, wanted: Mapping[str, TensorInfo], value: float) -> None:
+        self._reader, self._value = reader, value
+        self._tensors = {
+            name: info if info.dtype in FLOATS else info._replace(dtype="float32")
+            for name, info in {**wanted, **reader.list()}.items()
+        }
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        if name not in self._reader.list():
+            return np.full(extent(bounded(slices, self._tensors[name].shape)), self._value, np.float32)
+        values = self._reader.read(name, slices)
+        return values if values.dtype.name in FLOATS else values.astype(np.float32)
+
+
 def step_name(export: Export) -> str:
     """As in MaxText's pre-training, the folder 7 follows eight updates."""
     return str(max((export.tensors.updates or 0) - 1, 0))
@@ -50,14 +70,27 @@ def settings(export: Export) -> dict[str, Any]:
 def write(folder: Path, export: Export, advance: Advance) -> None:
     table, tensors, keys = export.blueprint.table("maxtext"), export.tensors, settings(export)
 
-    def under(prefix: TreePath, ours: Reader, group: str) -> dict[TreePath, Array | None]:
-        theirs = ExportedReader(ours, links_for(table, export.shapes, group))
-        return {(*prefix, *name.split(".")): array for name, array in _arrays(theirs, table.scanning, keys)}
+    def arrays(ours: Reader, group: str) -> Iterator[tuple[str, list[str], Array]]:
+        """Each with its collection. A buffer of ours has moments of 0, and a factor that we multiplied in is 1."""
+        links = links_for(table, export.shapes, group)
+        theirs = ExportedReader(_Filled(ours, tensors.weights.list(), 0), links)
+        rows = {factor: theirs.list()[name] for name, factor in factors(links).items()}
+        ones = {factor: info._replace(shape=info.shape[:1]) for factor, info in rows.items()}
+        for name, array in _arrays(_Filled(theirs, ones, group == "weights"), table.scanning, keys):
+            collection = next((found for end, found in table.collections.items() if name.endswith(end)), "params")
+            is_stacked_buffer = collection != "params" and array.layer_axis
+            yield collection, name.split("."), array._replace(layer_axis=0) if is_stacked_buffer else array
 
-    tree = under(("params", "params"), tensors.weights, "weights")
+    tree: dict[TreePath, Array | None] = {}
+    for collection, path, array in arrays(tensors.weights, "weights"):
+        # MaxText looks for a buffer in three places: to decode, to start training, and to continue it.
+        tree["params", "params", *path] = tree["params", collection, *path] = array
+        if tensors.slots and collection != "params":
+            tree["nnx_aux", "model", *path] = array
     if tensors.slots:  # Optax's AdamW is a chain of the moments, the decay and the schedule.
         for slot, reader in tensors.slots.items():
-            tree |= under(("opt_state", 0, slot, "params"), reader, slot)
+            moments = ((path, array) for collection, path, array in arrays(reader, slot) if collection == "params")
+            tree |= {("opt_state", 0, slot, "params", *path): array for path, array in moments}
         count = Array(_Counter(tensors.updates or 0), ["count"])
         tree |= {("opt_state", 0, "count"): count, ("opt_state", 1): None, ("opt_state", 2, "count"): count}
         tree[("step",)] = count

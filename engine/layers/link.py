@@ -59,6 +59,7 @@ class Link:
     change: Change
     index: int | None = None
     start: int | None = None
+    factor: str = ""
 
     @property
     def fits(self) -> bool:

@@ -29,6 +29,7 @@ MAXTEXT_ENDS = Under(
     Ignore("mtp_block.*", "layers that predict further tokens, from other inputs than ours"),
 )
 MAXTEXT_NORMS = Row("{attention,mlp}_norm.scale", "{pre,post}_self_attention_layer_norm.scale")
+ROUTER_STATE = {"gate.bias": "MoEBiasVar", "tid2eid": "Tid2EidVar"}
 
 
 def require(holds: Any, what: str) -> None:
@@ -168,9 +169,11 @@ def expert_rows(theirs: str, ours: str = "mlp") -> Under:
     )
 
 
-def layers_table(settings: dict[str, Any], *rows: Entry | Under, scanning: Scanning = Scanning()) -> Table:  # noqa: B008
-    ends = MAXTEXT_ENDS, Row("final_norm.scale", "decoder.decoder_norm.scale")
-    return Table(*ends, Under("layers.{n}", "decoder.layers_{n}", *rows), settings=settings, scanning=scanning)
+def layers_table(
+    settings: dict[str, Any], *rows: Entry | Under, outside: Iterable[Entry | Under] = (), **options: Any
+) -> Table:
+    ends = MAXTEXT_ENDS, Row("final_norm.scale", "decoder.decoder_norm.scale"), *outside
+    return Table(*ends, Under("layers.{n}", "decoder.layers_{n}", *rows), settings=settings, **options)
 
 
 def maxtext_table(shape: DecoderShape, decoder_block: str, *, folds_query_scale: bool, experts: str = "") -> Table:

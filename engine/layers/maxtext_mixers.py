@@ -9,6 +9,7 @@ from maxdeck.engine.layers.experts import ExpertsShape
 from maxdeck.engine.layers.latent import LatentShape
 from maxdeck.engine.layers.maxtext import (
     MAXTEXT_NORMS,
+    ROUTER_STATE,
     expert_rows,
     head_sizes,
     layers_table,
@@ -73,7 +74,8 @@ def latent_table(shape: DecoderShape, decoder_block: str, model_name: str) -> Ta
     settings |= {"n_routing_groups": router.groups, "topk_routing_group": router.groups_chosen} if is_grouped else {}
     block = "DeepSeekMoeBlock_0"
     mlps = mlp_rows(), expert_rows(f"{block}.MoeBlock_0"), mlp_rows(f"{block}.shared_experts", "mlp.shared")
-    return layers_table(settings, MAXTEXT_NORMS, _LATENT, *mlps, scanning=Scanning(dense_layers=dense))
+    scanning = Scanning(dense_layers=dense)
+    return layers_table(settings, MAXTEXT_NORMS, _LATENT, *mlps, scanning=scanning, collections=ROUTER_STATE)
 
 
 def hybrid_table(shape: DecoderShape, decoder_block: str, model_name: str, member: str | None) -> Table:

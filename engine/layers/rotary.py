@@ -87,8 +87,12 @@ class Rotary:
                 kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
                 frequencies *= kept + (1 - kept) / rope.get("factor", 8.0)
             case "yarn":
+                if rope.get("factor", 0.0) <= 0:
+                    raise InputError(
+                        "rope_type='yarn' needs a positive factor. Add one beside it in the model's config."
+                    )
                 slowed = _yarn_ramp(rope, dim, base)
-                frequencies *= 1 - slowed + slowed / rope.number("factor")
+                frequencies *= 1 - slowed + slowed / rope.get("factor", 1.0)
                 some, every = rope.get("mscale", 0.0), rope.get("mscale_all_dim", 0.0)
                 usual = (
                     yarn_growth(scaling, some) / yarn_growth(scaling, every) if some and every else yarn_growth(scaling)

@@ -25,6 +25,8 @@ from maxdeck.engine.layers.table import Row, Under
 from maxdeck.engine.plan.manifest import Cost
 
 Merge = Callable[[Array], Array]  # From a branch's output to the new residual.
+MAXTEXT_KERNEL = "(streams embed) (rows columns) -> streams embed rows columns"
+MAXTEXT_BIAS = "(rows columns) -> rows columns"
 
 
 @dataclass(frozen=True)
@@ -77,50 +79,57 @@ def _mean(x: Array) -> Array:
     return x.mean(2)
 
 
-class _Coefficients(nnx.Module):
-    """Groups of logits from all the streams, each group with a learned scale. They are float32."""
+class _Logits(nnx.Module):
+    """The weights for a matrix of logits, from all the streams."""
 
-    def __init__(self, shape: StreamsShape, sizes: tuple[int, ...], build: Build) -> None:
-        self.shape, self.sizes = shape, sizes
-        self.kernel = build.weight("router", streams=shape.count, embed=shape.width, logits=sum(sizes))
-        self.bias, self.scales = (
-            build.weight("bias", 0.0, logits=sum(sizes)),
-            build.weight("norm", 0.01, groups=len(sizes)),
-        )
+    def __init__(self, shape: StreamsShape, rows: int, columns: int, build: Build) -> None:
+        self.size, sizes = rows * columns, {"rows": rows, "columns": columns}
+        self.kernel = build.weight("router", streams=shape.count, embed=shape.width, **sizes)
+        self.bias, self.scale = build.weight("bias", 0.0, **sizes), build.weight("norm", 0.01, one=1)
+
+
+class Readout(nnx.Module):
+    def __init__(self, shape: StreamsShape, build: Build) -> None:
+        self.shape, self.reads = shape, _Logits(shape, 1, shape.count, build)
+
+    def __call__(self, x: Array) -> Array:
+        return self.read(x, *self.logits(x))
+
+    def groups(self) -> list[_Logits]:
+        return [self.reads]
 
     def logits(self, x: Array) -> list[Array]:
+        """Of each group, flat and in float32, from one product."""
+        groups = self.groups()
         flat = rms_normalized(x.reshape(*x.shape[:2], -1), self.shape.norm_epsilon).reshape(x.shape)
-        logits = jnp.tensordot(flat, self.kernel[...].astype(jnp.float32), 2, precision="highest")
-        logits = logits * self.scales[...][np.repeat(range(len(self.sizes)), self.sizes)] + self.bias[...]
-        return jnp.split(logits, np.cumsum(self.sizes)[:-1], -1)
+        kernel = jnp.concatenate([group.kernel[...].reshape(*x.shape[2:], -1) for group in groups], -1)
+        product = jnp.tensordot(flat, kernel.astype(jnp.float32), 2, precision="highest")
+        parts = jnp.split(product, np.cumsum([group.size for group in groups])[:-1], -1)
+        return [part * group.scale[...] + group.bias[...].ravel() for part, group in zip(parts, groups, strict=True)]
 
     def read(self, x: Array, logits: Array) -> Array:
         return ((jax.nn.sigmoid(logits) + self.shape.epsilon)[..., None] * x).sum(2).astype(x.dtype)
 
     def cost(self) -> Cost:
         size = self.shape.count * self.shape.width
-        return Cost(flops=2 * size * sum(self.sizes), saved_activations=3 * size)
+        return Cost(flops=2 * size * sum(group.size for group in self.groups()), saved_activations=3 * size)
 
 
-class Readout(_Coefficients):
+class HyperConnection(Readout):
     def __init__(self, shape: StreamsShape, build: Build) -> None:
-        super().__init__(shape, (shape.count,), build)
-
-    def __call__(self, x: Array) -> Array:
-        return self.read(x, *self.logits(x))
-
-
-class HyperConnection(_Coefficients):
-    def __init__(self, shape: StreamsShape, build: Build) -> None:
+        super().__init__(shape, build)
         n = shape.count
-        mixing = {"sinkhorn": (n * n,), "permutations": (math.factorial(n),), "identity": ()}[shape.mixing]
-        super().__init__(shape, (n, n, *mixing), build)
+        sizes = {"sinkhorn": (n, n), "permutations": (1, math.factorial(n))}.get(shape.mixing)
+        self.writes, self.mixes = _Logits(shape, 1, n, build), _Logits(shape, *sizes, build) if sizes else None
 
-    def __call__(self, x: Array) -> tuple[Array, Merge]:
+    def __call__(self, x: Array) -> tuple[Array, Merge]:  # type: ignore[override]
         reads, writes, *mixing = self.logits(x)
         writes = self.shape.write_range * jax.nn.sigmoid(writes) + self.shape.least_write
         kept = (self.mixture(*mixing)[..., None] * x[:, :, :, None]).sum(2) if mixing else x
         return self.read(x, reads), lambda y: (kept + writes[..., None] * y[:, :, None]).astype(x.dtype)
+
+    def groups(self) -> list[_Logits]:
+        return [group for group in (self.reads, self.writes, self.mixes) if group is not None]
 
     def mixture(self, logits: Array) -> Array:
         """[..., from, to]"""
@@ -138,5 +147,27 @@ class HyperConnection(_Coefficients):
 
 def hf_streams(ours: str, theirs: str) -> Under:
     """`theirs` is what comes before `fn`, `base` and `scale`."""
-    kernel = Row("kernel", f"{theirs}fn", "logits (streams embed) -> streams embed logits")
-    return Under(ours, "", kernel, Row("{bias,scales}", f"{theirs}{{base,scale}}"))
+    tensors = {
+        "kernel": ("fn", "(rows columns) (streams embed) -> streams embed rows columns"),
+        "bias": ("base", "(rows columns) -> rows columns"),
+        "scale": ("scale", ""),
+    }
+    rows = (
+        Row(f"{groups}.{name}", theirs + ending, axes, groups=1)
+        for groups in ("{reads,writes,mixes}", "{reads,writes}", "reads")
+        for name, (ending, axes) in tensors.items()
+    )
+    return Under(ours, "", *rows)
+
+
+def maxtext_streams(ours: str, theirs: str, shape: StreamsShape) -> Under:
+    groups, names = "{reads,writes,mixes}", "{pre,post,res}"
+    square = [Row("mixes.bias", "res_beta")] * (shape.mixing == "sinkhorn")
+    return Under(
+        ours,
+        theirs,
+        Row(f"{groups}.kernel", f"{names}_alpha", MAXTEXT_KERNEL, factor="mhc_norm.scale"),
+        *square,
+        Row(f"{groups}.bias", f"{names}_beta", MAXTEXT_BIAS),
+        Row(f"{groups}.scale", f"{names}_alpha_scale"),
+    )

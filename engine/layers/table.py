@@ -24,6 +24,7 @@ class Row:
 
     With `{e}` in their name, they have a tensor for each index of our first axis, which `axes` leaves out, or for
     each of a number of `pieces` of it. `also` lists other names under which the tensor may be stored.
+    `factor` names a vector of MaxText's that scales the rows of this tensor. Ours holds the product.
 
     A row is passed over if the model lacks its weight, or the one that it is `beside`. Of several rows for one weight,
     the first is written, and the first whose tensor is there is read.
@@ -38,6 +39,7 @@ class Row:
     along: int = 0
     pieces: int | None = None
     beside: str = ""
+    factor: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Under:
             if isinstance(row, Row):
                 also = tuple(under(theirs, name) for name in row.also)
                 row = replace(row, ours=under(ours, row.ours), also=also, beside=under(ours, row.beside))
+                row = replace(row, factor=under(theirs, row.factor))
             self.rows.append(row)
 
 
@@ -89,7 +92,8 @@ class Table:
     """`optional_prefix` is left off every name by files that were saved without the model's head.
 
     `settings` are what the other program must be told, for the tensors to mean there what ours mean here.
-    `scanning` is how MaxText stacks the layers.
+    `scanning` is how MaxText stacks the layers, and `collections` where it keeps those tensors, by the ends of their
+    names, that are no parameters there.
     """
 
     def __init__(
@@ -98,8 +102,9 @@ class Table:
         optional_prefix: str = "",
         settings: Mapping[str, Any] | None = None,
         scanning: Scanning | None = None,
+        collections: Mapping[str, str] | None = None,
     ) -> None:
-        self.scanning = scanning or Scanning()
+        self.scanning, self.collections = scanning or Scanning(), collections or {}
         self.rows, self.optional_prefix, self.settings = Under("", "", *rows).rows, optional_prefix, settings or {}
 
     @property
@@ -133,8 +138,8 @@ class Table:
                 groups = [tuple(ours)] if len(theirs) == 1 else [(name,) for name in ours]
                 for group, name in zip(groups, theirs, strict=True):
                     if all(part in shapes for part in group):
-                        links = _links(row, Link(group, name, also, row.axes, shapes[group[0]], row.change), shapes)
-                        if links:
+                        whole = Link(group, name, also, row.axes, shapes[group[0]], row.change)
+                        if links := _links(row, replace(whole, factor=row.factor.replace("{n}", n)), shapes):
                             yield links
 
 

@@ -26,13 +26,32 @@ from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.indexer import Indexer, IndexerShape, Keys, Selection, selected_attention
 from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.maxtext import (
+    MAXTEXT_NORMS,
+    ROUTER_STATE,
+    expert_rows,
+    layers_table,
+    mlp_rows,
+    require,
+    rotary_base,
+    sizes,
+    the_one,
+)
 from maxdeck.engine.layers.mlp import TRANSPOSED, hf_mlp
 from maxdeck.engine.layers.norm import Norm, NormShape, rms_normalized
 from maxdeck.engine.layers.rotary import LOCAL, Rotary
 from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.streams import ReadoutShape, StreamsShape, hf_streams
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.layers.streams import (
+    MAXTEXT_BIAS,
+    MAXTEXT_KERNEL,
+    ReadoutShape,
+    StreamsShape,
+    hf_streams,
+    maxtext_streams,
+)
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under, beside
 from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.storage.maxtext import Scanning
 from maxdeck.kernels.sparse_attention import Places
 
 LIGHT, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
@@ -236,4 +255,66 @@ def exported_config(config: Architecture) -> Architecture:
     return {name: value for name, value in config.items() if name not in ("rope_scaling", "intermediate_size")}
 
 
-FAMILY = Family("deepseek_v4", read, Block, {"hf": HF_WEIGHTS}, exported_config)
+def _maxtext_compressor(ours: str, theirs: str, beside_weight: str) -> Under:
+    matrices = Row(f"{ours}.{{value,gate}}.kernel", f"{theirs}.{{kv,gate}}_proj.kernel")
+    return beside(
+        beside_weight, matrices, Row(f"{ours}.{{gate_bias,norm.scale}}", f"{theirs}.{{position_bias,kv_norm.scale}}")
+    )
+
+
+_MAXTEXT_ATTENTION = Under(
+    "attention",
+    "self_attention",
+    Row("{q_down,q,out_down}.kernel", "{wq_a,wq_b,o_a_proj}.kernel"),
+    Row("kv.kernel", "wkv.kernel", "embed 1 dim -> embed dim"),
+    Row("out.kernel", "o_b_proj.kernel", "(groups rank) embed -> groups rank embed"),
+    Row("{q_norm.scale,kv_norm.scale,sinks}", "{q_norm.scale,kv_norm.scale,sinks}"),
+    Row("indexer.q.kernel", "csa_compressor.indexer.q_proj.kernel", "rank (heads dim) -> rank heads dim"),
+    Row("indexer.head_weights.kernel", "csa_compressor.indexer.weights_proj.kernel"),
+    _maxtext_compressor("indexer.keys", "csa_compressor.indexer", "indexer.q.kernel"),
+    _maxtext_compressor("compressor", "csa_compressor", "indexer.q.kernel"),
+    _maxtext_compressor("compressor", "hca_compressor", ""),
+)
+
+
+def _maxtext_attention(attentions: list[CompressedShape]) -> dict[str, Any]:
+    first, indexer = attentions[0], the_one((x.indexer for x in attentions if x.indexer), "their indexers")
+    ratios = [x.compressor.size if x.compressor else 0 for x in attentions]
+    is_light = [x.indexer is not None for x in attentions]
+    require([n == 4 for n in ratios] == is_light and not {1, 2, 3} & {*ratios}, "other rates of compression")
+    settings = {"base_num_query_heads": first.heads, "base_num_kv_heads": 1, "head_dim": first.head_dim}
+    settings |= {"q_lora_rank": first.query_rank, "o_groups": first.out_groups, "o_lora_rank": first.out_rank}
+    settings |= {"sliding_window_size": first.window, "qk_rope_head_dim": 2 * len(first.rotary.frequencies)}
+    settings |= {f"{'compressed_' * bool(x.compressor)}rope_max_timescale": rotary_base(x.rotary) for x in attentions}
+    if indexer:
+        settings |= {"indexer_n_heads": indexer.heads, "indexer_head_dim": indexer.keys.norm.size}
+        settings |= {"indexer_topk": indexer.count}
+    return settings | {"compress_ratios": ratios}
+
+
+def maxtext_weights(shape: DecoderShape) -> Table:
+    layers: Any = shape.layers
+    streams, experts = layers[0].streams, layers[-1].mlp
+    hashed = [bool(layer.mlp.router.hashed_vocabulary) for layer in layers]
+    require(hashed == sorted(hashed, reverse=True), "a layer routed by hash after one that is not")
+    require(streams.epsilon == streams.norm_epsilon == 1e-6, "an hc_eps or rms_norm_eps other than 1e-6")
+    alike = tuple(replace(layer, mlp=experts) for layer in layers)
+    settings = sizes(replace(shape, layers=alike), "deepseek4", "deepseek4-284b")
+    settings |= _maxtext_attention([layer.attention for layer in layers])
+    settings |= {"first_num_hash_layers": sum(hashed), "mlp_activations_limit": experts.expert.limit}
+    settings |= {"routed_scaling_factor": experts.router.scale, "routed_score_func": experts.router.score}
+    settings |= {"mhc_expansion_rate": streams.count, "sinkhorn_iterations": streams.iterations}
+    settings |= {"enable_mhc_lite": streams.mixing == "permutations"}
+    readout = Row("kernel", "hc_fn", MAXTEXT_KERNEL), Row("bias", "hc_base", MAXTEXT_BIAS), Row("scale", "hc_scale")
+    return layers_table(
+        settings,
+        *(MAXTEXT_NORMS, _MAXTEXT_ATTENTION, Row("mlp.router.table", "mlp.MoeBlock_0.tid2eid")),
+        *(expert_rows("mlp.MoeBlock_0"), mlp_rows("mlp.shared_experts", "mlp.shared")),
+        *(maxtext_streams(f"{branch}_streams", f"mhc_{branch}", streams) for branch in ("attention", "mlp")),
+        outside=[Under("readout.reads", "decoder.hc_head", *readout)],
+        scanning=Scanning(member=None),
+        collections=ROUTER_STATE,
+    )
+
+
+FAMILY = Family("deepseek_v4", read, Block, {"hf": HF_WEIGHTS, "maxtext": maxtext_weights}, exported_config)

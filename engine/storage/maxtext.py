@@ -18,6 +18,8 @@ SETTINGS_FILE = "maxtext.yml"  # Beside the step's folder, with a config.json, i
 LAYER_AXIS = 1
 _WEIGHT_ITEMS, _OPTIMIZER_ITEM = ("items", "model_params", "default"), "optimizer_state"
 _MOMENT = re.compile(r"(?:optimizer\.)?opt_state(?:\.\w+)*?\.(mu|nu)\.(?:params\.)?(.+)")
+# What no gradient moves: training saves it beside the parameters, and the converter in collections of its own.
+_BUFFER = re.compile(r"(?:nnx_aux\.model|params\.[A-Z]\w*Var)\.(decoder\..+)")
 _UNSCANNED = re.compile(r"decoder\.layers[_.](\d+)\.(.+)")
 # A stack of blocks or a single layer, then which layer of the block, if it has several, and then the weight.
 _LAYER = re.compile(
@@ -57,17 +59,27 @@ class Scanning(NamedTuple):
 class Place(NamedTuple):
     item: OrbaxItem
     key: str
-    layer: tuple[int, ...] = ()  # Its indices from LAYER_AXIS on: a scan within a scan has two.
+    layer: tuple[int, ...] = ()  # Its indices from `axis` on: a scan within a scan has two.
+
+    @property
+    def axis(self) -> int:
+        return 0 if is_buffer(self.key) else LAYER_AXIS
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.item.leaves[self.key].shape
-        return shape[:LAYER_AXIS] + shape[LAYER_AXIS + len(self.layer) :]
+        return shape[: self.axis] + shape[self.axis + len(self.layer) :]
+
+
+def is_buffer(key: str) -> bool:
+    return bool(_BUFFER.fullmatch(key)) and "rngs" not in key.split(".")
 
 
 def meaning(key: str) -> tuple[str, str]:
     """A leaf's group (weights, mu, nu, optimizer, or other) and its name within the group."""
     key = key.removesuffix(".value")
+    if is_buffer(key):
+        return "weights", _BUFFER.sub(r"\1", key)
     if "rngs" in key.split(".") or key.startswith("nnx_aux.") or key in ("step", "optimizer.step"):
         return "other", key.removeprefix("optimizer.")
     if moment := _MOMENT.fullmatch(key):
@@ -90,7 +102,7 @@ def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
             continue
         is_single, member = part["index"] is not None, part["member"] or ""
         axes = (not is_single and part["stack"] != "layers_remainder") + (member == "local_layers")
-        for indices in itertools.product(*map(range, place.shape[LAYER_AXIS : LAYER_AXIS + axes])):
+        for indices in itertools.product(*map(range, place.shape[place.axis : place.axis + axes])):
             block = int(part["index"]) if is_single else indices[0] if len(indices) > (member == "local_layers") else 0
             within = indices[-1] if member == "local_layers" else int(re.sub(r"\D", "", member) or 0)
             order = (_STACKS.index(part["stack"]), block, member == "global_layer", within)
@@ -121,7 +133,7 @@ class MaxTextModel:
         """Each group's tensors by their unscanned names, however they are stored."""
         groups: dict[str, dict[str, Place]] = {"weights": {}}
         for item in self.items:
-            for key in item.leaves:
+            for key in sorted(item.leaves, key=is_buffer):  # A stale copy among the parameters loses.
                 group, name = meaning(key)
                 groups.setdefault(group, {})[name] = Place(item, key)
         return {group: places if group == "other" else _unscanned(places) for group, places in groups.items()}

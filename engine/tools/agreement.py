@@ -46,15 +46,17 @@ class _ReadOnUse:
         self.dtypes = {reader.list()[name].dtype}  # As it is listed, and as it comes.
 
     def __getitem__(self, index: object) -> Array:
-        shape = self._reader.list()[self._name].shape
-        values = np.empty(shape, np.float32)
+        shape, listed = self._reader.list()[self._name]
+        dtype = "int32" if listed.startswith("int") else "float32"
+        values = np.empty(shape, dtype)
         for box in blocks(shape):
-            values[box] = laid_out(block := self._reader.read(self._name, box), "float32")
+            values[box] = laid_out(block := self._reader.read(self._name, box), dtype)
             self.dtypes.add(block.dtype.name)
         return jnp.asarray(values)[index]
 
 
 def _logits(blueprint: Blueprint, weights: dict[str, _ReadOnUse]) -> np.ndarray:
+    blueprint = replace(blueprint, shape=replace(blueprint.shape, predictors=0))  # They have no part in the logits.
     model = bind(blueprint.build(replace(host_build(), scan_layers=False)), weights)  # type: ignore[arg-type]
     length = min(_TOKENS, blueprint.shape.learned_positions or _TOKENS)
     tokens = jnp.asarray(np.random.default_rng(0).integers(blueprint.shape.vocabulary, size=(1, length)))

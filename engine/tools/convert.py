@@ -67,7 +67,14 @@ class Conversion:
             result = HuggingFaceModel(str(folder), folder)
         elif self.to == "maxtext":
             item = OrbaxItem(folder / to_maxtext.step_name(self.export) / "items")
-            result = MaxTextModel(str(folder), (item,), companions=HuggingFaceModel(str(folder), folder))
+            result = MaxTextModel(
+                str(folder),
+                (item,),
+                companions=HuggingFaceModel(str(folder), folder),
+                normalizes_logits=bool(
+                    self.source.blueprint.table("maxtext").settings.get("normalize_embedding_logits")
+                ),
+            )
         found = agreement(self.source, self.exact_weights, result)
         if not found.holds:
             raise JobError(f"The result's logits are not the source's, so it was not kept: {found}.")

@@ -7,6 +7,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from maxdeck.engine.checkpoints.maxtext import factors, links_for
 from maxdeck.engine.config.maxtext_shape import MAXTEXT_LAYERS
 from maxdeck.engine.config.shape import preset_files, presets
 from maxdeck.engine.errors import InputError
@@ -34,10 +35,10 @@ def maxtext_layers_text() -> str:
         for sizes in file.presets.values():
             if "maxtext" in (blueprint := read_blueprint(file.default | sizes | file.in_maxtext)).family.weights:
                 with suppress(InputError):  # MaxText lacks this size.
-                    links = blueprint.table("maxtext").links(
-                        canonical_shapes(array_specs(blueprint.build(host_build())))
-                    )
-                    found, known = layer_names(link.theirs for link in links), names.setdefault(file.decoder_block, [])
+                    shapes = canonical_shapes(array_specs(blueprint.build(host_build())))
+                    links = links_for(blueprint.table("maxtext"), shapes)
+                    found = layer_names([*(link.theirs for link in links), *factors(links).values()])
+                    known = names.setdefault(file.decoder_block, [])
                     known += [found] * (found not in known)
     return _a_line_each(names)
 
