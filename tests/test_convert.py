@@ -13,7 +13,6 @@ from safetensors.numpy import load_file, save_file
 
 from maxdeck.engine.checkpoints import to_huggingface
 from maxdeck.engine.config.shape import read_shape_keys
-from maxdeck.engine.models.registry import built_in_families
 from support import IDS, TESTS, TINY, contents, logprobs, maxdeck, metrics, refused, write_sentences
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -76,8 +75,7 @@ def test_every_family_is_counted_and_verified(name):
     text_half = [x for key, x in model.named_parameters() if "visual" not in key]
     if len(text_half) == len(list(model.parameters())):
         assert f"Total Parameters: {sum(x.numel() for x in text_half)} " in maxdeck("inspect", "model", "--flat").out
-    for to in built_in_families()[CONFIGS[name][0]].weights:
-        maxdeck("convert", "model", to, "--to", to, "--verify")
+    maxdeck("convert", "model", "out", "--to", "hf", "--verify")
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +98,8 @@ def transformers_4():
 
 @pytest.mark.parametrize("name", slow_but("llama3", "gpt2"))
 def test_transformers_gives_a_trained_models_logits(name, transformers_4):
-    save_reference(name, "model")
+    heeded_by_4 = {"gpt_oss": {"swiglu_limit": 7.0}, "deepseek_v2": {"rope_scaling": None}}
+    save_reference((CONFIGS[name][0], CONFIGS[name][1] | heeded_by_4.get(name, {})), "model")
     save_tokenizer("model")
     Path("model/generation_config.json").write_text('{"eos_token_id": [5, 90], "do_sample": true, "top_k": 7}')
     job = ["load_parameters_path=model", "max_target_length=32", "global_batch_size=2", "learning_rate=0.01", "steps=3"]
@@ -109,7 +108,9 @@ def test_transformers_gives_a_trained_models_logits(name, transformers_4):
     ours, tokenizer = logprobs("r", "scan_layers=true"), transformers.AutoTokenizer.from_pretrained("out")
     np.testing.assert_allclose(their_logprobs("out"), ours, atol=1e-4)
     assert np.abs(their_logprobs("model") - ours).max() > 0.01
-    assert Path("out/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
+    assert tokenizer.encode("a cat<turn>") == transformers.AutoTokenizer.from_pretrained("model").encode("a cat<turn>")
+    if type(tokenizer) is transformers.PreTrainedTokenizerFast:  # For some families it insists on their own class.
+        assert Path("out/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
     assert read_json("out/generation_config.json") == read_json("model/generation_config.json")
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "<turn>hi<end>"
     if answer := transformers_4(str(Path("out").resolve()), CONFIGS[name][0], IDS, "a cat<turn>"):

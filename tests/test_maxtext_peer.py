@@ -64,7 +64,7 @@ CHANGES = {  # From each tiny config to one that MaxText can run.
     "deepseek_v2": YARN | {"topk_method": "greedy"},
     "deepseek_v3": YARN,
     "deepseek_v32": YARN,
-    "deepseek_v4": {"rope_scaling": None, "num_hidden_layers": 3, "compress_ratios": [0, 128, 4]},
+    "deepseek_v4": {"rope_scaling": None, "num_hidden_layers": 3, "compress_ratios": [0, 128, 4], "swiglu_limit": 10.0},
     "qwen3_next": ALIKE,
     "qwen3_5_moe": ALIKE,
     "envy": {"num_hidden_layers": 4},
@@ -114,6 +114,12 @@ def test_maxtext_runs_what_we_write(name):
         np.testing.assert_allclose(logprobs(folder), exact, atol=1e-4)
     for found in in_maxtext(*jobs):
         np.testing.assert_allclose(found, their_logprobs(model), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_we_write_is_verified(name):
+    save_reference(MODELS[name], "model")
+    maxdeck("convert", "model", "out", "--to", "maxtext", "--verify")
 
 
 @needs_maxtext

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
 from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
@@ -28,6 +29,12 @@ def read(hf: HfConfig) -> DecoderShape:
     return DecoderShape.read(hf, layers, norm)
 
 
+def exported_config(config: Architecture) -> Architecture:
+    """transformers 5 saves the number of experts under a name that version 4 does not read."""
+    count = {"num_experts": config["num_local_experts"]} if config.get("num_local_experts") else {}
+    return with_both_rotary_spellings({name: x for name, x in config.items() if name != "num_local_experts"} | count)
+
+
 HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, HF_EXPERTS, HF_MLP), optional_prefix="model.")
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="qwen3_moe", folds_query_scale=False, experts="moe_block")
-FAMILY = Family("qwen3_moe", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})
+FAMILY = Family("qwen3_moe", read, Block, {"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS}, exported_config)

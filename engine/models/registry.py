@@ -81,7 +81,8 @@ def family_from_file(name: str) -> Family:
         raise InputError(f"model_file={name} is not a Python file.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # Dataclasses look their module up.
     try:
-        spec.loader.exec_module(module)
+        # From the text each time: cached bytecode would hide an edit made within the second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
         raise InputError(
             f"model_file={name} raised {type(error).__name__}: {first_line(error)}. See --debug."
