@@ -146,6 +146,7 @@ def test_multi_token_prediction_is_transformers():
         gradients["layers.0.attention.kv_norm.scale"], model.model.layers[0].self_attn.kv_a_layernorm.weight.grad, 1e-4
     )
 
+    maxdeck("convert", "r", "checked", "--to", "hf", "--verify")
     assert "mtp_num_layers=0" in refused("convert", "r", "plain", "--to", "maxtext")
     maxdeck("convert", "r", "plain", "--to", "hf", "mtp_num_layers=0")
     assert stored_bits("plain").keys() == stored_bits("start").keys() and logprobs("plain") == logprobs("model")

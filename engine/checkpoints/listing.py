@@ -151,12 +151,13 @@ def _of_maxtext(model: MaxTextModel) -> Listing:
             )
             entries.append(entry._replace(sharding=shardings.get(key, "")))
     layers = [place.layer for name, place in model.groups["weights"].items() if layer_of(name) is not None]
-    family, *alike = decoder_blocks(model) or [None]
+    blocks = decoder_blocks(model)
     details = {
-        "same names as": alike or None,
+        "same names as": blocks[1:] or None,
         "layers": ("scanned" if any(layers) else "unscanned") if layers else None,
         "presets that fit": fitting_presets(model) or None,
     }
+    family = next(iter(blocks), None)
     return Listing(model.name, "maxtext", family, model.step, entries, lambda key: _chunks_of(items[key], key), details)
 
 

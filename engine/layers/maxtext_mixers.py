@@ -59,7 +59,8 @@ def latent_table(shape: DecoderShape, decoder_block: str, model_name: str) -> Ta
     layers: Any = shape.layers
     dense, experts = len(parts(shape, MlpShape)), the_one(parts(shape, ExpertsShape), "their experts")
     require(
-        0 < dense < len(layers) and isinstance(layers[dense - 1].mlp, MlpShape), "not dense layers, and then experts"
+        0 < dense < len(layers) and isinstance(layers[dense - 1].mlp, MlpShape),
+        "another order than dense layers and then experts",
     )
     router, is_grouped = experts.router, experts.router.groups_chosen < experts.router.groups
     require(experts.shared and router.normalized == (router.score == "sigmoid"), "another router, or no shared expert")

@@ -86,12 +86,12 @@ def plan_conversion(
 ) -> Conversion:
     """Several sources are averaged. Everything that can be refused without reading weights is refused here."""
     source, *others = sources
-    if to != "maxdeck":
-        source.blueprint.table(to)
     if to == "maxtext" and source.blueprint.shape.predictors:
         raise InputError(
             "MaxText feeds its layers for further tokens otherwise. Leave them behind with mtp_num_layers=0."
         )
+    if to != "maxdeck":
+        source.blueprint.table(to)
     if to == "hf" and (file := preset_file_of(source.blueprint.config)) and file.peer:
         notice(f"transformers has no {source.blueprint.family.name} model, so only maxdeck will load the result.")
     for other in others:
