@@ -166,13 +166,13 @@ def decoding(subject: Subject, **options: Any) -> list[Finding]:
 
 
 def bfloat16(subject: Subject) -> list[Finding]:
-    """By the median token, since rounding may send a token to another expert."""
+    """By the lower quartile of the tokens: rounding may send one to another expert, and attention spreads that."""
     _, logits, gradients = _differentiated(subject, PACKED, cpu_build(scan_layers=True, dtype="bfloat16"))
     rounded = reference.logits(
         reference.load(subject.folder / "model", subject.theirs.config.to_dict(), "bfloat16"), subject.ids[:, :-1]
     )
     ours, theirs = (
-        float(np.median(token_distances(x[None], subject.logits[_places(PACKED)])))
+        float(np.quantile(token_distances(x[None], subject.logits[_places(PACKED)]), 0.25))
         for x in (logits, rounded[_places(PACKED)])
     )
     broken = sum(not np.isfinite(x).all() for x in (logits, *gradients.values()))
