@@ -19,7 +19,7 @@ LAYER_AXIS = 1
 _WEIGHT_ITEMS, _OPTIMIZER_ITEM = ("items", "model_params", "default"), "optimizer_state"
 _MOMENT = re.compile(r"(?:optimizer\.)?opt_state(?:\.\w+)*?\.(mu|nu)\.(?:params\.)?(.+)")
 # What no gradient moves: training saves it beside the parameters, and the converter in collections of its own.
-_BUFFER = re.compile(r"(?:nnx_aux\.model|params\.[A-Z]\w*Var)\.(decoder\..+)")
+_BUFFER = re.compile(r"(?:nnx_aux\.model|params\.[A-Z]\w*Var)\.(.+\.(?:gate\.bias|tid2eid))")
 _UNSCANNED = re.compile(r"decoder\.layers[_.](\d+)\.(.+)")
 # A stack of blocks or a single layer, then which layer of the block, if it has several, and then the weight.
 _LAYER = re.compile(
@@ -72,7 +72,7 @@ class Place(NamedTuple):
 
 
 def is_buffer(key: str) -> bool:
-    return bool(_BUFFER.fullmatch(key)) and "rngs" not in key.split(".")
+    return bool(_BUFFER.fullmatch(key))
 
 
 def meaning(key: str) -> tuple[str, str]:
