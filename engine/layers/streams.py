@@ -86,6 +86,10 @@ class _Logits(nnx.Module):
         self.size, sizes = rows * columns, {"rows": rows, "columns": columns}
         self.kernel = build.weight("router", streams=shape.count, embed=shape.width, **sizes)
         self.bias, self.scale = build.weight("bias", 0.0, **sizes), build.weight("norm", 0.01, one=1)
+        self.inputs = shape.count * shape.width
+
+    def cost(self) -> Cost:
+        return Cost(flops=2 * self.inputs * self.size)
 
 
 class Readout(nnx.Module):
@@ -111,8 +115,7 @@ class Readout(nnx.Module):
         return ((jax.nn.sigmoid(logits) + self.shape.epsilon)[..., None] * x).sum(2).astype(x.dtype)
 
     def cost(self) -> Cost:
-        size = self.shape.count * self.shape.width
-        return Cost(flops=2 * size * sum(group.size for group in self.groups()), saved_activations=3 * size)
+        return Cost(saved_activations=3 * self.reads.inputs)
 
 
 class HyperConnection(Readout):
