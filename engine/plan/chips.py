@@ -1,6 +1,7 @@
 """The chip table, and which chips this host has. Finding them opens nothing."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,10 +14,27 @@ _GOOGLE, _NVIDIA = "0x1ae0", "0x10de"
 
 @dataclass(frozen=True)
 class Chip:
+    """A row of templates/chips.yml, which explains each field."""
+
     name: str
     kinds: list[str]
     tflops: float | None
     pci_device: str | None = None
+    counted: int = 1
+    devices: int = 1
+    memory: float = 0
+    bandwidth: float = 0
+    link: float = 0
+    network: float = 0
+    pcie: float = 0
+    efficiency: float = 1
+    shapes: Sequence[str] = ()
+    cubes: Sequence[int] = ()
+    every_cube_to: int = 0
+
+    @property
+    def platform(self) -> str:
+        return "tpu" if self.pci_device else "gpu" if self.kinds else "cpu"
 
 
 @dataclass(frozen=True)
@@ -31,11 +49,15 @@ def chips() -> list[Chip]:
     return [Chip(**row) for row in parse_yaml((templates.FOLDER / "chips.yml").read_text(), "chips.yml")]
 
 
-def peak_tflops(device_kind: str) -> float | None:
+def chip_of_kind(device_kind: str) -> Chip | None:
     for chip in chips():
         if device_kind in chip.kinds or (not chip.pci_device and device_kind.startswith(tuple(chip.kinds))):
-            return chip.tflops
+            return chip
     return None
+
+
+def peak_tflops(device_kind: str) -> float | None:
+    return chip.tflops if (chip := chip_of_kind(device_kind)) else None
 
 
 def host_accelerators(root: Path = Path("/")) -> Accelerators | None:
