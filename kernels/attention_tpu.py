@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 _LANES = 128
 
@@ -21,25 +23,47 @@ def splash_attention(
     window: int | None = None,
     cap: float | None = None,
     interpret: bool = False,
+    places: np.ndarray | None = None,
+    shard: Array | int = 0,
 ) -> Array:
-    length, heads = q.shape[1:3]
-    padded = length + -length % _LANES  # The causal mask hides keys that are added at the end.
-    block = next(size for size in (512, 256, _LANES) if padded % size == 0)
+    """Given `places` [shards, queries], q holds only the tokens at `places[shard]`: a multiple of 128 of them."""
+    (length, heads), keys = q.shape[1:3], k.shape[1] + -k.shape[1] % _LANES  # The causal mask hides added keys.
+    places = np.arange(keys)[None] if places is None else places
+    block = next(size for size in (512, 256, _LANES) if places.shape[1] % size == 0)
     sizes: dict[str, Any] = {f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")}
-    square = (padded, padded)
-    mask = splash.CausalMask(square) if window is None else splash.LocalMask(square, (window - 1, 0), offset=0)
-    kernel = splash.make_splash_mha_single_device(
+    mask = splash.CausalMask((keys, keys)) if window is None else splash.LocalMask((keys, keys), (window - 1, 0), 0)
+    mask.q_sequence = places.ravel().astype(np.int32)
+    kernel = splash.make_splash_mha(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(**sizes),
         residual_checkpoint_name="context",  # So that a remat policy can keep the kernel from running twice.
         attn_logits_soft_cap=cap,
         interpret=interpret,
+        head_shards=1,
+        q_seq_shards=len(places),
     )
 
-    def heads_first(x: Array) -> Array:
-        return jnp.pad(x, ((0, 0), (0, padded - length), (0, 0), (0, 0))).swapaxes(1, 2)
+    def padded(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % _LANES)] + [(0, 0)] * (x.ndim - 2))
 
-    ids = None if segments is None else splash.SegmentIds(*[jnp.pad(segments, ((0, 0), (0, padded - length)))] * 2)
-    scaled = (q.astype(jnp.float32) * scale).astype(q.dtype)
-    mixed = jax.vmap(kernel, (0, 0, 0, 0, None))(heads_first(scaled), heads_first(k), heads_first(v), ids, sinks)
-    return mixed.swapaxes(1, 2)[:, :length]
+    ids = None if segments is None else splash.SegmentIds(padded(segments), padded(segments))
+    if len(places) > 1:
+        kernel, ids = (
+            _own_part(kernel, shard, len(places)),
+            ids and ids._replace(q=ids.q[:, jnp.asarray(places)[shard]]),
+        )
+    inputs = (padded(x).swapaxes(1, 2) for x in ((q.astype(jnp.float32) * scale).astype(q.dtype), k, v))
+    return jax.vmap(kernel, (0, 0, 0, 0, None))(*inputs, ids, sinks).swapaxes(1, 2)[:, :length]
+
+
+def _own_part(kernel: Any, shard: Array | int, shards: int) -> Any:
+    """Of the tables that say which blocks to visit. The kernel knows which of their axes go by query."""
+
+    def own(x: Array, spec: PartitionSpec) -> Array:
+        if "queries" not in (axes := tuple(spec)):
+            return x
+        size = x.shape[axes.index("queries")] // shards
+        return jax.lax.dynamic_slice_in_dim(x, shard * size, size, axes.index("queries"))
+
+    by_query = NamedSharding(AbstractMesh((shards,), ("queries",)), PartitionSpec(None, "queries"))
+    return jax.tree.map(own, kernel, kernel.manual_sharding_spec(by_query))

@@ -24,4 +24,5 @@ def checksum(x: Array) -> Array:
 @jax.jit(static_argnames="stacked")
 def checksums(x: Array, *, stacked: bool) -> Array:
     """One for each layer of a stacked array, or one for the whole."""
+    x = jax.device_put(x, jax.memory.Space.Device)  # It may be offloaded.
     return jax.vmap(checksum)(x) if stacked else checksum(x)[None]

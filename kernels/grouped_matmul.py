@@ -17,7 +17,7 @@ class Plan(NamedTuple):
     places: Array  # [rows]: where in the buffer each row goes. Past its end for a row of no group.
     sources: Array  # [buffer]: the row at each place. Past the last row for padding.
     tile_groups: Array  # [tiles]
-    sizes: Array  # [groups], with their padding.
+    sizes: Array  # [groups + 1], with their padding. The last is the unused end of the buffer.
 
 
 def reference_matmul(x: Array, kernels: Array, groups: Array) -> Array:
@@ -44,7 +44,7 @@ def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> 
     places = jnp.zeros_like(order).at[order].set(jnp.arange(rows) + shifts[groups[order]], unique_indices=True)
     sources = jnp.full(tiles * tile, rows).at[places].set(jnp.arange(rows), mode="drop")
     tile_groups = jnp.searchsorted(ends[:-1], tile * jnp.arange(tiles), side="right", method="compare_all")
-    return Plan(places, sources, tile_groups, sizes.at[-1].add(tiles * tile - ends[-1]))
+    return Plan(places, sources, tile_groups, jnp.append(sizes, tiles * tile - ends[-1]))
 
 
 @jax.custom_vjp
@@ -69,6 +69,7 @@ def make_megablox_plan(groups: Array, group_count: int) -> Plan:
 
 
 def megablox_matmul(buffer: Array, kernels: Array, plan: Plan, *, interpret: bool = False) -> Array:
+    """It has no matrix for the plan's last size, and so skips those rows and leaves zeros."""
     from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
 
     rows = 4 * _LANES if len(buffer) % (4 * _LANES) == 0 else _LANES

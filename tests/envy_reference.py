@@ -8,6 +8,12 @@ class EnvyConfig(transformers.Qwen3MoeConfig):
     model_type = "envy"
 
 
+class EnvyLayer(qwen.Qwen3MoeDecoderLayer):
+    def forward(self, x, **given):
+        x = x + self.self_attn(hidden_states=self.input_layernorm(x), **given)[0]
+        return x + self.post_feedforward_layernorm(self.mlp(self.post_attention_layernorm(x)))
+
+
 class EnvyForCausalLM(qwen.Qwen3MoeForCausalLM):
     config_class = EnvyConfig
 
@@ -16,8 +22,7 @@ class EnvyForCausalLM(qwen.Qwen3MoeForCausalLM):
         super().__init__(config)
         for layer in self.model.layers:
             layer.post_feedforward_layernorm = qwen.Qwen3MoeRMSNorm(config.hidden_size, config.rms_norm_eps)
-            layer.mlp.normalize = [layer.post_feedforward_layernorm]  # In a list, so that it is not a child as well.
-            layer.mlp.register_forward_hook(lambda mlp, _, output: mlp.normalize[0](output))
+            layer.__class__ = EnvyLayer
         if config.tie_word_embeddings:
             self.lm_head.register_forward_hook(lambda head, _, logits: logits * head.in_features**-0.5)
 

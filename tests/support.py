@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import subprocess
 import sys
 from itertools import pairwise
@@ -14,11 +15,13 @@ import numpy as np
 
 from maxdeck.cli.main import run
 from maxdeck.engine.checkpoints.reader import bounded
-from maxdeck.engine.config.schema import HardwareConfig
+from maxdeck.engine.config.axes import AXES, axis_key
+from maxdeck.engine.config.schema import HardwareConfig, ParallelConfig
 from maxdeck.engine.data.batches import Batch
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.plan.sharding import read_rules
 
 TESTS = Path(__file__).parent
 PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
@@ -79,9 +82,13 @@ def write_sentences(path="data.jsonl", count=60):
     return write_jsonl(path, ({"text": text} for text in sentences(count)))
 
 
-def build(data=1, fsdp=1, tensor=1, **options):
-    axes = HardwareConfig(ici_data_parallelism=data, ici_fsdp_parallelism=fsdp, ici_tensor_parallelism=tensor)
-    return Build(Layout(make_mesh(axes, jax.devices()[: data * fsdp * tensor])), **options)
+def build(**options):
+    """Mesh axes go by their names, and the parallel section's keys by theirs."""
+    sizes = {axis: options.pop(axis, 1) for axis in AXES}
+    parallel = ParallelConfig(**{key: options.pop(key) for key in ParallelConfig.model_fields if key in options})
+    axes = HardwareConfig(**{axis_key(axis): size for axis, size in sizes.items()})
+    mesh = make_mesh(axes, jax.devices()[: math.prod(sizes.values())])
+    return Build(Layout(mesh, read_rules(parallel)), parallel=parallel, **options)
 
 
 def packed(rows, length):

@@ -10,10 +10,11 @@ from maxdeck.engine.config.load import choices
 from maxdeck.engine.config.schema import OptimizerConfig
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.stack import SAVED_UNDER, split_into_runs
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.objectives.next_token import NextToken
+from maxdeck.engine.plan.remat import SAVED_UNDER
+from maxdeck.engine.plan.stages import split_into_runs
 from maxdeck.engine.train.optimizer import AdamW
 from maxdeck.engine.train.saving import first_state
 from maxdeck.engine.train.step import Trainer

@@ -86,7 +86,7 @@ class CheckpointWriter:
         spec = self._specs[name]
         sums = zip(spec.canonical_names, checksums(array, stacked=spec.is_stacked).tolist(), strict=True)
         return {
-            "layer_shape": spec.layer_shape,
+            "layer_shape": array.shape[spec.is_stacked :],
             "dtype": str(array.dtype),
             "stacked": spec.is_stacked,
             "checksums": [*sums],

@@ -1,31 +1,9 @@
 """Problems that involve more than one key. Each check yields sentences, so that all are reported at once."""
 
-import math
 from collections.abc import Iterator
 
-from maxdeck.engine.config.schema import Config, HardwareConfig
-
-ICI_KEYS = ("ici_data_parallelism", "ici_fsdp_parallelism", "ici_tensor_parallelism")
-
-
-def requested_mesh(hardware: HardwareConfig) -> dict[str, int]:
-    sizes = {name: getattr(hardware, name) for name in ICI_KEYS}
-    automatic = 1 if -1 in sizes.values() else -1
-    return {name: size or automatic for name, size in sizes.items()}
-
-
-def mesh_problems(hardware: HardwareConfig, devices: int | None) -> Iterator[str]:
-    sizes = requested_mesh(hardware)
-    filled = [name for name, size in sizes.items() if size == -1]
-    fixed = math.prod(size for size in sizes.values() if size > 0)
-    if len(filled) > 1:
-        yield f"Only one axis can fill the devices, but {' and '.join(filled)} are each -1."
-    elif devices and (devices % fixed or (not filled and fixed != devices)):
-        asked = " ".join(f"{name}={size}" for name, size in sizes.items() if size != 1)
-        yield (
-            f"The mesh ({asked or 'every axis 1'}) does not fit {devices} device(s): the sizes must multiply to that. "
-            "Set one axis to -1 to fill, or try the mesh with simulate_devices=N."
-        )
+from maxdeck.engine.config.axes import mesh_problems
+from maxdeck.engine.config.schema import Config
 
 
 def shared_problems(config: Config) -> Iterator[str]:
@@ -54,5 +32,7 @@ def training_problems(config: Config) -> Iterator[str]:
         yield f"gradient_accumulation_steps exceeds global_batch_size={batch.global_batch_size}. Lower it."
     if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps_fraction + optimizer.wsd_decay_steps_fraction > 1:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
+    if config.diloco.overlap[0] >= config.diloco.diloco_sync_period:
+        yield "num_communication_overlapping_steps must be less than diloco_sync_period. Lower it."
     if config.model.load_parameters_path and config.checkpoint.load_full_state_path:
         yield "Set load_parameters_path (weights only) or load_full_state_path (optimizer too), not both."

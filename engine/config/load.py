@@ -83,7 +83,10 @@ def choices(name: str) -> tuple[str, ...]:
 
 def _our_spelling(settings: Mapping[str, Any]) -> Settings:
     spelled = {name: value for name, value in settings.items() if name not in maxtext.RENAMED_KEYS}
-    spelled |= {ours: settings[theirs] for theirs, ours in maxtext.RENAMED_KEYS.items() if settings.get(theirs)}
+    given = {theirs: ours for theirs, ours in maxtext.RENAMED_KEYS.items() if settings.get(theirs)}
+    spelled |= {
+        ours: settings[theirs] for theirs, ours in given.items() if settings[theirs] != "1" or ours not in spelled
+    }
     for name, renamed in maxtext.RENAMED_VALUES.items():
         if isinstance(spelled.get(name), str):
             spelled[name] = renamed.get(spelled[name].lower(), spelled[name])

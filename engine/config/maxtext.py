@@ -10,6 +10,7 @@ from maxdeck.engine.errors import some
 from maxdeck.engine.notices import notice
 
 RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_dataset_path"}
+RENAMED_KEYS |= {f"{x}_context_usp_ulysses_parallelism": f"{x}_sequence_parallelism" for x in ("ici", "dcn")}
 RENAMED_VALUES: dict[str, dict[str, str]] = {
     "attention": {
         "autoselected": "auto",
@@ -18,6 +19,7 @@ RENAMED_VALUES: dict[str, dict[str, str]] = {
         "cudnn_flash_te": "cudnn",
         "cudnn_flash_jax": "cudnn",
     },
+    "context_parallel_strategy": {"usp": "ring"},  # With ici_sequence_parallelism.
     "dataset_type": {"tfds": "auto"},  # MaxText's default. A real TFDS folder is refused when its files are listed.
     "hardware": {"gpu_multiprocess": "gpu"},
     "model_name": {"default": ""},
@@ -52,14 +54,13 @@ def explain(name: str) -> str:
 
 def check(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> list[str]:
     """The problems with some MaxText-only keys. `implied` holds the values that the family has anyway."""
-    harmless = table()["already_so"] | dict(implied)
     problems, ignored = [], []
     for name, given in settings.items():
         if name in without_effect():
             ignored.append(name)
             continue
         value, default = parse_value(given) if isinstance(given, str) else given, table()["not_built"][name]
-        if value in (default or None, default, harmless.get(name, default)):
+        if value in (default or None, default, implied.get(name, default)):
             ignored.append(name)
         elif name in table()["shape_keys"]:
             problems.append(

@@ -26,7 +26,11 @@ RematPolicy = Literal[
     "save_qkv_proj",
     "save_out_proj",
     "full",
+    "minimal_offloaded",
+    "qkv_proj_offloaded",
+    "custom",
 ]
+Place = Literal["remat", "device", "offload"]
 
 
 def key(default: Any, description: str) -> Any:
@@ -105,10 +109,21 @@ class ComputeConfig(Section):
         None, "Compile repeated layers once, as a loop. Auto: on a TPU, with remat, or above 32 layers."
     )
     remat_policy: RematPolicy | None = key(
-        None, "What the backward pass recomputes, listed from least to most. Auto: none if that fits, else full."
+        None, "What the backward pass recomputes, from none to full, or offloads. Auto: none if that fits, else full."
     )
     dropout_rate: BelowOne = key(0.0, "Dropout on the embeddings and on each residual branch, in training.")
     enable_dropout: bool = key(True, "False turns dropout off whatever its rate.")
+
+
+class CustomRematConfig(Section):
+    decoder_layer_input: Literal["device", "offload"] = key("device", "Where remat_policy=custom keeps layers' inputs.")
+    query_proj: Place = key("remat", "What remat_policy=custom does with the queries.")
+    key_proj: Place = key("remat", "The same for the keys.")
+    value_proj: Place = key("remat", "The same for the values.")
+    context: Place = key("remat", "The same for the attention kernel's result.")
+    out_proj: Place = key("remat", "The same for attention's output.")
+    mlpwi: Place = key("remat", "The same for the MLP's wide activations.")
+    mlpwo: Place = key("remat", "The same for the MLP's output.")
 
 
 class LayerLossConfig(Section):
@@ -136,12 +151,70 @@ class HardwareConfig(Section):
         None, "Where to run. Auto: this host's accelerator if it has one, else the CPU."
     )
     simulate_devices: Annotated[Int, Field(ge=0, le=512)] = key(0, "Run on this many simulated CPU devices.")
+    mesh: Literal["auto", ""] = key("", "auto takes the best of `maxdeck mesh` for the keys that are left open.")
     ici_data_parallelism: CountOrAll = key(1, "Replicas that each hold all the weights. -1 fills the devices.")
     ici_fsdp_parallelism: CountOrAll | None = key(
         None, "Ways to shard the batch, weights and optimizer. -1 fills the devices. Auto: -1, unless another axis is."
     )
     ici_tensor_parallelism: CountOrAll = key(1, "Ways to shard heads, MLP and vocabulary. -1 fills the devices.")
+    ici_tensor_sequence_parallelism: CountOrAll = key(1, "The same, and between those the rows' tokens.")
+    ici_expert_parallelism: CountOrAll = key(1, "Ways to deal out the experts. For other layers it is FSDP.")
+    ici_context_parallelism: CountOrAll = key(1, "Ways to cut each row. See context_parallel_strategy.")
+    ici_sequence_parallelism: CountOrAll = key(1, "Ways to cut each row, and in attention the heads instead (Ulysses).")
+    ici_pipeline_parallelism: CountOrAll = key(1, "Stages, each with a part of the layers.")
+    ici_diloco_parallelism: CountOrAll = key(1, "Replicas that train apart, and meet every diloco_sync_period steps.")
+    dcn_data_parallelism: CountOrAll | None = key(None, "Data parallelism across slices. Auto: -1, unless another is.")
+    dcn_fsdp_parallelism: CountOrAll = key(1, "FSDP across slices.")
+    dcn_tensor_parallelism: CountOrAll = key(1, "Tensor parallelism across slices.")
+    dcn_tensor_sequence_parallelism: CountOrAll = key(1, "Tensor and sequence parallelism across slices.")
+    dcn_expert_parallelism: CountOrAll = key(1, "Expert parallelism across slices.")
+    dcn_context_parallelism: CountOrAll = key(1, "Context parallelism across slices.")
+    dcn_sequence_parallelism: CountOrAll = key(1, "Ulysses across slices.")
+    dcn_pipeline_parallelism: CountOrAll = key(1, "A pipeline across slices.")
+    dcn_diloco_parallelism: CountOrAll = key(1, "DiLoCo across slices.")
+    compile_topology: str = key("", "The hardware that `compile` and `mesh` work for without --hardware, as v6e-256.")
+    compile_topology_num_slices: CountOrAll = key(-1, "Slices of that hardware; -1 is one.")
     jax_cache_dir: str = key("", "Where compiled programs are kept. Empty: ~/.cache/maxdeck/jax.")
+
+
+class ParallelConfig(Section):
+    shard_optimizer_over_data: bool = key(False, "ZeRO-1: the data axis shards the optimizer's state and gradients.")
+    optimizer_memory_host_offload: bool = key(False, "Keep the optimizer's state in the host's memory.")
+    gather_weights_ahead: bool = key(True, "On a TPU or GPU, gather the next layer's weights while this one computes.")
+    context_parallel_strategy: Literal["all_gather", "ring", "ulysses"] = key(
+        "all_gather", "How attention reaches the other parts of a row. A short window only fetches its halo."
+    )
+    context_parallel_load_balance: bool = key(True, "Give each shard an early and a late part of the queries.")
+    num_pipeline_microbatches: CountOrAll = key(-1, "A multiple of the stages; -1 is as many. More leave less idle.")
+    num_pipeline_repeats: CountOrAll = key(-1, "Laps that a microbatch makes of the stages. -1: from the next key.")
+    num_layers_per_pipeline_stage: Count | None = key(None, "Layers of a stage in one lap. Auto: all, in a single lap.")
+    pipeline_parallel_layers: CountOrAll = key(-1, "Layers in the pipeline; -1 takes the longest run that repeats.")
+    custom_mesh_and_rule: str = key("", "A named set of sharding rules, such as ep-as-cp.")
+    logical_axis_rules: Annotated[tuple[tuple[str, Names], ...], BeforeValidator(values.rules)] = key(
+        (), "Sharding rules of your own, over those: {vocab: [], embed: [fsdp, tensor]}."
+    )
+    sharding_tolerance: Fraction = key(0.02, "The share of the weights that may stay whole by accident, unreported.")
+
+
+class DilocoConfig(Section):
+    enable_diloco: bool | None = key(None, "False makes the diloco axis plain data parallelism. Auto: if it is over 1.")
+    diloco_sync_period: Count = key(36, "Steps from one meeting of the replicas to the next.")
+    diloco_outer_lr: Amount = key(0.3, "The outer optimizer's learning rate.")
+    diloco_outer_momentum: BelowOne = key(0.9, "The outer optimizer's Nesterov momentum.")
+    enable_streaming_diloco: bool = key(False, "Fragments of the model take turns to meet.")
+    num_diloco_fragments: Annotated[Int, Field(ge=2)] | None = key(None, "One is all that is in no layer. Auto: 4.")
+    use_sequential_layers: bool = key(False, "A fragment is neighbouring layers, rather than every nth.")
+    num_communication_overlapping_steps: Seed = key(0, "Steps until the replicas take up a fragment that has met.")
+    communication_overlapping_alpha: Fraction = key(0.0, "The share of its own fragment that a replica keeps then.")
+
+    @property
+    def fragments(self) -> int:
+        return (self.num_diloco_fragments or 4) if self.enable_streaming_diloco else 1
+
+    @property
+    def overlap(self) -> tuple[int, float]:
+        given = self.num_communication_overlapping_steps, self.communication_overlapping_alpha
+        return given if self.enable_streaming_diloco else (0, 0.0)
 
 
 class DataConfig(Section):
@@ -247,8 +320,11 @@ class Config:
     run: RunConfig
     model: ModelConfig
     compute: ComputeConfig
+    custom_remat: CustomRematConfig
     losses: LayerLossConfig
     hardware: HardwareConfig
+    parallel: ParallelConfig
+    diloco: DilocoConfig
     data: DataConfig
     batch: BatchConfig
     optimizer: OptimizerConfig

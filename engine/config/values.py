@@ -93,6 +93,12 @@ def mapping(value: Any) -> Any:
     return parse_value(value) if isinstance(value, str) else value
 
 
+def rules(value: Any) -> Any:
+    """A mapping, or as in MaxText a list of pairs."""
+    value = mapping(value)
+    return [(name, axes or []) for name, axes in value.items()] if isinstance(value, dict) else value
+
+
 def folder_name(value: Any) -> Any:
     if isinstance(value, str) and (re.search(r"[/\\\x00-\x1f\x7f]", value) or value in (".", "..") or len(value) > 200):
         raise ValueError("should be a plain folder name; put the rest of the path in base_output_directory")

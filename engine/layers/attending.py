@@ -3,15 +3,19 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.indexer import IndexerShape, Keys, Selection, places_of, selected_attention
-from maxdeck.engine.layers.kernel_choice import attention_kernel
+from maxdeck.engine.layers.kernel_choice import Kernel, attention_kernel
+from maxdeck.engine.parallel import context
+from maxdeck.engine.parallel.layout import as_spec
+from maxdeck.engine.plan.remarks import require_even
+from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
 from maxdeck.kernels.sparse_attention import Places
 
@@ -19,9 +23,12 @@ Seen = KeyValueCache | tuple[Array, Array]  # Without a cache, keys and values [
 
 
 def require_even_split(heads: int, build: Build) -> None:
-    if heads % build.layout.ways("heads"):
-        fitting = ", ".join(str(ways) for ways in range(1, heads + 1) if heads % ways == 0)
-        raise InputError(f"ici_tensor_parallelism must divide the {heads} query heads: one of {fitting}.")
+    plan = build.layout.plan
+    require_even(plan, plan.in_use["heads"] + _swapping(plan.in_use["length"], build), heads, "query heads")
+
+
+def _swapping(length_axes: MeshAxes, build: Build) -> MeshAxes:
+    return swapping_axes(length_axes, build.parallel.context_parallel_strategy)
 
 
 @dataclass(frozen=True)
@@ -46,21 +53,36 @@ class Attending:
 
     def _over_rows(self, q: Array, k: Array, v: Array, ctx: Context, sinks: Array | None) -> Array:
         build, layout, segments = self.build, self.build.layout, ctx.segments
-        copies = math.lcm(k.shape[2], layout.ways("heads")) // k.shape[2]  # Each shard needs whole heads.
+        rows, length, heads, _ = layout.plan.used(q.shape, ("batch", "length", "heads", None))
+        swapped = _swapping(length, build)
+        copies = math.lcm(k.shape[2], layout.plan.size(heads + swapped)) // k.shape[2]  # Each shard needs whole heads.
         if copies > 1:
             k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
         if self.is_chunked and self.window and self.window < q.shape[1]:  # Each chunk is then a document.
             segments = jnp.where(segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
             build = replace(build, max_segments=build.max_segments and build.max_segments + q.shape[1] // self.window)
-        extras = {} if self.cap is None else {"cap": self.cap}
-        kernel = attention_kernel(build, is_plain=sinks is None and self.cap is None)
-        heads, rows = layout.spec(q.shape, ("batch", None, "heads", None)), layout.by_example(segments.shape).spec
-        specs, arrays = [heads, heads, heads, rows], [q, k, v, None if build.max_segments == 1 else segments]
+        cut = length[: len(length) - len(swapped)]
+        attend = context.with_heads_swapped(self._kernel(build, cut, q.shape[1], sinks is None), swapped)
+        specs = [*[as_spec([rows, length, heads])] * 3, as_spec([rows])]
+        arrays = [q, k, v, None if build.max_segments == 1 and not cut else segments]
         if sinks is not None:
-            specs, arrays = [*specs, layout.spec(sinks.shape, ("heads",))], [*arrays, sinks]
-        return layout.per_shard(partial(kernel, scale=self.scale, window=self.window, **extras), tuple(specs), heads)(
-            *arrays
-        )
+            specs, arrays = [*specs, as_spec([heads + swapped])], [*arrays, sinks]
+        return layout.per_shard(attend, tuple(specs), specs[0])(*arrays)
+
+    def _kernel(self, build: Build, cut: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
+        """For one shard, of rows that the mesh axes in `cut` divide."""
+        options: dict[str, Any] = {"scale": self.scale, "window": self.window} | ({"cap": self.cap} if self.cap else {})
+        part, is_plain = length // build.layout.plan.size(cut), has_no_sinks and self.cap is None
+        if not cut:
+            return partial(attention_kernel(build, is_plain), **options)
+        if self.window and self.window <= part:
+            build = replace(build, max_segments=build.max_segments and build.max_segments + 1)
+            return context.with_halo(partial(attention_kernel(build, is_plain), **options), cut, self.window)
+        is_balanced = build.parallel.context_parallel_load_balance and part % 2 == 0
+        if build.parallel.context_parallel_strategy == "ring":
+            return context.around_a_ring(cut, is_balanced, **options)
+        is_fused = build.attention == "splash" and part % 128 == 0
+        return context.over_gathered_keys(cut, is_balanced, attention_kernel(build) if is_fused else None, **options)
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
         mask = visible(positions, seen.positions, self.window)

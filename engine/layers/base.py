@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.config.schema import LayerLossConfig
-from maxdeck.engine.parallel.layout import STORAGE, Layout
+from maxdeck.engine.config.schema import CustomRematConfig, LayerLossConfig, ParallelConfig
+from maxdeck.engine.parallel.layout import Layout
 
 Reports = dict[str, Array]
 Draw = Callable[[Array, tuple[int, ...]], Array]  # A key and a shape to initial values.
@@ -40,6 +40,8 @@ class Build:
     init_std: float = 0.02
     layers: range | None = None  # Set by the stack: the layers that share each array, along a leading axis.
     losses: LayerLossConfig = field(default_factory=LayerLossConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    custom_remat: CustomRematConfig = field(default_factory=CustomRematConfig)
 
     def weight(self, role: str, constant: float | Draw | None = None, **axes: int) -> Weight:
         """`weight("matrix", embed=64, mlp=256)`. It starts as `constant`, or as that draws, or as Gaussian noise."""
@@ -53,7 +55,7 @@ class Build:
         metadata = {"role": role, "mean": mean, "std": self.init_std if start is None else 0.0, "draw": draw}
         stacked = sizes if self.layers is None else {"layers": len(self.layers), **sizes}
         shape = tuple(stacked.values())
-        array = jax.ShapeDtypeStruct(shape, dtype, sharding=self.layout.sharding(shape, tuple(stacked), STORAGE))
+        array = jax.ShapeDtypeStruct(shape, dtype, sharding=self.layout.stored(shape, tuple(stacked)))
         return kind(array, axes=tuple(sizes), layers=self.layers, **metadata)
 
 

@@ -18,6 +18,7 @@ from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS, TRANSPOSED, known_activation
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Under
+from maxdeck.engine.parallel.context import with_state_passed
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
 
@@ -125,8 +126,9 @@ class DeltaAttention(nnx.Module):
     def _mix(self, q: Array, *rest: Array) -> tuple[Array, Array]:
         layout, (batch, length, count) = self.build.layout, q.shape[:3]
         rule = recurrent_delta_rule if length == 1 or self.build.attention == "reference" else chunked_delta_rule
-        heads, rows = layout.spec(q.shape[:3], ("batch", None, "heads")), layout.by_example((batch,)).spec
-        state = layout.spec((batch, count), ("batch", "heads"))
+        heads = layout.spec(q.shape[:3], ("batch", "length", "heads"))
+        rows, state = layout.spec((batch, length), ("batch", "length")), layout.spec((batch, count), ("batch", "heads"))
+        rule = with_state_passed(rule, layout.mesh_axes("length", length))
         return layout.per_shard(rule, (*[heads] * 5, rows, state), (heads, state))(q, *rest)
 
     def _empty_state(self, slots: int) -> Array:

@@ -14,8 +14,9 @@ from maxdeck.engine.layers.linear import GroupedLinear, Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED, Mlp, MlpShape, hf_mlp
 from maxdeck.engine.layers.router import Router, RouterShape, Routes
 from maxdeck.engine.layers.table import Row, Under, beside
+from maxdeck.engine.parallel.dispatch import Dispatch
+from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.manifest import Cost
-from maxdeck.kernels.grouped_matmul import Plan, make_megablox_plan, make_plan, moved, tile_rows
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Experts(nnx.Module):
     def __init__(self, shape: ExpertsShape, build: Build) -> None:
         self.shape, self.build, mlp = shape, build, shape.expert
         counts, embed, hidden = (shape.router.experts, shape.router.chosen), {"embed": mlp.width}, {"mlp": mlp.hidden}
-        self.router = Router(shape.router, build)
+        self.router, self.dispatch = Router(shape.router, build), Dispatch.on(build.layout, shape.router.experts)
         self.gate = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi") if mlp.gated else None
         self.up = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi")
         self.down = GroupedLinear(*counts, hidden, embed, build, bias=mlp.bias, name="mlpwo")
@@ -80,25 +81,15 @@ class Experts(nnx.Module):
         copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))  # [batch, length, chosen, embed]
         if self.shape.weights_inputs:
             copies = (copies * weights).astype(x.dtype)
-        by_example = layout.by_example(x.shape[:1]).spec
-        rows, plan = layout.per_shard(self._sort, by_example, by_example)(copies, routes.experts)
-        hidden = self.shape.expert.activated(None if self.gate is None else self.gate(rows, plan), self.up(rows, plan))
-        put_back = layout.per_shard(
-            lambda y, plan: moved(y[0], plan.places[0], plan.sources[0]), by_example, by_example
+        shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
+        by_token, by_shard = layout.spec(x.shape[:2], ("batch", "length")), as_spec([shards])
+        rows, plan, way_back = layout.per_shard(self.dispatch.sort, by_token, by_shard)(copies, routes.experts)
+        gate, up = (None if linear is None else linear(rows, plan, shards) for linear in (self.gate, self.up))
+        y = self.down(self.shape.expert.activated(gate, up), plan, shards)
+        y = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)(
+            y, plan, way_back, routes.experts
         )
-        y = put_back(self.down(hidden, plan), plan).reshape(copies.shape)
         return (y if self.shape.weights_inputs else y * weights).sum(2).astype(x.dtype)
-
-    def _sort(self, copies: Array, experts: Array) -> tuple[Array, Plan]:
-        """One shard's rows and plan, each with a leading axis of 1."""
-        count = self.shape.router.experts
-        if self.build.layout.platform == "tpu":
-            plan = make_megablox_plan(experts.ravel(), count)
-        else:
-            plan = make_plan(experts.ravel(), count, tile_rows(experts.size, count))
-        return jax.tree.map(
-            lambda x: x[None], (moved(copies.reshape(experts.size, -1), plan.sources, plan.places), plan)
-        )
 
     def cost(self) -> Cost:
         return Cost(saved_activations=self.shape.router.chosen * (self.shape.expert.hidden + self.shape.expert.width))

@@ -23,7 +23,7 @@ class Embedding(nnx.Module):
         constrain = self.build.layout.constrain
         # Cast after the lookup, so that the gradients of a frequent token add up in the weights' precision.
         rows = jnp.take(constrain(self.table[...], self.axis, "embed"), ids, axis=0, mode="clip")
-        return constrain(rows.astype(self.build.dtype), "batch", "length", "embed")
+        return constrain(rows.astype(self.build.dtype), "batch", "residual", "embed")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Head:
         self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float
     ) -> tuple[Sums, Array, Array]:
         layout = self.build.layout
-        batch_axes, vocabulary_axes = layout.mesh_axes("batch", len(hidden)), layout.mesh_axes("vocab", len(table))
+        token_axes, vocabulary_axes = layout.token_axes(targets.shape), layout.mesh_axes("vocab", len(table))
 
         def on_shard(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Sums, Array, Array]:
             sums, for_hidden, for_table = cross_entropy.sums_and_gradients(
@@ -78,9 +78,9 @@ class Head:
                 cap=self.cap,
                 vocabulary_axes=vocabulary_axes,
             )
-            sums, for_table = jax.lax.psum((sums, for_table), batch_axes)
+            sums, for_table = jax.lax.psum((sums, for_table), token_axes)
             return sums, jax.lax.psum(for_hidden, vocabulary_axes).reshape(hidden.shape), for_table
 
-        rows, words = layout.by_example(targets.shape).spec, layout.spec(table.shape, ("vocab", "embed"))
+        rows, words = layout.spec(targets.shape, ("batch", "length")), layout.spec(table.shape, ("vocab", "embed"))
         sharded = layout.per_shard(on_shard, (rows, words, rows, rows), (PartitionSpec(), rows, words))
         return sharded(hidden, table, targets, weights)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
 
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.plan.sharding import MeshAxes
 from maxdeck.kernels.grouped_matmul import Plan, megablox_matmul, tiled_matmul
 from maxdeck.kernels.matmul import cpu_matmul
 
@@ -41,7 +42,8 @@ class Linear(nnx.Module):
             y = jnp.tensordot(x, kernel, contracted)
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
-        return checkpoint_name(self.build.layout.constrain(y, "batch", "length", *self.output_axes), self.name)
+        length = "residual" if self.output_axes == ("embed",) else "length"
+        return checkpoint_name(self.build.layout.constrain(y, "batch", length, *self.output_axes), self.name)
 
     def cost(self) -> Cost:
         outputs = math.prod(self.output_shape)
@@ -51,7 +53,7 @@ class Linear(nnx.Module):
 class GroupedLinear(nnx.Module):
     """A matrix for each expert, of which a token uses `active`.
 
-    Each shard of the batch sorts its own rows, so those are [shards, rows, inputs], and each has its own plan.
+    Each shard of the tokens sorts its own rows, so those are [shards, rows, inputs], and each has its own plan.
     """
 
     def __init__(
@@ -70,22 +72,22 @@ class GroupedLinear(nnx.Module):
         self.kernel = build.weight("matrix", None, expert=experts, **inputs, **outputs)
         self.bias = build.weight("bias", 0.0, expert=experts, **outputs) if bias else None
 
-    def __call__(self, rows: Array, plan: Plan) -> Array:
-        layout, kernel = self.build.layout, self.kernel[...].astype(self.build.dtype)
+    def __call__(self, rows: Array, plan: Plan, shards: MeshAxes) -> Array:
+        layout, dtype = self.build.layout, self.build.dtype
         multiply = megablox_matmul if layout.platform == "tpu" else tiled_matmul
-        by_shard = layout.by_example(rows.shape[:1]).spec
-        _, inputs, outputs = layout.spec(kernel.shape, (None, *self.axes))
+        kernel, bias = self.kernel[...].astype(dtype), None if self.bias is None else self.bias[...]
+        experts, inputs, outputs = layout.plan.used(kernel.shape, ("expert", *self.axes))
 
-        def on_shard(rows: Array, kernel: Array, plan: Plan) -> Array:
-            return jax.lax.psum(multiply(rows[0], kernel, Plan(*(x[0] for x in plan))), inputs or ())[None]
+        def on_shard(rows: Array, kernel: Array, bias: Array | None, plan: Plan) -> Array:
+            plan = Plan(*(x[0] for x in plan))
+            y = jax.lax.psum(multiply(rows[0], kernel, plan), inputs)
+            if bias is not None:
+                y += jnp.repeat(bias[plan.tile_groups], len(y) // len(plan.tile_groups), 0).astype(dtype)
+            return y[None]
 
-        specs = (PartitionSpec(*by_shard, None, inputs), PartitionSpec(None, inputs, outputs), by_shard)
-        y = layout.per_shard(on_shard, specs, PartitionSpec(*by_shard, None, outputs))(rows, kernel, plan)
-        if self.bias is not None:
-            y += jnp.repeat(self.bias[...][plan.tile_groups], y.shape[1] // plan.tile_groups.shape[1], 1).astype(
-                y.dtype
-            )
-        return checkpoint_name(y, self.name)
+        specs = [shards, (), inputs], [experts, inputs, outputs], [experts, outputs], [shards]
+        y = layout.per_shard(on_shard, tuple(map(as_spec, specs)), as_spec([shards, (), outputs]))
+        return checkpoint_name(y(rows, kernel, bias, plan), self.name)
 
     def cost(self) -> Cost:
         return Cost(flops=2 * self.active * math.prod(self.sizes), saved_activations=self.active * self.sizes[1])

@@ -56,6 +56,14 @@ def require_pattern(found: Iterable[Any], period: int, what: str) -> None:
     )
 
 
+def local_and_global_of(shape: DecoderShape, period: int) -> tuple[AttentionShape, Rotary]:
+    """The windowed layers' attention and the others' rotary, where the last of each period sees everything."""
+    attentions = parts(shape, AttentionShape)
+    require_pattern((x.window is None for x in attentions), period, "global attention")
+    require(not attentions[0].bias, "biases")
+    return attentions[0], attentions[:period][-1].rotary
+
+
 def only_layer(shape: DecoderShape, *, biased: bool = False) -> LayerShape:
     """The shape that all the layers have, if MaxText's block for the family can take it."""
     layer = shape.layers[0]

@@ -88,7 +88,7 @@ class _EvenTable:
 
 class Router(nnx.Module):
     def __init__(self, shape: RouterShape, build: Build) -> None:
-        self.shape, self.settings, ids = shape, build.losses, shape.hashed_vocabulary
+        self.shape, self.settings, self.layout, ids = shape, build.losses, build.layout, shape.hashed_vocabulary
         self.kernel = build.weight("router", embed=shape.width, expert=shape.experts)
         self.bias = build.weight("bias", 0.0, expert=shape.experts) if shape.bias else None
         self.balancing_bias = build.buffer(expert=shape.experts) if shape.balancing_bias else None
@@ -99,6 +99,7 @@ class Router(nnx.Module):
         logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...].astype(jnp.float32), precision="highest")
         if self.bias is not None:
             logits += self.bias[...]
+        logits = self.layout.constrain(logits, "batch", "length", None)
         scores = SCORES[shape.score](logits)
         experts = self._choose(logits, scores) if self.table is None else self.table[...][ctx.tokens]
         marks = jax.nn.one_hot(experts, shape.experts)

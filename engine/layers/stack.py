@@ -1,4 +1,4 @@
-"""The layers of a model. Only this file knows of scan and remat."""
+"""The layers of a model. Only this file knows of scan, remat, offload and the pipeline."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -9,44 +9,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.layers.base import Build, Context, Reports
+from maxdeck.engine.parallel import pipeline
+from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
+from maxdeck.engine.plan.stages import Schedule, split_into_runs, with_pipeline
 
 Caches = dict[str, Any]
-
-_QKV = ("query_proj", "key_proj", "value_proj")
-SAVED_UNDER = {  # What each of MaxText's remat policies keeps, besides a layer's input.
-    "full": (),
-    "save_out_proj": ("out_proj",),
-    "save_qkv_proj": _QKV,
-    "save_dot_except_mlp": (*_QKV, "out_proj"),
-    "save_dot_with_context_except_mlp": (*_QKV, "out_proj", "context"),
-    "save_dot_except_mlpwi": (*_QKV, "out_proj", "mlpwo"),
-    "minimal": (*_QKV, "out_proj", "mlpwo", "mlpwi"),
-    "minimal_with_context": (*_QKV, "out_proj", "mlpwo", "mlpwi", "context"),
-}
-
-
-def split_into_runs(shapes: Sequence[Hashable]) -> list[tuple[range, ...]]:
-    """Consecutive runs of a repeating pattern. A run lists, for each place in its pattern, the layers there.
-
-    A B C B C B gives [(0,)], [(1, 3), (2, 4)], [(5,)].
-    """
-
-    def repeats(start: int, period: int) -> int:
-        pattern, count = shapes[start : start + period], 1
-        while shapes[start + count * period : start + (count + 1) * period] == pattern:
-            count += 1
-        return count
-
-    runs, start = [], 0
-    while start < len(shapes):
-        periods = [period for period in range(1, (len(shapes) - start) // 2 + 1) if repeats(start, period) > 1]
-        period = max(periods, key=lambda p: (repeats(start, p) - 1) * p, default=1)  # Spares the most compiling.
-        stop = start + period * repeats(start, period)
-        runs.append(tuple(range(start + place, stop, period) for place in range(period)))
-        start = stop
-    return runs
 
 
 def label(layers: range) -> str:
@@ -54,6 +24,10 @@ def label(layers: range) -> str:
     if len(layers) == 1:
         return str(layers[0])
     return f"{layers[0]}-{layers[-1]}" + (f"x{layers.step}" if layers.step > 1 else "")
+
+
+def _indices(layers: range) -> Array | int:
+    return jnp.array(layers) if len(layers) > 1 else layers[0]
 
 
 def layer_context(ctx: Context, index: Array | int, shared: dict[str, Any]) -> Context:
@@ -65,46 +39,79 @@ class Stack(nnx.Module):
     """Calls `block(carry, ctx, cache) -> (carry, cache)` for each shape. Caches and reports are keyed by label."""
 
     def __init__(self, shapes: Sequence[Hashable], block: Callable[[Any, Build], nnx.Module], build: Build) -> None:
-        self.remat_policy, self.shapes = build.remat_policy, tuple(shapes)
+        self.build, self.shapes, self.schedule = build, tuple(shapes), None
+        stages = build.layout.mesh.shape[pipeline.AXIS] if len(shapes) > 1 else 1
         unrolled = [(range(index, index + 1),) for index in range(len(shapes))]
-        self.runs = tuple(split_into_runs(self.shapes) if build.scan_layers else unrolled)
-        for run in self.runs:
-            for layers in run:
-                stacked = layers if len(layers) > 1 else None
-                setattr(self, label(layers), block(shapes[layers[0]], replace(build, layers=stacked)))
+        runs = split_into_runs(self.shapes) if build.scan_layers or stages > 1 else unrolled
+        if stages > 1:
+            runs, self.schedule = with_pipeline(runs, stages, build.parallel)
+        self.runs = tuple(runs)
+        for layers in (layers for run in runs for layers in run):
+            is_piped = self.schedule and self.schedule.holds(layers[0])
+            layout = build.layout.without(pipeline.AXIS) if is_piped else build.layout
+            own = replace(build, layout=layout, layers=layers if len(layers) > 1 else None)
+            setattr(self, label(layers), block(shapes[layers[0]], own))
 
     def blocks(self) -> Iterator[tuple[range, Any]]:
         return ((layers, getattr(self, label(layers))) for run in self.runs for layers in run)
 
     def __call__(self, carry: Any, ctx: Context, caches: Caches | None) -> tuple[Any, Caches, dict[str, Reports]]:
-        """Here `ctx.own` has all the layers' own inputs, along its first axis."""
-        carry = (carry, ctx.shared)
-        new_caches: Caches = {}
-        reports: dict[str, Reports] = {}
+        """Here `ctx.own` has all the layers' own inputs, along its first axis. Decoding takes no pipeline."""
+        carry, results = (carry, ctx.shared), {}
         for run in self.runs:
-            names, is_scanned = [label(layers) for layers in run], len(run[0]) > 1
-            indices = [jnp.array(layers) if is_scanned else layers[0] for layers in run]
-            inputs = [(getattr(self, name), caches and caches[name], i) for name, i in zip(names, indices, strict=True)]
-            pattern = partial(self._call_pattern, ctx, is_scanned)
-            carry, outputs = jax.lax.scan(pattern, carry, inputs) if is_scanned else pattern(carry, inputs)
-            for name, output in zip(names, outputs, strict=True):
-                new_caches[name], reports[name] = output
+            if self.schedule is None or caches or run not in self.schedule.laps:
+                inputs = [(getattr(self, label(x)), caches and caches[label(x)], _indices(x)) for x in run]
+                pattern = partial(self._call_pattern, ctx, is_scanned := len(run[0]) > 1)
+                carry, outputs = jax.lax.scan(pattern, carry, inputs) if is_scanned else pattern(carry, inputs)
+                results |= zip(run, outputs, strict=True)
+            elif run == self.schedule.laps[0]:
+                carry, by_lap = self._through_pipeline(carry, ctx, self.schedule)
+                for lap, outputs in zip(self.schedule.laps, by_lap, strict=True):
+                    results |= zip(lap, outputs, strict=True)
+        new_caches, reports = ({label(layers): result[n] for layers, result in results.items()} for n in range(2))
         return carry[0], new_caches, reports
 
     def _call_pattern(self, ctx: Context, is_scanned: bool, carry: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
         def call(carry: Any, block: Any, cache: Any, index: Array) -> tuple[Any, tuple[Any, Reports]]:
-            own = layer_context(ctx, index, carry[1])
-            x, cache = block(carry[0], own, cache)
+            x, shared = checkpoint_name(carry, LAYER_INPUT)
+            own = layer_context(ctx, index, shared)
+            x, cache = block(x, own, cache)
             return (x, own.shared), (cache, own.reports)
 
-        if self.remat_policy != "none":
-            policy = jax.checkpoint_policies.save_only_these_names(*SAVED_UNDER[self.remat_policy])
-            call = jax.checkpoint(call, policy=policy, prevent_cse=not is_scanned)
         outputs = []
         for layer in inputs:
-            carry, output = call(carry, *layer)
+            carry, output = self._with_remat(call, is_scanned)(carry, *layer)
             outputs.append(output)
         return carry, outputs
+
+    def _with_remat(self, function: Callable[..., Any], is_scanned: bool) -> Callable[..., Any]:
+        if self.build.remat_policy == "none":
+            return function
+        kept = kept_under(self.build.remat_policy, dict(self.build.custom_remat))
+        policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=kept.device,
+            names_which_can_be_offloaded=kept.host,
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
+        return jax.checkpoint(function, policy=policy, prevent_cse=not is_scanned)
+
+    def _through_pipeline(self, carry: Any, ctx: Context, schedule: Schedule) -> tuple[Any, list[Any]]:
+        layout = self.build.layout.without(pipeline.AXIS)
+        flat = [jax.tree.flatten([(getattr(self, label(x)), None, _indices(x)) for x in lap]) for lap in schedule.laps]
+        split = partial(pipeline.into_microbatches, count=schedule.microbatches, layout=layout)
+        inputs = {name: split(getattr(ctx, name)) for name in ("tokens", "positions", "segments")}
+        inputs |= {} if ctx.own is None else {"own": jax.vmap(split, out_axes=1)(ctx.own)}
+
+        def stage(layers: list[Array], lap: Array, microbatch: Array, carry: Any) -> tuple[Any, Any]:
+            key = None if ctx.key is None else jax.random.fold_in(ctx.key, len(self.shapes) + microbatch)
+            own = replace(ctx, key=key, **{name: x[microbatch] for name, x in inputs.items()})
+            blocks = jax.tree.unflatten(flat[0][1], [x[lap if len(x) > 1 else 0] for x in layers])
+            return jax.lax.scan(partial(self._call_pattern, own, True), carry, blocks)
+
+        # Remat here too, or each tick would keep a copy of its lap's weights. The layers' inputs are still kept.
+        with_remat = self._with_remat(stage, True) if len(flat) > 1 else stage
+        return pipeline.run_pipeline(with_remat, [arrays for arrays, _ in flat], carry, schedule, layout)
 
     def empty_cache(self, slots: int, length: int) -> Caches:
         def for_each(layers: range, x: Array) -> Array:

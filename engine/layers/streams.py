@@ -92,12 +92,9 @@ class _Logits(nnx.Module):
         return Cost(flops=2 * self.inputs * self.size)
 
 
-class Readout(nnx.Module):
+class _Reader(nnx.Module):
     def __init__(self, shape: StreamsShape, build: Build) -> None:
         self.shape, self.reads = shape, _Logits(shape, 1, shape.count, build)
-
-    def __call__(self, x: Array) -> Array:
-        return self.read(x, *self.logits(x))
 
     def groups(self) -> list[_Logits]:
         return [self.reads]
@@ -118,14 +115,19 @@ class Readout(nnx.Module):
         return Cost(saved_activations=3 * self.reads.inputs)
 
 
-class HyperConnection(Readout):
+class Readout(_Reader):
+    def __call__(self, x: Array) -> Array:
+        return self.read(x, *self.logits(x))
+
+
+class HyperConnection(_Reader):
     def __init__(self, shape: StreamsShape, build: Build) -> None:
         super().__init__(shape, build)
         n = shape.count
         sizes = {"sinkhorn": (n, n), "permutations": (1, math.factorial(n))}.get(shape.mixing)
         self.writes, self.mixes = _Logits(shape, 1, n, build), _Logits(shape, *sizes, build) if sizes else None
 
-    def __call__(self, x: Array) -> tuple[Array, Merge]:  # type: ignore[override]
+    def __call__(self, x: Array) -> tuple[Array, Merge]:
         reads, writes, *mixing = self.logits(x)
         writes = self.shape.write_range * jax.nn.sigmoid(writes) + self.shape.least_write
         kept = (self.mixture(*mixing)[..., None] * x[:, :, :, None]).sum(2) if mixing else x

@@ -13,11 +13,9 @@ from maxdeck.engine.layers.maxtext import (
     PLUS_ONE,
     attention_rows,
     head_sizes,
+    local_and_global_of,
     mlp_rows,
     norms_around,
-    parts,
-    require,
-    require_pattern,
     rotary_base,
     scaled_embedding_table,
     sizes,
@@ -54,10 +52,7 @@ EXPORTED_CONFIG = partial(with_both_spellings_by_layer, local_base_key="rope_loc
 
 def maxtext_weights(shape: DecoderShape) -> Table:
     """MaxText takes the attention's scale from the model's name. The queries' norm makes up any difference."""
-    attentions = parts(shape, AttentionShape)
-    require_pattern((x.window is None for x in attentions), 6, "global attention")
-    local, whole = attentions[0], attentions[min(5, len(attentions) - 1)].rotary
-    require(not local.bias, "biases")
+    local, whole = local_and_global_of(shape, 6)
     is_largest = local.scale == 168**-0.5
     their_scale = (local.width // local.heads if is_largest else local.head_dim) ** -0.5
     settings = sizes(shape, "gemma3", "gemma3-27b" if is_largest else "gemma3-4b") | head_sizes(local)

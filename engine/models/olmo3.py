@@ -12,10 +12,9 @@ from maxdeck.engine.layers.maxtext import (
     attention_rows,
     head_sizes,
     layers_table,
+    local_and_global_of,
     mlp_rows,
-    parts,
     require,
-    require_pattern,
     sizes,
     yarn,
 )
@@ -47,10 +46,7 @@ EXPORTED_CONFIG = partial(with_both_spellings_by_layer, local_base_key="rope_the
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
-    attentions = parts(shape, AttentionShape)
-    require_pattern((x.window is None for x in attentions), 4, "global attention")
-    local, whole = attentions[0], attentions[min(3, len(attentions) - 1)].rotary
-    require(not local.bias, "biases")
+    local, whole = local_and_global_of(shape, 4)
     require(local.rotary == whole, f"YaRN in its global layers alone (architecture.{_ALL_SCALED}=true changes that)")
     settings = (
         sizes(shape, "olmo3", "olmo3-7b") | head_sizes(local) | yarn(whole) | {"sliding_window_size": local.window}

@@ -1,25 +1,38 @@
-"""Sharding by name: layers give logical axes, and the rules here map those onto the mesh."""
+"""A mesh and its rules. Layers give logical axes, and get JAX's shardings."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import jax
 from jax import Array, Device
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-Axes = Sequence[str | None]
-Rules = Mapping[str, tuple[str, ...]]
+from maxdeck.engine.plan.sharding import MeshAxes, Parts, Rules, Sharding, read_rules
 
-_TENSOR: Rules = dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), ("tensor",))
-STORAGE: Rules = {**_TENSOR, "embed": ("fsdp",)}  # Weights and optimizer state at rest.
-COMPUTE: Rules = {**_TENSOR, "batch": ("data", "fsdp")}  # Activations, caches, and weights while in use.
+Axes = Sequence[str | None]
+
+
+def as_spec(parts: Parts) -> PartitionSpec:
+    return PartitionSpec(*(part or None for part in parts))
+
+
+def also_over_data(sharding: NamedSharding, shape: Sequence[int], is_stacked: bool) -> NamedSharding:
+    """For ZeRO-1."""
+    parts = [(part,) if isinstance(part, str) else part or () for part in sharding.spec]
+    plan = Sharding(tuple(sharding.mesh.shape.items()), ())
+    return sharding.update(spec=as_spec(plan.spread(parts, shape, ("data",), range(is_stacked, len(shape)))))
 
 
 @dataclass(frozen=True)
 class Layout:
     mesh: Mesh
+    rules: Rules = field(default_factory=read_rules)
+
+    @cached_property
+    def plan(self) -> Sharding:
+        return Sharding(tuple(self.mesh.shape.items()), self.rules)
 
     @property
     def device(self) -> Device:
@@ -34,27 +47,34 @@ class Layout:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
-    def ways(self, axis: str, rules: Rules = COMPUTE) -> int:
-        return math.prod(self.mesh.shape[name] for name in rules.get(axis, ()))
+    def without(self, axis: str) -> "Layout":
+        return replace(self, rules=self.plan.without(axis).rules)
 
-    def mesh_axes(self, axis: str | None, size: int, rules: Rules = COMPUTE) -> tuple[str, ...]:
+    def ways(self, axis: str) -> int:
+        return self.plan.ways(axis)
+
+    def mesh_axes(self, axis: str | None, size: int) -> MeshAxes:
         """A size that does not divide, such as GPT-2's vocabulary of 50257, stays whole."""
-        if axis is None or size % self.ways(axis, rules):
-            return ()
-        return tuple(name for name in rules.get(axis, ()) if self.mesh.shape[name] > 1)
+        return self.plan.used((size,), (axis,))[0]
 
-    def spec(self, shape: Sequence[int], axes: Axes, rules: Rules = COMPUTE) -> PartitionSpec:
-        parts = [self.mesh_axes(axis, size, rules) for axis, size in zip(axes, shape, strict=True)]
-        return PartitionSpec(*(part if part and part not in parts[:i] else None for i, part in enumerate(parts)))
+    def token_axes(self, shape: Sequence[int]) -> MeshAxes:
+        """Those that divide an array of [batch, length, ...]."""
+        return self.mesh_axes("batch", shape[0]) + self.mesh_axes("length", shape[1])
 
-    def sharding(self, shape: Sequence[int], axes: Axes, rules: Rules = COMPUTE) -> NamedSharding:
-        return NamedSharding(self.mesh, self.spec(shape, axes, rules))
+    def spec(self, shape: Sequence[int], axes: Axes) -> PartitionSpec:
+        return as_spec(self.plan.used(shape, axes))
+
+    def sharding(self, shape: Sequence[int], axes: Axes) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(shape, axes))
+
+    def stored(self, shape: Sequence[int], axes: Sequence[str]) -> NamedSharding:
+        return NamedSharding(self.mesh, as_spec(self.plan.stored(shape, axes)))
 
     def by_example(self, shape: Sequence[int]) -> NamedSharding:
         return self.sharding(shape, ("batch", *[None] * (len(shape) - 1)))
 
-    def constrain(self, x: Array, *axes: str | None, rules: Rules = COMPUTE) -> Array:
-        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes, rules))
+    def constrain(self, x: Array, *axes: str | None) -> Array:
+        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes))
 
     def per_shard(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         """Runs a kernel on each device's own arrays, since XLA cannot partition a custom call."""

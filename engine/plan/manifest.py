@@ -18,6 +18,10 @@ class Tensor:
     role: str
     layers: tuple[int, int, int] | None = None  # start, stop, step
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape) * (len(range(*self.layers)) if self.layers else 1)
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -48,8 +52,7 @@ class Manifest:
 
     @property
     def parameters(self) -> int:
-        trained = (tensor for tensor in self.tensors if tensor.role != "buffer")
-        return sum(math.prod(t.shape) * (len(range(*t.layers)) if t.layers else 1) for t in trained)
+        return sum(tensor.elements for tensor in self.tensors if tensor.role != "buffer")
 
     def training_flops_per_token(self, length: int) -> float:
         """Forward and backward once, with no recomputation."""

@@ -81,6 +81,8 @@ def derived_name(config: "Config") -> str:
     }
     if losses := config.losses.model_dump(exclude_defaults=True):
         identity["losses"] = losses
+    if diloco := config.diloco.model_dump(exclude_defaults=True, exclude={"enable_diloco"}):
+        identity["diloco"] = diloco
     how_read = {"adapter_base": model.adapter_base_path, "normalized": model.normalize_embedding_logits}
     if model.load_parameters_path or config.checkpoint.load_full_state_path:
         identity |= {name: value for name, value in how_read.items() if value}

@@ -78,8 +78,8 @@ def is_buffer(key: str) -> bool:
 def meaning(key: str) -> tuple[str, str]:
     """A leaf's group (weights, mu, nu, optimizer, or other) and its name within the group."""
     key = key.removesuffix(".value")
-    if is_buffer(key):
-        return "weights", _BUFFER.sub(r"\1", key)
+    if buffer := _BUFFER.fullmatch(key):
+        return "weights", buffer[1]
     if "rngs" in key.split(".") or key.startswith("nnx_aux.") or key in ("step", "optimizer.step"):
         return "other", key.removeprefix("optimizer.")
     if moment := _MOMENT.fullmatch(key):
@@ -100,12 +100,12 @@ def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
         if not (part := _LAYER.fullmatch(name)):
             found[name] = place
             continue
-        is_single, member = part["index"] is not None, part["member"] or ""
-        axes = (not is_single and part["stack"] != "layers_remainder") + (member == "local_layers")
-        for indices in itertools.product(*map(range, place.shape[place.axis : place.axis + axes])):
-            block = int(part["index"]) if is_single else indices[0] if len(indices) > (member == "local_layers") else 0
-            within = indices[-1] if member == "local_layers" else int(re.sub(r"\D", "", member) or 0)
-            order = (_STACKS.index(part["stack"]), block, member == "global_layer", within)
+        member, is_stack = part["member"] or "", part["index"] is None and part["stack"] != "layers_remainder"
+        stacked = ["block"] * is_stack + ["within"] * (member == "local_layers")  # What the array's layer axes count.
+        named = {"block": int(part["index"] or 0), "within": int(re.sub(r"\D", "", member) or 0)}
+        for indices in itertools.product(*map(range, place.shape[place.axis :][: len(stacked)])):
+            at = named | dict(zip(stacked, indices, strict=False))
+            order = (_STACKS.index(part["stack"]), at["block"], member == "global_layer", at["within"])
             in_layers.append((order, part["weight"], place._replace(layer=indices)))
     numbers = {order: n for n, order in enumerate(sorted({order for order, _, _ in in_layers}))}
     return found | {f"decoder.layers_{numbers[order]}.{weight}": place for order, weight, place in in_layers}

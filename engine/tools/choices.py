@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import psutil
 from flax import nnx
 
-from maxdeck.engine.config.schema import ComputeConfig, Config, LayerLossConfig
-from maxdeck.engine.config.shape import context_length
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.config.schema import Config, LayerLossConfig
+from maxdeck.engine.errors import some
 from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
@@ -22,27 +21,13 @@ from maxdeck.engine.layers.latent import LatentShape
 from maxdeck.engine.layers.router import Router
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
-from maxdeck.engine.parallel.layout import STORAGE, Layout
-from maxdeck.engine.parallel.mesh import AXIS_KEYS
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.mesh import shape_on
 from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.plan.remarks import remarks_on_mesh, require_even, uses_diloco
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
 USABLE_MEMORY = {"tpu": 0.8, "gpu": 0.8, "cpu": 0.5}
-
-
-def with_batch(config: Config, platform: str, devices: int) -> Config:
-    """Settles the row length and the global batch. The size for each device follows from those."""
-    length = config.data.max_target_length or min(2048, context_length(config.model.architecture) or 2048)
-    batch, steps = config.batch, config.batch.gradient_accumulation_steps
-    per_device = batch.per_device_batch_size or max(1, (2048 if platform == "cpu" else 8192) // length)
-    rows = batch.global_batch_size or int(per_device * devices + 1e-6) * steps
-    if rows and batch.per_device_batch_size and abs(per_device * devices * steps - rows) > 1e-3:
-        notice(f"The global batch is {rows} row(s), which is not what per_device_batch_size={per_device:g} gives.")
-    if rows == 0:
-        raise InputError(f"per_device_batch_size={per_device} on {devices} device(s) is less than one row. Raise it.")
-    return config.updated(
-        max_target_length=length, global_batch_size=rows, per_device_batch_size=rows / steps / devices
-    )
 
 
 def cpu_prefers_bfloat16() -> bool:
@@ -62,7 +47,8 @@ def cpu_prefers_bfloat16() -> bool:
     return seconds("bfloat16") < 0.5 * seconds("float32")  # The casts around each matmul eat a smaller gain.
 
 
-def make_build(compute: ComputeConfig, layout: Layout, max_segments: int | None) -> Build:
+def make_build(config: Config, layout: Layout, max_segments: int | None) -> Build:
+    compute = config.compute
     assert compute.dtype and compute.weight_dtype
     return Build(
         layout,
@@ -73,6 +59,9 @@ def make_build(compute: ComputeConfig, layout: Layout, max_segments: int | None)
         bool(compute.scan_layers),
         compute.remat_policy or "none",
         compute.dropout_rate if compute.enable_dropout else 0.0,
+        losses=config.losses,
+        parallel=config.parallel,
+        custom_remat=config.custom_remat,
     )
 
 
@@ -100,7 +89,9 @@ def bytes_per_device(config: Config, manifest: Manifest, layout: Layout) -> tupl
     weight_bytes, activation_bytes = (
         jnp.dtype(t).itemsize for t in (config.compute.weight_dtype, config.compute.dtype)
     )
-    state = manifest.parameters * (weight_bytes + 12) / layout.ways("embed", STORAGE) / layout.ways("mlp", STORAGE)
+    state = (
+        manifest.parameters * (weight_bytes + 12) / layout.plan.size(layout.plan.at_rest["embed"]) / layout.ways("mlp")
+    )
     rows = -(-config.batch.global_batch_size // (config.batch.gradient_accumulation_steps * layout.ways("batch")))
     casts = manifest.parameters * activation_bytes if activation_bytes != weight_bytes else 0  # Kept for backward.
     activations = rows * config.data.max_target_length * manifest.saved_activations_per_token() * activation_bytes
@@ -131,17 +122,15 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
     config = config.updated(dtype=dtype, weight_dtype=compute.weight_dtype or "float32")
-    build = with_tried_attention(make_build(config.compute, layout, segments if segments > 0 else None), blueprint)
-    build = replace(build, losses=config.losses)
+    require_even(layout.plan, layout.plan.in_use["residual"], config.data.max_target_length or 0, "tokens of a row")
+    replica = layout.without("diloco") if uses_diloco(config, layout.plan) else layout
+    build = with_tried_attention(make_build(config, replica, segments if segments > 0 else None), blueprint)
     for remark in remarks_on_losses(config.losses, blueprint.build(replace(build, scan_layers=True))):
         notice(remark)
     manifest, memory = blueprint.manifest(build), device_memory_bytes(layout)
+    for remark in remarks_on_mesh(config, manifest, layout.plan):
+        notice(remark)
     state, activations = bytes_per_device(config, manifest, layout)
-    if state > memory:
-        raise InputError(
-            f"The weights, gradients and optimizer state need {state / 2**30:,.0f} GiB a device, and each has "
-            f"{memory / 2**30:,.0f}. Use a smaller model, or shard it over more chips with ici_fsdp_parallelism."
-        )
     remat = compute.remat_policy or (
         "none" if state + activations < USABLE_MEMORY[layout.platform] * memory else "full"
     )
@@ -150,7 +139,7 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     share = layout.ways("batch") * config.batch.gradient_accumulation_steps
     if empty_rows := -(config.batch.global_batch_size or 0) % share:
         notice(f"Each batch is padded with {empty_rows} empty row(s). A global batch divisible by {share} wastes none.")
-    mesh = {key: layout.mesh.shape[axis] for axis, key in AXIS_KEYS.items()}
+    mesh = shape_on(config.hardware, [*layout.mesh.devices.flat]).settings()
     config = config.updated(
         remat_policy=remat, scan_layers=scan, attention=build.attention, hardware=layout.platform, **mesh
     )

@@ -14,19 +14,24 @@ from maxdeck.engine.data.dataset import Dataset, open_dataset
 from maxdeck.engine.data.paths import PYTHON_STDLIB
 from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.plan.remarks import uses_diloco
+from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
 from maxdeck.engine.tools import resume
-from maxdeck.engine.tools.choices import choose_compute, with_batch
+from maxdeck.engine.tools.choices import choose_compute
 from maxdeck.engine.tools.companions import generation_files
+from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
 from maxdeck.engine.train.optimizer import AdamW
 from maxdeck.engine.train.step import Trainer
 
@@ -45,7 +50,7 @@ class Job:
 
     @property
     def layout(self) -> Layout:
-        return self.trainer.model.build.layout
+        return self.trainer.layout
 
     def facts(self) -> dict[str, Any]:
         """What the start of the event log says."""
@@ -102,7 +107,7 @@ def job_tokenizer(config: Config, own: MaxdeckModel | None) -> Tokenizer | None:
 
 
 def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
-    layout, own = Layout(mesh), run.saved_model()
+    layout, own = Layout(mesh, read_rules(config.parallel)), run.saved_model()
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
     full_state = None if own else _full_state(config)
     record = own.record() if own else None
@@ -123,27 +128,45 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if record:
         resume.check_changes(config, record, held_out_documents(dataset))
 
-    assert config.run.steps
-    model = blueprint.build(build)
-    trained = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
-    optimizer = AdamW(config.optimizer, config.run.steps, trained)
-    trainer = Trainer(
-        model,
-        NextToken(config.optimizer.z_loss_multiplier, model.shape.predictors, config.losses.mtp_loss_scaling_factor),
-        optimizer,
-        config.batch.gradient_accumulation_steps,
-    )
+    trainer = make_trainer(config, blueprint.build(build), layout)
+    if saved := own or full_state:
+        _require_same_replicas(saved, layout.mesh.shape["diloco"] * isinstance(trainer, DilocoTrainer))
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config)
     stop_ids = sorted({*(origin.stop_ids() if origin else ()), *eos})
     return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state)
 
 
+def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
+    assert config.run.steps
+    trained = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
+    inner, microbatches = (
+        (config.optimizer, config.run.steps, trained, config.parallel),
+        config.batch.gradient_accumulation_steps,
+    )
+    objective = NextToken(
+        config.optimizer.z_loss_multiplier, model.shape.predictors, config.losses.mtp_loss_scaling_factor
+    )
+    if uses_diloco(config, layout.plan):
+        return DilocoTrainer(model, objective, microbatches, optimizer=Diloco(*inner, config.diloco), whole=layout)
+    return Trainer(model, objective, AdamW(*inner), microbatches)
+
+
+def _require_same_replicas(saved: MaxdeckModel | MaxTextModel, replicas: int) -> None:
+    """Of DiLoCo, where each has its own state. Without it there are 0."""
+    drifts = saved.record()["arrays"].get(slot_group("drift"), {}) if isinstance(saved, MaxdeckModel) else {}
+    if (stored := next((array["layer_shape"][0] for array in drifts.values()), 0)) != replicas:
+        raise InputError(
+            f"{saved.name} has the state of {stored} DiLoCo replicas, and this job has {replicas}. Keep the diloco "
+            "axis as it was, or start another run from its weights with load_parameters_path."
+        )
+
+
 def _full_state(config: Config) -> MaxdeckModel | MaxTextModel | None:
     if not (path := config.checkpoint.load_full_state_path):
         return None
     model = stored_model(config, path)
-    if isinstance(model, MaxdeckModel) and slot_group("mu") in model.record()["arrays"]:
+    if isinstance(model, MaxdeckModel) and {slot_group("mu"), slot_group("drift")} & model.record()["arrays"].keys():
         return model
     if isinstance(model, MaxTextModel) and {"mu", "nu"} <= model.groups.keys():
         return model

@@ -11,8 +11,8 @@ from maxdeck.engine.data.dataset import open_dataset
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.devices import expected_hardware
+from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.runs.folder import folder_of
-from maxdeck.engine.tools.choices import with_batch
 from maxdeck.engine.tools.job import job_tokenizer
 from maxdeck.engine.tools.resume import with_stored_choices
 

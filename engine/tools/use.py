@@ -17,6 +17,7 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, array_specs
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.tools.choices import make_build, with_tried_attention
 from maxdeck.engine.tools.source import find_source
 
@@ -29,12 +30,11 @@ class Loaded:
 
 
 def load_model(config: Config, devices: Sequence[jax.Device]) -> Loaded:
-    layout = Layout(make_mesh(config.hardware, devices))
+    layout = Layout(make_mesh(config.hardware, devices), read_rules(config.parallel))
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
-    compute = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype).compute
-    source = find_source(config)
+    source, typed = find_source(config), config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
     stored, blueprint = source.stored, source.blueprint
-    model = blueprint.build(with_tried_attention(make_build(compute, layout, max_segments=1), blueprint))
+    model = blueprint.build(with_tried_attention(make_build(typed, layout, max_segments=1), blueprint))
     return Loaded(model, load_weights(stored, blueprint, array_specs(model)), stored.stop_ids())
 
 

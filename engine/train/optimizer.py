@@ -1,15 +1,17 @@
 """AdamW with clipping, and its learning-rate schedule. State is kept by slot and name, as checkpoints store it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from maxdeck.engine.config.schema import OptimizerConfig
+from maxdeck.engine.config.schema import OptimizerConfig, ParallelConfig
 from maxdeck.engine.layers.state import Arrays, ArraySpec
+from maxdeck.engine.parallel.layout import also_over_data
 
 Slots = dict[str, Arrays]
 
@@ -30,14 +32,32 @@ class AdamW:
     config: OptimizerConfig
     steps: int
     specs: Mapping[str, ArraySpec]  # Of the trained weights.
+    placement: ParallelConfig = field(default_factory=ParallelConfig)
 
     def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
         """Moments are float32 whatever the weights are, and start at zero."""
-        moments = {
-            name: replace(spec, struct=spec.struct.update(dtype=jnp.float32), mean=0.0, std=0.0, draw=None)
-            for name, spec in self.specs.items()
-        }
+
+        def moment(spec: ArraySpec) -> ArraySpec:
+            sharding = self._moment_sharding(spec)
+            if self.placement.optimizer_memory_host_offload:
+                sharding = sharding.with_memory_kind("pinned_host")
+            return replace(
+                spec, struct=spec.struct.update(dtype=jnp.float32, sharding=sharding), mean=0.0, std=0.0, draw=None
+            )
+
+        moments = {name: moment(spec) for name, spec in self.specs.items()}
         return {"mu": moments, "nu": moments}
+
+    def as_moments(self, gradients: Arrays) -> Arrays:
+        return {
+            name: jax.lax.with_sharding_constraint(x.astype(jnp.float32), self._moment_sharding(self.specs[name]))
+            for name, x in gradients.items()
+        }
+
+    def _moment_sharding(self, spec: ArraySpec) -> Any:
+        if not self.placement.shard_optimizer_over_data:
+            return spec.struct.sharding
+        return also_over_data(spec.struct.sharding, spec.struct.shape, spec.is_stacked)
 
     def update(self, weights: Arrays, slots: Slots, gradients: Arrays, step: Array) -> tuple[Arrays, Slots, Arrays]:
         """The new weights and slots, and what to log."""

@@ -11,7 +11,9 @@ from jax import Array
 
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, array_specs, arrays_of, bind
-from maxdeck.engine.objectives.objective import Objective, Terms
+from maxdeck.engine.objectives.objective import Objective, Stats, Terms
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.overlap import compiler_options
 from maxdeck.engine.train.optimizer import AdamW, Slots
 
 
@@ -35,6 +37,13 @@ class Metrics:
         return dict(zip(self.names, np.asarray(self.values).tolist(), strict=True))
 
 
+class Update(NamedTuple):
+    weights: Arrays
+    slots: Slots
+    logged: Arrays
+    stats: Stats
+
+
 @dataclass(frozen=True)
 class Trainer:
     model: Decoder  # Without values.
@@ -42,9 +51,26 @@ class Trainer:
     optimizer: AdamW
     microbatches: int = 1
 
+    @property
+    def layout(self) -> Layout:
+        return self.model.build.layout
+
     def train_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Metrics]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
+        if self.optimizer.placement.optimizer_memory_host_offload:
+            state = state._replace(slots=jax.device_put(state.slots, jax.memory.Space.Device))
+        weights, slots, logged, stats = self._update(state, frozen, batch, key)
+        model = bind(self.model, weights | state.buffers)
+        of_layers = model.after_step(stats.layers)
+        arrays = arrays_of(model)
+        weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
+        per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
+        logged = {**logged, "tokens": stats.tokens, **per_token, **of_layers}
+        packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
+        return TrainState(state.step + 1, state.key, weights, buffers, slots), packed
+
+    def _update(self, state: TrainState, frozen: Any, batch: Any, step_key: Array) -> Update:
         counts = self.objective.weights(batch)
-        step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
 
         def share_of_loss(weights: Arrays, microbatch: Any, key: Array) -> tuple[Array, Any]:
             model = bind(self.model, weights | state.buffers)
@@ -54,44 +80,36 @@ class Trainer:
         def differentiate(microbatch: Any, index: Array) -> Any:
             key = jax.random.fold_in(step_key, index)
             outputs, gradients = jax.value_and_grad(share_of_loss, has_aux=True)(state.weights, microbatch, key)
-            return outputs, self._as_stored({name: x.astype(jnp.float32) for name, x in gradients.items()})
+            return outputs, self.optimizer.as_moments(gradients)
 
         (loss, stats), gradients = self._sum_over_microbatches(differentiate, batch)
         weights, slots, metrics = self.optimizer.update(state.weights, state.slots, gradients, state.step)
-        model = bind(self.model, weights | state.buffers)
-        of_layers = model.after_step(stats.layers)
-        arrays = arrays_of(model)
-        weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
-        per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
-        logged = {"loss": loss, **metrics, "tokens": stats.tokens, **per_token, **of_layers}
-        packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
-        return TrainState(state.step + 1, state.key, weights, buffers, slots), packed
+        return Update(weights, slots, {"loss": loss, **metrics}, stats)
 
     def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms]:
         """Each term's sum and count."""
         model = bind(self.model, state.weights | state.buffers)
-        sums = self._sum_over_microbatches(
+        sums = self._sum_over_batch(
             lambda part, _: self.objective.loss(model, frozen, part, None, state.step)[0], batch
         )
         return sums, self.objective.weights(batch)
 
     def abstract_state(self) -> TrainState:
-        replicated = self.model.build.layout.replicated
-        step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
-        key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=replicated)
+        step = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.replicated)
+        key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=self.layout.replicated)
         buffers = {name: spec for name, spec in array_specs(self.model).items() if spec.role == "buffer"}
         specs = (dict(self.optimizer.specs), buffers, self.optimizer.slot_specs())
         return TrainState(step, key, *jax.tree.map(lambda spec: spec.struct, specs))
 
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
         """Ahead of time: a compiled step cannot compile again, and returns the state laid out as it takes it."""
-        state = self.abstract_state()
-        shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.model.build.layout.replicated)
-        return jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings).lower(state, frozen, batch)
+        state, options = self.abstract_state(), compiler_options(self.layout, self.model.build.parallel)
+        shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.layout.replicated)
+        step = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options)
+        return step.lower(state, frozen, batch)
 
-    def _as_stored(self, arrays: Arrays) -> Arrays:
-        specs = self.optimizer.specs
-        return {name: jax.lax.with_sharding_constraint(x, specs[name].struct.sharding) for name, x in arrays.items()}
+    def _sum_over_batch(self, function: Callable[[Any, Array], Any], batch: Any) -> Any:
+        return self._sum_over_microbatches(function, batch)
 
     def _sum_over_microbatches(self, function: Callable[[Any, Array], Any], batch: Any) -> Any:
         if self.microbatches == 1:

@@ -1,0 +1,62 @@
+"""One shard's tokens to their experts and back: across the mesh if the experts are dealt out, then sorted by expert."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxdeck.engine.parallel.exchange import padded_exchange, ragged_exchange, there_and_back
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.plan.remarks import require_even
+from maxdeck.engine.plan.sharding import MeshAxes
+from maxdeck.kernels.grouped_matmul import Plan, make_megablox_plan, make_plan, moved, tile_rows
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """What lies between `sort` and `put_back` has a leading axis of 1, along which the shards join."""
+
+    platform: str
+    axes: MeshAxes
+    shards: int
+    own_experts: int
+
+    @staticmethod
+    def on(layout: Layout, experts: int) -> "Dispatch":
+        axes, shards = layout.plan.in_use["expert"], layout.ways("expert")
+        require_even(layout.plan, axes, experts, "experts")
+        return Dispatch(layout.platform, axes, shards, experts // shards)
+
+    def sort(self, copies: Array, experts: Array) -> tuple[Array, Plan, Any]:
+        """`copies` [batch, length, chosen, embed] has a row for each of `experts`. The last result is the way back."""
+        rows, groups, way_back = copies.reshape(experts.size, -1), experts.ravel(), None
+        if self.axes:
+            outward, room = make_plan(groups // self.own_experts, self.shards, 1), self._room(experts)
+            there, back = there_and_back(outward.sizes[:-1], room, self.axes)
+            transfer, way_back = (there, self.shards * room, room, self.axes), (back, outward.places, outward.sources)
+            rows = self._exchange(moved(rows, outward.sources, outward.places), *transfer)
+            from_one = padded_exchange(groups[outward.sources] % self.own_experts + 1, *transfer)
+            groups = jnp.where(from_one > 0, from_one - 1, self.own_experts)
+        if self.platform == "tpu":
+            plan = make_megablox_plan(groups, self.own_experts)
+        else:
+            plan = make_plan(groups, self.own_experts, tile_rows(experts.size, self.own_experts))
+        return jax.tree.map(lambda x: x[None], (moved(rows, plan.sources, plan.places), plan, way_back))
+
+    def put_back(self, rows: Array, plan: Plan, way_back: Any, experts: Array) -> Array:
+        rows = moved(rows[0], plan.places[0], plan.sources[0])
+        if self.axes:
+            back, places, sources = jax.tree.map(lambda x: x[0], way_back)
+            rows = moved(self._exchange(rows, back, experts.size, self._room(experts), self.axes), places, sources)
+        return rows.reshape(*experts.shape, -1)
+
+    def _room(self, experts: Array) -> int:
+        """The most rows that one shard can send another: a token picks an expert only once."""
+        return experts[..., : self.own_experts].size
+
+    @property
+    def _exchange(self) -> Callable[..., Array]:
+        return padded_exchange if self.platform == "cpu" else ragged_exchange

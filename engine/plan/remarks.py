@@ -1,0 +1,63 @@
+"""What a job's mesh refuses, or would do that its author hardly meant."""
+
+import math
+from collections.abc import Iterator
+
+from maxdeck.engine.config.axes import axis_key, divisors, one_of
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.plan.sharding import LARGE, MeshAxes, Sharding
+from maxdeck.engine.text import count
+
+
+def require_even(sharding: Sharding, axes: MeshAxes, size: int, things: str) -> None:
+    if size % sharding.size(axes):
+        raise InputError(
+            f"{' x '.join(map(axis_key, axes))} must divide the {size} {things}: {one_of(divisors(size))}."
+        )
+
+
+def uses_diloco(config: Config, sharding: Sharding) -> bool:
+    return sharding.sizes["diloco"] > 1 if config.diloco.enable_diloco is None else config.diloco.enable_diloco
+
+
+def idle_keys(config: Config, sharding: Sharding) -> list[str]:
+    sizes, parallel, diloco = sharding.sizes, config.parallel, config.diloco
+    given = parallel.model_dump(exclude_defaults=True)
+    acts = {name: sizes["pipeline"] > 1 for name in given if "pipeline" in name}
+    acts |= {name: sharding.ways("length") > sizes["sequence"] for name in given if "context" in name}
+    acts |= {"shard_optimizer_over_data": sizes["data"] > 1} if parallel.shard_optimizer_over_data else {}
+    acts |= dict.fromkeys(
+        config.custom_remat.model_dump(exclude_defaults=True), config.compute.remat_policy == "custom"
+    )
+    for name in diloco.model_dump(exclude_defaults=True, exclude={"enable_diloco"}):
+        acts[name] = uses_diloco(config, sharding) and (name.startswith("diloco_") or diloco.enable_streaming_diloco)
+    return [name for name, does in acts.items() if not does]
+
+
+def left_whole(manifest: Manifest, sharding: Sharding, tolerance: float) -> str | None:
+    """Large weights that a rule would divide, and cannot."""
+    found = {}
+    for tensor in (tensor for tensor in manifest.tensors if math.prod(tensor.shape) >= LARGE):
+        wanted = {axis for name in (*tensor.axes, "embed") for axis in sharding.at_rest.get(name, ())}
+        if missed := wanted.difference(*sharding.stored(tensor.shape, tensor.axes)):
+            found[tensor] = missed
+    if sum(tensor.elements for tensor in found) <= tolerance * manifest.parameters:
+        return None
+    largest = max(found, key=lambda tensor: tensor.elements)
+    fitting = sorted({n for size in largest.shape for n in divisors(size) if n <= sharding.size(found[largest])})
+    return (
+        f"{count(sum(tensor.elements for tensor in found))} parameters stay replicated, in "
+        f"{some(dict.fromkeys(tensor.name for tensor in found), 3)}: {' and '.join(sorted(found[largest]))} cannot "
+        f"divide {largest.shape}. A size that would is {one_of(fitting[-4:])}."
+    )
+
+
+def remarks_on_mesh(config: Config, manifest: Manifest, sharding: Sharding) -> Iterator[str]:
+    if idle := idle_keys(config, sharding):
+        yield f"These keys have no effect, as the mesh and the rest are set: {some(idle)}."
+    if whole := left_whole(manifest, sharding, config.parallel.sharding_tolerance):
+        yield whole
+    if sharding.sizes["expert"] > 1 and not any("expert" in tensor.axes for tensor in manifest.tensors):
+        yield "This model has no experts, so the expert axis acts as FSDP."

@@ -1,0 +1,121 @@
+"""The process behind `maxdeck compile`. It reads a question on stdin, and prints JSON lines. It allocates no array."""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from maxdeck.engine import notices
+from maxdeck.engine.config.schema import SECTION_OF, SECTIONS, Config
+from maxdeck.engine.data.batches import Batch
+from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.models.registry import read_blueprint
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.plan.batch import with_batch
+from maxdeck.engine.plan.collectives import Program
+from maxdeck.engine.plan.sharding import read_rules
+from maxdeck.engine.plan.slices import Slice, find_slice
+from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.tools.choices import choose_compute, device_memory_bytes
+from maxdeck.engine.tools.job import make_trainer
+
+_UNITS = "BKMGT"
+
+
+def send(**message: Any) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def absent_devices(hardware: Slice) -> list[jax.Device]:
+    """Without the right wrap and megacore, a v5p's all-gathers silently become all-reduces."""
+    chip, sides = hardware.chip, "x".join(map(str, hardware.topology))
+    return topologies.get_topology_desc(
+        f"{hardware.name.partition('-')[0]}:{sides}",
+        "tpu",
+        num_slices=hardware.slices,
+        chip_config_name="megacore" if chip.counted > chip.devices else "default",
+        chips_per_host_bounds=(1, 1, 1) if hardware.chips == 1 else (2, 2, 1),
+        wrap=[*hardware.wraps, False][:3],
+    ).devices
+
+
+def answer(config: Config, hardware: Slice, hlo: str | None) -> dict[str, Any]:
+    started = time.monotonic()
+    layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
+    blueprint = read_blueprint(config.model.architecture, config.model.model_file)
+    config, build, _ = choose_compute(with_batch(config, "tpu", layout.mesh.size), blueprint, layout)
+    trainer, rows = make_trainer(config, blueprint.build(build), layout), config.batch.global_batch_size or 0
+    shape = rows + -rows % (layout.ways("batch") * trainer.microbatches), config.data.max_target_length or 0
+    ids, weights = (
+        jax.ShapeDtypeStruct(shape, dtype, sharding=layout.by_example(shape)) for dtype in ("int32", "float32")
+    )
+    report = {
+        "hardware": str(hardware),
+        "devices": layout.mesh.size,
+        "axes": dict(layout.mesh.shape),
+        "global_batch_size": rows,
+        "max_target_length": shape[1],
+        **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),
+        "limit_bytes": device_memory_bytes(layout),
+    }
+    send(phase="tracing the step")
+    with jax.default_matmul_precision(config.compute.matmul_precision):
+        lowered = trainer.lower_train_step(None, Batch(ids, ids, ids, ids, weights))
+    send(phase=f"compiling for {hardware}")
+    try:
+        report |= _findings(lowered.compile(), hlo)
+    except jax.errors.JaxRuntimeError as error:
+        report |= _refusal(error)
+    return report | {"seconds": time.monotonic() - started}
+
+
+def _findings(compiled: jax.stages.Compiled, hlo: str | None) -> dict[str, Any]:
+    text, memory = compiled.as_text() or "", compiled.memory_analysis()
+    assert memory
+    if hlo:
+        write_atomically(Path(hlo), text.encode())
+    program = Program(text)
+    return {
+        "fits": True,
+        "bytes_per_device": memory.peak_memory_in_bytes,
+        "state_bytes": memory.alias_size_in_bytes,
+        "host_bytes": memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
+        "collectives": [collective._asdict() for collective in program.collectives()],
+        "kernels": program.kernels(),
+    }
+
+
+def _refusal(error: Exception) -> dict[str, Any]:
+    """A program that does not fit is never finished, so only its size is known."""
+    if not re.search("RESOURCE_EXHAUSTED|HbmOom", text := str(error)) or "Vmem" in text:
+        raise error
+    size = re.search(r"([\d.]+)([KMGT])\b", text)
+    needed = int(float(size[1]) * 1024 ** _UNITS.index(size[2])) if size else None
+    return {
+        "fits": False,
+        "bytes_per_device": needed,
+        "collectives": [],
+        "kernels": {},
+        "refusal": first_line(error, 400),
+    }
+
+
+def main() -> None:
+    question = json.load(sys.stdin)
+    given = {title: {k: v for k, v in question["settings"].items() if SECTION_OF[k] == title} for title in SECTIONS}
+    config = Config(**{title: section(**given[title]) for title, section in SECTIONS.items()})
+    try:
+        with notices.listening(lambda text: send(notice=text)):
+            send(report=answer(config, find_slice(question["hardware"]), question["hlo"]))
+    except InputError as error:
+        send(problems=error.problems)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""DiLoCo (arXiv:2311.08105) and its streaming form (arXiv:2501.18512): replicas that train apart, and seldom meet.
+
+The state's weights are the shared ones. Each replica's are those plus its `drift`. When a fragment of the model is due,
+the mean drift is the gradient of an outer step, by SGD with Nesterov's momentum. Nothing else of size crosses replicas.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from maxdeck.engine.config.schema import DilocoConfig
+from maxdeck.engine.layers.state import Arrays, ArraySpec
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.train.optimizer import AdamW, Slots
+from maxdeck.engine.train.step import Trainer, TrainState, Update
+
+AXIS = "diloco"
+
+
+@dataclass(frozen=True)
+class Diloco(AdamW):
+    """AdamW is the inner optimizer. A replica's arrays have an axis for the replicas, after that of any layers."""
+
+    outer: DilocoConfig = field(default_factory=DilocoConfig)
+
+    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        shared = super().slot_specs()["mu"]
+        own = {name: _for_each_replica(spec) for name, spec in shared.items()}
+        return {"replica_mu": own, "replica_nu": own, "drift": own, "outer_momentum": shared}
+
+    def meet(self, weights: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        """After the inner step. The run's last step brings in every fragment."""
+        config, count, is_last = self.outer, self.outer.fragments, step + 1 == self.steps
+        delay, alpha = config.overlap
+        since_turn = step + 1 - np.arange(count) * config.diloco_sync_period // count
+        is_due = (since_turn % config.diloco_sync_period == 0) | is_last
+        is_merged = ((since_turn - delay) % config.diloco_sync_period == 0) & (step >= delay)
+        kept = jnp.where(is_last, 0, jnp.where(is_merged, alpha, 1))
+        layers = 1 + max(_layer(name) for spec in self.specs.values() for name in spec.canonical_names)
+
+        def met(spec: ArraySpec, *arrays: Array) -> tuple[Array, ...]:
+            fragments = np.array([self._fragment(_layer(name), layers) for name in spec.canonical_names])
+            stacked = arrays if spec.is_stacked else [x[None] for x in arrays]
+            results = self._outer_step(is_due[fragments], kept[fragments], *stacked)
+            return results if spec.is_stacked else tuple(x[0] for x in results)
+
+        results = {
+            name: met(spec, weights[name], slots["outer_momentum"][name], slots["drift"][name])
+            for name, spec in self.specs.items()
+        }
+        weights, momentum, drift = ({name: result[n] for name, result in results.items()} for n in range(3))
+        return weights, slots | {"outer_momentum": momentum, "drift": drift}
+
+    def _fragment(self, layer: int, layers: int) -> int:
+        """The first holds all that is in no layer."""
+        if layer < 0 or (others := self.outer.fragments - 1) == 0:
+            return 0
+        return 1 + (layer * others // layers if self.outer.use_sequential_layers else layer % others)
+
+    def _outer_step(
+        self, is_due: Array, kept: Array, weight: Array, momentum: Array, drift: Array
+    ) -> tuple[Array, ...]:
+        """For a stack of layers. The loop is the only traffic between replicas, and at most steps it makes no trip."""
+        order, config = jnp.argsort(~is_due), self.outer
+        gradient = lax.fori_loop(
+            0, is_due.sum(), lambda n, x: x.at[order[n]].set(-drift[order[n]].mean(0)), jnp.zeros_like(momentum)
+        )
+        is_due = jnp.expand_dims(is_due, range(1, weight.ndim))
+        momentum = jnp.where(is_due, config.diloco_outer_momentum * momentum + gradient, momentum)
+        change = config.diloco_outer_lr * (gradient + config.diloco_outer_momentum * momentum) * is_due
+        moved = (weight - change).astype(weight.dtype)
+        drift += (weight.astype(jnp.float32) - moved)[:, None]  # The replicas stay where they are, until they merge.
+        return moved, momentum, drift * jnp.expand_dims(kept, range(1, drift.ndim))
+
+
+def _layer(name: str) -> int:
+    return int(found[1]) if (found := re.match(r"layers\.(\d+)\.", name)) else -1
+
+
+def _for_each_replica(spec: ArraySpec) -> ArraySpec:
+    (shape, sharding), at = (spec.struct.shape, spec.struct.sharding), int(spec.is_stacked)
+    parts = PartitionSpec(*sharding.spec[:at], AXIS, *sharding.spec[at:])
+    shape = (*shape[:at], sharding.mesh.shape[AXIS], *shape[at:])
+    return replace(spec, struct=spec.struct.update(shape=shape, sharding=sharding.update(spec=parts)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DilocoTrainer(Trainer):
+    """Its model is built on one replica's part of the `whole` layout."""
+
+    optimizer: Diloco
+    whole: Layout
+
+    @property
+    def layout(self) -> Layout:
+        return self.whole
+
+    def _update(self, state: TrainState, frozen: Any, batch: Any, key: Array) -> Update:
+        def on_replica(batch: Any, key: Array, drift: Arrays, mu: Arrays, nu: Arrays) -> tuple[Any, Any]:
+            own = {name: (x + drift[name]).astype(x.dtype) for name, x in state.weights.items()}
+            update = Trainer._update(self, state._replace(weights=own, slots={"mu": mu, "nu": nu}), frozen, batch, key)
+            drift = {name: x.astype(jnp.float32) - state.weights[name] for name, x in update.weights.items()}
+            return (update.logged, update.stats), (drift, update.slots["mu"], update.slots["nu"])
+
+        axes, names = (
+            {n: int(spec.is_stacked) for n, spec in self.optimizer.specs.items()},
+            ("drift", "replica_mu", "replica_nu"),
+        )
+        on_all = jax.vmap(on_replica, (0, 0, axes, axes, axes), (0, (axes,) * 3), spmd_axis_name=AXIS)
+        keys = jax.random.split(key, self.whole.mesh.shape[AXIS])
+        (logged, stats), own = on_all(self._by_replica(batch), keys, *(state.slots[name] for name in names))
+        weights, slots = self.optimizer.meet(
+            state.weights, state.slots | dict(zip(names, own, strict=True)), state.step
+        )
+        shares = stats.tokens / jnp.maximum(stats.tokens.sum(), 1)
+        logged = {name: (x * shares).sum() for name, x in logged.items()}
+        return Update(weights, slots, logged, jax.tree.map(lambda x: x.sum(0), stats))
+
+    def _sum_over_batch(self, function: Callable[[Any, Array], Any], batch: Any) -> Any:
+        on_all = jax.vmap(lambda part: self._sum_over_microbatches(function, part), spmd_axis_name=AXIS)
+        return jax.tree.map(lambda x: x.sum(0), on_all(self._by_replica(batch)))
+
+    def _by_replica(self, batch: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(self.whole.mesh.shape[AXIS], -1, *x.shape[1:]), batch)
