@@ -10,7 +10,7 @@ import typer
 from maxdeck import __version__
 from maxdeck.cli import compile, completion, config, convert, data, inspect, lookup, monitor, runs, train, use, verify
 from maxdeck.cli.output import OutputDirectory, tell
-from maxdeck.cli.wizards import bringup, init
+from maxdeck.cli.wizards import bringup, init, mesh
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.train.signals import quit_now
@@ -26,7 +26,7 @@ app = typer.Typer(
 )
 for command in (
     *(init.init, train.train, monitor.monitor, use.generate, use.score, inspect.inspect, convert.convert),
-    *(verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
+    *(mesh.mesh, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):
     app.command()(command)
 app.command("compile")(compile.compile_)

@@ -31,6 +31,7 @@ from maxdeck.tui.terminal import Manners
 REFRESH_SECONDS = 3
 STARTS = {  # The screen exits with one of these commands, and comes back after it.
     ("init",): "Set up a job: a wizard that writes its config",
+    ("mesh",): "Plan a mesh: what fits on which chips, and how fast it would run",
     ("convert",): "Convert a checkpoint: to or from Hugging Face's and MaxText's formats",
     ("train", "--dashboard"): "Train a small model for a minute, and watch it",
     ("doctor",): "Check that this host can train",

@@ -1,5 +1,6 @@
 """Every setting, in typed sections. A field's name is its flat key; None means "choose automatically"."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
@@ -180,7 +181,7 @@ class HardwareConfig(Section):
 class ParallelConfig(Section):
     shard_optimizer_over_data: bool = key(False, "ZeRO-1: the data axis shards the optimizer's state and gradients.")
     optimizer_memory_host_offload: bool = key(False, "Keep the optimizer's state in the host's memory.")
-    gather_weights_ahead: bool = key(True, "On a TPU or GPU, gather the next layer's weights while this one computes.")
+    gather_weights_ahead: bool = key(True, "On a TPU, gather the next layer's weights while this one computes.")
     context_parallel_strategy: Literal["all_gather", "ring", "ulysses"] = key(
         "all_gather", "How attention reaches the other parts of a row. A short window only fetches its halo."
     )
@@ -338,11 +339,13 @@ class Config:
 
     def updated(self, **settings: Any) -> "Config":
         """A copy with some flat keys changed, to values that are already valid."""
-        config = self
+        by_section: dict[str, dict[str, Any]] = {}
         for name, value in settings.items():
-            section = getattr(config, SECTION_OF[name]).model_copy(update={name: value})
-            config = replace(config, **{SECTION_OF[name]: section})
-        return config
+            by_section.setdefault(SECTION_OF[name], {})[name] = value
+        return replace(self, **{title: getattr(self, title).model_copy(update=x) for title, x in by_section.items()})
+
+    def reset(self, names: Iterable[str]) -> "Config":
+        return self.updated(**{name: FIELDS[name].default for name in names})
 
 
 SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Config)}

@@ -159,7 +159,7 @@ class Attention(nnx.Module):
         queries, keys = shape.heads * shape.head_dim, 0 if shape.borrows else shape.kv_heads * shape.head_dim
         window = shape.indexer.reach if shape.indexer else shape.window
         cost = Cost(flops_per_key=4 * queries, window=window, saved_activations=2 * queries + keys, cached=2 * keys)
-        return replace(cost, is_chunked=shape.is_chunked)
+        return replace(cost, is_chunked=shape.is_chunked, name="context", named=queries, is_wide=True)
 
 
 HF_ATTENTION = Under(

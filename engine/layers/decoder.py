@@ -18,6 +18,7 @@ from maxdeck.engine.layers.predictor import PREDICTORS, Predictor
 from maxdeck.engine.layers.stack import Caches, Stack
 from maxdeck.engine.layers.table import Ignore, Row, Under
 from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.plan.remat import LAYER_INPUT
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,10 @@ class Decoder(nnx.Module):
         return Head((self.embed if self.unembed is None else self.unembed).table[...], self.build, self.shape.logit_cap)
 
     def cost(self) -> Cost:
-        return Cost(flops=2 * (1 + len(self.predictors)) * self.shape.vocabulary * self.shape.norm.size)
+        width, streams = self.shape.norm.size, self.shape.readout.count if self.shape.readout else 1
+        return Cost(
+            2 * (1 + len(self.predictors)) * self.shape.vocabulary * width, name=LAYER_INPUT, named=width * streams
+        )
 
 
 def hf_predicting_layer(shape: DecoderShape) -> Ignore:

@@ -142,8 +142,9 @@ class DeltaAttention(nnx.Module):
     def cost(self) -> Cost:
         """Three products with the state for each token: reading it by the key, writing, and reading by the query."""
         heads, keys, values = self.shape.value_heads, self.shape.key_dim, self.shape.value_dim
+        saved = 2 * heads * (4 * keys + 3 * values + keys * values // 32)  # In float32, so each counts twice.
         return Cost(
-            flops=6 * heads * keys * values, saved_activations=2 * heads * (4 * keys + 3 * values + keys * values // 32)
+            6 * heads * keys * values, saved_activations=saved, name="context", named=2 * heads * values, is_wide=True
         )
 
 

@@ -91,8 +91,10 @@ class Experts(nnx.Module):
         )
         return (y if self.shape.weights_inputs else y * weights).sum(2).astype(x.dtype)
 
-    def cost(self) -> Cost:
-        return Cost(saved_activations=self.shape.router.chosen * (self.shape.expert.hidden + self.shape.expert.width))
+    def cost(self) -> list[Cost]:
+        chosen, mlp = self.shape.router.chosen, self.shape.expert
+        hidden = Cost(saved_activations=chosen * mlp.hidden, is_wide=True, routed=chosen)
+        return [hidden, Cost(saved_activations=chosen * mlp.width, routed=chosen)]
 
 
 def hf_single_experts(names: str = "{gate_proj,up_proj,down_proj}") -> Row:

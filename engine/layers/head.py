@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.parallel.layout import as_spec
+from maxdeck.engine.plan.memory import LOSS_CHUNK
 from maxdeck.kernels import cross_entropy
 from maxdeck.kernels.cross_entropy import Sums
 
@@ -59,13 +60,14 @@ class Head:
 
     def _chunk_tokens(self, tokens: int) -> int:
         """Each chunk rereads the table's whole gradient, so chunks are large; but there are always at least two."""
-        return max(1, min(512 if self.build.layout.platform == "cpu" else 4096, -(-tokens // 2)))
+        return max(1, min(512 if self.build.layout.platform == "cpu" else LOSS_CHUNK, -(-tokens // 2)))
 
     def _sums_and_gradients(
         self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float
     ) -> tuple[Sums, Array, Array]:
         layout = self.build.layout
         token_axes, vocabulary_axes = layout.token_axes(targets.shape), layout.mesh_axes("vocab", len(table))
+        scattered = tuple(axis for axis in layout.plan.stored(table.shape, ("vocab", "embed"))[1] if axis in token_axes)
 
         def on_shard(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Sums, Array, Array]:
             sums, for_hidden, for_table = cross_entropy.sums_and_gradients(
@@ -78,9 +80,19 @@ class Head:
                 cap=self.cap,
                 vocabulary_axes=vocabulary_axes,
             )
-            sums, for_table = jax.lax.psum((sums, for_table), token_axes)
-            return sums, jax.lax.psum(for_hidden, vocabulary_axes).reshape(hidden.shape), for_table
+            # Scattered at once, or the whole table's gradient would be held through the backward pass.
+            for_table = (
+                jax.lax.psum_scatter(for_table, scattered, scatter_dimension=1, tiled=True) if scattered else for_table
+            )
+            for_table = jax.lax.psum(for_table, tuple(axis for axis in token_axes if axis not in scattered))
+            return (
+                jax.lax.psum(sums, token_axes),
+                jax.lax.psum(for_hidden, vocabulary_axes).reshape(hidden.shape),
+                for_table,
+            )
 
         rows, words = layout.spec(targets.shape, ("batch", "length")), layout.spec(table.shape, ("vocab", "embed"))
-        sharded = layout.per_shard(on_shard, (rows, words, rows, rows), (PartitionSpec(), rows, words))
+        sharded = layout.per_shard(
+            on_shard, (rows, words, rows, rows), (as_spec([]), rows, as_spec([vocabulary_axes, scattered]))
+        )
         return sharded(hidden, table, targets, weights)

@@ -130,9 +130,10 @@ class LatentAttention(nnx.Module):
     def cost(self) -> Cost:
         shape = self.shape
         size, window = shape.heads * (shape.head_dim + shape.value_dim), shape.indexer.reach if shape.indexer else None
-        return Cost(
+        cost = Cost(
             flops_per_key=2 * size, window=window, saved_activations=2 * size, cached=shape.rank + shape.rotary_dim
         )
+        return replace(cost, name="context", named=shape.heads * shape.value_dim, is_wide=True)
 
 
 def hf_latent(theirs: str = "self_attn", out: str = "o_proj") -> Under:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.manifest import Cost
-from maxdeck.engine.plan.sharding import MeshAxes
+from maxdeck.engine.plan.sharding import WIDE, MeshAxes
 from maxdeck.kernels.grouped_matmul import Plan, megablox_matmul, tiled_matmul
 from maxdeck.kernels.matmul import cpu_matmul
 
@@ -47,7 +48,8 @@ class Linear(nnx.Module):
 
     def cost(self) -> Cost:
         outputs = math.prod(self.output_shape)
-        return Cost(flops=2 * math.prod(self.input_shape) * outputs, saved_activations=outputs)
+        cost = Cost(2 * math.prod(self.input_shape) * outputs, saved_activations=outputs, name=self.name, named=outputs)
+        return replace(cost, is_wide=self.output_axes[0] in WIDE)
 
 
 class GroupedLinear(nnx.Module):
@@ -90,4 +92,6 @@ class GroupedLinear(nnx.Module):
         return checkpoint_name(y(rows, kernel, bias, plan), self.name)
 
     def cost(self) -> Cost:
-        return Cost(flops=2 * self.active * math.prod(self.sizes), saved_activations=self.active * self.sizes[1])
+        outputs = self.active * self.sizes[1]
+        cost = Cost(2 * outputs * self.sizes[0], saved_activations=outputs, name=self.name, named=outputs)
+        return replace(cost, is_wide=self.axes[1] in WIDE, routed=self.active)

@@ -86,7 +86,7 @@ class Mlp(nnx.Module):
         return self.down(self.shape.activated(None if self.gate is None else self.gate(x), self.up(x)))
 
     def cost(self) -> Cost:
-        return Cost(saved_activations=self.shape.hidden)
+        return Cost(saved_activations=self.shape.hidden, is_wide=True)
 
 
 TRANSPOSED = "outputs inputs -> inputs outputs"

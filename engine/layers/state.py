@@ -123,10 +123,12 @@ def manifest(model: Decoder, family: str) -> Manifest:
         tensors.append(
             Tensor(name, shape, variable.axes, variable.role, layers and (layers.start, layers.stop, layers.step))
         )
-    repeats = {("layers", label(layers)): len(layers) for layers, _ in model.layers.blocks()}
+    ranges = {("layers", label(layers)): layers for layers, _ in model.layers.blocks()}
     costs: Counter[Cost] = Counter()
     for path, module in nnx.iter_modules(model):
-        stated = module.cost() if hasattr(module, "cost") else []
+        stated, within = module.cost() if hasattr(module, "cost") else [], ranges.get(path[:2])  # type: ignore[arg-type]
         for cost in stated if isinstance(stated, list) else [stated]:
-            costs[cost] += repeats.get(path[:2], 1)  # type: ignore[arg-type]
+            costs[replace(cost, layers=(within.start, within.stop, within.step)) if within else cost] += len(
+                within or [0]
+            )
     return Manifest(family, tensors, [replace(cost, count=count) for cost, count in costs.items()])

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from maxdeck import templates
@@ -34,6 +34,14 @@ class Cost:
     cached: int = 0  # Elements that decoding keeps.
     count: int = 1
     is_chunked: bool = False  # The window does not slide.
+    name: str = ""  # Of its result, for remat policies.
+    named: int = 0  # Elements of that result.
+    is_wide: bool = False  # Tensor parallelism divides its activations.
+    routed: int = 0  # For what lies in the experts' buffers: how many experts a token goes to.
+    layers: tuple[int, int, int] | None = None  # Those of the model's own that `count` covers: start, stop, step.
+
+    def for_one_layer(self) -> "Cost":
+        return replace(self, count=self.count // len(range(*self.layers)), layers=None) if self.layers else self
 
     def forward_flops(self, length: int) -> float:
         reach = min(self.window or length, length)
@@ -58,17 +66,22 @@ class Manifest:
         """Forward and backward once, with no recomputation."""
         return 3 * sum(cost.forward_flops(length) for cost in self.costs)
 
-    def saved_activations_per_token(self) -> int:
-        return sum(cost.count * cost.saved_activations for cost in self.costs)
-
     def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))
+        """A cost leaves out what it has by default."""
+        data, blank = json.loads(json.dumps(asdict(self))), asdict(Cost())
+        return data | {"costs": [{name: x for name, x in cost.items() if x != blank[name]} for cost in data["costs"]]}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Manifest":
-        tensors = [{name: tuple(v) if isinstance(v, list) else v for name, v in t.items()} for t in data["tensors"]]
-        return Manifest(data["family"], [Tensor(**t) for t in tensors], [Cost(**c) for c in data["costs"]])  # type: ignore[arg-type]
+        def made(kind: Any, entries: list[dict[str, Any]]) -> list[Any]:
+            return [
+                kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in each.items()}) for each in entries
+            ]
+
+        return Manifest(data["family"], made(Tensor, data["tensors"]), made(Cost, data["costs"]))
 
 
-def preset_manifests() -> dict[str, Manifest]:
-    return {name: Manifest.from_json(data) for name, data in json.loads(PRESET_MANIFESTS.read_text()).items()}
+def preset_manifests(*names: str) -> dict[str, Manifest]:
+    """Those named, or all."""
+    known = json.loads(PRESET_MANIFESTS.read_text())
+    return {name: Manifest.from_json(known[name]) for name in names or known}

@@ -18,6 +18,7 @@ Parts = list[MeshAxes]  # For each axis of an array.
 Rules = tuple[tuple[str, MeshAxes], ...]
 
 LARGE = 2**18  # Elements in one layer's array.
+WIDE = ("heads", "kv_heads", "mlp", "vocab")  # What tensor parallelism divides.
 _TENSOR = ("tensor_sequence", "tensor")
 _ALLOWED = {  # For the other names, any axis that the replicas of DiLoCo share.
     "batch": AXES,
@@ -88,7 +89,7 @@ class Sharding:
         """For activations, caches, and weights while they are multiplied."""
         rules = self.at_rest
         tokens, tensor = {*rules["batch"], *rules["length"]}, {*_TENSOR} - {*rules["batch"]}
-        wide = {name: tuple(x for x in rules[name] if x in tensor) for name in ("heads", "kv_heads", "mlp", "vocab")}
+        wide = {name: tuple(x for x in rules[name] if x in tensor) for name in WIDE}
         return wide | {
             "batch": rules["batch"],
             "length": rules["length"],

@@ -23,7 +23,9 @@ from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import shape_on
+from maxdeck.engine.plan.division import Division, Outline
 from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.plan.memory import estimate_memory
 from maxdeck.engine.plan.remarks import remarks_on_mesh, require_even, uses_diloco
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
@@ -83,21 +85,6 @@ def device_memory_bytes(layout: Layout) -> float:
     return getattr(layout.device, "device_memory_bytes_limit", None) or layout.device.memory_stats()["bytes_limit"]
 
 
-def bytes_per_device(config: Config, manifest: Manifest, layout: Layout) -> tuple[float, float]:
-    """Rough sizes of the state with its gradients, and of what a step keeps without remat."""
-    assert config.batch.global_batch_size and config.data.max_target_length
-    weight_bytes, activation_bytes = (
-        jnp.dtype(t).itemsize for t in (config.compute.weight_dtype, config.compute.dtype)
-    )
-    state = (
-        manifest.parameters * (weight_bytes + 12) / layout.plan.size(layout.plan.at_rest["embed"]) / layout.ways("mlp")
-    )
-    rows = -(-config.batch.global_batch_size // (config.batch.gradient_accumulation_steps * layout.ways("batch")))
-    casts = manifest.parameters * activation_bytes if activation_bytes != weight_bytes else 0  # Kept for backward.
-    activations = rows * config.data.max_target_length * manifest.saved_activations_per_token() * activation_bytes
-    return state, (activations + casts) / layout.ways("mlp")
-
-
 def remarks_on_losses(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
     modules, given = [module for _, module in nnx.iter_modules(model)], losses.model_dump(exclude_defaults=True)
     routers, has_indexer = [x for x in modules if isinstance(x, Router)], any(isinstance(x, Indexer) for x in modules)
@@ -127,13 +114,12 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     build = with_tried_attention(make_build(config, replica, segments if segments > 0 else None), blueprint)
     for remark in remarks_on_losses(config.losses, blueprint.build(replace(build, scan_layers=True))):
         notice(remark)
-    manifest, memory = blueprint.manifest(build), device_memory_bytes(layout)
+    manifest = blueprint.manifest(build)
     for remark in remarks_on_mesh(config, manifest, layout.plan):
         notice(remark)
-    state, activations = bytes_per_device(config, manifest, layout)
-    remat = compute.remat_policy or (
-        "none" if state + activations < USABLE_MEMORY[layout.platform] * memory else "full"
-    )
+    unsaved = estimate_memory(Division(Outline(manifest), config, layout.plan), config.updated(remat_policy="none"))
+    has_room = unsaved.total < USABLE_MEMORY[layout.platform] * device_memory_bytes(layout)
+    remat = compute.remat_policy or ("none" if has_room else "full")
     prefers_scan = layout.platform == "tpu" or remat != "none" or len(blueprint.shape.layers) > 32
     scan = prefers_scan if compute.scan_layers is None else compute.scan_layers
     share = layout.ways("batch") * config.batch.gradient_accumulation_steps

@@ -81,23 +81,17 @@ def compile_step(
 
 def _ask(question: dict[str, Any], on_phase: Callable[[str], None]) -> Report:
     command, notices, message = [sys.executable, "-P", "-m", "maxdeck.engine.tools.compiler"], [], None
-    with tempfile.TemporaryFile("w+") as asked, tempfile.TemporaryFile("w+", errors="replace") as log:
-        json.dump(question, asked)
-        asked.seek(0)
-        child = subprocess.Popen(
-            command, stdin=asked, stdout=subprocess.PIPE, stderr=log, env=os.environ | _ENVIRONMENT
-        )
-        try:
-            for line in (line for line in child.stdout or () if line.startswith(b'{"')):
+    pipe, environment = subprocess.PIPE, os.environ | _ENVIRONMENT
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, text=True) as child:
+            print(json.dumps(question), file=child.stdin, flush=True)
+            for line in (line for line in child.stdout or () if line.startswith('{"')):
                 match message := json.loads(line):
                     case {"phase": phase}:
                         on_phase(phase)
                     case {"notice": text}:
                         notice(text)
                         notices.append(text)
-        finally:
-            child.kill()
-            child.wait()
         log.seek(0)
         printed = log.read()
     match message:

@@ -1,8 +1,10 @@
 """The process behind `maxdeck compile`. It reads a question on stdin, and prints JSON lines. It allocates no array."""
 
 import json
+import os
 import re
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -106,8 +108,14 @@ def _refusal(error: Exception) -> dict[str, Any]:
     }
 
 
+def _leave_with_the_asker() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
 def main() -> None:
-    question = json.load(sys.stdin)
+    question = json.loads(sys.stdin.readline())
+    threading.Thread(target=_leave_with_the_asker, daemon=True).start()
     given = {title: {k: v for k, v in question["settings"].items() if SECTION_OF[k] == title} for title in SECTIONS}
     config = Config(**{title: section(**given[title]) for title, section in SECTIONS.items()})
     try:

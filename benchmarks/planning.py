@@ -1,0 +1,102 @@
+"""How close `maxdeck mesh` comes: to the TPU compiler's memory, and to the speed of published runs.
+
+    python -P benchmarks/planning.py              from the compiler's answers in planning.json
+    python -P benchmarks/planning.py --compile    first asks libtpu for those that are missing, at minutes each
+
+Delete planning.json after a change to the step.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from maxdeck.engine.config.load import load_job
+from maxdeck.engine.plan.batch import with_batch
+from maxdeck.engine.plan.division import Outline
+from maxdeck.engine.plan.ranking import evaluate
+from maxdeck.engine.plan.slices import find_slice
+from maxdeck.engine.tools.compile import compile_step
+from maxdeck.engine.tools.planning import manifest_of
+
+ANSWERS = Path(__file__).with_suffix(".json")
+INPUT = "remat_policy=custom decoder_layer_input=offload"
+QKV = f"{INPUT} query_proj=offload key_proj=offload value_proj=offload"
+# Each is a preset, the hardware, rows a device x their length, and keys. Remat is full unless it says otherwise.
+FITTED = [
+    "llama3.1-8b v6e-8 1x8192",
+    "llama3.1-8b v6e-8 4x8192",
+    "qwen3-next-80b-a3b v6e-256 1x2048",
+    "llama3.1-70b v5p-128 1x8192",
+    "deepseek3-671b v5p-1024 1x4096",
+    "qwen3-0.6b v5e-8 1x2048 remat_policy=none",
+    "mixtral-8x7b v5p-64 2x4096 ici_expert_parallelism=4",
+    "qwen3-4b v5e-16 2x2048 ici_tensor_sequence_parallelism=4 remat_policy=minimal_with_context",
+    "llama2-7b v5e-32 2x2048 ici_pipeline_parallelism=4 num_pipeline_microbatches=8",
+    f"llama2-7b v5e-16 4x2048 {INPUT} optimizer_memory_host_offload=true",
+    "qwen3-1.7b v5e-8 4x2048 ici_data_parallelism=4 shard_optimizer_over_data=true gradient_accumulation_steps=2",
+    "qwen3-30b-a3b v5e-64 2x4096",
+]
+HELD_OUT = [
+    "gemma3-12b v5e-64 1x8192",
+    "mistral-7b v5e-16 0.25x32768 ici_context_parallelism=4",
+    "qwen3-32b v4-128 2x4096 remat_policy=save_dot_except_mlp",
+    "gpt-oss-20b v5p-32 4x4096",
+    "llama2-13b 2xv5e-32 2x4096",
+    "qwen3-14b v6e-32 1x4096 ici_tensor_parallelism=2 gradient_accumulation_steps=4",
+    "llama3.1-405b v5p-512 1x8192",
+    "llama3.1-70b tpu7x-128 2x8192 remat_policy=save_qkv_proj",
+    "deepseek2-16b v5e-64 2x4096",
+    "gemma2-2b v5e-4 1x1024 remat_policy=minimal",
+]
+# MaxText's runs, in tokens a second for each chip, from AI-Hypercomputer/tpu-recipes.
+PUBLISHED = {
+    f"llama3.1-8b v6e-8 3x8192 {QKV} out_proj=offload": 7139,
+    "llama3.1-8b v6e-256 4x8192": 7207,
+    f"llama3.1-70b v6e-32 2x8192 {QKV}": 921,
+    f"llama3.1-70b v6e-256 5x8192 {QKV}": 960,
+    f"llama3.1-405b 2xv6e-256 1x8192 {INPUT} dcn_fsdp_parallelism=2": 149,
+    "gemma3-12b v6e-256 1x32768": 4478,
+    "gemma3-12b 2xv6e-256 1x32768": 4205,
+    "gemma3-12b 4xv6e-256 1x32768": 3906,
+    f"mixtral-8x7b v6e-256 12x4096 {QKV} out_proj=offload": 3645,
+    "llama3.1-405b v5p-1024 2x8192 remat_policy=custom out_proj=offload mlpwo=offload": 125,
+    f"deepseek3-671b v5p-1024 6x8192 {INPUT} out_proj=offload": 542,
+    "llama3.1-70b tpu7x-128 2x8192 remat_policy=save_dot_with_context_except_mlp": 2687,
+    "llama3.1-70b tpu7x-512 0.125x131072 ici_context_parallelism=8": 963,
+    f"deepseek3-671b tpu7x-256 8x4096 {INPUT}": 2426,
+    f"qwen3-235b-a22b tpu7x-512 16x4096 {INPUT}": 4246,
+}
+
+
+def planned(case):
+    model, name, batch, *keys = case.split()
+    (rows, length), hardware = batch.split("x"), find_slice(name)
+    sizes = [f"per_device_batch_size={rows}", f"max_target_length={length}"]
+    config = load_job([f"model_name={model}", "remat_policy=full", *sizes, *keys], lambda _: ())
+    config = with_batch(config, "tpu", hardware.all_devices)
+    return evaluate(Outline(manifest_of(config)), config, hardware), hardware
+
+
+def main():
+    answers = json.loads(ANSWERS.read_text()) if ANSWERS.exists() else {}
+    for case in (case for case in FITTED + HELD_OUT if case not in answers and "--compile" in sys.argv):
+        candidate, hardware = planned(case)
+        report = compile_step(candidate.config, hardware, lambda phase, case=case: print(case, phase, flush=True))
+        answers[case] = {key: report[key] for key in ("fits", "bytes_per_device", "rematerializations")}
+        ANSWERS.write_text(json.dumps(answers, indent=1) + "\n")
+    print("GiB: compiler, estimate, error")
+    for case in (case for case in FITTED + HELD_OUT if case in answers):
+        candidate, found = planned(case)[0], answers[case]["bytes_per_device"]
+        ours, verdicts = candidate.memory.total, f"fits: {answers[case]['fits']:d} {candidate.fits:d}"
+        print(
+            f"{found / 2**30:6.1f} {ours / 2**30:6.1f} {ours / found - 1:+5.0%} {verdicts} {' *'[case in HELD_OUT]} {case}"
+        )
+    print("Tokens a second a chip: published, estimate, error of the step's time")
+    for case, published in PUBLISHED.items():
+        candidate, hardware = planned(case)
+        ours = candidate.tokens_per_second / hardware.chips / hardware.slices
+        print(f"{published:6} {ours:6.0f} {published / ours - 1:+5.0%} {case}")
+
+
+if __name__ == "__main__":
+    main()

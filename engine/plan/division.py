@@ -1,0 +1,155 @@
+"""One device's part of a model on a mesh, from the manifest alone. Sizes are in elements."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
+from maxdeck.engine.plan.remarks import require_even
+from maxdeck.engine.plan.remat import LAYER_INPUT
+from maxdeck.engine.plan.sharding import Sharding, swapping_axes
+from maxdeck.engine.plan.stages import Run, Schedule, split_into_runs, with_pipeline
+
+
+@dataclass(frozen=True)
+class Part:
+    """Of one layer, or of all that is in none. All but the weights are for one token."""
+
+    layers: int  # How many such the device has a part of.
+    is_piped: bool
+    stored: float  # Weights at rest.
+    gathered: float  # Weights while in use.
+    gathered_experts: float
+    activations: float  # What the backward pass needs.
+    named: defaultdict[str, float]  # What remat policies can keep.
+    flops: dict[str, float]  # Of the forward pass, by the result's name.
+    attention_flops: float
+    expert_flops: float
+    routed: int  # Experts that a token goes to.
+
+
+class Group(NamedTuple):
+    """Layers that are alike."""
+
+    layers: list[int]
+    tensors: Counter[tuple[tuple[int, ...], tuple[str, ...]]]  # Of one layer, by shape and axes.
+    costs: list[Cost]
+
+    def sizes_of(self, axis: str) -> set[int]:
+        return {shape[axes.index(axis)] for shape, axes in self.tensors if axis in axes}
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What no mesh changes."""
+
+    manifest: Manifest
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The first is all that is in no layer."""
+        tensors, costs = defaultdict(list), defaultdict(list)
+        for tensor in self.manifest.tensors:
+            tensors[_layers_of(tensor)].append((tensor.shape, tensor.axes))
+        for cost in self.manifest.costs:
+            costs[range(*cost.layers) if cost.layers else range(0)].append(cost.for_one_layer())
+        alike: dict[object, Group] = {}
+        for layers in sorted(tensors, key=list):
+            group = Group([], Counter(tensors[layers]), costs[layers])
+            alike.setdefault((frozenset(group.tensors.items()), frozenset(group.costs)), group).layers.extend(layers)
+        return [*alike.values()]
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        ranges = {range(*cost.layers) for cost in self.manifest.costs if cost.layers}
+        return split_into_runs([first for _, first in sorted((n, layers.start) for layers in ranges for n in layers)])
+
+    @cached_property
+    def heads(self) -> int:
+        """What must divide evenly. A recurrent layer's heads may stay whole."""
+        attending = (group for group in self.groups if any(cost.flops_per_key for cost in group.costs))
+        return math.gcd(*(size for group in attending for size in group.sizes_of("heads")))
+
+    @cached_property
+    def experts(self) -> int:
+        return math.gcd(*(size for group in self.groups for size in group.sizes_of("expert")))
+
+    @cached_property
+    def table(self) -> Tensor:
+        return next(tensor for tensor in self.manifest.tensors if tensor.name == "embed.table")
+
+    @cached_property
+    def residual(self) -> int:
+        return sum(cost.named for cost in self.manifest.costs if cost.name == LAYER_INPUT)
+
+
+def _layers_of(tensor: Tensor) -> range:
+    owner, index, *_ = [*tensor.name.split("."), ""]
+    return (
+        range(*tensor.layers) if tensor.layers else range(int(index), int(index) + 1) if owner == "layers" else range(0)
+    )
+
+
+class Division:
+    """Raises an InputError where the engine would."""
+
+    def __init__(self, outline: Outline, config: Config, sharding: Sharding) -> None:
+        self.outline, self.sharding, self.length = outline, sharding, config.data.max_target_length or 0
+        self.swapped = swapping_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
+        require_even(sharding, sharding.in_use["residual"], self.length, "tokens of a row")
+        require_even(sharding, sharding.in_use["heads"] + self.swapped, outline.heads, "query heads")
+        require_even(sharding, sharding.in_use["expert"], outline.experts, "experts")
+        stages = sharding.sizes["pipeline"]
+        self.schedule: Schedule | None = with_pipeline(outline.runs, stages, config.parallel)[1] if stages > 1 else None
+        self.parts = []
+        for group in outline.groups:
+            piped = sum(map(self.schedule.holds, group.layers)) if self.schedule else 0
+            for count, is_piped in ((piped // stages, True), (max(len(group.layers), 1) - piped, False)):
+                if count:
+                    self.parts.append(self._part(count, is_piped, group))
+
+    def _part(self, count: int, is_piped: bool, group: Group) -> Part:
+        sharding = self.sharding.without("pipeline") if is_piped else self.sharding
+        stored, gathered, costs = 0.0, [0.0, 0.0], group.costs
+        for (shape, axes), repeats in group.tensors.items():
+            stored += repeats * math.prod(shape) / sharding.size(sum(sharding.stored(shape, axes), ()))
+            gathered[axes[0] == "expert"] += (
+                repeats * math.prod(shape) / sharding.size(sum(sharding.used(shape, axes), ()))
+            )
+        activations, named, flops, tensor = (
+            0.0,
+            defaultdict[str, float](float),
+            defaultdict[str, float](float),
+            sharding.ways("mlp"),
+        )
+        for cost in costs:
+            ways = tensor if cost.is_wide else sharding.ways("residual") / sharding.ways("length")
+            share = cost.count / ways * (self._room(cost.routed) if cost.routed else 1)
+            activations += cost.saved_activations * share
+            named[cost.name] += cost.named * share
+            flops[cost.name] += cost.count * cost.flops / tensor
+        attention = sum(cost.forward_flops(self.length) - cost.count * cost.flops for cost in costs) / tensor
+        in_experts = sum(cost.count * cost.flops for cost in costs if cost.routed) / tensor
+        weights, routed = (stored, sum(gathered), gathered[True]), max((cost.routed for cost in costs), default=0)
+        return Part(count, is_piped, *weights, activations, named, flops, attention, in_experts, routed)
+
+    def _room(self, chosen: int) -> float:
+        """How much larger the experts' buffers are than their usual contents: see `parallel.exchange`."""
+        shards = self.sharding.ways("expert")
+        return shards * min(chosen, self.outline.experts // shards) / chosen
+
+    def tokens(self, config: Config) -> float:
+        """A device's, in one microbatch, with any empty rows."""
+        share = self.sharding.ways("batch") * config.batch.gradient_accumulation_steps
+        return -(-(config.batch.global_batch_size or 0) // share) * self.length / self.sharding.ways("length")
+
+    def passes(self, part: Part, tokens: float) -> tuple[float, float]:
+        """How many times a microbatch runs each of a device's layers, and on how many tokens."""
+        if not (part.is_piped and self.schedule):
+            return 1, tokens
+        row = self.length / self.sharding.ways("length")
+        rows = math.ceil(tokens / row * self.schedule.stages / self.schedule.microbatches)
+        return self.schedule.ticks / len(self.schedule.laps), rows * row

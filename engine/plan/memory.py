@@ -1,0 +1,76 @@
+"""An estimate of a device's peak memory in a step. docs/planning.md has the method, and how close it comes."""
+
+from typing import NamedTuple
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.plan.division import Division
+from maxdeck.engine.plan.remarks import uses_diloco
+from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
+
+BYTES = {"float32": 4, "bfloat16": 2}
+LOSS_CHUNK = 4096
+# Fitted to libtpu's answers by benchmarks/planning.py.
+_LIVE_IN_A_LAYER = 0.8  # Of a layer's activations, while its backward pass runs.
+_KEPT_WITHOUT_REMAT = 1.5
+_WEIGHT_COPIES = 1.5  # Of the layer at hand: gathered, and its gradient.
+_BYTES_A_LOGIT = 4
+
+
+class Memory(NamedTuple):
+    """Bytes at the peak, which comes in the loss or in the backward pass."""
+
+    weights: float
+    optimizer: float
+    gradients: float
+    activations: float
+    logits: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def estimate_memory(division: Division, config: Config) -> Memory:
+    sharding, parallel, tokens = division.sharding, config.parallel, division.tokens(config)
+    size, weight_size = BYTES[config.compute.dtype or "bfloat16"], BYTES[config.compute.weight_dtype or "float32"]
+    layers = division.parts[1:]
+    stored, in_layers = (sum(part.layers * part.stored for part in parts) for parts in (division.parts, layers))
+    moments = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
+    optimizer = moments * (16 if uses_diloco(config, sharding) else 8) * (not parallel.optimizer_memory_host_offload)
+    accumulated = 4 * moments * (config.batch.gradient_accumulation_steps > 1)
+    state = weight_size * stored + size * in_layers * (size != weight_size)  # XLA casts all the layers at once.
+    kept = size * kept_elements(division, config, tokens)
+
+    words, width = division.outline.table.shape
+    words /= sharding.size(sharding.used((words,), ("vocab",))[0])
+    logits = min(LOSS_CHUNK, tokens / 2) * words * _BYTES_A_LOGIT + tokens * width * 3 * size
+    in_loss = Memory(state + size * words * width, optimizer, accumulated + 4 * words * width, kept, logits)
+
+    busiest = max(layers, key=lambda x: _LIVE_IN_A_LAYER * x.activations * division.passes(x, tokens)[1] + x.gathered)
+    at_hand = size * _LIVE_IN_A_LAYER * busiest.activations * division.passes(busiest, tokens)[1]
+    gradients = accumulated + 4 * (stored - division.outline.table.elements / _table_ways(division))
+    gradients += 4 * sum(part.layers * part.stored for part in layers if part.is_piped)  # Summed over the ticks.
+    in_layer = Memory(state + size * _WEIGHT_COPIES * busiest.gathered, optimizer, gradients, kept + at_hand, 0)
+    at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * words * width, 0, 0)
+    return max(in_loss, in_layer, at_the_end, key=sum)
+
+
+def _table_ways(division: Division) -> int:
+    table = division.outline.table
+    return division.sharding.size(sum(division.sharding.stored(table.shape, table.axes), ()))
+
+
+def kept_elements(division: Division, config: Config, tokens: float, *, on_host: bool = False) -> float:
+    """From the forward pass, for the backward one."""
+    policy, sharding, total = config.compute.remat_policy or "full", division.sharding, 0.0
+    names = kept_under(policy, dict(config.custom_remat))[on_host]
+    residual = division.outline.residual * sharding.ways("length") / sharding.ways("residual")
+    for part in division.parts[1:]:
+        passes, each = division.passes(part, tokens)
+        if policy == "none" and not on_host:
+            total += part.layers * passes * (each * _KEPT_WITHOUT_REMAT * part.activations + part.gathered)
+        else:
+            total += (
+                part.layers * passes * each * (residual * (LAYER_INPUT in names) + sum(part.named[x] for x in names))
+            )
+    return total + (4 * tokens * sharding.sizes["pipeline"] * residual if division.schedule and not on_host else 0)

@@ -1,0 +1,131 @@
+"""An estimate of a step's time, by roofline. docs/planning.md has the method, and how close it comes."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from maxdeck.engine.config.axes import AXES, MeshShape
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.plan.division import Division, Part
+from maxdeck.engine.plan.memory import BYTES, kept_elements
+from maxdeck.engine.plan.remarks import uses_diloco
+from maxdeck.engine.plan.remat import kept_under
+from maxdeck.engine.plan.sharding import MeshAxes
+from maxdeck.engine.plan.slices import Slice
+
+# Fitted to published runs by benchmarks/planning.py.
+_ATTENTION_COST, _EXPERT_COST = 1.2, 1.4  # Of a FLOP there, against one in a plain matmul.
+_TRIPS_TO_MEMORY = 2  # For an activation, in each pass over a layer.
+_UNHIDDEN = 0.2  # The share of hidden traffic that still costs time.
+_HIDDEN = ("fsdp", "data", "offload")  # Traffic that can run beside the arithmetic.
+
+
+class Timing(NamedTuple):
+    compute: float
+    traffic: dict[str, float]  # Seconds, by cause.
+
+    @property
+    def communication(self) -> float:
+        return sum(self.traffic.values())
+
+    @property
+    def seconds(self) -> float:
+        hidden = sum(self.traffic.get(cause, 0) for cause in _HIDDEN)
+        return max(self.compute, hidden) + _UNHIDDEN * min(self.compute, hidden) + self.communication - hidden
+
+    @property
+    def bound(self) -> str:
+        return "compute" if self.compute >= self.communication else max(self.traffic, key=self.traffic.__getitem__)
+
+
+class Network:
+    """Seconds for each byte of a collective over some mesh axes."""
+
+    def __init__(self, hardware: Slice, shape: MeshShape) -> None:
+        self._hardware, self._shape = hardware, shape
+
+    def _sizes(self, axes: MeshAxes) -> tuple[int, int]:
+        within, across = (math.prod(sizes[axis] for axis in axes) for sizes in self._shape)
+        return within, across
+
+    def _links(self, devices: int) -> tuple[float, int]:
+        """Bytes a second into one of so many neighbours, and the longest side that they span."""
+        chip, sides, rings = self._hardware.chip, 1, 0.0
+        if chip.platform != "tpu":
+            return chip.link * 1e9 / 2, 4
+        for side, wraps in sorted(zip(self._hardware.topology, self._hardware.wraps, strict=True)):
+            if devices > 1 and side > 1:
+                rings, sides = rings + (1 if wraps and devices >= side else 0.5), max(sides, min(side, devices))
+                devices = -(-devices // side)
+        return chip.link * 1e9 * max(rings, 0.5), sides
+
+    def gather(self, axes: MeshAxes) -> float:
+        """For a byte of the gathered array. A reduce-scatter costs the same, and an all-reduce twice that."""
+        within, across = self._sizes(axes)
+        return (1 - 1 / within) / self._links(within)[0] + (1 - 1 / across) / within / self._between_slices
+
+    def swap(self, axes: MeshAxes) -> float:
+        """For a byte that a device has, in an all-to-all or a shift."""
+        within, across = self._sizes(axes)
+        bandwidth, side = self._links(within)
+        return (1 - 1 / within) * max(side / 4, 1) / bandwidth + (1 - 1 / across) / self._between_slices
+
+    @property
+    def _between_slices(self) -> float:
+        return self._hardware.chip.network * 1e9
+
+
+def estimate_time(division: Division, config: Config, hardware: Slice, shape: MeshShape) -> Timing:
+    chip, network, tokens = hardware.chip, Network(hardware, shape), division.tokens(config)
+    size, steps = BYTES[config.compute.dtype or "bfloat16"], config.batch.gradient_accumulation_steps
+    policy = config.compute.remat_policy or "full"
+    kept = None if policy == "none" else set().union(*kept_under(policy, dict(config.custom_remat)))
+    flops, moved, traffic = 0.0, 0.0, defaultdict[str, float](float)
+    for part in division.parts:
+        passes, each = division.passes(part, tokens)
+        times, remat = steps * part.layers * passes, kept if part is not division.parts[0] else None
+        flops += times * each * _flops(part, remat)
+        moved += times * each * size * part.activations * _TRIPS_TO_MEMORY * (3 + (remat is not None))
+        for cause, seconds in _traffic(division, part, each, remat is not None, network).items():
+            traffic[cause] += times * size * seconds
+    stored = sum(part.layers * part.stored for part in division.parts)
+    period = config.diloco.diloco_sync_period if uses_diloco(config, division.sharding) else 1
+    traffic["diloco"] = 8 * stored * network.gather(("diloco",)) / period
+    traffic["offload"] = 2 * steps * size * kept_elements(division, config, tokens, on_host=True) / (chip.pcie * 1e9)
+    traffic["optimizer offload"] = 16 * stored * config.parallel.optimizer_memory_host_offload / (chip.pcie * 1e9)
+    peak = (chip.tflops or 1) * 1e12 * chip.efficiency
+    compute = flops / peak + (moved + (20 + 12 * steps) * stored) / (chip.bandwidth * 1e9)
+    return Timing(compute, {cause: seconds for cause, seconds in traffic.items() if seconds})
+
+
+def _flops(part: Part, kept: set[str] | None) -> float:
+    """Fused attention's backward pass computes its scores again. No gradient needs a layer's last result."""
+    forward = sum(part.flops.values())
+    again = 0 if kept is None else sum(x for name, x in part.flops.items() if name not in {*kept, "mlpwo"})
+    matmuls = (3 * forward + again) * (1 + (_EXPERT_COST - 1) * part.expert_flops / forward)
+    return matmuls + _ATTENTION_COST * part.attention_flops * (3.5 + (kept is not None and "context" not in kept))
+
+
+def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, network: Network) -> dict[str, float]:
+    """In one pass over one layer, if an element were a byte."""
+    sharding = division.sharding.without("pipeline") if part.is_piped else division.sharding
+    used, trips, width = sharding.in_use, 2 + has_remat, division.outline.table.shape[1]
+    over = sharding.at_rest["embed"]
+    experts_over = tuple(axis for axis in over if axis not in used["expert"])
+    gathering = (part.gathered - part.gathered_experts) * network.gather(over)
+    replicas = tuple(axis for axis in AXES[1:] if axis in used["batch"] + used["length"] and axis not in over)
+    keys, cut = part.named["key_proj"] + part.named["value_proj"], used["length"][: -len(division.swapped) or None]
+    return {
+        "fsdp": trips * (gathering + part.gathered_experts * network.gather(experts_over)),
+        "data": 2 * part.stored * network.gather(replicas),
+        "tensor": 4 * trips * tokens * width * max(part.routed / 2, 1) * network.gather(used["mlp"]),
+        "expert": 2 * trips * tokens * width * part.routed * network.swap(used["expert"]),
+        "context": trips
+        * tokens
+        * bool(part.attention_flops)
+        * (
+            keys * sharding.size(cut) * network.gather(cut)
+            + (keys + 2 * part.named["context"]) * network.swap(used["length"])
+        ),
+        "pipeline": part.is_piped * 2 * tokens * division.outline.residual * network.swap(("pipeline",)) / part.layers,
+    }

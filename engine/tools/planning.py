@@ -1,0 +1,98 @@
+"""`maxdeck mesh`, and a job's own use of the planner. For a preset it needs no JAX."""
+
+import importlib
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import psutil
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.shape import presets
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.devices import expected_hardware
+from maxdeck.engine.plan import chips
+from maxdeck.engine.plan.batch import with_batch
+from maxdeck.engine.plan.division import Outline
+from maxdeck.engine.plan.manifest import Manifest, preset_manifests
+from maxdeck.engine.plan.ranking import Candidate, rank
+from maxdeck.engine.plan.slices import Slice, find_chip, find_slice, sizes_of
+
+THIS_HOST = "host"
+
+
+def manifest_of(config: Config) -> Manifest:
+    model = config.model
+    for name, shape in presets().items():
+        if shape == model.architecture and not model.model_file:
+            return preset_manifests(name)[name]
+    from maxdeck.engine.models.registry import read_blueprint
+    from maxdeck.engine.tools.source import host_build
+
+    return read_blueprint(model.architecture, model.model_file).manifest(host_build())
+
+
+def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0) -> Slice:
+    """Devices that are there. A CPU, or a GPU that the table lacks, gets rough speeds that serve only for ranking."""
+    if kind == "cpu":
+        cores, memory = (os.cpu_count() or 1) / devices, psutil.virtual_memory().total / 2**30 / devices
+        speeds = {"tflops": 0.05 * cores, "bandwidth": 10 * cores, "link": 10 * cores, "network": 1, "pcie": 10}
+        return Slice(chips.Chip("cpu", [], memory=memory / 2, **speeds), (devices // islands,), islands)
+    if not (chip := chips.chip_of_kind(kind)) or not chip.memory:
+        notice(f"The chip table has no figures for {kind}, so its times are an A100's.")
+        chip = find_chip("a100")
+    chip = replace(chip, memory=memory_bytes / 2**30 or chip.memory)
+    if chip.platform == "gpu":
+        return Slice(chip, (devices // islands,), islands)
+    count = devices // islands // chip.devices
+    return replace(next((x for x in sizes_of(chip) if x.chips == count), Slice(chip, (count,))), slices=islands)
+
+
+def _this_host(config: Config) -> Slice:
+    (platform, count), found = expected_hardware(config.hardware), chips.host_accelerators()
+    if platform == "cpu":
+        return slice_of("cpu", count)
+    with suppress(Exception):  # No chip, library or driver, each under a type of its own.
+        if platform == "tpu" and found:
+            chip = find_chip(found.name)
+            return slice_of(chip.kinds[0], count * chip.devices)
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+        card = nvml.nvmlDeviceGetHandleByIndex(0)
+        return slice_of(nvml.nvmlDeviceGetName(card), count, 1, 0.9 * nvml.nvmlDeviceGetMemoryInfo(card).total)
+    raise InputError(f"Cannot tell which {platform.upper()} this host has. Name it: --hardware v6e-8, or h100-8.")
+
+
+@dataclass(frozen=True)
+class Planner:
+    config: Config  # As it was given.
+    outline: Outline
+    pinned: Collection[str]
+
+    @property
+    def name(self) -> str:
+        return self.config.model.model_name or self.config.model.load_parameters_path or self.outline.manifest.family
+
+    def hardware(self, name: str) -> Slice:
+        if name == THIS_HOST:
+            return _this_host(self.config)
+        slices = abs(self.config.hardware.compile_topology_num_slices)
+        return find_slice(name, slices) if name.rpartition("-")[2].isdecimal() else self.smallest(find_chip(name))
+
+    def rank(self, hardware: Slice, **changes: object) -> list[Candidate]:
+        """`changes` are to the batch or the length."""
+        config = with_batch(self.config.updated(**changes), hardware.chip.platform, hardware.all_devices)
+        if hardware.chip.platform == "cpu":
+            config = config.updated(dtype=config.compute.dtype or "float32")
+        return rank(self.outline, config, hardware, self.pinned)
+
+    def smallest(self, chip: chips.Chip) -> Slice:
+        """The smallest slice on which something fits, or else the largest."""
+        sizes, least_bytes = sizes_of(chip), 6 * self.outline.manifest.parameters  # Weights and gradients.
+        for hardware in sizes:
+            with suppress(InputError):  # Such as a pinned axis that this slice is too small for.
+                if hardware.devices * chip.memory * 2**30 > least_bytes and self.rank(hardware)[0].fits:
+                    return hardware
+        return sizes[-1]

@@ -1,0 +1,111 @@
+"""The screen of `maxdeck mesh`: candidates, and the chosen one's memory and mesh, as the batch and length change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rich.console import Group
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.screen import Screen
+from textual.widgets import DataTable, Footer
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.plan import report
+from maxdeck.engine.plan.ranking import Candidate
+from maxdeck.engine.plan.slices import Slice, sizes_of
+from maxdeck.engine.text import count, one_line
+from maxdeck.tui.dialogs import Help
+from maxdeck.tui.draw import meshes
+from maxdeck.tui.drawing import Drawing
+
+_MOST = 2**24  # Rows, or tokens in one.
+
+
+@dataclass(frozen=True)
+class Question:
+    hardware: Slice
+    rows: int
+    length: int
+
+
+class Planning(Screen[None]):
+    """Calls `choose` and exits on Enter."""
+
+    BINDINGS = [
+        Binding("enter", "choose", "choose", priority=True, tooltip="Take this candidate"),
+        Binding("B", "scale('rows', 2)", "batch", key_display="b/B", tooltip="Halve or double the global batch"),
+        Binding("b", "scale('rows', 0.5)", show=False),
+        Binding("L", "scale('length', 2)", "length", key_display="l/L", tooltip="Halve or double the rows' length"),
+        Binding("l", "scale('length', 0.5)", show=False),
+        Binding("C", "resize_slice(1)", "chips", key_display="c/C", tooltip="The next smaller or larger slice"),
+        Binding("c", "resize_slice(-1)", show=False),
+        Binding("question_mark", "help", "help"),
+    ]
+
+    def __init__(
+        self,
+        model: str,
+        question: Question,
+        tokens: float,
+        rank: Callable[[Question], list[Candidate]],
+        choose: Callable[[Question, Candidate], None],
+    ) -> None:
+        super().__init__()
+        self.model, self.question, self.tokens, self.rank, self.choose = model, question, tokens, rank, choose
+        self.candidates: list[Candidate] = []
+
+    def compose(self) -> ComposeResult:
+        yield DataTable(cursor_type="row", cursor_foreground_priority="css")
+        yield Drawing(id="candidate")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        table = self.query_one(DataTable)
+        table.add_columns(*report.COLUMNS)
+        table.border_subtitle = f"estimates; days are to {count(self.tokens)} tokens"
+        self.ask(self.question)
+
+    def ask(self, question: Question) -> None:
+        try:
+            self.candidates, self.question = self.rank(question), question
+        except InputError as error:
+            self.notify(one_line(error), severity="warning", markup=False)
+            return
+        table = self.query_one(DataTable)
+        title = f"{one_line(self.model)} on {question.hardware}: {question.rows:,} rows of {question.length:,} tokens"
+        table.border_title = Text(title)
+        rows = (
+            [Text(cell, "" if x.fits else "dim") for cell in report.as_row(x, self.tokens)] for x in self.candidates
+        )
+        table.clear().add_rows(rows)
+        self.on_data_table_row_highlighted()
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.candidates[self.query_one(DataTable).cursor_row]
+
+    def on_data_table_row_highlighted(self) -> None:
+        candidate, hardware = self.candidate, self.question.hardware
+
+        def draw(width: int, height: int) -> Group:
+            grid = meshes.chip_grid(hardware, candidate.shape.ici, width, height - 5)
+            return Group(meshes.memory_bar(candidate, width), meshes.time_line(candidate), grid)
+
+        self.query_one("#candidate", Drawing).show(draw)
+
+    def action_scale(self, name: str, factor: float) -> None:
+        self.ask(replace(self.question, **{name: min(max(int(getattr(self.question, name) * factor), 1), _MOST)}))
+
+    def action_resize_slice(self, direction: int) -> None:
+        now = self.question.hardware
+        sizes = sizes_of(now.chip)[::direction] if now.chip.platform != "cpu" else []
+        if other := next((each for each in sizes if direction * (each.chips - now.chips) > 0), None):
+            self.ask(replace(self.question, hardware=replace(other, slices=now.slices)))
+
+    def action_choose(self) -> None:
+        self.choose(self.question, self.candidate)
+        self.app.exit()
+
+    def action_help(self) -> None:
+        self.app.push_screen(Help({"Mesh": [*self.BINDINGS, *self.app.BINDINGS]}, "docs/planning.md has the method."))
