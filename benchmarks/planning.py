@@ -1,7 +1,7 @@
 """How close `maxdeck mesh` comes: to the TPU compiler's memory, and to the speed of published runs.
 
     python -P benchmarks/planning.py              from the compiler's answers in planning.json
-    python -P benchmarks/planning.py --compile    first asks libtpu for those that are missing, at minutes each
+    python -P benchmarks/planning.py --compile    first asks libtpu for those that are missing, at about a minute each
 
 Delete planning.json after a change to the step.
 """
@@ -81,16 +81,16 @@ def main():
     answers = json.loads(ANSWERS.read_text()) if ANSWERS.exists() else {}
     for case in (case for case in FITTED + HELD_OUT if case not in answers and "--compile" in sys.argv):
         candidate, hardware = planned(case)
-        report = compile_step(candidate.config, hardware, lambda phase, case=case: print(case, phase, flush=True))
+        report = compile_step(
+            candidate.config, hardware, lambda phase, case=case: print(case, phase, flush=True), is_quick=True
+        )
         answers[case] = {key: report[key] for key in ("fits", "bytes_per_device", "rematerializations")}
         ANSWERS.write_text(json.dumps(answers, indent=1) + "\n")
-    print("GiB: compiler, estimate, error")
+    print("GiB by the compiler and by the estimate, the error, whether each says that it fits, and * if held out")
     for case in (case for case in FITTED + HELD_OUT if case in answers):
         candidate, found = planned(case)[0], answers[case]["bytes_per_device"]
-        ours, verdicts = candidate.memory.total, f"fits: {answers[case]['fits']:d} {candidate.fits:d}"
-        print(
-            f"{found / 2**30:6.1f} {ours / 2**30:6.1f} {ours / found - 1:+5.0%} {verdicts} {' *'[case in HELD_OUT]} {case}"
-        )
+        ours, verdicts = candidate.memory.total, f"{answers[case]['fits']:d}{candidate.fits:d}{' *'[case in HELD_OUT]}"
+        print(f"{found / 2**30:6.1f} {ours / 2**30:6.1f} {ours / found - 1:+5.0%} {verdicts} {case}")
     print("Tokens a second a chip: published, estimate, error of the step's time")
     for case, published in PUBLISHED.items():
         candidate, hardware = planned(case)

@@ -25,6 +25,9 @@ HardwareOption = Annotated[
 def compile_(
     arguments: JobArguments = None,
     hardware: HardwareOption = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Stop before machine code, which takes most of the time.")
+    ] = False,
     again: Annotated[bool, typer.Option("--again", help="Compile even if the answer is remembered.")] = False,
     hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the compiled program's text.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite that file.")] = False,
@@ -44,7 +47,7 @@ def compile_(
         raise InputError(f"Cannot write {hlo}. Name a new file in a folder that exists, or add --force.")
     with phases() as on_phase:
         chips = find_slice(name, abs(config.hardware.compile_topology_num_slices))
-        report = compile_step(config, chips, on_phase, again=again, hlo=hlo)
+        report = compile_step(config, chips, on_phase, is_quick=quick, again=again, hlo=hlo)
     print_json(report) if as_json else _print_report(report)
     raise typer.Exit(0 if report["fits"] else 1)
 
@@ -84,8 +87,8 @@ def _print_report(report: dict[str, Any]) -> None:
         say(f"It does not fit: a device needs {size(needed) if needed else 'more'}, and has {limit}.")
         say("`maxdeck mesh`, with the same arguments, looks for what does.")
         return
-    on_host = f" The host keeps {size(report['host_bytes'])} for each." * bool(report["host_bytes"])
-    say(f"It fits: {size(needed)} of {limit} a device, {size(report['state_bytes'])} of it state.{on_host}\n")
+    on_host = f" The host keeps {size(report['host_bytes'])} for each." * (report["host_bytes"] > 2**20)
+    say(f"It fits: {size(needed)} of {limit} a device.{on_host}\n")
     times, total, largest = Counter[str](), Counter[str](), Counter[str]()
     for each in report["collectives"]:
         times[each["kind"]] += each["times"]
@@ -97,6 +100,6 @@ def _print_report(report: dict[str, Any]) -> None:
     if report["rematerializations"]:
         say(f"XLA had to replicate {report['rematerializations']} array(s) to change their sharding, which is slow.")
     say(
-        f"Compiled in {duration(report['seconds'])}"
+        f"{'Compiled' if report['finished'] else 'Laid out'} in {duration(report['seconds'])}"
         + (", earlier. --again repeats it." if report["remembered"] else ".")
     )

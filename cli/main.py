@@ -8,9 +8,23 @@ from typing import Annotated
 import typer
 
 from maxdeck import __version__
-from maxdeck.cli import compile, completion, config, convert, data, inspect, lookup, monitor, runs, train, use, verify
+from maxdeck.cli import (
+    compile,
+    completion,
+    config,
+    convert,
+    data,
+    inspect,
+    lookup,
+    mesh,
+    monitor,
+    runs,
+    train,
+    use,
+    verify,
+)
 from maxdeck.cli.output import OutputDirectory, tell
-from maxdeck.cli.wizards import bringup, init, mesh
+from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.train.signals import quit_now

@@ -17,7 +17,14 @@ if TYPE_CHECKING:
 Input = Annotated[
     str | None, typer.Option("--input", metavar="FILE.jsonl", help='Rows of {"text": ...} or {"input_ids": [...]}.')
 ]
-_TRAINING_KEYS = {"remat_policy", "dropout_rate", "enable_dropout"}
+_TRAINING_KEYS = {
+    "remat_policy",
+    "dropout_rate",
+    "enable_dropout",
+    "mesh",
+    "compile_topology",
+    "compile_topology_num_slices",
+}
 
 
 def generate(

@@ -90,7 +90,7 @@ class Planning(Screen[None]):
 
         def draw(width: int, height: int) -> Group:
             grid = meshes.chip_grid(hardware, candidate.shape.ici, width, height - 5)
-            return Group(meshes.memory_bar(candidate, width), meshes.time_line(candidate), grid)
+            return Group(meshes.memory_bar(candidate, width), Text(report.time_line(candidate)), grid)
 
         self.query_one("#candidate", Drawing).show(draw)
 

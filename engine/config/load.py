@@ -29,11 +29,14 @@ _DATA_KEYS = {"dataset_path", "dataset_type", "grain_train_files"}
 def load_job(arguments: Sequence[str], check: Check = checks.training_problems) -> Config:
     """A job's config. Without CONFIG, the quickstart fills in unless the keys describe a job of their own."""
     name, overrides = split_arguments(arguments)
-    given = set(overrides)
-    if name is None and not given & _MODEL_KEYS and not (given & set(shape.SHAPE_KEYS) and given & _DATA_KEYS):
-        name = "quickstart"
+    if name is None and (name := template_for(overrides)):
         notice("No CONFIG or model was named, so this uses the quickstart template.")
     return resolve(read_config(find_config(name)) if name else {}, overrides, check)
+
+
+def template_for(keys: Iterable[str]) -> str | None:
+    given = set(keys)
+    return None if given & _MODEL_KEYS or (given & set(shape.SHAPE_KEYS) and given & _DATA_KEYS) else "quickstart"
 
 
 def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:

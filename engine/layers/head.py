@@ -80,10 +80,9 @@ class Head:
                 cap=self.cap,
                 vocabulary_axes=vocabulary_axes,
             )
-            # Scattered at once, or the whole table's gradient would be held through the backward pass.
-            for_table = (
-                jax.lax.psum_scatter(for_table, scattered, scatter_dimension=1, tiled=True) if scattered else for_table
-            )
+            if scattered:  # At once, or XLA would hold the whole table's gradient through the backward pass.
+                for_table = jax.lax.psum_scatter(for_table, scattered, scatter_dimension=1, tiled=True)
+                for_hidden, for_table = jax.lax.optimization_barrier((for_hidden, for_table))
             for_table = jax.lax.psum(for_table, tuple(axis for axis in token_axes if axis not in scattered))
             return (
                 jax.lax.psum(sums, token_axes),

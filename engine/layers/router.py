@@ -70,6 +70,14 @@ class RouterShape:
             groups_chosen=hf.get("topk_group", 1),
         )
 
+    def best(self, merit: Array) -> Array:
+        if self.groups_chosen < self.groups:
+            grouped = merit.reshape(*merit.shape[:-1], self.groups, -1)
+            votes = lax.top_k(grouped, min(self.group_votes, grouped.shape[-1]))[0].sum(-1)
+            is_chosen = jax.nn.one_hot(lax.top_k(votes, self.groups_chosen)[1], self.groups, dtype=bool).any(-2)
+            merit = jnp.where(is_chosen[..., None], grouped, -jnp.inf).reshape(merit.shape)
+        return lax.top_k(merit, self.chosen)[1]
+
 
 class Routes(NamedTuple):
     experts: Array  # [batch, length, chosen]. The number of experts stands for none, as for padding.
@@ -119,12 +127,9 @@ class Router(nnx.Module):
         merit = logits if shape.group_votes == 1 and self.balancing_bias is None else scores
         if self.balancing_bias is not None:
             merit += self.balancing_bias[...]
-        if shape.groups_chosen < shape.groups:
-            grouped = merit.reshape(*merit.shape[:-1], shape.groups, -1)
-            votes = lax.top_k(grouped, min(shape.group_votes, grouped.shape[-1]))[0].sum(-1)
-            is_chosen = jax.nn.one_hot(lax.top_k(votes, shape.groups_chosen)[1], shape.groups, dtype=bool).any(-2)
-            merit = jnp.where(is_chosen[..., None], grouped, -jnp.inf).reshape(merit.shape)
-        return lax.top_k(lax.stop_gradient(merit), shape.chosen)[1]
+        by_token = self.layout.spec(merit.shape[:2], ("batch", "length"))
+        # XLA would gather every token's scores for its top-k.
+        return self.layout.per_shard(shape.best, by_token, by_token)(lax.stop_gradient(merit))
 
     def _report(self, marks: Array, scores: Array, ctx: Context) -> None:
         """The loss is experts x sum(share of the choices x mean probability), which is 1 when both are even."""

@@ -30,13 +30,25 @@ class Memory(NamedTuple):
         return sum(self)
 
 
+def _state(division: Division, config: Config) -> tuple[float, float, float]:
+    """A device's weights, the share of them that it updates, and the optimizer's bytes."""
+    sharding, parallel = division.sharding, config.parallel
+    stored = sum(part.layers * part.stored for part in division.parts)
+    updated = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
+    slots = 0 if parallel.optimizer_memory_host_offload else 4 if uses_diloco(config, sharding) else 2
+    return stored, updated, 4 * slots * updated
+
+
+def state_bytes(division: Division, config: Config) -> float:
+    """With the gradients."""
+    stored, updated, optimizer = _state(division, config)
+    return BYTES[config.compute.weight_dtype or "float32"] * stored + 4 * updated + optimizer
+
+
 def estimate_memory(division: Division, config: Config) -> Memory:
-    sharding, parallel, tokens = division.sharding, config.parallel, division.tokens(config)
+    sharding, layers, tokens = division.sharding, division.parts[1:], division.tokens(config)
     size, weight_size = BYTES[config.compute.dtype or "bfloat16"], BYTES[config.compute.weight_dtype or "float32"]
-    layers = division.parts[1:]
-    stored, in_layers = (sum(part.layers * part.stored for part in parts) for parts in (division.parts, layers))
-    moments = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
-    optimizer = moments * (16 if uses_diloco(config, sharding) else 8) * (not parallel.optimizer_memory_host_offload)
+    (stored, moments, optimizer), in_layers = _state(division, config), sum(x.layers * x.stored for x in layers)
     accumulated = 4 * moments * (config.batch.gradient_accumulation_steps > 1)
     state = weight_size * stored + size * in_layers * (size != weight_size)  # XLA casts all the layers at once.
     kept = size * kept_elements(division, config, tokens)

@@ -18,6 +18,12 @@ def days(candidate: Candidate, tokens: float) -> float:
     return tokens / candidate.tokens_per_second / 86400
 
 
+def time_line(candidate: Candidate) -> str:
+    causes = sorted(candidate.timing.traffic.items(), key=lambda entry: -entry[1])
+    traffic = ", ".join(f"{cause} {seconds:.2g}s" for cause, seconds in causes) or "none"
+    return f"Compute {candidate.timing.compute:.3g}s. Traffic, partly hidden: {traffic}."
+
+
 def as_row(candidate: Candidate, tokens: float) -> tuple[str, ...]:
     config, (ici, dcn) = candidate.config, candidate.shape
     axes = [f"{prefix}{axis} {n}" for prefix, sizes in (("dcn ", dcn), ("", ici)) for axis, n in sizes.items() if n > 1]

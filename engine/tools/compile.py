@@ -62,17 +62,26 @@ def _remembered_at(question: dict[str, Any]) -> Path:
 
 
 def compile_step(
-    config: Config, hardware: Slice, on_phase: Callable[[str], None], *, again: bool = False, hlo: Path | None = None
+    config: Config,
+    hardware: Slice,
+    on_phase: Callable[[str], None],
+    *,
+    is_quick: bool = False,
+    again: bool = False,
+    hlo: Path | None = None,
 ) -> Report:
+    """A quick one stops when XLA has laid out the memory, before it makes machine code."""
     require_compiler(hardware)
     path = _remembered_at(question := _question(config, hardware))
     if not again and not hlo:
         with suppress(OSError, ValueError):
             report = json.loads(path.read_text())
-            for text in report["notices"]:
-                notice(text)
-            return report | {"remembered": True}
-    report = _ask(question | {"hlo": hlo and str(hlo)}, on_phase)
+            if is_quick or report["finished"] or "refusal" in report:
+                for text in report["notices"]:
+                    notice(text)
+                return report | {"remembered": True}
+    with tempfile.TemporaryDirectory(prefix="maxdeck-") as dumps:
+        report = _ask(question | {"hlo": hlo and str(hlo), "dumps": dumps, "is_quick": is_quick}, on_phase)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(report).encode())

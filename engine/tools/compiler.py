@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def absent_devices(hardware: Slice) -> list[jax.Device]:
     ).devices
 
 
-def answer(config: Config, hardware: Slice, hlo: str | None) -> dict[str, Any]:
+def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
     started = time.monotonic()
     layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
@@ -70,42 +71,39 @@ def answer(config: Config, hardware: Slice, hlo: str | None) -> dict[str, Any]:
     with jax.default_matmul_precision(config.compute.matmul_precision):
         lowered = trainer.lower_train_step(None, Batch(ids, ids, ids, ids, weights))
     send(phase=f"compiling for {hardware}")
-    try:
-        report |= _findings(lowered.compile(), hlo)
-    except jax.errors.JaxRuntimeError as error:
-        report |= _refusal(error)
-    return report | {"seconds": time.monotonic() - started}
-
-
-def _findings(compiled: jax.stages.Compiled, hlo: str | None) -> dict[str, Any]:
-    text, memory = compiled.as_text() or "", compiled.memory_analysis()
-    assert memory
-    if hlo:
+    findings = _findings(lowered, dumps, is_quick=is_quick)
+    needed, text = findings.pop("bytes"), findings.pop("text")
+    if hlo and text:
         write_atomically(Path(hlo), text.encode())
-    program = Program(text)
-    return {
-        "fits": True,
-        "bytes_per_device": memory.peak_memory_in_bytes,
-        "state_bytes": memory.alias_size_in_bytes,
-        "host_bytes": memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
-        "collectives": [collective._asdict() for collective in program.collectives()],
-        "kernels": program.kernels(),
-    }
+    fits = findings.get("refusal") is None and needed <= report["limit_bytes"]
+    program = Program(text) if text else None
+    collectives = [collective._asdict() for collective in program.collectives()] if program else []
+    report |= {"collectives": collectives, "kernels": program.kernels() if program else {}}
+    return {"fits": fits, "bytes_per_device": needed, **report, **findings, "seconds": time.monotonic() - started}
 
 
-def _refusal(error: Exception) -> dict[str, Any]:
-    """A program that does not fit is never finished, so only its size is known."""
-    if not re.search("RESOURCE_EXHAUSTED|HbmOom", text := str(error)) or "Vmem" in text:
+def _findings(lowered: jax.stages.Lowered, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
+    """XLA writes out the program and its memory in seconds. The minutes after that go on machine code."""
+    compiling = ThreadPoolExecutor(1).submit(lowered.compile, {"xla_dump_to": str(dumps)})
+    while not wait([compiling], 0.2).done:
+        if is_quick and any(dumps.glob("*after_buffer_assignment.txt")):
+            return _dumped(dumps) | {"finished": False}
+    if (error := compiling.exception()) is None:
+        compiled = compiling.result()
+        return _dumped(dumps) | {"finished": True, "peak": compiled.memory_analysis().peak_memory_in_bytes}
+    if not re.search("RESOURCE_EXHAUSTED|HbmOom", str(error)) or "Vmem" in str(error):
         raise error
-    size = re.search(r"([\d.]+)([KMGT])\b", text)
-    needed = int(float(size[1]) * 1024 ** _UNITS.index(size[2])) if size else None
-    return {
-        "fits": False,
-        "bytes_per_device": needed,
-        "collectives": [],
-        "kernels": {},
-        "refusal": first_line(error, 400),
-    }
+    size = re.search(r"([\d.]+)([KMGT])\b", str(error))
+    stated = {"bytes": int(float(size[1]) * 1024 ** _UNITS.index(size[2])) if size else None, "text": ""}
+    return stated | _dumped(dumps) | {"finished": False, "refusal": first_line(error, 400)}
+
+
+def _dumped(dumps: Path) -> dict[str, Any]:
+    reports, texts = ([*dumps.glob(f"*.after_optimizations{end}.txt")] for end in ("-memory-usage-report", ""))
+    if not reports:
+        return {}
+    spaces = dict(re.findall(r"Memory Space: (\w+).*\nTotal bytes: (\d+)", reports[0].read_text()))
+    return {"bytes": int(spaces["default"]), "host_bytes": int(spaces.get("host", 0)), "text": texts[0].read_text()}
 
 
 def _leave_with_the_asker() -> None:
@@ -120,9 +118,11 @@ def main() -> None:
     config = Config(**{title: section(**given[title]) for title, section in SECTIONS.items()})
     try:
         with notices.listening(lambda text: send(notice=text)):
-            send(report=answer(config, find_slice(question["hardware"]), question["hlo"]))
+            hardware, dumps = find_slice(question["hardware"]), Path(question["dumps"])
+            send(report=answer(config, hardware, question["hlo"], dumps, is_quick=question["is_quick"]))
     except InputError as error:
         send(problems=error.problems)
+    os._exit(0)  # The compiler may still be at work.
 
 
 if __name__ == "__main__":

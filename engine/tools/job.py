@@ -1,6 +1,6 @@
 """A training job, worked out from its config: data, mesh, model and optimizer. No weights exist yet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.sharding import Mesh
@@ -14,12 +14,14 @@ from maxdeck.engine.data.dataset import Dataset, open_dataset
 from maxdeck.engine.data.paths import PYTHON_STDLIB
 from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.remarks import uses_diloco
@@ -31,6 +33,7 @@ from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.choices import choose_compute
 from maxdeck.engine.tools.companions import generation_files
+from maxdeck.engine.tools.room import require_room, with_best_mesh
 from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
 from maxdeck.engine.train.optimizer import AdamW
 from maxdeck.engine.train.step import Trainer
@@ -118,6 +121,9 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if record:
         config = resume.with_stored_choices(config, record, describe_hardware(layout))
     config = with_batch(config.updated(run_name=run.path.name), layout.platform, mesh.size)
+    if config.hardware.mesh == "auto":
+        config = with_best_mesh(config, blueprint.manifest(Build(layout, parallel=config.parallel)), layout)
+        layout = replace(layout, mesh=make_mesh(config.hardware, sorted(mesh.devices.flat, key=lambda x: x.id)))
     tokenizer = job_tokenizer(config, own)
     if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", PYTHON_STDLIB):
         notice("dataset_path has no effect, since dataset_type=synthetic.")
@@ -125,6 +131,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if config.checkpoint.ranks_by_evaluation and dataset.held_out is None:
         raise InputError("keep_best_checkpoints ranks by eval_loss. Set eval_interval, or best_checkpoint_metric=loss.")
     config, build, manifest = choose_compute(dataset.config, blueprint, layout)
+    require_room(config, manifest, layout)
     if record:
         resume.check_changes(config, record, held_out_documents(dataset))
 

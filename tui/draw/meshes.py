@@ -31,13 +31,6 @@ def memory_bar(candidate: Candidate, width: int) -> RenderableType:
     return Group(heading, Text.assemble(bar[:mark], ("│", "bold"), bar[mark + 1 :]), key)
 
 
-def time_line(candidate: Candidate) -> Text:
-    timing = candidate.timing
-    causes = sorted(timing.traffic.items(), key=lambda entry: -entry[1])
-    traffic = ", ".join(f"{cause} {seconds:.2g}s" for cause, seconds in causes) or "none"
-    return Text(f"Compute {timing.compute:.3g}s. Traffic: {traffic}.")
-
-
 def chip_grid(hardware: Slice, ici: Mapping[str, int], width: int, height: int) -> RenderableType:
     """One slice, its planes side by side. It is schematic: JAX decides which chip plays which part."""
     axes = [(axis, count) for axis, count in ici.items() if count > 1] or [("fsdp", 1)]

@@ -1,0 +1,56 @@
+"""maxdeck mesh"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from maxdeck.cli.compile import planned_config
+from maxdeck.cli.output import JobArguments, JsonFlag
+from maxdeck.engine.errors import InputError
+from maxdeck.tui.terminal import is_interactive
+
+HARDWARE_HELP = "A slice (v6e-256, 2xv5p-128, h100-16), host, or a chip (v5p) for its smallest slice that fits."
+
+
+def mesh(
+    arguments: JobArguments = None,
+    hardware: Annotated[str | None, typer.Option(metavar="NAME", help=HARDWARE_HELP)] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="N", help="The budget, as 2T. Default: 20 a parameter.")] = None,
+    top: Annotated[int | None, typer.Option(min=1, help="Candidates to list. Default: 10, or all in JSON.")] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Ask the TPU compiler about the best 3, or --top.")] = False,
+    write: Annotated[str | None, typer.Option(metavar="FILE", help="Put the best in CONFIG, or a new file.")] = None,
+    wizard: Annotated[bool, typer.Option("--wizard", help="Choose on a screen, as without --hardware.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Ask nothing. The hardware is then this host.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank the meshes, remat policies and microbatches for a job, by estimates. Exits 1 if none fits.
+
+    Each key=value stays as it is given. Example: maxdeck mesh model_name=llama3.1-70b --hardware v5p-128
+    """
+    from maxdeck.cli import plans
+    from maxdeck.cli.wizards import mesh as asking
+    from maxdeck.engine.tools.planning import THIS_HOST
+
+    can_ask = is_interactive() and sys.stdout.isatty() and not (yes or as_json)
+    if wizard and not can_ask:
+        raise InputError("--wizard needs a terminal (over SSH: ssh -t), and neither --json nor --yes.")
+    arguments = arguments or ([asking.model()] if can_ask else [])
+    job = plans.Job(arguments, planned_config(arguments), tokens)
+    name, target = hardware or job.config.hardware.compile_topology, write and job.writable(write)
+    is_on_screen = wizard or (can_ask and not name)
+    chips = job.planner.hardware(name or (asking.hardware(HARDWARE_HELP) if can_ask else THIS_HOST))
+    candidates = job.planner.rank(chips)[: top or (None if as_json else 10)]
+    if is_on_screen:
+        chips, candidates = asking.candidate(job, chips, candidates[0])
+        target = target or job.writable(asking.file(job))
+    reports = plans.compiled(candidates[: top or 3], chips) if verify else []
+    (plans.print_data if as_json else plans.print_ranking)(job, chips, candidates, reports)
+    verdicts = [report["fits"] for report in reports] or [each.fits for each in candidates]
+    if not any(verdicts):
+        raise typer.Exit(1)
+    best = candidates[verdicts.index(True)]
+    if target:
+        job.write(target, best)
+    if not as_json:
+        plans.print_next(job, chips, best, target or None, repeats=is_on_screen)

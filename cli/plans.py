@@ -1,0 +1,100 @@
+"""What `maxdeck mesh` plans for, and how it tells the result."""
+
+import os
+import shlex
+from functools import partial
+from pathlib import Path
+
+from maxdeck.cli.compile import phases
+from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.engine.config.editing import write_settings
+from maxdeck.engine.config.load import template_for
+from maxdeck.engine.config.schema import SECRETS, Config
+from maxdeck.engine.config.sources import split_arguments
+from maxdeck.engine.config.values import typed
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.plan import report
+from maxdeck.engine.plan.division import Outline
+from maxdeck.engine.plan.ranking import OPEN_KEYS, Candidate
+from maxdeck.engine.plan.slices import Slice
+from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.text import count, size
+from maxdeck.engine.tools.compile import Report, compile_step
+from maxdeck.engine.tools.planning import Planner, manifest_of
+
+
+class Job:
+    def __init__(self, arguments: list[str], config: Config, tokens: str | None) -> None:
+        self.config, (self.file, keys) = config, split_arguments(arguments)
+        self.keys = {name: value for name, value in keys.items() if name not in SECRETS}
+        self.planner = Planner(config, Outline(manifest_of(config)), keys.keys() & OPEN_KEYS)
+        self.tokens = _token_count(tokens) if tokens else 20 * self.planner.outline.manifest.parameters
+
+    def writable(self, name: str) -> Path:
+        if (path := local_path(name)).suffix not in (".yml", ".yaml") or not path.parent.is_dir() or path.is_dir():
+            raise InputError(f"{name} should be a .yml file in a folder that exists.")
+        if path.exists() and not (self.file and path.resolve() == local_path(self.file).resolve()):
+            raise InputError(f"{name} exists, and this plan is not for it. Give it as CONFIG too, or name a new file.")
+        return path
+
+    def write(self, path: Path, choice: Candidate) -> None:
+        base = None if path.exists() else self.file or template_for(self.keys)
+        if base and local_path(base).exists():
+            base = os.path.relpath(local_path(base), path.parent)
+        write_settings(path, ({"base_config": base} if base else {}) | self.keys | choice.settings(self.config))
+
+    def words(self, choice: Candidate) -> str:
+        given = [f"{name}={value}" for name, value in self.keys.items() if name not in choice.settings(self.config)]
+        return shlex.join([*filter(None, [self.file]), *given, *report.overrides(choice, self.config)])
+
+
+def _token_count(text: str) -> float:
+    scale = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}.get(text[-1].lower())
+    if isinstance(number := typed(text[:-1] if scale else text), str | bool | None) or not 0 < number < 1e30:
+        raise InputError(f"--tokens {text} is no number of tokens. Write it as 300B, 1.5T or 2e12.")
+    return number * (scale or 1)
+
+
+def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
+    def tell(number: int, phase: str) -> None:
+        on_phase(f"{number} of {len(candidates)}: {phase}")
+
+    with phases() as on_phase:
+        return [compile_step(x.config, chips, partial(tell, n), is_quick=True) for n, x in enumerate(candidates, 1)]
+
+
+def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
+    rows, first = [report.as_data(each, job.config, chips, job.tokens) for each in candidates], candidates[0]
+    for row, found in zip(rows, reports, strict=False):
+        row["compiled"] = found
+    sizes = {name: first.config.flat()[name] for name in ("global_batch_size", "max_target_length")}
+    facts = {"hardware": str(chips), "devices": chips.all_devices, "limit_bytes": round(first.limit), **sizes}
+    print_json({"estimated": True, **facts, "tokens": job.tokens, "candidates": rows})
+
+
+def print_ranking(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
+    first, config = candidates[0], candidates[0].config
+    batch = f"{config.batch.global_batch_size:,} rows of {config.data.max_target_length:,} tokens"
+    say(f"{job.planner.name} on {chips} ({chips.all_devices} x {size(first.limit)}): {batch}")
+    say(f"Estimates; days are to {count(job.tokens)} tokens.\n")
+    found = [size(x["bytes_per_device"] or 0) + " over" * (not x["fits"]) for x in reports] + [""] * len(candidates)
+    rows = [(*report.as_row(each, job.tokens), cell) for each, cell in zip(candidates, found, strict=False)]
+    print_table((*report.COLUMNS, "compiled" if reports else ""), rows)
+    say("\nThe first, at its peak: " + ", ".join(f"{name} {size(x)}" for name, x in first.memory._asdict().items()))
+    say(report.time_line(first))
+    if not first.fits:
+        say("Nothing fits. Try a smaller batch or length. --hardware v5p finds that chip's smallest slice that does.")
+
+
+def print_next(job: Job, chips: Slice, best: Candidate, target: Path | None, *, repeats: bool) -> None:
+    words = shlex.quote(str(target)) if target else job.words(best)
+    say(f"\nWrote {target}." if target else "")
+    if chips.chip.platform == "tpu":
+        say(f"To prove it with the compiler:\n  maxdeck compile {words} --hardware {chips}")
+    else:
+        say(f"To run it:\n  maxdeck train {words}")
+    if repeats:
+        name = "host" if chips.chip.platform == "cpu" else chips
+        say(
+            f"To choose the same without the screen:\n  maxdeck mesh {job.words(best)} --hardware {name} --write {words}"
+        )

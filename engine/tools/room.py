@@ -1,0 +1,61 @@
+"""A job asks the planner about the devices that it has: for `mesh=auto`, and when it has no room."""
+
+import math
+from dataclasses import replace
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.mesh import shape_on
+from maxdeck.engine.plan.division import Division, Outline
+from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.plan.memory import state_bytes
+from maxdeck.engine.plan.ranking import OPEN_KEYS, USABLE, evaluate, given_keys, rank
+from maxdeck.engine.plan.report import overrides
+from maxdeck.engine.plan.slices import Slice
+from maxdeck.engine.text import size
+from maxdeck.engine.tools.choices import device_memory_bytes
+from maxdeck.engine.tools.planning import Planner, slice_of
+
+
+def _hardware(config: Config, layout: Layout) -> Slice:
+    islands = math.prod(shape_on(config.hardware, [*layout.mesh.devices.flat]).dcn.values())
+    return slice_of(layout.device.device_kind, layout.mesh.size, islands, device_memory_bytes(layout))
+
+
+def with_best_mesh(config: Config, manifest: Manifest, layout: Layout) -> Config:
+    """`config` has its batch. Keys that were given stay."""
+    best = Planner(config, Outline(manifest), given_keys(config)).rank(_hardware(config, layout))[0]
+    verdict = "" if best.fits else " Nothing is expected to fit, and this is the smallest."
+    notice(
+        f"mesh=auto chose {' '.join(overrides(best, config))}, at about {size(best.memory.total)} a device.{verdict}"
+    )
+    return config.updated(
+        **{name: x for name, x in best.config.flat().items() if name in {*OPEN_KEYS, "per_device_batch_size"}}
+    )
+
+
+def require_room(config: Config, manifest: Manifest, layout: Layout) -> None:
+    """Only for the state, whose size is no estimate."""
+    needed, memory = state_bytes(Division(Outline(manifest), config, layout.plan), config), device_memory_bytes(layout)
+    if needed > memory:
+        raise InputError(
+            f"The weights, gradients and optimizer state need {needed / 2**30:,.0f} GiB a device, and each has "
+            f"{memory / 2**30:,.0f}. {nearest_that_fits(config, manifest, layout)}"
+        )
+
+
+def nearest_that_fits(config: Config, manifest: Manifest, layout: Layout) -> str:
+    """Since `config` did not fit, whatever its estimate said, the answer is clearly smaller than that."""
+    outline, hardware = Outline(manifest), _hardware(config, layout)
+    failed = evaluate(outline, config, hardware)
+    memory = min(hardware.chip.memory, 0.85 * failed.memory.total / USABLE / 2**30)
+    found = [x for x in rank(outline, config, replace(hardware, chip=replace(hardware.chip, memory=memory))) if x.fits]
+    if not found:
+        return (
+            "No mesh or remat_policy is expected to fit here. Lower max_target_length, or take a smaller model or more "
+            "chips: `maxdeck mesh --hardware v5p` finds the smallest slice."
+        )
+    nearest = min(found, key=lambda each: each.shape != failed.shape)
+    return f"The nearest that should fit, at about {size(nearest.memory.total)}: {' '.join(overrides(nearest, config))}"
