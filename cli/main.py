@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from maxdeck import __version__
-from maxdeck.cli import completion, config, convert, data, inspect, lookup, monitor, runs, train, use, verify
+from maxdeck.cli import completion, config, convert, data, inspect, launch, lookup, monitor, runs, train, use, verify
 from maxdeck.cli.output import OutputDirectory, tell
 from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
@@ -30,7 +30,7 @@ for command in (
 ):
     app.command()(command)
 app.command(hidden=True)(completion.complete)
-for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app)):
+for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app), ("launch", launch.app)):
     app.add_typer(group, name=name, no_args_is_help=True)
 
 

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
+    from maxdeck.engine.parallel.cluster import Place
     from maxdeck.engine.runs.folder import RunFolder
 
 
@@ -29,6 +31,8 @@ def train(
 
     Example: maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=some.txt
     """
+    from maxdeck.engine.parallel.cluster import find_place
+    from maxdeck.engine.parallel.devices import choose_platform
     from maxdeck.engine.runs.folder import folder_of
     from maxdeck.engine.tools.preflight import load_training_config
 
@@ -37,10 +41,16 @@ def train(
     if dashboard and (as_json or not is_interactive()):
         raise InputError("--dashboard needs a terminal (over SSH: ssh -t), and no --json. --detach needs neither.")
     config = load_training_config(arguments or [])
-    if dashboard or detach:
-        _run_detached(arguments or [], config, folder_of(config), dashboard, as_json)
+    place = find_place(config.hosts, choose_platform(config.hardware, quiet=True))
+    # A stored config must not wait for hosts that have gone.
+    config = config.updated(coordinator_address="", num_processes=None, process_id=None)
+    run = replace(folder_of(config), host=place.index)
+    if not (dashboard or detach):
+        (_check if dry_run else _run)(config, run, place, as_json)
+    elif place.count > 1:
+        raise InputError("--detach and --dashboard are for one host. Use `maxdeck launch`, then `maxdeck monitor`.")
     else:
-        (_check if dry_run else _run)(config, folder_of(config), as_json)
+        _run_detached(arguments or [], config, run, dashboard, as_json)
 
 
 def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dashboard: bool, as_json: bool) -> None:
@@ -65,11 +75,12 @@ def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dash
         say(f"Started {run.path}. Next:\n  maxdeck monitor {path}\n  maxdeck runs stop {path}")
 
 
-def _check(config: "Config", run: "RunFolder", as_json: bool) -> None:
+def _check(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
+    from maxdeck.engine.parallel.cluster import joined
     from maxdeck.engine.parallel.devices import open_devices
     from maxdeck.engine.runs.story import describe_job
 
-    with working("checking"):
+    with working("checking"), joined(place, config.hosts, run.path):
         devices = open_devices(config.hardware)
         from maxdeck.engine.tools.train import dry_run
 
@@ -80,8 +91,9 @@ def _check(config: "Config", run: "RunFolder", as_json: bool) -> None:
         say(f"{describe_job(facts)}\nEverything checks out. The run's folder would be {run.path}.")
 
 
-def _run(config: "Config", run: "RunFolder", as_json: bool) -> None:
+def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
     from maxdeck.cli.runs import describe_run
+    from maxdeck.engine.parallel.cluster import joined
     from maxdeck.engine.parallel.devices import open_devices
     from maxdeck.engine.runs.mirror import held
     from maxdeck.tui.progress import Progress
@@ -92,11 +104,14 @@ def _run(config: "Config", run: "RunFolder", as_json: bool) -> None:
         if event["type"] == "sample":
             samples.append(event)
 
-    with held(run) as mirror, Progress(stderr_console()) as progress:
+    with joined(place, config.hosts, run.path), held(run) as mirror, Progress(stderr_console()) as progress:
         devices = open_devices(config.hardware)
         from maxdeck.engine.tools.train import train
 
         signal_number = train(config, run, devices, [progress, keep_sample], mirror)
+    code = 128 + signal_number if signal_number else 0
+    if run.host:  # The first host tells how it ended.
+        raise typer.Exit(code)
     facts = describe_run(run)
     if as_json:
         print_json(facts)
@@ -106,7 +121,7 @@ def _run(config: "Config", run: "RunFolder", as_json: bool) -> None:
         say(f"Stopped before step {facts['steps_done']}; {saved}.")
     else:
         _print_ending(facts, samples, config.run.prompt)
-    raise typer.Exit(128 + signal_number if signal_number else 0)
+    raise typer.Exit(code)
 
 
 def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], prompt: str) -> None:

@@ -8,9 +8,9 @@ no_effect:
     use_iota_embed, max_checkify, shardy, remove_size_one_mesh_axis_from_type, enable_padding_causal_mask, enable_nnx,
     pure_nnx_decoder, pure_nnx, megablox, sparse_matmul,
   ]
-  maxdeck runs on one host and starts no distributed runtime: [
+  each of maxdeck's hosts runs the whole program, and reads its own shards: [
     enable_single_replica_ckpt_restoring, colocated_python_checkpointing, colocated_python_data_input,
-    jax_distributed_initialization_timeout, skip_jax_distributed_system, enable_single_controller,
+    enable_single_controller,
   ]
   maxdeck derives its sharding from the ici_*_parallelism keys: [
     override_logical_axis_rules, custom_mesh_and_rule, mesh_axes, logical_axis_rules, data_sharding,

@@ -1,6 +1,7 @@
 """From any reader to sharded arrays, one array at a time. A change of mesh or of scan is only another read."""
 
 from collections.abc import Container, Iterator, Mapping
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,9 +12,11 @@ from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.native import GroupReader
 from maxdeck.engine.checkpoints.opening import open_stored, require_fit
 from maxdeck.engine.checkpoints.reader import Reader, bounded, extent, in_reading_order, laid_out
+from maxdeck.engine.errors import DamagedCheckpointError
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
 from maxdeck.kernels.checksum import checksums
@@ -63,8 +66,10 @@ def _among(specs: Specs, stored: Container[str]) -> Specs:
 def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS) -> Arrays:
     reader, arrays = GroupReader(checkpoint, group, ChunkReader(loading_memory())), {}
     for name, spec in _among(specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
-        array = read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
-        sums = checksums(array, stacked=spec.is_stacked).tolist()
+        # Only the host that reads a bad chunk meets it, and all must fall back to the same checkpoint.
+        with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, checkpoint.folder)):
+            array = read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
+        sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
         for canonical, found in zip(spec.canonical_names, sums, strict=True):
             reader.check(canonical, found)
         arrays[name] = array.astype(spec.struct.dtype)

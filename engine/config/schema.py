@@ -144,6 +144,21 @@ class HardwareConfig(Section):
     jax_cache_dir: str = key("", "Where compiled programs are kept. Empty: ~/.cache/maxdeck/jax.")
 
 
+class HostsConfig(Section):
+    coordinator_address: Annotated[str, BeforeValidator(values.host_and_port)] = key(
+        "", "HOST:PORT of process 0, to join several hosts by hand. TPU pods and Slurm are found without it."
+    )
+    num_processes: Annotated[Count, Field(le=2**14)] | None = key(None, "The processes that join at that address.")
+    process_id: Seed | None = key(None, "This one's number among them, from 0.")
+    skip_jax_distributed_system: bool = key(False, "Run on this host alone, even on a pod or under srun.")
+    jax_distributed_initialization_timeout: Annotated[Count, Field(le=86400)] = key(
+        300, "Seconds to wait for every host to start."
+    )
+    jax_distributed_heartbeat_timeout: Annotated[Count, Field(le=86400)] = key(
+        40, "Seconds of silence after which a host counts as dead, and the job ends."
+    )
+
+
 class DataConfig(Section):
     dataset_type: Literal["grain", "synthetic"] | None = key(
         None, "grain reads dataset_path; synthetic repeats one batch of random tokens. Auto: grain."
@@ -254,6 +269,7 @@ class Config:
     optimizer: OptimizerConfig
     checkpoint: CheckpointConfig
     reporting: ReportingConfig
+    hosts: HostsConfig
 
     def flat(self) -> dict[str, Any]:
         """Every key as plain JSON data, without secrets."""

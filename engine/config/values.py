@@ -93,6 +93,13 @@ def mapping(value: Any) -> Any:
     return parse_value(value) if isinstance(value, str) else value
 
 
+def host_and_port(value: Any) -> Any:
+    found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", str(value))
+    if value and not (found and 0 < int(found[1]) < 2**16):
+        raise ValueError("should be HOST:PORT, such as 10.0.0.2:9911")
+    return value
+
+
 def folder_name(value: Any) -> Any:
     if isinstance(value, str) and (re.search(r"[/\\\x00-\x1f\x7f]", value) or value in (".", "..") or len(value) > 200):
         raise ValueError("should be a plain folder name; put the rest of the path in base_output_directory")

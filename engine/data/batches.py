@@ -5,7 +5,7 @@ and fills its own rows of each batch.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -106,34 +106,51 @@ class Stream:
 
 
 class PackedBatches:
-    """A stream that has ended leaves its rows empty until all have, so that the last documents are trained on too."""
+    """A stream that has ended leaves its rows empty until all have, so that the last documents are trained on too.
 
-    def __init__(self, corpus: Corpus, config: DataConfig, rows: int) -> None:
+    With `part`, batches hold only those rows, and only their streams are read. Another host's may go on for longer,
+    so these batches never end: the position says when they have nothing more.
+    """
+
+    def __init__(self, corpus: Corpus, config: DataConfig, rows: int, part: Sequence[int] | None = None) -> None:
         assert config.data_streams and config.max_target_length
         if rows % config.data_streams or config.data_streams > len(corpus):
             raise InputError(
                 f"data_streams={config.data_streams} must divide the global batch of {rows} rows, "
                 f"and cannot exceed the {len(corpus)} documents."
             )
-        self._shape = (rows, config.max_target_length)
+        self._places = {row: place for place, row in enumerate(range(rows) if part is None else part)}
+        self._shape = (len(self._places), config.max_target_length)
+        self._stream_count, self._rows_each = config.data_streams, rows // config.data_streams
+        self._is_part, self._has_ended = part is not None, False
         self._identity = {"path": os.path.normpath(config.dataset_path), "fingerprint": corpus.fingerprint}
-        self._streams = [Stream(corpus, config, number) for number in range(config.data_streams)]
+        needed = sorted({row // self._rows_each for row in self._places if row < rows})
+        self._streams = {number: Stream(corpus, config, number) for number in needed}
 
     def __iter__(self) -> Iterator[Batch]:
-        rows = self._shape[0]
         while True:
             tokens, targets, positions, segments = np.zeros((4, *self._shape), np.int32)
-            for index in range(rows):
-                if row := self._streams[index * len(self._streams) // rows].next_row():
-                    tokens[index], targets[index] = row["pairs"].T
-                    positions[index], segments[index] = row["pairs_positions"], row["pairs_segment_ids"]
-            if not segments.any():
+            rows = dict(self._next_rows())
+            for number in rows.keys() & self._places.keys():
+                index, row = self._places[number], rows[number]
+                tokens[index], targets[index] = row["pairs"].T
+                positions[index], segments[index] = row["pairs_positions"], row["pairs_segment_ids"]
+            if not rows and not self._is_part:
                 return
+            self._has_ended = not rows
             yield Batch(tokens, targets, positions, segments, (segments > 0).astype(np.float32))
 
+    def _next_rows(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        for number, stream in self._streams.items():
+            for index in range(number * self._rows_each, (number + 1) * self._rows_each):
+                if row := stream.next_row():
+                    yield index, row
+
     def position(self) -> dict[str, Any]:
-        cursors = [stream.cursor() for stream in self._streams]
-        return {"epoch": max(cursor.epoch for cursor in cursors), **self._identity, "streams": cursors}
+        cursors = [self._streams[n].cursor() if n in self._streams else None for n in range(self._stream_count)]
+        epoch = max((cursor.epoch for cursor in cursors if cursor), default=0)
+        ending = {"has_ended": True} if self._has_ended else {}
+        return {"epoch": epoch, **self._identity, "streams": cursors, **ending}
 
     def restore(self, position: dict[str, Any]) -> None:
         cursors = [Cursor(*cursor) for cursor in position["streams"]]
@@ -146,8 +163,8 @@ class PackedBatches:
                 if is_edited
                 else "This is other data than the checkpoint's, so it starts from its beginning."
             )
-        for stream, cursor in zip(self._streams, cursors, strict=True):
-            stream.restore(cursor)
+        for number, stream in self._streams.items():
+            stream.restore(cursors[number])
 
 
 class SyntheticBatches:

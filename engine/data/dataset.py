@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import grain
@@ -27,12 +27,13 @@ class Dataset:
     train: Corpus | None  # None for synthetic data.
     held_out: Corpus | None
 
-    def batches(self) -> Batches:
+    def batches(self, part: Sequence[int] | None = None) -> Batches:
+        """Of files, `part` picks the rows that one host needs."""
         config = self.config
         assert config.batch.global_batch_size and config.model.vocab_size
         if self.train is None:
             return SyntheticBatches(config.data, config.batch.global_batch_size, config.model.vocab_size)
-        return PackedBatches(self.train, config.data, config.batch.global_batch_size)
+        return PackedBatches(self.train, config.data, config.batch.global_batch_size, part)
 
     def evaluation_batches(self) -> Iterator[Batch]:
         """The same at every call."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from maxdeck.engine.data.batches import Batches
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
 
 PREFETCHED_BATCHES = 8
@@ -31,13 +32,19 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-def to_devices(batch: Any, layout: Layout, microbatches: int) -> Any:
-    """Adds empty rows until every device has as many in each microbatch, so that any batch runs on any mesh."""
+def to_devices(batch: Any, layout: Layout, microbatches: int, rows: int = 0) -> Any:
+    """Adds empty rows until every device has as many in each microbatch, so that any batch runs on any mesh.
+
+    With `rows`, the batch is this host's part of one that has so many, the empty ones included.
+    """
 
     def place(x: np.ndarray) -> jax.Array:
-        if extra := -len(x) % (layout.ways("batch") * microbatches):
+        if extra := -(rows or len(x)) % (layout.ways("batch") * microbatches):
             x = np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)])
-        return jax.device_put(x, layout.by_example(x.shape))
+        shape = (rows or len(x), *x.shape[1:])
+        if hosts.count() > 1:
+            return jax.make_array_from_process_local_data(layout.by_example(shape), x, shape)
+        return jax.device_put(x, layout.by_example(shape))
 
     return jax.tree.map(place, batch)
 
@@ -45,8 +52,8 @@ def to_devices(batch: Any, layout: Layout, microbatches: int) -> Any:
 class Feed:
     """A `Source` over fixed batches. An error in the reading thread is raised by `next`, in its turn."""
 
-    def __init__(self, batches: Batches, layout: Layout, microbatches: int) -> None:
-        self._batches, self._layout, self._microbatches = batches, layout, microbatches
+    def __init__(self, batches: Batches, layout: Layout, microbatches: int, rows: int = 0) -> None:
+        self._batches, self._placing = batches, (layout, microbatches, rows)
         self._position = batches.position()
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wake, self._closing = threading.Event(), False
@@ -90,7 +97,7 @@ class Feed:
     def _fill(self) -> None:
         try:
             for batch in self._batches:
-                self._ready.put((to_devices(batch, self._layout, self._microbatches), self._batches.position()))
+                self._ready.put((to_devices(batch, *self._placing), self._batches.position()))
                 # Polls unless the loop is starved. Waking at each batch taken would seize the interpreter lock
                 # just as the loop is dispatching its step.
                 while self._ready.qsize() >= PREFETCHED_BATCHES and not self._closing:

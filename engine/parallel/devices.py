@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
+from maxdeck.engine.parallel.cluster import keep_to_this_worker
 from maxdeck.engine.plan import chips
 from maxdeck.engine.storage.files import cache_folder, local_path
 
@@ -52,17 +54,23 @@ def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
 
 
 def open_devices(config: HardwareConfig) -> list["Device"]:
-    platform = choose_platform(config)
+    """Those of all the hosts, if this one has joined others; else its own, for which it waits for no other."""
+    platform, joined = choose_platform(config), hosts.count()
+    if config.simulate_devices % joined:
+        raise InputError(f"simulate_devices={config.simulate_devices} is for all {joined} hosts. Use a multiple.")
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
-    is_first_use = "jax" not in sys.modules
+    is_first_use = "jax" not in sys.modules or joined > 1
     import jax
+
+    if platform == "tpu" and joined == 1:
+        keep_to_this_worker()
 
     # Naming the platform makes a failure an error, where JAX would fall back to the CPU. It also keeps libtpu,
     # which looks for a cloud metadata server, from loading on hosts without a TPU.
     jax.config.update("jax_platforms", _BACKENDS[platform])
     if config.simulate_devices and is_first_use:
-        jax.config.update("jax_num_cpu_devices", config.simulate_devices)
+        jax.config.update("jax_num_cpu_devices", config.simulate_devices // joined)
     cache = local_path(config.jax_cache_dir) if config.jax_cache_dir else None
     default_cache = os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache_folder() / "jax"
     jax.config.update("jax_compilation_cache_dir", str(cache or default_cache))
@@ -73,8 +81,8 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
         holders = chips.tpu_holders() if platform == "tpu" else []
         cause = f"process {holders[0]} is using it" if holders else first_line(error)
         raise InputError(f"JAX cannot open the {platform.upper()}: {cause}. hardware=cpu runs without it.") from error
-    if jax.process_count() > 1:
-        raise InputError("This is one of several hosts, and maxdeck runs on a single host so far.")
+    if jax.process_count() > joined:
+        raise InputError("This TPU is part of a pod that was not detected. Set coordinator_address; see docs/hosts.md.")
     if len(devices) < config.simulate_devices:
         raise InputError(f"JAX has already started with {len(devices)} device(s). Use a new process to simulate more.")
-    return devices[: config.simulate_devices or 1] if platform == "cpu" else devices
+    return devices[: config.simulate_devices or 1] if platform == "cpu" and joined == 1 else devices

@@ -74,7 +74,7 @@ class Inbox:
         self.take()  # Those were meant for an earlier attempt.
 
     def collect(self) -> None:
-        for action in get_args(Action):
+        for action in () if self._run.host else get_args(Action):  # The first host passes them on.
             path, steps = self._run.control / action, None
             with suppress(OSError):
                 content = path.read_bytes()

@@ -21,13 +21,15 @@ if TYPE_CHECKING:  # A monitor starts sooner without it.
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    host: int = 0  # The one that writes, in a job of several.
 
     @property
     def local(self) -> "RunFolder":
         """Where a job writes: the folder itself, or for a bucket a spool on this host."""
         if not in_bucket(self.path):
             return self
-        return RunFolder(cache_folder() / "spool" / hashlib.sha256(str(self.path).encode()).hexdigest()[:16])
+        name = hashlib.sha256(str(self.path).encode()).hexdigest()[:16] + (f"-host{self.host}" if self.host else "")
+        return RunFolder(cache_folder() / "spool" / name, self.host)
 
     @property
     def config(self) -> Path:

@@ -60,9 +60,10 @@ class EventLog:
                 self._file.close()
                 self._sequence += 1
                 self._open_segment()
-            self._file.write(line := events.encode(event))
-            self._first_line = self._first_line or line
-            self._emitted_at = time.monotonic()
+            if self._watch or kind != "step":  # The steps are the same on every host, so the first logs them.
+                self._file.write(line := events.encode(event))
+                self._first_line = self._first_line or line
+                self._emitted_at = time.monotonic()
         for watcher in self._watchers:
             watcher(event)
 

@@ -30,7 +30,9 @@ class _Sent(NamedTuple):
 
 
 class Mirror:
-    def __init__(self, run: RunFolder, held: lease.Lease) -> None:
+    """The first host holds the lease, and takes the requests. The others only send their events."""
+
+    def __init__(self, run: RunFolder, held: lease.Lease | None) -> None:
         self._run, self._spool, self._lease = run, run.local, held
         self._sent: dict[str, _Sent] = {}
         self._lock, self._closing = threading.Lock(), threading.Event()
@@ -47,7 +49,9 @@ class Mirror:
         }:  # The bucket's copy is the one that counts.
             if not name.startswith("logs/output-"):
                 buckets.remove(self._spool.path / name)
-        wanted = [*(f"events/{name}" for name in buckets.file_sizes(self._run.events)), *_CONTINUED]
+        own = f"events/host{self._run.host}"
+        wanted = [f"{own}/{name}" for name in buckets.file_sizes(self._run.path / own)]
+        wanted += _CONTINUED if self._lease else ()
         with ThreadPoolExecutor(16) as threads:
             [*threads.map(self._download, (name for name in wanted if ".." not in name.split("/")))]
         self._fetch_requests()
@@ -58,7 +62,7 @@ class Mirror:
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
         try:
-            if self._lease.is_held():
+            if self._is_held():
                 self._upload(everything=True)
         except OSError as error:
             notice(
@@ -78,9 +82,12 @@ class Mirror:
 
     def before_saving(self) -> None:
         """A checkpoint must not reach the bucket before the steps that led to it."""
-        self._is_lost |= not self._lease.is_held()
+        self._is_lost |= not self._is_held()
         self.raise_if_lost()
         self._upload(everything=True)
+
+    def _is_held(self) -> bool:
+        return self._lease is None or self._lease.is_held()
 
     def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
         while not self._closing.wait(seconds) and not self._is_lost:
@@ -95,14 +102,14 @@ class Mirror:
                 self._is_failing = True
 
     def _renew(self) -> None:
-        self._is_lost |= not self._lease.renew()
+        self._is_lost |= self._lease is not None and not self._lease.renew()
 
     def _exchange(self) -> None:
         self._fetch_requests()
         self._upload()
 
     def _fetch_requests(self) -> None:
-        for name, is_folder in buckets.entries(self._run.control).items():
+        for name, is_folder in buckets.entries(self._run.control).items() if self._lease else ():
             if not is_folder:
                 self._download(f"control/{name}")
                 buckets.remove(self._run.control / name)
@@ -155,12 +162,15 @@ class Mirror:
 @contextlib.contextmanager
 def held(run: RunFolder) -> Iterator[Mirror | None]:
     """Refuses a run that another job has."""
-    with exclusive(run.local.path, shown=run.path), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        if not run.host or run != run.local:  # A shared folder has one lock, which is the first host's.
+            stack.enter_context(exclusive(run.local.path, shown=run.path))
         mirror = None
         if buckets.in_bucket(run.path):
             with buckets.failures_as_bad_input(run.path, "write to"):
-                (taken := lease.Lease(run.path)).acquire()
-                stack.callback(taken.release)
+                if taken := None if run.host else lease.Lease(run.path):
+                    taken.acquire()
+                    stack.callback(taken.release)
                 stack.callback((mirror := Mirror(run, taken)).close)
                 mirror.open()
         yield mirror

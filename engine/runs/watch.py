@@ -60,7 +60,9 @@ class Watch:
 
     @property
     def hosts(self) -> dict[int, Host]:
-        others = {n: host for n, host in self._other_hosts.items() if n < self.summary.facts.hosts}
+        facts = self.summary.facts
+        began = facts.process.started if facts.process and self.summary.attempts > 1 else 0  # Of this attempt.
+        others = {n: host for n, host in self._other_hosts.items() if n < facts.hosts and host.time > began}
         return ({0: self.summary.host} if self.summary.host else {}) | others
 
     @property

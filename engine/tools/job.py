@@ -18,6 +18,7 @@ from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.next_token import NextToken
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.runs.folder import RunFolder
@@ -59,6 +60,7 @@ class Job:
             "num_epoch": config.data.num_epoch,
             "checkpointing": config.checkpoint.enable_checkpointing,
             **describe_hardware(self.layout),
+            **({"hosts": hosts.count()} if hosts.count() > 1 else {}),
             "mesh": dict(self.layout.mesh.shape),
             **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),
             "maxdeck": __version__,

@@ -10,6 +10,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.paths import find_files
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.cluster import place_problems
 from maxdeck.engine.parallel.devices import choose_platform
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage.buckets import any_path, require_bucket
@@ -19,6 +20,7 @@ from maxdeck.engine.storage.files import nearest_existing
 def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
     def problems(config: Config) -> Iterator[str]:
         yield from checks.training_problems(config)
+        yield from place_problems(config.hosts)
         keeping = config.checkpoint
         if keeping.max_num_checkpoints_to_keep < 0 and (
             keeping.checkpoint_keep_period or keeping.keep_best_checkpoints

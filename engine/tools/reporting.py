@@ -26,11 +26,12 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 @contextlib.contextmanager
 def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = ()) -> Iterator[EventLog]:
     run.local.events.mkdir(exist_ok=True)  # First, since this is what marks the folder as a run.
-    write_atomically(run.local.config, to_yaml(job.config.flat()).encode())
+    if not run.host:
+        write_atomically(run.local.config, to_yaml(job.config.flat()).encode())
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(contextlib.closing(sink)) for sink in _sinks(job.config, run)]
         sampler = Sampler(run.local.path, job.layout.mesh.local_devices)
-        log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler], sinks)))
+        log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler], sinks, run.host)))
         log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
         sampler.start(log.emit)
         stack.callback(sampler.close)
@@ -59,6 +60,8 @@ def compiles_logged(log: EventLog) -> Iterator[None]:
 
 
 def _sinks(config: Config, run: RunFolder) -> Iterator[Any]:
+    if run.host:
+        return
     if config.reporting.enable_tensorboard:
         from maxdeck.engine.runs.sinks.tensorboard import TensorBoardSink
 

@@ -12,6 +12,7 @@ from maxdeck.engine.data.feed import Source
 from maxdeck.engine.errors import DamagedCheckpointError, InputError
 from maxdeck.engine.layers.state import array_specs, initial_arrays
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.buckets import entries
@@ -64,7 +65,8 @@ def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
         state, checkpoint = _newest_whole(job, own)
     except DamagedCheckpointError as error:
         raise InputError(f"{error} No whole one is left. Choose another run_name to start again.") from error
-    _set_aside(own.checkpoints[: own.checkpoints.index(checkpoint.folder)])
+    if hosts.is_first():
+        _set_aside(own.checkpoints[: own.checkpoints.index(checkpoint.folder)])
     source.restore(checkpoint.record["data_position"])
     return state
 

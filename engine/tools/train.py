@@ -11,11 +11,13 @@ from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import Feed, to_devices
+from maxdeck.engine.data.shared_feed import open_feed
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.chips import peak_tflops
 from maxdeck.engine.runs.control import Inbox
@@ -23,8 +25,9 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
-from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.reporting import open_log
+from maxdeck.engine.tools.same_job import plan_same_job
 from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
 from maxdeck.engine.train.loop import Loop
 from maxdeck.engine.train.meter import Meter
@@ -36,7 +39,7 @@ from maxdeck.engine.train.step import TrainState
 
 def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
     """Checks the data, the stored tensors' names and shapes, and that the step traces. Writes nothing."""
-    job = plan_job(config, run, make_mesh(config.hardware, devices))
+    job = plan_same_job(config, run, make_mesh(config.hardware, devices))
     path = config.model.load_parameters_path
     if source := job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None):
         open_stored(source, job.blueprint, array_specs(job.trainer.model), with_slots=bool(job.full_state))
@@ -58,11 +61,11 @@ def train(
         stack.enter_context(_out_of_memory_explained())
         stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
         with notices.listening(early_notices.append):
-            job = plan_job(config, run, make_mesh(config.hardware, devices))
-            if has_finished_unsaved(job, run):
+            job = plan_same_job(config, run, make_mesh(config.hardware, devices))
+            if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):
                 notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                 return None
-            source = Feed(job.dataset.batches(), job.layout, job.trainer.microbatches)
+            source = open_feed(job.dataset, job.layout, job.trainer.microbatches)
             stack.callback(source.close)
             state = starting_state(job, source)
             first, steps = int(state.step), job.config.run.steps or 0
@@ -70,13 +73,14 @@ def train(
         if batch is None:
             _report_finished(job, run, first)
             return None
-        stop = stack.enter_context(deferred_signals())
+        signalled = stack.enter_context(deferred_signals())
         inbox = Inbox(run)
         log = stack.enter_context(open_log(job, run, first, watchers))
         log.chores.append(inbox.collect)
         for text in early_notices:
             log.emit("notice", text=text)
-        state, done = _make_loop(job, run, source, log, stop, inbox, mirror, first).run(state, batch)
+        loop = _make_loop(job, run, source, log, signalled, inbox, mirror, first)
+        (state, done), stop = loop.run(state, batch), loop.stop
         signal_number = stop.signal_number
         if stop.reason and done < steps:
             log.emit("state", state="stopped", reason=stop.reason)
@@ -123,7 +127,7 @@ def _report_finished(job: Job, run: RunFolder, done: int) -> None:
         notice(f"{run.path} has already finished {done} steps, more than steps={job.config.run.steps}.")
         return
     key = "steps" if done >= (job.config.run.steps or 0) else "num_epoch"
-    if read_summary(run).state != "done":  # Killed between its last save and its last event.
+    if not run.host and read_summary(run).state != "done":  # Killed between its last save and its last event.
         with open_log(job, run, done) as log:
             log.emit("checkpoint", step=done - 1)
             log.emit("state", state="done", reason="steps" if key == "steps" else "data")

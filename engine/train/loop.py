@@ -12,7 +12,8 @@ import jax
 from maxdeck.engine.config.schema import RunConfig
 from maxdeck.engine.data.feed import Source
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.runs.control import Inbox
+from maxdeck.engine.parallel import hosts
+from maxdeck.engine.runs.control import Inbox, Request
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.train.meter import Meter
@@ -32,12 +33,17 @@ class Loop:
     meter: Meter
     saver: Saver
     profiler: Profiler
-    stop: StopRequest
+    signalled: StopRequest  # This host's own.
     inbox: Inbox
     mirror: Mirror | None = None
     frozen: Any = None
     eval_losses: dict[int, float] = field(default_factory=dict)  # The latest, by the steps done.
     trained_position: dict[str, Any] = field(default_factory=dict)  # The source may be a batch ahead of it.
+
+    @cached_property
+    def stop(self) -> StopRequest:
+        """With several hosts, a signal counts only once all have heard of it."""
+        return self.signalled if hosts.count() == 1 else StopRequest()
 
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, int]:
         """Trains from `batch` on, until `steps`, the end of the data, or a stop. Returns the steps done too."""
@@ -96,7 +102,7 @@ class Loop:
         self.log.raise_if_displaced()
         if self.mirror:
             self.mirror.raise_if_lost()
-        requests = self.inbox.take()
+        requests = self.agree(self.inbox.take())
         for action, steps in requests:
             self.log.emit("request", action=action, step=step)
             if action == "stop":
@@ -104,6 +110,14 @@ class Loop:
             elif action == "profile":
                 self.profiler.request(steps)
         return any(request.action == "save" for request in requests)
+
+    def agree(self, requests: list[Request]) -> list[Request]:
+        """Shares the requests and the signals, so that every host acts on them at the same step."""
+        number = self.signalled.signal_number
+        heard = hosts.exchange((requests, number) if requests or number else None).values()
+        for theirs in filter(None, (theirs for _, theirs in heard)):
+            self.stop.note_signal(theirs)
+        return [Request(*request) for asked, _ in heard for request in asked]
 
     def switch_profiler(self, done: int) -> None:
         self.meter.flush()
@@ -135,6 +149,7 @@ class Loop:
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()
         for batch in self.held_out():
+            self.agree([])
             if self.stop.reason:
                 return
             batch_sums, batch_counts = jax.tree.map(float, self.eval_step(state, self.frozen, batch))

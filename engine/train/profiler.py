@@ -20,7 +20,9 @@ class Profiler:
         self._requested = steps or self._config.profiler_steps
 
     def is_due(self, step: int) -> bool:
-        """Whether a trace starts or ends before this step."""
+        """Whether a trace starts or ends before this step. Only the first host takes one."""
+        if self._run.host:
+            return False
         return step >= self._tracing.stop if self._tracing else bool(self._requested) or self._is_scheduled(step)
 
     def switch(self, step: int) -> None:

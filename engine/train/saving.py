@@ -11,9 +11,11 @@ from maxdeck.engine.checkpoints.opening import Opened
 from maxdeck.engine.checkpoints.restore import read_arrays, restore_group
 from maxdeck.engine.checkpoints.writer import CheckpointWriter
 from maxdeck.engine.config.schema import CheckpointConfig
+from maxdeck.engine.data.shared_feed import whole_position
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import Arrays, array_specs, initial_arrays
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.mirror import Mirror
@@ -54,6 +56,7 @@ def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
 
 def _warn_if_no_room(run: RunFolder, trainer: Trainer) -> None:
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_state()))
+    needed //= 1 if run == run.local else hosts.count()  # A spool holds one host's shards.
     if (free := shutil.disk_usage(run.local.path).free) < needed:
         fix = "Make room" if run == run.local else "It goes there on its way to the bucket: move XDG_CACHE_HOME"
         notice(
@@ -108,7 +111,7 @@ class Saver:
         if self._writer is None or step == self._saved_step:
             return
         groups = {WEIGHTS: state.weights | state.buffers} | {slot_group(slot): x for slot, x in state.slots.items()}
-        progress = {"random_key": state.key.tolist(), "data_position": data_position}
+        progress = {"random_key": state.key.tolist(), "data_position": whole_position(dict(data_position))}
         self._writer.save(
             step, groups, {**self._record, **progress, "metrics": with_finite_numbers(metrics, lambda _: None)}
         )

@@ -14,6 +14,10 @@ class StopRequest:
     reason: str | None = None
     signal_number: int | None = None
 
+    def note_signal(self, number: int) -> None:
+        if not self.signal_number:
+            self.reason, self.signal_number = signal.Signals(number).name, number
+
 
 def quit_now(number: int, frame: FrameType | None = None) -> None:
     """For when nothing needs saving. An exception would not do: JAX's garbage-collection hook swallows those."""
@@ -32,7 +36,7 @@ def tidied_on_signal(tidy: Callable[[], None]) -> Iterator[None]:
             tidy()
         quit_now(number)
 
-    with _handled_by(leave):
+    with handled_by(leave):
         yield
 
 
@@ -44,15 +48,14 @@ def deferred_signals() -> Iterator[StopRequest]:
     def note(number: int, frame: FrameType | None) -> None:
         if request.signal_number and number == signal.SIGINT:
             quit_now(number)  # A checkpoint in progress is still hidden, so nothing is left half-written.
-        if not request.signal_number:
-            request.reason, request.signal_number = signal.Signals(number).name, number
+        request.note_signal(number)
 
-    with _handled_by(note):
+    with handled_by(note):
         yield request
 
 
 @contextmanager
-def _handled_by(handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def handled_by(handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the job should go on.
         numbers.append(signal.SIGHUP)

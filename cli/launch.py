@@ -1,0 +1,188 @@
+"""maxdeck launch"""
+
+import os
+import shlex
+import shutil
+import subprocess
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from maxdeck.cli.output import JobArguments, say
+from maxdeck.cli.wizards.asking import Interview
+from maxdeck.engine import notices
+from maxdeck.engine.errors import InputError, JobError
+from maxdeck.tui.terminal import is_interactive
+
+if TYPE_CHECKING:
+    from maxdeck.engine.tools.launch.cloud import Workload
+    from maxdeck.engine.tools.launch.command import Call, Command
+
+app = typer.Typer(help="Start a training job on several processes or hosts.", rich_markup_mode=None)
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would run, and run nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+Hardware = Annotated[str, typer.Option(metavar="NAME", help="Such as v6e-256, 2xv5p-128 or h100-16.")]
+Program = Annotated[str, typer.Option(metavar="PATH", help="The maxdeck program on the hosts.")]
+Zone = Annotated[str, typer.Option(help="The zone, if not the tool's default.", show_default=False)]
+Project = Annotated[str, typer.Option(help="The project, if not the tool's default.", show_default=False)]
+Options = Annotated[
+    list[str] | None, typer.Option("--option", metavar="FLAG", help="Passed on to the tool: --option=--qos=high.")
+]
+
+
+@app.command()
+def local(
+    arguments: JobArguments = None,
+    processes: Annotated[int, typer.Option("--processes", "-n", min=2, max=64, help="How many.")] = 2,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """Processes on this machine, each in the role of a host."""
+    from maxdeck.engine.tools.launch.command import Command
+    from maxdeck.engine.tools.launch.local import plan_processes, run_processes
+    from maxdeck.engine.tools.preflight import load_training_config
+
+    with notices.unheard():  # The job prints them.
+        command = Command(load_training_config(arguments or []), arguments or [])
+    plan = plan_processes(command, processes)
+    for process in plan:
+        say(shlex.join(["env", *map("=".join, process.variables.items()), *process.arguments]))
+    if not dry_run:
+        _ask(yes or not is_interactive())  # It rents nothing.
+        _say_how_to_watch(command)
+        raise typer.Exit(run_processes(plan, command.secrets))
+
+
+@app.command("tpu-vm")
+def tpu_vm(
+    tpu: Annotated[str, typer.Option(metavar="NAME", help="The TPU; for several slices, their queued resource.")],
+    hardware: Hardware,
+    arguments: JobArguments = None,
+    zone: Zone = "",
+    project: Project = "",
+    program: Program = "maxdeck",
+    options: Options = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """Every worker of a TPU that exists, by gcloud."""
+    from maxdeck.engine.tools.launch.cloud import on_tpu_vms
+
+    command, work = _plan(arguments, hardware, program, tpu_only=True)
+    if work.hardware.hosts * work.hardware.slices > 1:
+        _require_lasting_folder(command, "/")
+    if command.secrets:
+        notices.notice("hf_access_token is not sent. Set HF_TOKEN in the workers' ~/.profile, or log in there.")
+    if _submit(command, on_tpu_vms(work, tpu, program, zone, project), options, dry_run, yes):
+        say(f"Each worker prints to ~/maxdeck-{work.name}.log. Look there if the run does not appear.")
+
+
+@app.command()
+def gke(
+    hardware: Hardware,
+    image: Annotated[str, typer.Option(help="A container image that has maxdeck and bash.")],
+    arguments: JobArguments = None,
+    tool: Annotated[Literal["kubectl", "xpk", "gcluster"], typer.Option(help="What submits it.")] = "kubectl",
+    restarts: Annotated[int, typer.Option(min=0, help="Times to restart, and resume, after a failure.")] = 3,
+    secret: Annotated[str, typer.Option(help="kubectl: a Secret of variables, such as HF_TOKEN.")] = "",
+    service_account: Annotated[str, typer.Option(help="kubectl: the pods' account, for the bucket.")] = "",
+    volume: Annotated[list[str] | None, typer.Option(metavar="CLAIM:/PATH", help="kubectl: one to mount.")] = None,
+    cluster: Annotated[str, typer.Option(help="xpk and gcluster: the cluster.")] = "",
+    zone: Zone = "",
+    project: Project = "",
+    program: Program = "maxdeck",
+    options: Options = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """A JobSet on TPUs in Kubernetes, by kubectl, XPK or Cluster Toolkit."""
+    from maxdeck.engine.tools.launch import cloud
+
+    if tool == "kubectl" and (cluster or zone or project):
+        raise InputError("kubectl has no --cluster, --zone or --project. Choose with --option=--context=NAME.")
+    if tool != "kubectl" and (secret or service_account or volume):
+        raise InputError(f"--secret, --service-account and --volume are for kubectl. Give {tool}'s own with --option.")
+    if tool == "xpk" and not cluster:
+        raise InputError("xpk needs --cluster.")
+    command, work = _plan(arguments, hardware, program, tpu_only=True)
+    if tool == "kubectl":
+        call = cloud.by_kubectl(work, image, restarts, secret, service_account or "default", volume or [])
+        _require_lasting_folder(command, *(mount.partition(":")[2].rstrip("/") + "/" for mount in volume or []))
+    else:
+        call = (cloud.by_xpk if tool == "xpk" else cloud.by_gcluster)(work, image, restarts, cluster, zone, project)
+        _require_lasting_folder(command, "/")
+    if command.secrets:
+        notices.notice("hf_access_token is not sent. Keep HF_TOKEN in a Secret, which kubectl's --secret names.")
+    _submit(command, call, options, dry_run, yes)
+
+
+@app.command()
+def slurm(
+    hardware: Hardware,
+    arguments: JobArguments = None,
+    partition: Annotated[str, typer.Option(help="The partition, if not the default.", show_default=False)] = "",
+    time: Annotated[str, typer.Option(help="The time limit, as sbatch takes it.", show_default=False)] = "",
+    program: Program = "maxdeck",
+    options: Options = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> None:
+    """A batch job with one task a node, by sbatch."""
+    from maxdeck.engine.tools.launch.cloud import on_slurm
+
+    command, work = _plan(arguments, hardware, program, tpu_only=False)
+    _submit(command, on_slurm(work, partition, time), options, dry_run, yes)
+
+
+def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only: bool) -> tuple["Command", "Workload"]:
+    from maxdeck.engine.config.checks import mesh_problems
+    from maxdeck.engine.config.load import load_job
+    from maxdeck.engine.plan.slices import find_slice
+    from maxdeck.engine.tools.launch.cloud import Workload, job_name
+    from maxdeck.engine.tools.launch.command import Command
+
+    found, command = find_slice(hardware), Command(load_job(arguments or []), arguments or [])
+    if tpu_only and found.chip.platform != "tpu":
+        raise InputError(f"This launcher is for TPUs, and {found} is none. For GPUs, see `maxdeck launch slurm`.")
+    if command.config.hardware.simulate_devices or command.config.hardware.hardware not in (None, found.chip.platform):
+        raise InputError(f"The job's hardware= or simulate_devices= would leave {found} unused. Remove that key.")
+    if problems := list(mesh_problems(command.config.hardware, found.all_devices)):
+        raise InputError(*problems)
+    return command, Workload(job_name(command.run_name), found, command.script(program, found.chip))
+
+
+def _require_lasting_folder(command: "Command", *mounts: str) -> None:
+    if not command.folder.startswith(("gs://", "s3://", *mounts)):
+        raise InputError(
+            f"{command.folder} would be on each host's own disk. Set base_output_directory to a bucket, or to the "
+            "full path of a file system that every host mounts."
+        )
+
+
+def _submit(command: "Command", call: "Call", options: list[str] | None, dry_run: bool, yes: bool) -> bool:
+    from maxdeck.engine.tools.launch.command import Call, refuse_tokens
+
+    call = Call([*call.arguments, *(options or [])], call.input)
+    refuse_tokens(str(call))
+    say(call)
+    if dry_run:
+        return False
+    if not shutil.which(tool := call.arguments[0]):
+        raise InputError(f"{tool} is not on PATH. Install it, or take what --dry-run prints to a machine that has it.")
+    _ask(yes)
+    variables = os.environ | (command.secrets if tool == "sbatch" else {})  # Slurm hands them on to the job.
+    if code := subprocess.run(call.arguments, input=call.input.encode() or None, env=variables).returncode:
+        raise JobError(f"{tool} failed, with exit code {code}.")
+    _say_how_to_watch(command)
+    return True
+
+
+def _ask(yes: bool) -> None:
+    if not yes and not is_interactive():
+        raise InputError("There is no terminal to ask in. Give --yes to run this, or --dry-run only to print it.")
+    if not Interview({}, yes).confirm("Run this?"):
+        raise typer.Exit(1)
+
+
+def _say_how_to_watch(command: "Command") -> None:
+    say(f"To watch it: maxdeck monitor {shlex.quote(command.folder)}")

@@ -1,0 +1,53 @@
+"""A checkpoint that several hosts send to a bucket. Each has written its shards to a disk of its own."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tensorstore
+
+from maxdeck.engine.parallel import hosts
+from maxdeck.engine.storage.buckets import entries, file_sizes, tensorstore_folder
+from maxdeck.engine.storage.native import ITEMS
+from maxdeck.engine.storage.staging import pieces_of, staged, write_file
+
+CHANNEL = "saving"
+_SHARE = "ocdbt.process_"
+_OWN = (f"{ITEMS}/{_SHARE}", f"{ITEMS}/array_metadatas/")
+_LOCAL_INDEX = (f"{ITEMS}/manifest.ocdbt", f"{ITEMS}/d/")
+
+
+def upload_shares(local: Path, target: Path, seal: Callable[[Path], int]) -> int:
+    """Once every share is in, the first host indexes them and calls `seal`. Returns what that does."""
+    with contextlib.ExitStack() as stack:
+        with hosts.failing_together(Exception, OSError, CHANNEL):
+            folder = stack.enter_context(staged(target)) if hosts.is_first() else target
+        folder = target.parent / hosts.from_first(folder.name, CHANNEL)
+        names = [name for name in file_sizes(local) if hosts.is_first() or name.startswith(_OWN)]
+        names = [name for name in names if not name.startswith(_LOCAL_INDEX)]
+        with hosts.failing_together(Exception, OSError, CHANNEL), ThreadPoolExecutor(8) as threads:
+            [*threads.map(lambda name: write_file(folder / name, pieces_of(local / name)), names)]
+        shutil.rmtree(local)
+        with hosts.failing_together(Exception, OSError, CHANNEL), stack.pop_all():
+            if not hosts.is_first():
+                return 0
+            _index(folder / ITEMS)
+            return seal(folder)
+
+
+def _index(item: Path) -> None:
+    """One OCDBT database that refers to the hosts' own. No array's data is copied."""
+    base, context = tensorstore_folder(item), tensorstore.Context()
+
+    def database(name: str) -> tensorstore.Future:
+        spec = {"driver": "ocdbt", "base": base | {"path": base["path"] + name}, "config": {"manifest_kind": "single"}}
+        return tensorstore.KvStore.open(spec, context=context)
+
+    shares = [database(f"{name}/") for name in entries(item) if name.startswith(_SHARE)]
+    transaction = tensorstore.Transaction(atomic=True)
+    whole = database("").result().with_transaction(transaction)
+    for copy in [share.result().experimental_copy_range_to(whole) for share in shares]:
+        copy.result()
+    transaction.commit_sync()

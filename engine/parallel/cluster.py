@@ -1,0 +1,152 @@
+"""Finds this process's place among a job's hosts, and joins them through `jax.distributed`."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maxdeck.engine.config.schema import HostsConfig
+from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
+from maxdeck.engine.runs import presence
+
+PLACE_KEYS = ("coordinator_address", "num_processes", "process_id")
+# What libtpu reads to learn of the rest of its slice. A worker of several always has four chips.
+_ONE_WORKER = {
+    **dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"), "1,1,1"),
+    **dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"), "2,2,1"),
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    index: int = 0
+    count: int = 1
+    address: str = ""
+    scheduler: Any = None  # JAX's reader of the cluster, which knows the address if none is given.
+    device: int | None = None  # This process's GPU, where each has a process of its own.
+
+
+def place_problems(config: HostsConfig) -> Iterator[str]:
+    missing = [name for name in PLACE_KEYS if getattr(config, name) in ("", None)]
+    if 0 < len(missing) < len(PLACE_KEYS):
+        yield f"{', '.join(PLACE_KEYS)} go together. Set {' and '.join(missing)} too."
+    elif not missing and config.skip_jax_distributed_system:
+        yield "skip_jax_distributed_system=true runs on this host alone. Remove it, or coordinator_address."
+    elif not missing and (config.process_id or 0) >= (config.num_processes or 1):
+        yield f"process_id={config.process_id} counts from 0, and must be less than num_processes."
+
+
+def find_place(config: HostsConfig, platform: str) -> Place:
+    if config.skip_jax_distributed_system:
+        return Place()
+    if config.num_processes:
+        return Place(config.process_id or 0, config.num_processes, config.coordinator_address)
+    if platform == "tpu" and (place := _on_a_pod()).count > 1:
+        return place
+    if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:  # Only srun sets it, not a batch script's shell.
+        from jax._src.clusters import SlurmCluster
+
+        shares_a_node = tasks > int(os.environ.get("SLURM_STEP_NUM_NODES", tasks))
+        sees_several = "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
+        device = SlurmCluster.get_local_process_id() if shares_a_node and sees_several else None
+        return Place(SlurmCluster.get_process_id(), tasks, scheduler=SlurmCluster, device=device)
+    return Place()
+
+
+def _on_a_pod() -> Place:
+    from jax._src.clusters import GceTpuCluster, GkeTpuCluster
+
+    try:
+        pod = next((kind for kind in (GkeTpuCluster, GceTpuCluster) if kind.is_env_present()), None)
+        return Place(pod.get_process_id(), pod.get_process_count(), scheduler=pod) if pod else Place()
+    except (OSError, ValueError, RuntimeError) as error:
+        notice(f"Could not tell whether this TPU is part of a pod, so it counts as alone: {first_line(error)}")
+        return Place()
+
+
+def keep_to_this_worker() -> None:
+    """Left alone, libtpu waits for every worker of the pod, however little the command needs them."""
+    if "TPU_PROCESS_BOUNDS" not in os.environ and _on_a_pod().count > 1:
+        notice("This TPU is one worker of a pod, and only its own chips are used.")
+        for name in [name for name in os.environ if name.startswith(("MEGASCALE_", "TPU_PROCESS_ADDRESSES"))]:
+            del os.environ[name]
+        os.environ.update(_ONE_WORKER)
+
+
+@contextlib.contextmanager
+def joined(place: Place, config: HostsConfig, folder: Path) -> Iterator[None]:
+    """Comes before `open_devices`. No host leaves before all have finished, and one that fails tells the others."""
+    if place.count == 1:
+        yield
+        return
+    try:
+        _connect(place, config, folder)
+    except RuntimeError as error:
+        raise JobError(f"Could not join the other hosts: {first_line(error)}") from error
+    with hosts.leaving_together(config.jax_distributed_heartbeat_timeout):
+        _require_shared(folder)
+        yield
+
+
+def _connect(place: Place, config: HostsConfig, folder: Path) -> None:
+    import jax
+
+    timeout, heartbeat = config.jax_distributed_initialization_timeout, config.jax_distributed_heartbeat_timeout
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the loop.
+    address = place.address or place.scheduler.get_coordinator_address(timeout, os.environ.get("JAX_COORDINATOR_PORT"))
+    deadline = time.monotonic() + timeout
+
+    def connect() -> None:
+        jax.distributed.initialize(
+            address,
+            place.count,
+            place.index,
+            place.device,
+            cluster_detection_method="deactivate",
+            initialization_timeout=timeout + 60,  # At its own timeout, JAX aborts the process.
+            heartbeat_timeout_seconds=heartbeat,
+            shutdown_timeout_seconds=heartbeat,
+        )
+
+    with presence.waiting(folder, place.index, place.count) as absent:
+
+        def report() -> None:
+            missing = absent()
+            awaited = f"{hosts.named(missing)}, not seen in {folder}" if missing else f"an answer from {address}"
+            if time.monotonic() > deadline:
+                hosts.skip_farewell(1)
+                raise JobError(
+                    f"Waited {timeout} s for {awaited}. Run the same command on all {place.count} hosts, check that "
+                    f"they can reach {address}, or raise jax_distributed_initialization_timeout."
+                )
+            notice(f"Waiting for {awaited}.")
+
+        hosts.patiently(connect, report, min(timeout, hosts.PATIENCE_SECONDS))
+    _keep_stdout_for_results()
+
+
+def _keep_stdout_for_results() -> None:
+    """Gloo reports each connection on descriptor 1."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _require_shared(folder: Path) -> None:
+    hosts.exchange()  # Until every host has taken its mark away, and with it a folder that is empty.
+    with presence.proof(folder) if hosts.is_first() else contextlib.nullcontext("") as name:
+        is_seen = presence.appears(folder, hosts.from_first(name))
+        blind = hosts.exchange(None if is_seen else True)
+    if blind:
+        raise InputError(
+            f"{hosts.named(blind)} cannot see what host0 writes to {folder}. Set base_output_directory to a bucket or "
+            "to a file system that every host has mounted, with the same run_name on each."
+        )

@@ -1,0 +1,41 @@
+"""Makes sure that every host has planned the same job. Hosts that differ would hang, or train on nonsense."""
+
+from typing import Any
+
+from jax.sharding import Mesh
+
+from maxdeck import __version__
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.show import differences
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.parallel import hosts
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.resume import listed
+
+_MEASURED_CHOICES = ("dtype", "attention", "scan_layers", "remat_policy")  # From a host's speed or memory.
+
+
+def plan_same_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
+    job = plan_job(config, run, mesh)
+    if hosts.count() == 1:
+        return job
+    first = hosts.from_first(_identity(job))
+    given, changes = config.flat(), differences(first, _identity(job))
+    if chosen := {name: first[name] for name in _MEASURED_CHOICES if name in changes and given[name] is None}:
+        job = plan_job(config.updated(**chosen), run, mesh)
+    for host, changed in hosts.exchange(listed(differences(first, _identity(job))) or None).items():
+        raise InputError(
+            f"host{host} has another job than host0 ({changed}). Give every host the same command, files and version."
+        )
+    return job
+
+
+def _identity(job: Job) -> dict[str, Any]:
+    corpora = {"data": job.dataset.train, "held-out data": job.dataset.held_out}
+    return {
+        **{name: value for name, value in job.config.flat().items() if name != "jax_cache_dir"},
+        **{name: f"{len(x)} documents, fingerprint {x.fingerprint}" for name, x in corpora.items() if x is not None},
+        "newest checkpoint": job.own_checkpoints.checkpoints[0].name if job.own_checkpoints else None,
+        "maxdeck": __version__,
+    }
