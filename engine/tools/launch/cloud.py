@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.plan.slices import Slice
+from maxdeck.engine.plan.slices import GPUS_A_HOST, Slice
 from maxdeck.engine.tools.launch.command import Call, chip_table
 
 SAVING_SECONDS = 300  # From SIGTERM to SIGKILL.
@@ -122,6 +122,7 @@ def on_slurm(work: Workload, partition: str, time: str) -> Call:
     """One task a node. It gets SIGTERM in time to save before the time limit."""
     gpus = work.chips_a_host if work.hardware.chip.platform == "gpu" else None
     size = flags(nodes=work.hardware.hosts * work.hardware.slices, ntasks_per_node=1, gpus_per_node=gpus)
+    whole_nodes = ["--exclusive", "--mem=0"] if gpus in (None, GPUS_A_HOST) else []  # The default may be one core.
     limits = flags(partition=partition, time=time, signal=f"TERM@{SAVING_SECONDS}")
     script = f"#!/bin/bash\nexec srun --kill-on-bad-exit=1 --label bash -c {shlex.quote(work.script)}\n"
-    return Call(["sbatch", f"--job-name={work.name}", *size, "--exclusive", "--mem=0", *limits], script)
+    return Call(["sbatch", f"--job-name={work.name}", *size, *whole_nodes, *limits], script)

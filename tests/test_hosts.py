@@ -1,0 +1,263 @@
+"""One job on several hosts: real processes on loopback, and stand-ins for the schedulers' variables."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from jax._src.clusters import cloud_tpu_cluster
+
+from gcs_server import gcs_server
+from maxdeck.engine.config.load import load_job
+from maxdeck.engine.config.schema import HostsConfig
+from maxdeck.engine.data.dataset import open_dataset
+from maxdeck.engine.data.tokenizers import ByteTokenizer
+from maxdeck.engine.parallel import cluster
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.storage.native import read_record, seal_record
+from s3_server import s3_server
+from support import PROGRAM, TINY, in_a_process, maxdeck, metrics, refused, sentences, write_jsonl, write_sentences
+
+RUN = Path("runs/r")
+JOB = [*TINY, "dataset_path=data.jsonl", "data_streams=4", "run_name=r", "learning_rate_schedule_steps=9000"]
+JOB += ["warmup_steps_fraction=0", "learning_rate=1e-3", "enable_tensorboard=false"]
+
+
+@pytest.fixture(autouse=True)
+def data(in_a_scratch_folder):
+    write_sentences(count=40)
+
+
+@contextlib.contextmanager
+def started(*arguments, **options):
+    process = subprocess.Popen([*PROGRAM, *arguments], stdout=-1, stderr=-1, text=True, **options)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children() if process.poll() is None else ():
+                child.kill()
+        process.kill()
+        process.communicate()
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def worker(launcher, index):
+    return next(child for child in psutil.Process(launcher.pid).children() if f"process_id={index}" in child.cmdline())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def place(index, port, count=2):
+    return [f"coordinator_address=127.0.0.1:{port}", f"num_processes={count}", f"process_id={index}"]
+
+
+def by_hand(first, second, **options):
+    """Two hosts, each with its own keys. Returns their exit codes and errors."""
+    port = free_port()
+    with (
+        started("train", *JOB, *first, *place(0, port)) as zero,
+        started("train", *JOB, *second, *place(1, port), **options) as one,
+    ):
+        errors = [host.communicate(timeout=300)[1] for host in (zero, one)]
+        return [zero.returncode, one.returncode], errors
+
+
+def assert_as_on_one_host(run, *keys):
+    maxdeck("train", *JOB, *keys, "run_name=alone")
+    for kind in ([], ["--evals"]):
+        ours, alone = (maxdeck("runs", "metrics", name, "--json", *kind).rows() for name in (run, "alone"))
+        assert [row["step"] for row in ours] == [row["step"] for row in alone]
+        np.testing.assert_allclose([row["loss"] for row in ours], [row["loss"] for row in alone], atol=1e-5)
+    assert metrics(run, "epoch") == metrics("alone", "epoch")
+
+
+def test_two_processes_train_as_one_end_when_one_is_killed_and_resume_on_one():
+    with started("launch", "local", *JOB, "steps=9000", "checkpoint_period=10", "eval_interval=8") as launcher:
+        wait_until(lambda: (RUN / "checkpoints/10").exists(), launcher)
+        watch = Watch(RunFolder(RUN)).catch_up()
+        assert watch.hosts.keys() == {0, 1} and watch.summary.facts.hosts == 2
+        worker(launcher, 1).kill()
+        out, error = launcher.communicate(timeout=60)
+    assert launcher.returncode == 1 and "host1 was ended by signal 9" in error and "maxdeck monitor ./runs/r" in out
+    keys = [f"steps={max(int(path.name) for path in RUN.glob('checkpoints/[0-9]*')) + 5}", "eval_interval=8"]
+    assert "coordinator" not in maxdeck("train", *JOB, *keys).err
+    assert_as_on_one_host("r", *keys)
+
+
+@pytest.mark.parametrize("streams", [1, 2, 6])
+def test_a_host_reads_its_own_rows_and_says_when_they_have_ended(streams):
+    config = load_job([*JOB, "global_batch_size=6", f"data_streams={streams}", "steps=99", "num_epoch=2"])
+    dataset = open_dataset(config, ByteTokenizer())
+    whole = np.pad([batch.tokens for batch in dataset.batches()], ((0, 1), (0, 2), (0, 0)))
+    for rows in ([0, 1], [2, 3, 5], [6, 7]):
+        part = dataset.batches(rows)
+        np.testing.assert_array_equal([x.tokens for x in itertools.islice(part, len(whole))], whole[:, rows])
+        read = {number for number, cursor in enumerate(part.position()["streams"]) if cursor}
+        assert part.position()["has_ended"] and read == {row * streams // 6 for row in rows if row < 6}
+
+
+def test_slurm_counts_only_under_srun(monkeypatch):
+    for name, value in {"NTASKS": 4, "PROCID": 3, "LOCALID": 1, "JOB_ID": 7, "STEP_NODELIST": "n[04-05]"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert cluster.find_place(HostsConfig(), "gpu").count == 1
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    for nodes, device in (("4", None), ("2", 1)):
+        monkeypatch.setenv("SLURM_STEP_NUM_NODES", nodes)
+        found = cluster.find_place(HostsConfig(), "gpu")
+        assert (found.index, found.count, found.device) == (3, 4, device)
+    assert cluster.find_place(HostsConfig(skip_jax_distributed_system=True), "gpu").count == 1
+    assert "for one host" in refused("train", *JOB, "--detach")
+    write_jsonl("ids.jsonl", [{"input_ids": [1, 2, 3]}])
+    stored = Path(__file__).parent / "stored_runs/format-1/runs/stored"
+    assert maxdeck("score", stored, "--input", "ids.jsonl", "--json").rows()  # It waits for no other task.
+
+
+@pytest.mark.parametrize("manager", ["gke", "vm"])
+def test_a_pod_is_found_and_other_commands_keep_to_one_worker(monkeypatch, manager):
+    metadata = {"agent-worker-number": "1", "worker-network-endpoints": "a:0:127.0.0.1,b:1:127.0.0.2"}
+    variables = {"MEGASCALE_NUM_SLICES": "2", "MEGASCALE_SLICE_ID": "1"}
+    variables |= {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1"} if manager == "gke" else {}
+    monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda key: (metadata[key], 200))
+    monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
+    monkeypatch.setattr(os, "environ", variables)
+    found = cluster.find_place(HostsConfig(), "tpu")
+    assert (found.index, found.count) == (3, 4) and cluster.find_place(HostsConfig(), "cpu").count == 1
+    cluster.keep_to_this_worker()
+    assert variables["TPU_PROCESS_BOUNDS"] == "1,1,1" and "MEGASCALE_NUM_SLICES" not in variables
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["num_processes=2"], "Set coordinator_address and process_id too"),
+        (place(2, 9), "must be less than num_processes"),
+        (place(0, 99999), "should be HOST:PORT"),
+        ([*place(0, 9), "skip_jax_distributed_system=true"], "on this host alone"),
+    ],
+)
+def test_bad_places(keys, message):
+    assert message in refused("train", *JOB, *keys)
+
+
+@pytest.mark.slow
+def test_hosts_that_never_come_are_named():
+    port, keys = free_port(), [*JOB, "jax_distributed_initialization_timeout=15"]
+    with started("train", *keys, *place(2, port, 3)):
+        error = in_a_process("train", *keys, *place(0, port, 3), code=1, timeout=120).err
+    assert "Waiting for host1, not seen in runs/r." in error and "Waited 15 s for host1" in error
+
+
+@pytest.mark.slow
+def test_hosts_must_share_a_folder_and_a_job():
+    Path("elsewhere").mkdir()
+    codes, errors = by_hand([], [], cwd=shutil.copy("data.jsonl", "elsewhere").rpartition("/")[0])
+    assert codes == [2, 2] and all("host1 cannot see what host0 writes" in error for error in errors)
+    assert not RUN.exists()
+    codes, errors = by_hand(["steps=2"], ["steps=3"])
+    assert codes == [2, 2] and "host1 has another job than host0 (steps: 2 -> 3" in errors[0]
+    codes, errors = by_hand([], ["data_streams=3"])
+    assert codes == [1, 2] and "host1" in errors[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["global_batch_size=6", "data_streams=3", "simulate_devices=4"],  # Padding, and a stream that hosts share.
+        ["ici_tensor_parallelism=2", "simulate_devices=2", "final_sample_tokens=3"],  # Both hold every row.
+        ["gradient_accumulation_steps=2", "scan_layers=true", "ici_data_parallelism=-1"],
+    ],
+)
+def test_data_that_ends_unevenly_on_any_mesh_and_a_resume_on_two(keys):
+    keys = [*keys, "num_epoch=2", "eval_interval=1", "eval_holdout_fraction=0.2"]
+    maxdeck("train", *JOB, *keys, "steps=3")
+    ended = in_a_process("launch", "local", *JOB, *keys, "steps=99", timeout=600)
+    assert "The data ran out" in ended.err and "Gloo" not in ended.out
+    assert_as_on_one_host("r", *keys, "steps=99")
+    assert "already finished" in in_a_process("launch", "local", *JOB, *keys, "steps=99", timeout=600).err
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_host_or_a_request_stops_all_at_one_step():
+    for attempt, code in enumerate((143, 0, 130)):
+        with started("launch", "local", *JOB, "steps=9000") as launcher:
+            log = RUN / f"events/host0/{attempt:04d}-0000.jsonl"
+            wait_until(lambda: log.exists() and '"type":"step"' in log.read_text(), launcher)  # noqa: B023
+            if code == 143:
+                worker(launcher, 1).terminate()
+            elif code == 130:
+                launcher.send_signal(signal.SIGINT)
+            else:
+                assert all(maxdeck("runs", action, "r").out for action in ("save", "profile", "stop"))
+            out, error = launcher.communicate(timeout=120)
+        assert launcher.returncode == code, error
+        assert f"checkpoint {len(metrics('r')) - 1} is saved" in out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("host", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_lost_coordinator_or_a_frozen_host_ends_the_job(host, number):
+    with started("launch", "local", *JOB, "steps=9000", "checkpoint_period=5") as launcher:
+        wait_until(lambda: (RUN / "checkpoints/5").exists(), launcher)
+        worker(launcher, host).send_signal(number)
+        error = launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == 1 and ("killed host1" if host else "host0 was ended by signal 9") in error
+
+
+@pytest.mark.slow
+def test_a_bad_row_on_one_host_stops_all_after_a_save():
+    rows = [{"text": text} for text in sentences(1000)]
+    rows[403] = {"text": 7}  # In the last stream, and not among the documents that are checked first.
+    write_jsonl("data.jsonl", rows)
+    error = in_a_process("launch", "local", *JOB, "steps=9000", "enable_data_shuffling=false", code=2, timeout=600).err
+    assert "On host1: data.jsonl, line 404" in error and (RUN / f"checkpoints/{len(metrics('r')) - 1}").exists()
+
+
+@pytest.mark.slow
+def test_all_fall_back_when_one_host_meets_a_damaged_shard():
+    in_a_process("launch", "local", *JOB, "steps=4", "checkpoint_period=2", timeout=600)
+    shard = max(RUN.glob("checkpoints/3/items/ocdbt.process_1/d/*"), key=lambda path: path.stat().st_size)
+    shard.write_bytes(bytes(shard.stat().st_size))
+    record = read_record(RUN / "checkpoints/3")  # As if the file were too large to have a checksum of its own.
+    record["files"][str(shard.relative_to(RUN / "checkpoints/3"))][1] = 0
+    (RUN / "checkpoints/3/maxdeck.json").write_bytes(seal_record(record))
+    assert "Falling back" in in_a_process("launch", "local", *JOB, "steps=6", timeout=600).err
+    assert_as_on_one_host("r", "steps=6")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_hosts_with_disks_of_their_own_share_a_bucket(scheme, tmp_path_factory):
+    if scheme == "s3" and not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS")
+    with s3_server(tmp_path_factory.mktemp("s3")) if scheme == "s3" else gcs_server() as files:
+        keys, run = [f"base_output_directory={scheme}://bucket/x", "checkpoint_period=2"], f"{scheme}://bucket/x/r"
+        for steps in (3, 6):
+            in_a_process("launch", "local", *JOB, *keys, f"steps={steps}", timeout=600)
+        assert len(files.find("bucket/x/r/events/host1")) == 2
+        assert files.find("bucket/x/r/checkpoints/5/items/ocdbt.process_1")
+        assert json.loads(maxdeck("inspect", run, "--json").out)["total_parameters"] > 30_000
+        maxdeck("train", *JOB, *keys, "steps=8")
+        assert_as_on_one_host(run, "steps=8")
