@@ -177,7 +177,7 @@ def test_hosts_must_share_a_folder_and_a_job():
     assert not RUN.exists()
     codes, errors = by_hand(["steps=2"], ["steps=3"])
     assert codes == [2, 2] and "host1 has another job than host0 (steps: 2 -> 3" in errors[0]
-    codes, errors = by_hand([], ["data_streams=3"])
+    codes, errors = by_hand([], ["train_data_columns=body"])
     assert codes == [1, 2] and "host1" in errors[0]
 
 

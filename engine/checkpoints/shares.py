@@ -40,6 +40,8 @@ def upload_shares(local: Path, target: Path, seal: Callable[[Path], int]) -> int
 def _index(item: Path) -> None:
     """One OCDBT database that refers to the hosts' own. No array's data is copied."""
     base, context = tensorstore_folder(item), tensorstore.Context()
+    if base["driver"] == "s3":  # TensorStore 0.1.87 crashes in its stand-in for these, which it uses outside AWS.
+        base["use_conditional_write"] = True
 
     def database(name: str) -> tensorstore.Future:
         spec = {"driver": "ocdbt", "base": base | {"path": base["path"] + name}, "config": {"manifest_kind": "single"}}

@@ -4,6 +4,7 @@ For a bucket that folder is in the run's spool, and is uploaded with the record 
 writes its own shards, and the first does the rest.
 """
 
+import logging
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -138,6 +139,7 @@ def _checkpointer(*, shares_a_disk: bool) -> Any:
 
     if shares_a_disk:
         return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True))
+    logging.getLogger("absl").addFilter(lambda record: "size logging disabled" not in str(record.msg))  # At each save.
     # Each host makes its own folder, which Orbax must not expect to hold every array.
     options = {"multiprocessing_options": ocp.options.MultiprocessingOptions(primary_host=None)}
     inner = ocp.BasePyTreeCheckpointHandler(use_zarr3=True, enable_post_merge_validation=False, **options)
