@@ -170,6 +170,16 @@ def test_hosts_that_never_come_are_named():
 
 
 @pytest.mark.slow
+def test_tasks_of_srun_join_without_keys():
+    port = free_port()
+    shared = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.1", "JAX_COORDINATOR_PORT": str(port)}
+    shared |= os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    with started("train", *JOB, "--dry-run", env=shared | {"SLURM_PROCID": "1"}):
+        checked = in_a_process("train", *JOB, "--dry-run", "--json", env=shared | {"SLURM_PROCID": "0"}, timeout=300)
+    assert checked.rows()[0]["hosts"] == checked.rows()[0]["devices"] == 2 and not RUN.exists()
+
+
+@pytest.mark.slow
 def test_hosts_must_share_a_folder_and_a_job():
     Path("elsewhere").mkdir()
     codes, errors = by_hand([], [], cwd=shutil.copy("data.jsonl", "elsewhere").rpartition("/")[0])
@@ -188,6 +198,8 @@ def test_hosts_must_share_a_folder_and_a_job():
         ["global_batch_size=6", "data_streams=3", "simulate_devices=4"],  # Padding, and a stream that hosts share.
         ["ici_tensor_parallelism=2", "simulate_devices=2", "final_sample_tokens=3"],  # Both hold every row.
         ["gradient_accumulation_steps=2", "scan_layers=true", "ici_data_parallelism=-1"],
+        ["ici_pipeline_parallelism=2", "ici_context_parallelism=2", "simulate_devices=4"],  # A stage a host.
+        ["dcn_diloco_parallelism=2", "diloco_sync_period=2", "simulate_devices=2"],
     ],
 )
 def test_data_that_ends_unevenly_on_any_mesh_and_a_resume_on_two(keys):

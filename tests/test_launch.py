@@ -160,7 +160,7 @@ def test_nothing_runs_unasked_and_a_tool_that_fails_or_is_missing_is_named(monke
         (["tpu-vm", "--tpu=--plain", "--hardware", "v6e-16", *JOB], "not the name of a TPU"),
         ([*GKE, *JOB, "--hardware", "v6e-17"], "The nearest are"),
         ([*GKE, *JOB, "--hardware", "h100-8"], "is for TPUs"),
-        ([*GKE, *JOB, "ici_tensor_parallelism=3"], "32 device"),
+        ([*GKE, *JOB, "ici_tensor_parallelism=3"], "16 device"),
         ([*GKE, *JOB, "hardware=cpu"], "unused"),
         ([*GKE, *JOB, "--volume", "corpus"], "CLAIM:/PATH"),
         ([*GKE, *JOB, "--tool", "xpk"], "needs --cluster"),
