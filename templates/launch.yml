@@ -5,7 +5,7 @@ v4:
   xpk: v4
   machine: ct4p-hightpu
   flags: [--xla_enable_async_all_gather=true]
-v5e:
+v5e:  # The only chip for which libtpu accepts the fusion of collectives.
   label: tpu-v5-lite-podslice
   xpk: v5litepod
   machine: ct5lp-hightpu
@@ -15,7 +15,7 @@ v5e:
     --xla_tpu_enable_async_collective_fusion=true, --xla_tpu_enable_async_collective_fusion_fuse_all_gather=true,
     --xla_tpu_enable_async_collective_fusion_multiple_steps=true,
   ]
-v5p:  # Without the fusion of collectives, which MaxText reports that libtpu refuses for this chip.
+v5p:
   label: tpu-v5p-slice
   xpk: v5p
   machine: ct5p-hightpu
@@ -31,8 +31,7 @@ v6e:
   flags: [
     --xla_enable_async_all_gather=true, --xla_tpu_overlap_compute_collective_tc=true,
     --xla_tpu_enable_data_parallel_all_reduce_opt=true, --xla_tpu_data_parallel_opt_different_sized_ops=true,
-    --xla_tpu_enable_async_collective_fusion=true, --xla_tpu_enable_async_collective_fusion_fuse_all_gather=true,
-    --xla_tpu_enable_async_collective_fusion_multiple_steps=true, --xla_tpu_scoped_vmem_limit_kib=98304,
+    --xla_tpu_scoped_vmem_limit_kib=98304,
   ]
 7x:  # Its SparseCores take the collectives by default.
   label: tpu7x

@@ -199,7 +199,7 @@ def test_hosts_must_share_a_folder_and_a_job():
         ["ici_tensor_parallelism=2", "simulate_devices=2", "final_sample_tokens=3"],  # Both hold every row.
         ["gradient_accumulation_steps=2", "scan_layers=true", "ici_data_parallelism=-1"],
         ["ici_pipeline_parallelism=2", "ici_context_parallelism=2", "simulate_devices=4"],  # A stage a host.
-        ["dcn_diloco_parallelism=2", "diloco_sync_period=2", "simulate_devices=2"],
+        ["dcn_diloco_parallelism=2", "diloco_sync_period=3", "simulate_devices=2"],
     ],
 )
 def test_data_that_ends_unevenly_on_any_mesh_and_a_resume_on_two(keys):

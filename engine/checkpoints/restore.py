@@ -38,7 +38,8 @@ def read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
         shards = {index: np.empty(extent(box), dtype) for index, box in boxes.items()}
         for layer, name in enumerate(spec.canonical_names):
             for index, box in boxes.items():
-                shards[index][layer] = laid_out(reader.read(name, box[1:]), dtype)
+                if box[0].start <= layer < box[0].stop:  # A pipeline's stage holds only some.
+                    shards[index][layer - box[0].start] = laid_out(reader.read(name, box[1:]), dtype)
     else:  # A copy, since JAX would share the memory of a mapped file.
         (name,) = spec.canonical_names
         shards = {
