@@ -24,7 +24,7 @@ from maxdeck.cli import (
     verify,
 )
 from maxdeck.cli.output import OutputDirectory, tell
-from maxdeck.cli.wizards import bringup, init
+from maxdeck.cli.wizards import bringup, init, mesh
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.train.signals import quit_now
@@ -40,7 +40,7 @@ app = typer.Typer(
 )
 for command in (
     *(init.init, train.train, monitor.monitor, use.generate, use.score, inspect.inspect, convert.convert),
-    *(verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
+    *(mesh.mesh, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):
     app.command()(command)
 app.command("compile")(compile.compile_)
