@@ -15,6 +15,7 @@ from maxdeck.cli import (
     convert,
     data,
     inspect,
+    launch,
     lookup,
     mesh,
     monitor,
@@ -45,7 +46,7 @@ for command in (
     app.command()(command)
 app.command("compile")(compile.compile_)
 app.command(hidden=True)(completion.complete)
-for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app)):
+for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app), ("launch", launch.app)):
     app.add_typer(group, name=name, no_args_is_help=True)
 
 

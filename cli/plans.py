@@ -95,6 +95,4 @@ def print_next(job: Job, chips: Slice, best: Candidate, target: Path | None, *, 
         say(f"To run it:\n  maxdeck train {words}")
     if repeats:
         name = "host" if chips.chip.platform == "cpu" else chips
-        say(
-            f"To choose the same without the screen:\n  maxdeck mesh {job.words(best)} --hardware {name} --write {words}"
-        )
+        say(f"Without the screen:\n  maxdeck mesh {job.words(best)} --hardware {name} --write {words}")

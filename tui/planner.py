@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rich.console import Group
 from rich.text import Text
@@ -95,7 +96,8 @@ class Planning(Screen[None]):
         self.query_one("#candidate", Drawing).show(draw)
 
     def action_scale(self, name: str, factor: float) -> None:
-        self.ask(replace(self.question, **{name: min(max(int(getattr(self.question, name) * factor), 1), _MOST)}))
+        change: dict[str, Any] = {name: min(max(int(getattr(self.question, name) * factor), 1), _MOST)}
+        self.ask(replace(self.question, **change))
 
     def action_resize_slice(self, direction: int) -> None:
         now = self.question.hardware

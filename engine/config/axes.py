@@ -28,8 +28,10 @@ class MeshShape(NamedTuple):
     def sizes(self) -> Sizes:
         return {axis: self.ici[axis] * self.dcn[axis] for axis in AXES}
 
-    def settings(self) -> dict[str, int]:
-        return {axis_key(axis, network): n for network, sizes in self._asdict().items() for axis, n in sizes.items()}
+    def settings(self) -> dict[str, int | None]:
+        """With no replicas across slices, that key stays automatic, so that a stored config can still grow to several."""
+        found = {axis_key(axis, network): n for network, sizes in self._asdict().items() for axis, n in sizes.items()}
+        return found | ({axis_key("data", "dcn"): None} if self.dcn["data"] == 1 else {})
 
 
 def divisors(number: int) -> list[int]:

@@ -16,7 +16,7 @@ from maxdeck.engine.storage.files import read_text, write_atomically
 def with_settings(text: str, settings: Mapping[str, Any]) -> str:
     root = yaml.compose(text, yaml.BaseLoader)
     pairs, ending = root.value if isinstance(root, yaml.MappingNode) else [], "\r\n" if "\r\n" in text else "\n"
-    if pairs and (root.flow_style or pairs[0][0].start_mark.column):
+    if isinstance(root, yaml.MappingNode) and (root.flow_style or pairs[0][0].start_mark.column):
         raise InputError("The config is indented or in braces, so it cannot be edited in place. Name a new file.")
     for key, value in reversed(pairs):
         if key.value in settings:

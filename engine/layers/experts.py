@@ -84,7 +84,7 @@ class Experts(nnx.Module):
         shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
         by_token, by_shard = layout.spec(x.shape[:2], ("batch", "length")), as_spec([shards])
         rows, plan, way_back = layout.per_shard(self.dispatch.sort, by_token, by_shard)(copies, routes.experts)
-        gate, up = (None if linear is None else linear(rows, plan, shards) for linear in (self.gate, self.up))
+        gate, up = None if self.gate is None else self.gate(rows, plan, shards), self.up(rows, plan, shards)
         y = self.down(self.shape.expert.activated(gate, up), plan, shards)
         y = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)(
             y, plan, way_back, routes.experts

@@ -56,7 +56,7 @@ def require_pattern(found: Iterable[Any], period: int, what: str) -> None:
     )
 
 
-def local_and_global_of(shape: DecoderShape, period: int) -> tuple[AttentionShape, Rotary]:
+def local_and_global_of(shape: DecoderShape, period: int) -> tuple[Any, Rotary]:
     """The windowed layers' attention and the others' rotary, where the last of each period sees everything."""
     attentions = parts(shape, AttentionShape)
     require_pattern((x.window is None for x in attentions), period, "global attention")

@@ -57,7 +57,7 @@ class Stack(nnx.Module):
 
     def __call__(self, carry: Any, ctx: Context, caches: Caches | None) -> tuple[Any, Caches, dict[str, Reports]]:
         """Here `ctx.own` has all the layers' own inputs, along its first axis. Decoding takes no pipeline."""
-        carry, results = (carry, ctx.shared), {}
+        carry, results = (carry, ctx.shared), dict[range, Any]()
         for run in self.runs:
             if self.schedule is None or caches or run not in self.schedule.laps:
                 inputs = [(getattr(self, label(x)), caches and caches[label(x)], _indices(x)) for x in run]
@@ -100,7 +100,7 @@ class Stack(nnx.Module):
         layout = self.build.layout.without(pipeline.AXIS)
         flat = [jax.tree.flatten([(getattr(self, label(x)), None, _indices(x)) for x in lap]) for lap in schedule.laps]
         split = partial(pipeline.into_microbatches, count=schedule.microbatches, layout=layout)
-        inputs = {name: split(getattr(ctx, name)) for name in ("tokens", "positions", "segments")}
+        inputs: dict[str, Any] = {name: split(getattr(ctx, name)) for name in ("tokens", "positions", "segments")}
         inputs |= {} if ctx.own is None else {"own": jax.vmap(split, out_axes=1)(ctx.own)}
 
         def stage(layers: list[Array], lap: Array, microbatch: Array, carry: Any) -> tuple[Any, Any]:

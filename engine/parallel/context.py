@@ -87,8 +87,8 @@ def around_a_ring(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
         shards = lax.axis_size(axes)
         places = jnp.asarray(dealt_places(segments.shape[1], shards, is_balanced))[lax.axis_index(axes)]
         pass_on = partial(lax.ppermute, axis_name=axes, perm=[(n, (n + 1) % shards) for n in range(shards)])
-        dealt, tokens = (_dealt(x, axes, is_balanced) for x in (q, k, v)), _tokens(places, segments)
-        mixed = split_attention(*dealt, tokens, tokens, *sinks, turns=shards, pass_on=pass_on, **options)
+        (q, k, v), tokens = (_dealt(x, axes, is_balanced) for x in (q, k, v)), _tokens(places, segments)
+        mixed = split_attention(q, k, v, tokens, tokens, *sinks, turns=shards, pass_on=pass_on, **options)
         return _dealt(mixed, axes, is_balanced, back=True)
 
     return attend

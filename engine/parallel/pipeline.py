@@ -57,7 +57,7 @@ def run_pipeline(
         carry, sums = stage(layers, lap, microbatch, jax.tree.map(lambda x: _by_token(x, layout), carry))
         return jax.tree.map(lambda x: _by_token(x, layout), carry), sums
 
-    def tick(held: Any, now: tuple[Array, Array]) -> tuple[Any, Any]:
+    def tick(held: Any, now: Any) -> tuple[Any, Any]:
         def shifted(x: Array, fresh: Array) -> Array:
             return jnp.where(at(0, x) & (now[0][0] == 0), fresh[now[1][0]], jnp.roll(x, 1, 0))
 

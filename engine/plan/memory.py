@@ -54,7 +54,7 @@ def estimate_memory(division: Division, config: Config) -> Memory:
     kept = size * kept_elements(division, config, tokens)
 
     words, width = division.outline.table.shape
-    words /= sharding.size(sharding.used((words,), ("vocab",))[0])
+    words //= sharding.size(sharding.used((words,), ("vocab",))[0])
     logits = min(LOSS_CHUNK, tokens / 2) * words * _BYTES_A_LOGIT + tokens * width * 3 * size
     in_loss = Memory(state + size * words * width, optimizer, accumulated + 4 * words * width, kept, logits)
 

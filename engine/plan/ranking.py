@@ -58,7 +58,6 @@ class Candidate:
     def settings(self, given: Config) -> Settings:
         """What turns `given` into this."""
         found, before = self.config.flat(), given.flat()
-        before["dcn_data_parallelism"] = before["dcn_data_parallelism"] or 1
         changed = {name: x for name, x in found.items() if name in OPEN_KEYS and x != before[name]}
         changed |= {
             name: found[name] for name in ("global_batch_size", "max_target_length") if found[name] != before[name]

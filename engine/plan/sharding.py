@@ -54,7 +54,8 @@ def _own_rules(given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     if any(name.startswith("activation_") for name in given):
         notice("logical_axis_rules has no effect: these are MaxText's axes. docs/parallelism.md lists maxdeck's.")
         return {}
-    rules, unknown, known = {}, [], _table()["default"]
+    rules: dict[str, list[str]] = {}
+    unknown, known = [], _table()["default"]
     for name, axes in given.items():
         name, axes = _MAXTEXT_SPELLING.get(name, name), [_MAXTEXT_SPELLING.get(axis, axis) for axis in axes]
         allowed = _ALLOWED.get(name, AXES[1:]) if name in known else ()

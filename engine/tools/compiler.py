@@ -89,8 +89,7 @@ def _findings(lowered: jax.stages.Lowered, dumps: Path, *, is_quick: bool) -> di
         if is_quick and any(dumps.glob("*after_buffer_assignment.txt")):
             return _dumped(dumps) | {"finished": False}
     if (error := compiling.exception()) is None:
-        compiled = compiling.result()
-        return _dumped(dumps) | {"finished": True, "peak": compiled.memory_analysis().peak_memory_in_bytes}
+        return _dumped(dumps) | {"finished": True}
     if not re.search("RESOURCE_EXHAUSTED|HbmOom", str(error)) or "Vmem" in str(error):
         raise error
     size = re.search(r"([\d.]+)([KMGT])\b", str(error))

@@ -38,8 +38,8 @@ def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0)
     """Devices that are there. A CPU, or a GPU that the table lacks, gets rough speeds that serve only for ranking."""
     if kind == "cpu":
         cores, memory = (os.cpu_count() or 1) / devices, psutil.virtual_memory().total / 2**30 / devices
-        speeds = {"tflops": 0.05 * cores, "bandwidth": 10 * cores, "link": 10 * cores, "network": 1, "pcie": 10}
-        return Slice(chips.Chip("cpu", [], memory=memory / 2, **speeds), (devices // islands,), islands)
+        cpu = chips.Chip("cpu", [], 0.05 * cores, memory=memory / 2, bandwidth=10 * cores, link=10, network=1, pcie=10)
+        return Slice(cpu, (devices // islands,), islands)
     if not (chip := chips.chip_of_kind(kind)) or not chip.memory:
         notice(f"The chip table has no figures for {kind}, so its times are an A100's.")
         chip = find_chip("a100")

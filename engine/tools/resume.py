@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, HostsConfig
 from maxdeck.engine.config.show import changes_since
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
@@ -26,6 +26,7 @@ DATA_ORDER_KEYS = (
 _KEPT_ANYWHERE = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
 _KEPT_ON_THE_SAME_HARDWARE = ("attention", "scan_layers", "remat_policy")
 TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir"}
+TRIVIAL_KEYS |= HostsConfig.model_fields.keys()
 
 
 def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Mapping[str, Any] | None) -> Config:
