@@ -274,7 +274,7 @@ def test_each_shard_is_read_once_and_alone():
         list=lambda: {"w": TensorInfo(tensor.shape, "float32")}, read=lambda _, box: asked.append(box) or tensor[box]
     )
     table, shapes = Table(Row("q", "w", "(heads dim) embed -> embed heads dim")), {"q": (16, 4, 8)}
-    sharding = build(2, 2, 2).weight("matrix", embed=16, heads=4, dim=8).get_value()
+    sharding = build(data=2, fsdp=2, tensor=2).weight("matrix", embed=16, heads=4, dim=8).get_value()
     array = read_array(
         ImportedReader(stored, table, [*table.links(shapes)], shapes, ""),
         ArraySpec(sharding, ("q",), False, "matrix"),

@@ -139,7 +139,7 @@ def test_maxtext_keys():
         "hf_access_token=",
     ]
     result = maxdeck("config", "show", "src/maxtext/configs/base.yml", "dcn_data_parallelism=1", *harmless)
-    assert "stands in for it" in result.err and "no effect here: dcn_data_parallelism, enable_nnx" in result.err
+    assert "stands in for it" in result.err and "no effect here: enable_nnx" in result.err
     assert "quantization=int8" in refused("config", "show", "quantization=int8")
     assert "use_qk_norm=true" in refused("config", "show", "model_name=llama2-7b", "use_qk_norm=true")
     assert shown("model_name=qwen3-8b", "use_qk_norm=true")["decoder_block"] == "qwen3"

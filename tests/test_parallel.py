@@ -78,7 +78,7 @@ QUICK = [
     ("dense", "circular-fsdp"),
     ("expert", "fsdp-tensor-context"),
     ("expert", "pipeline-expert-tensor"),
-    ("hybrid", "ep-as-cp"),
+    ("hybrid", "gathered"),
 ]
 
 

@@ -29,7 +29,7 @@ class MeshShape(NamedTuple):
         return {axis: self.ici[axis] * self.dcn[axis] for axis in AXES}
 
     def settings(self) -> dict[str, int | None]:
-        """With no replicas across slices, that key stays automatic, so that a stored config can still grow to several."""
+        """On one slice `dcn_data` stays automatic, so that a stored config can still run on several."""
         found = {axis_key(axis, network): n for network, sizes in self._asdict().items() for axis, n in sizes.items()}
         return found | ({axis_key("data", "dcn"): None} if self.dcn["data"] == 1 else {})
 

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from maxdeck.engine.config.axes import mesh_shape
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.notices import notice
@@ -72,6 +73,7 @@ def compile_step(
 ) -> Report:
     """A quick one stops when XLA has laid out the memory, before it makes machine code."""
     require_compiler(hardware)
+    mesh_shape(config.hardware, hardware.all_devices, hardware.islands)  # Refuses a wrong one at once.
     path = _remembered_at(question := _question(config, hardware))
     if not again and not hlo:
         with suppress(OSError, ValueError):
