@@ -57,7 +57,7 @@ def test_sharded_files_load_into_shards_of_the_weight_dtype():
     Path(WEIGHTS).unlink()
     save_reference("gpt2", "model", max_shard_size="40KB")
     assert len(list(Path("model").glob("*.safetensors"))) > 2
-    _, model, arrays = load("model", build(2, 2, 2, scan_layers=True, weight_dtype="bfloat16"))
+    _, model, arrays = load("model", build(data=2, fsdp=2, tensor=2, scan_layers=True, weight_dtype="bfloat16"))
     assert arrays["layers.0-2.mlp.up.kernel"].addressable_shards[0].data.shape == (3, 16, 64)
     for name, array in canonical_arrays(array_specs(model), arrays).items():
         assert array.dtype == "bfloat16"

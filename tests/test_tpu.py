@@ -15,7 +15,7 @@ from support import PROGRAM, refused
 
 pytestmark = [pytest.mark.short, pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")]
 SHAPE = ["base.yml", "base_emb_dim=256", "base_mlp_dim=512", "base_num_decoder_layers=4", "base_num_query_heads=4"]
-SHAPE += ["base_num_kv_heads=4", "head_dim=128", "max_target_length=256", "remat_policy=full"]
+SHAPE += ["base_num_kv_heads=4", "head_dim=64", "max_target_length=256", "remat_policy=full"]
 
 
 def without_network():
@@ -50,7 +50,7 @@ def test_fsdp_with_splash_and_a_remembered_answer():
     assert found["fits"] and found["finished"] and (found["devices"], found["dtype"]) == (8, "bfloat16")
     assert kernels(found) == {"dkv": 4, "dq": 4, "fwd": 8}
     gathers = [each for each in found["collectives"] if (each["kind"], each["bytes"]) == ("all-gather", 256 * 512 * 2)]
-    assert gathers[0]["times"] == 7 * 4 * 2  # Each matrix of each layer, forward and backward.
+    assert gathers[0]["times"] == 3 * 4 * 2  # Each of the MLP's matrices in each layer, forward and backward.
     assert Path("step.txt").read_text().partition("\n")[0].count("-alias") >= 3 * 12  # The state is donated.
     assert compiled(*SHAPE) == found | {"remembered": True}
 
@@ -71,7 +71,8 @@ def test_experts_and_context_with_their_kernels():
     ("keys", "hardware", "expected"),
     [
         (
-            "ici_pipeline_parallelism=2 num_pipeline_repeats=2 ici_context_parallelism=2 context_parallel_strategy=ring",
+            "ici_pipeline_parallelism=2 num_pipeline_repeats=2 base_num_decoder_layers=8 "
+            "ici_context_parallelism=2 context_parallel_strategy=ring",
             "v5p-8",
             {"collective-permute"},
         ),

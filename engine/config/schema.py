@@ -196,7 +196,9 @@ class HostsConfig(Section):
 class ParallelConfig(Section):
     shard_optimizer_over_data: bool = key(False, "ZeRO-1: the data axis shards the optimizer's state and gradients.")
     optimizer_memory_host_offload: bool = key(False, "Keep the optimizer's state in the host's memory.")
-    gather_weights_ahead: bool = key(True, "On a TPU, gather the next layer's weights while this one computes.")
+    gather_weights_ahead: bool | None = key(
+        None, "On a TPU, gather the next layers' weights early. Auto: if they take under a tenth of its memory."
+    )
     context_parallel_strategy: Literal["all_gather", "ring", "ulysses"] = key(
         "all_gather", "How attention reaches the other parts of a row. A short window only fetches its halo."
     )

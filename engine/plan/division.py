@@ -11,7 +11,7 @@ from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.remat import LAYER_INPUT
 from maxdeck.engine.plan.sharding import Sharding, swapping_axes
-from maxdeck.engine.plan.stages import Run, Schedule, split_into_runs, with_pipeline
+from maxdeck.engine.plan.stages import Run, Schedule, longest_run, split_into_runs, with_pipeline
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,10 @@ class Outline:
     def runs(self) -> list[Run]:
         ranges = {range(*cost.layers) for cost in self.manifest.costs if cost.layers}
         return split_into_runs([first for _, first in sorted((n, layers.start) for layers in ranges for n in layers)])
+
+    @cached_property
+    def period(self) -> int:
+        return len(longest_run(self.runs))
 
     @cached_property
     def heads(self) -> int:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.plan.chips import Chip
 from maxdeck.engine.plan.division import Division
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
@@ -45,7 +46,16 @@ def state_bytes(division: Division, config: Config) -> float:
     return BYTES[config.compute.weight_dtype or "float32"] * stored + 4 * updated + optimizer
 
 
-def estimate_memory(division: Division, config: Config) -> Memory:
+def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
+    """Bytes for the weights of the scan's next trip, which is a whole pattern of layers. 0 if they are not gathered."""
+    wanted, size = config.parallel.gather_weights_ahead, BYTES[config.compute.dtype or "bfloat16"]
+    if chip.platform != "tpu" or wanted is False or not division.sharding.at_rest["embed"]:
+        return 0
+    needed = size * division.outline.period * max(part.gathered for part in division.parts[1:])
+    return needed if wanted or needed < 0.1 * chip.memory * 2**30 else 0
+
+
+def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
     sharding, layers, tokens = division.sharding, division.parts[1:], division.tokens(config)
     size, weight_size = BYTES[config.compute.dtype or "bfloat16"], BYTES[config.compute.weight_dtype or "float32"]
     (stored, moments, optimizer), in_layers = _state(division, config), sum(x.layers * x.stored for x in layers)
@@ -62,7 +72,13 @@ def estimate_memory(division: Division, config: Config) -> Memory:
     at_hand = size * _LIVE_IN_A_LAYER * busiest.activations * division.passes(busiest, tokens)[1]
     gradients = accumulated + 4 * (stored - division.outline.table.elements / _table_ways(division))
     gradients += 4 * sum(part.layers * part.stored for part in layers if part.is_piped)  # Summed over the ticks.
-    in_layer = Memory(state + size * _WEIGHT_COPIES * busiest.gathered, optimizer, gradients, kept + at_hand, 0)
+    in_layer = Memory(
+        state + size * _WEIGHT_COPIES * busiest.gathered + gathered_ahead(division, config, chip),
+        optimizer,
+        gradients,
+        kept + at_hand,
+        0,
+    )
     at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * words * width, 0, 0)
     return max(in_loss, in_layer, at_the_end, key=sum)
 

@@ -83,7 +83,7 @@ def _divided(outline: Outline, config: Config, shape: MeshShape, rules: Rules) -
 
 
 def _candidate(division: Division, config: Config, hardware: Slice, shape: MeshShape) -> Candidate:
-    estimates = estimate_memory(division, config), estimate_time(division, config, hardware, shape)
+    estimates = estimate_memory(division, config, hardware.chip), estimate_time(division, config, hardware, shape)
     return Candidate(config, shape, *estimates, hardware.chip.memory * 2**30)
 
 
@@ -148,7 +148,7 @@ def _best_on(division: Division, config: Config, hardware: Slice, shape: MeshSha
     for policy in _policies(hardware, fixed):
         needs = {}
         for index, split in enumerate(splits):  # The fewest microbatches that fit, since more only add time.
-            needs[index] = estimate_memory(division, split.updated(**policy)).total
+            needs[index] = estimate_memory(division, split.updated(**policy), hardware.chip).total
             if needs[index] <= limit:
                 break
         if found and min(needs.values()) > limit:

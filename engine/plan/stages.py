@@ -75,7 +75,7 @@ def _count_laps(layers_a_stage: int, period: int, config: ParallelConfig) -> int
     fitting, at_once = divisors(layers_a_stage // period), config.num_layers_per_pipeline_stage
     if config.num_pipeline_repeats > 0:
         if config.num_pipeline_repeats not in fitting:
-            raise InputError(f"With {layers_a_stage} layers a stage, num_pipeline_repeats can be {one_of(fitting)}.")
+            raise InputError(f"With {layers_a_stage} layer(s) a stage, num_pipeline_repeats can be {one_of(fitting)}.")
         return config.num_pipeline_repeats
     if at_once and at_once not in (sizes := [period * n for n in fitting]):
         raise InputError(f"With {layers_a_stage} layers a stage, num_layers_per_pipeline_stage can be {one_of(sizes)}.")

@@ -23,9 +23,10 @@ from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import shape_on
+from maxdeck.engine.plan.chips import Chip, chip_of_kind
 from maxdeck.engine.plan.division import Division, Outline
 from maxdeck.engine.plan.manifest import Manifest
-from maxdeck.engine.plan.memory import estimate_memory
+from maxdeck.engine.plan.memory import estimate_memory, gathered_ahead
 from maxdeck.engine.plan.remarks import remarks_on_mesh, require_even, uses_diloco
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
@@ -117,8 +118,13 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     manifest = blueprint.manifest(build)
     for remark in remarks_on_mesh(config, manifest, layout.plan):
         notice(remark)
-    unsaved = estimate_memory(Division(Outline(manifest), config, layout.plan), config.updated(remat_policy="none"))
-    has_room = unsaved.total < USABLE_MEMORY[layout.platform] * device_memory_bytes(layout)
+    division, memory = Division(Outline(manifest), config, layout.plan), device_memory_bytes(layout)
+    chip = replace(chip_of_kind(layout.device.device_kind) or Chip("", [], None), memory=memory / 2**30)
+    has_room = (
+        estimate_memory(division, config.updated(remat_policy="none"), chip).total
+        < USABLE_MEMORY[layout.platform] * memory
+    )
+    ahead = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
     remat = compute.remat_policy or ("none" if has_room else "full")
     prefers_scan = layout.platform == "tpu" or remat != "none" or len(blueprint.shape.layers) > 32
     scan = prefers_scan if compute.scan_layers is None else compute.scan_layers
@@ -129,4 +135,4 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     config = config.updated(
         remat_policy=remat, scan_layers=scan, attention=build.attention, hardware=layout.platform, **mesh
     )
-    return config, replace(build, remat_policy=remat, scan_layers=scan), manifest
+    return config, replace(build, remat_policy=remat, scan_layers=scan, parallel=ahead), manifest

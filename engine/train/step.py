@@ -13,8 +13,10 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, array_specs, arrays_of, bind
 from maxdeck.engine.objectives.objective import Objective, Stats, Terms
 from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.overlap import compiler_options
 from maxdeck.engine.train.optimizer import AdamW, Slots
+
+# libtpu then starts a scanned layer's all-gathers one trip early, in the forward and the backward loop.
+_GATHERING_AHEAD = {"xla_tpu_enable_ici_ag_pipelining": True, "xla_tpu_enable_ag_backward_pipelining": True}
 
 
 class TrainState(NamedTuple):
@@ -103,7 +105,10 @@ class Trainer:
 
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
         """Ahead of time: a compiled step cannot compile again, and returns the state laid out as it takes it."""
-        state, options = self.abstract_state(), compiler_options(self.layout, self.model.build.parallel)
+        state, options = (
+            self.abstract_state(),
+            _GATHERING_AHEAD if self.model.build.parallel.gather_weights_ahead else None,
+        )
         shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.layout.replicated)
         step = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         return step.lower(state, frozen, batch)

@@ -25,7 +25,7 @@ from maxdeck.engine.tools.bringup.writing import literal
 from maxdeck.engine.tools.verify import reference
 from maxdeck.engine.tools.verify.job import with_fewer_layers
 
-_OF_TRAINING = re.compile(r"drop|_token_id$|jitter|loss|^init")  # Our own keys decide these.
+_OF_TRAINING = re.compile(r"drop|_token_id$|jitter|loss|(^|_)init")  # Our own keys decide these.
 _READ_AS_IS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype")
 
 

@@ -60,6 +60,8 @@ class Subject:
 
     def __init__(self, config: Mapping[str, Any], folder: Path, model_file: str = "", seed: int = 0) -> None:
         self.folder, self.theirs = folder, reference.randomised(as_transformers_takes_it(config, model_file), seed)
+        if (table := self.theirs.get_input_embeddings()).padding_idx == 0:  # Some models clear it whenever they load.
+            table.weight.data[0] = 0
         reference.save(self.theirs, folder / "model")
         self.source = find_source(
             resolve({}, {"load_parameters_path": str(folder / "model"), "model_file": model_file})
