@@ -1,5 +1,7 @@
 """DiLoCo against the algorithm as its papers give it, written with Optax and plain loops."""
 
+import re
+
 import jax
 import numpy as np
 import optax
@@ -72,13 +74,13 @@ def test_it_is_the_published_algorithm(keys, schedule):
 
 
 @pytest.mark.slow
-def test_replicas_send_weights_only_in_the_loop_that_runs_when_they_meet():
+def test_replicas_send_weights_only_when_they_meet():
     config, whole = resolve({}, KEYS), build(diloco=4).layout
     model = read_blueprint(config.model.architecture).build(Build(whole.without("diloco"), scan_layers=True))
     lowered = make_trainer(config, model, whole).lower_train_step(None, to_devices(BATCHES[0], whole, 1))
     text = lowered.compile().as_text()
-    entry = Program(text[text.index("ENTRY") :].replace(" while(", " skipped(").replace("condition=", "")).collectives()
-    assert max(each.bytes for each in entry) < 100 < max(each.bytes for each in Program(text).collectives())
+    always = Program(re.sub(r"(branch|true|false)_computations?=", "", text)).collectives()
+    assert max(each.bytes for each in always) < 100 < max(each.bytes for each in Program(text).collectives())
 
 
 @pytest.mark.slow

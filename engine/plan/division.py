@@ -108,6 +108,9 @@ class Division:
         require_even(sharding, sharding.in_use["expert"], outline.experts, "experts")
         stages = sharding.sizes["pipeline"]
         self.schedule: Schedule | None = with_pipeline(outline.runs, stages, config.parallel)[1] if stages > 1 else None
+        table, self.staged = outline.table, sharding.without("pipeline")
+        self.stored_table = table.elements / sharding.size(sum(sharding.stored(table.shape, table.axes), ()))
+        self.words = table.shape[0] // sharding.size(sharding.used(table.shape, table.axes)[0])
         self.parts = []
         for group in outline.groups:
             piped = sum(map(self.schedule.holds, group.layers)) if self.schedule else 0
@@ -116,7 +119,7 @@ class Division:
                     self.parts.append(self._part(count, is_piped, group))
 
     def _part(self, count: int, is_piped: bool, group: Group) -> Part:
-        sharding = self.sharding.without("pipeline") if is_piped else self.sharding
+        sharding = self.staged if is_piped else self.sharding
         stored, gathered, costs = 0.0, [0.0, 0.0], group.costs
         for (shape, axes), repeats in group.tensors.items():
             stored += repeats * math.prod(shape) / sharding.size(sum(sharding.stored(shape, axes), ()))

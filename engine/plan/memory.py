@@ -11,9 +11,10 @@ from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
 BYTES = {"float32": 4, "bfloat16": 2}
 LOSS_CHUNK = 4096
 # Fitted to libtpu's answers by benchmarks/planning.py.
-_LIVE_IN_A_LAYER = 0.8  # Of a layer's activations, while its backward pass runs.
-_KEPT_WITHOUT_REMAT = 1.5
-_WEIGHT_COPIES = 1.5  # Of the layer at hand: gathered, and its gradient.
+_LIVE_IN_A_LAYER = 1.15  # Times a layer's activations, while its backward pass runs.
+_KEPT_BY_A_SCAN = 2.3  # Without remat. It stores intermediates that XLA would otherwise fuse away.
+_WEIGHT_COPIES = 2.3  # Of the layer at hand: gathered, transposed, and its gradient.
+_IN_TRANSIT = 0.15  # Of an offloaded optimizer's state.
 _BYTES_A_LOGIT = 4
 
 
@@ -36,14 +37,20 @@ def _state(division: Division, config: Config) -> tuple[float, float, float]:
     sharding, parallel = division.sharding, config.parallel
     stored = sum(part.layers * part.stored for part in division.parts)
     updated = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
-    slots = 0 if parallel.optimizer_memory_host_offload else 4 if uses_diloco(config, sharding) else 2
-    return stored, updated, 4 * slots * updated
+    slots = 4 if uses_diloco(config, sharding) else 2
+    return stored, updated, 4 * slots * updated * (_IN_TRANSIT if parallel.optimizer_memory_host_offload else 1)
 
 
 def state_bytes(division: Division, config: Config) -> float:
     """With the gradients."""
     stored, updated, optimizer = _state(division, config)
     return BYTES[config.compute.weight_dtype or "float32"] * stored + 4 * updated + optimizer
+
+
+def scans_layers(config: Config, platform: str, division: Division) -> bool:
+    is_deep = sum(len(group.layers) for group in division.outline.groups) > 32
+    prefers_scan = platform == "tpu" or config.compute.remat_policy != "none" or is_deep
+    return prefers_scan if config.compute.scan_layers is None else config.compute.scan_layers
 
 
 def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
@@ -56,21 +63,22 @@ def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
 
 
 def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
-    sharding, layers, tokens = division.sharding, division.parts[1:], division.tokens(config)
+    layers, tokens = division.parts[1:], division.tokens(config)
     size, weight_size = BYTES[config.compute.dtype or "bfloat16"], BYTES[config.compute.weight_dtype or "float32"]
     (stored, moments, optimizer), in_layers = _state(division, config), sum(x.layers * x.stored for x in layers)
     accumulated = 4 * moments * (config.batch.gradient_accumulation_steps > 1)
     state = weight_size * stored + size * in_layers * (size != weight_size)  # XLA casts all the layers at once.
     kept = size * kept_elements(division, config, tokens)
+    if config.compute.remat_policy == "none" and scans_layers(config, chip.platform, division):
+        kept *= _KEPT_BY_A_SCAN
 
-    words, width = division.outline.table.shape
-    words //= sharding.size(sharding.used((words,), ("vocab",))[0])
+    words, width = division.words, division.outline.table.shape[1]
     logits = min(LOSS_CHUNK, tokens / 2) * words * _BYTES_A_LOGIT + tokens * width * 3 * size
     in_loss = Memory(state + size * words * width, optimizer, accumulated + 4 * words * width, kept, logits)
 
     busiest = max(layers, key=lambda x: _LIVE_IN_A_LAYER * x.activations * division.passes(x, tokens)[1] + x.gathered)
     at_hand = size * _LIVE_IN_A_LAYER * busiest.activations * division.passes(busiest, tokens)[1]
-    gradients = accumulated + 4 * (stored - division.outline.table.elements / _table_ways(division))
+    gradients = accumulated + 4 * (stored - division.stored_table)
     gradients += 4 * sum(part.layers * part.stored for part in layers if part.is_piped)  # Summed over the ticks.
     in_layer = Memory(
         state + size * _WEIGHT_COPIES * busiest.gathered + gathered_ahead(division, config, chip),
@@ -83,11 +91,6 @@ def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
     return max(in_loss, in_layer, at_the_end, key=sum)
 
 
-def _table_ways(division: Division) -> int:
-    table = division.outline.table
-    return division.sharding.size(sum(division.sharding.stored(table.shape, table.axes), ()))
-
-
 def kept_elements(division: Division, config: Config, tokens: float, *, on_host: bool = False) -> float:
     """From the forward pass, for the backward one."""
     policy, sharding, total = config.compute.remat_policy or "full", division.sharding, 0.0
@@ -95,10 +98,6 @@ def kept_elements(division: Division, config: Config, tokens: float, *, on_host:
     residual = division.outline.residual * sharding.ways("length") / sharding.ways("residual")
     for part in division.parts[1:]:
         passes, each = division.passes(part, tokens)
-        if policy == "none" and not on_host:
-            total += part.layers * passes * (each * _KEPT_WITHOUT_REMAT * part.activations + part.gathered)
-        else:
-            total += (
-                part.layers * passes * each * (residual * (LAYER_INPUT in names) + sum(part.named[x] for x in names))
-            )
+        named = residual * (LAYER_INPUT in names) + sum(part.named[name] for name in names)
+        total += part.layers * passes * each * (part.activations if policy == "none" and not on_host else named)
     return total + (4 * tokens * sharding.sizes["pipeline"] * residual if division.schedule and not on_host else 0)

@@ -13,7 +13,7 @@ from maxdeck.engine.plan.memory import Memory, estimate_memory
 from maxdeck.engine.plan.sharding import Rules, Sharding, read_rules
 from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.plan.stages import longest_run
-from maxdeck.engine.plan.timing import Timing, estimate_time
+from maxdeck.engine.plan.timing import Network, Timing, estimate_time
 
 USABLE = 0.93  # The rest is a reserve for the estimate's error.
 Settings = dict[str, Any]
@@ -75,16 +75,17 @@ def given_keys(config: Config) -> set[str]:
 def evaluate(outline: Outline, config: Config, hardware: Slice) -> Candidate:
     """The config as it stands."""
     shape = mesh_shape(config.hardware, hardware.all_devices, hardware.islands)
-    return _candidate(_divided(outline, config, shape, read_rules(config.parallel)), config, hardware, shape)
+    return _candidate(_divided(outline, config, shape, read_rules(config.parallel)), config, Network(hardware, shape))
 
 
 def _divided(outline: Outline, config: Config, shape: MeshShape, rules: Rules) -> Division:
     return Division(outline, config, Sharding(tuple(shape.sizes.items()), rules))
 
 
-def _candidate(division: Division, config: Config, hardware: Slice, shape: MeshShape) -> Candidate:
-    estimates = estimate_memory(division, config, hardware.chip), estimate_time(division, config, hardware, shape)
-    return Candidate(config, shape, *estimates, hardware.chip.memory * 2**30)
+def _candidate(division: Division, config: Config, network: Network) -> Candidate:
+    chip = network.hardware.chip
+    estimates = estimate_memory(division, config, chip), estimate_time(division, config, network)
+    return Candidate(config, network.shape, *estimates, chip.memory * 2**30)
 
 
 def rank(outline: Outline, config: Config, hardware: Slice, pinned: Collection[str] = ()) -> list[Candidate]:
@@ -97,7 +98,9 @@ def rank(outline: Outline, config: Config, hardware: Slice, pinned: Collection[s
             shape = mesh_shape(start.updated(**sizes | fixed).hardware, hardware.all_devices, hardware.islands)
             if str(shape) not in found:
                 meshed = start.updated(**_companions(outline, start, shape) | fixed | shape.settings())
-                found[str(shape)] = _best_on(_divided(outline, meshed, shape, rules), meshed, hardware, shape, fixed)
+                found[str(shape)] = _best_on(
+                    _divided(outline, meshed, shape, rules), meshed, Network(hardware, shape), fixed
+                )
         except InputError as error:
             found[str(sizes)] = error
     if not (candidates := [each for each in found.values() if isinstance(each, Candidate)]):
@@ -135,25 +138,24 @@ def _companions(outline: Outline, config: Config, shape: MeshShape) -> Settings:
     return found
 
 
-def _best_on(division: Division, config: Config, hardware: Slice, shape: MeshShape, fixed: Settings) -> Candidate:
-    total, limit = config.batch.global_batch_size or 0, USABLE * hardware.chip.memory * 2**30
+def _best_on(division: Division, config: Config, network: Network, fixed: Settings) -> Candidate:
+    """For each policy, the fewest microbatches that fit, since more only add time. A larger policy needs no fewer."""
+    total, hardware = config.batch.global_batch_size or 0, network.hardware
     in_flight = division.schedule.microbatches // division.schedule.stages if division.schedule else 1
     counts = divisors(-(-total // (division.sharding.ways("batch") * in_flight)))
     counts = [fixed["gradient_accumulation_steps"]] if "gradient_accumulation_steps" in fixed else counts
-    splits = [
-        config.updated(gradient_accumulation_steps=n, per_device_batch_size=total / n / hardware.all_devices)
-        for n in counts
-    ]
     found: list[Candidate] = []
     for policy in _policies(hardware, fixed):
-        needs = {}
-        for index, split in enumerate(splits):  # The fewest microbatches that fit, since more only add time.
-            needs[index] = estimate_memory(division, split.updated(**policy), hardware.chip).total
-            if needs[index] <= limit:
+        for steps in counts:
+            tried = config.updated(
+                **policy, gradient_accumulation_steps=steps, per_device_batch_size=total / steps / hardware.all_devices
+            )
+            if estimate_memory(division, tried, hardware.chip).total <= USABLE * hardware.chip.memory * 2**30:
+                counts = counts[counts.index(steps) :]
                 break
-        if found and min(needs.values()) > limit:
-            break
-        found.append(_candidate(division, splits[min(needs, key=needs.__getitem__)].updated(**policy), hardware, shape))
+        else:
+            return min(found or [_candidate(division, tried, network)], key=Candidate.rank)
+        found.append(_candidate(division, tried, network))
     return min(found, key=Candidate.rank)
 
 

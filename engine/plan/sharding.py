@@ -99,7 +99,7 @@ class Sharding:
         }
 
     def size(self, axes: Iterable[str]) -> int:
-        return math.prod(self.sizes[axis] for axis in axes)
+        return math.prod(map(self.sizes.__getitem__, axes))
 
     def ways(self, name: str) -> int:
         return self.size(self.in_use.get(name, ()))
@@ -112,23 +112,25 @@ class Sharding:
     def used(self, shape: Sequence[int], names: Sequence[str | None]) -> Parts:
         parts: Parts = [()] * len(shape)
         for index, (_, name) in enumerate(zip(shape, names, strict=True)):
-            parts = self.spread(parts, shape, self.in_use.get(name or "", ()), [index])
+            if name in self.in_use:
+                self.spread(parts, shape, self.in_use[name], [index])
         return parts
 
     def stored(self, shape: Sequence[int], names: Sequence[str]) -> Parts:
         """The width takes its mesh axes last. A large array puts those that it cannot take on another axis."""
         parts: Parts = [()] * len(shape)
-        for index in sorted(range(len(shape)), key=lambda index: names[index] == "embed"):
-            parts = self.spread(parts, shape, self.at_rest.get(names[index], ()), [index])
-        own = [index for index, name in enumerate(names) if name != "layers"]
-        is_large = math.prod(shape[index] for index in own) >= LARGE
-        return self.spread(parts, shape, self.at_rest["embed"], own) if is_large else parts
+        for index, name in enumerate(names):
+            if name in self.at_rest and name != "embed":
+                self.spread(parts, shape, self.at_rest[name], [index])
+        own = range("layers" in names, len(shape))
+        others = own if math.prod(shape[own.start :]) >= LARGE else ()
+        return self.spread(parts, shape, self.at_rest["embed"], [*(n for n in own if names[n] == "embed"), *others])
 
     def spread(self, parts: Parts, shape: Sequence[int], axes: Iterable[str], among: Sequence[int]) -> Parts:
-        """Gives each mesh axis that is still free to the first of `among` that it divides, or else to none."""
-        parts = list(parts)
+        """Adds each mesh axis that is still free to the first of `among` that it divides, or else to none."""
         for axis in axes:
-            fitting = [index for index in among if shape[index] % self.size((*parts[index], axis)) == 0]
-            if fitting and self.sizes[axis] > 1 and not any(axis in part for part in parts):
-                parts[fitting[0]] += (axis,)
+            for index in among if self.sizes[axis] > 1 and axis not in sum(parts, ()) else ():
+                if shape[index] % self.size((*parts[index], axis)) == 0:
+                    parts[index] += (axis,)
+                    break
         return parts

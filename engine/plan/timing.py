@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import cache
 from typing import NamedTuple
 
 from maxdeck.engine.config.axes import AXES, MeshShape
@@ -42,29 +43,30 @@ class Network:
     """Seconds for each byte of a collective over some mesh axes."""
 
     def __init__(self, hardware: Slice, shape: MeshShape) -> None:
-        self._hardware, self._shape = hardware, shape
+        self.hardware, self.shape = hardware, shape
+        self.gather, self.swap = cache(self._gather), cache(self._swap)
 
     def _sizes(self, axes: MeshAxes) -> tuple[int, int]:
-        within, across = (math.prod(sizes[axis] for axis in axes) for sizes in self._shape)
+        within, across = (math.prod(sizes[axis] for axis in axes) for sizes in self.shape)
         return within, across
 
     def _links(self, devices: int) -> tuple[float, int]:
         """Bytes a second into one of so many neighbours, and the longest side that they span."""
-        chip, sides, rings = self._hardware.chip, 1, 0.0
+        chip, sides, rings = self.hardware.chip, 1, 0.0
         if chip.platform != "tpu":
             return chip.link * 1e9 / 2, 4
-        for side, wraps in sorted(zip(self._hardware.topology, self._hardware.wraps, strict=True)):
+        for side, wraps in sorted(zip(self.hardware.topology, self.hardware.wraps, strict=True)):
             if devices > 1 and side > 1:
                 rings, sides = rings + (1 if wraps and devices >= side else 0.5), max(sides, min(side, devices))
                 devices = -(-devices // side)
         return chip.link * 1e9 * max(rings, 0.5), sides
 
-    def gather(self, axes: MeshAxes) -> float:
+    def _gather(self, axes: MeshAxes) -> float:
         """For a byte of the gathered array. A reduce-scatter costs the same, and an all-reduce twice that."""
         within, across = self._sizes(axes)
         return (1 - 1 / within) / self._links(within)[0] + (1 - 1 / across) / within / self._between_slices
 
-    def swap(self, axes: MeshAxes) -> float:
+    def _swap(self, axes: MeshAxes) -> float:
         """For a byte that a device has, in an all-to-all or a shift."""
         within, across = self._sizes(axes)
         bandwidth, side = self._links(within)
@@ -72,11 +74,11 @@ class Network:
 
     @property
     def _between_slices(self) -> float:
-        return self._hardware.chip.network * 1e9
+        return self.hardware.chip.network * 1e9
 
 
-def estimate_time(division: Division, config: Config, hardware: Slice, shape: MeshShape) -> Timing:
-    chip, network, tokens = hardware.chip, Network(hardware, shape), division.tokens(config)
+def estimate_time(division: Division, config: Config, network: Network) -> Timing:
+    chip, tokens = network.hardware.chip, division.tokens(config)
     size, steps = BYTES[config.compute.dtype or "bfloat16"], config.batch.gradient_accumulation_steps
     policy = config.compute.remat_policy or "full"
     kept = None if policy == "none" else set().union(*kept_under(policy, dict(config.custom_remat)))
@@ -108,7 +110,7 @@ def _flops(part: Part, kept: set[str] | None) -> float:
 
 def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, network: Network) -> dict[str, float]:
     """In one pass over one layer, if an element were a byte."""
-    sharding = division.sharding.without("pipeline") if part.is_piped else division.sharding
+    sharding = division.staged if part.is_piped else division.sharding
     used, trips, width = sharding.in_use, 2 + has_remat, division.outline.table.shape[1]
     over = sharding.at_rest["embed"]
     experts_over = tuple(axis for axis in over if axis not in used["expert"])

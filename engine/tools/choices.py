@@ -26,7 +26,7 @@ from maxdeck.engine.parallel.mesh import shape_on
 from maxdeck.engine.plan.chips import Chip, chip_of_kind
 from maxdeck.engine.plan.division import Division, Outline
 from maxdeck.engine.plan.manifest import Manifest
-from maxdeck.engine.plan.memory import estimate_memory, gathered_ahead
+from maxdeck.engine.plan.memory import estimate_memory, gathered_ahead, scans_layers
 from maxdeck.engine.plan.remarks import remarks_on_mesh, require_even, uses_diloco
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
@@ -126,8 +126,7 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     )
     ahead = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
     remat = compute.remat_policy or ("none" if has_room else "full")
-    prefers_scan = layout.platform == "tpu" or remat != "none" or len(blueprint.shape.layers) > 32
-    scan = prefers_scan if compute.scan_layers is None else compute.scan_layers
+    scan = scans_layers(config.updated(remat_policy=remat), layout.platform, division)
     share = layout.ways("batch") * config.batch.gradient_accumulation_steps
     if empty_rows := -(config.batch.global_batch_size or 0) % share:
         notice(f"Each batch is padded with {empty_rows} empty row(s). A global batch divisible by {share} wastes none.")

@@ -27,6 +27,7 @@ from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.reporting import open_log
+from maxdeck.engine.tools.room import nearest_that_fits
 from maxdeck.engine.tools.same_job import plan_same_job
 from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
 from maxdeck.engine.train.loop import Loop
@@ -58,10 +59,10 @@ def train(
     """The caller holds the run. Returns the number of the signal that stopped the run, if one did."""
     early_notices: list[str] = []
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_out_of_memory_explained())
         stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
         with notices.listening(early_notices.append):
             job = plan_same_job(config, run, make_mesh(config.hardware, devices))
+            stack.enter_context(_out_of_memory_explained(job))
             if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):
                 notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                 return None
@@ -135,16 +136,14 @@ def _report_finished(job: Job, run: RunFolder, done: int) -> None:
 
 
 @contextlib.contextmanager
-def _out_of_memory_explained() -> Iterator[None]:
+def _out_of_memory_explained(job: Job) -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise JobError(
-            f"Out of device memory ({first_line(error, 200)}). Try remat_policy=full, a smaller per_device_batch_size "
-            "with more gradient_accumulation_steps, or a shorter max_target_length."
-        ) from error
+        advice = nearest_that_fits(job.config, job.manifest, job.layout)
+        raise JobError(f"Out of device memory ({first_line(error, 200)}). {advice}") from error
 
 
 def _log_sample(job: Job, state: TrainState, log: EventLog) -> None:

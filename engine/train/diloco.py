@@ -67,11 +67,13 @@ class Diloco(AdamW):
     def _outer_step(
         self, is_due: Array, kept: Array, weight: Array, momentum: Array, drift: Array
     ) -> tuple[Array, ...]:
-        """For a stack of layers. The loop is the only traffic between replicas, and at most steps it makes no trip."""
-        order, config = jnp.argsort(~is_due), self.outer
-        gradient = lax.fori_loop(
-            0, is_due.sum(), lambda n, x: x.at[order[n]].set(-drift[order[n]].mean(0)), jnp.zeros_like(momentum)
-        )
+        """For a stack of layers. Replicas meet only under the condition: XLA would hoist a mean out of a bare loop."""
+        order, config, zeros = jnp.argsort(~is_due), self.outer, jnp.zeros_like(momentum)
+
+        def with_layer(n: Array, gradient: Array) -> Array:
+            return gradient.at[order[n]].set(-drift[order[n]].mean(0))
+
+        gradient = lax.cond(is_due.any(), lambda: lax.fori_loop(0, is_due.sum(), with_layer, zeros), lambda: zeros)
         is_due = jnp.expand_dims(is_due, range(1, weight.ndim))
         momentum = jnp.where(is_due, config.diloco_outer_momentum * momentum + gradient, momentum)
         change = config.diloco_outer_lr * (gradient + config.diloco_outer_momentum * momentum) * is_due
