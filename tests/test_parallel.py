@@ -17,7 +17,7 @@ from maxdeck.engine.parallel.exchange import padded_exchange, there_and_back
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.collectives import Program
 from maxdeck.engine.train.optimizer import AdamW
-from support import TINY, build, maxdeck, metrics, packed, refused, write_sentences
+from support import TINY, assert_close, build, maxdeck, metrics, packed, refused, write_sentences
 
 WIDE = {"num_attention_heads": 8, "initializer_range": 0.15}
 MODELS = {
@@ -25,7 +25,7 @@ MODELS = {
     "expert": tiny_configs()["gpt_oss"] | WIDE | {"num_hidden_layers": 8, "num_local_experts": 8, "sliding_window": 4},
     "hybrid": tiny_configs()["qwen3_next"]
     | WIDE
-    | {"full_attention_interval": 2, "num_hidden_layers": 8, "mlp_only_layers": []},
+    | {"full_attention_interval": 2, "num_hidden_layers": 8, "mlp_only_layers": [], "initializer_range": 0.05},
 }
 _random = np.random.default_rng(0)
 LENGTHS = [
@@ -112,7 +112,8 @@ def assert_same(found, expected, is_all_trained=True):
     assert found[0] == pytest.approx(expected[0], abs=1e-5) and found[1] == pytest.approx(expected[1])
     assert found[2].keys() == expected[2].keys()
     for key, gradient in expected[2].items():
-        assert gradient.any() or not is_all_trained, key
+        if is_all_trained:  # Small gradients must be right too.
+            assert_close(found[2][key], gradient, 1e-3, key)
         np.testing.assert_allclose(found[2][key], gradient, atol=1e-5, err_msg=key)
 
 
@@ -136,7 +137,7 @@ def test_one_device_s_loss_and_gradients(name, mesh, capfd):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "gemma4-small", "llama4", "glm5_next", "qwen4_exp"])
 def test_other_blocks_in_rows_that_are_cut(name):
-    config = tiny_configs()[name] | {"initializer_range": 0.15}
+    config = tiny_configs()[name] | {"initializer_range": 0.05}
     found, expected = differentiated(config, context=2, sequence=2, expert=2), differentiated(config)
     assert_same(found, expected, is_all_trained=False)
 

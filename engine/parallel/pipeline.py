@@ -61,7 +61,9 @@ def run_pipeline(
         def shifted(x: Array, fresh: Array) -> Array:
             return jnp.where(at(0, x) & (now[0][0] == 0), fresh[now[1][0]], jnp.roll(x, 1, 0))
 
-        held, sums = jax.vmap(on_stage, spmd_axis_name=AXIS)(layers, *now, jax.tree.map(shifted, held, inputs))
+        held, sums = jax.vmap(on_stage, spmd_axis_name=AXIS)(
+            layers, now[0], now[1], jax.tree.map(shifted, held, inputs)
+        )
         return held, (held, sums)
 
     def finished(x: Array, like: Array) -> Array:

@@ -44,6 +44,8 @@ class Program:
         for within, (_, result, operation, rest), times in self._walk(self._entry, 1):
             if not (match := re.fullmatch(rf"({_KINDS})(-start)?", operation)):
                 continue
+            if re.search(r"replica_groups=\{\{\d+\}", rest):  # Each device alone, which sends nothing.
+                continue
             kind, sizes = match[1], _sizes(result)
             # A TPU overlaps a collective by repeating it in each of a chain of fusions.
             if (chain := re.search(r'chain_id="(\d+)"', rest)) and chain[1] in seen:

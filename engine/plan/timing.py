@@ -14,7 +14,7 @@ from maxdeck.engine.plan.remat import kept_under
 from maxdeck.engine.plan.sharding import MeshAxes
 from maxdeck.engine.plan.slices import Slice
 
-# Fitted to published runs by benchmarks/planning.py.
+# Chosen with published runs in view. benchmarks/planning.py compares.
 _ATTENTION_COST, _EXPERT_COST = 1.2, 1.4  # Of a FLOP there, against one in a plain matmul.
 _TRIPS_TO_MEMORY = 2  # For an activation, in each pass over a layer.
 _UNHIDDEN = 0.2  # The share of hidden traffic that still costs time.

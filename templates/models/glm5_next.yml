@@ -16,5 +16,5 @@ tiny:
     num_hidden_layers: 4, num_key_value_heads: 4, linear_num_heads: 4, linear_head_dim: 8, index_kpool: 4,
     index_topk: 16, swiglu_limit: 1.5, mlp_layer_types: [dense, dense, sparse, dense],
     layer_types: [linear_attention, linear_attention, indexed_attention, indexed_attention],
-    indexer_types: [full, full, full, shared],
+    indexer_types: [full, full, full, shared], n_group: 2, topk_group: 1,
   }

@@ -13,5 +13,5 @@ presets:
 tiny:
   hy_v4: {
     num_hidden_layers: 6, indexer_types: [full, full, shared, full, shared, shared], swiglu_limit: 1.5,
-    hc_magnitude: 1.5,
+    hc_magnitude: 1.5, n_group: 2, topk_group: 1,
   }
