@@ -23,6 +23,11 @@ from maxdeck.tui.drawing import Drawing
 _MOST = 2**24  # Rows, or tokens in one.
 
 
+def _mesh_last(row: tuple[str, ...]) -> tuple[str, ...]:
+    """It may be long, and a narrow screen must not lose the figures."""
+    return *row[1:], row[0]
+
+
 @dataclass(frozen=True)
 class Question:
     hardware: Slice
@@ -63,7 +68,7 @@ class Planning(Screen[None]):
 
     def on_mount(self) -> None:
         table = self.query_one(DataTable)
-        table.add_columns(*report.COLUMNS)
+        table.add_columns(*_mesh_last(report.COLUMNS))
         table.border_subtitle = f"estimates; days are to {count(self.tokens)} tokens"
         self.ask(self.question)
 
@@ -77,7 +82,8 @@ class Planning(Screen[None]):
         title = f"{one_line(self.model)} on {question.hardware}: {question.rows:,} rows of {question.length:,} tokens"
         table.border_title = Text(title)
         rows = (
-            [Text(cell, "" if x.fits else "dim") for cell in report.as_row(x, self.tokens)] for x in self.candidates
+            [Text(cell, "" if x.fits else "dim") for cell in _mesh_last(report.as_row(x, self.tokens))]
+            for x in self.candidates
         )
         table.clear().add_rows(rows)
         self.on_data_table_row_highlighted()

@@ -15,18 +15,16 @@ from maxdeck.engine.storage.files import read_text, write_atomically
 
 def with_settings(text: str, settings: Mapping[str, Any]) -> str:
     root = yaml.compose(text, yaml.BaseLoader)
-    pairs, ending = root.value if isinstance(root, yaml.MappingNode) else [], "\r\n" if "\r\n" in text else "\n"
+    pairs = root.value if isinstance(root, yaml.MappingNode) else []
     if isinstance(root, yaml.MappingNode) and (root.flow_style or pairs[0][0].start_mark.column):
         raise InputError("The config is indented or in braces, so it cannot be edited in place. Name a new file.")
     for key, value in reversed(pairs):
         if key.value in settings:
             before, after = text[: key.end_mark.index], text[len(text[: value.end_mark.index].rstrip()) :]
             text = f"{before}: {_spelled(settings[key.value])}{after}"
-    new = [
-        f"{name}: {_spelled(x)}{ending}" for name, x in settings.items() if all(name != key.value for key, _ in pairs)
-    ]
+    new = [f"{name}: {_spelled(x)}\n" for name, x in settings.items() if all(name != key.value for key, _ in pairs)]
     body = re.sub(r"(^|\n)\.\.\.\s*$", "", text).rstrip()
-    return body + 2 * ending * bool(body) + "".join(new) if new else text
+    return body + "\n\n" * bool(body) + "".join(new) if new else text
 
 
 def _spelled(value: Any) -> str:

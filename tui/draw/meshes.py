@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 
+from rich.columns import Columns
 from rich.console import Group, RenderableType
 from rich.text import Text
 
@@ -20,15 +21,15 @@ def memory_bar(candidate: Candidate, width: int) -> RenderableType:
     """Each part has its own height as well as its colour. The mark is the most that counts as fitting."""
     memory, limit = candidate.memory, candidate.limit
     scale, edges = width / max(memory.total, limit), [0.0, *itertools.accumulate(memory)]
-    bar, key = Text(), Text()
+    bar, key = Text(), []
     for (name, block), colour, start, stop in zip(_PARTS.items(), _COLOURS, edges, edges[1:], strict=False):
         bar.append(block * (round(stop * scale) - round(start * scale)), colour)
-        key.append(block, colour).append(f" {name} {size(stop - start)}  ")
+        key.append(Text.assemble((block, colour), f" {name} {size(stop - start)}"))
     bar.append("┄" * (width - len(bar)), "dim")
     mark = min(round(USABLE * limit * scale), width - 1)
     verdict = ("fits", "bold green") if candidate.fits else ("does not fit", "bold red")
     heading = Text.assemble(f"{size(memory.total)} of {size(limit)} a device: ", verdict)
-    return Group(heading, Text.assemble(bar[:mark], ("│", "bold"), bar[mark + 1 :]), key)
+    return Group(heading, Text.assemble(bar[:mark], ("│", "bold"), bar[mark + 1 :]), Columns(key, (0, 2)))
 
 
 def chip_grid(hardware: Slice, ici: Mapping[str, int], width: int, height: int) -> RenderableType:
