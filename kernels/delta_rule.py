@@ -16,7 +16,10 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+_exactly = partial(jnp.matmul, precision="highest")
 
 
 def recurrent_delta_rule(
@@ -58,6 +61,20 @@ def chunked_delta_rule(
     return outputs.transpose(1, 0, 3, 2, 4).reshape(len(v), -1, *v.shape[2:])[:, :length], state
 
 
+@jax.custom_jvp
+def _inverse_of_identity_plus(lower: Array) -> Array:
+    """By substitution in blocks that double. LAPACK's solver deadlocks when all the CPU's devices call it at once."""
+    index = np.arange(size := lower.shape[-1])
+    inverse = jnp.broadcast_to(jnp.eye(size), lower.shape)
+    for level in range((size - 1).bit_length()):
+        joining = jnp.where((index[:, None] ^ index) >> level == 1, lower, 0)  # Between two halves of a block.
+        inverse -= _exactly(inverse, _exactly(joining, inverse)) if level else joining
+    return inverse
+
+
+_inverse_of_identity_plus.defjvps(lambda change, inverse, _: -_exactly(inverse, _exactly(change, inverse)))
+
+
 def _solve(chunk: tuple[Array, ...]) -> tuple[Array, ...]:
     """All that does not depend on the state at the chunk's start. Each array is [..., size, dim]."""
     q, k, v, log_decay, strength, starts = chunk
@@ -73,7 +90,7 @@ def _solve(chunk: tuple[Array, ...]) -> tuple[Array, ...]:
         return (x[..., :, None, :] * k[..., None, :, :] * between).sum(-1)
 
     from_state, to_end = jnp.exp(decayed) * (documents == 0), between[..., -1, :, :]
-    solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
-    solved = solve(jnp.tril(strength * on_keys(k), -1), strength * jnp.concatenate([v, k * from_state], -1))
+    inverse = _inverse_of_identity_plus(jnp.tril(strength * on_keys(k), -1))
+    solved = _exactly(inverse, strength * jnp.concatenate([v, k * from_state], -1))
     own, per_state = jnp.split(solved, [v.shape[-1]], -1)
     return own, per_state, q * from_state, on_keys(q), k * to_end, from_state[..., -1:, :].mT

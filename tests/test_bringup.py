@@ -41,7 +41,7 @@ MODELS = {
     "starcoder2": GROUPED,
     "vaultgemma": HEADS | {"sliding_window": 8},
     "youtu": {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 8}
-    | {"qk_nope_head_dim": 8, "v_head_dim": 8},
+    | {"qk_nope_head_dim": 8, "v_head_dim": 8, "pad_token_id": None},
     "olmoe": GROUPED | {"num_experts": 6, "num_experts_per_tok": 2},
     "qwen2_moe": EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 40},
     "glm4_moe": EXPERTS | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "use_qk_norm": True},
