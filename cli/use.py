@@ -18,12 +18,8 @@ Input = Annotated[
     str | None, typer.Option("--input", metavar="FILE.jsonl", help='Rows of {"text": ...} or {"input_ids": [...]}.')
 ]
 _TRAINING_KEYS = {
-    "remat_policy",
-    "dropout_rate",
-    "enable_dropout",
-    "mesh",
-    "compile_topology",
-    "compile_topology_num_slices",
+    *("remat_policy", "dropout_rate", "enable_dropout", "mesh", "compile_topology", "compile_topology_num_slices"),
+    *("shard_optimizer_over_data", "optimizer_memory_host_offload", "gather_weights_ahead", "sharding_tolerance"),
 }
 
 
@@ -110,7 +106,7 @@ def score(
 
 def _config(model: str, arguments: list[str] | None) -> "Config":
     keys = keys_of(arguments, "Text goes after --prompt or --text.")
-    return model_config(model, keys, ("model", "compute", "hardware"), (), _TRAINING_KEYS)
+    return model_config(model, keys, ("model", "compute", "hardware", "parallel"), (), _TRAINING_KEYS)
 
 
 def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str, Any]]:

@@ -24,8 +24,12 @@ from support import TESTS, logprobs, maxdeck, write_jsonl
 
 TINY = tiny_configs()
 FIXTURES = sorted(Path(os.environ.get("HF_FIXTURES") or os.devnull).glob("*/expected.json"))
-# The default run decodes one family for each kind of cache, and shards one for each kind of kernel.
+# The default run trains a family for each kind of block, decodes one for each kind of cache, and shards one.
 QUICK = {
+    "packed": [
+        *("llama3", "gpt2", "gemma3", "gemma4-experts", "olmo3", "gpt_oss"),
+        *("deepseek_v32", "deepseek_v4", "qwen3_next", "bailing_hybrid"),
+    ],
     "decoding": ["gpt_oss", "llama4", "gemma4-small", "deepseek_v4", "qwen4_exp"],
     "sharded": ["gpt_oss"],
     "bfloat16": ["mixtral"],
@@ -33,7 +37,7 @@ QUICK = {
 
 
 def case(name, check):
-    is_quick = check in ("packed", "export", "counts") or name in QUICK.get(check, ())
+    is_quick = check in ("export", "counts") or name in QUICK.get(check, ())
     return pytest.param(name, check, marks=[] if is_quick else [pytest.mark.slow])
 
 

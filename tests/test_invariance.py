@@ -81,7 +81,7 @@ CASES = [
 def case(name, variant):
     is_broad = "microbatches" in variant and "tensor" in variant
     label = "-".join([name, *(f"{key}={value}" for key, value in variant.items())])
-    is_its_turn = variant not in VARIANTS or VARIANTS.index(variant) % 2 == (name == "odd")  # CI has each variant once.
+    is_its_turn = variant not in VARIANTS or VARIANTS.index(variant) % 4 == 3 * (name == "odd")  # CI has half.
     marks = [pytest.mark.short] if is_broad else [] if is_its_turn else [pytest.mark.slow]
     return pytest.param(name, variant, id=label, marks=marks)
 

@@ -27,7 +27,6 @@ from maxdeck.tui.planner import Planning, Question
 from maxdeck.tui.terminal import Manners
 from support import TINY, build, maxdeck, refused
 
-pytestmark = pytest.mark.short
 LLAMA = ["model_name=llama3.1-70b", "max_target_length=8192"]
 
 

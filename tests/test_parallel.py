@@ -17,7 +17,7 @@ from maxdeck.engine.parallel.exchange import padded_exchange, there_and_back
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.collectives import Program
 from maxdeck.engine.train.optimizer import AdamW
-from support import TINY, assert_close, build, maxdeck, metrics, packed, refused, write_sentences
+from support import TINY, assert_close, build, logprobs, maxdeck, metrics, packed, refused, write_sentences
 
 WIDE = {"num_attention_heads": 8, "initializer_range": 0.15}
 MODELS = {
@@ -73,13 +73,7 @@ MESHES = {  # With the collectives that each must hold, and for a kind alone tho
         set(),
     ),
 }
-QUICK = [
-    ("dense", "ring"),
-    ("dense", "circular-fsdp"),
-    ("expert", "fsdp-tensor-context"),
-    ("expert", "pipeline-expert-tensor"),
-    ("hybrid", "gathered"),
-]
+QUICK = [("dense", "ring"), ("dense", "circular-fsdp"), ("expert", "ep-as-cp")]
 
 
 def differentiated(config, length=32, rows=ROWS, **options):
@@ -241,6 +235,15 @@ def test_a_run_moves_onto_a_mesh_and_off_it(keys):
     for steps, mesh in ((2, []), (4, ["simulate_devices=4", *keys]), (6, [])):
         maxdeck(*job, "run_name=moved", f"steps={steps}", *mesh)
     np.testing.assert_allclose(metrics("moved"), metrics("alone"), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_scoring_and_decoding_on_a_pipeline_with_cut_rows():
+    maxdeck("train", *TINY, f"dataset_path={write_sentences()}", "steps=3", "run_name=r")
+    mesh = ["simulate_devices=4", "ici_pipeline_parallelism=2", "ici_context_parallelism=2"]
+    np.testing.assert_allclose(logprobs("runs/r", *mesh), logprobs("runs/r"), atol=1e-5)
+    generate = ["generate", "runs/r", "--prompt", "the cat", "--max-new-tokens", 5, "--json"]
+    assert maxdeck(*generate, *mesh).rows() == maxdeck(*generate).rows()
 
 
 def test_zero_1_and_offload_place_the_moments():

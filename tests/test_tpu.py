@@ -61,12 +61,14 @@ def test_tensor_parallelism_over_rows_that_splash_must_pad():
     assert kernels(found) == {"dkv": 4, "dq": 4, "fwd": 4} and "all-reduce" in kinds(found)
 
 
+@pytest.mark.newest
 def test_experts_and_context_with_their_kernels():
     keys = ["decoder_block=mixtral", "num_experts=4", "ici_expert_parallelism=2", "ici_context_parallelism=2"]
     found = compiled(*SHAPE, *keys, hardware="v5e-8")
     assert {"gmm", "tgmm", "fwd", "dq"} <= kernels(found).keys() and "ragged-all-to-all" in kinds(found)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("keys", "hardware", "expected"),
     [
@@ -108,6 +110,7 @@ def test_mesh_verifies_its_first_choice():
         0
     ]
     assert first["compiled"]["fits"] and first["compiled"]["axes"] == first["axes"]
+    assert compiled("model_name=qwen3-0.6b", "mesh=auto", "--quick", hardware="v5e-8")["axes"] == first["axes"]
 
 
 def test_bad_input():

@@ -23,7 +23,6 @@ from maxdeck.engine.runs.watch import Watch
 from s3_server import s3_server
 from support import maxdeck, refused
 
-pytestmark = pytest.mark.short
 RUN, GIB = RunFolder(Path("runs/r")), 2**30
 CHIP = {"memory_used": 20 * GIB, "memory_total": 32 * GIB, "utilization": 0.99}
 HOST = {"memory_used": GIB, "memory_total": 8 * GIB, "disk_free": 90 * GIB, "step_seconds": 1.0, "chips": [CHIP] * 4}

@@ -17,8 +17,11 @@ from maxdeck.engine.config.axes import mesh_shape
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.notices import notice
+from maxdeck.engine.plan.division import Outline
+from maxdeck.engine.plan.ranking import given_keys
 from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.storage.files import cache_folder, local_path, write_atomically
+from maxdeck.engine.tools.planning import Planner, manifest_of
 
 Report = dict[str, Any]
 _ENVIRONMENT = {
@@ -73,6 +76,8 @@ def compile_step(
 ) -> Report:
     """A quick one stops when XLA has laid out the memory, before it makes machine code."""
     require_compiler(hardware)
+    if config.hardware.mesh == "auto":
+        config = Planner(config, Outline(manifest_of(config)), given_keys(config)).rank(hardware)[0].config
     mesh_shape(config.hardware, hardware.all_devices, hardware.islands)  # Refuses a wrong one at once.
     path = _remembered_at(question := _question(config, hardware))
     if not again and not hlo:

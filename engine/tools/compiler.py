@@ -101,8 +101,9 @@ def _dumped(dumps: Path) -> dict[str, Any]:
     reports, texts = ([*dumps.glob(f"*.after_optimizations{end}.txt")] for end in ("-memory-usage-report", ""))
     if not reports:
         return {}
-    spaces = dict(re.findall(r"Memory Space: (\w+).*\nTotal bytes: (\d+)", reports[0].read_text()))
-    return {"bytes": int(spaces["default"]), "host_bytes": int(spaces.get("host", 0)), "text": texts[0].read_text()}
+    spaces = dict(re.findall(r"Memory Space: .*color=(\d+).*\nTotal bytes: (\d+)", reports[0].read_text()))
+    # By number, since the report misnames the host's memory.
+    return {"bytes": int(spaces["0"]), "host_bytes": int(spaces.get("5", 0)), "text": texts[0].read_text()}
 
 
 def _leave_with_the_asker() -> None:
