@@ -6,6 +6,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +63,14 @@ def in_a_process(*arguments, code=0, **options):
     done = subprocess.run([*PROGRAM, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
     assert done.returncode == code, done.stderr
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def wait_until(condition, process, pause=0.05):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, (process.stderr or process.stdout).read()
+        assert time.monotonic() < deadline
+        time.sleep(pause)
 
 
 def metrics(run_name, field="loss"):

@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,18 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.native import read_record, seal_record
 from s3_server import s3_server
-from support import PROGRAM, TINY, in_a_process, maxdeck, metrics, refused, sentences, write_jsonl, write_sentences
+from support import (
+    PROGRAM,
+    TINY,
+    in_a_process,
+    maxdeck,
+    metrics,
+    refused,
+    sentences,
+    wait_until,
+    write_jsonl,
+    write_sentences,
+)
 
 RUN = Path("runs/r")
 JOB = [*TINY, "dataset_path=data.jsonl", "data_streams=4", "run_name=r", "learning_rate_schedule_steps=9000"]
@@ -49,14 +59,6 @@ def started(*arguments, **options):
                 child.kill()
         process.kill()
         process.communicate()
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None, process.stderr.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def worker(launcher, index):

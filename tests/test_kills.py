@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from maxdeck.engine.checkpoints.native import Checkpoint, GroupReader
-from support import PROGRAM, TINY, in_a_process, maxdeck, metrics, refused, write_sentences
+from support import PROGRAM, TINY, in_a_process, maxdeck, metrics, refused, wait_until, write_sentences
 
 RUN = Path("runs/r")
 
@@ -31,14 +31,6 @@ def started(arguments):
         process.communicate()
 
 
-def wait_until(condition, process):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None, process.stdout.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
 def steps_logged(attempt):
     path = RUN / f"events/host0/{attempt:04d}-0000.jsonl"
     return path.read_text().count('"type":"step"') if path.exists() else 0
@@ -55,9 +47,9 @@ def kill_repeatedly(kills, steps):
     for attempt in range(kills):
         with started(arguments) as process:
             enough = chance.randint(9, 22)
-            wait_until(lambda: steps_logged(attempt) >= enough, process)  # noqa: B023
+            wait_until(lambda: steps_logged(attempt) >= enough, process, pause=0.002)  # noqa: B023
             if attempt % 2:
-                wait_until(lambda: list(RUN.glob("checkpoints/.*.partial/*")), process)
+                wait_until(lambda: list(RUN.glob("checkpoints/.*.partial/*")), process, pause=0.002)
                 time.sleep(chance.random() * 0.02)
         torn_saves += bool(list(RUN.glob("checkpoints/.*.partial")))
         assert state() == "crashed"
@@ -83,7 +75,7 @@ def test_many_kills():
 def test_a_signal_saves_and_then_exits(number):
     arguments = command("steps=1_000_000")
     with started(arguments) as process:
-        wait_until(lambda: steps_logged(0) > 5, process)
+        wait_until(lambda: steps_logged(0) > 5, process, pause=0.002)
         assert f"in use by process {process.pid}" in refused(*arguments)
         assert state() in ("starting", "compiling", "training")
         process.send_signal(number)
@@ -97,7 +89,7 @@ def test_a_signal_saves_and_then_exits(number):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_before_the_first_step_exits_cleanly(number):
     with started(command("steps=1_000_000")) as process:
-        wait_until((RUN / ".lock").exists, process)
+        wait_until((RUN / ".lock").exists, process, pause=0.002)
         time.sleep(0.5)
         process.send_signal(number)
         output = process.communicate(timeout=120)[0]

@@ -117,6 +117,7 @@ class Division:
             for count, is_piped in ((piped // stages, True), (max(len(group.layers), 1) - piped, False)):
                 if count:
                     self.parts.append(self._part(count, is_piped, group))
+        self.stored = sum(part.layers * part.stored for part in self.parts)
 
     def _part(self, count: int, is_piped: bool, group: Group) -> Part:
         sharding = self.staged if is_piped else self.sharding

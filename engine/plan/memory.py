@@ -34,8 +34,7 @@ class Memory(NamedTuple):
 
 def _state(division: Division, config: Config) -> tuple[float, float, float]:
     """A device's weights, the share of them that it updates, and the optimizer's bytes."""
-    sharding, parallel = division.sharding, config.parallel
-    stored = sum(part.layers * part.stored for part in division.parts)
+    sharding, stored, parallel = division.sharding, division.stored, config.parallel
     updated = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
     slots = 4 if uses_diloco(config, sharding) else 2
     return stored, updated, 4 * slots * updated * (_IN_TRANSIT if parallel.optimizer_memory_host_offload else 1)

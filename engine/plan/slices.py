@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from maxdeck.engine.config.axes import divisors
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.plan.chips import Chip, chips
 
@@ -58,8 +59,8 @@ class Slice:
 
 
 def _compact(cubes: int) -> tuple[int, ...]:
-    divisors = [n for n in range(1, cubes + 1) if cubes % n == 0]
-    shapes = [(a, b, cubes // (a * b)) for a in divisors for b in divisors if a <= b and cubes % (a * b) == 0]
+    sides = divisors(cubes)
+    shapes = [(a, b, cubes // (a * b)) for a in sides for b in sides if a <= b and cubes % (a * b) == 0]
     best = min((shape for shape in shapes if shape[1] <= shape[2]), key=lambda shape: (shape[2], -shape[0]))
     return tuple(_CUBE * side for side in best)
 

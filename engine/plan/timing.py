@@ -90,7 +90,7 @@ def estimate_time(division: Division, config: Config, network: Network) -> Timin
         moved += times * each * size * part.activations * _TRIPS_TO_MEMORY * (3 + (remat is not None))
         for cause, seconds in _traffic(division, part, each, remat is not None, network).items():
             traffic[cause] += times * size * seconds
-    stored = sum(part.layers * part.stored for part in division.parts)
+    stored = division.stored
     period = config.diloco.diloco_sync_period if uses_diloco(config, division.sharding) else 1
     traffic["diloco"] = 8 * stored * network.gather(("diloco",)) / period
     traffic["offload"] = 2 * steps * size * kept_elements(division, config, tokens, on_host=True) / (chip.pcie * 1e9)
