@@ -6,6 +6,7 @@ import json
 import math
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -128,6 +129,12 @@ def test_doctor():
     assert {row["check"]: row["status"] for row in maxdeck("doctor", "--json").rows()[0]}["devices"] == "ok"
     Path("taken").touch()
     assert "cannot write" in maxdeck("doctor", "--dir", "taken/runs", code=1).out
+
+
+def test_doctor_finds_a_package_that_is_installed_but_does_not_load(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    failed = [row for row in maxdeck("doctor", "--json", code=1).rows()[0] if row["status"] == "failed"]
+    assert [row["check"] for row in failed] == ["flax"] and "does not load" in failed[0]["detail"]
 
 
 def fake_host(root, vendor, device, kind="0x120000"):

@@ -51,9 +51,7 @@ class ByteTokenizer:
 
 class HuggingFaceTokenizer:
     def __init__(self, folder: Path) -> None:
-        os.environ.setdefault(
-            "TRANSFORMERS_VERBOSITY", "error"
-        )  # It warns that PyTorch, which we do not need, is absent.
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns that PyTorch is absent.
         from transformers import AutoTokenizer
 
         try:

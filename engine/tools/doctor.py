@@ -1,5 +1,6 @@
 """`maxdeck doctor`: can this host train, and if not, what would mend it."""
 
+import importlib
 import os
 import platform
 import shutil
@@ -17,6 +18,7 @@ from maxdeck.engine.plan import chips
 from maxdeck.engine.storage.files import cache_folder, nearest_existing
 
 _PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
+_MODULES = {"flax": "flax.nnx", "orbax-checkpoint": "orbax.checkpoint"}
 _LOW_DISK_GIB = 10
 
 
@@ -28,20 +30,31 @@ class Finding(NamedTuple):
 
 def examine(output_directory: Path) -> Iterator[Finding]:
     yield Finding("python", "ok", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    for package in _PACKAGES:
-        try:
-            yield Finding(package, "ok", metadata.version(package))
-        except metadata.PackageNotFoundError:
-            yield Finding(package, "failed", "not installed; install maxdeck again")
+    found = chips.host_accelerators()
+    devices = _devices(found)  # First, since some of its settings count only before JAX is imported.
+    yield from map(_package, _PACKAGES)
     memory = psutil.virtual_memory()
     yield Finding(
         "host", "ok", f"{os.cpu_count()} cores, {memory.available / 2**30:.0f} of {memory.total / 2**30:.0f} GiB free"
     )
     yield _folder("output folder", output_directory)
     yield _folder("compilation cache", cache_folder())
-    found = chips.host_accelerators()
     yield Finding("accelerators", "ok", f"{found.count} x {found.name}" if found else "none found; jobs use the CPU")
-    yield _devices(found)
+    yield devices
+
+
+def _package(name: str) -> Finding:
+    """Several reach into JAX's private modules, so pip can install versions that do not work together."""
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return Finding(name, "failed", "not installed; install maxdeck again")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns that PyTorch is absent.
+    try:
+        importlib.import_module(_MODULES.get(name, name))
+    except Exception as error:  # Whatever its own code raises.
+        return Finding(name, "failed", f"{version} does not load ({first_line(error)}); install maxdeck again")
+    return Finding(name, "ok", version)
 
 
 def _folder(check: str, path: Path) -> Finding:
