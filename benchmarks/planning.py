@@ -10,10 +10,12 @@ import json
 import sys
 from pathlib import Path
 
+from maxdeck.engine.config.axes import divisors
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.division import Outline
-from maxdeck.engine.plan.ranking import evaluate
+from maxdeck.engine.plan.ranking import POLICIES, evaluate, rank
+from maxdeck.engine.plan.report import overrides
 from maxdeck.engine.plan.slices import find_slice
 from maxdeck.engine.tools.compile import compile_step
 from maxdeck.engine.tools.planning import manifest_of
@@ -48,6 +50,17 @@ HELD_OUT = [
     "deepseek2-16b v5e-64 2x4096",
     "gemma2-2b v5e-4 1x1024 remat_policy=minimal",
 ]
+# Here `mesh` chooses. Also held out: its first choice, and on that mesh the smallest setting that it rejects.
+QUESTIONS = [
+    "llama3.1-8b v6e-8 4x8192",
+    "llama3.1-70b v6e-64 2x4096",
+    "qwen3-8b v5e-32 4x2048",
+    "gemma3-4b v5e-8 2x4096",
+    "mixtral-8x7b v5p-32 8x4096",
+    "qwen3-30b-a3b v6e-32 2x4096",
+    "gemma2-27b v4-64 2x4096",
+    "llama2-70b tpu7x-32 4x4096",
+]
 # MaxText's runs, in tokens a second for each chip, from AI-Hypercomputer/tpu-recipes.
 PUBLISHED = {
     f"llama3.1-8b v6e-8 3x8192 {QKV} out_proj=offload": 7139,
@@ -77,20 +90,51 @@ def planned(case):
     return evaluate(Outline(manifest_of(config)), config, hardware), hardware
 
 
-def main():
+def choice_and_rejection(question):
+    given, hardware = planned(question)
+    first = rank(Outline(manifest_of(given.config)), given.config, hardware)[0]
+    (model, name, batch), steps = question.split(), first.config.batch.gradient_accumulation_steps
+    (rows, length), open_keys = batch.split("x"), (*POLICIES[0], "gradient_accumulation_steps", "per_device_batch_size")
+    mesh = [word for word in overrides(first, given.config) if not word.startswith((*open_keys, "dcn", "ici_fsdp"))]
+
+    def case(policy, steps):
+        keys = [f"{key}={str(value).lower()}" for key, value in policy.items()]
+        keys += [f"gradient_accumulation_steps={steps}"] * (steps > 1)
+        return " ".join([model, name, f"{int(rows) / steps:g}x{length}", *mesh, *keys])
+
+    chosen = next(x for x in POLICIES if x.items() <= first.config.flat().items())
+    others = {each: planned(each)[0] for each in (case(x, n) for x in POLICIES for n in divisors(int(rows)))}
+    rejected = [each for each in others if not others[each].fits]
+    return case(chosen, steps), min(rejected, key=lambda each: others[each].memory.total)
+
+
+def compiler_answers(cases):
     answers = json.loads(ANSWERS.read_text()) if ANSWERS.exists() else {}
-    for case in (case for case in FITTED + HELD_OUT if case not in answers and "--compile" in sys.argv):
+    for case in (case for case in cases if case not in answers and "--compile" in sys.argv):
         candidate, hardware = planned(case)
         report = compile_step(
             candidate.config, hardware, lambda phase, case=case: print(case, phase, flush=True), is_quick=True
         )
         answers[case] = {key: report[key] for key in ("fits", "bytes_per_device", "rematerializations")}
-        ANSWERS.write_text(json.dumps(answers, indent=1) + "\n")
-    print("GiB by the compiler and by the estimate, the error, whether each says that it fits, and * if held out")
-    for case in (case for case in FITTED + HELD_OUT if case in answers):
-        candidate, found = planned(case)[0], answers[case]["bytes_per_device"]
-        ours, verdicts = candidate.memory.total, f"{answers[case]['fits']:d}{candidate.fits:d}{' *'[case in HELD_OUT]}"
-        print(f"{found / 2**30:6.1f} {ours / 2**30:6.1f} {ours / found - 1:+5.0%} {verdicts} {case}")
+        ANSWERS.write_text(json.dumps({x: answers[x] for x in cases if x in answers}, indent=1) + "\n")
+    return answers
+
+
+def main():
+    choices, rejections = zip(*map(choice_and_rejection, QUESTIONS), strict=True)
+    groups = {"Fitted": FITTED, "Held out": HELD_OUT, "First choices": choices, "Nearest rejections": rejections}
+    answers = compiler_answers([case for cases in groups.values() for case in cases])
+    print("GiB by the compiler and by the estimate, the error, the share of the chip, and whether each says it fits")
+    for title, cases in groups.items():
+        print(title)
+        for case in cases:
+            if case not in answers:
+                print(f"{'needs --compile':>27} {case}")
+                continue
+            candidate, found = planned(case)[0], answers[case]["bytes_per_device"]
+            ours, verdicts = candidate.memory.total, f"{answers[case]['fits']:d}{candidate.fits:d}"
+            sizes = f"{found / 2**30:6.1f} {ours / 2**30:6.1f} {ours / found - 1:+5.0%} {found / candidate.limit:4.0%}"
+            print(sizes, verdicts, case)
     print("Tokens a second a chip: published, estimate, error of the step's time")
     for case, published in PUBLISHED.items():
         candidate, hardware = planned(case)

@@ -135,7 +135,7 @@ def slurm(
 
 
 def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only: bool) -> tuple["Command", "Workload"]:
-    from maxdeck.engine.config.axes import mesh_problems
+    from maxdeck.engine.config.axes import mesh_shape
     from maxdeck.engine.config.load import load_job
     from maxdeck.engine.plan.slices import find_slice
     from maxdeck.engine.tools.launch.cloud import Workload, job_name
@@ -146,8 +146,7 @@ def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only:
         raise InputError(f"This launcher is for TPUs, and {found} is none. For GPUs, see `maxdeck launch slurm`.")
     if command.config.hardware.simulate_devices or command.config.hardware.hardware not in (None, found.chip.platform):
         raise InputError(f"The job's hardware= or simulate_devices= would leave {found} unused. Remove that key.")
-    if problems := list(mesh_problems(command.config.hardware, found.all_devices, found.islands)):
-        raise InputError(*problems)
+    mesh_shape(command.config.hardware, found.all_devices, found.islands)  # Refuses a wrong one.
     return command, Workload(job_name(command.run_name), found, command.script(program, found.chip))
 
 

@@ -1,5 +1,6 @@
 """The command tree, and the one place where failures become messages and exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -106,6 +107,7 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, quit_now)  # Until a job has something to save.
+    gc.set_threshold(20_000)  # At Python's 700, collecting takes a fifth of the time that imports and tracing do.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's own warnings.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

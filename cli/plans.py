@@ -4,6 +4,7 @@ import os
 import shlex
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from maxdeck.cli.compile import phases
 from maxdeck.cli.output import print_json, print_table, say
@@ -19,8 +20,9 @@ from maxdeck.engine.plan.ranking import OPEN_KEYS, Candidate
 from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import count, size
-from maxdeck.engine.tools.compile import Report, compile_step
 from maxdeck.engine.tools.planning import Planner, manifest_of
+
+Report = dict[str, Any]  # The compiler's.
 
 
 class Job:
@@ -56,6 +58,8 @@ def _token_count(text: str) -> float:
 
 
 def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
+    from maxdeck.engine.tools.compile import compile_step
+
     def tell(number: int, phase: str) -> None:
         on_phase(f"{number} of {len(candidates)}: {phase}")
 

@@ -16,7 +16,7 @@ from gcs_server import gcs_server
 from maxdeck.engine.checkpoints import to_huggingface, writer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import lease, mirror
-from maxdeck.engine.storage import buckets
+from maxdeck.engine.storage import buckets, staging
 from maxdeck.engine.storage.buckets import any_path, file_sizes
 from maxdeck.engine.storage.staging import write_file
 from maxdeck.engine.train import loop
@@ -158,8 +158,8 @@ def test_a_file_of_several_parts_and_one_that_fails(bucket, monkeypatch):
 
 @only_s3
 def test_unfinished_and_damaged_checkpoints_are_passed_over(bucket, monkeypatch):
-    order, write = [], writer.write_file
-    monkeypatch.setattr(writer, "write_file", lambda path, pieces: (write(path, pieces), order.append(path.name)))
+    order, write = [], staging.write_file
+    monkeypatch.setattr(staging, "write_file", lambda path, pieces: (write(path, pieces), order.append(path.name)))
     maxdeck(*job(bucket))
     losses = metrics(f"{bucket}/r")
     assert order[-1] == "maxdeck.json"

@@ -133,7 +133,7 @@ def test_doctor():
 
 def test_doctor_finds_a_package_that_is_installed_but_does_not_load(monkeypatch):
     monkeypatch.setitem(sys.modules, "flax.nnx", None)
-    failed = [row for row in maxdeck("doctor", "--json", code=1).rows()[0] if row["status"] == "failed"]
+    failed = [row for row in json.loads(maxdeck("doctor", "--json", code=1).out) if row["status"] == "failed"]
     assert [row["check"] for row in failed] == ["flax"] and "does not load" in failed[0]["detail"]
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tensorstore
@@ -11,7 +10,7 @@ import tensorstore
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.storage.buckets import entries, file_sizes, tensorstore_folder
 from maxdeck.engine.storage.native import ITEMS
-from maxdeck.engine.storage.staging import pieces_of, staged, write_file
+from maxdeck.engine.storage.staging import copy_files, staged
 
 CHANNEL = "saving"
 _SHARE = "ocdbt.process_"
@@ -27,8 +26,8 @@ def upload_shares(local: Path, target: Path, seal: Callable[[Path], int]) -> int
         folder = target.parent / hosts.from_first(folder.name, CHANNEL)
         names = [name for name in file_sizes(local) if hosts.is_first() or name.startswith(_OWN)]
         names = [name for name in names if not name.startswith(_LOCAL_INDEX)]
-        with hosts.failing_together(Exception, OSError, CHANNEL), ThreadPoolExecutor(8) as threads:
-            [*threads.map(lambda name: write_file(folder / name, pieces_of(local / name)), names)]
+        with hosts.failing_together(Exception, OSError, CHANNEL):
+            copy_files(local, folder, names)
         shutil.rmtree(local)
         with hosts.failing_together(Exception, OSError, CHANNEL), stack.pop_all():
             if not hosts.is_first():

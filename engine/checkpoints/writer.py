@@ -23,7 +23,7 @@ from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.storage.buckets import entries, failures_as_bad_input, file_sizes, in_bucket, put
 from maxdeck.engine.storage.files import rename_durably, write_atomically
 from maxdeck.engine.storage.native import ITEMS, RECORD_FILE, fingerprints, numbered_folders, seal_record
-from maxdeck.engine.storage.staging import UNFINISHED, discard, pieces_of, staged, write_file
+from maxdeck.engine.storage.staging import UNFINISHED, copy_files, discard, staged
 from maxdeck.kernels.checksum import checksums
 
 
@@ -163,7 +163,6 @@ def _seal(folder: Path, record: dict[str, Any]) -> int:
 def _upload(local: Path, target: Path) -> None:
     names = file_sizes(local).keys() - {RECORD_FILE}
     with staged(target) as folder:
-        with ThreadPoolExecutor(8) as threads:
-            [*threads.map(lambda name: write_file(folder / name, pieces_of(local / name)), names)]
-        write_file(folder / RECORD_FILE, pieces_of(local / RECORD_FILE))
+        copy_files(local, folder, names)
+        copy_files(local, folder, [RECORD_FILE])
     shutil.rmtree(local)

@@ -39,7 +39,7 @@ def to_devices(batch: Any, layout: Layout, microbatches: int, rows: int = 0) -> 
     """
 
     def place(x: np.ndarray) -> jax.Array:
-        if extra := -(rows or len(x)) % (layout.ways("batch") * microbatches):
+        if not rows and (extra := layout.plan.padded_rows(len(x), microbatches) - len(x)):
             x = np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)])
         shape = (rows or len(x), *x.shape[1:])
         if hosts.count() > 1:

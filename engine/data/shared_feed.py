@@ -12,8 +12,7 @@ from maxdeck.engine.parallel.layout import Layout
 def open_feed(dataset: Dataset, layout: Layout, microbatches: int) -> Feed:
     if hosts.count() == 1 or dataset.train is None:
         return Feed(dataset.batches(), layout, microbatches)
-    rows = dataset.config.batch.global_batch_size or 0
-    rows += -rows % (layout.ways("batch") * microbatches)
+    rows = layout.plan.padded_rows(dataset.config.batch.global_batch_size or 0, microbatches)
     shards = layout.by_example((rows,)).addressable_devices_indices_map((rows,)).values()
     mine = sorted({row for shard in shards if shard for row in range(rows)[shard[0]]})
     return SharedFeed(dataset.batches(mine), layout, microbatches, rows)

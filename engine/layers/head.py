@@ -67,7 +67,8 @@ class Head:
     ) -> tuple[Sums, Array, Array]:
         layout = self.build.layout
         token_axes, vocabulary_axes = layout.token_axes(targets.shape), layout.mesh_axes("vocab", len(table))
-        scattered = tuple(axis for axis in layout.plan.stored(table.shape, ("vocab", "embed"))[1] if axis in token_axes)
+        stored = layout.plan.stored(table.shape, ("vocab", "embed"))
+        scattered = [tuple(axis for axis in axes if axis in token_axes) for axes in stored]
 
         def on_shard(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Sums, Array, Array]:
             sums, for_hidden, for_table = cross_entropy.sums_and_gradients(
@@ -80,10 +81,11 @@ class Head:
                 cap=self.cap,
                 vocabulary_axes=vocabulary_axes,
             )
-            if scattered:  # At once, or XLA would hold the whole table's gradient through the backward pass.
-                for_table = jax.lax.psum_scatter(for_table, scattered, scatter_dimension=1, tiled=True)
-                for_hidden, for_table = jax.lax.optimization_barrier((for_hidden, for_table))
-            for_table = jax.lax.psum(for_table, tuple(axis for axis in token_axes if axis not in scattered))
+            for dimension, axes in enumerate(scattered):
+                if axes:  # At once, or XLA would hold the whole table's gradient through the backward pass.
+                    for_table = jax.lax.psum_scatter(for_table, axes, scatter_dimension=dimension, tiled=True)
+                    for_hidden, for_table = jax.lax.optimization_barrier((for_hidden, for_table))
+            for_table = jax.lax.psum(for_table, tuple(axis for axis in token_axes if axis not in sum(scattered, ())))
             return (
                 jax.lax.psum(sums, token_axes),
                 jax.lax.psum(for_hidden, vocabulary_axes).reshape(hidden.shape),
@@ -91,7 +93,6 @@ class Head:
             )
 
         rows, words = layout.spec(targets.shape, ("batch", "length")), layout.spec(table.shape, ("vocab", "embed"))
-        sharded = layout.per_shard(
-            on_shard, (rows, words, rows, rows), (as_spec([]), rows, as_spec([vocabulary_axes, scattered]))
-        )
+        for_words = as_spec([vocabulary_axes + scattered[0], scattered[1]])
+        sharded = layout.per_shard(on_shard, (rows, words, rows, rows), (as_spec([]), rows, for_words))
         return sharded(hidden, table, targets, weights)

@@ -151,8 +151,9 @@ class Division:
 
     def tokens(self, config: Config) -> float:
         """A device's, in one microbatch, with any empty rows."""
-        share = self.sharding.ways("batch") * config.batch.gradient_accumulation_steps
-        return -(-(config.batch.global_batch_size or 0) // share) * self.length / self.sharding.ways("length")
+        sharding, steps = self.sharding, config.batch.gradient_accumulation_steps
+        rows = sharding.padded_rows(config.batch.global_batch_size or 0, steps) / steps
+        return rows / sharding.ways("batch") * self.length / sharding.ways("length")
 
     def passes(self, part: Part, tokens: float) -> tuple[float, float]:
         """How many times a microbatch runs each of a device's layers, and on how many tokens."""

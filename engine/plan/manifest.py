@@ -83,5 +83,6 @@ class Manifest:
 
 def preset_manifests(*names: str) -> dict[str, Manifest]:
     """Those named, or all."""
-    known = json.loads(PRESET_MANIFESTS.read_text())
-    return {name: Manifest.from_json(known[name]) for name in names or known}
+    lines = (line.rstrip(",").partition(":") for line in PRESET_MANIFESTS.read_text().splitlines()[1:-1])
+    known = {json.loads(name): text for name, _, text in lines}  # Each has a line, and is parsed only if it is wanted.
+    return {name: Manifest.from_json(json.loads(known[name])) for name in names or known}

@@ -17,14 +17,14 @@ from maxdeck.engine.plan.timing import Network, Timing, estimate_time
 
 USABLE = 0.93  # The rest is a reserve for the estimate's error.
 Settings = dict[str, Any]
-_POLICIES: tuple[Settings, ...] = (  # From the smallest to the quickest.
+POLICIES: tuple[Settings, ...] = (  # From the smallest to the quickest.
     {"remat_policy": "custom", "decoder_layer_input": "offload", "optimizer_memory_host_offload": True},
     {"remat_policy": "custom", "decoder_layer_input": "offload"},
     *({"remat_policy": x} for x in ("full", "save_dot_with_context_except_mlp", "minimal_with_context", "none")),
 )
 OPEN_KEYS = {
     *MESH_KEYS,
-    *_POLICIES[0],
+    *POLICIES[0],
     *(
         "gradient_accumulation_steps",
         "shard_optimizer_over_data",
@@ -160,6 +160,6 @@ def _best_on(division: Division, config: Config, network: Network, fixed: Settin
 
 
 def _policies(hardware: Slice, fixed: Settings) -> list[Settings]:
-    offered = [x for x in _POLICIES if hardware.chip.platform != "cpu" or x["remat_policy"] != "custom"]
+    offered = [x for x in POLICIES if hardware.chip.platform != "cpu" or x["remat_policy"] != "custom"]
     agreeing = [x for x in offered if all(fixed.get(name, value) == value for name, value in x.items())]
     return agreeing or [{}]

@@ -102,7 +102,15 @@ class Sharding:
         return math.prod(map(self.sizes.__getitem__, axes))
 
     def ways(self, name: str) -> int:
-        return self.size(self.in_use.get(name, ()))
+        return self._ways.get(name, 1)
+
+    @cached_property
+    def _ways(self) -> dict[str, int]:
+        return {name: self.size(axes) for name, axes in self.in_use.items()}
+
+    def padded_rows(self, rows: int, microbatches: int) -> int:
+        """With the empty ones that give every device as many in each microbatch."""
+        return rows + -rows % (self.ways("batch") * microbatches)
 
     def without(self, axis: str) -> "Sharding":
         """As one stage of the pipeline, or one replica of DiLoCo, sees the mesh."""
@@ -124,7 +132,9 @@ class Sharding:
                 self.spread(parts, shape, self.at_rest[name], [index])
         own = range("layers" in names, len(shape))
         others = own if math.prod(shape[own.start :]) >= LARGE else ()
-        return self.spread(parts, shape, self.at_rest["embed"], [*(n for n in own if names[n] == "embed"), *others])
+        # A table is cut into rows: a TPU would copy narrow columns, and their moments, into another layout each step.
+        preferred = [n for name in ("vocab", "embed") for n in own if names[n] == name and "embed" in names]
+        return self.spread(parts, shape, self.at_rest["embed"], [*preferred, *others])
 
     def spread(self, parts: Parts, shape: Sequence[int], axes: Iterable[str], among: Sequence[int]) -> Parts:
         """Adds each mesh axis that is still free to the first of `among` that it divides, or else to none."""

@@ -8,6 +8,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,12 @@ def write_file(path: Path, pieces: Iterable[Bytes]) -> None:
 def pieces_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from iter(lambda: file.read(_PIECE_BYTES), b"")
+
+
+def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
+    """Several at once, since one connection to a bucket is slow."""
+    with ThreadPoolExecutor(8) as threads:
+        [*threads.map(lambda name: write_file(target / name, pieces_of(source / name)), names)]
 
 
 def discard(folder: Path) -> None:

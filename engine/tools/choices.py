@@ -127,9 +127,9 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     ahead = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
     remat = compute.remat_policy or ("none" if has_room else "full")
     scan = scans_layers(config.updated(remat_policy=remat), layout.platform, division)
-    share = layout.ways("batch") * config.batch.gradient_accumulation_steps
-    if empty_rows := -(config.batch.global_batch_size or 0) % share:
-        notice(f"Each batch is padded with {empty_rows} empty row(s). A global batch divisible by {share} wastes none.")
+    rows = config.batch.global_batch_size or 0
+    if (padded := layout.plan.padded_rows(rows, config.batch.gradient_accumulation_steps)) > rows:
+        notice(f"Each batch is padded with {padded - rows} empty row(s). A global batch of {padded} wastes none.")
     mesh = shape_on(config.hardware, [*layout.mesh.devices.flat]).settings()
     config = config.updated(
         remat_policy=remat, scan_layers=scan, attention=build.attention, hardware=layout.platform, **mesh

@@ -21,6 +21,7 @@ from maxdeck.engine.plan.division import Outline
 from maxdeck.engine.plan.ranking import given_keys
 from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.storage.files import cache_folder, local_path, write_atomically
+from maxdeck.engine.tools.launch.command import xla_flags
 from maxdeck.engine.tools.planning import Planner, manifest_of
 
 Report = dict[str, Any]
@@ -52,14 +53,15 @@ def _question(config: Config, hardware: Slice) -> dict[str, Any]:
     is_packed = config.data.packing and config.data.dataset_type != "synthetic"
     settings |= config.model.model_dump(include={"architecture", "model_file"})
     settings |= {"max_target_length": config.data.max_target_length, "max_segments_per_seq": -1 if is_packed else 1}
-    return {"settings": settings | {"steps": 1000}, "hardware": str(hardware)}
+    variable, flags = xla_flags(hardware.chip.name)  # As under `maxdeck launch`, where the host's own win.
+    environment = {variable: f"{flags} {os.environ.get(variable, '')}"}
+    return {"settings": settings | {"steps": 1000}, "hardware": str(hardware), "environment": environment}
 
 
 def _remembered_at(question: dict[str, Any]) -> Path:
     root, model_file = Path(__file__).resolve().parents[2], question["settings"]["model_file"]
     sources = sorted(path for folder in ("engine", "kernels") for path in (root / folder).rglob("*.py"))
     digest = hashlib.sha256(json.dumps([question, version("jax"), version("libtpu")], sort_keys=True).encode())
-    digest.update(os.environ.get("LIBTPU_INIT_ARGS", "").encode())
     for path in (*sources, root / "templates" / "sharding.yml", local_path(model_file)):
         digest.update(path.read_bytes() if path.is_file() else b"")
     return cache_folder() / "compiled" / f"{digest.hexdigest()[:32]}.json"
@@ -97,7 +99,7 @@ def compile_step(
 
 def _ask(question: dict[str, Any], on_phase: Callable[[str], None]) -> Report:
     command, notices, message = [sys.executable, "-P", "-m", "maxdeck.engine.tools.compiler"], [], None
-    pipe, environment = subprocess.PIPE, os.environ | _ENVIRONMENT
+    pipe, environment = subprocess.PIPE, os.environ | _ENVIRONMENT | question["environment"]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, text=True) as child:
             print(json.dumps(question), file=child.stdin, flush=True)

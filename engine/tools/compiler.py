@@ -54,7 +54,7 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
     config, build, _ = choose_compute(with_batch(config, "tpu", layout.mesh.size), blueprint, layout)
     trainer, rows = make_trainer(config, blueprint.build(build), layout), config.batch.global_batch_size or 0
-    shape = rows + -rows % (layout.ways("batch") * trainer.microbatches), config.data.max_target_length or 0
+    shape = layout.plan.padded_rows(rows, trainer.microbatches), config.data.max_target_length or 0
     ids, weights = (
         jax.ShapeDtypeStruct(shape, dtype, sharding=layout.by_example(shape)) for dtype in ("int32", "float32")
     )
