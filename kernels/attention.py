@@ -124,3 +124,17 @@ def blockwise_attention(
     spans = [partial(attend, range(start, min(start + block, length))) for start in range(0, length, block)]
     calls = [jax.checkpoint(span) if length >= _RECOMPUTE_FROM_LENGTH else span for span in spans]
     return ungroup_heads(jnp.concatenate([call(q, k, v, segments) for call in calls], axis=3))
+
+
+def peak_scores(q: Array, k: Array, segments: Array, window: int | None) -> Array:
+    """[heads]: the largest q . k between a real token and a key that it sees, or 0 if that is larger."""
+    places = jnp.arange(q.shape[1])
+
+    def of_query(inputs: tuple[Array, Array, Array]) -> Array:
+        query, place, segment = inputs  # [batch, heads, dim], [], [batch]
+        grouped = query.reshape(len(query), k.shape[2], -1, k.shape[3])
+        scores = jnp.einsum("bhgd,bkhd->bkhg", grouped, k, preferred_element_type=jnp.float32)
+        mask = visible(place[None], places, window) & (segments == segment[:, None]) & (segments > 0)
+        return jnp.where(mask[..., None, None], scores, 0).max((0, 1)).ravel()
+
+    return jax.lax.map(of_query, (q.swapaxes(0, 1), places, segments.T), batch_size=256).max(0, initial=0)

@@ -6,7 +6,7 @@ no_effect:
     override_model_config, force_unroll, enable_orbax_v1, logits_dot_in_fp32, cast_logits_to_fp32, float32_qk_product,
     float32_logits, param_scan_axis, fused_qkv, fused_mlp, shard_mode, check_vma, max_inflight_computations,
     use_iota_embed, max_checkify, shardy, remove_size_one_mesh_axis_from_type, enable_padding_causal_mask, enable_nnx,
-    pure_nnx_decoder, pure_nnx, megablox, sparse_matmul,
+    pure_nnx_decoder, pure_nnx, megablox, sparse_matmul, muon_type, muon_use_all_to_all,
   ]
   each of maxdeck's hosts runs the whole program, and reads its own shards: [
     enable_single_replica_ckpt_restoring, colocated_python_checkpointing, colocated_python_data_input,
@@ -115,8 +115,7 @@ not_built: {
   use_indexer: false, indexer_head_dim: 128, indexer_n_heads: 64, indexer_topk: 2048, indexer_use_approx_top_k: false,
   indexer_approx_top_k_recall: 0.95, indexer_mask_exact_topk: true, q_lora_rank: 0, kv_lora_rank: 512,
   qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128, use_sliced_mla_proj: false, o_lora_rank: 0,
-  o_groups: 0, compress_ratios: [], compressed_rope_max_timescale: 160000, use_qk_clip: false,
-  qk_clip_threshold: 100.0, enable_multi_tier_checkpointing: false,
+  o_groups: 0, compress_ratios: [], compressed_rope_max_timescale: 160000, enable_multi_tier_checkpointing: false,
   multi_tier_checkpointing_backup_interval_minutes: null, multi_tier_checkpointing_backup_interval_steps: null,
   mtc_data_parallelism: 0, enable_emergency_checkpoint: false, local_checkpoint_directory: null,
   local_checkpoint_period: 0, internal_compile: false, internal_compile_num_devices: -1, compile_xla_flags: null,
@@ -134,8 +133,7 @@ not_built: {
   block_diffusion_canvas_policy: "all_masked", load_from_prefill_dir: false, prefill_cache_dir: null,
   autoregressive_decode_assert: null, dcn_bandwidth_limit: null, dcn_bandwidth_burst: "10mb",
   dcn_bandwidth_latency: "50ms", dcn_bandwidth_interface: "eth0", skip_step_on_spikes: false, skip_step_interval: 128,
-  skip_step_scaling_factor: 6.0, trainable_parameters_mask: [], adamw_mask: [], mu_dtype: null, muon_beta: 0.95,
-  muon_weight_decay: 0, muon_consistent_rms: null, use_untrainable_positional_embedding: false,
+  skip_step_scaling_factor: 6.0, adamw_mask: [], use_untrainable_positional_embedding: false,
   rope_linear_scaling_factor: 1.0, rope_use_scale: true, rope_min_timescale: 1, local_rope_max_timescale: -1,
   global_rope_max_timescale: -1, global_rope_proportion: 0.25, local_rope_proportion: 1.0,
   max_position_embeddings: 163840, original_max_position_embeddings: 4096, rope_factor: 40, beta_fast: 32,

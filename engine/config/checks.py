@@ -1,5 +1,6 @@
 """Problems that involve more than one key. Each check yields sentences, so that all are reported at once."""
 
+import re
 from collections.abc import Iterator
 
 from maxdeck.engine.config.axes import mesh_problems
@@ -32,6 +33,13 @@ def training_problems(config: Config) -> Iterator[str]:
         yield f"gradient_accumulation_steps exceeds global_batch_size={batch.global_batch_size}. Lower it."
     if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps_fraction + optimizer.wsd_decay_steps_fraction > 1:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
+    if optimizer.nu_dtype == "bfloat16" and optimizer.adam_b2 > 0.99:
+        yield "nu_dtype=bfloat16 would round away the decay of an adam_b2 above 0.99. Lower it, or remove nu_dtype."
+    for pattern in optimizer.trainable_parameters_mask:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            yield f"In trainable_parameters_mask, {pattern} is no regular expression ({error}). For any text, write .*"
     if config.diloco.overlap[0] >= config.diloco.diloco_sync_period:
         yield "num_communication_overlapping_steps must be less than diloco_sync_period. Lower it."
     if config.model.load_parameters_path and config.checkpoint.load_full_state_path:

@@ -31,6 +31,7 @@ RematPolicy = Literal[
     "qkv_proj_offloaded",
     "custom",
 ]
+Dtype = Literal["float32", "bfloat16"]
 Place = Literal["remat", "device", "offload"]
 
 
@@ -94,10 +95,10 @@ class ModelConfig(Section):
 
 
 class ComputeConfig(Section):
-    dtype: Literal["float32", "bfloat16"] | None = key(
+    dtype: Dtype | None = key(
         None, "Type of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster."
     )
-    weight_dtype: Literal["float32", "bfloat16"] | None = key(
+    weight_dtype: Dtype | None = key(
         None, "Type of the stored weights. Auto: float32 for training, dtype for generate and score."
     )
     matmul_precision: Literal["default", "high", "highest"] = key(
@@ -145,6 +146,8 @@ class LayerLossConfig(Section):
     indexer_sparse_training: bool = key(
         False, "With that loss: false is the warm-up, in which attention sees every key; true keeps it sparse."
     )
+    use_qk_clip: bool = key(False, "MuonClip: after each step, shrink the heads whose scores passed the threshold.")
+    qk_clip_threshold: Annotated[float, Field(gt=0)] = key(100.0, "The largest attention score that it lets stand.")
 
 
 class HardwareConfig(Section):
@@ -275,7 +278,8 @@ class BatchConfig(Section):
 
 
 class OptimizerConfig(Section):
-    opt_type: Literal["adamw"] = key("adamw", "The optimizer.")
+    opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = key("adamw", "The optimizer.")
+    trainable_parameters_mask: Names = key((), "Train only weights whose name holds one of these regular expressions.")
     learning_rate: Amount = key(3e-5, "The peak learning rate.")
     lr_schedule_type: Literal["cosine", "wsd"] = key("cosine", "After warm-up: a cosine, or stable and then decay.")
     learning_rate_schedule_steps: CountOrAll = key(-1, "Length of the schedule; -1 is steps. Later, the rate is 0.")
@@ -287,12 +291,26 @@ class OptimizerConfig(Section):
     adam_b2: BelowOne = key(0.95, "Decay of Adam's second moment.")
     adam_eps: Amount = key(1e-8, "Added to the root of the second moment.")
     adam_eps_root: Amount = key(0.0, "Added to the second moment, under the root.")
-    adam_weight_decay: Amount = key(0.1, "Decoupled weight decay.")
+    adam_weight_decay: Amount = key(0.1, "Decoupled weight decay, in AdamW and Adafactor.")
+    mu_dtype: Dtype | None = key(None, "How Adam's first moment and Muon's momentum are stored. Auto: float32.")
+    nu_dtype: Dtype | None = key(None, "How Adam's second moment is stored. Auto: float32.")
+    muon_beta: BelowOne = key(0.95, "Decay of Muon's momentum.")
+    muon_weight_decay: Amount = key(0.0, "Decoupled weight decay of the matrices that Muon moves.")
+    muon_consistent_rms: Annotated[float, Field(gt=0)] | None = key(
+        None, "The size of Muon's updates; 0.2 suits AdamW's learning rates. Auto: they shrink as the width grows."
+    )
     weight_decay_roles: Annotated[tuple[Role, ...], BeforeValidator(values.listed)] = key(
         ("matrix", "embedding", "router"), "The kinds of weight that decay. Add norm and bias to match MaxText."
     )
     gradient_clipping_threshold: Amount = key(1.0, "The largest global gradient norm; 0 turns clipping off.")
     z_loss_multiplier: Amount = key(0.0, "Weight of the squared log-partition in the training loss.")
+
+    def idle_keys(self) -> list[str]:
+        """Those that are set, and belong to other optimizers."""
+        adam = ("adam_", "mu_", "nu_", "weight_decay")
+        read = {"adamw": adam, "muon": (*adam, "muon_"), "adafactor": ("adam_weight", "weight_decay"), "sgd": ()}
+        given = [name for name in self.model_dump(exclude_defaults=True) if name.startswith(read["muon"])]
+        return [name for name in given if not name.startswith(read[self.opt_type])]
 
     def schedule_steps(self, steps: int) -> tuple[int, int]:
         """The length of the schedule, and of its warm-up, in a run of `steps`."""

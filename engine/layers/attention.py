@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attending import Attending, Seen, require_even_split
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.clipping import ClipsScores
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.indexer import Indexer, IndexerShape
 from maxdeck.engine.layers.linear import Linear
@@ -83,7 +83,7 @@ def read_late_windows(hf: HfConfig) -> list[int | None]:
     return [windows[kind] for kind in hf.per_layer("layer_types", lambda n: GLOBAL if n < first else LOCAL, windows)]
 
 
-class Attention(nnx.Module):
+class Attention(ClipsScores):
     def __init__(self, shape: AttentionShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape, self.build = shape, build
@@ -116,12 +116,25 @@ class Attention(nnx.Module):
             cache, index_cache = cache or (None, None)
             selection, index_cache = self.indexer(x, x, ctx, index_cache)
         seen, cache = self._keys_and_values(x, ctx, cache)
+        self.watch(q, seen[0], ctx, shape.scale, shape.window)
         mixed = self.attending(
             q, seen, ctx, None if self.sinks is None else self.sinks[...].astype(jnp.float32), selection
         )
         if self.gate is not None:
             mixed *= jax.nn.sigmoid(self.gate(x))
         return self.out(mixed), cache if self.indexer is None or cache is None else (cache, index_cache)
+
+    @property
+    def clips(self) -> bool:
+        """A norm on the queries would undo it, and bounds the scores anyway."""
+        return super().clips and self.q_norm is None
+
+    def shrink(self, factors: Array) -> None:
+        """Keys that serve anything else stay as they are."""
+        shape = self.shape
+        if self.k is not None and self.v is not None and shape.kv_heads == shape.heads and not shape.lends:
+            self.k.scale_outputs(factors := jnp.sqrt(factors))
+        self.q.scale_outputs(factors)
 
     def _placed(self, x: Array, norm: Norm | None, ctx: Context) -> Array:
         def normed(x: Array) -> Array:

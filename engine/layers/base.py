@@ -1,6 +1,6 @@
 """What every layer is given: `Build` when it is made, and `Context` when it is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax import Array
 
 from maxdeck.engine.config.schema import CustomRematConfig, LayerLossConfig, ParallelConfig
 from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.totals import PEAK
 
 Reports = dict[str, Array]
 Draw = Callable[[Array, tuple[int, ...]], Array]  # A key and a shape to initial values.
@@ -39,6 +40,7 @@ class Build:
     dropout_rate: float = 0.0
     init_std: float = 0.02
     layers: range | None = None  # Set by the stack: the layers that share each array, along a leading axis.
+    unlike: tuple[tuple[int, Hashable], ...] = ()  # What else keeps a layer from sharing arrays with others.
     losses: LayerLossConfig = field(default_factory=LayerLossConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     custom_remat: CustomRematConfig = field(default_factory=CustomRematConfig)
@@ -56,7 +58,7 @@ class Build:
         stacked = sizes if self.layers is None else {"layers": len(self.layers), **sizes}
         shape = tuple(stacked.values())
         array = jax.ShapeDtypeStruct(shape, dtype, sharding=self.layout.stored(shape, tuple(stacked)))
-        return kind(array, axes=tuple(sizes), layers=self.layers, **metadata)
+        return kind(array, axes=tuple(sizes), layers=self.layers, input_axes=1, **metadata)
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,10 @@ class Context:
     def report(self, name: str, total: Array) -> None:
         """A statistic for this block's `after_step`. Give a sum over tokens: it is added up over the whole batch."""
         self.reports[name] = self.reports.get(name, 0.0) + total.astype(jnp.float32)
+
+    def report_peak(self, name: str, peak: Array) -> None:
+        """The same for a statistic that is not negative, and of which the largest stands. It arrives as PEAK + name."""
+        self.reports[PEAK + name] = jnp.maximum(self.reports.get(PEAK + name, 0.0), peak.astype(jnp.float32))
 
     def report_loss(self, name: str, total: Array, *, averaged: bool = False) -> None:
         """An extra loss, as a sum over real tokens. The objective divides it by their number.

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attending import Attending, require_even_split
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.clipping import ClipsScores
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.indexer import Indexer, IndexerShape
 from maxdeck.engine.layers.linear import Linear
@@ -75,7 +75,7 @@ def with_shared_picks(shapes: list[Any], kinds: list[str]) -> list[Any]:
     ]
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(ClipsScores):
     def __init__(self, shape: LatentShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape, self.build, self.attending = shape, build, Attending(build, shape.scale, indexer=shape.indexer)
@@ -109,6 +109,7 @@ class LatentAttention(nnx.Module):
         if cache is None:
             k, v = jnp.split(self.kv(latent[:, :, 0]), [shape.plain_dim], -1)
             k = jnp.concatenate([k, jnp.broadcast_to(turned, (*k.shape[:3], shape.rotary_dim))], -1)
+            self.watch(q, k, ctx, shape.scale)
             mixed = self.attending(q, (k, v), ctx, sinks, selection)
         else:  # The queries go into the latent space, and the result comes out of it, so no key is ever expanded.
             cache = cache.appended(jnp.concatenate([latent, turned], -1), latent[..., :0], ctx.real_positions)
@@ -122,6 +123,12 @@ class LatentAttention(nnx.Module):
         if self.gate is not None:
             mixed *= jax.nn.sigmoid(self.gate(x))
         return self.out(mixed), cache and (cache, index_cache)
+
+    def shrink(self, factors: Array) -> None:
+        """The keys' rotary part serves all heads, so there the queries take the whole factor."""
+        plain, values, root = self.shape.plain_dim, self.shape.value_dim, jnp.sqrt(factors)
+        self.q.scale_outputs(jnp.where(jnp.arange(self.shape.head_dim) < plain, root, factors))
+        self.kv.scale_outputs(jnp.where(jnp.arange(plain + values) < plain, root, 1))
 
     def empty_cache(self, slots: int, length: int) -> Any:
         cache = KeyValueCache.empty(slots, 1, length, self.shape.rank + self.shape.rotary_dim, self.build.dtype, 0)

@@ -27,11 +27,17 @@ class Linear(nnx.Module):
         self.build, self.name, self.output_axes = build, name, tuple(outputs)
         self.input_shape, self.output_shape = tuple(inputs.values()), tuple(outputs.values())
         self.kernel = build.weight("matrix", None, **inputs, **outputs)
+        self.kernel.set_metadata("input_axes", len(inputs))
         self.bias = build.weight("bias", 0.0, **outputs) if bias else None
 
     def matrix(self) -> Array:
         """For a caller that contracts it in another way."""
         return self.kernel[...].astype(self.build.dtype)
+
+    def scale_outputs(self, factors: Array) -> None:
+        """For `after_step`."""
+        for weight in (self.kernel, *([] if self.bias is None else [self.bias])):
+            weight[...] = (weight[...] * factors).astype(weight.dtype)
 
     def __call__(self, x: Array) -> Array:
         kernel, contracted = self.matrix(), len(self.input_shape)

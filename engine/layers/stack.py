@@ -42,7 +42,8 @@ class Stack(nnx.Module):
         self.build, self.shapes, self.schedule = build, tuple(shapes), None
         stages = build.layout.mesh.shape[pipeline.AXIS] if len(shapes) > 1 else 1
         unrolled = [(range(index, index + 1),) for index in range(len(shapes))]
-        runs = split_into_runs(self.shapes) if build.scan_layers or stages > 1 else unrolled
+        kinds = [(shape, dict(build.unlike).get(index)) for index, shape in enumerate(shapes)]
+        runs = split_into_runs(kinds) if build.scan_layers or stages > 1 else unrolled
         if stages > 1:
             runs, self.schedule = with_pipeline(runs, stages, build.parallel)
         self.runs = tuple(runs)
@@ -125,7 +126,7 @@ class Stack(nnx.Module):
     def summary(self, reports: dict[str, Reports]) -> Reports:
         """What modules with `summary(stats)` make of their reports, for the log. Of all layers, the largest stands."""
         found: Reports = {}
-        for layers, block in self.blocks():
+        for layers, block in (each for each in self.blocks() if reports[label(each[0])]):
             for module in (module for _, module in nnx.iter_modules(block) if hasattr(module, "summary")):
                 summarize = jax.vmap(module.summary) if len(layers) > 1 else module.summary
                 for name, values in summarize(reports[label(layers)]).items():

@@ -35,6 +35,15 @@ class ArraySpec:
     mean: float = 0.0
     std: float = 0.0
     draw: Draw | None = None
+    is_by_expert: bool = False
+    input_axes: int = 1
+
+    @property
+    def matrix_axes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those that a matmul contracts, and those that it makes. The axes before them count layers and experts."""
+        first = self.is_stacked + self.is_by_expert
+        axes = tuple(range(first, self.struct.ndim))
+        return axes[: self.input_axes], axes[self.input_axes :]
 
     @property
     def layer_shape(self) -> tuple[int, ...]:
@@ -51,9 +60,9 @@ def array_specs(model: nnx.Module) -> dict[str, ArraySpec]:
     for name, variable in _variables(model).items():
         layers = variable.layers
         names = [name.replace(f".{label(layers)}.", f".{n}.", 1) for n in layers] if layers else [name]
-        specs[name] = ArraySpec(
-            variable.get_value(), tuple(names), bool(layers), variable.role, variable.mean, variable.std, variable.draw
-        )
+        start = variable.mean, variable.std, variable.draw
+        structure = len(variable.axes) > 1 and variable.axes[0] == "expert", variable.input_axes
+        specs[name] = ArraySpec(variable.get_value(), tuple(names), bool(layers), variable.role, *start, *structure)
     return specs
 
 

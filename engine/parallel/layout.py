@@ -18,10 +18,13 @@ def as_spec(parts: Parts) -> PartitionSpec:
     return PartitionSpec(*(part or None for part in parts))
 
 
+def as_parts(sharding: NamedSharding) -> Parts:
+    return [(part,) if isinstance(part, str) else part or () for part in sharding.spec]
+
+
 def also_over_data(sharding: NamedSharding, shape: Sequence[int], is_stacked: bool) -> NamedSharding:
     """For ZeRO-1."""
-    parts = [(part,) if isinstance(part, str) else part or () for part in sharding.spec]
-    plan = Sharding(tuple(sharding.mesh.shape.items()), ())
+    parts, plan = as_parts(sharding), Sharding(tuple(sharding.mesh.shape.items()), ())
     return sharding.update(spec=as_spec(plan.spread(parts, shape, ("data",), range(is_stacked, len(shape)))))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.totals import over_first_axis
 from maxdeck.engine.plan.stages import Schedule
 
 AXIS = "pipeline"
@@ -71,10 +72,11 @@ def run_pipeline(
         x = _by_token(jnp.where(at(stages - 1, x[0]), x, 0).sum(1, x.dtype), layout, None)
         return _by_token(x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), layout)[: len(like)]
 
-    def total(number: int, x: Array) -> Array:
+    def of_lap(number: int, x: Array) -> Array:
         counts = np.expand_dims(is_busy & (lap == number), [*range(2, x.ndim)])
-        return jnp.where(counts, x, 0).sum(0).reshape(-1, *x.shape[3:])
+        return jnp.where(counts, x, 0).reshape(len(x), -1, *x.shape[3:])
 
     empty = jax.tree.map(lambda x: jnp.zeros((stages, *x.shape[1:]), x.dtype), inputs)
     outputs, sums = lax.scan(tick, empty, (lap, microbatch))[1]
-    return jax.tree.map(finished, outputs, carry), [jax.tree.map(partial(total, n), sums) for n in range(len(laps))]
+    by_lap = [over_first_axis(jax.tree.map(partial(of_lap, n), sums)) for n in range(len(laps))]
+    return jax.tree.map(finished, outputs, carry), by_lap

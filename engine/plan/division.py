@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from maxdeck.engine.config.schema import Config
@@ -12,6 +13,7 @@ from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.remat import LAYER_INPUT
 from maxdeck.engine.plan.sharding import Sharding, swapping_axes
 from maxdeck.engine.plan.stages import Run, Schedule, longest_run, split_into_runs, with_pipeline
+from maxdeck.engine.plan.trained import slot_bytes, trained_by_role
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Outline:
             group = Group([], Counter(tensors[layers]), costs[layers])
             alike.setdefault((frozenset(group.tensors.items()), frozenset(group.costs)), group).layers.extend(layers)
         return [*alike.values()]
+
+    @cached_property
+    def trained(self) -> Callable[[tuple[str, ...]], Counter[str]]:
+        return cache(partial(trained_by_role, self.manifest))
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -118,6 +124,9 @@ class Division:
                 if count:
                     self.parts.append(self._part(count, is_piped, group))
         self.stored = sum(part.layers * part.stored for part in self.parts)
+        trained, whole = outline.trained(config.optimizer.trainable_parameters_mask), outline.trained(()).total()
+        self.trained_share = trained.total() / whole
+        self.slot_bytes = sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items()) / whole
 
     def _part(self, count: int, is_piped: bool, group: Group) -> Part:
         sharding = self.staged if is_piped else self.sharding

@@ -7,8 +7,8 @@ from maxdeck.engine.plan.chips import Chip
 from maxdeck.engine.plan.division import Division
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
+from maxdeck.engine.plan.trained import BYTES
 
-BYTES = {"float32": 4, "bfloat16": 2}
 LOSS_CHUNK = 4096
 # Fitted to libtpu's answers by benchmarks/planning.py.
 _LIVE_IN_A_LAYER = 1.15  # Times a layer's activations, while its backward pass runs.
@@ -35,9 +35,9 @@ class Memory(NamedTuple):
 def _state(division: Division, config: Config) -> tuple[float, float, float]:
     """A device's weights, the share of them that it updates, and the optimizer's bytes."""
     sharding, stored, parallel = division.sharding, division.stored, config.parallel
-    updated = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
-    slots = 4 if uses_diloco(config, sharding) else 2
-    return stored, updated, 4 * slots * updated * (_IN_TRANSIT if parallel.optimizer_memory_host_offload else 1)
+    own = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
+    slots = own * (division.slot_bytes + 8 * division.trained_share * uses_diloco(config, sharding))
+    return stored, own * division.trained_share, slots * (_IN_TRANSIT if parallel.optimizer_memory_host_offload else 1)
 
 
 def state_bytes(division: Division, config: Config) -> float:
@@ -77,8 +77,8 @@ def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
 
     busiest = max(layers, key=lambda x: _LIVE_IN_A_LAYER * x.activations * division.passes(x, tokens)[1] + x.gathered)
     at_hand = size * _LIVE_IN_A_LAYER * busiest.activations * division.passes(busiest, tokens)[1]
-    gradients = accumulated + 4 * (stored - division.stored_table)
-    gradients += 4 * sum(part.layers * part.stored for part in layers if part.is_piped)  # Summed over the ticks.
+    piped = sum(part.layers * part.stored for part in layers if part.is_piped)  # Their sum over the ticks is a copy.
+    gradients = accumulated + 4 * (stored - division.stored_table + piped) * division.trained_share
     in_layer = Memory(
         state + size * _WEIGHT_COPIES * busiest.gathered + gathered_ahead(division, config, chip),
         optimizer,

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from maxdeck.engine.config.axes import AXES, MeshShape
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.plan.division import Division, Part
-from maxdeck.engine.plan.memory import BYTES, kept_elements
+from maxdeck.engine.plan.memory import kept_elements
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.remat import kept_under
 from maxdeck.engine.plan.sharding import MeshAxes
 from maxdeck.engine.plan.slices import Slice
+from maxdeck.engine.plan.trained import BYTES
 
 # Chosen with published runs in view. benchmarks/planning.py compares.
 _ATTENTION_COST, _EXPERT_COST = 1.2, 1.4  # Of a FLOP there, against one in a plain matmul.
@@ -94,7 +95,8 @@ def estimate_time(division: Division, config: Config, network: Network) -> Timin
     period = config.diloco.diloco_sync_period if uses_diloco(config, division.sharding) else 1
     traffic["diloco"] = 8 * stored * network.gather(("diloco",)) / period
     traffic["offload"] = 2 * steps * size * kept_elements(division, config, tokens, on_host=True) / (chip.pcie * 1e9)
-    traffic["optimizer offload"] = 16 * stored * config.parallel.optimizer_memory_host_offload / (chip.pcie * 1e9)
+    offloaded = stored * division.slot_bytes * config.parallel.optimizer_memory_host_offload
+    traffic["optimizer offload"] = 2 * offloaded / (chip.pcie * 1e9)
     peak = (chip.tflops or 1) * 1e12 * chip.efficiency
     compute = flops / peak + (moved + (20 + 12 * steps) * stored) / (chip.bandwidth * 1e9)
     return Timing(compute, {cause: seconds for cause, seconds in traffic.items() if seconds})

@@ -14,6 +14,7 @@ from maxdeck.engine.config.schema import Config, LayerLossConfig
 from maxdeck.engine.errors import some
 from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.clipping import ClipsScores
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.indexer import Indexer
 from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention
@@ -28,6 +29,7 @@ from maxdeck.engine.plan.division import Division, Outline
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.memory import estimate_memory, gathered_ahead, scans_layers
 from maxdeck.engine.plan.remarks import remarks_on_mesh, require_even, uses_diloco
+from maxdeck.engine.plan.trained import trained_in_layers
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
 USABLE_MEMORY = {"tpu": 0.8, "gpu": 0.8, "cpu": 0.5}
@@ -95,6 +97,8 @@ def remarks_on_losses(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
         "mtp_loss_scaling_factor": bool(model.shape.predictors),
         "indexer_loss_scaling_factor": has_indexer,
         "indexer_sparse_training": has_indexer and bool(losses.indexer_loss_scaling_factor),
+        "use_qk_clip": (clips := any(isinstance(x, ClipsScores) and x.clips for x in modules)),
+        "qk_clip_threshold": clips,
     }
     if idle := [name for name in given if not acts[name]]:
         yield f"These keys have no effect on this model, as it is set: {some(idle)}."
@@ -134,4 +138,5 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     config = config.updated(
         remat_policy=remat, scan_layers=scan, attention=build.attention, hardware=layout.platform, **mesh
     )
-    return config, replace(build, remat_policy=remat, scan_layers=scan, parallel=ahead), manifest
+    unlike = trained_in_layers(manifest, config.optimizer.trainable_parameters_mask)
+    return config, replace(build, remat_policy=remat, scan_layers=scan, parallel=ahead, unlike=unlike), manifest

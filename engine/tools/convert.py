@@ -7,6 +7,7 @@ from pathlib import Path
 
 from maxdeck.engine.checkpoints import to_huggingface, to_maxdeck, to_maxtext
 from maxdeck.engine.checkpoints.export import Export
+from maxdeck.engine.checkpoints.maxtext import MOMENTS
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
 from maxdeck.engine.config.shape import preset_file_of
@@ -106,10 +107,14 @@ def plan_conversion(
     if tensors.slots and (others or to == "hf"):
         notice(f"The optimizer's state is left behind: {'an average' if others else 'this format'} has none.")
         tensors = replace(tensors, slots={})
+    trained = {name for spec in source.specs.values() if spec.role != "buffer" for name in spec.canonical_names}
+    has_moments = tensors.slots.keys() == MOMENTS.keys() and trained <= tensors.slots["mu"].list().keys()
+    if tensors.slots and to == "maxtext" and not has_moments:
+        notice("The optimizer's state is left behind: only AdamW's, for all the weights, can be written for MaxText.")
+        tensors = replace(tensors, slots={})
     weights = (
         AveragedReader([tensors.weights, *(other.open().weights for other in others)]) if others else tensors.weights
     )
-    trained = (name for spec in source.specs.values() if spec.role != "buffer" for name in spec.canonical_names)
     tensors = replace(tensors, weights=RetypedReader(weights, dict.fromkeys(trained, dtype) if dtype else {}))
 
     config, stop_ids = source.config, source.stored.stop_ids()

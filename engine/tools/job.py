@@ -9,11 +9,11 @@ from maxdeck import __version__
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import find_preset
-from maxdeck.engine.config.show import to_yaml
+from maxdeck.engine.config.show import changes_since, to_yaml
 from maxdeck.engine.data.dataset import Dataset, open_dataset
 from maxdeck.engine.data.paths import PYTHON_STDLIB
 from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs
@@ -27,17 +27,23 @@ from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.sharding import read_rules
+from maxdeck.engine.plan.trained import is_trained
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
+from maxdeck.engine.text import count
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.choices import choose_compute
 from maxdeck.engine.tools.companions import generation_files
 from maxdeck.engine.tools.room import require_room, with_best_mesh
+from maxdeck.engine.train.adafactor import Adafactor
 from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
-from maxdeck.engine.train.optimizer import AdamW
+from maxdeck.engine.train.muon import Muon
+from maxdeck.engine.train.optimizer import AdamW, Optimizer
 from maxdeck.engine.train.step import Trainer
+
+OPTIMIZERS = {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "sgd": Optimizer}
 
 
 @dataclass(frozen=True)
@@ -139,7 +145,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
 
     trainer = make_trainer(config, blueprint.build(build), layout)
     if saved := own or full_state:
-        _require_same_replicas(saved, layout.mesh.shape["diloco"] * isinstance(trainer, DilocoTrainer))
+        _require_same_state(saved, trainer, config)
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config)
     stop_ids = sorted({*(origin.stop_ids() if origin else ()), *eos})
@@ -147,38 +153,49 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
 
 
 def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
-    assert config.run.steps
-    trained = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
-    inner, microbatches = (
-        (config.optimizer, config.run.steps, trained, config.parallel),
-        config.batch.gradient_accumulation_steps,
-    )
-    objective = NextToken(
-        config.optimizer.z_loss_multiplier, model.shape.predictors, config.losses.mtp_loss_scaling_factor
-    )
-    if uses_diloco(config, layout.plan):
-        return DilocoTrainer(model, objective, microbatches, optimizer=Diloco(*inner, config.diloco), whole=layout)
-    return Trainer(model, objective, AdamW(*inner), microbatches)
+    steps, mask, losses = config.run.steps or 0, config.optimizer.trainable_parameters_mask, config.losses
+    weights = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
+    trained = {name: spec for name, spec in weights.items() if is_trained(mask, spec.canonical_names[0])}
+    if mask:
+        sizes = (count(sum(spec.struct.size for spec in specs.values())) for specs in (trained, weights))
+        notice(f"trainable_parameters_mask trains {' of '.join(sizes)} parameters.")
+    if idle := config.optimizer.idle_keys():
+        notice(f"These keys have no effect with opt_type={config.optimizer.opt_type}: {some(idle)}.")
+    kind = OPTIMIZERS[config.optimizer.opt_type]
+    optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
+    objective = NextToken(config.optimizer.z_loss_multiplier, model.shape.predictors, losses.mtp_loss_scaling_factor)
+    parts = model, objective, optimizer, config.batch.gradient_accumulation_steps
+    if not uses_diloco(config, layout.plan):
+        return Trainer(*parts)
+    if losses.use_qk_clip:
+        raise InputError("use_qk_clip is not built for DiLoCo, whose replicas have weights of their own. Remove one.")
+    return DilocoTrainer(*parts, outer=Diloco(config.diloco, steps, trained), whole=layout)
 
 
-def _require_same_replicas(saved: MaxdeckModel | MaxTextModel, replicas: int) -> None:
-    """Of DiLoCo, where each has its own state. Without it there are 0."""
-    drifts = saved.record()["arrays"].get(slot_group("drift"), {}) if isinstance(saved, MaxdeckModel) else {}
-    if (stored := next((array["layer_shape"][0] for array in drifts.values()), 0)) != replicas:
+def _require_same_state(saved: MaxdeckModel | MaxTextModel, trainer: Trainer, config: Config) -> None:
+    """A MaxText checkpoint has Adam's moments for every weight."""
+    groups = saved.record()["arrays"] if isinstance(saved, MaxdeckModel) else {}
+    instead = "or start another run from its weights with load_parameters_path."
+    replicas = trainer.layout.mesh.shape["diloco"] * isinstance(trainer, DilocoTrainer)
+    if (stored := next((x["layer_shape"][0] for x in groups.get(slot_group("drift"), {}).values()), 0)) != replicas:
         raise InputError(
             f"{saved.name} has the state of {stored} DiLoCo replicas, and this job has {replicas}. Keep the diloco "
-            "axis as it was, or start another run from its weights with load_parameters_path."
+            f"axis as it was, {instead}"
         )
+    before = saved.record()["config"] if isinstance(saved, MaxdeckModel) else {}
+    changes = {n: x for n, x in changes_since(before, config).items() if n in resume.OPTIMIZER_STATE_KEYS}
+    if changes:
+        raise InputError(f"{saved.name} has another optimizer's state ({resume.listed(changes)}). Undo that, {instead}")
 
 
 def _full_state(config: Config) -> MaxdeckModel | MaxTextModel | None:
     if not (path := config.checkpoint.load_full_state_path):
         return None
     model = stored_model(config, path)
-    if isinstance(model, MaxdeckModel) and {slot_group("mu"), slot_group("drift")} & model.record()["arrays"].keys():
-        return model
+    if isinstance(model, MaxdeckModel) and (len(model.record()["arrays"]) > 1 or "data_position" in model.record()):
+        return model  # SGD has no arrays.
     if isinstance(model, MaxTextModel) and {"mu", "nu"} <= model.groups.keys():
         return model
     raise InputError(
-        f"load_full_state_path={path} has no optimizer state of Adam's. Use load_parameters_path for its weights."
+        f"load_full_state_path={path} has no optimizer state to continue. Use load_parameters_path for its weights."
     )

@@ -5,8 +5,8 @@ the mean drift is the gradient of an outer step, by SGD with Nesterov's momentum
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -18,26 +18,24 @@ from jax.sharding import PartitionSpec
 from maxdeck.engine.config.schema import DilocoConfig
 from maxdeck.engine.layers.state import Arrays, ArraySpec
 from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.train.optimizer import AdamW, Slots
+from maxdeck.engine.parallel.totals import over_first_axis
+from maxdeck.engine.train.optimizer import Slot, Slots
 from maxdeck.engine.train.step import Trainer, TrainState, Update
 
-AXIS = "diloco"
+AXIS, _REPLICA = "diloco", "replica_"
 
 
 @dataclass(frozen=True)
-class Diloco(AdamW):
-    """AdamW is the inner optimizer. A replica's arrays have an axis for the replicas, after that of any layers."""
+class Diloco:
+    """The outer optimizer."""
 
-    outer: DilocoConfig = field(default_factory=DilocoConfig)
-
-    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
-        shared = super().slot_specs()["mu"]
-        own = {name: _for_each_replica(spec) for name, spec in shared.items()}
-        return {"replica_mu": own, "replica_nu": own, "drift": own, "outer_momentum": shared}
+    config: DilocoConfig
+    steps: int
+    specs: Mapping[str, ArraySpec]
 
     def meet(self, weights: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
         """After the inner step. The run's last step brings in every fragment."""
-        config, count, is_last = self.outer, self.outer.fragments, step + 1 == self.steps
+        config, count, is_last = self.config, self.config.fragments, step + 1 == self.steps
         delay, alpha = config.overlap
         since_turn = step + 1 - np.arange(count) * config.diloco_sync_period // count
         is_due = (since_turn % config.diloco_sync_period == 0) | is_last
@@ -60,15 +58,15 @@ class Diloco(AdamW):
 
     def _fragment(self, layer: int, layers: int) -> int:
         """The first holds all that is in no layer."""
-        if layer < 0 or (others := self.outer.fragments - 1) == 0:
+        if layer < 0 or (others := self.config.fragments - 1) == 0:
             return 0
-        return 1 + (layer * others // layers if self.outer.use_sequential_layers else layer % others)
+        return 1 + (layer * others // layers if self.config.use_sequential_layers else layer % others)
 
     def _outer_step(
         self, is_due: Array, kept: Array, weight: Array, momentum: Array, drift: Array
     ) -> tuple[Array, ...]:
         """For a stack of layers. Replicas meet only under the condition: XLA would hoist a mean out of a bare loop."""
-        order, config, zeros = jnp.argsort(~is_due), self.outer, jnp.zeros_like(momentum)
+        order, config, zeros = jnp.argsort(~is_due), self.config, jnp.zeros_like(momentum)
 
         def with_layer(n: Array, gradient: Array) -> Array:
             return gradient.at[order[n]].set(-drift[order[n]].mean(0))
@@ -95,35 +93,37 @@ def _for_each_replica(spec: ArraySpec) -> ArraySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class DilocoTrainer(Trainer):
-    """Its model is built on one replica's part of the `whole` layout."""
+    """Its model is built on one replica's part of the `whole` layout, and its optimizer is each replica's own."""
 
-    optimizer: Diloco
+    outer: Diloco
     whole: Layout
 
     @property
     def layout(self) -> Layout:
         return self.whole
 
-    def _update(self, state: TrainState, frozen: Any, batch: Any, key: Array) -> Update:
-        def on_replica(batch: Any, key: Array, drift: Arrays, mu: Arrays, nu: Arrays) -> tuple[Any, Any]:
-            own = {name: (x + drift[name]).astype(x.dtype) for name, x in state.weights.items()}
-            update = Trainer._update(self, state._replace(weights=own, slots={"mu": mu, "nu": nu}), frozen, batch, key)
-            drift = {name: x.astype(jnp.float32) - state.weights[name] for name, x in update.weights.items()}
-            return (update.logged, update.stats), (drift, update.slots["mu"], update.slots["nu"])
+    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        """A replica's arrays have an axis for the replicas, after that of any layers."""
+        shared = {name: self.optimizer.slot_spec(spec, Slot()) for name, spec in self.optimizer.specs.items()}
+        own = {_REPLICA + slot: specs for slot, specs in super().slot_specs().items()} | {"drift": shared}
+        return jax.tree.map(_for_each_replica, own) | {"outer_momentum": shared}
 
-        axes, names = (
-            {n: int(spec.is_stacked) for n, spec in self.optimizer.specs.items()},
-            ("drift", "replica_mu", "replica_nu"),
-        )
-        on_all = jax.vmap(on_replica, (0, 0, axes, axes, axes), (0, (axes,) * 3), spmd_axis_name=AXIS)
-        keys = jax.random.split(key, self.whole.mesh.shape[AXIS])
-        (logged, stats), own = on_all(self._by_replica(batch), keys, *(state.slots[name] for name in names))
-        weights, slots = self.optimizer.meet(
-            state.weights, state.slots | dict(zip(names, own, strict=True)), state.step
-        )
+    def _update(self, state: TrainState, frozen: Any, batch: Any, key: Array) -> Update:
+        def on_replica(batch: Any, key: Array, own: Slots) -> tuple[Any, Slots]:
+            weights = {name: (x + own["drift"][name]).astype(x.dtype) for name, x in state.weights.items()}
+            slots = {slot.removeprefix(_REPLICA): x for slot, x in own.items() if slot != "drift"}
+            update = Trainer._update(self, state._replace(weights=weights, slots=slots), frozen, batch, key)
+            drift = {name: x.astype(jnp.float32) - state.weights[name] for name, x in update.weights.items()}
+            return (update.logged, update.stats), {_REPLICA + n: x for n, x in update.slots.items()} | {"drift": drift}
+
+        own = {slot: arrays for slot, arrays in state.slots.items() if slot != "outer_momentum"}
+        axes = {slot: {name: int(self.optimizer.specs[name].is_stacked) for name in own[slot]} for slot in own}
+        on_all = jax.vmap(on_replica, (0, 0, axes), (0, axes), spmd_axis_name=AXIS)
+        (logged, stats), own = on_all(self._by_replica(batch), jax.random.split(key, self.whole.mesh.shape[AXIS]), own)
+        weights, slots = self.outer.meet(state.weights, state.slots | own, state.step)
         shares = stats.tokens / jnp.maximum(stats.tokens.sum(), 1)
         logged = {name: (x * shares).sum() for name, x in logged.items()}
-        return Update(weights, slots, logged, jax.tree.map(lambda x: x.sum(0), stats))
+        return Update(weights, slots, logged, over_first_axis(stats))
 
     def _sum_over_batch(self, function: Callable[[Any, Array], Any], batch: Any) -> Any:
         on_all = jax.vmap(lambda part: self._sum_over_microbatches(function, part), spmd_axis_name=AXIS)

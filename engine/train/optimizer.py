@@ -1,13 +1,14 @@
-"""AdamW with clipping, and its learning-rate schedule. State is kept by slot and name, as checkpoints store it."""
+"""What all optimizers share, and SGD and AdamW. State is kept by slot and name, as checkpoints store it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 from maxdeck.engine.config.schema import OptimizerConfig, ParallelConfig
 from maxdeck.engine.layers.state import Arrays, ArraySpec
@@ -27,51 +28,90 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
     return config.learning_rate * jnp.where(step < warmup, step / max(warmup, 1), decayed * (step < length))
 
 
+class Slot(NamedTuple):
+    """An array of state for one weight. It starts at zero."""
+
+    dtype: str | None = None  # float32, whatever the weights are.
+    averaged: tuple[int, ...] = ()  # The weight's axes along which it has a single entry.
+
+
 @dataclass(frozen=True)
-class AdamW:
+class Optimizer:
+    """Plain SGD, with clipping. The others replace its first three methods."""
+
     config: OptimizerConfig
     steps: int
     specs: Mapping[str, ArraySpec]  # Of the trained weights.
     placement: ParallelConfig = field(default_factory=ParallelConfig)
+    dtype: str = "float32"  # For any matmuls.
 
-    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
-        """Moments are float32 whatever the weights are, and start at zero."""
+    def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        return {}
 
-        def moment(spec: ArraySpec) -> ArraySpec:
-            sharding = self._moment_sharding(spec)
-            if self.placement.optimizer_memory_host_offload:
-                sharding = sharding.with_memory_kind("pinned_host")
-            return replace(
-                spec, struct=spec.struct.update(dtype=jnp.float32, sharding=sharding), mean=0.0, std=0.0, draw=None
-            )
+    def decay_of(self, spec: ArraySpec) -> float:
+        return 0.0
 
-        moments = {name: moment(spec) for name, spec in self.specs.items()}
-        return {"mu": moments, "nu": moments}
-
-    def as_moments(self, gradients: Arrays) -> Arrays:
-        return {
-            name: jax.lax.with_sharding_constraint(x.astype(jnp.float32), self._moment_sharding(self.specs[name]))
-            for name, x in gradients.items()
-        }
-
-    def _moment_sharding(self, spec: ArraySpec) -> Any:
-        if not self.placement.shard_optimizer_over_data:
-            return spec.struct.sharding
-        return also_over_data(spec.struct.sharding, spec.struct.shape, spec.is_stacked)
+    def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        """How the weights move for a learning rate of -1, and the new slots. All are float32 here."""
+        return gradients, slots
 
     def update(self, weights: Arrays, slots: Slots, gradients: Arrays, step: Array) -> tuple[Arrays, Slots, Arrays]:
         """The new weights and slots, and what to log."""
-        config, rate = self.config, learning_rate(self.config, self.steps, step)
-        norm = optax.tree.norm(gradients)
-        if threshold := config.gradient_clipping_threshold:
+        rate, norm = learning_rate(self.config, self.steps, step), optax.tree.norm(gradients)
+        if threshold := self.config.gradient_clipping_threshold:
             gradients = optax.tree.scale(threshold / jnp.maximum(norm, threshold), gradients)
-        adam = optax.scale_by_adam(config.adam_b1, config.adam_b2, config.adam_eps, config.adam_eps_root)
-        directions, moments = adam.update(gradients, optax.ScaleByAdamState(count=step, **slots))
+        directions, new_slots = self.directions(gradients, optax.tree.cast(slots, jnp.float32), step)
 
         def moved(weight: Array, direction: Array, spec: ArraySpec) -> Array:
-            decay = config.adam_weight_decay if spec.role in config.weight_decay_roles else 0.0
+            decay = self.decay_of(spec) if spec.role in self.config.weight_decay_roles else 0.0
             exact = weight.astype(jnp.float32)
             return (exact - rate * (direction + decay * exact)).astype(weight.dtype)
 
         weights = jax.tree.map(moved, weights, directions, dict(self.specs))
-        return weights, {"mu": moments.mu, "nu": moments.nu}, {"learning_rate": rate, "grad_norm": norm}
+        slots = {slot: optax.tree.cast_like(new_slots[slot], arrays) for slot, arrays in slots.items()}
+        return weights, slots, {"learning_rate": rate, "grad_norm": norm}
+
+    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        found: dict[str, dict[str, ArraySpec]] = {}
+        for name, spec in self.specs.items():
+            for title, slot in self.slots_of(spec).items():
+                found.setdefault(title, {})[name] = self.slot_spec(spec, slot)
+        return found
+
+    def slot_spec(self, spec: ArraySpec, slot: Slot) -> ArraySpec:
+        sharding = self.moment_sharding(spec)
+        parts = PartitionSpec(*(None if axis in slot.averaged else part for axis, part in enumerate(sharding.spec)))
+        shape = tuple(1 if axis in slot.averaged else size for axis, size in enumerate(spec.struct.shape))
+        if self.placement.optimizer_memory_host_offload:
+            sharding = sharding.with_memory_kind("pinned_host")
+        struct = jax.ShapeDtypeStruct(shape, slot.dtype or "float32", sharding=sharding.update(spec=parts))
+        return replace(spec, struct=struct, mean=0.0, std=0.0, draw=None)
+
+    def as_moments(self, gradients: Arrays) -> Arrays:
+        return {
+            name: jax.lax.with_sharding_constraint(x.astype(jnp.float32), self.moment_sharding(self.specs[name]))
+            for name, x in gradients.items()
+        }
+
+    def moment_sharding(self, spec: ArraySpec) -> NamedSharding:
+        if not self.placement.shard_optimizer_over_data:
+            return spec.struct.sharding
+        return also_over_data(spec.struct.sharding, spec.struct.shape, spec.is_stacked)
+
+
+class AdamW(Optimizer):
+    nesterov = False
+
+    def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        return {"mu": Slot(self.config.mu_dtype), "nu": Slot(self.config.nu_dtype)}
+
+    def decay_of(self, spec: ArraySpec) -> float:
+        return self.config.adam_weight_decay
+
+    def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        config, before = self.config, optax.ScaleByAdamState(step, slots.get("mu", {}), slots.get("nu", {}))
+        adam = optax.scale_by_adam(
+            config.adam_b1, config.adam_b2, config.adam_eps, config.adam_eps_root, nesterov=self.nesterov
+        )
+        directions, after = adam.update(gradients, before)
+        return directions, {"mu": after.mu, "nu": after.nu}

@@ -26,7 +26,7 @@ from maxdeck.engine.train.step import Trainer, TrainState
 
 
 def _assemble(trainer: Trainer, step: int, key: list[int], arrays: Arrays, slots: Slots) -> TrainState:
-    if trainer.optimizer.specs.keys() - arrays.keys():
+    if array_specs(trainer.model).keys() - arrays.keys():
         raise InputError("That state has no layers for mtp_num_layers. Add them with load_parameters_path= instead.")
     counters = jax.device_put((np.int32(step), np.array(key, np.uint32)), trainer.model.build.layout.replicated)
     weights = {name: array for name, array in arrays.items() if name in trainer.optimizer.specs}
@@ -35,21 +35,18 @@ def _assemble(trainer: Trainer, step: int, key: list[int], arrays: Arrays, slots
 
 
 def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
-    slots = {slot: initial_arrays(specs, seed) for slot, specs in trainer.optimizer.slot_specs().items()}
+    slots = {slot: initial_arrays(specs, seed) for slot, specs in trainer.slot_specs().items()}
     return _assemble(trainer, 0, [0, seed], arrays, slots)
 
 
 def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int) -> TrainState:
     arrays, record = restore_group(checkpoint, array_specs(trainer.model)), checkpoint.record
-    slots = {
-        slot: restore_group(checkpoint, specs, slot_group(slot))
-        for slot, specs in trainer.optimizer.slot_specs().items()
-    }
+    slots = {slot: restore_group(checkpoint, specs, slot_group(slot)) for slot, specs in trainer.slot_specs().items()}
     return _assemble(trainer, record["step"] + 1, record.get("random_key", [0, seed]), arrays, slots)
 
 
 def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
-    slots = {slot: read_arrays(other.slots[slot], specs) for slot, specs in trainer.optimizer.slot_specs().items()}
+    slots = {slot: read_arrays(other.slots[slot], specs) for slot, specs in trainer.slot_specs().items()}
     arrays = read_arrays(other.weights, array_specs(trainer.model))
     return _assemble(trainer, other.updates or 0, [0, seed], arrays, slots)
 

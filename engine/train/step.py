@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.state import Arrays, array_specs, arrays_of, bind
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind
 from maxdeck.engine.objectives.objective import Objective, Stats, Terms
 from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.train.optimizer import AdamW, Slots
+from maxdeck.engine.parallel.totals import added
+from maxdeck.engine.train.optimizer import Optimizer, Slots
 
 # libtpu then starts a scanned layer's all-gathers one trip early, in the forward and the backward loop.
 _GATHERING_AHEAD = {"xla_tpu_enable_ici_ag_pipelining": True, "xla_tpu_enable_ag_backward_pipelining": True}
@@ -22,8 +23,8 @@ _GATHERING_AHEAD = {"xla_tpu_enable_ici_ag_pipelining": True, "xla_tpu_enable_ag
 class TrainState(NamedTuple):
     step: Any  # Updates done, which is also the number of the next step.
     key: Any  # Raw key data. Each step folds its number in.
-    weights: Arrays
-    buffers: Arrays
+    weights: Arrays  # Those that are trained.
+    buffers: Arrays  # And frozen weights.
     slots: Slots
 
 
@@ -50,7 +51,7 @@ class Update(NamedTuple):
 class Trainer:
     model: Decoder  # Without values.
     objective: Objective
-    optimizer: AdamW
+    optimizer: Optimizer
     microbatches: int = 1
 
     @property
@@ -64,7 +65,10 @@ class Trainer:
         weights, slots, logged, stats = self._update(state, frozen, batch, key)
         model = bind(self.model, weights | state.buffers)
         of_layers = model.after_step(stats.layers)
-        arrays = arrays_of(model)
+        frozen_weights = [
+            n for n, spec in array_specs(self.model).items() if spec.role != "buffer" and n not in weights
+        ]
+        arrays = arrays_of(model) | {name: state.buffers[name] for name in frozen_weights}
         weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
         per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
         logged = {**logged, "tokens": stats.tokens, **per_token, **of_layers}
@@ -96,11 +100,14 @@ class Trainer:
         )
         return sums, self.objective.weights(batch)
 
+    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        return self.optimizer.slot_specs()
+
     def abstract_state(self) -> TrainState:
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.replicated)
         key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=self.layout.replicated)
-        buffers = {name: spec for name, spec in array_specs(self.model).items() if spec.role == "buffer"}
-        specs = (dict(self.optimizer.specs), buffers, self.optimizer.slot_specs())
+        buffers = {name: spec for name, spec in array_specs(self.model).items() if name not in self.optimizer.specs}
+        specs = (dict(self.optimizer.specs), buffers, self.slot_specs())
         return TrainState(step, key, *jax.tree.map(lambda spec: spec.struct, specs))
 
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
@@ -125,7 +132,7 @@ class Trainer:
             return self.model.build.layout.constrain(parts, None, "batch", *[None] * (x.ndim - 1))
 
         def add(total: Any, inputs: tuple[Any, Array]) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, total, function(*inputs)), None
+            return added(total, function(*inputs)), None
 
         inputs = (jax.tree.map(split, batch), jnp.arange(self.microbatches))
         shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], inputs))

@@ -1,0 +1,56 @@
+"""Which weights a job trains, and what its optimizer keeps for them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from maxdeck.engine.config.schema import OptimizerConfig
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.plan.manifest import Manifest, Tensor
+
+BYTES = {"float32": 4, "bfloat16": 2}
+
+
+def is_trained(mask: Sequence[str], name: str) -> bool:
+    """`name` is canonical: `layers.7.mlp.up.kernel`."""
+    return not mask or any(re.search(pattern, name) for pattern in mask)
+
+
+def _names(tensor: Tensor) -> list[str]:
+    return [tensor.name.replace("{n}", str(n)) for n in range(*tensor.layers)] if tensor.layers else [tensor.name]
+
+
+def _weights(manifest: Manifest) -> list[Tensor]:
+    return [tensor for tensor in manifest.tensors if tensor.role != "buffer"]
+
+
+def trained_by_role(manifest: Manifest, mask: Sequence[str]) -> Counter[str]:
+    """Parameters. A pattern that matches none is refused."""
+    found = Counter[str]()
+    for pattern in mask:
+        if not any(is_trained([pattern], name) for tensor in _weights(manifest) for name in _names(tensor)):
+            examples = some(_names(tensor)[0] for tensor in _weights(manifest))
+            raise InputError(
+                f"In trainable_parameters_mask, {pattern} matches no weight. They have names such as {examples}."
+            )
+    for tensor in _weights(manifest):
+        chosen = [is_trained(mask, name) for name in _names(tensor)] if mask else [True]
+        found[tensor.role] += tensor.elements * sum(chosen) // len(chosen)
+    return found
+
+
+def trained_in_layers(manifest: Manifest, mask: Sequence[str]) -> tuple[tuple[int, frozenset[str]], ...]:
+    """For each layer that has trained weights, their names within it. Only layers alike in this can share an array."""
+    found = defaultdict[int, set[str]](set)
+    for name in (name for tensor in _weights(manifest) if mask for name in _names(tensor) if is_trained(mask, name)):
+        if within := re.fullmatch(r"layers\.(\d+)\.(.*)", name):
+            found[int(within[1])].add(within[2])
+    return tuple((layer, frozenset(names)) for layer, names in found.items())
+
+
+def slot_bytes(config: OptimizerConfig, role: str) -> int:
+    """For each parameter. Adafactor's rows and columns are left out."""
+    first, second = BYTES[config.mu_dtype or "float32"], BYTES[config.nu_dtype or "float32"]
+    if config.opt_type in ("sgd", "adafactor"):
+        return 0
+    return first if (config.opt_type, role) == ("muon", "matrix") else first + second
