@@ -61,7 +61,7 @@ def planned_config(arguments: list[str] | None) -> "Config":
 
 
 @contextlib.contextmanager
-def phases() -> Iterator[Callable[[str], None]]:
+def phases(first: str = "starting the compiler") -> Iterator[Callable[[str], None]]:
     """A spinner and a clock in a terminal, and a line for each phase in a pipe."""
     if not sys.stderr.isatty():
         started = time.monotonic()
@@ -71,7 +71,7 @@ def phases() -> Iterator[Callable[[str], None]]:
 
     columns = progress.SpinnerColumn("line"), "{task.description}", progress.TimeElapsedColumn()
     with progress.Progress(*columns, console=stderr_console(), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("starting the compiler")
+        task = bar.add_task(first)
         yield lambda phase: bar.update(task, description=phase)
 
 

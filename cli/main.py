@@ -10,6 +10,7 @@ import typer
 
 from maxdeck import __version__
 from maxdeck.cli import (
+    bench,
     compile,
     completion,
     config,
@@ -42,7 +43,7 @@ app = typer.Typer(
 )
 for command in (
     *(init.init, train.train, monitor.monitor, use.generate, use.score, inspect.inspect, convert.convert),
-    *(mesh.mesh, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
+    *(mesh.mesh, bench.bench, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):
     app.command()(command)
 app.command("compile")(compile.compile_)

@@ -109,10 +109,11 @@ def blockwise_attention(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    block: int | None = None,
 ) -> Array:
     """A block of queries at a time, against only the keys that the causal mask and the window leave it."""
     length = q.shape[1]
-    block = min(max(128, length // 4), 512)  # Each block is compiled, so more of them skip little and cost time.
+    block = block or min(max(128, length // 4), 512)  # Each is compiled, so more of them skip little and cost time.
     q, k, v = group_heads(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
 
     def attend(queries: range, q: Array, k: Array, v: Array, segments: Array | None) -> Array:

@@ -22,6 +22,7 @@ def splash_attention(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    block: int | None = None,
     interpret: bool = False,
     places: np.ndarray | None = None,
     shard: Array | int = 0,
@@ -29,7 +30,7 @@ def splash_attention(
     """Given `places` [shards, queries], q holds only the tokens at `places[shard]`: a multiple of 128 of them."""
     (length, heads), keys = q.shape[1:3], k.shape[1] + -k.shape[1] % _LANES  # The causal mask hides added keys.
     places = np.arange(keys)[None] if places is None else places
-    block = next(size for size in (512, 256, _LANES) if places.shape[1] % size == 0)
+    block = next(size for size in range(block or 512, 0, -_LANES) if places.shape[1] % size == 0)
     sizes: dict[str, Any] = {f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")}
     mask = splash.CausalMask((keys, keys)) if window is None else splash.LocalMask((keys, keys), (window - 1, 0), 0)
     mask.q_sequence = places.ravel().astype(np.int32)
@@ -52,8 +53,31 @@ def splash_attention(
             _own_part(kernel, shard, len(places)),
             ids and ids._replace(q=ids.q[:, jnp.asarray(places)[shard]]),
         )
-    inputs = (padded(x).swapaxes(1, 2) for x in ((q.astype(jnp.float32) * scale).astype(q.dtype), k, v))
-    return jax.vmap(kernel, (0, 0, 0, 0, None))(*inputs, ids, sinks).swapaxes(1, 2)[:, :length]
+    q, k, v = (padded(x).swapaxes(1, 2) for x in ((q.astype(jnp.float32) * scale).astype(q.dtype), k, v))
+
+    def of_row(q: Array, k: Array, v: Array, ids: Any) -> Array:
+        has_gaps = ids is not None and keys > 2 * block
+        return (_within_documents(kernel, ids, block) if has_gaps else kernel)(q, k, v, ids, sinks)
+
+    return jax.vmap(of_row)(q, k, v, ids).swapaxes(1, 2)[:, :length]
+
+
+def _within_documents(kernel: Any, ids: Any, block: int) -> Any:
+    """Strikes from the kernel's tables the pairs of blocks that share no document. Splash would only mask them."""
+    queries, keys = (jnp.where(x > 0, x, jnp.iinfo(x.dtype).max).reshape(-1, block) for x in ids)
+    meets = (queries.min(1)[:, None] <= keys.max(1)) & (keys.min(1) <= queries.max(1)[:, None])
+
+    def thinned(tables: Any, axis: int) -> Any:
+        """`data_next` has the block that the grid fetches along `axis`. A skipped step fetches one that it needs."""
+        is_needed = jnp.take_along_axis(meets[None], tables.data_next.astype(int), axis, mode="clip")
+        nearest = meets.argmax(1)[:, None] if axis == 2 else len(meets) - 1 - meets[::-1].argmax(0)
+        fetched = jnp.where(
+            is_needed | (tables.block_mask == 0), tables.data_next, nearest.astype(tables.data_next.dtype)
+        )
+        return tables._replace(block_mask=jnp.where(is_needed, tables.block_mask, 0), data_next=fetched)
+
+    forward, for_queries, for_keys = kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info
+    return type(kernel)(thinned(forward, 2), thinned(for_queries, 2), thinned(for_keys, 1), **kernel.kwargs)
 
 
 def _own_part(kernel: Any, shard: Array | int, shards: int) -> Any:

@@ -4,6 +4,8 @@ A plan gives each row a place in a buffer where every group starts on a whole ti
 batched matmul. A TPU's kernel takes groups of any size, so there a tile is one row.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -59,19 +61,40 @@ moved.defvjp(
 )
 
 
-def tiled_matmul(buffer: Array, kernels: Array, plan: Plan) -> Array:
-    tiles = buffer.reshape(len(plan.tile_groups), -1, buffer.shape[-1])
-    return (tiles @ kernels.at[plan.tile_groups].get(mode="clip", indices_are_sorted=True)).reshape(len(buffer), -1)
+@dataclass(frozen=True)
+class Tiles:
+    """In plain XLA. `rows` is a tile's."""
+
+    rows: int | None = None
+    matmul: Callable[[Array, Array], Array] = jnp.matmul
+    name = "tiles"
+
+    def plan(self, groups: Array, group_count: int, usual_rows: int) -> Plan:
+        return make_plan(groups, group_count, self.rows or tile_rows(usual_rows, group_count))
+
+    def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+        tiles = buffer.reshape(len(plan.tile_groups), -1, buffer.shape[-1])
+        own_kernels = kernels.at[plan.tile_groups].get(mode="clip", indices_are_sorted=True)
+        return self.matmul(tiles, own_kernels).reshape(len(buffer), -1)
 
 
-def make_megablox_plan(groups: Array, group_count: int) -> Plan:
-    return make_plan(groups, group_count, 1, _LANES if len(groups) < 4096 else 4 * _LANES)
+@dataclass(frozen=True)
+class Megablox:
+    """JAX's kernel for TPUs. It has no matrix for the plan's last size, and so skips those rows and leaves zeros."""
 
+    rows: int | None = None
+    interpret: bool = False
+    name = "megablox"
 
-def megablox_matmul(buffer: Array, kernels: Array, plan: Plan, *, interpret: bool = False) -> Array:
-    """It has no matrix for the plan's last size, and so skips those rows and leaves zeros."""
-    from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
+    def _rows(self, count: int) -> int:
+        return -(-self.rows // _LANES) * _LANES if self.rows else _LANES if count <= 4096 - _LANES else 4 * _LANES
 
-    rows = 4 * _LANES if len(buffer) % (4 * _LANES) == 0 else _LANES
-    side = min(4 * _LANES, -(-min(kernels.shape[1:]) // _LANES) * _LANES)
-    return megablox.gmm(buffer, kernels, plan.sizes, buffer.dtype, (rows, side, side), None, None, False, interpret)
+    def plan(self, groups: Array, group_count: int, usual_rows: int) -> Plan:
+        return make_plan(groups, group_count, 1, self._rows(len(groups)))
+
+    def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+        from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
+
+        side = min(4 * _LANES, -(-min(kernels.shape[1:]) // _LANES) * _LANES)
+        tiling = self._rows(len(buffer)), side, side
+        return megablox.gmm(buffer, kernels, plan.sizes, buffer.dtype, tiling, None, None, False, self.interpret)

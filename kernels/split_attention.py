@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from maxdeck.kernels.attention import MASKED, capped, visible
+from maxdeck.kernels.attention import MASKED, blockwise_attention, capped, visible
 
 _BLOCK = 512
+_LOOP_ABOVE_LENGTH = 4096
 
 
 class Tokens(NamedTuple):
@@ -63,6 +64,18 @@ def split_attention(
     if sinks is not None:
         mixed *= jax.nn.sigmoid(log_total - sinks.reshape(log_total.shape[2:])).astype(mixed.dtype)
     return mixed.reshape(*q.shape[:3], -1)
+
+
+def xla_attention(
+    q: Array, k: Array, v: Array, segments: Array | None, *sinks: Array, block: int | None = None, **options: Any
+) -> Array:
+    """Of whole rows. Long ones take the loop here, whose program and temporaries do not grow with the blocks."""
+    if (length := q.shape[1]) <= _LOOP_ABOVE_LENGTH:
+        return blockwise_attention(q, k, v, segments, *sinks, block=block, **options)
+    rows = q, k, v, jnp.ones(q.shape[:2], int) if segments is None else segments
+    q, k, v, ids = (jnp.pad(x, [(0, 0), (0, -length % (2 * _BLOCK))] + [(0, 0)] * (x.ndim - 2)) for x in rows)
+    tokens = Tokens(jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), ids)
+    return split_attention(q, k, v, tokens, tokens, *sinks, **options)[:, :length]
 
 
 def _in_blocks(tree: Any) -> Any:

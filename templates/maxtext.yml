@@ -7,6 +7,7 @@ no_effect:
     float32_logits, param_scan_axis, fused_qkv, fused_mlp, shard_mode, check_vma, max_inflight_computations,
     use_iota_embed, max_checkify, shardy, remove_size_one_mesh_axis_from_type, enable_padding_causal_mask, enable_nnx,
     pure_nnx_decoder, pure_nnx, megablox, sparse_matmul, muon_type, muon_use_all_to_all,
+    use_qwix_quantization,
   ]
   each of maxdeck's hosts runs the whole program, and reads its own shards: [
     enable_single_replica_ckpt_restoring, colocated_python_checkpointing, colocated_python_data_input,
@@ -37,6 +38,7 @@ no_effect:
     local_sa_use_fused_bwd_kernel, local_sa_q_layout, local_sa_k_layout, local_sa_v_layout,
     local_use_splash_scheduler, local_sa_fuse_reciprocal, local_sa_use_base2_exp, cost_estimate_flops_fwd,
     cost_estimate_flops_bwd, dq_reduction_steps, use_tokamax_splash, use_jax_splash, force_q_layout,
+    use_mhc_pallas_kernel, mhc_pallas_kernel_fwd_block_size, mhc_pallas_kernel_bwd_block_size,
   ]
   every step, and the goodput, go to the run's event log: [
     metrics_file, gcs_metrics, save_config_to_gcs,
@@ -83,10 +85,10 @@ no_effect:
 not_built: {
   lora_input_adapters_path: null, hf_lora_adapter_path: null, enable_continuous_checkpointing: false,
   checkpoint_conversion_fn: null, source_checkpoint_layout: "orbax", reuse_example_batch: 0, grad_dtype: "float32",
-  quantization: null, constant_bound_config: null, activations_in_float32: false, replicate_quant_scale: false,
+  constant_bound_config: null, activations_in_float32: false, replicate_quant_scale: false,
   quant_cfg_path: null, quantize_kvcache: false, kv_quant_axis: "heads_and_dkv", kv_quant_dtype: "int8",
   checkpoint_is_quantized: false, save_quantized_params_path: null, model_call_mode: null,
-  use_qwix_quantization: false, use_manual_quantization: false, weight_quantization_calibration_method: "absmax",
+  use_manual_quantization: false, weight_quantization_calibration_method: "absmax",
   act_quantization_calibration_method: "absmax", bwd_quantization_calibration_method: "absmax",
   quantization_local_shard_count: -1, weight_sparsity_n: null, weight_sparsity_m: null,
   weight_sparsity_update_step: 10, weight_sparsity_start_step: 50, te_comm_gemm_overlap: "disabled",
@@ -164,8 +166,7 @@ not_built: {
   subslice_shape: null, gdn_conv_kernel_dim: 4, gdn_key_head_dim: 128, gdn_value_head_dim: 128, gdn_num_key_heads: 16,
   gdn_num_value_heads: 32, gdn_chunk_size: 64, use_qk_norm_in_gdn: true, partial_rotary_factor: 1.0,
   vllm_hf_config_path: null, vllm_hf_overrides: {}, vllm_additional_config: {}, mhc_expansion_rate: 1,
-  sinkhorn_iterations: 20, enable_mhc_lite: false, use_mhc_pallas_kernel: false, mhc_pallas_kernel_fwd_block_size: 256,
-  mhc_pallas_kernel_bwd_block_size: 128, engram_layers: [], engram_max_ngram_size: 3, engram_num_heads: 8,
+  sinkhorn_iterations: 20, enable_mhc_lite: false, engram_layers: [], engram_max_ngram_size: 3, engram_num_heads: 8,
   engram_head_dim: 1280, engram_vocab_bases: [], engram_kernel_size: 4, engram_seed: 0, distill_alpha: 0.5,
   distill_temperature: 1.0, distill_beta: 0.0, distill_feature_loss_type: "cosine", distill_layer_indices: null,
   distill_alpha_end: null, distill_alpha_schedule: "constant", distill_temperature_end: null,

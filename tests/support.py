@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from maxdeck.cli.main import run
@@ -131,3 +132,17 @@ def assert_close(ours, theirs, tolerance, name=""):
     assert ours.shape == theirs.shape, name
     assert np.linalg.norm(theirs) > 0, name
     assert np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs), name
+
+
+def normal(seed, *shapes, dtype=jnp.float32):
+    random = np.random.default_rng(seed)
+    return [jnp.asarray(random.normal(size=shape), dtype) for shape in shapes]
+
+
+def assert_agree(fast, reference, inputs, tolerance=1e-5):
+    def outputs(function):
+        value, pull_back = jax.vjp(jax.jit(function), *inputs)
+        return value, *pull_back(*normal(9, value.shape, dtype=value.dtype))
+
+    for ours, theirs in zip(outputs(fast), outputs(reference), strict=True):
+        assert_close(ours, theirs, tolerance)

@@ -18,23 +18,10 @@ from maxdeck.kernels.attention_tpu import splash_attention
 from maxdeck.kernels.checksum import checksum
 from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
 from maxdeck.kernels.matmul import cpu_matmul
-from support import assert_close, build
+from maxdeck.kernels.split_attention import xla_attention
+from support import assert_agree, assert_close, build, normal
 
 pytestmark = pytest.mark.short
-
-
-def normal(seed, *shapes, dtype=jnp.float32):
-    random = np.random.default_rng(seed)
-    return [jnp.asarray(random.normal(size=shape), dtype) for shape in shapes]
-
-
-def assert_agree(fast, reference, inputs, tolerance=1e-5):
-    def outputs(function):
-        value, pull_back = jax.vjp(jax.jit(function), *inputs)
-        return value, *pull_back(*normal(9, value.shape, dtype=value.dtype))
-
-    for ours, theirs in zip(outputs(fast), outputs(reference), strict=True):
-        assert_close(ours, theirs, tolerance)
 
 
 def attention_case(length, is_packed, window, dtype=jnp.float32, dim=16):
@@ -80,13 +67,10 @@ def test_grouped_matmul(rows, groups, form):
     ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 1, 1, *range(3, groups + 1)], rows))
 
     def fast(x, kernels):
-        if form == "tiles":
-            plan, multiply = grouped.make_plan(ids, groups, grouped.tile_rows(rows, groups)), grouped.tiled_matmul
-        else:
-            plan, multiply = grouped.make_megablox_plan(ids, groups), partial(grouped.megablox_matmul, interpret=True)
-        return grouped.moved(
-            multiply(grouped.moved(x, plan.sources, plan.places), kernels, plan), plan.places, plan.sources
-        )
+        kernel = grouped.Tiles() if form == "tiles" else grouped.Megablox(interpret=True)
+        plan = kernel.plan(ids, groups, rows)
+        products = kernel.multiply(grouped.moved(x, plan.sources, plan.places), kernels, plan)
+        return grouped.moved(products, plan.places, plan.sources)
 
     assert_agree(fast, partial(grouped.reference_matmul, groups=ids), normal(0, (rows, 24), (groups, 24, 40)))
 
@@ -118,6 +102,14 @@ def test_blockwise_attention_recomputes_long_rows():
     assert_agree(partial(blockwise_attention, **options), partial(reference_attention, **options), inputs)
     kept = jax.eval_shape(lambda *x: jax.vjp(partial(blockwise_attention, **options), *x)[1], *inputs)
     assert max(x.size for x in jax.tree.leaves(kept)) <= inputs[0].size
+
+
+def test_xla_attention_loops_over_very_long_rows():
+    (q, k, v), options = attention_case(4200, is_packed=True, window=900, dim=4)
+    inputs, options["segments"] = [q[:1, :, :1], k[:1, :, :1], v[:1, :, :1]], options["segments"][:1]
+    is_real = (options["segments"] > 0)[..., None, None]
+    fast, plain = (lambda *x, f=f: f(*x, **options) * is_real for f in (xla_attention, reference_attention))
+    assert_agree(fast, plain, inputs)
 
 
 @pytest.mark.gpu

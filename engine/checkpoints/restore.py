@@ -1,6 +1,6 @@
 """From any reader to sharded arrays, one array at a time. A change of mesh or of scan is only another read."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 
 import jax
@@ -22,6 +22,7 @@ from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, fro
 from maxdeck.kernels.checksum import checksums
 
 Specs = Mapping[str, ArraySpec]
+Finish = Callable[[Array, ArraySpec], Array]  # For each array as it arrives, so that the originals never add up.
 
 
 def loading_memory() -> int:
@@ -53,9 +54,13 @@ def _in_reading_order(specs: Specs) -> Iterator[tuple[str, ArraySpec]]:
     return ((name, specs[name]) for name in map(by_first_layer.__getitem__, in_reading_order(by_first_layer)))
 
 
-def read_arrays(reader: Reader, specs: Specs) -> Arrays:
+def _as_it_is(array: Array, spec: ArraySpec) -> Array:
+    return array
+
+
+def read_arrays(reader: Reader, specs: Specs, finish: Finish = _as_it_is) -> Arrays:
     return {
-        name: read_array(reader, spec, spec.struct.dtype.name)
+        name: finish(read_array(reader, spec, spec.struct.dtype.name), spec)
         for name, spec in _in_reading_order(_among(specs, reader.list()))
     }
 
@@ -64,7 +69,7 @@ def _among(specs: Specs, stored: Container[str]) -> Specs:
     return {name: spec for name, spec in specs.items() if spec.canonical_names[0] in stored}
 
 
-def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS) -> Arrays:
+def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, finish: Finish = _as_it_is) -> Arrays:
     reader, arrays = GroupReader(checkpoint, group, ChunkReader(loading_memory())), {}
     for name, spec in _among(specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
         # Only the host that reads a bad chunk meets it, and all must fall back to the same checkpoint.
@@ -73,15 +78,17 @@ def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS) ->
         sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
         for canonical, found in zip(spec.canonical_names, sums, strict=True):
             reader.check(canonical, found)
-        arrays[name] = array.astype(spec.struct.dtype)
+        arrays[name] = finish(array.astype(spec.struct.dtype), spec)
     return arrays
 
 
-def load_weights(model: StoredModel, blueprint: Blueprint, specs: Specs, seed: int = 0) -> Arrays:
+def load_weights(
+    model: StoredModel, blueprint: Blueprint, specs: Specs, seed: int = 0, finish: Finish = _as_it_is
+) -> Arrays:
     if isinstance(model, MaxdeckModel):
-        arrays = from_newest_whole(model.checkpoints, lambda checkpoint: restore_group(checkpoint, specs))
+        arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish))
     else:
-        arrays = read_arrays(open_stored(model, blueprint, specs, memory=loading_memory()).weights, specs)
+        arrays = read_arrays(open_stored(model, blueprint, specs, memory=loading_memory()).weights, specs, finish)
     if new := {name: spec for name, spec in specs.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
     return arrays | initial_arrays(new, seed)

@@ -11,9 +11,7 @@ from maxdeck.engine.config.values import parse_value
 def spellings(architecture: Architecture) -> dict[str, str]:
     """For each of these keys that the model has, its name in the config."""
     file, found = shape.preset_file_of(architecture), dict[str, str]()
-    optional = {"mtp_num_layers": 0} | (
-        {"enable_mhc_lite": False} if "hc_sinkhorn_iters" in (file.default if file else ()) else {}
-    )
+    optional = dict.fromkeys(["mtp_num_layers", *(file.options if file else ())])
     shapes = [architecture, optional, *([file.default, *file.presets.values()] if file else [])]
     for key, usual in maxtext.table()["shape_keys"].items():
         names = file.spellings.get(key, usual) if file else usual

@@ -24,6 +24,7 @@ RENAMED_VALUES: dict[str, dict[str, str]] = {
     "hardware": {"gpu_multiprocess": "gpu"},
     "model_name": {"default": ""},
     "opt_type": {"adam_pax": "adamw"},  # The same update, with the bias correction folded into the moments.
+    "quantization": dict.fromkeys(("fp8_e4m3", "fp8_full", "fp8_gpu"), "fp8"),
     "remat_policy": {"minimal_flash": "minimal_with_context"},
 }
 

@@ -31,6 +31,7 @@ RematPolicy = Literal[
     "qkv_proj_offloaded",
     "custom",
 ]
+Block = Annotated[Count, Field(multiple_of=128)]
 Dtype = Literal["float32", "bfloat16"]
 Place = Literal["remat", "device", "offload"]
 
@@ -111,7 +112,18 @@ class ComputeConfig(Section):
         None, "Compile repeated layers once, as a loop. Auto: on a TPU, with remat, or above 32 layers."
     )
     remat_policy: RematPolicy | None = key(
-        None, "What the backward pass recomputes, from none to full, or offloads. Auto: none if that fits, else full."
+        None, "What the backward pass recomputes, from none to full, or offloads. Auto: the least that fits."
+    )
+    quantization: Literal["int8", "fp8", "mxfp8", ""] = key("", "Do the layers' weight matmuls in 8 bits.")
+    weight_quantization: Literal["int8", "int4", "nf4", ""] = key(
+        "", "For generate and score: keep the layers' matrices in 8 or 4 bits."
+    )
+    attention_block: Block | None = key(None, "Tokens in a block of splash or xla attention. Auto: up to 512.")
+    expert_tile: Count | None = key(
+        None, "Rows in a tile of the experts' matmul; on a TPU at least 128. Auto: by an expert's share."
+    )
+    loss_chunk_tokens: Count | None = key(
+        None, "A device's tokens whose logits exist at once. Auto: 4096; 512 on a CPU."
     )
     dropout_rate: BelowOne = key(0.0, "Dropout on the embeddings and on each residual branch, in training.")
     enable_dropout: bool = key(True, "False turns dropout off whatever its rate.")

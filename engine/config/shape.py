@@ -46,6 +46,7 @@ class PresetFile:
     tiny: dict[str, Architecture]  # For the conformance suite.
     peer: str = ""  # What it is verified against, if transformers lacks it.
     text_half_types: Sequence[str] = ()  # What other configs, such as multimodal ones, call this family.
+    options: Sequence[str] = ()  # Keys that it reads, and that no preset has.
     # The rest say how MaxText differs.
     other_blocks: Sequence[str] = ()
     implies: dict[str, Any] = field(default_factory=dict)

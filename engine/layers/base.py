@@ -40,10 +40,19 @@ class Build:
     dropout_rate: float = 0.0
     init_std: float = 0.02
     layers: range | None = None  # Set by the stack: the layers that share each array, along a leading axis.
+    quantization: str = ""
+    attention_block: int | None = None  # This and the next two are for `maxdeck bench` to tune.
+    expert_tile: int | None = None
+    loss_chunk_tokens: int | None = None
     unlike: tuple[tuple[int, Hashable], ...] = ()  # What else keeps a layer from sharing arrays with others.
     losses: LayerLossConfig = field(default_factory=LayerLossConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     custom_remat: CustomRematConfig = field(default_factory=CustomRematConfig)
+
+    @property
+    def uses_pallas(self) -> bool:
+        """Our TPU kernels go with the TPU's attention. Elsewhere they are then interpreted, as that is."""
+        return self.attention == "splash"
 
     def weight(self, role: str, constant: float | Draw | None = None, **axes: int) -> Weight:
         """`weight("matrix", embed=64, mlp=256)`. It starts as `constant`, or as that draws, or as Gaussian noise."""

@@ -1,7 +1,9 @@
 """Linear attention by the gated delta rule. With a decay for each channel it is Kimi delta attention."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -101,14 +103,14 @@ class DeltaAttention(nnx.Module):
 
     def __call__(self, x: Array, ctx: Context, cache: DeltaCache | None) -> tuple[Array, DeltaCache | None]:
         shape, is_real = self.shape, ctx.segments[..., None] > 0
-        histories, state = cache or ((None,) * 3, self._empty_state(len(x)))
+        histories, state = cache or ((None,) * 3, self.empty_state(len(x)))
         paths = zip((self.q, self.k, self.v), (self.q_conv, self.k_conv, self.v_conv), histories, strict=True)
         convolved, histories = zip(*(conv(linear(x), ctx, history) for linear, conv, history in paths), strict=True)
         q, k, v = (ACTIVATIONS[shape.activation](y.astype(jnp.float32)) for y in convolved)
         q, k = (y * jax.lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
         q, k = (jnp.repeat(y, shape.value_heads // shape.key_heads, 2) for y in (q * shape.key_dim**-0.5, k))
         strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32)) * is_real
-        mixed, state = self._mix(
+        mixed, state = self.mix(
             q, k, v, self._log_decay(x) * is_real[..., None], strength, ctx.real_positions == 0, state
         )
         gate = self.gate(x if self.gate_down is None else self.gate_down(x)).astype(jnp.float32)
@@ -123,21 +125,36 @@ class DeltaAttention(nnx.Module):
         rate, least = jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None], self.shape.least_log_decay
         return -rate * jax.nn.softplus(raw) if least is None else least * jax.nn.sigmoid(rate * raw)
 
-    def _mix(self, q: Array, *rest: Array) -> tuple[Array, Array]:
+    def mix(self, q: Array, *rest: Array) -> tuple[Array, Array]:
         layout, (batch, length, count) = self.build.layout, q.shape[:3]
-        rule = recurrent_delta_rule if length == 1 or self.build.attention == "reference" else chunked_delta_rule
+        rule = recurrent_delta_rule if length == 1 else self._rule()
         heads = layout.spec(q.shape[:3], ("batch", "length", "heads"))
         rows, state = layout.spec((batch, length), ("batch", "length")), layout.spec((batch, count), ("batch", "heads"))
         rule = with_state_passed(rule, layout.mesh_axes("length", length))
         return layout.per_shard(rule, (*[heads] * 5, rows, state), (heads, state))(q, *rest)
 
-    def _empty_state(self, slots: int) -> Array:
+    @property
+    def kernel_names(self) -> tuple[tuple[str, str], ...]:
+        has_kernel = self.build.uses_pallas and not self.shape.decays_by_channel
+        plain = "reference" if self.build.attention == "reference" else "chunked"
+        return (("delta rule", "pallas" if has_kernel else plain),)
+
+    def _rule(self) -> Callable[..., tuple[Array, Array]]:
+        if (name := self.kernel_names[0][1]) != "pallas":
+            return chunked_delta_rule if name == "chunked" else recurrent_delta_rule
+        from maxdeck.kernels.delta_rule_tpu import pallas_delta_rule  # Pallas is slow to import.
+
+        return partial(
+            pallas_delta_rule, dtype=jnp.dtype(self.build.dtype), interpret=self.build.layout.platform != "tpu"
+        )
+
+    def empty_state(self, slots: int) -> Array:
         state = jnp.zeros((slots, self.shape.value_heads, self.shape.key_dim, self.shape.value_dim))
         return self.build.layout.constrain(state, "batch", "heads", None, None)
 
     def empty_cache(self, slots: int, length: int) -> DeltaCache:
         histories = tuple(conv.empty_cache(slots) for conv in (self.q_conv, self.k_conv, self.v_conv))
-        return DeltaCache(histories, self._empty_state(slots))
+        return DeltaCache(histories, self.empty_state(slots))
 
     def cost(self) -> Cost:
         """Three products with the state for each token: reading it by the key, writing, and reading by the query."""

@@ -10,6 +10,7 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.kernel_choice import grouped_kernel
 from maxdeck.engine.layers.linear import GroupedLinear, Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED, Mlp, MlpShape, hf_mlp
 from maxdeck.engine.layers.router import Router, RouterShape, Routes
@@ -61,7 +62,9 @@ class Experts(nnx.Module):
     def __init__(self, shape: ExpertsShape, build: Build) -> None:
         self.shape, self.build, mlp = shape, build, shape.expert
         counts, embed, hidden = (shape.router.experts, shape.router.chosen), {"embed": mlp.width}, {"mlp": mlp.hidden}
-        self.router, self.dispatch = Router(shape.router, build), Dispatch.on(build.layout, shape.router.experts)
+        self.router = Router(shape.router, build)
+        self.dispatch = Dispatch.on(build.layout, shape.router.experts, grouped_kernel(build))
+        self.kernel_names = (("experts", self.dispatch.kernel.name),)
         self.gate = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi") if mlp.gated else None
         self.up = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi")
         self.down = GroupedLinear(*counts, hidden, embed, build, bias=mlp.bias, name="mlpwo")

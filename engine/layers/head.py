@@ -60,7 +60,8 @@ class Head:
 
     def _chunk_tokens(self, tokens: int) -> int:
         """Each chunk rereads the table's whole gradient, so chunks are large; but there are always at least two."""
-        return max(1, min(512 if self.build.layout.platform == "cpu" else LOSS_CHUNK, -(-tokens // 2)))
+        usual = min(512 if self.build.layout.platform == "cpu" else LOSS_CHUNK, -(-tokens // 2))
+        return self.build.loss_chunk_tokens or max(1, usual)
 
     def _sums_and_gradients(
         self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float

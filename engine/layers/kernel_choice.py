@@ -1,4 +1,4 @@
-"""Which attention kernel serves a platform, and a trial of cuDNN before a run relies on it."""
+"""Which kernels serve a platform, and a trial of cuDNN before a run relies on it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,8 +13,11 @@ from jax.ad_checkpoint import checkpoint_name
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.notices import notice
-from maxdeck.kernels.attention import blockwise_attention, reference_attention
+from maxdeck.kernels.attention import reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention
+from maxdeck.kernels.grouped_matmul import Megablox, Tiles
+from maxdeck.kernels.low_precision import low_precision_matmul
+from maxdeck.kernels.split_attention import xla_attention
 
 Kernel = Callable[..., Array]
 
@@ -28,19 +31,27 @@ def attention_kernel(build: Build, is_plain: bool = True) -> Kernel:
     if build.attention == "splash":
         from maxdeck.kernels.attention_tpu import splash_attention  # Pallas is slow to import.
 
-        return partial(splash_attention, interpret=build.layout.platform != "tpu")
+        return partial(splash_attention, block=build.attention_block, interpret=build.layout.platform != "tpu")
+    in_xla = partial(xla_attention, block=build.attention_block)
     kernels: dict[str, Kernel] = {
-        "cudnn": partial(cudnn_attention, max_segments=build.max_segments) if is_plain else blockwise_attention,
-        "xla": blockwise_attention,
+        "cudnn": partial(cudnn_attention, max_segments=build.max_segments) if is_plain else in_xla,
+        "xla": in_xla,
         "reference": reference_attention,
     }
     return lambda *args, **kwargs: checkpoint_name(kernels[build.attention](*args, **kwargs), "context")
 
 
+def grouped_kernel(build: Build) -> Tiles | Megablox:
+    """Megablox takes no 8-bit arrays."""
+    if build.quantization:
+        return Tiles(build.expert_tile, partial(low_precision_matmul, form=build.quantization))
+    return Megablox(build.expert_tile) if build.layout.platform == "tpu" else Tiles(build.expert_tile)
+
+
 def with_working_attention(build: Build, head_dim: int, window: int | None = None) -> Build:
     """What cuDNN accepts depends on the card, its own version and the head size: step down until a form agrees."""
     if build.attention == "splash" and build.layout.platform != "tpu":
-        notice("attention=splash is the TPU kernel. Here it runs in interpret mode, which is very slow.")
+        notice("attention=splash takes the TPU kernels. Here they run in interpret mode, which is very slow.")
     if build.attention != "cudnn":
         return build
     if (build.layout.platform, build.dtype) != ("gpu", "bfloat16"):

@@ -11,10 +11,12 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.kernel_choice import grouped_kernel
 from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.sharding import WIDE, MeshAxes
-from maxdeck.kernels.grouped_matmul import Plan, megablox_matmul, tiled_matmul
+from maxdeck.kernels.grouped_matmul import Plan
+from maxdeck.kernels.low_precision import low_precision_matmul, unpacked_weight
 from maxdeck.kernels.matmul import cpu_matmul
 
 
@@ -32,7 +34,7 @@ class Linear(nnx.Module):
 
     def matrix(self) -> Array:
         """For a caller that contracts it in another way."""
-        return self.kernel[...].astype(self.build.dtype)
+        return unpacked_weight(self.kernel.get_value()).astype(self.build.dtype)
 
     def scale_outputs(self, factors: Array) -> None:
         """For `after_step`."""
@@ -40,13 +42,14 @@ class Linear(nnx.Module):
             weight[...] = (weight[...] * factors).astype(weight.dtype)
 
     def __call__(self, x: Array) -> Array:
-        kernel, contracted = self.matrix(), len(self.input_shape)
-        if self.build.layout.platform == "cpu":
-            inputs = math.prod(self.input_shape)
+        kernel, contracted, inputs = self.matrix(), len(self.input_shape), math.prod(self.input_shape)
+        if form := self.build.quantization:
+            y = low_precision_matmul(x.reshape(*x.shape[:-contracted], inputs), kernel.reshape(inputs, -1), form)
+        elif self.build.layout.platform == "cpu":
             y = cpu_matmul(x.reshape(-1, inputs), kernel.reshape(inputs, -1))
-            y = y.reshape(*x.shape[:-contracted], *self.output_shape)
         else:
             y = jnp.tensordot(x, kernel, contracted)
+        y = y.reshape(*x.shape[:-contracted], *self.output_shape)
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         length = "residual" if self.output_axes == ("embed",) else "length"
@@ -81,9 +84,9 @@ class GroupedLinear(nnx.Module):
         self.bias = build.weight("bias", 0.0, expert=experts, **outputs) if bias else None
 
     def __call__(self, rows: Array, plan: Plan, shards: MeshAxes) -> Array:
-        layout, dtype = self.build.layout, self.build.dtype
-        multiply = megablox_matmul if layout.platform == "tpu" else tiled_matmul
-        kernel, bias = self.kernel[...].astype(dtype), None if self.bias is None else self.bias[...]
+        layout, dtype, multiply = self.build.layout, self.build.dtype, grouped_kernel(self.build).multiply
+        kernel = unpacked_weight(self.kernel.get_value()).astype(dtype)
+        bias = None if self.bias is None else self.bias[...]
         experts, inputs, outputs = layout.plan.used(kernel.shape, ("expert", *self.axes))
 
         def on_shard(rows: Array, kernel: Array, bias: Array | None, plan: Plan) -> Array:

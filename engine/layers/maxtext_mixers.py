@@ -86,6 +86,7 @@ def hybrid_table(shape: DecoderShape, decoder_block: str, model_name: str, membe
     require(
         linear and full and not full.bias and linear.activation == "silu", "other attention than MaxText's two kinds"
     )
+    require(not shape.readout, "hyper-connections in this family")
     period = 1 + [layer.attention for layer in layers].index(full)
     require_pattern((layer.attention == full for layer in layers), period, "full attention")
     experts = the_one((layer.mlp for layer in layers), "their MLPs")

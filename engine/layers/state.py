@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from maxdeck.engine.layers.stack import label
 from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
 
 Arrays = dict[str, Array]
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def canonical_arrays(specs: Mapping[str, ArraySpec], arrays: Mapping[str, Array]
     }
 
 
-def bind(model: Decoder, arrays: Mapping[str, Array]) -> Decoder:
+def bind(model: Module, arrays: Mapping[str, Array]) -> Module:
     """A copy of the model that holds these values."""
     bound = jax.tree.map(lambda leaf: leaf, model)
     for name, variable in _variables(bound).items():

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -20,9 +21,10 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.norm import rms_normalized
 from maxdeck.engine.layers.table import Row, Under
+from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.manifest import Cost
+from maxdeck.kernels import streams
 
 Merge = Callable[[Array], Array]  # From a branch's output to the new residual.
 MAXTEXT_KERNEL = "(streams embed) (rows columns) -> streams embed rows columns"
@@ -94,22 +96,33 @@ class _Logits(nnx.Module):
 
 class _Reader(nnx.Module):
     def __init__(self, shape: StreamsShape, build: Build) -> None:
-        self.shape, self.reads = shape, _Logits(shape, 1, shape.count, build)
+        self.shape, self.build, self.reads = shape, build, _Logits(shape, 1, shape.count, build)
+        self.is_fused = build.uses_pallas and "v4" not in build.layout.device.device_kind  # It lacks on-chip memory.
+        self.kernel_names = (("hyper-connections", "pallas" if self.is_fused else "xla"),)
 
     def groups(self) -> list[_Logits]:
         return [self.reads]
 
-    def logits(self, x: Array) -> list[Array]:
-        """Of each group, flat and in float32, from one product."""
-        groups = self.groups()
-        flat = rms_normalized(x.reshape(*x.shape[:2], -1), self.shape.norm_epsilon).reshape(x.shape)
+    def read(self, x: Array) -> tuple[Array, list[Array], Array]:
+        """The branch's input; each group's logits, flat and in float32; and x again."""
+        groups, shape = self.groups(), self.shape
         kernel = jnp.concatenate([group.kernel[...].reshape(*x.shape[2:], -1) for group in groups], -1)
-        product = jnp.tensordot(flat, kernel.astype(jnp.float32), 2, precision="highest")
-        parts = jnp.split(product, np.cumsum([group.size for group in groups])[:-1], -1)
-        return [part * group.scale[...] + group.bias[...].ravel() for part, group in zip(parts, groups, strict=True)]
+        scale = jnp.concatenate([jnp.repeat(group.scale[...], group.size) for group in groups])
+        bias = jnp.concatenate([group.bias[...].ravel() for group in groups])
+        read = self._kernel("read_streams", x, own=1, shared=3, norm_epsilon=shape.norm_epsilon, least=shape.epsilon)
+        y, logits, x = read(x, *(each.astype(jnp.float32) for each in (kernel, scale, bias)))
+        return y, jnp.split(logits, np.cumsum([group.size for group in groups])[:-1], -1), x
 
-    def read(self, x: Array, logits: Array) -> Array:
-        return ((jax.nn.sigmoid(logits) + self.shape.epsilon)[..., None] * x).sum(2).astype(x.dtype)
+    def _kernel(self, name: str, x: Array, own: int, shared: int, **options: float) -> Callable[..., Any]:
+        """Its first arguments go by token, and every shard has the whole of the rest."""
+        if not self.is_fused:
+            return partial(getattr(streams, name), **options)
+        from maxdeck.kernels import streams_tpu  # Pallas is slow to import.
+
+        layout = self.build.layout
+        tokens = layout.spec(x.shape[:2], ("batch", "residual"))
+        kernel = partial(getattr(streams_tpu, name), interpret=layout.platform != "tpu", **options)
+        return layout.per_shard(kernel, (tokens,) * own + (as_spec([]),) * shared, tokens)
 
     def cost(self) -> Cost:
         return Cost(saved_activations=3 * self.reads.inputs)
@@ -117,7 +130,7 @@ class _Reader(nnx.Module):
 
 class Readout(_Reader):
     def __call__(self, x: Array) -> Array:
-        return self.read(x, *self.logits(x))
+        return self.read(x)[0]
 
 
 class HyperConnection(_Reader):
@@ -128,10 +141,10 @@ class HyperConnection(_Reader):
         self.writes, self.mixes = _Logits(shape, 1, n, build), _Logits(shape, *sizes, build) if sizes else None
 
     def __call__(self, x: Array) -> tuple[Array, Merge]:
-        reads, writes, *mixing = self.logits(x)
+        inner, (_, writes, *mixing), x = self.read(x)
         writes = self.shape.write_range * jax.nn.sigmoid(writes) + self.shape.least_write
-        kept = (self.mixture(*mixing)[..., None] * x[:, :, :, None]).sum(2) if mixing else x
-        return self.read(x, reads), lambda y: (kept + writes[..., None] * y[:, :, None]).astype(x.dtype)
+        mixture, merge = self.mixture(*mixing) if mixing else None, self._kernel("merge_streams", x, own=4, shared=0)
+        return inner, lambda y: merge(x, y, writes, mixture)
 
     def groups(self) -> list[_Logits]:
         return [group for group in (self.reads, self.writes, self.mixes) if group is not None]

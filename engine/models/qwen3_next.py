@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.delta import DeltaShape
@@ -12,6 +13,7 @@ from maxdeck.engine.layers.hybrid import hf_hybrid_attention, read_gated_attenti
 from maxdeck.engine.layers.maxtext_mixers import hybrid_table
 from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
 from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.streams import ReadoutShape, StreamsShape
 from maxdeck.engine.layers.table import TO_HEADS, Row, Table
 
 
@@ -20,13 +22,17 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.require("use_sliding_window", False)
     norm, dense, experts = NormShape.read(hf, offset=1.0), MlpShape.read(hf), ExpertsShape.read_with_gated_shared(hf)
     mixers = taking_turns(hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval"))
+    streams = StreamsShape.read(hf) if hf.get("hc_mult", 1) > 1 else None  # An option: no published model has them.
     parts = zip(mixers, sparse_by_step(hf), strict=True)
-    return DecoderShape.read(
-        hf, tuple(LayerShape(x, experts if is_sparse else dense, norm) for x, is_sparse in parts), norm
-    )
+    layers = tuple(LayerShape(x, experts if is_sparse else dense, norm, streams=streams) for x, is_sparse in parts)
+    return DecoderShape.read(hf, layers, norm, readout=streams and ReadoutShape(streams, learned=False))
 
 
 def hf_weights(shape: DecoderShape) -> Table:
+    if shape.readout:
+        raise InputError(
+            "transformers' Qwen3-Next has no hyper-connections, so only maxdeck's format holds this model."
+        )
     mixers = (layer.attention for layer in shape.layers if isinstance(layer, LayerShape))
     groups = next((mixer.key_heads for mixer in mixers if isinstance(mixer, DeltaShape)), 1)
     projections = (  # Fused, with all that belongs to one key head together.

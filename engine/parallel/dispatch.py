@@ -12,7 +12,7 @@ from maxdeck.engine.parallel.exchange import padded_exchange, ragged_exchange, t
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes
-from maxdeck.kernels.grouped_matmul import Plan, make_megablox_plan, make_plan, moved, tile_rows
+from maxdeck.kernels.grouped_matmul import Megablox, Plan, Tiles, make_plan, moved
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,16 @@ class Dispatch:
     """What lies between `sort` and `put_back` has a leading axis of 1, along which the shards join."""
 
     platform: str
+    kernel: Tiles | Megablox
     axes: MeshAxes
     shards: int
     own_experts: int
 
     @staticmethod
-    def on(layout: Layout, experts: int) -> "Dispatch":
+    def on(layout: Layout, experts: int, kernel: Tiles | Megablox) -> "Dispatch":
         axes, shards = layout.plan.in_use["expert"], layout.ways("expert")
         require_even(layout.plan, axes, experts, "experts")
-        return Dispatch(layout.platform, axes, shards, experts // shards)
+        return Dispatch(layout.platform, kernel, axes, shards, experts // shards)
 
     def sort(self, copies: Array, experts: Array) -> tuple[Array, Plan, Any]:
         """`copies` [batch, length, chosen, embed] has a row for each of `experts`. The last result is the way back."""
@@ -40,10 +41,7 @@ class Dispatch:
             rows = self._exchange(moved(rows, outward.sources, outward.places), *transfer)
             from_one = padded_exchange(groups[outward.sources] % self.own_experts + 1, *transfer)
             groups = jnp.where(from_one > 0, from_one - 1, self.own_experts)
-        if self.platform == "tpu":
-            plan = make_megablox_plan(groups, self.own_experts)
-        else:
-            plan = make_plan(groups, self.own_experts, tile_rows(experts.size, self.own_experts))
+        plan = self.kernel.plan(groups, self.own_experts, experts.size)
         return jax.tree.map(lambda x: x[None], (moved(rows, plan.sources, plan.places), plan, way_back))
 
     def put_back(self, rows: Array, plan: Plan, way_back: Any, experts: Array) -> Array:

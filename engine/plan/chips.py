@@ -28,6 +28,7 @@ class Chip:
     network: float = 0
     pcie: float = 0
     efficiency: float = 1
+    formats: Sequence[str] = ("int8", "fp8")
     shapes: Sequence[str] = ()
     cubes: Sequence[int] = ()
     every_cube_to: int = 0

@@ -72,7 +72,8 @@ def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
         kept *= _KEPT_BY_A_SCAN
 
     words, width = division.words, division.outline.table.shape[1]
-    logits = min(LOSS_CHUNK, tokens / 2) * words * _BYTES_A_LOGIT + tokens * width * 3 * size
+    chunk = min(config.compute.loss_chunk_tokens or min(LOSS_CHUNK, tokens / 2), tokens)
+    logits = chunk * words * _BYTES_A_LOGIT + tokens * width * 3 * size
     in_loss = Memory(state + size * words * width, optimizer, accumulated + 4 * words * width, kept, logits)
 
     busiest = max(layers, key=lambda x: _LIVE_IN_A_LAYER * x.activations * division.passes(x, tokens)[1] + x.gathered)

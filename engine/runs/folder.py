@@ -81,6 +81,8 @@ def derived_name(config: "Config") -> str:
         "batch": config.batch.model_dump(exclude_defaults=True),
         "optimizer": config.optimizer.model_dump(exclude_defaults=True),
     }
+    if config.compute.quantization:
+        identity["quantization"] = config.compute.quantization
     if losses := config.losses.model_dump(exclude_defaults=True):
         identity["losses"] = losses
     if diloco := config.diloco.model_dump(exclude_defaults=True, exclude={"enable_diloco"}):

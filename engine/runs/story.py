@@ -16,9 +16,15 @@ def mesh_suffix(mesh: Mapping[str, int]) -> str:
 def describe_job(facts: Mapping[str, Any]) -> str:
     return (
         f"{facts['model']}: {count(facts['parameters'])} parameters, {facts['steps']:,} steps of "
-        f"{facts['global_batch_size']} x {facts['max_target_length']} tokens\n"
+        f"{facts['global_batch_size']} x {facts['max_target_length']} tokens\n{describe_setup(facts)}"
+    )
+
+
+def describe_setup(facts: Mapping[str, Any]) -> str:
+    kernels = "".join(f"{name} {job}, " for job, name in dict(facts.get("kernels", ())).items())
+    return (
         f"{facts['devices']} x {facts['device_kind']}{mesh_suffix(facts['mesh'])}, {facts['dtype']}, "
-        f"{facts['attention']} attention, remat {facts['remat_policy']}, "
+        f"{facts['attention']} attention, {kernels}remat {facts['remat_policy']}, "
         f"{'scanned' if facts['scan_layers'] else 'unrolled'} layers"
     )
 

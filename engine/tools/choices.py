@@ -33,6 +33,8 @@ from maxdeck.engine.plan.trained import trained_in_layers
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
 USABLE_MEMORY = {"tpu": 0.8, "gpu": 0.8, "cpu": 0.5}
+REMAT_LADDER = ("none", "minimal_with_context", "save_dot_with_context_except_mlp", "full")  # Quickest first.
+BLOCK_SIZES = ("attention_block", "expert_tile", "loss_chunk_tokens")
 
 
 def cpu_prefers_bfloat16() -> bool:
@@ -64,6 +66,7 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
         bool(compute.scan_layers),
         compute.remat_policy or "none",
         compute.dropout_rate if compute.enable_dropout else 0.0,
+        **compute.model_dump(include={"quantization", *BLOCK_SIZES}),
         losses=config.losses,
         parallel=config.parallel,
         custom_remat=config.custom_remat,
@@ -110,6 +113,23 @@ def remarks_on_losses(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
         yield "Sparse attention's indexer is not trained. indexer_loss_scaling_factor turns its loss on."
 
 
+def kernels_of(model: Decoder) -> dict[str, str]:
+    """Beside attention's."""
+    found = dict(pair for _, module in nnx.iter_modules(model) for pair in getattr(module, "kernel_names", ()))
+    return found | ({"matmuls": model.build.quantization} if model.build.quantization else {})
+
+
+def remarks_on_kernels(model: Decoder) -> Iterator[str]:
+    build, kind = model.build, model.build.layout.device.device_kind
+    chip = chip_of_kind(kind)
+    if build.quantization and (build.layout.platform == "cpu" or (chip and build.quantization not in chip.formats)):
+        yield f"{kind} is no faster with quantization={build.quantization}, which there only rounds."
+    if build.attention_block and build.attention not in ("splash", "xla"):
+        yield f"attention_block has no effect with attention={build.attention}."
+    if build.expert_tile and "experts" not in kernels_of(model):
+        yield "expert_tile has no effect, since this model has no experts."
+
+
 def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
@@ -117,19 +137,18 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     require_even(layout.plan, layout.plan.in_use["residual"], config.data.max_target_length or 0, "tokens of a row")
     replica = layout.without("diloco") if uses_diloco(config, layout.plan) else layout
     build = with_tried_attention(make_build(config, replica, segments if segments > 0 else None), blueprint)
-    for remark in remarks_on_losses(config.losses, blueprint.build(replace(build, scan_layers=True))):
+    model = blueprint.build(replace(build, scan_layers=True))
+    for remark in (*remarks_on_losses(config.losses, model), *remarks_on_kernels(model)):
         notice(remark)
     manifest = blueprint.manifest(build)
     for remark in remarks_on_mesh(config, manifest, layout.plan):
         notice(remark)
     division, memory = Division(Outline(manifest), config, layout.plan), device_memory_bytes(layout)
     chip = replace(chip_of_kind(layout.device.device_kind) or Chip("", [], None), memory=memory / 2**30)
-    has_room = (
-        estimate_memory(division, config.updated(remat_policy="none"), chip).total
-        < USABLE_MEMORY[layout.platform] * memory
-    )
+    needs = {policy: estimate_memory(division, config.updated(remat_policy=policy), chip) for policy in REMAT_LADDER}
+    fitting = (policy for policy, needed in needs.items() if needed.total < USABLE_MEMORY[layout.platform] * memory)
     ahead = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
-    remat = compute.remat_policy or ("none" if has_room else "full")
+    remat: str = compute.remat_policy or next(fitting, "full")
     scan = scans_layers(config.updated(remat_policy=remat), layout.platform, division)
     rows = config.batch.global_batch_size or 0
     if (padded := layout.plan.padded_rows(rows, config.batch.gradient_accumulation_steps)) > rows:

@@ -34,7 +34,8 @@ from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
 from maxdeck.engine.text import count
 from maxdeck.engine.tools import resume
-from maxdeck.engine.tools.choices import choose_compute
+from maxdeck.engine.tools.bench import tuned
+from maxdeck.engine.tools.choices import choose_compute, kernels_of
 from maxdeck.engine.tools.companions import generation_files
 from maxdeck.engine.tools.room import require_room, with_best_mesh
 from maxdeck.engine.train.adafactor import Adafactor
@@ -57,6 +58,7 @@ class Job:
     stop_ids: list[int]
     own_checkpoints: MaxdeckModel | None
     full_state: MaxdeckModel | MaxTextModel | None  # Another run's, to continue if this one has none.
+    likeness: str  # Under which its tuning is remembered.
 
     @property
     def layout(self) -> Layout:
@@ -77,6 +79,7 @@ class Job:
             **({"hosts": hosts.count()} if hosts.count() > 1 else {}),
             "mesh": dict(self.layout.mesh.shape),
             **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),
+            "kernels": kernels_of(self.trainer.model),
             "maxdeck": __version__,
         }
 
@@ -132,6 +135,9 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if config.hardware.mesh == "auto":
         config = with_best_mesh(config, blueprint.manifest(Build(layout, parallel=config.parallel)), layout)
         layout = replace(layout, mesh=make_mesh(config.hardware, sorted(mesh.devices.flat, key=lambda x: x.id)))
+    likeness = tuned.likeness(config, layout)
+    if not record and hosts.count() == 1:
+        config = tuned.with_remembered(config, likeness)
     tokenizer = job_tokenizer(config, own)
     if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", PYTHON_STDLIB):
         notice("dataset_path has no effect, since dataset_type=synthetic.")
@@ -149,7 +155,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config)
     stop_ids = sorted({*(origin.stop_ids() if origin else ()), *eos})
-    return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state)
+    return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness)
 
 
 def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:

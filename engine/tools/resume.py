@@ -7,6 +7,7 @@ from maxdeck.engine.config.schema import Config, HostsConfig
 from maxdeck.engine.config.show import changes_since
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
+from maxdeck.engine.tools.bench.tuned import TUNED_KEYS
 
 # A stored data position means nothing if one of these changes.
 DATA_ORDER_KEYS = (
@@ -25,7 +26,7 @@ DATA_ORDER_KEYS = (
 )
 OPTIMIZER_STATE_KEYS = ("opt_type", "trainable_parameters_mask")
 _KEPT_ANYWHERE = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
-_KEPT_ON_THE_SAME_HARDWARE = ("attention", "scan_layers", "remat_policy")
+_KEPT_ON_THE_SAME_HARDWARE = ("attention", *TUNED_KEYS)
 TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir"}
 TRIVIAL_KEYS |= HostsConfig.model_fields.keys()
 
@@ -34,7 +35,7 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
     """Keys that are left automatic take their stored values, and the stored global batch always wins."""
     stored, current = record["config"], config.flat()
     kept = _KEPT_ANYWHERE + (_KEPT_ON_THE_SAME_HARDWARE if record["hardware"] == hardware else ())
-    config = config.updated(**{name: stored[name] for name in kept if current[name] is None})
+    config = config.updated(**{name: stored.get(name) for name in kept if current[name] is None})
     batch, rows = config.batch, stored["global_batch_size"]
     devices = hardware["devices"] if hardware else record["hardware"]["devices"]
     asked = batch.global_batch_size or (batch.per_device_batch_size or 0) * devices * batch.gradient_accumulation_steps

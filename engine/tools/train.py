@@ -62,7 +62,7 @@ def train(
         stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
         with notices.listening(early_notices.append):
             job = plan_same_job(config, run, make_mesh(config.hardware, devices))
-            stack.enter_context(_out_of_memory_explained(job))
+            stack.enter_context(out_of_memory_explained(job))
             if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):
                 notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                 return None
@@ -136,7 +136,7 @@ def _report_finished(job: Job, run: RunFolder, done: int) -> None:
 
 
 @contextlib.contextmanager
-def _out_of_memory_explained(job: Job) -> Iterator[None]:
+def out_of_memory_explained(job: Job) -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:

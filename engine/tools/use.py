@@ -14,12 +14,13 @@ from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.state import Arrays, array_specs
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.tools.choices import make_build, with_tried_attention
 from maxdeck.engine.tools.source import find_source
+from maxdeck.kernels.low_precision import packed_weight
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,12 @@ def load_model(config: Config, devices: Sequence[jax.Device]) -> Loaded:
     source, typed = find_source(config), config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
     stored, blueprint = source.stored, source.blueprint
     model = blueprint.build(with_tried_attention(make_build(typed, layout, max_segments=1), blueprint))
-    return Loaded(model, load_weights(stored, blueprint, array_specs(model)), stored.stop_ids())
+
+    def packed(array: jax.Array, spec: ArraySpec) -> jax.Array:
+        form = config.compute.weight_quantization
+        return packed_weight(array, spec.matrix_axes[0], form) if form and spec.role == "matrix" else array
+
+    return Loaded(model, load_weights(stored, blueprint, array_specs(model), finish=packed), stored.stop_ids())
 
 
 def matmul_precision(config: Config) -> AbstractContextManager[None]:

@@ -2,6 +2,7 @@ decoder_block: deepseek4
 transformers_class: DeepseekV4ForCausalLM
 implies: {attention_type: compressed, routed_score_func: sqrtsoftplus, routed_bias: true, use_indexer: true}
 in_maxtext: {rope_scaling: null}
+options: [enable_mhc_lite]
 default: {
   model_type: deepseek_v4, hidden_size: 4096, num_hidden_layers: 43, num_attention_heads: 64, num_key_value_heads: 1,
   head_dim: 512, qk_rope_head_dim: 64, q_lora_rank: 1024, o_groups: 8, o_lora_rank: 1024, sliding_window: 128,

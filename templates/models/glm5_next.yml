@@ -1,6 +1,7 @@
 decoder_block: glm5_next
 transformers_class: Glm5NextForConditionalGeneration
 implies: {attention_type: mla, routed_score_func: sigmoid, routed_bias: true, use_indexer: true}
+options: [enable_mhc_lite]
 default: {
   model_type: glm5_next_text, hidden_size: 4096, intermediate_size: 12288, num_hidden_layers: 45,
   num_attention_heads: 64, num_key_value_heads: 64, vocab_size: 154880, max_position_embeddings: 1048576,

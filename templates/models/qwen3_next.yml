@@ -1,5 +1,6 @@
 decoder_block: qwen3_next
 transformers_class: Qwen3NextForCausalLM
+options: [hc_mult, hc_sinkhorn_iters, enable_mhc_lite]
 implies: {shared_experts: 1}
 default: {
   model_type: qwen3_next, hidden_size: 2048, intermediate_size: 5120, num_hidden_layers: 48, num_attention_heads: 16,

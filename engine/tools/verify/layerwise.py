@@ -89,7 +89,7 @@ class Comparison:
         }
 
     def _block(self, shape: Any, weights: Weights) -> Any:
-        return bind(self.blueprint.family.block(shape, self.build), jax.tree.map(jnp.asarray, weights))  # type: ignore[arg-type]
+        return bind(self.blueprint.family.block(shape, self.build), jax.tree.map(jnp.asarray, weights))
 
     def run(self, on_layer: Callable[[int], None] = lambda _: None) -> Verdict:
         verdict, (free, ctx) = Verdict(), self._ends.before_layers(plain_context(self.ids))

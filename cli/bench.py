@@ -1,0 +1,61 @@
+"""maxdeck bench"""
+
+from typing import Annotated, Any
+
+import typer
+
+from maxdeck.cli.compile import phases, planned_config
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
+
+
+def bench(
+    arguments: JobArguments = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Try remat policies and block sizes; keep the best.")] = False,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timings, of which the median counts.")] = 5,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a job's step and each of its kernels on this host, against a plain matmul. It needs no data or weights.
+
+    Example: maxdeck bench model_name=qwen3-0.6b max_target_length=4096 --tune
+    """
+    from maxdeck.engine.parallel.devices import open_devices
+
+    config = planned_config(arguments)
+    with phases("opening the devices") as on_phase:
+        devices = open_devices(config.hardware)
+        from maxdeck.engine.tools.bench.timing import Bench
+        from maxdeck.engine.tools.use import matmul_precision
+
+        with matmul_precision(config):
+            timing = Bench(config, devices, repeats, on_phase)
+            tried = timing.tune() if tune else []
+            report = timing.report(timing.job()) | {"tried": tried}
+    print_json(report) if as_json else _print_report(report)
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "out of memory" if seconds is None else f"{1e3 * seconds:,.2f} ms"
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    from maxdeck.engine.runs.story import describe_setup
+
+    if report["tried"]:
+        changes = (" ".join(f"{n}={str(x).lower()}" for n, x in each["change"].items()) for each in report["tried"])
+        rows = zip(changes, report["tried"], strict=True)
+        cells = [
+            (text or "as it was", _milliseconds(x["seconds"]), "kept" * bool(text and x["kept"])) for text, x in rows
+        ]
+        print_table(("tried", "step", ""), cells)
+        say("New runs of this job on this host take the best, for the keys that they leave open.\n")
+    job, step = report["job"], report["step"]
+    say(f"{job['model']}, {job['global_batch_size']} x {job['max_target_length']} tokens\n{describe_setup(job)}\n")
+
+    def row(name: str, calls: int, x: dict[str, float]) -> tuple[object, ...]:
+        shares = (f"{share:.0%}" for share in (x["share_of_ceiling"], calls * x["seconds"] / step["seconds"]))
+        return name, _milliseconds(x["seconds"]), calls, f"{x['tflops_per_device']:.3g}", *shares
+
+    lines = [row("step", 1, step), *(row(x["name"], x["calls"], x) for x in report["kernels"])]
+    print_table(("", "time", "calls", "TFLOP/s", "of the ceiling", "of the step"), lines)
+    ceiling = f"a large {job['dtype']} matmul: {report['ceiling_tflops']:.3g} TFLOP/s"
+    say(f"\n{step['tokens_per_second']:,.0f} tokens/s. The ceiling is {ceiling}. Kernels are timed alone, both ways.")

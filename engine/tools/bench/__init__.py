@@ -1,0 +1,1 @@
+"""`maxdeck bench`: times a job on the devices that are here, and tunes it."""

@@ -1,0 +1,157 @@
+"""Times a job's step and its kernels on made-up tokens, beside a plain matmul, and searches for quicker settings."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.feed import to_devices
+from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.tools.bench import tuned
+from maxdeck.engine.tools.bench.kernels import Trial, trials
+from maxdeck.engine.tools.choices import REMAT_LADDER, kernels_of
+from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.train import out_of_memory_explained
+from maxdeck.engine.train.saving import first_state
+
+_WORTHWHILE = 0.97  # A smaller gain is taken for noise.
+_LEAST_SECONDS = 0.02  # Of one timing. Quicker calls are queued together, which hides their dispatch.
+
+
+def median_seconds(call: Callable[[], Any], repeats: int, *, may_queue: bool = True) -> float:
+    def timed(calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - started) / calls
+
+    timed(1)  # It may compile.
+    calls = 1 + int(_LEAST_SECONDS / timed(1)) * may_queue
+    return statistics.median(timed(calls) for _ in range(repeats))
+
+
+@dataclass(frozen=True)
+class Bench:
+    config: Config  # As it was given.
+    devices: Sequence[jax.Device]
+    repeats: int
+    on_phase: Callable[[str], None]
+
+    def job(self, **settings: Any) -> Job:
+        """As `maxdeck train` plans a new run, but on whole rows of random tokens and from random weights."""
+        config = self.config.reset(
+            ["dataset_path", "eval_dataset_path", "load_parameters_path", "load_full_state_path"]
+        )
+        config = config.reset(["tokenizer_path", "eval_interval", "keep_best_checkpoints"])
+        config = config.updated(dataset_type="synthetic", steps=1000, **settings)
+        with tempfile.TemporaryDirectory() as folder:
+            return plan_job(config, RunFolder(Path(folder, "bench")), make_mesh(config.hardware, self.devices))
+
+    def seconds(self, call: Callable[[], Any]) -> float:
+        """Simulated devices can deadlock on queued collectives."""
+        return median_seconds(call, self.repeats, may_queue=self.devices[0].platform != "cpu")
+
+    def step_seconds(self, job: Job) -> float:
+        batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
+        step = job.trainer.lower_train_step(None, batch).compile()
+        state = first_state(job.trainer, initial_arrays(array_specs(job.trainer.model), 0), 0)
+
+        def call() -> Any:
+            nonlocal state
+            state, metrics = step(state, None, batch)
+            return metrics
+
+        return self.seconds(call)
+
+    def ceiling(self, dtype: str) -> float:
+        """One device's TFLOP/s."""
+        side = 2048 if self.devices[0].platform == "cpu" else 8192
+        x = jax.device_put(jax.random.normal(jax.random.key(0), (side, side), dtype), self.devices[0])
+        return 2 * side**3 / self.seconds(partial(jax.jit(jnp.matmul), x, x)) / 1e12
+
+    def trial_seconds(self, trial: Trial) -> float:
+        def both_ways(inputs: Any, slope: jax.Array) -> Any:
+            value, pull_back = jax.vjp(trial.function, *inputs)
+            return value, pull_back(slope)
+
+        return self.seconds(partial(jax.jit(both_ways), trial.inputs, jax.jit(trial.function)(*trial.inputs)))
+
+    def report(self, job: Job) -> dict[str, Any]:
+        config, model, size = job.config, job.trainer.model, job.layout.mesh.size
+        rows, length = config.batch.global_batch_size or 0, config.data.max_target_length or 0
+        self.on_phase("timing a matmul")
+        ceiling = self.ceiling(model.build.dtype)
+
+        def speed(seconds: float, flops: float) -> dict[str, float]:
+            tflops = flops / seconds / size / 1e12
+            return {"seconds": seconds, "tflops_per_device": tflops, "share_of_ceiling": tflops / ceiling}
+
+        self.on_phase("timing the step")
+        with out_of_memory_explained(job):
+            seconds = self.step_seconds(job)
+        step = speed(seconds, rows * length * job.manifest.training_flops_per_token(length))
+        at_once, timed = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches, []
+        for trial, count in trials(
+            model, at_once * model.build.layout.ways("batch") // job.layout.ways("batch"), length
+        ):
+            self.on_phase(f"timing {trial.name}")
+            found = speed(self.trial_seconds(trial), 3 * trial.flops * at_once * length)
+            timed.append({"name": trial.name, "calls": count * job.trainer.microbatches, **found})
+        step["tokens_per_second"] = rows * length / seconds
+        return {"job": job.facts(), "ceiling_tflops": ceiling, "step": step, "kernels": timed}
+
+    def tune(self) -> list[dict[str, Any]]:
+        """One key at a time, by the whole step's time. The best is remembered. Returns all that was tried."""
+        job, given = self.job(), self.config.flat()
+        best = {name: job.config.flat()[name] for name in tuned.TUNED_KEYS if given[name] is None}
+        self.on_phase("timing the step as it is")
+        with out_of_memory_explained(job):
+            least = self.step_seconds(job)
+        tried: list[dict[str, Any]] = [{"change": {}, "seconds": least, "kept": True}]
+        for name, values in _alternatives(job).items():
+            for value in [value for value in values if name in best and value != best[name]]:
+                self.on_phase(f"trying {name}={value}")
+                seconds = self._if_it_fits(best | {name: value})
+                if is_kept := seconds is not None and seconds < _WORTHWHILE * least:
+                    best, least = best | {name: value}, seconds or least
+                tried.append({"change": {name: value}, "seconds": seconds, "kept": is_kept})
+        tuned.remember(job.likeness, best)
+        return tried
+
+    def _if_it_fits(self, settings: dict[str, Any]) -> float | None:
+        try:
+            return self.step_seconds(self.job(**settings))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return None
+
+
+def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
+    """A CPU that runs out of memory gives no error to catch, so there nothing much larger is tried."""
+    build, length = job.trainer.model.build, job.config.data.max_target_length or 0
+    tokens = (job.config.batch.per_device_batch_size or 0) * length
+    is_cpu, has_blocks = job.layout.platform == "cpu", build.attention in ("splash", "xla")
+    ladder = (
+        REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) * is_cpu :] if build.remat_policy in REMAT_LADDER else ()
+    )
+    return {
+        "remat_policy": ladder,
+        "scan_layers": (False, True),
+        "attention_block": [n for n in (128, 256, 512, 1024) if has_blocks and length / 32 <= n <= length],
+        "expert_tile": ((32, 64, 128) if is_cpu else (128, 256, 512))
+        if "experts" in kernels_of(job.trainer.model)
+        else (),
+        "loss_chunk_tokens": [n for n in ((256, 1024) if is_cpu else (1024, 2048, 8192)) if n < tokens],
+    }
