@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
-from maxdeck.engine.parallel import hosts
+from maxdeck.engine.parallel import allocator, hosts
 from maxdeck.engine.parallel.cluster import keep_to_this_worker
 from maxdeck.engine.plan import chips
 from maxdeck.engine.storage.files import cache_folder, local_path
@@ -60,6 +60,8 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
         raise InputError(f"simulate_devices={config.simulate_devices} is for all {joined} hosts. Use a multiple.")
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
+    if platform == "cpu" and "jax" not in sys.modules:
+        allocator.use_one_heap()
     is_first_use = "jax" not in sys.modules or joined > 1
     import jax
 

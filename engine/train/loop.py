@@ -87,7 +87,7 @@ class Loop:
 
     def compile(self, batch: Any) -> jax.stages.Compiled:
         self.log.emit("state", state="compiling")
-        return self.trainer.lower_train_step(self.frozen, batch).compile()
+        return self.trainer.compile_train_step(self.frozen, batch)
 
     def next_batch(self, state: TrainState) -> tuple[Any, float]:
         """Also the seconds for which the devices had nothing to do."""

@@ -12,6 +12,7 @@ from jax import Array
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind
 from maxdeck.engine.objectives.objective import Objective, Stats, Terms
+from maxdeck.engine.parallel.allocator import keep_freed_memory
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.totals import added
 from maxdeck.engine.train.optimizer import Optimizer, Slots
@@ -119,6 +120,12 @@ class Trainer:
         shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.layout.replicated)
         step = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         return step.lower(state, frozen, batch)
+
+    def compile_train_step(self, frozen: Any, batch: Any) -> jax.stages.Compiled:
+        step = self.lower_train_step(frozen, batch).compile()
+        if self.layout.platform == "cpu" and (memory := step.memory_analysis()):
+            keep_freed_memory(memory.temp_size_in_bytes * self.layout.mesh.size)
+        return step
 
     def _sum_over_batch(self, function: Callable[[Any, Array], Any], batch: Any) -> Any:
         return self._sum_over_microbatches(function, batch)

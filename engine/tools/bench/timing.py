@@ -64,7 +64,7 @@ class Bench:
 
     def step_seconds(self, job: Job) -> float:
         batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
-        step = job.trainer.lower_train_step(None, batch).compile()
+        step = job.trainer.compile_train_step(None, batch)
         state = first_state(job.trainer, initial_arrays(array_specs(job.trainer.model), 0), 0)
 
         def call() -> Any:
