@@ -6,10 +6,11 @@ python benchmarks/overhead.py
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-from throughput import maxdeck_steps
+from throughput import SHAPES, WARM_UP_STEPS, train
 
 
 def command_seconds(*arguments):
@@ -25,7 +26,9 @@ def main():
     print(f"maxdeck --help: {command_seconds('--help'):.2f} s")
     print(f"a config error: {command_seconds('train', 'learning_rate=fast', 'stepz=3'):.2f} s")
     real_data = ["dataset_type=grain", "dataset_path=python-stdlib", "tokenizer_path=bytes"]
-    steps = maxdeck_steps("cpu", 60, real_data)
+    with tempfile.TemporaryDirectory() as folder:
+        events = train(folder, "cpu", SHAPES["cpu"]["dense"], WARM_UP_STEPS + 60, real_data)
+    steps = [event for event in events if event["type"] == "step"][WARM_UP_STEPS:]
     for field, label in (("host_seconds", "the loop's own work"), ("dispatch_seconds", "JAX's dispatch of the step")):
         milliseconds = [1000 * step[field] for step in steps]
         median, high = statistics.median(milliseconds), statistics.quantiles(milliseconds, n=10)[-1]
