@@ -8,6 +8,7 @@ stacked (`layers.0-31.mlp.up.kernel`). Outside formats and seeds know only canon
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -99,17 +100,19 @@ def initial_arrays(specs: Mapping[str, ArraySpec], seed: int) -> Arrays:
     def key_of(name: str) -> np.ndarray:
         return np.frombuffer(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "<u4")
 
-    arrays = {}
-    for name, spec in specs.items():
-        keys = np.stack([key_of(canonical) for canonical in spec.canonical_names])
-        arrays[name] = _initializer(spec.struct, spec.layer_shape, spec.mean, spec.std, spec.draw)(keys)
-    return arrays
+    recipes = {name: (spec.struct, spec.layer_shape, spec.mean, spec.std, spec.draw) for name, spec in specs.items()}
+    with ThreadPoolExecutor() as pool:  # They compile together, and run in an order that all hosts share.
+        list(pool.map(lambda recipe: _initializer(*recipe), set(recipes.values())))
+    return {
+        name: _initializer(*recipes[name])(np.stack([*map(key_of, spec.canonical_names)]))
+        for name, spec in specs.items()
+    }
 
 
 @cache
 def _initializer(
     struct: jax.ShapeDtypeStruct, layer_shape: tuple[int, ...], mean: float, std: float, special: Draw | None
-) -> Any:
+) -> jax.stages.Compiled:
     def draw(bits: Array) -> Array:
         key = jax.random.wrap_key_data(bits, impl="threefry2x32")
         if special:
@@ -118,9 +121,13 @@ def _initializer(
             return jnp.full(layer_shape, mean)
         return mean + std * jax.random.normal(key, layer_shape)
 
-    return jax.jit(
-        lambda keys: jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype), out_shardings=struct.sharding
-    )
+    def stacked(keys: Array) -> Array:
+        return jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype)
+
+    is_cpu = next(iter(struct.sharding.device_set)).platform == "cpu"  # LLVM would spend longer than the draw takes.
+    keys = jax.ShapeDtypeStruct((struct.shape[0] if struct.shape != layer_shape else 1, 2), np.uint32)
+    lowered = jax.jit(stacked, out_shardings=struct.sharding).lower(keys)
+    return lowered.compile({"xla_backend_optimization_level": 1} if is_cpu else None)
 
 
 def manifest(model: Decoder, family: str) -> Manifest:
