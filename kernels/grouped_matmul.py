@@ -73,9 +73,11 @@ class Tiles:
         return make_plan(groups, group_count, self.rows or tile_rows(usual_rows, group_count))
 
     def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
-        tiles = buffer.reshape(len(plan.tile_groups), -1, buffer.shape[-1])
-        own_kernels = kernels.at[plan.tile_groups].get(mode="clip", indices_are_sorted=True)
-        return self.matmul(tiles, own_kernels).reshape(len(buffer), -1)
+        @jax.checkpoint  # The tiles' copies of the kernels are several times their size: gather them again.
+        def products(tiles: Array, kernels: Array) -> Array:
+            return self.matmul(tiles, kernels.at[plan.tile_groups].get(mode="clip", indices_are_sorted=True))
+
+        return products(buffer.reshape(len(plan.tile_groups), -1, buffer.shape[-1]), kernels).reshape(len(buffer), -1)
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,8 @@ def _initializer(
     is_cpu = next(iter(struct.sharding.device_set)).platform == "cpu"  # LLVM would spend longer than the draw takes.
     keys = jax.ShapeDtypeStruct((struct.shape[0] if struct.shape != layer_shape else 1, 2), np.uint32)
     lowered = jax.jit(stacked, out_shardings=struct.sharding).lower(keys)
-    return lowered.compile({"xla_backend_optimization_level": 1} if is_cpu else None)
+    options: Any = {"xla_backend_optimization_level": 1} if is_cpu else None
+    return lowered.compile(options)
 
 
 def manifest(model: Decoder, family: str) -> Manifest:
