@@ -127,3 +127,13 @@ def test_each_family_compiles(name):
     keys = ["max_target_length=256", "ici_tensor_parallelism=2", "base_emb_dim=256", "load_balance_loss_weight=0.01"]
     keys += ["indexer_loss_scaling_factor=1", "indexer_sparse_training=true"] * (name == "deepseek_v32")
     assert ("gmm" in kernels(compiled("job.yml", *keys))) == any("expert" in key for key in config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", ["v5e-4", "v5p-8", "v6e-4"])
+def test_our_own_kernels_with_muon(hardware):
+    Path("job.yml").write_text(json.dumps({"architecture": tiny_configs()["qwen3_next"]}))
+    keys = ["max_target_length=2048", "base_emb_dim=256", "mhc_expansion_rate=4", "enable_mhc_lite=true"]
+    found = kernels(compiled("job.yml", *keys, "opt_type=muon", "per_device_batch_size=2", hardware=hardware))
+    for name in ("delta_rule", "streams_read", "streams_merge"):
+        assert all(any(f"{name}_{way}" in each for each in found) for way in ("forward", "backward"))
