@@ -177,11 +177,10 @@ def contestants(name, args):
         found[f"transformers, {form} experts"] = partial(theirs, experts_implementation=form)
     found |= {} if has_experts else {"transformers": theirs}
     if args.maxtext_python:
-        keys, sparse = maxtext_keys(config), [["sparse_matmul=false"], ["sparse_matmul=true"]] if has_experts else [[]]
-        for setting in ([f"scan_layers={scan}", *each] for each in sparse for scan in ("false", "true")):
-            found[f"MaxText, {' '.join(setting)}"] = partial(
-                by_maxtext, args.maxtext_python, keys + setting, args.steps
-            )
+        # Far slower on a CPU: its sparse_matmul, 5 times with 64 experts; its scan over the delta rule, 30 times.
+        keys = [*maxtext_keys(config), "sparse_matmul=false"]
+        for scan in ["scan_layers=false", *["scan_layers=true"] * (name != "delta")]:
+            found[f"MaxText, {scan}"] = partial(by_maxtext, args.maxtext_python, [*keys, scan], args.steps)
     return found
 
 
