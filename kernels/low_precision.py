@@ -72,7 +72,7 @@ def packed_weight(weight: Array, inputs: tuple[int, ...], form: str) -> Any:
 def unpacked_weight(weight: Any) -> Array:
     """Of `packed_weight`, or of a plain array."""
     if not hasattr(weight, "qvalue"):
-        return weight
+        return weight[...]
     import qwix
 
     return qwix.dequantize(weight)

@@ -140,7 +140,7 @@ def test_maxtext_keys():
     ]
     result = maxdeck("config", "show", "src/maxtext/configs/base.yml", "dcn_data_parallelism=1", *harmless)
     assert "stands in for it" in result.err and "no effect here: enable_nnx" in result.err
-    assert "quantization=int8" in refused("config", "show", "quantization=int8")
+    assert "quantize_kvcache" in refused("config", "show", "quantize_kvcache=true")
     assert "use_qk_norm=true" in refused("config", "show", "model_name=llama2-7b", "use_qk_norm=true")
     assert shown("model_name=qwen3-8b", "use_qk_norm=true")["decoder_block"] == "qwen3"
     assert shown("grain_train_files=a/*.parquet")["dataset_path"] == "a/*.parquet"
