@@ -9,6 +9,8 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from maxdeck.kernels.padding import padded
+
 _LANES = 128
 
 
@@ -44,16 +46,13 @@ def splash_attention(
         q_seq_shards=len(places),
     )
 
-    def padded(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % _LANES)] + [(0, 0)] * (x.ndim - 2))
-
-    ids = None if segments is None else splash.SegmentIds(padded(segments), padded(segments))
+    ids = None if segments is None else splash.SegmentIds(*[padded(segments, {1: _LANES})] * 2)
     if len(places) > 1:
         kernel, ids = (
             _own_part(kernel, shard, len(places)),
             ids and ids._replace(q=ids.q[:, jnp.asarray(places)[shard]]),
         )
-    q, k, v = (padded(x).swapaxes(1, 2) for x in ((q.astype(jnp.float32) * scale).astype(q.dtype), k, v))
+    q, k, v = (padded(x, {1: _LANES}).swapaxes(1, 2) for x in ((q.astype(jnp.float32) * scale).astype(q.dtype), k, v))
 
     def of_row(q: Array, k: Array, v: Array, ids: Any) -> Array:
         has_gaps = ids is not None and keys > 2 * block

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxdeck.kernels.padding import padded
+
 _MX_BLOCK, _WEIGHT_GROUP = 32, 64
 _TYPES = {"int8": ("int8", "int8"), "fp8": ("float8_e4m3fn", "float8_e5m2"), "mxfp8": ("mxfp8", "mxfp8")}
 
@@ -22,7 +24,7 @@ def _quantized(x: Array, contracted: tuple[int, ...], form: str, is_gradient: bo
 
     name, others = _TYPES[form][is_gradient], [axis for axis in range(x.ndim) if axis not in contracted]
     if form == "mxfp8":
-        x = jnp.pad(x, [(0, -size % _MX_BLOCK * (axis in contracted)) for axis, size in enumerate(x.shape)])
+        x = padded(x, dict.fromkeys(contracted, _MX_BLOCK))
         return qwix.quantize(x, name, channelwise_axes=others, tiled_axes={contracted[0]: _MX_BLOCK})
     return qwix.quantize(x, getattr(jnp, name), channelwise_axes=others if form == "int8" else ())
 

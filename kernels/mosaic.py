@@ -31,8 +31,3 @@ def _dot_backward(dtype: Any, axes: tuple[int, int], saved: tuple[Array, Array],
 
 
 dot.defvjp(lambda a, b, dtype, axes: (dot(a, b, dtype, axes), (a, b)), _dot_backward)
-
-
-def padded(x: Array, multiples: dict[int, int]) -> Array:
-    """With zeros, to a multiple along each of some axes."""
-    return jnp.pad(x, [(0, -size % multiples.get(axis, 1)) for axis, size in enumerate(x.shape)])

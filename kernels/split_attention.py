@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.kernels.attention import MASKED, blockwise_attention, capped, visible
+from maxdeck.kernels.padding import padded
 
 _BLOCK = 512
 _LOOP_ABOVE_LENGTH = 4096
@@ -73,7 +74,7 @@ def xla_attention(
     if (length := q.shape[1]) <= _LOOP_ABOVE_LENGTH:
         return blockwise_attention(q, k, v, segments, *sinks, block=block, **options)
     rows = q, k, v, jnp.ones(q.shape[:2], int) if segments is None else segments
-    q, k, v, ids = (jnp.pad(x, [(0, 0), (0, -length % (2 * _BLOCK))] + [(0, 0)] * (x.ndim - 2)) for x in rows)
+    q, k, v, ids = (padded(x, {1: 2 * _BLOCK}) for x in rows)
     tokens = Tokens(jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), ids)
     return split_attention(q, k, v, tokens, tokens, *sinks, **options)[:, :length]
 
