@@ -1,5 +1,7 @@
 """MuonClip's QK-clip (arXiv:2507.20534): a head whose scores grew too large has its projections shrunk."""
 
+from abc import abstractmethod
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -21,9 +23,9 @@ class ClipsScores(nnx.Module):
     def clips(self) -> bool:
         return self.build.losses.use_qk_clip
 
+    @abstractmethod
     def shrink(self, factors: Array) -> None:
         """Multiplies each head's scores by its factor, of [heads, 1]."""
-        raise NotImplementedError
 
     def watch(self, q: Array, k: Array, ctx: Context, scale: float, window: int | None = None) -> None:
         """The fused kernels keep their scores to themselves, so these are computed again."""
