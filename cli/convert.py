@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +25,7 @@ TARGETS = {
     "hf": "safetensors, for transformers and vLLM",
     "maxdeck": "a checkpoint of our own, with checksums",
     "maxtext": "an Orbax checkpoint that MaxText loads",
+    "gguf": "one file, for llama.cpp",
 }
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -90,7 +92,7 @@ class Request:
 def convert(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     destination: Annotated[
-        str | None, typer.Argument(metavar="DST", help="The folder to write: local, gs:// or s3://.")
+        str | None, typer.Argument(metavar="DST", help="The folder or .gguf file to write: local, gs:// or s3://.")
     ] = None,
     overrides: Overrides = None,
     to: Annotated[str | None, typer.Option(metavar="|".join(TARGETS), help="The format to write.")] = None,
@@ -143,9 +145,13 @@ def convert(
         interview = ask(request, takes_defaults=yes)
     if shard_size and request.to != "hf":
         notice("--max-shard-size has no effect, except with --to hf.")
+    if verify and request.to == "gguf":
+        raise InputError("--verify cannot check a GGUF file, which maxdeck does not read. Remove it.")
+    if request.to == "gguf" and not find_spec("gguf"):
+        raise InputError("--to gguf needs the gguf package. Install it: pip install 'maxdeck[gguf]'.")
     configs = request.configs()
     sources = [stored_model(config, config.model.load_parameters_path) for config in configs]
-    folder = checked_destination(str(request.destination), sources, force=force)
+    folder = checked_destination(str(request.destination), sources, force=force, to=request.to)
     conversion = request.planned(configs)
     if interview and not interview.confirm(f"Write {size(conversion.bytes)} to {request.destination}?"):
         raise typer.Exit(1)

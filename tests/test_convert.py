@@ -129,6 +129,14 @@ def test_a_model_from_scratch_exports_with_its_byte_tokenizer():
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 321
 
 
+@pytest.mark.parametrize("name", ["llama2", "gemma3"])
+def test_a_source_with_no_class_gets_the_one_by_which_vllm_finds_its_model(name):
+    model = save_reference(name, "model")
+    Path("model/config.json").write_text(json.dumps(read_json("model/config.json") | {"architectures": None}))
+    maxdeck("convert", "model", "out", "--to", "hf")
+    assert read_json("out/config.json")["architectures"] == [type(model).__name__]
+
+
 def test_a_key_overrides_both_rotary_spellings():
     save_reference("llama2", "model")
     maxdeck("convert", "model", "out", "--to", "hf")
@@ -223,7 +231,7 @@ def test_the_optimizer_comes_along_unless_it_is_dropped():
 def test_arguments():
     save_reference("llama2", "model")
     assert "Give MODEL, DST and --to" in refused("convert", "model")
-    assert "not one of hf" in refused("convert", "model", "out", "--to", "gguf")
+    assert "not one of hf" in refused("convert", "model", "out", "--to", "onnx")
     assert "the only paths" in refused("convert", "model", "out", "more", "--to", "hf")
     assert "no size" in refused("convert", "model", "out", "--to", "hf", "--max-shard-size", "5")
     assert "no effect on this command: steps" in maxdeck("convert", "model", "out", "steps=3", "--to", "hf").err

@@ -26,7 +26,7 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
 
     can_ask = is_interactive() and not takes_defaults
     if not can_ask and (request.model is None or not takes_defaults):
-        raise InputError("Give MODEL, DST and --to hf|maxdeck|maxtext. With --yes, MODEL alone will do.")
+        raise InputError(f"Give MODEL, DST and --to {'|'.join(TARGETS)}. With --yes, MODEL alone will do.")
     given = {"MODEL": request.model, "DST": request.destination, "to": request.to, "dtype": request.dtype}
     interview = Interview(given, takes_defaults)
     question = "Which model? A Hugging Face id, a folder, a run or a checkpoint."
@@ -51,16 +51,17 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
     dtype = interview.choice("dtype", "Weights of which type?", dtypes)
     request.dtype = None if dtype == "as-stored" else dtype
     state = sum(entry.bytes for entry in listing.entries if entry.part == "optimizer")
-    if state and request.to != "hf" and not (request.drop_optimizer or request.averaged or request.last):
+    if state and request.to not in ("hf", "gguf") and not (request.drop_optimizer or request.averaged or request.last):
         options = {"keep": f"{size(state)} more, and training can continue", "drop": "the weights alone"}
         request.drop_optimizer = interview.choice("optimizer", "And the optimizer's state?", options) == "drop"
     words = [word for word in re.split(r"[/:]", request.model) if word.strip(".") not in ("", "checkpoints", "items")]
     name = "-".join(words[-2:] if words and words[-1].isdecimal() else words[-1:]) or "model"
 
     def is_free(path: str) -> None:
-        checked_destination(path, [stored], force=request.force)
+        checked_destination(path, [stored], force=request.force, to=request.to)
 
-    request.destination = interview.text("DST", "Into which folder?", f"{name}-{request.to}", is_free)
+    kind, default = ("file", f"{name}.gguf") if request.to == "gguf" else ("folder", f"{name}-{request.to}")
+    request.destination = interview.text("DST", f"Into which {kind}?", default, is_free)
     return interview
 
 

@@ -18,6 +18,6 @@ class Family:
     name: str  # The `model_type` of its config.json.
     read: Callable[[HfConfig], DecoderShape]
     block: Callable[[Any, Build], nnx.Module]
-    weights: Mapping[str, Table | Callable[[DecoderShape], Table]]  # For `hf` and `maxtext`.
+    weights: Mapping[str, Table | Callable[[DecoderShape], Table]]  # For `hf`, `maxtext` and `gguf`.
     exported_config: Callable[[Architecture], Architecture] = with_both_rotary_spellings
     exported_prefix: str = "model."  # Where transformers has no class for the text half alone.

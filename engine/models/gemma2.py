@@ -6,6 +6,7 @@ from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape, read_w
 from maxdeck.engine.layers.block import HF_NORMS_AROUND, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.gguf import Gguf
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.link import Change
 from maxdeck.engine.layers.maxtext import (
@@ -67,4 +68,19 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     return scaled_embedding_table(shape, settings, *map(layer, range(2 * pairs)), scanning=Scanning())
 
 
-FAMILY = Family("gemma2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})
+GGUF_WEIGHTS = Gguf(
+    "gemma2",
+    must=(
+        "attention.window",
+        "norm.offset",
+        "layer.norms_after",
+        "attention.cap",
+        "decoder.logit_cap",
+        "decoder.embed_scale",
+        "decoder.tied",
+    ),
+    activation="gelu_pytorch_tanh",
+    scalings=(),
+    scales_by_width_at=46,
+)
+FAMILY = Family("gemma2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights, "gguf": GGUF_WEIGHTS})

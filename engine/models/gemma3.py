@@ -7,6 +7,7 @@ from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape, read_w
 from maxdeck.engine.layers.block import HF_NORMS_AROUND, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.gguf import Gguf
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.link import Change
 from maxdeck.engine.layers.maxtext import (
@@ -67,4 +68,14 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     return scaled_embedding_table(shape, settings, layers, scanning=Scanning(6, has_remainder=True))
 
 
-FAMILY = Family("gemma3_text", read, Block, {"hf": HF_WEIGHTS, "maxtext": maxtext_weights}, EXPORTED_CONFIG)
+GGUF_WEIGHTS = Gguf(
+    "gemma3",
+    may=("attention.window", "decoder.logit_cap"),
+    must=("norm.offset", "layer.norms_after", "attention.head_norm", "decoder.embed_scale"),
+    activation="gelu_pytorch_tanh",
+    scalings=("linear",),
+    scales_by_width_at=62,
+)
+FAMILY = Family(
+    "gemma3_text", read, Block, {"hf": HF_WEIGHTS, "maxtext": maxtext_weights, "gguf": GGUF_WEIGHTS}, EXPORTED_CONFIG
+)

@@ -5,6 +5,7 @@ from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.block import Block, LayerShape
 from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.gguf import Gguf
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.link import Change
 from maxdeck.engine.layers.maxtext import MAXTEXT_ENDS, maxtext_settings, only_layer
@@ -81,4 +82,13 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     )
 
 
-FAMILY = Family("gpt2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})
+GGUF_WEIGHTS = Gguf(
+    "gpt2",
+    must=("norm.centered", "attention.bias", "mlp.bias", "mlp.gated", "decoder.learned_positions"),
+    activation="gelu_new",
+    fused=(
+        Row("attention.{q,k,v}.kernel", "attn_qkv.weight", "(part heads dim) embed -> part embed heads dim"),
+        Row("attention.{q,k,v}.bias", "attn_qkv.bias", "(part heads dim) -> part heads dim"),
+    ),
+)
+FAMILY = Family("gpt2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights, "gguf": GGUF_WEIGHTS})

@@ -11,6 +11,7 @@ from maxdeck.engine.layers.maxtext import maxtext_table
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.table import Table
+from maxdeck.engine.models.llama import GGUF_WEIGHTS
 
 
 def read(hf: HfConfig) -> DecoderShape:
@@ -22,4 +23,4 @@ def read(hf: HfConfig) -> DecoderShape:
 
 HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="mistral", folds_query_scale=True)
-FAMILY = Family("mistral", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})
+FAMILY = Family("mistral", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS, "gguf": GGUF_WEIGHTS})

@@ -13,6 +13,7 @@ from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.router import RouterShape
 from maxdeck.engine.layers.table import Row, Table, Under
+from maxdeck.engine.models.llama import GGUF_WEIGHTS
 
 
 def read(hf: HfConfig) -> DecoderShape:
@@ -27,4 +28,4 @@ _EXPERTS = Under(
 )
 HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS, HF_EXPERTS), optional_prefix="model.")
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="mixtral", folds_query_scale=True, experts="MoeBlock_0")
-FAMILY = Family("mixtral", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})
+FAMILY = Family("mixtral", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS, "gguf": GGUF_WEIGHTS})

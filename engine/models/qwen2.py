@@ -6,6 +6,7 @@ from maxdeck.engine.layers.attention import AttentionShape, read_late_windows
 from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.gguf import Gguf
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.maxtext import (
     MAXTEXT_NORMS,
@@ -40,4 +41,5 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     return layers_table(settings, MAXTEXT_NORMS, attention_rows(), mlp_rows())
 
 
-FAMILY = Family("qwen2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})
+GGUF_WEIGHTS = Gguf("qwen2", must=("attention.bias", "attention.out_bias"), heads_fill_width=True)
+FAMILY = Family("qwen2", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights, "gguf": GGUF_WEIGHTS})

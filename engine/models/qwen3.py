@@ -7,6 +7,7 @@ from maxdeck.engine.layers.attention import AttentionShape, read_late_windows
 from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.gguf import Gguf
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.maxtext import maxtext_table
 from maxdeck.engine.layers.mlp import MlpShape
@@ -23,4 +24,5 @@ def read(hf: HfConfig) -> DecoderShape:
 
 HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="qwen3", folds_query_scale=False)
-FAMILY = Family("qwen3", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS})
+GGUF_WEIGHTS = Gguf("qwen3", must=("attention.head_norm",))
+FAMILY = Family("qwen3", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS, "gguf": GGUF_WEIGHTS})

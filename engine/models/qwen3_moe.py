@@ -8,6 +8,7 @@ from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_by_step
 from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.gguf import Gguf
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.maxtext import maxtext_table
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
@@ -37,4 +38,7 @@ def exported_config(config: Architecture) -> Architecture:
 
 HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, HF_EXPERTS, HF_MLP), optional_prefix="model.")
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="qwen3_moe", folds_query_scale=False, experts="moe_block")
-FAMILY = Family("qwen3_moe", read, Block, {"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS}, exported_config)
+GGUF_WEIGHTS = Gguf("qwen3moe", must=("attention.head_norm",), has_experts=True)
+FAMILY = Family(
+    "qwen3_moe", read, Block, {"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS, "gguf": GGUF_WEIGHTS}, exported_config
+)

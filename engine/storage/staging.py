@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,13 @@ def staged(target: Path) -> Iterator[Path]:
         yield folder
 
 
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """Yields the folder in which to write a file of `target`'s name. In a bucket, an upload is whole or nothing."""
+    with nullcontext(target.parent) if in_bucket(target) else _on_a_disk(target, is_file=True) as folder:
+        yield folder
+
+
 def abandon(folder: Path) -> None:
     """Quickly, and while other threads may still write in it. In a bucket it stays, marked, for the next writer."""
     for _ in range(0 if in_bucket(folder) else 3):
@@ -130,7 +137,7 @@ def _in_a_bucket(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _on_a_disk(target: Path) -> Iterator[Path]:
+def _on_a_disk(target: Path, *, is_file: bool = False) -> Iterator[Path]:
     folder, replaced = _hidden(target, "partial"), _hidden(target, "replaced")
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
@@ -147,6 +154,10 @@ def _on_a_disk(target: Path) -> Iterator[Path]:
             yield folder
             for inner, _, _ in os.walk(folder):
                 flush_folder(Path(inner))
+            if is_file:
+                rename_durably(folder / target.name, target)
+                folder.rmdir()
+                return
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

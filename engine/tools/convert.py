@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from maxdeck.engine.checkpoints import to_huggingface, to_maxdeck, to_maxtext
+from maxdeck.engine.checkpoints import to_gguf, to_huggingface, to_maxdeck, to_maxtext
 from maxdeck.engine.checkpoints.export import Export
 from maxdeck.engine.checkpoints.maxtext import MOMENTS
 from maxdeck.engine.checkpoints.reader import Reader
@@ -20,10 +20,11 @@ from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.storage.orbax import OrbaxItem
-from maxdeck.engine.storage.staging import abandon, staged
+from maxdeck.engine.storage.staging import abandon, staged, staged_file
 from maxdeck.engine.tools.agreement import Agreement, agreement
 from maxdeck.engine.tools.companions import generation_files, tokenizer_files
 from maxdeck.engine.tools.destination import require_room
+from maxdeck.engine.tools.gguf_tokenizer import tokenizer_keys
 from maxdeck.engine.tools.source import Source, host_build
 from maxdeck.engine.train.signals import tidied_on_signal
 
@@ -51,10 +52,13 @@ class Conversion:
         try:
             with (
                 failures_as_os_errors(destination),
-                staged(destination) as folder,
+                (staged_file if self.to == "gguf" else staged)(destination) as folder,
                 tidied_on_signal(partial(abandon, folder)),
             ):
-                WRITERS[self.to](folder, self.export, advance)
+                if self.to == "gguf":
+                    to_gguf.write(folder / destination.name, self.export, advance)
+                else:
+                    WRITERS[self.to](folder, self.export, advance)
                 return self._verified(folder) if verify else None
         except OSError as error:
             raise JobError(
@@ -91,6 +95,13 @@ def plan_conversion(
         raise InputError(
             "MaxText feeds its layers for further tokens otherwise. Leave them behind with mtp_num_layers=0."
         )
+    if to == "gguf" and to not in source.blueprint.family.weights:
+        raise InputError(
+            f"The {source.blueprint.family.name} family is not written as GGUF. "
+            "Use --to hf, and then llama.cpp's convert_hf_to_gguf.py if that knows the family."
+        )
+    if to == "gguf" and source.blueprint.shape.predictors:
+        raise InputError("A GGUF file has no layers for further tokens. Leave them behind with mtp_num_layers=0.")
     if to != "maxdeck":
         source.blueprint.table(to)
     if to == "hf" and (file := preset_file_of(source.blueprint.config)) and file.peer:
@@ -104,7 +115,7 @@ def plan_conversion(
                 f"{other.stored.name} has another shape than {source.stored.name}, so they have no average."
             )
     tensors = source.open(with_slots=keep_optimizer)
-    if tensors.slots and (others or to == "hf"):
+    if tensors.slots and (others or to in ("hf", "gguf")):
         notice(f"The optimizer's state is left behind: {'an average' if others else 'this format'} has none.")
         tensors = replace(tensors, slots={})
     trained = {name for spec in source.specs.values() if spec.role != "buffer" for name in spec.canonical_names}
@@ -119,12 +130,15 @@ def plan_conversion(
 
     config, stop_ids = source.config, source.stored.stop_ids()
     companions = tokenizer_files(config, source.stored, for_transformers=to != "maxdeck")
+    if not companions and to == "gguf":
+        raise InputError(f"{source.stored.name} has no tokenizer, and llama.cpp needs one. tokenizer_path= adds one.")
     if not companions:
         notice(f"{source.stored.name} has no tokenizer, so the result has none. tokenizer_path= adds one.")
     if config.data.tokenizer_path and not stop_ids and (tokenizer := load_tokenizer(config, None)):
         stop_ids = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     companions |= generation_files(source.stored)
     manifest = source.blueprint.manifest(host_build())
-    return Conversion(
-        source, to, Export(config, source.blueprint, manifest, tensors, companions, stop_ids, shard_bytes), weights
-    )
+    export = Export(config, source.blueprint, manifest, tensors, companions, stop_ids, shard_bytes)
+    if to == "gguf":
+        export = replace(export, companions={to_gguf.HEADER: to_gguf.header(export, tokenizer_keys(export))})
+    return Conversion(source, to, export, weights)

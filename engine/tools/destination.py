@@ -1,5 +1,6 @@
 """The paths of a conversion: what is read, what may be written over, and the room for it. No JAX, so it is quick."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterable
@@ -34,7 +35,29 @@ def _real(path: Path) -> Path:
     return path if in_bucket(path) else Path(os.path.realpath(path))  # `resolve` raises on a loop of links.
 
 
-def checked_destination(name: str, sources: Iterable[StoredModel], *, force: bool) -> Path:
+def _checked_gguf(name: str, *, force: bool) -> Path:
+    if not name.lower().endswith(".gguf"):
+        example = f"{name.strip().rstrip('/') or 'model'}.gguf"
+        raise InputError(f"--to gguf writes one file, whose name ends in .gguf. Name one, such as {example}.")
+    require_bucket(path := _real(any_path(name)))
+    if not in_bucket(path) and not (nearest := nearest_existing(path.parent))[1]:
+        raise InputError(f"Cannot write in {nearest[0]}. Name a file elsewhere.")
+    with failures_as_bad_input(path):
+        if not path.exists():
+            return path
+        with path.open("rb") if path.is_file() else io.BytesIO() as file:
+            if file.read(4) != b"GGUF":
+                raise InputError(
+                    f"{name} is something other than a GGUF file, which even --force leaves. Name another."
+                )
+    if not force:
+        raise InputError(f"{name} exists. Name another file, or add --force to replace it.")
+    return path
+
+
+def checked_destination(name: str, sources: Iterable[StoredModel], *, force: bool, to: str | None = None) -> Path:
+    if to == "gguf":
+        return _checked_gguf(name, force=force)
     if not name.strip():
         raise InputError("DST is empty. Name the folder to write.")
     path = _real(any_path(name))
