@@ -17,6 +17,14 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[key=value ...]", help="Settings, such as model_name=llama3.1-8b.")
 ]
+DECODER_KEYS = (
+    *("decode_slots", "prefill_chunk_size", "enable_prefix_caching", "quantize_kvcache"),
+    *("draft_model_path", "num_speculative_tokens"),
+)
+_TRAINING_KEYS = {
+    *("remat_policy", "dropout_rate", "enable_dropout", "mesh", "compile_topology", "compile_topology_num_slices"),
+    *("shard_optimizer_over_data", "optimizer_memory_host_offload", "gather_weights_ahead", "sharding_tolerance"),
+}
 
 
 def keys_of(arguments: list[str] | None, hint: str = "") -> dict[str, Any]:
@@ -59,3 +67,8 @@ def model_config(
     if idle := [name for name in keys if name in SECTION_OF and name not in in_use]:
         notice(f"These keys have no effect on this command: {some(idle)}.")
     return resolve({}, {**keys, "load_parameters_path": model})
+
+
+def use_config(model: str, keys: Mapping[str, Any], others: Collection[str] = ()) -> "Config":
+    """For a command that runs the model on the devices."""
+    return model_config(model, keys, ("model", "compute", "hardware", "parallel"), others, _TRAINING_KEYS)

@@ -2,25 +2,20 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import Model, Overrides, keys_of, model_config
+from maxdeck.cli.models import DECODER_KEYS, Model, Overrides, keys_of, use_config
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
+from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
-
-if TYPE_CHECKING:
-    from maxdeck.engine.config.schema import Config
 
 Input = Annotated[
     str | None, typer.Option("--input", metavar="FILE.jsonl", help='Rows of {"text": ...} or {"input_ids": [...]}.')
 ]
-_TRAINING_KEYS = {
-    *("remat_policy", "dropout_rate", "enable_dropout", "mesh", "compile_topology", "compile_topology_num_slices"),
-    *("shard_optimizer_over_data", "optimizer_memory_host_offload", "gather_weights_ahead", "sharding_tolerance"),
-}
+_HINT = "Text goes after --prompt or --text."
 
 
 def generate(
@@ -29,44 +24,46 @@ def generate(
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
     input_file: Input = None,
     max_new_tokens: Annotated[int, typer.Option(min=0, max=2**20, help="The most tokens to add.")] = 100,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, typer.Option(min=0, help="Sample from this many tokens; 0 is all.")] = 0,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample from this much probability.")] = 1.0,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds the sampling.")] = 0,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
     as_json: JsonFlag = False,
+    min_p: MinP = 0.0,
+    repetition_penalty: RepetitionPenalty = 1.0,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
+    logprobs: Annotated[bool, typer.Option("--logprobs", help="With --json: each token's log-probability.")] = False,
 ) -> None:
     """Continue text with a model."""
-    config, rows = _config(model, overrides), _rows("--prompt", prompt, input_file)
-    if not math.isfinite(temperature + top_p):
-        raise InputError("--temperature and --top-p should be finite numbers.")
-    if temperature == 0 and (top_k or top_p < 1 or seed):
-        notice("--top-k, --top-p and --seed have no effect at --temperature 0.")
+    config = use_config(model, keys_of(overrides, _HINT), DECODER_KEYS)
+    rows, settings = _rows("--prompt", prompt, input_file), (temperature, top_k, top_p, min_p, repetition_penalty)
+    check_sampling(*settings, seed)
+    if logprobs and not as_json:
+        notice("--logprobs has no effect without --json.")
     from maxdeck.engine.parallel.devices import open_devices
 
     with working("generating"):
         devices = open_devices(config.hardware)
-        from maxdeck.engine.infer.generate import Generator
+        from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
-        from maxdeck.engine.tools.use import load_model, matmul_precision, tokenize_rows
+        from maxdeck.engine.tools.decoding import MOST_SLOTS, length_for, open_decoder
+        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows
 
         prompts, tokenizer = tokenize_rows(config, rows)
         if empty := [where for (where, _), ids in zip(rows, prompts, strict=True) if not ids]:
             raise InputError(f"{empty[0]}: the prompt is empty. Give at least one token to continue from.")
-        loaded = load_model(config, devices)
-        stop_ids, sampling = () if ignore_eos else loaded.stop_ids, Sampling(temperature, top_k, top_p)
+        length = length_for(config, max(map(len, prompts)) + max_new_tokens - 1)
+        decoding = open_decoder(config, devices, tokenizer, most_slots=min(MOST_SLOTS, len(prompts)), length=length)
+        common = max_new_tokens, Sampling(*settings), () if ignore_eos else decoding.stop_ids, stop or (), seed
         with matmul_precision(config):
-            outputs = list(
-                Generator(loaded.model, loaded.arrays).generate(prompts, max_new_tokens, sampling, stop_ids, seed)
-            )
-    for ids, output in zip(prompts, outputs, strict=True):
-        if tokenizer is None:
-            print_json({"output_ids": output, "text": None}) if as_json else say(" ".join(map(str, output)))
-            continue
-        # Decoded after its prompt, since some tokenizers drop the space that starts a text.
-        before, whole = tokenizer.decode(ids), tokenizer.decode(ids + output)
-        text = whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(output)
-        print_json({"output_ids": output, "text": text}) if as_json else say(whole)
+            replies = list(decoding.scheduler.run(Request(ids, *common, n) for n, ids in enumerate(prompts)))
+    for ids, reply in zip(prompts, replies, strict=True):
+        if as_json:
+            scores = {"token_logprobs": [each.logprob for each in reply.tokens]} if logprobs else {}
+            print_json({"output_ids": reply.ids, "text": reply.text if tokenizer else None, **scores})
+        else:
+            say(tokenizer.decode(ids) + reply.text if tokenizer else " ".join(map(str, reply.ids)))
 
 
 def score(
@@ -77,7 +74,7 @@ def score(
     as_json: JsonFlag = False,
 ) -> None:
     """Give the log-probability of each token of a text, after those before it."""
-    config, rows = _config(model, overrides), _rows("--text", text, input_file)
+    config, rows = use_config(model, keys_of(overrides, _HINT)), _rows("--text", text, input_file)
     from maxdeck.engine.parallel.devices import open_devices
 
     with working("scoring"):
@@ -102,11 +99,6 @@ def score(
 
     total = [line("all", [value for logprobs in results for value in logprobs])] if len(results) > 1 else []
     print_table(("row", "tokens", "loss", "perplexity"), [*(line(n, x) for n, x in enumerate(results, 1)), *total])
-
-
-def _config(model: str, arguments: list[str] | None) -> "Config":
-    keys = keys_of(arguments, "Text goes after --prompt or --text.")
-    return model_config(model, keys, ("model", "compute", "hardware", "parallel"), (), _TRAINING_KEYS)
 
 
 def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str, Any]]:

@@ -7,7 +7,7 @@ no_effect:
     float32_logits, param_scan_axis, fused_qkv, fused_mlp, shard_mode, check_vma, max_inflight_computations,
     use_iota_embed, max_checkify, shardy, remove_size_one_mesh_axis_from_type, enable_padding_causal_mask, enable_nnx,
     pure_nnx_decoder, pure_nnx, megablox, sparse_matmul, muon_type, muon_use_all_to_all,
-    use_qwix_quantization,
+    use_qwix_quantization, use_chunked_prefill,
   ]
   each of maxdeck's hosts runs the whole program, and reads its own shards: [
     enable_single_replica_ckpt_restoring, colocated_python_checkpointing, colocated_python_data_input,
@@ -74,10 +74,10 @@ no_effect:
     grain_data_source_max_workers, grain_index_storage_option, grain_shuffle_buffer_size, grain_use_elastic_iterator,
   ]
   it concerns MaxText's inference server: [
-    max_prefill_predict_length, inference_microbenchmark_prefill_lengths, inference_microbenchmark_stages,
+    inference_microbenchmark_prefill_lengths, inference_microbenchmark_stages,
     inference_microbenchmark_loop_iters, inference_microbenchmark_log_file_path, inference_microbenchmark_num_samples,
     inference_metadata_file, inference_server, prefill_slice, generate_slice, inference_benchmark_test,
-    enable_model_warmup, enable_llm_inference_pool, enable_prefix_caching, prefix_caching_hbm_byte,
+    enable_model_warmup, enable_llm_inference_pool, prefix_caching_hbm_byte,
     prefix_caching_dram_byte,
   ]
 
@@ -86,7 +86,7 @@ not_built: {
   lora_input_adapters_path: null, hf_lora_adapter_path: null, enable_continuous_checkpointing: false,
   checkpoint_conversion_fn: null, source_checkpoint_layout: "orbax", reuse_example_batch: 0, grad_dtype: "float32",
   constant_bound_config: null, activations_in_float32: false, replicate_quant_scale: false,
-  quant_cfg_path: null, quantize_kvcache: false, kv_quant_axis: "heads_and_dkv", kv_quant_dtype: "int8",
+  quant_cfg_path: null, kv_quant_axis: "heads_and_dkv", kv_quant_dtype: "int8",
   checkpoint_is_quantized: false, save_quantized_params_path: null, model_call_mode: null,
   use_manual_quantization: false, weight_quantization_calibration_method: "absmax",
   act_quantization_calibration_method: "absmax", bwd_quantization_calibration_method: "absmax",
@@ -141,10 +141,9 @@ not_built: {
   max_position_embeddings: 163840, original_max_position_embeddings: 4096, rope_factor: 40, beta_fast: 32,
   beta_slow: 1, mscale: 1.0, rope_interleave: true, rope_truncate: true, rope_attention_scaling: false,
   rope_pairwise: false, compiled_trainstep_file: null, write_estimator_result: false,
-  decode_sampling_strategy: "greedy", decode_sampling_nucleus_p: -1, decode_sampling_top_k: 0,
-  decode_sampling_temperature: 1.0, eval_start_step: 0, target_eval_loss: 0.0, multi_sampling: false,
+  eval_start_step: 0, target_eval_loss: 0.0, multi_sampling: false,
   return_log_prob: false, experimental_sa_quant_q_fp8: false, experimental_sa_quant_k_fp8: false,
-  use_max_logit_estimate: -1, prefill_chunk_size: 256, use_chunked_prefill: false, use_qk_norm: false,
+  use_max_logit_estimate: -1, use_qk_norm: false,
   nope_layer_interval: -1, interleave_moe_layer_step: 1, temperature_tuning: false, use_multimodal: false,
   use_audio: false, freeze_vision_encoder_params: true, freeze_audio_encoder_params: true, dtype_mm: "float32",
   remat_policy_for_vit: "minimal", image_size_for_vit: 896, image_path: null, video_path: null, audio_path: null,
@@ -185,7 +184,7 @@ defaults: {
   vocab_size: 32000, per_device_batch_size: 12.0, eval_data_columns: ["text"], num_epoch: 1, max_segments_per_seq: -1,
   dataset_type: "tfds", steps: 150001, max_target_length: 2048, trainable_position_size: -1,
   rope_type: "default", normalize_embedding_logits: true, rope_max_timescale: 10000, eval_interval: -1, wandb_project_name: "maxtext",
-  dcn_data_parallelism: -1, num_layers_per_pipeline_stage: 1, enable_diloco: false,
+  dcn_data_parallelism: -1, num_layers_per_pipeline_stage: 1, enable_diloco: false, enable_prefix_caching: false,
 }
 
 # Keys that edit the shape of a family whose config.json has one of these spellings. For others they are not built.

@@ -84,4 +84,4 @@ def test_a_run_in_int8_is_scored_and_sampled_with_packed_weights():
     errors = [np.abs(x - exact).mean() for x in rounded]
     assert 0 < errors[0] < errors[1] / 4 < 0.02
     assert maxdeck("generate", "narrow", "--prompt", "the", "weight_quantization=int4", "scan_layers=true").out
-    assert "for generate and score" in refused("train", *keys, "weight_quantization=int8")
+    assert "for using a model" in refused("train", *keys, "weight_quantization=int8")

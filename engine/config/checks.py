@@ -34,7 +34,7 @@ def training_problems(config: Config) -> Iterator[str]:
     if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps_fraction + optimizer.wsd_decay_steps_fraction > 1:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
     if config.compute.weight_quantization:
-        yield "weight_quantization is for generate and score. To train with 8-bit matmuls, set quantization=int8."
+        yield "weight_quantization is for using a model. To train with 8-bit matmuls, set quantization=int8."
     if optimizer.nu_dtype == "bfloat16" and optimizer.adam_b2 > 0.99:
         yield "nu_dtype=bfloat16 would round away the decay of an adam_b2 above 0.99. Lower it, or remove nu_dtype."
     for pattern in optimizer.trainable_parameters_mask:

@@ -1,7 +1,7 @@
 """Every setting, in typed sections. A field's name is its flat key; None means "choose automatically"."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
@@ -63,7 +63,7 @@ class RunConfig(Section):
     abort_on_nan_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is NaN.")
     abort_on_inf_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is infinite.")
     final_sample_tokens: Seed = key(0, "Tokens to sample from the trained model when the run finishes.")
-    prompt: str = key("I love to", "The text that the final sample continues.")
+    prompt: str = key("I love to", "The text that the final sample continues, and `decode`.")
 
 
 class ModelConfig(Section):
@@ -99,9 +99,7 @@ class ComputeConfig(Section):
     dtype: Dtype | None = key(
         None, "Type of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster."
     )
-    weight_dtype: Dtype | None = key(
-        None, "Type of the stored weights. Auto: float32 for training, dtype for generate and score."
-    )
+    weight_dtype: Dtype | None = key(None, "Type of the stored weights. Auto: float32 for training, else dtype.")
     matmul_precision: Literal["default", "high", "highest"] = key(
         "default", "Accelerators round float32 matmul inputs unless this is highest."
     )
@@ -116,7 +114,7 @@ class ComputeConfig(Section):
     )
     quantization: Literal["int8", "fp8", "mxfp8", ""] = key("", "Do the layers' weight matmuls in 8 bits.")
     weight_quantization: Literal["int8", "int4", "nf4", ""] = key(
-        "", "For generate and score: keep the layers' matrices in 8 or 4 bits."
+        "", "For using a model, not training it: keep the layers' matrices in 8 or 4 bits."
     )
     attention_block: Block | None = key(None, "Tokens in a block of splash or xla attention. Auto: up to 512.")
     expert_tile: Count | None = key(
@@ -264,7 +262,9 @@ class DataConfig(Section):
     tokenizer_path: str = key("", "A Hugging Face id or folder, a run, or bytes. Empty: the loaded model's own.")
     add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
     add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
-    max_target_length: Count | None = key(None, "Tokens in a row. Auto: 2048, or the model's context if shorter.")
+    max_target_length: Count | None = key(
+        None, "Tokens in a row, or in a slot of the decoder. Auto: 2048, or the model's context if shorter."
+    )
     packing: bool = key(True, "Put several documents in a row. They never attend to one another.")
     max_segments_per_seq: CountOrAll | None = key(
         None, "The most documents in a row; -1 for any number. Auto: about four times the average."
@@ -363,6 +363,26 @@ class ReportingConfig(Section):
     profile_periodically_period: Annotated[Int, Field(ge=-1)] = key(-1, "Steps from one trace to the next; -1 for one.")
 
 
+class DecodeConfig(Section):
+    decode_slots: Annotated[Count, Field(le=4096)] | None = key(
+        None, "Requests that are decoded together. Auto: 32, or as many as have room for their caches."
+    )
+    prefill_chunk_size: Count = key(256, "Tokens of a prompt that are read in one call.")
+    enable_prefix_caching: bool | None = key(None, "Requests that begin alike share that work. Auto: true.")
+    quantize_kvcache: bool = key(False, "Keep the cache's keys and values in int8.")
+    draft_model_path: str = key("", "A small MODEL with the same tokenizer, which guesses the next tokens.")
+    num_speculative_tokens: Annotated[Seed, Field(le=15)] | None = key(
+        None, "Tokens guessed in each step: by that model, or else by mtp_num_layers. Auto: 3 with that model, else 0."
+    )
+    max_prefill_predict_length: Int = key(64, "For `decode`: the room for the prompt, within max_target_length.")
+    decode_sampling_strategy: Literal["greedy", "weighted", "nucleus", "topk", "composite"] = key(
+        "greedy", "For `decode`: weighted samples from all tokens, and composite applies top-k and then top-p."
+    )
+    decode_sampling_temperature: Amount = key(1.0, "For `decode`, unless it is greedy.")
+    decode_sampling_top_k: Seed = key(0, "For `decode` by topk or composite.")
+    decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(-1.0, "For `decode` by nucleus or composite.")
+
+
 @dataclass(frozen=True)
 class Config:
     run: RunConfig
@@ -379,6 +399,7 @@ class Config:
     checkpoint: CheckpointConfig
     reporting: ReportingConfig
     hosts: HostsConfig
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
 
     def flat(self) -> dict[str, Any]:
         """Every key as plain JSON data, without secrets."""
@@ -396,7 +417,7 @@ class Config:
         return self.updated(**{name: FIELDS[name].default for name in names})
 
 
-SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Config)}
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 SECTION_OF = {name: title for title, section in SECTIONS.items() for name in section.model_fields}
 FIELDS = {name: SECTIONS[title].model_fields[name] for name, title in SECTION_OF.items()}
 SECRETS = {"hf_access_token"}

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -21,11 +21,15 @@ class Tokenizer(Protocol):
     size: int
     bos_id: int | None
     eos_id: int | None
+    has_chat_template: bool
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
         """A prompt gets the special tokens that the tokenizer adds by default; other text gets none."""
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str: ...
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """By its template, up to where the assistant speaks."""
 
     def files(self) -> dict[str, bytes]:
         """What a checkpoint stores in its tokenizer folder."""
@@ -37,6 +41,7 @@ class ByteTokenizer:
     size: int = 258
     bos_id: int | None = 256
     eos_id: int | None = 257
+    has_chat_template = False
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
         return [256] * (as_prompt and not text) + list(text.encode())
@@ -44,6 +49,9 @@ class ByteTokenizer:
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
         special = {256: b"<bos>", 257: b"<eos>"} if keep_special else {}
         return b"".join(bytes([i]) if i < 256 else special.get(i, b"") for i in ids).decode(errors="replace")
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
+        raise InputError("The bytes tokenizer has no chat template.")
 
     def files(self) -> dict[str, bytes]:
         return {BYTES: b"This model reads UTF-8 bytes. 256 begins a text and 257 ends it.\n"}
@@ -62,13 +70,21 @@ class HuggingFaceTokenizer:
         self.size: int = max(self._inner.get_vocab().values()) + 1
         self.bos_id: int | None = self._inner.bos_token_id
         self.eos_id: int | None = self._inner.eos_token_id
+        self.has_chat_template = bool(self._inner.chat_template)
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
         ids = self._inner.encode(text, add_special_tokens=as_prompt, verbose=False)
         return [self.bos_id] if as_prompt and not ids and self.bos_id is not None else ids
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        return self._inner.decode([i for i in ids if i < self.size], skip_special_tokens=not keep_special)
+        known = [i for i in ids if i < self.size]  # Cleaning up would take back spaces that a stream has sent.
+        return self._inner.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
+        try:  # transformers renders it in Jinja's sandbox.
+            return self._inner.apply_chat_template([*map(dict, messages)], tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # A template raises what it likes.
+            raise InputError(f"The model's chat template refuses these messages: {first_line(error)}") from error
 
     def files(self) -> dict[str, bytes]:
         """The originals if they load alike on their own: what transformers saves may lack a rule that they have."""

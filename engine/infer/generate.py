@@ -1,15 +1,15 @@
-"""Decoding with a cache. One call, "append up to n tokens to each slot", serves the prompt and each new token."""
+"""Decoding in one call, for a program that has a list of prompts; and the plain form of `Slots.append`."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.sampler import Sampling, sample
+from maxdeck.engine.infer.requests import Request
+from maxdeck.engine.infer.sampler import Sampling
+from maxdeck.engine.infer.scheduler import Scheduler
+from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.stack import Caches
@@ -41,11 +41,13 @@ def append(
     return output.caches, model.build.layout.constrain(logits, None, None)
 
 
+def rounded_length(tokens: int, learned_positions: int | None) -> int:
+    return max(tokens, min(-(-max(tokens, 1) // 256) * 256, learned_positions or 2**31))
+
+
 class Generator:
     def __init__(self, model: Decoder, arrays: Arrays) -> None:
         self._model, self._arrays = model, arrays
-        self._append = jax.jit(partial(append, model), donate_argnums=1)
-        self._empty_cache = jax.jit(model.layers.empty_cache, static_argnums=(0, 1))
 
     def generate(
         self,
@@ -56,32 +58,8 @@ class Generator:
         seed: int = 0,
     ) -> Iterator[list[int]]:
         """The new tokens for each prompt, in order. A stop id is the last of them."""
-        check_length(self._model, max(map(len, prompts), default=0) + max_new_tokens - 1)
-        for first in range(0, len(prompts), SLOTS):
-            group = prompts[first : first + SLOTS]
-            caches, logits = self._prefill(group, max_new_tokens)
-            requests, lengths = first + np.arange(len(group)), np.array([len(prompt) for prompt in group], np.int32)
-            outputs: list[list[int]] = [[] for _ in group]
-            is_open = np.full(len(group), max_new_tokens > 0)
-            while is_open.any():
-                tokens = np.asarray(sample(logits, np.uint32(seed), requests, lengths, sampling), np.int32)
-                for slot in np.flatnonzero(is_open):
-                    outputs[slot].append(int(tokens[slot]))
-                    is_open[slot] = tokens[slot] not in stop_ids and len(outputs[slot]) < max_new_tokens
-                if is_open.any():
-                    counts = is_open.astype(np.int32)
-                    caches, logits = self._append(self._arrays, caches, logits, tokens[:, None], lengths, counts)
-                    lengths = lengths + counts
-            yield from outputs
-
-    def _prefill(self, prompts: Sequence[Sequence[int]], room: int) -> tuple[Caches, Array]:
-        longest, replicated = max(map(len, prompts)), self._model.build.layout.replicated
-        caches = self._empty_cache(len(prompts), -(-(longest + room) // 128) * 128)
-        logits = jnp.zeros((len(prompts), self._model.shape.vocabulary), jnp.float32, device=replicated)
-        width = min(PREFILL_TOKENS, bucket(longest))
-        for start in range(0, longest, width):
-            pieces = [prompt[start : start + width] for prompt in prompts]
-            tokens = np.array([[*piece, *[0] * (width - len(piece))] for piece in pieces], np.int32)
-            lengths, counts = np.full(len(pieces), start, np.int32), np.array([*map(len, pieces)], np.int32)
-            caches, logits = jax.block_until_ready(self._append(self._arrays, caches, logits, tokens, lengths, counts))
-        return caches, logits
+        check_length(self._model, longest := max(map(len, prompts), default=0) + max_new_tokens - 1)
+        length = rounded_length(longest, self._model.shape.learned_positions)
+        slots = Slots(self._model, self._arrays, min(SLOTS, len(prompts) or 1), length)
+        requests = (Request(ids, max_new_tokens, sampling, stop_ids, (), seed, n) for n, ids in enumerate(prompts))
+        return (reply.ids for reply in Scheduler(slots, chunk_tokens=PREFILL_TOKENS).run(requests))

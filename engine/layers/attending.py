@@ -17,9 +17,11 @@ from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
+from maxdeck.kernels.cached_attention import Block, attention_over_blocks
 from maxdeck.kernels.sparse_attention import Places
 
 Seen = KeyValueCache | tuple[Array, Array]  # Without a cache, keys and values [batch, length, kv_heads, dim].
+CACHE_BLOCK = {"cpu": 64}  # Keys read at once. A CPU's should stay in its own cache.
 
 
 def require_even_split(heads: int, build: Build) -> None:
@@ -85,19 +87,30 @@ class Attending:
         return context.over_gathered_keys(cut, is_balanced, attention_kernel(build) if is_fused else None, **options)
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
-        mask = visible(positions, seen.positions, self.window)
-        if self.is_chunked and self.window:
-            mask &= positions[:, :, None] // self.window == seen.positions[:, None] // self.window
-        grouped = group_heads(q, seen.keys.shape[1])
-        return ungroup_heads(
-            masked_attention(grouped, seen.keys, seen.values, mask, sinks, scale=self.scale, cap=self.cap)
-        )
+        def masked(part: KeyValueCache) -> Block:
+            mask = visible(positions, part.positions, self.window)
+            if self.is_chunked and self.window:
+                mask &= positions[:, :, None] // self.window == part.positions[:, None] // self.window
+            return part.keys, part.values, mask
+
+        def block_at(index: Array | int) -> Block:
+            start = jnp.minimum(index * size, seen.capacity - size)  # The last may overlap the one before.
+            k, v, mask = masked(seen.rows(start, size))
+            return k, v, mask & (start + jnp.arange(size) >= index * size)
+
+        q, build = group_heads(q, seen.keys.shape[1]), self.build
+        if seen.slots is None or build.attention == "reference":
+            return ungroup_heads(masked_attention(q, *masked(seen.rows()), sinks, scale=self.scale, cap=self.cap))
+        size = min(seen.capacity, CACHE_BLOCK.get(build.layout.platform, 512))
+        count = jnp.minimum(positions.max(), seen.capacity - 1) // size + 1
+        return ungroup_heads(attention_over_blocks(q, block_at, count, sinks, scale=self.scale, cap=self.cap))
 
     def _over_picks(
         self, q: Array, seen: Seen, ctx: Context, sinks: Array | None, selection: Selection, indexer: IndexerShape
     ) -> Array:
         if isinstance(seen, KeyValueCache):
-            k, v, places = seen.keys, seen.values, Places(seen.positions, jnp.ones_like(seen.positions))
+            k, v, positions, *_ = seen.rows()
+            places = Places(positions, jnp.ones_like(positions))
         else:
             k, v, places = seen[0].swapaxes(1, 2), seen[1].swapaxes(1, 2), places_of(ctx)
         ends_entry = (places.positions >= 0) & ((places.positions + 1) % indexer.keys.size == 0)

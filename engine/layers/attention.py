@@ -10,7 +10,7 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attending import Attending, Seen, require_even_split
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
 from maxdeck.engine.layers.clipping import ClipsScores
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.indexer import Indexer, IndexerShape
@@ -158,13 +158,11 @@ class Attention(ClipsScores):
         return seen, cache
 
     def empty_cache(self, slots: int, length: int) -> Any:
-        shape, constrain = self.shape, self.build.layout.constrain
+        shape = self.shape
         if shape.borrows:
             return None
-        capacity = min(length, shape.window or length)
-        keys, values, positions = KeyValueCache.empty(slots, shape.kv_heads, capacity, shape.head_dim, self.build.dtype)
-        axes = ("batch", "kv_heads", None, None)
-        cache = KeyValueCache(constrain(keys, *axes), constrain(values, *axes), constrain(positions, "batch", None))
+        capacity = window_capacity(length, shape.window)
+        cache = KeyValueCache.empty(slots, shape.kv_heads, capacity, shape.head_dim, self.build.dtype)
         return cache if self.indexer is None else (cache, self.indexer.empty_cache(slots, length))
 
     def cost(self) -> Cost:

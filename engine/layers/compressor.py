@@ -65,8 +65,9 @@ class Compressor(nnx.Module):
         if cache is None or history is None:
             return Entries(values, Places(positions, segments)), None
         kept = cache.entries.appended(values[:, :, None], values[:, :, None, :0], positions // size)
-        places = Places(kept.positions * size + size - 1, jnp.ones_like(kept.positions))
-        return Entries(kept.keys[:, 0], places), CompressorCache(history, kept)
+        seen = kept.rows()
+        places = Places(seen.positions * size + size - 1, jnp.ones_like(seen.positions))
+        return Entries(seen.keys[:, 0], places), CompressorCache(history, kept)
 
     def _pooled(self, spans: Array, positions: Array) -> Array:
         """spans [batch, entries, span, values and gates]"""

@@ -83,10 +83,10 @@ class Decoder(nnx.Module):
         x, caches, reports = self.layers(*self.before_layers(ctx), caches)
         return Output(self.after_layers(x), caches, reports)
 
-    def predict_further(self, depth: int, hidden: Array, ctx: Context) -> tuple[Array, dict[str, Reports]]:
+    def predict_further(self, depth: int, hidden: Array, ctx: Context, caches: Caches | None = None) -> Output:
         """`ctx` has the tokens that `hidden` predicts."""
-        hidden, reports = self.predictors[depth](hidden, self._embedded(ctx.tokens), ctx)
-        return hidden, {f"{PREDICTORS}{depth}.{label}": layer for label, layer in reports.items()}
+        hidden, caches, reports = self.predictors[depth](hidden, self._embedded(ctx.tokens), ctx, caches)
+        return Output(hidden, caches, {f"{PREDICTORS}{depth}.{label}": layer for label, layer in reports.items()})
 
     def after_step(self, reports: dict[str, Reports]) -> Reports:
         """Lets modules act on their reports, summed over the batch, and returns what they have to log."""

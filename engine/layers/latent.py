@@ -115,11 +115,9 @@ class LatentAttention(ClipsScores):
             cache = cache.appended(jnp.concatenate([latent, turned], -1), latent[..., :0], ctx.real_positions)
             to_keys, to_values = jnp.split(self.kv.matrix(), [shape.plain_dim], -1)
             plain = jnp.einsum("blhd,rhd->blhr", q[..., : shape.plain_dim], to_keys)
-            q, seen = (
-                jnp.concatenate([plain, q[..., shape.plain_dim :]], -1),
-                cache._replace(values=cache.keys[..., : shape.rank]),
-            )
-            mixed = jnp.einsum("blhr,rhd->blhd", self.attending(q, seen, ctx, sinks, selection), to_values)
+            q = jnp.concatenate([plain, q[..., shape.plain_dim :]], -1)
+            mixed = self.attending(q, cache, ctx, sinks, selection)[..., : shape.rank]
+            mixed = jnp.einsum("blhr,rhd->blhd", mixed, to_values)
         if self.gate is not None:
             mixed *= jax.nn.sigmoid(self.gate(x))
         return self.out(mixed), cache and (cache, index_cache)

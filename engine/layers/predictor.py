@@ -1,4 +1,4 @@
-"""Multi-token prediction (arXiv:2412.19437): an extra layer for each further token, which only training uses.
+"""Multi-token prediction (arXiv:2412.19437): an extra layer for each further token, for training and for drafts.
 
 Each joins the hidden states before it with the embeddings of the tokens that they predicted, and shares the head.
 """
@@ -15,7 +15,7 @@ from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.stack import Stack
+from maxdeck.engine.layers.stack import Caches, Stack
 from maxdeck.engine.layers.table import Entry, Ignore, Row, Table, Under
 
 PREDICTORS = "predictors."
@@ -29,10 +29,12 @@ class Predictor(nnx.Module):
         self.join = Linear({"joined": 2 * norm.size}, {"embed": norm.size}, build)
         self.layers = Stack((layer,), block, build)
 
-    def __call__(self, hidden: Array, embedded: Array, ctx: Context) -> tuple[Array, dict[str, Reports]]:
+    def __call__(
+        self, hidden: Array, embedded: Array, ctx: Context, caches: Caches | None
+    ) -> tuple[Array, Caches, dict[str, Reports]]:
         x = self.join(jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(hidden)], -1))
-        x, _, reports = self.layers(x, ctx, None)
-        return self.final_norm(x), reports
+        x, caches, reports = self.layers(x, ctx, caches)
+        return self.final_norm(x), caches, reports
 
 
 def with_predictor_rows(table: Table, layers: int, predictors: int) -> Table:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.layers.base import Build, Context, Reports
+from maxdeck.engine.layers.cache import KeyValueCache, map_parts
 from maxdeck.engine.parallel import pipeline
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
 from maxdeck.engine.plan.stages import Schedule, split_into_runs, with_pipeline
@@ -114,14 +115,33 @@ class Stack(nnx.Module):
         with_remat = self._with_remat(stage, True) if len(flat) > 1 else stage
         return pipeline.run_pipeline(with_remat, [arrays for arrays, _ in flat], carry, schedule, layout)
 
-    def empty_cache(self, slots: int, length: int) -> Caches:
+    def empty_cache(self, slots: int, length: int, *, in_int8: bool = False) -> Caches:
+        """Divided by slot, and by head where a part has those."""
+        constrain = self.build.layout.constrain
+
+        def of_keys(part: KeyValueCache) -> KeyValueCache:
+            return jax.tree.map(divided, part.in_int8() if in_int8 else part)
+
+        def divided(x: Array) -> Array:
+            return constrain(x, "batch", *(("kv_heads", None, None) if x.ndim == 4 else [None] * (x.ndim - 1)))
+
         def for_each(layers: range, x: Array) -> Array:
             return jnp.broadcast_to(x, (len(layers), *x.shape)) if len(layers) > 1 else x
 
+        found = {layers: block.empty_cache(slots, length) for layers, block in self.blocks()}
         return {
-            label(layers): jax.tree.map(partial(for_each, layers), block.empty_cache(slots, length))
-            for layers, block in self.blocks()
+            label(layers): jax.tree.map(partial(for_each, layers), map_parts(of_keys, divided, cache))
+            for layers, cache in found.items()
         }
+
+    def map_caches(self, function: Callable[..., Any], *caches: Caches) -> Caches:
+        """Calls it with one layer's cache from each."""
+
+        def of(layers: range) -> Any:
+            arguments = [each[label(layers)] for each in caches]
+            return (jax.vmap(function, axis_size=len(layers)) if len(layers) > 1 else function)(*arguments)
+
+        return {label(layers): of(layers) for layers, _ in self.blocks()}
 
     def summary(self, reports: dict[str, Reports]) -> Reports:
         """What modules with `summary(stats)` make of their reports, for the log. Of all layers, the largest stands."""

@@ -18,7 +18,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attending import Attending, Seen, require_even_split
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
-from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
 from maxdeck.engine.layers.compressor import Compressor, CompressorShape, Entries
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.experts import ExpertsShape, hf_single_experts
@@ -101,7 +101,7 @@ class CompressedAttention(nnx.Module):
         seen: Seen = (kv, kv)
         if window is not None:
             recent, window = window.with_new(kv, kv[..., :0], ctx.real_positions, shape.window)
-            seen = recent._replace(values=recent.keys)
+            seen = recent.rows()
         if self.compressor is None:
             mixed = Attending(self.build, shape.scale, shape.window)(q, seen, ctx, sinks)
         else:
@@ -135,7 +135,8 @@ class CompressedAttention(nnx.Module):
         return Keys(kv, kv, mask, jnp.broadcast_to(ids, (len(kv), len(ids))))
 
     def empty_cache(self, slots: int, length: int) -> Any:
-        window = KeyValueCache.empty(slots, 1, min(length, self.shape.window), self.shape.head_dim, self.build.dtype, 0)
+        capacity = window_capacity(length, self.shape.window)
+        window = KeyValueCache.empty(slots, 1, capacity, self.shape.head_dim, self.build.dtype, 0)
         return window, *(
             None if part is None else part.empty_cache(slots, length) for part in (self.compressor, self.indexer)
         )

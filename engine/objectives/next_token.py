@@ -34,7 +34,7 @@ class NextToken:
         for depth in range(self.further_tokens):
             ahead = _ahead(batch, depth + 1)
             ctx = Context(ahead.tokens, ahead.positions, ahead.segments, jax.random.fold_in(key, depth))
-            hidden, more = model.predict_further(depth, hidden, ctx)
+            hidden, _, more = model.predict_further(depth, hidden, ctx)
             summed, _ = model.head.weighted_loss(hidden, ahead.targets, ahead.weights)
             further[f"further_{depth}"], reports = summed * self.further_weight / self.further_tokens, reports | more
         reported = _layer_losses(reports)

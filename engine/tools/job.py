@@ -167,6 +167,8 @@ def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
         notice(f"trainable_parameters_mask trains {' of '.join(sizes)} parameters.")
     if idle := config.optimizer.idle_keys():
         notice(f"These keys have no effect with opt_type={config.optimizer.opt_type}: {some(idle)}.")
+    if idle := [*config.decode.model_dump(exclude_defaults=True).keys() - {"enable_prefix_caching"}]:
+        notice(f"These keys are for decoding, and have no effect on training: {some(sorted(idle))}.")
     kind = OPTIMIZERS[config.optimizer.opt_type]
     optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
     objective = NextToken(config.optimizer.z_loss_multiplier, model.shape.predictors, losses.mtp_loss_scaling_factor)

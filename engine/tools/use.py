@@ -1,5 +1,6 @@
-"""A stored model, ready for `generate` and `score`."""
+"""A stored model, ready to be used."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,18 +9,19 @@ from typing import Any
 import jax
 
 from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs
 from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.parallel.mesh import make_mesh, shape_on
 from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.tools.choices import make_build, with_tried_attention
-from maxdeck.engine.tools.source import find_source
+from maxdeck.engine.tools.source import Source, find_source
 from maxdeck.kernels.low_precision import packed_weight
 
 
@@ -30,18 +32,42 @@ class Loaded:
     stop_ids: list[int]
 
 
-def load_model(config: Config, devices: Sequence[jax.Device]) -> Loaded:
-    layout = Layout(make_mesh(config.hardware, devices), read_rules(config.parallel))
+def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> Loaded:
+    layout = layout or Layout(make_mesh(_with_weights_in_place(config, devices), devices), read_rules(config.parallel))
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
     source, typed = find_source(config), config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
-    stored, blueprint = source.stored, source.blueprint
+    blueprint = source.blueprint
     model = blueprint.build(with_tried_attention(make_build(typed, layout, max_segments=1), blueprint))
+    return Loaded(model, load_arrays(source, model), source.stored.stop_ids())
+
+
+def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> HardwareConfig:
+    """Unless a mesh was given. FSDP, training's default, would gather all the weights for every token."""
+    if config.hardware.model_dump(include=set(MESH_KEYS), exclude_defaults=True):
+        return config.hardware
+    model, in_slice = config.model, math.prod(shape_on(config.hardware, devices).ici.values())
+    ways = math.gcd(in_slice, model.base_num_query_heads or 1, model.base_num_kv_heads or 1)
+    return config.updated(ici_tensor_parallelism=ways).hardware
+
+
+def load_arrays(source: Source, model: Decoder) -> Arrays:
+    """Also for a model that is loaded already, from another checkpoint of the same shape."""
 
     def packed(array: jax.Array, spec: ArraySpec) -> jax.Array:
-        form = config.compute.weight_quantization
+        form = source.config.compute.weight_quantization
         return packed_weight(array, spec.matrix_axes[0], form) if form and spec.role == "matrix" else array
 
-    return Loaded(model, load_weights(stored, blueprint, array_specs(model), finish=packed), stored.stop_ids())
+    return load_weights(source.stored, source.blueprint, array_specs(model), finish=packed)
+
+
+def model_tokenizer(config: Config) -> Tokenizer | None:
+    return load_tokenizer(config, stored_model(config, config.model.load_parameters_path))
+
+
+def required_tokenizer(config: Config) -> Tokenizer:
+    if (tokenizer := model_tokenizer(config)) is None:
+        raise InputError(f"{config.model.load_parameters_path} has no tokenizer. Name one with tokenizer_path=.")
+    return tokenizer
 
 
 def matmul_precision(config: Config) -> AbstractContextManager[None]:
@@ -50,8 +76,7 @@ def matmul_precision(config: Config) -> AbstractContextManager[None]:
 
 def tokenize_rows(config: Config, rows: Sequence[tuple[str, Any]]) -> tuple[list[list[int]], Tokenizer | None]:
     """Each row is where it came from, and its text or ids."""
-    tokenizer = load_tokenizer(config, stored_model(config, config.model.load_parameters_path))
-    tokenized = []
+    tokenizer, tokenized = model_tokenizer(config), []
     for where, content in rows:
         try:
             tokenized.append(token_ids(content, tokenizer, config.model.vocab_size or 2**31, as_prompt=True))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -20,7 +19,7 @@ from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.data.batches import Batch
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.generate import append
+from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, array_specs, bind, canonical_arrays
@@ -149,22 +148,24 @@ def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Find
 
 
 def decoding(subject: Subject, **options: Any) -> list[Finding]:
-    """Two uneven prefills, with one slot idle in the first, and then single tokens until well past any window."""
+    """Two uneven prefills in slots that were used before, then single tokens until well past any window."""
     model, arrays = subject.load(cpu_build(scan_layers=True, max_segments=1, **options))
-    documents, lengths, step = np.array([0, 1, 2, 0]), np.zeros(4, np.int32), jax.jit(partial(append, model))
-    caches, logits = (
-        jax.jit(model.layers.empty_cache, static_argnums=(0, 1))(4, LENGTH),
-        jnp.zeros((4, model.shape.vocabulary)),
-    )
-    found, places = [], []
+    slots, documents, found, places = Slots(model, arrays, 4, LENGTH), [0, 1, 2, 0], [], []
+    slots.append(dict.fromkeys(range(4), [7] * 19), 19)
+    for slot in range(4):
+        slots.start(slot, slot, 0)
     for width, counts in [(19, [19, 5, 0, 1]), (19, [7, 19, 11, 2]), *((1, [1, 1, n % 3 > 0, 1]) for n in range(30))]:
-        tokens = subject.ids[documents[:, None], lengths[:, None] + np.arange(width)]
-        tokens = np.where(np.arange(width) < np.array(counts)[:, None], tokens, 7)
-        caches, logits = step(arrays, caches, logits, tokens, lengths, np.array(counts, np.int32))
-        lengths = lengths + np.array(counts, np.int32)
-        found.append(np.asarray(logits)[lengths > 0])
-        places.append(np.stack([documents, lengths - 1])[:, lengths > 0])
-    return [subject.judge_logits(np.concatenate(found), *np.concatenate(places, 1))]
+        pieces = {
+            slot: subject.ids[documents[slot], len(slots.tokens[slot]) :][:count].tolist()
+            for slot, count in enumerate(counts)
+            if count
+        }
+        logits = np.asarray(slots.head.logits(slots.append(pieces, width)))
+        for slot, row in slots.rows_for(pieces).of_slot.items():
+            end = len(slots.tokens[slot])
+            found.append(logits[row, : counts[slot]])
+            places += [(documents[slot], position) for position in range(end - counts[slot], end)]
+    return [subject.judge_logits(np.concatenate(found), *np.transpose(places))]
 
 
 def bfloat16(subject: Subject) -> list[Finding]:

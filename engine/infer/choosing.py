@@ -1,0 +1,68 @@
+"""From the hidden states of a call to tokens, by each slot's own request."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxdeck.engine.infer.requests import Request, Scored
+from maxdeck.engine.infer.sampler import MOST_TOP, Choice, Controls, History, Sampling, choose
+from maxdeck.engine.infer.slots import Pieces, Slots
+from maxdeck.engine.layers.head import Head
+
+_SETTINGS = jax.tree.structure(Sampling())
+
+
+@jax.jit
+def last_of(hidden: Array, counts: Array) -> Array:
+    return jnp.take_along_axis(hidden, jnp.maximum(counts - 1, 0)[:, None, None], 1)
+
+
+class Chooser:
+    def __init__(self, slots: Slots) -> None:
+        self._slots, build, cap = slots, slots.head.build, slots.head.cap
+
+        @partial(jax.jit, static_argnums=4, out_shardings=build.layout.replicated)
+        def from_hidden(table: Array, hidden: Array, controls: Controls, history: History | None, top: int) -> Choice:
+            logits = Head(table, build, cap).logits(hidden.reshape(-1, hidden.shape[-1]))
+            choice = choose(build.layout.constrain(logits, "batch", None), controls, history, top)
+            return jax.tree.map(lambda x: x.reshape(*hidden.shape[:2], *x.shape[1:]), choice)
+
+        self._from_hidden = from_hidden
+
+    def __call__(
+        self, hidden: Array, requests: Mapping[int, Request], firsts: Mapping[int, int], sequences: Pieces
+    ) -> dict[int, list[Scored]]:
+        """For each slot, the tokens at position `firsts` and on, one for each hidden state. The prompt's are forced."""
+        rows, width = self._slots.rows_for(requests), hidden.shape[1]
+
+        def each(values: Sequence[float], dtype: type) -> np.ndarray:
+            return np.repeat(rows.filled(dict(zip(requests, values, strict=True)), 0, dtype), width)
+
+        given = list(requests.values())
+        settings = zip(*(jax.tree.leaves(request.sampling) for request in given), strict=True)
+        forced = {slot: request.prompt[firsts[slot] : firsts[slot] + width] for slot, request in requests.items()}
+        controls = (
+            _SETTINGS.unflatten(each(values, np.float32) for values in settings),
+            each([request.seed for request in given], np.uint32),
+            each([request.stream for request in given], np.uint32),
+            (rows.filled(firsts, 0)[:, None] + np.arange(width, dtype=np.int32)).ravel(),
+            rows.filled(forced, [-1] * width).ravel(),
+        )
+        history = None
+        if any(request.sampling.penalizes for request in given):
+            prompts = rows.filled({slot: len(request.prompt) for slot, request in requests.items()}, 0)
+            history = History._make([rows.filled(sequences, np.zeros(self._slots.length + 1)), prompts])
+        top = MOST_TOP * any(request.top_logprobs for request in given)
+        choice = self._from_hidden(self._slots.head.table, hidden, Controls._make(controls), history, top)
+        columns = [x.tolist() for x in jax.device_get(choice)]
+        return {
+            slot: [
+                Scored(token, logprob, is_likeliest, [*zip(*others, strict=True)][: requests[slot].top_logprobs])
+                for token, logprob, is_likeliest, *others in zip(*(x[row] for x in columns), strict=True)
+            ]
+            for slot, row in rows.of_slot.items()
+        }
