@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from dataclasses import asdict, dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +12,7 @@ import typer
 
 from maxdeck.cli.models import MODEL_HELP, Overrides, found_model, keys_of, model_config
 from maxdeck.cli.output import JsonFlag, metered, print_json, say, working
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, require_extra
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import size
 
@@ -147,8 +146,8 @@ def convert(
         notice("--max-shard-size has no effect, except with --to hf.")
     if verify and request.to == "gguf":
         raise InputError("--verify cannot check a GGUF file, which maxdeck does not read. Remove it.")
-    if request.to == "gguf" and not find_spec("gguf"):
-        raise InputError("--to gguf needs the gguf package. Install it: pip install 'maxdeck[gguf]'.")
+    if request.to == "gguf":
+        require_extra("--to gguf", "gguf", "gguf")
     configs = request.configs()
     sources = [stored_model(config, config.model.load_parameters_path) for config in configs]
     folder = checked_destination(str(request.destination), sources, force=force, to=request.to)

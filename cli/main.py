@@ -11,17 +11,21 @@ import typer
 from maxdeck import __version__
 from maxdeck.cli import (
     bench,
+    chat,
     compile,
     completion,
     config,
     convert,
     data,
+    decode,
+    evaluate,
     inspect,
     launch,
     lookup,
     mesh,
     monitor,
     runs,
+    serve,
     train,
     use,
     verify,
@@ -42,10 +46,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (
-    *(init.init, train.train, monitor.monitor, use.generate, use.score, inspect.inspect, convert.convert),
+    *(init.init, train.train, monitor.monitor, use.generate, use.score, chat.chat, serve.serve, decode.decode),
+    *(inspect.inspect, convert.convert),
     *(mesh.mesh, bench.bench, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 app.command("compile")(compile.compile_)
 app.command(hidden=True)(completion.complete)
 for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app), ("launch", launch.app)):

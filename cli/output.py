@@ -93,6 +93,28 @@ def working(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def counted(what: str) -> Iterator[Callable[[str, int, int], None]]:
+    """For work in stages. Each tells its name, how many of its items are done, and how many it has."""
+    from rich import progress
+
+    columns = progress.SpinnerColumn("line"), "{task.description}", progress.BarColumn(24), "{task.fields[count]}"
+    options: dict[str, Any] = {"transient": True, "redirect_stdout": False, "disable": not sys.stderr.isatty()}
+    with progress.Progress(*columns, progress.TimeRemainingColumn(), console=stderr_console(), **options) as bar:
+        task, printed_at = bar.add_task(what, total=None, count=""), time.monotonic()
+
+        def show(stage: str, done: int, total: int) -> None:
+            nonlocal printed_at
+            if not done:
+                bar.reset(task, total=total, description=stage, count="")
+            bar.update(task, completed=done, count=f"{done} of {total}")
+            if bar.disable and time.monotonic() - printed_at > _PLAIN_LINE_SECONDS:
+                printed_at = time.monotonic()
+                write_line(f"{stage}: {done} of {total}", sys.stderr)
+
+        yield show
+
+
+@contextlib.contextmanager
 def metered(what: str, total: int, then: str = "") -> Iterator[Callable[[int], None]]:
     """Progress in bytes: a bar in a terminal, and a line now and then in a pipe. `then` is what follows the last."""
     done, printed_at = 0, time.monotonic()

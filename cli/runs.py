@@ -94,12 +94,19 @@ def metrics(
     directory: OutputDirectory = "runs",
     as_json: JsonFlag = False,
     as_csv: CsvFlag = False,
+    scores: Annotated[bool, typer.Option("--scores", help="What `maxdeck eval` found, in their place.")] = False,
 ) -> None:
     """Show a run's steps: a sample of them in a table, or all with --json or --csv."""
     from maxdeck.engine.runs.events import history
     from maxdeck.engine.runs.folder import find_run
 
-    steps, evaluations = history(find_run(run, directory).events)
+    if evals and scores:
+        raise InputError("Give either --evals or --scores.")
+    steps, evaluations = history((folder := find_run(run, directory)).events)
+    if scores:
+        from maxdeck.engine.runs.scores import by_step, read_scores
+
+        evals, evaluations = True, [{"step": step, **x} for step, x in by_step(read_scores(folder).values()).items()]
     after = {evaluation["step"] - 1: {"eval_loss": evaluation.get("loss")} for evaluation in evaluations}
     rows = evaluations if evals else [dict.fromkeys(_STEP_FIELDS) | row | after.get(row["step"], {}) for row in steps]
     if _wants_csv(as_json, as_csv):
@@ -111,6 +118,7 @@ def metrics(
         stride = 1 if evals else max(1, len(rows) // _SHOWN_STEPS)
         shown = [row for n, row in enumerate(rows) if n % stride == 0 or n == len(rows) - 1 or "eval_loss" in row]
         columns = ("step", "loss") if evals else (*_STEP_FIELDS, *["eval_loss"] * bool(after))
+        columns = tuple(dict.fromkeys(name for row in [{"step": 0}, *rows] for name in row)) if scores else columns
         print_table(columns, [[_short(row.get(name)) for name in columns] for row in shown])
 
 

@@ -58,6 +58,8 @@ def generate(
         common = max_new_tokens, Sampling(*settings), () if ignore_eos else decoding.stop_ids, stop or (), seed
         with matmul_precision(config):
             replies = list(decoding.scheduler.run(Request(ids, *common, n) for n, ids in enumerate(prompts)))
+    if drafted := sum(reply.drafted_tokens for reply in replies):
+        notice(f"The model kept {sum(reply.accepted_tokens for reply in replies)} of {drafted} drafted tokens.")
     for ids, reply in zip(prompts, replies, strict=True):
         if as_json:
             scores = {"token_logprobs": [each.logprob for each in reply.tokens]} if logprobs else {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class InputError(Exception):
@@ -19,6 +20,11 @@ class DamagedCheckpointError(InputError):
 
 class JobError(Exception):
     """The input was fine and the job failed (exit code 1)."""
+
+
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(f"{what} needs the {missing[0]} package. Install it: pip install 'maxdeck[{extra}]'.")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import safetensors
+import tokenizers
 
 from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.shape import tiny_configs
@@ -28,6 +29,34 @@ def save_reference(name, folder, seed=0, dtype=torch.float32, **options):
     model = reference.randomised(as_transformers_takes_it({"model_type": model_type, **settings}), seed)
     reference.save(model.to(dtype), folder, **options)
     return model
+
+
+def save_chat_model(folder, seed=0, **changes):
+    """A Llama that reads bytes, with a chat template. It puts a token before each text, as Llama's own does."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "</s>"])
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = (
+        "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    settings = CONFIGS["llama2"][1] | {
+        "vocab_size": 258,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+        "pad_token_id": None,
+    }
+    model = save_reference(("llama", settings | {"max_position_embeddings": 256} | changes), folder, seed)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def their_greedy(model, ids, count):
+    return model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
 
 
 def their_logprobs(model, ids=IDS):

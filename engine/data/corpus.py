@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.formats import DocumentFile, JsonLinesFile, ParquetFile, TextFile
+from maxdeck.engine.data.formats import open_documents
 from maxdeck.engine.data.paths import format_of
-from maxdeck.engine.data.spool import Span, Spool
+from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 
@@ -56,13 +56,7 @@ class Corpus:
         text_bytes = sum(span.size for span in spans.values())
         row_bytes = config.max_target_length * (1 if isinstance(tokenizer, ByteTokenizer) else 4)  # Roughly.
         piece_bytes = max(256, min(4 * row_bytes, text_bytes // min_pieces))
-
-        def open_file(path: Path, span: Span | None) -> DocumentFile:
-            if span is None:
-                return ParquetFile(path, field, spool)
-            return JsonLinesFile(span, field) if format_of(path) == "jsonl" else TextFile(span, piece_bytes)
-
-        self._files = [open_file(path, spans.get(path)) for path in paths]
+        self._files = [open_documents(path, spans.get(path), field, spool, piece_bytes) for path in paths]
         self._firsts = np.cumsum([0, *map(len, self._files)])
         self.fingerprint = zlib.crc32(np.array([(len(f), f.span.size) for f in self._files], "<i8").tobytes())
         self._only: np.ndarray | None = None

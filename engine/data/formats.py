@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from maxdeck.engine.data.paths import format_of
 from maxdeck.engine.data.spool import Span, Spool
 from maxdeck.engine.errors import InputError, first_line, some
 
@@ -158,6 +159,13 @@ class ParquetFile:
 
     def where(self, index: int) -> str:
         return f"{self._path}, row {index + 1}"
+
+
+def open_documents(path: Path, span: Span | None, field: str, spool: Spool, piece_bytes: int) -> DocumentFile:
+    """`span` has the file's text, unless it is Parquet."""
+    if span is None:
+        return ParquetFile(path, field, spool)
+    return JsonLinesFile(span, field) if format_of(path) == "jsonl" else TextFile(span, piece_bytes)
 
 
 def _as_text(value: Any) -> str | None:

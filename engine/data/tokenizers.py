@@ -1,6 +1,7 @@
 """Text to token ids and back: plain bytes, or any Hugging Face tokenizer."""
 
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,8 +29,11 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str: ...
 
-    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """By its template, up to where the assistant speaks."""
+    def token_bytes(self, token: int) -> bytes:
+        """What it adds to a text. That may be part of a character."""
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]], *, continues: bool = False) -> str:
+        """By its template, up to where the assistant speaks, or where the last message `continues`."""
 
     def files(self) -> dict[str, bytes]:
         """What a checkpoint stores in its tokenizer folder."""
@@ -50,7 +54,10 @@ class ByteTokenizer:
         special = {256: b"<bos>", 257: b"<eos>"} if keep_special else {}
         return b"".join(bytes([i]) if i < 256 else special.get(i, b"") for i in ids).decode(errors="replace")
 
-    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def token_bytes(self, token: int) -> bytes:
+        return bytes([token]) if token < 256 else self.decode([token], keep_special=True).encode()
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]], *, continues: bool = False) -> str:
         raise InputError("The bytes tokenizer has no chat template.")
 
     def files(self) -> dict[str, bytes]:
@@ -80,9 +87,23 @@ class HuggingFaceTokenizer:
         known = [i for i in ids if i < self.size]  # Cleaning up would take back spaces that a stream has sent.
         return self._inner.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
 
-    def chat_text(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def token_bytes(self, token: int) -> bytes:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        before = self.encode("a")  # Some tokenizers drop the space that starts a text.
+        text = self.decode([*before, token], keep_special=True).removeprefix(self.decode(before, keep_special=True))
+        if "\ufffd" not in text:
+            return text.encode()
+        name = self._inner.convert_ids_to_tokens(token)
+        if fallback := re.fullmatch("<0x(..)>", name):
+            return bytes.fromhex(fallback[1])
+        byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        return bytes(map(byte_of.__getitem__, name)) if byte_of.keys() >= {*name} else text.encode()
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]], *, continues: bool = False) -> str:
+        ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
         try:  # transformers renders it in Jinja's sandbox.
-            return self._inner.apply_chat_template([*map(dict, messages)], tokenize=False, add_generation_prompt=True)
+            return self._inner.apply_chat_template([*map(dict, messages)], tokenize=False, **ending)
         except Exception as error:  # A template raises what it likes.
             raise InputError(f"The model's chat template refuses these messages: {first_line(error)}") from error
 

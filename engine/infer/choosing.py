@@ -46,7 +46,7 @@ class Chooser:
         settings = zip(*(jax.tree.leaves(request.sampling) for request in given), strict=True)
         forced = {slot: request.prompt[firsts[slot] : firsts[slot] + width] for slot, request in requests.items()}
         controls = (
-            _SETTINGS.unflatten(each(values, np.float32) for values in settings),
+            jax.tree.unflatten(_SETTINGS, [each(values, np.float32) for values in settings]),
             each([request.seed for request in given], np.uint32),
             each([request.stream for request in given], np.uint32),
             (rows.filled(firsts, 0)[:, None] + np.arange(width, dtype=np.int32)).ravel(),

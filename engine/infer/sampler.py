@@ -93,7 +93,7 @@ def choose(logits: Array, controls: Controls, history: History | None, top: int)
         return jnp.where(sampling.temperature > 0, tokens, likeliest)
 
     likeliest = _first_peak(adjusted)
-    tokens = jax.lax.cond(jnp.any(sampling.temperature > 0), drawn, lambda: likeliest)  # type: ignore[arg-type]
+    tokens = jax.lax.cond(jnp.any(sampling.temperature > 0), drawn, lambda: likeliest)
     tokens = jnp.where(controls.forced >= 0, controls.forced, tokens)
     total, picked = jax.nn.logsumexp(logits, -1), jnp.take_along_axis(logits, tokens[:, None], -1)[:, 0]
     top_logits, top_tokens = jax.lax.top_k(logits, min(top, logits.shape[-1]))

@@ -135,7 +135,7 @@ class Scheduler:
                 return
             reply = self._waiting.pop(0)
             self.slots.start(slot, source, shared)
-            text = self.tokenizer and TextStream(self.tokenizer, request.prompt, request.stop_strings)
+            text = TextStream(self.tokenizer, request.prompt, request.stop_strings) if self.tokenizer else None
             self._free.remove(slot)
             self._running[slot], reply.shared_tokens = _Running(reply, list(request.prompt), text), shared
 
@@ -158,7 +158,8 @@ class Scheduler:
         shards = {*map(self.slots.shard_of, self._free)}
         for slot, running in self._running.items():
             seen, common = len(self.slots.tokens[slot]), common_length(running.tokens[: running.most_inputs], prefix)
-            if common > seen and common >= shared + WORTH_SHARING and self.slots.shard_of(slot) in shards:
+            is_worth_it = common >= shared + WORTH_SHARING or common == running.pause_at
+            if common > seen and is_worth_it and self.slots.shard_of(slot) in shards:
                 running.pause_at = common
                 return True
         return False

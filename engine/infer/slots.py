@@ -30,7 +30,8 @@ class Rows(NamedTuple):
         """An array with each slot's value in its row. A list may be shorter than `blank`."""
         array = np.full((self.slots.size, *np.shape(blank)), blank, dtype)
         for slot, value in values.items():
-            array[(self.of_slot[slot], *[slice(len(value)) for _ in array.shape[1:]])] = value
+            row = self.of_slot[slot]
+            array[(row, slice(len(value))) if array.ndim > 1 else row] = value
         return array
 
 

@@ -13,6 +13,7 @@ from maxdeck.engine.text import one_line, printable
 
 FINAL_STATES = ("done", "stopped", "failed")
 MAX_SERIES, MAX_LOG_LINES, MAX_MARKS, MAX_TEXTS, MAX_SAMPLES = 256, 1000, 256, 16, 8
+SCORES = "score/"  # Before the names of their series.
 MarkKind = Literal["eval", "checkpoint", "restart", "skipped"]
 
 
@@ -69,6 +70,12 @@ class Summary(Record):
             self._fold(event, event["time"])
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError):
             self.damaged_lines += 1
+
+    def show_scores(self, scores: dict[int, dict[str, float]]) -> None:
+        """All of them anew: they come from another writer, and in any order."""
+        self.series = {name: series for name, series in self.series.items() if not name.startswith(SCORES)}
+        for step, values in scores.items():
+            self._record(step, {SCORES + name: value for name, value in values.items()})
 
     def _fold(self, event: Event, time: float) -> None:
         kind = event["type"]

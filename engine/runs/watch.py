@@ -13,6 +13,7 @@ from maxdeck.engine.runs import health, liveness
 from maxdeck.engine.runs.events import MAIN_WRITER, MAX_LINE_BYTES, Event, Segment, as_segments, decode, segments
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.records import Alert, Host
+from maxdeck.engine.runs.scores import by_step, read_scores
 from maxdeck.engine.runs.summary import Covered, Summary
 from maxdeck.engine.storage.buckets import failures_as_os_errors, file_sizes, in_bucket, read_range
 
@@ -36,6 +37,7 @@ class News:
     summary: Summary | None = None  # To start again from.
     chunks: list[Chunk] = field(default_factory=list)
     hosts: dict[int, Host] | None = None
+    scores: dict[str, Event | None] = field(default_factory=dict)
     unread_bytes: int = 0
     trouble: str | None = None
 
@@ -56,7 +58,8 @@ class Watch:
         self._is_loaded = self._seemed_dead = False
         self._other_hosts: dict[int, Host] = {}
         self._host_files: dict[int, Segment] = {}
-        self._hosts_read_at = -math.inf
+        self._scores: dict[str, Event | None] = {}
+        self._hosts_read_at = self._scores_read_at = -math.inf
 
     @property
     def hosts(self) -> dict[int, Host]:
@@ -97,6 +100,9 @@ class Watch:
             may_have_hosts = summary.facts.hosts > 1 or not summary.attempts
             if may_have_hosts and time.monotonic() - self._hosts_read_at > HOSTS_SECONDS:
                 news.hosts, self._hosts_read_at = self._read_hosts(), time.monotonic()
+            if news.summary or time.monotonic() - self._scores_read_at > HOSTS_SECONDS:
+                known = () if news.summary else self._scores
+                news.scores, self._scores_read_at = read_scores(self.run, known), time.monotonic()
             return news
         except OSError as error:
             return News(trouble=error.strerror or str(error))
@@ -105,7 +111,7 @@ class Watch:
         """True if anything has changed."""
         before = (self.state, self.alerts, self.trouble)
         if news.summary:
-            self.summary, self._is_loaded = news.summary, True
+            self.summary, self._is_loaded, self._scores = news.summary, True, {}
         for name, end, ending, events in news.chunks:
             covered = self.summary.files.setdefault(name, Covered())
             covered.bytes, covered.ending = end, ending
@@ -114,9 +120,13 @@ class Watch:
             if steps := [event["step"] for event in events if event and event["type"] in ("start", "step", "eval")]:
                 covered.steps = (min([*steps, *(covered.steps or ())]), max([*steps, *(covered.steps or ())]))
         self._other_hosts |= news.hosts or {}
+        self._scores |= news.scores
+        if self._scores and (news.scores or news.chunks):
+            self.summary.show_scores(by_step(self._scores.values()))
         self.unread_bytes, self.trouble = news.unread_bytes, news.trouble
         self._judge()
-        return bool(news.summary or news.chunks or news.hosts) or before != (self.state, self.alerts, self.trouble)
+        has_news = news.summary or news.chunks or news.hosts or news.scores
+        return bool(has_news) or before != (self.state, self.alerts, self.trouble)
 
     def _judge(self) -> None:
         if self.trouble == "gone":

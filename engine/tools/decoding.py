@@ -33,9 +33,12 @@ class Decoding:
 
     @property
     def turn_end_ids(self) -> list[int]:
-        """A model that was tuned to chat may name the end of a turn in its tokenizer alone."""
-        eos = self.scheduler.tokenizer and self.scheduler.tokenizer.eos_id
-        return sorted({*self.stop_ids, *([eos] if isinstance(eos, int) else [])})
+        return turn_ends(self.stop_ids, self.scheduler.tokenizer)
+
+
+def turn_ends(stop_ids: Sequence[int], tokenizer: Tokenizer | None) -> list[int]:
+    """A model that was tuned to chat may name the end of a turn in its tokenizer alone."""
+    return sorted({*stop_ids, *([tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None else [])})
 
 
 def slot_length(config: Config) -> int:
@@ -57,29 +60,42 @@ def open_decoder(
     length: int | None = None,
 ) -> Decoding:
     """`most_slots` and `length` are for a caller that knows its requests."""
-    settings, length = config.decode, length or slot_length(config)
-    draft_config = _draft_config(config, tokenizer) if settings.draft_model_path else None
-    guesses = settings.num_speculative_tokens
-    guesses = USUAL_DRAFT * bool(draft_config) if guesses is None else guesses
-    if draft_config and not guesses:
+    models = load_models(config, devices, tokenizer)
+    scheduler = scheduler_for(config, models, tokenizer, most_slots, length or slot_length(config))
+    return Decoding(scheduler, models[0].stop_ids)
+
+
+def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> list[Loaded]:
+    """The model, and the one that drafts for it, if there is one."""
+    has_draft, guesses = bool(config.decode.draft_model_path), _guesses(config)
+    if has_draft and not guesses:
         notice("draft_model_path has no effect with num_speculative_tokens=0.")
-    if guesses and not draft_config and not config.model.architecture.get("mtp_num_layers"):
+    if guesses and not has_draft and not config.model.architecture.get("mtp_num_layers"):
         raise InputError("num_speculative_tokens needs draft_model_path, or a model trained with mtp_num_layers.")
+    draft = _draft_config(config, tokenizer) if has_draft and guesses else None
     loaded = load_model(config, devices)
-    draft = load_model(draft_config, devices, loaded.model.build.layout) if draft_config and guesses else None
-    models, in_int8 = [loaded, *([draft] if draft else [])], settings.quantize_kvcache
+    return [loaded, *([load_model(draft, devices, loaded.model.build.layout)] if draft else [])]
+
+
+def scheduler_for(
+    config: Config, models: Sequence[Loaded], tokenizer: Tokenizer | None, most_slots: int, length: int
+) -> Scheduler:
+    settings, guesses, in_int8 = config.decode, _guesses(config), config.decode.quantize_kvcache
     for each in models:
         check_length(each.model, length)
     count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
-    predicts = bool(guesses) and draft is None
-    slots = Slots(loaded.model, loaded.arrays, count, length, in_int8=in_int8, keeps_hidden=predicts)
-    drafter = None
+    predicts, drafter = bool(guesses) and len(models) == 1, None
+    slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, keeps_hidden=predicts)
     if guesses:
         own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=predicts)
         drafter = Drafter(own, guesses, slots if predicts else None)
     chunk, shares = settings.prefill_chunk_size, settings.enable_prefix_caching is not False
-    scheduler = Scheduler(slots, tokenizer, chunk_tokens=chunk, shares_prefixes=shares, drafter=drafter)
-    return Decoding(scheduler, loaded.stop_ids)
+    return Scheduler(slots, tokenizer, chunk_tokens=chunk, shares_prefixes=shares, drafter=drafter)
+
+
+def _guesses(config: Config) -> int:
+    given = config.decode.num_speculative_tokens
+    return USUAL_DRAFT * bool(config.decode.draft_model_path) if given is None else given
 
 
 def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
@@ -104,9 +120,9 @@ def _slots_with_room(models: Sequence[Loaded], asked: int | None, most: int, len
     weights = sum(x.addressable_shards[0].data.nbytes for each in models for x in jax.tree.leaves(each.arrays))
     free, needed = max(0, device_memory_bytes(layout) - weights), max(1, sum(map(bytes_of_slot, models)))
     count = asked or min(most, shards * max(1, int(free / 2 // needed)))
-    if -(-count // shards) * needed > free:
+    if (total := -(-count // shards) * needed) > free:
         raise InputError(
-            f"The cache for {count} requests of {length} tokens needs {size(-(-count // shards) * needed)} a device, "
-            f"and the weights leave {size(free)}. Lower decode_slots or max_target_length, or set quantize_kvcache."
+            f"The cache for {count} requests of {length} tokens needs {size(total)} a device, and the weights leave "
+            f"{size(free)}. Lower decode_slots or max_target_length, or set quantize_kvcache."
         )
     return count

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from maxdeck.engine.runs.detail import Detail
 from maxdeck.engine.runs.series import Series
-from maxdeck.engine.runs.summary import Summary
+from maxdeck.engine.runs.summary import SCORES, Summary
 from maxdeck.tui.draw.axes import View
 from maxdeck.tui.draw.glance import ABSENT, is_share, reading
 from maxdeck.tui.draw.plot import Line, Plot
@@ -46,7 +46,8 @@ def readout(name: str, series: Series, latest: float | None, cursor: int | None)
 def metric_chart(summary: Summary, detail: Detail | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:
     """A title and a plot. A metric that evaluation also reports is shown with it."""
     series, colour = series_of(summary, detail, name), _COLOUR_OF.get(name, COLOURS[0])
-    lines = [Line(tuple(series.spans), colour, is_smoothed=name != "learning_rate")]
+    is_score = name.startswith(SCORES)
+    lines = [Line(tuple(series.spans), colour, not is_score and name != "learning_rate", marker="o" * is_score)]
     value = readout(name, series, summary.latest(name), view.cursor)
     title = Text.assemble((_TITLES.get(name, name), "bold"), " (log)" if log_y else "", " ", (value, colour))
     if held_out := summary.series.get(f"eval/{name}"):

@@ -1,0 +1,168 @@
+"""maxdeck chat"""
+
+import json
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from maxdeck.cli.models import DECODER_KEYS, Model, keys_of, use_config
+from maxdeck.cli.output import say, tell, working
+from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.train.signals import deferred_signals, quit_now
+from maxdeck.tui.terminal import is_interactive
+
+if TYPE_CHECKING:
+    from maxdeck.engine.infer.requests import Reply
+    from maxdeck.engine.tools.conversation import Conversation
+
+_HELP = (
+    "/new forgets the conversation, /undo its last turn. /save FILE adds it to a JSONL file. /quit or Ctrl-D leaves."
+)
+
+
+def chat(
+    model: Model,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[OTHER] [key=value ...]", help="A second MODEL, then settings.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 1024,
+    temperature: Temperature = 0.7,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    repetition_penalty: RepetitionPenalty = 1.0,
+    seed: Seed = 0,
+) -> None:
+    """Talk to a model, or to two side by side. From a pipe, each line is a turn."""
+    from maxdeck.engine.config.sources import split_arguments
+
+    arguments = arguments or []
+    names = [model, *filter(None, [split_arguments(arguments[:1])[0]])]
+    keys = keys_of(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
+    configs = [use_config(name, keys, (*DECODER_KEYS, "max_target_length")) for name in names]
+    check_sampling(*(settings := (temperature, top_k, top_p, min_p, repetition_penalty)), seed)
+    from maxdeck.engine.parallel.devices import open_devices
+
+    with working("loading"):
+        devices, talks = open_devices(configs[0].hardware), []
+        from maxdeck.engine.infer.requests import Request
+        from maxdeck.engine.infer.sampler import Sampling
+        from maxdeck.engine.infer.text import NO_TEMPLATE
+        from maxdeck.engine.tools.conversation import Conversation
+        from maxdeck.engine.tools.decoding import open_decoder
+        from maxdeck.engine.tools.use import required_tokenizer
+
+        manner = Request((), max_new_tokens, Sampling(*settings), seed=seed)
+        opening = [] if system is None else [{"role": "system", "content": _valid(system)}]
+        for name, config in zip(names, configs, strict=True):
+            decoding = open_decoder(config, devices, tokenizer := required_tokenizer(config), most_slots=1)
+            talks.append(Conversation(name, config, decoding, tokenizer, manner, opening))
+            if not tokenizer.has_chat_template:
+                notice(f"{name}: {NO_TEMPLATE}")
+    is_live = is_interactive() and sys.stdout.isatty()
+    for line in filter(None, map(_valid, _typed_lines() if is_live else _piped_lines())):
+        if line in ("/quit", "/exit"):
+            return
+        try:
+            if not _obey(line, talks):
+                _answer(line, talks, is_live)
+        except InputError as error:
+            if not is_live:
+                raise
+            tell("error:", str(error), "bold red")
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode().strip()
+
+
+def _piped_lines() -> Iterator[str]:
+    return (line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer)
+
+
+def _typed_lines() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+
+    tell("chat:", f"{_HELP} Ctrl-C stops an answer.", "dim")
+    session = PromptSession[str]([("bold", "> ")])
+    with suppress(EOFError):
+        while True:
+            with suppress(KeyboardInterrupt):
+                yield session.prompt(handle_sigint=False)
+
+
+def _obey(line: str, talks: Sequence["Conversation"]) -> bool:
+    """False if the line is no command."""
+    match line.split(maxsplit=1):
+        case ["/new" | "/undo" as command]:
+            for talk in talks:
+                del talk.turns[0 if command == "/new" else -2 :]
+        case ["/save", file]:
+            _save(file, talks)
+        case [word] if word.startswith("/") and word[1:].isalpha():
+            tell("chat:", _HELP, "dim")
+        case _:
+            return False
+    return True
+
+
+def _save(file: str, talks: Sequence["Conversation"]) -> None:
+    from maxdeck.engine.storage.files import local_path
+
+    if not file.endswith(".jsonl"):
+        raise InputError("/save adds a row to a file whose name ends in .jsonl.")
+    rows = (json.dumps({"model": x.name, "messages": x.system + x.turns}, ensure_ascii=False) + "\n" for x in talks)
+    try:
+        with local_path(file).open("a+b") as saved:
+            saved.seek(max(0, saved.tell() - 1))
+            saved.write(b"\n" * (saved.read() not in (b"", b"\n")) + "".join(rows).encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from error
+    tell("chat:", f"Saved to {file}.", "dim")
+
+
+def _answer(question: str, talks: Sequence["Conversation"], is_live: bool) -> None:
+    requests = [talk.request(question) for talk in talks]
+    replies = [talk.decoding.scheduler.submit(request) for talk, request in zip(talks, requests, strict=True)]
+    if is_live:
+        _stream(talks, replies)
+    for talk, reply in zip(talks, replies, strict=True):
+        while not is_live and not reply.finish_reason:
+            talk.step()
+        talk.end_turn(question, reply)
+        if not is_live:
+            say(f"{talk.name}: {reply.text}" if len(talks) > 1 else reply.text)
+
+
+def _stream(talks: Sequence["Conversation"], replies: Sequence["Reply"]) -> None:
+    from rich.console import Console, RenderableType
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    from maxdeck.tui.replies import Tail, side_by_side
+
+    def whole() -> RenderableType:
+        return side_by_side([talk.name for talk in talks], [reply.text for reply in replies])
+
+    def so_far() -> RenderableType:
+        return Tail(whole()) if any(reply.text for reply in replies) else spinner
+
+    console, spinner, began = Console(highlight=False, markup=False, emoji=False), Spinner("line"), time.monotonic()
+    with deferred_signals() as stop, Live(console=console, get_renderable=so_far, transient=True, refresh_per_second=8):
+        while not stop.signal_number and not all(reply.finish_reason for reply in replies):
+            for talk in talks:
+                talk.step()
+    console.print(whole())
+    if stop.signal_number not in (None, signal.SIGINT):
+        quit_now(stop.signal_number or 0)
+    endings = {"stop": "", "length": ", at the limit", None: ", stopped"}
+    counts = " and ".join(f"{len(reply.tokens)} tokens{endings.get(reply.finish_reason)}" for reply in replies)
+    console.print(f"{counts}; {time.monotonic() - began:.1f} s\n", style="dim")

@@ -1,0 +1,76 @@
+"""maxdeck decode"""
+
+from typing import TYPE_CHECKING
+
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, working
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+
+if TYPE_CHECKING:
+    from maxdeck.engine.config.schema import Config, DecodeConfig
+
+
+def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
+    """Continue `prompt`, with a job's config and MaxText's keys.
+
+    It adds max_target_length - max_prefill_predict_length tokens, or stops at the end of the text.
+    """
+    config = _config(arguments or [])
+    settings, prompt = config.decode, config.run.prompt
+    temperature, top_k, top_p = _sampling(settings)
+    from maxdeck.engine.parallel.devices import open_devices
+
+    with working("generating"):
+        devices = open_devices(config.hardware)
+        from maxdeck.engine.infer.requests import Request
+        from maxdeck.engine.infer.sampler import Sampling
+        from maxdeck.engine.tools.decoding import open_decoder, slot_length
+        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows
+
+        ((ids,), tokenizer), room = tokenize_rows(config, [("prompt", prompt)]), settings.max_prefill_predict_length
+        length = slot_length(config)
+        if not len(ids) <= room < length:
+            raise InputError(
+                f"max_prefill_predict_length={room} should be at least the prompt's {len(ids)} tokens, "
+                f"and below max_target_length={length}."
+            )
+        decoding = open_decoder(config, devices, tokenizer, most_slots=1)
+        sampling, seed = Sampling(temperature, top_k, top_p), config.run.init_weights_seed
+        with matmul_precision(config):
+            (reply,) = decoding.scheduler.run([Request(ids, length - room, sampling, decoding.stop_ids, seed=seed)])
+    print_json({"output_ids": reply.ids, "text": reply.text}) if as_json else say(f"Input `{prompt}` -> `{reply.text}`")
+
+
+def _config(arguments: list[str]) -> "Config":
+    """As a resumed job would, it takes a run's own checkpoint before the weights that the run began with."""
+    from maxdeck.engine.config.load import named_run_model, resolve
+    from maxdeck.engine.config.sources import find_config, read_config, split_arguments
+
+    name, keys = split_arguments(arguments)
+    from_file = read_config(find_config(name)) if name else {}
+    place = {key: value for key, value in (from_file | keys).items() if key in ("run_name", "base_output_directory")}
+    if "load_parameters_path" not in keys and (run := named_run_model(resolve({}, place))):
+        notice(f"Using the newest checkpoint of {run.name}.")
+        keys["load_parameters_path"] = run.name
+    config = resolve(from_file, keys)
+    if not (weights := config.model.load_parameters_path or config.checkpoint.load_full_state_path):
+        raise InputError("There are no weights to decode with. Set load_parameters_path, or a trained run's run_name.")
+    return config.updated(load_parameters_path=weights)
+
+
+def _sampling(settings: "DecodeConfig") -> tuple[float, int, float]:
+    strategy = settings.decode_sampling_strategy
+    top_k = settings.decode_sampling_top_k if strategy in ("topk", "composite") else None
+    top_p = settings.decode_sampling_nucleus_p if strategy in ("nucleus", "composite") else None
+    if top_k == 0 or (top_p is not None and top_p < 0):
+        key = "decode_sampling_top_k above 0" if top_k == 0 else "decode_sampling_nucleus_p from 0 to 1"
+        raise InputError(f"decode_sampling_strategy={strategy} needs {key}.")
+    is_greedy, temperature = strategy == "greedy", settings.decode_sampling_temperature
+    idle = {
+        "temperature": is_greedy and temperature != 1,
+        "top_k": top_k is None and settings.decode_sampling_top_k > 0,
+        "nucleus_p": top_p is None and settings.decode_sampling_nucleus_p >= 0,
+    }
+    for name in filter(idle.get, idle):
+        notice(f"decode_sampling_{name} has no effect with decode_sampling_strategy={strategy}.")
+    return 0 if is_greedy else temperature, top_k or 0, 1 if top_p is None else top_p

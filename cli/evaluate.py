@@ -1,0 +1,112 @@
+"""maxdeck eval"""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from maxdeck.cli.models import DECODER_KEYS, Model, Overrides, found_model, keys_of, use_config
+from maxdeck.cli.output import JsonFlag, counted, print_json, print_table, say
+from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
+from maxdeck.engine.notices import notice
+from maxdeck.engine.tools.evaluate.plan import Plan, Results, as_scores, with_errors
+
+Several = list[str] | None
+
+
+def evaluate(
+    model: Model,
+    overrides: Overrides = None,
+    tasks: Annotated[
+        Several, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness: names, patterns or YAML files.")
+    ] = None,
+    perplexity: Annotated[
+        Several, typer.Option(metavar="FILE", help="Text, JSONL or Parquet; a folder or a glob too. Repeatable.")
+    ] = None,
+    include_path: Annotated[Several, typer.Option(metavar="DIR", help="A folder of your own tasks.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(min=0, help="Examples before each question.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many questions or rows.")] = None,
+    chat: Annotated[bool, typer.Option("--apply-chat-template", help="Ask in the model's chat format.")] = False,
+    unsafe: Annotated[
+        bool, typer.Option("--confirm-run-unsafe-code", help="Let a task run the code that the model writes.")
+    ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="MODEL is a run: evaluate each of its checkpoints, until it ends.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a model on benchmark tasks, or by its perplexity on a file. A run's scores go into its log."""
+    names, keys = [name.strip() for each in tasks or () for name in each.split(",") if name.strip()], keys_of(overrides)
+    plan = Plan(names, perplexity or [], include_path or [], num_fewshot, limit, chat, unsafe)
+    if not plan.tasks and not plan.texts:
+        raise InputError("Say what to score: --tasks NAME, or --perplexity FILE.")
+    if plan.tasks:
+        require_extra("--tasks", "eval", "lm_eval")
+        os.environ.setdefault("TQDM_DISABLE", "1")  # The harness's bars would be drawn over ours.
+    elif include_path or num_fewshot is not None or chat or unsafe:
+        notice("Without --tasks, only --limit has an effect on the scores.")
+    asked = asdict(plan) | {"keys": {name: value for name, value in keys.items() if name != "hf_access_token"}}
+    evaluation, others = None, (*DECODER_KEYS, "max_target_length", "train_data_columns")
+    for checkpoint in _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]:
+        name = str(checkpoint or model)
+        try:
+            config = use_config(name, keys, others)
+            with counted("loading") as progress:
+                if evaluation is None:
+                    from maxdeck.engine.parallel.devices import open_devices
+
+                    devices = open_devices(config.hardware)
+                    from maxdeck.engine.tools.evaluate.evaluation import Evaluation
+
+                    evaluation = Evaluation(plan, config, devices)
+                else:
+                    evaluation.subject.use_checkpoint(name)
+                results = evaluation.results(progress)
+        except InputError as error:
+            if not (watch and checkpoint) or (checkpoint.exists() and not isinstance(error, DamagedCheckpointError)):
+                raise
+            notice(f"Passing over {name}, which is damaged or was deleted meanwhile.")
+            continue
+        _report(model, checkpoint, results, asked, as_json=as_json)
+
+
+def _own_checkpoint(model: str, keys: Mapping[str, Any]) -> Path | None:
+    from maxdeck.engine.storage.native import MaxdeckModel, from_newest_whole
+
+    found = found_model(model, keys)
+    return from_newest_whole(found.checkpoints, lambda x: x.folder) if isinstance(found, MaxdeckModel) else None
+
+
+def _watched(name: str, keys: Mapping[str, Any], asked: Mapping[str, Any]) -> Iterator[Path]:
+    from maxdeck.engine.runs.folder import find_run
+    from maxdeck.engine.tools.evaluate.checkpoints import unscored
+
+    run = find_run(name, keys.get("base_output_directory") or "runs")
+    notice(f"Watching {run.path} for checkpoints that do not have these scores.")
+    yield from unscored(run, asked)
+    notice("The run has ended, and no checkpoint is left to score.")
+
+
+def _report(model: str, checkpoint: Path | None, results: Results, asked: Mapping[str, Any], *, as_json: bool) -> None:
+    from maxdeck.engine.runs.scores import write_scores
+    from maxdeck.engine.tools.evaluate.checkpoints import run_of
+
+    run = run_of(checkpoint) if checkpoint else None
+    step = int(checkpoint.name) if run and checkpoint else None
+    if as_json:
+        print_json({"model": model, "checkpoint": step, "results": results})
+    else:
+        say(model if step is None else f"{model}, checkpoint {step}")
+        rows = [
+            (task, name, value if isinstance(value, int) else f"{value:.4f}", None if error is None else f"{error:.4f}")
+            for task, name, value, error in with_errors(results)
+        ]
+        print_table(("task", "metric", "value", "stderr"), rows)
+    if run and step is not None:
+        try:
+            write_scores(run, step, asked, as_scores(results))
+        except OSError as error:
+            notice(f"The scores are not in the log of {run.path}: {first_line(error)}")

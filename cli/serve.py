@@ -1,0 +1,73 @@
+"""maxdeck serve"""
+
+import ipaddress
+import socket
+from typing import Annotated
+
+import typer
+
+from maxdeck.cli.models import DECODER_KEYS, Model, Overrides, keys_of, use_config
+from maxdeck.cli.output import say, tell, working
+from maxdeck.engine.errors import InputError, first_line, require_extra
+from maxdeck.engine.notices import notice
+
+
+def serve(
+    model: Model,
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 is all of them.")] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, typer.Option(envvar="MAXDECK_API_KEY", metavar="KEY", help="What clients must send.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="The model's id. Default: MODEL.")] = None,
+    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait for a slot.")] = 256,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 2**21,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    require_extra("serve", "serve", "starlette", "uvicorn")
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise InputError("The API key should be ASCII, without spaces, and not empty.")
+    config = use_config(model, keys_of(overrides), (*DECODER_KEYS, "max_target_length"))
+    from maxdeck.engine.parallel.devices import open_devices
+
+    with _listening(host, port) as listener:  # Before the wait for the model, so that a port in use is told at once.
+        address, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(address).is_loopback:
+            notice(f"Whoever can reach {host} can use this server. Set MAXDECK_API_KEY to ask for a key.")
+        with working("loading and compiling"):
+            devices = open_devices(config.hardware)
+            from maxdeck.engine.infer.text import NO_TEMPLATE
+            from maxdeck.engine.tools.decoding import open_decoder
+            from maxdeck.engine.tools.serve.app import Service
+            from maxdeck.engine.tools.serve.worker import Worker
+            from maxdeck.engine.tools.use import matmul_precision, required_tokenizer
+
+            decoding = open_decoder(config, devices, tokenizer := required_tokenizer(config))
+            with matmul_precision(config):
+                decoding.scheduler.warm_up()
+        if not tokenizer.has_chat_template:
+            notice(NO_TEMPLATE)
+        worker, slots = Worker(decoding.scheduler, max_queue, matmul_precision(config)), decoding.scheduler.slots
+        stops = decoding.stop_ids, decoding.turn_end_ids
+        service = Service(name or model, worker, tokenizer, *stops, max_body_bytes, _log, api_key or "")
+        say(
+            f"Serving {service.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1 "
+            f"({slots.count} requests of {slots.length} tokens at a time, {'with an' if api_key else 'no'} API key)."
+        )
+        service.run(listener)
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    if not host.strip():
+        raise InputError("--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for every address.")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        cause = first_line(error).partition(" (while")[0]
+        raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Set another --port or --host.") from error
+
+
+def _log(line: str) -> None:
+    status, _, rest = line.partition(" ")
+    tell(status, rest, "green" if status == "200" else "yellow")

@@ -1,0 +1,1 @@
+"""Scores for a model: perplexity on a file, and the tasks of lm-evaluation-harness."""
