@@ -41,7 +41,9 @@ def maxdeck(options, _):
     from maxdeck.cli.models import use_config
     from maxdeck.engine.parallel.devices import open_devices
 
-    config = use_config(options.model, {"dtype": options.dtype, "enable_prefix_caching": False}, ["enable_prefix_caching"])
+    config = use_config(
+        options.model, {"dtype": options.dtype, "enable_prefix_caching": False}, ["enable_prefix_caching"]
+    )
     devices = open_devices(config.hardware)
     from maxdeck.engine.infer.requests import Request
     from maxdeck.engine.tools.decoding import open_decoder
@@ -77,7 +79,9 @@ def llama_cpp(options, stack):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} -t {len(os.sched_getaffinity(0))} -np 32 -c {32 * LENGTH} --cache-ram 0"
-    server = subprocess.Popen(["llama-server", "-m", file, *flags.split()], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+    server = subprocess.Popen(
+        ["llama-server", "-m", file, *flags.split()], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+    )
     stack.callback(server.kill)
 
     def ask(request):
@@ -136,7 +140,9 @@ def compare(options):
         for _ in range(options.rounds):
             for load, name in ((load, name) for load in options.loads for name in names):
                 if (load, name) != ("mixed", "bandwidth"):
-                    engines[name] = engines.get(name) or stack.enter_context(subprocess.Popen([*command, name], **pipes))
+                    engines[name] = engines.get(name) or stack.enter_context(
+                        subprocess.Popen([*command, name], **pipes)
+                    )
                     engines[name].stdin.write(load + "\n")
                     results.setdefault((load, name), []).append(json.loads(engines[name].stdout.readline()))
     for (load, name), rounds in results.items():

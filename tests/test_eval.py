@@ -71,7 +71,6 @@ def assert_the_harness_agrees(ours, model, names, context=None, **options):
     manager = lm_eval.tasks.TaskManager(include_path="tasks", include_defaults=False)
     settings = {"pretrained": model, "dtype": "float32", "max_length": context}
     results = lm_eval.simple_evaluate("hf", settings, names, device="cpu", task_manager=manager, **options)["results"]
-    print(ours)
     assert ours.keys() == results.keys()
     for task, metrics in results.items():
         scores = {name.removesuffix(",none"): x for name, x in metrics.items() if "," in name and "stderr" not in name}
