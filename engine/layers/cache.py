@@ -13,6 +13,8 @@ SLACK = 16  # A window's ring holds this many more tokens than it must, so that 
 
 def _by_shard(function: Callable[..., Array], slots: Array, *arrays: Array) -> Array:
     """`slots` [shards, rows of a shard] count from their shard's first, so that no device needs another's cache."""
+    if len(slots) == 1:  # Around a reshape, XLA's CPU back end would make an update twice, each in a copy of the cache.
+        return function(slots[0], *arrays)
     result = jax.vmap(function)(slots, *(x.reshape(len(slots), len(x) // len(slots), *x.shape[1:]) for x in arrays))
     return result.reshape(len(slots) * result.shape[1], *result.shape[2:])
 
