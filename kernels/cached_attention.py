@@ -2,6 +2,7 @@
 room for them, with one compiled shape. `attention.masked_attention` is its reference.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -37,3 +38,12 @@ def attention_over_blocks(
     peak = ones * (MASKED if sinks is None else sinks.reshape(*q.shape[1:3], 1, 1))
     _, total, mixed = jax.lax.fori_loop(0, count, add_block, (peak, ones, jnp.zeros((*q.shape[:-1], values.shape[-1]))))
     return (mixed / total).astype(values.dtype)
+
+
+def by_like_length(attend: Callable[..., Array], lengths: Array, most_rows: int, *rows: Array) -> Array:
+    """`attend(*rows)`, a few rows at a time, so that short ones do not go through as many blocks as the longest."""
+    size, order = math.gcd(len(lengths), most_rows), jnp.argsort(lengths)
+    if size == len(lengths):
+        return attend(*rows)
+    groups = jax.lax.map(lambda group: attend(*(x[group] for x in rows)), order.reshape(-1, size))
+    return groups.reshape(-1, *groups.shape[2:])[jnp.argsort(order)]

@@ -1,6 +1,7 @@
-"""A projection whose weight gradient is arranged for XLA's CPU back end. `jnp.matmul` is its reference."""
+"""A projection that is arranged for XLA's CPU back end. `jnp.matmul` is its reference."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 
@@ -8,6 +9,9 @@ from jax.lax import optimization_barrier
 @jax.custom_vjp
 def cpu_matmul(x: Array, kernel: Array) -> Array:
     """[tokens, inputs] @ [inputs, outputs]"""
+    if len(x) == 1 and len(kernel) % 2 == 0 and kernel.dtype == jnp.float32:
+        # XLA gives one token's product to one thread, which cannot draw all the bandwidth. A batch is shared out.
+        return (x.reshape(2, 1, -1) @ kernel.reshape(2, len(kernel) // 2, -1)).sum(0)
     return x @ kernel
 
 

@@ -178,8 +178,9 @@ def test_the_loss_never_holds_all_the_logits(form):
 
 
 @pytest.mark.parametrize("outputs", [5, 40])
-def test_cpu_matmul(outputs):
-    assert_agree(cpu_matmul, jnp.matmul, normal(0, (33, 16), (16, outputs)))
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_cpu_matmul(outputs, tokens):
+    assert_agree(cpu_matmul, jnp.matmul, normal(0, (tokens, 16), (16, outputs)))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -17,11 +17,12 @@ from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
-from maxdeck.kernels.cached_attention import Block, attention_over_blocks
+from maxdeck.kernels.cached_attention import Block, attention_over_blocks, by_like_length
 from maxdeck.kernels.sparse_attention import Places
 
 Seen = KeyValueCache | tuple[Array, Array]  # Without a cache, keys and values [batch, length, kv_heads, dim].
 CACHE_BLOCK = {"cpu": 64}  # Keys read at once. A CPU's should stay in its own cache.
+CPU_QUERIES = 4  # That read their blocks together.
 
 
 def require_even_split(heads: int, build: Build) -> None:
@@ -87,23 +88,29 @@ class Attending:
         return context.over_gathered_keys(cut, is_balanced, attention_kernel(build) if is_fused else None, **options)
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
-        def masked(part: KeyValueCache) -> Block:
-            mask = visible(positions, part.positions, self.window)
-            if self.is_chunked and self.window:
-                mask &= positions[:, :, None] // self.window == part.positions[:, None] // self.window
-            return part.keys, part.values, mask
+        q, platform = group_heads(q, seen.keys.shape[1]), self.build.layout.platform
+        if seen.slots is None or self.build.attention == "reference":
+            block = self._masked(seen.rows(), positions)
+            return ungroup_heads(masked_attention(q, *block, sinks, scale=self.scale, cap=self.cap))
 
-        def block_at(index: Array | int) -> Block:
-            start = jnp.minimum(index * size, seen.capacity - size)  # The last may overlap the one before.
-            k, v, mask = masked(seen.rows(start, size))
-            return k, v, mask & (start + jnp.arange(size) >= index * size)
+        def attend(q: Array, positions: Array, slots: Array) -> Array:
+            def block_at(index: Array | int) -> Block:
+                start = jnp.minimum(index * size, seen.capacity - size)  # The last may overlap the one before.
+                k, v, mask = self._masked(seen._replace(slots=slots.reshape(shards, -1)).rows(start, size), positions)
+                return k, v, mask & (start + jnp.arange(size) >= index * size)
 
-        q, build = group_heads(q, seen.keys.shape[1]), self.build
-        if seen.slots is None or build.attention == "reference":
-            return ungroup_heads(masked_attention(q, *masked(seen.rows()), sinks, scale=self.scale, cap=self.cap))
-        size = min(seen.capacity, CACHE_BLOCK.get(build.layout.platform, 512))
-        count = jnp.minimum(positions.max(), seen.capacity - 1) // size + 1
-        return ungroup_heads(attention_over_blocks(q, block_at, count, sinks, scale=self.scale, cap=self.cap))
+            count = jnp.minimum(positions.max(), seen.capacity - 1) // size + 1
+            return attention_over_blocks(q, block_at, count, sinks, scale=self.scale, cap=self.cap)
+
+        size, shards = min(seen.capacity, CACHE_BLOCK.get(platform, 512)), len(seen.slots)
+        together = max(1, CPU_QUERIES // positions.shape[1]) if platform == "cpu" and shards == 1 else len(q)
+        return ungroup_heads(by_like_length(attend, positions.max(1), together, q, positions, seen.slots.ravel()))
+
+    def _masked(self, part: KeyValueCache, positions: Array) -> Block:
+        mask = visible(positions, part.positions, self.window)
+        if self.is_chunked and self.window:
+            mask &= positions[:, :, None] // self.window == part.positions[:, None] // self.window
+        return part.keys, part.values, mask
 
     def _over_picks(
         self, q: Array, seen: Seen, ctx: Context, sinks: Array | None, selection: Selection, indexer: IndexerShape
