@@ -1,17 +1,17 @@
-"""A projection that is arranged for XLA's CPU back end. `jnp.matmul` is its reference."""
+"""Projections that are arranged for XLA's CPU back end. `jnp.matmul` is their reference."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
+from jax.typing import DTypeLike
+
+_FEW_TOKENS = 64
 
 
 @jax.custom_vjp
 def cpu_matmul(x: Array, kernel: Array) -> Array:
     """[tokens, inputs] @ [inputs, outputs]"""
-    if len(x) == 1 and len(kernel) % 2 == 0 and kernel.dtype == jnp.float32:
-        # XLA gives one token's product to one thread, which cannot draw all the bandwidth. A batch is shared out.
-        return (x.reshape(2, 1, -1) @ kernel.reshape(2, len(kernel) // 2, -1)).sum(0)
     return x @ kernel
 
 
@@ -26,3 +26,14 @@ def _backward(saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
 
 
 cpu_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
+
+
+def cpu_matmul_transposed(x: Array, kernel: Array, dtype: DTypeLike | None = None) -> Array:
+    """[tokens, inputs] @ [outputs, inputs].T, for decoding.
+
+    XLA repacks the right operand of each product. For a few tokens that takes longer than the product, so the weights
+    go on the left, and the barriers keep them there. A single token has a path of its own, which repacks nothing.
+    """
+    if not 1 < len(x) <= _FEW_TOKENS:
+        return jnp.matmul(x, kernel.T, preferred_element_type=dtype)
+    return optimization_barrier(jnp.matmul(kernel, optimization_barrier(x.T), preferred_element_type=dtype)).T

@@ -17,7 +17,7 @@ from maxdeck.kernels.attention_gpu import cudnn_attention, segment_spans
 from maxdeck.kernels.attention_tpu import splash_attention
 from maxdeck.kernels.checksum import checksum
 from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
-from maxdeck.kernels.matmul import cpu_matmul
+from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed
 from maxdeck.kernels.split_attention import xla_attention
 from support import assert_agree, assert_close, build, normal
 
@@ -178,9 +178,13 @@ def test_the_loss_never_holds_all_the_logits(form):
 
 
 @pytest.mark.parametrize("outputs", [5, 40])
-@pytest.mark.parametrize("tokens", [1, 33])
-def test_cpu_matmul(outputs, tokens):
-    assert_agree(cpu_matmul, jnp.matmul, normal(0, (tokens, 16), (16, outputs)))
+def test_cpu_matmul(outputs):
+    assert_agree(cpu_matmul, jnp.matmul, normal(0, (33, 16), (16, outputs)))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 100])
+def test_cpu_matmul_transposed(tokens):
+    assert_agree(cpu_matmul_transposed, lambda x, kernel: x @ kernel.T, normal(0, (tokens, 16), (24, 16)))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -174,8 +174,11 @@ class Scheduler:
             return []
         # Padding costs a CPU as much as tokens do. An accelerator would rather make fewer calls.
         narrow, is_cpu = min(NARROW_TOKENS, self._chunk), self.slots.model.build.layout.platform == "cpu"
-        is_wide = len(next(iter(unread.values()))) > max(narrow, self._chunk // 2 * is_cpu)
-        rows = 1 if is_wide or len(unread) <= self.slots.shards * NARROW_ROWS // 2 else NARROW_ROWS
+        are_few, longest_narrow = len(unread) <= self.slots.shards * NARROW_ROWS // 2, narrow
+        if is_cpu:
+            longest_narrow = max(narrow, self._chunk // 2 if are_few else self._chunk - narrow)
+        is_wide = len(next(iter(unread.values()))) > longest_narrow
+        rows = 1 if is_wide or are_few else NARROW_ROWS
         width, taken, pieces = self._chunk if is_wide else narrow, Counter[int](), {}
         for slot, tokens in unread.items():
             taken[shard := self.slots.shard_of(slot)] += 1

@@ -12,7 +12,9 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.memory import LOSS_CHUNK
 from maxdeck.kernels import cross_entropy
+from maxdeck.kernels.attention import capped
 from maxdeck.kernels.cross_entropy import Sums
+from maxdeck.kernels.matmul import cpu_matmul_transposed
 
 
 class Embedding(nnx.Module):
@@ -34,6 +36,8 @@ class Head:
     cap: float | None = None
 
     def logits(self, hidden: Array) -> Array:
+        if self.build.layout.platform == "cpu" and hidden.ndim == 2:
+            return capped(cpu_matmul_transposed(hidden, self._in_use(self.table), jnp.float32), self.cap)
         return cross_entropy.logits_of(hidden, self._in_use(self.table), self.cap)
 
     def token_logprobs(self, hidden: Array, targets: Array) -> Array:

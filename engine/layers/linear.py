@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,13 @@ from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.sharding import WIDE, MeshAxes
 from maxdeck.kernels.grouped_matmul import Plan
 from maxdeck.kernels.low_precision import low_precision_matmul, unpacked_weight
-from maxdeck.kernels.matmul import cpu_matmul
+from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed
+
+
+class Transposed(NamedTuple):
+    """A `Linear`'s kernel as a CPU decodes with it fastest."""
+
+    matrix: Array  # [outputs, inputs], after the axis of layers if they are stacked.
 
 
 class Linear(nnx.Module):
@@ -34,7 +41,14 @@ class Linear(nnx.Module):
 
     def matrix(self) -> Array:
         """For a caller that contracts it in another way."""
-        return unpacked_weight(self.kernel.get_value()).astype(self.build.dtype)
+        kernel = self.kernel.get_value()
+        if isinstance(kernel, Transposed):
+            kernel = kernel.matrix.T.reshape(*self.input_shape, *self.output_shape)
+        return unpacked_weight(kernel).astype(self.build.dtype)
+
+    def transposed(self, kernel: Array) -> Transposed:
+        layers = kernel.shape[: kernel.ndim - len(self.input_shape + self.output_shape)]
+        return Transposed(kernel.reshape(*layers, math.prod(self.input_shape), -1).mT)
 
     def scale_outputs(self, factors: Array) -> None:
         """For `after_step`."""
@@ -45,6 +59,8 @@ class Linear(nnx.Module):
         kernel, contracted, inputs = self.matrix(), len(self.input_shape), math.prod(self.input_shape)
         if form := self.build.quantization:
             y = low_precision_matmul(x.reshape(*x.shape[:-contracted], inputs), kernel.reshape(inputs, -1), form)
+        elif isinstance(stored := self.kernel.get_value(), Transposed):
+            y = cpu_matmul_transposed(x.reshape(-1, inputs), stored.matrix.astype(self.build.dtype))
         elif self.build.layout.platform == "cpu":
             y = cpu_matmul(x.reshape(-1, inputs), kernel.reshape(inputs, -1))
         else:
