@@ -19,6 +19,7 @@ from maxdeck.engine.infer.sampler import Controls, History, Sampling
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.infer.text import TextStream
+from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.tools.verify import conformance, reference
 from support import assert_close, maxdeck, normal, refused, write_jsonl
 
@@ -72,7 +73,8 @@ def assert_greedy(theirs, replies, tolerance=1e-3):
 @pytest.mark.parametrize("name", KINDS)
 def test_greedy_tokens_are_transformers_alone_in_a_crowd_and_with_drafts(name, tmp_path):
     (theirs, model, arrays), requests = opened(name, tmp_path), mixed()
-    plain = scheduler(model, arrays)
+    transpose_kernels(model, transposed := dict(arrays))
+    plain = scheduler(model, transposed)
     together = list(plain.run(requests))
     assert_greedy(theirs, together)
     assert [next(plain.run([request])).ids for request in requests[:6]] == ids_of(together[:6])
@@ -121,6 +123,16 @@ def test_requests_that_begin_alike_share_the_work(name, tmp_path):
     assert_greedy(theirs, [*replies, next_turn])
     apart = scheduler(model, arrays, 4, shares_prefixes=False).run(reply.request for reply in replies)
     assert not any(reply.shared_tokens for reply in apart)
+
+
+def test_a_token_is_added_without_copying_the_cache(tmp_path):
+    subject = conformance.Subject(tiny_configs()["llama3"], tmp_path)
+    slots = Slots(*subject.load(conformance.cpu_build(scan_layers=False, max_segments=1)), 32, 4096)
+    rows = slots.rows_for(range(16))
+    call = slots._append.lower(slots._cache, slots.arrays, rows.slots, rows.filled({}, [0]), rows.filled({}, 0), None)
+    assert (
+        call.compile().memory_analysis().temp_size_in_bytes < max(x.nbytes for x in jax.tree.leaves(slots._cache)) / 4
+    )
 
 
 def test_a_sharded_cache(tmp_path):

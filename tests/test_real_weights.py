@@ -38,6 +38,26 @@ def test_greedy_tokens_and_log_probabilities(name):
         np.testing.assert_allclose(scores["token_logprobs"], expected, atol=1e-3)
 
 
+def test_a_request_gets_the_same_tokens_alone_in_a_crowd_and_with_drafts():
+    name, draw, text = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        np.random.default_rng(0),
+        pydoc_data.topics.topics["types"],
+    )
+    texts = [text[start : start + draw.integers(10, 500)] for start in range(0, 32 * 500, 500)]
+    write_jsonl("in.jsonl", ({"text": text} for text in texts))
+    command = ["generate", name, "--input", "in.jsonl", "--json", "--max-new-tokens", 12, "dtype=float32"]
+    together, alone, drafted = (
+        [row["output_ids"] for row in in_a_process(*command, *keys, env=ONLINE).rows()]
+        for keys in ([], ["decode_slots=1"], ["decode_slots=4", "draft_model_path=HuggingFaceTB/SmolLM2-135M"])
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompts = [tokenizer(text, return_tensors="pt").input_ids for text in texts]
+    expected = [reference.generate(x, max_new_tokens=12, do_sample=False)[0, x.shape[1] :].tolist() for x in prompts]
+    assert together == alone == drafted == expected
+
+
 def test_fine_tuning_gpt2_with_only_the_defaults():
     text = "\n".join(pydoc_data.topics.topics.values())
     Path("some.txt").write_text(text[:50_000])

@@ -25,6 +25,7 @@ from support import PROGRAM, refused, wait_until
 
 openai = pytest.importorskip("openai")
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 KEY, SLOTS, QUEUE, CONTEXT = "a-key-for-tests", 4, 76, 4096
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "東京 🙂?"}]
 ENDLESS = {"prompt": "on and on", "max_tokens": CONTEXT - 10, "ignore_eos": True}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,10 +46,6 @@ class Linear(nnx.Module):
             kernel = kernel.matrix.T.reshape(*self.input_shape, *self.output_shape)
         return unpacked_weight(kernel).astype(self.build.dtype)
 
-    def transposed(self, kernel: Array) -> Transposed:
-        layers = kernel.shape[: kernel.ndim - len(self.input_shape + self.output_shape)]
-        return Transposed(kernel.reshape(*layers, math.prod(self.input_shape), -1).mT)
-
     def scale_outputs(self, factors: Array) -> None:
         """For `after_step`."""
         for weight in (self.kernel, *([] if self.bias is None else [self.bias])):
@@ -75,6 +71,15 @@ class Linear(nnx.Module):
         outputs = math.prod(self.output_shape)
         cost = Cost(2 * math.prod(self.input_shape) * outputs, saved_activations=outputs, name=self.name, named=outputs)
         return replace(cost, is_wide=self.output_axes[0] in WIDE)
+
+
+def transpose_kernels(model: nnx.Module, arrays: dict[str, Any]) -> None:
+    """In place, so that the model is never held twice."""
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, Linear):
+            name, axes = ".".join(map(str, (*path, "kernel"))), len(module.input_shape + module.output_shape)
+            layers = arrays[name].shape[:-axes]
+            arrays[name] = Transposed(arrays[name].reshape(*layers, math.prod(module.input_shape), -1).mT)
 
 
 class GroupedLinear(nnx.Module):

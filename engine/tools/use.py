@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from flax import nnx
 
 from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.axes import MESH_KEYS
@@ -17,7 +16,7 @@ from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh, shape_on
@@ -59,13 +58,10 @@ def load_arrays(source: Source, model: Decoder) -> Arrays:
         form = source.config.compute.weight_quantization
         return packed_weight(array, spec.matrix_axes[0], form) if form and spec.role == "matrix" else array
 
-    arrays: dict[str, Any] = load_weights(source.stored, source.blueprint, array_specs(model), finish=packed)
+    arrays = load_weights(source.stored, source.blueprint, array_specs(model), finish=packed)
     layout = model.build.layout
     if (layout.platform, layout.mesh.size) == ("cpu", 1) and not source.config.compute.weight_quantization:
-        for path, module in nnx.iter_modules(model):
-            if isinstance(module, Linear):
-                name = ".".join(map(str, (*path, "kernel")))
-                arrays[name] = module.transposed(arrays[name])
+        transpose_kernels(model, arrays)
     return arrays
 
 
