@@ -47,12 +47,10 @@ app = typer.Typer(
 )
 for command in (
     *(init.init, train.train, monitor.monitor, use.generate, use.score, chat.chat, serve.serve, decode.decode),
-    *(inspect.inspect, convert.convert),
-    *(mesh.mesh, bench.bench, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
+    *(evaluate.evaluate, inspect.inspect, convert.convert, mesh.mesh, compile.compile_, bench.bench),
+    *(verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):
-    app.command()(command)
-app.command("eval")(evaluate.evaluate)
-app.command("compile")(compile.compile_)
+    app.command({evaluate.evaluate: "eval", compile.compile_: "compile"}.get(command))(command)
 app.command(hidden=True)(completion.complete)
 for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app), ("launch", launch.app)):
     app.add_typer(group, name=name, no_args_is_help=True)

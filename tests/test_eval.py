@@ -68,7 +68,7 @@ def tasks(in_a_scratch_folder, monkeypatch):
 
 
 def assert_the_harness_agrees(ours, model, names, context=None, **options):
-    manager = lm_eval.tasks.TaskManager(include_path="tasks", include_defaults=False)
+    manager = pytest.importorskip("lm_eval.tasks").TaskManager(include_path="tasks", include_defaults=False)
     settings = {"pretrained": model, "dtype": "float32", "max_length": context}
     results = lm_eval.simple_evaluate("hf", settings, names, device="cpu", task_manager=manager, **options)["results"]
     assert ours.keys() == results.keys()

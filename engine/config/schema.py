@@ -114,7 +114,7 @@ class ComputeConfig(Section):
     )
     quantization: Literal["int8", "fp8", "mxfp8", ""] = key("", "Do the layers' weight matmuls in 8 bits.")
     weight_quantization: Literal["int8", "int4", "nf4", ""] = key(
-        "", "For using a model, not training it: keep the layers' matrices in 8 or 4 bits."
+        "", "Outside training: keep the layers' matrices in 8 or 4 bits."
     )
     attention_block: Block | None = key(None, "Tokens in a block of splash or xla attention. Auto: up to 512.")
     expert_tile: Count | None = key(

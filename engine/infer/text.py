@@ -39,4 +39,4 @@ def chat_prompt(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], tu
     if tokenizer.has_chat_template:
         return tokenizer.encode(tokenizer.chat_text(messages)), ()
     turns = [f"{message['role'].capitalize()}: {message['content'].strip()}" for message in messages]
-    return tokenizer.encode("\n".join([*turns, "Assistant:"]), as_prompt=True), ("\nUser:",)
+    return tokenizer.encode("\n".join([*turns, "Assistant:"]), as_prompt=True), ("\nUser:", "\nAssistant:")
