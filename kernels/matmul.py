@@ -32,8 +32,9 @@ def cpu_matmul_transposed(x: Array, kernel: Array, dtype: DTypeLike | None = Non
     """[tokens, inputs] @ [outputs, inputs].T, for decoding.
 
     XLA repacks the right operand of each product. For a few tokens that takes longer than the product, so the weights
-    go on the left, and the barriers keep them there. A single token has a path of its own, which repacks nothing.
+    go on the left, and the barriers keep them there. A single token has a path of its own, which repacks nothing,
+    unless a bias is fused into it: then the weights are transposed back for every token.
     """
     if not 1 < len(x) <= _FEW_TOKENS:
-        return jnp.matmul(x, kernel.T, preferred_element_type=dtype)
+        return optimization_barrier(jnp.matmul(x, kernel.T, preferred_element_type=dtype))
     return optimization_barrier(jnp.matmul(kernel, optimization_barrier(x.T), preferred_element_type=dtype)).T

@@ -185,6 +185,9 @@ def test_cpu_matmul(outputs):
 @pytest.mark.parametrize("tokens", [1, 5, 100])
 def test_cpu_matmul_transposed(tokens):
     assert_agree(cpu_matmul_transposed, lambda x, kernel: x @ kernel.T, normal(0, (tokens, 16), (24, 16)))
+    biased = jax.jit(lambda x, kernel, bias: cpu_matmul_transposed(x, kernel) + bias)
+    compiled = biased.lower(*normal(0, (tokens, 768), (1024, 768), (1024,))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024 * 768  # No copy of the weights.
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
