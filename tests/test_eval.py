@@ -132,12 +132,16 @@ def test_bad_requests():
     Path("empty.txt").touch()
     Path("broken.yaml").write_text(Path("tasks/choice.yaml").read_text().replace("capitals", "nowhere"))
     Path("unsafe.yaml").write_text(Path("tasks/choice.yaml").read_text() + "unsafe_code: true\n")
+    Path("tabs.yaml").write_text("task: tabs\ndataset_kwargs:\n\tdata_files: capitals.jsonl\n")
+    Path("unasked.yaml").write_text(Path("tasks/likely.yaml").read_text().replace("doc_to_text", "description"))
     for arguments, message in [
         ((), "--tasks NAME, or --perplexity FILE"),
         (("--perplexity", "empty.txt"), "nothing to score"),
         (("--perplexity", "capitals.jsonl"), "train_data_columns"),
         (("--tasks", "gone.yaml"), "gone.yaml was not found"),
         (("--tasks", "broken.yaml"), "Cannot load broken.yaml"),
+        (("--tasks", "tabs.yaml"), "line 3 of"),
+        (("--tasks", "unasked.yaml"), "doc_to_text is missing"),
         (("--tasks", "unsafe.yaml"), "--confirm-run-unsafe-code"),
         (("--tasks", "tasks/choice.yaml", "--apply-chat-template", "tokenizer_path=bytes"), "a model that has one"),
         (("--tasks", "tasks/written.yaml", "max_target_length=12"), "fill the context"),

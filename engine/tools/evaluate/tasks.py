@@ -3,12 +3,14 @@
 import os
 import random
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import yaml
 
 from maxdeck.engine.errors import InputError, did_you_mean, first_line, some
 from maxdeck.engine.notices import notice
@@ -80,7 +82,7 @@ def load_tasks(names: Sequence[str], folders: Sequence[str], shots: int | None, 
         try:
             loaded = manager.load(list(dict.fromkeys(wanted)))
         except Exception as error:  # A task's file, templates and data each fail in their own way.
-            raise InputError(f"Cannot load {some(names)}: {type(error).__name__}: {first_line(error)}") from error
+            raise InputError(f"Cannot load {some(names)}: {_cause(error)}") from error
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) and not runs_unsafe_code:
             raise InputError(f"{name} runs the code that the model writes. To allow it, add --confirm-run-unsafe-code.")
@@ -89,6 +91,15 @@ def load_tasks(names: Sequence[str], folders: Sequence[str], shots: int | None, 
             notice(f"--num-fewshot has no effect on {name}, which is defined without examples.")
         task.set_config("num_fewshot", own or 0 if shots is None or own == 0 else shots)
     return loaded
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1} of {error.problem_mark.name} is not valid YAML: {error.problem}."
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].name
+    if not str(error) and raised_in.startswith("doc_to_"):  # The harness's error for these keys has no words.
+        return f"{raised_in} is missing or empty. Give it a column's name or a template."
+    return f"{type(error).__name__}: {first_line(error)}"
 
 
 def _is_one_task(name: str) -> bool:
