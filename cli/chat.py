@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maxdeck.cli.models import DECODER_KEYS, Model, keys_of, use_config
+from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, Model, keys_of, use_config
 from maxdeck.cli.output import say, tell, working
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
 from maxdeck.engine.errors import InputError
@@ -47,7 +47,7 @@ def chat(
     arguments = arguments or []
     names = [model, *filter(None, [split_arguments(arguments[:1])[0]])]
     keys = keys_of(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
-    configs = [use_config(name, keys, (*DECODER_KEYS, "max_target_length")) for name in names]
+    configs = [use_config(name, keys, (*DECODER_KEYS, *TEMPLATE_KEYS, "max_target_length")) for name in names]
     check_sampling(*(settings := (temperature, top_k, top_p, min_p, repetition_penalty)), seed)
     from maxdeck.engine.parallel.devices import open_devices
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import MODEL_HELP, Overrides, found_model, keys_of, model_config
+from maxdeck.cli.models import MODEL_HELP, TEMPLATE_KEYS, Overrides, found_model, keys_of, model_config
 from maxdeck.cli.output import JsonFlag, metered, print_json, say, working
 from maxdeck.engine.errors import InputError, require_extra
 from maxdeck.engine.notices import notice
@@ -53,7 +53,7 @@ class Request:
 
         assert self.model is not None
         names = last_checkpoints(found_model(self.model, self.keys), self.last) if self.last else [self.model]
-        heeded = ["adam_b1", "adam_b2", *["scan_layers"] * (self.to in ("maxtext", None))]
+        heeded = ["adam_b1", "adam_b2", *TEMPLATE_KEYS, *["scan_layers"] * (self.to in ("maxtext", None))]
         configs = [model_config(name, self.keys, ["model"], heeded) for name in (*names, *self.averaged)]
         stored = [stored_model(config, config.model.load_parameters_path) for config in configs]
         adapters = [model.name for model in stored if isinstance(model, HuggingFaceModel) and model.base]

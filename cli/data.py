@@ -1,10 +1,13 @@
 """maxdeck data preview"""
 
-from typing import Annotated
+import os
+import sys
+from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, working
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, working, write_line
+from maxdeck.engine.text import printable
 
 app = typer.Typer(help="Look at the data.")
 _SHOWN_CHARACTERS = 240
@@ -40,7 +43,21 @@ def preview(
         say(f"\nrow {number}: {len(row['documents'])} document(s), {row['segments'].count(0)} padding")
         for segment, document in enumerate(row["documents"], 1):
             ids = [token for token, owner in zip(row["tokens"], row["segments"], strict=True) if owner == segment]
-            text = str(ids) if document["text"] is None else repr(document["text"])
-            if len(text) > _SHOWN_CHARACTERS and not full:
-                text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
-            say(f"  {segment}: {document['targets']} targets  {text}")
+            if "parts" in document:
+                _print_parts(f"  {segment}: {document['targets']} targets", document["parts"], full)
+            else:
+                text = str(ids) if document["text"] is None else repr(document["text"])
+                say(f"  {segment}: {document['targets']} targets  {_shortened(text, full)}")
+
+
+def _print_parts(heading: str, parts: list[dict[str, Any]], full: bool) -> None:
+    say(f"{heading}, {sum(part['tokens'] for part in parts if part['learned'])} of them learned (+)")
+    has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    for part in parts:
+        line = printable(f"    {'+' if part['learned'] else ' '} {_shortened(repr(part['text']), full)}")
+        write_line(typer.style(line, fg="green") if has_colour and part["learned"] else line)
+
+
+def _shortened(text: str, full: bool) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if full or len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import DECODER_KEYS, Model, Overrides, found_model, keys_of, use_config
+from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, Model, Overrides, found_model, keys_of, use_config
 from maxdeck.cli.output import JsonFlag, counted, print_json, print_table, say
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
 from maxdeck.engine.notices import notice
@@ -53,7 +53,7 @@ def evaluate(
     for checkpoint in _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]:
         name = str(checkpoint or model)
         try:
-            config = use_config(name, keys, others)
+            config = use_config(name, keys, (*others, *TEMPLATE_KEYS))
             with counted("loading") as progress:
                 if evaluation is None:
                     from maxdeck.engine.parallel.devices import open_devices

@@ -46,9 +46,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (
-    *(init.init, train.train, monitor.monitor, use.generate, use.score, chat.chat, serve.serve, decode.decode),
-    *(evaluate.evaluate, inspect.inspect, convert.convert, mesh.mesh, compile.compile_, bench.bench),
-    *(verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
+    *(init.init, train.train, train.sft, monitor.monitor, use.generate, use.score, chat.chat, serve.serve),
+    *(decode.decode, evaluate.evaluate, inspect.inspect, convert.convert, mesh.mesh, compile.compile_),
+    *(bench.bench, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):
     app.command({evaluate.evaluate: "eval", compile.compile_: "compile"}.get(command))(command)
 app.command(hidden=True)(completion.complete)

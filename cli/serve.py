@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from maxdeck.cli.models import DECODER_KEYS, Model, Overrides, keys_of, use_config
+from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, Model, Overrides, keys_of, use_config
 from maxdeck.cli.output import say, tell, working
 from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.notices import notice
@@ -28,7 +28,7 @@ def serve(
     require_extra("serve", "serve", "starlette", "uvicorn")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("The API key should be ASCII, without spaces, and not empty.")
-    config = use_config(model, keys_of(overrides), (*DECODER_KEYS, "max_target_length"))
+    config = use_config(model, keys_of(overrides), (*DECODER_KEYS, *TEMPLATE_KEYS, "max_target_length"))
     from maxdeck.engine.parallel.devices import open_devices
 
     with _listening(host, port) as listener:  # Before the wait for the model, so that a port in use is told at once.

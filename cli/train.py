@@ -1,4 +1,4 @@
-"""maxdeck train"""
+"""maxdeck train, and the jobs that are its loop on other data."""
 
 import shlex
 import sys
@@ -18,13 +18,36 @@ if TYPE_CHECKING:
     from maxdeck.engine.runs.folder import RunFolder
 
 
+DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Check everything and start nothing.")]
+DashboardFlag = Annotated[bool, typer.Option("--dashboard", help="Detach, and watch it full screen.")]
+DetachFlag = Annotated[bool, typer.Option("--detach", help="Leave it running, whatever becomes of this terminal.")]
+
+
+def sft(
+    arguments: JobArguments = None,
+    dry_run: DryRunFlag = False,
+    dashboard: DashboardFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fine-tune a model on conversations, or resume that run.
+
+    Example: maxdeck sft load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct dataset_path=chats.jsonl
+    """
+    from maxdeck.engine.config.sources import split_arguments
+    from maxdeck.engine.config.values import typed
+
+    name, keys = split_arguments(arguments := arguments or [])
+    if typed(keys.get("use_sft", "true")) is False:
+        raise InputError("use_sft=false is training on text. Remove it, or run `maxdeck train`.")
+    train([*(["sft"] if name is None else []), *arguments, "use_sft=true"], dry_run, dashboard, detach, as_json)
+
+
 def train(
     arguments: JobArguments = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything and start nothing.")] = False,
-    dashboard: Annotated[bool, typer.Option("--dashboard", help="Detach, and watch it full screen.")] = False,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Leave it running, whatever becomes of this terminal.")
-    ] = False,
+    dry_run: DryRunFlag = False,
+    dashboard: DashboardFlag = False,
+    detach: DetachFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model, or resume its run. Without arguments: a one-minute quickstart.
@@ -120,18 +143,19 @@ def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> N
         saved = "nothing is saved" if facts["checkpoint"] is None else saved
         say(f"Stopped before step {facts['steps_done']}; {saved}.")
     else:
-        _print_ending(facts, samples, config.run.prompt)
+        _print_ending(facts, samples, config)
     raise typer.Exit(code)
 
 
-def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], prompt: str) -> None:
+def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], config: "Config") -> None:
     for sample in samples:
         text = sample["prompt"] + sample["text"]
         say("\nA sample from the model:\n\n" + "\n".join(f"    {line}" for line in text.splitlines()))
     path = shlex.quote(facts["path"])
     say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
-        say(f"  maxdeck generate {path} --prompt {shlex.quote(prompt)} --temperature 0.7")
+        generate = f"generate {path} --prompt {shlex.quote(config.run.prompt)} --temperature 0.7"
+        say(f"  maxdeck {f'chat {path}' if config.data.use_sft else generate}")
     say(f"  maxdeck monitor {path}")
     if samples:
         say("  maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=YOUR.txt")

@@ -44,11 +44,13 @@ def sums_and_gradients(
     z_loss: float = 0.0,
     cap: float | None = None,
     vocabulary_axes: tuple[str, ...] = (),
+    weighted: Array | None = None,
 ) -> tuple[Sums, Array, Array]:
     """The weighted sums, and their total's gradients for `hidden` [tokens, dim] and `table` [vocabulary, dim].
 
     Taking the gradients while each chunk's logits are at hand saves computing those twice. If the table is split
-    over `vocabulary_axes`, this shard's gradient for `hidden` is its part of a sum over them.
+    over `vocabulary_axes`, this shard's gradient for `hidden` is its part of a sum over them. Given that at most
+    `weighted` tokens have a weight, those are moved to the front, and the chunks after them are passed over.
     """
     first_id = lax.axis_index(vocabulary_axes) * table.shape[0] if vocabulary_axes else 0
     ids = first_id + jnp.arange(table.shape[0])
@@ -70,10 +72,22 @@ def sums_and_gradients(
 
     tokens = hidden.shape[0]
     chunks = -(-tokens // chunk_tokens)
-    pieces = tuple(_chunked(x, chunks) for x in (hidden, targets, weights))
-    table_gradient, by_chunk = lax.scan(add_chunk, jnp.zeros(table.shape, jnp.float32), pieces)
-    sums, hidden_gradient = by_chunk
-    return jax.tree.map(jnp.sum, sums), hidden_gradient.reshape(-1, hidden.shape[1])[:tokens], table_gradient
+    no_gradient = jnp.zeros(table.shape, jnp.float32)
+    if weighted is None:
+        pieces = tuple(_chunked(x, chunks) for x in (hidden, targets, weights))
+        table_gradient, (sums, hidden_gradient) = lax.scan(add_chunk, no_gradient, pieces)
+        return jax.tree.map(jnp.sum, sums), hidden_gradient.reshape(-1, hidden.shape[1])[:tokens], table_gradient
+
+    order = jnp.argsort(weights == 0, stable=True)
+    pieces = tuple(_chunked(x[order], chunks) for x in (hidden, targets, weights))
+
+    def add_at(index: Array, totals: tuple[Sums, Array, Array]) -> tuple[Sums, Array, Array]:
+        table_gradient, (sums, hidden_gradient) = add_chunk(totals[2], tuple(x[index] for x in pieces))
+        return jax.tree.map(jnp.add, totals[0], sums), totals[1].at[index].set(hidden_gradient), table_gradient
+
+    nothing = Sums(jnp.float32(0), jnp.float32(0)), jnp.zeros_like(pieces[0]), no_gradient
+    sums, hidden_gradient, table_gradient = lax.fori_loop(0, -(-weighted // pieces[1].shape[1]), add_at, nothing)
+    return sums, hidden_gradient.reshape(-1, hidden.shape[1])[jnp.argsort(order)], table_gradient
 
 
 def token_logprobs(

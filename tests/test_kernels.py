@@ -162,6 +162,23 @@ def test_the_fused_loss(mesh):
     assert_agree(chunked, partial(plain, 0.0), (hidden, table))
 
 
+@pytest.mark.parametrize("mesh", [{}, {"fsdp": 2, "tensor": 4}])
+def test_the_loss_passes_over_targets_without_weight(mesh):
+    hidden, table, weights = normal(0, (2, 37, 16), (52, 16), (2, 37))
+    targets = jnp.int32(np.arange(74).reshape(2, 37) % 52)
+    weights *= np.arange(37) % np.array([[2], [9]]) == 1  # So the shards differ in their work.
+
+    def masked(hidden, table, weights=weights):
+        head = Head(table, build(**mesh, loss_chunk_tokens=8))
+        return head.weighted_loss(hidden, targets, weights, z_loss=0.1, is_masked=True)[0]
+
+    def plain(hidden, table):
+        return sum(cross_entropy.reference_sums(hidden, table, targets, weights, z_loss=0.1))
+
+    assert_agree(masked, plain, (hidden, table))
+    assert jax.jit(masked)(hidden * jnp.nan, table, 0 * weights) == 0  # No logits were computed.
+
+
 @pytest.mark.parametrize("form", ["weighted_loss", "token_logprobs"])
 def test_the_loss_never_holds_all_the_logits(form):
     tokens, vocabulary = 16384, 4096

@@ -14,6 +14,8 @@ def shared_problems(config: Config) -> Iterator[str]:
         yield f"base_num_query_heads={heads} must be a multiple of base_num_kv_heads={kv_heads}."
     if hardware.simulate_devices and hardware.hardware in ("tpu", "gpu"):
         yield f"simulate_devices runs on the CPU, but hardware={hardware.hardware}. Set hardware=cpu."
+    if config.data.chat_template and config.data.chat_template_path:
+        yield "Set chat_template or chat_template_path, not both."
     yield from mesh_problems(hardware, hardware.simulate_devices)
 
 
@@ -22,8 +24,9 @@ def training_problems(config: Config) -> Iterator[str]:
     if data.dataset_type != "synthetic" and not data.dataset_path:
         yield "There is no data. Set dataset_path to a file, folder or glob, or dataset_type=synthetic."
     for name in ("train_data_columns", "eval_data_columns"):
-        if len(getattr(data, name)) > 1:
-            yield f"{name} names {len(getattr(data, name))} fields, and training on text reads one."
+        if (fields := len(getattr(data, name))) > (3 if data.use_sft else 1):
+            read = "SFT reads up to three" if data.use_sft else "training on text reads one"
+            yield f"{name} names {fields} fields, and {read}."
     if not data.train_data_columns:
         yield "train_data_columns is empty. Name the field that holds the text."
     positions = config.model.trainable_position_size

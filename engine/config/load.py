@@ -45,6 +45,9 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
         from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
     settings = from_file | overrides
     config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
+    if not (config.data.use_sft or config.data.sft_train_on_completion_only):  # As in a copy of MaxText's base.yml.
+        config = config.reset(["sft_train_on_completion_only"])
+        notice("sft_train_on_completion_only has no effect without use_sft.")
     dotted = {name: value for name, value in settings.items() if name.startswith("architecture.")}
     foreign = {name: value for name, value in settings.items() if name not in FIELDS and name not in dotted}
     unknown = [name for name in foreign if name not in maxtext.known_keys()]

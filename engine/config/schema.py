@@ -257,9 +257,15 @@ class DataConfig(Section):
     eval_holdout_fraction: Annotated[float, Field(gt=0, lt=1)] = key(
         0.05, "The share of documents to hold out for evaluation, up to 256 of them."
     )
-    train_data_columns: Names = key(("text",), "The field of a row that holds its text or token ids.")
+    train_data_columns: Names = key(
+        ("text",), "The field of a row that holds its text or token ids; in SFT, those that hold its conversation."
+    )
     eval_data_columns: Names = key((), "The same for eval_dataset_path, if it differs.")
     tokenizer_path: str = key("", "A Hugging Face id or folder, a run, or bytes. Empty: the loaded model's own.")
+    chat_template: str = key("", "Jinja text that replaces the tokenizer's chat template.")
+    chat_template_path: str = key("", "The same from a Jinja file, a JSON file with that key, or a MODEL.")
+    use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
+    sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
     add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
     add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
     max_target_length: Count | None = key(

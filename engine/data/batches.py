@@ -44,8 +44,9 @@ class SplitIntoRows(grain.experimental.FlatMapTransform):
 
     length: int
 
-    def flat_map(self, ids: np.ndarray) -> list[dict[str, np.ndarray]]:
-        pairs = np.stack([ids[:-1], ids[1:]], -1)
+    def flat_map(self, document: np.ndarray) -> list[dict[str, np.ndarray]]:
+        ids, weights = document.T if document.ndim == 2 else (document, np.ones_like(document))
+        pairs = np.stack([ids[:-1], ids[1:], weights[1:]], -1)  # With the target's weight.
         return [{"pairs": pairs[start : start + self.length]} for start in range(0, len(pairs), self.length)]
 
 
@@ -129,16 +130,16 @@ class PackedBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
-            tokens, targets, positions, segments = np.zeros((4, *self._shape), np.int32)
+            tokens, targets, positions, segments, weights = np.zeros((5, *self._shape), np.int32)
             rows = dict(self._next_rows())
             for number in rows.keys() & self._places.keys():
                 index, row = self._places[number], rows[number]
-                tokens[index], targets[index] = row["pairs"].T
+                tokens[index], targets[index], weights[index] = row["pairs"].T
                 positions[index], segments[index] = row["pairs_positions"], row["pairs_segment_ids"]
             if not rows and not self._is_part:
                 return
             self._has_ended = not rows
-            yield Batch(tokens, targets, positions, segments, (segments > 0).astype(np.float32))
+            yield Batch(tokens, targets, positions, segments, weights.astype(np.float32))
 
     def _next_rows(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         for number, stream in self._streams.items():

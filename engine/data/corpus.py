@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.formats import open_documents
+from maxdeck.engine.data.formats import DocumentFile, open_documents
 from maxdeck.engine.data.paths import format_of
 from maxdeck.engine.data.spool import Spool
-from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer
+from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer, require_unicode
 from maxdeck.engine.errors import InputError
 
 
@@ -23,10 +24,7 @@ def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_
             raise ValueError(
                 "this is text and there is no tokenizer. Set tokenizer_path to a hub id, a folder or bytes"
             )
-        try:
-            content.encode()
-        except UnicodeEncodeError:
-            raise ValueError("the text is not valid Unicode (it has half of a surrogate pair). Mend it") from None
+        require_unicode(content)
         return tokenizer.encode(content, as_prompt=as_prompt)
     if not isinstance(content, list) or not set(map(type, content)) <= {int}:
         found = "null" if content is None else repr(content)[:40]
@@ -37,8 +35,40 @@ def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_
     return content
 
 
-class Corpus:
-    """A Grain source. With `min_pieces`, small text files are cut finely enough to hold some of them out."""
+class Corpus(ABC):
+    """A Grain source."""
+
+    end_ids: Sequence[int] = ()  # Besides the tokenizer's EOS, those with which the model learns to stop.
+
+    def __init__(self, files: Sequence[DocumentFile]) -> None:
+        self._files = files
+        self._firsts = np.cumsum([0, *map(len, self._files)])
+        self.fingerprint = zlib.crc32(np.array([(len(f), f.span.size) for f in self._files], "<i8").tobytes())
+        self._only: np.ndarray | None = None
+        self._gaps = np.zeros(0, np.int64)
+
+    def split(self, held_out: Sequence[int]) -> tuple["Corpus", "Corpus"]:
+        """The other documents, in their order, and these."""
+        rest, held = copy.copy(self), copy.copy(self)
+        rest._gaps = np.sort(held_out) - np.arange(len(held_out))
+        held._only = np.array(held_out)
+        return rest, held
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1]) - len(self._gaps) if self._only is None else len(self._only)
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> np.ndarray:
+        """A document's ids, or if they do not all count, [tokens, 2] with each one's weight."""
+
+    def _place(self, index: int) -> tuple[DocumentFile, int]:
+        overall = index + np.searchsorted(self._gaps, index, "right") if self._only is None else self._only[index]
+        number = int(np.searchsorted(self._firsts, overall, "right")) - 1
+        return self._files[number], int(overall - self._firsts[number])
+
+
+class Texts(Corpus):
+    """With `min_pieces`, small text files are cut finely enough to hold some of them out."""
 
     def __init__(
         self,
@@ -56,26 +86,10 @@ class Corpus:
         text_bytes = sum(span.size for span in spans.values())
         row_bytes = config.max_target_length * (1 if isinstance(tokenizer, ByteTokenizer) else 4)  # Roughly.
         piece_bytes = max(256, min(4 * row_bytes, text_bytes // min_pieces))
-        self._files = [open_documents(path, spans.get(path), field, spool, piece_bytes) for path in paths]
-        self._firsts = np.cumsum([0, *map(len, self._files)])
-        self.fingerprint = zlib.crc32(np.array([(len(f), f.span.size) for f in self._files], "<i8").tobytes())
-        self._only: np.ndarray | None = None
-        self._gaps = np.zeros(0, np.int64)
-
-    def split(self, held_out: Sequence[int]) -> tuple["Corpus", "Corpus"]:
-        """The other documents, in their order, and these."""
-        rest, held = copy.copy(self), copy.copy(self)
-        rest._gaps = np.sort(held_out) - np.arange(len(held_out))
-        held._only = np.array(held_out)
-        return rest, held
-
-    def __len__(self) -> int:
-        return int(self._firsts[-1]) - len(self._gaps) if self._only is None else len(self._only)
+        super().__init__([open_documents(path, spans.get(path), field, spool, piece_bytes) for path in paths])
 
     def __getitem__(self, index: int) -> np.ndarray:
-        overall = index + np.searchsorted(self._gaps, index, "right") if self._only is None else self._only[index]
-        number = np.searchsorted(self._firsts, overall, "right") - 1
-        file, row = self._files[number], int(overall - self._firsts[number])
+        file, row = self._place(index)
         content, begins_text, ends_text = file[row]
         try:
             ids = token_ids(content, self._tokenizer, self._vocabulary) if content != "" else []

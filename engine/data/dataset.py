@@ -10,9 +10,10 @@ import numpy as np
 
 from maxdeck.engine.config.schema import Config, DataConfig
 from maxdeck.engine.data.batches import Batch, Batches, PackedBatches, SyntheticBatches
-from maxdeck.engine.data.corpus import Corpus
+from maxdeck.engine.data.chats import Chats
+from maxdeck.engine.data.corpus import Corpus, Texts
 from maxdeck.engine.data.paths import find_files
-from maxdeck.engine.data.tokenizers import Tokenizer
+from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
@@ -52,6 +53,8 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
     if config.data.dataset_type == "synthetic":
         train, held_out = None, _open_evaluation_files(config, tokenizer)
         config = config.updated(max_segments_per_seq=1, data_streams=1)
+        if config.data.use_sft:
+            notice("Synthetic data has no conversations, so every token is trained on.")
         steps = steps or SYNTHETIC_STEPS
     else:
         train, held_out = _open_files(config, tokenizer)
@@ -67,10 +70,19 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
     return Dataset(config.updated(steps=steps, eval_interval=interval), train, held_out)
 
 
-def _corpus(config: Config, key: str, field: str, tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
+def _corpus(config: Config, key: str, tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
     assert config.model.vocab_size
-    paths = find_files(getattr(config.data, key), key)
-    return Corpus(paths, field, config.data, tokenizer, config.model.vocab_size, min_pieces)
+    data, name = config.data, getattr(config.data, key)
+    fields = (data.eval_data_columns if key == "eval_dataset_path" else ()) or data.train_data_columns
+    if not data.use_sft:
+        return Texts(find_files(name, key), fields[0], data, tokenizer, config.model.vocab_size, min_pieces)
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise InputError("SFT needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
+    if not (data.add_bos and data.add_eos):
+        notice("add_bos and add_eos have no effect in SFT, where the chat template writes those tokens.")
+    chats = Chats(find_files(name, key), () if fields == ("text",) else fields, data, tokenizer)
+    chats.report(name)
+    return chats
 
 
 def _open_evaluation_files(config: Config, tokenizer: Tokenizer | None) -> Corpus | None:
@@ -80,7 +92,7 @@ def _open_evaluation_files(config: Config, tokenizer: Tokenizer | None) -> Corpu
     if interval is not None and interval <= 0:
         notice(f"eval_dataset_path has no effect, since eval_interval={interval}.")
         return None
-    corpus = _corpus(config, "eval_dataset_path", (data.eval_data_columns or data.train_data_columns)[0], tokenizer)
+    corpus = _corpus(config, "eval_dataset_path", tokenizer)
     _sample_lengths(corpus, data.eval_dataset_path)
     return corpus
 
@@ -95,18 +107,16 @@ def holds_out(config: Config) -> bool:
 def _open_files(config: Config, tokenizer: Tokenizer | None) -> tuple[Corpus, Corpus | None]:
     data = config.data
     if not holds_out(config):
-        return _corpus(config, "dataset_path", data.train_data_columns[0], tokenizer), _open_evaluation_files(
-            config, tokenizer
-        )
+        return _corpus(config, "dataset_path", tokenizer), _open_evaluation_files(config, tokenizer)
     enough = math.ceil(1 / data.eval_holdout_fraction)
-    corpus = _corpus(config, "dataset_path", data.train_data_columns[0], tokenizer, min_pieces=2 * enough)
+    corpus = _corpus(config, "dataset_path", tokenizer, min_pieces=2 * enough)
     if len(corpus) < (enough if config.run.eval_interval is None else 2):
         if config.run.eval_interval:
             raise InputError(
                 f"{data.dataset_path} is too small to hold any out. Set eval_dataset_path or eval_interval=-1."
             )
         notice(f"{data.dataset_path} is too small to hold any out, so there is no evaluation.")
-        return _corpus(config, "dataset_path", data.train_data_columns[0], tokenizer), None
+        return _corpus(config, "dataset_path", tokenizer), None
     count = min(max(1, int(len(corpus) * data.eval_holdout_fraction)), MAX_HELD_OUT)
     notice(f"Holding out {count} of {len(corpus):,} documents for evaluation. eval_interval=-1 trains on them all.")
     order = grain.MapDataset.range(len(corpus)).shuffle(data.data_shuffle_seed)
@@ -120,6 +130,8 @@ def _sample_lengths(corpus: Corpus, name: str) -> np.ndarray:
         lengths.append(max(0, len(corpus[index]) - 1))
         if sum(lengths) > _SURVEYED_TOKENS:
             break
+    if not any(lengths) and isinstance(corpus, Chats):  # Its own survey was larger, and found some.
+        lengths.append(next((len(row) - 1 for row in map(corpus.__getitem__, range(len(corpus))) if len(row)), 0))
     if not any(lengths):
         raise InputError(f"{name} has nothing to learn from: its documents are empty, or one token long.")
     return np.array(lengths)

@@ -1,7 +1,7 @@
 """Text, JSONL and Parquet files as numbered documents."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from maxdeck.engine.data.spool import Span, Spool
 from maxdeck.engine.errors import InputError, first_line, some
 
 MAX_ROW_BYTES = 64 * 2**20
+MAX_ARRAY_BYTES = 2**31
 TOKEN_FIELD = "input_ids"
 
 
@@ -83,7 +84,9 @@ class TextFile:
 
 
 class JsonLinesFile:
-    def __init__(self, span: Span, field: str) -> None:
+    """Without a field, a document is the whole row."""
+
+    def __init__(self, span: Span, field: str | None) -> None:
         self.span, self._field = span, field
         ends, offset = [], 0
         for block in span.blocks():
@@ -101,8 +104,8 @@ class JsonLinesFile:
 
     def __getitem__(self, index: int) -> Document:
         row = self._row(index)
-        if row is None:
-            return Document("")
+        if row is None or self._field is None:
+            return Document("" if row is None else row)
         if (field := _pick_field(self._field, list(row))) is None:
             raise _no_field(self.where(index), self._field, list(row))
         return Document(row[field])
@@ -135,19 +138,22 @@ class JsonLinesFile:
         return self.span.where(int(self._starts[index]))
 
 
-class ParquetFile:
-    """Its one column is copied to the spool: in place, a shuffled read would decode a row group for each row."""
+class SpooledRows:
+    """Values that are copied to the spool: in place, a shuffled read of Parquet would decode a row group for each."""
 
-    def __init__(self, path: Path, field: str, spool: Spool) -> None:
+    def __init__(self, path: Path, values: Iterable[list[Any]], spool: Spool) -> None:
         self._path, sizes = path, [0]
 
-        def lines(values: Iterator[Any]) -> Iterator[bytes]:
+        def lines() -> Iterator[bytes]:
             for batch in values:
-                rows = [json.dumps(value, ensure_ascii=False, default=_as_text).encode() for value in batch]
+                rows = [
+                    json.dumps(value, ensure_ascii=False, default=_as_text).encode(errors="surrogatepass")
+                    for value in batch
+                ]
                 sizes.extend(map(len, rows))
                 yield b"".join(rows)
 
-        self.span = spool.hold(path, lines(_column_batches(spool.open(path), field)))
+        self.span = spool.hold(path, lines())
         self._offsets = np.cumsum(sizes)
 
     def __len__(self) -> int:
@@ -164,8 +170,41 @@ class ParquetFile:
 def open_documents(path: Path, span: Span | None, field: str, spool: Spool, piece_bytes: int) -> DocumentFile:
     """`span` has the file's text, unless it is Parquet."""
     if span is None:
-        return ParquetFile(path, field, spool)
+        return SpooledRows(path, _column_batches(spool.open(path), field), spool)
     return JsonLinesFile(span, field) if format_of(path) == "jsonl" else TextFile(span, piece_bytes)
+
+
+def open_rows(path: Path, columns: Collection[str], spool: Spool) -> DocumentFile:
+    """Each document is a row's fields by name. Of Parquet, only `columns` are read."""
+    if format_of(path) == "parquet":
+        batches = _parquet_batches(spool.open(path), lambda names: [n for n in names if n in columns] or names)
+        return SpooledRows(path, (_without_nulls(batch.to_pylist()) for batch in batches), spool)
+    if (head := (span := spool.open_text(path)).read(0, 4096).lstrip()).startswith(b"["):
+        return SpooledRows(path, ([row] for row in _json_array(span)), spool)
+    if format_of(path) == "text" and not head.startswith(b"{"):
+        raise InputError(f"{path} is plain text. SFT reads JSONL, JSON or Parquet; `maxdeck train` reads text.")
+    return JsonLinesFile(span, None)
+
+
+def _json_array(span: Span) -> list[Any]:
+    fix = 'Write one array of objects, or one object a line, such as {"messages": [...]}.'
+    if span.size > MAX_ARRAY_BYTES:
+        raise InputError(f"{span.path}: a JSON array may hold {MAX_ARRAY_BYTES // 2**30} GiB. Write one object a line.")
+    try:
+        rows = json.loads(_decoded(span, 0, span.size), strict=False)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{span.path} is not valid JSON ({first_line(error)}). {fix}") from error
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict):
+            raise InputError(f"{span.path}, row {number} is no object. {fix}")
+    return rows
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each struct the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(x) for name, x in value.items() if x is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _as_text(value: Any) -> str | None:
@@ -177,14 +216,20 @@ def _as_text(value: Any) -> str | None:
 
 
 def _column_batches(span: Span, field: str) -> Iterator[list[Any]]:
+    def pick(names: list[str]) -> list[str]:
+        if (column := _pick_field(field, names)) is None:
+            raise _no_field(str(span.path), field, names)
+        return [column]
+
+    return (batch.column(0).to_pylist() for batch in _parquet_batches(span, pick))
+
+
+def _parquet_batches(span: Span, pick_columns: Callable[[list[str]], list[str]]) -> Iterator[Any]:
     import pyarrow
     from pyarrow import parquet
 
     try:
         file = parquet.ParquetFile(pyarrow.BufferReader(b"".join(span.blocks())) if span.scratch else span.path)
-        if (column := _pick_field(field, file.schema_arrow.names)) is None:
-            raise _no_field(str(span.path), field, file.schema_arrow.names)
-        for batch in file.iter_batches(batch_size=1024, columns=[column]):
-            yield batch.column(0).to_pylist()
+        yield from file.iter_batches(batch_size=1024, columns=pick_columns(file.schema_arrow.names))
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"{span.path} is not a readable Parquet file ({first_line(error)}).") from error

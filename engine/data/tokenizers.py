@@ -1,12 +1,13 @@
 """Text to token ids and back: plain bytes, or any Hugging Face tokenizer."""
 
+import json
 import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
@@ -63,6 +64,24 @@ class ByteTokenizer:
     def files(self) -> dict[str, bytes]:
         return {BYTES: b"This model reads UTF-8 bytes. 256 begins a text and 257 ends it.\n"}
 
+    def as_huggingface_files(self) -> dict[str, bytes]:
+        """A byte-level BPE with no merges, whose ids are the bytes. It spells the unprintable ones from U+0100 on."""
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+        alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+        vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        tokenizer = Tokenizer(models.BPE(vocabulary, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens(["<bos>", "<eos>"])
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<bos>", "eos_token": "<eos>"}
+        inputs = {"split_special_tokens": True, "model_input_names": ["input_ids", "attention_mask"]}
+        return {
+            "tokenizer.json": tokenizer.to_str().encode(),
+            SETTINGS_FILE: f"{json.dumps(settings | inputs, indent=2)}\n".encode(),
+        }
+
 
 class HuggingFaceTokenizer:
     def __init__(self, folder: Path) -> None:
@@ -102,10 +121,32 @@ class HuggingFaceTokenizer:
 
     def chat_text(self, messages: Sequence[Mapping[str, str]], *, continues: bool = False) -> str:
         ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
+        try:
+            return self.render(messages, **ending)
+        except ValueError as error:
+            raise InputError(f"The model's {str(error).removeprefix('the ')}") from error
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         try:  # transformers renders it in Jinja's sandbox.
-            return self._inner.apply_chat_template([*map(dict, messages)], tokenize=False, **ending)
+            return self._inner.apply_chat_template([*map(dict, messages)], **options | {"tokenize": False})
         except Exception as error:  # A template raises what it likes.
-            raise InputError(f"The model's chat template refuses these messages: {first_line(error)}") from error
+            raise ValueError(f"the chat template refuses these messages: {first_line(error).rstrip('.')}") from error
+
+    def template(self, tools: Any = None) -> str:
+        """A tokenizer may have a second one for tools."""
+        return self._inner.get_chat_template(tools=tools)
+
+    def pieces(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the characters that each stands for."""
+        require_unicode(text)
+        found = self._inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if "offset_mapping" not in found:
+            raise InputError("This tokenizer cannot place its tokens in a text. Name one that has a tokenizer.json.")
+        return found["input_ids"], found["offset_mapping"]
+
+    def special_tokens(self) -> list[str]:
+        """Those that were added to the vocabulary as markers, unlike runs of spaces."""
+        return [token.content for token in self._inner.added_tokens_decoder.values() if token.content.strip()]
 
     def files(self) -> dict[str, bytes]:
         """The originals if they load alike on their own: what transformers saves may lack a rule that they have."""
@@ -122,6 +163,13 @@ class HuggingFaceTokenizer:
     def _behaviour(self) -> tuple[object, ...]:
         rules = getattr(self._inner, "backend_tokenizer", None)
         return type(self._inner), rules and rules.to_str(), self.bos_id, self.eos_id
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the text is not valid Unicode (it has half of a surrogate pair). Mend it") from None
 
 
 def tokenizer_of(model: StoredModel) -> Tokenizer | None:

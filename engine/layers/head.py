@@ -44,11 +44,18 @@ class Head:
         chunk = self._chunk_tokens(targets.size // self.build.layout.ways("batch")) * self.build.layout.ways("batch")
         return cross_entropy.token_logprobs(hidden, self._in_use(self.table), targets, chunk_tokens=chunk, cap=self.cap)
 
-    def weighted_loss(self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0) -> tuple[Array, Sums]:
-        """The weighted sum of cross-entropy and z-loss, and its two parts, which carry no gradient."""
+    def weighted_loss(
+        self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0, is_masked: bool = False
+    ) -> tuple[Array, Sums]:
+        """The weighted sum of cross-entropy and z-loss, and its two parts, which carry no gradient.
+
+        If it `is_masked`, targets without weight get no logits.
+        """
 
         def forward(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Any, Any]:
-            sums, *gradients = self._sums_and_gradients(hidden, self._in_use(table), targets, weights, z_loss)
+            sums, *gradients = self._sums_and_gradients(
+                hidden, self._in_use(table), targets, weights, z_loss, is_masked
+            )
             return (sums.cross_entropy + sums.z_loss, sums), gradients
 
         def backward(gradients: list[Array], slopes: tuple[Array, Sums]) -> tuple[Array | None, ...]:
@@ -68,7 +75,7 @@ class Head:
         return self.build.loss_chunk_tokens or max(1, usual)
 
     def _sums_and_gradients(
-        self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float
+        self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float, is_masked: bool
     ) -> tuple[Sums, Array, Array]:
         layout = self.build.layout
         token_axes, vocabulary_axes = layout.token_axes(targets.shape), layout.mesh_axes("vocab", len(table))
@@ -85,6 +92,7 @@ class Head:
                 z_loss=z_loss,
                 cap=self.cap,
                 vocabulary_axes=vocabulary_axes,
+                weighted=jax.lax.pmax((weights != 0).sum(), token_axes) if is_masked else None,
             )
             for dimension, axes in enumerate(scattered):
                 if axes:  # At once, or XLA would hold the whole table's gradient through the backward pass.

@@ -18,6 +18,7 @@ class NextToken:
     z_loss: float = 0.0
     further_tokens: int = 0  # As many as the model has predictors.
     further_weight: float = 0.1  # Of their mean loss.
+    is_masked: bool = False  # Many targets have no weight.
 
     def weights(self, batch: Batch) -> Terms:
         further = {f"further_{depth}": _ahead(batch, depth + 1).weights.sum() for depth in range(self.further_tokens)}
@@ -29,13 +30,13 @@ class NextToken:
         if key is None:  # Held-out loss is plain cross-entropy, comparable between runs.
             logprobs = model.head.token_logprobs(hidden, batch.targets)
             return {"next_token": -(logprobs * batch.weights).sum()}, Stats(tokens, {}, {})
-        total, parts = model.head.weighted_loss(hidden, batch.targets, batch.weights, self.z_loss)
+        total, parts = model.head.weighted_loss(hidden, batch.targets, batch.weights, self.z_loss, self.is_masked)
         further = {}
         for depth in range(self.further_tokens):
             ahead = _ahead(batch, depth + 1)
             ctx = Context(ahead.tokens, ahead.positions, ahead.segments, jax.random.fold_in(key, depth))
             hidden, _, more = model.predict_further(depth, hidden, ctx)
-            summed, _ = model.head.weighted_loss(hidden, ahead.targets, ahead.weights)
+            summed, _ = model.head.weighted_loss(hidden, ahead.targets, ahead.weights, is_masked=self.is_masked)
             further[f"further_{depth}"], reports = summed * self.further_weight / self.further_tokens, reports | more
         reported = _layer_losses(reports)
         extra = {"layer_loss": jnp.stack(reported).sum()} if reported else {}

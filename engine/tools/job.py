@@ -10,9 +10,10 @@ from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import find_preset
 from maxdeck.engine.config.show import changes_since, to_yaml
+from maxdeck.engine.data.chat_templates import load_chat_tokenizer
 from maxdeck.engine.data.dataset import Dataset, open_dataset
 from maxdeck.engine.data.paths import PYTHON_STDLIB
-from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
+from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
@@ -117,7 +118,8 @@ def starting_model(config: Config) -> StoredModel | None:
 
 def job_tokenizer(config: Config, own: MaxdeckModel | None) -> Tokenizer | None:
     """A resumed run reads its own copy, whatever has become of the original."""
-    return load_tokenizer(config.updated(tokenizer_path="") if own else config, own or starting_model(config))
+    config = config.reset(["tokenizer_path", "chat_template", "chat_template_path"]) if own else config
+    return load_chat_tokenizer(config, own or starting_model(config))
 
 
 def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
@@ -154,7 +156,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
         _require_same_state(saved, trainer, config)
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config)
-    stop_ids = sorted({*(origin.stop_ids() if origin else ()), *eos})
+    stop_ids = sorted({*(origin.stop_ids() if origin else ()), *(dataset.train.end_ids if dataset.train else ()), *eos})
     return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness)
 
 
@@ -171,7 +173,10 @@ def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
         notice(f"These keys are for decoding, and have no effect on training: {some(sorted(idle))}.")
     kind = OPTIMIZERS[config.optimizer.opt_type]
     optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
-    objective = NextToken(config.optimizer.z_loss_multiplier, model.shape.predictors, losses.mtp_loss_scaling_factor)
+    is_masked = config.data.use_sft and config.data.sft_train_on_completion_only
+    objective = NextToken(
+        config.optimizer.z_loss_multiplier, model.shape.predictors, losses.mtp_loss_scaling_factor, is_masked
+    )
     parts = model, objective, optimizer, config.batch.gradient_accumulation_steps
     if not uses_diloco(config, layout.plan):
         return Trainer(*parts)

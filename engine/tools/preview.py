@@ -35,7 +35,20 @@ def _describe(row: Batch, tokenizer: Tokenizer | None) -> dict[str, Any]:
     for segment in range(1, row.segments.max() + 1):
         places = np.flatnonzero(row.segments == segment)
         ids = [*row.tokens[places].tolist(), int(row.targets[places[-1]])]
-        documents.append(
-            {"targets": len(places), "text": tokenizer.decode(ids, keep_special=True) if tokenizer else None}
-        )
+        text = tokenizer.decode(ids, keep_special=True) if tokenizer else None
+        document: dict[str, Any] = {"targets": len(places), "text": text}
+        if tokenizer and not row.weights[places].all():
+            document["parts"] = _parts(ids, [False, *(row.weights[places] > 0).tolist()], tokenizer)
+        documents.append(document)
     return {name: values.tolist() for name, values in row._asdict().items()} | {"documents": documents}
+
+
+def _parts(ids: list[int], is_learned: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Each is decoded after those before it, since a tokenizer may drop the space that begins a text."""
+    parts, end, before = [], 0, ""
+    for learned, run in itertools.groupby(is_learned):
+        end += (count := len([*run]))
+        text = tokenizer.decode(ids[:end], keep_special=True)
+        parts.append({"text": text[len(before) :], "tokens": count, "learned": learned})
+        before = text
+    return parts

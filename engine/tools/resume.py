@@ -21,6 +21,10 @@ DATA_ORDER_KEYS = (
     "add_bos",
     "add_eos",
     "tokenizer_path",
+    "chat_template",
+    "chat_template_path",
+    "use_sft",
+    "sft_train_on_completion_only",
     "train_data_columns",
     "eval_holdout_fraction",
 )

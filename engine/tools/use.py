@@ -12,8 +12,9 @@ from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config, HardwareConfig
+from maxdeck.engine.data.chat_templates import load_chat_tokenizer
 from maxdeck.engine.data.corpus import token_ids
-from maxdeck.engine.data.tokenizers import Tokenizer, load_tokenizer
+from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import transpose_kernels
@@ -66,7 +67,7 @@ def load_arrays(source: Source, model: Decoder) -> Arrays:
 
 
 def model_tokenizer(config: Config) -> Tokenizer | None:
-    return load_tokenizer(config, stored_model(config, config.model.load_parameters_path))
+    return load_chat_tokenizer(config.updated(use_sft=False), stored_model(config, config.model.load_parameters_path))
 
 
 def required_tokenizer(config: Config) -> Tokenizer:

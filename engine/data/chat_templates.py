@@ -1,0 +1,75 @@
+"""Gives a tokenizer another chat template. It then travels with the tokenizer's files."""
+
+import json
+import tempfile
+import weakref
+from pathlib import Path
+from shutil import rmtree
+
+from maxdeck import templates
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.tokenizers import (
+    SETTINGS_FILE,
+    ByteTokenizer,
+    HuggingFaceTokenizer,
+    Tokenizer,
+    load_tokenizer,
+    tokenizer_of,
+)
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.files import local_path, read_json, read_text
+from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.staging import write_file
+
+MAX_TEMPLATE_BYTES = 2**20
+
+
+def load_chat_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | None:
+    """With the template that the config names, and for SFT with one in any case."""
+    if (tokenizer := load_tokenizer(config, fallback)) is None:
+        return None
+    if template := config.data.chat_template or _stored_template(config):
+        if "messages" not in template:
+            raise InputError(
+                "The chat template never reads `messages`. chat_template is the Jinja text itself, and "
+                "chat_template_path a file or a model that has one."
+            )
+        return _with_template(tokenizer, template)
+    if config.data.use_sft and not tokenizer.has_chat_template:
+        notice("The tokenizer has no chat template, so it is given a plain one. chat_template_path names another.")
+        return _with_template(tokenizer, (templates.FOLDER / "plain_chat.jinja").read_text())
+    return tokenizer
+
+
+def _stored_template(config: Config) -> str:
+    if not (name := config.data.chat_template_path):
+        return ""
+    found: object
+    if "://" in name or not (path := local_path(name)).is_file():
+        holder = tokenizer_of(stored_model(config, name, "chat_template_path"))
+        found = isinstance(holder, HuggingFaceTokenizer) and holder.has_chat_template and holder.template()
+    else:
+        is_json = path.suffix.lower() == ".json"
+        found = read_json(path).get("chat_template") if is_json else read_text(path, MAX_TEMPLATE_BYTES)
+    if not found or not isinstance(found, str):
+        raise InputError(
+            f"chat_template_path={name} holds no chat template. Give a Jinja file, a JSON file whose chat_template is "
+            "text, or a model that has one."
+        )
+    return found
+
+
+def _with_template(tokenizer: Tokenizer, template: str) -> HuggingFaceTokenizer:
+    files = tokenizer.as_huggingface_files() if isinstance(tokenizer, ByteTokenizer) else tokenizer.files()
+    settings = json.loads(files[SETTINGS_FILE]) | {"split_special_tokens": False}  # A template spells them out.
+    settings.pop("chat_template", None)
+    files = {name: content for name, content in files.items() if "chat_template" not in name}
+    files |= {SETTINGS_FILE: json.dumps(settings, indent=2).encode(), "chat_template.jinja": template.encode()}
+    folder = Path(tempfile.mkdtemp())
+    for name, content in files.items():
+        write_file(folder / name, [content])
+    changed = HuggingFaceTokenizer(folder)
+    weakref.finalize(changed, rmtree, folder, ignore_errors=True)
+    return changed

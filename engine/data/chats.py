@@ -1,0 +1,90 @@
+"""Files of conversations as tokens, each with its weight in the loss."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from maxdeck.engine.config.schema import DataConfig
+from maxdeck.engine.data.conversations import Conversation, columns_to_read, read_conversation
+from maxdeck.engine.data.corpus import Corpus
+from maxdeck.engine.data.formats import open_rows
+from maxdeck.engine.data.replies import Replies
+from maxdeck.engine.data.spool import Spool
+from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+
+SURVEYED_ROWS, _SURVEYED_TOKENS = 2000, 2_000_000
+
+
+class Chats(Corpus):
+    """A document is [tokens, 2]. One with nothing to learn is empty, and so takes no room in a batch."""
+
+    def __init__(
+        self, paths: Sequence[Path], columns: Sequence[str], config: DataConfig, tokenizer: HuggingFaceTokenizer
+    ) -> None:
+        assert config.max_target_length
+        self._columns, self._template_of, self._replies = columns, tokenizer.template, Replies(tokenizer)
+        self._length, self._only_replies = config.max_target_length, config.sft_train_on_completion_only
+        spool = Spool()
+        super().__init__([open_rows(path, columns_to_read(columns), spool) for path in paths])
+        try:
+            self.end_ids = [tokenizer.encode(token)[-1] for token in self._replies.turn_ends[:1]]
+        except ValueError as error:
+            raise InputError(f"On a plain question and answer, {error}. Check the template.") from error
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        kept = self._whole(index)[: self._length + 1]
+        return kept if kept[1:, 1].any() else kept[:0]
+
+    def report(self, name: str) -> None:
+        """Says how many rows are cut or have nothing to learn, and refuses when none has anything."""
+        rows, tokens = [], 0
+        for index in np.random.default_rng(0).choice(len(self), min(len(self), SURVEYED_ROWS), replace=False):
+            rows.append(self._whole(int(index)))
+            if (tokens := tokens + len(rows[-1])) > _SURVEYED_TOKENS:
+                break
+        among = "its" if len(rows) == len(self) else "a sample of"
+        rows = [row for row in rows if len(row)]
+        cut = sum(row[self._length + 1 :, 1].any() for row in rows)
+        idle = sum(not row[1 : self._length + 1, 1].any() for row in rows)
+        if idle == len(rows):
+            raise InputError(
+                f"{name} has nothing to learn: in {among} {len(rows):,} row(s), "
+                + (
+                    f"no reply begins within max_target_length={self._length}. Raise it."
+                    if cut
+                    else "the assistant never replies. Check the roles, and train_data_columns."
+                )
+            )
+        if cut or idle:
+            longest = f" The longest has {max(map(len, rows)):,} tokens." if cut else ""
+            notice(
+                f"In {name}, of {among} {len(rows):,} rows, {cut:,} are cut at max_target_length={self._length}, and "
+                f"{idle:,} have nothing to learn and are left out.{longest}"
+            )
+
+    def _whole(self, index: int) -> np.ndarray:
+        file, row = self._place(index)
+        if (content := file[row].content) == "":  # A blank line.
+            return np.zeros((0, 2), np.int32)
+        try:
+            conversation = read_conversation(content, self._columns)
+            if not conversation.messages:
+                return np.zeros((1, 2), np.int32)
+            self._check_template(conversation)
+            ids, is_reply = self._replies.render(
+                conversation if self._only_replies else conversation._replace(learned=[])
+            )
+        except ValueError as error:
+            raise InputError(f"{file.where(row)}: {error}.") from error
+        return np.array([ids, is_reply if self._only_replies else [True] * len(ids)], np.int32).T
+
+    def _check_template(self, conversation: Conversation) -> None:
+        template = self._template_of(conversation.options.get("tools"))
+        given = {*conversation.options, *(name for message in conversation.messages for name in message)}
+        if "tools" in given and "tools" not in template:
+            notice("The chat template has no place for the rows' tools, so the model does not see them.")
+        if "thinking" in given and "reasoning" not in template and "thinking" not in template:
+            notice("The chat template has no place for the messages' reasoning, so that is not trained on.")
