@@ -45,9 +45,9 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
         from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
     settings = from_file | overrides
     config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
-    if not (config.data.use_sft or config.data.sft_train_on_completion_only):  # As in a copy of MaxText's base.yml.
-        config = config.reset(["sft_train_on_completion_only"])
-        notice("sft_train_on_completion_only has no effect without use_sft.")
+    # A copy of MaxText's base.yml has it off. That must not change the name or the resuming of a run on text.
+    idle = [] if config.data.use_sft or config.data.sft_train_on_completion_only else ["sft_train_on_completion_only"]
+    config = config.reset(idle) if idle else config
     dotted = {name: value for name, value in settings.items() if name.startswith("architecture.")}
     foreign = {name: value for name, value in settings.items() if name not in FIELDS and name not in dotted}
     unknown = [name for name in foreign if name not in maxtext.known_keys()]
@@ -57,7 +57,7 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
         family = shape.preset_file_of(config.model.architecture)
         used = {*unknown, *family_keys.spellings(config.model.architecture)} if foreign else set()
         known = {name: value for name, value in foreign.items() if name not in used}
-        problems += maxtext.check(known, family.implies if family else {}) if known else []
+        problems += maxtext.check(known, family.implies if family else {}, idle) if known or idle else []
     except InputError as error:
         problems += error.problems
     problems += [*checks.shared_problems(config), *check(config)]

@@ -1,6 +1,6 @@
 """MaxText's keys and values that are not ours: renamed, without effect here, or not built."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -53,9 +53,12 @@ def explain(name: str) -> str:
     return f"A MaxText key that is not built. It is accepted only at MaxText's default, {table()['not_built'][name]!r}."
 
 
-def check(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> list[str]:
-    """The problems with some MaxText-only keys. `implied` holds the values that the family has anyway."""
-    problems, ignored = [], []
+def check(settings: Mapping[str, Any], implied: Mapping[str, Any], idle: Sequence[str] = ()) -> list[str]:
+    """The problems with some MaxText-only keys. `implied` holds the values that the family has anyway.
+
+    `idle` are keys of ours that this job does not read.
+    """
+    problems, ignored = [], [*idle]
     for name, given in settings.items():
         if name in without_effect():
             ignored.append(name)

@@ -128,7 +128,8 @@ class JsonLinesFile:
             row = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "it is nested too deeply or holds a huge number")
-            fix = "Write one whole object on each line: an array or indented JSON is not read."
+            arrays = ": an array or indented JSON is not read" if self._field else ", or one array of them"
+            fix = f"Write one whole object on each line{arrays}."
             raise InputError(f"{self.where(index)}: the line is not valid JSON ({reason}). {fix}") from error
         if not isinstance(row, dict):
             raise InputError(f'{self.where(index)}: expected one JSON object a line, such as {{"text": "..."}}.')
