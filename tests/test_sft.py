@@ -172,6 +172,8 @@ def test_cut_and_idle_rows_are_counted():
     for chat, cause in ((idle, "never replies"), (late, "Raise it")):
         write_jsonl("chats.jsonl", [{"messages": chat}])
         assert cause in refused("sft", *keys)
+    Path("chats.jsonl").write_text("\n")
+    assert "no conversations" in refused("sft", *keys)
 
 
 @pytest.mark.parametrize(

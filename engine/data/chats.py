@@ -47,6 +47,8 @@ class Chats(Corpus):
                 break
         among = "its" if len(rows) == len(self) else "a sample of"
         rows = [row for row in rows if len(row)]
+        if not rows:
+            raise InputError(f"{name} holds no conversations. Write one on each line, or name another file.")
         cut = sum(row[self._length + 1 :, 1].any() for row in rows)
         idle = sum(not row[1 : self._length + 1, 1].any() for row in rows)
         if idle == len(rows):
