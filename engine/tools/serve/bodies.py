@@ -1,6 +1,7 @@
 """What a client may ask, checked. A field that would change the answer and is not built is refused by name."""
 
 import secrets
+from abc import abstractmethod
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
@@ -81,9 +82,9 @@ class Body(BaseModel):
             reason = fault["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{name or 'The body'}: {reason}.", param=name) from None
 
+    @abstractmethod
     def requests(self, tokenizer: Tokenizer, stop_ids: Collection[int], context: int) -> list[Request]:
         """One for each choice."""
-        raise NotImplementedError
 
     def _choices(
         self, prompt: list[int], new: int, context: int, stop_ids: Collection[int], stops: Collection[str], **more: Any
