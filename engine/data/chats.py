@@ -15,7 +15,7 @@ from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
-SURVEYED_ROWS, _SURVEYED_TOKENS = 2000, 2_000_000
+_SURVEYED_ROWS, _SURVEYED_TOKENS = 2000, 2_000_000
 
 
 class Chats(Corpus):
@@ -41,7 +41,7 @@ class Chats(Corpus):
     def report(self, name: str) -> None:
         """Says how many rows are cut or have nothing to learn, and refuses when none has anything."""
         rows, tokens = [], 0
-        for index in np.random.default_rng(0).choice(len(self), min(len(self), SURVEYED_ROWS), replace=False):
+        for index in np.random.default_rng(0).choice(len(self), min(len(self), _SURVEYED_ROWS), replace=False):
             rows.append(self._whole(int(index)))
             if (tokens := tokens + len(rows[-1])) > _SURVEYED_TOKENS:
                 break

@@ -13,7 +13,7 @@ Message = dict[str, Any]
 # One column is a list of messages, two are a prompt and its answer, and three have the prompt in two parts.
 _LAYOUTS = (
     *(("messages",), ("conversations",), ("conversation",), ("instruction", "input", "output")),
-    *(("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response")),
+    *(("prompt", "completion"), ("prompt", "response"), ("instruction", "response")),
     ("question", "answer"),
 )
 _EXTRAS = ("system", "history", "tools", "chat_template_kwargs")

@@ -9,7 +9,8 @@ import bisect
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import NamedTuple
 
 from maxdeck.engine.data.conversations import Conversation, Message
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
@@ -48,8 +49,8 @@ class Replies:
 
     def render(self, conversation: Conversation) -> Rendered:
         text = self._tokenizer.render(conversation.messages, **conversation.options)
-        if (renamed := [*map(_with_marked_calls, conversation.messages)]) != conversation.messages:
-            self._require_calls(renamed, conversation.options)
+        if any(message.get("tool_calls") for message in conversation.messages):
+            self._require_calls(conversation)
         spans = self._tagged(conversation, text) or self._compared(conversation, text)
         ids, offsets = self._tokenizer.pieces(text)
         # A token that holds any of a reply belongs to it. Some tokenizers leave a token's first space out of its place.
@@ -61,9 +62,10 @@ class Replies:
                 is_reply[index] = True
         return Rendered(ids, is_reply)
 
-    def _require_calls(self, renamed: list[Message], options: dict[str, Any]) -> None:
+    def _require_calls(self, conversation: Conversation) -> None:
         """A template drops in silence what it has no form for."""
-        if not _MARK.search(self._tokenizer.render(renamed, **options)):
+        renamed = [*map(_with_marked_calls, conversation.messages)]
+        if not _MARK.search(self._tokenizer.render(renamed, **conversation.options)):
             raise ValueError("the chat template cannot write tool calls. Name one that can in chat_template_path")
 
     def _tagged(self, conversation: Conversation, text: str) -> list[tuple[int, int]]:
@@ -74,7 +76,7 @@ class Replies:
             return []
         marking = _TAG.sub(rf"{{%\1 if true %}}{_TAG_MARK}{{% endif \2%}}", template)
         parts = self._tokenizer.render(messages, **options | {"chat_template": marking}).split(_TAG_MARK)
-        places = [len("".join(parts[:count])) for count in range(1, len(parts))]
+        places = [*accumulate(map(len, parts[:-1]))]
         return [*zip(places[::2], places[1::2], strict=False)] if "".join(parts) == text else []
 
     def _compared(self, conversation: Conversation, text: str) -> list[tuple[int, int]]:
@@ -88,7 +90,8 @@ class Replies:
         spans = []
         for index in conversation.learned:
             prompt, places = _unmarked(render(messages[:index], add_generation_prompt=True) if index else "")
-            answered, later_places = _unmarked(render(messages[: index + 1]))
+            is_last = index == len(messages) - 1
+            answered, later_places = (text, marks) if is_last else _unmarked(render(messages[: index + 1]))
             mark = max(marks.keys() & places.keys() & later_places.keys(), default=-1)
             anchor, prompt = marks.get(mark, 0), prompt[places.get(mark, 0) :]
             start = self._shared(prompt, text[anchor:])
