@@ -100,3 +100,25 @@ class Megablox:
         side = min(4 * _LANES, -(-min(kernels.shape[1:]) // _LANES) * _LANES)
         tiling = self._rows(len(buffer)), side, side
         return megablox.gmm(buffer, kernels, plan.sizes, buffer.dtype, tiling, None, None, False, self.interpret)
+
+
+@dataclass(frozen=True)
+class Hopper:
+    """Ours, for an H100 or H200. It reads each matrix where it lies, and passes over the unused end of the buffer."""
+
+    cores: int
+    interpret: bool = False
+    name = "hopper"
+
+    def plan(self, groups: Array, group_count: int, usual_rows: int) -> Plan:
+        from maxdeck.kernels.grouped_matmul_gpu import ROWS  # Pallas is slow to import.
+
+        return make_plan(groups, group_count, ROWS)
+
+    def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+        from maxdeck.kernels.grouped_matmul_gpu import grouped_matmul
+
+        return grouped_matmul(buffer, kernels, plan.sizes[:-1], cores=self.cores, interpret=self.interpret)
+
+
+GroupedKernel = Tiles | Megablox | Hopper

@@ -22,6 +22,7 @@ from maxdeck.kernels.sparse_attention import Places
 
 Seen = KeyValueCache | tuple[Array, Array]  # Without a cache, keys and values [batch, length, kv_heads, dim].
 CACHE_BLOCK = {"cpu": 64}  # Keys read at once. A CPU's should stay in its own cache.
+GPU_SCORES_AT_ONCE = 2**16  # A head's. Up to this, reading the whole cache beats a loop, whose turns wait for the host.
 CPU_QUERIES = 4  # That read their blocks together.
 
 
@@ -89,7 +90,8 @@ class Attending:
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
         q, platform = group_heads(q, seen.keys.shape[1]), self.build.layout.platform
-        if seen.slots is None or self.build.attention == "reference":
+        is_small = platform == "gpu" and len(q) * q.shape[3] * seen.capacity <= GPU_SCORES_AT_ONCE
+        if seen.slots is None or is_small or self.build.attention == "reference":
             block = self._masked(seen.rows(), positions)
             return ungroup_heads(masked_attention(q, *block, sinks, scale=self.scale, cap=self.cap))
 

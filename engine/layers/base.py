@@ -44,6 +44,7 @@ class Build:
     attention_block: int | None = None  # This and the next two are for `maxdeck bench` to tune.
     expert_tile: int | None = None
     loss_chunk_tokens: int | None = None
+    hopper_cores: int = 0  # Of the GPU, once our Pallas kernels for it have passed their trial.
     unlike: tuple[tuple[int, Hashable], ...] = ()  # What else keeps a layer from sharing arrays with others.
     losses: LayerLossConfig = field(default_factory=LayerLossConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)

@@ -15,7 +15,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.notices import notice
 from maxdeck.kernels.attention import reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention
-from maxdeck.kernels.grouped_matmul import Megablox, Tiles
+from maxdeck.kernels.grouped_matmul import GroupedKernel, Hopper, Megablox, Tiles
 from maxdeck.kernels.low_precision import low_precision_matmul
 from maxdeck.kernels.split_attention import xla_attention
 
@@ -41,10 +41,12 @@ def attention_kernel(build: Build, is_plain: bool = True) -> Kernel:
     return lambda *args, **kwargs: checkpoint_name(kernels[build.attention](*args, **kwargs), "context")
 
 
-def grouped_kernel(build: Build) -> Tiles | Megablox:
-    """Megablox takes no 8-bit arrays."""
+def grouped_kernel(build: Build) -> GroupedKernel:
+    """Only the tiles take 8-bit arrays."""
     if build.quantization:
         return Tiles(build.expert_tile, partial(low_precision_matmul, form=build.quantization))
+    if build.hopper_cores:
+        return Hopper(build.hopper_cores)
     return Megablox(build.expert_tile) if build.layout.platform == "tpu" else Tiles(build.expert_tile)
 
 

@@ -12,7 +12,7 @@ from maxdeck.engine.parallel.exchange import padded_exchange, ragged_exchange, t
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes
-from maxdeck.kernels.grouped_matmul import Megablox, Plan, Tiles, make_plan, moved
+from maxdeck.kernels.grouped_matmul import GroupedKernel, Plan, make_plan, moved
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class Dispatch:
     """What lies between `sort` and `put_back` has a leading axis of 1, along which the shards join."""
 
     platform: str
-    kernel: Tiles | Megablox
+    kernel: GroupedKernel
     axes: MeshAxes
     shards: int
     own_experts: int
 
     @staticmethod
-    def on(layout: Layout, experts: int, kernel: Tiles | Megablox) -> "Dispatch":
+    def on(layout: Layout, experts: int, kernel: GroupedKernel) -> "Dispatch":
         axes, shards = layout.plan.in_use["expert"], layout.ways("expert")
         require_even(layout.plan, axes, experts, "experts")
         return Dispatch(layout.platform, kernel, axes, shards, experts // shards)
