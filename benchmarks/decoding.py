@@ -2,6 +2,7 @@
 
     python benchmarks/decoding.py [MODEL] [--dtype bfloat16] [--device cuda]
 
+A MODEL that is a config.json file stands for random weights of that shape, whose answers cannot be compared.
 Each engine is a process of its own, runs each load once to warm up, and then is timed in alternating rounds. The time
 includes reading the prompts, and only the tokens that were asked for count. A peer's best setting stands.
 """
@@ -37,7 +38,27 @@ def loads():
     return {"one": [request(16, 128)], "mixed": mixed}
 
 
-def maxdeck(options, _):
+def has_weights(options):
+    return not options.model.endswith(".json")
+
+
+def random_scheduler(options):
+    from maxdeck.engine.config.load import resolve
+    from maxdeck.engine.parallel.devices import open_devices
+
+    keys = {"dtype": options.dtype, "weight_dtype": options.dtype, "enable_prefix_caching": False}
+    config = resolve({"architecture": json.loads(Path(options.model).read_text())}, keys)
+    devices = open_devices(config.hardware)
+    from maxdeck.engine.layers.state import array_specs, initial_arrays
+    from maxdeck.engine.models.registry import read_blueprint
+    from maxdeck.engine.tools.decoding import MOST_SLOTS, scheduler_for
+    from maxdeck.engine.tools.use import Loaded, model_for_use
+
+    model = model_for_use(config, read_blueprint(config.model.architecture, ""), devices)
+    return scheduler_for(config, [Loaded(model, initial_arrays(array_specs(model), 0), [])], None, MOST_SLOTS, LENGTH)
+
+
+def stored_scheduler(options):
     from maxdeck.cli.models import use_config
     from maxdeck.engine.parallel.devices import open_devices
 
@@ -45,19 +66,33 @@ def maxdeck(options, _):
         options.model, {"dtype": options.dtype, "enable_prefix_caching": False}, ["enable_prefix_caching"]
     )
     devices = open_devices(config.hardware)
-    from maxdeck.engine.infer.requests import Request
     from maxdeck.engine.tools.decoding import open_decoder
     from maxdeck.engine.tools.use import model_tokenizer
 
-    scheduler = open_decoder(config, devices, model_tokenizer(config), length=LENGTH).scheduler
+    return open_decoder(config, devices, model_tokenizer(config), length=LENGTH).scheduler
+
+
+def maxdeck(options, _):
+    scheduler = (stored_scheduler if has_weights(options) else random_scheduler)(options)
+    from maxdeck.engine.infer.requests import Request
+
     return {"": lambda requests: [reply.ids for reply in scheduler.run(Request(*each) for each in requests)]}
+
+
+def torch_model(options, device):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if has_weights(options):
+        return AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).to(device)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=options.dtype).eval()
 
 
 def transformers(options, _):
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).to(options.device)
+    model = torch_model(options, options.device)
     model.generation_config.eos_token_id = None
 
     def generate(size, order, requests):
@@ -102,9 +137,10 @@ def llama_cpp(options, stack):
 def bandwidth(options, _):
     """A token has to read every weight once. This reads as many bytes, and does next to nothing with them."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    size = sum(x.nbytes for x in AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).parameters())
+    model = torch_model(options, "meta")
+    looked_up = model.get_input_embeddings().weight.nbytes * (not model.config.tie_word_embeddings)
+    size = sum(x.nbytes for x in model.parameters()) - looked_up
     data, ones = torch.ones(size // 4 // 4096, 4096, device=options.device), torch.ones(4096, device=options.device)
 
     def read(reduce, requests):
@@ -134,7 +170,9 @@ def be_engine(options):
 def compare(options):
     command, results = [sys.executable, "-P", __file__, *sys.argv[1:], "--engine"], {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    names = [name for name in options.engines if name != "llama.cpp" or shutil.which("llama-server")]
+    has_llama_cpp = has_weights(options) and shutil.which("llama-server")
+    names = [name for name in options.engines if name != "llama.cpp" or has_llama_cpp]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The engines share a GPU.
     with ExitStack() as stack:
         engines = {}
         for _ in range(options.rounds):
@@ -149,7 +187,8 @@ def compare(options):
         tokens, (_, setting, answers) = sum(new for _, new in loads()[load]), min(rounds)
         speeds, ours = sorted(tokens / each[0] for each in rounds), results[load, names[0]][0][2]
         same = sum(a == b for a, b in zip(answers, ours, strict=True))
-        agreement = f"{same} of {len(ours)} answers equal {names[0]}'s" if name not in (names[0], "bandwidth") else ""
+        is_comparable = has_weights(options) and name not in (names[0], "bandwidth")
+        agreement = f"{same} of {len(ours)} answers equal {names[0]}'s" if is_comparable else ""
         print(
             f"{load:6}{name:13}{statistics.median(speeds):7.1f} tokens/s ({speeds[0]:.1f} to {speeds[-1]:.1f})",
             *filter(None, (setting, agreement)),

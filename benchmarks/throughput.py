@@ -106,6 +106,9 @@ def in_transformers(hardware, config, steps, options):
     import transformers
 
     is_gpu, device = hardware == "gpu", "cuda" if hardware == "gpu" else "cpu"
+    if is_gpu:  # Under torch.compile, "sdpa" is given a mask, which rules out the fast kernels. This name has none.
+        transformers.AttentionInterface.register("causal", transformers.AttentionInterface()["sdpa"])
+        options |= {"attn_implementation": "causal"}
     with torch.device(device):
         ids = torch.randint(config["vocab_size"], BATCHES[hardware])
         config = transformers.AutoConfig.for_model(**config, use_cache=False)

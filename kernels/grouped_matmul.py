@@ -122,3 +122,9 @@ class Hopper:
 
 
 GroupedKernel = Tiles | Megablox | Hopper
+
+
+def grouped_product(kernel: GroupedKernel, x: Array, kernels: Array, groups: Array) -> Array:
+    """All the steps of `reference_matmul`, for a trial. A layer sorts once for its three products."""
+    plan = kernel.plan(groups, len(kernels), len(x))
+    return moved(kernel.multiply(moved(x, plan.sources, plan.places), kernels, plan), plan.places, plan.sources)

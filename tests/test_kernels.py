@@ -1,6 +1,7 @@
 """Every fast path against its reference, in values and gradients."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -61,18 +62,44 @@ def test_attention_with_sinks_a_cap_and_narrower_values(kernel):
     assert_agree(attending(kernel), attending(reference_attention), [q, k, v[..., :8], *normal(1, (4,))])
 
 
-@pytest.mark.parametrize(("rows", "groups", "form"), [(300, 5, "tiles"), (3, 8, "tiles"), (300, 5, "megablox")])
-def test_grouped_matmul(rows, groups, form):
+def assert_grouped_agrees(kernel, rows, groups, sizes, dtype=jnp.float32, tolerance=1e-5):
     """One group is empty, and some rows belong to none."""
     ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 1, 1, *range(3, groups + 1)], rows))
 
-    def fast(x, kernels):
-        kernel = grouped.Tiles() if form == "tiles" else grouped.Megablox(interpret=True)
-        plan = kernel.plan(ids, groups, rows)
-        products = kernel.multiply(grouped.moved(x, plan.sources, plan.places), kernels, plan)
-        return grouped.moved(products, plan.places, plan.sources)
+    def plain(*inputs):
+        return grouped.reference_matmul(*map(jnp.float32, inputs), ids).astype(dtype)
 
-    assert_agree(fast, partial(grouped.reference_matmul, groups=ids), normal(0, (rows, 24), (groups, 24, 40)))
+    inputs = normal(0, (rows, sizes[0]), (groups, *sizes), dtype=dtype)
+    assert_agree(partial(grouped.grouped_product, kernel, groups=ids), plain, inputs, tolerance)
+
+
+@pytest.mark.parametrize(("rows", "groups", "form"), [(300, 5, "tiles"), (3, 8, "tiles"), (300, 5, "megablox")])
+def test_grouped_matmul(rows, groups, form):
+    kernel = grouped.Tiles() if form == "tiles" else grouped.Megablox(interpret=True)
+    assert_grouped_agrees(kernel, rows, groups, (24, 40))
+
+
+@pytest.mark.newest
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="this JAX cannot interpret it")
+def test_hoppers_grouped_matmul_interpreted():
+    assert_grouped_agrees(grouped.Hopper(cores=2, interpret=True), 300, 4, (130, 120), jnp.bfloat16, 2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(getattr(jax.devices()[0], "compute_capability", "") != "9.0", reason="needs an H100 or H200")
+@pytest.mark.parametrize(
+    ("rows", "groups", "sizes"), [(9, 8, (24, 40)), (3000, 5, (500, 384)), (20000, 64, (512, 768))]
+)
+def test_hoppers_grouped_matmul(rows, groups, sizes):
+    assert_grouped_agrees(grouped.Hopper(jax.devices()[0].core_count), rows, groups, sizes, jnp.bfloat16, 2e-3)
+
+
+def test_a_kernel_for_experts_that_cannot_run_is_not_used(monkeypatch):
+    wanted, said = build(attention="cudnn", dtype="bfloat16"), []
+    monkeypatch.setattr(type(wanted.layout), "device", SimpleNamespace(compute_capability="9.0", core_count=2))
+    with notices.listening(said.append):
+        assert kernel_choice.with_working_experts(wanted).hopper_cores == 0
+    assert "failed its trial" in said[0]
 
 
 @pytest.mark.parametrize("channels", [1, 8], ids=["a decay a head", "a decay a channel"])

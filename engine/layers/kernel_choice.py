@@ -1,4 +1,4 @@
-"""Which kernels serve a platform, and a trial of cuDNN before a run relies on it."""
+"""Which kernels serve a platform, and a trial of a GPU's before a run relies on them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +15,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.notices import notice
 from maxdeck.kernels.attention import reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention
-from maxdeck.kernels.grouped_matmul import GroupedKernel, Hopper, Megablox, Tiles
+from maxdeck.kernels.grouped_matmul import GroupedKernel, Hopper, Megablox, Tiles, grouped_product, reference_matmul
 from maxdeck.kernels.low_precision import low_precision_matmul
 from maxdeck.kernels.split_attention import xla_attention
 
@@ -66,20 +66,41 @@ def with_working_attention(build: Build, head_dim: int, window: int | None = Non
     return replace(build, attention="xla")
 
 
+def with_working_experts(build: Build) -> Build:
+    """Our kernel for Hopper, if it agrees: Pallas's GPU side changes with each JAX. It goes with cuDNN's attention."""
+    device = build.layout.device
+    if build.attention != "cudnn" or build.quantization or build.expert_tile or device.compute_capability != "9.0":
+        return build
+    groups = jnp.asarray(np.random.default_rng(0).choice([0, 1, 1, 3, 4], 600), jnp.int32)
+    fast, plain = partial(grouped_product, Hopper(device.core_count)), reference_matmul
+    if fault := _fault(partial(fast, groups=groups), partial(plain, groups=groups), (600, 384), (4, 384, 256)):
+        notice(f"The experts' kernel for this GPU failed its trial ({fault}). Falling back to XLA, which is slower.")
+    return build if fault else replace(build, hopper_cores=device.core_count)
+
+
 def disagreement(build: Build, head_dim: int, window: int | None) -> str | None:
-    """Why the kernel's values or gradients differ from the reference's on a small input, if they do."""
-    random = np.random.default_rng(0)
-    q, k, v, slope = (jnp.asarray(random.normal(size=(2, 256, n, head_dim)), build.dtype) for n in (4, 2, 2, 4))
     rows = [np.repeat([1, 2, 0], [70, 150, 36]), np.ones(256, int)]
     segments = None if build.max_segments == 1 else jnp.asarray(np.stack(rows), jnp.int32)
+    options = {"segments": segments, "scale": head_dim**-0.5, "window": window and min(window, 64)}
+    fast, plain = (partial(kernel, **options) for kernel in (attention_kernel(build), reference_attention))
+    return _fault(fast, plain, *((2, 256, heads, head_dim) for heads in (4, 2, 2)))
+
+
+def _fault(fast: Kernel, reference: Kernel, *shapes: tuple[int, ...]) -> str | None:
+    """Why a kernel's values or gradients differ from the reference's on small inputs in bfloat16, if they do."""
+
+    def drawn(seed: int, shape: tuple[int, ...]) -> Array:
+        return jnp.asarray(np.random.default_rng(seed).normal(size=shape).astype(jnp.bfloat16))
 
     def outputs(kernel: Kernel) -> list[np.ndarray]:
-        attend = partial(kernel, segments=segments, scale=head_dim**-0.5, window=window and min(window, 64))
-        value, pull_back = jax.vjp(jax.jit(attend), q, k, v)
-        return [np.asarray(x, np.float32) for x in (value, *pull_back(slope))]
+        def both_ways(*inputs: Array) -> tuple[Array, ...]:
+            value, pull_back = jax.vjp(kernel, *inputs)
+            return value, *pull_back(drawn(len(shapes), value.shape))
+
+        return [np.asarray(x, np.float32) for x in jax.jit(both_ways)(*map(drawn, range(len(shapes)), shapes))]
 
     try:
-        pairs = zip(outputs(attention_kernel(build)), outputs(reference_attention), strict=True)
+        pairs = zip(outputs(fast), outputs(reference), strict=True)
     except Exception as error:  # A refusal may come from JAX, XLA or cuDNN, as any type.
         return first_line(error, 120)
     agrees = all(np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs) for ours, theirs in pairs)

@@ -17,7 +17,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.clipping import ClipsScores
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.indexer import Indexer
-from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention
+from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention, with_working_experts
 from maxdeck.engine.layers.latent import LatentShape
 from maxdeck.engine.layers.router import Router
 from maxdeck.engine.models.registry import Blueprint
@@ -73,7 +73,7 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
     )
 
 
-def with_tried_attention(build: Build, blueprint: Blueprint) -> Build:
+def with_tried_kernels(build: Build, blueprint: Blueprint) -> Build:
     shapes = [getattr(layer, "attention", None) for layer in blueprint.shape.layers]
     kernel_users = [shape for shape in shapes if isinstance(shape, AttentionShape | LatentShape)]
     if build.attention == "cudnn" and any(shape.sinks or getattr(shape, "cap", None) for shape in kernel_users):
@@ -82,7 +82,8 @@ def with_tried_attention(build: Build, blueprint: Blueprint) -> Build:
         )
     for head_dim, window in {(shape.head_dim, shape.window) for shape in kernel_users}:
         build = with_working_attention(build, head_dim, window)
-    return build
+    has_experts = build.layout.platform == "gpu" and "experts" in kernels_of(blueprint.build(build))
+    return with_working_experts(build) if has_experts else build
 
 
 def device_memory_bytes(layout: Layout) -> float:
@@ -136,7 +137,7 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     config = config.updated(dtype=dtype, weight_dtype=compute.weight_dtype or "float32")
     require_even(layout.plan, layout.plan.in_use["residual"], config.data.max_target_length or 0, "tokens of a row")
     replica = layout.without("diloco") if uses_diloco(config, layout.plan) else layout
-    build = with_tried_attention(make_build(config, replica, segments if segments > 0 else None), blueprint)
+    build = with_tried_kernels(make_build(config, replica, segments if segments > 0 else None), blueprint)
     model = blueprint.build(replace(build, scan_layers=True))
     for remark in (*remarks_on_losses(config.losses, model), *remarks_on_kernels(model)):
         notice(remark)

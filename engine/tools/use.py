@@ -19,10 +19,11 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs
+from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh, shape_on
 from maxdeck.engine.plan.sharding import read_rules
-from maxdeck.engine.tools.choices import make_build, with_tried_attention
+from maxdeck.engine.tools.choices import make_build, with_tried_kernels
 from maxdeck.engine.tools.source import Source, find_source
 from maxdeck.kernels.low_precision import packed_weight
 
@@ -35,12 +36,18 @@ class Loaded:
 
 
 def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> Loaded:
+    source = find_source(config)
+    model = model_for_use(config, source.blueprint, devices, layout)
+    return Loaded(model, load_arrays(source, model), source.stored.stop_ids())
+
+
+def model_for_use(
+    config: Config, blueprint: Blueprint, devices: Sequence[jax.Device], layout: Layout | None = None
+) -> Decoder:
     layout = layout or Layout(make_mesh(_with_weights_in_place(config, devices), devices), read_rules(config.parallel))
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
-    source, typed = find_source(config), config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
-    blueprint = source.blueprint
-    model = blueprint.build(with_tried_attention(make_build(typed, layout, max_segments=1), blueprint))
-    return Loaded(model, load_arrays(source, model), source.stored.stop_ids())
+    typed = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
+    return blueprint.build(with_tried_kernels(make_build(typed, layout, max_segments=1), blueprint))
 
 
 def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> HardwareConfig:
