@@ -1,6 +1,7 @@
 """maxdeck convert"""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -25,6 +26,7 @@ TARGETS = {
     "maxdeck": "a checkpoint of our own, with checksums",
     "maxtext": "an Orbax checkpoint that MaxText loads",
     "gguf": "one file, for llama.cpp",
+    "peft": "a LoRA run's adapter alone, for PEFT and vLLM",
 }
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -48,7 +50,7 @@ class Request:
 
     def configs(self) -> list["Config"]:
         from maxdeck.engine.config.load import stored_model
-        from maxdeck.engine.storage.hub import HuggingFaceModel
+        from maxdeck.engine.storage.models import is_adapter
         from maxdeck.engine.tools.destination import last_checkpoints
 
         assert self.model is not None
@@ -56,8 +58,12 @@ class Request:
         heeded = ["adam_b1", "adam_b2", *TEMPLATE_KEYS, *["scan_layers"] * (self.to in ("maxtext", None))]
         configs = [model_config(name, self.keys, ["model"], heeded) for name in (*names, *self.averaged)]
         stored = [stored_model(config, config.model.load_parameters_path) for config in configs]
-        adapters = [model.name for model in stored if isinstance(model, HuggingFaceModel) and model.base]
-        if adapters and not self.merge_lora:
+        adapters = [model.name for model in stored if is_adapter(model)]
+        if self.to == "peft" and (self.merge_lora or len(configs) > 1):
+            raise InputError(
+                "--to peft writes one adapter as it is, neither merged nor averaged. Use --to hf for those."
+            )
+        if adapters and not self.merge_lora and self.to not in ("peft", None):
             raise InputError(
                 f"{adapters[0]} is an adapter. Add --merge-lora to write its base with the adapter merged in."
             )
@@ -99,7 +105,7 @@ def convert(
         str | None, typer.Option(metavar="|".join(DTYPES), help="Of the weights. Default: as stored.")
     ] = None,
     drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Write the weights alone.")] = False,
-    merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a PEFT adapter into its base.")] = False,
+    merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a LoRA adapter into its base.")] = False,
     averaged: Annotated[
         list[str] | None, typer.Option("--average", metavar="OTHER", help="Average with this MODEL. May be repeated.")
     ] = None,
@@ -168,7 +174,9 @@ def _report(request: Request, folder: Path, conversion: "Conversion", agreement:
     facts: dict[str, Any] = {
         "path": path,
         "format": request.to,
-        "parameters": export.manifest.parameters,
+        "parameters": sum(map(math.prod, export.shapes.values()))
+        if request.to == "peft"
+        else export.manifest.parameters,
         "bytes": conversion.bytes,
     }
     facts |= {"optimizer": bool(export.tensors.slots), "verified": agreement and asdict(agreement)}
@@ -181,7 +189,7 @@ def _report(request: Request, folder: Path, conversion: "Conversion", agreement:
         print_json(facts)
         return
     state = ", with the optimizer's state" * bool(export.tensors.slots)
-    say(f"Wrote {path}: {export.manifest.parameters:,} parameters{state}, in {size(conversion.bytes)}.")
+    say(f"Wrote {path}: {facts['parameters']:,} parameters{state}, in {size(conversion.bytes)}.")
     if agreement:
         say(f"The logits agree: {agreement}.")
     if overrides := facts.get("maxtext_overrides"):

@@ -68,7 +68,15 @@ def packed_weight(weight: Array, inputs: tuple[int, ...], form: str) -> Any:
 
     groups = {} if form == "int8" else {inputs[-1]: math.gcd(weight.shape[inputs[-1]], _WEIGHT_GROUP)}
     own_scales = [axis for axis in range(weight.ndim) if axis not in (groups or inputs)]
-    return qwix.quantize(weight, getattr(jnp, form, form), channelwise_axes=own_scales, tiled_axes=groups)
+    packed = qwix.quantize(weight, getattr(jnp, form, form), channelwise_axes=own_scales, tiled_axes=groups)
+    if form == "int8":
+        return packed
+    if weight.shape[-1] % 2:
+        return packed.replace(qvalue=packed.qvalue.astype(jnp.int8))
+    # Two to a byte, since a step that is compiled ahead of time refuses the layout of 4-bit arrays.
+    return packed.replace(
+        qvalue=jax.lax.bitcast_convert_type(packed.qvalue.reshape(*weight.shape[:-1], -1, 2), jnp.uint8)
+    )
 
 
 def unpacked_weight(weight: Any) -> Array:
@@ -77,4 +85,7 @@ def unpacked_weight(weight: Any) -> Array:
         return weight[...]
     import qwix
 
-    return qwix.dequantize(weight)
+    values, narrow = weight.qvalue, jnp.uint4 if weight.qtype == "nf4" else weight.qtype
+    if values.dtype == jnp.uint8:
+        values = jax.lax.bitcast_convert_type(values, narrow).reshape(*values.shape[:-1], -1)
+    return qwix.dequantize(weight.replace(qvalue=values.astype(narrow)))

@@ -72,7 +72,7 @@ def test_runs_on_real_text_end_within_two_percent_of_bfloat16():
 def test_packed_weights(form, bits, tolerance):
     (weight,) = normal(0, (2, 128, 3, 8))
     stored = packed_weight(weight * jnp.logspace(-3, 3, 8), (1,), form)
-    assert jnp.iinfo(stored.qvalue.dtype).bits == bits
+    assert 8 * stored.qvalue.nbytes == bits * weight.size
     assert_close(unpacked_weight(stored) / jnp.logspace(-3, 3, 8), weight, tolerance)
 
 
@@ -84,4 +84,4 @@ def test_a_run_in_int8_is_scored_and_sampled_with_packed_weights():
     errors = [np.abs(x - exact).mean() for x in rounded]
     assert 0 < errors[0] < errors[1] / 4 < 0.02
     assert maxdeck("generate", "narrow", "--prompt", "the", "weight_quantization=int4", "scan_layers=true").out
-    assert "for using a model" in refused("train", *keys, "weight_quantization=int8")
+    assert "only with enable_lora" in refused("train", *keys, "weight_quantization=int8")

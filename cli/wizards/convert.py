@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from maxdeck.cli.models import found_model
@@ -11,6 +12,7 @@ from maxdeck.engine.checkpoints.listing import Listing, list_model
 from maxdeck.engine.config.shape import SHAPE_KEYS
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.models import is_adapter
 from maxdeck.engine.text import size
 from maxdeck.engine.tools.destination import checked_destination
 from maxdeck.tui.draw.tensors import facts
@@ -42,16 +44,23 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
         options = {"unsure": "stop here"} | dict.fromkeys(presets, "has these sizes")  # A stray Enter must not guess.
         answer = interview.choice("model_name", "It stores no config. Which model was it run as?", options)
         request.keys |= {} if answer == "unsure" else {"model_name": answer}
-    request.merge_lora |= listing.format == "peft"
-    request.configs()
+    replace(request, to=None).configs()
 
-    targets = dict(sorted(TARGETS.items(), key=lambda target: target[0] == listing.format))
-    request.to = interview.choice("to", "To which format?", targets)
+    is_lora_run = listing.format == "maxdeck" and is_adapter(stored)
+    targets = {name: about for name, about in TARGETS.items() if name != "peft" or is_lora_run or request.to == name}
+    request.to = interview.choice(
+        "to", "To which format?", dict(sorted(targets.items(), key=lambda x: x[0] == listing.format))
+    )
+    request.merge_lora |= is_adapter(stored) and request.to != "peft"
     dtypes = {name: _about(listing, name) for name in ("as-stored", *DTYPES)}
     dtype = interview.choice("dtype", "Weights of which type?", dtypes)
     request.dtype = None if dtype == "as-stored" else dtype
     state = sum(entry.bytes for entry in listing.entries if entry.part == "optimizer")
-    if state and request.to not in ("hf", "gguf") and not (request.drop_optimizer or request.averaged or request.last):
+    if (
+        state
+        and request.to not in ("hf", "gguf")
+        and not (is_lora_run or request.drop_optimizer or request.averaged or request.last)
+    ):
         options = {"keep": f"{size(state)} more, and training can continue", "drop": "the weights alone"}
         request.drop_optimizer = interview.choice("optimizer", "And the optimizer's state?", options) == "drop"
     words = [word for word in re.split(r"[/:]", request.model) if word.strip(".") not in ("", "checkpoints", "items")]
@@ -66,7 +75,7 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
 
 
 def _about(listing: Listing, dtype: str) -> str:
-    if listing.format == "peft":
+    if "rank" in listing.details:
         return "the size of its base" if dtype == "as-stored" else f"{2 + 2 * (dtype == 'float32')} bytes a parameter"
     if dtype != "as-stored":
         return size(listing.parameters * (4 if dtype == "float32" else 2))

@@ -39,6 +39,17 @@ def quantization(model: HuggingFaceModel) -> dict[str, Any]:
 
 
 def open_tensors(model: HuggingFaceModel, optional_prefix: str = "") -> Reader:
+    return _text_half(_as_published(model, optional_prefix), model.name)
+
+
+def open_adapter(model: HuggingFaceModel, optional_prefix: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The factors of a PEFT adapter, by the name of the tensor that they change."""
+    merged = _as_published(model, optional_prefix)
+    assert isinstance(merged, MergedReader)
+    return {f"model.{text[1]}" if (text := _TEXT_HALF.fullmatch(n)) else n: x for n, x in merged.factors().items()}
+
+
+def _as_published(model: HuggingFaceModel, optional_prefix: str) -> Reader:
     base = model.base or model
     settings = quantization(base)
     if settings and (method := settings.get("quant_method", "an unnamed method")) not in _DEQUANTIZED:
@@ -50,7 +61,7 @@ def open_tensors(model: HuggingFaceModel, optional_prefix: str = "") -> Reader:
     if model.base:
         adapter = SafetensorsReader(*weight_files(model, is_adapter=True))
         reader = MergedReader(reader, adapter, model.settings(ADAPTER_FILE) or {}, optional_prefix)
-    return _text_half(reader, model.name)
+    return reader
 
 
 class _Headers:

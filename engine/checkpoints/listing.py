@@ -175,5 +175,7 @@ def _of_checkpoint(name: str, checkpoint: Checkpoint) -> Listing:
             entry = _weight(key, info, 0 if is_buffer else None) if group == WEIGHTS else _state(key, info, "optimizer")
             entries.append(entry._replace(sharding=shardings.get(key, "")))
     details = {"checkpoint": str(checkpoint.folder) if Path(name).name != checkpoint.folder.name else None}
+    if adapter := record.get("adapter"):
+        details |= {"base": adapter["base"], "rank": record["config"]["lora_rank"]}
     family = record["manifest"]["family"]
     return Listing(name, "maxdeck", family, record["step"], entries, partial(_chunks_of, item), details)

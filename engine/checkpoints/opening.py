@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from maxdeck.engine.checkpoints import maxtext
+from maxdeck.engine.checkpoints.adapters import AdaptedReader, require_same_base
 from maxdeck.engine.checkpoints.chunks import STREAMING_MEMORY, ChunkReader
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_tensors
 from maxdeck.engine.checkpoints.native import CheckedReader
@@ -17,7 +18,7 @@ from maxdeck.engine.layers.state import ArraySpec, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
-from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.models import StoredModel, base_of
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, from_newest_whole
 
 
@@ -27,6 +28,7 @@ class Opened:
     slots: dict[str, Reader] = field(default_factory=dict)
     updates: int | None = None  # Done so far.
     record: dict[str, Any] = field(default_factory=dict)  # Of one of our own checkpoints.
+    adapted: AdaptedReader | None = None  # Of a LoRA run, whose `weights` are merged.
 
 
 def without_predictors(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -75,6 +77,14 @@ def open_stored(
             for group in checkpoint.record["arrays"]
         }
         weights, step = groups.pop(WEIGHTS), checkpoint.record["step"]
+        if facts := checkpoint.record.get("adapter"):  # Its optimizer's state means nothing for the merged weights.
+            base = None
+            if stored := base_of(model):
+                base = open_stored(stored, blueprint, specs, memory=memory).weights
+                require_same_base(base, stored.name, model.name, facts["fingerprint"])
+            adapted = AdaptedReader(base, weights, facts["scale"])
+            wanted = require_fit(adapted, shapes, checkpoint.folder)
+            return Opened(RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted)
         wanted = require_fit(weights, shapes, checkpoint.folder)
         weights, *subsets = (
             RenamedReader(x, {n: n for n in x.list() if n in wanted}) for x in (weights, *groups.values())

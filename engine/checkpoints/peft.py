@@ -10,7 +10,7 @@ import numpy as np
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError, some
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.(weight)?")
 _NOT_BUILT = ["use_dora", "lora_bias", "layer_replication", "trainable_token_indices", "target_parameters"]
@@ -36,7 +36,7 @@ class MergedReader:
         self._sources = {name: (base, name) for name in base.list()}
 
         def in_base(key: str) -> str:
-            name = re.sub(r"\.(base_layer|modules_to_save)(?=\.)", "", key.removeprefix(_PREFIX))
+            name = re.sub(r"\.(base_layer|modules_to_save)(?=\.)", "", key.removeprefix(PREFIX))
             return name.removeprefix(prefix) if name.removeprefix(prefix) in base.list() else name
 
         # PEFT changes a tied embedding or head alone. Listed apart, the two must then prove equal, or be untied.
@@ -54,7 +54,7 @@ class MergedReader:
             (rank, inputs), (outputs, same_rank) = found[down].shape, found[up].shape
             is_transposed = bool(factor[2]) or (bool(settings.get("fan_in_fan_out")) and "lm_head" not in name)
             if (rank, self._tensors[name].shape) == (same_rank, (inputs, outputs)[:: 1 if is_transposed else -1]):
-                alpha = _alpha(factor[1].removeprefix(_PREFIX), settings)
+                alpha = _alpha(factor[1].removeprefix(PREFIX), settings)
                 scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
                 self._updates[name] = Update(down, up, scale, is_transposed)
                 unplaced -= {down, up}
@@ -63,6 +63,16 @@ class MergedReader:
                 f"The adapter does not fit its base: {some(sorted(unplaced), 3)}. "
                 "Name the right one with adapter_base_path=, or merge it with PEFT's merge_and_unload."
             )
+
+    def factors(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each tensor that changes: [inputs, rank], and [rank, outputs] with its scale."""
+        if replaced := [name for name, (source, _) in self._sources.items() if source is self._adapter]:
+            raise InputError(f"The adapter also replaces {some(replaced)}. Start from it with load_parameters_path.")
+
+        def read(key: str) -> np.ndarray:
+            return self._adapter.read(key).astype(np.float32).T
+
+        return {name: (read(x.down), x.scale * read(x.up)) for name, x in self._updates.items()}
 
     def list(self) -> dict[str, TensorInfo]:
         return self._tensors

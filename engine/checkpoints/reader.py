@@ -106,3 +106,15 @@ def laid_out(block: np.ndarray, dtype: str) -> np.ndarray:
         held[...] = source[box]
         target[box].view(bits)[...] = held.view(bits)
     return result
+
+
+class InMemory:
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._arrays = arrays
+        self._tensors = {name: TensorInfo(x.shape, x.dtype.name) for name, x in arrays.items()}
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        return self._arrays[name][slices]

@@ -17,7 +17,7 @@ from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, ini
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.models import StoredModel, is_adapter
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
 from maxdeck.kernels.checksum import checksums
 
@@ -85,10 +85,10 @@ def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, fi
 def load_weights(
     model: StoredModel, blueprint: Blueprint, specs: Specs, seed: int = 0, finish: Finish = _as_it_is
 ) -> Arrays:
-    if isinstance(model, MaxdeckModel):
+    if isinstance(model, MaxdeckModel) and not is_adapter(model):
         arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish))
     else:
         arrays = read_arrays(open_stored(model, blueprint, specs, memory=loading_memory()).weights, specs, finish)
     if new := {name: spec for name, spec in specs.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
-    return arrays | initial_arrays(new, seed)
+    return arrays | {name: finish(x, new[name]) for name, x in initial_arrays(new, seed).items()}

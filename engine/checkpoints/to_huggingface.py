@@ -30,7 +30,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     shards = _shards(reader.list(), export.shard_bytes)
     files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
     for name, shard in files.items():
-        write_file(folder / (name if len(shards) > 1 else SINGLE_FILE), _pieces(reader, shard, advance))
+        write_file(folder / (name if len(shards) > 1 else SINGLE_FILE), file_pieces(reader, shard, advance))
     if len(shards) > 1:
         places = dict(sorted((tensor, name) for name, shard in files.items() for tensor in shard))
         totals = {"total_parameters": export.manifest.parameters, "total_size": export.tensor_bytes}
@@ -54,7 +54,7 @@ def _shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, Ten
     return [{name: tensors[name] for name in sorted(shard, key=widest_first)} for shard in shards]
 
 
-def _pieces(reader: Reader, shard: dict[str, TensorInfo], advance: Advance) -> Iterator[Bytes]:
+def file_pieces(reader: Reader, shard: dict[str, TensorInfo], advance: Advance) -> Iterator[Bytes]:
     yield header_bytes(shard)
     parts = ((name, box, info.dtype) for name, info in shard.items() for box in blocks(info.shape))
     for block in in_threads(partial(as_stored, name, reader.read(name, box), dtype) for name, box, dtype in parts):
@@ -66,7 +66,7 @@ def side_files(export: Export) -> dict[str, bytes]:
     """The config comes last, since it is what makes transformers take the folder for a model."""
     files = dict(export.companions)
     if settings := files.get("tokenizer_config.json"):
-        files["tokenizer_config.json"] = _for_both_versions(settings)
+        files["tokenizer_config.json"] = for_both_versions(settings)
     generation = json.loads(files.get(GENERATION_FILE, b"{}"))
     if export.stop_ids and set(np.ravel(generation.get("eos_token_id", [])).tolist()) != set(export.stop_ids):
         files[GENERATION_FILE] = as_json(generation | {"eos_token_id": export.stop_ids})
@@ -92,7 +92,7 @@ def _config(export: Export) -> dict[str, Any]:
     return dict(sorted(config.items()))
 
 
-def _for_both_versions(tokenizer_config: bytes) -> bytes:
+def for_both_versions(tokenizer_config: bytes) -> bytes:
     """transformers 5 saves a class and a list that version 4 fails on."""
     found = json.loads(tokenizer_config)
     settings = dict(found)

@@ -1,7 +1,7 @@
 """Problems that involve more than one key. Each check yields sentences, so that all are reported at once."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from maxdeck.engine.config.axes import mesh_problems
 from maxdeck.engine.config.schema import Config
@@ -36,16 +36,35 @@ def training_problems(config: Config) -> Iterator[str]:
         yield f"gradient_accumulation_steps exceeds global_batch_size={batch.global_batch_size}. Lower it."
     if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps_fraction + optimizer.wsd_decay_steps_fraction > 1:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
-    if config.compute.weight_quantization:
-        yield "weight_quantization is for using a model. To train with 8-bit matmuls, set quantization=int8."
+    yield from _lora_problems(config)
     if optimizer.nu_dtype == "bfloat16" and optimizer.adam_b2 > 0.99:
         yield "nu_dtype=bfloat16 would round away the decay of an adam_b2 above 0.99. Lower it, or remove nu_dtype."
-    for pattern in optimizer.trainable_parameters_mask:
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            yield f"In trainable_parameters_mask, {pattern} is no regular expression ({error}). For any text, write .*"
+    yield from _pattern_problems("trainable_parameters_mask", optimizer.trainable_parameters_mask)
     if config.diloco.overlap[0] >= config.diloco.diloco_sync_period:
         yield "num_communication_overlapping_steps must be less than diloco_sync_period. Lower it."
     if config.model.load_parameters_path and config.checkpoint.load_full_state_path:
         yield "Set load_parameters_path (weights only) or load_full_state_path (optimizer too), not both."
+
+
+def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            yield f"In {name}, {pattern} is no regular expression ({error}). For any text, write .*"
+
+
+def _lora_problems(config: Config) -> Iterator[str]:
+    lora, is_packed = config.lora, bool(config.compute.weight_quantization)
+    yield from _pattern_problems("lora_module_path", lora.lora_module_path)
+    if not lora.enable_lora:
+        if given := [*lora.model_dump(exclude_defaults=True)]:  # Going on would train all the weights instead.
+            yield f"{given[0]} needs enable_lora=true. Add that, or remove it."
+        if is_packed:
+            yield "weight_quantization trains only with enable_lora=true. For 8-bit matmuls, set quantization=int8."
+        return
+    if config.losses.use_qk_clip:
+        yield "use_qk_clip changes weights that LoRA freezes. Remove it."
+    needs_base = "weight_quantization" if is_packed else "lora_restore_path" * bool(lora.lora_restore_path)
+    if needs_base and not (config.model.load_parameters_path or config.checkpoint.load_full_state_path):
+        yield f"{needs_base} needs a base. Set load_parameters_path."

@@ -67,12 +67,12 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
 
 
 def stored_model(config: Config, name: str, key: str = "") -> StoredModel:
-    model = find_model(name, config.run.base_output_directory, config.model.hf_access_token.get_secret_value())
-    model = require_model(model, f"{key}={name}" if key else name)
+    token = config.model.hf_access_token.get_secret_value()
+    model = require_model(find_model(name, config.run.base_output_directory, token), f"{key}={name}" if key else name)
     if isinstance(model, MaxTextModel):
         decays = (config.optimizer.adam_b1, config.optimizer.adam_b2)
         return replace(model, normalizes_logits=bool(config.model.normalize_embedding_logits), adam_decays=decays)
-    return replace(model, base_name=config.model.adapter_base_path) if isinstance(model, HuggingFaceModel) else model
+    return replace(model, base_name=config.model.adapter_base_path, token=token)
 
 
 def named_run_model(config: Config) -> MaxdeckModel | None:

@@ -11,6 +11,8 @@ from maxdeck.engine.notices import notice
 
 RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_dataset_path"}
 RENAMED_KEYS |= {f"{x}_context_usp_ulysses_parallelism": f"{x}_sequence_parallelism" for x in ("ici", "dcn")}
+RENAMED_KEYS |= {"lora_weight_qtype": "weight_quantization"}
+GROUPS = ("lora",)  # MaxText nests their keys. Ours need no prefix, and may have it.
 RENAMED_VALUES: dict[str, dict[str, str]] = {
     "attention": {
         "autoselected": "auto",
@@ -27,6 +29,18 @@ RENAMED_VALUES: dict[str, dict[str, str]] = {
     "quantization": dict.fromkeys(("fp8_e4m3", "fp8_full", "fp8_gpu"), "fp8"),
     "remat_policy": {"minimal_flash": "minimal_with_context"},
 }
+
+
+def ungrouped(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`lora: {lora_rank: 8}` and `lora.lora_rank=8` are both `lora_rank`."""
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        group, _, inner = str(name).partition(".")
+        if group in GROUPS and not inner and isinstance(value, dict):
+            found |= {str(key): x for key, x in value.items()}
+        else:
+            found[inner if group in GROUPS and inner else name] = value
+    return found
 
 
 @cache

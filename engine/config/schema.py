@@ -16,7 +16,7 @@ Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(values.listed)]
-Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias"]
+Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter"]
 RematPolicy = Literal[
     "none",
     "minimal_with_context",
@@ -70,7 +70,7 @@ class ModelConfig(Section):
     model_name: str = key("", "The shape: a preset (see `maxdeck models`), or a MODEL to take it from.")
     load_parameters_path: str = key("", "A MODEL to start from. Gives the shape too when model_name is absent.")
     model_file: str = key("", "A Python file of your own that defines FAMILY. It is run as code.")
-    adapter_base_path: str = key("", "The base of a PEFT adapter, if it is not where the adapter says.")
+    adapter_base_path: str = key("", "The base of an adapter, if it is not where the adapter says.")
     hf_access_token: SecretStr = key(SecretStr(""), "For gated models; HF_TOKEN works too. Never stored or shown.")
     decoder_block: str | None = key(None, "The family, when no preset or MODEL gives it. Auto: the preset's.")
     base_emb_dim: Count | None = key(None, "Width of the residual stream. Auto: the preset's.")
@@ -99,7 +99,7 @@ class ComputeConfig(Section):
     dtype: Dtype | None = key(
         None, "Type of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster."
     )
-    weight_dtype: Dtype | None = key(None, "Type of the stored weights. Auto: float32 for training, else dtype.")
+    weight_dtype: Dtype | None = key(None, "Type of the stored weights. Auto: float32 if they are trained, else dtype.")
     matmul_precision: Literal["default", "high", "highest"] = key(
         "default", "Accelerators round float32 matmul inputs unless this is highest."
     )
@@ -114,7 +114,7 @@ class ComputeConfig(Section):
     )
     quantization: Literal["int8", "fp8", "mxfp8", ""] = key("", "Do the layers' weight matmuls in 8 bits.")
     weight_quantization: Literal["int8", "int4", "nf4", ""] = key(
-        "", "Outside training: keep the layers' matrices in 8 or 4 bits."
+        "", "Outside training, or under LoRA: keep the layers' matrices in 8 or 4 bits."
     )
     attention_block: Block | None = key(None, "Tokens in a block of splash or xla attention. Auto: up to 512.")
     expert_tile: Count | None = key(
@@ -336,6 +336,18 @@ class OptimizerConfig(Section):
         return length, int(length * self.warmup_steps_fraction)
 
 
+class LoraConfig(Section):
+    enable_lora: bool = key(False, "Freeze the weights, and train a low-rank change to the projections.")
+    lora_rank: Annotated[Count, Field(le=4096)] = key(16, "The rank of that change.")
+    lora_alpha: Annotated[float, Field(gt=0)] | None = key(None, "It is scaled by alpha / rank. Auto: twice the rank.")
+    lora_module_path: Names = key((), "Adapt only projections whose name holds one of these regular expressions.")
+    lora_restore_path: str = key("", "A LoRA run or a PEFT adapter to go on training.")
+
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
+
+
 class CheckpointConfig(Section):
     enable_checkpointing: bool = key(True, "Save checkpoints.")
     checkpoint_period: Count = key(10_000, "Save after each step whose number is a multiple of this.")
@@ -406,6 +418,7 @@ class Config:
     reporting: ReportingConfig
     hosts: HostsConfig
     decode: DecodeConfig = field(default_factory=DecodeConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
     def flat(self) -> dict[str, Any]:
         """Every key as plain JSON data, without secrets."""

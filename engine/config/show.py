@@ -41,6 +41,7 @@ def changes_since(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[
 
 
 def explain(name: str) -> dict[str, Any]:
+    (name,) = maxtext.ungrouped({name: None})
     if name in FIELDS:
         facts = {
             "key": name,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck import templates
+from maxdeck.engine.config.maxtext import ungrouped
 from maxdeck.engine.config.values import parse_yaml, unquoted
 from maxdeck.engine.errors import InputError, did_you_mean
 from maxdeck.engine.notices import notice
@@ -18,12 +19,12 @@ MAX_CONFIG_BYTES = 2**20
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     """`[CONFIG] [key=value ...]` as the config's name and the overrides. A repeated key takes its last value."""
-    name, overrides, problems = None, {}, []
+    name, overrides, problems = None, dict[str, Any](), []
     for index, argument in enumerate(arguments):
         key, equals, value = argument.partition("=")
         is_file = index == 0 and argument.endswith((".yml", ".yaml")) and os.path.isfile(argument)  # noqa: PTH113
         if equals and key.strip() and "/" not in key and not is_file:
-            overrides[key.strip()] = unquoted(value)
+            overrides |= ungrouped({key.strip(): unquoted(value)})
         elif index == 0:
             name = argument
         else:
@@ -62,6 +63,7 @@ def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     settings = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path)) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
+    settings = ungrouped(settings)
     base = settings.pop("base_config", "")
     if not base:
         return settings

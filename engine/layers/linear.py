@@ -1,7 +1,7 @@
 """Every weight matmul inside a block goes through `Linear`, or for experts through `GroupedLinear`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from maxdeck.engine.layers.adapter import Adapter
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.kernel_choice import grouped_kernel
 from maxdeck.engine.parallel.layout import as_spec
@@ -27,6 +28,11 @@ class Transposed(NamedTuple):
     matrix: Array  # [outputs, inputs], after the axis of layers if they are stacked.
 
 
+def _unpacking_twice(product: Callable[[Array, Any], Array], x: Array, stored: Any) -> Array:
+    """Or the backward pass would keep every kernel that is stored in a few bits at its full size."""
+    return (jax.checkpoint(product) if hasattr(stored, "qvalue") else product)(x, stored)
+
+
 class Linear(nnx.Module):
     """[batch, length, *inputs] -> [batch, length, *outputs]. Remat policies know the result by `name`."""
 
@@ -38,10 +44,20 @@ class Linear(nnx.Module):
         self.kernel = build.weight("matrix", None, **inputs, **outputs)
         self.kernel.set_metadata("input_axes", len(inputs))
         self.bias = build.weight("bias", 0.0, **outputs) if bias else None
+        self.lora: Adapter | None = nnx.data(None)
+
+    def adapt(self, rank: int, scale: float) -> None:
+        inputs = dict(zip(self.kernel.axes, self.input_shape, strict=False))
+        self.lora = Adapter(
+            inputs, dict(zip(self.output_axes, self.output_shape, strict=True)), self.build, rank, scale
+        )
 
     def matrix(self) -> Array:
         """For a caller that contracts it in another way."""
-        kernel = self.kernel.get_value()
+        kernel = self._whole(self.kernel.get_value())
+        return kernel if self.lora is None else kernel + jnp.tensordot(*self.lora.factors(), 1)
+
+    def _whole(self, kernel: Any) -> Array:
         if isinstance(kernel, Transposed):
             kernel = kernel.matrix.T.reshape(*self.input_shape, *self.output_shape)
         return unpacked_weight(kernel).astype(self.build.dtype)
@@ -51,17 +67,22 @@ class Linear(nnx.Module):
         for weight in (self.kernel, *([] if self.bias is None else [self.bias])):
             weight[...] = (weight[...] * factors).astype(weight.dtype)
 
-    def __call__(self, x: Array) -> Array:
-        kernel, contracted, inputs = self.matrix(), len(self.input_shape), math.prod(self.input_shape)
+    def _product(self, x: Array, stored: Any) -> Array:
+        kernel, contracted, inputs = self._whole(stored), len(self.input_shape), math.prod(self.input_shape)
         if form := self.build.quantization:
             y = low_precision_matmul(x.reshape(*x.shape[:-contracted], inputs), kernel.reshape(inputs, -1), form)
-        elif isinstance(stored := self.kernel.get_value(), Transposed):
+        elif isinstance(stored, Transposed):
             y = cpu_matmul_transposed(x.reshape(-1, inputs), stored.matrix.astype(self.build.dtype))
         elif self.build.layout.platform == "cpu":
             y = cpu_matmul(x.reshape(-1, inputs), kernel.reshape(inputs, -1))
         else:
             y = jnp.tensordot(x, kernel, contracted)
-        y = y.reshape(*x.shape[:-contracted], *self.output_shape)
+        return y.reshape(*x.shape[:-contracted], *self.output_shape)
+
+    def __call__(self, x: Array) -> Array:
+        y = _unpacking_twice(self._product, x, self.kernel.get_value())
+        if self.lora is not None:
+            y += self.lora(x)
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         length = "residual" if self.output_axes == ("embed",) else "length"
@@ -100,26 +121,35 @@ class GroupedLinear(nnx.Module):
         name: str = "",
     ) -> None:
         self.build, self.name, self.active, self.axes = build, name, active, (*inputs, *outputs)
-        self.sizes = (*inputs.values(), *outputs.values())
+        self.experts, self.sizes = experts, (*inputs.values(), *outputs.values())
         self.kernel = build.weight("matrix", None, expert=experts, **inputs, **outputs)
         self.bias = build.weight("bias", 0.0, expert=experts, **outputs) if bias else None
+        self.lora: Adapter | None = nnx.data(None)
+
+    def adapt(self, rank: int, scale: float) -> None:
+        inputs, outputs = ({axis: size} for axis, size in zip(self.axes, self.sizes, strict=True))
+        self.lora = Adapter(inputs, outputs, self.build, rank, scale, expert=self.experts)
 
     def __call__(self, rows: Array, plan: Plan, shards: MeshAxes) -> Array:
         layout, dtype, multiply = self.build.layout, self.build.dtype, grouped_kernel(self.build).multiply
-        kernel = unpacked_weight(self.kernel.get_value()).astype(dtype)
-        bias = None if self.bias is None else self.bias[...]
-        experts, inputs, outputs = layout.plan.used(kernel.shape, ("expert", *self.axes))
+        bias, factors = None if self.bias is None else self.bias[...], self.lora and self.lora.factors()
+        experts, inputs, outputs = layout.plan.used((self.experts, *self.sizes), ("expert", *self.axes))
 
-        def on_shard(rows: Array, kernel: Array, bias: Array | None, plan: Plan) -> Array:
+        def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Array | None, plan: Plan) -> Array:
             plan = Plan(*(x[0] for x in plan))
-            y = jax.lax.psum(multiply(rows[0], kernel, plan), inputs)
+            y = multiply(rows[0], kernel, plan)
+            y = jax.lax.psum(y if a is None else y + multiply(multiply(rows[0], a, plan), b, plan), inputs)
             if bias is not None:
                 y += jnp.repeat(bias[plan.tile_groups], len(y) // len(plan.tile_groups), 0).astype(dtype)
             return y[None]
 
-        specs = [shards, (), inputs], [experts, inputs, outputs], [experts, outputs], [shards]
-        y = layout.per_shard(on_shard, tuple(map(as_spec, specs)), as_spec([shards, (), outputs]))
-        return checkpoint_name(y(rows, kernel, bias, plan), self.name)
+        def product(rows: Array, stored: Any) -> Array:
+            return sharded(rows, unpacked_weight(stored).astype(dtype), *factors or (None, None), bias, plan)
+
+        matrices = [experts, inputs, outputs], [experts, inputs], [experts, (), outputs]
+        specs = [shards, (), inputs], *matrices, [experts, outputs], [shards]
+        sharded = layout.per_shard(on_shard, tuple(map(as_spec, specs)), as_spec([shards, (), outputs]))
+        return checkpoint_name(_unpacking_twice(product, rows, self.kernel.get_value()), self.name)
 
     def cost(self) -> Cost:
         outputs = self.active * self.sizes[1]

@@ -18,11 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from maxdeck.engine.layers.base import Draw
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.stack import label
 from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
+from maxdeck.kernels.low_precision import packed_weight
 
 Arrays = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
@@ -52,6 +54,28 @@ class ArraySpec:
         return self.struct.shape[1:] if self.is_stacked else self.struct.shape
 
 
+def packed_struct(spec: ArraySpec, form: str) -> Any:
+    """A matrix in a few bits is its values and their scales, each divided as it is, where that is even."""
+    if not form or spec.role != "matrix":
+        return spec.struct
+    sharding = spec.struct.sharding
+    parts, shard = [*sharding.spec], sharding.shard_shape(spec.struct.shape)
+
+    def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        sizes = zip(parts, leaf.shape, spec.struct.shape, shard, strict=False)
+        even = PartitionSpec(*(None if size % (whole // own) else part for part, size, whole, own in sizes))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding.update(spec=even))
+
+    return jax.tree.map(placed, packed_weight.eval_shape(spec.struct, spec.matrix_axes[0], form))
+
+
+def packed_array(array: Array, spec: ArraySpec, form: str) -> Any:
+    if (struct := packed_struct(spec, form)) is spec.struct:
+        return array
+    pack = jax.jit(packed_weight, static_argnums=(1, 2), out_shardings=jax.tree.map(lambda x: x.sharding, struct))
+    return pack(array, spec.matrix_axes[0], form)
+
+
 def _variables(model: nnx.Module) -> dict[str, Any]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
@@ -68,8 +92,12 @@ def array_specs(model: nnx.Module) -> dict[str, ArraySpec]:
     return specs
 
 
+def by_canonical_name(specs: Mapping[str, ArraySpec]) -> dict[str, ArraySpec]:
+    return {name: spec for spec in specs.values() for name in spec.canonical_names}
+
+
 def canonical_shapes(specs: Mapping[str, ArraySpec]) -> dict[str, tuple[int, ...]]:
-    return {name: spec.layer_shape for spec in specs.values() for name in spec.canonical_names}
+    return {name: spec.layer_shape for name, spec in by_canonical_name(specs).items()}
 
 
 def canonical_arrays(specs: Mapping[str, ArraySpec], arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:

@@ -13,7 +13,14 @@ from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.remat import LAYER_INPUT
 from maxdeck.engine.plan.sharding import Sharding, swapping_axes
 from maxdeck.engine.plan.stages import Run, Schedule, longest_run, split_into_runs, with_pipeline
-from maxdeck.engine.plan.trained import slot_bytes, trained_by_role
+from maxdeck.engine.plan.trained import (
+    BYTES,
+    PACKED_BYTES,
+    adapter_parameters,
+    slot_bytes,
+    stored_dtype,
+    trained_by_role,
+)
 
 
 @dataclass(frozen=True)
@@ -124,7 +131,16 @@ class Division:
                 if count:
                     self.parts.append(self._part(count, is_piped, group))
         self.stored = sum(part.layers * part.stored for part in self.parts)
-        trained, whole = outline.trained(config.optimizer.trainable_parameters_mask), outline.trained(()).total()
+        mask, whole = config.optimizer.trainable_parameters_mask, outline.trained(()).total()
+        trained, self.weight_bytes = (
+            outline.trained(mask),
+            float(BYTES[stored_dtype(config, config.compute.dtype or "bfloat16")]),
+        )
+        if config.lora.enable_lora:
+            adapter = adapter_parameters(outline.manifest, config.lora.lora_rank)
+            trained = Counter(adapter=adapter) + (trained if mask else Counter())
+            spared = self.weight_bytes - PACKED_BYTES.get(config.compute.weight_quantization, self.weight_bytes)
+            self.weight_bytes += (4 * adapter - spared * outline.trained(())["matrix"]) / whole
         self.trained_share = trained.total() / whole
         self.slot_bytes = sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items()) / whole
 

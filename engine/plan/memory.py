@@ -7,7 +7,7 @@ from maxdeck.engine.plan.chips import Chip
 from maxdeck.engine.plan.division import Division
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
-from maxdeck.engine.plan.trained import BYTES
+from maxdeck.engine.plan.trained import BYTES, stored_dtype
 
 LOSS_CHUNK = 4096
 # Fitted to libtpu's answers by benchmarks/planning.py.
@@ -43,7 +43,7 @@ def _state(division: Division, config: Config) -> tuple[float, float, float]:
 def state_bytes(division: Division, config: Config) -> float:
     """With the gradients."""
     stored, updated, optimizer = _state(division, config)
-    return BYTES[config.compute.weight_dtype or "float32"] * stored + 4 * updated + optimizer
+    return division.weight_bytes * stored + 4 * updated + optimizer
 
 
 def scans_layers(config: Config, platform: str, division: Division) -> bool:
@@ -63,10 +63,11 @@ def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
 
 def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
     layers, tokens = division.parts[1:], division.tokens(config)
-    size, weight_size = BYTES[config.compute.dtype or "bfloat16"], BYTES[config.compute.weight_dtype or "float32"]
+    size, weight_size = BYTES[config.compute.dtype or "bfloat16"], division.weight_bytes
     (stored, moments, optimizer), in_layers = _state(division, config), sum(x.layers * x.stored for x in layers)
     accumulated = 4 * moments * (config.batch.gradient_accumulation_steps > 1)
-    state = weight_size * stored + size * in_layers * (size != weight_size)  # XLA casts all the layers at once.
+    is_cast = size != BYTES[stored_dtype(config, config.compute.dtype or "bfloat16")]
+    state = weight_size * stored + size * in_layers * is_cast  # XLA casts all the layers at once.
     kept = size * kept_elements(division, config, tokens)
     if config.compute.remat_policy == "none" and scans_layers(config, chip.platform, division):
         kept *= _KEPT_BY_A_SCAN

@@ -1,14 +1,32 @@
 """Which weights a job trains, and what its optimizer keeps for them."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from maxdeck.engine.config.schema import OptimizerConfig
+from maxdeck.engine.config.schema import Config, OptimizerConfig
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.plan.manifest import Manifest, Tensor
 
 BYTES = {"float32": 4, "bfloat16": 2}
+PACKED_BYTES = {"int8": 1, "int4": 0.5 + 2 / 64, "nf4": 0.5 + 2 / 64}  # With a scale for each group.
+
+
+def stored_dtype(config: Config, dtype: str) -> str:
+    """Weights that are never updated need no more bits than they are used in."""
+    are_frozen = config.lora.enable_lora and not config.optimizer.trainable_parameters_mask
+    return config.compute.weight_dtype or (dtype if are_frozen else "float32")
+
+
+def adapter_parameters(manifest: Manifest, rank: int) -> int:
+    """If every projection is adapted. Each is taken to lead to or from its `embed` axis, or else its first."""
+    total = 0
+    for tensor in (tensor for tensor in manifest.tensors if tensor.role == "matrix"):
+        sizes = {axis: size for axis, size in zip(tensor.axes, tensor.shape, strict=True) if axis != "expert"}
+        side, whole = sizes.get("embed", next(iter(sizes.values()))), math.prod(sizes.values())
+        total += tensor.elements // whole * rank * (side + whole // side)
+    return total
 
 
 def is_trained(mask: Sequence[str], name: str) -> bool:

@@ -70,6 +70,7 @@ class RunFolder:
 def derived_name(config: "Config") -> str:
     """Equal for commands that describe the same training, however long it is and wherever it runs."""
     paths = {name: value for name, value in config.flat().items() if name.endswith("_path") and value}
+    paths.pop("lora_module_path", None)  # It holds patterns.
     config = config.updated(**{name: os.path.normpath(path) for name, path in paths.items()})
     model = config.model
     identity: dict[str, object] = {
@@ -87,6 +88,8 @@ def derived_name(config: "Config") -> str:
         identity["losses"] = losses
     if diloco := config.diloco.model_dump(exclude_defaults=True, exclude={"enable_diloco"}):
         identity["diloco"] = diloco
+    if config.lora.enable_lora:
+        identity["lora"] = [config.lora.model_dump(exclude_defaults=True), config.compute.weight_quantization]
     how_read = {"adapter_base": model.adapter_base_path, "normalized": model.normalize_embedding_logits}
     if model.load_parameters_path or config.checkpoint.load_full_state_path:
         identity |= {name: value for name, value in how_read.items() if value}

@@ -1,5 +1,6 @@
 """What a MODEL argument points at."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from maxdeck.engine.errors import InputError
@@ -46,6 +47,34 @@ def require_model(found: StoredModel | None, name: str) -> StoredModel:
             "a maxdeck run or checkpoint, or a MaxText checkpoint."
         )
     return found
+
+
+def lasting_name(model: StoredModel) -> str:
+    """One that finds the same weights from any folder, and after their run has saved others."""
+    if isinstance(model, HuggingFaceModel):
+        return str(model.folder or model.name)
+    return str(model.checkpoints[0] if isinstance(model, MaxdeckModel) else model.items[0].folder)
+
+
+def is_adapter(model: StoredModel) -> bool:
+    if isinstance(model, MaxdeckModel):
+        return "adapter" in model.record()
+    return isinstance(model, HuggingFaceModel) and model.base is not None
+
+
+def base_of(adapter: MaxdeckModel) -> StoredModel | None:
+    """The model whose weights a LoRA run's checkpoints leave out, read as that run read it."""
+    record = adapter.record()
+    if not (recorded := record.get("adapter", {}).get("base")):
+        return None
+    if (base := find_model(name := adapter.base_name or recorded, token=adapter.token)) is None:
+        raise InputError(
+            f"{adapter.name} is an adapter, and its base, {name}, was not found. "
+            "Say where that is with adapter_base_path=."
+        )
+    if isinstance(base, MaxTextModel):
+        return replace(base, normalizes_logits=bool(record["config"]["normalize_embedding_logits"]))
+    return replace(base, base_name=record["config"]["adapter_base_path"], token=adapter.token)
 
 
 def _model_at(name: str, path: Path) -> StoredModel:

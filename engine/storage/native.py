@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -125,6 +125,8 @@ class MaxdeckModel:
 
     name: str
     checkpoints: tuple[Path, ...]
+    base_name: str = ""  # Overrides the base that an adapter names.
+    token: str = field(default="", repr=False)  # For that base.
 
     def record(self) -> dict[str, Any]:
         for folder in self.checkpoints[:-1]:

@@ -29,7 +29,7 @@ from maxdeck.engine.plan.division import Division, Outline
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.memory import estimate_memory, gathered_ahead, scans_layers
 from maxdeck.engine.plan.remarks import remarks_on_mesh, require_even, uses_diloco
-from maxdeck.engine.plan.trained import trained_in_layers
+from maxdeck.engine.plan.trained import stored_dtype, trained_in_layers
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
 USABLE_MEMORY = {"tpu": 0.8, "gpu": 0.8, "cpu": 0.5}
@@ -134,7 +134,7 @@ def remarks_on_kernels(model: Decoder) -> Iterator[str]:
 def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
-    config = config.updated(dtype=dtype, weight_dtype=compute.weight_dtype or "float32")
+    config = config.updated(dtype=dtype, weight_dtype=stored_dtype(config, dtype))
     require_even(layout.plan, layout.plan.in_use["residual"], config.data.max_target_length or 0, "tokens of a row")
     replica = layout.without("diloco") if uses_diloco(config, layout.plan) else layout
     build = with_tried_kernels(make_build(config, replica, segments if segments > 0 else None), blueprint)

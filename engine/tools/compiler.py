@@ -25,6 +25,7 @@ from maxdeck.engine.plan.collectives import Program
 from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.plan.slices import Slice, find_slice
 from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.choices import choose_compute, device_memory_bytes
 from maxdeck.engine.tools.job import make_trainer
 
@@ -53,7 +54,10 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
     layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
     config, build, _ = choose_compute(with_batch(config, "tpu", layout.mesh.size), blueprint, layout)
-    trainer, rows = make_trainer(config, blueprint.build(build), layout), config.batch.global_batch_size or 0
+    trainer, rows = (
+        make_trainer(config, adapted_model(config.lora, blueprint, build), layout),
+        config.batch.global_batch_size or 0,
+    )
     shape = layout.plan.padded_rows(rows, trainer.microbatches), config.data.max_target_length or 0
     ids, weights = (
         jax.ShapeDtypeStruct(shape, dtype, sharding=layout.by_example(shape)) for dtype in ("int32", "float32")

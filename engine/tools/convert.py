@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from maxdeck.engine.checkpoints import to_gguf, to_huggingface, to_maxdeck, to_maxtext
-from maxdeck.engine.checkpoints.export import Export
+from maxdeck.engine.checkpoints import to_gguf, to_huggingface, to_maxdeck, to_maxtext, to_peft
+from maxdeck.engine.checkpoints.export import Export, as_json
 from maxdeck.engine.checkpoints.maxtext import MOMENTS
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
 from maxdeck.engine.config.shape import preset_file_of
 from maxdeck.engine.data.tokenizers import load_tokenizer
 from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.layers.state import by_canonical_name
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import failures_as_os_errors
-from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.hub import ADAPTER_FILE, HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
-from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.models import StoredModel, base_of, is_adapter, lasting_name
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.storage.orbax import OrbaxItem
 from maxdeck.engine.storage.staging import abandon, staged, staged_file
@@ -32,6 +33,7 @@ WRITERS: dict[str, Callable[[Path, Export, Advance], None]] = {
     "hf": to_huggingface.write,
     "maxdeck": to_maxdeck.write,
     "maxtext": to_maxtext.write,
+    "peft": to_peft.write,
 }
 
 
@@ -68,7 +70,7 @@ class Conversion:
 
     def _verified(self, folder: Path) -> Agreement:
         result: StoredModel = MaxdeckModel(str(folder), (folder,))
-        if self.to == "hf":
+        if self.to in ("hf", "peft"):
             result = HuggingFaceModel(str(folder), folder)
         elif self.to == "maxtext":
             item = OrbaxItem(folder / to_maxtext.step_name(self.export) / "items")
@@ -103,7 +105,7 @@ def plan_conversion(
     if to == "gguf" and source.blueprint.shape.predictors:
         raise InputError("A GGUF file has no layers for further tokens. Leave them behind with mtp_num_layers=0.")
     if to != "maxdeck":
-        source.blueprint.table(to)
+        source.blueprint.table("hf" if to == "peft" else to)
     if to == "hf" and (file := preset_file_of(source.blueprint.config)) and file.peer:
         notice(f"transformers has no {source.blueprint.family.name} model, so only maxdeck will load the result.")
     for other in others:
@@ -141,4 +143,21 @@ def plan_conversion(
     export = Export(config, source.blueprint, manifest, tensors, companions, stop_ids, shard_bytes)
     if to == "gguf":
         export = replace(export, companions={to_gguf.HEADER: to_gguf.header(export, tokenizer_keys(export))})
-    return Conversion(source, to, export, weights)
+    return Conversion(source, to, _as_adapter(source, export, dtype) if to == "peft" else export, weights)
+
+
+def _as_adapter(source: Source, export: Export, dtype: str | None) -> Export:
+    adapted, stored = export.tensors.adapted, source.stored
+    if adapted is None or not isinstance(stored, MaxdeckModel):
+        raise InputError(f"--to peft takes a run with enable_lora=true, which {stored.name} is not. Use --to hf.")
+    if (base := base_of(stored)) is None or export.tensors.record["config"]["routed_bias_update_rate"]:
+        cause = "moved its routers' biases" if base else "began from random weights"
+        raise InputError(f"{stored.name} {cause}, which no adapter holds. Use --to hf --merge-lora.")
+    is_named = isinstance(base, HuggingFaceModel) and not is_adapter(base)
+    if not is_named:
+        notice(f"PEFT cannot read the base, {base.name}. Convert that with --to hf, and load the adapter onto it.")
+    tensors = to_peft.PeftReader(adapted, source.blueprint, by_canonical_name(source.specs))
+    settings = tensors.settings | {"base_model_name_or_path": lasting_name(base) if is_named else None}
+    weights = RetypedReader(tensors, dict.fromkeys(tensors.list(), dtype) if dtype else {})
+    companions = export.companions | {ADAPTER_FILE: as_json(settings)}
+    return replace(export, tensors=replace(export.tensors, weights=weights), companions=companions)

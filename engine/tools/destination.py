@@ -16,9 +16,9 @@ from maxdeck.engine.storage.buckets import (
     require_bucket,
 )
 from maxdeck.engine.storage.files import nearest_existing
-from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.storage.maxtext import SETTINGS_FILE, MaxTextModel, is_finished
-from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.models import StoredModel, base_of
 from maxdeck.engine.storage.native import RECORD_FILE, MaxdeckModel, numbered_folders
 from maxdeck.engine.storage.staging import UNFINISHED
 from maxdeck.engine.text import size
@@ -28,7 +28,9 @@ def _places(model: StoredModel) -> list[Path]:
     if isinstance(model, HuggingFaceModel):
         folders = [part.folder for part in (model, model.base) if part and part.folder]
         return folders + [path for folder in folders if not in_bucket(folder) for path in folder.iterdir()]  # Links.
-    return [item.folder.parent for item in model.items] if isinstance(model, MaxTextModel) else [*model.checkpoints]
+    if isinstance(model, MaxTextModel):
+        return [item.folder.parent for item in model.items]
+    return [*model.checkpoints, *(_places(base) if (base := base_of(model)) else ())]
 
 
 def _real(path: Path) -> Path:
@@ -83,7 +85,10 @@ def checked_destination(name: str, sources: Iterable[StoredModel], *, force: boo
         raise InputError(f"{name} is the folder that you are in, and it would be replaced. Name a folder in it.")
     if present and UNFINISHED not in present:
         has_weights = any(file.endswith(".safetensors") or file == SETTINGS_FILE for file in present)
-        if not (RECORD_FILE in present or (CONFIG_FILE in present and has_weights)) or ".git" in present:
+        if (
+            not (RECORD_FILE in present or ({CONFIG_FILE, ADAPTER_FILE} & present.keys() and has_weights))
+            or ".git" in present
+        ):
             raise InputError(f"{name} holds something other than a model, which even --force leaves. Name another.")
         if not force:
             raise InputError(f"{name} exists. Name another folder, or add --force to replace all that is in it.")

@@ -35,6 +35,7 @@ from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
 from maxdeck.engine.text import count
 from maxdeck.engine.tools import resume
+from maxdeck.engine.tools.adapters import Base, adapted_model, find_base
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.choices import choose_compute, kernels_of
 from maxdeck.engine.tools.companions import generation_files
@@ -60,10 +61,17 @@ class Job:
     own_checkpoints: MaxdeckModel | None
     full_state: MaxdeckModel | MaxTextModel | None  # Another run's, to continue if this one has none.
     likeness: str  # Under which its tuning is remembered.
+    base: Base | None = None  # Under LoRA.
 
     @property
     def layout(self) -> Layout:
         return self.trainer.layout
+
+    @property
+    def flops_per_token(self) -> float:
+        """Under LoRA the weights have no gradients, and the adapter's own work is left out."""
+        spared = sum(cost.count * cost.flops for cost in self.manifest.costs) if self.base else 0
+        return self.manifest.training_flops_per_token(self.config.data.max_target_length or 0) - spared
 
     def facts(self) -> dict[str, Any]:
         """What the start of the event log says."""
@@ -92,6 +100,7 @@ class Job:
             "hardware": describe_hardware(self.layout),
             "held_out_documents": held_out_documents(self.dataset),
             "stop_ids": self.stop_ids,
+            **({"adapter": self.base.record()} if self.base else {}),
         }
 
     def checkpoint_files(self) -> dict[str, bytes]:
@@ -151,22 +160,27 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if record:
         resume.check_changes(config, record, held_out_documents(dataset))
 
-    trainer = make_trainer(config, blueprint.build(build), layout)
+    trainer = make_trainer(config, adapted_model(config.lora, blueprint, build), layout)
     if saved := own or full_state:
         _require_same_state(saved, trainer, config)
+    base = find_base(config, blueprint, array_specs(trainer.model), saved)
+    trainer = replace(trainer, saves_frozen=not (base and base.model))
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config)
     stop_ids = sorted({*(origin.stop_ids() if origin else ()), *(dataset.train.end_ids if dataset.train else ()), *eos})
-    return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness)
+    return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness, base)
 
 
 def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
     steps, mask, losses = config.run.steps or 0, config.optimizer.trainable_parameters_mask, config.losses
     weights = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
-    trained = {name: spec for name, spec in weights.items() if is_trained(mask, spec.canonical_names[0])}
-    if mask:
+    trained = {name: x for name, x in weights.items() if is_trained(mask, x.canonical_names[0])}
+    if config.lora.enable_lora:
+        trained = {name: x for name, x in weights.items() if x.role == "adapter" or (mask and name in trained)}
+    if mask or config.lora.enable_lora:
         sizes = (count(sum(spec.struct.size for spec in specs.values())) for specs in (trained, weights))
-        notice(f"trainable_parameters_mask trains {' of '.join(sizes)} parameters.")
+        cause = "LoRA" if config.lora.enable_lora else "trainable_parameters_mask"
+        notice(f"{cause} trains {' of '.join(sizes)} parameters.")
     if idle := config.optimizer.idle_keys():
         notice(f"These keys have no effect with opt_type={config.optimizer.opt_type}: {some(idle)}.")
     if idle := [*config.decode.model_dump(exclude_defaults=True).keys() - {"enable_prefix_caching"}]:
@@ -177,7 +191,7 @@ def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
     objective = NextToken(
         config.optimizer.z_loss_multiplier, model.shape.predictors, losses.mtp_loss_scaling_factor, is_masked
     )
-    parts = model, objective, optimizer, config.batch.gradient_accumulation_steps
+    parts = model, objective, optimizer, config.batch.gradient_accumulation_steps, config.compute.weight_quantization
     if not uses_diloco(config, layout.plan):
         return Trainer(*parts)
     if losses.use_qk_clip:

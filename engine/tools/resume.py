@@ -28,7 +28,14 @@ DATA_ORDER_KEYS = (
     "train_data_columns",
     "eval_holdout_fraction",
 )
-OPTIMIZER_STATE_KEYS = ("opt_type", "trainable_parameters_mask")
+OPTIMIZER_STATE_KEYS = (
+    "opt_type",
+    "trainable_parameters_mask",
+    "enable_lora",
+    "lora_rank",
+    "lora_alpha",
+    "lora_module_path",
+)
 _KEPT_ANYWHERE = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
 _KEPT_ON_THE_SAME_HARDWARE = ("attention", *TUNED_KEYS)
 TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir"}

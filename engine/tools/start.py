@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from jax import Array
+
 from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.checkpoints.restore import load_weights, loading_memory
 from maxdeck.engine.config.load import resolve, stored_model
@@ -10,16 +12,18 @@ from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.data.feed import Source
 from maxdeck.engine.errors import DamagedCheckpointError, InputError
-from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, initial_arrays, packed_array
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.buckets import entries
 from maxdeck.engine.storage.maxtext import MaxTextModel
+from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import Checkpoint, MaxdeckModel, from_newest_whole
 from maxdeck.engine.storage.staging import move
 from maxdeck.engine.tools import resume
+from maxdeck.engine.tools.adapters import restored_adapter, without_adapters
 from maxdeck.engine.tools.job import Job, held_out_documents
 from maxdeck.engine.train.saving import first_state, imported_state, restored_state
 from maxdeck.engine.train.step import TrainState
@@ -33,10 +37,23 @@ def starting_state(job: Job, source: Source) -> TrainState:
         return _taken_over(job, job.full_state)
     if job.full_state:
         return _continued(job, job.full_state, source)
-    specs, seed = array_specs(job.trainer.model), job.config.run.init_weights_seed
-    if path := job.config.model.load_parameters_path:
-        return first_state(job.trainer, load_weights(stored_model(job.config, path), job.blueprint, specs, seed), seed)
-    return first_state(job.trainer, initial_arrays(specs, seed), seed)
+    config, specs, seed = job.config, array_specs(job.trainer.model), job.config.run.init_weights_seed
+    arrays = restored_adapter(config, job.blueprint, specs) if config.lora.lora_restore_path else {}
+    if path := config.model.load_parameters_path:
+        arrays = _loaded(job, (job.base and job.base.model) or stored_model(config, path)) | arrays
+    return first_state(
+        job.trainer, arrays | initial_arrays({n: x for n, x in specs.items() if n not in arrays}, seed), seed
+    )
+
+
+def _loaded(job: Job, model: StoredModel) -> Arrays:
+    specs, trained = without_adapters(array_specs(job.trainer.model)), job.trainer.optimizer.specs
+    whole = {spec.canonical_names for spec in trained.values()}
+
+    def packed(array: Array, spec: ArraySpec) -> Array:
+        return array if spec.canonical_names in whole else packed_array(array, spec, job.trainer.packing)
+
+    return load_weights(model, job.blueprint, specs, job.config.run.init_weights_seed, packed)
 
 
 def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
@@ -56,8 +73,8 @@ def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
 
 
 def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
-    seed = job.config.run.init_weights_seed
-    return from_newest_whole(model.checkpoints, lambda saved: (restored_state(job.trainer, saved, seed), saved))
+    seed, base = job.config.run.init_weights_seed, _loaded(job, job.base.model) if job.base and job.base.model else {}
+    return from_newest_whole(model.checkpoints, lambda saved: (restored_state(job.trainer, saved, seed, base), saved))
 
 
 def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:

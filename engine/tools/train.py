@@ -25,6 +25,7 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
+from maxdeck.engine.tools.adapters import restored_adapter
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.reporting import open_log
 from maxdeck.engine.tools.room import nearest_that_fits
@@ -42,8 +43,11 @@ def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> di
     """Checks the data, the stored tensors' names and shapes, and that the step traces. Writes nothing."""
     job = plan_same_job(config, run, make_mesh(config.hardware, devices))
     path = config.model.load_parameters_path
-    if source := job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None):
+    source = job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None)
+    if source and not job.base:  # A base has been opened already.
         open_stored(source, job.blueprint, array_specs(job.trainer.model), with_slots=bool(job.full_state))
+    if config.lora.lora_restore_path and not job.own_checkpoints:
+        restored_adapter(job.config, job.blueprint, array_specs(job.trainer.model))
     batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
     job.trainer.lower_train_step(None, batch)
     return job.facts()
@@ -107,8 +111,7 @@ def _make_loop(
     first: int,
 ) -> Loop:
     config, layout = job.config, job.layout
-    flops = job.manifest.training_flops_per_token(config.data.max_target_length or 0)
-    meter = Meter(log, config.run, flops, layout.mesh.size, peak_tflops(layout.device.device_kind))
+    meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
     files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
     saver = Saver(run, config.checkpoint, job.trainer, job.checkpoint_record(), files, log, mirror)
 

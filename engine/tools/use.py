@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,14 +19,13 @@ from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import transpose_kernels
-from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs
+from maxdeck.engine.layers.state import Arrays, array_specs, packed_array
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh, shape_on
 from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.tools.choices import make_build, with_tried_kernels
 from maxdeck.engine.tools.source import Source, find_source
-from maxdeck.kernels.low_precision import packed_weight
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,7 @@ def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> Har
 
 def load_arrays(source: Source, model: Decoder) -> Arrays:
     """Also for a model that is loaded already, from another checkpoint of the same shape."""
-
-    def packed(array: jax.Array, spec: ArraySpec) -> jax.Array:
-        form = source.config.compute.weight_quantization
-        return packed_weight(array, spec.matrix_axes[0], form) if form and spec.role == "matrix" else array
-
+    packed = partial(packed_array, form=source.config.compute.weight_quantization)
     arrays = load_weights(source.stored, source.blueprint, array_specs(model), finish=packed)
     layout = model.build.layout
     if (layout.platform, layout.mesh.size) == ("cpu", 1) and not source.config.compute.weight_quantization:

@@ -39,8 +39,9 @@ def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
     return _assemble(trainer, 0, [0, seed], arrays, slots)
 
 
-def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int) -> TrainState:
-    arrays, record = restore_group(checkpoint, array_specs(trainer.model)), checkpoint.record
+def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int, base: Arrays) -> TrainState:
+    """`base` has the weights that are not saved."""
+    arrays, record = base | restore_group(checkpoint, trainer.saved_specs()), checkpoint.record
     slots = {slot: restore_group(checkpoint, specs, slot_group(slot)) for slot, specs in trainer.slot_specs().items()}
     return _assemble(trainer, record["step"] + 1, record.get("random_key", [0, seed]), arrays, slots)
 
@@ -52,7 +53,8 @@ def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
 
 
 def _warn_if_no_room(run: RunFolder, trainer: Trainer) -> None:
-    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trainer.abstract_state()))
+    specs = jax.tree.leaves((trainer.saved_specs(), trainer.slot_specs()))
+    needed = sum(spec.struct.size * spec.struct.dtype.itemsize for spec in specs)
     needed //= 1 if run == run.local else hosts.count()  # A spool holds one host's shards.
     if (free := shutil.disk_usage(run.local.path).free) < needed:
         fix = "Make room" if run == run.local else "It goes there on its way to the bucket: move XDG_CACHE_HOME"
@@ -77,12 +79,12 @@ class Saver:
         def on_saved(step: int, seconds: float, written: int) -> None:
             log.emit("checkpoint", step=step, seconds=seconds, bytes=written)
 
-        self._config, self._record = config, record
+        self._config, self._record, self._specs = config, record, trainer.saved_specs()
         self._saved_step: int | None = None
         self._writer = None
         if config.enable_checkpointing:
             _warn_if_no_room(run, trainer)
-            self._writer = CheckpointWriter(run, config, array_specs(trainer.model), files, on_saved, mirror)
+            self._writer = CheckpointWriter(run, config, self._specs, files, on_saved, mirror)
 
     @property
     def is_enabled(self) -> bool:
@@ -107,7 +109,8 @@ class Saver:
     ) -> None:
         if self._writer is None or step == self._saved_step:
             return
-        groups = {WEIGHTS: state.weights | state.buffers} | {slot_group(slot): x for slot, x in state.slots.items()}
+        weights = {name: x for name, x in (state.weights | state.buffers).items() if name in self._specs}
+        groups = {WEIGHTS: weights} | {slot_group(slot): x for slot, x in state.slots.items()}
         progress = {"random_key": state.key.tolist(), "data_position": whole_position(dict(data_position))}
         self._writer.save(
             step, groups, {**self._record, **progress, "metrics": with_finite_numbers(metrics, lambda _: None)}

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind, packed_struct
 from maxdeck.engine.objectives.objective import Objective, Stats, Terms
 from maxdeck.engine.parallel.allocator import keep_freed_memory
 from maxdeck.engine.parallel.layout import Layout
@@ -54,6 +54,8 @@ class Trainer:
     objective: Objective
     optimizer: Optimizer
     microbatches: int = 1
+    packing: str = ""  # Of the frozen matrices, under QLoRA.
+    saves_frozen: bool = True  # An adapter's checkpoints name their base instead.
 
     @property
     def layout(self) -> Layout:
@@ -107,9 +109,15 @@ class Trainer:
     def abstract_state(self) -> TrainState:
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.replicated)
         key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=self.layout.replicated)
-        buffers = {name: spec for name, spec in array_specs(self.model).items() if name not in self.optimizer.specs}
-        specs = (dict(self.optimizer.specs), buffers, self.slot_specs())
-        return TrainState(step, key, *jax.tree.map(lambda spec: spec.struct, specs))
+        weights, slots = jax.tree.map(lambda spec: spec.struct, (dict(self.optimizer.specs), self.slot_specs()))
+        others = {
+            name: packed_struct(x, self.packing) for name, x in array_specs(self.model).items() if name not in weights
+        }
+        return TrainState(step, key, weights, others, slots)
+
+    def saved_specs(self) -> dict[str, ArraySpec]:
+        specs, trained = array_specs(self.model), self.optimizer.specs
+        return {name: x for name, x in specs.items() if self.saves_frozen or name in trained or x.role == "buffer"}
 
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
         """Ahead of time: a compiled step cannot compile again, and returns the state laid out as it takes it."""

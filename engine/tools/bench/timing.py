@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import to_devices
-from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.layers.state import array_specs, initial_arrays, packed_array
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.tools.bench import tuned
@@ -53,7 +53,7 @@ class Bench:
         config = self.config.reset(
             ["dataset_path", "eval_dataset_path", "load_parameters_path", "load_full_state_path"]
         )
-        config = config.reset(["tokenizer_path", "eval_interval", "keep_best_checkpoints"])
+        config = config.reset(["tokenizer_path", "lora_restore_path", "eval_interval", "keep_best_checkpoints"])
         config = config.updated(dataset_type="synthetic", steps=1000, **settings)
         with tempfile.TemporaryDirectory() as folder:
             return plan_job(config, RunFolder(Path(folder, "bench")), make_mesh(config.hardware, self.devices))
@@ -65,7 +65,11 @@ class Bench:
     def step_seconds(self, job: Job) -> float:
         batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
         step = job.trainer.compile_train_step(None, batch)
-        state = first_state(job.trainer, initial_arrays(array_specs(job.trainer.model), 0), 0)
+        specs, trained, form = array_specs(job.trainer.model), job.trainer.optimizer.specs, job.trainer.packing
+        arrays = {
+            n: x if n in trained else packed_array(x, specs[n], form) for n, x in initial_arrays(specs, 0).items()
+        }
+        state = first_state(job.trainer, arrays, 0)
 
         def call() -> Any:
             nonlocal state
@@ -100,7 +104,7 @@ class Bench:
         self.on_phase("timing the step")
         with out_of_memory_explained(job):
             seconds = self.step_seconds(job)
-        step = speed(seconds, rows * length * job.manifest.training_flops_per_token(length))
+        step = speed(seconds, rows * length * job.flops_per_token)
         at_once, timed = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches, []
         for trial, count in trials(
             model, at_once * model.build.layout.ways("batch") // job.layout.ways("batch"), length

@@ -21,6 +21,7 @@ def likeness(config: Config, layout: "Layout") -> str:
     """Equal for jobs whose steps take the same time and memory. `config` has its batch, and is otherwise as given."""
     keys = {"architecture", "model_file", "global_batch_size", "gradient_accumulation_steps", "max_target_length"}
     keys |= {"opt_type", "trainable_parameters_mask", "mu_dtype", "nu_dtype"}
+    keys |= {"enable_lora", "weight_quantization"} if config.lora.enable_lora else set()
     facts = [
         {name: value for name, value in config.flat().items() if name in keys},
         config.compute.model_dump(exclude=set(TUNED_KEYS), exclude_defaults=True),

@@ -1,0 +1,150 @@
+"""LoRA in a job: which projections are adapted, the base that its checkpoints name, and an adapter to go on from."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from maxdeck.engine.checkpoints.adapters import fingerprint
+from maxdeck.engine.checkpoints.huggingface import open_adapter
+from maxdeck.engine.checkpoints.native import CheckedReader
+from maxdeck.engine.checkpoints.opening import open_stored
+from maxdeck.engine.checkpoints.peft_factors import matrix_shape, pieces, taken
+from maxdeck.engine.checkpoints.reader import InMemory, Reader
+from maxdeck.engine.checkpoints.restore import read_arrays
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config, LoraConfig
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.layers.adapter import A, B, projections
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canonical_name, canonical_shapes
+from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.models import StoredModel, base_of, find_model, lasting_name
+from maxdeck.engine.storage.native import WEIGHTS, MaxdeckModel, from_newest_whole
+
+Specs = Mapping[str, ArraySpec]
+
+
+def adapted_model(settings: LoraConfig, blueprint: Blueprint, build: Build) -> Decoder:
+    """Layers share their arrays only if the same projections are adapted in them."""
+    if not settings.enable_lora:
+        return blueprint.build(build)
+    chosen, in_layers = _targets(settings, blueprint, blueprint.build(build)), defaultdict[int, set[str]](set)
+    for within in filter(None, (re.fullmatch(r"layers\.(\d+)\.(.*)", name) for name in chosen)):
+        in_layers[int(within[1])].add(within[2])
+    trained = dict(build.unlike)
+    unlike = tuple((n, (trained.get(n), frozenset(in_layers[n]))) for n in range(len(blueprint.shape.layers)))
+    model = blueprint.build(replace(build, unlike=unlike))
+    specs = array_specs(model)
+    for name, module in projections(model).items():
+        if specs[f"{name}.kernel"].canonical_names[0].removesuffix(".kernel") in chosen:
+            module.adapt(settings.lora_rank, settings.scale)
+    return model
+
+
+def _targets(settings: LoraConfig, blueprint: Blueprint, model: Decoder) -> set[str]:
+    """A pattern may match our name of a projection, or Hugging Face's."""
+    specs = array_specs(model)
+    kernels = (name for module in projections(model) for name in specs[f"{module}.kernel"].canonical_names)
+    spellings = {name: [name.removesuffix(".kernel")] for name in kernels}
+    if settings.lora_module_path and "hf" in blueprint.family.weights:
+        for link in blueprint.table("hf").links(canonical_shapes(specs)):
+            for name in spellings.keys() & link.ours:
+                spellings[name].append(link.theirs.removesuffix(".weight"))
+    chosen: set[str] = set()
+    for pattern in settings.lora_module_path or [""]:
+        if not (found := {names[0] for names in spellings.values() if any(re.search(pattern, x) for x in names)}):
+            kinds = dict.fromkeys(re.sub(r"^layers\.\d+", "layers.0", names[0]) for names in spellings.values())
+            raise InputError(f"In lora_module_path, {pattern} matches no projection. They are {some(kinds, 12)}.")
+        chosen |= found
+    return chosen
+
+
+def without_adapters(specs: Specs) -> dict[str, ArraySpec]:
+    return {name: spec for name, spec in specs.items() if spec.role != "adapter"}
+
+
+@dataclass(frozen=True)
+class Base:
+    """What an adapter's checkpoints leave out."""
+
+    model: StoredModel | None  # None if the run began from random weights, which it then saves too.
+    scale: float
+    fingerprint: int | None = None
+
+    def record(self) -> dict[str, Any]:
+        name = self.model and lasting_name(self.model)
+        return {"base": name, "fingerprint": self.fingerprint, "scale": self.scale}
+
+
+def find_base(config: Config, blueprint: Blueprint, specs: Specs, saved: StoredModel | None) -> Base | None:
+    """`saved` is the state that the job continues, if there is one."""
+    path, scale, specs = config.model.load_parameters_path, config.lora.scale, without_adapters(specs)
+    if not config.lora.enable_lora:
+        return None
+    if isinstance(saved, MaxdeckModel):
+        facts = saved.record()["adapter"]
+        if facts["base"] and path and not saved.base_name and not find_model(facts["base"]):  # It has moved.
+            saved = replace(saved, base_name=lasting_name(stored_model(config, path)))
+        saved = replace(saved, token=config.model.hf_access_token.get_secret_value())
+        open_stored(saved, blueprint, specs)  # Refuses another base than its own.
+        return Base(base_of(saved), scale, facts["fingerprint"])
+    if not path:
+        return Base(None, scale)
+    model = stored_model(config, path)
+    if isinstance(model, MaxdeckModel):  # Its run may go on.
+        model = replace(model, checkpoints=(from_newest_whole(model.checkpoints, lambda each: each.folder),))
+    return Base(model, scale, fingerprint(open_stored(model, blueprint, specs).weights))
+
+
+def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arrays:
+    """The arrays that lora_restore_path has. They are rescaled, so that they make the same change at this alpha."""
+    stored, wanted = stored_model(config, config.lora.lora_restore_path, "lora_restore_path"), canonical_shapes(specs)
+    if isinstance(stored, MaxdeckModel) and (facts := stored.record().get("adapter")):
+        own: Reader = from_newest_whole(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
+        found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
+        found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B))}
+    elif isinstance(stored, HuggingFaceModel) and stored.settings("adapter_config.json"):
+        found = _from_peft(replace(stored, base_name=config.model.load_parameters_path), blueprint, specs)
+    else:
+        raise InputError(
+            f"lora_restore_path={stored.name} is no LoRA run or PEFT adapter. For weights, use load_parameters_path."
+        )
+    if strays := sorted(name.rpartition(".lora")[0] or name for name in found.keys() - wanted.keys()):
+        raise InputError(
+            f"{stored.name} adapts {some(dict.fromkeys(strays))}, and this job does not. Widen lora_module_path."
+        )
+    if wrong := next((name for name, x in found.items() if x.shape != wanted[name]), None):
+        fix = f"Set lora_rank={found[wrong].shape[-1]}, and check" if wrong.endswith(A) else "Check"
+        raise InputError(f"{stored.name} has {wrong} as {found[wrong].shape}, not {wanted[wrong]}. {fix} the base.")
+    if any(0 < len(found.keys() & spec.canonical_names) < len(spec.canonical_names) for spec in specs.values()):
+        raise InputError(f"{stored.name} adapts only some layers. Name those in lora_module_path.")
+    rescaled = {name: x / config.lora.scale if name.endswith(B) else x for name, x in found.items()}
+    return read_arrays(InMemory(rescaled), specs)
+
+
+def _from_peft(stored: HuggingFaceModel, blueprint: Blueprint, specs: Specs) -> dict[str, np.ndarray]:
+    table, plain = blueprint.table("hf"), by_canonical_name(without_adapters(specs))
+    theirs, by_expert = open_adapter(stored, table.optional_prefix), defaultdict[str, dict[int, Any]](dict)
+    for link in table.links({name: spec.layer_shape for name, spec in plain.items()}, theirs):
+        if factors := theirs.pop(link.theirs, None) or theirs.pop(
+            link.theirs.removeprefix(table.optional_prefix), None
+        ):
+            for piece in pieces(link, plain):
+                if (ours := taken(piece, factors))[0].size:
+                    by_expert[piece.projection][piece.expert] = ours
+    if theirs:
+        raise InputError(f"{stored.name} adapts {some(theirs)}, which are no projections. Use load_parameters_path.")
+    found: dict[str, np.ndarray] = {}
+    for name, parts in by_expert.items():
+        spec = plain[f"{name}.kernel"]
+        inputs, outputs = ([spec.struct.shape[axis] for axis in axes] for axes in spec.matrix_axes)
+        first = matrix_shape(spec)[:1] * spec.is_by_expert
+        a, b = (np.stack(factor) for factor in zip(*(parts[n] for n in sorted(parts)), strict=True))
+        found |= {name + A: a.reshape(*first, *inputs, -1), name + B: b.reshape(*first, -1, *outputs)}
+    return found
