@@ -46,7 +46,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (
-    *(init.init, train.train, train.sft, monitor.monitor, use.generate, use.score, chat.chat, serve.serve),
+    *(
+        init.init,
+        train.train,
+        train.sft,
+        train.dpo,
+        train.distill,
+        monitor.monitor,
+        use.generate,
+        use.score,
+        chat.chat,
+        serve.serve,
+    ),
     *(decode.decode, evaluate.evaluate, inspect.inspect, convert.convert, mesh.mesh, compile.compile_),
     *(bench.bench, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):

@@ -34,13 +34,52 @@ def sft(
 
     Example: maxdeck sft load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct dataset_path=chats.jsonl
     """
+    train(_with_switch("sft", arguments or []), dry_run, dashboard, detach, as_json)
+
+
+def dpo(
+    arguments: JobArguments = None,
+    dry_run: DryRunFlag = False,
+    dashboard: DashboardFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Teach a model to prefer chosen answers to rejected ones, by DPO, ORPO or SimPO.
+
+    Example: maxdeck dpo load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct dataset_path=pairs.jsonl
+    """
+    train(_with_switch("dpo", arguments or []), dry_run, dashboard, detach, as_json)
+
+
+def distill(
+    arguments: JobArguments = None,
+    dry_run: DryRunFlag = False,
+    dashboard: DashboardFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a student on a teacher's predictions.
+
+    Example: maxdeck distill model_name=gpt2 teacher_overrides.load_parameters_path=MODEL dataset_path=some.txt
+    """
+    from maxdeck.engine.config.sources import find_config, read_config, split_arguments
+
+    name, keys = split_arguments(arguments := arguments or [])
+    given = read_config(find_config(name or "distillation")) | keys
+    if not any(x and str(key).startswith(("teacher_overrides", "offline_data_dir")) for key, x in given.items()):
+        raise InputError("There is no teacher. Set teacher_overrides.load_parameters_path.")
+    train([*(["distillation"] if name is None else []), *arguments], dry_run, dashboard, detach, as_json)
+
+
+def _with_switch(job: str, arguments: list[str]) -> list[str]:
+    """And with the job's template, if there is no CONFIG."""
     from maxdeck.engine.config.sources import split_arguments
     from maxdeck.engine.config.values import typed
 
-    name, keys = split_arguments(arguments := arguments or [])
-    if typed(keys.get("use_sft", "true")) is False:
-        raise InputError("use_sft=false is training on text. Remove it, or run `maxdeck train`.")
-    train([*(["sft"] if name is None else []), *arguments, "use_sft=true"], dry_run, dashboard, detach, as_json)
+    name, keys = split_arguments(arguments)
+    if typed(keys.get(f"use_{job}", "true")) is False:
+        raise InputError(f"use_{job}=false is training on text. Remove it, or run `maxdeck train`.")
+    return [*([job] if name is None else []), *arguments, f"use_{job}=true"]
 
 
 def train(
@@ -155,7 +194,7 @@ def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], config: 
     say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
         generate = f"generate {path} --prompt {shlex.quote(config.run.prompt)} --temperature 0.7"
-        say(f"  maxdeck {f'chat {path}' if config.data.use_sft else generate}")
+        say(f"  maxdeck {f'chat {path}' if config.data.is_chat else generate}")
     say(f"  maxdeck monitor {path}")
     if samples:
         say("  maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=YOUR.txt")

@@ -1,5 +1,6 @@
 """Cross-entropy fused with the output projection. Only one chunk of logits exists at a time."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -90,17 +91,24 @@ def sums_and_gradients(
     return sums, hidden_gradient.reshape(-1, hidden.shape[1])[jnp.argsort(order)], table_gradient
 
 
-def token_logprobs(
-    hidden: Array, table: Array, targets: Array, *, chunk_tokens: int, cap: float | None = None
-) -> Array:
-    """log p(target) for `hidden` [batch, length, dim]. Differentiable: the backward pass recomputes each chunk."""
+def picked_logprobs(logits: Array, targets: Array) -> Array:
+    return jnp.take_along_axis(logits, targets[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
+
+
+def by_chunks(function: Callable[..., Any], wanted: Array | None, inputs: Any, chunk_tokens: int) -> Any:
+    """`function(*inputs)`, for one that works token by token on [batch, length, ...]. The backward pass recomputes it.
+
+    A chunk in which no token is `wanted` is passed over, and gives zeros.
+    """
 
     @jax.checkpoint
-    def of_chunk(chunk: tuple[Array, Array]) -> Array:
-        logits = logits_of(chunk[0], table, cap)
-        return jnp.take_along_axis(logits, chunk[1][..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
+    def of_chunk(chunk: tuple[Array | None, Any]) -> Any:
+        if chunk[0] is None:
+            return function(*chunk[1])
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *chunk[1]))
+        return lax.cond(chunk[0].any(), lambda: function(*chunk[1]), lambda: nothing)
 
-    batch, length = targets.shape
+    batch, length = jax.tree.leaves(inputs)[0].shape[:2]
     chunks = min(length, -(-batch * length // chunk_tokens))  # Along the length, which leaves the batch sharded.
-    pieces = (_chunked(hidden.swapaxes(0, 1), chunks), _chunked(targets.T, chunks))
-    return lax.map(of_chunk, pieces).reshape(-1, batch)[:length].T
+    results = lax.map(of_chunk, jax.tree.map(lambda x: _chunked(x.swapaxes(0, 1), chunks), (wanted, inputs)))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length].swapaxes(0, 1), results)

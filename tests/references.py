@@ -11,7 +11,7 @@ from maxdeck.engine.config.shape import tiny_configs
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.storage.models import find_model
-from support import IDS
+from support import IDS, assert_close, maxdeck
 
 torch = pytest.importorskip("torch")
 import envy_reference  # noqa: E402, F401
@@ -84,3 +84,11 @@ def load(folder, build):
     blueprint = read_blueprint(stored.architecture())
     model = blueprint.build(build)
     return blueprint, model, load_weights(stored, blueprint, array_specs(model))
+
+
+def assert_stepped_as(model, run, rate):
+    """A run of one step of plain SGD moved each weight by `rate` times the gradient that `model` holds."""
+    maxdeck("convert", run, f"{run}-hf", "--to", "hf")
+    after = dict(transformers.AutoModelForCausalLM.from_pretrained(f"{run}-hf").named_parameters())
+    for name, weight in model.named_parameters():
+        assert_close((weight - after[name]).detach() / rate, weight.grad, 1e-3, name)

@@ -28,6 +28,7 @@ from maxdeck.engine.plan.sharding import read_rules
 TESTS = Path(__file__).parent
 PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
 IDS = [(7 * n * n + 3) % 96 for n in range(24)]
+ONE_PLAIN_STEP = ["steps=1", "opt_type=sgd", "gradient_clipping_threshold=0", "learning_rate=1", "eval_interval=-1"]
 TINY = [
     *("base_emb_dim=32", "base_mlp_dim=48", "base_num_decoder_layers=2", "base_num_query_heads=4"),
     *("base_num_kv_heads=2", "head_dim=8", "vocab_size=264", "max_target_length=32", "global_batch_size=4"),

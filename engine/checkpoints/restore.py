@@ -69,9 +69,11 @@ def _among(specs: Specs, stored: Container[str]) -> Specs:
     return {name: spec for name, spec in specs.items() if spec.canonical_names[0] in stored}
 
 
-def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, finish: Finish = _as_it_is) -> Arrays:
+def restore_group(
+    checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, finish: Finish = _as_it_is, only: Specs | None = None
+) -> Arrays:
     reader, arrays = GroupReader(checkpoint, group, ChunkReader(loading_memory())), {}
-    for name, spec in _among(specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
+    for name, spec in _among(only or specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
         # Only the host that reads a bad chunk meets it, and all must fall back to the same checkpoint.
         with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, checkpoint.folder)):
             array = read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
@@ -83,12 +85,19 @@ def restore_group(checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, fi
 
 
 def load_weights(
-    model: StoredModel, blueprint: Blueprint, specs: Specs, seed: int = 0, finish: Finish = _as_it_is
+    model: StoredModel,
+    blueprint: Blueprint,
+    specs: Specs,
+    seed: int = 0,
+    finish: Finish = _as_it_is,
+    only: Container[str] | None = None,
 ) -> Arrays:
+    """All of `specs` must fit, even if `only` some are read."""
+    wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
     if isinstance(model, MaxdeckModel) and not is_adapter(model):
-        arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish))
+        arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
     else:
-        arrays = read_arrays(open_stored(model, blueprint, specs, memory=loading_memory()).weights, specs, finish)
-    if new := {name: spec for name, spec in specs.items() if name not in arrays}:
+        arrays = read_arrays(open_stored(model, blueprint, specs, memory=loading_memory()).weights, wanted, finish)
+    if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
     return arrays | {name: finish(x, new[name]) for name, x in initial_arrays(new, seed).items()}

@@ -24,8 +24,12 @@ def training_problems(config: Config) -> Iterator[str]:
     if data.dataset_type != "synthetic" and not data.dataset_path:
         yield "There is no data. Set dataset_path to a file, folder or glob, or dataset_type=synthetic."
     for name in ("train_data_columns", "eval_data_columns"):
-        if (fields := len(getattr(data, name))) > (3 if data.use_sft else 1):
-            read = "SFT reads up to three" if data.use_sft else "training on text reads one"
+        if (fields := len(getattr(data, name))) > (3 if data.is_chat else 1):
+            read = (
+                f"{'DPO' if data.use_dpo else 'SFT'} reads up to three"
+                if data.is_chat
+                else "training on text reads one"
+            )
             yield f"{name} names {fields} fields, and {read}."
     if not data.train_data_columns:
         yield "train_data_columns is empty. Name the field that holds the text."
@@ -37,6 +41,7 @@ def training_problems(config: Config) -> Iterator[str]:
     if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps_fraction + optimizer.wsd_decay_steps_fraction > 1:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
     yield from _lora_problems(config)
+    yield from _objective_problems(config)
     if optimizer.nu_dtype == "bfloat16" and optimizer.adam_b2 > 0.99:
         yield "nu_dtype=bfloat16 would round away the decay of an adam_b2 above 0.99. Lower it, or remove nu_dtype."
     yield from _pattern_problems("trainable_parameters_mask", optimizer.trainable_parameters_mask)
@@ -68,3 +73,24 @@ def _lora_problems(config: Config) -> Iterator[str]:
     needs_base = "weight_quantization" if is_packed else "lora_restore_path" * bool(lora.lora_restore_path)
     if needs_base and not (config.model.load_parameters_path or config.checkpoint.load_full_state_path):
         yield f"{needs_base} needs a base. Set load_parameters_path."
+
+
+def _objective_problems(config: Config) -> Iterator[str]:
+    data, distill = config.data, config.distill
+    if data.use_dpo and (data.use_sft or distill.is_on):
+        yield f"use_dpo does not go with {'use_sft' if data.use_sft else 'a teacher'}. Make two runs of them."
+    if data.use_dpo and any(len(x) == 1 and x != ("text",) for x in (data.train_data_columns, data.eval_data_columns)):
+        yield "DPO reads two or three columns: perhaps the prompt's, then the chosen answer's and the rejected one's."
+    if not distill.is_on:
+        if given := [*distill.model_dump(exclude_defaults=True)]:
+            yield f"{given[0]} needs a teacher. Set teacher_overrides.load_parameters_path, or remove it."
+        return
+    if distill.teacher_overrides and not distill.teacher_overrides.get("load_parameters_path"):
+        yield "The teacher has no weights. Set teacher_overrides.load_parameters_path."
+    if distill.offline_data_dir and distill.compares_hidden:
+        yield "distill_beta needs the teacher's hidden states, which offline_data_dir does not hold. Remove one."
+    if "://" in distill.offline_data_dir:
+        yield "offline_data_dir is read in place. Name a local folder."
+    for name in ("distill_alpha", "distill_temperature", "distill_beta"):
+        if (getattr(distill, f"{name}_end") is None) != (getattr(distill, f"{name}_schedule") == "constant"):
+            yield f"{name}_end and a {name}_schedule of linear or cosine go together. Set both, or neither."

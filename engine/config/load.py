@@ -43,7 +43,7 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
     from_file, overrides = _our_spelling(from_file), _our_spelling(overrides)
     if "per_device_batch_size" in overrides:
         from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
-    settings = from_file | overrides
+    settings = _with_teacher_gathered(from_file | overrides)
     config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
     # A copy of MaxText's base.yml has it off. That must not change the name or the resuming of a run on text.
     idle = [] if config.data.use_sft or config.data.sft_train_on_completion_only else ["sft_train_on_completion_only"]
@@ -64,6 +64,27 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
     if problems:
         raise InputError(*dict.fromkeys(problems))
     return config
+
+
+def _with_teacher_gathered(settings: Settings) -> Settings:
+    """Its token, if it has one, is the job's: that one is never stored."""
+    prefix = f"{maxtext.TEACHER}."
+    own = {str(name).removeprefix(prefix): x for name, x in settings.items() if str(name).startswith(prefix)}
+    rest = {name: x for name, x in settings.items() if not str(name).startswith(prefix)}
+    given = rest.get(maxtext.TEACHER) or {}
+    if isinstance(given := parse_value(given) if isinstance(given, str) else given, dict) and (own := given | own):
+        secrets = {name: x for name in SECRETS if (x := own.pop(name, ""))}
+        return rest | secrets | {maxtext.TEACHER: own}
+    return rest
+
+
+def teacher_config(config: Config) -> Config:
+    shared = {"base_output_directory": config.run.base_output_directory}
+    shared["hf_access_token"] = config.model.hf_access_token.get_secret_value()
+    try:
+        return resolve({}, shared | config.distill.teacher_overrides)
+    except InputError as error:
+        raise InputError(*(f"In teacher_overrides: {problem}" for problem in error.problems)) from error
 
 
 def stored_model(config: Config, name: str, key: str = "") -> StoredModel:

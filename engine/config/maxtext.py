@@ -11,8 +11,9 @@ from maxdeck.engine.notices import notice
 
 RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_dataset_path"}
 RENAMED_KEYS |= {f"{x}_context_usp_ulysses_parallelism": f"{x}_sequence_parallelism" for x in ("ici", "dcn")}
-RENAMED_KEYS |= {"lora_weight_qtype": "weight_quantization"}
-GROUPS = ("lora",)  # MaxText nests their keys. Ours need no prefix, and may have it.
+RENAMED_KEYS |= {"lora_weight_qtype": "weight_quantization", "algo": "dpo_algo"}
+TEACHER = "teacher_overrides"
+GROUPS = ("lora", "dpo", "student_overrides")  # MaxText nests their keys. Ours need no prefix, and may have it.
 RENAMED_VALUES: dict[str, dict[str, str]] = {
     "attention": {
         "autoselected": "auto",
@@ -32,14 +33,14 @@ RENAMED_VALUES: dict[str, dict[str, str]] = {
 
 
 def ungrouped(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`lora: {lora_rank: 8}` and `lora.lora_rank=8` are both `lora_rank`."""
+    """`lora: {lora_rank: 8}` and `lora.lora_rank=8` are both `lora_rank`. The teacher's keys keep their prefix."""
     found: dict[str, Any] = {}
     for name, value in settings.items():
         group, _, inner = str(name).partition(".")
-        if group in GROUPS and not inner and isinstance(value, dict):
-            found |= {str(key): x for key, x in value.items()}
+        if group in (*GROUPS, TEACHER) and not inner and isinstance(value, dict):
+            found |= ungrouped({f"{group}.{key}": x for key, x in value.items()})
         else:
-            found[inner if group in GROUPS and inner else name] = value
+            found |= ungrouped({inner: value}) if group in GROUPS and inner else {name: value}
     return found
 
 

@@ -33,6 +33,8 @@ RematPolicy = Literal[
 ]
 Block = Annotated[Count, Field(multiple_of=128)]
 Dtype = Literal["float32", "bfloat16"]
+Course = Literal["constant", "linear", "cosine"]
+Positive = Annotated[float, Field(gt=0)]
 Place = Literal["remat", "device", "offload"]
 
 
@@ -265,6 +267,7 @@ class DataConfig(Section):
     chat_template: str = key("", "Jinja text that replaces the tokenizer's chat template.")
     chat_template_path: str = key("", "The same from a Jinja file, a JSON file with that key, or a MODEL.")
     use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
+    use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.")
     sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
     add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
     add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
@@ -283,6 +286,10 @@ class DataConfig(Section):
     data_streams: Count | None = key(
         None, "Independently packed streams; it divides the global batch. Auto: up to 256, by the size of the data."
     )
+
+    @property
+    def is_chat(self) -> bool:
+        return self.use_sft or self.use_dpo
 
 
 class BatchConfig(Section):
@@ -346,6 +353,58 @@ class LoraConfig(Section):
     @property
     def scale(self) -> float:
         return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
+
+
+class DpoConfig(Section):
+    dpo_algo: Literal["dpo", "orpo", "simpo"] = key("dpo", "The loss. Only dpo needs a reference model.")
+    dpo_beta: Positive | None = key(
+        None, "The scale of the rewards; more stays nearer the start. Auto: 0.1, or 2 in SimPO."
+    )
+    dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = key(
+        0.0, "The share of pairs taken to be the wrong way round."
+    )
+    orpo_lambda: Amount = key(0.1, "Weight of ORPO's odds ratio, beside its loss on the chosen answer.")
+    simpo_gamma: Amount = key(0.5, "The lead in reward that SimPO asks of the chosen answer.")
+    max_prompt_length: Count | None = key(None, "A longer prompt loses its beginning. Auto: none does.")
+    precompute_reference: bool = key(False, "Run the reference once, before the first step, and free its memory.")
+
+    @property
+    def beta(self) -> float:
+        return self.dpo_beta or (2.0 if self.dpo_algo == "simpo" else 0.1)
+
+    def idle_keys(self) -> list[str]:
+        """Those that are set, and belong to other losses."""
+        read = {"dpo": ("dpo_", "precompute"), "orpo": ("dpo_algo", "orpo_"), "simpo": ("dpo_", "simpo_")}
+        return [x for x in self.model_dump(exclude_defaults=True) if not x.startswith((*read[self.dpo_algo], "max_"))]
+
+
+class DistillConfig(Section):
+    teacher_overrides: Annotated[dict[str, Any], BeforeValidator(values.mapping)] = key(
+        {}, "The teacher's own keys. Dots reach them: teacher_overrides.load_parameters_path=MODEL."
+    )
+    distill_alpha: Fraction = key(0.5, "The teacher's share of the loss. The rest is the text's own next token.")
+    distill_alpha_end: Fraction | None = key(None, "What it becomes by the end of the run. Auto: it stays.")
+    distill_alpha_schedule: Course = key("constant", "How it gets there.")
+    distill_temperature: Positive = key(1.0, "Softens both models' distributions.")
+    distill_temperature_end: Positive | None = key(None, "What it becomes by the end of the run. Auto: it stays.")
+    distill_temperature_schedule: Course = key("constant", "How it gets there.")
+    distill_beta: Amount = key(0.0, "Weight of the distance between the two models' last hidden states.")
+    distill_beta_end: Amount | None = key(None, "What it becomes by the end of the run. Auto: it stays.")
+    distill_beta_schedule: Course = key("constant", "How it gets there.")
+    distill_feature_loss_type: Literal["cosine", "l2"] = key("cosine", "That distance.")
+    distill_divergence: Literal["forward", "reverse"] = key("forward", "KL from the teacher to the student, or back.")
+    offline_data_dir: str = key(
+        "", "A local folder for the teacher's likeliest tokens. It is written once, and then read."
+    )
+    distill_top_k: Annotated[Count, Field(ge=2, le=4096)] = key(64, "How many of those are written for each place.")
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.teacher_overrides or self.offline_data_dir)
+
+    @property
+    def compares_hidden(self) -> bool:
+        return bool(self.distill_beta or self.distill_beta_end)
 
 
 class CheckpointConfig(Section):
@@ -419,6 +478,17 @@ class Config:
     hosts: HostsConfig
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    dpo: DpoConfig = field(default_factory=DpoConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
+
+    @property
+    def holds_reference(self) -> bool:
+        """Whether the model as it began stays on the devices."""
+        return self.data.use_dpo and self.dpo.dpo_algo == "dpo" and not self.dpo.precompute_reference
+
+    @property
+    def knows_reference(self) -> bool:
+        return self.data.use_dpo and self.dpo.dpo_algo == "dpo" and self.dpo.precompute_reference
 
     def flat(self) -> dict[str, Any]:
         """Every key as plain JSON data, without secrets."""

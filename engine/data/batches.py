@@ -5,7 +5,7 @@ and fills its own rows of each batch.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -17,9 +17,11 @@ from maxdeck.engine.data.corpus import Corpus
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
+PADDING = -1  # In a document, the weight of the places after the end of the shorter of two answers.
+
 
 class Batch(NamedTuple):
-    """Each [rows, length]. Padding is told by its segment, never by a token's id."""
+    """Each [rows, length], or for pairs [rows, 2, length]. Padding is told by its segment, never by a token's id."""
 
     tokens: Any
     targets: Any
@@ -28,14 +30,32 @@ class Batch(NamedTuple):
     weights: Any  # Of each target in the loss.
 
 
+class WithKnown(NamedTuple):
+    rows: Batch
+    known: Any  # What a frozen model made of them.
+
+
+def rows_and_known(batch: Batch | WithKnown) -> tuple[Batch, Any]:
+    return batch if isinstance(batch, WithKnown) else (batch, None)
+
+
 class Batches(Protocol):
     """Batches on the host, in a fixed order. A position is plain JSON data."""
 
-    def __iter__(self) -> Iterator[Batch]: ...
+    def __iter__(self) -> Iterator[Any]: ...
 
     def position(self) -> dict[str, Any]: ...
 
     def restore(self, position: dict[str, Any]) -> None: ...
+
+
+class Annotated:
+    def __init__(self, batches: Batches, known: Callable[[Batch], Any]) -> None:
+        self._batches, self._known = batches, known
+        self.position, self.restore = batches.position, batches.restore
+
+    def __iter__(self) -> Iterator[WithKnown]:
+        return (WithKnown(batch, self._known(batch)) for batch in self._batches)
 
 
 @dataclass
@@ -45,7 +65,7 @@ class SplitIntoRows(grain.experimental.FlatMapTransform):
     length: int
 
     def flat_map(self, document: np.ndarray) -> list[dict[str, np.ndarray]]:
-        ids, weights = document.T if document.ndim == 2 else (document, np.ones_like(document))
+        ids, weights = np.moveaxis(document, -1, 0) if document.ndim > 1 else (document, np.ones_like(document))
         pairs = np.stack([ids[:-1], ids[1:], weights[1:]], -1)  # With the target's weight.
         return [{"pairs": pairs[start : start + self.length]} for start in range(0, len(pairs), self.length)]
 
@@ -121,7 +141,7 @@ class PackedBatches:
                 f"and cannot exceed the {len(corpus)} documents."
             )
         self._places = {row: place for place, row in enumerate(range(rows) if part is None else part)}
-        self._shape = (len(self._places), config.max_target_length)
+        self._shape = (len(self._places), *[2] * config.use_dpo, config.max_target_length)
         self._stream_count, self._rows_each = config.data_streams, rows // config.data_streams
         self._is_part, self._has_ended = part is not None, False
         self._identity = {"path": os.path.normpath(config.dataset_path), "fingerprint": corpus.fingerprint}
@@ -139,7 +159,7 @@ class PackedBatches:
             if not rows and not self._is_part:
                 return
             self._has_ended = not rows
-            yield Batch(tokens, targets, positions, segments, weights.astype(np.float32))
+            yield Batch(tokens, targets, positions, segments * (weights != PADDING), (weights > 0).astype(np.float32))
 
     def _next_rows(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         for number, stream in self._streams.items():
@@ -173,12 +193,14 @@ class SyntheticBatches:
 
     def __init__(self, config: DataConfig, rows: int, vocabulary: int) -> None:
         assert config.max_target_length
-        shape = (rows, config.max_target_length)
+        shape = (rows, *[2] * config.use_dpo, config.max_target_length)
         ids = np.random.RandomState(config.data_shuffle_seed).randint(
-            vocabulary, size=(rows, shape[1] + 1), dtype=np.int32
+            vocabulary, size=(*shape[:-1], shape[-1] + 1), dtype=np.int32
         )
-        positions = np.tile(np.arange(shape[1], dtype=np.int32), (rows, 1))
-        self._batch = Batch(ids[:, :-1], ids[:, 1:], positions, np.ones(shape, np.int32), np.ones(shape, np.float32))
+        positions = np.tile(np.arange(shape[-1], dtype=np.int32), (*shape[:-1], 1))
+        self._batch = Batch(
+            ids[..., :-1], ids[..., 1:], positions, np.ones(shape, np.int32), np.ones(shape, np.float32)
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         while True:

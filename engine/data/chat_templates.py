@@ -37,7 +37,7 @@ def load_chat_tokenizer(config: Config, fallback: StoredModel | None) -> Tokeniz
                 "chat_template_path a file or a model that has one."
             )
         return _with_template(tokenizer, template)
-    if config.data.use_sft and not tokenizer.has_chat_template:
+    if config.data.is_chat and not tokenizer.has_chat_template:
         notice("The tokenizer has no chat template, so it is given a plain one. chat_template_path names another.")
         return _with_template(tokenizer, (templates.FOLDER / "plain_chat.jinja").read_text())
     return tokenizer

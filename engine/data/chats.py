@@ -1,7 +1,8 @@
 """Files of conversations as tokens, each with its weight in the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,8 @@ _SURVEYED_ROWS, _SURVEYED_TOKENS = 2000, 2_000_000
 class Chats(Corpus):
     """A document is [tokens, 2]. One with nothing to learn is empty, and so takes no room in a batch."""
 
+    why_idle = "the assistant never replies"
+
     def __init__(
         self, paths: Sequence[Path], columns: Sequence[str], config: DataConfig, tokenizer: HuggingFaceTokenizer
     ) -> None:
@@ -36,7 +39,10 @@ class Chats(Corpus):
 
     def __getitem__(self, index: int) -> np.ndarray:
         kept = self._whole(index)[: self._length + 1]
-        return kept if kept[1:, 1].any() else kept[:0]
+        return kept if len(kept) and self._teaches(kept) else kept[:0]
+
+    def _teaches(self, kept: np.ndarray) -> bool:
+        return bool(kept[1:, 1].any())
 
     def report(self, name: str) -> None:
         """Says how many rows are cut or have nothing to learn, and refuses when none has anything."""
@@ -49,15 +55,15 @@ class Chats(Corpus):
         rows = [row for row in rows if len(row)]
         if not rows:
             raise InputError(f"{name} holds no conversations. Write one on each line, or name another file.")
-        cut = sum(row[self._length + 1 :, 1].any() for row in rows)
-        idle = sum(not row[1 : self._length + 1, 1].any() for row in rows)
+        cut = sum((row[self._length + 1 :, ..., 1] > 0).any() for row in rows)
+        idle = sum(not self._teaches(row[: self._length + 1]) for row in rows)
         if idle == len(rows):
             raise InputError(
                 f"{name} has nothing to learn: in {among} {len(rows):,} row(s), "
                 + (
                     f"no reply begins within max_target_length={self._length}. Raise it."
                     if cut
-                    else "the assistant never replies. Check the roles, and train_data_columns."
+                    else f"{self.why_idle}. Check the roles, and train_data_columns."
                 )
             )
         if cut or idle:
@@ -72,16 +78,21 @@ class Chats(Corpus):
         if (content := file[row].content) == "":  # A blank line.
             return np.zeros((0, 2), np.int32)
         try:
-            conversation = read_conversation(content, self._columns)
-            if not conversation.messages:
-                return np.zeros((1, 2), np.int32)
-            self._check_template(conversation)
-            ids, is_reply = self._replies.render(
-                conversation if self._only_replies else conversation._replace(learned=[])
-            )
+            return self._tokens(content)
         except ValueError as error:
             raise InputError(f"{file.where(row)}: {error}.") from error
-        return np.array([ids, is_reply if self._only_replies else [True] * len(ids)], np.int32).T
+
+    def _tokens(self, row: Mapping[str, Any]) -> np.ndarray:
+        conversation = read_conversation(row, self._columns)
+        if self._only_replies:
+            return self._rendered(conversation)
+        return self._rendered(conversation._replace(learned=[])) | np.array([0, 1], np.int32)
+
+    def _rendered(self, conversation: Conversation) -> np.ndarray:
+        if not conversation.messages:
+            return np.zeros((1, 2), np.int32)
+        self._check_template(conversation)
+        return np.array(self._replies.render(conversation), np.int32).T
 
     def _check_template(self, conversation: Conversation) -> None:
         template = self._template_of(conversation.options.get("tools"))

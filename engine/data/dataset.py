@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import grain
 import numpy as np
 
 from maxdeck.engine.config.schema import Config, DataConfig
-from maxdeck.engine.data.batches import Batch, Batches, PackedBatches, SyntheticBatches
+from maxdeck.engine.data.batches import Annotated, Batch, Batches, PackedBatches, SyntheticBatches, WithKnown
 from maxdeck.engine.data.chats import Chats
 from maxdeck.engine.data.corpus import Corpus, Texts
+from maxdeck.engine.data.pairs import Pairs
 from maxdeck.engine.data.paths import find_files
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
@@ -27,22 +29,40 @@ class Dataset:
     config: Config  # With every data key, `steps` and `eval_interval` settled.
     train: Corpus | None  # None for synthetic data.
     held_out: Corpus | None
+    known: Callable[[Batch], Any] | None = None  # What a frozen model said of a batch, ahead of the run.
 
     def batches(self, part: Sequence[int] | None = None) -> Batches:
         """Of files, `part` picks the rows that one host needs."""
+        batches = self._plain_batches(part)
+        return Annotated(batches, self.known) if self.known else batches
+
+    def _plain_batches(self, part: Sequence[int] | None = None) -> Batches:
         config = self.config
         assert config.batch.global_batch_size and config.model.vocab_size
         if self.train is None:
             return SyntheticBatches(config.data, config.batch.global_batch_size, config.model.vocab_size)
         return PackedBatches(self.train, config.data, config.batch.global_batch_size, part)
 
-    def evaluation_batches(self) -> Iterator[Batch]:
-        """The same at every call."""
-        config, limit = self.config, self.config.run.eval_steps
+    def _in_order(self, corpus: Corpus | None) -> Iterator[Batch]:
+        once = self.config.updated(num_epoch=1, data_streams=1, enable_data_shuffling=False)
+        return itertools.islice(Dataset(once, corpus, None).batches(), 1 if corpus is None else None)
+
+    def evaluation_batches(self) -> Iterator[Any]:
+        """The same at every call. A student is scored without its teacher."""
+        limit, known = self.config.run.eval_steps, self.known if self.config.data.use_dpo else None
         if self.held_out is None:
-            return itertools.islice(self.batches(), max(limit, 1))
-        once = config.updated(num_epoch=1, data_streams=1, enable_data_shuffling=False)
-        return itertools.islice(Dataset(once, self.held_out, None).batches(), limit if limit > 0 else None)
+            batches = itertools.islice(self._plain_batches(), max(limit, 1))
+        else:
+            batches = itertools.islice(self._in_order(self.held_out), limit if limit > 0 else None)
+        return (WithKnown(batch, known(batch)) if known else batch for batch in batches)
+
+    def every_document(self, *, with_held_out: bool) -> Iterator[Batch]:
+        yield from self._in_order(self.train)
+        if with_held_out and self.held_out is not None:
+            yield from self._in_order(self.held_out)
+
+    def identity(self) -> list[int]:
+        return [n for x in (self.train, self.held_out) if x is not None for n in (len(x), x.fingerprint)]
 
 
 def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
@@ -50,6 +70,7 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
     run, schedule_steps = config.run, config.optimizer.learning_rate_schedule_steps
     steps = run.steps if run.steps and run.steps > 0 else schedule_steps if schedule_steps > 0 else None
     config = config.updated(num_epoch=config.data.num_epoch or (-1 if steps else 1))
+    config = config.updated(packing=False) if config.data.use_dpo else config  # A row is a pair.
     if config.data.dataset_type == "synthetic":
         train, held_out = None, _open_evaluation_files(config, tokenizer)
         config = config.updated(max_segments_per_seq=1, data_streams=1)
@@ -74,13 +95,14 @@ def _corpus(config: Config, key: str, tokenizer: Tokenizer | None, min_pieces: i
     assert config.model.vocab_size
     data, name = config.data, getattr(config.data, key)
     fields = (data.eval_data_columns if key == "eval_dataset_path" else ()) or data.train_data_columns
-    if not data.use_sft:
+    if not data.is_chat:
         return Texts(find_files(name, key), fields[0], data, tokenizer, config.model.vocab_size, min_pieces)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
-        raise InputError("SFT needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
-    if not (data.add_bos and data.add_eos):
+        raise InputError("This job needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
+    if data.use_sft and not (data.add_bos and data.add_eos):
         notice("add_bos and add_eos have no effect in SFT, where the chat template writes those tokens.")
-    chats = Chats(find_files(name, key), () if fields == ("text",) else fields, data, tokenizer)
+    paths, named = find_files(name, key), () if fields == ("text",) else fields
+    chats = Pairs(paths, named, config, tokenizer) if data.use_dpo else Chats(paths, named, data, tokenizer)
     chats.report(name)
     return chats
 

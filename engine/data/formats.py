@@ -183,7 +183,7 @@ def open_rows(path: Path, columns: Collection[str], spool: Spool) -> DocumentFil
     if (head := (span := spool.open_text(path)).read(0, 4096).lstrip()).startswith(b"["):
         return SpooledRows(path, ([row] for row in _json_array(span)), spool)
     if format_of(path) == "text" and not head.startswith(b"{"):
-        raise InputError(f"{path} is plain text. SFT reads JSONL, JSON or Parquet; `maxdeck train` reads text.")
+        raise InputError(f"{path} is plain text. This job reads JSONL, JSON or Parquet; `maxdeck train` reads text.")
     return JsonLinesFile(span, None)
 
 

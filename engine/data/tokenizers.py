@@ -196,3 +196,10 @@ def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | 
             f"Use the model's own tokenizer, or for a new model set vocab_size={tokenizer.size}."
         )
     return tokenizer
+
+
+def have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
+    """Judged by a text, and by some thousand of the ids that both have."""
+    probe, shared = "Two tokenizers, 12 345 ids:\n\t東京 🙂", min(first.size, second.size)
+    ids = [*range(0, shared, 1 + shared // 1000)]
+    return first.encode(probe) == second.encode(probe) and first.decode(ids) == second.decode(ids)

@@ -1,5 +1,6 @@
 """Embedding tables, and the two places where hidden states meet the vocabulary: the loss and the sampler."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,9 +41,20 @@ class Head:
             return capped(cpu_matmul_transposed(hidden, self._in_use(self.table), jnp.float32), self.cap)
         return cross_entropy.logits_of(hidden, self._in_use(self.table), self.cap)
 
-    def token_logprobs(self, hidden: Array, targets: Array) -> Array:
-        chunk = self._chunk_tokens(targets.size // self.build.layout.ways("batch")) * self.build.layout.ways("batch")
-        return cross_entropy.token_logprobs(hidden, self._in_use(self.table), targets, chunk_tokens=chunk, cap=self.cap)
+    def token_logprobs(self, hidden: Array, targets: Array, wanted: Array | None = None) -> Array:
+        """log p(target), for `hidden` [batch, length, embed]. Those that are not `wanted` may be 0."""
+        table = self._in_use(self.table)
+
+        def of_chunk(hidden: Array, targets: Array) -> Array:
+            return cross_entropy.picked_logprobs(cross_entropy.logits_of(hidden, table, self.cap), targets)
+
+        return self.by_chunks(of_chunk, wanted, hidden, targets)
+
+    def by_chunks(self, function: Callable[..., Any], wanted: Array | None, hidden: Array, *others: Any) -> Any:
+        """For a function of each token's logits, which then never all exist."""
+        ways = self.build.layout.ways("batch")
+        chunk = self._chunk_tokens(hidden.shape[0] * hidden.shape[1] // ways) * ways
+        return cross_entropy.by_chunks(function, wanted, (hidden, *others), chunk)
 
     def weighted_loss(
         self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0, is_masked: bool = False

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.data.batches import Batch
-from maxdeck.engine.layers.base import LOSS_PREFIX, MEAN_LOSS_PREFIX, Context, Reports
+from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.objectives.objective import Stats, Terms
+from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,7 @@ class NextToken:
             hidden, _, more = model.predict_further(depth, hidden, ctx)
             summed, _ = model.head.weighted_loss(hidden, ahead.targets, ahead.weights, is_masked=self.is_masked)
             further[f"further_{depth}"], reports = summed * self.further_weight / self.further_tokens, reports | more
-        reported = _layer_losses(reports)
-        extra = {"layer_loss": jnp.stack(reported).sum()} if reported else {}
+        extra = layer_loss(reports)
         logged = extra | ({"z_loss": parts.z_loss} if self.z_loss else {})
         logged |= {"mtp_loss": jnp.stack([*further.values()]).sum()} if further else {}
         return {"next_token": total, **extra, **further}, Stats(tokens, logged, reports)
@@ -53,12 +52,3 @@ def _ahead(batch: Batch, distance: int) -> Batch:
 
     weights = later(batch.weights) * (later(batch.segments) == batch.segments)
     return batch._replace(tokens=later(batch.tokens), targets=later(batch.targets), weights=weights)
-
-
-def _layer_losses(reports: dict[str, Reports]) -> list[Array]:
-    """One for each name."""
-    found: dict[str, list[Array]] = {}
-    for name, totals in (report for layers in reports.values() for report in layers.items()):
-        if name.startswith((LOSS_PREFIX, MEAN_LOSS_PREFIX)):
-            found.setdefault(name, []).append(totals.ravel())
-    return [(jnp.sum if name.startswith(LOSS_PREFIX) else jnp.mean)(jnp.concatenate(x)) for name, x in found.items()]

@@ -142,6 +142,7 @@ class Division:
             spared = self.weight_bytes - PACKED_BYTES.get(config.compute.weight_quantization, self.weight_bytes)
             self.weight_bytes += (4 * adapter - spared * outline.trained(())["matrix"]) / whole
         self.trained_share = trained.total() / whole
+        self.weight_bytes += BYTES[config.compute.dtype or "bfloat16"] * self.trained_share * config.holds_reference
         self.slot_bytes = sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items()) / whole
 
     def _part(self, count: int, is_piped: bool, group: Group) -> Part:
@@ -177,7 +178,7 @@ class Division:
     def tokens(self, config: Config) -> float:
         """A device's, in one microbatch, with any empty rows."""
         sharding, steps = self.sharding, config.batch.gradient_accumulation_steps
-        rows = sharding.padded_rows(config.batch.global_batch_size or 0, steps) / steps
+        rows = sharding.padded_rows(config.batch.global_batch_size or 0, steps) / steps * (1 + config.data.use_dpo)
         return rows / sharding.ways("batch") * self.length / sharding.ways("length")
 
     def passes(self, part: Part, tokens: float) -> tuple[float, float]:

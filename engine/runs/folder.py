@@ -90,6 +90,8 @@ def derived_name(config: "Config") -> str:
         identity["diloco"] = diloco
     if config.lora.enable_lora:
         identity["lora"] = [config.lora.model_dump(exclude_defaults=True), config.compute.weight_quantization]
+    for title, section in (("dpo", config.dpo), ("distill", config.distill)):
+        identity |= {title: given} if (given := section.model_dump(exclude_defaults=True)) else {}
     how_read = {"adapter_base": model.adapter_base_path, "normalized": model.normalize_embedding_logits}
     if model.load_parameters_path or config.checkpoint.load_full_state_path:
         identity |= {name: value for name, value in how_read.items() if value}

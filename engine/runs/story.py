@@ -42,7 +42,8 @@ def tell(event: Event) -> tuple[Level, str] | None:
         case {"type": "compiled", "seconds": seconds} if seconds >= 0.5:
             return "info", f"Compiled {event.get('name', 'the step')} in {duration(seconds)}."
         case {"type": "eval", "step": step, "loss": float(loss)}:
-            return "info", f"Held-out loss after {step} steps: {loss:.4f}"
+            right = f", accuracy {share:.1%}" if isinstance(share := event.get("accuracy"), float) else ""
+            return "info", f"Held-out loss after {step} steps: {loss:.4f}{right}"
         case {"type": "checkpoint", "step": step}:
             return "info", f"Saved checkpoint {step}."
         case {"type": "request", "action": action}:

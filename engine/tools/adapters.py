@@ -1,17 +1,15 @@
-"""LoRA in a job: which projections are adapted, the base that its checkpoints name, and an adapter to go on from."""
+"""LoRA in a job: which projections are adapted, and an adapter to go on from."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.adapters import fingerprint
 from maxdeck.engine.checkpoints.huggingface import open_adapter
 from maxdeck.engine.checkpoints.native import CheckedReader
-from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.checkpoints.peft_factors import matrix_shape, pieces, taken
 from maxdeck.engine.checkpoints.reader import InMemory, Reader
 from maxdeck.engine.checkpoints.restore import read_arrays
@@ -24,7 +22,6 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.storage.hub import HuggingFaceModel
-from maxdeck.engine.storage.models import StoredModel, base_of, find_model, lasting_name
 from maxdeck.engine.storage.native import WEIGHTS, MaxdeckModel, from_newest_whole
 
 Specs = Mapping[str, ArraySpec]
@@ -67,39 +64,6 @@ def _targets(settings: LoraConfig, blueprint: Blueprint, model: Decoder) -> set[
 
 def without_adapters(specs: Specs) -> dict[str, ArraySpec]:
     return {name: spec for name, spec in specs.items() if spec.role != "adapter"}
-
-
-@dataclass(frozen=True)
-class Base:
-    """What an adapter's checkpoints leave out."""
-
-    model: StoredModel | None  # None if the run began from random weights, which it then saves too.
-    scale: float
-    fingerprint: int | None = None
-
-    def record(self) -> dict[str, Any]:
-        name = self.model and lasting_name(self.model)
-        return {"base": name, "fingerprint": self.fingerprint, "scale": self.scale}
-
-
-def find_base(config: Config, blueprint: Blueprint, specs: Specs, saved: StoredModel | None) -> Base | None:
-    """`saved` is the state that the job continues, if there is one."""
-    path, scale, specs = config.model.load_parameters_path, config.lora.scale, without_adapters(specs)
-    if not config.lora.enable_lora:
-        return None
-    if isinstance(saved, MaxdeckModel):
-        facts = saved.record()["adapter"]
-        if facts["base"] and path and not saved.base_name and not find_model(facts["base"]):  # It has moved.
-            saved = replace(saved, base_name=lasting_name(stored_model(config, path)))
-        saved = replace(saved, token=config.model.hf_access_token.get_secret_value())
-        open_stored(saved, blueprint, specs)  # Refuses another base than its own.
-        return Base(base_of(saved), scale, facts["fingerprint"])
-    if not path:
-        return Base(None, scale)
-    model = stored_model(config, path)
-    if isinstance(model, MaxdeckModel):  # Its run may go on.
-        model = replace(model, checkpoints=(from_newest_whole(model.checkpoints, lambda each: each.folder),))
-    return Base(model, scale, fingerprint(open_stored(model, blueprint, specs).weights))
 
 
 def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arrays:

@@ -131,7 +131,10 @@ def remarks_on_kernels(model: Decoder) -> Iterator[str]:
         yield "expert_tile has no effect, since this model has no experts."
 
 
-def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
+def choose_compute(
+    config: Config, blueprint: Blueprint, layout: Layout, taken: float = 0
+) -> tuple[Config, Build, Manifest]:
+    """`taken` is a device's memory that holds something else."""
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
     config = config.updated(dtype=dtype, weight_dtype=stored_dtype(config, dtype))
@@ -147,7 +150,9 @@ def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tupl
     division, memory = Division(Outline(manifest), config, layout.plan), device_memory_bytes(layout)
     chip = replace(chip_of_kind(layout.device.device_kind) or Chip("", [], None), memory=memory / 2**30)
     needs = {policy: estimate_memory(division, config.updated(remat_policy=policy), chip) for policy in REMAT_LADDER}
-    fitting = (policy for policy, needed in needs.items() if needed.total < USABLE_MEMORY[layout.platform] * memory)
+    fitting = (
+        policy for policy, needed in needs.items() if needed.total + taken < USABLE_MEMORY[layout.platform] * memory
+    )
     ahead = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
     remat: str = compute.remat_policy or next(fitting, "full")
     scan = scans_layers(config.updated(remat_policy=remat), layout.platform, division)

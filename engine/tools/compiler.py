@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 
 from maxdeck.engine import notices
@@ -28,6 +29,7 @@ from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.choices import choose_compute, device_memory_bytes
 from maxdeck.engine.tools.job import make_trainer
+from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch, teacher_bytes
 
 _UNITS = "BKMGT"
 
@@ -53,27 +55,31 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
     started = time.monotonic()
     layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
-    config, build, _ = choose_compute(with_batch(config, "tpu", layout.mesh.size), blueprint, layout)
+    config, build, _ = choose_compute(
+        with_batch(config, "tpu", layout.mesh.size), blueprint, layout, teacher_bytes(config, layout)
+    )
     trainer, rows = (
         make_trainer(config, adapted_model(config.lora, blueprint, build), layout),
         config.batch.global_batch_size or 0,
     )
-    shape = layout.plan.padded_rows(rows, trainer.microbatches), config.data.max_target_length or 0
-    ids, weights = (
-        jax.ShapeDtypeStruct(shape, dtype, sharding=layout.by_example(shape)) for dtype in ("int32", "float32")
+    length = config.data.max_target_length or 0
+    ids = np.zeros((layout.plan.padded_rows(rows, trainer.microbatches), *[2] * config.data.use_dpo, length), np.int32)
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)),
+        stand_in_batch(config, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
     )
     report = {
         "hardware": str(hardware),
         "devices": layout.mesh.size,
         "axes": dict(layout.mesh.shape),
         "global_batch_size": rows,
-        "max_target_length": shape[1],
+        "max_target_length": length,
         **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),
         "limit_bytes": device_memory_bytes(layout),
     }
     send(phase="tracing the step")
     with jax.default_matmul_precision(config.compute.matmul_precision):
-        lowered = trainer.lower_train_step(None, Batch(ids, ids, ids, ids, weights))
+        lowered = trainer.lower_train_step(frozen_structs(config, trainer), batch)
     send(phase=f"compiling for {hardware}")
     findings = _findings(lowered, dumps, is_quick=is_quick)
     needed, text = findings.pop("bytes"), findings.pop("text")

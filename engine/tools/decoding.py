@@ -8,7 +8,7 @@ import jax
 from maxdeck.engine.config.load import resolve
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import context_length
-from maxdeck.engine.data.tokenizers import Tokenizer
+from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.drafts import Drafter
 from maxdeck.engine.infer.generate import check_length, rounded_length
@@ -21,7 +21,6 @@ from maxdeck.engine.tools.use import Loaded, load_model, model_tokenizer
 
 MOST_SLOTS, USUAL_LENGTH, USUAL_DRAFT = 32, 2048, 3
 _SHARED_WITH_DRAFT = {"base_output_directory", "dtype", "weight_dtype", "matmul_precision", "attention"}
-_PROBE = "Two tokenizers, 12 345 ids:\n\t東京 🙂"
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
     token = config.model.hf_access_token.get_secret_value()
     draft = resolve({}, {**shared, "hf_access_token": token, "load_parameters_path": path})
     theirs = model_tokenizer(draft)
-    if tokenizer and theirs and (theirs.size, theirs.encode(_PROBE)) != (tokenizer.size, tokenizer.encode(_PROBE)):
+    if tokenizer and theirs and not (theirs.size == tokenizer.size and have_same_tokens(theirs, tokenizer)):
         raise InputError(f"draft_model_path={path} has another tokenizer. Take a smaller model of the same family.")
     return draft
 

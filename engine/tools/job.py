@@ -6,12 +6,13 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxdeck import __version__
-from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.load import stored_model, teacher_config
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import find_preset
 from maxdeck.engine.config.show import changes_since, to_yaml
 from maxdeck.engine.data.chat_templates import load_chat_tokenizer
 from maxdeck.engine.data.dataset import Dataset, open_dataset
+from maxdeck.engine.data.known import LOGPROBS_FILE, KnownLogprobs
 from maxdeck.engine.data.paths import PYTHON_STDLIB
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError, some
@@ -20,7 +21,6 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
-from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
@@ -35,10 +35,12 @@ from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
 from maxdeck.engine.text import count
 from maxdeck.engine.tools import resume
-from maxdeck.engine.tools.adapters import Base, adapted_model, find_base
+from maxdeck.engine.tools.adapters import adapted_model, without_adapters
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.choices import choose_compute, kernels_of
 from maxdeck.engine.tools.companions import generation_files
+from maxdeck.engine.tools.objectives import make_objective, require_shared_tokens, teacher_bytes, teacher_model
+from maxdeck.engine.tools.origin import Origin, find_origin
 from maxdeck.engine.tools.room import require_room, with_best_mesh
 from maxdeck.engine.train.adafactor import Adafactor
 from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
@@ -61,7 +63,8 @@ class Job:
     own_checkpoints: MaxdeckModel | None
     full_state: MaxdeckModel | MaxTextModel | None  # Another run's, to continue if this one has none.
     likeness: str  # Under which its tuning is remembered.
-    base: Base | None = None  # Under LoRA.
+    base: Origin | None = None  # Under LoRA.
+    frozen_origin: Origin | None = None  # Of the reference or the teacher.
 
     @property
     def layout(self) -> Layout:
@@ -100,13 +103,22 @@ class Job:
             "hardware": describe_hardware(self.layout),
             "held_out_documents": held_out_documents(self.dataset),
             "stop_ids": self.stop_ids,
-            **({"adapter": self.base.record()} if self.base else {}),
+            **({"adapter": self.base.record() | {"scale": self.config.lora.scale}} if self.base else {}),
+            **(
+                {"teacher" if self.config.distill.is_on else "reference": self.frozen_origin.record()}
+                if self.frozen_origin
+                else {}
+            ),
+            **({"known_data": self.dataset.identity()} if self.config.knows_reference else {}),
         }
 
     def checkpoint_files(self) -> dict[str, bytes]:
         files = self.tokenizer.files() if self.tokenizer else {}
         files |= generation_files(self.own_checkpoints or starting_model(self.config))
-        return {"config.yml": to_yaml(self.config.flat()).encode()} | {f"{TOKENIZER}/{n}": x for n, x in files.items()}
+        known = {LOGPROBS_FILE: self.dataset.known.stored} if isinstance(self.dataset.known, KnownLogprobs) else {}
+        return {"config.yml": to_yaml(self.config.flat()).encode(), **known} | {
+            f"{TOKENIZER}/{n}": x for n, x in files.items()
+        }
 
 
 def describe_hardware(layout: Layout) -> dict[str, Any]:
@@ -128,7 +140,11 @@ def starting_model(config: Config) -> StoredModel | None:
 def job_tokenizer(config: Config, own: MaxdeckModel | None) -> Tokenizer | None:
     """A resumed run reads its own copy, whatever has become of the original."""
     config = config.reset(["tokenizer_path", "chat_template", "chat_template_path"]) if own else config
-    return load_chat_tokenizer(config, own or starting_model(config))
+    return load_chat_tokenizer(config, own or starting_model(config) or _stored_teacher(config))
+
+
+def _stored_teacher(config: Config) -> StoredModel | None:
+    return starting_model(teacher_config(config)) if config.distill.teacher_overrides else None
 
 
 def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
@@ -150,28 +166,51 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if not record and hosts.count() == 1:
         config = tuned.with_remembered(config, likeness)
     tokenizer = job_tokenizer(config, own)
+    if config.distill.teacher_overrides and not own:
+        require_shared_tokens(teacher_config(config), tokenizer)
     if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", PYTHON_STDLIB):
         notice("dataset_path has no effect, since dataset_type=synthetic.")
     dataset = open_dataset(config, tokenizer)
     if config.checkpoint.ranks_by_evaluation and dataset.held_out is None:
         raise InputError("keep_best_checkpoints ranks by eval_loss. Set eval_interval, or best_checkpoint_metric=loss.")
-    config, build, manifest = choose_compute(dataset.config, blueprint, layout)
+    config, build, manifest = choose_compute(dataset.config, blueprint, layout, teacher_bytes(config, layout))
     require_room(config, manifest, layout)
     if record:
         resume.check_changes(config, record, held_out_documents(dataset))
 
-    trainer = make_trainer(config, adapted_model(config.lora, blueprint, build), layout)
+    trainer = make_trainer(
+        config, adapted_model(config.lora, blueprint, build), layout, tokenizer.size if tokenizer else None
+    )
     if saved := own or full_state:
         _require_same_state(saved, trainer, config)
-    base = find_base(config, blueprint, array_specs(trainer.model), saved)
+    base, frozen = _origins(config, blueprint, trainer, saved.record() if isinstance(saved, MaxdeckModel) else {})
     trainer = replace(trainer, saves_frozen=not (base and base.model))
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
-    origin = own or starting_model(config)
+    origin = own or starting_model(config) or _stored_teacher(config)
     stop_ids = sorted({*(origin.stop_ids() if origin else ()), *(dataset.train.end_ids if dataset.train else ()), *eos})
-    return Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness, base)
+    return Job(
+        config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness, base, frozen
+    )
 
 
-def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
+def _origins(
+    config: Config, blueprint: Blueprint, trainer: Trainer, record: dict[str, Any]
+) -> tuple[Origin | None, Origin | None]:
+    """Of the adapter's base, and of the reference or the teacher. `record` is of the state that the job continues."""
+    specs = without_adapters(array_specs(trainer.model))
+    base = find_origin(config, blueprint, specs, record.get("adapter")) if config.lora.enable_lora else None
+    if config.distill.teacher_overrides:
+        theirs, teacher = teacher_model(config, trainer.model.build)
+        is_same = record.get("config", {}).get("teacher_overrides") == config.distill.teacher_overrides
+        return base, find_origin(
+            teacher_config(config), theirs, array_specs(teacher), record["teacher"] if is_same else None
+        )
+    if config.holds_reference or config.knows_reference:
+        return base, base or find_origin(config, blueprint, specs, record.get("reference"))
+    return base, None
+
+
+def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | None = None) -> Trainer:
     steps, mask, losses = config.run.steps or 0, config.optimizer.trainable_parameters_mask, config.losses
     weights = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
     trained = {name: x for name, x in weights.items() if is_trained(mask, x.canonical_names[0])}
@@ -187,10 +226,12 @@ def make_trainer(config: Config, model: Decoder, layout: Layout) -> Trainer:
         notice(f"These keys are for decoding, and have no effect on training: {some(sorted(idle))}.")
     kind = OPTIMIZERS[config.optimizer.opt_type]
     optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
-    is_masked = config.data.use_sft and config.data.sft_train_on_completion_only
-    objective = NextToken(
-        config.optimizer.z_loss_multiplier, model.shape.predictors, losses.mtp_loss_scaling_factor, is_masked
-    )
+    idle = config.dpo.idle_keys() if config.data.use_dpo else [*config.dpo.model_dump(exclude_defaults=True)]
+    if config.optimizer.z_loss_multiplier and (config.data.use_dpo or config.distill.is_on):
+        idle.append("z_loss_multiplier")
+    if idle:
+        notice(f"These keys have no effect on this job's loss: {some(idle)}.")
+    objective = make_objective(config, model, tokens)
     parts = model, objective, optimizer, config.batch.gradient_accumulation_steps, config.compute.weight_quantization
     if not uses_diloco(config, layout.plan):
         return Trainer(*parts)

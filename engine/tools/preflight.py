@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from maxdeck.engine.config import checks
-from maxdeck.engine.config.load import load_job, named_run_model, stored_model
+from maxdeck.engine.config.load import load_job, named_run_model, stored_model, teacher_config
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.paths import find_files
 from maxdeck.engine.errors import InputError
@@ -53,6 +53,10 @@ def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], obje
             return  # A resumed run needs none of what it started from.
     if data.tokenizer_path not in ("", "bytes"):
         yield lambda: stored_model(config, data.tokenizer_path, "tokenizer_path")
+    if teacher := config.distill.teacher_overrides.get("load_parameters_path"):
+        yield lambda: stored_model(teacher_config(config), str(teacher), "teacher_overrides.load_parameters_path")
+    if config.lora.lora_restore_path:
+        yield lambda: stored_model(config, config.lora.lora_restore_path, "lora_restore_path")
     if config.model.load_parameters_path:
         yield lambda: stored_model(config, config.model.load_parameters_path, "load_parameters_path")
     if config.checkpoint.load_full_state_path:

@@ -27,7 +27,8 @@ def preview(config: Config, step: int) -> list[dict[str, Any]]:
     batch = next(itertools.islice(open_dataset(config, tokenizer).batches(), step, None), None)
     if batch is None:
         raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
-    return [_describe(Batch(*row), tokenizer) for row in zip(*batch, strict=True)]
+    rows = zip(*(x.reshape(-1, x.shape[-1]) for x in batch), strict=True)  # A pair takes two.
+    return [_describe(Batch(*row), tokenizer) for row in rows]
 
 
 def _describe(row: Batch, tokenizer: Tokenizer | None) -> dict[str, Any]:

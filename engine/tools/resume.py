@@ -24,6 +24,8 @@ DATA_ORDER_KEYS = (
     "chat_template",
     "chat_template_path",
     "use_sft",
+    "use_dpo",
+    "max_prompt_length",
     "sft_train_on_completion_only",
     "train_data_columns",
     "eval_holdout_fraction",

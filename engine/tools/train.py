@@ -26,7 +26,9 @@ from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.tools.adapters import restored_adapter
+from maxdeck.engine.tools.frozen import frozen_arrays, with_known
 from maxdeck.engine.tools.job import Job
+from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
 from maxdeck.engine.tools.reporting import open_log
 from maxdeck.engine.tools.room import nearest_that_fits
 from maxdeck.engine.tools.same_job import plan_same_job
@@ -48,8 +50,10 @@ def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> di
         open_stored(source, job.blueprint, array_specs(job.trainer.model), with_slots=bool(job.full_state))
     if config.lora.lora_restore_path and not job.own_checkpoints:
         restored_adapter(job.config, job.blueprint, array_specs(job.trainer.model))
-    batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
-    job.trainer.lower_train_step(None, batch)
+    batch = to_devices(
+        stand_in_batch(job.config, next(iter(job.dataset.batches()))), job.layout, job.trainer.microbatches
+    )
+    job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)
     return job.facts()
 
 
@@ -70,6 +74,7 @@ def train(
             if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):
                 notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                 return None
+            job = with_known(job)
             source = open_feed(job.dataset, job.layout, job.trainer.microbatches)
             stack.callback(source.close)
             state = starting_state(job, source)
@@ -119,7 +124,9 @@ def _make_loop(
         return (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
 
     profiler = Profiler(run, config.reporting, first, log)
-    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox, mirror)
+    return Loop(
+        config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox, mirror, frozen_arrays(job)
+    )
 
 
 def _report_finished(job: Job, run: RunFolder, done: int) -> None:

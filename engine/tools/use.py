@@ -70,7 +70,9 @@ def load_arrays(source: Source, model: Decoder) -> Arrays:
 
 
 def model_tokenizer(config: Config) -> Tokenizer | None:
-    return load_chat_tokenizer(config.updated(use_sft=False), stored_model(config, config.model.load_parameters_path))
+    return load_chat_tokenizer(
+        config.updated(use_sft=False, use_dpo=False), stored_model(config, config.model.load_parameters_path)
+    )
 
 
 def required_tokenizer(config: Config) -> Tokenizer:

@@ -1,7 +1,7 @@
 """The one training loop. A job is a source of batches plus an objective."""
 
+import operator
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -146,19 +146,20 @@ class Loop:
         self.meter.flush()
         self.log.emit("state", state="evaluating")
         started = time.perf_counter()
-        sums: Counter[str] = Counter()
-        counts: Counter[str] = Counter()
+        totals = None
         for batch in self.held_out():
             self.agree([])
             if self.stop.reason:
                 return
-            batch_sums, batch_counts = jax.tree.map(float, self.eval_step(state, self.frozen, batch))
-            sums.update(batch_sums)
-            counts.update(batch_counts)
-        if sums:
-            loss = sum(total / max(counts[term], 1) for term, total in sums.items())
-            self.eval_losses = {done: loss}
-            self.log.emit("eval", step=done, loss=loss, seconds=time.perf_counter() - started)
+            found = jax.tree.map(float, self.eval_step(state, self.frozen, batch))
+            totals = found if totals is None else jax.tree.map(operator.add, totals, found)
+        if totals:
+            sums, counts, averaged = totals
+            self.eval_losses = {done: sum(total / max(counts[term], 1) for term, total in sums.items())}
+            means = {name: total / max(count, 1) for name, (total, count) in averaged.items()}
+            self.log.emit(
+                "eval", step=done, loss=self.eval_losses[done], **means, seconds=time.perf_counter() - started
+            )
 
     @property
     def eval_interval(self) -> int:

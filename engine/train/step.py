@@ -74,7 +74,8 @@ class Trainer:
         arrays = arrays_of(model) | {name: state.buffers[name] for name in frozen_weights}
         weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
         per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
-        logged = {**logged, "tokens": stats.tokens, **per_token, **of_layers}
+        averaged = {name: total / jnp.maximum(count, 1) for name, (total, count) in stats.averaged.items()}
+        logged = {**logged, "tokens": stats.tokens, **per_token, **averaged, **of_layers}
         packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
         return TrainState(state.step + 1, state.key, weights, buffers, slots), packed
 
@@ -95,13 +96,16 @@ class Trainer:
         weights, slots, metrics = self.optimizer.update(state.weights, state.slots, gradients, state.step)
         return Update(weights, slots, {"loss": loss, **metrics}, stats)
 
-    def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms]:
-        """Each term's sum and count."""
+    def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms, dict[str, Any]]:
+        """Each term's sum and count, and what else the objective averages."""
         model = bind(self.model, state.weights | state.buffers)
-        sums = self._sum_over_batch(
-            lambda part, _: self.objective.loss(model, frozen, part, None, state.step)[0], batch
-        )
-        return sums, self.objective.weights(batch)
+
+        def of_part(part: Any, _: Array) -> tuple[Terms, dict[str, Any]]:
+            sums, stats = self.objective.loss(model, frozen, part, None, state.step)
+            return sums, stats.averaged
+
+        sums, averaged = self._sum_over_batch(of_part, batch)
+        return sums, self.objective.weights(batch), averaged
 
     def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
         return self.optimizer.slot_specs()

@@ -21,6 +21,7 @@ from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.bench.kernels import Trial, trials
 from maxdeck.engine.tools.choices import REMAT_LADDER, kernels_of
 from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.objectives import frozen_specs, stand_in_batch
 from maxdeck.engine.tools.train import out_of_memory_explained
 from maxdeck.engine.train.saving import first_state
 
@@ -63,8 +64,13 @@ class Bench:
         return median_seconds(call, self.repeats, may_queue=self.devices[0].platform != "cpu")
 
     def step_seconds(self, job: Job) -> float:
-        batch = to_devices(next(iter(job.dataset.batches())), job.layout, job.trainer.microbatches)
-        step = job.trainer.compile_train_step(None, batch)
+        rows = stand_in_batch(job.config, next(iter(job.dataset.batches())))
+        batch, (theirs, packing) = (
+            to_devices(rows, job.layout, job.trainer.microbatches),
+            frozen_specs(job.config, job.trainer),
+        )
+        frozen = {name: packed_array(x, theirs[name], packing) for name, x in initial_arrays(theirs, 0).items()}
+        step = job.trainer.compile_train_step(frozen, batch)
         specs, trained, form = array_specs(job.trainer.model), job.trainer.optimizer.specs, job.trainer.packing
         arrays = {
             n: x if n in trained else packed_array(x, specs[n], form) for n, x in initial_arrays(specs, 0).items()
@@ -73,7 +79,7 @@ class Bench:
 
         def call() -> Any:
             nonlocal state
-            state, metrics = step(state, None, batch)
+            state, metrics = step(state, frozen, batch)
             return metrics
 
         return self.seconds(call)

@@ -1,0 +1,112 @@
+"""Which objective a job has, and which arrays that needs beside the model's."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxdeck.engine.config.load import teacher_config
+from maxdeck.engine.config.schema import Config, LayerLossConfig
+from maxdeck.engine.data.batches import Batch, WithKnown
+from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.state import ArraySpec, array_specs, packed_struct
+from maxdeck.engine.models.registry import Blueprint, read_blueprint
+from maxdeck.engine.objectives.distillation import Distillation
+from maxdeck.engine.objectives.next_token import NextToken
+from maxdeck.engine.objectives.objective import Objective
+from maxdeck.engine.objectives.preference import Preference
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.tools.choices import with_tried_kernels
+from maxdeck.engine.tools.use import model_tokenizer
+from maxdeck.engine.train.step import Trainer
+
+
+def make_objective(config: Config, model: Decoder, tokens: int | None = None) -> Objective:
+    """`tokens` is the tokenizer's size."""
+    if (config.data.use_dpo or config.distill.is_on) and model.shape.predictors:
+        raise InputError("Only next-token training and SFT train the layers for further tokens. Set mtp_num_layers=0.")
+    if config.data.use_dpo:
+        return Preference(config.dpo)
+    if config.distill.is_on:
+        teacher = None if config.distill.offline_data_dir else teacher_model(config, model.build)[1]
+        if teacher and config.distill.compares_hidden and teacher.shape.norm.size != model.shape.norm.size:
+            raise InputError("distill_beta compares hidden states, and the two models differ in width. Remove it.")
+        sizes = tokens, model.shape.vocabulary, teacher.shape.vocabulary if teacher else None
+        return Distillation(config.distill, config.run.steps or 0, teacher, min(filter(None, sizes)))
+    is_masked = config.data.use_sft and config.data.sft_train_on_completion_only
+    further = model.shape.predictors, config.losses.mtp_loss_scaling_factor
+    return NextToken(config.optimizer.z_loss_multiplier, *further, is_masked)
+
+
+def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
+    """On the student's mesh, in its dtype, and with its kernels."""
+    own = teacher_config(config).model
+    blueprint = read_blueprint(own.architecture, own.model_file)
+    plain = replace(student, remat_policy="none", quantization="", unlike=(), losses=LayerLossConfig())
+    return blueprint, blueprint.build(with_tried_kernels(replace(plain, weight_dtype=student.dtype), blueprint))
+
+
+def teacher_bytes(config: Config, layout: Layout) -> float:
+    """On a device, at rest. The planner does not know of them."""
+    if not config.distill.is_on or config.distill.offline_data_dir:
+        return 0
+    own = teacher_config(config)
+    dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
+    model = read_blueprint(own.model.architecture, own.model.model_file).build(
+        Build(layout, weight_dtype=dtype, parallel=config.parallel)
+    )
+    leaves = jax.tree.leaves([packed_struct(x, own.compute.weight_quantization) for x in array_specs(model).values()])
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def require_shared_tokens(teacher: Config, tokenizer: Tokenizer | None) -> None:
+    """Either may have added tokens of its own at the end."""
+    if tokenizer and tokenizer.size > (teacher.model.vocab_size or 0):
+        raise InputError(
+            f"The tokenizer has {tokenizer.size:,} tokens, and the teacher {teacher.model.vocab_size:,}. "
+            "Take a teacher and a student with the same tokenizer."
+        )
+    if tokenizer and (theirs := model_tokenizer(teacher)) and not have_same_tokens(tokenizer, theirs):
+        raise InputError(
+            f"The teacher, {teacher.model.load_parameters_path}, has another tokenizer than the student, so their "
+            "logits cannot be compared. Take two models of one family."
+        )
+
+
+def reference_specs(trainer: Trainer) -> dict[str, ArraySpec]:
+    """Of what training changes; the rest is shared with the model. An adapter is zero, which leaves the base."""
+
+    def kept(spec: ArraySpec) -> ArraySpec:
+        if spec.role in ("matrix", "embedding"):  # They are cast before any use.
+            return replace(spec, struct=spec.struct.update(dtype=trainer.model.build.dtype))
+        return replace(spec, std=0.0) if spec.role == "adapter" else spec
+
+    specs = array_specs(trainer.model)
+    return {name: kept(x) for name, x in specs.items() if name in trainer.optimizer.specs or x.role == "buffer"}
+
+
+def frozen_specs(config: Config, trainer: Trainer) -> tuple[dict[str, ArraySpec], str]:
+    """Of the objective's `frozen`, and the form in which its matrices are packed."""
+    if isinstance(trainer.objective, Distillation) and trainer.objective.teacher:
+        return array_specs(trainer.objective.teacher), teacher_config(config).compute.weight_quantization
+    return reference_specs(trainer) if config.holds_reference else {}, ""
+
+
+def frozen_structs(config: Config, trainer: Trainer) -> dict[str, Any]:
+    specs, form = frozen_specs(config, trainer)
+    return {name: packed_struct(spec, form) for name, spec in specs.items()}
+
+
+def stand_in_batch(config: Config, rows: Batch) -> Batch | WithKnown:
+    """With zeros for what would be worked out ahead, to trace or time a step."""
+    if config.knows_reference:
+        return WithKnown(rows, np.zeros(rows.tokens.shape[:2], np.float32))
+    if config.distill.offline_data_dir:
+        shape = (*rows.tokens.shape, config.distill.distill_top_k)
+        return WithKnown(rows, (np.zeros(shape, np.int32), np.zeros(shape, np.float16)))
+    return rows
