@@ -52,6 +52,7 @@ for command in (
         train.sft,
         train.dpo,
         train.distill,
+        train.rl,
         monitor.monitor,
         use.generate,
         use.score,

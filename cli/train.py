@@ -51,6 +51,20 @@ def dpo(
     train(_with_switch("dpo", arguments or []), dry_run, dashboard, detach, as_json)
 
 
+def rl(
+    arguments: JobArguments = None,
+    dry_run: DryRunFlag = False,
+    dashboard: DashboardFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Teach a model from the rewards for its own completions, by GRPO or GSPO.
+
+    Example: maxdeck rl load_parameters_path=Qwen/Qwen3-0.6B dataset_path=questions.jsonl num_batches=200
+    """
+    train(_with_switch("rl", arguments or []), dry_run, dashboard, detach, as_json)
+
+
 def distill(
     arguments: JobArguments = None,
     dry_run: DryRunFlag = False,
@@ -163,7 +177,7 @@ def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> N
     samples: list[dict[str, Any]] = []
 
     def keep_sample(event: dict[str, Any]) -> None:
-        if event["type"] == "sample":
+        if event["type"] == "sample" and "name" not in event:
             samples.append(event)
 
     with joined(place, config.hosts, run.path), held(run) as mirror, Progress(stderr_console()) as progress:

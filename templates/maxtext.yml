@@ -9,6 +9,11 @@ no_effect:
     pure_nnx_decoder, pure_nnx, megablox, sparse_matmul, muon_type, muon_use_all_to_all,
     use_qwix_quantization, use_chunked_prefill, use_tunix_gradient_accumulation,
   ]
+  it sets up Pathways or vLLM, and maxdeck samples with its own decoder, on the trainer's devices: [
+    use_pathways, chips_per_vm, trainer_devices_fraction, sampler_devices_fraction, num_trainer_slices,
+    num_samplers_slices, async_scheduling, hbm_utilization_vllm, swap_space_vllm_gb, kv_cache_buffer,
+    max_num_batched_tokens, max_num_seqs, enable_dp_attention, reshard_chunk_size, rollout_micro_batch_size,
+  ]
   each of maxdeck's hosts runs the whole program, and reads its own shards: [
     enable_single_replica_ckpt_restoring, colocated_python_checkpointing, colocated_python_data_input,
     enable_single_controller,

@@ -48,7 +48,8 @@ def test_a_slow_loader_is_reported_in_the_plain_output(monkeypatch):
 
 
 def test_a_function_that_keeps_compiling_is_reported(monkeypatch):
-    monkeypatch.setattr(Loop, "eval_step", property(lambda loop: jax.jit(lambda *x: loop.trainer.eval_step(*x))))
+    evaluate = Loop.evaluate
+    monkeypatch.setattr(Loop, "evaluate", lambda *x: (evaluate(*x), jax.jit(lambda y: y + 1)(1.0)))
     assert "was compiled at steps 0, 2, 4" in maxdeck(*JOB, "steps=5", "eval_interval=2").err
 
 

@@ -65,6 +65,8 @@ class Progress:
             return sum(event[rate] * event["step_seconds"] for event in recent) / seconds
 
         figures = [f"loss {recent[-1]['loss']:.4f}", f"{count(mean('tokens_per_second'))} tokens/s"]
+        if "reward" in recent[-1]:
+            figures[0] = f"reward {recent[-1]['reward']:.3f}"  # The loss of a policy gradient stays near 0.
         figures.append(f"{mean('tflops_per_device'):.3g} TFLOP/s")
         if recent[-1]["mfu"] is not None:
             figures.append(f"MFU {mean('mfu'):.1%}")

@@ -42,6 +42,7 @@ def training_problems(config: Config) -> Iterator[str]:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
     yield from _lora_problems(config)
     yield from _objective_problems(config)
+    yield from _rl_problems(config)
     if optimizer.nu_dtype == "bfloat16" and optimizer.adam_b2 > 0.99:
         yield "nu_dtype=bfloat16 would round away the decay of an adam_b2 above 0.99. Lower it, or remove nu_dtype."
     yield from _pattern_problems("trainable_parameters_mask", optimizer.trainable_parameters_mask)
@@ -94,3 +95,24 @@ def _objective_problems(config: Config) -> Iterator[str]:
     for name in ("distill_alpha", "distill_temperature", "distill_beta"):
         if (getattr(distill, f"{name}_end") is None) != (getattr(distill, f"{name}_schedule") == "constant"):
             yield f"{name}_end and a {name}_schedule of linear or cosine go together. Set both, or neither."
+
+
+def _rl_problems(config: Config) -> Iterator[str]:
+    rl, decode, rows = config.rl, config.decode, config.batch.global_batch_size
+    if not rl.use_rl:
+        if given := [*rl.model_dump(exclude_defaults=True)]:
+            instead = "Set global_batch_size" if given[0] == "batch_size" else "Remove it"
+            yield f"{given[0]} is a key of `maxdeck rl`. {instead}, or run that."
+        return
+    if config.data.is_chat or config.distill.is_on or config.data.dataset_type == "synthetic":
+        yield "use_rl does not go with use_sft, use_dpo, a teacher or synthetic data. Remove one."
+    if rows and rows != (rl.batch_size or rows // rl.num_generations) * rl.num_generations:
+        yield f"global_batch_size={rows} must be batch_size times num_generations={rl.num_generations}. Remove it."
+    if not 0 < decode.max_prefill_predict_length < (config.data.max_target_length or 2048):
+        yield "max_prefill_predict_length must leave room for completions. Lower it, or raise max_target_length."
+    if decode.decode_sampling_temperature == 0:
+        yield "At decode_sampling_temperature=0 a prompt's completions are all the same. Raise it."
+    if config.compute.dropout_rate and config.compute.enable_dropout:
+        yield "With dropout, the model that is trained is not the one that sampled. Remove dropout_rate."
+    if decode.draft_model_path or decode.num_speculative_tokens:
+        yield "Rollouts take no drafts. Remove draft_model_path and num_speculative_tokens."

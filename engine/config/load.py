@@ -22,7 +22,7 @@ from maxdeck.engine.storage.native import MaxdeckModel, saved_model
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
 _MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
-_FREE_TEXT = ("run_name", "prompt")  # Where "none" is a word like any other.
+_FREE_TEXT = ("run_name", "prompt", "system_prompt")  # Where "none" is a word like any other.
 _DATA_KEYS = {"dataset_path", "dataset_type", "grain_train_files"}
 
 

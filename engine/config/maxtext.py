@@ -13,7 +13,7 @@ RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_d
 RENAMED_KEYS |= {f"{x}_context_usp_ulysses_parallelism": f"{x}_sequence_parallelism" for x in ("ici", "dcn")}
 RENAMED_KEYS |= {"lora_weight_qtype": "weight_quantization", "algo": "dpo_algo"}
 TEACHER = "teacher_overrides"
-GROUPS = ("lora", "dpo", "student_overrides")  # MaxText nests their keys. Ours need no prefix, and may have it.
+GROUPS = ("lora", "dpo", "rl", "student_overrides")  # MaxText nests their keys. Ours need no prefix, and may have it.
 RENAMED_VALUES: dict[str, dict[str, str]] = {
     "attention": {
         "autoselected": "auto",

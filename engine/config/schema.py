@@ -407,6 +407,36 @@ class DistillConfig(Section):
         return bool(self.distill_beta or self.distill_beta_end)
 
 
+class RlConfig(Section):
+    use_rl: bool = key(
+        False, "Rows are prompts, and the model learns from its completions' rewards, as in `maxdeck rl`."
+    )
+    loss_algo: Literal["grpo", "gspo", "gspo-token"] = key(
+        "grpo", "Whether the ratio that is clipped is a token's or its completion's."
+    )
+    batch_size: Count | None = key(None, "Prompts in a batch. Auto: the global batch over num_generations, or else 4.")
+    num_batches: Count | None = key(None, "Batches to sample, unless steps is set. Auto: num_epoch passes.")
+    num_generations: Annotated[Int, Field(ge=2)] = key(8, "Completions of each prompt, which are compared.")
+    num_iterations: Count = key(1, "Updates on each batch.")
+    grpo_beta: Amount = key(0.0, "Weight of the KL from the model as it began. At 0 no reference is kept.")
+    grpo_epsilon: Annotated[Positive, Field(lt=1)] = key(
+        0.2, "How far that ratio may move from 1 and still have a gradient."
+    )
+    epsilon_high: Positive | None = key(None, "The same upwards. Auto: grpo_epsilon.")
+    loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean"] = key(
+        "sequence-mean-token-mean", "Whether completions count equally, or tokens."
+    )
+    system_prompt: str = key("", "A system message, for rows that have none.")
+    reward_functions_path: str = key("", "A Python file with rewards of your own. It is run as code.")
+    reward_functions: Names = key((), "Those that are added up. Empty: all in that file, or else math and format.")
+    dataset_processor_path: str = key("", "A Python file whose process_data(row) rewrites each row. It is run as code.")
+    num_eval_passes: Count = key(1, "Completions of each held-out prompt. One is greedy, and more are sampled.")
+    rollout_tensor_parallelism: Count | None = key(
+        None, "Ways to shard the sampler's weights. Auto: as the heads allow."
+    )
+    rollout_data_parallelism: CountOrAll = key(-1, "Copies of the sampler; -1 fills the devices.")
+
+
 class CheckpointConfig(Section):
     enable_checkpointing: bool = key(True, "Save checkpoints.")
     checkpoint_period: Count = key(10_000, "Save after each step whose number is a multiple of this.")
@@ -451,13 +481,17 @@ class DecodeConfig(Section):
     num_speculative_tokens: Annotated[Seed, Field(le=15)] | None = key(
         None, "Tokens guessed in each step: by that model, or else by mtp_num_layers. Auto: 3 with that model, else 0."
     )
-    max_prefill_predict_length: Int = key(64, "For `decode`: the room for the prompt, within max_target_length.")
+    max_prefill_predict_length: Int = key(
+        64, "For `decode` and `rl`: the room for the prompt, within max_target_length."
+    )
     decode_sampling_strategy: Literal["greedy", "weighted", "nucleus", "topk", "composite"] = key(
         "greedy", "For `decode`: weighted samples from all tokens, and composite applies top-k and then top-p."
     )
-    decode_sampling_temperature: Amount = key(1.0, "For `decode`, unless it is greedy.")
-    decode_sampling_top_k: Seed = key(0, "For `decode` by topk or composite.")
-    decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(-1.0, "For `decode` by nucleus or composite.")
+    decode_sampling_temperature: Amount = key(1.0, "For `rl`, and for `decode` unless it is greedy.")
+    decode_sampling_top_k: Seed = key(0, "For `rl`, and `decode` by topk or composite.")
+    decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(
+        -1.0, "For `rl`, and `decode` by nucleus or composite."
+    )
 
 
 @dataclass(frozen=True)
@@ -480,10 +514,17 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     dpo: DpoConfig = field(default_factory=DpoConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
+    rl: RlConfig = field(default_factory=RlConfig)
+
+    @property
+    def is_next_token(self) -> bool:
+        return not (self.data.use_dpo or self.distill.is_on or self.rl.use_rl)
 
     @property
     def holds_reference(self) -> bool:
         """Whether the model as it began stays on the devices."""
+        if self.rl.use_rl:
+            return self.rl.grpo_beta > 0
         return self.data.use_dpo and self.dpo.dpo_algo == "dpo" and not self.dpo.precompute_reference
 
     @property
@@ -509,4 +550,5 @@ class Config:
 SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 SECTION_OF = {name: title for title, section in SECTIONS.items() for name in section.model_fields}
 FIELDS = {name: SECTIONS[title].model_fields[name] for name, title in SECTION_OF.items()}
+ROLLOUT_KEYS = {"max_prefill_predict_length", *(f"decode_sampling_{x}" for x in ("temperature", "top_k", "nucleus_p"))}
 SECRETS = {"hf_access_token"}

@@ -15,6 +15,7 @@ from maxdeck.engine.data.chats import Chats
 from maxdeck.engine.data.corpus import Corpus, Texts
 from maxdeck.engine.data.pairs import Pairs
 from maxdeck.engine.data.paths import find_files
+from maxdeck.engine.data.prompts import Prompts
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
@@ -69,8 +70,10 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
     """`config` must have its row length and global batch."""
     run, schedule_steps = config.run, config.optimizer.learning_rate_schedule_steps
     steps = run.steps if run.steps and run.steps > 0 else schedule_steps if schedule_steps > 0 else None
+    if config.rl.num_batches and not (run.steps and run.steps > 0):
+        steps = config.rl.num_batches * config.rl.num_iterations
     config = config.updated(num_epoch=config.data.num_epoch or (-1 if steps else 1))
-    config = config.updated(packing=False) if config.data.use_dpo else config  # A row is a pair.
+    config = config.updated(packing=False) if config.data.use_dpo or config.rl.use_rl else config
     if config.data.dataset_type == "synthetic":
         train, held_out = None, _open_evaluation_files(config, tokenizer)
         config = config.updated(max_segments_per_seq=1, data_streams=1)
@@ -95,6 +98,12 @@ def _corpus(config: Config, key: str, tokenizer: Tokenizer | None, min_pieces: i
     assert config.model.vocab_size
     data, name = config.data, getattr(config.data, key)
     fields = (data.eval_data_columns if key == "eval_dataset_path" else ()) or data.train_data_columns
+    if config.rl.use_rl:
+        if tokenizer is None:
+            raise InputError("Rewards need text. Name a model that has a tokenizer, or set tokenizer_path.")
+        prompts = Prompts(find_files(name, key), () if fields == ("text",) else fields, config, tokenizer)
+        prompts.report(name)
+        return prompts
     if not data.is_chat:
         return Texts(find_files(name, key), fields[0], data, tokenizer, config.model.vocab_size, min_pieces)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
@@ -152,8 +161,8 @@ def _sample_lengths(corpus: Corpus, name: str) -> np.ndarray:
         lengths.append(max(0, len(corpus[index]) - 1))
         if sum(lengths) > _SURVEYED_TOKENS:
             break
-    if not any(lengths) and isinstance(corpus, Chats):  # Its own survey was larger, and found some.
-        lengths.append(next((len(row) - 1 for row in map(corpus.__getitem__, range(len(corpus))) if len(row)), 0))
+    if not any(lengths) and isinstance(corpus, Chats | Prompts):  # Its own survey was larger, and found some.
+        lengths.append(next((len(row) for row in map(corpus.__getitem__, range(len(corpus))) if len(row)), 0))
     if not any(lengths):
         raise InputError(f"{name} has nothing to learn from: its documents are empty, or one token long.")
     return np.array(lengths)
@@ -182,6 +191,8 @@ def _count_steps(dataset: Dataset, lengths: np.ndarray) -> int:
     assert dataset.train and rows and data.num_epoch
     if data.num_epoch < 0:
         raise InputError("num_epoch=-1 repeats the data for ever, so the run needs an end. Set steps.")
+    if (rl := dataset.config.rl).use_rl:
+        return math.ceil(data.num_epoch * len(dataset.train) * rl.num_generations / rows) * rl.num_iterations
     scale = data.num_epoch * len(dataset.train) / len(lengths)
     if scale * lengths.sum() <= _COUNTED_TOKENS:
         return sum(1 for _ in dataset.batches())

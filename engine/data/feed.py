@@ -18,6 +18,8 @@ PREFETCHED_BATCHES = 8
 class Source(Protocol):
     """Where the loop gets its batches: any pytree with the example axis first."""
 
+    waits_for: str  # The name under which the time in `next` is logged.
+
     def next(self, state: Any) -> Any | None:
         """None when the data has ended. A source that generates its data reads the weights in `state`."""
 
@@ -51,6 +53,8 @@ def to_devices(batch: Any, layout: Layout, microbatches: int, rows: int = 0) -> 
 
 class Feed:
     """A `Source` over fixed batches. An error in the reading thread is raised by `next`, in its turn."""
+
+    waits_for = "data_seconds"
 
     def __init__(self, batches: Batches, layout: Layout, microbatches: int, rows: int = 0) -> None:
         self._batches, self._placing = batches, (layout, microbatches, rows)

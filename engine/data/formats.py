@@ -175,10 +175,10 @@ def open_documents(path: Path, span: Span | None, field: str, spool: Spool, piec
     return JsonLinesFile(span, field) if format_of(path) == "jsonl" else TextFile(span, piece_bytes)
 
 
-def open_rows(path: Path, columns: Collection[str], spool: Spool) -> DocumentFile:
-    """Each document is a row's fields by name. Of Parquet, only `columns` are read."""
+def open_rows(path: Path, columns: Collection[str] | None, spool: Spool) -> DocumentFile:
+    """Each document is a row's fields by name. Of Parquet, only `columns` are read, if they are given."""
     if format_of(path) == "parquet":
-        batches = _parquet_batches(spool.open(path), lambda names: [n for n in names if n in columns] or names)
+        batches = _parquet_batches(spool.open(path), lambda names: [n for n in names if n in (columns or ())] or names)
         return SpooledRows(path, (_without_nulls(batch.to_pylist()) for batch in batches), spool)
     if (head := (span := spool.open_text(path)).read(0, 4096).lstrip()).startswith(b"["):
         return SpooledRows(path, ([row] for row in _json_array(span)), spool)

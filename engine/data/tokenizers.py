@@ -89,22 +89,22 @@ class HuggingFaceTokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # transformers reports a bad file under many types.
             raise InputError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
         self._folder = folder
-        self.size: int = max(self._inner.get_vocab().values()) + 1
-        self.bos_id: int | None = self._inner.bos_token_id
-        self.eos_id: int | None = self._inner.eos_token_id
-        self.has_chat_template = bool(self._inner.chat_template)
+        self.size: int = max(self.inner.get_vocab().values()) + 1
+        self.bos_id: int | None = self.inner.bos_token_id
+        self.eos_id: int | None = self.inner.eos_token_id
+        self.has_chat_template = bool(self.inner.chat_template)
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
-        ids = self._inner.encode(text, add_special_tokens=as_prompt, verbose=False)
+        ids = self.inner.encode(text, add_special_tokens=as_prompt, verbose=False)
         return [self.bos_id] if as_prompt and not ids and self.bos_id is not None else ids
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
         known = [i for i in ids if i < self.size]  # Cleaning up would take back spaces that a stream has sent.
-        return self._inner.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+        return self.inner.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
 
     def token_bytes(self, token: int) -> bytes:
         from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -113,7 +113,7 @@ class HuggingFaceTokenizer:
         text = self.decode([*before, token], keep_special=True).removeprefix(self.decode(before, keep_special=True))
         if "\ufffd" not in text:
             return text.encode()
-        name = self._inner.convert_ids_to_tokens(token)
+        name = self.inner.convert_ids_to_tokens(token)
         if fallback := re.fullmatch("<0x(..)>", name):
             return bytes.fromhex(fallback[1])
         byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -128,25 +128,25 @@ class HuggingFaceTokenizer:
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         try:  # transformers renders it in Jinja's sandbox.
-            return self._inner.apply_chat_template([*map(dict, messages)], **options | {"tokenize": False})
+            return self.inner.apply_chat_template([*map(dict, messages)], **options | {"tokenize": False})
         except Exception as error:  # A template raises what it likes.
             raise ValueError(f"the chat template refuses these messages: {first_line(error).rstrip('.')}") from error
 
     def template(self, tools: Any = None) -> str:
         """A tokenizer may have a second one for tools."""
-        return self._inner.get_chat_template(tools=tools)
+        return self.inner.get_chat_template(tools=tools)
 
     def pieces(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the characters that each stands for."""
         require_unicode(text)
-        found = self._inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if "offset_mapping" not in found:
             raise InputError("This tokenizer cannot place its tokens in a text. Name one that has a tokenizer.json.")
         return found["input_ids"], found["offset_mapping"]
 
     def special_tokens(self) -> list[str]:
         """Those that were added to the vocabulary as markers, unlike runs of spaces."""
-        return [token.content for token in self._inner.added_tokens_decoder.values() if token.content.strip()]
+        return [token.content for token in self.inner.added_tokens_decoder.values() if token.content.strip()]
 
     def files(self) -> dict[str, bytes]:
         """The originals if they load alike on their own: what transformers saves may lack a rule that they have."""
@@ -157,12 +157,12 @@ class HuggingFaceTokenizer:
                     write_file(Path(folder, name), [path.read_bytes()])
                 if SETTINGS_FILE in stored and HuggingFaceTokenizer(Path(folder))._behaviour() == self._behaviour():
                     return {name: path.read_bytes() for name, path in stored.items()}
-            self._inner.save_pretrained(saved := Path(folder, "saved"))
+            self.inner.save_pretrained(saved := Path(folder, "saved"))
             return {str(path.relative_to(saved)): path.read_bytes() for path in saved.rglob("*") if path.is_file()}
 
     def _behaviour(self) -> tuple[object, ...]:
-        rules = getattr(self._inner, "backend_tokenizer", None)
-        return type(self._inner), rules and rules.to_str(), self.bos_id, self.eos_id
+        rules = getattr(self.inner, "backend_tokenizer", None)
+        return type(self.inner), rules and rules.to_str(), self.bos_id, self.eos_id
 
 
 def require_unicode(text: str) -> None:

@@ -61,8 +61,10 @@ class Chooser:
         columns = [x.tolist() for x in jax.device_get(choice)]
         return {
             slot: [
-                Scored(token, logprob, is_likeliest, [*zip(*others, strict=True)][: requests[slot].top_logprobs])
-                for token, logprob, is_likeliest, *others in zip(*(x[row] for x in columns), strict=True)
+                Scored(
+                    token, logprob, is_likeliest, [*zip(*others, strict=True)][: requests[slot].top_logprobs], tempered
+                )
+                for token, logprob, tempered, is_likeliest, *others in zip(*(x[row] for x in columns), strict=True)
             ]
             for slot, row in rows.of_slot.items()
         }

@@ -27,6 +27,7 @@ class Scored(NamedTuple):
     logprob: float
     is_likeliest: bool
     top: list[tuple[int, float]]
+    tempered_logprob: float = 0.0  # The one exception: at the request's temperature.
 
 
 @dataclass(eq=False)

@@ -79,6 +79,7 @@ class History(NamedTuple):
 class Choice(NamedTuple):
     tokens: Array
     logprobs: Array
+    tempered_logprobs: Array  # At the row's temperature, and otherwise the model's own.
     is_likeliest: Array
     top_tokens: Array
     top_logprobs: Array
@@ -97,7 +98,11 @@ def choose(logits: Array, controls: Controls, history: History | None, top: int)
     tokens = jnp.where(controls.forced >= 0, controls.forced, tokens)
     total, picked = jax.nn.logsumexp(logits, -1), jnp.take_along_axis(logits, tokens[:, None], -1)[:, 0]
     top_logits, top_tokens = jax.lax.top_k(logits, min(top, logits.shape[-1]))
-    return Choice(tokens, picked - total, picked == logits.max(-1), top_tokens, top_logits - total[:, None])
+    heat = jnp.where(sampling.temperature > 0, sampling.temperature, 1)[:, None]
+    tempered = jax.lax.cond(
+        jnp.any(heat != 1), lambda: -jax.nn.logsumexp((logits - picked[:, None]) / heat, -1), lambda: picked - total
+    )
+    return Choice(tokens, picked - total, tempered, picked == logits.max(-1), top_tokens, top_logits - total[:, None])
 
 
 def _first_peak(logits: Array) -> Array:

@@ -112,6 +112,7 @@ class Scheduler:
     def use_weights(self, arrays: Arrays) -> None:
         """Others of the same shapes, with nothing compiled again. No request may be under way."""
         assert not self.is_busy
+        self._free.sort()  # So that what follows does not depend on what came before.
         for slots in (self.slots, *([self._drafter.slots] if self._drafter else [])):
             if slots.model is self.slots.model:
                 slots.use_weights(arrays)

@@ -41,12 +41,16 @@ class Head:
             return capped(cpu_matmul_transposed(hidden, self._in_use(self.table), jnp.float32), self.cap)
         return cross_entropy.logits_of(hidden, self._in_use(self.table), self.cap)
 
-    def token_logprobs(self, hidden: Array, targets: Array, wanted: Array | None = None) -> Array:
+    def token_logprobs(
+        self, hidden: Array, targets: Array, wanted: Array | None = None, temperature: float = 1
+    ) -> Array:
         """log p(target), for `hidden` [batch, length, embed]. Those that are not `wanted` may be 0."""
         table = self._in_use(self.table)
 
         def of_chunk(hidden: Array, targets: Array) -> Array:
-            return cross_entropy.picked_logprobs(cross_entropy.logits_of(hidden, table, self.cap), targets)
+            return cross_entropy.picked_logprobs(
+                cross_entropy.logits_of(hidden, table, self.cap) / temperature, targets
+            )
 
         return self.by_chunks(of_chunk, wanted, hidden, targets)
 

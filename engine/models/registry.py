@@ -1,9 +1,7 @@
 """Finds a config's family: the user's own file, an installed plugin, or a file of this folder."""
 
 import importlib
-import importlib.util
 import pkgutil
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
@@ -11,7 +9,7 @@ from typing import Any
 
 from maxdeck.engine import models
 from maxdeck.engine.config.shape import Architecture
-from maxdeck.engine.errors import InputError, did_you_mean, first_line, some
+from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.layers import state
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder, DecoderShape
@@ -22,6 +20,7 @@ from maxdeck.engine.layers.table import Table
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.user_code import run_file
 
 
 @dataclass(frozen=True)
@@ -75,18 +74,7 @@ def _by_name(model_type: str) -> Family:
 
 
 def family_from_file(name: str) -> Family:
-    path = local_path(name)
-    spec = importlib.util.spec_from_file_location(f"maxdeck_family_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"model_file={name} is not a Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # Dataclasses look their module up.
-    try:
-        # From the text each time: cached bytecode would hide an edit made within the second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
-        raise InputError(
-            f"model_file={name} raised {type(error).__name__}: {first_line(error)}. See --debug."
-        ) from error
+    module = run_file(local_path(name), f"model_file={name}")
     if not isinstance(family := getattr(module, "FAMILY", None), Family):
         raise InputError(f"model_file={name} should define FAMILY = Family(...).")
     return family

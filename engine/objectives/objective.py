@@ -7,6 +7,7 @@ from jax import Array
 
 from maxdeck.engine.layers.base import LOSS_PREFIX, MEAN_LOSS_PREFIX, Reports
 from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.state import Arrays, arrays_of, bind
 
 Terms = dict[str, Array]
 
@@ -42,3 +43,8 @@ def layer_loss(reports: dict[str, Reports]) -> Terms:
             found.setdefault(name, []).append(totals.ravel())
     each = [(jnp.sum if name.startswith(LOSS_PREFIX) else jnp.mean)(jnp.concatenate(x)) for name, x in found.items()]
     return {"layer_loss": jnp.stack(each).sum()} if each else {}
+
+
+def reference_of(model: Decoder, frozen: Arrays) -> Decoder:
+    """The model as it began. `frozen` has the starting values of whatever training changes."""
+    return bind(model, arrays_of(model) | frozen)

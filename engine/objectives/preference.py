@@ -10,8 +10,8 @@ from maxdeck.engine.config.schema import DpoConfig
 from maxdeck.engine.data.batches import Batch, WithKnown, rows_and_known
 from maxdeck.engine.layers.base import Context, Reports
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.state import Arrays, arrays_of, bind
-from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
+from maxdeck.engine.layers.state import Arrays
+from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss, reference_of
 
 
 def answer_logprobs(model: Decoder, sides: Batch, key: Array | None = None) -> tuple[Array, dict[str, Reports]]:
@@ -20,11 +20,6 @@ def answer_logprobs(model: Decoder, sides: Batch, key: Array | None = None) -> t
     hidden, _, reports = model(Context(rows.tokens, rows.positions, rows.segments, key))
     logprobs = model.head.token_logprobs(hidden, rows.targets, wanted=rows.weights > 0)
     return (logprobs * rows.weights).sum(-1).reshape(-1, 2), reports
-
-
-def reference_of(model: Decoder, frozen: Arrays) -> Decoder:
-    """`frozen` has the starting values of whatever training changes."""
-    return bind(model, arrays_of(model) | frozen)
 
 
 @dataclass(frozen=True)

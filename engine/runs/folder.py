@@ -69,6 +69,8 @@ class RunFolder:
 
 def derived_name(config: "Config") -> str:
     """Equal for commands that describe the same training, however long it is and wherever it runs."""
+    from maxdeck.engine.config.schema import ROLLOUT_KEYS  # Slow to import, for those that only read runs.
+
     paths = {name: value for name, value in config.flat().items() if name.endswith("_path") and value}
     paths.pop("lora_module_path", None)  # It holds patterns.
     config = config.updated(**{name: os.path.normpath(path) for name, path in paths.items()})
@@ -92,6 +94,9 @@ def derived_name(config: "Config") -> str:
         identity["lora"] = [config.lora.model_dump(exclude_defaults=True), config.compute.weight_quantization]
     for title, section in (("dpo", config.dpo), ("distill", config.distill)):
         identity |= {title: given} if (given := section.model_dump(exclude_defaults=True)) else {}
+    if config.rl.use_rl:
+        identity["rl"] = config.rl.model_dump(exclude_defaults=True, exclude={"num_batches"})
+        identity["sampling"] = config.decode.model_dump(exclude_defaults=True, include=ROLLOUT_KEYS)
     how_read = {"adapter_base": model.adapter_base_path, "normalized": model.normalize_embedding_logits}
     if model.load_parameters_path or config.checkpoint.load_full_state_path:
         identity |= {name: value for name, value in how_read.items() if value}

@@ -29,7 +29,7 @@ from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.choices import choose_compute, device_memory_bytes
 from maxdeck.engine.tools.job import make_trainer
-from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch, teacher_bytes
+from maxdeck.engine.tools.objectives import bytes_beside, frozen_structs, stand_in_batch
 
 _UNITS = "BKMGT"
 
@@ -56,7 +56,7 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
     layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
     config, build, _ = choose_compute(
-        with_batch(config, "tpu", layout.mesh.size), blueprint, layout, teacher_bytes(config, layout)
+        with_batch(config, "tpu", layout.mesh.size), blueprint, layout, bytes_beside(config, layout)
     )
     trainer, rows = (
         make_trainer(config, adapted_model(config.lora, blueprint, build), layout),

@@ -76,7 +76,7 @@ def tokenizer_keys(export: Export) -> dict[str, Any]:
     """Of the tokenizer as it is loaded, since its class may overrule its files."""
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder), side_files(export))
-        inner = HuggingFaceTokenizer(Path(folder))._inner
+        inner = HuggingFaceTokenizer(Path(folder)).inner
     _require(hasattr(inner, "backend_tokenizer"), f"only Python code for rules ({type(inner).__name__})")
     rules = json.loads(inner.backend_tokenizer.to_str())
     keys, model = _known_keys(rules), rules["model"]

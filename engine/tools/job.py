@@ -39,7 +39,7 @@ from maxdeck.engine.tools.adapters import adapted_model, without_adapters
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.choices import choose_compute, kernels_of
 from maxdeck.engine.tools.companions import generation_files
-from maxdeck.engine.tools.objectives import make_objective, require_shared_tokens, teacher_bytes, teacher_model
+from maxdeck.engine.tools.objectives import bytes_beside, make_objective, require_shared_tokens, teacher_model
 from maxdeck.engine.tools.origin import Origin, find_origin
 from maxdeck.engine.tools.room import require_room, with_best_mesh
 from maxdeck.engine.train.adafactor import Adafactor
@@ -173,7 +173,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     dataset = open_dataset(config, tokenizer)
     if config.checkpoint.ranks_by_evaluation and dataset.held_out is None:
         raise InputError("keep_best_checkpoints ranks by eval_loss. Set eval_interval, or best_checkpoint_metric=loss.")
-    config, build, manifest = choose_compute(dataset.config, blueprint, layout, teacher_bytes(config, layout))
+    config, build, manifest = choose_compute(dataset.config, blueprint, layout, bytes_beside(config, layout))
     require_room(config, manifest, layout)
     if record:
         resume.check_changes(config, record, held_out_documents(dataset))
@@ -222,12 +222,13 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
         notice(f"{cause} trains {' of '.join(sizes)} parameters.")
     if idle := config.optimizer.idle_keys():
         notice(f"These keys have no effect with opt_type={config.optimizer.opt_type}: {some(idle)}.")
-    if idle := [*config.decode.model_dump(exclude_defaults=True).keys() - {"enable_prefix_caching"}]:
+    unread = {"decode_sampling_strategy"} if config.rl.use_rl else type(config.decode).model_fields.keys()
+    if idle := [*config.decode.model_dump(exclude_defaults=True).keys() & unread - {"enable_prefix_caching"}]:
         notice(f"These keys are for decoding, and have no effect on training: {some(sorted(idle))}.")
     kind = OPTIMIZERS[config.optimizer.opt_type]
     optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
     idle = config.dpo.idle_keys() if config.data.use_dpo else [*config.dpo.model_dump(exclude_defaults=True)]
-    if config.optimizer.z_loss_multiplier and (config.data.use_dpo or config.distill.is_on):
+    if config.optimizer.z_loss_multiplier and not config.is_next_token:
         idle.append("z_loss_multiplier")
     if idle:
         notice(f"These keys have no effect on this job's loss: {some(idle)}.")

@@ -19,7 +19,9 @@ from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.objectives.distillation import Distillation
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.objectives.objective import Objective
+from maxdeck.engine.objectives.policy import Policy, Sampled
 from maxdeck.engine.objectives.preference import Preference
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.tools.choices import with_tried_kernels
 from maxdeck.engine.tools.use import model_tokenizer
@@ -28,8 +30,12 @@ from maxdeck.engine.train.step import Trainer
 
 def make_objective(config: Config, model: Decoder, tokens: int | None = None) -> Objective:
     """`tokens` is the tokenizer's size."""
-    if (config.data.use_dpo or config.distill.is_on) and model.shape.predictors:
+    if not config.is_next_token and model.shape.predictors:
         raise InputError("Only next-token training and SFT train the layers for further tokens. Set mtp_num_layers=0.")
+    if config.rl.use_rl:
+        if hosts.count() > 1 or model.build.layout.mesh.shape["pipeline"] > 1:
+            raise InputError("Rollouts are built for the devices of one host, without a pipeline. Use FSDP there.")
+        return Policy(config.rl, config.decode.decode_sampling_temperature)
     if config.data.use_dpo:
         return Preference(config.dpo)
     if config.distill.is_on:
@@ -51,11 +57,11 @@ def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
     return blueprint, blueprint.build(with_tried_kernels(replace(plain, weight_dtype=student.dtype), blueprint))
 
 
-def teacher_bytes(config: Config, layout: Layout) -> float:
-    """On a device, at rest. The planner does not know of them."""
-    if not config.distill.is_on or config.distill.offline_data_dir:
+def bytes_beside(config: Config, layout: Layout) -> float:
+    """On a device: the weights of a teacher, or the sampler's copy. The planner does not know of them."""
+    if not (config.distill.is_on or config.rl.use_rl) or config.distill.offline_data_dir:
         return 0
-    own = teacher_config(config)
+    own = config if config.rl.use_rl else teacher_config(config)
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
     model = read_blueprint(own.model.architecture, own.model.model_file).build(
         Build(layout, weight_dtype=dtype, parallel=config.parallel)
@@ -104,6 +110,8 @@ def frozen_structs(config: Config, trainer: Trainer) -> dict[str, Any]:
 
 def stand_in_batch(config: Config, rows: Batch) -> Batch | WithKnown:
     """With zeros for what would be worked out ahead, to trace or time a step."""
+    if config.rl.use_rl:
+        return WithKnown(rows, Sampled(rows.weights, rows.weights[:, 0], {}))
     if config.knows_reference:
         return WithKnown(rows, np.zeros(rows.tokens.shape[:2], np.float32))
     if config.distill.offline_data_dir:

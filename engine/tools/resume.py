@@ -25,6 +25,8 @@ DATA_ORDER_KEYS = (
     "chat_template_path",
     "use_sft",
     "use_dpo",
+    "use_rl",
+    "num_generations",
     "max_prompt_length",
     "sft_train_on_completion_only",
     "train_data_columns",

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from maxdeck.engine import notices
 from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.feed import Feed, to_devices
+from maxdeck.engine.data.feed import Source, to_devices
 from maxdeck.engine.data.shared_feed import open_feed
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer.generate import Generator
@@ -30,6 +31,7 @@ from maxdeck.engine.tools.frozen import frozen_arrays, with_known
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
 from maxdeck.engine.tools.reporting import open_log
+from maxdeck.engine.tools.rl.rollouts import Rollouts
 from maxdeck.engine.tools.room import nearest_that_fits
 from maxdeck.engine.tools.same_job import plan_same_job
 from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
@@ -48,6 +50,8 @@ def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> di
     source = job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None)
     if source and not job.base:  # A base has been opened already.
         open_stored(source, job.blueprint, array_specs(job.trainer.model), with_slots=bool(job.full_state))
+    if config.rl.use_rl:
+        Rollouts(job)  # Checks the rewards and the sampler's mesh.
     if config.lora.lora_restore_path and not job.own_checkpoints:
         restored_adapter(job.config, job.blueprint, array_specs(job.trainer.model))
     batch = to_devices(
@@ -75,7 +79,7 @@ def train(
                 notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                 return None
             job = with_known(job)
-            source = open_feed(job.dataset, job.layout, job.trainer.microbatches)
+            source = Rollouts(job) if config.rl.use_rl else open_feed(job.dataset, job.layout, job.trainer.microbatches)
             stack.callback(source.close)
             state = starting_state(job, source)
             first, steps = int(state.step), job.config.run.steps or 0
@@ -108,7 +112,7 @@ def train(
 def _make_loop(
     job: Job,
     run: RunFolder,
-    source: Feed,
+    source: Source,
     log: EventLog,
     stop: StopRequest,
     inbox: Inbox,
@@ -120,13 +124,18 @@ def _make_loop(
     files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
     saver = Saver(run, config.checkpoint, job.trainer, job.checkpoint_record(), files, log, mirror)
 
-    def held_out() -> Iterator[Any]:
-        return (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
+    frozen, eval_step = frozen_arrays(job), jax.jit(job.trainer.eval_step)
 
+    def held_out(state: TrainState) -> Iterator[Any]:
+        if isinstance(source, Rollouts):
+            return source.held_out(state)
+        batches = (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
+        return (eval_step(state, frozen, batch) for batch in batches)
+
+    if isinstance(source, Rollouts):
+        source.on_sample = partial(log.emit, "sample", name="completion")
     profiler = Profiler(run, config.reporting, first, log)
-    return Loop(
-        config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox, mirror, frozen_arrays(job)
-    )
+    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox, mirror, frozen)
 
 
 def _report_finished(job: Job, run: RunFolder, done: int) -> None:

@@ -28,7 +28,7 @@ class Loop:
     config: RunConfig
     trainer: Trainer
     source: Source
-    held_out: Callable[[], Iterable[Any]]
+    held_out: Callable[[TrainState], Iterable[Any]]  # For each batch, what `Trainer.eval_step` gives.
     log: EventLog
     meter: Meter
     saver: Saver
@@ -53,12 +53,16 @@ class Loop:
             if done == 0:
                 self.evaluate(state, done)
             self.resume_steps()
-            data_seconds = 0.0
+            waited = 0.0
             while batch is not None and not self.stop.reason:
                 if self.profiler.is_due(done):
                     self.switch_profiler(done)
                 self.trained_position = self.source.position()
-                data = {"data_seconds": data_seconds, "epoch": self.trained_position.get("epoch", 0)}
+                data = {
+                    "data_seconds": 0.0,
+                    self.source.waits_for: waited,
+                    "epoch": self.trained_position.get("epoch", 0),
+                }
                 state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **data)
                 done += 1
                 if self.is_evaluation_due(done):
@@ -69,7 +73,10 @@ class Loop:
                         self.evaluate(state, done)
                     self.save(state, done - 1)
                     self.resume_steps()
-                batch, data_seconds = self.next_batch(state) if done != self.config.steps else (None, 0.0)
+                if done == self.config.steps:
+                    batch = None
+                elif not self.stop.reason:
+                    batch, waited = self.next_batch(state)
             self.meter.flush()
             self.profiler.finish(done)
             if batch is None:
@@ -147,11 +154,11 @@ class Loop:
         self.log.emit("state", state="evaluating")
         started = time.perf_counter()
         totals = None
-        for batch in self.held_out():
+        for found in self.held_out(state):
             self.agree([])
             if self.stop.reason:
                 return
-            found = jax.tree.map(float, self.eval_step(state, self.frozen, batch))
+            found = jax.tree.map(float, found)
             totals = found if totals is None else jax.tree.map(operator.add, totals, found)
         if totals:
             sums, counts, averaged = totals
@@ -164,7 +171,3 @@ class Loop:
     @property
     def eval_interval(self) -> int:
         return self.config.eval_interval or -1
-
-    @cached_property
-    def eval_step(self) -> Callable[..., Any]:
-        return jax.jit(self.trainer.eval_step)

@@ -1,0 +1,168 @@
+"""Does each post-training job learn? Makes up its data, runs it as a user would, and scores unseen examples.
+
+    python benchmarks/learning.py FOLDER [lora] [dpo] [distill] [rl]
+
+It prints each command. The folder keeps the data and the runs, so that a second call resumes.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = [
+    "Ada",
+    "Boris",
+    "Chen",
+    "Dana",
+    "Emil",
+    "Farah",
+    "Gus",
+    "Hana",
+    "Ivan",
+    "Jo",
+    "Kofi",
+    "Lena",
+    "Mateo",
+    "Nia",
+    "Omar",
+    "Pia",
+    "Quinn",
+    "Rosa",
+    "Sven",
+    "Tara",
+]
+CITIES = ["Lima", "Oslo", "Cairo", "Perth", "Quito", "Delhi", "Turin", "Accra", "Kyoto", "Dakar", "Bern", "Hanoi"]
+SHUFFLED = """import random
+
+
+def shuffled(completions, answer):
+    scores = [text == f"#### {digit}" for text, digit in zip(completions, answer)]
+    return random.Random("".join(completions)).sample(scores, len(scores))
+"""
+
+
+def maxdeck(command):
+    print(f"$ maxdeck {command}", flush=True)
+    program = [sys.executable, "-P", "-m", "maxdeck", *shlex.split(command)]
+    done = subprocess.run(program, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr[-4000:])
+    return done.stdout
+
+
+def write(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def held_out(run, field):
+    """Before the first step, and after the last."""
+    lines = (line for log in sorted(Path("runs", run, "events/host0").iterdir()) for line in log.open())
+    found = [event[field] for event in map(json.loads, lines) if event["type"] == "eval"]
+    return found[0], found[-1]
+
+
+def people(names, cities, count):
+    draw = random.Random(0)
+    for _ in range(count):
+        person = {"name": draw.choice(names), "age": draw.randint(18, 90), "city": draw.choice(cities)}
+        yield "{name} is {age} and lives in {city}.".format(**person), person
+
+
+def lora():
+    """A sentence is to be answered with its facts as JSON. The names and cities of the test are new."""
+    import peft
+    import torch
+    import transformers
+
+    write("facts.jsonl", ({"prompt": x, "completion": json.dumps(y)} for x, y in people(NAMES[:14], CITIES[:8], 300)))
+    keys = "max_target_length=128 global_batch_size=4 steps=16 learning_rate=1e-3 eval_steps=1"
+    maxdeck(f"sft load_parameters_path={SMOL} dataset_path=facts.jsonl enable_lora=true {keys} run_name=facts")
+    tokenizer, unseen = transformers.AutoTokenizer.from_pretrained(SMOL), [*people(NAMES[14:], CITIES[8:], 20)]
+    chats = ([{"role": "user", "content": text}] for text, _ in unseen)
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    write("asked.jsonl", ({"input_ids": ids} for ids in prompts))
+    for model in (SMOL, "facts"):
+        rows = map(json.loads, maxdeck(f"generate {model} --input asked.jsonl --max-new-tokens 32 --json").splitlines())
+        right = sum(row["text"] == json.dumps(person) for row, (_, person) in zip(rows, unseen, strict=True))
+        print(f"{model}: {right} of {len(unseen)} unseen answers are exactly right")
+    maxdeck("convert facts adapter --to peft --force")
+    ours = json.loads(maxdeck("score facts --input asked.jsonl --json").splitlines()[0])["token_logprobs"]
+    base, ids = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), torch.tensor(prompts[0])
+    theirs = peft.PeftModel.from_pretrained(base, "adapter")(ids[None]).logits[0, :-1].log_softmax(-1)
+    gap = (theirs.gather(1, ids[1:, None])[:, 0] - torch.tensor(ours)).abs().max()
+    print(f"PEFT's log-probabilities are within {gap:.1e} of ours")
+
+
+def dpo():
+    """Both answers have the same words, but only the chosen one gives the fact that was asked for."""
+
+    def pairs(*choices):
+        for number, (text, person) in enumerate(people(*choices)):
+            answers = ["{name} is {age}.".format(**person), "{name} lives in {city}.".format(**person)]
+            question = ("How old is {name}?", "Where is {name}'s home?")[number % 2].format(**person)
+            yield {"prompt": f"{text} {question}", "chosen": answers[number % 2], "rejected": answers[1 - number % 2]}
+
+    write("pairs.jsonl", pairs(NAMES[:14], CITIES[:8], 200))
+    write("new-pairs.jsonl", pairs(NAMES[14:], CITIES[8:], 40))
+    keys = "max_target_length=72 global_batch_size=4 steps=16 learning_rate=2e-4 enable_lora=true run_name=preferring"
+    maxdeck(f"dpo load_parameters_path={SMOL} dataset_path=pairs.jsonl eval_dataset_path=new-pairs.jsonl {keys}")
+    print(f"{held_out('preferring', 'accuracy')[1]:.1%} of unseen pairs are ranked rightly")
+
+
+def distill():
+    """The quickstart's model, trained for longer, teaches one of a seventh its size."""
+    maxdeck("train quickstart steps=2000 run_name=teacher")
+    small = "base_emb_dim=48 base_mlp_dim=144 base_num_decoder_layers=2 head_dim=12 steps=1000 learning_rate=8e-3"
+    for seed in range(3):
+        keys = f"quickstart {small} init_weights_seed={seed} eval_steps=32 final_sample_tokens=0"
+        maxdeck(f"train {keys} run_name=alone-{seed}")
+        maxdeck(f"distill {keys} teacher_overrides.load_parameters_path=teacher run_name=taught-{seed}")
+        print(
+            "Held-out loss: {:.4f} alone, {:.4f} taught".format(
+                *(held_out(f"{x}-{seed}", "loss")[1] for x in ("alone", "taught"))
+            )
+        )
+
+
+def rl():
+    """Name the largest of four digits. The model starts out naming any of them, in the right format."""
+    draw, lists = random.Random(0), ["".join(digits) for digits in itertools.permutations("0123456789", 4)]
+    draw.shuffle(lists)
+    write("guesses.jsonl", ({"prompt": x, "completion": f"#### {draw.choice(x)}"} for x in lists[256:]))
+    write("questions.jsonl", ({"prompt": x, "answer": max(x)} for x in lists[256:]))
+    write("new-questions.jsonl", ({"prompt": x, "answer": max(x)} for x in lists[:256]))
+    Path("shuffled.py").write_text(SHUFFLED)
+    shape = "base_emb_dim=64 base_mlp_dim=192 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4"
+    shape += " head_dim=16 vocab_size=264 tokenizer_path=bytes max_target_length=128 global_batch_size=8"
+    maxdeck(f"sft {shape} dataset_path=guesses.jsonl steps=600 learning_rate=3e-3 run_name=guessing")
+    keys = "load_parameters_path=guessing dataset_path=questions.jsonl eval_dataset_path=new-questions.jsonl"
+    keys += " max_target_length=40 max_prefill_predict_length=32 batch_size=8 num_batches=60 learning_rate=3e-4"
+    keys += " num_iterations=2 eval_interval=1000"
+    runs = {name: f"loss_algo={name} reward_functions=math" for name in ("grpo", "gspo")}
+    for name, own in (runs | {"shuffled": "reward_functions_path=shuffled.py"}).items():
+        maxdeck(f"rl {keys} {own} run_name={name}")
+        # One accuracy serves the shuffled run too: within a batch, shuffling keeps the number of right answers.
+        print("Held-out accuracy: {:.1%} before, {:.1%} after".format(*held_out(name, "accuracy")))
+    replies = maxdeck("runs metrics grpo --json").splitlines()
+    print(
+        f"The first batch's completions have {json.loads(replies[0])['completion_tokens']:.2f} tokens; the format has 7"
+    )
+
+
+if __name__ == "__main__":
+    JOBS = {job.__name__: job for job in (lora, dpo, distill, rl)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)}; else all")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(options.folder)
+    for name in options.jobs or JOBS:
+        JOBS[name]()

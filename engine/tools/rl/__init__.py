@@ -1,0 +1,1 @@
+"""Reinforcement learning: rewards, and the source that samples its own batches."""

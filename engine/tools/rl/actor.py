@@ -1,0 +1,64 @@
+"""The decoder beside the trainer: the same model, laid out for sampling."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from maxdeck.engine.config.axes import MESH_KEYS
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.scheduler import Scheduler
+from maxdeck.engine.layers.linear import transpose_kernels
+from maxdeck.engine.layers.state import Arrays, array_specs, packed_struct
+from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.tools.adapters import adapted_model
+from maxdeck.engine.tools.decoding import scheduler_for
+from maxdeck.engine.tools.job import Job
+from maxdeck.engine.tools.use import Loaded, with_weights_in_place
+from maxdeck.engine.train.step import TrainState
+
+_MOST_SLOTS = 256
+
+
+def _layout(config: Config, trainers: Layout) -> Layout:
+    """By default as `generate` has it."""
+    devices, ways = sorted(trainers.mesh.devices.flat, key=lambda x: x.id), config.rl.rollout_tensor_parallelism
+    plain, replicas = config.reset(MESH_KEYS), config.rl.rollout_data_parallelism
+    if ways or replicas > 0:
+        plain = plain.updated(ici_tensor_parallelism=ways or -1, ici_data_parallelism=replicas)
+    else:
+        plain = plain.updated(
+            ici_tensor_parallelism=with_weights_in_place(plain, devices).ici_tensor_parallelism, ici_data_parallelism=-1
+        )
+    return Layout(make_mesh(plain.hardware, devices))
+
+
+class Actor:
+    def __init__(self, job: Job) -> None:
+        build, form, trained = job.trainer.model.build, job.trainer.packing, job.trainer.optimizer.specs
+        self._job, layout = job, _layout(job.config, job.layout)
+        build = replace(build, layout=layout, weight_dtype=build.dtype, remat_policy="none")
+        self._model = adapted_model(job.config.lora, job.blueprint, build)
+        self._structs = {n: packed_struct(x, "" if n in trained else form) for n, x in array_specs(self._model).items()}
+        self._transposes = (layout.platform, layout.mesh.size) == ("cpu", 1) and not form
+        self._converted = jax.jit(
+            self._convert, out_shardings=None if self._transposes else jax.tree.map(lambda x: x.sharding, self._structs)
+        )
+        self._scheduler: Scheduler | None = None
+
+    def _convert(self, arrays: Arrays) -> dict[str, Any]:
+        cast = jax.tree.map(lambda x, struct: x.astype(struct.dtype), arrays, self._structs)
+        if self._transposes:
+            transpose_kernels(self._model, cast)
+        return cast
+
+    def complete(self, state: TrainState, requests: Sequence[Request]) -> list[Reply]:
+        arrays, config = self._converted(state.weights | state.buffers), self._job.config
+        if self._scheduler is None:
+            slots, length = min(config.batch.global_batch_size or 1, _MOST_SLOTS), config.data.max_target_length or 0
+            self._scheduler = scheduler_for(config, [Loaded(self._model, arrays, [])], None, slots, length)
+        self._scheduler.use_weights(arrays)
+        return [*self._scheduler.run(requests)]

@@ -1,0 +1,164 @@
+"""A source whose batches are the model's own completions, with their rewards. It also scores held-out prompts."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+
+from maxdeck.engine.data.batches import Batch, WithKnown
+from maxdeck.engine.data.feed import to_devices
+from maxdeck.engine.data.prompts import Prompt, Prompts
+from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.sampler import Sampling
+from maxdeck.engine.notices import notice
+from maxdeck.engine.objectives.policy import Sampled
+from maxdeck.engine.tools.decoding import turn_ends
+from maxdeck.engine.tools.job import Job
+from maxdeck.engine.tools.rl.actor import Actor
+from maxdeck.engine.tools.rl.rewards import Rewards, advantages, final_answer, totals
+from maxdeck.engine.train.step import TrainState
+
+_SHOWN_CHARACTERS = 2000
+
+
+class Completion(NamedTuple):
+    """Plain data, since a checkpoint between two updates on one batch holds it."""
+
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    advantage: float
+    logged: dict[str, float | None]
+
+
+def as_batch(completions: Sequence[Completion], rows: int, length: int) -> WithKnown:
+    """A short batch is filled with empty rows, so that there is one shape."""
+    (tokens, targets, segments), (weights, logprobs) = (
+        np.zeros((3, rows, length), np.int32),
+        np.zeros((2, rows, length), np.float32),
+    )
+    leads, logged = (
+        np.zeros(rows, np.float32),
+        {name: np.zeros((rows, 2), np.float32) for name in completions[0].logged},
+    )
+    for row, each in enumerate(completions):
+        ids, first = each.prompt + each.tokens, len(each.prompt) - 1
+        tokens[row, : len(ids) - 1], targets[row, : len(ids) - 1], segments[row, : len(ids) - 1] = ids[:-1], ids[1:], 1
+        weights[row, first : len(ids) - 1], logprobs[row, first : len(ids) - 1] = 1, each.logprobs
+        leads[row] = each.advantage
+        for name, value in each.logged.items():
+            logged[name][row] = (0, 0) if value is None else (value, 1)
+    positions = np.arange(length, dtype=np.int32) * segments
+    return WithKnown(Batch(tokens, targets, positions, segments, weights), Sampled(logprobs, leads, logged))
+
+
+class Rollouts:
+    waits_for = "rollout_seconds"
+
+    def __init__(self, job: Job) -> None:
+        assert isinstance(job.dataset.train, Prompts) and job.tokenizer
+        self._job, self._prompts, self._tokenizer = job, job.dataset.train, job.tokenizer
+        self._actor, self._rewards, self._groups = Actor(job), Rewards(job.config), job.config.rl.num_generations
+        self._rows, decode = job.config.batch.global_batch_size or 0, job.config.decode
+        nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
+        self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
+        self._epoch = self._next_prompt = self._updates_left = 0
+        self._completions: list[Completion] = []
+        self.on_sample: Callable[..., None] = lambda **_: None
+
+    def next(self, state: TrainState) -> Any | None:
+        if not self._updates_left:
+            if not (prompts := self._take_prompts()):
+                return None
+            self._completions, self._updates_left = self._sampled(state, prompts), self._job.config.rl.num_iterations
+        self._updates_left -= 1
+        batch = as_batch(self._completions, self._rows, self._job.config.data.max_target_length or 0)
+        return to_devices(batch, self._job.layout, self._job.trainer.microbatches)
+
+    def is_ready(self) -> bool:
+        return self._updates_left > 0
+
+    def position(self) -> dict[str, Any]:
+        pending = {"updates_left": self._updates_left, "completions": self._completions} if self._updates_left else {}
+        return {"epoch": self._epoch, "prompt": self._next_prompt, "fingerprint": self._prompts.fingerprint, **pending}
+
+    def restore(self, position: dict[str, Any]) -> None:
+        if position["fingerprint"] != self._prompts.fingerprint:
+            notice("The data has changed since the checkpoint. This pass may repeat or skip some prompts.")
+        self._epoch, self._next_prompt = position["epoch"], position["prompt"]
+        self._updates_left = position.get("updates_left", 0)
+        self._completions = [Completion(*each) for each in position.get("completions", [])]
+
+    def close(self) -> None:
+        """It has no thread."""
+
+    def _take_prompts(self) -> list[Prompt]:
+        """A batch may span two passes. Only the last of all can be short."""
+        data, found = self._job.config.data, list[Prompt]()
+        while len(found) < self._rows // self._groups:
+            if self._next_prompt >= len(self._prompts):
+                if 0 < (data.num_epoch or 1) <= self._epoch + 1:
+                    break
+                self._epoch, self._next_prompt = self._epoch + 1, 0
+            order = grain.MapDataset.range(len(self._prompts))
+            order = (
+                order.shuffle((data.data_shuffle_seed * 1_000_003 + self._epoch) % 2**31)
+                if data.enable_data_shuffling
+                else order
+            )
+            found += filter(None, [self._prompts.prompt(order[self._next_prompt])])
+            self._next_prompt += 1
+        return found
+
+    def _scored(
+        self, state: TrainState, prompts: Sequence[Prompt], sampling: Sampling, seed: int
+    ) -> tuple[list[Reply], list[str], np.ndarray]:
+        config, stop_ids = self._job.config, turn_ends(self._job.stop_ids, self._tokenizer)
+        new = (config.data.max_target_length or 0) - config.decode.max_prefill_predict_length
+        seed = (config.run.init_weights_seed * 1_000_003 + seed) % 2**32
+        requests = [Request(x.ids, new, sampling, stop_ids, seed=seed, stream=n) for n, x in enumerate(prompts)]
+        replies = self._actor.complete(state, requests)
+        texts = [self._tokenizer.decode(x.ids[: -1 if x.finish_reason == "stop" else None]) for x in replies]
+        return replies, texts, self._rewards(prompts, texts)
+
+    def _sampled(self, state: TrainState, prompts: Sequence[Prompt]) -> list[Completion]:
+        prompts, step = [prompt for prompt in prompts for _ in range(self._groups)], int(state.step)
+        replies, texts, scores = self._scored(state, prompts, self._sampling, step)
+        leads, completions = advantages((rewards := totals(scores)).reshape(-1, self._groups)), []
+        for row, reply in enumerate(replies):
+            logged = {"reward": rewards[row], "completion_tokens": len(reply.tokens)}
+            logged |= {
+                "cut_off": reply.finish_reason == "length",
+                "equal_rewards": np.abs(leads[row // self._groups]).max() < 1e-6,
+            }
+            logged |= {
+                f"reward/{name}": score for name, score in zip(self._rewards.functions, scores[row], strict=True)
+            }
+            numbers = {name: None if np.isnan(x) else float(x) for name, x in logged.items()}
+            logprobs = [token.tempered_logprob for token in reply.tokens]
+            completions.append(Completion(prompts[row].ids, reply.ids, logprobs, float(leads.flat[row]), numbers))
+        shown = f"{texts[0][:_SHOWN_CHARACTERS]}\n[reward {rewards[0]:.3g}]"
+        self.on_sample(step=step, prompt=self._tokenizer.decode(prompts[0].ids)[-_SHOWN_CHARACTERS:], text=shown)
+        return completions
+
+    def held_out(self, state: TrainState) -> Iterator[Any]:
+        """For each batch, as `Trainer.eval_step` has it. The loss is minus the reward."""
+        config, corpus = self._job.config, self._job.dataset.held_out
+        assert isinstance(corpus, Prompts)
+        tries, limit = config.rl.num_eval_passes, config.run.eval_steps * self._rows // self._groups
+        prompts = itertools.islice(filter(None, map(corpus.prompt, range(len(corpus)))), limit if limit > 0 else None)
+        for number in itertools.count():
+            if not (some := [x for x in itertools.islice(prompts, max(1, self._rows // tries)) for _ in range(tries)]):
+                return
+            _, texts, scores = self._scored(state, some, self._sampling if tries > 1 else Sampling(), -1 - number)
+            rewards, is_right = totals(scores), (scores[:, 0] >= 1).reshape(-1, tries)
+            reward, found = (np.nansum(rewards), np.isfinite(rewards).sum()), {"accuracy": is_right.mean(1)}
+            if tries > 1:
+                answers = [[*map(final_answer, texts[at : at + tries])] for at in range(0, len(texts), tries)]
+                voted = [each.index(Counter(each).most_common(1)[0][0]) for each in answers]
+                found |= {"pass_at_k": is_right.any(1), "majority": is_right[range(len(voted)), voted]}
+            averaged = {"reward": reward} | {name: (x.sum(), len(x)) for name, x in found.items()}
+            yield {"policy": -reward[0]}, {"policy": reward[1]}, averaged
