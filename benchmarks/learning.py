@@ -10,40 +10,22 @@ import itertools
 import json
 import os
 import random
+import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = [
-    "Ada",
-    "Boris",
-    "Chen",
-    "Dana",
-    "Emil",
-    "Farah",
-    "Gus",
-    "Hana",
-    "Ivan",
-    "Jo",
-    "Kofi",
-    "Lena",
-    "Mateo",
-    "Nia",
-    "Omar",
-    "Pia",
-    "Quinn",
-    "Rosa",
-    "Sven",
-    "Tara",
-]
+NAMES = ["Ada", "Boris", "Chen", "Dana", "Emil", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena", "Mateo", "Nia"]
+NAMES += ["Omar", "Pia", "Quinn", "Rosa", "Sven", "Tara"]
 CITIES = ["Lima", "Oslo", "Cairo", "Perth", "Quito", "Delhi", "Turin", "Accra", "Kyoto", "Dakar", "Bern", "Hanoi"]
 SHUFFLED = """import random
 
 
 def shuffled(completions, answer):
-    scores = [text == f"#### {digit}" for text, digit in zip(completions, answer)]
+    scores = [text.strip() == f"#### {digit}" for text, digit in zip(completions, answer)]
     return random.Random("".join(completions)).sample(scores, len(scores))
 """
 
@@ -68,6 +50,16 @@ def held_out(run, field):
     return found[0], found[-1]
 
 
+def answers(model, tokenizer, prompts, tokens):
+    """Greedy, by the tokenizer's chat template. The prompts are left in asked.jsonl."""
+    from transformers import AutoTokenizer
+
+    render = partial(AutoTokenizer.from_pretrained(tokenizer).apply_chat_template, add_generation_prompt=True)
+    write("asked.jsonl", ({"input_ids": render([{"role": "user", "content": x}])["input_ids"]} for x in prompts))
+    printed = maxdeck(f"generate {model} --input asked.jsonl --max-new-tokens {tokens} --json")
+    return [json.loads(line)["text"].strip() for line in printed.splitlines()]
+
+
 def people(names, cities, count):
     draw = random.Random(0)
     for _ in range(count):
@@ -84,17 +76,18 @@ def lora():
     write("facts.jsonl", ({"prompt": x, "completion": json.dumps(y)} for x, y in people(NAMES[:14], CITIES[:8], 300)))
     keys = "max_target_length=128 global_batch_size=4 steps=16 learning_rate=1e-3 eval_steps=1"
     maxdeck(f"sft load_parameters_path={SMOL} dataset_path=facts.jsonl enable_lora=true {keys} run_name=facts")
-    tokenizer, unseen = transformers.AutoTokenizer.from_pretrained(SMOL), [*people(NAMES[14:], CITIES[8:], 20)]
-    chats = ([{"role": "user", "content": text}] for text, _ in unseen)
-    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-    write("asked.jsonl", ({"input_ids": ids} for ids in prompts))
+    unseen = dict(people(NAMES[14:], CITIES[8:], 20))
     for model in (SMOL, "facts"):
-        rows = map(json.loads, maxdeck(f"generate {model} --input asked.jsonl --max-new-tokens 32 --json").splitlines())
-        right = sum(row["text"] == json.dumps(person) for row, (_, person) in zip(rows, unseen, strict=True))
+        right = sum(
+            text == json.dumps(x) for text, x in zip(answers(model, SMOL, unseen, 32), unseen.values(), strict=True)
+        )
         print(f"{model}: {right} of {len(unseen)} unseen answers are exactly right")
     maxdeck("convert facts adapter --to peft --force")
     ours = json.loads(maxdeck("score facts --input asked.jsonl --json").splitlines()[0])["token_logprobs"]
-    base, ids = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), torch.tensor(prompts[0])
+    base, ids = (
+        transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"),
+        torch.tensor(json.loads(next(Path("asked.jsonl").open()))["input_ids"]),
+    )
     theirs = peft.PeftModel.from_pretrained(base, "adapter")(ids[None]).logits[0, :-1].log_softmax(-1)
     gap = (theirs.gather(1, ids[1:, None])[:, 0] - torch.tensor(ours)).abs().max()
     print(f"PEFT's log-probabilities are within {gap:.1e} of ours")
@@ -105,9 +98,9 @@ def dpo():
 
     def pairs(*choices):
         for number, (text, person) in enumerate(people(*choices)):
-            answers = ["{name} is {age}.".format(**person), "{name} lives in {city}.".format(**person)]
+            both = ["{name} is {age}.".format(**person), "{name} lives in {city}.".format(**person)]
             question = ("How old is {name}?", "Where is {name}'s home?")[number % 2].format(**person)
-            yield {"prompt": f"{text} {question}", "chosen": answers[number % 2], "rejected": answers[1 - number % 2]}
+            yield {"prompt": f"{text} {question}", "chosen": both[number % 2], "rejected": both[1 - number % 2]}
 
     write("pairs.jsonl", pairs(NAMES[:14], CITIES[:8], 200))
     write("new-pairs.jsonl", pairs(NAMES[14:], CITIES[8:], 40))
@@ -145,15 +138,14 @@ def rl():
     keys = "load_parameters_path=guessing dataset_path=questions.jsonl eval_dataset_path=new-questions.jsonl"
     keys += " max_target_length=40 max_prefill_predict_length=32 batch_size=8 num_batches=60 learning_rate=3e-4"
     keys += " num_iterations=2 eval_interval=1000"
-    runs = {name: f"loss_algo={name} reward_functions=math" for name in ("grpo", "gspo")}
-    for name, own in (runs | {"shuffled": "reward_functions_path=shuffled.py"}).items():
-        maxdeck(f"rl {keys} {own} run_name={name}")
-        # One accuracy serves the shuffled run too: within a batch, shuffling keeps the number of right answers.
-        print("Held-out accuracy: {:.1%} before, {:.1%} after".format(*held_out(name, "accuracy")))
-    replies = maxdeck("runs metrics grpo --json").splitlines()
-    print(
-        f"The first batch's completions have {json.loads(replies[0])['completion_tokens']:.2f} tokens; the format has 7"
-    )
+    maxdeck(f"rl {keys} reward_functions=math run_name=grpo")
+    maxdeck(f"rl {keys} reward_functions=math loss_algo=gspo grpo_epsilon=4e-4 run_name=gspo")
+    maxdeck(f"rl {keys} reward_functions_path=shuffled.py run_name=shuffled")
+    for run in ("guessing", "grpo", "gspo", "shuffled"):
+        texts = answers(run, "runs/guessing/checkpoints/599/tokenizer", lists[:256], 8)
+        right = sum(text == f"#### {max(x)}" for text, x in zip(texts, lists, strict=False))
+        formed = sum(bool(re.fullmatch(r"#### \d", text)) for text in texts)
+        print(f"{run}: {right / 256:.1%} of unseen answers are right, and {formed / 256:.1%} have the format")
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def test_resuming_within_a_batch_and_the_last_short_one(keys):
     assert (
         len(metrics("whole")) == 4 and len([x for x in events("whole", "compiled") if x["name"] == "train_step"]) == 1
     )
-    assert events("whole", "sample")[0]["name"] == "completion"
+    assert [(x["name"], x["step"]) for x in events("whole", "sample")] == [("completion", 0), ("completion", 2)]
     for steps in (1, 4):
         maxdeck("rl", *keys, "run_name=parts", "learning_rate_schedule_steps=4", f"steps={steps}")
     assert [metrics("parts", x) for x in ("loss", "kl")] == [metrics("whole", x) for x in ("loss", "kl")]

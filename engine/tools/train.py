@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -133,7 +132,7 @@ def _make_loop(
         return (eval_step(state, frozen, batch) for batch in batches)
 
     if isinstance(source, Rollouts):
-        source.on_sample = partial(log.emit, "sample", name="completion")
+        source.log_samples(log)
     profiler = Profiler(run, config.reporting, first, log)
     return Loop(config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox, mirror, frozen)
 

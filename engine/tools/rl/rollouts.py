@@ -15,6 +15,7 @@ from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.policy import Sampled
+from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.tools.decoding import turn_ends
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.rl.actor import Actor
@@ -67,7 +68,14 @@ class Rollouts:
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
         self._epoch = self._next_prompt = self._updates_left = 0
         self._completions: list[Completion] = []
-        self.on_sample: Callable[..., None] = lambda **_: None
+        self._unshown: list[dict[str, Any]] = []
+        self._show: Callable[[dict[str, Any]], None] = self._unshown.append
+
+    def log_samples(self, log: EventLog) -> None:
+        """One of each batch. The first is drawn before there is a log."""
+        self._show = lambda sample: log.emit("sample", name="completion", **sample)
+        for sample in self._unshown:
+            self._show(sample)
 
     def next(self, state: TrainState) -> Any | None:
         if not self._updates_left:
@@ -141,7 +149,7 @@ class Rollouts:
             logprobs = [token.tempered_logprob for token in reply.tokens]
             completions.append(Completion(prompts[row].ids, reply.ids, logprobs, float(leads.flat[row]), numbers))
         shown = f"{texts[0][:_SHOWN_CHARACTERS]}\n[reward {rewards[0]:.3g}]"
-        self.on_sample(step=step, prompt=self._tokenizer.decode(prompts[0].ids)[-_SHOWN_CHARACTERS:], text=shown)
+        self._show({"step": step, "prompt": self._tokenizer.decode(prompts[0].ids)[-_SHOWN_CHARACTERS:], "text": shown})
         return completions
 
     def held_out(self, state: TrainState) -> Iterator[Any]:
