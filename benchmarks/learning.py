@@ -86,7 +86,7 @@ def lora():
     ours = json.loads(maxdeck("score facts --input asked.jsonl --json").splitlines()[0])["token_logprobs"]
     base, ids = (
         transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"),
-        torch.tensor(json.loads(next(Path("asked.jsonl").open()))["input_ids"]),
+        torch.tensor(json.loads(Path("asked.jsonl").read_text().splitlines()[0])["input_ids"]),
     )
     theirs = peft.PeftModel.from_pretrained(base, "adapter")(ids[None]).logits[0, :-1].log_softmax(-1)
     gap = (theirs.gather(1, ids[1:, None])[:, 0] - torch.tensor(ours)).abs().max()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from maxdeck.engine.checkpoints.native import Checkpoint, GroupReader
-from support import PROGRAM, TINY, in_a_process, maxdeck, metrics, refused, wait_until, write_sentences
+from support import PROGRAM, TINY, in_a_process, maxdeck, metrics, refused, wait_until, write_jsonl, write_sentences
 
 RUN = Path("runs/r")
 
@@ -69,6 +69,42 @@ def test_kill_9_in_steps_and_saves_changes_no_bit():
 @pytest.mark.slow
 def test_many_kills():
     kill_repeatedly(kills=24, steps=700)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        "sft enable_lora=true weight_quantization=nf4",
+        "dpo",
+        "dpo precompute_reference=true enable_lora=true",
+        "distill use_sft=true teacher_overrides.load_parameters_path=other",
+        "rl num_generations=2 num_iterations=3 grpo_beta=0.1 max_prefill_predict_length=30 reward_functions_path=n.py",
+    ],
+)
+def test_post_training_survives_kill_9_on_a_mesh(job):
+    from references import save_chat_model
+
+    save_chat_model("model"), save_chat_model("other", seed=1)
+    write_jsonl(
+        "rows.jsonl", ({"prompt": f"{n}?", "completion": "Yes", "chosen": "Yes", "rejected": "No"} for n in range(99))
+    )
+    Path("n.py").write_text("def long(completions):\n    return [*map(len, map(str.encode, completions))]")
+    arguments = [
+        *job.split(),
+        "load_parameters_path=model",
+        "dataset_path=rows.jsonl",
+        "max_target_length=36",
+        "steps=40",
+    ]
+    arguments += ["global_batch_size=8", "simulate_devices=8", "checkpoint_period=4", "learning_rate=1e-3"]
+    in_a_process(*arguments, "run_name=whole")
+    with started([*arguments, "run_name=r"]) as process:
+        wait_until((RUN / "checkpoints/4").exists, process, pause=0.002)
+    assert "Resuming at step" in in_a_process(*arguments, "run_name=r").err
+    assert metrics("r") == metrics("whole") and any(metrics("r", "grad_norm"))
+    ours, theirs = (GroupReader(Checkpoint(Path("runs", run, "checkpoints/39"))) for run in ("r", "whole"))
+    assert ours.checksums == theirs.checksums
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])

@@ -114,6 +114,8 @@ def _our_spelling(settings: Mapping[str, Any]) -> Settings:
     spelled |= {
         ours: settings[theirs] for theirs, ours in given.items() if settings[theirs] != "1" or ours not in spelled
     }
+    for name in ("lora_rank", "lora_alpha"):  # MaxText's files have 0 for "not set".
+        spelled |= {name: "none"} if spelled.get(name) == 0 else {}
     for name, renamed in maxtext.RENAMED_VALUES.items():
         if isinstance(spelled.get(name), str):
             spelled[name] = renamed.get(spelled[name].lower(), spelled[name])

@@ -203,7 +203,7 @@ def _origins(
         theirs, teacher = teacher_model(config, trainer.model.build)
         is_same = record.get("config", {}).get("teacher_overrides") == config.distill.teacher_overrides
         return base, find_origin(
-            teacher_config(config), theirs, array_specs(teacher), record["teacher"] if is_same else None
+            teacher_config(config), theirs, array_specs(teacher), record.get("teacher") if is_same else None
         )
     if config.holds_reference or config.knows_reference:
         return base, base or find_origin(config, blueprint, specs, record.get("reference"))
