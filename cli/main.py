@@ -24,6 +24,7 @@ from maxdeck.cli import (
     lookup,
     mesh,
     monitor,
+    post_training,
     runs,
     serve,
     train,
@@ -46,19 +47,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (
-    *(
-        init.init,
-        train.train,
-        train.sft,
-        train.dpo,
-        train.distill,
-        train.rl,
-        monitor.monitor,
-        use.generate,
-        use.score,
-        chat.chat,
-        serve.serve,
-    ),
+    *(init.init, train.train, *post_training.COMMANDS),
+    *(monitor.monitor, use.generate, use.score, chat.chat, serve.serve),
     *(decode.decode, evaluate.evaluate, inspect.inspect, convert.convert, mesh.mesh, compile.compile_),
     *(bench.bench, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
 ):

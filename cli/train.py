@@ -1,4 +1,4 @@
-"""maxdeck train, and the jobs that are its loop on other data."""
+"""maxdeck train"""
 
 import shlex
 import sys
@@ -21,79 +21,6 @@ if TYPE_CHECKING:
 DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Check everything and start nothing.")]
 DashboardFlag = Annotated[bool, typer.Option("--dashboard", help="Detach, and watch it full screen.")]
 DetachFlag = Annotated[bool, typer.Option("--detach", help="Leave it running, whatever becomes of this terminal.")]
-
-
-def sft(
-    arguments: JobArguments = None,
-    dry_run: DryRunFlag = False,
-    dashboard: DashboardFlag = False,
-    detach: DetachFlag = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Fine-tune a model on conversations, or resume that run.
-
-    Example: maxdeck sft load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct dataset_path=chats.jsonl
-    """
-    train(_with_switch("sft", arguments or []), dry_run, dashboard, detach, as_json)
-
-
-def dpo(
-    arguments: JobArguments = None,
-    dry_run: DryRunFlag = False,
-    dashboard: DashboardFlag = False,
-    detach: DetachFlag = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Teach a model to prefer chosen answers to rejected ones, by DPO, ORPO or SimPO.
-
-    Example: maxdeck dpo load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct dataset_path=pairs.jsonl
-    """
-    train(_with_switch("dpo", arguments or []), dry_run, dashboard, detach, as_json)
-
-
-def rl(
-    arguments: JobArguments = None,
-    dry_run: DryRunFlag = False,
-    dashboard: DashboardFlag = False,
-    detach: DetachFlag = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Teach a model from the rewards for its own completions, by GRPO or GSPO.
-
-    Example: maxdeck rl load_parameters_path=Qwen/Qwen3-0.6B dataset_path=questions.jsonl num_batches=200
-    """
-    train(_with_switch("rl", arguments or []), dry_run, dashboard, detach, as_json)
-
-
-def distill(
-    arguments: JobArguments = None,
-    dry_run: DryRunFlag = False,
-    dashboard: DashboardFlag = False,
-    detach: DetachFlag = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Train a student on a teacher's predictions.
-
-    Example: maxdeck distill model_name=gpt2 teacher_overrides.load_parameters_path=MODEL dataset_path=some.txt
-    """
-    from maxdeck.engine.config.sources import find_config, read_config, split_arguments
-
-    name, keys = split_arguments(arguments := arguments or [])
-    given = read_config(find_config(name or "distillation")) | keys
-    if not any(x and str(key).startswith(("teacher_overrides", "offline_data_dir")) for key, x in given.items()):
-        raise InputError("There is no teacher. Set teacher_overrides.load_parameters_path.")
-    train([*(["distillation"] if name is None else []), *arguments], dry_run, dashboard, detach, as_json)
-
-
-def _with_switch(job: str, arguments: list[str]) -> list[str]:
-    """And with the job's template, if there is no CONFIG."""
-    from maxdeck.engine.config.sources import split_arguments
-    from maxdeck.engine.config.values import typed
-
-    name, keys = split_arguments(arguments)
-    if typed(keys.get(f"use_{job}", "true")) is False:
-        raise InputError(f"use_{job}=false is training on text. Remove it, or run `maxdeck train`.")
-    return [*([job] if name is None else []), *arguments, f"use_{job}=true"]
 
 
 def train(

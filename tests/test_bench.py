@@ -16,7 +16,7 @@ from maxdeck.engine.layers.head import Head
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.tools import choices
 from maxdeck.engine.tools.bench.timing import Bench
-from maxdeck.engine.tools.job import make_trainer
+from maxdeck.engine.tools.trainer import make_trainer
 from maxdeck.kernels.split_attention import xla_attention
 from support import TINY, build, in_a_process, maxdeck, packed, refused, write_jsonl
 

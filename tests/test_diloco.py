@@ -14,7 +14,7 @@ from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, ini
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.plan.collectives import Program
-from maxdeck.engine.tools.job import make_trainer
+from maxdeck.engine.tools.trainer import make_trainer
 from maxdeck.engine.train.saving import first_state
 from support import TINY, build, maxdeck, metrics, packed, refused, write_sentences
 

@@ -19,7 +19,7 @@ from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, ini
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.tools.choices import choose_compute
-from maxdeck.engine.tools.job import OPTIMIZERS, make_trainer
+from maxdeck.engine.tools.trainer import OPTIMIZERS, make_trainer
 from maxdeck.engine.train.optimizer import Optimizer
 from maxdeck.engine.train.saving import first_state
 from maxdeck.engine.train.step import Trainer

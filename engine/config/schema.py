@@ -4,18 +4,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BeforeValidator, Field, SecretStr
 
 from maxdeck.engine.config import values
+from maxdeck.engine.config.fields import (
+    Amount,
+    BelowOne,
+    Count,
+    CountOrAll,
+    Fraction,
+    Int,
+    Names,
+    Section,
+    Seed,
+    key,
+)
+from maxdeck.engine.config.post_training import DistillConfig, DpoConfig, LoraConfig, RlConfig
 
-Int = Annotated[int, BeforeValidator(values.whole_number), Field(lt=2**31)]
-Count = Annotated[Int, Field(gt=0)]
-CountOrAll = Annotated[Int, Field(ge=-1), BeforeValidator(values.not_zero)]
-Seed = Annotated[Int, Field(ge=0)]
-Amount = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[tuple[str, ...], BeforeValidator(values.listed)]
 Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter"]
 RematPolicy = Literal[
     "none",
@@ -33,18 +38,7 @@ RematPolicy = Literal[
 ]
 Block = Annotated[Count, Field(multiple_of=128)]
 Dtype = Literal["float32", "bfloat16"]
-Course = Literal["constant", "linear", "cosine"]
-Positive = Annotated[float, Field(gt=0)]
 Place = Literal["remat", "device", "offload"]
-
-
-def key(default: Any, description: str) -> Any:
-    return Field(default, description=description)
-
-
-class Section(BaseModel):
-    # Building validators on first use keeps `config explain` and unknown-key errors quick.
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
 
 
 class RunConfig(Section):
@@ -341,100 +335,6 @@ class OptimizerConfig(Section):
         """The length of the schedule, and of its warm-up, in a run of `steps`."""
         length = self.learning_rate_schedule_steps if self.learning_rate_schedule_steps > 0 else steps
         return length, int(length * self.warmup_steps_fraction)
-
-
-class LoraConfig(Section):
-    enable_lora: bool = key(False, "Freeze the weights, and train a low-rank change to the projections.")
-    lora_rank: Annotated[Count, Field(le=4096)] = key(16, "The rank of that change.")
-    lora_alpha: Annotated[float, Field(gt=0)] | None = key(None, "It is scaled by alpha / rank. Auto: twice the rank.")
-    lora_module_path: Names = key((), "Adapt only projections whose name holds one of these regular expressions.")
-    lora_restore_path: str = key("", "A LoRA run or a PEFT adapter to go on training.")
-
-    @property
-    def scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
-
-
-class DpoConfig(Section):
-    dpo_algo: Literal["dpo", "orpo", "simpo"] = key("dpo", "The loss. Only dpo needs a reference model.")
-    dpo_beta: Positive | None = key(
-        None, "The scale of the rewards; more stays nearer the start. Auto: 0.1, or 2 in SimPO."
-    )
-    dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = key(
-        0.0, "The share of pairs taken to be the wrong way round."
-    )
-    orpo_lambda: Amount = key(0.1, "Weight of ORPO's odds ratio, beside its loss on the chosen answer.")
-    simpo_gamma: Amount = key(0.5, "The lead in reward that SimPO asks of the chosen answer.")
-    max_prompt_length: Count | None = key(None, "A longer prompt loses its beginning. Auto: none does.")
-    precompute_reference: bool = key(False, "Run the reference once, before the first step, and free its memory.")
-
-    @property
-    def beta(self) -> float:
-        return self.dpo_beta or (2.0 if self.dpo_algo == "simpo" else 0.1)
-
-    def idle_keys(self) -> list[str]:
-        """Those that are set, and belong to other losses."""
-        read = {"dpo": ("dpo_", "precompute"), "orpo": ("dpo_algo", "orpo_"), "simpo": ("dpo_", "simpo_")}
-        return [x for x in self.model_dump(exclude_defaults=True) if not x.startswith((*read[self.dpo_algo], "max_"))]
-
-
-class DistillConfig(Section):
-    teacher_overrides: Annotated[dict[str, Any], BeforeValidator(values.mapping)] = key(
-        {}, "The teacher's own keys. Dots reach them: teacher_overrides.load_parameters_path=MODEL."
-    )
-    distill_alpha: Fraction = key(0.5, "The teacher's share of the loss. The rest is the text's own next token.")
-    distill_alpha_end: Fraction | None = key(None, "What it becomes by the end of the run. Auto: it stays.")
-    distill_alpha_schedule: Course = key("constant", "How it gets there.")
-    distill_temperature: Positive = key(1.0, "Softens both models' distributions.")
-    distill_temperature_end: Positive | None = key(None, "What it becomes by the end of the run. Auto: it stays.")
-    distill_temperature_schedule: Course = key("constant", "How it gets there.")
-    distill_beta: Amount = key(0.0, "Weight of the distance between the two models' last hidden states.")
-    distill_beta_end: Amount | None = key(None, "What it becomes by the end of the run. Auto: it stays.")
-    distill_beta_schedule: Course = key("constant", "How it gets there.")
-    distill_feature_loss_type: Literal["cosine", "l2"] = key("cosine", "That distance.")
-    distill_divergence: Literal["forward", "reverse"] = key("forward", "KL from the teacher to the student, or back.")
-    offline_data_dir: str = key(
-        "", "A local folder for the teacher's likeliest tokens. It is written once, and then read."
-    )
-    distill_top_k: Annotated[Count, Field(ge=2, le=4096)] = key(64, "How many of those are written for each place.")
-
-    @property
-    def is_on(self) -> bool:
-        return bool(self.teacher_overrides or self.offline_data_dir)
-
-    @property
-    def compares_hidden(self) -> bool:
-        return bool(self.distill_beta or self.distill_beta_end)
-
-
-class RlConfig(Section):
-    use_rl: bool = key(
-        False, "Rows are prompts, and the model learns from its completions' rewards, as in `maxdeck rl`."
-    )
-    loss_algo: Literal["grpo", "gspo", "gspo-token"] = key(
-        "grpo", "Whether the ratio that is clipped is a token's or its completion's."
-    )
-    batch_size: Count | None = key(None, "Prompts in a batch. Auto: the global batch over num_generations, or else 4.")
-    num_batches: Count | None = key(None, "Batches to sample, unless steps is set. Auto: num_epoch passes.")
-    num_generations: Annotated[Int, Field(ge=2)] = key(8, "Completions of each prompt, which are compared.")
-    num_iterations: Count = key(1, "Updates on each batch.")
-    grpo_beta: Amount = key(0.0, "Weight of the KL from the model as it began. At 0 no reference is kept.")
-    grpo_epsilon: Annotated[Positive, Field(lt=1)] = key(
-        0.2, "How far that ratio may move from 1 and still have a gradient."
-    )
-    epsilon_high: Positive | None = key(None, "The same upwards. Auto: grpo_epsilon.")
-    loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean"] = key(
-        "sequence-mean-token-mean", "Whether completions count equally, or tokens."
-    )
-    system_prompt: str = key("", "A system message, for rows that have none.")
-    reward_functions_path: str = key("", "A Python file with rewards of your own. It is run as code.")
-    reward_functions: Names = key((), "Those that are added up. Empty: all in that file, or else math and format.")
-    dataset_processor_path: str = key("", "A Python file whose process_data(row) rewrites each row. It is run as code.")
-    num_eval_passes: Count = key(1, "Completions of each held-out prompt. One is greedy, and more are sampled.")
-    rollout_tensor_parallelism: Count | None = key(
-        None, "Ways to shard the sampler's weights. Auto: as the heads allow."
-    )
-    rollout_data_parallelism: CountOrAll = key(-1, "Copies of the sampler; -1 fills the devices.")
 
 
 class CheckpointConfig(Section):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from maxdeck.engine.config.schema import RlConfig
+from maxdeck.engine.config.post_training import RlConfig
 from maxdeck.engine.data.batches import WithKnown
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder

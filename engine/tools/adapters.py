@@ -14,7 +14,8 @@ from maxdeck.engine.checkpoints.peft_factors import matrix_shape, pieces, taken
 from maxdeck.engine.checkpoints.reader import InMemory, Reader
 from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.load import stored_model
-from maxdeck.engine.config.schema import Config, LoraConfig
+from maxdeck.engine.config.post_training import LoraConfig
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.adapter import A, B, projections
 from maxdeck.engine.layers.base import Build

@@ -28,8 +28,8 @@ from maxdeck.engine.plan.slices import Slice, find_slice
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.choices import choose_compute, device_memory_bytes
-from maxdeck.engine.tools.job import make_trainer
 from maxdeck.engine.tools.objectives import bytes_beside, frozen_structs, stand_in_batch
+from maxdeck.engine.tools.trainer import make_trainer
 
 _UNITS = "BKMGT"
 

@@ -15,10 +15,8 @@ from maxdeck.engine.data.dataset import Dataset, open_dataset
 from maxdeck.engine.data.known import LOGPROBS_FILE, KnownLogprobs
 from maxdeck.engine.data.paths import PYTHON_STDLIB
 from maxdeck.engine.data.tokenizers import Tokenizer
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
@@ -26,29 +24,22 @@ from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.manifest import Manifest
-from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.sharding import read_rules
-from maxdeck.engine.plan.trained import is_trained
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel, slot_group
-from maxdeck.engine.text import count
 from maxdeck.engine.tools import resume
-from maxdeck.engine.tools.adapters import adapted_model, without_adapters
+from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.choices import choose_compute, kernels_of
 from maxdeck.engine.tools.companions import generation_files
-from maxdeck.engine.tools.objectives import bytes_beside, make_objective, require_shared_tokens, teacher_model
-from maxdeck.engine.tools.origin import Origin, find_origin
+from maxdeck.engine.tools.objectives import bytes_beside, require_shared_tokens
+from maxdeck.engine.tools.origin import Origin, find_origins
 from maxdeck.engine.tools.room import require_room, with_best_mesh
-from maxdeck.engine.train.adafactor import Adafactor
-from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
-from maxdeck.engine.train.muon import Muon
-from maxdeck.engine.train.optimizer import AdamW, Optimizer
+from maxdeck.engine.tools.trainer import make_trainer
+from maxdeck.engine.train.diloco import DilocoTrainer
 from maxdeck.engine.train.step import Trainer
-
-OPTIMIZERS = {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "sgd": Optimizer}
 
 
 @dataclass(frozen=True)
@@ -183,7 +174,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     )
     if saved := own or full_state:
         _require_same_state(saved, trainer, config)
-    base, frozen = _origins(config, blueprint, trainer, saved.record() if isinstance(saved, MaxdeckModel) else {})
+    base, frozen = find_origins(config, blueprint, trainer, saved.record() if isinstance(saved, MaxdeckModel) else {})
     trainer = replace(trainer, saves_frozen=not (base and base.model))
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config) or _stored_teacher(config)
@@ -191,54 +182,6 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     return Job(
         config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness, base, frozen
     )
-
-
-def _origins(
-    config: Config, blueprint: Blueprint, trainer: Trainer, record: dict[str, Any]
-) -> tuple[Origin | None, Origin | None]:
-    """Of the adapter's base, and of the reference or the teacher. `record` is of the state that the job continues."""
-    specs = without_adapters(array_specs(trainer.model))
-    base = find_origin(config, blueprint, specs, record.get("adapter")) if config.lora.enable_lora else None
-    if config.distill.teacher_overrides:
-        theirs, teacher = teacher_model(config, trainer.model.build)
-        is_same = record.get("config", {}).get("teacher_overrides") == config.distill.teacher_overrides
-        return base, find_origin(
-            teacher_config(config), theirs, array_specs(teacher), record.get("teacher") if is_same else None
-        )
-    if config.holds_reference or config.knows_reference:
-        return base, base or find_origin(config, blueprint, specs, record.get("reference"))
-    return base, None
-
-
-def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | None = None) -> Trainer:
-    steps, mask, losses = config.run.steps or 0, config.optimizer.trainable_parameters_mask, config.losses
-    weights = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
-    trained = {name: x for name, x in weights.items() if is_trained(mask, x.canonical_names[0])}
-    if config.lora.enable_lora:
-        trained = {name: x for name, x in weights.items() if x.role == "adapter" or (mask and name in trained)}
-    if mask or config.lora.enable_lora:
-        sizes = (count(sum(spec.struct.size for spec in specs.values())) for specs in (trained, weights))
-        cause = "LoRA" if config.lora.enable_lora else "trainable_parameters_mask"
-        notice(f"{cause} trains {' of '.join(sizes)} parameters.")
-    if idle := config.optimizer.idle_keys():
-        notice(f"These keys have no effect with opt_type={config.optimizer.opt_type}: {some(idle)}.")
-    unread = {"decode_sampling_strategy"} if config.rl.use_rl else type(config.decode).model_fields.keys()
-    if idle := [*config.decode.model_dump(exclude_defaults=True).keys() & unread - {"enable_prefix_caching"}]:
-        notice(f"These keys are for decoding, and have no effect on training: {some(sorted(idle))}.")
-    kind = OPTIMIZERS[config.optimizer.opt_type]
-    optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
-    idle = config.dpo.idle_keys() if config.data.use_dpo else [*config.dpo.model_dump(exclude_defaults=True)]
-    if config.optimizer.z_loss_multiplier and not config.is_next_token:
-        idle.append("z_loss_multiplier")
-    if idle:
-        notice(f"These keys have no effect on this job's loss: {some(idle)}.")
-    objective = make_objective(config, model, tokens)
-    parts = model, objective, optimizer, config.batch.gradient_accumulation_steps, config.compute.weight_quantization
-    if not uses_diloco(config, layout.plan):
-        return Trainer(*parts)
-    if losses.use_qk_clip:
-        raise InputError("use_qk_clip is not built for DiLoCo, whose replicas have weights of their own. Remove one.")
-    return DilocoTrainer(*parts, outer=Diloco(config.diloco, steps, trained), whole=layout)
 
 
 def _require_same_state(saved: MaxdeckModel | MaxTextModel, trainer: Trainer, config: Config) -> None:

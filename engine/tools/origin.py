@@ -6,13 +6,16 @@ from typing import Any
 
 from maxdeck.engine.checkpoints.adapters import fingerprint
 from maxdeck.engine.checkpoints.opening import open_stored
-from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.load import stored_model, teacher_config
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.state import ArraySpec
+from maxdeck.engine.layers.state import ArraySpec, array_specs
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.storage.models import StoredModel, find_model, lasting_name
 from maxdeck.engine.storage.native import MaxdeckModel, from_newest_whole
+from maxdeck.engine.tools.adapters import without_adapters
+from maxdeck.engine.tools.objectives import teacher_model
+from maxdeck.engine.train.step import Trainer
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Origin:
         return {"base": self.model and lasting_name(self.model), "fingerprint": self.fingerprint}
 
 
-def find_origin(
+def _origin(
     config: Config, blueprint: Blueprint, specs: Mapping[str, ArraySpec], recorded: Mapping[str, Any] | None
 ) -> Origin:
     """The one that a checkpoint `recorded`. If there is none, or it has moved, the one that `config` starts from."""
@@ -43,3 +46,20 @@ def find_origin(
             "Put those back, or choose another run_name."
         )
     return Origin(model, found)
+
+
+def find_origins(
+    config: Config, blueprint: Blueprint, trainer: Trainer, record: dict[str, Any]
+) -> tuple[Origin | None, Origin | None]:
+    """Of the adapter's base, and of the reference or the teacher. `record` is of the state that the job continues."""
+    specs = without_adapters(array_specs(trainer.model))
+    base = _origin(config, blueprint, specs, record.get("adapter")) if config.lora.enable_lora else None
+    if config.distill.teacher_overrides:
+        theirs, teacher = teacher_model(config, trainer.model.build)
+        is_same = record.get("config", {}).get("teacher_overrides") == config.distill.teacher_overrides
+        return base, _origin(
+            teacher_config(config), theirs, array_specs(teacher), record.get("teacher") if is_same else None
+        )
+    if config.holds_reference or config.knows_reference:
+        return base, base or _origin(config, blueprint, specs, record.get("reference"))
+    return base, None

@@ -1,0 +1,60 @@
+"""maxdeck sft, dpo, distill and rl: each is `train`, with a template and a switch."""
+
+from collections.abc import Callable
+from functools import partial
+
+from maxdeck.cli.output import JobArguments, JsonFlag
+from maxdeck.cli.train import DashboardFlag, DetachFlag, DryRunFlag, train
+from maxdeck.engine.errors import InputError
+
+_SMALL = "load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _with_switch(job: str, arguments: list[str]) -> list[str]:
+    from maxdeck.engine.config.sources import split_arguments
+    from maxdeck.engine.config.values import typed
+
+    name, keys = split_arguments(arguments)
+    if typed(keys.get(f"use_{job}", "true")) is False:
+        raise InputError(f"use_{job}=false is training on text. Remove it, or run `maxdeck train`.")
+    return [*([job] if name is None else []), *arguments, f"use_{job}=true"]
+
+
+def _with_teacher(arguments: list[str]) -> list[str]:
+    from maxdeck.engine.config.sources import find_config, read_config, split_arguments
+
+    name, keys = split_arguments(arguments)
+    given = read_config(find_config(name or "distillation")) | keys
+    if not any(x and str(key).startswith(("teacher_overrides", "offline_data_dir")) for key, x in given.items()):
+        raise InputError("There is no teacher. Set teacher_overrides.load_parameters_path.")
+    return [*(["distillation"] if name is None else []), *arguments]
+
+
+def _command(name: str, purpose: str, example: str) -> Callable[..., None]:
+    completed = _with_teacher if name == "distill" else partial(_with_switch, name)
+
+    def command(
+        arguments: JobArguments = None,
+        dry_run: DryRunFlag = False,
+        dashboard: DashboardFlag = False,
+        detach: DetachFlag = False,
+        as_json: JsonFlag = False,
+    ) -> None:
+        train(completed(arguments or []), dry_run, dashboard, detach, as_json)
+
+    command.__name__, command.__doc__ = name, f"{purpose}\n\nExample: maxdeck {name} {example}"
+    return command
+
+
+COMMANDS = (
+    _command("sft", "Fine-tune a model on conversations, or resume that run.", f"{_SMALL} dataset_path=chats.jsonl"),
+    _command("dpo", "Teach a model to prefer some answers: DPO, ORPO or SimPO.", f"{_SMALL} dataset_path=pairs.jsonl"),
+    _command(
+        "distill",
+        "Train a student on a teacher's predictions.",
+        "model_name=gpt2 teacher_overrides.load_parameters_path=MODEL dataset_path=some.txt",
+    ),
+    _command(
+        "rl", "Teach a model from rewards: GRPO or GSPO.", f"{_SMALL} dataset_path=questions.jsonl num_batches=200"
+    ),
+)
