@@ -113,7 +113,7 @@ def distill():
     """The quickstart's model, trained for longer, teaches one of a seventh its size."""
     maxdeck("train quickstart steps=2000 run_name=teacher")
     small = "base_emb_dim=48 base_mlp_dim=144 base_num_decoder_layers=2 head_dim=12 steps=1000 learning_rate=8e-3"
-    for seed in range(3):
+    for seed in range(2):
         keys = f"quickstart {small} init_weights_seed={seed} eval_steps=32 final_sample_tokens=0"
         maxdeck(f"train {keys} run_name=alone-{seed}")
         maxdeck(f"distill {keys} teacher_overrides.load_parameters_path=teacher run_name=taught-{seed}")
