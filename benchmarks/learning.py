@@ -110,7 +110,7 @@ def dpo():
 
 
 def distill():
-    """The quickstart's model, trained for longer, teaches one of a seventh its size."""
+    """The quickstart's model, trained for longer, teaches one of an eighth its size."""
     maxdeck("train quickstart steps=2000 run_name=teacher")
     small = "base_emb_dim=48 base_mlp_dim=144 base_num_decoder_layers=2 head_dim=12 steps=1000 learning_rate=8e-3"
     for seed in range(2):
