@@ -157,6 +157,7 @@ def test_a_file_of_several_parts_and_one_that_fails(bucket, monkeypatch):
 
 
 @only_s3
+@pytest.mark.slow
 def test_unfinished_and_damaged_checkpoints_are_passed_over(bucket, monkeypatch):
     order, write = [], staging.write_file
     monkeypatch.setattr(staging, "write_file", lambda path, pieces: (write(path, pieces), order.append(path.name)))
@@ -171,6 +172,7 @@ def test_unfinished_and_damaged_checkpoints_are_passed_over(bucket, monkeypatch)
 
 
 @only_s3
+@pytest.mark.slow
 def test_a_live_job_takes_requests_keeps_others_out_and_survives_a_kill(bucket, monkeypatch, tmp_path):
     arguments, run = (
         job(bucket, "checkpoint_period=1000000", "learning_rate_schedule_steps=-1", steps=10**6),

@@ -55,6 +55,7 @@ def test_answers_are_markdown_and_nothing_else():
     assert console.export_text().split()[2::3] == ["16", "17", "18", "19"]
 
 
+@pytest.mark.slow
 def test_in_a_terminal_an_answer_can_be_stopped_and_a_line_recalled():
     save_chat_model("model", eos_token_id=None)
     options = ("--max-new-tokens", 10**5, "max_target_length=60000", "--temperature", 0)

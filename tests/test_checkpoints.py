@@ -150,6 +150,7 @@ def test_resuming_on_edited_other_or_moved_data(path, count, message, losses):
     assert (message or "Resuming") in err
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_model_that_it_started_from(losses):
     arguments = ["train", "load_parameters_path=runs/r", f"dataset_path={write_sentences()}", "max_target_length=32"]
     arguments += ["global_batch_size=4", "run_name=tuned"]
@@ -209,6 +210,7 @@ def test_a_checkpoint_opens_alone(losses):
 
 
 @pytest.mark.short
+@pytest.mark.slow
 def test_buffers_and_dropout_resume_exactly():
     keys = [
         f"model_file={TESTS / 'odd_family.py'}",

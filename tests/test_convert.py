@@ -96,7 +96,7 @@ def transformers_4():
         yield ask
 
 
-@pytest.mark.parametrize("name", slow_but("llama3", "gpt2"))
+@pytest.mark.parametrize("name", slow_but("llama3"))
 def test_transformers_gives_a_trained_models_logits(name, transformers_4):
     heeded_by_4 = {"gpt_oss": {"swiglu_limit": 7.0}, "deepseek_v2": {"rope_scaling": None}}
     save_reference((CONFIGS[name][0], CONFIGS[name][1] | heeded_by_4.get(name, {})), "model")

@@ -95,6 +95,7 @@ def test_sampled_tokens_depend_on_the_seed_and_not_on_neighbours_or_drafts(llama
     assert reseeded[::4] == together[::4] and reseeded[1::4] != together[1::4]
 
 
+@pytest.mark.slow
 def test_the_models_own_further_token_layer_drafts():
     kind, settings = CONFIGS["deepseek_v3"]
     save_reference((kind, settings | {"num_hidden_layers": 1, "first_k_dense_replace": 0}), "start")

@@ -80,6 +80,8 @@ def test_refusals():
     assert "go together" in refused("distill", *JOB, TEACHER, "distill_alpha_end=0")
     assert "differ in width" in refused("distill", *JOB, TEACHER, "distill_beta=1")
     assert "something other than" in refused("distill", *JOB, TEACHER, "offline_data_dir=student")
+    idle = maxdeck("distill", *JOB, TEACHER, "distill_top_k=4", "teacher_overrides.dtype=bfloat16", "--dry-run").err
+    assert "no effect on this job's loss: distill_top_k, teacher_overrides.dtype" in idle
     assert "needs a teacher" in refused("train", *JOB, "distill_alpha=0.1")
     assert (
         "checks out" in maxdeck("distill", *JOB, TEACHER, "teacher_overrides.weight_quantization=int8", "--dry-run").out

@@ -156,6 +156,7 @@ def test_built_in_tasks_are_found_by_name():
     assert "Did you mean hellaswag?" in refused("eval", "model", "--tasks", "helaswag")
 
 
+@pytest.mark.slow
 def test_watching_scores_each_checkpoint_once_and_the_dashboard_charts_them():
     job = ("train", *TINY, f"dataset_path={write_sentences()}", "run_name=r", "num_epoch=100000", "steps=1000000")
     asked = ("--perplexity", write_sentences("held.jsonl", 4), "--json")

@@ -28,7 +28,7 @@ FIXTURES = sorted(Path(os.environ.get("HF_FIXTURES") or os.devnull).glob("*/expe
 QUICK = {
     "packed": [
         *("llama3", "gpt2", "gemma3", "gemma4-experts", "olmo3", "gpt_oss"),
-        *("deepseek_v32", "deepseek_v4", "qwen3_next", "bailing_hybrid"),
+        *("deepseek_v32", "deepseek_v4", "qwen3_next"),
     ],
     "decoding": ["gpt_oss", "llama4", "gemma4-small", "deepseek_v4", "qwen4_exp"],
     "sharded": ["gpt_oss"],

@@ -161,6 +161,7 @@ def test_the_browser(size):
     asyncio.run(drive())
 
 
+@pytest.mark.slow
 def test_the_browser_and_the_wizard_in_a_terminal(made):
     with Terminal(INSTALLED, "inspect", made / "hf", "--tui") as terminal:
         terminal.expect("21 of 21 tensors")

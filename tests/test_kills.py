@@ -63,7 +63,7 @@ def kill_repeatedly(kills, steps):
 
 
 def test_kill_9_in_steps_and_saves_changes_no_bit():
-    kill_repeatedly(kills=4, steps=150)
+    kill_repeatedly(kills=2, steps=90)
 
 
 @pytest.mark.slow

@@ -76,6 +76,7 @@ def test_packed_weights(form, bits, tolerance):
     assert_close(unpacked_weight(stored) / jnp.logspace(-3, 3, 8), weight, tolerance)
 
 
+@pytest.mark.slow
 def test_a_run_in_int8_is_scored_and_sampled_with_packed_weights():
     keys = [*TINY, f"dataset_path={write_sentences()}", "decoder_block=mixtral", "num_experts=4", "base_moe_mlp_dim=32"]
     said = maxdeck("train", *keys, "steps=8", "quantization=int8", "run_name=narrow", "simulate_devices=2").err

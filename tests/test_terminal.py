@@ -68,6 +68,7 @@ def test_a_detached_job_is_watched_saves_on_request_and_outlives_its_terminal(jo
     assert not any(TOKEN.encode() in path.read_bytes() for path in Path("runs").rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_closing_the_dashboard_leaves_the_job_and_a_killed_job_shows_as_dead(job_process):
     with Terminal(INSTALLED, *JOB, "--dashboard") as terminal:
         terminal.expect(" training ")
@@ -167,5 +168,5 @@ def test_bash_completes_across_the_equals_sign():
     Path("my data.txt").touch()
     path = f"{Path(INSTALLED).parent}{os.pathsep}{os.environ['PATH']}"
     with Terminal("bash", "--norc", size=(200, 24), PATH=path, HISTFILE="") as terminal:
-        terminal.type('eval "$(maxdeck completion bash)"\nmaxdeck tr\tremat_p\tfu\tdataset_p\tmy\t')
+        terminal.type('eval "$(maxdeck completion bash)"\nmaxdeck tr\tremat_p\tfu\tdataset_pa\tmy\t')
         terminal.expect("maxdeck train remat_policy=full dataset_path=my\\ data.txt")

@@ -73,6 +73,10 @@ class DistillConfig(Section):
     def compares_hidden(self) -> bool:
         return bool(self.distill_beta or self.distill_beta_end)
 
+    def idle_keys(self) -> list[str]:
+        is_read = {"distill_top_k": bool(self.offline_data_dir), "distill_feature_loss_type": self.compares_hidden}
+        return [name for name in self.model_dump(exclude_defaults=True) if not is_read.get(name, True)]
+
 
 class RlConfig(Section):
     use_rl: bool = key(

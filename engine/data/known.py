@@ -70,7 +70,7 @@ class KnownTopK:
         if facts.get("format") != TOP_K_FORMAT:
             raise InputError(f"{folder} is from a newer maxdeck. Upgrade maxdeck.")
         try:
-            self.teacher, shape = facts["teacher"], (facts["places"], facts["top_k"])
+            self.teacher, self.top_k, shape = facts["teacher"], facts["top_k"], (facts["places"], facts["top_k"])
             self._index = np.fromfile(folder / _INDEX, _PIECE)
             self._columns = [np.memmap(folder / name, dtype, "r", shape=shape) for name, dtype in _COLUMNS.items()]
         except (OSError, ValueError, KeyError) as error:

@@ -95,6 +95,8 @@ def _teachers_top_k(job: Job) -> KnownTopK:
         arrays = _loaded(job, array_specs(teacher), teacher_config(config).compute.weight_quantization)
         KnownTopK.write(folder, _over_the_data(job, likeliest, arrays), job.frozen_origin.fingerprint)
     known = KnownTopK(folder)
+    if known.top_k != config.distill.distill_top_k:
+        notice(f"{folder} has {known.top_k} tokens for each place, whatever distill_top_k says.")
     if job.frozen_origin and job.frozen_origin.fingerprint != known.teacher:
         raise InputError(f"{folder} has another teacher's logits. Set another offline_data_dir.")
     return known

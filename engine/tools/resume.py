@@ -26,6 +26,7 @@ DATA_ORDER_KEYS = (
     "use_sft",
     "use_dpo",
     "use_rl",
+    "batch_size",
     "num_generations",
     "max_prompt_length",
     "sft_train_on_completion_only",

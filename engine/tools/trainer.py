@@ -1,6 +1,6 @@
 """A job's trainer: which weights it trains, by which optimizer and objective."""
 
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import SECTION_OF, Config
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs
@@ -37,6 +37,7 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
     kind = OPTIMIZERS[config.optimizer.opt_type]
     optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
     idle = config.dpo.idle_keys() if config.data.use_dpo else [*config.dpo.model_dump(exclude_defaults=True)]
+    idle += [*config.distill.idle_keys(), *_idle_for_the_teacher(config)]
     if config.optimizer.z_loss_multiplier and not config.is_next_token:
         idle.append("z_loss_multiplier")
     if idle:
@@ -48,3 +49,10 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
     if losses.use_qk_clip:
         raise InputError("use_qk_clip is not built for DiLoCo, whose replicas have weights of their own. Remove one.")
     return DilocoTrainer(*parts, outer=Diloco(config.diloco, steps, trained), whole=layout)
+
+
+def _idle_for_the_teacher(config: Config) -> list[str]:
+    """It runs as the student does."""
+    heeded = ("weight_quantization", "tokenizer_path", "base_output_directory")
+    ours = (name for name in config.distill.teacher_overrides if SECTION_OF.get(name, "model") != "model")
+    return [f"teacher_overrides.{name}" for name in ours if name not in heeded]

@@ -44,9 +44,7 @@ class Actor:
         self._model = adapted_model(job.config.lora, job.blueprint, build)
         self._structs = {n: packed_struct(x, "" if n in trained else form) for n, x in array_specs(self._model).items()}
         self._transposes = (layout.platform, layout.mesh.size) == ("cpu", 1) and not form
-        self._converted = jax.jit(
-            self._convert, out_shardings=None if self._transposes else jax.tree.map(lambda x: x.sharding, self._structs)
-        )
+        self._converted = jax.jit(self._convert)
         self._scheduler: Scheduler | None = None
 
     def _convert(self, arrays: Arrays) -> dict[str, Any]:
@@ -57,6 +55,8 @@ class Actor:
 
     def complete(self, state: TrainState, requests: Sequence[Request]) -> list[Reply]:
         arrays, config = self._converted(state.weights | state.buffers), self._job.config
+        if not self._transposes:  # Outside the compiled function, since two meshes may order the devices differently.
+            arrays = jax.device_put(arrays, jax.tree.map(lambda x: x.sharding, self._structs))
         if self._scheduler is None:
             slots, length = min(config.batch.global_batch_size or 1, _MOST_SLOTS), config.data.max_target_length or 0
             self._scheduler = scheduler_for(config, [Loaded(self._model, arrays, [])], None, slots, length)
