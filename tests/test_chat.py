@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 from references import save_chat_model, their_greedy
 from rich.console import Console
 

@@ -161,6 +161,7 @@ def test_refusals():
         (["max_prefill_predict_length=40"], "room for completions"),
         (["reward_functions=maths"], "maths is not one of math, format, letters"),
         (["train_data_columns=task"], "line 1: expected a prompt in task"),
+        (["rollout_data_parallelism=3"], "must divide the 1 device"),
         (["dataset_processor_path=rewards.py"], "should define process_data"),
     ):
         assert words in refused("rl", *JOB, *keys, "--dry-run")

@@ -44,13 +44,13 @@ def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | N
 def model_for_use(
     config: Config, blueprint: Blueprint, devices: Sequence[jax.Device], layout: Layout | None = None
 ) -> Decoder:
-    layout = layout or Layout(make_mesh(with_weights_in_place(config, devices), devices), read_rules(config.parallel))
+    layout = layout or Layout(make_mesh(_with_weights_in_place(config, devices), devices), read_rules(config.parallel))
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
     typed = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
     return blueprint.build(with_tried_kernels(make_build(typed, layout, max_segments=1), blueprint))
 
 
-def with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> HardwareConfig:
+def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> HardwareConfig:
     """Unless a mesh was given. FSDP, training's default, would gather all the weights for every token."""
     if config.hardware.model_dump(include=set(MESH_KEYS), exclude_defaults=True):
         return config.hardware

@@ -1,13 +1,14 @@
 """The decoder beside the trainer: the same model, laid out for sampling."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 
-from maxdeck.engine.config.axes import MESH_KEYS
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, HardwareConfig
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.layers.linear import transpose_kernels
@@ -17,23 +18,23 @@ from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.decoding import scheduler_for
 from maxdeck.engine.tools.job import Job
-from maxdeck.engine.tools.use import Loaded, with_weights_in_place
+from maxdeck.engine.tools.use import Loaded
 from maxdeck.engine.train.step import TrainState
 
 _MOST_SLOTS = 256
 
 
 def _layout(config: Config, trainers: Layout) -> Layout:
-    """By default as `generate` has it."""
-    devices, ways = sorted(trainers.mesh.devices.flat, key=lambda x: x.id), config.rl.rollout_tensor_parallelism
-    plain, replicas = config.reset(MESH_KEYS), config.rl.rollout_data_parallelism
-    if ways or replicas > 0:
-        plain = plain.updated(ici_tensor_parallelism=ways or -1, ici_data_parallelism=replicas)
-    else:
-        plain = plain.updated(
-            ici_tensor_parallelism=with_weights_in_place(plain, devices).ici_tensor_parallelism, ici_data_parallelism=-1
+    """Tensor parallelism as far as the heads allow, and then replicas. If those are given, FSDP takes what is left."""
+    devices, replicas = sorted(trainers.mesh.devices.flat, key=lambda x: x.id), config.rl.rollout_data_parallelism
+    heads = config.model.base_num_query_heads or 1, config.model.base_num_kv_heads or 1
+    ways = config.rl.rollout_tensor_parallelism or math.gcd(len(devices) // max(replicas, 1), *heads)
+    if len(devices) % (ways * max(replicas, 1)):
+        raise InputError(
+            f"rollout_tensor_parallelism times rollout_data_parallelism must divide the {len(devices)} device(s). "
+            "Lower or remove them."
         )
-    return Layout(make_mesh(plain.hardware, devices))
+    return Layout(make_mesh(HardwareConfig(ici_tensor_parallelism=ways, ici_data_parallelism=replicas), devices))
 
 
 class Actor:
