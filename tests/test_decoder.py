@@ -24,8 +24,7 @@ from maxdeck.engine.tools.verify import conformance, reference
 from support import assert_close, maxdeck, normal, refused, write_jsonl
 
 LENGTH = 96
-QUICK = ("llama3", "qwen3_next")  # Keys and values, and a recurrent state.
-KINDS = [pytest.param(name, marks=() if name == QUICK[0] else pytest.mark.slow) for name in tiny_configs()]
+KINDS = [pytest.param(name, marks=() if name == "llama3" else pytest.mark.slow) for name in tiny_configs()]
 WORDS = "Tokyo 東京 🙂👩‍👩‍👧 naïve 한국어 , isn't it ?\n\n  中文。"
 
 
