@@ -117,7 +117,7 @@ def test_every_family_takes_adapters(family):
     Path("job.yml").write_text(json.dumps({"architecture": {"model_type": model_type, **settings}}))
     write_jsonl("ids.jsonl", [{"text": IDS}] * 16)
     job = ["train", "job.yml", *JOB, "run_name=tuned", "scan_layers=true", "learning_rate_schedule_steps=9"]
-    maxdeck(*job, "steps=3", "checkpoint_period=1")
+    maxdeck(*job, "steps=3", "checkpoint_period=1", "learning_rate=3e-3")
     losses = metrics("tuned")
     assert losses[2] < losses[0]
     assert losses[2] == pytest.approx(-np.mean(logprobs("runs/tuned/checkpoints/1")), rel=1e-4)
