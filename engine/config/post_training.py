@@ -13,7 +13,7 @@ Course = Literal["constant", "linear", "cosine"]
 class LoraConfig(Section):
     enable_lora: bool = key(False, "Freeze the weights, and train a low-rank change to the projections.")
     lora_rank: Annotated[Count, Field(le=4096)] = key(16, "The rank of that change.")
-    lora_alpha: Annotated[float, Field(gt=0)] | None = key(None, "It is scaled by alpha / rank. Auto: twice the rank.")
+    lora_alpha: Positive | None = key(None, "It is scaled by alpha / rank. Auto: twice the rank.")
     lora_module_path: Names = key((), "Adapt only projections whose name holds one of these regular expressions.")
     lora_restore_path: str = key("", "A LoRA run or a PEFT adapter to go on training.")
 

@@ -80,6 +80,10 @@ class Cursor(NamedTuple):
     rows_in_epoch: int = 0
 
 
+def epoch_seed(config: DataConfig, epoch: int) -> int:
+    return (config.data_shuffle_seed * 1_000_003 + epoch) % 2**31
+
+
 class Stream:
     def __init__(self, corpus: Corpus, config: DataConfig, number: int) -> None:
         self._corpus, self._config, self._number = corpus, config, number
@@ -88,7 +92,7 @@ class Stream:
     def _start_epoch(self, epoch: int) -> None:
         config, streams, length = self._config, self._config.data_streams, self._config.max_target_length
         assert streams and length and config.max_segments_per_seq
-        seed = (config.data_shuffle_seed * 1_000_003 + epoch) % 2**31
+        seed = epoch_seed(config, epoch)
         documents = grain.MapDataset.source(self._corpus)
         documents = documents.shuffle(seed) if config.enable_data_shuffling else documents
         mine = documents[self._number :: streams]

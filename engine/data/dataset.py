@@ -162,7 +162,9 @@ def _sample_lengths(corpus: Corpus, name: str) -> np.ndarray:
         if sum(lengths) > _SURVEYED_TOKENS:
             break
     if not any(lengths) and isinstance(corpus, Chats | Prompts):  # Its own survey was larger, and found some.
-        lengths.append(next((len(row) for row in map(corpus.__getitem__, range(len(corpus))) if len(row)), 0))
+        lengths.append(
+            next((max(1, len(row) - 1) for row in map(corpus.__getitem__, range(len(corpus))) if len(row)), 0)
+        )
     if not any(lengths):
         raise InputError(f"{name} has nothing to learn from: its documents are empty, or one token long.")
     return np.array(lengths)

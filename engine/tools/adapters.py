@@ -22,7 +22,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
-from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.hub import ADAPTER_FILE, HuggingFaceModel
 from maxdeck.engine.storage.native import WEIGHTS, MaxdeckModel, from_newest_whole
 
 Specs = Mapping[str, ArraySpec]
@@ -74,7 +74,7 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
         own: Reader = from_newest_whole(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
         found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B))}
-    elif isinstance(stored, HuggingFaceModel) and stored.settings("adapter_config.json"):
+    elif isinstance(stored, HuggingFaceModel) and stored.settings(ADAPTER_FILE):
         found = _from_peft(replace(stored, base_name=config.model.load_parameters_path), blueprint, specs)
     else:
         raise InputError(

@@ -87,7 +87,8 @@ class Rewards:
         return np.array([self._of(name, prompts, completions) for name in self.functions], np.float64).T
 
     def _of(self, name: str, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[float]:
-        fields = {field: [x.row.get(field) for x in prompts] for prompt in prompts for field in prompt.row}
+        names = dict.fromkeys(field for prompt in prompts for field in prompt.row)
+        fields = {field: [x.row.get(field) for x in prompts] for field in names}
         given = {"prompts": [x.given for x in prompts], "completions": [*completions], "tmvp_config": self._settings}
         try:
             scores = [*call_by_name(self.functions[name], fields | given)]

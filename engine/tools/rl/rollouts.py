@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
-from maxdeck.engine.data.batches import Batch, WithKnown
+from maxdeck.engine.data.batches import Batch, WithKnown, epoch_seed
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.data.prompts import Prompt, Prompts
 from maxdeck.engine.infer.requests import Reply, Request
@@ -112,11 +112,7 @@ class Rollouts:
                     break
                 self._epoch, self._next_prompt = self._epoch + 1, 0
             order = grain.MapDataset.range(len(self._prompts))
-            order = (
-                order.shuffle((data.data_shuffle_seed * 1_000_003 + self._epoch) % 2**31)
-                if data.enable_data_shuffling
-                else order
-            )
+            order = order.shuffle(epoch_seed(data, self._epoch)) if data.enable_data_shuffling else order
             found += filter(None, [self._prompts.prompt(order[self._next_prompt])])
             self._next_prompt += 1
         return found
