@@ -21,12 +21,15 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = ["Ada", "Boris", "Chen", "Dana", "Emil", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena", "Mateo", "Nia"]
 NAMES += ["Omar", "Pia", "Quinn", "Rosa", "Sven", "Tara"]
 CITIES = ["Lima", "Oslo", "Cairo", "Perth", "Quito", "Delhi", "Turin", "Accra", "Kyoto", "Dakar", "Bern", "Hanoi"]
-SHUFFLED = """import random
+REWARDS = """import random
+
+
+def exact(completions, answer):  # The built-in `math` takes a bare digit too, and GRPO may then drop the format.
+    return [text.strip() == f"#### {digit}" for text, digit in zip(completions, answer)]
 
 
 def shuffled(completions, answer):
-    scores = [text.strip() == f"#### {digit}" for text, digit in zip(completions, answer)]
-    return random.Random("".join(completions)).sample(scores, len(scores))
+    return random.Random("".join(completions)).sample(exact(completions, answer), len(completions))
 """
 
 
@@ -131,17 +134,18 @@ def rl():
     write("guesses.jsonl", ({"prompt": x, "completion": f"#### {draw.choice(x)}"} for x in lists[256:]))
     write("questions.jsonl", ({"prompt": x, "answer": max(x)} for x in lists[256:]))
     write("new-questions.jsonl", ({"prompt": x, "answer": max(x)} for x in lists[:256]))
-    Path("shuffled.py").write_text(SHUFFLED)
+    Path("rewards.py").write_text(REWARDS)
     shape = "base_emb_dim=64 base_mlp_dim=192 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4"
     shape += " head_dim=16 vocab_size=264 tokenizer_path=bytes max_target_length=128 global_batch_size=8"
     maxdeck(f"sft {shape} dataset_path=guesses.jsonl steps=600 learning_rate=3e-3 run_name=guessing")
     keys = "load_parameters_path=guessing dataset_path=questions.jsonl eval_dataset_path=new-questions.jsonl"
     keys += " max_target_length=40 max_prefill_predict_length=32 batch_size=8 num_batches=60 learning_rate=3e-4"
-    keys += " num_iterations=2 eval_interval=1000"
-    maxdeck(f"rl {keys} reward_functions=math run_name=grpo")
-    maxdeck(f"rl {keys} reward_functions=math loss_algo=gspo grpo_epsilon=4e-4 run_name=gspo")
-    maxdeck(f"rl {keys} reward_functions_path=shuffled.py run_name=shuffled")
-    for run in ("guessing", "grpo", "gspo", "shuffled"):
+    keys += " num_iterations=2 eval_interval=1000 reward_functions_path=rewards.py"
+    kinds = {"grpo": "exact", "gspo": "exact loss_algo=gspo grpo_epsilon=4e-4", "shuffled": "shuffled"}
+    runs = {f"{name}-{seed}": (own, seed) for name, own in kinds.items() for seed in range(3)}
+    for run, (own, seed) in runs.items():
+        maxdeck(f"rl {keys} reward_functions={own} init_weights_seed={seed} data_shuffle_seed={seed} run_name={run}")
+    for run in ("guessing", *runs):
         texts = answers(run, "runs/guessing/checkpoints/599/tokenizer", lists[:256], 8)
         right = sum(text == f"#### {max(x)}" for text, x in zip(texts, lists, strict=False))
         formed = sum(bool(re.fullmatch(r"#### \d", text)) for text in texts)

@@ -75,6 +75,9 @@ def _arguments(usage: str, words: list[str], typed: str) -> Iterator[str]:
         if "CONFIG" in usage and (is_first or usage.count("CONFIG") > 1):
             yield from (path.name for path in JOB_TEMPLATES.glob("*.yml"))
             yield from (path for path in _paths(typed) if path.endswith((".yml", ".yaml", "/")))
+        if "SUITE" in usage and is_first:
+            yield from (path.stem for path in (templates.FOLDER / "suites").glob("*.yml"))
+            yield from (path for path in _paths(typed) if path.endswith((".yml", ".yaml", "/")))
         if "RUN" in usage or ("MODEL" in usage and is_first):
             yield from runs
         if "RUN" in usage or "FOLDER" in usage or "DST" in usage or "FILE" in usage or ("MODEL" in usage and is_first):

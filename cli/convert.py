@@ -26,7 +26,7 @@ TARGETS = {
     "maxdeck": "a checkpoint of our own, with checksums",
     "maxtext": "an Orbax checkpoint that MaxText loads",
     "gguf": "one file, for llama.cpp",
-    "peft": "a LoRA run's adapter alone, for PEFT and vLLM",
+    "peft": "a LoRA run's adapter alone, for PEFT",
 }
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -47,6 +47,7 @@ class Request:
     shard_size: str | None
     force: bool
     verify: bool
+    nnx: bool = False
 
     def configs(self) -> list["Config"]:
         from maxdeck.engine.config.load import stored_model
@@ -78,12 +79,12 @@ class Request:
             from maxdeck.engine.tools.source import find_source
 
             sources, shard_bytes = [*map(find_source, configs)], _bytes_of(self.shard_size or "5GB")
-            return plan_conversion(
-                sources, self.to, self.dtype, keep_optimizer=not self.drop_optimizer, shard_bytes=shard_bytes
-            )
+            options = {"keep_optimizer": not self.drop_optimizer, "as_nnx": self.nnx}
+            return plan_conversion(sources, self.to, self.dtype, shard_bytes=shard_bytes, **options)
 
     def command(self) -> str:
         switches = {"drop-optimizer": self.drop_optimizer, "merge-lora": self.merge_lora, "verify": self.verify}
+        switches["nnx"] = self.nnx
         values = {"to": self.to, "dtype": self.dtype, "average-last": self.last, "max-shard-size": self.shard_size}
         words = [str(self.model), str(self.destination)]
         words += [f"{key}={value}" for key, value in self.keys.items() if key != "hf_access_token"]
@@ -106,6 +107,7 @@ def convert(
     ] = None,
     drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Write the weights alone.")] = False,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a LoRA adapter into its base.")] = False,
+    nnx: Annotated[bool, typer.Option("--nnx", help="For MaxText: the weights alone, in NNX's tree.")] = False,
     averaged: Annotated[
         list[str] | None, typer.Option("--average", metavar="OTHER", help="Average with this MODEL. May be repeated.")
     ] = None,
@@ -136,9 +138,8 @@ def convert(
             raise InputError(f"{flag} {value} is not one of {', '.join(known)}.")
     _bytes_of(shard_size or "5GB")
     model, destination = (*paths, None, None)[:2]
-    request = Request(
-        model, destination, to, dtype, keys, averaged or [], last, drop_optimizer, merge_lora, shard_size, force, verify
-    )
+    switches = drop_optimizer, merge_lora, shard_size, force, verify, nnx
+    request = Request(model, destination, to, dtype, keys, averaged or [], last, *switches)
     interview = None
     if model is None or destination is None or to is None:
         from maxdeck.cli.wizards.convert import ask
@@ -150,6 +151,8 @@ def convert(
         interview = ask(request, takes_defaults=yes)
     if shard_size and request.to != "hf":
         notice("--max-shard-size has no effect, except with --to hf.")
+    if nnx and request.to != "maxtext":
+        raise InputError("--nnx goes with --to maxtext. Remove it.")
     if verify and request.to == "gguf":
         raise InputError("--verify cannot check a GGUF file, which maxdeck does not read. Remove it.")
     if request.to == "gguf":

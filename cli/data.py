@@ -1,16 +1,41 @@
-"""maxdeck data preview"""
+"""maxdeck data preview, stats and prepare"""
 
 import os
+import shlex
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, working, write_line
+from maxdeck.cli.output import JobArguments, JsonFlag, counted, print_json, print_table, say, write_line
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import printable
 
-app = typer.Typer(help="Look at the data.")
+if TYPE_CHECKING:
+    from maxdeck.engine.config.schema import Config
+
+app = typer.Typer(help="Look at the data, or tokenize it ahead.")
 _SHOWN_CHARACTERS = 240
+
+
+def _job(arguments: list[str] | None) -> "Config":
+    """A tokenizer needs no model here, and the quickstart's would be too small for it."""
+    from maxdeck.engine.config.load import template_for
+    from maxdeck.engine.config.sources import split_arguments
+    from maxdeck.engine.tools.preflight import load_training_config
+
+    name, keys = split_arguments(arguments := arguments or [])
+    if name or not template_for(keys) or keys.get("tokenizer_path", "bytes") == "bytes" or "vocab_size" in keys:
+        return load_training_config(arguments, needs_devices=False)
+    return load_training_config(["base.yml", *arguments], needs_devices=False).reset(["vocab_size"])
+
+
+def _leave_the_chips_alone() -> None:
+    from maxdeck.engine.config.schema import HardwareConfig
+    from maxdeck.engine.parallel.devices import open_devices
+
+    open_devices(HardwareConfig(hardware="cpu"))
 
 
 @app.command()
@@ -22,17 +47,12 @@ def preview(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a batch as the model will see it. The chips are left alone."""
-    from maxdeck.engine.tools.preflight import load_training_config
-
-    config = load_training_config(arguments or [], needs_devices=False)
-    with working("reading"):
-        from maxdeck.engine.config.schema import HardwareConfig
-        from maxdeck.engine.parallel.devices import open_devices
-
-        open_devices(HardwareConfig(hardware="cpu"))
+    config = _job(arguments)
+    with counted("reading") as show:
+        _leave_the_chips_alone()
         from maxdeck.engine.tools.preview import preview
 
-        batch = preview(config, step)
+        batch = preview(config, step, show)
     if as_json:
         for row in batch[:rows]:
             print_json(row)
@@ -43,11 +63,12 @@ def preview(
         say(f"\nrow {number}: {len(row['documents'])} document(s), {row['segments'].count(0)} padding")
         for segment, document in enumerate(row["documents"], 1):
             ids = [token for token, owner in zip(row["tokens"], row["segments"], strict=True) if owner == segment]
+            origin = f" ({document['origin']})" if document["origin"] else ""
             if "parts" in document:
-                _print_parts(f"  {segment}: {document['targets']} targets", document["parts"], full)
+                _print_parts(f"  {segment}{origin}: {document['targets']} targets", document["parts"], full)
             else:
                 text = str(ids) if document["text"] is None else repr(document["text"])
-                say(f"  {segment}: {document['targets']} targets  {_shortened(text, full)}")
+                say(f"  {segment}{origin}: {document['targets']} targets  {_shortened(text, full)}")
 
 
 def _print_parts(heading: str, parts: list[dict[str, Any]], full: bool) -> None:
@@ -61,3 +82,65 @@ def _print_parts(heading: str, parts: list[dict[str, Any]], full: bool) -> None:
 def _shortened(text: str, full: bool) -> str:
     half = _SHOWN_CHARACTERS // 2
     return text if full or len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+
+
+@app.command()
+def stats(
+    arguments: JobArguments = None,
+    reads_all: Annotated[bool, typer.Option("--all", help="Read large data to its end, not a sample.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Count a job's documents and tokens, their lengths, the padding, and the steps in an epoch."""
+    if (config := _job(arguments)).data.dataset_type == "synthetic":
+        raise InputError("Synthetic data is one batch, repeated. Set dataset_path to count files.")
+    with counted("reading") as show:
+        _leave_the_chips_alone()
+        from maxdeck.engine.data.dataset import open_dataset
+        from maxdeck.engine.tools.data_stats import data_stats
+        from maxdeck.engine.tools.preview import as_the_job_has_it
+
+        config, tokenizer = as_the_job_has_it(config)
+        tolerant = config.updated(max_bad_rows=2**31 - 1, steps=config.run.steps or 1)  # It is here to list them.
+        found = data_stats(open_dataset(tolerant, tokenizer), show, reads_all=reads_all)
+    if as_json:
+        return print_json(found)
+    say(f"Batches of {found['global_batch_size']} rows of {found['max_target_length']} tokens")
+    for each in found["data_sets"]:
+        about, weight = "" if each["is_exact"] else "about ", f", {each['weight']:.1%} of the rows"
+        say(f"\n{each['path']}{weight * (each['weight'] < 1)}{' (from a sample; --all reads on)' * bool(about)}")
+        counts = {name: each[name] for name in ("documents", "tokens", "rows", "steps_per_epoch", "bad_rows")}
+        lines = {name: None if number is None else f"{about}{number:,}" for name, number in counts.items()}
+        lines["lengths"] = ", ".join(f"{name} {length:,}" for name, length in each["lengths"].items())
+        lines |= {name: f"{each[name]:.1%}" for name in ("longer_than_a_row", "padding")}
+        print_table(None, ((name.replace("_", " "), text) for name, text in lines.items()))
+        for problem in each["first_bad_rows"]:
+            say(f"  {problem}")
+    return None
+
+
+@app.command()
+def prepare(
+    output: Annotated[str, typer.Option("--output", "-o", help="A local folder for the tokens.")],
+    arguments: JobArguments = None,
+    workers: Annotated[int | None, typer.Option(min=1, max=1024, help="Processes. Default: one for each core.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Tokenize a job's texts ahead, in parallel. Running it again goes on where it stopped.
+
+    Example: maxdeck data prepare dataset_path='web/*.parquet' tokenizer_path=Qwen/Qwen3-0.6B -o web-tokens
+    """
+    if "://" in output:
+        raise InputError("--output is a local folder. Copy it to the bucket afterwards.")
+    config, folder = _job(arguments), local_path(output)
+    with counted("reading") as show:
+        _leave_the_chips_alone()
+        from maxdeck.engine.data.processes import usable_cores
+        from maxdeck.engine.tools.prepare import prepare
+        from maxdeck.engine.tools.preview import as_the_job_has_it
+
+        found = prepare(*as_the_job_has_it(config), folder, workers or usable_cores(), show)
+    if as_json:
+        return print_json(found)
+    skipped = f" {found['bad_rows']:,} bad rows were left out." if found["bad_rows"] else ""
+    say(f"{folder} has {found['tokens']:,} tokens in {found['documents']:,} documents.{skipped}")
+    return say(f"Train on it with dataset_path={shlex.quote(str(folder))}")

@@ -27,6 +27,7 @@ from maxdeck.cli import (
     post_training,
     runs,
     serve,
+    suite,
     train,
     use,
     verify,
@@ -54,8 +55,8 @@ for command in (
 ):
     app.command({evaluate.evaluate: "eval", compile.compile_: "compile"}.get(command))(command)
 app.command(hidden=True)(completion.complete)
-for name, group in (("config", config.app), ("data", data.app), ("runs", runs.app), ("launch", launch.app)):
-    app.add_typer(group, name=name, no_args_is_help=True)
+for name, group in {"config": config, "data": data, "runs": runs, "launch": launch, "suite": suite}.items():
+    app.add_typer(group.app, name=name, no_args_is_help=True)
 
 
 @app.callback(invoke_without_command=True)

@@ -111,8 +111,9 @@ def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str
         return [(flag, text)]
     from pathlib import Path
 
-    from maxdeck.engine.data.formats import JsonLinesFile
+    from maxdeck.engine.data.formats import contents
     from maxdeck.engine.data.spool import Spool
+    from maxdeck.engine.data.text_files import JsonLinesFile
     from maxdeck.engine.storage.files import local_path
 
     path = local_path(input_file)
@@ -123,7 +124,7 @@ def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str
     else:
         raise InputError(f"--input {input_file} is not a file. Use - to read standard input.")
     rows = []
-    for where, row in JsonLinesFile(span, "text").rows():
+    for where, row in contents(JsonLinesFile(span, None, Spool())):
         if (field := next((name for name in ("input_ids", "text", "prompt") if name in row), None)) is None:
             raise InputError(f"{where} has neither text nor input_ids, only: {some(row)}.")
         rows.append((where, row[field]))

@@ -22,6 +22,10 @@ class JobError(Exception):
     """The input was fine and the job failed (exit code 1)."""
 
 
+class LoaderError(JobError):
+    """The data cannot be read for a reason outside it. The steps so far are good."""
+
+
 def require_extra(what: str, extra: str, *modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
         raise InputError(f"{what} needs the {missing[0]} package. Install it: pip install 'maxdeck[{extra}]'.")

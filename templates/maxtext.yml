@@ -71,9 +71,12 @@ no_effect:
     checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, checkpoint_storage_concurrent_gb,
     enable_autocheckpoint,
   ]
-  maxdeck detects formats from the files, reads them in one thread, and splits long documents: [
+  local_checkpoint_directory and local_checkpoint_period are enough to turn local checkpoints on: [
+    enable_emergency_checkpoint, enable_multi_tier_checkpointing,
+  ]
+  maxdeck detects formats from the files, sizes its own buffers, and splits long documents: [
     tokenizer_type, tokenize_train_data, tokenize_eval_data, use_truncation, max_corpus_chars,
-    generate_padding_batch_train, generate_padding_batch_eval, grain_file_type, grain_worker_count,
+    generate_padding_batch_train, generate_padding_batch_eval, grain_file_type,
     grain_per_worker_buffer_size, grain_num_threads, grain_prefetch_buffer_size, grain_worker_count_eval,
     grain_per_worker_buffer_size_eval, grain_ram_budget_mb, grain_num_threads_eval, grain_prefetch_buffer_size_eval,
     grain_data_source_max_workers, grain_index_storage_option, grain_shuffle_buffer_size, grain_use_elastic_iterator,
@@ -122,25 +125,20 @@ not_built: {
   use_indexer: false, indexer_head_dim: 128, indexer_n_heads: 64, indexer_topk: 2048, indexer_use_approx_top_k: false,
   indexer_approx_top_k_recall: 0.95, indexer_mask_exact_topk: true, q_lora_rank: 0, kv_lora_rank: 512,
   qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128, use_sliced_mla_proj: false, o_lora_rank: 0,
-  o_groups: 0, compress_ratios: [], compressed_rope_max_timescale: 160000, enable_multi_tier_checkpointing: false,
+  o_groups: 0, compress_ratios: [], compressed_rope_max_timescale: 160000,
   multi_tier_checkpointing_backup_interval_minutes: null, multi_tier_checkpointing_backup_interval_steps: null,
-  mtc_data_parallelism: 0, enable_emergency_checkpoint: false, local_checkpoint_directory: null,
-  local_checkpoint_period: 0, internal_compile: false, internal_compile_num_devices: -1, compile_xla_flags: null,
+  mtc_data_parallelism: 0, internal_compile: false, internal_compile_num_devices: -1, compile_xla_flags: null,
   dcn_fsdp_transpose_parallelism: 1, dcn_context_autoregressive_parallelism: 1, dcn_autoregressive_parallelism: 1,
   ici_fsdp_transpose_parallelism: 1, ici_context_autoregressive_parallelism: 1, ici_autoregressive_parallelism: 1,
   use_chat_template: false, expansion_factor_real_data: -1.0,
   eval_per_device_batch_size: 0.0, train_image_column: "image", eval_image_column: "image", default_prompt: null,
-  enable_rampup_batch_size: false, per_device_batch_size_start: 4.0, per_device_batch_size_increment: 2.0,
-  global_rampup_samples: 500,
-  dataset_name: "c4/en:3.1.0", eval_dataset_name: "c4/en:3.1.0", train_split: "train", eval_split: "validation",
-  hf_path: null, hf_name: null, hf_data_dir: null, hf_train_files: null, hf_eval_split: null, hf_eval_files: null,
-  grain_train_mixture_config_path: null, grain_packing_type: "first_fit", olmo_index_path: null,
+  olmo_index_path: null,
   olmo_path_remap_from: null, olmo_path_remap_to: null, olmo_apply_ngram_filter: true, training_objective: "causal_lm",
   block_diffusion_mask_id: -1, block_diffusion_min_noise: 0.001, block_diffusion_logit_alignment: "same_position",
   block_diffusion_canvas_policy: "all_masked", load_from_prefill_dir: false, prefill_cache_dir: null,
   autoregressive_decode_assert: null, dcn_bandwidth_limit: null, dcn_bandwidth_burst: "10mb",
-  dcn_bandwidth_latency: "50ms", dcn_bandwidth_interface: "eth0", skip_step_on_spikes: false, skip_step_interval: 128,
-  skip_step_scaling_factor: 6.0, adamw_mask: [], use_untrainable_positional_embedding: false,
+  dcn_bandwidth_latency: "50ms", dcn_bandwidth_interface: "eth0",
+  adamw_mask: [], use_untrainable_positional_embedding: false,
   rope_linear_scaling_factor: 1.0, rope_use_scale: true, rope_min_timescale: 1, local_rope_max_timescale: -1,
   global_rope_max_timescale: -1, global_rope_proportion: 0.25, local_rope_proportion: 1.0,
   max_position_embeddings: 163840, original_max_position_embeddings: 4096, rope_factor: 40, beta_fast: 32,
@@ -172,13 +170,14 @@ not_built: {
   vllm_hf_config_path: null, vllm_hf_overrides: {}, vllm_additional_config: {}, mhc_expansion_rate: 1,
   sinkhorn_iterations: 20, enable_mhc_lite: false, engram_layers: [], engram_max_ngram_size: 3, engram_num_heads: 8,
   engram_head_dim: 1280, engram_vocab_bases: [], engram_kernel_size: 4, engram_seed: 0,
-  distill_layer_indices: null, learn_to_init_mode: false, lora_tile_size: null,
+  distill_layer_indices: null, lora_tile_size: null,
   elastic_enabled: false, elastic_backup_kind: "snapshot", elastic_timeout_seconds: 300, elastic_max_retries: 10,
   elastic_min_slice_count: -1,
 }
 
 # MaxText's default for the keys that we share, where ours differs.
 defaults: {
+  grain_worker_count: 1,
   model_name: "default", normalization_layer_epsilon: 1e-05, save_checkpoint_on_start: true,
   max_num_checkpoints_to_keep: null, dtype: "bfloat16", decoder_block: "llama2", weight_dtype: "float32",
   base_emb_dim: 2048, base_num_query_heads: 16, base_num_kv_heads: 16, base_mlp_dim: 7168,

@@ -79,6 +79,13 @@ def metrics(run_name, field="loss"):
     return [row[field] for row in maxdeck("runs", "metrics", run_name, "--json").rows()]
 
 
+def forget_the_end(run):
+    """Leaves the log of a run that has finished as a kill would have."""
+    for path in Path(run).glob("events/host0/*"):
+        path.write_text(path.read_text().replace('"state":"done"', '"state":"training"'))
+    Path(run, "summary.json").unlink()
+
+
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -10,18 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
+from data_files import dataset, numbered, write_ids
 from gcs_server import gcs_server
-from maxdeck.engine.checkpoints import to_huggingface, writer
+from maxdeck.engine.checkpoints import tiers, to_huggingface
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import lease, mirror
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.watch import Watch, read_summary
 from maxdeck.engine.storage import buckets, staging
 from maxdeck.engine.storage.buckets import any_path, file_sizes
+from maxdeck.engine.storage.native import saved_steps
 from maxdeck.engine.storage.staging import write_file
 from maxdeck.engine.train import loop
 from s3_server import s3_server
-from support import PROGRAM, TINY, contents, logprobs, maxdeck, metrics, refused, write_sentences
+from support import PROGRAM, TINY, contents, logprobs, maxdeck, metrics, refused, wait_until, write_sentences
 
 only_s3 = pytest.mark.parametrize("server", ["s3"], indirect=True)
 gs_when_slow = pytest.mark.parametrize("server", ["s3", pytest.param("gs", marks=pytest.mark.slow)], indirect=True)
@@ -140,10 +145,48 @@ def fails_plainly(*arguments, **keywords):
 def test_training_goes_on_while_the_bucket_is_out_of_reach(bucket, monkeypatch):
     failed, run = threading.Event(), loop.Loop.run
     monkeypatch.setattr(mirror, "UPLOAD_SECONDS", 0.05)
-    monkeypatch.setattr(mirror.Mirror, "_exchange", lambda self: fails_plainly(failed.set()))
+    monkeypatch.setattr(mirror.Mirror, "_listen", lambda self: fails_plainly(failed.set()))
     monkeypatch.setattr(loop.Loop, "run", lambda *given: (failed.wait(60), run(*given))[1])
     assert "out of reach" in maxdeck(*job(bucket, "enable_checkpointing=false")).err
     assert metrics(f"{bucket}/r", "step") == list(range(8))
+
+
+@only_s3
+@pytest.mark.slow
+def test_with_the_server_stopped_for_a_minute_training_goes_on_and_all_catches_up(bucket):
+    keys = ["checkpoint_period=200", "learning_rate_schedule_steps=-1", "max_num_checkpoints_to_keep=2"]
+    (store,) = (child for child in psutil.Process().children() if child.name() == "weed")
+    run, spool = f"{bucket}/r", RunFolder(any_path(f"{bucket}/r")).local
+    with subprocess.Popen([*PROGRAM, *job(bucket, *keys, steps=10**7)], stderr=subprocess.PIPE, text=True) as live:
+        try:
+            wait_until(lambda: saved_steps(any_path(f"{run}/checkpoints")), live)
+            store.suspend()
+            time.sleep(30)
+            halfway = read_summary(spool).steps_done
+            time.sleep(30)
+            during = Watch(spool).catch_up()
+            store.resume()
+            done = during.summary.steps_done
+            assert done > halfway + 200 and "unsaved" in [alert.rule for alert in during.alerts]
+            wait_until(lambda: (read_summary(RunFolder(any_path(run))).checkpoint or 0) >= done, live, 1)
+            live.terminate()
+            error = live.communicate(timeout=120)[1]
+        finally:
+            store.resume()
+            live.kill()
+    steps = metrics(run, "step")
+    assert live.returncode == 143 and steps == list(range(len(steps))) and "Traceback" not in error
+    assert len(saved(run)) == 2 and str(steps[-1]) in saved(run)
+
+
+@only_s3
+def test_the_end_of_a_log_that_was_not_sent_is_sent_at_the_next_start(bucket):
+    run, name, whole = RunFolder(any_path(f"{bucket}/r")), "events/host0/0000-0000.jsonl", b"one line\nand the next\n"
+    for there, expected in ((whole[:9], whole), (b"another run\n", b"another run\n")):
+        write_file(run.local.path / name, [whole])
+        write_file(run.path / name, [there])
+        with mirror.held(run):
+            assert (run.path / name).read_bytes() == (run.local.path / name).read_bytes() == expected
 
 
 @gs_when_slow
@@ -232,10 +275,49 @@ def test_a_lease_from_another_host(bucket, monkeypatch):
 
 @only_s3
 def test_a_job_that_lost_its_lease_saves_nothing(bucket, monkeypatch):
-    fingerprints = writer.fingerprints
+    fingerprints = tiers.fingerprints
     monkeypatch.setattr(
-        writer,
+        tiers,
         "fingerprints",
         lambda folder: (any_path(f"{bucket}/r/.lease/9").write_bytes(b""), fingerprints(folder))[1],
     )
     assert "taken over by another job" in maxdeck(*job(bucket), code=1).err and not saved(f"{bucket}/r")
+
+
+@gs_when_slow
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "array_record", "bin"])
+def test_data_in_a_bucket_gives_the_same_batches_and_a_glob_lists_only_its_prefix(bucket, kind, monkeypatch):
+    monkeypatch.setattr("maxdeck.engine.data.opening.SHARD_BYTES", 1)
+    for number, name in enumerate(("train-0", "train-1", "train-2", "valid-0")):
+        write_ids(f"set/{name}.{kind}", numbered(20, seed=number))
+    upload("set", f"{bucket}/set")
+    store, listed = buckets.client(any_path(bucket))[0], []
+
+    def find(*arguments, original=store.find, **options):
+        listed.extend(found := original(*arguments, **options))
+        return found
+
+    def batches(path, *keys):
+        return list(dataset(path, "vocab_size=999", *keys).batches())
+
+    np.testing.assert_equal(batches(f"{bucket}/set/"), batches("set"))
+    np.testing.assert_equal(batches(f"{bucket}/set/valid-0.{kind}"), batches(f"set/valid-0.{kind}"))
+    monkeypatch.setattr(store, "find", find)
+    np.testing.assert_equal(*(batches(f"{x}/train-*", "stream_above_gb=0") for x in (f"{bucket}/set", "set")))
+    assert listed and all("/set/train-" in name for name in listed)
+    assert "matches no file" in refused("train", *TINY, f"dataset_path={bucket}/set/test-*")
+
+
+@only_s3
+def test_a_download_is_tried_again(bucket, monkeypatch):
+    any_path(f"{bucket}/a.txt").write_text("some text")
+    failures, original = [ConnectionError("reset")], buckets.read_range
+
+    def read_range(*arguments):
+        if failures:
+            raise failures.pop()
+        return original(*arguments)
+
+    monkeypatch.setattr("maxdeck.engine.data.spool.read_range", read_range)
+    result = maxdeck("data", "preview", *TINY, f"dataset_path={bucket}/a.txt")
+    assert "out of reach (reset)" in result.err and "<bos>some text<eos>" in result.out

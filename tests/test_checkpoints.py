@@ -301,12 +301,12 @@ def test_a_disk_too_small_for_a_checkpoint_is_told_of_at_the_start(monkeypatch):
     assert "A checkpoint takes up to 380 KiB" in maxdeck(*command(steps=1)).err
 
 
-def test_a_failed_save_stops_the_job_and_spares_the_others(losses, monkeypatch):
+def test_saves_that_keep_failing_stop_the_job_and_spare_the_others(losses, monkeypatch):
     def full_disk(*arguments):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(writer, "write_atomically", full_disk)
-    assert "No space left" in maxdeck(*command(steps=14), code=1).err
+    assert "No space left" in maxdeck(*command("checkpoint_retry_seconds=0", steps=14), code=1).err
     assert saved() == ["11", "4", "8"] and maxdeck("runs", "list", "--json").rows()[0][0]["state"] == "failed"
 
 

@@ -1,7 +1,6 @@
 import gzip
 import itertools
 import json
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -9,29 +8,11 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from maxdeck.engine.data.dataset import open_dataset
-from maxdeck.engine.data.tokenizers import load_tokenizer
-from maxdeck.engine.tools.preflight import load_training_config
+from data_files import BOS, EOS, dataset, pairs_in, pairs_of
 from support import TINY, maxdeck, metrics, refused, sentences, write_jsonl, write_sentences
 
 pytestmark = pytest.mark.short
-BOS, EOS = 256, 257
 TEXTS = [*sentences(40), "naïve — 日本語 \u2028 on", "x" * 200]
-
-
-def dataset(path, *keys):
-    config = load_training_config(["base.yml", *TINY, f"dataset_path={path}", *keys])
-    return open_dataset(config, load_tokenizer(config, None))
-
-
-def pairs_in(batches):
-    """Every (token, target) that is trained on."""
-    real = [np.stack([batch.tokens, batch.targets], -1)[batch.weights > 0] for batch in batches]
-    return Counter(map(tuple, np.concatenate(real).tolist()))
-
-
-def pairs_of(documents):
-    return Counter(pair for ids in documents for pair in itertools.pairwise(ids))
 
 
 def compress(path, codec):
@@ -49,7 +30,17 @@ def test_every_target_is_seen_once_an_epoch(path, codec):
     assert found == pairs_of([BOS, *text.encode(), EOS] for text in TEXTS)
 
 
-@pytest.mark.parametrize("keys", [[], ["packing=false"], ["data_streams=4"], ["max_segments_per_seq=2"]])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [],
+        ["packing=false"],
+        ["data_streams=4"],
+        ["max_segments_per_seq=2"],
+        ["grain_packing_type=best_fit"],
+        ["grain_packing_type=concat_then_split"],
+    ],
+)
 def test_packing_keeps_documents_whole_and_apart(keys):
     random, ids = np.random.default_rng(0), itertools.count()
     documents = [list(itertools.islice(ids, random.integers(2, 90))) for _ in range(70)]  # The pad id, 0, is a token.
@@ -150,11 +141,11 @@ def test_a_bad_row_gives_its_file_and_line(row, message):
 
 def test_bad_files():
     parquet.write_table(pyarrow.table({"text": ["a", None]}), "null.parquet")
-    files = {"cut.txt.gz": gzip.compress(b"abc" * 99)[:-12], "fake.parquet": b"text", "empty.txt": b"", "a.csv": b"a"}
+    files = {"cut.txt.gz": gzip.compress(b"abc" * 99)[:-12], "fake.parquet": b"text", "empty.txt": b"", "a.npy": b"a"}
     for name, content in (files | {"binary.txt": b"a\nb\0c"}).items():
         Path(name).write_bytes(content)
     messages = {"null.parquet": "row 2", "cut.txt.gz": "cut short", "fake.parquet": "not a readable Parquet"}
-    messages |= {"empty.txt": "nothing to learn", "a.csv": ".csv files are not read", "binary.txt": "line 2: not UTF-8"}
+    messages |= {"empty.txt": "nothing to learn", "a.npy": ".npy files are not read", "binary.txt": "line 2: not UTF-8"}
     for name, message in messages.items():
         assert message in refused("train", *TINY, f"dataset_path={name}")
     assert "more than the model's vocabulary" in refused("train", *TINY, "dataset_path=binary.txt", "vocab_size=100")

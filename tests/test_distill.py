@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from references import assert_stepped_as, save_chat_model, torch
 
-from support import ONE_PLAIN_STEP, contents, maxdeck, metrics, refused, write_jsonl, write_sentences
+from support import ONE_PLAIN_STEP, assert_close, contents, maxdeck, metrics, refused, write_jsonl, write_sentences
 
 JOB = ["student_overrides.load_parameters_path=student", "dataset_path=data.jsonl", "max_target_length=24"]
 JOB += ["global_batch_size=2", "dtype=float32", "attention=reference", "loss_chunk_tokens=16"]
@@ -72,8 +72,55 @@ def test_schedules_resuming_and_stored_logits_without_the_teacher():
     assert "written for other data" in refused("distill", *keys, *stored, "max_target_length=9")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [[], ["scan_layers=true", "simulate_devices=8"]])
+def test_a_student_from_learned_maps(keys):
+    """By the first step's gradient, through maps of the heads and of the MLP's width."""
+    teacher = both(num_hidden_layers=3, num_key_value_heads=4, intermediate_size=48, head_dim=8)[1]
+    keys = [*JOB[1:], *keys, TEACHER, *ONE_PLAIN_STEP, "distill_alpha=0.7", "distill_temperature=2", "num_epoch=1"]
+    keys += ["model_name=teacher", "learn_to_init_mode=true", "base_num_decoder_layers=2", "base_num_kv_heads=2"]
+    maxdeck("distill", *keys, "base_mlp_dim=16", "learning_rate=0.1", "run_name=a")
+    maxdeck("convert", "a", "after", "--to", "hf")
+    after, maps = type(teacher).from_pretrained("after"), {}
+    theirs = {name.replace("layers.2.", "layers.1."): x.detach() for name, x in teacher.named_parameters()}
+
+    def weight(name, rate=0):
+        x, kind = theirs[name], name.split(".")[-2]
+        if (axis := {"k_proj": 0, "v_proj": 0, "gate_proj": 0, "up_proj": 0, "down_proj": 1}.get(kind)) is None:
+            trained = maps.setdefault(name, x.clone().requires_grad_())
+            return trained - rate * trained.grad if rate else trained
+        is_of_heads = kind in ("k_proj", "v_proj")
+        trained = maps.setdefault(name, (torch.eye(4)[::2] if is_of_heads else torch.eye(48)[::3]).requires_grad_())
+        trained = trained - rate * trained.grad if rate else trained
+        return x @ trained.T if axis else (trained @ x.reshape(trained.shape[1], -1)).reshape(-1, x.shape[1])
+
+    def student(*inputs, **options):
+        return torch.func.functional_call(after, {name: weight(name) for name in theirs}, inputs, options)
+
+    (loss := their_loss(student, teacher)).backward()
+    assert metrics("a") == pytest.approx([loss.item()], rel=1e-4)
+    for name, found in after.named_parameters():
+        assert_close((found - weight(name)).detach(), (weight(name, 0.1) - weight(name)).detach(), 1e-3, name)
+
+
+@pytest.mark.slow
+def test_learned_maps_resume_and_leave_a_plain_model():
+    both()
+    keys = [*JOB[1:], TEACHER, "model_name=teacher", "learn_to_init_mode=true", "base_emb_dim=16", "head_dim=4"]
+    keys += ["teacher_overrides.weight_quantization=int8", "learning_rate_schedule_steps=4", "eval_interval=-1"]
+    for name, steps in (("whole", 4), ("parts", 2), ("parts", 4)):
+        maxdeck("distill", *keys, f"run_name={name}", f"steps={steps}", "num_epoch=9")
+    assert metrics("parts") == metrics("whole")
+    assert "another optimizer's state" in refused("distill", "runs/parts", "learn_to_init_mode=false")
+    for target in ("maxdeck", "maxtext"):
+        maxdeck("convert", "whole", target, "--to", target, "--verify")
+    maxdeck("inspect", "whole")
+    maxdeck("distill", *JOB[1:], TEACHER, "load_parameters_path=whole", "steps=1")
+
+
 def test_refusals():
     both(hidden_size=16)
+    assert "Remove load_parameters_path" in refused("distill", *JOB, TEACHER, "learn_to_init_mode=true")
     assert "There is no teacher" in refused("distill", *JOB)
     assert "has no weights" in refused("distill", *JOB, "teacher_overrides.model_name=gpt3-52k")
     assert "In teacher_overrides: Unknown key vocab" in refused("distill", *JOB, TEACHER, "teacher_overrides.vocab=1")

@@ -28,6 +28,7 @@ from s3_server import s3_server
 from support import (
     PROGRAM,
     TINY,
+    forget_the_end,
     in_a_process,
     maxdeck,
     metrics,
@@ -105,6 +106,24 @@ def test_two_processes_train_as_one_end_when_one_is_killed_and_resume_on_one():
     keys = [f"steps={max(int(path.name) for path in RUN.glob('checkpoints/[0-9]*')) + 5}", "eval_interval=8"]
     assert "coordinator" not in maxdeck("train", *JOB, *keys).err
     assert_as_on_one_host("r", *keys)
+
+
+@pytest.mark.slow
+def test_two_hosts_with_workers_mix_ramp_skip_and_roll_back_as_one_does():
+    write_jsonl("other.jsonl", ({"text": None if n in (3, 30) else text} for n, text in enumerate(sentences(50))))
+    keys = ["dataset_path=data.jsonl,2;other.jsonl,1", "max_bad_rows=2", "steps=40", "checkpoint_period=5"]
+    keys += [
+        "enable_rampup_batch_size=true",
+        "global_batch_size_start=1",
+        "global_rampup_samples=9",
+        "eval_interval=20",
+    ]
+    keys += ["skip_step_on_spikes=true", "skip_step_interval=8", "skip_step_scaling_factor=2", "max_skipped_steps=0"]
+    keys += ["max_rollbacks=9", "global_batch_size_increment=4"]
+    codes, errors = by_hand(*[[*keys, "grain_worker_count=2"]] * 2)
+    assert codes == [0, 0] and "Rollback 1 of 9" in errors[0], errors
+    assert_as_on_one_host("r", *keys)
+    assert all(metrics("r", name) == metrics("alone", name) for name in ("bad_rows", "skipped", "tokens"))
 
 
 @pytest.mark.parametrize("streams", [1, 2, 6])
@@ -259,6 +278,36 @@ def test_all_fall_back_when_one_host_meets_a_damaged_shard():
     (RUN / "checkpoints/3/maxdeck.json").write_bytes(seal_record(record))
     assert "Falling back" in in_a_process("launch", "local", *JOB, "steps=6", timeout=600).err
     assert_as_on_one_host("r", "steps=6")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [["ici_data_parallelism=2"], ["simulate_devices=4", "ici_data_parallelism=2"], []])
+def test_hosts_resume_from_local_checkpoints_only_if_all_have_them(mesh):
+    keys = [*mesh, "local_checkpoint_directory=near", "local_checkpoint_period=3", "checkpoint_period=5"]
+    in_a_process("launch", "local", *JOB, *keys, "steps=8", "save_checkpoint_on_completion=false", timeout=600)
+    forget_the_end(RUN)
+    shutil.copytree("near", "kept")
+    assert "Resuming at step 7" in in_a_process("launch", "local", *JOB, *keys, "steps=9", timeout=600).err
+    assert_as_on_one_host("r", "steps=9")
+    shutil.rmtree(RUN / "checkpoints/8")
+    shutil.copytree("kept", "near", dirs_exist_ok=True, ignore=shutil.ignore_patterns("host1"))
+    assert "Resuming at step 6" in in_a_process("launch", "local", *JOB, *keys, "steps=9", timeout=600).err
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_on_one_host_is_made_again_by_all():
+    with started("launch", "local", *JOB, "steps=90000") as launcher:
+        log = RUN / "events/host0/0000-0000.jsonl"
+        wait_until(lambda: log.exists() and '"type":"step"' in log.read_text(), launcher)
+        limits = (host := worker(launcher, 1)).rlimit(psutil.RLIMIT_FSIZE)
+        host.rlimit(psutil.RLIMIT_FSIZE, (1000, limits[1]))
+        maxdeck("runs", "save", "r")
+        wait_until(lambda: '"rule":"unsaved"' in log.read_text(), launcher)
+        host.rlimit(psutil.RLIMIT_FSIZE, limits)
+        wait_until(lambda: '"type":"checkpoint"' in log.read_text(), launcher)
+        launcher.terminate()
+        error = launcher.communicate(timeout=120)[1]
+    assert launcher.returncode == 143 and "host1 failed" in error and not [*RUN.glob("checkpoints/.*")]
 
 
 @pytest.mark.slow

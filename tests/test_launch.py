@@ -112,6 +112,13 @@ def test_a_config_file_travels_with_the_command():
     assert f"monitor /shared/{load_job([path.replace('/dev/stdin', 'job.yml'), *sent]).run.run_name}" in result.out
 
 
+def test_a_teachers_token_is_not_sent_either():
+    Path("job.yml").write_text(f"model_name: gpt3-52k\nteacher_overrides: {{hf_access_token: {TOKEN}}}\n")
+    keys = ["base_output_directory=/shared", "dataset_type=synthetic", f"teacher_overrides.hf_access_token={TOKEN}"]
+    result, _, flags = launch("gcluster", "job.yml", *keys)
+    assert "gpt3-52k" in flags["command"] and TOKEN not in flags["command"] + result.out + result.err
+
+
 def schema_problems(value, schema, path=""):
     kinds = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
     for item in value if isinstance(value, list) else [value]:

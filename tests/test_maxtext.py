@@ -199,6 +199,16 @@ def test_orbax_reads_what_we_write(scanned, small_blocks):
     assert yaml.safe_load(Path("out/maxtext.yml").read_text())["mlp_activations"] == ["silu", "linear"]
 
 
+def test_an_nnx_tree_has_the_values_alone():
+    model = save_reference(LLAMA, "model")
+    maxdeck("convert", "model", "out", "--to", "maxtext", "--nnx")
+    found, expected = restored("out/0/items"), under("", maxtext_weights(model), ".value")
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-6)
+    assert "goes with --to maxtext" in refused("convert", "model", "other", "--to", "hf", "--nnx")
+
+
 def test_a_run_goes_to_maxtext_and_continues_from_there():
     job = ["train", *TINY, "dataset_type=synthetic", "steps=6", "checkpoint_period=2"]
     maxdeck(*job, "run_name=r")

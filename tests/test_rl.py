@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from references import assert_stepped_as, save_chat_model, their_greedy, torch
+from references import CONFIGS, assert_stepped_as, save_chat_model, save_reference, their_greedy, torch
 
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.storage.native import read_record
@@ -88,6 +88,56 @@ def test_resuming_within_a_batch_and_the_last_short_one(keys):
     for steps in (1, 4):
         maxdeck("rl", *keys, "run_name=parts", "learning_rate_schedule_steps=4", f"steps={steps}")
     assert [metrics("parts", x) for x in ("loss", "kl")] == [metrics("whole", x) for x in ("loss", "kl")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [[], ["scan_layers=true", "simulate_devices=8", "gradient_accumulation_steps=2"]])
+def test_the_samplers_experts_are_replayed(keys, monkeypatch):
+    prepare()
+    start = save_reference(("mixtral", CONFIGS["mixtral"][1] | {"vocab_size": 258}), "model")
+    keys = [*JOB, *ONE_PLAIN_STEP, *keys, "router_replay=true", "num_iterations=2", "load_balance_loss_weight=0"]
+    keys += ["max_target_length=72", "max_prefill_predict_length=64"]
+    keys += ["learning_rate=0.02", "learning_rate_final_fraction=1", "learning_rate_schedule_steps=2"]
+    maxdeck("rl", *keys, "run_name=a")
+    maxdeck("convert", "a", "between", "--to", "hf")
+    maxdeck("rl", *keys, "run_name=a", "steps=2")
+    maxdeck("rl", *keys, "run_name=whole", "steps=2")
+    assert metrics("a") == metrics("whole") and metrics("a", "sampler_gap")[0] < 1e-5
+
+    model, losses, moved = type(start).from_pretrained("between"), [], []
+    completions = read_record(Path("runs/a/checkpoints/0"))["data_position"]["completions"]
+    for prompt, tokens, sampled, lead, _ in completions:
+        chosen, top_k = [], torch.topk
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "topk", lambda *x, to=chosen, f=top_k, **k: to.append(f(*x, **k)) or to[-1])
+            their_logprobs(start, prompt, tokens)
+
+            def replayed(scores, *rest, chosen=chosen, top_k=top_k, **options):
+                experts, own = chosen.pop(0).indices, top_k(scores, *rest, **options).indices
+                moved.append((experts[:-1, :, None] != own[:-1, None]).all(-1))
+                return scores.gather(-1, experts), experts
+
+            patch.setattr(torch, "topk", replayed)
+            ratio = (their_logprobs(model, prompt, tokens) - torch.tensor(sampled)).exp()
+        losses.append(-torch.minimum(ratio * lead, ratio.clamp(0.8, 1.2) * lead).mean())
+    torch.stack(losses).mean().backward()
+    assert_stepped_as(model, "a", 0.02)
+    layers = model.config.num_hidden_layers
+    most = max(torch.cat(moved[n::layers]).float().mean().item() for n in range(layers))
+    assert most > 0 and metrics("a", "rerouted") == pytest.approx([0, most])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["grpo", "gspo"])
+def test_packed_completions_train_as_they_do_apart(algo):
+    prepare()
+    keys = [*JOB, *ONE_PLAIN_STEP, "max_target_length=96", "max_prefill_predict_length=88", f"loss_algo={algo}"]
+    keys += ["num_iterations=2", "steps=4", "grpo_beta=0.1", "learning_rate=0.01"]
+    maxdeck("rl", *keys, "run_name=apart", "pack_completions=false", "gradient_accumulation_steps=1")
+    maxdeck("rl", *keys, "run_name=packed", "gradient_accumulation_steps=3")
+    assert max(metrics("packed", "tokens")) < 3 * 96  # So some rows hold several, and a microbatch is empty.
+    for name in ("tokens", "reward", "grad_norm", "kl", "loss", "clip_fraction"):
+        assert metrics("packed", name) == pytest.approx(metrics("apart", name), rel=1e-3, abs=1e-6), name
 
 
 @pytest.mark.slow

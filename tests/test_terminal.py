@@ -101,7 +101,7 @@ def test_init_checks_each_answer_and_writes_a_config_that_trains():
             ("Did you mean gpt3-52k?", "\x15gpt3-52k\r"),
             ("Which tokenizer?", "\r"),
             ("Which data?", "absent.txt\r"),
-            ("matches no text", "\x15my rows.jsonl\r"),
+            ("matches no file", "\x15my rows.jsonl\r"),
             ("Which field holds the text?", "\r"),
             ("Where will it run?", "\r"),
         ):
@@ -129,9 +129,12 @@ def test_init_never_asks_a_pipe_and_ctrl_c_writes_nothing():
 
 def test_init_looks_inside_the_data():
     Path("noise.txt").write_bytes(bytes(range(256)))
-    Path("array.json").write_text('[{"text": "a"}]')
+    Path("array.json").write_text('[{"body": "some text"}]')
     command = ["init", "--job=pretrain", "--model=gpt3-52k", "--yes", "--data"]
-    assert "not UTF-8" in refused(*command, "noise.txt") and "one JSON object a line" in refused(*command, "array.json")
+    assert "not UTF-8" in refused(*command, "noise.txt")
+    maxdeck(*command, "array.json")
+    assert maxdeck("config", "show", "job.yml", "--json").rows()[0]["train_data_columns"] == ["body"]
+    Path("job.yml").unlink()
     maxdeck(*command, write_jsonl("rows.jsonl", [{"id": "1", "a,b": None}, {"id": "2", "a,b": "some text"}]))
     assert maxdeck("config", "show", "job.yml", "--json").rows()[0]["train_data_columns"] == ["a,b"]
 

@@ -174,6 +174,7 @@ def test_every_second_is_accounted_for_across_a_restart():
 
 
 PROVOCATIONS = {
+    "skipped step": lambda log: log.emit("step", step=100, loss=math.nan, skipped=1.0),
     "nan": lambda log: log_steps(log, [100], grad_norm=math.inf),
     "loss spike": lambda log: log_steps(log, [100], loss=4.5),
     "gradient blow-up": lambda log: log_steps(log, [100], grad_norm=7.0),

@@ -1,11 +1,9 @@
 """A job's events as a live line in a terminal, or as plain lines in a pipe."""
 
-import contextlib
 import time
 from collections import deque
 
 from rich.console import Console, RenderableType
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
@@ -13,31 +11,22 @@ from rich.text import Text
 
 from maxdeck.engine.runs import story
 from maxdeck.engine.runs.events import Event
-from maxdeck.engine.text import count, duration, printable
+from maxdeck.engine.text import count, duration
+from maxdeck.tui.live import LiveOrPlain
 
 PLAIN_LINE_SECONDS = 2.0
 _TOLD = ("start", "eval", "checkpoint", "request", "profile", "alert")  # The command itself prints the rest.
 
 
-class Progress:
+class Progress(LiveOrPlain):
     """Use as a context manager, and call it with each event."""
 
     def __init__(self, console: Console) -> None:
-        self._console, self._spinner = console, Spinner("line")
+        self._spinner = Spinner("line")
         self._state, self._steps, self._done = "preparing", 0, 0
         self._recent: deque[Event] = deque(maxlen=20)
         self._printed_at = 0.0
-        self._live = Live(console=console, get_renderable=self._render, transient=True, redirect_stdout=False)
-        self._is_live = console.is_terminal and not console.is_dumb_terminal
-
-    def __enter__(self) -> "Progress":
-        if self._is_live:
-            self._live.start(refresh=True)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with contextlib.suppress(OSError):
-            self._live.stop()
+        super().__init__(console, self._render)
 
     def __call__(self, event: Event) -> None:
         match event["type"]:
@@ -81,7 +70,3 @@ class Progress:
         width = min(30, self._console.width - len(figures) - 2)
         line.add_row(*([ProgressBar(self._steps, self._done, width)] if width >= 5 else []), figures)
         return line
-
-    def _print(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # A lost terminal must not stop the save that follows it.
-            self._console.print(Text(printable(text)), soft_wrap=True)

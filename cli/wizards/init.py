@@ -18,7 +18,7 @@ _COMMENTS = {
     "load_parameters_path": "The weights to start from. They give the shape and the tokenizer too.",
     "model_name": "The shape. `maxdeck models` lists the presets.",
     "tokenizer_path": "A Hugging Face id or folder, or bytes.",
-    "dataset_path": "A file, folder or glob of text, JSONL or Parquet. A relative path starts where maxdeck is run.",
+    "dataset_path": "A file, folder or glob, or a mixture of them. A relative path starts where maxdeck is run.",
     "train_data_columns": "The field of a row that holds its text.",
     "hardware": "tpu, gpu, cpu or auto. The batch size, dtype and mesh follow from it.",
     "num_epoch": "Passes over the data. Or set steps.",

@@ -1,13 +1,16 @@
 """One of our own LoRA checkpoints, merged into its base's tensors as they are read."""
 
 import zlib
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
+from maxdeck.engine.checkpoints.longer import rows_within
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.adapter import A, B
+from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.predictor import PREDICTORS
 
 _SAMPLED_TENSORS = 8
@@ -31,9 +34,10 @@ def require_same_base(weights: Reader, base: str, adapter: str, expected: int) -
 class AdaptedReader:
     """`own` has the factors, and any tensors that replace the base's. Without a base, that is all of them."""
 
-    def __init__(self, base: Reader | None, own: Reader, scale: float) -> None:
-        self.own, self.scale = own, scale
-        self._sources = {name: each for each in (base, own) if each for name in each.list() if ".lora." not in name}
+    def __init__(self, base: Reader | None, own: Reader, scale: float, token_ids: Sequence[int] = ()) -> None:
+        self.own, self.scale, self.token_ids = own, scale, token_ids
+        sources = {name: each for each in (base, own) if each for name in each.list()}
+        self._sources = {name: each for name, each in sources.items() if not name.endswith((A, B, CHANGES))}
         self._tensors = {name: source.list()[name] for name, source in self._sources.items()}
 
     def list(self) -> dict[str, TensorInfo]:
@@ -42,6 +46,9 @@ class AdaptedReader:
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         box, module = bounded(slices, self._tensors[name].shape), name.removesuffix(".kernel")
         block = self._sources[name].read(name, box)
+        if name + CHANGES in self.own.list():
+            (which, rows), block = rows_within(self.token_ids, box[0]), block.astype(np.float32)
+            block[rows] += self.own.read(name + CHANGES, (slice(None), box[1]))[which]
         if module + A not in self.own.list():
             return block
         before = len(self.own.list()[module + A].shape) - 1  # The axes of the experts, and of the inputs.

@@ -23,6 +23,7 @@ class Export:
     companions: dict[str, bytes]  # The tokenizer's files, and the generation settings.
     stop_ids: list[int]
     shard_bytes: int
+    as_nnx: bool = False  # For MaxText: the tree of its NNX state, not of its training.
 
     @property
     def shapes(self) -> dict[str, Shape]:

@@ -34,7 +34,7 @@ class Keeper:
         try:
             folders = {int(folder.name): folder for folder in saved_steps(self._folder)}
             kept = _steps_to_keep(list(folders), self._config, self._metric)
-            if kept != folders.keys() and any(_is_whole(folders[step]) for step in sorted(kept, reverse=True)):
+            if kept != folders.keys() and any(is_whole(folders[step]) for step in sorted(kept, reverse=True)):
                 for step in folders.keys() - kept:
                     discard(folders[step])
         except (OSError, InputError) as error:  # The next save tries again.
@@ -46,7 +46,7 @@ class Keeper:
         return None
 
 
-def _is_whole(folder: Path) -> bool:
+def is_whole(folder: Path) -> bool:
     with suppress(DamagedCheckpointError):
         Checkpoint(folder)
         return True

@@ -1,7 +1,7 @@
 """Any stored model as readers of canonical names, one for its weights and one for each of the optimizer's slots."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,13 @@ from maxdeck.engine.checkpoints import maxtext
 from maxdeck.engine.checkpoints.adapters import AdaptedReader, require_same_base
 from maxdeck.engine.checkpoints.chunks import STREAMING_MEMORY, ChunkReader
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_tensors
+from maxdeck.engine.checkpoints.longer import LongerReader
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape
 from maxdeck.engine.checkpoints.translated import ImportedReader
+from maxdeck.engine.config.shape import read_shape_keys, text_shape
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.layers.head import TOKEN_TABLES
 from maxdeck.engine.layers.predictor import PREDICTORS
 from maxdeck.engine.layers.state import ArraySpec, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
@@ -80,9 +83,10 @@ def open_stored(
         if facts := checkpoint.record.get("adapter"):  # Its optimizer's state means nothing for the merged weights.
             base = None
             if stored := base_of(model):
-                base = open_stored(stored, blueprint, specs, memory=memory).weights
+                grows = bool(checkpoint.record["config"].get("new_tokens"))
+                base = open_weights(stored, blueprint, specs, grows=grows, memory=memory)
                 require_same_base(base, stored.name, model.name, facts["fingerprint"])
-            adapted = AdaptedReader(base, weights, facts["scale"])
+            adapted = AdaptedReader(base, weights, facts["scale"], facts.get("token_ids", ()))
             wanted = require_fit(adapted, shapes, checkpoint.folder)
             return Opened(RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted)
         wanted = require_fit(weights, shapes, checkpoint.folder)
@@ -93,3 +97,25 @@ def open_stored(
         return Opened(weights, groups if with_slots else {}, None if step is None else step + 1, checkpoint.record)
 
     return from_newest_whole(model.checkpoints, opened)
+
+
+def open_weights(
+    model: StoredModel,
+    blueprint: Blueprint,
+    specs: Mapping[str, ArraySpec],
+    *,
+    grows: bool,
+    memory: int = STREAMING_MEMORY,
+) -> Reader:
+    """If it `grows`, the stored model may have a smaller vocabulary than `specs`."""
+    wanted = rows = blueprint.shape.vocabulary
+    if grows:
+        sizes = model.sizes() if isinstance(model, MaxTextModel) else read_shape_keys(text_shape(model.architecture()))
+        rows = min(wanted, sizes.get("vocab_size") or wanted)
+    shorter = {
+        name: replace(spec, struct=spec.struct.update(shape=(rows, spec.struct.shape[1])))
+        for name, spec in specs.items()
+        if name in TOKEN_TABLES and rows < wanted
+    }
+    stored = open_stored(model, blueprint, {**specs, **shorter}, memory=memory).weights
+    return LongerReader(stored, dict.fromkeys(shorter, wanted)) if shorter else stored

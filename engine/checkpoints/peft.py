@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maxdeck.engine.checkpoints.longer import LongerReader, rows_within
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.storage.hub import adapted_tokens
 
 PREFIX = "base_model.model."
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of the name, they replace the table's own.
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.(weight)?")
-_NOT_BUILT = ["use_dora", "lora_bias", "layer_replication", "trainable_token_indices", "target_parameters"]
+_NOT_BUILT = ["use_dora", "lora_bias", "layer_replication", "target_parameters"]
 _NOT_BUILT += ["alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"]
 # These take the adapter's first values out of the base, so that it fits only that changed base.
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -33,15 +36,26 @@ class MergedReader:
         _refuse_what_is_not_built(settings)
         self._adapter, found = adapter, adapter.list()
         self._updates: dict[str, Update] = {}
-        self._sources = {name: (base, name) for name in base.list()}
 
         def in_base(key: str) -> str:
-            name = re.sub(r"\.(base_layer|modules_to_save)(?=\.)", "", key.removeprefix(PREFIX))
+            name = re.sub(r"\.(base_layer|modules_to_save|token_adapter)(?=\.)", "", key.removeprefix(PREFIX))
             return name.removeprefix(prefix) if name.removeprefix(prefix) in base.list() else name
 
+        if "lm_head.weight" not in base.list():  # Unlike the rest, tokens' rows stay tied.
+            found = {key: x for key, x in found.items() if "lm_head.token_adapter" not in key}
+        self._rows = {in_base(key.removesuffix(TOKEN_ROWS) + ".weight"): key for key in found if TOKEN_ROWS in key}
+        self._ids = {name: adapted_tokens(settings, key.removesuffix(TOKEN_ROWS)) for name, key in self._rows.items()}
+        for name, key in self._rows.items():
+            if name not in base.list() or found[key].shape != (len(self._ids[name]), *base.list()[name].shape[1:]):
+                raise InputError(f"The adapter's {key} does not fit its base. Name that with adapter_base_path=.")
+        if self._rows:
+            tables = [name for name in base.list() if _EMBEDDING.fullmatch(name) or name == "lm_head.weight"]
+            base = LongerReader(base, dict.fromkeys(tables, max(adapted_tokens(settings), default=0) + 1))
+            found = {key: x for key, x in found.items() if TOKEN_ROWS not in key}
+        self._sources = {name: (base, name) for name in base.list()}
         # PEFT changes a tied embedding or head alone. Listed apart, the two must then prove equal, or be untied.
         embedding = next(filter(_EMBEDDING.fullmatch, base.list()), None)
-        if embedding and any(_EMBEDDING.match(key) or "lm_head" in key for key in found):
+        if embedding and any(_EMBEDDING.match(key) or "lm_head" in key for key in found if "token_adapter" not in key):
             self._sources.setdefault("lm_head.weight", (base, embedding))
         self._sources |= {in_base(key): (adapter, key) for key in found if ".lora_" not in key}  # Such as a new head.
         self._tensors = {name: source.list()[key] for name, (source, key) in self._sources.items()}
@@ -66,7 +80,7 @@ class MergedReader:
 
     def factors(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """For each tensor that changes: [inputs, rank], and [rank, outputs] with its scale."""
-        if replaced := [name for name, (source, _) in self._sources.items() if source is self._adapter]:
+        if replaced := [name for name, (source, _) in self._sources.items() if source is self._adapter] + [*self._rows]:
             raise InputError(f"The adapter also replaces {some(replaced)}. Start from it with load_parameters_path.")
 
         def read(key: str) -> np.ndarray:
@@ -79,6 +93,11 @@ class MergedReader:
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         source, key = self._sources[name]
+        if name in self._rows:
+            box = bounded(slices, self._tensors[name].shape)
+            (which, rows), block = rows_within(self._ids[name], box[0]), source.read(key, box).astype(np.float32)
+            block[rows] = self._adapter.read(self._rows[name], (slice(None), box[1]))[which]
+            return block
         if (update := self._updates.get(name)) is None:
             return source.read(key, slices)
         box = bounded(slices, self._tensors[name].shape)

@@ -10,7 +10,7 @@ from jax import Array
 
 from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.native import GroupReader
-from maxdeck.engine.checkpoints.opening import open_stored, require_fit
+from maxdeck.engine.checkpoints.opening import open_weights, require_fit
 from maxdeck.engine.checkpoints.reader import Reader, bounded, extent, in_reading_order, laid_out
 from maxdeck.engine.errors import DamagedCheckpointError
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
@@ -91,13 +91,15 @@ def load_weights(
     seed: int = 0,
     finish: Finish = _as_it_is,
     only: Container[str] | None = None,
+    grows: bool = False,
 ) -> Arrays:
-    """All of `specs` must fit, even if `only` some are read."""
+    """All of `specs` must fit, even if `only` some are read. If it `grows`, they may have more tokens."""
     wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
-    if isinstance(model, MaxdeckModel) and not is_adapter(model):
+    if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows:
         arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
     else:
-        arrays = read_arrays(open_stored(model, blueprint, specs, memory=loading_memory()).weights, wanted, finish)
+        stored = open_weights(model, blueprint, specs, grows=grows, memory=loading_memory())
+        arrays = read_arrays(stored, wanted, finish)
     if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
     return arrays | {name: finish(x, new[name]) for name, x in initial_arrays(new, seed).items()}

@@ -1,4 +1,4 @@
-"""A checkpoint that several hosts send to a bucket. Each has written its shards to a disk of its own."""
+"""One checkpoint from the drafts of several hosts, each of which has its own shards."""
 
 import contextlib
 import shutil
@@ -8,17 +8,17 @@ from pathlib import Path
 import tensorstore
 
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.storage.buckets import entries, file_sizes, tensorstore_folder
+from maxdeck.engine.storage.buckets import entries, file_sizes, in_bucket, tensorstore_folder
 from maxdeck.engine.storage.native import ITEMS
 from maxdeck.engine.storage.staging import copy_files, staged
 
 CHANNEL = "saving"
 _SHARE = "ocdbt.process_"
-_OWN = (f"{ITEMS}/{_SHARE}", f"{ITEMS}/array_metadatas/")
+_OWN = (f"{ITEMS}/{_SHARE}", f"{ITEMS}/array_metadatas/", f"{ITEMS}/_sharding")
 _LOCAL_INDEX = (f"{ITEMS}/manifest.ocdbt", f"{ITEMS}/d/")
 
 
-def upload_shares(local: Path, target: Path, seal: Callable[[Path], int]) -> int:
+def join_shares(local: Path, target: Path, seal: Callable[[Path], int]) -> int:
     """Once every share is in, the first host indexes them and calls `seal`. Returns what that does."""
     with contextlib.ExitStack() as stack:
         with hosts.failing_together(Exception, OSError, CHANNEL):
@@ -27,13 +27,19 @@ def upload_shares(local: Path, target: Path, seal: Callable[[Path], int]) -> int
         names = [name for name in file_sizes(local) if hosts.is_first() or name.startswith(_OWN)]
         names = [name for name in names if not name.startswith(_LOCAL_INDEX)]
         with hosts.failing_together(Exception, OSError, CHANNEL):
-            copy_files(local, folder, names)
-        shutil.rmtree(local)
+            (copy_files if in_bucket(target) else _move_files)(local, folder, names)
+            shutil.rmtree(local)
         with hosts.failing_together(Exception, OSError, CHANNEL), stack.pop_all():
             if not hosts.is_first():
                 return 0
             _index(folder / ITEMS)
             return seal(folder)
+
+
+def _move_files(source: Path, target: Path, names: list[str]) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).replace(target / name)
 
 
 def _index(item: Path) -> None:

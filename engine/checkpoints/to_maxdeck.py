@@ -12,7 +12,7 @@ from maxdeck.engine.storage.buckets import read_whole
 from maxdeck.engine.storage.native import ITEMS, RECORD_FILE, TOKENIZER, WEIGHTS, fingerprint, seal_record, slot_group
 from maxdeck.engine.storage.orbax import METADATA_FILE
 
-_TO_CONTINUE = ("random_key", "data_position", "held_out_documents", "hardware")
+_TO_CONTINUE = ("random_key", "data_position", "held_out_documents", "hardware", "recent_steps")
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:

@@ -83,6 +83,9 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
 
     tree: dict[TreePath, Array | None] = {}
     for collection, path, array in arrays(tensors.weights, "weights"):
+        if export.as_nnx:
+            tree[(*path, "value")] = array
+            continue
         # MaxText looks for a buffer in three places: to decode, to start training, and to continue it.
         tree["params", "params", *path] = tree["params", collection, *path] = array
         if tensors.slots and collection != "params":

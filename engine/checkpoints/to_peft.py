@@ -8,13 +8,14 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.adapters import AdaptedReader
 from maxdeck.engine.checkpoints.export import Export, write_files
-from maxdeck.engine.checkpoints.peft import PREFIX
+from maxdeck.engine.checkpoints.peft import PREFIX, TOKEN_ROWS
 from maxdeck.engine.checkpoints.peft_factors import Factors, Piece, joined, matrix_shape, pieces
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.checkpoints.to_huggingface import file_pieces, for_both_versions
 from maxdeck.engine.checkpoints.translated import ExportedReader
 from maxdeck.engine.layers.adapter import A, B
+from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.state import ArraySpec
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.storage.staging import write_file
@@ -29,12 +30,16 @@ class PeftReader:
         self._whole = ExportedReader(adapted, links)
         self._factors: dict[str, np.ndarray] = {}
         self._renamed: dict[str, str] = {}
-        ranks, is_transposed = {}, False
+        ranks, tables, is_transposed = {}, [], False
         for link in links:
             name = re.sub(r"^model\.", blueprint.family.exported_prefix, link.theirs)
             if any(ours in own.list() and specs[ours].role != "buffer" for ours in link.ours):
                 copies = [name, *link.also] if blueprint.shape.tied else [name]  # PEFT unties what it saves.
                 self._renamed |= {PREFIX + copy: link.theirs for copy in copies}
+            elif link.ours[0] + CHANGES in own.list():
+                tables.append(module := name.removesuffix(".weight"))
+                rows = [self._whole.read(link.theirs, (slice(n, n + 1),)) for n in adapted.token_ids]
+                self._factors[PREFIX + module + TOKEN_ROWS] = np.concatenate(rows).astype(np.float32)
             elif any(ours.removesuffix(".kernel") + A in own.list() for ours in link.ours):
                 found = [(x, _factors(own, x, specs)) for x in pieces(link, specs) if x.projection + A in own.list()]
                 is_transposed, module = found[0][0].is_transposed, name.removesuffix(".weight")
@@ -47,6 +52,7 @@ class PeftReader:
         self.settings = _settings(ranks, adapted.scale) | {
             "fan_in_fan_out": is_transposed,
             "modules_to_save": saved or None,
+            "trainable_token_indices": {table: [*adapted.token_ids] for table in tables} or None,
         }
 
     def list(self) -> dict[str, TensorInfo]:

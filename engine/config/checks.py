@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from maxdeck.engine.config.axes import mesh_problems
+from maxdeck.engine.config.data import RAMP_KEYS
 from maxdeck.engine.config.schema import Config
 
 
@@ -21,7 +22,7 @@ def shared_problems(config: Config) -> Iterator[str]:
 
 def training_problems(config: Config) -> Iterator[str]:
     data, batch, optimizer = config.data, config.batch, config.optimizer
-    if data.dataset_type != "synthetic" and not data.dataset_path:
+    if data.dataset_type != "synthetic" and not getattr(data, data.data_key):
         yield "There is no data. Set dataset_path to a file, folder or glob, or dataset_type=synthetic."
     for name in ("train_data_columns", "eval_data_columns"):
         if (fields := len(getattr(data, name))) > (3 if data.is_chat else 1):
@@ -31,6 +32,10 @@ def training_problems(config: Config) -> Iterator[str]:
                 else "training on text reads one"
             )
             yield f"{name} names {fields} fields, and {read}."
+    if data.new_tokens and not config.is_next_token:
+        yield "new_tokens are learned by train or sft. Make that run first, and start this one from it."
+    if not all(token.strip() for token in data.new_tokens):
+        yield 'new_tokens has an empty one. Separate them with commas, or write a list: ["[A]", "b,c"].'
     if not data.train_data_columns:
         yield "train_data_columns is empty. Name the field that holds the text."
     positions = config.model.trainable_position_size
@@ -40,6 +45,9 @@ def training_problems(config: Config) -> Iterator[str]:
         yield f"gradient_accumulation_steps exceeds global_batch_size={batch.global_batch_size}. Lower it."
     if optimizer.lr_schedule_type == "wsd" and optimizer.warmup_steps_fraction + optimizer.wsd_decay_steps_fraction > 1:
         yield "warmup_steps_fraction and wsd_decay_steps_fraction add up to more than the whole schedule. Lower one."
+    if config.recovery.most_skipped >= config.recovery.skip_step_interval:
+        yield "max_skipped_steps counts among the last skip_step_interval steps, so it must be less. Lower it."
+    yield from _order_problems(config)
     yield from _lora_problems(config)
     yield from _objective_problems(config)
     yield from _rl_problems(config)
@@ -50,6 +58,24 @@ def training_problems(config: Config) -> Iterator[str]:
         yield "num_communication_overlapping_steps must be less than diloco_sync_period. Lower it."
     if config.model.load_parameters_path and config.checkpoint.load_full_state_path:
         yield "Set load_parameters_path (weights only) or load_full_state_path (optimizer too), not both."
+    if bool(config.checkpoint.local_checkpoint_directory) != bool(config.checkpoint.local_checkpoint_period):
+        yield "local_checkpoint_directory and local_checkpoint_period go together. Set both, or neither."
+    elif config.checkpoint.local_checkpoint_period and not config.checkpoint.enable_checkpointing:
+        yield "Local checkpoints need enable_checkpointing=true. Set that, or remove the local_checkpoint_* keys."
+
+
+def _order_problems(config: Config) -> Iterator[str]:
+    data, ramps = config.data, config.batch.enable_rampup_batch_size
+    if data.grain_packing_type == "concat_then_split" and (data.is_chat or config.distill.offline_data_dir):
+        yield "concat_then_split cuts anywhere, which conversations and stored logits do not allow. Use best_fit."
+    if not data.hf_path and (given := [name for name in ("hf_name", "hf_data_dir") if getattr(data, name)]):
+        yield f"{given[0]} needs hf_path. Add that, or remove it."
+    if not ramps and (given := [name for name in RAMP_KEYS if name in config.batch.model_dump(exclude_defaults=True)]):
+        yield f"{given[0]} needs enable_rampup_batch_size=true. Add that, or remove it."
+    asked = {"A mixture": data.is_mixture, "max_bad_rows": data.max_bad_rows, "enable_rampup_batch_size": ramps}
+    asked["max_rollbacks"] = config.recovery.max_rollbacks
+    if config.rl.use_rl and (given := [name for name, is_asked in asked.items() if is_asked]):
+        yield f"{given[0]} does not go with `maxdeck rl`. Remove it."
 
 
 def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:
@@ -90,6 +116,9 @@ def _objective_problems(config: Config) -> Iterator[str]:
         yield "The teacher has no weights. Set teacher_overrides.load_parameters_path."
     if distill.offline_data_dir and distill.compares_hidden:
         yield "distill_beta needs the teacher's hidden states, which offline_data_dir does not hold. Remove one."
+    clashes = ("offline_data_dir", "load_parameters_path", "enable_lora", "use_qk_clip")
+    if distill.learn_to_init_mode and (given := [name for name in clashes if config.flat()[name]]):
+        yield f"learn_to_init_mode makes the student's weights from the teacher's, at each step. Remove {given[0]}."
     if "://" in distill.offline_data_dir:
         yield "offline_data_dir is read in place. Name a local folder."
     for name in ("distill_alpha", "distill_temperature", "distill_beta"):

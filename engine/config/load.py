@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_shape, shape
+from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 from maxdeck.engine.config.values import NOTHING, parse_value
@@ -23,7 +24,7 @@ Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
 _MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
 _FREE_TEXT = ("run_name", "prompt", "system_prompt")  # Where "none" is a word like any other.
-_DATA_KEYS = {"dataset_path", "dataset_type", "grain_train_files"}
+_DATA_KEYS = {*DATA_KEYS, "dataset_type", "grain_train_files"}
 
 
 def load_job(arguments: Sequence[str], check: Check = checks.training_problems) -> Config:

@@ -23,7 +23,7 @@ RENAMED_VALUES: dict[str, dict[str, str]] = {
         "cudnn_flash_jax": "cudnn",
     },
     "context_parallel_strategy": {"usp": "ring"},  # With ici_sequence_parallelism.
-    "dataset_type": {"tfds": "auto"},  # MaxText's default. A real TFDS folder is refused when its files are listed.
+    "dataset_type": dict.fromkeys(("tfds", "hf", "mmap"), "auto"),  # The files tell their format.
     "hardware": {"gpu_multiprocess": "gpu"},
     "model_name": {"default": ""},
     "opt_type": {"adam_pax": "adamw"},  # The same update, with the bias correction folded into the moments.

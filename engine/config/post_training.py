@@ -60,6 +60,7 @@ class DistillConfig(Section):
     distill_beta_schedule: Course = key("constant", "How it gets there.")
     distill_feature_loss_type: Literal["cosine", "l2"] = key("cosine", "That distance.")
     distill_divergence: Literal["forward", "reverse"] = key("forward", "KL from the teacher to the student, or back.")
+    learn_to_init_mode: bool = key(False, "Start the student from the teacher's weights, through trained linear maps.")
     offline_data_dir: str = key(
         "", "A local folder for the teacher's likeliest tokens. It is written once, and then read."
     )
@@ -97,6 +98,8 @@ class RlConfig(Section):
     loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean"] = key(
         "sequence-mean-token-mean", "Whether completions count equally, or tokens."
     )
+    pack_completions: bool = key(True, "Put up to 16 in a row, so that a step can skip the microbatches left empty.")
+    router_replay: bool = key(False, "In training, each token goes to the experts that the sampler chose for it.")
     system_prompt: str = key("", "A system message, for rows that have none.")
     reward_functions_path: str = key("", "A Python file with rewards of your own. It is run as code.")
     reward_functions: Names = key((), "Those that are added up. Empty: all in that file, or else math and format.")
@@ -106,3 +109,7 @@ class RlConfig(Section):
         None, "Ways to shard the sampler's weights. Auto: as the heads allow."
     )
     rollout_data_parallelism: CountOrAll = key(-1, "Copies of the sampler; -1 fills the devices.")
+
+    @property
+    def in_a_row(self) -> int:
+        return 16 if self.pack_completions else 1

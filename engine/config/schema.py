@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SecretStr
 
 from maxdeck.engine.config import values
+from maxdeck.engine.config.data import BatchConfig, DataConfig
 from maxdeck.engine.config.fields import (
     Amount,
     BelowOne,
@@ -20,6 +21,7 @@ from maxdeck.engine.config.fields import (
     key,
 )
 from maxdeck.engine.config.post_training import DistillConfig, DpoConfig, LoraConfig, RlConfig
+from maxdeck.engine.config.recovery import RecoveryConfig
 
 Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter"]
 RematPolicy = Literal[
@@ -244,58 +246,6 @@ class DilocoConfig(Section):
         return given if self.enable_streaming_diloco else (0, 0.0)
 
 
-class DataConfig(Section):
-    dataset_type: Literal["grain", "synthetic"] | None = key(
-        None, "grain reads dataset_path; synthetic repeats one batch of random tokens. Auto: grain."
-    )
-    dataset_path: str = key("", "A file, folder or glob of text, JSONL or Parquet; or python-stdlib.")
-    eval_dataset_path: str = key("", "Files to evaluate on. Without them, evaluation holds out part of dataset_path.")
-    eval_holdout_fraction: Annotated[float, Field(gt=0, lt=1)] = key(
-        0.05, "The share of documents to hold out for evaluation, up to 256 of them."
-    )
-    train_data_columns: Names = key(
-        ("text",), "The field of a row that holds its text or token ids; in SFT, those that hold its conversation."
-    )
-    eval_data_columns: Names = key((), "The same for eval_dataset_path, if it differs.")
-    tokenizer_path: str = key("", "A Hugging Face id or folder, a run, or bytes. Empty: the loaded model's own.")
-    chat_template: str = key("", "Jinja text that replaces the tokenizer's chat template.")
-    chat_template_path: str = key("", "The same from a Jinja file, a JSON file with that key, or a MODEL.")
-    use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
-    use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.")
-    sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
-    add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
-    add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
-    max_target_length: Count | None = key(
-        None, "Tokens in a row, or in a slot of the decoder. Auto: 2048, or the model's context if shorter."
-    )
-    packing: bool = key(True, "Put several documents in a row. They never attend to one another.")
-    max_segments_per_seq: CountOrAll | None = key(
-        None, "The most documents in a row; -1 for any number. Auto: about four times the average."
-    )
-    num_epoch: CountOrAll | None = key(
-        None, "Passes over the data before the run stops; -1 repeats for ever. Auto: -1 if steps is set, else 1."
-    )
-    enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each pass.")
-    data_shuffle_seed: Seed = key(0, "Seeds the order of the data, the held-out part and synthetic data.")
-    data_streams: Count | None = key(
-        None, "Independently packed streams; it divides the global batch. Auto: up to 256, by the size of the data."
-    )
-
-    @property
-    def is_chat(self) -> bool:
-        return self.use_sft or self.use_dpo
-
-
-class BatchConfig(Section):
-    per_device_batch_size: Annotated[float, Field(gt=0, lt=2**20)] | None = key(
-        None, "Rows a device in one microbatch; may be a fraction. Auto: 8192 tokens' worth, 2048 on a CPU."
-    )
-    global_batch_size: Count | None = key(
-        None, "Rows in one update; wins over per_device_batch_size. Auto: that x devices x accumulation steps."
-    )
-    gradient_accumulation_steps: Count = key(1, "Microbatches in one update.")
-
-
 class OptimizerConfig(Section):
     opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = key("adamw", "The optimizer.")
     trainable_parameters_mask: Names = key((), "Train only weights whose name holds one of these regular expressions.")
@@ -349,6 +299,9 @@ class CheckpointConfig(Section):
     best_checkpoint_metric: Literal["eval_loss", "loss"] = key(
         "eval_loss", "The held-out loss, which is then measured at each save, or the last step's own."
     )
+    checkpoint_retry_seconds: Seed = key(3600, "The job fails when its saves have failed for this long.")
+    local_checkpoint_directory: str = key("", "A folder on each host, such as /dev/shm, for more frequent checkpoints.")
+    local_checkpoint_period: Seed = key(0, "Save there after each step whose number is a multiple of this.")
     load_full_state_path: str = key("", "A maxdeck or MaxText checkpoint to continue: weights, optimizer and step.")
 
     @property
@@ -415,6 +368,7 @@ class Config:
     dpo: DpoConfig = field(default_factory=DpoConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
     rl: RlConfig = field(default_factory=RlConfig)
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
 
     @property
     def is_next_token(self) -> bool:

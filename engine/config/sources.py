@@ -7,6 +7,7 @@ from typing import Any
 
 from maxdeck import templates
 from maxdeck.engine.config.maxtext import ungrouped
+from maxdeck.engine.config.schema import SECRETS
 from maxdeck.engine.config.values import parse_yaml, unquoted
 from maxdeck.engine.errors import InputError, did_you_mean
 from maxdeck.engine.notices import notice
@@ -34,6 +35,18 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any
     if problems:
         raise InputError(*problems)
     return name, overrides
+
+
+def is_secret(key: str) -> bool:
+    """A teacher's or a student's too."""
+    return key.strip().rpartition(".")[2] in SECRETS
+
+
+def without_secrets(arguments: Sequence[str]) -> tuple[list[str], str]:
+    """And the token that they gave. Any user can read a process's arguments, so that goes by the environment."""
+    pairs = [argument.partition("=") for argument in arguments]
+    tokens = [unquoted(value) for key, equals, value in pairs if equals and is_secret(key)]
+    return ["".join(pair) for pair in pairs if not (pair[1] and is_secret(pair[0]))], "".join(tokens[-1:])
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:

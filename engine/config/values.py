@@ -5,6 +5,7 @@ both mean what they say. YAML 1.1 would make the first a number and the second a
 """
 
 import re
+from collections import Counter
 from typing import Any
 
 import yaml
@@ -29,19 +30,26 @@ def typed(text: str) -> Any:
     return text
 
 
-def parse_yaml(text: str, origin: str) -> Any:
-    """Plain data from YAML. Tags construct nothing, and aliases cannot expand without end."""
+def parse_yaml(text: str, origin: str, *, strict: bool = False) -> Any:
+    """Plain data from YAML. Tags construct nothing, and aliases cannot expand without end.
+
+    If `strict`, every scalar stays text, and no name may be repeated.
+    """
     budget = iter(range(MAX_YAML_NODES))
 
     def convert(node: yaml.Node, depth: int) -> Any:
         if next(budget, None) is None or depth > 32:
             raise InputError(f"{origin} expands to over {MAX_YAML_NODES:,} values or 32 levels. Remove its aliases.")
         if isinstance(node, yaml.MappingNode):
-            return {str(name.value): convert(value, depth + 1) for name, value in node.value}
+            found = {str(name.value): convert(value, depth + 1) for name, value in node.value}
+            if strict and len(found) < len(node.value):
+                repeated = Counter(str(name.value) for name, _ in node.value).most_common(1)[0][0]
+                raise InputError(f"{origin} has {repeated} twice in one place. Rename or remove one.")
+            return found
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
         is_bare = isinstance(node, yaml.ScalarNode) and not node.style
-        return typed(node.value) if is_bare and depth > 1 else node.value
+        return typed(node.value) if is_bare and depth > 1 and not strict else node.value
 
     # libyaml is ten times faster, but overflows the C stack on very deep nesting.
     is_shallow = text.count("[") + text.count("{") + text.count("- ") < 5000

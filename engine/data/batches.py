@@ -1,21 +1,21 @@
 """Documents to packed batches, in an order that does not depend on the hardware.
 
 The data is a fixed number of streams. Each takes its share of every epoch's shuffled documents, packs them alone,
-and fills its own rows of each batch.
+and fills its own rows of each batch. In a mixture a stream does that for each data set, and a row is from one.
 """
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import grain
 import numpy as np
 
-from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.corpus import Corpus
-from maxdeck.engine.errors import InputError
-from maxdeck.engine.notices import notice
+from maxdeck.engine.config.schema import Config, DataConfig
+from maxdeck.engine.data.packing import Row
+from maxdeck.engine.data.positions import Entry, Position, carried_over, with_entries
+from maxdeck.engine.data.schedule import data_sets_for, filled_rows, ramp, weights_at
+from maxdeck.engine.data.shards import Shards
+from maxdeck.engine.data.streams import BadRows, Cursor, Stream
 
 PADDING = -1  # In a document, the weight of the places after the end of the shorter of two answers.
 
@@ -48,86 +48,16 @@ class Batches(Protocol):
 
     def restore(self, position: dict[str, Any]) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class Annotated:
     def __init__(self, batches: Batches, known: Callable[[Batch], Any]) -> None:
         self._batches, self._known = batches, known
-        self.position, self.restore = batches.position, batches.restore
+        self.position, self.restore, self.close = batches.position, batches.restore, batches.close
 
     def __iter__(self) -> Iterator[WithKnown]:
         return (WithKnown(batch, self._known(batch)) for batch in self._batches)
-
-
-@dataclass
-class SplitIntoRows(grain.experimental.FlatMapTransform):
-    """Pairs each token with the next before cutting, so that no target is lost at a cut."""
-
-    length: int
-
-    def flat_map(self, document: np.ndarray) -> list[dict[str, np.ndarray]]:
-        ids, weights = np.moveaxis(document, -1, 0) if document.ndim > 1 else (document, np.ones_like(document))
-        pairs = np.stack([ids[:-1], ids[1:], weights[1:]], -1)  # With the target's weight.
-        return [{"pairs": pairs[start : start + self.length]} for start in range(0, len(pairs), self.length)]
-
-
-class Cursor(NamedTuple):
-    """A stream's place. It is stored in our own terms, since Grain's may change between its versions."""
-
-    epoch: int
-    document: int  # With `piece`: where the rows now being given out began to be packed.
-    piece: int = 0
-    row: int = 0  # How many of those rows are gone.
-    rows_in_epoch: int = 0
-
-
-def epoch_seed(config: DataConfig, epoch: int) -> int:
-    return (config.data_shuffle_seed * 1_000_003 + epoch) % 2**31
-
-
-class Stream:
-    def __init__(self, corpus: Corpus, config: DataConfig, number: int) -> None:
-        self._corpus, self._config, self._number = corpus, config, number
-        self._start_epoch(0)
-
-    def _start_epoch(self, epoch: int) -> None:
-        config, streams, length = self._config, self._config.data_streams, self._config.max_target_length
-        assert streams and length and config.max_segments_per_seq
-        seed = epoch_seed(config, epoch)
-        documents = grain.MapDataset.source(self._corpus)
-        documents = documents.shuffle(seed) if config.enable_data_shuffling else documents
-        mine = documents[self._number :: streams]
-        rows = grain.experimental.FirstFitPackIterDataset(
-            grain.experimental.FlatMapIterDataset(mine.to_iter_dataset(grain.ReadOptions(0, 0)), SplitIntoRows(length)),
-            length_struct={"pairs": length},
-            num_packing_bins=max(16, 64 // streams),  # More bins leave less padding, and take longer to resume.
-            seed=seed + self._number,
-            shuffle_bins=config.enable_data_shuffling,
-            max_sequences_per_bin=config.max_segments_per_seq if config.max_segments_per_seq > 0 else None,
-        )
-        self.epoch, self._documents, self._rows = epoch, len(mine), iter(rows)
-
-    def next_row(self) -> dict[str, np.ndarray] | None:
-        for _ in range(2):  # An epoch may have nothing for this stream.
-            if (row := next(self._rows, None)) is not None:
-                return row
-            if 0 < (self._config.num_epoch or 1) <= self.epoch + 1:
-                return None
-            self._start_epoch(self.epoch + 1)
-        return next(self._rows, None)
-
-    def cursor(self) -> Cursor:
-        packer = self._rows.get_state()
-        splitter = packer["parent"]
-        place = (splitter["parent"]["next_index"], splitter["next_index_in_buffer"], packer["next_row"])
-        return Cursor(self.epoch, *place, packer["counter"])
-
-    def restore(self, cursor: Cursor) -> None:
-        self._start_epoch(cursor.epoch)
-        splitter = {
-            "parent": {"next_index": min(cursor.document, self._documents)},
-            "next_index_in_buffer": cursor.piece,
-        }
-        self._rows.set_state({"parent": splitter, "next_row": cursor.row, "counter": cursor.rows_in_epoch})
 
 
 class PackedBatches:
@@ -137,59 +67,96 @@ class PackedBatches:
     so these batches never end: the position says when they have nothing more.
     """
 
-    def __init__(self, corpus: Corpus, config: DataConfig, rows: int, part: Sequence[int] | None = None) -> None:
-        assert config.data_streams and config.max_target_length
-        if rows % config.data_streams or config.data_streams > len(corpus):
-            raise InputError(
-                f"data_streams={config.data_streams} must divide the global batch of {rows} rows, "
-                f"and cannot exceed the {len(corpus)} documents."
-            )
+    def __init__(
+        self, mixture: Sequence[tuple[Shards, float]], config: Config, part: Sequence[int] | None = None
+    ) -> None:
+        data, rows = config.data, config.batch.global_batch_size
+        assert rows and data.data_streams and data.max_target_length
+        self._data, self._rows, self._stream_count, self._stages = data, rows, data.data_streams, ramp(config.batch)
+        self._data_sets, self._weights = zip(*mixture, strict=True)
         self._places = {row: place for place, row in enumerate(range(rows) if part is None else part)}
-        self._shape = (len(self._places), *[2] * config.use_dpo, config.max_target_length)
-        self._stream_count, self._rows_each = config.data_streams, rows // config.data_streams
-        self._is_part, self._has_ended = part is not None, False
-        self._identity = {"path": os.path.normpath(config.dataset_path), "fingerprint": corpus.fingerprint}
+        self._shape = (len(self._places), *[2] * data.use_dpo, data.max_target_length)
+        self._rows_each, self._is_part = rows // data.data_streams, part is not None
+        counted = [(shards, BadRows(data.max_bad_rows)) for shards in self._data_sets]
         needed = sorted({row // self._rows_each for row in self._places if row < rows})
-        self._streams = {number: Stream(corpus, config, number) for number in needed}
+        self._streams = {n: [Stream(shards, data, n, bad_rows) for shards, bad_rows in counted] for n in needed}
+        self._step, self._has_ended = 0, False
+        self._unused: list[Entry] = []
+        self._logged: dict[str, float] = {}
+        self.origins: dict[int, list[str]] | None = None  # If set, of each row's documents in the latest batch.
 
     def __iter__(self) -> Iterator[Batch]:
+        weights, ended = weights_at(self._step, self._weights, self._data.mixture_weights), set[int]()
+        for streams in self._streams.values():
+            for stream in itertools.compress(streams, weights):
+                stream.open_ahead()
         while True:
-            tokens, targets, positions, segments, weights = np.zeros((5, *self._shape), np.int32)
-            rows = dict(self._next_rows())
-            for number in rows.keys() & self._places.keys():
-                index, row = self._places[number], rows[number]
-                tokens[index], targets[index], weights[index] = row["pairs"].T
-                positions[index], segments[index] = row["pairs_positions"], row["pairs_segment_ids"]
-            if not rows and not self._is_part:
+            rows = dict(self._next_rows(ended))
+            self._has_ended = not rows and len(ended) == len(self._streams)
+            if self._has_ended and not self._is_part:
                 return
-            self._has_ended = not rows
-            yield Batch(tokens, targets, positions, segments * (weights != PADDING), (weights > 0).astype(np.float32))
+            self._step += 1
+            yield self._batch(rows)
 
-    def _next_rows(self) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        for number, stream in self._streams.items():
-            for index in range(number * self._rows_each, (number + 1) * self._rows_each):
+    def _next_rows(self, ended: set[int]) -> Iterator[tuple[int, Row]]:
+        weights = weights_at(self._step, self._weights, self._data.mixture_weights)
+        for index in filled_rows(self._step, self._rows, self._stream_count, self._stages):
+            if not (streams := self._streams.get(number := index // self._rows_each)):
+                continue
+            ended.add(number)
+            for stream in map(streams.__getitem__, data_sets_for(self._step * self._rows + index, weights)):
                 if row := stream.next_row():
+                    if self.origins is not None:
+                        self.origins[index] = [stream.where(piece.number) for piece in row]
+                    ended.remove(number)
                     yield index, row
+                    break
 
-    def position(self) -> dict[str, Any]:
-        cursors = [self._streams[n].cursor() if n in self._streams else None for n in range(self._stream_count)]
-        epoch = max((cursor.epoch for cursor in cursors if cursor), default=0)
-        ending = {"has_ended": True} if self._has_ended else {}
-        return {"epoch": epoch, **self._identity, "streams": cursors, **ending}
+    def _batch(self, rows: Mapping[int, Row]) -> Batch:
+        tokens, targets, positions, segments, weights = np.zeros((5, *self._shape), np.int32)
+        counting, own = np.arange(self._shape[-1], dtype=np.int32), rows.keys() & self._places.keys()
+        for index in own:
+            end = 0
+            for segment, (document, _, start, stop) in enumerate(rows[index], 1):
+                place = (self._places[index], ..., slice(end, end := end + stop - start))
+                ids = document if document.ndim == 1 else document[..., 0].T
+                tokens[place], targets[place] = ids[..., start:stop], ids[..., start + 1 : stop + 1]
+                weights[place] = 1 if document.ndim == 1 else document[start + 1 : stop + 1, ..., 1].T
+                positions[place], segments[place] = counting[: stop - start], segment
+        segments[weights == PADDING] = 0
+        self._logged = {"padding": padding_share(segments)}
+        return Batch(tokens, targets, positions, segments, (weights > 0).astype(np.float32))
 
-    def restore(self, position: dict[str, Any]) -> None:
-        cursors = [Cursor(*cursor) for cursor in position["streams"]]
-        if position["fingerprint"] != self._identity["fingerprint"]:  # Moving or recompressing files keeps it.
-            is_edited = position["path"] == self._identity["path"]
-            cursors = [Cursor(c.epoch, c.document) if is_edited else Cursor(0, 0) for c in cursors]
-            notice(
-                "The data has changed since the checkpoint. This pass may repeat or skip some documents, and the "
-                "held-out ones may differ."
-                if is_edited
-                else "This is other data than the checkpoint's, so it starts from its beginning."
-            )
-        for number, stream in self._streams.items():
-            stream.restore(cursors[number])
+    def _entries(self) -> list[Entry]:
+        return [
+            {
+                "path": shards.name,
+                "fingerprint": shards.fingerprint,
+                "streams": [(own := self._streams.get(n)) and own[number].cursor for n in range(self._stream_count)],
+            }
+            for number, shards in enumerate(self._data_sets)
+        ]
+
+    def position(self) -> Position:
+        epoch = max((stream.cursor.epoch for streams in self._streams.values() for stream in streams), default=0)
+        position = {"epoch": epoch, "batches": self._step, "logged": self._logged, "has_ended": self._has_ended}
+        return with_entries(position, self._entries() + self._unused)
+
+    def restore(self, position: Position) -> None:
+        cursors, self._unused = carried_over(position, self._entries())
+        self._step = position["batches"]
+        for number, streams in self._streams.items():
+            for stream, own in zip(streams, cursors, strict=True):
+                stream.restore(own[number] if own else Cursor())
+
+    def close(self) -> None:
+        """Its files close themselves."""
+
+
+def padding_share(segments: np.ndarray) -> float:
+    """Of the rows that hold anything."""
+    held = np.count_nonzero(segments.reshape(len(segments), -1), 1)
+    return 1 - int(held.sum()) / (np.count_nonzero(held) * segments[0].size) if held.any() else 0.0
 
 
 class SyntheticBatches:
@@ -215,3 +182,6 @@ class SyntheticBatches:
 
     def restore(self, position: dict[str, Any]) -> None:
         """Every position is the same."""
+
+    def close(self) -> None:
+        """It has no files."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
 from maxdeck.engine.data.conversations import Conversation, columns_to_read, read_conversation
-from maxdeck.engine.data.corpus import Corpus
+from maxdeck.engine.data.corpus import Corpus, surveyed
+from maxdeck.engine.data.documents import BadRowError, is_blank
 from maxdeck.engine.data.formats import open_rows
 from maxdeck.engine.data.replies import Replies
 from maxdeck.engine.data.spool import Spool
@@ -30,7 +31,7 @@ class Chats(Corpus):
         assert config.max_target_length
         self._columns, self._template_of, self._replies = columns, tokenizer.template, Replies(tokenizer)
         self._length, self._only_replies = config.max_target_length, config.sft_train_on_completion_only
-        spool = Spool()
+        spool, self._bad_rows = Spool(), config.max_bad_rows
         super().__init__([open_rows(path, columns_to_read(columns), spool) for path in paths])
         try:
             self.end_ids = [tokenizer.encode(token)[-1] for token in self._replies.turn_ends[:1]]
@@ -47,8 +48,9 @@ class Chats(Corpus):
     def report(self, name: str) -> None:
         """Says how many rows are cut or have nothing to learn, and refuses when none has anything."""
         rows, tokens = [], 0
-        for index in np.random.default_rng(0).choice(len(self), min(len(self), _SURVEYED_ROWS), replace=False):
-            rows.append(self._whole(int(index)))
+        sample = np.random.default_rng(0).choice(len(self), min(len(self), _SURVEYED_ROWS), replace=False)
+        for row in surveyed(self._whole, sample.tolist(), self._bad_rows):
+            rows.append(row)
             if (tokens := tokens + len(rows[-1])) > _SURVEYED_TOKENS:
                 break
         among = "its" if len(rows) == len(self) else "a sample of"
@@ -75,12 +77,10 @@ class Chats(Corpus):
 
     def _whole(self, index: int) -> np.ndarray:
         file, row = self._place(index)
-        if (content := file[row].content) == "":  # A blank line.
-            return np.zeros((0, 2), np.int32)
         try:
-            return self._tokens(content)
+            return np.zeros((0, 2), np.int32) if is_blank(content := file[row].content) else self._tokens(content)
         except ValueError as error:
-            raise InputError(f"{file.where(row)}: {error}.") from error
+            raise BadRowError(f"{file.where(row)}: {error}.") from error
 
     def _tokens(self, row: Mapping[str, Any]) -> np.ndarray:
         conversation = read_conversation(row, self._columns)

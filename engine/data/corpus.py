@@ -1,23 +1,27 @@
 """The documents of many files as one numbered sequence of token arrays."""
 
 import copy
+import itertools
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.formats import DocumentFile, open_documents
+from maxdeck.engine.data.documents import BadRowError, DocumentFile, is_blank
+from maxdeck.engine.data.formats import open_documents, open_span
 from maxdeck.engine.data.paths import format_of
 from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer, require_unicode
-from maxdeck.engine.errors import InputError
+
+T = TypeVar("T")
 
 
-def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_prompt: bool = False) -> list[int]:
+def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_prompt: bool = False) -> Any:
     """A row's text, tokenized, or its own ids, checked. A ValueError says what is wrong with the row."""
     if isinstance(content, str):
         if tokenizer is None:
@@ -26,45 +30,61 @@ def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_
             )
         require_unicode(content)
         return tokenizer.encode(content, as_prompt=as_prompt)
-    if not isinstance(content, list) or not set(map(type, content)) <= {int}:
+    is_array = isinstance(content, np.ndarray)
+    if not is_array and (not isinstance(content, list) or not set(map(type, content)) <= {int}):
         found = "null" if content is None else repr(content)[:40]
         raise ValueError(f"expected text or a list of token ids, but found {found}. Mend or remove the row")
-    if content and not 0 <= min(content) <= max(content) < vocabulary:
-        worst = min(content) if min(content) < 0 else max(content)
+    least, most = (
+        (0, 0) if not len(content) else (content.min(), content.max()) if is_array else (min(content), max(content))
+    )
+    if len(content) and not 0 <= least <= int(most) < vocabulary:
+        worst = least if least < 0 else most
         raise ValueError(f"the token id {worst} is outside the model's vocabulary of {vocabulary}. Check the tokenizer")
     return content
 
 
 class Corpus(ABC):
-    """A Grain source."""
-
     end_ids: Sequence[int] = ()  # Besides the tokenizer's EOS, those with which the model learns to stop.
 
     def __init__(self, files: Sequence[DocumentFile]) -> None:
         self._files = files
-        self._firsts = np.cumsum([0, *map(len, self._files)])
+        self._firsts = [0, *itertools.accumulate(map(len, files))]
         self.fingerprint = zlib.crc32(np.array([(len(f), f.span.size) for f in self._files], "<i8").tobytes())
-        self._only: np.ndarray | None = None
-        self._gaps = np.zeros(0, np.int64)
+        self._only: Sequence[int] | None = None
+        self._gaps: Sequence[int] = ()
 
     def split(self, held_out: Sequence[int]) -> tuple["Corpus", "Corpus"]:
         """The other documents, in their order, and these."""
         rest, held = copy.copy(self), copy.copy(self)
-        rest._gaps = np.sort(held_out) - np.arange(len(held_out))
-        held._only = np.array(held_out)
+        rest._gaps = [index - before for before, index in enumerate(sorted(held_out))]
+        held._only = held_out
         return rest, held
 
     def __len__(self) -> int:
-        return int(self._firsts[-1]) - len(self._gaps) if self._only is None else len(self._only)
+        return self._firsts[-1] - len(self._gaps) if self._only is None else len(self._only)
 
     @abstractmethod
     def __getitem__(self, index: int) -> np.ndarray:
         """A document's ids, or if they do not all count, [tokens, 2] with each one's weight."""
 
+    def where(self, index: int) -> str:
+        file, row = self._place(index)
+        return file.where(row)
+
     def _place(self, index: int) -> tuple[DocumentFile, int]:
-        overall = index + np.searchsorted(self._gaps, index, "right") if self._only is None else self._only[index]
-        number = int(np.searchsorted(self._firsts, overall, "right")) - 1
-        return self._files[number], int(overall - self._firsts[number])
+        overall = index + bisect_right(self._gaps, index) if self._only is None else self._only[index]
+        number = bisect_right(self._firsts, overall) - 1
+        return self._files[number], overall - self._firsts[number]
+
+
+def surveyed(read: Callable[[int], T], indexes: Iterable[int], bad_rows: int) -> Iterator[T]:
+    """For a look at some rows before the run. It passes over as many bad ones as the run may."""
+    for index in indexes:
+        try:
+            yield read(index)
+        except BadRowError as error:
+            if (bad_rows := bad_rows - 1) < 0:
+                raise BadRowError(f"{error} max_bad_rows sets how many such rows may be skipped.") from error
 
 
 class Texts(Corpus):
@@ -72,7 +92,7 @@ class Texts(Corpus):
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: Iterable[Path],
         field: str,
         config: DataConfig,
         tokenizer: Tokenizer | None,
@@ -82,21 +102,21 @@ class Texts(Corpus):
         assert config.max_target_length
         self._config, self._tokenizer, self._vocabulary = config, tokenizer, vocabulary
         spool = Spool()
-        spans = {path: spool.open_text(path) for path in paths if format_of(path) != "parquet"}
-        text_bytes = sum(span.size for span in spans.values())
+        spans = [open_span(path, spool) for path in paths]
+        text_bytes = sum(span.size for span in spans if format_of(span.path) in ("text", "jsonl"))
         row_bytes = config.max_target_length * (1 if isinstance(tokenizer, ByteTokenizer) else 4)  # Roughly.
         piece_bytes = max(256, min(4 * row_bytes, text_bytes // min_pieces))
-        super().__init__([open_documents(path, spans.get(path), field, spool, piece_bytes) for path in paths])
+        super().__init__([open_documents(span, field, spool, piece_bytes) for span in spans])
 
     def __getitem__(self, index: int) -> np.ndarray:
         file, row = self._place(index)
-        content, begins_text, ends_text = file[row]
         try:
-            ids = token_ids(content, self._tokenizer, self._vocabulary) if content != "" else []
+            content, begins_text, ends_text = file[row]
+            ids = [] if is_blank(content) else token_ids(content, self._tokenizer, self._vocabulary)
         except ValueError as error:
-            raise InputError(f"{file.where(row)}: {error}.") from error
-        if ids and isinstance(content, str) and self._tokenizer:
+            raise BadRowError(f"{file.where(row)}: {error}.") from error
+        if isinstance(content, str) and ids and self._tokenizer:
             bos = self._tokenizer.bos_id if begins_text and self._config.add_bos else None
             eos = self._tokenizer.eos_id if ends_text and self._config.add_eos else None
-            ids = [bos] * (bos is not None) + ids + [eos] * (eos is not None)  # type: ignore[assignment]
+            ids = [bos] * (bos is not None) + ids + [eos] * (eos is not None)
         return np.array(ids, np.int32)

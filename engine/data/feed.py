@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from maxdeck.engine.data.batches import Batches
+from maxdeck.engine.errors import InputError, LoaderError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
 
-PREFETCHED_BATCHES = 8
+PREFETCHED_BATCHES, _CLOSING_SECONDS = 8, 5
 
 
 class Source(Protocol):
@@ -95,12 +96,15 @@ class Feed:
     def close(self) -> None:
         self._closing = True
         self._wake.set()
+        self._batches.close()
         if self._thread.is_alive():
-            self._thread.join()
+            self._thread.join(_CLOSING_SECONDS)  # It may be in a long download.
 
     def _fill(self) -> None:
         try:
             for batch in self._batches:
+                if self._closing:
+                    return
                 self._ready.put((to_devices(batch, *self._placing), self._batches.position()))
                 # Polls unless the loop is starved. Waking at each batch taken would seize the interpreter lock
                 # just as the loop is dispatching its step.
@@ -110,5 +114,9 @@ class Feed:
                 if self._closing:
                     return
             self._ready.put(None)
-        except BaseException as error:
+        except (InputError, LoaderError, jax.errors.JaxRuntimeError) as error:
             self._ready.put(error)
+        except BaseException as error:
+            failure = LoaderError(f"Reading the data failed ({type(error).__name__}: {first_line(error)}).")
+            failure.__cause__ = error
+            self._ready.put(failure)

@@ -1,7 +1,6 @@
 """Files of preferences: each row is a prompt, a chosen answer and a rejected one."""
 
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,10 @@ from maxdeck.engine.data.batches import PADDING
 from maxdeck.engine.data.chats import Chats
 from maxdeck.engine.data.conversations import Conversation, read_conversation
 from maxdeck.engine.data.corpus import token_ids
-from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
+from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, common_length
 from maxdeck.engine.errors import some
 
 _PROMPTS, _ANSWERS = ("prompt", "messages", "conversations", "question", "instruction", "input"), ("chosen", "rejected")
-
-
-def _common(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def _has_own_prompt(answer: Any) -> bool:
@@ -67,7 +62,7 @@ class Pairs(Chats):
     def _conversations(self, row: Mapping[str, Any], prompt: list[str]) -> list[np.ndarray]:
         """Replies in what the two share are part of the prompt."""
         both: list[Conversation] = [read_conversation(row, [*prompt, answer]) for answer in self._answers]
-        shared = _common(*(each.messages for each in both))
+        shared = common_length(*(each.messages for each in both))
         return [self._rendered(x._replace(learned=[n for n in x.learned if n >= shared])) for x in both]
 
     def _texts(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -78,4 +73,5 @@ class Pairs(Chats):
             for x, is_on in ((tokenizer.bos_id, data.add_bos), (tokenizer.eos_id, data.add_eos))
         )
         both = [bos + token_ids(text, tokenizer, 0) + eos for text in texts]
-        return [np.array([ids or [0], np.arange(len(ids) or 1) >= _common(*both)], np.int32).T for ids in both]
+        shared = common_length(*both)
+        return [np.array([ids or [0], np.arange(len(ids) or 1) >= shared], np.int32).T for ids in both]

@@ -1,60 +1,160 @@
-"""From dataset_path to a list of files and their formats. Reads no file, and imports nothing heavy."""
+"""From a path or a glob to files and their formats: on a disk, in a bucket or on the hub. Imports nothing heavy."""
 
 import glob
+import os
+import re
 import sysconfig
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import cast
 
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, first_line, some
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.storage.buckets import any_path, client, failures_as_bad_input, in_bucket
 
-PYTHON_STDLIB = "python-stdlib"
-CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-_TEXT = (".txt", ".text")
-_RECORDS = (".arrow", ".array_record", ".arrayrecord", ".tfrecord")
-_NOT_READ = (*_RECORDS, ".csv", ".tsv", ".bin", ".idx", ".npy", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".pdf", ".docx")
+Files = dict[Path, int]  # With their sizes, in a fixed order.
+PYTHON_STDLIB, HUB = "python-stdlib", "hf://"
+TEXT_FORMATS = ("text", "jsonl", "csv", "tsv")
+CODECS = (".gz", ".zst", ".zstd")
+_FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".array_record", ".arrayrecord"), "arrayrecord"),
+    **dict.fromkeys((".tfrecord", ".tfrecords"), "tfrecord"),
+    **{".parquet": "parquet", ".csv": "csv", ".tsv": "tsv", ".bin": "megatron"},
+}
+_NOT_READ = (".npy", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".pdf", ".docx", ".xlsx", ".pkl")
+_PREFERRED = (  # Rows before text, so that a data set's README and metadata are not trained on.
+    (".jsonl", ".ndjson", ".parquet"),
+    (".arrow", ".feather", ".array_record", ".arrayrecord", ".tfrecord", ".tfrecords"),
+    (".txt", ".text"),
+    (".json",),
+    (".idx",),
+    (".csv", ".tsv"),
+    (".md", ".rst"),
+)
+PREPARED_NOTE = "prepared.info"  # JSON, under a name that is not taken for data.
+_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", PREPARED_NOTE)
+_WILDCARD = re.compile(r"[*?\[]")
 
 
-def _suffix(path: Path) -> str:
-    inner = path.with_suffix("") if path.suffix.lower() in CODECS else path
-    return inner.suffix.lower().split("-")[0]  # As in train.tfrecord-00001-of-00008.
+def _suffix(name: str) -> str:
+    path = PurePosixPath(name.lower())
+    return (path.with_suffix("") if path.suffix in CODECS else path).suffix.split("-")[0]  # x.tfrecord-00001-of-00008
 
 
 def format_of(path: Path) -> str:
-    if _suffix(path) in _NOT_READ:
-        raise InputError(f"{path}: {_suffix(path)} files are not read. Use text, JSONL or Parquet, plain, .gz or .zst.")
-    return _FORMATS.get(_suffix(path), "text")
+    if (suffix := _suffix(path.name)) in _NOT_READ:
+        raise InputError(f"{path}: {suffix} files are not read. docs/data.md lists the formats that are.")
+    return _FORMATS.get(suffix, "text")
 
 
-def find_files(pattern: str, key: str = "dataset_path", *, quiet: bool = False) -> list[Path]:
-    path = local_path(pattern)
-    if pattern == PYTHON_STDLIB and not path.exists():
-        files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    elif path.is_dir():
-        files = _files_in(path, quiet)
-    elif path.exists() and not path.is_file():
-        raise InputError(f"{key}={pattern} is a pipe or a device, and the data is read more than once. Save it first.")
+def data_path(text: str, token: str = "") -> Path:
+    if not text.startswith(HUB):
+        return any_path(text)
+    from upath import UPath
+
+    return cast(Path, UPath(text.rstrip("/"), token=token or None))
+
+
+def files_below(folder: Path, starting: str = "") -> dict[str, int]:
+    """By relative name, at any depth and through links, hidden ones aside. A bucket lists only what starts so."""
+    if not in_bucket(folder):
+        paths = {name: folder / name for name in sorted(glob.glob("**", root_dir=folder, recursive=True))}  # noqa: PTH207
+        once = {path.resolve(): name for name, path in paths.items() if path.is_file()}  # However it is linked.
+        return {name: paths[name].stat().st_size for name in once.values()}
+    store, root = client(folder)
+    try:
+        narrowed = {"prefix": starting} if starting and not str(folder).startswith(HUB) else {}
+        found = store.find(f"{root}/", detail=True, **narrowed)
+    except FileNotFoundError:
+        return {}
+    except Exception as error:  # Each client has its own.
+        rights = "HF_TOKEN" if str(folder).startswith(HUB) else "your credentials"
+        raise InputError(f"Cannot list {folder}: {first_line(error)}. Check its name, and {rights}.") from error
+    sizes = {name.removeprefix(f"{root}/"): info["size"] for name, info in found.items() if name.startswith(f"{root}/")}
+    return {name: size for name, size in sizes.items() if not re.search(r"(^|/)(\.|$)", name)}
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    from fsspec.utils import glob_translate
+
+    try:
+        return [*filter(re.compile(glob_translate(pattern)).match, names)]
+    except (ValueError, re.error) as error:
+        raise InputError(f"{pattern} is no glob. Write ** only as a whole part of a path.") from error
+
+
+def data_among(names: Iterable[str]) -> list[str]:
+    """Those of the likeliest kind. A Megatron index counts only with its tokens."""
+    names = {name for name in names if PurePosixPath(name).name not in _METADATA}
+    usable = [name for name in names if not name.endswith(".idx") or f"{name[:-4]}.bin" in names]
+    return next(filter(None, ([name for name in usable if _suffix(name) in kinds] for kinds in _PREFERRED)), [])
+
+
+def as_files(folder: Path, names: Iterable[str], sizes: dict[str, int]) -> Files:
+    """A Megatron pair is its .bin, whichever of the two is named."""
+    tokens = {re.sub(r"\.idx$", ".bin", name) for name in names}
+    for name in tokens:
+        if name.endswith(".bin") and not {name, f"{name[:-4]}.idx"} <= sizes.keys():
+            raise InputError(f"{folder / name[:-4]} needs both a .bin and an .idx, as Megatron writes them.")
+        format_of(Path(name))
+    return {folder / name: sizes[name] for name in sorted(tokens, key=lambda name: name.split("/"))}
+
+
+def find_files(
+    pattern: str,
+    key: str = "dataset_path",
+    *,
+    quiet: bool = False,
+    token: str = "",
+    listed: dict[str, int] | None = None,
+) -> Files:
+    """`listed` is its `folder_contents`, if they are known."""
+    if pattern == PYTHON_STDLIB and not os.path.exists(pattern):  # noqa: PTH110
+        return {path: path.stat().st_size for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))}
+    if sizes := folder_contents(pattern, token) if listed is None else listed:
+        folder, names = data_path(pattern, token), data_among(sizes)
+        files = as_files(folder, names, sizes)
+        left = sorted(name for name in sizes.keys() - {*names, *_METADATA} if folder / name not in files)
+        if files and left and not quiet:
+            notice(f"Not reading {some((Path(x).name for x in left), 3)} in {folder}. A glob picks files exactly.")
     else:
-        matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-        files = sorted(match for match in matches if match.is_file())
+        files = _remote_matches(pattern, token) if "://" in pattern else _local_matches(pattern, key)
     if not files:
-        hint = "In a glob, write a literal [ as [[]." if "[" in pattern else "Check the path, or use a glob."
-        raise InputError(f"{key}={pattern} matches no text, JSONL or Parquet file. {hint}")
-    for file in files:
-        format_of(file)
+        hints = {
+            ";": "In a mixture, each path has a weight: 'a,0.7;b,0.3'.",
+            "[": "In a glob, write a literal [ as [[].",
+        }
+        hint = next((hint for mark, hint in hints.items() if mark in pattern), "Check the path, or use a glob.")
+        raise InputError(f"{key}={pattern} matches no file of data. {hint}")
     return files
 
 
-def _files_in(folder: Path, quiet: bool) -> list[Path]:
-    """Rows are preferred to text, so that a data set's README and metadata are not trained on."""
-    found = (folder / name for name in sorted(glob.glob("**", root_dir=folder, recursive=True)))  # noqa: PTH207
-    everything = sorted({path.resolve(): path for path in found if path.is_file()}.values())  # Once, however linked.
-    for suffixes in ((".jsonl", ".ndjson", ".parquet"), _RECORDS, _TEXT, (".json",), (".md", ".rst")):
-        if files := [path for path in everything if _suffix(path) in suffixes]:
-            break
-    else:
-        return []
-    if (skipped := sorted(set(everything) - set(files))) and not quiet:
-        notice(f"Not reading {some((path.name for path in skipped), 3)} in {folder}. A glob picks files exactly.")
-    return files
+def folder_contents(pattern: str, token: str = "") -> dict[str, int]:
+    """Nothing, unless it names a folder."""
+    if "://" in pattern and _WILDCARD.search(pattern):
+        return {}
+    path = data_path(pattern, token)
+    return files_below(path) if in_bucket(path) or os.path.isdir(path) else {}  # noqa: PTH112 (never raises)
+
+
+def _local_matches(pattern: str, key: str) -> Files:
+    path = data_path(pattern)
+    if (is_there := os.path.exists(path)) and not path.is_file() and not path.is_dir():  # noqa: PTH110
+        raise InputError(f"{key}={pattern} is a pipe or a device, and the data is read more than once. Save it first.")
+    names = [str(path)] if is_there else glob.glob(str(path), recursive=True) or [f"{path}.idx"]  # noqa: PTH207
+    names = [*filter(os.path.isfile, names)]
+    twins = (name[:-4] + suffix for name in names if name.endswith((".bin", ".idx")) for suffix in (".bin", ".idx"))
+    with failures_as_bad_input(path):
+        return as_files(Path(), names, {x: Path(x).stat().st_size for x in [*names, *filter(os.path.isfile, twins)]})
+
+
+def _remote_matches(pattern: str, token: str) -> Files:
+    fixed = _WILDCARD.split(pattern)[0]
+    parent, _, start = fixed.rpartition("/")
+    if parent.endswith(":/"):
+        return {}
+    folder, wanted = data_path(parent, token), pattern[len(parent) + 1 :]
+    sizes = files_below(folder, re.sub(r"\.(bin|idx)$", "", start))
+    return as_files(folder, matching(sizes, wanted) or matching(sizes, f"{wanted}.idx"), sizes)

@@ -1,51 +1,76 @@
-"""A feed for one host of several. It reads only the streams that fill its own devices' rows."""
+"""A feed whose streams several hosts or workers read. Each host reads only those that fill its own devices' rows."""
 
 from typing import Any
 
+from maxdeck.engine.data.batches import Batches
 from maxdeck.engine.data.dataset import Dataset
 from maxdeck.engine.data.feed import Feed
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.data.positions import Position, bad_rows_by_stream, bad_rows_in_a_pass, merged, to_store
+from maxdeck.engine.data.tokenizers import Tokenizer
+from maxdeck.engine.data.workers import WorkerBatches
+from maxdeck.engine.errors import InputError, LoaderError
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
 
 
-def open_feed(dataset: Dataset, layout: Layout, microbatches: int) -> Feed:
-    if hosts.count() == 1 or dataset.train is None:
+def open_feed(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, microbatches: int) -> Feed:
+    if not dataset.mixture:
         return Feed(dataset.batches(), layout, microbatches)
-    rows = layout.plan.padded_rows(dataset.config.batch.global_batch_size or 0, microbatches)
-    shards = layout.by_example((rows,)).addressable_devices_indices_map((rows,)).values()
-    mine = sorted({row for shard in shards if shard for row in range(rows)[shard[0]]})
-    return SharedFeed(dataset.batches(mine), layout, microbatches, rows)
+    data, rows = dataset.config.data, dataset.config.batch.global_batch_size or 0
+    mine, padded = [*range(rows)], 0
+    if hosts.count() > 1:
+        padded = layout.plan.padded_rows(rows, microbatches)
+        shards = layout.by_example((padded,)).addressable_devices_indices_map((padded,)).values()
+        mine = sorted({row for shard in shards if shard for row in range(padded)[shard[0]]})
+    has_workers = data.grain_worker_count and mine[0] < rows
+    batches = dataset.annotated(WorkerBatches(dataset, tokenizer, mine)) if has_workers else dataset.batches(mine)
+    return SharedFeed(batches, layout, microbatches, padded, data.max_bad_rows)
 
 
 class SharedFeed(Feed):
     """A host whose streams have ended gives empty rows until all have. A bad row on one host stops them all."""
 
-    _epoch = 0  # The furthest of any host's streams.
+    def __init__(self, batches: Batches, layout: Layout, microbatches: int, rows: int, max_bad_rows: int) -> None:
+        super().__init__(batches, layout, microbatches, rows)
+        self._epoch, self._max_bad_rows = 0, max_bad_rows  # The furthest of any host's streams.
+        self._bad_rows: dict[int, dict[str, list[int]]] = {}  # What each host last told of its streams.
 
     def next(self, state: Any) -> Any | None:
         news: dict[str, Any] = {}
         try:
             batch = super().next(state)
-        except InputError as error:
-            batch, news["error"] = None, str(error)
-        if self._position.get("has_ended"):
-            news["has_ended"] = True
-        if self._position["epoch"] > self._epoch:
-            news["epoch"] = self._position["epoch"]
-        heard = hosts.exchange(news or None)
-        if errors := [f"On host{host}: {told['error']}" for host, told in heard.items() if "error" in told]:
-            raise InputError(errors[0])
+        except (InputError, LoaderError) as error:
+            if hosts.count() == 1:
+                raise
+            batch, news = None, {"error": str(error), "is_bad_input": isinstance(error, InputError)}
+        heard = hosts.exchange(news | self._news() or None)
+        for host, told in heard.items():
+            if "error" in told:
+                raise (InputError if told["is_bad_input"] else LoaderError)(f"On host{host}: {told['error']}")
         self._epoch = max([self._epoch, *(told.get("epoch", 0) for told in heard.values())])
+        self._bad_rows |= {host: told["bad_rows"] for host, told in heard.items() if "bad_rows" in told}
+        if (most := max(self._skipped(), default=0)) > self._max_bad_rows > 0:
+            raise InputError(
+                f"{most} rows are bad, over max_bad_rows={self._max_bad_rows}. `maxdeck data stats` lists them."
+            )
         return None if sum("has_ended" in told for told in heard.values()) == hosts.count() else batch
 
-    def position(self) -> dict[str, Any]:
-        return self._position | {"epoch": self._epoch}
+    def _news(self) -> dict[str, Any]:
+        news: dict[str, Any] = {"has_ended": True} if self._position.get("has_ended") else {}
+        if self._position["epoch"] > self._epoch:
+            news["epoch"] = self._position["epoch"]
+        if self._max_bad_rows and (own := bad_rows_by_stream(self._position)) != self._bad_rows.get(hosts.index(), {}):
+            news["bad_rows"] = own
+        return news
+
+    def _skipped(self) -> list[int]:
+        return bad_rows_in_a_pass({name: x for told in self._bad_rows.values() for name, x in told.items()})
+
+    def position(self) -> Position:
+        counted = {"bad_rows": sum(self._skipped())} if self._max_bad_rows else {}
+        return self._position | {"epoch": self._epoch, "logged": self._position["logged"] | counted}
 
 
-def whole_position(position: dict[str, Any]) -> dict[str, Any]:
-    """Every stream's cursor, as one host would store it. Hosts that share a stream have the same."""
-    if hosts.count() == 1 or "streams" not in position:
-        return position
-    cursors = [next(filter(None, held)) for held in zip(*hosts.exchange(position["streams"]).values(), strict=True)]
-    return {name: value for name, value in position.items() if name != "has_ended"} | {"streams": cursors}
+def whole_position(position: Position) -> Position:
+    """Every stream's cursor, as one host would store it."""
+    return to_store(merged([*hosts.exchange(position).values()])) if "streams" in position else position

@@ -1,18 +1,27 @@
-"""Random access to the bytes of any data file. What cannot be read in place is first expanded to a scratch file."""
+"""Random access to the bytes of any data file. What cannot be read in place is first copied to a scratch file."""
 
 import codecs
+import io
 import os
+import struct
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import numpy as np
 
 from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
 from maxdeck.engine.storage.files import encoding_of
 
-BLOCK_BYTES = 2**23
+BLOCK_BYTES, _FETCHED_BYTES = 2**23, 2**25
+FREE_EXPANSION_BYTES, MAX_EXPANSION = 2**28, 200
+PATIENCE_SECONDS = 600
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -30,8 +39,11 @@ class Span:
         if self.scratch:
             return os.pread(self.scratch.fileno(), size, self.start + offset)
         try:
-            with self.path.open("rb", buffering=0) as file:  # Not kept open: there may be a million files.
-                data = os.pread(file.fileno(), size, self.start + offset)
+            descriptor = os.open(self.path, os.O_RDONLY)  # Not kept open: there may be a million files.
+            try:
+                data = os.pread(descriptor, size, self.start + offset)
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
         if len(data) < size:
@@ -44,38 +56,91 @@ class Span:
         stop = self.size if stop is None else stop
         return (self.read(offset, min(BLOCK_BYTES, stop - offset)) for offset in range(0, stop, BLOCK_BYTES))
 
+    def as_file(self) -> io.BufferedReader:
+        return io.BufferedReader(_SpanFile(self), 2**20)
+
     def where(self, offset: int) -> str:
         """For errors only: it counts the lines from the start."""
         line = 1 + sum(block.count(b"\n") for block in self.blocks(offset))
         return f"{self.path}, line {line}"
 
 
+class _SpanFile(io.RawIOBase):
+    def __init__(self, span: Span) -> None:
+        self._span, self._offset = span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._offset = offset + (0, self._offset, self._span.size)[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._span.read(self._offset, min(len(buffer), _FETCHED_BYTES))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
+
+
+class Index:
+    """Where each of a file's rows starts, its size, and its line or number. On disk, so that memory stays flat."""
+
+    _ENTRY = struct.Struct("<3q")
+
+    def __init__(self, path: Path, scratch: IO[bytes]) -> None:
+        self._path, self._scratch, self._start, self._count = path, scratch, scratch.tell(), 0
+
+    def extend(self, entries: Any) -> None:
+        _append(self._scratch, np.asarray(entries, "<i8").tobytes(), self._path)
+        self._count += len(entries)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, row: int) -> tuple[int, ...]:
+        size = self._ENTRY.size
+        return self._ENTRY.unpack(os.pread(self._scratch.fileno(), size, self._start + row * size))
+
+
 class Spool:
-    """The scratch file is in TMPDIR and has no name, so it vanishes with the process however that ends."""
+    """Its scratch files are in TMPDIR and have no names, so they vanish with the process however that ends."""
 
     @cached_property
     def _scratch(self) -> IO[bytes]:
         return tempfile.TemporaryFile()
 
+    @cached_property
+    def _indexes(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()
+
+    def new_index(self, path: Path) -> Index:
+        """It must be complete before the next is begun."""
+        return Index(path, self._indexes)
+
     def hold(self, path: Path, blocks: Iterable[bytes]) -> Span:
         start = self._scratch.tell()
         for block in blocks:
-            try:
-                self._scratch.write(block)
-                self._scratch.flush()
-            except OSError as error:
-                raise InputError(f"No room to expand {path}: {error.strerror}. Set TMPDIR to a larger disk.") from error
+            _append(self._scratch, block, path)
         return Span(path, start, self._scratch.tell() - start, self._scratch)
 
-    def open(self, path: Path) -> Span:
+    def fetch(self, path: Path) -> Span:
+        """As it is stored."""
+        with failures_as_bad_input(path):
+            size = path.stat().st_size
+        return self.hold(path, _downloaded(path, size)) if in_bucket(path) else Span(path, 0, size)
+
+    def expand(self, span: Span) -> Span:
         """Decompressed, if its first bytes say that it is compressed."""
-        span = Span(path, 0, path.stat().st_size)
-        codec = next((name for magic, name in _MAGIC.items() if span.read(0, 4).startswith(magic)), None)
-        return self.hold(path, _decompressed(path, codec)) if codec else span
+        head = span.read(0, 4)
+        codec = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
+        return self.hold(span.path, within_limit(span, _decompressed(span, codec))) if codec else span
 
     def open_text(self, path: Path) -> Span:
         """As UTF-8, without a byte-order mark."""
-        span = self.open(path)
+        span = self.expand(self.fetch(path))
         head = span.read(0, 4)
         if head.startswith(codecs.BOM_UTF8):
             return Span(path, span.start + 3, span.size - 3, span.scratch)
@@ -87,12 +152,57 @@ class Spool:
             raise InputError(f"{path} starts as {encoding} text but is not valid. Save it as UTF-8.") from error
 
 
-def _decompressed(path: Path, codec: str) -> Iterator[bytes]:
+def check_expansion(packed: Span, expanded_bytes: int) -> None:
+    if expanded_bytes > FREE_EXPANSION_BYTES + MAX_EXPANSION * packed.size:
+        raise InputError(
+            f"{packed.path} expands to over {MAX_EXPANSION} times its size plus {FREE_EXPANSION_BYTES // 2**20} MiB. "
+            "If that is as it should be, store it uncompressed."
+        )
+
+
+def within_limit(packed: Span, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    total = 0
+    for block in blocks:
+        check_expansion(packed, total := total + len(block))
+        yield block
+
+
+def _append(scratch: IO[bytes], data: bytes, path: Path) -> None:
+    try:
+        scratch.write(data)
+        scratch.flush()
+    except OSError as error:
+        raise InputError(f"No room to expand {path}: {error.strerror}. Set TMPDIR to a larger disk.") from error
+
+
+def _decompressed(span: Span, codec: str) -> Iterator[bytes]:
     import pyarrow
 
     try:
-        with pyarrow.CompressedInputStream(str(path), codec) as stream:
+        with pyarrow.CompressedInputStream(pyarrow.PythonFile(span.as_file(), "r"), codec) as stream:
             while block := stream.read(BLOCK_BYTES):
                 yield block
     except (OSError, pyarrow.ArrowException) as error:
-        raise InputError(f"{path} is damaged or cut short ({first_line(error)}). Fetch it again.") from error
+        raise InputError(f"{span.path} is damaged or cut short ({first_line(error)}). Fetch it again.") from error
+
+
+def _downloaded(path: Path, size: int) -> Iterator[bytes]:
+    for start in range(0, size, _FETCHED_BYTES):
+        with failures_as_bad_input(path):
+            yield _read_patiently(path, start, min(start + _FETCHED_BYTES, size))
+
+
+def _read_patiently(path: Path, start: int, stop: int) -> bytes:
+    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 1
+    while True:
+        try:
+            if len(data := read_range(path, start, stop)) != stop - start:
+                raise OSError("it changed, or was cut short on the way")
+            return data
+        except OSError as error:
+            if isinstance(error, FileNotFoundError | PermissionError) or time.monotonic() > deadline:
+                raise
+            if pause == 1:
+                notice(f"{path} is out of reach ({first_line(error)}). Trying for {PATIENCE_SECONDS // 60} minutes.")
+        time.sleep(pause)
+        pause = min(2 * pause, 15)

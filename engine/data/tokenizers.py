@@ -1,4 +1,4 @@
-"""Text to token ids and back: plain bytes, or any Hugging Face tokenizer."""
+"""Text to token ids and back: plain bytes, any Hugging Face tokenizer, or a file of SentencePiece's or tiktoken's."""
 
 import json
 import os
@@ -6,17 +6,23 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.raw_tokenizers import RAW_FILE, read_raw_tokenizer
 from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input, failures_as_os_errors, read_range
 from maxdeck.engine.storage.hub import CONFIG_FILE, TOKENIZER_FILES, VOCABULARY_FILES, HuggingFaceModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.staging import write_file
 
 BYTES, SETTINGS_FILE = "bytes", "tokenizer_config.json"
+PROBE = "Two tokenizers, 12 345 ids:\n\t東京 🙂"
+_MAX_RAW_BYTES = 2**26
 
 
 class Tokenizer(Protocol):
@@ -98,7 +104,18 @@ class HuggingFaceTokenizer:
         self.eos_id: int | None = self.inner.eos_token_id
         self.has_chat_template = bool(self.inner.chat_template)
 
+    @cached_property
+    def _backend(self) -> Any:
+        """The Rust tokenizer, which is quicker without transformers' offsets. None if its class adds rules."""
+        from transformers import PreTrainedTokenizerFast
+
+        self.inner.encode("")  # Turns off any truncation and padding that the file asks for.
+        is_plain = getattr(type(self.inner), "_encode_plus", None) is PreTrainedTokenizerFast._encode_plus
+        return self.inner.backend_tokenizer if is_plain else None
+
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
+        if not as_prompt and self._backend:
+            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         ids = self.inner.encode(text, add_special_tokens=as_prompt, verbose=False)
         return [self.bos_id] if as_prompt and not ids and self.bos_id is not None else ids
 
@@ -172,13 +189,45 @@ def require_unicode(text: str) -> None:
         raise ValueError("the text is not valid Unicode (it has half of a surrogate pair). Mend it") from None
 
 
-def tokenizer_of(model: StoredModel) -> Tokenizer | None:
-    if (companions := model.companions) is None:
-        return None
-    folder = companions.local_copy([*TOKENIZER_FILES, CONFIG_FILE, BYTES])
+def tokenizer_in(folder: Path) -> Tokenizer | None:
     if (folder / BYTES).is_file():
         return ByteTokenizer()
-    return HuggingFaceTokenizer(folder) if any((folder / name).exists() for name in VOCABULARY_FILES) else None
+    present = {name for name in (*VOCABULARY_FILES, SETTINGS_FILE, CONFIG_FILE) if (folder / name).exists()}
+    if present == {RAW_FILE}:
+        return _of_file(folder / RAW_FILE)
+    return HuggingFaceTokenizer(folder) if present & {*VOCABULARY_FILES} else None
+
+
+def tokenizer_of(model: StoredModel) -> Tokenizer | None:
+    companions = model.companions
+    return tokenizer_in(companions.local_copy([*TOKENIZER_FILES, CONFIG_FILE, BYTES])) if companions else None
+
+
+def _of_file(path: Path) -> Tokenizer:
+    with failures_as_bad_input(path):
+        return read_raw_tokenizer(read_range(path, 0, min(path.stat().st_size, _MAX_RAW_BYTES)), path)
+
+
+def raw_tokenizer_file(name: str) -> Path | None:
+    """If tokenizer_path names a file, and not a model."""
+    if name in ("", BYTES) or name.endswith((".json", ".safetensors")):
+        return None
+    with suppress(OSError), failures_as_os_errors(path := any_path(name)):
+        return path if path.is_file() else None
+    return None
+
+
+def as_huggingface_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """For transformers, and for chat templates."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer.files()
+    from tokenizers import Tokenizer as Converted
+
+    files = tokenizer.as_huggingface_files()  # type: ignore[attr-defined]
+    converted = Converted.from_str(files["tokenizer.json"].decode())
+    if converted.encode(PROBE, add_special_tokens=False).ids != tokenizer.encode(PROBE):
+        notice("In Hugging Face's format, which this needs, the tokenizer cuts some texts otherwise than it did.")
+    return files
 
 
 def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | None:
@@ -187,10 +236,12 @@ def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | 
     tokenizer: Tokenizer | None
     if not path:
         tokenizer = tokenizer_of(fallback) if fallback else None
+    elif file := raw_tokenizer_file(path):
+        tokenizer = _of_file(file)
     elif (tokenizer := ByteTokenizer() if path == BYTES else tokenizer_of(stored_model(config, path))) is None:
         raise InputError(f"tokenizer_path={path} holds no tokenizer. It needs one of {', '.join(VOCABULARY_FILES)}.")
     vocabulary = config.model.vocab_size
-    if tokenizer and vocabulary and tokenizer.size > vocabulary:
+    if tokenizer and vocabulary and tokenizer.size > vocabulary + len(config.data.new_tokens):
         raise InputError(
             f"The tokenizer has {tokenizer.size} ids, more than the model's vocabulary of {vocabulary}. "
             f"Use the model's own tokenizer, or for a new model set vocab_size={tokenizer.size}."
@@ -200,6 +251,14 @@ def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | 
 
 def have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
     """Judged by a text, and by some thousand of the ids that both have."""
-    probe, shared = "Two tokenizers, 12 345 ids:\n\t東京 🙂", min(first.size, second.size)
+    shared = min(first.size, second.size)
     ids = [*range(0, shared, 1 + shared // 1000)]
-    return first.encode(probe) == second.encode(probe) and first.decode(ids) == second.decode(ids)
+    return first.encode(PROBE) == second.encode(PROBE) and first.decode(ids) == second.decode(ids)
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of their beginnings."""
+    size = min(len(first), len(second))
+    if first[:size] == second[:size]:
+        return size
+    return next((n for n in range(size) if first[n] != second[n]), size)

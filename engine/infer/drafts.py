@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 from jax import Array
 
+from maxdeck.engine.data.tokenizers import common_length
 from maxdeck.engine.infer.choosing import Chooser, last_of
 from maxdeck.engine.infer.requests import Request
-from maxdeck.engine.infer.slots import Pieces, Slots, common_length
+from maxdeck.engine.infer.slots import Pieces, Slots
 
 _CATCH_UP_TOKENS = 64
 

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from maxdeck.engine.infer.sampler import Sampling
 
 
@@ -42,6 +44,7 @@ class Reply:
     shared_tokens: int = 0  # Of the prompt, those that were in the cache already.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    routes: np.ndarray | None = None  # Each read token's experts, if the slots keep those: [tokens, layers, chosen].
 
     @property
     def ids(self) -> list[int]:

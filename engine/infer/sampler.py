@@ -128,9 +128,12 @@ def filtered_by_row(logits: Array, sampling: Sampling) -> Array:
     """The same as `filtered`, but for a constant in each row, which lets the temperature be tiny."""
     temperature, top_k, top_p, min_p = (jnp.asarray(x)[:, None] for x in jax.tree.leaves(sampling)[:4])
     logits = (logits - logits.max(-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)
-    logits = _leading(logits, jnp.ones_like(logits), top_k, top_k > 0)
-    logits = _leading(logits, jax.nn.softmax(logits), top_p, top_p < 1)
-    return _from(logits, jnp.log(min_p))
+
+    def cut(logits: Array) -> Array:
+        logits = _leading(logits, jnp.ones_like(logits), top_k, top_k > 0)
+        return _from(_leading(logits, jax.nn.softmax(logits), top_p, top_p < 1), jnp.log(min_p))
+
+    return jax.lax.cond(jnp.any((top_k > 0) | (top_p < 1) | (min_p > 0)), cut, lambda x: x, logits)
 
 
 def _leading(logits: Array, weights: Array, needed: Array, is_on: Array) -> Array:

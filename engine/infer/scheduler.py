@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from maxdeck.engine.data.tokenizers import Tokenizer
+from maxdeck.engine.data.tokenizers import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.choosing import Chooser, last_of
 from maxdeck.engine.infer.drafts import Drafter
 from maxdeck.engine.infer.requests import Reply, Request, Scored
-from maxdeck.engine.infer.slots import Pieces, Slots, common_length
+from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.infer.text import TextStream
 from maxdeck.engine.layers.state import Arrays
 
@@ -120,7 +120,7 @@ class Scheduler:
     def warm_up(self) -> None:
         """Compiles the shapes that requests will need, by making up some."""
         slots, new = self.slots, 2 + (self._drafter.count if self._drafter else 0)
-        sizes = {min(slots.count, slots.shards * 4**power) for power in range(slots.count.bit_length())}
+        sizes = {min(slots.count, slots.shards * slots.row_base**power) for power in range(slots.count.bit_length())}
         for count, length in [(2, self._chunk), *((size, 1) for size in sorted(sizes))]:
             # They start in turn, a few in each step, so the first has to last until the last has begun.
             prompt = [0] * max(1, min(length, slots.length - new))
@@ -233,8 +233,10 @@ class Scheduler:
         return [each.reply for each in running.values()]
 
     def _free_finished(self) -> None:
-        for slot in [slot for slot, running in self._running.items() if running.reply.finish_reason]:
-            del self._running[slot]
+        finished = [slot for slot, running in self._running.items() if running.reply.finish_reason]
+        routes = self.slots.routes_of(finished) if finished and self.slots.keeps_routes else {}
+        for slot in finished:
+            self._running.pop(slot).reply.routes = routes.get(slot)
             self._free.append(slot)
 
 

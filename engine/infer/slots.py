@@ -2,6 +2,8 @@
 tokens and drafts.
 """
 
+import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,16 +43,10 @@ class Snapshot(NamedTuple):
     states: Caches | None
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    size = min(len(first), len(second))
-    if first[:size] == second[:size]:
-        return size
-    return next((n for n in range(size) if first[n] != second[n]), size)
-
-
 class Slots:
     """With `of_predictor`, the cache is that of the model's first further-token layer, and so are the calls. Those
-    need the model's own hidden states, which slots with `keeps_hidden` have.
+    need the model's own hidden states, which slots with `keeps_hidden` have. With `keeps_routes`, they have each
+    token's experts in that place.
     """
 
     def __init__(
@@ -62,24 +58,31 @@ class Slots:
         *,
         in_int8: bool = False,
         keeps_hidden: bool = False,
+        keeps_routes: bool = False,
         of_predictor: bool = False,
+        row_base: int = 4,
     ) -> None:
         layout, stack = model.build.layout, model.predictors[0].layers if of_predictor else model.layers
         self.model, self.length, self.shards = model, length, layout.ways("batch")
         self.per_shard = -(-count // self.shards)
         self.count = self.per_shard * self.shards
+        self.row_base, self.keeps_routes, self._routes_shape = row_base, keeps_routes, stack.routes_shape()
         self.use_weights(arrays)
+        has_track = keeps_hidden or keeps_routes
+        kept = (math.prod(self._routes_shape), "int16") if keeps_routes else (model.shape.norm.size, model.build.dtype)
 
         def empty() -> tuple[Caches, KeyValueCache | None]:
-            hidden = KeyValueCache.empty(self.count, 1, length, model.shape.norm.size, model.build.dtype, 0)
+            hidden = KeyValueCache.empty(self.count, 1, length, *kept, 0)
             hidden = jax.tree.map(lambda x: layout.constrain(x, "batch", *[None] * (x.ndim - 1)), hidden)
-            return stack.empty_cache(self.count, length, in_int8=in_int8), hidden if keeps_hidden else None
+            return stack.empty_cache(self.count, length, in_int8=in_int8), hidden if has_track else None
 
         self._cache = jax.jit(empty, out_shardings=layout.replicated if layout.mesh.size == 1 else None)()
         self._smallest_ring = min(jax.tree.leaves(map_parts(lambda x: x.capacity, lambda _: length, self._cache)))
         self.has_state = any(jax.tree.leaves(map_parts(lambda _: 0, jnp.size, self._cache)))
         same = jax.tree.map(lambda x: x.sharding, self._cache)  # Or each call's result would be compiled for anew.
-        self._append = jax.jit(partial(_append, model, stack), donate_argnums=0, out_shardings=(same, None))
+        self._append = jax.jit(
+            partial(_append, model, stack, keeps_routes), donate_argnums=0, out_shardings=(same, None)
+        )
         self._copy = jax.jit(partial(_copy, stack), donate_argnums=0, out_shardings=same)
         self._restore = jax.jit(partial(_restore, stack), donate_argnums=0, out_shardings=same)
         self._states = jax.jit(partial(_states, stack))
@@ -94,9 +97,11 @@ class Slots:
         return slot // self.per_shard
 
     def rows_for(self, slots: Collection[int]) -> Rows:
-        """Their number is rounded up to a power of four, so that few shapes are compiled."""
+        """Their number is rounded up to a power of `row_base`, so that few shapes are compiled."""
         groups = [[slot for slot in sorted(slots) if self.shard_of(slot) == shard] for shard in range(self.shards)]
-        size = min(self.per_shard, 4 ** (((max(map(len, groups)) - 1).bit_length() + 1) // 2))
+        size = min(
+            self.per_shard, next(x for n in itertools.count() if (x := self.row_base**n) >= max(map(len, groups)))
+        )
         local = [[slot % self.per_shard for slot in group] + [self.per_shard] * (size - len(group)) for group in groups]
         of_slot = {slot: shard * size + n for shard, group in enumerate(groups) for n, slot in enumerate(group)}
         return Rows(of_slot, np.array(local, np.int32))
@@ -119,6 +124,11 @@ class Slots:
     def hidden_from(self, starts: Mapping[int, int], width: int) -> Array:
         rows = self.rows_for(starts)
         return _hidden_at(self._cache[1], rows.slots, rows.filled(starts, 0)[:, None] + np.arange(width))
+
+    def routes_of(self, slots: Collection[int]) -> dict[int, np.ndarray]:
+        """[tokens, layers, chosen] for each."""
+        found, rows = np.asarray(self.hidden_from(dict.fromkeys(slots, 0), self.length)), self.rows_for(slots).of_slot
+        return {slot: found[rows[slot], : len(self.tokens[slot])].reshape(-1, *self._routes_shape) for slot in slots}
 
     def usable(self, slot: int, length: int) -> int:
         """`length`, if the slot can go on from that many of its tokens, and else 0."""
@@ -148,7 +158,15 @@ class Slots:
 
 
 def _append(
-    model: Decoder, stack: Stack, cache: Any, arrays: Arrays, slots: Array, tokens: Array, starts: Array, inputs: Any
+    model: Decoder,
+    stack: Stack,
+    keeps_routes: bool,
+    cache: Any,
+    arrays: Arrays,
+    slots: Array,
+    tokens: Array,
+    starts: Array,
+    inputs: Any,
 ) -> tuple[Any, Array]:
     """A token of -1 is padding. Old keys need no clearing: each is overwritten before the causal mask reaches it."""
 
@@ -159,11 +177,13 @@ def _append(
         return map_parts(lambda kept, _: kept, state, take_rows(cache, slots), empty)
 
     (caches, hidden), bound = cache, bind(model, arrays)
-    ctx = Context(jnp.maximum(tokens, 0), starts[:, None] + jnp.arange(tokens.shape[1]), jnp.int32(tokens >= 0))
+    positions = starts[:, None] + jnp.arange(tokens.shape[1])
+    ctx = Context(jnp.maximum(tokens, 0), positions, jnp.int32(tokens >= 0), reports_routes=keeps_routes)
     rows = stack.map_caches(taken, caches, stack.empty_cache(len(tokens), 1))
     output = bound(ctx, rows) if inputs is None else bound.predict_further(0, inputs, ctx, rows)
     if hidden is not None:
-        new = output.hidden[:, :, None]
+        new = stack.routes_in(output.reports, tokens.shape) if keeps_routes else output.hidden
+        new = new.reshape(*tokens.shape, 1, -1)
         hidden = put_rows(hidden, take_rows(hidden, slots).appended(new, new[..., :0], ctx.real_positions), slots)
     return (stack.map_caches(partial(put_rows, slots=slots), caches, output.caches), hidden), output.hidden
 

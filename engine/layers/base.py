@@ -16,6 +16,7 @@ from maxdeck.engine.parallel.totals import PEAK
 Reports = dict[str, Array]
 Draw = Callable[[Array, tuple[int, ...]], Array]  # A key and a shape to initial values.
 LOSS_PREFIX, MEAN_LOSS_PREFIX = "loss/", "mean_loss/"
+ROUTES = "routes"
 
 
 class Weight(nnx.Param):
@@ -83,6 +84,8 @@ class Context:
     shared: dict[str, Any] = field(default_factory=dict)  # What earlier layers left for later ones, such as their keys.
     own: Array | None = None  # This layer's part of the inputs that differ by layer.
     shown: dict[str, Array] | None = None  # Set by `verify`, which compares what blocks `show`.
+    routes: Array | None = None  # Experts for routers to take: [batch, length, layers, chosen], or one layer's.
+    reports_routes: bool = False  # Routers then leave their choices in `reports`, under ROUTES.
 
     @property
     def real_positions(self) -> Array:

@@ -116,7 +116,7 @@ class Decoder(nnx.Module):
 
     @property
     def head(self) -> Head:
-        return Head((self.embed if self.unembed is None else self.unembed).table[...], self.build, self.shape.logit_cap)
+        return Head((self.embed if self.unembed is None else self.unembed).whole(), self.build, self.shape.logit_cap)
 
     def cost(self) -> Cost:
         width, streams = self.shape.norm.size, self.shape.readout.count if self.shape.readout else 1

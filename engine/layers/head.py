@@ -1,15 +1,16 @@
 """Embedding tables, and the two places where hidden states meet the vocabulary: the loss and the sampler."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.base import Build, Weight
 from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.memory import LOSS_CHUNK
 from maxdeck.kernels import cross_entropy
@@ -17,16 +18,32 @@ from maxdeck.kernels.attention import capped
 from maxdeck.kernels.cross_entropy import Sums
 from maxdeck.kernels.matmul import cpu_matmul_transposed
 
+TOKEN_TABLES = ("embed.table", "unembed.table")
+CHANGES = "_changes"  # After a table's name: what an adapter adds to some of its rows.
+
 
 class Embedding(nnx.Module):
     def __init__(self, axis: str, rows: int, width: int, build: Build) -> None:
         self.build, self.axis = build, axis
         self.table = build.weight("embedding", None, **{axis: rows, "embed": width})
+        self.table_changes: Weight | None = nnx.data(None)
+
+    def adapt_rows(self, ids: tuple[int, ...]) -> None:
+        self.adapted, exact = ids, replace(self.build, weight_dtype="float32")
+        self.table_changes = exact.weight("adapter", 0.0, adapter=len(ids), embed=self.table.get_value().shape[1])
+
+    def whole(self) -> Array:
+        table, changes = self.table[...], self.table_changes
+        return table if changes is None else table.at[np.array(self.adapted)].add(changes[...].astype(table.dtype))
 
     def __call__(self, ids: Array) -> Array:
         constrain = self.build.layout.constrain
         # Cast after the lookup, so that the gradients of a frequent token add up in the weights' precision.
         rows = jnp.take(constrain(self.table[...], self.axis, "embed"), ids, axis=0, mode="clip")
+        if self.table_changes is not None:
+            count, places = len(self.adapted), jnp.zeros(len(self.table[...]), jnp.int32)
+            places = (places + count).at[np.array(self.adapted)].set(jnp.arange(count))
+            rows += jnp.take(self.table_changes[...], places[ids], axis=0, fill_value=0)
         return constrain(rows.astype(self.build.dtype), "batch", "residual", "embed")
 
 

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array, lax
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.base import Build, Context, Reports
+from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.plan.manifest import Cost
 
@@ -110,6 +110,11 @@ class Router(nnx.Module):
         logits = self.layout.constrain(logits, "batch", "length", None)
         scores = SCORES[shape.score](logits)
         experts = self._choose(logits, scores) if self.table is None else self.table[...][ctx.tokens]
+        if ctx.reports_routes:
+            ctx.reports[ROUTES] = experts.astype(jnp.int16)
+        if ctx.routes is not None:  # The weights are still this router's, so it has a gradient (arXiv:2510.11370).
+            own, experts = experts, ctx.routes[..., : shape.chosen].astype(experts.dtype)
+            ctx.report("rerouted", ((experts[..., None] != own[..., None, :]).all(-1) & is_real).sum())
         marks = jax.nn.one_hot(experts, shape.experts)
         weights = (marks * scores[..., None, :]).sum(-1)
         if shape.normalized:
@@ -159,8 +164,8 @@ class Router(nnx.Module):
 
     def summary(self, stats: Reports) -> Reports:
         load, total = stats["expert_load"], jnp.maximum(stats["expert_load"].sum(), 1)
-        drops = {"expert_drops": stats["expert_drops"] / total} if "expert_drops" in stats else {}
-        return {"expert_load": load.max() * len(load) / total, "experts_idle": (load == 0).mean(), **drops}
+        shares: Reports = {name: stats[name] / total for name in ("expert_drops", "rerouted") if name in stats}
+        return {"expert_load": load.max() * len(load) / total, "experts_idle": (load == 0).mean(), **shares}
 
     def cost(self) -> Cost:
         return Cost(flops=2 * self.shape.width * self.shape.experts, saved_activations=4 * self.shape.experts)

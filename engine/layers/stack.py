@@ -11,8 +11,9 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxdeck.engine.layers.base import Build, Context, Reports
+from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
 from maxdeck.engine.layers.cache import KeyValueCache, map_parts
+from maxdeck.engine.layers.router import Router
 from maxdeck.engine.parallel import pipeline
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
 from maxdeck.engine.plan.stages import Schedule, split_into_runs, with_pipeline
@@ -33,7 +34,8 @@ def _indices(layers: range) -> Array | int:
 
 def layer_context(ctx: Context, index: Array | int, shared: dict[str, Any]) -> Context:
     key = None if ctx.key is None else jax.random.fold_in(ctx.key, index)
-    return replace(ctx, key=key, reports={}, shared=dict(shared), own=None if ctx.own is None else ctx.own[index])
+    own, routes = None if ctx.own is None else ctx.own[index], None if ctx.routes is None else ctx.routes[:, :, index]
+    return replace(ctx, key=key, reports={}, shared=dict(shared), own=own, routes=routes)
 
 
 class Stack(nnx.Module):
@@ -142,6 +144,19 @@ class Stack(nnx.Module):
             return (jax.vmap(function, axis_size=len(layers)) if len(layers) > 1 else function)(*arguments)
 
         return {label(layers): of(layers) for layers, _ in self.blocks()}
+
+    def routes_shape(self) -> tuple[int, int]:
+        """The layers, and the experts that a token takes in one: 0 in a dense model."""
+        routers = (module for _, module in nnx.iter_modules(self) if isinstance(module, Router))
+        return len(self.shapes), max((router.shape.chosen for router in routers), default=0)
+
+    def routes_in(self, reports: dict[str, Reports], tokens: tuple[int, ...]) -> Array:
+        """As `Context.routes` takes them, from a call that `reports_routes`."""
+        routes = jnp.zeros((*tokens, *self.routes_shape()), jnp.int16)
+        for layers in (layers for layers, _ in self.blocks() if ROUTES in reports[label(layers)]):
+            found = jnp.moveaxis(reports[label(layers)][ROUTES].reshape(len(layers), *tokens, -1), 0, 2)
+            routes = routes.at[:, :, layers.start : layers.stop : layers.step, : found.shape[-1]].set(found)
+        return routes
 
     def summary(self, reports: dict[str, Reports]) -> Reports:
         """What modules with `summary(stats)` make of their reports, for the log. Of all layers, the largest stands."""

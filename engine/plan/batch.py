@@ -19,6 +19,25 @@ def with_batch(config: Config, platform: str, devices: int) -> Config:
         notice(f"The global batch is {rows} row(s), which is not what per_device_batch_size={per_device:g} gives.")
     if rows == 0:
         raise InputError(f"per_device_batch_size={per_device} on {devices} device(s) is less than one row. Raise it.")
+    if config.rl.use_rl and not batch.per_device_batch_size and not batch.has_microbatches:
+        steps = _rollouts_microbatches(-(-rows // devices), -(-(512 if platform == "cpu" else 8192) // length))
+        config = config.updated(gradient_accumulation_steps=steps)
+    if batch.enable_rampup_batch_size:
+        config = _with_ramp(config, rows, devices * steps)
     return config.updated(
         max_target_length=length, global_batch_size=rows, per_device_batch_size=rows / steps / devices
     )
+
+
+def _with_ramp(config: Config, rows: int, scale: int) -> Config:
+    batch = config.batch
+    start = batch.global_batch_size_start or max(1, int(batch.per_device_batch_size_start * scale + 1e-6))
+    increment = batch.global_batch_size_increment or max(1, int(batch.per_device_batch_size_increment * scale + 1e-6))
+    if start >= rows:
+        raise InputError(f"The ramp starts at {start} rows, and the batch has {rows}. Lower global_batch_size_start.")
+    return config.updated(global_batch_size_start=start, global_batch_size_increment=increment)
+
+
+def _rollouts_microbatches(rows: int, fewest: int) -> int:
+    """Of a device's rows. As many as keep it busy, since the empty ones are skipped."""
+    return max(steps for steps in range(1, max(1, rows // fewest) + 1) if rows % steps == 0)

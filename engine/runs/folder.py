@@ -80,7 +80,9 @@ def derived_name(config: "Config") -> str:
         "start": [model.load_parameters_path, config.checkpoint.load_full_state_path, config.run.init_weights_seed],
         "numerics": config.compute.model_dump(include={"dtype", "weight_dtype", "dropout_rate", "enable_dropout"}),
         # Without defaults, so that a new key does not rename existing runs.
-        "data": config.data.model_dump(exclude_defaults=True, exclude={"num_epoch"}),
+        "data": config.data.model_dump(
+            exclude_defaults=True, exclude={"num_epoch", "max_bad_rows", "grain_worker_count"}
+        ),
         "batch": config.batch.model_dump(exclude_defaults=True),
         "optimizer": config.optimizer.model_dump(exclude_defaults=True),
     }

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from maxdeck.engine.errors import some
 from maxdeck.engine.runs import liveness
 from maxdeck.engine.runs.records import Alert, Host
-from maxdeck.engine.runs.summary import Summary
+from maxdeck.engine.runs.summary import UNSAVED, Summary
 from maxdeck.engine.text import duration, size
 
 RECENT_STEPS = 200  # How long an incident stays among the present alerts.
 RULES = {
     "nan": "the loss or the gradient norm is NaN or infinite",
+    "skipped step": "a step changed nothing, because of skip_step_on_nan or skip_step_on_spikes",
     "loss spike": "the loss is 8 deviations, 10% and 0.1 above its recent median",
     "gradient blow-up": "the gradient norm is above 1 and 10 times its recent median",
     "starved of data": "the devices waited for data for 10% of the last 64 steps' time, and a second in all",
@@ -22,6 +23,7 @@ RULES = {
     "stalled": "no step has ended for a minute and for 10 times the usual step",
     "memory": "a chip's memory is 98% full, or a host's 95%",
     "disk": "less than 1 GiB is free, or less than two checkpoints",
+    UNSAVED: "a save has failed or been put off, and none has succeeded since",
 }
 
 
@@ -41,7 +43,7 @@ def alerts(situation: Situation) -> list[Alert]:
     found = [alert for rule, alert in latest.items() if summary.steps_done - seen[rule] <= RECENT_STEPS]
     found += _ending(situation)
     if situation.state not in liveness.ENDED_STATES:
-        found += _silence(situation)
+        found += [*_silence(situation), *filter(None, [summary.unsaved])]
     if situation.state not in ("done", "stopped"):  # After a crash, these may be its cause.
         found += (alert for rule in (_starved, _slow, _memory, _disk) for alert in rule(situation))
     return sorted(found, key=lambda alert: alert.level != "error")
@@ -90,7 +92,7 @@ def _silence(situation: Situation) -> Iterator[Alert]:
         yield Alert(rule="stale heartbeat", level="error", text=f"No word from {_named(silent)}.", advice=advice)
     elif liveness.is_stuck(summary, now):
         text = f"The job is alive, but no step has ended for {duration(now - (summary.progressed or now))}."
-        advice = "It is waiting for data or for a device. `py-spy dump` on its process shows which."
+        advice = "It is waiting for data or for a device. The run's logs/stacks-host*.txt show which."
         yield Alert(rule="stalled", level="error", text=text, advice=advice)
 
 
@@ -99,7 +101,7 @@ def _starved(situation: Situation) -> Iterator[Alert]:
     total, waited = sum(step.step_seconds for step in pace), sum(step.data_seconds for step in pace)
     if len(pace) >= 10 and waited > max(0.1 * total, 1):
         text = f"The devices wait for data {waited / total:.0%} of the time."
-        advice = "Put the files on a faster disk, or store token ids in place of text."
+        advice = "Raise grain_worker_count, or tokenize ahead with `maxdeck data prepare`."
         yield Alert(rule="starved of data", level="warning", text=text, advice=advice)
 
 

@@ -50,6 +50,10 @@ class Detector(Record):
             self.pace.append(Pace(seconds, min(seconds, max(0, values.get("data_seconds", 0)))))
             del self.pace[:-WINDOW]
         loss, norm = values.get("loss"), values.get("grad_norm")
+        if values.get("skipped"):
+            advice = f"The weights are as they were. `maxdeck data preview RUN --step {step}` shows the batch."
+            self._raise("skipped step", step, f"Step {step} was skipped.", advice)
+            return
         for name, value in (("loss", loss), ("gradient norm", norm)):
             if value is not None and not math.isfinite(value):
                 advice = "Resume with a lower learning_rate, a longer warm-up, or dtype=float32."

@@ -12,18 +12,21 @@ from maxdeck.engine.runs import events
 from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import HEARTBEAT_SECONDS
+from maxdeck.engine.runs.summary import UNSAVED
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.files import write_atomically
 
 SEGMENT_BYTES, BUCKET_SEGMENT_BYTES = 8 * 2**20, 2**20  # In a bucket, the open one is uploaded again and again.
 SUMMARY_SECONDS = 10
+BACKLOG_BYTES = 2**28  # What may wait in memory for room on the disk.
 _REPEAT_ALERT_SECONDS = 3600
 DISPLACED_SECONDS = 30  # A network file system may be away for a moment.
 Watcher = Callable[[Event], None]
 
 
 class EventLog:
-    """An event is in the file when `emit` returns, so a kill loses none that a checkpoint relies on.
+    """An event is in the file when `emit` returns, so a kill loses none that a checkpoint relies on. While
+    the disk is full, events wait in memory.
 
     `watchers` hear each event at once and must be quick. All else is done by a thread, off the training loop and
     through a long compile. It reads the log back as any monitor does, for the `sinks`, the summary and the health
@@ -44,8 +47,8 @@ class EventLog:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._watch = Watch(run).catch_up() if host == 0 else None
         self._attempt = max((segment.attempt for segment in events.segments(self._folder)), default=-1) + 1
-        self._sequence = 0
-        self._open_segment()
+        self._backlog = bytearray()
+        self._open_segment(0)
         self._displaced_at: float | None = None
         self._emitted_at = self._summarised_at = time.monotonic()
         self._alerted_at: dict[tuple[str, int | None], float] = {}
@@ -56,13 +59,8 @@ class EventLog:
     def emit(self, kind: str, /, **fields: Any) -> None:
         with self._lock:
             event = {"type": kind, **fields, "time": time.time()}
-            if self._file.tell() > self._segment_bytes and self._is_in_place():
-                self._file.close()
-                self._sequence += 1
-                self._open_segment()
             if self._watch or kind != "step":  # The steps are the same on every host, so the first logs them.
-                self._file.write(line := events.encode(event))
-                self._first_line = self._first_line or line
+                self._write(events.encode(event))
                 self._emitted_at = time.monotonic()
         for watcher in self._watchers:
             watcher(event)
@@ -84,10 +82,27 @@ class EventLog:
             self._serve(is_last=True)  # With the alerts that the first one logged.
         self._file.close()
 
-    def _open_segment(self) -> None:
-        self._path = self._folder / events.segment_name(self._attempt, self._sequence)
-        self._first_line = b""
-        self._file = self._path.open("xb", buffering=0)
+    def _write(self, line: bytes) -> None:
+        was_clear = not self._backlog
+        self._backlog += line
+        try:
+            if was_clear and (full := self._file).tell() > self._segment_bytes and self._is_in_place():
+                self._open_segment(self._sequence + 1)
+                full.close()
+            while self._backlog:
+                written = self._file.write(self._backlog)
+                self._first_line = self._first_line or bytes(self._backlog[: min(written, 4096)])
+                del self._backlog[:written]
+        except OSError as error:
+            if len(self._backlog) > BACKLOG_BYTES:
+                raise
+            if was_clear:
+                notice(f"Cannot write to {self._folder}: {error.strerror}. The job goes on, with its log in memory.")
+
+    def _open_segment(self, sequence: int) -> None:
+        path = self._folder / events.segment_name(self._attempt, sequence)
+        self._file = path.open("xb", buffering=0)
+        self._path, self._sequence, self._first_line = path, sequence, b""
 
     def _is_in_place(self) -> bool:
         """By content, since mounted buckets do not keep inode numbers."""
@@ -103,7 +118,7 @@ class EventLog:
 
     def _keep_serving(self) -> None:
         while not self._closing.wait(0.25):
-            with contextlib.suppress(OSError):  # The loop meets a full disk too, and reports it.
+            with contextlib.suppress(OSError):  # Such as a full disk, which `emit` reports.
                 for chore in self.chores if self._is_in_place() else ():
                     chore()
                 if time.monotonic() - self._emitted_at > HEARTBEAT_SECONDS:
@@ -140,6 +155,6 @@ class EventLog:
             key, now = (alert.rule, alert.step), time.monotonic()
             is_new = key not in self._alerted_at
             is_due = is_new or (alert.step is None and now - self._alerted_at[key] > _REPEAT_ALERT_SECONDS)
-            if is_due and alert.rule != "failed":  # A failure tells its own story.
+            if is_due and alert.rule not in ("failed", UNSAVED):  # Those are in the log already.
                 self._alerted_at[key] = now
                 self.emit("alert", **alert.model_dump())

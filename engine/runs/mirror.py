@@ -3,6 +3,7 @@ whose files a thread uploads whole.
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.notices import notice
-from maxdeck.engine.runs import lease
+from maxdeck.engine.runs import events, lease
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage import buckets
 from maxdeck.engine.storage.files import write_atomically
@@ -19,6 +20,7 @@ from maxdeck.engine.storage.lock import exclusive
 from maxdeck.engine.storage.staging import pieces_of, write_file
 
 UPLOAD_SECONDS = 2
+SILENT_SECONDS = 8  # The clients retry for minutes before they report a server that has stopped.
 _SAME_NAME_SECONDS = 1.1  # Cloud Storage refuses more than one write a second to an object.
 _REWRITTEN_BYTES_A_SECOND = 2**19  # A file that grows is sent again less often as it gets large.
 _CONTINUED = ("logs/wandb-id", "logs/mlperf.log", "summary.json", "config.yml")  # And the events.
@@ -36,26 +38,28 @@ class Mirror:
         self._run, self._spool, self._lease = run, run.local, held
         self._sent: dict[str, _Sent] = {}
         self._lock, self._closing = threading.Lock(), threading.Event()
-        self._is_lost = self._is_failing = False
-        self._threads = [
-            threading.Thread(target=self._repeat, args=chore, name="mirror", daemon=True)
-            for chore in ((self._renew, lease.RENEW_SECONDS), (self._exchange, UPLOAD_SECONDS))
-        ]
+        self._is_lost, self._failing = False, set[Callable[[], None]]()
+        self._asked_at = math.inf  # When the oldest request that has had no answer was made.
+        chores = (self._renew, lease.RENEW_SECONDS), (self._listen, UPLOAD_SECONDS), (self._upload, UPLOAD_SECONDS)
+        self._threads = [threading.Thread(target=self._repeat, args=x, name="mirror", daemon=True) for x in chores]
+
+    @property
+    def is_silent(self) -> bool:
+        return time.monotonic() - self._asked_at > SILENT_SECONDS
 
     def open(self) -> None:
         self._threads[0].start()
-        for name in buckets.file_sizes(self._spool.path).keys() - {
-            ".lock"
-        }:  # The bucket's copy is the one that counts.
-            if not name.startswith("logs/output-"):
+        self._send_the_rest(own := f"events/host{self._run.host}")
+        for name in buckets.file_sizes(self._spool.path):  # The bucket's copy is the one that counts.
+            if not name.startswith((".lock", "logs/output-")):
                 buckets.remove(self._spool.path / name)
-        own = f"events/host{self._run.host}"
         wanted = [f"{own}/{name}" for name in buckets.file_sizes(self._run.path / own)]
         wanted += _CONTINUED if self._lease else ()
         with ThreadPoolExecutor(16) as threads:
             [*threads.map(self._download, (name for name in wanted if ".." not in name.split("/")))]
         self._fetch_requests()
-        self._threads[1].start()
+        for thread in self._threads[1:]:
+            thread.start()
 
     def close(self) -> None:
         self._closing.set()
@@ -67,7 +71,7 @@ class Mirror:
         except OSError as error:
             notice(
                 f"The end of the log did not reach {self._run.path} ({first_line(error)}). "
-                f"It is in {self._spool.path} until the run is started again: copy it from there to keep it."
+                f"It is in {self._spool.path}, and is sent when this host next starts the run."
             )
         else:
             for name in buckets.file_sizes(self._spool.path).keys() & self._sent.keys():
@@ -93,20 +97,31 @@ class Mirror:
         while not self._closing.wait(seconds) and not self._is_lost:
             try:
                 chore()
-                self._is_failing = False
+                self._failing.discard(chore)
             except OSError as error:
-                if not self._is_failing:
+                if not self._failing:
                     notice(
                         f"{self._run.path} is out of reach ({first_line(error)}). Training goes on, and so do tries."
                     )
-                self._is_failing = True
+                self._failing.add(chore)
 
     def _renew(self) -> None:
         self._is_lost |= self._lease is not None and not self._lease.renew()
 
-    def _exchange(self) -> None:
+    def _listen(self) -> None:
+        self._asked_at = min(self._asked_at, time.monotonic())
         self._fetch_requests()
-        self._upload()
+        self._asked_at = math.inf
+
+    def _send_the_rest(self, writer: str) -> None:
+        """Of the log of a job that was killed here, if no other has gone on with the run since."""
+        here, there = self._spool.path / writer, self._run.path / writer
+        for last in events.segments(there)[-1:] if here.is_dir() else ():
+            unsent = [x for x in events.segments(here) if x > last and x.size]
+            own = (here / last.name).read_bytes() if unsent and (here / last.name).exists() else b""
+            if own and own.startswith(buckets.read_whole(there / last.name)):
+                for segment in unsent:
+                    write_file(there / segment.name, pieces_of(here / segment.name))
 
     def _fetch_requests(self) -> None:
         for name, is_folder in buckets.entries(self._run.control).items() if self._lease else ():
@@ -128,16 +143,16 @@ class Mirror:
     def _upload(self, *, everything: bool = False) -> None:
         with self._lock:
             sizes = buckets.file_sizes(self._spool.path)
-            events = sorted(name for name, size in sizes.items() if name.startswith("events/") and size)
-            if not events:
+            logged = sorted(name for name, size in sizes.items() if name.startswith("events/") and size)
+            if not logged:
                 return  # They are what marks a folder as a run.
             # The summary is read first and sent last, so that it never tells of more than the bucket's log has.
             summary = self._if_due("summary.json", everything)
             snapshot = [self._spool.summary.read_bytes()] if summary else []
             mirrored = ("config.yml", "logs/", "tensorboard/", "profiles/")
             others = [name for name in sizes if name.startswith(mirrored) and not name.startswith("logs/wandb/")]
-            for name in events + [name for name in others if not name.rpartition("/")[2].startswith(".")]:
-                if version := self._if_due(name, everything or name in events):
+            for name in logged + [name for name in others if not name.rpartition("/")[2].startswith(".")]:
+                if version := self._if_due(name, everything or name in logged):
                     write_file(self._run.path / name, pieces_of(self._spool.path / name))
                     self._sent[name] = _Sent(version, time.monotonic())
             if summary:

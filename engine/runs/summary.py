@@ -7,12 +7,26 @@ from maxdeck.engine.runs import story
 from maxdeck.engine.runs.events import Event, scalars
 from maxdeck.engine.runs.incidents import Detector
 from maxdeck.engine.runs.ledger import Ledger
-from maxdeck.engine.runs.records import Facts, Host, LogLine, Moment, Name, Record, Sample, Saved, Table, Whole, Words
+from maxdeck.engine.runs.records import (
+    Alert,
+    Facts,
+    Host,
+    LogLine,
+    Moment,
+    Name,
+    Record,
+    Sample,
+    Saved,
+    Table,
+    Whole,
+    Words,
+)
 from maxdeck.engine.runs.series import Series
 from maxdeck.engine.text import one_line, printable
 
 FINAL_STATES = ("done", "stopped", "failed")
 MAX_SERIES, MAX_LOG_LINES, MAX_MARKS, MAX_TEXTS, MAX_SAMPLES = 256, 1000, 256, 16, 8
+UNSAVED = "unsaved"  # The alert that a job raises itself, and that lasts until its next checkpoint.
 SCORES = "score/"  # Before the names of their series.
 MarkKind = Literal["eval", "checkpoint", "restart", "skipped"]
 
@@ -38,6 +52,8 @@ class Summary(Record):
     series: dict[Name, Series] = {}
     marks: dict[MarkKind, list[Whole]] = {}
     saves: list[Saved] = []
+    local_saves: dict[Whole, Name] = {}  # The latest two, each with the token in its record.
+    unsaved: Alert | None = None
     log: list[LogLine] = []
     samples: dict[Name, list[Sample]] = {}
     tables: dict[Name, Table] = {}
@@ -100,6 +116,12 @@ class Summary(Record):
             case "checkpoint":
                 self.saves = [*self.saves[1 - MAX_MARKS :], Saved(**event)]
                 self._mark("checkpoint", event["step"])
+                self.unsaved = None
+            case "local_checkpoint":
+                saves = [*self.local_saves.items(), (Saved(**event).step, one_line(event["token"]))]
+                self.local_saves = dict(saves[-2:])
+            case "alert" if event.get("rule") == UNSAVED:
+                self.unsaved = Alert(**event)
             case "compiled":
                 self.detector.see_compile(self.steps_done, printable(event.get("name", "the step")))
             case "devices":
@@ -123,7 +145,7 @@ class Summary(Record):
         self._go_back(event["step"])
         if self.attempts:
             self._mark("restart", event["step"])
-        self.facts, self.state, self.reason, self.host = facts, "starting", None, None
+        self.facts, self.state, self.reason, self.host, self.unsaved = facts, "starting", None, None, None
         self.began, self.progressed, self.attempts = self.began or launched, time, self.attempts + 1
 
     def _step(self, step: int, values: dict[str, float]) -> None:
@@ -144,6 +166,7 @@ class Summary(Record):
             series.cut(step + name.startswith("eval/"))  # An evaluation's step counts the updates done.
         for kind, steps in self.marks.items():
             self.marks[kind] = [at for at in steps if at < step + (kind in ("eval", "restart"))]
+        self.local_saves = {at: token for at, token in self.local_saves.items() if at < step}
         self.saves, self.steps_done = [saved for saved in self.saves if saved.step < step], step
 
     def _record(self, step: int, values: dict[str, float]) -> None:

@@ -24,7 +24,7 @@ _BYTE_ORDER_MARKS = (
 def local_path(text: str) -> Path:
     if "://" in text:
         raise InputError(
-            f"{text}: only runs, models and configs can be in a bucket. Mount it, or copy this to a local folder."
+            f"{text}: only runs, models, configs and data can be in a bucket. Mount it, or copy this to a local folder."
         )
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -140,7 +140,9 @@ class HuggingFaceModel:
     def architecture(self) -> dict[str, Any]:
         if (config := (self.base or self).settings(CONFIG_FILE)) is None:
             raise InputError(f"{self.name} has no config.json. Add one, or give the shape with model_name=.")
-        return config
+        tokens = max(adapted_tokens((self.base and self.settings(ADAPTER_FILE)) or {}), default=-1) + 1
+        is_longer = isinstance(config.get("vocab_size"), int) and tokens > config["vocab_size"]
+        return config | {"vocab_size": tokens} if is_longer else config
 
     def stop_ids(self) -> list[int]:
         config = (self.base or self).settings(CONFIG_FILE) or {}
@@ -155,6 +157,17 @@ class HuggingFaceModel:
 
     def generation_settings(self) -> dict[str, Any] | None:
         return self.settings(GENERATION_FILE) or (self.base or self).settings(GENERATION_FILE)
+
+
+def adapted_tokens(settings: Mapping[str, Any], module: str = "") -> list[int]:
+    """The ids whose rows a PEFT adapter replaces: in one module, or in any."""
+    given = settings.get("trainable_token_indices") or []
+    lists = (
+        [x for name, x in given.items() if not module or module.endswith(name)] if isinstance(given, dict) else [given]
+    )
+    if not all(isinstance(ids, list) and all(type(n) is int and 0 <= n < 2**22 for n in ids) for ids in lists):
+        raise InputError(f"In {ADAPTER_FILE}, trainable_token_indices should list ids below {2**22:,}. Mend it.")
+    return [n for ids in lists for n in ids]
 
 
 @cache

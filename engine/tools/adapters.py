@@ -20,15 +20,17 @@ from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.adapter import A, B, projections
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.storage.hub import ADAPTER_FILE, HuggingFaceModel
 from maxdeck.engine.storage.native import WEIGHTS, MaxdeckModel, from_newest_whole
 
 Specs = Mapping[str, ArraySpec]
+Rows = Mapping[str, tuple[int, ...]]  # Token ids, by table.
 
 
-def adapted_model(settings: LoraConfig, blueprint: Blueprint, build: Build) -> Decoder:
+def adapted_model(settings: LoraConfig, blueprint: Blueprint, build: Build, rows: Rows | None = None) -> Decoder:
     """Layers share their arrays only if the same projections are adapted in them."""
     if not settings.enable_lora:
         return blueprint.build(build)
@@ -42,6 +44,9 @@ def adapted_model(settings: LoraConfig, blueprint: Blueprint, build: Build) -> D
     for name, module in projections(model).items():
         if specs[f"{name}.kernel"].canonical_names[0].removesuffix(".kernel") in chosen:
             module.adapt(settings.lora_rank, settings.scale)
+    for table, ids in (rows or {}).items():
+        if embedding := getattr(model, table.removesuffix(".table")):
+            embedding.adapt_rows(ids)
     return model
 
 
@@ -71,9 +76,11 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
     """The arrays that lora_restore_path has. They are rescaled, so that they make the same change at this alpha."""
     stored, wanted = stored_model(config, config.lora.lora_restore_path, "lora_restore_path"), canonical_shapes(specs)
     if isinstance(stored, MaxdeckModel) and (facts := stored.record().get("adapter")):
+        if (tokens := {*stored.record()["config"].get("new_tokens", ())}) and tokens != {*config.data.new_tokens}:
+            raise InputError(f"{stored.name} has rows for {some(sorted(tokens))}. Set new_tokens to just those.")
         own: Reader = from_newest_whole(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
-        found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B))}
+        found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B, CHANGES))}
     elif isinstance(stored, HuggingFaceModel) and stored.settings(ADAPTER_FILE):
         found = _from_peft(replace(stored, base_name=config.model.load_parameters_path), blueprint, specs)
     else:

@@ -1,22 +1,16 @@
 """Quick checks of single answers to a wizard. Data is judged by its first rows: a job's reader scans whole files."""
 
-import codecs
-import json
-import re
-from contextlib import suppress
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 from maxdeck.engine.config.load import resolve, stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import preset_file_of, preset_files
-from maxdeck.engine.data.paths import CODECS, find_files, format_of
-from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.data.locations import training_data
+from maxdeck.engine.data.paths import format_of
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.devices import choose_platform
-from maxdeck.engine.storage.files import encoding_of
 
-_HEAD_BYTES, _ROWS = 2**22, 20
+_ROWS = 20
 
 
 def _with_known_family(key: str, model: str) -> Config:
@@ -46,45 +40,24 @@ def check_tokenizer(model: str, tokenizer: str) -> None:
 
 def text_fields(pattern: str) -> dict[str, str]:
     """The fields of the first rows that could hold the text, each with its start, the longest first."""
-    import pyarrow
+    from maxdeck.engine.data.formats import contents, open_documents, open_rows, open_span
+    from maxdeck.engine.data.spool import Spool
 
-    path = find_files(pattern, quiet=True)[0]
-    try:
-        with pyarrow.input_stream(path, CODECS.get(path.suffix.lower())) as stream:
-            rows = _parquet_rows(stream) if format_of(path) == "parquet" else _text_rows(path, stream.read(_HEAD_BYTES))
-    except (OSError, StopIteration, pyarrow.ArrowException) as error:
-        raise InputError(f"{path} cannot be read, or is empty ({first_line(error, 80)}).") from error
-    values = ((name, x) for row in rows for name, x in row.items() if isinstance(x, str | bytes) or name == "input_ids")
+    path, spool = next(iter(training_data(resolve({}, {"dataset_path": pattern}), quiet=True)[0].files)), Spool()
+    has_fields = format_of(path) not in ("text", "megatron")
+    file = (
+        open_rows(path, None, spool, _ROWS) if has_fields else open_documents(open_span(path, spool), "", spool, 2**12)
+    )
+    if not (rows := [row for _, row in islice(contents(file), _ROWS)]):
+        raise InputError(f"{path} is empty.")
+    if not has_fields:
+        return {}
+    values = ((name, x) for row in rows for name, x in row.items() if isinstance(x, str) or name == "input_ids")
     longest_first = sorted(((name, str(value)) for name, value in values), key=lambda field: -len(field[1]))
-    if rows and not longest_first:
+    if not longest_first:
         raise InputError(f"The first rows of {path} have no field of text, and no input_ids.")
     starts = {name: repr(text[:40]) for name, text in reversed(longest_first)}
     return {name: starts[name] for name, _ in longest_first}
-
-
-def _parquet_rows(stream: Any) -> list[dict[str, Any]]:
-    from pyarrow import BufferReader, parquet
-
-    file = parquet.ParquetFile(stream if stream.seekable() else BufferReader(stream.read()))
-    return next(file.iter_batches(_ROWS)).to_pylist()
-
-
-def _text_rows(path: Path, head: bytes) -> list[dict[str, Any]]:
-    """Plain text has none."""
-    try:
-        text = codecs.getincrementaldecoder(encoding_of(head))().decode(head)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from error
-    if not text.strip() or "\0" in text:
-        raise InputError(f"{path} is empty, or is not text.")
-    if format_of(path) == "text":
-        return []
-    lines = re.split(r"[\r\n]", text)[: -1 if len(head) == _HEAD_BYTES else None]  # The last may be cut short.
-    with suppress(ValueError, RecursionError):
-        rows = [json.loads(x, strict=False) for x in islice(filter(None, (x.strip("\ufeff \t") for x in lines)), _ROWS)]
-        if all(isinstance(row, dict) for row in rows):
-            return rows
-    raise InputError(f'{path} should hold one JSON object a line, such as {{"text": "..."}}.')
 
 
 def hardware_problem(hardware: str) -> str | None:

@@ -136,6 +136,7 @@ def choose_compute(
 ) -> tuple[Config, Build, Manifest]:
     """`taken` is a device's memory that holds something else."""
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
+    segments = config.rl.in_a_row if config.rl.use_rl else segments
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
     config = config.updated(dtype=dtype, weight_dtype=stored_dtype(config, dtype))
     require_even(layout.plan, layout.plan.in_use["residual"], config.data.max_target_length or 0, "tokens of a row")

@@ -6,7 +6,7 @@ from maxdeck.engine.checkpoints.export import as_json
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.chat_templates import load_chat_tokenizer
-from maxdeck.engine.data.tokenizers import BYTES, SETTINGS_FILE, ByteTokenizer
+from maxdeck.engine.data.tokenizers import BYTES, SETTINGS_FILE, as_huggingface_files, raw_tokenizer_file
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole
 from maxdeck.engine.storage.files import read_json
 from maxdeck.engine.storage.hub import GENERATION_FILE, TOKENIZER_FILES, HuggingFaceModel
@@ -22,13 +22,14 @@ def generation_files(model: StoredModel | None) -> dict[str, bytes]:
 def tokenizer_files(config: Config, model: StoredModel, *, for_transformers: bool) -> dict[str, bytes]:
     """Those of tokenizer_path, or else the model's own. Copied as they are if they name their class."""
     path = config.data.tokenizer_path
-    holder = None if path == BYTES else (stored_model(config, path, "tokenizer_path") if path else model).companions
+    is_no_model = path == BYTES or raw_tokenizer_file(path)
+    holder = None if is_no_model else (stored_model(config, path, "tokenizer_path") if path else model).companions
     found = holder.small_files([*TOKENIZER_FILES, BYTES]) if holder else {}
     is_changed = path or config.data.chat_template or config.data.chat_template_path
     if is_changed or SETTINGS_FILE not in found or not read_json(found[SETTINGS_FILE]).get("tokenizer_class"):
         tokenizer = load_chat_tokenizer(config, model)  # Checks a named one against the vocabulary.
-        if isinstance(tokenizer, ByteTokenizer) and for_transformers:
-            return tokenizer.as_huggingface_files()
+        if tokenizer and for_transformers:
+            return as_huggingface_files(tokenizer)
         return tokenizer.files() if tokenizer else {}
     with failures_as_bad_input(found[SETTINGS_FILE].parent):
         files = {name: read_whole(file) for name, file in found.items()}

@@ -66,7 +66,7 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
     ids = np.zeros((layout.plan.padded_rows(rows, trainer.microbatches), *[2] * config.data.use_dpo, length), np.int32)
     batch = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)),
-        stand_in_batch(config, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
+        stand_in_batch(config, trainer, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
     )
     report = {
         "hardware": str(hardware),

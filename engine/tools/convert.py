@@ -89,7 +89,13 @@ class Conversion:
 
 
 def plan_conversion(
-    sources: Sequence[Source], to: str, dtype: str | None, *, keep_optimizer: bool, shard_bytes: int
+    sources: Sequence[Source],
+    to: str,
+    dtype: str | None,
+    *,
+    keep_optimizer: bool,
+    shard_bytes: int,
+    as_nnx: bool = False,
 ) -> Conversion:
     """Several sources are averaged. Everything that can be refused without reading weights is refused here."""
     source, *others = sources
@@ -97,6 +103,8 @@ def plan_conversion(
         raise InputError(
             "MaxText feeds its layers for further tokens otherwise. Leave them behind with mtp_num_layers=0."
         )
+    if as_nnx and any(spec.role == "buffer" for spec in source.specs.values()):
+        raise InputError("--nnx is not built for routers with biases or hash tables. Remove it.")
     if to == "gguf" and to not in source.blueprint.family.weights:
         raise InputError(
             f"The {source.blueprint.family.name} family is not written as GGUF. "
@@ -116,7 +124,7 @@ def plan_conversion(
             raise InputError(
                 f"{other.stored.name} has another shape than {source.stored.name}, so they have no average."
             )
-    tensors = source.open(with_slots=keep_optimizer)
+    tensors = source.open(with_slots=keep_optimizer and not as_nnx)
     if tensors.slots and (others or to in ("hf", "gguf")):
         notice(f"The optimizer's state is left behind: {'an average' if others else 'this format'} has none.")
         tensors = replace(tensors, slots={})
@@ -140,7 +148,7 @@ def plan_conversion(
         stop_ids = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     companions |= generation_files(source.stored)
     manifest = source.blueprint.manifest(host_build())
-    export = Export(config, source.blueprint, manifest, tensors, companions, stop_ids, shard_bytes)
+    export = Export(config, source.blueprint, manifest, tensors, companions, stop_ids, shard_bytes, as_nnx)
     if to == "gguf":
         export = replace(export, companions={to_gguf.HEADER: to_gguf.header(export, tokenizer_keys(export))})
     return Conversion(source, to, _as_adapter(source, export, dtype) if to == "peft" else export, weights)

@@ -84,7 +84,10 @@ def scheduler_for(
         check_length(each.model, length)
     count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
     predicts, drafter = bool(guesses) and len(models) == 1, None
-    slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, keeps_hidden=predicts)
+    kept = {"keeps_hidden": predicts, "keeps_routes": config.rl.use_rl and config.rl.router_replay}
+    # Padding costs a CPU as much as tokens do, and rollouts go on for long enough to compile more shapes.
+    base = 2 if config.rl.use_rl and models[0].model.build.layout.platform == "cpu" else 4
+    slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, row_base=base, **kept)
     if guesses:
         own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=predicts)
         drafter = Drafter(own, guesses, slots if predicts else None)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from maxdeck.engine.config.schema import SECRETS, Config
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.sources import without_secrets
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.lock import exclusive
@@ -47,9 +48,7 @@ class Detached:
 def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolder) -> Detached:
     with exclusive(run.local.path, run.path):  # Refuses a folder that is in use, before anything is written to it.
         run.local.logs.mkdir(exist_ok=True)
-    # Any user can read a process's arguments for as long as it runs.
-    token = config.model.hf_access_token.get_secret_value()
-    public = [argument for argument in arguments if argument.partition("=")[0].strip() not in SECRETS]
+    public, token = without_secrets(arguments)[0], config.model.hf_access_token.get_secret_value()
     output = run.local.logs / f"output-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.txt"
     with output.open("ab") as file:
         process = subprocess.Popen(

@@ -1,6 +1,7 @@
 """A training job, worked out from its config: data, mesh, model and optimizer. No weights exist yet."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
@@ -34,6 +35,7 @@ from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.choices import choose_compute, kernels_of
 from maxdeck.engine.tools.companions import generation_files
+from maxdeck.engine.tools.new_tokens import rows_to_adapt, token_ids, with_room_for
 from maxdeck.engine.tools.objectives import bytes_beside, require_shared_tokens
 from maxdeck.engine.tools.origin import Origin, find_origins
 from maxdeck.engine.tools.room import require_room, with_best_mesh
@@ -56,6 +58,7 @@ class Job:
     likeness: str  # Under which its tuning is remembered.
     base: Origin | None = None  # Under LoRA.
     frozen_origin: Origin | None = None  # Of the reference or the teacher.
+    local_checkpoints: tuple[Path, ...] = ()  # Those of its own that are on this host's disk.
 
     @property
     def layout(self) -> Layout:
@@ -87,14 +90,15 @@ class Job:
         }
 
     def checkpoint_record(self) -> dict[str, Any]:
+        adapter = {"scale": self.config.lora.scale, "token_ids": token_ids(self.config, self.tokenizer)}
         return {
             "maxdeck": __version__,
             "config": self.config.flat(),
             "manifest": self.manifest.to_json(),
             "hardware": describe_hardware(self.layout),
-            "held_out_documents": held_out_documents(self.dataset),
+            "held_out_documents": self.dataset.held_out_documents,
             "stop_ids": self.stop_ids,
-            **({"adapter": self.base.record() | {"scale": self.config.lora.scale}} if self.base else {}),
+            **({"adapter": self.base.record() | adapter} if self.base else {}),
             **(
                 {"teacher" if self.config.distill.is_on else "reference": self.frozen_origin.record()}
                 if self.frozen_origin
@@ -116,10 +120,6 @@ def describe_hardware(layout: Layout) -> dict[str, Any]:
     return {"device_kind": layout.device.device_kind, "devices": layout.mesh.size}
 
 
-def held_out_documents(dataset: Dataset) -> int:
-    return 0 if dataset.held_out is None or dataset.config.data.eval_dataset_path else len(dataset.held_out)
-
-
 def starting_model(config: Config) -> StoredModel | None:
     """Where a new run takes its tokenizer and stop ids from."""
     model = config.model
@@ -138,8 +138,11 @@ def _stored_teacher(config: Config) -> StoredModel | None:
     return starting_model(teacher_config(config)) if config.distill.teacher_overrides else None
 
 
-def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
+def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...] = ()) -> Job:
     layout, own = Layout(mesh, read_rules(config.parallel)), run.saved_model()
+    lasting = own.checkpoints if own else ()
+    if local := tuple(folder for folder in local if not lasting or int(folder.name) > int(lasting[0].name)):
+        own = MaxdeckModel(str(run.path), local + lasting)
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
     full_state = None if own else _full_state(config)
     record = own.record() if own else None
@@ -149,6 +152,8 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
         )
     if record:
         config = resume.with_stored_choices(config, record, describe_hardware(layout))
+    elif isinstance(full_state, MaxdeckModel):
+        config = resume.with_stored_streaming(config, full_state.record())
     config = with_batch(config.updated(run_name=run.path.name), layout.platform, mesh.size)
     if config.hardware.mesh == "auto":
         config = with_best_mesh(config, blueprint.manifest(Build(layout, parallel=config.parallel)), layout)
@@ -157,21 +162,24 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if not record and hosts.count() == 1:
         config = tuned.with_remembered(config, likeness)
     tokenizer = job_tokenizer(config, own)
+    config, blueprint = with_room_for(config, blueprint, tokenizer)
     if config.distill.teacher_overrides and not own:
         require_shared_tokens(teacher_config(config), tokenizer)
-    if config.data.dataset_type == "synthetic" and config.data.dataset_path not in ("", PYTHON_STDLIB):
-        notice("dataset_path has no effect, since dataset_type=synthetic.")
+    if config.data.dataset_type == "synthetic" and getattr(config.data, config.data.data_key) not in (
+        "",
+        PYTHON_STDLIB,
+    ):
+        notice(f"{config.data.data_key} has no effect, since dataset_type=synthetic.")
     dataset = open_dataset(config, tokenizer)
     if config.checkpoint.ranks_by_evaluation and dataset.held_out is None:
         raise InputError("keep_best_checkpoints ranks by eval_loss. Set eval_interval, or best_checkpoint_metric=loss.")
     config, build, manifest = choose_compute(dataset.config, blueprint, layout, bytes_beside(config, layout))
     require_room(config, manifest, layout)
     if record:
-        resume.check_changes(config, record, held_out_documents(dataset))
+        resume.check_changes(config, record, dataset.held_out_documents)
 
-    trainer = make_trainer(
-        config, adapted_model(config.lora, blueprint, build), layout, tokenizer.size if tokenizer else None
-    )
+    model = adapted_model(config.lora, blueprint, build, rows_to_adapt(config, tokenizer))
+    trainer = make_trainer(config, model, layout, tokenizer.size if tokenizer else None)
     if saved := own or full_state:
         _require_same_state(saved, trainer, config)
     base, frozen = find_origins(config, blueprint, trainer, saved.record() if isinstance(saved, MaxdeckModel) else {})
@@ -179,9 +187,8 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = own or starting_model(config) or _stored_teacher(config)
     stop_ids = sorted({*(origin.stop_ids() if origin else ()), *(dataset.train.end_ids if dataset.train else ()), *eos})
-    return Job(
-        config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness, base, frozen
-    )
+    job = Job(config, blueprint, manifest, trainer, dataset, tokenizer, stop_ids, own, full_state, likeness)
+    return replace(job, base=base, frozen_origin=frozen, local_checkpoints=local)
 
 
 def _require_same_state(saved: MaxdeckModel | MaxTextModel, trainer: Trainer, config: Config) -> None:

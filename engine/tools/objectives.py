@@ -35,6 +35,8 @@ def make_objective(config: Config, model: Decoder, tokens: int | None = None) ->
     if config.rl.use_rl:
         if hosts.count() > 1 or model.build.layout.mesh.shape["pipeline"] > 1:
             raise InputError("Rollouts are built for the devices of one host, without a pipeline. Use FSDP there.")
+        if config.rl.router_replay and not model.layers.routes_shape()[1]:
+            raise InputError("router_replay is for models with experts, and this one has none. Remove it.")
         return Policy(config.rl, config.decode.decode_sampling_temperature)
     if config.data.use_dpo:
         return Preference(config.dpo)
@@ -108,10 +110,12 @@ def frozen_structs(config: Config, trainer: Trainer) -> dict[str, Any]:
     return {name: packed_struct(spec, form) for name, spec in specs.items()}
 
 
-def stand_in_batch(config: Config, rows: Batch) -> Batch | WithKnown:
+def stand_in_batch(config: Config, trainer: Trainer, rows: Batch) -> Batch | WithKnown:
     """With zeros for what would be worked out ahead, to trace or time a step."""
     if config.rl.use_rl:
-        return WithKnown(rows, Sampled(rows.weights, rows.weights[:, 0], {}))
+        shape = (*rows.tokens.shape, *trainer.model.layers.routes_shape())
+        routes = np.zeros(shape, np.int16) if config.rl.router_replay else None
+        return WithKnown(rows, Sampled(rows.weights, rows.weights, {}, routes))
     if config.knows_reference:
         return WithKnown(rows, np.zeros(rows.tokens.shape[:2], np.float32))
     if config.distill.offline_data_dir:

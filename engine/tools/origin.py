@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from maxdeck.engine.checkpoints.adapters import fingerprint
-from maxdeck.engine.checkpoints.opening import open_stored
+from maxdeck.engine.checkpoints.opening import open_weights
 from maxdeck.engine.config.load import stored_model, teacher_config
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
@@ -39,7 +39,7 @@ def _origin(
     model = stored_model(config, name, "load_parameters_path")
     if isinstance(model, MaxdeckModel):  # Its run may go on.
         model = replace(model, checkpoints=(from_newest_whole(model.checkpoints, lambda each: each.folder),))
-    found = fingerprint(open_stored(model, blueprint, specs).weights)
+    found = fingerprint(open_weights(model, blueprint, specs, grows=bool(config.data.new_tokens)))
     if recorded and found != recorded["fingerprint"]:
         raise InputError(
             f"{name} does not have the weights that this run began with, which were at {recorded['base']}. "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.config.shape import presets
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
@@ -50,8 +50,8 @@ def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0)
     return replace(next((x for x in sizes_of(chip) if x.chips == count), Slice(chip, (count,))), slices=islands)
 
 
-def _this_host(config: Config) -> Slice:
-    (platform, count), found = expected_hardware(config.hardware), chips.host_accelerators()
+def this_host(config: HardwareConfig) -> Slice:
+    (platform, count), found = expected_hardware(config), chips.host_accelerators()
     if platform == "cpu":
         return slice_of("cpu", count)
     with suppress(Exception):  # No chip, library or driver, each under a type of its own.
@@ -77,7 +77,7 @@ class Planner:
 
     def hardware(self, name: str) -> Slice:
         if name == THIS_HOST:
-            return _this_host(self.config)
+            return this_host(self.config.hardware)
         slices = abs(self.config.hardware.compile_topology_num_slices)
         return find_slice(name, slices) if name.rpartition("-")[2].isdecimal() else self.smallest(find_chip(name))
 

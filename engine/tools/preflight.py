@@ -7,7 +7,8 @@ from contextlib import suppress
 from maxdeck.engine.config import checks
 from maxdeck.engine.config.load import load_job, named_run_model, stored_model, teacher_config
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.paths import find_files
+from maxdeck.engine.data.locations import evaluation_data, training_data
+from maxdeck.engine.data.tokenizers import raw_tokenizer_file
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.cluster import place_problems
@@ -44,14 +45,13 @@ def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], obje
     yield lambda: _check_output(config)
     if needs_devices:
         yield lambda: choose_platform(config.hardware, quiet=True)
-    if data.dataset_path and data.dataset_type != "synthetic":
-        yield lambda: find_files(data.dataset_path, quiet=True)
-    if data.eval_dataset_path:
-        yield lambda: find_files(data.eval_dataset_path, "eval_dataset_path", quiet=True)
+    if getattr(data, data.data_key) and data.dataset_type != "synthetic":
+        yield lambda: training_data(config, quiet=True)
+    yield lambda: evaluation_data(config, quiet=True)
     with suppress(InputError):  # Reported above.
         if named_run_model(config):
             return  # A resumed run needs none of what it started from.
-    if data.tokenizer_path not in ("", "bytes"):
+    if data.tokenizer_path not in ("", "bytes") and not raw_tokenizer_file(data.tokenizer_path):
         yield lambda: stored_model(config, data.tokenizer_path, "tokenizer_path")
     if teacher := config.distill.teacher_overrides.get("load_parameters_path"):
         yield lambda: stored_model(teacher_config(config), str(teacher), "teacher_overrides.load_parameters_path")

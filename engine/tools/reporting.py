@@ -17,6 +17,7 @@ from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.sinks.mlperf import MlperfSink
 from maxdeck.engine.runs.sinks.wandb import WandbSink
 from maxdeck.engine.runs.usage import Sampler
+from maxdeck.engine.runs.watchdog import Watchdog
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.tools.job import Job
 
@@ -31,7 +32,9 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(contextlib.closing(sink)) for sink in _sinks(job.config, run)]
         sampler = Sampler(run.local.path, job.layout.mesh.local_devices)
-        log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler], sinks, run.host)))
+        watchdog = Watchdog(run, job.config.recovery.hang_timeout_seconds)
+        log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler, watchdog], sinks, run.host)))
+        log.chores.append(watchdog.check)
         log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
         sampler.start(log.emit)
         stack.callback(sampler.close)

@@ -14,6 +14,8 @@ DATA_ORDER_KEYS = (
     "dataset_type",
     "max_target_length",
     "packing",
+    "grain_packing_type",
+    "stream_above_gb",
     "max_segments_per_seq",
     "data_streams",
     "enable_data_shuffling",
@@ -23,11 +25,13 @@ DATA_ORDER_KEYS = (
     "tokenizer_path",
     "chat_template",
     "chat_template_path",
+    "new_tokens",
     "use_sft",
     "use_dpo",
     "use_rl",
     "batch_size",
     "num_generations",
+    "router_replay",
     "max_prompt_length",
     "sft_train_on_completion_only",
     "train_data_columns",
@@ -40,18 +44,34 @@ OPTIMIZER_STATE_KEYS = (
     "lora_rank",
     "lora_alpha",
     "lora_module_path",
+    "learn_to_init_mode",
 )
-_KEPT_ANYWHERE = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
+_KEPT_ANYWHERE: tuple[str, ...] = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
+_KEPT_IN_A_RAMP = ("global_batch_size_start", "global_batch_size_increment")
 _KEPT_ON_THE_SAME_HARDWARE = ("attention", *TUNED_KEYS)
-TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir"}
-TRIVIAL_KEYS |= HostsConfig.model_fields.keys()
+TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir", "grain_worker_count"}
+TRIVIAL_KEYS |= {"local_checkpoint_directory", "local_checkpoint_period", *HostsConfig.model_fields}
+
+
+def _stored_config(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that does not have the key read all of its data in place."""
+    return {"stream_above_gb": -1.0} | record["config"]
+
+
+def with_stored_streaming(config: Config, record: Mapping[str, Any]) -> Config:
+    """For a new run that goes on from another's place in the data."""
+    is_automatic = config.data.stream_above_gb is None and "data_position" in record
+    return config.updated(stream_above_gb=_stored_config(record)["stream_above_gb"]) if is_automatic else config
 
 
 def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Mapping[str, Any] | None) -> Config:
     """Keys that are left automatic take their stored values, and the stored global batch always wins."""
-    stored, current = record["config"], config.flat()
-    kept = _KEPT_ANYWHERE + (_KEPT_ON_THE_SAME_HARDWARE if record["hardware"] == hardware else ())
+    stored, current = _stored_config(record), config.flat()
+    kept = _KEPT_ANYWHERE + _KEPT_IN_A_RAMP * config.batch.enable_rampup_batch_size
+    kept += _KEPT_ON_THE_SAME_HARDWARE if record["hardware"] == hardware else ()
     config = config.updated(**{name: stored.get(name) for name in kept if current[name] is None})
+    if config.rl.use_rl and not config.batch.has_microbatches and record["hardware"] == hardware:
+        config = config.updated(gradient_accumulation_steps=stored["gradient_accumulation_steps"])
     batch, rows = config.batch, stored["global_batch_size"]
     devices = hardware["devices"] if hardware else record["hardware"]["devices"]
     asked = batch.global_batch_size or (batch.per_device_batch_size or 0) * devices * batch.gradient_accumulation_steps
@@ -61,7 +81,7 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
 
 
 def data_order_changes(config: Config, record: Mapping[str, Any], held_out: int) -> dict[str, tuple[Any, Any]]:
-    changes = changes_since(record["config"], config)
+    changes = changes_since(_stored_config(record), config)
     found = {name: change for name, change in changes.items() if name in DATA_ORDER_KEYS}
     if bool(record["held_out_documents"]) != bool(held_out):
         found["documents held out (see eval_interval)"] = (record["held_out_documents"], held_out)
@@ -73,7 +93,7 @@ def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
 
 
 def check_changes(config: Config, record: Mapping[str, Any], held_out: int) -> None:
-    changes = changes_since(record["config"], config)
+    changes = changes_since(_stored_config(record), config)
     refused = {name: change for name, change in changes.items() if name.startswith("architecture.")}
     if refused := refused | data_order_changes(config, record, held_out):
         raise InputError(

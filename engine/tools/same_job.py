@@ -5,6 +5,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxdeck import __version__
+from maxdeck.engine.checkpoints.tiers import local_checkpoints
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.errors import InputError
@@ -17,13 +18,14 @@ _MEASURED_CHOICES = ("dtype", "attention", "scan_layers", "remat_policy")  # Fro
 
 
 def plan_same_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
-    job = plan_job(config, run, mesh)
+    local = local_checkpoints(run, config.checkpoint)
+    job = plan_job(config, run, mesh, local)
     if hosts.count() == 1:
         return job
     first = hosts.from_first(_identity(job))
     given, changes = config.flat(), differences(first, _identity(job))
     if chosen := {name: first[name] for name in _MEASURED_CHOICES if name in changes and given[name] is None}:
-        job = plan_job(config.updated(**chosen), run, mesh)
+        job = plan_job(config.updated(**chosen), run, mesh, local)
     for host, changed in hosts.exchange(listed(differences(first, _identity(job))) or None).items():
         raise InputError(
             f"host{host} has another job than host0 ({changed}). Give every host the same command, files and version."
@@ -32,10 +34,13 @@ def plan_same_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
 
 
 def _identity(job: Job) -> dict[str, Any]:
-    corpora = {"data": job.dataset.train, "held-out data": job.dataset.held_out}
+    corpora = {"data": [shards for shards, _ in job.dataset.mixture], "held-out data": job.dataset.evaluated}
     return {
         **{name: value for name, value in job.config.flat().items() if name != "jax_cache_dir"},
-        **{name: f"{len(x)} documents, fingerprint {x.fingerprint}" for name, x in corpora.items() if x is not None},
+        **{
+            name: "; ".join(f"{len(x.first)} documents, fingerprint {x.fingerprint}" for x in data_sets)
+            for name, data_sets in corpora.items()
+        },
         "newest checkpoint": job.own_checkpoints.checkpoints[0].name if job.own_checkpoints else None,
         "maxdeck": __version__,
     }

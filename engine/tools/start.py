@@ -24,8 +24,10 @@ from maxdeck.engine.storage.native import Checkpoint, MaxdeckModel, from_newest_
 from maxdeck.engine.storage.staging import move
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.adapters import restored_adapter, without_adapters
-from maxdeck.engine.tools.job import Job, held_out_documents
-from maxdeck.engine.train.saving import first_state, imported_state, restored_state
+from maxdeck.engine.tools.frozen import frozen_arrays
+from maxdeck.engine.tools.job import Job
+from maxdeck.engine.train.projection import ProjectingTrainer
+from maxdeck.engine.train.saving import first_state, imported_state, restored_state, stored_position
 from maxdeck.engine.train.step import TrainState
 
 
@@ -34,13 +36,15 @@ def starting_state(job: Job, source: Source) -> TrainState:
     if job.own_checkpoints:
         return _resumed(job, job.own_checkpoints, source)
     if isinstance(job.full_state, MaxTextModel):
-        return _taken_over(job, job.full_state)
+        return _from_first_batch(job, _taken_over(job, job.full_state), source)
     if job.full_state:
         return _continued(job, job.full_state, source)
     config, specs, seed = job.config, array_specs(job.trainer.model), job.config.run.init_weights_seed
     arrays = restored_adapter(config, job.blueprint, specs) if config.lora.lora_restore_path else {}
     if path := config.model.load_parameters_path:
         arrays = _loaded(job, (job.base and job.base.model) or stored_model(config, path)) | arrays
+    if isinstance(job.trainer, ProjectingTrainer):
+        arrays = job.trainer.first_arrays(frozen_arrays(job))
     return first_state(
         job.trainer, arrays | initial_arrays({n: x for n, x in specs.items() if n not in arrays}, seed), seed
     )
@@ -53,7 +57,8 @@ def _loaded(job: Job, model: StoredModel) -> Arrays:
     def packed(array: Array, spec: ArraySpec) -> Array:
         return array if spec.canonical_names in whole else packed_array(array, spec, job.trainer.packing)
 
-    return load_weights(model, job.blueprint, specs, job.config.run.init_weights_seed, packed)
+    seed, grows = job.config.run.init_weights_seed, bool(job.config.data.new_tokens)
+    return load_weights(model, job.blueprint, specs, seed, packed, grows=grows)
 
 
 def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
@@ -78,13 +83,14 @@ def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint
 
 
 def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
+    notice(f"Restoring {own.checkpoints[0]}.")
     try:
         state, checkpoint = _newest_whole(job, own)
     except DamagedCheckpointError as error:
         raise InputError(f"{error} No whole one is left. Choose another run_name to start again.") from error
     if hosts.is_first():
-        _set_aside(own.checkpoints[: own.checkpoints.index(checkpoint.folder)])
-    source.restore(checkpoint.record["data_position"])
+        _set_aside(own.checkpoints[len(job.local_checkpoints) : own.checkpoints.index(checkpoint.folder)])
+    source.restore(stored_position(checkpoint))
     return state
 
 
@@ -92,10 +98,18 @@ def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
     state, checkpoint = _newest_whole(job, other)
     if "data_position" not in checkpoint.record:
         notice(f"{other.name} has no place in the data, which starts from its beginning.")
-    elif resume.data_order_changes(job.config, checkpoint.record, held_out_documents(job.dataset)):
+    elif resume.data_order_changes(job.config, checkpoint.record, job.dataset.held_out_documents):
         notice("The data is batched otherwise than in the checkpoint, so it starts from its beginning.")
     else:
-        source.restore(checkpoint.record["data_position"])
+        source.restore(stored_position(checkpoint))
+        return state
+    return _from_first_batch(job, state, source)
+
+
+def _from_first_batch(job: Job, state: TrainState, source: Source) -> TrainState:
+    """The ramp and the mixture's weights still go by the step."""
+    if not job.config.rl.use_rl:
+        source.restore({"batches": int(state.step)})
     return state
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from maxdeck.engine import notices
-from maxdeck.engine.checkpoints.opening import open_stored
+from maxdeck.engine.checkpoints.opening import open_stored, open_weights
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import Source, to_devices
@@ -31,13 +31,14 @@ from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
 from maxdeck.engine.tools.reporting import open_log
 from maxdeck.engine.tools.rl.rollouts import Rollouts
+from maxdeck.engine.tools.rollback import Rollback, plan_rollback, rolled_back
 from maxdeck.engine.tools.room import nearest_that_fits
 from maxdeck.engine.tools.same_job import plan_same_job
 from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
-from maxdeck.engine.train.loop import Loop
+from maxdeck.engine.train.loop import GaveUpError, Loop
 from maxdeck.engine.train.meter import Meter
 from maxdeck.engine.train.profiler import Profiler
-from maxdeck.engine.train.saving import Saver
+from maxdeck.engine.train.saver import Saver
 from maxdeck.engine.train.signals import StopRequest, deferred_signals
 from maxdeck.engine.train.step import TrainState
 
@@ -46,15 +47,17 @@ def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> di
     """Checks the data, the stored tensors' names and shapes, and that the step traces. Writes nothing."""
     job = plan_same_job(config, run, make_mesh(config.hardware, devices))
     path = config.model.load_parameters_path
-    source = job.own_checkpoints or job.full_state or (stored_model(config, path) if path else None)
-    if source and not job.base:  # A base has been opened already.
-        open_stored(source, job.blueprint, array_specs(job.trainer.model), with_slots=bool(job.full_state))
+    source = job.own_checkpoints or (stored_model(config, path) if path else None)
+    if job.full_state and not job.base:  # A base has been opened already.
+        open_stored(job.full_state, job.blueprint, array_specs(job.trainer.model), with_slots=True)
+    elif source and not job.base:
+        open_weights(source, job.blueprint, array_specs(job.trainer.model), grows=bool(config.data.new_tokens))
     if config.rl.use_rl:
         Rollouts(job)  # Checks the rewards and the sampler's mesh.
     if config.lora.lora_restore_path and not job.own_checkpoints:
         restored_adapter(job.config, job.blueprint, array_specs(job.trainer.model))
     batch = to_devices(
-        stand_in_batch(job.config, next(iter(job.dataset.batches()))), job.layout, job.trainer.microbatches
+        stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches()))), job.layout, job.trainer.microbatches
     )
     job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)
     return job.facts()
@@ -68,6 +71,20 @@ def train(
     mirror: Mirror | None = None,
 ) -> int | None:
     """The caller holds the run. Returns the number of the signal that stopped the run, if one did."""
+    outcome: Rollback | int | None = _attempt(config, run, devices, watchers, mirror, None)
+    while isinstance(outcome, Rollback):
+        outcome = _attempt(config, run, devices, watchers, mirror, outcome)
+    return outcome
+
+
+def _attempt(
+    config: Config,
+    run: RunFolder,
+    devices: Sequence[jax.Device],
+    watchers: Sequence[Watcher],
+    mirror: Mirror | None,
+    rollback: Rollback | None,
+) -> Rollback | int | None:
     early_notices: list[str] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
@@ -78,11 +95,22 @@ def train(
                 notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                 return None
             job = with_known(job)
-            source = Rollouts(job) if config.rl.use_rl else open_feed(job.dataset, job.layout, job.trainer.microbatches)
+            source = (
+                Rollouts(job)
+                if config.rl.use_rl
+                else open_feed(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
+            )
             stack.callback(source.close)
             state = starting_state(job, source)
+            state = rolled_back(job, state, source, rollback) if rollback else state
             first, steps = int(state.step), job.config.run.steps or 0
             batch = source.next(state) if first < steps else None
+        if batch is None and rollback:
+            raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
+        if batch is None and job.local_checkpoints:  # The run's own folder has yet to get the last one.
+            stack.close()
+            config = config.updated(local_checkpoint_directory="", local_checkpoint_period=0)
+            return _attempt(config, run, devices, watchers, mirror, None)
         if batch is None:
             _report_finished(job, run, first)
             return None
@@ -93,7 +121,11 @@ def train(
         for text in early_notices:
             log.emit("notice", text=text)
         loop = _make_loop(job, run, source, log, signalled, inbox, mirror, first)
-        (state, done), stop = loop.run(state, batch), loop.stop
+        rollbacks = int(state.history.rollbacks) if state.history else 0
+        try:
+            (state, done), stop = loop.run(state, batch), loop.stop
+        except GaveUpError as error:
+            return plan_rollback(config.recovery, error, rollbacks, may_go_on=not loop.stop.reason)
         signal_number = stop.signal_number
         if stop.reason and done < steps:
             log.emit("state", state="stopped", reason=stop.reason)

@@ -1,10 +1,12 @@
 """A job's trainer: which weights it trains, by which optimizer and objective."""
 
+from maxdeck.engine.config.load import teacher_config
 from maxdeck.engine.config.schema import SECTION_OF, Config
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
+from maxdeck.engine.objectives.distillation import Distillation
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.trained import is_trained
@@ -14,6 +16,7 @@ from maxdeck.engine.train.adafactor import Adafactor
 from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
 from maxdeck.engine.train.muon import Muon
 from maxdeck.engine.train.optimizer import AdamW, Optimizer
+from maxdeck.engine.train.projection import ProjectingTrainer, teachers_layers
 from maxdeck.engine.train.step import Trainer
 
 OPTIMIZERS = {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "sgd": Optimizer}
@@ -42,13 +45,36 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
         idle.append("z_loss_multiplier")
     if idle:
         notice(f"These keys have no effect on this job's loss: {some(idle)}.")
+    if config.data.grain_worker_count and (config.rl.use_rl or config.data.dataset_type == "synthetic"):
+        notice("grain_worker_count has no effect on this job, which reads no batches from files.")
+    if idle := config.recovery.idle_keys():
+        notice(f"These keys have no effect without skip_step_on_spikes=true: {some(idle)}.")
     objective = make_objective(config, model, tokens)
     parts = model, objective, optimizer, config.batch.gradient_accumulation_steps, config.compute.weight_quantization
     if not uses_diloco(config, layout.plan):
-        return Trainer(*parts)
-    if losses.use_qk_clip:
-        raise InputError("use_qk_clip is not built for DiLoCo, whose replicas have weights of their own. Remove one.")
-    return DilocoTrainer(*parts, outer=Diloco(config.diloco, steps, trained), whole=layout)
+        plain = Trainer(*parts, skips_empty=config.rl.use_rl, recovery=config.recovery)
+        return _projecting(config, plain) if config.distill.learn_to_init_mode else plain
+    if losses.use_qk_clip or config.distill.learn_to_init_mode:
+        key = "use_qk_clip" if losses.use_qk_clip else "learn_to_init_mode"
+        raise InputError(f"{key} is not built for DiLoCo, whose replicas have weights of their own. Remove one.")
+    return DilocoTrainer(*parts, recovery=config.recovery, outer=Diloco(config.diloco, steps, trained), whole=layout)
+
+
+def _projecting(config: Config, plain: Trainer) -> ProjectingTrainer:
+    assert isinstance(plain.objective, Distillation) and plain.objective.teacher
+    theirs, student, teacher = teacher_config(config).model.architecture, plain.model, plain.objective.teacher
+    if theirs["model_type"] != config.model.architecture["model_type"]:
+        raise InputError(
+            f"learn_to_init_mode needs a student of the teacher's family, {theirs['model_type']}. "
+            "Give the teacher as model_name, and the sizes that differ."
+        )
+    specs = array_specs(student)
+    sources = teachers_layers(specs, array_specs(teacher), (len(student.shape.layers), len(teacher.shape.layers)))
+    if own := [name for name in specs if name not in sources]:
+        notice(f"The teacher has nothing for {some(own)}, which start from random values.")
+    trainer = ProjectingTrainer(**vars(plain), sources=sources)
+    notice(f"The maps from the teacher have {count(sum(x.struct.size for x in trainer.maps.values()))} parameters.")
+    return trainer
 
 
 def _idle_for_the_teacher(config: Config) -> list[str]:

@@ -11,16 +11,24 @@ import jax
 
 from maxdeck.engine.config.schema import RunConfig
 from maxdeck.engine.data.feed import Source
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, JobError, LoaderError
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.control import Inbox, Request
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.train.meter import Meter
 from maxdeck.engine.train.profiler import Profiler
-from maxdeck.engine.train.saving import Saver
+from maxdeck.engine.train.saver import Occasion, Saver
 from maxdeck.engine.train.signals import StopRequest
 from maxdeck.engine.train.step import Trainer, TrainState
+
+
+class GaveUpError(JobError):
+    """Too many steps were skipped. `position` is the source's after the last of them."""
+
+    def __init__(self, text: str, position: dict[str, Any]) -> None:
+        super().__init__(text)
+        self.position = position
 
 
 @dataclass
@@ -57,35 +65,38 @@ class Loop:
             while batch is not None and not self.stop.reason:
                 if self.profiler.is_due(done):
                     self.switch_profiler(done)
-                self.trained_position = self.source.position()
+                before, self.trained_position = self.trained_position, self.source.position()
                 data = {
                     "data_seconds": 0.0,
                     self.source.waits_for: waited,
                     "epoch": self.trained_position.get("epoch", 0),
+                    **self.trained_position.get("logged", {}),
                 }
                 state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **data)
+                self.check_skipped(before)
                 done += 1
                 if self.is_evaluation_due(done):
                     self.evaluate(state, done)
                     self.resume_steps()
                 if self.heed_requests(done - 1) or self.saver.is_due(done - 1):
-                    if self.saver.ranks_by_evaluation:
+                    if self.saver.config.ranks_by_evaluation:
                         self.evaluate(state, done)
-                    self.save(state, done - 1)
-                    self.resume_steps()
+                    self.save(state, done - 1, "midway")
+                elif self.saver.is_due_locally(done - 1) and done != self.config.steps:
+                    self.save(state, done - 1, "local")
                 if done == self.config.steps:
                     batch = None
                 elif not self.stop.reason:
                     batch, waited = self.next_batch(state)
-            self.meter.flush()
+            self.settle()
             self.profiler.finish(done)
             if batch is None:
                 self.evaluate(state, done)
-            if done > first and (self.saver.is_due_at_end or self.stop.reason):
-                self.save(state, done - 1)
-        except InputError:  # A bad row must not cost the steps before it.
+            if done > first and (self.stop.reason or self.saver.is_due_at_end()):
+                self.save(state, done - 1, "last")
+        except (InputError, LoaderError):  # A bad row must not cost the steps before it.
             if done > first:
-                self.save(state, done - 1)
+                self.save(state, done - 1, "last")
             raise
         finally:
             self.profiler.finish(done)
@@ -104,12 +115,23 @@ class Loop:
         asked = time.perf_counter()
         return self.source.next(state), time.perf_counter() - asked
 
+    def settle(self) -> None:
+        self.meter.flush()
+        self.check_skipped(self.trained_position)
+
+    def check_skipped(self, position: dict[str, Any]) -> None:
+        """Only at points where every host has logged the same step, which led to `position`."""
+        (step, count), config = self.meter.recently_skipped, self.trainer.recovery
+        if count > config.most_skipped:
+            told = f"By step {step}, {count} of the last {config.skip_step_interval} were skipped"
+            raise GaveUpError(f"{told}, over max_skipped_steps={config.most_skipped}", position)
+
     def heed_requests(self, step: int) -> bool:
         """True if one of them is to save."""
         self.log.raise_if_displaced()
         if self.mirror:
             self.mirror.raise_if_lost()
-        requests = self.agree(self.inbox.take())
+        requests = self.agree(self.inbox.take() + [Request("save")] * self.saver.wants_another_try())
         for action, steps in requests:
             self.log.emit("request", action=action, step=step)
             if action == "stop":
@@ -136,13 +158,15 @@ class Loop:
         self.log.emit("state", state="training")
         self.meter.restart_clock()
 
-    def save(self, state: TrainState, step: int) -> None:
-        self.meter.flush()  # Raises on a NaN, which must not be saved.
-        if self.saver.is_enabled:
+    def save(self, state: TrainState, step: int, occasion: Occasion) -> None:
+        self.settle()  # Raises on a NaN, which must not be saved.
+        if self.saver.config.enable_checkpointing:
             self.log.raise_if_displaced(is_saving=True)
             self.log.emit("state", state="saving")
             metrics = {"loss": self.meter.last_loss, "eval_loss": self.eval_losses.get(step + 1)}
-            self.saver.save(step, state, self.trained_position, metrics)
+            self.saver.save(step, state, self.trained_position, metrics, occasion)
+        if occasion != "last":
+            self.resume_steps()
 
     def is_evaluation_due(self, done: int) -> bool:
         return self.eval_interval > 0 and done % self.eval_interval == 0

@@ -21,6 +21,7 @@ class Meter:
         self._tflops_per_token_and_device = flops_per_token / devices / 1e12
         self._pending: tuple[int, Metrics, dict[str, Any]] | None = None
         self.last_loss: float | None = None
+        self.recently_skipped: tuple[int, int] = (0, 0)  # The latest step that was logged, and the count at it.
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -51,10 +52,11 @@ class Meter:
         speed = {"step_seconds": seconds, "tokens_per_second": rate, "tflops_per_device": tflops}
         mfu = tflops / self._peak_tflops if self._peak_tflops else None
         self._log.emit("step", step=number, **values, **speed, mfu=mfu, **extras)
-        for name in ("loss", "grad_norm"):
+        self.recently_skipped = (number, int(values.get("recently_skipped", 0)))
+        for name in () if values.get("skipped") else ("loss", "grad_norm"):
             is_nan, is_infinite = math.isnan(values[name]), math.isinf(values[name])
             if (is_nan and self._config.abort_on_nan_loss) or (is_infinite and self._config.abort_on_inf_loss):
                 raise JobError(
                     f"{name} is {values[name]} at step {number}, so the run stopped without saving. "
-                    "Try a lower learning_rate, a longer warm-up, or dtype=float32."
+                    "Try a lower learning_rate, a longer warm-up, dtype=float32, or skip_step_on_nan=true."
                 )

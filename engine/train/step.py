@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxdeck.engine.config.recovery import RecoveryConfig
+from maxdeck.engine.data.batches import rows_and_known
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind, packed_struct
 from maxdeck.engine.objectives.objective import Objective, Stats, Terms
 from maxdeck.engine.parallel.allocator import keep_freed_memory
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.totals import added
+from maxdeck.engine.train import guard
 from maxdeck.engine.train.optimizer import Optimizer, Slots
 
 # libtpu then starts a scanned layer's all-gathers one trip early, in the forward and the backward loop.
@@ -27,6 +30,7 @@ class TrainState(NamedTuple):
     weights: Arrays  # Those that are trained.
     buffers: Arrays  # And frozen weights.
     slots: Slots
+    history: guard.History | None = None  # If steps may be skipped.
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +60,8 @@ class Trainer:
     microbatches: int = 1
     packing: str = ""  # Of the frozen matrices, under QLoRA.
     saves_frozen: bool = True  # An adapter's checkpoints name their base instead.
+    skips_empty: bool = False  # Its batches fill the first microbatches, and may leave the others without a token.
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
 
     @property
     def layout(self) -> Layout:
@@ -76,8 +82,13 @@ class Trainer:
         per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
         averaged = {name: total / jnp.maximum(count, 1) for name, (total, count) in stats.averaged.items()}
         logged = {**logged, "tokens": stats.tokens, **per_token, **averaged, **of_layers}
+        changed, history = (weights, buffers, slots), state.history
+        if history:
+            skips, history = guard.judge(self.recovery, history, logged["loss"], logged["grad_norm"])
+            changed = guard.unless(skips, changed, (state.weights, state.buffers, state.slots))
+            logged |= {"skipped": skips, "recently_skipped": history.skipped.sum()}
         packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
-        return TrainState(state.step + 1, state.key, weights, buffers, slots), packed
+        return TrainState(state.step + 1, state.key, *changed, history), packed
 
     def _update(self, state: TrainState, frozen: Any, batch: Any, step_key: Array) -> Update:
         counts = self.objective.weights(batch)
@@ -93,8 +104,11 @@ class Trainer:
             return outputs, self.optimizer.as_moments(gradients)
 
         (loss, stats), gradients = self._sum_over_microbatches(differentiate, batch)
-        weights, slots, metrics = self.optimizer.update(state.weights, state.slots, gradients, state.step)
+        weights, slots, metrics = self._apply(state, frozen, gradients)
         return Update(weights, slots, {"loss": loss, **metrics}, stats)
+
+    def _apply(self, state: TrainState, frozen: Any, gradients: Arrays) -> tuple[Arrays, Slots, Arrays]:
+        return self.optimizer.update(state.weights, state.slots, gradients, state.step)
 
     def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms, dict[str, Any]]:
         """Each term's sum and count, and what else the objective averages."""
@@ -117,7 +131,11 @@ class Trainer:
         others = {
             name: packed_struct(x, self.packing) for name, x in array_specs(self.model).items() if name not in weights
         }
-        return TrainState(step, key, weights, others, slots)
+        history = jax.tree.map(lambda x: step.update(shape=x.shape, dtype=x.dtype), self.history_from({}))
+        return TrainState(step, key, weights, others, slots, history)
+
+    def history_from(self, stored: dict[str, Any]) -> guard.History | None:
+        return guard.from_stored(self.recovery, stored) if self.recovery.skips else None
 
     def saved_specs(self) -> dict[str, ArraySpec]:
         specs, trained = array_specs(self.model), self.optimizer.specs
@@ -155,4 +173,8 @@ class Trainer:
 
         inputs = (jax.tree.map(split, batch), jnp.arange(self.microbatches))
         shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], inputs))
-        return jax.lax.scan(add, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), inputs)[0]
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        if not self.skips_empty:
+            return jax.lax.scan(add, zeros, inputs)[0]
+        used = rows_and_known(inputs[0])[0].segments.any((1, 2)).sum()
+        return jax.lax.fori_loop(0, used, lambda n, total: add(total, jax.tree.map(lambda x: x[n], inputs))[0], zeros)

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from maxdeck.engine.config.data import DATA_KEYS, EVALUATION_KEYS
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.layers.state import array_specs, initial_arrays, packed_array
@@ -52,7 +53,7 @@ class Bench:
     def job(self, **settings: Any) -> Job:
         """As `maxdeck train` plans a new run, but on whole rows of random tokens and from random weights."""
         config = self.config.reset(
-            ["dataset_path", "eval_dataset_path", "load_parameters_path", "load_full_state_path"]
+            [*DATA_KEYS, *EVALUATION_KEYS, "enable_rampup_batch_size", "load_parameters_path", "load_full_state_path"]
         )
         config = config.reset(["tokenizer_path", "lora_restore_path", "eval_interval", "keep_best_checkpoints"])
         config = config.updated(dataset_type="synthetic", steps=1000, **settings)
@@ -64,7 +65,7 @@ class Bench:
         return median_seconds(call, self.repeats, may_queue=self.devices[0].platform != "cpu")
 
     def step_seconds(self, job: Job) -> float:
-        rows = stand_in_batch(job.config, next(iter(job.dataset.batches())))
+        rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
         batch, (theirs, packing) = (
             to_devices(rows, job.layout, job.trainer.microbatches),
             frozen_specs(job.config, job.trainer),

@@ -10,8 +10,9 @@ import numpy as np
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.corpus import token_ids
-from maxdeck.engine.data.formats import open_documents
-from maxdeck.engine.data.paths import find_files, format_of
+from maxdeck.engine.data.documents import is_blank
+from maxdeck.engine.data.formats import open_documents, open_span
+from maxdeck.engine.data.paths import find_files
 from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
@@ -27,12 +28,11 @@ _SLOTS = 4  # Prompts are read a few at a time, so more would only take memory.
 def read_texts(pattern: str, config: Config, tokenizer: Tokenizer | None, limit: int | None) -> list[np.ndarray]:
     def documents() -> Iterator[np.ndarray]:
         for path in find_files(pattern, "--perplexity"):
-            span = None if format_of(path) == "parquet" else spool.open_text(path)
-            file = open_documents(path, span, config.data.train_data_columns[0], spool, _TEXT_PIECE_BYTES)
+            file = open_documents(open_span(path, spool), config.data.train_data_columns[0], spool, _TEXT_PIECE_BYTES)
             for row in range(len(file)):
-                content, begins_text, _ = file[row]
                 try:
-                    ids = token_ids(content, tokenizer, vocabulary, as_prompt=begins_text) if content != "" else []
+                    content, begins_text, _ = file[row]
+                    ids = [] if is_blank(content) else token_ids(content, tokenizer, vocabulary, as_prompt=begins_text)
                 except ValueError as error:
                     raise InputError(f"{file.where(row)}: {error}.") from error
                 yield np.array(ids, np.int32)

@@ -10,8 +10,15 @@ from typing import Any
 import yaml
 
 from maxdeck import templates
-from maxdeck.engine.config.schema import SECRETS, Config
-from maxdeck.engine.config.sources import JOB_TEMPLATES, find_config, read_config, split_arguments
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.sources import (
+    JOB_TEMPLATES,
+    find_config,
+    is_secret,
+    read_config,
+    split_arguments,
+    without_secrets,
+)
 from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import without_tokens
@@ -41,7 +48,7 @@ class Command:
 
     @property
     def public(self) -> list[str]:
-        return [argument for argument in self.arguments if argument.partition("=")[0].strip() not in SECRETS]
+        return without_secrets(self.arguments)[0]
 
     @property
     def secrets(self) -> dict[str, str]:
@@ -61,7 +68,7 @@ class Command:
         name, _ = split_arguments(self.arguments)
         words, carried = [*self.public, *[f"run_name={self.run_name}"] * (not self.config.run.run_name)], ""
         if name and (path := find_config(name)).parent != JOB_TEMPLATES:
-            settings = {key: value for key, value in read_config(path).items() if key not in SECRETS}
+            settings = {key: value for key, value in read_config(path).items() if not is_secret(key)}
             text = yaml.safe_dump(settings, default_flow_style=True, width=2**31).strip()
             refuse_tokens(text)
             words[0], carried = "/dev/stdin", f" <<< {quote(text)}"

@@ -3,57 +3,26 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import grain
 import numpy as np
 
-from maxdeck.engine.data.batches import Batch, WithKnown, epoch_seed
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.data.prompts import Prompt, Prompts
+from maxdeck.engine.data.streams import epoch_seed
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.notices import notice
-from maxdeck.engine.objectives.policy import Sampled
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.tools.decoding import turn_ends
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.rl.actor import Actor
+from maxdeck.engine.tools.rl.batches import Completion, as_batch
 from maxdeck.engine.tools.rl.rewards import Rewards, advantages, final_answer, totals
 from maxdeck.engine.train.step import TrainState
 
 _SHOWN_CHARACTERS = 2000
-
-
-class Completion(NamedTuple):
-    """Plain data, since a checkpoint between two updates on one batch holds it."""
-
-    prompt: list[int]
-    tokens: list[int]
-    logprobs: list[float]
-    advantage: float
-    logged: dict[str, float | None]
-
-
-def as_batch(completions: Sequence[Completion], rows: int, length: int) -> WithKnown:
-    """A short batch is filled with empty rows, so that there is one shape."""
-    (tokens, targets, segments), (weights, logprobs) = (
-        np.zeros((3, rows, length), np.int32),
-        np.zeros((2, rows, length), np.float32),
-    )
-    leads, logged = (
-        np.zeros(rows, np.float32),
-        {name: np.zeros((rows, 2), np.float32) for name in completions[0].logged},
-    )
-    for row, each in enumerate(completions):
-        ids, first = each.prompt + each.tokens, len(each.prompt) - 1
-        tokens[row, : len(ids) - 1], targets[row, : len(ids) - 1], segments[row, : len(ids) - 1] = ids[:-1], ids[1:], 1
-        weights[row, first : len(ids) - 1], logprobs[row, first : len(ids) - 1] = 1, each.logprobs
-        leads[row] = each.advantage
-        for name, value in each.logged.items():
-            logged[name][row] = (0, 0) if value is None else (value, 1)
-    positions = np.arange(length, dtype=np.int32) * segments
-    return WithKnown(Batch(tokens, targets, positions, segments, weights), Sampled(logprobs, leads, logged))
 
 
 class Rollouts:
@@ -68,6 +37,8 @@ class Rollouts:
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
         self._epoch = self._next_prompt = self._updates_left = 0
         self._completions: list[Completion] = []
+        shape = (self._rows, job.config.data.max_target_length or 0, *job.trainer.model.layers.routes_shape())
+        self._routes = np.zeros(shape, np.int16) if job.config.rl.router_replay else None
         self._unshown: list[dict[str, Any]] = []
         self._show: Callable[[dict[str, Any]], None] = self._unshown.append
 
@@ -83,14 +54,16 @@ class Rollouts:
                 return None
             self._completions, self._updates_left = self._sampled(state, prompts), self._job.config.rl.num_iterations
         self._updates_left -= 1
-        batch = as_batch(self._completions, self._rows, self._job.config.data.max_target_length or 0)
-        return to_devices(batch, self._job.layout, self._job.trainer.microbatches)
+        config, layout, parts = self._job.config, self._job.layout, self._job.trainer.microbatches
+        shape = layout.plan.padded_rows(self._rows, parts), config.data.max_target_length or 0
+        return to_devices(as_batch(self._completions, self._routes, shape, parts, config.rl.in_a_row), layout, parts)
 
     def is_ready(self) -> bool:
         return self._updates_left > 0
 
     def position(self) -> dict[str, Any]:
         pending = {"updates_left": self._updates_left, "completions": self._completions} if self._updates_left else {}
+        pending |= {"routes": self._routes.astype("<i2").tobytes()} if pending and self._routes is not None else {}
         return {"epoch": self._epoch, "prompt": self._next_prompt, "fingerprint": self._prompts.fingerprint, **pending}
 
     def restore(self, position: dict[str, Any]) -> None:
@@ -99,6 +72,8 @@ class Rollouts:
         self._epoch, self._next_prompt = position["epoch"], position["prompt"]
         self._updates_left = position.get("updates_left", 0)
         self._completions = [Completion(*each) for each in position.get("completions", [])]
+        if self._routes is not None and self._updates_left:
+            self._routes = np.frombuffer(position["routes"], "<i2").reshape(self._routes.shape)
 
     def close(self) -> None:
         """It has no thread."""
@@ -132,7 +107,10 @@ class Rollouts:
         prompts, step = [prompt for prompt in prompts for _ in range(self._groups)], int(state.step)
         replies, texts, scores = self._scored(state, prompts, self._sampling, step)
         leads, completions = advantages((rewards := totals(scores)).reshape(-1, self._groups)), []
+        self._routes = None if self._routes is None else np.zeros_like(self._routes)
         for row, reply in enumerate(replies):
+            if self._routes is not None and reply.routes is not None:
+                self._routes[row, : len(reply.routes)] = reply.routes
             logged = {"reward": rewards[row], "completion_tokens": len(reply.tokens)}
             logged |= {
                 "cut_off": reply.finish_reason == "length",

@@ -1,0 +1,158 @@
+"""The settings of the data and of the batch."""
+
+import os
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from maxdeck.engine.config import values
+from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Int, Names, Positive, Section, Seed, key
+
+DEFAULT_TFDS_NAME = "c4/en:3.1.0"  # MaxText's. It counts only where there is such a folder.
+DATA_KEYS = ("hf_path", "hf_train_files", "grain_train_mixture_config_path", "dataset_path")  # The first that is set.
+EVALUATION_KEYS = ("eval_dataset_path", "eval_split", "eval_dataset_name", "hf_eval_split", "hf_eval_files")
+RAMP_KEYS = (
+    *(f"{x}_batch_size_{y}" for x in ("per_device", "global") for y in ("start", "increment")),
+    "global_rampup_samples",
+)
+_WEIGHTED = re.compile(r"\s*(.+?)\s*,\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?)\s*")
+
+
+def weighted_paths(text: str) -> list[tuple[str, float]]:
+    """`web,0.7;code,0.3`, as in MaxText. A file that has such a name is only that file."""
+    parts = [_WEIGHTED.fullmatch(part) for part in text.rstrip("; ").split(";")]
+    if os.path.exists(text) or not all(parts):  # noqa: PTH110 (never raises)
+        return [(text, 1.0)]
+    return [(part[1], float(part[2])) for part in parts if part]
+
+
+def _mixture(value: Any) -> Any:
+    """A YAML file may map each path to its weight."""
+    text = ";".join(f"{path},{weight}" for path, weight in value.items()) if isinstance(value, dict) else value
+    if not isinstance(text, str):
+        return text
+    found = weighted_paths(text)
+    if (isinstance(value, dict) and found == [(text, 1.0)]) or not any(weight for _, weight in found):
+        raise ValueError("should give each path a weight of 0 or more, and not all 0: 'web/*.jsonl,0.7;code,0.3'")
+    return text
+
+
+def _weights_by_step(value: Any) -> Any:
+    value = values.mapping(value)
+    try:
+        changes = sorted(
+            (values.whole_number(step), [*map(float, values.listed(x))]) for step, x in dict(value).items()
+        )
+    except (TypeError, ValueError):
+        changes = [(0, [])]
+    if not all(any(weights) for _, weights in changes):
+        raise ValueError("should map steps to weights that are not all 0, as in {1000: [0.2, 0.8]}")
+    return changes
+
+
+class DataConfig(Section):
+    dataset_type: Literal["grain", "synthetic"] | None = key(
+        None, "grain reads files, of any format; synthetic repeats one batch of random tokens. Auto: grain."
+    )
+    dataset_path: Annotated[str, BeforeValidator(_mixture)] = key(
+        "", "A file, folder or glob: local, gs://, s3:// or hf://. Or python-stdlib, or a mixture: 'web,0.7;code,0.3'."
+    )
+    grain_train_mixture_config_path: str = key("", "A mixture as a JSON file, in place of dataset_path.")
+    mixture_weights: Annotated[tuple[tuple[Seed, tuple[Amount, ...]], ...], BeforeValidator(_weights_by_step)] = key(
+        (), "The mixture's weights from later steps on: {9000: [0.2, 0.8]}."
+    )
+    dataset_name: str = key(DEFAULT_TFDS_NAME, "A TFDS data set within dataset_path.")
+    train_split: str = key("train", "The split to train on, of a TFDS or Hugging Face data set.")
+    hf_path: str = key("", "A Hugging Face data set in place of dataset_path: OWNER/NAME[@REVISION], or a folder.")
+    hf_name: str = key("", "Its subset.")
+    hf_data_dir: str = key("", "Read only this folder of it.")
+    hf_train_files: str = key("", "Read only these files of it: a glob.")
+    eval_dataset_path: str = key("", "Files to evaluate on. Without them, evaluation holds out part of dataset_path.")
+    eval_split: str = key("validation", "The split of eval_dataset_path, or else of the training set, to evaluate on.")
+    eval_dataset_name: str = key(DEFAULT_TFDS_NAME, "The TFDS data set that has that split, if it is another.")
+    hf_eval_split: str = key("", "The split of hf_path to evaluate on.")
+    hf_eval_files: str = key("", "The files of hf_path to evaluate on.")
+    eval_holdout_fraction: Annotated[float, Field(gt=0, lt=1)] = key(
+        0.05, "The share of documents to hold out for evaluation, up to 256 of them."
+    )
+    train_data_columns: Names = key(
+        ("text",), "The field of a row that holds its text or token ids; in SFT, those that hold its conversation."
+    )
+    eval_data_columns: Names = key((), "The same for eval_dataset_path, if it differs.")
+    tokenizer_path: str = key(
+        "", "A hub id, folder, run, SentencePiece or tiktoken file, or bytes. Empty: the model's own."
+    )
+    chat_template: str = key("", "Jinja text that replaces the tokenizer's chat template.")
+    chat_template_path: str = key("", "The same from a Jinja file, a JSON file with that key, or a MODEL.")
+    new_tokens: Names = key((), "Make each of these one token, and train its rows, under LoRA too.")
+    use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
+    use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.")
+    sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
+    add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
+    add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
+    max_target_length: Count | None = key(
+        None, "Tokens in a row, or in a slot of the decoder. Auto: 2048, or the model's context if shorter."
+    )
+    packing: bool = key(True, "Put several documents in a row. They never attend to one another.")
+    grain_packing_type: Literal["first_fit", "best_fit", "concat_then_split"] = key(
+        "first_fit", "The first two cut only documents that are longer than a row. The last leaves no padding."
+    )
+    max_segments_per_seq: CountOrAll | None = key(
+        None, "The most documents in a row; -1 for any number. Auto: about four times the average."
+    )
+    num_epoch: CountOrAll | None = key(
+        None, "Passes over the data before the run stops; -1 repeats for ever. Auto: -1 if steps is set, else 1."
+    )
+    enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each pass.")
+    data_shuffle_seed: Seed = key(0, "Seeds the order of the data, the held-out part and synthetic data.")
+    data_streams: Count | None = key(
+        None, "Independently packed streams; it divides the global batch. Auto: up to 256, by the size of the data."
+    )
+    stream_above_gb: Annotated[float, Field(ge=-1)] | None = key(
+        None, "A larger data set without an index is read a few files at a time. 0: every one; -1: none. Auto: 4."
+    )
+    max_bad_rows: Seed = key(0, "Rows that cannot be read are skipped and counted, up to this many in a pass.")
+    grain_worker_count: Annotated[Int, Field(ge=-1, le=1024)] = key(
+        0, "Processes that read and tokenize on each host. 0 uses a thread, and -1 half of the cores."
+    )
+
+    @property
+    def is_chat(self) -> bool:
+        return self.use_sft or self.use_dpo
+
+    @property
+    def data_key(self) -> str:
+        """The one that says where the data is."""
+        return next((name for name in DATA_KEYS if getattr(self, name)), "dataset_path")
+
+    @property
+    def is_mixture(self) -> bool:
+        if self.data_key == "dataset_path":
+            return len(weighted_paths(self.dataset_path)) > 1
+        return self.data_key == "grain_train_mixture_config_path"
+
+    @property
+    def names_evaluation_data(self) -> bool:
+        """MaxText's default split does not count, since a copy of its base.yml names it."""
+        return bool(self.model_dump(include={*EVALUATION_KEYS}, exclude_defaults=True))
+
+
+class BatchConfig(Section):
+    per_device_batch_size: Annotated[float, Field(gt=0, lt=2**20)] | None = key(
+        None, "Rows a device in one microbatch; may be a fraction. Auto: 8192 tokens' worth, 2048 on a CPU."
+    )
+    global_batch_size: Count | None = key(
+        None, "Rows in one update; wins over per_device_batch_size. Auto: that x devices x accumulation steps."
+    )
+    gradient_accumulation_steps: Count = key(1, "Microbatches in one update. If it is not given, RL chooses.")
+    enable_rampup_batch_size: bool = key(False, "Start with a smaller batch, and let it grow in equal stages.")
+    per_device_batch_size_start: Positive = key(4.0, "The first size, for each device and microbatch.")
+    per_device_batch_size_increment: Positive = key(2.0, "What each stage adds to that.")
+    global_batch_size_start: Count | None = key(None, "The first size in all. Auto: from the one for each device.")
+    global_batch_size_increment: Count | None = key(None, "What each stage adds in all. Auto: likewise.")
+    global_rampup_samples: Count = key(500, "Rows that are trained on before the batch has its full size.")
+
+    @property
+    def has_microbatches(self) -> bool:
+        return "gradient_accumulation_steps" in self.model_fields_set

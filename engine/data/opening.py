@@ -1,0 +1,124 @@
+"""Opens a job's files as texts, conversations, pairs or prompts, and sets some apart for evaluation."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.chats import Chats
+from maxdeck.engine.data.corpus import Corpus, Texts
+from maxdeck.engine.data.locations import Located, evaluation_data, training_data
+from maxdeck.engine.data.pairs import Pairs
+from maxdeck.engine.data.paths import HUB, Files
+from maxdeck.engine.data.prepared import check_prepared
+from maxdeck.engine.data.prompts import Prompts
+from maxdeck.engine.data.shards import SHARD_BYTES, Shards, grouped, is_read_in_place
+from maxdeck.engine.data.streams import shuffled
+from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import client, failures_as_bad_input
+from maxdeck.engine.text import size
+
+MAX_HELD_OUT = 256
+
+
+def open_mixture(config: Config, tokenizer: Tokenizer | None) -> tuple[list[tuple[Shards, float]], list[Shards], int]:
+    """The data sets with their weights, those to evaluate on, and how many documents were held out for that."""
+    located, interval = training_data(config), config.run.eval_interval
+    is_wanted = bool(config.model.load_parameters_path) if interval is None else interval > 0
+    mixture, evaluated, held_out = [], open_evaluation_data(config, tokenizer), 0
+    for each in located:
+        groups, first = _groups(config, each), None
+        if is_wanted and not config.data.names_evaluation_data and each.validation:
+            notice(f"Evaluating on the validation split beside {each.name}.")
+            evaluated.append(_shards(config, Located(each.name, each.validation), tokenizer))
+        elif is_wanted and not config.data.names_evaluation_data:
+            first, held = _held_apart(config, each.name, groups[0], tokenizer)
+            evaluated, held_out = evaluated + ([Shards(each.name, held)] if held else []), held_out + len(held or ())
+        mixture.append((_shards(config, each, tokenizer, first=first), each.weight))
+        if len(groups) > 1:
+            notice(f"{each.name} has {size(sum(each.files.values()))}, and is streamed as {len(groups):,} shards.")
+    return mixture, evaluated, held_out
+
+
+def open_evaluation_data(config: Config, tokenizer: Tokenizer | None) -> list[Shards]:
+    interval = config.run.eval_interval
+    if (located := evaluation_data(config)) is None:
+        return []
+    if interval is not None and interval <= 0:
+        named = "eval_dataset_path" if config.data.eval_dataset_path else located.name
+        notice(f"{named} has no effect, since eval_interval={interval}.")
+        return []
+    columns = config.data.eval_data_columns or config.data.train_data_columns
+    return [_shards(config.updated(train_data_columns=columns), located, tokenizer)]
+
+
+def _groups(config: Config, located: Located) -> list[Files]:
+    limit, files = (config.data.stream_above_gb or 0) * 1e9, located.files
+    to_copy = sum(size for path, size in files.items() if not limit or not is_read_in_place(path))
+    is_streamed = 0 <= limit < to_copy and not config.rl.use_rl
+    return grouped(files, SHARD_BYTES) if is_streamed else [_from_hub_cache(files)]
+
+
+def _from_hub_cache(files: Files) -> Files:
+    """What is not streamed is downloaded once, as a model is."""
+
+    def cached(path: Path) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        with failures_as_bad_input(path):
+            store, name = client(path)
+            found = store.resolve_path(name)
+            place = {"repo_type": found.repo_type, "revision": found.revision, "token": store.token}
+            return Path(hf_hub_download(found.repo_id, found.path_in_repo, **place))
+
+    return {cached(x) if str(x).startswith(HUB) and x.suffix != ".bin" else x: size for x, size in files.items()}
+
+
+def _shards(config: Config, located: Located, tokenizer: Tokenizer | None, first: Corpus | None = None) -> Shards:
+    check_prepared(located.files, tokenizer)
+    groups = _groups(config, located)
+    first = _surveyed(config, located.name, groups[0], tokenizer) if first is None else first
+    return Shards(located.name, first, groups, lambda files: open_corpus(config, files, tokenizer))
+
+
+def open_corpus(config: Config, files: Iterable[Path], tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
+    data, paths = config.data, [*files]
+    named = () if data.train_data_columns == ("text",) else data.train_data_columns
+    if config.rl.use_rl:
+        if tokenizer is None:
+            raise InputError("Rewards need text. Name a model that has a tokenizer, or set tokenizer_path.")
+        return Prompts(paths, named, config, tokenizer)
+    if not data.is_chat:
+        return Texts(paths, data.train_data_columns[0], data, tokenizer, config.model.vocab_size or 2**31, min_pieces)
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise InputError("This job needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
+    return Pairs(paths, named, config, tokenizer) if data.use_dpo else Chats(paths, named, data, tokenizer)
+
+
+def _surveyed(config: Config, name: str, files: Files, tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
+    corpus = open_corpus(config, files, tokenizer, min_pieces)
+    if config.data.use_sft and not (config.data.add_bos and config.data.add_eos):
+        notice("add_bos and add_eos have no effect in SFT, where the chat template writes those tokens.")
+    if isinstance(corpus, Chats | Prompts):
+        corpus.report(name)
+    return corpus
+
+
+def _held_apart(
+    config: Config, name: str, files: Files, tokenizer: Tokenizer | None
+) -> tuple[Corpus | None, Corpus | None]:
+    """The documents to train on and those to evaluate on, or nothing if there are too few."""
+    data = config.data
+    enough = math.ceil(1 / data.eval_holdout_fraction)
+    corpus = _surveyed(config, name, files, tokenizer, min_pieces=2 * enough)
+    is_automatic = config.run.eval_interval is None and not data.is_mixture  # Settling the key must change nothing.
+    if len(corpus) < (enough if is_automatic else 2):
+        if not is_automatic:
+            raise InputError(f"{name} is too small to hold any out. Set eval_dataset_path or eval_interval=-1.")
+        notice(f"{name} is too small to hold any out, so there is no evaluation.")
+        return None, None
+    count = min(max(1, int(len(corpus) * data.eval_holdout_fraction)), MAX_HELD_OUT)
+    notice(f"Holding out {count} of {len(corpus):,} documents for evaluation. eval_interval=-1 trains on them all.")
+    return corpus.split([shuffled(index, len(corpus), data.data_shuffle_seed) for index in range(count)])

@@ -1,0 +1,53 @@
+"""Writes down where every thread is when a step hangs. It stops nothing: the step may still end."""
+
+import sys
+import threading
+import time
+import traceback
+
+from maxdeck.engine.notices import notice, without_tokens
+from maxdeck.engine.runs.events import Event
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.text import duration
+
+LEAST_SECONDS, FIRST_STEP_SECONDS, SAVE_SECONDS = 60, 600, 600
+_LONGEST_TICK = 5  # A longer one means that the process was suspended.
+
+
+class Watchdog:
+    """It hears the job's events, and `check` is called now and then from another thread."""
+
+    def __init__(self, run: RunFolder, seconds: int | None) -> None:
+        self._name, self._run, self._seconds = f"logs/stacks-host{run.host}.txt", run, seconds
+        self._state, self._usual_limit, self._heard = "", float(FIRST_STEP_SECONDS), 0
+        self._checked, self._waited, self._checked_at = 0, 0.0, time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        if event["type"] == "step":
+            self._usual_limit = max(LEAST_SECONDS, 10 * (event["step_seconds"] + event.get("rollout_seconds", 0)))
+        if event["type"] in ("step", "state"):
+            self._state, self._heard = event.get("state", self._state), self._heard + 1
+
+    def check(self) -> None:
+        tick, self._checked_at = time.monotonic() - self._checked_at, time.monotonic()
+        before = self._waited if self._checked == self._heard else -tick
+        self._checked, self._waited = self._heard, before + min(tick, _LONGEST_TICK)
+        limits = {"training": self._usual_limit, "saving": max(self._usual_limit, SAVE_SECONDS)}
+        if (
+            self._state in limits
+            and self._seconds != 0
+            and before < (self._seconds or limits[self._state]) <= self._waited
+        ):
+            self._report(f"{'A save' if self._state == 'saving' else 'A step'} has taken {duration(self._waited)}")
+
+    def _report(self, what: str) -> None:
+        (path := self._run.local.path / self._name).parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"== {time.strftime('%Y-%m-%d %H:%M:%S %Z')}: {what}.\n\n{without_tokens(stacks())}\n")
+        notice(f"{what}, and may hang. {self._run.path / self._name} says where each thread is.")
+
+
+def stacks() -> str:
+    frames = sys._current_frames()
+    threads = ((thread.name, frames.get(thread.ident or 0)) for thread in threading.enumerate())
+    return "\n".join(f"{name}:\n{''.join(traceback.format_stack(frame))}" for name, frame in threads if frame)

@@ -1,0 +1,44 @@
+"""The key new_tokens in a job: room for them in the model, and whether they would be learned."""
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.shape import with_shape_keys
+from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.head import TOKEN_TABLES
+from maxdeck.engine.models.registry import Blueprint, read_blueprint
+from maxdeck.engine.notices import notice
+from maxdeck.engine.plan.trained import is_trained
+
+
+def with_room_for(config: Config, blueprint: Blueprint, tokenizer: Tokenizer | None) -> tuple[Config, Blueprint]:
+    """Spare rows are used first. The size is then the tokenizer's, as PEFT expects when it loads an adapter."""
+    if not config.data.new_tokens or tokenizer is None or tokenizer.size <= blueprint.shape.vocabulary:
+        return config, blueprint
+    architecture = with_shape_keys(config.model.architecture, {"vocab_size": tokenizer.size})
+    grown = read_blueprint(architecture, config.model.model_file)
+    if grown.shape.layer_inputs or grown.shape.layers != blueprint.shape.layers:
+        raise InputError(
+            f"new_tokens needs {tokenizer.size:,} ids, and this model's layers have tables for "
+            f"{blueprint.shape.vocabulary:,}, which cannot grow. Name tokens that its tokenizer has in reserve."
+        )
+    notice(f"The vocabulary grows from {blueprint.shape.vocabulary:,} to {tokenizer.size:,} tokens.")
+    return config.updated(architecture=architecture, vocab_size=tokenizer.size), grown
+
+
+def token_ids(config: Config, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    if not config.data.new_tokens:
+        return ()
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise InputError("new_tokens needs a tokenizer to add them to. Set tokenizer_path.")
+    return tuple(sorted({*tokenizer.inner.convert_tokens_to_ids([*config.data.new_tokens])}))
+
+
+def rows_to_adapt(config: Config, tokenizer: Tokenizer | None) -> dict[str, tuple[int, ...]]:
+    """The ids of the new tokens, for each table that is otherwise frozen."""
+    mask, is_lora = config.optimizer.trainable_parameters_mask, config.lora.enable_lora
+    if not (ids := token_ids(config, tokenizer)):
+        return {}
+    frozen = [name for name in TOKEN_TABLES if not (is_trained(mask, name) if mask else not is_lora)]
+    if not is_lora and TOKEN_TABLES[0] in frozen:
+        raise InputError("trainable_parameters_mask freezes the rows of new_tokens. Add embed to it.")
+    return dict.fromkeys(frozen if is_lora else (), ids)

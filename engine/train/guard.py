@@ -1,0 +1,48 @@
+"""Skips a step whose loss or gradient is not finite, or spikes. The step decides, so that the host never waits."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxdeck.engine.config.recovery import RecoveryConfig
+
+
+class History(NamedTuple):
+    """Of the recent steps, the oldest first."""
+
+    values: Any  # [steps, 2]: the loss and the gradient norm, or NaN for a step that had none that was finite.
+    skipped: Any  # [steps]
+    rollbacks: Any  # In the whole run.
+
+
+def judge(config: RecoveryConfig, history: History, loss: Array, norm: Array) -> tuple[Array, History]:
+    """Whether to skip. A spike joins the history too, so that a lasting change becomes the usual."""
+    now = jnp.array([loss, norm], jnp.float32)
+    is_finite, known = jnp.isfinite(now).all(), jnp.isfinite(history.values[:, 0]).sum()
+    mean, deviation = jnp.nanmean(history.values, 0), jnp.nanstd(history.values, 0, ddof=1)
+    is_spike = (now - mean > config.skip_step_scaling_factor * deviation).any()
+    is_spike &= known + 1 >= config.skip_step_interval // 2
+    skips = (config.skip_step_on_spikes & is_spike) | (config.skip_step_on_nan & ~is_finite)
+    values = jnp.concatenate([history.values[1:], jnp.where(is_finite, now, jnp.nan)[None]])
+    return skips, History(values, jnp.append(history.skipped[1:], skips), history.rollbacks)
+
+
+def unless(skips: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda after, before: before if after is before else jnp.where(skips, before, after), new, old)
+
+
+def as_stored(history: History) -> dict[str, Any]:
+    values = [None if np.isnan(pair[0]) else pair for pair in np.asarray(history.values).tolist()]
+    return {"values": values, "skipped": np.asarray(history.skipped).tolist(), "rollbacks": int(history.rollbacks)}
+
+
+def from_stored(config: RecoveryConfig, stored: Mapping[str, Any]) -> History:
+    """On the host. What is stored may be nothing, or have another length."""
+    count = config.skip_step_interval
+    values = [pair or [np.nan] * 2 for pair in [None] * count + stored.get("values", [])][-count:]
+    skipped = ([False] * count + stored.get("skipped", []))[-count:]
+    return History(np.array(values, np.float32), np.array(skipped), np.int32(stored.get("rollbacks", 0)))
