@@ -1,0 +1,166 @@
+"""Post-training speed: `maxdeck sft` and `maxdeck rl` beside TRL's trainers, on a CPU, in alternating rounds.
+
+    python benchmarks/beside_trl.py [sft] [grpo] [grpo-cut] --peer-python with-trl/bin/python
+
+Both train all of a real model in float32, with AdamW and clipping, on the same rows, and each round has its own
+seed. Time is the wall clock between the ends of steps, after a warm-up. TRL runs with each of its settings in the first
+round, and its best counts.
+"""
+
+import argparse
+import ast
+import inspect
+import itertools
+import json
+import os
+import statistics
+import sys
+import sysconfig
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from throughput import KEEPING, PROGRAM, output_of
+
+MODEL, WARM_UP_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1
+ROWS, LENGTH, PROMPTS, GENERATIONS = 2, 512, 2, 8
+ROOM = {"grpo": (64, 256), "grpo-cut": (48, 128)}  # For a prompt and its completion. The second cuts nearly all off.
+OURS = {"sft": f"sft global_batch_size={ROWS} max_target_length={LENGTH}"} | {
+    job: f"rl batch_size={PROMPTS} num_generations={GENERATIONS} max_prefill_predict_length={prompt} "
+    f"max_target_length={prompt + new} reward_functions_path=rewards.py"
+    for job, (prompt, new) in ROOM.items()
+}
+SFT_SETTINGS = {
+    "packed": {"packing": True, "per_device_train_batch_size": ROWS},
+    "packed, a row at a time": {"packing": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS},
+    "grouped by length": {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 5},
+}
+GRPO_SETTINGS = {
+    "as it comes": {},
+    "four rows at a time": {
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": PROMPTS * GENERATIONS // 4,
+    },
+}
+
+
+def vowels(completions, **fields):
+    texts = (each if isinstance(each, str) else each[-1]["content"] for each in completions)
+    return [sum(map(text.count, "aeiou")) / (1 + len(text)) for text in texts]
+
+
+def documented_functions():
+    """Of Python's standard library: the code, and its docstring."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and (words := ast.get_docstring(node)) and node.body[1:]:
+                node.body = node.body[1:]
+                yield node.name, ast.unparse(node), words
+
+
+def rows_of(job):
+    if job == "grpo":
+        sums = itertools.product(range(3, 9), range(6, 13), range(2, 18))
+        asked = (f"A shop has {a} boxes of {b} pens, and sells {c} pens. How many are left?" for a, b, c in sums)
+        return [{"prompt": [{"role": "user", "content": text}]} for text in asked]
+    found = [each for each in documented_functions() if len(each[1] + each[2]) < 1200][:1000]
+    if job == "grpo-cut":
+        return [{"prompt": [{"role": "user", "content": f"Write the function {name[:16]}."}]} for name, *_ in found]
+    return [
+        {
+            "prompt": [{"role": "user", "content": f"Write the docstring.\n\n{code}"}],
+            "completion": [{"role": "assistant", "content": words}],
+        }
+        for _, code, words in found
+    ]
+
+
+def timed(steps):
+    """From each step's end, its tokens and its mean completion: seconds a step, tokens a second, and that mean."""
+    (ends, tokens, lengths), count = zip(*steps[WARM_UP_STEPS - 1 :], strict=True), len(steps) - WARM_UP_STEPS
+    return (ends[-1] - ends[0]) / count, sum(tokens[1:]) / (ends[-1] - ends[0]), statistics.mean(lengths[1:])
+
+
+def by_maxdeck(job, steps, keys, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_of(job)))
+        Path(folder, "rewards.py").write_text(inspect.getsource(vowels))
+        shared = f"load_parameters_path={MODEL} dataset_path=rows.jsonl steps={steps} learning_rate=1e-6 run_name=a"
+        words = f"{OURS[job]} {shared} hardware=cpu dtype=float32 eval_interval=-1 enable_checkpointing=false"
+        words += f" init_weights_seed={seed} data_shuffle_seed={seed} enable_data_shuffling={job == 'sft'}"
+        output_of([*PROGRAM, *words.split(), *keys], cwd=folder)
+        events = [
+            json.loads(line) for log in Path(folder, "runs/a/events/host0").glob("*.jsonl") for line in log.open()
+        ]
+    return timed([(x["time"], x["tokens"], x.get("completion_tokens", 0)) for x in events if x["type"] == "step"])
+
+
+def in_trl(job, steps, options):
+    import datasets
+    import transformers
+    import trl
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **others):
+            if "num_tokens" in logs and "loss" in logs:
+                new = logs["num_tokens"] - sum(each[1] for each in found)
+                found.append((time.time(), new, logs.get("completions/mean_length", 0)))
+
+    found, data = [], datasets.Dataset.from_list(json.load(sys.stdin))
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
+    plain |= {"max_steps": steps, "learning_rate": 1e-6, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
+    with tempfile.TemporaryDirectory() as folder:
+        if job == "sft":
+            trainer = partial(trl.SFTTrainer, args=trl.SFTConfig(folder, max_length=LENGTH, **plain | options))
+        else:
+            plain |= {"per_device_train_batch_size": PROMPTS * GENERATIONS, "num_generations": GENERATIONS}
+            plain |= {"shuffle_dataset": False}
+            settings = trl.GRPOConfig(folder, max_completion_length=ROOM[job][1], loss_type="grpo", **plain | options)
+            trainer = partial(trl.GRPOTrainer, args=settings, reward_funcs=vowels)
+        trainer(MODEL, train_dataset=data, callbacks=[Clock()]).train()
+    return timed(found)
+
+
+def by_trl(python, job, steps, options, seed):
+    command = [python, __file__, "--as-peer", json.dumps([job, steps, options | {"seed": seed}])]
+    return json.loads(output_of(command, env=os.environ | KEEPING, input=json.dumps(rows_of(job))).splitlines()[-1])
+
+
+def compare(job, args):
+    """SFT by its tokens, since the two fill their batches differently, and GRPO by its steps."""
+    steps = WARM_UP_STEPS + (args.steps or (10 if job == "sft" else 3))
+    runs = {"maxdeck": partial(by_maxdeck, job, steps, args.key)}
+    settings = SFT_SETTINGS if job == "sft" else GRPO_SETTINGS
+    settings = {name: settings[name] for name in args.setting if name in settings} or settings
+    runs |= {
+        f"TRL, {name}": partial(by_trl, args.peer_python, job, steps, options) for name, options in settings.items()
+    }
+    speeds = {who: [] for who in runs}
+    for seed in range(args.rounds):
+        for who, run in runs.items():
+            seconds, tokens, length = run(seed)
+            speeds[who].append(tokens if job == "sft" else 1 / seconds)
+            completions = f", completions of {length:.0f} tokens" * (job != "sft")
+            print(f"  {job}, {who}: {seconds:.2f} s a step, {tokens:,.0f} tokens/s{completions}", flush=True)
+        best = max([*runs][1:], key=lambda who: speeds[who][0])
+        runs = {who: runs[who] for who in ("maxdeck", best)}
+    ratios = sorted(ours / theirs for ours, theirs in zip(speeds["maxdeck"], speeds[best], strict=True))
+    print(f"{job}: {statistics.median(ratios):.2f}x {best} (rounds from {ratios[0]:.2f}x to {ratios[-1]:.2f}x)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(OURS)}; else all")
+    parser.add_argument("--peer-python", default=sys.executable, help="one that has TRL")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="that are timed")
+    parser.add_argument("--key", action="append", default=[], help="key=value, for maxdeck")
+    names = [*SFT_SETTINGS, *GRPO_SETTINGS]
+    parser.add_argument("--setting", action="append", default=[], choices=names, help="TRL's best, if it is known")
+    parser.add_argument("--as-peer", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.as_peer:
+        print(json.dumps(in_trl(*json.loads(arguments.as_peer))))
+    for name in () if arguments.as_peer else arguments.jobs or OURS:
+        compare(name, arguments)
