@@ -39,7 +39,7 @@ def local(
 ) -> None:
     """Processes on this machine, each in the role of a host."""
     from maxdeck.engine.tools.launch.command import Command
-    from maxdeck.engine.tools.launch.local import plan_processes, run_processes
+    from maxdeck.engine.tools.launch.local import plan_processes, run_elastic_processes, run_processes
     from maxdeck.engine.tools.preflight import load_training_config
 
     with notices.unheard():  # The job prints them.
@@ -50,7 +50,8 @@ def local(
     if not dry_run:
         _ask(yes or not is_interactive())  # It rents nothing.
         _say_how_to_watch(command)
-        raise typer.Exit(run_processes(plan, command.secrets))
+        run = run_elastic_processes if command.config.hosts.elastic_enabled else run_processes
+        raise typer.Exit(run(plan, command.secrets))
 
 
 @app.command("tpu-vm")
@@ -108,6 +109,8 @@ def gke(
     if tool == "kubectl":
         call = cloud.by_kubectl(work, image, restarts, secret, service_account or "default", volume or [])
         _require_lasting_folder(command, *(mount.partition(":")[2].rstrip("/") + "/" for mount in volume or []))
+    elif work.is_elastic:
+        raise InputError(f"{tool} restarts every slice when one is lost. For elastic_enabled=true, use --tool kubectl.")
     else:
         call = (cloud.by_xpk if tool == "xpk" else cloud.by_gcluster)(work, image, restarts, cluster, zone, project)
         _require_lasting_folder(command, "/")
@@ -147,7 +150,8 @@ def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only:
     if command.config.hardware.simulate_devices or command.config.hardware.hardware not in (None, found.chip.platform):
         raise InputError(f"The job's hardware= or simulate_devices= would leave {found} unused. Remove that key.")
     mesh_shape(command.config.hardware, found.all_devices, found.islands)  # Refuses a wrong one.
-    return command, Workload(job_name(command.run_name), found, command.script(program, found.chip))
+    script, is_elastic = command.script(program, found.chip), command.config.hosts.elastic_enabled
+    return command, Workload(job_name(command.run_name), found, script, is_elastic)
 
 
 def _require_lasting_folder(command: "Command", *mounts: str) -> None:

@@ -34,7 +34,7 @@ def train(
 
     Example: maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=some.txt
     """
-    from maxdeck.engine.parallel.cluster import find_place
+    from maxdeck.engine.parallel.cluster import find_place, is_elastic
     from maxdeck.engine.parallel.devices import choose_platform
     from maxdeck.engine.runs.folder import folder_of
     from maxdeck.engine.tools.preflight import load_training_config
@@ -44,16 +44,28 @@ def train(
     if dashboard and (as_json or not is_interactive()):
         raise InputError("--dashboard needs a terminal (over SSH: ssh -t), and no --json. --detach needs neither.")
     config = load_training_config(arguments or [])
-    place = find_place(config.hosts, choose_platform(config.hardware, quiet=True))
+    place = find_place(config.hosts, platform := choose_platform(config.hardware, quiet=True))
     # A stored config must not wait for hosts that have gone.
     config = config.updated(coordinator_address="", num_processes=None, process_id=None)
     run = replace(folder_of(config), host=place.index)
-    if not (dashboard or detach):
+    if is_elastic(config.hosts, place) and not (dry_run or dashboard or detach):
+        _run_elastic(config, run, place, platform, as_json)
+    elif not (dashboard or detach):
         (_check if dry_run else _run)(config, run, place, as_json)
     elif place.count > 1:
         raise InputError("--detach and --dashboard are for one host. Use `maxdeck launch`, then `maxdeck monitor`.")
     else:
         _run_detached(arguments or [], config, run, dashboard, as_json)
+
+
+def _run_elastic(config: "Config", run: "RunFolder", place: "Place", platform: str, as_json: bool) -> None:
+    from maxdeck.engine.tools.launch.elastic import supervise
+    from maxdeck.engine.tools.launch.teams import Fleet
+
+    ending = supervise(Fleet(config, place, platform, ("--json",) * as_json), run)
+    if ending.output:
+        write_line(ending.output.rstrip(), sys.stdout)
+    raise typer.Exit(ending.code)
 
 
 def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dashboard: bool, as_json: bool) -> None:

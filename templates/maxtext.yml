@@ -16,7 +16,7 @@ no_effect:
   ]
   each of maxdeck's hosts runs the whole program, and reads its own shards: [
     enable_single_replica_ckpt_restoring, colocated_python_checkpointing, colocated_python_data_input,
-    enable_single_controller,
+    enable_single_controller, elastic_backup_kind,
   ]
   maxdeck derives its mesh from the devices and the ici_* and dcn_* keys: [
     override_logical_axis_rules, mesh_axes, data_sharding, input_data_sharding_logical_axes, context_sharding,
@@ -171,13 +171,11 @@ not_built: {
   sinkhorn_iterations: 20, enable_mhc_lite: false, engram_layers: [], engram_max_ngram_size: 3, engram_num_heads: 8,
   engram_head_dim: 1280, engram_vocab_bases: [], engram_kernel_size: 4, engram_seed: 0,
   distill_layer_indices: null, lora_tile_size: null,
-  elastic_enabled: false, elastic_backup_kind: "snapshot", elastic_timeout_seconds: 300, elastic_max_retries: 10,
-  elastic_min_slice_count: -1,
 }
 
 # MaxText's default for the keys that we share, where ours differs.
 defaults: {
-  grain_worker_count: 1,
+  grain_worker_count: 1, elastic_timeout_seconds: 300, elastic_min_slice_count: -1,
   model_name: "default", normalization_layer_epsilon: 1e-05, save_checkpoint_on_start: true,
   max_num_checkpoints_to_keep: null, dtype: "bfloat16", decoder_block: "llama2", weight_dtype: "float32",
   base_emb_dim: 2048, base_num_query_heads: 16, base_num_kv_heads: 16, base_mlp_dim: 7168,

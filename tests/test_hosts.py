@@ -1,13 +1,10 @@
 """One job on several hosts: real processes on loopback, and stand-ins for the schedulers' variables."""
 
-import contextlib
 import itertools
 import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +21,9 @@ from maxdeck.engine.parallel import cluster
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.native import read_record, seal_record
+from processes import JOB, RUN, assert_as_on_one_host, by_hand, free_port, place, started, worker
 from s3_server import s3_server
 from support import (
-    PROGRAM,
-    TINY,
     forget_the_end,
     in_a_process,
     maxdeck,
@@ -39,60 +35,10 @@ from support import (
     write_sentences,
 )
 
-RUN = Path("runs/r")
-JOB = [*TINY, "dataset_path=data.jsonl", "data_streams=4", "run_name=r", "learning_rate_schedule_steps=9000"]
-JOB += ["warmup_steps_fraction=0", "learning_rate=1e-3", "enable_tensorboard=false"]
-
 
 @pytest.fixture(autouse=True)
 def data(in_a_scratch_folder):
     write_sentences(count=40)
-
-
-@contextlib.contextmanager
-def started(*arguments, **options):
-    process = subprocess.Popen([*PROGRAM, *arguments], stdout=-1, stderr=-1, text=True, **options)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children() if process.poll() is None else ():
-                child.kill()
-        process.kill()
-        process.communicate()
-
-
-def worker(launcher, index):
-    return next(child for child in psutil.Process(launcher.pid).children() if f"process_id={index}" in child.cmdline())
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
-def place(index, port, count=2):
-    return [f"coordinator_address=127.0.0.1:{port}", f"num_processes={count}", f"process_id={index}"]
-
-
-def by_hand(first, second, **options):
-    """Two hosts, each with its own keys. Returns their exit codes and errors."""
-    port = free_port()
-    with (
-        started("train", *JOB, *first, *place(0, port)) as zero,
-        started("train", *JOB, *second, *place(1, port), **options) as one,
-    ):
-        errors = [host.communicate(timeout=300)[1] for host in (zero, one)]
-        return [zero.returncode, one.returncode], errors
-
-
-def assert_as_on_one_host(run, *keys):
-    maxdeck("train", *JOB, *keys, "run_name=alone")
-    for kind in ([], ["--evals"]):
-        ours, alone = (maxdeck("runs", "metrics", name, "--json", *kind).rows() for name in (run, "alone"))
-        assert [row["step"] for row in ours] == [row["step"] for row in alone]
-        np.testing.assert_allclose([row["loss"] for row in ours], [row["loss"] for row in alone], atol=1e-5)
-    assert metrics(run, "epoch") == metrics("alone", "epoch")
 
 
 def test_two_processes_train_as_one_end_when_one_is_killed_and_resume_on_one():
@@ -147,7 +93,7 @@ def test_slurm_counts_only_under_srun(monkeypatch):
     for nodes, device in (("4", None), ("2", 1)):
         monkeypatch.setenv("SLURM_STEP_NUM_NODES", nodes)
         found = cluster.find_place(HostsConfig(), "gpu")
-        assert (found.index, found.count, found.device) == (3, 4, device)
+        assert (found.index, found.count, found.device, found.slice_size) == (3, 4, device, 4 // int(nodes))
     assert cluster.find_place(HostsConfig(skip_jax_distributed_system=True), "gpu").count == 1
     assert "for one host" in refused("train", *JOB, "--detach")
     write_jsonl("ids.jsonl", [{"input_ids": [1, 2, 3]}])
@@ -164,7 +110,8 @@ def test_a_pod_is_found_and_other_commands_keep_to_one_worker(monkeypatch, manag
     monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
     monkeypatch.setattr(os, "environ", variables)
     found = cluster.find_place(HostsConfig(), "tpu")
-    assert (found.index, found.count) == (3, 4) and cluster.find_place(HostsConfig(), "cpu").count == 1
+    assert (found.index, found.count, found.slice_size) == (3, 4, 2)
+    assert cluster.find_place(HostsConfig(), "cpu").count == 1
     cluster.keep_to_this_worker()
     assert variables["TPU_PROCESS_BOUNDS"] == "1,1,1" and "MEGASCALE_NUM_SLICES" not in variables
 

@@ -146,6 +146,17 @@ def test_the_manifest_has_only_the_fields_of_a_jobset():
     assert len(list(schema_problems(manifest, schema))) == 2
 
 
+def test_an_elastic_job_outlives_a_pod_or_a_node():
+    maxdeck("launch", *GKE, *JOB, "elastic_enabled=true", "--yes")
+    manifest = yaml.safe_load(called("kubectl")[1])
+    assert list(schema_problems(manifest, yaml.safe_load((TESTS / "jobset_fields.yml").read_text()))) == []
+    job = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]
+    assert job["backoffLimit"] > 10**6 and job["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"] == [1, 2]
+    maxdeck("launch", *LAUNCHES["slurm"][0], *JOB, "elastic_enabled=true", "--yes")
+    arguments, script = called("sbatch")
+    assert "--no-kill" in arguments and "srun --kill-on-bad-exit=0 --no-kill --wait=0 " in script
+
+
 def test_nothing_runs_unasked_and_a_tool_that_fails_or_is_missing_is_named(monkeypatch):
     assert "kind: JobSet" in maxdeck("launch", *GKE, *JOB, "--dry-run").out
     assert "process_id=2" in maxdeck("launch", "local", "-n", 3, "--dry-run").out
@@ -172,6 +183,7 @@ def test_nothing_runs_unasked_and_a_tool_that_fails_or_is_missing_is_named(monke
         ([*GKE, *JOB, "--volume", "corpus"], "CLAIM:/PATH"),
         ([*GKE, *JOB, "--tool", "xpk"], "needs --cluster"),
         ([*GKE, *JOB, "--tool", "gcluster", "--secret", "s"], "are for kubectl"),
+        ([*GKE, *JOB, "--tool", "gcluster", "elastic_enabled=true"], "use --tool kubectl"),
         ([*GKE, *JOB, "--zone", "z"], "kubectl has no"),
         ([*GKE, *JOB, f"prompt={TOKEN}"], "token would be shown"),
         ([*GKE, *JOB, f"--option=--env=HF_TOKEN={TOKEN}"], "token would be shown"),

@@ -202,6 +202,10 @@ class HostsConfig(Section):
     jax_distributed_heartbeat_timeout: Annotated[Count, Field(le=86400)] = key(
         40, "Seconds of silence after which a host counts as dead, and the job ends."
     )
+    elastic_enabled: bool = key(False, "Go on without a host or slice that is lost, and take it back when it returns.")
+    elastic_min_slice_count: CountOrAll = key(1, "The fewest slices to train on; off a TPU, hosts. -1 waits for all.")
+    elastic_timeout_seconds: Count = key(3600, "How long an elastic job waits while it has too few.")
+    elastic_max_retries: Seed = key(10, "How often it starts again after a failure, without a new checkpoint between.")
 
 
 class ParallelConfig(Section):
@@ -405,4 +409,5 @@ SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Con
 SECTION_OF = {name: title for title, section in SECTIONS.items() for name in section.model_fields}
 FIELDS = {name: SECTIONS[title].model_fields[name] for name, title in SECTION_OF.items()}
 ROLLOUT_KEYS = {"max_prefill_predict_length", *(f"decode_sampling_{x}" for x in ("temperature", "top_k", "nucleus_p"))}
+ELASTIC_KEYS = {name for name in HostsConfig.model_fields if name.startswith("elastic_")}
 SECRETS = {"hf_access_token"}

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maxdeck.engine.config.schema import HostsConfig
-from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.config import maxtext
+from maxdeck.engine.config.schema import ELASTIC_KEYS, HostsConfig
+from maxdeck.engine.errors import InputError, JobError, first_line, some
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs import presence
@@ -32,6 +33,7 @@ class Place:
     address: str = ""
     scheduler: Any = None  # JAX's reader of the cluster, which knows the address if none is given.
     device: int | None = None  # This process's GPU, where each has a process of its own.
+    slice_size: int = 1  # The processes that are of no use without each other.
 
 
 def place_problems(config: HostsConfig) -> Iterator[str]:
@@ -54,11 +56,22 @@ def find_place(config: HostsConfig, platform: str) -> Place:
     if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:  # Only srun sets it, not a batch script's shell.
         from jax._src.clusters import SlurmCluster
 
-        shares_a_node = tasks > int(os.environ.get("SLURM_STEP_NUM_NODES", tasks))
+        nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", tasks))
         sees_several = "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
-        device = SlurmCluster.get_local_process_id() if shares_a_node and sees_several else None
-        return Place(SlurmCluster.get_process_id(), tasks, scheduler=SlurmCluster, device=device)
+        device = SlurmCluster.get_local_process_id() if tasks > nodes and sees_several else None
+        together = tasks if tasks % nodes else tasks // nodes
+        return Place(SlurmCluster.get_process_id(), tasks, "", SlurmCluster, device, together)
     return Place()
+
+
+def is_elastic(config: HostsConfig, place: Place) -> bool:
+    """Says so if its keys have no effect, unless they only repeat MaxText's defaults."""
+    if config.elastic_enabled and place.count > 1:
+        return True
+    given = config.model_dump(include=ELASTIC_KEYS, exclude_defaults=True)
+    if idle := [name for name, value in given.items() if value != maxtext.table()["defaults"].get(name)]:
+        notice(f"These keys have no effect without elastic_enabled=true and several hosts: {some(idle)}.")
+    return False
 
 
 def _on_a_pod() -> Place:
@@ -66,7 +79,10 @@ def _on_a_pod() -> Place:
 
     try:
         pod = next((kind for kind in (GkeTpuCluster, GceTpuCluster) if kind.is_env_present()), None)
-        return Place(pod.get_process_id(), pod.get_process_count(), scheduler=pod) if pod else Place()
+        if pod is None:
+            return Place()
+        count = pod.get_process_count()
+        return Place(pod.get_process_id(), count, scheduler=pod, slice_size=count // pod._get_num_slices())
     except (OSError, ValueError, RuntimeError) as error:
         notice(f"Could not tell whether this TPU is part of a pod, so it counts as alone: {first_line(error)}")
         return Place()

@@ -23,6 +23,7 @@ class Workload:
     name: str
     hardware: Slice
     script: str
+    is_elastic: bool = False
 
     @property
     def topology(self) -> str:
@@ -88,7 +89,10 @@ def by_kubectl(work: Workload, image: str, restarts: int, secret: str, account: 
         "volumes": claims,
     }
     # A pod that fails is not replaced alone: the whole set restarts, and resumes.
-    job = {"parallelism": work.hardware.hosts, "completions": work.hardware.hosts, "backoffLimit": 0}
+    job: dict[str, Any] = {"parallelism": work.hardware.hosts, "completions": work.hardware.hosts, "backoffLimit": 0}
+    if work.is_elastic:  # A pod that is lost is replaced. Only one that gives up restarts the set.
+        giving_up = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}}
+        job |= {"backoffLimit": 2**31 - 1, "podFailurePolicy": {"rules": [giving_up]}}
     job_template = {"spec": {**job, "completionMode": "Indexed", "template": {"spec": pod}}}
     pools = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
     manifest = {
@@ -124,5 +128,7 @@ def on_slurm(work: Workload, partition: str, time: str) -> Call:
     size = flags(nodes=work.hardware.hosts * work.hardware.slices, ntasks_per_node=1, gpus_per_node=gpus)
     whole_nodes = ["--exclusive", "--mem=0"] if gpus in (None, GPUS_A_HOST) else []  # The default may be one core.
     limits = flags(partition=partition, time=time, signal=f"TERM@{SAVING_SECONDS}")
-    script = f"#!/bin/bash\nexec srun --kill-on-bad-exit=1 --label bash -c {shlex.quote(work.script)}\n"
+    limits += ["--no-kill"] * work.is_elastic
+    on_a_loss = "--kill-on-bad-exit=0 --no-kill --wait=0" if work.is_elastic else "--kill-on-bad-exit=1"
+    script = f"#!/bin/bash\nexec srun {on_a_loss} --label bash -c {shlex.quote(work.script)}\n"
     return Call(["sbatch", f"--job-name={work.name}", *size, *whole_nodes, *limits], script)

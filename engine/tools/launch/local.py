@@ -1,4 +1,4 @@
-"""Runs a job's processes on this machine, and ends them all when one ends."""
+"""Runs a job's processes on this machine. Unless the job is elastic, all are ended when one ends."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import IO
 
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
@@ -55,21 +56,9 @@ def plan_processes(command: Command, count: int) -> list[Process]:
 
 def run_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
     """The first prints to this terminal. Returns the job's exit code, or raises with what went wrong."""
-    children: list[subprocess.Popen[bytes]] = []
-
-    def pass_on(number: int, frame: object) -> None:
-        for child in children:
-            child.send_signal(number)
-
     with contextlib.ExitStack() as stack:
         outputs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in plan[1:])]
-        stack.enter_context(handled_by(pass_on))
-        stack.enter_context(_killed_at_the_end(children))
-        for process, output in zip(plan, outputs, strict=True):
-            variables = os.environ | secrets | process.variables
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            # In a session of its own, or it would hear Ctrl-C twice, which means "do not save".
-            children.append(subprocess.Popen(process.arguments, env=variables, start_new_session=True, **streams))  # type: ignore[call-overload]
+        children = stack.enter_context(_started(plan, secrets, outputs))
         codes = _wait(children)
         late = [index for index in range(len(children)) if index not in codes]
         if not late and len(set(codes.values())) == 1 and codes[0] >= 0:
@@ -86,10 +75,31 @@ def run_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
     raise InputError(story) if codes[culprit] == 2 else JobError(story)
 
 
+def run_elastic_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
+    """Any may come to be the first, so all print to this terminal. One that ends well speaks for the run."""
+    with _started(plan, secrets, [None] * len(plan)) as children:
+        codes = [child.wait() for child in children]
+    return 0 if 0 in codes else max(*codes, 1)
+
+
 @contextlib.contextmanager
-def _killed_at_the_end(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
+def _started(
+    plan: Sequence[Process], secrets: dict[str, str], outputs: Sequence[IO[bytes] | None]
+) -> Iterator[list[subprocess.Popen[bytes]]]:
+    children: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        for child in children:
+            child.send_signal(number)
+
     try:
-        yield
+        with handled_by(pass_on):
+            for process, output in zip(plan, outputs, strict=True):
+                variables = os.environ | secrets | process.variables
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                # In a session of its own, or it would hear Ctrl-C twice, which means "do not save".
+                children.append(subprocess.Popen(process.arguments, env=variables, start_new_session=True, **streams))  # type: ignore[call-overload]
+            yield children
     finally:
         for child in children:
             child.kill()
