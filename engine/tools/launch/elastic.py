@@ -132,8 +132,18 @@ class Supervisor:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(roster.pause)
             process.kill()
+            code = process.wait()
             output.seek(0)
-            return Ending(process.wait(), output.read())
+            text = output.read()
+        if not self._is_an_echo(team):
+            return Ending(code, text)
+        if code in (1, 2):
+            notice(f"host{self._host} exited with {code}. Its last output: {' '.join(text.splitlines()[-1:])}")
+        return Ending(code)
+
+    def _is_an_echo(self, team: Team) -> bool:
+        """Under `launch local` all print to one terminal, and the others would repeat the first."""
+        return team.address.startswith("127.") and team.hosts[0] != self._host
 
     def _reason_to_stop(self, team: Team) -> str:
         if self._stop.signal_number:
@@ -157,6 +167,7 @@ class Supervisor:
                 [*program, "/dev/stdin", *fleet.arguments(team)],
                 stdin=settings,
                 stdout=output,
+                stderr=output if self._is_an_echo(team) else None,
                 env=os.environ | fleet.variables(team) | ({"HF_TOKEN": token} if token else {}),
                 start_new_session=True,  # Or it would hear Ctrl-C twice, which means "do not save".
                 preexec_fn=_stopping_with_parent(),
