@@ -242,6 +242,22 @@ def test_hosts_resume_from_local_checkpoints_only_if_all_have_them(mesh):
 
 
 @pytest.mark.slow
+def test_writes_that_the_disk_refuses_are_one_alert_and_no_traceback():
+    with started("train", *JOB, "steps=90000", "checkpoint_retry_seconds=14") as job:  # Time for one more try.
+        log = RUN / "events/host0/0000-0000.jsonl"
+        wait_until(lambda: log.exists() and '"type":"step"' in log.read_text(), job)
+        limits = (process := psutil.Process(job.pid)).rlimit(psutil.RLIMIT_FSIZE)
+        process.rlimit(psutil.RLIMIT_FSIZE, (100, limits[1]))
+        maxdeck("runs", "save", "r")
+        told = "".join(itertools.takewhile(lambda line: "Could not save" not in line, job.stderr))
+        process.rlimit(psutil.RLIMIT_FSIZE, limits)
+        told += "".join(itertools.takewhile(lambda line: "Saved checkpoint" not in line, job.stderr))
+        job.terminate()
+        told += job.stderr.read()
+        assert job.wait(120) == 143 and "Traceback" not in told and "ERROR" not in told, told
+
+
+@pytest.mark.slow
 def test_a_save_that_fails_on_one_host_is_made_again_by_all():
     with started("launch", "local", *JOB, "steps=90000") as launcher:
         log = RUN / "events/host0/0000-0000.jsonl"

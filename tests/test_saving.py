@@ -57,6 +57,7 @@ def test_a_failed_save_is_an_alert_and_is_made_again_midway_and_at_the_end(monke
     error = maxdeck(*JOB, "steps=10", "checkpoint_period=4", "async_checkpointing=false").err
     assert saved() == ["6", "8", "9"] and "warning: Could not save step 4" in error and "No space left" in error
     alerts = [event["step"] for event in read_events(RUN / "events") if event.get("rule") == "unsaved"]
+    assert "Asked to save" not in error
     assert alerts == [4, 9] and read_summary(RunFolder(RUN)).unsaved is None
 
 

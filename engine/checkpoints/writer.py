@@ -3,7 +3,6 @@
 Orbax is told of no other host, so a disk that fails on one leaves none waiting at a barrier.
 """
 
-import logging
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from typing import Any
 
 import jax
 
+from maxdeck.engine.checkpoints.quiet import quieten_orbax
 from maxdeck.engine.checkpoints.tiers import LocalTier, RunTier
 from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.layers.state import Arrays, ArraySpec
@@ -20,8 +20,6 @@ from maxdeck.engine.parallel import hosts
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.storage.native import ITEMS
 from maxdeck.kernels.checksum import checksums
-
-_ORBAX_NOISE = ("size logging disabled", "Handler Commit operations")  # At each save; a failure's traceback.
 
 
 class CheckpointWriter:
@@ -103,6 +101,7 @@ class CheckpointWriter:
             written = self.tier.deliver(draft, record)
         except Exception as error:  # Orbax and TensorStore report a failed write under several types.
             shutil.rmtree(draft, ignore_errors=True)
+            self._orbax = _checkpointer(is_shared=self.tier.is_shared)  # The old one keeps errors for its next save.
             if isinstance(error, JobError):
                 raise
             self._on_failed(record["step"], _cause(error))
@@ -116,15 +115,11 @@ def _cause(error: Exception) -> str:
     return "No space left on device" if "No space left" in str(error) else first_line(error).rstrip(".")
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    return not any(text in str(record.msg) for text in _ORBAX_NOISE)
-
-
 def _checkpointer(*, is_shared: bool) -> Any:
     """Of a shard that several hosts hold, one writes it to a shared checkpoint, and each to a local one."""
     import orbax.checkpoint as ocp  # Slow, and not needed for reading.
 
-    logging.getLogger("absl").addFilter(_is_worth_logging)
+    quieten_orbax()
     if hosts.count() == 1:
         return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True))
     alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})

@@ -20,6 +20,7 @@ Action = Literal["save", "profile", "stop"]
 class Request(NamedTuple):
     action: Action
     steps: int | None = None  # To profile.
+    is_retry: bool = False  # The job's own, which nobody asked for.
 
 
 def refusal(watch: Watch, action: Action) -> str | None:

@@ -131,9 +131,10 @@ class Loop:
         self.log.raise_if_displaced()
         if self.mirror:
             self.mirror.raise_if_lost()
-        requests = self.agree(self.inbox.take() + [Request("save")] * self.saver.wants_another_try())
-        for action, steps in requests:
-            self.log.emit("request", action=action, step=step)
+        requests = self.agree(self.inbox.take() + [Request("save", is_retry=True)] * self.saver.wants_another_try())
+        for action, steps, is_retry in requests:
+            if not is_retry:
+                self.log.emit("request", action=action, step=step)
             if action == "stop":
                 self.stop.reason = self.stop.reason or "requested"
             elif action == "profile":
