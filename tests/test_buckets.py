@@ -93,6 +93,7 @@ def test_a_run_trains_resumes_and_moves_between_a_bucket_and_a_disk(bucket):
     assert "All 21 tensors are equal" in maxdeck("inspect", f"{bucket}/again/r", "--diff", "whole/r").out
 
 
+@gs_when_slow
 def test_converting_to_from_and_within_a_bucket(bucket, small_blocks):
     maxdeck(*job("runs", steps=2))
     maxdeck("convert", "r", "hf", "--to", "hf", "--max-shard-size", "60KB")

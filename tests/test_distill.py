@@ -54,6 +54,7 @@ def test_the_loss_and_its_gradient(keys, options):
     assert_stepped_as(student, "a", 1)
 
 
+@pytest.mark.slow
 def test_schedules_resuming_and_stored_logits_without_the_teacher():
     both(hidden_size=16, num_hidden_layers=1)
     keys = [*JOB, f"dataset_path={write_sentences()}", "learning_rate_schedule_steps=4", "eval_interval=-1"]

@@ -77,7 +77,8 @@ def test_the_loss_and_its_gradient(formula, keys):
     assert_stepped_as(model, "a", 1)
 
 
-@pytest.mark.parametrize("lora", [[], pytest.param(["enable_lora=true"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lora", [[], ["enable_lora=true"]])
+@pytest.mark.slow
 def test_the_reference_stays_the_start_when_resumed_computed_ahead_or_sharded(lora):
     model, tokenizer = save_chat_model("model")
     write_pairs()

@@ -62,6 +62,7 @@ def kill_repeatedly(kills, steps):
     assert [(row["step"], row["loss"]) for row in ours] == [(row["step"], row["loss"]) for row in theirs]
 
 
+@pytest.mark.slow
 def test_kill_9_in_steps_and_saves_changes_no_bit():
     kill_repeatedly(kills=2, steps=90)
 

@@ -109,6 +109,7 @@ def test_the_indexers_loss_is_the_papers(is_sparse, monkeypatch):
     assert all(gradient.any() == ("indexer" in name) for name, gradient in gradients.items())
 
 
+@pytest.mark.slow
 def test_multi_token_prediction_is_transformers():
     from transformers.modeling_layers import MtpModel
 

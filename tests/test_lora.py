@@ -96,7 +96,8 @@ def test_checkpoints_hold_the_adapter_alone_and_know_their_base():
     assert "does not have the weights" in refused("convert", "whole", "out", "--to", "peft")
 
 
-@pytest.mark.parametrize("form", ["nf4", slow("int8"), slow("int4")])
+@pytest.mark.parametrize("form", ["nf4", "int8", "int4"])
+@pytest.mark.slow
 def test_qlora_trains_beside_packed_experts_on_any_mesh(form):
     save_reference(("mixtral", CONFIGS["mixtral"][1] | {"num_local_experts": 4}), "model")
     keys = [f"lora.lora_weight_qtype={form}", "global_batch_size=4", "learning_rate_schedule_steps=4", "steps=4"]

@@ -237,7 +237,8 @@ def test_silence(is_local, heartbeat_age, step_age, state, rule):
 
 
 def test_every_rule_is_provoked_above_and_documented():
-    assert set(health.RULES) == {*PROVOCATIONS, "slow host", "stale heartbeat", "stalled"} - {"host memory"}
+    others = {"slow host", "stale heartbeat", "stalled", "unsaved"}  # test_saving.py provokes the last.
+    assert set(health.RULES) == {*PROVOCATIONS, *others} - {"host memory"}
     manual = (Path(__file__).parent.parent / "docs/monitor.md").read_text()
     assert [rule for rule in health.RULES if f"| {rule} |" not in manual] == []
 
@@ -275,6 +276,7 @@ def test_nvml_follows_cuda_visible_devices(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS")
+@pytest.mark.slow
 def test_a_run_in_a_bucket_is_followed_as_it_grows(tmp_path):
     pytest.importorskip("s3fs")
     from maxdeck.engine.runs.folder import find_run
