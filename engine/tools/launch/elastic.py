@@ -1,7 +1,7 @@
 """A host's part in an elastic run: it starts the job again whenever a host has gone or come back.
 
-JAX cannot take a host out of a live job, and aborts those that are left. So this process opens no chip, and outlives
-the ones that do. Each start is an ordinary resume.
+JAX ends every process of a job that loses one. So this process opens no chip, and outlives the ones that do. Each
+start is an ordinary resume.
 """
 
 import contextlib
