@@ -36,7 +36,7 @@ def open_mixture(config: Config, tokenizer: Tokenizer | None) -> tuple[list[tupl
         elif is_wanted and not config.data.names_evaluation_data:
             first, held = _held_apart(config, each.name, groups[0], tokenizer)
             evaluated, held_out = evaluated + ([Shards(each.name, held)] if held else []), held_out + len(held or ())
-        mixture.append((_shards(config, each, tokenizer, first=first), each.weight))
+        mixture.append((_shards(config, each, tokenizer, groups, first), each.weight))
         if len(groups) > 1:
             notice(f"{each.name} has {size(sum(each.files.values()))}, and is streamed as {len(groups):,} shards.")
     return mixture, evaluated, held_out
@@ -76,9 +76,16 @@ def _from_hub_cache(files: Files) -> Files:
     return {cached(x) if str(x).startswith(HUB) and x.suffix != ".bin" else x: size for x, size in files.items()}
 
 
-def _shards(config: Config, located: Located, tokenizer: Tokenizer | None, first: Corpus | None = None) -> Shards:
+def _shards(
+    config: Config,
+    located: Located,
+    tokenizer: Tokenizer | None,
+    groups: list[Files] | None = None,
+    first: Corpus | None = None,
+) -> Shards:
+    """`groups` and `first` are given if they are known: finding them may ask the hub about every file."""
     check_prepared(located.files, tokenizer)
-    groups = _groups(config, located)
+    groups = groups or _groups(config, located)
     first = _surveyed(config, located.name, groups[0], tokenizer) if first is None else first
     return Shards(located.name, first, groups, lambda files: open_corpus(config, files, tokenizer))
 
