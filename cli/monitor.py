@@ -11,6 +11,7 @@ import typer
 
 from maxdeck.cli.output import OutputDirectory, say, tell, write_line
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.tools.program import PROGRAM
 from maxdeck.tui import terminal
 from maxdeck.tui.terminal import Manners
 
@@ -79,7 +80,7 @@ def show_home(directory: str, manners: Manners) -> None:
 
     while command := run_app(lambda: Home(any_path(directory), manners), manners):
         # A wizard cannot ask from inside the screen's event loop. Ctrl-C ends it, and this too.
-        subprocess.run([sys.executable, "-P", "-m", "maxdeck", *command], check=False)
+        subprocess.run([*PROGRAM, *command], check=False)
         tell("", "Press Enter for the home screen, or Ctrl-C to leave.", "none")
         if not sys.stdin.readline():
             return

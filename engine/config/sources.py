@@ -43,7 +43,7 @@ def is_secret(key: str) -> bool:
 
 
 def without_secrets(arguments: Sequence[str]) -> tuple[list[str], str]:
-    """And the token that they gave. Any user can read a process's arguments, so that goes by the environment."""
+    """And the token that they gave."""
     pairs = [argument.partition("=") for argument in arguments]
     tokens = [unquoted(value) for key, equals, value in pairs if equals and is_secret(key)]
     return ["".join(pair) for pair in pairs if not (pair[1] and is_secret(pair[0]))], "".join(tokens[-1:])

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from maxdeck.engine.config.sources import without_secrets
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.lock import exclusive
+from maxdeck.engine.tools.program import PROGRAM, token_variables
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolde
     output = run.local.logs / f"output-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.txt"
     with output.open("ab") as file:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "maxdeck", command, "--", *public],
+            [*PROGRAM, command, "--", *public],
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
-            env=os.environ | ({"HF_TOKEN": token} if token else {}),
+            env=os.environ | token_variables(token),
             start_new_session=True,
         )
     return Detached(run, process, output)

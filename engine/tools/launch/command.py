@@ -24,6 +24,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.plan.chips import Chip
 from maxdeck.engine.runs.folder import derived_name
+from maxdeck.engine.tools.program import token_variables
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ class Command:
 
     @property
     def secrets(self) -> dict[str, str]:
-        token = self.config.model.hf_access_token.get_secret_value()
-        return {"HF_TOKEN": token} if token else {}
+        return token_variables(self.config.model.hf_access_token.get_secret_value())
 
     @property
     def run_name(self) -> str:

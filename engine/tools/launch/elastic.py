@@ -25,6 +25,7 @@ from maxdeck.engine.runs.roster import Roster, Team
 from maxdeck.engine.storage.native import saved_steps
 from maxdeck.engine.tools.launch.local import GRACE_SECONDS
 from maxdeck.engine.tools.launch.teams import Fleet
+from maxdeck.engine.tools.program import PROGRAM, token_variables
 from maxdeck.engine.train.signals import StopRequest, handled_by
 
 _SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's prctl.
@@ -159,7 +160,7 @@ class Supervisor:
     def _started(self, team: Team) -> Iterator[tuple[subprocess.Popen[bytes], IO[str]]]:
         """Its standard output is kept back: only the last start tells how the run ended."""
         fleet, token = self._fleet, self._fleet.config.model.hf_access_token.get_secret_value()
-        program = [sys.executable, "-P", "-m", "maxdeck", "train", *fleet.flags]
+        program = [*PROGRAM, "train", *fleet.flags]
         with tempfile.TemporaryFile() as settings, tempfile.TemporaryFile("w+", errors="replace") as output:
             settings.write(to_yaml(fleet.settings(team) | {"run_name": self._run.path.name}).encode())
             settings.seek(0)
@@ -168,7 +169,7 @@ class Supervisor:
                 stdin=settings,
                 stdout=output,
                 stderr=output if self._is_an_echo(team) else None,
-                env=os.environ | fleet.variables(team) | ({"HF_TOKEN": token} if token else {}),
+                env=os.environ | fleet.variables(team) | token_variables(token),
                 start_new_session=True,  # Or it would hear Ctrl-C twice, which means "do not save".
                 preexec_fn=_stopping_with_parent(),
             )

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
 from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.tools.launch.command import Command, xla_flags
+from maxdeck.engine.tools.program import PROGRAM
 from maxdeck.engine.train.signals import handled_by
 
 GRACE_SECONDS = 10
@@ -49,7 +49,7 @@ def plan_processes(command: Command, count: int) -> list[Process]:
             variables[name] = f"{flags} {os.environ.get(name, '')}"
             variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, mine))
         place = [f"coordinator_address={address}", f"num_processes={count}", f"process_id={index}"]
-        return Process([sys.executable, "-P", "-m", "maxdeck", "train", "--", *command.public, *place], variables)
+        return Process([*PROGRAM, "train", "--", *command.public, *place], variables)
 
     return [process(index) for index in range(count)]
 

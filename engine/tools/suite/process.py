@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,9 +12,9 @@ from pathlib import Path
 from typing import IO
 
 from maxdeck.engine.notices import without_tokens
+from maxdeck.engine.tools.program import PROGRAM
 from maxdeck.engine.train.signals import handled_by
 
-PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
 GRACE_SECONDS = 60  # For a job to save, once it has been told to stop.
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_?KEY)(_(?!PATH|FILE)|$)")
 _SHORTEST_SECRET = 8

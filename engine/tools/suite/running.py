@@ -10,6 +10,7 @@ from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.buckets import any_path
 from maxdeck.engine.text import duration, figure
+from maxdeck.engine.tools.program import token_variables
 from maxdeck.engine.tools.suite.definition import Suite, SuiteJob
 from maxdeck.engine.tools.suite.expectations import shortfall
 from maxdeck.engine.tools.suite.inputs import write_data
@@ -71,7 +72,7 @@ def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome]
             outcome.progress = _progress(watch.catch_up().summary)
         show(outcome)
 
-    variables = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"HF_TOKEN": job.token} if job.token else {})
+    variables = os.environ | {"PYTHONUNBUFFERED": "1"} | token_variables(job.token)
     code, is_late, heard = run_command(outcome.arguments, variables, outcome.log(folder), job.time_limit, tick)
     summary = watch.catch_up().summary if job.trains else Summary()
     outcome.exit_code, outcome.progress = code, _progress(summary)
