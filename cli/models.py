@@ -19,7 +19,7 @@ Overrides = Annotated[
 ]
 DECODER_KEYS = (
     *("decode_slots", "prefill_chunk_size", "enable_prefix_caching", "quantize_kvcache"),
-    *("draft_model_path", "num_speculative_tokens"),
+    *("draft_model_path", "num_speculative_tokens", "denoising_passes", "denoising_threshold"),
 )
 TEMPLATE_KEYS = ("chat_template", "chat_template_path")
 _TRAINING_KEYS = {

@@ -31,14 +31,14 @@ class Tokens(NamedTuple):
 @dataclass(frozen=True)
 class _Settings:
     scale: float
-    window: int | None
+    sees: Callable[[Array, Array], Array]
     cap: float | None
     turns: int
     pass_on: Callable[[Any], Any]
 
     def mask(self, queries: Tokens, keys: Tokens) -> Array:
         together = queries.segments[:, :, None] == keys.segments[:, None]
-        return (visible(queries.places, keys.places, self.window) & together)[:, :, None, None]
+        return (self.sees(queries.places, keys.places) & together)[:, :, None, None]
 
     def scores(self, q: Array, k: Array, mask: Array) -> Array:
         scores = self.scale * jnp.einsum("bqhgd,bkhd->bqhgk", q, k, preferred_element_type=jnp.float32)
@@ -58,10 +58,15 @@ def split_attention(
     cap: float | None = None,
     turns: int = 1,
     pass_on: Callable[[Any], Any] = lambda held: held,
+    sees: Callable[[Array, Array], Array] | None = None,
 ) -> Array:
-    """`pass_on` swaps a tree of arrays for the next turn's. After `turns` swaps, each is back where it began."""
+    """`pass_on` swaps a tree of arrays for the next turn's. After `turns` swaps, each is back where it began.
+
+    `sees` makes a mask from the queries' and the keys' places, where that is not the causal one.
+    """
+    settings = _Settings(scale, sees or partial(visible, window=window), cap, turns, pass_on)
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[-1])
-    mixed, log_total = _attend(_Settings(scale, window, cap, turns, pass_on), grouped, k, v, queries, keys)
+    mixed, log_total = _attend(settings, grouped, k, v, queries, keys)
     if sinks is not None:
         mixed *= jax.nn.sigmoid(log_total - sinks.reshape(log_total.shape[2:])).astype(mixed.dtype)
     return mixed.reshape(*q.shape[:3], -1)

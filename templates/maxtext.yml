@@ -45,6 +45,7 @@ no_effect:
     cost_estimate_flops_bwd, dq_reduction_steps, use_tokamax_splash, use_jax_splash, force_q_layout,
     use_mhc_pallas_kernel, mhc_pallas_kernel_fwd_block_size, mhc_pallas_kernel_bwd_block_size,
   ]
+  maxdeck draws how many tokens of a block to mask, which is never none: [block_diffusion_min_noise]
   every step, and the goodput, go to the run's event log: [
     metrics_file, gcs_metrics, save_config_to_gcs,
     record_internal_nn_metrics, log_period, jax_debug_log_modules, managed_mldiagnostics,
@@ -134,7 +135,7 @@ not_built: {
   eval_per_device_batch_size: 0.0, train_image_column: "image", eval_image_column: "image", default_prompt: null,
   olmo_index_path: null,
   olmo_path_remap_from: null, olmo_path_remap_to: null, olmo_apply_ngram_filter: true, training_objective: "causal_lm",
-  block_diffusion_mask_id: -1, block_diffusion_min_noise: 0.001, block_diffusion_logit_alignment: "same_position",
+  block_diffusion_mask_id: -1, block_diffusion_logit_alignment: "same_position",
   block_diffusion_canvas_policy: "all_masked", load_from_prefill_dir: false, prefill_cache_dir: null,
   autoregressive_decode_assert: null, dcn_bandwidth_limit: null, dcn_bandwidth_burst: "10mb",
   dcn_bandwidth_latency: "50ms", dcn_bandwidth_interface: "eth0",
@@ -212,6 +213,8 @@ shape_keys: {
   gdn_conv_kernel_dim: [linear_conv_kernel_dim], gdn_key_head_dim: [linear_key_head_dim],
   gdn_value_head_dim: [linear_value_head_dim], gdn_num_key_heads: [linear_num_key_heads],
   gdn_num_value_heads: [linear_num_value_heads], enable_mhc_lite: [enable_mhc_lite], mtp_num_layers: [mtp_num_layers],
+  training_objective: [training_objective], causal_block_size: [causal_block_size],
+  block_diffusion_mask_id: [block_diffusion_mask_id],
 }
 # How config.json says what MaxText says with its default, where that differs.
 switched_off: {

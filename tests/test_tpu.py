@@ -105,6 +105,12 @@ def test_it_tells_apart_batches_on_either_side_of_the_limit():
 
 
 @pytest.mark.slow
+def test_block_diffusion_at_full_size():
+    keys = ["training_objective=block_diffusion", "block_diffusion_mask_id=0", "max_target_length=4096"]
+    assert compiled("model_name=qwen3-8b", *keys, "--quick")["fits"]
+
+
+@pytest.mark.slow
 def test_mesh_verifies_its_first_choice():
     first = compiled("model_name=qwen3-0.6b", "--verify", "--top", "1", hardware="v5e-8", command="mesh")["candidates"][
         0

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxdeck.engine.config import maxtext, shape
+from maxdeck.engine.config.blocks import BLOCK_KEYS
 from maxdeck.engine.config.shape import Architecture
 from maxdeck.engine.config.values import parse_value
 
@@ -11,7 +12,7 @@ from maxdeck.engine.config.values import parse_value
 def spellings(architecture: Architecture) -> dict[str, str]:
     """For each of these keys that the model has, its name in the config."""
     file, found = shape.preset_file_of(architecture), dict[str, str]()
-    optional = dict.fromkeys(["mtp_num_layers", *(file.options if file else ())])
+    optional = dict.fromkeys(["mtp_num_layers", *BLOCK_KEYS, *(file.options if file else ())])
     shapes = [architecture, optional, *([file.default, *file.presets.values()] if file else [])]
     for key, usual in maxtext.table()["shape_keys"].items():
         names = file.spellings.get(key, usual) if file else usual

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_shape, shape
+from maxdeck.engine.config.blocks import BLOCK_DIFFUSION, BLOCK_KEYS, read_blocks
 from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
@@ -58,7 +59,12 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
         family = shape.preset_file_of(config.model.architecture)
         used = {*unknown, *family_keys.spellings(config.model.architecture)} if foreign else set()
         known = {name: value for name, value in foreign.items() if name not in used}
-        problems += maxtext.check(known, family.implies if family else {}, idle) if known or idle else []
+        implied = {**(family.implies if family else {})}
+        if read_blocks(config.model.architecture):
+            implied["attention_type"] = BLOCK_DIFFUSION
+        elif given := [name for name in BLOCK_KEYS[1:] if name in foreign and name in config.model.architecture]:
+            notice(f"{given[0]} has no effect without training_objective={BLOCK_DIFFUSION}.")
+        problems += maxtext.check(known, implied, idle) if known or idle else []
     except InputError as error:
         problems += error.problems
     problems += [*checks.shared_problems(config), *check(config)]

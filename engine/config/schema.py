@@ -338,6 +338,10 @@ class DecodeConfig(Section):
     num_speculative_tokens: Annotated[Seed, Field(le=15)] | None = key(
         None, "Tokens guessed in each step: by that model, or else by mtp_num_layers. Auto: 3 with that model, else 0."
     )
+    denoising_passes: Count | None = key(None, "In block diffusion, the most passes over a block. Auto: one a token.")
+    denoising_threshold: Fraction = key(
+        0.9, "In block diffusion, every token that is likelier than this settles at once."
+    )
     max_prefill_predict_length: Int = key(
         64, "For `decode` and `rl`: the room for the prompt, within max_target_length."
     )

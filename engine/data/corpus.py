@@ -45,6 +45,7 @@ def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_
 
 class Corpus(ABC):
     end_ids: Sequence[int] = ()  # Besides the tokenizer's EOS, those with which the model learns to stop.
+    laid_out: Callable[[np.ndarray], np.ndarray] | None = None  # For an objective that needs documents otherwise.
 
     def __init__(self, files: Sequence[DocumentFile]) -> None:
         self._files = files
@@ -66,6 +67,9 @@ class Corpus(ABC):
     @abstractmethod
     def __getitem__(self, index: int) -> np.ndarray:
         """A document's ids, or if they do not all count, [tokens, 2] with each one's weight."""
+
+    def for_rows(self, index: int) -> np.ndarray:
+        return self.laid_out(self[index]) if self.laid_out else self[index]
 
     def where(self, index: int) -> str:
         file, row = self._place(index)

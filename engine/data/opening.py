@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
+from maxdeck.engine.config.blocks import read_blocks
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.blocks import in_whole_blocks
 from maxdeck.engine.data.chats import Chats
 from maxdeck.engine.data.corpus import Corpus, Texts
 from maxdeck.engine.data.locations import Located, evaluation_data, training_data
@@ -91,7 +94,14 @@ def _shards(
 
 
 def open_corpus(config: Config, files: Iterable[Path], tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
-    data, paths = config.data, [*files]
+    corpus = _of_its_kind(config, [*files], tokenizer, min_pieces)
+    if blocks := read_blocks(config.model.architecture):
+        corpus.laid_out = partial(in_whole_blocks, blocks=blocks, eos_id=tokenizer.eos_id if tokenizer else None)
+    return corpus
+
+
+def _of_its_kind(config: Config, paths: list[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
+    data = config.data
     named = () if data.train_data_columns == ("text",) else data.train_data_columns
     if config.rl.use_rl:
         if tokenizer is None:

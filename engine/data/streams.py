@@ -136,7 +136,7 @@ class Stream:
     def _documents(self, corpus: Corpus, turn: Turn, count: int) -> Iterator[tuple[int, np.ndarray]]:
         for number in range(self.cursor.document, count):
             try:
-                document = corpus[self._index(corpus, turn, number)]
+                document = corpus.for_rows(self._index(corpus, turn, number))
             except BadRowError as error:
                 self._bad_rows.skip(error, self._number)
             else:

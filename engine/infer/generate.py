@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.denoiser import Denoiser, with_room_for_blocks
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.infer.scheduler import Scheduler
@@ -60,6 +61,9 @@ class Generator:
         """The new tokens for each prompt, in order. A stop id is the last of them."""
         check_length(self._model, longest := max(map(len, prompts), default=0) + max_new_tokens - 1)
         length = rounded_length(longest, self._model.shape.learned_positions)
-        slots = Slots(self._model, self._arrays, min(SLOTS, len(prompts) or 1), length)
+        slots = Slots(
+            self._model, self._arrays, min(SLOTS, len(prompts) or 1), with_room_for_blocks(self._model, length)
+        )
+        scheduler = (Denoiser if self._model.shape.blocks else Scheduler)(slots, chunk_tokens=PREFILL_TOKENS)
         requests = (Request(ids, max_new_tokens, sampling, stop_ids, (), seed, n) for n, ids in enumerate(prompts))
-        return (reply.ids for reply in Scheduler(slots, chunk_tokens=PREFILL_TOKENS).run(requests))
+        return (reply.ids for reply in scheduler.run(requests))

@@ -229,7 +229,7 @@ class Scheduler:
             firsts = {slot: len(tokens) for slot, tokens in seen.items()}
         if needed > 0:
             for slot, choices in self._choose(hidden, requests, firsts, seen).items():
-                _take(running[slot], seen[slot], firsts[slot], choices)
+                take(running[slot], seen[slot], firsts[slot], choices)
         return [each.reply for each in running.values()]
 
     def _free_finished(self) -> None:
@@ -245,7 +245,7 @@ def _first_needed(request: Request) -> int:
     return min(request.scored_from or len(request.prompt), len(request.prompt))
 
 
-def _take(running: _Running, seen: list[int], first: int, choices: list[Scored]) -> None:
+def take(running: _Running, seen: list[int], first: int, choices: list[Scored]) -> None:
     """`choices` are for the positions from `first` on. Those after a wrong draft are void."""
     reply, request, tokens = running.reply, running.reply.request, running.tokens
     for position, choice in zip(range(first, len(seen) + 1), choices, strict=False):

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxdeck.engine.config.blocks import NO_SCORES
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.generate import bucket, check_length
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
@@ -24,6 +26,8 @@ def _logprobs(model: Decoder, arrays: Arrays, ids: Array) -> Array:
 
 
 def score(model: Decoder, arrays: Arrays, rows: Sequence[Sequence[int]]) -> list[list[float]]:
+    if model.shape.blocks:
+        raise InputError(NO_SCORES)
     check_length(model, max(map(len, rows), default=0) - 1)
     compute = jax.jit(partial(_logprobs, model))
     results: list[list[float]] = [[] for _ in rows]

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.indexer import IndexerShape, Keys, Selection, places_of, selected_attention
@@ -17,6 +18,7 @@ from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
+from maxdeck.kernels.block_attention import block_attention
 from maxdeck.kernels.cached_attention import Block, attention_over_blocks, by_like_length
 from maxdeck.kernels.sparse_attention import Places
 
@@ -52,7 +54,9 @@ class Attending:
             if selection.lesson or not sees_all:
                 return self._over_picks(q, seen, ctx, sinks, selection, self.indexer)
         if isinstance(seen, KeyValueCache):
-            return self._over_cache(q, seen, ctx.real_positions, sinks)
+            size = self.build.causal_block  # A query sees what the last of its block sees. Padding stays at -1.
+            reach = (ctx.real_positions // size + 1) * size - 1 if size else ctx.real_positions
+            return self._over_cache(q, seen, reach, sinks)
         return self._over_rows(q, *seen, ctx, sinks)
 
     def _over_rows(self, q: Array, k: Array, v: Array, ctx: Context, sinks: Array | None) -> Array:
@@ -66,12 +70,21 @@ class Attending:
             segments = jnp.where(segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
             build = replace(build, max_segments=build.max_segments and build.max_segments + q.shape[1] // self.window)
         cut = length[: len(length) - len(swapped)]
-        attend = context.with_heads_swapped(self._kernel(build, cut, q.shape[1], sinks is None), swapped)
+        kernel = (
+            self._by_blocks(cut, ctx) if build.causal_block else self._kernel(build, cut, q.shape[1], sinks is None)
+        )
+        attend = context.with_heads_swapped(kernel, swapped)
         specs = [*[as_spec([rows, length, heads])] * 3, as_spec([rows])]
         arrays = [q, k, v, None if build.max_segments == 1 and not cut else segments]
         if sinks is not None:
             specs, arrays = [*specs, as_spec([heads + swapped])], [*arrays, sinks]
         return layout.per_shard(attend, tuple(specs), specs[0])(*arrays)
+
+    def _by_blocks(self, cut: MeshAxes, ctx: Context) -> Kernel:
+        if cut:
+            raise InputError("Block diffusion needs whole rows on a device. Set context_parallel_strategy=ulysses.")
+        size = self.build.causal_block
+        return partial(block_attention, size=size, has_noisy_half=ctx.has_noisy_half, scale=self.scale, cap=self.cap)
 
     def _kernel(self, build: Build, cut: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
         """For one shard, of rows that the mesh axes in `cut` divide."""

@@ -40,6 +40,7 @@ class Build:
     remat_policy: str = "none"
     dropout_rate: float = 0.0
     init_std: float = 0.02
+    causal_block: int = 0  # Set by a model of block diffusion: the tokens of a block all see each other.
     layers: range | None = None  # Set by the stack: the layers that share each array, along a leading axis.
     quantization: str = ""
     attention_block: int | None = None  # This and the next two are for `maxdeck bench` to tune.
@@ -86,6 +87,7 @@ class Context:
     shown: dict[str, Array] | None = None  # Set by `verify`, which compares what blocks `show`.
     routes: Array | None = None  # Experts for routers to take: [batch, length, layers, chosen], or one layer's.
     reports_routes: bool = False  # Routers then leave their choices in `reports`, under ROUTES.
+    has_noisy_half: bool = False  # For block diffusion: each row is followed by a copy in which tokens are masked.
 
     @property
     def real_positions(self) -> Array:

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from maxdeck.engine.config.blocks import BLOCK_KEYS, Blocks, read_blocks
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.attending import Attending
 from maxdeck.engine.layers.base import Build, Context, Reports
+from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.head import Embedding, Head
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.norm import Norm, NormShape, through
@@ -37,6 +40,7 @@ class DecoderShape:
     predictors: int = 0  # Layers that predict the tokens after the next.
     readout: Any = None  # For a residual of several streams: a Part with their `count`, which makes one of them.
     layer_inputs: Any = None  # A Part that makes each layer's own input, from the tokens and their embeddings.
+    blocks: Blocks | None = None  # If it decodes by block diffusion.
 
     @staticmethod
     def read(
@@ -45,6 +49,8 @@ class DecoderShape:
         """`tied` is the family's default."""
         tied, init_std = hf.get("tie_word_embeddings", tied), hf.get("initializer_range", 0.02)
         rest["predictors"] = hf.optional("mtp_num_layers", int) or 0
+        rest["blocks"] = read_blocks(hf.values)
+        hf.ignore(*BLOCK_KEYS)
         predictor = len(layers) if hf.get("num_nextn_predict_layers", 0) else None
         return DecoderShape(
             hf.get("vocab_size"), layers, norm, tied, init_std=init_std, stored_predictor=predictor, **rest
@@ -59,7 +65,7 @@ class Output(NamedTuple):
 
 class Decoder(nnx.Module):
     def __init__(self, shape: DecoderShape, block: Callable[[Any, Build], nnx.Module], build: Build) -> None:
-        build = replace(build, init_std=shape.init_std)
+        build = replace(build, init_std=shape.init_std, causal_block=shape.blocks.size if shape.blocks else 0)
         self.shape, self.build = shape, build
         width, positions = shape.norm.size, shape.learned_positions
         self.embed = Embedding("vocab", shape.vocabulary, width, build)
@@ -77,6 +83,11 @@ class Decoder(nnx.Module):
         self.predictors = nnx.List(
             [Predictor(last, block, shape.norm, build) for last in shape.layers[-1:] * shape.predictors]
         )
+        if shape.blocks and (shape.predictors or not all(_sees_all(block) for _, block in self.layers.blocks())):
+            raise InputError(
+                "Block diffusion needs full attention in every layer: no windows, sparse attention, recurrent layers "
+                "or mtp_num_layers. Take another model, or remove training_objective."
+            )
 
     def __call__(self, ctx: Context, caches: Caches | None = None) -> Output:
         """With `caches`, appends each slot's tokens to what it has already seen."""
@@ -123,6 +134,14 @@ class Decoder(nnx.Module):
         return Cost(
             2 * (1 + len(self.predictors)) * self.shape.vocabulary * width, name=LAYER_INPUT, named=width * streams
         )
+
+
+def _sees_all(block: Any) -> bool:
+    """Whether it mixes tokens by plain attention alone. Anything else would keep a state in its cache."""
+    attending = getattr(getattr(block, "attention", None), "attending", None)
+    if not isinstance(attending, Attending) or attending.window or attending.indexer:
+        return False
+    return isinstance(jax.eval_shape(lambda: block.empty_cache(1, 1)), KeyValueCache)
 
 
 def hf_predicting_layer(shape: DecoderShape) -> Ignore:

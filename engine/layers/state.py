@@ -177,4 +177,5 @@ def manifest(model: Decoder, family: str) -> Manifest:
             costs[replace(cost, layers=(within.start, within.stop, within.step)) if within else cost] += len(
                 within or [0]
             )
-    return Manifest(family, tensors, [replace(cost, count=count) for cost, count in costs.items()])
+    found = [replace(cost, count=count) for cost, count in costs.items()]
+    return Manifest(family, tensors, [cost.twice() if cost.layers and model.shape.blocks else cost for cost in found])

@@ -43,6 +43,11 @@ class Cost:
     def for_one_layer(self) -> "Cost":
         return replace(self, count=self.count // len(range(*self.layers)), layers=None) if self.layers else self
 
+    def twice(self) -> "Cost":
+        """For a token that is trained on beside a noisy copy of itself."""
+        doubled = ("flops", "flops_per_key", "saved_activations", "named")
+        return replace(self, **{name: 2 * getattr(self, name) for name in doubled})
+
     def forward_flops(self, length: int) -> float:
         reach = min(self.window or length, length)
         if self.is_chunked:

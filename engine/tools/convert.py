@@ -103,6 +103,10 @@ def plan_conversion(
         raise InputError(
             "MaxText feeds its layers for further tokens otherwise. Leave them behind with mtp_num_layers=0."
         )
+    if source.blueprint.shape.blocks and to in ("gguf", "maxtext"):
+        raise InputError(f"--to {to} is not built for block diffusion. Use --to hf, or --to maxdeck.")
+    if source.blueprint.shape.blocks and to != "maxdeck":
+        notice("Only maxdeck will decode the result by blocks. transformers takes it for a causal model.")
     if as_nnx and any(spec.role == "buffer" for spec in source.specs.values()):
         raise InputError("--nnx is not built for routers with biases or hash tables. Remove it.")
     if to == "gguf" and to not in source.blueprint.family.weights:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import jax
 
+from maxdeck.engine.config.blocks import read_blocks
 from maxdeck.engine.config.load import resolve
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import context_length
 from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.infer.denoiser import Denoiser, Pace, with_room_for_blocks
 from maxdeck.engine.infer.drafts import Drafter
 from maxdeck.engine.infer.generate import check_length, rounded_length
 from maxdeck.engine.infer.scheduler import Scheduler
@@ -21,6 +23,7 @@ from maxdeck.engine.tools.use import Loaded, load_model, model_tokenizer
 
 MOST_SLOTS, USUAL_LENGTH, USUAL_DRAFT = 32, 2048, 3
 _SHARED_WITH_DRAFT = {"base_output_directory", "dtype", "weight_dtype", "matmul_precision", "attention"}
+_DENOISING_KEYS = {"denoising_passes", "denoising_threshold"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,11 @@ def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokeni
     if guesses and not has_draft and not config.model.architecture.get("mtp_num_layers"):
         raise InputError("num_speculative_tokens needs draft_model_path, or a model trained with mtp_num_layers.")
     draft = _draft_config(config, tokenizer) if has_draft and guesses else None
+    if guesses and any(read_blocks(each.model.architecture) for each in (config, draft or config)):
+        raise InputError("Block diffusion neither takes drafts nor makes them. Remove draft_model_path.")
+    unread = {"enable_prefix_caching"} if read_blocks(config.model.architecture) else _DENOISING_KEYS
+    if idle := config.decode.model_dump(include=unread, exclude_defaults=True):
+        notice(f"These keys have no effect on this model: {some(idle)}.")
     loaded = load_model(config, devices)
     return [loaded, *([load_model(draft, devices, loaded.model.build.layout)] if draft else [])]
 
@@ -82,12 +90,16 @@ def scheduler_for(
     settings, guesses, in_int8 = config.decode, _guesses(config), config.decode.quantize_kvcache
     for each in models:
         check_length(each.model, length)
+    length = with_room_for_blocks(models[0].model, length)
     count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
     predicts, drafter = bool(guesses) and len(models) == 1, None
     kept = {"keeps_hidden": predicts, "keeps_routes": config.rl.use_rl and config.rl.router_replay}
     # Padding costs a CPU as much as tokens do, and rollouts go on for long enough to compile more shapes.
     base = 2 if config.rl.use_rl and models[0].model.build.layout.platform == "cpu" else 4
     slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, row_base=base, **kept)
+    if models[0].model.shape.blocks:
+        pace = Pace(settings.denoising_passes, settings.denoising_threshold)
+        return Denoiser(slots, tokenizer, chunk_tokens=settings.prefill_chunk_size, pace=pace)
     if guesses:
         own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=predicts)
         drafter = Drafter(own, guesses, slots if predicts else None)

@@ -16,6 +16,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import ArraySpec, array_specs, packed_struct
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
+from maxdeck.engine.objectives.block_diffusion import BlockDiffusion
 from maxdeck.engine.objectives.distillation import Distillation
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.objectives.objective import Objective
@@ -32,6 +33,12 @@ def make_objective(config: Config, model: Decoder, tokens: int | None = None) ->
     """`tokens` is the tokenizer's size."""
     if not config.is_next_token and model.shape.predictors:
         raise InputError("Only next-token training and SFT train the layers for further tokens. Set mtp_num_layers=0.")
+    if blocks := model.shape.blocks:
+        if not config.is_next_token or config.optimizer.z_loss_multiplier:
+            raise InputError("Block diffusion is built for train and sft, without z_loss_multiplier.")
+        if (length := config.data.max_target_length or 0) % blocks.size:
+            raise InputError(f"max_target_length={length} must be a multiple of causal_block_size={blocks.size}.")
+        return BlockDiffusion(blocks, config.data.data_shuffle_seed)
     if config.rl.use_rl:
         if hosts.count() > 1 or model.build.layout.mesh.shape["pipeline"] > 1:
             raise InputError("Rollouts are built for the devices of one host, without a pipeline. Use FSDP there.")
@@ -55,6 +62,8 @@ def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
     """On the student's mesh, in its dtype, and with its kernels."""
     own = teacher_config(config).model
     blueprint = read_blueprint(own.architecture, own.model_file)
+    if blueprint.shape.blocks:
+        raise InputError("A block-diffusion model has no next token to teach. Take another teacher.")
     plain = replace(student, remat_policy="none", quantization="", unlike=(), losses=LayerLossConfig())
     return blueprint, blueprint.build(with_tried_kernels(replace(plain, weight_dtype=student.dtype), blueprint))
 

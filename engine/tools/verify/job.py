@@ -88,6 +88,10 @@ def verify(
     seed: int = 0,
     on_layer: Callable[[int], None] = lambda _: None,
 ) -> Verdict:
+    if source.blueprint.shape.blocks:
+        raise InputError(
+            "transformers has no block diffusion. training_objective=causal_lm compares it as a causal model."
+        )
     whole = len(source.blueprint.shape.layers)
     count, length = min(layers or whole, whole), probe_length(source, length)
     if (fitting := layers_that_fit(source)) < count:

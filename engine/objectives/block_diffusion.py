@@ -1,0 +1,89 @@
+"""Block diffusion (arXiv:2503.09573): each block's masked tokens, from its other tokens and the clean blocks before.
+
+The loss bounds the negative log-likelihood from above. It masks k of a block's n tokens, for a uniform k, and weighs
+them by n / k. That has the mean of the paper's weight 1 / t at a uniform rate t, and far less variance
+(arXiv:2406.03736).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxdeck.engine.config.blocks import Blocks
+from maxdeck.engine.data.batches import Batch
+from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
+
+
+class Lesson(NamedTuple):
+    """Each is [rows, blocks, size]."""
+
+    targets: Array
+    is_learned: Array
+    is_given: Array  # A prompt's, and so never masked.
+
+
+class Noised(NamedTuple):
+    """Each is [rows, length]."""
+
+    tokens: Array
+    targets: Array
+    weights: Array
+
+
+def lesson_of(batch: Batch, blocks: Blocks) -> Lesson:
+    """Once an answer has ended, its block is to repeat the last token: the sampler has no next question to show."""
+    tokens, counts = (x.reshape(len(x), -1, blocks.size) for x in (batch.tokens, batch.weights > 0))
+    has_begun = jnp.cumsum(counts, -1) > 0
+    has_ended = jnp.cumsum(has_begun & ~counts, -1) > 0
+    last = jnp.take_along_axis(tokens, jnp.maximum((~has_ended).sum(-1, keepdims=True) - 1, 0), -1)
+    return Lesson(jnp.where(has_ended, last, tokens), has_begun & (tokens != blocks.mask_id), ~has_begun)
+
+
+def noised(batch: Batch, blocks: Blocks, key: Array) -> Noised:
+    """A row's noise depends on the key and its own tokens, and so not on how the batch is split."""
+
+    def draws(tokens: Array) -> Array:
+        digest = (tokens.astype(jnp.uint32) * jax.random.bits(key, tokens.shape)).sum()
+        return jax.random.uniform(jax.random.fold_in(key, digest), (len(tokens) // blocks.size, 1 + blocks.size))
+
+    lesson, drawn = lesson_of(batch, blocks), jax.vmap(draws)(batch.tokens)
+    learned = lesson.is_learned.sum(-1, keepdims=True)
+    masked = 1 + jnp.floor(drawn[..., :1] * learned)
+    ranks = jnp.where(lesson.is_learned, drawn[..., 1:], 1).argsort(-1).argsort(-1)
+    is_masked = lesson.is_learned & (ranks < masked)
+    tokens = jnp.where(lesson.is_given | (lesson.is_learned & ~is_masked), lesson.targets, blocks.mask_id)
+    return Noised(*(x.reshape(batch.tokens.shape) for x in (tokens, lesson.targets, is_masked * learned / masked)))
+
+
+def denoised(model: Decoder, batch: Batch, noisy: Array, key: Array | None) -> tuple[Array, Any]:
+    """The noisy tokens' hidden states, and the layers' reports. One pass over a doubled row serves every block."""
+    positions, segments = (jnp.tile(x, (1, 2)) for x in (batch.positions, batch.segments))
+    output = model(Context(jnp.concatenate([batch.tokens, noisy], 1), positions, segments, key, has_noisy_half=True))
+    return output.hidden[:, noisy.shape[1] :], output.reports
+
+
+@dataclass(frozen=True)
+class BlockDiffusion:
+    blocks: Blocks
+    seed: int = 0
+
+    def weights(self, batch: Batch) -> Terms:
+        return {"masked": lesson_of(batch, self.blocks).is_learned.sum(), "layer_loss": 2 * (batch.segments > 0).sum()}
+
+    def loss(self, model: Decoder, frozen: Any, batch: Batch, key: Array | None, step: Array) -> tuple[Terms, Stats]:
+        """Evaluation has the same noise each time."""
+        noise = noised(
+            batch, self.blocks, jax.random.fold_in(jax.random.key(self.seed), 0 if key is None else step + 1)
+        )
+        (hidden, reports), tokens = denoised(model, batch, noise.tokens, key), (batch.segments > 0).sum()
+        if key is None:
+            logprobs = model.head.token_logprobs(hidden, noise.targets)
+            return {"masked": -(logprobs * noise.weights).sum()}, Stats(tokens, {}, {})
+        total, _ = model.head.weighted_loss(hidden, noise.targets, noise.weights, is_masked=True)
+        extra = layer_loss(reports)
+        return {"masked": total, **extra}, Stats(tokens, {name: x / 2 for name, x in extra.items()}, reports)
