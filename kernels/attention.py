@@ -20,10 +20,10 @@ MASKED = -1e30  # Finite, so that a query with no visible key gives no NaN.
 _RECOMPUTE_FROM_LENGTH = 1024
 
 
-def visible(query_positions: Array, key_positions: Array, window: int | None) -> Array:
-    """[..., queries, keys]. A negative position marks an empty key."""
+def visible(query_positions: Array, key_positions: Array, window: int | None, ahead: Array | None = None) -> Array:
+    """[..., queries, keys]. A negative position marks an empty key. A query also sees `ahead` later ones."""
     distance = query_positions[..., :, None] - key_positions[..., None, :]
-    mask = (distance >= 0) & (key_positions[..., None, :] >= 0)
+    mask = (distance >= (0 if ahead is None else -ahead[..., None])) & (key_positions[..., None, :] >= 0)
     return mask if window is None else mask & (distance < window)
 
 

@@ -26,19 +26,21 @@ class Tokens(NamedTuple):
 
     places: Array
     segments: Array
+    ahead: Array | None = None  # How many later places a query sees.
 
 
 @dataclass(frozen=True)
 class _Settings:
     scale: float
-    sees: Callable[[Array, Array], Array]
+    sees: Callable[..., Array]
     cap: float | None
     turns: int
     pass_on: Callable[[Any], Any]
 
     def mask(self, queries: Tokens, keys: Tokens) -> Array:
         together = queries.segments[:, :, None] == keys.segments[:, None]
-        return (self.sees(queries.places, keys.places) & together)[:, :, None, None]
+        sees = self.sees if queries.ahead is None else partial(self.sees, ahead=queries.ahead)
+        return (sees(queries.places, keys.places) & together)[:, :, None, None]
 
     def scores(self, q: Array, k: Array, mask: Array) -> Array:
         scores = self.scale * jnp.einsum("bqhgd,bkhd->bqhgk", q, k, preferred_element_type=jnp.float32)
@@ -82,6 +84,15 @@ def xla_attention(
     q, k, v, ids = (padded(x, {1: 2 * _BLOCK}) for x in rows)
     tokens = Tokens(jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), ids)
     return split_attention(q, k, v, tokens, tokens, *sinks, **options)[:, :length]
+
+
+def two_way_attention(q: Array, k: Array, v: Array, segments: Array, ahead: Array, **options: Any) -> Array:
+    """Of whole rows, in which each query also sees `ahead` later keys of its segment."""
+    length = q.shape[1]
+    q, k, v, ids, ahead = (padded(x, {1: 2 * _BLOCK if length > 2 * _BLOCK else 2}) for x in (q, k, v, segments, ahead))
+    places = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+    tokens = Tokens(places, jnp.where(ids > 0, ids, -places), ahead)  # Padding sees only itself, and so costs little.
+    return split_attention(q, k, v, tokens, tokens, **options)[:, :length]
 
 
 def _in_blocks(tree: Any) -> Any:

@@ -140,7 +140,8 @@ def test_maxtext_keys():
     ]
     result = maxdeck("config", "show", "src/maxtext/configs/base.yml", "dcn_data_parallelism=1", *harmless)
     assert "stands in for it" in result.err and "no effect here: enable_nnx" in result.err
-    assert "use_multimodal" in refused("config", "show", "use_multimodal=true")
+    assert "use_audio_in_video" in refused("config", "show", "use_audio_in_video=true")
+    assert "has no towers" in refused("config", "show", "use_multimodal=true")
     assert "use_qk_norm=true" in refused("config", "show", "model_name=llama2-7b", "use_qk_norm=true")
     assert shown("model_name=qwen3-8b", "use_qk_norm=true")["decoder_block"] == "qwen3"
     assert shown("grain_train_files=a/*.parquet")["dataset_path"] == "a/*.parquet"
@@ -156,7 +157,7 @@ def test_a_whole_copy_of_maxtexts_defaults_is_accepted():
 def test_explain_and_diff():
     assert 'MaxText\'s default: "full"' in maxdeck("config", "explain", "remat_policy").out
     assert "no effect" in maxdeck("config", "explain", "pure_nnx").out
-    assert "not built" in maxdeck("config", "explain", "use_multimodal").out
+    assert "not built" in maxdeck("config", "explain", "use_audio_in_video").out
     assert "n_routed_experts" in maxdeck("config", "explain", "num_experts").out
     assert "Did you mean steps?" in refused("config", "explain", "stepz")
     (found,) = maxdeck("config", "diff", "base", "steps=1", "base", "steps=2", "vocab_size=9", "--json").rows()

@@ -12,13 +12,16 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.adapter import A, B
 from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.predictor import PREDICTORS
+from maxdeck.engine.plan.manifest import TOWERS
 
 _SAMPLED_TENSORS = 8
 
 
 def fingerprint(weights: Reader) -> int:
     """Of a row each of a few matrices, in bfloat16, so that a copy in another format or type has the same one."""
-    names = sorted(name for name in weights.list() if name.endswith(".kernel") and not name.startswith(PREDICTORS))
+    names = sorted(
+        name for name in weights.list() if name.endswith(".kernel") and not name.startswith((PREDICTORS, TOWERS))
+    )
     rows = (weights.read(name, (slice(0, 1),)) for name in names[:: -(-len(names) // _SAMPLED_TENSORS)])
     return zlib.crc32(b"".join(row.astype(ml_dtypes.bfloat16).tobytes() for row in rows))
 

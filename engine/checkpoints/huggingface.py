@@ -1,12 +1,12 @@
-"""A Hugging Face model's tensors under transformers' names: dequantized, with its adapter, and its text half alone."""
+"""A Hugging Face model's tensors under transformers' names: dequantized, with its adapter, whole or its text half."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.peft import MergedReader
+from maxdeck.engine.checkpoints.peft import PREFIX, MergedReader
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
 from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
@@ -14,6 +14,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
 
+Respell = Callable[[str], str]  # A multimodal family's name for a stored tensor.
 _DEQUANTIZED = ("fp8", "mxfp4")
 _TEXT_HALF = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)")
 
@@ -38,18 +39,30 @@ def quantization(model: HuggingFaceModel) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {"quant_method": str(settings)}
 
 
-def open_tensors(model: HuggingFaceModel, optional_prefix: str = "") -> Reader:
-    return _text_half(_as_published(model, optional_prefix), model.name)
+def open_tensors(
+    model: HuggingFaceModel, optional_prefix: str = "", respelled: Respell = str, *, with_towers: bool = False
+) -> Reader:
+    reader = _as_published(model, optional_prefix, respelled)
+    return reader if with_towers else _text_half(reader, model.name)
 
 
-def open_adapter(model: HuggingFaceModel, optional_prefix: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def open_adapter(
+    model: HuggingFaceModel, optional_prefix: str, respelled: Respell, *, with_towers: bool
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The factors of a PEFT adapter, by the name of the tensor that they change."""
-    merged = _as_published(model, optional_prefix)
+    merged = _as_published(model, optional_prefix, respelled)
     assert isinstance(merged, MergedReader)
+    if with_towers:
+        return merged.factors()
     return {f"model.{text[1]}" if (text := _TEXT_HALF.fullmatch(n)) else n: x for n, x in merged.factors().items()}
 
 
-def _as_published(model: HuggingFaceModel, optional_prefix: str) -> Reader:
+def _renamed(reader: Reader, respelled: Respell) -> Reader:
+    names = {new: name for name in reader.list() if (new := respelled(name))}
+    return reader if names.keys() == reader.list().keys() else RenamedReader(reader, names)
+
+
+def _as_published(model: HuggingFaceModel, optional_prefix: str, respelled: Respell) -> Reader:
     base = model.base or model
     settings = quantization(base)
     if settings and (method := settings.get("quant_method", "an unnamed method")) not in _DEQUANTIZED:
@@ -58,8 +71,10 @@ def _as_published(model: HuggingFaceModel, optional_prefix: str) -> Reader:
             "unquantized release, or dequantize it with transformers and save it again."
         )
     reader: Reader = DequantizedReader(SafetensorsReader(*weight_files(base)), settings)
+    reader = _renamed(reader, respelled)
     if model.base:
-        adapter = SafetensorsReader(*weight_files(model, is_adapter=True))
+        stored = SafetensorsReader(*weight_files(model, is_adapter=True))
+        adapter = _renamed(stored, lambda key: PREFIX * key.startswith(PREFIX) + respelled(key.removeprefix(PREFIX)))
         reader = MergedReader(reader, adapter, model.settings(ADAPTER_FILE) or {}, optional_prefix)
     return reader
 
@@ -95,6 +110,7 @@ def _text_half(reader: Reader, origin: str) -> Reader:
     names = {rest if rest.startswith("lm_head.") else f"model.{rest}": name for name, rest in inner.items()}
     names |= {name: name for name in reader.list() if name.startswith("lm_head.")}
     notice(
-        f"{origin} is multimodal. Its text half is used, and {len(reader.list()) - len(names)} other tensors are not."
+        f"{origin} is multimodal. Its text half is used, and {len(reader.list()) - len(names)} other tensors are not. "
+        "use_multimodal=true keeps its towers."
     )
     return RenamedReader(reader, names)

@@ -19,7 +19,8 @@ from maxdeck.engine.layers.head import TOKEN_TABLES
 from maxdeck.engine.layers.predictor import PREDICTORS
 from maxdeck.engine.layers.state import ArraySpec, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
-from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.plan.manifest import TOWERS
+from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel, base_of
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, from_newest_whole
@@ -39,8 +40,12 @@ def without_predictors(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
 
 
 def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> Mapping[str, Shape]:
-    """Returns what can be read. Either side may lack the layers that predict further tokens."""
-    found = {name: info.shape for name, info in reader.list().items()}
+    """Returns what can be read. Either side may lack the layers that predict further tokens.
+
+    Stored towers that the model lacks are passed over.
+    """
+    towers = {name.split(".")[1] for name in shapes if name.startswith(TOWERS)}
+    found = {n: x.shape for n, x in reader.list().items() if not n.startswith(TOWERS) or n.split(".")[1] in towers}
     if shapes == without_predictors(shapes) or found == without_predictors(found):
         shapes, found = without_predictors(shapes), without_predictors(found)
     if differing := [name for name in {**shapes, **found} if shapes.get(name) != found.get(name)]:
@@ -61,8 +66,8 @@ def open_stored(
     chunks, shapes = ChunkReader(memory), canonical_shapes(specs)
     whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
-        table = blueprint.table("hf")
-        stored = open_tensors(model, table.optional_prefix)
+        table, respelled = blueprint.table("hf"), blueprint.respeller((model.base or model).settings(CONFIG_FILE) or {})
+        stored = open_tensors(model, table.optional_prefix, respelled, with_towers=bool(blueprint.shape.towers))
         shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)
         return Opened(
             ImportedReader(stored, table, list(table.links(shapes, stored.list())), shapes, model.name, whole)

@@ -17,6 +17,7 @@ from maxdeck.engine.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, head
 from maxdeck.engine.checkpoints.streaming import Advance, as_stored, in_threads, raw
 from maxdeck.engine.checkpoints.translated import ExportedReader
 from maxdeck.engine.config import shape
+from maxdeck.engine.config.multimodal import processor_files
 from maxdeck.engine.storage.hub import CONFIG_FILE, GENERATION_FILE
 from maxdeck.engine.storage.staging import Bytes, write_file
 
@@ -64,7 +65,7 @@ def file_pieces(reader: Reader, shard: dict[str, TensorInfo], advance: Advance) 
 
 def side_files(export: Export) -> dict[str, bytes]:
     """The config comes last, since it is what makes transformers take the folder for a model."""
-    files = dict(export.companions)
+    files = export.companions | processor_files(export.blueprint.config)
     if settings := files.get("tokenizer_config.json"):
         files["tokenizer_config.json"] = for_both_versions(settings)
     generation = json.loads(files.get(GENERATION_FILE, b"{}"))

@@ -89,6 +89,8 @@ class DataConfig(Section):
     use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
     use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.")
     sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
+    max_image_tokens: Count | None = key(None, "Scale an image down to this many tokens. Auto: as its processor does.")
+    max_video_tokens: Count | None = key(None, "The same for all the frames of a video.")
     add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
     add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
     max_target_length: Count | None = key(

@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_shape, shape
+from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_shape, multimodal, shape
 from maxdeck.engine.config.blocks import BLOCK_DIFFUSION, BLOCK_KEYS, read_blocks
 from maxdeck.engine.config.data import DATA_KEYS
-from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
+from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 from maxdeck.engine.config.values import NOTHING, parse_value
 from maxdeck.engine.errors import InputError, did_you_mean, some
@@ -172,7 +172,7 @@ def _with_shape(
     base: shape.Architecture | None
     if model.architecture and not (source and source_key in overridden):
         base, preset = model.architecture, shape.find_preset(model.model_name)
-        if preset and preset != base:
+        if preset and preset != multimodal.without_towers(base):
             notice(f"architecture sets the shape, and differs from model_name={source}. Remove it to use that preset.")
     elif from_maxtext and not from_maxtext.companions and not model.model_name:
         base = maxtext_shape.from_sizes(from_maxtext, model)
@@ -195,7 +195,7 @@ def _with_shape(
     if "decoder_block" in keys and keys["decoder_block"] not in (family.block_names if family else ()):
         shape.default_shape(keys["decoder_block"])  # Refuses one that is not built.
         raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
-    architecture = shape.with_shape_keys(base, keys)
+    architecture = shape.with_shape_keys(_with_wanted_towers(base, model, source or "This shape"), keys)
     architecture = family_keys.with_family_keys(architecture, foreign) if foreign else architecture
     if model.rope_type == "llama3.1" and shape.rotary_settings(architecture)["rope_type"] == "default":
         architecture = shape.with_rotary_scaling(architecture, shape.llama_3_1_scaling())
@@ -215,10 +215,23 @@ def _with_shape(
     return config.updated(architecture=architecture, **sizes)
 
 
+def _with_wanted_towers(base: shape.Architecture, model: ModelConfig, source: str) -> shape.Architecture:
+    outer = base.get(shape.MULTIMODAL) or {}
+    if model.wants_towers and not outer:
+        raise InputError(f"{source} has no towers, so it takes no images, video or audio. docs/media.md lists models.")
+    if model.use_audio and not outer.get("audio_config"):
+        raise InputError(f"{source} has no tower for audio. docs/media.md lists the models that have.")
+    if model.use_multimodal is False and not model.use_audio:
+        return multimodal.without_towers(base)
+    is_deaf = model.use_audio is False and outer.get("audio_config")
+    return base | {shape.MULTIMODAL: outer | {"audio_config": None}} if is_deaf else base
+
+
 def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> shape.Architecture | None:
     """None when the shape is on the hub and other errors should not wait for the network."""
     if key == "model_name" and (preset := shape.find_preset(source)):
-        return preset
+        whole = config.model.wants_towers and shape.named(shape.media_presets(), source)
+        return multimodal.with_towers(whole) if whole else preset
     if not find_model(source, config.run.base_output_directory):
         if resumed := named_run_model(config):
             return resumed.architecture()  # A run outlives the model that it started from.
@@ -231,4 +244,4 @@ def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> s
         return None
     if not (architecture := stored.architecture()):
         raise InputError(f"{key}={source} does not say what shape it has. Name a preset; `maxdeck models` lists them.")
-    return shape.text_shape(architecture)
+    return multimodal.whole_shape(stored) if config.model.wants_towers else shape.text_shape(architecture)

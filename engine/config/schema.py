@@ -22,6 +22,7 @@ from maxdeck.engine.config.fields import (
 )
 from maxdeck.engine.config.post_training import DistillConfig, DpoConfig, LoraConfig, RlConfig
 from maxdeck.engine.config.recovery import RecoveryConfig
+from maxdeck.engine.config.shape import MULTIMODAL
 
 Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter"]
 RematPolicy = Literal[
@@ -91,6 +92,18 @@ class ModelConfig(Section):
     architecture: Annotated[dict[str, Any], BeforeValidator(values.mapping)] = key(
         {}, "The whole shape, as a Hugging Face config.json. Dots reach its keys: architecture.attention_bias=true."
     )
+    use_multimodal: bool | None = key(
+        None, "Build a multimodal model's towers, not only its text half. Auto: if media is given, or a run has them."
+    )
+    use_audio: bool | None = key(None, "False leaves out the tower for audio. Auto: it comes with the others.")
+
+    @property
+    def wants_towers(self) -> bool:
+        return bool(self.use_multimodal or self.use_audio)
+
+    @property
+    def has_towers(self) -> bool:
+        return bool(self.architecture.get(MULTIMODAL))
 
 
 class ComputeConfig(Section):

@@ -12,6 +12,7 @@ from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.errors import InputError, did_you_mean
 
 Architecture = dict[str, Any]
+MULTIMODAL = "multimodal"  # The key of a shape's towers: see `config.multimodal`.
 
 # Each shape key's spellings in config.json. The one that a config already uses is kept.
 SPELLINGS = {
@@ -46,6 +47,7 @@ class PresetFile:
     tiny: dict[str, Architecture]  # For the conformance suite.
     peer: str = ""  # What it is verified against, if transformers lacks it.
     text_half_types: Sequence[str] = ()  # What other configs, such as multimodal ones, call this family.
+    text_half_keys: Architecture = field(default_factory=dict)  # What those mean, whatever they say.
     options: Sequence[str] = ()  # Keys that it reads, and that no preset has.
     # The rest say how MaxText differs.
     other_blocks: Sequence[str] = ()
@@ -86,10 +88,32 @@ def tiny_configs() -> dict[str, Architecture]:
     }
 
 
-def find_preset(name: str) -> Architecture | None:
+@cache
+def _media_files() -> list[dict[str, Any]]:
+    return [parse_yaml(path.read_text(), path.name) for path in sorted((templates.FOLDER / "media").glob("*.yml"))]
+
+
+def merged(base: Architecture, changes: Architecture) -> Architecture:
+    nested = {name: merged(base[name], x) for name, x in changes.items() if isinstance(base.get(name), dict) and x}
+    return base | changes | nested
+
+
+def media_presets() -> dict[str, Architecture]:
+    """Multimodal models, as their config.json has them. In their files, `text` names the preset of the text half."""
+    found = {name: merged(file["default"], x) for file in _media_files() for name, x in file["presets"].items()}
+    return {name: merged({"text_config": presets()[config.pop("text")]}, config) for name, config in found.items()}
+
+
+def named(known: Mapping[str, Architecture], name: str) -> Architecture | None:
     """Instruction-tuned and base releases share one shape."""
-    known, name = presets(), name.lower()
-    return known.get(name) or known.get(name.removesuffix("-instruct").removesuffix("-base"))
+    return known.get(name.lower()) or known.get(name.lower().removesuffix("-instruct").removesuffix("-base"))
+
+
+def find_preset(name: str) -> Architecture | None:
+    """Of a multimodal one, the text half."""
+    if (preset := named(presets(), name)) or not name:
+        return preset
+    return (whole := named(media_presets(), name)) and text_shape(whole)
 
 
 def llama_3_1_scaling() -> dict[str, Any]:
@@ -99,12 +123,13 @@ def llama_3_1_scaling() -> dict[str, Any]:
 
 def text_shape(config: Architecture) -> Architecture:
     """A stored config.json as a shape: of a multimodal model its text half, and with no word on quantization."""
+    outer = {}
     if isinstance(text := config.get("text_config"), dict):
         outer = {name: config[name] for name in ("tie_word_embeddings", "vocab_size") if name in config}
         config = outer | text | {"model_type": text.get("model_type"), "architectures": None}
-        config |= {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
     if file := next((file for file in preset_files() if config.get("model_type") in file.text_half_types), None):
-        config = config | {"model_type": file.default["model_type"]}
+        config = config | file.text_half_keys | {"model_type": file.default["model_type"]}
+    config = config | ({"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {})
     return {name: value for name, value in config.items() if name != "quantization_config"}
 
 

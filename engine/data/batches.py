@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 class WithKnown(NamedTuple):
     rows: Batch
-    known: Any  # What a frozen model made of them.
+    known: Any  # What a frozen model made of them, or the media that they hold.
 
 
 def rows_and_known(batch: Batch | WithKnown) -> tuple[Batch, Any]:

@@ -161,6 +161,11 @@ class HuggingFaceTokenizer:
             raise InputError("This tokenizer cannot place its tokens in a text. Name one that has a tokenizer.json.")
         return found["input_ids"], found["offset_mapping"]
 
+    def spelled(self, token: int) -> str:
+        if (text := self.inner.convert_ids_to_tokens(token)) is None:
+            raise InputError(f"The tokenizer lacks the model's token {token}, which marks media. Use the model's own.")
+        return text
+
     def special_tokens(self) -> list[str]:
         """Those that were added to the vocabulary as markers, unlike runs of spaces."""
         return [token.content for token in self.inner.added_tokens_decoder.values() if token.content.strip()]

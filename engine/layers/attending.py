@@ -21,6 +21,7 @@ from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_hea
 from maxdeck.kernels.block_attention import block_attention
 from maxdeck.kernels.cached_attention import Block, attention_over_blocks, by_like_length
 from maxdeck.kernels.sparse_attention import Places
+from maxdeck.kernels.split_attention import two_way_attention
 
 Seen = KeyValueCache | tuple[Array, Array]  # Without a cache, keys and values [batch, length, kv_heads, dim].
 CACHE_BLOCK = {"cpu": 64}  # Keys read at once. A CPU's should stay in its own cache.
@@ -53,6 +54,8 @@ class Attending:
             sees_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
             if selection.lesson or not sees_all:
                 return self._over_picks(q, seen, ctx, sinks, selection, self.indexer)
+        if ctx.ahead is not None:
+            return self._both_ways(q, seen, ctx, ctx.ahead)
         if isinstance(seen, KeyValueCache):
             size = self.build.causal_block  # A query sees what the last of its block sees. Padding stays at -1.
             reach = (ctx.real_positions // size + 1) * size - 1 if size else ctx.real_positions
@@ -85,6 +88,19 @@ class Attending:
             raise InputError("Block diffusion needs whole rows on a device. Set context_parallel_strategy=ulysses.")
         size = self.build.causal_block
         return partial(block_attention, size=size, has_noisy_half=ctx.has_noisy_half, scale=self.scale, cap=self.cap)
+
+    def _both_ways(self, q: Array, seen: Seen, ctx: Context, ahead: Array) -> Array:
+        """Over a cache, the later tokens that one sees must be of the same call."""
+        layout, options = self.build.layout, dict[str, Any](scale=self.scale, cap=self.cap)
+        if isinstance(seen, KeyValueCache):
+            k, v, positions, *_ = seen.rows()
+            mask = visible(ctx.real_positions, positions, self.window, ahead)
+            return ungroup_heads(masked_attention(group_heads(q, k.shape[1]), k, v, mask, **options))
+        rows, _, heads, _ = layout.plan.used(q.shape, ("batch", None, "heads", None))
+        k, v = (jnp.repeat(x, math.lcm(x.shape[2], layout.plan.size(heads)) // x.shape[2], axis=2) for x in seen)
+        specs = (*[as_spec([rows, (), heads])] * 3, *[as_spec([rows])] * 2)
+        attend = partial(two_way_attention, window=self.window, **options)
+        return layout.per_shard(attend, specs, specs[0])(q, k, v, ctx.segments, ahead)
 
     def _kernel(self, build: Build, cut: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
         """For one shard, of rows that the mesh axes in `cut` divide."""

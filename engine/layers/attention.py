@@ -45,6 +45,7 @@ class AttentionShape:
     lends: str | None = None  # The name under which later layers find this one's keys and values.
     borrows: str | None = None
     indexer: IndexerShape | None = None
+    is_two_way: bool = False  # It heeds `Context.ahead`.
 
     def __post_init__(self) -> None:
         if self.kv_heads <= 0 or self.heads % self.kv_heads:
@@ -116,6 +117,7 @@ class Attention(ClipsScores):
             cache, index_cache = cache or (None, None)
             selection, index_cache = self.indexer(x, x, ctx, index_cache)
         seen, cache = self._keys_and_values(x, ctx, cache)
+        ctx = ctx if shape.is_two_way else replace(ctx, ahead=None)
         self.watch(q, seen[0], ctx, shape.scale, shape.window)
         mixed = self.attending(
             q, seen, ctx, None if self.sinks is None else self.sinks[...].astype(jnp.float32), selection
@@ -142,7 +144,8 @@ class Attention(ClipsScores):
 
         shape = self.shape
         x = x if shape.norms_after_rotary else normed(x)
-        x = shape.rotary(x, ctx.positions) if shape.rotary else x
+        if shape.rotary:
+            x = shape.rotary(x, ctx.coordinates if shape.rotary.axes and ctx.coordinates is not None else ctx.positions)
         return normed(x) if shape.norms_after_rotary else x
 
     def _keys_and_values(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,16 @@ class Build:
         return kind(array, axes=tuple(sizes), layers=self.layers, input_axes=1, **metadata)
 
 
+class Inserted(NamedTuple):
+    """What towers made of a row's media: see `layers.media`."""
+
+    where: Array  # [batch, length]
+    vectors: Array  # [depth, batch, length, embed], and 0 elsewhere.
+
+    def after_layer(self, index: Array) -> Array:
+        return jnp.where(index + 1 < len(self.vectors), self.vectors.at[index + 1].get(mode="clip"), 0)
+
+
 @dataclass(frozen=True)
 class Context:
     """The inputs that every layer may read, each [batch, length], and its way of sending values out."""
@@ -88,6 +98,9 @@ class Context:
     routes: Array | None = None  # Experts for routers to take: [batch, length, layers, chosen], or one layer's.
     reports_routes: bool = False  # Routers then leave their choices in `reports`, under ROUTES.
     has_noisy_half: bool = False  # For block diffusion: each row is followed by a copy in which tokens are masked.
+    coordinates: Array | None = None  # [batch, length, axes], for a rotary that has several.
+    ahead: Array | None = None  # How many later tokens each one sees, in the layers that are two-way.
+    inserted: Inserted | None = None
 
     @property
     def real_positions(self) -> Array:

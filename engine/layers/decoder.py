@@ -10,12 +10,14 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.config.blocks import BLOCK_KEYS, Blocks, read_blocks
+from maxdeck.engine.config.schema import LayerLossConfig
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attending import Attending
 from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.head import Embedding, Head
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.media import Media, Towers, inserted
 from maxdeck.engine.layers.norm import Norm, NormShape, through
 from maxdeck.engine.layers.predictor import PREDICTORS, Predictor
 from maxdeck.engine.layers.stack import Caches, Stack
@@ -41,6 +43,7 @@ class DecoderShape:
     readout: Any = None  # For a residual of several streams: a Part with their `count`, which makes one of them.
     layer_inputs: Any = None  # A Part that makes each layer's own input, from the tokens and their embeddings.
     blocks: Blocks | None = None  # If it decodes by block diffusion.
+    towers: Towers = ()
 
     @staticmethod
     def read(
@@ -88,6 +91,17 @@ class Decoder(nnx.Module):
                 "Block diffusion needs full attention in every layer: no windows, sparse attention, recurrent layers "
                 "or mtp_num_layers. Take another model, or remove training_objective."
             )
+        if shape.towers and (shape.blocks or build.layout.mesh.shape["pipeline"] > 1):
+            what = "Block diffusion" if shape.blocks else "A pipeline"
+            raise InputError(f"{what} is not built for a model with towers. use_multimodal=false leaves them out.")
+        plain = replace(build, unlike=(), dropout_rate=0.0, losses=LayerLossConfig())
+        self.towers = nnx.Dict({name: tower.make(plain) for name, tower in shape.towers})
+
+    def with_media(self, ctx: Context, media: Media | None) -> Context:
+        """Runs the towers."""
+        if media is None:
+            return ctx
+        return replace(ctx, coordinates=media.coordinates, ahead=media.ahead, inserted=inserted(self.towers, media))
 
     def __call__(self, ctx: Context, caches: Caches | None = None) -> Output:
         """With `caches`, appends each slot's tokens to what it has already seen."""
@@ -112,6 +126,8 @@ class Decoder(nnx.Module):
 
     def before_layers(self, ctx: Context) -> tuple[Array, Context]:
         x = self._embedded(ctx.tokens)
+        if ctx.inserted:
+            x = jnp.where(ctx.inserted.where[..., None], ctx.inserted.vectors[0], x)
         if self.positions is not None:
             x += self.positions(ctx.positions)
         embed_key, layers_key = (None, None) if ctx.key is None else jax.random.split(ctx.key)

@@ -113,6 +113,12 @@ def hf_fused_experts(gate_up: str = "experts.gate_up_proj", down: str = "experts
     )
 
 
+HF_TURNED_EXPERTS = Under(  # Fused, with the inputs first.
+    "mlp",
+    "mlp.experts",
+    Row("{gate,up}.kernel", "gate_up_proj", "expert embed (part mlp) -> part expert embed mlp"),
+    Row("down.kernel", "down_proj", "expert mlp embed -> expert mlp embed"),
+)
 HF_EXPERTS = Under(  # Files hold experts one by one or fused, and name a gated shared one otherwise.
     "mlp",
     "mlp",

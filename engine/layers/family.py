@@ -1,16 +1,18 @@
 """What a family's file provides."""
 
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flax import nnx
 
-from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
+from maxdeck.engine.config.shape import MULTIMODAL, Architecture, with_both_rotary_spellings
+from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.table import Table
+from maxdeck.engine.layers.table import Row, Table
 
 
 @dataclass(frozen=True)
@@ -21,3 +23,52 @@ class Family:
     weights: Mapping[str, Table | Callable[[DecoderShape], Table]]  # For `hf`, `maxtext` and `gguf`.
     exported_config: Callable[[Architecture], Architecture] = with_both_rotary_spellings
     exported_prefix: str = "model."  # Where transformers has no class for the text half alone.
+
+
+@dataclass(frozen=True)
+class MediaFamily:
+    """A text family with towers."""
+
+    name: str  # The `model_type` of the outer config.json.
+    text: Family
+    read: Callable[[HfConfig, DecoderShape], DecoderShape]  # From the outer config: the text's shape with its towers.
+    weights: Table | Callable[[DecoderShape], Table]  # Hugging Face's. These rows come before the text family's.
+    # Patterns in other checkpoints' names, each with what the table has there. A name that becomes empty is left out.
+    spellings: tuple[tuple[str, str], ...] = ()
+    text_prefix: str = "model.language_model."  # What stands for the text family's `model.`
+
+    def whole(self) -> Family:
+        return Family(self.name, self.text.read, self.text.block, {"hf": self._table}, self._config)
+
+    def respelled(self, name: str) -> str:
+        older = (r"^language_model\.(?=lm_head)", ""), (r"^language_model\.(model\.)?", self.text_prefix)
+        for pattern, replacement in (*older, *self.spellings):
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def _table(self, shape: DecoderShape) -> Table:
+        def inside(name: str) -> str:
+            return re.sub(r"^model\.(?=layers|embed_|norm|per_layer)", self.text_prefix, name)
+
+        tables = (x if isinstance(x, Table) else x(shape) for x in (self.weights, self.text.weights["hf"]))
+        rows = [replace(row, theirs=inside(row.theirs)) for table in tables for row in table.rows]
+        return Table(*(replace(x, also=tuple(map(inside, x.also))) if isinstance(x, Row) else x for x in rows))
+
+    def _config(self, config: Architecture) -> Architecture:
+        outer = {name: x for name, x in config[MULTIMODAL].items() if name != "processor"}
+        text = self.text.exported_config({n: x for n, x in config.items() if n not in (MULTIMODAL, "architectures")})
+        if "mrope_section" in (rotary := text.get("rope_parameters") or {}):  # Where transformers 4 looks for it.
+            text["rope_scaling"] = rotary
+        shared = {name: config[name] for name in ("dtype", "torch_dtype", "tie_word_embeddings")}
+        return outer | shared | {"text_config": text | outer["text_config"]}
+
+
+def with_attention(text: DecoderShape, change: Callable[[AttentionShape], AttentionShape]) -> DecoderShape:
+    """Changed in each layer that has the usual kind."""
+
+    def changed(layer: Any) -> Any:
+        return (
+            replace(layer, attention=change(layer.attention)) if isinstance(layer.attention, AttentionShape) else layer
+        )
+
+    return replace(text, layers=tuple(map(changed, text.layers)))

@@ -88,6 +88,10 @@ class HfConfig:
             raise InputError(f"The model's config has {name}={value!r}, which should be {expected}.")
         return value
 
+    def part(self, name: str) -> "HfConfig":
+        """A config within this one. It may be absent."""
+        return HfConfig(self.get(name, {}))
+
     def number(self, name: str) -> float:
         if (value := self.get(name, 0.0)) <= 0:
             raise InputError(f"The model's config should have a positive {name}. Set architecture.{name}=.")

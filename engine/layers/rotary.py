@@ -50,6 +50,7 @@ class Rotary:
     magnitude: float = 1.0
     interleaved: bool = False  # Element 2i pairs with element 2i + 1.
     at_end: bool = False  # The part that turns is the end of a head, not its start.
+    axes: tuple[int, ...] = ()  # For each pair, the coordinate that turns it, where tokens have several.
     parameters: tuple[tuple[str, Any], ...] = field(default=(), compare=False, repr=False)  # What it was made from.
 
     @property
@@ -103,8 +104,9 @@ class Rotary:
         return Rotary(base, tuple(frequencies.tolist()), magnitude, parameters=tuple(scaling.items()))
 
     def __call__(self, x: Array, positions: Array) -> Array:
-        """x [batch, length, heads, dim]"""
-        angles = positions[:, :, None, None] * np.array(self.frequencies, np.float32)
+        """x [batch, length, heads, dim]. `positions` may be coordinates, along a third axis."""
+        by_pair = positions[:, :, None] if positions.ndim == 2 else positions[:, :, np.array(self.axes)]
+        angles = by_pair[:, :, None] * np.array(self.frequencies, np.float32)
         # The barrier keeps XLA from computing them for each head.
         cos, sin = optimization_barrier((self.magnitude * jnp.cos(angles), self.magnitude * jnp.sin(angles)))
         size = 2 * len(self.frequencies)

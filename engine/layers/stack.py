@@ -80,6 +80,8 @@ class Stack(nnx.Module):
             x, shared = checkpoint_name(carry, LAYER_INPUT)
             own = layer_context(ctx, index, shared)
             x, cache = block(x, own, cache)
+            if ctx.inserted and len(ctx.inserted.vectors) > 1:
+                x += ctx.inserted.after_layer(index)
             return (x, own.shared), (cache, own.reports)
 
         outputs = []

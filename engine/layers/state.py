@@ -171,7 +171,7 @@ def manifest(model: Decoder, family: str) -> Manifest:
         )
     ranges = {("layers", label(layers)): layers for layers, _ in model.layers.blocks()}
     costs: Counter[Cost] = Counter()
-    for path, module in nnx.iter_modules(model):
+    for path, module in (each for each in nnx.iter_modules(model) if each[0][:1] != ("towers",)):
         stated, within = module.cost() if hasattr(module, "cost") else [], ranges.get(path[:2])  # type: ignore[arg-type]
         for cost in stated if isinstance(stated, list) else [stated]:
             costs[replace(cost, layers=(within.start, within.stop, within.step)) if within else cost] += len(

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -27,7 +27,7 @@ class Row:
     `factor` names a vector of MaxText's that scales the rows of this tensor. Ours holds the product.
 
     A row is passed over if the model lacks its weight, or the one that it is `beside`. Of several rows for one weight,
-    the first is written, and the first whose tensor is there is read.
+    the first is written, and the first whose tensor is there, in its shape, is read.
     """
 
     ours: str
@@ -115,14 +115,15 @@ class Table:
         globs = (row.theirs.replace("{n}", "*") for row in self.rows if isinstance(row, Ignore))
         return any(fnmatchcase(name, glob) for glob in globs for name in (theirs, self.optional_prefix + theirs))
 
-    def links(self, shapes: Mapping[str, Shape], stored: Container[str] = ()) -> Iterator[Link | SideBySide]:
-        """For a model with these canonical names and shapes, and files with these names."""
+    def links(self, shapes: Mapping[str, Shape], stored: Mapping[str, Any] = {}) -> Iterator[Link | SideBySide]:
+        """For a model with these canonical names and shapes, and files with these tensors."""
 
-        def is_absent(links: list[Link | SideBySide]) -> bool:
-            return links[0].theirs not in stored and links[0].theirs.removeprefix(self.optional_prefix) not in stored
+        def misfit(links: list[Link | SideBySide]) -> tuple[bool, bool]:
+            found = stored.get(links[0].theirs) or stored.get(links[0].theirs.removeprefix(self.optional_prefix))
+            return found is None, hasattr(found, "shape") and found.shape != links[0].their_shape  # type: ignore[union-attr]
 
         placed: set[str] = set()
-        for links in sorted(self._candidates(shapes), key=is_absent):
+        for links in sorted(self._candidates(shapes), key=misfit):
             if placed.isdisjoint(links[0].ours):
                 placed.update(links[0].ours)
                 yield from links

@@ -6,7 +6,7 @@ from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
 from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_by_step
+from maxdeck.engine.layers.experts import HF_EXPERTS, HF_TURNED_EXPERTS, ExpertsShape, sparse_by_step
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.gguf import Gguf
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -36,7 +36,9 @@ def exported_config(config: Architecture) -> Architecture:
     return with_both_rotary_spellings({name: x for name, x in config.items() if name != "num_local_experts"} | count)
 
 
-HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, HF_EXPERTS, HF_MLP), optional_prefix="model.")
+HF_WEIGHTS = Table(
+    HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, HF_EXPERTS, HF_TURNED_EXPERTS, HF_MLP), optional_prefix="model."
+)
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="qwen3_moe", folds_query_scale=False, experts="moe_block")
 GGUF_WEIGHTS = Gguf("qwen3moe", must=("attention.head_norm",), has_experts=True)
 FAMILY = Family(

@@ -2,18 +2,18 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from typing import Any
 
 from maxdeck.engine import models
-from maxdeck.engine.config.shape import Architecture
+from maxdeck.engine.config.shape import MULTIMODAL, Architecture
 from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.layers import state
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder, DecoderShape
-from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.family import Family, MediaFamily
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.predictor import with_predictor_rows
 from maxdeck.engine.layers.table import Table
@@ -30,6 +30,7 @@ class Blueprint:
     family: Family
     shape: DecoderShape
     config: Architecture = field(default_factory=dict)  # As the family read it.
+    media: MediaFamily | None = None  # If it has towers.
 
     def build(self, build: Build) -> Decoder:
         return Decoder(self.shape, self.family.block, build)
@@ -37,8 +38,15 @@ class Blueprint:
     def manifest(self, build: Build) -> Manifest:
         return state.manifest(self.build(replace(build, scan_layers=True)), self.family.name)
 
+    def respeller(self, stored: Architecture) -> Callable[[str], str]:
+        """For the names of a checkpoint with this config.json, of which the text half may be all that is wanted."""
+        media = self.media or built_in_families(MediaFamily).get(str(stored.get("model_type")))
+        return media.respelled if media else str
+
     def table(self, outside: str) -> Table:
         if (table := self.family.weights.get(outside)) is None:
+            if self.shape.towers:
+                raise InputError(f"Towers have no {outside} format. use_multimodal=false takes the text half alone.")
             raise InputError(
                 f"The {self.family.name} family has no table for {outside} weights. Add weights={{'{outside}': ...}}."
             )
@@ -47,25 +55,35 @@ class Blueprint:
 
 
 def read_blueprint(architecture: Mapping[str, Any], model_file: str = "") -> Blueprint:
-    family = family_from_file(model_file) if model_file else _by_name(str(architecture.get("model_type")))
     hf = HfConfig(architecture)
-    shape = family.read(hf)
+    outer = hf.part(MULTIMODAL)
+    name, kind = (outer.values or architecture).get("model_type"), MediaFamily if outer.values else Family
+    found = family_from_file(model_file) if model_file else _by_name(str(name), kind)
+    if not outer.values:
+        family, media = found if isinstance(found, Family) else found.text, None
+    elif isinstance(found, MediaFamily):
+        family, media = found.whole(), found
+    else:
+        raise InputError(f"model_file={model_file} has no towers. Give a MediaFamily, or use_multimodal=false.")
+    shape = media.read(outer, family.read(hf)) if media else family.read(hf)
     if unread := hf.unread():
         notice(f"The {family.name} family has no use for these keys of the model's config: {some(unread)}.")
-    return Blueprint(family, shape, hf.values)
+    return Blueprint(family, shape, hf.values, media)
 
 
-def built_in_families() -> dict[str, Family]:
+def built_in_families(kind: Any = Family) -> dict[str, Any]:
     modules = [importlib.import_module(f"{models.__name__}.{m.name}") for m in pkgutil.iter_modules(models.__path__)]
-    return {item.name: item for module in modules for item in vars(module).values() if isinstance(item, Family)}
+    return {item.name: item for module in modules for item in vars(module).values() if isinstance(item, kind)}
 
 
-def _by_name(model_type: str) -> Family:
-    families = built_in_families()
+def _by_name(model_type: str, kind: Any) -> Family | MediaFamily:
+    families = built_in_families(kind)
     if model_type in families:
         return families[model_type]
     for plugin in entry_points(group="maxdeck.families", name=model_type):
         return plugin.load()
+    if kind is MediaFamily:
+        raise InputError(f"The towers of {model_type!r} are not built, only those of {', '.join(families)}.")
     raise InputError(
         f"The model's type, {model_type!r}, is not built.{did_you_mean(model_type, families)} "
         "`maxdeck models` lists what is, and `maxdeck bringup` writes a new family's file. "
@@ -73,8 +91,9 @@ def _by_name(model_type: str) -> Family:
     )
 
 
-def family_from_file(name: str) -> Family:
+def family_from_file(name: str) -> Any:
+    """A Family, or a MediaFamily."""
     module = run_file(local_path(name), f"model_file={name}")
-    if not isinstance(family := getattr(module, "FAMILY", None), Family):
+    if not isinstance(family := getattr(module, "FAMILY", None), Family | MediaFamily):
         raise InputError(f"model_file={name} should define FAMILY = Family(...).")
     return family

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.engine.data.batches import Batch
+from maxdeck.engine.data.batches import Batch, WithKnown, rows_and_known
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
@@ -20,12 +20,14 @@ class NextToken:
     further_weight: float = 0.1  # Of their mean loss.
     is_masked: bool = False  # Many targets have no weight.
 
-    def weights(self, batch: Batch) -> Terms:
+    def weights(self, given: Batch | WithKnown) -> Terms:
+        batch, _ = rows_and_known(given)
         further = {f"further_{depth}": _ahead(batch, depth + 1).weights.sum() for depth in range(self.further_tokens)}
         return {"next_token": batch.weights.sum(), "layer_loss": (batch.segments > 0).sum(), **further}
 
-    def loss(self, model: Decoder, frozen: Any, batch: Batch, key: Array | None, step: Array) -> tuple[Terms, Stats]:
-        hidden, _, reports = model(Context(batch.tokens, batch.positions, batch.segments, key))
+    def loss(self, model: Decoder, frozen: Any, given: Any, key: Array | None, step: Array) -> tuple[Terms, Stats]:
+        batch, media = rows_and_known(given)
+        hidden, _, reports = model(model.with_media(Context(batch.tokens, batch.positions, batch.segments, key), media))
         tokens = (batch.segments > 0).sum()
         if key is None:  # Held-out loss is plain cross-entropy, comparable between runs.
             logprobs = model.head.token_logprobs(hidden, batch.targets)

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
+from maxdeck.engine.plan.manifest import TOWERS, Cost, Manifest, Tensor
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.remat import LAYER_INPUT
 from maxdeck.engine.plan.sharding import Sharding, swapping_axes
@@ -60,9 +60,10 @@ class Outline:
     @cached_property
     def groups(self) -> list[Group]:
         """The first is all that is in no layer."""
-        tensors, costs = defaultdict(list), defaultdict(list)
+        tensors, costs = defaultdict[range, list[Any]](list), defaultdict(list)
         for tensor in self.manifest.tensors:
-            tensors[_layers_of(tensor)].append((tensor.shape, tensor.axes))
+            copies = tensor.elements // math.prod(tensor.shape) if tensor.name.startswith(TOWERS) else 1
+            tensors[_layers_of(tensor)] += [(tensor.shape, tensor.axes)] * copies
         for cost in self.manifest.costs:
             costs[range(*cost.layers) if cost.layers else range(0)].append(cost.for_one_layer())
         alike: dict[object, Group] = {}
@@ -105,9 +106,9 @@ class Outline:
 
 def _layers_of(tensor: Tensor) -> range:
     owner, index, *_ = [*tensor.name.split("."), ""]
-    return (
-        range(*tensor.layers) if tensor.layers else range(int(index), int(index) + 1) if owner == "layers" else range(0)
-    )
+    if owner != "layers":
+        return range(0)
+    return range(*tensor.layers) if tensor.layers else range(int(index), int(index) + 1)
 
 
 class Division:

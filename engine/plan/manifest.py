@@ -8,6 +8,7 @@ from typing import Any
 from maxdeck import templates
 
 PRESET_MANIFESTS = templates.FOLDER / "models" / "manifests.json"
+TOWERS = "towers."  # The start of their tensors' names.
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,8 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
 
 def _from_peft(stored: HuggingFaceModel, blueprint: Blueprint, specs: Specs) -> dict[str, np.ndarray]:
     table, plain = blueprint.table("hf"), by_canonical_name(without_adapters(specs))
-    theirs, by_expert = open_adapter(stored, table.optional_prefix), defaultdict[str, dict[int, Any]](dict)
+    respelled, by_expert = blueprint.respeller(stored.architecture()), defaultdict[str, dict[int, Any]](dict)
+    theirs = open_adapter(stored, table.optional_prefix, respelled, with_towers=bool(blueprint.shape.towers))
     for link in table.links({name: spec.layer_shape for name, spec in plain.items()}, theirs):
         if factors := theirs.pop(link.theirs, None) or theirs.pop(
             link.theirs.removeprefix(table.optional_prefix), None

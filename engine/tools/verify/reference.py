@@ -63,14 +63,16 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def _auto_class(model_type: str) -> Any:
+def _auto_class(model_type: str, with_towers: bool = False) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"transformers {transformers.__version__} has no model of the type {model_type!r} to compare with, "
             "and code from a repository is never run. Upgrade transformers."
         )
     is_causal = transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    return (
+        transformers.AutoModelForCausalLM if is_causal and not with_towers else transformers.AutoModelForImageTextToText
+    )
 
 
 def has_text_model(model_type: str) -> bool:
@@ -87,9 +89,9 @@ def completed(config: Mapping[str, Any]) -> Any:
         raise InputError(f"transformers refuses this config: {' '.join(str(error).split())[:300]}") from error
 
 
-def _without_values(config: Mapping[str, Any]) -> Model:
+def _without_values(config: Mapping[str, Any], with_towers: bool = False) -> Model:
     with torch.device("meta"), _quietly():
-        return _auto_class(config["model_type"]).from_config(completed(config))
+        return _auto_class(config["model_type"], with_towers).from_config(completed(config))
 
 
 def passed_over(config: Mapping[str, Any], stored: Iterable[str]) -> list[str]:
@@ -100,10 +102,10 @@ def passed_over(config: Mapping[str, Any], stored: Iterable[str]) -> list[str]:
     return [name for name in stored if name in computed or any(re.search(each, name) for each in patterns)]
 
 
-def parameter_count(config: Mapping[str, Any]) -> int:
-    return sum(
-        parameter.numel() for _, parameter in _text_parameters(_without_values(config)) if parameter.requires_grad
-    )
+def parameter_count(config: Mapping[str, Any], with_towers: bool = False) -> int:
+    model = _without_values(config, with_towers)
+    named = model.named_parameters() if with_towers else _text_parameters(model)
+    return sum(parameter.numel() for _, parameter in named if parameter.requires_grad)
 
 
 def parameter_names(config: Mapping[str, Any]) -> set[str]:
@@ -114,11 +116,12 @@ def _text_parameters(model: Model) -> Iterator[tuple[str, Any]]:
     return ((name, x) for name, x in model.named_parameters() if not re.search("visual|vision|audio|multi_modal", name))
 
 
-def randomised(config: Mapping[str, Any], seed: int = 0) -> Model:
+def randomised(config: Mapping[str, Any], seed: int = 0, with_towers: bool = False) -> Model:
     """With every parameter and stored buffer drawn at random, since default scales and biases hide mistakes."""
     torch.manual_seed(seed)
     with _quietly():
-        model = _auto_class(config["model_type"]).from_config(completed(config), dtype="float32", **_PLAIN).eval()
+        kind = _auto_class(config["model_type"], with_towers)
+        model = kind.from_config(completed(config), dtype="float32", **_PLAIN).eval()
     stored, spread = model.state_dict(), min(0.2, 1.15 / model.get_input_embeddings().weight.shape[1] ** 0.5)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -137,11 +140,11 @@ def save(model: Model, folder: Path, **options: Any) -> None:
         model.save_pretrained(folder, **options)
 
 
-def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32") -> Model:
+def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32", with_towers: bool = False) -> Model:
     options = {"config": completed(config), "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
     try:
         with _quietly():
-            model, report = _auto_class(config["model_type"]).from_pretrained(folder, **options, **_PLAIN)
+            model, report = _auto_class(config["model_type"], with_towers).from_pretrained(folder, **options, **_PLAIN)
     except Exception as error:
         raise InputError(f"transformers could not load {folder}: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"] & dict(_text_parameters(model)).keys()):
@@ -164,9 +167,11 @@ class _NeverFloat32(torch.overrides.TorchFunctionMode):
         return function(*map(widened, arguments), **{name: widened(x) for name, x in (keywords or {}).items()})
 
 
-def _forward(model: Model, ids: np.ndarray) -> Any:
+def _forward(model: Model, ids: np.ndarray, media: Mapping[str, Any] | None = None) -> Any:
+    """`media` is the rest of what a processor gives."""
+    more = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in (media or {}).items()}
     with _quietly(), _NeverFloat32() if model.dtype == torch.float64 else nullcontext():
-        return model(input_ids=torch.tensor(ids), use_cache=False).logits
+        return model(input_ids=torch.tensor(ids), **more, use_cache=False).logits
 
 
 def _array(x: Any) -> np.ndarray:
@@ -177,9 +182,9 @@ def weights(model: Model) -> dict[str, np.ndarray]:
     return {name: _array(x) for name, x in model.state_dict().items() if not re.search("visual|vision", name)}
 
 
-def logits(model: Model, ids: np.ndarray) -> np.ndarray:
+def logits(model: Model, ids: np.ndarray, media: Mapping[str, Any] | None = None) -> np.ndarray:
     with torch.no_grad():
-        return _array(_forward(model, ids))
+        return _array(_forward(model, ids, media))
 
 
 def save_gradients(model: Model, ids: np.ndarray, counts: np.ndarray, folder: Path) -> float:

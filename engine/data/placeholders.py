@@ -1,0 +1,146 @@
+"""Media among tokens: the text that stands for each, where its placeholders fall, and the arrays for a batch."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.config.schema import DataConfig
+from maxdeck.engine.data.media_files import file_bytes, from_base64, opened
+from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.media import SEGMENTS, Item, Media, Towers
+
+MARK = re.compile(r"zqMEDIA(\d+)qz")  # Letters, so that a chat template leaves it alone.
+
+
+def mark(number: int) -> str:
+    """Stands in a text for that attachment, until `MediaReader.filled`."""
+    return f"zqMEDIA{number}qz"
+
+
+class Attachment(NamedTuple):
+    kind: str  # image, video or audio
+    source: Path | str  # A file, or its bytes in base64.
+
+
+class Prepared(NamedTuple):
+    tower: str
+    item: Item
+    digest: bytes  # Of the file.
+
+
+class Placed(NamedTuple):
+    tower: str
+    item: Item
+    digest: bytes
+    places: np.ndarray  # Of its placeholders among the tokens.
+
+    @property
+    def runs(self) -> list[np.ndarray]:
+        """The numbers of the placeholders that stand side by side."""
+        return np.split(np.arange(len(self.places)), np.flatnonzero(np.diff(self.places) > 1) + 1)
+
+
+@dataclass(frozen=True)
+class MediaReader:
+    """A ValueError says what is wrong with the media, or with the text that holds it."""
+
+    towers: Towers
+    tokenizer: Tokenizer
+    config: DataConfig
+
+    def prepared(self, attachments: Sequence[Attachment]) -> list[Prepared]:
+        return [self._prepared(number, *each) for number, each in enumerate(attachments, 1)]
+
+    def _prepared(self, number: int, kind: str, source: Path | str) -> Prepared:
+        name, tower = next(((name, x) for name, x in self.towers if kind in x.kinds), ("", None))
+        if tower is None:
+            raise ValueError(f"this model takes no {kind}" + ("" if self.towers else " without use_multimodal=true"))
+        most = {"image": self.config.max_image_tokens, "video": self.config.max_video_tokens}.get(kind)
+        shown = f"the {kind} " + (str(source) if isinstance(source, Path) else f"in attachment {number}")
+        try:
+            data = file_bytes(source) if isinstance(source, Path) else from_base64(source)
+            return Prepared(name, tower.prepare(opened(kind, data), most), hashlib.sha256(data).digest())
+        except (ValueError, InputError) as error:
+            if "maxdeck[media]" in str(error):  # No fault of the file.
+                raise
+            raise ValueError(f"{shown}: {str(error).replace('The video', 'it').rstrip('.')}") from error
+
+    def filled(self, text: str, media: Sequence[Prepared]) -> str:
+        """With each mark replaced by what its family writes there."""
+
+        def written(found: re.Match[str]) -> str:
+            if int(found[1]) >= len(media):
+                return found[0]
+            if not isinstance(self.tokenizer, HuggingFaceTokenizer):
+                raise InputError("Media needs the model's own tokenizer, which has tokens for it.")
+            pieces = media[int(found[1])].item.pieces
+            spelled = {x: x if isinstance(x, str) else self.tokenizer.spelled(x) for x in {*pieces}}
+            return "".join(map(spelled.__getitem__, pieces))
+
+        return MARK.sub(written, text)
+
+
+def placed(ids: Sequence[int], media: Sequence[Prepared]) -> list[Placed]:
+    """`media` is in the order of the text."""
+    counts = [each.item.pieces.count(each.item.token) for each in media]
+    wanted = np.repeat([each.item.token for each in media], counts)
+    places = np.flatnonzero(np.isin(ids, wanted))
+    if not np.array_equal(np.take(ids, places), wanted):
+        raise ValueError(
+            f"the media needs {len(wanted)} placeholder tokens, and the text has {len(places)}. Remove any that are "
+            "written out in it, and check that the chat template keeps every message"
+        )
+    return [Placed(*each, own) for each, own in zip(media, np.split(places, np.cumsum(counts)), strict=False)]
+
+
+def coordinates(media: Sequence[Placed], length: int) -> np.ndarray:
+    """[length, 3]. Text counts on all three, and goes on after the largest that a run of placeholders has."""
+    found = np.tile(np.arange(length, dtype=np.float32)[:, None], 3)
+    for each in media:
+        for run in each.runs if each.item.offsets is not None else ():
+            first, end, offsets = each.places[run[0]], each.places[run[-1]] + 1, each.item.offsets[run]  # type: ignore[index]
+            found[first:end] = (found[first : first + 1] + offsets)[: max(0, length - first)]
+            found[end:] += offsets.max() + 1 - len(run)
+    return found
+
+
+def ahead(media: Sequence[Placed], length: int) -> np.ndarray:
+    found = np.zeros(length, np.int32)
+    for each in media:
+        for run in each.runs if each.item.is_two_way else ():
+            found[each.places[run]] = run[-1] - run
+    return found
+
+
+def blank_media(towers: Towers, units: Mapping[str, int], rows: int, length: int) -> Media:
+    """With room for so many `units` of each tower in a row."""
+    inputs = {
+        name: {
+            key: np.zeros((rows, units[name], *x.shape), x.dtype)
+            for key, x in (tower.blank() | {SEGMENTS: np.zeros((), np.int32)}).items()
+        }
+        for name, tower in towers
+        if name in units
+    }
+    sources = {name: np.zeros((rows, length), np.int32) for name in inputs}
+    return Media(inputs, sources, np.zeros((rows, length, 3), np.float32), np.zeros((rows, length), np.int32))
+
+
+def put(batch: Media, towers: Towers, row: int, span: slice, media: Sequence[Placed]) -> None:
+    """Adds a document's media to a row, in which its tokens lie at `span`."""
+    length = span.stop - span.start
+    batch.coordinates[row, span], batch.ahead[row, span] = coordinates(media, length), ahead(media, length)
+    for name, item, _, places in media:
+        inputs = batch.inputs[name]
+        first, before = np.count_nonzero(inputs[SEGMENTS][row]), inputs[SEGMENTS][row].max()
+        for key, values in (item.arrays | {SEGMENTS: item.arrays.get(SEGMENTS, 1) + before}).items():
+            inputs[key][row, first : first + item.units] = values
+        batch.sources[name][row, span.start + places] = (
+            1 + first * dict(towers)[name].unit_tokens + np.arange(len(places))
+        )

@@ -1,0 +1,134 @@
+"""Gemma 3 with its SigLIP tower. Each image becomes a square, and a fixed number of tokens that all see one another."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.family import MediaFamily, with_attention
+from maxdeck.engine.layers.head import Embedding
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.media import Item, Picture
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.pixels import BILINEAR, Pixels, blank_pixels, normalized
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
+from maxdeck.engine.models import gemma3
+from maxdeck.engine.notices import notice
+
+
+@dataclass(frozen=True)
+class SiglipShape:
+    """A unit is an image."""
+
+    encoder: EncoderShape
+    image_size: int
+    patch: int
+    unit_tokens: int
+    out_width: int
+    token_ids: tuple[int, int, int]  # Before an image, its placeholder, and after it.
+    pixels: Pixels
+    kinds: ClassVar = ("image",)
+
+    @property
+    def side(self) -> int:
+        """In patches."""
+        return self.image_size // self.patch
+
+    @property
+    def unit_positions(self) -> int:
+        return self.side**2
+
+    def blank(self) -> dict[str, np.ndarray]:
+        return blank_pixels(self.image_size, self.image_size)
+
+    def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
+        if most_tokens and most_tokens < self.unit_tokens:
+            notice(f"max_image_tokens has no effect on this model, whose images all have {self.unit_tokens} tokens.")
+        start, token, end = self.token_ids
+        arrays = self.pixels.arrays(self.pixels.resized(raw.pixels, self.image_size, self.image_size)[None])
+        return Item(arrays, ["\n\n", start, *[token] * self.unit_tokens, end, "\n\n"], token, is_two_way=True)
+
+    def make(self, build: Build) -> "Siglip":
+        return Siglip(self, build)
+
+
+class Siglip(nnx.Module):
+    def __init__(self, shape: SiglipShape, build: Build) -> None:
+        self.shape, self.dtype, norm = shape, build.dtype, shape.encoder.layer.norm
+        patch = {"row": shape.patch, "column": shape.patch, "channel": 3}
+        self.patches = Linear(patch, {"embed": norm.size}, build, bias=True)
+        self.positions = Embedding("positions", shape.side**2, norm.size, build)
+        self.layers, self.final_norm = shape.encoder.make(build), Norm(norm, build)
+        self.projector = nnx.Dict(
+            norm=Norm(NormShape(norm.size, norm.epsilon, offset=1.0), build),
+            out=Linear({"pooled": norm.size}, {"embed": shape.out_width}, build),
+        )
+
+    def __call__(self, inputs: dict[str, Array]) -> Array:
+        shape, pixels = self.shape, normalized(inputs, self.dtype)
+        side, patch, tokens = shape.side, shape.patch, math.isqrt(shape.unit_tokens)
+        x = pixels[:, :, : side * patch, : side * patch].reshape(-1, side, patch, side, patch, 3).swapaxes(2, 3)
+        x = self.patches(x.reshape(-1, side**2, patch, patch, 3)) + self.positions(jnp.arange(side**2)[None])
+        (x,) = shape.encoder.run(self.layers, x, jnp.ones(x.shape[:2], int))
+        x = self.final_norm(x).reshape(len(x), tokens, side // tokens, tokens, side // tokens, -1).mean((2, 4))
+        return self.projector.out(self.projector.norm(x.reshape(len(pixels), -1, x.shape[-1])))[None]
+
+
+def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    vision, processor = hf.part("vision_config"), hf.part("processor").part("image_processor")
+    vision.require("num_channels", 3)
+    processor.require("do_pan_and_scan", False)
+    size, patch, tokens = (
+        vision.get("image_size", 224),
+        vision.get("patch_size", 16),
+        hf.get("mm_tokens_per_image", 256),
+    )
+    processor.require("size", {"height": size, "width": size})
+    if min(patch, tokens) <= 0 or math.isqrt(tokens) ** 2 != tokens or size // patch % math.isqrt(tokens):
+        raise InputError(f"mm_tokens_per_image={tokens} should be a square whose side divides an image's patches.")
+    layer = plain_layer(
+        NormShape(vision.get("hidden_size", 768), vision.get("layer_norm_eps", 1e-6), centered=True),
+        vision.get("num_attention_heads", 12),
+        vision.get("intermediate_size", 3072),
+        vision.get("hidden_act", "gelu_pytorch_tanh"),
+    )
+    ids = hf.get("boi_token_index", 255999), hf.get("image_token_index", 262144), hf.get("eoi_token_index", 256000)
+    encoder = EncoderShape(layer, vision.get("num_hidden_layers", 12))
+    tower = SiglipShape(encoder, size, patch, tokens, text.norm.size, ids, Pixels.read(processor, BILINEAR))
+    return replace(with_attention(text, lambda x: replace(x, is_two_way=True)), towers=(("vision", tower),))
+
+
+HF_WEIGHTS = Table(
+    Under(
+        "towers.vision",
+        "model.vision_tower.vision_model",
+        hf_linear("patches", "embeddings.patch_embedding", "embed channel row column -> row column channel embed"),
+        Row("positions.table", "embeddings.position_embedding.weight"),
+        Under(
+            "layers.{n}",
+            "encoder.layers.{n}",
+            hf_linear("attention.{q,k,v}", "self_attn.{q,k,v}_proj", TO_HEADS, "(heads dim) -> heads dim"),
+            hf_linear("attention.out", "self_attn.out_proj", FROM_HEADS),
+            hf_linear("mlp.{up,down}", "mlp.fc{1,2}"),
+            hf_norm("{attention,mlp}_norm", "layer_norm{1,2}"),
+        ),
+        hf_norm("final_norm", "post_layernorm"),
+        Ignore("head.*", "SigLIP's own pooling, which Gemma does not use"),
+    ),
+    Row("towers.vision.projector.norm.scale", "model.multi_modal_projector.mm_soft_emb_norm.weight"),
+    Row("towers.vision.projector.out.kernel", "model.multi_modal_projector.mm_input_projection_weight"),
+)
+SPELLINGS = (
+    (r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower.vision_model."),
+    (r"^multi_modal_projector\.", r"model.\g<0>"),
+)
+FAMILY = MediaFamily("gemma3", gemma3.FAMILY, read, HF_WEIGHTS, SPELLINGS)

@@ -1,0 +1,290 @@
+"""Qwen3-VL's tower for images and video, and the families that have it: Qwen3-VL, Qwen3.5 and Cosmos 3 Reasoner.
+
+Pictures keep their proportions. The text's rotary has a coordinate each for time, row and column, and some of the
+tower's inner layers feed the text's first ones.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.block import hf_layers
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.experts import HF_TURNED_EXPERTS, ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.family import MediaFamily, with_attention
+from maxdeck.engine.layers.head import Embedding
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.media import SEGMENTS, Clip, Item, Picture
+from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.pixels import BICUBIC, Pixels, blank_pixels, normalized
+from maxdeck.engine.layers.rotary import Rotary
+from maxdeck.engine.layers.table import FROM_HEADS, Row, Table, Under
+from maxdeck.engine.models import qwen3, qwen3_5, qwen3_moe
+
+_MOST_ASPECT = 200
+_CLIP_LEVELS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How an image or a video is scaled. The bounds are on the pixels of all its frames."""
+
+    token: int
+    pixels: Pixels
+    least: int
+    most: int
+
+    @staticmethod
+    def read(processor: HfConfig, token: int, pixels: Pixels, least: int, most: int) -> "Sizing":
+        size = processor.part("size")
+        least, most = size.get("shortest_edge", least), size.get("longest_edge", most)
+        return Sizing(token, pixels, processor.get("min_pixels", least), processor.get("max_pixels", most))
+
+    def grid(self, frames: int, height: int, width: int, cell: int, limit: float) -> tuple[int, int]:
+        """The rows and columns of cells that come nearest, within the bounds and a further `limit`."""
+        if max(height, width) > _MOST_ASPECT * min(height, width):
+            raise ValueError(f"it is {width} x {height}, and one side may be {_MOST_ASPECT} times the other. Crop it")
+        most = min(self.most, limit)
+        least, (rows, columns) = min(self.least, most), (round(x / cell) for x in (height, width))
+        if frames * rows * columns * cell**2 < least:
+            growth = math.sqrt(least / (frames * height * width))
+            rows, columns = (math.ceil(x * growth / cell) for x in (height, width))
+            most = limit  # Rounding up may pass the processor's own bound.
+        if frames * rows * columns * cell**2 > most:
+            excess = math.sqrt(frames * height * width / most)
+            rows, columns = (max(1, math.floor(x / excess / cell)) for x in (height, width))
+        return rows, columns
+
+
+@dataclass(frozen=True)
+class VisionShape:
+    """A unit is a token: a square of `merge` x `merge` patches, over `frames` frames."""
+
+    encoder: EncoderShape
+    patch: int
+    frames: int
+    merge: int
+    table_side: int  # Of the learned positions, which are stretched over each picture.
+    out_width: int
+    brackets: tuple[int, int]  # The tokens around a picture.
+    images: Sizing
+    videos: Sizing
+    sampling: tuple[float, int, int]  # Frames a second, and the least and most in all.
+    kinds: ClassVar = ("image", "video")
+    unit_tokens: ClassVar = 1
+
+    @property
+    def unit_positions(self) -> int:
+        return self.merge**2
+
+    @property
+    def cell(self) -> int:
+        return self.merge * self.patch
+
+    def blank(self) -> dict[str, np.ndarray]:
+        places = {name: np.zeros(2, np.int32) for name in ("cells", "grids")}
+        return blank_pixels(self.merge**2, self.frames, self.patch, self.patch) | places
+
+    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+        limit, cell = (most_tokens or math.inf) * self.cell**2, self.cell
+        if isinstance(raw, Picture):
+            height, width, _ = raw.pixels.shape
+            rows, columns = self.images.grid(1, height, width, cell, limit)
+            still = self.images.pixels.resized(raw.pixels, rows * cell, columns * cell)
+            return self.item(np.stack([still] * self.frames), self.images, [""])
+        fps, least, most = self.sampling
+        most = min(most, (most_tokens or most) * self.frames)
+        count = min(max(int(raw.frames / raw.fps * fps), least), most, raw.frames)
+        indices = np.pad(np.linspace(0, raw.frames - 1, count).round().astype(int), (0, -count % self.frames), "edge")
+        growth = max(1, cell / min(raw.height, raw.width))
+        size = int(raw.height * growth), int(raw.width * growth)
+        rows, columns = self.videos.grid(len(indices), *size, cell, limit * self.frames)
+        fit = partial(self.videos.pixels.resized, height=rows * cell, width=columns * cell)
+        seconds = (indices / raw.fps).reshape(-1, self.frames)[:, [0, -1]].mean(1)
+        return self.item(raw.read(indices.tolist(), fit), self.videos, [f"<{x:.1f} seconds>" for x in seconds])
+
+    def item(self, frames: np.ndarray, sizing: Sizing, labels: list[str]) -> Item:
+        """Each label goes before the picture that some frames make together."""
+        merge, patch, grid = self.merge, self.patch, (frames.shape[1] // self.cell, frames.shape[2] // self.cell)
+        cut = frames.reshape(len(labels), self.frames, grid[0], merge, patch, grid[1], merge, patch, 3)
+        units = cut.transpose(0, 2, 5, 3, 6, 1, 4, 7, 8).reshape(-1, merge**2, self.frames, patch, patch, 3)
+        places = np.indices((len(labels), *grid), np.int32).reshape(3, -1).T
+        where = {"cells": places[:, 1:], "grids": np.full((len(units), 2), grid, np.int32), SEGMENTS: places[:, 0] + 1}
+        picture = [self.brackets[0], *[sizing.token] * math.prod(grid), self.brackets[1]]
+        pieces = [piece for label in labels for piece in [label, *picture]]
+        return Item(sizing.pixels.arrays(units) | where, pieces, sizing.token, places * [0, 1, 1])  # type: ignore[arg-type]
+
+    def make(self, build: Build) -> "Vision":
+        return Vision(self, build)
+
+
+class Merger(nnx.Module):
+    """A unit's patches to one token."""
+
+    def __init__(self, shape: VisionShape, build: Build, *, norms_together: bool) -> None:
+        norm = shape.encoder.layer.norm
+        self.joined = norm.size * shape.merge**2
+        self.norm = Norm(replace(norm, size=self.joined) if norms_together else norm, build)
+        self.up = Linear({"embed": self.joined}, {"mlp": self.joined}, build, bias=True)
+        self.down = Linear({"mlp": self.joined}, {"embed": shape.out_width}, build, bias=True)
+
+    def __call__(self, x: Array) -> Array:
+        x = self.norm(x.reshape(len(x), -1, self.norm.shape.size)).reshape(len(x), -1, self.joined)
+        return self.down(ACTIVATIONS["gelu"](self.up(x)))
+
+
+class Vision(nnx.Module):
+    def __init__(self, shape: VisionShape, build: Build) -> None:
+        self.shape, self.dtype, width = shape, build.dtype, shape.encoder.layer.norm.size
+        patch = {"frame": shape.frames, "row": shape.patch, "column": shape.patch, "channel": 3}
+        self.patches = Linear(patch, {"embed": width}, build, bias=True)
+        self.positions = Embedding("positions", shape.table_side**2, width, build)
+        self.layers = shape.encoder.make(build)
+        self.projector: Any = nnx.Dict(
+            last=Merger(shape, build, norms_together=False),
+            taps=nnx.List([Merger(shape, build, norms_together=True) for _ in shape.encoder.taps]),
+        )
+
+    def __call__(self, inputs: dict[str, Array]) -> Array:
+        merge, pixels = self.shape.merge, normalized(inputs, self.dtype)
+        within = np.indices((merge, merge)).reshape(2, -1).T
+        places = (inputs["cells"][:, :, None] * merge + within).reshape(len(pixels), -1, 2)  # A patch's row and column.
+        grids, segments = (jnp.repeat(inputs[name], merge**2, 1) for name in ("grids", SEGMENTS))
+        x = self.patches(pixels.reshape(len(pixels), -1, *pixels.shape[3:])) + self._stretched(places, grids * merge)
+        outputs = self.shape.encoder.run(self.layers, x, segments, places)
+        mergers = [self.projector.last, *self.projector.taps]
+        return jnp.stack([f(x) for f, x in zip(mergers, outputs, strict=True)])
+
+    def _stretched(self, places: Array, sizes: Array) -> Array:
+        """Bilinear, with the table's corners on the picture's."""
+        side = self.shape.table_side
+        exact = places * (side - 1) / jnp.maximum(sizes - 1, 1)
+
+        def share(corner: tuple[int, ...]) -> Array:
+            near = jnp.floor(exact).astype(int) + np.array(corner)
+            weight = (1 - jnp.abs(exact - near)).prod(-1, keepdims=True)
+            return weight * self.positions((jnp.minimum(near, side - 1) * np.array([side, 1])).sum(-1))
+
+        return jnp.stack([share(corner) for corner in np.ndindex(2, 2)]).sum(0).astype(self.dtype)
+
+
+def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) -> VisionShape:
+    """The last two arguments are the family's defaults."""
+    vision, processor = hf.part("vision_config"), hf.part("processor")
+    images, videos = processor.part("image_processor"), processor.part("video_processor")
+    vision.require("in_channels", 3)
+    if (stated := vision.get("out_hidden_size", 3584)) != out_width:
+        raise InputError(f"The tower has out_hidden_size={stated}, and the text model a width of {out_width}.")
+    sizes = vision.get("patch_size", 16), vision.get("temporal_patch_size", 2), vision.get("spatial_merge_size", 2)
+    for name, size in zip(("patch_size", "temporal_patch_size", "merge_size"), sizes, strict=True):
+        images.require(name, size)
+        videos.require(name, size)
+    for name, built in {"cap_pixels_per_frame": False, "do_sample_frames": True, "num_frames": None}.items():
+        videos.require(name, built)
+
+    width, heads, depth = vision.get("hidden_size", 1152), vision.get("num_heads", 16), vision.get("depth", 27)
+    half = Rotary.of(width // heads // 2, vision.part("rope_parameters").get("rope_theta", 10_000.0), {}).frequencies
+    rotary = Rotary(0.0, half * 2, axes=(0,) * len(half) + (1,) * len(half))
+    mlp = vision.get("intermediate_size", 4304), vision.get("hidden_act", "gelu_pytorch_tanh")
+    taps = taps and vision.get("deepstack_visual_indexes", taps)
+    if taps != [n for n in range(depth) if n in taps]:
+        raise InputError(f"deepstack_visual_indexes={taps} should be layers of the tower's {depth}, in order.")
+    return VisionShape(
+        EncoderShape(plain_layer(NormShape(width, 1e-6, centered=True), heads, *mlp, rotary), depth, tuple(taps)),
+        *sizes,
+        math.isqrt(vision.get("num_position_embeddings", 2304)),
+        out_width,
+        (hf.get("vision_start_token_id", first_token), hf.get("vision_end_token_id", first_token + 1)),
+        Sizing.read(
+            images,
+            hf.get("image_token_id", first_token + 3),
+            Pixels.read(images, BICUBIC, *_CLIP_LEVELS),
+            3136,
+            1003520,
+        ),
+        Sizing.read(videos, hf.get("video_token_id", first_token + 4), Pixels.read(videos, BICUBIC), 131072, 786432),
+        (videos.get("fps", 2.0), videos.get("min_frames", 4), videos.get("max_frames", 768)),
+    )
+
+
+def with_three_axes(attention: AttentionShape, sections: list[int]) -> AttentionShape:
+    """Time, row and column take the pairs in turn, until a section is used up. Time has the rest."""
+    rotary = attention.rotary
+    assert rotary
+    sections = HfConfig(dict(rotary.parameters)).get("mrope_section", sections)
+    if [*map(type, sections)] != [int] * 3:
+        raise InputError(f"The model's config has mrope_section={sections}, which should be three whole numbers.")
+    axes = tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(len(rotary.frequencies)))
+    return replace(attention, rotary=replace(rotary, axes=axes))
+
+
+def read(hf: HfConfig, text: DecoderShape, is_hybrid: bool = False) -> DecoderShape:
+    first_token, taps, sections = (248053, [], [11, 11, 10]) if is_hybrid else (151652, [8, 16, 24], [24, 20, 20])
+    tower = read_tower(hf, text.norm.size, first_token, taps)
+    return replace(with_attention(text, partial(with_three_axes, sections=sections)), towers=(("vision", tower),))
+
+
+def _merger(ours: str, theirs: str) -> Under:
+    return Under(ours, theirs, hf_norm("norm", "norm"), hf_linear("{up,down}", "linear_fc{1,2}"))
+
+
+HF_TOWER = Under(
+    "towers.vision",
+    "model.visual",
+    hf_linear("patches", "patch_embed.proj", "embed channel frame row column -> frame row column channel embed"),
+    Row("positions.table", "pos_embed.weight"),
+    Under(
+        "layers.{n}",
+        "blocks.{n}",
+        hf_linear(
+            "attention.{q,k,v}",
+            "attn.qkv",
+            "(part heads dim) embed -> part embed heads dim",
+            "(part heads dim) -> part heads dim",
+        ),
+        hf_linear("attention.out", "attn.proj", FROM_HEADS),
+        hf_linear("mlp.{up,down}", "mlp.linear_fc{1,2}"),
+        hf_norm("{attention,mlp}_norm", "norm{1,2}"),
+    ),
+    _merger("projector.last", "merger"),
+    _merger("projector.taps.{n}", "deepstack_merger_list.{n}"),
+)
+_FUSED = Under("mlp", "mlp", hf_fused_experts())
+
+
+def _sparse_weights(shape: DecoderShape) -> Table:
+    """The published experts are turned. transformers tells that by their sizes, and so not of square ones."""
+    experts = [mlp.expert for layer in shape.layers if isinstance(mlp := layer.mlp, ExpertsShape)]  # type: ignore[attr-defined]
+    is_square = any(x.width in (x.hidden, 2 * x.hidden) for x in experts)
+    return Table(HF_TOWER, hf_layers(_FUSED if is_square else HF_TURNED_EXPERTS))
+
+
+# Cosmos 3's checkpoints are flat, have diffusers' names for attention, and hold a generator too.
+_COSMOS_SPELLINGS = (
+    (r"^(.*(\.add_._proj|\.to_add_out|\.norm_added_|moe_gen)|proj_|time_embedder|audio_|action_).*", ""),
+    (r"^(layers|embed_tokens|norm)\.", r"model.language_model.\g<0>"),
+    (r"^(blocks|merger|patch_embed|pos_embed|deepstack_merger_list)\.", r"model.visual.\g<0>"),
+    (r"self_attn\.to_([qkvo])(ut)?\.", r"self_attn.\1_proj."),
+    (r"self_attn\.norm_([qk])\.", r"self_attn.\1_norm."),
+)
+_read_hybrid = partial(read, is_hybrid=True)
+
+FAMILY = MediaFamily("qwen3_vl", qwen3.FAMILY, read, Table(HF_TOWER))
+SPARSE_FAMILY = MediaFamily("qwen3_vl_moe", qwen3_moe.FAMILY, read, _sparse_weights)
+HYBRID_FAMILY = MediaFamily("qwen3_5", qwen3_5.FAMILY, _read_hybrid, Table(HF_TOWER))
+SPARSE_HYBRID_FAMILY = MediaFamily(
+    "qwen3_5_moe", qwen3_5.SPARSE_FAMILY, _read_hybrid, Table(HF_TOWER, hf_layers(_FUSED))
+)
+COSMOS_FAMILY = MediaFamily("cosmos3_omni", qwen3.FAMILY, read, Table(HF_TOWER), _COSMOS_SPELLINGS)

@@ -1,0 +1,132 @@
+"""Each multimodal family against transformers, from the files of its media to logits and gradients."""
+
+import copy
+from functools import cache
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from media_models import MODELS, reference, save_image, save_media_model, save_video, their_inputs, torch, user
+
+from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.multimodal import with_towers
+from maxdeck.engine.config.shape import media_presets
+from maxdeck.engine.data.batches import WithKnown
+from maxdeck.engine.data.feed import to_devices
+from maxdeck.engine.data.placeholders import Attachment, MediaReader, blank_media, mark, placed, put
+from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.family import MediaFamily
+from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays
+from maxdeck.engine.models.registry import built_in_families, read_blueprint
+from maxdeck.engine.storage.models import find_model
+from maxdeck.engine.tools.source import find_source
+from maxdeck.engine.tools.use import required_tokenizer
+from maxdeck.engine.tools.verify.findings import distance, judged
+from support import assert_close, build, logprobs, maxdeck, packed
+
+MESHES = {"plain": {}, "sharded": {"fsdp": 2, "tensor": 2, "context": 2, "scan_layers": True, "remat_policy": "full"}}
+
+
+def cases(*quick, of=MODELS):
+    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in of]
+
+
+def conversations(name):
+    """Images that grow, shrink and stay, and a video of an odd number of frames that needs no resizing."""
+    small, large, even = (save_image(f"{n}.png", *x, n) for n, x in enumerate([(9, 13), (70, 45), (16, 24)]))
+    moving = even if name == "gemma3" else save_video("clip.mp4")
+    return [[user("A\n", small, "and", large, "?")], [user(moving, "or", even)], [user("No media.")]]
+
+
+def our_document(reader, messages):
+    parts = messages[0]["content"]
+    files = [x for x in parts if x["type"] != "text"]
+    media = reader.prepared([Attachment(x["type"], Path(x["path"])) for x in files])
+    content = "".join(x["text"] if x["type"] == "text" else mark(files.index(x)) for x in parts)
+    ids = reader.tokenizer.encode(reader.filled(reader.tokenizer.render([{"role": "user", "content": content}]), media))
+    return ids, placed(ids, media)
+
+
+def test_every_family_has_a_tiny_model():
+    assert MODELS.keys() == built_in_families(MediaFamily).keys()
+
+
+@pytest.mark.parametrize("mesh", cases("plain", of=MESHES))
+@pytest.mark.parametrize("name", cases("qwen3_vl", "gemma3"))
+def test_logits_and_gradients_of_packed_rows(name, mesh):
+    theirs, processor = save_media_model(name)
+    source = find_source(config := resolve({}, {"load_parameters_path": "model", "use_multimodal": True}))
+    towers, chats = source.blueprint.shape.towers, conversations(name)
+    documents = [our_document(MediaReader(towers, required_tokenizer(config), config.data), x) for x in chats]
+
+    @cache
+    def expected(is_exact):
+        model, found = reference.in_float64(theirs) if is_exact else copy.deepcopy(theirs), []
+        for messages, (ids, _) in zip(chats, documents, strict=True):
+            inputs = their_inputs(processor, messages)
+            assert inputs.pop("input_ids")[0].tolist() == ids
+            logits = reference._forward(model, np.array([ids]), inputs)[0, :-1]
+            torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="sum").backward()
+            found.append(logits.detach().numpy())
+        for parameter in model.parameters():
+            parameter.data = parameter.grad
+        reference.save(model, folder := f"gradients-{is_exact}")
+        gradients = canonical_arrays(specs, load_weights(find_model(folder), source.blueprint, specs))
+        return gradients | {"logits": np.concatenate(found)}
+
+    rows = packed([[documents[0][0], documents[1][0]], [documents[2][0]]], 192)
+    media = blank_media(towers, {"vision": 64 // towers[0][1].unit_tokens}, 2, 192)
+    for row, segment, (_, own) in zip((0, 0, 1), (1, 2, 1), documents, strict=True):
+        span = np.flatnonzero(rows.segments[row] == segment)
+        put(media, towers, row, slice(span[0], span[-1] + 1), own)
+    model = source.blueprint.build(build(**MESHES[mesh]))
+    specs = array_specs(model)
+
+    def loss(arrays, batch):
+        (rows, media), bound = batch, bind(model, arrays)
+        hidden = bound(bound.with_media(Context(rows.tokens, rows.positions, rows.segments), media)).hidden
+        return bound.head.weighted_loss(hidden, rows.targets, rows.weights)[0], bound.head.logits(hidden)
+
+    batch = to_devices(WithKnown(rows, media), model.build.layout, 1)
+    gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(
+        load_weights(source.stored, source.blueprint, specs), batch
+    )
+    ours, wanted = (
+        canonical_arrays(specs, gradients) | {"logits": np.asarray(logits)[rows.segments > 0]},
+        expected(False),
+    )
+    least = 0.01 * np.median([np.linalg.norm(x) for x in wanted.values()])  # A bias on keys has only rounding.
+    findings = [
+        judged(n, distance(ours[n], x, least), lambda n=n, x=x: distance(x, expected(True)[n], least))
+        for n, x in wanted.items()
+    ]
+    print(name, mesh, findings[-1], max(findings[:-1], key=lambda finding: finding.error), sep="; ")
+    assert [str(finding) for finding in findings if not finding.holds] == []
+
+
+@pytest.mark.parametrize("name", cases("qwen3_vl_moe"))
+def test_conversions_keep_the_towers_and_the_processor(name):
+    theirs, processor = save_media_model(name)
+    maxdeck("convert", "model", "ours", "use_multimodal=true", "--to", "maxdeck")
+    maxdeck("convert", "ours", "back", "--to", "hf")
+    again, report = type(theirs).from_pretrained("back", attn_implementation="eager", output_loading_info=True)
+    assert not any(report.values())
+    messages = conversations(name)[1]
+    before, after = (their_inputs(type(processor).from_pretrained(x), messages) for x in ("model", "back"))
+    assert_close(again(**after).logits.detach(), theirs(**before).logits.detach(), 1e-6)
+    text = their_inputs(processor, [user("Its text half.")])
+    expected = theirs(**text).logits[0, :-1].log_softmax(-1).gather(1, text["input_ids"].T[1:])[:, 0].detach()
+    for folder in ("model", "ours"):
+        found = logprobs(folder, "use_multimodal=false", ids=text["input_ids"][0].tolist())
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", media_presets())
+def test_presets_are_what_transformers_makes_of_them(name):
+    blueprint = read_blueprint(with_towers(media_presets()[name]))
+    types = {"dtype": "float32", "torch_dtype": "float32", "tie_word_embeddings": blueprint.shape.tied}
+    config = blueprint.family.exported_config(blueprint.config | types)
+    assert blueprint.manifest(build()).parameters == reference.parameter_count(config, with_towers=True)
