@@ -1,0 +1,71 @@
+"""Reads a pipeline's frozen encoders, and writes a folder that diffusers' WanPipeline loads."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from maxdeck.engine.checkpoints.export import as_json, write_files
+from maxdeck.engine.checkpoints.huggingface import open_tensors
+from maxdeck.engine.checkpoints.reader import Reader
+from maxdeck.engine.checkpoints.streaming import Advance
+from maxdeck.engine.checkpoints.to_huggingface import _shards, file_pieces
+from maxdeck.engine.checkpoints.translated import ExportedReader, ImportedReader
+from maxdeck.engine.layers.state import array_specs, canonical_shapes
+from maxdeck.engine.layers.table import Table
+from maxdeck.engine.models.video.pipeline import Encoders
+from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.pipelines import (
+    CONFIG_FILES,
+    PIPELINE_CLASS,
+    PIPELINE_FILE,
+    SCHEDULER,
+    TEXT_ENCODER,
+    TOKENIZER,
+    TRANSFORMER,
+    VAE,
+    part_of,
+)
+from maxdeck.engine.storage.staging import write_file
+
+_CLASSES = {
+    TRANSFORMER: ["diffusers", "WanTransformer3DModel"],
+    VAE: ["diffusers", "AutoencoderKLWan"],
+    TEXT_ENCODER: ["transformers", "UMT5EncoderModel"],
+    TOKENIZER: ["transformers", "T5TokenizerFast"],
+}
+
+
+def open_encoders(stored: HuggingFaceModel, encoders: Encoders) -> dict[str, Reader]:
+    """By part. Checks names and shapes, and reads no weights."""
+    readers: dict[str, Reader] = {}
+    for part, table in encoders.tables().items():
+        shapes = {n: shape for n, shape in canonical_shapes(array_specs(encoders)).items() if n.startswith(part)}
+        tensors = open_tensors(folder := part_of(stored, part))
+        readers[part] = ImportedReader(tensors, table, [*table.links(shapes, tensors.list())], shapes, folder.name)
+    return readers
+
+
+def write_pipeline(
+    folder: Path,
+    architecture: Mapping[str, Any],
+    parts: Mapping[str, tuple[Reader, Table]],
+    tokenizer_files: Mapping[str, bytes],
+    shard_bytes: int,
+    advance: Advance,
+) -> None:
+    for part, (ours, table) in parts.items():
+        theirs = ExportedReader(ours, [*table.links({name: info.shape for name, info in ours.list().items()})])
+        stem = "model" if part == TEXT_ENCODER else "diffusion_pytorch_model"
+        shards, places = _shards(theirs.list(), shard_bytes), dict[str, str]()
+        for number, shard in enumerate(shards, 1):
+            name = stem + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
+            write_file(folder / part / name, file_pieces(theirs, shard, advance))
+            places |= dict.fromkeys(shard, name)
+        if len(shards) > 1:
+            index = {"metadata": {"total_size": sum(x.bytes for x in theirs.list().values())}, "weight_map": places}
+            write_files(folder / part, {f"{stem}.safetensors.index.json": as_json(index)})
+    write_files(folder / TOKENIZER, tokenizer_files)
+    own = {name: x for name, x in architecture.items() if name not in (*CONFIG_FILES, "model_type")}
+    write_files(folder, {name: as_json(architecture.get(part, own)) for part, name in CONFIG_FILES.items()})
+    classes = _CLASSES | {SCHEDULER: ["diffusers", architecture[SCHEDULER]["_class_name"]]}
+    write_files(folder, {PIPELINE_FILE: as_json({"_class_name": PIPELINE_CLASS, **classes})})

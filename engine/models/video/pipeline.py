@@ -1,0 +1,61 @@
+"""A text-to-video pipeline: the transformer, which is the model that jobs train, and the two frozen encoders."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from flax import nnx
+
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.family import Family
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.table import Table, Under
+from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.models.video import umt5, wan, wan_vae
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.pipelines import SCHEDULER, TEXT_ENCODER, VAE, WAN
+
+
+class Encoders(nnx.Module):
+    """Each has the name of its folder in a pipeline."""
+
+    def __init__(self, vae: wan_vae.VaeShape, text: umt5.Umt5Shape, build: Build) -> None:
+        plain = Build(build.layout, scan_layers=True)
+        self.vae = wan_vae.Vae(vae, plain)  # In float32, as it was published.
+        self.text_encoder = umt5.Umt5(text, replace(plain, dtype=build.dtype, weight_dtype=build.dtype))
+
+    def tables(self) -> dict[str, Table]:
+        own = {VAE: wan_vae.weights(self.vae.shape), TEXT_ENCODER: umt5.WEIGHTS}
+        return {part: Table(Under(part, "", *table.rows)) for part, table in own.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline(Blueprint):
+    shape: wan.WanShape
+    vae: wan_vae.VaeShape
+    text_encoder: umt5.Umt5Shape
+
+    def build(self, build: Build) -> Decoder:
+        """It has what the trainer, the checkpoints and the planner use of a decoder."""
+        return cast(Decoder, wan.Wan(self.shape, build))
+
+    def encoders(self, build: Build) -> Encoders:
+        return Encoders(self.vae, self.text_encoder, build)
+
+
+def read_pipeline(architecture: Mapping[str, Any]) -> Pipeline:
+    hf = HfConfig(architecture)
+    shape, vae = wan.read(hf), wan_vae.VaeShape.read(HfConfig(hf.get(VAE, {})))
+    text = umt5.Umt5Shape.read(HfConfig(hf.get(TEXT_ENCODER, {})))
+    hf.ignore(SCHEDULER)
+    if unread := hf.unread():
+        notice(f"The {WAN} family has no use for these keys of the model's config: {some(unread)}.")
+    if (shape.channels, shape.caption_width) != (len(vae.mean), text.norm.size):
+        raise InputError(
+            f"The transformer takes {shape.channels} channels and captions {shape.caption_width} wide, and its "
+            f"encoders give {len(vae.mean)} and {text.norm.size}. Use those that it was made for."
+        )
+    family = Family(WAN, wan.read, wan.Block, {"hf": wan.WEIGHTS})
+    return Pipeline(family, shape=shape, config=hf.values, vae=vae, text_encoder=text)

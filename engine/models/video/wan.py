@@ -1,0 +1,240 @@
+"""Wan 2.1's transformer (arXiv:2503.20314): from noisy latents, a timestep and a caption to a velocity."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build, Context, Reports, Weight
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
+from maxdeck.engine.layers.norm import Norm, NormShape, optional_norm, through
+from maxdeck.engine.layers.stack import Stack
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.plan.remat import LAYER_INPUT
+from maxdeck.kernels import full_attention
+
+_BASE = 10_000.0  # Of the rotary frequencies, and of the timestep's.
+_CAPTION_TOKENS = 512  # For the costs alone.
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    heads: int
+    head_dim: int
+    mlp: MlpShape
+    norm: NormShape  # It has no weights: the timestep gives its scale and its shift.
+    norms_before_caption: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class WanShape(DecoderShape):
+    """To the planner, a decoder without a vocabulary."""
+
+    channels: int
+    patch: tuple[int, ...]  # Frames, rows and columns of latents in a token.
+    caption_width: int
+    time_width: int
+
+
+def read(hf: HfConfig) -> WanShape:
+    for name in ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len"):  # These are for image-to-video.
+        hf.require(name, None)
+    hf.require("qk_norm", "rms_norm_across_heads")
+    hf.require("out_channels", channels := hf.get("in_channels"))
+    hf.ignore("rope_max_seq_len")
+    heads, dim = hf.get("num_attention_heads"), hf.get("attention_head_dim")
+    if dim % 2 or hf.get("freq_dim") % 2:
+        raise InputError("The model's config should have an even attention_head_dim and freq_dim.")
+    norm = NormShape(heads * dim, hf.get("eps", 1e-6), centered=True, learned=False)
+    mlp = MlpShape(norm.size, hf.get("ffn_dim"), "gelu_new", gated=False, bias=True)
+    layers = (BlockShape(heads, dim, mlp, norm, hf.get("cross_attn_norm", True)),) * hf.get("num_layers")
+    widths = {"caption_width": hf.get("text_dim"), "time_width": hf.get("freq_dim")}
+    return WanShape(0, layers, norm, channels=channels, patch=tuple(hf.get("patch_size", [1, 2, 2])), **widths)
+
+
+def _rotated(x: Array, places: Array) -> Array:
+    """Neighbouring pairs of a head turn with the token's frame, row or column. `places` is [batch, length, 3]."""
+    side = x.shape[-1] // 6
+    pairs = (x.shape[-1] // 2 - 2 * side, side, side)
+    frequencies = np.concatenate([_BASE ** (-np.arange(count) / count) for count in pairs])
+    angles = (places[..., np.repeat(range(3), pairs)] * frequencies)[:, :, None]
+    first, second, cos, sin = x[..., 0::2], x[..., 1::2], jnp.cos(angles), jnp.sin(angles)
+    return jnp.stack([first * cos - second * sin, first * sin + second * cos], -1).reshape(x.shape).astype(x.dtype)
+
+
+def _mixed(q: Array, k: Array, v: Array, build: Build) -> Array:
+    """A device has its own part of the queries, and all the keys of its heads."""
+    layout, block = build.layout, build.attention_block
+    kernels: dict[str, Any] = {
+        "splash": partial(full_attention.splash_attention, block=block, interpret=layout.platform != "tpu"),
+        "cudnn": full_attention.cudnn_attention,
+        "xla": partial(full_attention.blockwise_attention, block=block),
+        "reference": full_attention.reference_attention,
+    }
+    own, whole = (layout.spec(q.shape, ("batch", length, "heads", None)) for length in ("length", None))
+    mixed = layout.per_shard(kernels[build.attention], (own, whole, whole), own)(q, k, v)
+    return mixed if build.attention == "splash" else checkpoint_name(mixed, "context")
+
+
+class PerClip(Linear):
+    """Of the timestep or the caption, so that a token of video pays next to nothing for it."""
+
+    def cost(self) -> Cost:
+        return Cost()
+
+
+class Attention(nnx.Module):
+    def __init__(self, shape: BlockShape, build: Build, *, to_caption: bool) -> None:
+        self.build, self.width, self.to_caption = build, shape.norm.size, to_caption
+        embed, heads = {"embed": self.width}, {"heads": shape.heads, "head_dim": shape.head_dim}
+        self.q = Linear(embed, heads, build, bias=True, name="query_proj")
+        self.k = (PerClip if to_caption else Linear)(embed, heads, build, bias=True, name="key_proj")
+        self.v = (PerClip if to_caption else Linear)(embed, heads, build, bias=True, name="value_proj")
+        self.out = Linear(heads, embed, build, bias=True, name="out_proj")
+        self.q_norm, self.k_norm = (Norm(NormShape(self.width, shape.norm.epsilon), build) for _ in range(2))
+
+    def __call__(self, x: Array, seen: Array, places: Array | None = None) -> Array:
+        q, k = self.q(x), self.k(seen)
+        q, k = (norm(y.reshape(*y.shape[:2], -1)).reshape(y.shape) for norm, y in ((self.q_norm, q), (self.k_norm, k)))
+        if places is not None:
+            q, k = _rotated(q, places), _rotated(k, places)
+        return self.out(_mixed(q, k, self.v(seen), self.build))
+
+    def cost(self) -> Cost:
+        cost, per_key = (
+            Cost(saved_activations=self.width, name="context", named=self.width, is_wide=True),
+            4 * self.width,
+        )
+        if self.to_caption:
+            return replace(cost, flops=per_key * _CAPTION_TOKENS)
+        return replace(cost, flops_per_key=2 * per_key)  # The manifest counts half the keys, as under a causal mask.
+
+
+def _modulation(count: int, width: int, build: Build) -> Weight:
+    return build.weight("bias", None, part=count, norm=width)
+
+
+def _modulated(norm: Norm, x: Array, shift: Array, scale: Array) -> Array:
+    return (norm(x.astype(jnp.float32)) * (1 + scale) + shift).astype(x.dtype)
+
+
+class Block(nnx.Module):
+    def __init__(self, shape: BlockShape, build: Build) -> None:
+        self.attention = Attention(shape, build, to_caption=False)
+        self.cross_attention = Attention(shape, build, to_caption=True)
+        self.mlp = shape.mlp.make(build)
+        self.attention_norm, self.mlp_norm = Norm(shape.norm, build), Norm(shape.norm, build)
+        self.cross_norm = optional_norm(
+            replace(shape.norm, learned=True) if shape.norms_before_caption else None, build
+        )
+        self.modulation = _modulation(6, shape.norm.size, build)
+
+    def __call__(self, x: Array, ctx: Context, cache: None) -> tuple[Array, None]:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = jnp.split(ctx.shared["time"] + self.modulation[...], 6, 1)
+        y = _modulated(self.attention_norm, x, shift, scale)
+        x = (x + gate * self.attention(y, y, ctx.positions)).astype(x.dtype)
+        x += self.cross_attention(through(self.cross_norm, x), ctx.shared["caption"])
+        return (x + mlp_gate * self.mlp(_modulated(self.mlp_norm, x, mlp_shift, mlp_scale))).astype(x.dtype), cache
+
+
+class Patches(nnx.Module):
+    """The planner reads the model's width from the second axis of `embed.table`."""
+
+    def __init__(self, shape: WanShape, build: Build) -> None:
+        self.build, width = build, shape.norm.size
+        sides = dict(zip(("frames", "rows", "columns"), shape.patch, strict=True))
+        spread = (shape.channels * math.prod(shape.patch)) ** -0.5
+        self.table = replace(build, init_std=spread).weight("embedding", channels=shape.channels, embed=width, **sides)
+        self.bias = build.weight("bias", 0.0, embed=width)
+
+    def __call__(self, patches: Array) -> Array:
+        patches, table, bias = (x.astype(self.build.dtype) for x in (patches, self.table[...], self.bias[...]))
+        x = jnp.einsum("bfthrwsc,cetrs->bfhwe", patches, table) + bias
+        return self.build.layout.constrain(x.reshape(len(x), -1, x.shape[-1]), "batch", "residual", "embed")
+
+
+class Wan(nnx.Module):
+    def __init__(self, shape: WanShape, build: Build) -> None:
+        width = shape.norm.size
+        self.shape, self.build = shape, (build := replace(build, init_std=width**-0.5))
+        embed, hidden, exact = {"embed": width}, {"mlp": width}, replace(build, dtype="float32", quantization="")
+        self.embed = Patches(shape, build)
+        self.time_in = PerClip({"time": shape.time_width}, hidden, exact, bias=True)
+        self.time_out = PerClip(hidden, embed, exact, bias=True)
+        self.time_to_blocks = PerClip(embed, {"part": 6, "norm": width}, exact, bias=True)
+        self.caption_in = PerClip({"caption": shape.caption_width}, hidden, build, bias=True)
+        self.caption_out = PerClip(hidden, embed, build, bias=True)
+        self.layers = Stack(shape.layers, Block, build)
+        self.final_norm, self.modulation = Norm(shape.norm, build), _modulation(2, width, build)
+        self.out = Linear(embed, {"patch": shape.channels * math.prod(shape.patch)}, build, bias=True)
+
+    def __call__(self, latents: Array, timesteps: Array, captions: Array) -> Array:
+        """latents [batch, frames, height, width, channels]; timesteps [batch]; captions [batch, tokens, width]."""
+        (rows, *sides, channels), patch, half = latents.shape, self.shape.patch, self.shape.time_width // 2
+        grid = [side // size for side, size in zip(sides, patch, strict=True)]
+        x = self.embed(latents.reshape(rows, *np.stack([grid, patch], 1).ravel(), channels))
+        angles = timesteps[:, None, None] * _BASE ** (-np.arange(half) / half)
+        time = self.time_out(jax.nn.silu(self.time_in(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1))))
+        shared = {
+            "time": self.time_to_blocks(jax.nn.silu(time))[:, 0],
+            "caption": self.caption_out(jax.nn.gelu(self.caption_in(captions.astype(x.dtype)))),
+        }
+        places = jnp.broadcast_to(jnp.indices(grid).reshape(3, -1).T, (*x.shape[:2], 3))
+        everywhere = jnp.ones(x.shape[:2], jnp.int32)
+        x, *_ = self.layers(x, Context(everywhere, places, everywhere, shared=shared), None)
+        x = self.out(_modulated(self.final_norm, x, *jnp.split(time + self.modulation[...], 2, 1)))
+        return x.reshape(rows, *grid, *patch, channels).transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(latents.shape)
+
+    def after_step(self, reports: dict[str, Reports]) -> Reports:
+        """It has no buffers."""
+        return {}
+
+    def cost(self) -> Cost:
+        return Cost(name=LAYER_INPUT, named=self.shape.norm.size)
+
+
+def _linear(ours: str, theirs: str, axes: str = TRANSPOSED, bias: str = "") -> Under:
+    return Under("", "", Row(f"{ours}.kernel", f"{theirs}.weight", axes), Row(f"{ours}.bias", f"{theirs}.bias", bias))
+
+
+_MODULATION = Row("modulation", "scale_shift_table", "1 part embed -> part embed")
+_ATTENTION = (
+    _linear("{q,k,v}", "to_{q,k,v}", TO_HEADS, "(heads dim) -> heads dim"),
+    _linear("out", "to_out.0", FROM_HEADS),
+    Row("{q,k}_norm.scale", "norm_{q,k}.weight"),
+)
+WEIGHTS = Table(
+    Row("embed.table", "patch_embedding.weight", "embed channels t h w -> channels embed t h w"),
+    Row("embed.bias", "patch_embedding.bias"),
+    Under(
+        "",
+        "condition_embedder",
+        _linear("time_{in,out}", "time_embedder.linear_{1,2}"),
+        _linear("caption_{in,out}", "text_embedder.linear_{1,2}"),
+        _linear("time_to_blocks", "time_proj", "(part out) embed -> embed part out", "(part out) -> part out"),
+    ),
+    Under(
+        "layers.{n}",
+        "blocks.{n}",
+        Under("attention", "attn1", *_ATTENTION),
+        Under("cross_attention", "attn2", *_ATTENTION),
+        Row("cross_norm.{scale,bias}", "norm2.{weight,bias}"),
+        _linear("mlp.{up,down}", "ffn.net.{0.proj,2}"),
+        _MODULATION,
+    ),
+    _MODULATION,
+    _linear("out", "proj_out"),
+    Ignore("*.norm_added_q.*", "some releases have it, and nothing reads it"),
+)

@@ -1,0 +1,53 @@
+"""Attention in which every query sees every key.
+
+Each kernel takes q [batch, queries, heads, dim], and k and v [batch, keys, heads, dim], and scales by 1 / sqrt(dim).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxdeck.kernels.padding import padded
+
+_BLOCK, _LANES = 512, 128
+
+
+def reference_attention(q: Array, k: Array, v: Array) -> Array:
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+
+def blockwise_attention(q: Array, k: Array, v: Array, block: int | None = None) -> Array:
+    """Holds the scores of one block of queries at a time, in the backward pass too."""
+    (rows, length), block = q.shape[:2], block or _BLOCK
+    if length <= block:
+        return reference_attention(q, k, v)
+    blocks = padded(q, {1: block}).reshape(rows, -1, block, *q.shape[2:]).swapaxes(0, 1)
+    mixed = jax.lax.map(jax.checkpoint(lambda queries: reference_attention(queries, k, v)), blocks)
+    return mixed.swapaxes(0, 1).reshape(rows, -1, *q.shape[2:])[:, :length]
+
+
+def cudnn_attention(q: Array, k: Array, v: Array) -> Array:
+    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+
+
+def splash_attention(q: Array, k: Array, v: Array, block: int | None = None, interpret: bool = False) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas is slow to import.
+
+    (queries, heads, dim), keys = q.shape[1:], k.shape[1]
+    q_block, k_block = (min(block or _BLOCK, size + -size % _LANES) for size in (queries, keys))
+    q, k, v = padded(q, {1: q_block}), padded(k, {1: k_block}), padded(v, {1: k_block})
+    sizes: dict[str, Any] = dict.fromkeys(("block_q", "block_q_dkv", "block_q_dq"), q_block)
+    sizes |= dict.fromkeys(("block_kv", "block_kv_dkv", "block_kv_dq"), k_block)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.FullMask((q.shape[1], k.shape[1]))] * heads),
+        block_sizes=splash.BlockSizes(**sizes),
+        residual_checkpoint_name="context",
+        interpret=interpret,
+    )
+    is_added = (jnp.arange(k.shape[1]) >= keys).astype(jnp.int32)  # Those keys are a segment that no query is in.
+    ids = splash.SegmentIds(jnp.zeros(q.shape[1], jnp.int32), is_added) if k.shape[1] > keys else None
+    q = (q.astype(jnp.float32) * dim**-0.5).astype(q.dtype)
+    return jax.vmap(lambda *row: kernel(*row, ids))(*(x.swapaxes(1, 2) for x in (q, k, v))).swapaxes(1, 2)[:, :queries]
