@@ -1,0 +1,38 @@
+"""maxdeck generate, with a video model"""
+
+from typing import TYPE_CHECKING
+
+from maxdeck.cli.output import counted, print_json, say
+from maxdeck.engine.errors import InputError
+
+if TYPE_CHECKING:
+    from maxdeck.engine.config.schema import Config
+    from maxdeck.engine.config.video import VideoConfig
+
+
+def generate_video(
+    config: "Config", video: "VideoConfig", prompt: str | None, output: str | None, seed: int, as_json: bool
+) -> None:
+    from maxdeck.engine.data.video_files import require_writable, write_video
+    from maxdeck.engine.parallel.devices import open_devices
+    from maxdeck.engine.storage.pipelines import is_video
+
+    if not is_video(config.model.architecture):
+        raise InputError(f"--output is for video models, and {config.model.load_parameters_path} is none. Remove it.")
+    if prompt is None or not output:
+        raise InputError('This model makes videos. Give it --prompt "A cat." and --output clip.mp4, or clip.gif.')
+    require_writable(output)
+    with counted("opening") as show:
+        devices = open_devices(config.hardware)
+        from maxdeck.engine.tools.use import matmul_precision
+        from maxdeck.engine.tools.video.generate import VideoMaker
+
+        maker = VideoMaker(config, video, devices)
+        with matmul_precision(config):
+            (frames,) = maker.frames(prompt, maker.noise(seed), show)
+    write_video(output, frames, fps := maker.video.video_fps)
+    count, height, width, _ = frames.shape
+    if as_json:
+        print_json({"path": output, "frames": count, "height": height, "width": width, "fps": fps})
+    else:
+        say(f"Wrote {output}: {count} frames of {width} x {height}, at {fps:g} a second.")

@@ -1,0 +1,1 @@
+"""Training a video diffusion model, and making videos with one."""
