@@ -177,9 +177,8 @@ def test_the_solvers_match_step_by_step(order, steps):
         assert_close(found, x, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("guidance", "devices"), [(5.0, 1), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((1.0, 1), (3.0, 6)))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("guidance", "devices"), [(5.0, 1), (1.0, 1), (3.0, 6)])
 def test_the_whole_pipeline_matches_from_the_same_noise(config, theirs, guidance, devices):
     keys = {"num_inference_steps": 6, "guidance_scale": guidance, "negative_prompt": "down"}
     maker, shown = VideoMaker(config, VideoConfig(**SIZES, **keys), jax.devices()[:devices]), []
