@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, Model, keys_of, use_config
+from maxdeck.cli.media import Images, Sounds, Videos, attached, with_towers_for
+from maxdeck.cli.models import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, Model, keys_of, use_config
 from maxdeck.cli.output import say, tell, working
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
 from maxdeck.engine.errors import InputError
@@ -19,11 +20,13 @@ from maxdeck.engine.train.signals import deferred_signals, quit_now
 from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
+    from maxdeck.engine.data.attachments import Attachment
     from maxdeck.engine.infer.requests import Reply
     from maxdeck.engine.tools.conversation import Conversation
 
 _HELP = (
-    "/new forgets the conversation, /undo its last turn. /save FILE adds it to a JSONL file. /quit or Ctrl-D leaves."
+    "/new forgets the conversation, /undo its last turn. /save FILE adds it to a JSONL file. /image, /video or "
+    "/audio FILE goes with your next message. /quit or Ctrl-D leaves."
 )
 
 
@@ -40,6 +43,9 @@ def chat(
     min_p: MinP = 0.0,
     repetition_penalty: RepetitionPenalty = 1.0,
     seed: Seed = 0,
+    images: Images = None,
+    videos: Videos = None,
+    sounds: Sounds = None,
 ) -> None:
     """Talk to a model, or to two side by side. From a pipe, each line is a turn."""
     from maxdeck.engine.config.sources import split_arguments
@@ -47,7 +53,9 @@ def chat(
     arguments = arguments or []
     names = [model, *filter(None, [split_arguments(arguments[:1])[0]])]
     keys = keys_of(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
-    configs = [use_config(name, keys, (*DECODER_KEYS, *TEMPLATE_KEYS, "max_target_length")) for name in names]
+    keys = with_towers_for(waiting := attached(image=images, video=videos, audio=sounds), keys)
+    heeded = (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
+    configs = [use_config(name, keys, heeded) for name in names]
     check_sampling(*(settings := (temperature, top_k, top_p, min_p, repetition_penalty)), seed)
     from maxdeck.engine.parallel.devices import open_devices
 
@@ -72,8 +80,9 @@ def chat(
         if line in ("/quit", "/exit"):
             return
         try:
-            if not _obey(line, talks):
-                _answer(line, talks, is_live)
+            if not _obey(line, talks, waiting):
+                media, waiting = waiting, []
+                _answer([talk.with_media(line, media) for talk in talks], talks, is_live)
         except InputError as error:
             if not is_live:
                 raise
@@ -99,14 +108,16 @@ def _typed_lines() -> Iterator[str]:
                 yield session.prompt(handle_sigint=False)
 
 
-def _obey(line: str, talks: Sequence["Conversation"]) -> bool:
-    """False if the line is no command."""
+def _obey(line: str, talks: Sequence["Conversation"], waiting: list["Attachment"]) -> bool:
+    """False if the line is no command. `waiting` is the next message's media."""
     match line.split(maxsplit=1):
         case ["/new" | "/undo" as command]:
             for talk in talks:
                 del talk.turns[0 if command == "/new" else -2 :]
         case ["/save", file]:
             _save(file, talks)
+        case ["/image" | "/video" | "/audio" as command, file]:
+            waiting += attached(**{command[1:]: [file]})
         case [word] if word.startswith("/") and word[1:].isalpha():
             tell("chat:", _HELP, "dim")
         case _:
@@ -119,7 +130,7 @@ def _save(file: str, talks: Sequence["Conversation"]) -> None:
 
     if not file.endswith(".jsonl"):
         raise InputError("/save adds a row to a file whose name ends in .jsonl.")
-    rows = (json.dumps({"model": x.name, "messages": x.system + x.turns}, ensure_ascii=False) + "\n" for x in talks)
+    rows = (json.dumps({"model": x.name, "messages": x.messages()}, ensure_ascii=False) + "\n" for x in talks)
     try:
         with local_path(file).open("a+b") as saved:
             saved.seek(max(0, saved.tell() - 1))
@@ -129,12 +140,12 @@ def _save(file: str, talks: Sequence["Conversation"]) -> None:
     tell("chat:", f"Saved to {file}.", "dim")
 
 
-def _answer(question: str, talks: Sequence["Conversation"], is_live: bool) -> None:
-    requests = [talk.request(question) for talk in talks]
+def _answer(questions: Sequence[str], talks: Sequence["Conversation"], is_live: bool) -> None:
+    requests = [talk.request(question) for talk, question in zip(talks, questions, strict=True)]
     replies = [talk.decoding.scheduler.submit(request) for talk, request in zip(talks, requests, strict=True)]
     if is_live:
         _stream(talks, replies)
-    for talk, reply in zip(talks, replies, strict=True):
+    for talk, question, reply in zip(talks, questions, replies, strict=True):
         while not is_live and not reply.finish_reason:
             talk.step()
         talk.end_turn(question, reply)

@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+from maxdeck.cli.media import attached
 from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config, DecodeConfig
+    from maxdeck.engine.data.attachments import Attachment
 
 
 def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
@@ -25,10 +27,11 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
         from maxdeck.engine.tools.decoding import open_decoder, slot_length
-        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows
+        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows, with_media
 
         ((ids,), tokenizer), room = tokenize_rows(config, [("prompt", prompt)]), settings.max_prefill_predict_length
-        length = slot_length(config)
+        length, media = slot_length(config), _attached(settings)
+        ids, _, placed = with_media(config, tokenizer, prompt, media, room) if media else (ids, (), [])
         if not len(ids) <= room < length:
             raise InputError(
                 f"max_prefill_predict_length={room} should be at least the prompt's {len(ids)} tokens, "
@@ -37,7 +40,8 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
         decoding = open_decoder(config, devices, tokenizer, most_slots=1)
         sampling, seed = Sampling(temperature, top_k, top_p), config.run.init_weights_seed
         with matmul_precision(config):
-            (reply,) = decoding.scheduler.run([Request(ids, length - room, sampling, decoding.stop_ids, seed=seed)])
+            ends = decoding.turn_end_ids if media else decoding.stop_ids
+            (reply,) = decoding.scheduler.run([Request(ids, length - room, sampling, ends, seed=seed, media=placed)])
     print_json({"output_ids": reply.ids, "text": reply.text}) if as_json else say(f"Input `{prompt}` -> `{reply.text}`")
 
 
@@ -52,10 +56,15 @@ def _config(arguments: list[str]) -> "Config":
     if "load_parameters_path" not in keys and (run := named_run_model(resolve({}, place))):
         notice(f"Using the newest checkpoint of {run.name}.")
         keys["load_parameters_path"] = run.name
-    config = resolve(from_file, keys)
+    has_media = any((from_file | keys).get(f"{kind}_path") for kind in ("image", "video", "audio"))
+    config = resolve(from_file, {"use_multimodal": True} | keys if has_media else keys)
     if not (weights := config.model.load_parameters_path or config.checkpoint.load_full_state_path):
         raise InputError("There are no weights to decode with. Set load_parameters_path, or a trained run's run_name.")
     return config.updated(load_parameters_path=weights)
+
+
+def _attached(settings: "DecodeConfig") -> list["Attachment"]:
+    return attached(image=settings.image_path, video=settings.video_path, audio=settings.audio_path)
 
 
 def _sampling(settings: "DecodeConfig") -> tuple[float, int, float]:

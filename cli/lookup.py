@@ -2,13 +2,13 @@
 
 import typer
 
-from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, working
+from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say, working
 from maxdeck.engine.text import count
 
 
 def models(as_json: JsonFlag = False) -> None:
     """List the presets for model_name."""
-    from maxdeck.engine.config.shape import preset_files
+    from maxdeck.engine.config.shape import media_presets, preset_files
     from maxdeck.engine.plan.manifest import preset_manifests
 
     manifests = preset_manifests()
@@ -22,6 +22,7 @@ def models(as_json: JsonFlag = False) -> None:
         print_json([dict(zip(columns, row, strict=True)) for row in rows])
     else:
         print_table(columns, [(name, family, count(size), reference) for name, family, size, reference in rows])
+        say(f"With use_multimodal=true these have towers too: {', '.join(media_presets())}.")
 
 
 def doctor(directory: OutputDirectory = "runs", as_json: JsonFlag = False) -> None:

@@ -21,6 +21,7 @@ DECODER_KEYS = (
     *("decode_slots", "prefill_chunk_size", "enable_prefix_caching", "quantize_kvcache"),
     *("draft_model_path", "num_speculative_tokens", "denoising_passes", "denoising_threshold"),
 )
+MEDIA_KEYS = ("image_placeholder", "video_placeholder", "audio_placeholder", "max_image_tokens", "max_video_tokens")
 TEMPLATE_KEYS = ("chat_template", "chat_template_path")
 _TRAINING_KEYS = {
     *("remat_policy", "dropout_rate", "enable_dropout", "mesh", "compile_topology", "compile_topology_num_slices"),

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, Model, Overrides, keys_of, use_config
+from maxdeck.cli.models import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, Model, Overrides, keys_of, use_config
 from maxdeck.cli.output import say, tell, working
 from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.notices import notice
@@ -28,7 +28,9 @@ def serve(
     require_extra("serve", "serve", "starlette", "uvicorn")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("The API key should be ASCII, without spaces, and not empty.")
-    config = use_config(model, keys_of(overrides), (*DECODER_KEYS, *TEMPLATE_KEYS, "max_target_length"))
+    config = use_config(model, keys_of(overrides), (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length"))
+    if config.model.has_towers:
+        require_extra("Serving a model with towers", "media", "PIL", "av")
     from maxdeck.engine.parallel.devices import open_devices
 
     with _listening(host, port) as listener:  # Before the wait for the model, so that a port in use is told at once.
@@ -37,6 +39,7 @@ def serve(
             notice(f"Whoever can reach {host} can use this server. Set MAXDECK_API_KEY to ask for a key.")
         with working("loading and compiling"):
             devices = open_devices(config.hardware)
+            from maxdeck.engine.data.placeholders import MediaReader
             from maxdeck.engine.infer.text import NO_TEMPLATE
             from maxdeck.engine.tools.decoding import open_decoder
             from maxdeck.engine.tools.serve.app import Service
@@ -50,7 +53,8 @@ def serve(
             notice(NO_TEMPLATE)
         worker, slots = Worker(decoding.scheduler, max_queue, matmul_precision(config)), decoding.scheduler.slots
         stops = decoding.stop_ids, decoding.turn_end_ids
-        service = Service(name or model, worker, tokenizer, *stops, max_body_bytes, _log, api_key or "")
+        reader = MediaReader.of(config, tokenizer, slots.length)
+        service = Service(name or model, worker, reader, *stops, max_body_bytes, _log, api_key or "")
         say(
             f"Serving {service.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1 "
             f"({slots.count} requests of {slots.length} tokens at a time, {'with an' if api_key else 'no'} API key)."

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import DECODER_KEYS, Model, Overrides, keys_of, use_config
+from maxdeck.cli.media import Images, Sounds, Videos, attached, with_towers_for
+from maxdeck.cli.models import DECODER_KEYS, MEDIA_KEYS, Model, Overrides, keys_of, use_config
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
 from maxdeck.engine.errors import InputError, some
@@ -34,9 +35,15 @@ def generate(
     repetition_penalty: RepetitionPenalty = 1.0,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
     logprobs: Annotated[bool, typer.Option("--logprobs", help="With --json: each token's log-probability.")] = False,
+    images: Images = None,
+    videos: Videos = None,
+    sounds: Sounds = None,
 ) -> None:
-    """Continue text with a model."""
-    config = use_config(model, keys_of(overrides, _HINT), DECODER_KEYS)
+    """Continue text with a model. With media, a model that has a chat template answers the prompt instead."""
+    if (media := attached(image=images, video=videos, audio=sounds)) and prompt is None:
+        raise InputError("--image, --video and --audio go with --prompt TEXT. Give that, and no --input.")
+    heeded = (*DECODER_KEYS, *MEDIA_KEYS) if media else DECODER_KEYS
+    config = use_config(model, with_towers_for(media, keys_of(overrides, _HINT)), heeded)
     rows, settings = _rows("--prompt", prompt, input_file), (temperature, top_k, top_p, min_p, repetition_penalty)
     check_sampling(*settings, seed)
     if logprobs and not as_json:
@@ -48,16 +55,20 @@ def generate(
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
         from maxdeck.engine.tools.decoding import MOST_SLOTS, length_for, open_decoder
-        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows
+        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows, with_media
 
         prompts, tokenizer = tokenize_rows(config, rows)
+        prompts[0], _, placed = with_media(config, tokenizer, prompt or "", media) if media else (prompts[0], (), [])
         if empty := [where for (where, _), ids in zip(rows, prompts, strict=True) if not ids]:
             raise InputError(f"{empty[0]}: the prompt is empty. Give at least one token to continue from.")
         length = length_for(config, max(map(len, prompts)) + max_new_tokens - 1)
         decoding = open_decoder(config, devices, tokenizer, most_slots=min(MOST_SLOTS, len(prompts)), length=length)
-        common = max_new_tokens, Sampling(*settings), () if ignore_eos else decoding.stop_ids, stop or (), seed
+        ends = () if ignore_eos else decoding.turn_end_ids if media else decoding.stop_ids
+        common = max_new_tokens, Sampling(*settings), ends, stop or (), seed
         with matmul_precision(config):
-            replies = list(decoding.scheduler.run(Request(ids, *common, n) for n, ids in enumerate(prompts)))
+            replies = list(
+                decoding.scheduler.run(Request(ids, *common, n, media=placed) for n, ids in enumerate(prompts))
+            )
     if drafted := sum(reply.drafted_tokens for reply in replies):
         notice(f"The model kept {sum(reply.accepted_tokens for reply in replies)} of {drafted} drafted tokens.")
     for ids, reply in zip(prompts, replies, strict=True):
@@ -65,7 +76,7 @@ def generate(
             scores = {"token_logprobs": [each.logprob for each in reply.tokens]} if logprobs else {}
             print_json({"output_ids": reply.ids, "text": reply.text if tokenizer else None, **scores})
         else:
-            say(tokenizer.decode(ids) + reply.text if tokenizer else " ".join(map(str, reply.ids)))
+            say(tokenizer.decode(() if media else ids) + reply.text if tokenizer else " ".join(map(str, reply.ids)))
 
 
 def score(

@@ -28,13 +28,18 @@ def splash_attention(
     interpret: bool = False,
     places: np.ndarray | None = None,
     shard: Array | int = 0,
+    is_causal: bool = True,
 ) -> Array:
-    """Given `places` [shards, queries], q holds only the tokens at `places[shard]`: a multiple of 128 of them."""
+    """Given `places` [shards, queries], q holds only the tokens at `places[shard]`: a multiple of 128 of them.
+
+    Unless it `is_causal`, a query sees the whole of its segment.
+    """
     (length, heads), keys = q.shape[1:3], k.shape[1] + -k.shape[1] % _LANES  # The causal mask hides added keys.
     places = np.arange(keys)[None] if places is None else places
     block = next(size for size in range(block or 512, 0, -_LANES) if places.shape[1] % size == 0)
     sizes: dict[str, Any] = {f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")}
     mask = splash.CausalMask((keys, keys)) if window is None else splash.LocalMask((keys, keys), (window - 1, 0), 0)
+    mask = mask if is_causal else splash.LocalMask((keys, keys), (keys, keys), 0)
     mask.q_sequence = places.ravel().astype(np.int32)
     kernel = splash.make_splash_mha(
         splash.MultiHeadMask([mask] * heads),

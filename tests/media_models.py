@@ -1,6 +1,5 @@
 """Tiny multimodal models with transformers' own processors, and media for them."""
 
-import io
 import json
 from pathlib import Path
 
@@ -41,6 +40,10 @@ MODELS = {
         "text_config": CONFIGS["gemma3"][1],
     },
 }
+
+
+def cases(*quick, of=MODELS):
+    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in of]
 
 
 def _tokenizer(parts, **names):
@@ -91,9 +94,22 @@ def save_video(path, frames=25, height=16, width=24):
     return {"type": "video", "path": str(path)}
 
 
-def encoded(image, form, **options):
-    image.save(file := io.BytesIO(), form, **options)
-    return file.getvalue()
+def draw_shapes(folder, count, seed):
+    """Rows that ask for a shape's name. Its colour, size and place are random."""
+    random, rows = np.random.default_rng(seed), []
+    Path(folder).mkdir()
+    for number in range(count):
+        name, radius = random.choice(["disc", "square", "cross", "ring"]), random.uniform(7, 10)
+        y, x = np.abs(np.indices((24, 24)) - 11.5 - random.uniform(-2, 2, (2, 1, 1))) / radius
+        inside = {"disc": np.hypot(x, y) < 1, "square": np.maximum(x, y) < 1}
+        inside |= {
+            "cross": inside["square"] & (np.minimum(x, y) < 0.3),
+            "ring": inside["disc"] & (np.hypot(x, y) > 0.6),
+        }
+        pixels = inside[name][..., None] * random.integers(128, 256, 3)
+        Image.fromarray(pixels.astype(np.uint8)).save(path := f"{folder}/{number}.png")
+        rows.append({"image": path, "question": "What?", "answer": str(name)})
+    return rows
 
 
 def user(*parts):

@@ -129,7 +129,9 @@ def test_a_token_is_added_without_copying_the_cache(tmp_path):
     subject = conformance.Subject(tiny_configs()["llama3"], tmp_path)
     slots = Slots(*subject.load(conformance.cpu_build(scan_layers=False, max_segments=1)), 32, 4096)
     rows, largest = slots.rows_for(range(16)), max(x.nbytes for x in jax.tree.leaves(slots._cache))
-    call = slots._append.lower(slots._cache, slots.arrays, rows.slots, rows.filled({}, [0]), rows.filled({}, 0), None)
+    call = slots._append.lower(
+        slots._cache, slots.arrays, rows.slots, rows.filled({}, [0]), rows.filled({}, 0), None, {}
+    )
     assert call.compile().memory_analysis().temp_size_in_bytes < largest / 4
 
 

@@ -1,21 +1,25 @@
 """Each multimodal family against transformers, from the files of its media to logits and gradients."""
 
 import copy
+import json
 from functools import cache
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from media_models import MODELS, reference, save_image, save_media_model, save_video, their_inputs, torch, user
+from media_models import MODELS, cases, reference, save_image, save_media_model, save_video, their_inputs, torch, user
+from safetensors.numpy import load_file, save_file
 
 from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.load import resolve
 from maxdeck.engine.config.multimodal import with_towers
 from maxdeck.engine.config.shape import media_presets
+from maxdeck.engine.data.attachments import Attachment, mark
 from maxdeck.engine.data.batches import WithKnown
 from maxdeck.engine.data.feed import to_devices
-from maxdeck.engine.data.placeholders import Attachment, MediaReader, blank_media, mark, placed, put
+from maxdeck.engine.data.placeholders import MediaReader, blank_media, placed, put
+from maxdeck.engine.layers.attending import Attending
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.family import MediaFamily
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays
@@ -24,13 +28,9 @@ from maxdeck.engine.storage.models import find_model
 from maxdeck.engine.tools.source import find_source
 from maxdeck.engine.tools.use import required_tokenizer
 from maxdeck.engine.tools.verify.findings import distance, judged
-from support import assert_close, build, logprobs, maxdeck, packed
+from support import assert_agree, assert_close, build, logprobs, maxdeck, normal, packed
 
 MESHES = {"plain": {}, "sharded": {"fsdp": 2, "tensor": 2, "context": 2, "scan_layers": True, "remat_policy": "full"}}
-
-
-def cases(*quick, of=MODELS):
-    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in of]
 
 
 def conversations(name):
@@ -54,7 +54,7 @@ def test_every_family_has_a_tiny_model():
 
 
 @pytest.mark.parametrize("mesh", cases("plain", of=MESHES))
-@pytest.mark.parametrize("name", cases("qwen3_vl", "gemma3"))
+@pytest.mark.parametrize("name", cases("gemma3"))
 def test_logits_and_gradients_of_packed_rows(name, mesh):
     theirs, processor = save_media_model(name)
     source = find_source(config := resolve({}, {"load_parameters_path": "model", "use_multimodal": True}))
@@ -106,7 +106,7 @@ def test_logits_and_gradients_of_packed_rows(name, mesh):
     assert [str(finding) for finding in findings if not finding.holds] == []
 
 
-@pytest.mark.parametrize("name", cases("qwen3_vl_moe"))
+@pytest.mark.parametrize("name", cases())
 def test_conversions_keep_the_towers_and_the_processor(name):
     theirs, processor = save_media_model(name)
     maxdeck("convert", "model", "ours", "use_multimodal=true", "--to", "maxdeck")
@@ -130,3 +130,38 @@ def test_presets_are_what_transformers_makes_of_them(name):
     types = {"dtype": "float32", "torch_dtype": "float32", "tie_word_embeddings": blueprint.shape.tied}
     config = blueprint.family.exported_config(blueprint.config | types)
     assert blueprint.manifest(build()).parameters == reference.parameter_count(config, with_towers=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "is_causal", "window"), [("xla", False, None), ("splash", False, None), ("xla", True, 90)]
+)
+def test_attention_both_ways_over_long_rows(kernel, is_causal, window):
+    """Of several blocks, some of which the kernels skip."""
+    places, segments = np.arange(1100), np.repeat([1, 2, 3, 0], [600, 37, 400, 63])[None]
+    ahead = np.where((places >= 450) & (places < 590), 589 - places, 0)[None]
+    distance, is_real = places[:, None] - places, (segments > 0)[..., None, None]
+    mask = (segments == segments.T) & ((distance >= -ahead.T) & (distance < window) if is_causal else True)
+    attending = Attending(build(attention=kernel, attention_block=128), 0.2, window, is_causal=is_causal)
+
+    def ours(q, k, v):
+        return attending(q, (k, v), Context(segments, places[None], segments, ahead=ahead)) * is_real
+
+    def plain(q, k, v):
+        return jax.nn.dot_product_attention(q, k, v, mask=mask[None, None], scale=0.2) * is_real
+
+    assert_agree(ours, plain, normal(0, *[(1, 1100, 2, 24)] * 3))
+
+
+@pytest.mark.slow
+def test_a_unified_checkpoint_with_the_older_processor_files():
+    save_media_model("cosmos3_omni")
+    ask = ["generate", "model", "--prompt", "?", "--image", save_image("a.png", 50, 30)["path"], "--json", "--logprobs"]
+    before = maxdeck(*ask, "--max-new-tokens", 2).rows()
+    tensors, settings = load_file(file := "model/model.safetensors"), Path("model/processor_config.json")
+    assert "layers.0.self_attn.to_q.weight" in tensors
+    generator = ["layers.0.self_attn.add_q_proj.weight", "layers.0.mlp_moe_gen.up_proj.weight", "proj_in.weight"]
+    save_file(tensors | {name: np.zeros(2, np.float32) for name in generator}, file)
+    Path("model/preprocessor_config.json").write_text(json.dumps(json.loads(settings.read_text())["image_processor"]))
+    settings.unlink()
+    assert maxdeck(*ask, "--max-new-tokens", 2).rows() == before

@@ -143,3 +143,10 @@ def test_our_own_kernels_with_muon(hardware):
     found = kernels(compiled("job.yml", *keys, "opt_type=muon", "per_device_batch_size=2", hardware=hardware))
     for name in ("delta_rule", "streams_read", "streams_merge"):
         assert all(any(f"{name}_{way}" in each for each in found) for way in ("forward", "backward"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["qwen3-vl-8b", "gemma3-4b"])
+def test_a_full_sized_model_with_its_tower(preset):
+    keys = ["use_multimodal=true", "use_sft=true", "freeze_vision_encoder_params=false", "max_media_tokens_per_seq=512"]
+    assert compiled(f"model_name={preset}", *keys, "remat_policy=full", "--quick", hardware="v5p-16")["fits"]

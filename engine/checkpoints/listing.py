@@ -23,7 +23,7 @@ from maxdeck.engine.storage.orbax import OrbaxItem
 
 # By name, the first that matches: roles belong to a built family, and any checkpoint can be listed.
 _PARTS = {
-    "other": r"^(model\.)?(vision|visual|audio|multi_modal)",
+    "other": r"^(model\.)?(vision|visual|audio|multi_modal)|^(weights\.)?towers\.",
     "norms": r"norm|\bln_",
     "experts": r"expert|moe|router|\.mlp\.gate\.(weight|e_score)",
     "attention": r"attn|attention",

@@ -78,7 +78,8 @@ def _settings(ranks: dict[str, int], scale: float) -> dict[str, Any]:
         "r": usual,
         "lora_alpha": scale * usual,
         # By their last word alone, PEFT finds experts in transformers 5 too, which fuses them.
-        "target_modules": sorted({re.sub(r".*\.experts\.\d+\.", "", module) for module in ranks}),
+        # It also has no vision_model within a tower.
+        "target_modules": sorted({re.sub(r".*\.(experts\.\d+|vision_model)\.", "", module) for module in ranks}),
         "rank_pattern": others,
         "alpha_pattern": {module: scale * rank for module, rank in others.items()},
     }

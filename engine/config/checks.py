@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from maxdeck.engine.config.axes import mesh_problems
-from maxdeck.engine.config.data import RAMP_KEYS
+from maxdeck.engine.config.data import MEDIA_KEYS, RAMP_KEYS
 from maxdeck.engine.config.schema import Config
 
 
@@ -51,6 +51,7 @@ def training_problems(config: Config) -> Iterator[str]:
     yield from _lora_problems(config)
     yield from _objective_problems(config)
     yield from _rl_problems(config)
+    yield from _media_problems(config)
     if optimizer.nu_dtype == "bfloat16" and optimizer.adam_b2 > 0.99:
         yield "nu_dtype=bfloat16 would round away the decay of an adam_b2 above 0.99. Lower it, or remove nu_dtype."
     yield from _pattern_problems("trainable_parameters_mask", optimizer.trainable_parameters_mask)
@@ -76,6 +77,17 @@ def _order_problems(config: Config) -> Iterator[str]:
     asked["max_rollbacks"] = config.recovery.max_rollbacks
     if config.rl.use_rl and (given := [name for name, is_asked in asked.items() if is_asked]):
         yield f"{given[0]} does not go with `maxdeck rl`. Remove it."
+
+
+def _media_problems(config: Config) -> Iterator[str]:
+    jobs = {"DPO": config.data.use_dpo, "RL": config.rl.use_rl, "Distillation": config.distill.is_on}
+    if config.model.has_towers and (job := next(filter(jobs.get, jobs), None)):
+        yield f"{job} is not built for a model with towers. use_multimodal=false trains its text half."
+    unfrozen = {"freeze_vision_encoder_params", "freeze_audio_encoder_params"}
+    given = config.data.model_dump(include={*MEDIA_KEYS, "eval_image_column"}, exclude_defaults=True)
+    given |= config.optimizer.model_dump(include=unfrozen, exclude_defaults=True)
+    if given and config.model.architecture and not config.trains_on_media:
+        yield f"{next(iter(given))} is for `maxdeck sft` with use_multimodal=true. Run that, or remove it."
 
 
 def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:

@@ -16,6 +16,11 @@ RAMP_KEYS = (
     *(f"{x}_batch_size_{y}" for x in ("per_device", "global") for y in ("start", "increment")),
     "global_rampup_samples",
 )
+MEDIA_KEYS = (
+    *("image_placeholder", "video_placeholder", "audio_placeholder", "train_image_column"),
+    *("max_image_tokens", "max_video_tokens", "max_media_tokens_per_seq"),
+)
+Placeholder = Annotated[str, Field(min_length=1)]
 _WEIGHTED = re.compile(r"\s*(.+?)\s*,\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?)\s*")
 
 
@@ -89,7 +94,17 @@ class DataConfig(Section):
     use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
     use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.")
     sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
-    max_image_tokens: Count | None = key(None, "Scale an image down to this many tokens. Auto: as its processor does.")
+    train_image_column: str = key("image", "In SFT, a field that holds a row's images, beside image and images.")
+    eval_image_column: str = key("image", "The same for eval_dataset_path, if it differs.")
+    image_placeholder: Placeholder = key("<|image|>", "Marks an image's place in a text.")
+    video_placeholder: Placeholder = key("<|video|>", "The same for a video.")
+    audio_placeholder: Placeholder = key("<|audio|>", "The same for audio.")
+    max_media_tokens_per_seq: Count | None = key(
+        None, "A row's room for media. The towers work on all of it at every step. Auto: max_target_length."
+    )
+    max_image_tokens: Count | None = key(
+        None, "Scale an image down to this many tokens. Auto: as its processor does, up to half of max_target_length."
+    )
     max_video_tokens: Count | None = key(None, "The same for all the frames of a video.")
     add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
     add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
@@ -118,6 +133,9 @@ class DataConfig(Section):
     grain_worker_count: Annotated[Int, Field(ge=-1, le=1024)] = key(
         0, "Processes that read and tokenize on each host. 0 uses a thread, and -1 half of the cores."
     )
+
+    def placeholder(self, kind: str) -> str:
+        return getattr(self, f"{kind}_placeholder")
 
     @property
     def is_chat(self) -> bool:

@@ -266,6 +266,10 @@ class DilocoConfig(Section):
 class OptimizerConfig(Section):
     opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = key("adamw", "The optimizer.")
     trainable_parameters_mask: Names = key((), "Train only weights whose name holds one of these regular expressions.")
+    freeze_vision_encoder_params: bool = key(
+        True, "In SFT, of the tower for images and video train only the projector."
+    )
+    freeze_audio_encoder_params: bool = key(True, "The same for audio.")
     learning_rate: Amount = key(3e-5, "The peak learning rate.")
     lr_schedule_type: Literal["cosine", "wsd"] = key("cosine", "After warm-up: a cosine, or stable and then decay.")
     learning_rate_schedule_steps: CountOrAll = key(-1, "Length of the schedule; -1 is steps. Later, the rate is 0.")
@@ -355,6 +359,9 @@ class DecodeConfig(Section):
     denoising_threshold: Fraction = key(
         0.9, "In block diffusion, every token that is likelier than this settles at once."
     )
+    image_path: Names = key((), "For `decode`: images that go with the prompt, with commas between.")
+    video_path: Names = key((), "The same for videos.")
+    audio_path: Names = key((), "The same for audio.")
     max_prefill_predict_length: Int = key(
         64, "For `decode` and `rl`: the room for the prompt, within max_target_length."
     )
@@ -394,6 +401,10 @@ class Config:
     @property
     def is_next_token(self) -> bool:
         return not (self.data.use_dpo or self.distill.is_on or self.rl.use_rl)
+
+    @property
+    def trains_on_media(self) -> bool:
+        return self.model.has_towers and self.data.use_sft
 
     @property
     def holds_reference(self) -> bool:

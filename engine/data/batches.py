@@ -85,7 +85,7 @@ class PackedBatches:
         self._logged: dict[str, float] = {}
         self.origins: dict[int, list[str]] | None = None  # If set, of each row's documents in the latest batch.
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         weights, ended = weights_at(self._step, self._weights, self._data.mixture_weights), set[int]()
         for streams in self._streams.values():
             for stream in itertools.compress(streams, weights):
@@ -96,7 +96,9 @@ class PackedBatches:
             if self._has_ended and not self._is_part:
                 return
             self._step += 1
-            yield self._batch(rows)
+            own = {self._places[index]: row for index, row in rows.items() if index in self._places}
+            media = self._data_sets[0].first.media_of(own, len(self._places))
+            yield self._batch(rows) if media is None else WithKnown(self._batch(rows), media)
 
     def _next_rows(self, ended: set[int]) -> Iterator[tuple[int, Row]]:
         weights = weights_at(self._step, self._weights, self._data.mixture_weights)

@@ -1,6 +1,6 @@
 """Files of conversations as tokens, each with its weight in the loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +17,28 @@ from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
-_SURVEYED_ROWS, _SURVEYED_TOKENS = 2000, 2_000_000
+_SURVEYED_TOKENS = 2_000_000
 
 
 class Chats(Corpus):
     """A document is [tokens, 2]. One with nothing to learn is empty, and so takes no room in a batch."""
 
     why_idle = "the assistant never replies"
+    surveyed_rows = 2000
 
     def __init__(
-        self, paths: Sequence[Path], columns: Sequence[str], config: DataConfig, tokenizer: HuggingFaceTokenizer
+        self,
+        paths: Sequence[Path],
+        columns: Sequence[str],
+        config: DataConfig,
+        tokenizer: HuggingFaceTokenizer,
+        beside: Collection[str] = (),
     ) -> None:
         assert config.max_target_length
         self._columns, self._template_of, self._replies = columns, tokenizer.template, Replies(tokenizer)
         self._length, self._only_replies = config.max_target_length, config.sft_train_on_completion_only
         spool, self._bad_rows = Spool(), config.max_bad_rows
-        super().__init__([open_rows(path, columns_to_read(columns), spool) for path in paths])
+        super().__init__([open_rows(path, {*columns_to_read(columns), *beside}, spool) for path in paths])
         try:
             self.end_ids = [tokenizer.encode(token)[-1] for token in self._replies.turn_ends[:1]]
         except ValueError as error:
@@ -48,7 +54,7 @@ class Chats(Corpus):
     def report(self, name: str) -> None:
         """Says how many rows are cut or have nothing to learn, and refuses when none has anything."""
         rows, tokens = [], 0
-        sample = np.random.default_rng(0).choice(len(self), min(len(self), _SURVEYED_ROWS), replace=False)
+        sample = np.random.default_rng(0).choice(len(self), min(len(self), self.surveyed_rows), replace=False)
         for row in surveyed(self._whole, sample.tolist(), self._bad_rows):
             rows.append(row)
             if (tokens := tokens + len(rows[-1])) > _SURVEYED_TOKENS:
@@ -78,21 +84,22 @@ class Chats(Corpus):
     def _whole(self, index: int) -> np.ndarray:
         file, row = self._place(index)
         try:
-            return np.zeros((0, 2), np.int32) if is_blank(content := file[row].content) else self._tokens(content)
+            content = file[row].content
+            return np.zeros((0, 2), np.int32) if is_blank(content) else self._tokens(content, file.span.path.parent)
         except ValueError as error:
             raise BadRowError(f"{file.where(row)}: {error}.") from error
 
-    def _tokens(self, row: Mapping[str, Any]) -> np.ndarray:
+    def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
         conversation = read_conversation(row, self._columns)
         if self._only_replies:
             return self._rendered(conversation)
         return self._rendered(conversation._replace(learned=[])) | np.array([0, 1], np.int32)
 
-    def _rendered(self, conversation: Conversation) -> np.ndarray:
+    def _rendered(self, conversation: Conversation, filled: Callable[[str], str] = str) -> np.ndarray:
         if not conversation.messages:
             return np.zeros((1, 2), np.int32)
         self._check_template(conversation)
-        return np.array(self._replies.render(conversation), np.int32).T
+        return np.array(self._replies.render(conversation, filled), np.int32).T
 
     def _check_template(self, conversation: Conversation) -> None:
         template = self._template_of(conversation.options.get("tools"))

@@ -122,7 +122,10 @@ def _text(content: Any) -> str:
         return "".join(_text(part.get("text")) for part in content)
     if content is None or type(content) in (str, int, float):
         return "" if content is None else str(content)
-    raise ValueError(f"expected text, but found {_shown(content)}. Only text is trained on, so mend or remove the row")
+    raise ValueError(
+        f"expected text, but found {_shown(content)}. Only text is trained on, or in SFT with use_multimodal=true "
+        "media too. Mend or remove the row"
+    )
 
 
 def _parsed(value: Any, kind: Any, what: str) -> Any:

@@ -5,7 +5,7 @@ import itertools
 import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import numpy as np
 from maxdeck.engine.config.schema import DataConfig
 from maxdeck.engine.data.documents import BadRowError, DocumentFile, is_blank
 from maxdeck.engine.data.formats import open_documents, open_span
+from maxdeck.engine.data.packing import Row
 from maxdeck.engine.data.paths import format_of
 from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer, require_unicode
@@ -67,6 +68,14 @@ class Corpus(ABC):
     @abstractmethod
     def __getitem__(self, index: int) -> np.ndarray:
         """A document's ids, or if they do not all count, [tokens, 2] with each one's weight."""
+
+    def has_room(self, row: Row, document: np.ndarray) -> bool:
+        """For what a document has beside its tokens."""
+        return True
+
+    def media_of(self, rows: Mapping[int, Row], count: int) -> Any:
+        """For a batch of so many rows, if the documents have any."""
+        return None
 
     def for_rows(self, index: int) -> np.ndarray:
         return self.laid_out(self[index]) if self.laid_out else self[index]

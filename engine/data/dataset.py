@@ -13,11 +13,13 @@ from maxdeck.engine.data.batches import Annotated, Batch, Batches, PackedBatches
 from maxdeck.engine.data.chats import Chats
 from maxdeck.engine.data.corpus import Corpus, surveyed
 from maxdeck.engine.data.opening import open_evaluation_data, open_mixture
+from maxdeck.engine.data.placeholders import blank_rows, towers_of
 from maxdeck.engine.data.prompts import Prompts
 from maxdeck.engine.data.schedule import ramp
 from maxdeck.engine.data.shards import Shards
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.media import Media
 from maxdeck.engine.notices import notice
 
 MAX_STREAMS, MAX_STREAMS_OF_SHARDS = 256, 16  # Each of the latter has a shard on the disk.
@@ -54,8 +56,13 @@ class Dataset:
         config = self.config
         assert config.batch.global_batch_size and config.model.vocab_size
         if not self.mixture:
-            return SyntheticBatches(config.data, config.batch.global_batch_size, config.model.vocab_size)
+            batches = SyntheticBatches(config.data, config.batch.global_batch_size, config.model.vocab_size)
+            media = self.blank_media(config.batch.global_batch_size)
+            return batches if media is None else Annotated(batches, lambda _: media)
         return PackedBatches(self.mixture, config, part)
+
+    def blank_media(self, rows: int) -> Media | None:
+        return blank_rows(towers_of(self.config), self.config.data, rows) if self.config.trains_on_media else None
 
     def _in_order(self, data_sets: Sequence[Shards]) -> Iterator[Batch]:
         once = self.config.updated(num_epoch=1, data_streams=1, enable_data_shuffling=False)

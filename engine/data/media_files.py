@@ -41,8 +41,11 @@ def file_bytes(path: Path) -> bytes:
         raise ValueError(str(error).rstrip(".")) from error
 
 
-def opened(kind: str, data: bytes) -> Picture | Clip | Sound:
+def require_reader(kind: str) -> None:
     require_extra(f"Reading {kind}", "media", *{"image": ["PIL"], "video": ["PIL", "av"], "audio": ["av"]}[kind])
+
+
+def opened(kind: str, data: bytes) -> Picture | Clip | Sound:
     if kind == "video":
         return Clip(*video_info(data), partial(read_frames, data))
     return Picture(read_image(data)) if kind == "image" else Sound(partial(read_audio, data))

@@ -11,6 +11,7 @@ from maxdeck.engine.data.blocks import in_whole_blocks
 from maxdeck.engine.data.chats import Chats
 from maxdeck.engine.data.corpus import Corpus, Texts
 from maxdeck.engine.data.locations import Located, evaluation_data, training_data
+from maxdeck.engine.data.media_chats import MediaChats
 from maxdeck.engine.data.pairs import Pairs
 from maxdeck.engine.data.paths import HUB, Files
 from maxdeck.engine.data.prepared import check_prepared
@@ -54,7 +55,10 @@ def open_evaluation_data(config: Config, tokenizer: Tokenizer | None) -> list[Sh
         notice(f"{named} has no effect, since eval_interval={interval}.")
         return []
     columns = config.data.eval_data_columns or config.data.train_data_columns
-    return [_shards(config.updated(train_data_columns=columns), located, tokenizer)]
+    images = (
+        config.data.train_image_column if config.data.eval_image_column == "image" else config.data.eval_image_column
+    )
+    return [_shards(config.updated(train_data_columns=columns, train_image_column=images), located, tokenizer)]
 
 
 def _groups(config: Config, located: Located) -> list[Files]:
@@ -111,6 +115,8 @@ def _of_its_kind(config: Config, paths: list[Path], tokenizer: Tokenizer | None,
         return Texts(paths, data.train_data_columns[0], data, tokenizer, config.model.vocab_size or 2**31, min_pieces)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         raise InputError("This job needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
+    if config.trains_on_media:
+        return MediaChats(paths, named, config, tokenizer)
     return Pairs(paths, named, config, tokenizer) if data.use_dpo else Chats(paths, named, data, tokenizer)
 
 

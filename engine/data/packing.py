@@ -1,6 +1,6 @@
 """Fills rows with pieces of documents. The rows equal those of Grain's packers, which take several times as long."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,14 @@ Row = list[Piece]
 
 
 def by_fitting(
-    documents: Iterable[tuple[int, np.ndarray]], first: Place, length: int, segments: int, bins: int, *, best: bool
+    documents: Iterable[tuple[int, np.ndarray]],
+    first: Place,
+    length: int,
+    segments: int,
+    bins: int,
+    *,
+    best: bool,
+    has_room: Callable[[Row, np.ndarray], bool] = lambda *_: True,
 ) -> Iterator[tuple[list[Row], Place | None]]:
     """Up to `bins` rows at a time, with the place of the piece that had no room in them."""
     rows: list[Row] = []
@@ -29,7 +36,7 @@ def by_fitting(
     for number, document in documents:
         for start in range(first[1] * length if number == first[0] else 0, len(document) - 1, length):
             size = min(length, len(document) - 1 - start)
-            fitting = (row for row, left in enumerate(room) if left >= size)
+            fitting = (row for row, left in enumerate(room) if left >= size and has_room(rows[row], document))
             if (row := min(fitting, key=room.__getitem__, default=None) if best else next(fitting, None)) is None:
                 if len(rows) == bins:
                     yield rows, (number, start // length)

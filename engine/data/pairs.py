@@ -40,7 +40,7 @@ class Pairs(Chats):
     def _teaches(self, kept: np.ndarray) -> bool:
         return bool((kept[1:, :, 1] > 0).any(0).all() and (kept[:, 0] != kept[:, 1]).any())
 
-    def _tokens(self, row: Mapping[str, Any]) -> np.ndarray:
+    def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
         present = [name for name, value in row.items() if value is not None]
         if not {*self._answers} <= {*present}:
             raise ValueError(

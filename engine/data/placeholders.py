@@ -1,31 +1,24 @@
 """Media among tokens: the text that stands for each, where its placeholders fall, and the arrays for a batch."""
 
 import hashlib
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.media_files import file_bytes, from_base64, opened
+from maxdeck.engine.config.schema import Config, DataConfig
+from maxdeck.engine.data.attachments import MARK, Attachment
+from maxdeck.engine.data.media_files import file_bytes, from_base64, opened, require_reader
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.media import SEGMENTS, Item, Media, Towers
-
-MARK = re.compile(r"zqMEDIA(\d+)qz")  # Letters, so that a chat template leaves it alone.
-
-
-def mark(number: int) -> str:
-    """Stands in a text for that attachment, until `MediaReader.filled`."""
-    return f"zqMEDIA{number}qz"
-
-
-class Attachment(NamedTuple):
-    kind: str  # image, video or audio
-    source: Path | str  # A file, or its bytes in base64.
+from maxdeck.engine.models.registry import read_blueprint
+from maxdeck.engine.notices import notice
 
 
 class Prepared(NamedTuple):
@@ -46,6 +39,11 @@ class Placed(NamedTuple):
         return np.split(np.arange(len(self.places)), np.flatnonzero(np.diff(self.places) > 1) + 1)
 
 
+def towers_of(config: Config) -> Towers:
+    model = config.model
+    return read_blueprint(model.architecture, model.model_file).shape.towers if model.has_towers else ()
+
+
 @dataclass(frozen=True)
 class MediaReader:
     """A ValueError says what is wrong with the media, or with the text that holds it."""
@@ -53,23 +51,36 @@ class MediaReader:
     towers: Towers
     tokenizer: Tokenizer
     config: DataConfig
+    context: int | None = None  # In tokens. Unless told otherwise, an image or a video is scaled to at most half.
 
-    def prepared(self, attachments: Sequence[Attachment]) -> list[Prepared]:
-        return [self._prepared(number, *each) for number, each in enumerate(attachments, 1)]
+    @staticmethod
+    def of(config: Config, tokenizer: Tokenizer, context: int | None = None) -> "MediaReader":
+        return MediaReader(towers_of(config), tokenizer, config.data, context)
+
+    def prepared(self, attachments: Sequence[Attachment], room: float = math.inf) -> list[Prepared]:
+        """Stops decoding once they have more than `room` tokens."""
+        media = []
+        for number, each in enumerate(attachments, 1):
+            media.append(self._prepared(number, *each))
+            if (room := room - len(media[-1].item.pieces)) < 0:
+                raise ValueError("the media does not fit the context. Send less, or raise max_target_length")
+        return media
 
     def _prepared(self, number: int, kind: str, source: Path | str) -> Prepared:
         name, tower = next(((name, x) for name, x in self.towers if kind in x.kinds), ("", None))
         if tower is None:
             raise ValueError(f"this model takes no {kind}" + ("" if self.towers else " without use_multimodal=true"))
-        most = {"image": self.config.max_image_tokens, "video": self.config.max_video_tokens}.get(kind)
-        shown = f"the {kind} " + (str(source) if isinstance(source, Path) else f"in attachment {number}")
+        require_reader(kind)
+        asked = {"image": self.config.max_image_tokens, "video": self.config.max_video_tokens}.get(kind)
         try:
             data = file_bytes(source) if isinstance(source, Path) else from_base64(source)
-            return Prepared(name, tower.prepare(opened(kind, data), most), hashlib.sha256(data).digest())
+            item = tower.prepare(opened(kind, data), asked or (self.context and max(1, self.context // 2)))
         except (ValueError, InputError) as error:
-            if "maxdeck[media]" in str(error):  # No fault of the file.
-                raise
+            shown = f"the {kind} {source}" if isinstance(source, Path) else f"attachment {number} ({kind})"
             raise ValueError(f"{shown}: {str(error).replace('The video', 'it').rstrip('.')}") from error
+        if asked and item.pieces.count(item.token) > asked:
+            notice(f"This model cannot scale every {kind} down to max_{kind}_tokens={asked}.")
+        return Prepared(name, item, hashlib.sha256(data).digest())
 
     def filled(self, text: str, media: Sequence[Prepared]) -> str:
         """With each mark replaced by what its family writes there."""
@@ -86,7 +97,12 @@ class MediaReader:
         return MARK.sub(written, text)
 
 
-def placed(ids: Sequence[int], media: Sequence[Prepared]) -> list[Placed]:
+def in_order(messages: Sequence[Mapping[str, Any]], media: Sequence[Prepared]) -> list[Prepared]:
+    numbers = (int(number) for message in messages for number in MARK.findall(message["content"]))
+    return [media[number] for number in numbers if number < len(media)]
+
+
+def placed(ids: Sequence[int] | np.ndarray, media: Sequence[Prepared]) -> list[Placed]:
     """`media` is in the order of the text."""
     counts = [each.item.pieces.count(each.item.token) for each in media]
     wanted = np.repeat([each.item.token for each in media], counts)
@@ -105,7 +121,7 @@ def coordinates(media: Sequence[Placed], length: int) -> np.ndarray:
     for each in media:
         for run in each.runs if each.item.offsets is not None else ():
             first, end, offsets = each.places[run[0]], each.places[run[-1]] + 1, each.item.offsets[run]  # type: ignore[index]
-            found[first:end] = (found[first : first + 1] + offsets)[: max(0, length - first)]
+            found[first:end] = found[first] + offsets
             found[end:] += offsets.max() + 1 - len(run)
     return found
 
@@ -130,6 +146,24 @@ def blank_media(towers: Towers, units: Mapping[str, int], rows: int, length: int
     }
     sources = {name: np.zeros((rows, length), np.int32) for name in inputs}
     return Media(inputs, sources, np.zeros((rows, length, 3), np.float32), np.zeros((rows, length), np.int32))
+
+
+def one_row(towers: Towers, media: Sequence[Placed], length: int) -> Media:
+    """With just the room that it needs."""
+    units = {name: count for name, _ in towers if (count := sum(x.item.units for x in media if x.tower == name))}
+    put(row := blank_media(towers, units, 1, length), towers, 0, slice(0, length), media)
+    return row
+
+
+def row_units(towers: Towers, config: DataConfig) -> Counter[str]:
+    """Each tower's room in a row of a batch."""
+    length = config.max_target_length or 0
+    tokens = min(config.max_media_tokens_per_seq or length, length)
+    return Counter({name: max(1, tokens // tower.unit_tokens) for name, tower in towers})
+
+
+def blank_rows(towers: Towers, config: DataConfig, rows: int) -> Media:
+    return blank_media(towers, row_units(towers, config), rows, config.max_target_length or 0)
 
 
 def put(batch: Media, towers: Towers, row: int, span: slice, media: Sequence[Placed]) -> None:

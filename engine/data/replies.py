@@ -7,7 +7,7 @@ from the last message that the assistant did not write. A mark in each such mess
 
 import bisect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -47,11 +47,13 @@ class Replies:
             notice("The chat template puts no special token after the last reply, so that one teaches no stop.")
         return [found[0] for found in (last, earlier) if found]
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation, filled: Callable[[str], str] = str) -> Rendered:
+        """`filled` writes out the media, whose whitespace the template must not trim."""
         text = self._tokenizer.render(conversation.messages, **conversation.options)
         if any(message.get("tool_calls") for message in conversation.messages):
             self._require_calls(conversation)
         spans = self._tagged(conversation, text) or self._compared(conversation, text)
+        text, spans = filled(text), [(len(filled(text[:start])), len(filled(text[:end]))) for start, end in spans]
         ids, offsets = self._tokenizer.pieces(text)
         # A token that holds any of a reply belongs to it. Some tokenizers leave a token's first space out of its place.
         ends = [end for _, end in offsets]

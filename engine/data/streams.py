@@ -149,7 +149,14 @@ class Stream:
         if config.grain_packing_type == "concat_then_split" and config.packing:
             return by_cutting(documents, first, *shape)
         bins = max(16, 64 // config.data_streams)  # More bins leave less padding, and take longer to resume.
-        return by_fitting(documents, first, *shape, bins, best=config.grain_packing_type == "best_fit")
+        return by_fitting(
+            documents,
+            first,
+            *shape,
+            bins,
+            best=config.grain_packing_type == "best_fit",
+            has_room=self._shards.first.has_room,
+        )
 
     def _in_random_order(self, rows: list[Row]) -> list[Row]:
         """The first bins are the fullest."""

@@ -1,10 +1,11 @@
 """The rows of Parquet and Arrow files, in order."""
 
+import base64
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from maxdeck.engine.data.documents import MAX_ROW_BYTES, too_large
+from maxdeck.engine.data.documents import MAX_ROW_BYTES, as_text, too_large
 from maxdeck.engine.data.spool import Span, check_expansion
 from maxdeck.engine.errors import InputError, first_line
 
@@ -67,6 +68,10 @@ def whole_rows(batches: Iterator[Any]) -> Iterator[Any]:
 
 def _without_nulls(value: Any) -> Any:
     """A table gives each struct the fields of all the others, as nulls."""
+    if isinstance(value, bytes) and as_text(value) is None:
+        value = {"bytes": value}
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # A file, as Hugging Face stores media.
+        return {"bytes": base64.b64encode(value["bytes"]).decode()}
     if isinstance(value, dict):
         return {name: _without_nulls(x) for name, x in value.items() if x is not None}
     return [*map(_without_nulls, value)] if isinstance(value, list) else value

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 from maxdeck.engine import notices
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.batches import Batch, padding_share
+from maxdeck.engine.data.batches import Batch, WithKnown, padding_share, rows_and_known
 from maxdeck.engine.data.dataset import Dataset, open_dataset
 from maxdeck.engine.data.positions import Position, merged
 from maxdeck.engine.data.processes import Message, Worker, serve, usable_cores
@@ -34,15 +35,19 @@ class WorkerBatches:
         self._position = dataset.batches(part).position()
         self._workers: list[Worker] = []
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch | WithKnown]:
         self._workers = [Worker(__name__, self._dataset.config, self._files) for _ in self._places]
         for worker, places in zip(self._workers, self._places, strict=True):
             worker.ask(part=[self._part[n] for n in places], position=self._stored, identity=self._dataset.identity())
+        blank = self._dataset.blank_media(len(self._part))
         while True:
             fields, positions = np.zeros((len(Batch._fields), len(self._part), *self._row_shape), np.int32), []
+            media = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), blank)
             for worker, places in zip(self._workers, self._places, strict=True):
-                position, payload = worker.reply()
-                fields[:, places] = np.frombuffer(payload, np.int32).reshape(len(fields), -1, *self._row_shape)
+                (position, payload), start = worker.reply(), 0
+                for array in (*fields, *jax.tree.leaves(media)):
+                    own = np.frombuffer(payload, array.dtype, len(places) * array[0].size, start)
+                    array[places], start = own.reshape(-1, *array.shape[1:]), start + own.nbytes
                 positions.append(position)
             batch = Batch(*fields)._replace(weights=fields[-1].astype(np.float32))
             whole = {
@@ -50,7 +55,7 @@ class WorkerBatches:
                 "logged": {"padding": padding_share(batch.segments)},
             }
             self._position = merged(positions) | whole
-            yield batch
+            yield batch if media is None else WithKnown(batch, media)
 
     def position(self) -> Position:
         return self._position
@@ -72,8 +77,8 @@ def _read(config: Config, tokenizer: Tokenizer | None, requests: Iterator[Messag
         raise InputError("The data changed while the job was starting. Leave data files unchanged in a run.")
     batches = dataset.batches(request["part"])
     batches.restore(request["position"])
-    for batch in batches:
-        yield batches.position(), np.array(batch, np.int32).tobytes()
+    for rows, media in map(rows_and_known, batches):
+        yield batches.position(), b"".join(x.tobytes() for x in (np.array(rows, np.int32), *jax.tree.leaves(media)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from maxdeck.engine.data.placeholders import Placed
 from maxdeck.engine.infer.sampler import Sampling
 
 
@@ -20,6 +21,7 @@ class Request:
     stream: int = 0
     top_logprobs: int = 0  # How many of the likeliest tokens to report beside each, up to `sampler.MOST_TOP`.
     scored_from: int | None = None  # The first token of the prompt, from 1 on, whose log-probability is wanted.
+    media: Sequence[Placed] = ()  # What the prompt's placeholders stand for.
 
 
 class Scored(NamedTuple):

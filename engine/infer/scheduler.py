@@ -1,13 +1,17 @@
 """Continuous batching: requests take a slot as one is free, and leave it as soon as they end."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from maxdeck.engine.data.placeholders import Placed
 from maxdeck.engine.data.tokenizers import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.choosing import Chooser, last_of
 from maxdeck.engine.infer.drafts import Drafter
+from maxdeck.engine.infer.media import common_media
 from maxdeck.engine.infer.requests import Reply, Request, Scored
 from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.infer.text import TextStream
@@ -131,21 +135,24 @@ class Scheduler:
         while self._waiting and self._free:
             request = self._waiting[0].request
             prefix = list(request.prompt[: _first_needed(request) - 1]) if self._shares else []
-            slot, source, shared = self._best_start(prefix)
-            if self._waits_to_share(prefix, shared):
+            slot, source, shared = self._best_start(prefix, request.media)
+            if self._waits_to_share(prefix, request.media, shared):
                 return
             reply = self._waiting.pop(0)
-            self.slots.start(slot, source, shared)
+            self.slots.start(slot, source, shared, request.media)
             text = TextStream(self.tokenizer, request.prompt, request.stop_strings) if self.tokenizer else None
             self._free.remove(slot)
             self._running[slot], reply.shared_tokens = _Running(reply, list(request.prompt), text), shared
 
-    def _best_start(self, prefix: list[int]) -> tuple[int, int, int]:
+    def _common(self, slot: int, tokens: list[int], prefix: list[int], media: Sequence[Placed]) -> int:
+        return common_media(self.slots.media[slot].media, media, common_length(tokens, prefix))
+
+    def _best_start(self, prefix: list[int], media: Sequence[Placed]) -> tuple[int, int, int]:
         """A free slot, the slot that has most of the prefix for it, and how much."""
         slots, loads = self.slots, Counter(map(self.slots.shard_of, self._running))
         spare = {slots.shard_of(slot): slot for slot in reversed(self._free)}
         sources = [slot for slot in (*self._free, *self._running) if slots.shard_of(slot) in spare]
-        shares = {slot: slots.usable(slot, common_length(slots.tokens[slot], prefix)) for slot in sources}
+        shares = {slot: slots.usable(slot, self._common(slot, slots.tokens[slot], prefix, media)) for slot in sources}
         source = max(shares, key=shares.__getitem__)
         if source in self._free and 2 * shares[source] > len(slots.tokens[source]):  # Little is lost: go on in place.
             return source, source, shares[source]
@@ -154,11 +161,12 @@ class Scheduler:
         slot = min(self._free, key=lambda slot: loads[slots.shard_of(slot)])
         return slot, slot, 0
 
-    def _waits_to_share(self, prefix: list[int], shared: int) -> bool:
+    def _waits_to_share(self, prefix: list[int], media: Sequence[Placed], shared: int) -> bool:
         """For a request that is about to read the same tokens. That one stops there: a state cannot be wound back."""
         shards = {*map(self.slots.shard_of, self._free)}
         for slot, running in self._running.items():
-            seen, common = len(self.slots.tokens[slot]), common_length(running.tokens[: running.most_inputs], prefix)
+            seen = len(self.slots.tokens[slot])
+            common = self._common(slot, running.tokens[: running.most_inputs], prefix, media)
             is_worth_it = common >= shared + WORTH_SHARING or common == running.pause_at
             if common > seen and is_worth_it and self.slots.shard_of(slot) in shards:
                 running.pause_at = common
@@ -179,12 +187,16 @@ class Scheduler:
         if is_cpu:
             longest_narrow = max(narrow, self._chunk // 2 if are_few else self._chunk - narrow)
         is_wide = len(next(iter(unread.values()))) > longest_narrow
-        rows = 1 if is_wide or are_few else NARROW_ROWS
         width, taken, pieces = self._chunk if is_wide else narrow, Counter[int](), {}
+        # Tokens that see one another are read in one call.
+        ahead = {slot: self.slots.media[slot].ahead[len(self.slots.tokens[slot]) :] for slot in unread}
+        if (together := int(next(iter(ahead.values()))[0])) >= width:
+            is_wide, width = True, max(self._chunk, 1 << together.bit_length())
+        rows = 1 if is_wide or are_few else NARROW_ROWS
         for slot, tokens in unread.items():
             taken[shard := self.slots.shard_of(slot)] += 1
-            if taken[shard] <= rows:
-                pieces[slot] = tokens[:width]
+            if taken[shard] <= rows and len(ends := np.flatnonzero(ahead[slot][: min(width, len(tokens))] == 0)):
+                pieces[slot] = tokens[: ends[-1] + 1]
         replies = self._read(pieces, width)
         self._free_finished()
         return replies

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxdeck.engine.data.placeholders import Placed
+from maxdeck.engine.infer.media import MediaFeeder, SlotMedia
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.cache import SLACK, KeyValueCache, copy_rows, map_parts, put_rows, take_rows
 from maxdeck.engine.layers.decoder import Decoder
@@ -68,6 +70,7 @@ class Slots:
         self.count = self.per_shard * self.shards
         self.row_base, self.keeps_routes, self._routes_shape = row_base, keeps_routes, stack.routes_shape()
         self.use_weights(arrays)
+        self._feeder = MediaFeeder(model) if model.shape.towers else None
         has_track = keeps_hidden or keeps_routes
         kept = (math.prod(self._routes_shape), "int16") if keeps_routes else (model.shape.norm.size, model.build.dtype)
 
@@ -91,6 +94,7 @@ class Slots:
         """What the slots held is forgotten."""
         self.arrays, self.head = arrays, bind(self.model, arrays).head
         self.tokens: list[list[int]] = [[] for _ in range(self.count)]
+        self.media = [SlotMedia.of((), self.length)] * self.count
         self._reached = [0] * self.count  # The furthest that each has been written to, which overwrote a ring's oldest.
 
     def shard_of(self, slot: int) -> int:
@@ -110,9 +114,8 @@ class Slots:
         """Gives hidden states [rows, width, embed], in the order of `rows_for(pieces)`. A predictor takes `inputs`."""
         rows = self.rows_for(pieces)
         starts = rows.filled({slot: len(self.tokens[slot]) for slot in pieces}, 0)
-        self._cache, hidden = self._append(
-            self._cache, self.arrays, rows.slots, rows.filled(pieces, [-1] * width), starts, inputs
-        )
+        tokens, media = rows.filled(pieces, [-1] * width), self._media_for(pieces, rows, width)
+        self._cache, hidden = self._append(self._cache, self.arrays, rows.slots, tokens, starts, inputs, media)
         for slot, piece in pieces.items():
             self._reached[slot] = max(
                 self._reached[slot] * bool(self.tokens[slot]), len(self.tokens[slot]) + len(piece)
@@ -120,6 +123,13 @@ class Slots:
             self.tokens[slot] += piece
         # Calls that pile up unfinished can deadlock the collectives of several CPU devices.
         return hidden.block_until_ready() if self.model.build.layout.mesh.size > 1 else hidden
+
+    def _media_for(self, pieces: Pieces, rows: Rows, width: int) -> dict[str, Any]:
+        if self._feeder is None:
+            return {}
+        spans = {slot: slice(seen := len(self.tokens[slot]), seen + len(piece)) for slot, piece in pieces.items()}
+        by_row = {rows.of_slot[slot]: (self.media[slot], span) for slot, span in spans.items()}
+        return self._feeder(self.arrays, by_row, (rows.slots.size, width))
 
     def hidden_from(self, starts: Mapping[int, int], width: int) -> Array:
         rows = self.rows_for(starts)
@@ -136,8 +146,10 @@ class Slots:
         can_rewind = not self.has_state and (reached <= self._smallest_ring or reached - length <= SLACK)
         return length if can_rewind or length == len(self.tokens[slot]) else 0
 
-    def start(self, slot: int, source: int, length: int) -> None:
+    def start(self, slot: int, source: int, length: int, media: Sequence[Placed] = ()) -> None:
         """From a `usable` beginning of a slot of the same shard, which may be itself."""
+        if media or self.media[slot].media:
+            self.media[slot] = SlotMedia.of(media, self.length)
         if length and source != slot:
             self._cache = self._copy(self._cache, self.rows_for([source]).slots, self.rows_for([slot]).slots)
         self.tokens[slot], self._reached[slot] = self.tokens[source][:length], self._reached[source]
@@ -167,6 +179,7 @@ def _append(
     tokens: Array,
     starts: Array,
     inputs: Any,
+    media: dict[str, Any],
 ) -> tuple[Any, Array]:
     """A token of -1 is padding. Old keys need no clearing: each is overwritten before the causal mask reaches it."""
 
@@ -178,7 +191,7 @@ def _append(
 
     (caches, hidden), bound = cache, bind(model, arrays)
     positions = starts[:, None] + jnp.arange(tokens.shape[1])
-    ctx = Context(jnp.maximum(tokens, 0), positions, jnp.int32(tokens >= 0), reports_routes=keeps_routes)
+    ctx = Context(jnp.maximum(tokens, 0), positions, jnp.int32(tokens >= 0), reports_routes=keeps_routes, **media)
     rows = stack.map_caches(taken, caches, stack.empty_cache(len(tokens), 1))
     output = bound(ctx, rows) if inputs is None else bound.predict_further(0, inputs, ctx, rows)
     if hidden is not None:

@@ -20,6 +20,7 @@ from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
 from maxdeck.kernels.block_attention import block_attention
 from maxdeck.kernels.cached_attention import Block, attention_over_blocks, by_like_length
+from maxdeck.kernels.padding import padded
 from maxdeck.kernels.sparse_attention import Places
 from maxdeck.kernels.split_attention import two_way_attention
 
@@ -46,6 +47,7 @@ class Attending:
     is_chunked: bool = False  # The window does not slide: each document is cut into chunks of that length.
     cap: float | None = None
     indexer: IndexerShape | None = None
+    is_causal: bool = True
 
     def __call__(
         self, q: Array, seen: Seen, ctx: Context, sinks: Array | None = None, selection: Selection | None = None
@@ -54,8 +56,8 @@ class Attending:
             sees_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
             if selection.lesson or not sees_all:
                 return self._over_picks(q, seen, ctx, sinks, selection, self.indexer)
-        if ctx.ahead is not None:
-            return self._both_ways(q, seen, ctx, ctx.ahead)
+        if ctx.ahead is not None or not self.is_causal:
+            return self._both_ways(q, seen, ctx)
         if isinstance(seen, KeyValueCache):
             size = self.build.causal_block  # A query sees what the last of its block sees. Padding stays at -1.
             reach = (ctx.real_positions // size + 1) * size - 1 if size else ctx.real_positions
@@ -89,17 +91,24 @@ class Attending:
         size = self.build.causal_block
         return partial(block_attention, size=size, has_noisy_half=ctx.has_noisy_half, scale=self.scale, cap=self.cap)
 
-    def _both_ways(self, q: Array, seen: Seen, ctx: Context, ahead: Array) -> Array:
+    def _both_ways(self, q: Array, seen: Seen, ctx: Context) -> Array:
         """Over a cache, the later tokens that one sees must be of the same call."""
         layout, options = self.build.layout, dict[str, Any](scale=self.scale, cap=self.cap)
         if isinstance(seen, KeyValueCache):
             k, v, positions, *_ = seen.rows()
-            mask = visible(ctx.real_positions, positions, self.window, ahead)
+            mask = visible(ctx.real_positions, positions, self.window, ctx.ahead)
             return ungroup_heads(masked_attention(group_heads(q, k.shape[1]), k, v, mask, **options))
         rows, _, heads, _ = layout.plan.used(q.shape, ("batch", None, "heads", None))
         k, v = (jnp.repeat(x, math.lcm(x.shape[2], layout.plan.size(heads)) // x.shape[2], axis=2) for x in seen)
         specs = (*[as_spec([rows, (), heads])] * 3, *[as_spec([rows])] * 2)
-        attend = partial(two_way_attention, window=self.window, **options)
+
+        def attend(q: Array, k: Array, v: Array, segments: Array, ahead: Array) -> Array:
+            if self.is_causal or self.window or not self.build.uses_pallas:
+                return two_way_attention(q, k, v, segments, ahead, window=self.window, **options)
+            wide = (padded(x, {3: 128}) for x in (q, k, v))  # Towers have heads of sizes such as 72.
+            return attention_kernel(self.build)(*wide, segments, is_causal=False, **options)[..., : v.shape[-1]]
+
+        ahead = ctx.ahead if self.is_causal else jnp.full_like(ctx.segments, q.shape[1])
         return layout.per_shard(attend, specs, specs[0])(q, k, v, ctx.segments, ahead)
 
     def _kernel(self, build: Build, cut: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:

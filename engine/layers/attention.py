@@ -46,6 +46,7 @@ class AttentionShape:
     borrows: str | None = None
     indexer: IndexerShape | None = None
     is_two_way: bool = False  # It heeds `Context.ahead`.
+    is_causal: bool = True  # If not, as in a tower, a token sees the whole of its segment.
 
     def __post_init__(self) -> None:
         if self.kv_heads <= 0 or self.heads % self.kv_heads:
@@ -88,7 +89,9 @@ class Attention(ClipsScores):
     def __init__(self, shape: AttentionShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape, self.build = shape, build
-        self.attending = Attending(build, shape.scale, shape.window, shape.is_chunked, shape.cap, shape.indexer)
+        self.attending = Attending(
+            build, shape.scale, shape.window, shape.is_chunked, shape.cap, shape.indexer, shape.is_causal
+        )
         embed, dim, has_keys = {"embed": shape.width}, {"dim": shape.head_dim}, not shape.borrows
         heads, kv_heads = {"heads": shape.heads, **dim}, {"kv_heads": shape.kv_heads, **dim}
         self.q = Linear(embed, heads, build, bias=shape.bias, name="query_proj")

@@ -68,6 +68,9 @@ class Output(NamedTuple):
 
 class Decoder(nnx.Module):
     def __init__(self, shape: DecoderShape, block: Callable[[Any, Build], nnx.Module], build: Build) -> None:
+        if shape.towers and (shape.blocks or build.layout.mesh.shape["pipeline"] > 1):
+            what = "Block diffusion" if shape.blocks else "A pipeline"
+            raise InputError(f"{what} is not built for a model with towers. use_multimodal=false leaves them out.")
         build = replace(build, init_std=shape.init_std, causal_block=shape.blocks.size if shape.blocks else 0)
         self.shape, self.build = shape, build
         width, positions = shape.norm.size, shape.learned_positions
@@ -91,9 +94,6 @@ class Decoder(nnx.Module):
                 "Block diffusion needs full attention in every layer: no windows, sparse attention, recurrent layers "
                 "or mtp_num_layers. Take another model, or remove training_objective."
             )
-        if shape.towers and (shape.blocks or build.layout.mesh.shape["pipeline"] > 1):
-            what = "Block diffusion" if shape.blocks else "A pipeline"
-            raise InputError(f"{what} is not built for a model with towers. use_multimodal=false leaves them out.")
         plain = replace(build, unlike=(), dropout_rate=0.0, losses=LayerLossConfig())
         self.towers = nnx.Dict({name: tower.make(plain) for name, tower in shape.towers})
 

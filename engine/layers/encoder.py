@@ -1,6 +1,6 @@
 """A tower's layers: the usual block, with attention that looks both ways."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.layers.stack import Stack
 from maxdeck.engine.layers.table import Row, Under
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.plan.remat import LAYER_INPUT
 
 
 def plain_layer(norm: NormShape, heads: int, hidden: int, activation: str, rotary: Rotary | None = None) -> LayerShape:
@@ -22,7 +24,7 @@ def plain_layer(norm: NormShape, heads: int, hidden: int, activation: str, rotar
     width, dim = norm.size, norm.size // heads
     if width % heads:
         raise InputError(f"A tower's {heads} heads must divide its width of {width}.")
-    attention = AttentionShape(width, heads, heads, dim, dim**-0.5, rotary, bias=True, is_two_way=True)
+    attention = AttentionShape(width, heads, heads, dim, dim**-0.5, rotary, bias=True, is_causal=False)
     return LayerShape(attention, MlpShape(width, hidden, activation, gated=False, bias=True), norm)
 
 
@@ -39,14 +41,17 @@ class EncoderShape:
     def run(self, layers: Stack, x: Array, segments: Array, coordinates: Array | None = None) -> list[Array]:
         """The last layer's output, and then the taps'. `segments` is [rows, length], as `x` begins."""
         places = jnp.broadcast_to(jnp.arange(x.shape[1]), segments.shape)
-        ctx = replace(Context(places, places, segments), coordinates=coordinates, ahead=x.shape[1] - places)
+        ctx = Context(places, places, segments, coordinates=coordinates)
         return layers([x, *[jnp.zeros_like(x)] * len(self.taps)], ctx, None)[0]
 
 
 class _TappedBlock(Block):
     def __init__(self, shape: tuple[LayerShape, int | None], build: Build) -> None:
         super().__init__(shape[0], build)
-        self.tap = shape[1]
+        self.width, self.tap = shape[0].norm.size, shape[1]
+
+    def cost(self) -> Cost:
+        return Cost(name=LAYER_INPUT, named=self.width)
 
     def __call__(self, carry: Any, ctx: Context, cache: None) -> tuple[Any, None]:
         x, _ = super().__call__(carry[0], ctx, cache)

@@ -60,6 +60,10 @@ class Tower(Protocol):
     @property
     def unit_tokens(self) -> int: ...
 
+    @property
+    def unit_positions(self) -> int:
+        """The places that a unit takes in its layers, for the planner."""
+
     def blank(self) -> dict[str, np.ndarray]:
         """One unit of zeros, without the axis of units."""
 

@@ -7,7 +7,7 @@ stacked (`layers.0-31.mlp.up.kernel`). Outside formats and seeds know only canon
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -22,10 +22,11 @@ from jax.sharding import PartitionSpec
 
 from maxdeck.engine.layers.base import Draw
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.stack import label
+from maxdeck.engine.layers.stack import Stack, label
 from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
 from maxdeck.kernels.low_precision import packed_weight
 
+_USUAL_PATCHES = 1024  # In a picture, where sizes vary.
 Arrays = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -178,4 +179,16 @@ def manifest(model: Decoder, family: str) -> Manifest:
                 within or [0]
             )
     found = [replace(cost, count=count) for cost, count in costs.items()]
-    return Manifest(family, tensors, [cost.twice() if cost.layers and model.shape.blocks else cost for cost in found])
+    found = [cost.twice() if cost.layers and model.shape.blocks else cost for cost in found]
+    return Manifest(family, tensors, found, [*_tower_costs(model)])
+
+
+def _tower_costs(model: Decoder) -> Iterator[Cost]:
+    for name, tower in model.shape.towers:
+        share, keys = tower.unit_positions / tower.unit_tokens, max(tower.unit_positions, _USUAL_PATCHES)
+        stacks = (module for _, module in nnx.iter_modules(model.towers[name]) if isinstance(module, Stack))
+        for layers, block in (each for stack in stacks for each in stack.blocks()):
+            for cost in (module.cost() for _, module in nnx.iter_modules(block) if hasattr(module, "cost")):
+                sizes = {"flops": cost.flops + keys * cost.flops_per_key, "named": cost.named, "flops_per_key": 0}
+                sizes["saved_activations"] = cost.saved_activations
+                yield replace(cost, **{n: round(share * x) for n, x in sizes.items()}, count=len(layers), tower=name)

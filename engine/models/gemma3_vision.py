@@ -22,7 +22,6 @@ from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.pixels import BILINEAR, Pixels, blank_pixels, normalized
 from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
 from maxdeck.engine.models import gemma3
-from maxdeck.engine.notices import notice
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,6 @@ class SiglipShape:
         return blank_pixels(self.image_size, self.image_size)
 
     def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
-        if most_tokens and most_tokens < self.unit_tokens:
-            notice(f"max_image_tokens has no effect on this model, whose images all have {self.unit_tokens} tokens.")
         start, token, end = self.token_ids
         arrays = self.pixels.arrays(self.pixels.resized(raw.pixels, self.image_size, self.image_size)[None])
         return Item(arrays, ["\n\n", start, *[token] * self.unit_tokens, end, "\n\n"], token, is_two_way=True)

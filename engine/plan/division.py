@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from maxdeck.engine.plan.trained import (
     BYTES,
     PACKED_BYTES,
     adapter_parameters,
+    frozen_towers,
+    is_frozen,
     slot_bytes,
     stored_dtype,
     trained_by_role,
@@ -73,7 +75,7 @@ class Outline:
         return [*alike.values()]
 
     @cached_property
-    def trained(self) -> Callable[[tuple[str, ...]], Counter[str]]:
+    def trained(self) -> Callable[..., Counter[str]]:
         return cache(partial(trained_by_role, self.manifest))
 
     @cached_property
@@ -111,6 +113,16 @@ def _layers_of(tensor: Tensor) -> range:
     return range(*tensor.layers) if tensor.layers else range(int(index), int(index) + 1)
 
 
+def _tower_costs(manifest: Manifest, config: Config) -> Iterator[Cost]:
+    """For a token of a row. A frozen tower has no backward pass, and so keeps nothing."""
+    length = config.data.max_target_length or 1
+    share = min(config.data.max_media_tokens_per_seq or length, length) / length
+    for cost in manifest.tower_costs if config.trains_on_media else ():
+        kept = 0 if is_frozen(frozen_towers(config), f"{TOWERS}{cost.tower}.layers") else share
+        sizes = {"saved_activations": round(kept * cost.saved_activations), "named": round(kept * cost.named)}
+        yield replace(cost, flops=round(cost.flops * (kept or share / 3)), **sizes)  # type: ignore[arg-type]
+
+
 class Division:
     """Raises an InputError where the engine would."""
 
@@ -125,8 +137,10 @@ class Division:
         table, self.staged = outline.table, sharding.without("pipeline")
         self.stored_table = table.elements / sharding.size(sum(sharding.stored(table.shape, table.axes), ()))
         self.words = table.shape[0] // sharding.size(sharding.used(table.shape, table.axes)[0])
-        self.parts = []
-        for group in outline.groups:
+        ends, *groups = outline.groups
+        costs = [*_tower_costs(outline.manifest, config)]
+        self.parts, self.towers = [], self._part(1, False, Group([], Counter(), costs))
+        for group in (ends._replace(costs=[*ends.costs, *(Cost(x.count * x.flops) for x in costs)]), *groups):
             piped = sum(map(self.schedule.holds, group.layers)) if self.schedule else 0
             for count, is_piped in ((piped // stages, True), (max(len(group.layers), 1) - piped, False)):
                 if count:
@@ -134,7 +148,7 @@ class Division:
         self.stored = sum(part.layers * part.stored for part in self.parts)
         mask, whole = config.optimizer.trainable_parameters_mask, outline.trained(()).total()
         trained, self.weight_bytes = (
-            outline.trained(mask),
+            outline.trained(mask, frozen_towers(config)),
             float(BYTES[stored_dtype(config, config.compute.dtype or "bfloat16")]),
         )
         if config.lora.enable_lora:

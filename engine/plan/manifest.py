@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from maxdeck import templates
@@ -40,6 +40,7 @@ class Cost:
     is_wide: bool = False  # Tensor parallelism divides its activations.
     routed: int = 0  # For what lies in the experts' buffers: how many experts a token goes to.
     layers: tuple[int, int, int] | None = None  # Those of the model's own that `count` covers: start, stop, step.
+    tower: str = ""  # Then it is for a token of media.
 
     def for_one_layer(self) -> "Cost":
         return replace(self, count=self.count // len(range(*self.layers)), layers=None) if self.layers else self
@@ -63,6 +64,7 @@ class Manifest:
     family: str
     tensors: list[Tensor]
     costs: list[Cost]
+    tower_costs: list[Cost] = field(default_factory=list)  # Of their layers.
 
     @property
     def parameters(self) -> int:
@@ -75,7 +77,8 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         """A cost leaves out what it has by default."""
         data, blank = json.loads(json.dumps(asdict(self))), asdict(Cost())
-        return data | {"costs": [{name: x for name, x in cost.items() if x != blank[name]} for cost in data["costs"]]}
+        costs = [*data["costs"], *data.pop("tower_costs")]
+        return data | {"costs": [{name: x for name, x in cost.items() if x != blank[name]} for cost in costs]}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Manifest":
@@ -84,7 +87,8 @@ class Manifest:
                 kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in each.items()}) for each in entries
             ]
 
-        return Manifest(data["family"], made(Tensor, data["tensors"]), made(Cost, data["costs"]))
+        costs = ([x for x in made(Cost, data["costs"]) if bool(x.tower) == in_tower] for in_tower in (False, True))
+        return Manifest(data["family"], made(Tensor, data["tensors"]), *costs)
 
 
 def preset_manifests(*names: str) -> dict[str, Manifest]:

@@ -101,4 +101,6 @@ def kept_elements(division: Division, config: Config, tokens: float, *, on_host:
         passes, each = division.passes(part, tokens)
         named = residual * (LAYER_INPUT in names) + sum(part.named[name] for name in names)
         total += part.layers * passes * each * (part.activations if policy == "none" and not on_host else named)
+    towers = division.towers
+    total += tokens * (towers.activations if policy == "none" and not on_host else sum(towers.named[x] for x in names))
     return total + (4 * tokens * sharding.sizes["pipeline"] * residual if division.schedule and not on_host else 0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from maxdeck.engine.config.schema import Config, OptimizerConfig
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.plan.manifest import Manifest, Tensor
+from maxdeck.engine.plan.manifest import TOWERS, Manifest, Tensor
 
 BYTES = {"float32": 4, "bfloat16": 2}
 PACKED_BYTES = {"int8": 1, "int4": 0.5 + 2 / 64, "nf4": 0.5 + 2 / 64}  # With a scale for each group.
@@ -34,6 +34,16 @@ def is_trained(mask: Sequence[str], name: str) -> bool:
     return not mask or any(re.search(pattern, name) for pattern in mask)
 
 
+def frozen_towers(config: Config) -> tuple[str, ...]:
+    """Patterns, as in a mask. Without media no tower has a gradient."""
+    frozen = (name for name in ("vision", "audio") if getattr(config.optimizer, f"freeze_{name}_encoder_params"))
+    return tuple(rf"^{TOWERS}{name}\.(?!projector)" for name in frozen) if config.trains_on_media else (f"^{TOWERS}",)
+
+
+def is_frozen(patterns: Sequence[str], name: str) -> bool:
+    return bool(patterns) and is_trained(patterns, name)
+
+
 def _names(tensor: Tensor) -> list[str]:
     return [tensor.name.replace("{n}", str(n)) for n in range(*tensor.layers)] if tensor.layers else [tensor.name]
 
@@ -42,7 +52,7 @@ def _weights(manifest: Manifest) -> list[Tensor]:
     return [tensor for tensor in manifest.tensors if tensor.role != "buffer"]
 
 
-def trained_by_role(manifest: Manifest, mask: Sequence[str]) -> Counter[str]:
+def trained_by_role(manifest: Manifest, mask: Sequence[str], frozen: Sequence[str] = ()) -> Counter[str]:
     """Parameters. A pattern that matches none is refused."""
     found = Counter[str]()
     for pattern in mask:
@@ -51,7 +61,7 @@ def trained_by_role(manifest: Manifest, mask: Sequence[str]) -> Counter[str]:
             raise InputError(
                 f"In trainable_parameters_mask, {pattern} matches no weight. They have names such as {examples}."
             )
-    for tensor in _weights(manifest):
+    for tensor in (tensor for tensor in _weights(manifest) if not is_frozen(frozen, tensor.name)):
         chosen = [is_trained(mask, name) for name in _names(tensor)] if mask else [True]
         found[tensor.role] += tensor.elements * sum(chosen) // len(chosen)
     return found

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,8 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.plan.manifest import TOWERS
+from maxdeck.engine.plan.trained import is_frozen
 from maxdeck.engine.storage.hub import ADAPTER_FILE, HuggingFaceModel
 from maxdeck.engine.storage.native import WEIGHTS, MaxdeckModel, from_newest_whole
 
@@ -30,11 +32,13 @@ Specs = Mapping[str, ArraySpec]
 Rows = Mapping[str, tuple[int, ...]]  # Token ids, by table.
 
 
-def adapted_model(settings: LoraConfig, blueprint: Blueprint, build: Build, rows: Rows | None = None) -> Decoder:
+def adapted_model(
+    settings: LoraConfig, blueprint: Blueprint, build: Build, rows: Rows | None = None, frozen: Sequence[str] = ()
+) -> Decoder:
     """Layers share their arrays only if the same projections are adapted in them."""
     if not settings.enable_lora:
         return blueprint.build(build)
-    chosen, in_layers = _targets(settings, blueprint, blueprint.build(build)), defaultdict[int, set[str]](set)
+    chosen, in_layers = _targets(settings, blueprint, blueprint.build(build), frozen), defaultdict[int, set[str]](set)
     for within in filter(None, (re.fullmatch(r"layers\.(\d+)\.(.*)", name) for name in chosen)):
         in_layers[int(within[1])].add(within[2])
     trained = dict(build.unlike)
@@ -42,7 +46,10 @@ def adapted_model(settings: LoraConfig, blueprint: Blueprint, build: Build, rows
     model = blueprint.build(replace(build, unlike=unlike))
     specs = array_specs(model)
     for name, module in projections(model).items():
-        if specs[f"{name}.kernel"].canonical_names[0].removesuffix(".kernel") in chosen:
+        are_chosen = {each.removesuffix(".kernel") in chosen for each in specs[f"{name}.kernel"].canonical_names}
+        if len(are_chosen) > 1:
+            raise InputError(f"lora_module_path picks only some of the layers of {name}. Set scan_layers=false.")
+        if True in are_chosen:
             module.adapt(settings.lora_rank, settings.scale)
     for table, ids in (rows or {}).items():
         if embedding := getattr(model, table.removesuffix(".table")):
@@ -50,11 +57,11 @@ def adapted_model(settings: LoraConfig, blueprint: Blueprint, build: Build, rows
     return model
 
 
-def _targets(settings: LoraConfig, blueprint: Blueprint, model: Decoder) -> set[str]:
-    """A pattern may match our name of a projection, or Hugging Face's."""
-    specs = array_specs(model)
+def _targets(settings: LoraConfig, blueprint: Blueprint, model: Decoder, frozen: Sequence[str]) -> set[str]:
+    """A pattern may match our name of a projection, or Hugging Face's. Of towers, only layers not `frozen` count."""
+    specs, plain = array_specs(model), (*frozen, rf"^{TOWERS}\w+\.(?!layers)")
     kernels = (name for module in projections(model) for name in specs[f"{module}.kernel"].canonical_names)
-    spellings = {name: [name.removesuffix(".kernel")] for name in kernels}
+    spellings = {name: [name.removesuffix(".kernel")] for name in kernels if not is_frozen(plain, name)}
     if settings.lora_module_path and "hf" in blueprint.family.weights:
         for link in blueprint.table("hf").links(canonical_shapes(specs)):
             for name in spellings.keys() & link.ours:

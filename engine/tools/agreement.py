@@ -1,15 +1,21 @@
 """Whether two copies of a model give the same logits. Each weight is read when it is used, so any size fits."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from maxdeck.engine.checkpoints.reader import Reader, blocks, laid_out
+from maxdeck.engine.config.multimodal import whole_shape
 from maxdeck.engine.config.shape import text_shape
+from maxdeck.engine.data.media_files import require_reader
+from maxdeck.engine.data.placeholders import Placed, one_row
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.media import Picture, Sound
 from maxdeck.engine.layers.state import bind
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.storage.models import StoredModel
@@ -38,7 +44,7 @@ class Agreement:
         )
 
 
-class _ReadOnUse:
+class ReadOnUse:
     """Stands in for an array in a model that runs eagerly: layers take a weight by `weight[...]`."""
 
     def __init__(self, reader: Reader, name: str) -> None:
@@ -55,21 +61,43 @@ class _ReadOnUse:
         return jnp.asarray(values)[index]
 
 
-def _logits(blueprint: Blueprint, weights: dict[str, _ReadOnUse]) -> np.ndarray:
+def eager_logits(blueprint: Blueprint, weights: Mapping[str, Any], ids: Any, media: Sequence[Placed]) -> np.ndarray:
+    """[tokens, vocabulary]. Each of `weights` may be a `ReadOnUse`."""
     blueprint = replace(blueprint, shape=replace(blueprint.shape, predictors=0))  # They have no part in the logits.
-    model = bind(blueprint.build(replace(host_build(), scan_layers=False)), weights)  # type: ignore[arg-type]
-    length = min(_TOKENS, blueprint.shape.learned_positions or _TOKENS)
-    tokens = jnp.asarray(np.random.default_rng(0).integers(blueprint.shape.vocabulary, size=(1, length)))
-    hidden = model(Context(tokens, jnp.arange(length)[None], jnp.ones_like(tokens))).hidden
-    (found,) = np.asarray(model.head.logits(hidden))
+    model = bind(blueprint.build(replace(host_build(), scan_layers=False)), weights)
+    tokens, row = jnp.asarray(ids)[None], one_row(blueprint.shape.towers, media, len(ids)) if media else None
+    hidden = model(model.with_media(Context(tokens, jnp.arange(len(ids))[None], jnp.ones_like(tokens)), row)).hidden
+    return np.asarray(model.head.logits(hidden))[0]
+
+
+def noise(kind: str) -> Any:
+    random = np.random.default_rng(0)
+    if kind == "audio":
+        return Sound(lambda rate: random.uniform(-1, 1, rate).astype(np.float32))
+    return Picture(random.integers(256, size=(96, 160, 3), dtype=np.uint8))
+
+
+def _logits(blueprint: Blueprint, weights: dict[str, ReadOnUse]) -> np.ndarray:
+    """Of random tokens, after some noise for each tower."""
+    shape, ids, media = blueprint.shape, list[int](), []
+    for name, tower in shape.towers:
+        require_reader(tower.kinds[0])
+        item = tower.prepare(noise(tower.kinds[0]), None)
+        media.append(Placed(name, item, b"", len(ids) + np.arange(count := item.pieces.count(item.token))))
+        ids += [0] * count
+    length = min(_TOKENS, shape.learned_positions or _TOKENS)
+    found = eager_logits(
+        blueprint, weights, [*ids, *np.random.default_rng(0).integers(shape.vocabulary, size=length)], media
+    )[len(ids) :]
     return found - found.mean(-1, keepdims=True)
 
 
 def agreement(source: Source, source_weights: Reader, result: StoredModel) -> Agreement:
     """The result is opened as a stranger would open it: by its own config, from what was written."""
-    blueprint = read_blueprint(text_shape(result.architecture()), source.config.model.model_file)
+    architecture = whole_shape(result) if source.blueprint.media else text_shape(result.architecture())
+    blueprint = read_blueprint(architecture, source.config.model.model_file)
     copy = Source(source.config, result, blueprint).open().weights
-    ours, theirs = ({name: _ReadOnUse(side, name) for name in side.list()} for side in (source_weights, copy))
+    ours, theirs = ({name: ReadOnUse(side, name) for name in side.list()} for side in (source_weights, copy))
     before, after = _logits(source.blueprint, ours), _logits(blueprint, theirs)
     if not np.isfinite(before).all():
         raise InputError(f"The logits of {source.stored.name} itself are not finite, so no copy of it can be verified.")

@@ -53,6 +53,9 @@ def _question(config: Config, hardware: Slice) -> dict[str, Any]:
     is_packed = config.data.packing and config.data.dataset_type != "synthetic"
     settings |= config.model.model_dump(include={"architecture", "model_file"})
     settings |= {"max_target_length": config.data.max_target_length, "max_segments_per_seq": -1 if is_packed else 1}
+    settings |= (
+        config.data.model_dump(include={"use_sft", "max_media_tokens_per_seq"}) if config.trains_on_media else {}
+    )
     variable, flags = xla_flags(hardware.chip.name)  # As under `maxdeck launch`, where the host's own win.
     environment = {variable: f"{flags} {os.environ.get(variable, '')}"}
     return {"settings": settings | {"steps": 1000}, "hardware": str(hardware), "environment": environment}

@@ -25,6 +25,7 @@ from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.collectives import Program
 from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.plan.slices import Slice, find_slice
+from maxdeck.engine.plan.trained import frozen_towers
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.choices import choose_compute, device_memory_bytes
@@ -59,7 +60,7 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
         with_batch(config, "tpu", layout.mesh.size), blueprint, layout, bytes_beside(config, layout)
     )
     trainer, rows = (
-        make_trainer(config, adapted_model(config.lora, blueprint, build), layout),
+        make_trainer(config, adapted_model(config.lora, blueprint, build, frozen=frozen_towers(config)), layout),
         config.batch.global_batch_size or 0,
     )
     length = config.data.max_target_length or 0

@@ -109,7 +109,7 @@ def plan_conversion(
         notice("Only maxdeck will decode the result by blocks. transformers takes it for a causal model.")
     if as_nnx and any(spec.role == "buffer" for spec in source.specs.values()):
         raise InputError("--nnx is not built for routers with biases or hash tables. Remove it.")
-    if to == "gguf" and to not in source.blueprint.family.weights:
+    if to == "gguf" and to not in source.blueprint.family.weights and not source.blueprint.media:
         raise InputError(
             f"The {source.blueprint.family.name} family is not written as GGUF. "
             "Use --to hf, and then llama.cpp's convert_hf_to_gguf.py if that knows the family."

@@ -10,7 +10,7 @@ import numpy as np
 
 from maxdeck.engine import notices
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.batches import PackedBatches
+from maxdeck.engine.data.batches import PackedBatches, rows_and_known
 from maxdeck.engine.data.dataset import Dataset
 from maxdeck.engine.data.documents import BadRowError
 from maxdeck.engine.data.shards import Shards
@@ -82,7 +82,7 @@ def _packed(shards: Shards, config: Config, *, reads_all: bool) -> tuple[int, in
     rows = steps = filled = 0
     with notices.unheard():
         sample = None if reads_all else math.ceil(max(256, SAMPLED_TOKENS / 4 / length) / rows_each)
-        for batch in itertools.islice(PackedBatches([(shards, 1)], once), sample):
+        for batch, _ in map(rows_and_known, itertools.islice(PackedBatches([(shards, 1)], once), sample)):
             held = np.count_nonzero(batch.segments.reshape(rows_each, -1), 1)
             rows, steps, filled = (
                 rows + int(np.count_nonzero(held)),

@@ -26,6 +26,7 @@ from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.sharding import read_rules
+from maxdeck.engine.plan.trained import frozen_towers
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
@@ -178,7 +179,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...]
     if record:
         resume.check_changes(config, record, dataset.held_out_documents)
 
-    model = adapted_model(config.lora, blueprint, build, rows_to_adapt(config, tokenizer))
+    model = adapted_model(config.lora, blueprint, build, rows_to_adapt(config, tokenizer), frozen_towers(config))
     trainer = make_trainer(config, model, layout, tokenizer.size if tokenizer else None)
     if saved := own or full_state:
         _require_same_state(saved, trainer, config)

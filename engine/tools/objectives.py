@@ -10,6 +10,7 @@ import numpy as np
 from maxdeck.engine.config.load import teacher_config
 from maxdeck.engine.config.schema import Config, LayerLossConfig
 from maxdeck.engine.data.batches import Batch, WithKnown
+from maxdeck.engine.data.placeholders import blank_rows
 from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
@@ -125,6 +126,8 @@ def stand_in_batch(config: Config, trainer: Trainer, rows: Batch) -> Batch | Wit
         shape = (*rows.tokens.shape, *trainer.model.layers.routes_shape())
         routes = np.zeros(shape, np.int16) if config.rl.router_replay else None
         return WithKnown(rows, Sampled(rows.weights, rows.weights, {}, routes))
+    if config.trains_on_media and isinstance(rows, Batch):
+        return WithKnown(rows, blank_rows(trainer.model.shape.towers, config.data, len(rows.tokens)))
     if config.knows_reference:
         return WithKnown(rows, np.zeros(rows.tokens.shape[:2], np.float32))
     if config.distill.offline_data_dir:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.batches import Batch, PackedBatches
+from maxdeck.engine.data.batches import Batch, PackedBatches, rows_and_known
 from maxdeck.engine.data.dataset import open_dataset
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
@@ -48,7 +48,7 @@ def preview(config: Config, step: int, show: Callable[[str, int, int], None]) ->
         batches.origins = origins
     if (batch := next(remaining, None)) is None:
         raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
-    rows = zip(*(x.reshape(-1, x.shape[-1]) for x in batch), strict=True)  # A pair takes two.
+    rows = zip(*(x.reshape(-1, x.shape[-1]) for x in rows_and_known(batch)[0]), strict=True)  # A pair takes two.
     return [_describe(Batch(*row), tokenizer, origins.get(n >> config.data.use_dpo, [])) for n, row in enumerate(rows)]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from maxdeck.engine.config.data import MEDIA_KEYS
 from maxdeck.engine.config.schema import Config, HostsConfig
 from maxdeck.engine.config.show import changes_since
 from maxdeck.engine.errors import InputError, some
@@ -36,10 +37,13 @@ DATA_ORDER_KEYS = (
     "sft_train_on_completion_only",
     "train_data_columns",
     "eval_holdout_fraction",
+    *MEDIA_KEYS,
 )
 OPTIMIZER_STATE_KEYS = (
     "opt_type",
     "trainable_parameters_mask",
+    "freeze_vision_encoder_params",
+    "freeze_audio_encoder_params",
     "enable_lora",
     "lora_rank",
     "lora_alpha",

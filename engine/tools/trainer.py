@@ -4,13 +4,15 @@ from maxdeck.engine.config.load import teacher_config
 from maxdeck.engine.config.schema import SECTION_OF, Config
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.state import array_specs
+from maxdeck.engine.layers.state import ArraySpec, array_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.distillation import Distillation
 from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.plan.manifest import TOWERS
 from maxdeck.engine.plan.remarks import uses_diloco
-from maxdeck.engine.plan.trained import is_trained
+from maxdeck.engine.plan.trained import frozen_towers, is_frozen, is_trained
 from maxdeck.engine.text import count
+from maxdeck.engine.tools.adapters import Specs
 from maxdeck.engine.tools.objectives import make_objective
 from maxdeck.engine.train.adafactor import Adafactor
 from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
@@ -28,6 +30,7 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
     trained = {name: x for name, x in weights.items() if is_trained(mask, x.canonical_names[0])}
     if config.lora.enable_lora:
         trained = {name: x for name, x in weights.items() if x.role == "adapter" or (mask and name in trained)}
+    trained = _without_frozen_towers(config, weights, trained) if model.shape.towers else trained
     if mask or config.lora.enable_lora:
         sizes = (count(sum(spec.struct.size for spec in specs.values())) for specs in (trained, weights))
         cause = "LoRA" if config.lora.enable_lora else "trainable_parameters_mask"
@@ -58,6 +61,19 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
         key = "use_qk_clip" if losses.use_qk_clip else "learn_to_init_mode"
         raise InputError(f"{key} is not built for DiLoCo, whose replicas have weights of their own. Remove one.")
     return DilocoTrainer(*parts, recovery=config.recovery, outer=Diloco(config.diloco, steps, trained), whole=layout)
+
+
+def _without_frozen_towers(config: Config, weights: Specs, chosen: Specs) -> dict[str, ArraySpec]:
+    mask, frozen = config.optimizer.trainable_parameters_mask, frozen_towers(config)
+    if any(len({is_trained(mask, name) for name in x.canonical_names}) > 1 for x in weights.values()):
+        raise InputError("trainable_parameters_mask picks only some of a tower's layers. Set scan_layers=false.")
+    if not (trained := {name: x for name, x in chosen.items() if not is_frozen(frozen, name)}):
+        raise InputError("Only frozen towers are left to train. Run sft with freeze_vision_encoder_params=false.")
+    towers = (
+        count(sum(x.struct.size for n, x in specs.items() if n.startswith(TOWERS))) for specs in (trained, weights)
+    )
+    notice(f"In the towers, {' of '.join(towers)} parameters are trained.")
+    return trained
 
 
 def _projecting(config: Config, plain: Trainer) -> ProjectingTrainer:

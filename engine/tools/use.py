@@ -13,10 +13,13 @@ from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config, HardwareConfig
+from maxdeck.engine.data.attachments import Attachment
 from maxdeck.engine.data.chat_templates import load_chat_tokenizer
 from maxdeck.engine.data.corpus import token_ids
+from maxdeck.engine.data.placeholders import MediaReader
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.text import Prompt, media_prompt
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.layers.state import Arrays, array_specs, packed_array
@@ -79,6 +82,16 @@ def required_tokenizer(config: Config) -> Tokenizer:
     if (tokenizer := model_tokenizer(config)) is None:
         raise InputError(f"{config.model.load_parameters_path} has no tokenizer. Name one with tokenizer_path=.")
     return tokenizer
+
+
+def with_media(
+    config: Config,
+    tokenizer: Tokenizer | None,
+    text: str,
+    attachments: Sequence[Attachment],
+    context: int | None = None,
+) -> Prompt:
+    return media_prompt(MediaReader.of(config, tokenizer or required_tokenizer(config), context), text, attachments)
 
 
 def matmul_precision(config: Config) -> AbstractContextManager[None]:

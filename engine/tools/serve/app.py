@@ -20,7 +20,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maxdeck.engine.data.tokenizers import Tokenizer
+from maxdeck.engine.data.placeholders import MediaReader
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer import requests as decoder
 from maxdeck.engine.text import with_finite_numbers
@@ -37,7 +37,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 class Service:
     name: str
     worker: Worker
-    tokenizer: Tokenizer
+    prompts: MediaReader  # With the tokenizer.
     stop_ids: Collection[int]
     turn_end_ids: Collection[int]
     most_body_bytes: int
@@ -117,7 +117,7 @@ class Service:
         body, scheduler = kind.parse(content), self.worker.scheduler
         self._check_name(body.model)
         stop_ids = self.turn_end_ids if kind is ChatCompletion else self.stop_ids
-        requests = body.requests(self.tokenizer, stop_ids, scheduler.slots.length)
+        requests = body.requests(self.prompts, stop_ids, scheduler.slots.length)
         for request in requests[:: body.n]:
             scheduler.check(request)
         return body, requests
@@ -129,7 +129,9 @@ class Service:
             try:
                 while not ticket.replies or (ticket.unfinished and not body.stream):
                     await self.worker.progress(ticket)
-                choices = [answers.Choice(n, reply, body, self.tokenizer) for n, reply in enumerate(ticket.replies)]
+                choices = [
+                    answers.Choice(n, reply, body, self.prompts.tokenizer) for n, reply in enumerate(ticket.replies)
+                ]
                 while body.stream:
                     for news in filter(None, map(answers.Choice.news, choices)):
                         yield heading | {"choices": [news]}

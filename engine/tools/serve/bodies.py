@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from maxdeck.engine.data.tokenizers import Tokenizer
+from maxdeck.engine.data.attachments import Attachment, with_parts_marked, with_spare_marked
+from maxdeck.engine.data.placeholders import MediaReader
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.sampler import MOST_TOP, Sampling
-from maxdeck.engine.infer.text import chat_prompt
+from maxdeck.engine.infer.text import as_bad_input, media_chat_prompt
 
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
 _WITHOUT_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
@@ -83,7 +84,7 @@ class Body(BaseModel):
             raise ApiError(400, f"{name or 'The body'}: {reason}.", param=name) from None
 
     @abstractmethod
-    def requests(self, tokenizer: Tokenizer, stop_ids: Collection[int], context: int) -> list[Request]:
+    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
         """One for each choice."""
 
     def _choices(
@@ -114,7 +115,7 @@ class Completion(Body):
     def wants_logprobs(self) -> bool:
         return self.logprobs is not None
 
-    def requests(self, tokenizer: Tokenizer, stop_ids: Collection[int], context: int) -> list[Request]:
+    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
         given: Any = self.prompt
         prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         if len(prompts) * self.n > MOST_CHOICES:
@@ -122,7 +123,7 @@ class Completion(Body):
         new, requests = 16 if self.max_tokens is None else self.max_tokens, []
         scores = {"top_logprobs": self.logprobs or 0, "scored_from": 1 if self.echo and self.wants_logprobs else None}
         for prompt in prompts:
-            ids = tokenizer.encode(prompt, as_prompt=True) if isinstance(prompt, str) else prompt
+            ids = reader.tokenizer.encode(prompt, as_prompt=True) if isinstance(prompt, str) else prompt
             requests += self._choices(ids, new, context, stop_ids, (), **scores)
         return requests
 
@@ -133,13 +134,19 @@ class Message(BaseModel):
     name: str | None = None
     tool_calls: list[Any] | None = None
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self, reader: MediaReader, found: list[Attachment]) -> dict[str, str]:
+        """Its media is added to `found`. It may name no file."""
         parts = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
+        between = "\n" if all(part.get("type") == "text" for part in parts) else ""
+        parts = with_parts_marked(parts, found, reader.config, None) if reader.towers else parts
         if self.tool_calls or any(
             part.get("type") != "text" or not isinstance(part.get("text"), str) for part in parts
         ):
-            raise InputError('A message may hold only text, as a string or as parts of the type "text".')
-        role, text = "system" if self.role == "developer" else self.role, "\n".join(part["text"] for part in parts)
+            raise InputError(
+                'A message may hold only text, as a string or as parts of the type "text", and inline media if the '
+                "model is served with use_multimodal=true."
+            )
+        role, text = "system" if self.role == "developer" else self.role, between.join(part["text"] for part in parts)
         return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
 
 
@@ -153,10 +160,14 @@ class ChatCompletion(Body):
     def wants_logprobs(self) -> bool:
         return self.logprobs
 
-    def requests(self, tokenizer: Tokenizer, stop_ids: Collection[int], context: int) -> list[Request]:
+    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
-        prompt, stops = chat_prompt(tokenizer, [message.for_template() for message in self.messages])
+        with as_bad_input():
+            found = list[Attachment]()
+            messages = [message.for_template(reader, found) for message in self.messages]
+            messages = with_spare_marked(messages, found, [], reader.config) if reader.towers else messages
+            prompt, stops, media = media_chat_prompt(reader, messages, reader.prepared(found, context))
         limits = (self.max_completion_tokens, self.max_tokens, max(1, context - len(prompt)))
         new = next(limit for limit in limits if limit is not None)
-        return self._choices(prompt, new, context, stop_ids, stops, top_logprobs=self.top_logprobs)
+        return self._choices(prompt, new, context, stop_ids, stops, top_logprobs=self.top_logprobs, media=media)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,24 @@ import numpy as np
 import psutil
 
 from maxdeck.engine.checkpoints.huggingface import quantization
+from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.safetensors import INDEX_FILE, weight_files
+from maxdeck.engine.data.media_files import require_reader
+from maxdeck.engine.data.placeholders import Prepared, placed
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import canonical_shapes
+from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import scratch_folder
-from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import CONFIG_FILE, TOKENIZER_FILES, HuggingFaceModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.text import size
+from maxdeck.engine.tools.agreement import ReadOnUse, eager_logits, noise
 from maxdeck.engine.tools.convert import plan_conversion
 from maxdeck.engine.tools.source import Source
 from maxdeck.engine.tools.verify import reference
 from maxdeck.engine.tools.verify.conformance import cpu_build
+from maxdeck.engine.tools.verify.findings import Finding, judged, token_distance
 from maxdeck.engine.tools.verify.layerwise import Comparison, Verdict, windows_of
 
 USUAL_LENGTH, LONGEST_BY_DEFAULT = 72, 1200
@@ -53,7 +60,9 @@ def _for_transformers(source: Source, other: StoredModel | None) -> Iterator[Hug
     model = other or source.stored
     if isinstance(model, HuggingFaceModel) and not model.base and not quantization(model):
         names = [file.name for file in weight_files(model)[0]]
-        yield HuggingFaceModel(model.name, model.local_copy([*names, INDEX_FILE, CONFIG_FILE]))
+        yield HuggingFaceModel(
+            model.name, model.local_copy([*names, INDEX_FILE, CONFIG_FILE, *TOKENIZER_FILES, "*processor_config.json"])
+        )
         return
     if other:
         raise InputError(f"--reference {other.name} is no unquantized Hugging Face model. `maxdeck convert` makes one.")
@@ -101,12 +110,34 @@ def verify(
     weights = source.open().weights
     with _for_transformers(source, other) as stored:
         config = stored.architecture()
-        theirs = reference.load(stored.fetch([]), with_fewer_layers(config, count) if count < whole else config)
+        config = with_fewer_layers(config, count) if count < whole else config
+        theirs = reference.load(stored.fetch([]), config, with_towers=bool(source.blueprint.media))
         sizes = (theirs.config.get_text_config().num_hidden_layers, *theirs.get_input_embeddings().weight.shape)
         if sizes != (ours := (count, source.blueprint.shape.vocabulary, source.blueprint.shape.norm.size)):
             raise InputError(f"The reference's layers, vocabulary and width are {sizes}, and the model's {ours}.")
         ids = np.random.default_rng(seed).integers(min(3, ours[1] - 1), min(ours[1], 30_000), (1, length), np.int32)
         exact = cache(lambda: reference.trace(reference.in_float64(theirs), ids))
-        return Comparison(
+        verdict = Comparison(
             source.blueprint, weights, cpu_build(max_segments=1), ids, reference.trace(theirs, ids), exact
         ).run(on_layer)
+        if verdict.matches and source.blueprint.media:
+            shape = replace(source.blueprint.shape, layers=source.blueprint.shape.layers[:count])
+            verdict.with_image = _with_image(replace(source.blueprint, shape=shape), weights, theirs, stored.fetch([]))
+        return verdict
+
+
+def _with_image(blueprint: Blueprint, weights: Reader, theirs: reference.Model, folder: Path) -> Finding:
+    require_reader("image")
+    picture, tower = noise("image"), dict(blueprint.shape.towers)["vision"]
+    ids, inputs = reference.with_image(folder, picture.pixels)
+    try:
+        media = placed(ids[0], [Prepared("vision", tower.prepare(picture, None), b"")])
+    except ValueError:
+        return Finding("count of an image's tokens", np.inf)
+    ours = eager_logits(blueprint, {name: ReadOnUse(weights, name) for name in weights.list()}, ids[0], media)
+    expected = reference.logits(theirs, ids, inputs)
+
+    def rounding() -> float:
+        return token_distance(expected, reference.logits(reference.in_float64(theirs), ids, inputs))
+
+    return judged("logits with an image", token_distance(ours[None], expected), rounding)

@@ -38,18 +38,27 @@ class Verdict:
     layers: list[Finding] = field(default_factory=list)  # Each one's worst stage.
     logits: Finding | None = None  # With our layers feeding each other.
     divergence: Divergence | None = None
+    with_image: Finding | None = None  # The logits again, from an image through each side's own preprocessing.
 
     @property
     def matches(self) -> bool:
-        return self.divergence is None and self.logits is not None and self.logits.holds
+        return (
+            self.divergence is None
+            and self.logits is not None
+            and self.logits.holds
+            and (self.with_image or self.logits).holds
+        )
 
     def conclusion(self, whole: int) -> str:
         if self.divergence or not self.logits:
             return str(self.divergence)
+        if self.with_image and not self.with_image.holds:
+            return f"The text half matches, and the whole does not. The {self.with_image}."
         if not self.matches:
             return f"Each layer matches alone, but together they do not. The {self.logits}."
         extent = "It matches" if len(self.layers) == whole else f"Its first {len(self.layers)} of {whole} layers match"
-        return f"{extent} transformers in float32: the logits are within {self.logits.error:.1e}."
+        seeing = f", and {self.with_image.error:.1e} with an image" if self.with_image else ""
+        return f"{extent} transformers in float32: the logits are within {self.logits.error:.1e}{seeing}."
 
 
 def plain_context(ids: np.ndarray) -> Context:
@@ -79,7 +88,7 @@ class Comparison:
 
     @cached_property
     def _ends(self) -> Any:
-        model = replace(self.blueprint, shape=replace(self.blueprint.shape, layers=())).build(self.build)
+        model = replace(self.blueprint, shape=replace(self.blueprint.shape, layers=(), towers=())).build(self.build)
         return bind(model, self._read(model, ""))
 
     def _read(self, module: Any, prefix: str) -> Any:

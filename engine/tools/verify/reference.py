@@ -152,6 +152,21 @@ def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32", with_t
     return model.eval()
 
 
+def with_image(folder: Path, pixels: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    """The ids of a text that holds an image, and the rest of the model's inputs. Pillow resizes it, as it does here."""
+    try:
+        with _quietly():
+            processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+                folder, backend="pil", trust_remote_code=False
+            )
+            text = f"What is in {processor.image_token} this picture?"
+            inputs = dict(processor(text=[text], images=[[pixels]], return_tensors="pt"))
+    except Exception as error:  # Among them a missing torchvision, which some processors need.
+        raise InputError(f"transformers could not run the processor of {folder}: {first_line(error)}") from error
+    return inputs.pop("input_ids").numpy(), inputs
+
+
 def in_float64(model: Model) -> Model:
     return copy.deepcopy(model).double()
 

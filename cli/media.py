@@ -1,0 +1,33 @@
+"""--image, --video and --audio"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maxdeck.engine.errors import InputError
+
+if TYPE_CHECKING:
+    from maxdeck.engine.data.attachments import Attachment
+
+Images = Annotated[list[str] | None, typer.Option("--image", metavar="FILE", help="Show it this image. Repeatable.")]
+Videos = Annotated[list[str] | None, typer.Option("--video", metavar="FILE", help="The same for a video.")]
+Sounds = Annotated[list[str] | None, typer.Option("--audio", metavar="FILE", help="The same for audio.")]
+
+
+def attached(**files: Sequence[str] | None) -> list["Attachment"]:
+    """By kind."""
+    if not any(files.values()):
+        return []
+    from pathlib import Path
+
+    from maxdeck.engine.data.attachments import attachment
+
+    try:
+        return [attachment(kind, name, Path.cwd()) for kind, names in files.items() for name in names or ()]
+    except ValueError as error:
+        raise InputError(f"{str(error).capitalize()[0]}{str(error)[1:]}.") from error
+
+
+def with_towers_for(attachments: Sequence["Attachment"], keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {"use_multimodal": True, **keys} if attachments else {**keys}

@@ -1,0 +1,75 @@
+"""Finds the media of a conversation, in its messages' parts or in columns beside it, and marks each one's place.
+
+A ValueError says what is wrong with the conversation.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from maxdeck.engine.config.schema import DataConfig
+from maxdeck.engine.storage.buckets import any_path
+
+KINDS = ("image", "video", "audio")
+MARK = re.compile(r"zqMEDIA(\d+)qz")  # Letters, so that a chat template leaves it alone.
+_PART_TYPES = {form.format(kind): kind for kind in KINDS for form in ("{}", "{}_url", "input_{}")}
+_TEXTS, _SOURCES = {"content", "value", "text"}, {"url", "path", "bytes", "data"}
+
+
+class Attachment(NamedTuple):
+    kind: str
+    source: Path | str  # A file, or its bytes in base64.
+
+
+def mark(number: int) -> str:
+    """Stands in a text for that attachment, until the text has been through its chat template."""
+    return f"zqMEDIA{number}qz"
+
+
+def attachment(kind: str, given: Any, folder: Path | None) -> Attachment:
+    """From a path or a data: URL, or an object that has one or the bytes. Without a `folder`, no path is allowed."""
+    if isinstance(given, dict) and isinstance(data := given.get("bytes") or given.get("data"), str):
+        return Attachment(kind, data)
+    name = given.get("url") or given.get("path") if isinstance(given, dict) else given
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise ValueError(f"expected the {kind}'s path, data: URL or bytes, but found {repr(given)[:40]}. Mend it")
+    if name.startswith("data:"):
+        return Attachment(kind, name)
+    if folder is None:
+        raise ValueError(f"the {kind} must be inline, as a data: URL in base64. Nothing is fetched or opened")
+    if name.startswith(("http://", "https://")):
+        raise ValueError(f"the {kind} {name[:80]} is not fetched. Download it, and give its path")
+    return Attachment(kind, any_path(name) if "://" in name or name.startswith(("/", "~")) else folder / name)
+
+
+def with_parts_marked(value: Any, found: list[Attachment], config: DataConfig, folder: Path | None) -> Any:
+    """Each part that holds media becomes text: its mark, or if it only names the kind, that kind's placeholder."""
+    if isinstance(value, list):
+        return [with_parts_marked(each, found, config, folder) for each in value]
+    if not isinstance(value, dict):
+        return MARK.sub(" ", value) if isinstance(value, str) else value  # Only ours may stand in it.
+    if not (kind := _PART_TYPES.get(str(value.get("type")))):
+        return value | {name: with_parts_marked(value[name], found, config, folder) for name in value.keys() & _TEXTS}
+    given = value.get(value["type"]) or value.get(kind) or {n: value[n] for n in value.keys() & _SOURCES if value[n]}
+    found += [attachment(kind, given, folder)] if given else []
+    return {"type": "text", "text": mark(len(found) - 1) if given else config.placeholder(kind)}
+
+
+def with_spare_marked(
+    messages: Sequence[Mapping[str, Any]], found: list[Attachment], spare: Sequence[Attachment], config: DataConfig
+) -> list[dict[str, Any]]:
+    """The `spare` ones take the placeholders of their kind in turn. If it has none, they open the user's first turn."""
+    texts = [message["content"] for message in messages]
+    first = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
+    for kind in reversed(KINDS):
+        marks = [mark(len(found) + n) for n, each in enumerate(spare) if each.kind == kind]
+        pattern = re.compile(re.escape(config.placeholder(kind)) + f"|<{kind}>" * bool(marks))  # As LLaVA's data has.
+        if (count := sum(len(pattern.findall(text)) for text in texts)) not in (0, len(marks)):
+            raise ValueError(f"the text has {count} {kind} placeholder(s), for {len(marks)} {kind}(s). Make them match")
+        if count:
+            texts = [pattern.sub(lambda _, left=marks: left.pop(0), text) for text in texts]  # type: ignore[misc]
+        elif texts:
+            texts[first] = "".join(marks) + texts[first]
+    found += spare
+    return [{**message, "content": text} for message, text in zip(messages, texts, strict=True)]

@@ -1,0 +1,111 @@
+"""Conversations that hold images, video or audio."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.attachments import KINDS, Attachment, attachment, with_parts_marked, with_spare_marked
+from maxdeck.engine.data.chats import Chats
+from maxdeck.engine.data.conversations import Conversation, read_conversation
+from maxdeck.engine.data.packing import Row
+from maxdeck.engine.data.placeholders import MediaReader, Placed, blank_rows, in_order, placed, put, row_units
+from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
+from maxdeck.engine.layers.media import Media
+
+
+class _Document(np.ndarray):
+    """The packer carries it as any other."""
+
+    media: Sequence[Placed] = ()
+
+
+def _holding(tokens: np.ndarray, media: Sequence[Placed]) -> _Document:
+    document = tokens.view(_Document)
+    document.media = media
+    return document
+
+
+def _units(documents: Sequence[Any]) -> Counter[str]:
+    found = Counter[str]()
+    for each in (each for document in documents for each in document.media):
+        found[each.tower] += each.item.units
+    return found
+
+
+class MediaChats(Chats):
+    """A document also has its `media`, decoded, so that a bad file is a bad row."""
+
+    surveyed_rows = 100
+
+    def __init__(
+        self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
+    ) -> None:
+        data, self._reader = config.data, MediaReader.of(config, tokenizer, config.data.max_target_length)
+        self._kinds = {name: kind for kind in KINDS for name in (kind, f"{kind}s")} | {data.train_image_column: "image"}
+        self._room = row_units(self._reader.towers, data)
+        super().__init__(paths, columns, data, tokenizer, self._kinds)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        """One that is too long is cut before the first media that does not fit whole."""
+        whole = self._whole(index)
+        media = getattr(whole, "media", ())
+        end = min(len(whole), self._length + 1)
+        fitting = [each for each in media if each.places[-1] < end - 1]
+        kept = whole[: min([end, *(each.places[0] for each in media[len(fitting) :])])]
+        return _holding(kept, fitting) if len(kept) and self._teaches(kept) else kept[:0]
+
+    def has_room(self, row: Row, document: np.ndarray) -> bool:
+        return _units([document, *(piece.document for piece in row)]) <= self._room
+
+    def media_of(self, rows: Mapping[int, Row], count: int) -> Media:
+        media = blank_rows(self._reader.towers, self._reader.config, count)
+        for place, row in rows.items():
+            end = 0
+            for document, _, start, stop in row:
+                put(media, self._reader.towers, place, slice(end, end := end + stop - start), document.media)  # type: ignore[attr-defined]
+        return media
+
+    def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
+        conversation, attachments = self._marked(row, folder)
+        media = self._reader.prepared(attachments)
+        conversation = conversation if self._only_replies else conversation._replace(learned=[])
+        tokens = self._rendered(conversation, lambda text: self._reader.filled(text, media))
+        document = _holding(tokens, placed(tokens[:, 0], in_order(conversation.messages, media)))
+        document[:, 1] |= not self._only_replies
+        for each in document.media:
+            document[each.places, 1] = 0
+        within = _holding(tokens, [each for each in document.media if each.places[-1] < self._length])
+        if over := next(iter(_units([within]) - self._room), None):
+            needed = _units([within])[over] * dict(self._reader.towers)[over].unit_tokens
+            raise ValueError(
+                f"its media needs room for {needed} tokens. Raise max_media_tokens_per_seq, or lower max_image_tokens"
+            )
+        return document
+
+    def _marked(self, row: Mapping[str, Any], folder: Path) -> tuple[Conversation, list[Attachment]]:
+        found, config = list[Attachment](), self._reader.config
+        columns = [
+            (kind, x if isinstance(x, list) else [x]) for name, kind in self._kinds.items() if (x := row.get(name))
+        ]
+        spare = [attachment(kind, each, folder) for kind, given in columns for each in given]
+        rest = {
+            name: with_parts_marked(_as_list(x), found, config, folder)
+            for name, x in row.items()
+            if name not in self._kinds
+        }
+        conversation = read_conversation(rest, self._columns)
+        return conversation._replace(messages=with_spare_marked(conversation.messages, found, spare, config)), found
+
+
+def _as_list(value: Any) -> Any:
+    """Tables often hold the messages as JSON text."""
+    with suppress(ValueError, RecursionError, TypeError, LookupError):
+        if isinstance(value, str) and {"role", "from"} & {*(messages := json.loads(value, strict=False))[0]}:
+            return messages
+    return value
