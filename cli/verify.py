@@ -56,6 +56,6 @@ def as_data(verdict: "Verdict") -> dict[str, Any]:
             {"layer": n, "stage": x.what, "error": x.error, "limit": x.limit} for n, x in enumerate(verdict.layers)
         ],
         "logits_error": verdict.logits and verdict.logits.error,
-        **({"logits_error_with_image": verdict.with_image.error} if verdict.with_image else {}),
+        **({"logits_error_with_media": verdict.with_media.error} if verdict.with_media else {}),
         "divergence": verdict.divergence and verdict.divergence._asdict(),
     }

@@ -59,14 +59,14 @@ def answered(*parts, answer="It is noise."):
     ("name", "keys"),
     [
         ("gemma3", "prefill_chunk_size=7"),  # Less than an image, and more than the window.
-        *(pytest.param(name, "prefill_chunk_size=16", marks=slow) for name in MODELS),
+        *(pytest.param(name, "prefill_chunk_size=16", marks=slow) for name in MODELS if name != "qwen2_audio"),
         *(pytest.param(name, "simulate_devices=8 scan_layers=true", marks=slow) for name in ("gemma3", "qwen3_vl")),
     ],
 )
 def test_generate_gives_transformers_answer(name, keys):
     model, processor = save_media_model(name)
     first, second = save_image("a.png", 70, 45), save_image("b.png", 20, 20, 1)
-    clip = [] if name == "gemma3" else [save_video("clip.mp4")]
+    clip = [] if name in ("gemma3", "llama4") else [save_video("clip.mp4", 25, *(28, 40) if "gemma4" in name else ())]
     ids, logprobs = their_answer(model, processor, [user(*clip, "Is ", first, " like ", second, "?")], 12)
     media = ["--image", "a.png", "--image", "b.png", *["--video", "clip.mp4"] * len(clip)]
     options = ["--prompt", "Is <|image|> like <|image|>?", "--max-new-tokens", 12, "--json", "--logprobs"]
@@ -285,10 +285,10 @@ def test_sizes_and_frames_are_those_of_transformers():
 @pytest.mark.parametrize("name", cases(of=["qwen3_vl", "gemma3", "qwen3_5"]))
 def test_verify_and_inspect_reach_the_towers(name, monkeypatch):
     model, _ = save_media_model(name)
-    assert maxdeck("verify", "model", "use_multimodal=true", "--json").rows()[0]["logits_error_with_image"] < 1e-4
+    assert maxdeck("verify", "model", "use_multimodal=true", "--json").rows()[0]["logits_error_with_media"] < 1e-4
     maxdeck("convert", "model", "ours", "use_multimodal=true", "--to", "maxdeck", "--verify")
     assert str(model.num_parameters()) in maxdeck("inspect", "ours").out
-    assert "with an image" in maxdeck("verify", "ours", "--layers", 2).out
+    assert "with media" in maxdeck("verify", "ours", "--layers", 2).out
     monkeypatch.setattr("maxdeck.engine.layers.pixels.Pixels.resized", lambda _, x, rows, columns: x[:rows, :columns])
     assert "the whole does not" in maxdeck("verify", "model", "use_multimodal=true", code=1).out
 

@@ -8,7 +8,19 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from media_models import MODELS, cases, reference, save_image, save_media_model, save_video, their_inputs, torch, user
+from media_models import (
+    MODELS,
+    OMNI,
+    cases,
+    reference,
+    save_image,
+    save_media_model,
+    save_sound,
+    save_video,
+    their_inputs,
+    torch,
+    user,
+)
 from safetensors.numpy import load_file, save_file
 
 from maxdeck.engine.checkpoints.restore import load_weights
@@ -36,7 +48,12 @@ MESHES = {"plain": {}, "sharded": {"fsdp": 2, "tensor": 2, "context": 2, "scan_l
 def conversations(name):
     """Images that grow, shrink and stay, and a video of an odd number of frames that needs no resizing."""
     small, large, even = (save_image(f"{n}.png", *x, n) for n, x in enumerate([(9, 13), (70, 45), (16, 24)]))
-    moving = even if name == "gemma3" else save_video("clip.mp4")
+    long, short = save_sound("long.wav", 2.313), save_sound("short.wav", 0.43)
+    if name == "qwen2_audio":
+        return [[user("A\n", short, "and", short)], [user(save_sound("long.wav", 1.65), "?")], [user("No media.")]]
+    if name == OMNI:
+        return [[user(small, short, large)], [user(save_video("clip.mp4"), "or", long, even)], [user("No media.")]]
+    moving = even if name in ("gemma3", "llama4") else save_video("clip.mp4", 25, *(28, 40) if "gemma4" in name else ())
     return [[user("A\n", small, "and", large, "?")], [user(moving, "or", even)], [user("No media.")]]
 
 
@@ -50,7 +67,7 @@ def our_document(reader, messages):
 
 
 def test_every_family_has_a_tiny_model():
-    assert MODELS.keys() == built_in_families(MediaFamily).keys()
+    assert {name.partition("-")[0] for name in MODELS} == built_in_families(MediaFamily).keys()
 
 
 @pytest.mark.parametrize("mesh", cases("plain", of=MESHES))
@@ -71,13 +88,14 @@ def test_logits_and_gradients_of_packed_rows(name, mesh):
             torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="sum").backward()
             found.append(logits.detach().numpy())
         for parameter in model.parameters():
-            parameter.data = parameter.grad
+            parameter.data = parameter.grad if parameter.requires_grad else torch.zeros_like(parameter)
         reference.save(model, folder := f"gradients-{is_exact}")
         gradients = canonical_arrays(specs, load_weights(find_model(folder), source.blueprint, specs))
-        return gradients | {"logits": np.concatenate(found)}
+        buffers = {name for spec in specs.values() if spec.role == "buffer" for name in spec.canonical_names}
+        return {name: x for name, x in gradients.items() if name not in buffers} | {"logits": np.concatenate(found)}
 
-    rows = packed([[documents[0][0], documents[1][0]], [documents[2][0]]], 192)
-    media = blank_media(towers, {"vision": 64 // towers[0][1].unit_tokens}, 2, 192)
+    rows = packed([[documents[0][0], documents[1][0]], [documents[2][0]]], length := 448 if "gemma4" in name else 192)
+    media = blank_media(towers, {title: length * 5 // 6 // x.unit_tokens for title, x in towers}, 2, length)
     for row, segment, (_, own) in zip((0, 0, 1), (1, 2, 1), documents, strict=True):
         span = np.flatnonzero(rows.segments[row] == segment)
         put(media, towers, row, slice(span[0], span[-1] + 1), own)

@@ -20,7 +20,7 @@ from maxdeck.engine.layers.predictor import PREDICTORS
 from maxdeck.engine.layers.state import ArraySpec, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.plan.manifest import TOWERS
-from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel, base_of
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, from_newest_whole
@@ -66,7 +66,7 @@ def open_stored(
     chunks, shapes = ChunkReader(memory), canonical_shapes(specs)
     whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
-        table, respelled = blueprint.table("hf"), blueprint.respeller((model.base or model).settings(CONFIG_FILE) or {})
+        table, respelled = blueprint.table("hf"), blueprint.respeller(model.config() or {})
         stored = open_tensors(model, table.optional_prefix, respelled, with_towers=bool(blueprint.shape.towers))
         shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)
         return Opened(

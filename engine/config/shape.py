@@ -47,7 +47,7 @@ class PresetFile:
     tiny: dict[str, Architecture]  # For the conformance suite.
     peer: str = ""  # What it is verified against, if transformers lacks it.
     text_half_types: Sequence[str] = ()  # What other configs, such as multimodal ones, call this family.
-    text_half_keys: Architecture = field(default_factory=dict)  # What those mean, whatever they say.
+    text_half_keys: Architecture = field(default_factory=dict)  # What each of those means, whatever it says.
     options: Sequence[str] = ()  # Keys that it reads, and that no preset has.
     # The rest say how MaxText differs.
     other_blocks: Sequence[str] = ()
@@ -128,7 +128,7 @@ def text_shape(config: Architecture) -> Architecture:
         outer = {name: config[name] for name in ("tie_word_embeddings", "vocab_size") if name in config}
         config = outer | text | {"model_type": text.get("model_type"), "architectures": None}
     if file := next((file for file in preset_files() if config.get("model_type") in file.text_half_types), None):
-        config = config | file.text_half_keys | {"model_type": file.default["model_type"]}
+        config = config | file.text_half_keys.get(config["model_type"], {}) | {"model_type": file.default["model_type"]}
     config = config | ({"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {})
     return {name: value for name, value in config.items() if name != "quantization_config"}
 

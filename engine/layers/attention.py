@@ -47,6 +47,7 @@ class AttentionShape:
     indexer: IndexerShape | None = None
     is_two_way: bool = False  # It heeds `Context.ahead`.
     is_causal: bool = True  # If not, as in a tower, a token sees the whole of its segment.
+    key_bias: bool = True  # If `bias` is.
 
     def __post_init__(self) -> None:
         if self.kv_heads <= 0 or self.heads % self.kv_heads:
@@ -95,7 +96,8 @@ class Attention(ClipsScores):
         embed, dim, has_keys = {"embed": shape.width}, {"dim": shape.head_dim}, not shape.borrows
         heads, kv_heads = {"heads": shape.heads, **dim}, {"kv_heads": shape.kv_heads, **dim}
         self.q = Linear(embed, heads, build, bias=shape.bias, name="query_proj")
-        self.k = Linear(embed, kv_heads, build, bias=shape.bias, name="key_proj") if has_keys else None
+        key_bias = shape.bias and shape.key_bias
+        self.k = Linear(embed, kv_heads, build, bias=key_bias, name="key_proj") if has_keys else None
         has_values = has_keys and not shape.keys_as_values
         self.v = Linear(embed, kv_heads, build, bias=shape.bias, name="value_proj") if has_values else None
         self.gate = Linear(embed, heads, build, bias=shape.bias, name="query_proj") if shape.gated else None

@@ -48,7 +48,7 @@ class MediaFamily:
 
     def _table(self, shape: DecoderShape) -> Table:
         def inside(name: str) -> str:
-            return re.sub(r"^model\.(?=layers|embed_|norm|per_layer)", self.text_prefix, name)
+            return re.sub(r"^model\.(?=\{?(layers|embed_tokens|norm|per_layer))", self.text_prefix, name)
 
         tables = (x if isinstance(x, Table) else x(shape) for x in (self.weights, self.text.weights["hf"]))
         rows = [replace(row, theirs=inside(row.theirs)) for table in tables for row in table.rows]

@@ -88,6 +88,8 @@ class Link:
 
     def to_ours(self, name: str, box: Box, read_theirs: Read) -> np.ndarray:
         """A view where it can be, so that a shard of a mapped file costs only its own bytes."""
+        if not self.our_shape:
+            return read_theirs(self.theirs, ())
         is_joined = len(self.ours) > 1
         part = self.ours.index(name)
         wanted = dict(zip(self._sizes, (slice(part, part + 1), *box) if is_joined else box, strict=True))
@@ -103,6 +105,8 @@ class Link:
         return block[0] if is_joined else block
 
     def to_theirs(self, box: Box, read_ours: Read) -> np.ndarray:
+        if not self.our_shape:
+            return read_ours(self.ours[0], ())
         box = tuple(span for span, group in zip(box, self._their_axes, strict=True) if group)
         inners = [self._size(group[1:]) for group in self._groups]
         outer = zip(self._groups, box, inners, strict=True)

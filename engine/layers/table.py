@@ -146,7 +146,7 @@ class Table:
 
 def _links(row: Row, whole: Link, shapes: Mapping[str, Shape]) -> list[Link | SideBySide]:
     """None, if the row's axes do not fit: layers of different kinds may use one name."""
-    rows, *rest = whole.our_shape
+    rows, *rest = whole.our_shape or (1,)
     if row.groups:
         parts = zip(whole.ours, itertools.cycle(row.axes.split(";")))
         links = [replace(whole, ours=(name,), axes=axes, our_shape=shapes[name]) for name, axes in parts]

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.lax import stop_gradient
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers import maxtext
@@ -48,6 +49,8 @@ class LayerInputsShape:
     layers: int
     vocabulary: int
     norm: NormShape  # Its size is one layer's input's.
+    pad_id: int = 0
+    placeholders: tuple[int, ...] = ()  # Those of media take padding's row, and do not train it.
 
     def make(self, build: Build) -> "LayerInputs":
         return LayerInputs(self, build)
@@ -60,9 +63,11 @@ class LayerInputs(nnx.Module):
         self.project, self.norm = Linear({"embed": shape.width}, {"inputs": size}, build), Norm(shape.norm, build)
 
     def __call__(self, tokens: Array, x: Array) -> Array:
-        looked_up, projected = (
-            y.reshape(*tokens.shape, self.shape.layers, -1) for y in (self.embed(tokens), self.project(x))
-        )
+        rows = self.embed(tokens)
+        if self.shape.placeholders:
+            padding = stop_gradient(self.embed(jnp.full((1, 1), self.shape.pad_id)))
+            rows = jnp.where(jnp.isin(tokens, jnp.array(self.shape.placeholders))[..., None], padding, rows)
+        looked_up, projected = (y.reshape(*tokens.shape, self.shape.layers, -1) for y in (rows, self.project(x)))
         inputs = looked_up * self.shape.norm.size**0.5 + self.norm(projected * self.shape.width**-0.5)
         return jnp.moveaxis(inputs * 0.5**0.5, 2, 0)
 
@@ -131,7 +136,9 @@ def read_attentions(hf: HfConfig, norm: NormShape) -> list[AttentionShape]:
         return shape.with_head_norm(norm, value_norm=replace(norm, size=shape.head_dim, learned=False))
 
     whole = HfConfig(hf.values | read_global_sizes(hf, kinds))
-    by_kind = {LOCAL: of_kind(hf, LOCAL, window=hf.get("sliding_window"))}
+    if not (is_two_way := hf.get("use_bidirectional_attention", None) == "vision"):  # Among an image's tokens alone.
+        hf.require("use_bidirectional_attention", None)
+    by_kind = {LOCAL: of_kind(hf, LOCAL, window=hf.get("sliding_window"), is_two_way=is_two_way)}
     by_kind[GLOBAL] = of_kind(whole, GLOBAL, keys_as_values=hf.get("attention_k_eq_v", False))
     owners = len(kinds) - hf.get("num_kv_shared_layers", 0)
     lenders = {kind: n for n, kind in enumerate(kinds) if n < owners and kind in kinds[owners:]}
@@ -155,8 +162,6 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(head_dim=256, num_key_value_heads=4, sliding_window=512, rope_parameters=_ROTARY)
     hf.assume(hidden_size_per_layer_input=256, vocab_size_per_layer_input=262144)
     hf.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")  # Without experts.
-    if hf.get("use_bidirectional_attention", None) != "vision":  # That is for an image's tokens alone.
-        hf.require("use_bidirectional_attention", None)
     norm, activation = NormShape.read(hf), hf.get("hidden_activation", "gelu_pytorch_tanh")
     mlp, own_size, experts = MlpShape.read(hf, activation=activation), hf.get("hidden_size_per_layer_input", 0), None
     if hf.get("enable_moe_block", False):
@@ -166,8 +171,8 @@ def read(hf: HfConfig) -> DecoderShape:
     layers = tuple(
         Gemma4Layer(x, wide if x.borrows else mlp, norm, experts, own_size, norms_after=True) for x in attentions
     )
-    rows = hf.get("vocab_size_per_layer_input", 0)
-    inputs = LayerInputsShape(norm.size, len(layers), rows, replace(norm, size=own_size)) if own_size else None
+    rows, pad_id = hf.get("vocab_size_per_layer_input", 0), hf.get("pad_token_id", 0)
+    inputs = LayerInputsShape(norm.size, len(layers), rows, replace(norm, size=own_size), pad_id) if own_size else None
     cap = hf.optional("final_logit_softcapping")
     return DecoderShape.read(hf, layers, norm, True, embed_scale=norm.size**0.5, logit_cap=cap, layer_inputs=inputs)
 

@@ -191,8 +191,8 @@ def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) 
     for name, size in zip(("patch_size", "temporal_patch_size", "merge_size"), sizes, strict=True):
         images.require(name, size)
         videos.require(name, size)
-    for name, built in {"cap_pixels_per_frame": False, "do_sample_frames": True, "num_frames": None}.items():
-        videos.require(name, built)
+    videos.require("cap_pixels_per_frame", False)
+    videos.require("num_frames", None)
 
     width, heads, depth = vision.get("hidden_size", 1152), vision.get("num_heads", 16), vision.get("depth", 27)
     half = Rotary.of(width // heads // 2, vision.part("rope_parameters").get("rope_theta", 10_000.0), {}).frequencies
@@ -240,9 +240,7 @@ def _merger(ours: str, theirs: str) -> Under:
     return Under(ours, theirs, hf_norm("norm", "norm"), hf_linear("{up,down}", "linear_fc{1,2}"))
 
 
-HF_TOWER = Under(
-    "towers.vision",
-    "model.visual",
+HF_ENCODER = (
     hf_linear("patches", "patch_embed.proj", "embed channel frame row column -> frame row column channel embed"),
     Row("positions.table", "pos_embed.weight"),
     Under(
@@ -258,6 +256,11 @@ HF_TOWER = Under(
         hf_linear("mlp.{up,down}", "mlp.linear_fc{1,2}"),
         hf_norm("{attention,mlp}_norm", "norm{1,2}"),
     ),
+)
+HF_TOWER = Under(
+    "towers.vision",
+    "model.visual",
+    *HF_ENCODER,
     _merger("projector.last", "merger"),
     _merger("projector.taps.{n}", "deepstack_merger_list.{n}"),
 )

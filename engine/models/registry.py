@@ -66,6 +66,8 @@ def read_blueprint(architecture: Mapping[str, Any], model_file: str = "") -> Blu
     else:
         raise InputError(f"model_file={model_file} has no towers. Give a MediaFamily, or use_multimodal=false.")
     shape = media.read(outer, family.read(hf)) if media else family.read(hf)
+    if media:
+        hf.settle(**{MULTIMODAL: outer.values})
     if unread := hf.unread():
         notice(f"The {family.name} family has no use for these keys of the model's config: {some(unread)}.")
     return Blueprint(family, shape, hf.values, media)

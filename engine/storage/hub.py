@@ -137,15 +137,22 @@ class HuggingFaceModel:
         path = self.small_files([CONFIG_FILE, ADAPTER_FILE, GENERATION_FILE]).get(name)
         return read_json(path) if path else None
 
+    def config(self) -> dict[str, Any] | None:
+        """Of Qwen's Omni models, that of the part that writes."""
+        config = (self.base or self).settings(CONFIG_FILE)
+        if config and isinstance(thinker := config.get("thinker_config"), dict):
+            return thinker | {"model_type": f"{config.get('model_type')}_thinker"}
+        return config
+
     def architecture(self) -> dict[str, Any]:
-        if (config := (self.base or self).settings(CONFIG_FILE)) is None:
+        if (config := self.config()) is None:
             raise InputError(f"{self.name} has no config.json. Add one, or give the shape with model_name=.")
         tokens = max(adapted_tokens((self.base and self.settings(ADAPTER_FILE)) or {}), default=-1) + 1
         is_longer = isinstance(config.get("vocab_size"), int) and tokens > config["vocab_size"]
         return config | {"vocab_size": tokens} if is_longer else config
 
     def stop_ids(self) -> list[int]:
-        config = (self.base or self).settings(CONFIG_FILE) or {}
+        config = self.config() or {}
         for settings in (self.generation_settings(), config, config.get("text_config")):
             if isinstance(settings, dict) and (ids := settings.get("eos_token_id")) is not None:
                 if not all(type(each) is int and each >= 0 for each in (ids if isinstance(ids, list) else [ids])):

@@ -1,8 +1,8 @@
 decoder_block: qwen3_moe
 transformers_class: Qwen3MoeForCausalLM
 sizes_suffice: true
-text_half_types: [qwen3_vl_moe_text]
-text_half_keys: {norm_topk_prob: true, tie_word_embeddings: false}  # Only the outer config ties the head.
+text_half_types: [qwen3_vl_moe_text, qwen3_omni_moe_text]
+text_half_keys: {qwen3_vl_moe_text: {norm_topk_prob: true, tie_word_embeddings: false}}  # The outer config ties.
 implies: {use_qk_norm: true}
 default: {
   model_type: qwen3_moe, hidden_size: 2048, intermediate_size: 6144, num_hidden_layers: 48, num_attention_heads: 32,

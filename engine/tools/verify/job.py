@@ -122,22 +122,25 @@ def verify(
         ).run(on_layer)
         if verdict.matches and source.blueprint.media:
             shape = replace(source.blueprint.shape, layers=source.blueprint.shape.layers[:count])
-            verdict.with_image = _with_image(replace(source.blueprint, shape=shape), weights, theirs, stored.fetch([]))
+            verdict.with_media = _with_media(replace(source.blueprint, shape=shape), weights, theirs, stored.fetch([]))
         return verdict
 
 
-def _with_image(blueprint: Blueprint, weights: Reader, theirs: reference.Model, folder: Path) -> Finding:
-    require_reader("image")
-    picture, tower = noise("image"), dict(blueprint.shape.towers)["vision"]
-    ids, inputs = reference.with_image(folder, picture.pixels)
+def _with_media(blueprint: Blueprint, weights: Reader, theirs: reference.Model, folder: Path) -> Finding:
+    towers = {tower.kinds[0]: (name, tower) for name, tower in blueprint.shape.towers}
+    for kind in towers:
+        require_reader(kind)
+    ids, inputs = reference.with_media(folder, {kind: noise(kind) for kind in towers})
     try:
-        media = placed(ids[0], [Prepared("vision", tower.prepare(picture, None), b"")])
+        media = placed(
+            ids[0], [Prepared(name, x.prepare(noise(kind), None), b"") for kind, (name, x) in towers.items()]
+        )
     except ValueError:
-        return Finding("count of an image's tokens", np.inf)
+        return Finding("count of the media's tokens", np.inf)
     ours = eager_logits(blueprint, {name: ReadOnUse(weights, name) for name in weights.list()}, ids[0], media)
     expected = reference.logits(theirs, ids, inputs)
 
     def rounding() -> float:
         return token_distance(expected, reference.logits(reference.in_float64(theirs), ids, inputs))
 
-    return judged("logits with an image", token_distance(ours[None], expected), rounding)
+    return judged("logits with media", token_distance(ours[None], expected), rounding)

@@ -38,7 +38,7 @@ class Verdict:
     layers: list[Finding] = field(default_factory=list)  # Each one's worst stage.
     logits: Finding | None = None  # With our layers feeding each other.
     divergence: Divergence | None = None
-    with_image: Finding | None = None  # The logits again, from an image through each side's own preprocessing.
+    with_media: Finding | None = None  # The logits again, from media through each side's own preprocessing.
 
     @property
     def matches(self) -> bool:
@@ -46,18 +46,18 @@ class Verdict:
             self.divergence is None
             and self.logits is not None
             and self.logits.holds
-            and (self.with_image or self.logits).holds
+            and (self.with_media or self.logits).holds
         )
 
     def conclusion(self, whole: int) -> str:
         if self.divergence or not self.logits:
             return str(self.divergence)
-        if self.with_image and not self.with_image.holds:
-            return f"The text half matches, and the whole does not. The {self.with_image}."
+        if self.with_media and not self.with_media.holds:
+            return f"The text half matches, and the whole does not. The {self.with_media}."
         if not self.matches:
             return f"Each layer matches alone, but together they do not. The {self.logits}."
         extent = "It matches" if len(self.layers) == whole else f"Its first {len(self.layers)} of {whole} layers match"
-        seeing = f", and {self.with_image.error:.1e} with an image" if self.with_image else ""
+        seeing = f", and {self.with_media.error:.1e} with media" if self.with_media else ""
         return f"{extent} transformers in float32: the logits are within {self.logits.error:.1e}{seeing}."
 
 

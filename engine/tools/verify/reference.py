@@ -69,6 +69,8 @@ def _auto_class(model_type: str, with_towers: bool = False) -> Any:
             f"transformers {transformers.__version__} has no model of the type {model_type!r} to compare with, "
             "and code from a repository is never run. Upgrade transformers."
         )
+    if model_type == "qwen2_audio":
+        return transformers.AutoModelForSeq2SeqLM
     is_causal = transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return (
         transformers.AutoModelForCausalLM if is_causal and not with_towers else transformers.AutoModelForImageTextToText
@@ -152,16 +154,42 @@ def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32", with_t
     return model.eval()
 
 
-def with_image(folder: Path, pixels: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
-    """The ids of a text that holds an image, and the rest of the model's inputs. Pillow resizes it, as it does here."""
+def resize_by_pillow(image_processor: Any) -> None:
+    """For one that has no such back end. torchvision's pixels differ by a level here and there."""
+    from PIL import Image
+
+    def resize(_: Any, images: Any, size: Any, resample: Any) -> Any:
+        arrays = (Image.fromarray(x).resize((size.width, size.height), resample) for x in images.movedim(1, 3).numpy())
+        return torch.tensor(np.stack([*map(np.asarray, arrays)])).movedim(3, 1)
+
+    if image_processor.backend != "pil":
+        kind = type(image_processor)
+        image_processor.__class__ = type(kind.__name__, (kind,), {"resize": resize})
+
+
+def _marked(processor: Any, kind: str) -> str:
+    """Some models find their media by the tokens around it."""
+    side = "vision" if kind == "image" else kind
+    names = f"{side}_bos_token", f"{kind}_token", f"{side}_eos_token"
+    return "".join(getattr(processor, name, "") for name in names)
+
+
+def with_media(folder: Path, raw: Mapping[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
+    """The ids of a text that holds an image, a sound or both, and the rest of the model's inputs."""
     try:
         with _quietly():
             processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-            processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
-                folder, backend="pil", trust_remote_code=False
-            )
-            text = f"What is in {processor.image_token} this picture?"
-            inputs = dict(processor(text=[text], images=[[pixels]], return_tensors="pt"))
+            media: dict[str, Any] = {}
+            if "image" in raw:
+                processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+                    folder, backend="pil", trust_remote_code=False
+                )
+                resize_by_pillow(processor.image_processor)
+                media["images"] = [[raw["image"].pixels]]
+            if "audio" in raw:
+                media["audio"] = [raw["audio"].read(processor.feature_extractor.sampling_rate)]
+            text = f"What is in {' and '.join(_marked(processor, kind) for kind in raw)}?"
+            inputs = dict(processor(text=[text], **media, return_tensors="pt"))
     except Exception as error:  # Among them a missing torchvision, which some processors need.
         raise InputError(f"transformers could not run the processor of {folder}: {first_line(error)}") from error
     return inputs.pop("input_ids").numpy(), inputs

@@ -1,0 +1,219 @@
+"""Gemma 4 with its tower for images and video. A picture keeps its proportions, and is scaled to a budget of tokens."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.block import HF_NORMS_AROUND, LayerShape, Part
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.encoder import EncoderShape, hf_linear
+from maxdeck.engine.layers.family import MediaFamily
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.media import SEGMENTS, Clip, Item, Picture
+from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
+from maxdeck.engine.layers.norm import NormShape, rms_normalized
+from maxdeck.engine.layers.pixels import BICUBIC, Pixels, blank_pixels, normalized
+from maxdeck.engine.layers.rotary import Rotary
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.models import gemma4
+from maxdeck.engine.notices import notice
+
+
+class AxialRotary(Rotary):
+    """Each half of a head turns as a whole one would, by one of two coordinates."""
+
+    def __call__(self, x: Array, positions: Array) -> Array:
+        halves = enumerate(jnp.split(x, 2, -1))
+        return jnp.concatenate([Rotary.__call__(self, half, positions[..., n]) for n, half in halves], -1)
+
+
+class ClippedLinear(Linear):
+    """The small models were trained with stored bounds on what goes in and what comes out."""
+
+    def __init__(self, plain: Linear) -> None:
+        inputs = dict(zip(plain.kernel.axes, plain.input_shape, strict=False))
+        outputs = dict(zip(plain.output_axes, plain.output_shape, strict=True))
+        super().__init__(inputs, outputs, plain.build, name=plain.name)
+        self.input_min, self.input_max, self.output_min, self.output_max = (
+            plain.build.buffer(bound) for bound in (-math.inf, math.inf) * 2
+        )
+
+    def __call__(self, x: Array) -> Array:
+        def clipped(x: Array, *bounds: Any) -> Array:
+            return jnp.clip(x, *(bound[...].astype(x.dtype) for bound in bounds))
+
+        return clipped(super().__call__(clipped(x, self.input_min, self.input_max)), self.output_min, self.output_max)
+
+
+@dataclass(frozen=True)
+class Clipped:
+    part: Part
+
+    def make(self, build: Build) -> Any:
+        module = self.part.make(build)
+        for name, plain in [(name, x) for name, x in vars(module).items() if isinstance(x, Linear)]:
+            setattr(module, name, ClippedLinear(plain))
+        return module
+
+
+class Budget(NamedTuple):
+    token: int
+    tokens: int  # For a picture.
+    pixels: Pixels
+
+    @staticmethod
+    def read(processor: HfConfig, token: int, tokens: int) -> "Budget":
+        return Budget(token, max(1, processor.get("max_soft_tokens", tokens)), Pixels.read(processor, BICUBIC, 0, 1))
+
+
+@dataclass(frozen=True)
+class VisionShape:
+    """A unit is a token: the mean of `pool` x `pool` patches."""
+
+    encoder: EncoderShape
+    patch: int
+    pool: int
+    positions: int  # Along each side.
+    standardizes: bool
+    out_width: int
+    brackets: tuple[int, int]
+    images: Budget
+    videos: Budget
+    most_frames: int
+    kinds: ClassVar = ("image", "video")
+    unit_tokens: ClassVar = 1
+
+    @property
+    def unit_positions(self) -> int:
+        return self.pool**2
+
+    def blank(self) -> dict[str, np.ndarray]:
+        return blank_pixels(self.pool**2, self.patch, self.patch) | {"cells": np.zeros(2, np.int32)}
+
+    def _fitted(self, picture: np.ndarray, pixels: Pixels, tokens: int) -> np.ndarray:
+        (height, width, _), cell = picture.shape, self.pool * self.patch
+        scale = math.sqrt(tokens * cell**2 / (height * width))
+        rows, columns = (min(max(1, int(scale * side / cell)), tokens) for side in (height, width))
+        return pixels.resized(picture, rows * cell, columns * cell)
+
+    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+        budget, labels = self.images if isinstance(raw, Picture) else self.videos, [""]
+        tokens = min(budget.tokens, most_tokens or budget.tokens)
+        fit = partial(self._fitted, pixels=budget.pixels, tokens=tokens)
+        if isinstance(raw, Picture):
+            frames = fit(raw.pixels)[None]
+        else:
+            count = min(self.most_frames, raw.frames, most_tokens // tokens if most_tokens else raw.frames)
+            indices = [n * raw.frames // count for n in range(count)]
+            frames, times = raw.read(indices, fit), (divmod(int(index / raw.fps), 60) for index in indices)
+            labels = [f"{' ' * (n > 0)}{minutes:02}:{seconds:02} " for n, (minutes, seconds) in enumerate(times)]
+        pool, patch, (rows, columns) = self.pool, self.patch, (x // (self.pool * self.patch) for x in frames.shape[1:3])
+        cut = frames.reshape(-1, rows, pool, patch, columns, pool, patch, 3).transpose(0, 1, 4, 2, 5, 3, 6, 7)
+        places = np.indices((len(frames), rows, columns), np.int32).reshape(3, -1).T
+        arrays = budget.pixels.arrays(cut.reshape(-1, pool**2, patch, patch, 3))
+        picture = [self.brackets[0], *[budget.token] * (rows * columns), self.brackets[1]]
+        pieces: list[Any] = [piece for label in labels for piece in [label, *picture]]
+        return Item(
+            arrays | {"cells": places[:, 1:], SEGMENTS: places[:, 0] + 1}, pieces, budget.token, is_two_way=True
+        )
+
+    def make(self, build: Build) -> "Vision":
+        return Vision(self, build)
+
+
+class Vision(nnx.Module):
+    def __init__(self, shape: VisionShape, build: Build) -> None:
+        self.shape, self.dtype, width = shape, build.dtype, shape.encoder.layer.norm.size
+        self.patches = Linear({"row": shape.patch, "column": shape.patch, "channel": 3}, {"embed": width}, build)
+        self.positions = build.weight("embedding", None, axis=2, positions=shape.positions, embed=width)
+        self.layers = shape.encoder.make(build)
+        self.shift, self.gain = (build.buffer(x, norm=width) if shape.standardizes else None for x in (0.0, 1.0))
+        self.projector = Linear({"pooled": width}, {"embed": shape.out_width}, build)
+
+    def __call__(self, inputs: dict[str, Array]) -> Array:
+        pool, norm, pixels = self.shape.pool, self.shape.encoder.layer.norm, 2 * normalized(inputs, "float32") - 1
+        within = np.indices((pool, pool)).reshape(2, -1).T
+        places = (inputs["cells"][:, :, None] * pool + within).reshape(len(pixels), -1, 2)[..., ::-1]  # Column, row.
+        x = self.patches(pixels.reshape(len(pixels), -1, *pixels.shape[3:]).astype(self.dtype))
+        x += self.positions[...][np.arange(2), places].sum(2).astype(self.dtype)
+        (x,) = self.shape.encoder.run(self.layers, x, jnp.repeat(inputs[SEGMENTS], pool**2, 1), places)
+        x = x.reshape(len(x), -1, pool**2, norm.size).mean(2, jnp.float32) * norm.size**0.5
+        if self.shift is not None and self.gain is not None:
+            x = (x - self.shift[...]) * self.gain[...]
+        return self.projector(rms_normalized(x, norm.epsilon).astype(self.dtype))[None]
+
+
+def read_layer(vision: HfConfig) -> LayerShape:
+    vision.assume(hidden_size=768, intermediate_size=3072, num_attention_heads=12, num_key_value_heads=12, head_dim=64)
+    vision.require("attention_bias", False)
+    norm, dim = NormShape.read(vision), vision.get("head_dim")
+    half = Rotary.of(dim // 2, vision.part("rope_parameters").get("rope_theta", 100.0), {})
+    rotary = AxialRotary(half.base, half.frequencies, axes=(0, 1))
+    attention = AttentionShape.read(vision, scale=1.0, rotary=rotary, is_causal=False)
+    parts: Any = (
+        attention.with_head_norm(norm, value_norm=replace(norm, size=dim, learned=False)),
+        MlpShape.read(vision, activation=vision.get("hidden_activation", "gelu_pytorch_tanh")),
+    )
+    mixer, mlp = map(Clipped, parts) if vision.get("use_clipped_linears", False) else parts
+    return LayerShape(mixer, mlp, norm, norms_after=True)
+
+
+def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    vision, processor = hf.part("vision_config"), hf.part("processor")
+    images, videos = processor.part("image_processor"), processor.part("video_processor")
+    if hf.get("audio_config", {}):
+        notice("Gemma 4's tower for audio is not built, and is left out.")
+        hf.settle(audio_config=None)
+    sizes = {"patch_size": vision.get("patch_size", 16), "pooling_kernel_size": vision.get("pooling_kernel_size", 3)}
+    for name, size in sizes.items():
+        images.require(name, size)
+        videos.require(name, size)
+    tower = VisionShape(
+        EncoderShape(read_layer(vision), vision.get("num_hidden_layers", 16)),
+        sizes["patch_size"],
+        sizes["pooling_kernel_size"],
+        vision.get("position_embedding_size", 10240),
+        vision.get("standardize", False),
+        text.norm.size,
+        (hf.get("boi_token_id", 255999), hf.get("eoi_token_id", 258882)),
+        Budget.read(images, hf.get("image_token_id", 258880), 280),
+        Budget.read(videos, hf.get("video_token_id", 258884), 70),
+        max(1, videos.get("num_frames", 32)),
+    )
+    inputs = text.layer_inputs and replace(text.layer_inputs, placeholders=(tower.images.token, tower.videos.token))
+    return replace(text, layer_inputs=inputs, towers=(("vision", tower),))
+
+
+def _clipped(ours: str, theirs: str, axes: str = TRANSPOSED) -> Under:
+    bounds = "{input_min,input_max,output_min,output_max}"
+    return Under(ours, theirs, Row("kernel", "linear.weight", axes), Row(bounds, bounds))
+
+
+HF_WEIGHTS = Table(
+    Under(
+        "towers.vision",
+        "model.vision_tower",
+        hf_linear("patches", "patch_embedder.input_proj", "embed (row column channel) -> row column channel embed"),
+        Row("{positions,shift,gain}", "{patch_embedder.position_embedding_table,std_bias,std_scale}"),
+        Under(
+            "layers.{n}",
+            "encoder.layers.{n}",
+            *(_clipped(f"attention.{name}", f"self_attn.{name}_proj", TO_HEADS) for name in "qkv"),
+            _clipped("attention.out", "self_attn.o_proj", FROM_HEADS),
+            *(_clipped(f"mlp.{name}", f"mlp.{name}_proj") for name in ("gate", "up", "down")),
+            Row("attention.{q,k}_norm.scale", "self_attn.{q,k}_norm.weight"),
+            HF_NORMS_AROUND,
+        ),
+    ),
+    hf_linear("towers.vision.projector", "model.embed_vision.embedding_projection"),
+)
+FAMILY = MediaFamily("gemma4", gemma4.FAMILY, read, HF_WEIGHTS, ((r"^model\.(audio_tower|embed_audio)\..*", ""),))

@@ -1,0 +1,159 @@
+"""Llama 4 with its tower. An image is laid on a grid of square tiles, and followed by itself shrunk to one."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.family import MediaFamily
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.media import Item, Picture
+from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.pixels import BILINEAR, Pixels
+from maxdeck.engine.layers.rotary import Rotary
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.models import llama4
+
+# What the published processor makes of each byte: it scales them to [-1, 1] in bfloat16.
+_LEVELS = (2 * (np.arange(256) / 255).astype(jnp.bfloat16).astype(float) - 1).astype(jnp.bfloat16).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class TilesShape:
+    """A unit is a tile, and each 2 x 2 patches of it a token."""
+
+    encoder: EncoderShape
+    tile: int
+    patch: int
+    widths: tuple[int, int]  # Of the projector's inside, and of the text model.
+    most_tiles: int
+    token: int
+    pixels: Pixels
+    kinds: ClassVar = ("image",)
+
+    @property
+    def side(self) -> int:
+        """In patches."""
+        return self.tile // self.patch
+
+    @property
+    def unit_tokens(self) -> int:
+        return self.side**2 // 4
+
+    @property
+    def unit_positions(self) -> int:
+        return self.side**2 + 1
+
+    def blank(self) -> dict[str, np.ndarray]:
+        return {"pixels": np.zeros((self.tile, self.tile, 3), np.uint8)}
+
+    def grid(self, height: int, width: int, most: int) -> tuple[int, int]:
+        """The rows and columns that would enlarge it least, or if none holds it, that shrink it least."""
+
+        def misfit(grid: tuple[int, int]) -> tuple[bool, float, int]:
+            scale = min(grid[0] * self.tile / height, grid[1] * self.tile / width)
+            return scale < 1, abs(scale - 1), grid[0] * grid[1]
+
+        return min(((r, c) for r in range(1, most + 1) for c in range(1, most // r + 1)), key=misfit)
+
+    def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
+        (height, width, _), tile, run = raw.pixels.shape, self.tile, [self.token] * self.unit_tokens
+        most = min(self.most_tiles, max(1, most_tokens // len(run) - 1)) if most_tokens else self.most_tiles
+        rows, columns = self.grid(height, width, most)
+        high, wide = min(max(height, tile), rows * tile), min(max(width, tile), columns * tile)
+        fitted = (height * (wide / width), wide) if wide / width < high / height else (high, width * (high / height))
+        scaled = self.pixels.resized(raw.pixels, *(max(1, int(x)) for x in fitted))
+        canvas = np.pad(scaled, [(0, rows * tile - scaled.shape[0]), (0, columns * tile - scaled.shape[1]), (0, 0)])
+        tiles, pieces = [*canvas.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3)], []
+        if len(tiles) > 1:
+            tiles.append(self.pixels.resized(raw.pixels, tile, tile))
+            pieces = [*[*run, "<|tile_x_separator|>"] * (columns - 1), *run, "<|tile_y_separator|>"] * rows
+        pieces = ["<|image_start|>", *pieces, "<|image|>", *run, "<|image_end|>"]
+        return Item({"pixels": np.stack(tiles)}, pieces, self.token)  # type: ignore[arg-type]
+
+    def make(self, build: Build) -> "Tiles":
+        return Tiles(self, build)
+
+
+class Tiles(nnx.Module):
+    def __init__(self, shape: TilesShape, build: Build) -> None:
+        self.shape, self.dtype, norm, inner = shape, build.dtype, shape.encoder.layer.norm, shape.widths[0]
+        self.patches = Linear({"row": shape.patch, "column": shape.patch, "channel": 3}, {"embed": norm.size}, build)
+        self.summary = build.weight("embedding", None, embed=norm.size)  # One more token, after the patches.
+        self.positions = build.weight("embedding", None, positions=shape.unit_positions, embed=norm.size)
+        self.first_norm, self.layers, self.final_norm = Norm(norm, build), shape.encoder.make(build), Norm(norm, build)
+        self.up = Linear({"embed": 4 * norm.size}, {"mlp": inner}, build)
+        self.down = Linear({"mlp": inner}, {"embed": inner}, build)
+        self.projector = Linear({"pooled": inner}, {"embed": shape.widths[1]}, build)
+
+    def __call__(self, inputs: dict[str, Array]) -> Array:
+        side, patch, gelu = self.shape.side, self.shape.patch, ACTIVATIONS["gelu"]
+        x = jnp.asarray(_LEVELS, self.dtype)[inputs["pixels"]].reshape(-1, side, patch, side, patch, 3).swapaxes(2, 3)
+        x = self.patches(x.reshape(-1, side**2, patch, patch, 3))
+        x = jnp.concatenate([x, jnp.broadcast_to(self.summary[...], x[:, :1].shape)], 1) + self.positions[...]
+        places = np.pad(np.indices((side, side))[::-1].reshape(2, -1).T + 1, ((0, 1), (0, 0)))
+        x, everywhere = self.first_norm(x.astype(self.dtype)), jnp.ones(x.shape[:2], int)
+        (x,) = self.shape.encoder.run(self.layers, x, everywhere, everywhere[..., None] * places)
+        x = self.final_norm(x)[:, :-1].reshape(len(x), side // 2, 2, side // 2, 2, -1).swapaxes(2, 3)
+        x = x.reshape(len(inputs["pixels"]), -1, 4 * x.shape[-1])
+        return self.projector(gelu(self.down(gelu(self.up(x)))))[None]
+
+
+def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    vision, processor = hf.part("vision_config"), hf.part("processor").part("image_processor")
+    tile, patch = vision.get("image_size", 448), vision.get("patch_size", 14)
+    width, heads = vision.get("hidden_size", 768), vision.get("num_attention_heads", 16)
+    if patch <= 0 or tile % (2 * patch):
+        raise InputError(f"The tower's image_size={tile} should be an even number of its patches of {patch}.")
+    vision.require("pixel_shuffle_ratio", 0.5)
+    built = {"size": {"height": tile, "width": tile}, "resize_to_max_canvas": False, "do_normalize": True}
+    for name, value in (built | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}).items():
+        processor.require(name, value)
+    base = vision.part("rope_parameters").get("rope_theta", vision.get("rope_theta", 10_000.0))
+    half = Rotary.of(width // heads // 2, base, {}).frequencies
+    rotary = Rotary(0.0, half * 2, interleaved=True, axes=(0,) * len(half) + (1,) * len(half))
+    norm = NormShape(width, 1e-5, centered=True)
+    layer = plain_layer(norm, heads, vision.get("intermediate_size", 5632), "gelu", rotary)
+    tower = TilesShape(
+        EncoderShape(layer, vision.get("num_hidden_layers", 34)),
+        tile,
+        patch,
+        (vision.get("projector_output_dim", 4096), text.norm.size),
+        max(1, processor.get("max_patches", 16)),
+        hf.get("image_token_index", 200092),
+        Pixels.read(processor, BILINEAR),
+    )
+    return replace(text, towers=(("vision", tower),))
+
+
+HF_WEIGHTS = Table(
+    Under(
+        "towers.vision",
+        "vision_model",
+        hf_linear("patches", "patch_embedding.linear", "embed (channel row column) -> row column channel embed"),
+        Row("{summary,positions}", "{class_embedding,positional_embedding_vlm}"),
+        hf_norm("{first,final}_norm", "layernorm_{pre,post}"),
+        Under(
+            "layers.{n}",
+            "model.layers.{n}",
+            hf_linear("attention.{q,k,v}", "self_attn.{q,k,v}_proj", TO_HEADS, "(heads dim) -> heads dim"),
+            hf_linear("attention.out", "self_attn.o_proj", FROM_HEADS),
+            hf_linear("mlp.{up,down}", "mlp.fc{1,2}"),
+            hf_norm("{attention,mlp}_norm", "{input,post_attention}_layernorm"),
+        ),
+        hf_linear("{up,down}", "vision_adapter.mlp.fc{1,2}"),
+    ),
+    hf_linear("towers.vision.projector", "multi_modal_projector.linear_1"),
+    Row("unembed.table", "language_model.lm_head.weight"),
+)
+SPELLINGS = ((r"^lm_head", r"language_model.\g<0>"),)
+FAMILY = MediaFamily("llama4", llama4.FAMILY, read, HF_WEIGHTS, SPELLINGS, text_prefix="language_model.model.")

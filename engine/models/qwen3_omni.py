@@ -1,0 +1,168 @@
+"""Qwen3-Omni's thinker: Qwen3-MoE with Qwen3-VL's tower, and one for audio. Its talker, which speaks, is left out."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm
+from maxdeck.engine.layers.family import MediaFamily
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.media import SEGMENTS, Clip, Item, Picture, Sound
+from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.norm import Norm
+from maxdeck.engine.layers.spectrogram import Spectrogram
+from maxdeck.engine.layers.table import Row, Table, Under
+from maxdeck.engine.models import qwen3_moe, qwen3_vl, whisper
+
+_CHUNK, _SHRINKING = 100, 8  # Frames in a unit, and how many its three convolutions make one of.
+
+
+@dataclass(frozen=True)
+class TimedVisionShape(qwen3_vl.VisionShape):
+    """A video's time is a rotary coordinate, where Qwen3-VL writes it out. The bounds are on each frame's pixels."""
+
+    ticks: float = 25  # Of that coordinate, in a second.
+
+    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+        if isinstance(raw, Picture):
+            return super().prepare(raw, most_tokens)
+        (fps, least, most), cell = self.sampling, self.cell
+        count = min(max(raw.frames / raw.fps * fps, least), most, raw.frames, (most_tokens or most) * self.frames)
+        groups = max(1, int(count // self.frames))
+        indices = np.arange(groups * self.frames) * raw.frames // (groups * self.frames)
+        rows, columns = self.videos.grid(1, raw.height, raw.width, cell, (most_tokens or math.inf) * cell**2 / groups)
+        fit = partial(self.videos.pixels.resized, height=rows * cell, width=columns * cell)
+        item = self.item(raw.read(indices.tolist(), fit), self.videos, [""] * groups)
+        offsets = np.indices((groups, rows, columns)).reshape(3, -1).T * [self.ticks * self.frames / fps, 1, 1]
+        return item._replace(pieces=[self.brackets[0], *[item.token] * item.units, self.brackets[1]], offsets=offsets)
+
+
+@dataclass(frozen=True)
+class AudioShape:
+    """A unit is a second, which the convolutions take alone. Attention stays within windows of a few."""
+
+    encoder: EncoderShape
+    spectrogram: Spectrogram
+    channels: int
+    window: int  # In units.
+    out_width: int
+    token_ids: tuple[int, int, int]  # Before a sound, its placeholder, and after it.
+    kinds: ClassVar = ("audio",)
+    unit_tokens: ClassVar = -(-_CHUNK // _SHRINKING)
+    unit_positions: ClassVar = unit_tokens
+
+    def blank(self) -> dict[str, np.ndarray]:
+        return {"frames": np.zeros((_CHUNK, self.spectrogram.bins), np.float32), "sizes": np.zeros(2, np.int32)}
+
+    def prepare(self, raw: Sound, most_tokens: int | None) -> Item:
+        """`sizes` has a unit's own frames, and those that are convolved: only a sound under a second is not padded."""
+        frames = self.spectrogram(raw.read(self.spectrogram.rate))
+        units = np.pad(frames, ((0, -len(frames) % _CHUNK), (0, 0))).reshape(-1, _CHUNK, frames.shape[1])
+        own = np.minimum(len(frames) - _CHUNK * np.arange(len(units)), _CHUNK)
+        sizes = np.stack([own, np.full_like(own, own[0])], 1).astype(np.int32)
+        arrays = {"frames": units, "sizes": sizes, SEGMENTS: 1 + np.arange(len(units), dtype=np.int32) // self.window}
+        start, token, end = self.token_ids
+        return Item(arrays, [start, *[token] * int(np.ceil(own / _SHRINKING).sum()), end], token)
+
+    def make(self, build: Build) -> "Audio":
+        return Audio(self, build)
+
+
+class Audio(nnx.Module):
+    def __init__(self, shape: AudioShape, build: Build) -> None:
+        self.shape, self.dtype, norm, channels = shape, build.dtype, shape.encoder.layer.norm, shape.channels
+        self.convolutions = nnx.List(
+            [
+                Linear({"bin": 3, "tap": 3, "channel": n}, {"filter": channels}, build, bias=True)
+                for n in (1, *[channels] * 2)
+            ]
+        )
+        bands = -(-shape.spectrogram.bins // _SHRINKING)
+        self.patches = Linear({"channel": channels, "bin": bands}, {"embed": norm.size}, build)
+        self.layers, self.final_norm = shape.encoder.make(build), Norm(norm, build)
+        self.projector = nnx.Dict(
+            up=Linear({"embed": norm.size}, {"mlp": norm.size}, build, bias=True),
+            down=Linear({"mlp": norm.size}, {"embed": shape.out_width}, build, bias=True),
+        )
+
+    def __call__(self, inputs: dict[str, Array]) -> Array:
+        shape, frames, rows = self.shape, inputs["frames"], len(inputs["frames"])
+        x, (own, reach) = frames.reshape(-1, *frames.shape[2:], 1).astype(self.dtype), inputs["sizes"].reshape(-1, 2).T
+        for linear in self.convolutions:
+            x *= (np.arange(x.shape[1]) < reach[:, None])[..., None, None]
+            x = jax.lax.conv_general_dilated(
+                x, linear.matrix(), (2, 2), [(1, 1)] * 2, dimension_numbers=("NWHC", "HWIO", "NWHC")
+            )
+            x, reach = whisper.gelu(x + linear.bias[...].astype(x.dtype)), (reach + 1) // 2  # type: ignore[index]
+        places = np.tile(whisper.sinusoids(shape.unit_tokens, self.final_norm.shape.size), (frames.shape[1], 1))
+        x = self.patches(x.reshape(rows, -1, *x.shape[2:]).mT) + places.astype(self.dtype)
+        is_real = (_SHRINKING * np.arange(shape.unit_tokens) < own[:, None]).reshape(rows, -1)
+        (x,) = shape.encoder.run(self.layers, x, jnp.repeat(inputs[SEGMENTS], shape.unit_tokens, 1) * is_real)
+        activate = ACTIVATIONS[shape.encoder.layer.mlp.activation]
+        return self.projector.down(activate(self.projector.up(self.final_norm(x))))[None]
+
+
+def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    text, processor, audio = qwen3_vl.read(hf, text), hf.part("processor"), hf.part("audio_config")
+    seeing = text.towers[0][1]
+    assert isinstance(seeing, qwen3_vl.VisionShape)
+    videos = qwen3_vl.Sizing.read(  # The processor's own bounds stand over those of its video processor.
+        processor.part("videos_kwargs"), seeing.videos.token, seeing.videos.pixels, 128 * 32**2, 768 * 32**2
+    )
+    vision = replace(TimedVisionShape(**vars(seeing)), videos=videos, ticks=hf.get("position_id_per_seconds", 25.0))
+    if not audio.values:
+        return replace(text, towers=(("vision", vision),))
+    audio.require("n_window", _CHUNK // 2)
+    if (stated := audio.get("output_dim", 3584)) != text.norm.size:
+        raise InputError(f"The tower has output_dim={stated}, and the text model a width of {text.norm.size}.")
+    start = hf.get("audio_start_token_id", 151647)
+    hearing = AudioShape(
+        whisper.read_layers(audio, key_bias=True),
+        Spectrogram.read(processor.part("feature_extractor"), audio.get("num_mel_bins", 128)),
+        audio.get("downsample_hidden_size", 480),
+        max(1, audio.get("n_window_infer", 800) // _CHUNK),
+        stated,
+        (start, hf.get("audio_token_id", 151646), hf.get("audio_end_token_id", start + 1)),
+    )
+    return replace(text, towers=(("vision", vision), ("audio", hearing)))
+
+
+def _merger(ours: str, theirs: str) -> Under:
+    return Under(ours, theirs, hf_norm("norm", "ln_q"), hf_linear("{up,down}", "mlp.{0,2}"))
+
+
+HF_WEIGHTS = Table(
+    Under(
+        "towers.vision",
+        "model.visual",
+        *qwen3_vl.HF_ENCODER,
+        _merger("projector.last", "merger"),
+        _merger("projector.taps.{n}", "merger_list.{n}"),
+    ),
+    Under(
+        "towers.audio",
+        "model.audio_tower",
+        hf_linear("convolutions.{0,1,2}", "conv2d{1,2,3}", "filter channel bin tap -> bin tap channel filter"),
+        Row("patches.kernel", "conv_out.weight", "embed (channel bin) -> channel bin embed"),
+        whisper.HF_LAYERS,
+        hf_norm("final_norm", "ln_post"),
+        hf_linear("projector.{up,down}", "proj{1,2}"),
+    ),
+)
+SPELLINGS = (
+    (r"^(talker|code2wav)\..*|^thinker\.", ""),
+    (r"^(audio_tower|visual)\.", r"model.\g<0>"),
+    (r"^model\.(?=layers|embed_|norm)", "model.language_model."),
+)
+FAMILY = MediaFamily("qwen3_omni_moe_thinker", qwen3_moe.FAMILY, read, HF_WEIGHTS, SPELLINGS)

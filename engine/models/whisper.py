@@ -1,0 +1,153 @@
+"""Whisper's encoder (arXiv:2212.04356), and Qwen2-Audio, which hears through one.
+
+Whisper pads each sound to 30 seconds. Qwen2-Audio hides that padding from attention, so here it is never computed.
+"""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.family import MediaFamily
+from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.media import SEGMENTS, Item, Sound
+from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.spectrogram import Spectrogram
+from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.models import qwen2
+
+gelu = ACTIVATIONS["gelu"]
+
+
+def sinusoids(positions: int, width: int) -> np.ndarray:
+    angles = np.arange(positions)[:, None] * 10_000 ** -np.linspace(0, 1, width // 2)
+    return np.concatenate([np.sin(angles), np.cos(angles)], 1).astype(np.float32)
+
+
+def _sinusoid_table(key: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.asarray(sinusoids(*shape))
+
+
+def read_layers(audio: HfConfig, key_bias: bool) -> EncoderShape:
+    norm = NormShape(audio.get("d_model", 1280), 1e-5, centered=True)
+    mlp = audio.get("encoder_ffn_dim", 5120), audio.get("activation_function", "gelu")
+    layer = plain_layer(norm, audio.get("encoder_attention_heads", 20), *mlp)
+    layer = replace(layer, attention=replace(layer.attention, key_bias=key_bias))
+    return EncoderShape(layer, audio.get("encoder_layers", 32))
+
+
+@dataclass(frozen=True)
+class WhisperShape:
+    """A unit is two of the layers' positions, with the seven frames that their two convolutions read."""
+
+    encoder: EncoderShape
+    spectrogram: Spectrogram
+    positions: int
+
+    @staticmethod
+    def read(audio: HfConfig, extractor: HfConfig) -> "WhisperShape":
+        spectrogram = Spectrogram.read(extractor, audio.get("num_mel_bins", 128))
+        return WhisperShape(read_layers(audio, key_bias=False), spectrogram, audio.get("max_source_positions", 1500))
+
+    def units(self, samples: np.ndarray, *, with_padding: bool) -> dict[str, np.ndarray]:
+        hop, most = self.spectrogram.hop, 2 * self.positions * self.spectrogram.hop
+        if len(samples) > most:
+            raise ValueError(f"this model hears up to {most / self.spectrogram.rate:g} seconds at a time. Cut it")
+        frames = np.pad(self.spectrogram(np.pad(samples, (0, most - len(samples)))), ((2, 3), (0, 0)))
+        count = self.positions if with_padding else -(-len(samples) // (2 * hop))
+        places = np.arange(count + count % 2, dtype=np.int32).reshape(-1, 2)
+        return {"frames": frames[2 * places[:, :1] + np.arange(7)], "places": np.where(places < count, places, -1)}
+
+
+class Whisper(nnx.Module):
+    def __init__(self, shape: WhisperShape, build: Build) -> None:
+        self.shape, self.dtype, norm = shape, build.dtype, shape.encoder.layer.norm
+        self.first = Linear({"tap": 3, "bin": shape.spectrogram.bins}, {"embed": norm.size}, build, bias=True)
+        self.second = Linear({"tap": 3, "channel": norm.size}, {"embed": norm.size}, build, bias=True)
+        self.positions = build.buffer(_sinusoid_table, positions=shape.positions, embed=norm.size)
+        self.layers, self.final_norm = shape.encoder.make(build), Norm(norm, build)
+
+    def encoded(self, inputs: dict[str, Array]) -> Array:
+        """[rows, 2 x units, embed], before the last norm."""
+
+        def convolved(linear: Linear, x: Array, stride: int) -> Array:
+            taps = x[:, :, np.arange(0, x.shape[2] - 2, stride)[:, None] + np.arange(3)]
+            return gelu(linear(taps.reshape(len(x), -1, *taps.shape[3:]))).reshape(*taps.shape[:3], -1)
+
+        places = inputs["places"]
+        x = convolved(self.first, inputs["frames"].astype(self.dtype), 1)
+        is_before_start = (places[:, :, :1] == 0) & (np.arange(5) == 0)
+        x = convolved(self.second, x * ~is_before_start[..., None], 2)
+        x += self.positions[...][places].astype(self.dtype)
+        segments = (inputs[SEGMENTS][..., None] * (places >= 0)).reshape(len(x), -1)
+        return self.shape.encoder.run(self.layers, x.reshape(*segments.shape, -1), segments)[0]
+
+
+@dataclass(frozen=True)
+class ListenerShape:
+    """Qwen2-Audio's tower. Each unit's mean is a token."""
+
+    whisper: WhisperShape
+    out_width: int
+    token: int
+    kinds: ClassVar = ("audio",)
+    unit_tokens: ClassVar = 1
+    unit_positions: ClassVar = 2
+
+    def blank(self) -> dict[str, np.ndarray]:
+        return {"frames": np.zeros((7, self.whisper.spectrogram.bins), np.float32), "places": np.zeros(2, np.int32)}
+
+    def prepare(self, raw: Sound, most_tokens: int | None) -> Item:
+        arrays = self.whisper.units(raw.read(self.whisper.spectrogram.rate), with_padding=False)
+        if not (count := int((arrays["places"][:, 1] > 0).sum())):
+            raise ValueError("it is too short for a single token. Give a longer one")
+        return Item(arrays, ["<|audio_bos|>", *[self.token] * count, "<|audio_eos|>"], self.token)
+
+    def make(self, build: Build) -> "Listener":
+        return Listener(self, build)
+
+
+class Listener(Whisper):
+    def __init__(self, shape: ListenerShape, build: Build) -> None:
+        super().__init__(shape.whisper, build)
+        self.projector = Linear({"pooled": self.final_norm.shape.size}, {"embed": shape.out_width}, build, bias=True)
+
+    def __call__(self, inputs: dict[str, Array]) -> Array:
+        x = self.encoded(inputs)
+        return self.projector(self.final_norm((x[:, ::2] + x[:, 1::2]) / 2))[None]
+
+
+def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    whisper = WhisperShape.read(hf.part("audio_config"), hf.part("processor").part("feature_extractor"))
+    return replace(
+        text, towers=(("audio", ListenerShape(whisper, text.norm.size, hf.get("audio_token_index", 151646))),)
+    )
+
+
+HF_LAYERS = Under(
+    "layers.{n}",
+    "layers.{n}",
+    hf_linear("attention.{q,k,v}", "self_attn.{q,k,v}_proj", TO_HEADS, "(heads dim) -> heads dim"),
+    hf_linear("attention.out", "self_attn.out_proj", FROM_HEADS),
+    hf_linear("mlp.{up,down}", "fc{1,2}"),
+    hf_norm("{attention,mlp}_norm", "{self_attn,final}_layer_norm"),
+)
+HF_ENCODER = (
+    hf_linear("{first,second}", "conv{1,2}", "embed inputs tap -> tap inputs embed"),
+    Row("positions", "embed_positions.weight"),
+    HF_LAYERS,
+    hf_norm("final_norm", "layer_norm"),
+)
+HF_WEIGHTS = Table(
+    Under("towers.audio", "model.audio_tower", *HF_ENCODER),
+    hf_linear("towers.audio.projector", "model.multi_modal_projector.linear"),
+)
+FAMILY = MediaFamily("qwen2_audio", qwen2.FAMILY, read, HF_WEIGHTS, ((r"^(audio_tower|multi_modal)", r"model.\1"),))
