@@ -56,8 +56,11 @@ class Request:
 
         assert self.model is not None
         names = last_checkpoints(found_model(self.model, self.keys), self.last) if self.last else [self.model]
-        heeded = ["adam_b1", "adam_b2", *TEMPLATE_KEYS, *["scan_layers"] * (self.to in ("maxtext", None))]
-        configs = [model_config(name, self.keys, ["model"], heeded) for name in (*names, *self.averaged)]
+        heeded = ["adam_b1", "adam_b2", "encoders_path", *TEMPLATE_KEYS]
+        heeded += ["scan_layers"] * (self.to in ("maxtext", None))
+        configs = [
+            model_config(name, self.keys, ["model"], heeded, takes_video=True) for name in (*names, *self.averaged)
+        ]
         stored = [stored_model(config, config.model.load_parameters_path) for config in configs]
         adapters = [model.name for model in stored if is_adapter(model)]
         if self.to == "peft" and (self.merge_lora or len(configs) > 1):
@@ -158,6 +161,8 @@ def convert(
     if request.to == "gguf":
         require_extra("--to gguf", "gguf", "gguf")
     configs = request.configs()
+    if verify and configs[0].is_video:
+        raise InputError("--verify compares logits, which a video model does not have. Remove it.")
     sources = [stored_model(config, config.model.load_parameters_path) for config in configs]
     folder = checked_destination(str(request.destination), sources, force=force, to=request.to)
     conversion = request.planned(configs)

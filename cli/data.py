@@ -27,7 +27,7 @@ def _job(arguments: list[str] | None) -> "Config":
 
     name, keys = split_arguments(arguments := arguments or [])
     if name or not template_for(keys) or keys.get("tokenizer_path", "bytes") == "bytes" or "vocab_size" in keys:
-        return load_training_config(arguments, needs_devices=False)
+        return load_training_config(arguments, needs_devices=False).of_language_model("This command")
     return load_training_config(["base.yml", *arguments], needs_devices=False).reset(["vocab_size"])
 
 

@@ -60,7 +60,7 @@ def _config(arguments: list[str]) -> "Config":
     config = resolve(from_file, {"use_multimodal": True} | keys if has_media else keys)
     if not (weights := config.model.load_parameters_path or config.checkpoint.load_full_state_path):
         raise InputError("There are no weights to decode with. Set load_parameters_path, or a trained run's run_name.")
-    return config.updated(load_parameters_path=weights)
+    return config.updated(load_parameters_path=weights).of_language_model("This command")
 
 
 def _attached(settings: "DecodeConfig") -> list["Attachment"]:

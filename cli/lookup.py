@@ -9,6 +9,7 @@ from maxdeck.engine.text import count
 def models(as_json: JsonFlag = False) -> None:
     """List the presets for model_name."""
     from maxdeck.engine.config.shape import media_presets, preset_files
+    from maxdeck.engine.config.video import video_presets
     from maxdeck.engine.plan.manifest import preset_manifests
 
     manifests = preset_manifests()
@@ -17,6 +18,7 @@ def models(as_json: JsonFlag = False) -> None:
         for file in preset_files()
         for name in file.presets
     ]
+    rows += [(x, manifests[x].family, manifests[x].parameters, "diffusers WanPipeline") for x in video_presets()]
     columns = ("name", "family", "parameters", "verified_against")
     if as_json:
         print_json([dict(zip(columns, row, strict=True)) for row in rows])

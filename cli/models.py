@@ -58,6 +58,8 @@ def model_config(
     sections: Collection[str],
     others: Collection[str],
     unused: Collection[str] = (),
+    *,
+    takes_video: bool = False,
 ) -> "Config":
     """The command heeds the keys of `sections` but for `unused`, and `others`."""
     from maxdeck.engine.config.load import resolve
@@ -68,9 +70,14 @@ def model_config(
     in_use |= {"tokenizer_path", "base_output_directory", *others}
     if idle := [name for name in keys if name in SECTION_OF and name not in in_use]:
         notice(f"These keys have no effect on this command: {some(idle)}.")
-    return resolve({}, {**keys, "load_parameters_path": model})
+    config = resolve({}, {**keys, "load_parameters_path": model})
+    return config if takes_video else config.of_language_model("This command")
 
 
-def use_config(model: str, keys: Mapping[str, Any], others: Collection[str] = ()) -> "Config":
+def use_config(
+    model: str, keys: Mapping[str, Any], others: Collection[str] = (), *, takes_video: bool = False
+) -> "Config":
     """For a command that runs the model on the devices."""
-    return model_config(model, keys, ("model", "compute", "hardware", "parallel"), others, _TRAINING_KEYS)
+    return model_config(
+        model, keys, ("model", "compute", "hardware", "parallel"), others, _TRAINING_KEYS, takes_video=takes_video
+    )

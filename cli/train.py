@@ -147,6 +147,7 @@ def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], config: 
     say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
         generate = f"generate {path} --prompt {shlex.quote(config.run.prompt)} --temperature 0.7"
+        generate = f"generate {path} --prompt TEXT --output clip.mp4" if config.is_video else generate
         say(f"  maxdeck {f'chat {path}' if config.data.is_chat else generate}")
     say(f"  maxdeck monitor {path}")
     if samples:

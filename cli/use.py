@@ -10,6 +10,7 @@ from maxdeck.cli.media import Images, Sounds, Videos, attached, with_towers_for
 from maxdeck.cli.models import DECODER_KEYS, MEDIA_KEYS, Model, Overrides, keys_of, use_config
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
+from maxdeck.cli.video import generate_video
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
 
@@ -20,6 +21,7 @@ _HINT = "Text goes after --prompt or --text."
 
 
 def generate(
+    context: typer.Context,
     model: Model,
     overrides: Overrides = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
@@ -38,12 +40,18 @@ def generate(
     images: Images = None,
     videos: Videos = None,
     sounds: Sounds = None,
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="For a video model: the .mp4 or .gif.")] = None,
 ) -> None:
-    """Continue text with a model. With media, a model that has a chat template answers the prompt instead."""
+    """Continue text with a model, or make a video. Given media, a model with a chat template answers the prompt."""
+    from maxdeck.engine.config.video import SAMPLING_KEYS
+
     if (media := attached(image=images, video=videos, audio=sounds)) and prompt is None:
         raise InputError("--image, --video and --audio go with --prompt TEXT. Give that, and no --input.")
-    heeded = (*DECODER_KEYS, *MEDIA_KEYS) if media else DECODER_KEYS
-    config = use_config(model, with_towers_for(media, keys_of(overrides, _HINT)), heeded)
+    heeded = SAMPLING_KEYS if output else (*DECODER_KEYS, *MEDIA_KEYS) if media else DECODER_KEYS
+    config = use_config(model, with_towers_for(media, keys_of(overrides, _HINT)), heeded, takes_video=True)
+    if config.is_video or output:
+        generate_video(context, config, prompt, output, seed, as_json)
+        return
     rows, settings = _rows("--prompt", prompt, input_file), (temperature, top_k, top_p, min_p, repetition_penalty)
     check_sampling(*settings, seed)
     if logprobs and not as_json:

@@ -2,32 +2,38 @@
 
 from typing import TYPE_CHECKING
 
+import typer
+
 from maxdeck.cli.output import counted, print_json, say
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
-    from maxdeck.engine.config.video import VideoConfig
+
+_HEEDED = ("model", "overrides", "prompt", "output", "seed", "as_json")
 
 
 def generate_video(
-    config: "Config", video: "VideoConfig", prompt: str | None, output: str | None, seed: int, as_json: bool
+    context: typer.Context, config: "Config", prompt: str | None, output: str | None, seed: int, as_json: bool
 ) -> None:
     from maxdeck.engine.data.video_files import require_writable, write_video
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.engine.storage.pipelines import is_video
 
-    if not is_video(config.model.architecture):
+    if not config.is_video:
         raise InputError(f"--output is for video models, and {config.model.load_parameters_path} is none. Remove it.")
     if prompt is None or not output:
         raise InputError('This model makes videos. Give it --prompt "A cat." and --output clip.mp4, or clip.gif.')
     require_writable(output)
+    others = (flag for flag in context.command.params if flag.name not in _HEEDED and flag.name in context.params)
+    if idle := [flag.opts[0] for flag in others if (context.params[str(flag.name)] or None) != (flag.default or None)]:
+        notice(f"These flags have no effect on a video model: {some(idle)}.")
     with counted("opening") as show:
         devices = open_devices(config.hardware)
         from maxdeck.engine.tools.use import matmul_precision
         from maxdeck.engine.tools.video.generate import VideoMaker
 
-        maker = VideoMaker(config, video, devices)
+        maker = VideoMaker(config, devices)
         with matmul_precision(config):
             (frames,) = maker.frames(prompt, maker.noise(seed), show)
     write_video(output, frames, fps := maker.video.video_fps)

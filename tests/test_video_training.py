@@ -173,8 +173,7 @@ def test_a_run_resumes_exactly_and_only_with_its_own_encoders(keys, on_one_devic
     other = write_tiny(
         "other", trained=initial_arrays(array_specs(read_pipeline(tiny_pipeline()).encoders(build())), 1)
     )
-    with pytest.raises(InputError, match="has another vae than the run was trained with"):
-        train_video(keys, run_name="two", encoders_path=other)
+    assert "has another vae than the run" in train_video(keys, 2, run_name="two", encoders_path=other).err
     train_video(keys, run_name="two", encoders_path="")
     assert trained("runs/two", "loss") == trained(on_one_device, "loss")
     first, last = (row["loss"] for row in events(on_one_device) if row["type"] == "eval")

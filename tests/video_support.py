@@ -3,7 +3,6 @@
 import json
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -11,20 +10,12 @@ import numpy as np
 from maxdeck.engine.checkpoints.pipelines import write_pipeline
 from maxdeck.engine.checkpoints.reader import InMemory
 from maxdeck.engine.config.load import resolve
-from maxdeck.engine.config.video import VideoConfig, tiny_pipeline
+from maxdeck.engine.config.video import tiny_pipeline
 from maxdeck.engine.data.video_files import write_video
 from maxdeck.engine.layers.state import array_specs, canonical_arrays, canonical_shapes
 from maxdeck.engine.models.video.pipeline import read_pipeline
-from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.runs.folder import folder_of
-from maxdeck.engine.runs.mirror import held
-from maxdeck.engine.storage.models import find_model
-from maxdeck.engine.storage.native import MaxdeckModel
-from maxdeck.engine.storage.pipelines import pipeline_architecture
-from maxdeck.engine.tools import same_job, train
 from maxdeck.engine.tools.video.generate import VideoMaker
-from maxdeck.engine.tools.video.job import VideoJob, plan_video_job
-from support import build, write_jsonl
+from support import build, maxdeck, write_jsonl
 
 WAYS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 SIZES = {"video_frames": 9, "video_height": 32, "video_width": 48, "max_caption_length": 12}
@@ -93,24 +84,8 @@ def events(run):
 
 
 def maker(model, **keys):
-    stored = find_model(model)
-    architecture = stored.architecture() if isinstance(stored, MaxdeckModel) else pipeline_architecture(stored)
-    config = resolve({"architecture": architecture, "load_parameters_path": model}, {})
-    return VideoMaker(config, VideoConfig(**keys), jax.devices()[:1])
+    return VideoMaker(resolve({}, {"load_parameters_path": model, **keys}), jax.devices()[:1])
 
 
-def train_video(keys, **changes):
-    """On the real loop, which is handed the video job."""
-    keys = keys | changes
-    video = VideoConfig(**{name: keys.pop(name) for name in VideoConfig.model_fields if name in keys})
-    run = folder_of(config := resolve(keys, {}))
-
-    def plan(config, run, mesh, local):
-        return plan_video_job(config, video, Layout(mesh), run.saved_model())
-
-    with (
-        patch.object(same_job, "plan_job", plan),
-        patch.object(train, "frozen_arrays", VideoJob.frozen_arrays),
-        held(run),
-    ):
-        train.train(config, run, jax.devices()[: keys["simulate_devices"]])
+def train_video(keys, code=0, **changes):
+    return maxdeck("train", *(f"{name}={json.dumps(x)}" for name, x in (keys | changes).items()), code=code)

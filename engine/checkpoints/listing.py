@@ -20,6 +20,7 @@ from maxdeck.engine.storage.maxtext import MaxTextModel, is_buffer, layer_of, me
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
 from maxdeck.engine.storage.orbax import OrbaxItem
+from maxdeck.engine.storage.pipelines import PIPELINE_FILE, part_of
 
 # By name, the first that matches: roles belong to a built family, and any checkpoint can be listed.
 _PARTS = {
@@ -85,7 +86,7 @@ def _state(key: str, info: TensorInfo, part: str) -> Entry:
 
 def list_model(model: StoredModel) -> Listing:
     if isinstance(model, HuggingFaceModel):
-        return _of_huggingface(model)
+        return _of_huggingface(part_of(model) if model.small_files([PIPELINE_FILE]) else model)
     if isinstance(model, MaxTextModel):
         return _of_maxtext(model)
     return from_newest_whole(model.checkpoints, partial(_of_checkpoint, model.name), only_sizes=True)

@@ -24,6 +24,7 @@ from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel, base_of
 from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, from_newest_whole
+from maxdeck.engine.storage.pipelines import is_video, part_of
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def open_stored(
     chunks, shapes = ChunkReader(memory), canonical_shapes(specs)
     whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
+        model = part_of(model) if is_video(blueprint.config) else model
         table, respelled = blueprint.table("hf"), blueprint.respeller(model.config() or {})
         stored = open_tensors(model, table.optional_prefix, respelled, with_towers=bool(blueprint.shape.towers))
         shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)

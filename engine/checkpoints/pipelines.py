@@ -8,7 +8,7 @@ from maxdeck.engine.checkpoints.export import as_json, write_files
 from maxdeck.engine.checkpoints.huggingface import open_tensors
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance
-from maxdeck.engine.checkpoints.to_huggingface import _shards, file_pieces
+from maxdeck.engine.checkpoints.to_huggingface import file_pieces, in_shards
 from maxdeck.engine.checkpoints.translated import ExportedReader, ImportedReader
 from maxdeck.engine.layers.state import array_specs, canonical_shapes
 from maxdeck.engine.layers.table import Table
@@ -56,7 +56,7 @@ def write_pipeline(
     for part, (ours, table) in parts.items():
         theirs = ExportedReader(ours, [*table.links({name: info.shape for name, info in ours.list().items()})])
         stem = "model" if part == TEXT_ENCODER else "diffusion_pytorch_model"
-        shards, places = _shards(theirs.list(), shard_bytes), dict[str, str]()
+        shards, places = in_shards(theirs.list(), shard_bytes), dict[str, str]()
         for number, shard in enumerate(shards, 1):
             name = stem + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
             write_file(folder / part / name, file_pieces(theirs, shard, advance))

@@ -28,7 +28,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     table, prefix = export.blueprint.table("hf"), export.blueprint.family.exported_prefix
     plain = ExportedReader(export.tensors.weights, list(table.links(export.shapes)), table.constants)
     reader = RenamedReader(plain, {re.sub(r"^model\.", prefix, name): name for name in plain.list()})
-    shards = _shards(reader.list(), export.shard_bytes)
+    shards = in_shards(reader.list(), export.shard_bytes)
     files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
     for name, shard in files.items():
         write_file(folder / (name if len(shards) > 1 else SINGLE_FILE), file_pieces(reader, shard, advance))
@@ -39,7 +39,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     write_files(folder, side_files(export))
 
 
-def _shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
+def in_shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
     shards: list[list[str]] = []
     room = 0
     for name in in_reading_order(tensors):

@@ -89,7 +89,7 @@ def teacher_config(config: Config) -> Config:
     shared = {"base_output_directory": config.run.base_output_directory}
     shared["hf_access_token"] = config.model.hf_access_token.get_secret_value()
     try:
-        return resolve({}, shared | config.distill.teacher_overrides)
+        return resolve({}, shared | config.distill.teacher_overrides).of_language_model("Distillation")
     except InputError as error:
         raise InputError(*(f"In teacher_overrides: {problem}" for problem in error.problems)) from error
 

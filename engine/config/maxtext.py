@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from maxdeck import templates
+from maxdeck.engine.config.blocks import BLOCK_KEYS
 from maxdeck.engine.config.values import parse_value, parse_yaml
 from maxdeck.engine.errors import some
 from maxdeck.engine.notices import notice
@@ -61,6 +62,8 @@ def known_keys() -> set[str]:
 def explain(name: str) -> str:
     if name in RENAMED_KEYS:
         return f"MaxText's name for {RENAMED_KEYS[name]}, and accepted as that."
+    if name in BLOCK_KEYS:
+        return "MaxText's key for block diffusion, which is kept in the model's config. See docs/block-diffusion.md."
     if name in table()["shape_keys"]:
         return f"MaxText's key for config.json's {' or '.join(table()['shape_keys'][name])}, in a family that has it."
     if name in without_effect():

@@ -23,6 +23,9 @@ from maxdeck.engine.config.fields import (
 from maxdeck.engine.config.post_training import DistillConfig, DpoConfig, LoraConfig, RlConfig
 from maxdeck.engine.config.recovery import RecoveryConfig
 from maxdeck.engine.config.shape import MULTIMODAL
+from maxdeck.engine.config.video import VideoConfig
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.storage.pipelines import is_video
 
 Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter"]
 RematPolicy = Literal[
@@ -397,6 +400,17 @@ class Config:
     distill: DistillConfig = field(default_factory=DistillConfig)
     rl: RlConfig = field(default_factory=RlConfig)
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    video: VideoConfig = field(default_factory=VideoConfig)
+
+    @property
+    def is_video(self) -> bool:
+        return is_video(self.model.architecture)
+
+    def of_language_model(self, use: str) -> "Config":
+        """Itself, unless its model makes videos."""
+        if self.is_video:
+            raise InputError(f"{use} is for language models, and this one makes videos. See docs/video.md.")
+        return self
 
     @property
     def is_next_token(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from maxdeck import templates
 from maxdeck.engine.config import maxtext
 from maxdeck.engine.config.values import parse_yaml
+from maxdeck.engine.config.video import video_presets
 from maxdeck.engine.errors import InputError, did_you_mean
 
 Architecture = dict[str, Any]
@@ -111,7 +112,7 @@ def named(known: Mapping[str, Architecture], name: str) -> Architecture | None:
 
 def find_preset(name: str) -> Architecture | None:
     """Of a multimodal one, the text half."""
-    if (preset := named(presets(), name)) or not name:
+    if (preset := named(video_presets() | presets(), name)) or not name:
         return preset
     return (whole := named(media_presets(), name)) and text_shape(whole)
 

@@ -14,6 +14,14 @@ from maxdeck.engine.errors import InputError
 
 # A run's own values of these stand when it is sampled.
 TRAINED_KEYS = {"video_frames", "video_height", "video_width", "video_fps", "max_caption_length", "flow_shift"}
+SAMPLING_KEYS = (
+    *TRAINED_KEYS,
+    "encoders_path",
+    "video_sampler",
+    "num_inference_steps",
+    "guidance_scale",
+    "negative_prompt",
+)
 Side = Annotated[Count, Field(le=4096)]
 
 

@@ -20,6 +20,7 @@ from maxdeck.engine.layers.table import Table
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.storage.pipelines import is_video
 from maxdeck.engine.user_code import run_file
 
 
@@ -55,6 +56,10 @@ class Blueprint:
 
 
 def read_blueprint(architecture: Mapping[str, Any], model_file: str = "") -> Blueprint:
+    if is_video(architecture):
+        from maxdeck.engine.models.video.pipeline import read_pipeline  # Which no text model needs.
+
+        return read_pipeline(architecture)
     hf = HfConfig(architecture)
     outer = hf.part(MULTIMODAL)
     name, kind = (outer.values or architecture).get("model_type"), MediaFamily if outer.values else Family

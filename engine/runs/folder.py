@@ -94,7 +94,7 @@ def derived_name(config: "Config") -> str:
         identity["diloco"] = diloco
     if config.lora.enable_lora:
         identity["lora"] = [config.lora.model_dump(exclude_defaults=True), config.compute.weight_quantization]
-    for title, section in (("dpo", config.dpo), ("distill", config.distill)):
+    for title, section in (("dpo", config.dpo), ("distill", config.distill), ("video", config.video)):
         identity |= {title: given} if (given := section.model_dump(exclude_defaults=True)) else {}
     if config.rl.use_rl:
         identity["rl"] = config.rl.model_dump(exclude_defaults=True, exclude={"num_batches"})

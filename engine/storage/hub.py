@@ -146,6 +146,10 @@ class HuggingFaceModel:
 
     def architecture(self) -> dict[str, Any]:
         if (config := self.config()) is None:
+            from maxdeck.engine.storage.pipelines import pipeline_architecture  # It imports this file.
+
+            if pipeline := pipeline_architecture(self):
+                return pipeline
             raise InputError(f"{self.name} has no config.json. Add one, or give the shape with model_name=.")
         tokens = max(adapted_tokens((self.base and self.settings(ADAPTER_FILE)) or {}), default=-1) + 1
         is_longer = isinstance(config.get("vocab_size"), int) and tokens > config["vocab_size"]

@@ -9,9 +9,10 @@ from maxdeck.engine.config.load import resolve
 from maxdeck.engine.config.shape import SHAPE_KEYS, preset_file_of, read_shape_keys, rotary_settings, text_shape
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.storage.pipelines import pipeline_architecture
 
 _OF_A_MAXTEXT_RUN = {"model_name", "rope_type", "normalize_embedding_logits", *SHAPE_KEYS}
 
@@ -21,7 +22,7 @@ def comparable(
 ) -> tuple[Reader, Reader, dict[str, tuple[Any, Any]]]:
     """Both models' weights, and the settings in which they differ. Shape keys are for a side that stores no config."""
     plain = [model for model in (one, other) if isinstance(model, HuggingFaceModel)]
-    is_built = all(preset_file_of(text_shape((model.base or model).settings(CONFIG_FILE) or {})) for model in plain)
+    is_built = all(preset_file_of(text_shape(x.config() or {})) or pipeline_architecture(x) for x in plain)
     if len(plain) == 2 and not is_built and "model_file" not in overrides:
         notice("The family is not built, so the tensors are matched by their stored names.")
         return open_tensors(plain[0]), open_tensors(plain[1]), {}

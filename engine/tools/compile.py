@@ -35,7 +35,7 @@ _ENVIRONMENT = {
     "TPU_LOG_DIR": "disabled",
     "TF_CPP_MIN_LOG_LEVEL": "1",
 }
-_SECTIONS = ("compute", "custom_remat", "losses", "hardware", "parallel", "diloco", "batch", "optimizer")
+_SECTIONS = ("compute", "custom_remat", "losses", "hardware", "parallel", "diloco", "batch", "optimizer", "video")
 
 
 def require_compiler(hardware: Slice) -> None:

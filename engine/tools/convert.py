@@ -60,7 +60,7 @@ class Conversion:
                 if self.to == "gguf":
                     to_gguf.write(folder / destination.name, self.export, advance)
                 else:
-                    WRITERS[self.to](folder, self.export, advance)
+                    (getattr(self.export, "writer", None) or WRITERS[self.to])(folder, self.export, advance)
                 return self._verified(folder) if verify else None
         except OSError as error:
             raise JobError(
@@ -143,6 +143,10 @@ def plan_conversion(
     tensors = replace(tensors, weights=RetypedReader(weights, dict.fromkeys(trained, dtype) if dtype else {}))
 
     config, stop_ids = source.config, source.stored.stop_ids()
+    if config.is_video:
+        from maxdeck.engine.tools.video.convert import video_export
+
+        return Conversion(source, to, video_export(source, config.video, to, tensors, shard_bytes), weights)
     companions = tokenizer_files(config, source.stored, for_transformers=to != "maxdeck")
     if not companions and to == "gguf":
         raise InputError(f"{source.stored.name} has no tokenizer, and llama.cpp needs one. tokenizer_path= adds one.")

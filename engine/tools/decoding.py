@@ -115,7 +115,9 @@ def _guesses(config: Config) -> int:
 def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
     path, shared = config.decode.draft_model_path, {n: x for n, x in config.flat().items() if n in _SHARED_WITH_DRAFT}
     token = config.model.hf_access_token.get_secret_value()
-    draft = resolve({}, {**shared, "hf_access_token": token, "load_parameters_path": path})
+    draft = resolve({}, {**shared, "hf_access_token": token, "load_parameters_path": path}).of_language_model(
+        "Drafting"
+    )
     theirs = model_tokenizer(draft)
     if tokenizer and theirs and not (theirs.size == tokenizer.size and have_same_tokens(theirs, tokenizer)):
         raise InputError(f"draft_model_path={path} has another tokenizer. Take a smaller model of the same family.")

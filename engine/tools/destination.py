@@ -20,6 +20,7 @@ from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceMod
 from maxdeck.engine.storage.maxtext import SETTINGS_FILE, MaxTextModel, is_finished
 from maxdeck.engine.storage.models import StoredModel, base_of
 from maxdeck.engine.storage.native import RECORD_FILE, MaxdeckModel, numbered_folders
+from maxdeck.engine.storage.pipelines import PIPELINE_FILE
 from maxdeck.engine.storage.staging import UNFINISHED
 from maxdeck.engine.text import size
 
@@ -86,7 +87,10 @@ def checked_destination(name: str, sources: Iterable[StoredModel], *, force: boo
     if present and UNFINISHED not in present:
         has_weights = any(file.endswith(".safetensors") or file == SETTINGS_FILE for file in present)
         if (
-            not (RECORD_FILE in present or ({CONFIG_FILE, ADAPTER_FILE} & present.keys() and has_weights))
+            not (
+                {RECORD_FILE, PIPELINE_FILE} & present.keys()
+                or ({CONFIG_FILE, ADAPTER_FILE} & present.keys() and has_weights)
+            )
             or ".git" in present
         ):
             raise InputError(f"{name} holds something other than a model, which even --force leaves. Name another.")

@@ -34,6 +34,8 @@ _NEWS_SECONDS = 30
 
 def frozen_arrays(job: Job) -> Arrays:
     """For the objective."""
+    if hasattr(job, "frozen_arrays"):  # A video model's encoders.
+        return job.frozen_arrays()
     specs, form = frozen_specs(job.config, job.trainer)
     return _loaded(job, specs, form) if specs else {}
 

@@ -139,6 +139,15 @@ def _stored_teacher(config: Config) -> StoredModel | None:
     return starting_model(teacher_config(config)) if config.distill.teacher_overrides else None
 
 
+def with_batch_and_mesh(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Layout]:
+    config = with_batch(config, layout.platform, layout.mesh.size)
+    if config.hardware.mesh != "auto":
+        return config, layout
+    config = with_best_mesh(config, blueprint.manifest(Build(layout, parallel=config.parallel)), layout)
+    devices = sorted(layout.mesh.devices.flat, key=lambda x: x.id)
+    return config, replace(layout, mesh=make_mesh(config.hardware, devices))
+
+
 def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...] = ()) -> Job:
     layout, own = Layout(mesh, read_rules(config.parallel)), run.saved_model()
     lasting = own.checkpoints if own else ()
@@ -151,14 +160,16 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...]
         raise InputError(
             f"The newest checkpoint of {run.path} is a converted one. Move it out, and load it by its path."
         )
+    if config.is_video:
+        from maxdeck.engine.tools.video.job import plan_video_job
+
+        job: Job = plan_video_job(config.updated(run_name=run.path.name), layout, own)
+        return replace(job, local_checkpoints=local)
     if record:
         config = resume.with_stored_choices(config, record, describe_hardware(layout))
     elif isinstance(full_state, MaxdeckModel):
         config = resume.with_stored_streaming(config, full_state.record())
-    config = with_batch(config.updated(run_name=run.path.name), layout.platform, mesh.size)
-    if config.hardware.mesh == "auto":
-        config = with_best_mesh(config, blueprint.manifest(Build(layout, parallel=config.parallel)), layout)
-        layout = replace(layout, mesh=make_mesh(config.hardware, sorted(mesh.devices.flat, key=lambda x: x.id)))
+    config, layout = with_batch_and_mesh(config.updated(run_name=run.path.name), blueprint, layout)
     likeness = tuned.likeness(config, layout)
     if not record and hosts.count() == 1:
         config = tuned.with_remembered(config, likeness)
@@ -182,7 +193,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...]
     model = adapted_model(config.lora, blueprint, build, rows_to_adapt(config, tokenizer), frozen_towers(config))
     trainer = make_trainer(config, model, layout, tokenizer.size if tokenizer else None)
     if saved := own or full_state:
-        _require_same_state(saved, trainer, config)
+        require_same_state(saved, trainer, config)
     base, frozen = find_origins(config, blueprint, trainer, saved.record() if isinstance(saved, MaxdeckModel) else {})
     trainer = replace(trainer, saves_frozen=not (base and base.model))
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
@@ -192,7 +203,7 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...]
     return replace(job, base=base, frozen_origin=frozen, local_checkpoints=local)
 
 
-def _require_same_state(saved: MaxdeckModel | MaxTextModel, trainer: Trainer, config: Config) -> None:
+def require_same_state(saved: MaxdeckModel | MaxTextModel, trainer: Trainer, config: Config) -> None:
     """A MaxText checkpoint has Adam's moments for every weight."""
     groups = saved.record()["arrays"] if isinstance(saved, MaxdeckModel) else {}
     instead = "or start another run from its weights with load_parameters_path."

@@ -32,6 +32,10 @@ from maxdeck.engine.train.step import Trainer
 
 def make_objective(config: Config, model: Decoder, tokens: int | None = None) -> Objective:
     """`tokens` is the tokenizer's size."""
+    if config.is_video:
+        from maxdeck.engine.objectives.flow_matching import FlowMatching
+
+        return FlowMatching.of(config.model.architecture, config.video, model.build, config.run.init_weights_seed)
     if not config.is_next_token and model.shape.predictors:
         raise InputError("Only next-token training and SFT train the layers for further tokens. Set mtp_num_layers=0.")
     if blocks := model.shape.blocks:
@@ -71,6 +75,10 @@ def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
 
 def bytes_beside(config: Config, layout: Layout) -> float:
     """On a device: the weights of a teacher, or the sampler's copy. The planner does not know of them."""
+    if config.is_video:
+        from maxdeck.engine.tools.video.job import encoder_bytes
+
+        return encoder_bytes(config, layout)
     if not (config.distill.is_on or config.rl.use_rl) or config.distill.offline_data_dir:
         return 0
     own = config if config.rl.use_rl else teacher_config(config)
@@ -110,6 +118,8 @@ def reference_specs(trainer: Trainer) -> dict[str, ArraySpec]:
 
 def frozen_specs(config: Config, trainer: Trainer) -> tuple[dict[str, ArraySpec], str]:
     """Of the objective's `frozen`, and the form in which its matrices are packed."""
+    if hasattr(trainer.objective, "encoders"):
+        return array_specs(trainer.objective.encoders), ""
     if isinstance(trainer.objective, Distillation) and trainer.objective.teacher:
         return array_specs(trainer.objective.teacher), teacher_config(config).compute.weight_quantization
     return reference_specs(trainer) if config.holds_reference else {}, ""
@@ -122,6 +132,8 @@ def frozen_structs(config: Config, trainer: Trainer) -> dict[str, Any]:
 
 def stand_in_batch(config: Config, trainer: Trainer, rows: Batch) -> Batch | WithKnown:
     """With zeros for what would be worked out ahead, to trace or time a step."""
+    if hasattr(trainer.objective, "stand_in"):
+        return trainer.objective.stand_in(len(rows.tokens))
     if config.rl.use_rl:
         shape = (*rows.tokens.shape, *trainer.model.layers.routes_shape())
         routes = np.zeros(shape, np.int16) if config.rl.router_replay else None

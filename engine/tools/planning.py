@@ -10,6 +10,7 @@ import psutil
 
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.config.shape import presets
+from maxdeck.engine.config.video import video_presets
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import expected_hardware
@@ -25,7 +26,7 @@ THIS_HOST = "host"
 
 def manifest_of(config: Config) -> Manifest:
     model = config.model
-    for name, shape in presets().items():
+    for name, shape in (presets() | video_presets()).items():
         if shape == model.architecture and not model.model_file:
             return preset_manifests(name)[name]
     from maxdeck.engine.models.registry import read_blueprint

@@ -10,6 +10,7 @@ from typing import Any
 from maxdeck.engine.checkpoints.maxtext import factors, links_for
 from maxdeck.engine.config.maxtext_shape import MAXTEXT_LAYERS
 from maxdeck.engine.config.shape import preset_files, presets
+from maxdeck.engine.config.video import video_presets
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import array_specs, canonical_shapes
 from maxdeck.engine.models.registry import read_blueprint
@@ -25,7 +26,9 @@ def _a_line_each(entries: dict[str, Any]) -> str:
 
 def manifests_text() -> str:
     build = host_build()
-    return _a_line_each({name: read_blueprint(shape).manifest(build).to_json() for name, shape in presets().items()})
+    return _a_line_each(
+        {name: read_blueprint(shape).manifest(build).to_json() for name, shape in (presets() | video_presets()).items()}
+    )
 
 
 def maxtext_layers_text() -> str:

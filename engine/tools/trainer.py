@@ -44,6 +44,7 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
     optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
     idle = config.dpo.idle_keys() if config.data.use_dpo else [*config.dpo.model_dump(exclude_defaults=True)]
     idle += [*config.distill.idle_keys(), *_idle_for_the_teacher(config)]
+    idle += [] if config.is_video else config.video.model_dump(exclude_defaults=True)
     if config.optimizer.z_loss_multiplier and not config.is_next_token:
         idle.append("z_loss_multiplier")
     if idle:

@@ -127,4 +127,5 @@ def trials(model: Decoder, rows: int, length: int) -> Iterator[tuple[Trial, int]
     for shape, count in parts.items():
         if type(shape) in _TRIALS and not getattr(shape, "indexer", None):
             yield _TRIALS[type(shape)](shape.make(model.build), made), count
-    yield _loss(model, made), 1 + model.shape.predictors
+    if model.shape.vocabulary:
+        yield _loss(model, made), 1 + model.shape.predictors

@@ -14,7 +14,7 @@ from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.video import TRAINED_KEYS, VideoConfig
+from maxdeck.engine.config.video import TRAINED_KEYS
 from maxdeck.engine.data.clips import caption_tokens
 from maxdeck.engine.errors import JobError
 from maxdeck.engine.infer.flow import Flow
@@ -31,9 +31,9 @@ Show = Callable[[str, int, int], None]  # A stage, how much of it is done, and i
 
 
 class VideoMaker:
-    def __init__(self, config: Config, video: VideoConfig, devices: Sequence[jax.Device]) -> None:
+    def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
         """Checks all that can be checked without reading weights."""
-        stored = stored_model(config, config.model.load_parameters_path)
+        video, stored = config.video, stored_model(config, config.model.load_parameters_path)
         trained = stored.record()["config"] if isinstance(stored, MaxdeckModel) else {}
         kept = TRAINED_KEYS.intersection(trained) - video.model_fields_set
         self.config, self.video = config, video.model_copy(update={name: trained[name] for name in kept})

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.data.clips import open_clips
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.base import Build
@@ -15,16 +14,14 @@ from maxdeck.engine.models.video.pipeline import read_pipeline
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.flow_matching import FlowMatching
 from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.mesh import make_mesh
-from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.choices import choose_compute
-from maxdeck.engine.tools.job import Job, _require_same_state, describe_hardware, starting_model
+from maxdeck.engine.tools.job import Job, describe_hardware, require_same_state, starting_model, with_batch_and_mesh
 from maxdeck.engine.tools.origin import find_origins
-from maxdeck.engine.tools.room import require_room, with_best_mesh
+from maxdeck.engine.tools.room import require_room
 from maxdeck.engine.tools.trainer import make_trainer
 from maxdeck.engine.tools.video.encoders import RECORD_KEY, StoredEncoders, find_encoders
 
@@ -57,12 +54,13 @@ def encoder_bytes(config: Config, layout: Layout) -> float:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in structs)
 
 
-def plan_video_job(config: Config, video: VideoConfig, layout: Layout, own: MaxdeckModel | None) -> VideoJob:
+def plan_video_job(config: Config, layout: Layout, own: MaxdeckModel | None) -> VideoJob:
     """`config` has its run's name, and `own` is that run's checkpoints."""
-    flat, record = config.flat(), own.record() if own else {}
+    video, flat, record = config.video, config.flat(), own.record() if own else {}
     if refused := [name for name in _NOT_BUILT if flat[name]] + ["A mixture"] * config.data.is_mixture:
         raise InputError(f"{refused[0]} is not built for video models. Remove it.")
-    if idle := [name for name in _IDLE if flat[name]]:
+    is_other_length = config.data.max_target_length not in (None, video.tokens(config.model.architecture))
+    if idle := [name for name in _IDLE if flat[name]] + ["max_target_length"] * is_other_length:
         notice(f"These keys have no effect on a video model: {some(idle)}.")
     if record:
         config = resume.with_stored_choices(config, record, describe_hardware(layout))
@@ -71,11 +69,7 @@ def plan_video_job(config: Config, video: VideoConfig, layout: Layout, own: Maxd
         encoders = find_encoders(config, video.encoders_path, owner)
         config = config.updated(architecture=config.model.architecture | encoders.configs)
     pipeline = read_pipeline(config.model.architecture)
-    config = config.updated(max_target_length=video.tokens(pipeline.config))
-    config = with_batch(config, layout.platform, layout.mesh.size)
-    if config.hardware.mesh == "auto":
-        config = with_best_mesh(config, pipeline.manifest(Build(layout, parallel=config.parallel)), layout)
-        layout = replace(layout, mesh=make_mesh(config.hardware, sorted(layout.mesh.devices.flat, key=lambda x: x.id)))
+    config, layout = with_batch_and_mesh(config, pipeline, layout)
     dataset = open_clips(config, video, encoders.tokenizer if encoders else None)
     if config.checkpoint.ranks_by_evaluation and not dataset.evaluated_examples:
         raise InputError(
@@ -85,13 +79,13 @@ def plan_video_job(config: Config, video: VideoConfig, layout: Layout, own: Maxd
     build = with_working_attention(build, pipeline.config["attention_head_dim"])
     config = config.updated(attention=build.attention)
     require_room(config, manifest, layout)
-    objective = FlowMatching.of(pipeline.config, video, build, config.run.init_weights_seed)
-    trainer = replace(make_trainer(config, adapted_model(config.lora, pipeline, build), layout), objective=objective)
+    trainer = make_trainer(config, adapted_model(config, pipeline, build), layout)
+    objective = cast(FlowMatching, trainer.objective)
     if encoders:
         encoders.open(objective.encoders)  # To refuse them before the run's folder is written to.
     if own:
         resume.check_changes(config, record, 0)
-        _require_same_state(own, trainer, config)
+        require_same_state(own, trainer, config)
     base, _ = find_origins(config, pipeline, trainer, record)
     trainer = replace(trainer, saves_frozen=not (base and base.model))
     parts = config, pipeline, manifest, trainer, dataset, None, list[int](), own, None, tuned.likeness(config, layout)
