@@ -309,8 +309,17 @@ def test_the_planner_counts_the_towers():
 
 
 @slow
-@pytest.mark.parametrize("preset", ["qwen3-vl-8b", "gemma3-4b"])
-def test_a_full_sized_step_lowers_for_a_tpu(preset, monkeypatch):
+@pytest.mark.parametrize(
+    ("preset", "of_the_tower"),
+    [
+        ("qwen3-vl-8b", "16x8192x128xbf16"),
+        ("gemma3-4b", "16x4096x128xbf16"),
+        ("gemma4-e2b", "12x18432x128xbf16"),
+        ("llama4-17b-16e", "16x640x128xbf16"),
+        ("qwen3-omni-30b-a3b", "20x2048x128xbf16"),
+    ],
+)
+def test_a_full_sized_step_lowers_for_a_tpu(preset, of_the_tower, monkeypatch):
     """All that can be checked without libtpu. test_tpu.py compiles it."""
     keys = ["use_multimodal=true", "use_sft=true", "freeze_vision_encoder_params=false", "max_target_length=2048"]
     config = load_job([f"model_name={preset}", *keys, "dataset_type=synthetic", "steps=10"])
@@ -324,7 +333,6 @@ def test_a_full_sized_step_lowers_for_a_tpu(preset, monkeypatch):
     structs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)), batch)
     traced = jax.jit(trainer.train_step).trace(trainer.abstract_state(), None, structs)
     lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
-    of_the_tower = {"qwen3-vl-8b": "16x8192x128xbf16", "gemma3-4b": "16x4096x128xbf16"}[preset]
     assert any("tpu_custom_call" in line and of_the_tower in line for line in lines)
 
 

@@ -27,7 +27,8 @@ def without_network():
 
 
 def compiled(*arguments, hardware="v6e-8", code=0, command="compile"):
-    words = [*without_network(), *PROGRAM, command, *arguments, "vocab_size=1024", "--hardware", hardware, "--json"]
+    words = [*without_network(), *PROGRAM, command, *arguments, "--hardware", hardware, "--json"]
+    words += [] if any("wan2" in word for word in arguments) else ["vocab_size=1024"]
     words += [] if any("batch_size" in word for word in arguments) else ["per_device_batch_size=1"]
     done = subprocess.run(words, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True, check=False)
     assert done.returncode == code, done.stderr
@@ -146,7 +147,12 @@ def test_our_own_kernels_with_muon(hardware):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["qwen3-vl-8b", "gemma3-4b"])
+@pytest.mark.parametrize("preset", ["qwen3-vl-8b", "gemma3-4b", "qwen3-omni-30b-a3b"])
 def test_a_full_sized_model_with_its_tower(preset):
     keys = ["use_multimodal=true", "use_sft=true", "freeze_vision_encoder_params=false", "max_media_tokens_per_seq=512"]
-    assert compiled(f"model_name={preset}", *keys, "remat_policy=full", "--quick", hardware="v5p-16")["fits"]
+    assert compiled(f"model_name={preset}", *keys, "remat_policy=full", "--quick", hardware="v5p-32")["fits"]
+
+
+@pytest.mark.slow
+def test_a_full_sized_video_model():
+    assert compiled("model_name=wan2.1-t2v-1.3b", "remat_policy=full", "--quick", hardware="v5p-16")["fits"]
