@@ -76,6 +76,15 @@ def test_generate_gives_transformers_answer(name, keys):
 
 
 @slow
+def test_a_text_job_says_once_that_it_passes_over_media():
+    save_media_model("gemma3")
+    rows = write_jsonl("rows.jsonl", [{"prompt": "What?", "completion": "A cat.", "image": "a.png"}] * 8)
+    keys = [f"dataset_path={rows}", "max_target_length=64", "global_batch_size=2", "steps=3", "run_name=r"]
+    assert "does not see the rows' image" in maxdeck("sft", "load_parameters_path=model", *keys).err
+    assert sum(path.read_text().count("does not see") for path in Path("runs/r").glob("events/host0/*")) == 1
+
+
+@slow
 def test_chat_decode_and_the_saved_conversation(monkeypatch):
     model, processor = save_media_model("qwen3_vl")
     first, _ = save_image("a.png", 30, 30), save_image("b.png", 30, 30, 1)

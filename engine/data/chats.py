@@ -1,6 +1,7 @@
 """Files of conversations as tokens, each with its weight in the loss."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ class Chats(Corpus):
         assert config.max_target_length
         self._columns, self._template_of, self._replies = columns, tokenizer.template, Replies(tokenizer)
         self._length, self._only_replies = config.max_target_length, config.sft_train_on_completion_only
-        spool, self._bad_rows = Spool(), config.max_bad_rows
+        spool, self._bad_rows, self._say_once = Spool(), config.max_bad_rows, cache(notice)
         super().__init__([open_rows(path, {*columns_to_read(columns), *beside}, spool) for path in paths])
         try:
             self.end_ids = [tokenizer.encode(token)[-1] for token in self._replies.turn_ends[:1]]
@@ -93,7 +94,7 @@ class Chats(Corpus):
     def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
         conversation = read_conversation(row, self._columns)
         if unseen := [name for kind in KINDS for name in (kind, f"{kind}s") if row.get(name)]:
-            notice(f"The model does not see the rows' {unseen[0]}. That needs use_multimodal=true.")
+            self._say_once(f"The model does not see the rows' {unseen[0]}. That needs use_multimodal=true.")
         if self._only_replies:
             return self._rendered(conversation)
         return self._rendered(conversation._replace(learned=[])) | np.array([0, 1], np.int32)
@@ -108,6 +109,6 @@ class Chats(Corpus):
         template = self._template_of(conversation.options.get("tools"))
         given = {*conversation.options, *(name for message in conversation.messages for name in message)}
         if "tools" in given and "tools" not in template:
-            notice("The chat template has no place for the rows' tools, so the model does not see them.")
+            self._say_once("The chat template has no place for the rows' tools, so the model does not see them.")
         if "thinking" in given and "reasoning" not in template and "thinking" not in template:
-            notice("The chat template has no place for the messages' reasoning, so that is not trained on.")
+            self._say_once("The chat template has no place for the messages' reasoning, so that is not trained on.")

@@ -4,8 +4,9 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class MediaReader:
     tokenizer: Tokenizer
     config: DataConfig
     context: int | None = None  # In tokens. Unless told otherwise, an image or a video is scaled to at most half.
+    say_once: Callable[[str], None] = field(default_factory=lambda: cache(notice))
 
     @staticmethod
     def of(config: Config, tokenizer: Tokenizer, context: int | None = None) -> "MediaReader":
@@ -79,7 +81,7 @@ class MediaReader:
             shown = f"the {kind} {source}" if isinstance(source, Path) else f"attachment {number} ({kind})"
             raise ValueError(f"{shown}: {str(error).replace('The video', 'it').rstrip('.')}") from error
         if asked and item.pieces.count(item.token) > asked:
-            notice(f"This model cannot scale every {kind} down to max_{kind}_tokens={asked}.")
+            self.say_once(f"This model cannot scale every {kind} down to max_{kind}_tokens={asked}.")
         return Prepared(name, item, hashlib.sha256(data).digest())
 
     def filled(self, text: str, media: Sequence[Prepared]) -> str:

@@ -79,7 +79,7 @@ def plan_video_job(config: Config, layout: Layout, own: MaxdeckModel | None) -> 
     build = with_working_attention(build, pipeline.config["attention_head_dim"])
     config = config.updated(attention=build.attention)
     require_room(config, manifest, layout)
-    trainer = make_trainer(config, adapted_model(config, pipeline, build), layout)
+    trainer = make_trainer(config, adapted_model(config.lora, pipeline, build), layout)
     objective = cast(FlowMatching, trainer.objective)
     if encoders:
         encoders.open(objective.encoders)  # To refuse them before the run's folder is written to.
