@@ -79,7 +79,14 @@ def test_generate_gives_transformers_answer(name, keys):
 def test_a_text_job_says_once_that_it_passes_over_media():
     save_media_model("gemma3")
     rows = write_jsonl("rows.jsonl", [{"prompt": "What?", "completion": "A cat.", "image": "a.png"}] * 8)
-    keys = [f"dataset_path={rows}", "max_target_length=64", "global_batch_size=2", "steps=3", "run_name=r"]
+    keys = [
+        f"dataset_path={rows}",
+        "max_target_length=64",
+        "global_batch_size=2",
+        "steps=3",
+        "run_name=r",
+        "eval_interval=-1",
+    ]
     assert "does not see the rows' image" in maxdeck("sft", "load_parameters_path=model", *keys).err
     assert sum(path.read_text().count("does not see") for path in Path("runs/r").glob("events/host0/*")) == 1
 

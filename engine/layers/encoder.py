@@ -14,7 +14,7 @@ from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.layers.stack import Stack
-from maxdeck.engine.layers.table import Row, Under
+from maxdeck.engine.layers.table import TO_HEADS, Row, Under
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.remat import LAYER_INPUT
 
@@ -64,3 +64,6 @@ def hf_linear(ours: str, theirs: str, axes: str = TRANSPOSED, bias_axes: str = "
 
 def hf_norm(ours: str, theirs: str) -> Under:
     return Under(ours, theirs, Row("scale", "weight"), Row("bias", "bias"))
+
+
+HF_QKV = hf_linear("attention.{q,k,v}", "self_attn.{q,k,v}_proj", TO_HEADS, "(heads dim) -> heads dim")

@@ -12,7 +12,7 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
 from maxdeck.engine.layers.family import MediaFamily, with_attention
 from maxdeck.engine.layers.head import Embedding
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -20,7 +20,7 @@ from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.media import Item, Picture
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.pixels import BILINEAR, Pixels, blank_pixels, normalized
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
+from maxdeck.engine.layers.table import FROM_HEADS, Ignore, Row, Table, Under
 from maxdeck.engine.models import gemma3
 
 
@@ -113,7 +113,7 @@ HF_WEIGHTS = Table(
         Under(
             "layers.{n}",
             "encoder.layers.{n}",
-            hf_linear("attention.{q,k,v}", "self_attn.{q,k,v}_proj", TO_HEADS, "(heads dim) -> heads dim"),
+            HF_QKV,
             hf_linear("attention.out", "self_attn.out_proj", FROM_HEADS),
             hf_linear("mlp.{up,down}", "mlp.fc{1,2}"),
             hf_norm("{attention,mlp}_norm", "layer_norm{1,2}"),

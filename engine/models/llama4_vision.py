@@ -11,7 +11,7 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
 from maxdeck.engine.layers.family import MediaFamily
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
@@ -20,7 +20,7 @@ from maxdeck.engine.layers.mlp import ACTIVATIONS
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.pixels import BILINEAR, Pixels
 from maxdeck.engine.layers.rotary import Rotary
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.layers.table import FROM_HEADS, Row, Table, Under
 from maxdeck.engine.models import llama4
 
 # What the published processor makes of each byte: it scales them to [-1, 1] in bfloat16.
@@ -145,7 +145,7 @@ HF_WEIGHTS = Table(
         Under(
             "layers.{n}",
             "model.layers.{n}",
-            hf_linear("attention.{q,k,v}", "self_attn.{q,k,v}_proj", TO_HEADS, "(heads dim) -> heads dim"),
+            HF_QKV,
             hf_linear("attention.out", "self_attn.o_proj", FROM_HEADS),
             hf_linear("mlp.{up,down}", "mlp.fc{1,2}"),
             hf_norm("{attention,mlp}_norm", "{input,post_attention}_layernorm"),

@@ -13,7 +13,7 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
 from maxdeck.engine.layers.family import MediaFamily
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
@@ -21,7 +21,7 @@ from maxdeck.engine.layers.media import SEGMENTS, Item, Sound
 from maxdeck.engine.layers.mlp import ACTIVATIONS
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.spectrogram import Spectrogram
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.layers.table import FROM_HEADS, Row, Table, Under
 from maxdeck.engine.models import qwen2
 
 gelu = ACTIVATIONS["gelu"]
@@ -135,7 +135,7 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
 HF_LAYERS = Under(
     "layers.{n}",
     "layers.{n}",
-    hf_linear("attention.{q,k,v}", "self_attn.{q,k,v}_proj", TO_HEADS, "(heads dim) -> heads dim"),
+    HF_QKV,
     hf_linear("attention.out", "self_attn.out_proj", FROM_HEADS),
     hf_linear("mlp.{up,down}", "fc{1,2}"),
     hf_norm("{attention,mlp}_norm", "{self_attn,final}_layer_norm"),
