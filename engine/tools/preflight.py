@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from maxdeck.engine.config import checks
 from maxdeck.engine.config.load import load_job, named_run_model, stored_model, teacher_config
@@ -19,25 +20,22 @@ from maxdeck.engine.storage.files import nearest_existing
 
 
 def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
-    def problems(config: Config) -> Iterator[str]:
-        yield from checks.training_problems(config)
-        yield from place_problems(config.hosts)
-        keeping = config.checkpoint
-        if keeping.max_num_checkpoints_to_keep < 0 and (
-            keeping.checkpoint_keep_period or keeping.keep_best_checkpoints
-        ):
-            notice(
-                "Every checkpoint is kept until max_num_checkpoints_to_keep is set, so the other rules have no effect."
-            )
-        if config.reporting.enable_wandb and not importlib.util.find_spec("wandb"):
-            yield "enable_wandb=true needs an extra: pip install '.[wandb]'."
-        for attempt in _attempts(config, needs_devices):
-            try:
-                attempt()
-            except InputError as error:
-                yield from error.problems
+    return load_job(arguments, partial(job_problems, needs_devices=needs_devices))
 
-    return load_job(arguments, problems)
+
+def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]:
+    yield from checks.training_problems(config)
+    yield from place_problems(config.hosts)
+    keeping = config.checkpoint
+    if keeping.max_num_checkpoints_to_keep < 0 and (keeping.checkpoint_keep_period or keeping.keep_best_checkpoints):
+        notice("Every checkpoint is kept until max_num_checkpoints_to_keep is set, so the other rules have no effect.")
+    if config.reporting.enable_wandb and not importlib.util.find_spec("wandb"):
+        yield "enable_wandb=true needs an extra: pip install '.[wandb]'."
+    for attempt in _attempts(config, needs_devices):
+        try:
+            attempt()
+        except InputError as error:
+            yield from error.problems
 
 
 def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], object]]:

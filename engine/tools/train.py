@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
+from maxdeck.engine.objectives.objective import Objective
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.chips import peak_tflops
@@ -26,6 +28,7 @@ from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.tools.adapters import restored_adapter
+from maxdeck.engine.tools.custom import objective_record, with_objective
 from maxdeck.engine.tools.frozen import frozen_arrays, with_known
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
@@ -35,11 +38,13 @@ from maxdeck.engine.tools.rollback import Rollback, plan_rollback, rolled_back
 from maxdeck.engine.tools.room import nearest_that_fits
 from maxdeck.engine.tools.same_job import plan_same_job
 from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
+from maxdeck.engine.train.evaluator import Evaluator
 from maxdeck.engine.train.loop import GaveUpError, Loop
 from maxdeck.engine.train.meter import Meter
 from maxdeck.engine.train.profiler import Profiler
+from maxdeck.engine.train.requests import Requests
 from maxdeck.engine.train.saver import Saver
-from maxdeck.engine.train.signals import StopRequest, deferred_signals
+from maxdeck.engine.train.signals import deferred_signals
 from maxdeck.engine.train.step import TrainState
 
 
@@ -69,104 +74,101 @@ def train(
     devices: Sequence[jax.Device],
     watchers: Sequence[Watcher] = (),
     mirror: Mirror | None = None,
+    objective: Objective | None = None,
 ) -> int | None:
     """The caller holds the run. Returns the number of the signal that stopped the run, if one did."""
-    outcome: Rollback | int | None = _attempt(config, run, devices, watchers, mirror, None)
+    training = _Training(run, devices, watchers, mirror, objective)
+    outcome = training.attempt(config, None)
     while isinstance(outcome, Rollback):
-        outcome = _attempt(config, run, devices, watchers, mirror, outcome)
+        outcome = training.attempt(config, outcome)
     return outcome
 
 
-def _attempt(
-    config: Config,
-    run: RunFolder,
-    devices: Sequence[jax.Device],
-    watchers: Sequence[Watcher],
-    mirror: Mirror | None,
-    rollback: Rollback | None,
-) -> Rollback | int | None:
-    early_notices: list[str] = []
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
-        with notices.listening(early_notices.append):
-            job = plan_same_job(config, run, make_mesh(config.hardware, devices))
-            stack.enter_context(out_of_memory_explained(job))
-            if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):
-                notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
+@dataclass(frozen=True)
+class _Training:
+    run: RunFolder
+    devices: Sequence[jax.Device]
+    watchers: Sequence[Watcher]
+    mirror: Mirror | None
+    objective: Objective | None
+
+    def attempt(self, config: Config, rollback: Rollback | None) -> Rollback | int | None:
+        run, early_notices = self.run, list[str]()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
+            with notices.listening(early_notices.append):
+                job = plan_same_job(config, run, make_mesh(config.hardware, self.devices))
+                job = with_objective(job, self.objective)
+                stack.enter_context(out_of_memory_explained(job))
+                if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):
+                    notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
+                    return None
+                job = with_known(job)
+                source = stack.enter_context(contextlib.closing(_open_source(job)))
+                state = starting_state(job, source)
+                state = rolled_back(job, state, source, rollback) if rollback else state
+                first = int(state.step)
+                batch = source.next(state) if first < (job.config.run.steps or 0) else None
+            if batch is not None:
+                signalled, inbox = stack.enter_context(deferred_signals()), Inbox(run)
+                log = stack.enter_context(open_log(job, run, first, self.watchers))
+                log.chores.append(inbox.collect)
+                for text in early_notices:
+                    log.emit("notice", text=text)
+                requests = Requests(signalled, inbox, log, Profiler(run, job.config.reporting, first, log), self.mirror)
+                return _to_the_end(job, self.make_loop(job, source, requests), state, batch)
+            if rollback:
+                raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
+            if not job.local_checkpoints:
+                _report_finished(job, run, first)
                 return None
-            job = with_known(job)
-            source = (
-                Rollouts(job)
-                if config.rl.use_rl
-                else open_feed(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
-            )
-            stack.callback(source.close)
-            state = starting_state(job, source)
-            state = rolled_back(job, state, source, rollback) if rollback else state
-            first, steps = int(state.step), job.config.run.steps or 0
-            batch = source.next(state) if first < steps else None
-        if batch is None and rollback:
-            raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
-        if batch is None and job.local_checkpoints:  # The run's own folder has yet to get the last one.
-            stack.close()
-            config = config.updated(local_checkpoint_directory="", local_checkpoint_period=0)
-            return _attempt(config, run, devices, watchers, mirror, None)
-        if batch is None:
-            _report_finished(job, run, first)
-            return None
-        signalled = stack.enter_context(deferred_signals())
-        inbox = Inbox(run)
-        log = stack.enter_context(open_log(job, run, first, watchers))
-        log.chores.append(inbox.collect)
-        for text in early_notices:
-            log.emit("notice", text=text)
-        loop = _make_loop(job, run, source, log, signalled, inbox, mirror, first)
-        rollbacks = int(state.history.rollbacks) if state.history else 0
-        try:
-            (state, done), stop = loop.run(state, batch), loop.stop
-        except GaveUpError as error:
-            return plan_rollback(config.recovery, error, rollbacks, may_go_on=not loop.stop.reason)
-        signal_number = stop.signal_number
-        if stop.reason and done < steps:
-            log.emit("state", state="stopped", reason=stop.reason)
-            return signal_number
-        if done < steps:
-            notice(
-                f"The data ran out after {done} of {steps} steps, and num_epoch={job.config.data.num_epoch} stops here."
-            )
-        if job.config.run.final_sample_tokens and not stop.reason:
-            _log_sample(job, state, log)
-        log.emit("state", state="done", reason="steps" if done == steps else "data")
-        return signal_number
+        # The run's own folder has yet to get the last checkpoint.
+        return self.attempt(config.updated(local_checkpoint_directory="", local_checkpoint_period=0), None)
 
+    def make_loop(self, job: Job, source: Source, requests: Requests) -> Loop:
+        config, layout, trainer, log = job.config, job.layout, job.trainer, requests.log
+        meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
+        files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
+        record = job.checkpoint_record() | objective_record(self.objective)
+        saver = Saver(self.run, config.checkpoint, trainer, record, files, log, self.mirror)
+        frozen, eval_step = frozen_arrays(job), jax.jit(trainer.eval_step)
 
-def _make_loop(
-    job: Job,
-    run: RunFolder,
-    source: Source,
-    log: EventLog,
-    stop: StopRequest,
-    inbox: Inbox,
-    mirror: Mirror | None,
-    first: int,
-) -> Loop:
-    config, layout = job.config, job.layout
-    meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
-    files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
-    saver = Saver(run, config.checkpoint, job.trainer, job.checkpoint_record(), files, log, mirror)
+        def held_out(state: TrainState) -> Iterator[Any]:
+            if isinstance(source, Rollouts):
+                return source.held_out(state)
+            batches = (to_devices(batch, layout, trainer.microbatches) for batch in job.dataset.evaluation_batches())
+            return (eval_step(state, frozen, batch) for batch in batches)
 
-    frozen, eval_step = frozen_arrays(job), jax.jit(job.trainer.eval_step)
-
-    def held_out(state: TrainState) -> Iterator[Any]:
         if isinstance(source, Rollouts):
-            return source.held_out(state)
-        batches = (to_devices(batch, layout, job.trainer.microbatches) for batch in job.dataset.evaluation_batches())
-        return (eval_step(state, frozen, batch) for batch in batches)
+            source.log_samples(log)
+        evaluator = Evaluator(config.run.eval_interval or -1, held_out, log, requests.is_stopping)
+        steps = config.run.steps or 0
+        return Loop(steps, trainer, frozen, source, log, meter, evaluator, saver, requests.profiler, requests)
 
-    if isinstance(source, Rollouts):
-        source.log_samples(log)
-    profiler = Profiler(run, config.reporting, first, log)
-    return Loop(config.run, job.trainer, source, held_out, log, meter, saver, profiler, stop, inbox, mirror, frozen)
+
+def _open_source(job: Job) -> Source:
+    if job.config.rl.use_rl:
+        return Rollouts(job)
+    return open_feed(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
+
+
+def _to_the_end(job: Job, loop: Loop, state: TrainState, batch: Any) -> Rollback | int | None:
+    config, stop, steps = job.config, loop.requests.stop, loop.steps
+    rollbacks = int(state.history.rollbacks) if state.history else 0
+    try:
+        state, done = loop.run(state, batch)
+    except GaveUpError as error:
+        return plan_rollback(config.recovery, error, rollbacks, may_go_on=not stop.reason)
+    signal_number = stop.signal_number
+    if stop.reason and done < steps:
+        loop.log.emit("state", state="stopped", reason=stop.reason)
+        return signal_number
+    if done < steps:
+        notice(f"The data ran out after {done} of {steps} steps, and num_epoch={config.data.num_epoch} stops here.")
+    if config.run.final_sample_tokens and not stop.reason:
+        _log_sample(job, state, loop.log)
+    loop.log.emit("state", state="done", reason="steps" if done == steps else "data")
+    return signal_number
 
 
 def _report_finished(job: Job, run: RunFolder, done: int) -> None:

@@ -1,3 +1,24 @@
-"""maxdeck trains language models with JAX on TPUs, GPUs and CPUs."""
+"""maxdeck trains language models with JAX on TPUs, GPUs and CPUs. See docs/python.md for these names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from maxdeck.engine.errors import InputError, JobError
+    from maxdeck.models import Completion, Model, generate, load
+    from maxdeck.training import Run, train
 
 __version__ = "0.1.0"
+__all__ = ["Completion", "InputError", "JobError", "Model", "Run", "generate", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that `maxdeck --help` waits for none of them."""
+    if name not in __all__:
+        raise AttributeError(f"module 'maxdeck' has no attribute {name!r}")
+    home = "engine.errors" if name.endswith("Error") else "training" if name in ("Run", "train") else "models"
+    return getattr(import_module(f"maxdeck.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

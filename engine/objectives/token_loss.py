@@ -1,0 +1,39 @@
+"""Any loss that is a function of each target's log-probability."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
+
+from maxdeck.engine.data.batches import rows_and_known
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.objectives.next_token import NextToken
+from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    """The mean of `function` over the targets that are learned. Held-out loss stays plain cross-entropy."""
+
+    function: Callable[[Array], Array]  # From log-probabilities to losses, each [rows, length].
+
+    def weights(self, given: Any) -> Terms:
+        return NextToken().weights(given)
+
+    def loss(self, model: Decoder, frozen: Any, given: Any, key: Array | None, step: Array) -> tuple[Terms, Stats]:
+        batch, media = rows_and_known(given)
+        if batch.tokens.ndim != 2:
+            raise InputError("TokenLoss is for train and sft. For pairs, write an Objective: see docs/python.md.")
+        if key is None:
+            return NextToken().loss(model, frozen, given, key, step)
+        hidden, _, reports = model(model.with_media(Context(batch.tokens, batch.positions, batch.segments, key), media))
+        losses = self.function(model.head.token_logprobs(hidden, batch.targets))
+        if losses.shape != batch.weights.shape:
+            raise InputError(f"TokenLoss needs a loss for each token, {batch.weights.shape}, not {losses.shape}.")
+        extra = layer_loss(reports)
+        return {"next_token": (losses * batch.weights).sum(), **extra}, Stats(
+            (batch.segments > 0).sum(), extra, reports
+        )

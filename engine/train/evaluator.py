@@ -1,0 +1,41 @@
+"""The loss on held-out data, between steps."""
+
+import operator
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.train.step import TrainState
+
+
+@dataclass
+class Evaluator:
+    interval: int  # Below 1, there are no evaluations.
+    held_out: Callable[[TrainState], Iterable[Any]]  # For each batch, what `Trainer.eval_step` gives.
+    log: EventLog
+    is_stopping: Callable[[], bool]
+    losses: dict[int, float] = field(default_factory=dict)  # The latest, by the steps done.
+
+    def is_due(self, done: int) -> bool:
+        return self.interval > 0 and done % self.interval == 0
+
+    def lacks(self, done: int) -> bool:
+        return self.interval > 0 and done not in self.losses
+
+    def run(self, state: TrainState, done: int) -> None:
+        self.log.emit("state", state="evaluating")
+        started, totals = time.perf_counter(), None
+        for found in self.held_out(state):
+            if self.is_stopping():
+                return
+            found = jax.tree.map(float, found)
+            totals = found if totals is None else jax.tree.map(operator.add, totals, found)
+        if totals:
+            sums, counts, averaged = totals
+            self.losses = {done: sum(total / max(counts[term], 1) for term, total in sums.items())}
+            means = {name: total / max(count, 1) for name, (total, count) in averaged.items()}
+            self.log.emit("eval", step=done, loss=self.losses[done], **means, seconds=time.perf_counter() - started)

@@ -1,0 +1,53 @@
+"""What is asked of a running job, by commands and by signals. Every host acts on it at the same step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from maxdeck.engine.parallel import hosts
+from maxdeck.engine.runs.control import Inbox, Request
+from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.runs.mirror import Mirror
+from maxdeck.engine.train.profiler import Profiler
+from maxdeck.engine.train.signals import StopRequest
+
+
+@dataclass
+class Requests:
+    signalled: StopRequest  # This host's own.
+    inbox: Inbox
+    log: EventLog
+    profiler: Profiler
+    mirror: Mirror | None = None
+
+    @cached_property
+    def stop(self) -> StopRequest:
+        """With several hosts, a signal counts only once all have heard of it."""
+        return self.signalled if hosts.count() == 1 else StopRequest()
+
+    def heed(self, step: int, retries_save: Callable[[], bool]) -> bool:
+        """True if one of them is to save."""
+        self.log.raise_if_displaced()
+        if self.mirror:
+            self.mirror.raise_if_lost()
+        requests = self._agreed(self.inbox.take() + [Request("save", is_retry=True)] * retries_save())
+        for action, steps, is_retry in requests:
+            if not is_retry:
+                self.log.emit("request", action=action, step=step)
+            if action == "stop":
+                self.stop.reason = self.stop.reason or "requested"
+            elif action == "profile":
+                self.profiler.request(steps)
+        return any(request.action == "save" for request in requests)
+
+    def is_stopping(self) -> bool:
+        """For long work between two steps, which hears signals only."""
+        self._agreed([])
+        return bool(self.stop.reason)
+
+    def _agreed(self, requests: list[Request]) -> list[Request]:
+        number = self.signalled.signal_number
+        heard = hosts.exchange((requests, number) if requests or number else None).values()
+        for theirs in filter(None, (theirs for _, theirs in heard)):
+            self.stop.note_signal(theirs)
+        return [Request(*request) for asked, _ in heard for request in asked]

@@ -1,0 +1,159 @@
+"""`maxdeck.load` and `maxdeck.generate`: a model on this host's devices."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, overload
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from maxdeck._calls import as_setting, as_settings, logged_notices
+from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, use_config
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.devices import open_devices
+
+if TYPE_CHECKING:  # They import JAX, which must come after `open_devices`.
+    from maxdeck.engine.infer.requests import Request
+    from maxdeck.engine.infer.scheduler import Scheduler
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # Text, token ids, or messages with a role and a content.
+Name = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # Without the prompt. Empty if the model has no tokenizer.
+    ids: list[int]
+    logprobs: list[float]  # The model's own, before temperature and filters.
+    finish_reason: str  # stop or length.
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: Annotated[int, Field(ge=0, le=2**20)] = 100
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    stop: str | list[str] = []
+    ignore_eos: bool = False
+
+
+class Model:
+    """Made by `load`. It keeps its weights and its latest cache on the devices. One thread may use it at a time."""
+
+    def __init__(self, config: Config) -> None:
+        devices = open_devices(config.hardware)
+        from maxdeck.engine.tools.decoding import load_models
+        from maxdeck.engine.tools.use import model_tokenizer
+
+        self._config, self._tokenizer = config, model_tokenizer(config)
+        self._loaded = load_models(config, devices, self._tokenizer)
+        self._scheduler: Scheduler | None = None
+        self._room = (0, 0)  # The requests and the tokens that it was made for.
+
+    def __repr__(self) -> str:
+        return f"Model({self._config.model.load_parameters_path!r})"
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """As in a Hugging Face config.json."""
+        return self._config.flat()["architecture"]
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The ids that `generate` continues."""
+        return self._encoded(prompt)[0]
+
+    @logged_notices()
+    def score(self, text: Prompt) -> list[float]:
+        """The log-probability of each token but the first, after those before it."""
+        from maxdeck.engine.infer.score import score
+        from maxdeck.engine.tools.use import matmul_precision
+
+        with matmul_precision(self._config):
+            return score(self._loaded[0].model, self._loaded[0].arrays, [self.encode(text)])[0]
+
+    def _encoded(self, prompt: Prompt) -> tuple[list[int], tuple[str, ...]]:
+        """Also the strings that end the answer."""
+        from maxdeck.engine.data.corpus import token_ids
+        from maxdeck.engine.infer.text import NO_TEMPLATE, as_bad_input, chat_prompt
+
+        content, tokenizer = as_setting(prompt), self._tokenizer
+        if not _is_conversation(content):
+            with as_bad_input():
+                return token_ids(content, tokenizer, self._config.model.vocab_size or 2**31, as_prompt=True), ()
+        if tokenizer is None:
+            raise InputError("Messages need a tokenizer, and this model has none. Load it with tokenizer_path=.")
+        if not all(isinstance(x, dict) and isinstance(x.get(n), str) for x in content for n in ("role", "content")):
+            raise InputError('Each message needs a role and a content, as text: {"role": "user", "content": "Hi"}.')
+        if not tokenizer.has_chat_template:
+            notice(NO_TEMPLATE)
+        return chat_prompt(tokenizer, content)
+
+    def _request(self, number: int, prompt: Prompt, options: _Options) -> "Request":
+        from maxdeck.engine.infer.requests import Request
+        from maxdeck.engine.infer.sampler import Sampling
+        from maxdeck.engine.tools.decoding import turn_ends
+
+        (ids, turn_stops), ends = self._encoded(prompt), self._loaded[0].stop_ids
+        ends = [] if options.ignore_eos else turn_ends(ends, self._tokenizer) if _is_conversation(prompt) else ends
+        stops = [*turn_stops, *([options.stop] if isinstance(options.stop, str) else options.stop)]
+        sampling = Sampling(**options.model_dump(include=set(Sampling.__annotations__)))
+        return Request(ids, options.max_new_tokens, sampling, ends, stops, options.seed, number)
+
+    def _complete(self, prompts: Sequence[Prompt], options: _Options) -> list[Completion]:
+        from maxdeck.engine.tools.decoding import MOST_SLOTS, length_for, scheduler_for
+        from maxdeck.engine.tools.use import matmul_precision
+
+        requests = [self._request(number, prompt, options) for number, prompt in enumerate(prompts)]
+        tokens = max(len(request.prompt) for request in requests) + options.max_new_tokens - 1
+        room = min(MOST_SLOTS, len(requests)), length_for(self._config, tokens)
+        scheduler, self._scheduler = self._scheduler, None  # Kept only if this call ends well.
+        if scheduler is None or room[0] > self._room[0] or room[1] > self._room[1]:
+            del scheduler  # Its cache makes room for the next.
+            scheduler, self._room = scheduler_for(self._config, self._loaded, self._tokenizer, *room), room
+        with matmul_precision(self._config):
+            replies = list(scheduler.run(requests))
+        self._scheduler = scheduler
+        return [Completion(x.text, x.ids, [each.logprob for each in x.tokens], str(x.finish_reason)) for x in replies]
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+
+
+@logged_notices()
+def load(model: Name, /, **keys: Any) -> Model:
+    """From a Hugging Face id or folder, a PEFT adapter, or a run or checkpoint. `keys` are `maxdeck generate`'s."""
+    return Model(use_config(as_setting(model), as_settings(keys), (*DECODER_KEYS, *TEMPLATE_KEYS)))
+
+
+@overload
+def generate(model: Model | Name, prompts: Prompt, /, **options: Any) -> Completion: ...
+@overload
+def generate(model: Model | Name, prompts: Sequence[Prompt], /, **options: Any) -> list[Completion]: ...
+@logged_notices()
+def generate(model: Model | Name, prompts: Any, /, **options: Any) -> Completion | list[Completion]:
+    """Continues a prompt, or a list of them together.
+
+    The options are `maxdeck generate`'s: max_new_tokens=100, temperature=0, top_k=0, top_p=1, min_p=0,
+    repetition_penalty=1, seed=0, stop=[] and ignore_eos=False.
+    """
+    try:
+        settled = _Options(**as_setting(options))
+    except ValidationError as error:
+        told = (f"{x['loc'][0]}: {x['msg']}. See help(maxdeck.generate)." for x in error.errors())
+        raise InputError(*told) from error
+    if not settled.temperature and (settled.top_k or settled.top_p < 1 or settled.min_p or settled.seed):
+        notice("top_k, top_p, min_p and seed have no effect at temperature=0.")
+    if (prompts := as_setting(prompts)) == []:
+        return []
+    is_many = isinstance(prompts, list) and isinstance(prompts[0], str | list)
+    loaded = model if isinstance(model, Model) else load(model)
+    found = loaded._complete(prompts if is_many else [prompts], settled)
+    return found if is_many else found[0]

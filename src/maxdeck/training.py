@@ -1,0 +1,91 @@
+"""`maxdeck.train`: a job in this process."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from maxdeck._calls import as_settings, logged_notices
+from maxdeck.engine.config.load import resolve, template_for
+from maxdeck.engine.config.maxtext import ungrouped
+from maxdeck.engine.config.sources import find_config, read_config
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.parallel.cluster import find_place, is_elastic, joined
+from maxdeck.engine.parallel.devices import choose_platform, open_devices
+from maxdeck.engine.runs.events import history
+from maxdeck.engine.runs.folder import find_run, folder_of
+from maxdeck.engine.runs.mirror import held
+from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.tools.preflight import job_problems
+from maxdeck.tui.progress import Progress
+
+if TYPE_CHECKING:
+    from maxdeck.objectives import Objective
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run, by its folder or name. It stands for that path in `load` and in keys. Each use reads the log anew."""
+
+    path: str
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    @property
+    def state(self) -> str:
+        """As in `maxdeck runs list`: done, stopped, training and so on."""
+        return Watch(find_run(os.fspath(self))).catch_up().state
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """A row for each step."""
+        return history(find_run(os.fspath(self)).events)[0]
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        return history(find_run(os.fspath(self)).events)[1]
+
+
+@logged_notices()
+def train(
+    config: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    objective: "Objective | None" = None,
+    on_event: Callable[[dict[str, Any]], None] | None = None,
+    progress: bool = True,
+    **keys: Any,
+) -> Run:
+    """Trains, or resumes, as `maxdeck train CONFIG key=value ...` does.
+
+    `config` is a file, or a template: "sft", "dpo", "distillation" or "rl". `objective` replaces the job's loss.
+    `on_event` is given each event of the log, and must be quick. Ctrl-C saves, and then raises KeyboardInterrupt.
+    """
+    if objective is not None and not (hasattr(objective, "weights") and hasattr(objective, "loss")):
+        raise InputError("objective needs the methods weights and loss. Wrap a function in objectives.TokenLoss.")
+    settings = ungrouped(as_settings(keys))
+    name = os.fspath(config) if config else template_for(settings)
+    job = resolve(read_config(find_config(name)) if name else {}, settings, job_problems)
+    if objective and not job.run.run_name:
+        raise InputError("A run's name follows from its keys, which say nothing of your objective. Set run_name.")
+    place = find_place(job.hosts, choose_platform(job.hardware, quiet=True))
+    if is_elastic(job.hosts, place):
+        raise InputError("An elastic job restarts its own process. Run it by `maxdeck train`, or remove elastic_enabled.")
+    job = job.updated(coordinator_address="", num_processes=None, process_id=None)  # Not to be stored.
+    run, watchers = replace(folder_of(job), host=place.index), [on_event] if on_event else []
+    with joined(place, job.hosts, run.path), held(run) as mirror, ExitStack() as stack:
+        if progress:
+            watchers.append(stack.enter_context(Progress(Console(stderr=True, force_jupyter=False, highlight=False))))
+        devices = open_devices(job.hardware)
+        from maxdeck.engine.tools.train import train
+
+        signal_number = train(job, run, devices, watchers, mirror, objective)
+    if signal_number == signal.SIGINT:
+        raise KeyboardInterrupt
+    if signal_number:
+        sys.exit(128 + signal_number)
+    return Run(str(run.path))
