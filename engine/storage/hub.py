@@ -30,16 +30,19 @@ def is_hub_id(name: str) -> bool:
 @cache
 def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Path:
     """The cached folder of a repository, holding at least its files that match."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def fetch() -> str:
         return snapshot_download(repository, allow_patterns=list(patterns), token=token or None)
 
+    def is_cached(name: str) -> bool:
+        return isinstance(try_to_load_from_cache(repository, name), str)
+
     try:
-        if any(pattern.endswith(".safetensors") for pattern in patterns):
+        if any(pattern.endswith(".safetensors") and not is_cached(pattern) for pattern in patterns):
             return Path(fetch())
-        with disable_progress_bars():  # A bar for each small file is noise.
+        with disable_progress_bars():  # A bar for a small file, or for one that is here, is noise.
             return Path(fetch())
     except errors.GatedRepoError as error:
         raise InputError(f"{repository} is gated. Accept its licence on the hub, and set HF_TOKEN.") from error

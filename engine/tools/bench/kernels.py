@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -31,10 +32,21 @@ class Trial(NamedTuple):
     inputs: Any
 
 
+def ragged_context(rows: int, length: int) -> Context:
+    """Each row has three documents and then padding, which end where no block does."""
+    ends = np.sort(np.random.RandomState(0).randint(length // 8, length, (rows, 3)))
+    places, starts = np.arange(length, dtype=np.int32), np.pad(ends, ((0, 0), (1, 0)))
+    numbers = (places[:, None] >= ends[:, None]).sum(-1)
+    segments = np.where(numbers < 3, numbers + 1, 0).astype(np.int32)
+    positions = ((places - np.take_along_axis(starts, numbers, 1)) * (segments > 0)).astype(np.int32)
+    return Context(*map(jnp.asarray, (np.ones_like(segments), positions, segments)))
+
+
 class _Inputs(NamedTuple):
     build: Build
     rows: int
     length: int
+    is_ragged: bool = False
 
     def normal(self, dtype: str | None = None, **axes: int) -> Array:
         shape = self.rows, self.length, *axes.values()
@@ -43,6 +55,8 @@ class _Inputs(NamedTuple):
         return jax.jit(draw, out_shardings=sharding)(jax.random.key(math.prod(shape) % 2**31))
 
     def context(self) -> Context:
+        if self.is_ragged:
+            return ragged_context(self.rows, self.length)
         ones = jnp.ones((self.rows, self.length), int)
         return Context(ones, jnp.cumsum(ones, 1) - 1, ones)
 
@@ -120,9 +134,9 @@ _TRIALS = {
 }
 
 
-def trials(model: Decoder, rows: int, length: int) -> Iterator[tuple[Trial, int]]:
+def trials(model: Decoder, rows: int, length: int, *, is_ragged: bool = False) -> Iterator[tuple[Trial, int]]:
     """Each with how often a forward pass runs it. Sparse attention, and a family's own blocks, have none."""
-    made, names = _Inputs(model.build, rows, length), ("attention", "mlp", "streams", "streams")
+    made, names = _Inputs(model.build, rows, length, is_ragged), ("attention", "mlp", "streams", "streams")
     parts = Counter[Any](getattr(layer, name, None) for layer in model.shape.layers for name in names)
     for shape, count in parts.items():
         if type(shape) in _TRIALS and not getattr(shape, "indexer", None):
