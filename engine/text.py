@@ -2,6 +2,7 @@
 
 import math
 import re
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -54,3 +55,9 @@ def figure(number: float, digits: int = 4) -> str:
         return f"{number / 1000**power:.{max(digits - 1, 3)}g}{' kMBT'[power]}"
     text = f"{number:.{digits - 1}e}" if 0 < abs(number) < 1e-3 else f"{number:.{max(digits, 4)}g}"
     return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", text)
+
+
+def ending(code: int) -> str:
+    """What became of a process, from its return code."""
+    hint = ", perhaps for want of memory" * (code == -signal.SIGKILL)
+    return f"exited with {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -22,6 +22,7 @@ from maxdeck.engine.data.tokenizers import Tokenizer, tokenizer_in
 from maxdeck.engine.errors import InputError, LoaderError, first_line
 from maxdeck.engine.storage.files import scratch_folder
 from maxdeck.engine.storage.staging import write_file
+from maxdeck.engine.text import ending
 
 _SIZES, _AHEAD = struct.Struct("<2Q"), 16
 Message = tuple[dict[str, Any], bytes]
@@ -72,12 +73,7 @@ class Worker:
                 raise (InputError if fields["is_bad_input"] else LoaderError)(fields["error"])
             else:
                 return fields, payload
-        code = self._process.wait()
-        how = (
-            f"was ended by {signal.Signals(-code).name}, perhaps for want of memory"
-            if code < 0
-            else f"exited with {code}"
-        )
+        how = ending(self._process.wait())
         raise LoaderError(f"A data worker {how}. Run the command again, perhaps with fewer of them.")
 
     def close(self) -> None:

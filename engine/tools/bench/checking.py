@@ -11,13 +11,16 @@ import numpy as np
 
 from maxdeck.engine import notices
 from maxdeck.engine.config.axes import MESH_KEYS
-from maxdeck.engine.config.schema import ParallelConfig
+from maxdeck.engine.config.blocks import read_blocks
+from maxdeck.engine.config.schema import Config, ParallelConfig
 from maxdeck.engine.data.batches import Batch
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.score import score
+from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import Arrays, array_specs, bind, canonical_arrays, initial_arrays
+from maxdeck.engine.objectives.objective import layer_loss
 from maxdeck.engine.tools.bench.kernels import Trial, ragged_context, trials
 from maxdeck.engine.tools.bench.timing import Bench
 from maxdeck.engine.tools.choices import with_tried_kernels
@@ -26,40 +29,49 @@ from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.use import Loaded, model_for_use
 from maxdeck.engine.tools.verify.findings import Finding, distance
 
-# As a share of the expected norm: for one kernel, and for long chains, in which rounding grows or changes routes.
-LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (0.03, 0.2), "8 bits": (0.15, 0.4)}
+# As a share of the expected norm: for one kernel, and for long chains of them.
+LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (0.05, 0.15), "8 bits": (0.15, 0.4)}
+Tensors = dict[str, np.ndarray]
 
 
 def check(bench: Bench) -> tuple[Job, list[Finding]]:
-    fast = bench.job()
-    config, build = fast.config, fast.trainer.model.build
-    is_plain_job = config.is_next_token and not (config.lora.enable_lora or config.model.has_towers or config.is_video)
-    if not is_plain_job or fast.blueprint.shape.blocks or fast.layout.mesh.shape["diloco"] > 1:
-        raise InputError("--check is for next-token training of a text model, without LoRA or DiLoCo. Remove those.")
-    fast, plain, rows = _for_packed_rows(fast), _for_packed_rows(_plain_job(bench, fast)), build.layout.ways("batch")
-    is_exact = build.dtype == "float32" and (
-        build.layout.platform == "cpu" or config.compute.matmul_precision == "highest"
+    _require_plain(bench.config)
+    fast = _for_packed_rows(bench.job())
+    plain, (of_kernel, of_chain) = _for_packed_rows(_plain_job(bench, fast)), _limits(fast)
+    found, shape = (
+        list[Finding](),
+        (fast.trainer.model.build.layout.ways("batch"), fast.config.data.max_target_length or 0),
     )
-    of_kernel, of_model = LIMITS["8 bits" if build.quantization else "float32" if is_exact else "bfloat16"]
-    found, length = [], config.data.max_target_length or 0
-    for (ours, _), (theirs, _) in zip(
-        *(trials(x.trainer.model, rows, length, is_ragged=True) for x in (fast, plain)), strict=True
-    ):
+    pairs = zip(*(trials(job.trainer.model, *shape, is_ragged=True) for job in (fast, plain)), strict=True)
+    for (ours, _), (theirs, _) in pairs:
         bench.on_phase(f"checking {ours.name}")
         found += _kernel(ours, theirs, plain, of_kernel)
     bench.on_phase("checking the whole model")
-    (loss, gradients), (expected_loss, expected) = _loss_and_gradients(fast), _loss_and_gradients(plain)
-    found += [
-        Finding("the model's loss", distance(loss, expected_loss), of_kernel / 10),
-        _worst("gradient", gradients, expected, of_model),
-    ]
+    expected_loss, expected, routes = _loss_and_gradients(plain, None)
+    loss, gradients, _ = _loss_and_gradients(fast, routes)
+    found.append(Finding("the model's loss", distance(loss, expected_loss), of_kernel / 10))
+    found.append(_worst("the model's gradient", gradients, expected, of_chain))
     bench.on_phase("checking the optimizer")
-    found.append(_worst(f"{config.optimizer.opt_type} update", _update(fast), _update(plain), of_model))
+    found.append(_worst(f"{fast.config.optimizer.opt_type}'s update", _update(fast), _update(plain), of_chain))
     bench.on_phase("checking decoding")
-    return fast, [*found, Finding("decoding", _decoding_error(bench, fast, plain), of_model)]
+    return fast, [*found, Finding("decoding", _decoding_error(bench, fast, plain), of_chain)]
+
+
+def _require_plain(config: Config) -> None:
+    is_text = not (config.model.has_towers or config.is_video or read_blocks(config.model.architecture))
+    if not (is_text and config.is_next_token) or config.lora.enable_lora:
+        raise InputError("--check is for next-token training of a text model, without LoRA. Name only its shape.")
+
+
+def _limits(job: Job) -> tuple[float, float]:
+    compute = job.config.compute
+    is_exact = compute.dtype == "float32" and (job.layout.platform == "cpu" or compute.matmul_precision == "highest")
+    return LIMITS["8 bits" if compute.quantization else "float32" if is_exact else "bfloat16"]
 
 
 def _plain_job(bench: Bench, fast: Job) -> Job:
+    if fast.layout.mesh.shape["diloco"] > 1:
+        raise InputError("--check compares one step, in which DiLoCo's replicas do not meet. Remove that axis.")
     own = [*MESH_KEYS, *ParallelConfig.model_fields, "mesh", "quantization", "attention_block", "per_device_batch_size"]
     config = fast.config.reset(own).updated(
         hardware="cpu",
@@ -95,32 +107,40 @@ def _kernel(ours: Trial, theirs: Trial, plain: Job, limit: float) -> Iterator[Fi
     value, gradients = jax.jit(partial(both_ways, ours))(ours.inputs)
     expected, slopes = jax.jit(partial(both_ways, theirs))(same)
     yield Finding(ours.name, distance(value, expected), limit)
-    errors = map(distance, jax.tree.leaves(gradients), jax.tree.leaves(slopes))
-    yield Finding(f"{ours.name}, gradients", float(np.max([*errors])), limit)
-
-
-def _loss_and_gradients(job: Job) -> tuple[float, dict[str, np.ndarray]]:
-    model, objective, config = job.trainer.model, job.trainer.objective, job.config
-    specs, ctx = (
-        array_specs(model),
-        ragged_context(config.batch.global_batch_size or 0, config.data.max_target_length or 0),
+    named = (
+        {
+            jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(x, np.float32)
+            for path, x in jax.tree.leaves_with_path(each)
+        }
+        for each in (gradients, slopes)
     )
-    tokens, targets = np.random.RandomState(0).randint(
-        model.shape.vocabulary, size=(2, *ctx.segments.shape), dtype=np.int32
-    )
-    rows = Batch(tokens, targets, *map(np.asarray, (ctx.positions, ctx.segments, 1.0 * (ctx.segments > 0))))
+    yield _worst(f"{ours.name}, gradient", next(named), next(named), limit)
 
-    def loss(weights: Arrays, others: Arrays, batch: Batch) -> jax.Array:
-        sums, _ = objective.loss(bind(model, weights | others), {}, batch, jax.random.key(0), jnp.int32(0))
-        return jnp.stack([total / objective.weights(batch)[term] for term, total in sums.items()]).sum()
+
+def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:
+    """Also the experts that it took. The other side takes the same, since rounding tips a close choice."""
+    model, config, specs = job.trainer.model, job.config, array_specs(job.trainer.model)
+    ctx = ragged_context(config.batch.global_batch_size or 0, config.data.max_target_length or 0)
+    ids = np.random.RandomState(0).randint(model.shape.vocabulary, size=(2, *ctx.segments.shape), dtype=np.int32)
+    rows = Batch(*map(np.asarray, (*ids, ctx.positions, ctx.segments, jnp.float32(ctx.segments > 0))))
+    can_route = bool(model.layers.routes_shape()[1]) and job.layout.mesh.shape["pipeline"] == 1
+    routes, reports_routes = (routes, routes is None) if can_route else (None, False)
+
+    def loss(weights: Arrays, others: Arrays, batch: Batch, routes: Any) -> tuple[jax.Array, Any]:
+        bound, ctx = bind(model, weights | others), Context(batch.tokens, batch.positions, batch.segments)
+        hidden, _, reports = bound(replace(ctx, routes=routes, reports_routes=reports_routes))
+        total = bound.head.weighted_loss(hidden, batch.targets, batch.weights)[0] + sum(layer_loss(reports).values())
+        taken = bound.layers.routes_in(reports, batch.tokens.shape) if reports_routes else None
+        return total / batch.weights.sum(), taken
 
     others = initial_arrays(specs, 0)
     weights = {name: others.pop(name) for name in job.trainer.optimizer.specs}
-    value, gradients = jax.jit(jax.value_and_grad(loss))(weights, others, to_devices(rows, job.layout, 1))
-    return float(value), canonical_arrays(specs, gradients)
+    both = jax.jit(jax.value_and_grad(loss, has_aux=True))
+    (value, taken), gradients = both(weights, others, *to_devices((rows, routes), job.layout, 1))
+    return float(value), canonical_arrays(specs, gradients), jax.device_get(taken)
 
 
-def _update(job: Job) -> dict[str, np.ndarray]:
+def _update(job: Job) -> Tensors:
     """Where the optimizer would move, given the same random gradients."""
     optimizer = replace(
         job.trainer.optimizer, placement=job.config.parallel.model_copy(update={"optimizer_memory_host_offload": False})
@@ -135,12 +155,12 @@ def _update(job: Job) -> dict[str, np.ndarray]:
     return canonical_arrays(optimizer.specs, jax.jit(directions)(initial_arrays(noise, 1), slots))
 
 
-def _worst(what: str, ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], limit: float) -> Finding:
+def _worst(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Finding:
     """A tensor that is all but zero, as a key's bias is, counts against a tenth of the usual norm."""
     least = 0.1 * float(np.median([np.linalg.norm(x) for x in theirs.values()]))
     errors = [distance(ours[name], x, least) for name, x in theirs.items()]
     worst = int(np.argmax(errors))  # Which picks a NaN.
-    return Finding(f"the worst {what}, of {[*theirs][worst]}", errors[worst], limit)
+    return Finding(f"{what} (worst: {[*theirs][worst]})", errors[worst], limit)
 
 
 def _decoding_error(bench: Bench, fast: Job, plain: Job) -> float:

@@ -59,11 +59,15 @@ def _as_the_harness_runs() -> Iterator[None]:
         yield
 
 
+def _is_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
 def load_tasks(names: Sequence[str], folders: Sequence[str], shots: int | None, runs_unsafe_code: bool) -> Any:
     """Their data is read now, and downloaded if it must be, so that a mistake shows before the model loads."""
     from lm_eval.tasks import TaskManager
 
-    files = {name: local_path(name) for name in names if name.endswith((".yaml", ".yml"))}
+    files = {name: local_path(name) for name in names if _is_file(name)}
     paths = [local_path(folder) for folder in folders]
     if missing := [*(x for x in files.values() if not x.is_file()), *(x for x in paths if not x.is_dir())]:
         raise InputError(
@@ -104,4 +108,4 @@ def _cause(error: Exception) -> str:
 
 def _is_one_task(name: str) -> bool:
     """A group may list built-in tasks."""
-    return name.endswith((".yaml", ".yml")) and b"group" not in local_path(name).read_bytes()
+    return _is_file(name) and b"group" not in local_path(name).read_bytes()

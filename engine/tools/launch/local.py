@@ -14,6 +14,7 @@ from typing import IO
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
 from maxdeck.engine.parallel.hosts import named
+from maxdeck.engine.text import ending
 from maxdeck.engine.tools.launch.command import Command, xla_flags
 from maxdeck.engine.tools.program import PROGRAM
 from maxdeck.engine.train.signals import handled_by
@@ -119,7 +120,6 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> dict[int, int]:
 
 
 def _story(host: int, code: int, late: Sequence[int]) -> str:
-    how = f"exited with {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    hints = {-signal.SIGKILL: ", perhaps for want of memory", -signal.SIGABRT: ", as when another stops answering"}
+    hint = ", as when another stops answering" * (code == -signal.SIGABRT)
     rest = f" The launcher killed {named(late)}, still running {GRACE_SECONDS} s later." if late else ""
-    return f"host{host} {how}{hints.get(code, '')}.{rest} The same command resumes from the newest checkpoint."
+    return f"host{host} {ending(code)}{hint}.{rest} The same command resumes from the newest checkpoint."

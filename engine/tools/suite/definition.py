@@ -186,7 +186,7 @@ def _job(
     command, *words = words[words[:1] == ["maxdeck"] :] or [""]
     if command not in COMMANDS:
         raise InputError(f"{where}: `run` should begin with one of {', '.join(COMMANDS)}; it has {command!r}.")
-    words, token = without_secrets([*words, *keys] if command in TRAINING else words)
+    words, token = without_secrets([*words, *keys] if command in (*TRAINING, "bench") else words)
     token = without_secrets(keys)[1] or ("" if token.startswith("$") else token)  # Jobs inherit $HF_TOKEN.
     if command in TRAINING and (ours := next((x for x in words if x.partition("=")[0] in _OURS), None)):
         raise InputError(f"{where}: the suite names its jobs' runs, and waits for them. Remove {ours}.")

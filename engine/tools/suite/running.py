@@ -9,7 +9,7 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.buckets import any_path
-from maxdeck.engine.text import duration, figure
+from maxdeck.engine.text import duration, ending, figure
 from maxdeck.engine.tools.program import token_variables
 from maxdeck.engine.tools.suite.definition import Suite, SuiteJob
 from maxdeck.engine.tools.suite.expectations import shortfall
@@ -86,7 +86,7 @@ def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome]
     elif heard and code:
         outcome.state, outcome.reason = "stopped", f"The suite got {signal.Signals(heard).name}."
     else:
-        reason = _ending(code) if code else shortfall(summary, job.expectations) if job.trains else ""
+        reason = f"It {ending(code)}." if code else shortfall(summary, job.expectations) if job.trains else ""
         outcome.state, outcome.reason = "failed" if reason else "passed", censor(variables)(reason)
     return heard
 
@@ -96,8 +96,3 @@ def _progress(summary: Summary) -> str:
     if (latest := summary.latest(name)) is None:
         return summary.state if summary.attempts else ""
     return f"{summary.steps_done}/{summary.facts.steps} steps, {name} {figure(latest, 3)}"
-
-
-def _ending(code: int) -> str:
-    hint = ", perhaps for want of memory" * (code == -signal.SIGKILL)
-    return f"It exited with {code}." if code > 0 else f"Signal {-code} ({signal.strsignal(-code)}) ended it{hint}."
