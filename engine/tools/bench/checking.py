@@ -38,11 +38,8 @@ def check(bench: Bench) -> tuple[Job, list[Finding]]:
     _require_plain(bench.config)
     fast = _for_packed_rows(bench.job())
     plain, (of_kernel, of_chain) = _for_packed_rows(_plain_job(bench, fast)), _limits(fast)
-    found, shape = (
-        list[Finding](),
-        (fast.trainer.model.build.layout.ways("batch"), fast.config.data.max_target_length or 0),
-    )
-    pairs = zip(*(trials(job.trainer.model, *shape, is_ragged=True) for job in (fast, plain)), strict=True)
+    rows, length, found = fast.layout.ways("batch"), fast.config.data.max_target_length or 0, list[Finding]()
+    pairs = zip(*(trials(job.trainer.model, rows, length, is_ragged=True) for job in (fast, plain)), strict=True)
     for (ours, _), (theirs, _) in pairs:
         bench.on_phase(f"checking {ours.name}")
         found += _kernel(ours, theirs, plain, of_kernel)
@@ -51,8 +48,9 @@ def check(bench: Bench) -> tuple[Job, list[Finding]]:
     loss, gradients, _ = _loss_and_gradients(fast, routes)
     found.append(Finding("the model's loss", distance(loss, expected_loss), of_kernel / 10))
     found.append(_worst("the model's gradient", gradients, expected, of_chain))
-    bench.on_phase("checking the optimizer")
-    found.append(_worst(f"{fast.config.optimizer.opt_type}'s update", _update(fast), _update(plain), of_chain))
+    if (kind := fast.config.optimizer.opt_type) in ("muon", "adafactor"):  # The others work element by element.
+        bench.on_phase("checking the optimizer")
+        found.append(_worst(f"{kind}'s update", _update(fast), _update(plain), of_chain))
     bench.on_phase("checking decoding")
     return fast, [*found, Finding("decoding", _decoding_error(bench, fast, plain), of_chain)]
 
@@ -107,14 +105,12 @@ def _kernel(ours: Trial, theirs: Trial, plain: Job, limit: float) -> Iterator[Fi
     value, gradients = jax.jit(partial(both_ways, ours))(ours.inputs)
     expected, slopes = jax.jit(partial(both_ways, theirs))(same)
     yield Finding(ours.name, distance(value, expected), limit)
-    named = (
-        {
-            jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(x, np.float32)
-            for path, x in jax.tree.leaves_with_path(each)
-        }
-        for each in (gradients, slopes)
-    )
-    yield _worst(f"{ours.name}, gradient", next(named), next(named), limit)
+    yield _worst(f"{ours.name}, gradient", _by_input(gradients), _by_input(slopes), limit)
+
+
+def _by_input(gradients: Any) -> Tensors:
+    named = partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {f"input {named(path)}": np.asarray(x, np.float32) for path, x in jax.tree.leaves_with_path(gradients)}
 
 
 def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:

@@ -39,7 +39,7 @@ def ragged_context(rows: int, length: int) -> Context:
     numbers = (places[:, None] >= ends[:, None]).sum(-1)
     segments = np.where(numbers < 3, numbers + 1, 0).astype(np.int32)
     positions = ((places - np.take_along_axis(starts, numbers, 1)) * (segments > 0)).astype(np.int32)
-    return Context(*map(jnp.asarray, (np.ones_like(segments), positions, segments)))
+    return Context(jnp.ones_like(segments), jnp.asarray(positions), jnp.asarray(segments))
 
 
 class _Inputs(NamedTuple):
