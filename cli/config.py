@@ -10,6 +10,10 @@ from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, 
 app = typer.Typer(help="Look at settings.")
 
 
+def _ours(default: object) -> str:
+    return "auto" if default is None else json.dumps(default)
+
+
 @app.command()
 def show(
     arguments: JobArguments = None,
@@ -27,8 +31,11 @@ def show(
 
 
 @app.command()
-def explain(key: Annotated[str, typer.Argument(metavar="KEY")], as_json: JsonFlag = False) -> None:
-    """Say what a key does, or what becomes of one of MaxText's."""
+def explain(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="One of maxdeck's, or of MaxText's.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Say what a key does: whether it is honoured, has no effect or is refused, and where MaxText's default differs."""
     from maxdeck.engine.config.show import explain
 
     facts = explain(key.partition("=")[0])
@@ -36,12 +43,15 @@ def explain(key: Annotated[str, typer.Argument(metavar="KEY")], as_json: JsonFla
         print_json(facts)
         return
     say(f"{facts['key']}: {facts['description']}")
+    say(f"  status: {facts['status'].replace('_', ' ')}")
     if "default" in facts:
-        say(f"  default: {'auto' if facts['default'] is None else json.dumps(facts['default'])}")
+        say(f"  default: {_ours(facts['default'])}")
     if facts.get("choices"):
         say(f"  choices: {', '.join(facts['choices'])}")
     if "maxtext_default" in facts:
         say(f"  MaxText's default: {json.dumps(facts['maxtext_default'])}")
+    for job, both in facts.get("job_defaults", {}).items():
+        say(f"  in {job}: {_ours(both['default'])}; in MaxText's: {json.dumps(both['maxtext_default'])}")
     for theirs, ours in facts.get("maxtext_values", {}).items():
         say(f"  MaxText's {theirs} means {ours or 'none'} here")
 

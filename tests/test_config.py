@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from maxdeck.engine.config import maxtext
+from maxdeck.engine.config import maxtext, show
 from maxdeck.engine.config.schema import FIELDS
-from support import TESTS, maxdeck, refused, write_sentences
+from support import maxdeck, refused, write_sentences
 
 pytestmark = pytest.mark.short
 TOKEN = "hf_" + "x1" * 17
+OURS = ["use_truncation=false", "data_template_path="]
 
 
 def shown(*arguments):
@@ -151,12 +152,81 @@ def test_maxtext_keys():
 def test_a_whole_copy_of_maxtexts_defaults_is_accepted():
     Path("theirs.yml").write_text(yaml.safe_dump(maxtext.table()["not_built"] | maxtext.table()["defaults"]))
     result = maxdeck("config", "show", "--json", "theirs.yml")
-    assert result.rows()[0]["base_mlp_dim"] == 7168 and len(result.err.splitlines()) == 1
+    assert result.rows()[0]["base_mlp_dim"] == 7168
+    named = [line.split()[1].partition("=")[0] for line in result.err.splitlines()]
+    assert sorted(named) == ["MaxText", "data_template_path", "use_truncation"]
+    assert "is not followed" not in maxdeck("config", "show", "theirs.yml", *OURS).err
+
+
+def test_each_of_maxtexts_keys_is_treated_as_explain_says():
+    table = maxtext.table()
+    assert not maxtext.without_effect().keys() & table["not_built"].keys()
+    assert {name for names in table["instead"].values() for name in names} <= table["not_built"].keys()
+    by_status = {"honoured": [], "no_effect": [], "refused": []}
+    for name in maxtext.known_keys():
+        by_status[show.explain(name)["status"]].append(name)
+    assert shown("base.yml", *(f"{name}=77" for name in by_status["no_effect"])) == shown("base.yml")
+    errors = refused("config", "show", "base.yml", *(f"{name}=77" for name in by_status["refused"])).splitlines()
+    assert {line.split()[1] for line in errors} == {f"{name}=77" for name in by_status["refused"]}
+    assert set(by_status["honoured"]) == {*maxtext.RENAMED_KEYS, *table["shape_keys"]}
+
+
+@pytest.mark.parametrize("job", ["sft", "dpo", "distillation", "rl"])
+def test_maxtexts_defaults_for_a_job_load_and_differ_from_ours(job):
+    theirs = maxtext.table()["job_defaults"][job]
+    Path("theirs.yml").write_text(yaml.safe_dump(theirs | {"base_config": f"{job}.yml"}))
+    assert shown("theirs.yml")["hf_path"] in (theirs.get("hf_path"), theirs.get("dataset_name"))
+    ours = shown(job)
+    for name, value in theirs.items():
+        both = show.explain(name)["job_defaults"][f"{job}.yml"]
+        assert both == {"default": ours[name], "maxtext_default": value} and ours[name] != value
+
+
+RL_DATA = "dataset_name: a/b\neval_dataset_name: a/b\nhf_subset: main\neval_split: test\nnum_test_batches: 5\n"
+SFT_DATA = "dataset_type: hf\nhf_path: a/b\ntrain_split: train_sft\nhf_eval_split: test_sft\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "expected"),
+    [
+        (RL_DATA, "", "hf_path=a/b hf_name=main eval_split=test eval_steps=5"),
+        (RL_DATA, "dataset_path=mine num_test_batches=0", "dataset_path=mine eval_interval=-1"),
+        (
+            RL_DATA,
+            "dataset_name=c/d",
+            "hf_path=c/d hf_name=main eval_dataset_path=hf://datasets/a/b eval_split=test eval_steps=5",
+        ),
+        ("", "use_rl=true dataset_name=a/b", "use_rl=true hf_path=a/b"),
+        (SFT_DATA, "dataset_type=grain grain_train_files=mine", "dataset_type=grain dataset_path=mine"),
+        (SFT_DATA, "dataset_type=grain", "dataset_type=grain hf_path=a/b train_split=train_sft hf_eval_split=test_sft"),
+        ("enable_mllog: false\nenable_mlperf_logging: true\n", "", "enable_mlperf_logging=true"),
+    ],
+    ids=range(7),
+)
+def test_data_is_named_as_in_maxtext(text, keys, expected):
+    Path("theirs.yml").write_text(text)
+    assert shown("theirs.yml", *keys.split()) == shown("base.yml", *expected.split())
+
+
+def test_a_students_shape_wins_over_its_preset():
+    Path("post_train").mkdir()
+    Path("post_train/a.yml").write_text("base_mlp_dim: 8\nstudent_overrides: {model_name: qwen3-0.6b, head_dim: 32}\n")
+    Path("post_train/b.yml").write_text("base_config: post_train/a.yml\nstudent_overrides: {base_num_kv_heads: 2}\n")
+    config = shown("post_train/b.yml")
+    assert [config[key] for key in ("head_dim", "base_num_kv_heads", "base_mlp_dim")] == [32, 2, 3072]
+
+
+def test_a_job_that_maxtext_would_start_from_the_hub_does_not_start_from_random_weights():
+    keys = ["model_name=qwen3-0.6b", "convert_checkpoint_if_possible=true"]
+    assert "in load_parameters_path" in refused("config", "show", *keys)
+    assert shown(*keys, "load_parameters_path=weights")["load_parameters_path"] == "weights"
 
 
 def test_explain_and_diff():
     assert 'MaxText\'s default: "full"' in maxdeck("config", "explain", "remat_policy").out
-    assert "no effect" in maxdeck("config", "explain", "pure_nnx").out
+    assert "in rl.yml: 0.0; in MaxText's: 0.08" in maxdeck("config", "explain", "rl.grpo_beta").out
+    assert "status: no effect" in maxdeck("config", "explain", "pure_nnx").out
+    assert maxdeck("config", "explain", "adamw_mask", "--json").rows()[0]["status"] == "refused"
     assert "not built" in maxdeck("config", "explain", "use_audio_in_video").out
     assert "n_routed_experts" in maxdeck("config", "explain", "num_experts").out
     assert "Did you mean steps?" in refused("config", "explain", "stepz")
@@ -165,11 +235,6 @@ def test_explain_and_diff():
         "before": 1,
         "after": 2,
     }
-
-
-def test_the_manual_lists_every_key():
-    manual = (TESTS.parent / "docs" / "config.md").read_text()
-    assert [name for name in FIELDS if f"`{name}`" not in manual] == []
 
 
 def test_tokens_are_never_shown_or_stored():

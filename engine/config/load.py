@@ -12,7 +12,7 @@ from maxdeck.engine.config.blocks import BLOCK_DIFFUSION, BLOCK_KEYS, read_block
 from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
-from maxdeck.engine.config.values import NOTHING, parse_value
+from maxdeck.engine.config.values import NOTHING, listed, parse_value
 from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path
@@ -42,10 +42,12 @@ def template_for(keys: Iterable[str]) -> str | None:
 
 
 def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
+    data = maxtext.data_as_meant({**from_file, **overrides})
     from_file, overrides = _our_spelling(from_file), _our_spelling(overrides)
+    overridden = {*overrides, *listed(from_file.pop(maxtext.STUDENT, None) or [])}
     if "per_device_batch_size" in overrides:
         from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
-    settings = _with_teacher_gathered(from_file | overrides)
+    settings = _with_teacher_gathered(from_file | overrides | data)
     config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
     # A copy of MaxText's base.yml has it off. That must not change the name or the resuming of a run on text.
     idle = [] if config.data.use_sft or config.data.sft_train_on_completion_only else ["sft_train_on_completion_only"]
@@ -55,11 +57,12 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
     unknown = [name for name in foreign if name not in maxtext.known_keys()]
     problems += [_unknown_key(name) for name in unknown]
     try:
-        config = _with_shape(config, set(overrides), dotted, foreign, may_download=not problems)
+        config = _with_shape(config, overridden, dotted, foreign, may_download=not problems)
         family = shape.preset_file_of(config.model.architecture)
         used = {*unknown, *family_keys.spellings(config.model.architecture)} if foreign else set()
         known = {name: value for name, value in foreign.items() if name not in used}
         implied = {**(family.implies if family else {})}
+        implied["convert_checkpoint_if_possible"] = bool(config.model.load_parameters_path)
         if read_blocks(config.model.architecture):
             implied["attention_type"] = BLOCK_DIFFUSION
         elif given := [name for name in BLOCK_KEYS[1:] if name in foreign and name in config.model.architecture]:
@@ -118,9 +121,9 @@ def choices(name: str) -> tuple[str, ...]:
 def _our_spelling(settings: Mapping[str, Any]) -> Settings:
     spelled = {name: value for name, value in settings.items() if name not in maxtext.RENAMED_KEYS}
     given = {theirs: ours for theirs, ours in maxtext.RENAMED_KEYS.items() if settings.get(theirs)}
-    spelled |= {
-        ours: settings[theirs] for theirs, ours in given.items() if settings[theirs] != "1" or ours not in spelled
-    }
+    for theirs, ours in given.items():
+        if settings[theirs] not in ("1", "false") or ours not in spelled:  # In a copy of base.yml, ours was edited.
+            spelled[ours] = settings[theirs]
     for name in ("lora_rank", "lora_alpha"):  # MaxText's files have 0 for "not set".
         spelled |= {name: "none"} if spelled.get(name) == 0 else {}
     for name, renamed in maxtext.RENAMED_VALUES.items():

@@ -1,8 +1,9 @@
 """MaxText's keys and values that are not ours: renamed, without effect here, or not built."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from maxdeck import templates
 from maxdeck.engine.config.blocks import BLOCK_KEYS
@@ -10,11 +11,13 @@ from maxdeck.engine.config.values import parse_value, parse_yaml
 from maxdeck.engine.errors import some
 from maxdeck.engine.notices import notice
 
+Status = Literal["honoured", "no_effect", "refused"]
 RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_dataset_path"}
 RENAMED_KEYS |= {f"{x}_context_usp_ulysses_parallelism": f"{x}_sequence_parallelism" for x in ("ici", "dcn")}
-RENAMED_KEYS |= {"lora_weight_qtype": "weight_quantization", "algo": "dpo_algo"}
-TEACHER = "teacher_overrides"
-GROUPS = ("lora", "dpo", "rl", "student_overrides")  # MaxText nests their keys. Ours need no prefix, and may have it.
+RENAMED_KEYS |= {"lora_weight_qtype": "weight_quantization", "algo": "dpo_algo", "enable_mllog": "enable_mlperf_logging"}
+RENAMED_KEYS |= {"hf_subset": "hf_name", "num_test_batches": "eval_steps"}
+TEACHER, STUDENT = "teacher_overrides", "student_overrides"
+GROUPS = ("lora", "dpo", "rl", STUDENT)  # MaxText nests their keys. Ours need no prefix, and may have it.
 RENAMED_VALUES: dict[str, dict[str, str]] = {
     "attention": {
         "autoselected": "auto",
@@ -30,6 +33,7 @@ RENAMED_VALUES: dict[str, dict[str, str]] = {
     "opt_type": {"adam_pax": "adamw"},  # The same update, with the bias correction folded into the moments.
     "quantization": dict.fromkeys(("fp8_e4m3", "fp8_full", "fp8_gpu"), "fp8"),
     "remat_policy": {"minimal_flash": "minimal_with_context"},
+    "rollout_tensor_parallelism": {"-1": "auto"},
 }
 
 
@@ -43,6 +47,30 @@ def ungrouped(settings: Mapping[str, Any]) -> dict[str, Any]:
         else:
             found |= ungrouped({inner: value}) if group in GROUPS and inner else {name: value}
     return found
+
+
+def data_as_meant(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes to our keys, so that they name the data that MaxText would read. An empty value is the default."""
+    given = {name: value for name, value in settings.items() if isinstance(value, str) and value}
+    kind, name = given.get("dataset_type"), given.get("dataset_name", "")
+    changes: dict[str, Any] = {}
+    names_files = "grain_train_files" in given if kind == "grain" else kind == "tfds" and "dataset_path" in given
+    if names_files and "hf_path" in given:  # There dataset_type chooses, as when a command has files for sft.yml.
+        changes = dict.fromkeys(("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_split"), "")
+        changes |= {"train_split": ""} if kind == "grain" else {}
+    if given.get("num_test_batches") == "0":
+        changes |= {"eval_steps": "", "eval_interval": "-1"}
+    # Its RL names a hub data set with the keys that elsewhere are TFDS's.
+    has_data = bool(given.keys() & {"dataset_path", "grain_train_files", "hf_path"})
+    if not name or ":" in name or not ("hf_subset" in given or (given.get("use_rl") == "true" and not has_data)):
+        return changes
+    changes |= {"dataset_name": "", "eval_dataset_name": ""}
+    if has_data:
+        return changes | {"hf_name": given.get("hf_name", ""), "eval_split": ""}
+    changes["hf_path"] = "parquet" if "hf_train_files" in given else name
+    if (evaluated := given.get("eval_dataset_name", name)) != changes["hf_path"] and "eval_dataset_path" not in given:
+        changes["eval_dataset_path"] = f"hf://datasets/{evaluated}" if "eval_dataset_name" in given else ""
+    return changes
 
 
 @cache
@@ -59,30 +87,38 @@ def known_keys() -> set[str]:
     return {*RENAMED_KEYS, *without_effect(), *table()["not_built"]}
 
 
-def explain(name: str) -> str:
+def _instead(name: str) -> str:
+    return "".join(f" {advice}." for advice, names in table()["instead"].items() if name in names)
+
+
+def explain(name: str) -> tuple[Status, str]:
     if name in RENAMED_KEYS:
-        return f"MaxText's name for {RENAMED_KEYS[name]}, and accepted as that."
+        return "honoured", f"MaxText's name for {RENAMED_KEYS[name]}, and accepted as that."
     if name in BLOCK_KEYS:
-        return "MaxText's key for block diffusion, which is kept in the model's config. See docs/block-diffusion.md."
-    if name in table()["shape_keys"]:
-        return f"MaxText's key for config.json's {' or '.join(table()['shape_keys'][name])}, in a family that has it."
+        return "honoured", "MaxText's key for block diffusion, kept in the model's config. See docs/block-diffusion.md."
+    if spellings := " or ".join(table()["shape_keys"].get(name, ())):
+        return "honoured", f"MaxText's key for config.json's {spellings}. A family without that refuses it."
     if name in without_effect():
-        return f"A MaxText key that is accepted and has no effect: {without_effect()[name]}."
-    return f"A MaxText key that is not built. It is accepted only at MaxText's default, {table()['not_built'][name]!r}."
+        return "no_effect", f"A MaxText key that is accepted and has no effect: {without_effect()[name]}."
+    ours = f", which has no effect, or at {json.dumps(table()['ours'][name])}" if name in table()["ours"] else ""
+    accepted = f"It is accepted only at MaxText's default, {json.dumps(table()['not_built'][name])}{ours}."
+    return "refused", f"A MaxText key that is not built. {accepted}{_instead(name)}"
 
 
 def check(settings: Mapping[str, Any], implied: Mapping[str, Any], idle: Sequence[str] = ()) -> list[str]:
-    """The problems with some MaxText-only keys. `implied` holds the values that the family has anyway.
+    """The problems with some MaxText-only keys. `implied` holds the values that the job has anyway.
 
     `idle` are keys of ours that this job does not read.
     """
-    problems, ignored = [], [*idle]
+    problems, ignored, ours = [], [*idle], table()["ours"]
     for name, given in settings.items():
         if name in without_effect():
             ignored.append(name)
             continue
         value, default = parse_value(given) if isinstance(given, str) else given, table()["not_built"][name]
-        if value in (default or None, default, implied.get(name, default)):
+        if name in ours and value == default:
+            notice(f"{name}={given} is MaxText's default, and is not followed.{_instead(name)}")
+        elif value in (default, ours.get(name, default), implied.get(name, default)) or not (value or default):
             ignored.append(name)
         elif name in table()["shape_keys"]:
             problems.append(
@@ -91,7 +127,7 @@ def check(settings: Mapping[str, Any], implied: Mapping[str, Any], idle: Sequenc
         else:
             problems.append(
                 f"{name}={given} is a MaxText setting that maxdeck has not built. "
-                f"Remove it, or leave it at MaxText's default ({default!r})."
+                f"Remove it, or leave it at MaxText's default ({json.dumps(default)}).{_instead(name)}"
             )
     if ignored:
         notice(f"MaxText keys with no effect here: {some(ignored, 8)}. `maxdeck config explain KEY` says why.")

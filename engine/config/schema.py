@@ -240,7 +240,7 @@ class ParallelConfig(Section):
     pipeline_parallel_layers: CountOrAll = key(-1, "Layers in the pipeline; -1 takes the longest run that repeats.")
     custom_mesh_and_rule: str = key("", "A named set of sharding rules, such as ep-as-cp.")
     logical_axis_rules: Annotated[tuple[tuple[str, Names], ...], BeforeValidator(values.rules)] = key(
-        (), "Sharding rules of your own, over those: {vocab: [], embed: [fsdp, tensor]}."
+        (), "Sharding rules of your own: {vocab: [], embed: [fsdp, tensor]}. MaxText's own list has no effect."
     )
     sharding_tolerance: Fraction = key(0.02, "The share of the weights that may stay whole by accident, unreported.")
 

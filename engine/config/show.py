@@ -8,7 +8,12 @@ import yaml
 from maxdeck.engine.config import maxtext
 from maxdeck.engine.config.load import choices
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
+from maxdeck.engine.config.sources import JOB_TEMPLATES, read_config
+from maxdeck.engine.config.values import parse_value
 from maxdeck.engine.errors import InputError, did_you_mean
+
+_STRUCTURE = dict.fromkeys(maxtext.GROUPS, "MaxText's group of keys. They work within it, after its name, or alone.")
+_STRUCTURE["base_config"] = "In a file: the file or template that it builds on."
 
 
 def defaults() -> dict[str, Any]:
@@ -41,19 +46,33 @@ def changes_since(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[
 
 
 def explain(name: str) -> dict[str, Any]:
-    (name,) = maxtext.ungrouped({name: None})
+    (name,) = maxtext.ungrouped({name.removeprefix(f"{maxtext.TEACHER}."): None})
     if name in FIELDS:
+        theirs, jobs = maxtext.table()["defaults"], maxtext.table()["job_defaults"]
         facts = {
             "key": name,
+            "status": "honoured",
             "section": SECTION_OF[name],
             "description": FIELDS[name].description,
             "default": "" if name in SECRETS else defaults()[name],
             "choices": list(choices(name)),
             "maxtext_values": maxtext.RENAMED_VALUES.get(name, {}),
+            "job_defaults": {
+                f"{job}.yml": {"default": _in_template(job, name), "maxtext_default": values[name]}
+                for job, values in jobs.items()
+                if name in values
+            },
         }
-        theirs = maxtext.table()["defaults"]
         return facts | ({"maxtext_default": theirs[name]} if name in theirs else {})
+    if name in _STRUCTURE:
+        return {"key": name, "status": "honoured", "description": _STRUCTURE[name]}
     if name in maxtext.known_keys():
-        return {"key": name, "description": maxtext.explain(name)}
+        status, description = maxtext.explain(name)
+        return {"key": name, "status": status, "description": description}
     hint = did_you_mean(name, [*FIELDS, *maxtext.known_keys()])
     raise InputError(f"Unknown key {name}.{hint} `maxdeck config show` lists the keys.")
+
+
+def _in_template(job: str, name: str) -> Any:
+    given = read_config(JOB_TEMPLATES / f"{job}.yml")
+    return parse_value(given[name]) if name in given else defaults()[name]

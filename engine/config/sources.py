@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck import templates
-from maxdeck.engine.config.maxtext import ungrouped
+from maxdeck.engine.config.maxtext import STUDENT, ungrouped
 from maxdeck.engine.config.schema import SECRETS
 from maxdeck.engine.config.values import parse_yaml, unquoted
 from maxdeck.engine.errors import InputError, did_you_mean
@@ -60,7 +60,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
     if wanted.stem in built_in and wanted.suffix in ("", ".yml", ".yaml"):
         if len(wanted.parts) == 1:
             return built_in[wanted.stem]
-        if "configs" in wanted.parts:
+        if {"configs", "post_train"} & set(wanted.parts):
             notice(f"{name} does not exist, so the built-in {wanted.stem}.yml stands in for it.")
             return built_in[wanted.stem]
     if (run := Path("runs", name, "config.yml")).is_file():
@@ -76,11 +76,17 @@ def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     settings = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path)) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
-    settings = ungrouped(settings)
+    student = settings.get(STUDENT)
+    # Their names are kept, since like key=value they win over a preset's shape.
+    settings = ungrouped(settings) | ({STUDENT: [*student]} if isinstance(student, dict) else {})
     base = settings.pop("base_config", "")
     if not base:
         return settings
-    parent = find_config(str(base), path.parent)
+    is_from_above = str(base).startswith(f"{path.parent.name}/") and not (path.parent / str(base)).exists()
+    parent = find_config(str(base), path.parent.parent if is_from_above else path.parent)  # As post_train/sft.yml.
     if parent.resolve() == path.resolve() and (JOB_TEMPLATES / path.name).exists():
         parent = JOB_TEMPLATES / path.name  # A user's own base.yml that builds on ours.
-    return read_config(parent, (*children, path.resolve())) | settings
+    inherited = read_config(parent, (*children, path.resolve()))
+    if isinstance(student, dict) and isinstance(inherited.get(STUDENT), list):
+        settings[STUDENT] += inherited[STUDENT]
+    return inherited | settings
