@@ -11,7 +11,7 @@ from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, 
 def bench(
     arguments: JobArguments = None,
     tune: Annotated[bool, typer.Option("--tune", help="Try remat policies and block sizes; keep the best.")] = False,
-    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timings, of which the median counts.")] = 5,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="How often to time each. The median counts.")] = 5,
     as_json: JsonFlag = False,
 ) -> None:
     """Time a job's step and each of its kernels on this host, against a plain matmul. It needs no data or weights.

@@ -30,10 +30,10 @@ def compile_(
     ] = False,
     again: Annotated[bool, typer.Option("--again", help="Compile even if the answer is remembered.")] = False,
     hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the compiled program's text.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite that file.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the file of --hlo.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compile the real step for TPUs that are not there: its memory and collectives. Exits 1 if it does not fit.
+    """Compile the real step for TPUs that this host lacks: its memory and collectives. Exits 1 if it does not fit.
 
     Example: maxdeck compile model_name=llama3.1-8b max_target_length=8192 --hardware v6e-8
     """

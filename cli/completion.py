@@ -14,10 +14,12 @@ from maxdeck.cli.output import say
 from maxdeck.engine.errors import InputError
 
 
-def completion(shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="bash|zsh|fish")]) -> None:
+def completion(
+    shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="bash|zsh|fish", help="Your shell.")],
+) -> None:
     """Print the script that completes commands, keys, values and runs.
 
-    bash, zsh: eval "$(maxdeck completion bash)".  fish: maxdeck completion fish | source
+    In ~/.bashrc: eval "$(maxdeck completion bash)"; likewise in ~/.zshrc. In fish: maxdeck completion fish | source
     """
     say((templates.FOLDER / "completion" / f"maxdeck.{shell}").read_text().rstrip())
 

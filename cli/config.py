@@ -7,7 +7,7 @@ import typer
 
 from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
 
-app = typer.Typer(help="Look at settings.")
+app = typer.Typer(help="Show, explain and compare settings.")
 
 
 def _ours(default: object) -> str:

@@ -106,7 +106,7 @@ def convert(
     overrides: Overrides = None,
     to: Annotated[str | None, typer.Option(metavar="|".join(TARGETS), help="The format to write.")] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="|".join(DTYPES), help="Of the weights. Default: as stored.")
+        str | None, typer.Option(metavar="|".join(DTYPES), help="The weights' type. Default: as stored.")
     ] = None,
     drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Write the weights alone.")] = False,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a LoRA adapter into its base.")] = False,
@@ -118,7 +118,7 @@ def convert(
         int | None, typer.Option("--average-last", metavar="N", min=1, help="Average a run's last N checkpoints.")
     ] = None,
     shard_size: Annotated[
-        str | None, typer.Option("--max-shard-size", metavar="SIZE", help="Of a safetensors file. Default: 5GB.")
+        str | None, typer.Option("--max-shard-size", metavar="SIZE", help="The largest safetensors file. Default: 5GB.")
     ] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Keep the result only if its logits agree.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a model that is at DST.")] = False,

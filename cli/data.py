@@ -41,12 +41,12 @@ def _leave_the_chips_alone() -> None:
 @app.command()
 def preview(
     arguments: JobArguments = None,
-    step: Annotated[int, typer.Option(min=0, help="Whose batch to show.")] = 0,
+    step: Annotated[int, typer.Option(min=0, help="Show this step's batch.")] = 0,
     rows: Annotated[int | None, typer.Option(min=1, help="How many rows. Default: 4, or all with --json.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Do not shorten long documents.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a batch as the model will see it. The chips are left alone."""
+    """Show a batch as the model will see it. It uses no accelerator."""
     config = _job(arguments)
     with counted("reading") as show:
         _leave_the_chips_alone()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
-    """Continue `prompt`, with a job's config and MaxText's keys.
+    """Generate as MaxText's decode does: continue the text in prompt=, with a job's config and keys.
 
     It adds max_target_length - max_prefill_predict_length tokens, or stops at the end of the text.
     """

@@ -21,23 +21,26 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Start a training job on several processes or hosts.", rich_markup_mode=None)
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would run, and run nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-Hardware = Annotated[str, typer.Option(metavar="NAME", help="Such as v6e-256, 2xv5p-128 or h100-16.")]
+Hardware = Annotated[str, typer.Option(metavar="NAME", help="What it runs on, such as v6e-256, 2xv5p-128 or h100-16.")]
 Program = Annotated[str, typer.Option(metavar="PATH", help="The maxdeck program on the hosts.")]
-Zone = Annotated[str, typer.Option(help="The zone, if not the tool's default.", show_default=False)]
-Project = Annotated[str, typer.Option(help="The project, if not the tool's default.", show_default=False)]
+Zone = Annotated[str, typer.Option(help="The Google Cloud zone. Default: the tool's.", show_default=False)]
+Project = Annotated[str, typer.Option(help="The Google Cloud project. Default: the tool's.", show_default=False)]
 Options = Annotated[
-    list[str] | None, typer.Option("--option", metavar="FLAG", help="Passed on to the tool: --option=--qos=high.")
+    list[str] | None,
+    typer.Option(
+        "--option", metavar="FLAG", help="A flag for the tool that submits it: --option=--qos=high. Repeatable."
+    ),
 ]
 
 
 @app.command()
 def local(
     arguments: JobArguments = None,
-    processes: Annotated[int, typer.Option("--processes", "-n", min=2, max=64, help="How many.")] = 2,
+    processes: Annotated[int, typer.Option("--processes", "-n", min=2, max=64, help="How many to start.")] = 2,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Processes on this machine, each in the role of a host."""
+    """Train in several processes on this machine, each in the role of a host."""
     from maxdeck.engine.tools.launch.command import Command
     from maxdeck.engine.tools.launch.local import plan_processes, run_elastic_processes, run_processes
     from maxdeck.engine.tools.preflight import load_training_config
@@ -66,7 +69,7 @@ def tpu_vm(
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Every worker of a TPU that exists, by gcloud."""
+    """Train on every worker of an existing TPU, through gcloud."""
     from maxdeck.engine.tools.launch.cloud import on_tpu_vms
 
     command, work = _plan(arguments, hardware, program, tpu_only=True)
@@ -83,11 +86,13 @@ def gke(
     hardware: Hardware,
     image: Annotated[str, typer.Option(help="A container image that has maxdeck and bash.")],
     arguments: JobArguments = None,
-    tool: Annotated[Literal["kubectl", "xpk", "gcluster"], typer.Option(help="What submits it.")] = "kubectl",
+    tool: Annotated[
+        Literal["kubectl", "xpk", "gcluster"], typer.Option(metavar="kubectl|xpk|gcluster", help="What submits it.")
+    ] = "kubectl",
     restarts: Annotated[int, typer.Option(min=0, help="Times to restart, and resume, after a failure.")] = 3,
     secret: Annotated[str, typer.Option(help="kubectl: a Secret of variables, such as HF_TOKEN.")] = "",
     service_account: Annotated[str, typer.Option(help="kubectl: the pods' account, for the bucket.")] = "",
-    volume: Annotated[list[str] | None, typer.Option(metavar="CLAIM:/PATH", help="kubectl: one to mount.")] = None,
+    volume: Annotated[list[str] | None, typer.Option(metavar="CLAIM:/PATH", help="kubectl: a volume to mount.")] = None,
     cluster: Annotated[str, typer.Option(help="xpk and gcluster: the cluster.")] = "",
     zone: Zone = "",
     project: Project = "",
@@ -96,7 +101,7 @@ def gke(
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """A JobSet on TPUs in Kubernetes, by kubectl, XPK or Cluster Toolkit."""
+    """Train on TPUs in Kubernetes, as a JobSet, through kubectl, XPK or Cluster Toolkit."""
     from maxdeck.engine.tools.launch import cloud
 
     if tool == "kubectl" and (cluster or zone or project):
@@ -130,7 +135,7 @@ def slurm(
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """A batch job with one task a node, by sbatch."""
+    """Train in a Slurm batch job with one task a node, through sbatch."""
     from maxdeck.engine.tools.launch.cloud import on_slurm
 
     command, work = _plan(arguments, hardware, program, tpu_only=False)

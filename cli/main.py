@@ -63,7 +63,9 @@ for name, group in {"config": config, "data": data, "runs": runs, "launch": laun
 def options(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show tracebacks. It goes before or after any command.")
+    ] = False,
     directory: OutputDirectory = "runs",
     readonly: monitor.ReadonlyFlag = False,
     no_mouse: monitor.NoMouseFlag = False,

@@ -10,9 +10,15 @@ from maxdeck.engine.errors import InputError
 if TYPE_CHECKING:
     from maxdeck.engine.data.attachments import Attachment
 
-Images = Annotated[list[str] | None, typer.Option("--image", metavar="FILE", help="Show it this image. Repeatable.")]
-Videos = Annotated[list[str] | None, typer.Option("--video", metavar="FILE", help="The same for a video.")]
-Sounds = Annotated[list[str] | None, typer.Option("--audio", metavar="FILE", help="The same for audio.")]
+Images = Annotated[
+    list[str] | None, typer.Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")
+]
+Videos = Annotated[
+    list[str] | None, typer.Option("--video", metavar="FILE", help="A video for the prompt. Repeatable.")
+]
+Sounds = Annotated[
+    list[str] | None, typer.Option("--audio", metavar="FILE", help="A sound for the prompt. Repeatable.")
+]
 
 
 def attached(**files: Sequence[str] | None) -> list["Attachment"]:

@@ -16,11 +16,15 @@ HARDWARE_HELP = "A slice (v6e-256, 2xv5p-128, h100-16), host, or a chip (v5p) fo
 def mesh(
     arguments: JobArguments = None,
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help=HARDWARE_HELP)] = None,
-    tokens: Annotated[str | None, typer.Option(metavar="N", help="The budget, as 2T. Default: 20 a parameter.")] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="Tokens to train on, such as 2T. Default: 20 a parameter.")
+    ] = None,
     top: Annotated[int | None, typer.Option(min=1, help="Candidates to list. Default: 10, or all in JSON.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Ask the TPU compiler about the best 3, or --top.")] = False,
-    write: Annotated[str | None, typer.Option(metavar="FILE", help="Put the best in CONFIG, or a new file.")] = None,
-    wizard: Annotated[bool, typer.Option("--wizard", help="Choose on a screen, as without --hardware.")] = False,
+    write: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the best one's keys to CONFIG, or a new file.")
+    ] = None,
+    wizard: Annotated[bool, typer.Option("--wizard", help="Choose interactively, as without --hardware.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Ask nothing. The hardware is then this host.")] = False,
     as_json: JsonFlag = False,
 ) -> None:

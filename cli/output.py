@@ -22,7 +22,7 @@ _PLAIN_LINE_SECONDS = 10
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 JobArguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[CONFIG] [key=value ...]", help="A .yml file or a template's name, then overrides."),
+    typer.Argument(metavar="[CONFIG] [key=value ...]", help="A .yml file, a template or a run; then keys, which win."),
 ]
 OutputDirectory = Annotated[str, typer.Option("--dir", help="The folder that holds the runs.")]
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.runs.control import Action
     from maxdeck.engine.runs.folder import RunFolder
 
-app = typer.Typer(help="Look at runs, and make requests of live ones.")
+app = typer.Typer(help="List runs and their metrics; ask a live one to save, profile or stop.")
 CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")]
 WaitFlag = Annotated[bool, typer.Option("--wait", help="Return when it is done; exit with 1 if the job ends first.")]
@@ -56,7 +56,9 @@ def describe_run(run: "RunFolder") -> dict[str, Any]:
 
 @app.command("list")
 def list_(
-    folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help="Default: runs.")] = None,
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[FOLDER]", help="The folder that holds them. Default: runs.")
+    ] = None,
     as_json: JsonFlag = False,
     as_csv: CsvFlag = False,
 ) -> None:
@@ -90,11 +92,11 @@ def list_(
 @app.command()
 def metrics(
     run: RunArgument,
-    evals: Annotated[bool, typer.Option("--evals", help="The evaluations, in place of the steps.")] = False,
+    evals: Annotated[bool, typer.Option("--evals", help="Show the held-out evaluations instead.")] = False,
     directory: OutputDirectory = "runs",
     as_json: JsonFlag = False,
     as_csv: CsvFlag = False,
-    scores: Annotated[bool, typer.Option("--scores", help="What `maxdeck eval` found, in their place.")] = False,
+    scores: Annotated[bool, typer.Option("--scores", help="Show what `maxdeck eval` found instead.")] = False,
 ) -> None:
     """Show a run's steps: a sample of them in a table, or all with --json or --csv."""
     from maxdeck.engine.runs.events import history
@@ -131,7 +133,7 @@ def save(run: RunArgument, wait: WaitFlag = False, directory: OutputDirectory = 
 @app.command()
 def profile(
     run: RunArgument,
-    steps: Annotated[int | None, typer.Option(min=1, help="Default: the run's profiler_steps.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Steps to trace. Default: profiler_steps.")] = None,
     wait: WaitFlag = False,
     directory: OutputDirectory = "runs",
 ) -> None:

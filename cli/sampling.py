@@ -9,8 +9,8 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
 Temperature = Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")]
-TopK = Annotated[int, typer.Option(min=0, help="Sample from this many tokens; 0 is all.")]
-TopP = Annotated[float, typer.Option(min=0, max=1, help="Sample from this much probability.")]
+TopK = Annotated[int, typer.Option(min=0, help="Sample from the likeliest so many tokens; 0 is all.")]
+TopP = Annotated[float, typer.Option(min=0, max=1, help="Sample from the likeliest tokens that add up to this.")]
 MinP = Annotated[float, typer.Option(min=0, max=1, help="Leave out tokens below this share of the likeliest.")]
 RepetitionPenalty = Annotated[
     float, typer.Option(min=0.01, max=100, help="Above 1, tokens that were seen become less likely.")

@@ -18,7 +18,8 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 is all of them.")] = "127.0.0.1",
     api_key: Annotated[
-        str | None, typer.Option(envvar="MAXDECK_API_KEY", metavar="KEY", help="What clients must send.")
+        str | None,
+        typer.Option(envvar="MAXDECK_API_KEY", metavar="KEY", help="The bearer token that clients must send."),
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="The model's id. Default: MODEL.")] = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait for a slot.")] = 256,

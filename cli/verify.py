@@ -16,13 +16,13 @@ def verify(
     overrides: Overrides = None,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="What transformers loads, if not MODEL itself: its original, say."),
+        typer.Option(metavar="MODEL", help="What transformers loads. Default: MODEL itself."),
     ] = None,
     length: Annotated[
         int | None, typer.Option(min=2, help="Tokens to compare on. Default: past a short window.")
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Compare only the first N, to save memory.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Of the random tokens.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the random tokens.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare a model with transformers, layer by layer, and name the first block that differs."""
