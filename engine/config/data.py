@@ -67,7 +67,9 @@ class DataConfig(Section):
     mixture_weights: Annotated[tuple[tuple[Seed, tuple[Amount, ...]], ...], BeforeValidator(_weights_by_step)] = key(
         (), "The mixture's weights from later steps on: {9000: [0.2, 0.8]}."
     )
-    dataset_name: str = key(DEFAULT_TFDS_NAME, "A TFDS data set within dataset_path. In RL without that, one on the hub.")
+    dataset_name: str = key(
+        DEFAULT_TFDS_NAME, "A TFDS data set within dataset_path. In RL without that, one on the hub."
+    )
     train_split: str = key("train", "The split to train on, of a TFDS or Hugging Face data set.")
     hf_path: str = key("", "A Hugging Face data set in place of dataset_path: OWNER/NAME[@REVISION], or a folder.")
     hf_name: str = key("", "Its subset.")

@@ -14,7 +14,11 @@ from maxdeck.engine.notices import notice
 Status = Literal["honoured", "no_effect", "refused"]
 RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_dataset_path"}
 RENAMED_KEYS |= {f"{x}_context_usp_ulysses_parallelism": f"{x}_sequence_parallelism" for x in ("ici", "dcn")}
-RENAMED_KEYS |= {"lora_weight_qtype": "weight_quantization", "algo": "dpo_algo", "enable_mllog": "enable_mlperf_logging"}
+RENAMED_KEYS |= {
+    "lora_weight_qtype": "weight_quantization",
+    "algo": "dpo_algo",
+    "enable_mllog": "enable_mlperf_logging",
+}
 RENAMED_KEYS |= {"hf_subset": "hf_name", "num_test_batches": "eval_steps"}
 TEACHER, STUDENT = "teacher_overrides", "student_overrides"
 GROUPS = ("lora", "dpo", "rl", STUDENT)  # MaxText nests their keys. Ours need no prefix, and may have it.
