@@ -174,7 +174,7 @@ def test_each_of_maxtexts_keys_is_treated_as_explain_says():
 @pytest.mark.parametrize("job", ["sft", "dpo", "distillation", "rl"])
 def test_maxtexts_defaults_for_a_job_load_and_differ_from_ours(job):
     theirs = maxtext.table()["job_defaults"][job]
-    Path("theirs.yml").write_text(yaml.safe_dump(theirs | {"base_config": f"{job}.yml"}))
+    Path("theirs.yml").write_text(yaml.safe_dump({"base_config": f"{job}.yml", "student_overrides": theirs}))
     assert shown("theirs.yml")["hf_path"] in (theirs.get("hf_path"), theirs.get("dataset_name"))
     ours = shown(job)
     for name, value in theirs.items():

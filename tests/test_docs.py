@@ -1,16 +1,22 @@
 """The manual against the code: its generated pages, its links, and its commands."""
 
+import importlib.util
+import io
 import re
 import runpy
 import shlex
+import shutil
+from pathlib import Path
 
+import pyarrow
+import pytest
 import typer
 
 from maxdeck.cli.main import app
 from maxdeck.engine.config import load, maxtext, show
 from maxdeck.engine.config.schema import FIELDS
 from maxdeck.engine.config.sources import split_arguments
-from support import TESTS
+from support import TESTS, TINY, maxdeck, sentences, write_jsonl, write_sentences
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -87,3 +93,95 @@ def test_commands_parse():
         except Exception as error:
             wrong.append(f"{page.name}: maxdeck {shlex.join(words)}: {error!r}")
     assert len(lines) > 100 and not wrong, "\n".join(wrong)
+
+
+NOT_RUN = {
+    "^serve": "It never ends. test_serve.py starts it.",
+    "^eval .*--tasks": "The tasks are data sets on the hub.",
+    "^suite .*(report|--rerun-failed)": "They need a suite that has run, as in test_suite.py.",
+    **({} if importlib.util.find_spec("libtpu") else {"^compile": "It needs libtpu."}),
+}
+SHORT = "steps=2 global_batch_size=8 max_target_length=64 eval_steps=1"
+SMALL_LLAMA = "base_emb_dim=32 base_mlp_dim=48 base_num_decoder_layers=8 head_dim=8 vocab_size=264"
+# A line's stand-in: each of these replaces what it matches. No bucket is reached, since a dry launch opens none.
+EDITS = {
+    "gs://bucket/": "",
+    " --dashboard": "",
+    "=151669": "=257",
+    r"\bRUN\b": "mine",
+    "^init .*": r"\g<0> --yes --force --job finetune --model MODEL --data some.txt",
+    "^monitor .*": r"\g<0> --once",
+    "^(train|sft|dpo|distill|launch local)(?!.*(Wan|--dry-run)).*": rf"\g<0> {SHORT}",
+    "^rl .*": r"\g<0> steps=1 batch_size=1 max_target_length=72 max_prefill_predict_length=64 eval_steps=1",
+    "^train .*Wan.*": r"\g<0> steps=1 global_batch_size=8",
+    "^(train|generate) .*Wan.*": r"\g<0> video_frames=9 video_height=32 video_width=48 max_caption_length=12",
+    "^(train|convert|verify) .*llama3.1-8b.*": rf"\g<0> {SMALL_LLAMA}",
+    "^distill model_name=gpt2 .*": r"\g<0> base_emb_dim=48 head_dim=4 base_num_decoder_layers=2 vocab_size=264",
+    "^bench .*": rf"\g<0> {SMALL_LLAMA} base_num_decoder_layers=1 max_target_length=128 --repeats 1",
+    "^chat .*": r"\g<0> --max-new-tokens 4",
+    "^launch (?!local).*": r"\g<0> base_output_directory=gs://bucket/runs --dry-run",
+    "^launch local .*": r"\g<0> --yes",
+    "^compile .*": r"\g<0> --quick",
+    "^suite run .*": r"\g<0> --dry-run",
+}
+
+
+def write_stand_ins(text):
+    """A folder wins over the hub's model of that name."""
+    from references import save_chat_model, save_reference
+
+    save_chat_model("MODEL", max_position_embeddings=2048, **{"num_hidden_layers": 28} if "2[6-9]" in text else {})
+    for name in {
+        *re.findall(r"\b(?:TEACHER|(?:openai-community|HuggingFaceTB|meta-llama)/[\w.-]+|Qwen/Qwen3-0.6B)", text)
+    }:
+        shutil.copytree("MODEL", name)
+    for name in ("some.txt", "other.txt", "notes.txt"):
+        Path(name).write_text("\n\n".join(sentences(400)))
+    for name in ("texts.jsonl", "held-out.jsonl"):
+        write_sentences(name)
+    for folder in map(Path, ("data", "corpus")):
+        folder.mkdir()
+        (folder / "a.jsonl.zst").write_bytes(pyarrow.compress(Path("texts.jsonl").read_bytes(), "zstd", True))
+    write_jsonl("chats.jsonl", ({"prompt": f"{n}?", "completion": "Yes"} for n in range(40)))
+    write_jsonl("pairs.jsonl", ({"prompt": f"{n}?", "chosen": "Yes", "rejected": "No"} for n in range(40)))
+    write_jsonl("questions.jsonl", ({"question": f"{n} + 1?", "answer": n + 1} for n in range(40)))
+    Path("chatml.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+    )
+    tiny = [x for x in TINY if "batch" not in x and "length" not in x] + ["dataset_path=some.txt"]
+    Path("job.yml").write_text("\n".join(x.replace("=", ": ") for x in [*tiny, "max_target_length=128"]))
+    if re.search(r"\b(mine|RUN)\b", text) and "run_name=mine" not in text:
+        start = ["load_parameters_path=MODEL", "dataset_path=some.txt", *SHORT.split()]
+        maxdeck("train", *start, "steps=100", "run_name=mine")
+    if "maxtext-run" in text:
+        job = ["model_name=llama3.1-8b", *SMALL_LLAMA.split(), "dataset_type=synthetic", *SHORT.split()]
+        maxdeck("train", *job, "run_name=theirs")
+        maxdeck("convert", "theirs", "maxtext-run", "--to", "maxtext")
+        maxdeck("convert", "theirs", "meta-llama/Llama-3.1-8B", "--to", "hf", "--force")
+    if "pythia" in text:
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+        save_reference(("gpt_neox", sizes | {"vocab_size": 96}), "EleutherAI/pythia-70m")
+    if "Qwen3-VL" in text:
+        from media_models import save_image, save_media_model
+
+        save_media_model("qwen3_vl", "Qwen/Qwen3-VL-2B-Instruct")
+        save_image("cat.jpg", 24, 24)
+    if "Wan" in text:
+        from video_support import write_clips, write_tiny
+
+        write_tiny("Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
+        write_clips(Path(), 8, 9, 32, 48)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [x for x in PAGES if commands_in(x)], ids=lambda page: page.stem)
+def test_commands_run(page, monkeypatch):
+    lines = [shlex.join(words) for words in commands_in(page)]
+    write_stand_ins("\n".join(lines))
+    for line in (x for x in lines if not any(re.search(pattern, x) for pattern in NOT_RUN)):
+        for pattern, replacement in EDITS.items():
+            line = re.sub(pattern, replacement, line)
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+        print("maxdeck", line)
+        maxdeck(*shlex.split(line))

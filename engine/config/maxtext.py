@@ -66,11 +66,12 @@ def data_as_meant(settings: Mapping[str, Any]) -> dict[str, Any]:
         changes |= {"eval_steps": "", "eval_interval": "-1"}
     # Its RL names a hub data set with the keys that elsewhere are TFDS's.
     has_data = bool(given.keys() & {"dataset_path", "grain_train_files", "hf_path"})
-    if not name or ":" in name or not ("hf_subset" in given or (given.get("use_rl") == "true" and not has_data)):
+    if not name or ":" in name or not ("hf_subset" in settings or (given.get("use_rl") == "true" and not has_data)):
         return changes
-    changes |= {"dataset_name": "", "eval_dataset_name": ""}
+    subset = given.get("hf_name", "" if has_data else given.get("hf_subset", ""))
+    changes |= {"dataset_name": "", "eval_dataset_name": "", "hf_name": subset}
     if has_data:
-        return changes | {"hf_name": given.get("hf_name", ""), "eval_split": ""}
+        return changes | {"eval_split": ""}
     changes["hf_path"] = "parquet" if "hf_train_files" in given else name
     if (evaluated := given.get("eval_dataset_name", name)) != changes["hf_path"] and "eval_dataset_path" not in given:
         changes["eval_dataset_path"] = f"hf://datasets/{evaluated}" if "eval_dataset_name" in given else ""
