@@ -130,7 +130,8 @@ def write_stand_ins(text):
     """A folder wins over the hub's model of that name."""
     from references import save_chat_model, save_reference
 
-    save_chat_model("MODEL", max_position_embeddings=2048, **{"num_hidden_layers": 28} if "2[6-9]" in text else {})
+    layers = 28 if "trainable_parameters_mask" in text else 2  # It names late layers.
+    _, tokenizer = save_chat_model("MODEL", max_position_embeddings=2048, num_hidden_layers=layers)
     for name in {
         *re.findall(r"\b(?:TEACHER|(?:openai-community|HuggingFaceTB|meta-llama)/[\w.-]+|Qwen/Qwen3-0.6B)", text)
     }:
@@ -161,7 +162,8 @@ def write_stand_ins(text):
         maxdeck("convert", "theirs", "meta-llama/Llama-3.1-8B", "--to", "hf", "--force")
     if "pythia" in text:
         sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-        save_reference(("gpt_neox", sizes | {"vocab_size": 96}), "EleutherAI/pythia-70m")
+        save_reference(("gpt_neox", sizes | {"vocab_size": 258}), "EleutherAI/pythia-70m")
+        tokenizer.save_pretrained("EleutherAI/pythia-70m")
     if "Qwen3-VL" in text:
         from media_models import save_image, save_media_model
 
@@ -174,14 +176,19 @@ def write_stand_ins(text):
         write_clips(Path(), 8, 9, 32, 48)
 
 
+def runnable(page):
+    return [x for x in map(shlex.join, commands_in(page)) if not any(re.search(pattern, x) for pattern in NOT_RUN)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [x for x in PAGES if commands_in(x)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [x for x in PAGES if runnable(x)], ids=lambda page: page.stem)
 def test_commands_run(page, monkeypatch):
-    lines = [shlex.join(words) for words in commands_in(page)]
-    write_stand_ins("\n".join(lines))
-    for line in (x for x in lines if not any(re.search(pattern, x) for pattern in NOT_RUN)):
+    write_stand_ins("\n".join(runnable(page)))
+    for line in runnable(page):
         for pattern, replacement in EDITS.items():
             line = re.sub(pattern, replacement, line)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
         print("maxdeck", line)
+        if line.startswith(("train", "sft", "dpo", "distill", "rl")):  # A real preset would take the host's memory.
+            assert maxdeck(*shlex.split(line), "--dry-run", "--json").rows()[0]["parameters"] < 1e7
         maxdeck(*shlex.split(line))
