@@ -59,8 +59,8 @@ def random_scheduler(options):
 
 
 def stored_scheduler(options):
-    from maxdeck.cli.models import use_config
     from maxdeck.engine.parallel.devices import open_devices
+    from maxdeck.engine.tools.model_config import use_config
 
     config = use_config(
         options.model, {"dtype": options.dtype, "enable_prefix_caching": False}, ["enable_prefix_caching"]

@@ -6,13 +6,21 @@ import typer
 
 from maxdeck.cli.compile import phases, planned_config
 from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
+from maxdeck.engine.errors import InputError
+
+_REPEATS = 5
 
 
 def bench(
     arguments: JobArguments = None,
     tune: Annotated[bool, typer.Option("--tune", help="Try remat policies and block sizes; keep the best.")] = False,
-    repeats: Annotated[int, typer.Option(min=1, max=1000, help="How often to time each. The median counts.")] = 5,
+    repeats: Annotated[
+        int, typer.Option(min=1, max=1000, help="How often to time each. The median counts.")
+    ] = _REPEATS,
     as_json: JsonFlag = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Time nothing: compare each fast path with its reference on the CPU.")
+    ] = False,
 ) -> None:
     """Time a job's step and each of its kernels on this host, against a plain matmul. It needs no data or weights.
 
@@ -20,6 +28,8 @@ def bench(
     """
     from maxdeck.engine.parallel.devices import open_devices
 
+    if check and (tune or repeats != _REPEATS):
+        raise InputError("--check times nothing, so it cannot go with --tune or --repeats. Run them apart.")
     config = planned_config(arguments)
     with phases("opening the devices") as on_phase:
         devices = open_devices(config.hardware)
@@ -29,8 +39,30 @@ def bench(
         with matmul_precision(config):
             timing = Bench(config, devices, repeats, on_phase)
             tried = timing.tune() if tune else []
-            report = timing.report(timing.job()) | {"tried": tried}
-    print_json(report) if as_json else _print_report(report)
+            report = _checked(timing) if check else timing.report(timing.job()) | {"tried": tried}
+    (print_json if as_json else _print_findings if check else _print_report)(report)
+    raise typer.Exit(int(check and not report["matches"]))
+
+
+def _checked(timing: Any) -> dict[str, Any]:
+    from maxdeck.engine.tools.bench.checking import check
+
+    job, findings = check(timing)
+    rows = [finding._asdict() | {"holds": finding.holds} for finding in findings]
+    return {"job": job.facts(), "matches": all(row["holds"] for row in rows), "findings": rows}
+
+
+def _print_findings(report: dict[str, Any]) -> None:
+    from maxdeck.engine.runs.story import describe_setup
+
+    say(f"{report['job']['model']}\n{describe_setup(report['job'])}\n")
+    rows = (
+        (x["what"], f"{x['error']:.1e}", f"{x['limit']:.1e}", "ok" if x["holds"] else "FAILED")
+        for x in report["findings"]
+    )
+    print_table(("compared", "error", "limit", ""), rows)
+    plainer = "attention=xla leaves out the Pallas and cuDNN kernels for attention and recurrence."
+    say("\nAll match their references." if report["matches"] else f"\nNot all match. {plainer}")
 
 
 def _milliseconds(seconds: float | None) -> str:

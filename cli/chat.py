@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from maxdeck.cli.media import Images, Sounds, Videos, attached, with_towers_for
-from maxdeck.cli.models import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, Model, keys_of, use_config
+from maxdeck.cli.models import Model, keys_of
 from maxdeck.cli.output import say, tell, working
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
+from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.train.signals import deferred_signals, quit_now
 from maxdeck.tui.terminal import is_interactive
 

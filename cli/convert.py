@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import MODEL_HELP, TEMPLATE_KEYS, Overrides, found_model, keys_of, model_config
+from maxdeck.cli.models import MODEL_HELP, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, metered, print_json, say, working
 from maxdeck.engine.errors import InputError, require_extra
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import size
+from maxdeck.engine.tools.model_config import TEMPLATE_KEYS, found_model, model_config
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, Model, Overrides, found_model, keys_of, use_config
+from maxdeck.cli.models import Model, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, counted, print_json, print_table, say
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
 from maxdeck.engine.notices import notice
 from maxdeck.engine.tools.evaluate.plan import Plan, Results, as_scores, with_errors
+from maxdeck.engine.tools.model_config import DECODER_KEYS, TEMPLATE_KEYS, found_model, use_config
 
 Several = list[str] | None
 

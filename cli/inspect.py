@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from maxdeck.cli import monitor
-from maxdeck.cli.models import Model, Overrides, found_model, keys_of
+from maxdeck.cli.models import Model, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, metered, print_json, print_table, say, working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import one_line, size
+from maxdeck.engine.tools.model_config import found_model
 from maxdeck.tui import terminal
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ app = typer.Typer(help="Run a matrix of jobs, and write the page that says which
 
 @app.command()
 def run(
-    name: Annotated[str, typer.Argument(metavar="SUITE", help="A .yml file, or post-training or models.")],
+    name: Annotated[str, typer.Argument(metavar="SUITE", help="A .yml file, or kernels, models or post-training.")],
     arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="[key=value ...]", help="The suite's variables, or keys for every training job."),

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import Model, Overrides, found_model, keys_of, model_config
+from maxdeck.cli.models import Model, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
+from maxdeck.engine.tools.model_config import found_model, model_config
 
 if TYPE_CHECKING:
     from maxdeck.engine.tools.verify.layerwise import Verdict

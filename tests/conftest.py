@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent.resolve()
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["NO_GCE_CHECK"] = os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No client asks for a cloud's metadata.
 os.environ["HF_HUB_OFFLINE"] = "1"  # Tests of real weights lift this for their own processes.
 # Eight devices share few cores, and tiny models spend their time compiling.
 os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600 --xla_backend_optimization_level=0"

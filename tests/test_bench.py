@@ -40,6 +40,36 @@ def test_other_blocks(name):
     assert "loss" in said and ("delta rule " in said) == name.endswith("next")
 
 
+def failed_checks(*keys, code):
+    job = [*JOB, "base_num_decoder_layers=1", *keys]
+    found = json.loads(maxdeck("bench", *job, "--check", "--json", code=code).out)
+    assert found["matches"] == (code == 0) and len(found["findings"]) >= 9
+    return {x["what"].partition(" (")[0] for x in found["findings"] if not x["holds"]}
+
+
+def test_the_check_finds_attention_that_crosses_documents(monkeypatch):
+    def crossing(q, k, v, segments, *rest, **options):
+        return xla_attention(q, k, v, None, *rest, **options)
+
+    assert not failed_checks(code=0)
+    monkeypatch.setattr("maxdeck.engine.layers.kernel_choice.xla_attention", crossing)
+    assert failed_checks(code=1) == {"attention", "attention, gradient", "the model's loss", "the model's gradient"}
+
+
+@pytest.mark.slow
+def test_the_check_finds_a_wrong_backward_pass_in_bfloat16(monkeypatch):
+    def too_steep(q, k, v, *rest, **options):
+        return xla_attention(q, k, v + 0.25 * (v - jax.lax.stop_gradient(v)), *rest, **options)
+
+    monkeypatch.setattr("maxdeck.engine.layers.kernel_choice.xla_attention", too_steep)
+    assert failed_checks("dtype=bfloat16", "opt_type=muon", code=1) == {"attention, gradient", "the model's gradient"}
+
+
+def test_what_the_check_refuses():
+    assert "Run them apart" in refused("bench", *JOB, "--check", "--tune")
+    assert "without LoRA" in refused("bench", *JOB, "--check", "enable_lora=true")
+
+
 def test_tuning_is_remembered_for_the_same_job_only(monkeypatch, tmp_path):
     def made_up_seconds(_, job):
         compute = job.config.compute

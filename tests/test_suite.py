@@ -63,6 +63,7 @@ def test_the_built_in_suites_at_both_sizes():
     assert len(planned("models")) == 3 * len(preset_files())
     assert 0 < len(planned("models", "--hardware", "v6e-8")) < 3 * len(preset_files())
     assert "load_parameters_path=Qwen/Qwen3-0.6B" in planned("post-training", "--hardware", "v6e-8")["pretrain"]
+    assert all("hardware=tpu" in x and "simulate" not in x for x in planned("kernels", "--hardware", "v6e-8").values())
     assert "one host" in refused("suite", "run", "models", "--hardware", "v5p-128")
 
 
@@ -150,6 +151,6 @@ def test_the_page_in_a_browser():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["post-training", "models"])
+@pytest.mark.parametrize("name", ["post-training", "models", "kernels"])
 def test_a_built_in_suite_passes(name):
     assert {job["state"] for job in results(name, code=0).values()} == {"passed"}

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maxdeck.cli.models import Overrides, found_model, keys_of
+from maxdeck.cli.models import Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, print_json, working, write_line
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.text import printable
+from maxdeck.engine.tools.model_config import found_model
 
 if TYPE_CHECKING:
     from maxdeck.cli.wizards.asking import Interview

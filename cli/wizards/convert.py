@@ -5,7 +5,6 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from maxdeck.cli.models import found_model
 from maxdeck.cli.output import write_line
 from maxdeck.cli.wizards.asking import Interview
 from maxdeck.engine.checkpoints.listing import Listing, list_model
@@ -15,6 +14,7 @@ from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import is_adapter
 from maxdeck.engine.text import size
 from maxdeck.engine.tools.destination import checked_destination
+from maxdeck.engine.tools.model_config import found_model
 from maxdeck.tui.draw.tensors import facts
 from maxdeck.tui.terminal import is_interactive
 

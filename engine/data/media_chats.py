@@ -47,7 +47,7 @@ class MediaChats(Chats):
         self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
     ) -> None:
         data, self._reader = config.data, MediaReader.of(config, tokenizer, config.data.max_target_length)
-        self._kinds = {name: kind for kind in KINDS for name in (kind, f"{kind}s")} | {data.train_image_column: "image"}
+        self._kinds = {data.train_image_column: "image"} | {name: kind for kind in KINDS for name in (kind, f"{kind}s")}
         self._room = row_units(self._reader.towers, data)
         super().__init__(paths, columns, data, tokenizer, self._kinds)
 

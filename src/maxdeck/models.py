@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, overload
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from maxdeck._calls import as_setting, as_settings, logged_notices
-from maxdeck.cli.models import DECODER_KEYS, TEMPLATE_KEYS, use_config
+from maxdeck.engine.tools.model_config import DECODER_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice

@@ -1,14 +1,21 @@
 """Mirrors the event log into TensorBoard's format, under MaxText's tags where it has them."""
 
 import socket
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.proto import event_pb2, summary_pb2
-from tensorboardX.record_writer import RecordWriter
-
 from maxdeck.engine.runs.events import Event, scalars
+
+# tensorboardX imports PyTorch wherever that is installed, for a type's name. That would cost a job seconds.
+sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+try:
+    from tensorboardX.proto import event_pb2, summary_pb2
+    from tensorboardX.record_writer import RecordWriter
+finally:
+    if sys.modules["torch"] is None:
+        del sys.modules["torch"]
 
 TAGS = {
     "learning_rate": "learning/current_learning_rate",
