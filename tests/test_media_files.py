@@ -79,6 +79,7 @@ def test_bad_audio(monkeypatch):
 @pytest.mark.slow
 def test_a_text_job_imports_no_reader_of_media():
     arguments = ["train", *TINY, f"dataset_path={write_sentences()}", "steps=1", "final_sample_tokens=2"]
-    script = f"import sys; from maxdeck.cli.main import run; print(run({arguments}), {{'PIL', 'av', 'torch'}} & {{*sys.modules}})"
+    script = f"import sys; from maxdeck.cli.main import run; code = run({arguments})\n"
+    script += "print(code, {'PIL', 'av', 'torch'} & {*sys.modules})"
     done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "0 set()"
