@@ -27,10 +27,10 @@ SIZE, MASK = BLOCKS = Blocks(4, 95)
 DIFFUSING = ["training_objective=block_diffusion", "causal_block_size=4", "block_diffusion_mask_id=263"]
 
 
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory):
+@pytest.fixture(scope="module", params=["qwen3", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
+def pair(request, tmp_path_factory):
     """transformers' model, and ours with its weights."""
-    theirs = save_reference("qwen3", folder := tmp_path_factory.mktemp("model"))
+    theirs = save_reference(request.param, folder := tmp_path_factory.mktemp("model"))
     stored = find_model(str(folder), "runs")
     settings = {"training_objective": "block_diffusion", "causal_block_size": SIZE, "block_diffusion_mask_id": MASK}
     blueprint = read_blueprint(stored.architecture() | settings)
@@ -65,8 +65,10 @@ def test_the_loss_and_its_gradient_are_those_of_each_block_alone_in_transformers
     expected.backward()
     assert_close(value, expected.item(), 1e-5)
     assert_close(gradients["embed.table"], theirs.model.embed_tokens.weight.grad, 1e-4)
-    keys = theirs.model.layers[0].self_attn.k_proj.weight.grad.T
-    assert_close(gradients["layers.0.attention.k.kernel"].reshape(keys.shape), keys, 1e-4)
+    attention = theirs.model.layers[0].self_attn
+    name, projection = ("k", attention.k_proj) if hasattr(attention, "k_proj") else ("kv", attention.kv_b_proj)
+    keys = projection.weight.grad.T
+    assert_close(gradients[f"layers.0.attention.{name}.kernel"].reshape(keys.shape), keys, 1e-4)
 
 
 def test_a_block_sees_only_its_own_noise_and_the_clean_blocks_before_it(pair):

@@ -14,7 +14,7 @@ from maxdeck.engine.config.schema import LayerLossConfig
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attending import Attending
 from maxdeck.engine.layers.base import Build, Context, Reports
-from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.cache import map_parts
 from maxdeck.engine.layers.head import Embedding, Head
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.media import Media, Towers, inserted
@@ -157,7 +157,8 @@ def _sees_all(block: Any) -> bool:
     attending = getattr(getattr(block, "attention", None), "attending", None)
     if not isinstance(attending, Attending) or attending.window or attending.indexer:
         return False
-    return isinstance(jax.eval_shape(lambda: block.empty_cache(1, 1)), KeyValueCache)
+    cache = jax.eval_shape(lambda: block.empty_cache(1, 1))
+    return jax.tree.leaves(map_parts(lambda _: "keys", lambda _: "state", cache)) == ["keys"]
 
 
 def hf_predicting_layer(shape: DecoderShape) -> Ignore:
