@@ -35,6 +35,13 @@ def require_even_split(heads: int, build: Build) -> None:
     require_even(plan, plan.in_use["heads"] + _swapping(plan.in_use["length"], build), heads, "query heads")
 
 
+def require_whole_rows(build: Build) -> None:
+    """For block diffusion."""
+    plan = build.layout.plan
+    if plan.ways("length") > plan.size(_swapping(plan.in_use["length"], build)):
+        raise InputError("Block diffusion needs whole rows on a device. Set context_parallel_strategy=ulysses.")
+
+
 def _swapping(length_axes: MeshAxes, build: Build) -> MeshAxes:
     return swapping_axes(length_axes, build.parallel.context_parallel_strategy)
 
@@ -75,9 +82,7 @@ class Attending:
             segments = jnp.where(segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
             build = replace(build, max_segments=build.max_segments and build.max_segments + q.shape[1] // self.window)
         cut = length[: len(length) - len(swapped)]
-        kernel = (
-            self._by_blocks(cut, ctx) if build.causal_block else self._kernel(build, cut, q.shape[1], sinks is None)
-        )
+        kernel = self._by_blocks(ctx) if build.causal_block else self._kernel(build, cut, q.shape[1], sinks is None)
         attend = context.with_heads_swapped(kernel, swapped)
         specs = [*[as_spec([rows, length, heads])] * 3, as_spec([rows])]
         arrays = [q, k, v, None if build.max_segments == 1 and not cut else segments]
@@ -85,9 +90,7 @@ class Attending:
             specs, arrays = [*specs, as_spec([heads + swapped])], [*arrays, sinks]
         return layout.per_shard(attend, tuple(specs), specs[0])(*arrays)
 
-    def _by_blocks(self, cut: MeshAxes, ctx: Context) -> Kernel:
-        if cut:
-            raise InputError("Block diffusion needs whole rows on a device. Set context_parallel_strategy=ulysses.")
+    def _by_blocks(self, ctx: Context) -> Kernel:
         size = self.build.causal_block
         return partial(block_attention, size=size, has_noisy_half=ctx.has_noisy_half, scale=self.scale, cap=self.cap)
 

@@ -13,6 +13,7 @@ from maxdeck.engine.data.batches import Batch, WithKnown
 from maxdeck.engine.data.placeholders import blank_rows
 from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.attending import require_whole_rows
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import ArraySpec, array_specs, packed_struct
@@ -43,6 +44,7 @@ def make_objective(config: Config, model: Decoder, tokens: int | None = None) ->
             raise InputError("Block diffusion is built for train and sft, without z_loss_multiplier.")
         if (length := config.data.max_target_length or 0) % blocks.size:
             raise InputError(f"max_target_length={length} must be a multiple of causal_block_size={blocks.size}.")
+        require_whole_rows(model.build)
         return BlockDiffusion(blocks, config.data.data_shuffle_seed)
     if config.rl.use_rl:
         if hosts.count() > 1 or model.build.layout.mesh.shape["pipeline"] > 1:
