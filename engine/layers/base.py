@@ -48,6 +48,7 @@ class Build:
     loss_chunk_tokens: int | None = None
     hopper_cores: int = 0  # Of the GPU, once our Pallas kernels for it have passed their trial.
     unlike: tuple[tuple[int, Hashable], ...] = ()  # What else keeps a layer from sharing arrays with others.
+    stages: int | None = None  # Layers share arrays as in a pipeline of this size, if not the mesh's own.
     losses: LayerLossConfig = field(default_factory=LayerLossConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     custom_remat: CustomRematConfig = field(default_factory=CustomRematConfig)

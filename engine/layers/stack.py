@@ -43,12 +43,14 @@ class Stack(nnx.Module):
 
     def __init__(self, shapes: Sequence[Hashable], block: Callable[[Any, Build], nnx.Module], build: Build) -> None:
         self.build, self.shapes, self.schedule = build, tuple(shapes), None
-        stages = build.layout.mesh.shape[pipeline.AXIS] if len(shapes) > 1 else 1
+        on_mesh = build.layout.mesh.shape[pipeline.AXIS]
+        stages = (build.stages or on_mesh) if len(shapes) > 1 else 1
         unrolled = [(range(index, index + 1),) for index in range(len(shapes))]
         kinds = [(shape, dict(build.unlike).get(index)) for index, shape in enumerate(shapes)]
         runs = split_into_runs(kinds) if build.scan_layers or stages > 1 else unrolled
         if stages > 1:
-            runs, self.schedule = with_pipeline(runs, stages, build.parallel)
+            runs, schedule = with_pipeline(runs, stages, build.parallel)
+            self.schedule = schedule if stages == on_mesh else None
         self.runs = tuple(runs)
         for layers in (layers for run in runs for layers in run):
             is_piped = self.schedule and self.schedule.holds(layers[0])
@@ -106,7 +108,8 @@ class Stack(nnx.Module):
         layout = self.build.layout.without(pipeline.AXIS)
         flat = [jax.tree.flatten([(getattr(self, label(x)), None, _indices(x)) for x in lap]) for lap in schedule.laps]
         split = partial(pipeline.into_microbatches, count=schedule.microbatches, layout=layout)
-        inputs: dict[str, Any] = {name: split(getattr(ctx, name)) for name in ("tokens", "positions", "segments")}
+        by_row = {name: getattr(ctx, name) for name in ("tokens", "positions", "segments", "routes")}
+        inputs: dict[str, Any] = {name: split(x) for name, x in by_row.items() if x is not None}
         inputs |= {} if ctx.own is None else {"own": jax.vmap(split, out_axes=1)(ctx.own)}
 
         def stage(layers: list[Array], lap: Array, microbatch: Array, carry: Any) -> tuple[Any, Any]:

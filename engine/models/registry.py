@@ -37,7 +37,8 @@ class Blueprint:
         return Decoder(self.shape, self.family.block, build)
 
     def manifest(self, build: Build) -> Manifest:
-        return state.manifest(self.build(replace(build, scan_layers=True)), self.family.name)
+        """The same on any mesh. Cut into a pipeline's laps, its layers would look unlike to the planner."""
+        return state.manifest(self.build(replace(build, scan_layers=True, stages=1)), self.family.name)
 
     def respeller(self, stored: Architecture) -> Callable[[str], str]:
         """For the names of a checkpoint with this config.json, of which the text half may be all that is wanted."""

@@ -50,6 +50,8 @@ def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> t
     """Cuts the longest run into laps, and whatever is left of it."""
     run = longest_run(runs)
     period, available = len(run), len(run) * len(run[0])
+    if available == 1:
+        raise InputError("A pipeline needs layers that repeat, and no two of these are alike. Use FSDP instead.")
     layers = available if config.pipeline_parallel_layers < 0 else config.pipeline_parallel_layers
     unit = f" in whole patterns of {period}" * (period > 1)
     if layers > available or layers % period:
