@@ -18,6 +18,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import ArraySpec, array_specs, packed_struct
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
+from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.block_diffusion import BlockDiffusion
 from maxdeck.engine.objectives.distillation import Distillation
 from maxdeck.engine.objectives.next_token import NextToken
@@ -26,6 +27,8 @@ from maxdeck.engine.objectives.policy import Policy, Sampled
 from maxdeck.engine.objectives.preference import Preference
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
+from maxdeck.engine.plan.remarks import uses_diloco
+from maxdeck.engine.plan.stages import longest_run, split_into_runs
 from maxdeck.engine.tools.choices import with_tried_kernels
 from maxdeck.engine.tools.use import model_tokenizer
 from maxdeck.engine.train.step import Trainer
@@ -47,10 +50,12 @@ def make_objective(config: Config, model: Decoder, tokens: int | None = None) ->
         require_whole_rows(model.build)
         return BlockDiffusion(blocks, config.data.data_shuffle_seed)
     if config.rl.use_rl:
-        if hosts.count() > 1 or model.build.layout.mesh.shape["pipeline"] > 1:
-            raise InputError("Rollouts are built for the devices of one host, without a pipeline. Use FSDP there.")
+        if hosts.count() > 1:
+            raise InputError("Rollouts are built for the devices of one host. Run the job on one.")
         if config.rl.router_replay and not model.layers.routes_shape()[1]:
             raise InputError("router_replay is for models with experts, and this one has none. Remove it.")
+        if model.build.layout.mesh.shape["diloco"] > 1 and uses_diloco(config, model.build.layout.plan):
+            notice("The shared weights sample, and between meetings the replicas leave them. Watch sampler_gap.")
         return Policy(config.rl, config.decode.decode_sampling_temperature)
     if config.data.use_dpo:
         return Preference(config.dpo)
@@ -72,7 +77,16 @@ def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
     if blueprint.shape.blocks:
         raise InputError("A block-diffusion model has no next token to teach. Take another teacher.")
     plain = replace(student, remat_policy="none", quantization="", unlike=(), losses=LayerLossConfig())
-    return blueprint, blueprint.build(with_tried_kernels(replace(plain, weight_dtype=student.dtype), blueprint))
+    plain = _with_own_pipeline(replace(plain, weight_dtype=student.dtype), blueprint)
+    return blueprint, blueprint.build(with_tried_kernels(plain, blueprint))
+
+
+def _with_own_pipeline(build: Build, blueprint: Blueprint) -> Build:
+    """The keys count the student's layers. Of another model's, as many as the stages can share make one lap."""
+    run, stages = longest_run(split_into_runs(blueprint.shape.layers)), build.layout.mesh.shape["pipeline"]
+    layers = len(run[0]) // stages * stages * len(run) or -1
+    own = {"pipeline_parallel_layers": layers, "num_pipeline_repeats": 1}
+    return replace(build, parallel=build.parallel.model_copy(update=own))
 
 
 def bytes_beside(config: Config, layout: Layout) -> float:
@@ -85,9 +99,8 @@ def bytes_beside(config: Config, layout: Layout) -> float:
         return 0
     own = config if config.rl.use_rl else teacher_config(config)
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
-    model = read_blueprint(own.model.architecture, own.model.model_file).build(
-        Build(layout, weight_dtype=dtype, parallel=config.parallel)
-    )
+    blueprint = read_blueprint(own.model.architecture, own.model.model_file)
+    model = blueprint.build(_with_own_pipeline(Build(layout, weight_dtype=dtype, parallel=config.parallel), blueprint))
     leaves = jax.tree.leaves([packed_struct(x, own.compute.weight_quantization) for x in array_specs(model).values()])
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 

@@ -41,7 +41,8 @@ class Actor:
     def __init__(self, job: Job) -> None:
         build, form, trained = job.trainer.model.build, job.trainer.packing, job.trainer.optimizer.specs
         self._job, layout = job, _layout(job.config, job.layout)
-        build = replace(build, layout=layout, weight_dtype=build.dtype, remat_policy="none")
+        stages = job.layout.mesh.shape["pipeline"]
+        build = replace(build, layout=layout, weight_dtype=build.dtype, remat_policy="none", stages=stages)
         self._model = adapted_model(job.config.lora, job.blueprint, build)
         self._structs = {n: packed_struct(x, "" if n in trained else form) for n, x in array_specs(self._model).items()}
         self._transposes = (layout.platform, layout.mesh.size) == ("cpu", 1) and not form

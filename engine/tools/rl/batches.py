@@ -1,5 +1,6 @@
 """Completions as a batch of one shape. They are packed into the first microbatches, and a step skips the empty ones."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,16 +31,20 @@ def first_fit(sizes: Sequence[int], length: int, most: int) -> list[list[int]]:
     return rows
 
 
+def filling_order(rows: int, microbatches: int, replicas: int) -> np.ndarray:
+    """A microbatch is every nth row. DiLoCo's replicas take turns, since each learns from its own rows alone."""
+    return np.arange(rows).reshape(math.gcd(replicas, rows // microbatches), -1, microbatches).T.ravel()
+
+
 def as_batch(
-    completions: Sequence[Completion], routes: np.ndarray | None, shape: tuple[int, int], microbatches: int, most: int
+    completions: Sequence[Completion], routes: np.ndarray | None, shape: tuple[int, int], order: np.ndarray, most: int
 ) -> WithKnown:
-    """With up to `most` in a row. `routes` has a row for each completion."""
+    """With up to `most` in a row, and the rows filled in that `order`. `routes` has a row for each completion."""
     tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
     weights, logprobs, leads = np.zeros((3, *shape), np.float32)
     replayed = None if routes is None else np.zeros((*shape, *routes.shape[2:]), routes.dtype)
     sizes = [len(each.prompt) + len(each.tokens) - 1 for each in completions]
-    in_order = np.arange(shape[0]).reshape(-1, microbatches).T.ravel()  # A microbatch is every nth row.
-    for row, indices in zip(in_order, first_fit(sizes, shape[1], most), strict=False):
+    for row, indices in zip(order, first_fit(sizes, shape[1], most), strict=False):
         end = 0
         for segment, index in enumerate(indices, 1):
             each, size, end = completions[index], sizes[index], end + sizes[index]

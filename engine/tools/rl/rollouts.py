@@ -18,7 +18,7 @@ from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.tools.decoding import turn_ends
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.rl.actor import Actor
-from maxdeck.engine.tools.rl.batches import Completion, as_batch
+from maxdeck.engine.tools.rl.batches import Completion, as_batch, filling_order
 from maxdeck.engine.tools.rl.rewards import Rewards, advantages, final_answer, totals
 from maxdeck.engine.train.step import TrainState
 
@@ -56,7 +56,8 @@ class Rollouts:
         self._updates_left -= 1
         config, layout, parts = self._job.config, self._job.layout, self._job.trainer.microbatches
         shape = layout.plan.padded_rows(self._rows, parts), config.data.max_target_length or 0
-        return to_devices(as_batch(self._completions, self._routes, shape, parts, config.rl.in_a_row), layout, parts)
+        order = filling_order(shape[0], parts, layout.mesh.shape["diloco"])
+        return to_devices(as_batch(self._completions, self._routes, shape, order, config.rl.in_a_row), layout, parts)
 
     def is_ready(self) -> bool:
         return self._updates_left > 0
