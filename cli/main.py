@@ -32,10 +32,11 @@ from maxdeck.cli import (
     use,
     verify,
 )
-from maxdeck.cli.output import OutputDirectory, tell
+from maxdeck.cli.output import OutputDirectory, counted, tell
 from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.storage import downloads
 from maxdeck.engine.train.signals import quit_now
 from maxdeck.tui.terminal import is_interactive
 
@@ -120,4 +121,6 @@ def main() -> None:
     gc.set_threshold(20_000)  # At Python's 700, collecting takes a fifth of the time that imports and tracing do.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's own warnings.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if sys.stderr.isatty():
+        downloads.display = counted
     sys.exit(run(sys.argv[1:]))

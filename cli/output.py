@@ -106,7 +106,7 @@ def counted(what: str) -> Iterator[Callable[[str, int, int], None]]:
             nonlocal printed_at
             if not done:
                 bar.reset(task, total=total, description=stage, count="")
-            bar.update(task, completed=done, count=f"{done} of {total}")
+            bar.update(task, total=total, completed=done, count=f"{done} of {total}")
             if bar.disable and time.monotonic() - printed_at > _PLAIN_LINE_SECONDS:
                 printed_at = time.monotonic()
                 write_line(f"{stage}: {done} of {total}", sys.stderr)

@@ -154,7 +154,7 @@ def test_an_accelerator_that_cannot_be_opened_is_an_error(tmp_path, monkeypatch)
     monkeypatch.setattr(chips, "host_accelerators", lambda: gpus)
     monkeypatch.setattr(devices, "_PLUGINS", {"gpu": ("not_installed",)})
     monkeypatch.delenv("JAX_PLATFORMS")
-    assert "'.[cuda]'" in refused("train")
+    assert "'maxdeck[cuda]'" in refused("train")
     assert "no TPU" in refused("train", "hardware=tpu")
     assert devices.choose_platform(HardwareConfig(hardware="cpu")) == "cpu"
 

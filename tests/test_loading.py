@@ -8,7 +8,9 @@ import pytest
 from references import load, save_reference
 from safetensors.numpy import load_file, save_file
 
+from maxdeck.engine import notices
 from maxdeck.engine.layers.state import array_specs, canonical_arrays
+from maxdeck.engine.storage.downloads import progress_of
 from support import build, maxdeck, refused, write_jsonl
 
 WEIGHTS, CONFIG = "model/model.safetensors", Path("model/config.json")
@@ -126,3 +128,11 @@ def test_broken_files():
     assert "in its own folder" in refused(*score_arguments())
     index.write_text(json.dumps({"weight_map": {UP: "part-2.safetensors"}}))
     assert "lacks part-2.safetensors" in refused(*score_arguments())
+
+
+def test_a_large_download_is_told_of_and_the_clients_bars_stay_hidden(capsys):
+    with notices.listening((told := []).append):
+        for total in (10**6, 10**9):
+            with progress_of("owner/model") as bar, bar(total=total, unit="B", mininterval=0) as shown:
+                shown.update(total // 4)
+    assert told == ["Downloading owner/model, in MB: 250 of 1,000."] and capsys.readouterr() == ("", "")

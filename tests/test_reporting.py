@@ -121,7 +121,7 @@ def test_mlperf_s_lines():
 
 def test_weights_and_biases_gets_every_step_and_cannot_stop_the_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert "'.[wandb]'" in refused(*JOB, "enable_wandb=true")
+    assert "'maxdeck[wandb]'" in refused(*JOB, "enable_wandb=true")
     starts, rows = [], []
     run = types.SimpleNamespace(log=rows.append, define_metric=lambda *_, **__: None, finish=lambda exit_code: None)
     wandb = types.SimpleNamespace(init=lambda **keys: starts.append(keys) or run, Settings=dict)

@@ -22,6 +22,7 @@ from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import client, failures_as_bad_input
+from maxdeck.engine.storage.downloads import progress_of
 from maxdeck.engine.text import size
 
 MAX_HELD_OUT = 256
@@ -74,11 +75,11 @@ def _from_hub_cache(files: Files) -> Files:
     def cached(path: Path) -> Path:
         from huggingface_hub import hf_hub_download
 
-        with failures_as_bad_input(path):
+        with failures_as_bad_input(path), progress_of(path.name) as bar:
             store, name = client(path)
             found = store.resolve_path(name)
             place = {"repo_type": found.repo_type, "revision": found.revision, "token": store.token}
-            return Path(hf_hub_download(found.repo_id, found.path_in_repo, **place))
+            return Path(hf_hub_download(found.repo_id, found.path_in_repo, tqdm_class=bar, **place))
 
     return {cached(x) if str(x).startswith(HUB) and x.suffix != ".bin" else x: size for x, size in files.items()}
 

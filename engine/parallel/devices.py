@@ -40,7 +40,7 @@ def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
     if not any(importlib.util.find_spec(plugin) for plugin in _PLUGINS[platform]):
         raise InputError(
             f"JAX cannot open this host's {platform.upper()}: its plugin is not installed. Install maxdeck with its "
-            f"extra (pip install '.[{_EXTRAS[platform]}]'), or set hardware=cpu."
+            f"extra (pip install 'maxdeck[{_EXTRAS[platform]}]'), or set hardware=cpu."
         )
     return platform
 

@@ -28,7 +28,7 @@ def any_path(text: str) -> Path:
         path = UPath(text.rstrip("/"), use_listings_cache=False)  # A live run changes under its reader.
         path.fs  # noqa: B018 (loads the client)
     except ImportError as error:
-        raise InputError(f"{scheme}:// paths need an extra: pip install '.[{_EXTRAS[scheme]}]'.") from error
+        raise InputError(f"{scheme}:// paths need an extra: pip install 'maxdeck[{_EXTRAS[scheme]}]'.") from error
     except Exception as error:
         raise InputError(f"Cannot open {text}: {first_line(error)}.") from error
     return cast(Path, path)

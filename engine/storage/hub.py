@@ -12,6 +12,7 @@ from typing import Any
 
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.storage.buckets import any_path, entries, failures_as_bad_input, in_bucket, read_whole
+from maxdeck.engine.storage.downloads import progress_of
 from maxdeck.engine.storage.files import read_json, scratch_folder
 
 CONFIG_FILE, ADAPTER_FILE, GENERATION_FILE = "config.json", "adapter_config.json", "generation_config.json"
@@ -30,20 +31,11 @@ def is_hub_id(name: str) -> bool:
 @cache
 def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Path:
     """The cached folder of a repository, holding at least its files that match."""
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    def fetch() -> str:
-        return snapshot_download(repository, allow_patterns=list(patterns), token=token or None)
-
-    def is_cached(name: str) -> bool:
-        return isinstance(try_to_load_from_cache(repository, name), str)
+    from huggingface_hub import errors, snapshot_download
 
     try:
-        if any(pattern.endswith(".safetensors") and not is_cached(pattern) for pattern in patterns):
-            return Path(fetch())
-        with disable_progress_bars():  # A bar for a small file, or for one that is here, is noise.
-            return Path(fetch())
+        with progress_of(repository) as bar:
+            return Path(snapshot_download(repository, allow_patterns=[*patterns], token=token or None, tqdm_class=bar))
     except errors.GatedRepoError as error:
         raise InputError(f"{repository} is gated. Accept its licence on the hub, and set HF_TOKEN.") from error
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.

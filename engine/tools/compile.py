@@ -44,7 +44,7 @@ def require_compiler(hardware: Slice) -> None:
             f"Only TPUs can be compiled for without the chips. `maxdeck mesh --hardware {hardware}` gives an estimate."
         )
     if not importlib.util.find_spec("libtpu"):
-        raise InputError("Compiling for a TPU needs libtpu, and no TPU. On Linux: pip install '.[tpu]'.")
+        raise InputError("Compiling for a TPU needs libtpu, though no chip. On Linux: pip install 'maxdeck[tpu]'.")
 
 
 def _question(config: Config, hardware: Slice) -> dict[str, Any]:

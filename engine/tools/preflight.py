@@ -30,7 +30,7 @@ def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]
     if keeping.max_num_checkpoints_to_keep < 0 and (keeping.checkpoint_keep_period or keeping.keep_best_checkpoints):
         notice("Every checkpoint is kept until max_num_checkpoints_to_keep is set, so the other rules have no effect.")
     if config.reporting.enable_wandb and not importlib.util.find_spec("wandb"):
-        yield "enable_wandb=true needs an extra: pip install '.[wandb]'."
+        yield "enable_wandb=true needs an extra: pip install 'maxdeck[wandb]'."
     for attempt in _attempts(config, needs_devices):
         try:
             attempt()

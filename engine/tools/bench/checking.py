@@ -119,7 +119,7 @@ def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:
     ctx = ragged_context(config.batch.global_batch_size or 0, config.data.max_target_length or 0)
     ids = np.random.RandomState(0).randint(model.shape.vocabulary, size=(2, *ctx.segments.shape), dtype=np.int32)
     rows = Batch(*map(np.asarray, (*ids, ctx.positions, ctx.segments, jnp.float32(ctx.segments > 0))))
-    can_route = bool(model.layers.routes_shape()[1]) and job.layout.mesh.shape["pipeline"] == 1
+    can_route = bool(model.layers.routes_shape()[1])
     routes, reports_routes = (routes, routes is None) if can_route else (None, False)
 
     def loss(weights: Arrays, others: Arrays, batch: Batch, routes: Any) -> tuple[jax.Array, Any]:

@@ -1,0 +1,57 @@
+"""The progress of the hub's downloads. Its client's own bars would fight with a live display for the terminal."""
+
+import io
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from maxdeck.engine.notices import notice
+
+LEAST_BYTES, NOTICE_SECONDS = 2**23, 10
+Show = Callable[[str, int, int], None]  # What is going on, how much of it is done, and how much there is.
+
+
+@contextmanager
+def _in_notices(_: str) -> Iterator[Show]:
+    told_at = -float("inf")
+
+    def show(what: str, done: int, total: int) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at > NOTICE_SECONDS:
+            told_at = time.monotonic()
+            notice(f"{what}: {done:,} of {total:,}.")
+
+    yield show
+
+
+display: Callable[[str], AbstractContextManager[Show]] = _in_notices  # A program with a terminal puts a bar here.
+
+
+@contextmanager
+def progress_of(name: str) -> Iterator[Any]:
+    """A `tqdm_class` for the client. Nothing shows for small files, or for those that are here already."""
+    from tqdm import tqdm
+
+    what, lock, bars, shown = f"Downloading {name}, in MB", threading.Lock(), list[Any](), list[Show]()
+
+    class Unseen(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False, "gui": False})
+            bars.extend([self] * (self.unit == "B"))
+
+        def display(self, *_: Any, **__: Any) -> None:
+            done, total = (int(max((getattr(bar, x) or 0 for bar in bars), default=0)) for x in ("n", "total"))
+            with lock:
+                if total >= LEAST_BYTES and bars:
+                    shown[:] = shown or [stack.enter_context(display(what))]
+                    shown[0](what, min(done, total) // 10**6, total // 10**6)
+
+    with ExitStack() as stack:
+        try:
+            yield Unseen
+        finally:
+            with lock:
+                bars.clear()  # The client leaves some open, and they draw once more when they are collected.
