@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from pseudo_terminal import INSTALLED, Terminal
-from support import TINY, in_a_process, maxdeck, refused, write_jsonl
+from support import TESTS, TINY, in_a_process, maxdeck, refused, write_jsonl
 
 JOB = ["train", *TINY, "dataset_type=synthetic", "steps=10_000_000", "run_name=r"]
 TOKEN = "hf_" + "a1" * 17
@@ -137,6 +137,25 @@ def test_init_looks_inside_the_data():
     Path("job.yml").unlink()
     maxdeck(*command, write_jsonl("rows.jsonl", [{"id": "1", "a,b": None}, {"id": "2", "a,b": "some text"}]))
     assert maxdeck("config", "show", "job.yml", "--json").rows()[0]["train_data_columns"] == ["a,b"]
+
+
+@pytest.mark.parametrize(
+    ("job", "row", "flags"),
+    [
+        ("sft", {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ahoy"}]}, []),
+        ("sft", {"asked": "Hi", "said": "Ahoy"}, ["--column=asked,said"]),
+        ("dpo", {"prompt": "Hi", "chosen": "Ahoy", "rejected": "No"}, []),
+        ("rl", {"question": "1 + 1?", "answer": "2"}, []),
+    ],
+)
+def test_init_writes_post_training_jobs(job, row, flags):
+    model = TESTS / "stored_runs/format-1/runs/stored"
+    command = ["init", f"{job}.yml", f"--job={job}", f"--model={model}", *flags, "--yes", "--data"]
+    assert "other.jsonl, line 1: expected" in refused(*command, write_jsonl("other.jsonl", [{"text": "a"}]))
+    assert "has no fields" in refused(*command, "python-stdlib")
+    maxdeck(*command, write_jsonl("rows.jsonl", [row] * 40))
+    assert maxdeck("config", "show", f"{job}.yml", "--json").rows()[0][f"use_{job}"]
+    assert "rows.jsonl" in maxdeck("data", "stats", f"{job}.yml").out
 
 
 def test_the_home_screen_runs_a_wizard_and_comes_back():

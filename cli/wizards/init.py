@@ -8,18 +8,29 @@ import typer
 
 from maxdeck.cli.output import say
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
     from maxdeck.cli.wizards.asking import Interview
 
-JOBS = {"finetune": "go on training a published model on your text", "pretrain": "train a model from random weights"}
+JOBS = {
+    "finetune": "go on training a published model on your text",
+    "pretrain": "train a model from random weights",
+    "sft": "fine-tune a model on conversations",
+    "dpo": "teach a model to prefer some answers",
+    "rl": "teach a model from rewards",
+}
+_RATES = {"finetune": 3e-5, "pretrain": 3e-4}  # The other jobs have a template, which has theirs.
 HARDWARE = {"auto": "whatever the host has", "tpu": "a TPU VM", "gpu": "NVIDIA GPUs", "cpu": "no accelerator"}
+_USUAL_FILES = {"sft": "chats.jsonl", "dpo": "pairs.jsonl", "rl": "questions.jsonl"}
+_WHICH_DATA = "Which data? A file, folder or glob."
 _COMMENTS = {
+    "base_config": "The job's template.",
     "load_parameters_path": "The weights to start from. They give the shape and the tokenizer too.",
     "model_name": "The shape. `maxdeck models` lists the presets.",
     "tokenizer_path": "A Hugging Face id or folder, or bytes.",
     "dataset_path": "A file, folder or glob, or a mixture of them. A relative path starts where maxdeck is run.",
-    "train_data_columns": "The field of a row that holds its text.",
+    "train_data_columns": "The fields of a row that are read.",
     "hardware": "tpu, gpu, cpu or auto. The batch size, dtype and mesh follow from it.",
     "num_epoch": "Passes over the data. Or set steps.",
     "learning_rate": "The peak, after a warm-up of a tenth of the run.",
@@ -34,7 +45,7 @@ def init(
     model: Annotated[str | None, typer.Option(help="A MODEL; to pretrain, a preset too.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="To pretrain: a Hugging Face id or folder, or bytes.")] = None,
     data: Annotated[str | None, typer.Option(help="A file, folder or glob.")] = None,
-    column: Annotated[str | None, typer.Option(help="The field that holds the text, if it is not `text`.")] = None,
+    column: Annotated[str | None, typer.Option(help="The field that holds the text; for sft or dpo, several.")] = None,
     hardware: Annotated[str | None, typer.Option(metavar="|".join(HARDWARE), help="Where it will run.")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite FILE.")] = False,
@@ -61,14 +72,15 @@ def init(
 
 def _ask(interview: "Interview") -> dict[str, Any]:
     from maxdeck.engine.config.shape import find_preset, presets
-    from maxdeck.engine.notices import notice
+    from maxdeck.engine.config.sources import JOB_TEMPLATES, read_config
     from maxdeck.engine.tools import answers
 
-    settings: dict[str, Any]
-    if interview.choice("job", "What kind of job?", JOBS) == "finetune":
+    job = interview.choice("job", "What kind of job?", JOBS)
+    settings: dict[str, Any] = {} if job in _RATES else {"base_config": f"{job}.yml"}
+    if job != "pretrain":
         question = "Which model? A Hugging Face id, a folder or a run."
         model = interview.text("model", question, "HuggingFaceTB/SmolLM2-135M-Instruct", answers.check_weights)
-        settings, rate = {"load_parameters_path": model}, 3e-5
+        settings["load_parameters_path"] = model
         if interview.given["tokenizer"]:
             notice("--tokenizer has no effect: a model is fine-tuned with its own.")
     else:
@@ -79,18 +91,35 @@ def _ask(interview: "Interview") -> dict[str, Any]:
             "bytes" if find_preset(model) else model,
         )
         tokenizer = interview.text("tokenizer", question, default, partial(answers.check_tokenizer, model))
-        settings, rate = {"model_name": model, "tokenizer_path": tokenizer}, 3e-4
-    question, text_fields = "Which data? A file, folder or glob.", cache(answers.text_fields)
-    data = settings["dataset_path"] = interview.text("data", question, "python-stdlib", text_fields)
-    fields = text_fields(data)
-    if fields and ("text" not in fields or interview.given["column"]):
-        settings["train_data_columns"] = [interview.choice("column", "Which field holds the text?", fields)]
-    elif interview.given["column"]:
-        notice("--column has no effect: plain text has no fields.")
+        settings |= {"model_name": model, "tokenizer_path": tokenizer}
+    settings |= _ask_for_text(interview) if job in _RATES else _ask_for_rows(interview, job)
     settings["hardware"] = interview.choice("hardware", "Where will it run?", HARDWARE)
     if problem := answers.hardware_problem(settings["hardware"]):
         notice(f"The config is for another host, since it cannot run on this one: {problem}")
+    rate = _RATES.get(job) or float(read_config(JOB_TEMPLATES / f"{job}.yml")["learning_rate"])
     return settings | {"num_epoch": 1, "learning_rate": rate, "checkpoint_period": 500}
+
+
+def _ask_for_text(interview: "Interview") -> dict[str, Any]:
+    from maxdeck.engine.tools import answers
+
+    text_fields = cache(answers.text_fields)
+    data = interview.text("data", _WHICH_DATA, "python-stdlib", text_fields)
+    if (fields := text_fields(data)) and ("text" not in fields or interview.given["column"]):
+        column = interview.choice("column", "Which field holds the text?", fields)
+        return {"dataset_path": data, "train_data_columns": [column]}
+    if interview.given["column"]:
+        notice("--column has no effect: plain text has no fields.")
+    return {"dataset_path": data}
+
+
+def _ask_for_rows(interview: "Interview", job: str) -> dict[str, Any]:
+    from maxdeck.engine.config.values import listed
+    from maxdeck.engine.tools import answers
+
+    columns = listed(interview.text("column", "", "", str)) if interview.given["column"] else []
+    data = interview.text("data", _WHICH_DATA, _USUAL_FILES[job], partial(answers.check_rows, job, columns))
+    return {"dataset_path": data} | ({"train_data_columns": columns} if columns else {})
 
 
 def _commented(settings: dict[str, Any]) -> str:

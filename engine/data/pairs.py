@@ -14,7 +14,7 @@ from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, common_length
 from maxdeck.engine.errors import some
 
-_PROMPTS, _ANSWERS = ("prompt", "messages", "conversations", "question", "instruction", "input"), ("chosen", "rejected")
+_PROMPTS, ANSWERS = ("prompt", "messages", "conversations", "question", "instruction", "input"), ("chosen", "rejected")
 
 
 def _has_own_prompt(answer: Any) -> bool:
@@ -33,8 +33,8 @@ class Pairs(Chats):
     def __init__(
         self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
     ) -> None:
-        super().__init__(paths, columns or (*_PROMPTS, *_ANSWERS), config.data, tokenizer)
-        self._prompts, self._answers = columns[:-2] if columns else _PROMPTS, columns[-2:] or _ANSWERS
+        super().__init__(paths, columns or (*_PROMPTS, *ANSWERS), config.data, tokenizer)
+        self._prompts, self._answers = columns[:-2] if columns else _PROMPTS, columns[-2:] or ANSWERS
         self._tokenizer, self._config = tokenizer, config
 
     def _teaches(self, kept: np.ndarray) -> bool:

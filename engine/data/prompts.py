@@ -18,7 +18,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.user_code import call_by_name, run_file
 
-_FIELDS, _FINISHED = ("prompt", "messages", "question", "problem"), "prompts"  # MaxText's processors give the last.
+FIELDS, _FINISHED = ("prompt", "messages", "question", "problem"), "prompts"  # MaxText's processors give the last.
 _SURVEYED_ROWS = 1000
 
 
@@ -34,7 +34,7 @@ class Prompts(Corpus):
         spool, path = Spool(), config.rl.dataset_processor_path
         super().__init__([open_rows(path, None, spool) for path in paths])
         self._fields, self._config, self._tokenizer, self._process = (
-            columns or (_FINISHED, *_FIELDS),
+            columns or (_FINISHED, *FIELDS),
             config,
             tokenizer,
             None,

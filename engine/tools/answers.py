@@ -1,13 +1,16 @@
 """Quick checks of single answers to a wizard. Data is judged by its first rows: a job's reader scans whole files."""
 
+from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 from maxdeck.engine.config.load import resolve, stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import preset_file_of, preset_files
 from maxdeck.engine.data.locations import training_data
 from maxdeck.engine.data.paths import format_of
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.parallel.devices import choose_platform
 
 _ROWS = 20
@@ -38,8 +41,8 @@ def check_tokenizer(model: str, tokenizer: str) -> None:
     load_tokenizer(resolve({}, {"model_name": model, "tokenizer_path": tokenizer}), None)
 
 
-def text_fields(pattern: str) -> dict[str, str]:
-    """The fields of the first rows that could hold the text, each with its start, the longest first."""
+def _first_rows(pattern: str) -> tuple[Path, list[tuple[str, Any]]]:
+    """The first file, and some rows with their places. There are none if its format has no fields."""
     from maxdeck.engine.data.formats import contents, open_documents, open_rows, open_span
     from maxdeck.engine.data.spool import Spool
 
@@ -48,14 +51,41 @@ def text_fields(pattern: str) -> dict[str, str]:
     file = (
         open_rows(path, None, spool, _ROWS) if has_fields else open_documents(open_span(path, spool), "", spool, 2**12)
     )
-    if not (rows := [row for _, row in islice(contents(file), _ROWS)]):
+    if not (rows := [*islice(contents(file), _ROWS)]):
         raise InputError(f"{path} is empty.")
-    if not has_fields:
+    return path, rows if has_fields else []
+
+
+def check_rows(job: str, columns: Sequence[str], pattern: str) -> None:
+    """That they have the fields which sft, dpo or rl reads."""
+    from maxdeck.engine.data import conversations, pairs, prompts
+
+    path, rows = _first_rows(pattern)
+    if not rows:
+        raise InputError(f"{path} has no fields, and {job} needs them. See docs/{job}.md, or choose finetune.")
+    where, row = rows[0]
+    try:
+        if job == "sft":
+            conversations.read_conversation(row, columns)
+        elif job == "dpo" and not {*(columns[-2:] or pairs.ANSWERS)} <= row.keys():
+            raise ValueError(
+                f"expected the fields {' and '.join(columns[-2:] or pairs.ANSWERS)}, but found {some(row)}"
+            )
+        elif job == "rl" and not {*(columns or prompts.FIELDS)} & row.keys():
+            raise ValueError(f"expected a prompt in {' or '.join(columns or prompts.FIELDS)}, but found {some(row)}")
+    except ValueError as error:
+        raise InputError(f"{where}: {error}. --column names other fields.") from error
+
+
+def text_fields(pattern: str) -> dict[str, str]:
+    """The fields of the first rows that could hold the text, each with its start, the longest first."""
+    path, placed = _first_rows(pattern)
+    if not (rows := [row for _, row in placed]):
         return {}
     values = ((name, x) for row in rows for name, x in row.items() if isinstance(x, str) or name == "input_ids")
     longest_first = sorted(((name, str(value)) for name, value in values), key=lambda field: -len(field[1]))
     if not longest_first:
-        raise InputError(f"The first rows of {path} have no field of text, and no input_ids.")
+        raise InputError(f"The first rows of {path} have no field of text, and no input_ids. For chats, choose sft.")
     starts = {name: repr(text[:40]) for name, text in reversed(longest_first)}
     return {name: starts[name] for name, _ in longest_first}
 

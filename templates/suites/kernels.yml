@@ -1,7 +1,7 @@
 # Every fast path beside its reference: `maxdeck bench --check`, on six cut-down models and six meshes.
 #
 #   maxdeck suite run kernels --hardware v6e-8    on this host's chips; add ways=1 if there is only one
-#   maxdeck suite run kernels                     on simulated devices, with the TPU's kernels interpreted
+#   maxdeck suite run kernels                     on simulated devices, with most of the TPU's kernels interpreted
 time_limit: 15m
 
 variables:

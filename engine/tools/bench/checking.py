@@ -151,9 +151,17 @@ def _update(job: Job) -> Tensors:
     return canonical_arrays(optimizer.specs, jax.jit(directions)(initial_arrays(noise, 1), slots))
 
 
+def _with_small_joined(tensors: Tensors, order: Tensors) -> Tensors:
+    """A gradient of a few numbers is a sum that may nearly cancel, so its own relative error is luck."""
+    small = [tensors[name].ravel() for name, x in order.items() if x.size < 16]
+    large = {name: tensors[name] for name, x in order.items() if x.size >= 16}
+    return large | ({"the smallest tensors": np.concatenate(small)} if small else {})
+
+
 def _worst(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Finding:
     """A tensor that is all but zero, as a key's bias is, counts against a tenth of the usual norm."""
-    least = 0.1 * float(np.median([np.linalg.norm(x) for x in theirs.values()]))
+    ours, theirs = _with_small_joined(ours, theirs), _with_small_joined(theirs, theirs)
+    least = 0.1 * float(np.median([float(np.linalg.norm(x)) for x in theirs.values() if x.any()] or [1.0]))
     errors = [distance(ours[name], x, least) for name, x in theirs.items()]
     worst = int(np.argmax(errors))  # Which picks a NaN.
     return Finding(f"{what} (worst: {[*theirs][worst]})", errors[worst], limit)

@@ -1,6 +1,6 @@
 """A model's kernels, each alone on random inputs of a microbatch's size, forward and backward."""
 
-import math
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -46,13 +46,14 @@ class _Inputs(NamedTuple):
     build: Build
     rows: int
     length: int
-    is_ragged: bool = False
+    is_ragged: bool
+    seeds: Iterator[int]  # Each input has its own: with equal queries and keys, a token would see only itself.
 
     def normal(self, dtype: str | None = None, **axes: int) -> Array:
         shape = self.rows, self.length, *axes.values()
         sharding = self.build.layout.sharding(shape, ("batch", "length", *axes))
         draw = partial(jax.random.normal, shape=shape, dtype=dtype or self.build.dtype)
-        return jax.jit(draw, out_shardings=sharding)(jax.random.key(math.prod(shape) % 2**31))
+        return jax.jit(draw, out_shardings=sharding)(jax.random.key(next(self.seeds)))
 
     def context(self) -> Context:
         if self.is_ragged:
@@ -136,7 +137,10 @@ _TRIALS = {
 
 def trials(model: Decoder, rows: int, length: int, *, is_ragged: bool = False) -> Iterator[tuple[Trial, int]]:
     """Each with how often a forward pass runs it. Sparse attention, and a family's own blocks, have none."""
-    made, names = _Inputs(model.build, rows, length, is_ragged), ("attention", "mlp", "streams", "streams")
+    made, names = (
+        _Inputs(model.build, rows, length, is_ragged, itertools.count()),
+        ("attention", "mlp", "streams", "streams"),
+    )
     parts = Counter[Any](getattr(layer, name, None) for layer in model.shape.layers for name in names)
     for shape, count in parts.items():
         if type(shape) in _TRIALS and not getattr(shape, "indexer", None):
