@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, overload
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from maxdeck._calls import as_setting, as_settings, logged_notices
-from maxdeck.engine.tools.model_config import DECODER_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import open_devices
+from maxdeck.engine.tools.model_config import DECODER_KEYS, TEMPLATE_KEYS, use_config
 
 if TYPE_CHECKING:  # They import JAX, which must come after `open_devices`.
     from maxdeck.engine.infer.requests import Request

@@ -74,7 +74,9 @@ def train(
         raise InputError("A run's name follows from its keys, which say nothing of your objective. Set run_name.")
     place = find_place(job.hosts, choose_platform(job.hardware, quiet=True))
     if is_elastic(job.hosts, place):
-        raise InputError("An elastic job restarts its own process. Run it by `maxdeck train`, or remove elastic_enabled.")
+        raise InputError(
+            "An elastic job restarts its own process. Run it by `maxdeck train`, or remove elastic_enabled."
+        )
     job = job.updated(coordinator_address="", num_processes=None, process_id=None)  # Not to be stored.
     run, watchers = replace(folder_of(job), host=place.index), [on_event] if on_event else []
     with joined(place, job.hosts, run.path), held(run) as mirror, ExitStack() as stack:
