@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -34,22 +33,16 @@ def train(
 
     Example: maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=some.txt
     """
-    from maxdeck.engine.parallel.cluster import find_place, is_elastic
-    from maxdeck.engine.parallel.devices import choose_platform
-    from maxdeck.engine.runs.folder import folder_of
-    from maxdeck.engine.tools.preflight import load_training_config
+    from maxdeck.engine.parallel.cluster import is_elastic
+    from maxdeck.engine.tools.preflight import load_training_config, placed_run
 
     if dry_run and (dashboard or detach):
         raise InputError("--dry-run starts nothing, so it cannot go with --dashboard or --detach.")
     if dashboard and (as_json or not is_interactive()):
         raise InputError("--dashboard needs a terminal (over SSH: ssh -t), and no --json. --detach needs neither.")
-    config = load_training_config(arguments or [])
-    place = find_place(config.hosts, platform := choose_platform(config.hardware, quiet=True))
-    # A stored config must not wait for hosts that have gone.
-    config = config.updated(coordinator_address="", num_processes=None, process_id=None)
-    run = replace(folder_of(config), host=place.index)
+    config, run, place = placed_run(load_training_config(arguments or []))
     if is_elastic(config.hosts, place) and not (dry_run or dashboard or detach):
-        _run_elastic(config, run, place, platform, as_json)
+        _run_elastic(config, run, place, as_json)
     elif not (dashboard or detach):
         (_check if dry_run else _run)(config, run, place, as_json)
     elif place.count > 1:
@@ -58,10 +51,12 @@ def train(
         _run_detached(arguments or [], config, run, dashboard, as_json)
 
 
-def _run_elastic(config: "Config", run: "RunFolder", place: "Place", platform: str, as_json: bool) -> None:
+def _run_elastic(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
+    from maxdeck.engine.parallel.devices import choose_platform
     from maxdeck.engine.tools.launch.elastic import supervise
     from maxdeck.engine.tools.launch.teams import Fleet
 
+    platform = choose_platform(config.hardware, quiet=True)
     ending = supervise(Fleet(config, place, platform, ("--json",) * as_json), run)
     if ending.output:
         write_line(ending.output.rstrip(), sys.stdout)

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from maxdeck.engine.config import checks
@@ -12,9 +13,9 @@ from maxdeck.engine.data.locations import evaluation_data, training_data
 from maxdeck.engine.data.tokenizers import raw_tokenizer_file
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
-from maxdeck.engine.parallel.cluster import place_problems
+from maxdeck.engine.parallel.cluster import Place, find_place, place_problems
 from maxdeck.engine.parallel.devices import choose_platform
-from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.folder import RunFolder, folder_of
 from maxdeck.engine.storage.buckets import any_path, require_bucket
 from maxdeck.engine.storage.files import nearest_existing
 
@@ -36,6 +37,14 @@ def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]
             attempt()
         except InputError as error:
             yield from error.problems
+
+
+def placed_run(config: Config) -> tuple[Config, RunFolder, Place]:
+    """This process's place among the hosts, its run, and the config without that place, as the run stores it."""
+    place = find_place(config.hosts, choose_platform(config.hardware, quiet=True))
+    # A stored config must not wait for hosts that have gone.
+    config = config.updated(coordinator_address="", num_processes=None, process_id=None)
+    return config, replace(folder_of(config), host=place.index), place
 
 
 def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], object]]:

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -15,13 +15,13 @@ from maxdeck.engine.config.load import resolve, template_for
 from maxdeck.engine.config.maxtext import ungrouped
 from maxdeck.engine.config.sources import find_config, read_config
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.parallel.cluster import find_place, is_elastic, joined
-from maxdeck.engine.parallel.devices import choose_platform, open_devices
+from maxdeck.engine.parallel.cluster import is_elastic, joined
+from maxdeck.engine.parallel.devices import open_devices
 from maxdeck.engine.runs.events import history
-from maxdeck.engine.runs.folder import find_run, folder_of
+from maxdeck.engine.runs.folder import find_run
 from maxdeck.engine.runs.mirror import held
 from maxdeck.engine.runs.watch import Watch
-from maxdeck.engine.tools.preflight import job_problems
+from maxdeck.engine.tools.preflight import job_problems, placed_run
 from maxdeck.tui.progress import Progress
 
 if TYPE_CHECKING:
@@ -72,13 +72,12 @@ def train(
     job = resolve(read_config(find_config(name)) if name else {}, settings, job_problems)
     if objective and not job.run.run_name:
         raise InputError("A run's name follows from its keys, which say nothing of your objective. Set run_name.")
-    place = find_place(job.hosts, choose_platform(job.hardware, quiet=True))
+    job, run, place = placed_run(job)
     if is_elastic(job.hosts, place):
         raise InputError(
             "An elastic job restarts its own process. Run it by `maxdeck train`, or remove elastic_enabled."
         )
-    job = job.updated(coordinator_address="", num_processes=None, process_id=None)  # Not to be stored.
-    run, watchers = replace(folder_of(job), host=place.index), [on_event] if on_event else []
+    watchers = [on_event] if on_event else []
     with joined(place, job.hosts, run.path), held(run) as mirror, ExitStack() as stack:
         if progress:
             watchers.append(stack.enter_context(Progress(Console(stderr=True, force_jupyter=False, highlight=False))))
