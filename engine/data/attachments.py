@@ -12,6 +12,7 @@ from maxdeck.engine.config.schema import DataConfig
 from maxdeck.engine.storage.buckets import any_path
 
 KINDS = ("image", "video", "audio")
+COLUMNS = {name: kind for kind in KINDS for name in (kind, f"{kind}s")}  # The fields of a row that hold media.
 MARK = re.compile(r"zqMEDIA(\d+)qz")  # Letters, so that a chat template leaves it alone.
 _PART_TYPES = {form.format(kind): kind for kind in KINDS for form in ("{}", "{}_url", "input_{}")}
 _TEXTS, _SOURCES = {"content", "value", "text"}, {"url", "path", "bytes", "data"}

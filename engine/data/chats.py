@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.attachments import KINDS
+from maxdeck.engine.data.attachments import COLUMNS
 from maxdeck.engine.data.conversations import Conversation, columns_to_read, read_conversation
 from maxdeck.engine.data.corpus import Corpus, surveyed
 from maxdeck.engine.data.documents import BadRowError, is_blank
@@ -93,7 +93,7 @@ class Chats(Corpus):
 
     def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
         conversation = read_conversation(row, self._columns)
-        if unseen := [name for kind in KINDS for name in (kind, f"{kind}s") if row.get(name)]:
+        if unseen := [name for name in COLUMNS if row.get(name)]:
             self._say_once(f"The model does not see the rows' {unseen[0]}. That needs use_multimodal=true.")
         if self._only_replies:
             return self._rendered(conversation)

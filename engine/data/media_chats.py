@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.attachments import KINDS, Attachment, attachment, with_parts_marked, with_spare_marked
+from maxdeck.engine.data.attachments import COLUMNS, Attachment, attachment, with_parts_marked, with_spare_marked
 from maxdeck.engine.data.chats import Chats
 from maxdeck.engine.data.conversations import Conversation, read_conversation
 from maxdeck.engine.data.packing import Row
@@ -47,7 +47,7 @@ class MediaChats(Chats):
         self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
     ) -> None:
         data, self._reader = config.data, MediaReader.of(config, tokenizer, config.data.max_target_length)
-        self._kinds = {data.train_image_column: "image"} | {name: kind for kind in KINDS for name in (kind, f"{kind}s")}
+        self._kinds = {data.train_image_column: "image"} | COLUMNS
         self._room = row_units(self._reader.towers, data)
         super().__init__(paths, columns, data, tokenizer, self._kinds)
 
