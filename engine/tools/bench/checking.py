@@ -1,4 +1,4 @@
-"""A job's fast paths on this host's chips, beside the plainest forms on one CPU device in float32."""
+"""A job's fast paths on this host's chips, beside one CPU device in float32, without Pallas or cuDNN."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -169,14 +169,9 @@ def _worst(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Finding:
 
 def _decoding_error(bench: Bench, fast: Job, plain: Job) -> float:
     """Of the log-probabilities, about those of an even guess, of requests that share slots and a cache."""
-    config, reference = (
-        bench.config.reset([*MESH_KEYS, "quantization"]).updated(dtype=fast.config.compute.dtype),
-        plain.trainer.model,
-    )
-    model, length = (
-        model_for_use(config, fast.blueprint, bench.devices),
-        min(128, fast.config.data.max_target_length or 0),
-    )
+    config = bench.config.reset([*MESH_KEYS, "quantization"]).updated(dtype=fast.config.compute.dtype)
+    model, reference = model_for_use(config, fast.blueprint, bench.devices), plain.trainer.model
+    length = min(128, fast.config.data.max_target_length or 0)
     scheduler = scheduler_for(config, [Loaded(model, initial_arrays(array_specs(model), 0), [])], None, 2, length)
     ids = np.random.RandomState(0).randint(reference.shape.vocabulary, size=(3, length)).tolist()
     prompts = [row[: max(1, length * share // 8)] for row, share in zip(ids, (1, 6, 3), strict=True)]

@@ -137,10 +137,8 @@ _TRIALS = {
 
 def trials(model: Decoder, rows: int, length: int, *, is_ragged: bool = False) -> Iterator[tuple[Trial, int]]:
     """Each with how often a forward pass runs it. Sparse attention, and a family's own blocks, have none."""
-    made, names = (
-        _Inputs(model.build, rows, length, is_ragged, itertools.count()),
-        ("attention", "mlp", "streams", "streams"),
-    )
+    made = _Inputs(model.build, rows, length, is_ragged, itertools.count())
+    names = ("attention", "mlp", "streams", "streams")
     parts = Counter[Any](getattr(layer, name, None) for layer in model.shape.layers for name in names)
     for shape, count in parts.items():
         if type(shape) in _TRIALS and not getattr(shape, "indexer", None):
