@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.compile import phases, planned_config
 from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
+from maxdeck.cli.waiting import phases
 from maxdeck.engine.errors import InputError
 
 _REPEATS = 5
@@ -27,6 +27,7 @@ def bench(
     Example: maxdeck bench model_name=qwen3-0.6b max_target_length=4096 --tune
     """
     from maxdeck.engine.parallel.devices import open_devices
+    from maxdeck.engine.tools.planning import planned_config
 
     if check and (tune or repeats != _REPEATS):
         raise InputError("--check times nothing, so it cannot go with --tune or --repeats. Run them apart.")

@@ -12,8 +12,9 @@ import typer
 
 from maxdeck.cli.media import Images, Sounds, Videos, attached, with_towers_for
 from maxdeck.cli.models import Model, keys_of
-from maxdeck.cli.output import say, tell, working
+from maxdeck.cli.output import say, tell
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
+from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config

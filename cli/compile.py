@@ -1,21 +1,15 @@
 """maxdeck compile"""
 
-import contextlib
-import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say, stderr_console, write_line
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
+from maxdeck.cli.waiting import phases
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import duration, size
-
-if TYPE_CHECKING:
-    from maxdeck.engine.config.schema import Config
 
 HardwareOption = Annotated[
     str | None, typer.Option("--hardware", metavar="NAME", help="A slice, such as v6e-256 or v5p-128. Two: 2xv6e-256.")
@@ -39,6 +33,7 @@ def compile_(
     """
     from maxdeck.engine.plan.slices import find_slice
     from maxdeck.engine.tools.compile import compile_step
+    from maxdeck.engine.tools.planning import planned_config
 
     config = planned_config(arguments)
     if not (name := hardware or config.hardware.compile_topology):
@@ -52,29 +47,6 @@ def compile_(
     raise typer.Exit(0 if report["fits"] else 1)
 
 
-def planned_config(arguments: list[str] | None) -> "Config":
-    """A job's config, which here needs no data."""
-    from maxdeck.engine.config.checks import training_problems
-    from maxdeck.engine.config.load import load_job
-
-    return load_job(arguments or [], lambda config: training_problems(config.updated(dataset_type="synthetic")))
-
-
-@contextlib.contextmanager
-def phases(first: str = "starting the compiler") -> Iterator[Callable[[str], None]]:
-    """A spinner and a clock in a terminal, and a line for each phase in a pipe."""
-    if not sys.stderr.isatty():
-        started = time.monotonic()
-        yield lambda phase: write_line(f"[{time.monotonic() - started:.0f}s] {phase}", sys.stderr)
-        return
-    from rich import progress
-
-    columns = progress.SpinnerColumn("line"), "{task.description}", progress.TimeElapsedColumn()
-    with progress.Progress(*columns, console=stderr_console(), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(first)
-        yield lambda phase: bar.update(task, description=phase)
-
-
 def _print_report(report: dict[str, Any]) -> None:
     from maxdeck.engine.runs.story import mesh_suffix
 
@@ -83,6 +55,8 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{report['hardware']}{mesh_suffix(report['axes'])}: {report['global_batch_size']} x "
         f"{report['max_target_length']} tokens, {report['dtype']}, remat {report['remat_policy']}"
     )
+    if sampler := report.get("sampler_bytes"):
+        say(f"The sampler takes about {size(sampler)} of each device, beside what follows.")
     if not report["fits"]:
         say(f"It does not fit: a device needs {size(needed) if needed else 'more'}, and has {limit}.")
         say("`maxdeck mesh`, with the same arguments, looks for what does.")

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from maxdeck.cli.models import MODEL_HELP, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, metered, print_json, say, working
+from maxdeck.cli.output import JsonFlag, print_json, say
+from maxdeck.cli.waiting import metered, working
 from maxdeck.engine.errors import InputError, require_extra
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import size

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from maxdeck.cli.media import attached
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, working
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say
+from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 

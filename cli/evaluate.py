@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, counted, print_json, print_table, say
+from maxdeck.cli.output import JsonFlag, print_json, print_table, say
+from maxdeck.cli.waiting import counted
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
 from maxdeck.engine.notices import notice
 from maxdeck.engine.tools.evaluate.plan import Plan, Results, as_scores, with_errors

@@ -10,7 +10,8 @@ import typer
 
 from maxdeck.cli import monitor
 from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, metered, print_json, print_table, say, working
+from maxdeck.cli.output import JsonFlag, print_json, print_table, say
+from maxdeck.cli.waiting import metered, working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import one_line, size

@@ -2,7 +2,8 @@
 
 import typer
 
-from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say, working
+from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say
+from maxdeck.cli.waiting import working
 from maxdeck.engine.text import count
 
 

@@ -32,7 +32,8 @@ from maxdeck.cli import (
     use,
     verify,
 )
-from maxdeck.cli.output import OutputDirectory, counted, tell
+from maxdeck.cli.output import OutputDirectory, tell
+from maxdeck.cli.waiting import counted
 from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line

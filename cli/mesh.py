@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from maxdeck.cli.compile import planned_config
 from maxdeck.cli.output import JobArguments, JsonFlag
 from maxdeck.engine.errors import InputError
 from maxdeck.tui.terminal import is_interactive
@@ -34,7 +33,7 @@ def mesh(
     """
     from maxdeck.cli import plans
     from maxdeck.cli.wizards import mesh as asking
-    from maxdeck.engine.tools.planning import THIS_HOST
+    from maxdeck.engine.tools.planning import THIS_HOST, planned_config
 
     can_ask = is_interactive() and sys.stdout.isatty() and not (yes or as_json)
     if wizard and not can_ask:

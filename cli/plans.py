@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from maxdeck.cli.compile import phases
 from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.cli.waiting import phases
 from maxdeck.engine.config.editing import write_settings
 from maxdeck.engine.config.load import template_for
 from maxdeck.engine.config.schema import SECRETS, Config
@@ -15,12 +15,11 @@ from maxdeck.engine.config.sources import split_arguments
 from maxdeck.engine.config.values import typed
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.plan import report
-from maxdeck.engine.plan.division import Outline
 from maxdeck.engine.plan.ranking import OPEN_KEYS, Candidate
 from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import count, size
-from maxdeck.engine.tools.planning import Planner, manifest_of
+from maxdeck.engine.tools.planning import Planner, manifest_of, outline_of
 
 Report = dict[str, Any]  # The compiler's.
 
@@ -29,7 +28,7 @@ class Job:
     def __init__(self, arguments: list[str], config: Config, tokens: str | None) -> None:
         self.config, (self.file, keys) = config, split_arguments(arguments)
         self.keys = {name: value for name, value in keys.items() if name not in SECRETS}
-        self.planner = Planner(config, Outline(manifest_of(config)), keys.keys() & OPEN_KEYS)
+        self.planner = Planner(config, outline_of(config, manifest_of(config)), keys.keys() & OPEN_KEYS)
         self.tokens = _token_count(tokens) if tokens else 20 * self.planner.outline.manifest.parameters
 
     def writable(self, name: str) -> Path:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say, working
+from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say
+from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import duration

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import say, tell, working
+from maxdeck.cli.output import say, tell
+from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.notices import notice
 from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config

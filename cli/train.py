@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, stderr_console, tell, working, write_line
+from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, stderr_console, tell, write_line
+from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import printable
 from maxdeck.tui.terminal import is_interactive
@@ -92,7 +93,7 @@ def _check(config: "Config", run: "RunFolder", place: "Place", as_json: bool) ->
 
     with working("checking"), joined(place, config.hosts, run.path):
         devices = open_devices(config.hardware)
-        from maxdeck.engine.tools.train import dry_run
+        from maxdeck.engine.tools.dry_run import dry_run
 
         facts = dry_run(config, run, devices)
     if as_json:

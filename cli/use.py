@@ -8,9 +8,10 @@ import typer
 
 from maxdeck.cli.media import Images, Sounds, Videos, attached, with_towers_for
 from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
+from maxdeck.cli.output import JsonFlag, print_json, print_table, say
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
 from maxdeck.cli.video import generate_video
+from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
 from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, use_config

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, print_table, say, working
+from maxdeck.cli.output import JsonFlag, print_json, print_table, say
+from maxdeck.cli.waiting import working
 from maxdeck.engine.tools.model_config import found_model, model_config
 
 if TYPE_CHECKING:
@@ -28,10 +29,8 @@ def verify(
 ) -> None:
     """Compare a model with transformers, layer by layer, and name the first block that differs."""
     keys = keys_of(overrides)
-    config, other = (
-        model_config(model, keys, ("model",), ()),
-        None if reference is None else found_model(reference, keys),
-    )
+    config = model_config(model, keys, ("model",), ())
+    other = None if reference is None else found_model(reference, keys)
     with working("comparing"):
         from maxdeck.engine.tools.source import find_source, host_build
 

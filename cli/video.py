@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from maxdeck.cli.output import counted, print_json, say
+from maxdeck.cli.output import print_json, say
+from maxdeck.cli.waiting import counted
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
 

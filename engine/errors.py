@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
+from traceback import walk_tb
 
 
 class InputError(Exception):
@@ -46,5 +47,22 @@ def some(names: Iterable[object], limit: int = 6) -> str:
 
 def first_line(error: BaseException, limit: int = 300) -> str:
     """The useful part of a library's error."""
+    if isinstance(error, ImportError) and (broken := _broken_package(error, limit)):
+        return broken
+    return _opening(error, limit)
+
+
+def _opening(error: BaseException, limit: int) -> str:
     lines = str(error).strip().splitlines()
     return lines[0][:limit] if lines else type(error).__name__
+
+
+def _broken_package(error: BaseException, limit: int) -> str | None:
+    """transformers blames its own module for any import that fails under it, such as a mismatched torchvision's."""
+    while error.__cause__:
+        error = error.__cause__
+    modules = [x.f_globals["__name__"] for x, _ in walk_tb(error.__traceback__) if x.f_code.co_name == "<module>"]
+    if not modules or isinstance(error, ModuleNotFoundError):
+        return None
+    package, reason = modules[-1].partition(".")[0], _opening(error, limit)
+    return f"{package} fails to import ({reason}). Install a build of it that matches the packages beside it"

@@ -9,9 +9,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from maxdeck.kernels.padding import padded
-
-_LANES = 128
+from maxdeck.kernels.blocks import LANES, padded
 
 
 def splash_attention(
@@ -34,9 +32,9 @@ def splash_attention(
 
     Unless it `is_causal`, a query sees the whole of its segment.
     """
-    (length, heads), keys = q.shape[1:3], k.shape[1] + -k.shape[1] % _LANES  # The causal mask hides added keys.
+    (length, heads), keys = q.shape[1:3], k.shape[1] + -k.shape[1] % LANES  # The causal mask hides added keys.
     places = np.arange(keys)[None] if places is None else places
-    block = next(size for size in range(block or 512, 0, -_LANES) if places.shape[1] % size == 0)
+    block = next(size for size in range(block or 512, 0, -LANES) if places.shape[1] % size == 0)
     sizes: dict[str, Any] = {f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")}
     mask = splash.CausalMask((keys, keys)) if window is None else splash.LocalMask((keys, keys), (window - 1, 0), 0)
     mask = mask if is_causal else splash.LocalMask((keys, keys), (keys, keys), 0)
@@ -51,13 +49,11 @@ def splash_attention(
         q_seq_shards=len(places),
     )
 
-    ids = None if segments is None else splash.SegmentIds(*[padded(segments, {1: _LANES})] * 2)
+    ids = None if segments is None else splash.SegmentIds(*[padded(segments, {1: LANES})] * 2)
     if len(places) > 1:
-        kernel, ids = (
-            _own_part(kernel, shard, len(places)),
-            ids and ids._replace(q=ids.q[:, jnp.asarray(places)[shard]]),
-        )
-    q, k, v = (padded(x, {1: _LANES}).swapaxes(1, 2) for x in ((q.astype(jnp.float32) * scale).astype(q.dtype), k, v))
+        kernel = _own_part(kernel, shard, len(places))
+        ids = ids and ids._replace(q=ids.q[:, jnp.asarray(places)[shard]])
+    q, k, v = (padded(x, {1: LANES}).swapaxes(1, 2) for x in ((q.astype(jnp.float32) * scale).astype(q.dtype), k, v))
 
     def of_row(q: Array, k: Array, v: Array, ids: Any) -> Array:
         has_gaps = ids is not None and keys > 2 * block

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads
-from maxdeck.kernels.split_attention import Tokens, split_attention
-
-_WHOLE_UP_TO_LENGTH = 512
+from maxdeck.kernels.split_attention import BLOCK, Tokens, over_whole_rows
 
 
 def _turns(length: int, size: int, has_noisy_half: bool) -> Array:
@@ -39,8 +37,8 @@ def block_attention(
     q: Array, k: Array, v: Array, segments: Array | None, *sinks: Array, size: int, has_noisy_half: bool, **options: Any
 ) -> Array:
     """A long row goes in tiles, and skips those in which nothing is seen: about three quarters of a doubled one."""
-    if q.shape[1] <= _WHOLE_UP_TO_LENGTH:
+    if q.shape[1] <= (tile := options.pop("block", None) or BLOCK):
         return reference_block_attention(q, k, v, segments, *sinks, size=size, has_noisy_half=has_noisy_half, **options)
     turns = jnp.broadcast_to(_turns(q.shape[1], size, has_noisy_half), q.shape[:2])
     tokens = Tokens(turns, jnp.ones_like(turns) if segments is None else segments)
-    return split_attention(q, k, v, tokens, tokens, *sinks, sees=_sees, **options)
+    return over_whole_rows(q, k, v, tokens, *sinks, block=tile, sees=_sees, **options)

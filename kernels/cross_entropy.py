@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxdeck.kernels.attention import capped
+from maxdeck.kernels.blocks import padded
 
 
 class Sums(NamedTuple):
@@ -31,8 +32,7 @@ def reference_sums(
 
 def _chunked(x: Array, chunks: int) -> Array:
     """[n, ...] -> [chunks, n / chunks, ...], with zeros to fill the last."""
-    x = jnp.pad(x, [(0, -x.shape[0] % chunks)] + [(0, 0)] * (x.ndim - 1))
-    return x.reshape(chunks, -1, *x.shape[1:])
+    return padded(x, {0: chunks}).reshape(chunks, -1, *x.shape[1:])
 
 
 def sums_and_gradients(

@@ -19,6 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from maxdeck.kernels.blocks import in_blocks, joined
+
 _exactly = partial(jnp.matmul, precision="highest")
 
 
@@ -44,12 +46,8 @@ def chunked_delta_rule(
     """Matmuls within each chunk, and a recurrence only between chunks (Yang et al., 2024, arXiv:2412.06464)."""
     length, is_per_channel = q.shape[1], log_decay.shape[-1] > 1
     size = min(length, 16 if is_per_channel else 64)  # A decay for each channel costs size x key_dim a token.
-
-    def in_chunks(x: Array) -> Array:  # -> [chunks, batch, heads, size, dim]
-        x = jnp.pad(x, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
-        return x.reshape(len(x), -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
-
-    chunks = tuple(map(in_chunks, (q, k, v, log_decay, strength[..., None], starts[..., None, None])))
+    inputs = q, k, v, log_decay, strength[..., None], starts[..., None, None]
+    chunks = tuple(in_blocks(x, size).swapaxes(2, 3) for x in inputs)  # [chunks, batch, heads, size, dim]
     solved = lax.map(jax.checkpoint(_solve), chunks) if is_per_channel else _solve(chunks)
 
     def step(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -58,7 +56,7 @@ def chunked_delta_rule(
         return state_to_end * state + k_to_end.mT @ corrections, q_from_state @ state + q_on_k @ corrections
 
     state, outputs = lax.scan(step, state, solved)
-    return outputs.transpose(1, 0, 3, 2, 4).reshape(len(v), -1, *v.shape[2:])[:, :length], state
+    return joined(outputs.swapaxes(2, 3))[:, :length], state
 
 
 @jax.custom_jvp

@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from maxdeck.kernels.mosaic import LANES, dot
-from maxdeck.kernels.padding import padded
+from maxdeck.kernels.blocks import LANES, padded
+from maxdeck.kernels.mosaic import dot
 
 _CHUNK = LANES
 _HEADS_AT_ONCE = 2  # One's chain of small matmuls can then run while the other's waits.

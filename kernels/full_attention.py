@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.kernels.padding import padded
+from maxdeck.kernels.blocks import LANES, over_query_blocks, padded
 
-_BLOCK, _LANES = 512, 128
+_BLOCK = 512
 
 
 def reference_attention(q: Array, k: Array, v: Array) -> Array:
@@ -21,12 +21,7 @@ def reference_attention(q: Array, k: Array, v: Array) -> Array:
 
 def blockwise_attention(q: Array, k: Array, v: Array, block: int | None = None) -> Array:
     """Holds the scores of one block of queries at a time, in the backward pass too."""
-    (rows, length), block = q.shape[:2], block or _BLOCK
-    if length <= block:
-        return reference_attention(q, k, v)
-    blocks = padded(q, {1: block}).reshape(rows, -1, block, *q.shape[2:]).swapaxes(0, 1)
-    mixed = jax.lax.map(jax.checkpoint(lambda queries: reference_attention(queries, k, v)), blocks)
-    return mixed.swapaxes(0, 1).reshape(rows, -1, *q.shape[2:])[:, :length]
+    return over_query_blocks(lambda queries: reference_attention(queries, k, v), q, block or _BLOCK)
 
 
 def cudnn_attention(q: Array, k: Array, v: Array) -> Array:
@@ -37,7 +32,7 @@ def splash_attention(q: Array, k: Array, v: Array, block: int | None = None, int
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas is slow to import.
 
     (queries, heads, dim), keys = q.shape[1:], k.shape[1]
-    q_block, k_block = (min(block or _BLOCK, size + -size % _LANES) for size in (queries, keys))
+    q_block, k_block = (min(block or _BLOCK, size + -size % LANES) for size in (queries, keys))
     q, k, v = padded(q, {1: q_block}), padded(k, {1: k_block}), padded(v, {1: k_block})
     sizes: dict[str, Any] = dict.fromkeys(("block_q", "block_q_dkv", "block_q_dq"), q_block)
     sizes |= dict.fromkeys(("block_kv", "block_kv_dkv", "block_kv_dq"), k_block)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_LANES = 128
+from maxdeck.kernels.blocks import LANES
 
 
 class Plan(NamedTuple):
@@ -89,7 +89,7 @@ class Megablox:
     name = "megablox"
 
     def _rows(self, count: int) -> int:
-        return -(-self.rows // _LANES) * _LANES if self.rows else _LANES if count <= 4096 - _LANES else 4 * _LANES
+        return -(-self.rows // LANES) * LANES if self.rows else LANES if count <= 4096 - LANES else 4 * LANES
 
     def plan(self, groups: Array, group_count: int, usual_rows: int) -> Plan:
         return make_plan(groups, group_count, 1, self._rows(len(groups)))
@@ -97,7 +97,7 @@ class Megablox:
     def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
         from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
 
-        side = min(4 * _LANES, -(-min(kernels.shape[1:]) // _LANES) * _LANES)
+        side = min(4 * LANES, -(-min(kernels.shape[1:]) // LANES) * LANES)
         tiling = self._rows(len(buffer)), side, side
         return megablox.gmm(buffer, kernels, plan.sizes, buffer.dtype, tiling, None, None, False, self.interpret)
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maxdeck.kernels.padding import padded
+from maxdeck.kernels.blocks import padded
 
 SIDE = 64  # Of the square that a warpgroup takes from the left operand in each step.
 ROWS = 2 * SIDE  # Of a block of the result: two warpgroups multiply, while a third loads.
@@ -154,11 +154,9 @@ def _by_group(x: Array, slope: Array, sizes: Array, cores: int, interpret: Any) 
     down, across = x.shape[1] // ROWS, slope.shape[1] // (columns := _columns(slope.shape[1]))
 
     def block_at(index: Array, bounds: Any) -> _Block:
-        group, row, column = (
-            lax.div(index, down * across),
-            lax.rem(lax.div(index, across), down),
-            lax.rem(index, across),
-        )
+        group = lax.div(index, down * across)
+        row = lax.rem(lax.div(index, across), down)
+        column = lax.rem(index, across)
         first = bounds[group]
         return _Block(
             bounds[group + 1] - first,

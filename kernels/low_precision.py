@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.kernels.padding import padded
+from maxdeck.kernels.blocks import padded
 
 _MX_BLOCK, _WEIGHT_GROUP = 32, 64
 _TYPES = {"int8": ("int8", "int8"), "fp8": ("float8_e4m3fn", "float8_e5m2"), "mxfp8": ("mxfp8", "mxfp8")}

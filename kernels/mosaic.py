@@ -11,8 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-LANES = 128
-
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def dot(a: Array, b: Array, dtype: Any, axes: tuple[int, int] = (1, 0)) -> Array:

@@ -3,16 +3,13 @@
 Keys need not be tokens. Each has a place: its document, and the position of the last token that it stands for.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from maxdeck.kernels.attention import MASKED, visible
-
-QUERY_BLOCK = 128
 
 
 class Places(NamedTuple):
@@ -22,20 +19,6 @@ class Places(NamedTuple):
     def sees(self, keys: "Places", window: int | None = None) -> Array:
         """[batch, queries, keys]"""
         return visible(self.positions, keys.positions, window) & (self.segments[..., None] == keys.segments[:, None])
-
-
-def over_query_blocks(function: Callable[[Any], Any], queries: Any) -> Any:
-    """`queries` and the results are trees of [batch, queries, ...]. The backward pass recomputes each block."""
-    length = jax.tree.leaves(queries)[0].shape[1]
-    if length <= QUERY_BLOCK:
-        return function(queries)
-
-    def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % QUERY_BLOCK)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(len(x), -1, QUERY_BLOCK, *x.shape[2:]).swapaxes(0, 1)
-
-    results = lax.map(jax.checkpoint(function), jax.tree.map(split, queries))
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length], results)
 
 
 def index_scores(q: Array, weights: Array, keys: Array) -> Array:

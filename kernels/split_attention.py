@@ -15,9 +15,9 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.kernels.attention import MASKED, blockwise_attention, capped, visible
-from maxdeck.kernels.padding import padded
+from maxdeck.kernels.blocks import in_blocks, joined, padded
 
-_BLOCK = 512
+BLOCK = 512
 _LOOP_ABOVE_LENGTH = 4096
 
 
@@ -34,8 +34,15 @@ class _Settings:
     scale: float
     sees: Callable[..., Array]
     cap: float | None
+    block: int
     turns: int
     pass_on: Callable[[Any], Any]
+
+    def blocked(self, tree: Any) -> Any:
+        """In the largest blocks that are all full, and of which none spans the two halves of a balanced shard."""
+        count = jax.tree.leaves(tree)[0].shape[1]
+        size = max(n for n in range(1, self.block + 1) if (count if count % 2 else count // 2) % n == 0)
+        return jax.tree.map(partial(in_blocks, size=size), tree)
 
     def mask(self, queries: Tokens, keys: Tokens) -> Array:
         together = queries.segments[:, :, None] == keys.segments[:, None]
@@ -58,6 +65,7 @@ def split_attention(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    block: int | None = None,
     turns: int = 1,
     pass_on: Callable[[Any], Any] = lambda held: held,
     sees: Callable[[Array, Array], Array] | None = None,
@@ -66,7 +74,7 @@ def split_attention(
 
     `sees` makes a mask from the queries' and the keys' places, where that is not the causal one.
     """
-    settings = _Settings(scale, sees or partial(visible, window=window), cap, turns, pass_on)
+    settings = _Settings(scale, sees or partial(visible, window=window), cap, block or BLOCK, turns, pass_on)
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[-1])
     mixed, log_total = _attend(settings, grouped, k, v, queries, keys)
     if sinks is not None:
@@ -74,36 +82,32 @@ def split_attention(
     return mixed.reshape(*q.shape[:3], -1)
 
 
-def xla_attention(
-    q: Array, k: Array, v: Array, segments: Array | None, *sinks: Array, block: int | None = None, **options: Any
+def over_whole_rows(
+    q: Array, k: Array, v: Array, tokens: Tokens, *sinks: Array, block: int | None = None, **options: Any
 ) -> Array:
-    """Of whole rows. Long ones take the loop here, whose program and temporaries do not grow with the blocks."""
-    if (length := q.shape[1]) <= _LOOP_ABOVE_LENGTH:
-        return blockwise_attention(q, k, v, segments, *sinks, block=block, **options)
-    rows = q, k, v, jnp.ones(q.shape[:2], int) if segments is None else segments
-    q, k, v, ids = (padded(x, {1: 2 * _BLOCK}) for x in rows)
-    tokens = Tokens(jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), ids)
-    return split_attention(q, k, v, tokens, tokens, *sinks, **options)[:, :length]
+    """Rows are filled up to whole blocks, with tokens of a segment that no other is in."""
+    length, pair = q.shape[1], 2 * (block or BLOCK)
+    q, k, v, tokens = jax.tree.map(lambda x: padded(x, {1: pair if length > pair else 2}), (q, k, v, tokens))
+    tokens = tokens._replace(segments=tokens.segments.at[:, length:].set(-length))
+    return split_attention(q, k, v, tokens, tokens, *sinks, block=block, **options)[:, :length]
 
 
-def two_way_attention(q: Array, k: Array, v: Array, segments: Array, ahead: Array, **options: Any) -> Array:
-    """Of whole rows, in which each query also sees `ahead` later keys of its segment."""
-    length = q.shape[1]
-    q, k, v, ids, ahead = (padded(x, {1: 2 * _BLOCK if length > 2 * _BLOCK else 2}) for x in (q, k, v, segments, ahead))
-    places = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
-    tokens = Tokens(places, jnp.where(ids > 0, ids, -places), ahead)  # Padding sees only itself, and so costs little.
-    return split_attention(q, k, v, tokens, tokens, **options)[:, :length]
+def xla_attention(q: Array, k: Array, v: Array, segments: Array | None, *sinks: Array, **options: Any) -> Array:
+    """Long rows take the loop here, whose program and temporaries do not grow with the blocks."""
+    if q.shape[1] <= _LOOP_ABOVE_LENGTH:
+        return blockwise_attention(q, k, v, segments, *sinks, **options)
+    places = jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2])
+    tokens = Tokens(places, jnp.ones_like(places) if segments is None else segments)
+    return over_whole_rows(q, k, v, tokens, *sinks, **options)
 
 
-def _in_blocks(tree: Any) -> Any:
-    """[batch, count, ...] -> [blocks, batch, size, ...]. No block spans the two halves of a balanced shard."""
-    count = jax.tree.leaves(tree)[0].shape[1]
-    size = max(n for n in range(1, _BLOCK + 1) if (count if count % 2 else count // 2) % n == 0)
-    return jax.tree.map(lambda x: x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1), tree)
-
-
-def _joined(x: Array) -> Array:
-    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])
+def two_way_attention(
+    q: Array, k: Array, v: Array, segments: Array, ahead: Array, *sinks: Array, **options: Any
+) -> Array:
+    """Each query also sees `ahead` later keys of its segment. Padding sees only itself, and so costs little."""
+    places = jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2])
+    tokens = Tokens(places, jnp.where(segments > 0, segments, -places), ahead)
+    return over_whole_rows(q, k, v, tokens, *sinks, **options)
 
 
 def _weighted(scores: Array, shift: Array, v: Array) -> tuple[Array, Array]:
@@ -132,10 +136,10 @@ def _attend(settings: _Settings, q: Array, k: Array, v: Array, queries: Tokens, 
         sums = lax.map(lambda x: lax.scan(partial(add_keys, *x[0]), x[1], held)[0], (asking, sums))
         return (sums, settings.pass_on(held)), None
 
-    asking, totals = _in_blocks((q, queries)), jnp.zeros((*q.shape[:-1], 1))
-    nothing = _in_blocks((jnp.zeros((*q.shape[:-1], v.shape[-1])), totals, totals + MASKED))
-    (mixed, total, peak), _ = lax.scan(take_turn, (nothing, _in_blocks((k, v, keys))), length=settings.turns)[0]
-    return _joined(mixed / total).astype(v.dtype), _joined(peak + jnp.log(total))
+    asking, totals = settings.blocked((q, queries)), jnp.zeros((*q.shape[:-1], 1))
+    nothing = settings.blocked((jnp.zeros((*q.shape[:-1], v.shape[-1])), totals, totals + MASKED))
+    (mixed, total, peak), _ = lax.scan(take_turn, (nothing, settings.blocked((k, v, keys))), length=settings.turns)[0]
+    return joined(mixed / total).astype(v.dtype), joined(peak + jnp.log(total))
 
 
 def _forward(settings: _Settings, *inputs: Any) -> tuple[Any, Any]:
@@ -166,10 +170,10 @@ def _backward(settings: _Settings, saved: Any, slopes: tuple[Array, Array]) -> t
         )
         return (dq, settings.pass_on((held, for_held))), None
 
-    asking = _in_blocks((q, queries, log_total, (for_mixed, for_total)))
-    start = _in_blocks(jnp.zeros(q.shape)), _in_blocks(((k, v, keys), (jnp.zeros(k.shape), jnp.zeros(v.shape))))
-    dq, (_, (dk, dv)) = lax.scan(take_turn, start, length=settings.turns)[0]
-    return *(_joined(x).astype(q.dtype) for x in (dq, dk, dv)), None, None
+    asking = settings.blocked((q, queries, log_total, (for_mixed, for_total)))
+    held = settings.blocked(((k, v, keys), (jnp.zeros(k.shape), jnp.zeros(v.shape))))
+    dq, (_, (dk, dv)) = lax.scan(take_turn, (settings.blocked(jnp.zeros(q.shape)), held), length=settings.turns)[0]
+    return *(joined(x).astype(q.dtype) for x in (dq, dk, dv)), None, None
 
 
 _attend.defvjp(_forward, _backward)

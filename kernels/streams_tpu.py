@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from maxdeck.kernels.blocks import padded
 from maxdeck.kernels.mosaic import dot
-from maxdeck.kernels.padding import padded
 
 _BLOCK_ELEMENTS, _LEAST_TOKENS = 2**18, 16
 _ON_CHIP_BYTES = 60 * 2**20  # A v5p's core has 64 MiB, and a v4's too few.

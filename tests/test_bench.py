@@ -90,6 +90,7 @@ def test_tuning_is_remembered_for_the_same_job_only(monkeypatch, tmp_path):
 
     assert "attention_block=256" in said("learning_rate=1")
     assert "attention_block=256" not in said("attention_block=128") + said("base_mlp_dim=64")
+    assert "attention_block=256" not in said("use_dpo=true")  # Its step has twice the tokens, and a reference.
 
 
 def test_bad_input():

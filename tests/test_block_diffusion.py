@@ -219,3 +219,8 @@ def test_after_sft_it_answers_and_stops(monkeypatch):
 )
 def test_what_is_not_built_is_refused(keys, cause):
     assert cause in refused("train", *TINY, *DIFFUSING, "dataset_type=synthetic", *keys, "--dry-run")
+
+
+def test_the_log_says_that_xla_attends_by_blocks():
+    job = ["train", *TINY, "dataset_type=synthetic", "attention=splash", "max_target_length=128", "--dry-run", "--json"]
+    assert maxdeck(*job, *DIFFUSING).rows()[0]["kernels"] == {"block attention": "xla"}

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from maxdeck.engine.config import maxtext, show
+from maxdeck.engine.config.load import resolve
 from maxdeck.engine.config.schema import FIELDS
 from support import maxdeck, refused, write_sentences
 
@@ -47,11 +48,45 @@ def shown(*arguments):
         ("weight_decay_roles", '["matrix", norm]', ["matrix", "norm"]),
         ("weight_decay_roles", "matrix,norm", ["matrix", "norm"]),
         ("per_device_batch_size", ".5", 0.5),
+        ("train_data_columns", "[007, none, true]", ["007", "none", "true"]),
+        ("new_tokens", "'[INST],[/INST]'", ["[INST]", "[/INST]"]),
+        ("new_tokens", '["[A]", "b,c"]', ["[A]", "b,c"]),
+        ("lora_module_path", "'[qv]_proj'", ["[qv]_proj"]),
+        ("lora_restore_path", "", ""),
     ],
 )
 def test_values_as_people_type_them(key, typed, expected):
     Path("job.yml").write_text(f"{key}: {typed}\n")
     assert shown("job.yml")[key] == shown("base.yml", f"{key}={typed}")[key] == expected
+    Path("grouped.yml").write_text(f"student_overrides:\n  {key}: {typed}\n")
+    assert shown("grouped.yml")[key] == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"use_rl": True, "dataset_name": "a/b"}, {"hf_path": "a/b"}),
+        ({"use_rl": True, "dataset_name": "a/b", "eval_dataset_name": "null"}, {"eval_dataset_path": ""}),
+        ({"num_test_batches": 0, "eval_interval": 5}, {"eval_interval": -1}),
+        ({"rollout_tensor_parallelism": -1}, {"rollout_tensor_parallelism": None}),
+        ({"enable_mllog": False}, {"enable_mlperf_logging": False}),
+        ({"ici_context_usp_ulysses_parallelism": 1, "ici_sequence_parallelism": 2}, {"ici_sequence_parallelism": 2}),
+        ({"dataset_path": "mine", "grain_train_files": None}, {"dataset_path": "mine"}),
+        ({"run_name": 7, "learning_rate": 1 / 3}, {"run_name": "7", "learning_rate": 1 / 3}),
+    ],
+)
+def test_values_from_python_mean_what_they_do_when_typed(keys, expected):
+    from_file = {"enable_mlperf_logging": "true"}
+    settings = resolve(from_file, keys).flat()
+    assert settings == resolve(from_file, {name: str(value) for name, value in keys.items()}).flat()
+    assert {name: settings[name] for name in expected} == expected
+
+
+def test_a_rank_of_zero_is_unset_only_in_a_file():
+    Path("theirs.yml").write_text("lora:\n  lora_rank: 0\n  lora_alpha: 0.0\n")
+    assert shown("theirs.yml") == shown("base.yml")
+    assert resolve({}, {"lora_rank": 0}).lora.lora_rank == 16
+    assert "lora_rank=0" in refused("config", "show", "lora_rank=0")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

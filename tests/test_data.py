@@ -178,3 +178,9 @@ def test_preview_shows_the_batch_that_is_trained_on():
     rows = maxdeck("data", "preview", *arguments, "--step", 2, "--json").rows()
     assert [row["targets"] for row in rows] == list(dataset("data.jsonl", arguments[-1]).batches())[2].targets.tolist()
     assert r"'<bos>a\x1b[31m[bold]<eos>'" in maxdeck("data", "preview", *arguments).out
+
+
+def test_data_that_repeats_for_ever_needs_steps():
+    keys = [*TINY, f"dataset_path={write_sentences()}", "num_epoch=-1", "steps=auto"]
+    assert "needs an end" in refused("train", *keys, "--dry-run")
+    assert maxdeck("train", *keys, "learning_rate_schedule_steps=3", "--dry-run", "--json").rows()[0]["steps"] == 3

@@ -2,6 +2,8 @@ import gzip
 import json
 import os
 import shutil
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow
@@ -118,6 +120,15 @@ def test_a_row_has_a_limit(kind, monkeypatch):
     WRITERS[kind](f"a.{kind}", [{"text": "a"}, {"text": "x" * 1000}])
     with pytest.raises(InputError, match="a row may hold"):
         dataset(f"a.{kind}")
+
+
+def test_a_tables_decimals_and_dates_are_kept():
+    rows = [{"answer": Decimal("72.00"), "more": [date(2024, 2, 29)]}, {"answer": Decimal("0.25"), "more": []}]
+    WRITERS["parquet"](Path("a.parquet"), rows)
+    found = open_rows(Path("a.parquet"), None, Spool())
+    assert json.dumps([found[n].content for n in (0, 1)]) == json.dumps(
+        [{"answer": 72, "more": ["2024-02-29"]}, {"answer": 0.25, "more": []}]
+    )
 
 
 def test_expansion_has_a_limit(monkeypatch):

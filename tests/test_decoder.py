@@ -18,7 +18,8 @@ from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.sampler import Controls, History, Sampling
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.infer.slots import Slots
-from maxdeck.engine.infer.text import TextStream
+from maxdeck.engine.infer.streaming import TextStream
+from maxdeck.engine.layers.cache import SLACK, KeyValueCache, window_capacity
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.tools.verify import conformance, reference
 from support import assert_close, maxdeck, normal, refused, write_jsonl
@@ -123,6 +124,15 @@ def test_requests_that_begin_alike_share_the_work(name, tmp_path):
     assert_greedy(theirs, [*replies, next_turn])
     apart = scheduler(model, arrays, 4, shares_prefixes=False).run(reply.request for reply in replies)
     assert not any(reply.shared_tokens for reply in apart)
+
+
+@pytest.mark.parametrize(
+    ("length", "new", "is_copied"), [(64, 32, False), (4096, SLACK + 1, False), (4096, SLACK + 2, True)]
+)
+def test_a_window_s_cache_is_copied_only_if_a_call_could_overwrite_what_it_needs(length, new, is_copied):
+    cache, keys = KeyValueCache.empty(1, 1, window_capacity(length, 128), 2, "float32"), jnp.ones((1, new, 1, 2))
+    seen, kept = cache.with_new(keys, keys, jnp.arange(new)[None], 128)
+    assert (seen is not kept) == is_copied
 
 
 def test_a_token_is_added_without_copying_the_cache(tmp_path):

@@ -1,5 +1,7 @@
 """Every family gets the conformance suite, from the tiny configs in its file of presets."""
 
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -15,12 +17,13 @@ from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.shape import preset_file_of, preset_files, presets, text_shape, tiny_configs
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.state import array_specs, bind, canonical_shapes
-from maxdeck.engine.models.registry import built_in_families, read_blueprint
+from maxdeck.engine.models.registry import Blueprint, built_in_families, read_blueprint
 from maxdeck.engine.plan.manifest import preset_manifests
 from maxdeck.engine.tools.bringup.survey import features
 from maxdeck.engine.tools.verify import conformance, reference
-from support import TESTS, logprobs, maxdeck, write_jsonl
+from support import TESTS, build, logprobs, maxdeck, write_jsonl
 
 TINY = tiny_configs()
 FIXTURES = sorted(Path(os.environ.get("HF_FIXTURES") or os.devnull).glob("*/expected.json"))
@@ -109,6 +112,21 @@ def test_a_key_that_is_left_out_has_transformers_default_or_is_asked_for(name):
         except InputError:
             continue
         assert shape_of(theirs) is None or shape_of(config) in (None, shape_of(theirs)), key
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in ("llama3", "gpt2") else [pytest.mark.slow]) for name in TINY]
+)
+def test_a_bad_value_in_a_config_is_refused_or_gives_tensors_of_some_size(name):
+    hf = HfConfig(TINY[name])
+    family = built_in_families()[TINY[name]["model_type"]]
+    usual = family.read(hf)
+    for key, value in itertools.product(sorted(hf.keys_read()), (0, -1, "x", ["x"])):
+        with contextlib.suppress(InputError):
+            shape = family.read(HfConfig(TINY[name] | {key: value}))
+            if shape != usual:
+                shapes = canonical_shapes(array_specs(Blueprint(family, shape).build(build(scan_layers=True))))
+                assert min(min(sizes, default=1) for sizes in shapes.values()) > 0, (key, value)
 
 
 def test_no_other_source_file_names_a_family():

@@ -1,5 +1,6 @@
 """Broken sources and failing disks: a clear error, and no harm to the source or to what was at the destination."""
 
+import importlib
 import json
 import os
 import resource
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from maxdeck.engine.errors import first_line
 from support import TINY, contents, in_a_process, logprobs, maxdeck, refused
 
 SHARD, INDEX = Path("model/model-00002-of-00003.safetensors"), Path("model/model.safetensors.index.json")
@@ -189,3 +191,20 @@ def test_files_that_are_refused_by_name():
     for name, message in (("last.ckpt", "Pickled weights (last.ckpt)"), ("q4.gguf", "format of q4.gguf")):
         Path(name).write_bytes(b"x")
         assert message in in_a_process("inspect", name, code=2).err
+
+
+def test_a_package_that_fails_to_import_is_named_and_not_the_library_above_it(monkeypatch):
+    Path("mismatched.py").write_text("raise RuntimeError('no such operator')")
+    Path("above.py").write_text("import mismatched")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def lazily(name):
+        try:
+            importlib.import_module(name)
+        except Exception as cause:
+            error = ModuleNotFoundError("Could not import a class")
+            error.__cause__ = cause
+            return first_line(error)
+
+    assert lazily("above").startswith("mismatched fails to import (no such operator). Install")
+    assert lazily("not_installed") == "Could not import a class"

@@ -54,6 +54,17 @@ def test_two_processes_train_as_one_end_when_one_is_killed_and_resume_on_one():
     assert_as_on_one_host("r", *keys)
 
 
+@pytest.mark.short
+@pytest.mark.newest
+def test_two_hosts_resume_though_every_program_could_come_from_the_compile_cache(monkeypatch):
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    for steps in (1, 2, 3):
+        keys = [f"steps={steps}", "jax_cache_dir=compiled", "eval_interval=-1"]
+        codes, errors = by_hand(keys, keys)
+        assert codes == [0, 0], errors
+    assert len(metrics("r")) == 3 and "jax_cache_dir has no effect" in errors[0]
+
+
 @pytest.mark.slow
 def test_two_hosts_with_workers_mix_ramp_skip_and_roll_back_as_one_does():
     write_jsonl("other.jsonl", ({"text": None if n in (3, 30) else text} for n, text in enumerate(sentences(50))))

@@ -1,5 +1,6 @@
 """Every fast path against its reference, in values and gradients."""
 
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,7 +11,13 @@ import pytest
 
 from maxdeck.engine import notices
 from maxdeck.engine.layers import kernel_choice
+from maxdeck.engine.layers.attending import Attending
+from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.cache import KeyValueCache
+from maxdeck.engine.layers.compressor import CompressorShape
 from maxdeck.engine.layers.head import Head
+from maxdeck.engine.layers.indexer import IndexerShape, Selection, places_of
+from maxdeck.engine.layers.norm import NormShape
 from maxdeck.kernels import cross_entropy
 from maxdeck.kernels import grouped_matmul as grouped
 from maxdeck.kernels.attention import blockwise_attention, reference_attention
@@ -137,6 +144,42 @@ def test_xla_attention_loops_over_very_long_rows():
     is_real = (options["segments"] > 0)[..., None, None]
     fast, plain = (lambda *x, f=f: f(*x, **options) * is_real for f in (xla_attention, reference_attention))
     assert_agree(fast, plain, inputs)
+
+
+def one_document(length, **fields):
+    ones = jnp.ones((1, length), int)
+    return Context(ones, jnp.arange(length)[None], ones, **fields)
+
+
+@pytest.mark.parametrize(
+    ("length", "settings", "layer"),
+    [
+        (1024, {}, {}),
+        (8192, {}, {}),
+        (2062, {"causal_block": 2}, {}),  # Half of that is a prime.
+        (2048, {}, {"is_causal": False}),
+        (2048, {"context": 2}, {}),
+        (2048, {"context": 2, "context_parallel_strategy": "ring"}, {}),
+        (1024, {}, {"indexer": IndexerShape(8, 1, 4, CompressorShape(8, NormShape(8, 1e-6)))}),
+    ],
+    ids=["short", "long", "block diffusion", "a tower", "gathered", "ring", "sparse"],
+)
+def test_attention_block_is_the_queries_that_are_scored_at_once(length, settings, layer):
+    attending, ctx = Attending(build(attention_block=256, **settings), 0.3, **layer), one_document(length)
+    selection = Selection(jnp.zeros((1, length, 4), int), places_of(ctx))
+    program = jax.make_jaxpr(lambda x: attending(x, (x, x), ctx, None, selection))(jnp.ones((1, length, 1, 8)))
+    assert set(re.findall(r"\[(?:1,)*(\d+)[\d,]*\] = exp\b", str(program))) == {"256"}
+
+
+@pytest.mark.parametrize("is_two_way", [False, True])
+def test_only_a_two_way_layer_sees_ahead_and_its_sinks_still_count(is_two_way):
+    """A query that has its own token and the next, with equal scores, gives each a third beside an equal sink."""
+    ctx, zeros = one_document(3, ahead=jnp.int32([[1, 0, 0]])), jnp.zeros((1, 3, 1, 3))
+    attending, values = Attending(build(), 1.0, is_two_way=is_two_way), jnp.eye(3)[None, :, None]
+    cache = KeyValueCache.empty(1, 1, 8, 3, "float32").appended(zeros, values, ctx.positions)
+    expected = [[1 / 3, 1 / 3, 0] if is_two_way else [1 / 2, 0, 0], [1 / 3, 1 / 3, 0], [1 / 4] * 3]
+    for seen in ((zeros, values), cache):
+        assert_close(attending(zeros, seen, ctx, jnp.zeros(1))[0, :, 0], expected, 1e-6)
 
 
 @pytest.mark.gpu

@@ -160,7 +160,8 @@ def test_attention_both_ways_over_long_rows(kernel, is_causal, window):
     ahead = np.where((places >= 450) & (places < 590), 589 - places, 0)[None]
     distance, is_real = places[:, None] - places, (segments > 0)[..., None, None]
     mask = (segments == segments.T) & ((distance >= -ahead.T) & (distance < window) if is_causal else True)
-    attending = Attending(build(attention=kernel, attention_block=128), 0.2, window, is_causal=is_causal)
+    made = build(attention=kernel, attention_block=128)
+    attending = Attending(made, 0.2, window, is_causal=is_causal, is_two_way=True)
 
     def ours(q, k, v):
         return attending(q, (k, v), Context(segments, places[None], segments, ahead=ahead)) * is_real

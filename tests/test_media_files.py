@@ -12,6 +12,7 @@ from maxdeck.engine.data import media_files
 from maxdeck.engine.data.media_files import read_audio, read_image
 from support import TINY, write_sentences
 
+pytestmark = pytest.mark.short  # PyAV's newest needs a newer Python.
 COLOURS = np.array([[[255, 0, 0], [0, 255, 0], [0, 0, 255]], [[0, 0, 0], [255, 255, 255], [255, 255, 0]]], np.uint8)
 
 
@@ -65,6 +66,13 @@ def test_audio_at_any_rate_with_any_channels(rate, pitches):
     found = read_audio(tones(rate, *pitches), 16000)
     assert found.shape == (16000,) and found.dtype == np.float32
     np.testing.assert_allclose(found[100:-100], expected[100:-100], atol=1e-3)
+
+
+def test_a_title_that_is_not_utf_8():
+    pytest.importorskip("av")
+    plain, title = tones(8000, 440), b"LIST\x10\0\0\0INFOINAM\4\0\0\0\xe9t\xe9\0"
+    at = plain.index(b"data")
+    np.testing.assert_array_equal(read_audio(plain[:at] + title + plain[at:], 8000), read_audio(plain, 8000))
 
 
 def test_bad_audio(monkeypatch):

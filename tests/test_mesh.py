@@ -4,6 +4,7 @@ import asyncio
 import math
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -13,14 +14,17 @@ from textual.widgets import DataTable
 
 from maxdeck.engine.config.editing import with_settings
 from maxdeck.engine.config.load import load_job
+from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.config.shape import tiny_configs
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import read_blueprint
+from maxdeck.engine.parallel.devices import expected_hardware
+from maxdeck.engine.plan import chips
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.division import Division, Outline
 from maxdeck.engine.plan.ranking import evaluate
 from maxdeck.engine.plan.slices import find_chip, find_slice, sizes_of
-from maxdeck.engine.tools.planning import Planner, manifest_of
+from maxdeck.engine.tools.planning import Planner, manifest_of, outline_of, planned_config, slice_of
 from maxdeck.engine.train.step import Trainer
 from maxdeck.tui.app import Deck
 from maxdeck.tui.planner import Planning, Question
@@ -32,6 +36,41 @@ LLAMA = ["model_name=llama3.1-70b", "max_target_length=8192"]
 
 def plan(*arguments, code=0):
     return yaml.safe_load(maxdeck("mesh", *arguments, "--json", code=code).out)
+
+
+def weights_gib(*keys):
+    """A device's, on one mesh and at the same moment of the step."""
+    config = planned_config(["max_target_length=1024", "global_batch_size=32", "remat_policy=none", *keys])
+    candidate = evaluate(outline_of(config, manifest_of(config)), with_batch(config, "tpu", 8), find_slice("v6e-8"))
+    return candidate.memory.weights / 2**30
+
+
+def test_a_teacher_and_a_sampler_take_room():
+    student, teacher = "model_name=llama3.1-8b", "teacher_overrides.model_name=llama3.1-70b"
+    alone, gib = weights_gib(student), 2**30 * 8  # The parameters are Meta's counts.
+    assert weights_gib(student, teacher) - alone == pytest.approx(2 * 70.55e9 / gib, rel=0.01)
+    packed = weights_gib(student, teacher, "teacher_overrides.weight_quantization=int8") - alone
+    assert packed == pytest.approx((70.55e9 + 2 * 128256 * 8192) / gib, rel=0.01)
+    assert weights_gib(student, teacher, "offline_data_dir=logits") == alone
+    cache = 32 * 1024 * 32 * 2 * 8 * 128  # Rows, tokens, layers, keys and values, heads, and their size.
+    assert weights_gib(student, "use_rl=true") - alone == pytest.approx(2 * (8.03e9 + cache) / gib, rel=0.01)
+    copies = weights_gib(student, "use_rl=true", "rollout_data_parallelism=4") - alone
+    assert copies == pytest.approx(2 * (4 * 8.03e9 + cache) / gib, rel=0.01)
+
+
+def test_a_video_models_encoders_are_counted():
+    manifest = manifest_of(planned_config(["model_name=wan2.1-t2v-1.3b"]))
+    assert manifest.encoder_parameters == pytest.approx(5.68e9 + 127e6, rel=0.01)  # UMT5-XXL's encoder, and the VAE.
+
+
+def test_every_job_is_planned_without_its_data_or_weights():
+    qlora = ["enable_lora=true", "weight_quantization=nf4", "max_target_length=1024", "per_device_batch_size=1"]
+    assert plan("model_name=llama3.1-70b", *qlora, "--hardware", "h100")["hardware"] == "h100-1"
+    assert "Sampling" in maxdeck("mesh", "rl", "model_name=qwen3-0.6b", "--hardware", "v6e-8").err
+    job = ["model_name=qwen3-0.6b", "--hardware", "v6e-8", "--top", "1"]
+    alone, taught = (plan(*keys, *job)["candidates"][0] for keys in ([], ["teacher_overrides.model_name=qwen3-8b"]))
+    at_the_peak = 32 * 2048 * 2 * 7.5e9 / (8 * 918e12)  # Two FLOPs for each token and each of the teacher's weights.
+    assert at_the_peak < taught["step_seconds"] - alone["step_seconds"] < 3 * at_the_peak
 
 
 def test_slices_by_name():
@@ -91,6 +130,37 @@ def test_given_keys_stay_and_a_chip_s_name_finds_the_smallest_slice():
     assert "Nothing fits" in maxdeck("mesh", *LLAMA, "compile_topology=v5e-8", code=1).out
     one, two = (plan(*LLAMA, "--hardware", "v5p-128", "--tokens", n)["candidates"][0] for n in ("1T", "2e12"))
     assert two["days"] == pytest.approx(2 * one["days"]) == 2e12 / (64 * 8192) * one["step_seconds"] / 86400
+
+
+@pytest.mark.parametrize(
+    ("visible", "forced", "expected"),
+    [
+        (None, "", ("gpu", 4)),
+        ("2", "", ("gpu", 1)),
+        ("0,1,-1,3", "cuda,cpu", ("gpu", 2)),
+        ("", "", ("cpu", 1)),
+        (None, "cpu", ("cpu", 1)),
+    ],
+)
+def test_a_plan_for_this_host_has_the_devices_that_a_job_would_get(visible, forced, expected, tmp_path, monkeypatch):
+    (tmp_path / "dev").mkdir()
+    for number in range(4):
+        (tmp_path / f"dev/nvidia{number}").touch()
+    monkeypatch.setattr(chips, "host_accelerators", partial(chips.host_accelerators, tmp_path))
+    monkeypatch.setenv("JAX_PLATFORMS", forced)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert expected_hardware(HardwareConfig()) == expected
+
+
+def test_a_cpu_s_estimate_has_the_chunk_of_logits_that_its_loss_takes():
+    def memory(*keys):
+        job = "model_name=qwen3-0.6b", "base_num_decoder_layers=1", "max_target_length=4096", "global_batch_size=1"
+        config = with_batch(load_job([*job, "remat_policy=full", *keys], lambda _: ()), "cpu", 1)
+        return evaluate(Outline(manifest_of(config)), config, slice_of("cpu", 1)).memory
+
+    assert memory() == memory("loss_chunk_tokens=512") != memory("loss_chunk_tokens=2048")
 
 
 def test_a_preset_needs_no_jax():

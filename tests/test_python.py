@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -140,11 +141,35 @@ def test_ctrl_c_saves_and_the_run_resumes_only_with_its_own_objective():
     assert next(event["step"] for event in events if event["type"] == "start") > 0
 
 
+def test_ctrl_c_is_answered_once_while_a_long_step_goes_on():
+    answers, answered = [], threading.Event()
+
+    def hold_a_step(event):
+        if event["type"] == "notice" and "Another Ctrl-C" in event["text"]:
+            answers.append(event)
+            answered.set()
+        elif event["type"] == "step" and event["step"] == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+            assert answered.wait(60)
+
+    with pytest.raises(KeyboardInterrupt):
+        md.train(**KEYS, steps=6, run_name="r", on_event=hold_a_step)
+    assert len(answers) == 1 and md.Run("r").state == "stopped"
+
+
 @pytest.mark.short
 def test_the_package_starts_no_jax_until_a_call_needs_it():
     code = "import sys, maxdeck; assert 'pydantic' not in sys.modules\n"
     code += "assert all(getattr(maxdeck, name) for name in maxdeck.__all__) and 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-P", "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("before", "told"), [("", "4"), ("jax.numpy.ones(1)", "Use a new process")])
+def test_devices_are_simulated_after_jax_is_imported_until_it_has_started(before, told):
+    code = f"import jax, maxdeck.engine.parallel.devices as d; {before}\n"
+    code += "print(len(d.open_devices(d.HardwareConfig(simulate_devices=4))))"
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=False)
+    assert told in (done.stderr if before else done.stdout)
 
 
 @pytest.mark.slow

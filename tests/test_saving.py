@@ -1,5 +1,6 @@
 """Saves that fail and are made again, a full disk under the log, and checkpoints on the host's own disk."""
 
+import asyncio
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from maxdeck.engine.checkpoints import writer
+from maxdeck.engine.checkpoints.quiet import quieten_orbax
 from maxdeck.engine.runs import log
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.runs.folder import RunFolder
@@ -65,6 +67,23 @@ def test_a_save_that_is_owed_is_made_even_where_none_is_wanted_at_the_end(monkey
     fail_to_save(monkeypatch, 4)
     maxdeck(*JOB, "steps=5", "checkpoint_period=4", UNSAVED_END)
     assert saved() == ["4"]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_told"),
+    [
+        ('Failed writing: "checkpoints/.25.partial/items.orbax-checkpoint-tmp/d/fa": File too large', False),
+        ('Error writing "norm.scale/zarr.json" in OCDBT database at "gs://bucket/r"', False),
+        ("A fault of another kind", True),
+    ],
+)
+def test_the_other_writes_of_a_failed_save_are_not_told_again_when_they_are_collected(error, is_told, caplog):
+    async def lose_a_future():
+        asyncio.get_running_loop().create_future().set_exception(ValueError(error))
+
+    quieten_orbax()
+    asyncio.run(lose_a_future())
+    assert ("never retrieved" in caplog.text) == is_told
 
 
 def test_events_wait_in_memory_while_the_disk_is_full(monkeypatch):

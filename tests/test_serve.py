@@ -219,7 +219,7 @@ def test_64_clients_some_of_them_rough(server):
             list(threads.map(client, range(64)))
             wait_for_load(server, 0)
             memory.append(psutil.Process(server.process.pid).memory_info().rss)
-    assert min(memory[-3:]) - max(memory[:3]) < 4 * 2**20  # From round to round, the allocator's share swings.
+    assert np.median(np.diff(memory)) < 2**18  # A leak grows in every round; a lone step of some MB is none.
 
 
 def test_a_failure_of_the_decoder_reaches_those_who_wait():

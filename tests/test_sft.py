@@ -8,7 +8,10 @@ import pytest
 from pyarrow import parquet
 from references import save_chat_model, tokenizers, torch, transformers
 
+from maxdeck.engine.config.load import resolve
 from maxdeck.engine.data.conversations import read_conversation
+from maxdeck.engine.data.opening import open_corpus
+from maxdeck.engine.data.tokenizers import tokenizer_in
 from support import TINY, assert_close, maxdeck, metrics, refused, sentences, write_jsonl
 
 PROMPT = "{% if add_generation_prompt %}"
@@ -116,11 +119,41 @@ def test_the_ids_are_the_templates_and_only_replies_are_learned(style, packing):
         ({"instruction": "a", "input": "b", "output": "c"}, ()),
         ({"instruction": "a\n\nb", "input": "", "output": "c"}, ()),
         ({"messages": json.dumps(talk("a\n\nb", [{"type": "text", "text": "c"}]))}, ()),
+        ({"query": "a\n\nb", "label": ["c"]}, ("query", "label")),
+        ({"question": "a\n\nb", "answer": ["c", "another right one", 3]}, ()),
+        ({"prompt": "a\n\nb", "completion": [json.dumps({"role": "assistant", "content": "c"})]}, ()),
+        ({"prompt": [{"type": "text", "text": "a\n\nb"}], "completion": [{"type": "text", "text": "c"}]}, ()),
         ({"q": "a\n\nb", "r": "c", "messages": talk("not", "this")}, ("q", "r")),
     ],
 )
 def test_the_usual_layouts(row, columns):
     assert read_conversation(row, columns) == (talk("a\n\nb", "c"), [1], {})
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_of_listed_answers_the_first_is_learned_and_unseen_images_are_told_of(kind):
+    rows = [{"image": "a.png", "query": "?", "label": label} for label in (["14"], ["[1]", "one"])]
+    write_jsonl("charts.jsonl", rows)
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "charts.parquet")
+    keys = [f"dataset_path=charts.{kind}", "train_data_columns=query,label"]
+    assert sorted(documents(*keys).values()) == [[[*b" 14", 257]], [[*b" [1]", 257]]]
+    told = maxdeck("data", "preview", *SFT, *keys).err
+    assert told.count("several answers") == told.count("does not see the rows' image") == 1
+
+
+def test_prompts_are_read_as_conversations_are():
+    save_tokenizer(CHATML)
+    Path("set").mkdir()
+    rows = [{"prompt": "a", "system": None}, {"messages": json.dumps(talk("b")), "system": "own"}]
+    write_jsonl("set/train.jsonl", rows)
+    Path("process.py").write_text("def process_data(x, dataset_name):\n    return x | {'source': dataset_name}")
+    keys = {"use_rl": True, "hf_path": "set", "system_prompt": "usual", "dataset_processor_path": "process.py"}
+    tokenizer = tokenizer_in(Path("tokenizer"))
+    prompts = open_corpus(resolve({}, keys), [Path("set/train.jsonl")], tokenizer)
+    for index, (system, text) in enumerate([("usual", "a"), ("own", "b")]):
+        prompt = prompts.prompt(index)
+        assert tokenizer.decode(prompt.ids, keep_special=True) == tokenizer.render(talk(text, system=system))
+        assert prompt.row["source"] == "set"
 
 
 def test_a_template_whose_replies_end_with_the_users_turn():

@@ -111,3 +111,4 @@ def test_other_formats_a_part_of_the_layers_and_bad_input():
     save_reference(("mistral", CONFIGS["mistral"][1] | {"vocab_size": 50}), "smaller")
     assert "are (3, 50, 32), and the model's (3, 96, 32)" in refused("verify", "model", "--reference", "smaller")
     assert "learned positions" in refused("verify", "other", "--length", 5000)
+    assert "scores and logits alone" in refused("verify", "ours", "--length", 10**8)

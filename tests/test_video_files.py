@@ -9,6 +9,7 @@ from maxdeck.engine.data import video_files
 from maxdeck.engine.data.video_files import read_frames, video_info, write_video
 from maxdeck.engine.errors import InputError
 
+pytestmark = pytest.mark.short  # PyAV's newest needs a newer Python.
 av = pytest.importorskip("av")
 pytest.importorskip("PIL")
 
@@ -23,7 +24,7 @@ def distance(found, wanted):
 def write_webm(path):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libvpx-vp9", 10)
-        stream.height, stream.width = FRAMES.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = FRAMES.shape[1:3]
         for frame in [*map(av.VideoFrame.from_ndarray, FRAMES), None]:
             container.mux(stream.encode(frame))
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from maxdeck.cli.models import Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, working, write_line
+from maxdeck.cli.output import JsonFlag, print_json, write_line
+from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.text import printable
 from maxdeck.engine.tools.model_config import found_model

@@ -86,10 +86,8 @@ def _ask(interview: "Interview") -> dict[str, Any]:
     else:
         question = "Which shape? A preset, or a Hugging Face id."
         model = interview.text("model", question, "openai-community/gpt2", answers.check_shape, list(presets()))
-        question, default = (
-            "Which tokenizer? A Hugging Face id, a folder, or bytes.",
-            "bytes" if find_preset(model) else model,
-        )
+        question = "Which tokenizer? A Hugging Face id, a folder, or bytes."
+        default = "bytes" if find_preset(model) else model
         tokenizer = interview.text("tokenizer", question, default, partial(answers.check_tokenizer, model))
         settings |= {"model_name": model, "tokenizer_path": tokenizer}
     settings |= _ask_for_text(interview) if job in _RATES else _ask_for_rows(interview, job)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import typer
 
-from maxdeck.cli.compile import planned_config
 from maxdeck.cli.monitor import manners_of, run_app
 from maxdeck.cli.plans import Job
 from maxdeck.cli.wizards.asking import Interview
@@ -12,7 +11,7 @@ from maxdeck.engine.config.shape import presets
 from maxdeck.engine.plan.chips import chips
 from maxdeck.engine.plan.ranking import Candidate
 from maxdeck.engine.plan.slices import Slice, find_chip, find_slice, sizes_of
-from maxdeck.engine.tools.planning import THIS_HOST
+from maxdeck.engine.tools.planning import THIS_HOST, planned_config
 from maxdeck.tui.terminal import spare_the_link
 
 

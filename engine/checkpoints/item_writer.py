@@ -56,10 +56,8 @@ def write_item(
         block, grid = as_stored(array.names[layer], block, array.dtype), block_shape(array.layer_shape)
         checksum = block_checksum(block, box, array.layer_shape) if with_checksums else 0
         place = array.with_layer([span.start // n for span, n in zip(box, grid, strict=True)], layer)
-        file, padding = (
-            "/".join([key, "c", *map(str, place)]),
-            bytes((int(np.prod(grid)) - block.size) * block.itemsize),
-        )
+        file = "/".join([key, "c", *map(str, place)])
+        padding = bytes((int(np.prod(grid)) - block.size) * block.itemsize)
         write_file(folder / file, [raw(block), padding])  # Zarr stores a last chunk at the full size.
         advance(block.nbytes)
         return key, file, block.nbytes + len(padding), checksum

@@ -8,7 +8,7 @@ from maxdeck.engine.checkpoints.export import as_json, write_files
 from maxdeck.engine.checkpoints.huggingface import open_tensors
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance
-from maxdeck.engine.checkpoints.to_huggingface import file_pieces, in_shards
+from maxdeck.engine.checkpoints.to_huggingface import write_shards
 from maxdeck.engine.checkpoints.translated import ExportedReader, ImportedReader
 from maxdeck.engine.layers.state import array_specs, canonical_shapes
 from maxdeck.engine.layers.table import Table
@@ -25,7 +25,6 @@ from maxdeck.engine.storage.pipelines import (
     VAE,
     part_of,
 )
-from maxdeck.engine.storage.staging import write_file
 
 _CLASSES = {
     TRANSFORMER: ["diffusers", "WanTransformer3DModel"],
@@ -56,14 +55,8 @@ def write_pipeline(
     for part, (ours, table) in parts.items():
         theirs = ExportedReader(ours, [*table.links({name: info.shape for name, info in ours.list().items()})])
         stem = "model" if part == TEXT_ENCODER else "diffusion_pytorch_model"
-        shards, places = in_shards(theirs.list(), shard_bytes), dict[str, str]()
-        for number, shard in enumerate(shards, 1):
-            name = stem + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
-            write_file(folder / part / name, file_pieces(theirs, shard, advance))
-            places |= dict.fromkeys(shard, name)
-        if len(shards) > 1:
-            index = {"metadata": {"total_size": sum(x.bytes for x in theirs.list().values())}, "weight_map": places}
-            write_files(folder / part, {f"{stem}.safetensors.index.json": as_json(index)})
+        totals = {"total_size": sum(info.bytes for info in theirs.list().values())}
+        write_shards(folder / part, stem, theirs, shard_bytes, advance, totals)
     write_files(folder / TOKENIZER, tokenizer_files)
     own = {name: x for name, x in architecture.items() if name not in (*CONFIG_FILES, "model_type")}
     write_files(folder, {name: as_json(architecture.get(part, own)) for part, name in CONFIG_FILES.items()})

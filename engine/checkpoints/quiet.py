@@ -9,7 +9,8 @@ _ORBAX_NOISE = ("size logging disabled", "Handler Commit operations", "Failed to
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     text = str(record.msg)
-    is_a_lost_write = text.startswith("Task exception was never retrieved") and "orbax" in text
+    # Orbax stops at the first failed write. Asyncio reports each of the others, task or future, when it is collected.
+    is_a_lost_write = "exception was never retrieved" in text and ("orbax" in text or "OCDBT" in text)
     return not is_a_lost_write and not any(noise in text for noise in _ORBAX_NOISE)
 
 

@@ -117,4 +117,4 @@ class InMemory:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        return self._arrays[name][slices]
+        return self._arrays[name][slices or ...]

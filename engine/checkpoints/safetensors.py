@@ -19,11 +19,9 @@ from maxdeck.engine.storage.files import read_json
 from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.models import unread_format
 
-INDEX_FILE, SINGLE_FILE, ADAPTER_WEIGHTS = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "adapter_model.safetensors",
-)
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"}
 DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}

@@ -15,8 +15,8 @@ from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
-from maxdeck.engine.storage.buckets import entries, failures_as_bad_input, file_sizes, in_bucket, put, remove
-from maxdeck.engine.storage.files import local_path, nearest_existing, rename_durably, write_atomically
+from maxdeck.engine.storage.buckets import entries, failures_as_bad_input, file_sizes, in_bucket, remove, write_whole
+from maxdeck.engine.storage.files import local_path, nearest_existing, rename_durably
 from maxdeck.engine.storage.native import ITEMS, RECORD_FILE, fingerprints, numbered_folders, read_record, seal_record
 from maxdeck.engine.storage.staging import UNFINISHED, copy_files, discard, staged
 
@@ -129,7 +129,7 @@ def _seal(folder: Path, record: dict[str, Any]) -> int:
     if f"{ITEMS}/manifest.ocdbt" not in files:  # Orbax only warns of this.
         raise OSError("Orbax wrote no index of the arrays")
     sealed = seal_record({**record, "files": files})
-    (put if in_bucket(folder) else write_atomically)(folder / RECORD_FILE, sealed)
+    write_whole(folder / RECORD_FILE, sealed)
     return len(sealed) + sum(size for size, _ in files.values())
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from maxdeck.engine.checkpoints.export import Export, as_json, write_files
 from maxdeck.engine.checkpoints.huggingface import RenamedReader
 from maxdeck.engine.checkpoints.reader import Reader, TensorInfo, blocks, in_reading_order
-from maxdeck.engine.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, header_bytes
+from maxdeck.engine.checkpoints.safetensors import header_bytes
 from maxdeck.engine.checkpoints.streaming import Advance, as_stored, in_threads, raw
 from maxdeck.engine.checkpoints.translated import ExportedReader
 from maxdeck.engine.config import shape
@@ -21,6 +21,7 @@ from maxdeck.engine.config.multimodal import processor_files
 from maxdeck.engine.storage.hub import CONFIG_FILE, GENERATION_FILE
 from maxdeck.engine.storage.staging import Bytes, write_file
 
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
 _OF_THE_SOURCE_ALONE = ("auto_map", "transformers_version", "transformers.js_config")
 
 
@@ -28,18 +29,26 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     table, prefix = export.blueprint.table("hf"), export.blueprint.family.exported_prefix
     plain = ExportedReader(export.tensors.weights, list(table.links(export.shapes)), table.constants)
     reader = RenamedReader(plain, {re.sub(r"^model\.", prefix, name): name for name in plain.list()})
-    shards = in_shards(reader.list(), export.shard_bytes)
-    files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
-    for name, shard in files.items():
-        write_file(folder / (name if len(shards) > 1 else SINGLE_FILE), file_pieces(reader, shard, advance))
-    if len(shards) > 1:
-        places = dict(sorted((tensor, name) for name, shard in files.items() for tensor in shard))
-        totals = {"total_parameters": export.manifest.parameters, "total_size": export.tensor_bytes}
-        write_files(folder, {INDEX_FILE: as_json({"metadata": totals, "weight_map": places})})
+    totals = {"total_parameters": export.manifest.parameters, "total_size": export.tensor_bytes}
+    write_shards(folder, "model", reader, export.shard_bytes, advance, totals)
     write_files(folder, side_files(export))
 
 
-def in_shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
+def write_shards(
+    folder: Path, stem: str, reader: Reader, shard_bytes: int, advance: Advance, totals: Mapping[str, int]
+) -> None:
+    """One file, or several and their index, which states the `totals`."""
+    shards, places = _in_shards(reader.list(), shard_bytes), dict[str, str]()
+    for number, shard in enumerate(shards, 1):
+        name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
+        write_file(folder / name, file_pieces(reader, shard, advance))
+        places |= dict.fromkeys(shard, name)
+    if len(shards) > 1:
+        index = {"metadata": totals, "weight_map": dict(sorted(places.items()))}
+        write_files(folder, {f"{stem}.safetensors.index.json": as_json(index)})
+
+
+def _in_shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
     shards: list[list[str]] = []
     room = 0
     for name in in_reading_order(tensors):
@@ -65,9 +74,7 @@ def file_pieces(reader: Reader, shard: dict[str, TensorInfo], advance: Advance) 
 
 def side_files(export: Export) -> dict[str, bytes]:
     """The config comes last, since it is what makes transformers take the folder for a model."""
-    files = export.companions | processor_files(export.blueprint.config)
-    if settings := files.get("tokenizer_config.json"):
-        files["tokenizer_config.json"] = for_both_versions(settings)
+    files = for_both_versions(export.companions) | processor_files(export.blueprint.config)
     generation = json.loads(files.get(GENERATION_FILE, b"{}"))
     if export.stop_ids and set(np.ravel(generation.get("eos_token_id", [])).tolist()) != set(export.stop_ids):
         files[GENERATION_FILE] = as_json(generation | {"eos_token_id": export.stop_ids})
@@ -93,12 +100,12 @@ def _config(export: Export) -> dict[str, Any]:
     return dict(sorted(config.items()))
 
 
-def for_both_versions(tokenizer_config: bytes) -> bytes:
-    """transformers 5 saves a class and a list that version 4 fails on."""
-    found = json.loads(tokenizer_config)
+def for_both_versions(files: dict[str, bytes]) -> dict[str, bytes]:
+    """In a tokenizer's settings, transformers 5 saves a class and a list that version 4 fails on."""
+    found = json.loads(files.get(_TOKENIZER_SETTINGS) or "{}")
     settings = dict(found)
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    return tokenizer_config if settings == found else as_json(settings)
+    return files if settings == found else files | {_TOKENIZER_SETTINGS: as_json(settings)}

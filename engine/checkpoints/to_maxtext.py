@@ -12,7 +12,16 @@ import yaml
 from maxdeck.engine.checkpoints.export import Export, write_files
 from maxdeck.engine.checkpoints.item_writer import Array, TreePath, write_item
 from maxdeck.engine.checkpoints.maxtext import factors, links_for
-from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Slices, TensorInfo, bounded, extent, in_reading_order
+from maxdeck.engine.checkpoints.reader import (
+    FLOATS,
+    InMemory,
+    Reader,
+    Slices,
+    TensorInfo,
+    bounded,
+    extent,
+    in_reading_order,
+)
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.checkpoints.to_huggingface import side_files
 from maxdeck.engine.checkpoints.translated import ExportedReader
@@ -21,17 +30,6 @@ from maxdeck.engine.storage.maxtext import LAYER_AXIS, SETTINGS_FILE, Scanning
 from maxdeck.engine.storage.orbax import COMMIT_FILE, STEP_METADATA_FILE
 
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
-
-
-class _Counter:
-    def __init__(self, value: int) -> None:
-        self._value = np.array(value, np.int32)
-
-    def list(self) -> dict[str, TensorInfo]:
-        return {"count": TensorInfo((), "int32")}
-
-    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        return self._value
 
 
 class _Filled:
@@ -94,7 +92,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
         for slot, reader in tensors.slots.items():
             moments = ((path, array) for collection, path, array in arrays(reader, slot) if collection == "params")
             tree |= {("opt_state", 0, slot, "params", *path): array for path, array in moments}
-        count = Array(_Counter(tensors.updates or 0), ["count"])
+        count = Array(InMemory({"count": np.array(tensors.updates or 0, np.int32)}), ["count"])
         tree |= {("opt_state", 0, "count"): count, ("opt_state", 1): None, ("opt_state", 2, "count"): count}
         tree[("step",)] = count
     step, now = folder / step_name(export), time.time_ns()

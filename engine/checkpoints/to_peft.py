@@ -11,6 +11,7 @@ from maxdeck.engine.checkpoints.export import Export, write_files
 from maxdeck.engine.checkpoints.peft import PREFIX, TOKEN_ROWS
 from maxdeck.engine.checkpoints.peft_factors import Factors, Piece, joined, matrix_shape, pieces
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
+from maxdeck.engine.checkpoints.safetensors import ADAPTER_WEIGHTS
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.checkpoints.to_huggingface import file_pieces, for_both_versions
 from maxdeck.engine.checkpoints.translated import ExportedReader
@@ -87,9 +88,7 @@ def _settings(ranks: dict[str, int], scale: float) -> dict[str, Any]:
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
     """The export's weights are a `PeftReader`'s, and its settings are among the companions."""
-    tensors, files = export.tensors.weights, dict(export.companions)
+    tensors = export.tensors.weights
     widest_first = sorted(tensors.list().items(), key=lambda item: item[1].dtype != "float32")
-    write_file(folder / "adapter_model.safetensors", file_pieces(tensors, dict(widest_first), advance))
-    if settings := files.get("tokenizer_config.json"):
-        files["tokenizer_config.json"] = for_both_versions(settings)
-    write_files(folder, files)
+    write_file(folder / ADAPTER_WEIGHTS, file_pieces(tensors, dict(widest_first), advance))
+    write_files(folder, for_both_versions(export.companions))

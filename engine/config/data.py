@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from maxdeck.engine.config import values
-from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Int, Names, Positive, Section, Seed, key
+from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Int, Names, Positive, Section, Whole, key
 
 DEFAULT_TFDS_NAME = "c4/en:3.1.0"  # MaxText's. It counts only where there is such a folder.
 DATA_KEYS = ("hf_path", "hf_train_files", "grain_train_mixture_config_path", "dataset_path")  # The first that is set.
@@ -44,7 +44,7 @@ def _mixture(value: Any) -> Any:
 
 
 def _weights_by_step(value: Any) -> Any:
-    value = values.mapping(value)
+    value = values.parse_value(value)
     try:
         changes = sorted(
             (values.whole_number(step), [*map(float, values.listed(x))]) for step, x in dict(value).items()
@@ -64,7 +64,7 @@ class DataConfig(Section):
         "", "A file, folder or glob: local, gs://, s3:// or hf://. Or python-stdlib, or a mixture: 'web,0.7;code,0.3'."
     )
     grain_train_mixture_config_path: str = key("", "A mixture as a JSON file, in place of dataset_path.")
-    mixture_weights: Annotated[tuple[tuple[Seed, tuple[Amount, ...]], ...], BeforeValidator(_weights_by_step)] = key(
+    mixture_weights: Annotated[tuple[tuple[Whole, tuple[Amount, ...]], ...], BeforeValidator(_weights_by_step)] = key(
         (), "The mixture's weights from later steps on: {9000: [0.2, 0.8]}."
     )
     dataset_name: str = key(
@@ -124,14 +124,14 @@ class DataConfig(Section):
         None, "Passes over the data before the run stops; -1 repeats for ever. Auto: -1 if steps is set, else 1."
     )
     enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each pass.")
-    data_shuffle_seed: Seed = key(0, "Seeds the order of the data, the held-out part and synthetic data.")
+    data_shuffle_seed: Whole = key(0, "Seeds the order of the data, the held-out part and synthetic data.")
     data_streams: Count | None = key(
         None, "Independently packed streams; it divides the global batch. Auto: up to 256, by the size of the data."
     )
     stream_above_gb: Annotated[float, Field(ge=-1)] | None = key(
         None, "A larger data set without an index is read a few files at a time. 0: every one; -1: none. Auto: 4."
     )
-    max_bad_rows: Seed = key(0, "Rows that cannot be read are skipped and counted, up to this many in a pass.")
+    max_bad_rows: Whole = key(0, "Rows that cannot be read are skipped and counted, up to this many in a pass.")
     grain_worker_count: Annotated[Int, Field(ge=-1, le=1024)] = key(
         0, "Processes that read and tokenize on each host. 0 uses a thread, and -1 half of the cores."
     )

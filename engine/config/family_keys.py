@@ -23,19 +23,15 @@ def spellings(architecture: Architecture) -> dict[str, str]:
 
 def changes(architecture: Architecture, key: str, value: Any) -> bool:
     """Whether a key was set on purpose, and not to what the model has anyway."""
-    is_default = _typed(value) == maxtext.table()["not_built"].get(key)
+    is_default = parse_value(value) == maxtext.table()["not_built"].get(key)
     return not is_default and with_family_keys(architecture, {key: value}) != architecture
-
-
-def _typed(value: Any) -> Any:
-    return parse_value(value) if isinstance(value, str) else value
 
 
 def with_family_keys(architecture: Architecture, settings: Mapping[str, Any]) -> Architecture:
     table = maxtext.table()
     names = spellings(architecture) if settings.keys() & table["shape_keys"].keys() else {}
     for key, name in ((key, name) for key, name in names.items() if key in settings):
-        value = _typed(settings[key])
+        value = parse_value(settings[key])
         if value == table["not_built"][key]:
             if (value in (-1, []) and key not in table["switched_off"]) or not shape.has_dotted_key(architecture, name):
                 continue  # It is left unset.

@@ -1,6 +1,6 @@
 """What the sections of the config are made of."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -9,11 +9,13 @@ from maxdeck.engine.config import values
 Int = Annotated[int, BeforeValidator(values.whole_number), Field(lt=2**31)]
 Count = Annotated[Int, Field(gt=0)]
 CountOrAll = Annotated[Int, Field(ge=-1), BeforeValidator(values.not_zero)]
-Seed = Annotated[Int, Field(ge=0)]
+Whole = Annotated[Int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(values.listed)]
+Dtype = Literal["float32", "bfloat16"]
+Settings = Annotated[dict[str, Any], BeforeValidator(values.parse_value)]
 Positive = Annotated[float, Field(gt=0)]
 
 

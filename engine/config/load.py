@@ -12,7 +12,7 @@ from maxdeck.engine.config.blocks import BLOCK_DIFFUSION, BLOCK_KEYS, read_block
 from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
-from maxdeck.engine.config.values import NOTHING, listed, parse_value
+from maxdeck.engine.config.values import NOTHING, listed, parse_value, spelled
 from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path
@@ -25,12 +25,16 @@ Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
 _MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
 _FREE_TEXT = ("run_name", "prompt", "system_prompt")  # Where "none" is a word like any other.
+_ZERO_IS_UNSET = ("lora_rank", "lora_alpha")
 _DATA_KEYS = {*DATA_KEYS, "dataset_type", "grain_train_files"}
 
 
 def load_job(arguments: Sequence[str], check: Check = checks.training_problems) -> Config:
-    """A job's config. Without CONFIG, the quickstart fills in unless the keys describe a job of their own."""
-    name, overrides = split_arguments(arguments)
+    return job_config(*split_arguments(arguments), check)
+
+
+def job_config(name: str | None, overrides: Mapping[str, Any], check: Check) -> Config:
+    """Without CONFIG, the quickstart fills in unless the keys describe a job of their own."""
     if name is None and (name := template_for(overrides)):
         notice("No CONFIG or model was named, so this uses the quickstart template.")
     return resolve(read_config(find_config(name)) if name else {}, overrides, check)
@@ -42,8 +46,11 @@ def template_for(keys: Iterable[str]) -> str | None:
 
 
 def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
-    data = maxtext.data_as_meant({**from_file, **overrides})
-    from_file, overrides = _our_spelling(from_file), _our_spelling(overrides)
+    data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}))
+    # MaxText's files, and so programs that read them, have 0 for "not set". Typed after `key=`, it is a mistake.
+    unset = {name: "" for name in _ZERO_IS_UNSET if overrides.get(name) == 0}
+    from_file, overrides = _our_spelling(from_file), _our_spelling({**overrides, **unset})
+    from_file |= {name: "" for name in _ZERO_IS_UNSET if parse_value(from_file.get(name)) == 0}
     overridden = {*overrides, *listed(from_file.pop(maxtext.STUDENT, None) or [])}
     if "per_device_batch_size" in overrides:
         from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
@@ -76,13 +83,22 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
     return config
 
 
+def _as_typed(settings: Mapping[str, Any]) -> Settings:
+    """So that a value from Python means what it does after `key=`. Dots reach into mappings, which keep their types."""
+    return {name: value if "." in name else spelled(value) for name, value in settings.items()}
+
+
+def _our_spelling(settings: Mapping[str, Any]) -> Settings:
+    return maxtext.in_our_words(_as_typed(settings))
+
+
 def _with_teacher_gathered(settings: Settings) -> Settings:
     """Its token, if it has one, is the job's: that one is never stored."""
     prefix = f"{maxtext.TEACHER}."
     own = {str(name).removeprefix(prefix): x for name, x in settings.items() if str(name).startswith(prefix)}
     rest = {name: x for name, x in settings.items() if not str(name).startswith(prefix)}
-    given = rest.get(maxtext.TEACHER) or {}
-    if isinstance(given := parse_value(given) if isinstance(given, str) else given, dict) and (own := given | own):
+    given = parse_value(rest.get(maxtext.TEACHER) or {})
+    if isinstance(given, dict) and (own := given | own):
         secrets = {name: x for name in SECRETS if (x := own.pop(name, ""))}
         return rest | secrets | {maxtext.TEACHER: own}
     return rest
@@ -116,20 +132,6 @@ def choices(name: str) -> tuple[str, ...]:
     annotation = FIELDS[name].annotation
     literals = [part for part in (annotation, *get_args(annotation)) if get_origin(part) is Literal]
     return tuple(filter(None, get_args(literals[0]))) if literals else ()
-
-
-def _our_spelling(settings: Mapping[str, Any]) -> Settings:
-    spelled = {name: value for name, value in settings.items() if name not in maxtext.RENAMED_KEYS}
-    given = {theirs: ours for theirs, ours in maxtext.RENAMED_KEYS.items() if settings.get(theirs)}
-    for theirs, ours in given.items():
-        if settings[theirs] not in ("1", "false") or ours not in spelled:  # In a copy of base.yml, ours was edited.
-            spelled[ours] = settings[theirs]
-    for name in ("lora_rank", "lora_alpha"):  # MaxText's files have 0 for "not set".
-        spelled |= {name: "none"} if spelled.get(name) == 0 else {}
-    for name, renamed in maxtext.RENAMED_VALUES.items():
-        if isinstance(spelled.get(name), str):
-            spelled[name] = renamed.get(spelled[name].lower(), spelled[name])
-    return spelled
 
 
 def _unknown_key(name: str) -> str:
@@ -185,26 +187,11 @@ def _with_shape(
             return config
         if from_maxtext and shape.find_preset(source) and (file := shape.preset_file_of(base)):
             base = base | file.in_maxtext
-        theirs = shape.read_shape_keys(base)
-        lost = [name for name, value in keys.items() if name not in overridden and value != theirs[name]]
-        in_file = (name for name in foreign if name not in overridden)
-        if lost := lost + [name for name in in_file if family_keys.changes(base, name, foreign[name])]:
-            notice(f"{source} sets the shape, so CONFIG's {some(lost)} are not used. key=value would override it.")
-        keys = {name: value for name, value in keys.items() if name in overridden}
-        foreign = {name: value for name, value in foreign.items() if name in overridden}
+        _tell_of_unused(base, source, {n: x for n, x in (keys | foreign).items() if n not in overridden})
+        keys, foreign = ({n: x for n, x in each.items() if n in overridden} for each in (keys, foreign))
     else:
         base = shape.default_shape(model.decoder_block)
-    family = shape.preset_file_of(base)
-    if "decoder_block" in keys and keys["decoder_block"] not in (family.block_names if family else ()):
-        shape.default_shape(keys["decoder_block"])  # Refuses one that is not built.
-        raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
-    architecture = shape.with_shape_keys(_with_wanted_towers(base, model, source or "This shape"), keys)
-    architecture = family_keys.with_family_keys(architecture, foreign) if foreign else architecture
-    if model.rope_type == "llama3.1" and shape.rotary_settings(architecture)["rope_type"] == "default":
-        architecture = shape.with_rotary_scaling(architecture, shape.llama_3_1_scaling())
-    for name, value in dotted.items():
-        value = parse_value(value) if isinstance(value, str) else value
-        architecture = shape.with_dotted_key(architecture, name.removeprefix("architecture."), value)
+    architecture = _edited(base, model, source, keys, foreign, dotted)
     if from_maxtext:
         architecture, normalizes = maxtext_shape.as_maxtext_ran_it(from_maxtext, architecture, model, overridden)
         config = config.updated(normalize_embedding_logits=normalizes)
@@ -216,6 +203,33 @@ def _with_shape(
     if problems := _validate(sizes)[1]:
         raise InputError(*(f"In the shape of {source or 'the model'}: {problem}" for problem in problems))
     return config.updated(architecture=architecture, **sizes)
+
+
+def _tell_of_unused(base: shape.Architecture, source: str, in_file: Settings) -> None:
+    theirs = shape.read_shape_keys(base)
+
+    def differs(name: str, value: Any) -> bool:
+        return value != theirs[name] if name in shape.SHAPE_KEYS else family_keys.changes(base, name, value)
+
+    if lost := [name for name, value in in_file.items() if differs(name, value)]:
+        notice(f"{source} sets the shape, so CONFIG's {some(lost)} are not used. key=value would override it.")
+
+
+def _edited(
+    base: shape.Architecture, model: ModelConfig, source: str, keys: Settings, foreign: Settings, dotted: Settings
+) -> shape.Architecture:
+    """By the shape keys of every family, then by those that only some have, and last by `architecture.` keys."""
+    family = shape.preset_file_of(base)
+    if "decoder_block" in keys and keys["decoder_block"] not in (family.block_names if family else ()):
+        shape.default_shape(keys["decoder_block"])  # Refuses one that is not built.
+        raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
+    architecture = shape.with_shape_keys(_with_wanted_towers(base, model, source or "This shape"), keys)
+    architecture = family_keys.with_family_keys(architecture, foreign) if foreign else architecture
+    if model.rope_type == "llama3.1" and shape.rotary_settings(architecture)["rope_type"] == "default":
+        architecture = shape.with_rotary_scaling(architecture, shape.llama_3_1_scaling())
+    for name, value in dotted.items():
+        architecture = shape.with_dotted_key(architecture, name.removeprefix("architecture."), parse_value(value))
+    return architecture
 
 
 def _with_wanted_towers(base: shape.Architecture, model: ModelConfig, source: str) -> shape.Architecture:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from maxdeck import templates
 from maxdeck.engine.config.blocks import BLOCK_KEYS
-from maxdeck.engine.config.values import parse_value, parse_yaml
+from maxdeck.engine.config.values import NOTHING, parse_value, parse_yaml
 from maxdeck.engine.errors import some
 from maxdeck.engine.notices import notice
 
@@ -53,28 +53,53 @@ def ungrouped(settings: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def _those_set(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value and str(value).strip().lower() not in NOTHING}
+
+
+def in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With our names for keys and values. Here and below, scalars are text."""
+    found = {name: value for name, value in settings.items() if name not in RENAMED_KEYS}
+    for name, value in _those_set(settings).items():
+        is_at_default = str(value).lower() in ("1", "false")  # In a copy of base.yml, ours is the one that was edited.
+        if name in RENAMED_KEYS and not (is_at_default and RENAMED_KEYS[name] in found):
+            found[RENAMED_KEYS[name]] = value
+    for name, renamed in RENAMED_VALUES.items():
+        if isinstance(found.get(name), str):
+            found[name] = renamed.get(found[name].lower(), found[name])
+    return found
+
+
 def data_as_meant(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Changes to our keys, so that they name the data that MaxText would read. An empty value is the default."""
-    given = {name: value for name, value in settings.items() if isinstance(value, str) and value}
-    kind, name = given.get("dataset_type"), given.get("dataset_name", "")
-    changes: dict[str, Any] = {}
-    names_files = "grain_train_files" in given if kind == "grain" else kind == "tfds" and "dataset_path" in given
-    if names_files and "hf_path" in given:  # There dataset_type chooses, as when a command has files for sft.yml.
-        changes = dict.fromkeys(("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_split"), "")
-        changes |= {"train_split": ""} if kind == "grain" else {}
-    if given.get("num_test_batches") == "0":
+    given = _those_set(settings)
+    changes = _without_unread_repository(given)
+    if parse_value(given.get("num_test_batches")) == 0:
         changes |= {"eval_steps": "", "eval_interval": "-1"}
-    # Its RL names a hub data set with the keys that elsewhere are TFDS's.
-    has_data = bool(given.keys() & {"dataset_path", "grain_train_files", "hf_path"})
-    if not name or ":" in name or not ("hf_subset" in settings or (given.get("use_rl") == "true" and not has_data)):
-        return changes
-    subset = given.get("hf_name", "" if has_data else given.get("hf_subset", ""))
-    changes |= {"dataset_name": "", "eval_dataset_name": "", "hf_name": subset}
-    if has_data:
-        return changes | {"eval_split": ""}
-    changes["hf_path"] = "parquet" if "hf_train_files" in given else name
-    if (evaluated := given.get("eval_dataset_name", name)) != changes["hf_path"] and "eval_dataset_path" not in given:
-        changes["eval_dataset_path"] = f"hf://datasets/{evaluated}" if "eval_dataset_name" in given else ""
+    has_own_data = bool(given.keys() & {"dataset_path", "grain_train_files", "hf_path"})
+    is_rl = "hf_subset" in settings or (parse_value(given.get("use_rl")) is True and not has_own_data)
+    # Its RL names a hub data set with the keys that elsewhere are TFDS's, whose names have a version after a colon.
+    if is_rl and "dataset_name" in given and ":" not in given["dataset_name"]:
+        changes |= {"dataset_name": "", "eval_dataset_name": "", "hf_name": given.get("hf_name", "")}
+        changes |= {"eval_split": ""} if has_own_data else _repository_of_rl(given)
+    return changes
+
+
+def _without_unread_repository(given: Mapping[str, Any]) -> dict[str, Any]:
+    """There dataset_type chooses between files and hf_path, as when a command gives files to sft.yml."""
+    kind = str(given.get("dataset_type")).lower()
+    files_key = {"grain": "grain_train_files", "tfds": "dataset_path"}.get(kind)
+    if files_key not in given or "hf_path" not in given:
+        return {}
+    unread = dict.fromkeys(("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_split"), "")
+    return unread | ({"train_split": ""} if kind == "grain" else {})
+
+
+def _repository_of_rl(given: Mapping[str, Any]) -> dict[str, Any]:
+    path = "parquet" if "hf_train_files" in given else given["dataset_name"]
+    changes = {"hf_path": path, "hf_name": given.get("hf_name") or given.get("hf_subset", "")}
+    if given.get("eval_dataset_name", path) != path and "eval_dataset_path" not in given:
+        changes["eval_dataset_path"] = f"hf://datasets/{given['eval_dataset_name']}"
     return changes
 
 
@@ -120,7 +145,7 @@ def check(settings: Mapping[str, Any], implied: Mapping[str, Any], idle: Sequenc
         if name in without_effect():
             ignored.append(name)
             continue
-        value, default = parse_value(given) if isinstance(given, str) else given, table()["not_built"][name]
+        value, default = parse_value(given), table()["not_built"][name]
         if name in ours and value == default:
             notice(f"{name}={given} is MaxText's default, and is not followed.{_instead(name)}")
         elif value in (default, ours.get(name, default), implied.get(name, default)) or not (value or default):

@@ -1,11 +1,21 @@
 """The sections of the config for LoRA, preferences, distillation and RL."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from maxdeck.engine.config import values
-from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Fraction, Int, Names, Positive, Section, key
+from maxdeck.engine.config.fields import (
+    Amount,
+    Count,
+    CountOrAll,
+    Fraction,
+    Int,
+    Names,
+    Positive,
+    Section,
+    Settings,
+    key,
+)
 
 Course = Literal["constant", "linear", "cosine"]
 
@@ -46,7 +56,7 @@ class DpoConfig(Section):
 
 
 class DistillConfig(Section):
-    teacher_overrides: Annotated[dict[str, Any], BeforeValidator(values.mapping)] = key(
+    teacher_overrides: Settings = key(
         {}, "The teacher's own keys. Dots reach them: teacher_overrides.load_parameters_path=MODEL."
     )
     distill_alpha: Fraction = key(0.5, "The teacher's share of the loss. The rest is the text's own next token.")

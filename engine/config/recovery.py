@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from maxdeck.engine.config.fields import Int, Positive, Section, Seed, key
+from maxdeck.engine.config.fields import Int, Positive, Section, Whole, key
 
 
 class RecoveryConfig(Section):
@@ -12,9 +12,9 @@ class RecoveryConfig(Section):
     skip_step_on_spikes: bool = key(False, "The same for a step whose loss or gradient norm is far above the recent.")
     skip_step_interval: Annotated[Int, Field(ge=2, le=2**14)] = key(128, "How many steps count as recent.")
     skip_step_scaling_factor: Positive = key(6.0, "A spike is this many standard deviations above their mean.")
-    max_skipped_steps: Seed | None = key(None, "Give up when more of the recent steps are skipped. Auto: an eighth.")
-    max_rollbacks: Seed = key(0, "On giving up, go back to the last checkpoint with later data, this often in a run.")
-    hang_timeout_seconds: Seed | None = key(
+    max_skipped_steps: Whole | None = key(None, "Give up when more of the recent steps are skipped. Auto: an eighth.")
+    max_rollbacks: Whole = key(0, "On giving up, go back to the last checkpoint with later data, this often in a run.")
+    hang_timeout_seconds: Whole | None = key(
         None,
         "Write every thread's stack when a step takes longer; 0 never does. Auto: ten steps, and a minute or more.",
     )

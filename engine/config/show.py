@@ -17,7 +17,7 @@ _STRUCTURE["base_config"] = "In a file: the file or template that it builds on."
 
 
 def defaults() -> dict[str, Any]:
-    return Config(**{title: section() for title, section in SECTIONS.items()}).flat()
+    return Config.from_flat({}).flat()
 
 
 def to_yaml(settings: Mapping[str, Any]) -> str:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck import templates
-from maxdeck.engine.config.maxtext import STUDENT, ungrouped
-from maxdeck.engine.config.schema import SECRETS
+from maxdeck.engine.config.maxtext import GROUPS, STUDENT, ungrouped
+from maxdeck.engine.config.schema import FIELDS, SECRETS
 from maxdeck.engine.config.values import parse_yaml, unquoted
 from maxdeck.engine.errors import InputError, did_you_mean
 from maxdeck.engine.notices import notice
@@ -16,6 +16,8 @@ from maxdeck.engine.storage.files import local_path, read_text
 
 JOB_TEMPLATES = templates.FOLDER / "jobs"
 MAX_CONFIG_BYTES = 2**20
+# Keys within a group, and names in a list, mean what they say too: there `none` is a word, and `007` is not 7.
+_TEXTUAL = {*GROUPS, *(name for name, field in FIELDS.items() if field.annotation == tuple[str, ...])}
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
@@ -73,7 +75,7 @@ def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """A file's settings over those of its `base_config`, which is looked for beside it first."""
     if path.resolve() in children:
         raise InputError(f"{path} is its own base_config, through {children[-1]}. Break the circle.")
-    settings = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path)) or {}
+    settings = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path), textual=_TEXTUAL) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
     student = settings.get(STUDENT)

@@ -6,6 +6,7 @@ both mean what they say. YAML 1.1 would make the first a number and the second a
 
 import re
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 import yaml
@@ -15,6 +16,7 @@ from maxdeck.engine.errors import InputError
 MAX_YAML_NODES = 100_000
 NOTHING = ("", "~", "null", "none")
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
+_NAME_IN_BRACKETS = re.compile(r"""\s*\[[^\[\],'"]*\]\s*\S""")  # As in `[INST],[/INST]` and `[qv]_proj`: no list.
 
 
 def typed(text: str) -> Any:
@@ -30,26 +32,36 @@ def typed(text: str) -> Any:
     return text
 
 
-def parse_yaml(text: str, origin: str, *, strict: bool = False) -> Any:
+def spelled(value: Any) -> Any:
+    """A number, a boolean or None as it would be typed after `key=`. Lists and mappings stay as they are."""
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+def parse_yaml(text: str, origin: str, *, strict: bool = False, textual: Container[str] = ()) -> Any:
     """Plain data from YAML. Tags construct nothing, and aliases cannot expand without end.
 
-    If `strict`, every scalar stays text, and no name may be repeated.
+    What the `textual` keys hold counts as top-level. If `strict`, every scalar stays text, and no name may be repeated.
     """
     budget = iter(range(MAX_YAML_NODES))
 
-    def convert(node: yaml.Node, depth: int) -> Any:
+    def convert(node: yaml.Node, depth: int, level: int) -> Any:
         if next(budget, None) is None or depth > 32:
             raise InputError(f"{origin} expands to over {MAX_YAML_NODES:,} values or 32 levels. Remove its aliases.")
         if isinstance(node, yaml.MappingNode):
-            found = {str(name.value): convert(value, depth + 1) for name, value in node.value}
+            found = {}
+            for key, value in node.value:
+                is_textual = level == 0 and str(key.value) in textual
+                found[str(key.value)] = convert(value, depth + 1, 0 if is_textual else level + 1)
             if strict and len(found) < len(node.value):
                 repeated = Counter(str(name.value) for name, _ in node.value).most_common(1)[0][0]
                 raise InputError(f"{origin} has {repeated} twice in one place. Rename or remove one.")
             return found
         if isinstance(node, yaml.SequenceNode):
-            return [convert(item, depth + 1) for item in node.value]
+            return [convert(item, depth + 1, level + 1) for item in node.value]
         is_bare = isinstance(node, yaml.ScalarNode) and not node.style
-        return typed(node.value) if is_bare and depth > 1 and not strict else node.value
+        return typed(node.value) if is_bare and level > 1 and not strict else node.value
 
     # libyaml is ten times faster, but overflows the C stack on very deep nesting.
     is_shallow = text.count("[") + text.count("{") + text.count("- ") < 5000
@@ -62,14 +74,16 @@ def parse_yaml(text: str, origin: str, *, strict: bool = False) -> Any:
         raise InputError(f"{origin}{line}: not valid YAML ({error.problem}).{hint}") from error
     except (yaml.YAMLError, RecursionError, UnicodeError) as error:
         raise InputError(f"{origin} is not valid YAML: it holds control characters or nests too deeply.") from error
-    return None if root is None else convert(root, 0)
+    return None if root is None else convert(root, 0, 0)
 
 
-def parse_value(text: str) -> Any:
-    """A typed value, list or mapping from the text after `key=`."""
-    if text.lstrip().startswith(("[", "{")):
-        return parse_yaml(f"value: [{text}]", "The value")["value"][0]
-    return typed(text)
+def parse_value(value: Any, *, strict: bool = False) -> Any:
+    """A typed value, list or mapping from the text after `key=`. Anything but text is one already."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("[", "{")):
+        return parse_yaml(f"value: [{value}]", "The value", strict=strict)["value"][0]
+    return typed(value)
 
 
 def unquoted(text: str) -> str:
@@ -93,12 +107,9 @@ def not_zero(value: Any) -> Any:
 
 def listed(value: Any) -> Any:
     if isinstance(value, str):
-        value = parse_value(value) if value.lstrip().startswith("[") else [part.strip() for part in value.split(",")]
+        is_list = value.lstrip().startswith("[") and not _NAME_IN_BRACKETS.match(value)
+        value = parse_value(value, strict=True) if is_list else [part.strip() for part in value.split(",")]
     return [str(item) for item in value] if isinstance(value, list) else value
-
-
-def mapping(value: Any) -> Any:
-    return parse_value(value) if isinstance(value, str) else value
 
 
 def host_and_port(value: Any) -> Any:
@@ -110,7 +121,7 @@ def host_and_port(value: Any) -> Any:
 
 def rules(value: Any) -> Any:
     """A mapping, or as in MaxText a list of pairs."""
-    value = mapping(value)
+    value = parse_value(value)
     return [(name, axes or []) for name, axes in value.items()] if isinstance(value, dict) else value
 
 

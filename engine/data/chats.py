@@ -40,7 +40,8 @@ class Chats(Corpus):
         self._columns, self._template_of, self._replies = columns, tokenizer.template, Replies(tokenizer)
         self._length, self._only_replies = config.max_target_length, config.sft_train_on_completion_only
         spool, self._bad_rows, self._say_once = Spool(), config.max_bad_rows, cache(notice)
-        super().__init__([open_rows(path, {*columns_to_read(columns), *beside}, spool) for path in paths])
+        self._unseen, wanted = [name for name in COLUMNS if name not in beside], {*columns_to_read(columns), *beside}
+        super().__init__([open_rows(path, wanted, spool, on_columns=self._tell_of_unseen) for path in paths])
         try:
             self.end_ids = [tokenizer.encode(token)[-1] for token in self._replies.turn_ends[:1]]
         except ValueError as error:
@@ -86,15 +87,19 @@ class Chats(Corpus):
     def _whole(self, index: int) -> np.ndarray:
         file, row = self._place(index)
         try:
-            content = file[row].content
-            return np.zeros((0, 2), np.int32) if is_blank(content) else self._tokens(content, file.span.path.parent)
+            if is_blank(content := file[row].content):
+                return np.zeros((0, 2), np.int32)
+            self._tell_of_unseen([name for name, value in content.items() if value])
+            return self._tokens(content, file.span.path.parent)
         except ValueError as error:
             raise BadRowError(f"{file.where(row)}: {error}.") from error
 
+    def _tell_of_unseen(self, fields: Collection[str]) -> None:
+        if name := next((name for name in self._unseen if name in fields), None):
+            self._say_once(f"The model does not see the rows' {name}. That needs SFT with use_multimodal=true.")
+
     def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
-        conversation = read_conversation(row, self._columns)
-        if unseen := [name for name in COLUMNS if row.get(name)]:
-            self._say_once(f"The model does not see the rows' {unseen[0]}. That needs use_multimodal=true.")
+        conversation = read_conversation(row, self._columns, self._say_once)
         if self._only_replies:
             return self._rendered(conversation)
         return self._rendered(conversation._replace(learned=[])) | np.array([0, 1], np.int32)

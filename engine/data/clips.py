@@ -14,7 +14,7 @@ import numpy as np
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.data.batches import Batches
-from maxdeck.engine.data.dataset import SYNTHETIC_STEPS, Dataset
+from maxdeck.engine.data.dataset import SYNTHETIC_STEPS, Dataset, asked_length, with_steps
 from maxdeck.engine.data.formats import contents, open_rows
 from maxdeck.engine.data.locations import Located, evaluation_data, training_data
 from maxdeck.engine.data.spool import Spool
@@ -178,11 +178,7 @@ def open_clips(config: Config, video: VideoConfig, tokenizer: Tokenizer | None) 
         evaluated = read_examples(located, video) if (located := evaluation_data(config)) else []
     if (run.eval_interval or 0) > 0 and not evaluated:
         raise InputError("No videos are held out of the training data. Set eval_dataset_path, or remove eval_interval.")
-    steps = next((n for n in (run.steps or 0, config.optimizer.learning_rate_schedule_steps) if n > 0), 0)
-    epochs = config.data.num_epoch or (-1 if steps else 1)
-    if epochs < 0 and not steps:
-        raise InputError("num_epoch=-1 repeats the data for ever, so the run needs an end. Set steps.")
+    steps, epochs = asked_length(config)
     steps = steps or math.ceil(epochs * len(examples) / (config.batch.global_batch_size or 1)) or SYNTHETIC_STEPS
-    interval = max(50, steps // 10) if run.eval_interval is None and evaluated else run.eval_interval or -1
-    config = config.updated(steps=steps, num_epoch=epochs, eval_interval=interval)
+    config = with_steps(config.updated(num_epoch=epochs), steps, is_evaluated=bool(evaluated))
     return ClipDataset(config, video=video, tokenizer=tokenizer, examples=examples, evaluated_examples=evaluated)

@@ -4,7 +4,8 @@ A ValueError says what is wrong with the row.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maxdeck.engine.errors import some
@@ -33,11 +34,17 @@ def columns_to_read(named: Sequence[str]) -> set[str]:
     return {*_EXTRAS, *(named or (name for layout in _LAYOUTS for name in layout))}
 
 
-def read_conversation(row: Mapping[str, Any], named: Sequence[str] = ()) -> Conversation:
-    """Without `named` columns, the layout is told by the row's own."""
-    *asked, answer = (row.get(name) for name in _layout(row, named))
+def read_conversation(
+    row: Mapping[str, Any], named: Sequence[str] = (), tell: Callable[[str], None] = lambda _: None
+) -> Conversation:
+    """Without `named` columns, the layout is told by the row's own. `tell` hears of what is left out."""
+    *asked, answer = (row.get(name, "") for name in _layout(row, named))
     if len(asked) == 2:
         asked = ["\n\n".join(filter(None, map(_text, asked)))]
+    if asked and _is_list_of_texts(answer):  # Each is a right answer, as in ChartQA.
+        if any(other != answer[0] for other in answer):
+            tell("Some rows list several answers. The first of each is trained on.")
+        answer = answer[0]
     before = [*_history(row.get("history")), *(_messages(asked[0], "user") if asked else [])]
     after = _messages(answer, "assistant" if asked else None)
     if row.get("system") and all(message["role"] != "system" for message in before + after):
@@ -73,7 +80,7 @@ def _history(pairs: Any) -> list[Message]:
 
 
 def _messages(value: Any, speaker: str | None) -> list[Message]:
-    if speaker and not isinstance(value, list | dict):
+    if speaker and (not isinstance(value, list | dict) or (value and _is_parts(value))):
         return [{"role": speaker, "content": _text(value)}]
     return [*map(_message, [value] if isinstance(value, dict) else _parsed(value, list, "the conversation"))]
 
@@ -111,6 +118,20 @@ def _as_function(given: Any, what: str) -> dict[str, Any]:
     if not isinstance(tool["function"], dict) or not tool["function"].get("name"):
         raise ValueError(f"{what} has no name. Mend it")
     return tool
+
+
+def as_messages(value: Any) -> Any:
+    """Tables often hold the messages as JSON text. Any other value stays as it is."""
+    with suppress(ValueError, RecursionError, TypeError, LookupError, AttributeError):
+        if (messages := json.loads(value, strict=False))[0].keys() & {"role", "from"}:
+            return messages
+    return value
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    if not isinstance(value, list) or not value or not all(type(each) in (str, int, float) for each in value):
+        return False
+    return isinstance(as_messages(f"[{value[0]}]"), str)  # Or each is a message, as JSON text.
 
 
 def _is_parts(content: Any) -> bool:

@@ -92,11 +92,8 @@ class Dataset:
 
 def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
     """`config` must have its row length and global batch."""
-    run, schedule_steps = config.run, config.optimizer.learning_rate_schedule_steps
-    steps = run.steps if run.steps and run.steps > 0 else schedule_steps if schedule_steps > 0 else None
-    if config.rl.num_batches and not (run.steps and run.steps > 0):
-        steps = config.rl.num_batches * config.rl.num_iterations
-    config = config.updated(num_epoch=config.data.num_epoch or (-1 if steps else 1))
+    steps, epochs = asked_length(config)
+    config = config.updated(num_epoch=epochs)
     config = config.updated(packing=False) if config.data.use_dpo or config.rl.use_rl else config
     config = config.updated(stream_above_gb=STREAM_ABOVE_GB) if config.data.stream_above_gb is None else config
     mixture: list[tuple[Shards, float]]
@@ -117,11 +114,28 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
         steps = steps or _count_steps(Dataset(config, mixture), lengths)
     for shards in () if held_out else evaluated:
         sample_lengths(shards, config.data)
-    if 0 < schedule_steps < steps:
-        notice(f"The learning rate is 0 from step {schedule_steps} on. Raise learning_rate_schedule_steps.")
-    automatic_interval = max(50, steps // 10) if evaluated else -1
-    interval = automatic_interval if run.eval_interval is None else run.eval_interval or -1
-    return Dataset(config.updated(steps=steps, eval_interval=interval), mixture, evaluated, held_out)
+    return Dataset(with_steps(config, steps, is_evaluated=bool(evaluated)), mixture, evaluated, held_out)
+
+
+def asked_length(config: Config) -> tuple[int, int]:
+    """The steps that the keys give, or 0 if the data decides; and the passes over it, or -1 for any number."""
+    rl_steps = (config.rl.num_batches or 0) * config.rl.num_iterations
+    asked = (config.run.steps or 0, rl_steps, config.optimizer.learning_rate_schedule_steps)
+    steps = next((count for count in asked if count > 0), 0)
+    epochs = config.data.num_epoch or (-1 if steps else 1)
+    if epochs < 0 and not steps and config.data.dataset_type != "synthetic":
+        raise InputError("num_epoch=-1 repeats the data for ever, so the run needs an end. Set steps.")
+    return steps, epochs
+
+
+def with_steps(config: Config, steps: int, *, is_evaluated: bool) -> Config:
+    """And with the `eval_interval` that follows from them."""
+    if 0 < (scheduled := config.optimizer.learning_rate_schedule_steps) < steps:
+        notice(f"The learning rate is 0 from step {scheduled} on. Raise learning_rate_schedule_steps.")
+    interval = config.run.eval_interval
+    if interval is None and is_evaluated:
+        interval = max(50, steps // 10)
+    return config.updated(steps=steps, eval_interval=interval or -1)
 
 
 def sample_lengths(shards: Shards, data: DataConfig) -> np.ndarray:
@@ -170,8 +184,6 @@ def _with_packing(config: Config, data_sets: Sequence[Shards], lengths: Sequence
 def _count_steps(dataset: Dataset, lengths: Sequence[np.ndarray]) -> int:
     data, rows = dataset.config.data, dataset.config.batch.global_batch_size
     assert dataset.train and rows and data.num_epoch
-    if data.num_epoch < 0:
-        raise InputError("num_epoch=-1 repeats the data for ever, so the run needs an end. Set steps.")
     if (rl := dataset.config.rl).use_rl:
         return math.ceil(data.num_epoch * len(dataset.train) * rl.num_generations / rows) * rl.num_iterations
     if data.is_mixture:

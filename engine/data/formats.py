@@ -1,7 +1,7 @@
 """Opens a file of any format as numbered documents."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +43,26 @@ def open_documents(span: Span, field: str, spool: Spool, piece_bytes: int) -> Do
     return _rows(span, field, spool)
 
 
-def open_rows(path: Path, columns: Collection[str] | None, spool: Spool, enough: int | None = None) -> DocumentFile:
-    """Each document is a row's fields by name. Of a table, only `columns` and `enough` rows are read, if given."""
+def open_rows(
+    path: Path,
+    columns: Collection[str] | None,
+    spool: Spool,
+    enough: int | None = None,
+    *,
+    on_columns: Callable[[list[str]], None] = lambda _: None,
+) -> DocumentFile:
+    """Each document is a row's fields by name.
+
+    Of a table, only `columns` and `enough` rows are read, if given. `on_columns` hears of all that it has.
+    """
     span, kind = open_span(path, spool), format_of(path)
+
+    def pick(names: list[str]) -> list[str]:
+        on_columns(names)
+        return [name for name in names if name in (columns or ())] or names
+
     if kind in ("parquet", "arrow"):
-        batches = table_batches(span, kind, lambda names: [n for n in names if n in (columns or ())] or names)
+        batches = table_batches(span, kind, pick)
         return SpooledRows(path, enumerate(itertools.islice(whole_rows(batches), enough), 1), spool)
     if kind == "megatron" or (kind == "text" and not span.read(0, 4096).lstrip().startswith((b"{", b"["))):
         raise InputError(

@@ -1,9 +1,7 @@
 """Conversations that hold images, video or audio."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import numpy as np
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.attachments import COLUMNS, Attachment, attachment, with_parts_marked, with_spare_marked
 from maxdeck.engine.data.chats import Chats
-from maxdeck.engine.data.conversations import Conversation, read_conversation
+from maxdeck.engine.data.conversations import Conversation, as_messages, read_conversation
 from maxdeck.engine.data.packing import Row
 from maxdeck.engine.data.placeholders import MediaReader, Placed, blank_rows, in_order, placed, put, row_units
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
@@ -95,17 +93,9 @@ class MediaChats(Chats):
         ]
         spare = [attachment(kind, each, folder) for kind, given in columns for each in given]
         rest = {
-            name: with_parts_marked(_as_list(x), found, config, folder)
+            name: with_parts_marked(as_messages(x), found, config, folder)
             for name, x in row.items()
             if name not in self._kinds
         }
-        conversation = read_conversation(rest, self._columns)
+        conversation = read_conversation(rest, self._columns, self._say_once)
         return conversation._replace(messages=with_spare_marked(conversation.messages, found, spare, config)), found
-
-
-def _as_list(value: Any) -> Any:
-    """Tables often hold the messages as JSON text."""
-    with suppress(ValueError, RecursionError, TypeError, LookupError):
-        if isinstance(value, str) and {"role", "from"} & {*(messages := json.loads(value, strict=False))[0]}:
-            return messages
-    return value

@@ -10,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from maxdeck.engine.data.video_files import read_frames, video_info
+from maxdeck.engine.data.video_files import open_container, read_frames, video_info
 from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.layers.media import Clip, Picture, Sound
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole
 
 MOST_IMAGE_PIXELS, MOST_FILE_BYTES, MOST_SECONDS = 2**26, 2**30, 3600
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's others start programs.
-# FFmpeg sees only the bytes that it is handed: it follows no playlist, and opens nothing that a file names.
-_ONLY_THIS_FILE = {"format_whitelist": "wav,flac,mp3,ogg,aac,mov,matroska", "protocol_whitelist": "none"}
+_AUDIO_FORMATS = "wav,flac,mp3,ogg,aac,mov,matroska"
 
 
 def from_base64(text: str) -> bytes:
@@ -80,7 +79,7 @@ def read_audio(data: bytes, rate: int) -> np.ndarray:
 
     parts, count = [], 0
     try:
-        with av.open(io.BytesIO(data), "r", container_options=_ONLY_THIS_FILE, metadata_errors="ignore") as file:
+        with open_container(io.BytesIO(data), _AUDIO_FORMATS) as file:
             resampler = av.AudioResampler("fltp", rate=rate)
             frames = file.decode(audio=0) if file.streams.audio else ()
             for frame in (piece for each in itertools.chain(frames, [None]) for piece in resampler.resample(each)):

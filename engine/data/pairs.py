@@ -9,7 +9,7 @@ import numpy as np
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.batches import PADDING
 from maxdeck.engine.data.chats import Chats
-from maxdeck.engine.data.conversations import Conversation, read_conversation
+from maxdeck.engine.data.conversations import read_conversation
 from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, common_length
 from maxdeck.engine.errors import some
@@ -61,7 +61,7 @@ class Pairs(Chats):
 
     def _conversations(self, row: Mapping[str, Any], prompt: list[str]) -> list[np.ndarray]:
         """Replies in what the two share are part of the prompt."""
-        both: list[Conversation] = [read_conversation(row, [*prompt, answer]) for answer in self._answers]
+        both = [read_conversation(row, [*prompt, answer], self._say_once) for answer in self._answers]
         shared = common_length(*(each.messages for each in both))
         return [self._rendered(x._replace(learned=[n for n in x.learned if n >= shared])) for x in both]
 

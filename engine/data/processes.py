@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from maxdeck.engine import notices
-from maxdeck.engine.config.schema import SECTION_OF, SECTIONS, Config
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers import Tokenizer, tokenizer_in
 from maxdeck.engine.errors import InputError, LoaderError, first_line
 from maxdeck.engine.storage.files import scratch_folder
@@ -101,7 +101,7 @@ def serve(work: Work) -> None:
         requests = iter(incoming.get, None)
         try:
             with notices.listening(lambda text: outgoing.put(({"notice": text}, b""))):
-                for message in work(_config(next(requests)[0]), _tokenizer(requests), requests):
+                for message in work(Config.from_flat(next(requests)[0]), _tokenizer(requests), requests):
                     outgoing.put(message)
         except Exception as error:
             is_bad_input = isinstance(error, InputError)
@@ -114,11 +114,6 @@ def serve(work: Work) -> None:
         while True:
             _send(pipe, *outgoing.get())
     os._exit(0)
-
-
-def _config(settings: dict[str, Any]) -> Config:
-    own = {title: {name: x for name, x in settings.items() if SECTION_OF[name] == title} for title in SECTIONS}
-    return Config(**{title: section(**own[title]) for title, section in SECTIONS.items()})
 
 
 def _tokenizer(messages: Iterator[Message]) -> Tokenizer | None:

@@ -1,6 +1,6 @@
 """Files of prompts for reinforcement learning. A row's other fields go to the rewards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.conversations import read_conversation
+from maxdeck.engine.data.conversations import as_messages, read_conversation
 from maxdeck.engine.data.corpus import Corpus, token_ids
+from maxdeck.engine.data.documents import is_blank
 from maxdeck.engine.data.formats import open_rows
 from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
@@ -29,25 +30,27 @@ class Prompt(NamedTuple):
     row: Mapping[str, Any]
 
 
+def _processor(path: str) -> Callable[..., Any] | None:
+    if not path:
+        return None
+    process = getattr(run_file(local_path(path), f"dataset_processor_path={path}"), "process_data", None)
+    if not callable(process):
+        raise InputError(f"dataset_processor_path={path} should define process_data(row).")
+    return process
+
+
 class Prompts(Corpus):
     def __init__(self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: Tokenizer) -> None:
-        spool, path = Spool(), config.rl.dataset_processor_path
+        spool, data = Spool(), config.data
         super().__init__([open_rows(path, None, spool) for path in paths])
-        self._fields, self._config, self._tokenizer, self._process = (
-            columns or (_FINISHED, *FIELDS),
-            config,
-            tokenizer,
-            None,
-        )
-        if path:
-            self._process = getattr(run_file(local_path(path), f"dataset_processor_path={path}"), "process_data", None)
-            if not callable(self._process):
-                raise InputError(f"dataset_processor_path={path} should define process_data(row).")
-            self._offered = {"tmvp_config": SimpleNamespace(**config.flat()), "template_config": {}}
-            self._offered |= {
-                "dataset_name": config.data.dataset_path,
-                "model_tokenizer": getattr(tokenizer, "inner", tokenizer),
-            }
+        self._fields, self._config, self._tokenizer = columns or (_FINISHED, *FIELDS), config, tokenizer
+        self._process = _processor(config.rl.dataset_processor_path)
+        self._offered = {  # MaxText's parameters.
+            "tmvp_config": SimpleNamespace(**config.flat()),
+            "template_config": {},
+            "dataset_name": getattr(data, data.data_key),
+            "model_tokenizer": getattr(tokenizer, "inner", tokenizer),
+        }
 
     def __getitem__(self, index: int) -> np.ndarray:
         return np.array(prompt.ids if (prompt := self.prompt(index)) else [], np.int32)
@@ -72,13 +75,14 @@ class Prompts(Corpus):
     def _whole(self, index: int) -> Prompt | None:
         file, number = self._place(index)
         try:
-            if (row := file[number].content) == "" or (row := self._processed(row)) is None:
+            if is_blank(row := file[number].content) or (row := self._processed(row)) is None:
                 return None
             if (field := next((name for name in self._fields if row.get(name)), None)) is None:
                 raise ValueError(
                     f"expected a prompt in {' or '.join(x for x in self._fields if x != _FINISHED)}, but found "
                     f"{some(row) or 'no field'}. Mend the row, or name the field in train_data_columns"
                 )
+            row = row if field == _FINISHED else row | {field: as_messages(row[field])}
             return Prompt(file.where(number), self._ids(row, field), row[field], row)
         except ValueError as error:
             raise InputError(f"{file.where(number)}: {error}.") from error
@@ -99,6 +103,6 @@ class Prompts(Corpus):
                 raise ValueError("messages need a chat template, and the tokenizer has none. Set chat_template_path")
             return token_ids(given, tokenizer, 0, as_prompt=field != _FINISHED)
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        conversation = read_conversation({"system": system, **row, field: messages}, [field])
+        conversation = read_conversation({**row, "system": row.get("system") or system, field: messages}, [field])
         asked = conversation.messages[: -1 if conversation.messages[-1]["role"] == "assistant" else None]
         return tokenizer.pieces(tokenizer.render(asked, **conversation.options | {"add_generation_prompt": True}))[0]

@@ -1,8 +1,10 @@
 """The rows of Parquet and Arrow files, in order."""
 
 import base64
+import datetime
 import itertools
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import Any
 
 from maxdeck.engine.data.documents import MAX_ROW_BYTES, as_text, too_large
@@ -63,15 +65,19 @@ def column_values(batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def whole_rows(batches: Iterator[Any]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(_without_nulls(batch.to_pylist()) for batch in batches)
+    return itertools.chain.from_iterable(_as_json(batch.to_pylist()) for batch in batches)
 
 
-def _without_nulls(value: Any) -> Any:
-    """A table gives each struct the fields of all the others, as nulls."""
+def _as_json(value: Any) -> Any:
+    """As a JSONL file would hold it. A table gives each struct the fields of all the others, as nulls."""
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
     if isinstance(value, bytes) and as_text(value) is None:
         value = {"bytes": value}
     if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # A file, as Hugging Face stores media.
         return {"bytes": base64.b64encode(value["bytes"]).decode()}
     if isinstance(value, dict):
-        return {name: _without_nulls(x) for name, x in value.items() if x is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        return {name: _as_json(x) for name, x in value.items() if x is not None}
+    return [*map(_as_json, value)] if isinstance(value, list) else value

@@ -24,7 +24,7 @@ from maxdeck.engine.errors import InputError
 
 _NOT_UTF_8 = "not UTF-8 text. Save the file as UTF-8"
 _NO_JSON = (ValueError, RecursionError)
-_SPACE = _NOTHING = re.compile(r"\s*")
+_SPACE = re.compile(r"\s*")
 _OPENING, _COMMA, _CLOSING, _EMPTY_ARRAY = map(re.compile, (r"\s*\[\s*", r"\s*,\s*", r"\s*\]\s*", r"\s*\[\s*\]\s*"))
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
@@ -118,7 +118,7 @@ def json_rows(span: Span, field: str | None) -> Iterator[tuple[int, Any]]:
 def _json_values(span: Span) -> Iterator[Any]:
     """The elements of one array, or indented objects one after another. About one row is in memory at a time."""
     is_array, decoder = span.read(0, 4096).lstrip().startswith(b"["), json.JSONDecoder(strict=False)
-    gap, ending = (_OPENING, _EMPTY_ARRAY) if is_array else (_SPACE, _NOTHING)
+    gap, ending = (_OPENING, _EMPTY_ARRAY) if is_array else (_SPACE, _SPACE)
     file, text, at, line = io.TextIOWrapper(span.as_file(), "utf-8"), "", 0, 1
     while True:
         try:

@@ -5,21 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from maxdeck.engine.errors import InputError, first_line, require_extra
-from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input, in_bucket, put
-from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input, in_bucket, write_whole
 
 VideoSource = str | Path | bytes
 MOST_FRAME_PIXELS = 2**25  # 8K.
 MOST_FRAMES = 2**20  # In a file: ten hours at 30 a second.
 MOST_READ_BYTES = 2**32  # Of the frames that one call returns.
 WRITTEN_SUFFIXES = (".mp4", ".gif")
-# FFmpeg sees only the bytes that it is handed: it follows no playlist, and opens nothing that a file names.
-_ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,gif", "protocol_whitelist": "none"}
 
 
 class VideoInfo(NamedTuple):
@@ -33,6 +30,15 @@ def _name(source: VideoSource) -> str:
     return "The video" if isinstance(source, bytes) else str(source)
 
 
+def open_container(file: IO[bytes], formats: str, **options: Any) -> Any:
+    """FFmpeg sees only the bytes that it is handed: it follows no playlist, and opens nothing that a file names."""
+    import av
+
+    if int(av.__version__.partition(".")[0]) < 19:  # Later ones take tags that are not UTF-8 without being asked.
+        options["metadata_errors"] = "ignore"
+    return av.open(file, "r", container_options={"format_whitelist": formats, "protocol_whitelist": "none"}, **options)
+
+
 @contextmanager
 def _opened(source: VideoSource) -> Iterator[Any]:
     """Its first video stream."""
@@ -43,9 +49,7 @@ def _opened(source: VideoSource) -> Iterator[Any]:
     bound = {"max_pixels": str(2 * MOST_FRAME_PIXELS)}  # For a stream that is larger than its header says.
     with failures_as_bad_input(path), io.BytesIO(source) if isinstance(source, bytes) else path.open("rb") as file:
         try:
-            with av.open(
-                file, "r", container_options=_ONLY_THIS_FILE, options=bound, metadata_errors="ignore"
-            ) as found:
+            with open_container(file, "mov,matroska,gif", options=bound) as found:
                 if not found.streams.video or (codec := found.streams.video[0].codec_context) is None:
                     raise InputError(f"{_name(source)} holds no video that can be decoded. Convert it to H.264.")
                 if codec.width * codec.height > MOST_FRAME_PIXELS:
@@ -119,7 +123,7 @@ def write_video(name: str | Path, frames: np.ndarray, fps: float) -> None:
     path = require_writable(str(name))
     data = (_as_gif if path.suffix.lower() == ".gif" else _as_mp4)(frames, fps)
     with failures_as_bad_input(path, "write"):
-        put(path, data) if in_bucket(path) else write_atomically(path, data)
+        write_whole(path, data)
 
 
 def _as_gif(frames: np.ndarray, fps: float) -> bytes:
@@ -137,7 +141,8 @@ def _as_mp4(frames: np.ndarray, fps: float) -> bytes:
     frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], "edge")  # For 4:2:0.
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "17"})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *frames.shape[1:3], "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

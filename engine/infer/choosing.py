@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,11 +13,6 @@ from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.layers.head import Head
 
 _SETTINGS = jax.tree.structure(Sampling())
-
-
-@jax.jit
-def last_of(hidden: Array, counts: Array) -> Array:
-    return jnp.take_along_axis(hidden, jnp.maximum(counts - 1, 0)[:, None, None], 1)
 
 
 class Chooser:

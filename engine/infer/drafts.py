@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from jax import Array
 
 from maxdeck.engine.data.tokenizers import common_length
-from maxdeck.engine.infer.choosing import Chooser, last_of
+from maxdeck.engine.infer.choosing import Chooser
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.slots import Pieces, Slots
 
@@ -25,16 +25,14 @@ class Drafter:
         slots, drafts = self.slots, {slot: list[int]() for slot in sequences}
         pieces, width = self._all_but_the_end(sequences), self.count + 1
         hidden, before = slots.append(pieces, width, self._inputs(pieces, width)), slots.snapshot(sequences)
-        hidden = last_of(hidden, slots.rows_for(pieces).filled({slot: len(x) for slot, x in pieces.items()}, 0))
+        hidden = slots.last_of(hidden, pieces)
         for step in range(count):
             if step:
-                hidden = slots.append(
-                    {slot: x[-1:] for slot, x in drafts.items()}, 1, hidden if self._follows else None
-                )
+                newest = {slot: draft[-1:] for slot, draft in drafts.items()}
+                hidden = slots.append(newest, 1, hidden if self._follows else None)
             longer = {slot: [*sequences[slot], *drafts[slot]] for slot in sequences}
-            for slot, (guess,) in self._choose(
-                hidden, requests, {s: len(x) for s, x in longer.items()}, longer
-            ).items():
+            firsts = {slot: len(tokens) for slot, tokens in longer.items()}
+            for slot, (guess,) in self._choose(hidden, requests, firsts, longer).items():
                 drafts[slot].append(guess.token)
         slots.take_back(before.lengths, before)
         return drafts

@@ -9,12 +9,12 @@ import numpy as np
 from maxdeck.engine.data.placeholders import Placed
 from maxdeck.engine.data.tokenizers import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.choosing import Chooser, last_of
+from maxdeck.engine.infer.choosing import Chooser
 from maxdeck.engine.infer.drafts import Drafter
 from maxdeck.engine.infer.media import common_media
 from maxdeck.engine.infer.requests import Reply, Request, Scored
 from maxdeck.engine.infer.slots import Pieces, Slots
-from maxdeck.engine.infer.text import TextStream
+from maxdeck.engine.infer.streaming import TextStream
 from maxdeck.engine.layers.state import Arrays
 
 NARROW_TOKENS, NARROW_ROWS = 32, 4  # The call for short prompts, and for the ends of long ones.
@@ -237,7 +237,7 @@ class Scheduler:
         firsts = {slot: len(seen[slot]) - len(piece) + 1 for slot, piece in pieces.items()}
         needed = max(min(len(pieces[s]), len(seen[s]) + 1 - _first_needed(requests[s])) for s in pieces)
         if needed == 1 and width > 1:
-            hidden = last_of(hidden, self.slots.rows_for(pieces).filled({s: len(x) for s, x in pieces.items()}, 0))
+            hidden = self.slots.last_of(hidden, pieces)
             firsts = {slot: len(tokens) for slot, tokens in seen.items()}
         if needed > 0:
             for slot, choices in self._choose(hidden, requests, firsts, seen).items():

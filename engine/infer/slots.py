@@ -131,6 +131,10 @@ class Slots:
         by_row = {rows.of_slot[slot]: (self.media[slot], span) for slot, span in spans.items()}
         return self._feeder(self.arrays, by_row, (rows.slots.size, width))
 
+    def last_of(self, hidden: Array, pieces: Pieces) -> Array:
+        """Of what `append` gave for them: [rows, 1, embed], for each piece's last token."""
+        return _at(hidden, self.rows_for(pieces).filled({slot: max(len(x) - 1, 0) for slot, x in pieces.items()}, 0))
+
     def hidden_from(self, starts: Mapping[int, int], width: int) -> Array:
         rows = self.rows_for(starts)
         return _hidden_at(self._cache[1], rows.slots, rows.filled(starts, 0)[:, None] + np.arange(width))
@@ -199,6 +203,11 @@ def _append(
         new = new.reshape(*tokens.shape, 1, -1)
         hidden = put_rows(hidden, take_rows(hidden, slots).appended(new, new[..., :0], ctx.real_positions), slots)
     return (stack.map_caches(partial(put_rows, slots=slots), caches, output.caches), hidden), output.hidden
+
+
+@jax.jit
+def _at(hidden: Array, places: Array) -> Array:
+    return jnp.take_along_axis(hidden, places[:, None, None], 1)
 
 
 @jax.jit

@@ -18,9 +18,9 @@ from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
-from maxdeck.kernels.block_attention import block_attention
+from maxdeck.kernels.block_attention import block_attention, reference_block_attention
+from maxdeck.kernels.blocks import LANES, padded
 from maxdeck.kernels.cached_attention import Block, attention_over_blocks, by_like_length
-from maxdeck.kernels.padding import padded
 from maxdeck.kernels.sparse_attention import Places
 from maxdeck.kernels.split_attention import two_way_attention
 
@@ -46,6 +46,12 @@ def _swapping(length_axes: MeshAxes, build: Build) -> MeshAxes:
     return swapping_axes(length_axes, build.parallel.context_parallel_strategy)
 
 
+def _for_shards(x: Array, shards: int) -> Array:
+    """Keys or values, repeated until each shard has whole heads."""
+    copies = math.lcm(x.shape[2], shards) // x.shape[2]
+    return jnp.repeat(x, copies, axis=2) if copies > 1 else x
+
+
 @dataclass(frozen=True)
 class Attending:
     build: Build
@@ -55,6 +61,16 @@ class Attending:
     cap: float | None = None
     indexer: IndexerShape | None = None
     is_causal: bool = True
+    is_two_way: bool = False  # It heeds `Context.ahead`.
+
+    @property
+    def kernel_names(self) -> tuple[tuple[str, str], ...]:
+        """For the kinds of attention that the run's fused kernel leaves to XLA."""
+        is_fused = not self.is_causal and not self.window and self.build.uses_pallas
+        kinds = {"two-way attention": self.is_two_way or not (self.is_causal or is_fused)}
+        kinds["block attention"] = bool(self.build.causal_block)
+        has_kernel = self.build.attention in ("splash", "cudnn")
+        return tuple((kind, "xla") for kind, is_used in kinds.items() if is_used and has_kernel)
 
     def __call__(
         self, q: Array, seen: Seen, ctx: Context, sinks: Array | None = None, selection: Selection | None = None
@@ -63,8 +79,8 @@ class Attending:
             sees_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
             if selection.lesson or not sees_all:
                 return self._over_picks(q, seen, ctx, sinks, selection, self.indexer)
-        if ctx.ahead is not None or not self.is_causal:
-            return self._both_ways(q, seen, ctx)
+        if (self.is_two_way and ctx.ahead is not None) or not self.is_causal:
+            return self._both_ways(q, seen, ctx, sinks)
         if isinstance(seen, KeyValueCache):
             size = self.build.causal_block  # A query sees what the last of its block sees. Padding stays at -1.
             reach = (ctx.real_positions // size + 1) * size - 1 if size else ctx.real_positions
@@ -75,9 +91,7 @@ class Attending:
         build, layout, segments = self.build, self.build.layout, ctx.segments
         rows, length, heads, _ = layout.plan.used(q.shape, ("batch", "length", "heads", None))
         swapped = _swapping(length, build)
-        copies = math.lcm(k.shape[2], layout.plan.size(heads + swapped)) // k.shape[2]  # Each shard needs whole heads.
-        if copies > 1:
-            k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
+        k, v = (_for_shards(x, layout.plan.size(heads + swapped)) for x in (k, v))
         if self.is_chunked and self.window and self.window < q.shape[1]:  # Each chunk is then a document.
             segments = jnp.where(segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
             build = replace(build, max_segments=build.max_segments and build.max_segments + q.shape[1] // self.window)
@@ -91,28 +105,31 @@ class Attending:
         return layout.per_shard(attend, tuple(specs), specs[0])(*arrays)
 
     def _by_blocks(self, ctx: Context) -> Kernel:
-        size = self.build.causal_block
-        return partial(block_attention, size=size, has_noisy_half=ctx.has_noisy_half, scale=self.scale, cap=self.cap)
+        options = dict[str, Any](size=self.build.causal_block, has_noisy_half=ctx.has_noisy_half)
+        if self.build.attention == "reference":
+            return partial(reference_block_attention, scale=self.scale, cap=self.cap, **options)
+        return partial(block_attention, scale=self.scale, cap=self.cap, block=self.build.attention_block, **options)
 
-    def _both_ways(self, q: Array, seen: Seen, ctx: Context) -> Array:
+    def _both_ways(self, q: Array, seen: Seen, ctx: Context, sinks: Array | None) -> Array:
         """Over a cache, the later tokens that one sees must be of the same call."""
-        layout, options = self.build.layout, dict[str, Any](scale=self.scale, cap=self.cap)
+        build, layout, options = self.build, self.build.layout, dict[str, Any](scale=self.scale, cap=self.cap)
         if isinstance(seen, KeyValueCache):
             k, v, positions, *_ = seen.rows()
             mask = visible(ctx.real_positions, positions, self.window, ctx.ahead)
-            return ungroup_heads(masked_attention(group_heads(q, k.shape[1]), k, v, mask, **options))
+            return ungroup_heads(masked_attention(group_heads(q, k.shape[1]), k, v, mask, sinks, **options))
         rows, _, heads, _ = layout.plan.used(q.shape, ("batch", None, "heads", None))
-        k, v = (jnp.repeat(x, math.lcm(x.shape[2], layout.plan.size(heads)) // x.shape[2], axis=2) for x in seen)
-        specs = (*[as_spec([rows, (), heads])] * 3, *[as_spec([rows])] * 2)
+        k, v = (_for_shards(x, layout.plan.size(heads)) for x in seen)
+        specs = (*[as_spec([rows, (), heads])] * 3, *[as_spec([rows])] * 2, as_spec([heads]))
 
-        def attend(q: Array, k: Array, v: Array, segments: Array, ahead: Array) -> Array:
-            if self.is_causal or self.window or not self.build.uses_pallas:
-                return two_way_attention(q, k, v, segments, ahead, window=self.window, **options)
-            wide = (padded(x, {3: 128}) for x in (q, k, v))  # Towers have heads of sizes such as 72.
-            return attention_kernel(self.build)(*wide, segments, is_causal=False, **options)[..., : v.shape[-1]]
+        def attend(q: Array, k: Array, v: Array, segments: Array, ahead: Array, sinks: Any) -> Array:
+            if self.is_causal or self.window or not build.uses_pallas:
+                kernel = partial(two_way_attention, window=self.window, block=build.attention_block)
+                return kernel(q, k, v, segments, ahead, sinks, **options)
+            wide = (padded(x, {3: LANES}) for x in (q, k, v))  # Towers have heads of sizes such as 72.
+            return attention_kernel(build)(*wide, segments, sinks, is_causal=False, **options)[..., : v.shape[-1]]
 
         ahead = ctx.ahead if self.is_causal else jnp.full_like(ctx.segments, q.shape[1])
-        return layout.per_shard(attend, specs, specs[0])(q, k, v, ctx.segments, ahead)
+        return layout.per_shard(attend, specs, specs[0])(q, k, v, ctx.segments, ahead, sinks)
 
     def _kernel(self, build: Build, cut: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
         """For one shard, of rows that the mesh axes in `cut` divide."""
@@ -123,10 +140,11 @@ class Attending:
         if self.window and self.window <= part:
             build = replace(build, max_segments=build.max_segments and build.max_segments + 1)
             return context.with_halo(partial(attention_kernel(build, is_plain), **options), cut, self.window)
+        options["block"] = build.attention_block
         is_balanced = build.parallel.context_parallel_load_balance and part % 2 == 0
         if build.parallel.context_parallel_strategy == "ring":
             return context.around_a_ring(cut, is_balanced, **options)
-        is_fused = build.attention == "splash" and part % 128 == 0
+        is_fused = build.attention == "splash" and part % LANES == 0
         return context.over_gathered_keys(cut, is_balanced, attention_kernel(build) if is_fused else None, **options)
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
@@ -169,4 +187,5 @@ class Attending:
         def keys_for(queries: Places, start: Array) -> Keys:
             return Keys(k, v, queries.sees(places), entries)
 
-        return selected_attention(q, keys_for, selection, ctx, sinks, scale=self.scale, keeps_tail=indexer.keeps_tail)
+        options = dict[str, Any](scale=self.scale, block=self.build.attention_block, keeps_tail=indexer.keeps_tail)
+        return selected_attention(q, keys_for, selection, ctx, sinks, **options)

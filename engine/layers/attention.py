@@ -58,7 +58,7 @@ class AttentionShape:
     @staticmethod
     def read(hf: HfConfig, default_head_dim: int | None = None, **changes: Any) -> "AttentionShape":
         width, heads = hf.get("hidden_size"), hf.get("num_attention_heads")
-        kv_heads, dim = hf.get("num_key_value_heads", heads), hf.get("head_dim", default_head_dim or width // heads)
+        kv_heads, dim = hf.get("num_key_value_heads", heads), hf.size("head_dim", default_head_dim or width // heads)
         shape = AttentionShape(
             width, heads, kv_heads, dim, dim**-0.5, None if "rotary" in changes else Rotary.read(hf, dim)
         )
@@ -90,9 +90,9 @@ class Attention(ClipsScores):
     def __init__(self, shape: AttentionShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape, self.build = shape, build
-        self.attending = Attending(
-            build, shape.scale, shape.window, shape.is_chunked, shape.cap, shape.indexer, shape.is_causal
-        )
+        sight = shape.window, shape.is_chunked, shape.cap, shape.indexer, shape.is_causal, shape.is_two_way
+        self.attending = Attending(build, shape.scale, *sight)
+        self.kernel_names = self.attending.kernel_names
         embed, dim, has_keys = {"embed": shape.width}, {"dim": shape.head_dim}, not shape.borrows
         heads, kv_heads = {"heads": shape.heads, **dim}, {"kv_heads": shape.kv_heads, **dim}
         self.q = Linear(embed, heads, build, bias=shape.bias, name="query_proj")
@@ -122,11 +122,9 @@ class Attention(ClipsScores):
             cache, index_cache = cache or (None, None)
             selection, index_cache = self.indexer(x, x, ctx, index_cache)
         seen, cache = self._keys_and_values(x, ctx, cache)
-        ctx = ctx if shape.is_two_way else replace(ctx, ahead=None)
         self.watch(q, seen[0], ctx, shape.scale, shape.window)
-        mixed = self.attending(
-            q, seen, ctx, None if self.sinks is None else self.sinks[...].astype(jnp.float32), selection
-        )
+        sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32)
+        mixed = self.attending(q, seen, ctx, sinks, selection)
         if self.gate is not None:
             mixed *= jax.nn.sigmoid(self.gate(x))
         return self.out(mixed), cache if self.indexer is None or cache is None else (cache, index_cache)

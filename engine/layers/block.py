@@ -42,15 +42,10 @@ class Block(nnx.Module):
     def __init__(self, shape: LayerShape, build: Build) -> None:
         self.dropout_rate, self.branch_scale, self.parallel = build.dropout_rate, shape.branch_scale, shape.parallel
         self.attention, self.mlp = shape.attention.make(build), shape.mlp.make(build)
-        self.attention_norm, self.mlp_norm, self.attention_out_norm, self.mlp_out_norm = (
-            Norm(shape.norm, build) if is_there else None
-            for is_there in (
-                shape.norms_before,
-                shape.norms_before and not shape.shares_norm,
-                shape.norms_after,
-                shape.norms_after,
-            )
-        )
+        self.attention_norm = Norm(shape.norm, build) if shape.norms_before else None
+        self.mlp_norm = Norm(shape.norm, build) if shape.norms_before and not shape.shares_norm else None
+        self.attention_out_norm = Norm(shape.norm, build) if shape.norms_after else None
+        self.mlp_out_norm = Norm(shape.norm, build) if shape.norms_after else None
         self.attention_streams, self.mlp_streams = (shape.streams and shape.streams.make(build) for _ in range(2))
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:

@@ -52,7 +52,8 @@ class KeyValueCache(NamedTuple):
         """What the new tokens attend to, and what is kept."""
         updated = self.appended(keys, values, positions)
         # In a window's ring, late tokens may overwrite keys that early tokens of the same call still need.
-        overwrites = window and keys.shape[1] > max(self.capacity - window, 0) + 1
+        # One with less room than its window holds the whole context, and never comes round.
+        overwrites = window and window <= self.capacity < window + keys.shape[1] - 1
         return self.followed_by(keys, values, positions) if overwrites else updated, updated
 
     def appended(self, keys: Array, values: Array, positions: Array) -> "KeyValueCache":

@@ -86,19 +86,15 @@ class DeltaAttention(nnx.Module):
         keys, values = {"heads": shape.key_heads, "dim": shape.key_dim}, {**heads, "dim": shape.value_dim}
         decays = {**heads, "dim": shape.key_dim} if shape.decays_by_channel else heads
         self.q, self.k = Linear(embed, keys, build, name="query_proj"), Linear(embed, keys, build, name="key_proj")
-        self.v, self.out = (
-            Linear(embed, values, build, name="value_proj"),
-            Linear(values, embed, build, name="out_proj"),
-        )
+        self.v = Linear(embed, values, build, name="value_proj")
+        self.out = Linear(values, embed, build, name="out_proj")
         self.q_conv, self.k_conv, self.v_conv = (CausalConvolution(x, shape.taps, build) for x in (keys, keys, values))
         source = {"rank": shape.gate_rank} if shape.gate_rank else embed
         self.gate_down, self.decay_down = (Linear(embed, source, build) if shape.gate_rank else None for _ in range(2))
         self.gate, self.decay = Linear(source, values, build), Linear(source, decays, build)
         self.strength = Linear(embed, heads, build)
-        self.log_rate, self.decay_bias = (
-            build.weight("bias", _log_rates, **heads),
-            build.weight("bias", _time_steps, **decays),
-        )
+        self.log_rate = build.weight("bias", _log_rates, **heads)
+        self.decay_bias = build.weight("bias", _time_steps, **decays)
         self.norm = Norm(NormShape(shape.value_dim, shape.epsilon), build)
 
     def __call__(self, x: Array, ctx: Context, cache: DeltaCache | None) -> tuple[Array, DeltaCache | None]:

@@ -12,7 +12,7 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build, Weight
 from maxdeck.engine.parallel.layout import as_spec
-from maxdeck.engine.plan.memory import LOSS_CHUNK
+from maxdeck.engine.plan.memory import loss_chunk
 from maxdeck.kernels import cross_entropy
 from maxdeck.kernels.attention import capped
 from maxdeck.kernels.cross_entropy import Sums
@@ -103,9 +103,7 @@ class Head:
         return self.build.layout.constrain(table.astype(self.build.dtype), "vocab", "embed")
 
     def _chunk_tokens(self, tokens: int) -> int:
-        """Each chunk rereads the table's whole gradient, so chunks are large; but there are always at least two."""
-        usual = min(512 if self.build.layout.platform == "cpu" else LOSS_CHUNK, -(-tokens // 2))
-        return self.build.loss_chunk_tokens or max(1, usual)
+        return loss_chunk(tokens, self.build.layout.platform, self.build.loss_chunk_tokens)
 
     def _sums_and_gradients(
         self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float, is_masked: bool

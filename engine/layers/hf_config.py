@@ -88,6 +88,10 @@ class HfConfig:
             raise InputError(f"The model's config has {name}={value!r}, which should be {expected}.")
         return value
 
+    def size(self, name: str, default: int) -> int:
+        """A positive whole number that may be left out."""
+        return default if self.get(name, None) is None else self.get(name)
+
     def part(self, name: str) -> "HfConfig":
         """A config within this one. It may be absent."""
         return HfConfig(self.get(name, {}))

@@ -23,7 +23,10 @@ from maxdeck.engine.layers.norm import NormShape, optional_norm, through
 from maxdeck.engine.layers.table import TO_HEADS, Row, Under
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.kernels.attention import attention_weights, group_heads, ungroup_heads, weighted_values
-from maxdeck.kernels.sparse_attention import Places, as_mask, best_entries, divergence, index_scores, over_query_blocks
+from maxdeck.kernels.blocks import over_query_blocks
+from maxdeck.kernels.sparse_attention import Places, as_mask, best_entries, divergence, index_scores
+
+_QUERY_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Keys(NamedTuple):
 
 class Indexer(nnx.Module):
     def __init__(self, shape: IndexerShape, build: Build) -> None:
-        self.shape, self.losses = shape, build.losses
+        self.shape, self.losses, self.block = shape, build.losses, build.attention_block or _QUERY_BLOCK
         if not shape.borrows:
             heads = {"index_heads": shape.heads}
             self.q = Linear({"rank": shape.query_width}, {**heads, "dim": shape.keys.norm.size}, build)
@@ -106,7 +109,8 @@ class Indexer(nnx.Module):
         def pick(block: tuple[Array, Array, Places]) -> Array:
             return best_entries(index_scores(*block[:2], stop_gradient(keys)), block[2].sees(entries), shape.count)
 
-        return Selection(over_query_blocks(pick, stop_gradient((q, weights, places_of(ctx)))), entries, lesson), cache
+        picks = over_query_blocks(pick, stop_gradient((q, weights, places_of(ctx))), self.block)
+        return Selection(picks, entries, lesson), cache
 
     def empty_cache(self, slots: int, length: int) -> CompressorCache | None:
         return None if self.shape.borrows else self.keys.empty_cache(slots, length)
@@ -128,14 +132,15 @@ def selected_attention(
     sinks: Array | None,
     *,
     scale: float,
+    block: int | None,
     keeps_tail: bool = True,
 ) -> Array:
     """`keys_for` takes a block of queries' places, and the index of its first in the row."""
     picks, entries, lesson = selection
     count = entries.positions.shape[1]
 
-    def attend(block: tuple[Any, ...]) -> tuple[Array, Array | None]:
-        q, places, indices, picks, index_queries = block
+    def attend(queries: tuple[Any, ...]) -> tuple[Array, Array | None]:
+        q, places, indices, picks, index_queries = queries
         keys, finished = keys_for(places, indices[0, 0]), places.sees(entries)
         picked = finished if picks is None else as_mask(picks, count)
         admitted = jnp.pad(picked | ~finished if keeps_tail else picked, ((0, 0), (0, 0), (0, 1)), constant_values=True)
@@ -148,8 +153,8 @@ def selected_attention(
         by_entry = jax.vmap(lambda x, ids: jax.ops.segment_sum(x.T, ids, count).T)(by_key, keys.entries)
         return mixed, divergence(by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked)
 
-    blocks = (q, places_of(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
-    mixed, losses = over_query_blocks(attend, blocks)
+    queries = (q, places_of(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
+    mixed, losses = over_query_blocks(attend, queries, block or _QUERY_BLOCK)
     if lesson is not None:
         ctx.report_loss("indexer", lesson.weight * (losses * (ctx.segments > 0)).sum(), averaged=True)
     return mixed

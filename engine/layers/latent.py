@@ -43,15 +43,14 @@ class LatentShape:
     @staticmethod
     def read(hf: HfConfig, **changes: Any) -> "LatentShape":
         heads, plain, turned = hf.get("num_attention_heads"), hf.get("qk_nope_head_dim"), hf.get("qk_rope_head_dim", 64)
-        hf.ignore_at(
-            num_key_value_heads=heads, head_dim=turned, qk_head_dim=plain + turned
-        )  # transformers derives these.
+        # transformers derives these.
+        hf.ignore_at(num_key_value_heads=heads, head_dim=turned, qk_head_dim=plain + turned)
         rotary, scale = None, (plain + turned) ** -0.5
         if turned:
             rotary = Rotary.read(hf, turned, interleaved=hf.get("rope_interleave", True), at_end=True)
             parameters = rotary_parameters(hf)
             scale *= yarn_growth(parameters, HfConfig(parameters).get("mscale_all_dim", 0.0)) ** 2
-        ranks = hf.get("q_lora_rank", 0) or None, hf.get("kv_lora_rank")
+        ranks = hf.optional("q_lora_rank", int), hf.get("kv_lora_rank")
         shape = LatentShape(hf.get("hidden_size"), heads, *ranks, plain, turned, hf.get("v_head_dim"), scale, rotary)
         return replace(shape, bias=hf.get("attention_bias", False), **changes)
 
@@ -79,6 +78,7 @@ class LatentAttention(ClipsScores):
     def __init__(self, shape: LatentShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape, self.build, self.attending = shape, build, Attending(build, shape.scale, indexer=shape.indexer)
+        self.kernel_names = self.attending.kernel_names
         embed, heads, rank = {"embed": shape.width}, {"heads": shape.heads}, shape.query_rank
         self.q_down = Linear(embed, {"rank": rank}, build, bias=shape.bias, name="query_proj") if rank else None
         self.q_norm = Norm(NormShape(rank, shape.epsilon), build) if rank else None

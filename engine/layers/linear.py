@@ -46,11 +46,14 @@ class Linear(nnx.Module):
         self.bias = build.weight("bias", 0.0, **outputs) if bias else None
         self.lora: Adapter | None = nnx.data(None)
 
-    def adapt(self, rank: int, scale: float) -> None:
+    @property
+    def sides(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The inputs and outputs that it was made with."""
         inputs = dict(zip(self.kernel.axes, self.input_shape, strict=False))
-        self.lora = Adapter(
-            inputs, dict(zip(self.output_axes, self.output_shape, strict=True)), self.build, rank, scale
-        )
+        return inputs, dict(zip(self.output_axes, self.output_shape, strict=True))
+
+    def adapt(self, rank: int, scale: float) -> None:
+        self.lora = Adapter(*self.sides, self.build, rank, scale)
 
     def matrix(self) -> Array:
         """For a caller that contracts it in another way."""

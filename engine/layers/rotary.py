@@ -1,7 +1,7 @@
 """Rotary positions. In Hugging Face's usual order, element i of a head pairs with element i + dim / 2."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -102,6 +102,13 @@ class Rotary:
             case other:
                 raise InputError(f"The model's config has rope_type={other!r}; {_BUILT} are built.")
         return Rotary(base, tuple(frequencies.tolist()), magnitude, parameters=tuple(scaling.items()))
+
+    @staticmethod
+    def by_axis(dims: Sequence[int], base: float, *, interleaved: bool = False) -> "Rotary":
+        """Each coordinate in turn has that much of a head, and turns it as if it were a whole one."""
+        pairs = [(x, axis) for axis, dim in enumerate(dims) for x in Rotary.of(dim, base, {}).frequencies]
+        frequencies, axes = zip(*pairs, strict=True)
+        return Rotary(base, frequencies, interleaved=interleaved, axes=axes)
 
     def __call__(self, x: Array, positions: Array) -> Array:
         """x [batch, length, heads, dim]. `positions` may be coordinates, along a third axis."""

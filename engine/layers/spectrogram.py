@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.hf_config import HfConfig
 
 _HIGHEST_HERTZ, _DECADES = 8000, 8  # The second is the range that is kept, below the loudest.
@@ -23,9 +22,7 @@ class Spectrogram:
         """The model takes that many `bins`."""
         extractor.require("feature_size", bins)
         extractor.require("dither", 0)
-        sizes = extractor.get("sampling_rate", 16000), extractor.get("n_fft", 400), extractor.get("hop_length", 160)
-        if min(sizes) <= 0:
-            raise InputError("The model's feature extractor needs a positive sampling_rate, n_fft and hop_length.")
+        sizes = extractor.size("sampling_rate", 16000), extractor.size("n_fft", 400), extractor.size("hop_length", 160)
         return Spectrogram(*sizes, bins)
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:

@@ -6,10 +6,9 @@ stacked (`layers.0-31.mlp.up.kernel`). Outside formats and seeds know only canon
 """
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -21,12 +20,9 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from maxdeck.engine.layers.base import Draw
-from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.stack import Stack, label
-from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
+from maxdeck.engine.layers.stack import label
 from maxdeck.kernels.low_precision import packed_weight
 
-_USUAL_PATCHES = 1024  # In a picture, where sizes vary.
 Arrays = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -77,14 +73,14 @@ def packed_array(array: Array, spec: ArraySpec, form: str) -> Any:
     return pack(array, spec.matrix_axes[0], form)
 
 
-def _variables(model: nnx.Module) -> dict[str, Any]:
+def variables(model: nnx.Module) -> dict[str, Any]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
 
 def array_specs(model: nnx.Module) -> dict[str, ArraySpec]:
     """For a model that has no values yet."""
     specs = {}
-    for name, variable in _variables(model).items():
+    for name, variable in variables(model).items():
         layers = variable.layers
         names = [name.replace(f".{label(layers)}.", f".{n}.", 1) for n in layers] if layers else [name]
         start = variable.mean, variable.std, variable.draw
@@ -114,13 +110,13 @@ def canonical_arrays(specs: Mapping[str, ArraySpec], arrays: Mapping[str, Array]
 def bind(model: Module, arrays: Mapping[str, Array]) -> Module:
     """A copy of the model that holds these values."""
     bound = jax.tree.map(lambda leaf: leaf, model)
-    for name, variable in _variables(bound).items():
+    for name, variable in variables(bound).items():
         variable.set_value(arrays[name])
     return bound
 
 
 def arrays_of(model: nnx.Module) -> Arrays:
-    return {name: variable.get_value() for name, variable in _variables(model).items()}
+    return {name: variable.get_value() for name, variable in variables(model).items()}
 
 
 def initial_arrays(specs: Mapping[str, ArraySpec], seed: int) -> Arrays:
@@ -158,37 +154,3 @@ def _initializer(
     lowered = jax.jit(stacked, out_shardings=struct.sharding).lower(keys)
     options: Any = {"xla_backend_optimization_level": 1} if is_cpu else None
     return lowered.compile(options)
-
-
-def manifest(model: Decoder, family: str) -> Manifest:
-    """Of a model built with scanned layers, whose repeats are then folded."""
-    tensors = []
-    for name, variable in _variables(model).items():
-        layers, shape = variable.layers, variable.get_value().shape
-        if layers:
-            name, shape = name.replace(f".{label(layers)}.", ".{n}.", 1), shape[1:]
-        tensors.append(
-            Tensor(name, shape, variable.axes, variable.role, layers and (layers.start, layers.stop, layers.step))
-        )
-    ranges = {("layers", label(layers)): layers for layers, _ in model.layers.blocks()}
-    costs: Counter[Cost] = Counter()
-    for path, module in (each for each in nnx.iter_modules(model) if each[0][:1] != ("towers",)):
-        stated, within = module.cost() if hasattr(module, "cost") else [], ranges.get(path[:2])  # type: ignore[arg-type]
-        for cost in stated if isinstance(stated, list) else [stated]:
-            costs[replace(cost, layers=(within.start, within.stop, within.step)) if within else cost] += len(
-                within or [0]
-            )
-    found = [replace(cost, count=count) for cost, count in costs.items()]
-    found = [cost.twice() if cost.layers and model.shape.blocks else cost for cost in found]
-    return Manifest(family, tensors, found, [*_tower_costs(model)])
-
-
-def _tower_costs(model: Decoder) -> Iterator[Cost]:
-    for name, tower in model.shape.towers:
-        share, keys = tower.unit_positions / tower.unit_tokens, max(tower.unit_positions, _USUAL_PATCHES)
-        stacks = (module for _, module in nnx.iter_modules(model.towers[name]) if isinstance(module, Stack))
-        for layers, block in (each for stack in stacks for each in stack.blocks()):
-            for cost in (module.cost() for _, module in nnx.iter_modules(block) if hasattr(module, "cost")):
-                sizes = {"flops": cost.flops + keys * cost.flops_per_key, "named": cost.named, "flops_per_key": 0}
-                sizes["saved_activations"] = cost.saved_activations
-                yield replace(cost, **{n: round(share * x) for n, x in sizes.items()}, count=len(layers), tower=name)

@@ -109,9 +109,8 @@ class CompressedAttention(nnx.Module):
             selection = Selection(None, entries.places)
             if self.indexer is not None:
                 selection, index_cache = self.indexer(x, queries, ctx, index_cache)
-            mixed = selected_attention(
-                q, partial(self._keys, seen, entries, ctx), selection, ctx, sinks, scale=shape.scale
-            )
+            keys_for, block = partial(self._keys, seen, entries, ctx), self.build.attention_block
+            mixed = selected_attention(q, keys_for, selection, ctx, sinks, scale=shape.scale, block=block)
         # The values were turned along with the keys, so the result is turned back.
         grouped = shape.rotary(mixed, -ctx.positions).reshape(*x.shape[:2], shape.out_groups, -1)
         out = self.out(jnp.einsum("blgd,gdr->blgr", grouped, self.out_down.matrix()))
@@ -175,9 +174,9 @@ def read_attentions(hf: HfConfig, norm: NormShape) -> list[CompressedShape]:
     plain = CompressedShape(norm.size, heads, dim, *sizes, dim**-0.5, near, norm.epsilon)
     rates = HfConfig({LIGHT: 4, HEAVY: 128} | hf.get("compress_rates", {}))
     heavy = CompressorShape(
-        norm.size, replace(norm, size=dim), far, hf.get("compress_rate_hca", rates.get(HEAVY)), gated=True
+        norm.size, replace(norm, size=dim), far, hf.size("compress_rate_hca", rates.get(HEAVY)), gated=True
     )
-    light = replace(heavy, size=hf.get("compress_rate_csa", rates.get(LIGHT)), overlaps=True)
+    light = replace(heavy, size=hf.size("compress_rate_csa", rates.get(LIGHT)), overlaps=True)
     indexer = IndexerShape.read(hf, replace(light, norm=replace(norm, size=hf.get("index_head_dim"))))
     by_kind = {LOCAL: plain, HEAVY: replace(plain, rotary=far, compressor=heavy)}
     by_kind[LIGHT] = replace(plain, rotary=far, compressor=light, indexer=indexer)

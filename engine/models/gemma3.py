@@ -37,9 +37,8 @@ def read(hf: HfConfig) -> DecoderShape:
     norm = NormShape.read(hf, offset=1.0)
     mlp = MlpShape.read(hf, activation=hf.get("hidden_activation", "gelu_pytorch_tanh"))
     local, whole = local_and_global(hf, hf.get("head_dim"), "rope_local_base_freq")
-    attention = AttentionShape.read(hf, scale=hf.number("query_pre_attn_scalar") ** -0.5, rotary=whole).with_head_norm(
-        norm
-    )
+    scale = hf.number("query_pre_attn_scalar") ** -0.5
+    attention = AttentionShape.read(hf, scale=scale, rotary=whole).with_head_norm(norm)
     windows = read_windows(hf, hf.optional("sliding_window_pattern", int) or 6, hf.get("sliding_window"))
     attentions = (replace(attention, window=window, rotary=local) if window else attention for window in windows)
     layers = tuple(LayerShape(attention, mlp, norm, norms_after=True) for attention in attentions)

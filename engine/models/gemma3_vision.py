@@ -84,22 +84,19 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     vision, processor = hf.part("vision_config"), hf.part("processor").part("image_processor")
     vision.require("num_channels", 3)
     processor.require("do_pan_and_scan", False)
-    size, patch, tokens = (
-        vision.get("image_size", 224),
-        vision.get("patch_size", 16),
-        hf.get("mm_tokens_per_image", 256),
-    )
+    size, patch = vision.size("image_size", 224), vision.size("patch_size", 16)
+    tokens = hf.size("mm_tokens_per_image", 256)
     processor.require("size", {"height": size, "width": size})
-    if min(patch, tokens) <= 0 or math.isqrt(tokens) ** 2 != tokens or size // patch % math.isqrt(tokens):
+    if math.isqrt(tokens) ** 2 != tokens or size // patch % math.isqrt(tokens):
         raise InputError(f"mm_tokens_per_image={tokens} should be a square whose side divides an image's patches.")
     layer = plain_layer(
-        NormShape(vision.get("hidden_size", 768), vision.get("layer_norm_eps", 1e-6), centered=True),
-        vision.get("num_attention_heads", 12),
-        vision.get("intermediate_size", 3072),
+        NormShape(vision.size("hidden_size", 768), vision.get("layer_norm_eps", 1e-6), centered=True),
+        vision.size("num_attention_heads", 12),
+        vision.size("intermediate_size", 3072),
         vision.get("hidden_act", "gelu_pytorch_tanh"),
     )
     ids = hf.get("boi_token_index", 255999), hf.get("image_token_index", 262144), hf.get("eoi_token_index", 256000)
-    encoder = EncoderShape(layer, vision.get("num_hidden_layers", 12))
+    encoder = EncoderShape(layer, vision.size("num_hidden_layers", 12))
     tower = SiglipShape(encoder, size, patch, tokens, text.norm.size, ids, Pixels.read(processor, BILINEAR))
     return replace(with_attention(text, lambda x: replace(x, is_two_way=True)), towers=(("vision", tower),))
 

@@ -75,7 +75,7 @@ class LayerInputs(nnx.Module):
 @dataclass(frozen=True)
 class Gemma4Layer(LayerShape):
     experts: ExpertsShape | None
-    own_size: int
+    own_size: int | None
 
 
 class Gemma4Block(Block):
@@ -90,11 +90,8 @@ class Gemma4Block(Block):
             )
         if shape.own_size:
             embed, own = {"embed": shape.norm.size}, {"inputs": shape.own_size}
-            self.own_gate, self.own_out, self.own_norm = (
-                Linear(embed, own, build),
-                Linear(own, embed, build),
-                Norm(shape.norm, build),
-            )
+            self.own_gate, self.own_out = Linear(embed, own, build), Linear(own, embed, build)
+            self.own_norm = Norm(shape.norm, build)
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
         x, cache = super().__call__(x, ctx, cache)
@@ -162,8 +159,11 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(head_dim=256, num_key_value_heads=4, sliding_window=512, rope_parameters=_ROTARY)
     hf.assume(hidden_size_per_layer_input=256, vocab_size_per_layer_input=262144)
     hf.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")  # Without experts.
+    hf.ignore("vocab_size_per_layer_input")  # Without inputs for each layer.
     norm, activation = NormShape.read(hf), hf.get("hidden_activation", "gelu_pytorch_tanh")
-    mlp, own_size, experts = MlpShape.read(hf, activation=activation), hf.get("hidden_size_per_layer_input", 0), None
+    mlp = MlpShape.read(hf, activation=activation)
+    own_size = hf.optional("hidden_size_per_layer_input", int)
+    experts = None
     if hf.get("enable_moe_block", False):
         experts = ExpertsShape.read(hf, RouterShape.read(hf), activation=activation)
     wide = replace(mlp, hidden=2 * mlp.hidden) if hf.get("use_double_wide_mlp", False) else mlp
@@ -171,8 +171,10 @@ def read(hf: HfConfig) -> DecoderShape:
     layers = tuple(
         Gemma4Layer(x, wide if x.borrows else mlp, norm, experts, own_size, norms_after=True) for x in attentions
     )
-    rows, pad_id = hf.get("vocab_size_per_layer_input", 0), hf.get("pad_token_id", 0)
-    inputs = LayerInputsShape(norm.size, len(layers), rows, replace(norm, size=own_size), pad_id) if own_size else None
+    inputs = None
+    if own_size:
+        rows, pad_id = hf.get("vocab_size_per_layer_input"), hf.get("pad_token_id", 0)
+        inputs = LayerInputsShape(norm.size, len(layers), rows, replace(norm, size=own_size), pad_id)
     cap = hf.optional("final_logit_softcapping")
     return DecoderShape.read(hf, layers, norm, True, embed_scale=norm.size**0.5, logit_cap=cap, layer_inputs=inputs)
 
@@ -218,7 +220,7 @@ def maxtext_settings_of(shape: DecoderShape) -> dict[str, Any]:
     )
     settings |= {"global_rope_proportion": dict(whole.rotary.parameters)["partial_rotary_factor"]}
     if is_small:
-        settings |= {"hidden_size_per_layer_input": first.own_size, "num_kv_shared_layers": shared}
+        settings |= {"hidden_size_per_layer_input": first.own_size or 0, "num_kv_shared_layers": shared}
         settings |= {
             "vocab_size_per_layer_input": inputs and inputs.vocabulary,
             "use_double_wide_mlp": layers[-1].mlp != first.mlp,
@@ -237,13 +239,8 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     layers = Under(
         "layers.{n}",
         "decoder.layers_{n}",
-        *(
-            norms_around(),
-            attention_rows(),
-            beside_experts,
-            mlp_rows(),
-            expert_rows("mlp.moe_block.MoeBlock_0", "experts"),
-        ),
+        *(norms_around(), attention_rows(), beside_experts, mlp_rows()),
+        expert_rows("mlp.moe_block.MoeBlock_0", "experts"),
         Row("{out_scale,router_norm.scale}", "{layer_scalar,mlp.pre_forward_scale_2}"),
         Row("expert_scales", "mlp.moe_block.MoeBlock_0.per_expert_scale"),
         Row(

@@ -40,9 +40,7 @@ class ClippedLinear(Linear):
     """The small models were trained with stored bounds on what goes in and what comes out."""
 
     def __init__(self, plain: Linear) -> None:
-        inputs = dict(zip(plain.kernel.axes, plain.input_shape, strict=False))
-        outputs = dict(zip(plain.output_axes, plain.output_shape, strict=True))
-        super().__init__(inputs, outputs, plain.build, name=plain.name)
+        super().__init__(*plain.sides, plain.build, name=plain.name)
         self.input_min, self.input_max, self.output_min, self.output_max = (
             plain.build.buffer(bound) for bound in (-math.inf, math.inf) * 2
         )
@@ -173,15 +171,15 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     if hf.get("audio_config", {}):
         notice("Gemma 4's tower for audio is not built, and is left out.")
         hf.settle(audio_config=None)
-    sizes = {"patch_size": vision.get("patch_size", 16), "pooling_kernel_size": vision.get("pooling_kernel_size", 3)}
+    sizes = {"patch_size": vision.size("patch_size", 16), "pooling_kernel_size": vision.size("pooling_kernel_size", 3)}
     for name, size in sizes.items():
         images.require(name, size)
         videos.require(name, size)
     tower = VisionShape(
-        EncoderShape(read_layer(vision), vision.get("num_hidden_layers", 16)),
+        EncoderShape(read_layer(vision), vision.size("num_hidden_layers", 16)),
         sizes["patch_size"],
         sizes["pooling_kernel_size"],
-        vision.get("position_embedding_size", 10240),
+        vision.size("position_embedding_size", 10240),
         vision.get("standardize", False),
         text.norm.size,
         (hf.get("boi_token_id", 255999), hf.get("eoi_token_id", 258882)),

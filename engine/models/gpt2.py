@@ -31,7 +31,7 @@ def read(hf: HfConfig) -> DecoderShape:
     scales = [scale / (index + 1) if fades else scale for index in range(hf.get("n_layer"))]
     norm = NormShape(width, hf.get("layer_norm_epsilon", 1e-5), centered=True)
     mlp = MlpShape(
-        width, hf.get("n_inner", 4 * width), hf.get("activation_function", "gelu_new"), gated=False, bias=True
+        width, hf.size("n_inner", 4 * width), hf.get("activation_function", "gelu_new"), gated=False, bias=True
     )
     layers = tuple(LayerShape(AttentionShape(width, heads, heads, dim, s, bias=True), mlp, norm) for s in scales)
     return DecoderShape.read(hf, layers, norm, tied=True, learned_positions=hf.get("n_positions"))

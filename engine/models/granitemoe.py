@@ -16,11 +16,9 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(attention_multiplier=1.0, embedding_multiplier=1.0, residual_multiplier=1.0, logits_scaling=1.0)
     norm, attention = NormShape.read(hf), AttentionShape.read(hf, scale=hf.number("attention_multiplier"))
     experts = ExpertsShape(RouterShape.read(hf), MlpShape.read(hf))
-    layers = (LayerShape(attention, experts, norm, branch_scale=hf.number("residual_multiplier")),) * hf.get(
-        "num_hidden_layers"
-    )
+    layer = LayerShape(attention, experts, norm, branch_scale=hf.number("residual_multiplier"))
     scales = {"embed_scale": hf.number("embedding_multiplier"), "logit_scale": 1 / hf.number("logits_scaling")}
-    return DecoderShape.read(hf, layers, norm, False, **scales)
+    return DecoderShape.read(hf, (layer,) * hf.get("num_hidden_layers"), norm, False, **scales)
 
 
 _EXPERTS = Under(

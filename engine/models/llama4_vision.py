@@ -110,24 +110,23 @@ class Tiles(nnx.Module):
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     vision, processor = hf.part("vision_config"), hf.part("processor").part("image_processor")
-    tile, patch = vision.get("image_size", 448), vision.get("patch_size", 14)
-    width, heads = vision.get("hidden_size", 768), vision.get("num_attention_heads", 16)
-    if patch <= 0 or tile % (2 * patch):
+    tile, patch = vision.size("image_size", 448), vision.size("patch_size", 14)
+    width, heads = vision.size("hidden_size", 768), vision.size("num_attention_heads", 16)
+    if tile % (2 * patch):
         raise InputError(f"The tower's image_size={tile} should be an even number of its patches of {patch}.")
     vision.require("pixel_shuffle_ratio", 0.5)
     built = {"size": {"height": tile, "width": tile}, "resize_to_max_canvas": False, "do_normalize": True}
     for name, value in (built | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}).items():
         processor.require(name, value)
     base = vision.part("rope_parameters").get("rope_theta", vision.get("rope_theta", 10_000.0))
-    half = Rotary.of(width // heads // 2, base, {}).frequencies
-    rotary = Rotary(0.0, half * 2, interleaved=True, axes=(0,) * len(half) + (1,) * len(half))
+    rotary = Rotary.by_axis([width // heads // 2] * 2, base, interleaved=True)
     norm = NormShape(width, 1e-5, centered=True)
-    layer = plain_layer(norm, heads, vision.get("intermediate_size", 5632), "gelu", rotary)
+    layer = plain_layer(norm, heads, vision.size("intermediate_size", 5632), "gelu", rotary)
     tower = TilesShape(
-        EncoderShape(layer, vision.get("num_hidden_layers", 34)),
+        EncoderShape(layer, vision.size("num_hidden_layers", 34)),
         tile,
         patch,
-        (vision.get("projector_output_dim", 4096), text.norm.size),
+        (vision.size("projector_output_dim", 4096), text.norm.size),
         max(1, processor.get("max_patches", 16)),
         hf.get("image_token_index", 200092),
         Pixels.read(processor, BILINEAR),

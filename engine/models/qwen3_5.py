@@ -22,10 +22,8 @@ def read(hf: HfConfig, is_sparse: bool = False) -> DecoderShape:
     hf.assume(partial_rotary_factor=0.25, num_key_value_heads=2 if is_sparse else 4, full_attention_interval=4)
     hf.require("mlp_only_layers", [])
     hf.require("norm_topk_prob", True)
-    norm, mlp = (
-        NormShape.read(hf, offset=1.0),
-        ExpertsShape.read_with_gated_shared(hf) if is_sparse else MlpShape.read(hf),
-    )
+    norm = NormShape.read(hf, offset=1.0)
+    mlp = ExpertsShape.read_with_gated_shared(hf) if is_sparse else MlpShape.read(hf)
     mixers = taking_turns(hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval"))
     return DecoderShape.read(hf, tuple(LayerShape(mixer, mlp, norm) for mixer in mixers), norm)
 

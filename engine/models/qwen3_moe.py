@@ -21,9 +21,8 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(sliding_window=4096, num_key_value_heads=4)
     hf.ignore("max_window_layers")  # Here the window is in every layer or in none.
     norm, window = NormShape.read(hf), hf.optional("sliding_window", int)
-    attention = AttentionShape.read(hf, window=window if hf.get("use_sliding_window", False) else None).with_head_norm(
-        norm
-    )
+    window = window if hf.get("use_sliding_window", False) else None
+    attention = AttentionShape.read(hf, window=window).with_head_norm(norm)
     experts = ExpertsShape.read(hf, RouterShape.read(hf, normalized=hf.get("norm_topk_prob", False)))
     dense = MlpShape.read(hf)
     layers = tuple(LayerShape(attention, experts if is_sparse else dense, norm) for is_sparse in sparse_by_step(hf))

@@ -129,8 +129,8 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     start = hf.get("audio_start_token_id", 151647)
     hearing = AudioShape(
         whisper.read_layers(audio, key_bias=True),
-        Spectrogram.read(processor.part("feature_extractor"), audio.get("num_mel_bins", 128)),
-        audio.get("downsample_hidden_size", 480),
+        Spectrogram.read(processor.part("feature_extractor"), audio.size("num_mel_bins", 128)),
+        audio.size("downsample_hidden_size", 480),
         max(1, audio.get("n_window_infer", 800) // _CHUNK),
         stated,
         (start, hf.get("audio_token_id", 151646), hf.get("audio_end_token_id", start + 1)),

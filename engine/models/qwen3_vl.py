@@ -187,24 +187,23 @@ def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) 
     vision.require("in_channels", 3)
     if (stated := vision.get("out_hidden_size", 3584)) != out_width:
         raise InputError(f"The tower has out_hidden_size={stated}, and the text model a width of {out_width}.")
-    sizes = vision.get("patch_size", 16), vision.get("temporal_patch_size", 2), vision.get("spatial_merge_size", 2)
+    sizes = vision.size("patch_size", 16), vision.size("temporal_patch_size", 2), vision.size("spatial_merge_size", 2)
     for name, size in zip(("patch_size", "temporal_patch_size", "merge_size"), sizes, strict=True):
         images.require(name, size)
         videos.require(name, size)
     videos.require("cap_pixels_per_frame", False)
     videos.require("num_frames", None)
 
-    width, heads, depth = vision.get("hidden_size", 1152), vision.get("num_heads", 16), vision.get("depth", 27)
-    half = Rotary.of(width // heads // 2, vision.part("rope_parameters").get("rope_theta", 10_000.0), {}).frequencies
-    rotary = Rotary(0.0, half * 2, axes=(0,) * len(half) + (1,) * len(half))
-    mlp = vision.get("intermediate_size", 4304), vision.get("hidden_act", "gelu_pytorch_tanh")
+    width, heads, depth = vision.size("hidden_size", 1152), vision.size("num_heads", 16), vision.size("depth", 27)
+    rotary = Rotary.by_axis([width // heads // 2] * 2, vision.part("rope_parameters").get("rope_theta", 10_000.0))
+    mlp = vision.size("intermediate_size", 4304), vision.get("hidden_act", "gelu_pytorch_tanh")
     taps = taps and vision.get("deepstack_visual_indexes", taps)
     if taps != [n for n in range(depth) if n in taps]:
         raise InputError(f"deepstack_visual_indexes={taps} should be layers of the tower's {depth}, in order.")
     return VisionShape(
         EncoderShape(plain_layer(NormShape(width, 1e-6, centered=True), heads, *mlp, rotary), depth, tuple(taps)),
         *sizes,
-        math.isqrt(vision.get("num_position_embeddings", 2304)),
+        math.isqrt(vision.size("num_position_embeddings", 2304)),
         out_width,
         (hf.get("vision_start_token_id", first_token), hf.get("vision_end_token_id", first_token + 1)),
         Sizing.read(

@@ -99,16 +99,16 @@ def read_engrams(hf: HfConfig, streams: GatedStreamsShape) -> dict[int, EngramSh
     hf.assume(ngram_size=3, heads_per_ngram=8, ngram_vocab_size_base=20_000_000, ple_conv_kernel_size=4)
     hf.assume(make_ngram_vocab_size_divisible_by=128)
     longest, width, stop = hf.get("ngram_size"), hf.get("hidden_size"), hf.get("eos_token_id", None)
-    heads, size, seed = (longest - 1) * hf.get("heads_per_ngram"), hf.get("ple_embed_dim", width), hf.get("seed", 1234)
+    heads, size, seed = (longest - 1) * hf.get("heads_per_ngram"), hf.size("ple_embed_dim", width), hf.get("seed", 1234)
     primes, multiple = primes_from(hf.get("ngram_vocab_size_base")), hf.get("make_ngram_vocab_size_divisible_by")
     taps, filler, engrams = hf.get("ple_conv_kernel_size"), stop[0] if isinstance(stop, list) and stop else stop, {}
+    if not all(type(layer) is int for layer in hf.get("ple_layer_ids", [])):
+        raise InputError("The model's config should have the numbers of layers in ple_layer_ids.")
     for order, layer in enumerate(sorted(set(hf.get("ple_layer_ids", [])))):
         if not isinstance(filler, int) or not heads or size % heads:
             raise InputError("N-gram embeddings need an eos_token_id, and a ple_embed_dim that their heads divide.")
-        sizes, multipliers = (
-            tuple(islice(primes, heads)),
-            odd_multipliers(seed + 10007 * order, longest, hf.get("vocab_size")),
-        )
+        sizes = tuple(islice(primes, heads))
+        multipliers = odd_multipliers(seed + 10007 * order, longest, hf.get("vocab_size"))
         rows = -(-sum(sizes) // multiple) * multiple
         engrams[layer - 1] = EngramShape(
             width, streams.count, multipliers, sizes, rows, size // heads, filler, taps, streams.norm

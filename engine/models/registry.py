@@ -10,11 +10,13 @@ from typing import Any
 from maxdeck.engine import models
 from maxdeck.engine.config.shape import MULTIMODAL, Architecture
 from maxdeck.engine.errors import InputError, did_you_mean, some
-from maxdeck.engine.layers import state
+from maxdeck.engine.layers import costs
+from maxdeck.engine.layers.attention import AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder, DecoderShape
 from maxdeck.engine.layers.family import Family, MediaFamily
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.latent import LatentShape
 from maxdeck.engine.layers.predictor import with_predictor_rows
 from maxdeck.engine.layers.table import Table
 from maxdeck.engine.notices import notice
@@ -38,7 +40,16 @@ class Blueprint:
 
     def manifest(self, build: Build) -> Manifest:
         """The same on any mesh. Cut into a pipeline's laps, its layers would look unlike to the planner."""
-        return state.manifest(self.build(replace(build, scan_layers=True, stages=1)), self.family.name)
+        return costs.manifest(self.build(replace(build, scan_layers=True, stages=1)), self.family.name)
+
+    def attentions(self) -> list[AttentionShape | LatentShape]:
+        """Of the layers that an attention kernel serves."""
+        shapes = (getattr(layer, "attention", None) for layer in self.shape.layers)
+        return [shape for shape in shapes if isinstance(shape, AttentionShape | LatentShape)]
+
+    def attention_sizes(self) -> set[tuple[int, int | None]]:
+        """Each head size and window that a kernel must take."""
+        return {(shape.head_dim, shape.window) for shape in self.attentions()}
 
     def respeller(self, stored: Architecture) -> Callable[[str], str]:
         """For the names of a checkpoint with this config.json, of which the text half may be all that is wanted."""

@@ -37,11 +37,11 @@ def _sinusoid_table(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def read_layers(audio: HfConfig, key_bias: bool) -> EncoderShape:
-    norm = NormShape(audio.get("d_model", 1280), 1e-5, centered=True)
-    mlp = audio.get("encoder_ffn_dim", 5120), audio.get("activation_function", "gelu")
-    layer = plain_layer(norm, audio.get("encoder_attention_heads", 20), *mlp)
+    norm = NormShape(audio.size("d_model", 1280), 1e-5, centered=True)
+    mlp = audio.size("encoder_ffn_dim", 5120), audio.get("activation_function", "gelu")
+    layer = plain_layer(norm, audio.size("encoder_attention_heads", 20), *mlp)
     layer = replace(layer, attention=replace(layer.attention, key_bias=key_bias))
-    return EncoderShape(layer, audio.get("encoder_layers", 32))
+    return EncoderShape(layer, audio.size("encoder_layers", 32))
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class WhisperShape:
 
     @staticmethod
     def read(audio: HfConfig, extractor: HfConfig) -> "WhisperShape":
-        spectrogram = Spectrogram.read(extractor, audio.get("num_mel_bins", 128))
-        return WhisperShape(read_layers(audio, key_bias=False), spectrogram, audio.get("max_source_positions", 1500))
+        spectrogram = Spectrogram.read(extractor, audio.size("num_mel_bins", 128))
+        return WhisperShape(read_layers(audio, key_bias=False), spectrogram, audio.size("max_source_positions", 1500))
 
     def units(self, samples: np.ndarray, *, with_padding: bool) -> dict[str, np.ndarray]:
         hop, most = self.spectrogram.hop, 2 * self.positions * self.spectrogram.hop

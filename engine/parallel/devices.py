@@ -1,8 +1,10 @@
 """Starts JAX on the right hardware, or says why it cannot. Call `open_devices` before anything touches a device."""
 
-import importlib.util
+import contextlib
 import os
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from maxdeck.engine.config.schema import HardwareConfig
@@ -21,23 +23,30 @@ _PLUGINS = {"tpu": ("libtpu",), "gpu": ("jax_cuda13_plugin", "jax_cuda12_plugin"
 _EXTRAS = {"tpu": "tpu", "gpu": "cuda"}
 
 
+def _forced_platform() -> str | None:
+    first = os.environ.get("JAX_PLATFORMS", "").split(",")[0].replace("cuda", "gpu")
+    return first if first in _BACKENDS else None
+
+
+def _wanted_platform(config: HardwareConfig, found: chips.Accelerators | None) -> str:
+    if config.simulate_devices:
+        return "cpu"
+    return config.hardware or _forced_platform() or (found.platform if found else "cpu")
+
+
 def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
     """Decides without JAX, so that a missing chip or plugin is a quick error."""
     found = chips.host_accelerators()
-    forced = os.environ.get("JAX_PLATFORMS", "").split(",")[0].replace("cuda", "gpu")
-    if config.simulate_devices or config.hardware == "cpu":
-        return "cpu"
-    platform = config.hardware or (forced if forced in _BACKENDS else found.platform if found else "cpu")
-    if platform == "cpu":
-        if found and not quiet:
+    if (platform := _wanted_platform(config, found)) == "cpu":
+        if found and not (quiet or config.simulate_devices or config.hardware):
             notice(f"JAX_PLATFORMS=cpu is set, so this host's {found.name} is not used.")
         return platform
-    if forced != platform and (found is None or found.platform != platform):
+    if _forced_platform() != platform and (found is None or found.platform != platform):
         raise InputError(
             f"hardware={platform}, but no {platform.upper()} is among this host's PCI devices or in /dev. "
             "Set hardware=cpu or hardware=auto, or simulate_devices=N to try a mesh."
         )
-    if not any(importlib.util.find_spec(plugin) for plugin in _PLUGINS[platform]):
+    if not any(find_spec(plugin) for plugin in _PLUGINS[platform]):
         raise InputError(
             f"JAX cannot open this host's {platform.upper()}: its plugin is not installed. Install maxdeck with its "
             f"extra (pip install 'maxdeck[{_EXTRAS[platform]}]'), or set hardware=cpu."
@@ -48,9 +57,26 @@ def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
 def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
     """The platform and device count that a job would get, for commands that leave the chips to a running one."""
     found = chips.host_accelerators()
-    if found and not config.simulate_devices and config.hardware in (None, found.platform):
-        return found.platform, found.count
-    return config.hardware or "cpu", config.simulate_devices or 1
+    platform = _wanted_platform(config, found)
+    return platform, found.count if found and found.platform == platform else config.simulate_devices or 1
+
+
+def _usual_cache() -> str | Path:
+    """JAX packs an entry with Zstandard if it can, and then fails on one that another environment packed with zlib."""
+    has_zstandard = sys.version_info >= (3, 14) or find_spec("zstandard")
+    return os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache_folder() / "jax" / ("zstd" if has_zstandard else "")
+
+
+def _cache(config: HardwareConfig, platform: str, joined: int) -> str | None:
+    """Of several CPU hosts only the first ever finds a program there, so it would save no time.
+
+    It would also hang them: with JAX 0.12.1, Gloo's tags follow a program's fingerprint, which the cache changes.
+    """
+    if platform == "cpu" and joined > 1:
+        if config.jax_cache_dir and hosts.is_first():
+            notice("jax_cache_dir has no effect on several CPU hosts, which each compile for themselves.")
+        return None
+    return str(local_path(config.jax_cache_dir) if config.jax_cache_dir else _usual_cache())
 
 
 def open_devices(config: HardwareConfig) -> list["Device"]:
@@ -71,12 +97,14 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
     # Naming the platform makes a failure an error, where JAX would fall back to the CPU. It also keeps libtpu,
     # which looks for a cloud metadata server, from loading on hosts without a TPU.
     jax.config.update("jax_platforms", _BACKENDS[platform])
-    if config.simulate_devices and is_first_use:
-        jax.config.update("jax_num_cpu_devices", config.simulate_devices // joined)
-    cache = local_path(config.jax_cache_dir) if config.jax_cache_dir else None
-    default_cache = os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache_folder() / "jax"
-    jax.config.update("jax_compilation_cache_dir", str(cache or default_cache))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # A program that imported JAX itself may have chosen a count, which stands. Once JAX has started, none can be set.
+    is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if config.simulate_devices and (is_first_use or not is_chosen):
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", config.simulate_devices // joined)
+    jax.config.update("jax_compilation_cache_dir", _cache(config, platform, joined))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     try:
         devices = jax.devices(platform)
     except (RuntimeError, AssertionError) as error:

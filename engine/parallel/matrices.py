@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from maxdeck.engine.parallel.layout import as_spec
 from maxdeck.engine.plan.sharding import Parts
+from maxdeck.kernels.blocks import padded
 
 
 def on_whole_matrices(
@@ -27,7 +28,7 @@ def on_whole_matrices(
     def on_shard(*pieces: Array) -> list[Array]:
         flat = [piece.reshape(-1, *piece.shape[-rank:]) for piece in pieces]
         ends = np.cumsum([len(x) for x in flat])
-        x = jnp.pad(jnp.concatenate(flat), [(0, -ends[-1] % sharing)] + [(0, 0)] * rank)
+        x = padded(jnp.concatenate(flat), {0: sharing})
         if copies:
             x = x.reshape(lax.axis_size(copies), -1, *x.shape[1:])[lax.axis_index(copies)]
         cuts = [(dimension, axes) for dimension, axes in enumerate(inner, 1) if axes]

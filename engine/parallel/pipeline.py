@@ -16,13 +16,14 @@ from jax import Array, lax
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.totals import over_first_axis
 from maxdeck.engine.plan.stages import Schedule
+from maxdeck.kernels.blocks import padded
 
 AXIS = "pipeline"
 
 
 def into_microbatches(x: Array, count: int, layout: Layout) -> Array:
     """[batch, ...] -> [count, batch / count, ...]. Every nth row, so that none changes its device; then empty ones."""
-    x = jnp.pad(x, [(0, -len(x) % (count * layout.ways("batch")))] + [(0, 0)] * (x.ndim - 1))
+    x = padded(x, {0: count * layout.ways("batch")})
     return _by_token(_by_token(x, layout).reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), layout, None)
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from maxdeck import templates
@@ -75,8 +76,9 @@ def host_accelerators(root: Path = Path("/")) -> Accelerators | None:
     count = len(list(root.glob("dev/nvidia[0-9]*")))
     count = count or sum(vendor == _NVIDIA and kind.startswith("0x03") for vendor, _, kind in devices)
     count = count or int((root / "usr/lib/wsl/lib/nvidia-smi").exists())
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return Accelerators("gpu", "NVIDIA GPU", count) if count and not is_hidden else None
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:  # CUDA reads up to the first that is no device.
+        count = min(count, len([*takewhile(lambda name: name.strip() not in ("", "-1"), listed.split(","))]))
+    return Accelerators("gpu", "NVIDIA GPU", count) if count else None
 
 
 def tpu_holders(root: Path = Path("/")) -> list[int]:

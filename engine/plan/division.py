@@ -8,19 +8,20 @@ from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.plan.beside import Teacher, frozen_bytes
 from maxdeck.engine.plan.manifest import TOWERS, Cost, Manifest, Tensor
 from maxdeck.engine.plan.remarks import require_even
 from maxdeck.engine.plan.remat import LAYER_INPUT
 from maxdeck.engine.plan.sharding import Sharding, swapping_axes
 from maxdeck.engine.plan.stages import Run, Schedule, longest_run, split_into_runs, with_pipeline
 from maxdeck.engine.plan.trained import (
-    BYTES,
     PACKED_BYTES,
     adapter_parameters,
+    computed_bytes,
     frozen_towers,
     is_frozen,
     slot_bytes,
-    stored_dtype,
+    stored_bytes,
     trained_by_role,
 )
 
@@ -58,6 +59,7 @@ class Outline:
     """What no mesh changes."""
 
     manifest: Manifest
+    teacher: Teacher | None = None
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -123,6 +125,20 @@ def _tower_costs(manifest: Manifest, config: Config) -> Iterator[Cost]:
         yield replace(cost, flops=round(cost.flops * (kept or share / 3)), **sizes)  # type: ignore[arg-type]
 
 
+def _for_each_weight(outline: Outline, config: Config) -> tuple[float, float, float]:
+    """On average: the share that is trained, its bytes with those of what is held beside it, and the optimizer's."""
+    mask, everything = config.optimizer.trainable_parameters_mask, outline.trained(())
+    trained, whole, size = outline.trained(mask, frozen_towers(config)), everything.total(), float(stored_bytes(config))
+    if config.lora.enable_lora:
+        adapter = adapter_parameters(outline.manifest, config.lora.lora_rank)
+        trained = Counter(adapter=adapter) + (trained if mask else Counter())
+        spared = size - PACKED_BYTES.get(config.compute.weight_quantization, size)
+        size += (4 * adapter - spared * everything["matrix"]) / whole
+    share, slots = trained.total() / whole, sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items())
+    size += computed_bytes(config) * share * config.holds_reference
+    return share, size + frozen_bytes(outline.manifest, outline.teacher, config) / whole, slots / whole
+
+
 class Division:
     """Raises an InputError where the engine would."""
 
@@ -146,19 +162,7 @@ class Division:
                 if count:
                     self.parts.append(self._part(count, is_piped, group))
         self.stored = sum(part.layers * part.stored for part in self.parts)
-        mask, whole = config.optimizer.trainable_parameters_mask, outline.trained(()).total()
-        trained, self.weight_bytes = (
-            outline.trained(mask, frozen_towers(config)),
-            float(BYTES[stored_dtype(config, config.compute.dtype or "bfloat16")]),
-        )
-        if config.lora.enable_lora:
-            adapter = adapter_parameters(outline.manifest, config.lora.lora_rank)
-            trained = Counter(adapter=adapter) + (trained if mask else Counter())
-            spared = self.weight_bytes - PACKED_BYTES.get(config.compute.weight_quantization, self.weight_bytes)
-            self.weight_bytes += (4 * adapter - spared * outline.trained(())["matrix"]) / whole
-        self.trained_share = trained.total() / whole
-        self.weight_bytes += BYTES[config.compute.dtype or "bfloat16"] * self.trained_share * config.holds_reference
-        self.slot_bytes = sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items()) / whole
+        self.trained_share, self.weight_bytes, self.slot_bytes = _for_each_weight(outline, config)
 
     def _part(self, count: int, is_piped: bool, group: Group) -> Part:
         sharding = self.staged if is_piped else self.sharding
@@ -168,12 +172,8 @@ class Division:
             gathered[axes[0] == "expert"] += (
                 repeats * math.prod(shape) / sharding.size(sum(sharding.used(shape, axes), ()))
             )
-        activations, named, flops, tensor = (
-            0.0,
-            defaultdict[str, float](float),
-            defaultdict[str, float](float),
-            sharding.ways("mlp"),
-        )
+        activations, tensor = 0.0, sharding.ways("mlp")
+        named, flops = defaultdict[str, float](float), defaultdict[str, float](float)
         for cost in costs:
             ways = tensor if cost.is_wide else sharding.ways("residual") / sharding.ways("length")
             share = cost.count / ways * (self._room(cost.routed) if cost.routed else 1)

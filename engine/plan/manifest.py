@@ -65,6 +65,7 @@ class Manifest:
     tensors: list[Tensor]
     costs: list[Cost]
     tower_costs: list[Cost] = field(default_factory=list)  # Of their layers.
+    encoder_parameters: int = 0  # A video model's. They are frozen, and not among its tensors.
 
     @property
     def parameters(self) -> int:
@@ -78,6 +79,8 @@ class Manifest:
         """A cost leaves out what it has by default."""
         data, blank = json.loads(json.dumps(asdict(self))), asdict(Cost())
         costs = [*data["costs"], *data.pop("tower_costs")]
+        if not self.encoder_parameters:
+            del data["encoder_parameters"]
         return data | {"costs": [{name: x for name, x in cost.items() if x != blank[name]} for cost in costs]}
 
     @staticmethod
@@ -87,8 +90,8 @@ class Manifest:
                 kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in each.items()}) for each in entries
             ]
 
-        costs = ([x for x in made(Cost, data["costs"]) if bool(x.tower) == in_tower] for in_tower in (False, True))
-        return Manifest(data["family"], made(Tensor, data["tensors"]), *costs)
+        text, towers = ([x for x in made(Cost, data["costs"]) if bool(x.tower) == is_in] for is_in in (False, True))
+        return Manifest(data["family"], made(Tensor, data["tensors"]), text, towers, data.get("encoder_parameters", 0))
 
 
 def preset_manifests(*names: str) -> dict[str, Manifest]:

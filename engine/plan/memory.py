@@ -1,15 +1,16 @@
 """An estimate of a device's peak memory in a step. docs/planning.md has the method, and how close it comes."""
 
+import math
 from typing import NamedTuple
 
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.plan.beside import sampler_bytes
 from maxdeck.engine.plan.chips import Chip
 from maxdeck.engine.plan.division import Division
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
-from maxdeck.engine.plan.trained import BYTES, stored_dtype
+from maxdeck.engine.plan.trained import computed_bytes, stored_bytes
 
-LOSS_CHUNK = 4096
 # Fitted to libtpu's answers by benchmarks/planning.py.
 _LIVE_IN_A_LAYER = 1.15  # Times a layer's activations, while its backward pass runs.
 _KEPT_BY_A_SCAN = 2.3  # Without remat. It stores intermediates that XLA would otherwise fuse away.
@@ -30,6 +31,11 @@ class Memory(NamedTuple):
     @property
     def total(self) -> float:
         return sum(self)
+
+
+def loss_chunk(tokens: int, platform: str, given: int | None) -> int:
+    """Each chunk rereads the table's whole gradient, so chunks are large; but a device always has at least two."""
+    return given or max(1, min(512 if platform == "cpu" else 4096, -(-tokens // 2)))
 
 
 def _state(division: Division, config: Config) -> tuple[float, float, float]:
@@ -54,7 +60,7 @@ def scans_layers(config: Config, platform: str, division: Division) -> bool:
 
 def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
     """Bytes for the weights of the scan's next trip, which is a whole pattern of layers. 0 if they are not gathered."""
-    wanted, size = config.parallel.gather_weights_ahead, BYTES[config.compute.dtype or "bfloat16"]
+    wanted, size = config.parallel.gather_weights_ahead, computed_bytes(config)
     if chip.platform != "tpu" or wanted is False or not division.sharding.at_rest["embed"]:
         return 0
     needed = size * division.outline.period * max(part.gathered for part in division.parts[1:])
@@ -63,17 +69,17 @@ def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
 
 def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
     layers, tokens = division.parts[1:], division.tokens(config)
-    size, weight_size = BYTES[config.compute.dtype or "bfloat16"], division.weight_bytes
+    size, weight_size = computed_bytes(config), division.weight_bytes
     (stored, moments, optimizer), in_layers = _state(division, config), sum(x.layers * x.stored for x in layers)
     accumulated = 4 * moments * (config.batch.gradient_accumulation_steps > 1)
-    is_cast = size != BYTES[stored_dtype(config, config.compute.dtype or "bfloat16")]
+    is_cast = size != stored_bytes(config)
     state = weight_size * stored + size * in_layers * is_cast  # XLA casts all the layers at once.
     kept = size * kept_elements(division, config, tokens)
     if config.compute.remat_policy == "none" and scans_layers(config, chip.platform, division):
         kept *= _KEPT_BY_A_SCAN
 
     words, width = division.words, division.outline.table.shape[1]
-    chunk = min(config.compute.loss_chunk_tokens or min(LOSS_CHUNK, tokens / 2), tokens)
+    chunk = min(loss_chunk(math.ceil(tokens), chip.platform, config.compute.loss_chunk_tokens), tokens)
     logits = chunk * words * _BYTES_A_LOGIT + tokens * width * 3 * size
     in_loss = Memory(state + size * words * width, optimizer, accumulated + 4 * words * width, kept, logits)
 
@@ -89,7 +95,9 @@ def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
         0,
     )
     at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * words * width, 0, 0)
-    return max(in_loss, in_layer, at_the_end, key=sum)
+    peak, devices = max(in_loss, in_layer, at_the_end, key=sum), math.prod(division.sharding.sizes.values())
+    sampler = sampler_bytes(division.outline.manifest, config, devices, chip.memory * 2**30)
+    return peak._replace(weights=peak.weights + sampler)
 
 
 def kept_elements(division: Division, config: Config, tokens: float, *, on_host: bool = False) -> float:

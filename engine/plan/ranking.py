@@ -22,16 +22,8 @@ POLICIES: tuple[Settings, ...] = (  # From the smallest to the quickest.
     {"remat_policy": "custom", "decoder_layer_input": "offload"},
     *({"remat_policy": x} for x in ("full", "save_dot_with_context_except_mlp", "minimal_with_context", "none")),
 )
-OPEN_KEYS = {
-    *MESH_KEYS,
-    *POLICIES[0],
-    *(
-        "gradient_accumulation_steps",
-        "shard_optimizer_over_data",
-        "num_pipeline_microbatches",
-        "pipeline_parallel_layers",
-    ),
-}
+_COMPANIONS = ("shard_optimizer_over_data", "num_pipeline_microbatches", "pipeline_parallel_layers")
+OPEN_KEYS = {*MESH_KEYS, *POLICIES[0], *_COMPANIONS, "gradient_accumulation_steps"}
 
 
 @dataclass(frozen=True)

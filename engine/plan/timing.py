@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from maxdeck.engine.config.axes import AXES, MeshShape
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.plan.beside import frozen_flops
 from maxdeck.engine.plan.division import Division, Part
 from maxdeck.engine.plan.memory import kept_elements
 from maxdeck.engine.plan.remarks import uses_diloco
 from maxdeck.engine.plan.remat import kept_under
 from maxdeck.engine.plan.sharding import MeshAxes
 from maxdeck.engine.plan.slices import Slice
-from maxdeck.engine.plan.trained import BYTES
+from maxdeck.engine.plan.trained import computed_bytes
 
 # Chosen with published runs in view. benchmarks/planning.py compares.
 _ATTENTION_COST, _EXPERT_COST = 1.2, 1.4  # Of a FLOP there, against one in a plain matmul.
@@ -80,7 +81,7 @@ class Network:
 
 def estimate_time(division: Division, config: Config, network: Network) -> Timing:
     chip, tokens = network.hardware.chip, division.tokens(config)
-    size, steps = BYTES[config.compute.dtype or "bfloat16"], config.batch.gradient_accumulation_steps
+    size, steps = computed_bytes(config), config.batch.gradient_accumulation_steps
     policy = config.compute.remat_policy or "full"
     kept = None if policy == "none" else set().union(*kept_under(policy, dict(config.custom_remat)))
     flops, moved, traffic = 0.0, 0.0, defaultdict[str, float](float)
@@ -91,7 +92,9 @@ def estimate_time(division: Division, config: Config, network: Network) -> Timin
         moved += times * each * size * part.activations * _TRIPS_TO_MEMORY * (3 + (remat is not None))
         for cause, seconds in _traffic(division, part, each, remat is not None, network).items():
             traffic[cause] += times * size * seconds
-    stored = division.stored
+    stored, outline = division.stored, division.outline
+    own_tokens = (config.batch.global_batch_size or 0) * division.length / network.hardware.all_devices
+    flops += own_tokens * frozen_flops(outline.manifest, outline.teacher, config)
     period = config.diloco.diloco_sync_period if uses_diloco(config, division.sharding) else 1
     traffic["diloco"] = 8 * stored * network.gather(("diloco",)) / period
     traffic["offload"] = 2 * steps * size * kept_elements(division, config, tokens, on_host=True) / (chip.pcie * 1e9)

@@ -19,6 +19,15 @@ def stored_dtype(config: Config, dtype: str) -> str:
     return config.compute.weight_dtype or (dtype if are_frozen else "float32")
 
 
+def computed_bytes(config: Config) -> int:
+    """For an element. A plan is for an accelerator, unless the config has settled its dtype."""
+    return BYTES[config.compute.dtype or "bfloat16"]
+
+
+def stored_bytes(config: Config) -> int:
+    return BYTES[stored_dtype(config, config.compute.dtype or "bfloat16")]
+
+
 def adapter_parameters(manifest: Manifest, rank: int) -> int:
     """If every projection is adapted. Each is taken to lead to or from its `embed` axis, or else its first."""
     total = 0

@@ -11,8 +11,7 @@ from maxdeck.engine.runs import story
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import ENDED_STATES
 from maxdeck.engine.runs.watch import Watch
-from maxdeck.engine.storage.buckets import failures_as_os_errors, in_bucket
-from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.storage.buckets import in_bucket, write_whole
 
 Action = Literal["save", "profile", "stop"]
 
@@ -34,12 +33,7 @@ def refusal(watch: Watch, action: Action) -> str | None:
 def ask(run: RunFolder, request: Request) -> None:
     path, content = run.control / request.action, json.dumps({"steps": request.steps}).encode()
     try:
-        with failures_as_os_errors(path):
-            if in_bucket(path):
-                path.write_bytes(content)
-            else:
-                run.control.mkdir(exist_ok=True)
-                write_atomically(path, content, durable=False)
+        write_whole(path, content)
     except OSError as error:
         raise InputError(
             f"Cannot write the request to {run.control}: {error.strerror or first_line(error)}."

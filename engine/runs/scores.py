@@ -9,7 +9,6 @@ from typing import Any
 from maxdeck.engine.runs.events import MAX_LINE_BYTES, Event, decode, encode, scalars, segment_name, segments
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage import buckets
-from maxdeck.engine.storage.files import write_atomically
 
 WRITER = "scores"
 
@@ -17,12 +16,7 @@ WRITER = "scores"
 def write_scores(run: RunFolder, checkpoint: int, asked: Mapping[str, Any], scores: Mapping[str, float]) -> None:
     """As in any evaluation, the step counts the updates done."""
     line = encode({"type": "eval", "step": checkpoint + 1, **scores, "asked": asked, "time": time.time()})
-    path = run.events / WRITER / segment_name(time.time_ns(), os.getpid())
-    if buckets.in_bucket(path):
-        buckets.put(path, line)
-    else:
-        path.parent.mkdir(exist_ok=True)
-        write_atomically(path, line)
+    buckets.write_whole(run.events / WRITER / segment_name(time.time_ns(), os.getpid()), line)
 
 
 def read_scores(run: RunFolder, known: Collection[str] = ()) -> dict[str, Event | None]:

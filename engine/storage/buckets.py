@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from maxdeck.engine.errors import InputError, first_line
-from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.storage.files import local_path, write_atomically
 
 _EXTRAS = {"gs": "gcs", "s3": "s3"}
 
@@ -133,6 +133,15 @@ def put(path: Path, data: bytes, *, only_if_new: bool = False) -> None:
     files, name = client(path)
     with failures_as_os_errors(path):
         files.pipe_file(name, data, mode="create" if only_if_new else "overwrite")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A small file that no reader sees half-written. On a disk its folder is made, but not that one's parent."""
+    if in_bucket(path):
+        put(path, data)
+    else:
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, data)
 
 
 def remove(path: Path) -> None:

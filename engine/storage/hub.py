@@ -107,7 +107,7 @@ class HuggingFaceModel:
         return []
 
     def headers_on_the_hub(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """Each tensor's shape and safetensors type. None on a failure, which fetching the files will explain."""
+        """Each tensor's shape and safetensors type. Empty on a failure, which fetching the files will explain."""
         from huggingface_hub import get_safetensors_metadata
         from huggingface_hub.utils.tqdm import disable_progress_bars
 

@@ -19,10 +19,8 @@ _ROWS = 20
 def _with_known_family(key: str, model: str) -> Config:
     config = resolve({}, {key: model})
     if preset_file_of(config.model.architecture) is None:
-        kind, built = (
-            config.model.architecture.get("model_type"),
-            ", ".join(file.decoder_block for file in preset_files()),
-        )
+        kind = config.model.architecture.get("model_type")
+        built = ", ".join(file.decoder_block for file in preset_files())
         raise InputError(f"{model} is of the family {kind}, which is not built; these are: {built}.")
     return config
 

@@ -1,35 +1,28 @@
 """The automatic choices for a run: what each "auto" key becomes for this model on this hardware."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import psutil
-from flax import nnx
 
-from maxdeck.engine.config.schema import Config, LayerLossConfig
-from maxdeck.engine.errors import some
-from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.clipping import ClipsScores
-from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.indexer import Indexer
 from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention, with_working_experts
-from maxdeck.engine.layers.latent import LatentShape
-from maxdeck.engine.layers.router import Router
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import shape_on
 from maxdeck.engine.plan.chips import Chip, chip_of_kind
-from maxdeck.engine.plan.division import Division, Outline
+from maxdeck.engine.plan.division import Division
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.memory import estimate_memory, gathered_ahead, scans_layers
 from maxdeck.engine.plan.remarks import remarks_on_mesh, require_even, uses_diloco
 from maxdeck.engine.plan.trained import stored_dtype, trained_in_layers
+from maxdeck.engine.tools.planning import outline_of
+from maxdeck.engine.tools.remarks import kernels_of, remarks_on_kernels, remarks_on_losses
 
 # A CPU shares its memory, and its attention keeps scores that the estimate leaves out.
 USABLE_MEMORY = {"tpu": 0.8, "gpu": 0.8, "cpu": 0.5}
@@ -74,13 +67,11 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
 
 
 def with_tried_kernels(build: Build, blueprint: Blueprint) -> Build:
-    shapes = [getattr(layer, "attention", None) for layer in blueprint.shape.layers]
-    kernel_users = [shape for shape in shapes if isinstance(shape, AttentionShape | LatentShape)]
-    if build.attention == "cudnn" and any(shape.sinks or getattr(shape, "cap", None) for shape in kernel_users):
+    if build.attention == "cudnn" and any(x.sinks or getattr(x, "cap", None) for x in blueprint.attentions()):
         notice(
             "cuDNN cannot do this model's attention sinks or soft cap. Those layers use attention=xla, which is slower."
         )
-    for head_dim, window in {(shape.head_dim, shape.window) for shape in kernel_users}:
+    for head_dim, window in blueprint.attention_sizes():
         build = with_working_attention(build, head_dim, window)
     has_experts = build.layout.platform == "gpu" and "experts" in kernels_of(blueprint.build(build))
     return with_working_experts(build) if has_experts else build
@@ -92,49 +83,7 @@ def device_memory_bytes(layout: Layout) -> float:
     return getattr(layout.device, "device_memory_bytes_limit", None) or layout.device.memory_stats()["bytes_limit"]
 
 
-def remarks_on_losses(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
-    modules, given = [module for _, module in nnx.iter_modules(model)], losses.model_dump(exclude_defaults=True)
-    routers, has_indexer = [x for x in modules if isinstance(x, Router)], any(isinstance(x, Indexer) for x in modules)
-    acts = dict.fromkeys(("load_balance_loss_weight", "capacity_factor"), bool(routers)) | {
-        "load_balance_scope": bool(routers and losses.load_balance_loss_weight),
-        "routed_bias_update_rate": any(router.balancing_bias is not None for router in routers),
-        "mtp_loss_scaling_factor": bool(model.shape.predictors),
-        "indexer_loss_scaling_factor": has_indexer,
-        "indexer_sparse_training": has_indexer and bool(losses.indexer_loss_scaling_factor),
-        "use_qk_clip": (clips := any(isinstance(x, ClipsScores) and x.clips for x in modules)),
-        "qk_clip_threshold": clips,
-    }
-    if idle := [name for name in given if not acts[name]]:
-        yield f"These keys have no effect on this model, as it is set: {some(idle)}."
-    if routers and not any(
-        acts[name] for name in given.keys() & {"load_balance_loss_weight", "routed_bias_update_rate"}
-    ):
-        yield "Nothing keeps the experts' loads even. Watch expert_load, or set load_balance_loss_weight."
-    if has_indexer and not losses.indexer_loss_scaling_factor:
-        yield "Sparse attention's indexer is not trained. indexer_loss_scaling_factor turns its loss on."
-
-
-def kernels_of(model: Decoder) -> dict[str, str]:
-    """Beside attention's."""
-    found = dict(pair for _, module in nnx.iter_modules(model) for pair in getattr(module, "kernel_names", ()))
-    return found | ({"matmuls": model.build.quantization} if model.build.quantization else {})
-
-
-def remarks_on_kernels(model: Decoder) -> Iterator[str]:
-    build, kind = model.build, model.build.layout.device.device_kind
-    chip = chip_of_kind(kind)
-    if build.quantization and (build.layout.platform == "cpu" or (chip and build.quantization not in chip.formats)):
-        yield f"{kind} is no faster with quantization={build.quantization}, which there only rounds."
-    if build.attention_block and build.attention not in ("splash", "xla"):
-        yield f"attention_block has no effect with attention={build.attention}."
-    if build.expert_tile and "experts" not in kernels_of(model):
-        yield "expert_tile has no effect, since this model has no experts."
-
-
-def choose_compute(
-    config: Config, blueprint: Blueprint, layout: Layout, taken: float = 0
-) -> tuple[Config, Build, Manifest]:
-    """`taken` is a device's memory that holds something else."""
+def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
     segments = config.rl.in_a_row if config.rl.use_rl else segments
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
@@ -148,12 +97,11 @@ def choose_compute(
     manifest = blueprint.manifest(build)
     for remark in remarks_on_mesh(config, manifest, layout.plan):
         notice(remark)
-    division, memory = Division(Outline(manifest), config, layout.plan), device_memory_bytes(layout)
+    division = Division(outline_of(config, manifest, Build(layout)), config, layout.plan)
+    memory = device_memory_bytes(layout)
     chip = replace(chip_of_kind(layout.device.device_kind) or Chip("", [], None), memory=memory / 2**30)
     needs = {policy: estimate_memory(division, config.updated(remat_policy=policy), chip) for policy in REMAT_LADDER}
-    fitting = (
-        policy for policy, needed in needs.items() if needed.total + taken < USABLE_MEMORY[layout.platform] * memory
-    )
+    fitting = (policy for policy, needed in needs.items() if needed.total < USABLE_MEMORY[layout.platform] * memory)
     ahead = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
     remat: str = compute.remat_policy or next(fitting, "full")
     scan = scans_layers(config.updated(remat_policy=remat), layout.platform, division)

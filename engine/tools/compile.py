@@ -14,15 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck.engine.config.axes import mesh_shape
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.load import teacher_config
+from maxdeck.engine.config.schema import SECTIONS, Config
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.notices import notice
-from maxdeck.engine.plan.division import Outline
+from maxdeck.engine.plan.beside import sampler_bytes
 from maxdeck.engine.plan.ranking import given_keys
 from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.storage.files import cache_folder, local_path, write_atomically
 from maxdeck.engine.tools.launch.command import xla_flags
-from maxdeck.engine.tools.planning import Planner, manifest_of
+from maxdeck.engine.tools.planning import Planner, manifest_of, outline_of
 
 Report = dict[str, Any]
 _ENVIRONMENT = {
@@ -35,7 +36,10 @@ _ENVIRONMENT = {
     "TPU_LOG_DIR": "disabled",
     "TF_CPP_MIN_LOG_LEVEL": "1",
 }
-_SECTIONS = ("compute", "custom_remat", "losses", "hardware", "parallel", "diloco", "batch", "optimizer", "video")
+_NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")  # But for the keys that are named.
+_SHAPE_KEYS = {"architecture", "model_file", "base_num_query_heads", "base_num_kv_heads"}
+_TEACHER_KEYS = ("architecture", "model_file", "weight_quantization")
+_DATA_KEYS = {"max_target_length", "use_sft", "use_dpo", "sft_train_on_completion_only", "max_media_tokens_per_seq"}
 
 
 def require_compiler(hardware: Slice) -> None:
@@ -47,25 +51,31 @@ def require_compiler(hardware: Slice) -> None:
         raise InputError("Compiling for a TPU needs libtpu, though no chip. On Linux: pip install 'maxdeck[tpu]'.")
 
 
+def step_settings(config: Config) -> dict[str, Any]:
+    """All that the step depends on, and nothing else, so that an answer outlasts a change of data or of name."""
+    data, settings = config.data, dict[str, Any]()
+    for title in SECTIONS:  # Only those that were set, since some automatic choices depend on that.
+        wanted = _SHAPE_KEYS | _DATA_KEYS if title in _NOT_IN_THE_STEP else None
+        settings |= getattr(config, title).model_dump(mode="json", include=wanted, exclude_unset=True)
+    if config.distill.teacher_overrides:  # By its shape, since the compiler has neither a token nor a network.
+        teacher = teacher_config(config).flat()
+        settings["teacher_overrides"] = {name: teacher[name] for name in _TEACHER_KEYS}
+    is_packed = data.packing and data.dataset_type != "synthetic" and not data.use_dpo
+    return settings | {"max_segments_per_seq": -1 if is_packed else 1, "steps": 1000}
+
+
 def _question(config: Config, hardware: Slice) -> dict[str, Any]:
-    """All that the step depends on. The data matters only in whether a row may hold several documents."""
-    settings = {name: x for title in _SECTIONS for name, x in getattr(config, title).model_dump(mode="json").items()}
-    is_packed = config.data.packing and config.data.dataset_type != "synthetic"
-    settings |= config.model.model_dump(include={"architecture", "model_file"})
-    settings |= {"max_target_length": config.data.max_target_length, "max_segments_per_seq": -1 if is_packed else 1}
-    settings |= (
-        config.data.model_dump(include={"use_sft", "max_media_tokens_per_seq"}) if config.trains_on_media else {}
-    )
     variable, flags = xla_flags(hardware.chip.name)  # As under `maxdeck launch`, where the host's own win.
     environment = {variable: f"{flags} {os.environ.get(variable, '')}"}
-    return {"settings": settings | {"steps": 1000}, "hardware": str(hardware), "environment": environment}
+    return {"settings": step_settings(config), "hardware": str(hardware), "environment": environment}
 
 
 def _remembered_at(question: dict[str, Any]) -> Path:
-    root, model_file = Path(__file__).resolve().parents[2], question["settings"]["model_file"]
+    root, settings = Path(__file__).resolve().parents[2], question["settings"]
+    model_files = (local_path(x.get("model_file", "")) for x in (settings, settings.get("teacher_overrides", {})))
     sources = sorted(path for folder in ("engine", "kernels") for path in (root / folder).rglob("*.py"))
     digest = hashlib.sha256(json.dumps([question, version("jax"), version("libtpu")], sort_keys=True).encode())
-    for path in (*sources, root / "templates" / "sharding.yml", local_path(model_file)):
+    for path in (*sources, root / "templates" / "sharding.yml", *model_files):
         digest.update(path.read_bytes() if path.is_file() else b"")
     return cache_folder() / "compiled" / f"{digest.hexdigest()[:32]}.json"
 
@@ -82,7 +92,7 @@ def compile_step(
     """A quick one stops when XLA has laid out the memory, before it makes machine code."""
     require_compiler(hardware)
     if config.hardware.mesh == "auto":
-        config = Planner(config, Outline(manifest_of(config)), given_keys(config)).rank(hardware)[0].config
+        config = Planner(config, outline_of(config, manifest_of(config)), given_keys(config)).rank(hardware)[0].config
     mesh_shape(config.hardware, hardware.all_devices, hardware.islands)  # Refuses a wrong one at once.
     path = _remembered_at(question := _question(config, hardware))
     if not again and not hlo:
@@ -91,13 +101,23 @@ def compile_step(
             if is_quick or report["finished"] or "refusal" in report:
                 for text in report["notices"]:
                     notice(text)
-                return report | {"remembered": True}
+                return _with_sampler(report, config) | {"remembered": True}
     with tempfile.TemporaryDirectory(prefix="maxdeck-") as dumps:
         report = _ask(question | {"hlo": hlo and str(hlo), "dumps": dumps, "is_quick": is_quick}, on_phase)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(report).encode())
-    return report | {"remembered": False}
+    return _with_sampler(report, config) | {"remembered": False}
+
+
+def _with_sampler(report: Report, config: Config) -> Report:
+    """RL's is a program of its own, whose memory is an estimate."""
+    if not config.rl.use_rl:
+        return report
+    config = config.updated(**{name: report[name] for name in ("dtype", "global_batch_size", "max_target_length")})
+    beside = round(sampler_bytes(manifest_of(config), config, report["devices"], report["limit_bytes"]))
+    fits = report["fits"] and report["bytes_per_device"] + beside <= report["limit_bytes"]
+    return report | {"fits": fits, "sampler_bytes": beside}
 
 
 def _ask(question: dict[str, Any], on_phase: Callable[[str], None]) -> Report:

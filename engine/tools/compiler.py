@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from maxdeck.engine import notices
-from maxdeck.engine.config.schema import SECTION_OF, SECTIONS, Config
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.batches import Batch
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.models.registry import read_blueprint
@@ -29,7 +29,7 @@ from maxdeck.engine.plan.trained import frozen_towers
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.choices import choose_compute, device_memory_bytes
-from maxdeck.engine.tools.objectives import bytes_beside, frozen_structs, stand_in_batch
+from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
 from maxdeck.engine.tools.trainer import make_trainer
 
 _UNITS = "BKMGT"
@@ -52,35 +52,36 @@ def absent_devices(hardware: Slice) -> list[jax.Device]:
     ).devices
 
 
-def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
-    started = time.monotonic()
-    layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
+def lowered_step(config: Config, layout: Layout) -> tuple[Config, jax.stages.Lowered]:
+    """Also the config with its automatic keys settled."""
     blueprint = read_blueprint(config.model.architecture, config.model.model_file)
-    config, build, _ = choose_compute(
-        with_batch(config, "tpu", layout.mesh.size), blueprint, layout, bytes_beside(config, layout)
-    )
-    trainer, rows = (
-        make_trainer(config, adapted_model(config.lora, blueprint, build, frozen=frozen_towers(config)), layout),
-        config.batch.global_batch_size or 0,
-    )
-    length = config.data.max_target_length or 0
-    ids = np.zeros((layout.plan.padded_rows(rows, trainer.microbatches), *[2] * config.data.use_dpo, length), np.int32)
+    config = with_batch(config, layout.platform, layout.mesh.size)
+    config, build, _ = choose_compute(config, blueprint, layout)
+    trainer = make_trainer(config, adapted_model(config.lora, blueprint, build, frozen=frozen_towers(config)), layout)
+    rows = layout.plan.padded_rows(config.batch.global_batch_size or 0, trainer.microbatches)
+    ids = np.zeros((rows, *[2] * config.data.use_dpo, config.data.max_target_length or 0), np.int32)
     batch = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)),
         stand_in_batch(config, trainer, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
     )
+    with jax.default_matmul_precision(config.compute.matmul_precision):
+        return config, trainer.lower_train_step(frozen_structs(config, trainer), batch)
+
+
+def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
+    started = time.monotonic()
+    layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
+    send(phase="tracing the step")
+    config, lowered = lowered_step(config, layout)
     report = {
         "hardware": str(hardware),
         "devices": layout.mesh.size,
         "axes": dict(layout.mesh.shape),
-        "global_batch_size": rows,
-        "max_target_length": length,
+        "global_batch_size": config.batch.global_batch_size,
+        "max_target_length": config.data.max_target_length,
         **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),
         "limit_bytes": device_memory_bytes(layout),
     }
-    send(phase="tracing the step")
-    with jax.default_matmul_precision(config.compute.matmul_precision):
-        lowered = trainer.lower_train_step(frozen_structs(config, trainer), batch)
     send(phase=f"compiling for {hardware}")
     findings = _findings(lowered, dumps, is_quick=is_quick)
     needed, text = findings.pop("bytes"), findings.pop("text")
@@ -125,8 +126,7 @@ def _leave_with_the_asker() -> None:
 def main() -> None:
     question = json.loads(sys.stdin.readline())
     threading.Thread(target=_leave_with_the_asker, daemon=True).start()
-    given = {title: {k: v for k, v in question["settings"].items() if SECTION_OF[k] == title} for title in SECTIONS}
-    config = Config(**{title: section(**given[title]) for title, section in SECTIONS.items()})
+    config = Config.from_flat(question["settings"])
     try:
         with notices.listening(lambda text: send(notice=text)):
             hardware, dumps = find_slice(question["hardware"]), Path(question["dumps"])

@@ -84,9 +84,7 @@ def _packed(shards: Shards, config: Config, *, reads_all: bool) -> tuple[int, in
         sample = None if reads_all else math.ceil(max(256, SAMPLED_TOKENS / 4 / length) / rows_each)
         for batch, _ in map(rows_and_known, itertools.islice(PackedBatches([(shards, 1)], once), sample)):
             held = np.count_nonzero(batch.segments.reshape(rows_each, -1), 1)
-            rows, steps, filled = (
-                rows + int(np.count_nonzero(held)),
-                steps + 1,
-                filled + held.sum() / batch.segments[0].size,
-            )
+            rows += int(np.count_nonzero(held))
+            steps += 1
+            filled += held.sum() / batch.segments[0].size
     return int(rows), steps, 1 - float(filled) / max(1, int(rows))

@@ -27,15 +27,17 @@ from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.storage.native import from_newest_whole
 from maxdeck.engine.tools.adapters import without_adapters
 from maxdeck.engine.tools.job import Job
-from maxdeck.engine.tools.objectives import frozen_specs, reference_specs, teacher_model
+from maxdeck.engine.tools.objectives import encoders_of, frozen_specs, reference_specs
+from maxdeck.engine.tools.teacher import teacher_model
 
 _NEWS_SECONDS = 30
 
 
 def frozen_arrays(job: Job) -> Arrays:
     """For the objective."""
-    if hasattr(job, "frozen_arrays"):  # A video model's encoders.
-        return job.frozen_arrays()
+    if job.config.is_video:
+        model = encoders_of(job.trainer)
+        return job.encoders.load(model) if job.encoders else initial_arrays(array_specs(model), 0)
     specs, form = frozen_specs(job.config, job.trainer)
     return _loaded(job, specs, form) if specs else {}
 

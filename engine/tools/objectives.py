@@ -1,23 +1,18 @@
 """Which objective a job has, and which arrays that needs beside the model's."""
 
-import math
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-import jax
 import numpy as np
 
 from maxdeck.engine.config.load import teacher_config
-from maxdeck.engine.config.schema import Config, LayerLossConfig
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.batches import Batch, WithKnown
 from maxdeck.engine.data.placeholders import blank_rows
-from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attending import require_whole_rows
-from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import ArraySpec, array_specs, packed_struct
-from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.block_diffusion import BlockDiffusion
 from maxdeck.engine.objectives.distillation import Distillation
@@ -26,12 +21,13 @@ from maxdeck.engine.objectives.objective import Objective
 from maxdeck.engine.objectives.policy import Policy, Sampled
 from maxdeck.engine.objectives.preference import Preference
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.plan.remarks import uses_diloco
-from maxdeck.engine.plan.stages import longest_run, split_into_runs
-from maxdeck.engine.tools.choices import with_tried_kernels
-from maxdeck.engine.tools.use import model_tokenizer
+from maxdeck.engine.tools.teacher import teacher_model
 from maxdeck.engine.train.step import Trainer
+
+if TYPE_CHECKING:  # A text job imports nothing for video.
+    from maxdeck.engine.models.video.pipeline import Encoders
+    from maxdeck.engine.objectives.flow_matching import FlowMatching
 
 
 def make_objective(config: Config, model: Decoder, tokens: int | None = None) -> Objective:
@@ -70,55 +66,6 @@ def make_objective(config: Config, model: Decoder, tokens: int | None = None) ->
     return NextToken(config.optimizer.z_loss_multiplier, *further, is_masked)
 
 
-def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
-    """On the student's mesh, in its dtype, and with its kernels."""
-    own = teacher_config(config).model
-    blueprint = read_blueprint(own.architecture, own.model_file)
-    if blueprint.shape.blocks:
-        raise InputError("A block-diffusion model has no next token to teach. Take another teacher.")
-    plain = replace(student, remat_policy="none", quantization="", unlike=(), losses=LayerLossConfig())
-    plain = _with_own_pipeline(replace(plain, weight_dtype=student.dtype), blueprint)
-    return blueprint, blueprint.build(with_tried_kernels(plain, blueprint))
-
-
-def _with_own_pipeline(build: Build, blueprint: Blueprint) -> Build:
-    """The keys count the student's layers. Of another model's, as many as the stages can share make one lap."""
-    run, stages = longest_run(split_into_runs(blueprint.shape.layers)), build.layout.mesh.shape["pipeline"]
-    layers = len(run[0]) // stages * stages * len(run) or -1
-    own = {"pipeline_parallel_layers": layers, "num_pipeline_repeats": 1}
-    return replace(build, parallel=build.parallel.model_copy(update=own))
-
-
-def bytes_beside(config: Config, layout: Layout) -> float:
-    """On a device: the weights of a teacher, or the sampler's copy. The planner does not know of them."""
-    if config.is_video:
-        from maxdeck.engine.tools.video.job import encoder_bytes
-
-        return encoder_bytes(config, layout)
-    if not (config.distill.is_on or config.rl.use_rl) or config.distill.offline_data_dir:
-        return 0
-    own = config if config.rl.use_rl else teacher_config(config)
-    dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
-    blueprint = read_blueprint(own.model.architecture, own.model.model_file)
-    model = blueprint.build(_with_own_pipeline(Build(layout, weight_dtype=dtype, parallel=config.parallel), blueprint))
-    leaves = jax.tree.leaves([packed_struct(x, own.compute.weight_quantization) for x in array_specs(model).values()])
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def require_shared_tokens(teacher: Config, tokenizer: Tokenizer | None) -> None:
-    """Either may have added tokens of its own at the end."""
-    if tokenizer and tokenizer.size > (teacher.model.vocab_size or 0):
-        raise InputError(
-            f"The tokenizer has {tokenizer.size:,} tokens, and the teacher {teacher.model.vocab_size:,}. "
-            "Take a teacher and a student with the same tokenizer."
-        )
-    if tokenizer and (theirs := model_tokenizer(teacher)) and not have_same_tokens(tokenizer, theirs):
-        raise InputError(
-            f"The teacher, {teacher.model.load_parameters_path}, has another tokenizer than the student, so their "
-            "logits cannot be compared. Take two models of one family."
-        )
-
-
 def reference_specs(trainer: Trainer) -> dict[str, ArraySpec]:
     """Of what training changes; the rest is shared with the model. An adapter is zero, which leaves the base."""
 
@@ -131,10 +78,15 @@ def reference_specs(trainer: Trainer) -> dict[str, ArraySpec]:
     return {name: kept(x) for name, x in specs.items() if name in trainer.optimizer.specs or x.role == "buffer"}
 
 
+def encoders_of(trainer: Trainer) -> "Encoders":
+    """A video job's, without values."""
+    return cast("FlowMatching", trainer.objective).encoders
+
+
 def frozen_specs(config: Config, trainer: Trainer) -> tuple[dict[str, ArraySpec], str]:
     """Of the objective's `frozen`, and the form in which its matrices are packed."""
-    if hasattr(trainer.objective, "encoders"):
-        return array_specs(trainer.objective.encoders), ""
+    if config.is_video:
+        return array_specs(encoders_of(trainer)), ""
     if isinstance(trainer.objective, Distillation) and trainer.objective.teacher:
         return array_specs(trainer.objective.teacher), teacher_config(config).compute.weight_quantization
     return reference_specs(trainer) if config.holds_reference else {}, ""
@@ -145,10 +97,10 @@ def frozen_structs(config: Config, trainer: Trainer) -> dict[str, Any]:
     return {name: packed_struct(spec, form) for name, spec in specs.items()}
 
 
-def stand_in_batch(config: Config, trainer: Trainer, rows: Batch) -> Batch | WithKnown:
+def stand_in_batch(config: Config, trainer: Trainer, rows: Batch) -> Any:
     """With zeros for what would be worked out ahead, to trace or time a step."""
-    if hasattr(trainer.objective, "stand_in"):
-        return trainer.objective.stand_in(len(rows.tokens))
+    if config.is_video:
+        return cast("FlowMatching", trainer.objective).stand_in(len(rows.tokens))
     if config.rl.use_rl:
         shape = (*rows.tokens.shape, *trainer.model.layers.routes_shape())
         routes = np.zeros(shape, np.int16) if config.rl.router_replay else None

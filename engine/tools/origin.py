@@ -14,7 +14,7 @@ from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.storage.models import StoredModel, find_model, lasting_name
 from maxdeck.engine.storage.native import MaxdeckModel, from_newest_whole
 from maxdeck.engine.tools.adapters import without_adapters
-from maxdeck.engine.tools.objectives import teacher_model
+from maxdeck.engine.tools.teacher import teacher_model
 from maxdeck.engine.train.step import Trainer
 
 

@@ -2,12 +2,15 @@
 
 import importlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import psutil
 
+from maxdeck.engine.config.checks import training_problems
+from maxdeck.engine.config.load import load_job, teacher_config
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.config.shape import presets
 from maxdeck.engine.config.video import video_presets
@@ -16,15 +19,36 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import expected_hardware
 from maxdeck.engine.plan import chips
 from maxdeck.engine.plan.batch import with_batch
+from maxdeck.engine.plan.beside import Teacher
 from maxdeck.engine.plan.division import Outline
 from maxdeck.engine.plan.manifest import Manifest, preset_manifests
 from maxdeck.engine.plan.ranking import Candidate, rank
 from maxdeck.engine.plan.slices import Slice, find_chip, find_slice, sizes_of
 
-THIS_HOST = "host"
+if TYPE_CHECKING:
+    from maxdeck.engine.layers.base import Build
+
+THIS_HOST, _ASSUMED = "host", "assumed"
 
 
-def manifest_of(config: Config) -> Manifest:
+def planned_config(arguments: Sequence[str] | None) -> Config:
+    """A job's config. A plan needs only shapes, so the data and the weights may be left out."""
+
+    def problems(config: Config) -> Iterator[str]:
+        config = config.updated(dataset_type="grain", dataset_path=config.data.dataset_path or _ASSUMED)
+        if config.compute.weight_quantization and not config.checkpoint.load_full_state_path:
+            config = config.updated(load_parameters_path=_ASSUMED)
+        if (teacher := config.distill.teacher_overrides).keys() & {"model_name", "architecture"}:
+            config = config.updated(teacher_overrides=teacher | {"load_parameters_path": _ASSUMED})
+        return training_problems(config)
+
+    if (config := load_job(arguments or [], problems)).rl.use_rl:
+        notice("Times are for RL's updates alone. Sampling, which often takes longer, is left out.")
+    return config
+
+
+def manifest_of(config: Config, build: "Build | None" = None) -> Manifest:
+    """A job gives a `build` on its own devices."""
     model = config.model
     for name, shape in (presets() | video_presets()).items():
         if shape == model.architecture and not model.model_file:
@@ -32,7 +56,15 @@ def manifest_of(config: Config) -> Manifest:
     from maxdeck.engine.models.registry import read_blueprint
     from maxdeck.engine.tools.source import host_build
 
-    return read_blueprint(model.architecture, model.model_file).manifest(host_build())
+    return read_blueprint(model.architecture, model.model_file).manifest(build or host_build())
+
+
+def outline_of(config: Config, manifest: Manifest, build: "Build | None" = None) -> Outline:
+    """With the teacher, if that runs in every step."""
+    if not config.distill.teacher_overrides or config.distill.offline_data_dir:
+        return Outline(manifest)
+    teacher = teacher_config(config)
+    return Outline(manifest, Teacher(manifest_of(teacher, build), teacher.compute.weight_quantization))
 
 
 def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0) -> Slice:
@@ -91,7 +123,9 @@ class Planner:
 
     def smallest(self, chip: chips.Chip) -> Slice:
         """The smallest slice on which something fits, or else the largest."""
-        sizes, least_bytes = sizes_of(chip), 6 * self.outline.manifest.parameters  # Weights and gradients.
+        freezes = self.config.lora.enable_lora or self.config.optimizer.trainable_parameters_mask
+        # Weights of 4 bits, or else of 16 with their gradients.
+        sizes, least_bytes = sizes_of(chip), (0.5 if freezes else 6) * self.outline.manifest.parameters
         for hardware in sizes:
             with suppress(InputError):  # Such as a pinned axis that this slice is too small for.
                 if hardware.devices * chip.memory * 2**30 > least_bytes and self.rank(hardware)[0].fits:

@@ -48,8 +48,9 @@ def preview(config: Config, step: int, show: Callable[[str, int, int], None]) ->
         batches.origins = origins
     if (batch := next(remaining, None)) is None:
         raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
-    rows = zip(*(x.reshape(-1, x.shape[-1]) for x in rows_and_known(batch)[0]), strict=True)  # A pair takes two.
-    return [_describe(Batch(*row), tokenizer, origins.get(n >> config.data.use_dpo, [])) for n, row in enumerate(rows)]
+    rows = zip(*(x.reshape(-1, x.shape[-1]) for x in rows_and_known(batch)[0]), strict=True)
+    sides = 2 if config.data.use_dpo else 1
+    return [_describe(Batch(*row), tokenizer, origins.get(n // sides, [])) for n, row in enumerate(rows)]
 
 
 def _describe(row: Batch, tokenizer: Tokenizer | None, origins: list[str]) -> dict[str, Any]:

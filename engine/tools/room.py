@@ -1,10 +1,15 @@
 """A job asks the planner about the devices that it has: for `mesh=auto`, and when it has no room."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
+import jax
+
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.layers.base import Build
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import shape_on
@@ -16,7 +21,8 @@ from maxdeck.engine.plan.report import overrides
 from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.text import size
 from maxdeck.engine.tools.choices import device_memory_bytes
-from maxdeck.engine.tools.planning import Planner, slice_of
+from maxdeck.engine.tools.job import Job
+from maxdeck.engine.tools.planning import Planner, outline_of, slice_of
 
 
 def _hardware(config: Config, layout: Layout) -> Slice:
@@ -26,7 +32,8 @@ def _hardware(config: Config, layout: Layout) -> Slice:
 
 def with_best_mesh(config: Config, manifest: Manifest, layout: Layout) -> Config:
     """`config` has its batch. Keys that were given stay."""
-    best = Planner(config, Outline(manifest), given_keys(config)).rank(_hardware(config, layout))[0]
+    outline = outline_of(config, manifest, Build(layout))
+    best = Planner(config, outline, given_keys(config)).rank(_hardware(config, layout))[0]
     verdict = "" if best.fits else " Nothing is expected to fit, and this is the smallest."
     notice(
         f"mesh=auto chose {' '.join(overrides(best, config))}, at about {size(best.memory.total)} a device.{verdict}"
@@ -46,9 +53,20 @@ def require_room(config: Config, manifest: Manifest, layout: Layout) -> None:
         )
 
 
+@contextlib.contextmanager
+def out_of_memory_explained(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        advice = nearest_that_fits(job.config, job.manifest, job.layout)
+        raise JobError(f"Out of device memory ({first_line(error, 200)}). {advice}") from error
+
+
 def nearest_that_fits(config: Config, manifest: Manifest, layout: Layout) -> str:
     """Since `config` did not fit, whatever its estimate said, the answer is clearly smaller than that."""
-    outline, hardware = Outline(manifest), _hardware(config, layout)
+    outline, hardware = outline_of(config, manifest, Build(layout)), _hardware(config, layout)
     failed = evaluate(outline, config, hardware)
     memory = min(hardware.chip.memory, 0.85 * failed.memory.total / USABLE / 2**30)
     found = [x for x in rank(outline, config, replace(hardware, chip=replace(hardware.chip, memory=memory))) if x.fits]

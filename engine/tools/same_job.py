@@ -11,7 +11,8 @@ from maxdeck.engine.config.show import differences
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.assembly import plan_job
+from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.resume import listed
 
 _MEASURED_CHOICES = ("dtype", "attention", "scan_layers", "remat_policy")  # From a host's speed or memory.

@@ -8,15 +8,12 @@ from typing import Any
 import jax
 
 from maxdeck.engine import notices
-from maxdeck.engine.checkpoints.opening import open_stored, open_weights
-from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import Source, to_devices
 from maxdeck.engine.data.shared_feed import open_feed
-from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.objective import Objective
 from maxdeck.engine.parallel import hosts
@@ -27,15 +24,13 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
-from maxdeck.engine.tools.adapters import restored_adapter
 from maxdeck.engine.tools.custom import objective_record, with_objective
 from maxdeck.engine.tools.frozen import frozen_arrays, with_known
 from maxdeck.engine.tools.job import Job
-from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
 from maxdeck.engine.tools.reporting import open_log
 from maxdeck.engine.tools.rl.rollouts import Rollouts
 from maxdeck.engine.tools.rollback import Rollback, plan_rollback, rolled_back
-from maxdeck.engine.tools.room import nearest_that_fits
+from maxdeck.engine.tools.room import out_of_memory_explained
 from maxdeck.engine.tools.same_job import plan_same_job
 from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
 from maxdeck.engine.train.evaluator import Evaluator
@@ -46,26 +41,6 @@ from maxdeck.engine.train.requests import Requests
 from maxdeck.engine.train.saver import Saver
 from maxdeck.engine.train.signals import deferred_signals
 from maxdeck.engine.train.step import TrainState
-
-
-def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
-    """Checks the data, the stored tensors' names and shapes, and that the step traces. Writes nothing."""
-    job = plan_same_job(config, run, make_mesh(config.hardware, devices))
-    path = config.model.load_parameters_path
-    source = job.own_checkpoints or (stored_model(config, path) if path else None)
-    if job.full_state and not job.base:  # A base has been opened already.
-        open_stored(job.full_state, job.blueprint, array_specs(job.trainer.model), with_slots=True)
-    elif source and not job.base:
-        open_weights(source, job.blueprint, array_specs(job.trainer.model), grows=bool(config.data.new_tokens))
-    if config.rl.use_rl:
-        Rollouts(job)  # Checks the rewards and the sampler's mesh.
-    if config.lora.lora_restore_path and not job.own_checkpoints:
-        restored_adapter(job.config, job.blueprint, array_specs(job.trainer.model))
-    batch = to_devices(
-        stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches()))), job.layout, job.trainer.microbatches
-    )
-    job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)
-    return job.facts()
 
 
 def train(
@@ -112,10 +87,10 @@ class _Training:
             if batch is not None:
                 signalled, inbox = stack.enter_context(deferred_signals()), Inbox(run)
                 log = stack.enter_context(open_log(job, run, first, self.watchers))
-                log.chores.append(inbox.collect)
                 for text in early_notices:
                     log.emit("notice", text=text)
                 requests = Requests(signalled, inbox, log, Profiler(run, job.config.reporting, first, log), self.mirror)
+                log.chores += [inbox.collect, requests.answer_ctrl_c]
                 return _to_the_end(job, self.make_loop(job, source, requests), state, batch)
             if rollback:
                 raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
@@ -185,17 +160,6 @@ def _report_finished(job: Job, run: RunFolder, done: int) -> None:
             log.emit("checkpoint", step=done - 1)
             log.emit("state", state="done", reason="steps" if key == "steps" else "data")
     notice(f"{run.path} has already finished, after {done} steps. A larger {key} extends it.")
-
-
-@contextlib.contextmanager
-def out_of_memory_explained(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        advice = nearest_that_fits(job.config, job.manifest, job.layout)
-        raise JobError(f"Out of device memory ({first_line(error, 200)}). {advice}") from error
 
 
 def _log_sample(job: Job, state: TrainState, log: EventLog) -> None:

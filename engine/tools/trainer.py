@@ -1,7 +1,7 @@
 """A job's trainer: which weights it trains, by which optimizer and objective."""
 
 from maxdeck.engine.config.load import teacher_config
-from maxdeck.engine.config.schema import SECTION_OF, Config
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import ArraySpec, array_specs
@@ -14,6 +14,7 @@ from maxdeck.engine.plan.trained import frozen_towers, is_frozen, is_trained
 from maxdeck.engine.text import count
 from maxdeck.engine.tools.adapters import Specs
 from maxdeck.engine.tools.objectives import make_objective
+from maxdeck.engine.tools.remarks import remarks_on_keys
 from maxdeck.engine.train.adafactor import Adafactor
 from maxdeck.engine.train.diloco import Diloco, DilocoTrainer
 from maxdeck.engine.train.muon import Muon
@@ -35,24 +36,10 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
         sizes = (count(sum(spec.struct.size for spec in specs.values())) for specs in (trained, weights))
         cause = "LoRA" if config.lora.enable_lora else "trainable_parameters_mask"
         notice(f"{cause} trains {' of '.join(sizes)} parameters.")
-    if idle := config.optimizer.idle_keys():
-        notice(f"These keys have no effect with opt_type={config.optimizer.opt_type}: {some(idle)}.")
-    unread = {"decode_sampling_strategy"} if config.rl.use_rl else type(config.decode).model_fields.keys()
-    if idle := [*config.decode.model_dump(exclude_defaults=True).keys() & unread - {"enable_prefix_caching"}]:
-        notice(f"These keys are for decoding, and have no effect on training: {some(sorted(idle))}.")
+    for remark in remarks_on_keys(config):
+        notice(remark)
     kind = OPTIMIZERS[config.optimizer.opt_type]
     optimizer = kind(config.optimizer, steps, trained, config.parallel, model.build.dtype)
-    idle = config.dpo.idle_keys() if config.data.use_dpo else [*config.dpo.model_dump(exclude_defaults=True)]
-    idle += [*config.distill.idle_keys(), *_idle_for_the_teacher(config)]
-    idle += [] if config.is_video else config.video.model_dump(exclude_defaults=True)
-    if config.optimizer.z_loss_multiplier and not config.is_next_token:
-        idle.append("z_loss_multiplier")
-    if idle:
-        notice(f"These keys have no effect on this job's loss: {some(idle)}.")
-    if config.data.grain_worker_count and (config.rl.use_rl or config.data.dataset_type == "synthetic"):
-        notice("grain_worker_count has no effect on this job, which reads no batches from files.")
-    if idle := config.recovery.idle_keys():
-        notice(f"These keys have no effect without skip_step_on_spikes=true: {some(idle)}.")
     objective = make_objective(config, model, tokens)
     parts = model, objective, optimizer, config.batch.gradient_accumulation_steps, config.compute.weight_quantization
     if not uses_diloco(config, layout.plan):
@@ -92,10 +79,3 @@ def _projecting(config: Config, plain: Trainer) -> ProjectingTrainer:
     trainer = ProjectingTrainer(**vars(plain), sources=sources)
     notice(f"The maps from the teacher have {count(sum(x.struct.size for x in trainer.maps.values()))} parameters.")
     return trainer
-
-
-def _idle_for_the_teacher(config: Config) -> list[str]:
-    """It runs as the student does."""
-    heeded = ("weight_quantization", "tokenizer_path", "base_output_directory")
-    ours = (name for name in config.distill.teacher_overrides if SECTION_OF.get(name, "model") != "model")
-    return [f"teacher_overrides.{name}" for name in ours if name not in heeded]

@@ -1,9 +1,11 @@
 """What is asked of a running job, by commands and by signals. Every host acts on it at the same step."""
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.control import Inbox, Request
 from maxdeck.engine.runs.log import EventLog
@@ -19,6 +21,7 @@ class Requests:
     log: EventLog
     profiler: Profiler
     mirror: Mirror | None = None
+    _is_answered: bool = False
 
     @cached_property
     def stop(self) -> StopRequest:
@@ -39,6 +42,12 @@ class Requests:
             elif action == "profile":
                 self.profiler.request(steps)
         return any(request.action == "save" for request in requests)
+
+    def answer_ctrl_c(self) -> None:
+        """For another thread, since a step can take a minute, and someone who hears nothing presses it again."""
+        if self.signalled.signal_number == signal.SIGINT and not self._is_answered:
+            self._is_answered = True
+            notice("Stopping when the steps under way have ended. Another Ctrl-C quits at once, without saving.")
 
     def is_stopping(self) -> bool:
         """For long work between two steps, which hears signals only."""

@@ -143,10 +143,8 @@ class Trainer:
 
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
         """Ahead of time: a compiled step cannot compile again, and returns the state laid out as it takes it."""
-        state, options = (
-            self.abstract_state(),
-            _GATHERING_AHEAD if self.model.build.parallel.gather_weights_ahead else None,
-        )
+        state = self.abstract_state()
+        options = _GATHERING_AHEAD if self.model.build.parallel.gather_weights_ahead else None
         shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.layout.replicated)
         step = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         return step.lower(state, frozen, batch)

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from maxdeck._calls import as_settings, logged_notices
-from maxdeck.engine.config.load import resolve, template_for
+from maxdeck.engine.config.load import job_config
 from maxdeck.engine.config.maxtext import ungrouped
-from maxdeck.engine.config.sources import find_config, read_config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.cluster import is_elastic, joined
 from maxdeck.engine.parallel.devices import open_devices
@@ -67,9 +66,7 @@ def train(
     """
     if objective is not None and not (hasattr(objective, "weights") and hasattr(objective, "loss")):
         raise InputError("objective needs the methods weights and loss. Wrap a function in objectives.TokenLoss.")
-    settings = ungrouped(as_settings(keys))
-    name = os.fspath(config) if config else template_for(settings)
-    job = resolve(read_config(find_config(name)) if name else {}, settings, job_problems)
+    job = job_config(os.fspath(config) if config else None, ungrouped(as_settings(keys)), job_problems)
     if objective and not job.run.run_name:
         raise InputError("A run's name follows from its keys, which say nothing of your objective. Set run_name.")
     job, run, place = placed_run(job)

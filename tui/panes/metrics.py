@@ -92,11 +92,9 @@ class Compare(Metrics):
     def draw_metric(self, name: str) -> None:
         chart, view, lines, labels, values = self.query_one(Chart), self.board.view, [], [], []
         for index, run in enumerate(self.shown):
-            colour, letter, summary = (
-                curves.COLOURS[index % len(curves.COLOURS)],
-                chr(65 + index % 26),
-                run.watch.summary,
-            )
+            colour = curves.COLOURS[index % len(curves.COLOURS)]
+            letter = chr(65 + index % 26)
+            summary = run.watch.summary
             series = curves.series_of(summary, run.detail, name)
             lines.append(Line(tuple(series.spans), colour, has_extremes=False, marker=letter))
             labels.append(Text(f"{letter} {one_line(run.watch.run.path.name)}", f"not dim bold {colour}"))

@@ -11,10 +11,12 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.layers.table import Table, Under
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.models.video import umt5, wan, wan_vae
 from maxdeck.engine.notices import notice
+from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.storage.pipelines import SCHEDULER, TEXT_ENCODER, VAE, WAN
 
 
@@ -40,6 +42,13 @@ class Pipeline(Blueprint):
     def build(self, build: Build) -> Decoder:
         """It has what the trainer, the checkpoints and the planner use of a decoder."""
         return cast(Decoder, wan.Wan(self.shape, build))
+
+    def manifest(self, build: Build) -> Manifest:
+        frozen = sum(spec.struct.size for spec in array_specs(self.encoders(build)).values())
+        return replace(super().manifest(build), encoder_parameters=frozen)
+
+    def attention_sizes(self) -> set[tuple[int, int | None]]:
+        return {(self.config["attention_head_dim"], None)}
 
     def encoders(self, build: Build) -> Encoders:
         return Encoders(self.vae, self.text_encoder, build)

@@ -15,10 +15,12 @@ from jax.ad_checkpoint import checkpoint_name
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context, Reports, Weight
 from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.encoder import hf_linear
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
+from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.norm import Norm, NormShape, optional_norm, through
+from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.layers.stack import Stack
 from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
 from maxdeck.engine.plan.manifest import Cost
@@ -33,6 +35,7 @@ _CAPTION_TOKENS = 512  # For the costs alone.
 class BlockShape:
     heads: int
     head_dim: int
+    rotary: Rotary
     mlp: MlpShape
     norm: NormShape  # It has no weights: the timestep gives its scale and its shift.
     norms_before_caption: bool
@@ -59,19 +62,11 @@ def read(hf: HfConfig) -> WanShape:
         raise InputError("The model's config should have an even attention_head_dim and freq_dim.")
     norm = NormShape(heads * dim, hf.get("eps", 1e-6), centered=True, learned=False)
     mlp = MlpShape(norm.size, hf.get("ffn_dim"), "gelu_new", gated=False, bias=True)
-    layers = (BlockShape(heads, dim, mlp, norm, hf.get("cross_attn_norm", True)),) * hf.get("num_layers")
+    side = 2 * (dim // 6)  # Of a head, what a token's row turns, and its column. Its frame has the rest.
+    rotary = Rotary.by_axis([dim - 2 * side, side, side], _BASE, interleaved=True)
+    layers = (BlockShape(heads, dim, rotary, mlp, norm, hf.get("cross_attn_norm", True)),) * hf.get("num_layers")
     widths = {"caption_width": hf.get("text_dim"), "time_width": hf.get("freq_dim")}
     return WanShape(0, layers, norm, channels=channels, patch=tuple(hf.get("patch_size", [1, 2, 2])), **widths)
-
-
-def _rotated(x: Array, places: Array) -> Array:
-    """Neighbouring pairs of a head turn with the token's frame, row or column. `places` is [batch, length, 3]."""
-    side = x.shape[-1] // 6
-    pairs = (x.shape[-1] // 2 - 2 * side, side, side)
-    frequencies = np.concatenate([_BASE ** (-np.arange(count) / count) for count in pairs])
-    angles = (places[..., np.repeat(range(3), pairs)] * frequencies)[:, :, None]
-    first, second, cos, sin = x[..., 0::2], x[..., 1::2], jnp.cos(angles), jnp.sin(angles)
-    return jnp.stack([first * cos - second * sin, first * sin + second * cos], -1).reshape(x.shape).astype(x.dtype)
 
 
 def _mixed(q: Array, k: Array, v: Array, build: Build) -> Array:
@@ -97,7 +92,7 @@ class PerClip(Linear):
 
 class Attention(nnx.Module):
     def __init__(self, shape: BlockShape, build: Build, *, to_caption: bool) -> None:
-        self.build, self.width, self.to_caption = build, shape.norm.size, to_caption
+        self.build, self.width, self.rotary, self.to_caption = build, shape.norm.size, shape.rotary, to_caption
         embed, heads = {"embed": self.width}, {"heads": shape.heads, "head_dim": shape.head_dim}
         self.q = Linear(embed, heads, build, bias=True, name="query_proj")
         self.k = (PerClip if to_caption else Linear)(embed, heads, build, bias=True, name="key_proj")
@@ -109,14 +104,12 @@ class Attention(nnx.Module):
         q, k = self.q(x), self.k(seen)
         q, k = (norm(y.reshape(*y.shape[:2], -1)).reshape(y.shape) for norm, y in ((self.q_norm, q), (self.k_norm, k)))
         if places is not None:
-            q, k = _rotated(q, places), _rotated(k, places)
+            q, k = self.rotary(q, places), self.rotary(k, places)
         return self.out(_mixed(q, k, self.v(seen), self.build))
 
     def cost(self) -> Cost:
-        cost, per_key = (
-            Cost(saved_activations=self.width, name="context", named=self.width, is_wide=True),
-            4 * self.width,
-        )
+        cost = Cost(saved_activations=self.width, name="context", named=self.width, is_wide=True)
+        per_key = 4 * self.width
         if self.to_caption:
             return replace(cost, flops=per_key * _CAPTION_TOKENS)
         return replace(cost, flops_per_key=2 * per_key)  # The manifest counts half the keys, as under a causal mask.
@@ -205,14 +198,10 @@ class Wan(nnx.Module):
         return Cost(name=LAYER_INPUT, named=self.shape.norm.size)
 
 
-def _linear(ours: str, theirs: str, axes: str = TRANSPOSED, bias: str = "") -> Under:
-    return Under("", "", Row(f"{ours}.kernel", f"{theirs}.weight", axes), Row(f"{ours}.bias", f"{theirs}.bias", bias))
-
-
 _MODULATION = Row("modulation", "scale_shift_table", "1 part embed -> part embed")
 _ATTENTION = (
-    _linear("{q,k,v}", "to_{q,k,v}", TO_HEADS, "(heads dim) -> heads dim"),
-    _linear("out", "to_out.0", FROM_HEADS),
+    hf_linear("{q,k,v}", "to_{q,k,v}", TO_HEADS, "(heads dim) -> heads dim"),
+    hf_linear("out", "to_out.0", FROM_HEADS),
     Row("{q,k}_norm.scale", "norm_{q,k}.weight"),
 )
 WEIGHTS = Table(
@@ -221,9 +210,9 @@ WEIGHTS = Table(
     Under(
         "",
         "condition_embedder",
-        _linear("time_{in,out}", "time_embedder.linear_{1,2}"),
-        _linear("caption_{in,out}", "text_embedder.linear_{1,2}"),
-        _linear("time_to_blocks", "time_proj", "(part out) embed -> embed part out", "(part out) -> part out"),
+        hf_linear("time_{in,out}", "time_embedder.linear_{1,2}"),
+        hf_linear("caption_{in,out}", "text_embedder.linear_{1,2}"),
+        hf_linear("time_to_blocks", "time_proj", "(part out) embed -> embed part out", "(part out) -> part out"),
     ),
     Under(
         "layers.{n}",
@@ -231,10 +220,10 @@ WEIGHTS = Table(
         Under("attention", "attn1", *_ATTENTION),
         Under("cross_attention", "attn2", *_ATTENTION),
         Row("cross_norm.{scale,bias}", "norm2.{weight,bias}"),
-        _linear("mlp.{up,down}", "ffn.net.{0.proj,2}"),
+        hf_linear("mlp.{up,down}", "ffn.net.{0.proj,2}"),
         _MODULATION,
     ),
     _MODULATION,
-    _linear("out", "proj_out"),
+    hf_linear("out", "proj_out"),
     Ignore("*.norm_added_q.*", "some releases have it, and nothing reads it"),
 )

@@ -7,6 +7,7 @@ from typing import Any
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.summary import FINAL_STATES
 
 _START, _END, _POINT = "INTERVAL_START", "INTERVAL_END", "POINT_IN_TIME"
 
@@ -60,7 +61,7 @@ class MlperfSink:
         self._file.close()
 
     def _change_state(self, time: float, state: str) -> None:
-        has_ended = state in ("done", "stopped", "failed")
+        has_ended = state in FINAL_STATES
         if state in ("training", "evaluating") and not self._is_running:
             self._is_running = True
             self._write(time, _END, "init_stop")

@@ -27,7 +27,7 @@ from maxdeck.engine.tools.choices import with_tried_kernels
 from maxdeck.engine.tools.decoding import scheduler_for
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.use import Loaded, model_for_use
-from maxdeck.engine.tools.verify.findings import Finding, distance
+from maxdeck.engine.tools.verify.findings import Finding, distance, with_small_joined
 
 # As a share of the expected norm: for one kernel, and for long chains of them.
 LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (0.05, 0.15), "8 bits": (0.15, 0.4)}
@@ -151,16 +151,9 @@ def _update(job: Job) -> Tensors:
     return canonical_arrays(optimizer.specs, jax.jit(directions)(initial_arrays(noise, 1), slots))
 
 
-def _with_small_joined(tensors: Tensors, order: Tensors) -> Tensors:
-    """A gradient of a few numbers is a sum that may nearly cancel, so its own relative error is luck."""
-    small = [tensors[name].ravel() for name, x in order.items() if x.size < 16]
-    large = {name: tensors[name] for name, x in order.items() if x.size >= 16}
-    return large | ({"the smallest tensors": np.concatenate(small)} if small else {})
-
-
 def _worst(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Finding:
     """A tensor that is all but zero, as a key's bias is, counts against a tenth of the usual norm."""
-    ours, theirs = _with_small_joined(ours, theirs), _with_small_joined(theirs, theirs)
+    ours, theirs = with_small_joined(ours, 16), with_small_joined(theirs, 16)
     least = 0.1 * float(np.median([float(np.linalg.norm(x)) for x in theirs.values() if x.any()] or [1.0]))
     errors = [distance(ours[name], x, least) for name, x in theirs.items()]
     worst = int(np.argmax(errors))  # Which picks a NaN.

@@ -77,10 +77,8 @@ def _attention(module: Any, made: _Inputs) -> Trial:
 
 def _delta_rule(module: Any, made: _Inputs) -> Trial:
     shape, by_head = module.shape, partial(made.normal, "float32", heads=module.shape.value_heads)
-    keys, decays = (
-        by_head(dim=shape.key_dim) / shape.key_dim,
-        by_head(dim=shape.key_dim if shape.decays_by_channel else 1),
-    )
+    keys = by_head(dim=shape.key_dim) / shape.key_dim
+    decays = by_head(dim=shape.key_dim if shape.decays_by_channel else 1)
     return Trial(
         "delta rule",
         module.cost().flops,

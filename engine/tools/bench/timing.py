@@ -18,12 +18,14 @@ from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.layers.state import array_specs, initial_arrays, packed_array
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.tools.assembly import plan_job
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.bench.kernels import Trial, trials
-from maxdeck.engine.tools.choices import REMAT_LADDER, kernels_of
-from maxdeck.engine.tools.job import Job, plan_job
+from maxdeck.engine.tools.choices import REMAT_LADDER
+from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.objectives import frozen_specs, stand_in_batch
-from maxdeck.engine.tools.train import out_of_memory_explained
+from maxdeck.engine.tools.remarks import kernels_of
+from maxdeck.engine.tools.room import out_of_memory_explained
 from maxdeck.engine.train.saving import first_state
 
 _WORTHWHILE = 0.97  # A smaller gain is taken for noise.
@@ -66,10 +68,8 @@ class Bench:
 
     def step_seconds(self, job: Job) -> float:
         rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
-        batch, (theirs, packing) = (
-            to_devices(rows, job.layout, job.trainer.microbatches),
-            frozen_specs(job.config, job.trainer),
-        )
+        batch = to_devices(rows, job.layout, job.trainer.microbatches)
+        theirs, packing = frozen_specs(job.config, job.trainer)
         frozen = {name: packed_array(x, theirs[name], packing) for name, x in initial_arrays(theirs, 0).items()}
         step = job.trainer.compile_train_step(frozen, batch)
         specs, trained, form = array_specs(job.trainer.model), job.trainer.optimizer.specs, job.trainer.packing

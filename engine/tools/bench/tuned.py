@@ -28,6 +28,9 @@ def likeness(config: Config, layout: "Layout") -> str:
         [section.model_dump(exclude_defaults=True) for section in (config.parallel, config.diloco, config.losses)],
         [layout.device.device_kind, layout.plan.mesh, version("jax")],
     ]
+    if not config.is_next_token:  # A pair is two rows, and a teacher or a reference takes room.
+        kind = config.data.use_dpo, config.rl.use_rl, config.holds_reference, bool(config.distill.offline_data_dir)
+        facts.append([*kind, config.distill.teacher_overrides])
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -143,10 +143,8 @@ class BringUp:
 
     def check_table(self) -> Step:
         def check() -> tuple[bool, list[str]]:
-            found, kinds = (
-                survey.misfit(blueprint := self._blueprint(), self.tensors),
-                ("no row for", "not stored", "another shape"),
-            )
+            found = survey.misfit(blueprint := self._blueprint(), self.tensors)
+            kinds = ("no row for", "not stored", "another shape")
             notes = [f"{kind}: {some(names, 50)}" for kind, names in zip(kinds, found, strict=True) if names]
             if self.relative and not notes:
                 differing = dict.fromkeys(survey.differences(self.relative.blueprint.shape, blueprint.shape))

@@ -147,10 +147,8 @@ class Fitter:
             *self._norm_rows("final_norm", last),
             Row("unembed.table", head),
         ]
-        embedded, logits = (
-            stand_in.tensors.read(tables[0])[stand_in.ids],
-            calls[last].output @ stand_in.tensors.read(tables[-1]).T,
-        )
+        embedded = stand_in.tensors.read(tables[0])[stand_in.ids]
+        logits = calls[last].output @ stand_in.tensors.read(tables[-1]).T
         keywords = {"tied": "True" if len(tables) == 1 else None}
         keywords["embed_scale"] = self._factor(embedded, calls[names[0]].input, None, "embeddings", "")
         caps: dict[str | None, Any] = {None: self._trace.logits} | {

@@ -1,6 +1,5 @@
 """The decoder beside the trainer: the same model, laid out for sampling."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,32 +7,23 @@ from typing import Any
 import jax
 
 from maxdeck.engine.config.schema import Config, HardwareConfig
-from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.layers.state import Arrays, array_specs, packed_struct
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.plan.beside import MOST_ROLLOUTS, sampler_tensor_ways
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.decoding import scheduler_for
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.use import Loaded
 from maxdeck.engine.train.step import TrainState
 
-_MOST_SLOTS = 256
-
 
 def _layout(config: Config, trainers: Layout) -> Layout:
-    """Tensor parallelism as far as the heads allow, and then replicas. If those are given, FSDP takes what is left."""
     devices, replicas = sorted(trainers.mesh.devices.flat, key=lambda x: x.id), config.rl.rollout_data_parallelism
-    heads = config.model.base_num_query_heads or 1, config.model.base_num_kv_heads or 1
-    ways = config.rl.rollout_tensor_parallelism or math.gcd(len(devices) // max(replicas, 1), *heads)
-    if len(devices) % (ways * max(replicas, 1)):
-        raise InputError(
-            f"rollout_tensor_parallelism times rollout_data_parallelism must divide the {len(devices)} device(s). "
-            "Lower or remove them."
-        )
+    ways = sampler_tensor_ways(config, len(devices))
     return Layout(make_mesh(HardwareConfig(ici_tensor_parallelism=ways, ici_data_parallelism=replicas), devices))
 
 
@@ -60,7 +50,7 @@ class Actor:
         if not self._transposes:  # Outside the compiled function, since two meshes may order the devices differently.
             arrays = jax.device_put(arrays, jax.tree.map(lambda x: x.sharding, self._structs))
         if self._scheduler is None:
-            slots, length = min(config.batch.global_batch_size or 1, _MOST_SLOTS), config.data.max_target_length or 0
+            slots, length = min(config.batch.global_batch_size or 1, MOST_ROLLOUTS), config.data.max_target_length or 0
             self._scheduler = scheduler_for(config, [Loaded(self._model, arrays, [])], None, slots, length)
         self._scheduler.use_weights(arrays)
         return [*self._scheduler.run(requests)]

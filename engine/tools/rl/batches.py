@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maxdeck.engine.data.batches import Batch, WithKnown
+from maxdeck.engine.data.packing import by_fitting
 from maxdeck.engine.objectives.policy import Sampled
 
 
@@ -18,17 +19,6 @@ class Completion(NamedTuple):
     logprobs: list[float]
     advantage: float
     logged: dict[str, float | None]
-
-
-def first_fit(sizes: Sequence[int], length: int, most: int) -> list[list[int]]:
-    """Rows of indices, the longest first."""
-    rows: list[list[int]] = []
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        fitting = (row for row in rows if len(row) < most and sum(sizes[n] for n in row) + sizes[index] <= length)
-        if (row := next(fitting, None)) is None:
-            rows.append(row := [])
-        row.append(index)
-    return rows
 
 
 def filling_order(rows: int, microbatches: int, replicas: int) -> np.ndarray:
@@ -43,12 +33,13 @@ def as_batch(
     tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
     weights, logprobs, leads = np.zeros((3, *shape), np.float32)
     replayed = None if routes is None else np.zeros((*shape, *routes.shape[2:]), routes.dtype)
-    sizes = [len(each.prompt) + len(each.tokens) - 1 for each in completions]
-    for row, indices in zip(order, first_fit(sizes, shape[1], most), strict=False):
+    documents = [(n, np.array(each.prompt + each.tokens)) for n, each in enumerate(completions)]
+    longest_first = sorted(documents, key=lambda document: -len(document[1]))
+    packed, _ = next(by_fitting(longest_first, (0, 0), shape[1], most, len(documents), best=False))
+    for row, pieces in zip(order, packed, strict=False):
         end = 0
-        for segment, index in enumerate(indices, 1):
-            each, size, end = completions[index], sizes[index], end + sizes[index]
-            ids = each.prompt + each.tokens
+        for segment, (ids, index, _, size) in enumerate(pieces, 1):
+            each, end = completions[index], end + size
             whole, new = np.s_[row, end - size : end], np.s_[row, end - len(each.tokens) : end]
             tokens[whole], targets[whole], positions[whole], segments[whole] = ids[:-1], ids[1:], range(size), segment
             weights[new], logprobs[new], leads[new] = 1, each.logprobs, each.advantage

@@ -30,7 +30,7 @@ from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.tools.convert import plan_conversion
 from maxdeck.engine.tools.source import find_source
 from maxdeck.engine.tools.verify import reference
-from maxdeck.engine.tools.verify.findings import Finding, distance, judged, token_distances
+from maxdeck.engine.tools.verify.findings import Finding, distance, judged, token_distances, with_small_joined
 
 LENGTH = 72  # Past one chunk of the delta rule.
 Rows = Sequence[Sequence[tuple[int, int]]]  # For each row, its pieces: a document, and how many of its tokens.
@@ -124,7 +124,8 @@ def _differentiated(subject: Subject, rows: Rows, build: Build) -> tuple[float, 
 
 def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Finding]:
     """Logits, loss and every gradient."""
-    loss, logits, gradients = _differentiated(subject, rows, cpu_build(**options))
+    loss, logits, apart = _differentiated(subject, rows, cpu_build(**options))
+    gradients = with_small_joined(apart, 2)
     places, counts = _places(rows), np.zeros((3, LENGTH))
     np.add.at(counts, places, 1)
 
@@ -135,7 +136,8 @@ def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Find
             subject.exact if is_exact else subject.theirs, subject.ids, counts, subject.folder / name
         )
         model, arrays = subject.load(cpu_build(), name)
-        return {"loss": value, **canonical_arrays(array_specs(model), arrays)}
+        stored = canonical_arrays(array_specs(model), arrays)
+        return {"loss": value, **with_small_joined({name: stored[name] for name in apart}, 2)}
 
     # Some gradients are zero but for rounding, such as that of a bias which shifts all of a query's scores alike.
     least = 0.01 * float(np.median([np.linalg.norm(theirs(False)[name]) for name in gradients]))

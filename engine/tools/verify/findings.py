@@ -1,6 +1,6 @@
 """How far our numbers are from the reference's, and how far they may be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,13 @@ def distance(ours: Any, theirs: Any, least_norm: float = 1e-30) -> float:
     """As a share of the expected tensor's norm."""
     ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
     return float(np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), least_norm))
+
+
+def with_small_joined(tensors: Mapping[str, Any], below: int) -> dict[str, Any]:
+    """A gradient of a few numbers is a sum that may nearly cancel, so its own relative error is luck."""
+    small = [np.ravel(x) for _, x in sorted(tensors.items()) if np.size(x) < below]
+    large = {name: x for name, x in tensors.items() if np.size(x) >= below}
+    return large | ({"the smallest tensors": np.concatenate(small)} if small else {})
 
 
 def token_distances(ours: Any, theirs: np.ndarray) -> np.ndarray:

@@ -83,6 +83,9 @@ def probe_length(source: Source, asked: int | None) -> int:
     length = asked or max([USUAL_LENGTH, *(window + 16 for window in windows if window + 16 <= LONGEST_BY_DEFAULT)])
     if asked and positions and asked > positions:
         raise InputError(f"--length {asked} exceeds the model's {positions} learned positions. Lower it.")
+    heads, vocabulary = source.config.model.base_num_query_heads or 1, source.blueprint.shape.vocabulary
+    if asked and (needed := 4 * asked * (heads * asked + vocabulary)) > psutil.virtual_memory().available:
+        raise InputError(f"At --length {asked}, transformers' scores and logits alone take {size(needed)}. Lower it.")
     if unreached := [window for window in windows if window >= length]:
         notice(f"{length} tokens miss a window of {max(unreached)}. Add --length {max(unreached) + 16}.")
     return min(length, positions or length)

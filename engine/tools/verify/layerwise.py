@@ -112,10 +112,8 @@ class Comparison:
             weights = self._read(self.blueprint.family.block(shape, self.build), f"layers.{index}.")
             block, inputs = self._block(shape, weights), (ctx.tokens, ctx.positions, ctx.segments)
             fed = (jnp.asarray(given.reshape(free.shape)), inputs, own, shared[0])
-            (stages, fed_shared), (freely, free_shared) = (
-                _compiled(block, *fed),
-                _compiled(block, free, inputs, own, shared[1]),
-            )
+            stages, fed_shared = _compiled(block, *fed)
+            freely, free_shared = _compiled(block, free, inputs, own, shared[1])
             findings = [
                 self._judge(index, stage, stages[stage]) for stage in self.trace.stages(index) if stage in stages
             ]

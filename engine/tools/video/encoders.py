@@ -20,8 +20,6 @@ from maxdeck.engine.storage.models import StoredModel, find_model, lasting_name
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.storage.pipelines import TEXT_ENCODER, TOKENIZER, VAE, part_of, pipeline_architecture
 
-RECORD_KEY = "encoders"
-
 
 @dataclass(frozen=True)
 class StoredEncoders:
@@ -57,7 +55,7 @@ class StoredEncoders:
 def find_encoders(config: Config, given: str, owner: StoredModel | None) -> StoredEncoders:
     """Those that encoders_path has `given`, or else the owner's."""
     record = owner.record() if isinstance(owner, MaxdeckModel) else {}
-    recorded = record.get(RECORD_KEY, {})
+    recorded = record.get("encoders", {})
     name = given or recorded.get("path") or record.get("config", {}).get("encoders_path")
     if name and not given and not find_model(name, config.run.base_output_directory):
         raise InputError(f"The VAE and text encoder were at {name}. Say where they are now with encoders_path=.")

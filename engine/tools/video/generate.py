@@ -18,7 +18,6 @@ from maxdeck.engine.config.video import TRAINED_KEYS
 from maxdeck.engine.data.clips import caption_tokens
 from maxdeck.engine.errors import JobError
 from maxdeck.engine.infer.flow import Flow
-from maxdeck.engine.layers.kernel_choice import with_working_attention
 from maxdeck.engine.layers.state import Arrays, array_specs, bind, packed_array
 from maxdeck.engine.models.video.pipeline import read_pipeline
 from maxdeck.engine.storage.hub import HuggingFaceModel
@@ -47,10 +46,8 @@ class VideoMaker:
             config = config.updated(
                 ici_context_parallelism=math.gcd(len(devices), self.video.tokens(self.pipeline.config))
             )
-        build = model_for_use(config, self.pipeline, devices).build
-        build = with_working_attention(build, self.pipeline.config["attention_head_dim"])
-        self.model: Any = self.pipeline.build(build)
-        self.encoders = self.pipeline.encoders(build)
+        self.model: Any = model_for_use(config, self.pipeline, devices)
+        self.encoders = self.pipeline.encoders(self.model.build)
 
     def noise(self, seed: int) -> Array:
         return jax.random.normal(jax.random.key(seed), (1, *self.latent_shape))
@@ -86,10 +83,8 @@ class VideoMaker:
 
         show("loading", 0, 1)
         pack = partial(packed_array, form=self.config.compute.weight_quantization)
-        arrays, steps = (
-            load_weights(self.stored, self.pipeline, array_specs(self.model), 0, pack),
-            self.video.num_inference_steps,
-        )
+        arrays = load_weights(self.stored, self.pipeline, array_specs(self.model), 0, pack)
+        steps = self.video.num_inference_steps
         show("sampling", 0, steps)
         noise = jax.device_put(x, self.model.build.layout.replicated)
         samples = self.flow.samples(lambda x, timestep: guided(arrays, captions, x, np.float32(timestep)), noise, steps)

@@ -1,0 +1,141 @@
+"""The settings of the model: its shape, how it is computed, and its layers' own losses."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, SecretStr
+
+from maxdeck.engine.config.fields import (
+    Amount,
+    BelowOne,
+    Count,
+    CountOrAll,
+    Dtype,
+    Positive,
+    Section,
+    Settings,
+    key,
+)
+from maxdeck.engine.config.shape import MULTIMODAL
+
+RematPolicy = Literal[
+    "none",
+    "minimal_with_context",
+    "minimal",
+    "save_dot_except_mlpwi",
+    "save_dot_with_context_except_mlp",
+    "save_dot_except_mlp",
+    "save_qkv_proj",
+    "save_out_proj",
+    "full",
+    "minimal_offloaded",
+    "qkv_proj_offloaded",
+    "custom",
+]
+Block = Annotated[Count, Field(multiple_of=128)]
+Place = Literal["remat", "device", "offload"]
+
+
+class ModelConfig(Section):
+    model_name: str = key("", "The shape: a preset (see `maxdeck models`), or a MODEL to take it from.")
+    load_parameters_path: str = key("", "A MODEL to start from. Gives the shape too when model_name is absent.")
+    model_file: str = key("", "A Python file of your own that defines FAMILY. It is run as code.")
+    adapter_base_path: str = key("", "The base of an adapter, if it is not where the adapter says.")
+    hf_access_token: SecretStr = key(SecretStr(""), "For gated models; HF_TOKEN works too. Never stored or shown.")
+    decoder_block: str | None = key(None, "The family, when no preset or MODEL gives it. Auto: the preset's.")
+    base_emb_dim: Count | None = key(None, "Width of the residual stream. Auto: the preset's.")
+    base_mlp_dim: Count | None = key(None, "Hidden width of the MLP. Auto: the preset's.")
+    base_num_decoder_layers: Count | None = key(None, "Layers. Auto: the preset's.")
+    base_num_query_heads: Count | None = key(None, "Query heads. Auto: the preset's.")
+    base_num_kv_heads: Count | None = key(None, "Key and value heads. Auto: the preset's.")
+    head_dim: Count | None = key(None, "Size of an attention head. Auto: the preset's.")
+    vocab_size: Count | None = key(None, "Rows of the embedding table. Auto: the preset's.")
+    logits_via_embedding: bool | None = key(None, "Tie the output head to the embedding. Auto: the preset's.")
+    normalization_layer_epsilon: Amount | None = key(None, "The norms' epsilon. Auto: the preset's.")
+    rope_max_timescale: Positive | None = key(None, "The rotary base. Auto: the preset's.")
+    rope_type: Literal["default", "llama3.1"] | None = key(
+        None, "llama3.1 adds that model's rotary scaling, and its order in a MaxText checkpoint. Auto: the preset's."
+    )
+    normalize_embedding_logits: bool | None = key(
+        None, "Whether the MaxText run being loaded divided its tied head's logits. Auto: as MaxText decides."
+    )
+    trainable_position_size: CountOrAll | None = key(None, "Rows of a learned position table. Auto: the preset's.")
+    architecture: Settings = key(
+        {}, "The whole shape, as a Hugging Face config.json. Dots reach its keys: architecture.attention_bias=true."
+    )
+    use_multimodal: bool | None = key(
+        None, "Build a multimodal model's towers, not only its text half. Auto: if media is given, or a run has them."
+    )
+    use_audio: bool | None = key(None, "False leaves out the tower for audio. Auto: it comes with the others.")
+
+    @property
+    def wants_towers(self) -> bool:
+        return bool(self.use_multimodal or self.use_audio)
+
+    @property
+    def has_towers(self) -> bool:
+        return bool(self.architecture.get(MULTIMODAL))
+
+
+class ComputeConfig(Section):
+    dtype: Dtype | None = key(
+        None, "Type of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster."
+    )
+    weight_dtype: Dtype | None = key(None, "Type of the stored weights. Auto: float32 if they are trained, else dtype.")
+    matmul_precision: Literal["default", "high", "highest"] = key(
+        "default", "Accelerators round float32 matmul inputs unless this is highest."
+    )
+    attention: Literal["splash", "cudnn", "xla", "reference"] | None = key(
+        None, "The attention kernel. Auto: splash on TPU, cudnn on GPU in bfloat16, else xla."
+    )
+    scan_layers: bool | None = key(
+        None, "Compile repeated layers once, as a loop. Auto: on a TPU, with remat, or above 32 layers."
+    )
+    remat_policy: RematPolicy | None = key(
+        None, "What the backward pass recomputes, from none to full, or offloads. Auto: the least that fits."
+    )
+    quantization: Literal["int8", "fp8", "mxfp8", ""] = key("", "Do the layers' weight matmuls in 8 bits.")
+    weight_quantization: Literal["int8", "int4", "nf4", ""] = key(
+        "", "Outside training, or under LoRA: keep the layers' matrices in 8 or 4 bits."
+    )
+    attention_block: Block | None = key(None, "Tokens in a block of splash or xla attention. Auto: up to 512.")
+    expert_tile: Count | None = key(
+        None, "Rows in a tile of the experts' matmul; on a TPU at least 128. Auto: by an expert's share."
+    )
+    loss_chunk_tokens: Count | None = key(
+        None, "A device's tokens whose logits exist at once. Auto: 4096; 512 on a CPU."
+    )
+    dropout_rate: BelowOne = key(0.0, "Dropout on the embeddings and on each residual branch, in training.")
+    enable_dropout: bool = key(True, "False turns dropout off whatever its rate.")
+
+
+class CustomRematConfig(Section):
+    decoder_layer_input: Literal["device", "offload"] = key("device", "Where remat_policy=custom keeps layers' inputs.")
+    query_proj: Place = key("remat", "What remat_policy=custom does with the queries.")
+    key_proj: Place = key("remat", "The same for the keys.")
+    value_proj: Place = key("remat", "The same for the values.")
+    context: Place = key("remat", "The same for the attention kernel's result.")
+    out_proj: Place = key("remat", "The same for attention's output.")
+    mlpwi: Place = key("remat", "The same for the MLP's wide activations.")
+    mlpwo: Place = key("remat", "The same for the MLP's output.")
+
+
+class LayerLossConfig(Section):
+    load_balance_loss_weight: Amount = key(0.0, "Weight of the loss that spreads tokens over experts.")
+    load_balance_scope: Literal["sequence", "batch"] = key(
+        "sequence", "Whether that loss asks each document to use all experts evenly, or only each microbatch."
+    )
+    routed_bias_update_rate: Amount = key(
+        0.0, "Balancing without a loss: how far each step moves the bias of a router that has one."
+    )
+    capacity_factor: Annotated[float, Field(ge=-1)] = key(
+        -1.0, "In training, drop a row's tokens beyond this many times an expert's even share. -1 drops none."
+    )
+    mtp_loss_scaling_factor: Amount = key(0.1, "Weight of the loss of the layers that mtp_num_layers adds.")
+    indexer_loss_scaling_factor: Amount = key(
+        0.0, "Weight of the loss that teaches sparse attention's indexer, which learns from nothing else."
+    )
+    indexer_sparse_training: bool = key(
+        False, "With that loss: false is the warm-up, in which attention sees every key; true keeps it sparse."
+    )
+    use_qk_clip: bool = key(False, "MuonClip: after each step, shrink the heads whose scores passed the threshold.")
+    qk_clip_threshold: Positive = key(100.0, "The largest attention score that it lets stand.")

@@ -1,0 +1,65 @@
+"""The settings of the optimizer and its schedule."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from maxdeck.engine.config import values
+from maxdeck.engine.config.fields import (
+    Amount,
+    BelowOne,
+    CountOrAll,
+    Dtype,
+    Fraction,
+    Names,
+    Positive,
+    Section,
+    key,
+)
+
+Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "adapter"]
+
+
+class OptimizerConfig(Section):
+    opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = key("adamw", "The optimizer.")
+    trainable_parameters_mask: Names = key((), "Train only weights whose name holds one of these regular expressions.")
+    freeze_vision_encoder_params: bool = key(
+        True, "In SFT, of the tower for images and video train only the projector."
+    )
+    freeze_audio_encoder_params: bool = key(True, "The same for audio.")
+    learning_rate: Amount = key(3e-5, "The peak learning rate.")
+    lr_schedule_type: Literal["cosine", "wsd"] = key("cosine", "After warm-up: a cosine, or stable and then decay.")
+    learning_rate_schedule_steps: CountOrAll = key(-1, "Length of the schedule; -1 is steps. Later, the rate is 0.")
+    warmup_steps_fraction: Fraction = key(0.1, "The share of the schedule that rises linearly from 0.")
+    learning_rate_final_fraction: Fraction = key(0.1, "The last step's rate, as a share of the peak.")
+    wsd_decay_steps_fraction: Fraction = key(0.1, "The share of a wsd schedule that decays.")
+    wsd_decay_style: Literal["linear", "cosine"] = key("linear", "The shape of a wsd schedule's decay.")
+    adam_b1: BelowOne = key(0.9, "Decay of Adam's first moment.")
+    adam_b2: BelowOne = key(0.95, "Decay of Adam's second moment.")
+    adam_eps: Amount = key(1e-8, "Added to the root of the second moment.")
+    adam_eps_root: Amount = key(0.0, "Added to the second moment, under the root.")
+    adam_weight_decay: Amount = key(0.1, "Decoupled weight decay, in AdamW and Adafactor.")
+    mu_dtype: Dtype | None = key(None, "How Adam's first moment and Muon's momentum are stored. Auto: float32.")
+    nu_dtype: Dtype | None = key(None, "How Adam's second moment is stored. Auto: float32.")
+    muon_beta: BelowOne = key(0.95, "Decay of Muon's momentum.")
+    muon_weight_decay: Amount = key(0.0, "Decoupled weight decay of the matrices that Muon moves.")
+    muon_consistent_rms: Positive | None = key(
+        None, "The size of Muon's updates; 0.2 suits AdamW's learning rates. Auto: they shrink as the width grows."
+    )
+    weight_decay_roles: Annotated[tuple[Role, ...], BeforeValidator(values.listed)] = key(
+        ("matrix", "embedding", "router"), "The kinds of weight that decay. Add norm and bias to match MaxText."
+    )
+    gradient_clipping_threshold: Amount = key(1.0, "The largest global gradient norm; 0 turns clipping off.")
+    z_loss_multiplier: Amount = key(0.0, "Weight of the squared log-partition in the training loss.")
+
+    def idle_keys(self) -> list[str]:
+        """Those that are set, and belong to other optimizers."""
+        adam = ("adam_", "mu_", "nu_", "weight_decay")
+        read = {"adamw": adam, "muon": (*adam, "muon_"), "adafactor": ("adam_weight", "weight_decay"), "sgd": ()}
+        given = [name for name in self.model_dump(exclude_defaults=True) if name.startswith(read["muon"])]
+        return [name for name in given if not name.startswith(read[self.opt_type])]
+
+    def schedule_steps(self, steps: int) -> tuple[int, int]:
+        """The length of the schedule, and of its warm-up, in a run of `steps`."""
+        length = self.learning_rate_schedule_steps if self.learning_rate_schedule_steps > 0 else steps
+        return length, int(length * self.warmup_steps_fraction)

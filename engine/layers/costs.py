@@ -1,0 +1,60 @@
+"""A model's manifest: its tensors, and the costs that its modules state."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from flax import nnx
+
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.stack import Stack, label
+from maxdeck.engine.layers.state import variables
+from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
+
+_USUAL_PATCHES = 1024  # In a picture, where sizes vary.
+
+
+def manifest(model: Decoder, family: str) -> Manifest:
+    """Of a model built with scanned layers, whose repeats are then folded."""
+    return Manifest(family, [*_tensors(model)], _text_costs(model), [*_tower_costs(model)])
+
+
+def _bounds(layers: range | None) -> tuple[int, int, int] | None:
+    return (layers.start, layers.stop, layers.step) if layers else None
+
+
+def _stated(module: Any) -> list[Cost]:
+    stated = module.cost() if hasattr(module, "cost") else []
+    return stated if isinstance(stated, list) else [stated]
+
+
+def _tensors(model: Decoder) -> Iterator[Tensor]:
+    for name, variable in variables(model).items():
+        layers, shape = variable.layers, variable.get_value().shape
+        if layers:
+            name, shape = name.replace(f".{label(layers)}.", ".{n}.", 1), shape[1:]
+        yield Tensor(name, shape, variable.axes, variable.role, _bounds(layers))
+
+
+def _text_costs(model: Decoder) -> list[Cost]:
+    ranges: dict[tuple[Any, ...], range] = {("layers", label(layers)): layers for layers, _ in model.layers.blocks()}
+    counts: Counter[Cost] = Counter()
+    for path, module in nnx.iter_modules(model):
+        layers = ranges.get(path[:2])
+        for cost in _stated(module) if path[:1] != ("towers",) else ():
+            counts[replace(cost, layers=_bounds(layers))] += len(layers) if layers else 1
+    costs = [replace(cost, count=count) for cost, count in counts.items()]
+    return [cost.twice() if cost.layers and model.shape.blocks else cost for cost in costs]
+
+
+def _tower_costs(model: Decoder) -> Iterator[Cost]:
+    for name, tower in model.shape.towers:
+        share, keys = tower.unit_positions / tower.unit_tokens, max(tower.unit_positions, _USUAL_PATCHES)
+        stacks = (module for _, module in nnx.iter_modules(model.towers[name]) if isinstance(module, Stack))
+        for layers, block in (each for stack in stacks for each in stack.blocks()):
+            for cost in (cost for _, module in nnx.iter_modules(block) for cost in _stated(module)):
+                sizes = {"flops": cost.flops + keys * cost.flops_per_key, "named": cost.named, "flops_per_key": 0}
+                sizes["saved_activations"] = cost.saved_activations
+                scaled: dict[str, Any] = {field: round(share * x) for field, x in sizes.items()}
+                yield replace(cost, **scaled, count=len(layers), tower=name)

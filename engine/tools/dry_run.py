@@ -1,0 +1,42 @@
+"""`--dry-run`: all that can be checked of a job without loading or writing anything."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from maxdeck.engine.checkpoints.opening import open_stored, open_weights
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.feed import to_devices
+from maxdeck.engine.layers.state import array_specs
+from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.tools.adapters import restored_adapter
+from maxdeck.engine.tools.job import Job
+from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
+from maxdeck.engine.tools.rl.rollouts import Rollouts
+from maxdeck.engine.tools.same_job import plan_same_job
+
+
+def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
+    """Checks the data, the stored tensors' names and shapes, and that the step traces."""
+    job = plan_same_job(config, run, make_mesh(config.hardware, devices))
+    _check_stored(job)
+    if config.rl.use_rl:
+        Rollouts(job)  # Checks the rewards and the sampler's mesh.
+    rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
+    batch = to_devices(rows, job.layout, job.trainer.microbatches)
+    job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)
+    return job.facts()
+
+
+def _check_stored(job: Job) -> None:
+    config, specs, path = job.config, array_specs(job.trainer.model), job.config.model.load_parameters_path
+    source = job.own_checkpoints or (stored_model(config, path) if path else None)
+    if job.full_state and not job.base:  # A base has been opened already.
+        open_stored(job.full_state, job.blueprint, specs, with_slots=True)
+    elif source and not job.base:
+        open_weights(source, job.blueprint, specs, grows=bool(config.data.new_tokens))
+    if config.lora.lora_restore_path and not job.own_checkpoints:
+        restored_adapter(config, job.blueprint, specs)

@@ -1,0 +1,47 @@
+"""A student's teacher, as a model on the student's devices."""
+
+from dataclasses import replace
+
+from maxdeck.engine.config.load import teacher_config
+from maxdeck.engine.config.schema import Config, LayerLossConfig
+from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.models.registry import Blueprint, read_blueprint
+from maxdeck.engine.plan.stages import longest_run, split_into_runs
+from maxdeck.engine.tools.choices import with_tried_kernels
+from maxdeck.engine.tools.use import model_tokenizer
+
+
+def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
+    """On the student's mesh, in its dtype, and with its kernels."""
+    own = teacher_config(config).model
+    blueprint = read_blueprint(own.architecture, own.model_file)
+    if blueprint.shape.blocks:
+        raise InputError("A block-diffusion model has no next token to teach. Take another teacher.")
+    plain = replace(student, remat_policy="none", quantization="", unlike=(), losses=LayerLossConfig())
+    plain = _with_own_pipeline(replace(plain, weight_dtype=student.dtype), blueprint)
+    return blueprint, blueprint.build(with_tried_kernels(plain, blueprint))
+
+
+def _with_own_pipeline(build: Build, blueprint: Blueprint) -> Build:
+    """The keys count the student's layers. Of another model's, as many as the stages can share make one lap."""
+    run, stages = longest_run(split_into_runs(blueprint.shape.layers)), build.layout.mesh.shape["pipeline"]
+    layers = len(run[0]) // stages * stages * len(run) or -1
+    own = {"pipeline_parallel_layers": layers, "num_pipeline_repeats": 1}
+    return replace(build, parallel=build.parallel.model_copy(update=own))
+
+
+def require_shared_tokens(teacher: Config, tokenizer: Tokenizer | None) -> None:
+    """Either may have added tokens of its own at the end."""
+    if tokenizer and tokenizer.size > (teacher.model.vocab_size or 0):
+        raise InputError(
+            f"The tokenizer has {tokenizer.size:,} tokens, and the teacher {teacher.model.vocab_size:,}. "
+            "Take a teacher and a student with the same tokenizer."
+        )
+    if tokenizer and (theirs := model_tokenizer(teacher)) and not have_same_tokens(tokenizer, theirs):
+        raise InputError(
+            f"The teacher, {teacher.model.load_parameters_path}, has another tokenizer than the student, so their "
+            "logits cannot be compared. Take two models of one family."
+        )
