@@ -61,7 +61,8 @@ def _broken_package(error: BaseException, limit: int) -> str | None:
     """transformers blames its own module for any import that fails under it, such as a mismatched torchvision's."""
     while error.__cause__:
         error = error.__cause__
-    modules = [x.f_globals["__name__"] for x, _ in walk_tb(error.__traceback__) if x.f_code.co_name == "<module>"]
+    frames = (frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>")
+    modules = [name for frame in frames if (name := frame.f_globals.get("__name__"))]  # Code under exec has none.
     if not modules or isinstance(error, ModuleNotFoundError):
         return None
     package, reason = modules[-1].partition(".")[0], _opening(error, limit)

@@ -195,6 +195,7 @@ def test_files_that_are_refused_by_name():
 
 def test_a_package_that_fails_to_import_is_named_and_not_the_library_above_it(monkeypatch):
     Path("mismatched.py").write_text("raise RuntimeError('no such operator')")
+    Path("generated.py").write_text("exec('1 / 0', {})")
     Path("above.py").write_text("import mismatched")
     monkeypatch.syspath_prepend(Path.cwd())
 
@@ -207,4 +208,5 @@ def test_a_package_that_fails_to_import_is_named_and_not_the_library_above_it(mo
             return first_line(error)
 
     assert lazily("above").startswith("mismatched fails to import (no such operator). Install")
+    assert lazily("generated").startswith("generated fails to import (division by zero)")
     assert lazily("not_installed") == "Could not import a class"
