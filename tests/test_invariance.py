@@ -10,6 +10,7 @@ from maxdeck.engine.config.load import choices
 from maxdeck.engine.config.schema import OptimizerConfig
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.noise import normal_on_host
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays
 from maxdeck.engine.models.registry import read_blueprint
 from maxdeck.engine.objectives.next_token import NextToken
@@ -108,6 +109,32 @@ def test_the_odd_model_uses_what_it_is_meant_to():
     assert list(state.buffers) == ["layers.0.center", "layers.1-3x2.center", "layers.2-4x2.center", "layers.5.center"]
     assert {struct.dtype.name for struct in state.buffers.values()} == {"float32"}
     assert not state.buffers.keys() & state.slots["mu"].keys()
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (5, 7), (3, 50_001)])
+def test_noise_on_the_host_is_jaxs(shape):
+    bits = np.array([123, 4_000_000_000], np.uint32)
+    expected = jax.random.normal(jax.random.wrap_key_data(bits), shape)
+    np.testing.assert_allclose(normal_on_host(bits, shape), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "rounding"), [({"fsdp": 2, "tensor": 2}, 1e-6), ({"weight_dtype": "bfloat16"}, 2**-7)]
+)
+def test_weights_that_the_host_draws_are_those_of_an_accelerator(options, rounding, monkeypatch):
+    specs = array_specs(make_trainer("odd", scan_layers=True, **options).model)
+    drawn = initial_arrays(specs, 3)
+    monkeypatch.setattr("maxdeck.engine.layers.state._is_quicker_on_host", lambda _: False)
+    for name, expected in initial_arrays(specs, 3).items():
+        assert (drawn[name].dtype, drawn[name].sharding) == (expected.dtype, expected.sharding)
+        np.testing.assert_allclose(np.float32(drawn[name]), np.float32(expected), rtol=rounding)
+
+
+def test_the_first_step_can_update_every_weight_in_place():
+    arrays = initial_arrays(array_specs(make_trainer("odd").model), 0)
+    places = [array.unsafe_buffer_pointer() for array in arrays.values()]
+    doubled = jax.jit(lambda arrays: [2 * x for x in arrays], donate_argnums=0)([*arrays.values()])
+    assert {array.unsafe_buffer_pointer() for array in doubled} == set(places)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -6,6 +6,7 @@ stacked (`layers.0-31.mlp.up.kernel`). Outside formats and seeds know only canon
 """
 
 import hashlib
+import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from maxdeck.engine.layers.base import Draw
+from maxdeck.engine.layers.noise import normal_on_host
 from maxdeck.engine.layers.stack import label
 from maxdeck.kernels.low_precision import packed_weight
 
@@ -125,13 +127,40 @@ def initial_arrays(specs: Mapping[str, ArraySpec], seed: int) -> Arrays:
     def key_of(name: str) -> np.ndarray:
         return np.frombuffer(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "<u4")
 
-    recipes = {name: (spec.struct, spec.layer_shape, spec.mean, spec.std, spec.draw) for name, spec in specs.items()}
+    recipes = {
+        name: (spec.struct, spec.layer_shape, spec.mean, spec.std, spec.draw)
+        for name, spec in specs.items()
+        if not _is_quicker_on_host(spec)
+    }
     with ThreadPoolExecutor() as pool:  # They compile together, and run in an order that all hosts share.
         list(pool.map(lambda recipe: _initializer(*recipe), set(recipes.values())))
-    return {
-        name: _initializer(*recipes[name])(np.stack([*map(key_of, spec.canonical_names)]))
-        for name, spec in specs.items()
-    }
+
+    def first_values(name: str, spec: ArraySpec) -> Array:
+        keys = np.stack([*map(key_of, spec.canonical_names)])
+        return _initializer(*recipes[name])(keys) if name in recipes else _drawn_on_host(spec, keys)
+
+    return {name: first_values(name, spec) for name, spec in specs.items()}
+
+
+def _is_on_cpu(struct: jax.ShapeDtypeStruct) -> bool:
+    return next(iter(struct.sharding.device_set)).platform == "cpu"
+
+
+def _is_quicker_on_host(spec: ArraySpec) -> bool:
+    """Up to this size, a program for the shape would take longer to compile than to run."""
+    return _is_on_cpu(spec.struct) and not spec.draw and math.prod(spec.layer_shape) <= 2**24
+
+
+def _drawn_on_host(spec: ArraySpec, keys: np.ndarray) -> Array:
+    """The values of `_initializer`, to a rounding."""
+    layers, sharding = np.empty((len(keys), *spec.layer_shape), spec.struct.dtype), spec.struct.sharding
+    for index, key in enumerate(keys):
+        layers[index] = spec.mean + spec.std * normal_on_host(key, spec.layer_shape) if spec.std else spec.mean
+    values = layers.reshape(spec.struct.shape)
+    shared = jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+    # A step cannot update in place what shares NumPy's memory, and would hold it twice.
+    copies = jax.device_put([shard.data for shard in shared.addressable_shards], may_alias=False)
+    return jax.make_array_from_single_device_arrays(values.shape, sharding, copies)
 
 
 @cache
@@ -149,8 +178,8 @@ def _initializer(
     def stacked(keys: Array) -> Array:
         return jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype)
 
-    is_cpu = next(iter(struct.sharding.device_set)).platform == "cpu"  # LLVM would spend longer than the draw takes.
     keys = jax.ShapeDtypeStruct((struct.shape[0] if struct.shape != layer_shape else 1, 2), np.uint32)
     lowered = jax.jit(stacked, out_shardings=struct.sharding).lower(keys)
-    options: Any = {"xla_backend_optimization_level": 1} if is_cpu else None
+    # LLVM would spend longer than the draw takes.
+    options: Any = {"xla_backend_optimization_level": 1} if _is_on_cpu(struct) else None
     return lowered.compile(options)
