@@ -1,6 +1,8 @@
 """Saves that fail and are made again, a full disk under the log, and checkpoints on the host's own disk."""
 
 import asyncio
+import io
+import json
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from maxdeck.engine.checkpoints.quiet import quieten_orbax
 from maxdeck.engine.runs import log
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.sinks import patient
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.native import read_record
 from maxdeck.engine.train import setbacks
@@ -109,6 +112,34 @@ def test_events_wait_in_memory_while_the_disk_is_full(monkeypatch):
     events.emit("step", step=4)
     events.close()
     assert [event["step"] for event in read_events(RUN / "events")] == [*range(5)]
+
+
+def test_tensorboard_and_mlperf_lose_nothing_to_a_full_disk(monkeypatch):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    opened = patient.PatientFile.__init__
+
+    class Filling(io.FileIO):
+        """Takes part of a record, and then nothing for some tries."""
+
+        tries = 0
+
+        def write(self, data):
+            self.tries += 1
+            if 3 < self.tries < 8:
+                raise FULL
+            return super().write(data[:9] if self.tries == 3 else data)
+
+    def on_a_filling_disk(self, path):
+        opened(self, path)
+        self._file.close()
+        self._file = Filling(path, "a")
+
+    monkeypatch.setattr(patient.PatientFile, "__init__", on_a_filling_disk)
+    assert "switched off" not in maxdeck(*JOB, "steps=8", "enable_mlperf_logging=true").err
+    board = accumulator.EventAccumulator(str(RUN / "tensorboard")).Reload()
+    assert [point.value for point in board.Scalars("learning/loss")] == metrics("r")
+    keys = [json.loads(line.split(" ", 1)[1])["key"] for line in (RUN / "logs/mlperf.log").read_text().splitlines()]
+    assert keys[:4] == ["init_start", "seed", "max_steps", "global_batch_size"] and keys[-1] == "run_stop"
 
 
 def test_a_run_resumes_from_its_newest_tier_and_leaves_nothing_on_the_host():

@@ -7,6 +7,7 @@ from typing import Any
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.sinks.patient import PatientFile
 from maxdeck.engine.runs.summary import FINAL_STATES
 
 _START, _END, _POINT = "INTERVAL_START", "INTERVAL_END", "POINT_IN_TIME"
@@ -38,7 +39,7 @@ def hyperparameters(config: Config) -> dict[str, Any]:
 class MlperfSink:
     def __init__(self, run: RunFolder, config: Config) -> None:
         run.logs.mkdir(exist_ok=True)
-        self._file, self._config = (run.logs / "mlperf.log").open("a", buffering=1), config
+        self._file, self._config = PatientFile(run.logs / "mlperf.log"), config
         self._done, self._is_running, self._in_block = 0, False, False
 
     def __call__(self, event: Event) -> None:
@@ -80,4 +81,4 @@ class MlperfSink:
     def _write(self, time: float, kind: str, key: str, value: Any = None, **metadata: Any) -> None:
         metadata["samples_count"] = self._done * (self._config.batch.global_batch_size or 0)
         line = {"namespace": "", "time_ms": int(time * 1000), "event_type": kind, "key": key, "value": value}
-        self._file.write(f":::MLLOG {json.dumps(line | {'metadata': metadata})}\n")
+        self._file.write(f":::MLLOG {json.dumps(line | {'metadata': metadata})}\n".encode())

@@ -1,0 +1,29 @@
+"""A mirror's file, which outlasts a full disk as the event log does."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+
+BACKLOG_BYTES = 2**28
+
+
+class PatientFile:
+    """Appends. What finds no room waits in memory, and goes out with a later write."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self._backlog = path.open("ab", buffering=0), bytearray()
+
+    def write(self, data: bytes) -> None:
+        self._backlog += data
+        try:
+            while self._backlog:
+                del self._backlog[: self._file.write(bytes(self._backlog[: 2**20]))]
+            os.fsync(self._file.fileno())  # A mounted bucket uploads only then.
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(self._backlog) > BACKLOG_BYTES:
+                raise
+
+    def close(self) -> None:
+        with self._file, contextlib.suppress(OSError):
+            self.write(b"")
