@@ -226,6 +226,8 @@ SFT_DATA = "dataset_type: hf\nhf_path: a/b\ntrain_split: train_sft\nhf_eval_spli
     [
         (RL_DATA, "", "hf_path=a/b hf_name=main eval_split=test eval_steps=5"),
         (RL_DATA, "dataset_path=mine num_test_batches=0", "dataset_path=mine eval_interval=-1"),
+        (RL_DATA, "dataset_path=mine eval_split=test", "dataset_path=mine eval_split=test eval_steps=5"),
+        (RL_DATA.replace(": test", ": dev"), "dataset_path=mine", "dataset_path=mine eval_split=dev eval_steps=5"),
         (
             RL_DATA,
             "dataset_name=c/d",
@@ -236,7 +238,7 @@ SFT_DATA = "dataset_type: hf\nhf_path: a/b\ntrain_split: train_sft\nhf_eval_spli
         (SFT_DATA, "dataset_type=grain", "dataset_type=grain hf_path=a/b train_split=train_sft hf_eval_split=test_sft"),
         ("enable_mllog: false\nenable_mlperf_logging: true\n", "", "enable_mlperf_logging=true"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_data_is_named_as_in_maxtext(text, keys, expected):
     Path("theirs.yml").write_text(text)

@@ -46,7 +46,7 @@ def template_for(keys: Iterable[str]) -> str | None:
 
 
 def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
-    data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}))
+    data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}), overrides.keys())
     # MaxText's files, and so programs that read them, have 0 for "not set". Typed after `key=`, it is a mistake.
     unset = {name: "" for name in _ZERO_IS_UNSET if overrides.get(name) == 0}
     from_file, overrides = _our_spelling(from_file), _our_spelling({**overrides, **unset})

@@ -1,7 +1,7 @@
 """MaxText's keys and values that are not ours: renamed, without effect here, or not built."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -70,7 +70,7 @@ def in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def data_as_meant(settings: Mapping[str, Any]) -> dict[str, Any]:
+def data_as_meant(settings: Mapping[str, Any], typed: Collection[str] = ()) -> dict[str, Any]:
     """Changes to our keys, so that they name the data that MaxText would read. An empty value is the default."""
     given = _those_set(settings)
     changes = _without_unread_repository(given)
@@ -81,7 +81,10 @@ def data_as_meant(settings: Mapping[str, Any]) -> dict[str, Any]:
     # Its RL names a hub data set with the keys that elsewhere are TFDS's, whose names have a version after a colon.
     if is_rl and "dataset_name" in given and ":" not in given["dataset_name"]:
         changes |= {"dataset_name": "", "eval_dataset_name": "", "hf_name": given.get("hf_name", "")}
-        changes |= {"eval_split": ""} if has_own_data else _repository_of_rl(given)
+        if not has_own_data:
+            changes |= _repository_of_rl(given)
+        elif given.get("eval_split") == "test" and "eval_split" not in typed:  # rl.yml's, for the data set it names.
+            changes["eval_split"] = ""
     return changes
 
 
