@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from references import assert_stepped_as, save_chat_model, torch
 
+from maxdeck.engine.tools import frozen
 from support import ONE_PLAIN_STEP, assert_close, contents, maxdeck, metrics, refused, write_jsonl, write_sentences
 
 JOB = ["student_overrides.load_parameters_path=student", "dataset_path=data.jsonl", "max_target_length=24"]
@@ -117,6 +118,15 @@ def test_learned_maps_resume_and_leave_a_plain_model():
         maxdeck("convert", "whole", target, "--to", target, "--verify")
     maxdeck("inspect", "whole")
     maxdeck("distill", *JOB[1:], TEACHER, "load_parameters_path=whole", "steps=1")
+
+
+def test_a_student_that_starts_from_the_teacher_loads_it_once(monkeypatch):
+    both()
+    loads, load = [], frozen.load_weights
+    monkeypatch.setattr(frozen, "load_weights", lambda *given, **named: loads.append(1) or load(*given, **named))
+    keys = ["model_name=teacher", "learn_to_init_mode=true", "base_mlp_dim=16", "steps=2", "num_epoch=9", "run_name=a"]
+    maxdeck("distill", *JOB[1:], TEACHER, *keys)
+    assert len(loads) == 1 and len(metrics("a")) == 2
 
 
 def test_refusals():

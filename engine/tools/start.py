@@ -1,6 +1,6 @@
 """The state that a job starts from: its own newest whole checkpoint, another run's, loaded weights, or noise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jax import Array
@@ -31,8 +31,8 @@ from maxdeck.engine.train.saving import first_state, imported_state, restored_st
 from maxdeck.engine.train.step import TrainState
 
 
-def starting_state(job: Job, source: Source) -> TrainState:
-    """Also moves `source` to the matching place in the data."""
+def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays] | None = None) -> TrainState:
+    """Also moves `source` to the matching place in the data. `frozen` spares a second load of the teacher."""
     if job.own_checkpoints:
         return _resumed(job, job.own_checkpoints, source)
     if isinstance(job.full_state, MaxTextModel):
@@ -44,7 +44,7 @@ def starting_state(job: Job, source: Source) -> TrainState:
     if path := config.model.load_parameters_path:
         arrays = _loaded(job, (job.base and job.base.model) or stored_model(config, path)) | arrays
     if isinstance(job.trainer, ProjectingTrainer):
-        arrays = job.trainer.first_arrays(frozen_arrays(job))
+        arrays = job.trainer.first_arrays(frozen() if frozen else frozen_arrays(job))
     return first_state(
         job.trainer, arrays | initial_arrays({n: x for n, x in specs.items() if n not in arrays}, seed), seed
     )

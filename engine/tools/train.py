@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from maxdeck.engine.data.shared_feed import open_feed
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
+from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.objective import Objective
 from maxdeck.engine.parallel import hosts
@@ -80,7 +82,8 @@ class _Training:
                     return None
                 job = with_known(job)
                 source = stack.enter_context(contextlib.closing(_open_source(job)))
-                state = starting_state(job, source)
+                frozen = cache(partial(frozen_arrays, job))
+                state = starting_state(job, source, frozen)
                 state = rolled_back(job, state, source, rollback) if rollback else state
                 first = int(state.step)
                 batch = source.next(state) if first < (job.config.run.steps or 0) else None
@@ -91,7 +94,7 @@ class _Training:
                     log.emit("notice", text=text)
                 requests = Requests(signalled, inbox, log, Profiler(run, job.config.reporting, first, log), self.mirror)
                 log.chores += [inbox.collect, requests.answer_ctrl_c]
-                return _to_the_end(job, self.make_loop(job, source, requests), state, batch)
+                return _to_the_end(job, self.make_loop(job, source, requests, frozen()), state, batch)
             if rollback:
                 raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
             if not job.local_checkpoints:
@@ -100,13 +103,13 @@ class _Training:
         # The run's own folder has yet to get the last checkpoint.
         return self.attempt(config.updated(local_checkpoint_directory="", local_checkpoint_period=0), None)
 
-    def make_loop(self, job: Job, source: Source, requests: Requests) -> Loop:
+    def make_loop(self, job: Job, source: Source, requests: Requests, frozen: Arrays) -> Loop:
         config, layout, trainer, log = job.config, job.layout, job.trainer, requests.log
         meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
         files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
         record = job.checkpoint_record() | objective_record(self.objective)
         saver = Saver(self.run, config.checkpoint, trainer, record, files, log, self.mirror)
-        frozen, eval_step = frozen_arrays(job), jax.jit(trainer.eval_step)
+        eval_step = jax.jit(trainer.eval_step)
 
         def held_out(state: TrainState) -> Iterator[Any]:
             if isinstance(source, Rollouts):
