@@ -129,8 +129,8 @@ def test_tensorboard_and_mlperf_lose_nothing_to_a_full_disk(monkeypatch):
                 raise FULL
             return super().write(data[:9] if self.tries == 3 else data)
 
-    def on_a_filling_disk(self, path):
-        opened(self, path)
+    def on_a_filling_disk(self, path, **options):
+        opened(self, path, **options)
         self._file.close()
         self._file = Filling(path, "a")
 

@@ -1,48 +1,40 @@
 """TFRecord and ArrayRecord files, without TensorFlow. A record is a tf.train.Example, a JSON object or a text."""
 
 import json
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
-import google_crc32c
-
 from maxdeck.engine.data.documents import MAX_ROW_BYTES, Document, as_text, content_of, too_large
 from maxdeck.engine.data.spool import Span, Spool
 from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.storage.tfrecord import FOOTER, HEADER, masked_crc
 
-_HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 OPEN_ARRAY_RECORDS = 256
 
 
-def _masked_crc(data: bytes) -> int:
-    crc = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
-
-
 def _record_size(header: bytes) -> int | None:
-    size, crc = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, None)
-    return size if crc == _masked_crc(header[:8]) else None
+    size, crc = HEADER.unpack(header) if len(header) == HEADER.size else (0, None)
+    return size if crc == masked_crc(header[:8]) else None
 
 
 class TfRecordFile:
     """Each record is its size, that size's checksum, its bytes and theirs."""
 
     def __init__(self, stored: Span, field: str | None, spool: Spool) -> None:
-        is_plain = _record_size(stored.read(0, _HEADER.size)) is not None  # A size can look like gzip's mark.
+        is_plain = _record_size(stored.read(0, HEADER.size)) is not None  # A size can look like gzip's mark.
         self.span = stored if is_plain else spool.expand(stored)
         self._field, self._index = field, spool.new_index(stored.path)
         file, entries = self.span.as_file(), list[tuple[int, int, int]]()
-        while header := file.read(_HEADER.size):
+        while header := file.read(HEADER.size):
             size, number = _record_size(header), len(self._index) + len(entries)
-            if size is None or file.tell() + size + _FOOTER.size > self.span.size:
+            if size is None or file.tell() + size + FOOTER.size > self.span.size:
                 raise InputError(f"{self.where(number)} is damaged or cut short, or no TFRecord, plain or with GZIP.")
             if size > MAX_ROW_BYTES:
                 raise too_large(self.where(number))
             entries.append((file.tell(), size, number))
-            file.seek(size + _FOOTER.size, 1)
+            file.seek(size + FOOTER.size, 1)
             if len(entries) == 2**14:
                 self._index.extend(entries)
                 entries = []
@@ -54,8 +46,8 @@ class TfRecordFile:
 
     def __getitem__(self, index: int) -> Document:
         start, size, _ = self._index[index]
-        data = self.span.read(start, size + _FOOTER.size)
-        if _FOOTER.pack(_masked_crc(data[:size])) != data[size:]:
+        data = self.span.read(start, size + FOOTER.size)
+        if FOOTER.pack(masked_crc(data[:size])) != data[size:]:
             raise ValueError("its checksum is wrong. Fetch the file again")
         return Document(content_of(self._parse(data[:size]), self._field))
 

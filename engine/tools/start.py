@@ -24,15 +24,14 @@ from maxdeck.engine.storage.native import Checkpoint, MaxdeckModel, from_newest_
 from maxdeck.engine.storage.staging import move
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.adapters import restored_adapter, without_adapters
-from maxdeck.engine.tools.frozen import frozen_arrays
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.train.projection import ProjectingTrainer
 from maxdeck.engine.train.saving import first_state, imported_state, restored_state, stored_position
 from maxdeck.engine.train.step import TrainState
 
 
-def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays] | None = None) -> TrainState:
-    """Also moves `source` to the matching place in the data. `frozen` spares a second load of the teacher."""
+def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> TrainState:
+    """Also moves `source` to the matching place in the data. `frozen` gives the teacher's arrays, if it needs them."""
     if job.own_checkpoints:
         return _resumed(job, job.own_checkpoints, source)
     if isinstance(job.full_state, MaxTextModel):
@@ -44,7 +43,7 @@ def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays] | None
     if path := config.model.load_parameters_path:
         arrays = _loaded(job, (job.base and job.base.model) or stored_model(config, path)) | arrays
     if isinstance(job.trainer, ProjectingTrainer):
-        arrays = job.trainer.first_arrays(frozen() if frozen else frozen_arrays(job))
+        arrays = job.trainer.first_arrays(frozen())
     return first_state(
         job.trainer, arrays | initial_arrays({n: x for n, x in specs.items() if n not in arrays}, seed), seed
     )

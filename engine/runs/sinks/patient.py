@@ -5,21 +5,22 @@ import errno
 import os
 from pathlib import Path
 
-BACKLOG_BYTES = 2**28
+from maxdeck.engine.runs.log import BACKLOG_BYTES
 
 
 class PatientFile:
     """Appends. What finds no room waits in memory, and goes out with a later write."""
 
-    def __init__(self, path: Path) -> None:
-        self._file, self._backlog = path.open("ab", buffering=0), bytearray()
+    def __init__(self, path: Path, *, durable: bool = False) -> None:
+        self._file, self._backlog, self._durable = path.open("ab", buffering=0), bytearray(), durable
 
     def write(self, data: bytes) -> None:
         self._backlog += data
         try:
             while self._backlog:
-                del self._backlog[: self._file.write(bytes(self._backlog[: 2**20]))]
-            os.fsync(self._file.fileno())  # A mounted bucket uploads only then.
+                del self._backlog[: self._file.write(self._backlog)]
+            if self._durable:
+                os.fsync(self._file.fileno())
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(self._backlog) > BACKLOG_BYTES:
                 raise

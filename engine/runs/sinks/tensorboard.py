@@ -1,7 +1,6 @@
 """Mirrors the event log into TensorBoard's format, under MaxText's tags where it has them."""
 
 import socket
-import struct
 import sys
 import time
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any
 
 from maxdeck.engine.runs.events import Event, scalars
 from maxdeck.engine.runs.sinks.patient import PatientFile
+from maxdeck.engine.storage.tfrecord import framed
 
 # tensorboardX imports PyTorch wherever that is installed, for a type's name. That would cost a job seconds.
 sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 try:
     from tensorboardX.proto import event_pb2, summary_pb2
-    from tensorboardX.record_writer import masked_crc32c
 finally:
     if sys.modules["torch"] is None:
         del sys.modules["torch"]
@@ -37,7 +36,8 @@ _Summary: Any = vars(summary_pb2)["Summary"]
 class TensorBoardSink:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        self._file = PatientFile(folder / f"events.out.tfevents.{time.time():.3f}.{socket.gethostname()}")
+        path = folder / f"events.out.tfevents.{time.time():.3f}.{socket.gethostname()}"
+        self._file = PatientFile(path, durable=True)  # A mounted bucket uploads it only when it is synced.
         self._write(wall_time=time.time(), file_version="brain.Event:2")
 
     def __call__(self, event: Event) -> None:
@@ -57,7 +57,4 @@ class TensorBoardSink:
         self._file.close()
 
     def _write(self, **fields: Any) -> None:
-        """A TFRecord: the length and then the data, each with its checksum."""
-        data = _Event(**fields).SerializeToString()
-        parts = struct.pack("<Q", len(data)), data
-        self._file.write(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+        self._file.write(framed(_Event(**fields).SerializeToString()))

@@ -1,0 +1,17 @@
+"""A TFRecord's frame, which data files and TensorBoard's share: the size and then the bytes, each with a checksum."""
+
+import struct
+
+import google_crc32c
+
+HEADER, FOOTER = struct.Struct("<QI"), struct.Struct("<I")
+
+
+def masked_crc(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+
+
+def framed(data: bytes) -> bytes:
+    size = len(data)
+    return HEADER.pack(size, masked_crc(size.to_bytes(8, "little"))) + data + FOOTER.pack(masked_crc(data))
