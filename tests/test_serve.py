@@ -149,6 +149,7 @@ def test_refusals_have_openais_shape(server):
         ({}, {}, 400, "prompt"),
         ({"prompt": []}, {}, 400, "empty"),
         ({"prompt": [[1], [258]]}, {}, 400, "vocabulary"),
+        ({"prompt": [-1]}, {}, 400, "vocabulary"),
         ({"prompt": "a", "max_tokens": -1}, {}, 400, "max_tokens"),
         ({"prompt": "a", "max_tokens": CONTEXT}, {}, 400, "maximum context length is 4096"),
         ({"prompt": "a", "logit_bias": {"1": 5}}, {}, 400, "logit_bias is not supported"),

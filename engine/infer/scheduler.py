@@ -66,7 +66,8 @@ class Scheduler:
                 f"A prompt of {len(prompt)} tokens and {new} new ones do not fit the context of {length}. "
                 "Use less text or fewer new tokens, or raise max_target_length."
             )
-        if not 0 <= min(prompt) <= max(prompt) < (vocabulary := self.slots.model.shape.vocabulary):
+        vocabulary = self.slots.model.shape.vocabulary
+        if min(prompt) < 0 or max(prompt) >= vocabulary:
             raise InputError(
                 f"The prompt has a token outside the model's vocabulary. Ids run from 0 to {vocabulary - 1}."
             )
