@@ -14,9 +14,11 @@ from maxdeck.engine.errors import JobError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs import events, lease
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.liveness import is_alive
+from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage import buckets
 from maxdeck.engine.storage.files import write_atomically
-from maxdeck.engine.storage.lock import exclusive
+from maxdeck.engine.storage.lock import exclusive, in_use
 from maxdeck.engine.storage.staging import pieces_of, write_file
 
 UPLOAD_SECONDS = 2
@@ -101,7 +103,7 @@ class Mirror:
             except OSError as error:
                 if not self._failing:
                     notice(
-                        f"{self._run.path} is out of reach ({first_line(error)}). Training goes on, and so do tries."
+                        f"{self._run.path} is out of reach ({first_line(error)}). Training continues; uploads are retried."
                     )
                 self._failing.add(chore)
 
@@ -179,7 +181,9 @@ def held(run: RunFolder) -> Iterator[Mirror | None]:
     """Refuses a run that another job has."""
     with contextlib.ExitStack() as stack:
         if not run.host or run != run.local:  # A shared folder has one lock, which is the first host's.
-            stack.enter_context(exclusive(run.local.path, shown=run.path))
+            is_enforced = stack.enter_context(exclusive(run.local.path, shown=run.path))
+            if not is_enforced and run == run.local:
+                _refuse_if_live(run)
         mirror = None
         if buckets.in_bucket(run.path):
             with buckets.failures_as_bad_input(run.path, "write to"):
@@ -189,3 +193,11 @@ def held(run: RunFolder) -> Iterator[Mirror | None]:
                 stack.callback((mirror := Mirror(run, taken)).close)
                 mirror.open()
         yield mirror
+
+
+def _refuse_if_live(run: RunFolder) -> None:
+    """Without file locks, only the heartbeat in the event log shows that a job on another host has the run."""
+    watch = Watch(run).catch_up()
+    process = watch.summary.facts.process
+    if watch.is_live and process and is_alive(process) is None:
+        raise in_use(run.path, f"process {process.pid} on {process.host}, whose last heartbeat is under a minute old")
