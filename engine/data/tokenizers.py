@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.long_texts import WINDOW_CHARACTERS, Tokens, ids_in_windows, in_windows
 from maxdeck.engine.data.raw_tokenizers import RAW_FILE, read_raw_tokenizer
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
@@ -114,6 +115,8 @@ class HuggingFaceTokenizer:
         return self.inner.backend_tokenizer if is_plain else None
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
+        if not as_prompt and len(text) > WINDOW_CHARACTERS and getattr(self.inner, "is_fast", False):
+            return ids_in_windows(text, self._with_offsets)
         if not as_prompt and self._backend:
             return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         ids = self.inner.encode(text, add_special_tokens=as_prompt, verbose=False)
@@ -156,6 +159,12 @@ class HuggingFaceTokenizer:
     def pieces(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, and the characters that each stands for."""
         require_unicode(text)
+        if len(text) <= WINDOW_CHARACTERS:
+            return self._with_offsets(text)
+        runs = [*in_windows(text, self._with_offsets)]
+        return [token for ids, _ in runs for token in ids], [span for _, offsets in runs for span in offsets]
+
+    def _with_offsets(self, text: str) -> Tokens:
         found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if "offset_mapping" not in found:
             raise InputError("This tokenizer cannot place its tokens in a text. Name one that has a tokenizer.json.")
