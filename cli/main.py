@@ -32,6 +32,7 @@ from maxdeck.cli import (
     use,
     verify,
 )
+from maxdeck.cli.hidden_arguments import hide_secrets
 from maxdeck.cli.output import OutputDirectory, tell
 from maxdeck.cli.waiting import counted
 from maxdeck.cli.wizards import bringup, init
@@ -117,6 +118,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    arguments = hide_secrets(sys.argv[1:])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, quit_now)  # Until a job has something to save.
     gc.set_threshold(20_000)  # At Python's 700, collecting takes a fifth of the time that imports and tracing do.
@@ -124,4 +126,4 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if sys.stderr.isatty():
         downloads.display = counted
-    sys.exit(run(sys.argv[1:]))
+    sys.exit(run(arguments))

@@ -306,3 +306,24 @@ def test_quick_commands_import_nothing_heavy(arguments, code):
     found, modules = json.loads(output.splitlines()[-1])
     assert found == code
     assert not {"jax", "transformers", "textual", "orbax", "grain", "flax", "numpy"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["steps: 5\nsteps: 6", "architecture: {vocab_size: 9, vocab_size: 8}", "lora_rank: 4\nlora: {lora_rank: 8}"],
+)
+def test_a_repeated_key_is_refused(text):
+    Path("job.yml").write_text(text)
+    assert " twice" in refused("config", "show", "job.yml")
+
+
+def test_secrets_leave_the_command_line_and_still_arrive():
+    program = """
+import json, sys, psutil
+from maxdeck.cli.hidden_arguments import hide_secrets
+print(json.dumps([hide_secrets(sys.argv[1:]), psutil.Process().cmdline()[3:]]))
+"""
+    typed = ["steps=1", f"teacher_overrides.hf_access_token={TOKEN}", "--api-key", "one", "--api-key=two"]
+    received, shown_by_ps = json.loads(subprocess.check_output([sys.executable, "-c", program, *typed]))
+    assert received == typed
+    assert shown_by_ps == ["steps=1", "teacher_overrides.hf_access_token=***", "--api-key", "***", "--api-key=***"]

@@ -78,6 +78,7 @@ def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     settings = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path), textual=_TEXTUAL) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
+    _refuse_repeated_keys(settings, path)
     student = settings.get(STUDENT)
     # Their names are kept, since like key=value they win over a preset's shape.
     settings = ungrouped(settings) | ({STUDENT: [*student]} if isinstance(student, dict) else {})
@@ -92,3 +93,14 @@ def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if isinstance(student, dict) and isinstance(inherited.get(STUDENT), list):
         settings[STUDENT] += inherited[STUDENT]
     return inherited | settings
+
+
+def _refuse_repeated_keys(settings: dict[str, Any], path: Path) -> None:
+    """Refuses a key that has different values inside and outside a group, as `lora_rank` and `lora.lora_rank`."""
+    seen: dict[str, Any] = {}
+    for written, value in settings.items():
+        if written.partition(".")[0] == STUDENT:  # Its keys exist to override the file's others.
+            continue
+        for name, given in ungrouped({written: value}).items():
+            if seen.setdefault(name, given) != given:
+                raise InputError(f"{path} has {name} twice, inside and outside its group. Remove one.")

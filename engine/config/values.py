@@ -5,7 +5,6 @@ both mean what they say. YAML 1.1 would make the first a number and the second a
 """
 
 import re
-from collections import Counter
 from collections.abc import Container
 from typing import Any
 
@@ -40,9 +39,9 @@ def spelled(value: Any) -> Any:
 
 
 def parse_yaml(text: str, origin: str, *, strict: bool = False, textual: Container[str] = ()) -> Any:
-    """Plain data from YAML. Tags construct nothing, and aliases cannot expand without end.
+    """Plain data from YAML. Tags construct nothing, aliases cannot expand without end, and no key may be repeated.
 
-    What the `textual` keys hold counts as top-level. If `strict`, every scalar stays text, and no name may be repeated.
+    What the `textual` keys hold counts as top-level. If `strict`, every scalar stays text.
     """
     budget = iter(range(MAX_YAML_NODES))
 
@@ -50,13 +49,15 @@ def parse_yaml(text: str, origin: str, *, strict: bool = False, textual: Contain
         if next(budget, None) is None or depth > 32:
             raise InputError(f"{origin} expands to over {MAX_YAML_NODES:,} values or 32 levels. Remove its aliases.")
         if isinstance(node, yaml.MappingNode):
-            found = {}
+            found: dict[str, Any] = {}
             for key, value in node.value:
+                if str(key.value) in found:
+                    raise InputError(
+                        f"{origin} has {key.value} twice in one place, the second time on line "
+                        f"{key.start_mark.line + 1}. Rename or remove one."
+                    )
                 is_textual = level == 0 and str(key.value) in textual
                 found[str(key.value)] = convert(value, depth + 1, 0 if is_textual else level + 1)
-            if strict and len(found) < len(node.value):
-                repeated = Counter(str(name.value) for name, _ in node.value).most_common(1)[0][0]
-                raise InputError(f"{origin} has {repeated} twice in one place. Rename or remove one.")
             return found
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1, level + 1) for item in node.value]
