@@ -226,6 +226,29 @@ def test_a_bad_row_on_one_host_stops_all_after_a_save():
     assert "On host1: data.jsonl, line 404" in error and (RUN / f"checkpoints/{len(metrics('r')) - 1}").exists()
 
 
+FAILING_EVALUATION = """
+from maxdeck.engine.data.dataset import Dataset
+from maxdeck.engine.errors import InputError
+
+def failing(self, original=Dataset.evaluation_batches):
+    yield next(original(self))
+    raise InputError("the disk failed")
+
+Dataset.evaluation_batches = failing
+"""
+
+
+def test_a_data_error_on_one_host_during_evaluation_stops_all_after_a_save():
+    keys = ["steps=9", "eval_interval=3", "eval_dataset_path=data.jsonl"]
+    maxdeck("train", *JOB, "steps=1")  # A resumed job does not evaluate before its first step.
+    Path("one").mkdir()
+    Path("one/sitecustomize.py").write_text(FAILING_EVALUATION)
+    path = os.pathsep.join(filter(None, ["one", os.environ.get("PYTHONPATH")]))
+    codes, errors = by_hand(keys, keys, env=os.environ | {"PYTHONPATH": path})
+    assert codes == [2, 2] and "On host1: the disk failed" in errors[0], errors
+    assert (RUN / "checkpoints/2").exists()
+
+
 @pytest.mark.slow
 def test_all_fall_back_when_one_host_meets_a_damaged_shard():
     in_a_process("launch", "local", *JOB, "steps=4", "checkpoint_period=2", timeout=600)

@@ -1,6 +1,8 @@
 """A feed whose streams several hosts or workers read. Each host reads only those that fill its own devices' rows."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from maxdeck.engine.data.batches import Batches
 from maxdeck.engine.data.dataset import Dataset
@@ -11,6 +13,8 @@ from maxdeck.engine.data.workers import WorkerBatches
 from maxdeck.engine.errors import InputError, LoaderError
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
+
+T = TypeVar("T")
 
 
 def open_feed(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, microbatches: int) -> Feed:
@@ -42,11 +46,9 @@ class SharedFeed(Feed):
         except (InputError, LoaderError) as error:
             if hosts.count() == 1:
                 raise
-            batch, news = None, {"error": str(error), "is_bad_input": isinstance(error, InputError)}
-        heard = hosts.exchange(news | self._news() or None)
-        for host, told in heard.items():
-            if "error" in told:
-                raise (InputError if told["is_bad_input"] else LoaderError)(f"On host{host}: {told['error']}")
+            batch, news = None, _as_message(error)
+        heard = hosts.exchange(news | self._news() or None, topic="data")
+        _raise_first_error(heard)
         self._epoch = max([self._epoch, *(told.get("epoch", 0) for told in heard.values())])
         self._bad_rows |= {host: told["bad_rows"] for host, told in heard.items() if "bad_rows" in told}
         if (most := max(self._skipped(), default=0)) > self._max_bad_rows > 0:
@@ -73,4 +75,42 @@ class SharedFeed(Feed):
 
 def whole_position(position: Position) -> Position:
     """Every stream's cursor, as one host would store it."""
-    return to_store(merged([*hosts.exchange(position).values()])) if "streams" in position else position
+    return (
+        to_store(merged([*hosts.exchange(position, topic="data position").values()]))
+        if "streams" in position
+        else position
+    )
+
+
+@contextmanager
+def sharing_data_errors() -> Iterator[None]:
+    """Raises one host's data error on every host, so that all of them go on to save together."""
+    message = None
+    try:
+        yield
+    except (InputError, LoaderError) as error:
+        if hosts.count() == 1:
+            raise
+        message = _as_message(error)
+    _raise_first_error(hosts.exchange(message, topic="data error"))
+
+
+def read_together(items: Iterable[T]) -> Iterator[T]:
+    """Yields each item once every host has read it, so that no host enters a collective that another will miss."""
+    remaining = iter(items)
+    while True:
+        with sharing_data_errors():
+            item = next(remaining, None)
+        if item is None:
+            return
+        yield item
+
+
+def _as_message(error: InputError | LoaderError) -> dict[str, Any]:
+    return {"error": str(error), "is_bad_input": isinstance(error, InputError)}
+
+
+def _raise_first_error(heard: dict[int, dict[str, Any]]) -> None:
+    for host, told in heard.items():
+        if "error" in told:
+            raise (InputError if told["is_bad_input"] else LoaderError)(f"On host{host}: {told['error']}")

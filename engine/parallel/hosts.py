@@ -97,19 +97,28 @@ def _reason(host: int, message: dict[str, Any]) -> str:
     return f"host{host} failed: {message['failure']}"
 
 
-def exchange(value: Any = None, channel: str = "main") -> dict[int, Any]:
-    """Each host's value, as JSON, by its number; None is left out. Another thread needs a channel of its own."""
+def exchange(value: Any = None, channel: str = "main", *, topic: str = "") -> dict[int, Any]:
+    """Returns each host's value, as JSON, by its number; None is left out. Another thread needs its own channel.
+
+    `topic` labels the call, so that a host never takes the message of another call for one of this.
+    """
     if count() == 1:
         return {} if value is None else {0: value}
-    messages = _gather(None if value is None else {"value": value}, channel)
+    messages = _gather(None if value is None else {"value": value, "topic": topic}, channel)
     for host, message in messages.items():
         if "failure" in message:
             raise HostFailedError(_reason(host, message))
+    for host, message in messages.items():
+        if message["topic"] != topic:
+            raise JobError(
+                f"The hosts are out of step: host{host} sent {message['topic']!r} while host{index()} waited for "
+                f"{topic!r}. The same command resumes from the newest checkpoint."
+            )
     return {host: message["value"] for host, message in messages.items()}
 
 
-def from_first(value: Any, channel: str = "main") -> Any:
-    return exchange(value if is_first() else None, channel).get(0)
+def from_first(value: Any, channel: str = "main", *, topic: str = "") -> Any:
+    return exchange(value if is_first() else None, channel, topic=topic).get(0)
 
 
 @contextlib.contextmanager
@@ -120,9 +129,9 @@ def failing_together(
     try:
         yield
     except kind as error:
-        exchange(first_line(error), channel)
+        exchange(first_line(error), channel, topic="errors")
         raise
-    for host, text in exchange(None, channel).items():
+    for host, text in exchange(None, channel, topic="errors").items():
         raise as_error(f"host{host} failed: {text}")
 
 

@@ -23,11 +23,13 @@ def plan_same_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     job = plan_job(config, run, mesh, local)
     if hosts.count() == 1:
         return job
-    first = hosts.from_first(_identity(job))
+    first = hosts.from_first(_identity(job), topic="job")
     given, changes = config.flat(), differences(first, _identity(job))
     if chosen := {name: first[name] for name in _MEASURED_CHOICES if name in changes and given[name] is None}:
         job = plan_job(config.updated(**chosen), run, mesh, local)
-    for host, changed in hosts.exchange(listed(differences(first, _identity(job))) or None).items():
+    for host, changed in hosts.exchange(
+        listed(differences(first, _identity(job))) or None, topic="job differences"
+    ).items():
         raise InputError(
             f"host{host} has another job than host0 ({changed}). Give every host the same command, files and version."
         )

@@ -11,7 +11,7 @@ import jax
 from maxdeck.engine import notices
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import Source, to_devices
-from maxdeck.engine.data.shared_feed import open_feed
+from maxdeck.engine.data.shared_feed import open_feed, read_together, sharing_data_errors
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
@@ -113,9 +113,9 @@ class _Training:
 
         def held_out(state: TrainState) -> Iterator[Any]:
             if isinstance(source, Rollouts):
-                return source.held_out(state)
-            batches = (to_devices(batch, layout, trainer.microbatches) for batch in job.dataset.evaluation_batches())
-            return (eval_step(state, frozen, batch) for batch in batches)
+                return read_together(source.held_out(state))
+            batches = read_together(job.dataset.evaluation_batches())
+            return (eval_step(state, frozen, to_devices(batch, layout, trainer.microbatches)) for batch in batches)
 
         if isinstance(source, Rollouts):
             source.log_samples(log)
@@ -124,9 +124,17 @@ class _Training:
         return Loop(steps, trainer, frozen, source, log, meter, evaluator, saver, requests.profiler, requests)
 
 
+class _SharedRollouts(Rollouts):
+    """A reward that fails on one host stops every host at the same step."""
+
+    def next(self, state: TrainState) -> Any | None:
+        with sharing_data_errors():
+            return super().next(state)
+
+
 def _open_source(job: Job) -> Source:
     if job.config.rl.use_rl:
-        return Rollouts(job)
+        return _SharedRollouts(job)
     return open_feed(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
 
 

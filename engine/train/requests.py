@@ -56,7 +56,7 @@ class Requests:
 
     def _agreed(self, requests: list[Request]) -> list[Request]:
         number = self.signalled.signal_number
-        heard = hosts.exchange((requests, number) if requests or number else None).values()
+        heard = hosts.exchange((requests, number) if requests or number else None, topic="requests").values()
         for theirs in filter(None, (theirs for _, theirs in heard)):
             self.stop.note_signal(theirs)
         return [Request(*request) for asked, _ in heard for request in asked]
