@@ -18,11 +18,11 @@ def hide_secrets(arguments: list[str]) -> list[str]:
     if hidden := os.environ.pop(_VARIABLE, None):  # Removed, so that child processes do not inherit it.
         return json.loads(hidden)
     masked = [_masked(argument, previous) for previous, argument in zip(["", *arguments], arguments, strict=False)]
-    if masked == arguments:
-        return arguments
-    interpreter_arguments = sys.orig_argv[1 : -len(arguments)]
-    environment = os.environ | {_VARIABLE: json.dumps(arguments)}
-    os.execve(sys.executable, [sys.executable, *interpreter_arguments, *masked], environment)
+    if masked != arguments:
+        interpreter_arguments = sys.orig_argv[1 : -len(arguments)]
+        environment = os.environ | {_VARIABLE: json.dumps(arguments)}
+        os.execve(sys.executable, [sys.executable, *interpreter_arguments, *masked], environment)
+    return arguments
 
 
 def _masked(argument: str, previous: str) -> str:

@@ -119,7 +119,7 @@ def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> N
         devices = open_devices(config.hardware)
         from maxdeck.engine.tools.train import train
 
-        signal_number = train(config, run, devices, [progress, keep_sample], mirror)
+        run, signal_number = train(config, run, devices, [progress, keep_sample], mirror)
     code = 128 + signal_number if signal_number else 0
     if run.host:  # The first host tells how it ended.
         raise typer.Exit(code)

@@ -274,6 +274,20 @@ def test_a_lease_from_another_host(bucket, monkeypatch):
     assert len(winners) == 1 and winners[0].renew() and not first.renew()
 
 
+@pytest.mark.parametrize("server", ["gs"], indirect=True)
+def test_a_job_whose_run_is_deleted_from_the_bucket_saves_there_again(bucket, monkeypatch):
+    next_batch = loop.Loop.next_batch
+
+    def delete_the_run(self, state):
+        if int(state.step) == 3:
+            buckets.remove(any_path(f"{bucket}/r"))
+        return next_batch(self, state)
+
+    monkeypatch.setattr(loop.Loop, "next_batch", delete_the_run)
+    assert "was deleted while the job ran" in maxdeck(*job(bucket, "async_checkpointing=false", steps=4)).err
+    assert saved(f"{bucket}/r") == ["3"] and len(metrics(f"{bucket}/r")) == 4
+
+
 @only_s3
 def test_a_job_that_lost_its_lease_saves_nothing(bucket, monkeypatch):
     fingerprints = tiers.fingerprints

@@ -327,3 +327,18 @@ print(json.dumps([hide_secrets(sys.argv[1:]), psutil.Process().cmdline()[3:]]))
     received, shown_by_ps = json.loads(subprocess.check_output([sys.executable, "-c", program, *typed]))
     assert received == typed
     assert shown_by_ps == ["steps=1", "teacher_overrides.hf_access_token=***", "--api-key", "***", "--api-key=***"]
+
+
+def test_post_training_starts_from_the_weights_of_the_model_that_model_name_names():
+    def start(template, *keys):
+        return shown(template, "model_name=model", *keys)["load_parameters_path"]
+
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(shown("model_name=gpt2")["architecture"]))
+    assert start("sft") == ""
+    Path("model/model.safetensors").touch()
+    teacher = "teacher_overrides.load_parameters_path=model"
+    assert start("sft") == start("dpo") == start("rl") == start("base", "enable_lora=true") == "model"
+    assert start("distillation", teacher) == "model"
+    assert start("base") == start("sft", "load_parameters_path=none") == ""
+    assert start("distillation", teacher, "base_num_decoder_layers=2") == ""

@@ -357,7 +357,14 @@ def test_a_full_sized_step_lowers_for_a_tpu(preset, of_the_tower, monkeypatch):
 def test_a_tiny_model_learns_to_name_shapes_from_their_images_alone(name, monkeypatch):
     save_media_model(name, vision_config={"hidden_size": 32})
     seen, unseen = draw_shapes("seen", 1500, 0), draw_shapes("unseen", 60, 1)
-    keys = ["model_name=model", "max_target_length=48", "global_batch_size=16", "steps=400", "learning_rate=3e-3"]
+    keys = [
+        "model_name=model",
+        "load_parameters_path=none",
+        "max_target_length=48",
+        "global_batch_size=16",
+        "steps=400",
+        "learning_rate=3e-3",
+    ]
     keys += ["use_multimodal=true", "freeze_vision_encoder_params=false", "dtype=float32", "eval_interval=-1"]
     keys += ["max_media_tokens_per_seq=9", "max_image_tokens=9"]
     maxdeck("sft", *keys, f"dataset_path={write_jsonl('seen.jsonl', seen)}", "run_name=r")

@@ -1,5 +1,6 @@
 """Steps that go wrong: skipping them, giving up, rolling back, and the watchdog."""
 
+import shutil
 import statistics
 import threading
 import time
@@ -13,7 +14,7 @@ import pytest
 from data_files import write_ids
 from maxdeck.engine.config.recovery import RecoveryConfig
 from maxdeck.engine.data.shared_feed import SharedFeed
-from maxdeck.engine.storage.native import read_record
+from maxdeck.engine.storage.native import read_record, seal_record
 from maxdeck.engine.train import guard
 from support import TINY, maxdeck, metrics, refused
 
@@ -100,6 +101,22 @@ def test_it_gives_up_across_a_resume_or_rolls_back_and_passes_over_the_batches(p
     maxdeck(*command, "steps=20", "max_rollbacks=2")
     assert batches() == [*range(9), *range(11, 22)]
     assert "must be less" in refused(*command, "max_skipped_steps=8")
+
+
+@pytest.mark.parametrize("source", ["record", "log"])
+def test_a_branch_that_turns_the_guard_on_inherits_the_history(source):
+    write_ids("a.jsonl", [[POISON + n % 50 for n in range(30)] if 52 <= row < 56 else [5] * 30 for row in range(80)])
+    job = ["train", *TINY, "dataset_path=a.jsonl", "enable_data_shuffling=false", "learning_rate_schedule_steps=99"]
+    job += ["warmup_steps_fraction=0"]
+    maxdeck(*job, "run_name=r", "steps=12")
+    checkpoint = Path("runs/r/checkpoints/11")
+    if source == "record":
+        shutil.rmtree("runs/r/events")
+    else:
+        (checkpoint / "maxdeck.json").write_bytes(seal_record(read_record(checkpoint) | {"recent_steps": {}}))
+    guarded = ["skip_step_on_spikes=true", "skip_step_interval=8", "skip_step_scaling_factor=3"]
+    maxdeck(*job, *guarded, "run_name=branch", "steps=15", f"load_full_state_path={checkpoint}")
+    assert metrics("branch", "skipped") == [0, 1, 0]
 
 
 def test_the_watchdog_says_where_a_step_hangs(monkeypatch):

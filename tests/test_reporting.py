@@ -1,6 +1,7 @@
 """What a real job tells: alerts, traces, and the mirrors of its log."""
 
 import json
+import shutil
 import sys
 import time
 import types
@@ -81,22 +82,26 @@ def test_a_request_left_for_an_earlier_attempt_is_ignored():
     assert len(metrics("r")) == 4 and not Path("runs/r/control/stop").exists()
 
 
-@pytest.mark.parametrize("is_saving", [True, False])
-def test_a_job_whose_folder_is_moved_leaves_the_next_run_of_that_name_alone(monkeypatch, is_saving):
+@pytest.mark.parametrize(("fate", "saved_in"), [("moved", "moved"), ("deleted", "r"), ("replaced", "r-recovered")])
+def test_a_job_whose_folder_disappears_finishes_and_says_where_it_saved(monkeypatch, fate, saved_in):
     next_batch = Loop.next_batch
 
-    def replace_the_folder(loop, state):
-        if not Path("runs/moved").exists():
+    def take_the_folder(loop, state):
+        if int(state.step) == 2:
             Path("runs/r").rename("runs/moved")
-            Path("runs/r/events/host0").mkdir(parents=True)
-            Path("runs/r/events/host0/0000-0000.jsonl").write_text("another run's\n")
+            if fate != "moved":
+                shutil.rmtree("runs/moved")
+            if fate != "deleted":
+                Path("runs/r/events/host0").mkdir(parents=True)
+                Path("runs/r/events/host0/0000-0000.jsonl").write_text("another run's\n")
         return next_batch(loop, state)
 
-    monkeypatch.setattr(Loop, "next_batch", replace_the_folder)
-    monkeypatch.setattr("maxdeck.engine.runs.log.DISPLACED_SECONDS", 1000 if is_saving else 0)
-    result = maxdeck(*JOB, "steps=1_000_000", f"enable_checkpointing={is_saving}", "checkpoint_period=3", code=1)
-    assert "moved or deleted" in result.err and [path.name for path in Path("runs/r").iterdir()] == ["events"]
-    assert Watch(RunFolder(Path("runs/moved"))).catch_up().state == "failed"
+    monkeypatch.setattr(Loop, "next_batch", take_the_folder)
+    result = maxdeck(*JOB, "steps=6", "enable_checkpointing=true", "checkpoint_period=4")
+    assert "moved or deleted" in result.err and f"runs/{saved_in} has done 6 step(s)" in result.out
+    assert Path(f"runs/{saved_in}/checkpoints/5").is_dir() and len(metrics(saved_in)) == 6
+    assert fate == "deleted" or [path.name for path in Path("runs/r").iterdir()] == ["events"]
+    assert "already finished" in maxdeck("train", f"runs/{saved_in}/config.yml").err
 
 
 def test_mlperf_s_lines():

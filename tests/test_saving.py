@@ -19,6 +19,7 @@ from maxdeck.engine.runs.sinks import patient
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.native import read_record
 from maxdeck.engine.train import setbacks
+from maxdeck.engine.train.save_timer import SaveTimer
 from support import TESTS, TINY, forget_the_end, maxdeck, metrics, refused, write_sentences
 
 RUN = Path("runs/r")
@@ -194,3 +195,41 @@ def test_two_processes_killed_in_a_step_a_restore_and_a_save_end_as_if_left_alon
     command = [sys.executable, "-P", TESTS.parent / "benchmarks/faults.py", "kills", "here", "--kills", "3"]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=900)
     assert done.returncode == 0 and "are the same" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_timed_save_is_due_after_the_interval_unless_it_would_cost_over_two_percent():
+    now = [0.0]
+    timer = SaveTimer(600, lambda: now[0])
+    for cost, wait in [(1, 600), (30, 1500)]:
+        with timer.measuring():
+            now[0] += cost
+        now[0] += wait - 1
+        assert not timer.is_due
+        now[0] += 2
+        assert timer.is_due
+    assert not SaveTimer(0, lambda: now[0]).is_due
+
+
+def test_only_the_newest_two_timed_saves_are_kept_unless_an_adapter_needs_one(monkeypatch):
+    monkeypatch.setattr(SaveTimer, "is_due", True)
+    job = [*JOB, "checkpoint_period=3", "async_checkpointing=false"]
+    cut_short(*job, "steps=7")
+    assert saved() == ["3", "4", "5", "6"]
+    adapter = ["load_parameters_path=runs/r/checkpoints/5", "enable_lora=true", "eval_interval=-1"]
+    maxdeck(*JOB, *adapter, "run_name=adapter", "steps=1")
+    assert "Resuming at step 7" in maxdeck(*job, "steps=12").err
+    assert saved() == ["10", "11", "3", "5", "6", "8", "9"]
+
+
+def test_a_folder_that_is_moved_during_the_last_save_still_gets_it(monkeypatch):
+    write = writer.write_atomically
+
+    def move_and_write(path, data):
+        if not Path("runs/moved").exists():
+            RUN.rename("runs/moved")
+        write(path, data)
+
+    monkeypatch.setattr(writer, "write_atomically", move_and_write)
+    monkeypatch.setattr(setbacks, "FIRST_PAUSE_SECONDS", 0)
+    assert "runs/moved has done 2" in maxdeck(*JOB, "steps=2").out
+    assert [path.name for path in Path("runs/moved/checkpoints").iterdir()] == ["1"]

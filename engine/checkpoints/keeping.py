@@ -1,49 +1,77 @@
-"""Which of a run's checkpoints are kept: the newest, every nth, and the best."""
+"""The retention policy: which of a run's checkpoints are kept."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import entries, write_whole
 from maxdeck.engine.storage.native import Checkpoint, read_record, saved_steps
 from maxdeck.engine.storage.staging import discard
 
+TIMED_CHECKPOINTS_KEPT = 2
+_PINS = "pinned"  # A folder beside `checkpoints`, with an empty file for each step.
 
-def _steps_to_keep(steps: Sequence[int], config: CheckpointConfig, metric: Callable[[int], float | None]) -> set[int]:
-    """For a config that sets max_num_checkpoints_to_keep."""
-    newest = sorted(steps)[-config.max_num_checkpoints_to_keep :]
-    periodic = [step for step in steps if config.checkpoint_keep_period and step % config.checkpoint_keep_period == 0]
-    measured = ((metric(step), step) for step in (steps if config.keep_best_checkpoints else ()))
-    ranked = sorted((value, step) for value, step in measured if value is not None and math.isfinite(value))
-    return {*newest, *periodic, *(step for _, step in ranked[: config.keep_best_checkpoints])}
+
+class _Facts(NamedTuple):
+    metric: float | None = None
+    is_timed: bool = False
 
 
 class Keeper:
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self._folder, self._config = folder, config
-        self._metric = cache(self._read_metric)
+        self._facts = cache(self._read_facts)
 
     def prune(self) -> None:
         """Deletes nothing unless one of those that stay is seen to be whole."""
-        if self._config.max_num_checkpoints_to_keep < 0:
-            return
         try:
             folders = {int(folder.name): folder for folder in saved_steps(self._folder)}
-            kept = _steps_to_keep(list(folders), self._config, self._metric)
+            kept = self._steps_to_keep(sorted(folders))
             if kept != folders.keys() and any(is_whole(folders[step]) for step in sorted(kept, reverse=True)):
                 for step in folders.keys() - kept:
                     discard(folders[step])
         except (OSError, InputError) as error:  # The next save tries again.
             notice(f"Could not delete old checkpoints in {self._folder}: {first_line(error)}")
 
-    def _read_metric(self, step: int) -> float | None:
+    def _steps_to_keep(self, steps: Sequence[int]) -> set[int]:
+        config = self._config
+        timed = [step for step in steps if self._facts(step).is_timed]
+        regular = [step for step in steps if not self._facts(step).is_timed]
+        pins = entries(self._folder.parent / _PINS) if timed else {}
+        kept = {step for step in timed if str(step) in pins}
+        if config.checkpoint_keep_period:
+            kept |= {step for step in steps if step % config.checkpoint_keep_period == 0}
+        limit = config.max_num_checkpoints_to_keep
+        if limit < 0:
+            return kept | {*regular, *timed[-TIMED_CHECKPOINTS_KEPT:]}
+        # A timed checkpoint displaces no other, and goes once `limit` newer ones exist.
+        kept |= {*regular[-limit:]} | ({*timed[-TIMED_CHECKPOINTS_KEPT:]} & {*steps[-limit:]})
+        measured = ((self._facts(step).metric, step) for step in regular)
+        ranked = sorted((value, step) for value, step in measured if value is not None and math.isfinite(value))
+        return kept | {step for _, step in ranked[: config.keep_best_checkpoints]}
+
+    def _read_facts(self, step: int) -> _Facts:
         with suppress(DamagedCheckpointError):
-            return read_record(self._folder / str(step)).get("metrics", {}).get(self._config.best_checkpoint_metric)
-        return None
+            record = read_record(self._folder / str(step))
+            metric = record.get("metrics", {}).get(self._config.best_checkpoint_metric)
+            return _Facts(metric, record.get("timed", False))
+        return _Facts()
+
+
+def pin(checkpoint: Path) -> None:
+    """Keeps a timed checkpoint from being deleted by its run, because something depends on it."""
+    if checkpoint.parent.name != "checkpoints":
+        return
+    try:
+        write_whole(checkpoint.parent.parent / _PINS / checkpoint.name, b"")
+    except OSError as error:
+        notice(f"{checkpoint} is a timed checkpoint that its run may delete ({first_line(error)}). Keep a copy of it.")
 
 
 def is_whole(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,11 +23,17 @@ from maxdeck.engine.storage.staging import UNFINISHED, copy_files, discard, stag
 
 
 class RunTier:
-    """For a bucket the draft is in the run's spool, and is uploaded with its record last."""
+    """For a bucket the draft is in the run's spool, and is uploaded with its record last.
+
+    `is_in_place` returns whether the run's folder is still at its path.
+    """
 
     channel, is_shared = CHANNEL, True
 
-    def __init__(self, run: RunFolder, config: CheckpointConfig, mirror: Mirror | None) -> None:
+    def __init__(
+        self, run: RunFolder, config: CheckpointConfig, mirror: Mirror | None, is_in_place: Callable[[], bool]
+    ) -> None:
+        self._is_in_place = is_in_place
         self._drafts, self._mirror = run.local.checkpoints.resolve(), mirror
         self.folder = run.checkpoints if mirror else self._drafts
         self._keeper, self._is_tidy = Keeper(self.folder, config), True
@@ -43,6 +50,8 @@ class RunTier:
         target, was_tidy = self.folder / str(record["step"]), self._is_tidy
         self._is_tidy = False
         with hosts.failing_together(Exception, OSError, self.channel):
+            if hosts.is_first() and not self._is_in_place():  # Part of the draft may have gone with the folder.
+                raise OSError("the run's folder was moved or deleted")
             written = _seal(draft, record) if hosts.count() == 1 else 0
             if self._mirror and hosts.is_first():
                 self._mirror.before_saving()

@@ -18,14 +18,16 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path
 from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
-from maxdeck.engine.storage.models import StoredModel, find_model, require_model
+from maxdeck.engine.storage.models import StoredModel, find_model, require_model, unread_format
 from maxdeck.engine.storage.native import MaxdeckModel, saved_model
+from maxdeck.engine.storage.pipelines import TRANSFORMER
 
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
 _MODEL_KEYS = {"model_name", "load_parameters_path", "load_full_state_path", "architecture", "model_file"}
 _FREE_TEXT = ("run_name", "prompt", "system_prompt")  # Where "none" is a word like any other.
 _ZERO_IS_UNSET = ("lora_rank", "lora_alpha")
+_SIZE_KEYS = {*(name for name in shape.SHAPE_KEYS if name.startswith("base_")), "head_dim", "vocab_size"}
 _DATA_KEYS = {*DATA_KEYS, "dataset_type", "grain_train_files"}
 
 
@@ -64,6 +66,8 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
     unknown = [name for name in foreign if name not in maxtext.known_keys()]
     problems += [_unknown_key(name) for name in unknown]
     try:
+        if str(settings.get("load_parameters_path", "")).strip().lower() != "none":
+            config = _with_named_weights(config, overridden)
         config = _with_shape(config, overridden, dotted, foreign, may_download=not problems)
         family = shape.preset_file_of(config.model.architecture)
         used = {*unknown, *family_keys.spellings(config.model.architecture)} if foreign else set()
@@ -159,6 +163,37 @@ def _validate(settings: Settings) -> tuple[Config, list[str]]:
                 problems[name] = f"{name}={'***' if name in SECRETS else given[name]} {reason}."
             sections[title] = SECTIONS[title](**{name: given[name] for name in given if name not in problems})
     return Config(**sections), list(problems.values())
+
+
+def _with_named_weights(config: Config, overridden: set[str]) -> Config:
+    """Starts post-training from the weights of the model that model_name names, if no other key gives weights."""
+    model, distill = config.model, config.distill
+    is_post_training = config.data.is_chat or config.rl.use_rl or config.lora.enable_lora or distill.is_on
+    has_start = model.load_parameters_path or config.checkpoint.load_full_state_path or distill.learn_to_init_mode
+    is_stored_config = model.architecture and "model_name" not in overridden
+    if not is_post_training or has_start or is_stored_config or not model.model_name:
+        return config
+    if distill.is_on and overridden & _SIZE_KEYS:  # A student of another size cannot take the weights.
+        return config
+    if shape.find_preset(model.model_name):
+        return config
+    with suppress(InputError):  # Reported where the shape is read.
+        found = find_model(model.model_name, config.run.base_output_directory)
+        if resumed := named_run_model(config):
+            if not resumed.record()["config"]["load_parameters_path"]:
+                return config  # The run began from random weights, and continues as it began.
+        elif found is None or (isinstance(found, HuggingFaceModel) and not _may_have_weights(found)):
+            return config
+        return config.updated(load_parameters_path=model.model_name)
+    return config
+
+
+def _may_have_weights(model: HuggingFaceModel) -> bool:
+    """Weights in a format that is not read count too, so that they are refused by name."""
+    if model.folder is None:
+        return True
+    names = model.small_files(["*", f"{TRANSFORMER}/*"])
+    return any(name.endswith(".safetensors") or unread_format(name) for name in names)
 
 
 def _with_shape(

@@ -36,7 +36,11 @@ Place = Literal["remat", "device", "offload"]
 
 
 class ModelConfig(Section):
-    model_name: str = key("", "The shape: a preset (see `maxdeck models`), or a MODEL to take it from.")
+    model_name: str = key(
+        "",
+        "The shape: a preset (see `maxdeck models`), or a MODEL to take it from. Post-training and LoRA also start "
+        "from that MODEL's weights, unless load_parameters_path is set, or is `none`.",
+    )
     load_parameters_path: str = key("", "A MODEL to start from. Gives the shape too when model_name is absent.")
     model_file: str = key("", "A Python file of your own that defines FAMILY. It is run as code.")
     adapter_base_path: str = key("", "The base of an adapter, if it is not where the adapter says.")

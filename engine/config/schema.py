@@ -43,6 +43,11 @@ class RunConfig(Section):
 class CheckpointConfig(Section):
     enable_checkpointing: bool = key(True, "Save checkpoints.")
     checkpoint_period: Count = key(10_000, "Save after each step whose number is a multiple of this.")
+    checkpoint_interval_seconds: Whole = key(
+        600,
+        "Also save when this long has passed since the last save, or less often if that would take over 2% of the "
+        "run's time. Only the newest two of these checkpoints are kept. 0 turns them off.",
+    )
     save_checkpoint_on_start: bool = key(False, "Save after step 0 too.")
     save_checkpoint_on_completion: bool = key(True, "Save after the last step.")
     async_checkpointing: bool = key(True, "Go on training while a checkpoint is written.")

@@ -19,7 +19,8 @@ Action = Literal["save", "profile", "stop"]
 class Request(NamedTuple):
     action: Action
     steps: int | None = None  # To profile.
-    is_retry: bool = False  # The job's own, which nobody asked for.
+    is_automatic: bool = False  # The job's own, which nobody asked for.
+    is_timed: bool = False  # Of a save: its checkpoint is deleted once newer timed ones exist.
 
 
 def refusal(watch: Watch, action: Action) -> str | None:
@@ -67,6 +68,9 @@ class Inbox:
         self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.collect()
         self.take()  # Those were meant for an earlier attempt.
+
+    def move_to(self, run: RunFolder) -> None:
+        self._run = run.local
 
     def collect(self) -> None:
         for action in () if self._run.host else get_args(Action):  # The first host passes them on.

@@ -43,6 +43,9 @@ class Lease:
         is_newest = max(self._numbers(), default=None) == self._number
         return is_newest and self._token.encode() in (self._read(self._number) or b"")
 
+    def is_free(self) -> bool:
+        return not self._numbers()
+
     def renew(self) -> bool:
         """False if another job has taken over, or the run has been deleted."""
         if is_held := self.is_held():

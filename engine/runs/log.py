@@ -1,12 +1,16 @@
 """The job's side of the event log."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
-from maxdeck.engine.errors import JobError, first_line
+import psutil
+
+from maxdeck.engine.errors import first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs import events
 from maxdeck.engine.runs.events import Event
@@ -31,15 +35,22 @@ class EventLog:
     `watchers` hear each event at once and must be quick. All else is done by a thread, off the training loop and
     through a long compile. It reads the log back as any monitor does, for the `sinks`, the summary and the health
     rules; it writes the heartbeat; and it calls each of `chores` four times a second.
+
+    `run` is the folder that the job writes to now. When that changes, each of `followers` is told.
     """
 
     _file: BinaryIO
+    _path: Path
+    _sequence: int
     _first_line: bytes
 
     def __init__(
         self, run: RunFolder, watchers: Sequence[Watcher] = (), sinks: Sequence[Watcher] = (), host: int = 0
     ) -> None:
         self.chores: list[Callable[[], None]] = []
+        self.run = run
+        self.followers: list[Callable[[RunFolder], None]] = []
+        self._start_line = b""
         self._segment_bytes = SEGMENT_BYTES if run == run.local else BUCKET_SEGMENT_BYTES
         self._run = run = run.local
         self._watchers, self._sinks = watchers, list(sinks)
@@ -50,6 +61,7 @@ class EventLog:
         self._backlog = bytearray()
         self._open_segment(0)
         self._displaced_at: float | None = None
+        self._is_moved = False
         self._emitted_at = self._summarised_at = time.monotonic()
         self._alerted_at: dict[tuple[str, int | None], float] = {}
         self._lock, self._closing = threading.RLock(), threading.Event()
@@ -60,19 +72,52 @@ class EventLog:
         with self._lock:
             event = {"type": kind, **fields, "time": time.time()}
             if self._watch or kind != "step":  # The steps are the same on every host, so the first logs them.
-                self._write(events.encode(event))
+                line = events.encode(event)
+                if kind == "start":
+                    self._start_line = line
+                self._write(line)
                 self._emitted_at = time.monotonic()
         for watcher in self._watchers:
             watcher(event)
 
-    def raise_if_displaced(self, *, is_saving: bool = False) -> None:
-        """The lock goes where the folder goes, so another run may have taken this one's path."""
-        is_long_gone = self._displaced_at is not None and time.monotonic() - self._displaced_at > DISPLACED_SECONDS
-        if is_long_gone or (is_saving and not self._is_in_place()):
-            raise JobError(
-                f"{self._run.path} was moved or deleted while the job ran, so the job ends without saving. "
-                "If it was moved, resume it under its new run_name."
-            )
+    def needs_new_folder(self) -> bool:
+        """Returns whether the run's folder has been moved, or gone for a while. It reads no file."""
+        displaced_at = self._displaced_at
+        return displaced_at is not None and (self._is_moved or time.monotonic() - displaced_at > DISPLACED_SECONDS)
+
+    def moved_folder(self) -> Path | None:
+        """Returns where the run's folder was moved to, as the open segment's path shows. None if it was deleted."""
+        with self._lock, contextlib.suppress(psutil.Error):
+            for found in psutil.Process().open_files():
+                path = Path(found.path)
+                if found.fd == self._file.fileno() and path.parts[-3:] == self._path.parts[-3:]:
+                    return path.parents[2]
+        return None
+
+    def move_to(self, run: RunFolder) -> None:
+        """Continues in another folder. One that lacks the log gets a copy of the open segment."""
+        with self._lock:
+            self.run = run
+            self._run = run.local
+            self._folder = self._run.events / self._folder.name
+            self._path = self._folder / self._path.name
+            if not self.is_in_place():
+                self._copy_open_segment()
+            self._displaced_at = None
+            if self._watch:
+                self._watch.run = self._run
+        for follower in self.followers:
+            follower(run)
+
+    def _copy_open_segment(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if self._sequence:
+            (self._folder / events.segment_name(self._attempt, 0)).write_bytes(self._start_line)
+        with self._file as lost:
+            with contextlib.suppress(OSError):  # A network file system drops a deleted file's content.
+                self._backlog[:0] = os.pread(lost.fileno(), lost.tell(), 0)
+            self._open_segment(self._sequence)
+        self._write(b"")
 
     def close(self) -> None:
         self._closing.set()
@@ -86,7 +131,7 @@ class EventLog:
         was_clear = not self._backlog
         self._backlog += line
         try:
-            if was_clear and (full := self._file).tell() > self._segment_bytes and self._is_in_place():
+            if was_clear and (full := self._file).tell() > self._segment_bytes and self.is_in_place():
                 self._open_segment(self._sequence + 1)
                 full.close()
             while self._backlog:
@@ -101,11 +146,11 @@ class EventLog:
 
     def _open_segment(self, sequence: int) -> None:
         path = self._folder / events.segment_name(self._attempt, sequence)
-        self._file = path.open("xb", buffering=0)
+        self._file = path.open("xb+", buffering=0)
         self._path, self._sequence, self._first_line = path, sequence, b""
 
-    def _is_in_place(self) -> bool:
-        """By content, since mounted buckets do not keep inode numbers."""
+    def is_in_place(self) -> bool:
+        """Returns whether the log is at its path. It compares content, since mounted buckets keep no inode numbers."""
         with self._lock:
             path, line = self._path, self._first_line
         try:
@@ -113,20 +158,21 @@ class EventLog:
                 is_in_place = file.read(len(line)) == line
         except OSError as error:
             is_in_place = not isinstance(error, FileNotFoundError | NotADirectoryError)
+        self._is_moved = not is_in_place and self.moved_folder() is not None
         self._displaced_at = None if is_in_place else self._displaced_at or time.monotonic()
         return is_in_place
 
     def _keep_serving(self) -> None:
         while not self._closing.wait(0.25):
             with contextlib.suppress(OSError):  # Such as a full disk, which `emit` reports.
-                for chore in self.chores if self._is_in_place() else ():
+                for chore in self.chores if self.is_in_place() else ():
                     chore()
                 if time.monotonic() - self._emitted_at > HEARTBEAT_SECONDS:
                     self.emit("heartbeat")
                 self._serve()
 
     def _serve(self, is_last: bool = False) -> None:
-        if (watch := self._watch) is None or not self._is_in_place():
+        if (watch := self._watch) is None or not self.is_in_place():
             return
         while True:
             watch.take(news := watch.fetch())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from maxdeck.engine.errors import JobError, first_line
+from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs import events, lease
 from maxdeck.engine.runs.folder import RunFolder
@@ -82,13 +82,11 @@ class Mirror:
 
     def raise_if_lost(self) -> None:
         if self._is_lost:
-            raise JobError(
-                f"{self._run.path} was deleted, or taken over by another job, so this one ends without saving."
-            )
+            raise JobError(f"{self._run.path} was taken over by another job, so this one ends without saving.")
 
     def before_saving(self) -> None:
         """A checkpoint must not reach the bucket before the steps that led to it."""
-        self._is_lost |= not self._is_held()
+        self._is_lost |= not self._is_held() and not self._retake_if_deleted()
         self.raise_if_lost()
         self._upload(everything=True)
 
@@ -103,12 +101,29 @@ class Mirror:
             except OSError as error:
                 if not self._failing:
                     notice(
-                        f"{self._run.path} is out of reach ({first_line(error)}). Training continues; uploads are retried."
+                        f"{self._run.path} is out of reach ({first_line(error)}). Training continues, and the "
+                        "upload will be retried."
                     )
                 self._failing.add(chore)
 
     def _renew(self) -> None:
-        self._is_lost |= self._lease is not None and not self._lease.renew()
+        self._is_lost |= self._lease is not None and not self._lease.renew() and not self._retake_if_deleted()
+
+    def _retake_if_deleted(self) -> bool:
+        """Takes the lease again if the run was deleted from the bucket, and returns whether this job holds it."""
+        assert self._lease
+        with self._lock:
+            if self._lease.is_held():  # The other thread has taken it again.
+                return True
+            if not self._lease.is_free() or self._run.config.name in buckets.entries(self._run.path):
+                return False
+            try:
+                self._lease.acquire()
+            except InputError:
+                return False
+            self._sent.clear()
+        notice(f"{self._run.path} was deleted while the job ran. The job continues, and saves there again.")
+        return True
 
     def _listen(self) -> None:
         self._asked_at = min(self._asked_at, time.monotonic())

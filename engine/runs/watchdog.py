@@ -28,6 +28,9 @@ class Watchdog:
         if event["type"] in ("step", "state"):
             self._state, self._heard = event.get("state", self._state), self._heard + 1
 
+    def move_to(self, run: RunFolder) -> None:
+        self._run = run
+
     def check(self) -> None:
         tick, self._checked_at = time.monotonic() - self._checked_at, time.monotonic()
         before = self._waited if self._checked == self._heard else -tick

@@ -16,6 +16,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.cluster import Place, find_place, place_problems
 from maxdeck.engine.parallel.devices import choose_platform
 from maxdeck.engine.runs.folder import RunFolder, folder_of
+from maxdeck.engine.runs.relocation import GLOB_CHARACTERS
 from maxdeck.engine.storage.buckets import any_path, require_bucket
 from maxdeck.engine.storage.files import nearest_existing
 
@@ -77,5 +78,5 @@ def _check_output(config: Config) -> None:
     nearest, is_writable = nearest_existing(folder)
     if not is_writable:
         raise InputError(f"Cannot make the run's folder in {nearest}. Set another base_output_directory or run_name.")
-    if config.checkpoint.enable_checkpointing and set(str(folder)) & set("[*?"):  # Orbax reads its path as a glob.
+    if config.checkpoint.enable_checkpointing and GLOB_CHARACTERS & set(str(folder)):
         raise InputError(f"Checkpoints cannot be written under {folder}. Choose a path without [, * or ?.")

@@ -35,6 +35,7 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
         watchdog = Watchdog(run, job.config.recovery.hang_timeout_seconds)
         log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler, watchdog], sinks, run.host)))
         log.chores.append(watchdog.check)
+        log.followers.append(watchdog.move_to)
         log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
         sampler.start(log.emit)
         stack.callback(sampler.close)

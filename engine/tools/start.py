@@ -25,6 +25,7 @@ from maxdeck.engine.storage.staging import move
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.adapters import restored_adapter, without_adapters
 from maxdeck.engine.tools.job import Job
+from maxdeck.engine.tools.spike_history import with_logged_history
 from maxdeck.engine.train.projection import ProjectingTrainer
 from maxdeck.engine.train.saving import first_state, imported_state, restored_state, stored_position
 from maxdeck.engine.train.step import TrainState
@@ -42,6 +43,8 @@ def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> Tr
     arrays = restored_adapter(config, job.blueprint, specs) if config.lora.lora_restore_path else {}
     if path := config.model.load_parameters_path:
         arrays = _loaded(job, (job.base and job.base.model) or stored_model(config, path)) | arrays
+    elif config.model.model_name and (config.data.is_chat or config.rl.use_rl or config.lora.enable_lora):
+        notice("The model starts from random weights. To fine-tune a trained one, set load_parameters_path.")
     if isinstance(job.trainer, ProjectingTrainer):
         arrays = job.trainer.first_arrays(frozen())
     return first_state(
@@ -78,7 +81,10 @@ def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
 
 def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
     seed, base = job.config.run.init_weights_seed, _loaded(job, job.base.model) if job.base and job.base.model else {}
-    return from_newest_whole(model.checkpoints, lambda saved: (restored_state(job.trainer, saved, seed, base), saved))
+    state, checkpoint = from_newest_whole(
+        model.checkpoints, lambda saved: (restored_state(job.trainer, saved, seed, base), saved)
+    )
+    return with_logged_history(job.trainer, state, checkpoint), checkpoint
 
 
 def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from maxdeck.engine import notices
+from maxdeck.engine.checkpoints.keeping import pin
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.feed import Source, to_devices
 from maxdeck.engine.data.shared_feed import open_feed, read_together, sharing_data_errors
@@ -26,6 +27,7 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
+from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.tools.custom import objective_record, with_objective
 from maxdeck.engine.tools.frozen import frozen_arrays, with_known
 from maxdeck.engine.tools.job import Job
@@ -39,10 +41,16 @@ from maxdeck.engine.train.evaluator import Evaluator
 from maxdeck.engine.train.loop import GaveUpError, Loop
 from maxdeck.engine.train.meter import Meter
 from maxdeck.engine.train.profiler import Profiler
+from maxdeck.engine.train.relocator import Relocator
 from maxdeck.engine.train.requests import Requests
 from maxdeck.engine.train.saver import Saver
 from maxdeck.engine.train.signals import deferred_signals
 from maxdeck.engine.train.step import TrainState
+
+
+class Ending(NamedTuple):
+    run: RunFolder  # Another than the job began with, if that was moved or deleted.
+    signal_number: int | None  # Of the signal that stopped the job, if one did.
 
 
 def train(
@@ -52,22 +60,27 @@ def train(
     watchers: Sequence[Watcher] = (),
     mirror: Mirror | None = None,
     objective: Objective | None = None,
-) -> int | None:
-    """The caller holds the run. Returns the number of the signal that stopped the run, if one did."""
-    training = _Training(run, devices, watchers, mirror, objective)
-    outcome = training.attempt(config, None)
-    while isinstance(outcome, Rollback):
-        outcome = training.attempt(config, outcome)
-    return outcome
+) -> Ending:
+    """Trains or resumes a run, which the caller holds."""
+    with contextlib.ExitStack() as locks:
+        training = _Training(run, devices, watchers, mirror, objective, locks)
+        outcome = training.attempt(config, None)
+        while isinstance(outcome, Rollback):
+            outcome = training.attempt(config, outcome)
+    return Ending(training.run, outcome)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Training:
     run: RunFolder
     devices: Sequence[jax.Device]
     watchers: Sequence[Watcher]
     mirror: Mirror | None
     objective: Objective | None
+    locks: contextlib.ExitStack
+
+    def move_to(self, run: RunFolder) -> None:
+        self.run = run
 
     def attempt(self, config: Config, rollback: Rollback | None) -> Rollback | int | None:
         run, early_notices = self.run, list[str]()
@@ -92,8 +105,10 @@ class _Training:
                 log = stack.enter_context(open_log(job, run, first, self.watchers))
                 for text in early_notices:
                     log.emit("notice", text=text)
-                requests = Requests(signalled, inbox, log, Profiler(run, job.config.reporting, first, log), self.mirror)
+                requests = Requests(signalled, inbox, log, Profiler(job.config.reporting, first, log), self.mirror)
                 log.chores += [inbox.collect, requests.answer_ctrl_c]
+                log.followers += [inbox.move_to, self.move_to]
+                _pin_timed_origins(job)
                 return _to_the_end(job, self.make_loop(job, source, requests, frozen()), state, batch)
             if rollback:
                 raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
@@ -108,7 +123,8 @@ class _Training:
         meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
         files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
         record = job.checkpoint_record() | objective_record(self.objective)
-        saver = Saver(self.run, config.checkpoint, trainer, record, files, log, self.mirror)
+        relocator = Relocator(log, config, self.locks)
+        saver = Saver(config.checkpoint, trainer, record, files, log, self.mirror, relocator)
         eval_step = jax.jit(trainer.eval_step)
 
         def held_out(state: TrainState) -> Iterator[Any]:
@@ -136,6 +152,13 @@ def _open_source(job: Job) -> Source:
     if job.config.rl.use_rl:
         return _SharedRollouts(job)
     return open_feed(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
+
+
+def _pin_timed_origins(job: Job) -> None:
+    """A base, reference or teacher is needed at every resume, and its own run would delete a timed checkpoint."""
+    for origin in (job.base, job.frozen_origin) if hosts.is_first() else ():
+        if origin and isinstance(origin.model, MaxdeckModel) and origin.model.record().get("timed"):
+            pin(origin.model.checkpoints[0])
 
 
 def _to_the_end(job: Job, loop: Loop, state: TrainState, batch: Any) -> Rollback | int | None:

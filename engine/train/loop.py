@@ -66,6 +66,7 @@ class Loop:
                 self.evaluate(state, done)
             if done > first and (stop.reason or self.saver.is_due_at_end()):
                 self.save(state, done - 1, "last")
+            self.saver.relocator.follow()
         except (InputError, LoaderError):  # A bad row must not cost the steps before it.
             if done > first:
                 self.save(state, done - 1, "last")
@@ -79,10 +80,13 @@ class Loop:
         if self.evaluator.is_due(done):
             self.evaluate(state, done)
             self.resume_steps()
-        if self.requests.heed(done - 1, self.saver.wants_another_try) or self.saver.is_due(done - 1):
+        saves = self.requests.poll(done - 1, self.saver.automatic_request())
+        if self.saver.is_due(done - 1) or any(not request.is_timed for request in saves):
             if self.saver.config.ranks_by_evaluation:
                 self.evaluate(state, done)
             self.save(state, done - 1, "midway")
+        elif saves and done != self.steps and not self.requests.stop.reason:
+            self.save(state, done - 1, "timed")
         elif self.saver.is_due_locally(done - 1) and done != self.steps:
             self.save(state, done - 1, "local")
 
@@ -105,11 +109,11 @@ class Loop:
 
     def save(self, state: TrainState, step: int, occasion: Occasion) -> None:
         self.settle()  # Raises on a NaN, which must not be saved.
+        self.saver.relocator.follow()
         if self.saver.config.enable_checkpointing:
-            self.log.raise_if_displaced(is_saving=True)
             self.log.emit("state", state="saving")
             metrics = {"loss": self.meter.last_loss, "eval_loss": self.evaluator.losses.get(step + 1)}
-            self.saver.save(step, state, self.position, metrics, occasion)
+            self.saver.save(step, state, self.position, metrics, [*self.meter.recent], occasion)
         if occasion != "last":
             self.resume_steps()
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from maxdeck.engine.errors import JobError
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.step import Metrics, TrainState
 
+_RECENT_STEPS = 128  # The spike guard's default window.
+
 
 class Meter:
     def __init__(
@@ -21,6 +24,7 @@ class Meter:
         self._tflops_per_token_and_device = flops_per_token / devices / 1e12
         self._pending: tuple[int, Metrics, dict[str, Any]] | None = None
         self.last_loss: float | None = None
+        self.recent: deque[list[float] | None] = deque(maxlen=_RECENT_STEPS)  # As `guard.as_stored` has its values.
         self.recently_skipped: tuple[int, int] = (0, 0)  # The latest step that was logged, and the count at it.
         self.restart_clock()
 
@@ -52,6 +56,8 @@ class Meter:
         speed = {"step_seconds": seconds, "tokens_per_second": rate, "tflops_per_device": tflops}
         mfu = tflops / self._peak_tflops if self._peak_tflops else None
         self._log.emit("step", step=number, **values, **speed, mfu=mfu, **extras)
+        measured = [values["loss"], values["grad_norm"]]
+        self.recent.append(measured if all(map(math.isfinite, measured)) else None)
         self.recently_skipped = (number, int(values.get("recently_skipped", 0)))
         for name in () if values.get("skipped") else ("loss", "grad_norm"):
             is_nan, is_infinite = math.isnan(values[name]), math.isinf(values[name])

@@ -5,13 +5,12 @@ import jax
 from maxdeck.engine.config.schema import ReportingConfig
 from maxdeck.engine.errors import first_line
 from maxdeck.engine.notices import notice
-from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
 
 
 class Profiler:
-    def __init__(self, run: RunFolder, config: ReportingConfig, first_step: int, log: EventLog) -> None:
-        self._run, self._config, self._log = run, config, log
+    def __init__(self, config: ReportingConfig, first_step: int, log: EventLog) -> None:
+        self._config, self._log = config, log
         self._scheduled = first_step + config.skip_first_n_steps_for_profiler
         self._requested = 0
         self._tracing: range | None = None
@@ -21,7 +20,7 @@ class Profiler:
 
     def is_due(self, step: int) -> bool:
         """Whether a trace starts or ends before this step. Only the first host takes one."""
-        if self._run.host:
+        if self._log.run.host:
             return False
         return step >= self._tracing.stop if self._tracing else bool(self._requested) or self._is_scheduled(step)
 
@@ -34,7 +33,7 @@ class Profiler:
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host, and bury the devices' work.
         try:
-            jax.profiler.start_trace(self._run.local.profiles / f"step-{step}", profiler_options=options)
+            jax.profiler.start_trace(self._log.run.local.profiles / f"step-{step}", profiler_options=options)
             self._tracing = range(step, step + steps)
         except RuntimeError as error:
             notice(f"Could not start a trace, and the run goes on: {first_line(error)}")
@@ -48,7 +47,7 @@ class Profiler:
         except (RuntimeError, OSError) as error:
             notice(f"Could not write the trace: {first_line(error)}")
             return
-        path = self._run.profiles / f"step-{tracing.start}"
+        path = self._log.run.profiles / f"step-{tracing.start}"
         self._log.emit("profile", step=tracing.start, steps=done - tracing.start, path=str(path))
 
     def _is_scheduled(self, step: int) -> bool:

@@ -1,7 +1,6 @@
 """What is asked of a running job, by commands and by signals. Every host acts on it at the same step."""
 
 import signal
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,20 +27,24 @@ class Requests:
         """With several hosts, a signal counts only once all have heard of it."""
         return self.signalled if hosts.count() == 1 else StopRequest()
 
-    def heed(self, step: int, retries_save: Callable[[], bool]) -> bool:
-        """True if one of them is to save."""
-        self.log.raise_if_displaced()
+    def poll(self, step: int, automatic_save: Request | None) -> list[Request]:
+        """Applies pending stop and profile requests on all hosts. Returns the requests to save."""
         if self.mirror:
             self.mirror.raise_if_lost()
-        requests = self._agreed(self.inbox.take() + [Request("save", is_retry=True)] * retries_save())
-        for action, steps, is_retry in requests:
-            if not is_retry:
-                self.log.emit("request", action=action, step=step)
-            if action == "stop":
+        own = self.inbox.take()
+        if automatic_save:
+            own.append(automatic_save)
+        if hosts.is_first() and self.log.needs_new_folder():  # A save finds it one.
+            own.append(Request("save", is_automatic=True, is_timed=True))
+        requests = self._agreed(own)
+        for request in requests:
+            if not request.is_automatic:
+                self.log.emit("request", action=request.action, step=step)
+            if request.action == "stop":
                 self.stop.reason = self.stop.reason or "requested"
-            elif action == "profile":
-                self.profiler.request(steps)
-        return any(request.action == "save" for request in requests)
+            elif request.action == "profile":
+                self.profiler.request(request.steps)
+        return [request for request in requests if request.action == "save"]
 
     def answer_ctrl_c(self) -> None:
         """For another thread, since a step can take a minute, and someone who hears nothing presses it again."""

@@ -9,20 +9,25 @@ from typing import Any, Literal
 
 import jax
 
+from maxdeck.engine.checkpoints.keeping import pin
 from maxdeck.engine.checkpoints.tiers import LocalTier, RunTier
 from maxdeck.engine.checkpoints.writer import CheckpointWriter
 from maxdeck.engine.config.schema import CheckpointConfig
+from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
+from maxdeck.engine.runs.control import Request
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.text import size, with_finite_numbers
+from maxdeck.engine.train.relocator import Relocator
+from maxdeck.engine.train.save_timer import SaveTimer
 from maxdeck.engine.train.saving import stored_form
 from maxdeck.engine.train.setbacks import Setbacks
 from maxdeck.engine.train.step import Trainer, TrainState
 
-Occasion = Literal["local", "midway", "last"]
+Occasion = Literal["local", "timed", "midway", "last"]
 
 
 def _warn_if_no_room(run: RunFolder, trainer: Trainer) -> None:
@@ -41,23 +46,28 @@ class Saver:
 
     def __init__(
         self,
-        run: RunFolder,
         config: CheckpointConfig,
         trainer: Trainer,
         record: Mapping[str, Any],
         files: Mapping[str, bytes],
         log: EventLog,
         mirror: Mirror | None,
+        relocator: Relocator,
     ) -> None:
+        run = log.run
         self.config, self._record, self._specs = config, record, trainer.saved_specs()
         self._log, self._mirror = log, mirror
-        self._setbacks = Setbacks(run.checkpoints, config.checkpoint_retry_seconds, log)
+        self.relocator = relocator
+        self._files = files
+        self._setbacks = Setbacks(config.checkpoint_retry_seconds, log)
+        self._timer = SaveTimer(config.checkpoint_interval_seconds)
+        self._is_timed = False  # Whether the latest save to the run's folder, which a retry repeats, is a timed one.
         self._started_step: int | None = None
         self._writers: dict[str, CheckpointWriter] = {}
         if config.enable_checkpointing:
             _warn_if_no_room(run, trainer)
-            outcomes = self._on_saved, self._setbacks.note_failure
-            self._writers["run"] = CheckpointWriter(RunTier(run, config, mirror), self._specs, files, *outcomes)
+            self._open_run_tier(run)
+            log.followers.append(self._open_run_tier)
         if config.local_checkpoint_period:
             self._local_tier, self._is_local_failing = LocalTier(run, config), False
             self._local_mark = {"token": hosts.from_first(uuid.uuid4().hex), "hosts": hosts.count()}
@@ -78,13 +88,17 @@ class Saver:
         self.wait()
         return hosts.from_first(self._setbacks.is_save_owed)
 
-    def wants_another_try(self) -> bool:
-        """Only ever on the first host, which tells the others."""
+    def automatic_request(self) -> Request | None:
+        """Returns a request to retry a failed save, or to save by wall time. Only the first host's clock counts."""
         idle = [name for name, writer in self._writers.items() if writer.is_idle()]
-        if "run" not in idle or not self._setbacks.is_save_owed or not hosts.is_first():
-            return False
+        if "run" not in idle or not hosts.is_first():
+            return None
+        if not self._setbacks.is_save_owed:
+            return Request("save", is_automatic=True, is_timed=True) if self._timer.is_due else None
         self._setbacks.raise_if_hopeless()
-        return not self._setbacks.pause_left and not self._is_bucket_silent()
+        if self._setbacks.pause_left or self._is_bucket_silent():
+            return None
+        return Request("save", is_automatic=True, is_timed=self._is_timed)
 
     def save(
         self,
@@ -92,16 +106,21 @@ class Saver:
         state: TrainState,
         data_position: Mapping[str, Any],
         metrics: dict[str, float | None],
+        recent_values: list[list[float] | None],
         occasion: Occasion,
     ) -> None:
         groups, record, files = stored_form(self._specs, state, data_position)
         record |= {**self._record, "metrics": with_finite_numbers(metrics, lambda _: None)}
+        record["timed"] = occasion == "timed"
+        record.setdefault("recent_steps", {"values": recent_values})  # For a later job that turns the spike guard on.
         if occasion == "local":
             self._writers["local"].save(step, groups, record | {"local": self._local_mark}, files)
         elif occasion == "last":
             self._save_for_certain(step, partial(self._start, step, groups, record, files))
         elif hosts.from_first(hosts.is_first() and self._is_way_clear(step)):
             self._start(step, groups, record, files)
+        elif occasion == "midway":  # It was put off, and its retry must be kept like it.
+            self._is_timed = False
         if not self.config.async_checkpointing:
             self.wait()
 
@@ -109,10 +128,22 @@ class Saver:
         for writer in self._writers.values():
             writer.wait()
 
-    def _start(self, step: int, *content: Any) -> None:
+    def _open_run_tier(self, run: RunFolder) -> None:
+        self.wait()
+        tier = RunTier(run, self.config, self._mirror, self._log.is_in_place)
+        self._writers["run"] = CheckpointWriter(
+            tier, self._specs, self._files, self._on_saved, self._setbacks.note_failure
+        )
+
+    def _start(self, step: int, groups: Mapping[str, Arrays], record: dict[str, Any], files: dict[str, bytes]) -> None:
         self._writers["run"].wait()
-        self._started_step, self._setbacks.is_save_owed = step, False
-        self._writers["run"].save(step, *content)
+        self._started_step = step
+        self._is_timed = record["timed"]
+        self._setbacks.is_save_owed = False
+        with self._timer.measuring():
+            self._writers["run"].save(step, groups, record, files)
+            if not self.config.async_checkpointing:
+                self.wait()
 
     def _is_bucket_silent(self) -> bool:
         return self._mirror is not None and self._mirror.is_silent
@@ -131,14 +162,21 @@ class Saver:
             if is_failed := hosts.is_first() and self._setbacks.is_save_owed:
                 self._setbacks.raise_if_hopeless()
                 time.sleep(self._setbacks.pause_left)
-            return is_failed
+            return is_failed or (hosts.is_first() and not self._log.is_in_place())
 
         if step != self._started_step:
             start()
         while hosts.from_first(pause_if_failed()):
-            start()
+            self.relocator.follow()
+            if hosts.from_first(hosts.is_first() and self._lacks(step)):
+                start()
+        if self._is_timed and hosts.is_first():  # The job ended at the very step of a timed save.
+            pin(self._log.run.checkpoints / str(step))
         if "local" in self._writers:
             self._local_tier.clear()
+
+    def _lacks(self, step: int) -> bool:
+        return self._setbacks.is_save_owed or not (self._log.run.checkpoints / str(step)).exists()
 
     def _on_saved(self, step: int, seconds: float, written: int) -> None:
         self._setbacks.note_success()
@@ -151,6 +189,6 @@ class Saver:
     def _on_failed_locally(self, step: int, cause: str) -> None:
         if not self._is_local_failing:
             text = f"Could not save step {step} in {self._local_tier.folder}: {cause}."
-            advice = "It needs room for two of this host's shares. The job goes on, and so do tries."
+            advice = "It needs room for two of this host's shares. Training continues, and the save will be retried."
             self._log.emit("alert", rule="unsaved locally", level="warning", text=text, advice=advice, step=step)
         self._is_local_failing = True

@@ -1,7 +1,6 @@
 """When a save that failed, or was put off, is made again, and when the job gives up."""
 
 import time
-from pathlib import Path
 
 from maxdeck.engine.errors import JobError
 from maxdeck.engine.runs.log import EventLog
@@ -14,8 +13,8 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5.0, 120.0
 class Setbacks:
     """Every host keeps one. Their clocks differ, so only the first host's decides."""
 
-    def __init__(self, folder: Path, limit_seconds: int, log: EventLog) -> None:
-        self._folder, self._limit, self._log = folder, limit_seconds, log
+    def __init__(self, limit_seconds: int, log: EventLog) -> None:
+        self._limit, self._log = limit_seconds, log
         self.is_save_owed = False
         self._since: float | None = None
         self._story, self._pause, self._due_at = "", 0.0, 0.0
@@ -30,7 +29,8 @@ class Setbacks:
         self.note_delay(step, cause)
 
     def note_delay(self, step: int, cause: str) -> None:
-        self._story, self.is_save_owed = f"Could not save step {step} in {self._folder}: {cause}.", True
+        self._story = f"Could not save step {step} in {self._log.run.checkpoints}: {cause}."
+        self.is_save_owed = True
         if self._since is None:
             self._since = time.monotonic()
             advice = f"Free some space or mend the bucket. The job goes on, and tries for {duration(self._limit)}."

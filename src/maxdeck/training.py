@@ -81,7 +81,7 @@ def train(
         devices = open_devices(job.hardware)
         from maxdeck.engine.tools.train import train
 
-        signal_number = train(job, run, devices, watchers, mirror, objective)
+        run, signal_number = train(job, run, devices, watchers, mirror, objective)
     if signal_number == signal.SIGINT:
         raise KeyboardInterrupt
     if signal_number:

@@ -123,7 +123,12 @@ class Supervisor:
         roster, deadline, is_stopping = self.roster, float("inf"), False
         with self._started(team) as (process, output):
             while process.poll() is None and time.monotonic() < deadline:
-                roster.beat("training", team.number)
+                try:
+                    roster.beat("training", team.number)
+                except JobError:  # The run's folder is gone. The job saves elsewhere, and says where.
+                    process.terminate()
+                    process.wait()
+                    raise
                 if roster.has_ended(team):  # This one may hang in a collective.
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 elif not is_stopping and (reason := self._reason_to_stop(team)):
