@@ -44,15 +44,17 @@ def local(
     from maxdeck.engine.tools.launch.command import Command
     from maxdeck.engine.tools.launch.local import plan_processes, run_elastic_processes, run_processes
     from maxdeck.engine.tools.preflight import load_training_config
+    from maxdeck.engine.tools.run_names import run_folder
 
     with notices.unheard():  # The job prints them.
         command = Command(load_training_config(arguments or []), arguments or [])
+        folder = str(run_folder(command.config).path)
     plan = plan_processes(command, processes)
     for process in plan:
         say(shlex.join(["env", *map("=".join, process.variables.items()), *process.arguments]))
     if not dry_run:
         _ask(yes or not is_interactive())  # It rents nothing.
-        _say_how_to_watch(command)
+        _say_how_to_watch(folder)
         run = run_elastic_processes if command.config.hosts.elastic_enabled else run_processes
         raise typer.Exit(run(plan, command.secrets))
 
@@ -181,7 +183,7 @@ def _submit(command: "Command", call: "Call", options: list[str] | None, dry_run
     variables = os.environ | (command.secrets if tool == "sbatch" else {})  # Slurm hands them on to the job.
     if code := subprocess.run(call.arguments, input=call.input.encode() or None, env=variables).returncode:
         raise JobError(f"{tool} failed, with exit code {code}.")
-    _say_how_to_watch(command)
+    _say_how_to_watch(command.folder)
     return True
 
 
@@ -192,5 +194,5 @@ def _ask(yes: bool) -> None:
         raise typer.Exit(1)
 
 
-def _say_how_to_watch(command: "Command") -> None:
-    say(f"To watch it: maxdeck monitor {shlex.quote(command.folder)}")
+def _say_how_to_watch(folder: str) -> None:
+    say(f"To watch it: maxdeck monitor {shlex.quote(folder)}")

@@ -16,6 +16,7 @@ import pytest
 from data_files import dataset, numbered, write_ids
 from gcs_server import gcs_server
 from maxdeck.engine.checkpoints import tiers, to_huggingface
+from maxdeck.engine.config.load import load_job
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import lease, mirror
 from maxdeck.engine.runs.folder import RunFolder
@@ -24,6 +25,7 @@ from maxdeck.engine.storage import buckets, staging
 from maxdeck.engine.storage.buckets import any_path, file_sizes
 from maxdeck.engine.storage.native import saved_steps
 from maxdeck.engine.storage.staging import write_file
+from maxdeck.engine.tools.run_names import run_folder
 from maxdeck.engine.train import loop
 from s3_server import s3_server
 from support import PROGRAM, TINY, contents, logprobs, maxdeck, metrics, refused, wait_until, write_sentences
@@ -286,6 +288,19 @@ def test_a_job_whose_run_is_deleted_from_the_bucket_saves_there_again(bucket, mo
     monkeypatch.setattr(loop.Loop, "next_batch", delete_the_run)
     assert "was deleted while the job ran" in maxdeck(*job(bucket, "async_checkpointing=false", steps=4)).err
     assert saved(f"{bucket}/r") == ["3"] and len(metrics(f"{bucket}/r")) == 4
+
+
+def test_data_in_a_bucket_is_known_by_its_checksums_without_being_read(bucket, monkeypatch):
+    def upload_and_name(last):
+        for number in range(20):
+            any_path(f"{bucket}/set/{number}.txt").write_bytes(last if number == 19 else b"a cat")
+        return [run_folder(load_job([*TINY, f"dataset_path={bucket}/set{x}"])).path.name for x in ("", "/19.txt")]
+
+    store = type(buckets.client(any_path(bucket))[0])
+    monkeypatch.setattr(store, "_cat_file", lambda *_, **__: pytest.fail("An object was read."))
+    first = upload_and_name(b"a cat")
+    assert upload_and_name(b"a cat") == first
+    assert not {*upload_and_name(b"a dog")} & {*first}
 
 
 @only_s3

@@ -133,7 +133,7 @@ class PackedBatches:
         return [
             {
                 "path": shards.name,
-                "fingerprint": shards.fingerprint,
+                **shards.signature,
                 "streams": [(own := self._streams.get(n)) and own[number].cursor for n in range(self._stream_count)],
             }
             for number, shards in enumerate(self._data_sets)
@@ -145,7 +145,7 @@ class PackedBatches:
         return with_entries(position, self._entries() + self._unused)
 
     def restore(self, position: Position) -> None:
-        cursors, self._unused = carried_over(position, self._entries())
+        cursors, self._unused = carried_over(position, self._data_sets, is_shuffled=self._data.enable_data_shuffling)
         self._step = position["batches"]
         for number, streams in self._streams.items():
             for stream, own in zip(streams, cursors, strict=True):

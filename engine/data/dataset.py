@@ -85,9 +85,9 @@ class Dataset:
             [*(shards for shards, _ in self.mixture), *self.evaluated[: None if with_held_out else 0]]
         )
 
-    def identity(self) -> list[int]:
+    def identity(self) -> list[int | str]:
         data_sets = (*(shards for shards, _ in self.mixture), *self.evaluated)
-        return [n for shards in data_sets for n in (len(shards.first), shards.fingerprint)]
+        return [n for shards in data_sets for n in (len(shards.first), shards.fingerprint, shards.digest)]
 
 
 def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:

@@ -76,6 +76,7 @@ class KnownTopK:
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"{folder} is damaged ({error}). Remove it, to have it written again.") from error
         self._keys = self._index["key"].copy()
+        self.teacher_digest: str | None = facts.get("digest")
 
     @staticmethod
     def is_in(folder: Path) -> bool:
@@ -88,7 +89,7 @@ class KnownTopK:
         return is_there
 
     @staticmethod
-    def write(folder: Path, answers: Iterable[Answered], teacher: int | None) -> None:
+    def write(folder: Path, answers: Iterable[Answered], teacher: int | None, digest: str | None) -> None:
         """The folder appears only when it is whole."""
         index, places, top_k = [], 0, 0
         try:
@@ -101,7 +102,7 @@ class KnownTopK:
                             file.write(column[place].tobytes())
                         places, top_k = places + len(columns[0][place]), columns[0].shape[-1]
                 (partial / _INDEX).write_bytes(_by_key(np.array(index, _PIECE)))
-                facts = {"format": TOP_K_FORMAT, "teacher": teacher, "places": places, "top_k": top_k}
+                facts = {"format": TOP_K_FORMAT, "teacher": teacher, "digest": digest, "places": places, "top_k": top_k}
                 (partial / _FACTS).write_text(json.dumps(facts))
         except OSError as error:
             raise JobError(f"Could not write {folder}: {error.strerror}. Make room, or lower distill_top_k.") from error

@@ -1,20 +1,23 @@
 """A place in the data, as plain JSON: the batches given, and for each data set a cursor for each stream."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from maxdeck.engine.data.edits import continuation
+from maxdeck.engine.data.shards import Shards
 from maxdeck.engine.data.streams import Cursor
 from maxdeck.engine.notices import notice
 
 Position = dict[str, Any]
-Entry = dict[str, Any]  # A data set's `path`, `fingerprint` and `streams`. A stream that another host reads is null.
-_OF_A_DATA_SET, _PASSING = ("path", "fingerprint", "streams"), ("has_ended", "logged")
+Entry = dict[str, Any]  # A data set's `path`, `streams` and signature. A stream that another host reads is null.
+_OF_A_DATA_SET = ("path", "streams", "fingerprint", "digest", "is_streamed", "count", "sample")
+_PASSING = ("has_ended", "logged")
 
 
 def entries_of(position: Position) -> list[Entry]:
     """The first data set's entry is the position itself. Those that were dropped from the mixture come last."""
-    first = [{name: position[name] for name in _OF_A_DATA_SET}] if "streams" in position else []
+    first = [{name: position[name] for name in _OF_A_DATA_SET if name in position}] if "streams" in position else []
     return first + position.get("others", [])
 
 
@@ -50,27 +53,30 @@ def bad_rows_in_a_pass(by_stream: dict[str, list[int]]) -> list[int]:
     return [max(by_epoch.values()) for by_epoch in totals.values()]
 
 
-def carried_over(stored: Position, current: Sequence[Entry]) -> tuple[list[list[Cursor] | None], list[Entry]]:
-    """Where each data set goes on, if it was there before; and the stored ones that are no longer used."""
+def carried_over(
+    stored: Position, data_sets: Sequence[Shards], *, is_shuffled: bool
+) -> tuple[list[list[Cursor] | None], list[Entry]]:
+    """Returns where each data set continues, if it was there before; and the stored ones that are no longer used."""
     unused, found = entries_of(stored), {}
-    for sameness in (("path", "fingerprint"), ("path",), ("fingerprint",)):  # Moving files keeps the fingerprint.
-        for number, entry in enumerate(current):
-            same = (old for old in unused if all(old[name] == entry[name] for name in sameness))
+    for sameness in (("path", "fingerprint"), ("digest",), ("path",), ("fingerprint",)):  # The last two may be edited.
+        for number, shards in enumerate(data_sets):
+            current = {"path": shards.name, "fingerprint": shards.fingerprint, "digest": shards.digest}
+            same = (old for old in unused if all(old.get(name) == current[name] for name in sameness))
             if number not in found and (old := next(same, None)):
                 unused.remove(old)
-                found[number] = _cursors(old["streams"], entry, is_edited="fingerprint" not in sameness)
-    for number in range(len(current)) if "streams" in stored else ():
+                found[number] = _cursors(old, shards, is_shuffled=is_shuffled)
+    for number, shards in enumerate(data_sets) if "streams" in stored else ():
         if number not in found:
-            notice(f"{current[number]['path']} is other data than the checkpoint's, so it starts from its beginning.")
-    return [found.get(number) for number in range(len(current))], unused
+            notice(f"{shards.name} is other data than the checkpoint's, so it starts from its beginning.")
+    return [found.get(number) for number in range(len(data_sets))], unused
 
 
-def _cursors(streams: Iterable[Sequence[int] | None], entry: Entry, *, is_edited: bool) -> list[Cursor]:
-    cursors = [Cursor(*cursor or ()) for cursor in streams]
-    if not is_edited:
-        return cursors
-    notice(
-        f"The data has changed since the checkpoint, in {entry['path']}. This pass may repeat or skip some documents, "
-        "and the held-out ones may differ."
-    )
-    return [Cursor(x.epoch, x.document, turn=x.turn) for x in cursors]
+def _cursors(stored: Entry, shards: Shards, *, is_shuffled: bool) -> list[Cursor]:
+    cursors = [Cursor(*cursor or ()) for cursor in stored["streams"]]
+    read_in_order = None if is_shuffled else (max(cursor.document for cursor in cursors) + 1) * len(cursors)
+    match continuation(stored, shards, read_in_order=read_in_order):
+        case "same place":
+            return cursors
+        case "start of shard":
+            return [Cursor(x.epoch, rows_in_epoch=x.rows_in_epoch, turn=x.turn) for x in cursors]
+    return [Cursor(max(cursor.epoch for cursor in cursors))] * len(cursors)

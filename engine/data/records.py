@@ -72,6 +72,8 @@ class ArrayRecordFile:
             (record,) = self._reader().read([index])
         except (RuntimeError, ValueError) as error:
             raise InputError(f"{self.where(index)} is damaged ({first_line(error)}). Fetch the file again.") from error
+        finally:
+            self.span.require_unchanged()
         if len(record) > MAX_ROW_BYTES:
             raise too_large(self.where(index))
         return record

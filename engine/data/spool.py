@@ -7,7 +7,7 @@ import struct
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +17,7 @@ import numpy as np
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
+from maxdeck.engine.storage.digests import FileGuard
 from maxdeck.engine.storage.files import encoding_of
 
 BLOCK_BYTES, _FETCHED_BYTES = 2**23, 2**25
@@ -33,6 +34,11 @@ class Span:
     start: int
     size: int
     scratch: IO[bytes] | None = None
+    guard: FileGuard | None = field(init=False, default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.scratch:
+            object.__setattr__(self, "guard", FileGuard(self.path))
 
     def read(self, offset: int, size: int) -> bytes:
         size = max(0, min(size, self.size - offset))
@@ -42,6 +48,8 @@ class Span:
             descriptor = os.open(self.path, os.O_RDONLY)  # Not kept open: there may be a million files.
             try:
                 data = os.pread(descriptor, size, self.start + offset)
+                if self.guard:
+                    self.guard.check(os.fstat(descriptor))
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -51,6 +59,10 @@ class Span:
                 f"{self.path} became shorter while it was being read. Leave data files unchanged in a run."
             )
         return data
+
+    def require_unchanged(self) -> None:
+        """Raises if the file has other content now. It is for readers that open the file themselves."""
+        self.read(0, 0)
 
     def blocks(self, stop: int | None = None) -> Iterator[bytes]:
         stop = self.size if stop is None else stop

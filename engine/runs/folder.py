@@ -18,6 +18,9 @@ if TYPE_CHECKING:  # A monitor starts sooner without it.
     from maxdeck.engine.config.schema import Config
 
 
+MENDING_KEYS = ("max_bad_rows", "ignored_columns", "drop_reasoning")  # Setting one gets a job past a refused row.
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -67,8 +70,8 @@ class RunFolder:
         return saved_model(self.path)
 
 
-def derived_name(config: "Config") -> str:
-    """Equal for commands that describe the same training, however long it is and wherever it runs."""
+def settings_name(config: "Config") -> str:
+    """Returns a name that is equal for keys that describe the same training, however long and wherever it runs."""
     from maxdeck.engine.config.schema import ROLLOUT_KEYS  # Slow to import, for those that only read runs.
 
     paths = {name: value for name, value in config.flat().items() if name.endswith("_path") and value}
@@ -81,7 +84,7 @@ def derived_name(config: "Config") -> str:
         "numerics": config.compute.model_dump(include={"dtype", "weight_dtype", "dropout_rate", "enable_dropout"}),
         # Without defaults, so that a new key does not rename existing runs.
         "data": config.data.model_dump(
-            exclude_defaults=True, exclude={"num_epoch", "max_bad_rows", "grain_worker_count"}
+            exclude_defaults=True, exclude={"num_epoch", "grain_worker_count", *MENDING_KEYS}
         ),
         "batch": config.batch.model_dump(exclude_defaults=True),
         "optimizer": config.optimizer.model_dump(exclude_defaults=True),
@@ -107,8 +110,8 @@ def derived_name(config: "Config") -> str:
     return f"{re.sub(r'[^a-z0-9.]+', '-', str(label).lower()).strip('.-')[:40] or 'run'}-{digest}"
 
 
-def folder_of(config: "Config") -> RunFolder:
-    path = any_path(config.run.base_output_directory) / (config.run.run_name or derived_name(config))
+def folder_of(config: "Config", name: str) -> RunFolder:
+    path = any_path(config.run.base_output_directory) / name
     run = RunFolder(path)
     with failures_as_bad_input(path):
         taken = [] if run.events.is_dir() else [own.name for own in (run.config, run.checkpoints) if own.exists()]

@@ -45,6 +45,7 @@ class Facts(Record):
     mesh: dict[Name, Whole] = {}
     checkpointing: bool = True
     process: Process | None = None
+    inputs: dict[Name, Name] | None = None  # The digest of each.
 
 
 class LogLine(Record):

@@ -44,6 +44,7 @@ class Summary(Record):
     facts: Facts = Facts()
     state: Name = "starting"
     reason: Words | None = None
+    is_stopped_by_input: bool = False  # The latest attempt failed on a bad row, or on other bad input.
     steps_done: Whole = 0
     attempts: Whole = 0
     began: Moment | None = None
@@ -108,6 +109,7 @@ class Summary(Record):
             case "state":
                 state, reason = one_line(event["state"])[:20], event.get("reason")
                 self.state, self.reason, self.progressed = state, reason and printable(reason)[:500], time
+                self.is_stopped_by_input = event.get("bad_input") is True
                 if state == "saving":
                     self.ledger.note_save(self.steps_done)
             case "eval":
@@ -146,6 +148,7 @@ class Summary(Record):
         if self.attempts:
             self._mark("restart", event["step"])
         self.facts, self.state, self.reason, self.host, self.unsaved = facts, "starting", None, None, None
+        self.is_stopped_by_input = False
         self.began, self.progressed, self.attempts = self.began or launched, time, self.attempts + 1
 
     def _step(self, step: int, values: dict[str, float]) -> None:

@@ -27,6 +27,7 @@ from maxdeck.engine.storage.native import MaxdeckModel, slot_group
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.bench import tuned
+from maxdeck.engine.tools.changed_inputs import run_inputs
 from maxdeck.engine.tools.choices import choose_compute
 from maxdeck.engine.tools.job import Job, describe_hardware, job_tokenizer, starting_model, stored_teacher
 from maxdeck.engine.tools.new_tokens import rows_to_adapt, with_room_for
@@ -50,12 +51,17 @@ def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...]
         raise InputError(
             f"The newest checkpoint of {run.path} is a converted one. Move it out, and load it by its path."
         )
-    config = config.updated(run_name=run.path.name)
+    inputs = run_inputs(config, run, own)
+    config = config.updated(run_name=run.path.name, **inputs.pinned_paths)
+    if own:
+        resume.refuse_changed_keys(config, own.record(), inputs.moved_keys)
     if config.is_video:
         from maxdeck.engine.tools.video.job import plan_video_job
 
-        return replace(plan_video_job(config, layout, own), local_checkpoints=local)
-    return replace(_plan_language_job(config, layout, own), local_checkpoints=local)
+        job = plan_video_job(config, layout, own)
+    else:
+        job = _plan_language_job(config, layout, own)
+    return replace(job, local_checkpoints=local, inputs=inputs)
 
 
 def _plan_language_job(config: Config, layout: Layout, own: MaxdeckModel | None) -> Job:

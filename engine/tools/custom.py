@@ -3,23 +3,20 @@
 from dataclasses import replace
 
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.objective import Objective
+from maxdeck.engine.storage.digests import are_known_to_differ
+from maxdeck.engine.storage.native import MaxdeckModel
+from maxdeck.engine.tools.code_digest import code_digest
 from maxdeck.engine.tools.job import Job
 
 
-def objective_record(objective: Objective | None) -> dict[str, str]:
-    """For a checkpoint, so that no command resumes it with the built-in loss."""
-    return {"objective": type(objective).__name__} if objective else {}
-
-
 def with_objective(job: Job, objective: Objective | None) -> Job:
-    config, stored = job.config, job.own_checkpoints.record() if job.own_checkpoints else {}
-    before, now = (each.get("objective") for each in (stored, objective_record(objective)))
-    if stored and before != now:
-        raise InputError(
-            f"The run {config.run.run_name} was trained with {before or 'the built-in loss'}, and this job has "
-            f"{now or 'the built-in loss'}. Resume it as it was started (see docs/python.md), or set another run_name."
-        )
+    """Returns the job with that loss. A run resumes only with the loss that its checkpoint records."""
+    config = job.config
+    record = {"objective": type(objective).__name__, "objective_digest": code_digest(objective)} if objective else {}
+    if job.own_checkpoints:
+        _require_same_objective(config.run.run_name, job.own_checkpoints, record)
     if objective is None:
         return job
     is_other_job = config.is_video or config.rl.use_rl or config.distill.is_on
@@ -27,4 +24,19 @@ def with_objective(job: Job, objective: Objective | None) -> Job:
         raise InputError(
             "An objective of your own is for train, sft and dpo, without diffusion or mtp_num_layers. Remove it."
         )
-    return replace(job, trainer=replace(job.trainer, objective=objective))
+    return replace(job, trainer=replace(job.trainer, objective=objective), custom_objective=record)
+
+
+def _require_same_objective(run_name: str, own: MaxdeckModel, current: dict[str, str]) -> None:
+    stored = own.record()
+    before, now = (each.get("objective", "the built-in loss") for each in (stored, current))
+    old_digest, new_digest = (each.get("objective_digest") for each in (stored, current))
+    if before != now or are_known_to_differ(old_digest, new_digest):
+        other = "one with other code or values" if before == now else now
+        raise InputError(
+            f"The run {run_name} was trained with {before}, and this job has {other}. Resume it as it was started "
+            f"(see docs/python.md). To continue its state in a new run, set run_name and "
+            f"load_full_state_path={own.name}."
+        )
+    if old_digest and old_digest != new_digest:
+        notice("The run began under another Python version, so only the name of its objective's class is compared.")

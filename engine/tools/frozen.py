@@ -23,6 +23,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.preference import answer_logprobs
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.storage.buckets import read_whole
+from maxdeck.engine.storage.digests import are_known_to_differ
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.storage.native import from_newest_whole
 from maxdeck.engine.tools.adapters import without_adapters
@@ -97,11 +98,14 @@ def _teachers_top_k(job: Job) -> KnownTopK:
             return bound.head.by_chunks(of_chunk, None, hidden)
 
         arrays = _loaded(job, array_specs(teacher), teacher_config(config).compute.weight_quantization)
-        KnownTopK.write(folder, _over_the_data(job, likeliest, arrays), job.frozen_origin.fingerprint)
+        KnownTopK.write(
+            folder, _over_the_data(job, likeliest, arrays), job.frozen_origin.fingerprint, job.frozen_origin.digest
+        )
     known = KnownTopK(folder)
     if known.top_k != config.distill.distill_top_k:
         notice(f"{folder} has {known.top_k} tokens for each place, whatever distill_top_k says.")
-    if job.frozen_origin and job.frozen_origin.fingerprint != known.teacher:
+    origin = job.frozen_origin
+    if origin and (origin.fingerprint != known.teacher or are_known_to_differ(origin.digest, known.teacher_digest)):
         raise InputError(f"{folder} has another teacher's logits. Set another offline_data_dir.")
     return known
 

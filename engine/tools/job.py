@@ -1,6 +1,6 @@
 """A training job before any weights exist, and what its log and its checkpoints say of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,9 @@ from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel
+from maxdeck.engine.tools.changed_inputs import RunInputs
 from maxdeck.engine.tools.companions import generation_files
+from maxdeck.engine.tools.inputs import digests_of
 from maxdeck.engine.tools.new_tokens import token_ids
 from maxdeck.engine.tools.objectives import encoders_of
 from maxdeck.engine.tools.origin import Origin
@@ -47,6 +49,8 @@ class Job:
     frozen_origin: Origin | None = None  # Of the reference or the teacher.
     local_checkpoints: tuple[Path, ...] = ()  # Those of its own that are on this host's disk.
     encoders: "StoredEncoders | None" = None  # A video model's, unless they are random.
+    inputs: RunInputs = field(default_factory=lambda: RunInputs({}))
+    custom_objective: dict[str, str] = field(default_factory=dict)  # Its class and its digest, for a checkpoint.
 
     @property
     def layout(self) -> Layout:
@@ -77,6 +81,10 @@ class Job:
             "maxdeck": __version__,
         }
 
+    def input_digests(self) -> dict[str, str]:
+        digests = digests_of(self.inputs.inputs)
+        return digests | ({"objective": self.custom_objective["objective_digest"]} if self.custom_objective else {})
+
     def checkpoint_record(self) -> dict[str, Any]:
         record = {
             "maxdeck": __version__,
@@ -85,6 +93,8 @@ class Job:
             "hardware": describe_hardware(self.layout),
             "held_out_documents": self.dataset.held_out_documents,
             "stop_ids": self.stop_ids,
+            "inputs": self.inputs.to_json(),
+            **self.custom_objective,
         }
         if self.base:
             adapter = {"scale": self.config.lora.scale, "token_ids": token_ids(self.config, self.tokenizer)}

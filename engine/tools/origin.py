@@ -1,6 +1,7 @@
 """A model that a run needs at every start and does not save: an adapter's base, a reference or a teacher."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.state import ArraySpec, array_specs
 from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.storage.digests import are_known_to_differ
+from maxdeck.engine.storage.model_digests import weights_digest
 from maxdeck.engine.storage.models import StoredModel, find_model, lasting_name
 from maxdeck.engine.storage.native import MaxdeckModel, from_newest_whole
 from maxdeck.engine.tools.adapters import without_adapters
@@ -21,10 +24,11 @@ from maxdeck.engine.train.step import Trainer
 @dataclass(frozen=True)
 class Origin:
     model: StoredModel | None = None  # None for random weights, which the seed gives again.
-    fingerprint: int | None = None
+    fingerprint: int | None = None  # Of a few rows, and the same for a converted copy.
+    digest: str | None = None  # Of all the weights, as they are stored.
 
     def record(self) -> dict[str, Any]:
-        return {"base": self.model and lasting_name(self.model), "fingerprint": self.fingerprint}
+        return {"base": self.model and lasting_name(self.model), "fingerprint": self.fingerprint, "digest": self.digest}
 
 
 def _origin(
@@ -32,7 +36,7 @@ def _origin(
 ) -> Origin:
     """The one that a checkpoint `recorded`. If there is none, or it has moved, the one that `config` starts from."""
     name = config.model.load_parameters_path or config.checkpoint.load_full_state_path
-    if recorded and (not recorded["base"] or find_model(recorded["base"]) or not name):
+    if recorded and (not recorded["base"] or not name or _is_in_place(config, recorded)):
         name = recorded["base"]
     if not name:
         return Origin()
@@ -40,12 +44,27 @@ def _origin(
     if isinstance(model, MaxdeckModel):  # Its run may go on.
         model = replace(model, checkpoints=(from_newest_whole(model.checkpoints, lambda each: each.folder),))
     found = fingerprint(open_weights(model, blueprint, specs, grows=bool(config.data.new_tokens)))
-    if recorded and found != recorded["fingerprint"]:
+    digest = _digest(model)
+    if recorded and (found != recorded["fingerprint"] or are_known_to_differ(digest, recorded.get("digest"))):
         raise InputError(
             f"{name} does not have the weights that this run began with, which were at {recorded['base']}. "
             "Put those back, or choose another run_name."
         )
-    return Origin(model, found)
+    return Origin(model, found, digest)
+
+
+def _is_in_place(config: Config, recorded: Mapping[str, Any]) -> bool:
+    if not find_model(recorded["base"]):
+        return False
+    if not config.model.load_parameters_path:  # No other place is named.
+        return True
+    return not are_known_to_differ(_digest(stored_model(config, recorded["base"])), recorded.get("digest"))
+
+
+def _digest(model: StoredModel) -> str | None:
+    with suppress(InputError):  # Opening the weights says what is wrong with them.
+        return weights_digest(model)
+    return None
 
 
 def find_origins(

@@ -15,10 +15,11 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.cluster import Place, find_place, place_problems
 from maxdeck.engine.parallel.devices import choose_platform
-from maxdeck.engine.runs.folder import RunFolder, folder_of
+from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.relocation import GLOB_CHARACTERS
 from maxdeck.engine.storage.buckets import any_path, require_bucket
 from maxdeck.engine.storage.files import nearest_existing
+from maxdeck.engine.tools.run_names import run_folder
 
 
 def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
@@ -45,7 +46,7 @@ def placed_run(config: Config) -> tuple[Config, RunFolder, Place]:
     place = find_place(config.hosts, choose_platform(config.hardware, quiet=True))
     # A stored config must not wait for hosts that have gone.
     config = config.updated(coordinator_address="", num_processes=None, process_id=None)
-    return config, replace(folder_of(config), host=place.index), place
+    return config, replace(run_folder(config), host=place.index), place
 
 
 def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], object]]:

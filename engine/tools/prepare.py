@@ -1,11 +1,12 @@
 """`maxdeck data prepare`: tokenizes a data set ahead, into Megatron's files. Each part is whole or absent."""
 
+import hashlib
 import math
 import queue
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,22 +14,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxdeck.engine import notices
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, DataConfig
 from maxdeck.engine.data.corpus import Corpus
 from maxdeck.engine.data.documents import BadRowError
 from maxdeck.engine.data.locations import training_data
 from maxdeck.engine.data.megatron import write_megatron
 from maxdeck.engine.data.opening import open_corpus
 from maxdeck.engine.data.paths import PREPARED_NOTE, Files, data_path
-from maxdeck.engine.data.prepared import read_note, tokenizer_mark, write_note
+from maxdeck.engine.data.prepared import describe_part, read_note, tokenizer_mark, vocabulary_mark, write_note
 from maxdeck.engine.data.processes import Message, Worker, serve
 from maxdeck.engine.data.shards import grouped
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError, JobError, some
+from maxdeck.engine.storage.digests import digest_of, file_digests
 from maxdeck.engine.storage.lock import exclusive
 
 PART_BYTES, MAX_PARTS = 2**24, 4096
 _COUNTS = ("documents", "tokens", "bad_rows")
+_NOTED_KEYS = {"train_data_columns", "row_template", "add_bos", "add_eos", "max_target_length"}
 
 
 class Part(NamedTuple):
@@ -55,39 +58,69 @@ def prepare(
     ):
         raise InputError(f"{folder} holds something other than prepared data. Name a new folder.")
     with exclusive(folder, instead="--output"):
-        note, parts = _note(config, tokenizer, located.files, folder), _parts(located.files)
-        left = [part for part in parts if part.name not in note["parts"] or not _is_whole(folder, part)]
+        note = _note(config, tokenizer, located.files, folder)
+        parts = _parts(located.files)
+        sources = _source_digests(parts, located.files, tokenizer)
+        note["parts"] = _current_parts(folder, note["parts"], sources)
+        left = [part for part in parts if part.name not in note["parts"]]
         write_note(folder, note | {"is_complete": not left})
+        for path in folder.glob("part-*"):
+            if path.stem not in sources:
+                path.unlink()
         show("tokenizing", 0, len(left))
         for done, (part, counts) in enumerate(_written(config, tokenizer, folder, left, workers), 1):
-            if (
-                bad := sum(x["bad_rows"] for x in (note["parts"] | {part.name: counts}).values())
-            ) > config.data.max_bad_rows:
+            bad = counts["bad_rows"] + sum(each["bad_rows"] for each in note["parts"].values())
+            if bad > config.data.max_bad_rows:
                 raise InputError(f"{bad} rows are bad, over max_bad_rows={config.data.max_bad_rows}. Raise it.")
-            note["parts"][part.name] = counts
+            note["parts"][part.name] = counts | {
+                "source": sources[part.name],
+                "files": describe_part(folder, part.name),
+            }
             write_note(folder, note | {"is_complete": done == len(left)})
             show("tokenizing", done, len(left))
     totals = {name: sum(counts[name] for counts in note["parts"].values()) for name in _COUNTS}
     return {"path": str(folder), **totals, "parts": len(parts), "parts_written": len(left)}
 
 
-def _is_whole(folder: Path, part: Part) -> bool:
-    return all((folder / f"{part.name}{suffix}").is_file() for suffix in (".bin", ".idx"))
+def _source_digests(parts: list[Part], files: Files, tokenizer: Tokenizer | None) -> dict[str, str]:
+    """Returns a digest of all that each part's tokens depend on, besides the keys in the note."""
+    by_path = {str(path): digest for path, digest in file_digests(files, whole=True).items()}
+    stored = tokenizer.files() if tokenizer else {}
+    rules = {name: hashlib.sha256(content).hexdigest() for name, content in stored.items()}
+    return {x.name: digest_of([[by_path[path] for path in x.files], x.share, x.shares, rules]) for x in parts}
+
+
+def _current_parts(folder: Path, noted: dict[str, Any], sources: dict[str, str]) -> dict[str, Any]:
+    """Returns the noted parts that are intact, and whose source has not changed."""
+
+    def is_current(name: str) -> bool:
+        with suppress(InputError):  # One of its files is missing.
+            is_same_source = name in sources and noted[name].get("source") == sources[name]
+            return is_same_source and noted[name]["files"] == describe_part(folder, name)
+        return False
+
+    return {name: noted[name] for name in noted if is_current(name)}
 
 
 def _note(config: Config, tokenizer: Tokenizer | None, files: Files, folder: Path) -> dict[str, Any]:
-    made = {
+    """Returns the folder's note, brought up to date. It refuses a folder that holds another data set's tokens."""
+    settings = {"tokenizer": tokenizer_mark(tokenizer), **config.data.model_dump(mode="json", include=_NOTED_KEYS)}
+    listing = {
         "files": zlib.crc32(repr([(path.name, size) for path, size in files.items()]).encode()),
-        "tokenizer": tokenizer_mark(tokenizer),
-        **config.data.model_dump(
-            mode="json", include={"train_data_columns", "add_bos", "add_eos", "max_target_length"}
-        ),
+        "dataset_path": getattr(config.data, config.data.data_key),
     }
-    source = config.data.tokenizer_path or config.model.load_parameters_path or config.model.model_name
-    note = read_note(folder) or made | {"tokenizer_path": source, "parts": {}}
-    if changed := [name for name, value in made.items() if note.get(name) != value]:
+    note = read_note(folder) or settings | listing | {"parts": {}}
+    defaults = DataConfig().model_dump(mode="json")
+    changed = [name for name, value in settings.items() if note.get(name, defaults.get(name)) != value]
+    if not any(note.get(name) == value for name, value in listing.items()):
+        changed.append("files")
+    if changed:
         raise InputError(f"By its {PREPARED_NOTE}, {folder} was begun with other {some(changed)}. Name a new folder.")
-    return note
+    note["tokenizer_path"] = config.data.tokenizer_path or config.model.load_parameters_path or config.model.model_name
+    if tokenizer:
+        checksum = vocabulary_mark(tokenizer, tokenizer.size)
+        note["vocabulary"] = {"format": type(tokenizer).__name__, "size": tokenizer.size, "checksum": checksum}
+    return note | listing
 
 
 def _parts(files: Files) -> list[Part]:
@@ -154,6 +187,11 @@ def _counted(corpus: Corpus, row: int, counts: dict[str, int], budget: int) -> n
             notices.notice(f"Skipping {error}")
         counts["bad_rows"] += 1
         return np.zeros(0, np.int32)
+    if document.ndim > 1:
+        raise InputError(
+            f"{corpus.where(row)}: its labels leave some tokens out of the loss, and prepared files cannot record "
+            "that. Train on this file as it is."
+        )
     counts["documents"] += len(document) > 0
     counts["tokens"] += len(document)
     return document

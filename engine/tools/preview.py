@@ -13,15 +13,15 @@ from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.devices import expected_hardware
 from maxdeck.engine.plan.batch import with_batch
-from maxdeck.engine.runs.folder import folder_of
 from maxdeck.engine.storage.native import read_record
 from maxdeck.engine.tools.job import job_tokenizer
 from maxdeck.engine.tools.resume import data_order_changes, with_stored_choices
+from maxdeck.engine.tools.run_names import saved_run
 
 
 def as_the_job_has_it(config: Config) -> tuple[Config, Tokenizer | None]:
     """With the batch and the tokenizer of its run, if that has begun."""
-    if own := folder_of(config).saved_model():
+    if own := saved_run(config):
         config = with_stored_choices(config, own.record(), None)
     config = with_batch(config, *expected_hardware(config.hardware))
     tokenizer = job_tokenizer(config, own)
@@ -31,7 +31,7 @@ def as_the_job_has_it(config: Config) -> tuple[Config, Tokenizer | None]:
 
 def preview(config: Config, step: int, show: Callable[[str, int, int], None]) -> list[dict[str, Any]]:
     """The rows of one step's batch, packed from the run's last checkpoint before it, or else from the start."""
-    own, first = folder_of(config).saved_model(), 0
+    own, first = saved_run(config), 0
     config, tokenizer = as_the_job_has_it(config)
     batches = open_dataset(config, tokenizer).batches()
     if not config.rl.use_rl and (earlier := [x for x in (own.checkpoints if own else ()) if int(x.name) < step]):

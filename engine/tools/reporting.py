@@ -9,7 +9,7 @@ import jax
 from maxdeck.engine import notices
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.show import to_yaml
-from maxdeck.engine.errors import first_line
+from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.runs.events import EVENT_FORMAT
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import this_process
@@ -36,7 +36,9 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
         log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler, watchdog], sinks, run.host)))
         log.chores.append(watchdog.check)
         log.followers.append(watchdog.move_to)
-        log.emit("start", format=EVENT_FORMAT, step=step, **job.facts(), process=this_process())
+        log.emit(
+            "start", format=EVENT_FORMAT, step=step, **job.facts(), inputs=job.input_digests(), process=this_process()
+        )
         sampler.start(log.emit)
         stack.callback(sampler.close)
         stack.enter_context(notices.listening(lambda text: log.emit("notice", text=text)))
@@ -45,7 +47,8 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
             yield log
         except Exception as error:
             with contextlib.suppress(OSError):
-                log.emit("state", state="failed", reason=notices.without_tokens(first_line(error)))
+                reason = notices.without_tokens(first_line(error))
+                log.emit("state", state="failed", reason=reason, bad_input=isinstance(error, InputError))
             raise
 
 

@@ -1,10 +1,10 @@
 """What a resumed run keeps of the settings that its checkpoint was made with."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from maxdeck.engine.config.data import MEDIA_KEYS
-from maxdeck.engine.config.schema import Config, HostsConfig
+from maxdeck.engine.config.schema import SECTION_OF, Config, HostsConfig
 from maxdeck.engine.config.show import changes_since
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
@@ -26,6 +26,7 @@ DATA_ORDER_KEYS = (
     "tokenizer_path",
     "chat_template",
     "chat_template_path",
+    "row_template",
     "new_tokens",
     "use_sft",
     "use_dpo",
@@ -55,6 +56,11 @@ _KEPT_IN_A_RAMP = ("global_batch_size_start", "global_batch_size_increment")
 _KEPT_ON_THE_SAME_HARDWARE = ("attention", *TUNED_KEYS)
 TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir", "grain_worker_count"}
 TRIVIAL_KEYS |= {"local_checkpoint_directory", "local_checkpoint_period", *HostsConfig.model_fields}
+_PATHS_KNOWN_BY_CONTENT = ("tokenizer_path", "chat_template_path")
+# A finished run is the answer to a command only if these are as they were.
+_RESULT_SECTIONS = ("optimizer", "losses", "lora", "dpo", "distill", "rl", "video", "diloco", "recovery")
+_RESULT_KEYS = ("mixture_weights", "drop_reasoning", "init_weights_seed", "dtype", "quantization", "dropout_rate")
+_NOT_OF_RESULT = ("num_batches", "rollout_", "hang_", "offline_data_dir", "teacher_overrides")
 
 
 def _stored_config(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +79,7 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
     stored, current = _stored_config(record), config.flat()
     kept = _KEPT_ANYWHERE + _KEPT_IN_A_RAMP * config.batch.enable_rampup_batch_size
     kept += _KEPT_ON_THE_SAME_HARDWARE if record["hardware"] == hardware else ()
-    config = config.updated(**{name: stored.get(name) for name in kept if current[name] is None})
+    config = config.updated(**{name: stored.get(name) for name in current if name in kept and current[name] is None})
     if config.rl.use_rl and not config.batch.has_microbatches and record["hardware"] == hardware:
         config = config.updated(gradient_accumulation_steps=stored["gradient_accumulation_steps"])
     batch, rows = config.batch, stored["global_batch_size"]
@@ -86,7 +92,7 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
 
 def data_order_changes(config: Config, record: Mapping[str, Any], held_out: int) -> dict[str, tuple[Any, Any]]:
     changes = changes_since(_stored_config(record), config)
-    found = {name: change for name, change in changes.items() if name in DATA_ORDER_KEYS}
+    found = {name: change for name, change in changes.items() if name.partition(".")[0] in DATA_ORDER_KEYS}
     if bool(record["held_out_documents"]) != bool(held_out):
         found["documents held out (see eval_interval)"] = (record["held_out_documents"], held_out)
     return found
@@ -96,14 +102,36 @@ def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
     return some(f"{name}: {old} -> {new}" for name, (old, new) in changes.items())
 
 
+def refuse_changed_keys(config: Config, record: Mapping[str, Any], moved_keys: Collection[str]) -> None:
+    """Refuses another tokenizer or chat template. `moved_keys` are those whose new path has the old content."""
+    changes = changes_since(_stored_config(record), config)
+    _refuse(config, {x: changes[x] for x in _PATHS_KNOWN_BY_CONTENT if x in changes and x not in moved_keys})
+
+
+def result_changes(config: Config, record: Mapping[str, Any]) -> list[str]:
+    """Returns the changed keys with which the run would have given another model. Files count by their content."""
+
+    def changes_result(key: str) -> bool:
+        if key.startswith(_NOT_OF_RESULT) or key.endswith("_path"):
+            return False
+        return key in _RESULT_KEYS or SECTION_OF.get(key) in _RESULT_SECTIONS
+
+    return [*filter(changes_result, changes_since(_stored_config(record), config))]
+
+
+def _refuse(config: Config, changes: Mapping[str, tuple[Any, Any]]) -> None:
+    if changes:
+        raise InputError(
+            f"The run {config.run.run_name} cannot resume with these changes: {listed(changes)}. Undo them, or "
+            "choose another run_name; load_parameters_path can start that run from this one's weights."
+        )
+
+
 def check_changes(config: Config, record: Mapping[str, Any], held_out: int) -> None:
     changes = changes_since(_stored_config(record), config)
     refused = {name: change for name, change in changes.items() if name.startswith("architecture.")}
-    if refused := refused | data_order_changes(config, record, held_out):
-        raise InputError(
-            f"The run {config.run.run_name} cannot resume with these changes: {listed(refused)}. Undo them, or "
-            "choose another run_name; load_parameters_path can start that run from this one's weights."
-        )
+    refused |= data_order_changes(config, record, held_out)
+    _refuse(config, {name: change for name, change in refused.items() if name not in _PATHS_KNOWN_BY_CONTENT})
     if others := {name: change for name, change in changes.items() if name not in TRIVIAL_KEYS}:
         is_stretched = "steps" in others and config.optimizer.learning_rate_schedule_steps < 0
         consequence = " The learning-rate schedule follows steps." if is_stretched else ""

@@ -44,6 +44,7 @@ def _identity(job: Job) -> dict[str, Any]:
             name: "; ".join(f"{len(x.first)} documents, fingerprint {x.fingerprint}" for x in data_sets)
             for name, data_sets in corpora.items()
         },
+        **{f"content of {name}": digest for name, digest in job.input_digests().items()},
         "newest checkpoint": job.own_checkpoints.checkpoints[0].name if job.own_checkpoints else None,
         "maxdeck": __version__,
     }

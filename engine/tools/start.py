@@ -11,7 +11,7 @@ from maxdeck.engine.config.load import resolve, stored_model
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.data.feed import Source
-from maxdeck.engine.errors import DamagedCheckpointError, InputError
+from maxdeck.engine.errors import DamagedCheckpointError, InputError, some
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, initial_arrays, packed_array
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
@@ -24,6 +24,7 @@ from maxdeck.engine.storage.native import Checkpoint, MaxdeckModel, from_newest_
 from maxdeck.engine.storage.staging import move
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.adapters import restored_adapter, without_adapters
+from maxdeck.engine.tools.inputs import DATA
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.spike_history import with_logged_history
 from maxdeck.engine.train.projection import ProjectingTrainer
@@ -73,10 +74,31 @@ def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
                 f"{run.path} finished with other settings ({resume.listed(others)}). Set another run_name."
             )
         if (job.config.run.steps or 0) <= (summary.facts.steps or 0):
+            digests = job.input_digests()
+            logged = summary.facts.inputs or {}
+            _refuse_other_result(run, [name for name in logged if digests.get(name, logged[name]) != logged[name]])
             return True
     if summary.steps_done and not job.own_checkpoints:
         notice(f"{run.path} has no checkpoint, so it starts again from the beginning.")
     return False
+
+
+def require_same_result(job: Job, run: RunFolder, source: Source) -> None:
+    """Refuses to present a finished run as the result of a command that has other inputs or settings."""
+    assert job.own_checkpoints
+    record = job.own_checkpoints.record()
+    changed = [*job.inputs.changed, *resume.result_changes(job.config, record)]
+    if "inputs" not in record and record["data_position"].get("fingerprint") != source.position().get("fingerprint"):
+        changed.append(DATA)
+    _refuse_other_result(run, changed)
+
+
+def _refuse_other_result(run: RunFolder, changed: Sequence[str]) -> None:
+    if changed:
+        raise InputError(
+            f"{run.path} has no steps left, and was trained with other inputs than this command's: "
+            f"{some(dict.fromkeys(changed))}. Set another run_name for a new run, or raise steps to extend this one."
+        )
 
 
 def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:

@@ -28,7 +28,7 @@ from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.mirror import Mirror
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.native import MaxdeckModel
-from maxdeck.engine.tools.custom import objective_record, with_objective
+from maxdeck.engine.tools.custom import with_objective
 from maxdeck.engine.tools.frozen import frozen_arrays, with_known
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.reporting import open_log
@@ -36,7 +36,7 @@ from maxdeck.engine.tools.rl.rollouts import Rollouts
 from maxdeck.engine.tools.rollback import Rollback, plan_rollback, rolled_back
 from maxdeck.engine.tools.room import out_of_memory_explained
 from maxdeck.engine.tools.same_job import plan_same_job
-from maxdeck.engine.tools.start import has_finished_unsaved, starting_state
+from maxdeck.engine.tools.start import has_finished_unsaved, require_same_result, starting_state
 from maxdeck.engine.train.evaluator import Evaluator
 from maxdeck.engine.train.loop import GaveUpError, Loop
 from maxdeck.engine.train.meter import Meter
@@ -112,6 +112,8 @@ class _Training:
                 return _to_the_end(job, self.make_loop(job, source, requests, frozen()), state, batch)
             if rollback:
                 raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
+            if job.own_checkpoints:
+                require_same_result(job, run, source)
             if not job.local_checkpoints:
                 _report_finished(job, run, first)
                 return None
@@ -122,7 +124,7 @@ class _Training:
         config, layout, trainer, log = job.config, job.layout, job.trainer, requests.log
         meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
         files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
-        record = job.checkpoint_record() | objective_record(self.objective)
+        record = job.checkpoint_record()
         relocator = Relocator(log, config, self.locks)
         saver = Saver(config.checkpoint, trainer, record, files, log, self.mirror, relocator)
         eval_step = jax.jit(trainer.eval_step)

@@ -23,7 +23,7 @@ from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.plan.chips import Chip
-from maxdeck.engine.runs.folder import derived_name
+from maxdeck.engine.runs.folder import settings_name
 from maxdeck.engine.tools.program import token_variables
 
 
@@ -57,7 +57,8 @@ class Command:
 
     @property
     def run_name(self) -> str:
-        return self.config.run.run_name or derived_name(self.config)
+        """The inputs may be on the hosts alone, so their content is no part of a launched run's name."""
+        return self.config.run.run_name or settings_name(self.config)
 
     @property
     def folder(self) -> str:

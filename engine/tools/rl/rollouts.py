@@ -8,12 +8,12 @@ from typing import Any
 import grain
 import numpy as np
 
+from maxdeck.engine.data.edits import continuation
 from maxdeck.engine.data.feed import to_devices
 from maxdeck.engine.data.prompts import Prompt, Prompts
 from maxdeck.engine.data.streams import epoch_seed
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.tools.decoding import turn_ends
 from maxdeck.engine.tools.job import Job
@@ -36,6 +36,7 @@ class Rollouts:
         nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
         self._epoch = self._next_prompt = self._updates_left = 0
+        self._data = job.dataset.mixture[0][0]
         self._completions: list[Completion] = []
         shape = (self._rows, job.config.data.max_target_length or 0, *job.trainer.model.layers.routes_shape())
         self._routes = np.zeros(shape, np.int16) if job.config.rl.router_replay else None
@@ -65,11 +66,12 @@ class Rollouts:
     def position(self) -> dict[str, Any]:
         pending = {"updates_left": self._updates_left, "completions": self._completions} if self._updates_left else {}
         pending |= {"routes": self._routes.astype("<i2").tobytes()} if pending and self._routes is not None else {}
-        return {"epoch": self._epoch, "prompt": self._next_prompt, "fingerprint": self._prompts.fingerprint, **pending}
+        return {"epoch": self._epoch, "prompt": self._next_prompt, **self._data.signature, **pending}
 
     def restore(self, position: dict[str, Any]) -> None:
-        if position["fingerprint"] != self._prompts.fingerprint:
-            notice("The data has changed since the checkpoint. This pass may repeat or skip some prompts.")
+        read_in_order = None if self._job.config.data.enable_data_shuffling else position["prompt"]
+        if continuation(position, self._data, read_in_order=read_in_order) != "same place":
+            position = position | {"prompt": 0}
         self._epoch, self._next_prompt = position["epoch"], position["prompt"]
         self._updates_left = position.get("updates_left", 0)
         self._completions = [Completion(*each) for each in position.get("completions", [])]
