@@ -108,7 +108,11 @@ def convert(
     overrides: Overrides = None,
     to: Annotated[str | None, typer.Option(metavar="|".join(TARGETS), help="The format to write.")] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="|".join(DTYPES), help="The weights' type. Default: as stored.")
+        str | None,
+        typer.Option(
+            metavar="|".join(DTYPES),
+            help="The weights' type. Default: as stored; float32 for a merge or an average.",
+        ),
     ] = None,
     drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Write the weights alone.")] = False,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a LoRA adapter into its base.")] = False,

@@ -1,4 +1,6 @@
-"""Projections that are arranged for XLA's CPU back end. `jnp.matmul` is their reference."""
+"""Projections that are arranged for XLA's CPU back end, or keep a float32 result. `jnp.matmul` is their reference."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -38,3 +40,17 @@ def cpu_matmul_transposed(x: Array, kernel: Array, dtype: DTypeLike | None = Non
     if not 1 < len(x) <= _FEW_TOKENS:
         return optimization_barrier(jnp.matmul(x, kernel.T, preferred_element_type=dtype))
     return optimization_barrier(jnp.matmul(kernel, optimization_barrier(x.T), preferred_element_type=dtype)).T
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def float32_tensordot(x: Array, kernel: Array, axes: int) -> Array:
+    """Returns the product of 16-bit operands in float32. The backward pass stays in 16 bits, which is faster."""
+    return jnp.tensordot(x, kernel, axes, preferred_element_type=jnp.float32)
+
+
+def _narrow_backward(axes: int, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    product, pull_back = jax.vjp(partial(jnp.tensordot, axes=axes), *operands)
+    return pull_back(cotangent.astype(product.dtype))
+
+
+float32_tensordot.defvjp(lambda x, kernel, axes: (float32_tensordot(x, kernel, axes), (x, kernel)), _narrow_backward)

@@ -70,39 +70,6 @@ def save_adapter(name, **settings):
     return adapted
 
 
-ADAPTERS = {
-    "plain": ("llama3", {"target_modules": "all-linear"}),
-    "rank-stabilized, with patterns": (
-        "qwen3",
-        {"target_modules": ["q_proj", "up_proj"], "use_rslora": True, "rank_pattern": {"q_proj": 2}}
-        | {"alpha_pattern": {"1.mlp.up_proj": 20}},
-    ),
-    "inputs first, with biases": (
-        "gpt2",
-        {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "bias": "all"},
-    ),
-    "embedding and head": ("llama2", {"target_modules": ["embed_tokens", "v_proj"], "modules_to_save": ["lm_head"]}),
-}
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("name", "settings"), ADAPTERS.values(), ids=ADAPTERS)
-def test_an_adapter_is_merged_as_peft_applies_it(name, settings, small_blocks):
-    expected = their_logprobs(save_adapter(name, **settings))
-    assert np.abs(expected - their_logprobs("model")).max() > 0.1
-    np.testing.assert_allclose(logprobs("adapter"), expected, atol=1e-4)
-    assert "--merge-lora" in refused("convert", "adapter", "out", "--to", "hf")
-    maxdeck("convert", "adapter", "out", "--to", "hf", "--merge-lora")
-    np.testing.assert_allclose(their_logprobs("out"), expected, atol=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_an_adapter_that_unties_its_base():
-    expected = their_logprobs(save_adapter("llama3", target_modules=["embed_tokens", "v_proj"]))
-    assert "logits_via_embedding=false" in refused("convert", "adapter", "out", "--to", "hf", "--merge-lora")
-    np.testing.assert_allclose(logprobs("adapter", "logits_via_embedding=false"), expected, atol=1e-4)
-
-
 def test_an_adapters_base_may_have_moved_or_be_wrong():
     expected = their_logprobs(save_adapter("llama2", target_modules=["k_proj"]))
     Path("model").rename("moved")
@@ -113,8 +80,6 @@ def test_an_adapters_base_may_have_moved_or_be_wrong():
     save_reference("llama3", "other")
     convert = ("convert", "adapter", "out", "--to", "hf", "--merge-lora")
     assert "does not fit its base" in refused(*convert, "adapter_base_path=other")
-    edit_json("adapter/adapter_config.json", use_dora=True)
-    assert "use_dora=True" in refused(*convert, "adapter_base_path=moved")
 
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -52,8 +52,9 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
         "to", "To which format?", dict(sorted(targets.items(), key=lambda x: x[0] == listing.format))
     )
     request.merge_lora |= is_adapter(stored) and request.to != "peft"
-    dtypes = {name: _about(listing, name) for name in ("as-stored", *DTYPES)}
-    dtype = interview.choice("dtype", "Weights of which type?", dtypes)
+    is_computed = request.merge_lora or request.averaged or request.last
+    names = ("float32", "bfloat16", "float16") if is_computed else ("as-stored", *DTYPES)
+    dtype = interview.choice("dtype", "Weights of which type?", {name: _about(listing, name) for name in names})
     request.dtype = None if dtype == "as-stored" else dtype
     state = sum(entry.bytes for entry in listing.entries if entry.part == "optimizer")
     if (
@@ -76,7 +77,8 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
 
 def _about(listing: Listing, dtype: str) -> str:
     if "rank" in listing.details:
-        return "the size of its base" if dtype == "as-stored" else f"{2 + 2 * (dtype == 'float32')} bytes a parameter"
+        is_exact = dtype in ("as-stored", "float32")
+        return "4 bytes a parameter" if is_exact else "2 bytes a parameter, which can round a small update away"
     if dtype != "as-stored":
         return size(listing.parameters * (4 if dtype == "float32" else 2))
     weights = (entry for entry in listing.entries if entry.parameters)

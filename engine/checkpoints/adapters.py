@@ -1,15 +1,15 @@
-"""One of our own LoRA checkpoints, merged into its base's tensors as they are read."""
+"""A base model with a LoRA adapter, read with the adapter merged into the weights or kept beside them."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
 
 from maxdeck.engine.checkpoints.longer import rows_within
-from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.reader import Combined, Reader, Shape, Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.adapter import A, B
+from maxdeck.engine.layers.adapter import BASE_A, BASE_B, A, B
 from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.predictor import PREDICTORS
 from maxdeck.engine.plan.manifest import TOWERS
@@ -34,30 +34,110 @@ def require_same_base(weights: Reader, base: str, adapter: str, expected: int) -
         )
 
 
-class AdaptedReader:
-    """`own` has the factors, and any tensors that replace the base's. Without a base, that is all of them."""
+def factor_names(weight: str) -> tuple[str, str]:
+    module = weight.removesuffix(".kernel")
+    return module + A, module + B
 
-    def __init__(self, base: Reader | None, own: Reader, scale: float, token_ids: Sequence[int] = ()) -> None:
-        self.own, self.scale, self.token_ids = own, scale, token_ids
-        sources = {name: each for each in (base, own) if each for name in each.list()}
-        self._sources = {name: each for name, each in sources.items() if not name.endswith((A, B, CHANGES))}
-        self._tensors = {name: source.list()[name] for name, source in self._sources.items()}
+
+class AdaptedReader:
+    """Reads the merged weights, in float32 where they are computed.
+
+    `own` has the factors, the changes to the rows of `token_ids`, and any tensors that replace the base's. Without a
+    base, that is all of them. If the base has an adapter itself, `inner` is its reader.
+    """
+
+    def __init__(
+        self,
+        base: Reader | None,
+        own: Reader,
+        scale: float,
+        token_ids: Mapping[str, Sequence[int]],
+        inner: "AdaptedReader | None" = None,
+    ) -> None:
+        self.base, self.scale = base or own, scale
+        self._own, self._token_ids, self._inner = own, token_ids, inner
+        self._unadapted = Combined(self.base, own)
+        self._tensors = {n: x for n, x in self._unadapted.list().items() if not n.endswith((A, B, CHANGES))}
+
+    def _under(self, name: str) -> "AdaptedReader | None":
+        """Returns the inner adapter, unless this one replaces the weight that it changed."""
+        return None if name in self._own.list() else self._inner
+
+    def replaces(self, name: str) -> bool:
+        return name in self._own.list() or bool(self._inner and self._inner.replaces(name))
+
+    def changes(self, name: str) -> bool:
+        return self.replaces(name) or self.rank(name) > 0
+
+    def token_ids(self, table: str) -> list[int]:
+        """Returns the ids of the rows that this adapter or an inner one changes."""
+        own = self._token_ids[table] if table + CHANGES in self._own.list() else ()
+        return sorted({*own, *(inner.token_ids(table) if (inner := self._under(table)) else ())})
+
+    def rank(self, name: str) -> int:
+        """Returns the rank of the whole update to a weight, inner adapters included. It is 0 if there is none."""
+        a, inner = self._own.list().get(factor_names(name)[0]), self._under(name)
+        return (a.shape[-1] if a else 0) + (inner.rank(name) if inner else 0)
+
+    def factors(self, name: str, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `a` and `b` such that `scale * a @ b` is the whole update to a weight whose rank is not 0."""
+        inner = self._under(name)
+        found = [inner.factors(name, scale)] if inner and inner.rank(name) else []
+        if factor_names(name)[0] in self._own.list():
+            a, b = map(self._own.read, factor_names(name))
+            found.append((a, b * np.float32(self.scale / scale)))
+        lefts, rights = zip(*found, strict=True)
+        expert_axes = lefts[0].ndim + rights[0].ndim - 2 - len(self._tensors[name].shape)
+        return np.concatenate(lefts, -1), np.concatenate(rights, expert_axes)
+
+    def read_unmerged(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a projection's kernel without the update that `factors` gives."""
+        inner = self._under(name)
+        return inner.read_unmerged(name, slices) if inner else self._unadapted.read(name, slices)
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        box, (name_a, name_b) = bounded(slices, self._tensors[name].shape), factor_names(name)
+        block, own = self._unadapted.read(name, box), self._own
+        if name + CHANGES in own.list():
+            which, rows = rows_within(self._token_ids[name], box[0])
+            block = block.astype(np.float32)
+            block[rows] += own.read(name + CHANGES, (slice(None), box[1]))[which]
+        if name_a not in own.list():
+            return block
+        before = len(own.list()[name_a].shape) - 1  # The axes of the experts, and of the inputs.
+        stacked = before + len(own.list()[name_b].shape) - 1 - len(box)
+        a = own.read(name_a, box[:before])
+        b = own.read(name_b, (*box[:stacked], slice(None), *box[before:]))
+        rank, first = a.shape[-1], a.shape[:stacked]
+        change = a.reshape(*first, -1, rank) @ (self.scale * b).reshape(*first, rank, -1)
+        return block.astype(np.float32) + change.reshape(block.shape)
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+
+class UnmergedReader:
+    """Reads weights for a model whose projections have a `base_lora`. `shapes` are those of its factors.
+
+    The factors are padded with zeros to the model's rank. An update that has no room there is merged.
+    """
+
+    def __init__(self, merged: Reader, adapted: AdaptedReader | None, shapes: Mapping[str, Shape]) -> None:
+        self._merged, self._adapted = merged, adapted
+        self._tensors = {**merged.list(), **{name: TensorInfo(shape, "float32") for name, shape in shapes.items()}}
 
     def list(self) -> dict[str, TensorInfo]:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        box, module = bounded(slices, self._tensors[name].shape), name.removesuffix(".kernel")
-        block = self._sources[name].read(name, box)
-        if name + CHANGES in self.own.list():
-            (which, rows), block = rows_within(self.token_ids, box[0]), block.astype(np.float32)
-            block[rows] += self.own.read(name + CHANGES, (slice(None), box[1]))[which]
-        if module + A not in self.own.list():
-            return block
-        before = len(self.own.list()[module + A].shape) - 1  # The axes of the experts, and of the inputs.
-        stacked = before + len(self.own.list()[module + B].shape) - 1 - len(box)
-        a = self.own.read(module + A, box[:before])
-        b = self.own.read(module + B, (*box[:stacked], slice(None), *box[before:]))
-        rank, first = a.shape[-1], a.shape[:stacked]
-        change = a.reshape(*first, -1, rank) @ (self.scale * b).reshape(*first, rank, -1)
-        return block.astype(np.float32) + change.reshape(block.shape)
+        is_factor = name.endswith((BASE_A, BASE_B))
+        module = name.removesuffix(BASE_A).removesuffix(BASE_B) if is_factor else name.removesuffix(".kernel")
+        room, kernel = self._tensors.get(module + BASE_A), f"{module}.kernel"
+        adapted = self._adapted if room and self._adapted and 0 < self._adapted.rank(kernel) <= room.shape[-1] else None
+        if not is_factor:
+            return adapted.read_unmerged(name, slices) if adapted else self._merged.read(name, slices)
+        padded = np.zeros(self._tensors[name].shape, np.float32)
+        if adapted:
+            factor = adapted.factors(kernel)[name.endswith(BASE_B)]
+            padded[tuple(map(slice, factor.shape))] = factor
+        return padded[slices]

@@ -1,4 +1,4 @@
-"""A Hugging Face model's tensors under transformers' names: dequantized, with its adapter, whole or its text half."""
+"""A Hugging Face model's tensors under transformers' names: dequantized, whole or its text half."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.peft import PREFIX, MergedReader
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
 from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
 
 Respell = Callable[[str], str]  # A multimodal family's name for a stored tensor.
 _DEQUANTIZED = ("fp8", "mxfp4")
@@ -39,44 +38,30 @@ def quantization(model: HuggingFaceModel) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {"quant_method": str(settings)}
 
 
-def open_tensors(
-    model: HuggingFaceModel, optional_prefix: str = "", respelled: Respell = str, *, with_towers: bool = False
-) -> Reader:
-    reader = _as_published(model, optional_prefix, respelled)
+def open_tensors(model: HuggingFaceModel, respelled: Respell = str, *, with_towers: bool = False) -> Reader:
+    """Opens the tensors of a full model. An adapter is opened through its family's table, in `opening`."""
+    if model.base:
+        raise InputError(f"{model.name} is an adapter of a family that is not built. Give its file with model_file=.")
+    settings = quantization(model)
+    if settings and (method := settings.get("quant_method", "an unnamed method")) not in _DEQUANTIZED:
+        raise InputError(
+            f"{model.name} is quantized with {method} (quantization_config), and only FP8 and MXFP4 are read. Use its "
+            "unquantized release, or dequantize it with transformers and save it again."
+        )
+    reader = _renamed(DequantizedReader(SafetensorsReader(*weight_files(model)), settings), respelled)
     return reader if with_towers else _text_half(reader, model.name)
 
 
-def open_adapter(
-    model: HuggingFaceModel, optional_prefix: str, respelled: Respell, *, with_towers: bool
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The factors of a PEFT adapter, by the name of the tensor that they change."""
-    merged = _as_published(model, optional_prefix, respelled)
-    assert isinstance(merged, MergedReader)
-    if with_towers:
-        return merged.factors()
-    return {f"model.{text[1]}" if (text := _TEXT_HALF.fullmatch(n)) else n: x for n, x in merged.factors().items()}
+def text_model_name(name: str) -> str:
+    """Returns the name that a tensor of a multimodal model's text half has in the text model alone."""
+    if text := _TEXT_HALF.fullmatch(name):
+        return text[1] if text[1].startswith("lm_head.") else f"model.{text[1]}"
+    return name
 
 
 def _renamed(reader: Reader, respelled: Respell) -> Reader:
     names = {new: name for name in reader.list() if (new := respelled(name))}
     return reader if names.keys() == reader.list().keys() else RenamedReader(reader, names)
-
-
-def _as_published(model: HuggingFaceModel, optional_prefix: str, respelled: Respell) -> Reader:
-    base = model.base or model
-    settings = quantization(base)
-    if settings and (method := settings.get("quant_method", "an unnamed method")) not in _DEQUANTIZED:
-        raise InputError(
-            f"{base.name} is quantized with {method} (quantization_config), and only FP8 and MXFP4 are read. Use its "
-            "unquantized release, or dequantize it with transformers and save it again."
-        )
-    reader: Reader = DequantizedReader(SafetensorsReader(*weight_files(base)), settings)
-    reader = _renamed(reader, respelled)
-    if model.base:
-        stored = SafetensorsReader(*weight_files(model, is_adapter=True))
-        adapter = _renamed(stored, lambda key: PREFIX * key.startswith(PREFIX) + respelled(key.removeprefix(PREFIX)))
-        reader = MergedReader(reader, adapter, model.settings(ADAPTER_FILE) or {}, optional_prefix)
-    return reader
 
 
 class _Headers:
@@ -104,10 +89,9 @@ def tensor_headers(model: HuggingFaceModel) -> Mapping[str, TensorInfo]:
 
 
 def _text_half(reader: Reader, origin: str) -> Reader:
-    inner = {name: text[1] for name in reader.list() if (text := _TEXT_HALF.fullmatch(name))}
-    if not inner:
+    names = {text_model_name(name): name for name in reader.list() if _TEXT_HALF.fullmatch(name)}
+    if not names:
         return reader
-    names = {rest if rest.startswith("lm_head.") else f"model.{rest}": name for name, rest in inner.items()}
     names |= {name: name for name in reader.list() if name.startswith("lm_head.")}
     notice(
         f"{origin} is multimodal. Its text half is used, and {len(reader.list()) - len(names)} other tensors are not. "

@@ -15,7 +15,7 @@ from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape, TensorInfo, blocks, pattern
 from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
 from maxdeck.engine.storage.buckets import any_path
-from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel, is_buffer, layer_of, meaning
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
@@ -93,8 +93,7 @@ def list_model(model: StoredModel) -> Listing:
 
 
 def _of_huggingface(model: HuggingFaceModel) -> Listing:
-    config, adapter = model.settings(CONFIG_FILE) or {}, model.settings(ADAPTER_FILE)
-    adapter = None if config and model.small_files(["model.safetensors*"]) else adapter
+    config, adapter = model.settings(CONFIG_FILE) or {}, model.adapter_settings()
     is_one_file = model.folder is not None and model.name.endswith(".safetensors") and any_path(model.name).is_file()
 
     @cache

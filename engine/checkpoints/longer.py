@@ -14,8 +14,8 @@ class LongerReader:
     def __init__(self, stored: Reader, rows: Mapping[str, int]) -> None:
         self._stored, self._tensors, self._mean = stored, dict(stored.list()), cache(self._mean_row)
         for name, count in rows.items():
-            (old, width), dtype = self._tensors[name]
-            self._tensors[name] = TensorInfo((max(old, count), width), dtype)
+            (_, width), dtype = self._tensors[name]
+            self._tensors[name] = TensorInfo((count, width), dtype)
 
     def list(self) -> dict[str, TensorInfo]:
         return self._tensors

@@ -6,24 +6,27 @@ from functools import partial
 from typing import Any
 
 from maxdeck.engine.checkpoints import maxtext
-from maxdeck.engine.checkpoints.adapters import AdaptedReader, require_same_base
+from maxdeck.engine.checkpoints.adapters import AdaptedReader, fingerprint, require_same_base
 from maxdeck.engine.checkpoints.chunks import STREAMING_MEMORY, ChunkReader
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_tensors
 from maxdeck.engine.checkpoints.longer import LongerReader
 from maxdeck.engine.checkpoints.native import CheckedReader
+from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import Reader, Shape
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.config.shape import read_shape_keys, text_shape
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.layers.adapter import BASE_ADAPTER
 from maxdeck.engine.layers.head import TOKEN_TABLES
+from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.predictor import PREDICTORS
-from maxdeck.engine.layers.state import ArraySpec, canonical_shapes
+from maxdeck.engine.layers.state import ArraySpec, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.plan.manifest import TOWERS
 from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel, base_of
-from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, from_newest_whole
+from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
 from maxdeck.engine.storage.pipelines import is_video, part_of
 
 
@@ -33,7 +36,7 @@ class Opened:
     slots: dict[str, Reader] = field(default_factory=dict)
     updates: int | None = None  # Done so far.
     record: dict[str, Any] = field(default_factory=dict)  # Of one of our own checkpoints.
-    adapted: AdaptedReader | None = None  # Of a LoRA run, whose `weights` are merged.
+    adapted: AdaptedReader | None = None  # Of a LoRA run or a PEFT adapter, whose `weights` are merged.
 
 
 def without_predictors(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -64,12 +67,15 @@ def open_stored(
     memory: int = STREAMING_MEMORY,
 ) -> Opened:
     """Checks names and shapes, and reads no weights."""
+    specs = {name: spec for name, spec in specs.items() if spec.role != BASE_ADAPTER}
+    if isinstance(model, HuggingFaceModel) and model.base:
+        return _open_peft(model, model.base, blueprint, specs)
     chunks, shapes = ChunkReader(memory), canonical_shapes(specs)
     whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
         model = part_of(model) if is_video(blueprint.config) else model
         table, respelled = blueprint.table("hf"), blueprint.respeller(model.config() or {})
-        stored = open_tensors(model, table.optional_prefix, respelled, with_towers=bool(blueprint.shape.towers))
+        stored = open_tensors(model, respelled, with_towers=bool(blueprint.shape.towers))
         shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)
         return Opened(
             ImportedReader(stored, table, list(table.links(shapes, stored.list())), shapes, model.name, whole)
@@ -88,12 +94,10 @@ def open_stored(
         }
         weights, step = groups.pop(WEIGHTS), checkpoint.record["step"]
         if facts := checkpoint.record.get("adapter"):  # Its optimizer's state means nothing for the merged weights.
-            base = None
-            if stored := base_of(model):
-                grows = bool(checkpoint.record["config"].get("new_tokens"))
-                base = open_weights(stored, blueprint, specs, grows=grows, memory=memory)
-                require_same_base(base, stored.name, model.name, facts["fingerprint"])
-            adapted = AdaptedReader(base, weights, facts["scale"], facts.get("token_ids", ()))
+            base = _open_base(model, checkpoint.record, blueprint, specs, memory)
+            token_ids = dict.fromkeys(TOKEN_TABLES, facts.get("token_ids", ()))
+            below, inner = (base.weights, base.adapted) if base else (None, None)
+            adapted = AdaptedReader(below, weights, facts["scale"], token_ids, inner)
             wanted = require_fit(adapted, shapes, checkpoint.folder)
             return Opened(RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted)
         wanted = require_fit(weights, shapes, checkpoint.folder)
@@ -106,6 +110,49 @@ def open_stored(
     return from_newest_whole(model.checkpoints, opened)
 
 
+def _open_base(
+    run: MaxdeckModel, record: Mapping[str, Any], blueprint: Blueprint, specs: Mapping[str, ArraySpec], memory: int
+) -> Opened | None:
+    """Opens the weights that a LoRA run was trained on, and checks that they are the same."""
+    if (stored := base_of(run)) is None:
+        return None
+    expected, grows = record["adapter"]["fingerprint"], bool(record["config"].get("new_tokens"))
+    base = open_grown(stored, blueprint, specs, grows=grows, memory=memory)
+    beside = stored.base if isinstance(stored, HuggingFaceModel) else None
+    if beside and beside.ignores_adapter and fingerprint(base.weights) != expected:
+        # The folder holds an adapter beside its model, and the run was trained on the model alone.
+        base = open_grown(beside, blueprint, specs, grows=grows, memory=memory)
+    require_same_base(base.weights, stored.name, run.name, expected)
+    return base
+
+
+def _open_peft(
+    adapter: HuggingFaceModel, base: HuggingFaceModel, blueprint: Blueprint, specs: Mapping[str, ArraySpec]
+) -> Opened:
+    """The adapter may have resized the base's vocabulary, or untied its output head."""
+    base_config, (embedding, head) = text_shape(base.architecture()), TOKEN_TABLES
+    base_specs, is_untied = specs, False
+    if base_config != text_shape(adapter.architecture()):
+        shape = blueprint.family.read(HfConfig(base_config))
+        is_untied = shape.tied and head in specs
+        base_specs = {n: x for n, x in _with_vocabulary(specs, shape.vocabulary).items() if n != head or not is_untied}
+    opened = open_stored(base, blueprint, base_specs)
+    weights = opened.weights
+    if is_untied:
+        weights = RenamedReader(weights, {name: name for name in weights.list()} | {head: embedding})
+    weights = LongerReader(weights, {name: blueprint.shape.vocabulary for name in TOKEN_TABLES if name in specs})
+    in_base = {name: spec for name, spec in by_canonical_name(specs).items() if name in weights.list()}
+    adapted = PeftAdapter(adapter, blueprint, in_base).applied_to(weights, opened.adapted)
+    return Opened(adapted, adapted=adapted)
+
+
+def _with_vocabulary(specs: Mapping[str, ArraySpec], rows: int) -> dict[str, ArraySpec]:
+    def resized(spec: ArraySpec) -> ArraySpec:
+        return replace(spec, struct=spec.struct.update(shape=(rows, spec.struct.shape[1])))
+
+    return {name: resized(spec) if name in TOKEN_TABLES else spec for name, spec in specs.items()}
+
+
 def open_weights(
     model: StoredModel,
     blueprint: Blueprint,
@@ -114,15 +161,24 @@ def open_weights(
     grows: bool,
     memory: int = STREAMING_MEMORY,
 ) -> Reader:
+    """Returns the weights of `open_grown`, in which any adapter is merged."""
+    return open_grown(model, blueprint, specs, grows=grows, memory=memory).weights
+
+
+def open_grown(
+    model: StoredModel,
+    blueprint: Blueprint,
+    specs: Mapping[str, ArraySpec],
+    *,
+    grows: bool,
+    memory: int = STREAMING_MEMORY,
+) -> Opened:
     """If it `grows`, the stored model may have a smaller vocabulary than `specs`."""
     wanted = rows = blueprint.shape.vocabulary
     if grows:
         sizes = model.sizes() if isinstance(model, MaxTextModel) else read_shape_keys(text_shape(model.architecture()))
         rows = min(wanted, sizes.get("vocab_size") or wanted)
-    shorter = {
-        name: replace(spec, struct=spec.struct.update(shape=(rows, spec.struct.shape[1])))
-        for name, spec in specs.items()
-        if name in TOKEN_TABLES and rows < wanted
-    }
-    stored = open_stored(model, blueprint, {**specs, **shorter}, memory=memory).weights
-    return LongerReader(stored, dict.fromkeys(shorter, wanted)) if shorter else stored
+    if rows == wanted:
+        return open_stored(model, blueprint, specs, memory=memory)
+    opened = open_stored(model, blueprint, _with_vocabulary(specs, rows), memory=memory)
+    return replace(opened, weights=LongerReader(opened.weights, {n: wanted for n in TOKEN_TABLES if n in specs}))

@@ -1,127 +1,193 @@
-"""A LoRA adapter in PEFT's format, merged into its base's tensors as they are read."""
+"""Reads a PEFT adapter under our names, as if it were the checkpoint of one of our LoRA runs."""
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.longer import LongerReader, rows_within
-from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.adapters import AdaptedReader, factor_names
+from maxdeck.engine.checkpoints.huggingface import RenamedReader, text_model_name
+from maxdeck.engine.checkpoints.peft_factors import Factors, Piece, pieces, to_ours, transposed
+from maxdeck.engine.checkpoints.peft_names import PREFIX, TOKEN_ROWS, module_links, module_name
+from maxdeck.engine.checkpoints.reader import Combined, InMemory, Reader
+from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
+from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.storage.hub import adapted_tokens
+from maxdeck.engine.layers.head import CHANGES, TOKEN_TABLES
+from maxdeck.engine.layers.link import Link, SideBySide
+from maxdeck.engine.layers.state import ArraySpec
+from maxdeck.engine.layers.table import Table
+from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.peft import require_supported, trainable_tokens
 
-PREFIX = "base_model.model."
-TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of the name, they replace the table's own.
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.(weight)?")
-_NOT_BUILT = ["use_dora", "lora_bias", "layer_replication", "target_parameters"]
-_NOT_BUILT += ["alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora"]
-# These take the adapter's first values out of the base, so that it fits only that changed base.
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_WRAPPER = re.compile(r"\.(base_layer|modules_to_save|original_module|token_adapter)(?=\.|$)")
+_IN_TOWER = re.compile(r"(model\.)?(embed_)?(vision|visual|audio|multi_modal)")
+_HEAD = "lm_head.weight"
 
 
-class Update(NamedTuple):
-    down: str
-    up: str
-    scale: float
-    is_transposed: bool
+class PeftAdapter:
+    """Every tensor must have a place in the model, or in an unused tower. `specs` are by canonical name."""
 
-
-class MergedReader:
-    """`prefix` is one that the base's file may have left off its names."""
-
-    def __init__(self, base: Reader, adapter: Reader, settings: Mapping[str, Any], prefix: str = "") -> None:
-        _refuse_what_is_not_built(settings)
-        self._adapter, found = adapter, adapter.list()
-        self._updates: dict[str, Update] = {}
-
-        def in_base(key: str) -> str:
-            name = re.sub(r"\.(base_layer|modules_to_save|token_adapter)(?=\.)", "", key.removeprefix(PREFIX))
-            return name.removeprefix(prefix) if name.removeprefix(prefix) in base.list() else name
-
-        if "lm_head.weight" not in base.list():  # Unlike the rest, tokens' rows stay tied.
-            found = {key: x for key, x in found.items() if "lm_head.token_adapter" not in key}
-        self._rows = {in_base(key.removesuffix(TOKEN_ROWS) + ".weight"): key for key in found if TOKEN_ROWS in key}
-        self._ids = {name: adapted_tokens(settings, key.removesuffix(TOKEN_ROWS)) for name, key in self._rows.items()}
-        for name, key in self._rows.items():
-            if name not in base.list() or found[key].shape != (len(self._ids[name]), *base.list()[name].shape[1:]):
-                raise InputError(f"The adapter's {key} does not fit its base. Name that with adapter_base_path=.")
-        if self._rows:
-            tables = [name for name in base.list() if _EMBEDDING.fullmatch(name) or name == "lm_head.weight"]
-            base = LongerReader(base, dict.fromkeys(tables, max(adapted_tokens(settings), default=0) + 1))
-            found = {key: x for key, x in found.items() if TOKEN_ROWS not in key}
-        self._sources = {name: (base, name) for name in base.list()}
-        # PEFT changes a tied embedding or head alone. Listed apart, the two must then prove equal, or be untied.
-        embedding = next(filter(_EMBEDDING.fullmatch, base.list()), None)
-        if embedding and any(_EMBEDDING.match(key) or "lm_head" in key for key in found if "token_adapter" not in key):
-            self._sources.setdefault("lm_head.weight", (base, embedding))
-        self._sources |= {in_base(key): (adapter, key) for key in found if ".lora_" not in key}  # Such as a new head.
-        self._tensors = {name: source.list()[key] for name, (source, key) in self._sources.items()}
-        unplaced = {key for key in found if ".lora_" in key}
-        for factor in filter(None, map(_FACTOR.fullmatch, found)):
-            down, up = factor[0], re.sub(r"A(?=(\.weight)?$)", "B", factor[0])
-            name = in_base(f"{factor[1]}.weight")
-            if up not in found or name not in self._tensors or {len(found[key].shape) for key in (down, up)} != {2}:
-                continue
-            (rank, inputs), (outputs, same_rank) = found[down].shape, found[up].shape
-            is_transposed = bool(factor[2]) or (bool(settings.get("fan_in_fan_out")) and "lm_head" not in name)
-            if (rank, self._tensors[name].shape) == (same_rank, (inputs, outputs)[:: 1 if is_transposed else -1]):
-                alpha = _alpha(factor[1].removeprefix(PREFIX), settings)
-                scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-                self._updates[name] = Update(down, up, scale, is_transposed)
-                unplaced -= {down, up}
-        if unplaced:
+    def __init__(self, model: HuggingFaceModel, blueprint: Blueprint, specs: Mapping[str, ArraySpec]) -> None:
+        self._origin, self._blueprint, self._specs = model.name, blueprint, specs
+        self._settings = model.adapter_settings() or {}
+        require_supported(self._settings, model.name)
+        self._table = blueprint.table("hf")
+        self._respelled = blueprint.respeller(model.config() or {})
+        self._stored = SafetensorsReader(*weight_files(model, is_adapter=True))
+        self._links = self._links_by_name()
+        self._unplaced = {key for key in self._stored.list() if not self._repeats_embedding(key)}
+        self.factors = self._read_factors()
+        self.token_rows = self._find_token_rows()
+        self.replaced = self._find_replaced()
+        strays = sorted(key for key in self._unplaced if not self._is_unused(key))
+        if strays or not self._stored.list():
             raise InputError(
-                f"The adapter does not fit its base: {some(sorted(unplaced), 3)}. "
-                "Name the right one with adapter_base_path=, or merge it with PEFT's merge_and_unload."
+                f"The adapter {model.name} does not fit its base: {some(strays, 3) or 'it is empty'}. "
+                "Name the right base with adapter_base_path=, or merge the adapter with PEFT's merge_and_unload."
             )
 
-    def factors(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """For each tensor that changes: [inputs, rank], and [rank, outputs] with its scale."""
-        if replaced := [name for name, (source, _) in self._sources.items() if source is self._adapter] + [*self._rows]:
-            raise InputError(f"The adapter also replaces {some(replaced)}. Start from it with load_parameters_path.")
+    def applied_to(self, base: Reader, inner: AdaptedReader | None) -> AdaptedReader:
+        """`inner` is the base's own adapter, if it has one."""
+        changes, token_ids = {}, {}
+        for table, (key, ids) in self.token_rows.items():
+            source = self.replaced if table in self.replaced.list() else base
+            before = np.concatenate([source.read(table, (slice(n, n + 1),)) for n in ids])
+            changes[table + CHANGES] = self._stored.read(key).astype(np.float32) - before.astype(np.float32)
+            token_ids[table] = ids
+        own = Combined(self.replaced, InMemory(self.factors | changes))
+        return AdaptedReader(base, own, 1.0, token_ids, inner)
 
-        def read(key: str) -> np.ndarray:
-            return self._adapter.read(key).astype(np.float32).T
+    def _plain(self, name: str) -> str:
+        """Returns one spelling for all the names that a tensor has in different model classes and versions."""
+        name = text_model_name(self._respelled(_WRAPPER.sub("", name.removeprefix(PREFIX))))
+        return module_name(self._blueprint, name).removeprefix(self._table.optional_prefix)
 
-        return {name: (read(x.down), x.scale * read(x.up)) for name, x in self._updates.items()}
+    def _links_by_name(self) -> dict[str, Link | SideBySide]:
+        """Adapters from transformers 4 have a checkpoint's layouts, such as one module for each expert."""
+        shapes = {name: spec.layer_shape for name, spec in self._specs.items()}
+        as_stored = [link for links in self._table.candidates(shapes) for link in links]
+        return {self._plain(link.theirs): link for link in (*as_stored, *module_links(self._blueprint, shapes))}
 
-    def list(self) -> dict[str, TensorInfo]:
-        return self._tensors
+    def _repeats_embedding(self, key: str) -> bool:
+        """PEFT saves what it shares between a tied embedding and head under both names."""
+        is_shared = ".token_adapter." in key or bool(self._settings.get("ensure_weight_tying"))
+        return is_shared and self._blueprint.shape.tied and self._plain(key).startswith("lm_head.")
 
-    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        source, key = self._sources[name]
-        if name in self._rows:
-            box = bounded(slices, self._tensors[name].shape)
-            (which, rows), block = rows_within(self._ids[name], box[0]), source.read(key, box).astype(np.float32)
-            block[rows] = self._adapter.read(self._rows[name], (slice(None), box[1]))[which]
-            return block
-        if (update := self._updates.get(name)) is None:
-            return source.read(key, slices)
-        box = bounded(slices, self._tensors[name].shape)
-        outputs, inputs = box[::-1] if update.is_transposed else box
-        up, down = self._adapter.read(update.up, (outputs,)), self._adapter.read(update.down, (slice(None), inputs))
-        change = (update.scale * up.astype(np.float32)) @ down.astype(np.float32)
-        return source.read(key, box).astype(np.float32) + (change.T if update.is_transposed else change)
+    def _is_unused(self, key: str) -> bool:
+        """Returns whether the key belongs to a part of the base that the model leaves out."""
+        name = self._plain(key)
+        is_in_tower = not self._blueprint.shape.towers and _IN_TOWER.match(name)
+        return bool(not name or is_in_tower or self._table.ignores(self._respelled(key.removeprefix(PREFIX))))
 
+    def _read_factors(self) -> dict[str, np.ndarray]:
+        """Returns the factors under our names and in our shapes. The scale is multiplied into the second one."""
+        updates: dict[str, list[tuple[Piece, Factors]]] = {}  # By parameter, which the file may have under two names.
+        for match in filter(None, map(_FACTOR.fullmatch, sorted(self._unplaced))):
+            keys = match[0], re.sub(r"A(?=(\.weight)?$)", "B", match[0])
+            if keys[1] in self._unplaced and (found := self._update(match[1], keys, is_embedding=bool(match[2]))):
+                link, factors = found
+                updates[link.theirs] = [(piece, factors) for piece in pieces(link, self._specs)]
+                self._unplaced.difference_update(keys)
+        by_weight = defaultdict[str, list[tuple[Piece, Factors]]](list)
+        for piece, factors in (each for update in updates.values() for each in update):
+            by_weight[piece.weight].append((piece, factors))
+        arrays: dict[str, np.ndarray] = {}
+        for name, parts in by_weight.items():
+            spec = self._specs[name]
+            a, b = to_ours(parts, spec)
+            if rank := a.shape[-1]:
+                inputs, outputs = ([spec.struct.shape[axis] for axis in axes] for axes in spec.matrix_axes)
+                experts = [len(a)] if spec.is_by_expert else []
+                shaped = a.reshape(*experts, *inputs, rank), b.reshape(*experts, rank, *outputs)
+                arrays.update(zip(factor_names(name), shaped, strict=True))
+        return arrays
 
-def _alpha(module: str, settings: Mapping[str, Any]) -> float:
-    try:
-        patterns = (settings.get("alpha_pattern") or {}).items()
-        matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        return float(next(matching, settings.get("lora_alpha", 8)))
-    except (re.error, ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"The adapter's lora_alpha or alpha_pattern cannot be read: {error}.") from error
+    def _update(
+        self, module: str, keys: tuple[str, str], *, is_embedding: bool
+    ) -> tuple[Link | SideBySide, Factors] | None:
+        """Returns the one parameter of the module that the two factors fit, and its update."""
+        a, b = (self._stored.read(key).astype(np.float32) for key in keys)
+        if a.ndim != 2 or b.ndim != 2 or not 0 < len(a) == b.shape[1]:
+            return None
+        fitting = []
+        # With target_parameters, a key names only the module. The shapes then tell which parameter is meant.
+        for parameter in ("weight", *self._targeted_parameters()):
+            link = self._links.get(self._plain(f"{module}.{parameter}"))
+            if link is None or len(link.their_shape) < 2:
+                continue
+            experts = link.their_shape[0] if len(link.their_shape) == 3 else 1
+            if len(a) % experts:
+                continue
+            rank = len(a) // experts
+            factors = b.reshape(len(b), rank, experts).transpose(2, 0, 1), a.reshape(experts, rank, -1)
+            if is_embedding or self._is_transposed(link, parameter):
+                factors = transposed(factors)
+            if (factors[0].shape[1], factors[1].shape[2]) == link.their_shape[-2:]:
+                scale = self._scale(_WRAPPER.sub("", module.removeprefix(PREFIX)), parameter, rank)
+                left, right = factors
+                is_a_first = pieces(link, self._specs)[0].is_inputs_first
+                fitting.append((link, (left, scale * right) if is_a_first else (scale * left, right)))
+        return fitting[0] if len(fitting) == 1 else None
 
+    def _targeted_parameters(self) -> set[str]:
+        listed = self._settings.get("target_parameters")
+        names = {str(name).rpartition(".")[2] for name in listed} if isinstance(listed, list) else set()
+        return (names | {"gate_up_proj", "down_proj"}) - {"weight"}
 
-def _refuse_what_is_not_built(settings: Mapping[str, Any]) -> None:
-    refused = [name for name in _NOT_BUILT if settings.get(name)]
-    refused += ["peft_type"] * (settings.get("peft_type", "LORA") != "LORA")
-    refused += ["init_lora_weights"] * str(settings.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE)
-    if refused:
-        raise InputError(
-            f"The adapter has {refused[0]}={settings[refused[0]]}, and only plain LoRA and rsLoRA are built. "
-            "Merge it with PEFT's merge_and_unload, and give the result."
+    def _is_transposed(self, link: Link | SideBySide, parameter: str) -> bool:
+        """Returns whether PEFT's update is (B A)^T. As in PEFT, the module decides, whatever fan_in_fan_out says."""
+        if len(link.their_shape) == 3:
+            return self._blueprint.family.transposed_experts
+        is_projection = parameter == "weight" and link.ours[0].endswith(".kernel")
+        return is_projection and pieces(link, self._specs)[0].is_inputs_first  # A Conv1D, as in GPT-2.
+
+    def _scale(self, module: str, parameter: str, rank: int) -> float:
+        name = f"{module}.{parameter}"
+        listed = self._settings.get("target_parameters") or ()
+        try:
+            is_parameter = parameter != "weight" or any(f".{name}".endswith(f".{each}") for each in listed)
+            target = name if is_parameter else module
+            patterns: Any = (self._settings.get("alpha_pattern") or {}).items()
+            matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", target))
+            alpha = float(next(matching, self._settings.get("lora_alpha", 8)))
+        except (re.error, ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"The lora_alpha or alpha_pattern of {self._origin} cannot be read: {error}.") from error
+        return alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
+
+    def _find_token_rows(self) -> dict[str, tuple[str, list[int]]]:
+        """Returns the key of the trainable rows and their token ids, for each table that has some."""
+        found = {}
+        for key in [key for key in self._unplaced if key.endswith(TOKEN_ROWS)]:
+            module = key.removesuffix(TOKEN_ROWS)
+            link, ids = self._links.get(self._plain(f"{module}.weight")), trainable_tokens(self._settings, module)
+            fits = link and self._stored.list()[key].shape == (len(ids), *link.their_shape[1:])
+            if link and fits and ids and max(ids) < link.their_shape[0] and link.ours[0].endswith(".table"):
+                found[link.ours[0]] = (key, ids)
+                self._unplaced.remove(key)
+        return found
+
+    def _find_replaced(self) -> Reader:
+        """Returns the tensors that the adapter holds whole: modules_to_save, biases and resized embeddings."""
+        keys: dict[str, str] = {}
+        links: dict[str, Link | SideBySide] = {}
+        # A module's trained copy comes last, and so wins over the original that PEFT may save beside it.
+        for key in sorted(self._unplaced, key=lambda key: ".original_module." not in key):
+            if link := self._links.get(name := self._plain(key)):
+                keys[link.theirs], links[link.theirs] = key, link
+                self._unplaced.remove(key)
+            elif name == _HEAD and self._blueprint.shape.tied:
+                self._unplaced.remove(key)
+                tied = next(link for link in self._links.values() if link.ours[0] == TOKEN_TABLES[0])
+                keys[tied.also[-1]] = key  # The import checks that it equals the embedding.
+                links[tied.theirs] = tied
+        shapes = {name: self._specs[name].layer_shape for link in links.values() for name in link.ours}
+        whole = {name for name in shapes if self._specs[name].struct.dtype.kind == "i"}
+        return ImportedReader(
+            RenamedReader(self._stored, keys), Table(), [*links.values()], shapes, self._origin, whole
         )

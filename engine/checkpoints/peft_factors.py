@@ -1,6 +1,6 @@
-"""An adapter's factors, between our projections and the modules that PEFT adapts, by the family's table.
+"""Converts LoRA factors between our weights and transformers' parameters, through the family's table.
 
-One of theirs may hold several of ours, or one expert's part of one, with its rows and columns in any order.
+One of their parameters may hold several of our weights, or one expert's part of one, in any order of rows and columns.
 """
 
 import math
@@ -14,67 +14,94 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.link import Box, Link, SideBySide
 from maxdeck.engine.layers.state import ArraySpec
 
-Factors = tuple[np.ndarray, np.ndarray]  # [inputs, rank] and [rank, outputs].
+# [experts, rows, rank] and [experts, rank, columns], whose product is the update. A plain matrix counts as one expert.
+Factors = tuple[np.ndarray, np.ndarray]
 
 
 class Piece(NamedTuple):
-    """Where one of our matrices lies in one of theirs."""
+    """Where a block of one of our matrices lies in one of their parameters."""
 
-    projection: str
-    expert: int
-    inputs: np.ndarray  # Ours, for each of theirs.
-    outputs: np.ndarray  # Ours, for each of `places`.
-    places: np.ndarray  # Some of their outputs.
-    is_transposed: bool  # They store it as [inputs, outputs].
+    weight: str
+    experts: slice  # Ours: one of them, or all if their parameter is fused.
+    inputs: np.ndarray  # Our input index for each of their inputs.
+    outputs: np.ndarray  # Our output index for each of `places`.
+    places: np.ndarray  # The indices of their outputs that belong to this piece.
+    is_inputs_first: bool  # They store it as [inputs, outputs].
 
 
 def matrix_shape(spec: ArraySpec) -> tuple[int, int, int]:
-    """Experts, inputs and outputs, of one layer."""
+    """Returns the number of experts, inputs and outputs of one layer's weight."""
     inputs, outputs = (math.prod(spec.struct.shape[axis] for axis in axes) for axes in spec.matrix_axes)
     return math.prod(spec.layer_shape) // (inputs * outputs), inputs, outputs
 
 
-def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> Iterator[Piece]:
-    """Found by sending our elements' numbers through the link, for one row and one column. Names are canonical."""
-    starts = np.cumsum([0, *(math.prod(specs[name].layer_shape) for name in link.ours)])
+def transposed(factors: Factors) -> Factors:
+    return factors[1].swapaxes(1, 2), factors[0].swapaxes(1, 2)
 
-    def numbers(name: str, box: Box) -> np.ndarray:
+
+def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> list[Piece]:
+    """Finds the pieces by sending our elements' indices through the link, for one row and one column."""
+    starts = np.cumsum([0, *(math.prod(specs[name].layer_shape) for name in link.ours)])
+    is_fused = len(link.their_shape) == 3 and specs[link.ours[0]].is_by_expert
+
+    def indices(name: str, box: Box) -> np.ndarray:
         return starts[link.ours.index(name)] + np.ravel_multi_index(np.ogrid[box], specs[name].layer_shape)
 
-    def located(box: Box) -> np.ndarray:
-        """For each element: which of ours it is in, and its expert, input and output there."""
-        found = link.to_theirs(bounded(box, link.their_shape), numbers).ravel()
+    def located(*box: slice) -> np.ndarray:
+        """Returns, for each element: which of our weights it is in, and its expert, input and output there."""
+        found = link.to_theirs(bounded((slice(0, 1), *box) if is_fused else box, link.their_shape), indices).ravel()
         parts, places = np.searchsorted(starts, found, "right") - 1, np.zeros((3, len(found)), int)
         for part, name in enumerate(link.ours):
             places[:, parts == part] = np.unravel_index(found[parts == part] - starts[part], matrix_shape(specs[name]))
         return np.stack([parts, *places])
 
-    is_plain = all(part.change.scale == 1 for part in (link.parts if isinstance(link, SideBySide) else [link]))
-    row, column = (located(box) for box in ((slice(0, 1),), (slice(None), slice(0, 1)))) if is_plain else (None, None)
-    if len(link.their_shape) == 2 and row is not None and column is not None:
-        for by_input, by_output, is_transposed in ((row, column, False), (column, row, True)):
-            if not np.ptp(by_input[[0, 1, 3]], axis=1).any() and not np.ptp(by_output[1:3], axis=1).any():
-                for part, name in enumerate(link.ours):
-                    (places,) = np.nonzero(by_output[0] == part)
-                    projection, expert = name.removesuffix(".kernel"), int(by_input[1, 0])
-                    yield Piece(projection, expert, by_input[2], by_output[3, places], places, is_transposed)
-                return
+    def split(by_input: np.ndarray, by_output: np.ndarray, is_inputs_first: bool) -> Iterator[Piece]:
+        experts = slice(None) if is_fused else slice(by_input[1, 0], by_input[1, 0] + 1)
+        # In a grouped projection, each group of outputs reads other inputs.
+        for part, first_input in np.unique(by_output[[0, 2]], axis=1).T:
+            (places,) = np.nonzero((by_output[0] == part) & (by_output[2] == first_input))
+            inputs = by_input[2] - by_input[2, 0] + first_input
+            yield Piece(link.ours[part], experts, inputs, by_output[3, places], places, is_inputs_first)
+
+    is_unscaled = all(part.change.scale == 1 for part in (link.parts if isinstance(link, SideBySide) else [link]))
+    if is_unscaled and (is_fused or len(link.their_shape) == 2):
+        row, column = located(slice(0, 1)), located(slice(None), slice(0, 1))
+        for by_input, by_output, is_inputs_first in ((row, column, False), (column, row, True)):
+            if not np.ptp(by_input[[0, 1, 3]], axis=1).any():
+                return [*split(by_input, by_output, is_inputs_first)]
     raise InputError(
-        f"PEFT has no plain adapter for {link.theirs}. Merge this one (convert --to hf --merge-lora), "
-        "or train one whose lora_module_path leaves that out."
+        f"LoRA on {link.theirs} cannot be converted to or from PEFT's format. Merge the adapter: a run with "
+        "`maxdeck convert --to hf --merge-lora`, and a PEFT adapter with PEFT's merge_and_unload."
     )
 
 
-def joined(found: list[tuple[Piece, Factors]], outputs: int) -> Factors:
-    """Theirs. Its rank is the sum of the pieces'."""
-    wide = [np.zeros((len(b), outputs), b.dtype) for _, (_, b) in found]
-    for whole, (piece, (_, b)) in zip(wide, found, strict=True):
-        whole[:, piece.places] = b[:, piece.outputs]
-    return np.concatenate([a[piece.inputs] for piece, (a, _) in found], 1), np.concatenate(wide)
+def to_theirs(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) -> Factors:
+    """Joins the factors of our weights into those of their parameter. Its rank is the sum of the pieces' ranks."""
+    is_inputs_first = found[0][0].is_inputs_first
+    lefts, rights = [], []
+    for piece, (a, b) in found:
+        right = np.zeros((*b[piece.experts].shape[:2], their_shape[-1 if is_inputs_first else -2]), np.float32)
+        right[..., piece.places] = b[piece.experts][..., piece.outputs]
+        lefts.append(a[piece.experts][:, piece.inputs])
+        rights.append(right)
+    factors = np.concatenate(lefts, 2), np.concatenate(rights, 1)
+    return factors if is_inputs_first else transposed(factors)
 
 
-def taken(piece: Piece, theirs: Factors) -> Factors:
-    """Ours, without the ranks that `joined` gave to the other pieces."""
-    a, b = theirs[0][np.argsort(piece.inputs)], theirs[1][:, piece.places[np.argsort(piece.outputs)]]
-    is_used = b.any(1) | ~theirs[1].any(1)
-    return a[:, is_used], b[is_used]
+def to_ours(found: list[tuple[Piece, Factors]], spec: ArraySpec) -> Factors:
+    """Gathers the factors of one of our weights from those of the parameters that hold its pieces."""
+    experts, inputs, outputs = matrix_shape(spec)
+    blocks, ranks = [], np.zeros(experts, int)
+    for piece, theirs in found:
+        a, b = theirs if piece.is_inputs_first else transposed(theirs)
+        # Leaves out the ranks that only change other pieces, as those from `to_theirs` do.
+        is_used = b[..., piece.places].any((0, 2)) | ~b.any((0, 2))
+        start = ranks[piece.experts].max()
+        ranks[piece.experts] = start + is_used.sum()
+        blocks.append((piece, slice(start, start + is_used.sum()), a[..., is_used], b[:, is_used][..., piece.places]))
+    left = np.zeros((experts, inputs, ranks.max()), np.float32)
+    right = np.zeros((experts, ranks.max(), outputs), np.float32)
+    for piece, span, a, b in blocks:
+        left[piece.experts, :, span][:, piece.inputs] = a
+        right[piece.experts, span][..., piece.outputs] = b
+    return left, right

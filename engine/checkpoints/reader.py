@@ -118,3 +118,17 @@ class InMemory:
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         return self._arrays[name][slices or ...]
+
+
+class Combined:
+    """The tensors of several readers. Where two have the same name, the later one's is used."""
+
+    def __init__(self, *readers: Reader) -> None:
+        self._sources = {name: reader for reader in readers for name in reader.list()}
+        self._tensors = {name: reader.list()[name] for name, reader in self._sources.items()}
+
+    def list(self) -> dict[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        return self._sources[name].read(name, slices)

@@ -8,11 +8,13 @@ import numpy as np
 import psutil
 from jax import Array
 
+from maxdeck.engine.checkpoints.adapters import UnmergedReader
 from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.native import GroupReader
-from maxdeck.engine.checkpoints.opening import open_weights, require_fit
+from maxdeck.engine.checkpoints.opening import open_grown, require_fit
 from maxdeck.engine.checkpoints.reader import Reader, bounded, extent, in_reading_order, laid_out
 from maxdeck.engine.errors import DamagedCheckpointError
+from maxdeck.engine.layers.adapter import BASE_ADAPTER
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
@@ -95,11 +97,12 @@ def load_weights(
 ) -> Arrays:
     """All of `specs` must fit, even if `only` some are read. If it `grows`, they may have more tokens."""
     wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
-    if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows:
+    factors = canonical_shapes({name: spec for name, spec in specs.items() if spec.role == BASE_ADAPTER})
+    if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:
         arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
     else:
-        stored = open_weights(model, blueprint, specs, grows=grows, memory=loading_memory())
-        arrays = read_arrays(stored, wanted, finish)
+        opened = open_grown(model, blueprint, specs, grows=grows, memory=loading_memory())
+        arrays = read_arrays(UnmergedReader(opened.weights, opened.adapted, factors), wanted, finish)
     if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
     return arrays | {name: finish(x, new[name]) for name, x in initial_arrays(new, seed).items()}

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
@@ -16,12 +16,12 @@ from maxdeck.engine.checkpoints.reader import Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
 from maxdeck.engine.storage.files import read_json
-from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.storage.models import unread_format
+from maxdeck.engine.storage.peft import ADAPTER_WEIGHTS
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"}
 DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -31,32 +31,62 @@ Place = tuple[Path, int]  # A file, and an offset in it.
 
 
 def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[list[Path], dict[str, str]]:
-    """The files, and what their index says is in which."""
-    index = None if is_adapter else model.small_files([INDEX_FILE]).get(INDEX_FILE)
-    places = read_json(index).get("weight_map") if index else {}
-    names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-    if not isinstance(places, dict) or (index and not names) or not all(map(_is_own_file, names)):
-        raise InputError(f"{index} should have a weight_map of safetensors files in its own folder.")
-    names = names or [ADAPTER_WEIGHTS if is_adapter else SINGLE_FILE]
+    """Returns the files that transformers or PEFT would load, and the index's map from tensor name to file."""
+    entry = ADAPTER_WEIGHTS if is_adapter else _entry_file(model)
+    places = _weight_map(model.small_files([entry])[entry]) if entry and entry.endswith(".json") else {}
+    names = sorted(set(places.values())) or [entry or SINGLE_FILE]
     folder = model.fetch(names)
     present = HuggingFaceModel(model.name, folder).small_files(["*"])
-    if not index and names[0] not in present:
-        names = sorted(name for name in present if name.endswith(".safetensors") and not name.startswith("."))
-        if numbered := next(filter(None, (re.fullmatch(r"(.*-)\d{5}-of-(\d{5})(\..*)", n) for n in names)), None):
-            start, count, end = numbered.groups()
-            names = [f"{start}{n + 1:05d}-of-{count}{end}" for n in range(int(count))]
+    if not places and names[0] not in present:
+        names = [] if is_adapter else _unindexed_files(present)
     if missing := [name for name in names if name not in present]:
         raise InputError(f"{model.name} lacks {some(missing)}, of its {len(names)} shard(s). Download it again.")
     if not names:
-        weights_first = sorted(
-            present if model.folder else model.names_on_the_hub(), key=lambda name: "model" not in name
-        )
+        stem = "adapter_model" if is_adapter else "model"
+        weights_first = sorted(present if model.folder else model.names_on_the_hub(), key=lambda name: stem not in name)
         refusal = next(filter(None, map(unread_format, weights_first)), None)
         raise InputError(
             f"{model.name} holds no tensors that can be read. "
             + (refusal or "Give a folder of safetensors, a maxdeck run, or a MaxText checkpoint.")
         )
+    named = model.name.rpartition("/")[2]
+    if named.endswith(".safetensors") and named in present and named not in (*names, ADAPTER_WEIGHTS):
+        raise InputError(
+            f"A model is opened by its folder, and the folder of {model.name} opens as {some(names, 2)}. "
+            f"Put {named} and a copy of {CONFIG_FILE} in a folder of their own."
+        )
     return [folder / name for name in names], places
+
+
+def _entry_file(model: HuggingFaceModel) -> str | None:
+    """Returns the safetensors file or index that the weights are found by, in transformers' order of precedence."""
+    if explicit := (model.settings(CONFIG_FILE) or {}).get("transformers_weights"):
+        if not _is_own_file(str(explicit).removesuffix(".index.json")) or not model.small_files([explicit]):
+            raise InputError(
+                f"The config of {model.name} has transformers_weights={explicit}, which is no safetensors file or "
+                "index in its folder. Add that file, or remove the key."
+            )
+        return explicit
+    present = model.small_files([SINGLE_FILE, INDEX_FILE])
+    return next((name for name in (SINGLE_FILE, INDEX_FILE) if name in present), None)
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(_is_own_file(str(name)) for name in places.values()):
+        raise InputError(f"{index} should have a weight_map of safetensors files in its own folder.")
+    return places
+
+
+def _unindexed_files(present: Collection[str]) -> list[str]:
+    """Returns the safetensors files of a folder that has none under the standard names."""
+    if any(name.startswith("pytorch_model.bin") for name in present):
+        return []  # transformers would load that, and the other files may hold other weights.
+    names = sorted(name for name in present if name.endswith(".safetensors") and not name.startswith((".", "adapter_")))
+    if numbered := next(filter(None, (re.fullmatch(r"(.*-)\d{5}-of-(\d{5})(\..*)", n) for n in names)), None):
+        start, count, end = numbered.groups()
+        return [f"{start}{n + 1:05d}-of-{count}{end}" for n in range(int(count))]
+    return names
 
 
 def _is_own_file(name: str) -> bool:

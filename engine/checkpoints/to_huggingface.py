@@ -22,7 +22,7 @@ from maxdeck.engine.storage.hub import CONFIG_FILE, GENERATION_FILE
 from maxdeck.engine.storage.staging import Bytes, write_file
 
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
-_OF_THE_SOURCE_ALONE = ("auto_map", "transformers_version", "transformers.js_config")
+_OF_THE_SOURCE_ALONE = ("auto_map", "transformers_version", "transformers_weights", "transformers.js_config")
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:

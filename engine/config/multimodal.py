@@ -18,7 +18,10 @@ _OLDER_FILES = {  # transformers 5 nests these in the one above, and still reads
     "video_processor": "video_preprocessor_config.json",
     "feature_extractor": "preprocessor_config.json",
 }
-_OF_THE_SOURCE_ALONE = ("quantization_config", "auto_map", "transformers_version", "dtype", "torch_dtype")
+_OF_THE_SOURCE_ALONE = (
+    *("quantization_config", "auto_map", "transformers_version", "transformers_weights"),
+    *("dtype", "torch_dtype"),
+)
 
 
 def with_towers(config: Architecture) -> Architecture:

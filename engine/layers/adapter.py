@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +11,8 @@ from jax import Array
 from maxdeck.engine.layers.base import Build
 
 A, B = ".lora.a", ".lora.b"  # After the projection's name.
+# A stored model's own adapter. It is frozen, and is kept unmerged because 16-bit weights would round its update away.
+BASE_A, BASE_B, BASE_ADAPTER = ".base_lora.a", ".base_lora.b", "base_adapter"
 
 
 class Adapter(nnx.Module):
@@ -24,23 +25,46 @@ class Adapter(nnx.Module):
         build: Build,
         rank: int,
         scale: float,
+        role: str,
         **stacked: int,
     ) -> None:
         self.scale, self.dtype = scale, build.dtype
         spread = (3 * math.prod(inputs.values())) ** -0.5  # That of PEFT's uniform draw.
         exact = replace(build, weight_dtype="float32", init_std=spread)
-        self.a = exact.weight("adapter", None, **stacked, **inputs, adapter=rank)
-        self.b = exact.weight("adapter", 0.0, **stacked, adapter=rank, **outputs)
+        self.a = exact.weight(role, None, **stacked, **inputs, adapter=rank)
+        self.b = exact.weight(role, 0.0, **stacked, adapter=rank, **outputs)
         self.a.set_metadata("input_axes", len(inputs))
 
     def factors(self) -> tuple[Array, Array]:
         return self.a[...].astype(self.dtype), (self.scale * self.b[...]).astype(self.dtype)
 
-    def __call__(self, x: Array) -> Array:
-        a, b = self.factors()
-        return jnp.tensordot(jnp.tensordot(x, a, a.ndim - 1), b, 1)
+
+class Adaptable(nnx.Module):
+    """A projection that can have a trained adapter, and the frozen adapter of the model that it was loaded from."""
+
+    def __init__(self) -> None:
+        self.lora: Adapter | None = nnx.data(None)
+        self.base_lora: Adapter | None = nnx.data(None)
+
+    def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
+        raise NotImplementedError
+
+    def adapt(self, rank: int, scale: float) -> None:
+        self.lora = self.make_adapter(rank, scale, "adapter")
+
+    def add_base_adapter(self, rank: int) -> None:
+        self.base_lora = self.make_adapter(rank, 1.0, BASE_ADAPTER)
+
+    def factors(self, expert_axes: int = 0) -> tuple[Array, Array] | None:
+        """Returns `a` and `b` of both adapters, joined along the rank, or None if there is no adapter."""
+        found = [adapter.factors() for adapter in (self.base_lora, self.lora) if adapter is not None]
+        if len(found) < 2:
+            return found[0] if found else None
+        lefts, rights = zip(*found, strict=True)
+        return jnp.concatenate(lefts, -1), jnp.concatenate(rights, expert_axes)
 
 
-def projections(model: nnx.Module) -> dict[str, Any]:
+def projections(model: nnx.Module) -> dict[str, Adaptable]:
     """The modules that can take an adapter, by name."""
-    return {".".join(map(str, path)): module for path, module in nnx.iter_modules(model) if hasattr(module, "lora")}
+    modules = nnx.iter_modules(model)
+    return {".".join(map(str, path)): module for path, module in modules if isinstance(module, Adaptable)}

@@ -176,3 +176,9 @@ def hf_delta_by_channel(theirs: str, out: str) -> Under:
         Row("norm.scale", "o_norm.weight"),
         Row("out.kernel", f"{out}.weight", FROM_HEADS),
     )
+
+
+DELTA_BY_CHANNEL_MODULES = (  # For `Family.module_names`. transformers joins the three convolutions into one.
+    (r"\.self_attn\.(f_(?:[ab]_)?proj|dt_bias|A_log)", r".self_attn.forget_gate.\1"),
+    (r".*\.[qkv]_conv1d\..*", ""),
+)

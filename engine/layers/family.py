@@ -14,6 +14,8 @@ from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.table import Row, Table
 
+Renames = tuple[tuple[str, str], ...]
+
 
 @dataclass(frozen=True)
 class Family:
@@ -23,6 +25,10 @@ class Family:
     weights: Mapping[str, Table | Callable[[DecoderShape], Table]]  # For `hf`, `maxtext` and `gguf`.
     exported_config: Callable[[Architecture], Architecture] = with_both_rotary_spellings
     exported_prefix: str = "model."  # Where transformers has no class for the text half alone.
+    # Where transformers renames tensors as it loads them: patterns in the table's names, each with its replacement.
+    # PEFT's adapters use the new names. A name becomes empty if transformers has no such tensor.
+    module_names: Renames = ()
+    transposed_experts: bool = False  # The `is_transposed` of transformers' experts, which orients PEFT's factors.
 
 
 @dataclass(frozen=True)
@@ -34,11 +40,15 @@ class MediaFamily:
     read: Callable[[HfConfig, DecoderShape], DecoderShape]  # From the outer config: the text's shape with its towers.
     weights: Table | Callable[[DecoderShape], Table]  # Hugging Face's. These rows come before the text family's.
     # Patterns in other checkpoints' names, each with what the table has there. A name that becomes empty is left out.
-    spellings: tuple[tuple[str, str], ...] = ()
+    spellings: Renames = ()
     text_prefix: str = "model.language_model."  # What stands for the text family's `model.`
+    module_names: Renames = ()  # As in `Family`, for the towers.
 
     def whole(self) -> Family:
-        return Family(self.name, self.text.read, self.text.block, {"hf": self._table}, self._config)
+        names = (*self.module_names, *self.text.module_names)
+        return replace(
+            self.text, name=self.name, weights={"hf": self._table}, exported_config=self._config, module_names=names
+        )
 
     def respelled(self, name: str) -> str:
         older = (r"^language_model\.(?=lm_head)", ""), (r"^language_model\.(model\.)?", self.text_prefix)

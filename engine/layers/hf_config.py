@@ -39,6 +39,7 @@ _BOOKKEEPING = {
     "torch_dtype",
     "transformers.js_config",
     "transformers_version",
+    "transformers_weights",
     "use_cache",
 }
 

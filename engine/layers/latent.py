@@ -113,11 +113,10 @@ class LatentAttention(ClipsScores):
             mixed = self.attending(q, (k, v), ctx, sinks, selection)
         else:  # The queries go into the latent space, and the result comes out of it, so no key is ever expanded.
             cache = cache.appended(jnp.concatenate([latent, turned], -1), latent[..., :0], ctx.real_positions)
-            to_keys, to_values = jnp.split(self.kv.matrix(), [shape.plain_dim], -1)
-            plain = jnp.einsum("blhd,rhd->blhr", q[..., : shape.plain_dim], to_keys)
+            plain = self.kv.einsum("blhd,rhd->blhr", q[..., : shape.plain_dim], slice(shape.plain_dim))
             q = jnp.concatenate([plain, q[..., shape.plain_dim :]], -1)
             mixed = self.attending(q, cache, ctx, sinks, selection)[..., : shape.rank]
-            mixed = jnp.einsum("blhr,rhd->blhd", mixed, to_values)
+            mixed = self.kv.einsum("blhr,rhd->blhd", mixed, slice(shape.plain_dim, None))
         if self.gate is not None:
             mixed *= jax.nn.sigmoid(self.gate(x))
         return self.out(mixed), cache and (cache, index_cache)

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxdeck.engine.layers.adapter import Adapter
+from maxdeck.engine.layers.adapter import Adaptable, Adapter
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.kernel_choice import grouped_kernel
 from maxdeck.engine.parallel.layout import as_spec
@@ -19,7 +19,7 @@ from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.sharding import WIDE, MeshAxes
 from maxdeck.kernels.grouped_matmul import Plan
 from maxdeck.kernels.low_precision import low_precision_matmul, unpacked_weight
-from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed
+from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed, float32_tensordot
 
 
 class Transposed(NamedTuple):
@@ -33,18 +33,18 @@ def _unpacking_twice(product: Callable[[Array, Any], Array], x: Array, stored: A
     return (jax.checkpoint(product) if hasattr(stored, "qvalue") else product)(x, stored)
 
 
-class Linear(nnx.Module):
+class Linear(Adaptable):
     """[batch, length, *inputs] -> [batch, length, *outputs]. Remat policies know the result by `name`."""
 
     def __init__(
         self, inputs: Mapping[str, int], outputs: Mapping[str, int], build: Build, *, bias: bool = False, name: str = ""
     ) -> None:
+        super().__init__()
         self.build, self.name, self.output_axes = build, name, tuple(outputs)
         self.input_shape, self.output_shape = tuple(inputs.values()), tuple(outputs.values())
         self.kernel = build.weight("matrix", None, **inputs, **outputs)
         self.kernel.set_metadata("input_axes", len(inputs))
         self.bias = build.weight("bias", 0.0, **outputs) if bias else None
-        self.lora: Adapter | None = nnx.data(None)
 
     @property
     def sides(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -52,13 +52,22 @@ class Linear(nnx.Module):
         inputs = dict(zip(self.kernel.axes, self.input_shape, strict=False))
         return inputs, dict(zip(self.output_axes, self.output_shape, strict=True))
 
-    def adapt(self, rank: int, scale: float) -> None:
-        self.lora = Adapter(*self.sides, self.build, rank, scale)
+    def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
+        return Adapter(*self.sides, self.build, rank, scale, role)
 
     def matrix(self) -> Array:
-        """For a caller that contracts it in another way."""
-        kernel = self._whole(self.kernel.get_value())
-        return kernel if self.lora is None else kernel + jnp.tensordot(*self.lora.factors(), 1)
+        """Returns the kernel with any adapter merged in, for a convolution."""
+        kernel, factors = self._whole(self.kernel.get_value()), self.factors()
+        return kernel + jnp.tensordot(*factors, 1) if factors else kernel
+
+    def einsum(self, subscripts: str, x: Array, outputs: slice = slice(None)) -> Array:
+        """Contracts `x` with a slice of the kernel's last axis, in another way than a call does."""
+        kernel = self._whole(self.kernel.get_value())[..., outputs]
+        if not (factors := self.factors()):
+            return jnp.einsum(subscripts, x, kernel)
+        matrices = kernel, jnp.tensordot(*factors, 1)[..., outputs]
+        plain, update = (jnp.einsum(subscripts, x, each, preferred_element_type=jnp.float32) for each in matrices)
+        return (plain + update).astype(x.dtype)
 
     def _whole(self, kernel: Any) -> Array:
         if isinstance(kernel, Transposed):
@@ -72,10 +81,15 @@ class Linear(nnx.Module):
 
     def _product(self, x: Array, stored: Any) -> Array:
         kernel, contracted, inputs = self._whole(stored), len(self.input_shape), math.prod(self.input_shape)
+        # A small update would vanish if it were added to a product that is already rounded to 16 bits.
+        is_adapted = self.lora is not None or self.base_lora is not None
+        wide = jnp.float32 if is_adapted and kernel.dtype != jnp.float32 else None
         if form := self.build.quantization:
             y = low_precision_matmul(x.reshape(*x.shape[:-contracted], inputs), kernel.reshape(inputs, -1), form)
         elif isinstance(stored, Transposed):
-            y = cpu_matmul_transposed(x.reshape(-1, inputs), stored.matrix.astype(self.build.dtype))
+            y = cpu_matmul_transposed(x.reshape(-1, inputs), stored.matrix.astype(self.build.dtype), wide)
+        elif wide:
+            y = float32_tensordot(x, kernel, contracted)
         elif self.build.layout.platform == "cpu":
             y = cpu_matmul(x.reshape(-1, inputs), kernel.reshape(inputs, -1))
         else:
@@ -84,8 +98,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         y = _unpacking_twice(self._product, x, self.kernel.get_value())
-        if self.lora is not None:
-            y += self.lora(x)
+        if factors := self.factors():
+            update = jnp.tensordot(jnp.tensordot(x, factors[0], len(self.input_shape)), factors[1], 1)
+            y = (y + update).astype(update.dtype)
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         length = "residual" if self.output_axes == ("embed",) else "length"
@@ -106,7 +121,7 @@ def transpose_kernels(model: nnx.Module, arrays: dict[str, Any]) -> None:
             arrays[name] = Transposed(arrays[name].reshape(*layers, math.prod(module.input_shape), -1).mT)
 
 
-class GroupedLinear(nnx.Module):
+class GroupedLinear(Adaptable):
     """A matrix for each expert, of which a token uses `active`.
 
     Each shard of the tokens sorts its own rows, so those are [shards, rows, inputs], and each has its own plan.
@@ -123,19 +138,19 @@ class GroupedLinear(nnx.Module):
         bias: bool = False,
         name: str = "",
     ) -> None:
+        super().__init__()
         self.build, self.name, self.active, self.axes = build, name, active, (*inputs, *outputs)
         self.experts, self.sizes = experts, (*inputs.values(), *outputs.values())
         self.kernel = build.weight("matrix", None, expert=experts, **inputs, **outputs)
         self.bias = build.weight("bias", 0.0, expert=experts, **outputs) if bias else None
-        self.lora: Adapter | None = nnx.data(None)
 
-    def adapt(self, rank: int, scale: float) -> None:
+    def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
         inputs, outputs = ({axis: size} for axis, size in zip(self.axes, self.sizes, strict=True))
-        self.lora = Adapter(inputs, outputs, self.build, rank, scale, expert=self.experts)
+        return Adapter(inputs, outputs, self.build, rank, scale, role, expert=self.experts)
 
     def __call__(self, rows: Array, plan: Plan, shards: MeshAxes) -> Array:
         layout, dtype, multiply = self.build.layout, self.build.dtype, grouped_kernel(self.build).multiply
-        bias, factors = None if self.bias is None else self.bias[...], self.lora and self.lora.factors()
+        bias, factors = None if self.bias is None else self.bias[...], self.factors(expert_axes=1)
         experts, inputs, outputs = layout.plan.used((self.experts, *self.sizes), ("expert", *self.axes))
 
         def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Array | None, plan: Plan) -> Array:

@@ -123,12 +123,13 @@ class Table:
             return found is None, hasattr(found, "shape") and found.shape != links[0].their_shape  # type: ignore[union-attr]
 
         placed: set[str] = set()
-        for links in sorted(self._candidates(shapes), key=misfit):
+        for links in sorted(self.candidates(shapes), key=misfit):
             if placed.isdisjoint(links[0].ours):
                 placed.update(links[0].ours)
                 yield from links
 
-    def _candidates(self, shapes: Mapping[str, Shape]) -> Iterator[list[Link | SideBySide]]:
+    def candidates(self, shapes: Mapping[str, Shape]) -> Iterator[list[Link | SideBySide]]:
+        """Yields the links of every row that fits, including alternative rows for the same weight."""
         indices = sorted({part for name in shapes for part in name.split(".") if part.isdecimal()}, key=int)
         for row in (row for row in self.rows if isinstance(row, Row)):
             for n in indices if "{n}" in row.ours else [""]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_predicting_layer
-from maxdeck.engine.layers.delta import DeltaShape, hf_delta_by_channel
+from maxdeck.engine.layers.delta import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
 from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -59,4 +59,11 @@ def hf_weights(shape: DecoderShape) -> Table:
     return Table(embedding, HF_ENDS, layers, hf_predicting_layer(shape), optional_prefix="model.")
 
 
-FAMILY = Family("bailing_hybrid", read, Block, weights={"hf": hf_weights})
+MODULE_NAMES = (
+    (r"\bword_embeddings\.", "embed_tokens."),
+    (r"\.attention\.", ".self_attn."),
+    (r"\.self_attn\.dense\.", ".self_attn.o_proj."),
+    (r"\.expert_bias", ".e_score_correction_bias"),
+    *DELTA_BY_CHANNEL_MODULES,
+)
+FAMILY = Family("bailing_hybrid", read, Block, weights={"hf": hf_weights}, module_names=MODULE_NAMES)

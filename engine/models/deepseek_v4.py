@@ -21,7 +21,7 @@ from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
 from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
 from maxdeck.engine.layers.compressor import Compressor, CompressorShape, Entries
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import ExpertsShape, hf_single_experts
+from maxdeck.engine.layers.experts import ExpertsShape, hf_fused_experts, hf_single_experts
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.indexer import Indexer, IndexerShape, Keys, Selection, selected_attention
@@ -113,7 +113,7 @@ class CompressedAttention(nnx.Module):
             mixed = selected_attention(q, keys_for, selection, ctx, sinks, scale=shape.scale, block=block)
         # The values were turned along with the keys, so the result is turned back.
         grouped = shape.rotary(mixed, -ctx.positions).reshape(*x.shape[:2], shape.out_groups, -1)
-        out = self.out(jnp.einsum("blgd,gdr->blgr", grouped, self.out_down.matrix()))
+        out = self.out(self.out_down.einsum("blgd,gdr->blgr", grouped))
         return out, cache and (window, entry_cache, index_cache)
 
     def _keys(self, seen: Seen, entries: Entries, ctx: Context, queries: Places, start: Array) -> Keys:
@@ -234,6 +234,7 @@ _EXPERTS = Under(
     Row("router.kernel", "gate.weight", TRANSPOSED),
     Row("router.{balancing_bias,table}", "gate.{bias,tid2eid}"),
     hf_single_experts("{w1,w3,w2}"),
+    hf_fused_experts(),
     hf_mlp("shared", "shared_experts", "{w1,w3,w2}"),
 )
 HF_WEIGHTS = Table(  # First as transformers saves them, then as they were published.
@@ -317,4 +318,31 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     )
 
 
-FAMILY = Family("deepseek_v4", read, Block, {"hf": HF_WEIGHTS, "maxtext": maxtext_weights}, exported_config)
+MODULE_NAMES = (
+    (r"^head\.", "lm_head."),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.ffn\.", ".mlp."),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.hc_(attn|ffn)_", r".\1_hc."),
+    (r"\.indexer\.compressor\.", ".compressor.indexer."),
+    (r"\.self_attn\.indexer\.weights_proj\.", ".self_attn.compressor.indexer.scorer.weights_proj."),
+    (r"\.indexer\.wq_b\.", ".compressor.indexer.q_b_proj."),
+    (r"\.w([qo]_[ab]|kv|gate)\.", r".\1_proj."),
+    (r"(self_attn|compressor|indexer)\.norm\.", r"\1.kv_norm."),
+    (r"\.q_norm\.", ".q_a_norm."),
+    (r"\.attn_sink", ".sinks"),
+    (r"\.ape$", ".position_bias"),
+    (r"\.gate\.bias", ".gate.e_score_correction_bias"),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.w3\.", ".up_proj."),
+)
+FAMILY = Family(
+    "deepseek_v4",
+    read,
+    Block,
+    {"hf": HF_WEIGHTS, "maxtext": maxtext_weights},
+    exported_config,
+    module_names=MODULE_NAMES,
+)

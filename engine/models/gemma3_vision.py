@@ -125,4 +125,5 @@ SPELLINGS = (
     (r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower.vision_model."),
     (r"^multi_modal_projector\.", r"model.\g<0>"),
 )
-FAMILY = MediaFamily("gemma3", gemma3.FAMILY, read, HF_WEIGHTS, SPELLINGS)
+MODULE_NAMES = ((r"\.vision_model\.", "."),)
+FAMILY = MediaFamily("gemma3", gemma3.FAMILY, read, HF_WEIGHTS, SPELLINGS, module_names=MODULE_NAMES)

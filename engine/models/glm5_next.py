@@ -9,7 +9,7 @@ from maxdeck.engine.config.shape import Architecture
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.compressor import CompressorShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_predicting_layer
-from maxdeck.engine.layers.delta import DeltaShape, hf_delta_by_channel
+from maxdeck.engine.layers.delta import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
 from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
 from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.hf_config import HfConfig
@@ -86,4 +86,7 @@ def in_its_wrapper(config: Architecture) -> Architecture:
 
 
 _NO_VISION = {"depth": 0, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 16, "projection_intermediate_size": 16}
-FAMILY = Family("glm5_next_text", read, Block, {"hf": hf_weights}, in_its_wrapper, "model.language_model.")
+MODULE_NAMES = ((r"\.hc_(attn|ffn)_", r".\1_hc."), *DELTA_BY_CHANNEL_MODULES)
+FAMILY = Family(
+    "glm5_next_text", read, Block, {"hf": hf_weights}, in_its_wrapper, "model.language_model.", MODULE_NAMES
+)

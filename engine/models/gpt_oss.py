@@ -66,4 +66,4 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     return layers_table(settings, *rows, scanning=Scanning(2))
 
 
-FAMILY = Family("gpt_oss", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights})
+FAMILY = Family("gpt_oss", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": maxtext_weights}, transposed_experts=True)

@@ -29,4 +29,6 @@ _EXPERTS = Under(
     hf_fused_experts(),
 )
 HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS), optional_prefix="model.")
-FAMILY = Family("granitemoe", read, Block, weights={"hf": HF_WEIGHTS})
+FAMILY = Family(
+    "granitemoe", read, Block, weights={"hf": HF_WEIGHTS}, module_names=((r"\.router\.layer\.", ".router."),)
+)

@@ -62,4 +62,11 @@ HF_WEIGHTS = Table(  # First as transformers saves them, then the other names th
     ),
     optional_prefix="model.",
 )
-FAMILY = Family("hy_v4", read, Block, weights={"hf": HF_WEIGHTS})
+MODULE_NAMES = (
+    (r"\.linear_gate\.", ".gate_proj."),
+    (r"\.learnable_sink_param", ".sinks"),
+    (r"\.hc_pre\.hc_head\.hc_head_", ".hc_head.hc_"),
+    (r"\.hc_pre\.hc_attn_layer\.hc_", ".attn_hc."),
+    (r"\.hc_pre\.hc_mlp_layer\.hc_", ".ffn_hc."),
+)
+FAMILY = Family("hy_v4", read, Block, weights={"hf": HF_WEIGHTS}, module_names=MODULE_NAMES)

@@ -28,4 +28,10 @@ _EXPERTS = Under(
 )
 HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS, HF_EXPERTS), optional_prefix="model.")
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="mixtral", folds_query_scale=True, experts="MoeBlock_0")
-FAMILY = Family("mixtral", read, Block, weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS, "gguf": GGUF_WEIGHTS})
+FAMILY = Family(
+    "mixtral",
+    read,
+    Block,
+    weights={"hf": HF_WEIGHTS, "maxtext": MAXTEXT_WEIGHTS, "gguf": GGUF_WEIGHTS},
+    module_names=((r"\.block_sparse_moe\.", ".mlp."),),
+)

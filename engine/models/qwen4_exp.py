@@ -188,4 +188,6 @@ def hf_weights(shape: DecoderShape) -> Table:
     )
 
 
-FAMILY = Family("qwen4_exp_text", read, EngramBlock, weights={"hf": hf_weights})
+FAMILY = Family(
+    "qwen4_exp_text", read, EngramBlock, weights={"hf": hf_weights}, module_names=((r".*\.shard_\d+\..*", ""),)
+)

@@ -53,8 +53,12 @@ class Blueprint:
 
     def respeller(self, stored: Architecture) -> Callable[[str], str]:
         """For the names of a checkpoint with this config.json, of which the text half may be all that is wanted."""
-        media = self.media or built_in_families(MediaFamily).get(str(stored.get("model_type")))
+        media = self.media_family(stored)
         return media.respelled if media else str
+
+    def media_family(self, stored: Mapping[str, Any]) -> MediaFamily | None:
+        """Returns the multimodal family of a checkpoint with this config.json, even if its towers are not built."""
+        return self.media or built_in_families(MediaFamily).get(str(stored.get("model_type")))
 
     def table(self, outside: str) -> Table:
         if (table := self.family.weights.get(outside)) is None:

@@ -2,9 +2,9 @@
 
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
@@ -14,8 +14,9 @@ from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.storage.buckets import any_path, entries, failures_as_bad_input, in_bucket, read_whole
 from maxdeck.engine.storage.downloads import progress_of
 from maxdeck.engine.storage.files import read_json, scratch_folder
+from maxdeck.engine.storage.peft import ADAPTER_FILE, ADAPTER_WEIGHTS, adapted_config
 
-CONFIG_FILE, ADAPTER_FILE, GENERATION_FILE = "config.json", "adapter_config.json", "generation_config.json"
+CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -25,7 +26,11 @@ TOKENIZER_FILES = (
 
 
 def is_hub_id(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+    """An id is owner/name, or owner/name@revision with a branch, a tag or a commit."""
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./+-]*)?", name) is not None
+
+
+_commits: dict[str, str] = {}  # By hub id. All of a model's files must come from one commit, even if its branch moves.
 
 
 @cache
@@ -33,9 +38,13 @@ def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Pat
     """The cached folder of a repository, holding at least its files that match."""
     from huggingface_hub import errors, snapshot_download
 
+    name, _, revision = repository.partition("@")
+    options: dict[str, Any] = {"revision": _commits.get(repository) or revision or None, "token": token or None}
     try:
         with progress_of(repository) as bar:
-            return Path(snapshot_download(repository, allow_patterns=[*patterns], token=token or None, tqdm_class=bar))
+            folder = Path(snapshot_download(name, allow_patterns=[*patterns], tqdm_class=bar, **options))
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{name} has no revision {revision}. Name one of its branches, tags or commits.") from error
     except errors.GatedRepoError as error:
         raise InputError(f"{repository} is gated. Accept its licence on the hub, and set HF_TOKEN.") from error
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
@@ -43,6 +52,8 @@ def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Pat
             f"{repository} is not a local path, and the Hugging Face hub did not supply it ({first_line(error, 160)}). "
             "Check the name and the network; a private model needs HF_TOKEN."
         ) from error
+    _commits[repository] = folder.name  # The cache names a snapshot's folder after its commit.
+    return folder
 
 
 @dataclass(frozen=True)
@@ -53,17 +64,40 @@ class HuggingFaceModel:
     folder: Path | None = None
     token: str = ""
     base_name: str = ""
+    ignores_adapter: bool = False  # For the base of an adapter that is stored beside it.
 
     def __repr__(self) -> str:
         return self.name  # Never the token.
 
+    @property
+    def repository(self) -> str:
+        return self.name.partition("@")[0]
+
+    @property
+    def commit(self) -> str:
+        """The commit that a hub model's files are read from."""
+        return self.fetch([]).name
+
+    def adapter_settings(self) -> dict[str, Any] | None:
+        """Returns the content of adapter_config.json, if this is a PEFT adapter."""
+        settings = None if self.ignores_adapter else self.settings(ADAPTER_FILE)
+        if settings is not None and self._holds_base() and not self.small_files(["adapter_model.*"]):
+            return None  # Only the adapter's config is left, so there is nothing to apply.
+        return settings
+
+    def _holds_base(self) -> bool:
+        """transformers applies an adapter to the model in the same folder, whichever base its config names."""
+        if self.folder is None:
+            return False
+        return bool(self.small_files([CONFIG_FILE]) and self.small_files(["model*.safetensors*"]))
+
     @cached_property
     def base(self) -> "HuggingFaceModel | None":
         """The model that this one changes, if it is an adapter."""
-        if (adapter := self.settings(ADAPTER_FILE)) is None:
+        if (adapter := self.adapter_settings()) is None:
             return None
-        if self.folder and not self.base_name and len(self.small_files([CONFIG_FILE, "model.safetensors*"])) > 1:
-            return None  # A merged model, saved where its adapter was.
+        if not self.base_name and self._holds_base():
+            return replace(self, ignores_adapter=True)
         name = self.base_name or str(adapter.get("base_model_name_or_path") or "")
         with failures_as_bad_input(folder := any_path(name)):
             is_folder = bool(name) and folder.is_dir()
@@ -72,7 +106,13 @@ class HuggingFaceModel:
                 f"{self.name} is an adapter, and its base, {name or 'which it does not name'}, is no Hugging Face id "
                 "or folder. Say where that is with adapter_base_path=."
             )
-        base = HuggingFaceModel(name, folder if is_folder else None, self.token)
+        if is_folder:
+            folder = folder if in_bucket(folder) else folder.resolve()
+            base = HuggingFaceModel(name, folder, self.token, ignores_adapter=folder == self.folder)
+        else:
+            revision = None if self.base_name or "@" in name else adapter.get("revision")
+            is_same = name.partition("@")[0] == self.repository
+            base = HuggingFaceModel(f"{name}@{revision}" if revision else name, None, self.token, "", is_same)
         if base.settings(CONFIG_FILE) is None:
             raise InputError(
                 f"{name}, the base of the adapter {self.name}, has no config.json. Set adapter_base_path=."
@@ -103,7 +143,7 @@ class HuggingFaceModel:
         from huggingface_hub import list_repo_files
 
         with suppress(Exception):
-            return list_repo_files(self.name, token=self.token or None)
+            return list_repo_files(self.repository, revision=self.commit, token=self.token or None)
         return []
 
     def headers_on_the_hub(self) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -112,7 +152,8 @@ class HuggingFaceModel:
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         with suppress(Exception), disable_progress_bars():
-            files = get_safetensors_metadata(self.name, token=self.token or None).files_metadata.values()
+            found = get_safetensors_metadata(self.repository, revision=self.commit, token=self.token or None)
+            files = found.files_metadata.values()
             return {name: (tuple(x.shape), x.dtype) for file in files for name, x in file.tensors.items()}
         return {}
 
@@ -134,7 +175,7 @@ class HuggingFaceModel:
 
     def config(self) -> dict[str, Any] | None:
         """Of Qwen's Omni models, that of the part that writes."""
-        config = (self.base or self).settings(CONFIG_FILE)
+        config = self.base.config() if self.base else self.settings(CONFIG_FILE)
         if config and isinstance(thinker := config.get("thinker_config"), dict):
             return thinker | {"model_type": f"{config.get('model_type')}_thinker"}
         return config
@@ -146,9 +187,10 @@ class HuggingFaceModel:
             if pipeline := pipeline_architecture(self):
                 return pipeline
             raise InputError(f"{self.name} has no config.json. Add one, or give the shape with model_name=.")
-        tokens = max(adapted_tokens((self.base and self.settings(ADAPTER_FILE)) or {}), default=-1) + 1
-        is_longer = isinstance(config.get("vocab_size"), int) and tokens > config["vocab_size"]
-        return config | {"vocab_size": tokens} if is_longer else config
+        if self.base is None:
+            return config
+        weights = self.small_files([ADAPTER_WEIGHTS]).get(ADAPTER_WEIGHTS)
+        return adapted_config(self.base.architecture(), self.adapter_settings() or {}, weights)
 
     def stop_ids(self) -> list[int]:
         config = self.config() or {}
@@ -163,17 +205,6 @@ class HuggingFaceModel:
 
     def generation_settings(self) -> dict[str, Any] | None:
         return self.settings(GENERATION_FILE) or (self.base or self).settings(GENERATION_FILE)
-
-
-def adapted_tokens(settings: Mapping[str, Any], module: str = "") -> list[int]:
-    """The ids whose rows a PEFT adapter replaces: in one module, or in any."""
-    given = settings.get("trainable_token_indices") or []
-    lists = (
-        [x for name, x in given.items() if not module or module.endswith(name)] if isinstance(given, dict) else [given]
-    )
-    if not all(isinstance(ids, list) and all(type(n) is int and 0 <= n < 2**22 for n in ids) for ids in lists):
-        raise InputError(f"In {ADAPTER_FILE}, trainable_token_indices should list ids below {2**22:,}. Mend it.")
-    return [n for ids in lists for n in ids]
 
 
 @cache

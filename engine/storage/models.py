@@ -50,9 +50,9 @@ def require_model(found: StoredModel | None, name: str) -> StoredModel:
 
 
 def lasting_name(model: StoredModel) -> str:
-    """One that finds the same weights from any folder, and after their run has saved others."""
+    """Returns a name that finds the same weights from any folder, also after their run or hub branch has moved on."""
     if isinstance(model, HuggingFaceModel):
-        return str(model.folder or model.name)
+        return str(model.folder or f"{model.repository}@{model.commit}")
     return str(model.checkpoints[0] if isinstance(model, MaxdeckModel) else model.items[0].folder)
 
 

@@ -4,20 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.huggingface import open_adapter
 from maxdeck.engine.checkpoints.native import CheckedReader
-from maxdeck.engine.checkpoints.peft_factors import matrix_shape, pieces, taken
+from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import InMemory, Reader
 from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.post_training import LoraConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.layers.adapter import A, B, projections
+from maxdeck.engine.layers.adapter import BASE_ADAPTER, A, B, projections
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.head import CHANGES
@@ -25,7 +23,7 @@ from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canon
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.plan.manifest import TOWERS
 from maxdeck.engine.plan.trained import is_frozen
-from maxdeck.engine.storage.hub import ADAPTER_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.native import WEIGHTS, MaxdeckModel, from_newest_whole
 
 Specs = Mapping[str, ArraySpec]
@@ -88,7 +86,7 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
         own: Reader = from_newest_whole(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
         found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B, CHANGES))}
-    elif isinstance(stored, HuggingFaceModel) and stored.settings(ADAPTER_FILE):
+    elif isinstance(stored, HuggingFaceModel) and stored.adapter_settings():
         found = _from_peft(replace(stored, base_name=config.model.load_parameters_path), blueprint, specs)
     else:
         raise InputError(
@@ -108,23 +106,12 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
 
 
 def _from_peft(stored: HuggingFaceModel, blueprint: Blueprint, specs: Specs) -> dict[str, np.ndarray]:
-    table, plain = blueprint.table("hf"), by_canonical_name(without_adapters(specs))
-    respelled, by_expert = blueprint.respeller(stored.architecture()), defaultdict[str, dict[int, Any]](dict)
-    theirs = open_adapter(stored, table.optional_prefix, respelled, with_towers=bool(blueprint.shape.towers))
-    for link in table.links({name: spec.layer_shape for name, spec in plain.items()}, theirs):
-        if factors := theirs.pop(link.theirs, None) or theirs.pop(
-            link.theirs.removeprefix(table.optional_prefix), None
-        ):
-            for piece in pieces(link, plain):
-                if (ours := taken(piece, factors))[0].size:
-                    by_expert[piece.projection][piece.expert] = ours
-    if theirs:
-        raise InputError(f"{stored.name} adapts {some(theirs)}, which are no projections. Use load_parameters_path.")
-    found: dict[str, np.ndarray] = {}
-    for name, parts in by_expert.items():
-        spec = plain[f"{name}.kernel"]
-        inputs, outputs = ([spec.struct.shape[axis] for axis in axes] for axes in spec.matrix_axes)
-        first = matrix_shape(spec)[:1] * spec.is_by_expert
-        a, b = (np.stack(factor) for factor in zip(*(parts[n] for n in sorted(parts)), strict=True))
-        found |= {name + A: a.reshape(*first, *inputs, -1), name + B: b.reshape(*first, -1, *outputs)}
-    return found
+    plain = {name: spec for name, spec in without_adapters(specs).items() if spec.role != BASE_ADAPTER}
+    adapter = PeftAdapter(stored, blueprint, by_canonical_name(plain))
+    if others := [*adapter.replaced.list(), *adapter.token_rows]:
+        raise InputError(f"{stored.name} also replaces {some(others)}. Start from it with load_parameters_path.")
+    kernels = {name for name, spec in by_canonical_name(plain).items() if spec.role == "matrix"}
+    modules = (name.removesuffix(A) for name in adapter.factors if name.endswith(A))
+    if others := [module for module in modules if f"{module}.kernel" not in kernels]:
+        raise InputError(f"{stored.name} adapts {some(others)}, which are no projections. Use load_parameters_path.")
+    return adapter.factors

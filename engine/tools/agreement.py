@@ -8,22 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxdeck.engine.checkpoints.adapters import AdaptedReader, UnmergedReader
 from maxdeck.engine.checkpoints.reader import Reader, blocks, laid_out
 from maxdeck.engine.config.multimodal import whole_shape
 from maxdeck.engine.config.shape import text_shape
 from maxdeck.engine.data.media_files import require_reader
 from maxdeck.engine.data.placeholders import Placed, one_row
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.adapter import BASE_A, BASE_ADAPTER
 from maxdeck.engine.layers.base import Context
+from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.media import Picture, Sound
-from maxdeck.engine.layers.state import bind
+from maxdeck.engine.layers.state import array_specs, bind, canonical_shapes
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.storage.models import StoredModel
+from maxdeck.engine.tools.base_adapter import add_base_adapters
 from maxdeck.engine.tools.source import Source, host_build
 
 _TOKENS = 64
 # Of the relative error. Rounding every weight to 16 bits moves a real model's logits by a few hundredths.
-_EXACT, _ROUNDED = 1e-4, 0.1
+_EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 0.1
+_FLOAT32_NOISE = 1e-5  # The relative error below which an adapter's change cannot be measured.
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,20 @@ class Agreement:
     relative: float  # The norm of the difference over the source's, with each token's mean logit taken off.
     same_top_token: float
     tolerance: float
+    relative_to_adapter: float | None = None  # The norm of the difference over that of the adapter's change.
 
     @property
     def holds(self) -> bool:
-        return self.relative <= self.tolerance
+        return self.relative <= self.tolerance and (self.relative_to_adapter or 0) <= ROUNDED_TOLERANCE
 
     def __str__(self) -> str:
-        return (
+        text = (
             f"over {_TOKENS} random tokens the relative error is {self.relative:.2g} (limit {self.tolerance:g}), "
             f"the largest is {self.max_abs:.2g}, and {self.same_top_token:.0%} of the likeliest tokens are the same"
         )
+        if (share := self.relative_to_adapter) is not None:
+            text += f"; the error is {share:.2%} of the adapter's change (limit {ROUNDED_TOLERANCE:.0%})"
+        return text
 
 
 class ReadOnUse:
@@ -49,6 +58,7 @@ class ReadOnUse:
 
     def __init__(self, reader: Reader, name: str) -> None:
         self._reader, self._name = reader, name
+        self.shape = reader.list()[name].shape
         self.dtypes = {reader.list()[name].dtype}  # As it is listed, and as it comes.
 
     def __getitem__(self, index: object) -> Array:
@@ -61,10 +71,22 @@ class ReadOnUse:
         return jnp.asarray(values)[index]
 
 
+def _eager_model(blueprint: Blueprint, weights: Mapping[str, Any]) -> Decoder:
+    """It has an unmerged adapter wherever `weights` has its factors."""
+
+    def rank_of(kernel: str) -> int:
+        factor = weights.get(kernel.removesuffix(".kernel") + BASE_A)
+        return 0 if factor is None else factor.shape[-1]
+
+    model = blueprint.build(replace(host_build(), scan_layers=False))
+    add_base_adapters(model, rank_of)
+    return model
+
+
 def eager_logits(blueprint: Blueprint, weights: Mapping[str, Any], ids: Any, media: Sequence[Placed]) -> np.ndarray:
     """[tokens, vocabulary]. Each of `weights` may be a `ReadOnUse`."""
     blueprint = replace(blueprint, shape=replace(blueprint.shape, predictors=0))  # They have no part in the logits.
-    model = bind(blueprint.build(replace(host_build(), scan_layers=False)), weights)
+    model = bind(_eager_model(blueprint, weights), weights)
     tokens, row = jnp.asarray(ids)[None], one_row(blueprint.shape.towers, media, len(ids)) if media else None
     hidden = model(model.with_media(Context(tokens, jnp.arange(len(ids))[None], jnp.ones_like(tokens)), row)).hidden
     return np.asarray(model.head.logits(hidden))[0]
@@ -92,20 +114,43 @@ def _logits(blueprint: Blueprint, weights: dict[str, ReadOnUse]) -> np.ndarray:
     return found - found.mean(-1, keepdims=True)
 
 
-def agreement(source: Source, source_weights: Reader, result: StoredModel) -> Agreement:
-    """The result is opened as a stranger would open it: by its own config, from what was written."""
+def _on_use(reader: Reader) -> dict[str, ReadOnUse]:
+    return {name: ReadOnUse(reader, name) for name in reader.list()}
+
+
+def _unmerged(blueprint: Blueprint, merged: Reader, adapted: AdaptedReader) -> Reader:
+    model = blueprint.build(replace(host_build(), scan_layers=False))
+    add_base_adapters(model, adapted.rank)
+    factors = {name: spec for name, spec in array_specs(model).items() if spec.role == BASE_ADAPTER}
+    return UnmergedReader(merged, adapted, canonical_shapes(factors))
+
+
+def agreement(
+    source: Source, source_weights: Reader, result: StoredModel, adapted: AdaptedReader | None = None
+) -> Agreement:
+    """The result is opened as a stranger would open it: by its own config, from what was written.
+
+    A source with an adapter runs unmerged, and the error is also measured against what the adapter changes.
+    """
     architecture = whole_shape(result) if source.blueprint.media else text_shape(result.architecture())
     blueprint = read_blueprint(architecture, source.config.model.model_file)
     copy = Source(source.config, result, blueprint).open().weights
-    ours, theirs = ({name: ReadOnUse(side, name) for name in side.list()} for side in (source_weights, copy))
+    ours, theirs = _on_use(source_weights), _on_use(copy)
+    if adapted:
+        ours = _on_use(_unmerged(source.blueprint, source_weights, adapted))
     before, after = _logits(source.blueprint, ours), _logits(blueprint, theirs)
     if not np.isfinite(before).all():
         raise InputError(f"The logits of {source.stored.name} itself are not finite, so no copy of it can be verified.")
     narrow = (name for name, info in copy.list().items() if info.dtype != "float32")
-    is_rounded = any(len(ours[name].dtypes | theirs[name].dtypes) > 1 for name in narrow)
+    is_rounded = any(adapted or len(ours[name].dtypes | theirs[name].dtypes) > 1 for name in narrow)
+    error, size, relative_to_adapter = np.linalg.norm(after - before), np.linalg.norm(before) or 1, None
+    if adapted:
+        change = np.linalg.norm(before - _logits(source.blueprint, _on_use(adapted.base)))
+        relative_to_adapter = float(error / max(change, _FLOAT32_NOISE * size / ROUNDED_TOLERANCE))
     return Agreement(
         max_abs=float(np.abs(after - before).max()),
-        relative=float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1)),
+        relative=float(error / size),
         same_top_token=float(np.mean(after.argmax(-1) == before.argmax(-1))),
-        tolerance=_ROUNDED if is_rounded else _EXACT,
+        tolerance=ROUNDED_TOLERANCE if is_rounded else _EXACT_TOLERANCE,
+        relative_to_adapter=relative_to_adapter,
     )

@@ -26,6 +26,7 @@ from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.native import MaxdeckModel, slot_group
 from maxdeck.engine.tools import resume
 from maxdeck.engine.tools.adapters import adapted_model
+from maxdeck.engine.tools.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.tools.bench import tuned
 from maxdeck.engine.tools.changed_inputs import run_inputs
 from maxdeck.engine.tools.choices import choose_compute
@@ -120,6 +121,8 @@ def assembled(
     if saved := own or full_state:
         _require_same_state(saved, trainer, config)
     base, frozen = find_origins(config, blueprint, trainer, saved.record() if isinstance(saved, MaxdeckModel) else {})
+    if base:
+        keep_adapter_unmerged(model, base.model, blueprint, trainer.packing, config.optimizer.trainable_parameters_mask)
     trainer = replace(trainer, saves_frozen=not (base and base.model))
     return Job(config, blueprint, manifest, trainer, dataset, tokenizer, [], own, full_state, likeness, base, frozen)
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from maxdeck.engine.checkpoints import to_gguf, to_huggingface, to_maxdeck, to_maxtext, to_peft
+from maxdeck.engine.checkpoints.adapters import AdaptedReader
 from maxdeck.engine.checkpoints.export import Export, as_json
 from maxdeck.engine.checkpoints.maxtext import MOMENTS
-from maxdeck.engine.checkpoints.reader import Reader
+from maxdeck.engine.checkpoints.reader import Reader, blocks
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
 from maxdeck.engine.config.shape import preset_file_of
 from maxdeck.engine.data.tokenizers import load_tokenizer
@@ -16,13 +19,14 @@ from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.layers.state import by_canonical_name
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import failures_as_os_errors
-from maxdeck.engine.storage.hub import ADAPTER_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
-from maxdeck.engine.storage.models import StoredModel, base_of, is_adapter, lasting_name
+from maxdeck.engine.storage.models import StoredModel, base_of, is_adapter
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.storage.orbax import OrbaxItem
+from maxdeck.engine.storage.peft import ADAPTER_FILE
 from maxdeck.engine.storage.staging import abandon, staged, staged_file
-from maxdeck.engine.tools.agreement import Agreement, agreement
+from maxdeck.engine.tools.agreement import ROUNDED_TOLERANCE, Agreement, agreement
 from maxdeck.engine.tools.companions import generation_files, tokenizer_files
 from maxdeck.engine.tools.destination import require_room
 from maxdeck.engine.tools.gguf_tokenizer import tokenizer_keys
@@ -35,6 +39,7 @@ WRITERS: dict[str, Callable[[Path, Export, Advance], None]] = {
     "maxtext": to_maxtext.write,
     "peft": to_peft.write,
 }
+_SAMPLED_WEIGHTS = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Conversion:
     to: str
     export: Export
     exact_weights: Reader  # Before any rounding.
+    adapted: AdaptedReader | None = None  # The source's adapter, unless several sources are averaged.
 
     @property
     def bytes(self) -> int:
@@ -82,9 +88,11 @@ class Conversion:
                     self.source.blueprint.table("maxtext").settings.get("normalize_embedding_logits")
                 ),
             )
-        found = agreement(self.source, self.exact_weights, result)
+        found = agreement(self.source, self.exact_weights, result, self.adapted)
         if not found.holds:
-            raise JobError(f"The result's logits are not the source's, so it was not kept: {found}.")
+            is_narrow = any(info.dtype.endswith("float16") for info in self.export.tensors.weights.list().values())
+            fix = " Use --dtype float32." if is_narrow else ""
+            raise JobError(f"The result's logits are not the source's, so it was not kept: {found}.{fix}")
         return found
 
 
@@ -140,7 +148,12 @@ def plan_conversion(
     weights = (
         AveragedReader([tensors.weights, *(other.open().weights for other in others)]) if others else tensors.weights
     )
-    tensors = replace(tensors, weights=RetypedReader(weights, dict.fromkeys(trained, dtype) if dtype else {}))
+    adapted = None if others else tensors.adapted
+    if adapted and dtype and to != "peft":
+        _warn_of_rounding(adapted, dtype)
+    # A merged or averaged weight differs from a stored one by less than 16 bits can resolve.
+    stored_as = dtype or ("float32" if adapted or others else None)
+    tensors = replace(tensors, weights=RetypedReader(weights, dict.fromkeys(trained, stored_as) if stored_as else {}))
 
     config, stop_ids = source.config, source.stored.stop_ids()
     if config.is_video:
@@ -159,21 +172,51 @@ def plan_conversion(
     export = Export(config, source.blueprint, manifest, tensors, companions, stop_ids, shard_bytes, as_nnx)
     if to == "gguf":
         export = replace(export, companions={to_gguf.HEADER: to_gguf.header(export, tokenizer_keys(export))})
-    return Conversion(source, to, _as_adapter(source, export, dtype) if to == "peft" else export, weights)
+    return Conversion(source, to, _as_adapter(source, export, dtype) if to == "peft" else export, weights, adapted)
+
+
+def _warn_of_rounding(adapted: AdaptedReader, dtype: str) -> None:
+    """Measures the rounding error against the adapter's update, on a block each of a few weights."""
+    names, error, update = [name for name in adapted.list() if adapted.rank(name)], 0.0, 0.0
+    for name in names[:: max(1, len(names) // _SAMPLED_WEIGHTS)]:
+        box = next(blocks(adapted.list()[name].shape))
+        merged = adapted.read(name, box).astype(np.float32)
+        with np.errstate(all="ignore"):  # Values that overflow are reported when they are written.
+            error += float(np.square(merged.astype(dtype).astype(np.float32) - merged).sum())
+            update += float(np.square(merged - adapted.base.read(name, box).astype(np.float32)).sum())
+    if update and (ratio := (error / update) ** 0.5) > ROUNDED_TOLERANCE:
+        notice(
+            f"--dtype {dtype} rounds the merged weights by {ratio:.0%} of the adapter's update, and so may lose what "
+            "was learned. Leave --dtype out to keep all of it, or check the result with --verify."
+        )
 
 
 def _as_adapter(source: Source, export: Export, dtype: str | None) -> Export:
     adapted, stored = export.tensors.adapted, source.stored
     if adapted is None or not isinstance(stored, MaxdeckModel):
         raise InputError(f"--to peft takes a run with enable_lora=true, which {stored.name} is not. Use --to hf.")
-    if (base := base_of(stored)) is None or export.tensors.record["config"]["routed_bias_update_rate"]:
-        cause = "moved its routers' biases" if base else "began from random weights"
-        raise InputError(f"{stored.name} {cause}, which no adapter holds. Use --to hf --merge-lora.")
-    is_named = isinstance(base, HuggingFaceModel) and not is_adapter(base)
-    if not is_named:
+    base = _base_under_adapters(stored)
+    config = base.config() if isinstance(base, HuggingFaceModel) else None
+    adapter = to_peft.PeftExport(adapted, source.blueprint, by_canonical_name(source.specs), config)
+    settings = adapter.settings | {"base_model_name_or_path": None}
+    if isinstance(base, HuggingFaceModel):
+        settings["base_model_name_or_path"] = str(base.folder or base.repository)
+        settings["revision"] = None if base.folder else base.commit
+    else:
         notice(f"PEFT cannot read the base, {base.name}. Convert that with --to hf, and load the adapter onto it.")
-    tensors = to_peft.PeftReader(adapted, source.blueprint, by_canonical_name(source.specs))
-    settings = tensors.settings | {"base_model_name_or_path": lasting_name(base) if is_named else None}
-    weights = RetypedReader(tensors, dict.fromkeys(tensors.list(), dtype) if dtype else {})
+    floats = (key for key, info in adapter.tensors.list().items() if info.dtype == "float32")
+    weights = RetypedReader(adapter.tensors, dict.fromkeys(floats, dtype) if dtype else {})
     companions = export.companions | {ADAPTER_FILE: as_json(settings)}
     return replace(export, tensors=replace(export.tensors, weights=weights), companions=companions)
+
+
+def _base_under_adapters(model: StoredModel) -> StoredModel:
+    """A run that started from another adapter is exported together with it, as one adapter for their base."""
+    if isinstance(model, HuggingFaceModel) and model.base:
+        return _base_under_adapters(model.base)
+    if not isinstance(model, MaxdeckModel) or not is_adapter(model):
+        return model
+    if (base := base_of(model)) is None or model.record()["config"]["routed_bias_update_rate"]:
+        cause = "moved its routers' biases" if base else "began from random weights"
+        raise InputError(f"{model.name} {cause}, which no adapter holds. Use --to hf --merge-lora.")
+    return _base_under_adapters(base)

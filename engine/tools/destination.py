@@ -16,10 +16,11 @@ from maxdeck.engine.storage.buckets import (
     require_bucket,
 )
 from maxdeck.engine.storage.files import nearest_existing
-from maxdeck.engine.storage.hub import ADAPTER_FILE, CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.storage.maxtext import SETTINGS_FILE, MaxTextModel, is_finished
 from maxdeck.engine.storage.models import StoredModel, base_of
 from maxdeck.engine.storage.native import RECORD_FILE, MaxdeckModel, numbered_folders
+from maxdeck.engine.storage.peft import ADAPTER_FILE
 from maxdeck.engine.storage.pipelines import PIPELINE_FILE
 from maxdeck.engine.storage.staging import UNFINISHED
 from maxdeck.engine.text import size

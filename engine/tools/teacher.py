@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from maxdeck.engine.config.load import teacher_config
+from maxdeck.engine.config.load import stored_model, teacher_config
 from maxdeck.engine.config.schema import Config, LayerLossConfig
 from maxdeck.engine.data.tokenizers import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError
@@ -10,19 +10,25 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.plan.stages import longest_run, split_into_runs
+from maxdeck.engine.tools.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.tools.choices import with_tried_kernels
 from maxdeck.engine.tools.use import model_tokenizer
 
 
 def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
     """On the student's mesh, in its dtype, and with its kernels."""
-    own = teacher_config(config).model
+    theirs = teacher_config(config)
+    own = theirs.model
     blueprint = read_blueprint(own.architecture, own.model_file)
     if blueprint.shape.blocks:
         raise InputError("A block-diffusion model has no next token to teach. Take another teacher.")
     plain = replace(student, remat_policy="none", quantization="", unlike=(), losses=LayerLossConfig())
     plain = _with_own_pipeline(replace(plain, weight_dtype=student.dtype), blueprint)
-    return blueprint, blueprint.build(with_tried_kernels(plain, blueprint))
+    model = blueprint.build(with_tried_kernels(plain, blueprint))
+    if own.load_parameters_path and not config.distill.learn_to_init_mode:  # That mode projects the merged kernels.
+        stored = stored_model(theirs, own.load_parameters_path)
+        keep_adapter_unmerged(model, stored, blueprint, theirs.compute.weight_quantization)
+    return blueprint, model
 
 
 def _with_own_pipeline(build: Build, blueprint: Blueprint) -> Build:

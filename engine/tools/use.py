@@ -27,6 +27,7 @@ from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh, shape_on
 from maxdeck.engine.plan.sharding import read_rules
+from maxdeck.engine.tools.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.tools.choices import make_build, with_tried_kernels
 from maxdeck.engine.tools.source import Source, find_source
 
@@ -41,6 +42,7 @@ class Loaded:
 def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> Loaded:
     source = find_source(config)
     model = model_for_use(config, source.blueprint, devices, layout)
+    keep_adapter_unmerged(model, source.stored, source.blueprint, config.compute.weight_quantization)
     return Loaded(model, load_arrays(source, model), source.stored.stop_ids())
 
 

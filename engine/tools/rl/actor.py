@@ -9,14 +9,18 @@ import jax
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.scheduler import Scheduler
+from maxdeck.engine.layers.adapter import BASE_A
 from maxdeck.engine.layers.linear import transpose_kernels
-from maxdeck.engine.layers.state import Arrays, array_specs, packed_struct
+from maxdeck.engine.layers.state import Arrays, array_specs, canonical_shapes, packed_struct
 from maxdeck.engine.parallel.layout import Layout
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.beside import MOST_ROLLOUTS, sampler_tensor_ways
+from maxdeck.engine.plan.trained import frozen_towers
 from maxdeck.engine.tools.adapters import adapted_model
+from maxdeck.engine.tools.base_adapter import add_base_adapters, store_in_float32
 from maxdeck.engine.tools.decoding import scheduler_for
 from maxdeck.engine.tools.job import Job
+from maxdeck.engine.tools.new_tokens import rows_to_adapt
 from maxdeck.engine.tools.use import Loaded
 from maxdeck.engine.train.step import TrainState
 
@@ -33,7 +37,12 @@ class Actor:
         self._job, layout = job, _layout(job.config, job.layout)
         stages = job.layout.mesh.shape["pipeline"]
         build = replace(build, layout=layout, weight_dtype=build.dtype, remat_policy="none", stages=stages)
-        self._model = adapted_model(job.config.lora, job.blueprint, build)
+        rows = rows_to_adapt(job.config, job.tokenizer)
+        self._model = adapted_model(job.config.lora, job.blueprint, build, rows, frozen_towers(job.config))
+        specs = array_specs(job.trainer.model)
+        shapes = canonical_shapes(specs)
+        add_base_adapters(self._model, lambda kernel: shapes.get(kernel.removesuffix(".kernel") + BASE_A, (0,))[-1])
+        store_in_float32(self._model, (name for name, spec in specs.items() if spec.struct.dtype == "float32"))
         self._structs = {n: packed_struct(x, "" if n in trained else form) for n, x in array_specs(self._model).items()}
         self._transposes = (layout.platform, layout.mesh.size) == ("cpu", 1) and not form
         self._converted = jax.jit(self._convert)

@@ -23,6 +23,7 @@ from maxdeck.engine.models.video.pipeline import read_pipeline
 from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.storage.pipelines import SCHEDULER, TEXT_ENCODER, VAE, part_of
+from maxdeck.engine.tools.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.tools.use import model_for_use
 from maxdeck.engine.tools.video.encoders import find_encoders
 
@@ -47,6 +48,7 @@ class VideoMaker:
                 ici_context_parallelism=math.gcd(len(devices), self.video.tokens(self.pipeline.config))
             )
         self.model: Any = model_for_use(config, self.pipeline, devices)
+        keep_adapter_unmerged(self.model, self.stored, self.pipeline, config.compute.weight_quantization)
         self.encoders = self.pipeline.encoders(self.model.build)
 
     def noise(self, seed: int) -> Array:
