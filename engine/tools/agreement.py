@@ -28,7 +28,6 @@ from maxdeck.engine.tools.source import Source, host_build
 _TOKENS = 64
 # Of the relative error. Rounding every weight to 16 bits moves a real model's logits by a few hundredths.
 _EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 0.1
-_FLOAT32_NOISE = 1e-5  # The relative error below which an adapter's change cannot be measured.
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,10 @@ def agreement(
     error, size, relative_to_adapter = np.linalg.norm(after - before), np.linalg.norm(before) or 1, None
     if adapted:
         change = np.linalg.norm(before - _logits(source.blueprint, _on_use(adapted.base)))
-        relative_to_adapter = float(error / max(change, _FLOAT32_NOISE * size / ROUNDED_TOLERANCE))
+        if error > ROUNDED_TOLERANCE * change:  # Even an exact merge differs by float32's noise, which is allowed.
+            floor = np.linalg.norm(before - _logits(source.blueprint, _on_use(source_weights)))
+            change = max(change, 2 * floor / ROUNDED_TOLERANCE)
+        relative_to_adapter = float(error / max(change, np.finfo(np.float32).eps * size))
     return Agreement(
         max_abs=float(np.abs(after - before).max()),
         relative=float(error / size),
