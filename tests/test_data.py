@@ -125,7 +125,7 @@ def test_folders_and_globs():
         (b'{"text": null}', "found null"),
         (b'{"text": 7}', "found 7"),
         (b'["a"]', "one JSON object"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": "caf\xc3\xa9 caf\xe9"}', "not UTF-8"),
         (b'{"text": "\\ud83d"}', "surrogate"),
         (b'{"input_ids": [1, 264]}', "264 is outside"),
         (b'{"input_ids": [1, -1]}', "-1 is outside"),

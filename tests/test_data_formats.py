@@ -6,6 +6,7 @@ from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
+import openpyxl
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -31,7 +32,7 @@ def test_each_format_gives_its_texts_and_its_ids(kind):
     assert documents_of(dataset(f"texts.{kind}").train) == as_ids(TEXTS)
     assert documents_of(dataset(write_ids(f"ids.{kind}", numbered(9)), "vocab_size=999").train) == numbered(9)
     if kind != "bin":
-        assert [row for _, row in contents(open_rows(Path(f"texts.{kind}"), None, Spool()))] == ROWS
+        assert [row for _, row in contents(open_rows(Path(f"texts.{kind}"), Spool()))] == ROWS
 
 
 @pytest.mark.parametrize("write", [write_tfrecord, write_array_record])
@@ -72,6 +73,7 @@ def test_megatron_by_any_of_its_names():
     ("content", "texts"),
     [
         ('id;text\r\n1;a, b\r\n2;"c\r\nd"\r\n;\r\n', ["a, b", "c\nd"]),
+        ("Notes, spring\n\n;;\nid;Text;\n1;a, b;\n\nid;Text;\n2;c;\n", ["a, b", "c"]),
         ("sep=|\nID|TEXT\n1|a;b\n", ["a;b"]),
         ('id, text\n1, "a, b"\n\n2, c,\n', ["a, b", "c"]),
         ('text\na;b;c\r5" nails', ["a;b;c", '5" nails']),
@@ -84,12 +86,84 @@ def test_csv_as_people_save_it(content, texts, encoding):
     assert texts_in("a.csv") == texts
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.txt"])
+def test_windows_code_pages(name):
+    form = {"a.csv": "text\n{}\n", "a.jsonl": '{{"text": "{}"}}', "a.txt": "{}"}[name]
+    for text, encoding, keys in (
+        ("Un café “noir” à 5 €", "cp1252", ()),
+        ("Привет", "cp1251", ["data_encoding=cp1251"]),
+    ):
+        Path(name).write_bytes(form.format(text).encode(encoding))
+        assert texts_in(name, *keys) == [text]
+
+
+def test_a_workbook_as_people_save_it():
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["How to fill in the next sheet"])
+    sheet = workbook.create_sheet("Rows")
+    for row in (
+        ["Spring"],
+        [],
+        [None, "ID", "Text"],
+        [None, 1, "a\nb"],
+        [],
+        [None, 2, 72.0],
+        [None, 3, date(2024, 2, 29)],
+    ):
+        sheet.append(row)
+    workbook.save("a.xlsx")
+    assert texts_in("a.xlsx") == ["a\nb", "72", "2024-02-29"]
+    workbook.copy_worksheet(sheet).title = "Test"
+    workbook.save("a.xlsx")
+    assert "on the sheets Rows, Test" in refused("train", *TINY, "dataset_path=a.xlsx")
+
+
+@pytest.mark.parametrize("name", ["a.jsonlines", "a.jsonl.txt", "a.jsonl.000", "a.txt", "a"])
+def test_json_is_never_learned_as_text(name):
+    for write in (WRITERS["jsonl"], WRITERS["json"]):
+        write(name, ROWS)
+        assert texts_in(name) == TEXTS
+    Path("b.txt").write_text(prose := '{"a": 1} is how an object is written.')
+    assert texts_in("b.txt") == [prose]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.jsonl", "validation.jsonl", "test.jsonl"),
+        ("web.jsonl", "Dev.jsonl", "web_test.csv"),
+        ("train/a.csv", "val/a.csv", "test/a.jsonl"),
+        tuple(f"data/{split}-00000-of-00001.parquet" for split in ("train", "validation", "test")),
+    ],
+)
+def test_a_folder_gives_its_training_split(names):
+    for name, text in zip(names, ("trained", "watched", "tested"), strict=True):
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        WRITERS[name.rpartition(".")[2]](Path("set", name), [{"text": text}])
+    assert texts_in("set") == ["trained"]
+    assert documents_of(dataset("set", "eval_interval=1").held_out) == as_ids(["watched"])
+    Path("set", names[0]).unlink()
+    assert "train_split=all" in refused("train", *TINY, "dataset_path=set")
+
+
+def test_an_evaluation_file_is_never_trained_on():
+    Path("set").mkdir()
+    for name in ("train", "test", "other"):
+        write_jsonl(f"set/{name}.jsonl", [{"text": name}])
+    assert texts_in("set/*.jsonl") == ["other", "train"]
+    assert texts_in("set", "train_split=all") == ["other", "test", "train"]
+    assert texts_in("set", "eval_dataset_path=./set/other.jsonl") == ["train"]
+    assert texts_in("set/test.jsonl") == ["test"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", b'text\n"a\nb"\nc, d\n', "line 4: it has 2 cells"),
         ("a.csv", b'text\na\n"b\nc\n', "line 3: a quote is not closed"),
-        ("a.csv", b"text\ncaf\xe9\n", "line 2: not UTF-8"),
+        ("a.csv", b"text\n" + "Привет".encode("cp1251"), "line 2: not UTF-8"),
+        ("a.csv", b"text,Text\na,b\n", "two columns are named text"),
+        ("a.xlsx", b"PK", "not a readable Excel file"),
         ("a.csv", b"a,b\n1,2\n", "only: a, b"),
         ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "not valid JSON"),
         ("a.json", b'[{"text": "a"}, 7]', "row 2: expected one JSON object"),
@@ -115,7 +189,7 @@ def test_rows_may_lie_across_blocks(block, monkeypatch):
 
 @pytest.mark.parametrize("kind", sorted(WRITERS.keys() - {"bin"}))
 def test_a_row_has_a_limit(kind, monkeypatch):
-    for module in ("documents", "text_files", "tables", "records"):
+    for module in ("documents", "text_files", "spreadsheets", "tables", "records"):
         monkeypatch.setattr(f"maxdeck.engine.data.{module}.MAX_ROW_BYTES", 999)
     WRITERS[kind](f"a.{kind}", [{"text": "a"}, {"text": "x" * 1000}])
     with pytest.raises(InputError, match="a row may hold"):
@@ -125,7 +199,7 @@ def test_a_row_has_a_limit(kind, monkeypatch):
 def test_a_tables_decimals_and_dates_are_kept():
     rows = [{"answer": Decimal("72.00"), "more": [date(2024, 2, 29)]}, {"answer": Decimal("0.25"), "more": []}]
     WRITERS["parquet"](Path("a.parquet"), rows)
-    found = open_rows(Path("a.parquet"), None, Spool())
+    found = open_rows(Path("a.parquet"), Spool())
     assert json.dumps([found[n].content for n in (0, 1)]) == json.dumps(
         [{"answer": 72, "more": ["2024-02-29"]}, {"answer": 0.25, "more": []}]
     )

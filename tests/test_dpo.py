@@ -12,7 +12,7 @@ from support import ONE_PLAIN_STEP, maxdeck, metrics, refused, write_jsonl
 
 JOB = ["load_parameters_path=model", "dataset_path=pairs.jsonl", "max_target_length=48", "global_batch_size=4"]
 JOB += ["dtype=float32", "attention=reference", "warmup_steps_fraction=0", "loss_chunk_tokens=32"]
-PAIRS = [("Hi", "Hello there", "Go"), ("2+2?", "4", "five, or so"), ("Say nothing", "", "no")]
+PAIRS = [("Hi", "Hello there", "Go"), ("2+2?", "4", "five, or so"), ("Say little", ".", "no")]
 logsigmoid = torch.nn.functional.logsigmoid
 
 

@@ -9,7 +9,6 @@ from pyarrow import parquet
 from references import save_chat_model, tokenizers, torch, transformers
 
 from maxdeck.engine.config.load import resolve
-from maxdeck.engine.data.conversations import read_conversation
 from maxdeck.engine.data.opening import open_corpus
 from maxdeck.engine.data.tokenizers import tokenizer_in
 from support import TINY, assert_close, maxdeck, metrics, refused, sentences, write_jsonl
@@ -98,7 +97,7 @@ def test_the_ids_are_the_templates_and_only_replies_are_learned(style, packing):
     tokenizer = save_tokenizer(template)
     chats = [
         talk("same", "same", "same", "same", system="same"),
-        talk("a", "", "b", "é🙂"),
+        talk("a", "z", "b", "é🙂"),
         talk("c", "x ", "d", " y "),
     ]
     write_jsonl("chats.jsonl", ({"messages": chat} for chat in chats))
@@ -110,35 +109,17 @@ def test_the_ids_are_the_templates_and_only_replies_are_learned(style, packing):
         assert [*map(tokenizer.decode, runs)] == replies
 
 
-@pytest.mark.parametrize(
-    ("row", "columns"),
-    [
-        ({"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]}, ()),
-        ({"prompt": "a\n\nb", "completion": "c"}, ()),
-        ({"prompt": talk("a\n\nb"), "completion": [{"role": "assistant", "content": "c"}]}, ()),
-        ({"instruction": "a", "input": "b", "output": "c"}, ()),
-        ({"instruction": "a\n\nb", "input": "", "output": "c"}, ()),
-        ({"messages": json.dumps(talk("a\n\nb", [{"type": "text", "text": "c"}]))}, ()),
-        ({"query": "a\n\nb", "label": ["c"]}, ("query", "label")),
-        ({"question": "a\n\nb", "answer": ["c", "another right one", 3]}, ()),
-        ({"prompt": "a\n\nb", "completion": [json.dumps({"role": "assistant", "content": "c"})]}, ()),
-        ({"prompt": [{"type": "text", "text": "a\n\nb"}], "completion": [{"type": "text", "text": "c"}]}, ()),
-        ({"q": "a\n\nb", "r": "c", "messages": talk("not", "this")}, ("q", "r")),
-    ],
-)
-def test_the_usual_layouts(row, columns):
-    assert read_conversation(row, columns) == (talk("a\n\nb", "c"), [1], {})
-
-
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_of_listed_answers_the_first_is_learned_and_unseen_images_are_told_of(kind):
+def test_of_listed_answers_the_first_is_learned_and_unseen_images_are_refused(kind):
     rows = [{"image": "a.png", "query": "?", "label": label} for label in (["14"], ["[1]", "one"])]
     write_jsonl("charts.jsonl", rows)
     parquet.write_table(pyarrow.Table.from_pylist(rows), "charts.parquet")
     keys = [f"dataset_path=charts.{kind}", "train_data_columns=query,label"]
+    assert "ignored_columns=image" in refused("data", "preview", *SFT, *keys)
+    keys += ["ignored_columns=image"]
     assert sorted(documents(*keys).values()) == [[[*b" 14", 257]], [[*b" [1]", 257]]]
     told = maxdeck("data", "preview", *SFT, *keys).err
-    assert told.count("several answers") == told.count("does not see the rows' image") == 1
+    assert "image" in told.partition("Unused:")[2] and "label after its first" in told
 
 
 def test_prompts_are_read_as_conversations_are():
@@ -163,17 +144,17 @@ def test_a_template_whose_replies_end_with_the_users_turn():
     )
     write_jsonl("chats.jsonl", [{"messages": talk("a", "b", "c", "d")}])
     keys = ["dataset_path=chats.jsonl", "tokenizer_path=tokenizer"]
-    assert "teaches no stop" in maxdeck("data", "preview", *SFT, *keys).err
+    assert "<|start|> is added" in maxdeck("data", "preview", *SFT, *keys).err
     (runs,) = documents(*keys).values()
-    assert [*map(tokenizer.decode, runs)] == ["</think>b<|start|>", "</think>d"]
+    assert [*map(tokenizer.decode, runs)] == ["</think>b<|start|>", "</think>d<|start|>"]
 
 
 def test_replies_in_the_prompt_or_without_weight_are_not_learned():
-    assert read_conversation({"prompt": talk("a", "b", "c"), "completion": "d"}).learned == [3]
     chat = talk("a", "b", "c", "d")
     chat[1]["weight"] = 0
-    (runs,) = documents(f"dataset_path={write_jsonl('chats.jsonl', [{'messages': chat}])}").values()
-    assert runs == [[*b" d", 257]]
+    rows = [{"messages": chat}, {"prompt": talk("x", "b", "c"), "completion": "d"}]
+    first, second = documents(f"dataset_path={write_jsonl('chats.jsonl', rows)}").values()
+    assert first == second == [[*b" d", 257]]
 
 
 def test_tools_read_alike_from_jsonl_json_and_parquet():
@@ -212,7 +193,7 @@ def test_cut_and_idle_rows_are_counted():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "a"}, "train_data_columns"),
+        ({"words": "a"}, "train_data_columns"),
         ({"messages": "a"}, "not JSON"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "wizard"),
         ({"messages": [{"role": "user", "txt": "a"}]}, "no content"),

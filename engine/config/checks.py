@@ -25,13 +25,8 @@ def training_problems(config: Config) -> Iterator[str]:
     if data.dataset_type != "synthetic" and not getattr(data, data.data_key):
         yield "There is no data. Set dataset_path to a file, folder or glob, or dataset_type=synthetic."
     for name in ("train_data_columns", "eval_data_columns"):
-        if (fields := len(getattr(data, name))) > (3 if data.is_chat else 1):
-            read = (
-                f"{'DPO' if data.use_dpo else 'SFT'} reads up to three"
-                if data.is_chat
-                else "training on text reads one"
-            )
-            yield f"{name} names {fields} fields, and {read}."
+        if (fields := len(getattr(data, name))) > 1 and not (data.is_chat or config.rl.use_rl):
+            yield f"{name} names {fields} fields, and training on text reads one. row_template joins several."
     if data.new_tokens and not config.is_next_token:
         yield "new_tokens are learned by train or sft. Make that run first, and start this one from it."
     if not all(token.strip() for token in data.new_tokens):

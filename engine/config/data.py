@@ -1,10 +1,11 @@
 """The settings of the data and of the batch."""
 
+import json
 import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from maxdeck.engine.config import values
 from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Int, Names, Positive, Section, Whole, key
@@ -56,6 +57,18 @@ def _weights_by_step(value: Any) -> Any:
     return changes
 
 
+def _as_json_text(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise ValueError("should be an encoding that Python knows, such as cp1251, shift_jis or gbk") from None
+    return name
+
+
 class DataConfig(Section):
     dataset_type: Literal["grain", "synthetic"] | None = key(
         None, "grain reads files, of any format; synthetic repeats one batch of random tokens. Auto: grain."
@@ -70,7 +83,7 @@ class DataConfig(Section):
     dataset_name: str = key(
         DEFAULT_TFDS_NAME, "A TFDS data set within dataset_path. In RL without that, one on the hub."
     )
-    train_split: str = key("train", "The split to train on, of a TFDS or Hugging Face data set.")
+    train_split: str = key("train", "The split to train on, of a folder or a hub data set. all reads a whole folder.")
     hf_path: str = key("", "A Hugging Face data set in place of dataset_path: OWNER/NAME[@REVISION], or a folder.")
     hf_name: str = key("", "Its subset.")
     hf_data_dir: str = key("", "Read only this folder of it.")
@@ -86,7 +99,14 @@ class DataConfig(Section):
     train_data_columns: Names = key(
         ("text",), "The field of a row that holds its text or token ids; in SFT, those that hold its conversation."
     )
-    eval_data_columns: Names = key((), "The same for eval_dataset_path, if it differs.")
+    ignored_columns: Names = key((), "Fields of the rows that are left out, though they hold text or media.")
+    row_template: Annotated[str, BeforeValidator(_as_json_text)] = key(
+        "", 'Jinja that makes known fields from a row\'s own: {"prompt": "{{ title }}", "completion": "{{ body }}"}.'
+    )
+    data_encoding: Annotated[str, AfterValidator(_text_encoding)] = key(
+        "", "Of text, JSON and CSV files, such as cp1251 or shift_jis. Empty: UTF-8, UTF-16 or Windows-1252."
+    )
+    eval_data_columns: Names = key((), "train_data_columns for eval_dataset_path, if it differs.")
     tokenizer_path: str = key(
         "", "A hub id, folder, run, SentencePiece or tiktoken file, or bytes. Empty: the model's own."
     )
@@ -96,6 +116,7 @@ class DataConfig(Section):
     use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
     use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.")
     sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
+    drop_reasoning: bool = key(False, "Leave the replies' reasoning out, and learn only their answers.")
     train_image_column: str = key("image", "In SFT, a field that holds a row's images, beside image and images.")
     eval_image_column: str = key("image", "The same for eval_dataset_path, if it differs.")
     image_placeholder: Placeholder = key("<|image|>", "Marks an image's place in a text.")

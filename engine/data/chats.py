@@ -1,19 +1,21 @@
 """Files of conversations as tokens, each with its weight in the loss."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.attachments import COLUMNS
-from maxdeck.engine.data.conversations import Conversation, columns_to_read, read_conversation
-from maxdeck.engine.data.corpus import Corpus, surveyed
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.conversations import Conversation, RowReader, Segments, Tokenized
+from maxdeck.engine.data.corpus import Corpus, surveyed, token_ids
 from maxdeck.engine.data.documents import BadRowError, is_blank
+from maxdeck.engine.data.fields import UNUSED, FieldReport, Fields
 from maxdeck.engine.data.formats import open_rows
-from maxdeck.engine.data.replies import Replies
+from maxdeck.engine.data.pretokenized import with_masks
+from maxdeck.engine.data.rendering import unwritten_fields
+from maxdeck.engine.data.replies import Rendered, Replies
 from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
 from maxdeck.engine.errors import InputError
@@ -25,27 +27,26 @@ _SURVEYED_TOKENS = 2_000_000
 class Chats(Corpus):
     """A document is [tokens, 2]. One with nothing to learn is empty, and so takes no room in a batch."""
 
-    why_idle = "the assistant never replies"
+    why_idle = "the assistant never replies, or no reply is marked to be learned"
     surveyed_rows = 2000
 
     def __init__(
-        self,
-        paths: Sequence[Path],
-        columns: Sequence[str],
-        config: DataConfig,
-        tokenizer: HuggingFaceTokenizer,
-        beside: Collection[str] = (),
+        self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
     ) -> None:
-        assert config.max_target_length
-        self._columns, self._template_of, self._replies = columns, tokenizer.template, Replies(tokenizer)
-        self._length, self._only_replies = config.max_target_length, config.sft_train_on_completion_only
-        spool, self._bad_rows, self._say_once = Spool(), config.max_bad_rows, cache(notice)
-        self._unseen, wanted = [name for name in COLUMNS if name not in beside], {*columns_to_read(columns), *beside}
-        super().__init__([open_rows(path, wanted, spool, on_columns=self._tell_of_unseen) for path in paths])
+        data = config.data
+        assert data.max_target_length
+        self._config, self._tokenizer = config, tokenizer
+        self._length, self._only_replies = data.max_target_length, data.sft_train_on_completion_only
+        self._row_reader, self._field_report = RowReader(data, columns), FieldReport()
+        spool = Spool()
+        options: dict[str, Any] = {"encoding": data.data_encoding, "known": self._row_reader.known_fields}
+        super().__init__([open_rows(path, spool, needs=self._needs, **options) for path in paths])
         try:
-            self.end_ids = [tokenizer.encode(token)[-1] for token in self._replies.turn_ends[:1]]
+            self._replies = Replies(tokenizer, cache(notice), drop_reasoning=data.drop_reasoning)
         except ValueError as error:
             raise InputError(f"On a plain question and answer, {error}. Check the template.") from error
+        stop = tokenizer.encode(self._replies.stop)
+        self.end_ids = stop if len(stop) == 1 and self._replies.stop in tokenizer.special_tokens() else ()
 
     def __getitem__(self, index: int) -> np.ndarray:
         kept = self._whole(index)[: self._length + 1]
@@ -54,11 +55,16 @@ class Chats(Corpus):
     def _teaches(self, kept: np.ndarray) -> bool:
         return bool(kept[1:, 1].any())
 
+    def _needs(self, column: str) -> bool:
+        if not (is_needed := self._row_reader.needs(column)):
+            self._field_report.add(column, UNUSED)
+        return is_needed
+
     def report(self, name: str) -> None:
-        """Says how many rows are cut or have nothing to learn, and refuses when none has anything."""
+        """Says what became of each field, and how many rows are cut or have nothing to learn."""
         rows, tokens = [], 0
         sample = np.random.default_rng(0).choice(len(self), min(len(self), self.surveyed_rows), replace=False)
-        for row in surveyed(self._whole, sample.tolist(), self._bad_rows):
+        for row in surveyed(self._whole, sample.tolist(), self._config.data.max_bad_rows):
             rows.append(row)
             if (tokens := tokens + len(rows[-1])) > _SURVEYED_TOKENS:
                 break
@@ -66,6 +72,8 @@ class Chats(Corpus):
         rows = [row for row in rows if len(row)]
         if not rows:
             raise InputError(f"{name} holds no conversations. Write one on each line, or name another file.")
+        self._field_report.tell(name)
+        self.seen_ids = np.unique(np.concatenate([row[..., 0].ravel() for row in rows])).tolist()
         cut = sum((row[self._length + 1 :, ..., 1] > 0).any() for row in rows)
         idle = sum(not self._teaches(row[: self._length + 1]) for row in rows)
         if idle == len(rows):
@@ -89,31 +97,35 @@ class Chats(Corpus):
         try:
             if is_blank(content := file[row].content):
                 return np.zeros((0, 2), np.int32)
-            self._tell_of_unseen([name for name, value in content.items() if value])
-            return self._tokens(content, file.span.path.parent)
+            fields = self._row_reader.fields(content)
+            tokens = self._tokens(fields, file.span.path.parent)
         except ValueError as error:
             raise BadRowError(f"{file.where(row)}: {error}.") from error
+        self._field_report.add_row(fields)
+        return tokens
 
-    def _tell_of_unseen(self, fields: Collection[str]) -> None:
-        if name := next((name for name in self._unseen if name in fields), None):
-            self._say_once(f"The model does not see the rows' {name}. That needs SFT with use_multimodal=true.")
+    def _tokens(self, fields: Fields, folder: Path) -> np.ndarray:
+        example = self._row_reader.example(fields)
+        if isinstance(example, Tokenized):
+            return with_masks(token_ids(example.ids, None, self._config.model.vocab_size or 2**31), example.masks)
+        if isinstance(example, Segments):
+            return _as_array(self._replies.render_segments(self._replies.as_whole_text(example)))
+        return self._rendered(example, fields, learns_all=not self._only_replies)
 
-    def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
-        conversation = read_conversation(row, self._columns, self._say_once)
-        if self._only_replies:
-            return self._rendered(conversation)
-        return self._rendered(conversation._replace(learned=[])) | np.array([0, 1], np.int32)
-
-    def _rendered(self, conversation: Conversation, filled: Callable[[str], str] = str) -> np.ndarray:
+    def _rendered(
+        self,
+        conversation: Conversation,
+        fields: Fields,
+        filled: Callable[[str], str] = str,
+        *,
+        learns_all: bool = False,
+    ) -> np.ndarray:
         if not conversation.messages:
             return np.zeros((1, 2), np.int32)
-        self._check_template(conversation)
-        return np.array(self._replies.render(conversation, filled), np.int32).T
+        rendered = self._replies.render(conversation, filled, learns_all=learns_all)
+        fields.uses |= dict.fromkeys(unwritten_fields(conversation, rendered.text), UNUSED)
+        return _as_array(rendered)
 
-    def _check_template(self, conversation: Conversation) -> None:
-        template = self._template_of(conversation.options.get("tools"))
-        given = {*conversation.options, *(name for message in conversation.messages for name in message)}
-        if "tools" in given and "tools" not in template:
-            self._say_once("The chat template has no place for the rows' tools, so the model does not see them.")
-        if "thinking" in given and "reasoning" not in template and "thinking" not in template:
-            self._say_once("The chat template has no place for the messages' reasoning, so that is not trained on.")
+
+def _as_array(rendered: Rendered) -> np.ndarray:
+    return np.array([rendered.ids, rendered.is_reply], np.int32).T

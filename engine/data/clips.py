@@ -81,7 +81,7 @@ def read_clip(path: Path, video: VideoConfig) -> np.ndarray:
 def read_examples(located: Located, video: VideoConfig) -> list[Example]:
     examples, columns = [], (video.video_column, video.caption_column)
     for path in located.files:
-        for where, row in contents(open_rows(path, columns, Spool())):
+        for where, row in contents(open_rows(path, Spool(), known=columns, needs=columns.__contains__)):
             for key, column in zip(("video_column", "caption_column"), columns, strict=True):
                 if not isinstance(row.get(column), str):
                     raise InputError(f"{where} has no text in {column!r}. Its fields are {some(row)}: see {key}.")

@@ -12,10 +12,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.documents import BadRowError, DocumentFile, is_blank
-from maxdeck.engine.data.formats import open_documents, open_span
+from maxdeck.engine.data.documents import BadRowError, DocumentFile, content_of, is_blank
+from maxdeck.engine.data.fields import normalized
+from maxdeck.engine.data.formats import open_documents, open_rows, open_span
 from maxdeck.engine.data.packing import Row
 from maxdeck.engine.data.paths import format_of
+from maxdeck.engine.data.pretokenized import TOKEN_FIELD, masks_in, with_masks
+from maxdeck.engine.data.row_template import RowTemplate
 from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer, require_unicode
 
@@ -46,6 +49,7 @@ def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_
 
 class Corpus(ABC):
     end_ids: Sequence[int] = ()  # Besides the tokenizer's EOS, those with which the model learns to stop.
+    seen_ids: Sequence[int] = ()  # Those in the conversations that were surveyed.
     laid_out: Callable[[np.ndarray], np.ndarray] | None = None  # For an objective that needs documents otherwise.
 
     def __init__(self, files: Sequence[DocumentFile]) -> None:
@@ -115,7 +119,13 @@ class Texts(Corpus):
         assert config.max_target_length
         self._config, self._tokenizer, self._vocabulary = config, tokenizer, vocabulary
         spool = Spool()
-        spans = [open_span(path, spool) for path in paths]
+        self._template = RowTemplate(config.row_template, field) if config.row_template else None
+        self._field = field
+        if self._template:
+            known = {*map(normalized, self._template.reads)}
+            super().__init__([open_rows(path, spool, encoding=config.data_encoding, known=known) for path in paths])
+            return
+        spans = [open_span(path, spool, config.data_encoding) for path in paths]
         text_bytes = sum(span.size for span in spans if format_of(span.path) in ("text", "jsonl"))
         row_bytes = config.max_target_length * (1 if isinstance(tokenizer, ByteTokenizer) else 4)  # Roughly.
         piece_bytes = max(256, min(4 * row_bytes, text_bytes // min_pieces))
@@ -125,6 +135,10 @@ class Texts(Corpus):
         file, row = self._place(index)
         try:
             content, begins_text, ends_text = file[row]
+            if self._template and not is_blank(content):
+                content = content_of(self._template.apply(content)[0], self._field)
+            if isinstance(content, dict) and TOKEN_FIELD in content:
+                return self._masked(content)
             ids = [] if is_blank(content) else token_ids(content, self._tokenizer, self._vocabulary)
         except ValueError as error:
             raise BadRowError(f"{file.where(row)}: {error}.") from error
@@ -133,3 +147,9 @@ class Texts(Corpus):
             eos = self._tokenizer.eos_id if ends_text and self._config.add_eos else None
             ids = [bos] * (bos is not None) + ids + [eos] * (eos is not None)
         return np.array(ids, np.int32)
+
+    def _masked(self, row: Mapping[str, Any]) -> np.ndarray:
+        ignored = {*map(normalized, self._config.ignored_columns)}
+        masks = {name: mask for name, mask in masks_in(row).items() if normalized(name) not in ignored}
+        document = with_masks(token_ids(row[TOKEN_FIELD], None, self._vocabulary), masks)
+        return document[:, 0] if document[1:, 1].all() else document if document[1:, 1].any() else document[:0, 0]

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from maxdeck.engine.data.fields import normalized
+from maxdeck.engine.data.pretokenized import TOKEN_FIELD, masks_in
 from maxdeck.engine.data.spool import BLOCK_BYTES, Span, Spool
 from maxdeck.engine.errors import InputError, some
 
 MAX_ROW_BYTES = 64 * 2**20
-TOKEN_FIELD = "input_ids"
+NOT_DECODED = "not UTF-8 text, or it holds a NUL. Save the file as UTF-8, or name its encoding in data_encoding"
 _BAD = b"!"  # No JSON begins so.
 
 
@@ -40,19 +42,29 @@ def is_blank(content: Any) -> bool:
 
 
 def pick_field(wanted: str, present: Sequence[str]) -> str:
-    for name in (wanted, *[TOKEN_FIELD] * (wanted == "text"), *(x for x in present if x.lower() == wanted.lower())):
+    for name in (
+        wanted,
+        *[TOKEN_FIELD] * (wanted == "text"),
+        *(x for x in present if normalized(x) == normalized(wanted)),
+    ):
         if name in present:
             return name
     raise ValueError(f"there is no field {wanted!r}, only: {some(present)}. Name the right one in train_data_columns")
 
 
 def content_of(row: Any, field: str | None) -> Any:
-    """Without a field, the whole row."""
-    if isinstance(row, dict):
-        return row if field is None else row[field if field in row else pick_field(field, [*row])]
-    if field is None or not isinstance(row, str):
-        raise ValueError('expected one JSON object for each row, such as {"text": "..."}')
-    return row
+    """Without a field, the whole row. Token ids that have masks come as an object with those."""
+    if not isinstance(row, dict):
+        if field is None or not isinstance(row, str):
+            raise ValueError('expected one JSON object for each row, such as {"text": "..."}')
+        return row
+    if field is None:
+        return row
+    name = field if field in row else pick_field(field, [*row])
+    if name in ("text", TOKEN_FIELD) and TOKEN_FIELD in row and (masks := masks_in(row)):
+        has_loss_mask = masks.keys() != {"attention_mask"}  # Then the text alone would teach what is masked.
+        return {TOKEN_FIELD: row[TOKEN_FIELD], **masks} if name == TOKEN_FIELD or has_loss_mask else row[name]
+    return row[name]
 
 
 def too_large(where: object) -> InputError:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from maxdeck.engine.config.data import DEFAULT_TFDS_NAME, weighted_paths
@@ -11,17 +12,20 @@ from maxdeck.engine.data.paths import (
     PYTHON_STDLIB,
     Files,
     as_files,
+    data_among,
     data_path,
     find_files,
     folder_contents,
     matching,
 )
-from maxdeck.engine.data.splits import repository_splits, saved_splits
+from maxdeck.engine.data.splits import has_card_with_splits, repository_splits, saved_splits, split_named_in
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import in_bucket
 from maxdeck.engine.storage.files import local_path, read_json
 from maxdeck.engine.storage.hub import is_hub_id
 
+ALL_SPLITS = "all"
 _READERS = ("parquet", "arrow", "json", "csv", "text")  # To `datasets`, these mean "the files that are named".
 
 
@@ -47,6 +51,8 @@ def training_data(config: Config, *, quiet: bool = False) -> list[Located]:
         raise InputError(f"{data.data_key} names a data set twice. Name it once, with the sum of its weights.")
     if wrong := [step for step, weights in data.mixture_weights if len(weights) != len(found)]:
         raise InputError(f"mixture_weights needs {len(found)} weight(s) at step {wrong[0]}: one for each data set.")
+    if evaluated := evaluation_data(config, quiet=True):
+        found = [_without_evaluation_files(each, evaluated, quiet) for each in found]
     return found
 
 
@@ -81,7 +87,6 @@ def _mix(config: Config) -> list[tuple[str, float]]:
 
 
 def _at(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: bool) -> Located:
-    """A plain folder is read whole, unless a split of it is asked for."""
     token, named = _token(config), f"{path.rstrip('/')}/{tfds_name.replace(':', '/')}"
     if re.fullmatch(f"{HUB}datasets/[^/]+/[^/]+/?", path):
         return _split(path, split, config.data.hf_name, token)
@@ -90,10 +95,71 @@ def _at(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: 
     elif tfds_name != DEFAULT_TFDS_NAME:
         raise InputError(f"There is no {named}. For dataset_name, dataset_path is the folder that holds TFDS's sets.")
     saved = saved_splits(sizes := folder_contents(path, token))
-    if saved or split != {"dataset_path": "train", "eval_dataset_path": "validation"}.get(key):
-        return _split(path, min(saved) if len(saved) == 1 and key == "eval_dataset_path" else split, "", token)
     name = path if "://" in path else os.path.normpath(path)
-    return Located(name, find_files(path, key, quiet=quiet, token=token, listed=sizes))
+    if split == ALL_SPLITS and not saved:
+        return Located(name, find_files(path, key, quiet=quiet, token=token, listed=sizes))
+    is_usual = split == {"dataset_path": "train", "eval_dataset_path": "validation"}.get(key)
+    if saved or not is_usual or has_card_with_splits(data_path(path, token), sizes):
+        only = min(saved) if len(saved) == 1 and key == "eval_dataset_path" else split
+        return _split(path, only, "" if saved else config.data.hf_name, token)
+    if key == "dataset_path":
+        return _training_files(name, path, sizes, token, quiet)
+    files = find_files(path, key, quiet=quiet, token=token, listed=sizes)
+    by_split = _by_split(files)
+    return _split(path, split, "", token) if sizes and "train" in by_split else Located(name, files)
+
+
+def _by_split(files: Files) -> dict[str | None, Files]:
+    """By the part of each path in which the files differ."""
+    shared = len(os.path.commonprefix([str(path) for path in files]).rpartition("/")[0])  # noqa: RUF071
+    found: dict[str | None, Files] = {}
+    for path, size in files.items():
+        found.setdefault(split_named_in(str(path)[shared:]), {})[path] = size
+    return found
+
+
+def _training_files(name: str, path: str, sizes: dict[str, int], token: str, quiet: bool) -> Located:
+    """A folder without its validation and test files. A glob loses them if it also matches a training file."""
+    if sizes:
+        splits = {file: split_named_in(file) for file in sizes}
+        validation = data_among(file for file in sizes if splits[file] == "validation")
+        left_out = data_among(file for file in sizes if splits[file] in ("validation", "test"))
+        kept = {file: size for file, size in sizes.items() if splits[file] not in ("validation", "test")}
+        if left_out and not data_among(kept):
+            raise InputError(
+                f"{path} has only evaluation files: {some(left_out)}. To train on them, set train_split=all."
+            )
+        named = data_among(file for file in kept if splits[file] == "train")
+        if named and {*named}.isdisjoint(data_among(kept)):  # Notes in a likelier format must not take their place.
+            kept = {file: size for file, size in kept.items() if splits[file] == "train"}
+        files = find_files(path, quiet=quiet, token=token, listed=kept or sizes)
+        located = Located(name, files, as_files(data_path(path, token), validation, sizes))
+    else:
+        by_split = _by_split(files := find_files(path, quiet=quiet, token=token, listed=sizes))
+        apart = by_split.get("validation", {}) | by_split.get("test", {}) if "train" in by_split else {}
+        left_out = [file.name for file in apart]
+        validation_files = by_split.get("validation", {}) if apart else {}
+        located = Located(name, {file: size for file, size in files.items() if file not in apart}, validation_files)
+    if left_out and not quiet:
+        notice(f"Not training on {some(left_out, 3)} in {name}, which are for evaluation. train_split=all reads them.")
+    return located
+
+
+def _without_evaluation_files(located: Located, evaluated: Located, quiet: bool) -> Located:
+    """Unless both keys name just the same files, as when a job checks that a model can overfit."""
+    identities = {_identity(path) for path in evaluated.files}
+    kept = {path: size for path, size in located.files.items() if _identity(path) not in identities}
+    if len(kept) < len(located.files) and not quiet:
+        notice(
+            f"Not training on the files of {evaluated.name}, which are for evaluation."
+            if kept
+            else f"The job evaluates on {located.name}, which it also trains on."
+        )
+    return located._replace(files=kept or located.files)
+
+
+def _identity(path: Path) -> str:
+    return str(path) if in_bucket(path) else os.path.realpath(path)
 
 
 def _newest_version(folder: str, sizes: dict[str, int]) -> str:

@@ -10,7 +10,9 @@ import numpy as np
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.attachments import COLUMNS, Attachment, attachment, with_parts_marked, with_spare_marked
 from maxdeck.engine.data.chats import Chats
-from maxdeck.engine.data.conversations import Conversation, as_messages, read_conversation
+from maxdeck.engine.data.conversations import Conversation
+from maxdeck.engine.data.fields import Fields, nested, normalized
+from maxdeck.engine.data.messages import holds_messages
 from maxdeck.engine.data.packing import Row
 from maxdeck.engine.data.placeholders import MediaReader, Placed, blank_rows, in_order, placed, put, row_units
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
@@ -47,7 +49,10 @@ class MediaChats(Chats):
         data, self._reader = config.data, MediaReader.of(config, tokenizer, config.data.max_target_length)
         self._kinds = {data.train_image_column: "image"} | COLUMNS
         self._room = row_units(self._reader.towers, data)
-        super().__init__(paths, columns, data, tokenizer, self._kinds)
+        super().__init__(paths, columns, config, tokenizer)
+
+    def _needs(self, column: str) -> bool:
+        return normalized(column) == normalized(self._config.data.train_image_column) or super()._needs(column)
 
     def __getitem__(self, index: int) -> np.ndarray:
         """One that is too long is cut before the first media that does not fit whole."""
@@ -69,13 +74,13 @@ class MediaChats(Chats):
                 put(media, self._reader.towers, place, slice(end, end := end + stop - start), document.media)  # type: ignore[attr-defined]
         return media
 
-    def _tokens(self, row: Mapping[str, Any], folder: Path) -> np.ndarray:
-        conversation, attachments = self._marked(row, folder)
+    def _tokens(self, fields: Fields, folder: Path) -> np.ndarray:
+        conversation, attachments = self._marked(fields, folder)
         media = self._reader.prepared(attachments)
-        conversation = conversation if self._only_replies else conversation._replace(learned=[])
-        tokens = self._rendered(conversation, lambda text: self._reader.filled(text, media))
+        tokens = self._rendered(
+            conversation, fields, lambda text: self._reader.filled(text, media), learns_all=not self._only_replies
+        )
         document = _holding(tokens, placed(tokens[:, 0], in_order(conversation.messages, media)))
-        document[:, 1] |= not self._only_replies
         for each in document.media:
             document[each.places, 1] = 0
         within = _holding(tokens, [each for each in document.media if each.places[-1] < self._length])
@@ -86,16 +91,15 @@ class MediaChats(Chats):
             )
         return document
 
-    def _marked(self, row: Mapping[str, Any], folder: Path) -> tuple[Conversation, list[Attachment]]:
-        found, config = list[Attachment](), self._reader.config
-        columns = [
-            (kind, x if isinstance(x, list) else [x]) for name, kind in self._kinds.items() if (x := row.get(name))
-        ]
-        spare = [attachment(kind, each, folder) for kind, given in columns for each in given]
-        rest = {
-            name: with_parts_marked(as_messages(x), found, config, folder)
-            for name, x in row.items()
-            if name not in self._kinds
-        }
-        conversation = read_conversation(rest, self._columns, self._say_once)
+    def _marked(self, fields: Fields, folder: Path) -> tuple[Conversation, list[Attachment]]:
+        found, spare, config = list[Attachment](), list[Attachment](), self._reader.config
+        for column, kind in self._kinds.items():
+            if given := fields.take_first([normalized(column)], kind):
+                spare += [attachment(kind, each, folder) for each in (given if isinstance(given, list) else [given])]
+        for name in [name for name in fields.row if name not in fields.uses]:
+            value = nested(fields.row[name]) if holds_messages(fields.row[name]) else fields.row[name]
+            fields.row[name] = with_parts_marked(value, found, config, folder)
+        conversation = self._row_reader.example(fields)
+        if not isinstance(conversation, Conversation):
+            raise ValueError("with use_multimodal=true a row must be a conversation. Fix or remove it")
         return conversation._replace(messages=with_spare_marked(conversation.messages, found, spare, config)), found

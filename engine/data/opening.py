@@ -118,7 +118,7 @@ def _of_its_kind(config: Config, paths: list[Path], tokenizer: Tokenizer | None,
         raise InputError("This job needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
     if config.trains_on_media:
         return MediaChats(paths, named, config, tokenizer)
-    return Pairs(paths, named, config, tokenizer) if data.use_dpo else Chats(paths, named, data, tokenizer)
+    return Pairs(paths, named, config, tokenizer) if data.use_dpo else Chats(paths, named, config, tokenizer)
 
 
 def _surveyed(config: Config, name: str, files: Files, tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:

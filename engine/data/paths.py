@@ -14,33 +14,42 @@ from maxdeck.engine.storage.buckets import any_path, client, failures_as_bad_inp
 
 Files = dict[Path, int]  # With their sizes, in a fixed order.
 PYTHON_STDLIB, HUB = "python-stdlib", "hf://"
-TEXT_FORMATS = ("text", "jsonl", "csv", "tsv")
+TEXT_FORMATS = ("text", "jsonl", "csv")
 CODECS = (".gz", ".zst", ".zstd")
+_JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
 _FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((*_JSON_LINES, ".json"), "jsonl"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".array_record", ".arrayrecord"), "arrayrecord"),
     **dict.fromkeys((".tfrecord", ".tfrecords"), "tfrecord"),
-    **{".parquet": "parquet", ".csv": "csv", ".tsv": "tsv", ".bin": "megatron"},
+    **{".parquet": "parquet", ".csv": "csv", ".tsv": "csv", ".xlsx": "excel", ".bin": "megatron"},
 }
-_NOT_READ = (".npy", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".pdf", ".docx", ".xlsx", ".pkl")
+_NOT_READ = (".npy", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".pdf", ".docx", ".xls", ".ods", ".pkl")
 _PREFERRED = (  # Rows before text, so that a data set's README and metadata are not trained on.
-    (".jsonl", ".ndjson", ".parquet"),
+    (*_JSON_LINES, ".parquet"),
     (".arrow", ".feather", ".array_record", ".arrayrecord", ".tfrecord", ".tfrecords"),
     (".txt", ".text"),
     (".json",),
     (".idx",),
-    (".csv", ".tsv"),
+    (".csv", ".tsv", ".xlsx"),
     (".md", ".rst"),
 )
 PREPARED_NOTE = "prepared.info"  # JSON, under a name that is not taken for data.
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", PREPARED_NOTE)
+_PART_NUMBER = re.compile(r"\.(part)?\d+")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
 def _suffix(name: str) -> str:
-    path = PurePosixPath(name.lower())
-    return (path.with_suffix("") if path.suffix in CODECS else path).suffix.split("-")[0]  # x.tfrecord-00001-of-00008
+    """Also of x.tfrecord-00001-of-00008, of x.jsonl.000 from `split`, and of x.csv.txt from Notepad."""
+    suffixes = [suffix.split("-")[0] for suffix in PurePosixPath(name.lower()).suffixes if suffix not in CODECS]
+    while len(suffixes) > 1 and (_PART_NUMBER.fullmatch(suffixes[-1]) or _hides_format(*suffixes[-2:])):
+        suffixes.pop()
+    return suffixes[-1] if suffixes else ""
+
+
+def _hides_format(inner: str, outer: str) -> bool:
+    return outer == ".txt" and _FORMATS.get(inner) in TEXT_FORMATS
 
 
 def format_of(path: Path) -> str:
@@ -86,8 +95,8 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def data_among(names: Iterable[str]) -> list[str]:
-    """Those of the likeliest kind. A Megatron index counts only with its tokens."""
-    names = {name for name in names if PurePosixPath(name).name not in _METADATA}
+    """Those of the likeliest kind. A Megatron index counts only with its tokens, and Excel's lock file never."""
+    names = {name for name in names if (last := PurePosixPath(name).name) not in _METADATA and last[:2] != "~$"}
     usable = [name for name in names if not name.endswith(".idx") or f"{name[:-4]}.bin" in names]
     return next(filter(None, ([name for name in usable if _suffix(name) in kinds] for kinds in _PREFERRED)), [])
 

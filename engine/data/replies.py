@@ -1,164 +1,195 @@
-"""Where the assistant's replies are in a conversation that a chat template has rendered.
+"""Which tokens of a rendered conversation are learned: each reply, from the end of its prompt through its end of turn.
 
-A reply begins where the prompt for it ends, and ends where the conversation would if that reply were its last. Many
-templates write earlier turns differently once others follow, so those renderings are compared with the whole one only
-from the last message that the assistant did not write. A mark in each such message shows where it is.
+The marks around every part of every message bound a reply, so it can never take in what another speaker wrote. A
+ValueError says what is wrong with the conversation.
 """
 
 import bisect
-import re
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from itertools import accumulate
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from maxdeck.engine.data.conversations import Conversation, Message
+from maxdeck.engine.data.conversations import Conversation, Segments
+from maxdeck.engine.data.markers import end_mark, without_marks
+from maxdeck.engine.data.messages import MASKED_SPANS, REASONING_KEYS
+from maxdeck.engine.data.rendering import Renderer, Written, is_written
+from maxdeck.engine.data.template_form import TemplateForm
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
-from maxdeck.engine.notices import notice
 
-_MARK = re.compile(r"zqMARK(\d+)qz")  # Letters, so that trimming and JSON leave it alone.
-_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
-_TAG_MARK = "zqTAGqz"
+Span = tuple[int, int]
 
 
 class Rendered(NamedTuple):
+    text: str
     ids: list[int]
     is_reply: list[bool]
 
 
 class Replies:
-    """A ValueError says what is wrong with the conversation."""
+    def __init__(
+        self, tokenizer: HuggingFaceTokenizer, tell: Callable[[str], None], *, drop_reasoning: bool = False
+    ) -> None:
+        self._tokenizer, self._tell = tokenizer, tell
+        self.form = TemplateForm(tokenizer)
+        self._renderer = Renderer(self.form, tell, drop_reasoning=drop_reasoning)
+        self.stop = next(iter(self.form.turn_ends), self.form.eos)  # What the model learns to end a reply with.
 
-    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
-        self._tokenizer = tokenizer
-        tokens = sorted(tokenizer.special_tokens(), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+    def render(
+        self, conversation: Conversation, filled: Callable[[str], str] = str, *, learns_all: bool = False
+    ) -> Rendered:
+        """`filled` writes out the media, whose whitespace the template must not trim.
 
-    @cached_property
-    def turn_ends(self) -> list[str]:
-        """The special tokens that follow a plain reply: the last one, and one that the user answers."""
-        turns = [{"role": role, "content": _mark(n)} for n, role in enumerate(("user", "assistant", "user"))]
-        texts = [self._tokenizer.render(turns[:count]) for count in (2, 3)]
-        if _mark(1) not in texts[0]:
-            raise ValueError("the chat template leaves the answer out")
-        after = (text.partition(_mark(1))[2].partition(_mark(2))[0] for text in texts)
-        last, earlier = map(self._special.search, after)
-        if not last:
-            notice("The chat template puts no special token after the last reply, so that one teaches no stop.")
-        return [found[0] for found in (last, earlier) if found]
+        With `learns_all`, the prompts are learned too: everything but what the row marks as not to be learned.
+        """
+        if formatted := self._already_formatted(conversation):
+            pieces = [(text, bool(conversation.learned)) for text, _ in formatted.pieces]
+            return self.render_segments(Segments(pieces) if learns_all else formatted, filled)
+        written = self._renderer.write(self._without_written_ends(conversation))
+        text, spans = written.rendering.text, [*self._reply_spans(written)]
+        if len(written.messages) - 1 in written.conversation.learned:
+            stop = self.form.result_opening if "tool_calls" in written.messages[-1] else self.stop
+            text, spans[-1] = self._with_last_end(text, spans[-1], stop)
+        spans = [(0, len(text))] if learns_all else spans
+        return self._tokenized(text, _without_masked_parts(written, text, spans), filled)
 
-    def render(self, conversation: Conversation, filled: Callable[[str], str] = str) -> Rendered:
-        """`filled` writes out the media, whose whitespace the template must not trim."""
-        text = self._tokenizer.render(conversation.messages, **conversation.options)
-        if any(message.get("tool_calls") for message in conversation.messages):
-            self._require_calls(conversation)
-        spans = self._tagged(conversation, text) or self._compared(conversation, text)
-        text, spans = filled(text), [(len(filled(text[:start])), len(filled(text[:end]))) for start, end in spans]
+    def render_segments(self, segments: Segments, filled: Callable[[str], str] = str) -> Rendered:
+        ends = [*itertools.accumulate(len(text) for text, _ in segments.pieces)]
+        spans = [
+            (end - len(text), end) for (text, is_learned), end in zip(segments.pieces, ends, strict=True) if is_learned
+        ]
+        return self._tokenized("".join(text for text, _ in segments.pieces), spans, filled)
+
+    def as_whole_text(self, segments: Segments) -> Segments:
+        """With the template's BOS, and an end of text after a last piece that is learned, unless it has them."""
+        text, (_, is_learned) = "".join(text for text, _ in segments.pieces), segments.pieces[-1]
+        has_end = text.rstrip().endswith(tuple(filter(None, (*self.form.turn_ends, self.form.eos))))
+        is_chat = any(end in text for end in self.form.turn_ends)
+        end = "" if has_end else (self.form.closing or self.stop) if is_chat else self.form.eos
+        return Segments([(self.form.missing_bos(text), False), *segments.pieces, (end, is_learned)])
+
+    def _already_formatted(self, conversation: Conversation) -> Segments | None:
+        messages = conversation.messages
+        if not any(message["role"] == "user" and self.form.is_formatted(message["content"]) for message in messages):
+            return None
+        has_more = any(message.keys() & {"tool_calls", MASKED_SPANS, *REASONING_KEYS} for message in messages)
+        if [message["role"] for message in messages] != ["user", "assistant"] or has_more or conversation.options:
+            raise ValueError(
+                "a message is already in a chat format, and the row has more that needs the chat template. Remove the "
+                "template's markers from it, or format all of the row"
+            )
+        self._tell("Some prompts are already in a chat format, so they are joined with their answers as they are.")
+        prompt, reply = (message["content"] for message in messages)
+        return self.as_whole_text(Segments([(prompt, False), (reply, bool(conversation.learned))]))
+
+    def _without_written_ends(self, conversation: Conversation) -> Conversation:
+        """A reply that ends with its own end of turn would get a second one."""
+        messages, ends = [*conversation.messages], tuple(filter(None, (*self.form.turn_ends, self.form.eos)))
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and (content := message["content"].rstrip()).endswith(ends):
+                end = next(end for end in ends if content.endswith(end))
+                messages[index] = message | {"content": content.removesuffix(end) or content}
+        return conversation._replace(messages=messages)
+
+    def _reply_spans(self, written: Written) -> Iterator[Span]:
+        """One for each run of a reply's parts. A template may write a tool's result in the middle of a reply."""
+        text, places = written.rendering.text, written.rendering.spans
+        in_order = sorted(places, key=places.__getitem__)
+        runs = [(index, [*run]) for index, run in itertools.groupby(in_order, lambda n: written.parts[n].message)]
+        begun, end = set[int](), 0
+        for position, (index, run) in enumerate(runs):
+            if index not in written.conversation.learned:
+                continue
+            start = places[run[0]][0]
+            if index not in begun:
+                start = max(end, self._start(written, index, runs[position - 1][1][-1] if position else None, start))
+            limit = places[runs[position + 1][1][0]][0] if position + 1 < len(runs) else len(text)
+            end = places[run[-1]][1]
+            end += self._closing_length(written, index, run[-1], text[end:limit])
+            begun.add(index)
+            yield start, end
+        if begun != {*written.conversation.learned}:
+            raise _unclear()
+
+    def _following(self, written: Written, number: int, length: int, *, as_prompt: bool) -> str | None:
+        """What follows a part when only so many messages are rendered."""
+        options = written.conversation.options | {"add_generation_prompt": as_prompt}
+        try:
+            _, mark, rest = self.form.render(written.messages[:length], options).partition(end_mark(number))
+        except ValueError:
+            return None
+        return without_marks(rest) if mark else None
+
+    def _start(self, written: Written, index: int, previous: int | None, first_part: int) -> int:
+        """Where the prompt for a reply ends, between the part before it and its own first part."""
+        gap_start = 0 if previous is None else written.rendering.spans[previous][1]
+        gap, header, candidates = written.rendering.text[gap_start:first_part], self.form.header, []
+        if header.strip() and gap.endswith(header):
+            return first_part
+        if header.strip() and header in gap:
+            candidates.append(gap.rindex(header) + len(header))
+        if previous is not None and (prompt := self._following(written, previous, index, as_prompt=True)) is not None:
+            candidates.append(self.form.shared_length(prompt, gap))
+        return gap_start + max(candidates, default=len(gap))
+
+    def _closing_length(self, written: Written, index: int, last: int, tail: str) -> int:
+        """How much of the `tail`, between a reply's last part and the next speaker's first, belongs to the reply."""
+        if found := [tail.index(end) + len(end) for end in self.form.turn_ends if end in tail]:
+            return min(found)
+        # A tool call may have an end of its own, which shows when the conversation stops there.
+        ending = (self._following(written, last, index + 1, as_prompt=False) or "").rstrip()
+        length = self.form.shared_length(ending, tail)
+        for control in self.form.control.findall(ending)[-1:]:
+            length = max(length, tail.index(control) + len(control) if control in tail else 0)
+        if not self.form.closing and (opener := self.form.control.search(tail, length)):
+            is_adjacent = not tail[length : opener.start()].strip()
+            length = opener.end() if is_adjacent else length  # The token that opens the next turn ends this one.
+        return length
+
+    def _with_last_end(self, text: str, span: Span, stop: str) -> tuple[str, Span]:
+        """Without a token that ends the last reply, the model would never learn to stop."""
+        start, end = span
+        if self.form.closing:
+            is_followed_by_eos = self.form.eos and text[end:].strip() == self.form.eos
+            return text, (start, len(text.rstrip()) if is_followed_by_eos else end)
+        if not stop or text[end:].strip() or text[:end].endswith(stop):
+            return text, span
+        self._tell(f"The chat template does not end the last reply, so {stop} is added to it.")
+        return text[:end] + stop, (start, end + len(stop))
+
+    def _tokenized(self, text: str, spans: Sequence[Span], filled: Callable[[str], str]) -> Rendered:
+        if filled is not str:
+            text, spans = filled(text), [(len(filled(text[:start])), len(filled(text[:end]))) for start, end in spans]
         ids, offsets = self._tokenizer.pieces(text)
         # A token that holds any of a reply belongs to it. Some tokenizers leave a token's first space out of its place.
         ends = [end for _, end in offsets]
         starts = [min(start, before) for (start, _), before in zip(offsets, [0, *ends], strict=False)]
         is_reply = [False] * len(ids)
-        for start, end in (self._through_turn_end(text, *span) for span in spans):
-            for index in range(bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)):
-                is_reply[index] = True
-        return Rendered(ids, is_reply)
-
-    def _require_calls(self, conversation: Conversation) -> None:
-        """A template drops in silence what it has no form for."""
-        renamed = [*map(_with_marked_calls, conversation.messages)]
-        if not _MARK.search(self._tokenizer.render(renamed, **conversation.options)):
-            raise ValueError("the chat template cannot write tool calls. Name one that can in chat_template_path")
-
-    def _tagged(self, conversation: Conversation, text: str) -> list[tuple[int, int]]:
-        """By the template's generation tags, which cannot leave one reply out."""
-        messages, learned, options = conversation
-        template = self._tokenizer.template(options.get("tools"))
-        if not _TAG.search(template) or len(learned) != sum(message["role"] == "assistant" for message in messages):
-            return []
-        marking = _TAG.sub(rf"{{%\1 if true %}}{_TAG_MARK}{{% endif \2%}}", template)
-        parts = self._tokenizer.render(messages, **options | {"chat_template": marking}).split(_TAG_MARK)
-        places = [*accumulate(map(len, parts[:-1]))]
-        return [*zip(places[::2], places[1::2], strict=False)] if "".join(parts) == text else []
-
-    def _compared(self, conversation: Conversation, text: str) -> list[tuple[int, int]]:
-        def render(messages: list[Message], **more: bool) -> str:
-            return self._tokenizer.render(messages, **conversation.options | more)
-
-        messages = [_marked(message, n) for n, message in enumerate(conversation.messages)]
-        whole, marks = _unmarked(render(messages))
-        if whole != text:  # The template looks at how a message begins.
-            messages, marks = conversation.messages, {}
-        spans = []
-        for index in conversation.learned:
-            prompt, places = _unmarked(render(messages[:index], add_generation_prompt=True) if index else "")
-            is_last = index == len(messages) - 1
-            answered, later_places = (text, marks) if is_last else _unmarked(render(messages[: index + 1]))
-            mark = max(marks.keys() & places.keys() & later_places.keys(), default=-1)
-            anchor, prompt = marks.get(mark, 0), prompt[places.get(mark, 0) :]
-            start = self._shared(prompt, text[anchor:])
-            if start < len(prompt):  # Only the prompt's own ending may differ, such as an opened thought.
-                bare, places = _unmarked(render(messages[:index]))
-                if start < self._shared(prompt, bare[places.get(mark, 0) :]):
-                    raise _unclear()
-            end = self._end(answered[later_places.get(mark, 0) :].rstrip(), text[anchor:], start)
-            spans.append((anchor + start, anchor + end))
-        return spans
-
-    def _shared(self, part: str, text: str) -> int:
-        """How many characters of `part`, in whole tokens, `text` begins with."""
-        if text.startswith(part):
-            return len(part)
-        same = next((n for n, (ours, theirs) in enumerate(zip(part, text, strict=False)) if ours != theirs), len(text))
-        return max((end for _, end in self._tokenizer.pieces(part)[1] if end <= same), default=0)
-
-    def _end(self, answered: str, text: str, start: int) -> int:
-        shared = max(start, self._shared(answered, text))
-        reply = text[start:shared].rstrip()
-        if shared >= len(answered) or reply.endswith(tuple(self.turn_ends)):
-            return start + len(reply)
-        for found in self._special.finditer(text, shared):
-            if found[0] in self.turn_ends or answered.endswith(found[0]):  # A tool call may have an end of its own.
-                return found.end()
-        raise _unclear()
-
-    def _through_turn_end(self, text: str, start: int, end: int) -> tuple[int, int]:
-        """Tags may close before it, and in some templates it is the token that opens the user's turn."""
-        following = self._special.search(text, end)
-        is_open = not any(token in text[start:end] for token in self.turn_ends)
-        if is_open and following and following[0] in self.turn_ends and not text[end : following.start()].strip():
-            return start, following.end()
-        return start, end
+        for start, end in spans:
+            if start < end:
+                first, last = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
+                is_reply[first:last] = [True] * (last - first)
+        return Rendered(text, ids, is_reply)
 
 
-def _mark(number: int) -> str:
-    return f"zqMARK{number}qz"
+def _without_masked_parts(written: Written, text: str, spans: list[Span]) -> list[Span]:
+    """A part that could take no marks must still be within what is learned."""
+    for number, part in enumerate(written.parts):
+        place = written.rendering.spans.get(number)
+        if place and (part.is_masked or part.message in written.conversation.masked):
+            spans = [piece for span in spans for piece in _without(span, place)]
+        is_unplaced = not place and part.message in written.conversation.learned
+        if is_unplaced and (part.is_masked or not any(is_written(part.text, text[start:end]) for start, end in spans)):
+            raise _unclear()
+    return spans
 
 
-def _marked(message: Message, number: int) -> Message:
-    content, core = message["content"], message["content"].lstrip()
-    if message["role"] == "assistant" or not core:
-        return message
-    return message | {"content": content.removesuffix(core) + _mark(number) + core}
-
-
-def _with_marked_calls(message: Message) -> Message:
-    calls = [call | {"function": call["function"] | {"name": _mark(0)}} for call in message.get("tool_calls", [])]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _unmarked(text: str) -> tuple[str, dict[int, int]]:
-    """The text without its marks, and where each stood."""
-    parts: Sequence[str] = _MARK.split(text)
-    plain, places = parts[0], {}
-    for number, following in zip(parts[1::2], parts[2::2], strict=True):
-        places[int(number)] = len(plain)
-        plain += following
-    return plain, places
+def _without(span: Span, masked: Span) -> list[Span]:
+    pieces = ((span[0], min(span[1], masked[0])), (max(span[0], masked[1]), span[1]))
+    return [(start, end) for start, end in pieces if start < end]
 
 
 def _unclear() -> ValueError:
     return ValueError(
-        "the chat template rewrites this conversation too much to tell where a reply is. Put {% generation %} and "
-        "{% endgeneration %} around the replies in a copy of it, and name that in chat_template_path"
+        "the chat template rewrites this conversation too much to tell where a reply is. Name another template in "
+        "chat_template_path"
     )

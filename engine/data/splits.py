@@ -65,16 +65,26 @@ def _card_configs(folder: Path) -> list[dict[str, Any]]:
     return [x for x in _as_list(parse_yaml(own[0], str(path))["configs"]) if isinstance(x, dict)] if own else []
 
 
-def _splits_by_name(names: Collection[str]) -> Splits:
-    def by_keyword(part: str) -> str | None:
-        is_in = (x for x, words in _KEYWORDS.items() if re.search(rf"(^|[-._ /0-9])({words})[-._ /0-9]", part))
-        return next(is_in, None)
+def _by_keyword(part: str) -> str | None:
+    is_in = (x for x, words in _KEYWORDS.items() if re.search(rf"(^|[-._ /0-9])({words})[-._ /0-9]", part.lower()))
+    return next(is_in, None)
 
+
+def split_named_in(name: str) -> str | None:
+    """train, validation or test, if a file's name or else its folder's says so."""
+    return _by_keyword(posixpath.basename(name) + ".") or _by_keyword(posixpath.dirname(name) + "/")
+
+
+def has_card_with_splits(folder: Path, names: Collection[str]) -> bool:
+    return "README.md" in names and bool(_card_configs(folder))
+
+
+def _splits_by_name(names: Collection[str]) -> Splits:
     names = data_among(name for name in names if posixpath.basename(name) not in _NO_DATA)
     return (
         _grouped(names, lambda name: (found := re.search(r"(^|/)data/(\w+)-\d{5}-of-\d{5}", name)) and found[2])
-        or _grouped(names, lambda name: by_keyword(posixpath.dirname(name) + "/"))
-        or _grouped(names, lambda name: by_keyword(posixpath.basename(name)))
+        or _grouped(names, lambda name: _by_keyword(posixpath.dirname(name) + "/"))
+        or _grouped(names, lambda name: _by_keyword(posixpath.basename(name)))
         or _grouped(names, lambda _: "train")
     )
 

@@ -7,7 +7,7 @@ import struct
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -150,18 +150,19 @@ class Spool:
         codec = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
         return self.hold(span.path, within_limit(span, _decompressed(span, codec))) if codec else span
 
-    def open_text(self, path: Path) -> Span:
-        """As UTF-8, without a byte-order mark."""
+    def open_text(self, path: Path, encoding: str = "", sample_bytes: int = BLOCK_BYTES) -> Span:
+        """As UTF-8, without a byte-order mark. Without an `encoding`, the file's first `sample_bytes` tell it."""
         span = self.expand(self.fetch(path))
-        head = span.read(0, 4)
-        if head.startswith(codecs.BOM_UTF8):
-            return Span(path, span.start + 3, span.size - 3, span.scratch)
-        if (encoding := encoding_of(head)) == "utf-8-sig":
+        if span.read(0, 3) == codecs.BOM_UTF8:
+            return replace(span, start=span.start + 3, size=span.size - 3)
+        if not encoding and (encoding := encoding_of(span.read(0, sample_bytes))) == "cp1252":
+            notice(f"{path} is not UTF-8, and is read as Windows-1252. data_encoding names another encoding.")
+        if codecs.lookup(encoding).name == "utf-8":
             return span
         try:
             return self.hold(path, (text.encode() for text in codecs.iterdecode(span.blocks(), encoding)))
         except UnicodeError as error:
-            raise InputError(f"{path} starts as {encoding} text but is not valid. Save it as UTF-8.") from error
+            raise InputError(f"{path} is not {encoding} text. Save it as UTF-8, or set data_encoding.") from error
 
 
 def check_expansion(packed: Span, expanded_bytes: int) -> None:

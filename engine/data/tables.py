@@ -60,10 +60,6 @@ def _arrow_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
         first_row += len(batch)
 
 
-def column_values(batches: Iterator[Any]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-
-
 def whole_rows(batches: Iterator[Any]) -> Iterator[Any]:
     return itertools.chain.from_iterable(_as_json(batch.to_pylist()) for batch in batches)
 

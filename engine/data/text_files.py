@@ -1,32 +1,28 @@
-"""Plain text, JSONL, JSON and CSV files as numbered documents."""
+"""Plain text, JSONL and JSON files as numbered documents."""
 
-import csv
 import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from maxdeck.engine.data.documents import (
     MAX_ROW_BYTES,
-    TOKEN_FIELD,
+    NOT_DECODED,
     BadRowError,
     Document,
     content_of,
-    pick_field,
     too_large,
 )
 from maxdeck.engine.data.spool import BLOCK_BYTES, Span, Spool
 from maxdeck.engine.errors import InputError
 
-_NOT_UTF_8 = "not UTF-8 text. Save the file as UTF-8"
 _NO_JSON = (ValueError, RecursionError)
+_JSON_OPENING = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _SPACE = re.compile(r"\s*")
 _OPENING, _COMMA, _CLOSING, _EMPTY_ARRAY = map(re.compile, (r"\s*\[\s*", r"\s*,\s*", r"\s*\]\s*", r"\s*\[\s*\]\s*"))
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 def _decoded(data: bytes) -> str:
@@ -53,7 +49,7 @@ class TextFile:
         try:
             text = _decoded(self.span.read(start, stop - start)).replace("\r\n", "\n").replace("\r", "\n")
         except UnicodeDecodeError as error:
-            raise BadRowError(f"{self.span.where(start + error.start)}: {_NOT_UTF_8}.") from error
+            raise BadRowError(f"{self.span.where(start + error.start)}: {NOT_DECODED}.") from error
         return Document(text, begins_text=index == 0, ends_text=index == len(self) - 1)
 
     def where(self, index: int) -> str:
@@ -98,7 +94,7 @@ class JsonLinesFile:
             line = _decoded(self.span.read(*self._index[index][:2])).removeprefix("\ufeff").strip()
             row = line and json.loads(line, strict=False)
         except UnicodeDecodeError as error:
-            raise ValueError(_NOT_UTF_8) from error
+            raise ValueError(NOT_DECODED) from error
         except _NO_JSON as error:
             raise ValueError(f"the line is {_why_no_json(error)}. Write one whole object on each line") from error
         return Document(line and content_of(row, self._field))
@@ -147,65 +143,16 @@ def _next_block(file: io.TextIOWrapper, span: Span) -> str:
     try:
         return file.read(BLOCK_BYTES)
     except UnicodeDecodeError as error:
-        raise InputError(f"{span.path}: {_NOT_UTF_8}.") from error
+        raise InputError(f"{span.path}: {NOT_DECODED}.") from error
 
 
-def csv_rows(span: Span, field: str | None, *, has_tabs: bool) -> Iterator[tuple[int, Any]]:
-    """Each by its first line. The first row names the columns."""
-    rows = (row for row in _cells(span, has_tabs) if any(row[1]))
-    _, header = next(rows, (0, [field or ""]))
-    names = [name.strip() for name in header]
-    try:
-        field = field and pick_field(field, names)
-    except ValueError as error:
-        raise InputError(f"{span.path}, in its first row: {error}.") from error
-    for line, cells in rows:
-        row: dict[str, Any] = dict(zip(names, cells, strict=False))
-        with suppress(KeyError, *_NO_JSON):
-            row[TOKEN_FIELD] = json.loads(row[TOKEN_FIELD])
-        if any(cells[len(names) :]):
-            yield line, ValueError(f"it has {len(cells)} cells, and the first row {len(names)}. Put its text in quotes")
-        elif any(map(_UNDECODED.search, cells)):
-            yield line, ValueError(_NOT_UTF_8)
-        elif field == TOKEN_FIELD and isinstance(row.get(field), str):
-            yield line, ValueError("expected a list of token ids, such as [1, 2, 3]")
-        else:
-            yield line, row.get(field, "") if field else row
-
-
-def _cells(span: Span, has_tabs: bool) -> Iterator[tuple[int, list[str]]]:
-    """Spreadsheets of some countries part cells with semicolons, and many writers of tabs quote nothing."""
-    first = next(filter(str.strip, _lines(span)), "")
-    stated = re.fullmatch(r"sep=(.)\s*", first)
-    usual = "\t,;|" if has_tabs else ",;\t|"
-    delimiter = stated[1] if stated else max(usual, key=re.sub(r'"[^"]*"', "", first).count)
-    csv.field_size_limit(MAX_ROW_BYTES)
-    quotes = delimiter != "\t" or _is_well_quoted(span)
-    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter + " " in first}
-    reader = csv.reader(_lines(span), strict=True, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE, **options)
-    line = 1
-    try:
-        for cells in reader:
-            if not (stated and line == 1):
-                yield line, [cell.replace("\r\n", "\n") for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(f"{span.path}, line {line}") from error
-        raise InputError(f'{span.path}, line {line}: a quote is not closed. Within quotes, write one as "".') from error
-
-
-def _is_well_quoted(span: Span) -> bool:
-    try:
-        return len({len(row) for row in csv.reader(_lines(span), delimiter="\t", strict=True) if row}) < 2
-    except csv.Error:
+def holds_json(span: Span) -> bool:
+    """Whether a file of any name begins with a whole JSON object, alone on its line or in an array."""
+    if not _JSON_OPENING.match(span.read(0, 4096)):
         return False
-
-
-def _lines(span: Span) -> Iterator[str]:
-    file, number = io.TextIOWrapper(span.as_file(), "utf-8", "surrogateescape", newline=""), 0
-    while line := file.readline(MAX_ROW_BYTES + 1):
-        number += 1
-        if len(line) > MAX_ROW_BYTES:
-            raise too_large(f"{span.path}, line {number}")
-        yield line
+    text = span.read(0, MAX_ROW_BYTES).decode(errors="replace").lstrip()
+    try:
+        _, end = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))
+    except _NO_JSON:
+        return False
+    return text.startswith("[") or not text[end : end + 100].partition("\n")[0].strip(" \t\r,").partition("{")[0]

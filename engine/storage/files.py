@@ -12,13 +12,8 @@ from typing import Any
 
 from maxdeck.engine.errors import InputError
 
-# Longest first: the UTF-32 mark begins like the UTF-16 one.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Other code pages are not guessed: in a short file, one passes for another.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def local_path(text: str) -> Path:
@@ -30,7 +25,14 @@ def local_path(text: str) -> Path:
 
 
 def encoding_of(first_bytes: bytes) -> str:
-    return next((name for mark, name in _BYTE_ORDER_MARKS if first_bytes.startswith(mark)), "utf-8-sig")
+    """UTF-8, unless the bytes are not that and do read well in one of the other encodings."""
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(first_bytes)
+    if 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
+        return "utf-8"  # A few damaged bytes must not turn all its other letters into mojibake.
+    from charset_normalizer import from_bytes
+
+    found = from_bytes(first_bytes, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    return found.encoding if found else "utf-8"
 
 
 def read_text(path: Path, limit_bytes: int = 2**26) -> str:
@@ -40,7 +42,7 @@ def read_text(path: Path, limit_bytes: int = 2**26) -> str:
             data = file.read(limit_bytes + 1)
         if len(data) > limit_bytes:
             raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB for this kind of file.")
-        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(encoding_of(data)).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except UnicodeDecodeError as error:

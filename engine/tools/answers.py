@@ -10,7 +10,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import preset_file_of, preset_files
 from maxdeck.engine.data.locations import training_data
 from maxdeck.engine.data.paths import format_of
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.devices import choose_platform
 
 _ROWS = 20
@@ -39,15 +39,20 @@ def check_tokenizer(model: str, tokenizer: str) -> None:
     load_tokenizer(resolve({}, {"model_name": model, "tokenizer_path": tokenizer}), None)
 
 
-def _first_rows(pattern: str) -> tuple[Path, list[tuple[str, Any]]]:
+def _first_rows(pattern: str, columns: Sequence[str] = ()) -> tuple[Path, list[tuple[str, Any]]]:
     """The first file, and some rows with their places. There are none if its format has no fields."""
-    from maxdeck.engine.data.formats import contents, open_documents, open_rows, open_span
+    from maxdeck.engine.data.fields import normalized
+    from maxdeck.engine.data.formats import contents, format_of_content, open_documents, open_rows, open_span
+    from maxdeck.engine.data.layouts import ROW_FIELDS
     from maxdeck.engine.data.spool import Spool
 
     path, spool = next(iter(training_data(resolve({}, {"dataset_path": pattern}), quiet=True)[0].files)), Spool()
-    has_fields = format_of(path) not in ("text", "megatron")
+    kind = format_of(path)
+    has_fields = (format_of_content(open_span(path, spool)) if kind == "text" else kind) not in ("text", "megatron")
     file = (
-        open_rows(path, None, spool, _ROWS) if has_fields else open_documents(open_span(path, spool), "", spool, 2**12)
+        open_rows(path, spool, known={*ROW_FIELDS, *map(normalized, columns)}, enough=_ROWS)
+        if has_fields
+        else open_documents(open_span(path, spool), "", spool, 2**12)
     )
     if not (rows := [*islice(contents(file), _ROWS)]):
         raise InputError(f"{path} is empty.")
@@ -55,24 +60,20 @@ def _first_rows(pattern: str) -> tuple[Path, list[tuple[str, Any]]]:
 
 
 def check_rows(job: str, columns: Sequence[str], pattern: str) -> None:
-    """That they have the fields which sft, dpo or rl reads."""
-    from maxdeck.engine.data import conversations, pairs, prompts
+    """That the reader of sft, dpo or rl takes them."""
+    from maxdeck.engine.config.data import DataConfig
+    from maxdeck.engine.data.conversations import RowReader
 
-    path, rows = _first_rows(pattern)
+    path, rows = _first_rows(pattern, columns)
     if not rows:
         raise InputError(f"{path} has no fields, and {job} needs them. See docs/{job}.md, or choose finetune.")
-    where, row = rows[0]
-    try:
-        if job == "sft":
-            conversations.read_conversation(row, columns)
-        elif job == "dpo" and not {*(columns[-2:] or pairs.ANSWERS)} <= row.keys():
-            raise ValueError(
-                f"expected the fields {' and '.join(columns[-2:] or pairs.ANSWERS)}, but found {some(row)}"
-            )
-        elif job == "rl" and not {*(columns or prompts.FIELDS)} & row.keys():
-            raise ValueError(f"expected a prompt in {' or '.join(columns or prompts.FIELDS)}, but found {some(row)}")
-    except ValueError as error:
-        raise InputError(f"{where}: {error}. --column names other fields.") from error
+    reader = RowReader(DataConfig(), columns)
+    read = {"sft": reader.example, "dpo": reader.pair, "rl": lambda fields: reader.prompt(fields, ())}[job]
+    for where, row in rows:
+        try:
+            read(reader.fields(row))
+        except ValueError as error:
+            raise InputError(f"{where}: {error}. --column names the fields to read.") from error
 
 
 def text_fields(pattern: str) -> dict[str, str]:
