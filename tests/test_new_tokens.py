@@ -104,3 +104,19 @@ def test_refusals_and_a_hint():
     assert "Add embed to it" in refused("sft", *JOB, "trainable_parameters_mask=mlp")
     hint = maxdeck("data", "preview", "sft.yml", *JOB, "max_target_length=64", "new_tokens=<|assistant|>").err
     assert "The template's <|end|> are several tokens" in hint
+
+
+def test_under_lora_an_end_of_turn_that_the_base_never_learned_is_trained():
+    model, tokenizer = save_chat_model("model", tie_word_embeddings=False)
+    end = tokenizer.eos_token_id
+    model.lm_head.weight.data[end] = 0
+    model.save_pretrained("model")
+    write_jsonl("chats.jsonl", [{"prompt": "Hi", "completion": "Yo"}] * 8)
+    keys = ["load_parameters_path=model", "dataset_path=chats.jsonl", "enable_lora=true", "max_target_length=32"]
+    keys += ["global_batch_size=2", "learning_rate=0.03", "eval_interval=-1", "run_name=a", "steps=60"]
+    assert f"never learned {tokenizer.eos_token}," in maxdeck("sft", *keys).err
+    assert read_record(Path("runs/a/checkpoints/59"))["adapter"]["token_ids"] == [end]
+    prompt = tokenizer.apply_chat_template([CHAT[0]], add_generation_prompt=True, tokenize=False)
+    assert maxdeck("generate", "a", "--prompt", prompt, "--json").rows()[0]["output_ids"][2:] == [end]
+    maxdeck("sft", *keys, "steps=61")
+    assert metrics("a")[-1] < 0.5

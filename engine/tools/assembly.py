@@ -36,6 +36,7 @@ from maxdeck.engine.tools.origin import find_origins
 from maxdeck.engine.tools.room import require_room, with_best_mesh
 from maxdeck.engine.tools.teacher import require_shared_tokens
 from maxdeck.engine.tools.trainer import make_trainer
+from maxdeck.engine.tools.untrained_tokens import untrained_token_ids
 from maxdeck.engine.train.diloco import DilocoTrainer
 from maxdeck.engine.train.step import Trainer
 
@@ -116,7 +117,10 @@ def assembled(
     require_room(config, manifest, layout)
     if own:
         resume.check_changes(config, own.record(), dataset.held_out_documents)
-    model = adapted_model(config.lora, blueprint, build, rows_to_adapt(config, tokenizer), frozen_towers(config))
+    rows = rows_to_adapt(
+        config, tokenizer, untrained_token_ids(dataset, blueprint, build, tokenizer, own or full_state)
+    )
+    model = adapted_model(config.lora, blueprint, build, rows, frozen_towers(config))
     trainer = make_trainer(config, model, layout, tokenizer.size if tokenizer else None)
     if saved := own or full_state:
         _require_same_state(saved, trainer, config)

@@ -23,7 +23,7 @@ from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel
 from maxdeck.engine.tools.changed_inputs import RunInputs
 from maxdeck.engine.tools.companions import generation_files
 from maxdeck.engine.tools.inputs import digests_of
-from maxdeck.engine.tools.new_tokens import token_ids
+from maxdeck.engine.tools.new_tokens import adapted_token_ids
 from maxdeck.engine.tools.objectives import encoders_of
 from maxdeck.engine.tools.origin import Origin
 from maxdeck.engine.tools.remarks import kernels_of
@@ -97,7 +97,7 @@ class Job:
             **self.custom_objective,
         }
         if self.base:
-            adapter = {"scale": self.config.lora.scale, "token_ids": token_ids(self.config, self.tokenizer)}
+            adapter = {"scale": self.config.lora.scale, "token_ids": adapted_token_ids(self.trainer.model)}
             record["adapter"] = self.base.record() | adapter
         if self.frozen_origin:
             record["teacher" if self.config.distill.is_on else "reference"] = self.frozen_origin.record()

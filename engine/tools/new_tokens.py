@@ -1,9 +1,12 @@
 """The key new_tokens in a job: room for them in the model, and whether they would be learned."""
 
+from collections.abc import Sequence
+
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.shape import with_shape_keys
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.head import TOKEN_TABLES
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
@@ -25,7 +28,7 @@ def with_room_for(config: Config, blueprint: Blueprint, tokenizer: Tokenizer | N
     return config.updated(architecture=architecture, vocab_size=tokenizer.size), grown
 
 
-def token_ids(config: Config, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+def _token_ids(config: Config, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     if not config.data.new_tokens:
         return ()
     if not isinstance(tokenizer, HuggingFaceTokenizer):
@@ -33,10 +36,16 @@ def token_ids(config: Config, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     return tuple(sorted({*tokenizer.inner.convert_tokens_to_ids([*config.data.new_tokens])}))
 
 
-def rows_to_adapt(config: Config, tokenizer: Tokenizer | None) -> dict[str, tuple[int, ...]]:
-    """The ids of the new tokens, for each table that is otherwise frozen."""
+def adapted_token_ids(model: Decoder) -> tuple[int, ...]:
+    """Those whose rows the model's adapter changes."""
+    tables = (getattr(model, name.removesuffix(".table")) for name in TOKEN_TABLES)
+    return next((table.adapted for table in tables if table and table.table_changes is not None), ())
+
+
+def rows_to_adapt(config: Config, tokenizer: Tokenizer | None, untrained: Sequence[int]) -> dict[str, tuple[int, ...]]:
+    """The ids of the new tokens and of the `untrained` ones, for each table that is otherwise frozen."""
     mask, is_lora = config.optimizer.trainable_parameters_mask, config.lora.enable_lora
-    if not (ids := token_ids(config, tokenizer)):
+    if not (ids := tuple(sorted({*_token_ids(config, tokenizer), *untrained}))):
         return {}
     frozen = [name for name in TOKEN_TABLES if not (is_trained(mask, name) if mask else not is_lora)]
     if not is_lora and TOKEN_TABLES[0] in frozen:

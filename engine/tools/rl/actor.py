@@ -20,7 +20,7 @@ from maxdeck.engine.tools.adapters import adapted_model
 from maxdeck.engine.tools.base_adapter import add_base_adapters, store_in_float32
 from maxdeck.engine.tools.decoding import scheduler_for
 from maxdeck.engine.tools.job import Job
-from maxdeck.engine.tools.new_tokens import rows_to_adapt
+from maxdeck.engine.tools.new_tokens import adapted_token_ids, rows_to_adapt
 from maxdeck.engine.tools.use import Loaded
 from maxdeck.engine.train.step import TrainState
 
@@ -37,7 +37,7 @@ class Actor:
         self._job, layout = job, _layout(job.config, job.layout)
         stages = job.layout.mesh.shape["pipeline"]
         build = replace(build, layout=layout, weight_dtype=build.dtype, remat_policy="none", stages=stages)
-        rows = rows_to_adapt(job.config, job.tokenizer)
+        rows = rows_to_adapt(job.config, job.tokenizer, adapted_token_ids(job.trainer.model))
         self._model = adapted_model(job.config.lora, job.blueprint, build, rows, frozen_towers(job.config))
         specs = array_specs(job.trainer.model)
         shapes = canonical_shapes(specs)
