@@ -1,7 +1,6 @@
 """GRPO and GSPO, against their papers' formulas in PyTorch."""
 
 import json
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from references import CONFIGS, assert_stepped_as, save_chat_model, save_referen
 
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.storage.native import read_record
-from maxdeck.engine.tools.rl.rewards import advantages, final_answer, right_answer, tagged_answer, totals
+from maxdeck.engine.tools.rl.rewards import advantages, right_answer, tagged_answer, totals
 from support import ONE_PLAIN_STEP, maxdeck, metrics, refused, write_jsonl
 
 JOB = ["load_parameters_path=model", "dataset_path=prompts.jsonl", "reward_functions_path=rewards.py", "batch_size=2"]
@@ -178,24 +177,6 @@ def test_pass_at_k_and_the_majority():
     assert (found["accuracy"], found["pass_at_k"]) == (0.5, 1) and found["majority"] >= 1 / 3
 
 
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        ("3 apples, so <answer> $1,200.50 </answer> 7", Fraction(2401, 2)),
-        (r"It is \boxed{\frac{1}{2}}, not 3.", Fraction(1, 2)),
-        (r"\boxed{x^{2}} and so", "x^{2}"),
-        ("2+2\n#### -4", -4),
-        ("from 10-3, 1,2,3", 3),
-        ("so 10-3", 3),
-        ("Paris.", "paris"),
-        ("1/0", "1/0"),
-        pytest.param("<answer>" * 10**5 + "1," * 10**5, "1," * 10**5, id="long"),
-    ],
-)
-def test_final_answers(text, answer):
-    assert final_answer(text) == answer
-
-
 def test_built_in_rewards_and_advantages():
     assert right_answer(["0.5", "5", "1"], ["1/2", "so #### 4", None]) == [True, False, None]
     assert tagged_answer(["so <answer>4</answer>\n", "<answer>4</answer> or 5"]) == [0.1, 0]
@@ -210,10 +191,20 @@ def test_refusals():
         (["max_prefill_predict_length=4"], "3 of 3 prompts have over"),
         (["max_prefill_predict_length=40"], "room for completions"),
         (["reward_functions=maths"], "maths is not one of math, format, letters"),
-        (["train_data_columns=task"], "line 1: expected a prompt in task"),
+        (["train_data_columns=task"], "line 1: expected the fields task"),
         (["rollout_data_parallelism=3"], "must divide the 1 device"),
         (["dataset_processor_path=rewards.py"], "should define process_data"),
     ):
         assert words in refused("rl", *JOB, *keys, "--dry-run")
+    Path("broken.py").write_text("def short(completions, limit):\n    return [len(x) < limit for x in completions]")
+    assert "the reward short failed" in refused("rl", *JOB, "reward_functions_path=broken.py", "--dry-run")
     assert "Set global_batch_size" in refused("train", "batch_size=4")
     assert json.loads(maxdeck("rl", *JOB, "use_pathways=False", "--dry-run", "--json").out)["global_batch_size"] == 6
+
+
+def test_several_passes_of_num_batches_repeat_the_same_prompts():
+    prepare("def which(completions, number):\n    return number")
+    write_jsonl("prompts.jsonl", ({"prompt": "a", "number": 2**n} for n in range(12)))
+    maxdeck("rl", *JOB, "num_batches=2", "num_epoch=3", "run_name=a")
+    sums = np.reshape(metrics("a", "reward"), (3, 2)).sum(1) * 2
+    assert sums == pytest.approx([sums[0]] * 3) and round(sums[0]).bit_count() == 4

@@ -97,7 +97,9 @@ class RlConfig(Section):
         "grpo", "Whether the ratio that is clipped is a token's or its completion's."
     )
     batch_size: Count | None = key(None, "Prompts in a batch. Auto: the global batch over num_generations, or else 4.")
-    num_batches: Count | None = key(None, "Batches to sample, unless steps is set. Auto: num_epoch passes.")
+    num_batches: Count | None = key(
+        None, "Batches in each of num_epoch passes, unless steps is set. Auto: all prompts."
+    )
     num_generations: Annotated[Int, Field(ge=2)] = key(8, "Completions of each prompt, which are compared.")
     num_iterations: Count = key(1, "Updates on each batch.")
     grpo_beta: Amount = key(0.0, "Weight of the KL from the model as it began. At 0 no reference is kept.")

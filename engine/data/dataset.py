@@ -119,7 +119,7 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
 
 def asked_length(config: Config) -> tuple[int, int]:
     """The steps that the keys give, or 0 if the data decides; and the passes over it, or -1 for any number."""
-    rl_steps = (config.rl.num_batches or 0) * config.rl.num_iterations
+    rl_steps = (config.rl.num_batches or 0) * config.rl.num_iterations * max(config.data.num_epoch or 1, 1)
     asked = (config.run.steps or 0, rl_steps, config.optimizer.learning_rate_schedule_steps)
     steps = next((count for count in asked if count > 0), 0)
     epochs = config.data.num_epoch or (-1 if steps else 1)

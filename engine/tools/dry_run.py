@@ -20,11 +20,11 @@ from maxdeck.engine.tools.same_job import plan_same_job
 
 
 def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
-    """Checks the data, the stored tensors' names and shapes, and that the step traces."""
+    """Checks the data, the rewards, the stored tensors' names and shapes, and that the step traces."""
     job = plan_same_job(config, run, make_mesh(config.hardware, devices))
     _check_stored(job)
     if config.rl.use_rl:
-        Rollouts(job)  # Checks the rewards and the sampler's mesh.
+        Rollouts(job).check_rewards()
     rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
     batch = to_devices(rows, job.layout, job.trainer.microbatches)
     job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)

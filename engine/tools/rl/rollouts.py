@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import grain
@@ -14,15 +15,17 @@ from maxdeck.engine.data.prompts import Prompt, Prompts
 from maxdeck.engine.data.streams import epoch_seed
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.sampler import Sampling
+from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.tools.decoding import turn_ends
 from maxdeck.engine.tools.job import Job
 from maxdeck.engine.tools.rl.actor import Actor
 from maxdeck.engine.tools.rl.batches import Completion, as_batch, filling_order
-from maxdeck.engine.tools.rl.rewards import Rewards, advantages, final_answer, totals
+from maxdeck.engine.tools.rl.math_answers import final_answer
+from maxdeck.engine.tools.rl.rewards import SAMPLE_COMPLETION, Rewards, advantages, totals
 from maxdeck.engine.train.step import TrainState
 
-_SHOWN_CHARACTERS = 2000
+_SHOWN_CHARACTERS, _CHECKED_PROMPTS = 2000, 64
 
 
 class Rollouts:
@@ -31,7 +34,10 @@ class Rollouts:
     def __init__(self, job: Job) -> None:
         assert isinstance(job.dataset.train, Prompts) and job.tokenizer
         self._job, self._prompts, self._tokenizer = job, job.dataset.train, job.tokenizer
-        self._actor, self._rewards, self._groups = Actor(job), Rewards(job.config), job.config.rl.num_generations
+        self._actor, self._groups = Actor(job), job.config.rl.num_generations
+        self._sample, self._sample_ids = self._prompts.sample(_CHECKED_PROMPTS), job.tokenizer.encode(SAMPLE_COMPLETION)
+        self._rewards = Rewards(job.config, self._sample, self._sample_ids)
+        notice(f"The reward is the sum of {', '.join(self._rewards.functions)}.")
         self._rows, decode = job.config.batch.global_batch_size or 0, job.config.decode
         nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
@@ -42,6 +48,12 @@ class Rollouts:
         self._routes = np.zeros(shape, np.int16) if job.config.rl.router_replay else None
         self._unshown: list[dict[str, Any]] = []
         self._show: Callable[[dict[str, Any]], None] = self._unshown.append
+
+    def check_rewards(self) -> None:
+        """Scores a stand-in completion of some real prompts, from the held-out ones too."""
+        held_out = self._job.dataset.held_out
+        prompts = self._sample + (held_out.sample(_CHECKED_PROMPTS) if isinstance(held_out, Prompts) else [])
+        self._rewards(prompts, [SAMPLE_COMPLETION] * len(prompts), [self._sample_ids] * len(prompts))
 
     def log_samples(self, log: EventLog) -> None:
         """One of each batch. The first is drawn before there is a log."""
@@ -85,15 +97,28 @@ class Rollouts:
         """A batch may span two passes. Only the last of all can be short."""
         data, found = self._job.config.data, list[Prompt]()
         while len(found) < self._rows // self._groups:
-            if self._next_prompt >= len(self._prompts):
+            if self._next_prompt >= len(self._pool):
                 if 0 < (data.num_epoch or 1) <= self._epoch + 1:
                     break
                 self._epoch, self._next_prompt = self._epoch + 1, 0
-            order = grain.MapDataset.range(len(self._prompts))
-            order = order.shuffle(epoch_seed(data, self._epoch)) if data.enable_data_shuffling else order
-            found += filter(None, [self._prompts.prompt(order[self._next_prompt])])
+            place = self._order(len(self._pool), self._epoch)[self._next_prompt]
+            found += filter(None, [self._prompts.prompt(self._pool[place])])
             self._next_prompt += 1
         return found
+
+    def _order(self, count: int, epoch: int) -> Any:
+        order, data = grain.MapDataset.range(count), self._job.config.data
+        return order.shuffle(epoch_seed(data, epoch)) if data.enable_data_shuffling else order
+
+    @cached_property
+    def _pool(self) -> Sequence[int]:
+        """The prompts of a pass. As in MaxText, several passes of `num_batches` each repeat the same prompts."""
+        config, count = self._job.config, len(self._prompts)
+        batches, epochs = config.rl.num_batches or 0, config.data.num_epoch or 1
+        if epochs < 2 or config.run.steps != batches * epochs * config.rl.num_iterations:
+            return range(count)
+        usable = filter(self._prompts.prompt, map(self._order(count, 0).__getitem__, range(count)))
+        return [*itertools.islice(usable, batches * self._rows // self._groups)]
 
     def _scored(
         self, state: TrainState, prompts: Sequence[Prompt], sampling: Sampling, seed: int
@@ -104,7 +129,7 @@ class Rollouts:
         requests = [Request(x.ids, new, sampling, stop_ids, seed=seed, stream=n) for n, x in enumerate(prompts)]
         replies = self._actor.complete(state, requests)
         texts = [self._tokenizer.decode(x.ids[: -1 if x.finish_reason == "stop" else None]) for x in replies]
-        return replies, texts, self._rewards(prompts, texts)
+        return replies, texts, self._rewards(prompts, texts, [reply.ids for reply in replies], int(state.step))
 
     def _sampled(self, state: TrainState, prompts: Sequence[Prompt]) -> list[Completion]:
         prompts, step = [prompt for prompt in prompts for _ in range(self._groups)], int(state.step)
@@ -139,11 +164,18 @@ class Rollouts:
             if not (some := [x for x in itertools.islice(prompts, max(1, self._rows // tries)) for _ in range(tries)]):
                 return
             _, texts, scores = self._scored(state, some, self._sampling if tries > 1 else Sampling(), -1 - number)
-            rewards, is_right = totals(scores), (scores[:, 0] >= 1).reshape(-1, tries)
-            reward, found = (np.nansum(rewards), np.isfinite(rewards).sum()), {"accuracy": is_right.mean(1)}
-            if tries > 1:
-                answers = [[*map(final_answer, texts[at : at + tries])] for at in range(0, len(texts), tries)]
-                voted = [each.index(Counter(each).most_common(1)[0][0]) for each in answers]
-                found |= {"pass_at_k": is_right.any(1), "majority": is_right[range(len(voted)), voted]}
+            rewards, judge = totals(scores), self._rewards.accuracy_function
+            reward = np.nansum(rewards), np.isfinite(rewards).sum()
+            found = _accuracies(scores[:, [*self._rewards.functions].index(judge)] >= 1, texts, tries) if judge else {}
             averaged = {"reward": reward} | {name: (x.sum(), len(x)) for name, x in found.items()}
             yield {"policy": -reward[0]}, {"policy": reward[1]}, averaged
+
+
+def _accuracies(is_right: np.ndarray, texts: Sequence[str], tries: int) -> dict[str, Any]:
+    """For each prompt, from its `tries` completions."""
+    is_right = is_right.reshape(-1, tries)
+    if tries == 1:
+        return {"accuracy": is_right.mean(1)}
+    answers = [[*map(final_answer, texts[at : at + tries])] for at in range(0, len(texts), tries)]
+    voted = [each.index(Counter(each).most_common(1)[0][0]) for each in answers]
+    return {"accuracy": is_right.mean(1), "pass_at_k": is_right.any(1), "majority": is_right[range(len(voted)), voted]}
