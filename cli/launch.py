@@ -48,7 +48,7 @@ def local(
 
     with notices.unheard():  # The job prints them.
         command = Command(load_training_config(arguments or []), arguments or [])
-        folder = str(run_folder(command.config).path)
+        folder = command.folder_named(run_folder(command.config).path.name)
     plan = plan_processes(command, processes)
     for process in plan:
         say(shlex.join(["env", *map("=".join, process.variables.items()), *process.arguments]))

@@ -233,3 +233,16 @@ def test_a_folder_that_is_moved_during_the_last_save_still_gets_it(monkeypatch):
     monkeypatch.setattr(setbacks, "FIRST_PAUSE_SECONDS", 0)
     assert "runs/moved has done 2" in maxdeck(*JOB, "steps=2").out
     assert [path.name for path in Path("runs/moved/checkpoints").iterdir()] == ["1"]
+
+
+@pytest.mark.parametrize(("room", "expected"), [(1, ["3"]), (2, ["2", "3"])])
+def test_timed_saves_leave_room_for_the_last_checkpoint(monkeypatch, room, expected):
+    def disk_usage(_):
+        used = 10**6 * len([*RUN.glob("checkpoints/[0-9]*")])
+        return shutil._ntuple_diskusage(room * 10**6, used, room * 10**6 - used)
+
+    monkeypatch.setattr(SaveTimer, "is_due", True)
+    monkeypatch.setattr("maxdeck.engine.train.saver._checkpoint_bytes", lambda _: 10**6)
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    error = maxdeck(*JOB, "steps=4", "async_checkpointing=false").err
+    assert saved() == expected and ("timed checkpoint was skipped" in error) == (room == 1)

@@ -1,6 +1,7 @@
 """The retention policy: which of a run's checkpoints are kept."""
 
 import math
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.buckets import entries, write_whole
+from maxdeck.engine.storage.buckets import entries, in_bucket, write_whole
+from maxdeck.engine.storage.files import nearest_existing
 from maxdeck.engine.storage.native import Checkpoint, read_record, saved_steps
 from maxdeck.engine.storage.staging import discard
 
@@ -21,6 +23,7 @@ _PINS = "pinned"  # A folder beside `checkpoints`, with an empty file for each s
 class _Facts(NamedTuple):
     metric: float | None = None
     is_timed: bool = False
+    size: int = 0
 
 
 class Keeper:
@@ -39,6 +42,17 @@ class Keeper:
         except (OSError, InputError) as error:  # The next save tries again.
             notice(f"Could not delete old checkpoints in {self._folder}: {first_line(error)}")
 
+    def has_room_for_timed(self, size: int) -> bool:
+        """Returns whether a timed checkpoint of this size would still leave room for the run's last one."""
+        if self._has_room(2 * size):
+            return True
+        pins = entries(self._folder.parent / _PINS)
+        steps = (int(folder.name) for folder in saved_steps(self._folder) if folder.name not in pins)
+        return self._has_room(size) and any(self._facts(step).is_timed for step in steps)  # It replaces that one.
+
+    def _has_room(self, size: int) -> bool:
+        return in_bucket(self._folder) or shutil.disk_usage(nearest_existing(self._folder)[0]).free >= size
+
     def _steps_to_keep(self, steps: Sequence[int]) -> set[int]:
         config = self._config
         timed = [step for step in steps if self._facts(step).is_timed]
@@ -47,11 +61,14 @@ class Keeper:
         kept = {step for step in timed if str(step) in pins}
         if config.checkpoint_keep_period:
             kept |= {step for step in steps if step % config.checkpoint_keep_period == 0}
+        newest_timed = timed[-TIMED_CHECKPOINTS_KEPT:]
+        if timed and not self._has_room(self._facts(timed[-1]).size):  # The next save needs the older one's room.
+            newest_timed = timed[-1:]
         limit = config.max_num_checkpoints_to_keep
         if limit < 0:
-            return kept | {*regular, *timed[-TIMED_CHECKPOINTS_KEPT:]}
+            return kept | {*regular, *newest_timed}
         # A timed checkpoint displaces no other, and goes once `limit` newer ones exist.
-        kept |= {*regular[-limit:]} | ({*timed[-TIMED_CHECKPOINTS_KEPT:]} & {*steps[-limit:]})
+        kept |= {*regular[-limit:]} | ({*newest_timed} & {*steps[-limit:]})
         measured = ((self._facts(step).metric, step) for step in regular)
         ranked = sorted((value, step) for value, step in measured if value is not None and math.isfinite(value))
         return kept | {step for _, step in ranked[: config.keep_best_checkpoints]}
@@ -60,7 +77,7 @@ class Keeper:
         with suppress(DamagedCheckpointError):
             record = read_record(self._folder / str(step))
             metric = record.get("metrics", {}).get(self._config.best_checkpoint_metric)
-            return _Facts(metric, record.get("timed", False))
+            return _Facts(metric, record.get("timed", False), sum(size for size, _ in record["files"].values()))
         return _Facts()
 
 

@@ -36,7 +36,7 @@ class RunTier:
         self._is_in_place = is_in_place
         self._drafts, self._mirror = run.local.checkpoints.resolve(), mirror
         self.folder = run.checkpoints if mirror else self._drafts
-        self._keeper, self._is_tidy = Keeper(self.folder, config), True
+        self.keeper, self._is_tidy = Keeper(self.folder, config), True
         for leftover in self._drafts.glob(".*.partial") if mirror or hosts.is_first() else ():
             shutil.rmtree(leftover)  # From a job that was killed in mid-save.
         with failures_as_bad_input(self.folder):
@@ -66,7 +66,7 @@ class RunTier:
 
     def prune(self, step: int) -> None:
         if hosts.is_first():
-            self._keeper.prune()
+            self.keeper.prune()
 
     def _discard_unfinished(self) -> None:
         for folder in numbered_folders(self.folder) if hosts.is_first() else ():

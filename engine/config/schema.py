@@ -21,7 +21,7 @@ from maxdeck.engine.storage.pipelines import is_video
 
 class RunConfig(Section):
     run_name: Annotated[str, BeforeValidator(values.folder_name)] = key(
-        "", "The run's folder name. Derived from the model, data and optimizer settings when empty."
+        "", "The run's folder name. When empty, it is derived from the settings and the inputs' content."
     )
     base_output_directory: str = key("./runs", "The folder that holds run folders: local, gs:// or s3://.")
     steps: CountOrAll | None = key(

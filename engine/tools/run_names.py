@@ -16,7 +16,7 @@ from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.buckets import any_path, entries
 from maxdeck.engine.storage.digests import digest_of
 from maxdeck.engine.storage.native import MaxdeckModel
-from maxdeck.engine.tools.inputs import DATA, EVALUATION_DATA, REWARD_KEYS, digests_of, find_inputs
+from maxdeck.engine.tools.inputs import DATA, EVALUATION_DATA, REWARD_KEYS, Inputs, digests_of, find_inputs
 
 _MENDABLE = {DATA, EVALUATION_DATA, *REWARD_KEYS}
 
@@ -32,7 +32,8 @@ def saved_run(config: Config) -> MaxdeckModel | None:
 
 
 def _derived_name(config: Config) -> str:
-    digests = digests_of(find_inputs(config))
+    inputs = find_inputs(config)
+    digests = digests_of(inputs)
     name = settings_name(config) + (f"-{digest_of(digests)[:6]}" if digests else "")
     runs = _same_settings(config)
     if any(run.path.name == name for run in runs):
@@ -40,14 +41,14 @@ def _derived_name(config: Config) -> str:
     summaries = {run: read_summary(run) for run in runs}
     runs = [run for run in runs if summaries[run].attempts]
     for run, summary in summaries.items():
-        if summary.facts.inputs == digests:  # It was resumed after a mend, or named by a launcher.
-            return run.path.name
+        if summary.facts.inputs is not None and not _changed(summary, inputs):
+            return run.path.name  # It was resumed after a mend, or named by a launcher.
     newest_first = sorted(runs, key=lambda run: -(summaries[run].updated or 0))
     for run in newest_first:
-        if _may_continue(config, run, summaries[run], digests):
+        if _may_continue(config, run, summaries[run], inputs):
             return run.path.name
     for run in newest_first[:1]:
-        changed = some(_changed(summaries[run], digests)) or "inputs"
+        changed = some(_changed(summaries[run], inputs)) or "inputs"
         notice(f"This is a new run: {run.path} has the same settings, but other content in: {changed}.")
     return name
 
@@ -60,14 +61,15 @@ def _same_settings(config: Config) -> list[RunFolder]:
     return []
 
 
-def _may_continue(config: Config, run: RunFolder, summary: Summary, digests: dict[str, str]) -> bool:
+def _may_continue(config: Config, run: RunFolder, summary: Summary, inputs: Inputs) -> bool:
     """Returns whether a run with other recorded inputs is the one that the command means."""
     if summary.facts.inputs is None:  # The run recorded none, so its settings alone name it.
         model_files = (str(read_settings(run).get("model_file") or ""), config.model.model_file)
         return run.path.name == settings_name(config) and len({*map(os.path.normpath, model_files)}) == 1
-    return summary.is_stopped_by_input and {*_changed(summary, digests)} <= _MENDABLE
+    return summary.is_stopped_by_input and {*_changed(summary, inputs)} <= _MENDABLE
 
 
-def _changed(summary: Summary, digests: dict[str, str]) -> list[str]:
+def _changed(summary: Summary, inputs: Inputs) -> list[str]:
+    """An input that cannot be read now counts as unchanged, so that an outage of the hub starts no new run."""
     recorded = summary.facts.inputs or {}
-    return [name for name in recorded | digests if recorded.get(name) != digests.get(name)]
+    return [name for name, digest in digests_of(inputs).items() if recorded.get(name) != digest]

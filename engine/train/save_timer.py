@@ -21,6 +21,9 @@ class SaveTimer:
         wait = max(self._interval, self._cost / MAX_SAVING_SHARE)
         return self._interval > 0 and self._clock() - self._saved_at >= wait
 
+    def postpone(self) -> None:
+        self._saved_at = self._clock()
+
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Wraps the part of a save that holds up training."""

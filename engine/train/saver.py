@@ -30,9 +30,12 @@ from maxdeck.engine.train.step import Trainer, TrainState
 Occasion = Literal["local", "timed", "midway", "last"]
 
 
-def _warn_if_no_room(run: RunFolder, trainer: Trainer) -> None:
+def _checkpoint_bytes(trainer: Trainer) -> int:
     specs = jax.tree.leaves((trainer.saved_specs(), trainer.slot_specs()))
-    needed = sum(spec.struct.size * spec.struct.dtype.itemsize for spec in specs)
+    return sum(spec.struct.size * spec.struct.dtype.itemsize for spec in specs)
+
+
+def _warn_if_no_room(run: RunFolder, needed: int) -> None:
     needed //= 1 if run == run.local else hosts.count()  # A spool holds one host's shards.
     if (free := shutil.disk_usage(run.local.path).free) < needed:
         fix = "Make room" if run == run.local else "It goes there on its way to the bucket: move XDG_CACHE_HOME"
@@ -59,13 +62,14 @@ class Saver:
         self._log, self._mirror = log, mirror
         self.relocator = relocator
         self._files = files
+        self._size = _checkpoint_bytes(trainer)
         self._setbacks = Setbacks(config.checkpoint_retry_seconds, log)
         self._timer = SaveTimer(config.checkpoint_interval_seconds)
         self._is_timed = False  # Whether the latest save to the run's folder, which a retry repeats, is a timed one.
         self._started_step: int | None = None
         self._writers: dict[str, CheckpointWriter] = {}
         if config.enable_checkpointing:
-            _warn_if_no_room(run, trainer)
+            _warn_if_no_room(run, self._size)
             self._open_run_tier(run)
             log.followers.append(self._open_run_tier)
         if config.local_checkpoint_period:
@@ -94,7 +98,8 @@ class Saver:
         if "run" not in idle or not hosts.is_first():
             return None
         if not self._setbacks.is_save_owed:
-            return Request("save", is_automatic=True, is_timed=True) if self._timer.is_due else None
+            is_due = self._timer.is_due and self._has_room_for_timed()
+            return Request("save", is_automatic=True, is_timed=True) if is_due else None
         self._setbacks.raise_if_hopeless()
         if self._setbacks.pause_left or self._is_bucket_silent():
             return None
@@ -131,6 +136,7 @@ class Saver:
     def _open_run_tier(self, run: RunFolder) -> None:
         self.wait()
         tier = RunTier(run, self.config, self._mirror, self._log.is_in_place)
+        self._keeper = tier.keeper
         self._writers["run"] = CheckpointWriter(
             tier, self._specs, self._files, self._on_saved, self._setbacks.note_failure
         )
@@ -144,6 +150,16 @@ class Saver:
             self._writers["run"].save(step, groups, record, files)
             if not self.config.async_checkpointing:
                 self.wait()
+
+    def _has_room_for_timed(self) -> bool:
+        if self._keeper.has_room_for_timed(self._size):
+            return True
+        self._timer.postpone()
+        notice(
+            f"A timed checkpoint was skipped, since it would leave {self._log.run.path} no room for the last one "
+            f"({size(self._size)}). Free some space."
+        )
+        return False
 
     def _is_bucket_silent(self) -> bool:
         return self._mirror is not None and self._mirror.is_silent

@@ -62,7 +62,10 @@ class Command:
 
     @property
     def folder(self) -> str:
-        return f"{self.config.run.base_output_directory.rstrip('/')}/{self.run_name}"
+        return self.folder_named(self.run_name)
+
+    def folder_named(self, name: str) -> str:
+        return f"{self.config.run.base_output_directory.rstrip('/')}/{name}"
 
     def script(self, program: str, chip: Chip) -> str:
         """One line of bash for each host. It carries CONFIG's settings, since the hosts do not have the file."""
