@@ -184,3 +184,11 @@ def test_data_that_repeats_for_ever_needs_steps():
     keys = [*TINY, f"dataset_path={write_sentences()}", "num_epoch=-1", "steps=auto"]
     assert "needs an end" in refused("train", *keys, "--dry-run")
     assert maxdeck("train", *keys, "learning_rate_schedule_steps=3", "--dry-run", "--json").rows()[0]["steps"] == 3
+
+
+def test_a_dry_run_reads_every_row():
+    rows = [{"text": "fine"}] * 3000
+    rows[1777] = {"text": None}
+    keys = ["train", *TINY, f"dataset_path={write_jsonl('data.jsonl', rows)}", "steps=1", "--dry-run"]
+    assert "line 1778" in refused(*keys)
+    assert "checks out" in maxdeck(*keys, "max_bad_rows=1").out

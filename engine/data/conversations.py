@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from maxdeck.engine.config.schema import DataConfig
 from maxdeck.engine.data import layouts
 from maxdeck.engine.data.attachments import COLUMNS as MEDIA_COLUMNS
-from maxdeck.engine.data.fields import UNUSED, Fields, is_missing, nested, normalized, shown
+from maxdeck.engine.data.fields import UNUSED, Fields, is_free_text, is_missing, nested, normalized, shown, texts_in
 from maxdeck.engine.data.messages import (
     IS_LEARNED,
     REASONING_KEYS,
@@ -29,6 +29,7 @@ from maxdeck.engine.data.row_template import RowTemplate
 
 REPLY, CONVERSATION, REWARDS = "reply", "conversation", "rewards"  # Some of the uses of a field.
 _BESIDE = (*layouts.SYSTEM, *layouts.HISTORY, *layouts.TOOLS, *layouts.DOCUMENTS, *layouts.TEMPLATE_OPTIONS)
+_RESERVED_OPTIONS = {"self", "messages", "chat_template", "add_generation_prompt", "continue_final_message"}
 _MARKS = (*layouts.DESIRABLE, *layouts.TRAIN_MARKS, *layouts.SKIP_MARKS)
 # When row_template makes a field of the first group, the row's own fields of the second are not looked for.
 _REPLACED_BY_TEMPLATE = (
@@ -61,6 +62,7 @@ class RowReader:
 
     def __init__(self, config: DataConfig, columns: Sequence[str], *, reads_prompts: bool = False) -> None:
         self._columns = columns
+        self._ignored_as_given = config.ignored_columns
         self._ignored = {normalized(name) for name in config.ignored_columns}
         default_field = "prompt" if reads_prompts else "text"
         self._template = RowTemplate(config.row_template, default_field) if config.row_template else None
@@ -80,7 +82,7 @@ class RowReader:
         made, consumed = self._template.apply(row) if self._template else ({}, [])
         uses = {name: UNUSED for name in row if normalized(name) in self._ignored or normalized(name) in made}
         uses |= dict.fromkeys(consumed, "row_template")
-        fields = Fields({name: value for name, value in row.items() if name not in uses} | made)
+        fields = Fields({name: value for name, value in row.items() if name not in uses} | made, self._ignored_as_given)
         fields.uses |= {f"{name} (as stored)" if name in made else name: use for name, use in uses.items()}
         for made_names, replaced in _REPLACED_BY_TEMPLATE:
             if made.keys() & made_names:
@@ -143,10 +145,21 @@ class RowReader:
             prompt = RowPrompt([])
         else:
             prompt = named_prompt(fields, asked) if self._columns else read_prompt(fields, PROMPT)
+        if (
+            len(prompt.messages) > 1
+            and prompt.messages[-1]["content"] in texts_in(values)
+            and prompt.messages[-1]["role"] == "assistant"
+        ):
+            prompt = prompt._replace(messages=prompt.messages[:-1])  # The conversation ends with one of the answers.
         if prompt.messages or any(map(holds_messages, values)):
             both = [_answered(fields, prompt, name, fields.uses[name]) for name in answers]
-            if not all(any(message["role"] == "user" for message in side.messages) for side in both):
+            questions = {
+                next((x["content"].strip() for x in side.messages if x["role"] == "user"), None) for side in both
+            }
+            if None in questions:
                 raise _no_prompt(fields)
+            if len(questions) > 1:
+                raise ValueError("the two conversations begin with different prompts. Fix or remove the row")
             if not self._columns:
                 maybe_prompt = fields.filled((*layouts.PROMPT, *layouts.CONTEXT, *layouts.SYSTEM, *layouts.CHOICES))
                 fields.require_no_lost_text(None if prompt.messages else maybe_prompt, any_text=prompt.is_guess)
@@ -182,7 +195,7 @@ class RowReader:
         if not self._columns:
             is_assembled = not any(holds_messages(fields.row.get(name)) for name in fields.uses)
             suspects = {*fields.row} if is_assembled else {*fields.filled((*layouts.CONTEXT, *layouts.SYSTEM))}
-            fields.require_no_lost_text(suspects - {*fields.filled((*layouts.ANSWER, *layouts.REASONING))})
+            fields.require_no_lost_text(sorted(suspects - {*fields.filled((*layouts.ANSWER, *layouts.REASONING))}))
         return conversation, answer
 
 
@@ -247,6 +260,8 @@ def _assembled(fields: Fields, before: list[Message], after: list[Message]) -> C
     if not has_system and (system := beside(layouts.SYSTEM, "system message")):
         before = [{"role": "system", "content": as_text(system)}, *before]
     options = dict(parsed(beside(layouts.TEMPLATE_OPTIONS, "template options") or {}, dict, "chat_template_kwargs"))
+    if reserved := sorted(options.keys() & _RESERVED_OPTIONS):
+        raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}. Remove it")
     if tools := read_tools(beside(layouts.TOOLS, "tools") or []):
         options["tools"] = tools
     if documents := beside(layouts.DOCUMENTS, "documents"):
@@ -265,7 +280,8 @@ def _add_reasoning(fields: Fields, conversation: Conversation) -> None:
     reply = conversation.messages[-1]
     for name in fields.filled(layouts.REASONING)[:1]:
         text = column_text(fields.row[name])
-        if reply["role"] == "assistant" and REASONING_KEYS[0] not in reply and text.strip() not in reply["content"]:
+        is_known = REASONING_KEYS[0] in reply or (is_free_text(text) and text.strip() in reply["content"])
+        if reply["role"] == "assistant" and not is_known and text.lower() not in layouts.REASONING_SETTINGS:
             reply |= dict.fromkeys(REASONING_KEYS, column_text(fields.take(name, "reasoning")))
 
 
@@ -301,6 +317,8 @@ def _without_template(fields: Fields, *, has_prompt: bool) -> Segments | Tokeniz
             return Segments([_segment(each) for each in parsed(segments, list, "segments")])
         if fields.filled([TOKEN_FIELD]):
             return _tokenized(fields)
+        if fields.filled(layouts.TEXT) and fields.filled(["role"]):
+            raise ValueError("it is a single message. Put each whole conversation in one row, as a list in messages")
         if text := fields.take_first(layouts.TEXT, "text without a template, all learned"):
             pieces = [(as_text(text), _is_desirable(fields))]
             fields.require_no_lost_text()

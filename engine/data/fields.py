@@ -3,9 +3,11 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from maxdeck.engine.data import layouts
@@ -59,6 +61,14 @@ def shown(value: Any) -> str:
     return repr(value)[:40]
 
 
+def _has_letters(text: str) -> bool:
+    return any(map(str.isalpha, text))
+
+
+def _is_metadata(name: str) -> bool:
+    return normalized(name) in layouts.METADATA or normalized(name).endswith(("_id", "_url"))
+
+
 def _spaced_evenly(text: str) -> str:
     return " ".join(text.split())
 
@@ -66,8 +76,10 @@ def _spaced_evenly(text: str) -> str:
 class Fields:
     """`uses` maps each field that was taken to the part of the example that it became."""
 
-    def __init__(self, row: Mapping[str, Any]) -> None:
-        self.row, self.uses = dict(row), dict[str, str]()
+    def __init__(self, row: Mapping[str, Any], ignored: Sequence[str] = ()) -> None:
+        self.row = dict(row)
+        self.uses: dict[str, str] = {}
+        self.ignored = ignored  # The value of ignored_columns, which an error's fix has to repeat.
         self._names = {normalized(name): name for name in row}
         self._names |= {name: name for name in row}
 
@@ -114,18 +126,20 @@ class Fields:
 
         `among` limits the check to those fields. With `any_text`, a single word counts too.
         """
-        for name, value in self.row.items():
-            if name in self.uses or normalized(name) in layouts.METADATA or normalized(name).endswith(("_id", "_url")):
-                continue
-            if among is not None and name not in among:
-                continue
-            for text in texts_in(nested(value)):
-                is_text = any(map(str.isalpha, text)) if any_text else is_free_text(text)
-                if is_text and not self._is_repetition(text):
-                    raise ValueError(
-                        f"the field {name} holds text that the model would never see: {shown(text)}. To use it, name "
-                        f"it in train_data_columns or row_template. To leave it out, set ignored_columns={name}"
-                    )
+        is_text = _has_letters if any_text else is_free_text
+        lost: dict[str, str] = {}
+        for name in self.row if among is None else among:
+            if name not in self.uses and not _is_metadata(name):
+                texts = filter(is_text, texts_in(nested(self.row[name])))
+                if text := next(filterfalse(self._is_repetition, texts), None):
+                    lost[name] = text
+        if lost:
+            name, text = next(iter(lost.items()))
+            ignored = ",".join([*self.ignored, *lost])
+            raise ValueError(
+                f"the field {name} holds text that the model would never see: {shown(text)}. To use it, name it in "
+                f"train_data_columns or row_template. To leave it out, set {shlex.quote(f'ignored_columns={ignored}')}"
+            )
 
     def _is_repetition(self, text: str) -> bool:
         """Whether it is within the used fields, or is all of them written out, as Alpaca's `text` is."""

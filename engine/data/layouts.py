@@ -18,17 +18,23 @@ PROMPT = _names(
     "prompt instruction question query problem inputs user human message_1 user_message user_prompt user_input "
     "question_text sql_prompt request q"
 )
-CONTEXT = _names("input context contexts passage passages schema sql_context article document dialogue paragraph ctx")
+CONTEXT = _names(
+    "input context contexts passage passages schema sql_context article document dialogue paragraph support ctx"
+)
 CHOICES = _names("choices options endings")
 CHOICE_COLUMNS = (_names("a b c d e"), _names("option_a option_b option_c option_d option_e"))
 REASONING = _names("reasoning_content reasoning thinking thought chain_of_thought complex_cot cot")
+REASONING_SETTINGS = _names("on off true false none low medium high")  # Such a value is a switch, and no reasoning.
 ANSWER = _names(
     "output completion response solution answer answers target targets outputs generation generated_solution "
-    "assistant reply message_2 summary highlights sql a"
+    "assistant reply message_2 summary highlights sql long_answer a"
 )
 CHOICE_ANSWER = _names("answerkey answer_key answer_idx answer_index correct_answer correct label")
 ALTERNATIVE_ANSWERS = _names("answer answers label labels references")  # A list in these holds equally right answers.
-REFERENCE_ANSWER = _names("answer ground_truth final_answer expected_answer solution answers target label")  # In RL.
+# The right answer, in RL.
+REFERENCE_ANSWER = _names(
+    "answer ground_truth final_answer expected_answer solution answers target label output response"
+)
 TOOLS = _names("tools functions")
 DOCUMENTS = _names("documents")
 TEMPLATE_OPTIONS = _names("chat_template_kwargs")
@@ -40,7 +46,8 @@ DESIRABLE = _names("label kto_tag")  # KTO's mark: false means that the answer i
 METADATA = _names(
     "id uid uuid idx index key url link source data_source dataset split subset category subcategory subject topic "
     "domain type task task_type level difficulty ability title author license language lang date timestamp created_at "
-    "model generator tags meta metadata extra_info file filename path original_question chosen_model rejected_model"
+    "model generator tags meta metadata extra_info file filename path origin original_question activity_label "
+    "chosen_model rejected_model"
 )
 
 
@@ -67,7 +74,8 @@ COMPARISONS = (
     Comparison("conversation_a", "conversation_b", "winner", ("model_a", "a"), ("model_b", "b")),
 )
 
-# Keys of a message.
+# Keys of a message. An exchange holds a question and its answer.
+EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output"), ("prompt", "response"))
 SPEAKER_KEYS = _names("role from speaker")
 CONTENT_KEYS = _names("content value text parts")
 MESSAGE_REASONING_KEYS = (*REASONING, "tool_plan")

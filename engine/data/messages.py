@@ -14,6 +14,7 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Each template reads one of these.
 # Keys that mask the loss. They are removed before a template sees the message.
 IS_LEARNED, MASKED_SPANS = "is_learned", "masked_spans"
+_OWN_KEYS = (*REASONING_KEYS, IS_LEARNED, MASKED_SPANS, "tool_calls")
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
 
@@ -38,7 +39,7 @@ def holds_messages(value: Any) -> bool:
     if not isinstance(first, dict):
         return False
     message = _with_normalized_keys(first)
-    if _is_exchange(message):
+    if message.keys() >= {*layouts.EXCHANGES[0]}:  # The other spellings may be ordinary JSON in an answer.
         return True
     speaker = next((message[key] for key in layouts.SPEAKER_KEYS if key in message), "")
     has_content = not message.keys().isdisjoint((*layouts.CONTENT_KEYS, *layouts.CALL_KEYS))
@@ -55,6 +56,8 @@ def holds_parts(value: Any) -> bool:
 
 def read_messages(value: Any, what: str = "the conversation") -> list[Message]:
     given = parsed(value, (list, dict), what)
+    if isinstance(given, list) and all(isinstance(each, str) and not holds_messages(each) for each in given):
+        given = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(given)]  # As in LIMA.
     messages: list[Message] = []
     for each in given if isinstance(given, list) else [given]:
         for message in _read_entry(each):
@@ -69,18 +72,15 @@ def _with_normalized_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     return {normalized(key): value for key, value in given.items() if value is not None}
 
 
-def _is_exchange(entry: Mapping[str, Any]) -> bool:
-    return "user" in entry and "assistant" in entry
-
-
 def _read_entry(given: Any) -> list[Message]:
     """An entry is usually one message. It may also be a question with its answer, or hold tools' results."""
     if isinstance(given, list) and len(given) == 2:
         given = {"user": given[0], "assistant": given[1]}
     entry = _with_normalized_keys(parsed(given, dict, "a message"))
-    if _is_exchange(entry):
-        question = {"role": "user", "content": entry.pop("user")}
-        return _read_entry(question) + _read_entry(entry | {"role": "assistant", "content": entry.pop("assistant")})
+    for question, answer in layouts.EXCHANGES if entry.keys().isdisjoint(layouts.SPEAKER_KEYS) else ():
+        if question in entry and answer in entry:
+            asked, answered = entry.pop(question), entry.pop(answer)
+            return _read_message("user", {"content": asked}) + _read_message("assistant", entry | {"content": answered})
     speaker = _pop_first(entry, layouts.SPEAKER_KEYS)
     if speaker is None and entry.get("type") in (*layouts.CALL_PARTS, *layouts.RESULT_PARTS, *layouts.REASONING_PARTS):
         speaker, entry = "assistant", {"content": [entry]}  # An item of OpenAI's Responses API.
@@ -128,7 +128,7 @@ def _read_message(speaker: str, entry: dict[str, Any]) -> list[Message]:
             masked += [] if is_marked_to_learn(part) else [(start, len(text))]
 
     message: Message = {"role": role, "content": text}
-    message |= {key: value for key, value in entry.items() if key not in (*message, *REASONING_KEYS)}
+    message |= {key: value for key, value in entry.items() if key not in (*message, *_OWN_KEYS)}
     if thought := "\n\n".join(filter(None, reasoning)):
         message |= dict.fromkeys(REASONING_KEYS, thought)
     if calls:

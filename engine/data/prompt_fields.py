@@ -22,7 +22,10 @@ def read_prompt(fields: Fields, use_of_messages: str) -> RowPrompt:
     """From the field of messages if there is one, or else from every field that is a part of a prompt."""
     for name in fields.filled(layouts.CONVERSATION):
         if normalized(name) in layouts.CONVERSATION[:3] or holds_messages(fields.row[name]):
-            return RowPrompt(read_messages(fields.take(name, use_of_messages)))
+            messages = read_messages(fields.row[name])
+            if use_of_messages != PROMPT or _include_own_prompt(messages, fields):
+                fields.take(name, use_of_messages)
+                return RowPrompt(messages)
     asked, context = fields.filled(layouts.PROMPT), fields.filled(layouts.CONTEXT)
     if (instruction := fields.name("instruction")) in asked and fields.name("output"):
         asked.sort(key=lambda name: name != instruction)  # Beside Alpaca's fields, `prompt` often holds all of them.
@@ -49,6 +52,12 @@ def read_prompt(fields: Fields, use_of_messages: str) -> RowPrompt:
     listed = "\n".join(f"{label}. {text}" for label, text in choices.items())
     text = "\n\n".join(filter(None, [*(texts[name] for name in order), listed]))
     return RowPrompt([*earlier, {"role": "user", "content": text}], choices, is_guess)
+
+
+def _include_own_prompt(messages: Sequence[Message], fields: Fields) -> bool:
+    """Whether they hold the row's `prompt`, if it has one. Otherwise that field is the prompt."""
+    prompts = [fields.row[name] for name in fields.filled(["prompt"])]
+    return all(isinstance(x, str) and any(x.strip() in message["content"] for message in messages) for x in prompts)
 
 
 def named_prompt(fields: Fields, names: Sequence[str]) -> RowPrompt:

@@ -1,5 +1,6 @@
 """`--dry-run`: all that can be checked of a job without loading or writing anything."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import jax
 from maxdeck.engine.checkpoints.opening import open_stored, open_weights
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.corpus import surveyed
 from maxdeck.engine.data.feed import to_devices
+from maxdeck.engine.data.streams import shuffled
 from maxdeck.engine.layers.state import array_specs
+from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.tools.adapters import restored_adapter
@@ -18,17 +22,34 @@ from maxdeck.engine.tools.objectives import frozen_structs, stand_in_batch
 from maxdeck.engine.tools.rl.rollouts import Rollouts
 from maxdeck.engine.tools.same_job import plan_same_job
 
+ROW_CHECK_SECONDS = 30
+
 
 def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
     """Checks the data, the rewards, the stored tensors' names and shapes, and that the step traces."""
     job = plan_same_job(config, run, make_mesh(config.hardware, devices))
     _check_stored(job)
+    _check_rows(job)
     if config.rl.use_rl:
         Rollouts(job).check_rewards()
     rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
     batch = to_devices(rows, job.layout, job.trainer.microbatches)
     job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)
     return job.facts()
+
+
+def _check_rows(job: Job) -> None:
+    """Reads the rows as the job would, in a shuffled order, so that a large data set is sampled evenly."""
+    data_sets = [*(shards for shards, _ in job.dataset.mixture), *job.dataset.evaluated]
+    for shards in data_sets:
+        corpus, deadline, count = shards.first, time.monotonic() + ROW_CHECK_SECONDS / len(data_sets), 0
+        order = (shuffled(index, len(corpus), 0) for index in range(len(corpus)))
+        for _ in surveyed(corpus.for_rows, order, job.config.data.max_bad_rows):
+            count += 1
+            if time.monotonic() > deadline:
+                break
+        if len(shards) > 1 or time.monotonic() > deadline:
+            notice(f"Of {shards.name}, only {count:,} rows were checked. `maxdeck data stats --all` reads them all.")
 
 
 def _check_stored(job: Job) -> None:

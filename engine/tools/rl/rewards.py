@@ -89,7 +89,7 @@ class Rewards:
         self.functions, self._config = reward_functions(config), config
         self._settings, self._step = SimpleNamespace(**config.flat()), 0
         self._loop = asyncio.Runner()  # One loop for the run, since an async client is bound to its first.
-        self._require_answers(sample)
+        self.require_answers(sample)
         own = [name for name, function in self.functions.items() if function not in BUILT_IN.values()]
         self._taking_messages = {name for name in own if self._takes_messages(name, sample[:4], sample_ids)}
 
@@ -106,10 +106,10 @@ class Rewards:
         """[completions, functions], with NaN where one gave None."""
         self._step = step
         if not self._config.rl.reward_functions_path:
-            self._require_answers(prompts)
+            self.require_answers(prompts)
         return np.array([self._scores(name, prompts, completions, ids) for name in self.functions], np.float64).T
 
-    def _require_answers(self, prompts: Sequence[Prompt]) -> None:
+    def require_answers(self, prompts: Sequence[Prompt]) -> None:
         """Beside the user's own rewards, some rows may be of other tasks, and have none."""
         lacking = [prompt for prompt in prompts if prompt.answer is None]
         is_allowed = self._config.rl.reward_functions_path and len(lacking) < len(prompts)

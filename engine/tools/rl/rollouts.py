@@ -51,6 +51,7 @@ class Rollouts:
 
     def check_rewards(self) -> None:
         """Scores a stand-in completion of some real prompts, from the held-out ones too."""
+        self._rewards.require_answers(self._prompts.sample(10_000))
         held_out = self._job.dataset.held_out
         prompts = self._sample + (held_out.sample(_CHECKED_PROMPTS) if isinstance(held_out, Prompts) else [])
         self._rewards(prompts, [SAMPLE_COMPLETION] * len(prompts), [self._sample_ids] * len(prompts))
