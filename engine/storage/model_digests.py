@@ -9,10 +9,11 @@ from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.storage.buckets import failures_as_bad_input, file_sizes, read_whole
 from maxdeck.engine.storage.digests import combined, digest_of, file_digests
 from maxdeck.engine.storage.files import read_json
-from maxdeck.engine.storage.hub import ADAPTER_FILE, TOKENIZER_FILES, HuggingFaceModel
+from maxdeck.engine.storage.hub import TOKENIZER_FILES, HuggingFaceModel
 from maxdeck.engine.storage.maxtext import MaxTextModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, WEIGHTS, MaxdeckModel
+from maxdeck.engine.storage.peft import ADAPTER_WEIGHTS
 from maxdeck.engine.storage.pipelines import PIPELINE_FILE, TEXT_ENCODER, TRANSFORMER, VAE
 
 _PARTS = ("", f"{TRANSFORMER}/", f"{VAE}/", f"{TEXT_ENCODER}/")
@@ -40,7 +41,7 @@ def weights_digest(model: StoredModel) -> str:
     files = _folder_files(model) if model.folder else _hub_files(model)
     digests = [digest for _, digest in files]
     if model.base:
-        settings = model.settings(ADAPTER_FILE) or {}
+        settings = model.adapter_settings() or {}
         settings.pop("base_model_name_or_path", None)
         digests.append(f"adapter:{digest_of([settings, weights_digest(model.base)])}")
     return f"hf/{sum(size for size, _ in files)}/{combined(digests)}"
@@ -80,8 +81,9 @@ def _hub_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
     for name in _hub_weight_names(model, folder):
         path = folder / name
         if not path.is_file():
+            url = hf_hub_url(model.repository, name, revision=model.commit)
             try:
-                metadata = get_hf_file_metadata(hf_hub_url(model.name, name), token=model.token or None)
+                metadata = get_hf_file_metadata(url, token=model.token or None)
             except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
                 raise InputError(f"The hub did not describe {name} of {model.name}: {first_line(error)}") from error
             found.append((metadata.size or 0, f"sha256:{metadata.etag}"))
@@ -94,7 +96,7 @@ def _hub_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
 
 def _hub_weight_names(model: HuggingFaceModel, folder: Path) -> list[str]:
     if model.base:
-        return ["adapter_model.safetensors"]
+        return [ADAPTER_WEIGHTS]
     names: set[str] = set()
     for part in _PARTS[1:] if (folder / PIPELINE_FILE).is_file() else _PARTS[:1]:
         stem = "diffusion_pytorch_model" if part in (f"{TRANSFORMER}/", f"{VAE}/") else "model"

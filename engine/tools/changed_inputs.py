@@ -13,7 +13,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.digests import are_known_to_differ
-from maxdeck.engine.storage.hub import HuggingFaceModel
+from maxdeck.engine.storage.hub import HuggingFaceModel, is_hub_id
 from maxdeck.engine.storage.models import find_model
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.tools.inputs import (
@@ -100,7 +100,7 @@ class _Comparison:
             return
         if self._is_checked_as_base(key) and new.digest and not are_known_to_differ(old.digest, new.digest):
             return  # It may be a converted copy, which is checked when it is opened.
-        if not (old.is_at(new.path) and _is_later_checkpoint(old, new)):
+        if not (old.is_at(new.path) and _is_later_version(old, new)):
             fix = "Put those back, or move the new ones" if old.is_at(new.path) else f"Set {key}={old.path} again"
             raise self._refusal(
                 f"{key}={new.path} does not have the weights that this run began with, which were at "
@@ -175,6 +175,11 @@ class _Comparison:
         return InputError(f"The run {self._run.path.name} cannot resume. {cause} {other_fix}")
 
 
-def _is_later_checkpoint(old: Input, new: Input) -> bool:
+def _is_later_version(old: Input, new: Input) -> bool:
+    """Returns whether the weights are another checkpoint of the same run, or another commit of the same hub model."""
+    if old.location == new.location:
+        return False
+    if is_hub_id(old.location) and "@" in old.location:
+        return old.location.partition("@")[0] == new.location.partition("@")[0]
     before, now = PurePosixPath(old.location), PurePosixPath(new.location)
-    return before != now and before.parent == now.parent and before.name.isdecimal()
+    return before.parent == now.parent and before.name.isdecimal()
