@@ -9,13 +9,18 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import maxdeck as api
 from data_files import as_ids, dataset, pairs_in, pairs_of
 from maxdeck.engine.config.load import load_job
+from maxdeck.engine.data.chat_templates import load_chat_tokenizer
+from maxdeck.engine.data.dataset import open_dataset
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import listening
+from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.storage import digests
 from maxdeck.engine.tools.code_digest import code_digest
 from maxdeck.engine.tools.run_names import run_folder
@@ -280,3 +285,20 @@ def test_an_edited_reward_is_refused_unless_it_had_stopped_the_run():
     assert "From step 1 on, the run uses other content" in maxdeck(*job, "steps=2").err
     replace_in("rewards.py", b"+ 3", b"+ 4")
     assert "rewards.py has been edited" in refused(*job, "steps=3")
+
+
+def test_a_position_without_a_digest_keeps_its_place_in_a_table_of_conversations():
+    rows = [{"prompt": text, "completion": "yes", "number": 1} for text in sentences(200)]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "chats.parquet")
+    config = with_batch(load_job(["sft", *TINY, "dataset_path=chats.parquet", "max_target_length=128"]), "cpu", 1)
+    chats = open_dataset(config, load_chat_tokenizer(config, None))
+    batches, resumed = chats.batches(), chats.batches()
+    next(remaining := iter(batches))
+    position = {key: batches.position()[key] for key in ("batches", "path", "streams")}
+    resumed.restore(position | {"fingerprint": 1})
+    assert pairs_in(resumed) == pairs_in(remaining)
+
+
+def test_prepare_refuses_rows_with_masked_labels():
+    write_jsonl("ids.jsonl", [{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}])
+    assert "line 1: its labels" in refused("data", "prepare", *TINY, "dataset_path=ids.jsonl", "-o", "tokens")

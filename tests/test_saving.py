@@ -232,7 +232,7 @@ def test_a_folder_that_is_moved_during_the_last_save_still_gets_it(monkeypatch):
     monkeypatch.setattr(writer, "write_atomically", move_and_write)
     monkeypatch.setattr(setbacks, "FIRST_PAUSE_SECONDS", 0)
     assert "runs/moved has done 2" in maxdeck(*JOB, "steps=2").out
-    assert [path.name for path in Path("runs/moved/checkpoints").iterdir()] == ["1"]
+    assert [path.name for path in Path("runs/moved/checkpoints").iterdir()] == ["1"] and not RUN.exists()
 
 
 @pytest.mark.parametrize(("room", "expected"), [(1, ["3"]), (2, ["2", "3"])])

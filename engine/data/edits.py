@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from maxdeck.engine.data.corpus import Texts
+from maxdeck.engine.data.paths import format_of
 from maxdeck.engine.data.shards import Shards
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.digests import method_of
@@ -11,14 +13,24 @@ Continuation = Literal["same place", "start of shard", "start of pass"]
 _EDITED_SHARE = 0.1  # If more of the sampled documents differ, the data counts as reordered or replaced.
 
 
+def is_unchanged(stored: Mapping[str, Any], shards: Shards) -> bool:
+    """Compares the data with a stored position. One that has no digest is compared by the files' sizes."""
+    if "digest" in stored:
+        return stored["digest"] == shards.digest
+    # Such a position measured only some columns of a table of conversations, so its fingerprint tells nothing.
+    has_tables = any(format_of(path) in ("parquet", "arrow") for path in shards.files)
+    is_measured_otherwise = has_tables and len(shards) == 1 and not isinstance(shards.first, Texts)
+    return stored["fingerprint"] == shards.fingerprint or is_measured_otherwise
+
+
 def continuation(stored: Mapping[str, Any], shards: Shards, *, read_in_order: int | None = None) -> Continuation:
     """Compares the data with the `Shards.signature` in a stored position, and tells the user of any change.
 
     `read_in_order` is how many documents have been read, if they are not shuffled.
     """
-    has_same_sizes = stored["fingerprint"] == shards.fingerprint
-    if stored.get("digest", shards.digest if has_same_sizes else None) == shards.digest:
+    if is_unchanged(stored, shards):
         return "same place"
+    has_same_sizes = stored["fingerprint"] == shards.fingerprint
     is_streamed = len(shards) > 1
     has_same_count = stored.get("count") == shards.count and stored.get("is_streamed") == is_streamed
     sample = stored.get("sample", [])

@@ -55,7 +55,8 @@ class Shards:
         sizes = [size for group in self._groups for size in group.values()]
         self.fingerprint = zlib.crc32(np.array(sizes, "<i8").tobytes()) if len(self) > 1 else first.fingerprint
         self.scale = sum(sizes) / max(1, sum(self._groups[0].values())) if len(self) > 1 else 1.0  # Over `first`.
-        self._file_digests = file_digests(path for group in self._groups for path in with_indexes(group))
+        self.files = [path for group in self._groups for path in group]
+        self._file_digests = file_digests(with_indexes(self.files))
         self.digest = combined(self._file_digests.values())
         self.count = len(self) if len(self) > 1 else len(first)  # Of the shards if it is streamed, else of documents.
 

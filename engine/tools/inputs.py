@@ -114,6 +114,8 @@ def _chat_template(config: Config, path: str) -> Input:
 def _training_data(config: Config, path: str) -> Input:
     data_sets = training_data(config, quiet=True)
     digests = [_files_digest(each.files) for each in data_sets]
+    if not config.data.names_evaluation_data:  # The job may evaluate on these.
+        digests += [_files_digest(each.validation) for each in data_sets if each.validation]
     if config.data.data_key == "grain_train_mixture_config_path":  # The weights are then in no key.
         digests.append(f"weights:{digest_of([each.weight for each in data_sets])}")
     return Input(path, combined(digests))

@@ -60,7 +60,7 @@ def prepare(
     with exclusive(folder, instead="--output"):
         note = _note(config, tokenizer, located.files, folder)
         parts = _parts(located.files)
-        sources = _source_digests(parts, located.files, tokenizer)
+        sources = _source_digests(config, tokenizer, located.files, parts)
         note["parts"] = _current_parts(folder, note["parts"], sources)
         left = [part for part in parts if part.name not in note["parts"]]
         write_note(folder, note | {"is_complete": not left})
@@ -82,11 +82,12 @@ def prepare(
     return {"path": str(folder), **totals, "parts": len(parts), "parts_written": len(left)}
 
 
-def _source_digests(parts: list[Part], files: Files, tokenizer: Tokenizer | None) -> dict[str, str]:
+def _source_digests(config: Config, tokenizer: Tokenizer | None, files: Files, parts: list[Part]) -> dict[str, str]:
     """Returns a digest of all that each part's tokens depend on, besides the keys in the note."""
     by_path = {str(path): digest for path, digest in file_digests(files, whole=True).items()}
     stored = tokenizer.files() if tokenizer else {}
     rules = {name: hashlib.sha256(content).hexdigest() for name, content in stored.items()}
+    rules |= config.data.model_dump(mode="json", include={"data_encoding", "ignored_columns"})
     return {x.name: digest_of([[by_path[path] for path in x.files], x.share, x.shares, rules]) for x in parts}
 
 

@@ -59,7 +59,10 @@ TRIVIAL_KEYS |= {"local_checkpoint_directory", "local_checkpoint_period", *Hosts
 _PATHS_KNOWN_BY_CONTENT = ("tokenizer_path", "chat_template_path")
 # A finished run is the answer to a command only if these are as they were.
 _RESULT_SECTIONS = ("optimizer", "losses", "lora", "dpo", "distill", "rl", "video", "diloco", "recovery")
-_RESULT_KEYS = ("mixture_weights", "drop_reasoning", "init_weights_seed", "dtype", "quantization", "dropout_rate")
+_RESULT_KEYS = (
+    *("mixture_weights", "ignored_columns", "drop_reasoning", "data_encoding"),
+    *("init_weights_seed", "dtype", "quantization", "dropout_rate"),
+)
 _NOT_OF_RESULT = ("num_batches", "rollout_", "hang_", "offline_data_dir", "teacher_overrides")
 
 
@@ -79,7 +82,7 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
     stored, current = _stored_config(record), config.flat()
     kept = _KEPT_ANYWHERE + _KEPT_IN_A_RAMP * config.batch.enable_rampup_batch_size
     kept += _KEPT_ON_THE_SAME_HARDWARE if record["hardware"] == hardware else ()
-    config = config.updated(**{name: stored.get(name) for name in current if name in kept and current[name] is None})
+    config = config.updated(**{name: stored.get(name) for name in kept if current[name] is None})
     if config.rl.use_rl and not config.batch.has_microbatches and record["hardware"] == hardware:
         config = config.updated(gradient_accumulation_steps=stored["gradient_accumulation_steps"])
     batch, rows = config.batch, stored["global_batch_size"]
@@ -92,7 +95,7 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
 
 def data_order_changes(config: Config, record: Mapping[str, Any], held_out: int) -> dict[str, tuple[Any, Any]]:
     changes = changes_since(_stored_config(record), config)
-    found = {name: change for name, change in changes.items() if name.partition(".")[0] in DATA_ORDER_KEYS}
+    found = {name: change for name, change in changes.items() if name in DATA_ORDER_KEYS}
     if bool(record["held_out_documents"]) != bool(held_out):
         found["documents held out (see eval_interval)"] = (record["held_out_documents"], held_out)
     return found

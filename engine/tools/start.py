@@ -10,6 +10,7 @@ from maxdeck.engine.checkpoints.restore import load_weights, loading_memory
 from maxdeck.engine.config.load import resolve, stored_model
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
+from maxdeck.engine.data.edits import is_unchanged
 from maxdeck.engine.data.feed import Source
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, some
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, initial_arrays, packed_array
@@ -83,12 +84,13 @@ def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
     return False
 
 
-def require_same_result(job: Job, run: RunFolder, source: Source) -> None:
+def require_same_result(job: Job, run: RunFolder) -> None:
     """Refuses to present a finished run as the result of a command that has other inputs or settings."""
     assert job.own_checkpoints
     record = job.own_checkpoints.record()
     changed = [*job.inputs.changed, *resume.result_changes(job.config, record)]
-    if "inputs" not in record and record["data_position"].get("fingerprint") != source.position().get("fingerprint"):
+    position, mixture = record["data_position"], job.dataset.mixture
+    if "inputs" not in record and mixture and "fingerprint" in position and not is_unchanged(position, mixture[0][0]):
         changed.append(DATA)
     _refuse_other_result(run, changed)
 

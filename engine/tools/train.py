@@ -113,7 +113,7 @@ class _Training:
             if rollback:
                 raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
             if job.own_checkpoints:
-                require_same_result(job, run, source)
+                require_same_result(job, run)
             if not job.local_checkpoints:
                 _report_finished(job, run, first)
                 return None

@@ -66,7 +66,7 @@ class Loop:
                 self.evaluate(state, done)
             if done > first and (stop.reason or self.saver.is_due_at_end()):
                 self.save(state, done - 1, "last")
-            self.saver.relocator.follow()
+            self.saver.follow_folder()
         except (InputError, LoaderError):  # A bad row must not cost the steps before it.
             if done > first:
                 self.save(state, done - 1, "last")
@@ -109,7 +109,7 @@ class Loop:
 
     def save(self, state: TrainState, step: int, occasion: Occasion) -> None:
         self.settle()  # Raises on a NaN, which must not be saved.
-        self.saver.relocator.follow()
+        self.saver.follow_folder()
         if self.saver.config.enable_checkpointing:
             self.log.emit("state", state="saving")
             metrics = {"loss": self.meter.last_loss, "eval_loss": self.evaluator.losses.get(step + 1)}

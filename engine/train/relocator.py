@@ -23,12 +23,13 @@ class Relocator:
         self._config = config
         self._locks = locks
 
-    def follow(self) -> None:
-        """Switches to the run's new folder, if it needs one. Every host must call this."""
-        is_displaced = hosts.is_first() and not self._log.is_in_place()
-        path = hosts.from_first(str(self._new_folder()) if is_displaced else None, topic="run folder")
-        if path is None:
-            return
+    def is_needed(self) -> bool:
+        """Returns whether the run's folder is gone from its path. Every host must call this."""
+        return hosts.from_first(hosts.is_first() and not self._log.is_in_place(), topic="folder is gone")
+
+    def relocate(self) -> None:
+        """Switches to the run's new folder. Every host must call this."""
+        path = hosts.from_first(str(self._new_folder()) if hosts.is_first() else None, topic="run folder")
         old = self._log.run
         is_spooled = old != old.local
         self._log.move_to(old if is_spooled else RunFolder(Path(path), old.host))
@@ -39,12 +40,12 @@ class Relocator:
         run = self._log.run
         if run != run.local:  # Only the spool is gone, and the bucket still has the run.
             return run.local.path
-        moved = self._log.moved_folder()
-        if moved and not GLOB_CHARACTERS & set(str(moved)):
-            return moved  # The lock has moved with it.
         with suppress(OSError):  # A save that was under way has made these again.
             run.checkpoints.rmdir()
             run.path.rmdir()
+        moved = self._log.moved_folder()
+        if moved and not GLOB_CHARACTERS & set(str(moved)):
+            return moved  # The lock has moved with it.
         folder = make_replacement(run.path)
         self._locks.enter_context(exclusive(folder))
         return folder

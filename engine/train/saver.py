@@ -60,7 +60,7 @@ class Saver:
         run = log.run
         self.config, self._record, self._specs = config, record, trainer.saved_specs()
         self._log, self._mirror = log, mirror
-        self.relocator = relocator
+        self._relocator = relocator
         self._files = files
         self._size = _checkpoint_bytes(trainer)
         self._setbacks = Setbacks(config.checkpoint_retry_seconds, log)
@@ -129,12 +129,17 @@ class Saver:
         if not self.config.async_checkpointing:
             self.wait()
 
+    def follow_folder(self) -> None:
+        """Switches to the run's new folder, if it has been moved or deleted. Every host must call this."""
+        if self._relocator.is_needed():
+            self.wait()  # A save that is under way must fail first, since part of it has gone with the folder.
+            self._relocator.relocate()
+
     def wait(self) -> None:
         for writer in self._writers.values():
             writer.wait()
 
     def _open_run_tier(self, run: RunFolder) -> None:
-        self.wait()
         tier = RunTier(run, self.config, self._mirror, self._log.is_in_place)
         self._keeper = tier.keeper
         self._writers["run"] = CheckpointWriter(
@@ -183,7 +188,7 @@ class Saver:
         if step != self._started_step:
             start()
         while hosts.from_first(pause_if_failed()):
-            self.relocator.follow()
+            self.follow_folder()
             if hosts.from_first(hosts.is_first() and self._lacks(step)):
                 start()
         if self._is_timed and hosts.is_first():  # The job ended at the very step of a timed save.
