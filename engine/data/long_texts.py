@@ -7,13 +7,17 @@ both give the same tokens, so the result equals that of one call.
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from operator import itemgetter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
 
 WINDOW_CHARACTERS = 2**17
 _MARGIN = 2**10  # Tokens this close to a window's edge may differ from those of the whole text.
 Tokens = tuple[list[int], list[tuple[int, int]]]  # The ids, and the range of characters that each stands for.
 
 
-def in_windows(text: str, encode: Callable[[str], Tokens]) -> Iterator[Tokens]:
+def _in_windows(text: str, encode: Callable[[str], Tokens]) -> Iterator[Tokens]:
     """Yields consecutive runs of the text's tokens, with offsets into the whole text."""
 
     def window(start: int, stop: int) -> Tokens:
@@ -42,9 +46,18 @@ def in_windows(text: str, encode: Callable[[str], Tokens]) -> Iterator[Tokens]:
     yield _between(current, joined_at, len(text) + 1)
 
 
-def ids_in_windows(text: str, encode: Callable[[str], Tokens]) -> list[int]:
+def tokens_in_windows(text: str, encode: Callable[[str], Tokens]) -> tuple[list[int], "np.ndarray"]:
+    """Returns the ids, and their offsets as [tokens, 2]."""
+    import numpy as np  # Checking a config needs none.
+
+    runs = _in_windows(text, encode) if len(text) > WINDOW_CHARACTERS else [encode(text)]
     shared: dict[int, int] = {}  # One int object for each id takes a fifth of the memory of one for each token.
-    return [shared.setdefault(token, token) for ids, _ in in_windows(text, encode) for token in ids]
+    ids: list[int] = []
+    offsets = []
+    for run_ids, run_offsets in runs:
+        ids += map(shared.setdefault, run_ids, run_ids)
+        offsets.append(np.array(run_offsets, np.int32).reshape(-1, 2))
+    return ids, np.concatenate(offsets)
 
 
 def _between(tokens: Tokens, start: int, stop: int) -> Tokens:

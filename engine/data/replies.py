@@ -9,6 +9,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from maxdeck.engine.data.conversations import Conversation, Segments
 from maxdeck.engine.data.markers import end_mark, without_marks
 from maxdeck.engine.data.messages import MASKED_SPANS, REASONING_KEYS
@@ -161,8 +163,8 @@ class Replies:
             text, spans = filled(text), [(len(filled(text[:start])), len(filled(text[:end]))) for start, end in spans]
         ids, offsets = self._tokenizer.pieces(text)
         # A token that holds any of a reply belongs to it. Some tokenizers leave a token's first space out of its place.
-        ends = [end for _, end in offsets]
-        starts = [min(start, before) for (start, _), before in zip(offsets, [0, *ends], strict=False)]
+        ends = offsets[:, 1]
+        starts = offsets[:, 0].clip(max=np.concatenate([[0], ends])[:-1])
         is_reply = [False] * len(ids)
         for start, end in spans:
             if start < end:

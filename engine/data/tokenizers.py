@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.long_texts import WINDOW_CHARACTERS, Tokens, ids_in_windows, in_windows
+from maxdeck.engine.data.long_texts import WINDOW_CHARACTERS, Tokens, tokens_in_windows
 from maxdeck.engine.data.raw_tokenizers import RAW_FILE, read_raw_tokenizer
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
@@ -20,6 +20,9 @@ from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input, fail
 from maxdeck.engine.storage.hub import CONFIG_FILE, TOKENIZER_FILES, VOCABULARY_FILES, HuggingFaceModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.staging import write_file
+
+if TYPE_CHECKING:
+    import numpy as np
 
 BYTES, SETTINGS_FILE = "bytes", "tokenizer_config.json"
 PROBE = "Two tokenizers, 12 345 ids:\n\t東京 🙂"
@@ -116,7 +119,7 @@ class HuggingFaceTokenizer:
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
         if not as_prompt and len(text) > WINDOW_CHARACTERS and getattr(self.inner, "is_fast", False):
-            return ids_in_windows(text, self._with_offsets)
+            return tokens_in_windows(text, self._with_offsets)[0]
         if not as_prompt and self._backend:
             return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         ids = self.inner.encode(text, add_special_tokens=as_prompt, verbose=False)
@@ -156,13 +159,10 @@ class HuggingFaceTokenizer:
         """A tokenizer may have a second one for tools."""
         return self.inner.get_chat_template(tools=tools)
 
-    def pieces(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, and the characters that each stands for."""
+    def pieces(self, text: str) -> tuple[list[int], "np.ndarray"]:
+        """Returns the ids, and as [tokens, 2] the range of characters that each stands for."""
         require_unicode(text)
-        if len(text) <= WINDOW_CHARACTERS:
-            return self._with_offsets(text)
-        runs = [*in_windows(text, self._with_offsets)]
-        return [token for ids, _ in runs for token in ids], [span for _, offsets in runs for span in offsets]
+        return tokens_in_windows(text, self._with_offsets)
 
     def _with_offsets(self, text: str) -> Tokens:
         found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
