@@ -1,24 +1,33 @@
 """Muon's approximate orthogonalization: it keeps a matrix's singular vectors, and brings their values near 1."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-_COEFFICIENTS, _STEPS = (3.4445, -4.7750, 2.0315), 5  # Keller Jordan's quintic.
+Coefficients = tuple[float, float, float]
+Schedule = tuple[tuple[Coefficients, int], ...]  # Each polynomial, and the number of steps that use it.
+_FAST = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic. It leaves singular values between about 0.7 and 1.2.
+_CONVERGING = (2.0, -1.5, 0.5)
+SCHEDULES: dict[str, Schedule] = {"standard": ((_FAST, 5),), "hybrid": ((_FAST, 8), (_CONVERGING, 2))}
 _ELEMENTS_AT_ONCE = 2**26  # Bounds the temporaries.
 
 
-def orthogonalize(matrices: Array, epsilon: float) -> Array:
+def orthogonalize(matrices: Array, epsilon: float, schedule: Schedule = SCHEDULES["standard"]) -> Array:
     """[count, rows, columns], in their own dtype."""
     if matrices.shape[1] > matrices.shape[2]:  # The Gram matrix is then the smaller one.
-        return orthogonalize(matrices.mT, epsilon).mT
-    linear, cubic, quintic = _COEFFICIENTS
+        return orthogonalize(matrices.mT, epsilon, schedule).mT
 
-    def improved(_: Array, x: Array) -> Array:
+    def improved(coefficients: Coefficients, _: Array, x: Array) -> Array:
+        linear, cubic, quintic = coefficients
         gram = x @ x.T
         return linear * x + (cubic * gram + quintic * gram @ gram) @ x
 
     def of_one(x: Array) -> Array:
         exact = x.astype(jnp.float32)
-        return lax.fori_loop(0, _STEPS, improved, (exact / (jnp.linalg.norm(exact) + epsilon)).astype(x.dtype))
+        x = (exact / (jnp.linalg.norm(exact) + epsilon)).astype(x.dtype)
+        for coefficients, steps in schedule:
+            x = lax.fori_loop(0, steps, partial(improved, coefficients), x)
+        return x
 
     return lax.map(of_one, matrices, batch_size=max(1, _ELEMENTS_AT_ONCE // matrices[0].size))

@@ -1,17 +1,15 @@
 # The keys of MaxText 0.2.7's base.yml and post-training configs that are not maxdeck's own, and a few older ones.
 
-# Accepted at any value, with a notice. Grouped by the reason.
+# Accepted at any value, with a notice if it is not MaxText's default. Grouped by the reason.
 no_effect:
   it selects between MaxText's own implementations, and maxdeck has one: [
-    force_unroll, enable_orbax_v1, param_scan_axis, fused_qkv, fused_mlp, shard_mode, check_vma,
-    max_inflight_computations, use_iota_embed, max_checkify, shardy, remove_size_one_mesh_axis_from_type,
-    enable_padding_causal_mask, enable_nnx, pure_nnx_decoder, pure_nnx, megablox, muon_type, muon_use_all_to_all,
-    use_qwix_quantization, use_chunked_prefill, use_custom_sort_vjp, use_ragged_sort, use_gather_mosaic_kernel,
-    ragged_gather_fallback, ragged_gather_reduce_fallback, merge_gating_gmm, use_tokamax_gmm, use_gmm_v2,
-    mla_naive_kvcache, use_sliced_mla_proj, use_m3_model, csa_teacher_two_pass, mtp_reuse_input_embedding,
-    router_topk_matmul_vjp, use_fused_qkv_kernel, use_fused_out_kernel, use_mla_absorbed_mqa,
-    use_csa_streamindex_kernel, use_csa_vmap_selection_mask, rope_direct_position_freqs, rope_dot_pairwise, prng_impl,
-    use_tokamax_gdn, te_mhc,
+    force_unroll, enable_orbax_v1, shard_mode, check_vma, max_inflight_computations, use_iota_embed, max_checkify,
+    shardy, remove_size_one_mesh_axis_from_type, enable_padding_causal_mask, enable_nnx, pure_nnx_decoder, pure_nnx,
+    megablox, muon_type, muon_use_all_to_all, use_qwix_quantization, use_chunked_prefill, use_custom_sort_vjp,
+    use_ragged_sort, use_gather_mosaic_kernel, ragged_gather_fallback, ragged_gather_reduce_fallback, merge_gating_gmm,
+    use_tokamax_gmm, use_gmm_v2, mla_naive_kvcache, use_sliced_mla_proj, use_m3_model, csa_teacher_two_pass,
+    mtp_reuse_input_embedding, router_topk_matmul_vjp, use_fused_qkv_kernel, use_fused_out_kernel, use_mla_absorbed_mqa,
+    use_csa_streamindex_kernel, use_csa_vmap_selection_mask, rope_dot_pairwise, prng_impl, use_tokamax_gdn, te_mhc,
   ]
   it sets up Pathways or vLLM, and maxdeck samples with its own decoder, on the trainer's devices: [
     use_pathways, chips_per_vm, trainer_devices_fraction, sampler_devices_fraction, num_trainer_slices,
@@ -32,7 +30,7 @@ no_effect:
     ulysses_context_sharding, custom_mesh_and_rule_for_eval, logical_axis_rules_for_eval, num_slices,
     dense_fsdp_use_two_stage_all_gather, debug_sharding, custom_mesh, allow_split_physical_axes,
     optimize_mesh_for_tpu_v6e, moe_dispatch_no_expert_sharding, moe_fsdp_use_two_stage_all_gather, use_2d_fsdp_sharding,
-    lm_head_fsdp_as_vocab_tp, moe_flat_fsdp_weights, moe_wo_fsdp_on_mlp, dense_grad_reduce, gdn_cp_mode,
+    lm_head_fsdp_as_vocab_tp, moe_wo_fsdp_on_mlp, dense_grad_reduce, gdn_cp_mode,
   ]
   it schedules a pipeline or a ring, and maxdeck has one schedule for each: [
     pipeline_delay_activation_forwarding, pipeline_fsdp_ag_once, pipeline_fsdp_ag_per_repeat, scan_pipeline_iterations,
@@ -77,7 +75,7 @@ no_effect:
     sa_diag_band_skip, sa_num_stacked_q_heads, eval_local_sa_block_q, eval_local_sa_block_kv,
     eval_local_sa_block_kv_compute, eval_local_sa_q_layout, eval_local_sa_k_layout, eval_local_sa_v_layout,
     sa_dkv_reuse_scaled_q, sa_q_prescaled_log2e, sa_dq_transposed, sa_compact_residuals, sa_bwd_vmem_dkv_gqa,
-    sa_context_split_device_heads, sa_ignore_segment_ids, mhc_pallas_kernel_bwd_feature_block_size,
+    sa_context_split_device_heads, mhc_pallas_kernel_bwd_feature_block_size,
   ]
   every step, and the goodput, go to the run's event log: [
     metrics_file, gcs_metrics, save_config_to_gcs, record_internal_nn_metrics, log_period, jax_debug_log_modules,
@@ -103,23 +101,21 @@ no_effect:
     profiler_timeout_secs,
   ]
   maxdeck lays out its own checkpoints, and always saves on SIGTERM: [
-    checkpoint_todelete_subdir, checkpoint_todelete_full_path, checkpoint_storage_target_data_file_size_bytes,
-    checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, checkpoint_storage_concurrent_gb, enable_autocheckpoint,
-    async_checkpointing_timeout_secs, standalone_checkpointer_per_step_interval,
-    standalone_checkpointer_drop_page_cache_before_restore, standalone_checkpointer_enable_restore_in_loop,
-    standalone_checkpointer_start_from_checkpoint, checkpoint_storage_device_host_concurrent_gb,
-    safetensors_dynamic_streaming,
+    checkpoint_storage_target_data_file_size_bytes, checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3,
+    checkpoint_storage_concurrent_gb, enable_autocheckpoint, async_checkpointing_timeout_secs,
+    standalone_checkpointer_per_step_interval, standalone_checkpointer_drop_page_cache_before_restore,
+    standalone_checkpointer_enable_restore_in_loop, standalone_checkpointer_start_from_checkpoint,
+    checkpoint_storage_device_host_concurrent_gb, safetensors_dynamic_streaming,
   ]
   local_checkpoint_directory and local_checkpoint_period are enough to turn local checkpoints on: [
     enable_emergency_checkpoint, enable_multi_tier_checkpointing,
   ]
   maxdeck detects formats from the files, sizes its own buffers, and evaluates every row: [
-    tokenizer_type, tokenize_train_data, tokenize_eval_data, max_corpus_chars, generate_padding_batch_train,
-    generate_padding_batch_eval, grain_file_type, grain_per_worker_buffer_size, grain_num_threads,
-    grain_prefetch_buffer_size, grain_worker_count_eval, grain_per_worker_buffer_size_eval, grain_ram_budget_mb,
-    grain_num_threads_eval, grain_prefetch_buffer_size_eval, grain_data_source_max_workers, grain_index_storage_option,
-    grain_shuffle_buffer_size, grain_use_elastic_iterator, source_checkpoint_layout, blend_cache_dir,
-    train_shard_in_read, train_interleave_cycle_length,
+    tokenizer_type, tokenize_train_data, tokenize_eval_data, max_corpus_chars, grain_file_type,
+    grain_per_worker_buffer_size, grain_num_threads, grain_prefetch_buffer_size, grain_worker_count_eval,
+    grain_per_worker_buffer_size_eval, grain_ram_budget_mb, grain_num_threads_eval, grain_prefetch_buffer_size_eval,
+    grain_data_source_max_workers, grain_index_storage_option, grain_shuffle_buffer_size, grain_use_elastic_iterator,
+    source_checkpoint_layout, blend_cache_dir, train_shard_in_read, train_interleave_cycle_length,
   ]
   it concerns MaxText's inference server: [
     inference_microbenchmark_prefill_lengths, inference_microbenchmark_stages, inference_microbenchmark_loop_iters,
@@ -128,16 +124,12 @@ no_effect:
     enable_llm_inference_pool, prefix_caching_hbm_byte, prefix_caching_dram_byte,
   ]
   key=value and student_overrides always win over a preset's shape: [override_model_config]
-  it sets the precision of one operation, which maxdeck chooses itself: [
-    float32_weight_sum, float32_gate_logits, cast_grads_after_all_reduce, gate_matmul_precision,
-    ce_bf16_logits_residual, logits_dot_in_fp32, cast_logits_to_fp32, float32_qk_product, float32_logits,
-  ]
   RL packs its own microbatches, and scores them in the job's process: [
     train_micro_batch_size, max_seq_token_per_tpu, reward_num_workers, reward_worker_timeout_seconds,
     math_verify_timeout, math_verify_num_procs,
   ]
   RL's evaluation logs pass@1, and with num_eval_passes above 1 also pass@k and the majority's vote: [
-    generation_configs, eval_corr_lst, eval_make_lst, eval_mode,
+    eval_corr_lst, eval_make_lst, eval_mode,
   ]
   it tunes when values are gathered or reduced, and maxdeck's step has one schedule: [
     num_moe_token_chunks, moe_chunk_barrier, use_ring_of_experts, num_moe_emb_chunks, use_batch_split_schedule,
@@ -155,8 +147,80 @@ no_effect:
     warmup_programs_in_init, warmup_skip_train_dropless, mllog_file, block_state_before_run_start,
     warm_input_reshard_before_run_start, warm_eval_input_reshard_before_run_start, eval_cache_prefill_in_background,
   ]
-  maxdeck weighs each token of a step alike, where Tunix weighs each microbatch alike: [use_tunix_gradient_accumulation]
-  experts have one implementation, and capacity_factor alone says whether tokens are dropped: [sparse_matmul]
+# MaxText's defaults for them, where those are not false, zero or empty.
+no_effect_defaults: {
+  shard_mode: "auto", max_inflight_computations: 2, shardy: true, remove_size_one_mesh_axis_from_type: true,
+  enable_padding_causal_mask: true, megablox: true, muon_type: "optax_muon", use_custom_sort_vjp: true,
+  mla_naive_kvcache: true, prng_impl: "unsafe_rbg", use_pathways: true, chips_per_vm: 4, trainer_devices_fraction: 0.5,
+  sampler_devices_fraction: 0.5, num_trainer_slices: -1, num_samplers_slices: -1, async_scheduling: true,
+  hbm_utilization_vllm: 0.72, swap_space_vllm_gb: 2, kv_cache_buffer: 256, rollout_micro_batch_size: -1,
+  use_weight_converter: true, rollout_backend: "maxtext", kv_tp_size: 1, moe_mlp_tp_size: 1, vllm_load_format: "dummy",
+  rollout_expert_parallelism: 1, free_kv_cache_during_weight_sync: true, gc_collect_after_weight_sync: true,
+  elastic_backup_kind: "snapshot", elastic_snapshot_interval: 10, elastic_max_per_device_batch_size: -1,
+  elastic_hbm_budget_fraction: 0.9,
+  input_data_sharding_logical_axes: ["activation_embed_and_logits_batch", "activation_norm_length"],
+  context_sharding: "context", ulysses_context_sharding: "context_usp_ulysses", num_slices: -1,
+  dense_grad_reduce: "reduce_scatter", gdn_cp_mode: "auto", scan_pipeline_iterations: true,
+  set_remat_policy_on_pipeline_iterations: true, context_parallel_reorder_strategy: "auto", ring_scan_unroll: 1,
+  pipeline_bsw_no_carry: true, context_parallel_attention_load_balance_order: "dual_chunk_swap",
+  wi_tile_fwd_batch_seq: 512, wi_tile_fwd_embed_dim: 1024, wi_tile_fwd_mlp_dim: 1024, wi_tile_dlhs_batch_seq: 512,
+  wi_tile_dlhs_embed_dim: 1024, wi_tile_dlhs_mlp_dim: 1024, wi_tile_drhs_batch_seq: 512, wi_tile_drhs_embed_dim: 1024,
+  wi_tile_drhs_mlp_dim: 1024, wo_tile_fwd_batch_seq: 512, wo_tile_fwd_embed_dim: 1024, wo_tile_fwd_mlp_dim: 1024,
+  wo_tile_dlhs_batch_seq: 512, wo_tile_dlhs_embed_dim: 1024, wo_tile_dlhs_mlp_dim: 1024, wo_tile_drhs_batch_seq: 512,
+  wo_tile_drhs_embed_dim: 1024, wo_tile_drhs_mlp_dim: 1024, num_vocab_tiling: 1, prefill_cache_axis_order: "1,2,0,3",
+  ar_cache_axis_order: "1,2,0,3", compute_axis_order: "0,1,2,3", ragged_block_size: 256, sa_block_q: 512,
+  sa_block_kv: 512, sa_block_kv_compute: 512, sa_block_q_dkv: 512, sa_block_kv_dkv: 512, sa_block_kv_dkv_compute: 512,
+  sa_block_q_dq: 512, sa_block_kv_dq: 512, sa_q_layout: "HEAD_DIM_MINOR", sa_k_layout: "HEAD_DIM_MINOR",
+  sa_v_layout: "HEAD_DIM_MINOR", sa_fuse_reciprocal: true, sa_use_base2_exp: true, cost_estimate_flops_fwd: -1,
+  cost_estimate_flops_bwd: -1, mhc_pallas_kernel_fwd_block_size: 256, mhc_pallas_kernel_bwd_block_size: 128,
+  ragged_gather_cost_estimate_flops: -1, ragged_gather_reduce_cost_estimate_flops: -1,
+  ragged_gather_cost_estimate_bytes_accessed: -1, ragged_gather_reduce_cost_estimate_bytes_accessed: -1,
+  gdn_chunk_size: 64, moe_routing_index_math: "sort", moe_tc_ragged_gather_block_size: 1024,
+  moe_tc_ragged_reduce_block_size: 896, moe_tc_ragged_mask_padding: true, moe_fused_gmm3d_gate_tile_m: 768,
+  moe_fused_gmm3d_gate_tile_k: 1024, moe_fused_gmm3d_dgrad_tile_rows: 256, moe_fused_gmm3d_dgrad_bucket_rows: 128,
+  moe_fused_gmm3d_dgrad_tile_n: 512, moe_fused_gmm3d_dx_tile_m: 512, moe_fused_gmm3d_dx_tile_k: 3072,
+  moe_fused_gmm3d_dx_tile_n: 2048, moe_fused_gmm3d_dw_tile_k: 1024, moe_fused_gmm3d_dgrad_tile_k: 1024,
+  moe_tc_combine_block_tokens: 256, moe_tc_combine_expert_chunks: 1, moe_tc_combine_col_chunks: 1,
+  moe_tc_permute_block_tokens: 512, moe_tc_permute_expert_chunks: 1, moe_tc_permute_col_chunks: 1,
+  eval_wi_tile_fwd_batch_seq: 512, eval_wi_tile_fwd_embed_dim: 1024, eval_wi_tile_fwd_mlp_dim: 1024,
+  eval_wo_tile_fwd_batch_seq: 512, eval_wo_tile_fwd_embed_dim: 1024, eval_wo_tile_fwd_mlp_dim: 1024,
+  eval_sa_block_q: 512, eval_sa_block_kv: 512, eval_sa_block_kv_compute: 512, eval_sa_q_layout: "HEAD_DIM_MINOR",
+  eval_sa_k_layout: "HEAD_DIM_MINOR", eval_sa_v_layout: "HEAD_DIM_MINOR", sa_qk_diag_grid: 2, sa_num_stacked_q_heads: 1,
+  mhc_pallas_kernel_bwd_feature_block_size: 1024, log_period: 100, managed_mldiagnostics_on_demand_profiling: true,
+  enable_goodput_recording: true, monitor_goodput: true, goodput_upload_interval_seconds: 30,
+  monitor_step_time_deviation: true, step_deviation_interval_seconds: 30, enable_gcp_goodput_metrics: true,
+  enable_gcp_step_deviation_metrics: true, heartbeat_reporting_interval_in_seconds: 5, log_config: true,
+  rolling_windows_seconds: [3600, 86400, 259200, 432000], enable_rolling_window_goodput: true, profile_cleanly: true,
+  tpu_num_chips_to_profile_per_task: 1, tpu_num_sparse_core_tiles_to_trace: 1, tpu_num_sparse_cores_to_trace: 2,
+  dump_step: -1, dump_hlo_local_dir: "/tmp/xla_dump/", dump_hlo_delete_local_after: true,
+  dump_hlo_local_module_name: "jit_train_step", dump_hlo_module_name: "jit_train_step",
+  dump_jaxpr_local_dir: "/tmp/jaxpr_dump/", dump_jaxpr_delete_local_after: true, jax_profiler_port: 9999,
+  enable_pipeline_stage_profiling: true, checkpoint_storage_target_data_file_size_bytes: 2147483648,
+  checkpoint_storage_use_ocdbt: true, checkpoint_storage_use_zarr3: true, checkpoint_storage_concurrent_gb: 96,
+  standalone_checkpointer_enable_restore_in_loop: true, checkpoint_storage_device_host_concurrent_gb: 8,
+  tokenizer_type: "sentencepiece", tokenize_train_data: true, tokenize_eval_data: true, max_corpus_chars: 10000000,
+  grain_file_type: "arrayrecord", grain_per_worker_buffer_size: 1, grain_num_threads: 16,
+  grain_prefetch_buffer_size: 500, grain_worker_count_eval: 1, grain_per_worker_buffer_size_eval: 1,
+  grain_ram_budget_mb: 1024, grain_num_threads_eval: 16, grain_prefetch_buffer_size_eval: 500,
+  grain_data_source_max_workers: 16, grain_shuffle_buffer_size: 100, source_checkpoint_layout: "orbax",
+  train_interleave_cycle_length: -1, inference_microbenchmark_prefill_lengths: "64,128,256,512,1024",
+  inference_microbenchmark_stages: "prefill,generate", inference_microbenchmark_loop_iters: 10,
+  inference_microbenchmark_num_samples: [1, 2, 3, 4, 5], inference_server: "MaxtextInterleavedServer",
+  prefill_slice: "v5e-16", generate_slice: "v5e-16", prefix_caching_hbm_byte: 10000000000,
+  prefix_caching_dram_byte: 100000000000, train_micro_batch_size: -1, reward_worker_timeout_seconds: 180.0,
+  math_verify_timeout: 120, eval_mode: "pass", num_moe_token_chunks: 1, batch_split_factor: 1,
+  expert_replica_max_send: 4, moe_ring_pipeline_mode: "none", moe_ep_all_gather_sparse_core_id: 1,
+  prefetch_fsdp_two_stage_dcn: true, ulysses_pin_row_major_layout: "auto",
+  mesh_axes: ["diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses",
+    "context_autoregressive", "tensor", "tensor_sequence", "expert", "autoregressive"],
+  data_sharding: [["data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses",
+    "context_autoregressive", "tensor", "tensor_sequence", "expert", "autoregressive"]],
+}
+# The values that its post-training configs give them instead.
+no_effect_job_defaults: {
+  log_period: [20, 10], enable_goodput_recording: [false], monitor_goodput: [false],
+  checkpoint_storage_use_ocdbt: [false], checkpoint_storage_use_zarr3: [false], tokenizer_type: ["huggingface"],
+}
 
 # Each is refused unless it has this value, MaxText's default.
 not_built: {
@@ -255,7 +319,7 @@ not_built: {
   data_replica_index: 0, train_audio_column: "audio", eval_audio_column: "audio", use_stream_chunking: null,
   mmap_eod_id: 0, blend_index_dir: null, reset_attention_mask: true, eod_mask_loss: false,
   packing_max_segments_per_sample: 25, mmap_split_sentences: false, mmap_npy_split: null,
-  diloco_bucketize_non_scanned: false, param_update_stochastic_rounding: false, muon_include_routers: true,
+  diloco_bucketize_non_scanned: false, param_update_stochastic_rounding: false,
   muon_per_head_qkv: false, sa_bwd_fp8_ds: false, sa_bwd_fp8_dov: false, sa_fwd_pv_fp8: false,
   sa_context_offload_fp8: false, sa_context_device_fp8: false, audio_max_mel_frames: 3000,
   synthetic_image_height_range: [224, 2160], synthetic_image_width_range: [224, 3840],
@@ -271,9 +335,27 @@ not_built: {
   formatting_func_kwargs: {}, lti_use_general_linear_map: false, distill_weights_copy_map: {},
   distill_student_weights_share_map: {}, attn_module_name: null, lti_layer_indices: null, use_truncation: true,
   block_diffusion_min_noise: 0.001,
+  param_scan_axis: 1, fused_qkv: false, fused_mlp: false, moe_flat_fsdp_weights: false,
+  rope_direct_position_freqs: false, sa_ignore_segment_ids: false, checkpoint_todelete_subdir: null,
+  checkpoint_todelete_full_path: null, generate_padding_batch_train: false, generate_padding_batch_eval: false,
+  float32_weight_sum: true, float32_gate_logits: false, cast_grads_after_all_reduce: false, gate_matmul_precision: null,
+  ce_bf16_logits_residual: false, logits_dot_in_fp32: false, cast_logits_to_fp32: true, float32_qk_product: false,
+  float32_logits: false, use_tunix_gradient_accumulation: false, sparse_matmul: true,
+  generation_configs: {
+    greedy: {eval_temperature: 0.01, eval_top_k: 1, eval_top_p: 1.0},
+    standard: {eval_temperature: 0.7, eval_top_k: 50, eval_top_p: 0.95},
+    liberal: {eval_temperature: 0.85, eval_top_k: 2000, eval_top_p: 1.0},
+  },
 }
 # Of those, the keys whose default is not what maxdeck does, and the value that is. The default gets its own notice.
 ours: {use_truncation: false, data_template_path: null}
+# Their other accepted values. A few values are refused in the jobs where they matter: see config/maxtext.py.
+also_accepted: {
+  float32_qk_product: true, float32_logits: true, float32_gate_logits: true, gate_matmul_precision: "highest",
+  rope_direct_position_freqs: true, generate_padding_batch_train: true, generate_padding_batch_eval: true,
+  quantize_router_proj: false, sparse_matmul: false, use_tunix_gradient_accumulation: true,
+  packing_max_segments_per_sample: 0,
+}
 # What stands in for some of them.
 instead:
   Towers take their shape from the model, and media their size from max_image_tokens. See docs/media.md: [
@@ -298,6 +380,19 @@ instead:
     original_max_position_embeddings, rope_factor, beta_fast, beta_slow, mscale, rope_interleave, rope_truncate,
     rope_attention_scaling, temperature_tuning, use_qk_norm_in_gdn,
   ]
+  Old checkpoints are deleted, not moved. max_num_checkpoints_to_keep says how many stay: [
+    checkpoint_todelete_subdir, checkpoint_todelete_full_path,
+  ]
+  MaxText's checkpoints are read and written in its default layout: [
+    param_scan_axis, fused_qkv, fused_mlp, moe_flat_fsdp_weights,
+  ]
+  The head multiplies in dtype and keeps float32 logits. dtype=float32 makes all of it float32: [
+    logits_dot_in_fp32, cast_logits_to_fp32, ce_bf16_logits_residual,
+  ]
+  Routers, attention's scores and the sum over experts are always in float32: [
+    float32_qk_product, float32_logits, float32_gate_logits, gate_matmul_precision, float32_weight_sum,
+  ]
+  A batch that the data cannot fill is always padded: [generate_padding_batch_train, generate_padding_batch_eval]
   Use weight_decay_roles: [adamw_mask]
   Use trainable_parameters_mask, with maxdeck's names of the weights: [student_params_to_update]
   Use router_replay=true: [return_routed_experts]

@@ -189,7 +189,7 @@ def test_a_whole_copy_of_maxtexts_defaults_is_accepted():
     result = maxdeck("config", "show", "--json", "theirs.yml")
     assert result.rows()[0]["base_mlp_dim"] == 7168
     named = [line.split()[1].partition("=")[0] for line in result.err.splitlines()]
-    assert sorted(named) == ["MaxText", "data_template_path", "use_truncation"]
+    assert sorted(named) == ["data_template_path", "use_truncation"]
     assert "is not followed" not in maxdeck("config", "show", "theirs.yml", *OURS).err
 
 

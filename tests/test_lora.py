@@ -92,6 +92,10 @@ def test_checkpoints_hold_the_adapter_alone_and_know_their_base():
     train("steps=4", *keys, base="moved")
     assert metrics("tuned") == metrics("whole")
     assert logprobs("tuned") == logprobs("whole", "adapter_base_path=moved")
+    tuned = transformers.AutoModelForCausalLM.from_pretrained("moved")
+    tuned.model.norm.weight.data[0] += 1  # No sampled row changes.
+    tuned.save_pretrained("model")
+    assert "does not have the weights" in refused("convert", "whole", "out", "--to", "peft")
     save_reference("llama2", "model", seed=1)
     assert "does not have the weights" in refused("convert", "whole", "out", "--to", "peft")
 

@@ -71,18 +71,14 @@ def as_matrices(arrays):
     return {name: split(name, x) for name, x in arrays.items()}
 
 
-def is_in_a_layer(name):
-    return name.endswith("kernel") and "router" not in name
-
-
 def decayed(weights):
     return {name: [x.ndim > 1 for x in matrices] for name, matrices in weights.items()}
 
 
-def optax_muon(**options):
+def optax_muon(ending="kernel", **options):
     def axes(weights):
         numbers = optax.contrib.MuonDimensionNumbers()
-        return {name: [numbers if is_in_a_layer(name) else None] * len(x) for name, x in weights.items()}
+        return {name: [numbers if re.search(f"{ending}$", name) else None] * len(x) for name, x in weights.items()}
 
     return optax.contrib.muon(RATE, adam_b2=0.95, muon_weight_dimension_numbers=axes, **options)
 
@@ -103,6 +99,12 @@ CASES = {
     "muon-rms": (
         {"opt_type": "muon", "muon_consistent_rms": 0.2, "adam_weight_decay": 0},
         optax_muon(consistent_rms=0.2),
+    ),
+    "muon-hybrid": (
+        {"opt_type": "muon", "muon_newton_schulz": "hybrid", "muon_include_routers": False, "adam_weight_decay": 0},
+        optax_muon(
+            r"(?<!router\.)kernel", ns_steps=10, ns_coeffs=[(3.4445, -4.775, 2.0315)] * 8 + [(2, -1.5, 0.5)] * 2
+        ),
     ),
     "narrow": (
         {"mu_dtype": "bfloat16", "nu_dtype": "bfloat16"},

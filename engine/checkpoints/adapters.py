@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,9 @@ from maxdeck.engine.layers.adapter import BASE_A, BASE_B, A, B
 from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.predictor import PREDICTORS
 from maxdeck.engine.plan.manifest import TOWERS
+from maxdeck.engine.storage.digests import are_known_to_differ
+from maxdeck.engine.storage.model_digests import weights_digest
+from maxdeck.engine.storage.models import StoredModel
 
 _SAMPLED_TENSORS = 8
 
@@ -26,10 +30,12 @@ def fingerprint(weights: Reader) -> int:
     return zlib.crc32(b"".join(row.astype(ml_dtypes.bfloat16).tobytes() for row in rows))
 
 
-def require_same_base(weights: Reader, base: str, adapter: str, expected: int) -> None:
-    if fingerprint(weights) != expected:
+def require_same_base(weights: Reader, base: StoredModel, adapter: str, recorded: Mapping[str, Any]) -> None:
+    """The digest covers every weight, but only compares copies in one format. The fingerprint compares any two."""
+    is_other = recorded.get("digest") and are_known_to_differ(weights_digest(base), recorded["digest"])
+    if is_other or fingerprint(weights) != recorded["fingerprint"]:
         raise InputError(
-            f"{base} does not have the weights that the adapter {adapter} was trained on. "
+            f"{base.name} does not have the weights that the adapter {adapter} was trained on. "
             "Say where those are with adapter_base_path=."
         )
 

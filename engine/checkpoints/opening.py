@@ -122,7 +122,7 @@ def _open_base(
     if beside and beside.ignores_adapter and fingerprint(base.weights) != expected:
         # The folder holds an adapter beside its model, and the run was trained on the model alone.
         base = open_grown(beside, blueprint, specs, grows=grows, memory=memory)
-    require_same_base(base.weights, stored.name, run.name, expected)
+    require_same_base(base.weights, stored, run.name, record["adapter"])
     return base
 
 

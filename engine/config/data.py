@@ -138,6 +138,9 @@ class DataConfig(Section):
     grain_packing_type: Literal["first_fit", "best_fit", "concat_then_split"] = key(
         "first_fit", "The first two cut only documents that are longer than a row. The last leaves no padding."
     )
+    bos_at_cuts: bool | None = key(
+        None, "With concat_then_split, put BOS in place of the first input after a cut. Auto: add_bos."
+    )
     max_segments_per_seq: CountOrAll | None = key(
         None, "The most documents in a row; -1 for any number. Auto: about four times the average."
     )
@@ -159,6 +162,11 @@ class DataConfig(Section):
 
     def placeholder(self, kind: str) -> str:
         return getattr(self, f"{kind}_placeholder")
+
+    @property
+    def puts_bos_at_cuts(self) -> bool:
+        is_wanted = self.add_bos if self.bos_at_cuts is None else self.bos_at_cuts
+        return is_wanted and self.packing and self.grain_packing_type == "concat_then_split"
 
     @property
     def is_chat(self) -> bool:

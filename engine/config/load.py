@@ -12,6 +12,7 @@ from maxdeck.engine.config.blocks import BLOCK_DIFFUSION, BLOCK_KEYS, read_block
 from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
+from maxdeck.engine.config.upgrades import implicit_settings
 from maxdeck.engine.config.values import NOTHING, listed, parse_value, spelled
 from maxdeck.engine.errors import InputError, did_you_mean, some
 from maxdeck.engine.notices import notice
@@ -48,6 +49,7 @@ def template_for(keys: Iterable[str]) -> str | None:
 
 
 def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
+    from_file = {**from_file, **implicit_settings(from_file)}
     data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}), overrides.keys())
     # MaxText's files, and so programs that read them, have 0 for "not set". Typed after `key=`, it is a mistake.
     unset = {name: "" for name in _ZERO_IS_UNSET if overrides.get(name) == 0}
@@ -78,7 +80,7 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
             implied["attention_type"] = BLOCK_DIFFUSION
         elif given := [name for name in BLOCK_KEYS[1:] if name in foreign and name in config.model.architecture]:
             notice(f"{given[0]} has no effect without training_objective={BLOCK_DIFFUSION}.")
-        problems += maxtext.check(known, implied, idle) if known or idle else []
+        problems += maxtext.check(known, implied, config) if known else []
     except InputError as error:
         problems += error.problems
     problems += [*checks.shared_problems(config), *check(config)]

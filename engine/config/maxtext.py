@@ -1,15 +1,17 @@
 """MaxText's keys and values that are not ours: renamed, without effect here, or not built."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from maxdeck import templates
 from maxdeck.engine.config.blocks import BLOCK_KEYS
 from maxdeck.engine.config.values import NOTHING, parse_value, parse_yaml
-from maxdeck.engine.errors import some
 from maxdeck.engine.notices import notice
+
+if TYPE_CHECKING:
+    from maxdeck.engine.config.schema import Config
 
 Status = Literal["honoured", "no_effect", "refused"]
 RENAMED_KEYS = {"grain_train_files": "dataset_path", "grain_eval_files": "eval_dataset_path"}
@@ -76,6 +78,8 @@ def data_as_meant(settings: Mapping[str, Any], typed: Collection[str] = ()) -> d
     changes = _without_unread_repository(given)
     if parse_value(given.get("num_test_batches")) == 0:
         changes |= {"eval_steps": "", "eval_interval": "-1"}
+    if _is_megatron(given) and parse_value(given.get("packing_max_segments_per_sample")) == 0:
+        changes |= {"grain_packing_type": "concat_then_split", "bos_at_cuts": "false"}  # As MaxText reads such files.
     has_own_data = bool(given.keys() & {"dataset_path", "grain_train_files", "hf_path"})
     is_rl = "hf_subset" in settings or (parse_value(given.get("use_rl")) is True and not has_own_data)
     # Its RL names a hub data set with the keys that elsewhere are TFDS's, whose names have a version after a colon.
@@ -86,6 +90,12 @@ def data_as_meant(settings: Mapping[str, Any], typed: Collection[str] = ()) -> d
         elif given.get("eval_split") == "test" and "eval_split" not in typed:  # rl.yml's, for the data set it names.
             changes["eval_split"] = ""
     return changes
+
+
+def _is_megatron(settings: Mapping[str, Any]) -> bool:
+    kinds = (str(settings.get(name)).lower() for name in ("grain_file_type", "dataset_type"))
+    paths = (str(settings.get(name)) for name in ("grain_train_files", "dataset_path"))
+    return any(kind.startswith("mmap") for kind in kinds) or any(path.endswith((".bin", ".idx")) for path in paths)
 
 
 def _without_unread_repository(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,6 +134,11 @@ def _instead(name: str) -> str:
     return "".join(f" {advice}." for advice, names in table()["instead"].items() if name in names)
 
 
+def _other_value(name: str, default: Any) -> Any:
+    """Returns the value besides MaxText's default at which a key that is not built is accepted."""
+    return (table()["ours"] | table()["also_accepted"]).get(name, default)
+
+
 def explain(name: str) -> tuple[Status, str]:
     if name in RENAMED_KEYS:
         return "honoured", f"MaxText's name for {RENAMED_KEYS[name]}, and accepted as that."
@@ -133,26 +148,28 @@ def explain(name: str) -> tuple[Status, str]:
         return "honoured", f"MaxText's key for config.json's {spellings}. A family without that refuses it."
     if name in without_effect():
         return "no_effect", f"A MaxText key that is accepted and has no effect: {without_effect()[name]}."
-    ours = f", which has no effect, or at {json.dumps(table()['ours'][name])}" if name in table()["ours"] else ""
-    accepted = f"It is accepted only at MaxText's default, {json.dumps(table()['not_built'][name])}{ours}."
+    default = table()["not_built"][name]
+    other = "" if _other_value(name, default) == default else f", or at {json.dumps(_other_value(name, default))}"
+    unfollowed = ", which has no effect" if name in table()["ours"] else ""
+    accepted = f"It is accepted only at MaxText's default, {json.dumps(default)}{unfollowed}{other}."
     return "refused", f"A MaxText key that is not built. {accepted}{_instead(name)}"
 
 
-def check(settings: Mapping[str, Any], implied: Mapping[str, Any], idle: Sequence[str] = ()) -> list[str]:
-    """The problems with some MaxText-only keys. `implied` holds the values that the job has anyway.
-
-    `idle` are keys of ours that this job does not read.
-    """
-    problems, ignored, ours = [], [*idle], table()["ours"]
+def check(settings: Mapping[str, Any], implied: Mapping[str, Any], config: "Config") -> list[str]:
+    """Returns the problems with some MaxText-only keys. `implied` holds the values that the job has anyway."""
+    problems, changed = [*_conflicts(settings, config)], []
     for name, given in settings.items():
+        value = parse_value(given)
         if name in without_effect():
-            ignored.append(name)
+            defaults = [table()["no_effect_defaults"].get(name), *table()["no_effect_job_defaults"].get(name, ())]
+            if not any(_is_same(value, parse_value(default)) for default in defaults):
+                changed.append(name)
             continue
-        value, default = parse_value(given), table()["not_built"][name]
-        if name in ours and value == default:
+        default = table()["not_built"][name]
+        if name in table()["ours"] and value == default:
             notice(f"{name}={given} is MaxText's default, and is not followed.{_instead(name)}")
-        elif value in (default, ours.get(name, default), implied.get(name, default)) or not (value or default):
-            ignored.append(name)
+        elif any(_is_same(value, each) for each in (default, _other_value(name, default), implied.get(name, default))):
+            continue
         elif name in table()["shape_keys"]:
             problems.append(
                 f"{name}={given} has no meaning in this family. Remove it, or name one that has it with model_name=."
@@ -162,6 +179,33 @@ def check(settings: Mapping[str, Any], implied: Mapping[str, Any], idle: Sequenc
                 f"{name}={given} is a MaxText setting that maxdeck has not built. "
                 f"Remove it, or leave it at MaxText's default ({json.dumps(default)}).{_instead(name)}"
             )
-    if ignored:
-        notice(f"MaxText keys with no effect here: {some(ignored, 8)}. `maxdeck config explain KEY` says why.")
+    if changed:
+        notice(f"MaxText keys with no effect here: {', '.join(changed)}. `maxdeck config explain KEY` says why.")
     return problems
+
+
+def _is_same(value: Any, accepted: Any) -> bool:
+    return value == accepted or not (value or accepted)
+
+
+def _conflicts(settings: Mapping[str, Any], config: "Config") -> Iterator[str]:
+    """Yields a problem for each value that is harmless in most jobs, and would change this one's result in MaxText."""
+    given = {name: parse_value(value) for name, value in settings.items()}
+    has_experts = any(config.model.architecture.get(name) for name in table()["shape_keys"]["num_experts"])
+    if given.get("quantize_router_proj") and config.compute.quantization and has_experts:
+        yield "quantize_router_proj=true is not built: routers stay in float32. Set quantize_router_proj=false."
+    if given.get("sparse_matmul") and config.losses.capacity_factor > 0 and has_experts:
+        yield (
+            "With sparse_matmul=true MaxText ignores capacity_factor. Set sparse_matmul=false to drop tokens, "
+            "or capacity_factor=-1 to keep them all."
+        )
+    if given.get("use_tunix_gradient_accumulation") and config.batch.gradient_accumulation_steps > 1:
+        yield (
+            "use_tunix_gradient_accumulation=true weighs each microbatch alike, which is not built. Set it to false, "
+            "which weighs each token of a step alike."
+        )
+    if given.get("packing_max_segments_per_sample") and _is_megatron({**settings, **config.flat()}):
+        yield (
+            "packing_max_segments_per_sample merges short documents into one attention segment, which is not built. "
+            "Set it to 0, which fills each row and keeps the documents apart."
+        )

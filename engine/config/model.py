@@ -108,7 +108,11 @@ class ComputeConfig(Section):
     loss_chunk_tokens: Count | None = key(
         None, "A device's tokens whose logits exist at once. Auto: 4096; 512 on a CPU."
     )
-    dropout_rate: BelowOne = key(0.0, "Dropout on the embeddings and on each residual branch, in training.")
+    dropout_rate: BelowOne = key(0.0, "The share of activations that dropout zeroes in training.")
+    dropout_type: Literal["branch", "layer", "mlp"] | None = key(
+        None,
+        "branch is GPT-2's dropout; layer and mlp are MaxText's. Auto: MaxText's for the family, from random weights.",
+    )
     enable_dropout: bool = key(True, "False turns dropout off whatever its rate.")
 
 

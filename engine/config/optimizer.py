@@ -39,12 +39,18 @@ class OptimizerConfig(Section):
     adam_eps: Amount = key(1e-8, "Added to the root of the second moment.")
     adam_eps_root: Amount = key(0.0, "Added to the second moment, under the root.")
     adam_weight_decay: Amount = key(0.1, "Decoupled weight decay, in AdamW and Adafactor.")
-    mu_dtype: Dtype | None = key(None, "How Adam's first moment and Muon's momentum are stored. Auto: float32.")
+    mu_dtype: Dtype | None = key(
+        None, "How Adam's first moment and Muon's momentum are stored. Auto: weight_dtype; float32 under LoRA."
+    )
     nu_dtype: Dtype | None = key(None, "How Adam's second moment is stored. Auto: float32.")
     muon_beta: BelowOne = key(0.95, "Decay of Muon's momentum.")
     muon_weight_decay: Amount = key(0.0, "Decoupled weight decay of the matrices that Muon moves.")
     muon_consistent_rms: Positive | None = key(
         None, "The size of Muon's updates; 0.2 suits AdamW's learning rates. Auto: they shrink as the width grows."
+    )
+    muon_include_routers: bool | None = key(None, "Whether Muon moves the experts' routers, or AdamW. Auto: Muon.")
+    muon_newton_schulz: Literal["standard", "hybrid"] | None = key(
+        None, "Five Newton-Schulz steps, or DeepSeek V4's eight and then two that converge. Auto: hybrid for V4."
     )
     weight_decay_roles: Annotated[tuple[Role, ...], BeforeValidator(values.listed)] = key(
         ("matrix", "embedding", "router"), "The kinds of weight that decay. Add norm and bias to match MaxText."
@@ -57,7 +63,14 @@ class OptimizerConfig(Section):
         adam = ("adam_", "mu_", "nu_", "weight_decay")
         read = {"adamw": adam, "muon": (*adam, "muon_"), "adafactor": ("adam_weight", "weight_decay"), "sgd": ()}
         given = [name for name in self.model_dump(exclude_defaults=True) if name.startswith(read["muon"])]
+        if self.muon_include_routers:  # As in every copy of MaxText's base.yml.
+            given.remove("muon_include_routers")
         return [name for name in given if not name.startswith(read[self.opt_type])]
+
+    @property
+    def muon_roles(self) -> tuple[str, ...]:
+        """The kinds of weight that Muon moves."""
+        return ("matrix",) if self.muon_include_routers is False else ("matrix", "router")
 
     def schedule_steps(self, steps: int) -> tuple[int, int]:
         """The length of the schedule, and of its warm-up, in a run of `steps`."""

@@ -9,6 +9,7 @@ from maxdeck.engine.config import maxtext
 from maxdeck.engine.config.load import choices
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config
 from maxdeck.engine.config.sources import JOB_TEMPLATES, read_config
+from maxdeck.engine.config.upgrades import implicit_settings
 from maxdeck.engine.config.values import parse_value
 from maxdeck.engine.errors import InputError, did_you_mean
 
@@ -42,7 +43,7 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str
 
 def changes_since(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     """A key that was added after `stored` was written had its default then."""
-    return differences(defaults() | dict(stored), config.flat())
+    return differences(defaults() | dict(stored) | implicit_settings(stored), config.flat())
 
 
 def explain(name: str) -> dict[str, Any]:

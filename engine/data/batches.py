@@ -68,9 +68,14 @@ class PackedBatches:
     """
 
     def __init__(
-        self, mixture: Sequence[tuple[Shards, float]], config: Config, part: Sequence[int] | None = None
+        self,
+        mixture: Sequence[tuple[Shards, float]],
+        config: Config,
+        part: Sequence[int] | None = None,
+        bos_id: int | None = None,
     ) -> None:
         data, rows = config.data, config.batch.global_batch_size
+        self._bos_at_cuts = bos_id if data.puts_bos_at_cuts else None
         assert rows and data.data_streams and data.max_target_length
         self._data, self._rows, self._stream_count, self._stages = data, rows, data.data_streams, ramp(config.batch)
         self._data_sets, self._weights = zip(*mixture, strict=True)
@@ -125,6 +130,8 @@ class PackedBatches:
                 tokens[place], targets[place] = ids[..., start:stop], ids[..., start + 1 : stop + 1]
                 weights[place] = 1 if document.ndim == 1 else document[start + 1 : stop + 1, ..., 1].T
                 positions[place], segments[place] = counting[: stop - start], segment
+                if start and self._bos_at_cuts is not None:  # The rest of a cut document opens its row.
+                    tokens[self._places[index], 0] = self._bos_at_cuts
         segments[weights == PADDING] = 0
         self._logged = {"padding": padding_share(segments)}
         return Batch(tokens, targets, positions, segments, (weights > 0).astype(np.float32))

@@ -35,6 +35,7 @@ class Dataset:
     evaluated: Sequence[Shards] = ()
     held_out_documents: int = 0  # Those among them that were taken from the training files.
     known: Callable[[Batch], Any] | None = None  # What a frozen model said of a batch, ahead of the run.
+    bos_id: int | None = None
 
     @property
     def train(self) -> Corpus | None:
@@ -59,7 +60,7 @@ class Dataset:
             batches = SyntheticBatches(config.data, config.batch.global_batch_size, config.model.vocab_size)
             media = self.blank_media(config.batch.global_batch_size)
             return batches if media is None else Annotated(batches, lambda _: media)
-        return PackedBatches(self.mixture, config, part)
+        return PackedBatches(self.mixture, config, part, self.bos_id)
 
     def blank_media(self, rows: int) -> Media | None:
         return blank_rows(towers_of(self.config), self.config.data, rows) if self.config.trains_on_media else None
@@ -67,7 +68,8 @@ class Dataset:
     def _in_order(self, data_sets: Sequence[Shards]) -> Iterator[Batch]:
         once = self.config.updated(num_epoch=1, data_streams=1, enable_data_shuffling=False)
         once = once.reset(["mixture_weights", "enable_rampup_batch_size"])
-        return itertools.chain.from_iterable(PackedBatches([(shards, 1)], once) for shards in data_sets)
+        batches = (PackedBatches([(shards, 1)], once, bos_id=self.bos_id) for shards in data_sets)
+        return itertools.chain.from_iterable(batches)
 
     def evaluation_batches(self) -> Iterator[Any]:
         """The same at every call. A student is scored without its teacher."""
@@ -114,7 +116,8 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
         steps = steps or _count_steps(Dataset(config, mixture), lengths)
     for shards in () if held_out else evaluated:
         sample_lengths(shards, config.data)
-    return Dataset(with_steps(config, steps, is_evaluated=bool(evaluated)), mixture, evaluated, held_out)
+    config = with_steps(config, steps, is_evaluated=bool(evaluated))
+    return Dataset(config, mixture, evaluated, held_out, bos_id=tokenizer.bos_id if tokenizer else None)
 
 
 def asked_length(config: Config) -> tuple[int, int]:

@@ -17,6 +17,13 @@ Reports = dict[str, Array]
 Draw = Callable[[Array, tuple[int, ...]], Array]  # A key and a shape to initial values.
 LOSS_PREFIX, MEAN_LOSS_PREFIX = "loss/", "mean_loss/"
 ROUTES = "routes"
+DROPOUT_SITES = {  # For each dropout_type.
+    "branch": ("embeddings", "attention_output", "mlp_output"),
+    "mlp": ("embeddings", "mlp_hidden", "final"),
+    "layer": ("embeddings", "mlp_hidden", "layer_output", "final"),
+}
+# Sites that get the same random key need different numbers.
+_SITE_SEEDS = {"embeddings": 0, "final": 1, "attention_output": 0, "mlp_output": 1, "mlp_hidden": 2, "layer_output": 3}
 
 
 class Weight(nnx.Param):
@@ -52,6 +59,13 @@ class Build:
     losses: LayerLossConfig = field(default_factory=LayerLossConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     custom_remat: CustomRematConfig = field(default_factory=CustomRematConfig)
+    dropout_type: str = "branch"
+
+    def dropout(self, x: Array, ctx: "Context", site: str) -> Array:
+        """Applies dropout if `dropout_type` has it at this site. MaxText's types use one mask along the sequence."""
+        if site not in DROPOUT_SITES[self.dropout_type]:
+            return x
+        return ctx.dropout(x, self.dropout_rate, _SITE_SEEDS[site], shares_mask=self.dropout_type != "branch")
 
     @property
     def uses_pallas(self) -> bool:
@@ -128,9 +142,10 @@ class Context:
         """
         self.report((MEAN_LOSS_PREFIX if averaged else LOSS_PREFIX) + name, total)
 
-    def dropout(self, x: Array, rate: float, site: int = 0) -> Array:
-        """`site` tells apart the uses within one block."""
+    def dropout(self, x: Array, rate: float, site: int = 0, *, shares_mask: bool = False) -> Array:
+        """`site` tells apart the uses within one block. With `shares_mask`, a row's tokens all get the same mask."""
         if self.key is None or rate == 0:
             return x
-        kept = jax.random.bernoulli(jax.random.fold_in(self.key, site), 1 - rate, x.shape)
+        shape = (len(x), 1, *x.shape[2:]) if shares_mask else x.shape
+        kept = jax.random.bernoulli(jax.random.fold_in(self.key, site), 1 - rate, shape)
         return jnp.where(kept, x / (1 - rate), 0)

@@ -12,7 +12,7 @@ from jax import Array
 from maxdeck.engine.layers.attention import HF_ATTENTION
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.experts import Experts
-from maxdeck.engine.layers.mlp import HF_MLP
+from maxdeck.engine.layers.mlp import HF_MLP, Mlp
 from maxdeck.engine.layers.norm import Norm, NormShape, through
 from maxdeck.engine.layers.streams import Merge
 from maxdeck.engine.layers.table import Row, Under
@@ -40,7 +40,7 @@ class LayerShape:
 
 class Block(nnx.Module):
     def __init__(self, shape: LayerShape, build: Build) -> None:
-        self.dropout_rate, self.branch_scale, self.parallel = build.dropout_rate, shape.branch_scale, shape.parallel
+        self.build, self.branch_scale, self.parallel = build, shape.branch_scale, shape.parallel
         self.attention, self.mlp = shape.attention.make(build), shape.mlp.make(build)
         self.attention_norm = Norm(shape.norm, build) if shape.norms_before else None
         self.mlp_norm = Norm(shape.norm, build) if shape.norms_before and not shape.shares_norm else None
@@ -52,18 +52,20 @@ class Block(nnx.Module):
         inner, merge = _branch(x, self.attention_streams)  # [batch, length, embed]
         normed = ctx.show("attention input", through(self.attention_norm, inner))
         attended, cache = self.attention(normed, ctx, cache)
-        x = merge(self._finished(ctx.show("attention", attended), self.attention_out_norm, ctx, site=0))
+        x = merge(self._finished(ctx.show("attention", attended), self.attention_out_norm, ctx, "attention_output"))
         beside = normed if self.mlp_norm is None else inner
         inner, merge = _branch(x, self.mlp_streams)
         inner = beside if self.parallel else inner
-        return merge(self._finished(self.feed_forward(inner, ctx), self.mlp_out_norm, ctx, site=1)), cache
+        x = merge(self._finished(self.feed_forward(inner, ctx), self.mlp_out_norm, ctx, "mlp_output"))
+        return self.build.dropout(x, ctx, "layer_output"), cache
 
     def feed_forward(self, x: Array, ctx: Context) -> Array:
         x = ctx.show("mlp input", through(self.mlp_norm, x))
-        return ctx.show("mlp", self.mlp(x, ctx) if isinstance(self.mlp, Experts) else self.mlp(x))
+        takes_context = isinstance(self.mlp, Experts) or type(self.mlp) is Mlp  # A family's own MLP takes only `x`.
+        return ctx.show("mlp", self.mlp(x, ctx) if takes_context else self.mlp(x))
 
-    def _finished(self, y: Array, norm: Norm | None, ctx: Context, site: int) -> Array:
-        y = ctx.dropout(through(norm, y), self.dropout_rate, site)
+    def _finished(self, y: Array, norm: Norm | None, ctx: Context, site: str) -> Array:
+        y = self.build.dropout(through(norm, y), ctx, site)
         return y if self.branch_scale == 1 else y * self.branch_scale
 
     def empty_cache(self, slots: int, length: int) -> Any:

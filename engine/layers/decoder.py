@@ -106,7 +106,8 @@ class Decoder(nnx.Module):
     def __call__(self, ctx: Context, caches: Caches | None = None) -> Output:
         """With `caches`, appends each slot's tokens to what it has already seen."""
         x, caches, reports = self.layers(*self.before_layers(ctx), caches)
-        return Output(self.after_layers(x), caches, reports)
+        hidden = self.build.dropout(self.after_layers(x), _with_outer_key(ctx), "final")
+        return Output(hidden, caches, reports)
 
     def predict_further(self, depth: int, hidden: Array, ctx: Context, caches: Caches | None = None) -> Output:
         """`ctx` has the tokens that `hidden` predicts."""
@@ -130,8 +131,8 @@ class Decoder(nnx.Module):
             x = jnp.where(ctx.inserted.where[..., None], ctx.inserted.vectors[0], x)
         if self.positions is not None:
             x += self.positions(ctx.positions)
-        embed_key, layers_key = (None, None) if ctx.key is None else jax.random.split(ctx.key)
-        x = replace(ctx, key=embed_key).dropout(x, self.build.dropout_rate)
+        layers_key = None if ctx.key is None else jax.random.split(ctx.key)[1]
+        x = self.build.dropout(x, _with_outer_key(ctx), "embeddings")
         own = None if self.layer_inputs is None else self.layer_inputs(ctx.tokens, x)
         if self.shape.readout:
             x = jnp.repeat(x[:, :, None], self.shape.readout.count, 2)
@@ -164,6 +165,11 @@ def _sees_all(block: Any) -> bool:
 def hf_predicting_layer(shape: DecoderShape) -> Ignore:
     """Some files number the layer that predicts a further token after the model's own."""
     return Ignore(f"model.layers.{shape.stored_predictor}.*", "the layer that predicts a further token")
+
+
+def _with_outer_key(ctx: Context) -> Context:
+    """Returns the context for dropout outside the layers, which have the other half of its key."""
+    return ctx if ctx.key is None else replace(ctx, key=jax.random.split(ctx.key)[0])
 
 
 HF_ENDS = Under(

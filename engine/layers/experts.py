@@ -75,9 +75,8 @@ class Experts(nnx.Module):
         y = self.routed(x, self.router(x, ctx))
         if self.shared is None:
             return y
-        return y + (
-            self.shared(x) if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
-        )
+        shared = self.shared(x, ctx)
+        return y + (shared if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)) * shared)
 
     def routed(self, x: Array, routes: Routes) -> Array:
         layout, weights = self.build.layout, routes.weights[..., None]

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.table import Row, Under
@@ -76,14 +76,15 @@ class MlpShape:
 
 class Mlp(nnx.Module):
     def __init__(self, shape: MlpShape, build: Build) -> None:
-        self.shape = shape
+        self.shape, self.build = shape, build
         embed, hidden = {"embed": shape.width}, {"mlp": shape.hidden}
         self.gate = Linear(embed, hidden, build, bias=shape.bias, name="mlpwi") if shape.gated else None
         self.up = Linear(embed, hidden, build, bias=shape.bias, name="mlpwi")
         self.down = Linear(hidden, embed, build, bias=shape.bias, name="mlpwo")
 
-    def __call__(self, x: Array) -> Array:
-        return self.down(self.shape.activated(None if self.gate is None else self.gate(x), self.up(x)))
+    def __call__(self, x: Array, ctx: Context | None = None) -> Array:
+        hidden = self.shape.activated(None if self.gate is None else self.gate(x), self.up(x))
+        return self.down(hidden if ctx is None else self.build.dropout(hidden, ctx, "mlp_hidden"))
 
     def cost(self) -> Cost:
         return Cost(saved_activations=self.shape.hidden, is_wide=True)

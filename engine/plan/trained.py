@@ -90,4 +90,4 @@ def slot_bytes(config: OptimizerConfig, role: str) -> int:
     first, second = BYTES[config.mu_dtype or "float32"], BYTES[config.nu_dtype or "float32"]
     if config.opt_type in ("sgd", "adafactor"):
         return 0
-    return first if (config.opt_type, role) == ("muon", "matrix") else first + second
+    return first if config.opt_type == "muon" and role in config.muon_roles else first + second

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import psutil
 
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.shape import preset_file_of
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention, with_working_experts
 from maxdeck.engine.models.registry import Blueprint
@@ -60,6 +62,7 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
         compute.remat_policy or "none",
         compute.dropout_rate if compute.enable_dropout else 0.0,
         **compute.model_dump(include={"quantization", *BLOCK_SIZES}),
+        dropout_type=compute.dropout_type or "branch",
         losses=config.losses,
         parallel=config.parallel,
         custom_remat=config.custom_remat,
@@ -83,11 +86,33 @@ def device_memory_bytes(layout: Layout) -> float:
     return getattr(layout.device, "device_memory_bytes_limit", None) or layout.device.memory_stats()["bytes_limit"]
 
 
+def _with_maxtext_choices(config: Config) -> Config:
+    """Settles the automatic keys whose value in MaxText depends on the family or on another key."""
+    family, compute, optimizer = preset_file_of(config.model.architecture), config.compute, config.optimizer
+    of_family, choices = family.implies if family else {}, {}
+    if compute.dropout_rate and compute.enable_dropout and not compute.dropout_type and not config.is_video:
+        choices["dropout_type"] = of_family.get("dropout_type", "layer")
+        if config.model.load_parameters_path:
+            raise InputError(
+                f"dropout_rate={compute.dropout_rate} means MaxText's dropout, which zeroes a channel for a whole "
+                "sequence and can ruin a pretrained model. Add dropout_type=branch for ordinary dropout, or "
+                f"dropout_type={choices['dropout_type']} for MaxText's."
+            )
+    if optimizer.opt_type == "muon":
+        choices["muon_include_routers"] = optimizer.muon_include_routers is not False
+        choices["muon_newton_schulz"] = optimizer.muon_newton_schulz or of_family.get("muon_newton_schulz", "standard")
+    has_narrow_weights = compute.weight_dtype == "bfloat16" and not config.lora.enable_lora
+    if has_narrow_weights and optimizer.opt_type in ("adamw", "muon"):
+        choices["mu_dtype"] = optimizer.mu_dtype or "bfloat16"
+    return config.updated(**choices)
+
+
 def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
     compute, segments = config.compute, config.data.max_segments_per_seq or -1
     segments = config.rl.in_a_row if config.rl.use_rl else segments
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
     config = config.updated(dtype=dtype, weight_dtype=stored_dtype(config, dtype))
+    config = _with_maxtext_choices(config)
     require_even(layout.plan, layout.plan.in_use["residual"], config.data.max_target_length or 0, "tokens of a row")
     replica = layout.without("diloco") if uses_diloco(config, layout.plan) else layout
     build = with_tried_kernels(make_build(config, replica, segments if segments > 0 else None), blueprint)

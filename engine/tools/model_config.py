@@ -17,7 +17,8 @@ DECODER_KEYS = (
 MEDIA_KEYS = ("image_placeholder", "video_placeholder", "audio_placeholder", "max_image_tokens", "max_video_tokens")
 TEMPLATE_KEYS = ("chat_template", "chat_template_path")
 _TRAINING_KEYS = {
-    *("remat_policy", "dropout_rate", "enable_dropout", "mesh", "compile_topology", "compile_topology_num_slices"),
+    *("remat_policy", "mesh", "compile_topology", "compile_topology_num_slices"),
+    *("dropout_rate", "dropout_type", "enable_dropout"),
     *("shard_optimizer_over_data", "optimizer_memory_host_offload", "gather_weights_ahead", "sharding_tolerance"),
 }
 

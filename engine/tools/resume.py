@@ -6,6 +6,7 @@ from typing import Any
 from maxdeck.engine.config.data import MEDIA_KEYS
 from maxdeck.engine.config.schema import SECTION_OF, Config, HostsConfig
 from maxdeck.engine.config.show import changes_since
+from maxdeck.engine.config.upgrades import UPGRADED_KEYS, implicit_settings
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.notices import notice
 from maxdeck.engine.tools.bench.tuned import TUNED_KEYS
@@ -42,6 +43,7 @@ DATA_ORDER_KEYS = (
 )
 OPTIMIZER_STATE_KEYS = (
     "opt_type",
+    "muon_include_routers",
     "trainable_parameters_mask",
     "freeze_vision_encoder_params",
     "freeze_audio_encoder_params",
@@ -51,7 +53,7 @@ OPTIMIZER_STATE_KEYS = (
     "lora_module_path",
     "learn_to_init_mode",
 )
-_KEPT_ANYWHERE: tuple[str, ...] = ("dtype", "weight_dtype", *DATA_ORDER_KEYS)
+_KEPT_ANYWHERE: tuple[str, ...] = ("dtype", "weight_dtype", *DATA_ORDER_KEYS, *UPGRADED_KEYS)
 _KEPT_IN_A_RAMP = ("global_batch_size_start", "global_batch_size_increment")
 _KEPT_ON_THE_SAME_HARDWARE = ("attention", *TUNED_KEYS)
 TRIVIAL_KEYS = {"run_name", "base_output_directory", "per_device_batch_size", "jax_cache_dir", "grain_worker_count"}
@@ -61,18 +63,20 @@ _PATHS_KNOWN_BY_CONTENT = ("tokenizer_path", "chat_template_path")
 _RESULT_SECTIONS = ("optimizer", "losses", "lora", "dpo", "distill", "rl", "video", "diloco", "recovery")
 _RESULT_KEYS = (
     *("mixture_weights", "ignored_columns", "drop_reasoning", "data_encoding"),
-    *("init_weights_seed", "dtype", "quantization", "dropout_rate"),
+    *("init_weights_seed", "dtype", "quantization", "dropout_rate", "dropout_type", "bos_at_cuts"),
 )
 _NOT_OF_RESULT = ("num_batches", "rollout_", "hang_", "offline_data_dir", "teacher_overrides")
 
 
 def _stored_config(record: Mapping[str, Any]) -> dict[str, Any]:
     """A run that does not have the key read all of its data in place."""
-    return {"stream_above_gb": -1.0} | record["config"]
+    return {"stream_above_gb": -1.0} | record["config"] | implicit_settings(record["config"])
 
 
 def with_stored_streaming(config: Config, record: Mapping[str, Any]) -> Config:
     """For a new run that goes on from another's place in the data."""
+    stored, current = _stored_config(record), config.flat()
+    config = config.updated(**{name: stored.get(name) for name in UPGRADED_KEYS if current[name] is None})
     is_automatic = config.data.stream_above_gb is None and "data_position" in record
     return config.updated(stream_above_gb=_stored_config(record)["stream_above_gb"]) if is_automatic else config
 

@@ -10,17 +10,18 @@ from maxdeck.engine.layers.state import Arrays, ArraySpec
 from maxdeck.engine.parallel.layout import as_parts
 from maxdeck.engine.parallel.matrices import on_whole_matrices
 from maxdeck.engine.train.optimizer import AdamW, Slot, Slots
-from maxdeck.kernels.newton_schulz import orthogonalize
+from maxdeck.kernels.newton_schulz import SCHEDULES, orthogonalize
 
 
 class Muon(AdamW):
     nesterov = True
 
     def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
-        return {"momentum": Slot(self.config.mu_dtype)} if spec.role == "matrix" else super().slots_of(spec)
+        is_orthogonalized = spec.role in self.config.muon_roles
+        return {"momentum": Slot(self.config.mu_dtype)} if is_orthogonalized else super().slots_of(spec)
 
     def decay_of(self, spec: ArraySpec) -> float:
-        return self.config.muon_weight_decay if spec.role == "matrix" else super().decay_of(spec)
+        return self.config.muon_weight_decay if spec.role in self.config.muon_roles else super().decay_of(spec)
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
         beta, before = self.config.muon_beta, slots.get("momentum", {})
@@ -51,7 +52,8 @@ class Muon(AdamW):
         return found
 
     def _whole(self, rows: int, x: Array) -> Array:
-        return orthogonalize(x.reshape(len(x), rows, -1), self.config.adam_eps or 1e-30).reshape(x.shape)
+        schedule = SCHEDULES[self.config.muon_newton_schulz or "standard"]
+        return orthogonalize(x.reshape(len(x), rows, -1), self.config.adam_eps or 1e-30, schedule).reshape(x.shape)
 
     def _scale(self, inputs: int, outputs: int) -> float:
         size = self.config.muon_consistent_rms

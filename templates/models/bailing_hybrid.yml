@@ -1,6 +1,6 @@
 decoder_block: ling3
 transformers_class: BailingHybridForCausalLM
-implies: {attention_type: mla, routed_score_func: sigmoid, routed_bias: true}
+implies: {attention_type: mla, routed_score_func: sigmoid, routed_bias: true, dropout_type: mlp}
 default: {
   model_type: bailing_hybrid, hidden_size: 2560, intermediate_size: 6144, num_hidden_layers: 42,
   num_attention_heads: 32, num_key_value_heads: 32, head_dim: 128, vocab_size: 157184, max_position_embeddings: 262144,

@@ -1,6 +1,9 @@
 decoder_block: deepseek4
 transformers_class: DeepseekV4ForCausalLM
-implies: {attention_type: compressed, routed_score_func: sqrtsoftplus, routed_bias: true, use_indexer: true}
+implies: {
+  attention_type: compressed, routed_score_func: sqrtsoftplus, routed_bias: true, use_indexer: true,
+  muon_newton_schulz: hybrid,
+}
 in_maxtext: {rope_scaling: null}
 options: [enable_mhc_lite]
 default: {

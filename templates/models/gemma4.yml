@@ -3,7 +3,7 @@ other_blocks: [gemma4_small]
 transformers_class: Gemma4ForCausalLM
 implies: {
   mlp_activations: [gelu, linear], use_post_attn_norm: true, use_post_ffw_norm: true, v_norm_with_scale: false,
-  normalize_embedding_logits: true,
+  normalize_embedding_logits: true, dropout_type: mlp,
 }
 spellings: {num_experts_per_tok: [top_k_experts]}
 default: {

@@ -1,7 +1,7 @@
 decoder_block: gpt3
 transformers_class: GPT2LMHeadModel
 sizes_suffice: true
-implies: {mlp_activations: [gelu], attention_bias: true, mlp_bias: true}
+implies: {mlp_activations: [gelu], attention_bias: true, mlp_bias: true, fused_qkv: true}
 default:
   model_type: gpt2
   n_embd: 2048

@@ -1,6 +1,9 @@
 decoder_block: hy4
 transformers_class: HYV4ForCausalLM
-implies: {attention_type: mla, attention_sink: true, routed_score_func: sigmoid, routed_bias: true, use_indexer: true}
+implies: {
+  attention_type: mla, attention_sink: true, routed_score_func: sigmoid, routed_bias: true, use_indexer: true,
+  dropout_type: mlp,
+}
 default: {
   model_type: hy_v4, hidden_size: 6144, intermediate_size: 18432, num_hidden_layers: 78, num_attention_heads: 64,
   vocab_size: 120832, max_position_embeddings: 1048576, rms_norm_eps: 1.0e-5, q_lora_rank: 2048, kv_lora_rank: 512,

@@ -2,7 +2,7 @@
 decoder_block: llama2
 transformers_class: LlamaForCausalLM
 sizes_suffice: true
-implies: {}  # MaxText keys whose value this family has by construction.
+implies: {}  # MaxText keys whose value this family has by construction, and its choices for automatic keys.
 default:
   model_type: llama
   hidden_size: 2048

@@ -2,7 +2,7 @@ decoder_block: qwen2
 transformers_class: Qwen2ForCausalLM
 sizes_suffice: true
 text_half_types: [qwen2_vl_text, qwen2_5_vl_text]  # On text alone, their three rotary sections are the plain ones.
-implies: {attention_bias: true}
+implies: {attention_bias: true, dropout_type: mlp}
 default: {
   model_type: qwen2, hidden_size: 3584, intermediate_size: 18944, num_hidden_layers: 28, num_attention_heads: 28,
   num_key_value_heads: 4, head_dim: 128, vocab_size: 152064, max_position_embeddings: 32768, rms_norm_eps: 1.0e-6,

@@ -2,7 +2,7 @@ decoder_block: qwen3
 transformers_class: Qwen3ForCausalLM
 sizes_suffice: true
 text_half_types: [qwen3_vl_text]  # On text alone, its three rotary sections are the plain ones.
-implies: {use_qk_norm: true}
+implies: {use_qk_norm: true, dropout_type: mlp}
 default:
   model_type: qwen3
   hidden_size: 2048

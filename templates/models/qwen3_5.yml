@@ -1,6 +1,7 @@
 decoder_block: qwen3_5_dense
 other_blocks: [qwen3_5]
 transformers_class: Qwen3_5ForCausalLM
+implies: {dropout_type: mlp}
 default: {
   model_type: qwen3_5_text, hidden_size: 5120, intermediate_size: 17408, num_hidden_layers: 64, num_attention_heads: 24,
   num_key_value_heads: 4, head_dim: 256, vocab_size: 248320, max_position_embeddings: 262144, rms_norm_eps: 1.0e-6,

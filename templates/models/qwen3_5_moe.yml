@@ -1,6 +1,6 @@
 decoder_block: qwen3_5
 transformers_class: Qwen3_5MoeForCausalLM
-implies: {shared_experts: 1, norm_topk_prob: true}
+implies: {shared_experts: 1, norm_topk_prob: true, dropout_type: mlp}
 default: {
   model_type: qwen3_5_moe_text, hidden_size: 2048, num_hidden_layers: 40, num_attention_heads: 16,
   num_key_value_heads: 2, head_dim: 256, vocab_size: 248320, max_position_embeddings: 262144, rms_norm_eps: 1.0e-6,

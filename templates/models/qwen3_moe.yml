@@ -3,7 +3,7 @@ transformers_class: Qwen3MoeForCausalLM
 sizes_suffice: true
 text_half_types: [qwen3_vl_moe_text, qwen3_omni_moe_text]
 text_half_keys: {qwen3_vl_moe_text: {norm_topk_prob: true, tie_word_embeddings: false}}  # The outer config ties.
-implies: {use_qk_norm: true}
+implies: {use_qk_norm: true, dropout_type: mlp}
 default: {
   model_type: qwen3_moe, hidden_size: 2048, intermediate_size: 6144, num_hidden_layers: 48, num_attention_heads: 32,
   num_key_value_heads: 4, head_dim: 128, vocab_size: 151936, max_position_embeddings: 262144, rms_norm_eps: 1.0e-6,

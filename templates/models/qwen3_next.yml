@@ -1,7 +1,7 @@
 decoder_block: qwen3_next
 transformers_class: Qwen3NextForCausalLM
 options: [hc_mult, hc_sinkhorn_iters, enable_mhc_lite]
-implies: {shared_experts: 1}
+implies: {shared_experts: 1, dropout_type: mlp}
 default: {
   model_type: qwen3_next, hidden_size: 2048, intermediate_size: 5120, num_hidden_layers: 48, num_attention_heads: 16,
   num_key_value_heads: 2, head_dim: 256, vocab_size: 151936, max_position_embeddings: 262144, rms_norm_eps: 1.0e-6,

@@ -1,6 +1,6 @@
 decoder_block: qwen4_exp
 transformers_class: Qwen4ExpForCausalLM
-implies: {shared_experts: 1}
+implies: {shared_experts: 1, dropout_type: mlp}
 default: {
   model_type: qwen4_exp_text, hidden_size: 2560, num_hidden_layers: 48, num_attention_heads: 24, num_key_value_heads: 2,
   head_dim: 256, vocab_size: 248320, max_position_embeddings: 262144, rms_norm_eps: 1.0e-6, rope_theta: 10000000.0,

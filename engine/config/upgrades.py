@@ -1,0 +1,25 @@
+"""Keeps the meaning of a stored config that was written before some keys existed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from maxdeck.engine.config.values import parse_value
+
+UPGRADED_KEYS = ("dropout_type", "muon_include_routers", "muon_newton_schulz", "mu_dtype", "bos_at_cuts")
+
+
+def implicit_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values that such a run had. A stored config lists every key of its time, which identifies it."""
+    if "dropout_type" in stored or not {"architecture", "weight_decay_roles", "enable_dropout"} <= stored.keys():
+        return {}
+    found: dict[str, Any] = {}
+    if parse_value(stored.get("dropout_rate")):
+        found["dropout_type"] = "branch"
+    if stored.get("opt_type") == "muon":
+        found |= {"muon_include_routers": False, "muon_newton_schulz": "standard"}
+    is_automatic = stored.get("mu_dtype") in (None, "auto") and stored.get("opt_type") in ("adamw", "muon")
+    if is_automatic and stored.get("weight_dtype") == "bfloat16" and not parse_value(stored.get("enable_lora")):
+        found["mu_dtype"] = "float32"
+    if stored.get("grain_packing_type") == "concat_then_split":
+        found["bos_at_cuts"] = False
+    return found
