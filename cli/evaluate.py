@@ -51,7 +51,7 @@ def evaluate(
     elif include_path or num_fewshot is not None or chat or unsafe:
         notice("Without --tasks, only --limit has an effect on the scores.")
     asked = asdict(plan) | {"keys": {name: value for name, value in keys.items() if name != "hf_access_token"}}
-    evaluation, others = None, (*DECODER_KEYS, "max_target_length", "train_data_columns")
+    evaluation, others = None, (*DECODER_KEYS, "max_target_length", "train_data_columns", "data_encoding")
     for checkpoint in _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]:
         name = str(checkpoint or model)
         try:

@@ -148,7 +148,12 @@ def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str
     for where, row in contents(JsonLinesFile(span, None, Spool())):
         if (field := next((name for name in ("input_ids", "text", "prompt") if name in row), None)) is None:
             raise InputError(f"{where} has neither text nor input_ids, only: {some(row)}.")
-        rows.append((where, row[field]))
+        content, mask = row[field], row.get("attention_mask")
+        if isinstance(content, list) and isinstance(mask, list):
+            if len(mask) != len(content):
+                raise InputError(f"{where} has {len(content)} ids and an attention_mask of {len(mask)}. Fix the row.")
+            content = [token for token, is_real in zip(content, mask, strict=True) if is_real]
+        rows.append((where, content))
     if not rows:
         raise InputError(f"{input_file} has no rows.")
     return rows

@@ -211,6 +211,8 @@ no_effect_defaults: {
   math_verify_timeout: 120, eval_mode: "pass", num_moe_token_chunks: 1, batch_split_factor: 1,
   expert_replica_max_send: 4, moe_ring_pipeline_mode: "none", moe_ep_all_gather_sparse_core_id: 1,
   prefetch_fsdp_two_stage_dcn: true, ulysses_pin_row_major_layout: "auto",
+  max_concurrency: 256, profiler_max_num_hosts: 1, profiler_start_invocation: 2, profiler_num_invocations: 1,
+  profiler_timeout_secs: 60.0,
   mesh_axes: ["diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses",
     "context_autoregressive", "tensor", "tensor_sequence", "expert", "autoregressive"],
   data_sharding: [["data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses",

@@ -114,6 +114,16 @@ def test_scores_of_a_real_model_are_those_of_the_harness(in_chat):
     assert 0 < ours["written"]["exact_match,trimmed"] < 1 and ours["choice"]["acc"] > 0.25
 
 
+def test_padding_and_masked_labels_are_not_scored():
+    model, ids = save_chat_model("model")[0], [5, 6, 7, 8, 9]
+    row = {"input_ids": [0, 0, *ids], "attention_mask": [0, 0] + [1] * 5, "labels": [-100] * 5 + ids[3:]}
+    expected = their_logprobs(model, ids)
+    result = maxdeck("eval", "model", "--perplexity", write_jsonl("rows.jsonl", [row]), "--json").rows()[0]["results"]
+    assert (result["rows.jsonl"]["tokens"], result["rows.jsonl"]["loss"]) == (2, pytest.approx(-expected[2:].mean()))
+    scored = maxdeck("score", "model", "--input", "rows.jsonl", "--json").rows()[0]["token_logprobs"]
+    assert scored == pytest.approx(expected, abs=1e-4)
+
+
 def test_perplexity_is_that_of_transformers():
     (model, tokenizer), texts = save_chat_model("model"), [*sentences(5), "東京 🙂 " * 9]
     write_jsonl("rows.jsonl", [{"text": ""}, *({"text": text} for text in texts)])

@@ -91,8 +91,9 @@ def test_an_adapter_resumes_and_goes_to_peft_and_back(changes, keys):
     theirs.save_pretrained("saved-by-peft")
     for name in ("a", "adapter", "saved-by-peft"):
         assert np.abs(np.subtract(logprobs(name, ids=IDS), their_logprobs(theirs, IDS))).max() < 1e-4, name
-    maxdeck("sft", *keys, "steps=1", "run_name=on", "lora_restore_path=a")
-    assert metrics("on") == pytest.approx([loss_of(theirs).item()], abs=1e-4)
+    for name in ("a", "saved-by-peft")[: 1 + ("vocab_size" in changes)]:  # PEFT saves a resized table whole.
+        maxdeck("sft", *keys, "steps=1", f"run_name=on-{name}", f"lora_restore_path={name}")
+        assert metrics(f"on-{name}") == pytest.approx([loss_of(theirs).item()], abs=1e-4)
     assert "Set new_tokens to just those" in refused("sft", *keys, "lora_restore_path=a", f"{JOB[-1]},x")
     assert "cannot resume" in refused("sft", "runs/parts", "new_tokens=<|end|>")
 

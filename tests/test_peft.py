@@ -191,3 +191,18 @@ def test_a_run_on_top_of_an_adapter_is_exported_together_with_it():
     shutil.rmtree("first")
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained("adapter", **EXACT)
     np.testing.assert_allclose(their_logprobs(theirs), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("base", ["media-qwen3_5", "media-gemma3", "media-llama4"])
+def test_token_rows_and_whole_modules_of_a_multimodal_base(base):
+    save_base(base)
+    write_jsonl("ids.jsonl", [{"text": [*IDS[:12], 257, *IDS[12:22]]}] * 8)
+    keys = ["new_tokens=</s>", "trainable_parameters_mask=final_norm", "lora_module_path=layers.0"]
+    maxdeck("train", "load_parameters_path=model", *JOB, *keys, "steps=2", "run_name=tuned")
+    maxdeck("convert", "tuned", "adapter", "--to", "peft")
+    expected = merged_logprobs("tuned")
+    for kind in model_classes():
+        theirs = peft.PeftModel.from_pretrained(kind.from_pretrained("model", **EXACT), "adapter")
+        np.testing.assert_allclose(their_logprobs(theirs), expected, atol=5e-4)
+    np.testing.assert_allclose(merged_logprobs("adapter"), expected, atol=5e-4)

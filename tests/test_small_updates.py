@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from references import save_reference, their_logprobs, torch, transformers
+from references import save_chat_model, save_reference, their_logprobs, torch, transformers
 
 from maxdeck.engine.layers.adapter import BASE_A, BASE_B
 from maxdeck.engine.layers.linear import Linear, transpose_kernels
@@ -82,3 +82,19 @@ def test_an_unmerged_adapter_gives_pefts_numbers_in_use_and_under_a_new_one():
     job += ["enable_lora=true", "lora_module_path=attention.q", "run_name=next"]
     maxdeck("train", "load_parameters_path=adapter", *job, *keys)
     assert metrics("next") == pytest.approx([-expected.mean()], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_teacher_and_rls_actor_keep_an_adapter_unmerged():
+    save_chat_model("model")[0].bfloat16().save_pretrained("model")
+    base = transformers.AutoModelForCausalLM.from_pretrained("model", dtype="float32")
+    settings = peft.LoraConfig(r=2, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(base, settings).save_pretrained("adapter")
+    write_jsonl("rows.jsonl", [{"prompt": "Hi", "text": "Hello there", "answer": 1}] * 8)
+    job = ["load_parameters_path=adapter", "dataset_path=rows.jsonl", "max_target_length=32", "steps=1"]
+    job += ["enable_lora=true", "weight_quantization=int8", "dtype=float32", "eval_interval=-1"]
+    teacher = ["teacher_overrides.load_parameters_path=adapter", "teacher_overrides.weight_quantization=int8"]
+    maxdeck("distill", *job, *teacher, "distill_alpha=1", "global_batch_size=1", "run_name=student")
+    assert metrics("student") == pytest.approx([0], abs=1e-6)
+    maxdeck("rl", *job, "batch_size=1", "max_prefill_predict_length=24", "run_name=policy")
+    assert metrics("policy", "sampler_gap") == pytest.approx([0], abs=1e-4)

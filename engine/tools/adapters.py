@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from maxdeck.engine.checkpoints.native import CheckedReader
+from maxdeck.engine.checkpoints.opening import open_weights
 from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import InMemory, Reader
 from maxdeck.engine.checkpoints.restore import read_arrays
@@ -87,7 +88,7 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
         found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B, CHANGES))}
     elif isinstance(stored, HuggingFaceModel) and stored.adapter_settings():
-        found = _from_peft(replace(stored, base_name=config.model.load_parameters_path), blueprint, specs)
+        found = _from_peft(config, replace(stored, base_name=config.model.load_parameters_path), blueprint, specs)
     else:
         raise InputError(
             f"lora_restore_path={stored.name} is no LoRA run or PEFT adapter. For weights, use load_parameters_path."
@@ -105,13 +106,21 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
     return read_arrays(InMemory(rescaled), specs)
 
 
-def _from_peft(stored: HuggingFaceModel, blueprint: Blueprint, specs: Specs) -> dict[str, np.ndarray]:
+def _from_peft(config: Config, stored: HuggingFaceModel, blueprint: Blueprint, specs: Specs) -> dict[str, np.ndarray]:
     plain = {name: spec for name, spec in without_adapters(specs).items() if spec.role != BASE_ADAPTER}
     adapter = PeftAdapter(stored, blueprint, by_canonical_name(plain))
-    if others := [*adapter.replaced.list(), *adapter.token_rows]:
+    if others := adapter.replaced.list():
         raise InputError(f"{stored.name} also replaces {some(others)}. Start from it with load_parameters_path.")
     kernels = {name for name, spec in by_canonical_name(plain).items() if spec.role == "matrix"}
     modules = (name.removesuffix(A) for name in adapter.factors if name.endswith(A))
     if others := [module for module in modules if f"{module}.kernel" not in kernels]:
         raise InputError(f"{stored.name} adapts {some(others)}, which are no projections. Use load_parameters_path.")
-    return adapter.factors
+    if not adapter.token_rows:
+        return adapter.factors
+    base = open_weights(stored_model(config, config.model.load_parameters_path), blueprint, plain, grows=True)
+    adapted = adapter.applied_to(base, None)
+    rows = [(slice(n, n + 1),) for n in sorted({n for _, ids in adapter.token_rows.values() for n in ids})]
+    return adapter.factors | {
+        table + CHANGES: np.concatenate([adapted.read(table, row) - base.read(table, row) for row in rows])
+        for table in adapter.token_rows
+    }

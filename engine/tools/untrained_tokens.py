@@ -19,8 +19,10 @@ from maxdeck.engine.layers.head import TOKEN_TABLES
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import Blueprint
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import MaxdeckModel
+from maxdeck.engine.storage.peft import trainable_tokens
 
 # A row is untrained if it is this near to zero or to another special token's, as a share of an ordinary row's norm.
 # In SmolLM2-135M the end of turn is at 0.015 from an unused token's row, and after instruction tuning at 0.14.
@@ -39,6 +41,8 @@ def untrained_token_ids(
         saved = stored_model(config, config.lora.lora_restore_path, "lora_restore_path")
     if isinstance(saved, MaxdeckModel):
         return tuple(saved.record().get("adapter", {}).get("token_ids", ()))
+    if isinstance(saved, HuggingFaceModel) and (ids := trainable_tokens(saved.adapter_settings() or {})):
+        return tuple(sorted(set(ids)))
     if not (config.model.load_parameters_path and dataset.train and isinstance(tokenizer, HuggingFaceTokenizer)):
         return ()
     special = sorted(tokenizer.inner.convert_tokens_to_ids(tokenizer.special_tokens()))

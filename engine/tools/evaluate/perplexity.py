@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.documents import is_blank
 from maxdeck.engine.data.formats import open_documents, open_span
 from maxdeck.engine.data.paths import find_files
+from maxdeck.engine.data.pretokenized import TOKEN_FIELD, masks_in, with_masks
 from maxdeck.engine.data.spool import Spool
 from maxdeck.engine.data.tokenizers import Tokenizer
 from maxdeck.engine.errors import InputError
@@ -26,19 +27,26 @@ _SLOTS = 4  # Prompts are read a few at a time, so more would only take memory.
 
 
 def read_texts(pattern: str, config: Config, tokenizer: Tokenizer | None, limit: int | None) -> list[np.ndarray]:
+    """Returns each text as [tokens, 2]: its ids, and whether each is scored."""
+
+    def document(content: Any, begins_text: bool) -> np.ndarray:
+        if isinstance(content, dict) and TOKEN_FIELD in content:
+            return with_masks(token_ids(content[TOKEN_FIELD], None, vocabulary), masks_in(content))
+        ids = [] if is_blank(content) else token_ids(content, tokenizer, vocabulary, as_prompt=begins_text)
+        return with_masks(ids, {})
+
     def documents() -> Iterator[np.ndarray]:
         for path in find_files(pattern, "--perplexity"):
-            file = open_documents(open_span(path, spool), config.data.train_data_columns[0], spool, _TEXT_PIECE_BYTES)
+            span = open_span(path, spool, config.data.data_encoding)
+            file = open_documents(span, config.data.train_data_columns[0], spool, _TEXT_PIECE_BYTES)
             for row in range(len(file)):
                 try:
-                    content, begins_text, _ = file[row]
-                    ids = [] if is_blank(content) else token_ids(content, tokenizer, vocabulary, as_prompt=begins_text)
+                    yield document(*file[row][:2])
                 except ValueError as error:
                     raise InputError(f"{file.where(row)}: {error}.") from error
-                yield np.array(ids, np.int32)
 
     spool, vocabulary = Spool(), config.model.vocab_size or 2**31
-    if not (texts := list(islice((ids for ids in documents() if len(ids) > 1), limit))):
+    if not (texts := list(islice((text for text in documents() if text[1:, 1].any()), limit))):
         raise InputError(f"{pattern} has nothing to score. A text needs two tokens or more.")
     return texts
 
@@ -52,8 +60,10 @@ def window_length(config: Config) -> int:
 
 def perplexity(subject: Subject, texts: Sequence[np.ndarray], window: int) -> dict[str, Any]:
     """Windows share one token, so that every token but a text's first is scored once."""
-    pieces = (ids[start : start + window + 1] for ids in texts for start in range(0, len(ids) - 1, window))
-    requests = [Request(piece.tolist(), 0, scored_from=1) for piece in pieces]
-    replies, tokens = subject.replies("perplexity", requests, _SLOTS), sum(len(ids) - 1 for ids in texts)
-    loss = -math.fsum(scored.logprob for reply in replies for scored in reply.prompt_tokens) / tokens
+    pieces = [text[start : start + window + 1] for text in texts for start in range(0, len(text) - 1, window)]
+    requests = [Request(piece[:, 0].tolist(), 0, scored_from=1) for piece in pieces]
+    replies = zip(subject.replies("perplexity", requests, _SLOTS), pieces, strict=True)
+    counted = (token for reply, piece in replies for token in compress(reply.prompt_tokens, piece[1:, 1]))
+    tokens = sum(int(text[1:, 1].sum()) for text in texts)
+    loss = -math.fsum(token.logprob for token in counted) / tokens
     return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": tokens, "window": window}
