@@ -38,7 +38,7 @@ def test_every_target_is_seen_once_an_epoch(path, codec):
         ["data_streams=4"],
         ["max_segments_per_seq=2"],
         ["grain_packing_type=best_fit"],
-        ["grain_packing_type=concat_then_split"],
+        ["grain_packing_type=concat_then_split", "bos_at_cuts=false"],
     ],
 )
 def test_packing_keeps_documents_whole_and_apart(keys):

@@ -109,8 +109,8 @@ def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arra
 def _from_peft(config: Config, stored: HuggingFaceModel, blueprint: Blueprint, specs: Specs) -> dict[str, np.ndarray]:
     plain = {name: spec for name, spec in without_adapters(specs).items() if spec.role != BASE_ADAPTER}
     adapter = PeftAdapter(stored, blueprint, by_canonical_name(plain))
-    if others := adapter.replaced.list():
-        raise InputError(f"{stored.name} also replaces {some(others)}. Start from it with load_parameters_path.")
+    if replaced := adapter.replaced.list():
+        raise InputError(f"{stored.name} also replaces {some(replaced)}. Start from it with load_parameters_path.")
     kernels = {name for name, spec in by_canonical_name(plain).items() if spec.role == "matrix"}
     modules = (name.removesuffix(A) for name in adapter.factors if name.endswith(A))
     if others := [module for module in modules if f"{module}.kernel" not in kernels]:
