@@ -116,7 +116,8 @@ def test_each_example_once_an_epoch_as_hosts_come_and_go(kind, limit):
 
 @pytest.mark.short
 @pytest.mark.parametrize(
-    "keys", [RAMP, ["grain_packing_type=concat_then_split"], ["mixture_weights={9: [0, 1], 15: [1, 1]}"]]
+    "keys",
+    [RAMP, ["grain_packing_type=concat_then_split", "bos_at_cuts=false"], ["mixture_weights={9: [0, 1], 15: [1, 1]}"]],
 )
 @pytest.mark.usefixtures("a_shard_a_file")
 def test_every_position_of_a_streamed_mixture_restores(keys):
