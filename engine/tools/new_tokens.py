@@ -7,7 +7,7 @@ from maxdeck.engine.config.shape import with_shape_keys
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.head import TOKEN_TABLES
+from maxdeck.engine.layers.head import TOKEN_TABLES, Embedding
 from maxdeck.engine.models.registry import Blueprint, read_blueprint
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.trained import is_trained
@@ -38,8 +38,9 @@ def _token_ids(config: Config, tokenizer: Tokenizer | None) -> tuple[int, ...]:
 
 def adapted_token_ids(model: Decoder) -> tuple[int, ...]:
     """Those whose rows the model's adapter changes."""
-    tables = (getattr(model, name.removesuffix(".table")) for name in TOKEN_TABLES)
-    return next((table.adapted for table in tables if table and table.table_changes is not None), ())
+    modules = (getattr(model, name.removesuffix(".table"), None) for name in TOKEN_TABLES)
+    tables = (module for module in modules if isinstance(module, Embedding))  # A video model has none.
+    return next((table.adapted for table in tables if table.table_changes is not None), ())
 
 
 def rows_to_adapt(config: Config, tokenizer: Tokenizer | None, untrained: Sequence[int]) -> dict[str, tuple[int, ...]]:
