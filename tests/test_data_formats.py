@@ -35,6 +35,12 @@ def test_each_format_gives_its_texts_and_its_ids(kind):
         assert [row for _, row in contents(open_rows(Path(f"texts.{kind}"), Spool()))] == ROWS
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "parquet", "arrow"])
+def test_a_job_on_text_lists_its_unused_fields(kind):
+    WRITERS[kind](f"a.{kind}", ROWS)
+    assert "text → document. Unused: id." in maxdeck("data", "preview", *TINY, f"dataset_path=a.{kind}").err
+
+
 @pytest.mark.parametrize("write", [write_tfrecord, write_array_record])
 @pytest.mark.parametrize("encode", [lambda row: json.dumps(row).encode(), lambda row: row["text"].encode()])
 def test_records_may_be_json_or_text(write, encode):

@@ -6,20 +6,21 @@ import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.documents import BadRowError, DocumentFile, content_of, is_blank
-from maxdeck.engine.data.fields import normalized
-from maxdeck.engine.data.formats import open_documents, open_rows, open_span
+from maxdeck.engine.data.documents import BadRowError, DocumentFile, content_of, is_blank, pick_field
+from maxdeck.engine.data.fields import UNUSED, FieldReport, normalized
+from maxdeck.engine.data.formats import first_fields, open_documents, open_rows, open_span
 from maxdeck.engine.data.packing import Row
 from maxdeck.engine.data.paths import format_of
-from maxdeck.engine.data.pretokenized import TOKEN_FIELD, masks_in, with_masks
+from maxdeck.engine.data.pretokenized import MASK_FIELDS, TOKEN_FIELD, masks_in, with_masks
 from maxdeck.engine.data.row_template import RowTemplate
-from maxdeck.engine.data.spool import Spool
+from maxdeck.engine.data.spool import Span, Spool
 from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer, require_unicode
 
 T = TypeVar("T")
@@ -121,11 +122,13 @@ class Texts(Corpus):
         spool = Spool()
         self._template = RowTemplate(config.row_template, field) if config.row_template else None
         self._field = field
+        self._first_span: Span | None = None
         if self._template:
             known = {*map(normalized, self._template.reads)}
             super().__init__([open_rows(path, spool, encoding=config.data_encoding, known=known) for path in paths])
             return
         spans = [open_span(path, spool, config.data_encoding) for path in paths]
+        self._first_span = spans[0] if spans else None
         text_bytes = sum(span.size for span in spans if format_of(span.path) in ("text", "jsonl"))
         row_bytes = config.max_target_length * (1 if isinstance(tokenizer, ByteTokenizer) else 4)  # Roughly.
         piece_bytes = max(256, min(4 * row_bytes, text_bytes // min_pieces))
@@ -147,6 +150,17 @@ class Texts(Corpus):
             eos = self._tokenizer.eos_id if ends_text and self._config.add_eos else None
             ids = [bos] * (bos is not None) + ids + [eos] * (eos is not None)
         return np.array(ids, np.int32)
+
+    def report(self, name: str) -> None:
+        """Says which fields of the first row are used, if it has several."""
+        if not self._first_span or len(names := first_fields(self._first_span, self._field)) < 2:
+            return
+        with suppress(ValueError):  # Reading the row will say what is wrong with it.
+            content, report = self._files[0][0].content if len(self._files[0]) else "", FieldReport()
+            used = content if isinstance(content, dict) else [pick_field(self._field, names)]
+            for field in names:
+                report.add(field, UNUSED if field not in used else "mask" if field in MASK_FIELDS else "document")
+            report.tell(name)
 
     def _masked(self, row: Mapping[str, Any]) -> np.ndarray:
         ignored = {*map(normalized, self._config.ignored_columns)}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from maxdeck.engine.data.fields import normalized
+from maxdeck.engine.data.layouts import CONVERSATION, PROMPT
 from maxdeck.engine.data.pretokenized import TOKEN_FIELD, masks_in
 from maxdeck.engine.data.spool import BLOCK_BYTES, Span, Spool
 from maxdeck.engine.errors import InputError, some
@@ -49,7 +50,9 @@ def pick_field(wanted: str, present: Sequence[str]) -> str:
     ):
         if name in present:
             return name
-    raise ValueError(f"there is no field {wanted!r}, only: {some(present)}. Name the right one in train_data_columns")
+    is_chat = any(normalized(name) in (*CONVERSATION, *PROMPT) for name in present)
+    fix = "For conversations, set use_sft=true. Or name" if is_chat else "Name"
+    raise ValueError(f"there is no field {wanted!r}, only: {some(present)}. {fix} the right one in train_data_columns")
 
 
 def content_of(row: Any, field: str | None) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from maxdeck.engine.data.pretokenized import MASK_FIELDS, TOKEN_FIELD
 from maxdeck.engine.data.records import ArrayRecordFile, TfRecordFile
 from maxdeck.engine.data.spool import Span, Spool
 from maxdeck.engine.data.spreadsheets import csv_rows, excel_rows
-from maxdeck.engine.data.tables import table_batches, whole_rows
+from maxdeck.engine.data.tables import column_names, table_batches, whole_rows
 from maxdeck.engine.data.text_files import JsonLinesFile, TextFile, holds_json, json_rows
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import unheard
 
 
 def open_span(path: Path, spool: Spool, encoding: str = "") -> Span:
@@ -96,6 +98,23 @@ def _rows(span: Span, field: str | None, known: Collection[str], spool: Spool) -
     if head.startswith(b"[") or head.partition(b"\n")[0].strip() == b"{":
         return SpooledRows(span.path, json_rows(span, field), spool)
     return JsonLinesFile(span, field, spool)
+
+
+def first_fields(span: Span, field: str) -> list[str]:
+    """The names of the first row's fields. There are none in plain text or records, or if that row is bad."""
+    kind, names = format_of_content(span), list[str]()
+    readers: dict[str, Any] = {
+        "csv": csv_rows,
+        "excel": excel_rows,
+        "jsonl": lambda span, field, _: json_rows(span, field),
+    }
+    with suppress(InputError), unheard():
+        if kind in ("parquet", "arrow"):
+            names = column_names(span, kind)
+        elif kind in readers:
+            _, row = next(readers[kind](span, None, {normalized(field), TOKEN_FIELD}), (0, None))
+            names += row if isinstance(row, dict) else ()
+    return names
 
 
 def contents(file: DocumentFile) -> Iterator[tuple[str, Any]]:

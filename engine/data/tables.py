@@ -27,6 +27,17 @@ def table_batches(span: Span, kind: str, pick: PickColumns) -> Iterator[Any]:
         raise InputError(f"{span.path} is not a readable {kind.title()} file ({first_line(error)}).") from error
 
 
+def column_names(span: Span, kind: str) -> list[str]:
+    found: list[str] = []
+
+    def pick_none(names: list[str]) -> list[str]:
+        found.extend(names)
+        return []
+
+    next(table_batches(span, kind, pick_none), None)
+    return found
+
+
 def _parquet_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
     from pyarrow import parquet
 
