@@ -23,6 +23,7 @@ from rows import Job, user
         (r"<answer>\boxed{\text{72}}</answer>", 72, 7),
         ("<answer>0.00001</answer>", 0.00001, 0.00002),
         ("It is 1234.5", "1.234,5", "1,234"),
+        ("It is 7", "Add 3 and 4, so the total is 7.", "Take 7 and add one, to get 8."),
         ("It is 50%", "50%", "5%"),
         ("3 apples, so <answer> $1,200.50 </answer> 7", "2401/2", 7),
         ("<answer>18 dollars a day</answer>", 18, 1),

@@ -361,7 +361,7 @@ def _compared_answers(fields: Fields) -> list[str]:
 
 
 def _reference_answer(fields: Fields, prompt: RowPrompt) -> Any:
-    for name in fields.filled(["reward_model"]):  # As in verl.
+    if name := fields.name("reward_model"):  # As in verl.
         if isinstance(inner := nested(fields.row[name]), dict) and not is_missing(inner.get("ground_truth")):
             fields.take(name, "reference answer")
             return inner["ground_truth"]

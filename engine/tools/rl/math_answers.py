@@ -10,6 +10,7 @@ from typing import Any
 from maxdeck.engine.tools.rl.math_process import are_equivalent
 
 ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
+_WORDS_IN_A_SOLUTION = 5  # A reference with so many is searched for its answer, as a completion is.
 _DECIMAL = r"(?:\d++(?:,\d{3}(?!\d))*+(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d{1,3}(?!\d))?"
 _PLAIN_NUMBER = re.compile(rf"[-+]?{_DECIMAL}")
 _NUMBER = re.compile(
@@ -65,7 +66,8 @@ def final_answer(text: str, *, is_whole: bool = False) -> Decimal | str:
     text = text.replace("\N{MINUS SIGN}", "-")
     text = text.rpartition("</think>")[2].strip() or text
     if (found := _marked(text)) is None:
-        found = text if is_whole else _unmarked(text)
+        is_worked_solution = len(_WORD.findall(text)) >= _WORDS_IN_A_SOLUTION
+        found = text if is_whole and not is_worked_solution else _unmarked(text)
     found = (
         found.replace("\\$", "").replace("$", "").replace("{,}", ",").strip(" \t\r\n*`").removesuffix(".").strip("* ")
     )
