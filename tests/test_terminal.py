@@ -29,7 +29,7 @@ def job_process():
         return psutil.Process(int(Path("runs/r/.lock").read_text().split()[1]))
 
     yield find
-    with contextlib.suppress(OSError, psutil.Error):
+    with contextlib.suppress(OSError, IndexError, psutil.Error):  # A job that has ended leaves its lock empty.
         if find().cwd() == str(Path.cwd()):
             find().kill()
 
@@ -151,7 +151,7 @@ def test_init_looks_inside_the_data():
 def test_init_writes_post_training_jobs(job, row, flags):
     model = TESTS / "stored_runs/format-1/runs/stored"
     command = ["init", f"{job}.yml", f"--job={job}", f"--model={model}", *flags, "--yes", "--data"]
-    assert "other.jsonl, line 1: expected" in refused(*command, write_jsonl("other.jsonl", [{"text": "a"}]))
+    assert "other.jsonl, line 1: expected" in refused(*command, write_jsonl("other.jsonl", [{"words": "a"}]))
     assert "has no fields" in refused(*command, "python-stdlib")
     maxdeck(*command, write_jsonl("rows.jsonl", [row] * 40))
     assert maxdeck("config", "show", f"{job}.yml", "--json").rows()[0][f"use_{job}"]
