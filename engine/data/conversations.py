@@ -361,10 +361,10 @@ def _compared_answers(fields: Fields) -> list[str]:
 
 
 def _reference_answer(fields: Fields, prompt: RowPrompt) -> Any:
-    if name := fields.name("reward_model"):  # As in verl.
-        if isinstance(inner := nested(fields.row[name]), dict) and not is_missing(inner.get("ground_truth")):
-            fields.take(name, "reference answer")
-            return inner["ground_truth"]
+    holder = fields.name("reward_model")  # As in verl.
+    if holder and isinstance(inner := nested(fields.row[holder]), dict) and not is_missing(inner.get("ground_truth")):
+        fields.take(holder, "reference answer")
+        return inner["ground_truth"]
     names = (*layouts.REFERENCE_ANSWER, *(layouts.CHOICE_ANSWER if prompt.choices else ()))
     kept = [name for name in map(fields.name, names) if name and fields.uses.get(name, REWARDS) == REWARDS]
     if not (kept := [name for name in kept if not is_missing(fields.row[name])]):
