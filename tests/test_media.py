@@ -76,7 +76,7 @@ def test_generate_gives_transformers_answer(name, keys):
 
 
 @slow
-def test_a_text_job_says_once_that_it_passes_over_media():
+def test_a_text_job_refuses_media_until_it_is_ignored():
     save_media_model("gemma3")
     rows = write_jsonl("rows.jsonl", [{"prompt": "What?", "completion": "A cat.", "image": "a.png"}] * 8)
     keys = [
@@ -87,8 +87,9 @@ def test_a_text_job_says_once_that_it_passes_over_media():
         "run_name=r",
         "eval_interval=-1",
     ]
-    assert "does not see the rows' image" in maxdeck("sft", "load_parameters_path=model", *keys).err
-    assert sum(path.read_text().count("does not see") for path in Path("runs/r").glob("events/host0/*")) == 1
+    assert "use_multimodal=true" in refused("sft", "load_parameters_path=model", *keys)
+    assert "Unused: image." in maxdeck("sft", "load_parameters_path=model", *keys, "ignored_columns=image").err
+    assert sum(path.read_text().count("Unused: image.") for path in Path("runs/r").glob("events/host0/*")) == 1
 
 
 @slow
