@@ -121,7 +121,7 @@ def test_a_base_run_that_has_trained_further_is_other_weights(name):
     assert "base/checkpoints/1" in Path(f"runs/{first}/config.yml").read_text()
 
 
-def test_a_run_that_a_bad_row_stopped_resumes_exactly_once_that_is_mended():
+def test_a_run_that_a_bad_row_stopped_resumes_exactly_once_that_is_fixed():
     rows = [{"text": text} for text in sentences(1000)]
     write_jsonl("data.jsonl", [*rows[:203], {"text": 7}, *rows[204:]])
     job = ["train", *JOB, "enable_data_shuffling=false", "data_streams=1", "steps=80"]

@@ -104,7 +104,7 @@ class DataConfig(Section):
         "", 'Jinja that makes known fields from a row\'s own: {"prompt": "{{ title }}", "completion": "{{ body }}"}.'
     )
     data_encoding: Annotated[str, AfterValidator(_text_encoding)] = key(
-        "", "Of text, JSON and CSV files, such as cp1251 or shift_jis. Empty: UTF-8, UTF-16 or Windows-1252."
+        "", "The encoding of text, JSON and CSV files, such as cp1251. Empty: UTF-8, UTF-16 or Windows-1252."
     )
     eval_data_columns: Names = key((), "train_data_columns for eval_dataset_path, if it differs.")
     tokenizer_path: str = key(

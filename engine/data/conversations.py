@@ -78,7 +78,7 @@ class RowReader:
         return not self._columns or name in (*self._named, *_BESIDE, *_MARKS, *MEDIA_COLUMNS)
 
     def fields(self, row: Mapping[str, Any]) -> Fields:
-        """After `row_template` and `ignored_columns`."""
+        """Returns the row's fields, after `row_template` and `ignored_columns` have been applied."""
         made, consumed = self._template.apply(row) if self._template else ({}, [])
         uses = {name: UNUSED for name in row if normalized(name) in self._ignored or normalized(name) in made}
         uses |= dict.fromkeys(consumed, "row_template")
@@ -93,7 +93,7 @@ class RowReader:
         return fields
 
     def example(self, fields: Fields) -> Conversation | Segments | Tokenized:
-        """A row of SFT."""
+        """Reads a row for SFT."""
         _require_no_media(fields)
         if self._columns:
             return self._named_example(fields)
@@ -282,7 +282,8 @@ def _add_reasoning(fields: Fields, conversation: Conversation) -> None:
         text = column_text(fields.row[name])
         is_known = REASONING_KEYS[0] in reply or (is_free_text(text) and text.strip() in reply["content"])
         if reply["role"] == "assistant" and not is_known and text.lower() not in layouts.REASONING_SETTINGS:
-            reply |= dict.fromkeys(REASONING_KEYS, column_text(fields.take(name, "reasoning")))
+            fields.take(name, "reasoning")
+            reply |= dict.fromkeys(REASONING_KEYS, text)
 
 
 def _with_marks(fields: Fields, conversation: Conversation) -> Conversation:

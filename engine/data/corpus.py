@@ -74,6 +74,9 @@ class Corpus(ABC):
     def __getitem__(self, index: int) -> np.ndarray:
         """A document's ids, or if they do not all count, [tokens, 2] with each one's weight."""
 
+    def report(self, name: str) -> None:  # noqa: B027 (a corpus may have nothing to say)
+        """Tells the user how the rows of the data set `name` are read, and refuses them if none is usable."""
+
     def has_room(self, row: Row, document: np.ndarray) -> bool:
         """For what a document has beside its tokens."""
         return True

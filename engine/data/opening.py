@@ -125,8 +125,7 @@ def _surveyed(config: Config, name: str, files: Files, tokenizer: Tokenizer | No
     corpus = open_corpus(config, files, tokenizer, min_pieces)
     if config.data.use_sft and not (config.data.add_bos and config.data.add_eos):
         notice("add_bos and add_eos have no effect in SFT, where the chat template writes those tokens.")
-    if isinstance(corpus, Chats | Prompts | Texts):
-        corpus.report(name)
+    corpus.report(name)
     return corpus
 
 

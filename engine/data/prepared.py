@@ -65,7 +65,7 @@ def check_prepared(files: Files, tokenizer: Tokenizer | None) -> None:
         if faulty := _faulty_files(folder, note, [path for path in files if path.parent == folder]):
             raise InputError(
                 f"In {folder}, these files are missing or are not what {PREPARED_NOTE} lists: {some(faulty)}. "
-                "Run the same `maxdeck data prepare` again, which mends the folder."
+                "Run the same `maxdeck data prepare` again, which repairs the folder."
             )
         if tokenizer and not _is_same_tokenizer(note, tokenizer):
             raise InputError(

@@ -49,8 +49,7 @@ def read_prompt(fields: Fields, use_of_messages: str) -> RowPrompt:
     order = sorted(texts, key=lambda name: name != instruction)
     fields.uses |= dict.fromkeys(order, PROMPT)
     choices = _read_choices(fields)
-    listed = "\n".join(f"{label}. {text}" for label, text in choices.items())
-    text = "\n\n".join(filter(None, [*(texts[name] for name in order), listed]))
+    text = "\n\n".join(filter(None, [*(texts[name] for name in order), _listed(choices)]))
     return RowPrompt([*earlier, {"role": "user", "content": text}], choices, is_guess)
 
 
@@ -73,7 +72,7 @@ def named_prompt(fields: Fields, names: Sequence[str]) -> RowPrompt:
             del fields.uses[name]  # It is added with the other fields that go beside the messages.
         elif normalized(name) in layouts.CHOICES:
             choices = _labelled_choices(value)
-            texts.append("\n".join(f"{label}. {text}" for label, text in choices.items()))
+            texts.append(_listed(choices))
         else:
             texts.append(column_text(value))
     if names and not messages and not texts:
@@ -88,6 +87,10 @@ def column_text(value: Any) -> str:
     if isinstance(value, list | dict) and not holds_parts(value):
         return json.dumps(value, ensure_ascii=False)
     return as_text(value)
+
+
+def _listed(choices: Mapping[str, str]) -> str:
+    return "\n".join(f"{label}. {text}" for label, text in choices.items())
 
 
 def _read_choices(fields: Fields) -> dict[str, str]:

@@ -6,7 +6,7 @@ What a template writes for a shorter conversation is put back in that form. A Va
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -43,11 +43,8 @@ class Renderer:
         @cache
         def shorter(length: int) -> Rendering:
             is_asking = messages[length - 1]["role"] != "assistant"
-            try:
-                options = conversation.options | {"add_generation_prompt": is_asking}
-                return Rendering(self._form.render(messages[:length], options))
-            except ValueError:
-                return Rendering("")
+            options = conversation.options | {"add_generation_prompt": is_asking}
+            return Rendering(self._form.render_or_empty(messages[:length], options))
 
         for number, part in enumerate(parts):
             is_needed = part.kind != "reasoning" or part.message in conversation.learned
@@ -69,32 +66,23 @@ class Renderer:
         return Written(rendering, parts, messages, conversation)
 
     def _with_place_for_options(self, conversation: Conversation) -> tuple[Conversation, str]:
-        """And its text. Tools and documents that the template ignores go into the system message."""
+        """Moves tools and documents that the template ignores into the system message. Also returns the text."""
         text = self._form.render(_plain(conversation.messages), conversation.options)
         for name in [name for name in ("tools", "documents") if conversation.options.get(name)]:
             others = {key: value for key, value in conversation.options.items() if key != name}
-            if self._is_written_alike(conversation.messages, others, text):
+            if self._form.render_or_empty(_plain(conversation.messages), others) == text:
                 self._tell(f"The chat template has no place for the rows' {name}. They go into the system message.")
                 listed = f"{name.title()}: {json.dumps(conversation.options[name], ensure_ascii=False)}"
                 conversation = _with_system_text(conversation._replace(options=others), listed)
                 text = self._form.render(_plain(conversation.messages), others)
         return conversation, text
 
-    def _is_written_alike(self, messages: Sequence[Message], options: Mapping[str, Any], text: str) -> bool:
-        try:
-            return self._form.render(_plain(messages), options) == text
-        except ValueError:
-            return False
-
     def _marked(self, conversation: Conversation, text: str) -> tuple[list[Message], list[Part], Rendering, set[int]]:
-        """Also the numbers of the parts without marks: those that the template treats otherwise when they have one."""
+        """Renders the messages with marks. The set holds the parts left unmarked, since a mark changes the output."""
 
         def attempt(only: set[int] | None) -> tuple[list[Message], list[Part], Rendering]:
             messages, parts = with_marks(conversation.messages, only)
-            try:
-                return messages, parts, Rendering(self._form.render(messages, conversation.options))
-            except ValueError:
-                return messages, parts, Rendering("")
+            return messages, parts, Rendering(self._form.render_or_empty(messages, conversation.options))
 
         messages, parts, rendering = attempt(None)
         if rendering.text == text:
@@ -108,7 +96,7 @@ class Renderer:
     def _with_thought(
         self, rendering: Rendering, parts: Sequence[Part], messages: Sequence[Message], number: int
     ) -> Rendering | None:
-        """With a reply's reasoning in think tags, at the start of that reply."""
+        """Inserts a reply's reasoning, in think tags, at its start. Returns None if that start is not found."""
         index, marked = parts[number].message, rendering.marked
         own = [marked.find(start_mark(n)) for n in rendering.spans if parts[n].message == index]
         if not own:

@@ -64,7 +64,7 @@ class Replies:
     def as_whole_text(self, segments: Segments) -> Segments:
         """With the template's BOS, and an end of text after a last piece that is learned, unless it has them."""
         text, (_, is_learned) = "".join(text for text, _ in segments.pieces), segments.pieces[-1]
-        has_end = text.rstrip().endswith(tuple(filter(None, (*self.form.turn_ends, self.form.eos))))
+        has_end = text.rstrip().endswith(self.form.text_ends)
         is_chat = any(end in text for end in self.form.turn_ends)
         end = "" if has_end else (self.form.closing or self.stop) if is_chat else self.form.eos
         return Segments([(self.form.missing_bos(text), False), *segments.pieces, (end, is_learned)])
@@ -85,7 +85,7 @@ class Replies:
 
     def _without_written_ends(self, conversation: Conversation) -> Conversation:
         """A reply that ends with its own end of turn would get a second one."""
-        messages, ends = [*conversation.messages], tuple(filter(None, (*self.form.turn_ends, self.form.eos)))
+        messages, ends = [*conversation.messages], self.form.text_ends
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (content := message["content"].rstrip()).endswith(ends):
                 end = next(end for end in ends if content.endswith(end))
@@ -115,10 +115,7 @@ class Replies:
     def _following(self, written: Written, number: int, length: int, *, as_prompt: bool) -> str | None:
         """What follows a part when only so many messages are rendered."""
         options = written.conversation.options | {"add_generation_prompt": as_prompt}
-        try:
-            _, mark, rest = self.form.render(written.messages[:length], options).partition(end_mark(number))
-        except ValueError:
-            return None
+        _, mark, rest = self.form.render_or_empty(written.messages[:length], options).partition(end_mark(number))
         return without_marks(rest) if mark else None
 
     def _start(self, written: Written, index: int, previous: int | None, first_part: int) -> int:

@@ -78,7 +78,7 @@ def _named_rows(
     try:
         if repeated := [name for name, count in Counter(map(normalized, names)).items() if count > 1]:
             raise ValueError(f"two columns are named {repeated[0]}. Rename or remove one")
-        pick_field(field, names) if field else None
+        field = field and pick_field(field, names)
     except ValueError as error:
         raise InputError(f"{span.path}, in its header on line {header_line}: {error}.") from error
     for line, cells in rows:
@@ -91,7 +91,7 @@ def _named_rows(
             yield line, ValueError(f"it has {len(cells)} cells, and the header {len(names)}. Put its text in quotes")
         elif any(map(_UNDECODED.search, cells)):
             yield line, ValueError(NOT_DECODED)
-        elif field and pick_field(field, names) == TOKEN_FIELD and isinstance(row[TOKEN_FIELD], str):
+        elif field == TOKEN_FIELD and isinstance(row[TOKEN_FIELD], str):
             yield line, ValueError("expected a list of token ids, such as [1, 2, 3]")
         else:
             yield line, content_of(row, field)

@@ -33,26 +33,27 @@ class TemplateForm:
         thinking = turns[1] | {"content": f"{THINK_OPEN}{_FOLLOW_UP}{THINK_CLOSE}{_ANSWER}"}
         # Such a template writes an empty thought before one that is in the content, so that has to be a field.
         self.doubles_think_tags = (
-            self._render_or_empty([turns[0], thinking]).partition(_QUESTION)[2].count(THINK_CLOSE) > 1
+            self.render_or_empty([turns[0], thinking]).partition(_QUESTION)[2].count(THINK_CLOSE) > 1
         )
         self.opening = answered.partition(_QUESTION)[0]
-        continued = _between(self._render_or_empty(turns), _ANSWER, _FOLLOW_UP)
+        continued = _between(self.render_or_empty(turns), _ANSWER, _FOLLOW_UP)
         self.closing, earlier = self._closings(answered.partition(_ANSWER)[2], continued)
         # The control tokens that end the last reply and an earlier one. Most templates have one for both.
         self.turn_ends = [*dict.fromkeys(self._last_control(text) for text in (self.closing, earlier) if text)]
+        self.text_ends = tuple(filter(None, (*self.turn_ends, self.eos)))  # Any of these ends a text.
 
-        asked = self._render_or_empty(turns[:1]).partition(_QUESTION)[2]
-        self._prompted = self._render_or_empty(turns[:1], add_generation_prompt=True).partition(_QUESTION)[2]
-        self.has_generation_prompt = asked != self._prompted
+        asked = self.render_or_empty(turns[:1]).partition(_QUESTION)[2]
+        self._prompted = self.render_or_empty(turns[:1], {"add_generation_prompt": True}).partition(_QUESTION)[2]
+        has_generation_prompt = asked != self._prompted
         gap = _between(answered, _QUESTION, _ANSWER)
-        before_reply = gap[: self.shared_length(self._prompted, gap)] if self.has_generation_prompt else gap.rstrip(" ")
+        before_reply = gap[: self.shared_length(self._prompted, gap)] if has_generation_prompt else gap.rstrip(" ")
         self.header = _TRAILING_THINK_TAGS.sub("", before_reply[self.shared_length(asked, before_reply) :])
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         return self._tokenizer.render([self._in_its_form(message) for message in messages], **options)
 
     def shared_length(self, first: str, second: str) -> int:
-        """Of their common beginning, in whole words and control tokens."""
+        """Returns the length of the texts' common prefix, which never ends inside a word or a control token."""
         if second.startswith(first):
             return len(first)
         units = self._unit.findall(first)
@@ -74,9 +75,10 @@ class TemplateForm:
         """The BOS token, if this template writes one and the text lacks it."""
         return self.bos if self.opening.startswith(self.bos) and not text.startswith(self.bos) else ""
 
-    def _render_or_empty(self, messages: Sequence[Message], **options: Any) -> str:
+    def render_or_empty(self, messages: Sequence[Message], options: Mapping[str, Any] | None = None) -> str:
+        """Returns the rendered messages, or an empty text if the template refuses them."""
         try:
-            return self.render(messages, options)
+            return self.render(messages, options or {})
         except ValueError:
             return ""
 
@@ -93,7 +95,7 @@ class TemplateForm:
         """Templates of multimodal models may write nothing for content that is a plain string."""
         for wants_parts in (False, True):
             self._wants_parts = wants_parts
-            if _QUESTION in (text := self._render_or_empty(turns)) and _ANSWER in text:
+            if _QUESTION in (text := self.render_or_empty(turns)) and _ANSWER in text:
                 return text
         self._wants_parts = False
         missing = "question" if _ANSWER in self.render(turns, {}) else "answer"
@@ -106,10 +108,10 @@ class TemplateForm:
         calling = [question, {"role": "assistant", "content": "", "tool_calls": [call]}]
         for form in ((False, False), (False, True), (True, False), (True, True), (False, False)):
             self._wants_json_arguments, self._wants_no_empty_content = form
-            text = self._render_or_empty(calling)
+            text = self.render_or_empty(calling)
             if _FOLLOW_UP in text and str(arguments) not in text:
                 break
-        answered = self._render_or_empty([*calling, {"role": "tool", "content": "1", "tool_call_id": call["id"]}])
+        answered = self.render_or_empty([*calling, {"role": "tool", "content": "1", "tool_call_id": call["id"]}])
         opener = self.control.search(answered, self.shared_length(text, answered))
         self.result_opening = opener[0] if opener else ""  # The control token with which a tool's result begins.
 

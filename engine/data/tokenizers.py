@@ -155,9 +155,8 @@ class HuggingFaceTokenizer:
         except Exception as error:  # A template raises what it likes.
             raise ValueError(f"the chat template refuses these messages: {first_line(error).rstrip('.')}") from error
 
-    def template(self, tools: Any = None) -> str:
-        """A tokenizer may have a second one for tools."""
-        return self.inner.get_chat_template(tools=tools)
+    def template(self) -> str:
+        return self.inner.get_chat_template()
 
     def pieces(self, text: str) -> tuple[list[int], "np.ndarray"]:
         """Returns the ids, and as [tokens, 2] the range of characters that each stands for."""

@@ -1,6 +1,7 @@
 """LoRA (arXiv:2106.09685): a projection's kernel stays as it is, and `scale * a @ b` is trained beside it."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -46,8 +47,9 @@ class Adaptable(nnx.Module):
         self.lora: Adapter | None = nnx.data(None)
         self.base_lora: Adapter | None = nnx.data(None)
 
+    @abstractmethod
     def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
-        raise NotImplementedError
+        """Returns an adapter that fits this projection's kernel, and whose weights have that role."""
 
     def adapt(self, rank: int, scale: float) -> None:
         self.lora = self.make_adapter(rank, scale, "adapter")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # A monitor starts sooner without it.
 
 
 # Setting one of these gets a job past a refused row, so it must not rename the run.
-_MENDING_KEYS = ("max_bad_rows", "ignored_columns", "drop_reasoning", "data_encoding")
+_BAD_ROW_KEYS = ("max_bad_rows", "ignored_columns", "drop_reasoning", "data_encoding")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def settings_name(config: "Config") -> str:
         "numerics": config.compute.model_dump(include={"dtype", "weight_dtype", "dropout_rate", "enable_dropout"}),
         # Without defaults, so that a new key does not rename existing runs.
         "data": config.data.model_dump(
-            exclude_defaults=True, exclude={"num_epoch", "grain_worker_count", *_MENDING_KEYS}
+            exclude_defaults=True, exclude={"num_epoch", "grain_worker_count", *_BAD_ROW_KEYS}
         ),
         "batch": config.batch.model_dump(exclude_defaults=True),
         "optimizer": config.optimizer.model_dump(exclude_defaults=True),

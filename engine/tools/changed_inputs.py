@@ -153,7 +153,7 @@ class _Comparison:
         if not new.digest or (old and not old.digest and old.is_at(new.path)) or (not old and name not in _ADDABLE):
             return
         is_in_place = bool(old and old.is_at(new.path))
-        if name in REWARD_KEYS and is_in_place and not self._was_mended(name, new):
+        if name in REWARD_KEYS and is_in_place and not self._is_fix_after_failure(name, new):
             raise self._refusal(
                 f"{name}={new.path} has been edited. Put the old code back. To use the new code from step "
                 f"{self._step} on, save it under another name and set {name} to that."
@@ -166,7 +166,7 @@ class _Comparison:
         elif name not in (DATA, "encoders_path"):  # Those are told of when they are opened.
             notice(f"From step {self._step} on, the run uses other content for {name}: {new.path}, as it is now.")
 
-    def _was_mended(self, name: str, new: Input) -> bool:
+    def _is_fix_after_failure(self, name: str, new: Input) -> bool:
         """Returns whether bad input stopped the last attempt, or that attempt already had this content."""
         summary = read_summary(self._run)
         return summary.is_stopped_by_input or (summary.facts.inputs or {}).get(name) == new.digest

@@ -62,6 +62,13 @@ def find_inputs(config: Config) -> Inputs:
         return {name: _read(partial(read, config), path) for name, (path, read) in readers.items() if path}
 
 
+def starting_model_name(config: Config) -> str:
+    """Returns the model that a new run takes its tokenizer and stop ids from, or an empty name."""
+    model = config.model
+    named = "" if find_preset(model.model_name) else model.model_name
+    return model.load_parameters_path or config.checkpoint.load_full_state_path or named
+
+
 def digests_of(inputs: Mapping[str, Input]) -> dict[str, str]:
     return {name: each.digest for name, each in inputs.items() if each.digest}
 
@@ -91,12 +98,9 @@ def _folder(config: Config, path: str) -> Input:
 
 
 def _tokenizer_source(config: Config) -> str:
-    model = config.model
     if config.data.tokenizer_path:
         return "" if config.data.tokenizer_path == BYTES else config.data.tokenizer_path
-    named = "" if find_preset(model.model_name) else model.model_name
-    teacher = str(config.distill.teacher_overrides.get("load_parameters_path") or "")
-    return model.load_parameters_path or config.checkpoint.load_full_state_path or named or teacher
+    return starting_model_name(config) or str(config.distill.teacher_overrides.get("load_parameters_path") or "")
 
 
 def _tokenizer(config: Config, path: str) -> Input:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from maxdeck import __version__
 from maxdeck.engine.config.load import stored_model, teacher_config
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.shape import find_preset
 from maxdeck.engine.config.show import to_yaml
 from maxdeck.engine.data.chat_templates import load_chat_tokenizer
 from maxdeck.engine.data.dataset import Dataset
@@ -22,7 +21,7 @@ from maxdeck.engine.storage.models import StoredModel
 from maxdeck.engine.storage.native import TOKENIZER, MaxdeckModel
 from maxdeck.engine.tools.changed_inputs import RunInputs
 from maxdeck.engine.tools.companions import generation_files
-from maxdeck.engine.tools.inputs import digests_of
+from maxdeck.engine.tools.inputs import digests_of, starting_model_name
 from maxdeck.engine.tools.new_tokens import adapted_token_ids
 from maxdeck.engine.tools.objectives import encoders_of
 from maxdeck.engine.tools.origin import Origin
@@ -121,10 +120,7 @@ def describe_hardware(layout: Layout) -> dict[str, Any]:
 
 
 def starting_model(config: Config) -> StoredModel | None:
-    """Where a new run takes its tokenizer and stop ids from."""
-    model = config.model
-    named = "" if find_preset(model.model_name) else model.model_name
-    name = model.load_parameters_path or config.checkpoint.load_full_state_path or named
+    name = starting_model_name(config)
     return stored_model(config, name) if name else None
 
 

@@ -18,7 +18,7 @@ from maxdeck.engine.storage.digests import digest_of
 from maxdeck.engine.storage.native import MaxdeckModel
 from maxdeck.engine.tools.inputs import DATA, EVALUATION_DATA, REWARD_KEYS, Inputs, digests_of, find_inputs
 
-_MENDABLE = {DATA, EVALUATION_DATA, *REWARD_KEYS}
+_FIXABLE_INPUTS = {DATA, EVALUATION_DATA, *REWARD_KEYS}
 
 
 def run_folder(config: Config) -> RunFolder:
@@ -42,7 +42,7 @@ def _derived_name(config: Config) -> str:
     runs = [run for run in runs if summaries[run].attempts]
     for run, summary in summaries.items():
         if summary.facts.inputs is not None and not _changed(summary, inputs):
-            return run.path.name  # It was resumed after a mend, or named by a launcher.
+            return run.path.name  # It was resumed after a fix, or named by a launcher.
     newest_first = sorted(runs, key=lambda run: -(summaries[run].updated or 0))
     for run in newest_first:
         if _may_continue(config, run, summaries[run], inputs):
@@ -66,7 +66,7 @@ def _may_continue(config: Config, run: RunFolder, summary: Summary, inputs: Inpu
     if summary.facts.inputs is None:  # The run recorded none, so its settings alone name it.
         model_files = (str(read_settings(run).get("model_file") or ""), config.model.model_file)
         return run.path.name == settings_name(config) and len({*map(os.path.normpath, model_files)}) == 1
-    return summary.is_stopped_by_input and {*_changed(summary, inputs)} <= _MENDABLE
+    return summary.is_stopped_by_input and {*_changed(summary, inputs)} <= _FIXABLE_INPUTS
 
 
 def _changed(summary: Summary, inputs: Inputs) -> list[str]:

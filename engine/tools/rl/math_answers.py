@@ -84,11 +84,11 @@ def is_right(completion: str, reference: Any) -> bool:
     """A list of references holds alternatives."""
     if isinstance(reference, list):
         return any(is_right(completion, each) for each in reference)
+    expected, given = final_answer(str(reference), is_whole=True), final_answer(completion)
     if written := _EUROPEAN_NUMBER.fullmatch(str(reference).strip()):  # It may also be a list, such as 1,2.
         number = re.sub(r"[\s.]", "", written[0]).replace(",", ".")
-        if final_answer(completion) == Decimal(number):
+        if given == Decimal(number):
             return True
-    expected, given = final_answer(str(reference), is_whole=True), final_answer(completion)
     if isinstance(expected, Decimal) and isinstance(given, Decimal):
         return expected == given
     texts = [format(x, "f") if isinstance(x, Decimal) else x for x in (expected, given)]

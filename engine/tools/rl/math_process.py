@@ -21,7 +21,7 @@ _lock = threading.Lock()
 
 @lru_cache(2**14)
 def are_equivalent(expected: str, given: str) -> bool:
-    """Of two formulas in LaTeX. They count as different if that is not settled in time."""
+    """Returns whether two LaTeX formulas are equivalent. A comparison that times out returns False."""
     if len(given) > MAX_ANSWER_CHARACTERS:
         return False
     with _lock:
