@@ -81,7 +81,8 @@ def _print_report(report: dict[str, Any]) -> None:
         ]
         print_table(("tried", "step", ""), cells)
         say("New runs of this job on this host take the best, for the keys that they leave open.\n")
-    job, step = report["job"], report["step"]
+    job = report["job"]
+    step = report["step"]
     say(f"{job['model']}, {job['global_batch_size']} x {job['max_target_length']} tokens\n{describe_setup(job)}\n")
 
     def row(name: str, calls: int, x: dict[str, float]) -> tuple[object, ...]:

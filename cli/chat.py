@@ -62,7 +62,8 @@ def chat(
     from maxdeck.engine.parallel.devices import open_devices
 
     with working("loading"):
-        devices, talks = open_devices(configs[0].hardware), []
+        devices = open_devices(configs[0].hardware)
+        talks = []
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
         from maxdeck.engine.infer.text import NO_TEMPLATE
@@ -83,7 +84,8 @@ def chat(
             return
         try:
             if not _obey(line, talks, waiting):
-                media, waiting = waiting, []
+                media = waiting
+                waiting = []
                 _answer([talk.with_media(line, media) for talk in talks], talks, is_live)
         except InputError as error:
             if not is_live:
@@ -168,7 +170,9 @@ def _stream(talks: Sequence["Conversation"], replies: Sequence["Reply"]) -> None
     def so_far() -> RenderableType:
         return Tail(whole()) if any(reply.text for reply in replies) else spinner
 
-    console, spinner, began = Console(highlight=False, markup=False, emoji=False), Spinner("line"), time.monotonic()
+    console = Console(highlight=False, markup=False, emoji=False)
+    spinner = Spinner("line")
+    began = time.monotonic()
     with deferred_signals() as stop, Live(console=console, get_renderable=so_far, transient=True, refresh_per_second=8):
         while not stop.signal_number and not all(reply.finish_reason for reply in replies):
             for talk in talks:

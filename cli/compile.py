@@ -50,7 +50,8 @@ def compile_(
 def _print_report(report: dict[str, Any]) -> None:
     from maxdeck.engine.runs.story import mesh_suffix
 
-    needed, limit = report["bytes_per_device"], size(report["limit_bytes"])
+    needed = report["bytes_per_device"]
+    limit = size(report["limit_bytes"])
     say(
         f"{report['hardware']}{mesh_suffix(report['axes'])}: {report['global_batch_size']} x "
         f"{report['max_target_length']} tokens, {report['dtype']}, remat {report['remat_policy']}"
@@ -63,7 +64,9 @@ def _print_report(report: dict[str, Any]) -> None:
         return
     on_host = f" The host keeps {size(report['host_bytes'])} for each." * (report["host_bytes"] > 2**20)
     say(f"It fits: {size(needed)} of {limit} a device.{on_host}\n")
-    times, total, largest = Counter[str](), Counter[str](), Counter[str]()
+    times = Counter[str]()
+    total = Counter[str]()
+    largest = Counter[str]()
     for each in report["collectives"]:
         times[each["kind"]] += each["times"]
         total[each["kind"]] += each["times"] * each["bytes"]

@@ -38,7 +38,8 @@ def complete(context: typer.Context, line: str) -> None:
 
 def candidates(command: Any, words: list[str], typed: str) -> Iterator[str]:
     while words and words[0] in getattr(command, "commands", {}):
-        command, words = command.commands[words[0]], words[1:]
+        command = command.commands[words[0]]
+        words = words[1:]
     options = {name: option for option in command.params for name in option.opts if name.startswith("--")}
     if words and words[-1] in options and not options[words[-1]].is_flag:
         listed = options[words[-1]].metavar or ""
@@ -87,7 +88,8 @@ def _arguments(usage: str, words: list[str], typed: str) -> Iterator[str]:
 
 
 def _paths(typed: str) -> Iterator[str]:
-    folder, start = typed[: typed.rfind("/") + 1], typed.rpartition("/")[2]
+    folder = typed[: typed.rfind("/") + 1]
+    start = typed.rpartition("/")[2]
     with suppress(OSError, RuntimeError):
         for path in Path(folder).expanduser().iterdir():
             if start.startswith(".") or not path.name.startswith("."):

@@ -24,7 +24,8 @@ def show(
     from maxdeck.engine.config import show
     from maxdeck.engine.config.load import load_job
 
-    settings, defaults = load_job(arguments or [], lambda _: ()).flat(), show.defaults()
+    settings = load_job(arguments or [], lambda _: ()).flat()
+    defaults = show.defaults()
     if changed:
         settings = {name: value for name, value in settings.items() if value != defaults[name]}
     print_json(settings) if as_json else say(show.to_yaml(settings).rstrip())

@@ -83,7 +83,8 @@ class Request:
             from maxdeck.engine.tools.convert import plan_conversion
             from maxdeck.engine.tools.source import find_source
 
-            sources, shard_bytes = [*map(find_source, configs)], _bytes_of(self.shard_size or "5GB")
+            sources = [*map(find_source, configs)]
+            shard_bytes = _bytes_of(self.shard_size or "5GB")
             options = {"keep_optimizer": not self.drop_optimizer, "as_nnx": self.nnx}
             return plan_conversion(sources, self.to, self.dtype, shard_bytes=shard_bytes, **options)
 
@@ -184,7 +185,8 @@ def convert(
 def _report(request: Request, folder: Path, conversion: "Conversion", agreement: Any, as_json: bool) -> None:
     from maxdeck.engine.checkpoints import to_maxtext
 
-    export, path = conversion.export, str(request.destination).rstrip("/")
+    export = conversion.export
+    path = str(request.destination).rstrip("/")
     facts: dict[str, Any] = {
         "path": path,
         "format": request.to,

@@ -58,7 +58,8 @@ def preview(
         for row in batch[:rows]:
             print_json(row)
         return
-    length, real = len(batch[0]["tokens"]), sum(document["targets"] for row in batch for document in row["documents"])
+    length = len(batch[0]["tokens"])
+    real = sum(document["targets"] for row in batch for document in row["documents"])
     say(f"Step {step}: {len(batch)} rows of {length}, {real:,} targets, {1 - real / len(batch) / length:.1%} padding")
     for number, row in enumerate(batch[: rows or 4]):
         say(f"\nrow {number}: {len(row['documents'])} document(s), {row['segments'].count(0)} padding")
@@ -107,7 +108,8 @@ def stats(
         return print_json(found)
     say(f"Batches of {found['global_batch_size']} rows of {found['max_target_length']} tokens")
     for each in found["data_sets"]:
-        about, weight = "" if each["is_exact"] else "about ", f", {each['weight']:.1%} of the rows"
+        about = "" if each["is_exact"] else "about "
+        weight = f", {each['weight']:.1%} of the rows"
         say(f"\n{each['path']}{weight * (each['weight'] < 1)}{' (from a sample; --all reads on)' * bool(about)}")
         counts = {name: each[name] for name in ("documents", "tokens", "rows", "steps_per_epoch", "bad_rows")}
         lines = {name: None if number is None else f"{about}{number:,}" for name, number in counts.items()}
@@ -132,7 +134,8 @@ def prepare(
     """
     if "://" in output:
         raise InputError("--output is a local folder. Copy it to the bucket afterwards.")
-    config, folder = _job(arguments), local_path(output)
+    config = _job(arguments)
+    folder = local_path(output)
     with counted("reading") as show:
         _leave_the_chips_alone()
         from maxdeck.engine.data.processes import usable_cores

@@ -19,7 +19,8 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
     It adds max_target_length - max_prefill_predict_length tokens, or stops at the end of the text.
     """
     config = _config(arguments or [])
-    settings, prompt = config.decode, config.run.prompt
+    settings = config.decode
+    prompt = config.run.prompt
     temperature, top_k, top_p = _sampling(settings)
     from maxdeck.engine.parallel.devices import open_devices
 
@@ -30,8 +31,10 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
         from maxdeck.engine.tools.decoding import open_decoder, slot_length
         from maxdeck.engine.tools.use import matmul_precision, tokenize_rows, with_media
 
-        ((ids,), tokenizer), room = tokenize_rows(config, [("prompt", prompt)]), settings.max_prefill_predict_length
-        length, media = slot_length(config), _attached(settings)
+        ((ids,), tokenizer) = tokenize_rows(config, [("prompt", prompt)])
+        room = settings.max_prefill_predict_length
+        length = slot_length(config)
+        media = _attached(settings)
         ids, _, placed = with_media(config, tokenizer, prompt, media, room) if media else (ids, (), [])
         if not len(ids) <= room < length:
             raise InputError(
@@ -39,7 +42,8 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
                 f"and below max_target_length={length}."
             )
         decoding = open_decoder(config, devices, tokenizer, most_slots=1)
-        sampling, seed = Sampling(temperature, top_k, top_p), config.run.init_weights_seed
+        sampling = Sampling(temperature, top_k, top_p)
+        seed = config.run.init_weights_seed
         with matmul_precision(config):
             ends = decoding.turn_end_ids if media else decoding.stop_ids
             (reply,) = decoding.scheduler.run([Request(ids, length - room, sampling, ends, seed=seed, media=placed)])
@@ -75,7 +79,8 @@ def _sampling(settings: "DecodeConfig") -> tuple[float, int, float]:
     if top_k == 0 or (top_p is not None and top_p < 0):
         key = "decode_sampling_top_k above 0" if top_k == 0 else "decode_sampling_nucleus_p from 0 to 1"
         raise InputError(f"decode_sampling_strategy={strategy} needs {key}.")
-    is_greedy, temperature = strategy == "greedy", settings.decode_sampling_temperature
+    is_greedy = strategy == "greedy"
+    temperature = settings.decode_sampling_temperature
     idle = {
         "temperature": is_greedy and temperature != 1,
         "top_k": top_k is None and settings.decode_sampling_top_k > 0,

@@ -41,7 +41,8 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on benchmark tasks, or by its perplexity on a file. A run's scores go into its log."""
-    names, keys = [name.strip() for each in tasks or () for name in each.split(",") if name.strip()], keys_of(overrides)
+    names = [name.strip() for each in tasks or () for name in each.split(",") if name.strip()]
+    keys = keys_of(overrides)
     plan = Plan(names, perplexity or [], include_path or [], num_fewshot, limit, chat, unsafe)
     if not plan.tasks and not plan.texts:
         raise InputError("Say what to score: --tasks NAME, or --perplexity FILE.")
@@ -51,7 +52,8 @@ def evaluate(
     elif include_path or num_fewshot is not None or chat or unsafe:
         notice("Without --tasks, only --limit has an effect on the scores.")
     asked = asdict(plan) | {"keys": {name: value for name, value in keys.items() if name != "hf_access_token"}}
-    evaluation, others = None, (*DECODER_KEYS, "max_target_length", "train_data_columns", "data_encoding")
+    evaluation = None
+    others = (*DECODER_KEYS, "max_target_length", "train_data_columns", "data_encoding")
     for checkpoint in _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]:
         name = str(checkpoint or model)
         try:

@@ -151,13 +151,15 @@ def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only:
     from maxdeck.engine.tools.launch.cloud import Workload, job_name
     from maxdeck.engine.tools.launch.command import Command
 
-    found, command = find_slice(hardware), Command(load_job(arguments or []), arguments or [])
+    found = find_slice(hardware)
+    command = Command(load_job(arguments or []), arguments or [])
     if tpu_only and found.chip.platform != "tpu":
         raise InputError(f"This launcher is for TPUs, and {found} is none. For GPUs, see `maxdeck launch slurm`.")
     if command.config.hardware.simulate_devices or command.config.hardware.hardware not in (None, found.chip.platform):
         raise InputError(f"The job's hardware= or simulate_devices= would leave {found} unused. Remove that key.")
     mesh_shape(command.config.hardware, found.all_devices, found.islands)  # Refuses a wrong one.
-    script, is_elastic = command.script(program, found.chip), command.config.hosts.elastic_enabled
+    script = command.script(program, found.chip)
+    is_elastic = command.config.hosts.elastic_enabled
     return command, Workload(job_name(command.run_name), found, script, is_elastic)
 
 

@@ -40,7 +40,8 @@ def mesh(
         raise InputError("--wizard needs a terminal (over SSH: ssh -t), and neither --json nor --yes.")
     arguments = arguments or ([asking.model()] if can_ask else [])
     job = plans.Job(arguments, planned_config(arguments), tokens)
-    name, target = hardware or job.config.hardware.compile_topology, write and job.writable(write)
+    name = hardware or job.config.hardware.compile_topology
+    target = write and job.writable(write)
     is_on_screen = wizard or (can_ask and not name)
     chips = job.planner.hardware(name or (asking.hardware(HARDWARE_HELP) if can_ask else THIS_HOST))
     candidates = job.planner.rank(chips)[: top or (None if as_json else 10)]

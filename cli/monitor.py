@@ -120,7 +120,8 @@ def _print_frames(runs: Sequence["RunFolder"], is_ascii: bool) -> None:
     from maxdeck.tui.draw.axes import View
     from maxdeck.tui.draw.frame import frame
 
-    console, view = Console(highlight=False, markup=False, emoji=False), View(glyphs="ascii" if is_ascii else "braille")
+    console = Console(highlight=False, markup=False, emoji=False)
+    view = View(glyphs="ascii" if is_ascii else "braille")
     for index, run in enumerate(runs):
         with console.capture() as captured:
             console.print(frame(Watch(run).catch_up(), view, console.width))

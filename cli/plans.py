@@ -26,7 +26,8 @@ Report = dict[str, Any]  # The compiler's.
 
 class Job:
     def __init__(self, arguments: list[str], config: Config, tokens: str | None) -> None:
-        self.config, (self.file, keys) = config, split_arguments(arguments)
+        self.config = config
+        (self.file, keys) = split_arguments(arguments)
         self.keys = {name: value for name, value in keys.items() if name not in SECRETS}
         self.planner = Planner(config, outline_of(config, manifest_of(config)), keys.keys() & OPEN_KEYS)
         self.tokens = _token_count(tokens) if tokens else 20 * self.planner.outline.manifest.parameters
@@ -67,7 +68,8 @@ def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
 
 
 def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
-    rows, first = [report.as_data(each, job.config, chips, job.tokens) for each in candidates], candidates[0]
+    rows = [report.as_data(each, job.config, chips, job.tokens) for each in candidates]
+    first = candidates[0]
     for row, found in zip(rows, reports, strict=False):
         row["compiled"] = found
     sizes = {name: first.config.flat()[name] for name in ("global_batch_size", "max_target_length")}
@@ -76,7 +78,8 @@ def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: lis
 
 
 def print_ranking(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
-    first, config = candidates[0], candidates[0].config
+    first = candidates[0]
+    config = candidates[0].config
     batch = f"{config.batch.global_batch_size:,} rows of {config.data.max_target_length:,} tokens"
     say(f"{job.planner.name} on {chips} ({chips.all_devices} x {size(first.limit)}): {batch}")
     say(f"Estimates; days are to {count(job.tokens)} tokens.\n")

@@ -42,7 +42,8 @@ def _command(name: str, purpose: str, example: str) -> Callable[..., None]:
     ) -> None:
         train(completed(arguments or []), dry_run, dashboard, detach, as_json)
 
-    command.__name__, command.__doc__ = name, f"{purpose}\n\nExample: maxdeck {name} {example}"
+    command.__name__ = name
+    command.__doc__ = f"{purpose}\n\nExample: maxdeck {name} {example}"
     return command
 
 

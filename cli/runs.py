@@ -109,7 +109,8 @@ def metrics(
     if scores:
         from maxdeck.engine.runs.scores import by_step, read_scores
 
-        evals, evaluations = True, [{"step": step, **x} for step, x in by_step(read_scores(folder).values()).items()]
+        evals = True
+        evaluations = [{"step": step, **x} for step, x in by_step(read_scores(folder).values()).items()]
     after = {evaluation["step"] - 1: {"eval_loss": evaluation.get("loss")} for evaluation in evaluations}
     rows = evaluations if evals else [dict.fromkeys(_STEP_FIELDS) | row | after.get(row["step"], {}) for row in steps]
     if _wants_csv(as_json, as_csv):

@@ -54,7 +54,8 @@ def serve(
                 decoding.scheduler.warm_up()
         if not tokenizer.has_chat_template:
             notice(NO_TEMPLATE)
-        worker, slots = Worker(decoding.scheduler, max_queue, matmul_precision(config)), decoding.scheduler.slots
+        worker = Worker(decoding.scheduler, max_queue, matmul_precision(config))
+        slots = decoding.scheduler.slots
         stops = decoding.stop_ids, decoding.turn_end_ids
         reader = MediaReader.of(config, tokenizer, slots.length)
         service = Service(name or model, worker, reader, *stops, max_body_bytes, _log, api_key or "")

@@ -69,7 +69,8 @@ def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dash
     from maxdeck.cli.runs import describe_run
     from maxdeck.engine.tools.detach import detach
 
-    job, path = detach("train", arguments, config, run), shlex.quote(str(run.path))
+    job = detach("train", arguments, config, run)
+    path = shlex.quote(str(run.path))
     tell("note:", f"Process {job.process.pid} runs on its own, even after Ctrl-C. It prints to {job.output}.", "yellow")
     with working("starting"):
         has_started = job.wait_until_started()

@@ -54,7 +54,8 @@ def generate(
     if config.is_video or output:
         generate_video(context, config, prompt, output, seed, as_json)
         return
-    rows, settings = _rows("--prompt", prompt, input_file), (temperature, top_k, top_p, min_p, repetition_penalty)
+    rows = _rows("--prompt", prompt, input_file)
+    settings = (temperature, top_k, top_p, min_p, repetition_penalty)
     check_sampling(*settings, seed)
     if logprobs and not as_json:
         notice("--logprobs has no effect without --json.")
@@ -97,7 +98,8 @@ def score(
     as_json: JsonFlag = False,
 ) -> None:
     """Give the log-probability of each token of a text, after those before it."""
-    config, rows = use_config(model, keys_of(overrides, _HINT)), _rows("--text", text, input_file)
+    config = use_config(model, keys_of(overrides, _HINT))
+    rows = _rows("--text", text, input_file)
     from maxdeck.engine.parallel.devices import open_devices
 
     with working("scoring"):
@@ -148,7 +150,8 @@ def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str
     for where, row in contents(JsonLinesFile(span, None, Spool())):
         if (field := next((name for name in ("input_ids", "text", "prompt") if name in row), None)) is None:
             raise InputError(f"{where} has neither text nor input_ids, only: {some(row)}.")
-        content, mask = row[field], row.get("attention_mask")
+        content = row[field]
+        mask = row.get("attention_mask")
         if isinstance(content, list) and isinstance(mask, list):
             if len(mask) != len(content):
                 raise InputError(f"{where} has {len(content)} ids and an attention_mask of {len(mask)}. Fix the row.")

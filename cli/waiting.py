@@ -86,7 +86,8 @@ def counted(what: str) -> Iterator[Callable[[str, int, int], None]]:
 def metered(what: str, total: int, then: str = "") -> Iterator[Callable[[int], None]]:
     """In bytes. `then` is what follows the last."""
     if not sys.stderr.isatty():
-        done, tell = 0, _now_and_then()
+        done = 0
+        tell = _now_and_then()
 
         def advance(count: int) -> None:
             nonlocal done

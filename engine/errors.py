@@ -65,5 +65,6 @@ def _broken_package(error: BaseException, limit: int) -> str | None:
     modules = [name for frame in frames if (name := frame.f_globals.get("__name__"))]  # Code under exec has none.
     if not modules or isinstance(error, ModuleNotFoundError):
         return None
-    package, reason = modules[-1].partition(".")[0], _opening(error, limit)
+    package = modules[-1].partition(".")[0]
+    reason = _opening(error, limit)
     return f"{package} fails to import ({reason}). Install a build of it that matches the packages beside it"

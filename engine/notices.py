@@ -21,7 +21,8 @@ def notice(text: str) -> None:
 @contextmanager
 def unheard() -> Iterator[None]:
     """For work on a scratch model, whose notices would read as if they were about the user's."""
-    kept, _listeners[:] = [*_listeners], []
+    kept = [*_listeners]
+    _listeners[:] = []
     try:
         yield
     finally:

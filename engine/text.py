@@ -36,7 +36,9 @@ def count(number: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, hours, days = int(seconds // 60), int(seconds // 3600), int(seconds // 86400)
+    minutes = int(seconds // 60)
+    hours = int(seconds // 3600)
+    days = int(seconds // 86400)
     if hours:
         return f"{days}d {hours % 24}h" if days else f"{hours}h {minutes % 60:02d}m"
     return f"{minutes}m {int(seconds % 60):02d}s" if minutes else f"{seconds:.0f}s"

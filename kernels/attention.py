@@ -114,11 +114,14 @@ def blockwise_attention(
     """A block of queries at a time, against only the keys that the causal mask and the window leave it."""
     length = q.shape[1]
     block = block or min(max(128, length // 4), 512)  # Each is compiled, so more of them skip little and cost time.
-    q, k, v = group_heads(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
+    q = group_heads(q, k.shape[2])
+    k = k.swapaxes(1, 2)
+    v = v.swapaxes(1, 2)
 
     def attend(queries: range, q: Array, k: Array, v: Array, segments: Array | None) -> Array:
         keys = range(0 if window is None else max(0, queries.start - window + 1), queries.stop)
-        k, v = k[:, :, keys.start : keys.stop], v[:, :, keys.start : keys.stop]
+        k = k[:, :, keys.start : keys.stop]
+        v = v[:, :, keys.start : keys.stop]
         mask = packed_mask(segments, queries, keys, window)
         return masked_attention(q[:, :, :, queries.start : queries.stop], k, v, mask, sinks, scale=scale, cap=cap)
 

@@ -32,7 +32,9 @@ def splash_attention(
 
     Unless it `is_causal`, a query sees the whole of its segment.
     """
-    (length, heads), keys = q.shape[1:3], k.shape[1] + -k.shape[1] % LANES  # The causal mask hides added keys.
+    # The causal mask hides added keys.
+    (length, heads) = q.shape[1:3]
+    keys = k.shape[1] + -k.shape[1] % LANES
     places = np.arange(keys)[None] if places is None else places
     block = next(size for size in range(block or 512, 0, -LANES) if places.shape[1] % size == 0)
     sizes: dict[str, Any] = {f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")}
@@ -76,7 +78,9 @@ def _within_documents(kernel: Any, ids: Any, block: int) -> Any:
         )
         return tables._replace(block_mask=jnp.where(is_needed, tables.block_mask, 0), data_next=fetched)
 
-    forward, for_queries, for_keys = kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info
+    forward = kernel.fwd_mask_info
+    for_queries = kernel.dq_mask_info
+    for_keys = kernel.dkv_mask_info
     return type(kernel)(thinned(forward, 2), thinned(for_queries, 2), thinned(for_keys, 1), **kernel.kwargs)
 
 

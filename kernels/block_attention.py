@@ -20,7 +20,8 @@ def _turns(length: int, size: int, has_noisy_half: bool) -> Array:
 
 
 def _sees(queries: Array, keys: Array) -> Array:
-    queries, keys = queries[..., :, None], keys[..., None, :]
+    queries = queries[..., :, None]
+    keys = keys[..., None, :]
     return (keys == queries) | ((keys < queries) & (keys % 2 == 1))
 
 
@@ -29,7 +30,9 @@ def reference_block_attention(
 ) -> Array:
     turns = _turns(q.shape[1], size, has_noisy_half)[None]
     mask = _sees(turns, turns) & (True if segments is None else segments[:, :, None] == segments[:, None])
-    q, k, v = group_heads(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
+    q = group_heads(q, k.shape[2])
+    k = k.swapaxes(1, 2)
+    v = v.swapaxes(1, 2)
     return ungroup_heads(masked_attention(q, k, v, mask, *sinks, **options))
 
 

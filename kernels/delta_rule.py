@@ -44,7 +44,8 @@ def chunked_delta_rule(
     q: Array, k: Array, v: Array, log_decay: Array, strength: Array, starts: Array, state: Array
 ) -> tuple[Array, Array]:
     """Matmuls within each chunk, and a recurrence only between chunks (Yang et al., 2024, arXiv:2412.06464)."""
-    length, is_per_channel = q.shape[1], log_decay.shape[-1] > 1
+    length = q.shape[1]
+    is_per_channel = log_decay.shape[-1] > 1
     size = min(length, 16 if is_per_channel else 64)  # A decay for each channel costs size x key_dim a token.
     inputs = q, k, v, log_decay, strength[..., None], starts[..., None, None]
     chunks = tuple(in_blocks(x, size).swapaxes(2, 3) for x in inputs)  # [chunks, batch, heads, size, dim]
@@ -76,7 +77,8 @@ _inverse_of_identity_plus.defjvps(lambda change, inverse, _: -_exactly(inverse, 
 def _solve(chunk: tuple[Array, ...]) -> tuple[Array, ...]:
     """All that does not depend on the state at the chunk's start. Each array is [..., size, dim]."""
     q, k, v, log_decay, strength, starts = chunk
-    decayed, documents = jnp.cumsum(log_decay, -2), jnp.cumsum(starts, -2)
+    decayed = jnp.cumsum(log_decay, -2)
+    documents = jnp.cumsum(starts, -2)
     reaches = jnp.tri(q.shape[-2], dtype=bool) & (documents == documents.mT)
     # Each span's own sum of logs: a ratio of two decays overflows, and a difference of two long sums loses digits.
     spans = jnp.cumsum(log_decay[..., :, None, :] * jnp.tri(q.shape[-2], k=-1)[..., None], -3)
@@ -87,7 +89,8 @@ def _solve(chunk: tuple[Array, ...]) -> tuple[Array, ...]:
             return (x @ k.mT) * between[..., 0]
         return (x[..., :, None, :] * k[..., None, :, :] * between).sum(-1)
 
-    from_state, to_end = jnp.exp(decayed) * (documents == 0), between[..., -1, :, :]
+    from_state = jnp.exp(decayed) * (documents == 0)
+    to_end = between[..., -1, :, :]
     inverse = _inverse_of_identity_plus(jnp.tril(strength * on_keys(k), -1))
     solved = _exactly(inverse, strength * jnp.concatenate([v, k * from_state], -1))
     own, per_state = jnp.split(solved, [v.shape[-1]], -1)

@@ -46,13 +46,15 @@ def _chunk(
     documents: Array, q: Array, k: Array, v: Array, log_decay: Array, strength: Array, state: Array
 ) -> tuple[Array, Array]:
     """Of one head. What has one value a token is [1, chunk]; `documents` counts those begun in this chunk so far."""
-    (row, column), dtype = _indices(), q.dtype
+    (row, column) = _indices()
+    dtype = q.dtype
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
 
     def sums(mask: Array, x: Array) -> Array:  # [chunk, 1]
         return jnp.where(mask, x, 0).sum(1, keepdims=True)
 
-    own_document, strength = sums(row == column, documents), sums(row == column, strength)
+    own_document = sums(row == column, documents)
+    strength = sums(row == column, strength)
     is_last_document = own_document == documents.max(1, keepdims=True)
     # Each span's own sum of logs, as in `delta_rule._solve`.
     spans = dot(jnp.where(column <= row, log_decay, 0), (row > column).astype(jnp.float32), jnp.float32)
@@ -84,7 +86,8 @@ def _write(refs: tuple[Any, ...], head: int, heads: int, values: list[Array]) ->
 
 
 def _forward_kernel(documents: Any, *refs: Any) -> None:
-    inputs, (first, outputs, at_start, state) = refs[:5], refs[5:]
+    inputs = refs[:5]
+    (first, outputs, at_start, state) = refs[5:]
 
     @pl.when(pl.program_id(2) == 0)
     def _() -> None:
@@ -98,7 +101,10 @@ def _forward_kernel(documents: Any, *refs: Any) -> None:
 
 
 def _backward_kernel(documents: Any, *refs: Any) -> None:
-    inputs, (at_start, for_outputs, for_last), for_inputs, for_state = refs[:5], refs[5:8], refs[8:13], refs[13]
+    inputs = refs[:5]
+    (at_start, for_outputs, for_last) = refs[5:8]
+    for_inputs = refs[8:13]
+    for_state = refs[13]
 
     @pl.when(pl.program_id(2) == 0)
     def _() -> None:
@@ -113,8 +119,10 @@ def _backward_kernel(documents: Any, *refs: Any) -> None:
 
 def _call(kernel: Any, arrays: list[Any], results: list[Any], state: Array, interpret: bool) -> Any:
     """An array's rank says what it is. The backward kernel takes the chunks from the last."""
-    (batch, all_heads), chunks = state.shape[:2], arrays[0].shape[-1] // _CHUNK
-    heads, name = math.gcd(all_heads, _HEADS_AT_ONCE), "forward" if kernel is _forward_kernel else "backward"
+    (batch, all_heads) = state.shape[:2]
+    chunks = arrays[0].shape[-1] // _CHUNK
+    heads = math.gcd(all_heads, _HEADS_AT_ONCE)
+    name = "forward" if kernel is _forward_kernel else "backward"
 
     def at(step: Array) -> Array:
         return step if name == "forward" else chunks - 1 - step
@@ -144,13 +152,15 @@ def _call(kernel: Any, arrays: list[Any], results: list[Any], state: Array, inte
 
 def _forward(interpret: bool, documents: Array, inputs: list[Array], state: Array) -> tuple[Any, Any]:
     at_starts = jax.ShapeDtypeStruct((documents.shape[-1] // _CHUNK, *state.shape), state.dtype)
-    arrays, results = [documents, *inputs, state], [inputs[2], at_starts, state]
+    arrays = [documents, *inputs, state]
+    results = [inputs[2], at_starts, state]
     outputs, at_starts, last = _call(_forward_kernel, arrays, results, state, interpret)
     return (outputs, last), (documents, inputs, at_starts)
 
 
 def _backward(interpret: bool, saved: Any, slopes: tuple[Array, Array]) -> tuple[None, list[Array], Array]:
-    (documents, inputs, at_starts), state = saved, slopes[1]
+    (documents, inputs, at_starts) = saved
+    state = slopes[1]
     arrays = [documents, *inputs, at_starts, *slopes]
     *for_inputs, for_state = _call(_backward_kernel, arrays, [*inputs, state], state, interpret)
     return None, for_inputs, for_state
@@ -173,7 +183,8 @@ def pallas_delta_rule(
     interpret: bool = False,
 ) -> tuple[Array, Array]:
     """`dtype` is that of the matmuls' inputs. Decays, sums and the state are float32."""
-    (batch, length, heads, key_dim), value_dim = q.shape, v.shape[-1]
+    (batch, length, heads, key_dim) = q.shape
+    value_dim = v.shape[-1]
     vectors = [padded(x.astype(dtype), {1: _CHUNK, 3: LANES}) for x in (q, k, v)]
     numbers = [padded(x, {1: _CHUNK}).mT[:, :, None] for x in (log_decay[..., 0], strength)]
     documents = jnp.cumsum(padded(starts, {1: _CHUNK}).reshape(batch, -1, _CHUNK), -1, dtype=jnp.float32)

@@ -31,9 +31,12 @@ def cudnn_attention(q: Array, k: Array, v: Array) -> Array:
 def splash_attention(q: Array, k: Array, v: Array, block: int | None = None, interpret: bool = False) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas is slow to import.
 
-    (queries, heads, dim), keys = q.shape[1:], k.shape[1]
+    (queries, heads, dim) = q.shape[1:]
+    keys = k.shape[1]
     q_block, k_block = (min(block or _BLOCK, size + -size % LANES) for size in (queries, keys))
-    q, k, v = padded(q, {1: q_block}), padded(k, {1: k_block}), padded(v, {1: k_block})
+    q = padded(q, {1: q_block})
+    k = padded(k, {1: k_block})
+    v = padded(v, {1: k_block})
     sizes: dict[str, Any] = dict.fromkeys(("block_q", "block_q_dkv", "block_q_dq"), q_block)
     sizes |= dict.fromkeys(("block_kv", "block_kv_dkv", "block_kv_dq"), k_block)
     kernel = splash.make_splash_mha_single_device(

@@ -48,11 +48,13 @@ def _sums_of_products(
     interpret: Any,
 ) -> Callable[[Array, Array, Array], Array]:
     """A function of a table, which `block_at` reads, and of the two operands."""
-    columns, cores = _columns(result.shape[-1]), min(cores, blocks)
+    columns = _columns(result.shape[-1])
+    cores = min(cores, blocks)
 
     def kernel(table: Any, left: Any, right: Any, out: Any, *scratch: Any) -> None:
         lefts, rights, outgoing, filled, emptied = scratch
-        core, warpgroup = lax.axis_index("core"), lax.axis_index("warpgroup")
+        core = lax.axis_index("core")
+        warpgroup = lax.axis_index("warpgroup")
 
         def over_blocks(work: Callable[[_Block, Array], None]) -> Array:
             """Steps are counted across blocks, so that the next one loads while this one is stored."""
@@ -132,8 +134,10 @@ def _by_tile(x: Array, kernels: Array, tile_groups: Array, is_transposed: bool, 
     across = width // (columns := _columns(width))
 
     def block_at(index: Array, groups: Any) -> _Block:
-        tile, column = lax.div(index, across), lax.rem(index, across)
-        group, order = groups[tile], -1 if is_transposed else 1
+        tile = lax.div(index, across)
+        column = lax.rem(index, across)
+        group = groups[tile]
+        order = -1 if is_transposed else 1
         return _Block(
             jnp.where(group < len(kernels), x.shape[1] // SIDE, 0),
             lambda step, half: (_span(2 * tile + half), _span(step)),
@@ -141,7 +145,8 @@ def _by_tile(x: Array, kernels: Array, tile_groups: Array, is_transposed: bool, 
             lambda half, part: (_span(2 * tile + half), _span(column * (columns // SIDE) + part)),
         )
 
-    result, blocks = jax.ShapeDtypeStruct((len(x), width), x.dtype), len(tile_groups) * across
+    result = jax.ShapeDtypeStruct((len(x), width), x.dtype)
+    blocks = len(tile_groups) * across
     return _sums_of_products(block_at, blocks, result, (False, is_transposed), cores, interpret)(
         tile_groups, x, kernels
     )
@@ -151,7 +156,8 @@ def _by_tile(x: Array, kernels: Array, tile_groups: Array, is_transposed: bool, 
 def _by_group(x: Array, slope: Array, sizes: Array, cores: int, interpret: Any) -> Array:
     """`x.T @ slope` over each group's rows."""
     result = jax.ShapeDtypeStruct((len(sizes), x.shape[1], slope.shape[1]), x.dtype)
-    down, across = x.shape[1] // ROWS, slope.shape[1] // (columns := _columns(slope.shape[1]))
+    down = x.shape[1] // ROWS
+    across = slope.shape[1] // (columns := _columns(slope.shape[1]))
 
     def block_at(index: Array, bounds: Any) -> _Block:
         group = lax.div(index, down * across)

@@ -14,7 +14,8 @@ from jax import Array
 
 from maxdeck.kernels.blocks import padded
 
-_MX_BLOCK, _WEIGHT_GROUP = 32, 64
+_MX_BLOCK = 32
+_WEIGHT_GROUP = 64
 _TYPES = {"int8": ("int8", "int8"), "fp8": ("float8_e4m3fn", "float8_e5m2"), "mxfp8": ("mxfp8", "mxfp8")}
 
 
@@ -22,7 +23,8 @@ def _quantized(x: Array, contracted: tuple[int, ...], form: str, is_gradient: bo
     """A scale cannot vary within a sum, except in MX's blocks. FP8 has the range to do with one for the whole array."""
     import qwix
 
-    name, others = _TYPES[form][is_gradient], [axis for axis in range(x.ndim) if axis not in contracted]
+    name = _TYPES[form][is_gradient]
+    others = [axis for axis in range(x.ndim) if axis not in contracted]
     if form == "mxfp8":
         x = padded(x, dict.fromkeys(contracted, _MX_BLOCK))
         return qwix.quantize(x, name, channelwise_axes=others, tiled_axes={contracted[0]: _MX_BLOCK})
@@ -43,11 +45,14 @@ def _matmul(x: Array, kernel: Array, form: str) -> Array:
 
 
 def _backward(form: str, saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    (x, kernel), batched = saved, saved[1].ndim - 2
-    outputs, tokens = ((slope.ndim - 1,), (kernel.ndim - 1,)), tuple(range(batched, x.ndim - 1))
+    (x, kernel) = saved
+    batched = saved[1].ndim - 2
+    outputs = ((slope.ndim - 1,), (kernel.ndim - 1,))
+    tokens = tuple(range(batched, x.ndim - 1))
     by_output = _quantized(slope, outputs[0], form, True), _quantized(kernel, outputs[1], form, False)
     by_token = _quantized(x, tokens, form, False), _quantized(slope, tokens, form, True)
-    for_x, for_kernel = _product(*by_output, outputs, batched), _product(*by_token, (tokens, tokens), batched)
+    for_x = _product(*by_output, outputs, batched)
+    for_kernel = _product(*by_token, (tokens, tokens), batched)
     return for_x.astype(x.dtype), for_kernel.astype(kernel.dtype)
 
 
@@ -85,7 +90,8 @@ def unpacked_weight(weight: Any) -> Array:
         return weight[...]
     import qwix
 
-    values, narrow = weight.qvalue, jnp.uint4 if weight.qtype == "nf4" else weight.qtype
+    values = weight.qvalue
+    narrow = jnp.uint4 if weight.qtype == "nf4" else weight.qtype
     if values.dtype == jnp.uint8:
         values = jax.lax.bitcast_convert_type(values, narrow).reshape(*values.shape[:-1], -1)
     return qwix.dequantize(weight.replace(qvalue=values.astype(narrow)))

@@ -21,7 +21,8 @@ def _backward(saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
     # One operand has to be transposed. XLA would pick the slope and fuse the activation's derivative into that
     # strided copy, which is slower than the matmul. Transpose the narrower one, on its own.
     x, kernel = saved
-    x, slope = optimization_barrier(x), optimization_barrier(slope)
+    x = optimization_barrier(x)
+    slope = optimization_barrier(slope)
     if x.shape[1] <= slope.shape[1]:
         return slope @ kernel.T, optimization_barrier(x.T) @ slope
     return slope @ kernel.T, optimization_barrier(optimization_barrier(slope.T) @ x).T

@@ -22,7 +22,8 @@ def dot(a: Array, b: Array, dtype: Any, axes: tuple[int, int] = (1, 0)) -> Array
 
 
 def _dot_backward(dtype: Any, axes: tuple[int, int], saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    (a, b), (kept_a, kept_b) = saved, (1 - axes[0], 1 - axes[1])
+    (a, b) = saved
+    (kept_a, kept_b) = (1 - axes[0], 1 - axes[1])
     for_a = dot(slope, b, dtype, (1, kept_b)) if axes[0] else dot(b, slope, dtype, (kept_b, 1))
     for_b = dot(slope, a, dtype, (0, kept_a)) if axes[1] else dot(a, slope, dtype, (kept_a, 0))
     return for_a.astype(a.dtype), for_b.astype(b.dtype)

@@ -86,7 +86,8 @@ def over_whole_rows(
     q: Array, k: Array, v: Array, tokens: Tokens, *sinks: Array, block: int | None = None, **options: Any
 ) -> Array:
     """Rows are filled up to whole blocks, with tokens of a segment that no other is in."""
-    length, pair = q.shape[1], 2 * (block or BLOCK)
+    length = q.shape[1]
+    pair = 2 * (block or BLOCK)
     q, k, v, tokens = jax.tree.map(lambda x: padded(x, {1: pair if length > pair else 2}), (q, k, v, tokens))
     tokens = tokens._replace(segments=tokens.segments.at[:, length:].set(-length))
     return split_attention(q, k, v, tokens, tokens, *sinks, block=block, **options)[:, :length]
@@ -120,12 +121,14 @@ def _weighted(scores: Array, shift: Array, v: Array) -> tuple[Array, Array]:
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(settings: _Settings, q: Array, k: Array, v: Array, queries: Tokens, keys: Tokens) -> tuple[Array, Array]:
     def add_keys(q: Array, queries: Tokens, sums: Any, block: Any) -> tuple[Any, None]:
-        (mixed, total, peak), (k, v, keys) = sums, block
+        (mixed, total, peak) = sums
+        (k, v, keys) = block
 
         def added() -> Any:
             scores = settings.scores(q, k, mask)
             higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            (more, more_total), fading = _weighted(scores, higher, v), jnp.exp(peak - higher)
+            (more, more_total) = _weighted(scores, higher, v)
+            fading = jnp.exp(peak - higher)
             return fading * mixed + more, fading * total + more_total, higher
 
         mask = settings.mask(queries, keys)
@@ -136,7 +139,8 @@ def _attend(settings: _Settings, q: Array, k: Array, v: Array, queries: Tokens, 
         sums = lax.map(lambda x: lax.scan(partial(add_keys, *x[0]), x[1], held)[0], (asking, sums))
         return (sums, settings.pass_on(held)), None
 
-    asking, totals = settings.blocked((q, queries)), jnp.zeros((*q.shape[:-1], 1))
+    asking = settings.blocked((q, queries))
+    totals = jnp.zeros((*q.shape[:-1], 1))
     nothing = settings.blocked((jnp.zeros((*q.shape[:-1], v.shape[-1])), totals, totals + MASKED))
     (mixed, total, peak), _ = lax.scan(take_turn, (nothing, settings.blocked((k, v, keys))), length=settings.turns)[0]
     return joined(mixed / total).astype(v.dtype), joined(peak + jnp.log(total))
@@ -154,7 +158,8 @@ def _backward(settings: _Settings, saved: Any, slopes: tuple[Array, Array]) -> t
     for_total = slopes[1] - (for_mixed * mixed).sum(-1, keepdims=True)
 
     def add_keys(asked: Any, dq: Array, block: Any) -> tuple[Array, Any]:
-        (q, queries, shift, cotangents), ((k, v, keys), (dk, dv)) = asked, block
+        (q, queries, shift, cotangents) = asked
+        ((k, v, keys), (dk, dv)) = block
 
         def added() -> Any:
             more = jax.vjp(lambda q, k, v: _weighted(settings.scores(q, k, mask), shift, v), q, k, v)[1](cotangents)

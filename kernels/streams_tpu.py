@@ -13,7 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 from maxdeck.kernels.blocks import padded
 from maxdeck.kernels.mosaic import dot
 
-_BLOCK_ELEMENTS, _LEAST_TOKENS = 2**18, 16
+_BLOCK_ELEMENTS = 2**18
+_LEAST_TOKENS = 16
 _ON_CHIP_BYTES = 60 * 2**20  # A v5p's core has 64 MiB, and a v4's too few.
 
 
@@ -59,7 +60,8 @@ def _by_blocks(
     """
     streams, tokens, width = inputs[0].shape
     size = min(tokens, max(_LEAST_TOKENS, 1 << (_BLOCK_ELEMENTS // (streams * width)).bit_length() >> 1))
-    is_passed, count = len(results) > 1 and results[-1] is inputs[0], len(inputs)
+    is_passed = len(results) > 1 and results[-1] is inputs[0]
+    count = len(inputs)
     inputs = [padded(x, {x.ndim - 2: size}) if n < own else x for n, x in enumerate(inputs)]
     made = [jax.ShapeDtypeStruct((*x.shape[:-2], inputs[0].shape[1], x.shape[-1]), x.dtype) for x in results]
 
@@ -69,7 +71,8 @@ def _by_blocks(
 
     def call(kernel: Any, title: str, specs: list[Any], outputs: Sequence[Any], out_specs: list[Any]) -> Any:
         options = pltpu.CompilerParams(dimension_semantics=("arbitrary",), vmem_limit_bytes=_ON_CHIP_BYTES)
-        shapes, grid = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs], (-(-tokens // size),)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+        grid = (-(-tokens // size),)
         where: Any = {"grid": grid, "in_specs": specs, "out_specs": out_specs, "name": f"streams_{name}_{title}"}
         return pl.pallas_call(kernel, shapes, **where, compiler_params=options, interpret=interpret)
 
@@ -95,7 +98,8 @@ def _by_blocks(
     def backward(arrays: Sequence[Array], slopes: list[Array]) -> Any:
         return tuple(call(backward_kernel, "backward", [*given, *map(block, made)], arrays, given)(*arrays, *slopes))
 
-    given, fused = [block(x, n < own) for n, x in enumerate(inputs)], jax.custom_vjp(lambda *x: forward(*x)[0])
+    given = [block(x, n < own) for n, x in enumerate(inputs)]
+    fused = jax.custom_vjp(lambda *x: forward(*x)[0])
     fused.defvjp(forward, backward)
     return [x[..., :tokens, :] for x in fused(*inputs)]
 
@@ -112,7 +116,8 @@ def _by_token(x: Array, like: Array) -> Array:
 def read_streams(
     x: Array, kernel: Array, scale: Array, bias: Array, *, norm_epsilon: float, least: float, interpret: bool = False
 ) -> tuple[Array, Array, Array]:
-    flat, function = _by_stream(x), partial(_read, x.dtype, norm_epsilon, least)
+    flat = _by_stream(x)
+    function = partial(_read, x.dtype, norm_epsilon, least)
     results = [flat[0], jax.ShapeDtypeStruct((flat.shape[1], len(bias)), jnp.float32), flat]
     y, logits, flat = _by_blocks(function, "read", [flat, kernel.mT, scale[None], bias[None]], results, 1, interpret)
     return y.reshape(*x.shape[:-2], -1), logits.reshape(*x.shape[:-2], -1), _by_token(flat, x)

@@ -44,7 +44,8 @@ class Deck(App[Command]):
     def __init__(self, first_screen: Callable[[], Screen[None]], manners: Manners) -> None:
         # Told any later, Textual would turn a theme of the terminal's own colours into black on black.
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
-        self._first_screen, self._ascii = first_screen, [AsciiFilter()] * manners.is_ascii
+        self._first_screen = first_screen
+        self._ascii = [AsciiFilter()] * manners.is_ascii
         self._use_theme(manners.is_light)
 
     def on_mount(self) -> None:

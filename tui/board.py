@@ -20,7 +20,9 @@ from maxdeck.engine.storage.buckets import in_bucket
 from maxdeck.tui.draw.axes import View
 from maxdeck.tui.terminal import Manners
 
-DISK_SECONDS, BUCKET_SECONDS, HOLDINGS_SECONDS = 0.4, 3.0, 2.0
+DISK_SECONDS = 0.4
+BUCKET_SECONDS = 3.0
+HOLDINGS_SECONDS = 2.0
 T = TypeVar("T")
 
 
@@ -69,7 +71,9 @@ class Followed:
 
     async def read_holdings(self, wanted: str) -> bool:
         """Only what the tab in view needs."""
-        run, summary, before = self.watch.run, self.watch.summary, (self.settings, self.checkpoints, self.output)
+        run = self.watch.run
+        summary = self.watch.summary
+        before = (self.settings, self.checkpoints, self.output)
         if wanted == "settings" and self.settings_of != (attempt := (summary.began, summary.attempts)):
             self.settings = await in_background(partial(holdings.read_settings, run))
             self.settings_of = attempt if self.settings else None
@@ -81,13 +85,15 @@ class Followed:
         return before != (self.settings, self.checkpoints, self.output)
 
     async def read_detail(self, view: View, end: int) -> bool:
-        summary, (first, last) = self.watch.summary, view.window(end)
+        summary = self.watch.summary
+        (first, last) = view.window(end)
         names = frozenset(name for name, series in summary.series.items() if series.stride > 1)
         # A window that follows the run keeps its detail, until that is twice as long as the window.
         wanted = view.steps and names and (view.steps, names, (last,) if last < end else first // view.steps)
         if wanted == self.detail_of:
             return False
-        self.detail_of, self.detail = wanted, None
+        self.detail_of = wanted
+        self.detail = None
         if wanted:
             with contextlib.suppress(OSError):
                 stretch = (first, last if last < end else math.inf)
@@ -97,7 +103,8 @@ class Followed:
 
 class Board:
     def __init__(self, watches: Sequence[Watch], manners: Manners) -> None:
-        self.runs, self.manners = [Followed(watch) for watch in watches], manners
+        self.runs = [Followed(watch) for watch in watches]
+        self.manners = manners
         self.current = self.runs[0]
         self.view = View(glyphs="ascii" if manners.is_ascii else "braille")
         self.log_scaled: set[str] = set()

@@ -42,7 +42,9 @@ class Browser(Screen[None]):
 
     def __init__(self, listing: Listing, wanted: str = "", differences: Sequence[Difference] | None = None) -> None:
         super().__init__()
-        self.listing, self.wanted, self.differences = listing, wanted, differences
+        self.listing = listing
+        self.wanted = wanted
+        self.differences = differences
         self.shown: Node | None = None
         self.measured: dict[tuple[str, ...], Statistics | str] = {}  # Or why there are none.
 
@@ -80,7 +82,8 @@ class Browser(Screen[None]):
         """Folded layers are listed one by one only when they are opened."""
         assert branch.data
         for node in branch.data.children:
-            first, many = node.entries[0], len(node.entries)
+            first = node.entries[0]
+            many = len(node.entries)
             note = "" if node.children else f"  {first.shape}" + f" x{many}" * (many > 1)
             child = branch.add(Text.assemble(node.label, (note, "dim")), node, allow_expand=many > 1)
             if node.children:
@@ -132,7 +135,8 @@ class Browser(Screen[None]):
         found = self.measured.get(_keys(node), "s reads its values." * bool(node.entries))
         if isinstance(found, str):
             return Group(_grid(rows), Text(f"\n{found}", "dim"))
-        cells, stretch = tensors.statistics_cells(found), max(1, width // len(found.histogram))
+        cells = tensors.statistics_cells(found)
+        stretch = max(1, width // len(found.histogram))
         alarm = "bold red" if found.nan or found.inf else ""
         rows |= {"mean, std": f"{cells['mean']}, {cells['std']}"}
         table = _grid(rows)

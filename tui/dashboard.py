@@ -54,7 +54,8 @@ class Dashboard(Screen[None]):
 
     def __init__(self, board: Board) -> None:
         super().__init__()
-        self.board, self.pane = board, TABS[0](board)
+        self.board = board
+        self.pane = TABS[0](board)
         self._panes = {0: self.pane}
         self._drawn_at = 0.0
 
@@ -80,7 +81,8 @@ class Dashboard(Screen[None]):
             await self.board.rest(shown)
 
     def draw(self) -> None:
-        board, self._drawn_at = self.board, time.monotonic()
+        board = self.board
+        self._drawn_at = time.monotonic()
         notes = ["paused"] * board.is_paused + ["read-only"] * board.manners.is_readonly
         self.query_one("#status", Drawing).show(
             lambda width, _: status_line(board.current.watch, " ".join(notes), width)
@@ -154,7 +156,8 @@ class Dashboard(Screen[None]):
 
 
 def _tab_row(current: type[Pane], width: int) -> Text:
-    row, gap = Text(no_wrap=True, overflow="crop"), " " * (width >= 110)
+    row = Text(no_wrap=True, overflow="crop")
+    gap = " " * (width >= 110)
     for index, tab in enumerate(TABS):
         click = Style.from_meta({"@click": f"screen.tab({index})"})
         look = Style(bold=True, reverse=True) if tab is current else Style()

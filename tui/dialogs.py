@@ -45,7 +45,8 @@ class Help(ModalScreen[None]):
 
     def __init__(self, sections: dict[str, Iterable[BindingType]], note: str = "") -> None:
         super().__init__()
-        self.sections, self.note = sections, note
+        self.sections = sections
+        self.note = note
 
     def compose(self) -> ComposeResult:
         yield Page(classes="dialog")
@@ -58,7 +59,8 @@ class Help(ModalScreen[None]):
                 if isinstance(binding, Binding) and binding.tooltip:
                     lines.append(Text.assemble((f"{self.app.get_key_display(binding):>6}  ", "cyan"), binding.tooltip))
         page = self.query_one(Page)
-        page.border_title, page.border_subtitle = "Keys", "Esc closes"
+        page.border_title = "Keys"
+        page.border_subtitle = "Esc closes"
         page.show(lambda *_: Group(*lines, Text(self.note, "dim")))
 
 

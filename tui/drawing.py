@@ -25,7 +25,8 @@ class Drawing(ScrollView, can_focus=False):
     def show(self, draw: Draw, key: object = None) -> None:
         """A `key` that equals the last one says that the drawing would too."""
         if key is None or key != self._key:
-            self._draw, self._key = draw, key
+            self._draw = draw
+            self._key = key
             self._redraw()
 
     def on_resize(self) -> None:
@@ -38,7 +39,8 @@ class Drawing(ScrollView, can_focus=False):
             return
         options = self.app.console.options.update(width=width, height=None, markup=False, highlight=False)
         lines = self.app.console.render_lines(self._draw(width, height), options, pad=False)
-        before, self._strips = self._strips, [Strip(line).simplify() for line in lines]
+        before = self._strips
+        self._strips = [Strip(line).simplify() for line in lines]
         if self.virtual_size != (size := Size(width, len(lines))):
             self.virtual_size = size
             if self.styles.height and self.styles.height.is_auto:
@@ -53,7 +55,9 @@ class Drawing(ScrollView, can_focus=False):
         return max(len(self._strips), 1)
 
     def render_line(self, y: int) -> Strip:
-        y, width, style = y + self.scroll_offset.y, self.scrollable_content_region.width, self.rich_style
+        y = y + self.scroll_offset.y
+        width = self.scrollable_content_region.width
+        style = self.rich_style
         return (
             self._strips[y].apply_style(style).adjust_cell_length(width, style)
             if y < len(self._strips)

@@ -49,7 +49,8 @@ class Home(Screen[None]):
 
     def __init__(self, directory: Path, manners: Manners) -> None:
         super().__init__()
-        self.directory, self.manners = directory, manners
+        self.directory = directory
+        self.manners = manners
         self.watches: dict[RunFolder, Watch] = {}
         self.listed: list[RunFolder] = []
         self.marked: set[RunFolder] = set()
@@ -90,7 +91,8 @@ class Home(Screen[None]):
             runs = await in_background(partial(list_runs, self.directory))
             title = f"Runs in {place}" if runs else f"No runs in {place} yet"
         except InputError as error:
-            runs, title = [], printable(error)
+            runs = []
+            title = printable(error)
         self.watches = {run: self.watches.get(run) or Watch(run) for run in runs}
         watches = list(self.watches.values())
         for watch, news in zip(
@@ -98,16 +100,19 @@ class Home(Screen[None]):
         ):
             watch.take(news)
         if title != self.sub_title:
-            self.sub_title, self.query_one(DataTable).border_title = title, Text(title)
+            self.sub_title = title
+            self.query_one(DataTable).border_title = Text(title)
         self.draw()
 
     def draw(self) -> None:
-        table, watches = self.query_one(DataTable), self.watches
+        table = self.query_one(DataTable)
+        watches = self.watches
         chosen = self.listed[table.cursor_row] if self.listed else None
         self.listed = sorted(watches, key=lambda run: _rank(watches[run]))
         rows = [_row(watches[run], run in self.marked) for run in self.listed]
         if rows != self._rows:
-            self._rows, scrolled = rows, table.scroll_y
+            self._rows = rows
+            scrolled = table.scroll_y
             table.clear().add_rows(rows)
             table.scroll_y = scrolled
             table.move_cursor(row=self.listed.index(chosen) if chosen in self.listed else 0)

@@ -13,7 +13,8 @@ from maxdeck.engine.text import printable
 
 class LiveOrPlain:
     def __init__(self, console: Console, render: Callable[[], RenderableType]) -> None:
-        self._console, self._is_live = console, console.is_terminal and not console.is_dumb_terminal
+        self._console = console
+        self._is_live = console.is_terminal and not console.is_dumb_terminal
         self._live = Live(console=console, get_renderable=render, transient=True, redirect_stdout=False)
 
     def __enter__(self) -> Self:

@@ -58,7 +58,11 @@ class Planning(Screen[None]):
         choose: Callable[[Question, Candidate], None],
     ) -> None:
         super().__init__()
-        self.model, self.question, self.tokens, self.rank, self.choose = model, question, tokens, rank, choose
+        self.model = model
+        self.question = question
+        self.tokens = tokens
+        self.rank = rank
+        self.choose = choose
         self.candidates: list[Candidate] = []
 
     def compose(self) -> ComposeResult:
@@ -74,7 +78,8 @@ class Planning(Screen[None]):
 
     def ask(self, question: Question) -> None:
         try:
-            self.candidates, self.question = self.rank(question), question
+            self.candidates = self.rank(question)
+            self.question = question
         except InputError as error:
             self.notify(one_line(error), severity="warning", markup=False)
             return
@@ -93,7 +98,8 @@ class Planning(Screen[None]):
         return self.candidates[self.query_one(DataTable).cursor_row]
 
     def on_data_table_row_highlighted(self) -> None:
-        candidate, hardware = self.candidate, self.question.hardware
+        candidate = self.candidate
+        hardware = self.question.hardware
 
         def draw(width: int, height: int) -> Group:
             grid = meshes.chip_grid(hardware, candidate.shape.ici, width, height - 5)

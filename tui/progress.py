@@ -23,7 +23,9 @@ class Progress(LiveOrPlain):
 
     def __init__(self, console: Console) -> None:
         self._spinner = Spinner("line")
-        self._state, self._steps, self._done = "preparing", 0, 0
+        self._state = "preparing"
+        self._steps = 0
+        self._done = 0
         self._recent: deque[Event] = deque(maxlen=20)
         self._printed_at = 0.0
         super().__init__(console, self._render)
@@ -31,7 +33,8 @@ class Progress(LiveOrPlain):
     def __call__(self, event: Event) -> None:
         match event["type"]:
             case "start":
-                self._steps, self._done = event["steps"], event["step"]
+                self._steps = event["steps"]
+                self._done = event["step"]
             case "state":
                 self._state = event["state"]
                 if self._state == "compiling" and not self._is_live:

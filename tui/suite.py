@@ -19,7 +19,8 @@ class SuiteTable(LiveOrPlain):
     """Use as a context manager, and call it with a job whenever that changes."""
 
     def __init__(self, console: Console, results: Results) -> None:
-        self._results, self._told = results, set[tuple[str, str]]()
+        self._results = results
+        self._told = set[tuple[str, str]]()
         super().__init__(console, self._render)
 
     def __call__(self, job: Outcome) -> None:
@@ -28,7 +29,8 @@ class SuiteTable(LiveOrPlain):
             self._print("  ".join(filter(None, cells(job))))
 
     def _render(self) -> RenderableType:
-        jobs, room = self._results.jobs, max(1, self._console.height - 3)
+        jobs = self._results.jobs
+        room = max(1, self._console.height - 3)
         current = next((n for n, job in enumerate(jobs) if job.state in ("running", "waiting")), len(jobs))
         first = max(0, min(current - room // 2, len(jobs) - room))
         table = Table(box=None, show_header=False, pad_edge=False, expand=True)
@@ -36,5 +38,6 @@ class SuiteTable(LiveOrPlain):
             table.add_column(no_wrap=True, ratio=ratio)
         for name, state, time, news in map(cells, jobs[first : first + room]):
             table.add_row(Text(name), Text(state, _STYLES.get(state, "yellow")), Text(time), Text(news))
-        table.caption, table.caption_justify = Text(self._results.tally()), "left"
+        table.caption = Text(self._results.tally())
+        table.caption_justify = "left"
         return table

@@ -39,7 +39,8 @@ class Interview:
         """Completes from `hints`, or else from file names. An empty answer is the default."""
 
         def ask(questionary: Any, refused: str, **common: Any) -> Any:
-            message, common = f"{question} [{default}]" if default else question, common | {"default": refused}
+            message = f"{question} [{default}]" if default else question
+            common = common | {"default": refused}
             if hints:
                 return questionary.autocomplete(message, hints, **common)
             return questionary.path(message, **common)
@@ -69,7 +70,8 @@ class Interview:
                 raise typer.Exit(130) from None
             if problem := _problem(check, answer):
                 print(f"  {problem}", file=sys.stderr)
-                refused, answer = answer, None
+                refused = answer
+                answer = None
         self.answers[flag] = answer
         return answer
 

@@ -93,7 +93,8 @@ def bringup(
     elif passed:
         passed = tick(job.leave_open("verify", "the real weights were not compared"))
 
-    file, again = shlex.quote(str(job.model_file)), f"maxdeck bringup {shlex.quote(model)} --out {shlex.quote(out)}"
+    file = shlex.quote(str(job.model_file))
+    again = f"maxdeck bringup {shlex.quote(model)} --out {shlex.quote(out)}"
     if passed:
         show(f"Done. To use it:\n  maxdeck generate {shlex.quote(model)} model_file={file} --prompt Hello")
         show(f"To do this again without the questions:\n  {again} --layers {interview.answers['layers']} --force")
@@ -138,8 +139,10 @@ def _ask_layers(interview: "Interview", job: "BringUp") -> int | None:
     from maxdeck.engine.text import size
     from maxdeck.engine.tools.verify.job import layers_that_fit
 
-    source, fetched = job.source(), size(sum(info.bytes for info in job.tensors.values()))
-    fitting, whole = layers_that_fit(source), len(source.blueprint.shape.layers)
+    source = job.source()
+    fetched = size(sum(info.bytes for info in job.tensors.values()))
+    fitting = layers_that_fit(source)
+    whole = len(source.blueprint.shape.layers)
     question = f"Verify how many layers of the real weights ({fetched})? {fitting} of {whole} fit in memory."
     return _layer_count(
         interview.text(

@@ -60,8 +60,11 @@ class AdaptedReader:
         token_ids: Mapping[str, Sequence[int]],
         inner: "AdaptedReader | None" = None,
     ) -> None:
-        self.base, self.scale = base or own, scale
-        self._own, self._token_ids, self._inner = own, token_ids, inner
+        self.base = base or own
+        self.scale = scale
+        self._own = own
+        self._token_ids = token_ids
+        self._inner = inner
         self._unadapted = Combined(self.base, own)
         self._tensors = {n: x for n, x in self._unadapted.list().items() if not n.endswith((A, B, CHANGES))}
 
@@ -82,7 +85,8 @@ class AdaptedReader:
 
     def rank(self, name: str) -> int:
         """Returns the rank of the whole update to a weight, inner adapters included. It is 0 if there is none."""
-        a, inner = self._own.list().get(factor_names(name)[0]), self._under(name)
+        a = self._own.list().get(factor_names(name)[0])
+        inner = self._under(name)
         return (a.shape[-1] if a else 0) + (inner.rank(name) if inner else 0)
 
     def factors(self, name: str, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
@@ -102,8 +106,10 @@ class AdaptedReader:
         return inner.read_unmerged(name, slices) if inner else self._unadapted.read(name, slices)
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        box, (name_a, name_b) = bounded(slices, self._tensors[name].shape), factor_names(name)
-        block, own = self._unadapted.read(name, box), self._own
+        box = bounded(slices, self._tensors[name].shape)
+        (name_a, name_b) = factor_names(name)
+        block = self._unadapted.read(name, box)
+        own = self._own
         if name + CHANGES in own.list():
             which, rows = rows_within(self._token_ids[name], box[0])
             block = block.astype(np.float32)
@@ -114,7 +120,8 @@ class AdaptedReader:
         stacked = before + len(own.list()[name_b].shape) - 1 - len(box)
         a = own.read(name_a, box[:before])
         b = own.read(name_b, (*box[:stacked], slice(None), *box[before:]))
-        rank, first = a.shape[-1], a.shape[:stacked]
+        rank = a.shape[-1]
+        first = a.shape[:stacked]
         change = a.reshape(*first, -1, rank) @ (self.scale * b).reshape(*first, rank, -1)
         return block.astype(np.float32) + change.reshape(block.shape)
 
@@ -129,7 +136,8 @@ class UnmergedReader:
     """
 
     def __init__(self, merged: Reader, adapted: AdaptedReader | None, shapes: Mapping[str, Shape]) -> None:
-        self._merged, self._adapted = merged, adapted
+        self._merged = merged
+        self._adapted = adapted
         self._tensors = {**merged.list(), **{name: TensorInfo(shape, "float32") for name, shape in shapes.items()}}
 
     def list(self) -> dict[str, TensorInfo]:
@@ -138,7 +146,8 @@ class UnmergedReader:
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         is_factor = name.endswith((BASE_A, BASE_B))
         module = name.removesuffix(BASE_A).removesuffix(BASE_B) if is_factor else name.removesuffix(".kernel")
-        room, kernel = self._tensors.get(module + BASE_A), f"{module}.kernel"
+        room = self._tensors.get(module + BASE_A)
+        kernel = f"{module}.kernel"
         adapted = self._adapted if room and self._adapted and 0 < self._adapted.rank(kernel) <= room.shape[-1] else None
         if not is_factor:
             return adapted.read_unmerged(name, slices) if adapted else self._merged.read(name, slices)

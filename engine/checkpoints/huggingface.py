@@ -21,7 +21,8 @@ _TEXT_HALF = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)"
 class RenamedReader:
     def __init__(self, stored: Reader, names: dict[str, str]) -> None:
         """`names` has the stored name for each new one."""
-        self._stored, self._names = stored, names
+        self._stored = stored
+        self._names = names
         self._tensors = {name: stored.list()[old] for name, old in names.items()}
 
     def list(self) -> dict[str, TensorInfo]:

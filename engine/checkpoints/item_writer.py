@@ -53,7 +53,8 @@ def write_item(
 
     def write_chunk(key: str, layer: int, box: Slices, block: np.ndarray) -> tuple[str, str, int, int]:
         array = arrays[key]
-        block, grid = as_stored(array.names[layer], block, array.dtype), block_shape(array.layer_shape)
+        block = as_stored(array.names[layer], block, array.dtype)
+        grid = block_shape(array.layer_shape)
         checksum = block_checksum(block, box, array.layer_shape) if with_checksums else 0
         place = array.with_layer([span.start // n for span, n in zip(box, grid, strict=True)], layer)
         file = "/".join([key, "c", *map(str, place)])

@@ -28,7 +28,8 @@ class _Facts(NamedTuple):
 
 class Keeper:
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
         self._facts = cache(self._read_facts)
 
     def prune(self) -> None:

@@ -93,7 +93,8 @@ def list_model(model: StoredModel) -> Listing:
 
 
 def _of_huggingface(model: HuggingFaceModel) -> Listing:
-    config, adapter = model.settings(CONFIG_FILE) or {}, model.adapter_settings()
+    config = model.settings(CONFIG_FILE) or {}
+    adapter = model.adapter_settings()
     is_one_file = model.folder is not None and model.name.endswith(".safetensors") and any_path(model.name).is_file()
 
     @cache
@@ -139,11 +140,14 @@ def _chunks_of(item: OrbaxItem, key: str) -> Iterator[np.ndarray]:
 def _of_maxtext(model: MaxTextModel) -> Listing:
     from maxdeck.engine.config.maxtext_shape import decoder_blocks, fitting_presets
 
-    entries, items = [], {}
+    entries = []
+    items = {}
     for item in model.items:
         shardings = item.shardings()
         for key, leaf in item.leaves.items():
-            group, info, items[key] = meaning(key)[0], TensorInfo(*leaf), item
+            group = meaning(key)[0]
+            info = TensorInfo(*leaf)
+            items[key] = item
             entry = (
                 _weight(key, info, 0 if is_buffer(key) else None)
                 if group == "weights"
@@ -162,14 +166,17 @@ def _of_maxtext(model: MaxTextModel) -> Listing:
 
 
 def _of_checkpoint(name: str, checkpoint: Checkpoint) -> Listing:
-    record, item = checkpoint.record, OrbaxItem(checkpoint.folder / ITEMS)
+    record = checkpoint.record
+    item = OrbaxItem(checkpoint.folder / ITEMS)
     buffers = {
         tensor["name"].replace("{n}", "*") for tensor in record["manifest"]["tensors"] if tensor["role"] == "buffer"
     }
-    entries, shardings = [], item.shardings()
+    entries = []
+    shardings = item.shardings()
     for group, arrays in record["arrays"].items():
         for array, facts in arrays.items():
-            key, layers = f"{group}.{array}", (len(facts["checksums"]),) if facts["stacked"] else ()
+            key = f"{group}.{array}"
+            layers = (len(facts["checksums"]),) if facts["stacked"] else ()
             info = TensorInfo((*layers, *facts["layer_shape"]), facts["dtype"])
             is_buffer = pattern(facts["checksums"][0][0]) in buffers
             entry = _weight(key, info, 0 if is_buffer else None) if group == WEIGHTS else _state(key, info, "optimizer")

@@ -21,7 +21,8 @@ class LongerReader:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        old, box = self._stored.list()[name].shape, bounded(slices, self._tensors[name].shape)
+        old = self._stored.list()[name].shape
+        box = bounded(slices, self._tensors[name].shape)
         if not box or box[0].stop <= old[0]:
             return self._stored.read(name, box)
         block = np.broadcast_to(self._mean(name)[box[1]], extent(box)).copy()

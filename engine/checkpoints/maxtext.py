@@ -20,7 +20,8 @@ MOMENTS = {"mu": 1, "nu": 2}  # The power of the gradient that each averages.
 
 class UnscannedReader:
     def __init__(self, model: MaxTextModel, group: str, chunks: ChunkReader) -> None:
-        self._places, self._chunks = model.groups[group], chunks
+        self._places = model.groups[group]
+        self._chunks = chunks
         self._tensors = {
             name: TensorInfo(place.shape, place.item.leaves[place.key].dtype) for name, place in self._places.items()
         }
@@ -44,7 +45,9 @@ class _AsLinked:
     """
 
     def __init__(self, stored: Reader, weights: Reader, links: Links, whole: Container[str], power: int) -> None:
-        self._stored, self._weights, self._power = stored, weights, power
+        self._stored = stored
+        self._weights = weights
+        self._power = power
         self._factors = {name: factor for name, factor in factors(links).items() if factor in weights.list()}
         self._whole = {link.theirs for link in links if link.ours[0] in whole}
         self._tensors = {
@@ -109,7 +112,8 @@ def open_group(
     if group in MOMENTS and model.has_corrected_moments:
         correction = 1 - model.adam_decays[MOMENTS[group] - 1] ** (updates_done(model) or 1)
     links = links_for(table, shapes, group, head_factor, correction)
-    weights, power = UnscannedReader(model, "weights", chunks), -MOMENTS.get(group, -1)
+    weights = UnscannedReader(model, "weights", chunks)
+    power = -MOMENTS.get(group, -1)
     stored: Reader = _AsLinked(UnscannedReader(model, group, chunks), weights, links, whole_numbers, power)
     if group in MOMENTS:
         unused = {link.theirs for link in links if link.ours[0] in buffers}

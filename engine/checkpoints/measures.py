@@ -32,7 +32,8 @@ def _pieces(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 def statistics(chunks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
     """A narrow type has few values, which are counted in one pass. A wide one needs another pass for its histogram."""
-    tally, narrow = np.zeros(2**16, np.int64), None
+    tally = np.zeros(2**16, np.int64)
+    narrow = None
 
     def wide_values() -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         nonlocal narrow
@@ -57,7 +58,13 @@ def statistics(chunks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
     def size(values: np.ndarray, counts: np.ndarray | None) -> int:
         return len(values) if counts is None else int(counts.sum())
 
-    total, nan, seen, mean, squares, low, high = 0, 0, 0, 0.0, 0.0, math.inf, -math.inf
+    total = 0
+    nan = 0
+    seen = 0
+    mean = 0.0
+    squares = 0.0
+    low = math.inf
+    high = -math.inf
     with np.errstate(invalid="ignore", over="ignore"):
         for values, counts in wide_values():
             total += size(values, counts)
@@ -65,10 +72,13 @@ def statistics(chunks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
             values, counts = finite(values, counts)
             if more := size(values, counts):  # Chan's update, which keeps its precision far from zero.
                 centre = float(np.average(values, weights=counts))
-                spread, shift = float(np.average(np.square(values - centre), weights=counts)), centre - mean
+                spread = float(np.average(np.square(values - centre), weights=counts))
+                shift = centre - mean
                 squares += more * spread + shift * shift * seen * more / (seen + more)
-                mean, seen = mean + shift * more / (seen + more), seen + more
-                low, high = min(low, float(values.min())), max(high, float(values.max()))
+                mean = mean + shift * more / (seen + more)
+                seen = seen + more
+                low = min(low, float(values.min()))
+                high = max(high, float(values.max()))
         if not seen:
             return Statistics(None, None, None, None, nan, total - nan, [0] * BINS)
         histogram = np.zeros(BINS, np.int64)
@@ -107,7 +117,8 @@ def differences(one: Reader, other: Reader, names: Iterable[str], advance: Calla
 
 
 def _distance(one: Reader, other: Reader, name: str) -> tuple[float, float]:
-    largest, squares = 0.0, np.zeros(3)
+    largest = 0.0
+    squares = np.zeros(3)
     for box in blocks(one.list()[name].shape):
         sides = (_pieces([laid_out(side.read(name, box), "float32")]) for side in (one, other))
         for a, b in zip(*sides, strict=True):

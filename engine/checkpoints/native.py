@@ -17,11 +17,15 @@ _RAMP = np.arange(2**16, dtype=np.uint32) * np.uint32(_GOLDEN)
 def block_checksum(block: np.ndarray, box: Slices, shape: Shape) -> int:
     """`kernels.checksum` on the host, for one of a tensor's `blocks`. The blocks' sums add up, modulo 2^32."""
     first = sum(span.start * math.prod(shape[axis + 1 :]) for axis, span in enumerate(box))
-    bits, total = block.reshape(-1).view(f"u{block.itemsize}"), 0
-    hashes, spare = np.empty_like(_RAMP), np.empty_like(_RAMP)  # Small enough to stay in the cache.
+    bits = block.reshape(-1).view(f"u{block.itemsize}")
+    total = 0
+    # Small enough to stay in the cache.
+    hashes = np.empty_like(_RAMP)
+    spare = np.empty_like(_RAMP)
     for start in range(0, len(bits), len(_RAMP)):
         piece = bits[start : start + len(_RAMP)]
-        h, shifted = hashes[: len(piece)], spare[: len(piece)]
+        h = hashes[: len(piece)]
+        shifted = spare[: len(piece)]
         np.add(_RAMP[: len(piece)], np.uint32((first + start) * _GOLDEN % 2**32), out=h)
         h += piece
         for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
@@ -36,9 +40,11 @@ class GroupReader:
     """The weights, or one optimizer slot, by canonical name, however the run had them stacked."""
 
     def __init__(self, checkpoint: Checkpoint, group: str = WEIGHTS, chunks: ChunkReader | None = None) -> None:
-        self.folder, self.group = checkpoint.folder, group
+        self.folder = checkpoint.folder
+        self.group = group
         self.checksums: dict[str, int] = {}
-        self._item, self._chunks = OrbaxItem(checkpoint.folder / ITEMS), chunks or ChunkReader()
+        self._item = OrbaxItem(checkpoint.folder / ITEMS)
+        self._chunks = chunks or ChunkReader()
         self._tensors: dict[str, TensorInfo] = {}
         self._places: dict[str, tuple[str, int | None]] = {}
         for array, entry in checkpoint.record["arrays"].get(group, {}).items():
@@ -68,8 +74,10 @@ class CheckedReader(GroupReader):
         self._checked: set[str] = set()
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        read, shape = super().read, self._tensors[name].shape
-        block, box = read(name, slices), bounded(slices, shape)
+        read = super().read
+        shape = self._tensors[name].shape
+        block = read(name, slices)
+        box = bounded(slices, shape)
         if name not in self._checked:
             parts = [(block, box)] if extent(box) == shape else ((read(name, part), part) for part in blocks(shape))
             self.check(name, sum(block_checksum(values, part, shape) for values, part in parts))

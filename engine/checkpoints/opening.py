@@ -51,7 +51,8 @@ def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> 
     towers = {name.split(".")[1] for name in shapes if name.startswith(TOWERS)}
     found = {n: x.shape for n, x in reader.list().items() if not n.startswith(TOWERS) or n.split(".")[1] in towers}
     if shapes == without_predictors(shapes) or found == without_predictors(found):
-        shapes, found = without_predictors(shapes), without_predictors(found)
+        shapes = without_predictors(shapes)
+        found = without_predictors(found)
     if differing := [name for name in {**shapes, **found} if shapes.get(name) != found.get(name)]:
         details = (f"{n} ({found.get(n, 'absent')} there, {shapes.get(n, 'absent')} here)" for n in differing)
         raise InputError(f"{origin} does not fit this model: {some(details, 3)}. Check the shape keys.")
@@ -70,18 +71,21 @@ def open_stored(
     specs = {name: spec for name, spec in specs.items() if spec.role != BASE_ADAPTER}
     if isinstance(model, HuggingFaceModel) and model.base:
         return _open_peft(model, model.base, blueprint, specs)
-    chunks, shapes = ChunkReader(memory), canonical_shapes(specs)
+    chunks = ChunkReader(memory)
+    shapes = canonical_shapes(specs)
     whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
         model = part_of(model) if is_video(blueprint.config) else model
-        table, respelled = blueprint.table("hf"), blueprint.respeller(model.config() or {})
+        table = blueprint.table("hf")
+        respelled = blueprint.respeller(model.config() or {})
         stored = open_tensors(model, respelled, with_towers=bool(blueprint.shape.towers))
         shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)
         return Opened(
             ImportedReader(stored, table, list(table.links(shapes, stored.list())), shapes, model.name, whole)
         )
     if isinstance(model, MaxTextModel):
-        table, shapes = blueprint.table("maxtext"), without_predictors(shapes)
+        table = blueprint.table("maxtext")
+        shapes = without_predictors(shapes)
         buffers = {name for spec in specs.values() if spec.role == "buffer" for name in spec.canonical_names}
         group = partial(maxtext.open_group, model, table, shapes, chunks, buffers=buffers, whole_numbers=whole)
         slots = maxtext.MOMENTS if with_slots and maxtext.MOMENTS.keys() <= model.groups.keys() else ()
@@ -92,7 +96,8 @@ def open_stored(
             group.removeprefix("optimizer."): CheckedReader(checkpoint, group, chunks)
             for group in checkpoint.record["arrays"]
         }
-        weights, step = groups.pop(WEIGHTS), checkpoint.record["step"]
+        weights = groups.pop(WEIGHTS)
+        step = checkpoint.record["step"]
         if facts := checkpoint.record.get("adapter"):  # Its optimizer's state means nothing for the merged weights.
             base = _open_base(model, checkpoint.record, blueprint, specs, memory)
             token_ids = dict.fromkeys(TOKEN_TABLES, facts.get("token_ids", ()))
@@ -116,7 +121,8 @@ def _open_base(
     """Opens the weights that a LoRA run was trained on, and checks that they are the same."""
     if (stored := base_of(run)) is None:
         return None
-    expected, grows = record["adapter"]["fingerprint"], bool(record["config"].get("new_tokens"))
+    expected = record["adapter"]["fingerprint"]
+    grows = bool(record["config"].get("new_tokens"))
     base = open_grown(stored, blueprint, specs, grows=grows, memory=memory)
     beside = stored.base if isinstance(stored, HuggingFaceModel) else None
     if beside and beside.ignores_adapter and fingerprint(base.weights) != expected:
@@ -130,8 +136,10 @@ def _open_peft(
     adapter: HuggingFaceModel, base: HuggingFaceModel, blueprint: Blueprint, specs: Mapping[str, ArraySpec]
 ) -> Opened:
     """The adapter may have resized the base's vocabulary, or untied its output head."""
-    base_config, (embedding, head) = text_shape(base.architecture()), TOKEN_TABLES
-    base_specs, is_untied = specs, False
+    base_config = text_shape(base.architecture())
+    (embedding, head) = TOKEN_TABLES
+    base_specs = specs
+    is_untied = False
     if base_config != text_shape(adapter.architecture()):
         shape = blueprint.family.read(HfConfig(base_config))
         is_untied = shape.tied and head in specs

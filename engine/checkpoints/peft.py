@@ -34,7 +34,9 @@ class PeftAdapter:
     """Every tensor must have a place in the model, or in an unused tower. `specs` are by canonical name."""
 
     def __init__(self, model: HuggingFaceModel, blueprint: Blueprint, specs: Mapping[str, ArraySpec]) -> None:
-        self._origin, self._blueprint, self._specs = model.name, blueprint, specs
+        self._origin = model.name
+        self._blueprint = blueprint
+        self._specs = specs
         self._settings = model.adapter_settings() or {}
         require_supported(self._settings, model.name)
         self._table = blueprint.table("hf")
@@ -54,7 +56,8 @@ class PeftAdapter:
 
     def applied_to(self, base: Reader, inner: AdaptedReader | None) -> AdaptedReader:
         """`inner` is the base's own adapter, if it has one."""
-        changes, token_ids = {}, {}
+        changes = {}
+        token_ids = {}
         for table, (key, ids) in self.token_rows.items():
             source = self.replaced if table in self.replaced.list() else base
             before = np.concatenate([source.read(table, (slice(n, n + 1),)) for n in ids])
@@ -165,7 +168,8 @@ class PeftAdapter:
         found = {}
         for key in [key for key in self._unplaced if key.endswith(TOKEN_ROWS)]:
             module = key.removesuffix(TOKEN_ROWS)
-            link, ids = self._links.get(self._plain(f"{module}.weight")), trainable_tokens(self._settings, module)
+            link = self._links.get(self._plain(f"{module}.weight"))
+            ids = trainable_tokens(self._settings, module)
             fits = link and self._stored.list()[key].shape == (len(ids), *link.their_shape[1:])
             if link and fits and ids and max(ids) < link.their_shape[0] and link.ours[0].endswith(".table"):
                 found[link.ours[0]] = (key, ids)
@@ -179,7 +183,8 @@ class PeftAdapter:
         # A module's trained copy comes last, and so wins over the original that PEFT may save beside it.
         for key in sorted(self._unplaced, key=lambda key: ".original_module." not in key):
             if link := self._links.get(name := self._plain(key)):
-                keys[link.theirs], links[link.theirs] = key, link
+                keys[link.theirs] = key
+                links[link.theirs] = link
                 self._unplaced.remove(key)
             elif name == _HEAD and self._blueprint.shape.tied:
                 self._unplaced.remove(key)

@@ -50,7 +50,8 @@ def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> list[Piec
     def located(*box: slice) -> np.ndarray:
         """Returns, for each element: which of our weights it is in, and its expert, input and output there."""
         found = link.to_theirs(bounded((slice(0, 1), *box) if is_fused else box, link.their_shape), indices).ravel()
-        parts, places = np.searchsorted(starts, found, "right") - 1, np.zeros((3, len(found)), int)
+        parts = np.searchsorted(starts, found, "right") - 1
+        places = np.zeros((3, len(found)), int)
         for part, name in enumerate(link.ours):
             places[:, parts == part] = np.unravel_index(found[parts == part] - starts[part], matrix_shape(specs[name]))
         return np.stack([parts, *places])
@@ -65,7 +66,8 @@ def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> list[Piec
 
     is_unscaled = all(part.change.scale == 1 for part in (link.parts if isinstance(link, SideBySide) else [link]))
     if is_unscaled and (is_fused or len(link.their_shape) == 2):
-        row, column = located(slice(0, 1)), located(slice(None), slice(0, 1))
+        row = located(slice(0, 1))
+        column = located(slice(None), slice(0, 1))
         for by_input, by_output, is_inputs_first in ((row, column, False), (column, row, True)):
             if not np.ptp(by_input[[0, 1, 3]], axis=1).any():
                 return [*split(by_input, by_output, is_inputs_first)]
@@ -78,7 +80,8 @@ def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> list[Piec
 def to_theirs(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) -> Factors:
     """Joins the factors of our weights into those of their parameter. Its rank is the sum of the pieces' ranks."""
     is_inputs_first = found[0][0].is_inputs_first
-    lefts, rights = [], []
+    lefts = []
+    rights = []
     for piece, (a, b) in found:
         right = np.zeros((*b[piece.experts].shape[:2], their_shape[-1 if is_inputs_first else -2]), np.float32)
         right[..., piece.places] = b[piece.experts][..., piece.outputs]
@@ -91,7 +94,8 @@ def to_theirs(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) 
 def to_ours(found: list[tuple[Piece, Factors]], spec: ArraySpec) -> Factors:
     """Gathers the factors of one of our weights from those of the parameters that hold its pieces."""
     experts, inputs, outputs = matrix_shape(spec)
-    blocks, ranks = [], np.zeros(experts, int)
+    blocks = []
+    ranks = np.zeros(experts, int)
     for piece, theirs in found:
         a, b = theirs if piece.is_inputs_first else transposed(theirs)
         # Leaves out the ranks that only change other pieces, as those from `to_theirs` do.

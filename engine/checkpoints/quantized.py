@@ -8,7 +8,9 @@ import numpy as np
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError
 
-_FP8_SCALE, _MX_BLOCKS, _MX_SCALES = "_scale_inv", "_blocks", "_scales"
+_FP8_SCALE = "_scale_inv"
+_MX_BLOCKS = "_blocks"
+_MX_SCALES = "_scales"
 _ACTIVATION_SCALES = (".input_scale", ".activation_scale")  # For FP8 matmuls, which we do not use.
 _MX_GROUP = 32
 _E2M1 = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
@@ -26,7 +28,8 @@ class DequantizedReader:
     """`settings` is the config's quantization_config. The results are listed as bfloat16, as their makers ran them."""
 
     def __init__(self, stored: Reader, settings: Mapping[str, Any]) -> None:
-        self._stored, found = stored, stored.list()
+        self._stored = stored
+        found = stored.list()
         self._tensors = {name: info for name, info in found.items() if not name.endswith(_ACTIVATION_SCALES)}
         self._fp8_blocks: dict[str, tuple[int, ...]] = {}
         for name, (shape, dtype) in found.items():
@@ -52,7 +55,8 @@ class DequantizedReader:
 
     def _from_fp8(self, name: str, box: Slices) -> np.ndarray:
         """Each block of weights is multiplied by its one scale."""
-        factors, block = _factors(self._stored.read(name + _FP8_SCALE)), self._fp8_blocks[name]
+        factors = _factors(self._stored.read(name + _FP8_SCALE))
+        block = self._fp8_blocks[name]
         factors = factors.reshape([-(-size // n) for size, n in zip(self._tensors[name].shape, block, strict=True)])
         for axis, (span, size) in enumerate(zip(box, block, strict=True)):
             factors = factors.take(np.arange(span.start, span.stop) // size, axis)

@@ -98,9 +98,11 @@ def laid_out(block: np.ndarray, dtype: str) -> np.ndarray:
     if block.size < 2**16 or block.shape[fastest] < 16 or fastest == axes[-1]:
         return block.astype(dtype, order="C", copy=False)
     result = np.empty(block.shape, dtype)
-    source, target = np.moveaxis(block, fastest, -1), np.moveaxis(result, fastest, -1)
+    source = np.moveaxis(block, fastest, -1)
+    target = np.moveaxis(result, fastest, -1)
     tile = (*block_shape(source.shape[:-1], 256), min(512, source.shape[-1]))
-    buffer, bits = np.empty((*tile[:-1], tile[-1] + 8), dtype), f"u{result.itemsize}"
+    buffer = np.empty((*tile[:-1], tile[-1] + 8), dtype)
+    bits = f"u{result.itemsize}"
     for box in cells(bounded((), source.shape), tile):
         held = buffer[tuple(map(slice, extent(box)))]
         held[...] = source[box]

@@ -34,7 +34,8 @@ def loading_memory() -> int:
 
 def read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
     """Reads only this host's shards, each once, and all of one layer's together."""
-    shape, sharding = spec.struct.shape, spec.struct.sharding
+    shape = spec.struct.shape
+    sharding = spec.struct.sharding
     assert sharding is not None
     boxes = {str(index): bounded(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
     if spec.is_stacked:
@@ -74,7 +75,8 @@ def _among(specs: Specs, stored: Container[str]) -> Specs:
 def restore_group(
     checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, finish: Finish = _as_it_is, only: Specs | None = None
 ) -> Arrays:
-    reader, arrays = GroupReader(checkpoint, group, ChunkReader(loading_memory())), {}
+    reader = GroupReader(checkpoint, group, ChunkReader(loading_memory()))
+    arrays = {}
     for name, spec in _among(only or specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
         # Only the host that reads a bad chunk meets it, and all must fall back to the same checkpoint.
         with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, checkpoint.folder)):

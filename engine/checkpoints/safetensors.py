@@ -117,7 +117,8 @@ def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
         if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
             raise damaged(f"it has {size:,} bytes, and claims a header of {length:,}")
         text = read_range(path, 8, 8 + length)
-    tensors, first = {}, 8 + length
+    tensors = {}
+    first = 8 + length
     end = 0
     try:
         header: dict[str, Any] = json.loads(text)
@@ -130,7 +131,8 @@ def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
             info, taken = _described(entry["dtype"], *entry["shape"])
             if entry["data_offsets"] != [end, end + taken]:
                 raise damaged(f"the shape of {name} does not agree with its place in the file")
-            tensors[name], end = (info, (path, first + end)), end + taken
+            tensors[name] = (info, (path, first + end))
+            end = end + taken
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged("its header is no list of tensors") from error
     if first + end != size:
@@ -149,7 +151,8 @@ class SafetensorsReader:
                 for name, (info, place) in header.items():
                     if other := self._places.get(name):
                         raise InputError(f"{name} is in both {other[0]} and {place[0]}. Remove the stale file.")
-                    self._tensors[name], self._places[name] = info, place
+                    self._tensors[name] = info
+                    self._places[name] = place
         paths = {path.name: path for path in files}
         for name, file in (index or {}).items():
             if name not in self._places or self._places[name][0] is not paths[file]:
@@ -162,7 +165,8 @@ class SafetensorsReader:
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         """From a disk, a view of the mapped file. From a bucket, whole rows are fetched."""
-        (path, offset), (shape, dtype) = self._places[name], self._tensors[name]
+        (path, offset) = self._places[name]
+        (shape, dtype) = self._tensors[name]
         if not math.prod(shape):
             return np.empty(shape, dtype)[slices]
         if in_bucket(path):
@@ -180,9 +184,12 @@ class SafetensorsReader:
             _, first, held = self._fetched
             if first <= rows.start and rows.stop <= first + len(held):
                 return held[rows.start - first : rows.stop - first]
-        (path, offset), (shape, dtype) = self._places[name], self._tensors[name]
-        self._fetched, block = None, np.empty((rows.stop - rows.start, *shape[1:]), dtype)
-        raw, start = block.reshape(-1).view(np.uint8), offset + rows.start * TensorInfo(shape[1:], dtype).bytes
+        (path, offset) = self._places[name]
+        (shape, dtype) = self._tensors[name]
+        self._fetched = None
+        block = np.empty((rows.stop - rows.start, *shape[1:]), dtype)
+        raw = block.reshape(-1).view(np.uint8)
+        start = offset + rows.start * TensorInfo(shape[1:], dtype).bytes
 
         def fetch(at: int) -> None:
             stop = min(at + _REQUEST_BYTES, len(raw))
@@ -198,7 +205,9 @@ class SafetensorsReader:
 
 def header_bytes(tensors: Mapping[str, TensorInfo]) -> bytes:
     """The start of a file that goes on with these tensors, in this order."""
-    names, entries, end = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    entries = {}
+    end = 0
     for name, info in tensors.items():
         entries[name] = {
             "dtype": names[info.dtype],

@@ -44,7 +44,8 @@ def _move_files(source: Path, target: Path, names: list[str]) -> None:
 
 def _index(item: Path) -> None:
     """One OCDBT database that refers to the hosts' own. No array's data is copied."""
-    base, context = tensorstore_folder(item), tensorstore.Context()
+    base = tensorstore_folder(item)
+    context = tensorstore.Context()
     if base["driver"] == "s3":  # TensorStore 0.1.87 crashes in its stand-in for these, which it uses outside AWS.
         base["use_conditional_write"] = True
 

@@ -29,7 +29,8 @@ class RetypedReader:
 
 class AveragedReader:
     def __init__(self, readers: Sequence[Reader]) -> None:
-        self._readers, self.list = readers, readers[0].list
+        self._readers = readers
+        self.list = readers[0].list
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         total = self._readers[0].read(name, slices).astype(np.float64)

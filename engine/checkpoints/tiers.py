@@ -28,15 +28,18 @@ class RunTier:
     `is_in_place` returns whether the run's folder is still at its path.
     """
 
-    channel, is_shared = CHANNEL, True
+    channel = CHANNEL
+    is_shared = True
 
     def __init__(
         self, run: RunFolder, config: CheckpointConfig, mirror: Mirror | None, is_in_place: Callable[[], bool]
     ) -> None:
         self._is_in_place = is_in_place
-        self._drafts, self._mirror = run.local.checkpoints.resolve(), mirror
+        self._drafts = run.local.checkpoints.resolve()
+        self._mirror = mirror
         self.folder = run.checkpoints if mirror else self._drafts
-        self.keeper, self._is_tidy = Keeper(self.folder, config), True
+        self.keeper = Keeper(self.folder, config)
+        self._is_tidy = True
         for leftover in self._drafts.glob(".*.partial") if mirror or hosts.is_first() else ():
             shutil.rmtree(leftover)  # From a job that was killed in mid-save.
         with failures_as_bad_input(self.folder):
@@ -47,7 +50,8 @@ class RunTier:
 
     def deliver(self, draft: Path, record: dict[str, Any]) -> int:
         """Returns the checkpoint's size, on the first host."""
-        target, was_tidy = self.folder / str(record["step"]), self._is_tidy
+        target = self.folder / str(record["step"])
+        was_tidy = self._is_tidy
         self._is_tidy = False
         with hosts.failing_together(Exception, OSError, self.channel):
             if hosts.is_first() and not self._is_in_place():  # Part of the draft may have gone with the folder.
@@ -77,7 +81,8 @@ class RunTier:
 class LocalTier:
     """Each host keeps the shards that its devices hold, so it can restore them without the network."""
 
-    channel, is_shared = "local", False
+    channel = "local"
+    is_shared = False
 
     def __init__(self, run: RunFolder, config: CheckpointConfig) -> None:
         self.folder = local_folder(run, config)
@@ -121,7 +126,8 @@ def local_checkpoints(run: RunFolder, config: CheckpointConfig) -> tuple[Path, .
     """
     if not config.local_checkpoint_period:
         return ()
-    folder, logged = local_folder(run, config), read_summary(run).local_saves if hosts.is_first() else {}
+    folder = local_folder(run, config)
+    logged = read_summary(run).local_saves if hosts.is_first() else {}
 
     def is_usable(step: str, token: str) -> bool:
         found = read_record(folder / step).get("local", {}) if is_whole(folder / step) else {}

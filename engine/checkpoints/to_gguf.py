@@ -35,7 +35,9 @@ def _contents(export: Export) -> tuple[Reader, dict[str, TensorInfo], Any]:
 def header(export: Export, tokenizer: Mapping[str, Any]) -> bytes:
     import gguf  # An extra, which the command has asked for.
 
-    blueprint, tensors, sizes = export.blueprint, _contents(export)[1], Counter[str]()
+    blueprint = export.blueprint
+    tensors = _contents(export)[1]
+    sizes = Counter[str]()
     settings = {name: value for name, value in blueprint.table("gguf").settings.items() if name != SLOWINGS}
     settings["context_length"] = blueprint.shape.learned_positions or context_length(blueprint.config) or 2048
     writer = gguf.GGUFWriter(None, settings.pop("general.architecture"))

@@ -26,7 +26,8 @@ _OF_THE_SOURCE_ALONE = ("auto_map", "transformers_version", "transformers_weight
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
-    table, prefix = export.blueprint.table("hf"), export.blueprint.family.exported_prefix
+    table = export.blueprint.table("hf")
+    prefix = export.blueprint.family.exported_prefix
     plain = ExportedReader(export.tensors.weights, list(table.links(export.shapes)), table.constants)
     reader = RenamedReader(plain, {re.sub(r"^model\.", prefix, name): name for name in plain.list()})
     totals = {"total_parameters": export.manifest.parameters, "total_size": export.tensor_bytes}
@@ -38,7 +39,8 @@ def write_shards(
     folder: Path, stem: str, reader: Reader, shard_bytes: int, advance: Advance, totals: Mapping[str, int]
 ) -> None:
     """One file, or several and their index, which states the `totals`."""
-    shards, places = _in_shards(reader.list(), shard_bytes), dict[str, str]()
+    shards = _in_shards(reader.list(), shard_bytes)
+    places = dict[str, str]()
     for number, shard in enumerate(shards, 1):
         name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
         write_file(folder / name, file_pieces(reader, shard, advance))
@@ -82,7 +84,8 @@ def side_files(export: Export) -> dict[str, bytes]:
 
 
 def _config(export: Export) -> dict[str, Any]:
-    source, sizes = export.blueprint.config, Counter[str]()
+    source = export.blueprint.config
+    sizes = Counter[str]()
     config = {name: value for name, value in source.items() if name not in _OF_THE_SOURCE_ALONE and name[0] != "_"}
     for info in export.tensors.weights.list().values():
         sizes[info.dtype] += info.bytes

@@ -16,7 +16,8 @@ _TO_CONTINUE = ("random_key", "data_position", "held_out_documents", "hardware",
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
-    tensors, source = export.tensors, export.tensors.record
+    tensors = export.tensors
+    source = export.tensors.record
     groups = {WEIGHTS: tensors.weights} | {slot_group(slot): reader for slot, reader in tensors.slots.items()}
     tree: dict[TreePath, Array | None] = {
         (f"{group}.{name}",): Array(reader, [name])

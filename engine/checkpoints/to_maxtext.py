@@ -36,7 +36,8 @@ class _Filled:
     """A reader in MaxText's types, where whole numbers are floats too, with one value for the tensors that it lacks."""
 
     def __init__(self, reader: Reader, wanted: Mapping[str, TensorInfo], value: float) -> None:
-        self._reader, self._value = reader, value
+        self._reader = reader
+        self._value = value
         self._tensors = {
             name: info if info.dtype in FLOATS else info._replace(dtype="float32")
             for name, info in {**wanted, **reader.list()}.items()
@@ -58,7 +59,8 @@ def step_name(export: Export) -> str:
 
 
 def settings(export: Export) -> dict[str, Any]:
-    table, asked = export.blueprint.table("maxtext"), export.config.compute.scan_layers
+    table = export.blueprint.table("maxtext")
+    asked = export.config.compute.scan_layers
     can_scan = table.scanning.serves(table.settings["base_num_decoder_layers"])
     if asked and not can_scan:
         raise InputError("These layers are written for MaxText unscanned only. Remove scan_layers=true.")
@@ -66,7 +68,9 @@ def settings(export: Export) -> dict[str, Any]:
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
-    table, tensors, keys = export.blueprint.table("maxtext"), export.tensors, settings(export)
+    table = export.blueprint.table("maxtext")
+    tensors = export.tensors
+    keys = settings(export)
 
     def arrays(ours: Reader, group: str) -> Iterator[tuple[str, list[str], Array]]:
         """Each with its collection. A buffer of ours has moments of 0, and a factor that we multiplied in is 1."""
@@ -95,7 +99,8 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
         count = Array(InMemory({"count": np.array(tensors.updates or 0, np.int32)}), ["count"])
         tree |= {("opt_state", 0, "count"): count, ("opt_state", 1): None, ("opt_state", 2, "count"): count}
         tree[("step",)] = count
-    step, now = folder / step_name(export), time.time_ns()
+    step = folder / step_name(export)
+    now = time.time_ns()
     write_item(step / "items", tree, advance)
     heading = "# What MaxText must be told to run these weights, with load_parameters_path= their items folder.\n"
     heading += "# Give them as key=value: there, the model's preset wins over a config file.\n" * ("model_name" in keys)

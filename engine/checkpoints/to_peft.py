@@ -39,7 +39,9 @@ class PeftExport:
         specs: Mapping[str, ArraySpec],
         base_config: Mapping[str, Any] | None,
     ) -> None:
-        self._adapted, self._blueprint, self._specs = adapted, blueprint, specs
+        self._adapted = adapted
+        self._blueprint = blueprint
+        self._specs = specs
         self._outer = _multimodal_config(blueprint, base_config)
         media = blueprint.media_family(self._outer)
         self._respelled = media.respelled if media else str
@@ -95,7 +97,8 @@ class PeftExport:
     def _add(self, link: Link | SideBySide) -> None:
         if not module_name(self._blueprint, link.theirs):
             return
-        names, adapted = self._names(link), self._adapted
+        names = self._names(link)
+        adapted = self._adapted
         if any(names[0].startswith(f"{module}.") for module in self._saved):  # PEFT needs all of a saved module.
             self._copies |= {PREFIX + name: link.theirs for name in names}
         elif ids := adapted.token_ids(link.ours[0]):
@@ -111,7 +114,8 @@ class PeftExport:
             experts, inputs, outputs = matrix_shape(self._specs[piece.weight])
             a, b = self._adapted.factors(piece.weight, self._adapted.scale)
             found.append((piece, (a.reshape(experts, inputs, -1), b.reshape(experts, -1, outputs))))
-        factors, is_fused = to_theirs(found, link.their_shape), len(link.their_shape) == 3
+        factors = to_theirs(found, link.their_shape)
+        is_fused = len(link.their_shape) == 3
         # PEFT can only wrap a plain linear module. Anything else is one of its target_parameters.
         is_grouped = len(found) > len({piece.weight for piece, _ in found})
         is_parameter = is_fused or is_grouped
@@ -135,7 +139,8 @@ class PeftExport:
     def _settings(self) -> dict[str, Any]:
         if not self._ranks:
             raise InputError("Every adapted projection is also trained whole, which PEFT cannot hold. Use --to hf.")
-        scale, usual = self._adapted.scale, Counter(self._ranks.values()).most_common(1)[0][0]
+        scale = self._adapted.scale
+        usual = Counter(self._ranks.values()).most_common(1)[0][0]
         others = {target: rank for target, rank in self._ranks.items() if rank != usual}
         outermost = [name for name in self._saved if not any(name.startswith(f"{other}.") for other in self._saved)]
         settings = {

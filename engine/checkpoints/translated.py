@@ -37,11 +37,14 @@ class ImportedReader:
         whole_numbers: Container[str] = (),
     ) -> None:
         _require_rows(links, shapes)
-        self._stored, found = stored, stored.list()
+        self._stored = stored
+        found = stored.list()
         self._links: dict[str, list[Link | SideBySide]] = {name: [] for name in shapes}
         self._found_as: dict[str, str] = {}
-        claimed, unexplained = {link.theirs for link in links}, set(found)
-        missing, problems = [], []
+        claimed = {link.theirs for link in links}
+        unexplained = set(found)
+        missing = []
+        problems = []
         for link in links:
             spellings = (link.theirs, link.theirs.removeprefix(table.optional_prefix), *set(link.also) - claimed)
             copies = [name for name in dict.fromkeys(spellings) if name in found]
@@ -91,7 +94,8 @@ class ImportedReader:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        links, box = self._links[name], bounded(slices, self._tensors[name].shape)
+        links = self._links[name]
+        box = bounded(slices, self._tensors[name].shape)
         if isinstance(links[0], SideBySide) or (links[0].index is None and links[0].start is None):
             return links[0].to_ours(name, box, self._read_theirs)
         if links[0].index is not None:
@@ -114,7 +118,8 @@ class ExportedReader:
     def __init__(self, ours: Reader, links: Links, constants: Mapping[str, tuple[int, ...]] | None = None) -> None:
         _require_rows(links, ours.list())
         self._constants = {name: np.array(values, np.int64) for name, values in (constants or {}).items()}
-        self._ours, self._links = ours, {link.theirs: link for link in links}
+        self._ours = ours
+        self._links = {link.theirs: link for link in links}
         self._tensors = {
             link.theirs: TensorInfo(link.their_shape, common_dtype(ours.list()[name].dtype for name in link.ours))
             for link in links

@@ -36,7 +36,11 @@ class CheckpointWriter:
         on_saved: Callable[[int, float, int], None],
         on_failed: Callable[[int, str], None],
     ) -> None:
-        self.tier, self._specs, self._files, self._on_saved, self._on_failed = tier, specs, files, on_saved, on_failed
+        self.tier = tier
+        self._specs = specs
+        self._files = files
+        self._on_saved = on_saved
+        self._on_failed = on_failed
         self._orbax = _checkpointer(is_shared=tier.is_shared)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
@@ -48,7 +52,9 @@ class CheckpointWriter:
         import orbax.checkpoint as ocp
 
         self.wait()
-        started, draft, refusal = time.monotonic(), self.tier.draft(step), None
+        started = time.monotonic()
+        draft = self.tier.draft(step)
+        refusal = None
         described = {
             group: {name: self._describe(name, x) for name, x in arrays.items()} for group, arrays in groups.items()
         }
@@ -67,7 +73,8 @@ class CheckpointWriter:
         self._pending = self._thread.submit(self._commit, draft, record, {**self._files, **files}, started, refusal)
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending:
             pending.result()
 

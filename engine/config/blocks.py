@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from maxdeck.engine.errors import InputError
 
 BLOCK_KEYS = ("training_objective", "causal_block_size", "block_diffusion_mask_id")
-BLOCK_DIFFUSION, USUAL_SIZE, LARGEST_SIZE = "block_diffusion", 32, 256
+BLOCK_DIFFUSION = "block_diffusion"
+USUAL_SIZE = 32
+LARGEST_SIZE = 256
 NO_SCORES = "A block-diffusion model does not score a token by those before it. Its run's eval_loss bounds the loss."
 
 
@@ -21,7 +23,8 @@ def read_blocks(architecture: Mapping[str, Any]) -> Blocks | None:
         return None
     if objective != BLOCK_DIFFUSION:
         raise InputError(f"training_objective={objective} is not built. Use causal_lm or {BLOCK_DIFFUSION}.")
-    size, vocabulary = USUAL_SIZE if size is None else size, architecture.get("vocab_size", 2**31)
+    size = USUAL_SIZE if size is None else size
+    vocabulary = architecture.get("vocab_size", 2**31)
     if type(size) is not int or not 0 < size <= LARGEST_SIZE:
         raise InputError(f"causal_block_size={size} should be a whole number from 1 to {LARGEST_SIZE}.")
     if type(mask_id) is not int or not 0 <= mask_id < vocabulary:

@@ -9,8 +9,10 @@ from maxdeck.engine.config.schema import Config
 
 
 def shared_problems(config: Config) -> Iterator[str]:
-    model, hardware = config.model, config.hardware
-    heads, kv_heads = model.base_num_query_heads, model.base_num_kv_heads
+    model = config.model
+    hardware = config.hardware
+    heads = model.base_num_query_heads
+    kv_heads = model.base_num_kv_heads
     if heads and kv_heads and heads % kv_heads:
         yield f"base_num_query_heads={heads} must be a multiple of base_num_kv_heads={kv_heads}."
     if hardware.simulate_devices and hardware.hardware in ("tpu", "gpu"):
@@ -21,7 +23,9 @@ def shared_problems(config: Config) -> Iterator[str]:
 
 
 def training_problems(config: Config) -> Iterator[str]:
-    data, batch, optimizer = config.data, config.batch, config.optimizer
+    data = config.data
+    batch = config.batch
+    optimizer = config.optimizer
     if data.dataset_type != "synthetic" and not getattr(data, data.data_key):
         yield "There is no data. Set dataset_path to a file, folder or glob, or dataset_type=synthetic."
     for name in ("train_data_columns", "eval_data_columns"):
@@ -61,7 +65,8 @@ def training_problems(config: Config) -> Iterator[str]:
 
 
 def _order_problems(config: Config) -> Iterator[str]:
-    data, ramps = config.data, config.batch.enable_rampup_batch_size
+    data = config.data
+    ramps = config.batch.enable_rampup_batch_size
     if data.grain_packing_type == "concat_then_split" and (data.is_chat or config.distill.offline_data_dir):
         yield "concat_then_split cuts anywhere, which conversations and stored logits do not allow. Use best_fit."
     if not data.hf_path and (given := [name for name in ("hf_name", "hf_data_dir") if getattr(data, name)]):
@@ -94,7 +99,8 @@ def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:
 
 
 def _lora_problems(config: Config) -> Iterator[str]:
-    lora, is_packed = config.lora, bool(config.compute.weight_quantization)
+    lora = config.lora
+    is_packed = bool(config.compute.weight_quantization)
     yield from _pattern_problems("lora_module_path", lora.lora_module_path)
     if not lora.enable_lora:
         if given := [*lora.model_dump(exclude_defaults=True)]:  # Going on would train all the weights instead.
@@ -110,7 +116,8 @@ def _lora_problems(config: Config) -> Iterator[str]:
 
 
 def _objective_problems(config: Config) -> Iterator[str]:
-    data, distill = config.data, config.distill
+    data = config.data
+    distill = config.distill
     if data.use_dpo and (data.use_sft or distill.is_on):
         yield f"use_dpo does not go with {'use_sft' if data.use_sft else 'a teacher'}. Make two runs of them."
     if data.use_dpo and any(len(x) == 1 and x != ("text",) for x in (data.train_data_columns, data.eval_data_columns)):
@@ -134,7 +141,9 @@ def _objective_problems(config: Config) -> Iterator[str]:
 
 
 def _rl_problems(config: Config) -> Iterator[str]:
-    rl, decode, rows = config.rl, config.decode, config.batch.global_batch_size
+    rl = config.rl
+    decode = config.decode
+    rows = config.batch.global_batch_size
     if not rl.use_rl:
         if given := [*rl.model_dump(exclude_defaults=True)]:
             instead = "Set global_batch_size" if given[0] == "batch_size" else "Remove it"

@@ -20,7 +20,8 @@ def with_settings(text: str, settings: Mapping[str, Any]) -> str:
         raise InputError("The config is indented or in braces, so it cannot be edited in place. Name a new file.")
     for key, value in reversed(pairs):
         if key.value in settings:
-            before, after = text[: key.end_mark.index], text[len(text[: value.end_mark.index].rstrip()) :]
+            before = text[: key.end_mark.index]
+            after = text[len(text[: value.end_mark.index].rstrip()) :]
             text = f"{before}: {_spelled(settings[key.value])}{after}"
     new = [f"{name}: {_spelled(x)}\n" for name, x in settings.items() if all(name != key.value for key, _ in pairs)]
     body = re.sub(r"(^|\n)\.\.\.\s*$", "", text).rstrip()

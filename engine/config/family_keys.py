@@ -11,7 +11,8 @@ from maxdeck.engine.config.values import parse_value
 
 def spellings(architecture: Architecture) -> dict[str, str]:
     """For each of these keys that the model has, its name in the config."""
-    file, found = shape.preset_file_of(architecture), dict[str, str]()
+    file = shape.preset_file_of(architecture)
+    found = dict[str, str]()
     optional = dict.fromkeys(["mtp_num_layers", *BLOCK_KEYS, *(file.options if file else ())])
     shapes = [architecture, optional, *([file.default, *file.presets.values()] if file else [])]
     for key, usual in maxtext.table()["shape_keys"].items():

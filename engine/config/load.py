@@ -53,7 +53,8 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
     data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}), overrides.keys())
     # MaxText's files, and so programs that read them, have 0 for "not set". Typed after `key=`, it is a mistake.
     unset = {name: "" for name in _ZERO_IS_UNSET if overrides.get(name) == 0}
-    from_file, overrides = _our_spelling(from_file), _our_spelling({**overrides, **unset})
+    from_file = _our_spelling(from_file)
+    overrides = _our_spelling({**overrides, **unset})
     from_file |= {name: "" for name in _ZERO_IS_UNSET if parse_value(from_file.get(name)) == 0}
     overridden = {*overrides, *listed(from_file.pop(maxtext.STUDENT, None) or [])}
     if "per_device_batch_size" in overrides:
@@ -154,7 +155,8 @@ def _validate(settings: Settings) -> tuple[Config, list[str]]:
             by_section[SECTION_OF[name]][name] = word
         elif not means_default or (word and name in _FREE_TEXT):
             by_section[SECTION_OF[name]][name] = value
-    sections, problems = {}, {}
+    sections = {}
+    problems = {}
     for title, given in by_section.items():
         try:
             sections[title] = SECTIONS[title](**given)
@@ -169,7 +171,8 @@ def _validate(settings: Settings) -> tuple[Config, list[str]]:
 
 def _with_named_weights(config: Config, overridden: set[str]) -> Config:
     """Starts post-training from the weights of the model that model_name names, if no other key gives weights."""
-    model, distill = config.model, config.distill
+    model = config.model
+    distill = config.distill
     is_post_training = config.data.is_chat or config.rl.use_rl or config.lora.enable_lora or distill.is_on
     has_start = model.load_parameters_path or config.checkpoint.load_full_state_path or distill.learn_to_init_mode
     is_stored_config = model.architecture and "model_name" not in overridden
@@ -213,7 +216,8 @@ def _with_shape(
     from_maxtext = found if isinstance(found, MaxTextModel) else None
     base: shape.Architecture | None
     if model.architecture and not (source and source_key in overridden):
-        base, preset = model.architecture, shape.find_preset(model.model_name)
+        base = model.architecture
+        preset = shape.find_preset(model.model_name)
         if preset and preset != multimodal.without_towers(base):
             notice(f"architecture sets the shape, and differs from model_name={source}. Remove it to use that preset.")
     elif from_maxtext and not from_maxtext.companions and not model.model_name:

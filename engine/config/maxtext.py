@@ -22,7 +22,8 @@ RENAMED_KEYS |= {
     "enable_mllog": "enable_mlperf_logging",
 }
 RENAMED_KEYS |= {"hf_subset": "hf_name", "num_test_batches": "eval_steps"}
-TEACHER, STUDENT = "teacher_overrides", "student_overrides"
+TEACHER = "teacher_overrides"
+STUDENT = "student_overrides"
 GROUPS = ("lora", "dpo", "rl", STUDENT)  # MaxText nests their keys. Ours need no prefix, and may have it.
 RENAMED_VALUES: dict[str, dict[str, str]] = {
     "attention": {
@@ -157,7 +158,8 @@ def explain(name: str) -> tuple[Status, str]:
 
 def check(settings: Mapping[str, Any], implied: Mapping[str, Any], config: "Config") -> list[str]:
     """Returns the problems with some MaxText-only keys. `implied` holds the values that the job has anyway."""
-    problems, changed = [*_conflicts(settings, config)], []
+    problems = [*_conflicts(settings, config)]
+    changed = []
     for name, given in settings.items():
         value = parse_value(given)
         if name in without_effect():

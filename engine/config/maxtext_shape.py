@@ -33,7 +33,8 @@ def _misfits(stored_sizes: dict[str, Any], blocks: list[str], architecture: Arch
 
 
 def fitting_presets(stored: MaxTextModel) -> list[str]:
-    sizes, blocks = stored.sizes(), decoder_blocks(stored)
+    sizes = stored.sizes()
+    blocks = decoder_blocks(stored)
     return [name for name, preset in shape.presets().items() if blocks and not _misfits(sizes, blocks, preset)]
 
 
@@ -60,7 +61,9 @@ def _advice(stored: MaxTextModel) -> str:
 
 def from_sizes(stored: MaxTextModel, model: "ModelConfig") -> Architecture:
     """Without a preset. What is neither stored nor given has MaxText's default, as it had in the run."""
-    defaults, sizes, blocks = maxtext.table()["defaults"], stored.sizes(), decoder_blocks(stored)
+    defaults = maxtext.table()["defaults"]
+    sizes = stored.sizes()
+    blocks = decoder_blocks(stored)
     block = model.decoder_block or (blocks[0] if len(blocks) == 1 else defaults["decoder_block"])
     base = shape.default_shape(block)
     in_use = {key for key, spellings in shape.SPELLINGS.items() if base.keys() & set(spellings)}

@@ -33,7 +33,8 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
     found: dict[str, tuple[Any, Any]] = {}
     for name in {**before, **after}:
-        old, new = before.get(name), after.get(name)
+        old = before.get(name)
+        new = after.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             found |= differences(old, new, f"{prefix}{name}.")
         elif old != new:
@@ -49,7 +50,8 @@ def changes_since(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[
 def explain(name: str) -> dict[str, Any]:
     (name,) = maxtext.ungrouped({name.removeprefix(f"{maxtext.TEACHER}."): None})
     if name in FIELDS:
-        theirs, jobs = maxtext.table()["defaults"], maxtext.table()["job_defaults"]
+        theirs = maxtext.table()["defaults"]
+        jobs = maxtext.table()["job_defaults"]
         facts = {
             "key": name,
             "status": "honoured",

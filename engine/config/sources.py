@@ -22,7 +22,9 @@ _TEXTUAL = {*GROUPS, *(name for name, field in FIELDS.items() if field.annotatio
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     """`[CONFIG] [key=value ...]` as the config's name and the overrides. A repeated key takes its last value."""
-    name, overrides, problems = None, dict[str, Any](), []
+    name = None
+    overrides = dict[str, Any]()
+    problems = []
     for index, argument in enumerate(arguments):
         key, equals, value = argument.partition("=")
         is_file = index == 0 and argument.endswith((".yml", ".yaml")) and os.path.isfile(argument)  # noqa: PTH113

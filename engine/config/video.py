@@ -45,13 +45,15 @@ class VideoConfig(Section):
     def latent_sides(self, architecture: Mapping[str, Any]) -> tuple[int, int, int]:
         """A clip's frames, rows and columns of latents."""
         halvings, patch = _compression(architecture)
-        time, space = 2 ** sum(halvings), 2 ** len(halvings)
+        time = 2 ** sum(halvings)
+        space = 2 ** len(halvings)
         sides = (self.video_frames - 1) / time + 1, self.video_height / space, self.video_width / space
         for name, side, size, scale in zip(
             ("frames", "height", "width"), sides, patch, (time, space, space), strict=True
         ):
             if side % size:
-                given, step = getattr(self, f"video_{name}"), size * scale
+                given = getattr(self, f"video_{name}")
+                step = size * scale
                 above = given + round(-side % size * scale)
                 raise InputError(
                     f"video_{name}={given} does not suit this model. Take {above}, or steps of {step} from there."

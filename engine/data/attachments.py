@@ -15,7 +15,8 @@ KINDS = ("image", "video", "audio")
 COLUMNS = {name: kind for kind in KINDS for name in (kind, f"{kind}s")}  # The fields of a row that hold media.
 MARK = re.compile(r"zqMEDIA(\d+)qz")  # Letters, so that a chat template leaves it alone.
 _PART_TYPES = {form.format(kind): kind for kind in KINDS for form in ("{}", "{}_url", "input_{}")}
-_TEXTS, _SOURCES = {"content", "value", "text"}, {"url", "path", "bytes", "data"}
+_TEXTS = {"content", "value", "text"}
+_SOURCES = {"url", "path", "bytes", "data"}
 
 
 class Attachment(NamedTuple):

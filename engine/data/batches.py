@@ -53,8 +53,11 @@ class Batches(Protocol):
 
 class Annotated:
     def __init__(self, batches: Batches, known: Callable[[Batch], Any]) -> None:
-        self._batches, self._known = batches, known
-        self.position, self.restore, self.close = batches.position, batches.restore, batches.close
+        self._batches = batches
+        self._known = known
+        self.position = batches.position
+        self.restore = batches.restore
+        self.close = batches.close
 
     def __iter__(self) -> Iterator[WithKnown]:
         return (WithKnown(batch, self._known(batch)) for batch in self._batches)
@@ -74,24 +77,31 @@ class PackedBatches:
         part: Sequence[int] | None = None,
         bos_id: int | None = None,
     ) -> None:
-        data, rows = config.data, config.batch.global_batch_size
+        data = config.data
+        rows = config.batch.global_batch_size
         self._bos_at_cuts = bos_id if data.puts_bos_at_cuts else None
         assert rows and data.data_streams and data.max_target_length
-        self._data, self._rows, self._stream_count, self._stages = data, rows, data.data_streams, ramp(config.batch)
+        self._data = data
+        self._rows = rows
+        self._stream_count = data.data_streams
+        self._stages = ramp(config.batch)
         self._data_sets, self._weights = zip(*mixture, strict=True)
         self._places = {row: place for place, row in enumerate(range(rows) if part is None else part)}
         self._shape = (len(self._places), *[2] * data.use_dpo, data.max_target_length)
-        self._rows_each, self._is_part = rows // data.data_streams, part is not None
+        self._rows_each = rows // data.data_streams
+        self._is_part = part is not None
         counted = [(shards, BadRows(data.max_bad_rows)) for shards in self._data_sets]
         needed = sorted({row // self._rows_each for row in self._places if row < rows})
         self._streams = {n: [Stream(shards, data, n, bad_rows) for shards, bad_rows in counted] for n in needed}
-        self._step, self._has_ended = 0, False
+        self._step = 0
+        self._has_ended = False
         self._unused: list[Entry] = []
         self._logged: dict[str, float] = {}
         self.origins: dict[int, list[str]] | None = None  # If set, of each row's documents in the latest batch.
 
     def __iter__(self) -> Iterator[Any]:
-        weights, ended = weights_at(self._step, self._weights, self._data.mixture_weights), set[int]()
+        weights = weights_at(self._step, self._weights, self._data.mixture_weights)
+        ended = set[int]()
         for streams in self._streams.values():
             for stream in itertools.compress(streams, weights):
                 stream.open_ahead()
@@ -121,15 +131,18 @@ class PackedBatches:
 
     def _batch(self, rows: Mapping[int, Row]) -> Batch:
         tokens, targets, positions, segments, weights = np.zeros((5, *self._shape), np.int32)
-        counting, own = np.arange(self._shape[-1], dtype=np.int32), rows.keys() & self._places.keys()
+        counting = np.arange(self._shape[-1], dtype=np.int32)
+        own = rows.keys() & self._places.keys()
         for index in own:
             end = 0
             for segment, (document, _, start, stop) in enumerate(rows[index], 1):
                 place = (self._places[index], ..., slice(end, end := end + stop - start))
                 ids = document if document.ndim == 1 else document[..., 0].T
-                tokens[place], targets[place] = ids[..., start:stop], ids[..., start + 1 : stop + 1]
+                tokens[place] = ids[..., start:stop]
+                targets[place] = ids[..., start + 1 : stop + 1]
                 weights[place] = 1 if document.ndim == 1 else document[start + 1 : stop + 1, ..., 1].T
-                positions[place], segments[place] = counting[: stop - start], segment
+                positions[place] = counting[: stop - start]
+                segments[place] = segment
                 if start and self._bos_at_cuts is not None:  # The rest of a cut document opens its row.
                     tokens[self._places[index], 0] = self._bos_at_cuts
         segments[weights == PADDING] = 0

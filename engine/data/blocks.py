@@ -14,5 +14,6 @@ def in_whole_blocks(document: np.ndarray, blocks: Blocks, eos_id: int | None) ->
     if len(document) < 2:
         return document
     ids, weights = document.T if document.ndim > 1 else (document, np.ones_like(document))
-    filler, spare = ids[-1] if document.ndim > 1 or ids[-1] == eos_id else blocks.mask_id, -len(ids) % blocks.size
+    filler = ids[-1] if document.ndim > 1 or ids[-1] == eos_id else blocks.mask_id
+    spare = -len(ids) % blocks.size
     return np.stack([np.pad(ids, (0, spare + 1), constant_values=filler), np.pad(weights, (1, spare))], 1)

@@ -35,9 +35,12 @@ class Chats(Corpus):
     ) -> None:
         data = config.data
         assert data.max_target_length
-        self._config, self._tokenizer = config, tokenizer
-        self._length, self._only_replies = data.max_target_length, data.sft_train_on_completion_only
-        self._row_reader, self._field_report = RowReader(data, columns), FieldReport()
+        self._config = config
+        self._tokenizer = tokenizer
+        self._length = data.max_target_length
+        self._only_replies = data.sft_train_on_completion_only
+        self._row_reader = RowReader(data, columns)
+        self._field_report = FieldReport()
         spool = Spool()
         options: dict[str, Any] = {"encoding": data.data_encoding, "known": self._row_reader.known_fields}
         super().__init__([open_rows(path, spool, needs=self._needs, **options) for path in paths])
@@ -62,7 +65,8 @@ class Chats(Corpus):
 
     def report(self, name: str) -> None:
         """Says what became of each field, and how many rows are cut or have nothing to learn."""
-        rows, tokens = [], 0
+        rows = []
+        tokens = 0
         sample = np.random.default_rng(0).choice(len(self), min(len(self), self.surveyed_rows), replace=False)
         for row in surveyed(self._whole, sample.tolist(), self._config.data.max_bad_rows):
             rows.append(row)

@@ -70,7 +70,8 @@ def read_clip(path: Path, video: VideoConfig) -> np.ndarray:
     info = video_info(path)
     indices = [round(n * info.fps / video.video_fps) for n in range(video.video_frames)]
     if indices[-1] >= info.frames:
-        seconds, needed = info.frames / info.fps, video.video_frames / video.video_fps
+        seconds = info.frames / info.fps
+        needed = video.video_frames / video.video_fps
         raise InputError(
             f"{path} lasts {seconds:.2f} seconds, and a clip {needed:.2f}. "
             "Remove it, lower video_frames, or raise video_fps."
@@ -79,7 +80,8 @@ def read_clip(path: Path, video: VideoConfig) -> np.ndarray:
 
 
 def read_examples(located: Located, video: VideoConfig) -> list[Example]:
-    examples, columns = [], (video.video_column, video.caption_column)
+    examples = []
+    columns = (video.video_column, video.caption_column)
     for path in located.files:
         for where, row in contents(open_rows(path, Spool(), known=columns, needs=columns.__contains__)):
             for key, column in zip(("video_column", "caption_column"), columns, strict=True):
@@ -111,13 +113,16 @@ class ClipDataset(Dataset):
 
     def training_batch(self, index: int) -> Clips | None:
         """None after the last epoch."""
-        numbers, data, count = range(index * self.rows, (index + 1) * self.rows), self.config.data, len(self.examples)
+        numbers = range(index * self.rows, (index + 1) * self.rows)
+        data = self.config.data
+        count = len(self.examples)
         if not self.examples:
             filled = np.ones(self.rows, np.float32)
             return Clips.empty(self.rows, self.video)._replace(numbers=np.array(numbers, np.uint32), weights=filled)
 
         def taken(number: int) -> Example:
-            (epoch, place), seed = divmod(number, count), data.data_shuffle_seed
+            (epoch, place) = divmod(number, count)
+            seed = data.data_shuffle_seed
             example = self.examples[shuffled(place, count, seed + epoch) if data.enable_data_shuffling else place]
             is_dropped = random.Random(f"{seed}/{number}").random() < self.video.caption_dropout
             return example._replace(caption="") if is_dropped else example
@@ -127,13 +132,15 @@ class ClipDataset(Dataset):
         return self._batch(found) if found else None
 
     def evaluation_batches(self) -> Iterator[Clips]:
-        examples, limit = [*enumerate(self.evaluated_examples)], self.config.run.eval_steps
+        examples = [*enumerate(self.evaluated_examples)]
+        limit = self.config.run.eval_steps
         starts = range(0, len(examples), self.rows)[: limit if limit > 0 else None]
         return (self._batch(dict(examples[start : start + self.rows])) for start in starts)
 
     def _batch(self, examples: dict[int, Example]) -> Clips:
         assert self.tokenizer
-        batch, length = Clips.empty(self.rows, self.video), self.video.max_caption_length
+        batch = Clips.empty(self.rows, self.video)
+        length = self.video.max_caption_length
         with ThreadPoolExecutor(_READING_THREADS) as threads:
             clips = threads.map(lambda example: read_clip(example.video, self.video), examples.values())
             for row, (number, example) in enumerate(examples.items()):
@@ -142,13 +149,15 @@ class ClipDataset(Dataset):
                     batch.tokens[row], batch.lengths[row] = caption_tokens(self.tokenizer, example.caption, length)
                 except InputError as error:
                     raise InputError(f"{example.where}: {error}") from error
-                batch.numbers[row], batch.weights[row] = number % 2**32, 1
+                batch.numbers[row] = number % 2**32
+                batch.weights[row] = 1
         return batch
 
 
 class ClipBatches:
     def __init__(self, dataset: ClipDataset) -> None:
-        self._dataset, self._taken = dataset, 0
+        self._dataset = dataset
+        self._taken = 0
 
     def __iter__(self) -> Iterator[Clips]:
         while (batch := self._dataset.training_batch(self._taken)) is not None:
@@ -171,7 +180,9 @@ class ClipBatches:
 
 def open_clips(config: Config, video: VideoConfig, tokenizer: Tokenizer | None) -> ClipDataset:
     """Settles `steps`, `num_epoch` and `eval_interval`."""
-    run, examples, evaluated = config.run, list[Example](), list[Example]()
+    run = config.run
+    examples = list[Example]()
+    evaluated = list[Example]()
     if config.data.dataset_type != "synthetic":
         require_extra("Training on videos", "media", "av", "PIL")
         examples = read_examples(training_data(config)[0], video)

@@ -27,7 +27,10 @@ from maxdeck.engine.data.pretokenized import TOKEN_FIELD, masks_in
 from maxdeck.engine.data.prompt_fields import PROMPT, RowPrompt, chosen_label, column_text, named_prompt, read_prompt
 from maxdeck.engine.data.row_template import RowTemplate
 
-REPLY, CONVERSATION, REWARDS = "reply", "conversation", "rewards"  # Some of the uses of a field.
+# Some of the uses of a field.
+REPLY = "reply"
+CONVERSATION = "conversation"
+REWARDS = "rewards"
 _BESIDE = (*layouts.SYSTEM, *layouts.HISTORY, *layouts.TOOLS, *layouts.DOCUMENTS, *layouts.TEMPLATE_OPTIONS)
 _RESERVED_OPTIONS = {"self", "messages", "chat_template", "add_generation_prompt", "continue_final_message"}
 _MARKS = (*layouts.DESIRABLE, *layouts.TRAIN_MARKS, *layouts.SKIP_MARKS)
@@ -139,7 +142,8 @@ class RowReader:
             *asked, chosen, rejected = self._named_fields(fields, "name the prompt's fields, then the two answers'", 2)
             answers = [chosen, rejected]
         else:
-            asked, answers = [], _compared_answers(fields)
+            asked = []
+            answers = _compared_answers(fields)
         values = [_filled_answer(fields, name, use) for name, use in zip(answers, ("chosen", "rejected"), strict=True)]
         if all(map(_has_own_prompt, values)):
             prompt = RowPrompt([])
@@ -296,7 +300,8 @@ def _is_desirable(fields: Fields) -> bool:
     """Whether no mark on the whole row says that it is not to be learned."""
     verdicts = []
     for name in fields.filled(_MARKS):
-        key, value = normalized(name), str(fields.row[name]).strip().lower()
+        key = normalized(name)
+        value = str(fields.row[name]).strip().lower()
         is_certain = key != "label" or value in ("true", "false") or fields.name("completion")
         if value not in ("true", "false", "0", "1", "0.0", "1.0"):
             continue

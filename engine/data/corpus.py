@@ -62,7 +62,8 @@ class Corpus(ABC):
 
     def split(self, held_out: Sequence[int]) -> tuple["Corpus", "Corpus"]:
         """The other documents, in their order, and these."""
-        rest, held = copy.copy(self), copy.copy(self)
+        rest = copy.copy(self)
+        held = copy.copy(self)
         rest._gaps = [index - before for before, index in enumerate(sorted(held_out))]
         held._only = held_out
         return rest, held
@@ -121,7 +122,9 @@ class Texts(Corpus):
         min_pieces: int = 1,
     ) -> None:
         assert config.max_target_length
-        self._config, self._tokenizer, self._vocabulary = config, tokenizer, vocabulary
+        self._config = config
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
         spool = Spool()
         self._template = RowTemplate(config.row_template, field) if config.row_template else None
         self._field = field
@@ -159,7 +162,8 @@ class Texts(Corpus):
         if not self._first_span or len(names := first_fields(self._first_span, self._field)) < 2:
             return
         with suppress(ValueError):  # Reading the row will say what is wrong with it.
-            content, report = self._files[0][0].content if len(self._files[0]) else "", FieldReport()
+            content = self._files[0][0].content if len(self._files[0]) else ""
+            report = FieldReport()
             used = content if isinstance(content, dict) else [pick_field(self._field, names)]
             for field in names:
                 report.add(field, UNUSED if field not in used else "mask" if field in MASK_FIELDS else "document")

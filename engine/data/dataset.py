@@ -22,10 +22,14 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.media import Media
 from maxdeck.engine.notices import notice
 
-MAX_STREAMS, MAX_STREAMS_OF_SHARDS = 256, 16  # Each of the latter has a shard on the disk.
+# Each of the latter has a shard on the disk.
+MAX_STREAMS = 256
+MAX_STREAMS_OF_SHARDS = 16
 STREAM_ABOVE_GB = 4.0
 SYNTHETIC_STEPS = 150_001  # MaxText's default.
-_SURVEYED_DOCUMENTS, _SURVEYED_TOKENS, _COUNTED_TOKENS = 200, 400_000, 2_000_000
+_SURVEYED_DOCUMENTS = 200
+_SURVEYED_TOKENS = 400_000
+_COUNTED_TOKENS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,8 @@ class Dataset:
 
     def evaluation_batches(self) -> Iterator[Any]:
         """The same at every call. A student is scored without its teacher."""
-        limit, known = self.config.run.eval_steps, self.known if self.config.data.use_dpo else None
+        limit = self.config.run.eval_steps
+        known = self.known if self.config.data.use_dpo else None
         if not self.evaluated:
             batches = itertools.islice(self._plain_batches(), max(limit, 1))
         else:
@@ -100,7 +105,9 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
     config = config.updated(stream_above_gb=STREAM_ABOVE_GB) if config.data.stream_above_gb is None else config
     mixture: list[tuple[Shards, float]]
     if config.data.dataset_type == "synthetic":
-        mixture, evaluated, held_out = [], open_evaluation_data(config, tokenizer), 0
+        mixture = []
+        evaluated = open_evaluation_data(config, tokenizer)
+        held_out = 0
         config = config.updated(max_segments_per_seq=1, data_streams=1)
         if config.data.use_sft:
             notice("Synthetic data has no conversations, so every token is trained on.")
@@ -166,7 +173,9 @@ def _rows_needed(lengths: np.ndarray, data: DataConfig) -> float:
 
 
 def _with_packing(config: Config, data_sets: Sequence[Shards], lengths: Sequence[np.ndarray]) -> Config:
-    data, rows, length = config.data, config.batch.global_batch_size, config.data.max_target_length
+    data = config.data
+    rows = config.batch.global_batch_size
+    length = config.data.max_target_length
     assert rows and length
     # cuDNN needs a bound on the documents in a row, and its memory grows with that bound.
     per_row = max(length * np.ceil(own / length).sum() / own.sum() for own in lengths)
@@ -185,13 +194,15 @@ def _with_packing(config: Config, data_sets: Sequence[Shards], lengths: Sequence
 
 
 def _count_steps(dataset: Dataset, lengths: Sequence[np.ndarray]) -> int:
-    data, rows = dataset.config.data, dataset.config.batch.global_batch_size
+    data = dataset.config.data
+    rows = dataset.config.batch.global_batch_size
     assert dataset.train and rows and data.num_epoch
     if (rl := dataset.config.rl).use_rl:
         return math.ceil(data.num_epoch * len(dataset.train) * rl.num_generations / rows) * rl.num_iterations
     if data.is_mixture:
         raise InputError("The data sets of a mixture run out at different times, so it needs an end. Set steps.")
-    shards, (own,) = dataset.mixture[0][0], lengths
+    shards = dataset.mixture[0][0]
+    (own,) = lengths
     scale = data.num_epoch * len(shards.first) * shards.scale / len(own)
     if scale * own.sum() <= _COUNTED_TOKENS:
         return sum(1 for _ in dataset.batches())

@@ -86,12 +86,16 @@ class SpooledRows:
     """For formats that can be read only in order. Each row comes with its number; a bad one is its ValueError."""
 
     def __init__(self, path: Path, rows: Iterable[tuple[int, Any]], spool: Spool, unit: str = "row") -> None:
-        self._path, self._unit, self._index = path, unit, spool.new_index(path)
+        self._path = path
+        self._unit = unit
+        self._index = spool.new_index(path)
         self.span = spool.hold(path, self._blocks(rows))
 
     def _blocks(self, rows: Iterable[tuple[int, Any]]) -> Iterator[bytes]:
         encode = json.JSONEncoder(ensure_ascii=False, default=as_text).encode
-        block, entries, offset = bytearray(), [], 0
+        block = bytearray()
+        entries = []
+        offset = 0
         for number, row in rows:
             is_bad = isinstance(row, ValueError)
             data = _BAD * is_bad + (str(row) if is_bad else encode(row)).encode(errors="surrogatepass")
@@ -103,7 +107,8 @@ class SpooledRows:
             if len(block) > BLOCK_BYTES or len(entries) > 2**14:
                 self._index.extend(entries)
                 yield bytes(block)
-                block, entries = bytearray(), []
+                block = bytearray()
+                entries = []
         self._index.extend(entries)
         yield bytes(block)
 

@@ -13,7 +13,8 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.layout import Layout
 
-PREFETCHED_BATCHES, _CLOSING_SECONDS = 8, 5
+PREFETCHED_BATCHES = 8
+_CLOSING_SECONDS = 5
 
 
 class Source(Protocol):
@@ -58,10 +59,12 @@ class Feed:
     waits_for = "data_seconds"
 
     def __init__(self, batches: Batches, layout: Layout, microbatches: int, rows: int = 0) -> None:
-        self._batches, self._placing = batches, (layout, microbatches, rows)
+        self._batches = batches
+        self._placing = (layout, microbatches, rows)
         self._position = batches.position()
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._wake, self._closing = threading.Event(), False
+        self._wake = threading.Event()
+        self._closing = False
         self._thread = threading.Thread(target=self._fill, name="prefetch", daemon=True)
 
     def next(self, state: Any) -> Any | None:

@@ -40,7 +40,8 @@ def format_of_content(span: Span) -> str:
 
 def open_documents(span: Span, field: str, spool: Spool, piece_bytes: int) -> DocumentFile:
     """Each is a text, token ids, or an object with token ids and their masks."""
-    path, kind = span.path, format_of_content(span)
+    path = span.path
+    kind = format_of_content(span)
 
     def pick(names: list[str]) -> list[str]:
         try:
@@ -102,7 +103,8 @@ def _rows(span: Span, field: str | None, known: Collection[str], spool: Spool) -
 
 def first_fields(span: Span, field: str) -> list[str]:
     """The names of the first row's fields. There are none in plain text or records, or if that row is bad."""
-    kind, names = format_of_content(span), list[str]()
+    kind = format_of_content(span)
+    names = list[str]()
     readers: dict[str, Any] = {
         "csv": csv_rows,
         "excel": excel_rows,

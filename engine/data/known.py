@@ -14,11 +14,14 @@ from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.storage.files import read_json
 from maxdeck.engine.storage.staging import staged
 
-LOGPROBS_FILE, TOP_K_FORMAT = "reference_logprobs.bin", 1
+LOGPROBS_FILE = "reference_logprobs.bin"
+TOP_K_FORMAT = 1
 Answered = tuple[Batch, Any]  # What the model made of a batch may have more rows.
 _PAIR = np.dtype([("key", "<u8"), ("logprobs", "<f4", 2)])
 _PIECE = np.dtype([("key", "<u8"), ("start", "<i8")])
-_FACTS, _INDEX, _COLUMNS = "teacher.json", "index.bin", {"tokens.bin": "<i4", "logits.bin": "<f2"}
+_FACTS = "teacher.json"
+_INDEX = "index.bin"
+_COLUMNS = {"tokens.bin": "<i4", "logits.bin": "<f2"}
 
 
 def _key(*arrays: np.ndarray) -> np.uint64:
@@ -33,7 +36,8 @@ class KnownLogprobs:
     """The reference's, for both answers of each pair."""
 
     def __init__(self, stored: bytes) -> None:
-        self.stored, self._entries = stored, np.frombuffer(stored, _PAIR)
+        self.stored = stored
+        self._entries = np.frombuffer(stored, _PAIR)
         self._keys = self._entries["key"].copy()
 
     @staticmethod
@@ -66,11 +70,14 @@ class KnownTopK:
     """A folder with a teacher's likeliest tokens, and their logits, at every place of the data."""
 
     def __init__(self, folder: Path) -> None:
-        facts, self._folder = read_json(folder / _FACTS), folder
+        facts = read_json(folder / _FACTS)
+        self._folder = folder
         if facts.get("format") != TOP_K_FORMAT:
             raise InputError(f"{folder} is from a newer maxdeck. Upgrade maxdeck.")
         try:
-            self.teacher, self.top_k, shape = facts["teacher"], facts["top_k"], (facts["places"], facts["top_k"])
+            self.teacher = facts["teacher"]
+            self.top_k = facts["top_k"]
+            shape = (facts["places"], facts["top_k"])
             self._index = np.fromfile(folder / _INDEX, _PIECE)
             self._columns = [np.memmap(folder / name, dtype, "r", shape=shape) for name, dtype in _COLUMNS.items()]
         except (OSError, ValueError, KeyError) as error:
@@ -91,7 +98,9 @@ class KnownTopK:
     @staticmethod
     def write(folder: Path, answers: Iterable[Answered], teacher: int | None, digest: str | None) -> None:
         """The folder appears only when it is whole."""
-        index, places, top_k = [], 0, 0
+        index = []
+        places = 0
+        top_k = 0
         try:
             with staged(folder) as partial, ExitStack() as stack:
                 files = [stack.enter_context((partial / name).open("wb")) for name in _COLUMNS]
@@ -100,7 +109,8 @@ class KnownTopK:
                         index.append((key, places))
                         for file, column in zip(files, columns, strict=True):
                             file.write(column[place].tobytes())
-                        places, top_k = places + len(columns[0][place]), columns[0].shape[-1]
+                        places = places + len(columns[0][place])
+                        top_k = columns[0].shape[-1]
                 (partial / _INDEX).write_bytes(_by_key(np.array(index, _PIECE)))
                 facts = {"format": TOP_K_FORMAT, "teacher": teacher, "digest": digest, "places": places, "top_k": top_k}
                 (partial / _FACTS).write_text(json.dumps(facts))

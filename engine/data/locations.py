@@ -58,7 +58,8 @@ def training_data(config: Config, *, quiet: bool = False) -> list[Located]:
 
 def evaluation_data(config: Config, *, quiet: bool = False) -> Located | None:
     """What the keys name, if they do."""
-    data, split = config.data, config.data.hf_eval_split or config.data.eval_split
+    data = config.data
+    split = config.data.hf_eval_split or config.data.eval_split
     if not data.names_evaluation_data:
         return None
     if data.eval_dataset_path:
@@ -87,7 +88,8 @@ def _mix(config: Config) -> list[tuple[str, float]]:
 
 
 def _at(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: bool) -> Located:
-    token, named = _token(config), f"{path.rstrip('/')}/{tfds_name.replace(':', '/')}"
+    token = _token(config)
+    named = f"{path.rstrip('/')}/{tfds_name.replace(':', '/')}"
     if re.fullmatch(f"{HUB}datasets/[^/]+/[^/]+/?", path):
         return _split(path, split, config.data.hf_name, token)
     if not path.startswith(HUB) and (sizes := folder_contents(named, token)):
@@ -170,7 +172,8 @@ def _newest_version(folder: str, sizes: dict[str, int]) -> str:
 
 
 def _of_repository(config: Config, split: str, patterns: str, key: str) -> Located:
-    data, token = config.data, _token(config)
+    data = config.data
+    token = _token(config)
     if data.hf_path in ("", *_READERS):
         if not patterns:
             raise InputError(f"hf_path={data.hf_path} reads the files that {key} names. Set that.")
@@ -187,7 +190,8 @@ def _of_repository(config: Config, split: str, patterns: str, key: str) -> Locat
 
 
 def _split(path: str, split: str, subset: str, token: str) -> Located:
-    folder, sizes = data_path(path, token), folder_contents(path, token)
+    folder = data_path(path, token)
+    sizes = folder_contents(path, token)
     splits = saved_splits(sizes) or repository_splits(folder, sizes, subset)
     if not any(splits.values()):
         hint = " Write OWNER/NAME; a private one needs HF_TOKEN." if not sizes else ""

@@ -38,7 +38,8 @@ def _in_windows(text: str, encode: Callable[[str], Tokens]) -> Iterator[Tokens]:
         if shared[0] and shared == _between(following, *overlap):
             yield _between(current, joined_at, overlap[0])
             joined_at = overlap[0]
-            start, stop = next_start, next_start + WINDOW_CHARACTERS
+            start = next_start
+            stop = next_start + WINDOW_CHARACTERS
             current = following
         else:
             stop += stop - start

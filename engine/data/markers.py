@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from maxdeck.engine.data.messages import MASKED_SPANS, REASONING_KEYS, Message
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 _MARK = re.compile(r"zq([SE])(\d+)qz")  # Letters, so that trimming and JSON leave it alone.
 _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 # Templates look for tags and spaces at the edges of a message, so the marks go inside those.
@@ -27,8 +28,11 @@ class Rendering:
     """A template's output for marked messages. `text` is that without the marks."""
 
     def __init__(self, marked: str) -> None:
-        self.marked, self.spans = marked, dict[int, tuple[int, int]]()  # Where each part is first written.
-        pieces, starts = _MARK.split(marked), dict[int, int]()
+        # Where each part is first written.
+        self.marked = marked
+        self.spans = dict[int, tuple[int, int]]()
+        pieces = _MARK.split(marked)
+        starts = dict[int, int]()
         self.text = "".join(pieces[::3])
         places = itertools.accumulate(map(len, pieces[::3]))
         for place, edge, number in zip(places, pieces[1::3], map(int, pieces[2::3]), strict=False):
@@ -44,7 +48,8 @@ class Rendering:
         right = next((mark for mark in _marks(after) if mark in self.marked), None)
         if right is None:
             return None
-        own_start, other_start = self.marked.find(left), max(before.rfind(left), 0) if left else 0
+        own_start = self.marked.find(left)
+        other_start = max(before.rfind(left), 0) if left else 0
         if (own_end := self.marked.find(right, own_start)) < 0:
             return None
         borrowed = other.marked[other_start : other.marked.index(right, len(before))]
@@ -106,9 +111,11 @@ def with_marks(messages: Sequence[Message], only: Collection[int] | None = None)
 
 
 def _core(text: str) -> tuple[int, int]:
-    leading, trailing = _LEADING.match(text), _TRAILING_REVERSED.match(text[:-200:-1])
+    leading = _LEADING.match(text)
+    trailing = _TRAILING_REVERSED.match(text[:-200:-1])
     assert leading and trailing
-    start, end = leading.end(), min(len(text) - trailing.end(), len(text.rstrip()))
+    start = leading.end()
+    end = min(len(text) - trailing.end(), len(text.rstrip()))
     return (start, end) if start < end else (len(text) - len(text.lstrip()), len(text.rstrip()))
 
 
@@ -118,7 +125,8 @@ def _content_pieces(message: Message) -> Iterator[tuple[str, Kind | None, bool]]
     if message["role"] != "assistant":
         yield content, "text", False
         return
-    masks, thought_end = message.get(MASKED_SPANS, ()), content.rfind(THINK_CLOSE)
+    masks = message.get(MASKED_SPANS, ())
+    thought_end = content.rfind(THINK_CLOSE)
     tags = [found.span() for found in _THINK_TAG.finditer(content)]
     cuts = sorted({0, len(content), *(min(max(edge, 0), len(content)) for span in (*tags, *masks) for edge in span)})
     for start, end in itertools.pairwise(cuts):

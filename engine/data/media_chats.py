@@ -46,7 +46,8 @@ class MediaChats(Chats):
     def __init__(
         self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
     ) -> None:
-        data, self._reader = config.data, MediaReader.of(config, tokenizer, config.data.max_target_length)
+        data = config.data
+        self._reader = MediaReader.of(config, tokenizer, config.data.max_target_length)
         self._kinds = {data.train_image_column: "image"} | COLUMNS
         self._room = row_units(self._reader.towers, data)
         super().__init__(paths, columns, config, tokenizer)
@@ -92,7 +93,9 @@ class MediaChats(Chats):
         return document
 
     def _marked(self, fields: Fields, folder: Path) -> tuple[Conversation, list[Attachment]]:
-        found, spare, config = list[Attachment](), list[Attachment](), self._reader.config
+        found = list[Attachment]()
+        spare = list[Attachment]()
+        config = self._reader.config
         for column, kind in self._kinds.items():
             if given := fields.take_first([normalized(column)], kind):
                 spare += [attachment(kind, each, folder) for each in (given if isinstance(given, list) else [given])]

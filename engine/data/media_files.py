@@ -15,7 +15,9 @@ from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.layers.media import Clip, Picture, Sound
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole
 
-MOST_IMAGE_PIXELS, MOST_FILE_BYTES, MOST_SECONDS = 2**26, 2**30, 3600
+MOST_IMAGE_PIXELS = 2**26
+MOST_FILE_BYTES = 2**30
+MOST_SECONDS = 3600
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's others start programs.
 _AUDIO_FORMATS = "wav,flac,mp3,ogg,aac,mov,matroska"
 
@@ -77,7 +79,8 @@ def read_audio(data: bytes, rate: int) -> np.ndarray:
     """The mean of its channels, at `rate` samples a second."""
     import av
 
-    parts, count = [], 0
+    parts = []
+    count = 0
     try:
         with open_container(io.BytesIO(data), _AUDIO_FORMATS) as file:
             resampler = av.AudioResampler("fltp", rate=rate)

@@ -15,7 +15,8 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.storage.staging import write_file
 
-_MARK, _VERSION = b"MMIDIDX\0\0", 1
+_MARK = b"MMIDIDX\0\0"
+_VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")  # The mark, the version, the type, and the entries of the two lists.
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
@@ -26,7 +27,10 @@ class MegatronFile:
         mark, version, code, self._sequences, bounds = _HEADER.unpack(header)
         if (mark, version) != (_MARK, _VERSION) or code not in _TYPES:
             raise InputError(f"{index.path} is no Megatron index of token ids, version 1. Write it again.")
-        self.span, self._index, self._type, self._count = ids, index, np.dtype(_TYPES[code]), max(0, bounds - 1)
+        self.span = ids
+        self._index = index
+        self._type = np.dtype(_TYPES[code])
+        self._count = max(0, bounds - 1)
         self._offsets_at = _HEADER.size + 4 * self._sequences
         self._firsts_at = self._offsets_at + 8 * self._sequences
         if index.size < self._firsts_at + 8 * bounds or (self._sequences and self._end(self._sequences - 1) > ids.size):
@@ -59,7 +63,8 @@ class MegatronFile:
 
 def write_megatron(path: Path, documents: Iterable[np.ndarray], vocabulary: int) -> None:
     """`path` is the .bin. The index appears last, and whole. A document is one sequence, or none if it is empty."""
-    code, lengths = 8 if vocabulary <= 2**16 else 4, []
+    code = 8 if vocabulary <= 2**16 else 4
+    lengths = []
 
     def as_bytes(ids: np.ndarray) -> bytes:
         lengths.append(len(ids))
@@ -67,7 +72,8 @@ def write_megatron(path: Path, documents: Iterable[np.ndarray], vocabulary: int)
 
     write_file(path, map(as_bytes, documents))
     every = np.array(lengths, "<i4")
-    sizes, firsts = every[every > 0], np.cumsum([0, *(every > 0)], dtype="<i8")
+    sizes = every[every > 0]
+    firsts = np.cumsum([0, *(every > 0)], dtype="<i8")
     offsets = (np.cumsum(sizes, dtype="<i8") - sizes) * np.dtype(_TYPES[code]).itemsize
     header = _HEADER.pack(_MARK, _VERSION, code, len(sizes), len(firsts))
     write_atomically(path.with_suffix(".idx"), header + sizes.tobytes() + offsets.tobytes() + firsts.tobytes())

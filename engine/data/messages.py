@@ -13,7 +13,8 @@ from maxdeck.engine.data.fields import is_missing, nested, normalized, shown
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Each template reads one of these.
 # Keys that mask the loss. They are removed before a template sees the message.
-IS_LEARNED, MASKED_SPANS = "is_learned", "masked_spans"
+IS_LEARNED = "is_learned"
+MASKED_SPANS = "masked_spans"
 _OWN_KEYS = (*REASONING_KEYS, IS_LEARNED, MASKED_SPANS, "tool_calls")
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
@@ -79,11 +80,14 @@ def _read_entry(given: Any) -> list[Message]:
     entry = _with_normalized_keys(parsed(given, dict, "a message"))
     for question, answer in layouts.EXCHANGES if entry.keys().isdisjoint(layouts.SPEAKER_KEYS) else ():
         if question in entry and answer in entry:
-            asked, answered = entry.pop(question), entry.pop(answer)
+            asked = entry.pop(question)
+            answered = entry.pop(answer)
             return _read_message("user", {"content": asked}) + _read_message("assistant", entry | {"content": answered})
     speaker = _pop_first(entry, layouts.SPEAKER_KEYS)
     if speaker is None and entry.get("type") in (*layouts.CALL_PARTS, *layouts.RESULT_PARTS, *layouts.REASONING_PARTS):
-        speaker, entry = "assistant", {"content": [entry]}  # An item of OpenAI's Responses API.
+        # An item of OpenAI's Responses API.
+        speaker = "assistant"
+        entry = {"content": [entry]}
     speaker = normalized(str(speaker))
     if speaker not in layouts.ROLES:
         raise ValueError(f"a message has the role {shown(speaker)}. Use system, user, assistant or tool")
@@ -115,7 +119,8 @@ def _read_message(speaker: str, entry: dict[str, Any]) -> list[Message]:
 
     is_learned = is_marked_to_learn(entry)
     masked = [_masked_span(detail) for detail in parsed(_pop_first(entry, layouts.SPAN_MARKS) or [], list, "a mask")]
-    text, results = "", []
+    text = ""
+    results = []
     for kind, part in _typed_parts(content):
         if kind in layouts.REASONING_PARTS:
             reasoning.append(as_text(_pop_first(part, (kind, "text", "content", "summary"))))
@@ -124,7 +129,8 @@ def _read_message(speaker: str, entry: dict[str, Any]) -> list[Message]:
         elif kind in layouts.RESULT_PARTS:
             results.append(_result(part.get(kind, part)))
         else:
-            start, text = len(text), text + _part_text(kind, part)
+            start = len(text)
+            text = text + _part_text(kind, part)
             masked += [] if is_marked_to_learn(part) else [(start, len(text))]
 
     message: Message = {"role": role, "content": text}
@@ -214,7 +220,8 @@ def _read_call(given: Any) -> dict[str, Any]:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
-    tools, given = [], parsed(value, (list, dict), "tools")
+    tools = []
+    given = parsed(value, (list, dict), "tools")
     for each in given if isinstance(given, list) else [given]:
         tool = parsed(each, dict, "a tool")
         if declared := tool.get("functionDeclarations") or tool.get("function_declarations"):

@@ -30,17 +30,22 @@ MAX_HELD_OUT = 256
 
 def open_mixture(config: Config, tokenizer: Tokenizer | None) -> tuple[list[tuple[Shards, float]], list[Shards], int]:
     """The data sets with their weights, those to evaluate on, and how many documents were held out for that."""
-    located, interval = training_data(config), config.run.eval_interval
+    located = training_data(config)
+    interval = config.run.eval_interval
     is_wanted = bool(config.model.load_parameters_path) if interval is None else interval > 0
-    mixture, evaluated, held_out = [], open_evaluation_data(config, tokenizer), 0
+    mixture = []
+    evaluated = open_evaluation_data(config, tokenizer)
+    held_out = 0
     for each in located:
-        groups, first = _groups(config, each), None
+        groups = _groups(config, each)
+        first = None
         if is_wanted and not config.data.names_evaluation_data and each.validation:
             notice(f"Evaluating on the validation split beside {each.name}.")
             evaluated.append(_shards(config, Located(each.name, each.validation), tokenizer))
         elif is_wanted and not config.data.names_evaluation_data:
             first, held = _held_apart(config, each.name, groups[0], tokenizer)
-            evaluated, held_out = evaluated + ([Shards(each.name, held)] if held else []), held_out + len(held or ())
+            evaluated = evaluated + ([Shards(each.name, held)] if held else [])
+            held_out = held_out + len(held or ())
         mixture.append((_shards(config, each, tokenizer, groups, first), each.weight))
         if len(groups) > 1:
             notice(f"{each.name} has {size(sum(each.files.values()))}, and is streamed as {len(groups):,} shards.")
@@ -63,7 +68,8 @@ def open_evaluation_data(config: Config, tokenizer: Tokenizer | None) -> list[Sh
 
 
 def _groups(config: Config, located: Located) -> list[Files]:
-    limit, files = (config.data.stream_above_gb or 0) * 1e9, located.files
+    limit = (config.data.stream_above_gb or 0) * 1e9
+    files = located.files
     to_copy = sum(size for path, size in files.items() if not limit or not is_read_in_place(path))
     is_streamed = 0 <= limit < to_copy and not config.rl.use_rl
     return grouped(files, SHARD_BYTES) if is_streamed else [_from_hub_cache(files)]

@@ -40,7 +40,8 @@ def by_fitting(
             if (row := min(fitting, key=room.__getitem__, default=None) if best else next(fitting, None)) is None:
                 if len(rows) == bins:
                     yield rows, (number, start // length)
-                    rows, room = [], []
+                    rows = []
+                    room = []
                 row = len(rows)
                 rows.append([])
                 room.append(length)
@@ -59,8 +60,10 @@ def by_cutting(
         start = first[1] if number == first[0] else 0
         while (size := min(room, len(document) - 1 - start)) > 0:
             row.append(Piece(document, number, start, start + size))
-            start, room = start + size, room - size
+            start = start + size
+            room = room - size
             if not room or len(row) == segments:
                 yield [row], (number, start)
-                row, room = [], length
+                row = []
+                room = length
     yield [row] * bool(row), None

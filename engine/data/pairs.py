@@ -41,7 +41,8 @@ class Pairs(Chats):
 
     def _texts(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Whole texts, with no template. The prompt is the tokens that they share."""
-        tokenizer, data = self._tokenizer, self._config.data
+        tokenizer = self._tokenizer
+        data = self._config.data
         bos, eos = (
             [x] if x is not None and is_on else []
             for x, is_on in ((tokenizer.bos_id, data.add_bos), (tokenizer.eos_id, data.add_eos))

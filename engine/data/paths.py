@@ -13,7 +13,8 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path, client, failures_as_bad_input, in_bucket
 
 Files = dict[Path, int]  # With their sizes, in a fixed order.
-PYTHON_STDLIB, HUB = "python-stdlib", "hf://"
+PYTHON_STDLIB = "python-stdlib"
+HUB = "hf://"
 TEXT_FORMATS = ("text", "jsonl", "csv")
 CODECS = (".gz", ".zst", ".zstd")
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
@@ -123,7 +124,8 @@ def find_files(
     if pattern == PYTHON_STDLIB and not os.path.exists(pattern):  # noqa: PTH110
         return {path: path.stat().st_size for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))}
     if sizes := folder_contents(pattern, token) if listed is None else listed:
-        folder, names = data_path(pattern, token), data_among(sizes)
+        folder = data_path(pattern, token)
+        names = data_among(sizes)
         files = as_files(folder, names, sizes)
         left = sorted(name for name in sizes.keys() - {*names, *_METADATA} if folder / name not in files)
         if files and left and not quiet:
@@ -164,6 +166,7 @@ def _remote_matches(pattern: str, token: str) -> Files:
     parent, _, start = fixed.rpartition("/")
     if parent.endswith(":/"):
         return {}
-    folder, wanted = data_path(parent, token), pattern[len(parent) + 1 :]
+    folder = data_path(parent, token)
+    wanted = pattern[len(parent) + 1 :]
     sizes = files_below(folder, re.sub(r"\.(bin|idx)$", "", start))
     return as_files(folder, matching(sizes, wanted) or matching(sizes, f"{wanted}.idx"), sizes)

@@ -171,10 +171,12 @@ def blank_rows(towers: Towers, config: DataConfig, rows: int) -> Media:
 def put(batch: Media, towers: Towers, row: int, span: slice, media: Sequence[Placed]) -> None:
     """Adds a document's media to a row, in which its tokens lie at `span`."""
     length = span.stop - span.start
-    batch.coordinates[row, span], batch.ahead[row, span] = coordinates(media, length), ahead(media, length)
+    batch.coordinates[row, span] = coordinates(media, length)
+    batch.ahead[row, span] = ahead(media, length)
     for name, item, _, places in media:
         inputs = batch.inputs[name]
-        first, before = np.count_nonzero(inputs[SEGMENTS][row]), inputs[SEGMENTS][row].max()
+        first = np.count_nonzero(inputs[SEGMENTS][row])
+        before = inputs[SEGMENTS][row].max()
         for key, values in (item.arrays | {SEGMENTS: item.arrays.get(SEGMENTS, 1) + before}).items():
             inputs[key][row, first : first + item.units] = values
         batch.sources[name][row, span.start + places] = (

@@ -57,7 +57,8 @@ def carried_over(
     stored: Position, data_sets: Sequence[Shards], *, is_shuffled: bool
 ) -> tuple[list[list[Cursor] | None], list[Entry]]:
     """Returns where each data set continues, if it was there before; and the stored ones that are no longer used."""
-    unused, found = entries_of(stored), {}
+    unused = entries_of(stored)
+    found = {}
     for sameness in (("path", "fingerprint"), ("digest",), ("path",), ("fingerprint",)):  # The last two may be edited.
         for number, shards in enumerate(data_sets):
             current = {"path": shards.name, "fingerprint": shards.fingerprint, "digest": shards.digest}

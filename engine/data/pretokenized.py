@@ -7,7 +7,8 @@ import numpy as np
 
 from maxdeck.engine.data.fields import nested, normalized
 
-TOKEN_FIELD, IGNORED_LABEL = "input_ids", -100
+TOKEN_FIELD = "input_ids"
+IGNORED_LABEL = -100
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 MASK_FIELDS = ("attention_mask", "labels", *LOSS_MASKS)
 

@@ -24,7 +24,8 @@ from maxdeck.engine.storage.files import scratch_folder
 from maxdeck.engine.storage.staging import write_file
 from maxdeck.engine.text import ending
 
-_SIZES, _AHEAD = struct.Struct("<2Q"), 16
+_SIZES = struct.Struct("<2Q")
+_AHEAD = 16
 Message = tuple[dict[str, Any], bytes]
 Work = Callable[[Config, Tokenizer | None, Iterator[Message]], Iterator[Message]]
 

@@ -26,7 +26,8 @@ def read_prompt(fields: Fields, use_of_messages: str) -> RowPrompt:
             if use_of_messages != PROMPT or _include_own_prompt(messages, fields):
                 fields.take(name, use_of_messages)
                 return RowPrompt(messages)
-    asked, context = fields.filled(layouts.PROMPT), fields.filled(layouts.CONTEXT)
+    asked = fields.filled(layouts.PROMPT)
+    context = fields.filled(layouts.CONTEXT)
     if (instruction := fields.name("instruction")) in asked and fields.name("output"):
         asked.sort(key=lambda name: name != instruction)  # Beside Alpaca's fields, `prompt` often holds all of them.
     is_guess = not asked and not fields.filled(["input"])
@@ -62,7 +63,8 @@ def _include_own_prompt(messages: Sequence[Message], fields: Fields) -> bool:
 def named_prompt(fields: Fields, names: Sequence[str]) -> RowPrompt:
     """Neighbouring texts are joined by a blank line."""
     messages: list[Message] = []
-    texts, choices = [], {}
+    texts = []
+    choices = {}
     for name in names:
         if is_missing(value := fields.take(name, PROMPT)):
             continue

@@ -59,9 +59,13 @@ def _names_in_code(path: str) -> set[str]:
 
 class Prompts(Corpus):
     def __init__(self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: Tokenizer) -> None:
-        spool, data = Spool(), config.data
-        self._config, self._tokenizer, self._columns = config, tokenizer, columns
-        self._reader, self._field_report = RowReader(data, columns, reads_prompts=True), FieldReport()
+        spool = Spool()
+        data = config.data
+        self._config = config
+        self._tokenizer = tokenizer
+        self._columns = columns
+        self._reader = RowReader(data, columns, reads_prompts=True)
+        self._field_report = FieldReport()
         self._finished_reader = RowReader(data, [_FINISHED])
         known = self._reader.known_fields
         super().__init__([open_rows(path, spool, encoding=data.data_encoding, known=known) for path in paths])
@@ -138,7 +142,9 @@ class Prompts(Corpus):
         return TemplateForm(self._tokenizer)
 
     def _ids(self, conversation: Conversation, fields: Fields) -> list[int]:
-        tokenizer, messages, system = self._tokenizer, conversation.messages, self._config.rl.system_prompt
+        tokenizer = self._tokenizer
+        messages = conversation.messages
+        system = self._config.rl.system_prompt
         if system and all(message["role"] not in ("system", "developer") for message in messages):
             messages = [{"role": "system", "content": system}, *messages]
         is_one_text = len(messages) == 1 and not conversation.options

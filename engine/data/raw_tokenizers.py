@@ -11,14 +11,18 @@ from maxdeck.engine.errors import InputError, first_line, require_extra
 RAW_FILE = "tokenizer.model"  # Llama 2's is SentencePiece's, and Llama 3's is tiktoken's.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"
 _WORDS += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_CAPITALS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_SMALL = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _O200K = (
     f"{_LEAD}{_CAPITALS}*{_SMALL}+{_ENDING}|{_LEAD}{_CAPITALS}+{_SMALL}*{_ENDING}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_BOS, _EOS, _END = "<|begin_of_text|>", "<|end_of_text|>", "<|endoftext|>"
+_BOS = "<|begin_of_text|>"
+_EOS = "<|end_of_text|>"
+_END = "<|endoftext|>"
 _LLAMA_3 = {0: _BOS, 1: _EOS, 6: "<|start_header_id|>", 7: "<|end_header_id|>", 9: "<|eot_id|>"}
 # A tiktoken file has only the ranks. Their number tells how text is split, and which special tokens follow them.
 _BY_RANKS = {
@@ -63,7 +67,8 @@ class SentencePieceTokenizer(_Raw):
     def __init__(self, stored: bytes) -> None:
         import sentencepiece
 
-        self._stored, self._inner = stored, sentencepiece.SentencePieceProcessor(model_proto=stored)
+        self._stored = stored
+        self._inner = sentencepiece.SentencePieceProcessor(model_proto=stored)
         self.size = self._inner.vocab_size()
         self.bos_id, self.eos_id = (x if x >= 0 else None for x in (self._inner.bos_id(), self._inner.eos_id()))
 
@@ -71,9 +76,12 @@ class SentencePieceTokenizer(_Raw):
         return self._begun(self._inner.encode(text), as_prompt)
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        text, start, known = "", 0, [int(x) for x in ids if x < self.size]
+        text = ""
+        start = 0
+        known = [int(x) for x in ids if x < self.size]
         for end in (n for n, x in enumerate(known) if keep_special and self._inner.is_control(x)):
-            text, start = text + self._inner.decode(known[start:end]) + self._inner.id_to_piece(known[end]), end + 1
+            text = text + self._inner.decode(known[start:end]) + self._inner.id_to_piece(known[end])
+            start = end + 1
         return text + self._inner.decode(known[start:])
 
     def token_bytes(self, token: int) -> bytes:
@@ -85,7 +93,9 @@ class SentencePieceTokenizer(_Raw):
         from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
         model = ModelProto.FromString(self._stored)
-        trained, rules, scores = model.trainer_spec, model.normalizer_spec, {x.piece: x.score for x in model.pieces}
+        trained = model.trainer_spec
+        rules = model.normalizer_spec
+        scores = {x.piece: x.score for x in model.pieces}
         if trained.model_type == trained.UNIGRAM:
             pieces = models.Unigram([*scores.items()], trained.unk_id, trained.byte_fallback)
         elif trained.model_type == trained.BPE:
@@ -97,7 +107,8 @@ class SentencePieceTokenizer(_Raw):
             pieces = models.BPE(ids, _merges(merged, ids), **unknown)
         else:
             raise InputError("Only a unigram or BPE SentencePiece model can be converted. Name another tokenizer.")
-        converted, steps = Tokenizer(pieces), []
+        converted = Tokenizer(pieces)
+        steps = []
         steps += [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
         steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")] * rules.remove_extra_whitespaces
         steps += [normalizers.Prepend("▁")] * rules.add_dummy_prefix
@@ -113,7 +124,8 @@ class TiktokenTokenizer(_Raw):
     def __init__(self, stored: bytes) -> None:
         import tiktoken
 
-        self._stored, lines = stored, map(bytes.split, stored.strip().splitlines())
+        self._stored = stored
+        lines = map(bytes.split, stored.strip().splitlines())
         self._ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
         if (
             sorted(self._ranks.values()) != [*range(count := len(self._ranks))]

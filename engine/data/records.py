@@ -25,10 +25,13 @@ class TfRecordFile:
     def __init__(self, stored: Span, field: str | None, spool: Spool) -> None:
         is_plain = _record_size(stored.read(0, HEADER.size)) is not None  # A size can look like gzip's mark.
         self.span = stored if is_plain else spool.expand(stored)
-        self._field, self._index = field, spool.new_index(stored.path)
-        file, entries = self.span.as_file(), list[tuple[int, int, int]]()
+        self._field = field
+        self._index = spool.new_index(stored.path)
+        file = self.span.as_file()
+        entries = list[tuple[int, int, int]]()
         while header := file.read(HEADER.size):
-            size, number = _record_size(header), len(self._index) + len(entries)
+            size = _record_size(header)
+            number = len(self._index) + len(entries)
             if size is None or file.tell() + size + FOOTER.size > self.span.size:
                 raise InputError(f"{self.where(number)} is damaged or cut short, or no TFRecord, plain or with GZIP.")
             if size > MAX_ROW_BYTES:
@@ -59,7 +62,8 @@ class ArrayRecordFile:
     """Its library reads by name, so a span in a scratch file must be the only one there."""
 
     def __init__(self, span: Span, field: str | None) -> None:
-        self.span, self._field = span, field
+        self.span = span
+        self._field = field
         self._own = _open_array_record(f"/dev/fd/{span.scratch.fileno()}", span.path) if span.scratch else None
         self._count: int = self._reader().num_records()
         self._parse = _parser_for(self._record(0) if self._count else b"")

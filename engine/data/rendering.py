@@ -30,7 +30,9 @@ class Written(NamedTuple):
 
 class Renderer:
     def __init__(self, form: TemplateForm, tell: Callable[[str], None], *, drop_reasoning: bool = False) -> None:
-        self._form, self._tell, self._drop_reasoning = form, tell, drop_reasoning
+        self._form = form
+        self._tell = tell
+        self._drop_reasoning = drop_reasoning
 
     def write(self, conversation: Conversation) -> Written:
         if self._drop_reasoning:
@@ -97,7 +99,8 @@ class Renderer:
         self, rendering: Rendering, parts: Sequence[Part], messages: Sequence[Message], number: int
     ) -> Rendering | None:
         """Inserts a reply's reasoning, in think tags, at its start. Returns None if that start is not found."""
-        index, marked = parts[number].message, rendering.marked
+        index = parts[number].message
+        marked = rendering.marked
         own = [marked.find(start_mark(n)) for n in rendering.spans if parts[n].message == index]
         if not own:
             return None

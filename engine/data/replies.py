@@ -31,7 +31,8 @@ class Replies:
     def __init__(
         self, tokenizer: HuggingFaceTokenizer, tell: Callable[[str], None], *, drop_reasoning: bool = False
     ) -> None:
-        self._tokenizer, self._tell = tokenizer, tell
+        self._tokenizer = tokenizer
+        self._tell = tell
         self.form = TemplateForm(tokenizer)
         self._renderer = Renderer(self.form, tell, drop_reasoning=drop_reasoning)
         self.stop = next(iter(self.form.turn_ends), self.form.eos)  # What the model learns to end a reply with.
@@ -47,7 +48,8 @@ class Replies:
             pieces = [(text, bool(conversation.learned)) for text, _ in formatted.pieces]
             return self.render_segments(Segments(pieces) if learns_all else formatted, filled)
         written = self._renderer.write(self._without_written_ends(conversation))
-        text, spans = written.rendering.text, [*self._reply_spans(written)]
+        text = written.rendering.text
+        spans = [*self._reply_spans(written)]
         if len(written.messages) - 1 in written.conversation.learned:
             stop = self.form.result_opening if "tool_calls" in written.messages[-1] else self.stop
             text, spans[-1] = self._with_last_end(text, spans[-1], stop)
@@ -63,7 +65,8 @@ class Replies:
 
     def as_whole_text(self, segments: Segments) -> Segments:
         """With the template's BOS, and an end of text after a last piece that is learned, unless it has them."""
-        text, (_, is_learned) = "".join(text for text, _ in segments.pieces), segments.pieces[-1]
+        text = "".join(text for text, _ in segments.pieces)
+        (_, is_learned) = segments.pieces[-1]
         has_end = text.rstrip().endswith(self.form.text_ends)
         is_chat = any(end in text for end in self.form.turn_ends)
         end = "" if has_end else (self.form.closing or self.stop) if is_chat else self.form.eos
@@ -85,7 +88,8 @@ class Replies:
 
     def _without_written_ends(self, conversation: Conversation) -> Conversation:
         """A reply that ends with its own end of turn would get a second one."""
-        messages, ends = [*conversation.messages], self.form.text_ends
+        messages = [*conversation.messages]
+        ends = self.form.text_ends
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (content := message["content"].rstrip()).endswith(ends):
                 end = next(end for end in ends if content.endswith(end))
@@ -94,10 +98,12 @@ class Replies:
 
     def _reply_spans(self, written: Written) -> Iterator[Span]:
         """One for each run of a reply's parts. A template may write a tool's result in the middle of a reply."""
-        text, places = written.rendering.text, written.rendering.spans
+        text = written.rendering.text
+        places = written.rendering.spans
         in_order = sorted(places, key=places.__getitem__)
         runs = [(index, [*run]) for index, run in itertools.groupby(in_order, lambda n: written.parts[n].message)]
-        begun, end = set[int](), 0
+        begun = set[int]()
+        end = 0
         for position, (index, run) in enumerate(runs):
             if index not in written.conversation.learned:
                 continue
@@ -121,7 +127,9 @@ class Replies:
     def _start(self, written: Written, index: int, previous: int | None, first_part: int) -> int:
         """Where the prompt for a reply ends, between the part before it and its own first part."""
         gap_start = 0 if previous is None else written.rendering.spans[previous][1]
-        gap, header, candidates = written.rendering.text[gap_start:first_part], self.form.header, []
+        gap = written.rendering.text[gap_start:first_part]
+        header = self.form.header
+        candidates = []
         if header.strip() and gap.endswith(header):
             return first_part
         if header.strip() and header in gap:
@@ -165,7 +173,8 @@ class Replies:
         is_reply = [False] * len(ids)
         for start, end in spans:
             if start < end:
-                first, last = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
+                first = bisect.bisect_right(ends, start)
+                last = bisect.bisect_left(starts, end)
                 is_reply[first:last] = [True] * (last - first)
         return Rendered(text, ids, is_reply)
 

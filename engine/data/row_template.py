@@ -31,7 +31,8 @@ class RowTemplate:
         environment = ImmutableSandboxedEnvironment(undefined=_Absent, keep_trailing_newline=True)
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, ensure_ascii=False, **options)
         environment.filters["fromjson"] = nested
-        self._shape, self._default_field = _mapping_in(source) or source, default_field
+        self._shape = _mapping_in(source) or source
+        self._default_field = default_field
         try:
             sources = [*texts_in(self._shape)]
             self._compiled: dict[str, Template] = {text: environment.from_string(text) for text in sources}

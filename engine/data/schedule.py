@@ -27,7 +27,8 @@ def filled_rows(step: int, rows: int, streams: int, stages: Sequence[tuple[int, 
         if step < steps:
             slots = ((given + step * size + n) % rows for n in range(size))
             return sorted(slot % streams * (rows // streams) + slot // streams for slot in slots)
-        step, given = step - steps, given + size * steps
+        step = step - steps
+        given = given + size * steps
     return range(rows)
 
 

@@ -35,7 +35,8 @@ def grouped(files: Files, least_bytes: int) -> list[Files]:
         if held >= least_bytes:
             groups.append({})
             held = 0
-        groups[-1][path], held = size, held + size
+        groups[-1][path] = size
+        held = held + size
     return groups
 
 
@@ -49,7 +50,10 @@ class Shards:
         groups: list[Files] | None = None,
         open_one: Callable[[Files], Corpus] | None = None,
     ) -> None:
-        self.name, self.first, self._groups, self._open_one = name, first, groups or [{}], open_one
+        self.name = name
+        self.first = first
+        self._groups = groups or [{}]
+        self._open_one = open_one
         self._open = weakref.WeakValueDictionary({0: first})
         self._locks = [threading.Lock() for _ in self._groups]
         sizes = [size for group in self._groups for size in group.values()]

@@ -20,8 +20,10 @@ T = TypeVar("T")
 def open_feed(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, microbatches: int) -> Feed:
     if not dataset.mixture:
         return Feed(dataset.batches(), layout, microbatches)
-    data, rows = dataset.config.data, dataset.config.batch.global_batch_size or 0
-    mine, padded = [*range(rows)], 0
+    data = dataset.config.data
+    rows = dataset.config.batch.global_batch_size or 0
+    mine = [*range(rows)]
+    padded = 0
     if hosts.count() > 1:
         padded = layout.plan.padded_rows(rows, microbatches)
         shards = layout.by_example((padded,)).addressable_devices_indices_map((padded,)).values()
@@ -36,7 +38,9 @@ class SharedFeed(Feed):
 
     def __init__(self, batches: Batches, layout: Layout, microbatches: int, rows: int, max_bad_rows: int) -> None:
         super().__init__(batches, layout, microbatches, rows)
-        self._epoch, self._max_bad_rows = 0, max_bad_rows  # The furthest of any host's streams.
+        # The furthest of any host's streams.
+        self._epoch = 0
+        self._max_bad_rows = max_bad_rows
         self._bad_rows: dict[int, dict[str, list[int]]] = {}  # What each host last told of its streams.
 
     def next(self, state: Any) -> Any | None:
@@ -46,7 +50,8 @@ class SharedFeed(Feed):
         except (InputError, LoaderError) as error:
             if hosts.count() == 1:
                 raise
-            batch, news = None, _as_message(error)
+            batch = None
+            news = _as_message(error)
         heard = hosts.exchange(news | self._news() or None, topic="data")
         _raise_first_error(heard)
         self._epoch = max([self._epoch, *(told.get("epoch", 0) for told in heard.values())])

@@ -41,7 +41,8 @@ def repository_splits(folder: Path, names: Collection[str], subset: str) -> Spli
     usual = [name for name, x in by_name.items() if x.get("default") or name == "default" or len(by_name) == 1]
     if (config := by_name.get(subset or next(iter(usual), ""))) is None:
         raise InputError(f"{folder} has the subsets {some(by_name, 12)}. Name one in hf_name.")
-    within, given = str(config.get("data_dir") or ""), config.get("data_files")
+    within = str(config.get("data_dir") or "")
+    given = config.get("data_files")
     if not given:
         return _splits_by_name([name for name in names if name.startswith(posixpath.join(within, ""))])
     found: Splits = {}

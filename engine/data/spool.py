@@ -20,8 +20,10 @@ from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, rea
 from maxdeck.engine.storage.digests import FileGuard
 from maxdeck.engine.storage.files import encoding_of
 
-BLOCK_BYTES, _FETCHED_BYTES = 2**23, 2**25
-FREE_EXPANSION_BYTES, MAX_EXPANSION = 2**28, 200
+BLOCK_BYTES = 2**23
+_FETCHED_BYTES = 2**25
+FREE_EXPANSION_BYTES = 2**28
+MAX_EXPANSION = 200
 PATIENCE_SECONDS = 600
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 
@@ -79,7 +81,8 @@ class Span:
 
 class _SpanFile(io.RawIOBase):
     def __init__(self, span: Span) -> None:
-        self._span, self._offset = span, 0
+        self._span = span
+        self._offset = 0
 
     def readable(self) -> bool:
         return True
@@ -103,7 +106,10 @@ class Index:
     _ENTRY = struct.Struct("<3q")
 
     def __init__(self, path: Path, scratch: IO[bytes]) -> None:
-        self._path, self._scratch, self._start, self._count = path, scratch, scratch.tell(), 0
+        self._path = path
+        self._scratch = scratch
+        self._start = scratch.tell()
+        self._count = 0
 
     def extend(self, entries: Any) -> None:
         _append(self._scratch, np.asarray(entries, "<i8").tobytes(), self._path)
@@ -206,7 +212,8 @@ def _downloaded(path: Path, size: int) -> Iterator[bytes]:
 
 
 def _read_patiently(path: Path, start: int, stop: int) -> bytes:
-    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 1
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    pause = 1
     while True:
         try:
             if len(data := read_range(path, start, stop)) != stop - start:

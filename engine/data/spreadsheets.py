@@ -137,7 +137,8 @@ def _is_quoted_tsv(span: Span, skipped: int) -> bool:
 
 
 def _lines(span: Span) -> Iterator[str]:
-    file, number = io.TextIOWrapper(span.as_file(), "utf-8", "surrogateescape", newline=""), 0
+    file = io.TextIOWrapper(span.as_file(), "utf-8", "surrogateescape", newline="")
+    number = 0
     while line := file.readline(MAX_ROW_BYTES + 1):
         number += 1
         if len(line) > MAX_ROW_BYTES:

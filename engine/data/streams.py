@@ -49,7 +49,8 @@ class BadRows:
     """What the streams of one process have skipped of one data set."""
 
     def __init__(self, budget: int) -> None:
-        self._budget, self._named = budget, 0
+        self._budget = budget
+        self._named = 0
         self.by_stream: dict[int, tuple[int, int]] = {}  # Its epoch, and the count in that.
 
     def skip(self, error: BadRowError, stream: int) -> None:
@@ -65,7 +66,10 @@ class BadRows:
 
 class Stream:
     def __init__(self, shards: Shards, config: DataConfig, number: int, bad_rows: BadRows) -> None:
-        self._shards, self._config, self._number, self._bad_rows = shards, config, number, bad_rows
+        self._shards = shards
+        self._config = config
+        self._number = number
+        self._bad_rows = bad_rows
         self._held: Any = None
         self.restore(Cursor())
 
@@ -88,7 +92,9 @@ class Stream:
 
     def _turns(self, epoch: int) -> list[Turn]:
         """Each stream has as many shards to itself. Those left over are shared by all, a document each in turn."""
-        count, streams, seed = len(self._shards), self._config.data_streams or 1, epoch_seed(self._config, epoch)
+        count = len(self._shards)
+        streams = self._config.data_streams or 1
+        seed = epoch_seed(self._config, epoch)
         dealt = count - count % streams
         turns = [Turn(n, 0, 1) for n in range(self._number, dealt, streams)]
         turns += [Turn(n, self._number, streams) for n in range(dealt, count)]
@@ -96,7 +102,8 @@ class Stream:
         return [turn._replace(shard=shuffled(turn.shard, count, seed)) for turn in turns] if is_shuffled else turns
 
     def _index(self, corpus: Corpus, turn: Turn, document: int) -> int:
-        index, seed = turn.offset + document * turn.stride, epoch_seed(self._config, self.cursor.epoch)
+        index = turn.offset + document * turn.stride
+        seed = epoch_seed(self._config, self.cursor.epoch)
         return shuffled(index, len(corpus), seed + 7919 * turn.shard) if self._config.enable_data_shuffling else index
 
     def _every_row(self) -> Iterator[Row]:
@@ -114,7 +121,8 @@ class Stream:
             self.cursor = Cursor(epoch + 1)
 
     def _rows_of(self, turn: Turn, later: list[Turn]) -> Iterator[Row]:
-        corpus, self._held = self._shards[turn.shard], None
+        corpus = self._shards[turn.shard]
+        self._held = None
         count = len(range(turn.offset, len(corpus), turn.stride))
         for rows, place in self._packed(self._documents(corpus, turn, count)):
             document, piece = place or (count, 0)
@@ -143,7 +151,8 @@ class Stream:
                 yield number, document
 
     def _packed(self, documents: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[list[Row], Place | None]]:
-        config, first = self._config, (self.cursor.document, self.cursor.piece)
+        config = self._config
+        first = (self.cursor.document, self.cursor.piece)
         assert config.max_target_length and config.max_segments_per_seq and config.data_streams
         shape = (config.max_target_length, config.max_segments_per_seq)
         if config.grain_packing_type == "concat_then_split" and config.packing:

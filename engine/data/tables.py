@@ -42,7 +42,8 @@ def _parquet_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(span.as_file(), buffer_size=2**20, pre_buffer=False)
-    columns, first_row = pick(file.schema_arrow.names), 1
+    columns = pick(file.schema_arrow.names)
+    first_row = 1
     for number in range(file.num_row_groups):  # The footer gives the sizes, before anything is decompressed.
         group = file.metadata.row_group(number)
         chunks = map(group.column, range(group.num_columns))
@@ -61,7 +62,8 @@ def _arrow_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
     source = pyarrow.PythonFile(span.as_file(), "r") if span.scratch else pyarrow.memory_map(str(span.path))
     is_file = span.read(0, 6) == b"ARROW1"
     reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(source)
-    columns, first_row = pick(reader.schema.names), 1
+    columns = pick(reader.schema.names)
+    first_row = 1
     for whole in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
         batch = whole.select(columns)
         if batch.nbytes > MAX_ROW_BYTES * max(1, len(batch)):

@@ -10,7 +10,9 @@ from maxdeck.engine.data.messages import Message
 from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, common_length
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_a-z]{2,30}\]"  # A control token, even if this tokenizer splits it.
-_QUESTION, _ANSWER, _FOLLOW_UP = "zqQUESTIONqz", "zqANSWERqz", "zqFOLLOWUPqz"
+_QUESTION = "zqQUESTIONqz"
+_ANSWER = "zqANSWERqz"
+_FOLLOW_UP = "zqFOLLOWUPqz"
 _TRAILING_THINK_TAGS = re.compile(rf"(?:(?:{THINK_OPEN}|{THINK_CLOSE})\s*)+$")
 _COMMON_OPENINGS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "[INST]", "<|user|>", "<|system|>")
 
@@ -23,7 +25,8 @@ class TemplateForm:
         special = [re.escape(token) for token in sorted(tokenizer.special_tokens(), key=len, reverse=True)]
         self.control = re.compile("|".join([*special, _TAG]))
         self._unit = re.compile(rf"{self.control.pattern}|\w+|.", re.DOTALL)
-        self.bos, self.eos = tokenizer.inner.bos_token or "", tokenizer.inner.eos_token or ""
+        self.bos = tokenizer.inner.bos_token or ""
+        self.eos = tokenizer.inner.eos_token or ""
         self._wants_parts = self._wants_json_arguments = self._wants_no_empty_content = False
 
         texts = (("user", _QUESTION), ("assistant", _ANSWER), ("user", _FOLLOW_UP))
@@ -61,7 +64,8 @@ class TemplateForm:
 
     def is_formatted(self, text: str) -> bool:
         """Whether a prompt has been through this chat template already, or through a common one."""
-        text, ending = text.strip(), _TRAILING_THINK_TAGS.sub("", self._prompted).strip()
+        text = text.strip()
+        ending = _TRAILING_THINK_TAGS.sub("", self._prompted).strip()
         opening = self.opening.removeprefix(self.bos).strip()
         markers = (*_COMMON_OPENINGS, *[control[0] for control in [self.control.match(opening)] if control])
         beginnings = [text.removeprefix(bos).lstrip() for bos in ("", self.bos, "<s>", "<|begin_of_text|>")]

@@ -39,13 +39,15 @@ class TextFile:
     """One text, cut into pieces of about `piece_bytes` that can be shuffled. It needs no index."""
 
     def __init__(self, span: Span, piece_bytes: int) -> None:
-        self.span, self._piece_bytes = span, piece_bytes
+        self.span = span
+        self._piece_bytes = piece_bytes
 
     def __len__(self) -> int:
         return max(1, self.span.size // self._piece_bytes) if self.span.size else 0
 
     def __getitem__(self, index: int) -> Document:
-        start, stop = self._cut(index), self._cut(index + 1)
+        start = self._cut(index)
+        stop = self._cut(index + 1)
         try:
             text = _decoded(self.span.read(start, stop - start)).replace("\r\n", "\n").replace("\r", "\n")
         except UnicodeDecodeError as error:
@@ -72,8 +74,12 @@ class JsonLinesFile:
     """Without a field, a document is the whole row."""
 
     def __init__(self, span: Span, field: str | None, spool: Spool) -> None:
-        self.span, self._field, self._index = span, field, spool.new_index(span.path)
-        offset, start, line = 0, 0, 1
+        self.span = span
+        self._field = field
+        self._index = spool.new_index(span.path)
+        offset = 0
+        start = 0
+        line = 1
         for block in span.blocks():
             data = np.frombuffer(block, np.uint8)
             ends = np.flatnonzero((data == ord("\n")) | (data == ord("\r")))
@@ -83,7 +89,9 @@ class JsonLinesFile:
             if sizes.max() > MAX_ROW_BYTES:
                 raise too_large(f"{span.path}, line {lines[sizes.argmax()]}")
             self._index.extend(np.stack([starts, sizes, lines], 1)[:-1][sizes[:-1] > 0])
-            offset, start, line = offset + len(block), starts[-1], lines[-1]
+            offset = offset + len(block)
+            start = starts[-1]
+            line = lines[-1]
         self._index.extend([(start, offset - start, line)] if offset > start else [])
 
     def __len__(self) -> int:
@@ -113,9 +121,13 @@ def json_rows(span: Span, field: str | None) -> Iterator[tuple[int, Any]]:
 
 def _json_values(span: Span) -> Iterator[Any]:
     """The elements of one array, or indented objects one after another. About one row is in memory at a time."""
-    is_array, decoder = span.read(0, 4096).lstrip().startswith(b"["), json.JSONDecoder(strict=False)
+    is_array = span.read(0, 4096).lstrip().startswith(b"[")
+    decoder = json.JSONDecoder(strict=False)
     gap, ending = (_OPENING, _EMPTY_ARRAY) if is_array else (_SPACE, _SPACE)
-    file, text, at, line = io.TextIOWrapper(span.as_file(), "utf-8"), "", 0, 1
+    file = io.TextIOWrapper(span.as_file(), "utf-8")
+    text = ""
+    at = 0
+    line = 1
     while True:
         try:
             if not (found := gap.match(text, at)):

@@ -24,7 +24,8 @@ from maxdeck.engine.storage.staging import write_file
 if TYPE_CHECKING:
     import numpy as np
 
-BYTES, SETTINGS_FILE = "bytes", "tokenizer_config.json"
+BYTES = "bytes"
+SETTINGS_FILE = "tokenizer_config.json"
 PROBE = "Two tokenizers, 12 345 ids:\n\t東京 🙂"
 _MAX_RAW_BYTES = 2**26
 

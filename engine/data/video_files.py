@@ -73,7 +73,8 @@ def _upright(frame: Any) -> np.ndarray:
 def video_info(source: VideoSource) -> VideoInfo:
     """Decodes one frame. The rest are counted, since WebM and GIF do not say how many they have."""
     with _opened(source) as stream:
-        frames, first = 0, list[Any]()
+        frames = 0
+        first = list[Any]()
         for packet in stream.container.demux(stream):
             first = first or packet.decode()
             frames += packet.size > 0 and not packet.is_discard
@@ -88,7 +89,8 @@ def read_frames(
     source: VideoSource, indices: Sequence[int], fit: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> np.ndarray:
     """[len(indices), height, width, 3] in uint8. Each frame goes through `fit`, and no other is kept."""
-    wanted, kept = set(map(int, indices)), dict[int, np.ndarray]()
+    wanted = set(map(int, indices))
+    kept = dict[int, np.ndarray]()
     with _opened(source) as stream:
         for index, frame in enumerate(stream.container.decode(stream)):
             if index in wanted:
@@ -129,7 +131,8 @@ def write_video(name: str | Path, frames: np.ndarray, fps: float) -> None:
 def _as_gif(frames: np.ndarray, fps: float) -> bytes:
     from PIL import Image
 
-    file, (first, *rest) = io.BytesIO(), map(Image.fromarray, frames)
+    file = io.BytesIO()
+    (first, *rest) = map(Image.fromarray, frames)
     first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     return file.getvalue()
 

@@ -20,16 +20,20 @@ class WorkerBatches:
     """For the rows `part`, like `Dataset.batches(part)`."""
 
     def __init__(self, dataset: Dataset, tokenizer: Tokenizer | None, part: Sequence[int]) -> None:
-        data, rows = dataset.config.data, dataset.config.batch.global_batch_size
+        data = dataset.config.data
+        rows = dataset.config.batch.global_batch_size
         assert rows and data.data_streams and data.max_target_length
-        rows_each, asked = rows // data.data_streams, data.grain_worker_count
+        rows_each = rows // data.data_streams
+        asked = data.grain_worker_count
         streams = sorted({row // rows_each for row in part if row < rows})
         count = min(len(streams), asked if asked > 0 else math.ceil(usable_cores() / 2))
         if count < asked:
             notices.notice(f"This host reads {count} of the data_streams, so it starts {count} worker(s), not {asked}.")
         worker_of = {stream: number % count for number, stream in enumerate(streams)}
         self._places = [[n for n, row in enumerate(part) if worker_of.get(row // rows_each) == w] for w in range(count)]
-        self._dataset, self._part, self._files = dataset, part, tokenizer.files() if tokenizer else {}
+        self._dataset = dataset
+        self._part = part
+        self._files = tokenizer.files() if tokenizer else {}
         self._row_shape = (*[2] * data.use_dpo, data.max_target_length)
         self._stored: Position = {"batches": 0}
         self._position = dataset.batches(part).position()
@@ -41,13 +45,16 @@ class WorkerBatches:
             worker.ask(part=[self._part[n] for n in places], position=self._stored, identity=self._dataset.identity())
         blank = self._dataset.blank_media(len(self._part))
         while True:
-            fields, positions = np.zeros((len(Batch._fields), len(self._part), *self._row_shape), np.int32), []
+            fields = np.zeros((len(Batch._fields), len(self._part), *self._row_shape), np.int32)
+            positions = []
             media = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), blank)
             for worker, places in zip(self._workers, self._places, strict=True):
-                (position, payload), start = worker.reply(), 0
+                (position, payload) = worker.reply()
+                start = 0
                 for array in (*fields, *jax.tree.leaves(media)):
                     own = np.frombuffer(payload, array.dtype, len(places) * array[0].size, start)
-                    array[places], start = own.reshape(-1, *array.shape[1:]), start + own.nbytes
+                    array[places] = own.reshape(-1, *array.shape[1:])
+                    start = start + own.nbytes
                 positions.append(position)
             batch = Batch(*fields)._replace(weights=fields[-1].astype(np.float32))
             whole = {

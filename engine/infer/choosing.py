@@ -17,7 +17,9 @@ _SETTINGS = jax.tree.structure(Sampling())
 
 class Chooser:
     def __init__(self, slots: Slots) -> None:
-        self._slots, build, cap = slots, slots.head.build, slots.head.cap
+        self._slots = slots
+        build = slots.head.build
+        cap = slots.head.cap
 
         @partial(jax.jit, static_argnums=4, out_shardings=build.layout.replicated)
         def from_hidden(table: Array, hidden: Array, controls: Controls, history: History | None, top: int) -> Choice:
@@ -31,7 +33,8 @@ class Chooser:
         self, hidden: Array, requests: Mapping[int, Request], firsts: Mapping[int, int], sequences: Pieces
     ) -> dict[int, list[Scored]]:
         """For each slot, the tokens at position `firsts` and on, one for each hidden state. The prompt's are forced."""
-        rows, width = self._slots.rows_for(requests), hidden.shape[1]
+        rows = self._slots.rows_for(requests)
+        width = hidden.shape[1]
 
         def each(values: Sequence[float], dtype: type) -> np.ndarray:
             return np.repeat(rows.filled(dict(zip(requests, values, strict=True)), 0, dtype), width)

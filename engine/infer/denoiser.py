@@ -49,7 +49,9 @@ class Denoiser(Scheduler):
         assert blocks and slots.length % blocks.size == 0
         whole = max(blocks.size, chunk_tokens - chunk_tokens % blocks.size)
         super().__init__(slots, tokenizer, chunk_tokens=whole, shares_prefixes=False)
-        self._blocks, self._pace, self._canvases = blocks, pace or Pace(), dict[Reply, _Canvas]()
+        self._blocks = blocks
+        self._pace = pace or Pace()
+        self._canvases = dict[Reply, _Canvas]()
 
     def check(self, request: Request) -> None:
         if request.scored_from is not None:
@@ -76,7 +78,8 @@ class Denoiser(Scheduler):
         return []
 
     def _decode(self) -> list[Reply]:
-        size, slots = self._blocks.size, self.slots
+        size = self._blocks.size
+        slots = self.slots
         pieces = {slot: clean for slot in self._running if len(clean := self._clean(slot)) <= size}
         noisy = {slot: self._running[slot].reply for slot, clean in pieces.items() if not clean}
         self._canvases = {x.reply: self._canvases.get(x.reply, _Canvas()) for x in self._running.values()}
@@ -97,13 +100,17 @@ class Denoiser(Scheduler):
         return replace(reply.request, seed=(reply.request.seed + _ANOTHER_SEED * self._canvases[reply].passes) % 2**32)
 
     def _masked_block(self, slot: int) -> list[int]:
-        running, (size, mask_id) = self._running[slot], self._blocks
-        known, settled = running.tokens[len(self.slots.tokens[slot]) :], self._canvases[running.reply].settled
+        running = self._running[slot]
+        (size, mask_id) = self._blocks
+        known = running.tokens[len(self.slots.tokens[slot]) :]
+        settled = self._canvases[running.reply].settled
         return known + [settled[n].token if n in settled else mask_id for n in range(len(known), size)]
 
     def _settle(self, slot: int, choices: list[Scored]) -> None:
         """The reply gains each token as soon as all before it have settled."""
-        running, size, start = self._running[slot], self._blocks.size, len(self.slots.tokens[slot])
+        running = self._running[slot]
+        size = self._blocks.size
+        start = len(self.slots.tokens[slot])
         canvas = self._canvases[running.reply]
         masked = [n for n in range(len(running.tokens) - start, size) if n not in canvas.settled]
         chances = {n: math.exp(choices[n].tempered_logprob) for n in masked}

@@ -19,12 +19,18 @@ _CATCH_UP_TOKENS = 64
 class Drafter:
     def __init__(self, slots: Slots, count: int, follows: Slots | None = None) -> None:
         """A predictor `follows` the model's slots: it pairs each of their hidden states with the next token."""
-        self.slots, self.count, self._follows, self._choose = slots, count, follows, Chooser(slots)
+        self.slots = slots
+        self.count = count
+        self._follows = follows
+        self._choose = Chooser(slots)
 
     def propose(self, sequences: Pieces, requests: Mapping[int, Request], count: int) -> dict[int, list[int]]:
-        slots, drafts = self.slots, {slot: list[int]() for slot in sequences}
-        pieces, width = self._all_but_the_end(sequences), self.count + 1
-        hidden, before = slots.append(pieces, width, self._inputs(pieces, width)), slots.snapshot(sequences)
+        slots = self.slots
+        drafts = {slot: list[int]() for slot in sequences}
+        pieces = self._all_but_the_end(sequences)
+        width = self.count + 1
+        hidden = slots.append(pieces, width, self._inputs(pieces, width))
+        before = slots.snapshot(sequences)
         hidden = slots.last_of(hidden, pieces)
         for step in range(count):
             if step:
@@ -39,7 +45,8 @@ class Drafter:
 
     def _all_but_the_end(self, sequences: Pieces) -> Pieces:
         """Catches up with each sequence, until what is left of it fits one short call. Gives that."""
-        slots, rest = self.slots, {}
+        slots = self.slots
+        rest = {}
         for slot, sequence in sequences.items():
             tokens = sequence[bool(self._follows) :]
             slots.start(slot, slot, slots.usable(slot, common_length(slots.tokens[slot], tokens[:-1])))

@@ -58,7 +58,9 @@ class Flow:
     def _unipc(self, velocity: Velocity, x: Array, steps: int) -> Iterator[Array]:
         """arXiv:2302.04867. Each call of the model first corrects the step that led to it."""
         exact = np.minimum(self.shifted(np.linspace(1, 1 / self.timesteps, steps + 1)[:-1]), 1 - 1e-6)
-        levels, used, start = [*exact.astype(np.float32).tolist(), 0.0], list[Estimate](), x
+        levels = [*exact.astype(np.float32).tolist(), 0.0]
+        used = list[Estimate]()
+        start = x
         for step in range(steps):
             level = levels[step]
             newest = (level, x - level * velocity(x, int(exact[step] * self.timesteps)))
@@ -86,7 +88,8 @@ def _moved(x: Array, estimates: Sequence[Estimate], to: float) -> Array:
 def _weights(places: Sequence[float], span: float) -> list[float]:
     if len(places) < 2:
         return [0.5] * len(places)
-    moments, remainder = [], math.expm1(-span) / -span
+    moments = []
+    remainder = math.expm1(-span) / -span
     for power in range(1, len(places) + 1):
         remainder -= 1 / math.factorial(power)
         moments.append(remainder * math.factorial(power) / math.expm1(-span))

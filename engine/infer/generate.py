@@ -16,7 +16,8 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.stack import Caches
 from maxdeck.engine.layers.state import Arrays, bind
 
-SLOTS, PREFILL_TOKENS = 16, 256
+SLOTS = 16
+PREFILL_TOKENS = 256
 
 
 def bucket(length: int) -> int:
@@ -35,7 +36,8 @@ def append(
     model: Decoder, arrays: Arrays, caches: Caches, logits: Array, tokens: Array, lengths: Array, counts: Array
 ) -> tuple[Caches, Array]:
     """Slot i has `lengths[i]` tokens and gains `tokens[i, :counts[i]]`. One that gains none keeps its logits."""
-    bound, offsets = bind(model, arrays), jnp.arange(tokens.shape[1])
+    bound = bind(model, arrays)
+    offsets = jnp.arange(tokens.shape[1])
     output = bound(Context(tokens, lengths[:, None] + offsets, (offsets < counts[:, None]).astype(jnp.int32)), caches)
     last = jnp.take_along_axis(output.hidden, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)[:, 0]
     logits = jnp.where(counts[:, None] > 0, bound.head.logits(last), logits)
@@ -48,7 +50,8 @@ def rounded_length(tokens: int, learned_positions: int | None) -> int:
 
 class Generator:
     def __init__(self, model: Decoder, arrays: Arrays) -> None:
-        self._model, self._arrays = model, arrays
+        self._model = model
+        self._arrays = arrays
 
     def generate(
         self,

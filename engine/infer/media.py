@@ -38,18 +38,22 @@ class SlotMedia:
 
 class MediaFeeder:
     def __init__(self, model: Decoder) -> None:
-        self._model, self._towers = model, dict(model.shape.towers)
+        self._model = model
+        self._towers = dict(model.shape.towers)
         self._encode = jax.jit(partial(_encode, model), out_shardings=model.build.layout.replicated)
 
     def __call__(
         self, arrays: Arrays, spans: Mapping[int, tuple[SlotMedia, slice]], shape: tuple[int, int]
     ) -> dict[str, Any]:
         """Fields of a `Context` of that shape. `spans` has, by row, the places in its slot that the call appends."""
-        turns, later, where = np.zeros((*shape, 3), np.float32), np.zeros(shape, np.int32), np.zeros(shape, bool)
+        turns = np.zeros((*shape, 3), np.float32)
+        later = np.zeros(shape, np.int32)
+        where = np.zeros(shape, bool)
         pieces = []
         for row, (slot, span) in spans.items():
             size = span.stop - span.start
-            turns[row, :size], later[row, :size] = slot.coordinates[span], slot.ahead[span]
+            turns[row, :size] = slot.coordinates[span]
+            later[row, :size] = slot.ahead[span]
             for number, each in enumerate(slot.media):
                 if (read := (each.places >= span.start) & (each.places < span.stop)).any():
                     whole = slot.vectors.pop(number) if number in slot.vectors else self._vectors(arrays, each)
@@ -60,12 +64,15 @@ class MediaFeeder:
         depth = max(len(values) for _, _, values in pieces)
         vectors = np.zeros((depth, *shape, self._model.shape.norm.size), pieces[0][2].dtype)
         for row, places, values in pieces:
-            vectors[: len(values), row, places], where[row, places] = values, True
+            vectors[: len(values), row, places] = values
+            where[row, places] = True
         return {"coordinates": turns, "ahead": later, "inserted": Inserted(where, vectors)}  # type: ignore[arg-type]
 
     def _vectors(self, arrays: Arrays, each: Placed) -> np.ndarray:
         """[depth, placeholders, embed]. The units are rounded up to a power of two, so that few shapes are compiled."""
-        towers, units, count = self._model.shape.towers, 1 << (each.item.units - 1).bit_length(), len(each.places)
+        towers = self._model.shape.towers
+        units = 1 << (each.item.units - 1).bit_length()
+        count = len(each.places)
         length = units * self._towers[each.tower].unit_tokens
         media = blank_media(towers, {each.tower: units}, 1, length)
         put(media, towers, 0, slice(0, length), [each._replace(places=np.arange(count))])

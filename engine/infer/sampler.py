@@ -87,7 +87,8 @@ class Choice(NamedTuple):
 
 def choose(logits: Array, controls: Controls, history: History | None, top: int) -> Choice:
     """logits [rows, vocabulary]. Work that no row asks for is skipped."""
-    sampling, adjusted = controls.sampling, logits if history is None else penalized(logits, controls, history)
+    sampling = controls.sampling
+    adjusted = logits if history is None else penalized(logits, controls, history)
 
     def drawn() -> Array:
         tokens = jax.vmap(_draw)(filtered_by_row(adjusted, sampling), *controls[1:4])
@@ -96,7 +97,8 @@ def choose(logits: Array, controls: Controls, history: History | None, top: int)
     likeliest = _first_peak(adjusted)
     tokens = jax.lax.cond(jnp.any(sampling.temperature > 0), drawn, lambda: likeliest)
     tokens = jnp.where(controls.forced >= 0, controls.forced, tokens)
-    total, picked = jax.nn.logsumexp(logits, -1), jnp.take_along_axis(logits, tokens[:, None], -1)[:, 0]
+    total = jax.nn.logsumexp(logits, -1)
+    picked = jnp.take_along_axis(logits, tokens[:, None], -1)[:, 0]
     top_logits, top_tokens = jax.lax.top_k(logits, min(top, logits.shape[-1]))
     heat = jnp.where(sampling.temperature > 0, sampling.temperature, 1)[:, None]
     tempered = jax.lax.cond(
@@ -113,7 +115,8 @@ def _first_peak(logits: Array) -> Array:
 
 def penalized(logits: Array, controls: Controls, history: History) -> Array:
     def of_row(logits: Array, sampling: Sampling, position: Array, tokens: Array, prompt_length: Array) -> Array:
-        index, zeros = jnp.arange(len(tokens)), jnp.zeros(len(logits))
+        index = jnp.arange(len(tokens))
+        zeros = jnp.zeros(len(logits))
         is_seen = zeros.at[tokens].add(index < position) > 0
         counts = zeros.at[tokens].add((index >= prompt_length) & (index < position))
         factor = jnp.where(is_seen, sampling.repetition_penalty, 1)

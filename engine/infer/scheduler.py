@@ -17,7 +17,9 @@ from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.infer.streaming import TextStream
 from maxdeck.engine.layers.state import Arrays
 
-NARROW_TOKENS, NARROW_ROWS = 32, 4  # The call for short prompts, and for the ends of long ones.
+# The call for short prompts, and for the ends of long ones.
+NARROW_TOKENS = 32
+NARROW_ROWS = 4
 CHUNKS_A_STEP = 4  # Of prompts, between two tokens of the requests that are under way.
 WORTH_SHARING = 16  # Fewer tokens are as quickly computed as copied.
 
@@ -47,8 +49,12 @@ class Scheduler:
         shares_prefixes: bool = True,
         drafter: Drafter | None = None,
     ) -> None:
-        self.slots, self.tokenizer, self._drafter, self._shares = slots, tokenizer, drafter, shares_prefixes
-        self._choose, self._chunk = Chooser(slots), min(chunk_tokens, slots.length)
+        self.slots = slots
+        self.tokenizer = tokenizer
+        self._drafter = drafter
+        self._shares = shares_prefixes
+        self._choose = Chooser(slots)
+        self._chunk = min(chunk_tokens, slots.length)
         self._waiting: list[Reply] = []
         self._running: dict[int, _Running] = {}  # By slot, oldest first.
         self._free = list(range(slots.count))  # Longest unused first. They keep their tokens, for others to share.
@@ -58,7 +64,9 @@ class Scheduler:
         return bool(self._waiting or self._running)
 
     def check(self, request: Request) -> None:
-        prompt, new, length = request.prompt, request.max_new_tokens, self.slots.length
+        prompt = request.prompt
+        new = request.max_new_tokens
+        length = self.slots.length
         if not prompt:
             raise InputError("The prompt is empty. Give at least one token to continue from.")
         if len(prompt) + new - 1 > length:
@@ -100,7 +108,8 @@ class Scheduler:
 
     def run(self, requests: Iterable[Request]) -> Iterator[Reply]:
         """Finished, and in order. Requests are drawn as they are needed."""
-        requests, replies = iter(requests), list[Reply]()
+        requests = iter(requests)
+        replies = list[Reply]()
         try:
             while True:
                 while len(self._waiting) < self.slots.count and (request := next(requests, None)):
@@ -124,7 +133,8 @@ class Scheduler:
 
     def warm_up(self) -> None:
         """Compiles the shapes that requests will need, by making up some."""
-        slots, new = self.slots, 2 + (self._drafter.count if self._drafter else 0)
+        slots = self.slots
+        new = 2 + (self._drafter.count if self._drafter else 0)
         sizes = {min(slots.count, slots.shards * slots.row_base**power) for power in range(slots.count.bit_length())}
         for count, length in [(2, self._chunk), *((size, 1) for size in sorted(sizes))]:
             # They start in turn, a few in each step, so the first has to last until the last has begun.
@@ -143,14 +153,16 @@ class Scheduler:
             self.slots.start(slot, source, shared, request.media)
             text = TextStream(self.tokenizer, request.prompt, request.stop_strings) if self.tokenizer else None
             self._free.remove(slot)
-            self._running[slot], reply.shared_tokens = _Running(reply, list(request.prompt), text), shared
+            self._running[slot] = _Running(reply, list(request.prompt), text)
+            reply.shared_tokens = shared
 
     def _common(self, slot: int, tokens: list[int], prefix: list[int], media: Sequence[Placed]) -> int:
         return common_media(self.slots.media[slot].media, media, common_length(tokens, prefix))
 
     def _best_start(self, prefix: list[int], media: Sequence[Placed]) -> tuple[int, int, int]:
         """A free slot, the slot that has most of the prefix for it, and how much."""
-        slots, loads = self.slots, Counter(map(self.slots.shard_of, self._running))
+        slots = self.slots
+        loads = Counter(map(self.slots.shard_of, self._running))
         spare = {slots.shard_of(slot): slot for slot in reversed(self._free)}
         sources = [slot for slot in (*self._free, *self._running) if slots.shard_of(slot) in spare]
         shares = {slot: slots.usable(slot, self._common(slot, slots.tokens[slot], prefix, media)) for slot in sources}
@@ -175,7 +187,8 @@ class Scheduler:
         return False
 
     def _unread(self, slot: int) -> list[int]:
-        running, seen = self._running[slot], len(self.slots.tokens[slot])
+        running = self._running[slot]
+        seen = len(self.slots.tokens[slot])
         return running.tokens[seen : running.pause_at if running.pause_at > seen else running.most_inputs]
 
     def _prefill(self) -> list[Reply]:
@@ -183,16 +196,21 @@ class Scheduler:
         if not unread:
             return []
         # Padding costs a CPU as much as tokens do. An accelerator would rather make fewer calls.
-        narrow, is_cpu = min(NARROW_TOKENS, self._chunk), self.slots.model.build.layout.platform == "cpu"
-        are_few, longest_narrow = len(unread) <= self.slots.shards * NARROW_ROWS // 2, narrow
+        narrow = min(NARROW_TOKENS, self._chunk)
+        is_cpu = self.slots.model.build.layout.platform == "cpu"
+        are_few = len(unread) <= self.slots.shards * NARROW_ROWS // 2
+        longest_narrow = narrow
         if is_cpu:
             longest_narrow = max(narrow, self._chunk // 2 if are_few else self._chunk - narrow)
         is_wide = len(next(iter(unread.values()))) > longest_narrow
-        width, taken, pieces = self._chunk if is_wide else narrow, Counter[int](), {}
+        width = self._chunk if is_wide else narrow
+        taken = Counter[int]()
+        pieces = {}
         # Tokens that see one another are read in one call.
         ahead = {slot: self.slots.media[slot].ahead[len(self.slots.tokens[slot]) :] for slot in unread}
         if (together := int(next(iter(ahead.values()))[0])) >= width:
-            is_wide, width = True, max(self._chunk, 1 << together.bit_length())
+            is_wide = True
+            width = max(self._chunk, 1 << together.bit_length())
         rows = 1 if is_wide or are_few else NARROW_ROWS
         for slot, tokens in unread.items():
             taken[shard := self.slots.shard_of(slot)] += 1
@@ -206,7 +224,8 @@ class Scheduler:
         pieces = {slot: self._unread(slot) for slot, running in self._running.items() if running.reply.tokens}
         if not pieces:
             return []
-        drafts, before = self._drafts(pieces), self.slots.snapshot(pieces) if self._drafter else None
+        drafts = self._drafts(pieces)
+        before = self.slots.snapshot(pieces) if self._drafter else None
         pieces = {slot: piece + drafts.get(slot, []) for slot, piece in pieces.items()}
         is_wide = self._drafter and any(len(piece) > 1 for piece in pieces.values())
         replies = self._read(pieces, self._drafter.count + 1 if self._drafter and is_wide else 1)
@@ -226,7 +245,8 @@ class Scheduler:
         rooms = {slot: room for slot, each in ready.items() if (room := each.most_inputs - len(each.tokens)) > 0}
         if self._drafter is None or not rooms:
             return {}
-        sequences, requests = {s: ready[s].tokens for s in rooms}, {s: ready[s].reply.request for s in rooms}
+        sequences = {s: ready[s].tokens for s in rooms}
+        requests = {s: ready[s].reply.request for s in rooms}
         count = min(self._drafter.count, self.slots.length + 1 - max(map(len, sequences.values())))
         return {slot: draft[: rooms[slot]] for slot, draft in self._drafter.propose(sequences, requests, count).items()}
 
@@ -234,7 +254,8 @@ class Scheduler:
         """Appends the pieces, and takes from what the model makes of them."""
         running = {slot: self._running[slot] for slot in pieces}
         requests = {slot: each.reply.request for slot, each in running.items()}
-        hidden, seen = self.slots.append(pieces, width), {slot: self.slots.tokens[slot] for slot in pieces}
+        hidden = self.slots.append(pieces, width)
+        seen = {slot: self.slots.tokens[slot] for slot in pieces}
         firsts = {slot: len(seen[slot]) - len(piece) + 1 for slot, piece in pieces.items()}
         needed = max(min(len(pieces[s]), len(seen[s]) + 1 - _first_needed(requests[s])) for s in pieces)
         if needed == 1 and width > 1:
@@ -260,11 +281,14 @@ def _first_needed(request: Request) -> int:
 
 def take(running: _Running, seen: list[int], first: int, choices: list[Scored]) -> None:
     """`choices` are for the positions from `first` on. Those after a wrong draft are void."""
-    reply, request, tokens = running.reply, running.reply.request, running.tokens
+    reply = running.reply
+    request = running.reply.request
+    tokens = running.tokens
     for position, choice in zip(range(first, len(seen) + 1), choices, strict=False):
         if reply.finish_reason or seen[position - 1] != tokens[position - 1]:
             return
-        is_last, has_stopped = position == running.most_inputs, False
+        is_last = position == running.most_inputs
+        has_stopped = False
         if _first_needed(request) <= position < len(request.prompt):
             reply.prompt_tokens.append(choice)
         elif position == len(tokens):
@@ -273,6 +297,7 @@ def take(running: _Running, seen: list[int], first: int, choices: list[Scored]) 
             has_stopped = choice.token in request.stop_ids
             if running.text:
                 running.text.add(choice.token, is_last=is_last or has_stopped)
-                reply.text, has_stopped = running.text.text, has_stopped or running.text.has_stopped
+                reply.text = running.text.text
+                has_stopped = has_stopped or running.text.has_stopped
         if is_last or has_stopped:
             reply.finish_reason = "stop" if has_stopped else "length"

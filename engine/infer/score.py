@@ -20,7 +20,8 @@ BATCH_TOKENS = 4096
 
 def _logprobs(model: Decoder, arrays: Arrays, ids: Array) -> Array:
     """Padding follows each row's tokens, where the causal mask hides it from them."""
-    bound, tokens = bind(model, arrays), ids[:, :-1]
+    bound = bind(model, arrays)
+    tokens = ids[:, :-1]
     ctx = Context(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), jnp.ones_like(tokens))
     return bound.head.token_logprobs(bound(ctx).hidden, ids[:, 1:])
 
@@ -38,7 +39,8 @@ def score(model: Decoder, arrays: Arrays, rows: Sequence[Sequence[int]]) -> list
     for length, indices in by_length.items():
         size = min(len(indices), max(1, BATCH_TOKENS // length))
         for first in range(0, len(indices), size):
-            group, ids = indices[first : first + size], np.zeros((size, length + 1), np.int32)
+            group = indices[first : first + size]
+            ids = np.zeros((size, length + 1), np.int32)
             for slot, index in enumerate(group):
                 ids[slot, : len(rows[index])] = rows[index]
             for index, values in zip(group, np.asarray(compute(arrays, ids)), strict=False):

@@ -64,11 +64,16 @@ class Slots:
         of_predictor: bool = False,
         row_base: int = 4,
     ) -> None:
-        layout, stack = model.build.layout, model.predictors[0].layers if of_predictor else model.layers
-        self.model, self.length, self.shards = model, length, layout.ways("batch")
+        layout = model.build.layout
+        stack = model.predictors[0].layers if of_predictor else model.layers
+        self.model = model
+        self.length = length
+        self.shards = layout.ways("batch")
         self.per_shard = -(-count // self.shards)
         self.count = self.per_shard * self.shards
-        self.row_base, self.keeps_routes, self._routes_shape = row_base, keeps_routes, stack.routes_shape()
+        self.row_base = row_base
+        self.keeps_routes = keeps_routes
+        self._routes_shape = stack.routes_shape()
         self.use_weights(arrays)
         self._feeder = MediaFeeder(model) if model.shape.towers else None
         has_track = keeps_hidden or keeps_routes
@@ -114,7 +119,8 @@ class Slots:
         """Gives hidden states [rows, width, embed], in the order of `rows_for(pieces)`. A predictor takes `inputs`."""
         rows = self.rows_for(pieces)
         starts = rows.filled({slot: len(self.tokens[slot]) for slot in pieces}, 0)
-        tokens, media = rows.filled(pieces, [-1] * width), self._media_for(pieces, rows, width)
+        tokens = rows.filled(pieces, [-1] * width)
+        media = self._media_for(pieces, rows, width)
         self._cache, hidden = self._append(self._cache, self.arrays, rows.slots, tokens, starts, inputs, media)
         for slot, piece in pieces.items():
             self._reached[slot] = max(
@@ -141,7 +147,8 @@ class Slots:
 
     def routes_of(self, slots: Collection[int]) -> dict[int, np.ndarray]:
         """[tokens, layers, chosen] for each."""
-        found, rows = np.asarray(self.hidden_from(dict.fromkeys(slots, 0), self.length)), self.rows_for(slots).of_slot
+        found = np.asarray(self.hidden_from(dict.fromkeys(slots, 0), self.length))
+        rows = self.rows_for(slots).of_slot
         return {slot: found[rows[slot], : len(self.tokens[slot])].reshape(-1, *self._routes_shape) for slot in slots}
 
     def usable(self, slot: int, length: int) -> int:
@@ -159,7 +166,8 @@ class Slots:
         self.tokens[slot], self._reached[slot] = self.tokens[source][:length], self._reached[source]
 
     def snapshot(self, slots: Collection[int]) -> Snapshot:
-        rows, lengths = self.rows_for(slots), {slot: len(self.tokens[slot]) for slot in slots}
+        rows = self.rows_for(slots)
+        lengths = {slot: len(self.tokens[slot]) for slot in slots}
         return Snapshot(rows, lengths, self._states(self._cache, rows.slots) if self.has_state else None)
 
     def take_back(self, lengths: Mapping[int, int], since: Snapshot) -> None:
@@ -193,7 +201,8 @@ def _append(
 
         return map_parts(lambda kept, _: kept, state, take_rows(cache, slots), empty)
 
-    (caches, hidden), bound = cache, bind(model, arrays)
+    (caches, hidden) = cache
+    bound = bind(model, arrays)
     positions = starts[:, None] + jnp.arange(tokens.shape[1])
     ctx = Context(jnp.maximum(tokens, 0), positions, jnp.int32(tokens >= 0), reports_routes=keeps_routes, **media)
     rows = stack.map_caches(taken, caches, stack.empty_cache(len(tokens), 1))

@@ -11,9 +11,13 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build
 
-A, B = ".lora.a", ".lora.b"  # After the projection's name.
+# After the projection's name.
+A = ".lora.a"
+B = ".lora.b"
 # A stored model's own adapter. It is frozen, and is kept unmerged because 16-bit weights would round its update away.
-BASE_A, BASE_B, BASE_ADAPTER = ".base_lora.a", ".base_lora.b", "base_adapter"
+BASE_A = ".base_lora.a"
+BASE_B = ".base_lora.b"
+BASE_ADAPTER = "base_adapter"
 
 
 class Adapter(nnx.Module):
@@ -29,7 +33,8 @@ class Adapter(nnx.Module):
         role: str,
         **stacked: int,
     ) -> None:
-        self.scale, self.dtype = scale, build.dtype
+        self.scale = scale
+        self.dtype = build.dtype
         spread = (3 * math.prod(inputs.values())) ** -0.5  # That of PEFT's uniform draw.
         exact = replace(build, weight_dtype="float32", init_std=spread)
         self.a = exact.weight(role, None, **stacked, **inputs, adapter=rank)

@@ -88,7 +88,9 @@ class Attending:
         return self._over_rows(q, *seen, ctx, sinks)
 
     def _over_rows(self, q: Array, k: Array, v: Array, ctx: Context, sinks: Array | None) -> Array:
-        build, layout, segments = self.build, self.build.layout, ctx.segments
+        build = self.build
+        layout = self.build.layout
+        segments = ctx.segments
         rows, length, heads, _ = layout.plan.used(q.shape, ("batch", "length", "heads", None))
         swapped = _swapping(length, build)
         k, v = (_for_shards(x, layout.plan.size(heads + swapped)) for x in (k, v))
@@ -101,7 +103,8 @@ class Attending:
         specs = [*[as_spec([rows, length, heads])] * 3, as_spec([rows])]
         arrays = [q, k, v, None if build.max_segments == 1 and not cut else segments]
         if sinks is not None:
-            specs, arrays = [*specs, as_spec([heads + swapped])], [*arrays, sinks]
+            specs = [*specs, as_spec([heads + swapped])]
+            arrays = [*arrays, sinks]
         return layout.per_shard(attend, tuple(specs), specs[0])(*arrays)
 
     def _by_blocks(self, ctx: Context) -> Kernel:
@@ -112,7 +115,9 @@ class Attending:
 
     def _both_ways(self, q: Array, seen: Seen, ctx: Context, sinks: Array | None) -> Array:
         """Over a cache, the later tokens that one sees must be of the same call."""
-        build, layout, options = self.build, self.build.layout, dict[str, Any](scale=self.scale, cap=self.cap)
+        build = self.build
+        layout = self.build.layout
+        options = dict[str, Any](scale=self.scale, cap=self.cap)
         if isinstance(seen, KeyValueCache):
             k, v, positions, *_ = seen.rows()
             mask = visible(ctx.real_positions, positions, self.window, ctx.ahead)
@@ -134,7 +139,8 @@ class Attending:
     def _kernel(self, build: Build, cut: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
         """For one shard, of rows that the mesh axes in `cut` divide."""
         options: dict[str, Any] = {"scale": self.scale, "window": self.window} | ({"cap": self.cap} if self.cap else {})
-        part, is_plain = length // build.layout.plan.size(cut), has_no_sinks and self.cap is None
+        part = length // build.layout.plan.size(cut)
+        is_plain = has_no_sinks and self.cap is None
         if not cut:
             return partial(attention_kernel(build, is_plain), **options)
         if self.window and self.window <= part:
@@ -148,7 +154,8 @@ class Attending:
         return context.over_gathered_keys(cut, is_balanced, attention_kernel(build) if is_fused else None, **options)
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
-        q, platform = group_heads(q, seen.keys.shape[1]), self.build.layout.platform
+        q = group_heads(q, seen.keys.shape[1])
+        platform = self.build.layout.platform
         is_small = platform == "gpu" and len(q) * q.shape[3] * seen.capacity <= GPU_SCORES_AT_ONCE
         if seen.slots is None or is_small or self.build.attention == "reference":
             block = self._masked(seen.rows(), positions)
@@ -163,7 +170,8 @@ class Attending:
             count = jnp.minimum(positions.max(), seen.capacity - 1) // size + 1
             return attention_over_blocks(q, block_at, count, sinks, scale=self.scale, cap=self.cap)
 
-        size, shards = min(seen.capacity, CACHE_BLOCK.get(platform, 512)), len(seen.slots)
+        size = min(seen.capacity, CACHE_BLOCK.get(platform, 512))
+        shards = len(seen.slots)
         together = max(1, CPU_QUERIES // positions.shape[1]) if platform == "cpu" and shards == 1 else len(q)
         return ungroup_heads(by_like_length(attend, positions.max(1), together, q, positions, seen.slots.ravel()))
 
@@ -180,7 +188,9 @@ class Attending:
             k, v, positions, *_ = seen.rows()
             places = Places(positions, jnp.ones_like(positions))
         else:
-            k, v, places = seen[0].swapaxes(1, 2), seen[1].swapaxes(1, 2), places_of(ctx)
+            k = seen[0].swapaxes(1, 2)
+            v = seen[1].swapaxes(1, 2)
+            places = places_of(ctx)
         ends_entry = (places.positions >= 0) & ((places.positions + 1) % indexer.keys.size == 0)
         entries = jnp.cumsum(ends_entry, 1) - ends_entry
 

@@ -57,8 +57,10 @@ class AttentionShape:
 
     @staticmethod
     def read(hf: HfConfig, default_head_dim: int | None = None, **changes: Any) -> "AttentionShape":
-        width, heads = hf.get("hidden_size"), hf.get("num_attention_heads")
-        kv_heads, dim = hf.get("num_key_value_heads", heads), hf.size("head_dim", default_head_dim or width // heads)
+        width = hf.get("hidden_size")
+        heads = hf.get("num_attention_heads")
+        kv_heads = hf.get("num_key_value_heads", heads)
+        dim = hf.size("head_dim", default_head_dim or width // heads)
         shape = AttentionShape(
             width, heads, kv_heads, dim, dim**-0.5, None if "rotary" in changes else Rotary.read(hf, dim)
         )
@@ -81,7 +83,8 @@ def read_windows(hf: HfConfig, period: int, window: int | None) -> list[int | No
 def read_late_windows(hf: HfConfig) -> list[int | None]:
     """For each layer, where a switch turns on the windows of those from `max_window_layers` on."""
     hf.assume(sliding_window=4096)
-    first, width = hf.get("max_window_layers", 28), hf.optional("sliding_window", int)
+    first = hf.get("max_window_layers", 28)
+    width = hf.optional("sliding_window", int)
     windows = {GLOBAL: None, LOCAL: width if hf.get("use_sliding_window", False) else None}
     return [windows[kind] for kind in hf.per_layer("layer_types", lambda n: GLOBAL if n < first else LOCAL, windows)]
 
@@ -89,12 +92,16 @@ def read_late_windows(hf: HfConfig) -> list[int | None]:
 class Attention(ClipsScores):
     def __init__(self, shape: AttentionShape, build: Build) -> None:
         require_even_split(shape.heads, build)
-        self.shape, self.build = shape, build
+        self.shape = shape
+        self.build = build
         sight = shape.window, shape.is_chunked, shape.cap, shape.indexer, shape.is_causal, shape.is_two_way
         self.attending = Attending(build, shape.scale, *sight)
         self.kernel_names = self.attending.kernel_names
-        embed, dim, has_keys = {"embed": shape.width}, {"dim": shape.head_dim}, not shape.borrows
-        heads, kv_heads = {"heads": shape.heads, **dim}, {"kv_heads": shape.kv_heads, **dim}
+        embed = {"embed": shape.width}
+        dim = {"dim": shape.head_dim}
+        has_keys = not shape.borrows
+        heads = {"heads": shape.heads, **dim}
+        kv_heads = {"kv_heads": shape.kv_heads, **dim}
         self.q = Linear(embed, heads, build, bias=shape.bias, name="query_proj")
         key_bias = shape.bias and shape.key_bias
         self.k = Linear(embed, kv_heads, build, bias=key_bias, name="key_proj") if has_keys else None
@@ -109,11 +116,13 @@ class Attention(ClipsScores):
         self.indexer = Indexer(shape.indexer, build) if shape.indexer else None
 
     def _head_norm(self, heads: int) -> Norm | None:
-        norm, together = self.shape.head_norm, self.shape.norms_heads_together
+        norm = self.shape.head_norm
+        together = self.shape.norms_heads_together
         return optional_norm(replace(norm, size=heads * norm.size) if norm and together else norm, self.build)
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
-        shape, selection = self.shape, None
+        shape = self.shape
+        selection = None
         q = self._placed(self.q(x), self.q_norm, ctx)  # [batch, length, heads, dim]
         if shape.warming:
             period, rate = shape.warming
@@ -173,7 +182,8 @@ class Attention(ClipsScores):
 
     def cost(self) -> Cost:
         shape = self.shape
-        queries, keys = shape.heads * shape.head_dim, 0 if shape.borrows else shape.kv_heads * shape.head_dim
+        queries = shape.heads * shape.head_dim
+        keys = 0 if shape.borrows else shape.kv_heads * shape.head_dim
         window = shape.indexer.reach if shape.indexer else shape.window
         cost = Cost(flops_per_key=4 * queries, window=window, saved_activations=2 * queries + keys, cached=2 * keys)
         return replace(cost, is_chunked=shape.is_chunked, name="context", named=queries, is_wide=True)

@@ -15,7 +15,8 @@ from maxdeck.engine.parallel.totals import PEAK
 
 Reports = dict[str, Array]
 Draw = Callable[[Array, tuple[int, ...]], Array]  # A key and a shape to initial values.
-LOSS_PREFIX, MEAN_LOSS_PREFIX = "loss/", "mean_loss/"
+LOSS_PREFIX = "loss/"
+MEAN_LOSS_PREFIX = "mean_loss/"
 ROUTES = "routes"
 DROPOUT_SITES = {  # For each dropout_type.
     "branch": ("embeddings", "attention_output", "mlp_output"),

@@ -40,8 +40,11 @@ class LayerShape:
 
 class Block(nnx.Module):
     def __init__(self, shape: LayerShape, build: Build) -> None:
-        self.build, self.branch_scale, self.parallel = build, shape.branch_scale, shape.parallel
-        self.attention, self.mlp = shape.attention.make(build), shape.mlp.make(build)
+        self.build = build
+        self.branch_scale = shape.branch_scale
+        self.parallel = shape.parallel
+        self.attention = shape.attention.make(build)
+        self.mlp = shape.mlp.make(build)
         self.attention_norm = Norm(shape.norm, build) if shape.norms_before else None
         self.mlp_norm = Norm(shape.norm, build) if shape.norms_before and not shape.shares_norm else None
         self.attention_out_norm = Norm(shape.norm, build) if shape.norms_after else None

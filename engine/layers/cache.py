@@ -69,7 +69,8 @@ class KeyValueCache(NamedTuple):
 
         scales = None
         if self.scales is not None:
-            (keys, key_scales), (values, value_scales) = _rounded(keys), _rounded(values)
+            (keys, key_scales) = _rounded(keys)
+            (values, value_scales) = _rounded(values)
             scales = stored(self.scales, jnp.concatenate([key_scales, value_scales], -1))
         arrays = stored(self.keys, keys), stored(self.values, values), stored(self.positions, positions)
         return KeyValueCache(*arrays, scales, self.slots)
@@ -79,16 +80,20 @@ class KeyValueCache(NamedTuple):
 
         def cut(x: Array) -> Array:
             def on_shard(slots: Array, x: Array) -> Array:
-                heads, dim = x.shape[1:-2], x.shape[3:]
-                corner, shape = (*[0] * len(heads), start, *[0] * len(dim)), (1, *heads, size or self.capacity, *dim)
+                heads = x.shape[1:-2]
+                dim = x.shape[3:]
+                corner = (*[0] * len(heads), start, *[0] * len(dim))
+                shape = (1, *heads, size or self.capacity, *dim)
                 return jax.vmap(lambda slot: jax.lax.dynamic_slice(x, (slot, *corner), shape)[0])(slots)
 
             return x if self.slots is None and size is None else _by_shard(on_shard, self._slots, x)
 
-        keys, values = cut(self.keys), cut(self.values)
+        keys = cut(self.keys)
+        values = cut(self.values)
         if self.scales is not None:
             scales = cut(self.scales)
-            keys, values = keys * scales[..., :1], values * scales[..., 1:]
+            keys = keys * scales[..., :1]
+            values = values * scales[..., 1:]
         return KeyValueCache(keys, values if values.size else keys, cut(self.positions))
 
     def keys_at(self, positions: Array) -> Array:
@@ -101,7 +106,8 @@ class KeyValueCache(NamedTuple):
 
     def followed_by(self, keys: Array, values: Array, positions: Array) -> "KeyValueCache":
         """The old entries and the new side by side, with nothing overwritten."""
-        old, values = self.rows(), values if values.size else keys
+        old = self.rows()
+        values = values if values.size else keys
         not_taken_back = jnp.where(old.positions < positions[:, :1], old.positions, -1)
         return KeyValueCache(
             jnp.concatenate([old.keys, keys.swapaxes(1, 2)], 2),

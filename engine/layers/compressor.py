@@ -42,14 +42,19 @@ class CompressorCache(NamedTuple):
 
 class Compressor(nnx.Module):
     def __init__(self, shape: CompressorShape, build: Build) -> None:
-        self.shape, self.dtype, self.span = shape, build.dtype, shape.size * (1 + shape.overlaps)
-        embed, self.dim = {"embed": shape.width}, shape.norm.size * (1 + shape.overlaps)
-        self.value, self.norm = Linear(embed, {"dim": self.dim}, build), Norm(shape.norm, build)
+        self.shape = shape
+        self.dtype = build.dtype
+        self.span = shape.size * (1 + shape.overlaps)
+        embed = {"embed": shape.width}
+        self.dim = shape.norm.size * (1 + shape.overlaps)
+        self.value = Linear(embed, {"dim": self.dim}, build)
+        self.norm = Norm(shape.norm, build)
         self.gate = Linear(embed, {"dim": self.dim}, build) if shape.gated else None
         self.gate_bias = build.weight("bias", 0.0, tokens=shape.size, dim=self.dim) if shape.gated else None
 
     def __call__(self, x: Array, ctx: Context, cache: CompressorCache | None) -> tuple[Entries, CompressorCache | None]:
-        shape, size = self.shape, self.shape.size
+        shape = self.shape
+        size = self.shape.size
         tokens = self.norm(self.value(x)) if shape.norms_tokens else self.value(x)
         tokens = tokens if self.gate is None else jnp.concatenate([tokens, self.gate(x)], -1)
         whole, history = with_history(tokens, self.span - 1, ctx, None if cache is None else cache.history)
@@ -73,7 +78,8 @@ class Compressor(nnx.Module):
         """spans [batch, entries, span, values and gates]"""
         if self.gate_bias is None:
             return spans.mean(2)
-        size, (values, gates) = self.shape.size, jnp.split(spans, 2, -1)
+        size = self.shape.size
+        (values, gates) = jnp.split(spans, 2, -1)
         gates += jnp.tile(self.gate_bias[...], (self.span // size, 1))
         if self.shape.overlaps:
             half = self.shape.norm.size

@@ -31,9 +31,11 @@ def _stated(module: Any) -> list[Cost]:
 
 def _tensors(model: Decoder) -> Iterator[Tensor]:
     for name, variable in variables(model).items():
-        layers, shape = variable.layers, variable.get_value().shape
+        layers = variable.layers
+        shape = variable.get_value().shape
         if layers:
-            name, shape = name.replace(f".{label(layers)}.", ".{n}.", 1), shape[1:]
+            name = name.replace(f".{label(layers)}.", ".{n}.", 1)
+            shape = shape[1:]
         yield Tensor(name, shape, variable.axes, variable.role, _bounds(layers))
 
 
@@ -50,7 +52,8 @@ def _text_costs(model: Decoder) -> list[Cost]:
 
 def _tower_costs(model: Decoder) -> Iterator[Cost]:
     for name, tower in model.shape.towers:
-        share, keys = tower.unit_positions / tower.unit_tokens, max(tower.unit_positions, _USUAL_PATCHES)
+        share = tower.unit_positions / tower.unit_tokens
+        keys = max(tower.unit_positions, _USUAL_PATCHES)
         stacks = (module for _, module in nnx.iter_modules(model.towers[name]) if isinstance(module, Stack))
         for layers, block in (each for stack in stacks for each in stack.blocks()):
             for cost in (cost for _, module in nnx.iter_modules(block) for cost in _stated(module)):

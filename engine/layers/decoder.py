@@ -50,7 +50,8 @@ class DecoderShape:
         hf: HfConfig, layers: tuple[Hashable, ...], norm: NormShape, tied: bool = False, **rest: Any
     ) -> "DecoderShape":
         """`tied` is the family's default."""
-        tied, init_std = hf.get("tie_word_embeddings", tied), hf.get("initializer_range", 0.02)
+        tied = hf.get("tie_word_embeddings", tied)
+        init_std = hf.get("initializer_range", 0.02)
         rest["predictors"] = hf.optional("mtp_num_layers", int) or 0
         rest["blocks"] = read_blocks(hf.values)
         hf.ignore(*BLOCK_KEYS)
@@ -72,8 +73,10 @@ class Decoder(nnx.Module):
             what = "Block diffusion" if shape.blocks else "A pipeline"
             raise InputError(f"{what} is not built for a model with towers. use_multimodal=false leaves them out.")
         build = replace(build, init_std=shape.init_std, causal_block=shape.blocks.size if shape.blocks else 0)
-        self.shape, self.build = shape, build
-        width, positions = shape.norm.size, shape.learned_positions
+        self.shape = shape
+        self.build = build
+        width = shape.norm.size
+        positions = shape.learned_positions
         self.embed = Embedding("vocab", shape.vocabulary, width, build)
         self.positions = Embedding("positions", positions, width, build) if positions else None
         self.layers = Stack(shape.layers, block, build)
@@ -147,7 +150,8 @@ class Decoder(nnx.Module):
         return Head((self.embed if self.unembed is None else self.unembed).whole(), self.build, self.shape.logit_cap)
 
     def cost(self) -> Cost:
-        width, streams = self.shape.norm.size, self.shape.readout.count if self.shape.readout else 1
+        width = self.shape.norm.size
+        streams = self.shape.readout.count if self.shape.readout else 1
         return Cost(
             2 * (1 + len(self.predictors)) * self.shape.vocabulary * width, name=LAYER_INPUT, named=width * streams
         )

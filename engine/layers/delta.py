@@ -81,24 +81,30 @@ def _time_steps(key: Array, shape: tuple[int, ...]) -> Array:
 
 class DeltaAttention(nnx.Module):
     def __init__(self, shape: DeltaShape, build: Build) -> None:
-        self.shape, self.build = shape, build
-        embed, heads = {"embed": shape.width}, {"heads": shape.value_heads}
-        keys, values = {"heads": shape.key_heads, "dim": shape.key_dim}, {**heads, "dim": shape.value_dim}
+        self.shape = shape
+        self.build = build
+        embed = {"embed": shape.width}
+        heads = {"heads": shape.value_heads}
+        keys = {"heads": shape.key_heads, "dim": shape.key_dim}
+        values = {**heads, "dim": shape.value_dim}
         decays = {**heads, "dim": shape.key_dim} if shape.decays_by_channel else heads
-        self.q, self.k = Linear(embed, keys, build, name="query_proj"), Linear(embed, keys, build, name="key_proj")
+        self.q = Linear(embed, keys, build, name="query_proj")
+        self.k = Linear(embed, keys, build, name="key_proj")
         self.v = Linear(embed, values, build, name="value_proj")
         self.out = Linear(values, embed, build, name="out_proj")
         self.q_conv, self.k_conv, self.v_conv = (CausalConvolution(x, shape.taps, build) for x in (keys, keys, values))
         source = {"rank": shape.gate_rank} if shape.gate_rank else embed
         self.gate_down, self.decay_down = (Linear(embed, source, build) if shape.gate_rank else None for _ in range(2))
-        self.gate, self.decay = Linear(source, values, build), Linear(source, decays, build)
+        self.gate = Linear(source, values, build)
+        self.decay = Linear(source, decays, build)
         self.strength = Linear(embed, heads, build)
         self.log_rate = build.weight("bias", _log_rates, **heads)
         self.decay_bias = build.weight("bias", _time_steps, **decays)
         self.norm = Norm(NormShape(shape.value_dim, shape.epsilon), build)
 
     def __call__(self, x: Array, ctx: Context, cache: DeltaCache | None) -> tuple[Array, DeltaCache | None]:
-        shape, is_real = self.shape, ctx.segments[..., None] > 0
+        shape = self.shape
+        is_real = ctx.segments[..., None] > 0
         histories, state = cache or ((None,) * 3, self.empty_state(len(x)))
         paths = zip((self.q, self.k, self.v), (self.q_conv, self.k_conv, self.v_conv), histories, strict=True)
         convolved, histories = zip(*(conv(linear(x), ctx, history) for linear, conv, history in paths), strict=True)
@@ -118,14 +124,17 @@ class DeltaAttention(nnx.Module):
             self.decay(x if self.decay_down is None else self.decay_down(x)).astype(jnp.float32) + self.decay_bias[...]
         )
         raw = raw if self.shape.decays_by_channel else raw[..., None]
-        rate, least = jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None], self.shape.least_log_decay
+        rate = jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None]
+        least = self.shape.least_log_decay
         return -rate * jax.nn.softplus(raw) if least is None else least * jax.nn.sigmoid(rate * raw)
 
     def mix(self, q: Array, *rest: Array) -> tuple[Array, Array]:
-        layout, (batch, length, count) = self.build.layout, q.shape[:3]
+        layout = self.build.layout
+        (batch, length, count) = q.shape[:3]
         rule = recurrent_delta_rule if length == 1 else self._rule()
         heads = layout.spec(q.shape[:3], ("batch", "length", "heads"))
-        rows, state = layout.spec((batch, length), ("batch", "length")), layout.spec((batch, count), ("batch", "heads"))
+        rows = layout.spec((batch, length), ("batch", "length"))
+        state = layout.spec((batch, count), ("batch", "heads"))
         rule = with_state_passed(rule, layout.mesh_axes("length", length))
         return layout.per_shard(rule, (*[heads] * 5, rows, state), (heads, state))(q, *rest)
 
@@ -154,7 +163,9 @@ class DeltaAttention(nnx.Module):
 
     def cost(self) -> Cost:
         """Three products with the state for each token: reading it by the key, writing, and reading by the query."""
-        heads, keys, values = self.shape.value_heads, self.shape.key_dim, self.shape.value_dim
+        heads = self.shape.value_heads
+        keys = self.shape.key_dim
+        values = self.shape.value_dim
         saved = 2 * heads * (4 * keys + 3 * values + keys * values // 32)  # In float32, so each counts twice.
         return Cost(
             6 * heads * keys * values, saved_activations=saved, name="context", named=2 * heads * values, is_wide=True

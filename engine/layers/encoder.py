@@ -21,7 +21,8 @@ from maxdeck.engine.plan.remat import LAYER_INPUT
 
 def plain_layer(norm: NormShape, heads: int, hidden: int, activation: str, rotary: Rotary | None = None) -> LayerShape:
     """With biases, and an MLP without a gate."""
-    width, dim = norm.size, norm.size // heads
+    width = norm.size
+    dim = norm.size // heads
     if width % heads:
         raise InputError(f"A tower's {heads} heads must divide its width of {width}.")
     attention = AttentionShape(width, heads, heads, dim, dim**-0.5, rotary, bias=True, is_causal=False)
@@ -48,7 +49,8 @@ class EncoderShape:
 class _TappedBlock(Block):
     def __init__(self, shape: tuple[LayerShape, int | None], build: Build) -> None:
         super().__init__(shape[0], build)
-        self.width, self.tap = shape[0].norm.size, shape[1]
+        self.width = shape[0].norm.size
+        self.tap = shape[1]
 
     def cost(self) -> Cost:
         return Cost(name=LAYER_INPUT, named=self.width)

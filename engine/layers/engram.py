@@ -53,10 +53,12 @@ def hashed_rows(shape: EngramShape, tokens: list[Array]) -> Array:
     """[..., heads]: each n-gram's products with the multipliers, joined by xor, modulo each head's prime."""
 
     def times(token: Array, multiplier: int) -> Array:
-        digits, carry = list[Array](), jnp.uint32(0)
+        digits = list[Array]()
+        carry = jnp.uint32(0)
         for shift in _DIGITS:
             carry += token.astype(jnp.uint32) * (multiplier >> shift & 15)
-            digits, carry = [*digits, carry & 15], carry >> 4
+            digits = [*digits, carry & 15]
+            carry = carry >> 4
         return jnp.stack(digits)
 
     hashes = list(itertools.accumulate(map(times, tokens, shape.multipliers), jnp.bitwise_xor))[1:]
@@ -74,16 +76,20 @@ class EngramCache(NamedTuple):
 
 class Engram(nnx.Module):
     def __init__(self, shape: EngramShape, build: Build) -> None:
-        self.shape, looked_up = shape, {"ngrams": len(shape.table_sizes) * shape.head_dim}
+        self.shape = shape
+        looked_up = {"ngrams": len(shape.table_sizes) * shape.head_dim}
         self.embed = Embedding("vocab", shape.rows, shape.head_dim, build)
         channels = {"channels": shape.streams * shape.width}
-        self.key, self.value = Linear(looked_up, channels, build), Linear(looked_up, {"embed": shape.width}, build)
+        self.key = Linear(looked_up, channels, build)
+        self.value = Linear(looked_up, {"embed": shape.width}, build)
         self.key_norm, self.query_norm, self.conv_norm = (Norm(shape.norm, build) for _ in range(3))
         self.conv = CausalConvolution(channels, shape.taps, build, dilation=len(shape.multipliers))
 
     def __call__(self, x: Array, ctx: Context, cache: EngramCache | None) -> tuple[Array, EngramCache | None]:
         """x [batch, length, streams, embed], and what to add to it."""
-        shape, flat, (token_history, history) = self.shape, (*x.shape[:2], -1), cache or (None, None)
+        shape = self.shape
+        flat = (*x.shape[:2], -1)
+        (token_history, history) = cache or (None, None)
         whole, token_history = with_history(ctx.tokens, len(shape.multipliers) - 1, ctx, token_history)
         tokens = [ctx.tokens]
         for distance in range(1, len(shape.multipliers)):

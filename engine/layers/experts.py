@@ -54,14 +54,19 @@ def sparse_after_first(hf: HfConfig, dense_layers: int) -> list[bool]:
 
 
 def sparse_by_step(hf: HfConfig) -> list[bool]:
-    step, dense = hf.optional("decoder_sparse_step", int) or 1, hf.get("mlp_only_layers", [])
+    step = hf.optional("decoder_sparse_step", int) or 1
+    dense = hf.get("mlp_only_layers", [])
     return [(n + 1) % step == 0 and n not in dense for n in range(hf.get("num_hidden_layers"))]
 
 
 class Experts(nnx.Module):
     def __init__(self, shape: ExpertsShape, build: Build) -> None:
-        self.shape, self.build, mlp = shape, build, shape.expert
-        counts, embed, hidden = (shape.router.experts, shape.router.chosen), {"embed": mlp.width}, {"mlp": mlp.hidden}
+        self.shape = shape
+        self.build = build
+        mlp = shape.expert
+        counts = (shape.router.experts, shape.router.chosen)
+        embed = {"embed": mlp.width}
+        hidden = {"mlp": mlp.hidden}
         self.router = Router(shape.router, build)
         self.dispatch = Dispatch.on(build.layout, shape.router.experts, grouped_kernel(build))
         self.kernel_names = (("experts", self.dispatch.kernel.name),)
@@ -79,14 +84,17 @@ class Experts(nnx.Module):
         return y + (shared if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)) * shared)
 
     def routed(self, x: Array, routes: Routes) -> Array:
-        layout, weights = self.build.layout, routes.weights[..., None]
+        layout = self.build.layout
+        weights = routes.weights[..., None]
         copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))  # [batch, length, chosen, embed]
         if self.shape.weights_inputs:
             copies = (copies * weights).astype(x.dtype)
         shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
-        by_token, by_shard = layout.spec(x.shape[:2], ("batch", "length")), as_spec([shards])
+        by_token = layout.spec(x.shape[:2], ("batch", "length"))
+        by_shard = as_spec([shards])
         rows, plan, way_back = layout.per_shard(self.dispatch.sort, by_token, by_shard)(copies, routes.experts)
-        gate, up = None if self.gate is None else self.gate(rows, plan, shards), self.up(rows, plan, shards)
+        gate = None if self.gate is None else self.gate(rows, plan, shards)
+        up = self.up(rows, plan, shards)
         y = self.down(self.shape.expert.activated(gate, up), plan, shards)
         y = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)(
             y, plan, way_back, routes.experts
@@ -94,7 +102,8 @@ class Experts(nnx.Module):
         return (y if self.shape.weights_inputs else y * weights).sum(2).astype(x.dtype)
 
     def cost(self) -> list[Cost]:
-        chosen, mlp = self.shape.router.chosen, self.shape.expert
+        chosen = self.shape.router.chosen
+        mlp = self.shape.expert
         hidden = Cost(saved_activations=chosen * mlp.hidden, is_wide=True, routed=chosen)
         return [hidden, Cost(saved_activations=chosen * mlp.width, routed=chosen)]
 

@@ -45,7 +45,8 @@ class Gguf:
     fused: tuple[Row, ...] = ()  # In place of the queries, keys and values.
 
     def __call__(self, shape: DecoderShape) -> Table:
-        features, layers = dict(_features(shape)), list[Any](shape.layers)
+        features = dict(_features(shape))
+        layers = list[Any](shape.layers)
         for name, value in features.items():
             shown = name if is_dataclass(value) else f"{name}={value}"
             self._require(name in (*_EVERYWHERE, *self.may, *self.must), shown)
@@ -53,7 +54,8 @@ class Gguf:
             self._require(name in features, f"no {name}")
         alike = {replace(x, attention=replace(x.attention, window=None, rotary=None)) for x in layers}
         self._require(len(alike) == 1, "layers that differ")
-        attention, mlp = layers[0].attention, layers[0].mlp
+        attention = layers[0].attention
+        mlp = layers[0].mlp
         router, mlp = (mlp.router, mlp.expert) if isinstance(mlp, ExpertsShape) else (None, mlp)
         self._require(router or not self.has_experts, "no experts")
         fills_width = attention.heads * attention.head_dim == attention.width
@@ -89,7 +91,8 @@ class Gguf:
         windows = [attention.window for attention in attentions]
         self._require(None in windows, "a window in every layer")  # It aborts on a cache that no layer uses.
         period = windows.index(None) + 1
-        local, whole = attentions[0], attentions[period - 1]
+        local = attentions[0]
+        whole = attentions[period - 1]
         expected = [local if (n + 1) % period else whole for n in range(len(attentions))]
         self._require(attentions == expected, "windows in no regular pattern")
         settings = self._rotary(whole.rotary, whole.head_dim) if whole.rotary else {}
@@ -102,9 +105,11 @@ class Gguf:
 
     def _rotary(self, rotary: Rotary, dim: int) -> dict[str, Any]:
         settings: dict[str, Any] = {"rope.dimension_count": dim, "rope.freq_base": rotary.base}
-        theirs, given = Rotary.of(dim, rotary.base, {}), dict(rotary.parameters)
+        theirs = Rotary.of(dim, rotary.base, {})
+        given = dict(rotary.parameters)
         if rotary.kind in self.scalings:
-            factor, length = float(given.get("factor", 1)), given.get("original_max_position_embeddings", 0)
+            factor = float(given.get("factor", 1))
+            length = given.get("original_max_position_embeddings", 0)
             scaling = {"type": rotary.kind, "factor": factor}
             settings |= {f"rope.scaling.{name}": value for name, value in scaling.items()}
             settings["rope.scaling.original_context_length"] = int(length) if rotary.kind == "yarn" else None
@@ -120,7 +125,8 @@ class Gguf:
         by_width = len(shape.layers) == self.scales_by_width_at
         ratio = attention.scale / (attention.width // attention.heads if by_width else attention.head_dim) ** -0.5
         self._require(ratio == 1 or not self.fused, "another scale on the attention scores")
-        norm, keys = Change(offset=shape.norm.offset), Change(interleaved=self.interleaved)
+        norm = Change(offset=shape.norm.offset)
+        keys = Change(interleaved=self.interleaved)
         queries = keys if attention.head_norm else replace(keys, scale=ratio)
         projections = (
             Row(f"attention.{part}.{ours}", f"attn_{part}.{theirs}", axes, change=change)

@@ -24,7 +24,8 @@ CHANGES = "_changes"  # After a table's name: what an adapter adds to some of it
 
 class Embedding(nnx.Module):
     def __init__(self, axis: str, rows: int, width: int, build: Build) -> None:
-        self.build, self.axis = build, axis
+        self.build = build
+        self.axis = axis
         self.table = build.weight("embedding", None, **{axis: rows, "embed": width})
         self.table_changes: Weight | None = nnx.data(None)
 
@@ -33,7 +34,8 @@ class Embedding(nnx.Module):
         self.table_changes = exact.weight("adapter", 0.0, adapter=len(ids), embed=self.table.get_value().shape[1])
 
     def whole(self) -> Array:
-        table, changes = self.table[...], self.table_changes
+        table = self.table[...]
+        changes = self.table_changes
         return table if changes is None else table.at[np.array(self.adapted)].add(changes[...].astype(table.dtype))
 
     def __call__(self, ids: Array) -> Array:
@@ -41,7 +43,8 @@ class Embedding(nnx.Module):
         # Cast after the lookup, so that the gradients of a frequent token add up in the weights' precision.
         rows = jnp.take(constrain(self.table[...], self.axis, "embed"), ids, axis=0, mode="clip")
         if self.table_changes is not None:
-            count, places = len(self.adapted), jnp.zeros(len(self.table[...]), jnp.int32)
+            count = len(self.adapted)
+            places = jnp.zeros(len(self.table[...]), jnp.int32)
             places = (places + count).at[np.array(self.adapted)].set(jnp.arange(count))
             rows += jnp.take(self.table_changes[...], places[ids], axis=0, fill_value=0)
         return constrain(rows.astype(self.build.dtype), "batch", "residual", "embed")
@@ -109,7 +112,8 @@ class Head:
         self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float, is_masked: bool
     ) -> tuple[Sums, Array, Array]:
         layout = self.build.layout
-        token_axes, vocabulary_axes = layout.token_axes(targets.shape), layout.mesh_axes("vocab", len(table))
+        token_axes = layout.token_axes(targets.shape)
+        vocabulary_axes = layout.mesh_axes("vocab", len(table))
         stored = layout.plan.stored(table.shape, ("vocab", "embed"))
         scattered = [tuple(axis for axis in axes if axis in token_axes) for axes in stored]
 
@@ -136,7 +140,8 @@ class Head:
                 for_table,
             )
 
-        rows, words = layout.spec(targets.shape, ("batch", "length")), layout.spec(table.shape, ("vocab", "embed"))
+        rows = layout.spec(targets.shape, ("batch", "length"))
+        words = layout.spec(table.shape, ("vocab", "embed"))
         for_words = as_spec([vocabulary_axes + scattered[0], scattered[1]])
         sharded = layout.per_shard(on_shard, (rows, words, rows, rows), (as_spec([]), rows, for_words))
         return sharded(hidden, table, targets, weights)

@@ -112,7 +112,8 @@ class HfConfig:
         self, name: str, default: Callable[[int], Any] | None, built: Collection[Any] | None = None
     ) -> list[Any]:
         """A list that is too short or too long, as after base_num_decoder_layers=, is repeated or cut."""
-        count, listed = self.get("num_hidden_layers"), self.get(name, [])
+        count = self.get("num_hidden_layers")
+        listed = self.get(name, [])
         if not listed:
             if default is None:
                 raise InputError(f"The model's config has no {name}. Add it, or set architecture.{name}=.")

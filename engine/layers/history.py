@@ -21,7 +21,8 @@ def with_history(x: Array, reach: int, ctx: Context, history: Array | None) -> t
 
 def looking_back(whole: Array, distance: int, ctx: Context, fill: int = 0) -> Array:
     """For each token, the value `distance` tokens before it, or `fill` if its document had not begun."""
-    start, length = whole.shape[1] - ctx.positions.shape[1] - distance, ctx.positions.shape[1]
+    start = whole.shape[1] - ctx.positions.shape[1] - distance
+    length = ctx.positions.shape[1]
     exists = jnp.expand_dims(ctx.positions >= distance, range(2, whole.ndim))
     return jnp.where(exists, whole[:, start : start + length], fill)
 
@@ -34,7 +35,8 @@ class CausalConvolution(nnx.Module):
     """Each channel alone, over its last few values."""
 
     def __init__(self, channels: dict[str, int], taps: int, build: Build, dilation: int = 1) -> None:
-        self.channels, self.distances = tuple(channels.values()), tuple(range((taps - 1) * dilation, -1, -dilation))
+        self.channels = tuple(channels.values())
+        self.distances = tuple(range((taps - 1) * dilation, -1, -dilation))
         self.dtype = build.dtype
         self.taps = build.weight("convolution", _taps, **channels, taps=taps)
 

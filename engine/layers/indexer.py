@@ -75,11 +75,14 @@ class Keys(NamedTuple):
 
 class Indexer(nnx.Module):
     def __init__(self, shape: IndexerShape, build: Build) -> None:
-        self.shape, self.losses, self.block = shape, build.losses, build.attention_block or _QUERY_BLOCK
+        self.shape = shape
+        self.losses = build.losses
+        self.block = build.attention_block or _QUERY_BLOCK
         if not shape.borrows:
             heads = {"index_heads": shape.heads}
             self.q = Linear({"rank": shape.query_width}, {**heads, "dim": shape.keys.norm.size}, build)
-            self.q_norm, self.keys = optional_norm(shape.query_norm, build), Compressor(shape.keys, build)
+            self.q_norm = optional_norm(shape.query_norm, build)
+            self.keys = Compressor(shape.keys, build)
             self.head_weights = Linear({"embed": shape.keys.width}, heads, build) if shape.weighs_heads else None
 
     def __call__(
@@ -96,7 +99,8 @@ class Indexer(nnx.Module):
     def _select(
         self, x: Array, queries: Array, ctx: Context, cache: CompressorCache | None
     ) -> tuple[Selection, CompressorCache | None]:
-        shape, ((keys, entries), cache) = self.shape, self.keys(x, ctx, cache)
+        shape = self.shape
+        ((keys, entries), cache) = self.keys(x, ctx, cache)
         q = through(self.q_norm, self.q(queries))
         q = shape.keys.rotary(q, ctx.positions) if shape.keys.rotary else q
         weights = jnp.ones(q.shape[:3]) if self.head_weights is None else self.head_weights(x) * shape.heads**-0.5
@@ -141,7 +145,8 @@ def selected_attention(
 
     def attend(queries: tuple[Any, ...]) -> tuple[Array, Array | None]:
         q, places, indices, picks, index_queries = queries
-        keys, finished = keys_for(places, indices[0, 0]), places.sees(entries)
+        keys = keys_for(places, indices[0, 0])
+        finished = places.sees(entries)
         picked = finished if picks is None else as_mask(picks, count)
         admitted = jnp.pad(picked | ~finished if keeps_tail else picked, ((0, 0), (0, 0), (0, 1)), constant_values=True)
         mask = keys.mask & jnp.take_along_axis(admitted, keys.entries[:, None], -1)

@@ -72,7 +72,8 @@ def with_working_experts(build: Build) -> Build:
     if build.attention != "cudnn" or build.quantization or build.expert_tile or device.compute_capability != "9.0":
         return build
     groups = jnp.asarray(np.random.default_rng(0).choice([0, 1, 1, 3, 4], 600), jnp.int32)
-    fast, plain = partial(grouped_product, Hopper(device.core_count)), reference_matmul
+    fast = partial(grouped_product, Hopper(device.core_count))
+    plain = reference_matmul
     if fault := _fault(partial(fast, groups=groups), partial(plain, groups=groups), (600, 384), (4, 384, 256)):
         notice(f"The experts' kernel for this GPU failed its trial ({fault}). Falling back to XLA, which is slower.")
     return build if fault else replace(build, hopper_cores=device.core_count)

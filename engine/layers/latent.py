@@ -42,10 +42,13 @@ class LatentShape:
 
     @staticmethod
     def read(hf: HfConfig, **changes: Any) -> "LatentShape":
-        heads, plain, turned = hf.get("num_attention_heads"), hf.get("qk_nope_head_dim"), hf.get("qk_rope_head_dim", 64)
+        heads = hf.get("num_attention_heads")
+        plain = hf.get("qk_nope_head_dim")
+        turned = hf.get("qk_rope_head_dim", 64)
         # transformers derives these.
         hf.ignore_at(num_key_value_heads=heads, head_dim=turned, qk_head_dim=plain + turned)
-        rotary, scale = None, (plain + turned) ** -0.5
+        rotary = None
+        scale = (plain + turned) ** -0.5
         if turned:
             rotary = Rotary.read(hf, turned, interleaved=hf.get("rope_interleave", True), at_end=True)
             parameters = rotary_parameters(hf)
@@ -77,9 +80,13 @@ def with_shared_picks(shapes: list[Any], kinds: list[str]) -> list[Any]:
 class LatentAttention(ClipsScores):
     def __init__(self, shape: LatentShape, build: Build) -> None:
         require_even_split(shape.heads, build)
-        self.shape, self.build, self.attending = shape, build, Attending(build, shape.scale, indexer=shape.indexer)
+        self.shape = shape
+        self.build = build
+        self.attending = Attending(build, shape.scale, indexer=shape.indexer)
         self.kernel_names = self.attending.kernel_names
-        embed, heads, rank = {"embed": shape.width}, {"heads": shape.heads}, shape.query_rank
+        embed = {"embed": shape.width}
+        heads = {"heads": shape.heads}
+        rank = shape.query_rank
         self.q_down = Linear(embed, {"rank": rank}, build, bias=shape.bias, name="query_proj") if rank else None
         self.q_norm = Norm(NormShape(rank, shape.epsilon), build) if rank else None
         self.q = Linear({"rank": rank} if rank else embed, {**heads, "dim": shape.head_dim}, build, name="query_proj")
@@ -97,12 +104,16 @@ class LatentAttention(ClipsScores):
         self.indexer = Indexer(shape.indexer, build) if shape.indexer else None
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
-        shape, selection, (cache, index_cache) = self.shape, None, cache or (None, None)
+        shape = self.shape
+        selection = None
+        (cache, index_cache) = cache or (None, None)
         queries = x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x))
-        q, (latent, turned) = self.q(queries), jnp.split(self.kv_down(x)[:, :, None], [shape.rank], -1)
+        q = self.q(queries)
+        (latent, turned) = jnp.split(self.kv_down(x)[:, :, None], [shape.rank], -1)
         latent = self.kv_norm(latent)  # [batch, length, 1, rank]
         if shape.rotary:
-            q, turned = shape.rotary(q, ctx.positions), shape.rotary(turned, ctx.positions)
+            q = shape.rotary(q, ctx.positions)
+            turned = shape.rotary(turned, ctx.positions)
         if self.indexer is not None:
             selection, index_cache = self.indexer(x, queries, ctx, index_cache)
         sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32)
@@ -123,7 +134,9 @@ class LatentAttention(ClipsScores):
 
     def shrink(self, factors: Array) -> None:
         """The keys' rotary part serves all heads, so there the queries take the whole factor."""
-        plain, values, root = self.shape.plain_dim, self.shape.value_dim, jnp.sqrt(factors)
+        plain = self.shape.plain_dim
+        values = self.shape.value_dim
+        root = jnp.sqrt(factors)
         self.q.scale_outputs(jnp.where(jnp.arange(self.shape.head_dim) < plain, root, factors))
         self.kv.scale_outputs(jnp.where(jnp.arange(plain + values) < plain, root, 1))
 
@@ -133,7 +146,8 @@ class LatentAttention(ClipsScores):
 
     def cost(self) -> Cost:
         shape = self.shape
-        size, window = shape.heads * (shape.head_dim + shape.value_dim), shape.indexer.reach if shape.indexer else None
+        size = shape.heads * (shape.head_dim + shape.value_dim)
+        window = shape.indexer.reach if shape.indexer else None
         cost = Cost(
             flops_per_key=2 * size, window=window, saved_activations=2 * size, cached=shape.rank + shape.rotary_dim
         )

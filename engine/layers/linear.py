@@ -40,8 +40,11 @@ class Linear(Adaptable):
         self, inputs: Mapping[str, int], outputs: Mapping[str, int], build: Build, *, bias: bool = False, name: str = ""
     ) -> None:
         super().__init__()
-        self.build, self.name, self.output_axes = build, name, tuple(outputs)
-        self.input_shape, self.output_shape = tuple(inputs.values()), tuple(outputs.values())
+        self.build = build
+        self.name = name
+        self.output_axes = tuple(outputs)
+        self.input_shape = tuple(inputs.values())
+        self.output_shape = tuple(outputs.values())
         self.kernel = build.weight("matrix", None, **inputs, **outputs)
         self.kernel.set_metadata("input_axes", len(inputs))
         self.bias = build.weight("bias", 0.0, **outputs) if bias else None
@@ -57,7 +60,8 @@ class Linear(Adaptable):
 
     def matrix(self) -> Array:
         """Returns the kernel with any adapter merged in, for a convolution."""
-        kernel, factors = self._whole(self.kernel.get_value()), self.factors()
+        kernel = self._whole(self.kernel.get_value())
+        factors = self.factors()
         return kernel + jnp.tensordot(*factors, 1) if factors else kernel
 
     def einsum(self, subscripts: str, x: Array, outputs: slice = slice(None)) -> Array:
@@ -80,7 +84,9 @@ class Linear(Adaptable):
             weight[...] = (weight[...] * factors).astype(weight.dtype)
 
     def _product(self, x: Array, stored: Any) -> Array:
-        kernel, contracted, inputs = self._whole(stored), len(self.input_shape), math.prod(self.input_shape)
+        kernel = self._whole(stored)
+        contracted = len(self.input_shape)
+        inputs = math.prod(self.input_shape)
         # A small update would vanish if it were added to a product that is already rounded to 16 bits.
         is_adapted = self.lora is not None or self.base_lora is not None
         wide = jnp.float32 if is_adapted and kernel.dtype != jnp.float32 else None
@@ -116,7 +122,8 @@ def transpose_kernels(model: nnx.Module, arrays: dict[str, Any]) -> None:
     """In place, so that the model is never held twice."""
     for path, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
-            name, axes = ".".join(map(str, (*path, "kernel"))), len(module.input_shape + module.output_shape)
+            name = ".".join(map(str, (*path, "kernel")))
+            axes = len(module.input_shape + module.output_shape)
             layers = arrays[name].shape[:-axes]
             arrays[name] = Transposed(arrays[name].reshape(*layers, math.prod(module.input_shape), -1).mT)
 
@@ -139,8 +146,12 @@ class GroupedLinear(Adaptable):
         name: str = "",
     ) -> None:
         super().__init__()
-        self.build, self.name, self.active, self.axes = build, name, active, (*inputs, *outputs)
-        self.experts, self.sizes = experts, (*inputs.values(), *outputs.values())
+        self.build = build
+        self.name = name
+        self.active = active
+        self.axes = (*inputs, *outputs)
+        self.experts = experts
+        self.sizes = (*inputs.values(), *outputs.values())
         self.kernel = build.weight("matrix", None, expert=experts, **inputs, **outputs)
         self.bias = build.weight("bias", 0.0, expert=experts, **outputs) if bias else None
 
@@ -149,8 +160,11 @@ class GroupedLinear(Adaptable):
         return Adapter(inputs, outputs, self.build, rank, scale, role, expert=self.experts)
 
     def __call__(self, rows: Array, plan: Plan, shards: MeshAxes) -> Array:
-        layout, dtype, multiply = self.build.layout, self.build.dtype, grouped_kernel(self.build).multiply
-        bias, factors = None if self.bias is None else self.bias[...], self.factors(expert_axes=1)
+        layout = self.build.layout
+        dtype = self.build.dtype
+        multiply = grouped_kernel(self.build).multiply
+        bias = None if self.bias is None else self.bias[...]
+        factors = self.factors(expert_axes=1)
         experts, inputs, outputs = layout.plan.used((self.experts, *self.sizes), ("expert", *self.axes))
 
         def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Array | None, plan: Plan) -> Array:

@@ -192,7 +192,8 @@ class SideBySide:
 
 
 def overlap(a: slice, b: slice) -> slice | None:
-    start, stop = max(a.start, b.start), min(a.stop, b.stop)
+    start = max(a.start, b.start)
+    stop = min(a.stop, b.stop)
     return slice(start, stop) if start < stop else None
 
 

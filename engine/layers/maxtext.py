@@ -17,7 +17,8 @@ from maxdeck.engine.layers.table import Entry, Ignore, Row, Table, Under
 from maxdeck.engine.storage.maxtext import Scanning
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
-AS_IT_IS, PLUS_ONE = Change(), Change(offset=1.0)
+AS_IT_IS = Change()
+PLUS_ONE = Change(offset=1.0)
 
 MAXTEXT_ENDS = Under(
     "",
@@ -128,9 +129,12 @@ def usual_rotary(attention: AttentionShape) -> dict[str, Any]:
 
 def yarn(rotary: Rotary) -> dict[str, Any]:
     """With a factor of 1, it is also the plain rotary."""
-    base, given = rotary_base(rotary, "yarn", "default"), dict(rotary.parameters)
-    factor, length = given.get("factor", 1.0), given.get("original_max_position_embeddings") or 4096
-    fast, slow = given.get("beta_fast") or 32, given.get("beta_slow") or 1
+    base = rotary_base(rotary, "yarn", "default")
+    given = dict(rotary.parameters)
+    factor = given.get("factor", 1.0)
+    length = given.get("original_max_position_embeddings") or 4096
+    fast = given.get("beta_fast") or 32
+    slow = given.get("beta_slow") or 1
     require(all(float(x).is_integer() for x in (factor, fast, slow)), "a YaRN factor or beta that is no whole number")
     require(rotary.magnitude in (1, yarn_growth(given)), "a YaRN magnitude of its own")
     settings = {"rope_type": "yarn", "rope_max_timescale": base, "rope_factor": int(factor), "beta_fast": int(fast)}

@@ -42,7 +42,8 @@ def _latent_settings(attention: LatentShape, epsilon: float) -> dict[str, Any]:
     require(attention.rotary and attention.rotary.magnitude == 1, "a YaRN mscale other than its mscale_all_dim")
     require(not attention.bias and attention.epsilon == epsilon, "biases, or latent norms with an epsilon of their own")
     assert attention.rotary
-    heads, indexer = {"base_num_query_heads": attention.heads, "base_num_kv_heads": attention.heads}, attention.indexer
+    heads = {"base_num_query_heads": attention.heads, "base_num_kv_heads": attention.heads}
+    indexer = attention.indexer
     settings = {"attention_type": "mla", "q_lora_rank": attention.query_rank or 0, "kv_lora_rank": attention.rank}
     settings |= {"qk_nope_head_dim": attention.plain_dim, "qk_rope_head_dim": attention.rotary_dim}
     settings |= {
@@ -57,12 +58,14 @@ def _latent_settings(attention: LatentShape, epsilon: float) -> dict[str, Any]:
 
 def latent_table(shape: DecoderShape, decoder_block: str, model_name: str) -> Table:
     layers: Any = shape.layers
-    dense, experts = len(parts(shape, MlpShape)), the_one(parts(shape, ExpertsShape), "their experts")
+    dense = len(parts(shape, MlpShape))
+    experts = the_one(parts(shape, ExpertsShape), "their experts")
     require(
         0 < dense < len(layers) and isinstance(layers[dense - 1].mlp, MlpShape),
         "another order than dense layers and then experts",
     )
-    router, is_grouped = experts.router, experts.router.groups_chosen < experts.router.groups
+    router = experts.router
+    is_grouped = experts.router.groups_chosen < experts.router.groups
     require(experts.shared and router.normalized == (router.score == "sigmoid"), "another router, or no shared expert")
     require(not is_grouped or router.balancing_bias, "softmax routing by groups")
     settings = sizes(shape, decoder_block, model_name) | _latent_settings(layers[0].attention, shape.norm.epsilon)

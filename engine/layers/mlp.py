@@ -69,15 +69,18 @@ class MlpShape:
         if self.limit is None:
             gate = activate(gate)
         else:
-            up, limited = jnp.clip(up, -self.limit, self.limit), partial(jnp.minimum, self.limit)
+            up = jnp.clip(up, -self.limit, self.limit)
+            limited = partial(jnp.minimum, self.limit)
             gate = limited(activate(gate)) if self.limits_activated_gate else activate(limited(gate))
         return gate * (up + self.up_offset if self.up_offset else up)
 
 
 class Mlp(nnx.Module):
     def __init__(self, shape: MlpShape, build: Build) -> None:
-        self.shape, self.build = shape, build
-        embed, hidden = {"embed": shape.width}, {"mlp": shape.hidden}
+        self.shape = shape
+        self.build = build
+        embed = {"embed": shape.width}
+        hidden = {"mlp": shape.hidden}
         self.gate = Linear(embed, hidden, build, bias=shape.bias, name="mlpwi") if shape.gated else None
         self.up = Linear(embed, hidden, build, bias=shape.bias, name="mlpwi")
         self.down = Linear(hidden, embed, build, bias=shape.bias, name="mlpwo")

@@ -40,7 +40,8 @@ class Norm(nnx.Module):
         self.bias = build.weight("bias", 0.0, norm=shape.size) if is_biased else None
 
     def __call__(self, x: Array) -> Array:
-        shape, y = self.shape, x.astype(jnp.float32)
+        shape = self.shape
+        y = x.astype(jnp.float32)
         if shape.groups > 1:
             y = y.reshape(*x.shape[:-1], shape.groups, -1)
         if shape.centered:

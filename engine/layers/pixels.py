@@ -9,7 +9,9 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.hf_config import HfConfig
 
-BILINEAR, BICUBIC = 2, 3  # Pillow's numbers, which the processors' files hold.
+# Pillow's numbers, which the processors' files hold.
+BILINEAR = 2
+BICUBIC = 3
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def blank_pixels(*shape: int) -> dict[str, np.ndarray]:
 
 
 def normalized(inputs: dict[str, Array], dtype: str) -> Array:
-    pixels, levels = inputs["pixels"], inputs["levels"]
+    pixels = inputs["pixels"]
+    levels = inputs["levels"]
     gains, shifts = (levels[:, :, n].reshape(*pixels.shape[:2], *[1] * (pixels.ndim - 3), 3) for n in range(2))
     return (pixels * gains + shifts).astype(dtype)

@@ -42,7 +42,8 @@ def with_predictor_rows(table: Table, layers: int, predictors: int) -> Table:
     per_layer = [row for row in table.rows if isinstance(row, Row) and row.ours.startswith("layers.{n}.")]
 
     def rows(depth: int) -> Iterator[Entry | Under]:
-        ours, index = f"{PREDICTORS}{depth}", str(layers + depth)
+        ours = f"{PREDICTORS}{depth}"
+        index = str(layers + depth)
         for row in per_layer:
             own, needed = (name and f"{ours}.{name.replace('{n}', '0')}" for name in (row.ours, row.beside))
             also = tuple(name.replace("{n}", index) for name in row.also)

@@ -14,7 +14,8 @@ from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.hf_config import HfConfig
 
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+LOCAL = "sliding_attention"
+GLOBAL = "full_attention"
 _BUILT = "default, linear, llama3, yarn and proportional"
 
 
@@ -67,14 +68,16 @@ class Rotary:
     @staticmethod
     def of(dim: int, base: float, scaling: Mapping[str, Any]) -> "Rotary":
         rope = HfConfig(scaling)
-        kind, share = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor", 1.0)
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        share = rope.get("partial_rotary_factor", 1.0)
         dim = dim if kind == "proportional" else int(dim * share)
         if dim % 2 or not 0 < share <= 1 or base <= 1:
             raise InputError(
                 f"Rotary positions need an even head_dim, a partial_rotary_factor up to 1 and a base above 1, "
                 f"not {dim}, {share} and {base:g}."
             )
-        frequencies, magnitude = base ** (-np.arange(0, dim, 2) / dim), 1.0
+        frequencies = base ** (-np.arange(0, dim, 2) / dim)
+        magnitude = 1.0
         match kind:
             case "default":
                 pass
@@ -84,7 +87,8 @@ class Rotary:
                 frequencies *= (np.arange(dim // 2) < int(share * dim // 2)) / rope.get("factor", 1.0)
             case "llama3":  # Slows the long wavelengths, keeps the short ones, and blends those between.
                 turns = rope.get("original_max_position_embeddings") * frequencies / (2 * np.pi)
-                low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
+                low = rope.get("low_freq_factor", 1.0)
+                high = rope.get("high_freq_factor", 4.0)
                 kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
                 frequencies *= kept + (1 - kept) / rope.get("factor", 8.0)
             case "yarn":
@@ -94,7 +98,8 @@ class Rotary:
                     )
                 slowed = _yarn_ramp(rope, dim, base)
                 frequencies *= 1 - slowed + slowed / rope.get("factor", 1.0)
-                some, every = rope.get("mscale", 0.0), rope.get("mscale_all_dim", 0.0)
+                some = rope.get("mscale", 0.0)
+                every = rope.get("mscale_all_dim", 0.0)
                 usual = (
                     yarn_growth(scaling, some) / yarn_growth(scaling, every) if some and every else yarn_growth(scaling)
                 )
@@ -147,6 +152,8 @@ def _yarn_ramp(rope: HfConfig, dim: int, base: float) -> np.ndarray:
     turns = (rope.get("beta_fast", 32.0) or 32.0, rope.get("beta_slow", 1.0) or 1.0)
     first, last = (dim / 2 * math.log(length / (2 * math.pi * count), base) for count in turns)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, dim - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, dim - 1)
     return np.clip((np.arange(dim // 2) - first) / (last - first or 0.001), 0, 1)

@@ -96,14 +96,18 @@ class _EvenTable:
 
 class Router(nnx.Module):
     def __init__(self, shape: RouterShape, build: Build) -> None:
-        self.shape, self.settings, self.layout, ids = shape, build.losses, build.layout, shape.hashed_vocabulary
+        self.shape = shape
+        self.settings = build.losses
+        self.layout = build.layout
+        ids = shape.hashed_vocabulary
         self.kernel = build.weight("router", embed=shape.width, expert=shape.experts)
         self.bias = build.weight("bias", 0.0, expert=shape.experts) if shape.bias else None
         self.balancing_bias = build.buffer(expert=shape.experts) if shape.balancing_bias else None
         self.table = build.buffer(_EvenTable(shape.experts), "int32", ids=ids, chosen=shape.chosen) if ids else None
 
     def __call__(self, x: Array, ctx: Context) -> Routes:
-        shape, is_real = self.shape, ctx.segments[..., None] > 0
+        shape = self.shape
+        is_real = ctx.segments[..., None] > 0
         logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...].astype(jnp.float32), precision="highest")
         if self.bias is not None:
             logits += self.bias[...]
@@ -113,7 +117,8 @@ class Router(nnx.Module):
         if ctx.reports_routes:
             ctx.reports[ROUTES] = experts.astype(jnp.int16)
         if ctx.routes is not None:  # The weights are still this router's, so it has a gradient (arXiv:2510.11370).
-            own, experts = experts, ctx.routes[..., : shape.chosen].astype(experts.dtype)
+            own = experts
+            experts = ctx.routes[..., : shape.chosen].astype(experts.dtype)
             ctx.report("rerouted", ((experts[..., None] != own[..., None, :]).all(-1) & is_real).sum())
         marks = jax.nn.one_hot(experts, shape.experts)
         weights = (marks * scores[..., None, :]).sum(-1)
@@ -163,7 +168,8 @@ class Router(nnx.Module):
             self.balancing_bias[...] += rate * jnp.sign(stats["expert_load"].mean() - stats["expert_load"])
 
     def summary(self, stats: Reports) -> Reports:
-        load, total = stats["expert_load"], jnp.maximum(stats["expert_load"].sum(), 1)
+        load = stats["expert_load"]
+        total = jnp.maximum(stats["expert_load"].sum(), 1)
         shares: Reports = {name: stats[name] / total for name in ("expert_drops", "rerouted") if name in stats}
         return {"expert_load": load.max() * len(load) / total, "experts_idle": (load == 0).mean(), **shares}
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from maxdeck.engine.layers.hf_config import HfConfig
 
-_HIGHEST_HERTZ, _DECADES = 8000, 8  # The second is the range that is kept, below the loudest.
+# The second is the range that is kept, below the loudest.
+_HIGHEST_HERTZ = 8000
+_DECADES = 8
 _STEP = np.log(6.4) / 27  # Slaney's scale is linear up to 15 mels, or 1 kHz, and from there takes steps of this.
 
 
@@ -29,9 +31,11 @@ class Spectrogram:
         """[frames, bins]: a frame for each whole hop, centred on its start."""
         if len(samples) < max(self.window, self.hop):
             raise ValueError(f"it lasts under {max(self.window, self.hop) / self.rate:g} seconds. Give a longer one")
-        padded, taper = np.pad(samples, self.window // 2, "reflect"), np.hanning(self.window + 1)[:-1]
+        padded = np.pad(samples, self.window // 2, "reflect")
+        taper = np.hanning(self.window + 1)[:-1]
         frames = np.lib.stride_tricks.sliding_window_view(padded, self.window)[:: self.hop][: len(samples) // self.hop]
-        filters, minutes = self._filters(), np.array_split(frames, len(frames) // 6000 + 1)
+        filters = self._filters()
+        minutes = np.array_split(frames, len(frames) // 6000 + 1)
         power = np.concatenate([np.abs(np.fft.rfft(part * taper)) ** 2 @ filters for part in minutes])
         decades = np.log10(np.maximum(power, 1e-10))
         return (np.maximum(decades, decades.max() - _DECADES) / 4 + 1).astype(np.float32)

@@ -34,7 +34,8 @@ def _indices(layers: range) -> Array | int:
 
 def layer_context(ctx: Context, index: Array | int, shared: dict[str, Any]) -> Context:
     key = None if ctx.key is None else jax.random.fold_in(ctx.key, index)
-    own, routes = None if ctx.own is None else ctx.own[index], None if ctx.routes is None else ctx.routes[:, :, index]
+    own = None if ctx.own is None else ctx.own[index]
+    routes = None if ctx.routes is None else ctx.routes[:, :, index]
     return replace(ctx, key=key, reports={}, shared=dict(shared), own=own, routes=routes)
 
 
@@ -42,7 +43,9 @@ class Stack(nnx.Module):
     """Calls `block(carry, ctx, cache) -> (carry, cache)` for each shape. Caches and reports are keyed by label."""
 
     def __init__(self, shapes: Sequence[Hashable], block: Callable[[Any, Build], nnx.Module], build: Build) -> None:
-        self.build, self.shapes, self.schedule = build, tuple(shapes), None
+        self.build = build
+        self.shapes = tuple(shapes)
+        self.schedule = None
         on_mesh = build.layout.mesh.shape[pipeline.AXIS]
         stages = (build.stages or on_mesh) if len(shapes) > 1 else 1
         unrolled = [(range(index, index + 1),) for index in range(len(shapes))]
@@ -63,7 +66,8 @@ class Stack(nnx.Module):
 
     def __call__(self, carry: Any, ctx: Context, caches: Caches | None) -> tuple[Any, Caches, dict[str, Reports]]:
         """Here `ctx.own` has all the layers' own inputs, along its first axis. Decoding takes no pipeline."""
-        carry, results = (carry, ctx.shared), dict[range, Any]()
+        carry = (carry, ctx.shared)
+        results = dict[range, Any]()
         for run in self.runs:
             if self.schedule is None or caches or run not in self.schedule.laps:
                 inputs = [(getattr(self, label(x)), caches and caches[label(x)], _indices(x)) for x in run]

@@ -58,7 +58,8 @@ def packed_struct(spec: ArraySpec, form: str) -> Any:
     if not form or spec.role != "matrix":
         return spec.struct
     sharding = spec.struct.sharding
-    parts, shard = [*sharding.spec], sharding.shard_shape(spec.struct.shape)
+    parts = [*sharding.spec]
+    shard = sharding.shard_shape(spec.struct.shape)
 
     def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         sizes = zip(parts, leaf.shape, spec.struct.shape, shard, strict=False)
@@ -153,7 +154,8 @@ def _is_quicker_on_host(spec: ArraySpec) -> bool:
 
 def _drawn_on_host(spec: ArraySpec, keys: np.ndarray) -> Array:
     """The values of `_initializer`, to a rounding."""
-    layers, sharding = np.empty((len(keys), *spec.layer_shape), spec.struct.dtype), spec.struct.sharding
+    layers = np.empty((len(keys), *spec.layer_shape), spec.struct.dtype)
+    sharding = spec.struct.sharding
     for index, key in enumerate(keys):
         layers[index] = spec.mean + spec.std * normal_on_host(key, spec.layer_shape) if spec.std else spec.mean
     values = layers.reshape(spec.struct.shape)

@@ -85,9 +85,11 @@ class _Logits(nnx.Module):
     """The weights for a matrix of logits, from all the streams."""
 
     def __init__(self, shape: StreamsShape, rows: int, columns: int, build: Build) -> None:
-        self.size, sizes = rows * columns, {"rows": rows, "columns": columns}
+        self.size = rows * columns
+        sizes = {"rows": rows, "columns": columns}
         self.kernel = build.weight("router", streams=shape.count, embed=shape.width, **sizes)
-        self.bias, self.scale = build.weight("bias", 0.0, **sizes), build.weight("norm", 0.01, one=1)
+        self.bias = build.weight("bias", 0.0, **sizes)
+        self.scale = build.weight("norm", 0.01, one=1)
         self.inputs = shape.count * shape.width
 
     def cost(self) -> Cost:
@@ -96,7 +98,9 @@ class _Logits(nnx.Module):
 
 class _Reader(nnx.Module):
     def __init__(self, shape: StreamsShape, build: Build) -> None:
-        self.shape, self.build, self.reads = shape, build, _Logits(shape, 1, shape.count, build)
+        self.shape = shape
+        self.build = build
+        self.reads = _Logits(shape, 1, shape.count, build)
         self.is_fused = build.uses_pallas and "v4" not in build.layout.device.device_kind  # It lacks on-chip memory.
         self.kernel_names = (("hyper-connections", "pallas" if self.is_fused else "xla"),)
 
@@ -105,7 +109,8 @@ class _Reader(nnx.Module):
 
     def read(self, x: Array) -> tuple[Array, list[Array], Array]:
         """The branch's input; each group's logits, flat and in float32; and x again."""
-        groups, shape = self.groups(), self.shape
+        groups = self.groups()
+        shape = self.shape
         kernel = jnp.concatenate([group.kernel[...].reshape(*x.shape[2:], -1) for group in groups], -1)
         scale = jnp.concatenate([jnp.repeat(group.scale[...], group.size) for group in groups])
         bias = jnp.concatenate([group.bias[...].ravel() for group in groups])
@@ -138,12 +143,14 @@ class HyperConnection(_Reader):
         super().__init__(shape, build)
         n = shape.count
         sizes = {"sinkhorn": (n, n), "permutations": (1, math.factorial(n))}.get(shape.mixing)
-        self.writes, self.mixes = _Logits(shape, 1, n, build), _Logits(shape, *sizes, build) if sizes else None
+        self.writes = _Logits(shape, 1, n, build)
+        self.mixes = _Logits(shape, *sizes, build) if sizes else None
 
     def __call__(self, x: Array) -> tuple[Array, Merge]:
         inner, (_, writes, *mixing), x = self.read(x)
         writes = self.shape.write_range * jax.nn.sigmoid(writes) + self.shape.least_write
-        mixture, merge = self.mixture(*mixing) if mixing else None, self._kernel("merge_streams", x, own=4, shared=0)
+        mixture = self.mixture(*mixing) if mixing else None
+        merge = self._kernel("merge_streams", x, own=4, shared=0)
         return inner, lambda y: merge(x, y, writes, mixture)
 
     def groups(self) -> list[_Logits]:
@@ -151,7 +158,8 @@ class HyperConnection(_Reader):
 
     def mixture(self, logits: Array) -> Array:
         """[..., from, to]"""
-        n, epsilon = self.shape.count, self.shape.epsilon
+        n = self.shape.count
+        epsilon = self.shape.epsilon
         if self.shape.mixing == "permutations":
             permutations = np.eye(n, dtype=np.float32)[list(itertools.permutations(range(n)))]
             return jnp.tensordot(jax.nn.softmax(logits), permutations, 1, precision="highest")
@@ -179,7 +187,8 @@ def hf_streams(ours: str, theirs: str) -> Under:
 
 
 def maxtext_streams(ours: str, theirs: str, shape: StreamsShape) -> Under:
-    groups, names = "{reads,writes,mixes}", "{pre,post,res}"
+    groups = "{reads,writes,mixes}"
+    names = "{pre,post,res}"
     square = [Row("mixes.bias", "res_beta")] * (shape.mixing == "sinkhorn")
     return Under(
         ours,

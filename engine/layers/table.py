@@ -10,7 +10,8 @@ from typing import Any
 from maxdeck.engine.layers.link import Change, Link, Shape, SideBySide
 from maxdeck.engine.storage.maxtext import Scanning
 
-TO_HEADS, FROM_HEADS = "(heads dim) embed -> embed heads dim", "embed (heads dim) -> heads dim embed"
+TO_HEADS = "(heads dim) embed -> embed heads dim"
+FROM_HEADS = "embed (heads dim) -> heads dim embed"
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,11 @@ class Table:
         scanning: Scanning | None = None,
         collections: Mapping[str, str] | None = None,
     ) -> None:
-        self.scanning, self.collections = scanning or Scanning(), collections or {}
-        self.rows, self.optional_prefix, self.settings = Under("", "", *rows).rows, optional_prefix, settings or {}
+        self.scanning = scanning or Scanning()
+        self.collections = collections or {}
+        self.rows = Under("", "", *rows).rows
+        self.optional_prefix = optional_prefix
+        self.settings = settings or {}
 
     @property
     def constants(self) -> dict[str, tuple[int, ...]]:
@@ -135,7 +139,8 @@ class Table:
             for n in indices if "{n}" in row.ours else [""]:
                 if row.beside and row.beside.replace("{n}", n) not in shapes:
                     continue
-                ours, theirs = spell_out(row.ours.replace("{n}", n)), spell_out(row.theirs.replace("{n}", n))
+                ours = spell_out(row.ours.replace("{n}", n))
+                theirs = spell_out(row.theirs.replace("{n}", n))
                 also = tuple(name.replace("{n}", n) for name in row.also)
                 groups = [tuple(ours)] if len(theirs) == 1 else [(name,) for name in ours]
                 for group, name in zip(groups, theirs, strict=True):

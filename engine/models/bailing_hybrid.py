@@ -33,7 +33,8 @@ def read_mlps(hf: HfConfig) -> list[Any]:
     def limited(mlp: MlpShape | None, limit: float) -> Any:
         return replace(mlp, limit=limit, limits_activated_gate=True) if mlp and limit else mlp
 
-    dense, plain = MlpShape.read(hf), ExpertsShape.read(hf, RouterShape.read_grouped(hf))
+    dense = MlpShape.read(hf)
+    plain = ExpertsShape.read(hf, RouterShape.read_grouped(hf))
     limits = (hf.per_layer(f"{kind}_swiglu_limit_list", lambda n: 0) for kind in ("expert", "share_expert"))
     return [
         replace(plain, expert=limited(plain.expert, own), shared=limited(plain.shared, shared)) if is_sparse else dense

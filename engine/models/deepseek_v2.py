@@ -30,7 +30,9 @@ def read_router(hf: HfConfig) -> RouterShape:
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(q_lora_rank=1536, n_shared_experts=2)
     hf.require("mlp_bias", False)
-    norm, attention, dense = NormShape.read(hf), LatentShape.read(hf), MlpShape.read(hf)
+    norm = NormShape.read(hf)
+    attention = LatentShape.read(hf)
+    dense = MlpShape.read(hf)
     experts = ExpertsShape.read(hf, read_router(hf))
     layers = tuple(
         LayerShape(attention, experts if is_sparse else dense, norm) for is_sparse in sparse_after_first(hf, 0)

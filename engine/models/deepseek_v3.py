@@ -25,7 +25,9 @@ def read(hf: HfConfig, is_indexed: bool = False) -> DecoderShape:
     hf.assume(q_lora_rank=1536, n_shared_experts=1, n_group=8, topk_group=4, routed_scaling_factor=2.5)
     hf.assume(num_nextn_predict_layers=1)
     hf.require("mlp_bias", False)
-    norm, attention, dense = NormShape.read(hf), LatentShape.read(hf), MlpShape.read(hf)
+    norm = NormShape.read(hf)
+    attention = LatentShape.read(hf)
+    dense = MlpShape.read(hf)
     if is_indexed:
         hf.per_layer("layer_types", str, ["indexed_attention"])
         rotary = attention.rotary and replace(attention.rotary, interleaved=False, at_end=False)

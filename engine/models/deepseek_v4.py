@@ -54,7 +54,8 @@ from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.storage.maxtext import Scanning
 from maxdeck.kernels.sparse_attention import Places
 
-LIGHT, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+LIGHT = "compressed_sparse_attention"
+HEAVY = "heavily_compressed_attention"
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,18 @@ class CompressedShape:
 class CompressedAttention(nnx.Module):
     def __init__(self, shape: CompressedShape, build: Build) -> None:
         require_even_split(shape.heads, build)
-        self.shape, self.build, embed, rank = shape, build, {"embed": shape.width}, {"rank": shape.query_rank}
+        self.shape = shape
+        self.build = build
+        embed = {"embed": shape.width}
+        rank = {"rank": shape.query_rank}
         self.q_down = Linear(embed, rank, build, name="query_proj")
         self.q = Linear(rank, {"heads": shape.heads, "dim": shape.head_dim}, build, name="query_proj")
         self.kv = Linear(embed, {"dim": shape.head_dim}, build, name="key_proj")
         self.q_norm, self.kv_norm = (
             Norm(NormShape(n, shape.epsilon), build) for n in (shape.query_rank, shape.head_dim)
         )
-        groups, narrow = {"heads": shape.out_groups}, {"rank": shape.out_rank}
+        groups = {"heads": shape.out_groups}
+        narrow = {"rank": shape.out_rank}
         self.out_down = Linear({**groups, "dim": shape.heads * shape.head_dim // shape.out_groups}, narrow, build)
         self.out = Linear({**groups, **narrow}, embed, build, name="out_proj")
         self.sinks = build.weight("bias", 0.0, heads=shape.heads)
@@ -94,8 +99,10 @@ class CompressedAttention(nnx.Module):
         self.indexer = Indexer(shape.indexer, build) if shape.indexer else None
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
-        shape, (window, entry_cache, index_cache) = self.shape, cache or (None, None, None)
-        queries, sinks = self.q_norm(self.q_down(x)), self.sinks[...].astype(jnp.float32)
+        shape = self.shape
+        (window, entry_cache, index_cache) = cache or (None, None, None)
+        queries = self.q_norm(self.q_down(x))
+        sinks = self.sinks[...].astype(jnp.float32)
         q = shape.rotary(rms_normalized(self.q(queries), shape.epsilon).astype(x.dtype), ctx.positions)
         kv = shape.rotary(self.kv_norm(self.kv(x))[:, :, None], ctx.positions)
         seen: Seen = (kv, kv)
@@ -109,7 +116,8 @@ class CompressedAttention(nnx.Module):
             selection = Selection(None, entries.places)
             if self.indexer is not None:
                 selection, index_cache = self.indexer(x, queries, ctx, index_cache)
-            keys_for, block = partial(self._keys, seen, entries, ctx), self.build.attention_block
+            keys_for = partial(self._keys, seen, entries, ctx)
+            block = self.build.attention_block
             mixed = selected_attention(q, keys_for, selection, ctx, sinks, scale=shape.scale, block=block)
         # The values were turned along with the keys, so the result is turned back.
         grouped = shape.rotary(mixed, -ctx.positions).reshape(*x.shape[:2], shape.out_groups, -1)
@@ -118,16 +126,19 @@ class CompressedAttention(nnx.Module):
 
     def _keys(self, seen: Seen, entries: Entries, ctx: Context, queries: Places, start: Array) -> Keys:
         """The tokens that are near a block of queries, and then all the entries."""
-        window, count = self.shape.window, queries.positions.shape[1]
+        window = self.shape.window
+        count = queries.positions.shape[1]
 
         def near(x: Array, fill: int) -> Array:
             padded = jnp.pad(x, [(0, 0), (window - 1, count)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
             return jax.lax.dynamic_slice_in_dim(padded, start, count + window - 1, 1)
 
         if isinstance(seen, KeyValueCache):
-            tokens, places = seen.keys[:, 0], Places(seen.positions, jnp.ones_like(seen.positions))
+            tokens = seen.keys[:, 0]
+            places = Places(seen.positions, jnp.ones_like(seen.positions))
         else:
-            tokens, places = near(seen[0][:, :, 0], 0), Places(near(ctx.real_positions, -1), near(ctx.segments, 0))
+            tokens = near(seen[0][:, :, 0], 0)
+            places = Places(near(ctx.real_positions, -1), near(ctx.segments, 0))
         kv = jnp.concatenate([tokens, entries.values], 1)[:, None]
         mask = jnp.concatenate([queries.sees(places, window), queries.sees(entries.places)], -1)
         ids = jnp.maximum(jnp.arange(kv.shape[2]) - tokens.shape[1], -1)
@@ -141,7 +152,8 @@ class CompressedAttention(nnx.Module):
         )
 
     def cost(self) -> list[Cost]:
-        shape, size = self.shape, self.shape.heads * self.shape.head_dim
+        shape = self.shape
+        size = self.shape.heads * self.shape.head_dim
         costs = [Cost(flops_per_key=4 * size, window=shape.window, saved_activations=3 * size, cached=shape.head_dim)]
         if shape.compressor:
             reach = shape.indexer.reach if shape.indexer else None
@@ -166,7 +178,9 @@ def read_rotaries(hf: HfConfig, dim: int) -> list[Rotary]:
 
 
 def read_attentions(hf: HfConfig, norm: NormShape) -> list[CompressedShape]:
-    heads, dim, groups = hf.get("num_attention_heads"), hf.get("head_dim"), hf.get("o_groups")
+    heads = hf.get("num_attention_heads")
+    dim = hf.get("head_dim")
+    groups = hf.get("o_groups")
     if heads * dim % groups:
         raise InputError(f"o_groups={groups} must divide the {heads} heads of {dim}.")
     near, far = read_rotaries(hf, dim)
@@ -195,7 +209,9 @@ def read(hf: HfConfig) -> DecoderShape:
     for name, built in _FIXED.items():
         hf.require(name, built)
     hf.ignore("expert_dtype")
-    norm, streams, first = NormShape.read(hf), StreamsShape.read(hf), hf.get("num_hash_layers", 3)
+    norm = NormShape.read(hf)
+    streams = StreamsShape.read(hf)
+    first = hf.get("num_hash_layers", 3)
     router = RouterShape.read(
         hf, score=hf.get("scoring_func", "sqrtsoftplus"), scale=hf.number("routed_scaling_factor")
     )
@@ -279,7 +295,8 @@ _MAXTEXT_ATTENTION = Under(
 
 
 def _maxtext_attention(attentions: list[CompressedShape]) -> dict[str, Any]:
-    first, indexer = attentions[0], the_one((x.indexer for x in attentions if x.indexer), "their indexers")
+    first = attentions[0]
+    indexer = the_one((x.indexer for x in attentions if x.indexer), "their indexers")
     ratios = [x.compressor.size if x.compressor else 0 for x in attentions]
     is_light = [x.indexer is not None for x in attentions]
     require([n == 4 for n in ratios] == is_light and not {1, 2, 3} & {*ratios}, "other rates of compression")
@@ -295,7 +312,8 @@ def _maxtext_attention(attentions: list[CompressedShape]) -> dict[str, Any]:
 
 def maxtext_weights(shape: DecoderShape) -> Table:
     layers: Any = shape.layers
-    streams, experts = layers[0].streams, layers[-1].mlp
+    streams = layers[0].streams
+    experts = layers[-1].mlp
     hashed = [bool(layer.mlp.router.hashed_vocabulary) for layer in layers]
     require(hashed == sorted(hashed, reverse=True), "a layer routed by hash after one that is not")
     require(streams.epsilon == streams.norm_epsilon == 1e-6, "an hc_eps or rms_norm_eps other than 1e-6")

@@ -38,9 +38,12 @@ class EnvyBlock(Block):
 
 
 def read(hf: HfConfig) -> DecoderShape:
-    norm, attention, dense = NormShape.read(hf, 1e-5), AttentionShape.read(hf), MlpShape.read(hf)
+    norm = NormShape.read(hf, 1e-5)
+    attention = AttentionShape.read(hf)
+    dense = MlpShape.read(hf)
     attention = attention.with_head_norm(norm) if hf.get("use_qk_norm", True) else attention
-    experts, step = ExpertsShape.read(hf, RouterShape.read(hf)), hf.get("interleave_moe_layer_step")
+    experts = ExpertsShape.read(hf, RouterShape.read(hf))
+    step = hf.get("interleave_moe_layer_step")
     layers = tuple(
         LayerShape(attention, dense if (n + 1) % step else experts, norm) for n in range(hf.get("num_hidden_layers"))
     )

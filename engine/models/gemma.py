@@ -28,7 +28,8 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(hidden_act="gelu_pytorch_tanh", num_key_value_heads=16)
     hf.require("use_bidirectional_attention", False)
     hf.require("hidden_activation", "gelu_pytorch_tanh")
-    norm, mlp = NormShape.read(hf, offset=1.0), MlpShape.read(hf)
+    norm = NormShape.read(hf, offset=1.0)
+    mlp = MlpShape.read(hf)
     if mlp.activation == "gelu":  # The first configs said so, and meant the approximation.
         mlp = replace(mlp, activation="gelu_pytorch_tanh")
     layer = LayerShape(AttentionShape.read(hf, default_head_dim=256), mlp, norm)

@@ -35,7 +35,8 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.ignore("hidden_act", "sliding_window_size")  # Published configs repeat two keys under these names.
     norm = NormShape.read(hf, offset=1.0)
     mlp = MlpShape.read(hf, activation=hf.get("hidden_activation", "gelu_pytorch_tanh"))
-    scale, cap = hf.number("query_pre_attn_scalar") ** -0.5, hf.optional("attn_logit_softcapping")
+    scale = hf.number("query_pre_attn_scalar") ** -0.5
+    cap = hf.optional("attn_logit_softcapping")
     attention = AttentionShape.read(hf, default_head_dim=256, scale=scale, cap=cap)
     windows = read_windows(hf, 2, hf.optional("sliding_window", int))
     layers = tuple(LayerShape(replace(attention, window=window), mlp, norm, norms_after=True) for window in windows)
@@ -49,7 +50,8 @@ HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_MLP, HF_NORMS_AROUND), op
 def maxtext_weights(shape: DecoderShape) -> Table:
     """MaxText keeps each windowed layer and the global one after it as a single layer."""
     attentions = parts(shape, AttentionShape)
-    first, pairs = attentions[0], len(attentions) // 2
+    first = attentions[0]
+    pairs = len(attentions) // 2
     require_pattern((x.window is None for x in attentions), 2, "global attention")
     require(len(attentions) == 2 * pairs and not first.bias, "biases, or an odd number of layers")
     settings = sizes(shape, "gemma2") | head_sizes(first) | {"rope_max_timescale": rotary_base(first.rotary)}

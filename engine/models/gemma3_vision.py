@@ -60,19 +60,25 @@ class SiglipShape:
 
 class Siglip(nnx.Module):
     def __init__(self, shape: SiglipShape, build: Build) -> None:
-        self.shape, self.dtype, norm = shape, build.dtype, shape.encoder.layer.norm
+        self.shape = shape
+        self.dtype = build.dtype
+        norm = shape.encoder.layer.norm
         patch = {"row": shape.patch, "column": shape.patch, "channel": 3}
         self.patches = Linear(patch, {"embed": norm.size}, build, bias=True)
         self.positions = Embedding("positions", shape.side**2, norm.size, build)
-        self.layers, self.final_norm = shape.encoder.make(build), Norm(norm, build)
+        self.layers = shape.encoder.make(build)
+        self.final_norm = Norm(norm, build)
         self.projector = nnx.Dict(
             norm=Norm(NormShape(norm.size, norm.epsilon, offset=1.0), build),
             out=Linear({"pooled": norm.size}, {"embed": shape.out_width}, build),
         )
 
     def __call__(self, inputs: dict[str, Array]) -> Array:
-        shape, pixels = self.shape, normalized(inputs, self.dtype)
-        side, patch, tokens = shape.side, shape.patch, math.isqrt(shape.unit_tokens)
+        shape = self.shape
+        pixels = normalized(inputs, self.dtype)
+        side = shape.side
+        patch = shape.patch
+        tokens = math.isqrt(shape.unit_tokens)
         x = pixels[:, :, : side * patch, : side * patch].reshape(-1, side, patch, side, patch, 3).swapaxes(2, 3)
         x = self.patches(x.reshape(-1, side**2, patch, patch, 3)) + self.positions(jnp.arange(side**2)[None])
         (x,) = shape.encoder.run(self.layers, x, jnp.ones(x.shape[:2], int))
@@ -81,10 +87,12 @@ class Siglip(nnx.Module):
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
-    vision, processor = hf.part("vision_config"), hf.part("processor").part("image_processor")
+    vision = hf.part("vision_config")
+    processor = hf.part("processor").part("image_processor")
     vision.require("num_channels", 3)
     processor.require("do_pan_and_scan", False)
-    size, patch = vision.size("image_size", 224), vision.size("patch_size", 16)
+    size = vision.size("image_size", 224)
+    patch = vision.size("patch_size", 16)
     tokens = hf.size("mm_tokens_per_image", 256)
     processor.require("size", {"height": size, "width": size})
     if math.isqrt(tokens) ** 2 != tokens or size // patch % math.isqrt(tokens):

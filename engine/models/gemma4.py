@@ -58,9 +58,11 @@ class LayerInputsShape:
 
 class LayerInputs(nnx.Module):
     def __init__(self, shape: LayerInputsShape, build: Build) -> None:
-        self.shape, size = shape, shape.layers * shape.norm.size
+        self.shape = shape
+        size = shape.layers * shape.norm.size
         self.embed = Embedding("vocab", shape.vocabulary, size, build)
-        self.project, self.norm = Linear({"embed": shape.width}, {"inputs": size}, build), Norm(shape.norm, build)
+        self.project = Linear({"embed": shape.width}, {"inputs": size}, build)
+        self.norm = Norm(shape.norm, build)
 
     def __call__(self, tokens: Array, x: Array) -> Array:
         rows = self.embed(tokens)
@@ -81,7 +83,8 @@ class Gemma4Layer(LayerShape):
 class Gemma4Block(Block):
     def __init__(self, shape: Gemma4Layer, build: Build) -> None:
         super().__init__(shape, build)
-        self.shape, self.out_scale = shape, build.buffer(1.0, one=1)
+        self.shape = shape
+        self.out_scale = build.buffer(1.0, one=1)
         if shape.experts:
             self.experts = Experts(shape.experts, build)
             self.expert_scales = build.weight("norm", 1.0, expert=shape.experts.router.experts)
@@ -89,8 +92,10 @@ class Gemma4Block(Block):
                 Norm(shape.norm, build) for _ in range(4)
             )
         if shape.own_size:
-            embed, own = {"embed": shape.norm.size}, {"inputs": shape.own_size}
-            self.own_gate, self.own_out = Linear(embed, own, build), Linear(own, embed, build)
+            embed = {"embed": shape.norm.size}
+            own = {"inputs": shape.own_size}
+            self.own_gate = Linear(embed, own, build)
+            self.own_out = Linear(own, embed, build)
             self.own_norm = Norm(shape.norm, build)
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
@@ -110,7 +115,8 @@ class Gemma4Block(Block):
 
 def read_global_sizes(hf: HfConfig, kinds: list[str]) -> dict[str, int]:
     """Published configs name the global layers' sizes; transformers writes them out for each of those layers."""
-    sizes, kv_heads = {"head_dim": hf.get("global_head_dim", 512)}, hf.optional("num_global_key_value_heads", int)
+    sizes = {"head_dim": hf.get("global_head_dim", 512)}
+    kv_heads = hf.optional("num_global_key_value_heads", int)
     sizes |= {"num_key_value_heads": kv_heads} if kv_heads and hf.get("attention_k_eq_v", False) else {}
     if "per_layer_config" in hf.values:
         listed = hf.get("per_layer_config", {})
@@ -160,7 +166,8 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(hidden_size_per_layer_input=256, vocab_size_per_layer_input=262144)
     hf.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")  # Without experts.
     hf.ignore("vocab_size_per_layer_input")  # Without inputs for each layer.
-    norm, activation = NormShape.read(hf), hf.get("hidden_activation", "gelu_pytorch_tanh")
+    norm = NormShape.read(hf)
+    activation = hf.get("hidden_activation", "gelu_pytorch_tanh")
     mlp = MlpShape.read(hf, activation=activation)
     own_size = hf.optional("hidden_size_per_layer_input", int)
     experts = None
@@ -173,7 +180,8 @@ def read(hf: HfConfig) -> DecoderShape:
     )
     inputs = None
     if own_size:
-        rows, pad_id = hf.get("vocab_size_per_layer_input"), hf.get("pad_token_id", 0)
+        rows = hf.get("vocab_size_per_layer_input")
+        pad_id = hf.get("pad_token_id", 0)
         inputs = LayerInputsShape(norm.size, len(layers), rows, replace(norm, size=own_size), pad_id)
     cap = hf.optional("final_logit_softcapping")
     return DecoderShape.read(hf, layers, norm, True, embed_scale=norm.size**0.5, logit_cap=cap, layer_inputs=inputs)
@@ -198,7 +206,10 @@ HF_WEIGHTS = Table(
 
 def maxtext_settings_of(shape: DecoderShape) -> dict[str, Any]:
     layers: Any = shape.layers
-    local, whole, first, inputs = layers[0].attention, layers[-1].attention, layers[0], shape.layer_inputs
+    local = layers[0].attention
+    whole = layers[-1].attention
+    first = layers[0]
+    inputs = shape.layer_inputs
     shared = sum(bool(layer.attention.borrows) for layer in layers)
     period = 1 + [layer.attention.window for layer in layers].index(None)
     require_pattern((layer.attention.window is None for layer in layers), period, "global attention")

@@ -98,13 +98,15 @@ class VisionShape:
         return blank_pixels(self.pool**2, self.patch, self.patch) | {"cells": np.zeros(2, np.int32)}
 
     def _fitted(self, picture: np.ndarray, pixels: Pixels, tokens: int) -> np.ndarray:
-        (height, width, _), cell = picture.shape, self.pool * self.patch
+        (height, width, _) = picture.shape
+        cell = self.pool * self.patch
         scale = math.sqrt(tokens * cell**2 / (height * width))
         rows, columns = (min(max(1, int(scale * side / cell)), tokens) for side in (height, width))
         return pixels.resized(picture, rows * cell, columns * cell)
 
     def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
-        budget, labels = self.images if isinstance(raw, Picture) else self.videos, [""]
+        budget = self.images if isinstance(raw, Picture) else self.videos
+        labels = [""]
         tokens = min(budget.tokens, most_tokens or budget.tokens)
         fit = partial(self._fitted, pixels=budget.pixels, tokens=tokens)
         if isinstance(raw, Picture):
@@ -112,9 +114,12 @@ class VisionShape:
         else:
             count = min(self.most_frames, raw.frames, most_tokens // tokens if most_tokens else raw.frames)
             indices = [n * raw.frames // count for n in range(count)]
-            frames, times = raw.read(indices, fit), (divmod(int(index / raw.fps), 60) for index in indices)
+            frames = raw.read(indices, fit)
+            times = (divmod(int(index / raw.fps), 60) for index in indices)
             labels = [f"{' ' * (n > 0)}{minutes:02}:{seconds:02} " for n, (minutes, seconds) in enumerate(times)]
-        pool, patch, (rows, columns) = self.pool, self.patch, (x // (self.pool * self.patch) for x in frames.shape[1:3])
+        pool = self.pool
+        patch = self.patch
+        (rows, columns) = (x // (self.pool * self.patch) for x in frames.shape[1:3])
         cut = frames.reshape(-1, rows, pool, patch, columns, pool, patch, 3).transpose(0, 1, 4, 2, 5, 3, 6, 7)
         places = np.indices((len(frames), rows, columns), np.int32).reshape(3, -1).T
         arrays = budget.pixels.arrays(cut.reshape(-1, pool**2, patch, patch, 3))
@@ -130,7 +135,9 @@ class VisionShape:
 
 class Vision(nnx.Module):
     def __init__(self, shape: VisionShape, build: Build) -> None:
-        self.shape, self.dtype, width = shape, build.dtype, shape.encoder.layer.norm.size
+        self.shape = shape
+        self.dtype = build.dtype
+        width = shape.encoder.layer.norm.size
         self.patches = Linear({"row": shape.patch, "column": shape.patch, "channel": 3}, {"embed": width}, build)
         self.positions = build.weight("embedding", None, axis=2, positions=shape.positions, embed=width)
         self.layers = shape.encoder.make(build)
@@ -138,7 +145,9 @@ class Vision(nnx.Module):
         self.projector = Linear({"pooled": width}, {"embed": shape.out_width}, build)
 
     def __call__(self, inputs: dict[str, Array]) -> Array:
-        pool, norm, pixels = self.shape.pool, self.shape.encoder.layer.norm, 2 * normalized(inputs, "float32") - 1
+        pool = self.shape.pool
+        norm = self.shape.encoder.layer.norm
+        pixels = 2 * normalized(inputs, "float32") - 1
         within = np.indices((pool, pool)).reshape(2, -1).T
         places = (inputs["cells"][:, :, None] * pool + within).reshape(len(pixels), -1, 2)[..., ::-1]  # Column, row.
         x = self.patches(pixels.reshape(len(pixels), -1, *pixels.shape[3:]).astype(self.dtype))
@@ -153,7 +162,8 @@ class Vision(nnx.Module):
 def read_layer(vision: HfConfig) -> LayerShape:
     vision.assume(hidden_size=768, intermediate_size=3072, num_attention_heads=12, num_key_value_heads=12, head_dim=64)
     vision.require("attention_bias", False)
-    norm, dim = NormShape.read(vision), vision.get("head_dim")
+    norm = NormShape.read(vision)
+    dim = vision.get("head_dim")
     half = Rotary.of(dim // 2, vision.part("rope_parameters").get("rope_theta", 100.0), {})
     rotary = AxialRotary(half.base, half.frequencies, axes=(0, 1))
     attention = AttentionShape.read(vision, scale=1.0, rotary=rotary, is_causal=False)
@@ -166,8 +176,10 @@ def read_layer(vision: HfConfig) -> LayerShape:
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
-    vision, processor = hf.part("vision_config"), hf.part("processor")
-    images, videos = processor.part("image_processor"), processor.part("video_processor")
+    vision = hf.part("vision_config")
+    processor = hf.part("processor")
+    images = processor.part("image_processor")
+    videos = processor.part("video_processor")
     if hf.get("audio_config", {}):
         notice("Gemma 4's tower for audio is not built, and is left out.")
         hf.settle(audio_config=None)

@@ -25,7 +25,8 @@ from maxdeck.engine.layers.table import TO_HEADS, Row, Table, Under
 
 def read_linear(hf: HfConfig) -> DeltaShape:
     nested = HfConfig(hf.get("linear_attn_config", {}))  # The published spelling, which wins.
-    heads, dim = nested.get("num_heads", hf.get("linear_num_heads")), nested.get("head_dim", hf.get("linear_head_dim"))
+    heads = nested.get("num_heads", hf.get("linear_num_heads"))
+    dim = nested.get("head_dim", hf.get("linear_head_dim"))
     taps = nested.get("short_conv_kernel_size", hf.get("linear_conv_kernel_dim"))
     least = nested.get("gate_lower_bound", hf.get("linear_lower_bound", 0.0)) or None
     return DeltaShape.by_channel(hf, heads, dim, taps, least_log_decay=least, gate_rank=dim)
@@ -35,7 +36,8 @@ def read_mixers(hf: HfConfig) -> list[Any]:
     hf.require("qk_rope_head_dim", 0)
     for name, built in {"index_topk_pattern": None, "index_topk_freq": 1}.items():
         hf.ignore(name) if hf.get("indexer_types", []) else hf.require(name, built)
-    size, norm = hf.get("index_kpool"), NormShape(hf.get("index_head_dim"), 1e-6, centered=True)
+    size = hf.get("index_kpool")
+    norm = NormShape(hf.get("index_head_dim"), 1e-6, centered=True)
     keys = CompressorShape(hf.get("hidden_size"), norm, size=size, gated=True, norms_tokens=True)
     keeps_tail = hf.get("index_kpool_always_select_tail", True)
     indexer = IndexerShape.read(hf, keys, count=hf.get("index_topk") // size, keeps_tail=keeps_tail)
@@ -48,8 +50,11 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(rms_norm_eps=1e-5, qk_rope_head_dim=0, n_shared_experts=1, routed_scaling_factor=2.5, swiglu_limit=10.0)
     hf.assume(linear_num_heads=64, linear_head_dim=128, linear_conv_kernel_dim=4, linear_lower_bound=-5.0)
     hf.require("hidden_act", "silu")
-    norm, streams, limit = NormShape.read(hf), StreamsShape.read(hf), hf.number("swiglu_limit")
-    dense, experts = MlpShape.read(hf, limit=limit), ExpertsShape.read(hf, RouterShape.read_grouped(hf), limit=limit)
+    norm = NormShape.read(hf)
+    streams = StreamsShape.read(hf)
+    limit = hf.number("swiglu_limit")
+    dense = MlpShape.read(hf, limit=limit)
+    experts = ExpertsShape.read(hf, RouterShape.read_grouped(hf), limit=limit)
     parts = zip(read_mixers(hf), sparse_after_first(hf, 3), strict=True)
     layers = tuple(
         LayerShape(mixer, experts if is_sparse else dense, norm, streams=streams) for mixer, is_sparse in parts

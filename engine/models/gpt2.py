@@ -15,7 +15,8 @@ from maxdeck.engine.layers.table import Ignore, Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:
-    width, heads = hf.get("n_embd"), hf.get("n_head")
+    width = hf.get("n_embd")
+    heads = hf.get("n_head")
     if width % heads:
         raise InputError(f"This family's heads divide its width, but base_emb_dim={width} and there are {heads} heads.")
     dim = width // heads

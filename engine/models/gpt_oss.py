@@ -34,7 +34,8 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(swiglu_alpha=1.702, **({} if hf.get("rope_parameters", {}) else {"rope_scaling": _YARN}))
     hf.require("hidden_act", "silu")
     hf.ignore("experts_per_token", "initial_context_length")  # Published configs repeat two keys under these names.
-    norm, attention = NormShape.read(hf, 1e-5), AttentionShape.read(hf, default_head_dim=64, sinks=True)
+    norm = NormShape.read(hf, 1e-5)
+    attention = AttentionShape.read(hf, default_head_dim=64, sinks=True)
     expert = MlpShape.read(
         hf, bias=True, limit=hf.number("swiglu_limit"), sharpness=hf.number("swiglu_alpha"), up_offset=1.0
     )
@@ -56,7 +57,8 @@ HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS), optiona
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
-    attentions, expert = parts(shape, AttentionShape), parts(shape, ExpertsShape)[0].expert
+    attentions = parts(shape, AttentionShape)
+    expert = parts(shape, ExpertsShape)[0].expert
     require_pattern((x.window is None for x in attentions), 2, "global attention")
     require(expert.sharpness == 1.702, "another swiglu_alpha than 1.702")
     settings = sizes(shape, "gpt_oss", "gpt-oss-20b") | head_sizes(first := attentions[0]) | yarn(first.rotary)

@@ -14,7 +14,8 @@ from maxdeck.engine.layers.table import Row, Table, Under
 
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(attention_multiplier=1.0, embedding_multiplier=1.0, residual_multiplier=1.0, logits_scaling=1.0)
-    norm, attention = NormShape.read(hf), AttentionShape.read(hf, scale=hf.number("attention_multiplier"))
+    norm = NormShape.read(hf)
+    attention = AttentionShape.read(hf, scale=hf.number("attention_multiplier"))
     experts = ExpertsShape(RouterShape.read(hf), MlpShape.read(hf))
     layer = LayerShape(attention, experts, norm, branch_scale=hf.number("residual_multiplier"))
     scales = {"embed_scale": hf.number("embedding_multiplier"), "logit_scale": 1 / hf.number("logits_scaling")}

@@ -38,7 +38,8 @@ def read_attentions(hf: HfConfig, norm: NormShape) -> list[AttentionShape]:
         turning = turning.with_head_norm(replace(norm, learned=False), norms_after_rotary=True)
     warming = (hf.get("floor_scale"), hf.get("attn_scale", 0.1))
     plain = replace(plain, warming=warming if hf.get("attn_temperature_tuning", None) else None)
-    period, chunk = hf.get("no_rope_layer_interval"), hf.optional("attention_chunk_size", int)
+    period = hf.get("no_rope_layer_interval")
+    chunk = hf.optional("attention_chunk_size", int)
     turns = hf.per_layer("no_rope_layers", lambda n: (n + 1) % period)  # Despite its name, 1 means rotary.
     windows = {"chunked_attention": chunk, "full_attention": None}
     kinds = hf.per_layer("layer_types", lambda n: "chunked_attention" if turns[n] else "full_attention", windows)
@@ -50,7 +51,9 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(rope_theta=5e5, num_key_value_heads=8, no_rope_layer_interval=4, attention_chunk_size=8192)
     hf.assume(attn_temperature_tuning=True, floor_scale=8192, interleave_moe_layer_step=1)
     hf.require("for_llm_compressor", False)
-    norm, dense, expert = NormShape.read(hf, 1e-5), MlpShape.read(hf, size="intermediate_size_mlp"), MlpShape.read(hf)
+    norm = NormShape.read(hf, 1e-5)
+    dense = MlpShape.read(hf, size="intermediate_size_mlp")
+    expert = MlpShape.read(hf)
     experts = ExpertsShape(RouterShape.read(hf, score="sigmoid", normalized=False), expert, expert, weights_inputs=True)
     step = hf.get("interleave_moe_layer_step")
     sparse = hf.get("moe_layers", [*range(step - 1, hf.get("num_hidden_layers"), step)])
@@ -73,10 +76,13 @@ _LAYERS = hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS, hf_mlp("mlp", "feed_forwar
 
 def maxtext_weights(shape: DecoderShape) -> Table:
     layers: Any = shape.layers
-    attentions, sparse = parts(shape, AttentionShape), [isinstance(layer.mlp, ExpertsShape) for layer in layers]
-    first, plain = attentions[0], next((x for x in attentions if not x.rotary), None)
+    attentions = parts(shape, AttentionShape)
+    sparse = [isinstance(layer.mlp, ExpertsShape) for layer in layers]
+    first = attentions[0]
+    plain = next((x for x in attentions if not x.rotary), None)
     require(plain and first.rotary and any(sparse) and not first.bias, "biases, no experts, or one kind of attention")
-    period, step = attentions.index(plain) + 1, sparse.index(True) + 1
+    period = attentions.index(plain) + 1
+    step = sparse.index(True) + 1
     require_pattern((not (x.rotary or x.window) for x in attentions), period, "global attention without positions")
     require_pattern(sparse, step, "experts")
     require(

@@ -66,14 +66,18 @@ class TilesShape:
         return min(((r, c) for r in range(1, most + 1) for c in range(1, most // r + 1)), key=misfit)
 
     def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
-        (height, width, _), tile, run = raw.pixels.shape, self.tile, [self.token] * self.unit_tokens
+        (height, width, _) = raw.pixels.shape
+        tile = self.tile
+        run = [self.token] * self.unit_tokens
         most = min(self.most_tiles, max(1, most_tokens // len(run) - 1)) if most_tokens else self.most_tiles
         rows, columns = self.grid(height, width, most)
-        high, wide = min(max(height, tile), rows * tile), min(max(width, tile), columns * tile)
+        high = min(max(height, tile), rows * tile)
+        wide = min(max(width, tile), columns * tile)
         fitted = (height * (wide / width), wide) if wide / width < high / height else (high, width * (high / height))
         scaled = self.pixels.resized(raw.pixels, *(max(1, int(x)) for x in fitted))
         canvas = np.pad(scaled, [(0, rows * tile - scaled.shape[0]), (0, columns * tile - scaled.shape[1]), (0, 0)])
-        tiles, pieces = [*canvas.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3)], []
+        tiles = [*canvas.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3)]
+        pieces = []
         if len(tiles) > 1:
             tiles.append(self.pixels.resized(raw.pixels, tile, tile))
             pieces = [*[*run, "<|tile_x_separator|>"] * (columns - 1), *run, "<|tile_y_separator|>"] * rows
@@ -86,17 +90,24 @@ class TilesShape:
 
 class Tiles(nnx.Module):
     def __init__(self, shape: TilesShape, build: Build) -> None:
-        self.shape, self.dtype, norm, inner = shape, build.dtype, shape.encoder.layer.norm, shape.widths[0]
+        self.shape = shape
+        self.dtype = build.dtype
+        norm = shape.encoder.layer.norm
+        inner = shape.widths[0]
         self.patches = Linear({"row": shape.patch, "column": shape.patch, "channel": 3}, {"embed": norm.size}, build)
         self.summary = build.weight("embedding", None, embed=norm.size)  # One more token, after the patches.
         self.positions = build.weight("embedding", None, positions=shape.unit_positions, embed=norm.size)
-        self.first_norm, self.layers, self.final_norm = Norm(norm, build), shape.encoder.make(build), Norm(norm, build)
+        self.first_norm = Norm(norm, build)
+        self.layers = shape.encoder.make(build)
+        self.final_norm = Norm(norm, build)
         self.up = Linear({"embed": 4 * norm.size}, {"mlp": inner}, build)
         self.down = Linear({"mlp": inner}, {"embed": inner}, build)
         self.projector = Linear({"pooled": inner}, {"embed": shape.widths[1]}, build)
 
     def __call__(self, inputs: dict[str, Array]) -> Array:
-        side, patch, gelu = self.shape.side, self.shape.patch, ACTIVATIONS["gelu"]
+        side = self.shape.side
+        patch = self.shape.patch
+        gelu = ACTIVATIONS["gelu"]
         x = jnp.asarray(_LEVELS, self.dtype)[inputs["pixels"]].reshape(-1, side, patch, side, patch, 3).swapaxes(2, 3)
         x = self.patches(x.reshape(-1, side**2, patch, patch, 3))
         x = jnp.concatenate([x, jnp.broadcast_to(self.summary[...], x[:, :1].shape)], 1) + self.positions[...]
@@ -109,9 +120,12 @@ class Tiles(nnx.Module):
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
-    vision, processor = hf.part("vision_config"), hf.part("processor").part("image_processor")
-    tile, patch = vision.size("image_size", 448), vision.size("patch_size", 14)
-    width, heads = vision.size("hidden_size", 768), vision.size("num_attention_heads", 16)
+    vision = hf.part("vision_config")
+    processor = hf.part("processor").part("image_processor")
+    tile = vision.size("image_size", 448)
+    patch = vision.size("patch_size", 14)
+    width = vision.size("hidden_size", 768)
+    heads = vision.size("num_attention_heads", 16)
     if tile % (2 * patch):
         raise InputError(f"The tower's image_size={tile} should be an even number of its patches of {patch}.")
     vision.require("pixel_shuffle_ratio", 0.5)

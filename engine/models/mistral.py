@@ -17,7 +17,8 @@ from maxdeck.engine.models.llama import GGUF_WEIGHTS
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(sliding_window=4096, num_key_value_heads=8)
     hf.require("layer_types", [])
-    norm, attention = NormShape.read(hf), AttentionShape.read(hf, window=hf.optional("sliding_window", int))
+    norm = NormShape.read(hf)
+    attention = AttentionShape.read(hf, window=hf.optional("sliding_window", int))
     return DecoderShape.read(hf, (LayerShape(attention, MlpShape.read(hf), norm),) * hf.get("num_hidden_layers"), norm)
 
 

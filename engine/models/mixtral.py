@@ -18,7 +18,8 @@ from maxdeck.engine.models.llama import GGUF_WEIGHTS
 
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(rope_theta=1e6, num_key_value_heads=8)
-    norm, attention = NormShape.read(hf, 1e-5), AttentionShape.read(hf, window=hf.optional("sliding_window", int))
+    norm = NormShape.read(hf, 1e-5)
+    attention = AttentionShape.read(hf, window=hf.optional("sliding_window", int))
     layer = LayerShape(attention, ExpertsShape(RouterShape.read(hf), MlpShape.read(hf)), norm)
     return DecoderShape.read(hf, (layer,) * hf.get("num_hidden_layers"), norm)
 

@@ -29,7 +29,8 @@ _ALL_SCALED = "rope_scaling_in_every_layer"  # As MaxText runs it.
 
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(sliding_window=4096, rope_theta=5e5)
-    norm, mlp = NormShape.read(hf, 1e-5), MlpShape.read(hf)
+    norm = NormShape.read(hf, 1e-5)
+    mlp = MlpShape.read(hf)
     attention = AttentionShape.read(hf, rotary=None).with_head_norm(norm, norms_heads_together=True)
     local, whole = local_and_global(hf, attention.head_dim, "rope_theta")
     if hf.get(_ALL_SCALED, False):

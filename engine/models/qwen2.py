@@ -25,7 +25,9 @@ from maxdeck.engine.layers.table import Table
 def read(hf: HfConfig) -> DecoderShape:
     hf.require("attention_bias", True)
     hf.require("use_mrope", False)
-    norm, mlp, attention = NormShape.read(hf), MlpShape.read(hf), AttentionShape.read(hf, bias=True, out_bias=False)
+    norm = NormShape.read(hf)
+    mlp = MlpShape.read(hf)
+    attention = AttentionShape.read(hf, bias=True, out_bias=False)
     layers = tuple(LayerShape(replace(attention, window=window), mlp, norm) for window in read_late_windows(hf))
     return DecoderShape.read(hf, layers, norm)
 

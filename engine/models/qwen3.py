@@ -16,7 +16,8 @@ from maxdeck.engine.layers.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
-    norm, mlp = NormShape.read(hf), MlpShape.read(hf)
+    norm = NormShape.read(hf)
+    mlp = MlpShape.read(hf)
     attention = AttentionShape.read(hf, default_head_dim=128).with_head_norm(norm)
     layers = tuple(LayerShape(replace(attention, window=window), mlp, norm) for window in read_late_windows(hf))
     return DecoderShape.read(hf, layers, norm)

@@ -20,7 +20,8 @@ from maxdeck.engine.layers.table import Table
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(sliding_window=4096, num_key_value_heads=4)
     hf.ignore("max_window_layers")  # Here the window is in every layer or in none.
-    norm, window = NormShape.read(hf), hf.optional("sliding_window", int)
+    norm = NormShape.read(hf)
+    window = hf.optional("sliding_window", int)
     window = window if hf.get("use_sliding_window", False) else None
     attention = AttentionShape.read(hf, window=window).with_head_norm(norm)
     experts = ExpertsShape.read(hf, RouterShape.read(hf, normalized=hf.get("norm_topk_prob", False)))

@@ -20,7 +20,9 @@ from maxdeck.engine.layers.table import TO_HEADS, Row, Table
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(partial_rotary_factor=0.25, num_key_value_heads=2, full_attention_interval=4)
     hf.require("use_sliding_window", False)
-    norm, dense, experts = NormShape.read(hf, offset=1.0), MlpShape.read(hf), ExpertsShape.read_with_gated_shared(hf)
+    norm = NormShape.read(hf, offset=1.0)
+    dense = MlpShape.read(hf)
+    experts = ExpertsShape.read_with_gated_shared(hf)
     mixers = taking_turns(hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval"))
     streams = StreamsShape.read(hf) if hf.get("hc_mult", 1) > 1 else None  # An option: no published model has them.
     parts = zip(mixers, sparse_by_step(hf), strict=True)

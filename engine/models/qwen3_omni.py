@@ -25,7 +25,9 @@ from maxdeck.engine.layers.spectrogram import Spectrogram
 from maxdeck.engine.layers.table import Row, Table, Under
 from maxdeck.engine.models import qwen3_moe, qwen3_vl, whisper
 
-_CHUNK, _SHRINKING = 100, 8  # Frames in a unit, and how many its three convolutions make one of.
+# Frames in a unit, and how many its three convolutions make one of.
+_CHUNK = 100
+_SHRINKING = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class TimedVisionShape(qwen3_vl.VisionShape):
     def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
         if isinstance(raw, Picture):
             return super().prepare(raw, most_tokens)
-        (fps, least, most), cell = self.sampling, self.cell
+        (fps, least, most) = self.sampling
+        cell = self.cell
         count = min(max(raw.frames / raw.fps * fps, least), most, raw.frames, (most_tokens or most) * self.frames)
         groups = max(1, int(count // self.frames))
         indices = np.arange(groups * self.frames) * raw.frames // (groups * self.frames)
@@ -81,7 +84,10 @@ class AudioShape:
 
 class Audio(nnx.Module):
     def __init__(self, shape: AudioShape, build: Build) -> None:
-        self.shape, self.dtype, norm, channels = shape, build.dtype, shape.encoder.layer.norm, shape.channels
+        self.shape = shape
+        self.dtype = build.dtype
+        norm = shape.encoder.layer.norm
+        channels = shape.channels
         self.convolutions = nnx.List(
             [
                 Linear({"bin": 3, "tap": 3, "channel": n}, {"filter": channels}, build, bias=True)
@@ -90,15 +96,19 @@ class Audio(nnx.Module):
         )
         bands = -(-shape.spectrogram.bins // _SHRINKING)
         self.patches = Linear({"channel": channels, "bin": bands}, {"embed": norm.size}, build)
-        self.layers, self.final_norm = shape.encoder.make(build), Norm(norm, build)
+        self.layers = shape.encoder.make(build)
+        self.final_norm = Norm(norm, build)
         self.projector = nnx.Dict(
             up=Linear({"embed": norm.size}, {"mlp": norm.size}, build, bias=True),
             down=Linear({"mlp": norm.size}, {"embed": shape.out_width}, build, bias=True),
         )
 
     def __call__(self, inputs: dict[str, Array]) -> Array:
-        shape, frames, rows = self.shape, inputs["frames"], len(inputs["frames"])
-        x, (own, reach) = frames.reshape(-1, *frames.shape[2:], 1).astype(self.dtype), inputs["sizes"].reshape(-1, 2).T
+        shape = self.shape
+        frames = inputs["frames"]
+        rows = len(inputs["frames"])
+        x = frames.reshape(-1, *frames.shape[2:], 1).astype(self.dtype)
+        (own, reach) = inputs["sizes"].reshape(-1, 2).T
         for linear in self.convolutions:
             x *= (np.arange(x.shape[1]) < reach[:, None])[..., None, None]
             x = jax.lax.conv_general_dilated(
@@ -114,7 +124,9 @@ class Audio(nnx.Module):
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
-    text, processor, audio = qwen3_vl.read(hf, text), hf.part("processor"), hf.part("audio_config")
+    text = qwen3_vl.read(hf, text)
+    processor = hf.part("processor")
+    audio = hf.part("audio_config")
     seeing = text.towers[0][1]
     assert isinstance(seeing, qwen3_vl.VisionShape)
     videos = qwen3_vl.Sizing.read(  # The processor's own bounds stand over those of its video processor.

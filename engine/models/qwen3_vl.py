@@ -49,7 +49,8 @@ class Sizing:
     @staticmethod
     def read(processor: HfConfig, token: int, pixels: Pixels, least: int, most: int) -> "Sizing":
         size = processor.part("size")
-        least, most = size.get("shortest_edge", least), size.get("longest_edge", most)
+        least = size.get("shortest_edge", least)
+        most = size.get("longest_edge", most)
         return Sizing(token, pixels, processor.get("min_pixels", least), processor.get("max_pixels", most))
 
     def grid(self, frames: int, height: int, width: int, cell: int, limit: float) -> tuple[int, int]:
@@ -57,7 +58,8 @@ class Sizing:
         if max(height, width) > _MOST_ASPECT * min(height, width):
             raise ValueError(f"it is {width} x {height}, and one side may be {_MOST_ASPECT} times the other. Crop it")
         most = min(self.most, limit)
-        least, (rows, columns) = min(self.least, most), (round(x / cell) for x in (height, width))
+        least = min(self.least, most)
+        (rows, columns) = (round(x / cell) for x in (height, width))
         if frames * rows * columns * cell**2 < least:
             growth = math.sqrt(least / (frames * height * width))
             rows, columns = (math.ceil(x * growth / cell) for x in (height, width))
@@ -98,7 +100,8 @@ class VisionShape:
         return blank_pixels(self.merge**2, self.frames, self.patch, self.patch) | places
 
     def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
-        limit, cell = (most_tokens or math.inf) * self.cell**2, self.cell
+        limit = (most_tokens or math.inf) * self.cell**2
+        cell = self.cell
         if isinstance(raw, Picture):
             height, width, _ = raw.pixels.shape
             rows, columns = self.images.grid(1, height, width, cell, limit)
@@ -117,7 +120,9 @@ class VisionShape:
 
     def item(self, frames: np.ndarray, sizing: Sizing, labels: list[str]) -> Item:
         """Each label goes before the picture that some frames make together."""
-        merge, patch, grid = self.merge, self.patch, (frames.shape[1] // self.cell, frames.shape[2] // self.cell)
+        merge = self.merge
+        patch = self.patch
+        grid = (frames.shape[1] // self.cell, frames.shape[2] // self.cell)
         cut = frames.reshape(len(labels), self.frames, grid[0], merge, patch, grid[1], merge, patch, 3)
         units = cut.transpose(0, 2, 5, 3, 6, 1, 4, 7, 8).reshape(-1, merge**2, self.frames, patch, patch, 3)
         places = np.indices((len(labels), *grid), np.int32).reshape(3, -1).T
@@ -147,7 +152,9 @@ class Merger(nnx.Module):
 
 class Vision(nnx.Module):
     def __init__(self, shape: VisionShape, build: Build) -> None:
-        self.shape, self.dtype, width = shape, build.dtype, shape.encoder.layer.norm.size
+        self.shape = shape
+        self.dtype = build.dtype
+        width = shape.encoder.layer.norm.size
         patch = {"frame": shape.frames, "row": shape.patch, "column": shape.patch, "channel": 3}
         self.patches = Linear(patch, {"embed": width}, build, bias=True)
         self.positions = Embedding("positions", shape.table_side**2, width, build)
@@ -158,7 +165,8 @@ class Vision(nnx.Module):
         )
 
     def __call__(self, inputs: dict[str, Array]) -> Array:
-        merge, pixels = self.shape.merge, normalized(inputs, self.dtype)
+        merge = self.shape.merge
+        pixels = normalized(inputs, self.dtype)
         within = np.indices((merge, merge)).reshape(2, -1).T
         places = (inputs["cells"][:, :, None] * merge + within).reshape(len(pixels), -1, 2)  # A patch's row and column.
         grids, segments = (jnp.repeat(inputs[name], merge**2, 1) for name in ("grids", SEGMENTS))
@@ -182,8 +190,10 @@ class Vision(nnx.Module):
 
 def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) -> VisionShape:
     """The last two arguments are the family's defaults."""
-    vision, processor = hf.part("vision_config"), hf.part("processor")
-    images, videos = processor.part("image_processor"), processor.part("video_processor")
+    vision = hf.part("vision_config")
+    processor = hf.part("processor")
+    images = processor.part("image_processor")
+    videos = processor.part("video_processor")
     vision.require("in_channels", 3)
     if (stated := vision.get("out_hidden_size", 3584)) != out_width:
         raise InputError(f"The tower has out_hidden_size={stated}, and the text model a width of {out_width}.")
@@ -194,7 +204,9 @@ def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) 
     videos.require("cap_pixels_per_frame", False)
     videos.require("num_frames", None)
 
-    width, heads, depth = vision.size("hidden_size", 1152), vision.size("num_heads", 16), vision.size("depth", 27)
+    width = vision.size("hidden_size", 1152)
+    heads = vision.size("num_heads", 16)
+    depth = vision.size("depth", 27)
     rotary = Rotary.by_axis([width // heads // 2] * 2, vision.part("rope_parameters").get("rope_theta", 10_000.0))
     mlp = vision.size("intermediate_size", 4304), vision.get("hidden_act", "gelu_pytorch_tanh")
     taps = taps and vision.get("deepstack_visual_indexes", taps)

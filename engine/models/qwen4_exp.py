@@ -45,9 +45,12 @@ class GatedStreams(nnx.Module):
     """Reads each channel of each stream through a gate of its own. At the model's end, it only reads."""
 
     def __init__(self, shape: GatedStreamsShape, build: Build) -> None:
-        streams, rank = {"streams": shape.count, "embed": shape.norm.size // shape.count}, {"rank": shape.rank}
-        self.count, self.norm = shape.count, Norm(shape.norm, build)
-        self.down, self.up = Linear(streams, rank, build), Linear(rank, streams, build)
+        streams = {"streams": shape.count, "embed": shape.norm.size // shape.count}
+        rank = {"rank": shape.rank}
+        self.count = shape.count
+        self.norm = Norm(shape.norm, build)
+        self.down = Linear(streams, rank, build)
+        self.up = Linear(rank, streams, build)
         self.write = Linear(streams, {"targets": shape.count}, build) if shape.writes else None
 
     def __call__(self, x: Array) -> Any:
@@ -98,10 +101,17 @@ def read_engrams(hf: HfConfig, streams: GatedStreamsShape) -> dict[int, EngramSh
     """By layer. The config counts those from 1."""
     hf.assume(ngram_size=3, heads_per_ngram=8, ngram_vocab_size_base=20_000_000, ple_conv_kernel_size=4)
     hf.assume(make_ngram_vocab_size_divisible_by=128)
-    longest, width, stop = hf.get("ngram_size"), hf.get("hidden_size"), hf.get("eos_token_id", None)
-    heads, size, seed = (longest - 1) * hf.get("heads_per_ngram"), hf.size("ple_embed_dim", width), hf.get("seed", 1234)
-    primes, multiple = primes_from(hf.get("ngram_vocab_size_base")), hf.get("make_ngram_vocab_size_divisible_by")
-    taps, filler, engrams = hf.get("ple_conv_kernel_size"), stop[0] if isinstance(stop, list) and stop else stop, {}
+    longest = hf.get("ngram_size")
+    width = hf.get("hidden_size")
+    stop = hf.get("eos_token_id", None)
+    heads = (longest - 1) * hf.get("heads_per_ngram")
+    size = hf.size("ple_embed_dim", width)
+    seed = hf.get("seed", 1234)
+    primes = primes_from(hf.get("ngram_vocab_size_base"))
+    multiple = hf.get("make_ngram_vocab_size_divisible_by")
+    taps = hf.get("ple_conv_kernel_size")
+    filler = stop[0] if isinstance(stop, list) and stop else stop
+    engrams = {}
     if not all(type(layer) is int for layer in hf.get("ple_layer_ids", [])):
         raise InputError("The model's config should have the numbers of layers in ple_layer_ids.")
     for order, layer in enumerate(sorted(set(hf.get("ple_layer_ids", [])))):
@@ -118,9 +128,11 @@ def read_engrams(hf: HfConfig, streams: GatedStreamsShape) -> dict[int, EngramSh
 
 def read_attention(hf: HfConfig, norm: NormShape) -> AttentionShape:
     hf.require("indexer_kv_heads", 1)
-    attention, size = read_gated_attention(hf, norm), hf.get("indexer_compress_ratio")
+    attention = read_gated_attention(hf, norm)
+    size = hf.get("indexer_compress_ratio")
     keys = CompressorShape(norm.size, replace(norm, size=hf.get("indexer_head_dim")), attention.rotary, size)
-    heads, count = hf.get("indexer_n_heads"), hf.get("indexer_budget") // size
+    heads = hf.get("indexer_n_heads")
+    count = hf.get("indexer_budget") // size
     return replace(
         attention, indexer=IndexerShape(norm.size, heads, count, keys, query_norm=keys.norm, weighs_heads=False)
     )
@@ -129,11 +141,14 @@ def read_attention(hf: HfConfig, norm: NormShape) -> AttentionShape:
 def read(hf: HfConfig) -> DecoderShape:
     hf.assume(num_key_value_heads=2, full_attention_interval=4, split_ngram_parts=512)
     hf.ignore("number_of_conv_states")  # transformers derives it.
-    norm, count, experts = NormShape.read(hf, offset=1.0), hf.get("hc_count"), ExpertsShape.read_with_gated_shared(hf)
+    norm = NormShape.read(hf, offset=1.0)
+    count = hf.get("hc_count")
+    experts = ExpertsShape.read_with_gated_shared(hf)
     streams = GatedStreamsShape(count, hf.get("hc_lowrank"), replace(norm, size=count * norm.size, groups=count))
     linear = DeltaShape.read(hf, gate_activation=hf.get("output_gate_type", hf.get("hidden_act", "silu")))
     mixers = taking_turns(hf, linear, read_attention(hf, norm), hf.get("full_attention_interval"))
-    engrams, files = read_engrams(hf, streams), hf.get("split_ngram_parts")
+    engrams = read_engrams(hf, streams)
+    files = hf.get("split_ngram_parts")
     layers = tuple(
         EngramLayer(mixer, experts, norm, engrams.get(n), files, norms_before=False, streams=streams)
         for n, mixer in enumerate(mixers)

@@ -67,7 +67,8 @@ class Blueprint:
             raise InputError(
                 f"The {self.family.name} family has no table for {outside} weights. Add weights={{'{outside}': ...}}."
             )
-        table, shape = table if isinstance(table, Table) else table(self.shape), self.shape
+        table = table if isinstance(table, Table) else table(self.shape)
+        shape = self.shape
         return with_predictor_rows(table, len(shape.layers), shape.predictors) if outside == "hf" else table
 
 
@@ -78,12 +79,15 @@ def read_blueprint(architecture: Mapping[str, Any], model_file: str = "") -> Blu
         return read_pipeline(architecture)
     hf = HfConfig(architecture)
     outer = hf.part(MULTIMODAL)
-    name, kind = (outer.values or architecture).get("model_type"), MediaFamily if outer.values else Family
+    name = (outer.values or architecture).get("model_type")
+    kind = MediaFamily if outer.values else Family
     found = family_from_file(model_file) if model_file else _by_name(str(name), kind)
     if not outer.values:
-        family, media = found if isinstance(found, Family) else found.text, None
+        family = found if isinstance(found, Family) else found.text
+        media = None
     elif isinstance(found, MediaFamily):
-        family, media = found.whole(), found
+        family = found.whole()
+        media = found
     else:
         raise InputError(f"model_file={model_file} has no towers. Give a MediaFamily, or use_multimodal=false.")
     shape = media.read(outer, family.read(hf)) if media else family.read(hf)

@@ -58,7 +58,8 @@ class WhisperShape:
         return WhisperShape(read_layers(audio, key_bias=False), spectrogram, audio.size("max_source_positions", 1500))
 
     def units(self, samples: np.ndarray, *, with_padding: bool) -> dict[str, np.ndarray]:
-        hop, most = self.spectrogram.hop, 2 * self.positions * self.spectrogram.hop
+        hop = self.spectrogram.hop
+        most = 2 * self.positions * self.spectrogram.hop
         if len(samples) > most:
             raise ValueError(f"this model hears up to {most / self.spectrogram.rate:g} seconds at a time. Cut it")
         frames = np.pad(self.spectrogram(np.pad(samples, (0, most - len(samples)))), ((2, 3), (0, 0)))
@@ -69,11 +70,14 @@ class WhisperShape:
 
 class Whisper(nnx.Module):
     def __init__(self, shape: WhisperShape, build: Build) -> None:
-        self.shape, self.dtype, norm = shape, build.dtype, shape.encoder.layer.norm
+        self.shape = shape
+        self.dtype = build.dtype
+        norm = shape.encoder.layer.norm
         self.first = Linear({"tap": 3, "bin": shape.spectrogram.bins}, {"embed": norm.size}, build, bias=True)
         self.second = Linear({"tap": 3, "channel": norm.size}, {"embed": norm.size}, build, bias=True)
         self.positions = build.buffer(_sinusoid_table, positions=shape.positions, embed=norm.size)
-        self.layers, self.final_norm = shape.encoder.make(build), Norm(norm, build)
+        self.layers = shape.encoder.make(build)
+        self.final_norm = Norm(norm, build)
 
     def encoded(self, inputs: dict[str, Array]) -> Array:
         """[rows, 2 x units, embed], before the last norm."""

@@ -51,7 +51,8 @@ def noised(batch: Batch, blocks: Blocks, key: Array) -> Noised:
         digest = (tokens.astype(jnp.uint32) * jax.random.bits(key, tokens.shape)).sum()
         return jax.random.uniform(jax.random.fold_in(key, digest), (len(tokens) // blocks.size, 1 + blocks.size))
 
-    lesson, drawn = lesson_of(batch, blocks), jax.vmap(draws)(batch.tokens)
+    lesson = lesson_of(batch, blocks)
+    drawn = jax.vmap(draws)(batch.tokens)
     learned = lesson.is_learned.sum(-1, keepdims=True)
     masked = 1 + jnp.floor(drawn[..., :1] * learned)
     ranks = jnp.where(lesson.is_learned, drawn[..., 1:], 1).argsort(-1).argsort(-1)
@@ -80,7 +81,8 @@ class BlockDiffusion:
         noise = noised(
             batch, self.blocks, jax.random.fold_in(jax.random.key(self.seed), 0 if key is None else step + 1)
         )
-        (hidden, reports), tokens = denoised(model, batch, noise.tokens, key), (batch.segments > 0).sum()
+        (hidden, reports) = denoised(model, batch, noise.tokens, key)
+        tokens = (batch.segments > 0).sum()
         if key is None:
             logprobs = model.head.token_logprobs(hidden, noise.targets)
             return {"masked": -(logprobs * noise.weights).sum()}, Stats(tokens, {}, {})

@@ -25,7 +25,8 @@ def divergence(student: Array, teacher: Array, temperature: Array, is_reverse: b
 
 
 def hidden_distance(student: Array, teacher: Array, kind: str) -> Array:
-    ours, theirs = student.astype(jnp.float32), teacher.astype(jnp.float32)
+    ours = student.astype(jnp.float32)
+    theirs = teacher.astype(jnp.float32)
     if kind == "l2":
         return jnp.square(ours - theirs).mean(-1)
     return 1 - (ours * theirs).sum(-1) * jax.lax.rsqrt(jnp.square(ours).sum(-1) * jnp.square(theirs).sum(-1) + 1e-12)
@@ -55,15 +56,18 @@ class Distillation:
         def of_chunk(hidden: Array, targets: Array, taught: Any) -> Array:
             logits = model.head.logits(hidden)
             if teacher:
-                ours, theirs = logits[..., : self.vocabulary], teacher.head.logits(taught)[..., : self.vocabulary]
+                ours = logits[..., : self.vocabulary]
+                theirs = teacher.head.logits(taught)[..., : self.vocabulary]
             else:
-                ours, theirs = jnp.take_along_axis(logits, taught[0], -1), taught[1].astype(jnp.float32)
+                ours = jnp.take_along_axis(logits, taught[0], -1)
+                theirs = taught[1].astype(jnp.float32)
             soft = temperature**2 * divergence(ours, theirs, temperature, self.config.distill_divergence == "reverse")
             return jnp.stack([soft, -picked_logprobs(logits, targets)], -1)
 
         losses = model.head.by_chunks(of_chunk, rows.weights > 0, hidden, rows.targets, taught)
         soft, hard = (losses * rows.weights[..., None]).sum((0, 1))
-        parts, total = {"soft_loss": soft, "hard_loss": hard}, alpha * soft + (1 - alpha) * hard
+        parts = {"soft_loss": soft, "hard_loss": hard}
+        total = alpha * soft + (1 - alpha) * hard
         if self.config.compares_hidden:
             distances = hidden_distance(hidden, taught, self.config.distill_feature_loss_type)
             parts["hidden_loss"] = (distances * rows.weights).sum()

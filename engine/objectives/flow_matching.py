@@ -28,7 +28,8 @@ class FlowMatching:
 
     @staticmethod
     def of(architecture: Mapping[str, Any], video: VideoConfig, build: Build, seed: int) -> "FlowMatching":
-        encoders, flow = read_pipeline(architecture).encoders(build), Flow.read(architecture.get(SCHEDULER, {}), video)
+        encoders = read_pipeline(architecture).encoders(build)
+        flow = Flow.read(architecture.get(SCHEDULER, {}), video)
         return FlowMatching(encoders, flow, video, video.tokens(architecture), seed)
 
     def stand_in(self, rows: int) -> Clips:

@@ -39,7 +39,8 @@ class NextToken:
             ctx = Context(ahead.tokens, ahead.positions, ahead.segments, jax.random.fold_in(key, depth))
             hidden, _, more = model.predict_further(depth, hidden, ctx)
             summed, _ = model.head.weighted_loss(hidden, ahead.targets, ahead.weights, is_masked=self.is_masked)
-            further[f"further_{depth}"], reports = summed * self.further_weight / self.further_tokens, reports | more
+            further[f"further_{depth}"] = summed * self.further_weight / self.further_tokens
+            reports = reports | more
         extra = layer_loss(reports)
         logged = extra | ({"z_loss": parts.z_loss} if self.z_loss else {})
         logged |= {"mtp_loss": jnp.stack([*further.values()]).sum()} if further else {}

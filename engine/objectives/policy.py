@@ -45,7 +45,8 @@ def clipped_losses(
     if config.loss_algo != "grpo":
         mean = _over_its_completion(change * _shares(rows), rows.segments)
         change = mean if config.loss_algo == "gspo" else stop_gradient(mean) + change - stop_gradient(change)
-    low, high = 1 - config.grpo_epsilon, 1 + (config.epsilon_high or config.grpo_epsilon)
+    low = 1 - config.grpo_epsilon
+    high = 1 + (config.epsilon_high or config.grpo_epsilon)
     gains = jnp.exp(change) * advantages, jnp.clip(jnp.exp(change), low, high) * advantages
     is_clipped = gains[1] < gains[0]
     return -jnp.where(is_clipped, gains[1], gains[0]), is_clipped
@@ -62,7 +63,9 @@ class Policy:
     def loss(
         self, model: Decoder, frozen: Arrays, batch: WithKnown, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
-        (rows, sampled), config, weights = batch, self.config, batch.rows.weights
+        (rows, sampled) = batch
+        config = self.config
+        weights = batch.rows.weights
 
         def logprobs_of(model: Decoder, key: Array | None, routes: Array | None = None) -> tuple[Array, Any]:
             hidden, _, reports = model(Context(rows.tokens, rows.positions, rows.segments, key, routes=routes))

@@ -28,16 +28,20 @@ class Preference:
 
     def weights(self, batch: Batch | WithKnown) -> Terms:
         sides, _ = rows_and_known(batch)
-        lengths, tokens = sides.weights.sum(-1), (sides.segments > 0).sum()
+        lengths = sides.weights.sum(-1)
+        tokens = (sides.segments > 0).sum()
         return {"preference": (lengths[:, 0] > 0).sum(), "chosen": lengths[:, 0].sum(), "layer_loss": tokens}
 
     def loss(
         self, model: Decoder, frozen: Arrays, batch: Batch | WithKnown, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
         sides, known = rows_and_known(batch)
-        config, lengths = self.config, sides.weights.sum(-1)
-        (logprobs, reports), is_pair = answer_logprobs(model, sides, key), lengths[:, 0] > 0
-        means, others = logprobs / jnp.maximum(lengths, 1), layer_loss(reports) if key is not None else {}
+        config = self.config
+        lengths = sides.weights.sum(-1)
+        (logprobs, reports) = answer_logprobs(model, sides, key)
+        is_pair = lengths[:, 0] > 0
+        means = logprobs / jnp.maximum(lengths, 1)
+        others = layer_loss(reports) if key is not None else {}
         if config.dpo_algo == "orpo":
             rewards = config.orpo_lambda * means
             log_odds = means - jnp.log(-jnp.expm1(jnp.minimum(means, -1e-7)))  # A certain answer has no finite odds.
@@ -45,13 +49,17 @@ class Preference:
             others |= {"chosen": -logprobs[:, 0].sum()}
         else:
             if config.dpo_algo == "simpo":
-                rewards, wanted_lead = config.beta * means, config.simpo_gamma
+                rewards = config.beta * means
+                wanted_lead = config.simpo_gamma
             else:
                 known = answer_logprobs(reference_of(model, frozen), sides)[0] if known is None else known
-                rewards, wanted_lead = config.beta * (logprobs - known), 0.0
-            lead, doubt = rewards[:, 0] - rewards[:, 1] - wanted_lead, config.dpo_label_smoothing
+                rewards = config.beta * (logprobs - known)
+                wanted_lead = 0.0
+            lead = rewards[:, 0] - rewards[:, 1] - wanted_lead
+            doubt = config.dpo_label_smoothing
             losses = -(1 - doubt) * log_sigmoid(lead) - doubt * log_sigmoid(-lead)
-        (chosen, rejected), pairs = rewards.T, is_pair.sum()
+        (chosen, rejected) = rewards.T
+        pairs = is_pair.sum()
         logged = {"accuracy": chosen > rejected, "margin": chosen - rejected}
         logged |= {"chosen_reward": chosen, "rejected_reward": rejected}
         averaged = {name: ((x * is_pair).sum(), pairs) for name, x in logged.items()}

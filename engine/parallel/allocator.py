@@ -7,7 +7,10 @@ from pathlib import Path
 
 from maxdeck.engine.runs.usage import host_usage
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
+# From malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
+_ARENA_MAX = -8
 _libc: ctypes.CDLL | None = None
 
 

@@ -115,7 +115,8 @@ def joined(place: Place, config: HostsConfig, folder: Path) -> Iterator[None]:
 def _connect(place: Place, config: HostsConfig, folder: Path) -> None:
     import jax
 
-    timeout, heartbeat = config.jax_distributed_initialization_timeout, config.jax_distributed_heartbeat_timeout
+    timeout = config.jax_distributed_initialization_timeout
+    heartbeat = config.jax_distributed_heartbeat_timeout
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the loop.
     address = place.address or place.scheduler.get_coordinator_address(timeout, os.environ.get("JAX_COORDINATOR_PORT"))
     deadline = time.monotonic() + timeout

@@ -31,7 +31,8 @@ def with_halo(attend: Attend, axes: MeshAxes, reach: int) -> Attend:
     """For a window that reaches no further than the shard before. The halo counts as one more document."""
 
     def extended(q: Array, k: Array, v: Array, segments: Array, *rest: Any) -> Array:
-        length, onward = q.shape[1], [(n, n + 1) for n in range(lax.axis_size(axes) - 1)]
+        length = q.shape[1]
+        onward = [(n, n + 1) for n in range(lax.axis_size(axes) - 1)]
         k, v = (jnp.concatenate([lax.ppermute(x[:, length - reach :], axes, onward), x], 1) for x in (k, v))
         before = jnp.pad(segments, ((0, 0), (reach, 0)), constant_values=-1)
         seen = lax.dynamic_slice_in_dim(before, lax.axis_index(axes) * length, reach + length, 1)
@@ -53,7 +54,8 @@ def _dealt(x: Array, axes: MeshAxes, is_balanced: bool, *, back: bool = False) -
     """To the order of `dealt_places`. Every shard has one even chunk and one odd, before and after."""
     if not is_balanced:
         return x
-    shards, halves = lax.axis_size(axes), []
+    shards = lax.axis_size(axes)
+    halves = []
     for parity, half in enumerate(jnp.split(x, 2, 1)):
         moves = [(chunk // 2, min(chunk, 2 * shards - 1 - chunk)) for chunk in range(parity, 2 * shards, 2)]
         halves.append(lax.ppermute(half, axes, [move[::-1] for move in moves] if back else moves))
@@ -68,8 +70,10 @@ def over_gathered_keys(axes: MeshAxes, is_balanced: bool, fused: Attend | None, 
     """`fused` is a kernel that takes `places` and `shard`, if the platform has one."""
 
     def attend(q: Array, k: Array, v: Array, segments: Array, *sinks: Array) -> Array:
-        places, shard = dealt_places(segments.shape[1], lax.axis_size(axes), is_balanced), lax.axis_index(axes)
-        q, (k, v) = _dealt(q, axes, is_balanced), lax.all_gather((k, v), axes, axis=1, tiled=True)
+        places = dealt_places(segments.shape[1], lax.axis_size(axes), is_balanced)
+        shard = lax.axis_index(axes)
+        q = _dealt(q, axes, is_balanced)
+        (k, v) = lax.all_gather((k, v), axes, axis=1, tiled=True)
         if fused:
             mixed = fused(q, k, v, segments, *sinks, places=places, shard=shard, **options)
         else:
@@ -87,7 +91,8 @@ def around_a_ring(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
         shards = lax.axis_size(axes)
         places = jnp.asarray(dealt_places(segments.shape[1], shards, is_balanced))[lax.axis_index(axes)]
         pass_on = partial(lax.ppermute, axis_name=axes, perm=[(n, (n + 1) % shards) for n in range(shards)])
-        (q, k, v), tokens = (_dealt(x, axes, is_balanced) for x in (q, k, v)), _tokens(places, segments)
+        (q, k, v) = (_dealt(x, axes, is_balanced) for x in (q, k, v))
+        tokens = _tokens(places, segments)
         mixed = split_attention(q, k, v, tokens, tokens, *sinks, turns=shards, pass_on=pass_on, **options)
         return _dealt(mixed, axes, is_balanced, back=True)
 
@@ -101,7 +106,8 @@ def with_state_passed(rule: Callable[..., tuple[Array, Array]], axes: MeshAxes) 
 
     def passed(q: Array, k: Array, v: Array, *rest: Array) -> tuple[Array, Array]:
         *rest_of_inputs, first = rest
-        size, identity = v.shape[-1], jnp.broadcast_to(jnp.eye(k.shape[-1]), (*first.shape[:-1], k.shape[-1]))
+        size = v.shape[-1]
+        identity = jnp.broadcast_to(jnp.eye(k.shape[-1]), (*first.shape[:-1], k.shape[-1]))
         wide = jnp.concatenate([v, jnp.zeros_like(k)], -1)
         mixed, state = rule(q, k, wide, *rest_of_inputs, jnp.concatenate([jnp.zeros_like(first), identity], -1))
         last, starts = lax.scan(lambda s, x: (x[..., :size] + x[..., size:] @ s, s), first, lax.all_gather(state, axes))

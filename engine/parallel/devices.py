@@ -81,7 +81,8 @@ def _cache(config: HardwareConfig, platform: str, joined: int) -> str | None:
 
 def open_devices(config: HardwareConfig) -> list["Device"]:
     """Those of all the hosts, if this one has joined others; else its own, for which it waits for no other."""
-    platform, joined = choose_platform(config), hosts.count()
+    platform = choose_platform(config)
+    joined = hosts.count()
     if config.simulate_devices % joined:
         raise InputError(f"simulate_devices={config.simulate_devices} is for all {joined} hosts. Use a multiple.")
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.

@@ -27,17 +27,22 @@ class Dispatch:
 
     @staticmethod
     def on(layout: Layout, experts: int, kernel: GroupedKernel) -> "Dispatch":
-        axes, shards = layout.plan.in_use["expert"], layout.ways("expert")
+        axes = layout.plan.in_use["expert"]
+        shards = layout.ways("expert")
         require_even(layout.plan, axes, experts, "experts")
         return Dispatch(layout.platform, kernel, axes, shards, experts // shards)
 
     def sort(self, copies: Array, experts: Array) -> tuple[Array, Plan, Any]:
         """`copies` [batch, length, chosen, embed] has a row for each of `experts`. The last result is the way back."""
-        rows, groups, way_back = copies.reshape(experts.size, -1), experts.ravel(), None
+        rows = copies.reshape(experts.size, -1)
+        groups = experts.ravel()
+        way_back = None
         if self.axes:
-            outward, room = make_plan(groups // self.own_experts, self.shards, 1), self._room(experts)
+            outward = make_plan(groups // self.own_experts, self.shards, 1)
+            room = self._room(experts)
             there, back = there_and_back(outward.sizes[:-1], room, self.axes)
-            transfer, way_back = (there, self.shards * room, room, self.axes), (back, outward.places, outward.sources)
+            transfer = (there, self.shards * room, room, self.axes)
+            way_back = (back, outward.places, outward.sources)
             rows = self._exchange(moved(rows, outward.sources, outward.places), *transfer)
             from_one = padded_exchange(groups[outward.sources] % self.own_experts + 1, *transfer)
             groups = jnp.where(from_one > 0, from_one - 1, self.own_experts)

@@ -22,7 +22,8 @@ class Transfer(NamedTuple):
 
 def there_and_back(counts: Array, room: int, axes: MeshAxes) -> tuple[Transfer, Transfer]:
     """For rows that are sorted by their destination. The run from shard n arrives at n x `room`."""
-    starts, places = jnp.cumsum(counts) - counts, room * jnp.arange(len(counts))
+    starts = jnp.cumsum(counts) - counts
+    places = room * jnp.arange(len(counts))
     their_starts, their_counts = _swapped(jnp.stack([starts, counts], 1), axes).T
     mine = jnp.full_like(counts, room * lax.axis_index(axes))
     return Transfer(starts, counts, mine, their_counts), Transfer(places, their_counts, their_starts, counts)

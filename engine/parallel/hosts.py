@@ -66,7 +66,8 @@ def patiently(work: Callable[[], object], report: Callable[[], None], seconds: f
 
 def _gather(message: Any, channel: str, seconds: int = _A_WEEK) -> dict[int, Any]:
     """Most rounds have no message, which keeps them cheap on a large pod."""
-    client, number = _runtime().client, _rounds[channel]
+    client = _runtime().client
+    number = _rounds[channel]
     _rounds[channel] += 1
     prefix = f"maxdeck/{channel}"
 

@@ -24,7 +24,8 @@ def as_parts(sharding: NamedSharding) -> Parts:
 
 def also_over_data(sharding: NamedSharding, shape: Sequence[int], is_stacked: bool) -> NamedSharding:
     """For ZeRO-1."""
-    parts, plan = as_parts(sharding), Sharding(tuple(sharding.mesh.shape.items()), ())
+    parts = as_parts(sharding)
+    plan = Sharding(tuple(sharding.mesh.shape.items()), ())
     return sharding.update(spec=as_spec(plan.spread(parts, shape, ("data",), range(is_stacked, len(shape)))))
 
 

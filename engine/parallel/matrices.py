@@ -21,7 +21,9 @@ def on_whole_matrices(
 
     The arrays hold matrices of one shape, and `parts` divides each of them. The count is filled up with zeros.
     """
-    inner, taken = parts[-rank:], sum(parts, ("diloco",))  # Replicas of DiLoCo have matrices of their own.
+    # Replicas of DiLoCo have matrices of their own.
+    inner = parts[-rank:]
+    taken = sum(parts, ("diloco",))
     copies = tuple(axis for axis, size in mesh.shape.items() if size > 1 and axis not in taken)
     sharing = math.prod(mesh.shape[axis] for axis in sum(inner, copies))
 

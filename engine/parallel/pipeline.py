@@ -45,9 +45,11 @@ def run_pipeline(
     Each of `laps` is a tree of [stages x layers, ...], and so are the sums that are returned for it. `carry` is a tree
     of [batch, length, ...], and `layout` is a stage's.
     """
-    stages, count = schedule.stages, schedule.microbatches
+    stages = schedule.stages
+    count = schedule.microbatches
     work = np.arange(schedule.ticks)[:, None] - np.arange(stages)  # [ticks, stages]
-    is_busy, lap = (work >= 0) & (work < count * len(laps)), work // stages % len(laps)
+    is_busy = (work >= 0) & (work < count * len(laps))
+    lap = work // stages % len(laps)
     microbatch = np.clip(work // (stages * len(laps)) * stages + work % stages, 0, count - 1)
     layers = jax.tree.map(lambda *x: jnp.stack([y.reshape(stages, -1, *y.shape[1:]) for y in x], 1), *laps)
     inputs = jax.tree.map(lambda x: into_microbatches(x, count, layout), carry)

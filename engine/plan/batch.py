@@ -10,7 +10,8 @@ def with_batch(config: Config, platform: str, devices: int) -> Config:
     """Settles the row length and the global batch. The size for each device follows from those."""
     length = config.data.max_target_length or min(2048, context_length(config.model.architecture) or 2048)
     length = config.video.tokens(config.model.architecture) if config.is_video else length
-    batch, steps = config.batch, config.batch.gradient_accumulation_steps
+    batch = config.batch
+    steps = config.batch.gradient_accumulation_steps
     per_device = batch.per_device_batch_size or max(1, (2048 if platform == "cpu" else 8192) // length)
     rows = batch.global_batch_size or int(per_device * devices + 1e-6) * steps
     if config.rl.use_rl and not batch.global_batch_size:

@@ -49,7 +49,8 @@ def sampler_bytes(manifest: Manifest, config: Config, devices: int, memory: floa
     """On a device: a copy of the weights, and a cache, which takes at most half of what those leave."""
     if not config.rl.use_rl:
         return 0
-    ways, replicas = sampler_tensor_ways(config, devices), config.rl.rollout_data_parallelism
+    ways = sampler_tensor_ways(config, devices)
+    replicas = config.rl.rollout_data_parallelism
     shards = devices // replicas if replicas > 0 else ways
     weights = _bytes_in_use(manifest, config.compute.weight_quantization, config) / shards
     length = config.data.max_target_length or 0

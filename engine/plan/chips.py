@@ -10,7 +10,8 @@ from pathlib import Path
 from maxdeck import templates
 from maxdeck.engine.config.values import parse_yaml
 
-_GOOGLE, _NVIDIA = "0x1ae0", "0x10de"
+_GOOGLE = "0x1ae0"
+_NVIDIA = "0x10de"
 
 
 @dataclass(frozen=True)

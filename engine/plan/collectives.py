@@ -46,7 +46,8 @@ class Program:
                 continue
             if re.search(r"replica_groups=\{\{\d+\}", rest):  # Each device alone, which sends nothing.
                 continue
-            kind, sizes = match[1], _sizes(result)
+            kind = match[1]
+            sizes = _sizes(result)
             # A TPU overlaps a collective by repeating it in each of a chain of fusions.
             if (chain := re.search(r'chain_id="(\d+)"', rest)) and chain[1] in seen:
                 continue

@@ -64,7 +64,8 @@ class Outline:
     @cached_property
     def groups(self) -> list[Group]:
         """The first is all that is in no layer."""
-        tensors, costs = defaultdict[range, list[Any]](list), defaultdict(list)
+        tensors = defaultdict[range, list[Any]](list)
+        costs = defaultdict(list)
         for tensor in self.manifest.tensors:
             copies = tensor.elements // math.prod(tensor.shape) if tensor.name.startswith(TOWERS) else 1
             tensors[_layers_of(tensor)] += [(tensor.shape, tensor.axes)] * copies
@@ -127,14 +128,18 @@ def _tower_costs(manifest: Manifest, config: Config) -> Iterator[Cost]:
 
 def _for_each_weight(outline: Outline, config: Config) -> tuple[float, float, float]:
     """On average: the share that is trained, its bytes with those of what is held beside it, and the optimizer's."""
-    mask, everything = config.optimizer.trainable_parameters_mask, outline.trained(())
-    trained, whole, size = outline.trained(mask, frozen_towers(config)), everything.total(), float(stored_bytes(config))
+    mask = config.optimizer.trainable_parameters_mask
+    everything = outline.trained(())
+    trained = outline.trained(mask, frozen_towers(config))
+    whole = everything.total()
+    size = float(stored_bytes(config))
     if config.lora.enable_lora:
         adapter = adapter_parameters(outline.manifest, config.lora.lora_rank)
         trained = Counter(adapter=adapter) + (trained if mask else Counter())
         spared = size - PACKED_BYTES.get(config.compute.weight_quantization, size)
         size += (4 * adapter - spared * everything["matrix"]) / whole
-    share, slots = trained.total() / whole, sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items())
+    share = trained.total() / whole
+    slots = sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items())
     size += computed_bytes(config) * share * config.holds_reference
     return share, size + frozen_bytes(outline.manifest, outline.teacher, config) / whole, slots / whole
 
@@ -143,14 +148,17 @@ class Division:
     """Raises an InputError where the engine would."""
 
     def __init__(self, outline: Outline, config: Config, sharding: Sharding) -> None:
-        self.outline, self.sharding, self.length = outline, sharding, config.data.max_target_length or 0
+        self.outline = outline
+        self.sharding = sharding
+        self.length = config.data.max_target_length or 0
         self.swapped = swapping_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
         require_even(sharding, sharding.in_use["residual"], self.length, "tokens of a row")
         require_even(sharding, sharding.in_use["heads"] + self.swapped, outline.heads, "query heads")
         require_even(sharding, sharding.in_use["expert"], outline.experts, "experts")
         stages = sharding.sizes["pipeline"]
         self.schedule: Schedule | None = with_pipeline(outline.runs, stages, config.parallel)[1] if stages > 1 else None
-        table, self.staged = outline.table, sharding.without("pipeline")
+        table = outline.table
+        self.staged = sharding.without("pipeline")
         self.stored_table = table.elements / sharding.size(sum(sharding.stored(table.shape, table.axes), ()))
         self.words = table.shape[0] // sharding.size(sharding.used(table.shape, table.axes)[0])
         ends, *groups = outline.groups
@@ -166,14 +174,18 @@ class Division:
 
     def _part(self, count: int, is_piped: bool, group: Group) -> Part:
         sharding = self.staged if is_piped else self.sharding
-        stored, gathered, costs = 0.0, [0.0, 0.0], group.costs
+        stored = 0.0
+        gathered = [0.0, 0.0]
+        costs = group.costs
         for (shape, axes), repeats in group.tensors.items():
             stored += repeats * math.prod(shape) / sharding.size(sum(sharding.stored(shape, axes), ()))
             gathered[axes[0] == "expert"] += (
                 repeats * math.prod(shape) / sharding.size(sum(sharding.used(shape, axes), ()))
             )
-        activations, tensor = 0.0, sharding.ways("mlp")
-        named, flops = defaultdict[str, float](float), defaultdict[str, float](float)
+        activations = 0.0
+        tensor = sharding.ways("mlp")
+        named = defaultdict[str, float](float)
+        flops = defaultdict[str, float](float)
         for cost in costs:
             ways = tensor if cost.is_wide else sharding.ways("residual") / sharding.ways("length")
             share = cost.count / ways * (self._room(cost.routed) if cost.routed else 1)
@@ -182,7 +194,8 @@ class Division:
             flops[cost.name] += cost.count * cost.flops / tensor
         attention = sum(cost.forward_flops(self.length) - cost.count * cost.flops for cost in costs) / tensor
         in_experts = sum(cost.count * cost.flops for cost in costs if cost.routed) / tensor
-        weights, routed = (stored, sum(gathered), gathered[True]), max((cost.routed for cost in costs), default=0)
+        weights = (stored, sum(gathered), gathered[True])
+        routed = max((cost.routed for cost in costs), default=0)
         return Part(count, is_piped, *weights, activations, named, flops, attention, in_experts, routed)
 
     def _room(self, chosen: int) -> float:
@@ -192,7 +205,8 @@ class Division:
 
     def tokens(self, config: Config) -> float:
         """A device's, in one microbatch, with any empty rows."""
-        sharding, steps = self.sharding, config.batch.gradient_accumulation_steps
+        sharding = self.sharding
+        steps = config.batch.gradient_accumulation_steps
         rows = sharding.padded_rows(config.batch.global_batch_size or 0, steps) / steps * (1 + config.data.use_dpo)
         return rows / sharding.ways("batch") * self.length / sharding.ways("length")
 

@@ -77,7 +77,8 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         """A cost leaves out what it has by default."""
-        data, blank = json.loads(json.dumps(asdict(self))), asdict(Cost())
+        data = json.loads(json.dumps(asdict(self)))
+        blank = asdict(Cost())
         costs = [*data["costs"], *data.pop("tower_costs")]
         if not self.encoder_parameters:
             del data["encoder_parameters"]

@@ -40,7 +40,9 @@ def loss_chunk(tokens: int, platform: str, given: int | None) -> int:
 
 def _state(division: Division, config: Config) -> tuple[float, float, float]:
     """A device's weights, the share of them that it updates, and the optimizer's bytes."""
-    sharding, stored, parallel = division.sharding, division.stored, config.parallel
+    sharding = division.sharding
+    stored = division.stored
+    parallel = config.parallel
     own = stored / (sharding.sizes["data"] if parallel.shard_optimizer_over_data else 1)
     slots = own * (division.slot_bytes + 8 * division.trained_share * uses_diloco(config, sharding))
     return stored, own * division.trained_share, slots * (_IN_TRANSIT if parallel.optimizer_memory_host_offload else 1)
@@ -60,7 +62,8 @@ def scans_layers(config: Config, platform: str, division: Division) -> bool:
 
 def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
     """Bytes for the weights of the scan's next trip, which is a whole pattern of layers. 0 if they are not gathered."""
-    wanted, size = config.parallel.gather_weights_ahead, computed_bytes(config)
+    wanted = config.parallel.gather_weights_ahead
+    size = computed_bytes(config)
     if chip.platform != "tpu" or wanted is False or not division.sharding.at_rest["embed"]:
         return 0
     needed = size * division.outline.period * max(part.gathered for part in division.parts[1:])
@@ -68,9 +71,12 @@ def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
 
 
 def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
-    layers, tokens = division.parts[1:], division.tokens(config)
-    size, weight_size = computed_bytes(config), division.weight_bytes
-    (stored, moments, optimizer), in_layers = _state(division, config), sum(x.layers * x.stored for x in layers)
+    layers = division.parts[1:]
+    tokens = division.tokens(config)
+    size = computed_bytes(config)
+    weight_size = division.weight_bytes
+    (stored, moments, optimizer) = _state(division, config)
+    in_layers = sum(x.layers * x.stored for x in layers)
     accumulated = 4 * moments * (config.batch.gradient_accumulation_steps > 1)
     is_cast = size != stored_bytes(config)
     state = weight_size * stored + size * in_layers * is_cast  # XLA casts all the layers at once.
@@ -78,7 +84,8 @@ def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
     if config.compute.remat_policy == "none" and scans_layers(config, chip.platform, division):
         kept *= _KEPT_BY_A_SCAN
 
-    words, width = division.words, division.outline.table.shape[1]
+    words = division.words
+    width = division.outline.table.shape[1]
     chunk = min(loss_chunk(math.ceil(tokens), chip.platform, config.compute.loss_chunk_tokens), tokens)
     logits = chunk * words * _BYTES_A_LOGIT + tokens * width * 3 * size
     in_loss = Memory(state + size * words * width, optimizer, accumulated + 4 * words * width, kept, logits)
@@ -95,14 +102,17 @@ def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
         0,
     )
     at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * words * width, 0, 0)
-    peak, devices = max(in_loss, in_layer, at_the_end, key=sum), math.prod(division.sharding.sizes.values())
+    peak = max(in_loss, in_layer, at_the_end, key=sum)
+    devices = math.prod(division.sharding.sizes.values())
     sampler = sampler_bytes(division.outline.manifest, config, devices, chip.memory * 2**30)
     return peak._replace(weights=peak.weights + sampler)
 
 
 def kept_elements(division: Division, config: Config, tokens: float, *, on_host: bool = False) -> float:
     """From the forward pass, for the backward one."""
-    policy, sharding, total = config.compute.remat_policy or "full", division.sharding, 0.0
+    policy = config.compute.remat_policy or "full"
+    sharding = division.sharding
+    total = 0.0
     names = kept_under(policy, dict(config.custom_remat))[on_host]
     residual = division.outline.residual * sharding.ways("length") / sharding.ways("residual")
     for part in division.parts[1:]:

@@ -49,7 +49,8 @@ class Candidate:
 
     def settings(self, given: Config) -> Settings:
         """What turns `given` into this."""
-        found, before = self.config.flat(), given.flat()
+        found = self.config.flat()
+        before = given.flat()
         changed = {name: x for name, x in found.items() if name in OPEN_KEYS and x != before[name]}
         changed |= {
             name: found[name] for name in ("global_batch_size", "max_target_length") if found[name] != before[name]
@@ -82,7 +83,8 @@ def _candidate(division: Division, config: Config, network: Network) -> Candidat
 
 def rank(outline: Outline, config: Config, hardware: Slice, pinned: Collection[str] = ()) -> list[Candidate]:
     """The best for each mesh, best first. `config` has its batch, and the keys in `pinned` keep their values."""
-    fixed, rules = {name: x for name, x in config.flat().items() if name in pinned}, read_rules(config.parallel)
+    fixed = {name: x for name, x in config.flat().items() if name in pinned}
+    rules = read_rules(config.parallel)
     start = config.reset(OPEN_KEYS).updated(**fixed)
     found: dict[str, Candidate | InputError] = {}
     for sizes in _meshes(outline, config, hardware):
@@ -102,7 +104,8 @@ def rank(outline: Outline, config: Config, hardware: Slice, pinned: Collection[s
 
 def _meshes(outline: Outline, config: Config, hardware: Slice) -> Iterator[Settings]:
     """FSDP takes what is left by one axis that cuts a row's work, and one that keeps weights from being gathered."""
-    devices, islands = hardware.all_devices // hardware.islands, hardware.islands
+    devices = hardware.all_devices // hardware.islands
+    islands = hardware.islands
     sizes = divisors(devices)[1:]
     is_short_of_rows = (config.batch.global_batch_size or 0) < hardware.all_devices
     is_long = is_short_of_rows or (config.data.max_target_length or 0) >= 16384
@@ -118,7 +121,8 @@ def _meshes(outline: Outline, config: Config, hardware: Slice) -> Iterator[Setti
 
 def _companions(outline: Outline, config: Config, shape: MeshShape) -> Settings:
     """The keys that follow from a mesh."""
-    sizes, run = shape.sizes, longest_run(outline.runs)
+    sizes = shape.sizes
+    run = longest_run(outline.runs)
     found: Settings = {"shard_optimizer_over_data": True} if shape.ici["data"] > 1 else {}
     if (stages := sizes["pipeline"]) > 1:
         if spare := len(run[0]) % stages:
@@ -132,7 +136,8 @@ def _companions(outline: Outline, config: Config, shape: MeshShape) -> Settings:
 
 def _best_on(division: Division, config: Config, network: Network, fixed: Settings) -> Candidate:
     """For each policy, the fewest microbatches that fit, since more only add time. A larger policy needs no fewer."""
-    total, hardware = config.batch.global_batch_size or 0, network.hardware
+    total = config.batch.global_batch_size or 0
+    hardware = network.hardware
     in_flight = division.schedule.microbatches // division.schedule.stages if division.schedule else 1
     counts = divisors(-(-total // (division.sharding.ways("batch") * in_flight)))
     counts = [fixed["gradient_accumulation_steps"]] if "gradient_accumulation_steps" in fixed else counts

@@ -23,7 +23,9 @@ def uses_diloco(config: Config, sharding: Sharding) -> bool:
 
 
 def idle_keys(config: Config, sharding: Sharding) -> list[str]:
-    sizes, parallel, diloco = sharding.sizes, config.parallel, config.diloco
+    sizes = sharding.sizes
+    parallel = config.parallel
+    diloco = config.diloco
     given = parallel.model_dump(exclude_defaults=True)
     acts = {name: sizes["pipeline"] > 1 for name in given if "pipeline" in name}
     acts |= {name: sharding.ways("length") > sizes["sequence"] for name in given if "context" in name}

@@ -25,7 +25,8 @@ def time_line(candidate: Candidate) -> str:
 
 
 def as_row(candidate: Candidate, tokens: float) -> tuple[str, ...]:
-    config, (ici, dcn) = candidate.config, candidate.shape
+    config = candidate.config
+    (ici, dcn) = candidate.shape
     axes = [f"{prefix}{axis} {n}" for prefix, sizes in (("dcn ", dcn), ("", ici)) for axis, n in sizes.items() if n > 1]
     remat = {"custom": "offload", "save_dot_with_context_except_mlp": "mlp", "minimal_with_context": "minimal"}
     policy = str(config.compute.remat_policy)
@@ -42,7 +43,8 @@ def as_row(candidate: Candidate, tokens: float) -> tuple[str, ...]:
 
 
 def as_data(candidate: Candidate, given: Config, hardware: Slice, tokens: float) -> dict[str, Any]:
-    config, timing = candidate.config, candidate.timing
+    config = candidate.config
+    timing = candidate.timing
     return {
         "axes": candidate.shape.sizes,
         "overrides": overrides(candidate, given),

@@ -38,7 +38,8 @@ def _ordered(axes: Iterable[str]) -> MeshAxes:
 
 
 def read_rules(config: ParallelConfig | None = None) -> Rules:
-    config, named = config or ParallelConfig(), _table()["named"]
+    config = config or ParallelConfig()
+    named = _table()["named"]
     if (name := config.custom_mesh_and_rule.removesuffix(".yml")) and name not in named:
         notice(f"custom_mesh_and_rule={name} has no effect. The rule sets are: {', '.join(named)}.")
     rules = _table()["default"] | named.get(name, {}) | _own_rules(dict(reversed(config.logical_axis_rules)))
@@ -55,9 +56,11 @@ def _own_rules(given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
         notice("logical_axis_rules has no effect: these are MaxText's axes. docs/parallelism.md lists maxdeck's.")
         return {}
     rules: dict[str, list[str]] = {}
-    unknown, known = [], _table()["default"]
+    unknown = []
+    known = _table()["default"]
     for name, axes in given.items():
-        name, axes = _MAXTEXT_SPELLING.get(name, name), [_MAXTEXT_SPELLING.get(axis, axis) for axis in axes]
+        name = _MAXTEXT_SPELLING.get(name, name)
+        axes = [_MAXTEXT_SPELLING.get(axis, axis) for axis in axes]
         allowed = _ALLOWED.get(name, AXES[1:]) if name in known else ()
         unknown += [f"{name}: {axis}" for axis in axes if axis not in allowed] if name in known else [name]
         rules |= {name: [axis for axis in axes if axis in allowed]} if name in known else {}
@@ -89,7 +92,8 @@ class Sharding:
     def in_use(self) -> dict[str, MeshAxes]:
         """For activations, caches, and weights while they are multiplied."""
         rules = self.at_rest
-        tokens, tensor = {*rules["batch"], *rules["length"]}, {*_TENSOR} - {*rules["batch"]}
+        tokens = {*rules["batch"], *rules["length"]}
+        tensor = {*_TENSOR} - {*rules["batch"]}
         wide = {name: tuple(x for x in rules[name] if x in tensor) for name in WIDE}
         return wide | {
             "batch": rules["batch"],

@@ -9,7 +9,8 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.plan.chips import Chip, chips
 
 GPUS_A_HOST = 8
-_CUBE, _LONGEST_SIDE = 4, 256
+_CUBE = 4
+_LONGEST_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ def find_slice(name: str, slices: int = 1) -> Slice:
     if not (parts := re.fullmatch(r"(?:(\d{1,4}) ?[x*] ?(?=[a-z]|7x))?(.+)-(\d{1,6})", name.strip().lower())):
         sizes = sizes_of(find_chip(name))
         raise InputError(f"{name} names a chip and no size. Add one, from {sizes[0]} to {sizes[-1]}.")
-    chip, count, slices = find_chip(parts[2]), int(parts[3]), int(parts[1] or slices)
+    chip = find_chip(parts[2])
+    count = int(parts[3])
+    slices = int(parts[1] or slices)
     if slices < 1:
         raise InputError(f"{name} has no slices. Ask for one or more.")
     if chip.platform == "gpu" and count and (count <= GPUS_A_HOST or count % GPUS_A_HOST == 0):

@@ -14,12 +14,14 @@ def split_into_runs(shapes: Sequence[Hashable]) -> list[Run]:
     """Consecutive runs. A B C B C B gives [(0,)], [(1, 3), (2, 4)], [(5,)]."""
 
     def repeats(start: int, period: int) -> int:
-        pattern, count = shapes[start : start + period], 1
+        pattern = shapes[start : start + period]
+        count = 1
         while shapes[start + count * period : start + (count + 1) * period] == pattern:
             count += 1
         return count
 
-    runs, start = [], 0
+    runs = []
+    start = 0
     while start < len(shapes):
         periods = [period for period in range(1, (len(shapes) - start) // 2 + 1) if repeats(start, period) > 1]
         period = max(periods, key=lambda p: (repeats(start, p) - 1) * p, default=1)  # Spares the most compiling.
@@ -49,7 +51,8 @@ def longest_run(runs: Sequence[Run]) -> Run:
 def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> tuple[list[Run], Schedule]:
     """Cuts the longest run into laps, and whatever is left of it."""
     run = longest_run(runs)
-    period, available = len(run), len(run) * len(run[0])
+    period = len(run)
+    available = len(run) * len(run[0])
     if available == 1:
         raise InputError("A pipeline needs layers that repeat, and no two of these are alike. Use FSDP instead.")
     layers = available if config.pipeline_parallel_layers < 0 else config.pipeline_parallel_layers
@@ -62,7 +65,8 @@ def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> t
             f"A pipeline of {stages} stages cannot share {layers} layers{unit}. Its size can be "
             f"{one_of(divisors(layers // period))}" + (f"; or set pipeline_parallel_layers={fewer}." if fewer else ".")
         )
-    each, count = layers // period // stages, _count_laps(layers // stages, period, config)
+    each = layers // period // stages
+    count = _count_laps(layers // stages, period, config)
     microbatches = stages if config.num_pipeline_microbatches < 0 else config.num_pipeline_microbatches
     if microbatches % stages:
         raise InputError(f"num_pipeline_microbatches must be a multiple of the stages: {stages}, {2 * stages}, ...")
@@ -74,7 +78,8 @@ def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> t
 
 
 def _count_laps(layers_a_stage: int, period: int, config: ParallelConfig) -> int:
-    fitting, at_once = divisors(layers_a_stage // period), config.num_layers_per_pipeline_stage
+    fitting = divisors(layers_a_stage // period)
+    at_once = config.num_layers_per_pipeline_stage
     if config.num_pipeline_repeats > 0:
         if config.num_pipeline_repeats not in fitting:
             raise InputError(f"With {layers_a_stage} layer(s) a stage, num_pipeline_repeats can be {one_of(fitting)}.")

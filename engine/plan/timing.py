@@ -17,7 +17,9 @@ from maxdeck.engine.plan.slices import Slice
 from maxdeck.engine.plan.trained import computed_bytes
 
 # Chosen with published runs in view. benchmarks/planning.py compares.
-_ATTENTION_COST, _EXPERT_COST = 1.2, 1.4  # Of a FLOP there, against one in a plain matmul.
+# Of a FLOP there, against one in a plain matmul.
+_ATTENTION_COST = 1.2
+_EXPERT_COST = 1.4
 _TRIPS_TO_MEMORY = 2  # For an activation, in each pass over a layer.
 _UNHIDDEN = 0.2  # The share of hidden traffic that still costs time.
 _HIDDEN = ("fsdp", "data", "offload")  # Traffic that can run beside the arithmetic.
@@ -45,7 +47,8 @@ class Network:
     """Seconds for each byte of a collective over some mesh axes."""
 
     def __init__(self, hardware: Slice, shape: MeshShape) -> None:
-        self.hardware, self.shape = hardware, shape
+        self.hardware = hardware
+        self.shape = shape
         self.gather, self.swap = cache(self._gather), cache(self._swap)
 
     def _sizes(self, axes: MeshAxes) -> tuple[int, int]:
@@ -54,12 +57,15 @@ class Network:
 
     def _links(self, devices: int) -> tuple[float, int]:
         """Bytes a second into one of so many neighbours, and the longest side that they span."""
-        chip, sides, rings = self.hardware.chip, 1, 0.0
+        chip = self.hardware.chip
+        sides = 1
+        rings = 0.0
         if chip.platform != "tpu":
             return chip.link * 1e9 / 2, 4
         for side, wraps in sorted(zip(self.hardware.topology, self.hardware.wraps, strict=True)):
             if devices > 1 and side > 1:
-                rings, sides = rings + (1 if wraps and devices >= side else 0.5), max(sides, min(side, devices))
+                rings = rings + (1 if wraps and devices >= side else 0.5)
+                sides = max(sides, min(side, devices))
                 devices = -(-devices // side)
         return chip.link * 1e9 * max(rings, 0.5), sides
 
@@ -80,19 +86,25 @@ class Network:
 
 
 def estimate_time(division: Division, config: Config, network: Network) -> Timing:
-    chip, tokens = network.hardware.chip, division.tokens(config)
-    size, steps = computed_bytes(config), config.batch.gradient_accumulation_steps
+    chip = network.hardware.chip
+    tokens = division.tokens(config)
+    size = computed_bytes(config)
+    steps = config.batch.gradient_accumulation_steps
     policy = config.compute.remat_policy or "full"
     kept = None if policy == "none" else set().union(*kept_under(policy, dict(config.custom_remat)))
-    flops, moved, traffic = 0.0, 0.0, defaultdict[str, float](float)
+    flops = 0.0
+    moved = 0.0
+    traffic = defaultdict[str, float](float)
     for part in division.parts:
         passes, each = division.passes(part, tokens)
-        times, remat = steps * part.layers * passes, kept if part is not division.parts[0] else None
+        times = steps * part.layers * passes
+        remat = kept if part is not division.parts[0] else None
         flops += times * each * _flops(part, remat)
         moved += times * each * size * part.activations * _TRIPS_TO_MEMORY * (3 + (remat is not None))
         for cause, seconds in _traffic(division, part, each, remat is not None, network).items():
             traffic[cause] += times * size * seconds
-    stored, outline = division.stored, division.outline
+    stored = division.stored
+    outline = division.outline
     own_tokens = (config.batch.global_batch_size or 0) * division.length / network.hardware.all_devices
     flops += own_tokens * frozen_flops(outline.manifest, outline.teacher, config)
     period = config.diloco.diloco_sync_period if uses_diloco(config, division.sharding) else 1
@@ -116,12 +128,15 @@ def _flops(part: Part, kept: set[str] | None) -> float:
 def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, network: Network) -> dict[str, float]:
     """In one pass over one layer, if an element were a byte."""
     sharding = division.staged if part.is_piped else division.sharding
-    used, trips, width = sharding.in_use, 2 + has_remat, division.outline.table.shape[1]
+    used = sharding.in_use
+    trips = 2 + has_remat
+    width = division.outline.table.shape[1]
     over = sharding.at_rest["embed"]
     experts_over = tuple(axis for axis in over if axis not in used["expert"])
     gathering = (part.gathered - part.gathered_experts) * network.gather(over)
     replicas = tuple(axis for axis in AXES[1:] if axis in used["batch"] + used["length"] and axis not in over)
-    keys, cut = part.named["key_proj"] + part.named["value_proj"], used["length"][: -len(division.swapped) or None]
+    keys = part.named["key_proj"] + part.named["value_proj"]
+    cut = used["length"][: -len(division.swapped) or None]
     return {
         "fsdp": trips * (gathering + part.gathered_experts * network.gather(experts_over)),
         "data": 2 * part.stored * network.gather(replicas),

@@ -33,7 +33,8 @@ def adapter_parameters(manifest: Manifest, rank: int) -> int:
     total = 0
     for tensor in (tensor for tensor in manifest.tensors if tensor.role == "matrix"):
         sizes = {axis: size for axis, size in zip(tensor.axes, tensor.shape, strict=True) if axis != "expert"}
-        side, whole = sizes.get("embed", next(iter(sizes.values()))), math.prod(sizes.values())
+        side = sizes.get("embed", next(iter(sizes.values())))
+        whole = math.prod(sizes.values())
         total += tensor.elements // whole * rank * (side + whole // side)
     return total
 
@@ -87,7 +88,8 @@ def trained_in_layers(manifest: Manifest, mask: Sequence[str]) -> tuple[tuple[in
 
 def slot_bytes(config: OptimizerConfig, role: str) -> int:
     """For each parameter. Adafactor's rows and columns are left out."""
-    first, second = BYTES[config.mu_dtype or "float32"], BYTES[config.nu_dtype or "float32"]
+    first = BYTES[config.mu_dtype or "float32"]
+    second = BYTES[config.nu_dtype or "float32"]
     if config.opt_type in ("sgd", "adafactor"):
         return 0
     return first if config.opt_type == "muon" and role in config.muon_roles else first + second

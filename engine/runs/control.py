@@ -32,7 +32,8 @@ def refusal(watch: Watch, action: Action) -> str | None:
 
 
 def ask(run: RunFolder, request: Request) -> None:
-    path, content = run.control / request.action, json.dumps({"steps": request.steps}).encode()
+    path = run.control / request.action
+    content = json.dumps({"steps": request.steps}).encode()
     try:
         write_whole(path, content)
     except OSError as error:
@@ -74,7 +75,8 @@ class Inbox:
 
     def collect(self) -> None:
         for action in () if self._run.host else get_args(Action):  # The first host passes them on.
-            path, steps = self._run.control / action, None
+            path = self._run.control / action
+            steps = None
             with suppress(OSError):
                 content = path.read_bytes()
                 path.unlink()

@@ -42,7 +42,8 @@ def decode(line: bytes) -> Event | None:
         return None
     if not isinstance(event, dict) or not isinstance(event.get("type"), str):
         return None
-    kind, step = event["type"], event.get("step")
+    kind = event["type"]
+    step = event.get("step")
     if kind == "start" and isinstance(event.get("format"), int) and event["format"] > EVENT_FORMAT:
         raise InputError("This run was written by a newer maxdeck. Upgrade maxdeck.")
     if kind in ("start", "step", "eval", "checkpoint") and not (type(step) is int and 0 <= step < 2**48):

@@ -83,7 +83,8 @@ def _ending(situation: Situation) -> Iterator[Alert]:
 
 
 def _silence(situation: Situation) -> Iterator[Alert]:
-    summary, now = situation.summary, situation.now
+    summary = situation.summary
+    now = situation.now
     advice = "Check that the host is up and can write to the run's folder, and that its process is not suspended."
     if (seconds := liveness.silent_seconds(summary, now)) > liveness.STALE_SECONDS:
         text = f"The job has logged nothing for {duration(seconds)}."
@@ -98,7 +99,8 @@ def _silence(situation: Situation) -> Iterator[Alert]:
 
 def _starved(situation: Situation) -> Iterator[Alert]:
     pace = situation.summary.detector.pace[1:]
-    total, waited = sum(step.step_seconds for step in pace), sum(step.data_seconds for step in pace)
+    total = sum(step.step_seconds for step in pace)
+    waited = sum(step.data_seconds for step in pace)
     if len(pace) >= 10 and waited > max(0.1 * total, 1):
         text = f"The devices wait for data {waited / total:.0%} of the time."
         advice = "Raise grain_worker_count, or tokenize ahead with `maxdeck data prepare`."

@@ -43,13 +43,18 @@ class Detector(Record):
 
     def restart(self, step: int) -> None:
         self.incidents = [incident for incident in self.incidents if (incident.step or 0) < step]
-        self.loss, self.grad_norm, self.pace, self.compiled_at, self.last_seen = Limit(), Limit(), [], {}, {}
+        self.loss = Limit()
+        self.grad_norm = Limit()
+        self.pace = []
+        self.compiled_at = {}
+        self.last_seen = {}
 
     def see_step(self, step: int, values: Mapping[str, float]) -> None:
         if 0 <= (seconds := values.get("step_seconds", -1)) < 2**32:
             self.pace.append(Pace(seconds, min(seconds, max(0, values.get("data_seconds", 0)))))
             del self.pace[:-WINDOW]
-        loss, norm = values.get("loss"), values.get("grad_norm")
+        loss = values.get("loss")
+        norm = values.get("grad_norm")
         if values.get("skipped"):
             advice = f"The weights are as they were. `maxdeck data preview RUN --step {step}` shows the batch."
             self._raise("skipped step", step, f"Step {step} was skipped.", advice)

@@ -16,12 +16,15 @@ from maxdeck.engine.runs.liveness import is_alive, this_process
 from maxdeck.engine.runs.records import Process
 from maxdeck.engine.storage import buckets
 
-RENEW_SECONDS, EXPIRY_SECONDS = 10, 60
+RENEW_SECONDS = 10
+EXPIRY_SECONDS = 60
 
 
 class Lease:
     def __init__(self, run: Path) -> None:
-        self._run, self._folder, self._number = run, run / ".lease", -1
+        self._run = run
+        self._folder = run / ".lease"
+        self._number = -1
         self._token = uuid.uuid4().hex
 
     def acquire(self) -> None:
@@ -74,12 +77,14 @@ class Lease:
         seen = self._read(number)
         try:
             found = json.loads(seen or b"")
-            process, silence = Process(**found["process"]), time.time() - found["renewed"]
+            process = Process(**found["process"])
+            silence = time.time() - found["renewed"]
             if found["run"] != str(self._run):
                 return  # It came with a copy of another run.
         except (ValueError, KeyError, TypeError):
             return
-        holder, alive = f"process {process.pid} on {process.host}", is_alive(process)
+        holder = f"process {process.pid} on {process.host}"
+        alive = is_alive(process)
         if alive:
             raise self._in_use(holder)
         # Even an old date is watched for two renewals, in case that host's clock is behind.

@@ -13,7 +13,8 @@ from maxdeck.engine.runs.records import Process
 from maxdeck.engine.runs.summary import FINAL_STATES, Summary
 
 HEARTBEAT_SECONDS = 10
-STALE_SECONDS, DEAD_SECONDS = 3 * HEARTBEAT_SECONDS, 6 * HEARTBEAT_SECONDS
+STALE_SECONDS = 3 * HEARTBEAT_SECONDS
+DEAD_SECONDS = 6 * HEARTBEAT_SECONDS
 ENDED_STATES = (*FINAL_STATES, "crashed", "empty")
 
 
@@ -59,7 +60,8 @@ def true_state(summary: Summary, now: float) -> str:
         return summary.state
     if summary.updated is None:
         return "empty"
-    alive, silence = is_alive(summary.facts.process), silent_seconds(summary, now)
+    alive = is_alive(summary.facts.process)
+    silence = silent_seconds(summary, now)
     if alive is False or (alive is None and silence > DEAD_SECONDS):
         return "crashed"
     return "stalled" if silence > STALE_SECONDS or is_stuck(summary, now) else summary.state

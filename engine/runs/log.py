@@ -20,7 +20,9 @@ from maxdeck.engine.runs.summary import UNSAVED
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.files import write_atomically
 
-SEGMENT_BYTES, BUCKET_SEGMENT_BYTES = 8 * 2**20, 2**20  # In a bucket, the open one is uploaded again and again.
+# In a bucket, the open one is uploaded again and again.
+SEGMENT_BYTES = 8 * 2**20
+BUCKET_SEGMENT_BYTES = 2**20
 SUMMARY_SECONDS = 10
 BACKLOG_BYTES = 2**28  # What may wait in memory for room on the disk.
 _REPEAT_ALERT_SECONDS = 3600
@@ -53,7 +55,8 @@ class EventLog:
         self._start_line = b""
         self._segment_bytes = SEGMENT_BYTES if run == run.local else BUCKET_SEGMENT_BYTES
         self._run = run = run.local
-        self._watchers, self._sinks = watchers, list(sinks)
+        self._watchers = watchers
+        self._sinks = list(sinks)
         self._folder = run.events / f"host{host}"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._watch = Watch(run).catch_up() if host == 0 else None
@@ -64,7 +67,8 @@ class EventLog:
         self._is_moved = False
         self._emitted_at = self._summarised_at = time.monotonic()
         self._alerted_at: dict[tuple[str, int | None], float] = {}
-        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_serving, name="events", daemon=True)
         self._thread.start()
 
@@ -147,12 +151,15 @@ class EventLog:
     def _open_segment(self, sequence: int) -> None:
         path = self._folder / events.segment_name(self._attempt, sequence)
         self._file = path.open("xb+", buffering=0)
-        self._path, self._sequence, self._first_line = path, sequence, b""
+        self._path = path
+        self._sequence = sequence
+        self._first_line = b""
 
     def is_in_place(self) -> bool:
         """Returns whether the log is at its path. It compares content, since mounted buckets keep no inode numbers."""
         with self._lock:
-            path, line = self._path, self._first_line
+            path = self._path
+            line = self._first_line
         try:
             with path.open("rb") as file:
                 is_in_place = file.read(len(line)) == line
@@ -198,7 +205,8 @@ class EventLog:
 
     def _log_new_alerts(self, watch: Watch) -> None:
         for alert in watch.alerts:
-            key, now = (alert.rule, alert.step), time.monotonic()
+            key = (alert.rule, alert.step)
+            now = time.monotonic()
             is_new = key not in self._alerted_at
             is_due = is_new or (alert.step is None and now - self._alerted_at[key] > _REPEAT_ALERT_SECONDS)
             if is_due and alert.rule not in ("failed", UNSAVED):  # Those are in the log already.

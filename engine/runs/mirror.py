@@ -37,10 +37,14 @@ class Mirror:
     """The first host holds the lease, and takes the requests. The others only send their events."""
 
     def __init__(self, run: RunFolder, held: lease.Lease | None) -> None:
-        self._run, self._spool, self._lease = run, run.local, held
+        self._run = run
+        self._spool = run.local
+        self._lease = held
         self._sent: dict[str, _Sent] = {}
-        self._lock, self._closing = threading.Lock(), threading.Event()
-        self._is_lost, self._failing = False, set[Callable[[], None]]()
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._is_lost = False
+        self._failing = set[Callable[[], None]]()
         self._asked_at = math.inf  # When the oldest request that has had no answer was made.
         chores = (self._renew, lease.RENEW_SECONDS), (self._listen, UPLOAD_SECONDS), (self._upload, UPLOAD_SECONDS)
         self._threads = [threading.Thread(target=self._repeat, args=x, name="mirror", daemon=True) for x in chores]
@@ -132,7 +136,8 @@ class Mirror:
 
     def _send_the_rest(self, writer: str) -> None:
         """Of the log of a job that was killed here, if no other has gone on with the run since."""
-        here, there = self._spool.path / writer, self._run.path / writer
+        here = self._spool.path / writer
+        there = self._run.path / writer
         for last in events.segments(there)[-1:] if here.is_dir() else ():
             unsent = [x for x in events.segments(here) if x > last and x.size]
             own = (here / last.name).read_bytes() if unsent and (here / last.name).exists() else b""
@@ -148,7 +153,8 @@ class Mirror:
 
     def _download(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            content, path = buckets.read_whole(self._run.path / name), self._spool.path / name
+            content = buckets.read_whole(self._run.path / name)
+            path = self._spool.path / name
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, content, durable=False)
             self._sent[name] = _Sent(self._version(name), 0)

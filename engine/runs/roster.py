@@ -43,11 +43,14 @@ class Roster:
     def __init__(self, run: Path, host: int, silence_seconds: int) -> None:
         self.pause = 2.0 if buckets.in_bucket(run) else 0.5
         self.newest_team = 0
-        self._run, self._folder, self._host = run, run / ".hosts", host
+        self._run = run
+        self._folder = run / ".hosts"
+        self._host = host
         self._patience = max(_FEWEST_LOOKS, silence_seconds / self.pause)
         self._marks: dict[int, Mark] = {}
         self._silences: dict[int, int] = {}
-        self._looks, self._own = 0, ""
+        self._looks = 0
+        self._own = ""
         with buckets.failures_as_bad_input(run, "write to"):
             self._look()
             self._found = {*self._marks.values()}  # Those may be left from long ago.

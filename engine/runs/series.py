@@ -28,7 +28,8 @@ class Span(NamedTuple):
         return self.total / self.finite if self.finite else math.nan
 
     def joined(self, later: "Span") -> "Span":
-        low, high = min(self.low, later.low), max(self.high, later.high)
+        low = min(self.low, later.low)
+        high = max(self.high, later.high)
         sums = self.total + later.total, self.finite + later.finite, self.broken + later.broken
         return Span(self.first, later.last, low, high, *sums)
 

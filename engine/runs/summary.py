@@ -25,7 +25,11 @@ from maxdeck.engine.runs.series import Series
 from maxdeck.engine.text import one_line, printable
 
 FINAL_STATES = ("done", "stopped", "failed")
-MAX_SERIES, MAX_LOG_LINES, MAX_MARKS, MAX_TEXTS, MAX_SAMPLES = 256, 1000, 256, 16, 8
+MAX_SERIES = 256
+MAX_LOG_LINES = 1000
+MAX_MARKS = 256
+MAX_TEXTS = 16
+MAX_SAMPLES = 8
 UNSAVED = "unsaved"  # The alert that a job raises itself, and that lasts until its next checkpoint.
 SCORES = "score/"  # Before the names of their series.
 MarkKind = Literal["eval", "checkpoint", "restart", "skipped"]
@@ -107,8 +111,11 @@ class Summary(Record):
                 self.progressed = time
                 return
             case "state":
-                state, reason = one_line(event["state"])[:20], event.get("reason")
-                self.state, self.reason, self.progressed = state, reason and printable(reason)[:500], time
+                state = one_line(event["state"])[:20]
+                reason = event.get("reason")
+                self.state = state
+                self.reason = reason and printable(reason)[:500]
+                self.progressed = time
                 self.is_stopped_by_input = event.get("bad_input") is True
                 if state == "saving":
                     self.ledger.note_save(self.steps_done)
@@ -147,7 +154,11 @@ class Summary(Record):
         self._go_back(event["step"])
         if self.attempts:
             self._mark("restart", event["step"])
-        self.facts, self.state, self.reason, self.host, self.unsaved = facts, "starting", None, None, None
+        self.facts = facts
+        self.state = "starting"
+        self.reason = None
+        self.host = None
+        self.unsaved = None
         self.is_stopped_by_input = False
         self.began, self.progressed, self.attempts = self.began or launched, time, self.attempts + 1
 
@@ -170,10 +181,12 @@ class Summary(Record):
         for kind, steps in self.marks.items():
             self.marks[kind] = [at for at in steps if at < step + (kind in ("eval", "restart"))]
         self.local_saves = {at: token for at, token in self.local_saves.items() if at < step}
-        self.saves, self.steps_done = [saved for saved in self.saves if saved.step < step], step
+        self.saves = [saved for saved in self.saves if saved.step < step]
+        self.steps_done = step
 
     def _record(self, step: int, values: dict[str, float]) -> None:
-        fences, known = list(self.ledger.steps_seconds_at), self.series
+        fences = list(self.ledger.steps_seconds_at)
+        known = self.series
         for name, value in values.items():
             if name not in known:
                 if not (name := _room(known, name, MAX_SERIES)):

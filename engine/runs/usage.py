@@ -115,7 +115,8 @@ class Sampler:
     """A watcher of the steps, with a thread of its own: a driver that hangs must not stop the heartbeat."""
 
     def __init__(self, folder: Path, devices: Sequence[Any]) -> None:
-        self._folder, self._devices = folder, devices
+        self._folder = folder
+        self._devices = devices
         self._steps: deque[Event] = deque(maxlen=20)
         self._closing = threading.Event()
 
@@ -136,7 +137,8 @@ class Sampler:
         psutil.cpu_percent()  # It measures from one call to the next.
         pause = 0.2
         while not self._closing.wait(pause):
-            pause, steps = SAMPLE_SECONDS, tuple(self._steps)
+            pause = SAMPLE_SECONDS
+            steps = tuple(self._steps)
             pace = {n: statistics.fmean(step[n] for step in steps) for n in ("step_seconds", "data_seconds") if steps}
             host = {"hostname": socket.gethostname(), "cpu": psutil.cpu_percent() / 100, **host_usage(self._folder)}
             with suppress(OSError, ValueError):  # A full disk, or a log that has just been closed.

@@ -50,7 +50,8 @@ class Watch:
     """`fetch` does all the waiting and may run in a thread, between calls of `take`, which changes what is shown."""
 
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.summary = run, Summary()
+        self.run = run
+        self.summary = Summary()
         self.state = "reading"
         self.alerts: list[Alert] = []
         self.trouble: str | None = None  # Why the folder cannot be read now.
@@ -99,10 +100,12 @@ class Watch:
             self._read_on(summary, listed, news)
             may_have_hosts = summary.facts.hosts > 1 or not summary.attempts
             if may_have_hosts and time.monotonic() - self._hosts_read_at > HOSTS_SECONDS:
-                news.hosts, self._hosts_read_at = self._read_hosts(), time.monotonic()
+                news.hosts = self._read_hosts()
+                self._hosts_read_at = time.monotonic()
             if news.summary or time.monotonic() - self._scores_read_at > HOSTS_SECONDS:
                 known = () if news.summary else self._scores
-                news.scores, self._scores_read_at = read_scores(self.run, known), time.monotonic()
+                news.scores = read_scores(self.run, known)
+                self._scores_read_at = time.monotonic()
             return news
         except OSError as error:
             return News(trouble=error.strerror or str(error))
@@ -111,10 +114,13 @@ class Watch:
         """True if anything has changed."""
         before = (self.state, self.alerts, self.trouble)
         if news.summary:
-            self.summary, self._is_loaded, self._scores = news.summary, True, {}
+            self.summary = news.summary
+            self._is_loaded = True
+            self._scores = {}
         for name, end, ending, events in news.chunks:
             covered = self.summary.files.setdefault(name, Covered())
-            covered.bytes, covered.ending = end, ending
+            covered.bytes = end
+            covered.ending = ending
             for event in events:
                 self.summary.fold(event)
             if steps := [event["step"] for event in events if event and event["type"] in ("start", "step", "eval")]:
@@ -123,7 +129,8 @@ class Watch:
         self._scores |= news.scores
         if self._scores and (news.scores or news.chunks):
             self.summary.show_scores(by_step(self._scores.values()))
-        self.unread_bytes, self.trouble = news.unread_bytes, news.trouble
+        self.unread_bytes = news.unread_bytes
+        self.trouble = news.trouble
         self._judge()
         has_news = news.summary or news.chunks or news.hosts or news.scores
         return bool(has_news) or before != (self.state, self.alerts, self.trouble)
@@ -135,15 +142,18 @@ class Watch:
             self.state = "gone"
             self.alerts = [Alert(rule="gone", level="error", text="The run's folder has gone.", advice=advice)]
         elif self.trouble:
-            text, advice = f"The run's folder cannot be read: {self.trouble}", "Reading goes on when it can."
+            text = f"The run's folder cannot be read: {self.trouble}"
+            advice = "Reading goes on when it can."
             self.state = "unreachable"
             self.alerts = [Alert(rule="unreachable", level="error", text=text, advice=advice)]
         elif self.unread_bytes:
-            self.state, self.alerts = "reading", []
+            self.state = "reading"
+            self.alerts = []
         else:
             state = liveness.true_state(self.summary, time.time())
             # A job may end, and say so, just after its log was read. So a death takes a second look.
-            is_unconfirmed, self._seemed_dead = state == "crashed" and not self._seemed_dead, state == "crashed"
+            is_unconfirmed = state == "crashed" and not self._seemed_dead
+            self._seemed_dead = state == "crashed"
             if not is_unconfirmed:
                 self.state = state
                 self.alerts = health.alerts(self.situation())
@@ -152,7 +162,8 @@ class Watch:
         """False for another run's log, or an older copy."""
         if (newest := next(reversed(summary.files), None)) is None:
             return True
-        covered, file = summary.files[newest], next((file for file in listed if file.name == newest), None)
+        covered = summary.files[newest]
+        file = next((file for file in listed if file.name == newest), None)
         if file is None or file.size <= covered.bytes:
             return file is not None and file.size == covered.bytes
         return self._ending(file, covered.bytes) == covered.ending
@@ -203,7 +214,8 @@ class Watch:
         grown = {n: files[-1] for n, files in found.items() if files and files[-1] != self._host_files.get(n)}
 
         def latest(number: int) -> Host | None:
-            path, size = self.run.events / f"host{number}" / grown[number].name, grown[number].size
+            path = self.run.events / f"host{number}" / grown[number].name
+            size = grown[number].size
             for line in reversed(read_range(path, max(0, size - _HOST_TAIL_BYTES), size).splitlines()):
                 if (event := decode(line)) and event["type"] == "devices":
                     with suppress(ValueError):

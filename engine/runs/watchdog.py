@@ -10,7 +10,9 @@ from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.text import duration
 
-LEAST_SECONDS, FIRST_STEP_SECONDS, SAVE_SECONDS = 60, 600, 600
+LEAST_SECONDS = 60
+FIRST_STEP_SECONDS = 600
+SAVE_SECONDS = 600
 _LONGEST_TICK = 5  # A longer one means that the process was suspended.
 
 
@@ -18,9 +20,15 @@ class Watchdog:
     """It hears the job's events, and `check` is called now and then from another thread."""
 
     def __init__(self, run: RunFolder, seconds: int | None) -> None:
-        self._name, self._run, self._seconds = f"logs/stacks-host{run.host}.txt", run, seconds
-        self._state, self._usual_limit, self._heard = "", float(FIRST_STEP_SECONDS), 0
-        self._checked, self._waited, self._checked_at = 0, 0.0, time.monotonic()
+        self._name = f"logs/stacks-host{run.host}.txt"
+        self._run = run
+        self._seconds = seconds
+        self._state = ""
+        self._usual_limit = float(FIRST_STEP_SECONDS)
+        self._heard = 0
+        self._checked = 0
+        self._waited = 0.0
+        self._checked_at = time.monotonic()
 
     def __call__(self, event: Event) -> None:
         if event["type"] == "step":
@@ -32,9 +40,11 @@ class Watchdog:
         self._run = run
 
     def check(self) -> None:
-        tick, self._checked_at = time.monotonic() - self._checked_at, time.monotonic()
+        tick = time.monotonic() - self._checked_at
+        self._checked_at = time.monotonic()
         before = self._waited if self._checked == self._heard else -tick
-        self._checked, self._waited = self._heard, before + min(tick, _LONGEST_TICK)
+        self._checked = self._heard
+        self._waited = before + min(tick, _LONGEST_TICK)
         limits = {"training": self._usual_limit, "saving": max(self._usual_limit, SAVE_SECONDS)}
         if (
             self._state in limits

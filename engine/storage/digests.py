@@ -20,7 +20,8 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.buckets import client, failures_as_bad_input, in_bucket
 
 WHOLE_BYTES = 4 * 2**30
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 4096, 2**14
+_SAMPLED_BLOCKS = 4096
+_BLOCK_BYTES = 2**14
 _FILES_WORTH_A_LISTING = 16
 _SETTLING_SECONDS = 2  # A file that is written twice within one tick of the file system's clock keeps its times.
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from maxdeck.engine.notices import notice
 
-LEAST_BYTES, NOTICE_SECONDS = 2**23, 10
+LEAST_BYTES = 2**23
+NOTICE_SECONDS = 10
 Show = Callable[[str, int, int], None]  # What is going on, how much of it is done, and how much there is.
 
 
@@ -34,7 +35,10 @@ def progress_of(name: str) -> Iterator[Any]:
     """A `tqdm_class` for the client. Nothing shows for small files, or for those that are here already."""
     from tqdm import tqdm
 
-    what, lock, bars, shown = f"Downloading {name}, in MB", threading.Lock(), list[Any](), list[Show]()
+    what = f"Downloading {name}, in MB"
+    lock = threading.Lock()
+    bars = list[Any]()
+    shown = list[Show]()
 
     class Unseen(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:

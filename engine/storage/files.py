@@ -100,7 +100,8 @@ def cache_folder() -> Path:
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """On a disk, which /tmp may not be. The folders of processes that were killed are cleared away first."""
-    parent, host = cache_folder() / "scratch", socket.gethostname()
+    parent = cache_folder() / "scratch"
+    host = socket.gethostname()
     parent.mkdir(parents=True, exist_ok=True)
     for folder in parent.iterdir():
         owner, pid, *_ = *folder.name.split("@"), ""

@@ -16,7 +16,8 @@ from maxdeck.engine.storage.downloads import progress_of
 from maxdeck.engine.storage.files import read_json, scratch_folder
 from maxdeck.engine.storage.peft import ADAPTER_FILE, ADAPTER_WEIGHTS, adapted_config
 
-CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,

@@ -16,7 +16,8 @@ from maxdeck.engine.storage.staging import UNFINISHED
 
 SETTINGS_FILE = "maxtext.yml"  # Beside the step's folder, with a config.json, in what `convert` writes.
 LAYER_AXIS = 1
-_WEIGHT_ITEMS, _OPTIMIZER_ITEM = ("items", "model_params", "default"), "optimizer_state"
+_WEIGHT_ITEMS = ("items", "model_params", "default")
+_OPTIMIZER_ITEM = "optimizer_state"
 _MOMENT = re.compile(r"(?:optimizer\.)?opt_state(?:\.\w+)*?\.(mu|nu)\.(?:params\.)?(.+)")
 # What no gradient moves: training saves it beside the parameters, and the converter in collections of its own.
 _BUFFER = re.compile(r"(?:nnx_aux\.model|params\.[A-Z]\w*Var)\.(.+\.(?:gate\.bias|tid2eid))")
@@ -44,7 +45,8 @@ class Scanning(NamedTuple):
         """For an unscanned name, and whether that is one layer of a stack."""
         if not (layer := _UNSCANNED.fullmatch(name)):
             return name, False
-        index, stack = int(layer[1]), "layers"
+        index = int(layer[1])
+        stack = "layers"
         if self.dense_layers is not None:
             stack, index = (
                 ("dense_layers", index) if index < self.dense_layers else ("moe_layers", index - self.dense_layers)
@@ -95,12 +97,14 @@ def layer_of(name: str) -> int | None:
 
 def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
     """Each layer's tensors as `decoder.layers_N.*`, however they were stacked and grouped."""
-    found, in_layers = {}, []
+    found = {}
+    in_layers = []
     for name, place in places.items():
         if not (part := _LAYER.fullmatch(name)):
             found[name] = place
             continue
-        member, is_stack = part["member"] or "", part["index"] is None and part["stack"] != "layers_remainder"
+        member = part["member"] or ""
+        is_stack = part["index"] is None and part["stack"] != "layers_remainder"
         stacked = ["block"] * is_stack + ["within"] * (member == "local_layers")  # What the array's layer axes count.
         named = {"block": int(part["index"] or 0), "within": int(re.sub(r"\D", "", member) or 0)}
         for indices in itertools.product(*map(range, place.shape[place.axis :][: len(stacked)])):

@@ -19,7 +19,9 @@ from maxdeck.engine.storage.staging import UNFINISHED
 
 RECORD_FILE = "maxdeck.json"
 CHECKPOINT_FORMAT = 1
-WEIGHTS, ITEMS, TOKENIZER = "weights", "items", "tokenizer"
+WEIGHTS = "weights"
+ITEMS = "items"
+TOKENIZER = "tokenizer"
 # Larger files hold only array data, which the arrays' own checksums cover without a second read.
 _FINGERPRINTED_BYTES = 16 * 2**20
 T = TypeVar("T")
@@ -72,7 +74,8 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path, *, only_sizes: bool = False) -> None:
-        self.folder, self.record = folder, read_record(folder)
+        self.folder = folder
+        self.record = read_record(folder)
         expected = self.record["files"]
 
         def fault(name: str) -> str | None:

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole, tensorstore_folder
 
-METADATA_FILE, STEP_METADATA_FILE, COMMIT_FILE = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
+METADATA_FILE = "_METADATA"
+STEP_METADATA_FILE = "_CHECKPOINT_METADATA"
+COMMIT_FILE = "commit_success.txt"
 _FAULTS_OF_ACCESS = ("UNAVAILABLE", "PERMISSION_DENIED", "UNAUTHENTICATED", "ABORTED", "DEADLINE", "RESOURCE")
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_range
 
-ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 Settings = Mapping[str, Any]
 
 # The allow-list. Any other field that is set may change the maths, as DoRA's does, and is refused.
@@ -63,7 +64,8 @@ def trainable_tokens(settings: Settings, module: str = "") -> list[int]:
 
 def adapted_config(config: dict[str, Any], settings: Settings, weights: Path | None) -> dict[str, Any]:
     """Returns the base's config with the vocabulary size and the weight tying that hold once the adapter is applied."""
-    shapes, text = _tensor_shapes(weights) if weights else {}, config.get("text_config")
+    shapes = _tensor_shapes(weights) if weights else {}
+    text = config.get("text_config")
     changes: dict[str, Any] = {}
     tables = [x for key, x in shapes.items() if re.search(_SAVED_TABLE, key) and x]
     size = (text if isinstance(text, dict) else {}).get("vocab_size", config.get("vocab_size"))
@@ -81,7 +83,8 @@ def _unties(settings: Settings, shapes: Mapping[str, Any]) -> bool:
     """PEFT adapts a tied embedding and output head separately, unless ensure_weight_tying is set."""
     if settings.get("ensure_weight_tying"):
         return False
-    rows, saved = settings.get("trainable_token_indices"), settings.get("modules_to_save")
+    rows = settings.get("trainable_token_indices")
+    saved = settings.get("modules_to_save")
     has_lora = any(re.search(rf"{_TOKEN_MODULE}\.lora_", key) for key in shapes)
     has_copy = isinstance(saved, list) and any(re.search(rf"{_TOKEN_MODULE}$", str(name)) for name in saved)
     return has_lora or has_copy or (isinstance(rows, dict) and len({str(ids) for ids in rows.values()}) > 1)

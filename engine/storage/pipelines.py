@@ -9,8 +9,14 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.files import read_json
 from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
 
-WAN, PIPELINE_CLASS, PIPELINE_FILE = "wan", "WanPipeline", "model_index.json"
-TRANSFORMER, VAE, TEXT_ENCODER, SCHEDULER, TOKENIZER = "transformer", "vae", "text_encoder", "scheduler", "tokenizer"
+WAN = "wan"
+PIPELINE_CLASS = "WanPipeline"
+PIPELINE_FILE = "model_index.json"
+TRANSFORMER = "transformer"
+VAE = "vae"
+TEXT_ENCODER = "text_encoder"
+SCHEDULER = "scheduler"
+TOKENIZER = "tokenizer"
 CONFIG_FILES = {part: f"{part}/{CONFIG_FILE}" for part in (TRANSFORMER, VAE, TEXT_ENCODER)}
 CONFIG_FILES[SCHEDULER] = f"{SCHEDULER}/scheduler_config.json"
 

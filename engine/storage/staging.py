@@ -138,7 +138,8 @@ def _in_a_bucket(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def _on_a_disk(target: Path, *, is_file: bool = False) -> Iterator[Path]:
-    folder, replaced = _hidden(target, "partial"), _hidden(target, "replaced")
+    folder = _hidden(target, "partial")
+    replaced = _hidden(target, "replaced")
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -4,7 +4,8 @@ import struct
 
 import google_crc32c
 
-HEADER, FOOTER = struct.Struct("<QI"), struct.Struct("<I")
+HEADER = struct.Struct("<QI")
+FOOTER = struct.Struct("<I")
 
 
 def masked_crc(data: bytes) -> int:

@@ -37,7 +37,8 @@ def adapted_model(
     """Layers share their arrays only if the same projections are adapted in them."""
     if not settings.enable_lora:
         return blueprint.build(build)
-    chosen, in_layers = _targets(settings, blueprint, blueprint.build(build), frozen), defaultdict[int, set[str]](set)
+    chosen = _targets(settings, blueprint, blueprint.build(build), frozen)
+    in_layers = defaultdict[int, set[str]](set)
     for within in filter(None, (re.fullmatch(r"layers\.(\d+)\.(.*)", name) for name in chosen)):
         in_layers[int(within[1])].add(within[2])
     trained = dict(build.unlike)
@@ -58,7 +59,8 @@ def adapted_model(
 
 def _targets(settings: LoraConfig, blueprint: Blueprint, model: Decoder, frozen: Sequence[str]) -> set[str]:
     """A pattern may match our name of a projection, or Hugging Face's. Of towers, only layers not `frozen` count."""
-    specs, plain = array_specs(model), (*frozen, rf"^{TOWERS}\w+\.(?!layers)")
+    specs = array_specs(model)
+    plain = (*frozen, rf"^{TOWERS}\w+\.(?!layers)")
     kernels = (name for module in projections(model) for name in specs[f"{module}.kernel"].canonical_names)
     spellings = {name: [name.removesuffix(".kernel")] for name in kernels if not is_frozen(plain, name)}
     if settings.lora_module_path and "hf" in blueprint.family.weights:
@@ -80,7 +82,8 @@ def without_adapters(specs: Specs) -> dict[str, ArraySpec]:
 
 def restored_adapter(config: Config, blueprint: Blueprint, specs: Specs) -> Arrays:
     """The arrays that lora_restore_path has. They are rescaled, so that they make the same change at this alpha."""
-    stored, wanted = stored_model(config, config.lora.lora_restore_path, "lora_restore_path"), canonical_shapes(specs)
+    stored = stored_model(config, config.lora.lora_restore_path, "lora_restore_path")
+    wanted = canonical_shapes(specs)
     if isinstance(stored, MaxdeckModel) and (facts := stored.record().get("adapter")):
         if (tokens := {*stored.record()["config"].get("new_tokens", ())}) and tokens != {*config.data.new_tokens}:
             raise InputError(f"{stored.name} has rows for {some(sorted(tokens))}. Set new_tokens to just those.")

@@ -27,7 +27,8 @@ from maxdeck.engine.tools.source import Source, host_build
 
 _TOKENS = 64
 # Of the relative error. Rounding every weight to 16 bits moves a real model's logits by a few hundredths.
-_EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 0.1
+_EXACT_TOLERANCE = 1e-4
+ROUNDED_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class ReadOnUse:
     """Stands in for an array in a model that runs eagerly: layers take a weight by `weight[...]`."""
 
     def __init__(self, reader: Reader, name: str) -> None:
-        self._reader, self._name = reader, name
+        self._reader = reader
+        self._name = name
         self.shape = reader.list()[name].shape
         self.dtypes = {reader.list()[name].dtype}  # As it is listed, and as it comes.
 
@@ -86,7 +88,8 @@ def eager_logits(blueprint: Blueprint, weights: Mapping[str, Any], ids: Any, med
     """[tokens, vocabulary]. Each of `weights` may be a `ReadOnUse`."""
     blueprint = replace(blueprint, shape=replace(blueprint.shape, predictors=0))  # They have no part in the logits.
     model = bind(_eager_model(blueprint, weights), weights)
-    tokens, row = jnp.asarray(ids)[None], one_row(blueprint.shape.towers, media, len(ids)) if media else None
+    tokens = jnp.asarray(ids)[None]
+    row = one_row(blueprint.shape.towers, media, len(ids)) if media else None
     hidden = model(model.with_media(Context(tokens, jnp.arange(len(ids))[None], jnp.ones_like(tokens)), row)).hidden
     return np.asarray(model.head.logits(hidden))[0]
 
@@ -100,7 +103,9 @@ def noise(kind: str) -> Any:
 
 def _logits(blueprint: Blueprint, weights: dict[str, ReadOnUse]) -> np.ndarray:
     """Of random tokens, after some noise for each tower."""
-    shape, ids, media = blueprint.shape, list[int](), []
+    shape = blueprint.shape
+    ids = list[int]()
+    media = []
     for name, tower in shape.towers:
         require_reader(tower.kinds[0])
         item = tower.prepare(noise(tower.kinds[0]), None)
@@ -134,15 +139,19 @@ def agreement(
     architecture = whole_shape(result) if source.blueprint.media else text_shape(result.architecture())
     blueprint = read_blueprint(architecture, source.config.model.model_file)
     copy = Source(source.config, result, blueprint).open().weights
-    ours, theirs = _on_use(source_weights), _on_use(copy)
+    ours = _on_use(source_weights)
+    theirs = _on_use(copy)
     if adapted:
         ours = _on_use(_unmerged(source.blueprint, source_weights, adapted))
-    before, after = _logits(source.blueprint, ours), _logits(blueprint, theirs)
+    before = _logits(source.blueprint, ours)
+    after = _logits(blueprint, theirs)
     if not np.isfinite(before).all():
         raise InputError(f"The logits of {source.stored.name} itself are not finite, so no copy of it can be verified.")
     narrow = (name for name, info in copy.list().items() if info.dtype != "float32")
     is_rounded = any(adapted or len(ours[name].dtypes | theirs[name].dtypes) > 1 for name in narrow)
-    error, size, relative_to_adapter = np.linalg.norm(after - before), np.linalg.norm(before) or 1, None
+    error = np.linalg.norm(after - before)
+    size = np.linalg.norm(before) or 1
+    relative_to_adapter = None
     if adapted:
         change = np.linalg.norm(before - _logits(source.blueprint, _on_use(adapted.base)))
         if error > ROUNDED_TOLERANCE * change:  # Even an exact merge differs by float32's noise, which is allowed.

@@ -46,7 +46,8 @@ def _first_rows(pattern: str, columns: Sequence[str] = ()) -> tuple[Path, list[t
     from maxdeck.engine.data.layouts import ROW_FIELDS
     from maxdeck.engine.data.spool import Spool
 
-    path, spool = next(iter(training_data(resolve({}, {"dataset_path": pattern}), quiet=True)[0].files)), Spool()
+    path = next(iter(training_data(resolve({}, {"dataset_path": pattern}), quiet=True)[0].files))
+    spool = Spool()
     kind = format_of(path)
     has_fields = (format_of_content(open_span(path, spool)) if kind == "text" else kind) not in ("text", "megatron")
     file = (

@@ -45,7 +45,8 @@ FullState = MaxdeckModel | MaxTextModel
 
 def plan_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...] = ()) -> Job:
     """`local` are the run's checkpoints on this host's own disk."""
-    layout, own = Layout(mesh, read_rules(config.parallel)), run.saved_model()
+    layout = Layout(mesh, read_rules(config.parallel))
+    own = run.saved_model()
     lasting = own.checkpoints if own else ()
     if local := tuple(folder for folder in local if not lasting or int(folder.name) > int(lasting[0].name)):
         own = MaxdeckModel(str(run.path), local + lasting)
@@ -133,7 +134,9 @@ def assembled(
 
 def _stop_ids(job: Job) -> list[int]:
     """Those of the model that it starts from, and those that its data ends with."""
-    config, tokenizer, corpus = job.config, job.tokenizer, job.dataset.train
+    config = job.config
+    tokenizer = job.tokenizer
+    corpus = job.dataset.train
     eos = [tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None and config.data.add_eos else []
     origin = job.own_checkpoints or starting_model(config) or stored_teacher(config)
     return sorted({*(origin.stop_ids() if origin else ()), *(corpus.end_ids if corpus else ()), *eos})

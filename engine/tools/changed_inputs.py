@@ -77,7 +77,8 @@ class _Comparison:
 
     def result(self) -> RunInputs:
         for name in self._recorded | self._current:
-            old, new = self._recorded.get(name), self._current.get(name)
+            old = self._recorded.get(name)
+            new = self._current.get(name)
             if old and new and new.digest and old.digest == new.digest:
                 self._found.moved_keys.append("tokenizer_path" if name == TOKENIZER else name)
             elif name in WEIGHT_KEYS:
@@ -181,5 +182,6 @@ def _is_later_version(old: Input, new: Input) -> bool:
         return False
     if is_hub_id(old.location) and "@" in old.location:
         return old.location.partition("@")[0] == new.location.partition("@")[0]
-    before, now = PurePosixPath(old.location), PurePosixPath(new.location)
+    before = PurePosixPath(old.location)
+    now = PurePosixPath(new.location)
     return before.parent == now.parent and before.name.isdecimal()

@@ -39,7 +39,9 @@ def cpu_prefers_bfloat16() -> bool:
         return False
 
     def seconds(dtype: str) -> float:
-        x, multiply, times = jnp.ones((1024, 1024), dtype), jax.jit(jnp.matmul), []
+        x = jnp.ones((1024, 1024), dtype)
+        multiply = jax.jit(jnp.matmul)
+        times = []
         for _ in range(5):
             started = time.perf_counter()
             multiply(x, x).block_until_ready()
@@ -88,8 +90,11 @@ def device_memory_bytes(layout: Layout) -> float:
 
 def _with_maxtext_choices(config: Config) -> Config:
     """Settles the automatic keys whose value in MaxText depends on the family or on another key."""
-    family, compute, optimizer = preset_file_of(config.model.architecture), config.compute, config.optimizer
-    of_family, choices = family.implies if family else {}, {}
+    family = preset_file_of(config.model.architecture)
+    compute = config.compute
+    optimizer = config.optimizer
+    of_family = family.implies if family else {}
+    choices = {}
     if compute.dropout_rate and compute.enable_dropout and not compute.dropout_type and not config.is_video:
         choices["dropout_type"] = of_family.get("dropout_type", "layer")
         if config.model.load_parameters_path:
@@ -108,7 +113,8 @@ def _with_maxtext_choices(config: Config) -> Config:
 
 
 def choose_compute(config: Config, blueprint: Blueprint, layout: Layout) -> tuple[Config, Build, Manifest]:
-    compute, segments = config.compute, config.data.max_segments_per_seq or -1
+    compute = config.compute
+    segments = config.data.max_segments_per_seq or -1
     segments = config.rl.in_a_row if config.rl.use_rl else segments
     dtype = compute.dtype or ("bfloat16" if layout.platform != "cpu" or cpu_prefers_bfloat16() else "float32")
     config = config.updated(dtype=dtype, weight_dtype=stored_dtype(config, dtype))

@@ -53,7 +53,8 @@ def require_compiler(hardware: Slice) -> None:
 
 def step_settings(config: Config) -> dict[str, Any]:
     """All that the step depends on, and nothing else, so that an answer outlasts a change of data or of name."""
-    data, settings = config.data, dict[str, Any]()
+    data = config.data
+    settings = dict[str, Any]()
     for title in SECTIONS:  # Only those that were set, since some automatic choices depend on that.
         wanted = _SHAPE_KEYS | _DATA_KEYS if title in _NOT_IN_THE_STEP else None
         settings |= getattr(config, title).model_dump(mode="json", include=wanted, exclude_unset=True)
@@ -71,7 +72,8 @@ def _question(config: Config, hardware: Slice) -> dict[str, Any]:
 
 
 def _remembered_at(question: dict[str, Any]) -> Path:
-    root, settings = Path(__file__).resolve().parents[2], question["settings"]
+    root = Path(__file__).resolve().parents[2]
+    settings = question["settings"]
     model_files = (local_path(x.get("model_file", "")) for x in (settings, settings.get("teacher_overrides", {})))
     sources = sorted(path for folder in ("engine", "kernels") for path in (root / folder).rglob("*.py"))
     digest = hashlib.sha256(json.dumps([question, version("jax"), version("libtpu")], sort_keys=True).encode())
@@ -121,8 +123,11 @@ def _with_sampler(report: Report, config: Config) -> Report:
 
 
 def _ask(question: dict[str, Any], on_phase: Callable[[str], None]) -> Report:
-    command, notices, message = [sys.executable, "-P", "-m", "maxdeck.engine.tools.compiler"], [], None
-    pipe, environment = subprocess.PIPE, os.environ | _ENVIRONMENT | question["environment"]
+    command = [sys.executable, "-P", "-m", "maxdeck.engine.tools.compiler"]
+    notices = []
+    message = None
+    pipe = subprocess.PIPE
+    environment = os.environ | _ENVIRONMENT | question["environment"]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, text=True) as child:
             print(json.dumps(question), file=child.stdin, flush=True)

@@ -41,7 +41,8 @@ def send(**message: Any) -> None:
 
 def absent_devices(hardware: Slice) -> list[jax.Device]:
     """Without the right wrap and megacore, a v5p's all-gathers silently become all-reduces."""
-    chip, sides = hardware.chip, "x".join(map(str, hardware.topology))
+    chip = hardware.chip
+    sides = "x".join(map(str, hardware.topology))
     return topologies.get_topology_desc(
         f"{hardware.name.partition('-')[0]}:{sides}",
         "tpu",
@@ -84,7 +85,8 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
     }
     send(phase=f"compiling for {hardware}")
     findings = _findings(lowered, dumps, is_quick=is_quick)
-    needed, text = findings.pop("bytes"), findings.pop("text")
+    needed = findings.pop("bytes")
+    text = findings.pop("text")
     if hlo and text:
         write_atomically(Path(hlo), text.encode())
     fits = findings.get("refusal") is None and needed <= report["limit_bytes"]
@@ -129,7 +131,8 @@ def main() -> None:
     config = Config.from_flat(question["settings"])
     try:
         with notices.listening(lambda text: send(notice=text)):
-            hardware, dumps = find_slice(question["hardware"]), Path(question["dumps"])
+            hardware = find_slice(question["hardware"])
+            dumps = Path(question["dumps"])
             send(report=answer(config, hardware, question["hlo"], dumps, is_quick=question["is_quick"]))
     except InputError as error:
         send(problems=error.problems)

@@ -42,7 +42,8 @@ class Conversation:
         if not attachments:
             return question
         with as_bad_input():
-            media, message = self._reader.prepared(attachments), {"role": "user", "content": question}
+            media = self._reader.prepared(attachments)
+            message = {"role": "user", "content": question}
             (marked,) = with_spare_marked([message], self._files, attachments, self.config.data)
         self._media += media
         return marked["content"]
@@ -63,7 +64,8 @@ class Conversation:
 
     def request(self, question: str) -> Request:
         """The oldest turns are left out once the answer would have less than a quarter of the context."""
-        context, most = self.decoding.scheduler.slots.length, self.manner.max_new_tokens
+        context = self.decoding.scheduler.slots.length
+        most = self.manner.max_new_tokens
         for first in range(0, len(self.turns) + 1, 2):
             messages = [*self.system, *self.turns[first:], {"role": "user", "content": question}]
             prompt, stops, media = media_chat_prompt(self._reader, messages, self._media)
@@ -77,7 +79,8 @@ class Conversation:
         if first:
             notice(f"The context of {context} tokens is full, so {self.name} no longer sees the oldest turns.")
         self._asked += 1
-        room, ends = min(most, context - len(prompt)), self.decoding.turn_end_ids
+        room = min(most, context - len(prompt))
+        ends = self.decoding.turn_end_ids
         return replace(
             self.manner,
             media=media,

@@ -155,7 +155,8 @@ def plan_conversion(
     stored_as = dtype or ("float32" if adapted or others else None)
     tensors = replace(tensors, weights=RetypedReader(weights, dict.fromkeys(trained, stored_as) if stored_as else {}))
 
-    config, stop_ids = source.config, source.stored.stop_ids()
+    config = source.config
+    stop_ids = source.stored.stop_ids()
     if config.is_video:
         from maxdeck.engine.tools.video.convert import video_export
 
@@ -177,7 +178,9 @@ def plan_conversion(
 
 def _warn_of_rounding(adapted: AdaptedReader, dtype: str) -> None:
     """Measures the rounding error against the adapter's update, on a block each of a few weights."""
-    names, error, update = [name for name in adapted.list() if adapted.rank(name)], 0.0, 0.0
+    names = [name for name in adapted.list() if adapted.rank(name)]
+    error = 0.0
+    update = 0.0
     for name in names[:: max(1, len(names) // _SAMPLED_WEIGHTS)]:
         box = next(blocks(adapted.list()[name].shape))
         merged = adapted.read(name, box).astype(np.float32)
@@ -192,7 +195,8 @@ def _warn_of_rounding(adapted: AdaptedReader, dtype: str) -> None:
 
 
 def _as_adapter(source: Source, export: Export, dtype: str | None) -> Export:
-    adapted, stored = export.tensors.adapted, source.stored
+    adapted = export.tensors.adapted
+    stored = source.stored
     if adapted is None or not isinstance(stored, MaxdeckModel):
         raise InputError(f"--to peft takes a run with enable_lora=true, which {stored.name} is not. Use --to hf.")
     base = _base_under_adapters(stored)

@@ -16,13 +16,15 @@ from maxdeck.engine.data.documents import BadRowError
 from maxdeck.engine.data.shards import Shards
 from maxdeck.engine.data.streams import shuffled
 
-SAMPLED_TOKENS, _NAMED_BAD_ROWS = 4_000_000, 20
+SAMPLED_TOKENS = 4_000_000
+_NAMED_BAD_ROWS = 20
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 Show = Callable[[str, int, int], None]
 
 
 def data_stats(dataset: Dataset, show: Show, *, reads_all: bool) -> dict[str, Any]:
-    config, total = dataset.config, sum(weight for _, weight in dataset.mixture)
+    config = dataset.config
+    total = sum(weight for _, weight in dataset.mixture)
     sets: list[dict[str, Any]] = [
         {"path": shards.name, "weight": weight / total} | _of_one(shards, config, show, reads_all)
         for shards, weight in dataset.mixture
@@ -40,7 +42,8 @@ def _of_one(shards: Shards, config: Config, show: Show, reads_all: bool) -> dict
     sizes, counts = np.array(sorted((+lengths).items()) or [(0, 0)]).T
     ranks = np.cumsum(counts)
     rows, steps, padding = _packed(shards, config, reads_all=share == 1)
-    targets, length = int((sizes - 1) @ counts) / share, config.data.max_target_length or 1
+    targets = int((sizes - 1) @ counts) / share
+    length = config.data.max_target_length or 1
     return {
         "is_exact": share == 1,
         "documents": round(int(ranks[-1]) / share),
@@ -57,7 +60,9 @@ def _of_one(shards: Shards, config: Config, show: Show, reads_all: bool) -> dict
 
 def _lengths(shards: Shards, show: Show, most_tokens: float) -> tuple[Counter[int], Counter[str], float]:
     """How many documents have each length, the bad rows, and the share of the data that was read."""
-    lengths, bad_rows, tokens = Counter[int](), Counter[str](), 0
+    lengths = Counter[int]()
+    bad_rows = Counter[str]()
+    tokens = 0
     for number in range(len(shards)):
         corpus = shards[number]
         for done in range(len(corpus)):
@@ -67,7 +72,8 @@ def _lengths(shards: Shards, show: Show, most_tokens: float) -> tuple[Counter[in
                 show(f"reading {number + 1} of {len(shards)}" if len(shards) > 1 else "reading", done, len(corpus))
             try:
                 size = len(corpus[done if most_tokens == math.inf else shuffled(done, len(corpus), 0)])
-                lengths[size], tokens = lengths[size] + (size > 0), tokens + size
+                lengths[size] = lengths[size] + (size > 0)
+                tokens = tokens + size
             except BadRowError as error:
                 bad_rows[str(error) if len(bad_rows) < _NAMED_BAD_ROWS else ""] += 1
     return lengths, bad_rows, 1.0
@@ -76,9 +82,11 @@ def _lengths(shards: Shards, show: Show, most_tokens: float) -> tuple[Counter[in
 def _packed(shards: Shards, config: Config, *, reads_all: bool) -> tuple[int, int, float]:
     """The rows, the steps and the share of padding, as the job packs them; in a sample, of one stream."""
     once = config.updated(num_epoch=1, max_bad_rows=2**31 - 1).reset(["mixture_weights"])
-    rows_each, length = config.batch.global_batch_size or 1, config.data.max_target_length or 1
+    rows_each = config.batch.global_batch_size or 1
+    length = config.data.max_target_length or 1
     if not reads_all:
-        once, shards = once.updated(data_streams=1, enable_rampup_batch_size=False), Shards(shards.name, shards.first)
+        once = once.updated(data_streams=1, enable_rampup_batch_size=False)
+        shards = Shards(shards.name, shards.first)
     rows = steps = filled = 0
     with notices.unheard():
         sample = None if reads_all else math.ceil(max(256, SAMPLED_TOKENS / 4 / length) / rows_each)

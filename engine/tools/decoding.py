@@ -21,7 +21,9 @@ from maxdeck.engine.text import size
 from maxdeck.engine.tools.choices import device_memory_bytes
 from maxdeck.engine.tools.use import Loaded, load_model, model_tokenizer
 
-MOST_SLOTS, USUAL_LENGTH, USUAL_DRAFT = 32, 2048, 3
+MOST_SLOTS = 32
+USUAL_LENGTH = 2048
+USUAL_DRAFT = 3
 _SHARED_WITH_DRAFT = {"base_output_directory", "dtype", "weight_dtype", "matmul_precision", "attention"}
 _DENOISING_KEYS = {"denoising_passes", "denoising_threshold"}
 
@@ -69,7 +71,8 @@ def open_decoder(
 
 def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> list[Loaded]:
     """The model, and the one that drafts for it, if there is one."""
-    has_draft, guesses = bool(config.decode.draft_model_path), _guesses(config)
+    has_draft = bool(config.decode.draft_model_path)
+    guesses = _guesses(config)
     if has_draft and not guesses:
         notice("draft_model_path has no effect with num_speculative_tokens=0.")
     if guesses and not has_draft and not config.model.architecture.get("mtp_num_layers"):
@@ -87,12 +90,15 @@ def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokeni
 def scheduler_for(
     config: Config, models: Sequence[Loaded], tokenizer: Tokenizer | None, most_slots: int, length: int
 ) -> Scheduler:
-    settings, guesses, in_int8 = config.decode, _guesses(config), config.decode.quantize_kvcache
+    settings = config.decode
+    guesses = _guesses(config)
+    in_int8 = config.decode.quantize_kvcache
     for each in models:
         check_length(each.model, length)
     length = with_room_for_blocks(models[0].model, length)
     count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
-    predicts, drafter = bool(guesses) and len(models) == 1, None
+    predicts = bool(guesses) and len(models) == 1
+    drafter = None
     kept = {"keeps_hidden": predicts, "keeps_routes": config.rl.use_rl and config.rl.router_replay}
     # Padding costs a CPU as much as tokens do, and rollouts go on for long enough to compile more shapes.
     base = 2 if config.rl.use_rl and models[0].model.build.layout.platform == "cpu" else 4
@@ -103,7 +109,8 @@ def scheduler_for(
     if guesses:
         own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=predicts)
         drafter = Drafter(own, guesses, slots if predicts else None)
-    chunk, shares = settings.prefill_chunk_size, settings.enable_prefix_caching is not False
+    chunk = settings.prefill_chunk_size
+    shares = settings.enable_prefix_caching is not False
     return Scheduler(slots, tokenizer, chunk_tokens=chunk, shares_prefixes=shares, drafter=drafter)
 
 
@@ -113,7 +120,8 @@ def _guesses(config: Config) -> int:
 
 
 def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
-    path, shared = config.decode.draft_model_path, {n: x for n, x in config.flat().items() if n in _SHARED_WITH_DRAFT}
+    path = config.decode.draft_model_path
+    shared = {n: x for n, x in config.flat().items() if n in _SHARED_WITH_DRAFT}
     token = config.model.hf_access_token.get_secret_value()
     draft = resolve({}, {**shared, "hf_access_token": token, "load_parameters_path": path}).of_language_model(
         "Drafting"
@@ -134,7 +142,8 @@ def _slots_with_room(models: Sequence[Loaded], asked: int | None, most: int, len
         return empty.lower().compile().memory_analysis().output_size_in_bytes  # type: ignore[union-attr]
 
     weights = sum(x.addressable_shards[0].data.nbytes for each in models for x in jax.tree.leaves(each.arrays))
-    free, needed = max(0, device_memory_bytes(layout) - weights), max(1, sum(map(bytes_of_slot, models)))
+    free = max(0, device_memory_bytes(layout) - weights)
+    needed = max(1, sum(map(bytes_of_slot, models)))
     count = asked or min(most, shards * max(1, int(free / 2 // needed)))
     if (total := -(-count // shards) * needed) > free:
         raise InputError(

@@ -48,7 +48,8 @@ class Detached:
 def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolder) -> Detached:
     with exclusive(run.local.path, run.path):  # Refuses a folder that is in use, before anything is written to it.
         run.local.logs.mkdir(exist_ok=True)
-    public, token = without_secrets(arguments)[0], config.model.hf_access_token.get_secret_value()
+    public = without_secrets(arguments)[0]
+    token = config.model.hf_access_token.get_secret_value()
     output = run.local.logs / f"output-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.txt"
     with output.open("ab") as file:
         process = subprocess.Popen(

@@ -42,7 +42,9 @@ def _check_rows(job: Job) -> None:
     """Reads the rows as the job would, in a shuffled order, so that a large data set is sampled evenly."""
     data_sets = [*(shards for shards, _ in job.dataset.mixture), *job.dataset.evaluated]
     for shards in data_sets:
-        corpus, deadline, count = shards.first, time.monotonic() + ROW_CHECK_SECONDS / len(data_sets), 0
+        corpus = shards.first
+        deadline = time.monotonic() + ROW_CHECK_SECONDS / len(data_sets)
+        count = 0
         order = (shuffled(index, len(corpus), 0) for index in range(len(corpus)))
         for _ in surveyed(corpus.for_rows, order, job.config.data.max_bad_rows):
             count += 1
@@ -53,7 +55,9 @@ def _check_rows(job: Job) -> None:
 
 
 def _check_stored(job: Job) -> None:
-    config, specs, path = job.config, array_specs(job.trainer.model), job.config.model.load_parameters_path
+    config = job.config
+    specs = array_specs(job.trainer.model)
+    path = job.config.model.load_parameters_path
     source = job.own_checkpoints or (stored_model(config, path) if path else None)
     if job.full_state and not job.base:  # A base has been opened already.
         open_stored(job.full_state, job.blueprint, specs, with_slots=True)

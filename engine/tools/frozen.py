@@ -44,8 +44,11 @@ def frozen_arrays(job: Job) -> Arrays:
 
 
 def _loaded(job: Job, wanted: dict[str, ArraySpec], form: str) -> Arrays:
-    seed, arrays, origin = job.config.run.init_weights_seed, {}, job.frozen_origin
-    blueprint, model = job.blueprint, job.trainer.model
+    seed = job.config.run.init_weights_seed
+    arrays = {}
+    origin = job.frozen_origin
+    blueprint = job.blueprint
+    model = job.trainer.model
     if job.config.distill.is_on:
         blueprint, model = teacher_model(job.config, model.build)
     if origin and origin.model and without_adapters(wanted):
@@ -64,7 +67,8 @@ def with_known(job: Job) -> Job:
 
 
 def _reference_logprobs(job: Job) -> KnownLogprobs:
-    identity, model = job.dataset.identity(), job.trainer.model
+    identity = job.dataset.identity()
+    model = job.trainer.model
     if job.own_checkpoints:
         saved = from_newest_whole(job.own_checkpoints.checkpoints, lambda checkpoint: checkpoint)
         if LOGPROBS_FILE in saved.record["files"] and saved.record["known_data"] == identity:
@@ -75,7 +79,8 @@ def _reference_logprobs(job: Job) -> KnownLogprobs:
 
 
 def _teachers_top_k(job: Job) -> KnownTopK:
-    config, folder = job.config, local_path(job.config.distill.offline_data_dir)
+    config = job.config
+    folder = local_path(job.config.distill.offline_data_dir)
     if not KnownTopK.is_in(folder):
         if hosts.count() > 1 or not job.frozen_origin:
             raise InputError(
@@ -112,7 +117,8 @@ def _teachers_top_k(job: Job) -> KnownTopK:
 
 def _over_the_data(job: Job, answer: Callable[[Arrays, Batch], Any], arrays: Arrays) -> Iterator[Answered]:
     """A microbatch at a time, so that it needs no more memory than a step does."""
-    compiled, told = jax.jit(answer), time.monotonic()
+    compiled = jax.jit(answer)
+    told = time.monotonic()
     notice(f"Reading the data once with the {'teacher' if job.config.distill.is_on else 'reference'}.")
     for done, rows in enumerate(job.dataset.every_document(with_held_out=not job.config.distill.is_on), 1):
         for part in (Batch(*(x[n :: job.trainer.microbatches] for x in rows)) for n in range(job.trainer.microbatches)):

@@ -14,7 +14,11 @@ from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+_NORMAL = 1
+_CONTROL = 3
+_USER_DEFINED = 4
+_UNUSED = 5
+_BYTE = 6
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
@@ -50,7 +54,8 @@ def _known_keys(rules: dict[str, Any]) -> dict[str, Any]:
 
 def _scores(model: dict[str, Any], tokens: list[str]) -> list[float]:
     """llama.cpp joins any two pieces that make a token, the best score first. So each such pair must be a merge."""
-    pieces, merges = model["vocab"], {*map(tuple, model["merges"])}
+    pieces = model["vocab"]
+    merges = {*map(tuple, model["merges"])}
     ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(model["merges"])])}
     pairs = ((token[:at], token[at:]) for token in ranks for at in range(1, len(token)))
     _require(all(pair in merges for pair in pairs if pair[0] in pieces and pair[1] in pieces), "merges of its own kind")
@@ -79,7 +84,8 @@ def tokenizer_keys(export: Export) -> dict[str, Any]:
         inner = HuggingFaceTokenizer(Path(folder)).inner
     _require(hasattr(inner, "backend_tokenizer"), f"only Python code for rules ({type(inner).__name__})")
     rules = json.loads(inner.backend_tokenizer.to_str())
-    keys, model = _known_keys(rules), rules["model"]
+    keys = _known_keys(rules)
+    model = rules["model"]
     tokens, kinds = _vocabulary(rules, export.blueprint.shape.vocabulary)
     if model["byte_fallback"]:
         keys |= {"scores": _scores(model, tokens)}
@@ -88,7 +94,8 @@ def tokenizer_keys(export: Export) -> dict[str, Any]:
     stops = [*dict.fromkeys(n for n in (inner.eos_token_id, *export.stop_ids) if n is not None and n < len(tokens))]
     _require(0 < len(stops) <= 3, f"{len(stops)} stop ids, and not 1 to 3")
     keys |= dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), stops, strict=False))
-    start, around = stops[0] if inner.bos_token_id is None else inner.bos_token_id, inner.encode("")
+    start = stops[0] if inner.bos_token_id is None else inner.bos_token_id
+    around = inner.encode("")
     adds_start = around[:1] == [inner.bos_token_id]
     _require(around[adds_start:] in ([], stops[:1]), f"the ids {around} around each text")
     keys |= {"bos_token_id": start, "add_bos_token": adds_start, "add_eos_token": len(around) > adds_start}

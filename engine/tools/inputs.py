@@ -21,8 +21,10 @@ from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.storage.model_digests import small_file_digest, tokenizer_digest, weights_digest
 from maxdeck.engine.storage.models import lasting_name
 
-DATA, EVALUATION_DATA = "data", "evaluation data"
-TOKENIZER, TEACHER = "tokenizer", "teacher"
+DATA = "data"
+EVALUATION_DATA = "evaluation data"
+TOKENIZER = "tokenizer"
+TEACHER = "teacher"
 TEACHER_FILE = "teacher_overrides.model_file"
 WEIGHT_KEYS = ("load_parameters_path", "load_full_state_path", "lora_restore_path")
 REWARD_KEYS = ("reward_functions_path", "dataset_processor_path")

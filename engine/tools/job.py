@@ -63,7 +63,8 @@ class Job:
 
     def facts(self) -> dict[str, Any]:
         """What the start of the event log says."""
-        config, model = self.config, self.config.model
+        config = self.config
+        model = self.config.model
         return {
             "model": model.model_name or model.load_parameters_path or self.blueprint.family.name,
             "parameters": self.manifest.parameters,

@@ -45,7 +45,8 @@ def adapted_token_ids(model: Decoder) -> tuple[int, ...]:
 
 def rows_to_adapt(config: Config, tokenizer: Tokenizer | None, untrained: Sequence[int]) -> dict[str, tuple[int, ...]]:
     """The ids of the new tokens and of the `untrained` ones, for each table that is otherwise frozen."""
-    mask, is_lora = config.optimizer.trainable_parameters_mask, config.lora.enable_lora
+    mask = config.optimizer.trainable_parameters_mask
+    is_lora = config.lora.enable_lora
     if not (ids := tuple(sorted({*_token_ids(config, tokenizer), *untrained}))):
         return {}
     frozen = [name for name in TOKEN_TABLES if not (is_trained(mask, name) if mask else not is_lora)]

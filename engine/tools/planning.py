@@ -28,7 +28,8 @@ from maxdeck.engine.plan.slices import Slice, find_chip, find_slice, sizes_of
 if TYPE_CHECKING:
     from maxdeck.engine.layers.base import Build
 
-THIS_HOST, _ASSUMED = "host", "assumed"
+THIS_HOST = "host"
+_ASSUMED = "assumed"
 
 
 def planned_config(arguments: Sequence[str] | None) -> Config:
@@ -70,7 +71,8 @@ def outline_of(config: Config, manifest: Manifest, build: "Build | None" = None)
 def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0) -> Slice:
     """Devices that are there. A CPU, or a GPU that the table lacks, gets rough speeds that serve only for ranking."""
     if kind == "cpu":
-        cores, memory = (os.cpu_count() or 1) / devices, psutil.virtual_memory().total / 2**30 / devices
+        cores = (os.cpu_count() or 1) / devices
+        memory = psutil.virtual_memory().total / 2**30 / devices
         cpu = chips.Chip("cpu", [], 0.05 * cores, memory=memory / 2, bandwidth=10 * cores, link=10, network=1, pcie=10)
         return Slice(cpu, (devices // islands,), islands)
     if not (chip := chips.chip_of_kind(kind)) or not chip.memory:
@@ -84,7 +86,8 @@ def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0)
 
 
 def this_host(config: HardwareConfig) -> Slice:
-    (platform, count), found = expected_hardware(config), chips.host_accelerators()
+    (platform, count) = expected_hardware(config)
+    found = chips.host_accelerators()
     if platform == "cpu":
         return slice_of("cpu", count)
     with suppress(Exception):  # No chip, library or driver, each under a type of its own.
@@ -125,7 +128,8 @@ class Planner:
         """The smallest slice on which something fits, or else the largest."""
         freezes = self.config.lora.enable_lora or self.config.optimizer.trainable_parameters_mask
         # Weights of 4 bits, or else of 16 with their gradients.
-        sizes, least_bytes = sizes_of(chip), (0.5 if freezes else 6) * self.outline.manifest.parameters
+        sizes = sizes_of(chip)
+        least_bytes = (0.5 if freezes else 6) * self.outline.manifest.parameters
         for hardware in sizes:
             with suppress(InputError):  # Such as a pinned axis that this slice is too small for.
                 if hardware.devices * chip.memory * 2**30 > least_bytes and self.rank(hardware)[0].fits:

@@ -29,7 +29,8 @@ from maxdeck.engine.errors import InputError, JobError, some
 from maxdeck.engine.storage.digests import digest_of, file_digests
 from maxdeck.engine.storage.lock import exclusive
 
-PART_BYTES, MAX_PARTS = 2**24, 4096
+PART_BYTES = 2**24
+MAX_PARTS = 4096
 _COUNTS = ("documents", "tokens", "bad_rows")
 _NOTED_KEYS = {"train_data_columns", "row_template", "add_bos", "add_eos", "max_target_length"}
 
@@ -165,7 +166,8 @@ def _writer(config: Config, tokenizer: Tokenizer | None, folder: Path) -> Callab
         return open_corpus(config, [data_path(path, token) for path in paths], tokenizer)
 
     def write(part: Part) -> dict[str, int]:
-        corpus, counts = opened(*part.files), dict.fromkeys(_COUNTS, 0)
+        corpus = opened(*part.files)
+        counts = dict.fromkeys(_COUNTS, 0)
         rows = range(*(len(corpus) * share // part.shares for share in (part.share, part.share + 1)))
         documents = (_counted(corpus, row, counts, config.data.max_bad_rows) for row in rows)
         try:

@@ -31,7 +31,8 @@ def as_the_job_has_it(config: Config) -> tuple[Config, Tokenizer | None]:
 
 def preview(config: Config, step: int, show: Callable[[str, int, int], None]) -> list[dict[str, Any]]:
     """The rows of one step's batch, packed from the run's last checkpoint before it, or else from the start."""
-    own, first = saved_run(config), 0
+    own = saved_run(config)
+    first = 0
     config, tokenizer = as_the_job_has_it(config)
     batches = open_dataset(config, tokenizer).batches()
     if not config.rl.use_rl and (earlier := [x for x in (own.checkpoints if own else ()) if int(x.name) < step]):
@@ -69,7 +70,9 @@ def _describe(row: Batch, tokenizer: Tokenizer | None, origins: list[str]) -> di
 
 def _parts(ids: list[int], is_learned: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """Each is decoded after those before it, since a tokenizer may drop the space that begins a text."""
-    parts, end, before = [], 0, ""
+    parts = []
+    end = 0
+    before = ""
     for learned, run in itertools.groupby(is_learned):
         end += (count := len([*run]))
         text = tokenizer.decode(ids[:end], keep_special=True)

@@ -44,8 +44,10 @@ def _idle_for_the_teacher(config: Config) -> list[str]:
 
 
 def remarks_on_losses(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
-    modules, given = [module for _, module in nnx.iter_modules(model)], losses.model_dump(exclude_defaults=True)
-    routers, has_indexer = [x for x in modules if isinstance(x, Router)], any(isinstance(x, Indexer) for x in modules)
+    modules = [module for _, module in nnx.iter_modules(model)]
+    given = losses.model_dump(exclude_defaults=True)
+    routers = [x for x in modules if isinstance(x, Router)]
+    has_indexer = any(isinstance(x, Indexer) for x in modules)
     acts = dict.fromkeys(("load_balance_loss_weight", "capacity_factor"), bool(routers)) | {
         "load_balance_scope": bool(routers and losses.load_balance_loss_weight),
         "routed_bias_update_rate": any(router.balancing_bias is not None for router in routers),
@@ -72,7 +74,8 @@ def kernels_of(model: Decoder) -> dict[str, str]:
 
 
 def remarks_on_kernels(model: Decoder) -> Iterator[str]:
-    build, kind = model.build, model.build.layout.device.device_kind
+    build = model.build
+    kind = model.build.layout.device.device_kind
     chip = chip_of_kind(kind)
     if build.quantization and (build.layout.platform == "cpu" or (chip and build.quantization not in chip.formats)):
         yield f"{kind} is no faster with quantization={build.quantization}, which there only rounds."

@@ -75,7 +75,8 @@ def _stored_config(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_stored_streaming(config: Config, record: Mapping[str, Any]) -> Config:
     """For a new run that goes on from another's place in the data."""
-    stored, current = _stored_config(record), config.flat()
+    stored = _stored_config(record)
+    current = config.flat()
     config = config.updated(**{name: stored.get(name) for name in UPGRADED_KEYS if current[name] is None})
     is_automatic = config.data.stream_above_gb is None and "data_position" in record
     return config.updated(stream_above_gb=_stored_config(record)["stream_above_gb"]) if is_automatic else config
@@ -83,13 +84,15 @@ def with_stored_streaming(config: Config, record: Mapping[str, Any]) -> Config:
 
 def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Mapping[str, Any] | None) -> Config:
     """Keys that are left automatic take their stored values, and the stored global batch always wins."""
-    stored, current = _stored_config(record), config.flat()
+    stored = _stored_config(record)
+    current = config.flat()
     kept = _KEPT_ANYWHERE + _KEPT_IN_A_RAMP * config.batch.enable_rampup_batch_size
     kept += _KEPT_ON_THE_SAME_HARDWARE if record["hardware"] == hardware else ()
     config = config.updated(**{name: stored.get(name) for name in kept if current[name] is None})
     if config.rl.use_rl and not config.batch.has_microbatches and record["hardware"] == hardware:
         config = config.updated(gradient_accumulation_steps=stored["gradient_accumulation_steps"])
-    batch, rows = config.batch, stored["global_batch_size"]
+    batch = config.batch
+    rows = stored["global_batch_size"]
     devices = hardware["devices"] if hardware else record["hardware"]["devices"]
     asked = batch.global_batch_size or (batch.per_device_batch_size or 0) * devices * batch.gradient_accumulation_steps
     if asked and int(asked + 1e-6) != rows:

@@ -45,7 +45,8 @@ def with_best_mesh(config: Config, manifest: Manifest, layout: Layout) -> Config
 
 def require_room(config: Config, manifest: Manifest, layout: Layout) -> None:
     """Only for the state, whose size is no estimate."""
-    needed, memory = state_bytes(Division(Outline(manifest), config, layout.plan), config), device_memory_bytes(layout)
+    needed = state_bytes(Division(Outline(manifest), config, layout.plan), config)
+    memory = device_memory_bytes(layout)
     if needed > memory:
         raise InputError(
             f"The weights, gradients and optimizer state need {needed / 2**30:,.0f} GiB a device, and each has "
@@ -66,7 +67,8 @@ def out_of_memory_explained(job: Job) -> Iterator[None]:
 
 def nearest_that_fits(config: Config, manifest: Manifest, layout: Layout) -> str:
     """Since `config` did not fit, whatever its estimate said, the answer is clearly smaller than that."""
-    outline, hardware = outline_of(config, manifest, Build(layout)), _hardware(config, layout)
+    outline = outline_of(config, manifest, Build(layout))
+    hardware = _hardware(config, layout)
     failed = evaluate(outline, config, hardware)
     memory = min(hardware.chip.memory, 0.85 * failed.memory.total / USABLE / 2**30)
     found = [x for x in rank(outline, config, replace(hardware, chip=replace(hardware.chip, memory=memory))) if x.fits]

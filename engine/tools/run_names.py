@@ -54,7 +54,8 @@ def _derived_name(config: Config) -> str:
 
 
 def _same_settings(config: Config) -> list[RunFolder]:
-    directory, prefix = any_path(config.run.base_output_directory), settings_name(config)
+    directory = any_path(config.run.base_output_directory)
+    prefix = settings_name(config)
     with suppress(OSError):  # Rights may cover one folder alone.
         names = sorted(name for name in entries(directory) if name == prefix or name.startswith(f"{prefix}-"))
         return [RunFolder(directory / name) for name in names]

@@ -24,7 +24,8 @@ def plan_same_job(config: Config, run: RunFolder, mesh: Mesh) -> Job:
     if hosts.count() == 1:
         return job
     first = hosts.from_first(_identity(job), topic="job")
-    given, changes = config.flat(), differences(first, _identity(job))
+    given = config.flat()
+    changes = differences(first, _identity(job))
     if chosen := {name: first[name] for name in _MEASURED_CHOICES if name in changes and given[name] is None}:
         job = plan_job(config.updated(**chosen), run, mesh, local)
     for host, changed in hosts.exchange(

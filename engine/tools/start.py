@@ -41,7 +41,9 @@ def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> Tr
         return _from_first_batch(job, _taken_over(job, job.full_state), source)
     if job.full_state:
         return _continued(job, job.full_state, source)
-    config, specs, seed = job.config, array_specs(job.trainer.model), job.config.run.init_weights_seed
+    config = job.config
+    specs = array_specs(job.trainer.model)
+    seed = job.config.run.init_weights_seed
     arrays = restored_adapter(config, job.blueprint, specs) if config.lora.lora_restore_path else {}
     if path := config.model.load_parameters_path:
         arrays = _loaded(job, (job.base and job.base.model) or stored_model(config, path)) | arrays
@@ -55,13 +57,15 @@ def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> Tr
 
 
 def _loaded(job: Job, model: StoredModel) -> Arrays:
-    specs, trained = without_adapters(array_specs(job.trainer.model)), job.trainer.optimizer.specs
+    specs = without_adapters(array_specs(job.trainer.model))
+    trained = job.trainer.optimizer.specs
     whole = {spec.canonical_names for spec in trained.values()}
 
     def packed(array: Array, spec: ArraySpec) -> Array:
         return array if spec.canonical_names in whole else packed_array(array, spec, job.trainer.packing)
 
-    seed, grows = job.config.run.init_weights_seed, bool(job.config.data.new_tokens)
+    seed = job.config.run.init_weights_seed
+    grows = bool(job.config.data.new_tokens)
     return load_weights(model, job.blueprint, specs, seed, packed, grows=grows)
 
 
@@ -89,7 +93,8 @@ def require_same_result(job: Job, run: RunFolder) -> None:
     assert job.own_checkpoints
     record = job.own_checkpoints.record()
     changed = [*job.inputs.changed, *resume.result_changes(job.config, record)]
-    position, mixture = record["data_position"], job.dataset.mixture
+    position = record["data_position"]
+    mixture = job.dataset.mixture
     if "inputs" not in record and mixture and "fingerprint" in position and not is_unchanged(position, mixture[0][0]):
         changed.append(DATA)
     _refuse_other_result(run, changed)
@@ -104,7 +109,8 @@ def _refuse_other_result(run: RunFolder, changed: Sequence[str]) -> None:
 
 
 def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
-    seed, base = job.config.run.init_weights_seed, _loaded(job, job.base.model) if job.base and job.base.model else {}
+    seed = job.config.run.init_weights_seed
+    base = _loaded(job, job.base.model) if job.base and job.base.model else {}
     state, checkpoint = from_newest_whole(
         model.checkpoints, lambda saved: (restored_state(job.trainer, saved, seed, base), saved)
     )

@@ -33,7 +33,8 @@ def teacher_model(config: Config, student: Build) -> tuple[Blueprint, Decoder]:
 
 def _with_own_pipeline(build: Build, blueprint: Blueprint) -> Build:
     """The keys count the student's layers. Of another model's, as many as the stages can share make one lap."""
-    run, stages = longest_run(split_into_runs(blueprint.shape.layers)), build.layout.mesh.shape["pipeline"]
+    run = longest_run(split_into_runs(blueprint.shape.layers))
+    stages = build.layout.mesh.shape["pipeline"]
     layers = len(run[0]) // stages * stages * len(run) or -1
     own = {"pipeline_parallel_layers": layers, "num_pipeline_repeats": 1}
     return replace(build, parallel=build.parallel.model_copy(update=own))

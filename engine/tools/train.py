@@ -83,7 +83,8 @@ class _Training:
         self.run = run
 
     def attempt(self, config: Config, rollback: Rollback | None) -> Rollback | int | None:
-        run, early_notices = self.run, list[str]()
+        run = self.run
+        early_notices = list[str]()
         with contextlib.ExitStack() as stack:
             stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
             with notices.listening(early_notices.append):
@@ -101,7 +102,8 @@ class _Training:
                 first = int(state.step)
                 batch = source.next(state) if first < (job.config.run.steps or 0) else None
             if batch is not None:
-                signalled, inbox = stack.enter_context(deferred_signals()), Inbox(run)
+                signalled = stack.enter_context(deferred_signals())
+                inbox = Inbox(run)
                 log = stack.enter_context(open_log(job, run, first, self.watchers))
                 for text in early_notices:
                     log.emit("notice", text=text)
@@ -121,7 +123,10 @@ class _Training:
         return self.attempt(config.updated(local_checkpoint_directory="", local_checkpoint_period=0), None)
 
     def make_loop(self, job: Job, source: Source, requests: Requests, frozen: Arrays) -> Loop:
-        config, layout, trainer, log = job.config, job.layout, job.trainer, requests.log
+        config = job.config
+        layout = job.layout
+        trainer = job.trainer
+        log = requests.log
         meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
         files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
         record = job.checkpoint_record()
@@ -164,7 +169,9 @@ def _pin_timed_origins(job: Job) -> None:
 
 
 def _to_the_end(job: Job, loop: Loop, state: TrainState, batch: Any) -> Rollback | int | None:
-    config, stop, steps = job.config, loop.requests.stop, loop.steps
+    config = job.config
+    stop = loop.requests.stop
+    steps = loop.steps
     rollbacks = int(state.history.rollbacks) if state.history else 0
     try:
         state, done = loop.run(state, batch)
@@ -206,6 +213,7 @@ def _log_sample(job: Job, state: TrainState, log: EventLog) -> None:
     log.emit("state", state="sampling")
     room = (job.blueprint.shape.learned_positions or 2**31) - len(ids)
     generator = Generator(job.trainer.model, state.weights | state.buffers)
-    count, sampling = min(job.config.run.final_sample_tokens, room), Sampling(temperature=0.7, top_p=0.9)
+    count = min(job.config.run.final_sample_tokens, room)
+    sampling = Sampling(temperature=0.7, top_p=0.9)
     (output,) = generator.generate([ids], count, sampling, job.stop_ids)
     log.emit("sample", step=int(state.step), prompt=prompt, text=job.tokenizer.decode(output))

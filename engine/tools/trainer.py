@@ -26,7 +26,9 @@ OPTIMIZERS = {"adamw": AdamW, "muon": Muon, "adafactor": Adafactor, "sgd": Optim
 
 
 def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | None = None) -> Trainer:
-    steps, mask, losses = config.run.steps or 0, config.optimizer.trainable_parameters_mask, config.losses
+    steps = config.run.steps or 0
+    mask = config.optimizer.trainable_parameters_mask
+    losses = config.losses
     weights = {name: spec for name, spec in array_specs(model).items() if spec.role != "buffer"}
     trained = {name: x for name, x in weights.items() if is_trained(mask, x.canonical_names[0])}
     if config.lora.enable_lora:
@@ -52,7 +54,8 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokens: int | N
 
 
 def _without_frozen_towers(config: Config, weights: Specs, chosen: Specs) -> dict[str, ArraySpec]:
-    mask, frozen = config.optimizer.trainable_parameters_mask, frozen_towers(config)
+    mask = config.optimizer.trainable_parameters_mask
+    frozen = frozen_towers(config)
     if any(len({is_trained(mask, name) for name in x.canonical_names}) > 1 for x in weights.values()):
         raise InputError("trainable_parameters_mask picks only some of a tower's layers. Set scan_layers=false.")
     if not (trained := {name: x for name, x in chosen.items() if not is_frozen(frozen, name)}):
@@ -66,7 +69,9 @@ def _without_frozen_towers(config: Config, weights: Specs, chosen: Specs) -> dic
 
 def _projecting(config: Config, plain: Trainer) -> ProjectingTrainer:
     assert isinstance(plain.objective, Distillation) and plain.objective.teacher
-    theirs, student, teacher = teacher_config(config).model.architecture, plain.model, plain.objective.teacher
+    theirs = teacher_config(config).model.architecture
+    student = plain.model
+    teacher = plain.objective.teacher
     if theirs["model_type"] != config.model.architecture["model_type"]:
         raise InputError(
             f"learn_to_init_mode needs a student of the teacher's family, {theirs['model_type']}. "

@@ -27,7 +27,8 @@ from maxdeck.engine.storage.peft import trainable_tokens
 # A row is untrained if it is this near to zero or to another special token's, as a share of an ordinary row's norm.
 # In SmolLM2-135M the end of turn is at 0.015 from an unused token's row, and after instruction tuning at 0.14.
 UNTRAINED_DISTANCE = 0.05
-_ORDINARY_ROWS, _COMPARED_TOKENS = 256, 64
+_ORDINARY_ROWS = 256
+_COMPARED_TOKENS = 64
 
 
 def untrained_token_ids(
@@ -49,7 +50,8 @@ def untrained_token_ids(
     named = tokenizer.inner.convert_tokens_to_ids([*config.data.new_tokens])
     if not (used := sorted({*special} & {*dataset.train.seen_ids, *dataset.train.end_ids} - {*named})):
         return ()
-    base, specs = stored_model(config, config.model.load_parameters_path), array_specs(blueprint.build(build))
+    base = stored_model(config, config.model.load_parameters_path)
+    specs = array_specs(blueprint.build(build))
     weights = open_weights(base, blueprint, specs, grows=bool(config.data.new_tokens))
     others = [token for token in special if token not in used and token not in named][:_COMPARED_TOKENS]
     tables = [name for name in TOKEN_TABLES if name in specs]

@@ -59,7 +59,8 @@ def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> Har
     """Unless a mesh was given. FSDP, training's default, would gather all the weights for every token."""
     if config.hardware.model_dump(include=set(MESH_KEYS), exclude_defaults=True):
         return config.hardware
-    model, in_slice = config.model, math.prod(shape_on(config.hardware, devices).ici.values())
+    model = config.model
+    in_slice = math.prod(shape_on(config.hardware, devices).ici.values())
     ways = math.gcd(in_slice, model.base_num_query_heads or 1, model.base_num_kv_heads or 1)
     return config.updated(ici_tensor_parallelism=ways).hardware
 
@@ -102,7 +103,8 @@ def matmul_precision(config: Config) -> AbstractContextManager[None]:
 
 def tokenize_rows(config: Config, rows: Sequence[tuple[str, Any]]) -> tuple[list[list[int]], Tokenizer | None]:
     """Each row is where it came from, and its text or ids."""
-    tokenizer, tokenized = model_tokenizer(config), []
+    tokenizer = model_tokenizer(config)
+    tokenized = []
     for where, content in rows:
         try:
             tokenized.append(token_ids(content, tokenizer, config.model.vocab_size or 2**31, as_prompt=True))

@@ -10,7 +10,9 @@ from jax import Array, lax
 from maxdeck.engine.layers.state import Arrays, ArraySpec
 from maxdeck.engine.train.optimizer import Optimizer, Slot, Slots
 
-_FORGETTING, _EPSILON = 0.8, 1e-30  # The paper's.
+# The paper's.
+_FORGETTING = 0.8
+_EPSILON = 1e-30
 
 
 class Adafactor(Optimizer):
@@ -24,10 +26,12 @@ class Adafactor(Optimizer):
         return self.config.adam_weight_decay
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
-        share, directions = (step + 1.0) ** -_FORGETTING, {}
+        share = (step + 1.0) ** -_FORGETTING
+        directions = {}
         slots = {title: dict(arrays) for title, arrays in slots.items()}
         for name, direction in gradients.items():
-            spec, squares = self.specs[name], jnp.square(direction) + _EPSILON
+            spec = self.specs[name]
+            squares = jnp.square(direction) + _EPSILON
             inputs, outputs = spec.matrix_axes
             for title, slot in self.slots_of(spec).items():
                 mean = (1 - share) * slots[title][name] + share * squares.mean(slot.averaged, keepdims=True)

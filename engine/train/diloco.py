@@ -22,7 +22,8 @@ from maxdeck.engine.parallel.totals import over_first_axis
 from maxdeck.engine.train.optimizer import Slot, Slots
 from maxdeck.engine.train.step import Trainer, TrainState, Update
 
-AXIS, _REPLICA = "diloco", "replica_"
+AXIS = "diloco"
+_REPLICA = "replica_"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Diloco:
 
     def meet(self, weights: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
         """After the inner step. The run's last step brings in every fragment."""
-        config, count, is_last = self.config, self.config.fragments, step + 1 == self.steps
+        config = self.config
+        count = self.config.fragments
+        is_last = step + 1 == self.steps
         delay, alpha = config.overlap
         since_turn = step + 1 - np.arange(count) * config.diloco_sync_period // count
         is_due = (since_turn % config.diloco_sync_period == 0) | is_last
@@ -66,7 +69,9 @@ class Diloco:
         self, is_due: Array, kept: Array, weight: Array, momentum: Array, drift: Array
     ) -> tuple[Array, ...]:
         """For a stack of layers. Replicas meet only under the condition: XLA would hoist a mean out of a bare loop."""
-        order, config, zeros = jnp.argsort(~is_due), self.config, jnp.zeros_like(momentum)
+        order = jnp.argsort(~is_due)
+        config = self.config
+        zeros = jnp.zeros_like(momentum)
 
         def with_layer(n: Array, gradient: Array) -> Array:
             return gradient.at[order[n]].set(-drift[order[n]].mean(0))
@@ -85,7 +90,8 @@ def _layer(name: str) -> int:
 
 
 def _for_each_replica(spec: ArraySpec) -> ArraySpec:
-    (shape, sharding), at = (spec.struct.shape, spec.struct.sharding), int(spec.is_stacked)
+    (shape, sharding) = (spec.struct.shape, spec.struct.sharding)
+    at = int(spec.is_stacked)
     parts = PartitionSpec(*sharding.spec[:at], AXIS, *sharding.spec[at:])
     shape = (*shape[:at], sharding.mesh.shape[AXIS], *shape[at:])
     return replace(spec, struct=spec.struct.update(shape=shape, sharding=sharding.update(spec=parts)))

@@ -28,7 +28,8 @@ class Evaluator:
 
     def run(self, state: TrainState, done: int) -> None:
         self.log.emit("state", state="evaluating")
-        started, totals = time.perf_counter(), None
+        started = time.perf_counter()
+        totals = None
         for found in self.held_out(state):
             if self.is_stopping():
                 return

@@ -22,8 +22,10 @@ class History(NamedTuple):
 def judge(config: RecoveryConfig, history: History, loss: Array, norm: Array) -> tuple[Array, History]:
     """Whether to skip. A spike joins the history too, so that a lasting change becomes the usual."""
     now = jnp.array([loss, norm], jnp.float32)
-    is_finite, known = jnp.isfinite(now).all(), jnp.isfinite(history.values[:, 0]).sum()
-    mean, deviation = jnp.nanmean(history.values, 0), jnp.nanstd(history.values, 0, ddof=1)
+    is_finite = jnp.isfinite(now).all()
+    known = jnp.isfinite(history.values[:, 0]).sum()
+    mean = jnp.nanmean(history.values, 0)
+    deviation = jnp.nanstd(history.values, 0, ddof=1)
     is_spike = (now - mean > config.skip_step_scaling_factor * deviation).any()
     is_spike &= known + 1 >= config.skip_step_interval // 2
     skips = (config.skip_step_on_spikes & is_spike) | (config.skip_step_on_nan & ~is_finite)

@@ -41,7 +41,8 @@ class Loop:
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, int]:
         """Trains from `batch` on, until `steps`, the end of the data, or a stop. Returns the steps done too."""
         self.log.emit("state", state="compiling")
-        train_step, stop = self.trainer.compile_train_step(self.frozen, batch), self.requests.stop
+        train_step = self.trainer.compile_train_step(self.frozen, batch)
+        stop = self.requests.stop
         first = done = int(state.step)
         try:
             if done == 0:
@@ -51,7 +52,8 @@ class Loop:
             while batch is not None and not stop.reason:
                 if self.profiler.is_due(done):
                     self.switch_profiler(done)
-                before, self.position = self.position, self.source.position()
+                before = self.position
+                self.position = self.source.position()
                 state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **self.of_data(waited))
                 self.check_skipped(before)
                 done += 1
@@ -99,7 +101,8 @@ class Loop:
         return self.source.next(state), time.perf_counter() - asked
 
     def of_data(self, waited: float) -> dict[str, Any]:
-        epoch, logged = self.position.get("epoch", 0), self.position.get("logged", {})
+        epoch = self.position.get("epoch", 0)
+        logged = self.position.get("logged", {})
         return {"data_seconds": 0.0, self.source.waits_for: waited, "epoch": epoch, **logged}
 
     def evaluate(self, state: TrainState, done: int) -> None:
@@ -123,7 +126,8 @@ class Loop:
 
     def check_skipped(self, position: dict[str, Any]) -> None:
         """Only at points where every host has logged the same step, which led to `position`."""
-        (step, count), config = self.meter.recently_skipped, self.trainer.recovery
+        (step, count) = self.meter.recently_skipped
+        config = self.trainer.recovery
         if count > config.most_skipped:
             told = f"By step {step}, {count} of the last {config.skip_step_interval} were skipped"
             raise GaveUpError(f"{told}, over max_skipped_steps={config.most_skipped}", position)

@@ -20,7 +20,9 @@ class Meter:
     def __init__(
         self, log: EventLog, config: RunConfig, flops_per_token: float, devices: int, peak_tflops: float | None
     ) -> None:
-        self._log, self._config, self._peak_tflops = log, config, peak_tflops
+        self._log = log
+        self._config = config
+        self._peak_tflops = peak_tflops
         self._tflops_per_token_and_device = flops_per_token / devices / 1e12
         self._pending: tuple[int, Metrics, dict[str, Any]] | None = None
         self.last_loss: float | None = None
@@ -30,7 +32,8 @@ class Meter:
 
     def restart_clock(self) -> None:
         """After compiling, evaluating or saving, which are no part of a step's time."""
-        self._clock, self._cpu_clock = time.perf_counter(), time.thread_time()
+        self._clock = time.perf_counter()
+        self._cpu_clock = time.thread_time()
 
     def step(self, number: int, dispatch: Callable[[], tuple[TrainState, Metrics]], **extras: Any) -> TrainState:
         """Starts this step, then waits for the one before it and logs that."""
@@ -46,12 +49,15 @@ class Meter:
     def flush(self) -> None:
         if self._pending is None:
             return
-        (number, metrics, extras), self._pending = self._pending, None
+        (number, metrics, extras) = self._pending
+        self._pending = None
         metrics.values.block_until_ready()
         started = self._clock
         self.restart_clock()
-        seconds, values = self._clock - started, metrics.fetch()
-        rate, self.last_loss = values["tokens"] / seconds, values["loss"]
+        seconds = self._clock - started
+        values = metrics.fetch()
+        rate = values["tokens"] / seconds
+        self.last_loss = values["loss"]
         tflops = rate * self._tflops_per_token_and_device
         speed = {"step_seconds": seconds, "tokens_per_second": rate, "tflops_per_device": tflops}
         mfu = tflops / self._peak_tflops if self._peak_tflops else None
@@ -60,7 +66,8 @@ class Meter:
         self.recent.append(measured if all(map(math.isfinite, measured)) else None)
         self.recently_skipped = (number, int(values.get("recently_skipped", 0)))
         for name in () if values.get("skipped") else ("loss", "grad_norm"):
-            is_nan, is_infinite = math.isnan(values[name]), math.isinf(values[name])
+            is_nan = math.isnan(values[name])
+            is_infinite = math.isinf(values[name])
             if (is_nan and self._config.abort_on_nan_loss) or (is_infinite and self._config.abort_on_inf_loss):
                 raise JobError(
                     f"{name} is {values[name]} at step {number}, so the run stopped without saving. "

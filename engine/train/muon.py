@@ -24,7 +24,8 @@ class Muon(AdamW):
         return self.config.muon_weight_decay if spec.role in self.config.muon_roles else super().decay_of(spec)
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
-        beta, before = self.config.muon_beta, slots.get("momentum", {})
+        beta = self.config.muon_beta
+        before = slots.get("momentum", {})
         directions, slots = super().directions({n: x for n, x in gradients.items() if n not in before}, slots, step)
         momentum = {name: beta * x + (1 - beta) * gradients[name] for name, x in before.items()}
         ahead = {  # Nesterov's, with each part corrected for its start at zero.
@@ -43,9 +44,11 @@ class Muon(AdamW):
         found: Arrays = {}
         for names in alike.values():
             spec = self.specs[names[0]]
-            (inputs, outputs), sharding = spec.matrix_axes, self.moment_sharding(spec)
+            (inputs, outputs) = spec.matrix_axes
+            sharding = self.moment_sharding(spec)
             rows, columns = (math.prod(spec.struct.shape[axis] for axis in axes) for axes in (inputs, outputs))
-            narrow, rank = [arrays[name].astype(self.dtype) for name in names], len(inputs + outputs)
+            narrow = [arrays[name].astype(self.dtype) for name in names]
+            rank = len(inputs + outputs)
             results = on_whole_matrices(partial(self._whole, rows), narrow, sharding.mesh, as_parts(sharding), rank)
             scale = self._scale(rows, columns)
             found |= {name: scale * x.astype(jnp.float32) for name, x in zip(names, results, strict=True)}

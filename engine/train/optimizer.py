@@ -57,7 +57,8 @@ class Optimizer:
 
     def update(self, weights: Arrays, slots: Slots, gradients: Arrays, step: Array) -> tuple[Arrays, Slots, Arrays]:
         """The new weights and slots, and what to log."""
-        rate, norm = learning_rate(self.config, self.steps, step), optax.tree.norm(gradients)
+        rate = learning_rate(self.config, self.steps, step)
+        norm = optax.tree.norm(gradients)
         if threshold := self.config.gradient_clipping_threshold:
             gradients = optax.tree.scale(threshold / jnp.maximum(norm, threshold), gradients)
         directions, new_slots = self.directions(gradients, optax.tree.cast(slots, jnp.float32), step)
@@ -109,7 +110,8 @@ class AdamW(Optimizer):
         return self.config.adam_weight_decay
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
-        config, before = self.config, optax.ScaleByAdamState(step, slots.get("mu", {}), slots.get("nu", {}))
+        config = self.config
+        before = optax.ScaleByAdamState(step, slots.get("mu", {}), slots.get("nu", {}))
         adam = optax.scale_by_adam(
             config.adam_b1, config.adam_b2, config.adam_eps, config.adam_eps_root, nesterov=self.nesterov
         )

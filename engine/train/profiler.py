@@ -10,7 +10,8 @@ from maxdeck.engine.runs.log import EventLog
 
 class Profiler:
     def __init__(self, config: ReportingConfig, first_step: int, log: EventLog) -> None:
-        self._config, self._log = config, log
+        self._config = config
+        self._log = log
         self._scheduled = first_step + config.skip_first_n_steps_for_profiler
         self._requested = 0
         self._tracing: range | None = None
@@ -29,7 +30,8 @@ class Profiler:
         self.finish(step)
         if not self.is_due(step):
             return
-        steps, self._requested = self._requested or self._config.profiler_steps, 0
+        steps = self._requested or self._config.profiler_steps
+        self._requested = 0
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host, and bury the devices' work.
         try:
@@ -39,7 +41,8 @@ class Profiler:
             notice(f"Could not start a trace, and the run goes on: {first_line(error)}")
 
     def finish(self, done: int) -> None:
-        tracing, self._tracing = self._tracing, None
+        tracing = self._tracing
+        self._tracing = None
         if tracing is None:
             return
         try:
@@ -51,5 +54,6 @@ class Profiler:
         self._log.emit("profile", step=tracing.start, steps=done - tracing.start, path=str(path))
 
     def _is_scheduled(self, step: int) -> bool:
-        since, period = step - self._scheduled, self._config.profile_periodically_period
+        since = step - self._scheduled
+        period = self._config.profile_periodically_period
         return bool(self._config.profiler) and (since == 0 or (since > 0 and period > 0 and since % period == 0))

@@ -58,8 +58,11 @@ class Saver:
         relocator: Relocator,
     ) -> None:
         run = log.run
-        self.config, self._record, self._specs = config, record, trainer.saved_specs()
-        self._log, self._mirror = log, mirror
+        self.config = config
+        self._record = record
+        self._specs = trainer.saved_specs()
+        self._log = log
+        self._mirror = mirror
         self._relocator = relocator
         self._files = files
         self._size = _checkpoint_bytes(trainer)
@@ -73,7 +76,8 @@ class Saver:
             self._open_run_tier(run)
             log.followers.append(self._open_run_tier)
         if config.local_checkpoint_period:
-            self._local_tier, self._is_local_failing = LocalTier(run, config), False
+            self._local_tier = LocalTier(run, config)
+            self._is_local_failing = False
             self._local_mark = {"token": hosts.from_first(uuid.uuid4().hex), "hosts": hosts.count()}
             outcomes = self._on_saved_locally, self._on_failed_locally
             self._writers["local"] = CheckpointWriter(self._local_tier, self._specs, files, *outcomes)

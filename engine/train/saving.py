@@ -45,7 +45,8 @@ def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
 
 def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int, base: Arrays) -> TrainState:
     """`base` has the weights that are not saved."""
-    arrays, record = base | restore_group(checkpoint, trainer.saved_specs()), checkpoint.record
+    arrays = base | restore_group(checkpoint, trainer.saved_specs())
+    record = checkpoint.record
     slots = {slot: restore_group(checkpoint, specs, slot_group(slot)) for slot, specs in trainer.slot_specs().items()}
     return _assemble(
         trainer, record["step"] + 1, record.get("random_key", [0, seed]), arrays, slots, record.get("recent_steps")

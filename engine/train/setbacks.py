@@ -7,17 +7,21 @@ from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.summary import UNSAVED
 from maxdeck.engine.text import duration
 
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5.0, 120.0
+FIRST_PAUSE_SECONDS = 5.0
+LONGEST_PAUSE_SECONDS = 120.0
 
 
 class Setbacks:
     """Every host keeps one. Their clocks differ, so only the first host's decides."""
 
     def __init__(self, limit_seconds: int, log: EventLog) -> None:
-        self._limit, self._log = limit_seconds, log
+        self._limit = limit_seconds
+        self._log = log
         self.is_save_owed = False
         self._since: float | None = None
-        self._story, self._pause, self._due_at = "", 0.0, 0.0
+        self._story = ""
+        self._pause = 0.0
+        self._due_at = 0.0
 
     @property
     def pause_left(self) -> float:
@@ -38,7 +42,8 @@ class Setbacks:
                 self._log.emit("alert", rule=UNSAVED, level="error", text=self._story, advice=advice, step=step)
 
     def note_success(self) -> None:
-        self._since, self._pause = None, 0.0
+        self._since = None
+        self._pause = 0.0
 
     def raise_if_hopeless(self) -> None:
         if (since := self._since) is not None and time.monotonic() - since >= self._limit:

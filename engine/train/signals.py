@@ -16,7 +16,8 @@ class StopRequest:
 
     def note_signal(self, number: int) -> None:
         if not self.signal_number:
-            self.reason, self.signal_number = signal.Signals(number).name, number
+            self.reason = signal.Signals(number).name
+            self.signal_number = number
 
 
 def quit_now(number: int, frame: FrameType | None = None) -> None:

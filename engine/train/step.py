@@ -82,7 +82,8 @@ class Trainer:
         per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
         averaged = {name: total / jnp.maximum(count, 1) for name, (total, count) in stats.averaged.items()}
         logged = {**logged, "tokens": stats.tokens, **per_token, **averaged, **of_layers}
-        changed, history = (weights, buffers, slots), state.history
+        changed = (weights, buffers, slots)
+        history = state.history
         if history:
             skips, history = guard.judge(self.recovery, history, logged["loss"], logged["grad_norm"])
             changed = guard.unless(skips, changed, (state.weights, state.buffers, state.slots))
@@ -138,7 +139,8 @@ class Trainer:
         return guard.from_stored(self.recovery, stored) if self.recovery.skips else None
 
     def saved_specs(self) -> dict[str, ArraySpec]:
-        specs, trained = array_specs(self.model), self.optimizer.specs
+        specs = array_specs(self.model)
+        trained = self.optimizer.specs
         return {name: x for name, x in specs.items() if self.saves_frozen or name in trained or x.role == "buffer"}
 
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:

@@ -52,7 +52,8 @@ class Model:
         from maxdeck.engine.tools.decoding import load_models
         from maxdeck.engine.tools.use import model_tokenizer
 
-        self._config, self._tokenizer = config, model_tokenizer(config)
+        self._config = config
+        self._tokenizer = model_tokenizer(config)
         self._loaded = load_models(config, devices, self._tokenizer)
         self._scheduler: Scheduler | None = None
         self._room = (0, 0)  # The requests and the tokens that it was made for.
@@ -83,7 +84,8 @@ class Model:
         from maxdeck.engine.data.corpus import token_ids
         from maxdeck.engine.infer.text import NO_TEMPLATE, as_bad_input, chat_prompt
 
-        content, tokenizer = as_setting(prompt), self._tokenizer
+        content = as_setting(prompt)
+        tokenizer = self._tokenizer
         if not _is_conversation(content):
             with as_bad_input():
                 return token_ids(content, tokenizer, self._config.model.vocab_size or 2**31, as_prompt=True), ()
@@ -100,7 +102,8 @@ class Model:
         from maxdeck.engine.infer.sampler import Sampling
         from maxdeck.engine.tools.decoding import turn_ends
 
-        (ids, turn_stops), ends = self._encoded(prompt), self._loaded[0].stop_ids
+        (ids, turn_stops) = self._encoded(prompt)
+        ends = self._loaded[0].stop_ids
         ends = [] if options.ignore_eos else turn_ends(ends, self._tokenizer) if _is_conversation(prompt) else ends
         stops = [*turn_stops, *([options.stop] if isinstance(options.stop, str) else options.stop)]
         sampling = Sampling(**options.model_dump(include=set(Sampling.__annotations__)))
@@ -113,10 +116,13 @@ class Model:
         requests = [self._request(number, prompt, options) for number, prompt in enumerate(prompts)]
         tokens = max(len(request.prompt) for request in requests) + options.max_new_tokens - 1
         room = min(MOST_SLOTS, len(requests)), length_for(self._config, tokens)
-        scheduler, self._scheduler = self._scheduler, None  # Kept only if this call ends well.
+        # Kept only if this call ends well.
+        scheduler = self._scheduler
+        self._scheduler = None
         if scheduler is None or room[0] > self._room[0] or room[1] > self._room[1]:
             del scheduler  # Its cache makes room for the next.
-            scheduler, self._room = scheduler_for(self._config, self._loaded, self._tokenizer, *room), room
+            scheduler = scheduler_for(self._config, self._loaded, self._tokenizer, *room)
+            self._room = room
         with matmul_precision(self._config):
             replies = list(scheduler.run(requests))
         self._scheduler = scheduler

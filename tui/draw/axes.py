@@ -19,7 +19,8 @@ class Scale:
     shift: float = 0
 
     def place(self, value: float) -> float:
-        low, high = self._warp(self.low), self._warp(self.high)
+        low = self._warp(self.low)
+        high = self._warp(self.high)
         return (self._warp(value) - low) / (high - low) if high > low else 0.5
 
     def value(self, place: float) -> float:

@@ -16,7 +16,8 @@ _RAMP = "▁▂▃▄▅▆▇█"
 
 
 def device_grid(situation: health.Situation, width: int, height: int) -> RenderableType:
-    facts, hosts = situation.summary.facts, situation.hosts
+    facts = situation.summary.facts
+    hosts = situation.hosts
     if not hosts:
         return Text("The job has not sampled its devices yet.", "dim")
     flags = dict.fromkeys(health.slow_hosts(hosts), "slow") | dict.fromkeys(health.silent_hosts(situation), "silent")
@@ -56,7 +57,9 @@ def _in_full(number: int, host: Host | None, flag: str, width: int) -> list[Text
     room = min(max((width - 60) // 2, 4), 60)
 
     def row(label: str, owner: Memory, busy: float | None) -> Text:
-        used, total, share = owner.memory_used, owner.memory_total, owner.memory_share
+        used = owner.memory_used
+        total = owner.memory_total
+        share = owner.memory_share
         amounts = f"{size(used)} of {size(total)}" if used is not None and total else "not reported"
         memory = _meter("memory", share, room, _memory_colour(share), f"{amounts:<20}")
         return Text.assemble(f"  {label:<8}", memory, _meter("busy", busy, room, "cyan"), no_wrap=True)
@@ -82,7 +85,8 @@ def _in_brief(number: int, host: Host | None, flag: str, digits: int, is_wide: b
         return Text.assemble(label, ("? no report", "red"))
     memory = [level(chip.memory_share, _memory_colour(chip.memory_share)) for chip in host.chips]
     busy = [level(chip.utilization, "cyan") for chip in host.chips]
-    sign, step = {"slow": "*", "silent": "?", "": " "}[flag], (_seconds(host.step_seconds), "bold red" if flag else "")
+    sign = {"slow": "*", "silent": "?", "": " "}[flag]
+    step = (_seconds(host.step_seconds), "bold red" if flag else "")
     return Text.assemble(label, (sign, "bold red"), *memory, "  " if is_wide else " ", *busy, "  "[: 1 + is_wide], step)
 
 

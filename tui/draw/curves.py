@@ -45,7 +45,8 @@ def readout(name: str, series: Series, latest: float | None, cursor: int | None)
 
 def metric_chart(summary: Summary, detail: Detail | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:
     """A title and a plot. A metric that evaluation also reports is shown with it."""
-    series, colour = series_of(summary, detail, name), _COLOUR_OF.get(name, COLOURS[0])
+    series = series_of(summary, detail, name)
+    colour = _COLOUR_OF.get(name, COLOURS[0])
     is_score = name.startswith(SCORES)
     lines = [Line(tuple(series.spans), colour, not is_score and name != "learning_rate", marker="o" * is_score)]
     value = readout(name, series, summary.latest(name), view.cursor)

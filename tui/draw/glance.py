@@ -44,7 +44,8 @@ def state_style(state: str) -> str:
 
 
 def status_line(watch: Watch, note: str, width: int) -> Text:
-    summary, steps = watch.summary, watch.summary.facts.steps
+    summary = watch.summary
+    steps = watch.summary.facts.steps
     done = summary.steps_done / steps if steps else None
     tail = Text(f" {summary.steps_done:,}" + (f"/{steps:,} {int(100 * min(done or 0, 1))}%" if steps else " steps"))
     if watch.unread_bytes:

@@ -19,9 +19,12 @@ _MARKS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 def memory_bar(candidate: Candidate, width: int) -> RenderableType:
     """Each part has its own height as well as its colour. The mark is the most that counts as fitting."""
-    memory, limit = candidate.memory, candidate.limit
-    scale, edges = width / max(memory.total, limit), [0.0, *itertools.accumulate(memory)]
-    bar, key = Text(), []
+    memory = candidate.memory
+    limit = candidate.limit
+    scale = width / max(memory.total, limit)
+    edges = [0.0, *itertools.accumulate(memory)]
+    bar = Text()
+    key = []
     for (name, block), colour, start, stop in zip(_PARTS.items(), _COLOURS, edges, edges[1:], strict=False):
         bar.append(block * (round(stop * scale) - round(start * scale)), colour)
         key.append(Text.assemble((block, colour), f" {name} {size(stop - start)}"))
@@ -37,7 +40,8 @@ def chip_grid(hardware: Slice, ici: Mapping[str, int], width: int, height: int) 
     axes = [(axis, count) for axis, count in ici.items() if count > 1] or [("fsdp", 1)]
     sides = hardware.topology if len(hardware.topology) > 1 else (hardware.hosts, hardware.chips // hardware.hosts)
     planes, rows, columns = (1, *sorted(sides))[-3:]
-    (inner, together), columns = axes[-1], columns * hardware.chip.devices
+    (inner, together) = axes[-1]
+    columns = columns * hardware.chip.devices
     gap = " " * (planes * (2 * columns + 1) <= width)
 
     def chip(index: int) -> Text:

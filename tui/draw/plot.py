@@ -102,7 +102,8 @@ class Plot:
 
 class _Canvas:
     def __init__(self, width: int, height: int, glyphs: Glyphs) -> None:
-        self.width, self.height = width, height
+        self.width = width
+        self.height = height
         self._bits, self._characters = _DOTS[glyphs]
         self.cell_high, self.cell_wide = len(self._bits), len(self._bits[0])
         self.dots_wide = width * self.cell_wide
@@ -157,7 +158,9 @@ def _columns(spans: Sequence[Span], scale: Scale, width: int) -> Columns:
 def _moving_average(columns: Columns, radius: int) -> dict[int, float]:
     """Centred, and narrower towards the ends, so that it neither lags nor bends there."""
     finite = {x: span for x, span in columns.items() if span.finite}
-    first, last, means = min(finite, default=0), max(finite, default=0), {}
+    first = min(finite, default=0)
+    last = max(finite, default=0)
+    means = {}
     for x in finite:
         reach = min(radius, x - first, last - x + radius // 2)
         near = [finite[at] for at in range(x - reach, x + reach + 1) if at in finite]
@@ -188,10 +191,12 @@ def _x_axis(scale: Scale, canvas: _Canvas, marks: Mapping[str, Sequence[int]]) -
     ticks = [round(tick) for tick in scale.ticks(max(2, canvas.width // 9), smallest_stride=1)]
     is_short_enough = len({figure(tick) for tick in ticks}) == len(ticks) and not any(t % 100 for t in ticks)
     for tick in ticks:
-        column, text = canvas.column(scale, tick), figure(tick) if is_short_enough else str(tick)
+        column = canvas.column(scale, tick)
+        text = figure(tick) if is_short_enough else str(tick)
         start = min(GUTTER + column - len(text) // 2, GUTTER + canvas.width - len(text))
         if column >= 0 and start > len(labels):
-            axis[column], labels = ("┬", "dim"), labels.ljust(start) + text
+            axis[column] = ("┬", "dim")
+            labels = labels.ljust(start) + text
     for kind, mark in MARKS.items():
         columns = {column for column in marks.get(kind, ()) if column >= 0}
         is_crowded = kind in ("eval", "checkpoint") and len(columns) > canvas.width / 2  # It would be a row of letters.

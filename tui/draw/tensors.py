@@ -84,7 +84,9 @@ def _branches(groups: list[tuple[list[str], list[Entry], list[tuple[int, ...]]]]
 def tree_rows(nodes: Sequence[Node], is_full: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
     """The tensor, shape, dtype, count, bytes and saved sharding. Unless `is_full`, only weights are opened."""
     for node in nodes:
-        first, label, many = node.entries[0], indent + node.label, f"x{len(node.entries)}" * (len(node.entries) > 1)
+        first = node.entries[0]
+        label = indent + node.label
+        many = f"x{len(node.entries)}" * (len(node.entries) > 1)
         if not node.children:
             yield label, str(first.shape), first.dtype, many, size(node.bytes), first.sharding
         elif is_full or node.has_weights:

@@ -33,7 +33,9 @@ class Logs(Pane):
         yield LogPage(classes="main")
 
     def draw(self) -> None:
-        run, query, page = self.board.current, self.query_text, self.query_one(LogPage)
+        run = self.board.current
+        query = self.query_text
+        page = self.query_one(LogPage)
         source = run.output if self.needs else tuple(run.watch.summary.log)
 
         def found(width: int, height: int) -> Text:
@@ -44,7 +46,8 @@ class Logs(Pane):
             return Text("\n").join(lines) if lines else Text(empty, "dim")
 
         if page.border_title != (title := "output" if self.needs else "events"):
-            page.border_title, page.border_subtitle = title, "following"
+            page.border_title = title
+            page.border_subtitle = "following"
         page.show(found, (source, query, title))
 
     def action_follow(self) -> None:

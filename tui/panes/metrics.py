@@ -42,7 +42,9 @@ class Metrics(ChartPane):
         return [*sorted(summary.series, key=_order), *texts]
 
     def draw(self) -> None:
-        names, query, options = self.names(), self.query_text, self.query_one(OptionList)
+        names = self.names()
+        query = self.query_text
+        options = self.query_one(OptionList)
         if query:
             scores = {name: FuzzySearch().match(query, name)[0] for name in names}
             names = sorted((name for name in names if scores[name]), key=lambda name: -scores[name])
@@ -50,13 +52,18 @@ class Metrics(ChartPane):
             chosen = self._listed[options.highlighted] if self._listed and options.highlighted is not None else ""
             options.set_options(Text(name) for name in names)
             options.highlighted = names.index(chosen) if chosen in names and query == self._filtered_by else 0
-        self._listed, self._filtered_by = tuple(names), query
+        self._listed = tuple(names)
+        self._filtered_by = query
         self.draw_metric(names[options.highlighted or 0] if names else "")
 
     def draw_metric(self, name: str) -> None:
-        run, chart, page = self.board.current, self.query_one(Chart), self.query_one(Page)
-        summary, (kind, _, label) = run.watch.summary, name.partition(": ")
-        chart.display, page.display = name in summary.series, name not in summary.series
+        run = self.board.current
+        chart = self.query_one(Chart)
+        page = self.query_one(Page)
+        summary = run.watch.summary
+        (kind, _, label) = name.partition(": ")
+        chart.display = name in summary.series
+        page.display = name not in summary.series
         if name in summary.series:
             chart.metric = name
             chart.show_plot(
@@ -90,7 +97,11 @@ class Compare(Metrics):
         return sorted(dict.fromkeys(name for run in self.shown for name in run.watch.summary.series), key=_order)
 
     def draw_metric(self, name: str) -> None:
-        chart, view, lines, labels, values = self.query_one(Chart), self.board.view, [], [], []
+        chart = self.query_one(Chart)
+        view = self.board.view
+        lines = []
+        labels = []
+        values = []
         for index, run in enumerate(self.shown):
             colour = curves.COLOURS[index % len(curves.COLOURS)]
             letter = chr(65 + index % 26)
@@ -99,7 +110,8 @@ class Compare(Metrics):
             lines.append(Line(tuple(series.spans), colour, has_extremes=False, marker=letter))
             labels.append(Text(f"{letter} {one_line(run.watch.run.path.name)}", f"not dim bold {colour}"))
             values.append(Text(f"  {letter} {curves.readout(name, series, summary.latest(name), view.cursor)}", colour))
-        chart.metric, is_log = name, name in self.board.log_scaled
+        chart.metric = name
+        is_log = name in self.board.log_scaled
         end = curves.last_step([run.watch.summary for run in self.shown])
         title = Text.assemble((name, "bold"), " (log)" if is_log else "", *values)
         chart.show_plot(title, Plot(lines, view, end, log_y=is_log, is_share=glance.is_share(name)))

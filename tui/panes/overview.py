@@ -29,8 +29,10 @@ class Overview(ChartPane):
         self.query_one("#latest").border_title = "log"
 
     def draw(self) -> None:
-        run, board = self.board.current, self.board
-        watch, summary = run.watch, run.watch.summary
+        run = self.board.current
+        board = self.board
+        watch = run.watch
+        summary = run.watch.summary
         self.query_one("#figures", Drawing).show(lambda width, _: glance.figures(watch, width))
         alerts = self.query_one("#alerts", Drawing)
         alerts.display = bool(watch.alerts)

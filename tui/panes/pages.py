@@ -57,7 +57,8 @@ class Time(PagePane):
 
 
 class Config(PagePane):
-    TITLE, needs = "Config", "settings"
+    TITLE = "Config"
+    needs = "settings"
     BINDINGS = FILTER_KEYS
 
     def compose(self) -> ComposeResult:
@@ -74,7 +75,8 @@ class Config(PagePane):
 
 
 class Checkpoints(PagePane):
-    TITLE, needs = "Checkpoints", "checkpoints"
+    TITLE = "Checkpoints"
+    needs = "checkpoints"
 
     def key(self) -> object:
         run = self.board.current

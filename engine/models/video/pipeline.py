@@ -56,7 +56,8 @@ class Pipeline(Blueprint):
 
 def read_pipeline(architecture: Mapping[str, Any]) -> Pipeline:
     hf = HfConfig(architecture)
-    shape, vae = wan.read(hf), wan_vae.VaeShape.read(HfConfig(hf.get(VAE, {})))
+    shape = wan.read(hf)
+    vae = wan_vae.VaeShape.read(HfConfig(hf.get(VAE, {})))
     text = umt5.Umt5Shape.read(HfConfig(hf.get(TEXT_ENCODER, {})))
     hf.ignore(SCHEDULER)
     if unread := hf.unread():

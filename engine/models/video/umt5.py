@@ -47,7 +47,9 @@ class Umt5Shape:
 
     def bucket_of_pairs(self, length: int) -> np.ndarray:
         """[queries, keys]. Each direction has half the buckets: first one a distance, then ever wider ones."""
-        ahead, half, near = np.arange(length) - np.arange(length)[:, None], self.buckets // 2, self.buckets // 4
+        ahead = np.arange(length) - np.arange(length)[:, None]
+        half = self.buckets // 2
+        near = self.buckets // 4
         distance = np.abs(ahead)
         share = np.log2(np.maximum(distance, near) / near) / np.log2(self.farthest / near)
         far = np.minimum(near + (share * (half - near)).astype(int), half - 1)
@@ -57,11 +59,13 @@ class Umt5Shape:
 class Block(nnx.Module):
     def __init__(self, shape: Umt5Shape, build: Build) -> None:
         self.shape = shape
-        embed, heads = {"embed": shape.norm.size}, {"heads": shape.heads, "head_dim": shape.head_dim}
+        embed = {"embed": shape.norm.size}
+        heads = {"heads": shape.heads, "head_dim": shape.head_dim}
         self.q, self.k, self.v = (Linear(embed, heads, build) for _ in range(3))
         self.out = Linear(heads, embed, build)
         self.position_bias = build.weight("bias", None, buckets=shape.buckets, heads=shape.heads)
-        self.attention_norm, self.mlp_norm = Norm(shape.norm, build), Norm(shape.norm, build)
+        self.attention_norm = Norm(shape.norm, build)
+        self.mlp_norm = Norm(shape.norm, build)
         self.mlp = shape.mlp.make(build)
 
     def __call__(self, x: Array, ctx: Context, cache: None) -> tuple[Array, None]:

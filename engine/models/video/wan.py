@@ -57,7 +57,8 @@ def read(hf: HfConfig) -> WanShape:
     hf.require("qk_norm", "rms_norm_across_heads")
     hf.require("out_channels", channels := hf.get("in_channels"))
     hf.ignore("rope_max_seq_len")
-    heads, dim = hf.get("num_attention_heads"), hf.get("attention_head_dim")
+    heads = hf.get("num_attention_heads")
+    dim = hf.get("attention_head_dim")
     if dim % 2 or hf.get("freq_dim") % 2:
         raise InputError("The model's config should have an even attention_head_dim and freq_dim.")
     norm = NormShape(heads * dim, hf.get("eps", 1e-6), centered=True, learned=False)
@@ -71,7 +72,8 @@ def read(hf: HfConfig) -> WanShape:
 
 def _mixed(q: Array, k: Array, v: Array, build: Build) -> Array:
     """A device has its own part of the queries, and all the keys of its heads."""
-    layout, block = build.layout, build.attention_block
+    layout = build.layout
+    block = build.attention_block
     kernels: dict[str, Any] = {
         "splash": partial(full_attention.splash_attention, block=block, interpret=layout.platform != "tpu"),
         "cudnn": full_attention.cudnn_attention,
@@ -92,8 +94,12 @@ class PerClip(Linear):
 
 class Attention(nnx.Module):
     def __init__(self, shape: BlockShape, build: Build, *, to_caption: bool) -> None:
-        self.build, self.width, self.rotary, self.to_caption = build, shape.norm.size, shape.rotary, to_caption
-        embed, heads = {"embed": self.width}, {"heads": shape.heads, "head_dim": shape.head_dim}
+        self.build = build
+        self.width = shape.norm.size
+        self.rotary = shape.rotary
+        self.to_caption = to_caption
+        embed = {"embed": self.width}
+        heads = {"heads": shape.heads, "head_dim": shape.head_dim}
         self.q = Linear(embed, heads, build, bias=True, name="query_proj")
         self.k = (PerClip if to_caption else Linear)(embed, heads, build, bias=True, name="key_proj")
         self.v = (PerClip if to_caption else Linear)(embed, heads, build, bias=True, name="value_proj")
@@ -101,10 +107,12 @@ class Attention(nnx.Module):
         self.q_norm, self.k_norm = (Norm(NormShape(self.width, shape.norm.epsilon), build) for _ in range(2))
 
     def __call__(self, x: Array, seen: Array, places: Array | None = None) -> Array:
-        q, k = self.q(x), self.k(seen)
+        q = self.q(x)
+        k = self.k(seen)
         q, k = (norm(y.reshape(*y.shape[:2], -1)).reshape(y.shape) for norm, y in ((self.q_norm, q), (self.k_norm, k)))
         if places is not None:
-            q, k = self.rotary(q, places), self.rotary(k, places)
+            q = self.rotary(q, places)
+            k = self.rotary(k, places)
         return self.out(_mixed(q, k, self.v(seen), self.build))
 
     def cost(self) -> Cost:
@@ -128,7 +136,8 @@ class Block(nnx.Module):
         self.attention = Attention(shape, build, to_caption=False)
         self.cross_attention = Attention(shape, build, to_caption=True)
         self.mlp = shape.mlp.make(build)
-        self.attention_norm, self.mlp_norm = Norm(shape.norm, build), Norm(shape.norm, build)
+        self.attention_norm = Norm(shape.norm, build)
+        self.mlp_norm = Norm(shape.norm, build)
         self.cross_norm = optional_norm(
             replace(shape.norm, learned=True) if shape.norms_before_caption else None, build
         )
@@ -146,7 +155,8 @@ class Patches(nnx.Module):
     """The planner reads the model's width from the second axis of `embed.table`."""
 
     def __init__(self, shape: WanShape, build: Build) -> None:
-        self.build, width = build, shape.norm.size
+        self.build = build
+        width = shape.norm.size
         sides = dict(zip(("frames", "rows", "columns"), shape.patch, strict=True))
         spread = (shape.channels * math.prod(shape.patch)) ** -0.5
         self.table = replace(build, init_std=spread).weight("embedding", channels=shape.channels, embed=width, **sides)
@@ -161,8 +171,11 @@ class Patches(nnx.Module):
 class Wan(nnx.Module):
     def __init__(self, shape: WanShape, build: Build) -> None:
         width = shape.norm.size
-        self.shape, self.build = shape, (build := replace(build, init_std=width**-0.5))
-        embed, hidden, exact = {"embed": width}, {"mlp": width}, replace(build, dtype="float32", quantization="")
+        self.shape = shape
+        self.build = (build := replace(build, init_std=width**-0.5))
+        embed = {"embed": width}
+        hidden = {"mlp": width}
+        exact = replace(build, dtype="float32", quantization="")
         self.embed = Patches(shape, build)
         self.time_in = PerClip({"time": shape.time_width}, hidden, exact, bias=True)
         self.time_out = PerClip(hidden, embed, exact, bias=True)
@@ -170,12 +183,15 @@ class Wan(nnx.Module):
         self.caption_in = PerClip({"caption": shape.caption_width}, hidden, build, bias=True)
         self.caption_out = PerClip(hidden, embed, build, bias=True)
         self.layers = Stack(shape.layers, Block, build)
-        self.final_norm, self.modulation = Norm(shape.norm, build), _modulation(2, width, build)
+        self.final_norm = Norm(shape.norm, build)
+        self.modulation = _modulation(2, width, build)
         self.out = Linear(embed, {"patch": shape.channels * math.prod(shape.patch)}, build, bias=True)
 
     def __call__(self, latents: Array, timesteps: Array, captions: Array) -> Array:
         """latents [batch, frames, height, width, channels]; timesteps [batch]; captions [batch, tokens, width]."""
-        (rows, *sides, channels), patch, half = latents.shape, self.shape.patch, self.shape.time_width // 2
+        (rows, *sides, channels) = latents.shape
+        patch = self.shape.patch
+        half = self.shape.time_width // 2
         grid = [side // size for side, size in zip(sides, patch, strict=True)]
         x = self.embed(latents.reshape(rows, *np.stack([grid, patch], 1).ravel(), channels))
         angles = timesteps[:, None, None] * _BASE ** (-np.arange(half) / half)

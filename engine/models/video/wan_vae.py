@@ -23,7 +23,10 @@ from maxdeck.kernels.full_attention import blockwise_attention
 
 Sides = tuple[int, int, int]
 Stage = tuple[str, Callable[[Build], nnx.Module]]  # diffusers' name for it, and its maker.
-_POINT, _CUBE, _IN_SPACE, _IN_TIME = (1, 1, 1), (3, 3, 3), (1, 3, 3), (3, 1, 1)
+_POINT = (1, 1, 1)
+_CUBE = (3, 3, 3)
+_IN_SPACE = (1, 3, 3)
+_IN_TIME = (3, 1, 1)
 
 
 @dataclass
@@ -49,7 +52,8 @@ class Past:
 
 class Convolution(nnx.Module):
     def __init__(self, inputs: int, outputs: int, sides: Sides, build: Build, strides: Sides = _POINT) -> None:
-        self.sides, self.strides = sides, strides
+        self.sides = sides
+        self.strides = strides
         axes = dict(zip(("frames", "rows", "columns"), sides, strict=True), inputs=inputs, outputs=outputs)
         self.kernel = replace(build, init_std=(inputs * math.prod(sides)) ** -0.5).weight("convolution", None, **axes)
         self.bias = build.weight("bias", 0.0, outputs=outputs)
@@ -62,7 +66,8 @@ class Convolution(nnx.Module):
         windows = x.shape[1] - self.sides[0] + 1
         x = jnp.concatenate([x[:, n : n + windows : self.strides[0]] for n in range(self.sides[0])], -1)
         kernel = jnp.concatenate(jnp.unstack(self.kernel[...].astype(x.dtype)), 2)
-        images, axes = x.reshape(-1, *x.shape[2:]), ("NHWC", "HWIO", "NHWC")
+        images = x.reshape(-1, *x.shape[2:])
+        axes = ("NHWC", "HWIO", "NHWC")
         y = jax.lax.conv_general_dilated(images, kernel, self.strides[1:], [margin] * 2, dimension_numbers=axes)
         return y.reshape(*x.shape[:2], *y.shape[1:]) + self.bias[...].astype(x.dtype)
 
@@ -81,8 +86,10 @@ class Activation(nnx.Module):
 
 class Residual(nnx.Module):
     def __init__(self, inputs: int, outputs: int, build: Build) -> None:
-        self.before_first, self.first = Activation(inputs, build), Convolution(inputs, outputs, _CUBE, build)
-        self.before_second, self.second = Activation(outputs, build), Convolution(outputs, outputs, _CUBE, build)
+        self.before_first = Activation(inputs, build)
+        self.first = Convolution(inputs, outputs, _CUBE, build)
+        self.before_second = Activation(outputs, build)
+        self.second = Convolution(outputs, outputs, _CUBE, build)
         self.shortcut = Convolution(inputs, outputs, _POINT, build) if inputs != outputs else None
 
     def __call__(self, x: Array, past: Past) -> Array:
@@ -95,7 +102,8 @@ class FrameAttention(nnx.Module):
 
     def __init__(self, width: int, build: Build) -> None:
         self.frame_norm = _norm(width, build)
-        self.qkv, self.out = Convolution(width, 3 * width, _POINT, build), Convolution(width, width, _POINT, build)
+        self.qkv = Convolution(width, 3 * width, _POINT, build)
+        self.out = Convolution(width, width, _POINT, build)
 
     def __call__(self, x: Array, past: Past) -> Array:
         qkv = self.qkv(self.frame_norm(x)).reshape(math.prod(x.shape[:2]), -1, 3, x.shape[-1])
@@ -140,7 +148,9 @@ class VaeShape:
 
     @staticmethod
     def read(hf: HfConfig) -> "VaeShape":
-        base, factors, channels = hf.get("base_dim"), hf.get("dim_mult", []), hf.get("z_dim")
+        base = hf.get("base_dim")
+        factors = hf.get("dim_mult", [])
+        channels = hf.get("z_dim")
         built = {"is_residual": False, "patch_size": None, "attn_scales": [], "decoder_base_dim": base}
         for name, value in (built | {"in_channels": 3, "out_channels": 3}).items():
             hf.require(name, value)
@@ -157,7 +167,9 @@ class VaeShape:
         yield f"{half}.mid_block.resnets.1", partial(Residual, width, width)
 
     def encoder(self) -> Iterator[Stage]:
-        width, moments, down = self.first_width, 2 * len(self.mean), list[Callable[[Build], nnx.Module]]()
+        width = self.first_width
+        moments = 2 * len(self.mean)
+        down = list[Callable[[Build], nnx.Module]]()
         yield "encoder.conv_in", partial(Convolution, 3, width, _CUBE)
         for level, wider in enumerate(self.widths):
             down += [partial(Residual, wider if n else width, wider) for n in range(self.blocks)]
@@ -170,7 +182,8 @@ class VaeShape:
         yield "quant_conv", partial(Convolution, moments, moments, _POINT)
 
     def decoder(self) -> Iterator[Stage]:
-        width, channels = self.widths[-1], len(self.mean)
+        width = self.widths[-1]
+        channels = len(self.mean)
         yield "post_quant_conv", partial(Convolution, channels, channels, _POINT)
         yield "decoder.conv_in", partial(Convolution, channels, width, _CUBE)
         yield from self._middle("decoder")
@@ -186,7 +199,8 @@ class VaeShape:
 
 class Vae(nnx.Module):
     def __init__(self, shape: VaeShape, build: Build) -> None:
-        self.shape, self.build = shape, build
+        self.shape = shape
+        self.build = build
         self.encoder = nnx.List([make(build) for _, make in shape.encoder()])
         self.decoder = nnx.List([make(build) for _, make in shape.decoder()])
 

@@ -10,7 +10,9 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.sinks.patient import PatientFile
 from maxdeck.engine.runs.summary import FINAL_STATES
 
-_START, _END, _POINT = "INTERVAL_START", "INTERVAL_END", "POINT_IN_TIME"
+_START = "INTERVAL_START"
+_END = "INTERVAL_END"
+_POINT = "POINT_IN_TIME"
 
 
 def hyperparameters(config: Config) -> dict[str, Any]:
@@ -39,8 +41,11 @@ def hyperparameters(config: Config) -> dict[str, Any]:
 class MlperfSink:
     def __init__(self, run: RunFolder, config: Config) -> None:
         run.logs.mkdir(exist_ok=True)
-        self._file, self._config = PatientFile(run.logs / "mlperf.log"), config
-        self._done, self._is_running, self._in_block = 0, False, False
+        self._file = PatientFile(run.logs / "mlperf.log")
+        self._config = config
+        self._done = 0
+        self._is_running = False
+        self._in_block = False
 
     def __call__(self, event: Event) -> None:
         time = event["time"]

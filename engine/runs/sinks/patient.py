@@ -12,7 +12,9 @@ class PatientFile:
     """Appends. What finds no room waits in memory, and goes out with a later write."""
 
     def __init__(self, path: Path, *, durable: bool = False) -> None:
-        self._file, self._backlog, self._durable = path.open("ab", buffering=0), bytearray(), durable
+        self._file = path.open("ab", buffering=0)
+        self._backlog = bytearray()
+        self._durable = durable
 
     def write(self, data: bytes) -> None:
         self._backlog += data

@@ -37,8 +37,11 @@ Tensors = dict[str, np.ndarray]
 def check(bench: Bench) -> tuple[Job, list[Finding]]:
     _require_plain(bench.config)
     fast = _for_packed_rows(bench.job())
-    plain, (of_kernel, of_chain) = _for_packed_rows(_plain_job(bench, fast)), _limits(fast)
-    rows, length, found = fast.layout.ways("batch"), fast.config.data.max_target_length or 0, list[Finding]()
+    plain = _for_packed_rows(_plain_job(bench, fast))
+    (of_kernel, of_chain) = _limits(fast)
+    rows = fast.layout.ways("batch")
+    length = fast.config.data.max_target_length or 0
+    found = list[Finding]()
     pairs = zip(*(trials(job.trainer.model, rows, length, is_ragged=True) for job in (fast, plain)), strict=True)
     for (ours, _), (theirs, _) in pairs:
         bench.on_phase(f"checking {ours.name}")
@@ -115,7 +118,9 @@ def _by_input(gradients: Any) -> Tensors:
 
 def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:
     """Also the experts that it took. The other side takes the same, since rounding tips a close choice."""
-    model, config, specs = job.trainer.model, job.config, array_specs(job.trainer.model)
+    model = job.trainer.model
+    config = job.config
+    specs = array_specs(job.trainer.model)
     ctx = ragged_context(config.batch.global_batch_size or 0, config.data.max_target_length or 0)
     ids = np.random.RandomState(0).randint(model.shape.vocabulary, size=(2, *ctx.segments.shape), dtype=np.int32)
     rows = Batch(*map(np.asarray, (*ids, ctx.positions, ctx.segments, jnp.float32(ctx.segments > 0))))
@@ -123,7 +128,8 @@ def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:
     routes, reports_routes = (routes, routes is None) if can_route else (None, False)
 
     def loss(weights: Arrays, others: Arrays, batch: Batch, routes: Any) -> tuple[jax.Array, Any]:
-        bound, ctx = bind(model, weights | others), Context(batch.tokens, batch.positions, batch.segments)
+        bound = bind(model, weights | others)
+        ctx = Context(batch.tokens, batch.positions, batch.segments)
         hidden, _, reports = bound(replace(ctx, routes=routes, reports_routes=reports_routes))
         total = bound.head.weighted_loss(hidden, batch.targets, batch.weights)[0] + sum(layer_loss(reports).values())
         taken = bound.layers.routes_in(reports, batch.tokens.shape) if reports_routes else None
@@ -153,7 +159,8 @@ def _update(job: Job) -> Tensors:
 
 def _worst(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Finding:
     """A tensor that is all but zero, as a key's bias is, counts against a tenth of the usual norm."""
-    ours, theirs = with_small_joined(ours, 16), with_small_joined(theirs, 16)
+    ours = with_small_joined(ours, 16)
+    theirs = with_small_joined(theirs, 16)
     least = 0.1 * float(np.median([float(np.linalg.norm(x)) for x in theirs.values() if x.any()] or [1.0]))
     errors = [distance(ours[name], x, least) for name, x in theirs.items()]
     worst = int(np.argmax(errors))  # Which picks a NaN.
@@ -163,7 +170,8 @@ def _worst(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Finding:
 def _decoding_error(bench: Bench, fast: Job, plain: Job) -> float:
     """Of the log-probabilities, about those of an even guess, of requests that share slots and a cache."""
     config = bench.config.reset([*MESH_KEYS, "quantization"]).updated(dtype=fast.config.compute.dtype)
-    model, reference = model_for_use(config, fast.blueprint, bench.devices), plain.trainer.model
+    model = model_for_use(config, fast.blueprint, bench.devices)
+    reference = plain.trainer.model
     length = min(128, fast.config.data.max_target_length or 0)
     scheduler = scheduler_for(config, [Loaded(model, initial_arrays(array_specs(model), 0), [])], None, 2, length)
     ids = np.random.RandomState(0).randint(reference.shape.vocabulary, size=(3, length)).tolist()

@@ -35,7 +35,8 @@ class Trial(NamedTuple):
 def ragged_context(rows: int, length: int) -> Context:
     """Each row has three documents and then padding, which end where no block does."""
     ends = np.sort(np.random.RandomState(0).randint(length // 8, length, (rows, 3)))
-    places, starts = np.arange(length, dtype=np.int32), np.pad(ends, ((0, 0), (1, 0)))
+    places = np.arange(length, dtype=np.int32)
+    starts = np.pad(ends, ((0, 0), (1, 0)))
     numbers = (places[:, None] >= ends[:, None]).sum(-1)
     segments = np.where(numbers < 3, numbers + 1, 0).astype(np.int32)
     positions = ((places - np.take_along_axis(starts, numbers, 1)) * (segments > 0)).astype(np.int32)
@@ -63,8 +64,10 @@ class _Inputs(NamedTuple):
 
 
 def _attention(module: Any, made: _Inputs) -> Trial:
-    shape, cost = module.shape, module.cost()
-    kv_heads, value_dim = getattr(shape, "kv_heads", shape.heads), getattr(shape, "value_dim", shape.head_dim)
+    shape = module.shape
+    cost = module.cost()
+    kv_heads = getattr(shape, "kv_heads", shape.heads)
+    value_dim = getattr(shape, "value_dim", shape.head_dim)
     keys, values = (made.normal(kv_heads=kv_heads, dim=dim) for dim in (shape.head_dim, value_dim))
     sinks = jnp.zeros(shape.heads) if shape.sinks else None
     return Trial(
@@ -76,7 +79,8 @@ def _attention(module: Any, made: _Inputs) -> Trial:
 
 
 def _delta_rule(module: Any, made: _Inputs) -> Trial:
-    shape, by_head = module.shape, partial(made.normal, "float32", heads=module.shape.value_heads)
+    shape = module.shape
+    by_head = partial(made.normal, "float32", heads=module.shape.value_heads)
     keys = by_head(dim=shape.key_dim) / shape.key_dim
     decays = by_head(dim=shape.key_dim if shape.decays_by_channel else 1)
     return Trial(
@@ -102,7 +106,8 @@ def _mlp(module: Any, made: _Inputs) -> Trial:
 
 def _experts(module: Any, made: _Inputs) -> Trial:
     """With the sorting, and an even load."""
-    router, x = module.shape.router, made.normal(embed=module.shape.expert.width)
+    router = module.shape.router
+    x = made.normal(embed=module.shape.expert.width)
     weights, chosen = jax.lax.top_k(made.normal("float32", choices=router.experts), router.chosen)
     matmuls = nnx.List([each for each in (module.gate, module.up, module.down) if each is not None])
     routes = Routes(experts=chosen, weights=weights)
@@ -120,7 +125,8 @@ def _streams(module: Any, made: _Inputs) -> Trial:
 
 def _loss(model: Decoder, made: _Inputs) -> Trial:
     def loss(weights: dict[str, Array], hidden: Array) -> Array:
-        head, ids = Head(weights["table"], made.build, model.shape.logit_cap), made.context().positions
+        head = Head(weights["table"], made.build, model.shape.logit_cap)
+        ids = made.context().positions
         return head.weighted_loss(hidden, ids % model.shape.vocabulary, jnp.ones(ids.shape))[0]
 
     inputs = initial_arrays(array_specs(model.embed), 0), made.normal(embed=model.shape.norm.size)

@@ -72,7 +72,9 @@ class Bench:
         theirs, packing = frozen_specs(job.config, job.trainer)
         frozen = {name: packed_array(x, theirs[name], packing) for name, x in initial_arrays(theirs, 0).items()}
         step = job.trainer.compile_train_step(frozen, batch)
-        specs, trained, form = array_specs(job.trainer.model), job.trainer.optimizer.specs, job.trainer.packing
+        specs = array_specs(job.trainer.model)
+        trained = job.trainer.optimizer.specs
+        form = job.trainer.packing
         arrays = {
             n: x if n in trained else packed_array(x, specs[n], form) for n, x in initial_arrays(specs, 0).items()
         }
@@ -99,8 +101,11 @@ class Bench:
         return self.seconds(partial(jax.jit(both_ways), trial.inputs, jax.jit(trial.function)(*trial.inputs)))
 
     def report(self, job: Job) -> dict[str, Any]:
-        config, model, size = job.config, job.trainer.model, job.layout.mesh.size
-        rows, length = config.batch.global_batch_size or 0, config.data.max_target_length or 0
+        config = job.config
+        model = job.trainer.model
+        size = job.layout.mesh.size
+        rows = config.batch.global_batch_size or 0
+        length = config.data.max_target_length or 0
         self.on_phase("timing a matmul")
         ceiling = self.ceiling(model.build.dtype)
 
@@ -112,7 +117,8 @@ class Bench:
         with out_of_memory_explained(job):
             seconds = self.step_seconds(job)
         step = speed(seconds, rows * length * job.flops_per_token)
-        at_once, timed = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches, []
+        at_once = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches
+        timed = []
         for trial, count in trials(
             model, at_once * model.build.layout.ways("batch") // job.layout.ways("batch"), length
         ):
@@ -124,7 +130,8 @@ class Bench:
 
     def tune(self) -> list[dict[str, Any]]:
         """One key at a time, by the whole step's time. The best is remembered. Returns all that was tried."""
-        job, given = self.job(), self.config.flat()
+        job = self.job()
+        given = self.config.flat()
         best = {name: job.config.flat()[name] for name in tuned.TUNED_KEYS if given[name] is None}
         self.on_phase("timing the step as it is")
         with out_of_memory_explained(job):
@@ -135,7 +142,8 @@ class Bench:
                 self.on_phase(f"trying {name}={value}")
                 seconds = self._if_it_fits(best | {name: value})
                 if is_kept := seconds is not None and seconds < _WORTHWHILE * least:
-                    best, least = best | {name: value}, seconds or least
+                    best = best | {name: value}
+                    least = seconds or least
                 tried.append({"change": {name: value}, "seconds": seconds, "kept": is_kept})
         tuned.remember(job.likeness, best)
         return tried
@@ -151,9 +159,11 @@ class Bench:
 
 def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
     """A CPU that runs out of memory gives no error to catch, so there nothing much larger is tried."""
-    build, length = job.trainer.model.build, job.config.data.max_target_length or 0
+    build = job.trainer.model.build
+    length = job.config.data.max_target_length or 0
     tokens = (job.config.batch.per_device_batch_size or 0) * length
-    is_cpu, has_blocks = job.layout.platform == "cpu", build.attention in ("splash", "xla")
+    is_cpu = job.layout.platform == "cpu"
+    has_blocks = build.attention in ("splash", "xla")
     ladder = (
         REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) * is_cpu :] if build.remat_policy in REMAT_LADDER else ()
     )

@@ -23,7 +23,10 @@ from maxdeck.engine.tools.bringup.drafting import draft
 from maxdeck.engine.tools.source import Source, find_source
 from maxdeck.engine.tools.verify import conformance, job
 
-MODEL_FILE, PRESET_FILE, TEST_FILE, CHECKLIST_FILE = "model.py", "preset.yml", "test_model.py", "checklist.json"
+MODEL_FILE = "model.py"
+PRESET_FILE = "preset.yml"
+TEST_FILE = "test_model.py"
+CHECKLIST_FILE = "checklist.json"
 SUITE = ("packed", "decoding", "export")  # The test that is written has the rest.
 
 
@@ -61,7 +64,8 @@ class BringUp:
     def resume(self) -> None:
         record = read_json(self.folder / CHECKLIST_FILE)
         try:
-            self.steps, self.tiny = {step["name"]: Step(**step) for step in record["steps"]}, dict(record["tiny"])
+            self.steps = {step["name"]: Step(**step) for step in record["steps"]}
+            self.tiny = dict(record["tiny"])
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.folder / CHECKLIST_FILE} is no checklist. Start again with --force.") from error
         if self.tiny.get("model_type") != self.config.get("model_type"):
@@ -86,7 +90,8 @@ class BringUp:
     def describe(self) -> list[str]:
         if self.relative is None:
             return ["No built family reads this config."]
-        (unplaced, missing, misshapen), name = self.relative.tensors, self.relative.blueprint.family.name
+        (unplaced, missing, misshapen) = self.relative.tensors
+        name = self.relative.blueprint.family.name
         listed = {
             "it has no place for": unplaced,
             "it would need": missing,
@@ -103,7 +108,8 @@ class BringUp:
     def write(self) -> Step:
         with scratch_folder() as scratch:
             found = draft(self.config, self.tensors, Path(scratch))
-        self.tiny, self.steps = found.tiny, {}
+        self.tiny = found.tiny
+        self.steps = {}
         self.folder.mkdir(parents=True, exist_ok=True)
         notes = [f"needs new code: {obstacle}" for obstacle in found.obstacles]
         if found.pinned:
@@ -127,9 +133,11 @@ class BringUp:
         try:
             passed, notes = check()
         except InputError as error:
-            passed, notes = False, [*error.problems]
+            passed = False
+            notes = [*error.problems]
         except Exception as error:  # The file may be half edited.
-            passed, notes = False, [f"{type(error).__name__}: {first_line(error)}"]
+            passed = False
+            notes = [f"{type(error).__name__}: {first_line(error)}"]
         self.steps = dict(itertools.takewhile(lambda entry: entry[0] != name, self.steps.items()))  # Later ones lapse.
         return self._record(Step(name, passed, notes, digest))
 

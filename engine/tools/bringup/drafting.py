@@ -38,7 +38,8 @@ class Draft(NamedTuple):
 
 def _fitted(config: Architecture, scratch: Path) -> tuple[StandIn, Fit]:
     """A constant that changes nothing at its published value need not be built, so that is tried second."""
-    aliases, tries = aliases_of(config), []
+    aliases = aliases_of(config)
+    tries = []
     for name, small in {"distinct": with_distinct_constants(plain := shrunk(config, aliases)), "plain": plain}.items():
         stand_in = StandIn.of(small, aliases, scratch / name)
         tries.append((stand_in, Fitter(stand_in).run()))
@@ -52,7 +53,8 @@ def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Dra
     config = full_config(published)
     stand_in, fit = _fitted(config, scratch)
     fit.unused = sorted({_as_glob(name, fit) for name in reference.passed_over(config, tensors)})
-    layer, path = writing.layer_code(fit, stand_in), scratch / "unpinned.py"
+    layer = writing.layer_code(fit, stand_in)
+    path = scratch / "unpinned.py"
     preamble = [Call("hf.alias", (), {usual: literal(name) for usual, name in stand_in.aliases.items()})]
     path.write_text(writing.family_text(fit, stand_in, layer, preamble))
     # Older keys that transformers translates have no reader here, and so are held to their values too.

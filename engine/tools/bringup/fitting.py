@@ -60,11 +60,15 @@ class Fit:
 
 class Fitter:
     def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in, self._trace, self._proposer = stand_in, stand_in.trace, Proposer(stand_in)
-        self._build, self._ctx = cpu_build(attention="reference", max_segments=1), plain_context(stand_in.ids)
+        self._stand_in = stand_in
+        self._trace = stand_in.trace
+        self._proposer = Proposer(stand_in)
+        self._build = cpu_build(attention="reference", max_segments=1)
+        self._ctx = plain_context(stand_in.ids)
         self._shapes = {name: info.shape for name, info in stand_in.tensors.list().items()}
         numbered = (match[1] for name in self._shapes if (match := re.match(r"(.+?)\.\d+\.", name)))
-        self._fit, self._norm = Fit(next(numbered, "")), NormShape(WIDTH, 1e-6)
+        self._fit = Fit(next(numbered, ""))
+        self._norm = NormShape(WIDTH, 1e-6)
         self._found: dict[str, list[Recipe]] = {which: [] for which in BRANCHES}
 
     def run(self) -> Fit:
@@ -128,7 +132,9 @@ class Fitter:
             self._stop(None, "last norm", module, "it is neither an RMS norm nor a layer norm")
 
     def _fit_ends(self) -> None:
-        calls, names, stand_in = self._trace.calls, self._trace.layer_names, self._stand_in
+        calls = self._trace.calls
+        names = self._trace.layer_names
+        stand_in = self._stand_in
         outside = {name: shape for name, shape in self._shapes.items() if not name.startswith(f"{self._fit.prefix}.")}
         tables = sorted(
             (name for name in outside if outside[name] == (VOCABULARY, WIDTH)),
@@ -175,7 +181,8 @@ class Fitter:
         )
 
     def _fit_branch(self, index: int, which: str) -> Recipe:
-        module, prefix = self._trace.branch(index, which), f"{self._fit.prefix}.{index}"
+        module = self._trace.branch(index, which)
+        prefix = f"{self._fit.prefix}.{index}"
         fallback = Recipe(_FALLBACKS[which], ())
         if module is None:
             self._stop(index, which, self._trace.layer_names[index], "the layer has no such part")
@@ -190,7 +197,8 @@ class Fitter:
         }
         has_norms = any(name.startswith(f"{module}.") for name in self._trace.norms)
         proposed = self._proposer.attention(tensors, has_norms) if which == "attention" else self._proposer.mlp(tensors)
-        (given, expected), refusals = self._trace.calls[module], []
+        (given, expected) = self._trace.calls[module]
+        refusals = []
 
         def error_of(recipe: Recipe) -> float:
             try:
@@ -234,15 +242,18 @@ class Fitter:
 
     def _fit_block(self, index: int) -> Recipe:
         """A norm's place is where its recorded input or output is a branch's."""
-        layer, calls = self._trace.layer_names[index], self._trace.calls
+        layer = self._trace.layer_names[index]
+        calls = self._trace.calls
         norms = [name for name in self._trace.norms if name.rpartition(".")[0] == layer]
-        places, added = {}, []
+        places = {}
+        added = []
         for which in BRANCHES:
             if branch := self._trace.branch(index, which):
                 places[f"{which}_norm"] = self._norm_with("output", calls[branch].input, norms)
                 places[f"{which}_out_norm"] = after = self._norm_with("input", calls[branch].output, norms)
                 added.append(calls[after or branch].output.reshape(calls[layer].input.shape))
-        before, after = places.get("attention_norm"), places.get("attention_out_norm")
+        before = places.get("attention_norm")
+        after = places.get("attention_out_norm")
         mlp_input = (
             calls[name].input if (name := places.get("mlp_norm") or self._trace.branch(index, "mlp")) else np.empty(0)
         )

@@ -30,7 +30,8 @@ _HEADS = "(heads dim) -> heads dim"
 
 class Proposer:
     def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in, self._config = stand_in, stand_in.config
+        self._stand_in = stand_in
+        self._config = stand_in.config
         self._toggled = cache(self._toggled_by)
 
     def _toggled_by(self, key: str) -> set[str]:
@@ -56,7 +57,8 @@ class Proposer:
             for m in modules
             if re.fullmatch(words, m.partition(".")[2].lower())
         }
-        first, sinks = named.get("q", named.get("{q,k,v}", "")), [name for name in tensors if name.endswith("sinks")]
+        first = named.get("q", named.get("{q,k,v}", ""))
+        sinks = [name for name in tensors if name.endswith("sinks")]
         dim = self._config.get("head_dim") or WIDTH // 4
         bias, out_bias = (self._switch(f"{m}.weight", f"{m}.bias" in tensors) for m in (first, named.get("out", "")))
         has_own_gate = "q" in named and tensors.get(f"{first}.weight", (0,))[0] == 8 * dim
@@ -113,7 +115,8 @@ class Proposer:
             for activation, (call, rows) in itertools.product(self._activations(), self._dense(tensors, "mlp")):
                 yield Recipe(call._replace(keywords={**call.keywords, "activation": activation}), rows)
             return
-        rest, rows = {name: shape for name, shape in tensors.items() if name not in routed}, []
+        rest = {name: shape for name, shape in tensors.items() if name not in routed}
+        rows = []
         router = next((name for name, shape in rest.items() if shape in ((EXPERTS, WIDTH), (WIDTH, EXPERTS))), "")
         for name, shape in [*rest.items()]:
             ours, axes = _router_place(name, shape, router)
@@ -139,7 +142,8 @@ class Proposer:
             "weights_inputs": [None, "True"],
         }
         for picked in combinations(options):
-            (expert, expert_rows), (shared, shared_rows) = picked.pop("experts"), picked.pop("shared")
+            (expert, expert_rows) = picked.pop("experts")
+            (shared, shared_rows) = picked.pop("shared")
             outer = {
                 "gates_shared": _true("mlp.shared_gate.kernel" in placed),
                 "weights_inputs": picked.pop("weights_inputs"),
@@ -153,7 +157,8 @@ class Proposer:
 
     def _sized(self, hidden: int, is_expert: bool, **keywords: Any) -> list[Call]:
         """By the key that has this size, or that has it when times a count."""
-        keys, calls = self._stand_in.numbers("intermediate|ffn|inner|d_ff"), []
+        keys = self._stand_in.numbers("intermediate|ffn|inner|d_ff")
+        calls = []
         for key, size in keys.items():
             named = {"size": None if key == "intermediate_size" else f'"{key}"'}
             counts = (
@@ -235,7 +240,8 @@ def _arrangements(matrices: Tensors) -> Iterator[tuple[int, list[Row]]]:
     downs = [name for name, shape in matrices.items() if shape[0] == WIDTH]
     if len(downs) != 1:
         return
-    hidden, down = matrices[downs[0]][1], Row("down.kernel", downs[0], TRANSPOSED)
+    hidden = matrices[downs[0]][1]
+    down = Row("down.kernel", downs[0], TRANSPOSED)
     inputs = sorted((name for name in matrices if name != downs[0]), key=lambda name: ("gate" not in name, name))
     shapes = [matrices[name] for name in inputs]
     if shapes == [(hidden, WIDTH)]:

@@ -22,7 +22,9 @@ from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.storage.hub import HuggingFaceModel
 from maxdeck.engine.tools.verify import reference
 
-WIDTH, VOCABULARY, EXPERTS = 64, 101, 12
+WIDTH = 64
+VOCABULARY = 101
+EXPERTS = 12
 _SPELLINGS = {  # The names that the shared blocks read, and others that configs use for them.
     "hidden_size": r"d_model|n_embd|dim",
     "num_hidden_layers": r"n_layers?|num_layers",
@@ -66,7 +68,8 @@ def shrunk(config: Architecture, aliases: Mapping[str, str]) -> Architecture:
     """Keeps every layer, and whichever sizes were equal to what they might be derived from."""
     hf = reading(config, aliases)
     heads = hf.get("num_attention_heads")
-    kv_heads, is_derived = hf.get("num_key_value_heads", heads), hf.get("head_dim", 0) * heads == hf.get("hidden_size")
+    kv_heads = hf.get("num_key_value_heads", heads)
+    is_derived = hf.get("head_dim", 0) * heads == hf.get("hidden_size")
     sizes = _SMALL | {"num_attention_heads": 4, "num_key_value_heads": 4 if kv_heads == heads else min(kv_heads, 2)}
     sizes |= {"head_dim": 8 if config.get("kv_lora_rank") else 16 if is_derived else 24, "qk_head_dim": 14}
     sizes |= {"num_experts_per_tok": min(hf.get("num_experts_per_tok", 1), 3)}

@@ -33,8 +33,11 @@ class Relative(NamedTuple):
 
 
 def misfit(blueprint: Blueprint, tensors: Mapping[str, TensorInfo]) -> Misfit:
-    table, shapes = blueprint.table("hf"), canonical_shapes(array_specs(blueprint.build(host_build())))
-    unplaced, missing, misshapen = set(tensors) - table.constants.keys(), set(), set()
+    table = blueprint.table("hf")
+    shapes = canonical_shapes(array_specs(blueprint.build(host_build())))
+    unplaced = set(tensors) - table.constants.keys()
+    missing = set()
+    misshapen = set()
     for link in table.links(shapes, tensors):
         found = {link.theirs, link.theirs.removeprefix(table.optional_prefix), *link.also} & tensors.keys()
         unplaced -= found

@@ -86,7 +86,8 @@ def _single(rows: Iterable[Any]) -> list[tuple[Any, ...]]:
 
 def _rows(rows: Iterable[Row], indent: int) -> str:
     """A shared block's rows stand for those that it has first, since the first are the ones that an export uses."""
-    own, shared = [*dict.fromkeys(_single(rows))], list[str]()
+    own = [*dict.fromkeys(_single(rows))]
+    shared = list[str]()
     for name, under in _SHARED_ROWS.items():
         usual = _single(under.rows)
         firsts = [
@@ -96,7 +97,8 @@ def _rows(rows: Iterable[Row], indent: int) -> str:
         ]
         covered = [row for row in own if row in firsts]
         if len(covered) > 1 and (name != "hf_latent()" or len(covered) > 3):  # Plain attention has three of its rows.
-            own, shared = [row for row in own if row not in covered], [*shared, name]
+            own = [row for row in own if row not in covered]
+            shared = [*shared, name]
     lines = []
     for ours, theirs, axes, groups, beside, also in own:
         keywords = {"also": f"({literal(also[0])},)" if also else None, "beside": literal(beside) if beside else None}
@@ -120,7 +122,8 @@ def _assignments(name: str, calls: list[Call], stand_in: StandIn, conditions: di
 
 def layer_code(fit: Fit, stand_in: StandIn) -> str:
     """Adds an obstacle if the layers differ in a way that nothing in the config tells."""
-    lines, conditions = [], dict[str, str]()
+    lines = []
+    conditions = dict[str, str]()
     for name, recipes in zip(("attention", "mlp", "layer"), zip(*fit.layers, strict=True), strict=True):
         calls = [recipe.call for recipe in (recipes[-1:] if fit.obstacles else recipes)]
         if (found := _assignments(name, calls, stand_in, conditions)) is None:

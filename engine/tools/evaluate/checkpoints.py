@@ -11,7 +11,8 @@ from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.buckets import in_bucket
 from maxdeck.engine.storage.native import saved_steps
 
-DISK_SECONDS, BUCKET_SECONDS = 1, 15
+DISK_SECONDS = 1
+BUCKET_SECONDS = 15
 
 
 def run_of(checkpoint: Path) -> RunFolder | None:

@@ -19,7 +19,8 @@ class Evaluation:
         if plan.tasks and plan.apply_chat_template and not (tokenizer and tokenizer.has_chat_template):
             raise InputError("--apply-chat-template needs a model that has one. Remove it, or set tokenizer_path.")
         self._texts = {name: perplexity.read_texts(name, config, tokenizer, plan.limit) for name in plan.texts}
-        self._window, self._tasks = perplexity.window_length(config), None
+        self._window = perplexity.window_length(config)
+        self._tasks = None
         if plan.tasks:
             loaded = load_tasks(plan.tasks, plan.include_paths, plan.num_fewshot, plan.runs_unsafe_code)
             self._tasks = Tasks(loaded, plan.limit, plan.apply_chat_template, plan.runs_unsafe_code)

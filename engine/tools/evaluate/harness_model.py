@@ -22,7 +22,8 @@ class HarnessModel(TemplateLM):
     def __init__(self, subject: Subject) -> None:
         super().__init__()
         assert subject.tokenizer
-        self._subject, self._tokenizer = subject, subject.tokenizer
+        self._subject = subject
+        self._tokenizer = subject.tokenizer
 
     @property
     def eot_token_id(self) -> int:
@@ -57,7 +58,8 @@ class HarnessModel(TemplateLM):
         return [(sum(x.logprob for x in each), all(x.is_likeliest for x in each)) for each in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        windows, totals = [], [0.0] * len(requests)
+        windows = []
+        totals = [0.0] * len(requests)
         for index, request in enumerate(requests):
             ids = self.tok_encode(request.args[0])
             rolling = get_rolling_token_windows(ids, self.prefix_token_id, self._subject.context, context_len=1)
@@ -75,7 +77,8 @@ class HarnessModel(TemplateLM):
 
     def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> Request:
         settings = normalize_gen_kwargs(given)
-        new, stops = settings.pop("max_gen_toks"), [stop for stop in settings.pop("until") if stop]
+        new = settings.pop("max_gen_toks")
+        stops = [stop for stop in settings.pop("until") if stop]
         if new >= self._subject.context:
             raise InputError(f"A task asks for {new} new tokens, which fill the context. Raise max_target_length.")
         drawing = {name: value for name in _SAMPLING if (value := settings.pop(name, None)) is not None}

@@ -45,7 +45,8 @@ def read_texts(pattern: str, config: Config, tokenizer: Tokenizer | None, limit:
                 except ValueError as error:
                     raise InputError(f"{file.where(row)}: {error}.") from error
 
-    spool, vocabulary = Spool(), config.model.vocab_size or 2**31
+    spool = Spool()
+    vocabulary = config.model.vocab_size or 2**31
     if not (texts := list(islice((text for text in documents() if text[1:, 1].any()), limit))):
         raise InputError(f"{pattern} has nothing to score. A text needs two tokens or more.")
     return texts

@@ -19,7 +19,8 @@ Progress = Callable[[str, int, int], None]  # What is being done, how much of it
 
 class Subject:
     def __init__(self, config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> None:
-        self.config, self.tokenizer = config, tokenizer
+        self.config = config
+        self.tokenizer = tokenizer
         self.progress: Progress = lambda *_: None
         self.context = config.data.max_target_length or context_length(config.model.architecture) or USUAL_LENGTH
         self._models = load_models(config, devices, tokenizer)
@@ -37,9 +38,12 @@ class Subject:
 
     def replies(self, what: str, requests: Sequence[Request], most_slots: int = MOST_SLOTS) -> Iterator[Reply]:
         longest = max((len(each.prompt) + each.max_new_tokens - 1 for each in requests), default=1)
-        length, count = length_for(self.config, longest), max(1, min(most_slots, len(requests)))
+        length = length_for(self.config, longest)
+        count = max(1, min(most_slots, len(requests)))
         if self._scheduler is None or self._scheduler.slots.length < length or self._most_slots < count:
-            self._scheduler, self._most_slots = None, count  # The old cache goes first.
+            # The old cache goes first.
+            self._scheduler = None
+            self._most_slots = count
             self._scheduler = scheduler_for(self.config, self._models, self.tokenizer, count, length)
         self.progress(what, 0, len(requests))
         with matmul_precision(self.config):

@@ -70,12 +70,14 @@ class Command:
     def script(self, program: str, chip: Chip) -> str:
         """One line of bash for each host. It carries CONFIG's settings, since the hosts do not have the file."""
         name, _ = split_arguments(self.arguments)
-        words, carried = [*self.public, *[f"run_name={self.run_name}"] * (not self.config.run.run_name)], ""
+        words = [*self.public, *[f"run_name={self.run_name}"] * (not self.config.run.run_name)]
+        carried = ""
         if name and (path := find_config(name)).parent != JOB_TEMPLATES:
             settings = {key: value for key, value in read_config(path).items() if not is_secret(key)}
             text = yaml.safe_dump(settings, default_flow_style=True, width=2**31).strip()
             refuse_tokens(text)
-            words[0], carried = "/dev/stdin", f" <<< {quote(text)}"
+            words[0] = "/dev/stdin"
+            carried = f" <<< {quote(text)}"
         variable, flags = xla_flags(chip.name if chip.platform == "tpu" else "gpu")
         start = " ".join(map(quote, [program, "train", "--", *words]))
         return f'export {variable}="{flags} ${{{variable}:-}}"; exec {start}{carried}'  # The host's own flags win.

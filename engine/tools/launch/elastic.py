@@ -53,7 +53,10 @@ def supervise(fleet: Fleet, run: RunFolder) -> Ending:
 
 class Supervisor:
     def __init__(self, fleet: Fleet, run: RunFolder) -> None:
-        self._fleet, self._run, self._keys, self._host = fleet, run, fleet.config.hosts, fleet.place.index
+        self._fleet = fleet
+        self._run = run
+        self._keys = fleet.config.hosts
+        self._host = fleet.place.index
         self.roster = Roster(run.path, self._host, self._keys.jax_distributed_heartbeat_timeout)
         self.team_number = self.roster.newest_team
         self._stop = StopRequest()
@@ -65,7 +68,8 @@ class Supervisor:
             self._process.send_signal(number)
 
     def run(self) -> Ending:
-        failures, saved = 0, self._newest_checkpoint()
+        failures = 0
+        saved = self._newest_checkpoint()
         while team := self._next_team():
             self.team_number = team.number
             if team.hosts[0] == self._host:
@@ -85,7 +89,8 @@ class Supervisor:
         return Ending(128 + self._stop.signal_number if self._stop.signal_number else 0)
 
     def _next_team(self) -> Team | None:
-        roster, seconds = self.roster, self._keys.elastic_timeout_seconds
+        roster = self.roster
+        seconds = self._keys.elastic_timeout_seconds
         deadline = time.monotonic() + seconds
         while True:
             roster.beat("waiting", self.team_number)
@@ -107,7 +112,8 @@ class Supervisor:
 
     def _call_a_team(self) -> list[int]:
         """The first of its hosts does. Returns those that are missing, if there are too few."""
-        roster, count = self.roster, self._fleet.place.count
+        roster = self.roster
+        count = self._fleet.place.count
         hosts = self._fleet.best_of(roster.present)
         if len(hosts) < count and not roster.is_settled:
             return []
@@ -120,7 +126,9 @@ class Supervisor:
         return []
 
     def _train(self, team: Team) -> Ending:
-        roster, deadline, is_stopping = self.roster, float("inf"), False
+        roster = self.roster
+        deadline = float("inf")
+        is_stopping = False
         with self._started(team) as (process, output):
             while process.poll() is None and time.monotonic() < deadline:
                 try:
@@ -164,7 +172,8 @@ class Supervisor:
     @contextlib.contextmanager
     def _started(self, team: Team) -> Iterator[tuple[subprocess.Popen[bytes], IO[str]]]:
         """Its standard output is kept back: only the last start tells how the run ended."""
-        fleet, token = self._fleet, self._fleet.config.model.hf_access_token.get_secret_value()
+        fleet = self._fleet
+        token = self._fleet.config.model.hf_access_token.get_secret_value()
         program = [*PROGRAM, "train", *fleet.flags]
         with tempfile.TemporaryFile() as settings, tempfile.TemporaryFile("w+", errors="replace") as output:
             settings.write(to_yaml(fleet.settings(team) | {"run_name": self._run.path.name}).encode())

@@ -30,7 +30,8 @@ class Process:
 
 def plan_processes(command: Command, count: int) -> list[Process]:
     hardware = command.config.hardware
-    platform, (_, devices) = choose_platform(hardware, quiet=True), expected_hardware(hardware)
+    platform = choose_platform(hardware, quiet=True)
+    (_, devices) = expected_hardware(hardware)
     if platform == "tpu":
         raise InputError(
             "Only one process can open a TPU, and `maxdeck train` uses all its chips. Or set hardware=cpu."

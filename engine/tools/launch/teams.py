@@ -59,7 +59,9 @@ class Fleet:
 
     def settings(self, team: Team) -> dict[str, Any]:
         """The job's keys on fewer hosts: more microbatches keep each device's memory for activations as it was."""
-        config, count, batch = self.config, len(team.hosts), self.config.batch
+        config = self.config
+        count = len(team.hosts)
+        batch = self.config.batch
         config = config.updated(simulate_devices=config.hardware.simulate_devices * count // self.place.count)
         if count < self.place.count:
             steps = -(-batch.gradient_accumulation_steps * self.place.count // count)
@@ -83,7 +85,8 @@ class Fleet:
         }
 
     def _mesh_fits(self, slices: int) -> bool:
-        hardware, hosts = self.config.hardware, slices * self.place.slice_size
+        hardware = self.config.hardware
+        hosts = slices * self.place.slice_size
         if self.platform == "cpu":
             return not any(mesh_problems(hardware, hosts * (hardware.simulate_devices // self.place.count or 1)))
         if gpus := os.environ.get("JAX_LOCAL_DEVICE_IDS"):  # `launch local` has divided one machine's.

@@ -26,15 +26,19 @@ from maxdeck.engine.train.step import TrainState
 
 
 def _layout(config: Config, trainers: Layout) -> Layout:
-    devices, replicas = sorted(trainers.mesh.devices.flat, key=lambda x: x.id), config.rl.rollout_data_parallelism
+    devices = sorted(trainers.mesh.devices.flat, key=lambda x: x.id)
+    replicas = config.rl.rollout_data_parallelism
     ways = sampler_tensor_ways(config, len(devices))
     return Layout(make_mesh(HardwareConfig(ici_tensor_parallelism=ways, ici_data_parallelism=replicas), devices))
 
 
 class Actor:
     def __init__(self, job: Job) -> None:
-        build, form, trained = job.trainer.model.build, job.trainer.packing, job.trainer.optimizer.specs
-        self._job, layout = job, _layout(job.config, job.layout)
+        build = job.trainer.model.build
+        form = job.trainer.packing
+        trained = job.trainer.optimizer.specs
+        self._job = job
+        layout = _layout(job.config, job.layout)
         stages = job.layout.mesh.shape["pipeline"]
         build = replace(build, layout=layout, weight_dtype=build.dtype, remat_policy="none", stages=stages)
         rows = rows_to_adapt(job.config, job.tokenizer, adapted_token_ids(job.trainer.model))
@@ -55,11 +59,13 @@ class Actor:
         return cast
 
     def complete(self, state: TrainState, requests: Sequence[Request]) -> list[Reply]:
-        arrays, config = self._converted(state.weights | state.buffers), self._job.config
+        arrays = self._converted(state.weights | state.buffers)
+        config = self._job.config
         if not self._transposes:  # Outside the compiled function, since two meshes may order the devices differently.
             arrays = jax.device_put(arrays, jax.tree.map(lambda x: x.sharding, self._structs))
         if self._scheduler is None:
-            slots, length = min(config.batch.global_batch_size or 1, MOST_ROLLOUTS), config.data.max_target_length or 0
+            slots = min(config.batch.global_batch_size or 1, MOST_ROLLOUTS)
+            length = config.data.max_target_length or 0
             self._scheduler = scheduler_for(config, [Loaded(self._model, arrays, [])], None, slots, length)
         self._scheduler.use_weights(arrays)
         return [*self._scheduler.run(requests)]

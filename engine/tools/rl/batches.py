@@ -39,10 +39,17 @@ def as_batch(
     for row, pieces in zip(order, packed, strict=False):
         end = 0
         for segment, (ids, index, _, size) in enumerate(pieces, 1):
-            each, end = completions[index], end + size
-            whole, new = np.s_[row, end - size : end], np.s_[row, end - len(each.tokens) : end]
-            tokens[whole], targets[whole], positions[whole], segments[whole] = ids[:-1], ids[1:], range(size), segment
-            weights[new], logprobs[new], leads[new] = 1, each.logprobs, each.advantage
+            each = completions[index]
+            end = end + size
+            whole = np.s_[row, end - size : end]
+            new = np.s_[row, end - len(each.tokens) : end]
+            tokens[whole] = ids[:-1]
+            targets[whole] = ids[1:]
+            positions[whole] = range(size)
+            segments[whole] = segment
+            weights[new] = 1
+            logprobs[new] = each.logprobs
+            leads[new] = each.advantage
             if replayed is not None and routes is not None:
                 replayed[whole] = routes[index, :size]
     logged = {name: np.zeros((shape[0], 2), np.float32) for name in completions[0].logged}

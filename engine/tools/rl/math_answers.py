@@ -9,7 +9,8 @@ from typing import Any
 
 from maxdeck.engine.tools.rl.math_process import are_equivalent
 
-ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
+ANSWER_OPEN = "<answer>"
+ANSWER_CLOSE = "</answer>"
 _WORDS_IN_A_SOLUTION = 5  # A reference with so many is searched for its answer, as a completion is.
 _DECIMAL = r"(?:\d++(?:,\d{3}(?!\d))*+(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d{1,3}(?!\d))?"
 _PLAIN_NUMBER = re.compile(rf"[-+]?{_DECIMAL}")
@@ -84,7 +85,8 @@ def is_right(completion: str, reference: Any) -> bool:
     """A list of references holds alternatives."""
     if isinstance(reference, list):
         return any(is_right(completion, each) for each in reference)
-    expected, given = final_answer(str(reference), is_whole=True), final_answer(completion)
+    expected = final_answer(str(reference), is_whole=True)
+    given = final_answer(completion)
     if written := _EUROPEAN_NUMBER.fullmatch(str(reference).strip()):  # It may also be a list, such as 1,2.
         number = re.sub(r"[\s.]", "", written[0]).replace(",", ".")
         if given == Decimal(number):

@@ -56,7 +56,8 @@ def _serve() -> None:
         return verify(*formulas, timeout_seconds=None)
 
     logging.disable()  # It warns that it has no time limit.
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr
     compared("\\frac{1}{2}", "x + 1")  # The first call builds the parser, which must not count against the limit.
     print("ready", file=replies, flush=True)
     for line in sys.stdin:

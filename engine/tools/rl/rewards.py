@@ -45,7 +45,9 @@ def _takes_completions(value: Any) -> bool:
 
 def reward_functions(config: Config) -> dict[str, Reward]:
     """One that the file imports counts by default too, unless the file itself uses it."""
-    offered, own, path = {}, [], config.rl.reward_functions_path
+    offered = {}
+    own = []
+    path = config.rl.reward_functions_path
     if path:
         module = run_file(local_path(path), f"reward_functions_path={path}")
         offered = {name: x for name, x in vars(module).items() if name[0] != "_" and _takes_completions(x)}
@@ -86,8 +88,10 @@ class Rewards:
     """Each function is tried on the `sample` of prompts, which shows whether it takes texts or messages."""
 
     def __init__(self, config: Config, sample: Sequence[Prompt], sample_ids: Sequence[int]) -> None:
-        self.functions, self._config = reward_functions(config), config
-        self._settings, self._step = SimpleNamespace(**config.flat()), 0
+        self.functions = reward_functions(config)
+        self._config = config
+        self._settings = SimpleNamespace(**config.flat())
+        self._step = 0
         self._loop = asyncio.Runner()  # One loop for the run, since an async client is bound to its first.
         self.require_answers(sample)
         own = [name for name, function in self.functions.items() if function not in BUILT_IN.values()]
@@ -120,7 +124,8 @@ class Rewards:
             )
 
     def _takes_messages(self, name: str, prompts: Sequence[Prompt], sample_ids: Sequence[int]) -> bool:
-        watched, ids = _WatchedText(SAMPLE_COMPLETION), [sample_ids] * len(prompts)
+        watched = _WatchedText(SAMPLE_COMPLETION)
+        ids = [sample_ids] * len(prompts)
         watched.keys = []
         with suppress(Exception):  # The user's code raises what it likes.
             self._call(name, prompts, [watched] * len(prompts), ids, as_messages=False)
@@ -139,7 +144,8 @@ class Rewards:
         *,
         as_messages: bool,
     ) -> list[Any]:
-        function, names = self.functions[name], dict.fromkeys(field for prompt in prompts for field in prompt.row)
+        function = self.functions[name]
+        names = dict.fromkeys(field for prompt in prompts for field in prompt.row)
         arguments: dict[str, Any] = {field: [x.row.get(field) for x in prompts] for field in names}
         if function is right_answer or "answer" not in arguments:
             arguments["answer"] = [prompt.answer for prompt in prompts]

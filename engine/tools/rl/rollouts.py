@@ -25,7 +25,8 @@ from maxdeck.engine.tools.rl.math_answers import final_answer
 from maxdeck.engine.tools.rl.rewards import SAMPLE_COMPLETION, Rewards, advantages, totals
 from maxdeck.engine.train.step import TrainState
 
-_SHOWN_CHARACTERS, _CHECKED_PROMPTS = 2000, 64
+_SHOWN_CHARACTERS = 2000
+_CHECKED_PROMPTS = 64
 
 
 class Rollouts:
@@ -33,12 +34,17 @@ class Rollouts:
 
     def __init__(self, job: Job) -> None:
         assert isinstance(job.dataset.train, Prompts) and job.tokenizer
-        self._job, self._prompts, self._tokenizer = job, job.dataset.train, job.tokenizer
-        self._actor, self._groups = Actor(job), job.config.rl.num_generations
-        self._sample, self._sample_ids = self._prompts.sample(_CHECKED_PROMPTS), job.tokenizer.encode(SAMPLE_COMPLETION)
+        self._job = job
+        self._prompts = job.dataset.train
+        self._tokenizer = job.tokenizer
+        self._actor = Actor(job)
+        self._groups = job.config.rl.num_generations
+        self._sample = self._prompts.sample(_CHECKED_PROMPTS)
+        self._sample_ids = job.tokenizer.encode(SAMPLE_COMPLETION)
         self._rewards = Rewards(job.config, self._sample, self._sample_ids)
         notice(f"The reward is the sum of {', '.join(self._rewards.functions)}.")
-        self._rows, decode = job.config.batch.global_batch_size or 0, job.config.decode
+        self._rows = job.config.batch.global_batch_size or 0
+        decode = job.config.decode
         nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
         self._epoch = self._next_prompt = self._updates_left = 0
@@ -68,7 +74,9 @@ class Rollouts:
                 return None
             self._completions, self._updates_left = self._sampled(state, prompts), self._job.config.rl.num_iterations
         self._updates_left -= 1
-        config, layout, parts = self._job.config, self._job.layout, self._job.trainer.microbatches
+        config = self._job.config
+        layout = self._job.layout
+        parts = self._job.trainer.microbatches
         shape = layout.plan.padded_rows(self._rows, parts), config.data.max_target_length or 0
         order = filling_order(shape[0], parts, layout.mesh.shape["diloco"])
         return to_devices(as_batch(self._completions, self._routes, shape, order, config.rl.in_a_row), layout, parts)
@@ -85,7 +93,8 @@ class Rollouts:
         read_in_order = None if self._job.config.data.enable_data_shuffling else position["prompt"]
         if continuation(position, self._data, read_in_order=read_in_order) != "same place":
             position = position | {"prompt": 0}
-        self._epoch, self._next_prompt = position["epoch"], position["prompt"]
+        self._epoch = position["epoch"]
+        self._next_prompt = position["prompt"]
         self._updates_left = position.get("updates_left", 0)
         self._completions = [Completion(*each) for each in position.get("completions", [])]
         if self._routes is not None and self._updates_left:
@@ -96,26 +105,31 @@ class Rollouts:
 
     def _take_prompts(self) -> list[Prompt]:
         """A batch may span two passes. Only the last of all can be short."""
-        data, found = self._job.config.data, list[Prompt]()
+        data = self._job.config.data
+        found = list[Prompt]()
         while len(found) < self._rows // self._groups:
             if self._next_prompt >= len(self._pool):
                 if 0 < (data.num_epoch or 1) <= self._epoch + 1:
                     break
-                self._epoch, self._next_prompt = self._epoch + 1, 0
+                self._epoch = self._epoch + 1
+                self._next_prompt = 0
             place = self._order(len(self._pool), self._epoch)[self._next_prompt]
             found += filter(None, [self._prompts.prompt(self._pool[place])])
             self._next_prompt += 1
         return found
 
     def _order(self, count: int, epoch: int) -> Any:
-        order, data = grain.MapDataset.range(count), self._job.config.data
+        order = grain.MapDataset.range(count)
+        data = self._job.config.data
         return order.shuffle(epoch_seed(data, epoch)) if data.enable_data_shuffling else order
 
     @cached_property
     def _pool(self) -> Sequence[int]:
         """The prompts of a pass. As in MaxText, several passes of `num_batches` each repeat the same prompts."""
-        config, count = self._job.config, len(self._prompts)
-        batches, epochs = config.rl.num_batches or 0, config.data.num_epoch or 1
+        config = self._job.config
+        count = len(self._prompts)
+        batches = config.rl.num_batches or 0
+        epochs = config.data.num_epoch or 1
         if epochs < 2 or config.run.steps != batches * epochs * config.rl.num_iterations:
             return range(count)
         usable = filter(self._prompts.prompt, map(self._order(count, 0).__getitem__, range(count)))
@@ -124,7 +138,8 @@ class Rollouts:
     def _scored(
         self, state: TrainState, prompts: Sequence[Prompt], sampling: Sampling, seed: int
     ) -> tuple[list[Reply], list[str], np.ndarray]:
-        config, stop_ids = self._job.config, turn_ends(self._job.stop_ids, self._tokenizer)
+        config = self._job.config
+        stop_ids = turn_ends(self._job.stop_ids, self._tokenizer)
         new = (config.data.max_target_length or 0) - config.decode.max_prefill_predict_length
         seed = (config.run.init_weights_seed * 1_000_003 + seed) % 2**32
         requests = [Request(x.ids, new, sampling, stop_ids, seed=seed, stream=n) for n, x in enumerate(prompts)]
@@ -133,9 +148,11 @@ class Rollouts:
         return replies, texts, self._rewards(prompts, texts, [reply.ids for reply in replies], int(state.step))
 
     def _sampled(self, state: TrainState, prompts: Sequence[Prompt]) -> list[Completion]:
-        prompts, step = [prompt for prompt in prompts for _ in range(self._groups)], int(state.step)
+        prompts = [prompt for prompt in prompts for _ in range(self._groups)]
+        step = int(state.step)
         replies, texts, scores = self._scored(state, prompts, self._sampling, step)
-        leads, completions = advantages((rewards := totals(scores)).reshape(-1, self._groups)), []
+        leads = advantages((rewards := totals(scores)).reshape(-1, self._groups))
+        completions = []
         self._routes = None if self._routes is None else np.zeros_like(self._routes)
         for row, reply in enumerate(replies):
             if self._routes is not None and reply.routes is not None:
@@ -157,15 +174,18 @@ class Rollouts:
 
     def held_out(self, state: TrainState) -> Iterator[Any]:
         """For each batch, as `Trainer.eval_step` has it. The loss is minus the reward."""
-        config, corpus = self._job.config, self._job.dataset.held_out
+        config = self._job.config
+        corpus = self._job.dataset.held_out
         assert isinstance(corpus, Prompts)
-        tries, limit = config.rl.num_eval_passes, config.run.eval_steps * self._rows // self._groups
+        tries = config.rl.num_eval_passes
+        limit = config.run.eval_steps * self._rows // self._groups
         prompts = itertools.islice(filter(None, map(corpus.prompt, range(len(corpus)))), limit if limit > 0 else None)
         for number in itertools.count():
             if not (some := [x for x in itertools.islice(prompts, max(1, self._rows // tries)) for _ in range(tries)]):
                 return
             _, texts, scores = self._scored(state, some, self._sampling if tries > 1 else Sampling(), -1 - number)
-            rewards, judge = totals(scores), self._rewards.accuracy_function
+            rewards = totals(scores)
+            judge = self._rewards.accuracy_function
             reward = np.nansum(rewards), np.isfinite(rewards).sum()
             found = _accuracies(scores[:, [*self._rewards.functions].index(judge)] >= 1, texts, tries) if judge else {}
             averaged = {"reward": reward} | {name: (x.sum(), len(x)) for name, x in found.items()}

@@ -17,19 +17,26 @@ class Choice:
     """Remembers how much of its reply has been given out."""
 
     def __init__(self, index: int, reply: Reply, body: Completion | ChatCompletion, tokenizer: Tokenizer) -> None:
-        self._index, self._reply, self._body, self._tokenizer = index, reply, body, tokenizer
+        self._index = index
+        self._reply = reply
+        self._body = body
+        self._tokenizer = tokenizer
         self._characters = self._tokens = self._offset = 0
         self._spelling = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_begun = self.has_ended = False
 
     def news(self) -> Json | None:
-        reply, body = self._reply, self._body
+        reply = self._reply
+        body = self._body
         finish = reply.finish_reason  # First: the decoder's thread sets it last.
-        text, tokens = reply.text[self._characters :], reply.tokens[self._tokens :]
+        text = reply.text[self._characters :]
+        tokens = reply.tokens[self._tokens :]
         opens_chat = isinstance(body, ChatCompletion) and not self._has_begun  # Clients expect those in order.
         if self.has_ended or not (text or finish or opens_chat):
             return None
-        is_first, self._has_begun, self.has_ended = not self._has_begun, True, bool(finish)
+        is_first = not self._has_begun
+        self._has_begun = True
+        self.has_ended = bool(finish)
         self._characters, self._tokens = self._characters + len(text), self._tokens + len(tokens)
         tokens = [each for each in tokens if each.token not in reply.request.stop_ids]
         choice: Json = {"index": self._index, "finish_reason": finish, "logprobs": None}
@@ -39,7 +46,8 @@ class Choice:
             return choice | ({"logprobs": {"content": [*map(self._chat_logprob, tokens)]}} if body.logprobs else {})
         prompt = self._tokenizer.decode(reply.request.prompt, keep_special=True) if is_first else ""
         if is_first and body.echo:
-            text, tokens = prompt + text, [Scored(reply.request.prompt[0], 0, False, []), *reply.prompt_tokens, *tokens]
+            text = prompt + text
+            tokens = [Scored(reply.request.prompt[0], 0, False, []), *reply.prompt_tokens, *tokens]
         else:
             self._offset += len(prompt)
         if body.wants_logprobs:
@@ -65,7 +73,8 @@ class Choice:
         for each in tokens:
             offsets.append(self._offset)
             self._offset += len(self._spelling.decode(self._tokenizer.token_bytes(each.token)))
-        blank, scored = [None] * starts_text, tokens[starts_text:]
+        blank = [None] * starts_text
+        scored = tokens[starts_text:]
         tops = [{self._name(token): value for token, value in [*each.top, each[:2]]} for each in scored]
         return {
             "tokens": [self._name(each.token) for each in tokens],
@@ -84,7 +93,9 @@ def heading(body: Completion | ChatCompletion, model: str) -> Json:
 
 def usage(replies: Sequence[Reply]) -> Json:
     """A prompt counts once, however many choices it has."""
-    firsts, new = [reply for reply in replies if reply.request.stream == 0], sum(len(x.tokens) for x in replies)
-    read, shared = sum(len(reply.request.prompt) for reply in firsts), sum(reply.shared_tokens for reply in firsts)
+    firsts = [reply for reply in replies if reply.request.stream == 0]
+    new = sum(len(x.tokens) for x in replies)
+    read = sum(len(reply.request.prompt) for reply in firsts)
+    shared = sum(reply.shared_tokens for reply in firsts)
     counts = {"prompt_tokens": read, "completion_tokens": new, "total_tokens": read + new}
     return counts | {"prompt_tokens_details": {"cached_tokens": shared}}

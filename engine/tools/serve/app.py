@@ -29,7 +29,8 @@ from maxdeck.engine.tools.serve.answers import Json
 from maxdeck.engine.tools.serve.bodies import ApiError, ChatCompletion, Completion
 from maxdeck.engine.tools.serve.worker import Worker
 
-BODY_SECONDS, GRACE_SECONDS = 60, 10
+BODY_SECONDS = 60
+GRACE_SECONDS = 10
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -114,7 +115,8 @@ class Service:
     def _read(
         self, kind: type[Completion | ChatCompletion], content: bytes
     ) -> tuple[Completion | ChatCompletion, list[decoder.Request]]:
-        body, scheduler = kind.parse(content), self.worker.scheduler
+        body = kind.parse(content)
+        scheduler = self.worker.scheduler
         self._check_name(body.model)
         stop_ids = self.turn_end_ids if kind is ChatCompletion else self.stop_ids
         requests = body.requests(self.prompts, stop_ids, scheduler.slots.length)
@@ -124,7 +126,8 @@ class Service:
 
     async def _pieces(self, body: Completion | ChatCompletion, requests: list[decoder.Request], path: str) -> Any:
         """A stream's chunks, or else the one answer."""
-        heading, began = answers.heading(body, self.name), time.monotonic()
+        heading = answers.heading(body, self.name)
+        began = time.monotonic()
         with self.worker.ticket(requests, body.stream) as ticket:
             try:
                 while not ticket.replies or (ticket.unfinished and not body.stream):

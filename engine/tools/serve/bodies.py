@@ -14,7 +14,9 @@ from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.sampler import MOST_TOP, Sampling
 from maxdeck.engine.infer.text import as_bad_input, media_chat_prompt
 
-MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
+MOST_CHOICES = 128
+MOST_STOPS = 16
+LONGEST_STOP = 256
 _WITHOUT_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
 _NOT_BUILT: dict[str, list[Any]] = {  # With the values that ask for nothing.
     "tools": [[]],
@@ -36,7 +38,8 @@ Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class StreamOptions(BaseModel):
@@ -120,7 +123,8 @@ class Completion(Body):
         prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         if len(prompts) * self.n > MOST_CHOICES:
             raise InputError(f"A request may have {MOST_CHOICES} choices, over all its prompts. Send several.")
-        new, requests = 16 if self.max_tokens is None else self.max_tokens, []
+        new = 16 if self.max_tokens is None else self.max_tokens
+        requests = []
         scores = {"top_logprobs": self.logprobs or 0, "scored_from": 1 if self.echo and self.wants_logprobs else None}
         for prompt in prompts:
             ids = reader.tokenizer.encode(prompt, as_prompt=True) if isinstance(prompt, str) else prompt
@@ -146,7 +150,8 @@ class Message(BaseModel):
                 'A message may hold only text, as a string or as parts of the type "text", and inline media if the '
                 "model is served with use_multimodal=true."
             )
-        role, text = "system" if self.role == "developer" else self.role, between.join(part["text"] for part in parts)
+        role = "system" if self.role == "developer" else self.role
+        text = between.join(part["text"] for part in parts)
         return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
 
 

@@ -33,7 +33,8 @@ class Worker:
     """`surroundings` are entered in its thread, since JAX's settings are each thread's own."""
 
     def __init__(self, scheduler: Scheduler, queue_length: int, surroundings: AbstractContextManager[None]) -> None:
-        self.scheduler, self.capacity = scheduler, scheduler.slots.count + queue_length
+        self.scheduler = scheduler
+        self.capacity = scheduler.slots.count + queue_length
         self.failure: Exception | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self._open: set[Ticket] = set()

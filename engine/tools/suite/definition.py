@@ -27,7 +27,9 @@ COMMANDS = (
     *("data", "mesh", "compile", "bench", "config", "doctor"),
 )
 PLACES = ("out", "data", "here")  # A job's own output, the generated data, and the folder of the suite's file.
-MAX_JOBS, MAX_COMMAND, USUAL_TIME_LIMIT = 1000, 2**16, "30m"
+MAX_JOBS = 1000
+MAX_COMMAND = 2**16
+USUAL_TIME_LIMIT = "30m"
 _NAME = r"[A-Za-z0-9][\w.+-]{0,99}"
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")  # With two dollars, it is the text itself.
 _OURS = ("run_name", "base_output_directory", "--detach", "--dashboard", "--dry-run")
@@ -117,7 +119,9 @@ def read_suite(path: Path, arguments: Sequence[str], hardware: Slice | None) -> 
 
 
 def _overrides(arguments: Sequence[str], variables: Collection[str]) -> tuple[dict[str, str], list[str], str]:
-    given, keys, bucket = {}, [], ""
+    given = {}
+    keys = []
+    bucket = ""
     for argument in arguments:
         name, equals, value = argument.partition("=")
         if not equals:

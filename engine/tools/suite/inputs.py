@@ -18,9 +18,11 @@ _BYTES_A_PARAMETER = 20  # Weights, gradients and Adam's moments in float32, and
 
 def write_data(folder: Path) -> None:
     """The task is to name the largest of four digits. The chats name any of them, and so teach only the format."""
-    draw, lists = random.Random(0), ["".join(digits) for digits in itertools.permutations("0123456789", 4)]
+    draw = random.Random(0)
+    lists = ["".join(digits) for digits in itertools.permutations("0123456789", 4)]
     draw.shuffle(lists)
-    held_out, seen = lists[:_HELD_OUT], lists[_HELD_OUT:]
+    held_out = lists[:_HELD_OUT]
+    seen = lists[_HELD_OUT:]
     files: dict[str, list[dict]] = {
         "chats": [{"prompt": x, "completion": f"#### {draw.choice(x)}"} for x in seen],
         "pairs": [{"prompt": x, "chosen": f"#### {max(x)}", "rejected": f"#### {min(x)}"} for x in seen],

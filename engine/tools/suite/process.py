@@ -32,7 +32,9 @@ def run_command(
 ) -> tuple[int, bool, int | None]:
     """Its exit code, whether it ran out of time, and the signal that this process got meanwhile."""
     signals: list[int] = []
-    began, stopped_at, is_late = time.monotonic(), None, False
+    began = time.monotonic()
+    stopped_at = None
+    is_late = False
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with handled_by(lambda number, _: signals.append(number)), log.open("w", 1, "utf-8") as file:
         child = subprocess.Popen([*PROGRAM, *arguments], env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
@@ -42,7 +44,8 @@ def run_command(
             while child.poll() is None:
                 tick((now := time.monotonic()) - began)
                 if stopped_at is None and (signals or now - began > limit):
-                    stopped_at, is_late = now, not signals
+                    stopped_at = now
+                    is_late = not signals
                     child.terminate()
                 if stopped_at is not None and (now - stopped_at > GRACE_SECONDS or signals.count(signal.SIGINT) > 1):
                     child.kill()

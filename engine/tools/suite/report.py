@@ -15,7 +15,8 @@ from maxdeck.engine.text import duration, figure, one_line, printable
 from maxdeck.engine.tools.suite.process import censor
 from maxdeck.engine.tools.suite.results import FAILURES, Outcome, Results
 
-MAX_LOG_BYTES, MAX_FAILING_LINES = 2**18, 20
+MAX_LOG_BYTES = 2**18
+MAX_FAILING_LINES = 20
 _FAILING = re.compile(r"^error:|^Traceback |^[\w.]+(Error|Exception)\b|^Fatal |^[EF]\d{4} |\bloss (nan|inf)\b")
 
 
@@ -82,7 +83,8 @@ def _rendered(template: str, results: Results, rows: Sequence[Row]) -> str:
 
 
 def as_junit(results: Results, rows: Sequence[Row]) -> str:
-    root, states = ElementTree.Element("testsuites"), [row.job.state for row in rows]
+    root = ElementTree.Element("testsuites")
+    states = [row.job.state for row in rows]
     failures = sum(state in FAILURES for state in states)
     counts = {"tests": len(rows), "failures": failures, "skipped": len(rows) - failures - states.count("passed")}
     totals = {name: str(n) for name, n in counts.items()} | {"time": f"{sum(row.job.seconds for row in rows):.1f}"}

@@ -17,7 +17,9 @@ from maxdeck.engine.plan.chips import host_accelerators
 from maxdeck.engine.runs.records import Amount, Name, Record, Whole
 from maxdeck.engine.storage.files import local_path, read_json, write_atomically
 
-RESULTS_FILE, HOME, FORMAT = "suite.json", Path("suites"), 1
+RESULTS_FILE = "suite.json"
+HOME = Path("suites")
+FORMAT = 1
 State = Literal["waiting", "running", "passed", "failed", "timed out", "skipped", "stopped"]
 FAILURES = ("failed", "timed out")
 

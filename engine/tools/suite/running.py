@@ -17,12 +17,16 @@ from maxdeck.engine.tools.suite.inputs import write_data
 from maxdeck.engine.tools.suite.process import censor, run_command
 from maxdeck.engine.tools.suite.results import Outcome, Results
 
-_CURVES, _CURVE_POINTS, _LOOK_SECONDS = ("loss", "eval/loss", "reward", "eval/accuracy"), 128, 2
+_CURVES = ("loss", "eval/loss", "reward", "eval/accuracy")
+_CURVE_POINTS = 128
+_LOOK_SECONDS = 2
 
 
 def planned(suite: Suite, results: Results, folder: Path) -> list[Outcome]:
     """What passed stands if its command is the same. Any other job gets a new output, so nothing is overwritten."""
-    attempt, earlier, jobs = len(results.environments), {job.name: job for job in results.jobs}, dict[str, Outcome]()
+    attempt = len(results.environments)
+    earlier = {job.name: job for job in results.jobs}
+    jobs = dict[str, Outcome]()
     outputs = f"{suite.bucket}/{results.run_id}" if suite.bucket else folder / "runs"
     places = {"data": str(folder / "data"), "here": str(suite.path.parent)}
     for job in suite.jobs:
@@ -32,7 +36,8 @@ def planned(suite: Suite, results: Results, folder: Path) -> list[Outcome]:
             output = f"{outputs}/{job.name}" + f"@{attempt + 1}" * bool(attempt)
             arguments = job.arguments(places | {"out": output})
             kept = Outcome(name=job.name, group=job.group, arguments=arguments, output=output, attempt=attempt)
-        jobs[job.name], places[job.name] = kept, kept.output
+        jobs[job.name] = kept
+        places[job.name] = kept.output
     return [*jobs.values()]
 
 
@@ -49,7 +54,8 @@ def run_jobs(suite: Suite, results: Results, folder: Path, show: Callable[[Outco
             continue
         heard = None
         if unmet := [name for name in job.needs if outcomes[name].state != "passed"]:
-            outcome.state, outcome.reason = "skipped", f"It needs {unmet[0]}, which did not pass."
+            outcome.state = "skipped"
+            outcome.reason = f"It needs {unmet[0]}, which did not pass."
         else:
             outcome.state = "running"
             results.save(folder)
@@ -62,7 +68,8 @@ def run_jobs(suite: Suite, results: Results, folder: Path, show: Callable[[Outco
 
 
 def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome], None]) -> int | None:
-    watch, looked_at = Watch(RunFolder(any_path(outcome.output))), 0.0
+    watch = Watch(RunFolder(any_path(outcome.output)))
+    looked_at = 0.0
 
     def tick(seconds: float) -> None:
         nonlocal looked_at
@@ -75,19 +82,23 @@ def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome]
     variables = os.environ | {"PYTHONUNBUFFERED": "1"} | token_variables(job.token)
     code, is_late, heard = run_command(outcome.arguments, variables, outcome.log(folder), job.time_limit, tick)
     summary = watch.catch_up().summary if job.trains else Summary()
-    outcome.exit_code, outcome.progress = code, _progress(summary)
+    outcome.exit_code = code
+    outcome.progress = _progress(summary)
     outcome.hardware = f"{summary.facts.devices} x {summary.facts.device_kind}" if summary.facts.devices else ""
     for name in dict.fromkeys([*_CURVES, *(each.metric for each in job.expectations)]):
         if spans := [span for span in getattr(summary.series.get(name), "spans", []) if span.finite]:
             kept = [*spans[: -1 : 1 + len(spans) // _CURVE_POINTS], spans[-1]]
             outcome.curves[name] = [(span.last, span.mean) for span in kept]
     if is_late:
-        outcome.state, outcome.reason = "timed out", f"It passed its time_limit of {duration(job.time_limit)}."
+        outcome.state = "timed out"
+        outcome.reason = f"It passed its time_limit of {duration(job.time_limit)}."
     elif heard and code:
-        outcome.state, outcome.reason = "stopped", f"The suite got {signal.Signals(heard).name}."
+        outcome.state = "stopped"
+        outcome.reason = f"The suite got {signal.Signals(heard).name}."
     else:
         reason = f"It {ending(code)}." if code else shortfall(summary, job.expectations) if job.trains else ""
-        outcome.state, outcome.reason = "failed" if reason else "passed", censor(variables)(reason)
+        outcome.state = "failed" if reason else "passed"
+        outcome.reason = censor(variables)(reason)
     return heard
 
 

@@ -58,7 +58,8 @@ class Subject:
     """A tiny transformers model with random weights, saved in `folder`, and the family that should equal it."""
 
     def __init__(self, config: Mapping[str, Any], folder: Path, model_file: str = "", seed: int = 0) -> None:
-        self.folder, self.theirs = folder, reference.randomised(as_transformers_takes_it(config, model_file), seed)
+        self.folder = folder
+        self.theirs = reference.randomised(as_transformers_takes_it(config, model_file), seed)
         if (table := self.theirs.get_input_embeddings()).padding_idx == 0:  # Some models clear it whenever they load.
             table.weight.data[0] = 0
         reference.save(self.theirs, folder / "model")
@@ -114,7 +115,8 @@ def _loss_and_logits(model: Decoder, weights: Arrays, buffers: Arrays, batch: Ba
 
 
 def _differentiated(subject: Subject, rows: Rows, build: Build) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
-    (model, arrays), batch = subject.load(build), subject.batch(rows)
+    (model, arrays) = subject.load(build)
+    batch = subject.batch(rows)
     specs = array_specs(model)
     buffers = {name: arrays.pop(name) for name, spec in specs.items() if spec.role == "buffer"}
     step = jax.jit(jax.value_and_grad(partial(_loss_and_logits, model), has_aux=True))
@@ -126,7 +128,8 @@ def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Find
     """Logits, loss and every gradient."""
     loss, logits, apart = _differentiated(subject, rows, cpu_build(**options))
     gradients = with_small_joined(apart, 2)
-    places, counts = _places(rows), np.zeros((3, LENGTH))
+    places = _places(rows)
+    counts = np.zeros((3, LENGTH))
     np.add.at(counts, places, 1)
 
     @cache
@@ -143,7 +146,8 @@ def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Find
     least = 0.01 * float(np.median([np.linalg.norm(theirs(False)[name]) for name in gradients]))
 
     def judge(name: str, ours: Any) -> Finding:
-        expected, what = theirs(False)[name], name if name == "loss" else f"gradient of {name}"
+        expected = theirs(False)[name]
+        what = name if name == "loss" else f"gradient of {name}"
         return judged(what, distance(ours, expected, least), lambda: distance(expected, theirs(True)[name], least))
 
     return [subject.judge_logits(logits, *places), judge("loss", loss), *(judge(*entry) for entry in gradients.items())]
@@ -152,7 +156,10 @@ def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Find
 def decoding(subject: Subject, **options: Any) -> list[Finding]:
     """Two uneven prefills in slots that were used before, then single tokens until well past any window."""
     model, arrays = subject.load(cpu_build(scan_layers=True, max_segments=1, **options))
-    slots, documents, found, places = Slots(model, arrays, 4, LENGTH), [0, 1, 2, 0], [], []
+    slots = Slots(model, arrays, 4, LENGTH)
+    documents = [0, 1, 2, 0]
+    found = []
+    places = []
     slots.append(dict.fromkeys(range(4), [7] * 19), 19)
     for slot in range(4):
         slots.start(slot, slot, 0)
@@ -188,7 +195,8 @@ def export(subject: Subject) -> list[Finding]:
     folder = subject.folder / "export"
     plan_conversion([subject.source], "hf", None, keep_optimizer=False, shard_bytes=2**30).write(folder, lambda _: None)
     again = reference.load(folder, HuggingFaceModel("export", folder).architecture())
-    before, after = reference.weights(subject.theirs), reference.weights(again)
+    before = reference.weights(subject.theirs)
+    after = reference.weights(again)
     changed = sum(not np.array_equal(x, after.get(name, ())) for name, x in before.items())
     logits = distance(reference.logits(again, subject.ids[:, :-1]), subject.logits)
     return [Finding("tensors changed by an export", changed, 0), Finding("logits of the export", logits, 1e-6)]
@@ -196,7 +204,8 @@ def export(subject: Subject) -> list[Finding]:
 
 def counts(subject: Subject) -> list[Finding]:
     """A token's FLOPs, attention and recurrence aside, are twice the weights that it is multiplied by."""
-    model, theirs = subject.blueprint.build(cpu_build()), reference.parameter_count(subject.theirs.config.to_dict())
+    model = subject.blueprint.build(cpu_build())
+    theirs = reference.parameter_count(subject.theirs.config.to_dict())
     modules = [module for _, module in nnx.iter_modules(model) if hasattr(module, "kernel") or hasattr(module, "taps")]
     flops = model.cost().flops + sum(module.cost().flops for module in modules)  # type: ignore[attr-defined]
     return [

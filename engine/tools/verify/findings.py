@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-TOLERANCE, ROUNDING_FACTOR = 1e-4, 3
+TOLERANCE = 1e-4
+ROUNDING_FACTOR = 3
 
 
 class Finding(NamedTuple):
@@ -23,7 +24,8 @@ class Finding(NamedTuple):
 
 def distance(ours: Any, theirs: Any, least_norm: float = 1e-30) -> float:
     """As a share of the expected tensor's norm."""
-    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+    ours = np.asarray(ours, np.float64)
+    theirs = np.asarray(theirs, np.float64)
     return float(np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), least_norm))
 
 

@@ -31,7 +31,8 @@ from maxdeck.engine.tools.verify.conformance import cpu_build
 from maxdeck.engine.tools.verify.findings import Finding, judged, token_distance
 from maxdeck.engine.tools.verify.layerwise import Comparison, Verdict, windows_of
 
-USUAL_LENGTH, LONGEST_BY_DEFAULT = 72, 1200
+USUAL_LENGTH = 72
+LONGEST_BY_DEFAULT = 1200
 
 
 def with_fewer_layers(config: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -79,11 +80,13 @@ def _for_transformers(source: Source, other: StoredModel | None) -> Iterator[Hug
 
 def probe_length(source: Source, asked: int | None) -> int:
     """Past the longest window, if that is short enough to be quick."""
-    windows, positions = windows_of(source.blueprint), source.blueprint.shape.learned_positions
+    windows = windows_of(source.blueprint)
+    positions = source.blueprint.shape.learned_positions
     length = asked or max([USUAL_LENGTH, *(window + 16 for window in windows if window + 16 <= LONGEST_BY_DEFAULT)])
     if asked and positions and asked > positions:
         raise InputError(f"--length {asked} exceeds the model's {positions} learned positions. Lower it.")
-    heads, vocabulary = source.config.model.base_num_query_heads or 1, source.blueprint.shape.vocabulary
+    heads = source.config.model.base_num_query_heads or 1
+    vocabulary = source.blueprint.shape.vocabulary
     if asked and (needed := 4 * asked * (heads * asked + vocabulary)) > psutil.virtual_memory().available:
         raise InputError(f"At --length {asked}, transformers' scores and logits alone take {size(needed)}. Lower it.")
     if unreached := [window for window in windows if window >= length]:
@@ -105,7 +108,8 @@ def verify(
             "transformers has no block diffusion. training_objective=causal_lm compares it as a causal model."
         )
     whole = len(source.blueprint.shape.layers)
-    count, length = min(layers or whole, whole), probe_length(source, length)
+    count = min(layers or whole, whole)
+    length = probe_length(source, length)
     if (fitting := layers_that_fit(source)) < count:
         advice = f"--layers {fitting} compares as many as fit" if fitting else "Use a larger host"
         free = size(psutil.virtual_memory().available)

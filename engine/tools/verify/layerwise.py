@@ -101,16 +101,19 @@ class Comparison:
         return bind(self.blueprint.family.block(shape, self.build), jax.tree.map(jnp.asarray, weights))
 
     def run(self, on_layer: Callable[[int], None] = lambda _: None) -> Verdict:
-        verdict, (free, ctx) = Verdict(), self._ends.before_layers(plain_context(self.ids))
+        verdict = Verdict()
+        (free, ctx) = self._ends.before_layers(plain_context(self.ids))
         shared: Any = ({}, {})  # Of the layers that are fed by the reference, and of those that run free.
         given = self.trace.calls[self.trace.layer_names[0]].input
         if not (found := Finding("embeddings", token_distance(free, given))).holds:
             return Verdict(divergence=Divergence(None, found.what, found.error, _as_a_factor(free, given)))
         for index in range(len(self.trace.layer_names)):
             on_layer(index)
-            shape, own = self.blueprint.shape.layers[index], layer_context(ctx, index, {}).own
+            shape = self.blueprint.shape.layers[index]
+            own = layer_context(ctx, index, {}).own
             weights = self._read(self.blueprint.family.block(shape, self.build), f"layers.{index}.")
-            block, inputs = self._block(shape, weights), (ctx.tokens, ctx.positions, ctx.segments)
+            block = self._block(shape, weights)
+            inputs = (ctx.tokens, ctx.positions, ctx.segments)
             fed = (jnp.asarray(given.reshape(free.shape)), inputs, own, shared[0])
             stages, fed_shared = _compiled(block, *fed)
             freely, free_shared = _compiled(block, free, inputs, own, shared[1])
@@ -122,7 +125,9 @@ class Comparison:
                 cause = self._cause(index, wrong, Mend("", shape, weights), fed)
                 verdict.divergence = Divergence(index, wrong.what, wrong.error, cause)
                 return verdict
-            given, free, shared = self.trace.stages(index)["output"], freely["output"], (fed_shared, free_shared)
+            given = self.trace.stages(index)["output"]
+            free = freely["output"]
+            shared = (fed_shared, free_shared)
         ours = self._logits(given.reshape(free.shape))
         if not (found := self._judge_logits(ours)).holds:
             verdict.divergence = Divergence(
@@ -156,7 +161,8 @@ class Comparison:
 
     def _cause(self, index: int, wrong: Finding, as_is: Mend, fed: tuple[Any, ...]) -> str | None:
         """Mends are tried without compiling, which is quicker for one try each."""
-        stage, expected = wrong.what, self.trace.stages(index)[wrong.what]
+        stage = wrong.what
+        expected = self.trace.stages(index)[wrong.what]
 
         def result(mend: Mend) -> np.ndarray:
             run = _compiled if mend.shape is as_is.shape else _run
@@ -188,7 +194,8 @@ def windows_of(blueprint: Blueprint) -> set[int]:
 
 
 def _as_a_factor(ours: Any, theirs: np.ndarray) -> str | None:
-    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs)
+    ours = np.asarray(ours, np.float64)
+    theirs = np.asarray(theirs)
     if ours.size != theirs.size or not np.isfinite(ours).all():
         return "another size" if ours.size != theirs.size else "values that are not finite"
     factor = np.vdot(ours, theirs) / max(np.vdot(ours, ours), 1e-30)

@@ -124,7 +124,8 @@ def randomised(config: Mapping[str, Any], seed: int = 0, with_towers: bool = Fal
     with _quietly():
         kind = _auto_class(config["model_type"], with_towers)
         model = kind.from_config(completed(config), dtype="float32", **_PLAIN).eval()
-    stored, spread = model.state_dict(), min(0.2, 1.15 / model.get_input_embeddings().weight.shape[1] ** 0.5)
+    stored = model.state_dict()
+    spread = min(0.2, 1.15 / model.get_input_embeddings().weight.shape[1] ** 0.5)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale"))
@@ -246,7 +247,8 @@ def save_gradients(model: Model, ids: np.ndarray, counts: np.ndarray, folder: Pa
 
 def multiplied_weights(model: Model) -> float:
     """How many of its weights each token is multiplied by, from their shapes alone."""
-    config, total = model.config.get_text_config(), model.get_output_embeddings().weight.numel()
+    config = model.config.get_text_config()
+    total = model.get_output_embeddings().weight.numel()
     keys = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
     chosen = next((getattr(config, key) for key in keys if getattr(config, key, 0)), 0)
     looked_up = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
@@ -258,7 +260,8 @@ def multiplied_weights(model: Model) -> float:
 
 
 def trace(model: Model, ids: np.ndarray) -> Trace:
-    modules, count = dict(model.named_modules()), model.config.get_text_config().num_hidden_layers
+    modules = dict(model.named_modules())
+    count = model.config.get_text_config().num_hidden_layers
     lists = [name for name, x in modules.items() if isinstance(x, torch.nn.ModuleList) and len(x) == count]
     if not (stack := next((name for name in lists if not re.search("visual|vision|audio", name)), None)):
         raise InputError(f"transformers' {type(model).__name__} has no list of {count} layers to compare one by one.")

@@ -36,9 +36,11 @@ def video_export(source: Source, video: VideoConfig, to: str, tensors: Opened, s
     """Our own format names the encoders, as a run does."""
     if to == "peft":
         raise InputError("A video model's adapter is not written for PEFT. Use --to hf --merge-lora.")
-    config, found = source.config, find_encoders(source.config, video.encoders_path, source.stored)
+    config = source.config
+    found = find_encoders(source.config, video.encoders_path, source.stored)
     pipeline = read_pipeline(source.blueprint.config | found.configs)
-    readers, manifest = found.open(model := pipeline.encoders(host_build())), pipeline.manifest(host_build())
+    readers = found.open(model := pipeline.encoders(host_build()))
+    manifest = pipeline.manifest(host_build())
     if to == "maxdeck":
         settings = (tensors.record.get("config") or config.flat()) | {"encoders_path": lasting_name(found.model)}
         tensors = replace(tensors, record=tensors.record | {"config": settings})

@@ -44,7 +44,8 @@ class StoredEncoders:
         return readers
 
     def load(self, encoders: Encoders, *parts: str) -> Arrays:
-        readers, specs = self.open(encoders), array_specs(encoders)
+        readers = self.open(encoders)
+        specs = array_specs(encoders)
         return {name: x for part in parts or readers for name, x in read_arrays(readers[part], specs).items()}
 
     def record(self, encoders: Encoders) -> dict[str, Any]:

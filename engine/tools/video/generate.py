@@ -33,10 +33,12 @@ Show = Callable[[str, int, int], None]  # A stage, how much of it is done, and i
 class VideoMaker:
     def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
         """Checks all that can be checked without reading weights."""
-        video, stored = config.video, stored_model(config, config.model.load_parameters_path)
+        video = config.video
+        stored = stored_model(config, config.model.load_parameters_path)
         trained = stored.record()["config"] if isinstance(stored, MaxdeckModel) else {}
         kept = TRAINED_KEYS.intersection(trained) - video.model_fields_set
-        self.config, self.video = config, video.model_copy(update={name: trained[name] for name in kept})
+        self.config = config
+        self.video = video.model_copy(update={name: trained[name] for name in kept})
         self.frozen = find_encoders(config, video.encoders_path, stored)
         self.stored = part_of(stored) if isinstance(stored, HuggingFaceModel) else stored
         self.pipeline = read_pipeline(config.model.architecture | self.frozen.configs)

@@ -23,7 +23,8 @@ _IDLE = ("dropout_rate", "z_loss_multiplier", "grain_worker_count", "final_sampl
 
 def plan_video_job(config: Config, layout: Layout, own: MaxdeckModel | None) -> Job:
     """`own` is its run's checkpoints."""
-    video, flat = config.video, config.flat()
+    video = config.video
+    flat = config.flat()
     if refused := [name for name in _NOT_BUILT if flat[name]] + ["A mixture"] * config.data.is_mixture:
         raise InputError(f"{refused[0]} is not built for video models. Remove it.")
     is_other_length = config.data.max_target_length not in (None, video.tokens(config.model.architecture))
