@@ -104,7 +104,7 @@ def files_and_times():
 async def test_each_tab_shows_the_run_and_nothing_is_written(runs, size):
     before, loss = files_and_times(), figure(metrics("first")[-1])
     async with watching("first", "second", size=size) as user:
-        await user.sees(" done  first", "80/80 100%", f"loss {loss}", "held-out", "grad_norm", "tokens/s", "79, ")
+        await user.sees(" done  first", "80/80 100%", f"loss {loss}", "eval loss", "grad_norm", "tokens/s", "79, ")
         await user.sees(*["Done (steps)."] * (size == LARGE))
         axis = next(line for line in user.screen.splitlines() if "└" in line)
         assert {"e", "c", "R"} <= set(axis)

@@ -1,1 +1,1 @@
-"""Terminal displays. They draw plain data and never touch the chips."""
+"""Draws the terminal displays. They show plain data and never open an accelerator."""

@@ -1,4 +1,4 @@
-"""The Textual application around the home screen and the dashboard: its looks, and how it ends."""
+"""Defines the Textual application that hosts every screen: its themes, global keys and ways to exit."""
 
 import asyncio
 import os
@@ -19,14 +19,15 @@ Command = tuple[str, ...]
 
 
 class AsciiFilter(LineFilter):
-    """One place for every border, bar and scroll bar."""
+    """Replaces non-ASCII characters in all output, including borders, bars and scroll bars."""
 
     def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        """Converts one line's segments to ASCII of the same width."""
         return [Segment(as_ascii(text), style, control) for text, style, control in segments]
 
 
 class Deck(App[Command]):
-    """Exits with the words of a maxdeck command to run, or with None."""
+    """Runs the full-screen UI. It exits with the arguments of a maxdeck command to run next, or with None."""
 
     TITLE = "maxdeck"
     CSS_PATH = "style.tcss"
@@ -42,35 +43,39 @@ class Deck(App[Command]):
     ]
 
     def __init__(self, first_screen: Callable[[], Screen[None]], manners: Manners) -> None:
-        # Told any later, Textual would turn a theme of the terminal's own colours into black on black.
+        # If this were set later, Textual would draw an ANSI theme as black on black.
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self._first_screen = first_screen
-        self._ascii = [AsciiFilter()] * manners.is_ascii
+        self._ascii = [AsciiFilter()] if manners.is_ascii else []
         self._use_theme(manners.is_light)
 
     def on_mount(self) -> None:
+        """Shows the first screen, and starts watching for signals and a lost terminal."""
         # Textual would find these after a first layout, and every chart would be drawn twice.
         sizes = zip(self.size, (self.HORIZONTAL_BREAKPOINTS or (), self.VERTICAL_BREAKPOINTS or ()), strict=True)
         classes = [max(point for point in points if point[0] <= size)[1] for size, points in sizes]
         self.push_screen(self._first_screen().add_class(*classes, update=False))
         if not self.is_headless:
             self.set_interval(0.5, self._leave_if_hung_up)
-            for number in (signal.SIGTERM, signal.SIGINT):  # Gives the terminal back first.
+            for number in (signal.SIGTERM, signal.SIGINT):  # Restores the terminal before exiting.
                 asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
 
     def get_line_filters(self) -> Sequence[LineFilter]:
+        """Returns Textual's output filters, plus the ASCII filter if it is on."""
         return [*super().get_line_filters(), *self._ascii]
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        """Yields the command palette's entries: the screen's own, then the global ones."""
         yield from getattr(screen, "commands", tuple)()
         yield SystemCommand("Light or dark", "Switches the colours", self.action_toggle_light)
-        yield SystemCommand("Quit", "Jobs go on", self.action_quit)
+        yield SystemCommand("Quit", "Jobs keep running", self.action_quit)
 
     def action_toggle_light(self) -> None:
+        """Switches between the light and dark themes."""
         self._use_theme(is_light=self.current_theme.dark)
 
     def _use_theme(self, is_light: bool) -> None:
-        # With few colours or none, the terminal's own palette is the only one that is sure to read.
+        # With few colours or none, the terminal's own palette is the only one that is sure to be legible.
         is_plain = self.no_color or self.console.color_system not in ("truecolor", "256")
         self.theme = f"{'ansi' if is_plain else 'textual'}-{'light' if is_light else 'dark'}"
 

@@ -1,4 +1,4 @@
-"""All that the dashboard shows: the runs that it follows, and how it looks at them. Reading happens off its thread."""
+"""Holds the dashboard's state: the runs that it follows and the chart view. Files are read in background threads."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 async def in_background(work: Callable[[], T]) -> T:
-    """In a daemon thread, so that a bucket that does not answer cannot delay quitting."""
+    """Runs `work` in a daemon thread, so that a bucket that does not answer cannot delay quitting."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -42,6 +42,7 @@ async def in_background(work: Callable[[], T]) -> T:
 
 
 def fetch_for_display(watch: Watch) -> News:
+    """Fetches a run's new events, and reports an unreadable run as a problem instead of raising."""
     try:
         return watch.fetch()
     except InputError as error:  # A run from a newer maxdeck must not take the others down with it.
@@ -50,6 +51,8 @@ def fetch_for_display(watch: Watch) -> News:
 
 @dataclass
 class Followed:
+    """Holds what has been read of one run, and when it was read."""
+
     watch: Watch
     detail: Detail | None = None
     settings: dict[str, Any] = field(default_factory=dict)
@@ -57,10 +60,11 @@ class Followed:
     output: tuple[str, ...] = ()
     polled_at: float = -math.inf
     listed_at: float = -math.inf
-    settings_of: object = None
-    detail_of: object = None
+    settings_of: object = None  # The attempt that `settings` was read for.
+    detail_of: object = None  # The window that `detail` was read for.
 
     async def read_events(self) -> bool:
+        """Reads the run's new events. Returns whether anything changed."""
         news = await in_background(partial(fetch_for_display, self.watch))
         self.polled_at = time.monotonic()
         if news.summary:
@@ -70,11 +74,12 @@ class Followed:
         return self.watch.take(news)
 
     async def read_holdings(self, wanted: str) -> bool:
-        """Only what the tab in view needs."""
+        """Reads the "settings", "checkpoints" or "output" that the current tab needs. Returns whether it changed."""
         run = self.watch.run
         summary = self.watch.summary
         before = (self.settings, self.checkpoints, self.output)
-        if wanted == "settings" and self.settings_of != (attempt := (summary.began, summary.attempts)):
+        attempt = (summary.began, summary.attempts)
+        if wanted == "settings" and self.settings_of != attempt:
             self.settings = await in_background(partial(holdings.read_settings, run))
             self.settings_of = attempt if self.settings else None
         elif wanted == "checkpoints":
@@ -85,6 +90,7 @@ class Followed:
         return before != (self.settings, self.checkpoints, self.output)
 
     async def read_detail(self, view: View, end: int) -> bool:
+        """Reads full-resolution metrics for a zoomed window. Returns whether there is something new to draw."""
         summary = self.watch.summary
         (first, last) = view.window(end)
         names = frozenset(name for name, series in summary.series.items() if series.stride > 1)
@@ -102,6 +108,8 @@ class Followed:
 
 
 class Board:
+    """Holds the followed runs and the view that all tabs share, and polls the runs for changes."""
+
     def __init__(self, watches: Sequence[Watch], manners: Manners) -> None:
         self.runs = [Followed(watch) for watch in watches]
         self.manners = manners
@@ -112,23 +120,26 @@ class Board:
         self._wake = asyncio.Event()
 
     def add(self, run: RunFolder) -> None:
+        """Starts following another run."""
         self.runs.append(Followed(Watch(run)))
         self.hurry()
 
     def look(self, view: View) -> None:
+        """Changes the chart view, and wakes the polling loop to read the new window."""
         if (view.steps, view.last) != (self.view.steps, self.view.last):
             for run in self.runs:
-                run.detail = run.detail_of = None  # The summary stands in until the new stretch is read.
+                run.detail = run.detail_of = None  # The summary is shown until the new window is read.
         self.view = view
         self._wake.set()
 
     def hurry(self) -> None:
+        """Makes every run be read again now, without waiting for its polling interval."""
         for run in self.runs:
             run.listed_at = run.polled_at = -math.inf
         self._wake.set()
 
     async def update(self, shown: Sequence[Followed], wanted: str, end: int) -> bool:
-        """True if there is something new to draw."""
+        """Polls the shown runs that are due. Returns whether there is something new to draw."""
         changes = []
         for run in shown:
             period = BUCKET_SECONDS if in_bucket(run.watch.run.path) else DISK_SECONDS / 2
@@ -143,10 +154,11 @@ class Board:
             view = self.view
             changes.append(await run.read_detail(view, end))
             if (view.steps, view.last) != (self.view.steps, self.view.last):
-                run.detail = run.detail_of = None  # Moved on while that was read.
+                run.detail = run.detail_of = None  # The view changed during the read.
         return any(changes)
 
     async def rest(self, shown: Sequence[Followed]) -> None:
+        """Waits for the next poll, unless a run still has unread events."""
         if self.is_paused or not any(run.watch.is_behind for run in shown):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), DISK_SECONDS)

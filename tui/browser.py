@@ -1,4 +1,4 @@
-"""`maxdeck inspect --tui`: a checkpoint's tensors as a tree, with search, details, histograms and a diff."""
+"""Defines the screen of `maxdeck inspect --tui`: a tree of tensors, with search, details, histograms and a diff."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -26,10 +26,12 @@ from maxdeck.tui.draw.tensors import Node
 from maxdeck.tui.drawing import Page
 from maxdeck.tui.panes.pane import FILTER_KEYS, Filter
 
-READ_UNASKED_BYTES = 2**26
+AUTO_READ_BYTES = 2**26
 
 
 class Browser(Screen[None]):
+    """Shows a checkpoint's tensors, and reads the statistics of small ones as the cursor reaches them."""
+
     AUTO_FOCUS = "Tree"
     BINDINGS = [
         *FILTER_KEYS,
@@ -46,9 +48,10 @@ class Browser(Screen[None]):
         self.wanted = wanted
         self.differences = differences
         self.shown: Node | None = None
-        self.measured: dict[tuple[str, ...], Statistics | str] = {}  # Or why there are none.
+        self.measured: dict[tuple[str, ...], Statistics | str] = {}  # A string says why there are none.
 
     def compose(self) -> ComposeResult:
+        """Yields the tree, the details page, the diff table and the filter."""
         with Container(id="browsing"):
             yield Tree[Node](Text(one_line(self.listing.name)))
             yield Page(id="details")
@@ -57,6 +60,7 @@ class Browser(Screen[None]):
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
+        """Fills the tree and the table, and starts on the diff if there is one."""
         self.query_one(Tree).guide_depth = 2
         self.query_one(Filter).value = self.wanted
         self.query_one(DataTable).add_columns("tensor", "max abs", "relative", "")
@@ -65,6 +69,7 @@ class Browser(Screen[None]):
         self.show_diff(self.differences is not None)
 
     def fill(self) -> None:
+        """Rebuilds the tree and the diff table from the tensors that match the filter."""
         entries = [entry for entry in self.listing.entries if tensors.matches(entry.key, self.wanted)]
         tree = self.query_one(Tree).clear()
         tree.root.data = Node(self.listing.name, entries, tensors.folded(entries))
@@ -79,48 +84,58 @@ class Browser(Screen[None]):
         self.query_one(DataTable).clear().add_rows([*map(Text, cells)] for cells in rows)
 
     def grow(self, branch: TreeNode[Node]) -> None:
-        """Folded layers are listed one by one only when they are opened."""
+        """Adds a branch's descendants. Folded layers are listed one by one only when they are opened."""
         assert branch.data
         for node in branch.data.children:
             first = node.entries[0]
             many = len(node.entries)
-            note = "" if node.children else f"  {first.shape}" + f" x{many}" * (many > 1)
+            note = ""
+            if not node.children:
+                note = f"  {first.shape} x{many}" if many > 1 else f"  {first.shape}"
             child = branch.add(Text.assemble(node.label, (note, "dim")), node, allow_expand=many > 1)
             if node.children:
                 self.grow(child.expand() if node.has_weights or self.wanted else child)
 
     def on_tree_node_expanded(self, event: Tree.NodeExpanded[Node]) -> None:
-        if (node := event.node.data) and not event.node.children:
+        """Lists the individual tensors of a folded leaf when it is first opened."""
+        node = event.node.data
+        if node and not event.node.children:
             for entry in sorted(node.entries, key=lambda entry: indices(entry.key)):
                 event.node.add_leaf(Text(one_line(entry.key)), Node(entry.key, [entry]))
 
     def on_tree_node_highlighted(self, event: Tree.NodeHighlighted[Node]) -> None:
+        """Shows the details of the node under the cursor."""
         if event.node.data:
             self.show(event.node.data)
 
     def show(self, node: Node) -> None:
+        """Shows a node's details, and starts reading its values if it is a small leaf."""
         self.shown = node
-        if not node.children and node.entries and node.bytes <= READ_UNASKED_BYTES:
+        if not node.children and node.entries and node.bytes <= AUTO_READ_BYTES:
             self.action_measure()
         self.query_one("#details", Page).show(partial(self.details, node))
 
     def action_measure(self) -> None:
-        if (node := self.shown) and node.entries and _keys(node) not in self.measured:
+        """Starts reading the current node's values, unless they have been read."""
+        node = self.shown
+        if node and node.entries and _keys(node) not in self.measured:
             self.measured[_keys(node)] = "Reading..."
             self.run_worker(self.measure(node))
             self.show(node)
 
     async def measure(self, node: Node) -> None:
+        """Computes a node's statistics in the background, and gives up if the cursor moves away."""
+
         def values() -> Iterator[Any]:
             for key in _keys(node):
                 for chunk in self.listing.values(key):
                     if self.shown is not node:
-                        raise _MovedOnError
+                        raise _CursorMovedError
                     yield chunk
 
         try:
             self.measured[_keys(node)] = await in_background(partial(statistics, values))
-        except _MovedOnError:
+        except _CursorMovedError:
             del self.measured[_keys(node)]
         except (InputError, OSError) as error:
             self.measured[_keys(node)] = one_line(error)
@@ -128,11 +143,12 @@ class Browser(Screen[None]):
             self.show(self.shown)
 
     def details(self, node: Node, width: int, height: int) -> RenderableType:
+        """Renders a node's facts and, once they are read, its statistics and histogram."""
         is_root = node is self.query_one(Tree).root.data
         rows = tensors.facts(self.listing) if is_root and not self.wanted else _facts(node)
         if node.children:
             rows |= {part: size(sums["bytes"]) for part, sums in tensors.totals(node.entries).items()}
-        found = self.measured.get(_keys(node), "s reads its values." * bool(node.entries))
+        found = self.measured.get(_keys(node), "Press s to read its values." if node.entries else "")
         if isinstance(found, str):
             return Group(_grid(rows), Text(f"\n{found}", "dim"))
         cells = tensors.statistics_cells(found)
@@ -148,36 +164,44 @@ class Browser(Screen[None]):
         return Group(table, *(Text(line, "cyan", no_wrap=True) for line in ("", *lines)), Text(scale, no_wrap=True))
 
     def show_diff(self, is_shown: bool) -> None:
-        self.query_one(DataTable).display, self.query_one("#browsing").display = is_shown, not is_shown
+        """Shows and focuses either the diff table or the tree."""
+        self.query_one(DataTable).display = is_shown
+        self.query_one("#browsing").display = not is_shown
         self.set_focus(self.query_one(DataTable if is_shown else Tree))
 
     def action_toggle_diff(self) -> None:
+        """Switches between the tree and the diff table."""
         if self.differences is None:
             self.notify("Start with --diff OTHER to compare two models.")
         else:
             self.show_diff(not self.query_one(DataTable).display)
 
     def action_filter(self) -> None:
+        """Opens and focuses the filter."""
         self.set_focus(self.query_one(Filter).add_class("open"))
 
     def action_clear_filter(self) -> None:
+        """Clears and closes the filter."""
         self.query_one(Filter).remove_class("open").value = ""
         self.show_diff(self.query_one(DataTable).display)
 
     def on_input_changed(self, event: Input.Changed) -> None:
+        """Applies the filter as it is typed."""
         if event.value != self.wanted:
             self.wanted = event.value
             self.fill()
 
     def on_input_submitted(self) -> None:
+        """Returns the focus to the tree or the table, and keeps the filter."""
         self.show_diff(self.query_one(DataTable).display)
 
     def action_help(self) -> None:
+        """Shows the list of keys."""
         self.app.push_screen(Help({"Tensors": self.BINDINGS, "Anywhere": self.app.BINDINGS}))
 
 
-class _MovedOnError(Exception):
-    """The cursor has left the tensor that is being read."""
+class _CursorMovedError(Exception):
+    """Signals that the cursor has left the tensor that is being read."""
 
 
 def _keys(node: Node) -> tuple[str, ...]:

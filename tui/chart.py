@@ -1,4 +1,4 @@
-"""A plot as a widget, and the keys and mouse gestures that move all charts together."""
+"""Defines the chart widget, and the keys and mouse gestures that move all charts together."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,8 +15,12 @@ from maxdeck.tui.panes.pane import Pane
 
 
 class Chart(Drawing, can_focus=True, inherit_bindings=False):
+    """Shows one metric's plot, and turns mouse gestures into changes of the shared view."""
+
     @dataclass
     class Moved(Message):
+        """Announces the view that a mouse gesture asks for."""
+
         view: View
 
     def __init__(self, metric: str = "loss", **options: Any) -> None:
@@ -26,19 +30,24 @@ class Chart(Drawing, can_focus=True, inherit_bindings=False):
         self._title: Text | None = None
 
     def show_plot(self, title: Text, plot: Plot) -> None:
+        """Shows a plot under a title, and repaints only what changed."""
         self.plot = plot
         if title != self._title:  # Setting it repaints the whole chart.
             self._title = self.border_title = title
         self.show(plot.draw, key=plot)
 
     def on_click(self, event: events.Click) -> None:
-        if self.plot and (step := self._step_under(event)) is not None:
+        """Moves the cursor to the clicked step."""
+        step = self._step_under(event)
+        if self.plot and step is not None:
             self.post_message(self.Moved(replace(self.plot.view, cursor=round(step))))
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        """Zooms in, or with Shift pans left."""
         self._wheel(event, -1)
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        """Zooms out, or with Shift pans right."""
         self._wheel(event, 1)
 
     def _wheel(self, event: events.MouseEvent, direction: int) -> None:
@@ -55,6 +64,8 @@ class Chart(Drawing, can_focus=True, inherit_bindings=False):
 
 
 class ChartPane(Pane):
+    """Gives a tab with charts the keys that change the shared view."""
+
     BINDINGS = [
         Binding("left", "cursor(-1)", "cursor", key_display="←→", tooltip="Move the cursor, which reads values"),
         Binding("right", "cursor(1)", show=False),
@@ -71,42 +82,53 @@ class ChartPane(Pane):
 
     @property
     def chart(self) -> Chart:
+        """Returns the focused chart, or else the first."""
         return self.app.focused if isinstance(self.app.focused, Chart) else self.query(Chart).first()
 
     @property
     def end(self) -> int:
+        """Returns the last step on the x axis."""
         return self.chart.plot.end if self.chart.plot else 1
 
     def on_chart_moved(self, event: Chart.Moved) -> None:
-        self._look(event.view)
+        """Applies a mouse gesture's view to all charts."""
+        self._set_view(event.view)
 
     def action_cursor(self, direction: int) -> None:
-        self._look(self.board.view.cursor_moved(direction / max(self.chart.size.width - GUTTER, 1), self.end))
+        """Moves the cursor one column left (-1) or right (1)."""
+        self._set_view(self.board.view.cursor_moved(direction / max(self.chart.size.width - GUTTER, 1), self.end))
 
     def action_zoom(self, factor: float) -> None:
-        self._look(self.board.view.zoomed(factor, self.end))
+        """Multiplies the number of steps in view by `factor`."""
+        self._set_view(self.board.view.zoomed(factor, self.end))
 
     def action_pan(self, share: float) -> None:
-        self._look(self.board.view.panned(share, self.end))
+        """Pans by a fraction of the window."""
+        self._set_view(self.board.view.panned(share, self.end))
 
     def action_reset(self) -> None:
-        self._look(replace(self.board.view, steps=None, last=None, cursor=None))
+        """Shows the whole run, with no cursor."""
+        self._set_view(replace(self.board.view, steps=None, last=None, cursor=None))
 
     def action_log_y(self) -> None:
+        """Toggles the log scale of the focused chart's metric."""
         self.board.log_scaled ^= {self.chart.metric}
         self.draw()
 
     def action_log_x(self) -> None:
-        self._look(replace(self.board.view, log_x=not self.board.view.log_x))
+        """Toggles the log scale of the step axis."""
+        self._set_view(replace(self.board.view, log_x=not self.board.view.log_x))
 
     def action_smooth(self) -> None:
-        self._look(replace(self.board.view, smoothing=(self.board.view.smoothing + 1) % len(SMOOTHING)))
+        """Cycles through the levels of smoothing."""
+        self._set_view(replace(self.board.view, smoothing=(self.board.view.smoothing + 1) % len(SMOOTHING)))
 
     def action_glyphs(self) -> None:
+        """Cycles through braille, blocks and ASCII, unless the terminal needs ASCII."""
         if not self.board.manners.is_ascii:
             following: dict[str, Any] = {"braille": "blocks", "blocks": "ascii", "ascii": "braille"}
-            self._look(replace(self.board.view, glyphs=following[self.board.view.glyphs]))
+            self._set_view(replace(self.board.view, glyphs=following[self.board.view.glyphs]))
 
-    def _look(self, view: View) -> None:
+    def _set_view(self, view: View) -> None:
         self.board.look(view)
         self.draw()

@@ -1,4 +1,4 @@
-"""The screen of `maxdeck monitor`: a status line, nine tabs, and the requests that it can make of a job."""
+"""Defines the screen of `maxdeck monitor`: a status line, nine tabs, and the requests that it can send to a job."""
 
 import time
 from collections.abc import Iterator
@@ -36,10 +36,12 @@ _REQUESTS: dict[control.Action, str] = {
 _LEGEND = """
 On a chart's axis: e evaluation, c checkpoint, R restart, s skipped step, ! NaN or infinity. The mouse wheel zooms, \
 with Shift it pans, and a click sets the cursor. ~ marks a mean over several steps; zoom in for each one."""
-_AGES_SECONDS = 15  # "3m ago" grows old with no event to say so.
+_IDLE_REDRAW_SECONDS = 15  # Keeps labels such as "3m ago" current when no event arrives.
 
 
 class Dashboard(Screen[None]):
+    """Shows the followed runs, one tab at a time. A tab is built when it is first opened."""
+
     BINDINGS = [
         Binding("1", "tab(0)", key_display="1-9", show=False, priority=True, tooltip="Go to a tab"),
         *(Binding(str(index + 1), f"tab({index})", show=False, priority=True) for index in range(1, len(TABS))),
@@ -47,7 +49,7 @@ class Dashboard(Screen[None]):
         Binding("P", "request('profile')", "profile", show=False, tooltip=_REQUESTS["profile"]),
         Binding("X", "request('stop')", "stop", tooltip=_REQUESTS["stop"]),
         Binding("r", "next_run", "run", tooltip="Show the next run, if several are open"),
-        Binding("p", "pause", show=False, tooltip="Pause the display; the job goes on"),
+        Binding("p", "pause", show=False, tooltip="Pause the display; the job continues"),
         Binding("question_mark", "help", "help"),
         Binding("escape", "back", show=False, tooltip="Back to the home screen, if that opened this"),
     ]
@@ -60,30 +62,40 @@ class Dashboard(Screen[None]):
         self._drawn_at = 0.0
 
     def compose(self) -> ComposeResult:
+        """Yields the status line, the tab row, the first tab and the footer."""
         yield Drawing(id="status")
         yield Drawing(id="tabs")
         yield Container(self.pane, id="panes")
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
+        """Draws the first frame and starts polling."""
         self.draw()
         self.pane.take_focus()
         self.run_worker(self.follow())
 
     async def follow(self) -> None:
+        """Polls the runs and redraws on changes, at most once a second while it catches up on a long log."""
         while True:
             shown = self.pane.shown
             is_new = await self.board.update(shown, self.pane.needs, last_step([run.watch.summary for run in shown]))
             since = time.monotonic() - self._drawn_at
             is_catching_up = any(run.watch.unread_bytes for run in shown)
-            if (is_new and not (is_catching_up and since < 1)) or (since > _AGES_SECONDS and not self.board.is_paused):
+            if (is_new and not (is_catching_up and since < 1)) or (
+                since > _IDLE_REDRAW_SECONDS and not self.board.is_paused
+            ):
                 self.draw()
             await self.board.rest(shown)
 
     def draw(self) -> None:
+        """Redraws the status line, the tab row and the current tab."""
         board = self.board
         self._drawn_at = time.monotonic()
-        notes = ["paused"] * board.is_paused + ["read-only"] * board.manners.is_readonly
+        notes = []
+        if board.is_paused:
+            notes.append("paused")
+        if board.manners.is_readonly:
+            notes.append("read-only")
         self.query_one("#status", Drawing).show(
             lambda width, _: status_line(board.current.watch, " ".join(notes), width)
         )
@@ -92,6 +104,7 @@ class Dashboard(Screen[None]):
             self.pane.draw()
 
     async def action_tab(self, index: int) -> None:
+        """Switches to the tab at `index`, which counts from 0."""
         self.pane.display = False
         if index not in self._panes:
             self._panes[index] = TABS[index](self.board)
@@ -103,16 +116,19 @@ class Dashboard(Screen[None]):
         self.pane.take_focus()
 
     def action_next_run(self) -> None:
+        """Shows the next of the followed runs."""
         runs = self.board.runs
         self.board.current = runs[([run is self.board.current for run in runs].index(True) + 1) % len(runs)]
         self.board.hurry()
         self.draw()
 
     def action_pause(self) -> None:
+        """Pauses or resumes the reading of new events."""
         self.board.is_paused = not self.board.is_paused
         self.draw()
 
     def action_request(self, action: control.Action) -> None:
+        """Asks the job to save, profile or stop, once the user has confirmed."""
         watch = self.board.current.watch
         if refusal := control.refusal(watch, action):
             self.notify(printable(refusal), severity="warning", markup=False)
@@ -131,14 +147,17 @@ class Dashboard(Screen[None]):
         self.app.push_screen(Confirm(f"{question}: {one_line(watch.run.path.name)}?"), send)
 
     def action_help(self) -> None:
+        """Shows the available keys and the charts' legend."""
         own = [b for b in self.BINDINGS if isinstance(b, Binding) and self.check_action(b.action.split("(")[0], ())]
         sections = {"Everywhere": [*own, *self.app.BINDINGS], "Charts": ChartPane.BINDINGS}
         self.app.push_screen(Help({**sections, "Lists": [*Logs.BINDINGS, *Compare.BINDINGS]}, _LEGEND))
 
     def action_back(self) -> None:
+        """Returns to the home screen."""
         self.dismiss()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Returns whether an action is available, which decides whether its key is shown."""
         offered = {
             "request": not self.board.manners.is_readonly,
             "next_run": len(self.board.runs) > 1,
@@ -147,17 +166,18 @@ class Dashboard(Screen[None]):
         return offered.get(action, True)
 
     def commands(self) -> Iterator[SystemCommand]:
+        """Yields this screen's entries for the command palette."""
         for index, tab in enumerate(TABS):
             yield SystemCommand(tab.TITLE, f"Go to tab {index + 1}", partial(self.action_tab, index))
         for action, title in () if self.board.manners.is_readonly else _REQUESTS.items():
             yield SystemCommand(title, "Asks first", partial(self.action_request, action))
-        yield SystemCommand("Pause or go on", "Freezes the display, not the job", self.action_pause)
+        yield SystemCommand("Pause or resume", "Freezes the display, not the job", self.action_pause)
         yield SystemCommand("Keys", "Lists the keys", self.action_help)
 
 
 def _tab_row(current: type[Pane], width: int) -> Text:
     row = Text(no_wrap=True, overflow="crop")
-    gap = " " * (width >= 110)
+    gap = " " if width >= 110 else ""
     for index, tab in enumerate(TABS):
         click = Style.from_meta({"@click": f"screen.tab({index})"})
         look = Style(bold=True, reverse=True) if tab is current else Style()

@@ -1,4 +1,4 @@
-"""Small screens over the dashboard: a confirmation, the help, and a choice of run."""
+"""Defines the modal dialogs: a confirmation, the list of keys, and a choice of run."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -20,6 +20,8 @@ from maxdeck.tui.drawing import Page
 
 
 class Confirm(ModalScreen[bool]):
+    """Asks a yes-or-no question, and closes with the answer."""
+
     AUTO_FOCUS = "#no"  # A stray Enter changes nothing.
     BINDINGS = [Binding("y", "dismiss(True)"), Binding("n,q,escape", "dismiss(False)")]
 
@@ -28,6 +30,7 @@ class Confirm(ModalScreen[bool]):
         self.question = question
 
     def compose(self) -> ComposeResult:
+        """Yields the question and its two buttons."""
         with Vertical(classes="dialog"):
             yield Label(Text(self.question))
             with Horizontal():
@@ -35,11 +38,12 @@ class Confirm(ModalScreen[bool]):
                 yield Button("n No", id="no", compact=True)
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
+        """Closes the dialog with the pressed button's answer."""
         self.dismiss(event.button.id == "yes")
 
 
 class Help(ModalScreen[None]):
-    """Made from the bindings that have a tooltip, so it cannot fall behind them."""
+    """Lists the keys. It is built from the bindings that have a tooltip, so it cannot go out of date."""
 
     BINDINGS = [Binding("escape,q,question_mark", "dismiss")]
 
@@ -49,9 +53,11 @@ class Help(ModalScreen[None]):
         self.note = note
 
     def compose(self) -> ComposeResult:
+        """Yields the scrolling page."""
         yield Page(classes="dialog")
 
     def on_mount(self) -> None:
+        """Fills the page with each section's keys."""
         lines = []
         for title, bindings in self.sections.items():
             lines.append(Text(title, "bold"))
@@ -65,6 +71,8 @@ class Help(ModalScreen[None]):
 
 
 class ChooseRun(ModalScreen[RunFolder]):
+    """Offers the other runs in the first followed run's folder, and closes with the chosen one."""
+
     BINDINGS = [Binding("escape,q", "dismiss")]
 
     def __init__(self, taken: Sequence[RunFolder]) -> None:
@@ -73,12 +81,15 @@ class ChooseRun(ModalScreen[RunFolder]):
         self.runs: list[RunFolder] = []
 
     def compose(self) -> ComposeResult:
+        """Yields the list, which is empty until the runs are found."""
         yield OptionList(classes="dialog")
 
     def on_mount(self) -> None:
+        """Starts looking for runs."""
         self.run_worker(self.find_runs())
 
     async def find_runs(self) -> None:
+        """Lists the runs that are not followed yet."""
         with suppress(InputError):
             beside = await in_background(partial(list_runs, self.taken[0].path.absolute().parent))
             self.runs = [run for run in beside if all(run.path != other.path.absolute() for other in self.taken)]
@@ -87,4 +98,5 @@ class ChooseRun(ModalScreen[RunFolder]):
         options.set_options(Text(one_line(run.path.name)) for run in self.runs).highlighted = 0
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        """Closes the dialog with the selected run."""
         self.dismiss(self.runs[event.option_index])

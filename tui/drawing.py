@@ -1,4 +1,4 @@
-"""The widget that shows whatever `tui/draw` draws. It sends only the lines that have changed."""
+"""Defines the widgets that show what `tui/render` draws. They repaint only the lines that have changed."""
 
 from collections.abc import Callable
 from itertools import zip_longest
@@ -13,6 +13,8 @@ Draw = Callable[[int, int], RenderableType]  # From a width and a height.
 
 
 class Drawing(ScrollView, can_focus=False):
+    """Shows the result of a function of the widget's width and height."""
+
     is_following = False  # Whether to keep the last line in view.
 
     def __init__(self, **options: Any) -> None:
@@ -23,13 +25,14 @@ class Drawing(ScrollView, can_focus=False):
         self._strips: list[Strip] = []
 
     def show(self, draw: Draw, key: object = None) -> None:
-        """A `key` that equals the last one says that the drawing would too."""
+        """Sets the drawing function and redraws, unless `key` equals the previous key, which means no change."""
         if key is None or key != self._key:
             self._draw = draw
             self._key = key
             self._redraw()
 
     def on_resize(self) -> None:
+        """Redraws if the content area has a new size."""
         if self.scrollable_content_region.size != self._drawn_size:
             self._redraw()
 
@@ -41,7 +44,8 @@ class Drawing(ScrollView, can_focus=False):
         lines = self.app.console.render_lines(self._draw(width, height), options, pad=False)
         before = self._strips
         self._strips = [Strip(line).simplify() for line in lines]
-        if self.virtual_size != (size := Size(width, len(lines))):
+        size = Size(width, len(lines))
+        if self.virtual_size != size:
             self.virtual_size = size
             if self.styles.height and self.styles.height.is_auto:
                 self.refresh(layout=True)
@@ -52,9 +56,11 @@ class Drawing(ScrollView, can_focus=False):
             self.scroll_end(animate=False, x_axis=False, force=True)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        """Returns the number of drawn lines, for `height: auto`."""
         return max(len(self._strips), 1)
 
     def render_line(self, y: int) -> Strip:
+        """Returns the visible line at `y`, padded to the widget's width."""
         y = y + self.scroll_offset.y
         width = self.scrollable_content_region.width
         style = self.rich_style
@@ -66,4 +72,4 @@ class Drawing(ScrollView, can_focus=False):
 
 
 class Page(Drawing, can_focus=True):
-    """A drawing that may be longer than the screen, and scrolls."""
+    """Shows a drawing that may be longer than the screen, and scrolls."""

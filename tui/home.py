@@ -1,4 +1,4 @@
-"""The screen of a bare `maxdeck`: the runs in a folder, this host's devices, and the wizards."""
+"""Defines the screen of a bare `maxdeck`: the runs in a folder, this host's devices, and the wizards."""
 
 import asyncio
 import os
@@ -29,17 +29,19 @@ from maxdeck.tui.panes.metrics import Compare
 from maxdeck.tui.terminal import Manners
 
 REFRESH_SECONDS = 3
-STARTS = {  # The screen exits with one of these commands, and comes back after it.
+START_COMMANDS = {  # The screen exits with one of these commands, and comes back after it.
     ("init",): "Set up a job: a wizard that writes its config",
     ("mesh",): "Plan a mesh: what fits on which chips, and how fast it would run",
     ("convert",): "Convert a checkpoint: to or from Hugging Face's and MaxText's formats",
     ("train", "--dashboard"): "Train a small model for a minute, and watch it",
     ("doctor",): "Check that this host can train",
 }
-_COLUMNS = ("", "run", "state", "steps", "loss", "held-out", "updated", "model")
+_COLUMNS = ("", "run", "state", "steps", "loss", "eval loss", "updated", "model")
 
 
 class Home(Screen[None]):
+    """Lists the runs and opens the dashboard on them, or exits to start a command."""
+
     BINDINGS = [
         Binding("enter", "open", "open", tooltip="Open the run, or compare the marked ones; or start the command"),
         Binding("space", "mark", "mark", tooltip="Mark a run for comparing"),
@@ -57,21 +59,27 @@ class Home(Screen[None]):
         self._rows: list[list[Text]] = []
 
     def compose(self) -> ComposeResult:
+        """Yields the host panel, the table of runs and the list of commands."""
         yield Drawing(id="host")
         yield DataTable(cursor_type="row", cursor_foreground_priority="css")
-        commands = (Text.assemble((f"maxdeck {' '.join(words):<19}", "cyan"), text) for words, text in STARTS.items())
+        commands = (
+            Text.assemble((f"maxdeck {' '.join(words):<19}", "cyan"), text) for words, text in START_COMMANDS.items()
+        )
         yield OptionList(*commands)
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
-        self.query_one("#host").border_title, self.query_one(OptionList).border_title = "This host", "Start"
+        """Sets the titles and starts polling."""
+        self.query_one("#host").border_title = "This host"
+        self.query_one(OptionList).border_title = "Start"
         self.query_one(DataTable).border_subtitle = "Enter opens"
         self.query_one(DataTable).add_columns(*_COLUMNS)
         self.run_worker(self.follow())
 
     async def follow(self) -> None:
+        """Refreshes the host panel and the runs for as long as this screen is on top."""
         found = await in_background(chips.host_accelerators)
-        # Never the TPU's SDK: only one process can open the chips, and that is the job's right.
+        # TPUs are never probed: only one process can open them, and that must be the training job.
         probe = await in_background(partial(usage.platform_probe, "gpu")) if found and found.platform == "gpu" else None
         is_first = True
         while True:
@@ -86,6 +94,7 @@ class Home(Screen[None]):
             await asyncio.sleep(0 if is_behind else REFRESH_SECONDS)
 
     async def read_runs(self) -> None:
+        """Lists the folder and reads each run's new events."""
         place = one_line(self.directory)
         try:
             runs = await in_background(partial(list_runs, self.directory))
@@ -95,9 +104,8 @@ class Home(Screen[None]):
             title = printable(error)
         self.watches = {run: self.watches.get(run) or Watch(run) for run in runs}
         watches = list(self.watches.values())
-        for watch, news in zip(
-            watches, await in_background(lambda: [fetch_for_display(w) for w in watches]), strict=True
-        ):
+        fetched = await in_background(lambda: [fetch_for_display(watch) for watch in watches])
+        for watch, news in zip(watches, fetched, strict=True):
             watch.take(news)
         if title != self.sub_title:
             self.sub_title = title
@@ -105,6 +113,7 @@ class Home(Screen[None]):
         self.draw()
 
     def draw(self) -> None:
+        """Redraws the table if it changed, and keeps the cursor on the same run."""
         table = self.query_one(DataTable)
         watches = self.watches
         chosen = self.listed[table.cursor_row] if self.listed else None
@@ -118,12 +127,14 @@ class Home(Screen[None]):
             table.move_cursor(row=self.listed.index(chosen) if chosen in self.listed else 0)
 
     def action_mark(self) -> None:
+        """Marks or unmarks the run under the cursor for comparison."""
         if self.listed:
             self.marked ^= {self.listed[self.query_one(DataTable).cursor_row]}
             self.draw()
 
     async def action_open(self) -> None:
-        if self.listed and self.is_active:  # Not again, for a second Enter that was already on its way.
+        """Opens the dashboard on the marked runs, or else on the run under the cursor."""
+        if self.listed and self.is_active:  # Ignores a second Enter that was already queued.
             runs = [run for run in self.listed if run in self.marked] or [
                 self.listed[self.query_one(DataTable).cursor_row]
             ]
@@ -133,21 +144,25 @@ class Home(Screen[None]):
                 await dashboard.action_tab(TABS.index(Compare))
 
     async def on_data_table_row_selected(self) -> None:
+        """Opens the dashboard when a row is selected."""
         await self.action_open()
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        self.app.exit(list(STARTS)[event.option_index])
+        """Exits the app so that the selected command can run."""
+        self.app.exit(list(START_COMMANDS)[event.option_index])
 
     def action_help(self) -> None:
+        """Shows the list of keys."""
         self.app.push_screen(Help({"Home": [*self.BINDINGS, *self.app.BINDINGS]}))
 
     def commands(self) -> Iterator[SystemCommand]:
-        for words, text in STARTS.items():
+        """Yields this screen's entries for the command palette."""
+        for words, text in START_COMMANDS.items():
             yield SystemCommand(f"maxdeck {' '.join(words)}", text, partial(self.app.exit, words))
 
 
 def _rank(watch: Watch) -> tuple[bool, float]:
-    """Live runs first, in an order that their steps do not disturb."""
+    """Returns a sort key that puts live runs first, in an order that does not change as they train."""
     return not watch.is_live, -((watch.summary.began if watch.is_live else watch.summary.updated) or 0)
 
 
@@ -155,7 +170,7 @@ def _row(watch: Watch, is_marked: bool) -> list[Text]:
     summary = watch.summary
     name = Text(one_line(watch.run.path.name), "bold")
     name.truncate(40, overflow="ellipsis")
-    state = Text(watch.state + " !" * bool(watch.alerts), glance.state_style(watch.state))
+    state = Text(f"{watch.state} !" if watch.alerts else watch.state, glance.state_style(watch.state))
     losses = (glance.reading(name, summary.latest(name)) for name in ("loss", "eval/loss"))
     facts = (
         f"{summary.steps_done}/{summary.facts.steps or '?'}",

@@ -1,4 +1,4 @@
-"""What is redrawn in place in a terminal, and printed as plain lines in a pipe."""
+"""Defines the base of displays that are redrawn in place in a terminal, and printed as plain lines in a pipe."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from maxdeck.engine.text import printable
 
 
 class LiveOrPlain:
+    """Shows a Rich live display while it is entered, if the console is a capable terminal."""
+
     def __init__(self, console: Console, render: Callable[[], RenderableType]) -> None:
         self._console = console
         self._is_live = console.is_terminal and not console.is_dumb_terminal

@@ -1,4 +1,4 @@
-"""The screen of `maxdeck mesh`: candidates, and the chosen one's memory and mesh, as the batch and length change."""
+"""Defines the screen of `maxdeck mesh`: the candidates, and the selected one's memory and mesh."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,29 +20,31 @@ from maxdeck.tui.dialogs import Help
 from maxdeck.tui.draw import meshes
 from maxdeck.tui.drawing import Drawing
 
-_MOST = 2**24  # Rows, or tokens in one.
+_MAX_SIZE = 2**24  # The limit for both the batch size and the sequence length.
 
 
 def _mesh_last(row: tuple[str, ...]) -> tuple[str, ...]:
-    """It may be long, and a narrow screen must not lose the figures."""
+    """Moves the mesh to the last column. It may be long, and a narrow screen must not lose the numbers."""
     return *row[1:], row[0]
 
 
 @dataclass(frozen=True)
 class Question:
+    """Holds what the candidates are ranked for: the hardware, global batch size and sequence length."""
+
     hardware: Slice
     rows: int
     length: int
 
 
 class Planning(Screen[None]):
-    """Calls `choose` and exits on Enter."""
+    """Ranks candidates as the batch, length and hardware change. On Enter it calls `choose` and exits."""
 
     BINDINGS = [
         Binding("enter", "choose", "choose", priority=True, tooltip="Take this candidate"),
         Binding("B", "scale('rows', 2)", "batch", key_display="b/B", tooltip="Halve or double the global batch"),
         Binding("b", "scale('rows', 0.5)", show=False),
-        Binding("L", "scale('length', 2)", "length", key_display="l/L", tooltip="Halve or double the rows' length"),
+        Binding("L", "scale('length', 2)", "length", key_display="l/L", tooltip="Halve or double the sequence length"),
         Binding("l", "scale('length', 0.5)", show=False),
         Binding("C", "resize_slice(1)", "chips", key_display="c/C", tooltip="The next smaller or larger slice"),
         Binding("c", "resize_slice(-1)", show=False),
@@ -66,17 +68,20 @@ class Planning(Screen[None]):
         self.candidates: list[Candidate] = []
 
     def compose(self) -> ComposeResult:
+        """Yields the table of candidates and the panel for the selected one."""
         yield DataTable(cursor_type="row", cursor_foreground_priority="css")
         yield Drawing(id="candidate")
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
+        """Sets up the table and shows the first ranking."""
         table = self.query_one(DataTable)
         table.add_columns(*_mesh_last(report.COLUMNS))
-        table.border_subtitle = f"estimates; days are to {count(self.tokens)} tokens"
+        table.border_subtitle = f"estimates; days are for {count(self.tokens)} tokens"
         self.ask(self.question)
 
     def ask(self, question: Question) -> None:
+        """Ranks the candidates for new inputs. If the inputs are invalid, it warns and keeps the old ranking."""
         try:
             self.candidates = self.rank(question)
             self.question = question
@@ -95,9 +100,11 @@ class Planning(Screen[None]):
 
     @property
     def candidate(self) -> Candidate:
+        """Returns the candidate under the cursor."""
         return self.candidates[self.query_one(DataTable).cursor_row]
 
     def on_data_table_row_highlighted(self) -> None:
+        """Draws the selected candidate's memory, step time and mesh."""
         candidate = self.candidate
         hardware = self.question.hardware
 
@@ -108,18 +115,22 @@ class Planning(Screen[None]):
         self.query_one("#candidate", Drawing).show(draw)
 
     def action_scale(self, name: str, factor: float) -> None:
-        change: dict[str, Any] = {name: min(max(int(getattr(self.question, name) * factor), 1), _MOST)}
+        """Multiplies "rows" or "length" by `factor`, and ranks again."""
+        change: dict[str, Any] = {name: min(max(int(getattr(self.question, name) * factor), 1), _MAX_SIZE)}
         self.ask(replace(self.question, **change))
 
     def action_resize_slice(self, direction: int) -> None:
+        """Moves to the next larger (1) or smaller (-1) slice, and ranks again."""
         now = self.question.hardware
         sizes = sizes_of(now.chip)[::direction] if now.chip.platform != "cpu" else []
         if other := next((each for each in sizes if direction * (each.chips - now.chips) > 0), None):
             self.ask(replace(self.question, hardware=replace(other, slices=now.slices)))
 
     def action_choose(self) -> None:
+        """Reports the selected candidate and exits."""
         self.choose(self.question, self.candidate)
         self.app.exit()
 
     def action_help(self) -> None:
+        """Shows the list of keys."""
         self.app.push_screen(Help({"Mesh": [*self.BINDINGS, *self.app.BINDINGS]}, "docs/planning.md has the method."))

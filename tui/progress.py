@@ -1,4 +1,4 @@
-"""A job's events as a live line in a terminal, or as plain lines in a pipe."""
+"""Shows a job's events as a live line in a terminal, or as plain lines in a pipe."""
 
 import time
 from collections import deque
@@ -15,11 +15,11 @@ from maxdeck.engine.text import count, duration
 from maxdeck.tui.live import LiveOrPlain
 
 PLAIN_LINE_SECONDS = 2.0
-_TOLD = ("start", "eval", "checkpoint", "request", "profile", "alert")  # The command itself prints the rest.
+_PRINTED_EVENTS = ("start", "eval", "checkpoint", "request", "profile", "alert")  # The command prints the rest.
 
 
 class Progress(LiveOrPlain):
-    """Use as a context manager, and call it with each event."""
+    """Shows a training job's progress. Enter it as a context manager, and call it with each event."""
 
     def __init__(self, console: Console) -> None:
         self._spinner = Spinner("line")
@@ -46,7 +46,7 @@ class Progress(LiveOrPlain):
                 if is_due or self._done == self._steps:
                     self._printed_at = time.monotonic()
                     self._print(f"step {event['step']}  {self._figures()}")
-        if event["type"] in _TOLD and (told := story.tell(event)):
+        if event["type"] in _PRINTED_EVENTS and (told := story.tell(event)):
             self._print(f"warning: {told[1]}" if event["type"] == "alert" else told[1])
 
     def _figures(self) -> str:

@@ -1,4 +1,4 @@
-"""A chat's answers as Markdown, side by side."""
+"""Renders chat answers as Markdown, side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,12 +18,14 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "ta
 
 
 def markdown(text: str) -> Markdown:
+    """Renders a model's text as Markdown, with HTML tags shown literally and no hyperlinks."""
     shown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
     shown.parsed = _PARSER.parse(printable(text))
     return shown
 
 
 def side_by_side(names: Sequence[str], texts: Sequence[str]) -> RenderableType:
+    """Renders one answer at full width, or several in columns under their models' names."""
     if len(texts) == 1:
         return markdown(texts[0])
     table = Table(box=box.MINIMAL, expand=True, show_edge=False, pad_edge=False)
@@ -35,7 +37,7 @@ def side_by_side(names: Sequence[str], texts: Sequence[str]) -> RenderableType:
 
 @dataclass
 class Tail:
-    """The last screenful. What has scrolled away cannot be drawn again."""
+    """Renders only the last screenful, since lines that have scrolled away cannot be redrawn."""
 
     whole: RenderableType
 

@@ -1,4 +1,4 @@
-"""What the terminal can show, and whether it is still there. Needs no Textual, and is used before it is imported."""
+"""Detects what the terminal can show and whether it is still connected. It works before Textual is imported."""
 
 import os
 import select
@@ -15,6 +15,8 @@ _ASCII |= dict(zip(map(ord, "▁▂▃▄▅▆▇"), "_.:;+*%", strict=True))
 
 @dataclass(frozen=True)
 class Manners:
+    """Holds the display options that all screens share."""
+
     is_readonly: bool = False
     has_mouse: bool = True
     is_ascii: bool = False
@@ -22,22 +24,24 @@ class Manners:
 
 
 def is_interactive() -> bool:
-    """Textual draws on stderr."""
+    """Returns whether a user can be asked questions. It checks stderr, where Textual and the wizards draw."""
     return sys.stdin.isatty() and sys.stderr.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
 
 
 def needs_ascii(stream: TextIO) -> bool:
+    """Returns whether the terminal or the stream's encoding cannot show Unicode."""
     locale = os.environ.get("LC_ALL") or ""  # Python writes UTF-8 in the C locale, whatever the terminal reads.
     is_old = os.environ.get("TERM", "").startswith(("linux", "vt")) or locale in ("C", "POSIX")
     return is_old or "utf" not in (stream.encoding or "utf-8").lower()
 
 
 def seems_light() -> bool:
+    """Returns whether COLORFGBG reports a light background."""
     return os.environ.get("COLORFGBG", "").rpartition(";")[2] in ("7", "15")
 
 
 def as_ascii(text: str) -> str:
-    """Every character keeps its width."""
+    """Replaces each non-ASCII character with ASCII of the same width."""
     if text.isascii():
         return text
     from rich.cells import cell_len
@@ -50,13 +54,13 @@ def as_ascii(text: str) -> str:
 
 
 def has_hung_up() -> bool:
-    """SSH can drop with no signal, and Textual would then spin on the end of its input."""
+    """Returns whether stdin has hung up. SSH can drop with no signal, and Textual would then spin on its input."""
     poller = select.poll()
     poller.register(0, select.POLLHUP | select.POLLERR)
     return any(flags & (select.POLLHUP | select.POLLERR) for _, flags in poller.poll(0))
 
 
 def spare_the_link() -> None:
-    """Textual reads these when it is imported."""
+    """Lowers the frame rate and turns off animations, for slow links. Call it before importing Textual."""
     for name, value in (("TEXTUAL_FPS", "20"), ("TEXTUAL_ANIMATIONS", "none"), ("ESCDELAY", "30")):
         os.environ.setdefault(name, value)

@@ -1,1 +1,1 @@
-"""Pure functions from plain data to Rich text. The dashboard and `monitor --once` share them."""
+"""Holds pure functions from plain data to Rich renderables. The screens and the plain commands share them."""

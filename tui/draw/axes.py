@@ -1,4 +1,4 @@
-"""A chart's scales, their ticks, and the part of a run that is in view."""
+"""Defines a chart's scales, their ticks, and the range of steps that is in view."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ _FEWEST_STEPS = 4
 
 @dataclass(frozen=True)
 class Scale:
-    """From values to 0..1. A log scale adds `shift` first, so that step 0 has a place."""
+    """Maps values to positions from 0 to 1. A log scale adds `shift` first, so that step 0 can be shown."""
 
     low: float
     high: float
@@ -19,24 +19,25 @@ class Scale:
     shift: float = 0
 
     def place(self, value: float) -> float:
+        """Returns a value's position: 0 at `low` and 1 at `high`."""
         low = self._warp(self.low)
         high = self._warp(self.high)
         return (self._warp(value) - low) / (high - low) if high > low else 0.5
 
     def value(self, place: float) -> float:
+        """Returns the value at a position from 0 to 1."""
         warped = self._warp(self.low) + place * (self._warp(self.high) - self._warp(self.low))
         return math.exp(warped) - self.shift if self.is_log else warped
 
     def ticks(self, most: int, smallest_stride: float = 0) -> list[float]:
-        """Round values, and no more of them than `most`."""
+        """Returns at most `most` round values to label."""
         if self.high - self.low <= 1e-9 * abs(self.high) + 1e-290:
             return [self.low]
         if self.is_log and self.high + self.shift > 8 * (self.low + self.shift):
             powers = range(math.floor(math.log10(self.low + self.shift)), math.ceil(math.log10(self.high)) + 1)
             for digits in ((1, 2, 5), (1, 3), (1,)):
-                ticks = [
-                    x for power in powers for digit in digits if self.low <= (x := digit * 10.0**power) <= self.high
-                ]
+                round_values = (digit * 10.0**power for power in powers for digit in digits)
+                ticks = [x for x in round_values if self.low <= x <= self.high]
                 if len(ticks) <= most:
                     break
             return ticks[:: math.ceil(len(ticks) / most) or 1]
@@ -54,7 +55,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class View:
-    """What all charts share. `end` is the last step that there is."""
+    """Holds the window, cursor and style that all charts share. In its methods, `end` is the run's last step."""
 
     steps: int | None = None  # How many are in view; None is all.
     last: int | None = None  # None follows the run.
@@ -64,17 +65,19 @@ class View:
     glyphs: Glyphs = "braille"
 
     def window(self, end: int) -> tuple[int, int]:
+        """Returns the first and last steps in view."""
         last = end if self.last is None else min(self.last, end)
         if self.steps and self.cursor is not None:
             last = min(last, self.cursor + self.steps)  # A live run does not push the cursor out of view.
         return (0 if self.steps is None else max(0, last - self.steps)), last
 
     def x_scale(self, end: int) -> Scale:
+        """Returns the scale of the step axis."""
         first, last = self.window(end)
         return Scale(first, max(last, first + 1), self.log_x, shift=1)
 
     def zoomed(self, factor: float, end: int, around: float | None = None) -> "View":
-        """Keeps a step in its place: the one given, else the cursor's, else the newest or the middle one."""
+        """Returns a zoomed view that keeps one step in place: `around`, else the cursor, else the last or middle."""
         first, last = self.window(end)
         steps = max(round((last - first) * factor), _FEWEST_STEPS)
         if steps >= end:
@@ -84,6 +87,7 @@ class View:
         return replace(self, steps=steps)._ending_at(anchor + (last - anchor) * steps / max(last - first, 1), end)
 
     def panned(self, share: float, end: int) -> "View":
+        """Returns a view moved by a fraction of the window, with the cursor kept inside it."""
         if self.steps is None:
             return self
         moved = self._ending_at(self.window(end)[1] + math.copysign(max(1, abs(share) * self.steps), share), end)
@@ -91,7 +95,7 @@ class View:
         return moved if self.cursor is None else replace(moved, cursor=min(max(self.cursor, first), last))
 
     def cursor_moved(self, share: float, end: int) -> "View":
-        """By a share of the chart's width, and at least a step. The window follows it."""
+        """Returns a view with the cursor moved by a fraction of the width, at least a step. The window follows."""
         first, last = self.window(end)
         if self.cursor is None:
             return replace(self, cursor=last)

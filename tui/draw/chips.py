@@ -1,4 +1,4 @@
-"""Hosts and their chips, in the most detailed of three forms that fits."""
+"""Renders hosts and their chips, in the most detailed of three layouts that fits."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ _RAMP = "▁▂▃▄▅▆▇█"
 
 
 def device_grid(situation: health.Situation, width: int, height: int) -> RenderableType:
+    """Renders each host's memory, utilization and step time, and flags slow and silent hosts."""
     facts = situation.summary.facts
     hosts = situation.hosts
     if not hosts:
@@ -41,7 +42,11 @@ def _percent(share: float | None) -> str:
 
 
 def _memory_colour(share: float | None) -> str:
-    return "dim" if share is None else "red" if share > 0.98 else "yellow" if share > 0.9 else "green"
+    if share is None:
+        return "dim"
+    if share > 0.98:
+        return "red"
+    return "yellow" if share > 0.9 else "green"
 
 
 def _meter(label: str, share: float | None, width: int, colour: str, detail: str = "") -> Text:
@@ -54,24 +59,28 @@ def _in_full(number: int, host: Host | None, flag: str, width: int) -> list[Text
         return [name.append("has not reported", "red")]
     facts = [host.hostname, f"step {_seconds(host.step_seconds)}", f"data wait {_seconds(host.data_seconds)}"]
     name.append("  ".join([*facts, f"disk free {ABSENT if host.disk_free is None else size(host.disk_free)}"]))
-    room = min(max((width - 60) // 2, 4), 60)
+    bar_width = min(max((width - 60) // 2, 4), 60)
 
     def row(label: str, owner: Memory, busy: float | None) -> Text:
         used = owner.memory_used
         total = owner.memory_total
         share = owner.memory_share
         amounts = f"{size(used)} of {size(total)}" if used is not None and total else "not reported"
-        memory = _meter("memory", share, room, _memory_colour(share), f"{amounts:<20}")
-        return Text.assemble(f"  {label:<8}", memory, _meter("busy", busy, room, "cyan"), no_wrap=True)
+        memory = _meter("memory", share, bar_width, _memory_colour(share), f"{amounts:<20}")
+        return Text.assemble(f"  {label:<8}", memory, _meter("busy", busy, bar_width, "cyan"), no_wrap=True)
 
     chips = [row(f"chip {index}", chip, chip.utilization) for index, chip in enumerate(host.chips)]
     return [name.append(f"  {flag}", "bold red"), row("host", host, host.cpu), *chips]
 
 
 def _seconds(seconds: float | None) -> str:
-    if seconds is not None and seconds < 0.0995:
+    if seconds is None:
+        return ABSENT
+    if seconds < 0.0995:
         return f"{seconds * 1000:.{int(0 < seconds < 0.00995)}f}ms"
-    return ABSENT if seconds is None else f"{seconds:.{2 if seconds < 9.995 else 1 if seconds < 99.95 else 0}f}s"
+    if seconds < 9.995:
+        return f"{seconds:.2f}s"
+    return f"{seconds:.1f}s" if seconds < 99.95 else f"{seconds:.0f}s"
 
 
 def _in_brief(number: int, host: Host | None, flag: str, digits: int, is_wide: bool) -> Text:
@@ -87,7 +96,8 @@ def _in_brief(number: int, host: Host | None, flag: str, digits: int, is_wide: b
     busy = [level(chip.utilization, "cyan") for chip in host.chips]
     sign = {"slow": "*", "silent": "?", "": " "}[flag]
     step = (_seconds(host.step_seconds), "bold red" if flag else "")
-    return Text.assemble(label, (sign, "bold red"), *memory, "  " if is_wide else " ", *busy, "  "[: 1 + is_wide], step)
+    gap = "  " if is_wide else " "
+    return Text.assemble(label, (sign, "bold red"), *memory, gap, *busy, gap, step)
 
 
 def _tiled(cells: Sequence[Text], width: int) -> list[Text]:

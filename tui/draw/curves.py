@@ -1,4 +1,4 @@
-"""A run's metrics as charts, and the figures that go with them."""
+"""Builds charts of a run's metrics, and the values in their titles."""
 
 from collections.abc import Sequence
 
@@ -15,23 +15,24 @@ COLOURS = ("cyan", "yellow", "magenta", "green", "red", "blue")
 _TITLES = {
     "learning_rate": "lr",
     "tokens_per_second": "tokens/s",
-    "tflops_per_device": "TFLOP/s a device",
+    "tflops_per_device": "TFLOP/s per device",
     "mfu": "MFU",
 }
 _COLOUR_OF = {"learning_rate": "blue", "grad_norm": "yellow", "tokens_per_second": "green", "mfu": "green"}
 
 
 def last_step(summaries: Sequence[Summary]) -> int:
-    """An evaluation's step counts the updates done, so the last one stands one beyond the last step."""
+    """Returns the last step of any metric. An evaluation's step counts updates done, so it can be one larger."""
     return max([1, *(series.spans[-1].last for one in summaries for series in one.series.values() if series.spans)])
 
 
 def series_of(summary: Summary, detail: Detail | None, name: str) -> Series:
+    """Returns a metric's full-resolution series if one has been read, or else its downsampled summary."""
     return (detail.series.get(name) if detail else None) or summary.series.get(name) or Series()
 
 
 def readout(name: str, series: Series, latest: float | None, cursor: int | None) -> str:
-    """The latest value, or the one under the cursor. A thinned stretch says that it is one."""
+    """Formats the latest value, or the one under the cursor. A mean over several steps is marked with ~."""
     if cursor is None:
         return reading(name, latest)
     if (span := series.nearest(cursor)) is None:
@@ -44,15 +45,16 @@ def readout(name: str, series: Series, latest: float | None, cursor: int | None)
 
 
 def metric_chart(summary: Summary, detail: Detail | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:
-    """A title and a plot. A metric that evaluation also reports is shown with it."""
+    """Returns a metric's title and plot. If evaluation reports the same metric, both are drawn."""
     series = series_of(summary, detail, name)
     colour = _COLOUR_OF.get(name, COLOURS[0])
     is_score = name.startswith(SCORES)
-    lines = [Line(tuple(series.spans), colour, not is_score and name != "learning_rate", marker="o" * is_score)]
+    marker = "o" if is_score else ""
+    lines = [Line(tuple(series.spans), colour, not is_score and name != "learning_rate", marker=marker)]
     value = readout(name, series, summary.latest(name), view.cursor)
     title = Text.assemble((_TITLES.get(name, name), "bold"), " (log)" if log_y else "", " ", (value, colour))
-    if held_out := summary.series.get(f"eval/{name}"):
-        lines.append(Line(tuple(held_out.spans), "magenta", is_smoothed=False, marker="o"))
-        title.append("  o held-out ", "bold").append(readout(name, held_out, held_out.latest, view.cursor), "magenta")
+    if evaluated := summary.series.get(f"eval/{name}"):
+        lines.append(Line(tuple(evaluated.spans), "magenta", is_smoothed=False, marker="o"))
+        title.append("  o eval ", "bold").append(readout(name, evaluated, evaluated.latest, view.cursor), "magenta")
     marks = {str(kind): steps for kind, steps in summary.marks.items()}
     return title, Plot(lines, view, last_step([summary]), marks, log_y, is_share(name))

@@ -1,4 +1,4 @@
-"""`maxdeck monitor --once`: one frame, with no full screen."""
+"""Renders the single frame of `maxdeck monitor --once`."""
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -11,6 +11,7 @@ from maxdeck.tui.draw.curves import metric_chart
 
 
 def frame(watch: Watch, view: View, width: int) -> RenderableType:
+    """Renders a run's status, main figures, loss chart, devices, goodput and alerts."""
     title, plot = metric_chart(watch.summary, None, "loss", view, log_y=False)
     parts = [glance.status_line(watch, "", width), glance.figures(watch, width), Text(), title, plot.draw(width, 12)]
     parts += [Text(), device_grid(watch.situation(), width, 20), Text()]

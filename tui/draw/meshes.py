@@ -1,4 +1,4 @@
-"""A candidate of the planner: its row in a table, its memory as a bar, and its mesh on the chips."""
+"""Renders a candidate of the mesh planner: its memory as a bar, and its mesh on the chips."""
 
 import itertools
 import math
@@ -18,7 +18,10 @@ _MARKS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
 def memory_bar(candidate: Candidate, width: int) -> RenderableType:
-    """Each part has its own height as well as its colour. The mark is the most that counts as fitting."""
+    """Renders memory per device as a stacked bar, with a mark at the usable limit.
+
+    Each part has its own height as well as its own colour.
+    """
     memory = candidate.memory
     limit = candidate.limit
     scale = width / max(memory.total, limit)
@@ -36,13 +39,13 @@ def memory_bar(candidate: Candidate, width: int) -> RenderableType:
 
 
 def chip_grid(hardware: Slice, ici: Mapping[str, int], width: int, height: int) -> RenderableType:
-    """One slice, its planes side by side. It is schematic: JAX decides which chip plays which part."""
+    """Renders one slice with its planes side by side. It is schematic, since JAX assigns the chips to the mesh."""
     axes = [(axis, count) for axis, count in ici.items() if count > 1] or [("fsdp", 1)]
     sides = hardware.topology if len(hardware.topology) > 1 else (hardware.hosts, hardware.chips // hardware.hosts)
     planes, rows, columns = (1, *sorted(sides))[-3:]
     (inner, together) = axes[-1]
     columns = columns * hardware.chip.devices
-    gap = " " * (planes * (2 * columns + 1) <= width)
+    gap = " " if planes * (2 * columns + 1) <= width else ""
 
     def chip(index: int) -> Text:
         return Text(_MARKS[index // together % len(_MARKS)] + gap, _COLOURS[index // together % len(_COLOURS)])
@@ -55,6 +58,5 @@ def chip_grid(hardware: Slice, ici: Mapping[str, int], width: int, height: int) 
     shown = min(rows, max(height - 2, 1))
     groups = math.prod(sides) * hardware.chip.devices // together
     caption = f"{'x'.join(map(str, sides))} chips: a mark for each of {groups} {inner} group(s) of {together}"
-    return Group(
-        Text(caption, "dim"), *map(line, range(shown)), Text(f"and {rows - shown} more row(s)" * (shown < rows), "dim")
-    )
+    hidden = f"and {rows - shown} more row(s)" if shown < rows else ""
+    return Group(Text(caption, "dim"), *map(line, range(shown)), Text(hidden, "dim"))

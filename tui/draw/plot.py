@@ -1,4 +1,4 @@
-"""Line charts in text. Each column of dots shows the extremes of its steps, so no spike is thinned away."""
+"""Draws line charts in text. Each column of dots shows the extremes of its steps, so downsampling hides no spike."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -33,6 +33,8 @@ Columns = dict[int, Span]
 
 @dataclass(frozen=True)
 class Line:
+    """Holds one series of a plot, and how to draw it."""
+
     spans: tuple[Span, ...]  # A copy, so that an equal plot is one that looks the same.
     colour: str
     is_smoothed: bool = True
@@ -42,6 +44,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Plot:
+    """Holds everything that a chart's appearance depends on, so equal plots need no redrawing."""
+
     lines: Sequence[Line]
     view: View
     end: int
@@ -50,6 +54,7 @@ class Plot:
     is_share: bool = False  # From 0 to 100%.
 
     def draw(self, width: int, height: int) -> SegmentLines:
+        """Renders the chart with its axes, or nothing if there is too little space."""
         rows = self.cells(width, height) if width > GUTTER + 4 and height > 3 else []
         runs = ([(style, "".join(c for c, _ in run)) for style, run in groupby(row, lambda c: c[1])] for row in rows)
         return SegmentLines(
@@ -57,6 +62,7 @@ class Plot:
         )
 
     def cells(self, width: int, height: int) -> list[list[Cell]]:
+        """Returns the chart as rows of characters with their styles."""
         canvas = _Canvas(width - GUTTER, height - 2, self.view.glyphs)
         x_scale = self.view.x_scale(self.end)
         lines = [(line, _columns(line.spans, x_scale, canvas.dots_wide)) for line in self.lines]
@@ -105,20 +111,23 @@ class _Canvas:
         self.width = width
         self.height = height
         self._bits, self._characters = _DOTS[glyphs]
-        self.cell_high, self.cell_wide = len(self._bits), len(self._bits[0])
+        self.cell_high = len(self._bits)
+        self.cell_wide = len(self._bits[0])
         self.dots_wide = width * self.cell_wide
         self.cells: list[list[Cell]] = [[(" ", "none")] * width for _ in range(height)]
 
     def column(self, scale: Scale, step: float) -> int:
+        """Returns the character column of a step, or -1 if the step is out of view."""
         return (
             round(scale.place(step) * (self.dots_wide - 1)) // self.cell_wide if scale.low <= step <= scale.high else -1
         )
 
     def dot_row(self, scale: Scale, value: float) -> int:
+        """Returns the dot row of a value, counted from the top."""
         return round((1 - min(max(scale.place(value), 0), 1)) * (self.height * self.cell_high - 1))
 
     def polyline(self, points: Sequence[tuple[int, int, int, bool]], style: str) -> None:
-        """Points are a column, its top and bottom dot rows, and whether to join it to the one before."""
+        """Draws points, each a dot column, its top and bottom dot rows, and whether it joins the previous point."""
         bits: dict[tuple[int, int], int] = {}
 
         def stroke(x: int, top: int, bottom: int) -> None:
@@ -138,10 +147,12 @@ class _Canvas:
             self.cells[row][column] = (self._characters[found], style)
 
     def rule(self, column: int, character: str, style: str) -> None:
+        """Draws a vertical line through the empty cells of a column."""
         for row in self.cells if column >= 0 else ():
             row[column] = (character, style) if row[column][0] == " " else row[column]
 
     def write(self, row: int, text: str, style: str) -> None:
+        """Writes centred text in a row."""
         start = max(0, (self.width - len(text)) // 2)
         self.cells[row][start : start + len(text)] = [(character, style) for character in text[: self.width]]
 
@@ -156,7 +167,7 @@ def _columns(spans: Sequence[Span], scale: Scale, width: int) -> Columns:
 
 
 def _moving_average(columns: Columns, radius: int) -> dict[int, float]:
-    """Centred, and narrower towards the ends, so that it neither lags nor bends there."""
+    """Returns a centred moving average. It narrows towards the ends, so that it neither lags nor bends there."""
     finite = {x: span for x, span in columns.items() if span.finite}
     first = min(finite, default=0)
     last = max(finite, default=0)

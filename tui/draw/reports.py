@@ -1,4 +1,4 @@
-"""The tabs that are tables: time, checkpoints, settings and health."""
+"""Renders the tabs that are tables: time, checkpoints, config and health."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,22 +16,23 @@ from maxdeck.tui.draw.glance import ABSENT, LEVELS, ago, alert_lines, bar, table
 
 
 def time_report(ledger: Ledger, attempts: int, width: int) -> RenderableType:
+    """Renders a run's goodput, and where its wall-clock time went."""
     if ledger.goodput is None:
         return Text("No time has been logged yet.", "dim")
     rows = []
     for use, label in USES.items():
         seconds = ledger.seconds.get(use, 0)
-        colour = "green" if use == "steps" else "red" if use in ("data", "redone", "down") else "yellow"
+        colour = {"steps": "green", "data": "red", "redone": "red", "down": "red"}.get(use, "yellow")
         share = seconds / ledger.total
         rows.append((label, duration(seconds), f"{share:.1%}", bar(share, min(max(width - 44, 4), 120), colour)))
     heading = Text.assemble((f"Goodput {ledger.goodput:.1%}", "bold"), f" of {duration(ledger.total)}")
     heading.append(f", over {attempts} start(s)")
-    meaning = Text("Goodput is the share of the wall clock spent on steps that still stand.\n", "dim")
+    meaning = Text("Goodput is the share of wall-clock time spent on steps that were kept.\n", "dim")
     return Group(heading, meaning, table(("", "time", "share", ""), rows, right=(1, 2)))
 
 
 def checkpoint_report(summary: Summary, folders: Sequence[str], path: str) -> RenderableType:
-    """The folder says which checkpoints there are, and the log what is known of them."""
+    """Renders the checkpoints in `folders`, newest first, with their times and losses from the event log."""
     known = {saved.step: saved for saved in summary.saves}
     rows: list[tuple[int, list[str | Text]]] = []
     for folder in folders:
@@ -52,13 +53,13 @@ def checkpoint_report(summary: Summary, folders: Sequence[str], path: str) -> Re
     if not rows:
         reason = "yet" if summary.facts.checkpointing else "since enable_checkpointing=false"
         return Text(f"There are no checkpoints, {reason}.", "dim")
-    columns = ("step", "state", "when", "took", "size", "loss", "held-out")
+    columns = ("step", "state", "when", "took", "size", "loss", "eval loss")
     newest_first = [row for _, row in sorted(rows, key=lambda entry: -entry[0])]
     return Group(Text(printable(path) + "\n", "dim"), table(columns, newest_first, right=(0, 3, 4, 5, 6)))
 
 
 def _at(summary: Summary, name: str, step: int, slack: int = 0) -> str:
-    """Marked with ~ unless it is of that very step."""
+    """Formats a metric's value near a step. It is marked with ~ unless it is from exactly that step."""
     span = summary.series[name].nearest(step) if name in summary.series else None
     if span is None or not span.first - slack <= step <= span.last + slack:
         return ABSENT
@@ -66,7 +67,7 @@ def _at(summary: Summary, name: str, step: int, slack: int = 0) -> str:
 
 
 def _shown(value: Any) -> str:
-    from maxdeck.engine.config.values import typed  # Not before the first frame.
+    from maxdeck.engine.config.values import typed  # Imported late, to keep the first frame fast.
 
     if isinstance(value, str) and typed(value) is not None:
         value = typed(value)  # So that 3.0e-05 reads as its default, 3e-05, does.
@@ -74,6 +75,7 @@ def _shown(value: Any) -> str:
 
 
 def settings_report(settings: Mapping[str, Any], defaults: Mapping[str, Any], query: str) -> RenderableType:
+    """Renders the config keys that match `query`, with those that differ from their defaults first."""
     if not settings:
         return Text("The run's config.yml is missing or unreadable.", "dim")
     changed: list[tuple[bool, Sequence[str | Text]]] = []
@@ -82,9 +84,10 @@ def settings_report(settings: Mapping[str, Any], defaults: Mapping[str, Any], qu
     for name, value in settings.items():
         if query.lower() not in f"{name}={_shown(value)}".lower():
             continue
+        default = "auto" if defaults.get(name) is None else defaults[name]
         if name.startswith("architecture."):
             shape.append((f"  {name}", _shown(value), ""))
-        elif _shown(default := "auto" if defaults.get(name) is None else defaults[name]) == _shown(value):
+        elif _shown(default) == _shown(value):
             rest.append((f"  {name}", _shown(value), ""))
         else:
             row = (Text(f"* {name}", "bold"), Text(_shown(value), "cyan"), Text(_shown(default) or '""', "dim"))
@@ -96,6 +99,7 @@ def settings_report(settings: Mapping[str, Any], defaults: Mapping[str, Any], qu
 
 
 def differences_report(labels: Sequence[Text], settings: Sequence[Mapping[str, Any]]) -> RenderableType:
+    """Renders the config keys in which several runs differ."""
     if unread := [label for label, one in zip(labels, settings, strict=True) if not one]:
         return Text.assemble(Text("  ").join(labels), "\nNo config.yml has been read for ", Text(", ").join(unread))
     names = dict.fromkeys(name for one in settings for name in one if name != "run_name")
@@ -110,6 +114,7 @@ def differences_report(labels: Sequence[Text], settings: Sequence[Mapping[str, A
 
 
 def health_report(watch: Watch) -> RenderableType:
+    """Renders the current and earlier alerts, and the state of each health rule."""
     parts: list[RenderableType] = [alert_lines(watch.alerts) if watch.alerts else Text("No alerts.", "bold green")]
     if damaged := watch.summary.damaged_lines:
         parts.append(Text(f"{damaged} line(s) of the event log could not be read, and were skipped.", "yellow"))
@@ -121,6 +126,7 @@ def health_report(watch: Watch) -> RenderableType:
 
 
 def samples_report(samples: Sequence[records.Sample]) -> Text:
+    """Renders generated text samples, newest first."""
     return Text("\n\n").join(
         Text.assemble((f"step {sample.step}\n", "dim"), (sample.prompt, "bold"), sample.text)
         for sample in samples[::-1]
@@ -128,5 +134,6 @@ def samples_report(samples: Sequence[records.Sample]) -> Text:
 
 
 def table_report(logged: records.Table) -> RenderableType:
+    """Renders a table that the job logged."""
     rows = [[cell if isinstance(cell, str) else figure(cell) for cell in row] for row in logged.rows]
     return Group(Text(f"step {logged.step}", "dim"), table(logged.columns, rows))

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as a tree with repeated layers folded, and their figures as text."""
+"""Arranges a checkpoint's tensors as a tree with repeated layers folded, and formats their statistics."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ FORMATS = {"hf": "Hugging Face safetensors", "peft": "PEFT adapter", "maxdeck": 
 
 @dataclass
 class Node:
-    """`entries` are all the tensors below it. Those of a leaf differ only in their layer or expert."""
+    """Holds a branch or leaf and all tensors below it. A leaf's tensors differ only in their layer or expert."""
 
     label: str
     entries: list[Entry]
@@ -29,20 +29,22 @@ class Node:
 
     @cached_property
     def bytes(self) -> int:
+        """Returns the total size of the tensors below this node."""
         return sum(map(attrgetter("bytes"), self.entries))
 
     @cached_property
     def has_weights(self) -> bool:
+        """Returns whether any tensor below is a model parameter, rather than optimizer or other state."""
         return any(entry.parameters for entry in self.entries)
 
 
 def matches(key: str, wanted: str) -> bool:
-    """Any part of the key, with `*` and `?` as wildcards."""
+    """Returns whether a key contains `wanted`, ignoring case, with `*` and `?` as wildcards."""
     return fnmatchcase(key.lower(), f"*{wanted.lower()}*")
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """0-3,7"""
+    """Formats numbers as ranges, such as "0-3,7". A long list is abbreviated."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
@@ -54,6 +56,7 @@ def spans(numbers: Iterable[int]) -> str:
 
 
 def folded(entries: Sequence[Entry]) -> list[Node]:
+    """Builds the tree, merging tensors that differ only in their layer or expert index."""
     alike: dict[tuple[object, ...], list[Entry]] = {}
     for entry in entries:
         alike.setdefault((pattern(entry.key), entry.shape, entry.dtype, entry.sharding), []).append(entry)
@@ -62,7 +65,7 @@ def folded(entries: Sequence[Entry]) -> list[Node]:
 
 
 def _branches(groups: list[tuple[list[str], list[Entry], list[tuple[int, ...]]]], depth: int = 0) -> list[Node]:
-    """A group is the parts of its pattern, its tensors, and the numbers that stand for each `*`."""
+    """Builds one level of the tree. A group is its pattern's parts, its tensors, and the indices for each `*`."""
     by_name: dict[tuple[str, int], list[tuple[list[str], list[Entry], list[tuple[int, ...]]]]] = {}
     for position, group in enumerate(groups):
         is_leaf = len(group[0]) == depth + 1
@@ -82,28 +85,23 @@ def _branches(groups: list[tuple[list[str], list[Entry], list[tuple[int, ...]]]]
 
 
 def tree_rows(nodes: Sequence[Node], is_full: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
-    """The tensor, shape, dtype, count, bytes and saved sharding. Unless `is_full`, only weights are opened."""
+    """Yields rows of name, shape, dtype, count, bytes and sharding. Unless `is_full`, only weights are expanded."""
     for node in nodes:
         first = node.entries[0]
         label = indent + node.label
-        many = f"x{len(node.entries)}" * (len(node.entries) > 1)
+        many = f"x{len(node.entries)}" if len(node.entries) > 1 else ""
         if not node.children:
             yield label, str(first.shape), first.dtype, many, size(node.bytes), first.sharding
         elif is_full or node.has_weights:
             yield label, "", "", "", size(node.bytes), ""
             yield from tree_rows(node.children, is_full, indent + "  ")
         else:
-            yield (
-                f"{label}.*",
-                "",
-                ", ".join(sorted({entry.dtype for entry in node.entries})),
-                many,
-                size(node.bytes),
-                "",
-            )
+            dtypes = ", ".join(sorted({entry.dtype for entry in node.entries}))
+            yield f"{label}.*", "", dtypes, many, size(node.bytes), ""
 
 
 def facts(listing: Listing) -> dict[str, str]:
+    """Returns a checkpoint's format, family, step and totals as text, by label."""
     stored = f"{len(listing.entries):,}, in {size(sum(entry.bytes for entry in listing.entries))}"
     found = {"format": FORMATS[listing.format], "family": listing.family, "step": listing.step, **listing.details}
     found |= {"parameters": f"{listing.parameters} ({count(listing.parameters)})", "tensors": stored}
@@ -112,6 +110,7 @@ def facts(listing: Listing) -> dict[str, str]:
 
 
 def totals(entries: Sequence[Entry]) -> dict[str, dict[str, int]]:
+    """Returns the parameters and bytes of each part of a checkpoint that is not empty."""
     parts = {part: {"parameters": 0, "bytes": 0} for part in PARTS}
     for (part, parameters, taken), many in Counter(map(attrgetter("part", "parameters", "bytes"), entries)).items():
         parts[part]["parameters"] += many * parameters
@@ -120,27 +119,29 @@ def totals(entries: Sequence[Entry]) -> dict[str, dict[str, int]]:
 
 
 def number(value: float | None) -> str:
+    """Formats a number briefly, or a dash for None."""
     return "-" if value is None else figure(value)
 
 
 def bars(histogram: Sequence[int], height: int = 1) -> list[str]:
-    """From the top line down. A bin that holds anything shows."""
+    """Draws a histogram as lines of text, from the top down. Every bin that is not empty is visible."""
     most = max(histogram) or 1
     eighths = [-(-each * 8 * height // most) for each in histogram]
     return ["".join(_BARS[min(max(n - 8 * line, 0), 8)] for n in eighths) for line in reversed(range(height))]
 
 
 def statistics_cells(found: "Statistics") -> dict[str, str]:
+    """Formats a tensor's statistics, by column name."""
     figures = {"mean": found.mean, "std": found.std, "min": found.min, "max": found.max}
     return {name: number(value) for name, value in figures.items()} | {"nan": str(found.nan), "inf": str(found.inf)}
 
 
 def difference_cells(each: "Difference") -> tuple[str, str, str, str]:
-    """The tensor, its largest and relative differences, and what else differs."""
+    """Returns a diff's row: the tensor, its largest absolute and relative differences, and what else differs."""
     if each.shape is None or each.other_shape is None:
         note = f"only in {'the second' if each.shape is None else 'the first'}"
     elif each.shape != each.other_shape:
         note = f"{each.shape} against {each.other_shape}"
     else:
-        note = f"{each.dtype} against {each.other_dtype}" * (each.dtype != each.other_dtype)
+        note = f"{each.dtype} against {each.other_dtype}" if each.dtype != each.other_dtype else ""
     return one_line(each.name), number(each.max_abs), number(each.relative), note

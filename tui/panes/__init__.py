@@ -1,1 +1,1 @@
-"""The dashboard's tabs."""
+"""Holds the Textual widgets, including the dashboard's tabs."""

@@ -1,4 +1,4 @@
-"""What the job has told: its events as lines, or what it printed while detached."""
+"""Defines the Logs tab, which shows a job's events, or what it printed while detached."""
 
 import re
 
@@ -12,15 +12,20 @@ from maxdeck.tui.panes.pane import FILTER_KEYS, Filter, Pane
 
 
 class LogPage(Page):
+    """Shows log lines, and follows the end unless the user scrolls back."""
+
     is_following = True
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        """Stops following when the user scrolls back, and follows again at the end."""
         super().watch_scroll_y(old_value, new_value)
-        self.is_following = new_value >= self.max_scroll_y  # Scrolling back holds the view, and the end frees it.
+        self.is_following = new_value >= self.max_scroll_y
         self.border_subtitle = "following" if self.is_following else "held: f follows"
 
 
 class Logs(Pane):
+    """Shows the event log or the job's output, with a text filter."""
+
     TITLE = "Logs"
     BINDINGS = [
         *FILTER_KEYS,
@@ -29,10 +34,12 @@ class Logs(Pane):
     ]
 
     def compose(self) -> ComposeResult:
+        """Yields the filter and the page."""
         yield Filter("text to find")
         yield LogPage(classes="main")
 
     def draw(self) -> None:
+        """Shows the lines that match the filter, with the matches highlighted."""
         run = self.board.current
         query = self.query_text
         page = self.query_one(LogPage)
@@ -42,18 +49,24 @@ class Logs(Pane):
             lines = [Text(line) if isinstance(line, str) else log_line(line) for line in source]
             pattern = re.compile(re.escape(query), re.IGNORECASE)
             lines = [line for line in lines if not query or line.highlight_regex(pattern, "reverse")]
-            empty = "No line matches." if source else "Only a detached job's output is kept." if self.needs else ""
-            return Text("\n").join(lines) if lines else Text(empty, "dim")
+            if lines:
+                return Text("\n").join(lines)
+            if source:
+                return Text("No line matches.", "dim")
+            return Text("Only a detached job's output is kept." if self.needs else "", "dim")
 
-        if page.border_title != (title := "output" if self.needs else "events"):
+        title = "output" if self.needs else "events"
+        if page.border_title != title:
             page.border_title = title
             page.border_subtitle = "following"
         page.show(found, (source, query, title))
 
     def action_follow(self) -> None:
+        """Scrolls to the end, which resumes following."""
         self.query_one(LogPage).scroll_end(animate=False)
 
     def action_output(self) -> None:
+        """Switches between the events and the job's own output."""
         self.needs = "" if self.needs else "output"
         self.query_one(LogPage).is_following = True
         self.board.hurry()

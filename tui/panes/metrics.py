@@ -1,4 +1,4 @@
-"""Whatever a job logs, by name: scalars, text samples and tables. And the same list for comparing runs."""
+"""Defines the Metrics tab, for any logged scalar, text sample or table, and the Compare tab, for several runs."""
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -19,6 +19,8 @@ from maxdeck.tui.panes.pane import FILTER_KEYS, Filter
 
 
 class Metrics(ChartPane):
+    """Lists everything that the run logged, and shows the selected item."""
+
     TITLE = "Metrics"
     BINDINGS = [
         *FILTER_KEYS,
@@ -29,6 +31,7 @@ class Metrics(ChartPane):
     _filtered_by = ""
 
     def compose(self) -> ComposeResult:
+        """Yields the filter, the list, and a chart and a page, of which one is shown."""
         yield Filter("metric")
         with Horizontal():
             yield OptionList(classes="main", compact=True)
@@ -37,11 +40,13 @@ class Metrics(ChartPane):
                 yield Page()
 
     def names(self) -> list[str]:
+        """Returns the names to list: scalars first, then text samples and tables."""
         summary = self.board.current.watch.summary
         texts = [*(f"text: {name}" for name in summary.samples), *(f"table: {name}" for name in summary.tables)]
         return [*sorted(summary.series, key=_order), *texts]
 
     def draw(self) -> None:
+        """Updates the list with the fuzzy filter applied, and draws the selected item."""
         names = self.names()
         query = self.query_text
         options = self.query_one(OptionList)
@@ -57,6 +62,7 @@ class Metrics(ChartPane):
         self.draw_metric(names[options.highlighted or 0] if names else "")
 
     def draw_metric(self, name: str) -> None:
+        """Draws a scalar as a chart, or samples and tables as a page."""
         run = self.board.current
         chart = self.query_one(Chart)
         page = self.query_one(Page)
@@ -77,26 +83,36 @@ class Metrics(ChartPane):
             page.show(lambda *_: Text("No metric matches." if self.query_text else "Nothing is logged yet.", "dim"))
 
     def on_option_list_option_highlighted(self) -> None:
+        """Draws the newly selected item."""
         self.draw()
 
     def action_choose(self, direction: int) -> None:
+        """Moves the selection down (1) or up (-1)."""
         options = self.query_one(OptionList)
-        options.action_cursor_down() if direction > 0 else options.action_cursor_up()
+        if direction > 0:
+            options.action_cursor_down()
+        else:
+            options.action_cursor_up()
 
 
 class Compare(Metrics):
+    """Plots one metric for all followed runs, above the config keys in which they differ."""
+
     TITLE = "Compare"
     BINDINGS = [Binding("a", "add", "add run", tooltip="Add a run from the same folder")]
     needs = "settings"
 
     @property
     def shown(self) -> list[Followed]:
+        """Returns all followed runs."""
         return self.board.runs
 
     def names(self) -> list[str]:
+        """Returns the scalar metrics that any of the runs logged."""
         return sorted(dict.fromkeys(name for run in self.shown for name in run.watch.summary.series), key=_order)
 
     def draw_metric(self, name: str) -> None:
+        """Draws one lettered line per run, and the table of config differences."""
         chart = self.query_one(Chart)
         view = self.board.view
         lines = []
@@ -104,7 +120,7 @@ class Compare(Metrics):
         values = []
         for index, run in enumerate(self.shown):
             colour = curves.COLOURS[index % len(curves.COLOURS)]
-            letter = chr(65 + index % 26)
+            letter = chr(ord("A") + index % 26)
             summary = run.watch.summary
             series = curves.series_of(summary, run.detail, name)
             lines.append(Line(tuple(series.spans), colour, has_extremes=False, marker=letter))
@@ -122,6 +138,8 @@ class Compare(Metrics):
         )
 
     def action_add(self) -> None:
+        """Asks for another run to add to the comparison."""
+
         def add(run: RunFolder | None) -> None:
             if run:
                 self.board.add(run)

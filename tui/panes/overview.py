@@ -1,4 +1,4 @@
-"""The first tab: the main figures, the alerts, and the charts that say how a run is going."""
+"""Defines the Overview tab."""
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -11,9 +11,12 @@ from maxdeck.tui.drawing import Drawing
 
 
 class Overview(ChartPane):
+    """Shows the main figures, the alerts and the main charts. A large screen adds more charts and the log."""
+
     TITLE = "Overview"
 
     def compose(self) -> ComposeResult:
+        """Yields the figures, the alerts, the grid of charts and the end of the log."""
         yield Drawing(id="figures")
         yield Drawing(id="alerts")
         with Grid():
@@ -26,9 +29,11 @@ class Overview(ChartPane):
         yield Drawing(id="latest", classes="roomy")
 
     def on_mount(self) -> None:
+        """Sets the title of the log panel."""
         self.query_one("#latest").border_title = "log"
 
     def draw(self) -> None:
+        """Redraws every panel for the current run."""
         run = self.board.current
         board = self.board
         watch = run.watch
@@ -42,6 +47,7 @@ class Overview(ChartPane):
         for chart in self.query(Chart):
             is_log = chart.metric in board.log_scaled
             chart.show_plot(*metric_chart(summary, run.detail, chart.metric, board.view, is_log))
-        lines, latest = summary.log[-8:], self.query_one("#latest", Drawing)
+        lines = summary.log[-8:]
+        latest = self.query_one("#latest", Drawing)
         latest.is_following = True
         latest.show(lambda *_: Text("\n").join(map(glance.log_line, lines)), lines)

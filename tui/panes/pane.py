@@ -1,4 +1,4 @@
-"""What every tab is: a container that draws the board when told to, and may have a filter."""
+"""Defines the base class of the dashboard's tabs, and their filter input."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -11,8 +11,10 @@ from maxdeck.tui.board import Board, Followed
 
 
 class Pane(Container):
+    """Draws one tab from the dashboard's state. A tab may have a `Filter`."""
+
     TITLE: ClassVar[str]
-    needs = ""  # Which of a run's holdings to keep reading.
+    needs = ""  # What to read besides events: "settings", "checkpoints" or "output".
 
     def __init__(self, board: Board) -> None:
         super().__init__(id=self.TITLE.lower())
@@ -20,41 +22,51 @@ class Pane(Container):
 
     @property
     def shown(self) -> list[Followed]:
+        """Returns the runs that this tab shows, which are the ones to poll."""
         return [self.board.current]
 
     @property
     def query_text(self) -> str:
+        """Returns the text in the filter."""
         return self.query_one(Filter).value
 
     @abstractmethod
     def draw(self) -> None:
-        """Shows the board as it is now."""
+        """Redraws the tab from the current state."""
 
     def take_focus(self) -> None:
+        """Focuses the tab's main widget."""
         self.screen.set_focus(self.query(".main").first())
 
     def action_filter(self) -> None:
+        """Opens and focuses the filter."""
         self.screen.set_focus(self.query_one(Filter).add_class("open"))
 
     def on_input_changed(self) -> None:
+        """Applies the filter as it is typed."""
         self.draw()
 
     def on_input_submitted(self) -> None:
+        """Returns the focus to the main widget, and closes the filter if it is empty."""
         self.query_one(Filter).set_class(bool(self.query_text), "open")
         self.take_focus()
 
     def action_clear_filter(self) -> None:
+        """Clears and closes the filter."""
         self.query_one(Filter).clear()
         self.on_input_submitted()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "clear_filter" or self.query_one(Filter).has_class("open")  # Else Esc goes back.
+        """Disables clearing the filter while it is closed, so that Esc goes back instead."""
+        return action != "clear_filter" or self.query_one(Filter).has_class("open")
 
 
 class Filter(Input):
+    """Takes a line of filter text. It is hidden until it has the class `open`."""
+
     def __init__(self, placeholder: str) -> None:
         super().__init__(placeholder=placeholder, compact=True)
-        self.cursor_blink = False  # It would keep an idle link busy.
+        self.cursor_blink = False  # Blinking would keep an idle SSH link busy.
 
 
 FILTER_KEYS: list[BindingType] = [
