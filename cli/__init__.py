@@ -1,1 +1,1 @@
-"""The command line: parse, ask, print. Heavy imports stay inside the commands."""
+"""Defines the command line, which parses, asks and prints. Heavy imports stay inside the commands."""

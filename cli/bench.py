@@ -1,4 +1,4 @@
-"""maxdeck bench"""
+"""Defines `maxdeck bench`."""
 
 from typing import Annotated, Any
 
@@ -13,24 +13,31 @@ _REPEATS = 5
 
 def bench(
     arguments: JobArguments = None,
-    tune: Annotated[bool, typer.Option("--tune", help="Try remat policies and block sizes; keep the best.")] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Try remat policies and block sizes, and save the best.")
+    ] = False,
     repeats: Annotated[
-        int, typer.Option(min=1, max=1000, help="How often to time each. The median counts.")
+        int, typer.Option(min=1, max=1000, help="Repeats of each timing. The median is reported.")
     ] = _REPEATS,
     as_json: JsonFlag = False,
     check: Annotated[
-        bool, typer.Option("--check", help="Time nothing: compare each fast path with its reference on the CPU.")
+        bool, typer.Option("--check", help="Instead of timing, compare each fast kernel with its CPU reference.")
     ] = False,
 ) -> None:
-    """Time a job's step and each of its kernels on this host, against a plain matmul. It needs no data or weights.
+    """Benchmark a training step and its kernels on this host.
 
-    Example: maxdeck bench model_name=qwen3-0.6b max_target_length=4096 --tune
+    Speeds are compared with that of a large matmul. It needs no data or weights.
+
+    Examples:
+      maxdeck bench model_name=qwen3-0.6b max_target_length=4096
+      # Find the fastest remat policy and block sizes, and use them in later runs
+      maxdeck bench model_name=qwen3-0.6b max_target_length=4096 --tune
     """
     from maxdeck.engine.parallel.devices import open_devices
     from maxdeck.engine.tools.planning import planned_config
 
     if check and (tune or repeats != _REPEATS):
-        raise InputError("--check times nothing, so it cannot go with --tune or --repeats. Run them apart.")
+        raise InputError("--check times nothing, so it cannot go with --tune or --repeats. Run them separately.")
     config = planned_config(arguments)
     with phases("opening the devices") as on_phase:
         devices = open_devices(config.hardware)
@@ -41,7 +48,12 @@ def bench(
             timing = Bench(config, devices, repeats, on_phase)
             tried = timing.tune() if tune else []
             report = _checked(timing) if check else timing.report(timing.job()) | {"tried": tried}
-    (print_json if as_json else _print_findings if check else _print_report)(report)
+    if as_json:
+        print_json(report)
+    elif check:
+        _print_findings(report)
+    else:
+        _print_report(report)
     raise typer.Exit(int(check and not report["matches"]))
 
 
@@ -74,13 +86,13 @@ def _print_report(report: dict[str, Any]) -> None:
     from maxdeck.engine.runs.story import describe_setup
 
     if report["tried"]:
-        changes = (" ".join(f"{n}={str(x).lower()}" for n, x in each["change"].items()) for each in report["tried"])
-        rows = zip(changes, report["tried"], strict=True)
-        cells = [
-            (text or "as it was", _milliseconds(x["seconds"]), "kept" * bool(text and x["kept"])) for text, x in rows
-        ]
+        cells = []
+        for trial in report["tried"]:
+            change = " ".join(f"{name}={str(value).lower()}" for name, value in trial["change"].items())
+            verdict = "kept" if change and trial["kept"] else ""
+            cells.append((change or "baseline", _milliseconds(trial["seconds"]), verdict))
         print_table(("tried", "step", ""), cells)
-        say("New runs of this job on this host take the best, for the keys that they leave open.\n")
+        say("New runs of this job on this host will use the best values, except for keys that you set.\n")
     job = report["job"]
     step = report["step"]
     say(f"{job['model']}, {job['global_batch_size']} x {job['max_target_length']} tokens\n{describe_setup(job)}\n")
@@ -92,4 +104,5 @@ def _print_report(report: dict[str, Any]) -> None:
     lines = [row("step", 1, step), *(row(x["name"], x["calls"], x) for x in report["kernels"])]
     print_table(("", "time", "calls", "TFLOP/s", "of the ceiling", "of the step"), lines)
     ceiling = f"a large {job['dtype']} matmul: {report['ceiling_tflops']:.3g} TFLOP/s"
-    say(f"\n{step['tokens_per_second']:,.0f} tokens/s. The ceiling is {ceiling}. Kernels are timed alone, both ways.")
+    say(f"\n{step['tokens_per_second']:,.0f} tokens/s. The ceiling is {ceiling}.")
+    say("Each kernel is timed alone, forward and backward.")

@@ -1,4 +1,4 @@
-"""maxdeck chat"""
+"""Defines `maxdeck chat`."""
 
 import json
 import signal
@@ -27,18 +27,18 @@ if TYPE_CHECKING:
     from maxdeck.engine.tools.conversation import Conversation
 
 _HELP = (
-    "/new forgets the conversation, /undo its last turn. /save FILE adds it to a JSONL file. /image, /video or "
-    "/audio FILE goes with your next message. /quit or Ctrl-D leaves."
+    "/new clears the conversation, and /undo removes its last turn. /save FILE appends it to a JSONL file. /image, "
+    "/video or /audio FILE attaches a file to your next message. /quit or Ctrl-D exits."
 )
 
 
 def chat(
     model: Model,
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[OTHER] [key=value ...]", help="A second MODEL, then settings.")
+        list[str] | None, typer.Argument(metavar="[OTHER] [key=value ...]", help="A second MODEL, then config keys.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 1024,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The maximum length of an answer, in tokens.")] = 1024,
     temperature: Temperature = 0.7,
     top_k: TopK = 0,
     top_p: TopP = 1.0,
@@ -49,21 +49,31 @@ def chat(
     videos: Videos = None,
     sounds: Sounds = None,
 ) -> None:
-    """Talk to a model, or to two side by side. From a pipe, each line is a turn."""
+    """Chat with a model, or with two models side by side.
+
+    When the input is a pipe, each line is one user message.
+
+    Examples:
+      maxdeck chat HuggingFaceTB/SmolLM2-135M-Instruct
+      # Compare a run with a published model
+      maxdeck chat mine HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."
+    """
     from maxdeck.engine.config.sources import split_arguments
 
     arguments = arguments or []
     names = [model, *filter(None, [split_arguments(arguments[:1])[0]])]
     keys = keys_of(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
-    keys = with_towers_for(waiting := attached(image=images, video=videos, audio=sounds), keys)
-    heeded = (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
-    configs = [use_config(name, keys, heeded) for name in names]
-    check_sampling(*(settings := (temperature, top_k, top_p, min_p, repetition_penalty)), seed)
+    pending_media = attached(image=images, video=videos, audio=sounds)
+    keys = with_towers_for(pending_media, keys)
+    used_keys = (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
+    configs = [use_config(name, keys, used_keys) for name in names]
+    settings = (temperature, top_k, top_p, min_p, repetition_penalty)
+    check_sampling(*settings, seed)
     from maxdeck.engine.parallel.devices import open_devices
 
     with working("loading"):
         devices = open_devices(configs[0].hardware)
-        talks = []
+        conversations = []
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
         from maxdeck.engine.infer.text import NO_TEMPLATE
@@ -71,29 +81,32 @@ def chat(
         from maxdeck.engine.tools.decoding import open_decoder
         from maxdeck.engine.tools.use import required_tokenizer
 
-        manner = Request((), max_new_tokens, Sampling(*settings), seed=seed)
-        opening = [] if system is None else [{"role": "system", "content": _valid(system)}]
+        template = Request((), max_new_tokens, Sampling(*settings), seed=seed)
+        opening = [] if system is None else [{"role": "system", "content": _clean_text(system)}]
         for name, config in zip(names, configs, strict=True):
-            decoding = open_decoder(config, devices, tokenizer := required_tokenizer(config), most_slots=1)
-            talks.append(Conversation(name, config, decoding, tokenizer, manner, opening))
+            tokenizer = required_tokenizer(config)
+            decoding = open_decoder(config, devices, tokenizer, most_slots=1)
+            conversations.append(Conversation(name, config, decoding, tokenizer, template, opening))
             if not tokenizer.has_chat_template:
                 notice(f"{name}: {NO_TEMPLATE}")
     is_live = is_interactive() and sys.stdout.isatty()
-    for line in filter(None, map(_valid, _typed_lines() if is_live else _piped_lines())):
+    for line in filter(None, map(_clean_text, _typed_lines() if is_live else _piped_lines())):
         if line in ("/quit", "/exit"):
             return
         try:
-            if not _obey(line, talks, waiting):
-                media = waiting
-                waiting = []
-                _answer([talk.with_media(line, media) for talk in talks], talks, is_live)
+            if not _run_slash_command(line, conversations, pending_media):
+                media = pending_media
+                pending_media = []
+                _answer(
+                    [conversation.with_media(line, media) for conversation in conversations], conversations, is_live
+                )
         except InputError as error:
             if not is_live:
                 raise
             tell("error:", str(error), "bold red")
 
 
-def _valid(text: str) -> str:
+def _clean_text(text: str) -> str:
     return text.encode(errors="replace").decode().strip()
 
 
@@ -112,16 +125,16 @@ def _typed_lines() -> Iterator[str]:
                 yield session.prompt(handle_sigint=False)
 
 
-def _obey(line: str, talks: Sequence["Conversation"], waiting: list["Attachment"]) -> bool:
-    """False if the line is no command. `waiting` is the next message's media."""
+def _run_slash_command(line: str, conversations: Sequence["Conversation"], pending_media: list["Attachment"]) -> bool:
+    """Runs a slash command. Returns False if the line is an ordinary message."""
     match line.split(maxsplit=1):
         case ["/new" | "/undo" as command]:
-            for talk in talks:
-                del talk.turns[0 if command == "/new" else -2 :]
+            for conversation in conversations:
+                del conversation.turns[0 if command == "/new" else -2 :]
         case ["/save", file]:
-            _save(file, talks)
+            _save(file, conversations)
         case ["/image" | "/video" | "/audio" as command, file]:
-            waiting += attached(**{command[1:]: [file]})
+            pending_media += attached(**{command[1:]: [file]})
         case [word] if word.startswith("/") and word[1:].isalpha():
             tell("chat:", _HELP, "dim")
         case _:
@@ -129,35 +142,39 @@ def _obey(line: str, talks: Sequence["Conversation"], waiting: list["Attachment"
     return True
 
 
-def _save(file: str, talks: Sequence["Conversation"]) -> None:
+def _save(file: str, conversations: Sequence["Conversation"]) -> None:
     from maxdeck.engine.storage.files import local_path
 
     if not file.endswith(".jsonl"):
         raise InputError("/save adds a row to a file whose name ends in .jsonl.")
-    rows = (json.dumps({"model": x.name, "messages": x.messages()}, ensure_ascii=False) + "\n" for x in talks)
+    rows = (json.dumps({"model": x.name, "messages": x.messages()}, ensure_ascii=False) + "\n" for x in conversations)
     try:
         with local_path(file).open("a+b") as saved:
             saved.seek(max(0, saved.tell() - 1))
-            saved.write(b"\n" * (saved.read() not in (b"", b"\n")) + "".join(rows).encode(errors="replace"))
+            separator = b"" if saved.read() in (b"", b"\n") else b"\n"
+            saved.write(separator + "".join(rows).encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from error
     tell("chat:", f"Saved to {file}.", "dim")
 
 
-def _answer(questions: Sequence[str], talks: Sequence["Conversation"], is_live: bool) -> None:
-    requests = [talk.request(question) for talk, question in zip(talks, questions, strict=True)]
-    replies = [talk.decoding.scheduler.submit(request) for talk, request in zip(talks, requests, strict=True)]
+def _answer(questions: Sequence[str], conversations: Sequence["Conversation"], is_live: bool) -> None:
+    requests = [conversation.request(question) for conversation, question in zip(conversations, questions, strict=True)]
+    replies = [
+        conversation.decoding.scheduler.submit(request)
+        for conversation, request in zip(conversations, requests, strict=True)
+    ]
     if is_live:
-        _stream(talks, replies)
-    for talk, question, reply in zip(talks, questions, replies, strict=True):
+        _stream(conversations, replies)
+    for conversation, question, reply in zip(conversations, questions, replies, strict=True):
         while not is_live and not reply.finish_reason:
-            talk.step()
-        talk.end_turn(question, reply)
+            conversation.step()
+        conversation.end_turn(question, reply)
         if not is_live:
-            say(f"{talk.name}: {reply.text}" if len(talks) > 1 else reply.text)
+            say(f"{conversation.name}: {reply.text}" if len(conversations) > 1 else reply.text)
 
 
-def _stream(talks: Sequence["Conversation"], replies: Sequence["Reply"]) -> None:
+def _stream(conversations: Sequence["Conversation"], replies: Sequence["Reply"]) -> None:
     from rich.console import Console, RenderableType
     from rich.live import Live
     from rich.spinner import Spinner
@@ -165,7 +182,7 @@ def _stream(talks: Sequence["Conversation"], replies: Sequence["Reply"]) -> None
     from maxdeck.tui.replies import Tail, side_by_side
 
     def whole() -> RenderableType:
-        return side_by_side([talk.name for talk in talks], [reply.text for reply in replies])
+        return side_by_side([conversation.name for conversation in conversations], [reply.text for reply in replies])
 
     def so_far() -> RenderableType:
         return Tail(whole()) if any(reply.text for reply in replies) else spinner
@@ -175,8 +192,8 @@ def _stream(talks: Sequence["Conversation"], replies: Sequence["Reply"]) -> None
     began = time.monotonic()
     with deferred_signals() as stop, Live(console=console, get_renderable=so_far, transient=True, refresh_per_second=8):
         while not stop.signal_number and not all(reply.finish_reason for reply in replies):
-            for talk in talks:
-                talk.step()
+            for conversation in conversations:
+                conversation.step()
     console.print(whole())
     if stop.signal_number not in (None, signal.SIGINT):
         quit_now(stop.signal_number or 0)

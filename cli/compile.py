@@ -1,4 +1,4 @@
-"""maxdeck compile"""
+"""Defines `maxdeck compile`."""
 
 from collections import Counter
 from pathlib import Path
@@ -12,24 +12,26 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import duration, size
 
 HardwareOption = Annotated[
-    str | None, typer.Option("--hardware", metavar="NAME", help="A slice, such as v6e-256 or v5p-128. Two: 2xv6e-256.")
+    str | None, typer.Option("--hardware", metavar="NAME", help="A TPU slice, such as v6e-256, or several: 2xv6e-256.")
 ]
 
 
 def compile_(
     arguments: JobArguments = None,
     hardware: HardwareOption = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Stop before machine code, which takes most of the time.")
-    ] = False,
-    again: Annotated[bool, typer.Option("--again", help="Compile even if the answer is remembered.")] = False,
-    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the compiled program's text.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite the file of --hlo.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Skip code generation, which takes most of the time.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Compile even if the result is cached.")] = False,
+    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the compiled HLO as text.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the --hlo file.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compile the real step for TPUs that this host lacks: its memory and collectives. Exits 1 if it does not fit.
+    """Compile a training step ahead of time for a TPU slice.
 
-    Example: maxdeck compile model_name=llama3.1-8b max_target_length=8192 --hardware v6e-8
+    It reports the step's memory and collectives. It needs the tpu extra, but no TPU. It exits with 1 if the step does
+    not fit in memory.
+
+    Examples:
+      maxdeck compile model_name=llama3.1-8b max_target_length=8192 --hardware v6e-8
     """
     from maxdeck.engine.plan.slices import find_slice
     from maxdeck.engine.tools.compile import compile_step
@@ -43,7 +45,10 @@ def compile_(
     with phases() as on_phase:
         chips = find_slice(name, abs(config.hardware.compile_topology_num_slices))
         report = compile_step(config, chips, on_phase, is_quick=quick, again=again, hlo=hlo)
-    print_json(report) if as_json else _print_report(report)
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report)
     raise typer.Exit(0 if report["fits"] else 1)
 
 
@@ -57,13 +62,13 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{report['max_target_length']} tokens, {report['dtype']}, remat {report['remat_policy']}"
     )
     if sampler := report.get("sampler_bytes"):
-        say(f"The sampler takes about {size(sampler)} of each device, beside what follows.")
+        say(f"The sampler takes about {size(sampler)} of each device, in addition to the following.")
     if not report["fits"]:
         say(f"It does not fit: a device needs {size(needed) if needed else 'more'}, and has {limit}.")
-        say("`maxdeck mesh`, with the same arguments, looks for what does.")
+        say("Run `maxdeck mesh` with the same arguments to find a sharding that fits.")
         return
-    on_host = f" The host keeps {size(report['host_bytes'])} for each." * (report["host_bytes"] > 2**20)
-    say(f"It fits: {size(needed)} of {limit} a device.{on_host}\n")
+    on_host = f" The host holds {size(report['host_bytes'])} per device." if report["host_bytes"] > 2**20 else ""
+    say(f"It fits: {size(needed)} of {limit} per device.{on_host}\n")
     times = Counter[str]()
     total = Counter[str]()
     largest = Counter[str]()
@@ -72,11 +77,14 @@ def _print_report(report: dict[str, Any]) -> None:
         total[each["kind"]] += each["times"] * each["bytes"]
         largest[each["kind"]] = max(largest[each["kind"]], each["bytes"])
     rows = [(kind, f"{times[kind]:,}", size(largest[kind]), size(sent)) for kind, sent in total.most_common()]
-    print_table(("collective", "a step", "largest", "in all"), rows) if rows else say("No collectives.")
-    say("\nKernels: " + (", ".join(f"{name} x {n}" for name, n in report["kernels"].items()) or "XLA's alone"))
+    if rows:
+        print_table(("collective", "per step", "largest", "total"), rows)
+    else:
+        say("No collectives.")
+    say("\nKernels: " + (", ".join(f"{name} x {n}" for name, n in report["kernels"].items()) or "only XLA's"))
     if report["rematerializations"]:
         say(f"XLA had to replicate {report['rematerializations']} array(s) to change their sharding, which is slow.")
     say(
-        f"{'Compiled' if report['finished'] else 'Laid out'} in {duration(report['seconds'])}"
-        + (", earlier. --again repeats it." if report["remembered"] else ".")
+        f"{'Compiled' if report['finished'] else 'Compiled without code generation'} in {duration(report['seconds'])}"
+        + (" (cached). Add --again to recompile." if report["remembered"] else ".")
     )

@@ -1,4 +1,4 @@
-"""Shell completion. Typer's own ends `key=` with a space, and splits it at the `=` in bash."""
+"""Completes shell command lines. Typer's completion ends `key=` with a space, and splits it at the `=` in bash."""
 
 import shlex
 from collections.abc import Iterator
@@ -17,15 +17,21 @@ from maxdeck.engine.errors import InputError
 def completion(
     shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="bash|zsh|fish", help="Your shell.")],
 ) -> None:
-    """Print the script that completes commands, keys, values and runs.
+    """Print the tab-completion script for bash, zsh or fish.
 
-    In ~/.bashrc: eval "$(maxdeck completion bash)"; likewise in ~/.zshrc. In fish: maxdeck completion fish | source
+    The script completes commands, config keys, their values and run names.
+
+    Examples:
+      # In ~/.bashrc, or with zsh in ~/.zshrc
+      eval "$(maxdeck completion bash)"
+      # In ~/.config/fish/config.fish
+      maxdeck completion fish | source
     """
     say((templates.FOLDER / "completion" / f"maxdeck.{shell}").read_text().rstrip())
 
 
 def complete(context: typer.Context, line: str) -> None:
-    """What the scripts call: prints each whole word that the last one of LINE could become."""
+    """Prints each word that the last word of LINE could become. The completion scripts call this."""
     for ending in ("", "'", '"'):  # Closes a quote that is still open.
         with suppress(ValueError, InputError, OSError):
             *words, last = shlex.split(f"{line}\0{ending}")
@@ -37,6 +43,7 @@ def complete(context: typer.Context, line: str) -> None:
 
 
 def candidates(command: Any, words: list[str], typed: str) -> Iterator[str]:
+    """Yields the possible words after `words`. The caller keeps those that start with `typed`."""
     while words and words[0] in getattr(command, "commands", {}):
         command = command.commands[words[0]]
         words = words[1:]
@@ -64,8 +71,8 @@ def _arguments(usage: str, words: list[str], typed: str) -> Iterator[str]:
     runs = (run.path.name for run in list_runs(Path(dict(pairwise(words)).get("--dir", "runs")).expanduser()))
     is_first = all(word.startswith("-") for word in words)
     if equals and key in FIELDS:
-        is_switch = FIELDS[key].annotation in (bool, bool | None)
-        known = {"model_name": presets(), "run_name": runs}.get(key) or choices(key) or ("true", "false") * is_switch
+        booleans = ("true", "false") if FIELDS[key].annotation in (bool, bool | None) else ()
+        known = {"model_name": presets(), "run_name": runs}.get(key) or choices(key) or booleans
         is_path = key.endswith(("_path", "_directory", "_dir", "_file"))
         yield from (f"{key}={option}" for option in (_paths(value) if is_path else known))
     elif "|" in usage:
@@ -93,4 +100,4 @@ def _paths(typed: str) -> Iterator[str]:
     with suppress(OSError, RuntimeError):
         for path in Path(folder).expanduser().iterdir():
             if start.startswith(".") or not path.name.startswith("."):
-                yield folder + path.name + "/" * path.is_dir()
+                yield folder + path.name + ("/" if path.is_dir() else "")

@@ -1,4 +1,4 @@
-"""maxdeck config show, explain, diff"""
+"""Defines `maxdeck config show`, `explain` and `diff`."""
 
 import json
 from typing import Annotated
@@ -7,20 +7,26 @@ import typer
 
 from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
 
-app = typer.Typer(help="Show, explain and compare settings.")
+app = typer.Typer(help="Show and compare configs, and explain their keys.")
 
 
-def _ours(default: object) -> str:
+def _format_default(default: object) -> str:
     return "auto" if default is None else json.dumps(default)
 
 
 @app.command()
 def show(
     arguments: JobArguments = None,
-    changed: Annotated[bool, typer.Option("--changed", help="Only what differs from the defaults.")] = False,
+    changed: Annotated[bool, typer.Option("--changed", help="Show only keys that differ from the defaults.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print a job's settings, as YAML that loads again. CONFIG may be a run."""
+    """Print a job's config as YAML that can be loaded again.
+
+    Examples:
+      maxdeck config show job.yml --changed
+      # The config that a run was trained with
+      maxdeck config show mine
+    """
     from maxdeck.engine.config import show
     from maxdeck.engine.config.load import load_job
 
@@ -28,15 +34,24 @@ def show(
     defaults = show.defaults()
     if changed:
         settings = {name: value for name, value in settings.items() if value != defaults[name]}
-    print_json(settings) if as_json else say(show.to_yaml(settings).rstrip())
+    if as_json:
+        print_json(settings)
+    else:
+        say(show.to_yaml(settings).rstrip())
 
 
 @app.command()
 def explain(
-    key: Annotated[str, typer.Argument(metavar="KEY", help="One of maxdeck's, or of MaxText's.")],
+    key: Annotated[str, typer.Argument(metavar="KEY", help="A config key of maxdeck or MaxText.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Say what a key does: whether it is honoured, has no effect or is refused, and where MaxText's default differs."""
+    """Explain a config key of maxdeck or MaxText.
+
+    It says whether the key is supported, has no effect or is refused, and whether MaxText's default differs.
+
+    Examples:
+      maxdeck config explain remat_policy
+    """
     from maxdeck.engine.config.show import explain
 
     facts = explain(key.partition("=")[0])
@@ -46,15 +61,15 @@ def explain(
     say(f"{facts['key']}: {facts['description']}")
     say(f"  status: {facts['status'].replace('_', ' ')}")
     if "default" in facts:
-        say(f"  default: {_ours(facts['default'])}")
+        say(f"  default: {_format_default(facts['default'])}")
     if facts.get("choices"):
         say(f"  choices: {', '.join(facts['choices'])}")
     if "maxtext_default" in facts:
         say(f"  MaxText's default: {json.dumps(facts['maxtext_default'])}")
     for job, both in facts.get("job_defaults", {}).items():
-        say(f"  in {job}: {_ours(both['default'])}; in MaxText's: {json.dumps(both['maxtext_default'])}")
-    for theirs, ours in facts.get("maxtext_values", {}).items():
-        say(f"  MaxText's {theirs} means {ours or 'none'} here")
+        say(f"  in {job}: {_format_default(both['default'])}; in MaxText's: {json.dumps(both['maxtext_default'])}")
+    for maxtext_value, value in facts.get("maxtext_values", {}).items():
+        say(f"  MaxText's {maxtext_value} means {value or 'none'} here")
 
 
 @app.command()
@@ -65,7 +80,13 @@ def diff(
     ],
     as_json: JsonFlag = False,
 ) -> None:
-    """List the keys in which two configs or runs differ. One alone is compared with the defaults."""
+    """List the keys that differ between two configs or runs.
+
+    A single config is compared with the defaults.
+
+    Examples:
+      maxdeck config diff job.yml mine
+    """
     from maxdeck.engine.config.load import load_job
     from maxdeck.engine.config.show import differences
 

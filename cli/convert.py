@@ -1,4 +1,4 @@
-"""maxdeck convert"""
+"""Defines `maxdeck convert`."""
 
 import json
 import math
@@ -25,17 +25,17 @@ if TYPE_CHECKING:
 
 TARGETS = {
     "hf": "safetensors, for transformers and vLLM",
-    "maxdeck": "a checkpoint of our own, with checksums",
+    "maxdeck": "maxdeck's own checkpoint format, with checksums",
     "maxtext": "an Orbax checkpoint that MaxText loads",
     "gguf": "one file, for llama.cpp",
-    "peft": "a LoRA run's adapter alone, for PEFT",
+    "peft": "only the adapter of a LoRA run, for PEFT",
 }
 DTYPES = ("bfloat16", "float16", "float32")
 
 
 @dataclass
-class Request:
-    """What was asked for. The wizard fills in what is None."""
+class ConvertOptions:
+    """Holds the arguments of `maxdeck convert`. The wizard fills in those that are None."""
 
     model: str | None
     destination: str | None
@@ -52,16 +52,18 @@ class Request:
     nnx: bool = False
 
     def configs(self) -> list["Config"]:
+        """Returns the config of each source model, of which there are several when averaging."""
         from maxdeck.engine.config.load import stored_model
         from maxdeck.engine.storage.models import is_adapter
         from maxdeck.engine.tools.destination import last_checkpoints
 
         assert self.model is not None
         names = last_checkpoints(found_model(self.model, self.keys), self.last) if self.last else [self.model]
-        heeded = ["adam_b1", "adam_b2", "encoders_path", *TEMPLATE_KEYS]
-        heeded += ["scan_layers"] * (self.to in ("maxtext", None))
+        used_keys = ["adam_b1", "adam_b2", "encoders_path", *TEMPLATE_KEYS]
+        if self.to in ("maxtext", None):
+            used_keys.append("scan_layers")
         configs = [
-            model_config(name, self.keys, ["model"], heeded, takes_video=True) for name in (*names, *self.averaged)
+            model_config(name, self.keys, ["model"], used_keys, takes_video=True) for name in (*names, *self.averaged)
         ]
         stored = [stored_model(config, config.model.load_parameters_path) for config in configs]
         adapters = [model.name for model in stored if is_adapter(model)]
@@ -74,10 +76,11 @@ class Request:
                 f"{adapters[0]} is an adapter. Add --merge-lora to write its base with the adapter merged in."
             )
         if self.merge_lora and not adapters:
-            notice("--merge-lora has no effect, since the source is no adapter.")
+            notice("--merge-lora has no effect, since the source is not an adapter.")
         return configs
 
     def planned(self, configs: list["Config"]) -> "Conversion":
+        """Opens the source models and plans the conversion, without writing anything."""
         assert self.to
         with working("opening"):
             from maxdeck.engine.tools.convert import plan_conversion
@@ -89,6 +92,7 @@ class Request:
             return plan_conversion(sources, self.to, self.dtype, shard_bytes=shard_bytes, **options)
 
     def command(self) -> str:
+        """Returns the command line that repeats this conversion without questions."""
         switches = {"drop-optimizer": self.drop_optimizer, "merge-lora": self.merge_lora, "verify": self.verify}
         switches["nnx"] = self.nnx
         values = {"to": self.to, "dtype": self.dtype, "average-last": self.last, "max-shard-size": self.shard_size}
@@ -112,14 +116,14 @@ def convert(
         str | None,
         typer.Option(
             metavar="|".join(DTYPES),
-            help="The weights' type. Default: as stored; float32 for a merge or an average.",
+            help="The dtype of the weights. Default: as stored, or float32 for a merge or an average.",
         ),
     ] = None,
-    drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Write the weights alone.")] = False,
+    drop_optimizer: Annotated[bool, typer.Option("--drop-optimizer", help="Leave out the optimizer state.")] = False,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a LoRA adapter into its base.")] = False,
-    nnx: Annotated[bool, typer.Option("--nnx", help="For MaxText: the weights alone, in NNX's tree.")] = False,
+    nnx: Annotated[bool, typer.Option("--nnx", help="For MaxText: write only weights, as an NNX tree.")] = False,
     averaged: Annotated[
-        list[str] | None, typer.Option("--average", metavar="OTHER", help="Average with this MODEL. May be repeated.")
+        list[str] | None, typer.Option("--average", metavar="OTHER", help="Average with this MODEL. Repeatable.")
     ] = None,
     last: Annotated[
         int | None, typer.Option("--average-last", metavar="N", min=1, help="Average a run's last N checkpoints.")
@@ -128,13 +132,20 @@ def convert(
         str | None, typer.Option("--max-shard-size", metavar="SIZE", help="The largest safetensors file. Default: 5GB.")
     ] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Keep the result only if its logits agree.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace a model that is at DST.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite an existing model at DST.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Use the defaults instead of asking.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a model in another format, in constant memory. With arguments missing, it asks.
+    """Convert a model to Hugging Face, MaxText, GGUF or PEFT format.
 
-    Example: maxdeck convert runs/my-run exported --to hf --dtype bfloat16 --verify
+    It can also write a maxdeck checkpoint, merge a LoRA adapter, or average checkpoints. Tensors are streamed, so
+    memory use does not grow with the model. It asks for any argument that is missing.
+
+    Examples:
+      # Export a run for transformers and vLLM, and check the result's logits
+      maxdeck convert mine exported --to hf --verify
+      # Write a checkpoint that MaxText loads
+      maxdeck convert HuggingFaceTB/SmolLM2-135M-Instruct for-maxtext --to maxtext
     """
     from maxdeck.engine.config.load import stored_model
     from maxdeck.engine.tools.destination import checked_destination
@@ -149,14 +160,14 @@ def convert(
     _bytes_of(shard_size or "5GB")
     model, destination = (*paths, None, None)[:2]
     switches = drop_optimizer, merge_lora, shard_size, force, verify, nnx
-    request = Request(model, destination, to, dtype, keys, averaged or [], last, *switches)
+    request = ConvertOptions(model, destination, to, dtype, keys, averaged or [], last, *switches)
     interview = None
     if model is None or destination is None or to is None:
         from maxdeck.cli.wizards.convert import ask
         from maxdeck.engine.config.schema import FIELDS
 
         if unknown := [key for key in keys if key not in FIELDS and destination is None]:
-            notice(f"{unknown[0]}={keys[unknown[0]]} is taken for a key. If it is a path, put ./ before it.")
+            notice(f"{unknown[0]}={keys[unknown[0]]} is read as a config key. If it is a path, put ./ before it.")
 
         interview = ask(request, takes_defaults=yes)
     if shard_size and request.to != "hf":
@@ -182,34 +193,34 @@ def convert(
         say(f"To do it again without the questions:\n  {request.command()}")
 
 
-def _report(request: Request, folder: Path, conversion: "Conversion", agreement: Any, as_json: bool) -> None:
+def _report(request: ConvertOptions, folder: Path, conversion: "Conversion", agreement: Any, as_json: bool) -> None:
     from maxdeck.engine.checkpoints import to_maxtext
 
     export = conversion.export
     path = str(request.destination).rstrip("/")
+    parameters = sum(map(math.prod, export.shapes.values())) if request.to == "peft" else export.manifest.parameters
     facts: dict[str, Any] = {
         "path": path,
         "format": request.to,
-        "parameters": sum(map(math.prod, export.shapes.values()))
-        if request.to == "peft"
-        else export.manifest.parameters,
+        "parameters": parameters,
         "bytes": conversion.bytes,
+        "optimizer": bool(export.tensors.slots),
+        "verified": agreement and asdict(agreement),
     }
-    facts |= {"optimizer": bool(export.tensors.slots), "verified": agreement and asdict(agreement)}
     if request.to == "maxtext":
-        settings = {"load_parameters_path": f"{folder}/{to_maxtext.step_name(export)}/items"} | to_maxtext.settings(
-            export
-        )
+        settings = {"load_parameters_path": f"{folder}/{to_maxtext.step_name(export)}/items"}
+        settings |= to_maxtext.settings(export)
         facts["maxtext_overrides"] = [f"{key}={_as_typed(value)}" for key, value in settings.items()]
     if as_json:
         print_json(facts)
         return
-    state = ", with the optimizer's state" * bool(export.tensors.slots)
+    state = ", with the optimizer state" if export.tensors.slots else ""
     say(f"Wrote {path}: {facts['parameters']:,} parameters{state}, in {size(conversion.bytes)}.")
     if agreement:
         say(f"The logits agree: {agreement}.")
     if overrides := facts.get("maxtext_overrides"):
-        say(f"MaxText needs these keys and no other model. {path}/maxtext.yml has them too:\n  {shlex.join(overrides)}")
+        say(f"MaxText needs these keys and no other model keys. {path}/maxtext.yml has them too:")
+        say(f"  {shlex.join(overrides)}")
 
 
 def _as_typed(value: Any) -> str:
@@ -220,5 +231,5 @@ def _bytes_of(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     found = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
     if not found or found < 1000:
-        raise InputError(f"--max-shard-size {text} is no size of at least 1KB. Write one such as 5GB or 500MiB.")
+        raise InputError(f"--max-shard-size {text} is not a size of at least 1KB. Write one such as 5GB or 500MiB.")
     return found

@@ -1,4 +1,4 @@
-"""maxdeck data preview, stats and prepare"""
+"""Defines `maxdeck data preview`, `stats` and `prepare`."""
 
 import os
 import shlex
@@ -16,23 +16,24 @@ from maxdeck.engine.text import printable
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
 
-app = typer.Typer(help="Look at the data, or tokenize it ahead.")
+app = typer.Typer(help="Preview batches, count tokens, or tokenize data ahead of time.")
 _SHOWN_CHARACTERS = 240
 
 
 def _job(arguments: list[str] | None) -> "Config":
-    """A tokenizer needs no model here, and the quickstart's would be too small for it."""
+    """Loads the job's config. With a tokenizer but no model, it avoids the quickstart's small vocabulary."""
     from maxdeck.engine.config.load import template_for
     from maxdeck.engine.config.sources import split_arguments
     from maxdeck.engine.tools.preflight import load_training_config
 
-    name, keys = split_arguments(arguments := arguments or [])
+    arguments = arguments or []
+    name, keys = split_arguments(arguments)
     if name or not template_for(keys) or keys.get("tokenizer_path", "bytes") == "bytes" or "vocab_size" in keys:
         return load_training_config(arguments, needs_devices=False).of_language_model("This command")
     return load_training_config(["base.yml", *arguments], needs_devices=False).reset(["vocab_size"])
 
 
-def _leave_the_chips_alone() -> None:
+def _use_cpu_only() -> None:
     from maxdeck.engine.config.schema import HardwareConfig
     from maxdeck.engine.parallel.devices import open_devices
 
@@ -43,14 +44,22 @@ def _leave_the_chips_alone() -> None:
 def preview(
     arguments: JobArguments = None,
     step: Annotated[int, typer.Option(min=0, help="Show this step's batch.")] = 0,
-    rows: Annotated[int | None, typer.Option(min=1, help="How many rows. Default: 4, or all with --json.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Rows to show. Default: 4, or all with --json.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Do not shorten long documents.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a batch as the model will see it. It uses no accelerator."""
+    """Show a batch as the model will see it.
+
+    It uses no accelerator.
+
+    Examples:
+      maxdeck data preview dataset_path=some.txt
+      # The batch that a run trained on at step 1
+      maxdeck data preview mine --step 1
+    """
     config = _job(arguments)
     with counted("reading") as show:
-        _leave_the_chips_alone()
+        _use_cpu_only()
         from maxdeck.engine.tools.preview import preview
 
         batch = preview(config, step, show)
@@ -89,28 +98,34 @@ def _shortened(text: str, full: bool) -> str:
 @app.command()
 def stats(
     arguments: JobArguments = None,
-    reads_all: Annotated[bool, typer.Option("--all", help="Read large data to its end, not a sample.")] = False,
+    reads_all: Annotated[bool, typer.Option("--all", help="Read all of a large data set, not a sample.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Count a job's documents and tokens, their lengths, the padding, and the steps in an epoch."""
-    if (config := _job(arguments)).data.dataset_type == "synthetic":
+    """Count documents, tokens, padding and steps per epoch.
+
+    Examples:
+      maxdeck data stats dataset_path=some.txt tokenizer_path=openai-community/gpt2
+    """
+    config = _job(arguments)
+    if config.data.dataset_type == "synthetic":
         raise InputError("Synthetic data is one batch, repeated. Set dataset_path to count files.")
     with counted("reading") as show:
-        _leave_the_chips_alone()
+        _use_cpu_only()
         from maxdeck.engine.data.dataset import open_dataset
         from maxdeck.engine.tools.data_stats import data_stats
         from maxdeck.engine.tools.preview import as_the_job_has_it
 
         config, tokenizer = as_the_job_has_it(config)
-        tolerant = config.updated(max_bad_rows=2**31 - 1, steps=config.run.steps or 1)  # It is here to list them.
+        tolerant = config.updated(max_bad_rows=2**31 - 1, steps=config.run.steps or 1)  # Bad rows are listed.
         found = data_stats(open_dataset(tolerant, tokenizer), show, reads_all=reads_all)
     if as_json:
         return print_json(found)
     say(f"Batches of {found['global_batch_size']} rows of {found['max_target_length']} tokens")
     for each in found["data_sets"]:
         about = "" if each["is_exact"] else "about "
-        weight = f", {each['weight']:.1%} of the rows"
-        say(f"\n{each['path']}{weight * (each['weight'] < 1)}{' (from a sample; --all reads on)' * bool(about)}")
+        weight = f", {each['weight']:.1%} of the rows" if each["weight"] < 1 else ""
+        sampled = "" if each["is_exact"] else " (from a sample; --all reads everything)"
+        say(f"\n{each['path']}{weight}{sampled}")
         counts = {name: each[name] for name in ("documents", "tokens", "rows", "steps_per_epoch", "bad_rows")}
         lines = {name: None if number is None else f"{about}{number:,}" for name, number in counts.items()}
         lines["lengths"] = ", ".join(f"{name} {length:,}" for name, length in each["lengths"].items())
@@ -125,19 +140,24 @@ def stats(
 def prepare(
     output: Annotated[str, typer.Option("--output", "-o", help="A local folder for the tokens.")],
     arguments: JobArguments = None,
-    workers: Annotated[int | None, typer.Option(min=1, max=1024, help="Processes. Default: one for each core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Worker processes. Default: one per core.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Tokenize a job's texts ahead, in parallel. Running it again goes on where it stopped.
+    """Tokenize a data set ahead of training, in parallel.
 
-    Example: maxdeck data prepare dataset_path='web/*.parquet' tokenizer_path=Qwen/Qwen3-0.6B -o web-tokens
+    If it is interrupted, run it again to resume.
+
+    Examples:
+      maxdeck data prepare dataset_path='corpus/*.jsonl.zst' tokenizer_path=openai-community/gpt2 -o tokens
     """
     if "://" in output:
         raise InputError("--output is a local folder. Copy it to the bucket afterwards.")
     config = _job(arguments)
     folder = local_path(output)
     with counted("reading") as show:
-        _leave_the_chips_alone()
+        _use_cpu_only()
         from maxdeck.engine.data.processes import usable_cores
         from maxdeck.engine.tools.prepare import prepare
         from maxdeck.engine.tools.preview import as_the_job_has_it

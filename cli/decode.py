@@ -1,4 +1,4 @@
-"""maxdeck decode"""
+"""Defines `maxdeck decode`, the counterpart of MaxText's decode script."""
 
 from typing import TYPE_CHECKING
 
@@ -14,9 +14,14 @@ if TYPE_CHECKING:
 
 
 def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
-    """Generate as MaxText's decode does: continue the text in prompt=, with a job's config and keys.
+    """Generate text with MaxText's decode keys and a job's config.
 
-    It adds max_target_length - max_prefill_predict_length tokens, or stops at the end of the text.
+    It continues the text in prompt=. It adds max_target_length - max_prefill_predict_length tokens, or stops at the
+    end-of-text token.
+
+    Examples:
+      maxdeck decode load_parameters_path=openai-community/gpt2 prompt="I love to" max_prefill_predict_length=16 \
+        max_target_length=48
     """
     config = _config(arguments or [])
     settings = config.decode
@@ -32,13 +37,13 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
         from maxdeck.engine.tools.use import matmul_precision, tokenize_rows, with_media
 
         ((ids,), tokenizer) = tokenize_rows(config, [("prompt", prompt)])
-        room = settings.max_prefill_predict_length
+        prefill_length = settings.max_prefill_predict_length
         length = slot_length(config)
         media = _attached(settings)
-        ids, _, placed = with_media(config, tokenizer, prompt, media, room) if media else (ids, (), [])
-        if not len(ids) <= room < length:
+        ids, _, placed = with_media(config, tokenizer, prompt, media, prefill_length) if media else (ids, (), [])
+        if not len(ids) <= prefill_length < length:
             raise InputError(
-                f"max_prefill_predict_length={room} should be at least the prompt's {len(ids)} tokens, "
+                f"max_prefill_predict_length={prefill_length} should be at least the prompt's {len(ids)} tokens, "
                 f"and below max_target_length={length}."
             )
         decoding = open_decoder(config, devices, tokenizer, most_slots=1)
@@ -46,19 +51,25 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
         seed = config.run.init_weights_seed
         with matmul_precision(config):
             ends = decoding.turn_end_ids if media else decoding.stop_ids
-            (reply,) = decoding.scheduler.run([Request(ids, length - room, sampling, ends, seed=seed, media=placed)])
-    print_json({"output_ids": reply.ids, "text": reply.text}) if as_json else say(f"Input `{prompt}` -> `{reply.text}`")
+            (reply,) = decoding.scheduler.run(
+                [Request(ids, length - prefill_length, sampling, ends, seed=seed, media=placed)]
+            )
+    if as_json:
+        print_json({"output_ids": reply.ids, "text": reply.text})
+    else:
+        say(f"Input `{prompt}` -> `{reply.text}`")
 
 
 def _config(arguments: list[str]) -> "Config":
-    """As a resumed job would, it takes a run's own checkpoint before the weights that the run began with."""
+    """Loads the config. Like a resumed job, it prefers the run's own checkpoint to the run's initial weights."""
     from maxdeck.engine.config.load import named_run_model, resolve
     from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 
     name, keys = split_arguments(arguments)
     from_file = read_config(find_config(name)) if name else {}
-    place = {key: value for key, value in (from_file | keys).items() if key in ("run_name", "base_output_directory")}
-    if "load_parameters_path" not in keys and (run := named_run_model(resolve({}, place))):
+    run_keys = {key: value for key, value in (from_file | keys).items() if key in ("run_name", "base_output_directory")}
+    run = None if "load_parameters_path" in keys else named_run_model(resolve({}, run_keys))
+    if run:
         notice(f"Using the newest checkpoint of {run.name}.")
         keys["load_parameters_path"] = run.name
     has_media = any((from_file | keys).get(f"{kind}_path") for kind in ("image", "video", "audio"))
@@ -81,11 +92,11 @@ def _sampling(settings: "DecodeConfig") -> tuple[float, int, float]:
         raise InputError(f"decode_sampling_strategy={strategy} needs {key}.")
     is_greedy = strategy == "greedy"
     temperature = settings.decode_sampling_temperature
-    idle = {
+    unused = {
         "temperature": is_greedy and temperature != 1,
         "top_k": top_k is None and settings.decode_sampling_top_k > 0,
         "nucleus_p": top_p is None and settings.decode_sampling_nucleus_p >= 0,
     }
-    for name in filter(idle.get, idle):
+    for name in filter(unused.get, unused):
         notice(f"decode_sampling_{name} has no effect with decode_sampling_strategy={strategy}.")
     return 0 if is_greedy else temperature, top_k or 0, 1 if top_p is None else top_p

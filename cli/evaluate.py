@@ -1,4 +1,4 @@
-"""maxdeck eval"""
+"""Defines `maxdeck eval`."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,22 +16,25 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.tools.evaluate.plan import Plan, Results, as_scores, with_errors
 from maxdeck.engine.tools.model_config import DECODER_KEYS, TEMPLATE_KEYS, found_model, use_config
 
-Several = list[str] | None
+OptionalStrings = list[str] | None
 
 
 def evaluate(
     model: Model,
     overrides: Overrides = None,
     tasks: Annotated[
-        Several, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness: names, patterns or YAML files.")
+        OptionalStrings,
+        typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness: names, patterns or YAML files."),
     ] = None,
     perplexity: Annotated[
-        Several, typer.Option(metavar="FILE", help="Text, JSONL or Parquet; a folder or a glob too. Repeatable.")
+        OptionalStrings, typer.Option(metavar="FILE", help="A text, JSONL or Parquet file, folder or glob. Repeatable.")
     ] = None,
-    include_path: Annotated[Several, typer.Option(metavar="DIR", help="A folder of your own tasks.")] = None,
-    num_fewshot: Annotated[int | None, typer.Option(min=0, help="Examples before each question.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many questions or rows.")] = None,
-    chat: Annotated[bool, typer.Option("--apply-chat-template", help="Ask in the model's chat format.")] = False,
+    include_path: Annotated[OptionalStrings, typer.Option(metavar="DIR", help="A folder of your own tasks.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(min=0, help="Few-shot examples before each question.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Evaluate only the first N questions or rows.")] = None,
+    chat: Annotated[
+        bool, typer.Option("--apply-chat-template", help="Format prompts with the model's chat template.")
+    ] = False,
     unsafe: Annotated[
         bool, typer.Option("--confirm-run-unsafe-code", help="Let a task run the code that the model writes.")
     ] = False,
@@ -40,7 +43,16 @@ def evaluate(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score a model on benchmark tasks, or by its perplexity on a file. A run's scores go into its log."""
+    """Evaluate a model on benchmark tasks, or by perplexity.
+
+    The tasks are those of lm-evaluation-harness, and need the eval extra. A run's scores are added to its event log.
+
+    Examples:
+      maxdeck eval mine --perplexity other.txt
+      maxdeck eval openai-community/gpt2 --tasks hellaswag,arc_easy --limit 100
+      # Score each new checkpoint on the CPU while the run trains
+      maxdeck eval mine --watch --tasks arc_easy hardware=cpu
+    """
     names = [name.strip() for each in tasks or () for name in each.split(",") if name.strip()]
     keys = keys_of(overrides)
     plan = Plan(names, perplexity or [], include_path or [], num_fewshot, limit, chat, unsafe)
@@ -48,7 +60,7 @@ def evaluate(
         raise InputError("Say what to score: --tasks NAME, or --perplexity FILE.")
     if plan.tasks:
         require_extra("--tasks", "eval", "lm_eval")
-        os.environ.setdefault("TQDM_DISABLE", "1")  # The harness's bars would be drawn over ours.
+        os.environ.setdefault("TQDM_DISABLE", "1")  # The harness's bars would be drawn over maxdeck's.
     elif include_path or num_fewshot is not None or chat or unsafe:
         notice("Without --tasks, only --limit has an effect on the scores.")
     asked = asdict(plan) | {"keys": {name: value for name, value in keys.items() if name != "hf_access_token"}}
@@ -72,7 +84,7 @@ def evaluate(
         except InputError as error:
             if not (watch and checkpoint) or (checkpoint.exists() and not isinstance(error, DamagedCheckpointError)):
                 raise
-            notice(f"Passing over {name}, which is damaged or was deleted meanwhile.")
+            notice(f"Skipping {name}, which is damaged or was deleted meanwhile.")
             continue
         _report(model, checkpoint, results, asked, as_json=as_json)
 

@@ -1,4 +1,4 @@
-"""maxdeck inspect"""
+"""Defines `maxdeck inspect`."""
 
 import gc
 import sys
@@ -27,28 +27,36 @@ if TYPE_CHECKING:
 def inspect(
     model: Model,
     overrides: Overrides = None,
-    flat: Annotated[bool, typer.Option("--flat", help="One line a tensor, with its key as stored.")] = False,
+    flat: Annotated[bool, typer.Option("--flat", help="Print one line per tensor, with its stored key.")] = False,
     wanted: Annotated[
-        str, typer.Option("--filter", metavar="TEXT", help="Only keys that hold this; * and ? are wildcards.")
+        str, typer.Option("--filter", metavar="TEXT", help="Only keys that contain this. * and ? are wildcards.")
     ] = "",
     stats: Annotated[bool, typer.Option("--stats", help="Read the values: mean, extremes, NaNs, histogram.")] = False,
     other: Annotated[
         str | None, typer.Option("--diff", metavar="OTHER", help="Compare with another MODEL, of any format.")
     ] = None,
-    tui: Annotated[bool, typer.Option("--tui", help="Browse it full screen.")] = False,
+    tui: Annotated[bool, typer.Option("--tui", help="Browse the tensors full screen.")] = False,
     as_json: JsonFlag = False,
     no_mouse: monitor.NoMouseFlag = False,
     ascii_: monitor.AsciiFlag = False,
     light: monitor.LightFlag = False,
 ) -> None:
-    """Show what a checkpoint holds, from its metadata: keys, shapes, dtypes and totals.
+    """List a checkpoint's tensors, or compare two checkpoints.
 
-    key=value is for --diff, to give the shape of a MaxText checkpoint: model_name=llama3.1-8b
+    It reads only metadata (keys, shapes, dtypes and totals), unless --stats or --diff needs the values. With --diff,
+    key=value gives the architecture of a MaxText checkpoint, such as model_name=llama3.1-8b.
+
+    Examples:
+      maxdeck inspect openai-community/gpt2
+      # Look for NaNs in the attention weights
+      maxdeck inspect mine --filter attention --stats
+      # See which tensors fine-tuning has changed
+      maxdeck inspect mine --diff openai-community/gpt2
     """
     if tui and (as_json or flat or stats or not terminal.is_interactive()):
-        raise InputError("--tui needs a terminal (over SSH: ssh -t), and goes with none of --json, --flat and --stats.")
+        raise InputError("--tui needs a terminal (over SSH: ssh -t), and cannot go with --json, --flat or --stats.")
     if other is not None and (flat or stats):
-        raise InputError("--diff goes with neither --flat nor --stats. Ask for them apart.")
+        raise InputError("--diff cannot go with --flat or --stats. Run them separately.")
     keys = keys_of(overrides) if overrides else {}
     if other is None and keys.keys() - {"base_output_directory", "hf_access_token"}:
         notice("Without --diff, key=value has no effect: a listing needs no config.")
@@ -59,7 +67,7 @@ def inspect(
     if compared and not tui:
         _print_differences(*compared, as_json)
         return
-    gc.disable()  # Looking for garbage among a large model's entries would be a third of the wait.
+    gc.disable()  # For a large model, garbage collection would take a third of the time.
     try:
         from maxdeck.engine.checkpoints.listing import list_model
         from maxdeck.tui.draw.tensors import matches
@@ -77,7 +85,7 @@ def inspect(
         return
     entries = [entry for entry in listing.entries if matches(entry.key, wanted)] if wanted else listing.entries
     if not entries:
-        raise InputError(f"No key of {model} holds {wanted!r}." if wanted else f"{model} holds no tensors.")
+        raise InputError(f"No key of {model} contains {wanted!r}." if wanted else f"{model} holds no tensors.")
     measured = _measure(listing, entries) if stats else {}
     if as_json:
         _print_json(listing, entries, measured)
@@ -140,9 +148,11 @@ def _print_tree(listing: "Listing", entries: list["Entry"], measured: dict[str, 
         ]
         print_table(("tensor", "mean", "std", "min", "max", "nan", "inf", "histogram"), rows, keeps_spaces=True)
         broken = sum(bool(found.nan or found.inf) for found in measured.values())
-        say(f"\n{broken or 'None'} of these {len(measured)} tensors hold{'s' * (broken < 2)} a NaN or an infinity.")
+        verb = "holds" if broken < 2 else "hold"
+        say(f"\n{broken or 'None'} of these {len(measured)} tensors {verb} a NaN or an infinity.")
         return
-    header = ("tensor", "shape", "dtype", "", "bytes", "saved sharding" * any(entry.sharding for entry in entries))
+    sharding = "saved sharding" if any(entry.sharding for entry in entries) else ""
+    header = ("tensor", "shape", "dtype", "", "bytes", sharding)
     print_table(
         header, tensors.tree_rows(tensors.folded(entries), is_full=entries is not listing.entries), keeps_spaces=True
     )
@@ -163,7 +173,7 @@ def _compare(
     names = [name for name in {**first.list(), **second.list()} if matches(name, wanted)]
     if not names:
         raise InputError(
-            f"No tensor's name holds {wanted!r}. A diff goes by names such as {next(iter(first.list()), '')}."
+            f"No tensor's name contains {wanted!r}. A diff uses names such as {next(iter(first.list()), '')}."
         )
     with metered("comparing", sum(first.list()[name].bytes for name in names if name in first.list())) as advance:
         return differences(first, second, names, advance), settings
@@ -182,9 +192,8 @@ def _print_differences(found: list["Difference"], settings: dict[str, tuple[Any,
     for name, (first, second) in settings.items():
         say(one_line(f"{name} is {first} in the first and {second} in the second."))
     retyped = sum(each.is_same and each.dtype != each.other_dtype for each in found)
-    note = f" {retyped} hold the same values in another dtype." * bool(retyped)
-    say(
-        f"{len(differing)} of {len(found)} tensors differ.{note}"
-        if differing
-        else f"All {len(found)} tensors are equal.{note}"
-    )
+    note = f" {retyped} hold the same values in another dtype." if retyped else ""
+    if differing:
+        say(f"{len(differing)} of {len(found)} tensors differ.{note}")
+    else:
+        say(f"All {len(found)} tensors are equal.{note}")

@@ -1,4 +1,4 @@
-"""maxdeck launch"""
+"""Defines `maxdeck launch local`, `tpu-vm`, `gke` and `slurm`."""
 
 import os
 import shlex
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from maxdeck.engine.tools.launch.cloud import Workload
     from maxdeck.engine.tools.launch.command import Call, Command
 
-app = typer.Typer(help="Start a training job on several processes or hosts.", rich_markup_mode=None)
+app = typer.Typer(help="Start a multi-host job on TPU VMs, GKE, Slurm or this machine.", rich_markup_mode=None)
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would run, and run nothing.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-Hardware = Annotated[str, typer.Option(metavar="NAME", help="What it runs on, such as v6e-256, 2xv5p-128 or h100-16.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+Hardware = Annotated[str, typer.Option(metavar="NAME", help="The hardware, such as v6e-256, 2xv5p-128 or h100-16.")]
 Program = Annotated[str, typer.Option(metavar="PATH", help="The maxdeck program on the hosts.")]
 Zone = Annotated[str, typer.Option(help="The Google Cloud zone. Default: the tool's.", show_default=False)]
 Project = Annotated[str, typer.Option(help="The Google Cloud project. Default: the tool's.", show_default=False)]
@@ -36,11 +36,15 @@ Options = Annotated[
 @app.command()
 def local(
     arguments: JobArguments = None,
-    processes: Annotated[int, typer.Option("--processes", "-n", min=2, max=64, help="How many to start.")] = 2,
+    processes: Annotated[int, typer.Option("--processes", "-n", min=2, max=64, help="The number of processes.")] = 2,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Train in several processes on this machine, each in the role of a host."""
+    """Train in several processes on this machine, one per simulated host.
+
+    Examples:
+      maxdeck launch local job.yml -n 2
+    """
     from maxdeck.engine.tools.launch.command import Command
     from maxdeck.engine.tools.launch.local import plan_processes, run_elastic_processes, run_processes
     from maxdeck.engine.tools.preflight import load_training_config
@@ -53,7 +57,7 @@ def local(
     for process in plan:
         say(shlex.join(["env", *map("=".join, process.variables.items()), *process.arguments]))
     if not dry_run:
-        _ask(yes or not is_interactive())  # It rents nothing.
+        _ask(yes or not is_interactive())  # Local processes cost nothing, so a script need not confirm.
         _say_how_to_watch(folder)
         run = run_elastic_processes if command.config.hosts.elastic_enabled else run_processes
         raise typer.Exit(run(plan, command.secrets))
@@ -61,7 +65,7 @@ def local(
 
 @app.command("tpu-vm")
 def tpu_vm(
-    tpu: Annotated[str, typer.Option(metavar="NAME", help="The TPU; for several slices, their queued resource.")],
+    tpu: Annotated[str, typer.Option(metavar="NAME", help="The TPU's name, or for multislice the queued resource.")],
     hardware: Hardware,
     arguments: JobArguments = None,
     zone: Zone = "",
@@ -71,12 +75,17 @@ def tpu_vm(
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Train on every worker of an existing TPU, through gcloud."""
+    """Train on every worker of an existing TPU VM, through gcloud.
+
+    Examples:
+      # Print the gcloud command. Without --dry-run, it is run
+      maxdeck launch tpu-vm job.yml base_output_directory=gs://my-bucket/runs --tpu my-pod --hardware v6e-16 --dry-run
+    """
     from maxdeck.engine.tools.launch.cloud import on_tpu_vms
 
     command, work = _plan(arguments, hardware, program, tpu_only=True)
     if work.hardware.hosts * work.hardware.slices > 1:
-        _require_lasting_folder(command, "/")
+        _require_shared_folder(command, "/")
     if command.secrets:
         notices.notice("hf_access_token is not sent. Set HF_TOKEN in the workers' ~/.profile, or log in there.")
     if _submit(command, on_tpu_vms(work, tpu, program, zone, project), options, dry_run, yes):
@@ -89,11 +98,11 @@ def gke(
     image: Annotated[str, typer.Option(help="A container image that has maxdeck and bash.")],
     arguments: JobArguments = None,
     tool: Annotated[
-        Literal["kubectl", "xpk", "gcluster"], typer.Option(metavar="kubectl|xpk|gcluster", help="What submits it.")
+        Literal["kubectl", "xpk", "gcluster"], typer.Option(metavar="kubectl|xpk|gcluster", help="The submitting tool.")
     ] = "kubectl",
     restarts: Annotated[int, typer.Option(min=0, help="Times to restart, and resume, after a failure.")] = 3,
     secret: Annotated[str, typer.Option(help="kubectl: a Secret of variables, such as HF_TOKEN.")] = "",
-    service_account: Annotated[str, typer.Option(help="kubectl: the pods' account, for the bucket.")] = "",
+    service_account: Annotated[str, typer.Option(help="kubectl: the pods' service account.")] = "",
     volume: Annotated[list[str] | None, typer.Option(metavar="CLAIM:/PATH", help="kubectl: a volume to mount.")] = None,
     cluster: Annotated[str, typer.Option(help="xpk and gcluster: the cluster.")] = "",
     zone: Zone = "",
@@ -103,7 +112,14 @@ def gke(
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Train on TPUs in Kubernetes, as a JobSet, through kubectl, XPK or Cluster Toolkit."""
+    """Train on TPUs in Kubernetes, as a JobSet.
+
+    It submits the job through kubectl, XPK or Cluster Toolkit (gcluster).
+
+    Examples:
+      # Print the JobSet. Without --dry-run, it is submitted
+      maxdeck launch gke job.yml base_output_directory=gs://my-bucket/runs --hardware v6e-16 --image IMAGE --dry-run
+    """
     from maxdeck.engine.tools.launch import cloud
 
     if tool == "kubectl" and (cluster or zone or project):
@@ -115,12 +131,12 @@ def gke(
     command, work = _plan(arguments, hardware, program, tpu_only=True)
     if tool == "kubectl":
         call = cloud.by_kubectl(work, image, restarts, secret, service_account or "default", volume or [])
-        _require_lasting_folder(command, *(mount.partition(":")[2].rstrip("/") + "/" for mount in volume or []))
+        _require_shared_folder(command, *(mount.partition(":")[2].rstrip("/") + "/" for mount in volume or []))
     elif work.is_elastic:
         raise InputError(f"{tool} restarts every slice when one is lost. For elastic_enabled=true, use --tool kubectl.")
     else:
         call = (cloud.by_xpk if tool == "xpk" else cloud.by_gcluster)(work, image, restarts, cluster, zone, project)
-        _require_lasting_folder(command, "/")
+        _require_shared_folder(command, "/")
     if command.secrets:
         notices.notice("hf_access_token is not sent. Keep HF_TOKEN in a Secret, which kubectl's --secret names.")
     _submit(command, call, options, dry_run, yes)
@@ -137,7 +153,12 @@ def slurm(
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
-    """Train in a Slurm batch job with one task a node, through sbatch."""
+    """Train in a Slurm batch job, with one task per node.
+
+    Examples:
+      # Print the sbatch script. Without --dry-run, it is submitted
+      maxdeck launch slurm job.yml --hardware h100-16 --time 12:00:00 --dry-run
+    """
     from maxdeck.engine.tools.launch.cloud import on_slurm
 
     command, work = _plan(arguments, hardware, program, tpu_only=False)
@@ -154,16 +175,16 @@ def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only:
     found = find_slice(hardware)
     command = Command(load_job(arguments or []), arguments or [])
     if tpu_only and found.chip.platform != "tpu":
-        raise InputError(f"This launcher is for TPUs, and {found} is none. For GPUs, see `maxdeck launch slurm`.")
+        raise InputError(f"This launcher is for TPUs, and {found} is not one. For GPUs, see `maxdeck launch slurm`.")
     if command.config.hardware.simulate_devices or command.config.hardware.hardware not in (None, found.chip.platform):
         raise InputError(f"The job's hardware= or simulate_devices= would leave {found} unused. Remove that key.")
-    mesh_shape(command.config.hardware, found.all_devices, found.islands)  # Refuses a wrong one.
+    mesh_shape(command.config.hardware, found.all_devices, found.islands)  # Raises if the mesh does not fit.
     script = command.script(program, found.chip)
     is_elastic = command.config.hosts.elastic_enabled
     return command, Workload(job_name(command.run_name), found, script, is_elastic)
 
 
-def _require_lasting_folder(command: "Command", *mounts: str) -> None:
+def _require_shared_folder(command: "Command", *mounts: str) -> None:
     if not command.folder.startswith(("gs://", "s3://", *mounts)):
         raise InputError(
             f"{command.folder} would be on each host's own disk. Set base_output_directory to a bucket, or to the "
@@ -179,7 +200,8 @@ def _submit(command: "Command", call: "Call", options: list[str] | None, dry_run
     say(call)
     if dry_run:
         return False
-    if not shutil.which(tool := call.arguments[0]):
+    tool = call.arguments[0]
+    if not shutil.which(tool):
         raise InputError(f"{tool} is not on PATH. Install it, or take what --dry-run prints to a machine that has it.")
     _ask(yes)
     variables = os.environ | (command.secrets if tool == "sbatch" else {})  # Slurm hands them on to the job.

@@ -8,7 +8,11 @@ from maxdeck.engine.text import count
 
 
 def models(as_json: JsonFlag = False) -> None:
-    """List the presets for model_name."""
+    """List the built-in presets that model_name accepts.
+
+    Examples:
+      maxdeck models
+    """
     from maxdeck.engine.config.shape import media_presets, preset_files
     from maxdeck.engine.config.video import video_presets
     from maxdeck.engine.plan.manifest import preset_manifests
@@ -25,11 +29,17 @@ def models(as_json: JsonFlag = False) -> None:
         print_json([dict(zip(columns, row, strict=True)) for row in rows])
     else:
         print_table(columns, [(name, family, count(size), reference) for name, family, size, reference in rows])
-        say(f"With use_multimodal=true these have towers too: {', '.join(media_presets())}.")
+        say(f"With use_multimodal=true these also have vision or audio encoders: {', '.join(media_presets())}.")
 
 
 def doctor(directory: OutputDirectory = "runs", as_json: JsonFlag = False) -> None:
-    """Check that this host can train."""
+    """Check that this host is ready to train.
+
+    It exits with 1 if a check fails.
+
+    Examples:
+      maxdeck doctor
+    """
     from maxdeck.engine.storage.files import local_path
     from maxdeck.engine.tools.doctor import examine
 

@@ -1,9 +1,10 @@
-"""The command tree, and the one place where failures become messages and exit codes."""
+"""Builds the command tree, and turns failures into messages and exit codes."""
 
 import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -32,6 +33,7 @@ from maxdeck.cli import (
     use,
     verify,
 )
+from maxdeck.cli.help import HelpCommand, HelpGroup
 from maxdeck.cli.hidden_arguments import hide_secrets
 from maxdeck.cli.output import OutputDirectory, tell
 from maxdeck.cli.waiting import counted
@@ -42,46 +44,88 @@ from maxdeck.engine.storage import downloads
 from maxdeck.engine.train.signals import quit_now
 from maxdeck.tui.terminal import is_interactive
 
+
+class _Maxdeck(HelpGroup):
+    panels = {
+        "Train": ("init", "train", "sft", "dpo", "distill", "rl"),
+        "Follow runs": ("monitor", "runs"),
+        "Check configs and data": ("config", "data", "models"),
+        "Use and evaluate a model": ("generate", "chat", "serve", "decode", "score", "eval"),
+        "Inspect and convert checkpoints": ("inspect", "convert"),
+        "Scale up": ("mesh", "compile", "bench", "launch"),
+        "Add and test models": ("bringup", "verify", "suite"),
+        "Set up this host": ("doctor", "completion"),
+    }
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "init": init.init,
+    "train": train.train,
+    **{command.__name__: command for command in post_training.COMMANDS},
+    "monitor": monitor.monitor,
+    "models": lookup.models,
+    "generate": use.generate,
+    "chat": chat.chat,
+    "serve": serve.serve,
+    "decode": decode.decode,
+    "score": use.score,
+    "eval": evaluate.evaluate,
+    "inspect": inspect.inspect,
+    "convert": convert.convert,
+    "mesh": mesh.mesh,
+    "compile": compile.compile_,
+    "bench": bench.bench,
+    "bringup": bringup.bringup,
+    "verify": verify.verify,
+    "doctor": lookup.doctor,
+    "completion": completion.completion,
+}
+_GROUPS = {"runs": runs.app, "config": config.app, "data": data.app, "launch": launch.app, "suite": suite.app}
+
 app = typer.Typer(
-    help="Train language models with JAX on TPUs, GPUs and CPUs. Start with: maxdeck train\n\n"
-    "With no command, in a terminal: the home screen.",
+    cls=_Maxdeck,
     add_completion=False,
-    rich_markup_mode=None,  # Plain help is quick, and `[CONFIG]` is not markup.
+    rich_markup_mode=None,  # `[CONFIG]` is not markup.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (
-    *(init.init, train.train, *post_training.COMMANDS),
-    *(monitor.monitor, use.generate, use.score, chat.chat, serve.serve),
-    *(decode.decode, evaluate.evaluate, inspect.inspect, convert.convert, mesh.mesh, compile.compile_),
-    *(bench.bench, verify.verify, bringup.bringup, lookup.models, lookup.doctor, completion.completion),
-):
-    app.command({evaluate.evaluate: "eval", compile.compile_: "compile"}.get(command))(command)
+for name, command in _COMMANDS.items():
+    app.command(name, cls=HelpCommand)(command)
 app.command(hidden=True)(completion.complete)
-for name, group in {"config": config, "data": data, "runs": runs, "launch": launch, "suite": suite}.items():
-    app.add_typer(group.app, name=name, no_args_is_help=True)
+for name, group in _GROUPS.items():
+    app.add_typer(group, name=name, cls=HelpGroup, no_args_is_help=True)
+    for subcommand in group.registered_commands:
+        subcommand.cls = HelpCommand
 
 
 @app.callback(invoke_without_command=True)
 def options(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-    debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks. It goes before or after any command.")
-    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. Works with any command.")] = False,
     directory: OutputDirectory = "runs",
     readonly: monitor.ReadonlyFlag = False,
     no_mouse: monitor.NoMouseFlag = False,
     ascii_: monitor.AsciiFlag = False,
     light: monitor.LightFlag = False,
 ) -> None:
+    """Train language, multimodal and video models with JAX on TPUs, GPUs and CPUs.
+
+    Without a command, in a terminal, it opens the home screen. Add --help to any command to see its options and
+    examples.
+
+    Examples:
+      # Check this host, then train a small model for about a minute
+      maxdeck doctor
+      maxdeck train
+    """
     if version:
         print(f"maxdeck {__version__}")
         raise typer.Exit
     if context.invoked_subcommand:
         if directory != "runs" or readonly or no_mouse or ascii_ or light:
             raise InputError(
-                f"Options before a command are the home screen's. Put them after {context.invoked_subcommand}."
+                f"Options before a command only apply to the home screen. Put them after {context.invoked_subcommand}."
             )
     elif is_interactive() and sys.stdout.isatty():
         monitor.show_home(directory, monitor.manners_of(readonly, no_mouse, ascii_, light))
@@ -90,6 +134,7 @@ def options(
 
 
 def run(arguments: list[str]) -> int:
+    """Runs one command line in this process, and returns its exit code: 2 for bad input, 1 for other failures."""
     told: set[str] = set()
 
     def tell_once(text: str) -> None:
@@ -118,11 +163,12 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    """Runs the `maxdeck` program: hides secrets from `ps`, sets up signals, and exits with the command's code."""
     arguments = hide_secrets(sys.argv[1:])
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, quit_now)  # Until a job has something to save.
+        signal.signal(number, quit_now)  # Training replaces this once it has something to save.
     gc.set_threshold(20_000)  # At Python's 700, collecting takes a fifth of the time that imports and tracing do.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA's own warnings.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Hides XLA's warnings.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if sys.stderr.isatty():
         downloads.display = counted

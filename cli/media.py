@@ -1,4 +1,4 @@
-"""--image, --video and --audio"""
+"""Defines the --image, --video and --audio options."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,12 +17,12 @@ Videos = Annotated[
     list[str] | None, typer.Option("--video", metavar="FILE", help="A video for the prompt. Repeatable.")
 ]
 Sounds = Annotated[
-    list[str] | None, typer.Option("--audio", metavar="FILE", help="A sound for the prompt. Repeatable.")
+    list[str] | None, typer.Option("--audio", metavar="FILE", help="An audio file for the prompt. Repeatable.")
 ]
 
 
 def attached(**files: Sequence[str] | None) -> list["Attachment"]:
-    """By kind."""
+    """Reads the attached files. Each keyword is a kind of media: image, video or audio."""
     if not any(files.values()):
         return []
     from pathlib import Path
@@ -36,4 +36,5 @@ def attached(**files: Sequence[str] | None) -> list["Attachment"]:
 
 
 def with_towers_for(attachments: Sequence["Attachment"], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys with use_multimodal=true as a default, if there are attachments."""
     return {"use_multimodal": True, **keys} if attachments else {**keys}

@@ -1,4 +1,4 @@
-"""maxdeck mesh"""
+"""Defines `maxdeck mesh`."""
 
 import sys
 from typing import Annotated
@@ -16,20 +16,28 @@ def mesh(
     arguments: JobArguments = None,
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help=HARDWARE_HELP)] = None,
     tokens: Annotated[
-        str | None, typer.Option(metavar="N", help="Tokens to train on, such as 2T. Default: 20 a parameter.")
+        str | None, typer.Option(metavar="N", help="Tokens to train on, such as 2T. Default: 20 per parameter.")
     ] = None,
     top: Annotated[int | None, typer.Option(min=1, help="Candidates to list. Default: 10, or all in JSON.")] = None,
-    verify: Annotated[bool, typer.Option("--verify", help="Ask the TPU compiler about the best 3, or --top.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check the best 3 (or --top) with the TPU compiler.")
+    ] = False,
     write: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the best one's keys to CONFIG, or a new file.")
+        str | None, typer.Option(metavar="FILE", help="Write the best candidate's keys to CONFIG or a new file.")
     ] = None,
     wizard: Annotated[bool, typer.Option("--wizard", help="Choose interactively, as without --hardware.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Ask nothing. The hardware is then this host.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. --hardware defaults to this host.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rank the meshes, remat policies and microbatches for a job, by estimates. Exits 1 if none fits.
+    """Find the sharding that fits a job on given hardware.
 
-    Each key=value stays as it is given. Example: maxdeck mesh model_name=llama3.1-70b --hardware v5p-128
+    It ranks meshes, remat policies and microbatch sizes by estimated memory and step time, and needs no accelerator.
+    It never changes a key that you set with key=value. It exits with 1 if nothing fits.
+
+    Examples:
+      maxdeck mesh model_name=llama3.1-70b max_target_length=8192 --hardware v5p-128
+      # Find the smallest v6e slice that fits, and save the plan as a config
+      maxdeck mesh model_name=llama3.1-8b --hardware v6e --write plan.yml
     """
     from maxdeck.cli import plans
     from maxdeck.cli.wizards import mesh as asking

@@ -1,4 +1,4 @@
-"""maxdeck monitor, and the home screen of a bare maxdeck"""
+"""Defines `maxdeck monitor`, and starts the full-screen displays, including the home screen."""
 
 import gc
 import shlex
@@ -19,28 +19,38 @@ if TYPE_CHECKING:
     from maxdeck.engine.runs.folder import RunFolder
     from maxdeck.engine.runs.watch import Watch
 
-ReadonlyFlag = Annotated[bool, typer.Option("--readonly", help="Offer no way to save, profile or stop a job.")]
-NoMouseFlag = Annotated[bool, typer.Option("--no-mouse", help="Leave the mouse to the terminal, to copy text.")]
+ReadonlyFlag = Annotated[bool, typer.Option("--readonly", help="Disable the keys that save, profile or stop a job.")]
+NoMouseFlag = Annotated[bool, typer.Option("--no-mouse", help="Do not capture the mouse, so that text can be copied.")]
 AsciiFlag = Annotated[bool, typer.Option("--ascii", help="Draw with ASCII characters only.")]
-LightFlag = Annotated[bool, typer.Option("--light", help="Colours for a light background.")]
+LightFlag = Annotated[bool, typer.Option("--light", help="Use colours for a light background.")]
 
 
 def manners_of(readonly: bool = False, no_mouse: bool = False, ascii_: bool = False, light: bool = False) -> Manners:
+    """Combines the display flags with what is detected about the terminal."""
     return Manners(readonly, not no_mouse, ascii_ or terminal.needs_ascii(sys.stderr), light or terminal.seems_light())
 
 
 def monitor(
     runs: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN ...]", help="Folders or names. Default: the latest run.")
+        list[str] | None, typer.Argument(metavar="[RUN ...]", help="Run folders or names. Default: the latest run.")
     ] = None,
     directory: OutputDirectory = "runs",
-    once: Annotated[bool, typer.Option("--once", help="Print one plain frame.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Print one frame as plain text, and exit.")] = False,
     readonly: ReadonlyFlag = False,
     no_mouse: NoMouseFlag = False,
     ascii_: AsciiFlag = False,
     light: LightFlag = False,
 ) -> None:
-    """Watch runs in a full-screen dashboard: live, finished or crashed, on a disk or in a bucket."""
+    """Watch runs in a full-screen dashboard.
+
+    A run can be live, finished or crashed, on a disk or in a bucket. Quitting the dashboard never stops a job.
+
+    Examples:
+      # The most recently updated run
+      maxdeck monitor
+      # One frame of plain text, for a script or a log
+      maxdeck monitor mine --once
+    """
     from maxdeck.engine.runs.folder import find_run
 
     folders = list(dict.fromkeys(find_run(name, directory) for name in runs)) if runs else [_latest_run(directory)]
@@ -54,8 +64,8 @@ def monitor(
 
 
 def show_dashboard(runs: Sequence["RunFolder"], manners: Manners) -> "Watch":
-    """Returns the last that was seen of the first run."""
-    gc.disable()  # Looking for garbage among new modules would be a tenth of the wait for the first frame.
+    """Shows the dashboard until the user quits. Returns the last known state of the first run."""
+    gc.disable()  # Garbage collection during imports would take a tenth of the time to the first frame.
     from maxdeck.engine.runs.watch import Watch
 
     watches = [Watch(run) for run in runs]
@@ -67,12 +77,15 @@ def show_dashboard(runs: Sequence["RunFolder"], manners: Manners) -> "Watch":
     run_app(lambda: Dashboard(Board(watches, manners)), manners)
     for watch in watches:
         path = shlex.quote(str(watch.run.path))
-        hint = f" `maxdeck monitor {path}` shows it again, and `maxdeck runs stop {path}` ends it." * watch.is_live
+        hint = ""
+        if watch.is_live:
+            hint = f" `maxdeck monitor {path}` shows it again, and `maxdeck runs stop {path}` ends it."
         say(f"{watch.run.path}: {watch.state}, {watch.summary.steps_done} step(s) done.{hint}")
     return watches[0]
 
 
 def show_home(directory: str, manners: Manners) -> None:
+    """Shows the home screen, and returns to it after each command that the user starts from it."""
     from maxdeck.engine.storage.buckets import any_path
 
     terminal.spare_the_link()
@@ -87,6 +100,7 @@ def show_home(directory: str, manners: Manners) -> None:
 
 
 def run_app(first_screen: Callable[[], Any], manners: Manners) -> tuple[str, ...] | None:
+    """Runs the Textual app on a screen. Returns the arguments of the command that the user chose, if any."""
     import signal
 
     from maxdeck.tui.app import Deck
@@ -125,5 +139,7 @@ def _print_frames(runs: Sequence["RunFolder"], is_ascii: bool) -> None:
     for index, run in enumerate(runs):
         with console.capture() as captured:
             console.print(frame(Watch(run).catch_up(), view, console.width))
-        text = "\n" * bool(index) + "\n".join(line.rstrip() for line in captured.get().splitlines())
+        text = "\n".join(line.rstrip() for line in captured.get().splitlines())
+        if index:
+            write_line("")
         write_line(terminal.as_ascii(text) if is_ascii else text)

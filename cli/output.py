@@ -1,4 +1,4 @@
-"""Results go to stdout; progress, notices and errors go to stderr. Users' text is never read as markup."""
+"""Prints results to stdout, and progress, notices and errors to stderr. Users' text is never read as markup."""
 
 import contextlib
 import json
@@ -17,31 +17,35 @@ from maxdeck.engine.text import one_line, printable, with_finite_numbers
 if TYPE_CHECKING:
     from rich.console import Console
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 JobArguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[CONFIG] [key=value ...]", help="A .yml file, a template or a run; then keys, which win."),
+    typer.Argument(
+        metavar="[CONFIG] [key=value ...]", help="A .yml file, template or run, then keys that override it."
+    ),
 ]
 OutputDirectory = Annotated[str, typer.Option("--dir", help="The folder that holds the runs.")]
 
 
 @cache
 def stderr_console() -> "Console":
+    """Returns the shared Rich console for stderr, which survives a closed pipe."""
     from rich.console import Console
 
-    class Patient(Console):
+    class PipeSafeConsole(Console):
         def on_broken_pipe(self) -> None:
             discard(sys.stderr)
 
-    return Patient(stderr=True, highlight=False, markup=False, emoji=False)
+    return PipeSafeConsole(stderr=True, highlight=False, markup=False, emoji=False)
 
 
 def discard(stream: TextIO) -> None:
-    """Its reader has gone, as `head` does. That is no failure, and must not stop a job."""
+    """Redirects a stream to /dev/null once its reader, such as `head`, has gone. That must not stop a job."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write_line(text: str, stream: TextIO | None = None) -> None:
+    """Prints a line as it is, to stdout by default, and ignores a closed pipe."""
     try:
         print(text, file=stream or sys.stdout, flush=True)
     except BrokenPipeError:
@@ -49,6 +53,7 @@ def write_line(text: str, stream: TextIO | None = None) -> None:
 
 
 def tell(label: str, text: str, style: str) -> None:
+    """Prints a labelled message to stderr, with access tokens and control characters removed."""
     text = printable(without_tokens(text))
     with contextlib.suppress(OSError):
         if sys.stderr.isatty():
@@ -60,16 +65,17 @@ def tell(label: str, text: str, style: str) -> None:
 
 
 def say(text: object = "") -> None:
+    """Prints a result to stdout, with control characters made harmless."""
     write_line(printable(text))
 
 
 def print_json(value: Any) -> None:
-    """NaN and infinity become null, which every parser reads."""
+    """Prints a value as one line of JSON. NaN and infinity become null, which every parser reads."""
     write_line(json.dumps(with_finite_numbers(value, lambda _: None)))
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], *, keeps_spaces: bool = False) -> None:
-    """Aligned columns that are never cut short, so that they also serve `grep` and `awk`."""
+    """Prints aligned columns that are never truncated, so that they also work with `grep` and `awk`."""
     clean = (lambda cell: re.sub(r"\s", " ", printable(cell))) if keeps_spaces else one_line
     lines = [[clean("-" if cell is None else cell) for cell in row] for row in ([header] if header else []) + [*rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -1,4 +1,4 @@
-"""What `maxdeck mesh` plans for, and how it tells the result."""
+"""Holds the job that `maxdeck mesh` plans for, and prints the ranking."""
 
 import os
 import shlex
@@ -21,10 +21,12 @@ from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import count, size
 from maxdeck.engine.tools.planning import Planner, manifest_of, outline_of
 
-Report = dict[str, Any]  # The compiler's.
+Report = dict[str, Any]  # What `compile_step` returns.
 
 
 class Job:
+    """Holds a job's arguments, config and planner, and the number of tokens that it will train on."""
+
     def __init__(self, arguments: list[str], config: Config, tokens: str | None) -> None:
         self.config = config
         (self.file, keys) = split_arguments(arguments)
@@ -33,31 +35,37 @@ class Job:
         self.tokens = _token_count(tokens) if tokens else 20 * self.planner.outline.manifest.parameters
 
     def writable(self, name: str) -> Path:
-        if (path := local_path(name)).suffix not in (".yml", ".yaml") or not path.parent.is_dir() or path.is_dir():
+        """Returns the path of a config that may be written: a new file, or the job's own config."""
+        path = local_path(name)
+        if path.suffix not in (".yml", ".yaml") or not path.parent.is_dir() or path.is_dir():
             raise InputError(f"{name} should be a .yml file in a folder that exists.")
         if path.exists() and not (self.file and path.resolve() == local_path(self.file).resolve()):
             raise InputError(f"{name} exists, and this plan is not for it. Give it as CONFIG too, or name a new file.")
         return path
 
     def write(self, path: Path, choice: Candidate) -> None:
+        """Writes the command line's keys and a candidate's keys to a config file."""
         base = None if path.exists() else self.file or template_for(self.keys)
         if base and local_path(base).exists():
             base = os.path.relpath(local_path(base), path.parent)
         write_settings(path, ({"base_config": base} if base else {}) | self.keys | choice.settings(self.config))
 
     def words(self, choice: Candidate) -> str:
+        """Returns the shell arguments that run the job with a candidate's keys."""
         given = [f"{name}={value}" for name, value in self.keys.items() if name not in choice.settings(self.config)]
         return shlex.join([*filter(None, [self.file]), *given, *report.overrides(choice, self.config)])
 
 
 def _token_count(text: str) -> float:
     scale = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}.get(text[-1].lower())
-    if isinstance(number := typed(text[:-1] if scale else text), str | bool | None) or not 0 < number < 1e30:
-        raise InputError(f"--tokens {text} is no number of tokens. Write it as 300B, 1.5T or 2e12.")
+    number = typed(text[:-1] if scale else text)
+    if isinstance(number, str | bool | None) or not 0 < number < 1e30:
+        raise InputError(f"--tokens {text} is not a number of tokens. Write it as 300B, 1.5T or 2e12.")
     return number * (scale or 1)
 
 
 def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
+    """Compiles each candidate's step for the hardware, without code generation, and returns the reports."""
     from maxdeck.engine.tools.compile import compile_step
 
     def tell(number: int, phase: str) -> None:
@@ -68,6 +76,7 @@ def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
 
 
 def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
+    """Prints the ranking as JSON."""
     rows = [report.as_data(each, job.config, chips, job.tokens) for each in candidates]
     first = candidates[0]
     for row, found in zip(rows, reports, strict=False):
@@ -78,27 +87,30 @@ def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: lis
 
 
 def print_ranking(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
+    """Prints the ranking as a table, then the memory and step time of the best candidate."""
     first = candidates[0]
     config = candidates[0].config
     batch = f"{config.batch.global_batch_size:,} rows of {config.data.max_target_length:,} tokens"
     say(f"{job.planner.name} on {chips} ({chips.all_devices} x {size(first.limit)}): {batch}")
-    say(f"Estimates; days are to {count(job.tokens)} tokens.\n")
-    found = [size(x["bytes_per_device"] or 0) + " over" * (not x["fits"]) for x in reports] + [""] * len(candidates)
+    say(f"These are estimates. Days are for {count(job.tokens)} tokens.\n")
+    found = [size(x["bytes_per_device"] or 0) + ("" if x["fits"] else " over") for x in reports]
+    found += [""] * len(candidates)
     rows = [(*report.as_row(each, job.tokens), cell) for each, cell in zip(candidates, found, strict=False)]
     print_table((*report.COLUMNS, "compiled" if reports else ""), rows)
-    say("\nThe first, at its peak: " + ", ".join(f"{name} {size(x)}" for name, x in first.memory._asdict().items()))
+    say("\nPeak memory of the first: " + ", ".join(f"{name} {size(x)}" for name, x in first.memory._asdict().items()))
     say(report.time_line(first))
     if not first.fits:
         say("Nothing fits. Try a smaller batch or length. --hardware v5p finds that chip's smallest slice that does.")
 
 
 def print_next(job: Job, chips: Slice, best: Candidate, target: Path | None, *, repeats: bool) -> None:
+    """Prints the next command to run. With `repeats`, it also prints how to get this plan without the wizard."""
     words = shlex.quote(str(target)) if target else job.words(best)
     say(f"\nWrote {target}." if target else "")
     if chips.chip.platform == "tpu":
-        say(f"To prove it with the compiler:\n  maxdeck compile {words} --hardware {chips}")
+        say(f"To check it with the compiler:\n  maxdeck compile {words} --hardware {chips}")
     else:
         say(f"To run it:\n  maxdeck train {words}")
     if repeats:
         name = "host" if chips.chip.platform == "cpu" else chips
-        say(f"Without the screen:\n  maxdeck mesh {job.words(best)} --hardware {name} --write {words}")
+        say(f"To do it again without the wizard:\n  maxdeck mesh {job.words(best)} --hardware {name} --write {words}")

@@ -43,19 +43,23 @@ def _command(name: str, purpose: str, example: str) -> Callable[..., None]:
         train(completed(arguments or []), dry_run, dashboard, detach, as_json)
 
     command.__name__ = name
-    command.__doc__ = f"{purpose}\n\nExample: maxdeck {name} {example}"
+    command.__doc__ = f"{purpose}\n\nExamples:\nmaxdeck {name} {example}"
     return command
 
 
 COMMANDS = (
-    _command("sft", "Fine-tune a model on conversations, or resume that run.", f"{_SMALL} dataset_path=chats.jsonl"),
-    _command("dpo", "Teach a model to prefer some answers: DPO, ORPO or SimPO.", f"{_SMALL} dataset_path=pairs.jsonl"),
+    _command(
+        "sft", "Fine-tune a model on conversations (supervised fine-tuning).", f"{_SMALL} dataset_path=chats.jsonl"
+    ),
+    _command("dpo", "Train on preference pairs with DPO, ORPO or SimPO.", f"{_SMALL} dataset_path=pairs.jsonl"),
     _command(
         "distill",
-        "Train a student on a teacher's predictions.",
-        "model_name=gpt2 teacher_overrides.load_parameters_path=MODEL dataset_path=some.txt",
+        "Distill a teacher model into a student.",
+        "model_name=gpt2 teacher_overrides.load_parameters_path=openai-community/gpt2-large dataset_path=some.txt",
     ),
     _command(
-        "rl", "Teach a model from rewards: GRPO or GSPO.", f"{_SMALL} dataset_path=questions.jsonl num_batches=200"
+        "rl",
+        "Train with reinforcement learning: GRPO or GSPO.",
+        f"{_SMALL} dataset_path=questions.jsonl num_batches=200",
     ),
 )

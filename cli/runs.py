@@ -1,4 +1,4 @@
-"""maxdeck runs list, metrics, save, profile, stop"""
+"""Defines `maxdeck runs list`, `metrics`, `save`, `profile` and `stop`."""
 
 import csv
 import io
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from maxdeck.engine.runs.control import Action
     from maxdeck.engine.runs.folder import RunFolder
 
-app = typer.Typer(help="List runs and their metrics; ask a live one to save, profile or stop.")
+app = typer.Typer(help="List runs, print metrics, or save, profile or stop a live run.")
 CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")]
-WaitFlag = Annotated[bool, typer.Option("--wait", help="Return when it is done; exit with 1 if the job ends first.")]
+WaitFlag = Annotated[bool, typer.Option("--wait", help="Wait until it is done. Exit with 1 if the job ends first.")]
 _RUN_FIELDS = ("model", "steps_done", "steps", "loss", "eval_loss", "tokens_per_second", "checkpoint", "updated")
 _STEP_FIELDS = (
     "step",
@@ -37,6 +37,7 @@ _SHOWN_STEPS = 20
 
 
 def describe_run(run: "RunFolder") -> dict[str, Any]:
+    """Returns a run's state, latest metrics and alerts, as `--json` prints them."""
     from maxdeck.engine.runs.watch import Watch
 
     watch = Watch(run).catch_up()
@@ -58,12 +59,16 @@ def describe_run(run: "RunFolder") -> dict[str, Any]:
 @app.command("list")
 def list_(
     folder: Annotated[
-        str | None, typer.Argument(metavar="[FOLDER]", help="The folder that holds them. Default: runs.")
+        str | None, typer.Argument(metavar="[FOLDER]", help="The folder that holds the runs. Default: runs.")
     ] = None,
     as_json: JsonFlag = False,
     as_csv: CsvFlag = False,
 ) -> None:
-    """List the runs in a folder, the latest first."""
+    """List the runs in a folder, most recent first.
+
+    Examples:
+      maxdeck runs list
+    """
     from maxdeck.engine.runs.folder import list_runs
     from maxdeck.engine.storage.buckets import any_path
 
@@ -93,19 +98,27 @@ def list_(
 @app.command()
 def metrics(
     run: RunArgument,
-    evals: Annotated[bool, typer.Option("--evals", help="Show the held-out evaluations instead.")] = False,
+    evals: Annotated[bool, typer.Option("--evals", help="Show the evaluations during training instead.")] = False,
     directory: OutputDirectory = "runs",
     as_json: JsonFlag = False,
     as_csv: CsvFlag = False,
-    scores: Annotated[bool, typer.Option("--scores", help="Show what `maxdeck eval` found instead.")] = False,
+    scores: Annotated[bool, typer.Option("--scores", help="Show the scores from `maxdeck eval` instead.")] = False,
 ) -> None:
-    """Show a run's steps: a sample of them in a table, or all with --json or --csv."""
+    """Print a run's metrics by step.
+
+    The table shows a sample of the steps. --json and --csv print all of them.
+
+    Examples:
+      maxdeck runs metrics mine
+      maxdeck runs metrics mine --evals --csv
+    """
     from maxdeck.engine.runs.events import history
     from maxdeck.engine.runs.folder import find_run
 
     if evals and scores:
         raise InputError("Give either --evals or --scores.")
-    steps, evaluations = history((folder := find_run(run, directory)).events)
+    folder = find_run(run, directory)
+    steps, evaluations = history(folder.events)
     if scores:
         from maxdeck.engine.runs.scores import by_step, read_scores
 
@@ -121,14 +134,23 @@ def metrics(
     else:
         stride = 1 if evals else max(1, len(rows) // _SHOWN_STEPS)
         shown = [row for n, row in enumerate(rows) if n % stride == 0 or n == len(rows) - 1 or "eval_loss" in row]
-        columns = ("step", "loss") if evals else (*_STEP_FIELDS, *["eval_loss"] * bool(after))
-        columns = tuple(dict.fromkeys(name for row in [{"step": 0}, *rows] for name in row)) if scores else columns
+        columns: Sequence[str]
+        if scores:
+            columns = list(dict.fromkeys(name for row in [{"step": 0}, *rows] for name in row))
+        elif evals:
+            columns = ("step", "loss")
+        else:
+            columns = (*_STEP_FIELDS, "eval_loss") if after else _STEP_FIELDS
         print_table(columns, [[_short(row.get(name)) for name in columns] for row in shown])
 
 
 @app.command()
 def save(run: RunArgument, wait: WaitFlag = False, directory: OutputDirectory = "runs") -> None:
-    """Ask a live run to save a checkpoint at its next step."""
+    """Ask a live run to save a checkpoint at its next step.
+
+    Examples:
+      maxdeck runs save mine --wait
+    """
     _request(run, directory, "save", None, wait)
 
 
@@ -139,13 +161,21 @@ def profile(
     wait: WaitFlag = False,
     directory: OutputDirectory = "runs",
 ) -> None:
-    """Ask a live run to trace its next steps for XProf."""
+    """Ask a live run to profile its next steps for XProf.
+
+    Examples:
+      maxdeck runs profile mine --steps 3 --wait
+    """
     _request(run, directory, "profile", steps, wait)
 
 
 @app.command()
 def stop(run: RunArgument, wait: WaitFlag = False, directory: OutputDirectory = "runs") -> None:
-    """Ask a live run to save at its next step, and stop."""
+    """Ask a live run to save a checkpoint and stop.
+
+    Examples:
+      maxdeck runs stop mine --wait
+    """
     _request(run, directory, "stop", None, wait)
 
 
@@ -168,7 +198,9 @@ def _request(run: str, directory: str, action: "Action", steps: int | None, wait
 
 
 def _short(value: Any) -> Any:
-    return (f"{value:.5g}" if abs(value) < 1e4 else f"{value:.0f}") if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    return f"{value:.5g}" if abs(value) < 1e4 else f"{value:.0f}"
 
 
 def _wants_csv(as_json: bool, as_csv: bool) -> bool:

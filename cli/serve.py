@@ -1,4 +1,4 @@
-"""maxdeck serve"""
+"""Defines `maxdeck serve`."""
 
 import ipaddress
 import socket
@@ -17,26 +17,32 @@ from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE
 def serve(
     model: Model,
     overrides: Overrides = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 is all of them.")] = "127.0.0.1",
     api_key: Annotated[
         str | None,
         typer.Option(envvar="MAXDECK_API_KEY", metavar="KEY", help="The bearer token that clients must send."),
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="The model's id. Default: MODEL.")] = None,
-    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait for a slot.")] = 256,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 2**21,
+    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait for a KV-cache slot.")] = 256,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="The maximum size of a request.")] = 2**21,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over an OpenAI-compatible HTTP API.
+
+    It needs the serve extra.
+
+    Examples:
+      maxdeck serve HuggingFaceTB/SmolLM2-135M-Instruct --name smol --port 8000
+    """
     require_extra("serve", "serve", "starlette", "uvicorn")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("The API key should be ASCII, without spaces, and not empty.")
     config = use_config(model, keys_of(overrides), (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length"))
     if config.model.has_towers:
-        require_extra("Serving a model with towers", "media", "PIL", "av")
+        require_extra("Serving a multimodal model", "media", "PIL", "av")
     from maxdeck.engine.parallel.devices import open_devices
 
-    with _listening(host, port) as listener:  # Before the wait for the model, so that a port in use is told at once.
+    with _listening(host, port) as listener:  # Before the model loads, so that a port in use fails at once.
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             notice(f"Whoever can reach {host} can use this server. Set MAXDECK_API_KEY to ask for a key.")
@@ -49,7 +55,8 @@ def serve(
             from maxdeck.engine.tools.serve.worker import Worker
             from maxdeck.engine.tools.use import matmul_precision, required_tokenizer
 
-            decoding = open_decoder(config, devices, tokenizer := required_tokenizer(config))
+            tokenizer = required_tokenizer(config)
+            decoding = open_decoder(config, devices, tokenizer)
             with matmul_precision(config):
                 decoding.scheduler.warm_up()
         if not tokenizer.has_chat_template:

@@ -1,4 +1,4 @@
-"""maxdeck suite run, report"""
+"""Defines `maxdeck suite run` and `report`."""
 
 import shlex
 from pathlib import Path
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.plan.slices import Slice
     from maxdeck.engine.tools.suite.results import Results
 
-app = typer.Typer(help="Run a matrix of jobs, and write the page that says which passed.", rich_markup_mode=None)
+app = typer.Typer(help="Run a matrix of test jobs, and report which passed.", rich_markup_mode=None)
 
 
 @app.command()
@@ -25,21 +25,26 @@ def run(
         typer.Argument(metavar="[key=value ...]", help="The suite's variables, or keys for every training job."),
     ] = None,
     hardware: Annotated[
-        str, typer.Option(metavar="NAME", help="Run at full size, on this host: host, or such as v6e-8 or h100-8.")
+        str, typer.Option(metavar="NAME", help="Run at full size on this host, named as host, v6e-8, h100-8...")
     ] = "",
     only: Annotated[
-        list[str] | None, typer.Option(metavar="JOB", help="Run this job and what it needs. May be repeated.")
+        list[str] | None, typer.Option(metavar="JOB", help="Run only this job and its dependencies. Repeatable.")
     ] = None,
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="Default: suites/SUITE/RUN-ID.")] = "",
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="Where to write. Default: suites/SUITE/RUN-ID.")] = "",
     rerun_failed: Annotated[
-        bool, typer.Option("--rerun-failed", help="Of the newest run, or that in --out, run what has not passed.")
+        bool, typer.Option("--rerun-failed", help="Repeat the jobs that did not pass in the latest run or --out.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands, and run nothing.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run each job in a process of its own, and write the reports. Exits with 1 unless all pass.
+    """Run a suite's jobs, and write its reports.
 
-    Example: maxdeck suite run post-training
+    Each job runs in its own process. The command exits with 1 unless all jobs pass.
+
+    Examples:
+      maxdeck suite run post-training
+      # Repeat the jobs that did not pass
+      maxdeck suite run post-training --rerun-failed
     """
     from maxdeck.engine.config.sources import without_secrets
     from maxdeck.engine.storage.files import local_path
@@ -52,7 +57,8 @@ def run(
 
     path = find_suite(name)
     if rerun_failed:
-        results = stored.read_results(folder := stored.newest_results(out or str(stored.HOME / path.stem)))
+        folder = stored.newest_results(out or str(stored.HOME / path.stem))
+        results = stored.read_results(folder)
         _require_same_suite(results, path.stem, folder)
     else:
         results = stored.Results(suite=path.stem, run_id=stored.new_run_id(), directory=str(Path.cwd()))
@@ -60,7 +66,8 @@ def run(
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is not an empty folder. Name another --out, or add --rerun-failed.")
     arguments = [*results.overrides, *(arguments or [])]
-    results.overrides, results.hardware = without_secrets(arguments)[0], hardware or results.hardware
+    results.overrides = without_secrets(arguments)[0]
+    results.hardware = hardware or results.hardware
     suite = read_suite(path, arguments, _this_host(results.hardware, is_checked=not dry_run))
     results.only = [*results.only, *(only or [])] if results.only or not rerun_failed else []
     results.jobs = planned(suite.only(results.only), results, folder.absolute())
@@ -75,9 +82,10 @@ def run(
         signal_number = run_jobs(suite, results, folder.absolute(), show)
         _write_reports(results, folder, {})
     again = shlex.join(["maxdeck", "suite", "run", name, "--rerun-failed", *(["--out", out] if out else [])])
-    _print(
-        results, folder, as_json, f"The report: {folder / 'report.html'}", *[f"Next: {again}"] * (not results.passed)
-    )
+    endings = [f"The report: {folder / 'report.html'}"]
+    if not results.passed:
+        endings.append(f"Next: {again}")
+    _print(results, folder, as_json, *endings)
     raise typer.Exit(128 + signal_number if signal_number else int(not results.passed))
 
 
@@ -86,18 +94,26 @@ def report(
     name: Annotated[
         str, typer.Argument(metavar="[FOLDER]", help="A run's folder, or a SUITE for its newest. Default: the newest.")
     ] = "suites",
-    html: Annotated[str, typer.Option(metavar="FILE", help="Write the page here.")] = "",
+    html: Annotated[str, typer.Option(metavar="FILE", help="Write the HTML page here.")] = "",
     markdown: Annotated[str, typer.Option(metavar="FILE", help="Write Markdown here.")] = "",
-    junit: Annotated[str, typer.Option(metavar="FILE", help="Write JUnit's XML here.")] = "",
-    force: Annotated[bool, typer.Option("--force", help="Replace those files.")] = False,
+    junit: Annotated[str, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = "",
+    force: Annotated[bool, typer.Option("--force", help="Overwrite existing files.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write one self-contained HTML page, Markdown and JUnit: into the run's folder, or only the files named."""
+    """Write a suite run's results as HTML, Markdown and JUnit XML.
+
+    By default it writes all three into the run's folder. If you name files, it writes only those. The HTML page is
+    self-contained.
+
+    Examples:
+      maxdeck suite report --junit results.xml
+    """
     from maxdeck.engine.storage.files import local_path, nearest_existing
     from maxdeck.engine.tools.suite.report import WRITERS
     from maxdeck.engine.tools.suite.results import newest_results, read_results
 
-    results = read_results(folder := newest_results(name))
+    folder = newest_results(name)
+    results = read_results(folder)
     named = {kind: local_path(x) for kind, x in zip(WRITERS, (html, markdown, junit), strict=True) if x}
     for path in named.values():
         if not nearest_existing(path.parent)[1] or (path.exists() and not path.is_file()):
@@ -119,8 +135,10 @@ def _this_host(name: str, *, is_checked: bool) -> "Slice | None":
     if found.hosts * found.slices > 1:
         raise InputError(f"A suite runs on one host, and {found} has several. Name a smaller slice.")
     if is_checked and name != THIS_HOST:
-        choose_platform(settings := HardwareConfig(hardware=found.chip.platform))  # type: ignore[arg-type]
-        if (chips := expected_hardware(settings)[1]) != found.chips:
+        settings = HardwareConfig(hardware=found.chip.platform)  # type: ignore[arg-type]
+        choose_platform(settings)
+        chips = expected_hardware(settings)[1]
+        if chips != found.chips:
             notice(f"This host has {chips} chip(s), not the {found.chips} of {found}. The jobs use those that it has.")
     return found
 
@@ -129,7 +147,7 @@ def _require_same_suite(results: "Results", name: str, folder: Path) -> None:
     if results.suite != name:
         raise InputError(f"{folder} holds a run of {results.suite}, not of {name}. Name that suite, or another --out.")
     if results.directory != str(Path.cwd()):
-        raise InputError(f"That run's paths are from {results.directory}. Go there, or run the suite anew.")
+        raise InputError(f"That run's paths are relative to {results.directory}. Go there, or start a new run.")
 
 
 def _write_reports(results: "Results", folder: Path, named: dict[str, Path]) -> list[Path]:

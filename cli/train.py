@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from maxdeck.engine.runs.folder import RunFolder
 
 
-DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Check everything and start nothing.")]
-DashboardFlag = Annotated[bool, typer.Option("--dashboard", help="Detach, and watch it full screen.")]
-DetachFlag = Annotated[bool, typer.Option("--detach", help="Leave it running, whatever becomes of this terminal.")]
+DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Check the config, data and model, but do not train.")]
+DashboardFlag = Annotated[bool, typer.Option("--dashboard", help="Run in the background and open the dashboard.")]
+DetachFlag = Annotated[bool, typer.Option("--detach", help="Run in the background, even if this terminal closes.")]
 
 
 def train(
@@ -30,9 +30,17 @@ def train(
     detach: DetachFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a model, or resume its run. Without arguments: a one-minute quickstart.
+    """Pretrain or fine-tune a model, or resume its run.
 
-    Example: maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=some.txt
+    Without arguments, it trains a small model for about a minute. To resume a run, repeat its command.
+
+    Examples:
+      # The one-minute quickstart
+      maxdeck train
+      # Fine-tune a Hugging Face model on a text file
+      maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=some.txt run_name=mine
+      # Check a config file without starting the job
+      maxdeck train job.yml learning_rate=1e-4 --dry-run
     """
     from maxdeck.engine.parallel.cluster import is_elastic
     from maxdeck.engine.tools.preflight import load_training_config, placed_run

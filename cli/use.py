@@ -1,4 +1,4 @@
-"""maxdeck generate, maxdeck score"""
+"""Defines `maxdeck generate`."""
 
 import math
 import sys
@@ -28,29 +28,41 @@ def generate(
     overrides: Overrides = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
     input_file: Input = None,
-    max_new_tokens: Annotated[int, typer.Option(min=0, max=2**20, help="The most tokens to add.")] = 100,
+    max_new_tokens: Annotated[int, typer.Option(min=0, max=2**20, help="The maximum number of new tokens.")] = 100,
     temperature: Temperature = 0.0,
     top_k: TopK = 0,
     top_p: TopP = 1.0,
     seed: Seed = 0,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Continue past the end-of-text token.")] = False,
     as_json: JsonFlag = False,
     min_p: MinP = 0.0,
     repetition_penalty: RepetitionPenalty = 1.0,
-    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop before this text. Repeatable.")] = None,
     logprobs: Annotated[bool, typer.Option("--logprobs", help="With --json: each token's log-probability.")] = False,
     images: Images = None,
     videos: Videos = None,
     sounds: Sounds = None,
-    output: Annotated[str | None, typer.Option(metavar="FILE", help="For a video model: the .mp4 or .gif.")] = None,
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="The .mp4 or .gif of a video model.")] = None,
 ) -> None:
-    """Continue text with a model, or make a video. Given media, a model with a chat template answers the prompt."""
+    """Generate text, or a video, from a prompt.
+
+    The model continues the prompt. With --image, --video or --audio, a model that has a chat template answers it.
+
+    Examples:
+      maxdeck generate openai-community/gpt2 --prompt "The capital of France is"
+      # Sample from a run's latest checkpoint
+      maxdeck generate mine --prompt "Once upon a time" --temperature 0.7
+      # Ask about an image
+      maxdeck generate Qwen/Qwen3-VL-2B-Instruct --image cat.jpg --prompt "What is this?"
+    """
     from maxdeck.engine.config.video import SAMPLING_KEYS
 
-    if (media := attached(image=images, video=videos, audio=sounds)) and prompt is None:
+    media = attached(image=images, video=videos, audio=sounds)
+    if media and prompt is None:
         raise InputError("--image, --video and --audio go with --prompt TEXT. Give that, and no --input.")
-    heeded = SAMPLING_KEYS if output else (*DECODER_KEYS, *MEDIA_KEYS) if media else DECODER_KEYS
-    config = use_config(model, with_towers_for(media, keys_of(overrides, _HINT)), heeded, takes_video=True)
+    text_keys = (*DECODER_KEYS, *MEDIA_KEYS) if media else DECODER_KEYS
+    used_keys = SAMPLING_KEYS if output else text_keys
+    config = use_config(model, with_towers_for(media, keys_of(overrides, _HINT)), used_keys, takes_video=True)
     if config.is_video or output:
         generate_video(context, config, prompt, output, seed, as_json)
         return
@@ -74,14 +86,14 @@ def generate(
             raise InputError(f"{empty[0]}: the prompt is empty. Give at least one token to continue from.")
         length = length_for(config, max(map(len, prompts)) + max_new_tokens - 1)
         decoding = open_decoder(config, devices, tokenizer, most_slots=min(MOST_SLOTS, len(prompts)), length=length)
-        ends = () if ignore_eos else decoding.turn_end_ids if media else decoding.stop_ids
-        common = max_new_tokens, Sampling(*settings), ends, stop or (), seed
+        eos_ids = decoding.turn_end_ids if media else decoding.stop_ids
+        common = max_new_tokens, Sampling(*settings), () if ignore_eos else eos_ids, stop or (), seed
         with matmul_precision(config):
             replies = list(
                 decoding.scheduler.run(Request(ids, *common, n, media=placed) for n, ids in enumerate(prompts))
             )
     if drafted := sum(reply.drafted_tokens for reply in replies):
-        notice(f"The model kept {sum(reply.accepted_tokens for reply in replies)} of {drafted} drafted tokens.")
+        notice(f"The model accepted {sum(reply.accepted_tokens for reply in replies)} of {drafted} drafted tokens.")
     for ids, reply in zip(prompts, replies, strict=True):
         if as_json:
             scores = {"token_logprobs": [each.logprob for each in reply.tokens]} if logprobs else {}
@@ -97,7 +109,13 @@ def score(
     input_file: Input = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Give the log-probability of each token of a text, after those before it."""
+    """Compute the loss, perplexity and token log-probabilities of texts.
+
+    Examples:
+      maxdeck score openai-community/gpt2 --text "The capital of France is Paris."
+      # The log-probability of every token, one JSON line for each row
+      maxdeck score mine --input texts.jsonl --json
+    """
     config = use_config(model, keys_of(overrides, _HINT))
     rows = _rows("--text", text, input_file)
     from maxdeck.engine.parallel.devices import open_devices
@@ -127,7 +145,7 @@ def score(
 
 
 def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str, Any]]:
-    """Each row's place, for errors, and its text or ids."""
+    """Returns each input row's location, for errors, with its text or token ids."""
     if (text is None) == (input_file is None):
         raise InputError(f"Give either {flag} TEXT or --input FILE.jsonl.")
     if input_file is None:
@@ -148,7 +166,8 @@ def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str
         raise InputError(f"--input {input_file} is not a file. Use - to read standard input.")
     rows = []
     for where, row in contents(JsonLinesFile(span, None, Spool())):
-        if (field := next((name for name in ("input_ids", "text", "prompt") if name in row), None)) is None:
+        field = next((name for name in ("input_ids", "text", "prompt") if name in row), None)
+        if field is None:
             raise InputError(f"{where} has neither text nor input_ids, only: {some(row)}.")
         content = row[field]
         mask = row.get("attention_mask")

@@ -1,4 +1,4 @@
-"""maxdeck verify"""
+"""Defines `maxdeck verify`."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,16 +18,24 @@ def verify(
     overrides: Overrides = None,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="What transformers loads. Default: MODEL itself."),
+        typer.Option(metavar="MODEL", help="The model that transformers loads. Default: MODEL itself."),
     ] = None,
     length: Annotated[
-        int | None, typer.Option(min=2, help="Tokens to compare on. Default: past a short window.")
+        int | None, typer.Option(min=2, help="The sequence length. Default: enough to exceed a short sliding window.")
     ] = None,
-    layers: Annotated[int | None, typer.Option(min=1, help="Compare only the first N, to save memory.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the random tokens.")] = 0,
+    layers: Annotated[int | None, typer.Option(min=1, help="Compare only the first N layers.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The seed for the random input tokens.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare a model with transformers, layer by layer, and name the first block that differs."""
+    """Compare a model's outputs with transformers, layer by layer.
+
+    It names the first block that differs, and then exits with 1. It needs the verify extra.
+
+    Examples:
+      maxdeck verify openai-community/gpt2
+      # Only the first two layers, to save memory
+      maxdeck verify Qwen/Qwen3-0.6B --layers 2
+    """
     keys = keys_of(overrides)
     config = model_config(model, keys, ("model",), ())
     other = None if reference is None else found_model(reference, keys)
@@ -50,6 +58,7 @@ def verify(
 
 
 def as_data(verdict: "Verdict") -> dict[str, Any]:
+    """Returns a verdict as `--json` prints it."""
     return {
         "matches": verdict.matches,
         "layers": [

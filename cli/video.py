@@ -1,4 +1,4 @@
-"""maxdeck generate, with a video model"""
+"""Runs `maxdeck generate` for a video model."""
 
 from typing import TYPE_CHECKING
 
@@ -12,23 +12,30 @@ from maxdeck.engine.notices import notice
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
 
-_HEEDED = ("model", "overrides", "prompt", "output", "seed", "as_json")
+_USED_PARAMETERS = ("model", "overrides", "prompt", "output", "seed", "as_json")
 
 
 def generate_video(
     context: typer.Context, config: "Config", prompt: str | None, output: str | None, seed: int, as_json: bool
 ) -> None:
+    """Generates a video from a prompt and writes it, with a notice for flags that only apply to text."""
     from maxdeck.engine.data.video_files import require_writable, write_video
     from maxdeck.engine.parallel.devices import open_devices
 
     if not config.is_video:
-        raise InputError(f"--output is for video models, and {config.model.load_parameters_path} is none. Remove it.")
+        raise InputError(
+            f"--output is for video models, and {config.model.load_parameters_path} is not one. Remove it."
+        )
     if prompt is None or not output:
         raise InputError('This model makes videos. Give it --prompt "A cat." and --output clip.mp4, or clip.gif.')
     require_writable(output)
-    others = (flag for flag in context.command.params if flag.name not in _HEEDED and flag.name in context.params)
-    if idle := [flag.opts[0] for flag in others if (context.params[str(flag.name)] or None) != (flag.default or None)]:
-        notice(f"These flags have no effect on a video model: {some(idle)}.")
+    others = (
+        flag for flag in context.command.params if flag.name not in _USED_PARAMETERS and flag.name in context.params
+    )
+    if unused := [
+        flag.opts[0] for flag in others if (context.params[str(flag.name)] or None) != (flag.default or None)
+    ]:
+        notice(f"These flags have no effect on a video model: {some(unused)}.")
     with counted("opening") as show:
         devices = open_devices(config.hardware)
         from maxdeck.engine.tools.use import matmul_precision
@@ -37,9 +44,10 @@ def generate_video(
         maker = VideoMaker(config, devices)
         with matmul_precision(config):
             (frames,) = maker.frames(prompt, maker.noise(seed), show)
-    write_video(output, frames, fps := maker.video.video_fps)
+    fps = maker.video.video_fps
+    write_video(output, frames, fps)
     count, height, width, _ = frames.shape
     if as_json:
         print_json({"path": output, "frames": count, "height": height, "width": width, "fps": fps})
     else:
-        say(f"Wrote {output}: {count} frames of {width} x {height}, at {fps:g} a second.")
+        say(f"Wrote {output}: {count} frames of {width} x {height}, at {fps:g} frames per second.")

@@ -1,4 +1,4 @@
-"""What a command shows while it works: redrawn in place in a terminal, and a line now and then in a pipe."""
+"""Shows a command's progress: redrawn in place in a terminal, and as an occasional line in a pipe."""
 
 import contextlib
 import sys
@@ -22,8 +22,8 @@ def _bar(*columns: Any) -> "Progress":
     return Progress(*label, *columns, console=stderr_console(), transient=True, redirect_stdout=False)
 
 
-def _now_and_then() -> Callable[[str], None]:
-    """Prints a line, unless it has lately printed one."""
+def _rate_limited_printer() -> Callable[[str], None]:
+    """Returns a function that prints a line, unless it has printed one recently."""
     printed_at = time.monotonic()
 
     def tell(line: str) -> None:
@@ -37,7 +37,7 @@ def _now_and_then() -> Callable[[str], None]:
 
 @contextlib.contextmanager
 def working(what: str) -> Iterator[None]:
-    """A spinner. A pipe is told nothing."""
+    """Shows a spinner in a terminal, and nothing in a pipe."""
     if not sys.stderr.isatty():
         yield
         return
@@ -50,7 +50,7 @@ def working(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def phases(first: str = "starting the compiler") -> Iterator[Callable[[str], None]]:
-    """With a clock. A pipe is told of each."""
+    """Shows the current phase and the elapsed time. Yields a function that starts the next phase."""
     if not sys.stderr.isatty():
         started = time.monotonic()
         yield lambda phase: write_line(f"[{time.monotonic() - started:.0f}s] {phase}", sys.stderr)
@@ -64,9 +64,9 @@ def phases(first: str = "starting the compiler") -> Iterator[Callable[[str], Non
 
 @contextlib.contextmanager
 def counted(what: str) -> Iterator[Callable[[str, int, int], None]]:
-    """For work in stages. Each tells its name, how many of its items are done, and how many it has."""
+    """Shows a progress bar for work in stages. Yields a function of (stage, items done, total items)."""
     if not sys.stderr.isatty():
-        tell = _now_and_then()
+        tell = _rate_limited_printer()
         yield lambda stage, done, total: tell(f"{stage}: {done} of {total}")
         return
     from rich.progress import BarColumn, TimeRemainingColumn
@@ -84,10 +84,10 @@ def counted(what: str) -> Iterator[Callable[[str, int, int], None]]:
 
 @contextlib.contextmanager
 def metered(what: str, total: int, then: str = "") -> Iterator[Callable[[int], None]]:
-    """In bytes. `then` is what follows the last."""
+    """Shows a progress bar in bytes. Yields a function that adds bytes. `then` is the label once all are done."""
     if not sys.stderr.isatty():
         done = 0
-        tell = _now_and_then()
+        tell = _rate_limited_printer()
 
         def advance(count: int) -> None:
             nonlocal done

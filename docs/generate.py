@@ -1,4 +1,4 @@
-"""Writes commands.md and keys.md from the code: python docs/generate.py"""
+"""Writes commands.md and keys.md from the code. Run it as `python docs/generate.py`."""
 
 import json
 import re
@@ -8,31 +8,38 @@ from typing import Any
 
 import typer
 
+from maxdeck.cli.help import command_panels, help_text, wrap_example
 from maxdeck.cli.main import app
 from maxdeck.engine.config.schema import SECTIONS
 from maxdeck.engine.config.show import explain
 
 NOTE = "<!-- Written by `python docs/generate.py`. Edit the code, and run that. -->"
-TITLES = {"losses": "Experts, indexers and further tokens", "parallel": "Parallelism", "decode": "Decoding"}
+TITLES = {
+    "losses": "Auxiliary losses: experts, indexers and multi-token prediction",
+    "parallel": "Parallelism",
+    "decode": "Decoding",
+}
 TITLES |= {"dpo": "Preferences", "distill": "Distillation", "rl": "RL", "lora": "LoRA", "diloco": "DiLoCo"}
 
 
 def prose(text: str) -> str:
-    """Help is plain text, in which Markdown must find no markup but code."""
+    """Escapes plain text so that Markdown finds no markup in it except code spans."""
     return re.sub(r"`[^`]*`|[*<$]", lambda found: "\\" * (len(found[0]) == 1) + found[0], " ".join(text.split()))
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """Formats a Markdown table."""
     lines = [header, ["---" for _ in header], *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
 def value(given: Any) -> str:
+    """Formats a value as a code span, or as nothing if it is empty."""
     return "" if given in ("", [], {}) else f"`{given if isinstance(given, str) else json.dumps(given)}`"
 
 
 def parameter(each: Any) -> tuple[str, str, str]:
-    """From its fields, since the layout of Typer's own help changes with its version."""
+    """Returns a parameter's table row. It reads the fields, since Typer's help layout changes between versions."""
     if each.param_type_name == "argument":
         return f"`{each.metavar}`", value(each.default or ""), prose(each.help)
     takes = "" if each.is_flag else each.metavar or "VALUE"
@@ -41,24 +48,39 @@ def parameter(each: Any) -> tuple[str, str, str]:
 
 
 def command(each: Any, name: str) -> Iterator[str]:
+    """Yields the blocks that describe a command and then its subcommands, in the order of `--help`."""
+    text = help_text(each)
+    inner_names = [inner for rows in command_panels(each).values() for inner, _ in rows]
     yield f"{'#' * max(2, len(name.split()))} {name}"
-    for paragraph in each.help.split("\n\n"):
-        text, _, example = paragraph.partition("Example: ")
-        yield f"{prose(text)} Example: `{example.strip()}`".lstrip() if example else prose(text)
-    if each.params:
+    yield from map(prose, text.paragraphs)
+    if each.params:  # A group without options has only its subcommands' examples, which follow.
+        lines = [line for example in text.examples for line in wrap_example(example, 116)]
+        yield "\n".join(["```sh", *lines, "```"])
         ordered = sorted(each.params, key=lambda x: x.param_type_name)  # Arguments first.
         yield table(("Argument or option", "Default", "Meaning"), map(parameter, ordered))
-    for inner_name, inner in getattr(each, "commands", {}).items():
-        yield from () if inner.hidden else command(inner, f"{name} {inner_name}")
+    for inner in inner_names:
+        yield from command(each.commands[inner], f"{name} {inner}")
 
 
 def commands() -> Iterator[str]:
+    """Yields the blocks of commands.md."""
+    root = typer.main.get_command(app)
     yield "# Commands"
-    yield "Each takes `--help`. [Configuration](config.md) explains `CONFIG`, `key=value` and the exit codes."
-    yield from command(typer.main.get_command(app), "maxdeck")
+    yield (
+        "Every command prints its part of this page with `--help`. [Configuration](config.md) explains `CONFIG`, "
+        "`key=value` and the exit codes. In the examples, `mine` is the run that the example of `maxdeck train` "
+        "creates, and `job.yml` is a config such as `maxdeck init` writes."
+    )
+    tasks = [
+        (title, ", ".join(f"[`{name}`](#maxdeck-{name})" for name, _ in rows))
+        for title, rows in command_panels(root).items()
+    ]
+    yield table(("Task", "Commands"), tasks)
+    yield from command(root, "maxdeck")
 
 
 def key(name: str) -> tuple[str, str, str, str]:
+    """Returns a config key's table row: its name, default, MaxText's default and description."""
     facts = explain(name)
     theirs = value(facts["maxtext_default"]) if "maxtext_default" in facts else ""
     choices = f" One of {', '.join(map(value, facts['choices']))}." if facts["choices"] else ""
@@ -67,6 +89,7 @@ def key(name: str) -> tuple[str, str, str, str]:
 
 
 def keys() -> Iterator[str]:
+    """Yields the blocks of keys.md."""
     yield "# Keys"
     yield "[Configuration](config.md) says how to set them. The default of MaxText's `base.yml` is given if it differs."
     for title, section in SECTIONS.items():
@@ -75,6 +98,7 @@ def keys() -> Iterator[str]:
 
 
 def pages() -> dict[Path, str]:
+    """Returns the text of each generated page by its path."""
     return {Path(__file__).with_name(f"{x.__name__}.md"): "\n\n".join((NOTE, *x())) + "\n" for x in (commands, keys)}
 
 

@@ -66,7 +66,7 @@ def test_the_check_finds_a_wrong_backward_pass_in_bfloat16(monkeypatch):
 
 
 def test_what_the_check_refuses():
-    assert "Run them apart" in refused("bench", *JOB, "--check", "--tune")
+    assert "Run them separately" in refused("bench", *JOB, "--check", "--tune")
     assert "without LoRA" in refused("bench", *JOB, "--check", "enable_lora=true")
 
 

@@ -132,7 +132,7 @@ def test_bad_input():
     publish("helium")
     Path("mine").mkdir()
     Path("mine/model.py").write_text("x = 1")
-    assert "no bring-up's" in refused("bringup", "model", "--out", "mine")
+    assert "bringup did not write" in refused("bringup", "model", "--out", "mine")
     assert "all, none or a number" in refused("bringup", "model", "--layers", "0")
     assert "as it is published" in refused("bringup", "model", "base_emb_dim=8")
     Path("model/config.json").write_text(json.dumps(SIZES | {"model_type": "novel", "auto_map": {"AutoModel": "x.Y"}}))

@@ -28,8 +28,8 @@ def prose(page):
 
 
 def words_of(line):
-    """Without what a synopsis marks as optional or left out."""
-    return shlex.split(re.sub(r" \[[^\]]*\]| \.\.\.", "", line), comments=True)[1:]
+    """Without what a synopsis marks as optional or left out, or the rest of a pipeline."""
+    return shlex.split(re.sub(r" \[[^\]]*\]| \.\.\.| \| .*", "", line), comments=True)[1:]
 
 
 def commands_in(page):
@@ -97,6 +97,7 @@ def test_commands_parse():
 
 NOT_RUN = {
     "^serve": "It never ends. test_serve.py starts it.",
+    "^runs (save|profile|stop)": "They need a live run, as in test_watching.py.",
     "^eval .*--tasks": "The tasks are data sets on the hub.",
     "^suite .*(report|--rerun-failed)": "They need a suite that has run, as in test_suite.py.",
     **({} if importlib.util.find_spec("libtpu") else {"^compile": "It needs libtpu."}),

@@ -197,4 +197,4 @@ def test_watching_scores_each_checkpoint_once_and_the_dashboard_charts_them():
         terminal.expect("score/held.jsonl/loss")
     shutil.rmtree(f"runs/r/checkpoints/{saved[0]}/items")
     again = maxdeck("eval", "r", "--watch", *asked, "--limit", 2)
-    assert "Passing over" in again.err and [row["checkpoint"] for row in again.rows()] == saved[1:]
+    assert "Skipping" in again.err and [row["checkpoint"] for row in again.rows()] == saved[1:]

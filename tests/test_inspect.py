@@ -149,7 +149,7 @@ def test_the_browser(size):
             text = await after()
             assert "0.25" in text and "[red]x[/]" in text and "\x1b" not in text
             text = await after("d")
-            assert "9 of 9 tensors" in text and "layers.{0-2}" in text and "s reads its values" in text
+            assert "9 of 9 tensors" in text and "layers.{0-2}" in text and "Press s to read its values" in text
             assert "1, 0.8165" in await after("s")
             assert "3 of 9 tensors" in await after("slash", "u", "p", "enter")
             assert app.screen.query_one(DataTable).row_count == 1 and app.focused is app.screen.query_one(Tree)
@@ -169,7 +169,7 @@ def test_the_browser_and_the_wizard_in_a_terminal(made):
         assert terminal.exit_code() == 0
     with Terminal(INSTALLED, "convert", size=(160, 40)) as terminal:
         questions = [("Which model?", made / "r"), ("To which format?", "\x1b[B"), ("bfloat16: 63.3 KiB", "\x1b[B")]
-        questions += [("optimizer's state?", "\x1b[B"), ("[r-maxtext]", "my out"), ("KiB to my out?", "")]
+        questions += [("optimizer state?", "\x1b[B"), ("[r-maxtext]", "my out"), ("KiB to my out?", "")]
         for question, answer in questions:
             terminal.expect(question)
             terminal.type(f"{answer}\r")

@@ -1,1 +1,1 @@
-"""Commands that ask."""
+"""Holds the wizards: commands that ask questions."""

@@ -1,4 +1,4 @@
-"""What every wizard does: ask only what flags have not answered, check each answer, and never ask a pipe."""
+"""Asks a wizard's questions. It skips those that flags answer, checks each answer, and never asks in a pipe."""
 
 import shlex
 import sys
@@ -18,12 +18,14 @@ Check = Callable[[str], object]  # Raises InputError.
 
 @dataclass
 class Interview:
+    """Collects a wizard's answers from flags, defaults or the terminal."""
+
     given: Mapping[str, str | None]  # By flag, without its dashes, or by an argument's name in capitals.
     takes_defaults: bool
     answers: dict[str, str] = field(default_factory=dict)
 
     def choice(self, flag: str, question: str, options: Mapping[str, str]) -> str:
-        """The first option is the default."""
+        """Asks for one of `options`, which maps names to descriptions. The first is the default."""
 
         def is_listed(answer: str) -> None:
             if answer not in options:
@@ -36,7 +38,7 @@ class Interview:
         return self._answer(flag, next(iter(options)), is_listed, ask)
 
     def text(self, flag: str, question: str, default: str, check: Check, hints: list[str] | None = None) -> str:
-        """Completes from `hints`, or else from file names. An empty answer is the default."""
+        """Asks for text, completed from `hints` or else from file names. An empty answer means the default."""
 
         def ask(questionary: Any, refused: str, **common: Any) -> Any:
             message = f"{question} [{default}]" if default else question
@@ -48,18 +50,21 @@ class Interview:
         return self._answer(flag, default, check, ask)
 
     def confirm(self, question: str) -> bool:
+        """Asks a yes-or-no question, whose default is yes."""
         return self.choice("go", question, {"yes": "go on", "no": "stop here"}) == "yes"
 
     def flags(self) -> str:
+        """Returns the flags that give the same answers without the questions."""
         return " ".join(f"--{flag} {shlex.quote(answer)}" for flag, answer in self.answers.items())
 
     def _answer(self, flag: str, default: str, check: Check, ask: Callable[..., Any]) -> str:
         answer = self.given.get(flag) or (default if self.takes_defaults else None)
         if answer is None and not is_interactive():
             raise InputError(f"There is no terminal to ask in. Give --{flag}, or --yes to take the defaults.")
-        if answer is not None and (problem := _problem(check, answer)):
+        problem = None if answer is None else _problem(check, answer)
+        if problem:
             raise InputError(problem if flag.isupper() else f"--{flag}: {problem}")
-        refused = ""  # Offered again, to be mended.
+        refused = ""  # A rejected answer is offered again, for editing.
         while answer is None:
             import questionary
             from prompt_toolkit.output import create_output

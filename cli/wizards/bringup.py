@@ -1,4 +1,4 @@
-"""maxdeck bringup"""
+"""Defines `maxdeck bringup`."""
 
 import re
 import shlex
@@ -29,13 +29,17 @@ def bringup(
     layers: Annotated[
         str | None, typer.Option(metavar="all|N|none", help="How many layers of the real weights to verify.")
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Write the files anew, losing any edits.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Use the defaults instead of asking.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Rewrite the files, discarding any edits.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the family's file for a model that is not built, and verify it against transformers.
+    """Add support for a new Hugging Face architecture.
 
-    Run it again after editing DIR/model.py: it keeps the edits, and repeats the checks.
+    It writes the model family's file, DIR/model.py, and verifies it against transformers. Run it again after editing
+    that file: it keeps your edits and repeats the checks. It needs the verify extra.
+
+    Examples:
+      maxdeck bringup EleutherAI/pythia-70m --out pythia --yes
     """
     from maxdeck.cli.wizards.asking import Interview
     from maxdeck.engine.storage.files import local_path
@@ -44,7 +48,7 @@ def bringup(
     def show(text: str) -> None:
         write_line(printable(text), sys.stderr if as_json else None)
 
-    def tick(step: "Step") -> bool:
+    def show_step(step: "Step") -> bool:
         show(f"[{'x' if step.passed else ' '}] {step.name}")
         for note in step.notes:
             show(f"      {note}")
@@ -71,7 +75,8 @@ def bringup(
         from maxdeck.engine.tools.bringup.checklist import CHECKLIST_FILE, BringUp
 
         job = BringUp(stored, local_path(out), keys)
-        if is_resumed := job.model_file.exists() and not force:
+        is_resumed = job.model_file.exists() and not force
+        if is_resumed:
             job.resume()
         notes = job.describe()
     show("\n  ".join(notes))
@@ -80,18 +85,19 @@ def bringup(
     else:
         with working("trying the shared blocks' options on a tiny model"):
             fitted = job.write()
-    passed = is_resumed or tick(fitted)
-    for what, check in (("placing the tensors", job.check_table), ("running the suite", job.check_suite)):
+    passed = is_resumed or show_step(fitted)
+    for what, check in (("mapping the tensors", job.check_table), ("running the conformance tests", job.check_suite)):
         if passed:
             with working(what):
                 step = check()
-            passed = tick(step)
-    if passed and (count := _ask_layers(interview, job)) != 0:
+            passed = show_step(step)
+    count = _ask_layers(interview, job) if passed else 0
+    if count != 0:
         with working("verifying the real weights"):
             step = job.check_weights(count)
-        passed = tick(step)
+        passed = show_step(step)
     elif passed:
-        passed = tick(job.leave_open("verify", "the real weights were not compared"))
+        passed = show_step(job.leave_open("verify", "the real weights were not compared"))
 
     file = shlex.quote(str(job.model_file))
     again = f"maxdeck bringup {shlex.quote(model)} --out {shlex.quote(out)}"
@@ -99,7 +105,7 @@ def bringup(
         show(f"Done. To use it:\n  maxdeck generate {shlex.quote(model)} model_file={file} --prompt Hello")
         show(f"To do this again without the questions:\n  {again} --layers {interview.answers['layers']} --force")
     else:
-        show(f"Not done. Mend {file} where the open step says, and then go on with:\n  {again}")
+        show(f"Not done. Fix {file} as the unchecked step describes, then continue with:\n  {again}")
     if as_json:
         steps = [{"name": x.name, "passed": x.passed, "notes": x.notes} for x in job.steps.values()]
         nearest = job.relative and job.relative.blueprint.family.name
@@ -110,9 +116,10 @@ def bringup(
 def _published(name: str, keys: dict[str, str]) -> "HuggingFaceModel":
     from maxdeck.engine.storage.hub import HuggingFaceModel
 
-    if not isinstance(stored := found_model(name, keys), HuggingFaceModel) or stored.base:
+    stored = found_model(name, keys)
+    if not isinstance(stored, HuggingFaceModel) or stored.base:
         raise InputError(
-            f"{name} is no Hugging Face model. A bring-up compares with transformers, so give one that it loads."
+            f"{name} is not a Hugging Face model. A bring-up compares with transformers, so give one that it loads."
         )
     stored.architecture()
     return stored
@@ -126,13 +133,15 @@ def _check_folder(name: str, force: bool) -> None:
         raise InputError(f"Cannot write files in {name}. Name another folder.")
     written = [file for file in ("model.py", "preset.yml", "test_model.py") if (path / file).exists()]
     if written and not force and not (path / "checklist.json").exists():
-        raise InputError(f"{name} has a {written[0]} that is no bring-up's. Name another folder, or add --force.")
+        raise InputError(f"{name} has a {written[0]} that bringup did not write. Name another folder, or add --force.")
 
 
 def _layer_count(answer: str) -> int | None:
     if answer not in ("all", "none") and not (answer.isdecimal() and int(answer)):
         raise InputError(f"--layers is all, none or a number of layers, not {answer!r}.")
-    return None if answer == "all" else 0 if answer == "none" else int(answer)
+    if answer == "all":
+        return None
+    return 0 if answer == "none" else int(answer)
 
 
 def _ask_layers(interview: "Interview", job: "BringUp") -> int | None:

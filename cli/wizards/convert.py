@@ -1,4 +1,4 @@
-"""What `maxdeck convert` asks when an argument is missing."""
+"""Asks for the arguments that `maxdeck convert` was not given."""
 
 import re
 import sys
@@ -19,11 +19,11 @@ from maxdeck.tui.draw.tensors import facts
 from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
-    from maxdeck.cli.convert import Request
+    from maxdeck.cli.convert import ConvertOptions
 
 
-def ask(request: "Request", *, takes_defaults: bool) -> Interview:
-    """Fills the request in."""
+def ask(request: "ConvertOptions", *, takes_defaults: bool) -> Interview:
+    """Fills in the request's missing arguments, and returns the interview for a final confirmation."""
     from maxdeck.cli.convert import DTYPES, TARGETS
 
     can_ask = is_interactive() and not takes_defaults
@@ -43,7 +43,8 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
     if lacks_shape and presets and can_ask and not request.keys.keys() & {"model_name", *SHAPE_KEYS}:
         options = {"unsure": "stop here"} | dict.fromkeys(presets, "has these sizes")  # A stray Enter must not guess.
         answer = interview.choice("model_name", "It stores no config. Which model was it run as?", options)
-        request.keys |= {} if answer == "unsure" else {"model_name": answer}
+        if answer != "unsure":
+            request.keys["model_name"] = answer
     replace(request, to=None).configs()
 
     is_lora_run = listing.format == "maxdeck" and is_adapter(stored)
@@ -54,7 +55,7 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
     request.merge_lora |= is_adapter(stored) and request.to != "peft"
     is_computed = request.merge_lora or request.averaged or request.last
     names = ("float32", "bfloat16", "float16") if is_computed else ("as-stored", *DTYPES)
-    dtype = interview.choice("dtype", "Weights of which type?", {name: _about(listing, name) for name in names})
+    dtype = interview.choice("dtype", "Which dtype for the weights?", {name: _about(listing, name) for name in names})
     request.dtype = None if dtype == "as-stored" else dtype
     state = sum(entry.bytes for entry in listing.entries if entry.part == "optimizer")
     if (
@@ -62,15 +63,16 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
         and request.to not in ("hf", "gguf")
         and not (is_lora_run or request.drop_optimizer or request.averaged or request.last)
     ):
-        options = {"keep": f"{size(state)} more, and training can continue", "drop": "the weights alone"}
-        request.drop_optimizer = interview.choice("optimizer", "And the optimizer's state?", options) == "drop"
+        options = {"keep": f"{size(state)} more, and training can continue", "drop": "only the weights"}
+        request.drop_optimizer = interview.choice("optimizer", "Keep the optimizer state?", options) == "drop"
     words = [word for word in re.split(r"[/:]", request.model) if word.strip(".") not in ("", "checkpoints", "items")]
     name = "-".join(words[-2:] if words and words[-1].isdecimal() else words[-1:]) or "model"
 
     def is_free(path: str) -> None:
         checked_destination(path, [stored], force=request.force, to=request.to)
 
-    kind, default = ("file", f"{name}.gguf") if request.to == "gguf" else ("folder", f"{name}-{request.to}")
+    kind = "file" if request.to == "gguf" else "folder"
+    default = f"{name}.gguf" if request.to == "gguf" else f"{name}-{request.to}"
     request.destination = interview.text("DST", f"Into which {kind}?", default, is_free)
     return interview
 
@@ -78,7 +80,7 @@ def ask(request: "Request", *, takes_defaults: bool) -> Interview:
 def _about(listing: Listing, dtype: str) -> str:
     if "rank" in listing.details:
         is_exact = dtype in ("as-stored", "float32")
-        return "4 bytes a parameter" if is_exact else "2 bytes a parameter, which can round a small update away"
+        return "4 bytes per parameter" if is_exact else "2 bytes per parameter, which can round a small update away"
     if dtype != "as-stored":
         return size(listing.parameters * (4 if dtype == "float32" else 2))
     weights = (entry for entry in listing.entries if entry.parameters)

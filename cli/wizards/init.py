@@ -42,15 +42,24 @@ _COMMENTS = {
 def init(
     file: Annotated[str, typer.Argument(metavar="[FILE]", help="Where to write the config.")] = "job.yml",
     job: Annotated[str | None, typer.Option(metavar="|".join(JOBS), help="The kind of job.")] = None,
-    model: Annotated[str | None, typer.Option(help="A MODEL; to pretrain, a preset too.")] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="To pretrain: a Hugging Face id or folder, or bytes.")] = None,
-    data: Annotated[str | None, typer.Option(help="A file, folder or glob.")] = None,
-    column: Annotated[str | None, typer.Option(help="The field that holds the text; for sft or dpo, several.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model to start from. For pretraining, also a preset.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="For pretraining: a Hugging Face id or folder, or bytes.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="The training data: a file, folder or glob.")] = None,
+    column: Annotated[str | None, typer.Option(help="The field that holds the text. sft and dpo take several.")] = None,
     hardware: Annotated[str | None, typer.Option(metavar="|".join(HARDWARE), help="Where it will run.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Take the default for whatever is not given.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Use the defaults instead of asking.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Overwrite FILE.")] = False,
 ) -> None:
-    """Write a short config for a job, by asking for what the flags leave open."""
+    """Create a config file for a job by answering a few questions.
+
+    Each flag answers one question. With --yes, the other questions take their defaults.
+
+    Examples:
+      maxdeck init job.yml
+      maxdeck init sft.yml --job sft --data chats.jsonl --yes
+    """
     from maxdeck.cli.wizards.asking import Interview
     from maxdeck.engine.storage.files import local_path, write_atomically
 

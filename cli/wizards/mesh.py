@@ -1,4 +1,4 @@
-"""What `maxdeck mesh` asks in a terminal."""
+"""Asks the questions of `maxdeck mesh` in a terminal."""
 
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from maxdeck.tui.terminal import spare_the_link
 
 
 def model() -> str:
+    """Asks for the model, and returns it as a job argument."""
+
     def as_argument(answer: str) -> str:
         return answer if answer.endswith((".yml", ".yaml")) else f"model_name={answer}"
 
@@ -28,6 +30,8 @@ def model() -> str:
 
 
 def hardware(hint: str) -> str:
+    """Asks for a slice, a chip or this host."""
+
     def check(answer: str) -> object:
         return answer == THIS_HOST or (find_slice if "-" in answer else find_chip)(answer)
 
@@ -36,12 +40,13 @@ def hardware(hint: str) -> str:
 
 
 def file(job: Job) -> str:
+    """Asks which config file to write the plan to."""
     default = job.file if job.file and Path(job.file).is_file() else "job.yml"
-    return Interview({}, False).text("write", "Which config should get it?", default, job.writable)
+    return Interview({}, False).text("write", "Write the plan to which config file?", default, job.writable)
 
 
 def candidate(job: Job, chips: Slice, first: Candidate) -> tuple[Slice, list[Candidate]]:
-    """On a screen, where the hardware may change too."""
+    """Lets the user pick a candidate, and change the hardware, on the planner screen. Returns both."""
     spare_the_link()
     from maxdeck.tui.planner import Planning, Question
 
