@@ -233,7 +233,7 @@ def test_arguments():
     assert "Give MODEL, DST and --to" in refused("convert", "model")
     assert "not one of hf" in refused("convert", "model", "out", "--to", "onnx")
     assert "the only paths" in refused("convert", "model", "out", "more", "--to", "hf")
-    assert "no size" in refused("convert", "model", "out", "--to", "hf", "--max-shard-size", "5")
+    assert "not a size" in refused("convert", "model", "out", "--to", "hf", "--max-shard-size", "5")
     assert "no effect on this command: steps" in maxdeck("convert", "model", "out", "steps=3", "--to", "hf").err
     assert "maxdeck convert model model-maxdeck --to maxdeck --force" in maxdeck("convert", "model", "--yes").out
     assert "put ./ before it" in refused("convert", "model", "lr=3", "--to", "hf")
