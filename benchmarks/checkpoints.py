@@ -22,7 +22,7 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.reader import TensorInfo
 from maxdeck.engine.checkpoints.safetensors import header_bytes
-from maxdeck.engine.storage.orbax import OrbaxItem
+from maxdeck.engine.formats.orbax import OrbaxItem
 
 PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
 WIDTH, VOCABULARY = 2048, 32000

@@ -34,8 +34,8 @@ def write_texts(path, megabytes):
 
 def opened(*keys):
     from maxdeck.engine.data.dataset import open_dataset
-    from maxdeck.engine.tools.preflight import load_training_config
-    from maxdeck.engine.tools.preview import as_the_job_has_it
+    from maxdeck.engine.jobs.preflight import load_training_config
+    from maxdeck.engine.jobs.preview import as_the_job_has_it
 
     config, tokenizer = as_the_job_has_it(load_training_config([*JOB.split(), *keys], needs_devices=False))
     return open_dataset(config, tokenizer), tokenizer

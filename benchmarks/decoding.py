@@ -49,25 +49,25 @@ def random_scheduler(options):
     keys = {"dtype": options.dtype, "weight_dtype": options.dtype, "enable_prefix_caching": False}
     config = resolve({"architecture": json.loads(Path(options.model).read_text())}, keys)
     devices = open_devices(config.hardware)
+    from maxdeck.engine.infer.decoding import MOST_SLOTS, scheduler_for
+    from maxdeck.engine.infer.loading import Loaded, model_for_use
     from maxdeck.engine.layers.state import array_specs, initial_arrays
-    from maxdeck.engine.models.registry import read_blueprint
-    from maxdeck.engine.tools.decoding import MOST_SLOTS, scheduler_for
-    from maxdeck.engine.tools.use import Loaded, model_for_use
+    from maxdeck.engine.models.registry import read_model_spec
 
-    model = model_for_use(config, read_blueprint(config.model.architecture, ""), devices)
+    model = model_for_use(config, read_model_spec(config.model.architecture, ""), devices)
     return scheduler_for(config, [Loaded(model, initial_arrays(array_specs(model), 0), [])], None, MOST_SLOTS, LENGTH)
 
 
 def stored_scheduler(options):
+    from maxdeck.engine.infer.model_config import use_config
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.engine.tools.model_config import use_config
 
     config = use_config(
         options.model, {"dtype": options.dtype, "enable_prefix_caching": False}, ["enable_prefix_caching"]
     )
     devices = open_devices(config.hardware)
-    from maxdeck.engine.tools.decoding import open_decoder
-    from maxdeck.engine.tools.use import model_tokenizer
+    from maxdeck.engine.infer.decoding import open_decoder
+    from maxdeck.engine.infer.loading import model_tokenizer
 
     return open_decoder(config, devices, model_tokenizer(config), length=LENGTH).scheduler
 

@@ -22,8 +22,8 @@ from pathlib import Path
 
 import psutil
 
+from maxdeck.engine.formats.native import read_record
 from maxdeck.engine.runs.events import history, read_events
-from maxdeck.engine.storage.native import read_record
 
 PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
 JOB = """base_emb_dim=64 base_mlp_dim=128 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=2

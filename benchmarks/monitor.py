@@ -22,7 +22,7 @@ from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.watch import read_summary
 from pod_log import device_fields, step_fields, write_run
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/helpers"))
 from pseudo_terminal import INSTALLED, Terminal
 from s3_server import s3_server
 

@@ -10,15 +10,14 @@ import json
 import sys
 from pathlib import Path
 
+from maxdeck.engine.aot.compile import compile_step
 from maxdeck.engine.config.axes import divisors
 from maxdeck.engine.config.load import load_job
+from maxdeck.engine.jobs.planning import manifest_of
 from maxdeck.engine.plan.batch import with_batch
-from maxdeck.engine.plan.division import Outline
-from maxdeck.engine.plan.ranking import POLICIES, evaluate, rank
-from maxdeck.engine.plan.report import overrides
-from maxdeck.engine.plan.slices import find_slice
-from maxdeck.engine.tools.compile import compile_step
-from maxdeck.engine.tools.planning import manifest_of
+from maxdeck.engine.plan.hardware import find_slice
+from maxdeck.engine.plan.per_device import Outline
+from maxdeck.engine.plan.search import POLICIES, evaluate, overrides, rank
 
 ANSWERS = Path(__file__).with_suffix(".json")
 INPUT = "remat_policy=custom decoder_layer_input=offload"

@@ -33,16 +33,16 @@ def bench(
       # Find the fastest remat policy and block sizes, and use them in later runs
       maxdeck bench model_name=qwen3-0.6b max_target_length=4096 --tune
     """
+    from maxdeck.engine.jobs.planning import planned_config
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.engine.tools.planning import planned_config
 
     if check and (tune or repeats != _REPEATS):
         raise InputError("--check times nothing, so it cannot go with --tune or --repeats. Run them separately.")
     config = planned_config(arguments)
     with phases("opening the devices") as on_phase:
         devices = open_devices(config.hardware)
-        from maxdeck.engine.tools.bench.timing import Bench
-        from maxdeck.engine.tools.use import matmul_precision
+        from maxdeck.engine.bench.timing import Bench
+        from maxdeck.engine.infer.loading import matmul_precision
 
         with matmul_precision(config):
             timing = Bench(config, devices, repeats, on_phase)
@@ -58,7 +58,7 @@ def bench(
 
 
 def _checked(timing: Any) -> dict[str, Any]:
-    from maxdeck.engine.tools.bench.checking import check
+    from maxdeck.engine.bench.checking import check
 
     job, findings = check(timing)
     rows = [finding._asdict() | {"holds": finding.holds} for finding in findings]
@@ -66,7 +66,7 @@ def _checked(timing: Any) -> dict[str, Any]:
 
 
 def _print_findings(report: dict[str, Any]) -> None:
-    from maxdeck.engine.runs.story import describe_setup
+    from maxdeck.engine.runs.event_text import describe_setup
 
     say(f"{report['job']['model']}\n{describe_setup(report['job'])}\n")
     rows = (
@@ -83,7 +83,7 @@ def _milliseconds(seconds: float | None) -> str:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from maxdeck.engine.runs.story import describe_setup
+    from maxdeck.engine.runs.event_text import describe_setup
 
     if report["tried"]:
         cells = []

@@ -16,15 +16,15 @@ from maxdeck.cli.output import say, tell
 from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
 from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.notices import notice
-from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
-from maxdeck.engine.train.signals import deferred_signals, quit_now
+from maxdeck.engine.train.control import deferred_signals, quit_now
 from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
-    from maxdeck.engine.data.attachments import Attachment
+    from maxdeck.engine.data.chat.attachments import Attachment
+    from maxdeck.engine.infer.conversation import Conversation
     from maxdeck.engine.infer.requests import Reply
-    from maxdeck.engine.tools.conversation import Conversation
 
 _HELP = (
     "/new clears the conversation, and /undo removes its last turn. /save FILE appends it to a JSONL file. /image, "
@@ -74,12 +74,12 @@ def chat(
     with working("loading"):
         devices = open_devices(configs[0].hardware)
         conversations = []
+        from maxdeck.engine.infer.conversation import Conversation
+        from maxdeck.engine.infer.decoding import open_decoder
+        from maxdeck.engine.infer.loading import required_tokenizer
+        from maxdeck.engine.infer.prompts import NO_TEMPLATE
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
-        from maxdeck.engine.infer.text import NO_TEMPLATE
-        from maxdeck.engine.tools.conversation import Conversation
-        from maxdeck.engine.tools.decoding import open_decoder
-        from maxdeck.engine.tools.use import required_tokenizer
 
         template = Request((), max_new_tokens, Sampling(*settings), seed=seed)
         opening = [] if system is None else [{"role": "system", "content": _clean_text(system)}]

@@ -33,9 +33,9 @@ def compile_(
     Examples:
       maxdeck compile model_name=llama3.1-8b max_target_length=8192 --hardware v6e-8
     """
-    from maxdeck.engine.plan.slices import find_slice
-    from maxdeck.engine.tools.compile import compile_step
-    from maxdeck.engine.tools.planning import planned_config
+    from maxdeck.engine.aot.compile import compile_step
+    from maxdeck.engine.jobs.planning import planned_config
+    from maxdeck.engine.plan.hardware import find_slice
 
     config = planned_config(arguments)
     if not (name := hardware or config.hardware.compile_topology):
@@ -53,7 +53,7 @@ def compile_(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from maxdeck.engine.runs.story import mesh_suffix
+    from maxdeck.engine.runs.event_text import mesh_suffix
 
     needed = report["bytes_per_device"]
     limit = size(report["limit_bytes"])

@@ -61,9 +61,9 @@ def candidates(command: Any, words: list[str], typed: str) -> Iterator[str]:
 
 
 def _arguments(usage: str, words: list[str], typed: str) -> Iterator[str]:
+    from maxdeck.engine.config.architecture import presets
     from maxdeck.engine.config.load import choices
     from maxdeck.engine.config.schema import FIELDS
-    from maxdeck.engine.config.shape import presets
     from maxdeck.engine.config.sources import JOB_TEMPLATES
     from maxdeck.engine.runs.folder import list_runs
 

@@ -15,13 +15,13 @@ from maxdeck.cli.models import MODEL_HELP, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, print_json, say
 from maxdeck.cli.waiting import metered, working
 from maxdeck.engine.errors import InputError, require_extra
+from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, found_model, model_config
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import size
-from maxdeck.engine.tools.model_config import TEMPLATE_KEYS, found_model, model_config
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
-    from maxdeck.engine.tools.convert import Conversion
+    from maxdeck.engine.convert.convert import Conversion
 
 TARGETS = {
     "hf": "safetensors, for transformers and vLLM",
@@ -54,8 +54,8 @@ class ConvertOptions:
     def configs(self) -> list["Config"]:
         """Returns the config of each source model, of which there are several when averaging."""
         from maxdeck.engine.config.load import stored_model
-        from maxdeck.engine.storage.models import is_adapter
-        from maxdeck.engine.tools.destination import last_checkpoints
+        from maxdeck.engine.convert.destination import last_checkpoints
+        from maxdeck.engine.formats.models import is_adapter
 
         assert self.model is not None
         names = last_checkpoints(found_model(self.model, self.keys), self.last) if self.last else [self.model]
@@ -83,8 +83,8 @@ class ConvertOptions:
         """Opens the source models and plans the conversion, without writing anything."""
         assert self.to
         with working("opening"):
-            from maxdeck.engine.tools.convert import plan_conversion
-            from maxdeck.engine.tools.source import find_source
+            from maxdeck.engine.checkpoints.source_model import find_source
+            from maxdeck.engine.convert.convert import plan_conversion
 
             sources = [*map(find_source, configs)]
             shard_bytes = _bytes_of(self.shard_size or "5GB")
@@ -148,7 +148,7 @@ def convert(
       maxdeck convert HuggingFaceTB/SmolLM2-135M-Instruct for-maxtext --to maxtext
     """
     from maxdeck.engine.config.load import stored_model
-    from maxdeck.engine.tools.destination import checked_destination
+    from maxdeck.engine.convert.destination import checked_destination
 
     words = [word for word in (model, destination, *(overrides or ())) if word is not None]
     paths = [word for word in words if not re.match(r"[A-Za-z_][\w.]*=", word) or os.path.lexists(word)]
@@ -194,7 +194,7 @@ def convert(
 
 
 def _report(request: ConvertOptions, folder: Path, conversion: "Conversion", agreement: Any, as_json: bool) -> None:
-    from maxdeck.engine.checkpoints import to_maxtext
+    from maxdeck.engine.checkpoints.export import maxtext
 
     export = conversion.export
     path = str(request.destination).rstrip("/")
@@ -208,8 +208,8 @@ def _report(request: ConvertOptions, folder: Path, conversion: "Conversion", agr
         "verified": agreement and asdict(agreement),
     }
     if request.to == "maxtext":
-        settings = {"load_parameters_path": f"{folder}/{to_maxtext.step_name(export)}/items"}
-        settings |= to_maxtext.settings(export)
+        settings = {"load_parameters_path": f"{folder}/{maxtext.step_name(export)}/items"}
+        settings |= maxtext.settings(export)
         facts["maxtext_overrides"] = [f"{key}={_as_typed(value)}" for key, value in settings.items()]
     if as_json:
         print_json(facts)

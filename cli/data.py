@@ -24,7 +24,7 @@ def _job(arguments: list[str] | None) -> "Config":
     """Loads the job's config. With a tokenizer but no model, it avoids the quickstart's small vocabulary."""
     from maxdeck.engine.config.load import template_for
     from maxdeck.engine.config.sources import split_arguments
-    from maxdeck.engine.tools.preflight import load_training_config
+    from maxdeck.engine.jobs.preflight import load_training_config
 
     arguments = arguments or []
     name, keys = split_arguments(arguments)
@@ -60,7 +60,7 @@ def preview(
     config = _job(arguments)
     with counted("reading") as show:
         _use_cpu_only()
-        from maxdeck.engine.tools.preview import preview
+        from maxdeck.engine.jobs.preview import preview
 
         batch = preview(config, step, show)
     if as_json:
@@ -112,8 +112,8 @@ def stats(
     with counted("reading") as show:
         _use_cpu_only()
         from maxdeck.engine.data.dataset import open_dataset
-        from maxdeck.engine.tools.data_stats import data_stats
-        from maxdeck.engine.tools.preview import as_the_job_has_it
+        from maxdeck.engine.data.stats import data_stats
+        from maxdeck.engine.jobs.preview import as_the_job_has_it
 
         config, tokenizer = as_the_job_has_it(config)
         tolerant = config.updated(max_bad_rows=2**31 - 1, steps=config.run.steps or 1)  # Bad rows are listed.
@@ -158,9 +158,9 @@ def prepare(
     folder = local_path(output)
     with counted("reading") as show:
         _use_cpu_only()
-        from maxdeck.engine.data.processes import usable_cores
-        from maxdeck.engine.tools.prepare import prepare
-        from maxdeck.engine.tools.preview import as_the_job_has_it
+        from maxdeck.engine.data.loader.processes import usable_cores
+        from maxdeck.engine.data.prepare import prepare
+        from maxdeck.engine.jobs.preview import as_the_job_has_it
 
         found = prepare(*as_the_job_has_it(config), folder, workers or usable_cores(), show)
     if as_json:

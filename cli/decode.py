@@ -10,7 +10,7 @@ from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config, DecodeConfig
-    from maxdeck.engine.data.attachments import Attachment
+    from maxdeck.engine.data.chat.attachments import Attachment
 
 
 def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
@@ -31,10 +31,10 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
 
     with working("generating"):
         devices = open_devices(config.hardware)
+        from maxdeck.engine.infer.decoding import open_decoder, slot_length
+        from maxdeck.engine.infer.loading import matmul_precision, tokenize_rows, with_media
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
-        from maxdeck.engine.tools.decoding import open_decoder, slot_length
-        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows, with_media
 
         ((ids,), tokenizer) = tokenize_rows(config, [("prompt", prompt)])
         prefill_length = settings.max_prefill_predict_length

@@ -12,9 +12,9 @@ from maxdeck.cli.models import Model, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say
 from maxdeck.cli.waiting import counted
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
+from maxdeck.engine.evaluate.plan import Plan, Results, as_scores, with_errors
+from maxdeck.engine.infer.model_config import DECODER_KEYS, TEMPLATE_KEYS, found_model, use_config
 from maxdeck.engine.notices import notice
-from maxdeck.engine.tools.evaluate.plan import Plan, Results, as_scores, with_errors
-from maxdeck.engine.tools.model_config import DECODER_KEYS, TEMPLATE_KEYS, found_model, use_config
 
 OptionalStrings = list[str] | None
 
@@ -75,7 +75,7 @@ def evaluate(
                     from maxdeck.engine.parallel.devices import open_devices
 
                     devices = open_devices(config.hardware)
-                    from maxdeck.engine.tools.evaluate.evaluation import Evaluation
+                    from maxdeck.engine.evaluate.evaluation import Evaluation
 
                     evaluation = Evaluation(plan, config, devices)
                 else:
@@ -90,15 +90,15 @@ def evaluate(
 
 
 def _own_checkpoint(model: str, keys: Mapping[str, Any]) -> Path | None:
-    from maxdeck.engine.storage.native import MaxdeckModel, from_newest_whole
+    from maxdeck.engine.formats.native import MaxdeckModel, from_newest_whole
 
     found = found_model(model, keys)
     return from_newest_whole(found.checkpoints, lambda x: x.folder) if isinstance(found, MaxdeckModel) else None
 
 
 def _watched(name: str, keys: Mapping[str, Any], asked: Mapping[str, Any]) -> Iterator[Path]:
+    from maxdeck.engine.evaluate.checkpoints import unscored
     from maxdeck.engine.runs.folder import find_run
-    from maxdeck.engine.tools.evaluate.checkpoints import unscored
 
     run = find_run(name, keys.get("base_output_directory") or "runs")
     notice(f"Watching {run.path} for checkpoints that do not have these scores.")
@@ -107,8 +107,8 @@ def _watched(name: str, keys: Mapping[str, Any], asked: Mapping[str, Any]) -> It
 
 
 def _report(model: str, checkpoint: Path | None, results: Results, asked: Mapping[str, Any], *, as_json: bool) -> None:
+    from maxdeck.engine.evaluate.checkpoints import run_of
     from maxdeck.engine.runs.scores import write_scores
-    from maxdeck.engine.tools.evaluate.checkpoints import run_of
 
     run = run_of(checkpoint) if checkpoint else None
     step = int(checkpoint.name) if run and checkpoint else None

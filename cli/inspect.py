@@ -13,15 +13,15 @@ from maxdeck.cli.models import Model, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say
 from maxdeck.cli.waiting import metered, working
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import one_line, size
-from maxdeck.engine.tools.model_config import found_model
 from maxdeck.tui import terminal
 
 if TYPE_CHECKING:
     from maxdeck.engine.checkpoints.listing import Entry, Listing
-    from maxdeck.engine.checkpoints.measures import Difference, Statistics
-    from maxdeck.engine.storage.models import StoredModel
+    from maxdeck.engine.checkpoints.statistics import Difference, Statistics
+    from maxdeck.engine.formats.models import StoredModel
 
 
 def inspect(
@@ -102,7 +102,7 @@ def _in_order(entries: list["Entry"]) -> list["Entry"]:
 
 
 def _measure(listing: "Listing", entries: list["Entry"]) -> dict[str, "Statistics"]:
-    from maxdeck.engine.checkpoints.measures import statistics
+    from maxdeck.engine.checkpoints.statistics import statistics
 
     measured = {}
     with metered("reading", sum(entry.bytes for entry in entries)) as advance:
@@ -164,8 +164,8 @@ def _print_tree(listing: "Listing", entries: list["Entry"], measured: dict[str, 
 def _compare(
     one: "StoredModel", other: "StoredModel", keys: dict[str, Any], wanted: str
 ) -> tuple[list["Difference"], dict[str, tuple[Any, Any]]]:
-    from maxdeck.engine.checkpoints.measures import differences
-    from maxdeck.engine.tools.compare import comparable
+    from maxdeck.engine.checkpoints.statistics import differences
+    from maxdeck.engine.convert.compare import comparable
     from maxdeck.tui.draw.tensors import matches
 
     with working("opening"):

@@ -15,8 +15,8 @@ from maxdeck.engine.errors import InputError, JobError
 from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
-    from maxdeck.engine.tools.launch.cloud import Workload
-    from maxdeck.engine.tools.launch.command import Call, Command
+    from maxdeck.engine.launch.cloud import Workload
+    from maxdeck.engine.launch.command import Call, Command
 
 app = typer.Typer(help="Start a multi-host job on TPU VMs, GKE, Slurm or this machine.", rich_markup_mode=None)
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would run, and run nothing.")]
@@ -45,10 +45,10 @@ def local(
     Examples:
       maxdeck launch local job.yml -n 2
     """
-    from maxdeck.engine.tools.launch.command import Command
-    from maxdeck.engine.tools.launch.local import plan_processes, run_elastic_processes, run_processes
-    from maxdeck.engine.tools.preflight import load_training_config
-    from maxdeck.engine.tools.run_names import run_folder
+    from maxdeck.engine.jobs.preflight import load_training_config
+    from maxdeck.engine.jobs.run_names import run_folder
+    from maxdeck.engine.launch.command import Command
+    from maxdeck.engine.launch.local import plan_processes, run_elastic_processes, run_processes
 
     with notices.unheard():  # The job prints them.
         command = Command(load_training_config(arguments or []), arguments or [])
@@ -81,7 +81,7 @@ def tpu_vm(
       # Print the gcloud command. Without --dry-run, it is run
       maxdeck launch tpu-vm job.yml base_output_directory=gs://my-bucket/runs --tpu my-pod --hardware v6e-16 --dry-run
     """
-    from maxdeck.engine.tools.launch.cloud import on_tpu_vms
+    from maxdeck.engine.launch.cloud import on_tpu_vms
 
     command, work = _plan(arguments, hardware, program, tpu_only=True)
     if work.hardware.hosts * work.hardware.slices > 1:
@@ -120,7 +120,7 @@ def gke(
       # Print the JobSet. Without --dry-run, it is submitted
       maxdeck launch gke job.yml base_output_directory=gs://my-bucket/runs --hardware v6e-16 --image IMAGE --dry-run
     """
-    from maxdeck.engine.tools.launch import cloud
+    from maxdeck.engine.launch import cloud
 
     if tool == "kubectl" and (cluster or zone or project):
         raise InputError("kubectl has no --cluster, --zone or --project. Choose with --option=--context=NAME.")
@@ -159,7 +159,7 @@ def slurm(
       # Print the sbatch script. Without --dry-run, it is submitted
       maxdeck launch slurm job.yml --hardware h100-16 --time 12:00:00 --dry-run
     """
-    from maxdeck.engine.tools.launch.cloud import on_slurm
+    from maxdeck.engine.launch.cloud import on_slurm
 
     command, work = _plan(arguments, hardware, program, tpu_only=False)
     _submit(command, on_slurm(work, partition, time), options, dry_run, yes)
@@ -168,9 +168,9 @@ def slurm(
 def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only: bool) -> tuple["Command", "Workload"]:
     from maxdeck.engine.config.axes import mesh_shape
     from maxdeck.engine.config.load import load_job
-    from maxdeck.engine.plan.slices import find_slice
-    from maxdeck.engine.tools.launch.cloud import Workload, job_name
-    from maxdeck.engine.tools.launch.command import Command
+    from maxdeck.engine.launch.cloud import Workload, job_name
+    from maxdeck.engine.launch.command import Command
+    from maxdeck.engine.plan.hardware import find_slice
 
     found = find_slice(hardware)
     command = Command(load_job(arguments or []), arguments or [])
@@ -193,7 +193,7 @@ def _require_shared_folder(command: "Command", *mounts: str) -> None:
 
 
 def _submit(command: "Command", call: "Call", options: list[str] | None, dry_run: bool, yes: bool) -> bool:
-    from maxdeck.engine.tools.launch.command import Call, refuse_tokens
+    from maxdeck.engine.launch.command import Call, refuse_tokens
 
     call = Call([*call.arguments, *(options or [])], call.input)
     refuse_tokens(str(call))

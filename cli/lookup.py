@@ -13,7 +13,7 @@ def models(as_json: JsonFlag = False) -> None:
     Examples:
       maxdeck models
     """
-    from maxdeck.engine.config.shape import media_presets, preset_files
+    from maxdeck.engine.config.architecture import media_presets, preset_files
     from maxdeck.engine.config.video import video_presets
     from maxdeck.engine.plan.manifest import preset_manifests
 
@@ -40,8 +40,8 @@ def doctor(directory: OutputDirectory = "runs", as_json: JsonFlag = False) -> No
     Examples:
       maxdeck doctor
     """
+    from maxdeck.engine.diagnose.doctor import examine
     from maxdeck.engine.storage.files import local_path
-    from maxdeck.engine.tools.doctor import examine
 
     with working("checking"):
         findings = list(examine(local_path(directory)))

@@ -40,8 +40,8 @@ from maxdeck.cli.waiting import counted
 from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
-from maxdeck.engine.storage import downloads
-from maxdeck.engine.train.signals import quit_now
+from maxdeck.engine.storage import download_progress
+from maxdeck.engine.train.control import quit_now
 from maxdeck.tui.terminal import is_interactive
 
 
@@ -171,5 +171,5 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Hides XLA's warnings.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if sys.stderr.isatty():
-        downloads.display = counted
+        download_progress.display = counted
     sys.exit(run(arguments))

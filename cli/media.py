@@ -8,7 +8,7 @@ import typer
 from maxdeck.engine.errors import InputError
 
 if TYPE_CHECKING:
-    from maxdeck.engine.data.attachments import Attachment
+    from maxdeck.engine.data.chat.attachments import Attachment
 
 Images = Annotated[
     list[str] | None, typer.Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")
@@ -27,7 +27,7 @@ def attached(**files: Sequence[str] | None) -> list["Attachment"]:
         return []
     from pathlib import Path
 
-    from maxdeck.engine.data.attachments import attachment
+    from maxdeck.engine.data.chat.attachments import attachment
 
     try:
         return [attachment(kind, name, Path.cwd()) for kind, names in files.items() for name in names or ()]

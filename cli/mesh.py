@@ -41,7 +41,7 @@ def mesh(
     """
     from maxdeck.cli import plans
     from maxdeck.cli.wizards import mesh as asking
-    from maxdeck.engine.tools.planning import THIS_HOST, planned_config
+    from maxdeck.engine.jobs.planning import THIS_HOST, planned_config
 
     can_ask = is_interactive() and sys.stdout.isatty() and not (yes or as_json)
     if wizard and not can_ask:

@@ -11,7 +11,7 @@ import typer
 
 from maxdeck.cli.output import OutputDirectory, say, tell, write_line
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.tools.program import PROGRAM
+from maxdeck.engine.program import PROGRAM
 from maxdeck.tui import terminal
 from maxdeck.tui.terminal import Manners
 

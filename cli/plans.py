@@ -8,18 +8,17 @@ from typing import Any
 
 from maxdeck.cli.output import print_json, print_table, say
 from maxdeck.cli.waiting import phases
-from maxdeck.engine.config.editing import write_settings
 from maxdeck.engine.config.load import template_for
 from maxdeck.engine.config.schema import SECRETS, Config
-from maxdeck.engine.config.sources import split_arguments
+from maxdeck.engine.config.sources import split_arguments, write_settings
 from maxdeck.engine.config.values import typed
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.plan import report
-from maxdeck.engine.plan.ranking import OPEN_KEYS, Candidate
-from maxdeck.engine.plan.slices import Slice
+from maxdeck.engine.jobs.planning import Planner, manifest_of, outline_of
+from maxdeck.engine.plan import search
+from maxdeck.engine.plan.hardware import Slice
+from maxdeck.engine.plan.search import OPEN_KEYS, Candidate
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import count, size
-from maxdeck.engine.tools.planning import Planner, manifest_of, outline_of
 
 Report = dict[str, Any]  # What `compile_step` returns.
 
@@ -53,7 +52,7 @@ class Job:
     def words(self, choice: Candidate) -> str:
         """Returns the shell arguments that run the job with a candidate's keys."""
         given = [f"{name}={value}" for name, value in self.keys.items() if name not in choice.settings(self.config)]
-        return shlex.join([*filter(None, [self.file]), *given, *report.overrides(choice, self.config)])
+        return shlex.join([*filter(None, [self.file]), *given, *search.overrides(choice, self.config)])
 
 
 def _token_count(text: str) -> float:
@@ -66,7 +65,7 @@ def _token_count(text: str) -> float:
 
 def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
     """Compiles each candidate's step for the hardware, without code generation, and returns the reports."""
-    from maxdeck.engine.tools.compile import compile_step
+    from maxdeck.engine.aot.compile import compile_step
 
     def tell(number: int, phase: str) -> None:
         on_phase(f"{number} of {len(candidates)}: {phase}")
@@ -77,7 +76,7 @@ def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
 
 def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
     """Prints the ranking as JSON."""
-    rows = [report.as_data(each, job.config, chips, job.tokens) for each in candidates]
+    rows = [search.as_data(each, job.config, chips, job.tokens) for each in candidates]
     first = candidates[0]
     for row, found in zip(rows, reports, strict=False):
         row["compiled"] = found
@@ -95,10 +94,10 @@ def print_ranking(job: Job, chips: Slice, candidates: list[Candidate], reports: 
     say(f"These are estimates. Days are for {count(job.tokens)} tokens.\n")
     found = [size(x["bytes_per_device"] or 0) + ("" if x["fits"] else " over") for x in reports]
     found += [""] * len(candidates)
-    rows = [(*report.as_row(each, job.tokens), cell) for each, cell in zip(candidates, found, strict=False)]
-    print_table((*report.COLUMNS, "compiled" if reports else ""), rows)
+    rows = [(*search.as_row(each, job.tokens), cell) for each, cell in zip(candidates, found, strict=False)]
+    print_table((*search.COLUMNS, "compiled" if reports else ""), rows)
     say("\nPeak memory of the first: " + ", ".join(f"{name} {size(x)}" for name, x in first.memory._asdict().items()))
-    say(report.time_line(first))
+    say(search.time_line(first))
     if not first.fits:
         say("Nothing fits. Try a smaller batch or length. --hardware v5p finds that chip's smallest slice that does.")
 

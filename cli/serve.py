@@ -10,8 +10,8 @@ from maxdeck.cli.models import Model, Overrides, keys_of
 from maxdeck.cli.output import say, tell
 from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError, first_line, require_extra
+from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.notices import notice
-from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
 
 
 def serve(
@@ -48,12 +48,12 @@ def serve(
             notice(f"Whoever can reach {host} can use this server. Set MAXDECK_API_KEY to ask for a key.")
         with working("loading and compiling"):
             devices = open_devices(config.hardware)
-            from maxdeck.engine.data.placeholders import MediaReader
-            from maxdeck.engine.infer.text import NO_TEMPLATE
-            from maxdeck.engine.tools.decoding import open_decoder
-            from maxdeck.engine.tools.serve.app import Service
-            from maxdeck.engine.tools.serve.worker import Worker
-            from maxdeck.engine.tools.use import matmul_precision, required_tokenizer
+            from maxdeck.engine.data.media.placeholders import MediaReader
+            from maxdeck.engine.infer.decoding import open_decoder
+            from maxdeck.engine.infer.loading import matmul_precision, required_tokenizer
+            from maxdeck.engine.infer.prompts import NO_TEMPLATE
+            from maxdeck.engine.serve.app import Service
+            from maxdeck.engine.serve.worker import Worker
 
             tokenizer = required_tokenizer(config)
             decoding = open_decoder(config, devices, tokenizer)

@@ -11,8 +11,8 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
-    from maxdeck.engine.plan.slices import Slice
-    from maxdeck.engine.tools.suite.results import Results
+    from maxdeck.engine.plan.hardware import Slice
+    from maxdeck.engine.suite.results import Results
 
 app = typer.Typer(help="Run a matrix of test jobs, and report which passed.", rich_markup_mode=None)
 
@@ -47,12 +47,12 @@ def run(
       maxdeck suite run post-training --rerun-failed
     """
     from maxdeck.engine.config.sources import without_secrets
+    from maxdeck.engine.launch.command import refuse_tokens
     from maxdeck.engine.storage.files import local_path
     from maxdeck.engine.storage.lock import exclusive
-    from maxdeck.engine.tools.launch.command import refuse_tokens
-    from maxdeck.engine.tools.suite import results as stored
-    from maxdeck.engine.tools.suite.definition import find_suite, read_suite
-    from maxdeck.engine.tools.suite.running import planned, run_jobs
+    from maxdeck.engine.suite import results as stored
+    from maxdeck.engine.suite.definition import find_suite, read_suite
+    from maxdeck.engine.suite.running import planned, run_jobs
     from maxdeck.tui.suite import SuiteTable
 
     path = find_suite(name)
@@ -109,8 +109,8 @@ def report(
       maxdeck suite report --junit results.xml
     """
     from maxdeck.engine.storage.files import local_path, nearest_existing
-    from maxdeck.engine.tools.suite.report import WRITERS
-    from maxdeck.engine.tools.suite.results import newest_results, read_results
+    from maxdeck.engine.suite.report import WRITERS
+    from maxdeck.engine.suite.results import newest_results, read_results
 
     folder = newest_results(name)
     results = read_results(folder)
@@ -125,9 +125,9 @@ def report(
 
 def _this_host(name: str, *, is_checked: bool) -> "Slice | None":
     from maxdeck.engine.config.schema import HardwareConfig
+    from maxdeck.engine.jobs.planning import THIS_HOST, this_host
     from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
-    from maxdeck.engine.plan.slices import find_slice
-    from maxdeck.engine.tools.planning import THIS_HOST, this_host
+    from maxdeck.engine.plan.hardware import find_slice
 
     if not name:
         return None
@@ -152,7 +152,7 @@ def _require_same_suite(results: "Results", name: str, folder: Path) -> None:
 
 def _write_reports(results: "Results", folder: Path, named: dict[str, Path]) -> list[Path]:
     from maxdeck.engine.storage.files import write_atomically
-    from maxdeck.engine.tools.suite import report
+    from maxdeck.engine.suite import report
 
     named = named or {kind: folder / kind for kind in report.WRITERS}
     for kind, path in named.items():
@@ -162,7 +162,7 @@ def _write_reports(results: "Results", folder: Path, named: dict[str, Path]) -> 
 
 
 def _print(results: "Results", folder: Path, as_json: bool, *endings: str) -> None:
-    from maxdeck.engine.tools.suite.report import row_of
+    from maxdeck.engine.suite.report import row_of
     from maxdeck.tui.suite import cells
 
     if as_json:

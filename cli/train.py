@@ -42,8 +42,8 @@ def train(
       # Check a config file without starting the job
       maxdeck train job.yml learning_rate=1e-4 --dry-run
     """
+    from maxdeck.engine.jobs.preflight import load_training_config, placed_run
     from maxdeck.engine.parallel.cluster import is_elastic
-    from maxdeck.engine.tools.preflight import load_training_config, placed_run
 
     if dry_run and (dashboard or detach):
         raise InputError("--dry-run starts nothing, so it cannot go with --dashboard or --detach.")
@@ -61,9 +61,9 @@ def train(
 
 
 def _run_elastic(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
+    from maxdeck.engine.launch.elastic import supervise
+    from maxdeck.engine.launch.process_groups import Fleet
     from maxdeck.engine.parallel.devices import choose_platform
-    from maxdeck.engine.tools.launch.elastic import supervise
-    from maxdeck.engine.tools.launch.teams import Fleet
 
     platform = choose_platform(config.hardware, quiet=True)
     ending = supervise(Fleet(config, place, platform, ("--json",) * as_json), run)
@@ -75,7 +75,7 @@ def _run_elastic(config: "Config", run: "RunFolder", place: "Place", as_json: bo
 def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dashboard: bool, as_json: bool) -> None:
     from maxdeck.cli import monitor
     from maxdeck.cli.runs import describe_run
-    from maxdeck.engine.tools.detach import detach
+    from maxdeck.engine.launch.detach import detach
 
     job = detach("train", arguments, config, run)
     path = shlex.quote(str(run.path))
@@ -98,11 +98,11 @@ def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dash
 def _check(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
     from maxdeck.engine.parallel.cluster import joined
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.engine.runs.story import describe_job
+    from maxdeck.engine.runs.event_text import describe_job
 
     with working("checking"), joined(place, config.hosts, run.path):
         devices = open_devices(config.hardware)
-        from maxdeck.engine.tools.dry_run import dry_run
+        from maxdeck.engine.jobs.dry_run import dry_run
 
         facts = dry_run(config, run, devices)
     if as_json:
@@ -115,7 +115,7 @@ def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> N
     from maxdeck.cli.runs import describe_run
     from maxdeck.engine.parallel.cluster import joined
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.engine.runs.mirror import held
+    from maxdeck.engine.runs.bucket_sync import held
     from maxdeck.tui.progress import Progress
 
     samples: list[dict[str, Any]] = []
@@ -126,7 +126,7 @@ def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> N
 
     with joined(place, config.hosts, run.path), held(run) as mirror, Progress(stderr_console()) as progress:
         devices = open_devices(config.hardware)
-        from maxdeck.engine.tools.train import train
+        from maxdeck.engine.jobs.run import train
 
         run, signal_number = train(config, run, devices, [progress, keep_sample], mirror)
     code = 128 + signal_number if signal_number else 0

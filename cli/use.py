@@ -13,8 +13,8 @@ from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, Top
 from maxdeck.cli.video import generate_video
 from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, use_config
 from maxdeck.engine.notices import notice
-from maxdeck.engine.tools.model_config import DECODER_KEYS, MEDIA_KEYS, use_config
 
 Input = Annotated[
     str | None, typer.Option("--input", metavar="FILE.jsonl", help='Rows of {"text": ...} or {"input_ids": [...]}.')
@@ -75,10 +75,10 @@ def generate(
 
     with working("generating"):
         devices = open_devices(config.hardware)
+        from maxdeck.engine.infer.decoding import MOST_SLOTS, length_for, open_decoder
+        from maxdeck.engine.infer.loading import matmul_precision, tokenize_rows, with_media
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
-        from maxdeck.engine.tools.decoding import MOST_SLOTS, length_for, open_decoder
-        from maxdeck.engine.tools.use import matmul_precision, tokenize_rows, with_media
 
         prompts, tokenizer = tokenize_rows(config, rows)
         prompts[0], _, placed = with_media(config, tokenizer, prompt or "", media) if media else (prompts[0], (), [])
@@ -122,8 +122,8 @@ def score(
 
     with working("scoring"):
         devices = open_devices(config.hardware)
+        from maxdeck.engine.infer.loading import load_model, matmul_precision, tokenize_rows
         from maxdeck.engine.infer.score import score
-        from maxdeck.engine.tools.use import load_model, matmul_precision, tokenize_rows
 
         ids, _ = tokenize_rows(config, rows)
         loaded = load_model(config, devices)
@@ -152,9 +152,9 @@ def _rows(flag: str, text: str | None, input_file: str | None) -> list[tuple[str
         return [(flag, text)]
     from pathlib import Path
 
-    from maxdeck.engine.data.formats import contents
-    from maxdeck.engine.data.spool import Spool
-    from maxdeck.engine.data.text_files import JsonLinesFile
+    from maxdeck.engine.data.readers.formats import contents
+    from maxdeck.engine.data.readers.spool import Spool
+    from maxdeck.engine.data.readers.text_files import JsonLinesFile
     from maxdeck.engine.storage.files import local_path
 
     path = local_path(input_file)

@@ -7,10 +7,10 @@ import typer
 from maxdeck.cli.models import Model, Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, print_json, print_table, say
 from maxdeck.cli.waiting import working
-from maxdeck.engine.tools.model_config import found_model, model_config
+from maxdeck.engine.infer.model_config import found_model, model_config
 
 if TYPE_CHECKING:
-    from maxdeck.engine.tools.verify.layerwise import Verdict
+    from maxdeck.engine.verify.layerwise import Verdict
 
 
 def verify(
@@ -40,16 +40,16 @@ def verify(
     config = model_config(model, keys, ("model",), ())
     other = None if reference is None else found_model(reference, keys)
     with working("comparing"):
-        from maxdeck.engine.tools.source import find_source, host_build
+        from maxdeck.engine.checkpoints.source_model import find_source, host_build
 
         host_build()
         source = find_source(config)
-        from maxdeck.engine.tools.verify import job
+        from maxdeck.engine.verify import job
 
         verdict = job.verify(source, other, length=length, layers=layers, seed=seed)
-    whole = len(source.blueprint.shape.layers)
+    whole = len(source.model_spec.shape.layers)
     if as_json:
-        print_json({"family": source.blueprint.family.name, "model_layers": whole, **as_data(verdict)})
+        print_json({"family": source.model_spec.family.name, "model_layers": whole, **as_data(verdict)})
     else:
         rows = [(n, x.what, f"{x.error:.1e}", "ok" if x.holds else "DIFFERS") for n, x in enumerate(verdict.layers)]
         print_table(("layer", "worst stage", "error", ""), rows)

@@ -19,7 +19,7 @@ def generate_video(
     context: typer.Context, config: "Config", prompt: str | None, output: str | None, seed: int, as_json: bool
 ) -> None:
     """Generates a video from a prompt and writes it, with a notice for flags that only apply to text."""
-    from maxdeck.engine.data.video_files import require_writable, write_video
+    from maxdeck.engine.data.media.video_files import require_writable, write_video
     from maxdeck.engine.parallel.devices import open_devices
 
     if not config.is_video:
@@ -38,8 +38,8 @@ def generate_video(
         notice(f"These flags have no effect on a video model: {some(unused)}.")
     with counted("opening") as show:
         devices = open_devices(config.hardware)
-        from maxdeck.engine.tools.use import matmul_precision
-        from maxdeck.engine.tools.video.generate import VideoMaker
+        from maxdeck.engine.infer.loading import matmul_precision
+        from maxdeck.engine.infer.video import VideoMaker
 
         maker = VideoMaker(config, devices)
         with matmul_precision(config):

@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.runs import holdings
-from maxdeck.engine.runs.detail import Detail, read_detail
+from maxdeck.engine.runs import folder
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.step_range import Detail, read_detail
 from maxdeck.engine.runs.watch import News, Watch
 from maxdeck.engine.storage.buckets import in_bucket
 from maxdeck.tui.draw.axes import View
@@ -80,12 +80,12 @@ class Followed:
         before = (self.settings, self.checkpoints, self.output)
         attempt = (summary.began, summary.attempts)
         if wanted == "settings" and self.settings_of != attempt:
-            self.settings = await in_background(partial(holdings.read_settings, run))
+            self.settings = await in_background(partial(folder.read_settings, run))
             self.settings_of = attempt if self.settings else None
         elif wanted == "checkpoints":
-            self.checkpoints = await in_background(partial(holdings.read_checkpoints, run))
+            self.checkpoints = await in_background(partial(folder.read_checkpoints, run))
         elif wanted == "output":
-            self.output = await in_background(partial(holdings.read_output, run))
+            self.output = await in_background(partial(folder.read_output, run))
         self.listed_at = time.monotonic()
         return before != (self.settings, self.checkpoints, self.output)
 

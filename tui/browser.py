@@ -15,8 +15,8 @@ from textual.widgets import DataTable, Footer, Input, Tree
 from textual.widgets.tree import TreeNode
 
 from maxdeck.engine.checkpoints.listing import Entry, Listing
-from maxdeck.engine.checkpoints.measures import Difference, Statistics, statistics
 from maxdeck.engine.checkpoints.reader import indices
+from maxdeck.engine.checkpoints.statistics import Difference, Statistics, statistics
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import count, one_line, size
 from maxdeck.tui.board import in_background

@@ -14,8 +14,8 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer, OptionList
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.plan import chips
-from maxdeck.engine.runs import usage
+from maxdeck.engine.plan import hardware
+from maxdeck.engine.runs import resource_usage
 from maxdeck.engine.runs.folder import RunFolder, list_runs
 from maxdeck.engine.runs.records import Chip, share
 from maxdeck.engine.runs.watch import Watch
@@ -78,9 +78,13 @@ class Home(Screen[None]):
 
     async def follow(self) -> None:
         """Refreshes the host panel and the runs for as long as this screen is on top."""
-        found = await in_background(chips.host_accelerators)
+        found = await in_background(hardware.host_accelerators)
         # TPUs are never probed: only one process can open them, and that must be the training job.
-        probe = await in_background(partial(usage.platform_probe, "gpu")) if found and found.platform == "gpu" else None
+        probe = (
+            await in_background(partial(resource_usage.platform_probe, "gpu"))
+            if found and found.platform == "gpu"
+            else None
+        )
         is_first = True
         while True:
             if self.is_active:
@@ -181,18 +185,18 @@ def _row(watch: Watch, is_marked: bool) -> list[Text]:
     return [Text("*" if is_marked else " "), name, state, *map(Text, facts)]
 
 
-def _describe_host(found: chips.Accelerators | None, probe: usage.Probe | None) -> RenderableType:
-    host = usage.host_usage(Path())
+def _describe_host(found: hardware.Accelerators | None, probe: resource_usage.Probe | None) -> RenderableType:
+    host = resource_usage.host_usage(Path())
     used = share(host["memory_used"], host["memory_total"])
     memory = f" {used:.0%} of {size(host['memory_total'])}   disk free {size(host.get('disk_free', 0))}"
     lines = [Text.assemble(f"{os.cpu_count()} cores   memory ", glance.bar(used, 16), memory)]
     if found is None:
         return Group(*lines, Text("No accelerator was found, so jobs use the CPU.", "dim"))
-    holders = chips.tpu_holders() if found.platform == "tpu" else []
+    holders = hardware.tpu_holders() if found.platform == "tpu" else []
     lines.append(
         Text(f"{found.count} x {found.name}" + (f", in use by process {holders[0]}" if holders else ""), "bold")
     )
-    for index, reading in enumerate(usage.chip_usage([probe], found.count) if probe else ()):
+    for index, reading in enumerate(resource_usage.chip_usage([probe], found.count) if probe else ()):
         chip = Chip(**reading)
         meters = {"memory": chip.memory_share, "busy": chip.utilization}
         parts = (

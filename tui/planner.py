@@ -12,9 +12,9 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.plan import report
-from maxdeck.engine.plan.ranking import Candidate
-from maxdeck.engine.plan.slices import Slice, sizes_of
+from maxdeck.engine.plan import search
+from maxdeck.engine.plan.hardware import Slice, sizes_of
+from maxdeck.engine.plan.search import Candidate
 from maxdeck.engine.text import count, one_line
 from maxdeck.tui.dialogs import Help
 from maxdeck.tui.draw import meshes
@@ -76,7 +76,7 @@ class Planning(Screen[None]):
     def on_mount(self) -> None:
         """Sets up the table and shows the first ranking."""
         table = self.query_one(DataTable)
-        table.add_columns(*_mesh_last(report.COLUMNS))
+        table.add_columns(*_mesh_last(search.COLUMNS))
         table.border_subtitle = f"estimates; days are for {count(self.tokens)} tokens"
         self.ask(self.question)
 
@@ -92,7 +92,7 @@ class Planning(Screen[None]):
         title = f"{one_line(self.model)} on {question.hardware}: {question.rows:,} rows of {question.length:,} tokens"
         table.border_title = Text(title)
         rows = (
-            [Text(cell, "" if x.fits else "dim") for cell in _mesh_last(report.as_row(x, self.tokens))]
+            [Text(cell, "" if x.fits else "dim") for cell in _mesh_last(search.as_row(x, self.tokens))]
             for x in self.candidates
         )
         table.clear().add_rows(rows)
@@ -110,7 +110,7 @@ class Planning(Screen[None]):
 
         def draw(width: int, height: int) -> Group:
             grid = meshes.chip_grid(hardware, candidate.shape.ici, width, height - 5)
-            return Group(meshes.memory_bar(candidate, width), Text(report.time_line(candidate)), grid)
+            return Group(meshes.memory_bar(candidate, width), Text(search.time_line(candidate)), grid)
 
         self.query_one("#candidate", Drawing).show(draw)
 

@@ -9,7 +9,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from maxdeck.engine.runs import story
+from maxdeck.engine.runs import event_text
 from maxdeck.engine.runs.events import Event
 from maxdeck.engine.text import count, duration
 from maxdeck.tui.live import LiveOrPlain
@@ -46,7 +46,7 @@ class Progress(LiveOrPlain):
                 if is_due or self._done == self._steps:
                     self._printed_at = time.monotonic()
                     self._print(f"step {event['step']}  {self._figures()}")
-        if event["type"] in _PRINTED_EVENTS and (told := story.tell(event)):
+        if event["type"] in _PRINTED_EVENTS and (told := event_text.tell(event)):
             self._print(f"warning: {told[1]}" if event["type"] == "alert" else told[1])
 
     def _figures(self) -> str:

@@ -4,8 +4,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from maxdeck.engine.suite.results import Outcome, Results
 from maxdeck.engine.text import duration, one_line
-from maxdeck.engine.tools.suite.results import Outcome, Results
 from maxdeck.tui.live import LiveOrPlain
 
 _STYLES = {"passed": "green", "failed": "bold red", "timed out": "bold red", "running": "cyan", "waiting": "dim"}

@@ -11,13 +11,13 @@ from maxdeck.cli.models import Overrides, keys_of
 from maxdeck.cli.output import JsonFlag, print_json, write_line
 from maxdeck.cli.waiting import working
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.text import printable
-from maxdeck.engine.tools.model_config import found_model
 
 if TYPE_CHECKING:
     from maxdeck.cli.wizards.asking import Interview
-    from maxdeck.engine.storage.hub import HuggingFaceModel
-    from maxdeck.engine.tools.bringup.checklist import BringUp, Step
+    from maxdeck.engine.bringup.checklist import BringUp, Step
+    from maxdeck.engine.formats.huggingface import HuggingFaceModel
 
 _KEYS = ("hf_access_token",)
 
@@ -69,10 +69,10 @@ def bringup(
     name = re.sub(r"\W", "_", str(stored.architecture().get("model_type")))
     out = interview.text("out", "Into which folder?", name, lambda path: _check_folder(path, force))
     with working("reading the config and the tensors' headers"):
-        from maxdeck.engine.tools.source import host_build
+        from maxdeck.engine.checkpoints.source_model import host_build
 
         host_build()
-        from maxdeck.engine.tools.bringup.checklist import CHECKLIST_FILE, BringUp
+        from maxdeck.engine.bringup.checklist import CHECKLIST_FILE, BringUp
 
         job = BringUp(stored, local_path(out), keys)
         is_resumed = job.model_file.exists() and not force
@@ -108,13 +108,13 @@ def bringup(
         show(f"Not done. Fix {file} as the unchecked step describes, then continue with:\n  {again}")
     if as_json:
         steps = [{"name": x.name, "passed": x.passed, "notes": x.notes} for x in job.steps.values()]
-        nearest = job.relative and job.relative.blueprint.family.name
+        nearest = job.relative and job.relative.model_spec.family.name
         print_json({"matches": passed, "model_file": str(job.model_file), "nearest": nearest, "steps": steps})
     raise typer.Exit(0 if passed else 1)
 
 
 def _published(name: str, keys: dict[str, str]) -> "HuggingFaceModel":
-    from maxdeck.engine.storage.hub import HuggingFaceModel
+    from maxdeck.engine.formats.huggingface import HuggingFaceModel
 
     stored = found_model(name, keys)
     if not isinstance(stored, HuggingFaceModel) or stored.base:
@@ -146,12 +146,12 @@ def _layer_count(answer: str) -> int | None:
 
 def _ask_layers(interview: "Interview", job: "BringUp") -> int | None:
     from maxdeck.engine.text import size
-    from maxdeck.engine.tools.verify.job import layers_that_fit
+    from maxdeck.engine.verify.job import layers_that_fit
 
     source = job.source()
     fetched = size(sum(info.bytes for info in job.tensors.values()))
     fitting = layers_that_fit(source)
-    whole = len(source.blueprint.shape.layers)
+    whole = len(source.model_spec.shape.layers)
     question = f"Verify how many layers of the real weights ({fetched})? {fitting} of {whole} fit in memory."
     return _layer_count(
         interview.text(

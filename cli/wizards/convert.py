@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from maxdeck.cli.output import write_line
 from maxdeck.cli.wizards.asking import Interview
 from maxdeck.engine.checkpoints.listing import Listing, list_model
-from maxdeck.engine.config.shape import SHAPE_KEYS
+from maxdeck.engine.config.architecture import SHAPE_KEYS
+from maxdeck.engine.convert.destination import checked_destination
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.storage.maxtext import MaxTextModel
-from maxdeck.engine.storage.models import is_adapter
+from maxdeck.engine.formats.maxtext import MaxTextModel
+from maxdeck.engine.formats.models import is_adapter
+from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.text import size
-from maxdeck.engine.tools.destination import checked_destination
-from maxdeck.engine.tools.model_config import found_model
 from maxdeck.tui.draw.tensors import facts
 from maxdeck.tui.terminal import is_interactive
 

@@ -80,37 +80,37 @@ def init(
 
 
 def _ask(interview: "Interview") -> dict[str, Any]:
-    from maxdeck.engine.config.shape import find_preset, presets
+    from maxdeck.cli.wizards import answer_checks
+    from maxdeck.engine.config.architecture import find_preset, presets
     from maxdeck.engine.config.sources import JOB_TEMPLATES, read_config
-    from maxdeck.engine.tools import answers
 
     job = interview.choice("job", "What kind of job?", JOBS)
     settings: dict[str, Any] = {} if job in _RATES else {"base_config": f"{job}.yml"}
     if job != "pretrain":
         question = "Which model? A Hugging Face id, a folder or a run."
-        model = interview.text("model", question, "HuggingFaceTB/SmolLM2-135M-Instruct", answers.check_weights)
+        model = interview.text("model", question, "HuggingFaceTB/SmolLM2-135M-Instruct", answer_checks.check_weights)
         settings["load_parameters_path"] = model
         if interview.given["tokenizer"]:
             notice("--tokenizer has no effect: a model is fine-tuned with its own.")
     else:
         question = "Which shape? A preset, or a Hugging Face id."
-        model = interview.text("model", question, "openai-community/gpt2", answers.check_shape, list(presets()))
+        model = interview.text("model", question, "openai-community/gpt2", answer_checks.check_shape, list(presets()))
         question = "Which tokenizer? A Hugging Face id, a folder, or bytes."
         default = "bytes" if find_preset(model) else model
-        tokenizer = interview.text("tokenizer", question, default, partial(answers.check_tokenizer, model))
+        tokenizer = interview.text("tokenizer", question, default, partial(answer_checks.check_tokenizer, model))
         settings |= {"model_name": model, "tokenizer_path": tokenizer}
     settings |= _ask_for_text(interview) if job in _RATES else _ask_for_rows(interview, job)
     settings["hardware"] = interview.choice("hardware", "Where will it run?", HARDWARE)
-    if problem := answers.hardware_problem(settings["hardware"]):
+    if problem := answer_checks.hardware_problem(settings["hardware"]):
         notice(f"The config is for another host, since it cannot run on this one: {problem}")
     rate = _RATES.get(job) or float(read_config(JOB_TEMPLATES / f"{job}.yml")["learning_rate"])
     return settings | {"num_epoch": 1, "learning_rate": rate, "checkpoint_period": 500}
 
 
 def _ask_for_text(interview: "Interview") -> dict[str, Any]:
-    from maxdeck.engine.tools import answers
+    from maxdeck.cli.wizards import answer_checks
 
-    text_fields = cache(answers.text_fields)
+    text_fields = cache(answer_checks.text_fields)
     data = interview.text("data", _WHICH_DATA, "python-stdlib", text_fields)
     if (fields := text_fields(data)) and ("text" not in fields or interview.given["column"]):
         column = interview.choice("column", "Which field holds the text?", fields)
@@ -121,11 +121,11 @@ def _ask_for_text(interview: "Interview") -> dict[str, Any]:
 
 
 def _ask_for_rows(interview: "Interview", job: str) -> dict[str, Any]:
+    from maxdeck.cli.wizards import answer_checks
     from maxdeck.engine.config.values import listed
-    from maxdeck.engine.tools import answers
 
     columns = listed(interview.text("column", "", "", str)) if interview.given["column"] else []
-    data = interview.text("data", _WHICH_DATA, _USUAL_FILES[job], partial(answers.check_rows, job, columns))
+    data = interview.text("data", _WHICH_DATA, _USUAL_FILES[job], partial(answer_checks.check_rows, job, columns))
     return {"dataset_path": data} | ({"train_data_columns": columns} if columns else {})
 
 

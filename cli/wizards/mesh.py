@@ -7,11 +7,10 @@ import typer
 from maxdeck.cli.monitor import manners_of, run_app
 from maxdeck.cli.plans import Job
 from maxdeck.cli.wizards.asking import Interview
-from maxdeck.engine.config.shape import presets
-from maxdeck.engine.plan.chips import chips
-from maxdeck.engine.plan.ranking import Candidate
-from maxdeck.engine.plan.slices import Slice, find_chip, find_slice, sizes_of
-from maxdeck.engine.tools.planning import THIS_HOST, planned_config
+from maxdeck.engine.config.architecture import presets
+from maxdeck.engine.jobs.planning import THIS_HOST, planned_config
+from maxdeck.engine.plan.hardware import Slice, chips, find_chip, find_slice, sizes_of
+from maxdeck.engine.plan.search import Candidate
 from maxdeck.tui.terminal import spare_the_link
 
 

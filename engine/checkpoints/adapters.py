@@ -7,16 +7,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from maxdeck.engine.checkpoints.longer import rows_within
 from maxdeck.engine.checkpoints.reader import Combined, Reader, Shape, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.resized_embeddings import rows_within
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.adapter import BASE_A, BASE_B, A, B
+from maxdeck.engine.formats.digests import weights_digest
+from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.layers.head import CHANGES
-from maxdeck.engine.layers.predictor import PREDICTORS
+from maxdeck.engine.layers.lora import BASE_A, BASE_B, A, B
+from maxdeck.engine.layers.mtp import PREDICTORS
 from maxdeck.engine.plan.manifest import TOWERS
 from maxdeck.engine.storage.digests import are_known_to_differ
-from maxdeck.engine.storage.model_digests import weights_digest
-from maxdeck.engine.storage.models import StoredModel
 
 _SAMPLED_TENSORS = 8
 

@@ -15,8 +15,8 @@ import tensorstore
 
 from maxdeck.engine.checkpoints.reader import Shape, Slices, block_shape, bounded, cells, extent
 from maxdeck.engine.errors import JobError, first_line
+from maxdeck.engine.formats.orbax import OrbaxItem
 from maxdeck.engine.storage.files import cache_folder, scratch_folder
-from maxdeck.engine.storage.orbax import OrbaxItem
 
 STREAMING_MEMORY = 2**27
 _KEPT_ARRAYS = 2  # An outside tensor may join two of ours.

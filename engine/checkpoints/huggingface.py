@@ -10,8 +10,8 @@ from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
 from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
 
 Respell = Callable[[str], str]  # A multimodal family's name for a stored tensor.
 _DEQUANTIZED = ("fp8", "mxfp4")

@@ -14,13 +14,13 @@ from maxdeck.engine.checkpoints.huggingface import headers_on_the_hub, quantizat
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape, TensorInfo, blocks, pattern
 from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
+from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel, part_of
+from maxdeck.engine.formats.maxtext import MaxTextModel, is_buffer, layer_of, meaning
+from maxdeck.engine.formats.models import StoredModel
+from maxdeck.engine.formats.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
+from maxdeck.engine.formats.orbax import OrbaxItem
+from maxdeck.engine.formats.pipelines import PIPELINE_FILE
 from maxdeck.engine.storage.buckets import any_path
-from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
-from maxdeck.engine.storage.maxtext import MaxTextModel, is_buffer, layer_of, meaning
-from maxdeck.engine.storage.models import StoredModel
-from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
-from maxdeck.engine.storage.orbax import OrbaxItem
-from maxdeck.engine.storage.pipelines import PIPELINE_FILE, part_of
 
 # By name, the first that matches: roles belong to a built family, and any checkpoint can be listed.
 _PARTS = {
@@ -138,7 +138,7 @@ def _chunks_of(item: OrbaxItem, key: str) -> Iterator[np.ndarray]:
 
 
 def _of_maxtext(model: MaxTextModel) -> Listing:
-    from maxdeck.engine.config.maxtext_shape import decoder_blocks, fitting_presets
+    from maxdeck.engine.config.maxtext_architecture import decoder_blocks, fitting_presets
 
     entries = []
     items = {}

@@ -10,10 +10,10 @@ from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.huggingface import RenamedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape, Slices, TensorInfo, bounded
 from maxdeck.engine.checkpoints.translated import ImportedReader, Links
-from maxdeck.engine.layers.link import Link
-from maxdeck.engine.layers.table import Table
+from maxdeck.engine.formats.maxtext import LAYER_AXIS, MaxTextModel
 from maxdeck.engine.notices import notice
-from maxdeck.engine.storage.maxtext import LAYER_AXIS, MaxTextModel
+from maxdeck.engine.weight_maps.link import Link
+from maxdeck.engine.weight_maps.table import Table
 
 MOMENTS = {"mu": 1, "nu": 2}  # The power of the gradient that each averages.
 

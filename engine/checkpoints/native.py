@@ -7,8 +7,8 @@ import numpy as np
 from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.reader import Shape, Slices, TensorInfo, blocks, bounded, extent
 from maxdeck.engine.errors import DamagedCheckpointError
-from maxdeck.engine.storage.native import ITEMS, WEIGHTS, Checkpoint
-from maxdeck.engine.storage.orbax import OrbaxItem
+from maxdeck.engine.formats.native import ITEMS, WEIGHTS, Checkpoint
+from maxdeck.engine.formats.orbax import OrbaxItem
 
 _GOLDEN = 0x9E3779B1
 _RAMP = np.arange(2**16, dtype=np.uint32) * np.uint32(_GOLDEN)

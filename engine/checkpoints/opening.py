@@ -9,25 +9,25 @@ from maxdeck.engine.checkpoints import maxtext
 from maxdeck.engine.checkpoints.adapters import AdaptedReader, fingerprint, require_same_base
 from maxdeck.engine.checkpoints.chunks import STREAMING_MEMORY, ChunkReader
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_tensors
-from maxdeck.engine.checkpoints.longer import LongerReader
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import Reader, Shape
+from maxdeck.engine.checkpoints.resized_embeddings import LongerReader
 from maxdeck.engine.checkpoints.translated import ImportedReader
-from maxdeck.engine.config.shape import read_shape_keys, text_shape
+from maxdeck.engine.config.architecture import read_shape_keys, text_shape
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.layers.adapter import BASE_ADAPTER
+from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of
+from maxdeck.engine.formats.maxtext import MaxTextModel
+from maxdeck.engine.formats.models import StoredModel, base_of
+from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
+from maxdeck.engine.formats.pipelines import is_video
 from maxdeck.engine.layers.head import TOKEN_TABLES
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.predictor import PREDICTORS
+from maxdeck.engine.layers.lora import BASE_ADAPTER
+from maxdeck.engine.layers.mtp import PREDICTORS
 from maxdeck.engine.layers.state import ArraySpec, by_canonical_name, canonical_shapes
-from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.plan.manifest import TOWERS
-from maxdeck.engine.storage.hub import HuggingFaceModel
-from maxdeck.engine.storage.maxtext import MaxTextModel
-from maxdeck.engine.storage.models import StoredModel, base_of
-from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
-from maxdeck.engine.storage.pipelines import is_video, part_of
+from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> 
 
 def open_stored(
     model: StoredModel,
-    blueprint: Blueprint,
+    model_spec: ModelSpec,
     specs: Mapping[str, ArraySpec],
     *,
     with_slots: bool = False,
@@ -70,21 +70,21 @@ def open_stored(
     """Checks names and shapes, and reads no weights."""
     specs = {name: spec for name, spec in specs.items() if spec.role != BASE_ADAPTER}
     if isinstance(model, HuggingFaceModel) and model.base:
-        return _open_peft(model, model.base, blueprint, specs)
+        return _open_peft(model, model.base, model_spec, specs)
     chunks = ChunkReader(memory)
     shapes = canonical_shapes(specs)
     whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
-        model = part_of(model) if is_video(blueprint.config) else model
-        table = blueprint.table("hf")
-        respelled = blueprint.respeller(model.config() or {})
-        stored = open_tensors(model, respelled, with_towers=bool(blueprint.shape.towers))
+        model = part_of(model) if is_video(model_spec.config) else model
+        table = model_spec.table("hf")
+        respelled = model_spec.respeller(model.config() or {})
+        stored = open_tensors(model, respelled, with_towers=bool(model_spec.shape.towers))
         shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)
         return Opened(
             ImportedReader(stored, table, list(table.links(shapes, stored.list())), shapes, model.name, whole)
         )
     if isinstance(model, MaxTextModel):
-        table = blueprint.table("maxtext")
+        table = model_spec.table("maxtext")
         shapes = without_predictors(shapes)
         buffers = {name for spec in specs.values() if spec.role == "buffer" for name in spec.canonical_names}
         group = partial(maxtext.open_group, model, table, shapes, chunks, buffers=buffers, whole_numbers=whole)
@@ -99,7 +99,7 @@ def open_stored(
         weights = groups.pop(WEIGHTS)
         step = checkpoint.record["step"]
         if facts := checkpoint.record.get("adapter"):  # Its optimizer's state means nothing for the merged weights.
-            base = _open_base(model, checkpoint.record, blueprint, specs, memory)
+            base = _open_base(model, checkpoint.record, model_spec, specs, memory)
             token_ids = dict.fromkeys(TOKEN_TABLES, facts.get("token_ids", ()))
             below, inner = (base.weights, base.adapted) if base else (None, None)
             adapted = AdaptedReader(below, weights, facts["scale"], token_ids, inner)
@@ -116,24 +116,24 @@ def open_stored(
 
 
 def _open_base(
-    run: MaxdeckModel, record: Mapping[str, Any], blueprint: Blueprint, specs: Mapping[str, ArraySpec], memory: int
+    run: MaxdeckModel, record: Mapping[str, Any], model_spec: ModelSpec, specs: Mapping[str, ArraySpec], memory: int
 ) -> Opened | None:
     """Opens the weights that a LoRA run was trained on, and checks that they are the same."""
     if (stored := base_of(run)) is None:
         return None
     expected = record["adapter"]["fingerprint"]
     grows = bool(record["config"].get("new_tokens"))
-    base = open_grown(stored, blueprint, specs, grows=grows, memory=memory)
+    base = open_grown(stored, model_spec, specs, grows=grows, memory=memory)
     beside = stored.base if isinstance(stored, HuggingFaceModel) else None
     if beside and beside.ignores_adapter and fingerprint(base.weights) != expected:
         # The folder holds an adapter beside its model, and the run was trained on the model alone.
-        base = open_grown(beside, blueprint, specs, grows=grows, memory=memory)
+        base = open_grown(beside, model_spec, specs, grows=grows, memory=memory)
     require_same_base(base.weights, stored, run.name, record["adapter"])
     return base
 
 
 def _open_peft(
-    adapter: HuggingFaceModel, base: HuggingFaceModel, blueprint: Blueprint, specs: Mapping[str, ArraySpec]
+    adapter: HuggingFaceModel, base: HuggingFaceModel, model_spec: ModelSpec, specs: Mapping[str, ArraySpec]
 ) -> Opened:
     """The adapter may have resized the base's vocabulary, or untied its output head."""
     base_config = text_shape(base.architecture())
@@ -141,16 +141,16 @@ def _open_peft(
     base_specs = specs
     is_untied = False
     if base_config != text_shape(adapter.architecture()):
-        shape = blueprint.family.read(HfConfig(base_config))
+        shape = model_spec.family.read(HfConfig(base_config))
         is_untied = shape.tied and head in specs
         base_specs = {n: x for n, x in _with_vocabulary(specs, shape.vocabulary).items() if n != head or not is_untied}
-    opened = open_stored(base, blueprint, base_specs)
+    opened = open_stored(base, model_spec, base_specs)
     weights = opened.weights
     if is_untied:
         weights = RenamedReader(weights, {name: name for name in weights.list()} | {head: embedding})
-    weights = LongerReader(weights, {name: blueprint.shape.vocabulary for name in TOKEN_TABLES if name in specs})
+    weights = LongerReader(weights, {name: model_spec.shape.vocabulary for name in TOKEN_TABLES if name in specs})
     in_base = {name: spec for name, spec in by_canonical_name(specs).items() if name in weights.list()}
-    adapted = PeftAdapter(adapter, blueprint, in_base).applied_to(weights, opened.adapted)
+    adapted = PeftAdapter(adapter, model_spec, in_base).applied_to(weights, opened.adapted)
     return Opened(adapted, adapted=adapted)
 
 
@@ -163,30 +163,30 @@ def _with_vocabulary(specs: Mapping[str, ArraySpec], rows: int) -> dict[str, Arr
 
 def open_weights(
     model: StoredModel,
-    blueprint: Blueprint,
+    model_spec: ModelSpec,
     specs: Mapping[str, ArraySpec],
     *,
     grows: bool,
     memory: int = STREAMING_MEMORY,
 ) -> Reader:
     """Returns the weights of `open_grown`, in which any adapter is merged."""
-    return open_grown(model, blueprint, specs, grows=grows, memory=memory).weights
+    return open_grown(model, model_spec, specs, grows=grows, memory=memory).weights
 
 
 def open_grown(
     model: StoredModel,
-    blueprint: Blueprint,
+    model_spec: ModelSpec,
     specs: Mapping[str, ArraySpec],
     *,
     grows: bool,
     memory: int = STREAMING_MEMORY,
 ) -> Opened:
     """If it `grows`, the stored model may have a smaller vocabulary than `specs`."""
-    wanted = rows = blueprint.shape.vocabulary
+    wanted = rows = model_spec.shape.vocabulary
     if grows:
         sizes = model.sizes() if isinstance(model, MaxTextModel) else read_shape_keys(text_shape(model.architecture()))
         rows = min(wanted, sizes.get("vocab_size") or wanted)
     if rows == wanted:
-        return open_stored(model, blueprint, specs, memory=memory)
-    opened = open_stored(model, blueprint, _with_vocabulary(specs, rows), memory=memory)
+        return open_stored(model, model_spec, specs, memory=memory)
+    opened = open_stored(model, model_spec, _with_vocabulary(specs, rows), memory=memory)
     return replace(opened, weights=LongerReader(opened.weights, {n: wanted for n in TOKEN_TABLES if n in specs}))

@@ -10,19 +10,28 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.adapters import AdaptedReader, factor_names
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, text_model_name
-from maxdeck.engine.checkpoints.peft_factors import Factors, Piece, pieces, to_ours, transposed
-from maxdeck.engine.checkpoints.peft_names import PREFIX, TOKEN_ROWS, module_links, module_name
+from maxdeck.engine.checkpoints.peft_layout import (
+    PREFIX,
+    TOKEN_ROWS,
+    Factors,
+    Piece,
+    module_links,
+    module_name,
+    pieces,
+    to_ours,
+    transposed,
+)
 from maxdeck.engine.checkpoints.reader import Combined, InMemory, Reader
 from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.formats.huggingface import HuggingFaceModel
+from maxdeck.engine.formats.peft import require_supported, trainable_tokens
 from maxdeck.engine.layers.head import CHANGES, TOKEN_TABLES
-from maxdeck.engine.layers.link import Link, SideBySide
 from maxdeck.engine.layers.state import ArraySpec
-from maxdeck.engine.layers.table import Table
-from maxdeck.engine.models.registry import Blueprint
-from maxdeck.engine.storage.hub import HuggingFaceModel
-from maxdeck.engine.storage.peft import require_supported, trainable_tokens
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.weight_maps.link import Link, SideBySide
+from maxdeck.engine.weight_maps.table import Table
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save|original_module|token_adapter)(?=\.|$)")
@@ -33,14 +42,14 @@ _HEAD = "lm_head.weight"
 class PeftAdapter:
     """Every tensor must have a place in the model, or in an unused tower. `specs` are by canonical name."""
 
-    def __init__(self, model: HuggingFaceModel, blueprint: Blueprint, specs: Mapping[str, ArraySpec]) -> None:
+    def __init__(self, model: HuggingFaceModel, model_spec: ModelSpec, specs: Mapping[str, ArraySpec]) -> None:
         self._origin = model.name
-        self._blueprint = blueprint
+        self._model_spec = model_spec
         self._specs = specs
         self._settings = model.adapter_settings() or {}
         require_supported(self._settings, model.name)
-        self._table = blueprint.table("hf")
-        self._respelled = blueprint.respeller(model.config() or {})
+        self._table = model_spec.table("hf")
+        self._respelled = model_spec.respeller(model.config() or {})
         self._stored = SafetensorsReader(*weight_files(model, is_adapter=True))
         self._links = self._links_by_name()
         self._unplaced = {key for key in self._stored.list() if not self._repeats_embedding(key)}
@@ -69,23 +78,23 @@ class PeftAdapter:
     def _plain(self, name: str) -> str:
         """Returns one spelling for all the names that a tensor has in different model classes and versions."""
         name = text_model_name(self._respelled(_WRAPPER.sub("", name.removeprefix(PREFIX))))
-        return module_name(self._blueprint, name).removeprefix(self._table.optional_prefix)
+        return module_name(self._model_spec, name).removeprefix(self._table.optional_prefix)
 
     def _links_by_name(self) -> dict[str, Link | SideBySide]:
         """Adapters from transformers 4 have a checkpoint's layouts, such as one module for each expert."""
         shapes = {name: spec.layer_shape for name, spec in self._specs.items()}
         as_stored = [link for links in self._table.candidates(shapes) for link in links]
-        return {self._plain(link.theirs): link for link in (*as_stored, *module_links(self._blueprint, shapes))}
+        return {self._plain(link.theirs): link for link in (*as_stored, *module_links(self._model_spec, shapes))}
 
     def _repeats_embedding(self, key: str) -> bool:
         """PEFT saves what it shares between a tied embedding and head under both names."""
         is_shared = ".token_adapter." in key or bool(self._settings.get("ensure_weight_tying"))
-        return is_shared and self._blueprint.shape.tied and self._plain(key).startswith("lm_head.")
+        return is_shared and self._model_spec.shape.tied and self._plain(key).startswith("lm_head.")
 
     def _is_unused(self, key: str) -> bool:
         """Returns whether the key belongs to a part of the base that the model leaves out."""
         name = self._plain(key)
-        is_in_tower = not self._blueprint.shape.towers and _IN_TOWER.match(name)
+        is_in_tower = not self._model_spec.shape.towers and _IN_TOWER.match(name)
         return bool(not name or is_in_tower or self._table.ignores(self._respelled(key.removeprefix(PREFIX))))
 
     def _read_factors(self) -> dict[str, np.ndarray]:
@@ -146,7 +155,7 @@ class PeftAdapter:
     def _is_transposed(self, link: Link | SideBySide, parameter: str) -> bool:
         """Returns whether PEFT's update is (B A)^T. As in PEFT, the module decides, whatever fan_in_fan_out says."""
         if len(link.their_shape) == 3:
-            return self._blueprint.family.transposed_experts
+            return self._model_spec.family.transposed_experts
         is_projection = parameter == "weight" and link.ours[0].endswith(".kernel")
         return is_projection and pieces(link, self._specs)[0].is_inputs_first  # A Conv1D, as in GPT-2.
 
@@ -186,7 +195,7 @@ class PeftAdapter:
                 keys[link.theirs] = key
                 links[link.theirs] = link
                 self._unplaced.remove(key)
-            elif name == _HEAD and self._blueprint.shape.tied:
+            elif name == _HEAD and self._model_spec.shape.tied:
                 self._unplaced.remove(key)
                 tied = next(link for link in self._links.values() if link.ours[0] == TOKEN_TABLES[0])
                 keys[tied.also[-1]] = key  # The import checks that it equals the embedding.

@@ -4,17 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from maxdeck.engine.checkpoints.export import as_json, write_files
+from maxdeck.engine.checkpoints.export.huggingface import write_shards
+from maxdeck.engine.checkpoints.export.model import as_json, write_files
 from maxdeck.engine.checkpoints.huggingface import open_tensors
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance
-from maxdeck.engine.checkpoints.to_huggingface import write_shards
 from maxdeck.engine.checkpoints.translated import ExportedReader, ImportedReader
-from maxdeck.engine.layers.state import array_specs, canonical_shapes
-from maxdeck.engine.layers.table import Table
-from maxdeck.engine.models.video.pipeline import Encoders
-from maxdeck.engine.storage.hub import HuggingFaceModel
-from maxdeck.engine.storage.pipelines import (
+from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of
+from maxdeck.engine.formats.pipelines import (
     CONFIG_FILES,
     PIPELINE_CLASS,
     PIPELINE_FILE,
@@ -23,8 +20,10 @@ from maxdeck.engine.storage.pipelines import (
     TOKENIZER,
     TRANSFORMER,
     VAE,
-    part_of,
 )
+from maxdeck.engine.layers.state import array_specs, canonical_shapes
+from maxdeck.engine.models.video.pipeline import Encoders
+from maxdeck.engine.weight_maps.table import Table
 
 _CLASSES = {
     TRANSFORMER: ["diffusers", "WanTransformer3DModel"],

@@ -14,13 +14,13 @@ from maxdeck.engine.checkpoints.native import GroupReader
 from maxdeck.engine.checkpoints.opening import open_grown, require_fit
 from maxdeck.engine.checkpoints.reader import Reader, bounded, extent, in_reading_order, laid_out
 from maxdeck.engine.errors import DamagedCheckpointError
-from maxdeck.engine.layers.adapter import BASE_ADAPTER
+from maxdeck.engine.formats.models import StoredModel, is_adapter
+from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
+from maxdeck.engine.layers.lora import BASE_ADAPTER
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
-from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.storage.models import StoredModel, is_adapter
-from maxdeck.engine.storage.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
 from maxdeck.kernels.checksum import checksums
 
 Specs = Mapping[str, ArraySpec]
@@ -90,7 +90,7 @@ def restore_group(
 
 def load_weights(
     model: StoredModel,
-    blueprint: Blueprint,
+    model_spec: ModelSpec,
     specs: Specs,
     seed: int = 0,
     finish: Finish = _as_it_is,
@@ -103,7 +103,7 @@ def load_weights(
     if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:
         arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
     else:
-        opened = open_grown(model, blueprint, specs, grows=grows, memory=loading_memory())
+        opened = open_grown(model, model_spec, specs, grows=grows, memory=loading_memory())
         arrays = read_arrays(UnmergedReader(opened.weights, opened.adapted, factors), wanted, finish)
     if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")

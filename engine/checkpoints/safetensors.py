@@ -14,11 +14,11 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.reader import Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel
+from maxdeck.engine.formats.models import unread_format
+from maxdeck.engine.formats.peft import ADAPTER_WEIGHTS
 from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
 from maxdeck.engine.storage.files import read_json
-from maxdeck.engine.storage.hub import CONFIG_FILE, HuggingFaceModel
-from maxdeck.engine.storage.models import unread_format
-from maxdeck.engine.storage.peft import ADAPTER_WEIGHTS
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

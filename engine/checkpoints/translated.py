@@ -6,8 +6,8 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Shape, Slices, TensorInfo, blocks, bounded
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.layers.link import Link, SideBySide, overlap
-from maxdeck.engine.layers.table import Table
+from maxdeck.engine.weight_maps.link import Link, SideBySide, overlap
+from maxdeck.engine.weight_maps.table import Table
 
 Links = Sequence[Link | SideBySide]
 _INDICES = ("int32", "int64")  # Ours are the first, as JAX's are, and PyTorch's the second.

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from maxdeck.engine.config import maxtext, shape
-from maxdeck.engine.config.blocks import BLOCK_KEYS
-from maxdeck.engine.config.shape import Architecture
+from maxdeck.engine.config import architecture as shape
+from maxdeck.engine.config import maxtext
+from maxdeck.engine.config.architecture import Architecture
+from maxdeck.engine.config.block_diffusion import BLOCK_KEYS
 from maxdeck.engine.config.values import parse_value
 
 

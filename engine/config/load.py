@@ -7,21 +7,22 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_shape, multimodal, shape
-from maxdeck.engine.config.blocks import BLOCK_DIFFUSION, BLOCK_KEYS, read_blocks
+from maxdeck.engine.config import architecture as shape
+from maxdeck.engine.config import checks, family_keys, maxtext, maxtext_architecture
+from maxdeck.engine.config.block_diffusion import BLOCK_DIFFUSION, BLOCK_KEYS, read_blocks
 from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 from maxdeck.engine.config.upgrades import implicit_settings
 from maxdeck.engine.config.values import NOTHING, listed, parse_value, spelled
 from maxdeck.engine.errors import InputError, did_you_mean, some
+from maxdeck.engine.formats.huggingface import HuggingFaceModel
+from maxdeck.engine.formats.maxtext import MaxTextModel
+from maxdeck.engine.formats.models import StoredModel, find_model, require_model, unread_format
+from maxdeck.engine.formats.native import MaxdeckModel, saved_model
+from maxdeck.engine.formats.pipelines import TRANSFORMER
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path
-from maxdeck.engine.storage.hub import HuggingFaceModel
-from maxdeck.engine.storage.maxtext import MaxTextModel
-from maxdeck.engine.storage.models import StoredModel, find_model, require_model, unread_format
-from maxdeck.engine.storage.native import MaxdeckModel, saved_model
-from maxdeck.engine.storage.pipelines import TRANSFORMER
 
 Settings = dict[str, Any]
 Check = Callable[[Config], Iterable[str]]
@@ -218,10 +219,10 @@ def _with_shape(
     if model.architecture and not (source and source_key in overridden):
         base = model.architecture
         preset = shape.find_preset(model.model_name)
-        if preset and preset != multimodal.without_towers(base):
+        if preset and preset != shape.without_towers(base):
             notice(f"architecture sets the shape, and differs from model_name={source}. Remove it to use that preset.")
     elif from_maxtext and not from_maxtext.companions and not model.model_name:
-        base = maxtext_shape.from_sizes(from_maxtext, model)
+        base = maxtext_architecture.from_sizes(from_maxtext, model)
     elif source:
         base = _shape_of(source_key, source, config, may_download=may_download)
         if not base:
@@ -234,7 +235,7 @@ def _with_shape(
         base = shape.default_shape(model.decoder_block)
     architecture = _edited(base, model, source, keys, foreign, dotted)
     if from_maxtext:
-        architecture, normalizes = maxtext_shape.as_maxtext_ran_it(from_maxtext, architecture, model, overridden)
+        architecture, normalizes = maxtext_architecture.as_maxtext_ran_it(from_maxtext, architecture, model, overridden)
         config = config.updated(normalize_embedding_logits=normalizes)
     elif model.normalize_embedding_logits and (found or not weights):
         config = config.updated(normalize_embedding_logits=None)
@@ -280,7 +281,7 @@ def _with_wanted_towers(base: shape.Architecture, model: ModelConfig, source: st
     if model.use_audio and not outer.get("audio_config"):
         raise InputError(f"{source} has no tower for audio. docs/media.md lists the models that have.")
     if model.use_multimodal is False and not model.use_audio:
-        return multimodal.without_towers(base)
+        return shape.without_towers(base)
     is_deaf = model.use_audio is False and outer.get("audio_config")
     return base | {shape.MULTIMODAL: outer | {"audio_config": None}} if is_deaf else base
 
@@ -289,7 +290,7 @@ def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> s
     """None when the shape is on the hub and other errors should not wait for the network."""
     if key == "model_name" and (preset := shape.find_preset(source)):
         whole = config.model.wants_towers and shape.named(shape.media_presets(), source)
-        return multimodal.with_towers(whole) if whole else preset
+        return shape.with_towers(whole) if whole else preset
     if not find_model(source, config.run.base_output_directory):
         if resumed := named_run_model(config):
             return resumed.architecture()  # A run outlives the model that it started from.
@@ -302,4 +303,4 @@ def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> s
         return None
     if not (architecture := stored.architecture()):
         raise InputError(f"{key}={source} does not say what shape it has. Name a preset; `maxdeck models` lists them.")
-    return multimodal.whole_shape(stored) if config.model.wants_towers else shape.text_shape(architecture)
+    return shape.whole_shape(stored) if config.model.wants_towers else shape.text_shape(architecture)

@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from maxdeck import templates
-from maxdeck.engine.config.blocks import BLOCK_KEYS
+from maxdeck.engine.config.block_diffusion import BLOCK_KEYS
 from maxdeck.engine.config.values import NOTHING, parse_value, parse_yaml
 from maxdeck.engine.notices import notice
 

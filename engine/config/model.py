@@ -15,7 +15,8 @@ from maxdeck.engine.config.fields import (
     Settings,
     key,
 )
-from maxdeck.engine.config.shape import MULTIMODAL
+
+MULTIMODAL = "multimodal"  # The key of a shape's towers: see `config.multimodal`.
 
 RematPolicy = Literal[
     "none",

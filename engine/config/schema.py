@@ -16,7 +16,7 @@ from maxdeck.engine.config.post_training import DistillConfig, DpoConfig, LoraCo
 from maxdeck.engine.config.recovery import RecoveryConfig
 from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.storage.pipelines import is_video
+from maxdeck.engine.formats.pipelines import is_video
 
 
 class RunConfig(Section):

@@ -1,9 +1,13 @@
 """Where settings come from: a file or template with its `base_config` chain, and `key=value` arguments."""
 
+import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from maxdeck import templates
 from maxdeck.engine.config.maxtext import GROUPS, STUDENT, ungrouped
@@ -12,7 +16,7 @@ from maxdeck.engine.config.values import parse_yaml, unquoted
 from maxdeck.engine.errors import InputError, did_you_mean
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path
-from maxdeck.engine.storage.files import local_path, read_text
+from maxdeck.engine.storage.files import local_path, read_text, write_atomically
 
 JOB_TEMPLATES = templates.FOLDER / "jobs"
 MAX_CONFIG_BYTES = 2**20
@@ -106,3 +110,30 @@ def _refuse_repeated_keys(settings: dict[str, Any], path: Path) -> None:
         for name, given in ungrouped({written: value}).items():
             if seen.setdefault(name, given) != given:
                 raise InputError(f"{path} has {name} twice, inside and outside its group. Remove one.")
+
+
+def with_settings(text: str, settings: Mapping[str, Any]) -> str:
+    root = yaml.compose(text, yaml.BaseLoader)
+    pairs = root.value if isinstance(root, yaml.MappingNode) else []
+    if isinstance(root, yaml.MappingNode) and (root.flow_style or pairs[0][0].start_mark.column):
+        raise InputError("The config is indented or in braces, so it cannot be edited in place. Name a new file.")
+    for key, value in reversed(pairs):
+        if key.value in settings:
+            before = text[: key.end_mark.index]
+            after = text[len(text[: value.end_mark.index].rstrip()) :]
+            text = f"{before}: {_spelled(settings[key.value])}{after}"
+    new = [f"{name}: {_spelled(x)}\n" for name, x in settings.items() if all(name != key.value for key, _ in pairs)]
+    body = re.sub(r"(^|\n)\.\.\.\s*$", "", text).rstrip()
+    return body + "\n\n" * bool(body) + "".join(new) if new else text
+
+
+def _spelled(value: Any) -> str:
+    return value if isinstance(value, str) and re.fullmatch(r"[\w./+][\w./+-]*", value) else json.dumps(value)
+
+
+def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
+    text = with_settings(read_text(path, MAX_CONFIG_BYTES) if path.exists() else "", settings)
+    try:
+        write_atomically(path.resolve(), text.encode())
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -13,15 +13,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from maxdeck.engine.config.schema import DataConfig
-from maxdeck.engine.data.documents import BadRowError, DocumentFile, content_of, is_blank, pick_field
-from maxdeck.engine.data.fields import UNUSED, FieldReport, normalized
-from maxdeck.engine.data.formats import first_fields, open_documents, open_rows, open_span
-from maxdeck.engine.data.packing import Row
-from maxdeck.engine.data.paths import format_of
-from maxdeck.engine.data.pretokenized import MASK_FIELDS, TOKEN_FIELD, masks_in, with_masks
-from maxdeck.engine.data.row_template import RowTemplate
-from maxdeck.engine.data.spool import Span, Spool
-from maxdeck.engine.data.tokenizers import ByteTokenizer, Tokenizer, require_unicode
+from maxdeck.engine.data.chat.fields import UNUSED, FieldReport, normalized
+from maxdeck.engine.data.chat.pretokenized import MASK_FIELDS, TOKEN_FIELD, masks_in, with_masks
+from maxdeck.engine.data.chat.row_template import RowTemplate
+from maxdeck.engine.data.loader.packing import Row
+from maxdeck.engine.data.readers.documents import BadRowError, DocumentFile, content_of, is_blank, pick_field
+from maxdeck.engine.data.readers.formats import first_fields, open_documents, open_rows, open_span
+from maxdeck.engine.data.readers.paths import format_of
+from maxdeck.engine.data.readers.spool import Span, Spool
+from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer, require_unicode
 
 T = TypeVar("T")
 

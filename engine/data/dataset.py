@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import Config, DataConfig
-from maxdeck.engine.data.batches import Annotated, Batch, Batches, PackedBatches, SyntheticBatches, WithKnown
-from maxdeck.engine.data.chats import Chats
+from maxdeck.engine.data.chat.prompt_corpus import Prompts
+from maxdeck.engine.data.chat.sft_corpus import Chats
 from maxdeck.engine.data.corpus import Corpus, surveyed
+from maxdeck.engine.data.loader.batches import Annotated, Batch, Batches, PackedBatches, SyntheticBatches, WithKnown
+from maxdeck.engine.data.loader.schedule import ramp
+from maxdeck.engine.data.loader.shards import Shards
+from maxdeck.engine.data.media.placeholders import blank_rows, towers_of
 from maxdeck.engine.data.opening import open_evaluation_data, open_mixture
-from maxdeck.engine.data.placeholders import blank_rows, towers_of
-from maxdeck.engine.data.prompts import Prompts
-from maxdeck.engine.data.schedule import ramp
-from maxdeck.engine.data.shards import Shards
-from maxdeck.engine.data.tokenizers import Tokenizer
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.media import Media
+from maxdeck.engine.layers.multimodal.towers import Media
 from maxdeck.engine.notices import notice
 
 # Each of the latter has a shard on the disk.

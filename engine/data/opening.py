@@ -5,24 +5,24 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from maxdeck.engine.config.blocks import read_blocks
+from maxdeck.engine.config.block_diffusion import read_blocks
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.blocks import in_whole_blocks
-from maxdeck.engine.data.chats import Chats
+from maxdeck.engine.data.block_diffusion import in_whole_blocks
+from maxdeck.engine.data.chat.preference_corpus import Pairs
+from maxdeck.engine.data.chat.prompt_corpus import Prompts
+from maxdeck.engine.data.chat.sft_corpus import Chats
 from maxdeck.engine.data.corpus import Corpus, Texts
-from maxdeck.engine.data.locations import Located, evaluation_data, training_data
-from maxdeck.engine.data.media_chats import MediaChats
-from maxdeck.engine.data.pairs import Pairs
-from maxdeck.engine.data.paths import HUB, Files
-from maxdeck.engine.data.prepared import check_prepared
-from maxdeck.engine.data.prompts import Prompts
-from maxdeck.engine.data.shards import SHARD_BYTES, Shards, grouped, is_read_in_place
-from maxdeck.engine.data.streams import shuffled
-from maxdeck.engine.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from maxdeck.engine.data.loader.shards import SHARD_BYTES, Shards, grouped, is_read_in_place
+from maxdeck.engine.data.loader.streams import shuffled
+from maxdeck.engine.data.media.conversations import MediaChats
+from maxdeck.engine.data.readers.locations import Located, evaluation_data, training_data
+from maxdeck.engine.data.readers.paths import HUB, Files
+from maxdeck.engine.data.readers.prepared import check_prepared
+from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import client, failures_as_bad_input
-from maxdeck.engine.storage.downloads import progress_of
+from maxdeck.engine.storage.download_progress import progress_of
 from maxdeck.engine.text import size
 
 MAX_HELD_OUT = 256

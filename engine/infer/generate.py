@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.denoiser import Denoiser, with_room_for_blocks
+from maxdeck.engine.infer.block_diffusion import Denoiser, with_room_for_blocks
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.infer.scheduler import Scheduler

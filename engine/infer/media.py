@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxdeck.engine.data.placeholders import Placed, ahead, blank_media, coordinates, put
+from maxdeck.engine.data.media.placeholders import Placed, ahead, blank_media, coordinates, put
 from maxdeck.engine.layers.base import Inserted
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.media import Media, inserted
+from maxdeck.engine.layers.multimodal.towers import Media, inserted
 from maxdeck.engine.layers.state import Arrays, bind
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.data.placeholders import Placed
+from maxdeck.engine.data.media.placeholders import Placed
 from maxdeck.engine.infer.sampler import Sampling
 
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxdeck.engine.data.placeholders import Placed
-from maxdeck.engine.data.tokenizers import Tokenizer, common_length
+from maxdeck.engine.data.media.placeholders import Placed
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.choosing import Chooser
-from maxdeck.engine.infer.drafts import Drafter
+from maxdeck.engine.infer.detokenizer import TextStream
 from maxdeck.engine.infer.media import common_media
 from maxdeck.engine.infer.requests import Reply, Request, Scored
 from maxdeck.engine.infer.slots import Pieces, Slots
-from maxdeck.engine.infer.streaming import TextStream
+from maxdeck.engine.infer.speculative import Drafter
+from maxdeck.engine.infer.token_selection import Chooser
 from maxdeck.engine.layers.state import Arrays
 
 # The call for short prompts, and for the ends of long ones.

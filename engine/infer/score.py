@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxdeck.engine.config.blocks import NO_SCORES
+from maxdeck.engine.config.block_diffusion import NO_SCORES
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.generate import bucket, check_length
 from maxdeck.engine.layers.base import Context

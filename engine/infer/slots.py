@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxdeck.engine.data.placeholders import Placed
+from maxdeck.engine.data.media.placeholders import Placed
 from maxdeck.engine.infer.media import MediaFeeder, SlotMedia
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.cache import SLACK, KeyValueCache, copy_rows, map_parts, put_rows, take_rows

@@ -10,8 +10,8 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.config.schema import CustomRematConfig, LayerLossConfig, ParallelConfig
-from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.totals import PEAK
+from maxdeck.engine.parallel.mesh import Layout
+from maxdeck.engine.parallel.statistics import PEAK
 
 Reports = dict[str, Array]
 Draw = Callable[[Array, tuple[int, ...]], Array]  # A key and a shape to initial values.

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.layers.attention import HF_ATTENTION
+from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.experts import Experts
+from maxdeck.engine.layers.hyper_connections import Merge
 from maxdeck.engine.layers.mlp import HF_MLP, Mlp
+from maxdeck.engine.layers.moe.experts import Experts
 from maxdeck.engine.layers.norm import Norm, NormShape, through
-from maxdeck.engine.layers.streams import Merge
-from maxdeck.engine.layers.table import Row, Under
+from maxdeck.engine.weight_maps.table import Row, Under
 
 
 class Part(Protocol):

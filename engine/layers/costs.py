@@ -61,3 +61,9 @@ def _tower_costs(model: Decoder) -> Iterator[Cost]:
                 sizes["saved_activations"] = cost.saved_activations
                 scaled: dict[str, Any] = {field: round(share * x) for field, x in sizes.items()}
                 yield replace(cost, **scaled, count=len(layers), tower=name)
+
+
+def kernels_of(model: Decoder) -> dict[str, str]:
+    """Beside attention's."""
+    found = dict(pair for _, module in nnx.iter_modules(model) for pair in getattr(module, "kernel_names", ()))
+    return found | ({"matmuls": model.build.quantization} if model.build.quantization else {})

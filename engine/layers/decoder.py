@@ -9,21 +9,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.config.blocks import BLOCK_KEYS, Blocks, read_blocks
+from maxdeck.engine.config.block_diffusion import BLOCK_KEYS, Blocks, read_blocks
 from maxdeck.engine.config.schema import LayerLossConfig
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attending import Attending
+from maxdeck.engine.layers.attention.dispatch import Attending
 from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.cache import map_parts
 from maxdeck.engine.layers.head import Embedding, Head
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.media import Media, Towers, inserted
+from maxdeck.engine.layers.mtp import PREDICTORS, Predictor
+from maxdeck.engine.layers.multimodal.towers import Media, Towers, inserted
 from maxdeck.engine.layers.norm import Norm, NormShape, through
-from maxdeck.engine.layers.predictor import PREDICTORS, Predictor
 from maxdeck.engine.layers.stack import Caches, Stack
-from maxdeck.engine.layers.table import Ignore, Row, Under
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.remat import LAYER_INPUT
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Ignore, Row, Under
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.head import Embedding
-from maxdeck.engine.layers.history import CausalConvolution, looking_back, with_history
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.token_history import CausalConvolution, looking_back, with_history
 
 _DIGITS = range(0, 64, 4)  # The hash needs 64 bits and JAX has 32, so it goes by hexadecimal digits.
 

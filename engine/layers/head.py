@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.layers.base import Build, Weight
-from maxdeck.engine.parallel.layout import as_spec
+from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.memory import loss_chunk
 from maxdeck.kernels import cross_entropy
 from maxdeck.kernels.attention import capped

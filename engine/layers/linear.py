@@ -11,10 +11,10 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxdeck.engine.layers.adapter import Adaptable, Adapter
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.kernel_choice import grouped_kernel
-from maxdeck.engine.parallel.layout import as_spec
+from maxdeck.engine.layers.lora import Adaptable, Adapter
+from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.sharding import WIDE, MeshAxes
 from maxdeck.kernels.grouped_matmul import Plan

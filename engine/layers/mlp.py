@@ -12,10 +12,10 @@ from jax import Array
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.table import Row, Under
 from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Under
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # By Hugging Face's names.
     "silu": jax.nn.silu,

@@ -8,8 +8,8 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 
 @dataclass(frozen=True)

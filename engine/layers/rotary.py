@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.lax import optimization_barrier
 
-from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
+from maxdeck.engine.config.architecture import Architecture, with_both_rotary_spellings
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.hf_config import HfConfig
+from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 LOCAL = "sliding_attention"
 GLOBAL = "full_attention"

@@ -13,10 +13,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
 from maxdeck.engine.layers.cache import KeyValueCache, map_parts
-from maxdeck.engine.layers.router import Router
+from maxdeck.engine.layers.moe.router import Router
 from maxdeck.engine.parallel import pipeline
+from maxdeck.engine.plan.layer_runs import Schedule, split_into_runs, with_pipeline
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
-from maxdeck.engine.plan.stages import Schedule, split_into_runs, with_pipeline
 
 Caches = dict[str, Any]
 

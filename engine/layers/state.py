@@ -21,7 +21,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from maxdeck.engine.layers.base import Draw
-from maxdeck.engine.layers.noise import normal_on_host
+from maxdeck.engine.layers.random_normal import normal_on_host
 from maxdeck.engine.layers.stack import label
 from maxdeck.kernels.low_precision import packed_weight
 

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
+from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_predicting_layer
-from maxdeck.engine.layers.delta import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.hybrid import taking_turns
-from maxdeck.engine.layers.latent import LatentShape, hf_latent
+from maxdeck.engine.layers.gated_deltanet import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
+from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.table import Row, Table
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.hybrid import taking_turns
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Table
 
 
 def read_mixers(hf: HfConfig) -> list[Any]:

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from functools import partial
 
+from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.latent import LatentShape, hf_latent
-from maxdeck.engine.layers.maxtext_mixers import latent_table
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
+from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.table import Table
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.maxtext_mixers import latent_table
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Table
 
 
 def read_router(hf: HfConfig) -> RouterShape:

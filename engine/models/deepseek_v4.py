@@ -13,20 +13,32 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.config.shape import Architecture
+from maxdeck.engine.config.architecture import Architecture
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attending import Attending, Seen, require_even_split
+from maxdeck.engine.formats.maxtext import Scanning
+from maxdeck.engine.layers.attention.compressor import Compressor, CompressorShape, Entries
+from maxdeck.engine.layers.attention.dispatch import Attending, Seen, require_even_split
+from maxdeck.engine.layers.attention.indexer import Indexer, IndexerShape, Keys, Selection, selected_attention
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
 from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
-from maxdeck.engine.layers.compressor import Compressor, CompressorShape, Entries
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import ExpertsShape, hf_fused_experts, hf_single_experts
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.indexer import Indexer, IndexerShape, Keys, Selection, selected_attention
+from maxdeck.engine.layers.hyper_connections import (
+    MAXTEXT_BIAS,
+    MAXTEXT_KERNEL,
+    ReadoutShape,
+    StreamsShape,
+    hf_streams,
+    maxtext_streams,
+)
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.maxtext import (
+from maxdeck.engine.layers.mlp import TRANSPOSED, hf_mlp
+from maxdeck.engine.layers.moe.experts import ExpertsShape, hf_fused_experts, hf_single_experts
+from maxdeck.engine.layers.moe.router import RouterShape
+from maxdeck.engine.layers.norm import Norm, NormShape, rms_normalized
+from maxdeck.engine.layers.rotary import LOCAL, Rotary
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.maxtext import (
     MAXTEXT_NORMS,
     ROUTER_STATE,
     expert_rows,
@@ -37,21 +49,9 @@ from maxdeck.engine.layers.maxtext import (
     sizes,
     the_one,
 )
-from maxdeck.engine.layers.mlp import TRANSPOSED, hf_mlp
-from maxdeck.engine.layers.norm import Norm, NormShape, rms_normalized
-from maxdeck.engine.layers.rotary import LOCAL, Rotary
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.streams import (
-    MAXTEXT_BIAS,
-    MAXTEXT_KERNEL,
-    ReadoutShape,
-    StreamsShape,
-    hf_streams,
-    maxtext_streams,
-)
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under, beside
 from maxdeck.engine.plan.manifest import Cost
-from maxdeck.engine.storage.maxtext import Scanning
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, Under, beside
 from maxdeck.kernels.sparse_attention import Places
 
 LIGHT = "compressed_sparse_attention"

@@ -8,14 +8,17 @@ from typing import Any
 
 from flax import nnx
 
-from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.formats.maxtext import Scanning
+from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.block import HF_NORMS, HF_NORMS_AROUND, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, hf_fused_experts
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.maxtext import (
+from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.moe.router import RouterShape
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.maxtext import (
     MAXTEXT_NORMS,
     attention_rows,
     expert_rows,
@@ -24,11 +27,8 @@ from maxdeck.engine.layers.maxtext import (
     mlp_rows,
     require,
 )
-from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
-from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.table import Row, Table, Under
-from maxdeck.engine.storage.maxtext import Scanning
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 class EnvyBlock(Block):

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.formats.maxtext import Scanning
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.link import Change
-from maxdeck.engine.layers.maxtext import (
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.maxtext import (
     PLUS_ONE,
     attention_rows,
     head_sizes,
@@ -18,10 +19,9 @@ from maxdeck.engine.layers.maxtext import (
     scaled_embedding_table,
     sizes,
 )
-from maxdeck.engine.layers.mlp import MlpShape
-from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.table import Row, Table, Under
-from maxdeck.engine.storage.maxtext import Scanning
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.link import Change
+from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from functools import partial
 
-from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape, read_windows
+from maxdeck.engine.formats.maxtext import Scanning
+from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape, read_windows
 from maxdeck.engine.layers.block import HF_NORMS_AROUND, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.gguf import Gguf
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.link import Change
-from maxdeck.engine.layers.maxtext import (
+from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.rotary import local_and_global, with_both_spellings_by_layer
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.gguf import Gguf
+from maxdeck.engine.models.common.maxtext import (
     PLUS_ONE,
     attention_rows,
     head_sizes,
@@ -21,11 +23,9 @@ from maxdeck.engine.layers.maxtext import (
     scaled_embedding_table,
     sizes,
 )
-from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
-from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.rotary import local_and_global, with_both_spellings_by_layer
-from maxdeck.engine.layers.table import Row, Table, Under
-from maxdeck.engine.storage.maxtext import Scanning
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.link import Change
+from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:

@@ -12,16 +12,16 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
-from maxdeck.engine.layers.family import MediaFamily, with_attention
 from maxdeck.engine.layers.head import Embedding
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.media import Item, Picture
+from maxdeck.engine.layers.multimodal.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.multimodal.image_processing import BILINEAR, Pixels, blank_pixels, normalized
+from maxdeck.engine.layers.multimodal.towers import Item, Picture
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.pixels import BILINEAR, Pixels, blank_pixels, normalized
-from maxdeck.engine.layers.table import FROM_HEADS, Ignore, Row, Table, Under
 from maxdeck.engine.models import gemma3
+from maxdeck.engine.models.common.family import MediaFamily, with_attention
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, Ignore, Row, Table, Under
 
 
 @dataclass(frozen=True)

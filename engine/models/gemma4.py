@@ -13,17 +13,21 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers import maxtext
-from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.formats.maxtext import Scanning
+from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.block import HF_NORMS_AROUND, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import Experts, ExpertsShape, hf_fused_experts
-from maxdeck.engine.layers.family import Family
 from maxdeck.engine.layers.head import Embedding
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.maxtext import (
+from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
+from maxdeck.engine.layers.moe.experts import Experts, ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.moe.router import RouterShape
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.rotary import GLOBAL, LOCAL, Rotary
+from maxdeck.engine.models.common import maxtext
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.maxtext import (
     attention_rows,
     expert_rows,
     expert_sizes,
@@ -35,12 +39,8 @@ from maxdeck.engine.layers.maxtext import (
     rotary_base,
     scaled_embedding_table,
 )
-from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
-from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.rotary import GLOBAL, LOCAL, Rotary
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.table import Ignore, Row, Table, Under, beside
-from maxdeck.engine.storage.maxtext import Scanning
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under, beside
 
 
 @dataclass(frozen=True)

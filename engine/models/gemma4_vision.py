@@ -10,22 +10,22 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.block import HF_NORMS_AROUND, LayerShape, Part
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import EncoderShape, hf_linear
-from maxdeck.engine.layers.family import MediaFamily
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.media import SEGMENTS, Clip, Item, Picture
 from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
+from maxdeck.engine.layers.multimodal.encoder import EncoderShape, hf_linear
+from maxdeck.engine.layers.multimodal.image_processing import BICUBIC, Pixels, blank_pixels, normalized
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, Item, Picture
 from maxdeck.engine.layers.norm import NormShape, rms_normalized
-from maxdeck.engine.layers.pixels import BICUBIC, Pixels, blank_pixels, normalized
 from maxdeck.engine.layers.rotary import Rotary
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
 from maxdeck.engine.models import gemma4
+from maxdeck.engine.models.common.family import MediaFamily
 from maxdeck.engine.notices import notice
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, Under
 
 
 class AxialRotary(Rotary):

@@ -5,22 +5,22 @@ It has no rotary positions, and its indexer picks pooled groups of tokens.
 
 from typing import Any
 
-from maxdeck.engine.config.shape import Architecture
+from maxdeck.engine.config.architecture import Architecture
+from maxdeck.engine.layers.attention.compressor import CompressorShape
+from maxdeck.engine.layers.attention.indexer import HF_INDEXER, IndexerShape
+from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_shared_picks
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
-from maxdeck.engine.layers.compressor import CompressorShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_predicting_layer
-from maxdeck.engine.layers.delta import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.hybrid import taking_turns
-from maxdeck.engine.layers.indexer import HF_INDEXER, IndexerShape
-from maxdeck.engine.layers.latent import LatentShape, hf_latent, with_shared_picks
+from maxdeck.engine.layers.gated_deltanet import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
+from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_streams
 from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
+from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.streams import ReadoutShape, StreamsShape, hf_streams
-from maxdeck.engine.layers.table import TO_HEADS, Row, Table, Under
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.hybrid import taking_turns
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Table, Under
 
 
 def read_linear(hf: HfConfig) -> DeltaShape:

@@ -1,17 +1,17 @@
 """GPT-2 and GPT-3: learned positions, layer norms, biases throughout and a plain MLP."""
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.block import Block, LayerShape
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.gguf import Gguf
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.link import Change
-from maxdeck.engine.layers.maxtext import MAXTEXT_ENDS, maxtext_settings, only_layer
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.table import Ignore, Row, Table, Under
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.gguf import Gguf
+from maxdeck.engine.models.common.maxtext import MAXTEXT_ENDS, maxtext_settings, only_layer
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.link import Change
+from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:

@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
-from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape, read_windows
+from maxdeck.engine.formats.maxtext import Scanning
+from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape, read_windows
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import ExpertsShape
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.maxtext import (
+from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
+from maxdeck.engine.layers.moe.experts import ExpertsShape
+from maxdeck.engine.layers.moe.router import RouterShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.maxtext import (
     MAXTEXT_NORMS,
     attention_rows,
     expert_rows,
@@ -20,11 +23,8 @@ from maxdeck.engine.layers.maxtext import (
     sizes,
     yarn,
 )
-from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
-from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.table import Row, Table, Under
-from maxdeck.engine.storage.maxtext import Scanning
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 

@@ -1,15 +1,15 @@
 """GraniteMoE: experts, and constant multipliers on the embeddings, the scores, each branch and the logits."""
 
-from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import ExpertsShape, hf_fused_experts
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
+from maxdeck.engine.layers.moe.experts import ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.table import Row, Table, Under
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:

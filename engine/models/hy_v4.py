@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
+from maxdeck.engine.layers.attention.compressor import CompressorShape
+from maxdeck.engine.layers.attention.indexer import HF_INDEXER, IndexerShape
+from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_shared_picks
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
-from maxdeck.engine.layers.compressor import CompressorShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape, hf_fused_experts, sparse_after_first
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.indexer import HF_INDEXER, IndexerShape
-from maxdeck.engine.layers.latent import LatentShape, hf_latent, with_shared_picks
+from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_streams
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape, hf_mlp
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, hf_fused_experts, sparse_after_first
+from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.streams import ReadoutShape, StreamsShape, hf_streams
-from maxdeck.engine.layers.table import TO_HEADS, Row, Table, Under
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Table, Under
 
 
 def read_attentions(hf: HfConfig, norm: NormShape) -> list[LatentShape]:

@@ -11,17 +11,17 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
-from maxdeck.engine.layers.family import MediaFamily
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.media import Item, Picture
 from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.multimodal.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.multimodal.image_processing import BILINEAR, Pixels
+from maxdeck.engine.layers.multimodal.towers import Item, Picture
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.pixels import BILINEAR, Pixels
 from maxdeck.engine.layers.rotary import Rotary
-from maxdeck.engine.layers.table import FROM_HEADS, Row, Table, Under
 from maxdeck.engine.models import llama4
+from maxdeck.engine.models.common.family import MediaFamily
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, Row, Table, Under
 
 # What the published processor makes of each byte: it scales them to [-1, 1] in bfloat16.
 _LEVELS = (2 * (np.arange(256) / 255).astype(jnp.bfloat16).astype(float) - 1).astype(jnp.bfloat16).astype(np.float32)

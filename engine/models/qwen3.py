@@ -3,16 +3,16 @@
 from dataclasses import replace
 from functools import partial
 
-from maxdeck.engine.layers.attention import AttentionShape, read_late_windows
+from maxdeck.engine.layers.attention.self_attention import AttentionShape, read_late_windows
 from maxdeck.engine.layers.block import HF_LAYERS, Block, LayerShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.gguf import Gguf
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.maxtext import maxtext_table
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.table import Table
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.gguf import Gguf
+from maxdeck.engine.models.common.maxtext import maxtext_table
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:

@@ -7,15 +7,15 @@ from functools import partial
 
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.delta import DeltaShape
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
-from maxdeck.engine.layers.maxtext_mixers import hybrid_table
+from maxdeck.engine.layers.gated_deltanet import DeltaShape
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.table import Table
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
+from maxdeck.engine.models.common.maxtext_mixers import hybrid_table
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig, is_sparse: bool = False) -> DecoderShape:

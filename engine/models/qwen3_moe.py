@@ -2,19 +2,19 @@
 
 from functools import partial
 
-from maxdeck.engine.config.shape import Architecture, with_both_rotary_spellings
-from maxdeck.engine.layers.attention import HF_ATTENTION, AttentionShape
+from maxdeck.engine.config.architecture import Architecture, with_both_rotary_spellings
+from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.experts import HF_EXPERTS, HF_TURNED_EXPERTS, ExpertsShape, sparse_by_step
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.gguf import Gguf
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.maxtext import maxtext_table
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, HF_TURNED_EXPERTS, ExpertsShape, sparse_by_step
+from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.engine.layers.router import RouterShape
-from maxdeck.engine.layers.table import Table
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.gguf import Gguf
+from maxdeck.engine.models.common.maxtext import maxtext_table
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:

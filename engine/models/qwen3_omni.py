@@ -14,16 +14,16 @@ from jax import Array
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm
-from maxdeck.engine.layers.family import MediaFamily
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.media import SEGMENTS, Clip, Item, Picture, Sound
 from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.multimodal.encoder import EncoderShape, hf_linear, hf_norm
+from maxdeck.engine.layers.multimodal.spectrogram import Spectrogram
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, Item, Picture, Sound
 from maxdeck.engine.layers.norm import Norm
-from maxdeck.engine.layers.spectrogram import Spectrogram
-from maxdeck.engine.layers.table import Row, Table, Under
 from maxdeck.engine.models import qwen3_moe, qwen3_vl, whisper
+from maxdeck.engine.models.common.family import MediaFamily
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 # Frames in a unit, and how many its three convolutions make one of.
 _CHUNK = 100

@@ -15,23 +15,23 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.block import hf_layers
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
-from maxdeck.engine.layers.experts import HF_TURNED_EXPERTS, ExpertsShape, hf_fused_experts
-from maxdeck.engine.layers.family import MediaFamily, with_attention
 from maxdeck.engine.layers.head import Embedding
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.media import SEGMENTS, Clip, Item, Picture
 from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.moe.experts import HF_TURNED_EXPERTS, ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.multimodal.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.multimodal.image_processing import BICUBIC, Pixels, blank_pixels, normalized
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, Item, Picture
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.pixels import BICUBIC, Pixels, blank_pixels, normalized
 from maxdeck.engine.layers.rotary import Rotary
-from maxdeck.engine.layers.table import FROM_HEADS, Row, Table, Under
 from maxdeck.engine.models import qwen3, qwen3_5, qwen3_moe
+from maxdeck.engine.models.common.family import MediaFamily, with_attention
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, Row, Table, Under
 
 _MOST_ASPECT = 200
 _CLIP_LEVELS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)

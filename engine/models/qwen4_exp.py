@@ -12,22 +12,22 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention import AttentionShape
+from maxdeck.engine.layers.attention.compressor import CompressorShape
+from maxdeck.engine.layers.attention.indexer import IndexerShape
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
-from maxdeck.engine.layers.compressor import CompressorShape
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.delta import DeltaShape
 from maxdeck.engine.layers.engram import Engram, EngramShape, primes_from
-from maxdeck.engine.layers.experts import HF_EXPERTS, ExpertsShape
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
-from maxdeck.engine.layers.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
-from maxdeck.engine.layers.indexer import IndexerShape
+from maxdeck.engine.layers.gated_deltanet import DeltaShape
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.table import TO_HEADS, Constant, Row, Table, Under
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import TO_HEADS, Constant, Row, Table, Under
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,16 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
-from maxdeck.engine.layers.family import MediaFamily
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.media import SEGMENTS, Item, Sound
 from maxdeck.engine.layers.mlp import ACTIVATIONS
+from maxdeck.engine.layers.multimodal.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
+from maxdeck.engine.layers.multimodal.spectrogram import Spectrogram
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Item, Sound
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.spectrogram import Spectrogram
-from maxdeck.engine.layers.table import FROM_HEADS, Row, Table, Under
 from maxdeck.engine.models import qwen2
+from maxdeck.engine.models.common.family import MediaFamily
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, Row, Table, Under
 
 gelu = ACTIVATIONS["gelu"]
 

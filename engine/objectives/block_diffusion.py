@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.engine.config.blocks import Blocks
-from maxdeck.engine.data.batches import Batch
+from maxdeck.engine.config.block_diffusion import Blocks
+from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.config.post_training import DistillConfig
-from maxdeck.engine.data.batches import Batch, WithKnown, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, bind

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.config.video import VideoConfig
-from maxdeck.engine.data.clips import Clips
-from maxdeck.engine.infer.flow import Flow
+from maxdeck.engine.data.media.clips import Clips
+from maxdeck.engine.formats.pipelines import SCHEDULER
+from maxdeck.engine.infer.flow_solvers import Flow
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.state import Arrays, bind
 from maxdeck.engine.models.video.pipeline import Encoders, read_pipeline
 from maxdeck.engine.objectives.objective import Stats, Terms
-from maxdeck.engine.storage.pipelines import SCHEDULER
 
 
 @dataclass(frozen=True)

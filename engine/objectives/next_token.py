@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.engine.data.batches import Batch, WithKnown, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss

@@ -10,7 +10,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from maxdeck.engine.config.post_training import RlConfig
-from maxdeck.engine.data.batches import Batch, WithKnown
+from maxdeck.engine.data.loader.batches import Batch, WithKnown
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays

@@ -7,7 +7,7 @@ from jax import Array
 from jax.nn import log_sigmoid
 
 from maxdeck.engine.config.post_training import DpoConfig
-from maxdeck.engine.data.batches import Batch, WithKnown, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
 from maxdeck.engine.layers.base import Context, Reports
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays

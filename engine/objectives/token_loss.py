@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import Array
 
-from maxdeck.engine.data.batches import rows_and_known
+from maxdeck.engine.data.loader.batches import rows_and_known
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder

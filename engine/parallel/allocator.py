@@ -5,7 +5,7 @@ import os
 import platform
 from pathlib import Path
 
-from maxdeck.engine.runs.usage import host_usage
+from maxdeck.engine.runs.resource_usage import host_usage
 
 # From malloc.h.
 _TRIM_THRESHOLD = -1

@@ -14,7 +14,7 @@ from maxdeck.engine.config.schema import ELASTIC_KEYS, HostsConfig
 from maxdeck.engine.errors import InputError, JobError, first_line, some
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.runs import presence
+from maxdeck.engine.runs import membership
 
 PLACE_KEYS = ("coordinator_address", "num_processes", "process_id")
 # What libtpu reads to learn of the rest of its slice. A worker of several always has four chips.
@@ -133,7 +133,7 @@ def _connect(place: Place, config: HostsConfig, folder: Path) -> None:
             shutdown_timeout_seconds=heartbeat,
         )
 
-    with presence.waiting(folder, place.index, place.count) as absent:
+    with membership.waiting(folder, place.index, place.count) as absent:
 
         def report() -> None:
             missing = absent()
@@ -159,8 +159,8 @@ def _keep_stdout_for_results() -> None:
 
 def _require_shared(folder: Path) -> None:
     hosts.exchange()  # Until every host has taken its mark away, and with it a folder that is empty.
-    with presence.proof(folder) if hosts.is_first() else contextlib.nullcontext("") as name:
-        is_seen = presence.appears(folder, hosts.from_first(name))
+    with membership.proof(folder) if hosts.is_first() else contextlib.nullcontext("") as name:
+        is_seen = membership.appears(folder, hosts.from_first(name))
         blind = hosts.exchange(None if is_seen else True)
     if blind:
         raise InputError(

@@ -12,7 +12,7 @@ from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import allocator, hosts
 from maxdeck.engine.parallel.cluster import keep_to_this_worker
-from maxdeck.engine.plan import chips
+from maxdeck.engine.plan import hardware
 from maxdeck.engine.storage.files import cache_folder, local_path
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def _forced_platform() -> str | None:
     return first if first in _BACKENDS else None
 
 
-def _wanted_platform(config: HardwareConfig, found: chips.Accelerators | None) -> str:
+def _wanted_platform(config: HardwareConfig, found: hardware.Accelerators | None) -> str:
     if config.simulate_devices:
         return "cpu"
     return config.hardware or _forced_platform() or (found.platform if found else "cpu")
@@ -36,7 +36,7 @@ def _wanted_platform(config: HardwareConfig, found: chips.Accelerators | None) -
 
 def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
     """Decides without JAX, so that a missing chip or plugin is a quick error."""
-    found = chips.host_accelerators()
+    found = hardware.host_accelerators()
     if (platform := _wanted_platform(config, found)) == "cpu":
         if found and not (quiet or config.simulate_devices or config.hardware):
             notice(f"JAX_PLATFORMS=cpu is set, so this host's {found.name} is not used.")
@@ -56,7 +56,7 @@ def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
 
 def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
     """The platform and device count that a job would get, for commands that leave the chips to a running one."""
-    found = chips.host_accelerators()
+    found = hardware.host_accelerators()
     platform = _wanted_platform(config, found)
     return platform, found.count if found and found.platform == platform else config.simulate_devices or 1
 
@@ -109,7 +109,7 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
     try:
         devices = jax.devices(platform)
     except (RuntimeError, AssertionError) as error:
-        holders = chips.tpu_holders() if platform == "tpu" else []
+        holders = hardware.tpu_holders() if platform == "tpu" else []
         cause = f"process {holders[0]} is using it" if holders else first_line(error)
         raise InputError(f"JAX cannot open the {platform.upper()}: {cause}. hardware=cpu runs without it.") from error
     if jax.process_count() > joined:

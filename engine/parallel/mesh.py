@@ -1,14 +1,19 @@
 """The device mesh. It always has every axis, so that no other code asks which kinds of parallelism are on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
+import jax
 import numpy as np
-from jax import Device
+from jax import Array, Device
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from maxdeck.engine.config.axes import AXES, MeshShape, mesh_shape, requested_slices
 from maxdeck.engine.config.schema import HardwareConfig
+from maxdeck.engine.plan.sharding import MeshAxes, Parts, Rules, Sharding, read_rules
 
 
 def _slice_of(device: Device) -> int:
@@ -28,3 +33,79 @@ def make_mesh(config: HardwareConfig, devices: Sequence[Device]) -> Mesh:
     interleaved = np.arange(2 * len(AXES)).reshape(2, -1).T.ravel()
     grid = np.stack(grids).reshape(*dcn, *ici).transpose(interleaved).reshape(np.multiply(ici, dcn))
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+Axes = Sequence[str | None]
+
+
+def as_spec(parts: Parts) -> PartitionSpec:
+    return PartitionSpec(*(part or None for part in parts))
+
+
+def as_parts(sharding: NamedSharding) -> Parts:
+    return [(part,) if isinstance(part, str) else part or () for part in sharding.spec]
+
+
+def also_over_data(sharding: NamedSharding, shape: Sequence[int], is_stacked: bool) -> NamedSharding:
+    """For ZeRO-1."""
+    parts = as_parts(sharding)
+    plan = Sharding(tuple(sharding.mesh.shape.items()), ())
+    return sharding.update(spec=as_spec(plan.spread(parts, shape, ("data",), range(is_stacked, len(shape)))))
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: Mesh
+    rules: Rules = field(default_factory=read_rules)
+
+    @cached_property
+    def plan(self) -> Sharding:
+        return Sharding(tuple(self.mesh.shape.items()), self.rules)
+
+    @property
+    def device(self) -> Device:
+        return self.mesh.devices.flat[0]
+
+    @property
+    def platform(self) -> str:
+        """The mesh's, not JAX's default: compiling for an absent TPU must pick the TPU's kernels."""
+        return self.device.platform
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def without(self, axis: str) -> "Layout":
+        return replace(self, rules=self.plan.without(axis).rules)
+
+    def ways(self, axis: str) -> int:
+        return self.plan.ways(axis)
+
+    def mesh_axes(self, axis: str | None, size: int) -> MeshAxes:
+        """A size that does not divide, such as GPT-2's vocabulary of 50257, stays whole."""
+        return self.plan.used((size,), (axis,))[0]
+
+    def token_axes(self, shape: Sequence[int]) -> MeshAxes:
+        """Those that divide an array of [batch, length, ...]."""
+        return self.mesh_axes("batch", shape[0]) + self.mesh_axes("length", shape[1])
+
+    def spec(self, shape: Sequence[int], axes: Axes) -> PartitionSpec:
+        return as_spec(self.plan.used(shape, axes))
+
+    def sharding(self, shape: Sequence[int], axes: Axes) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(shape, axes))
+
+    def stored(self, shape: Sequence[int], axes: Sequence[str]) -> NamedSharding:
+        return NamedSharding(self.mesh, as_spec(self.plan.stored(shape, axes)))
+
+    def by_example(self, shape: Sequence[int]) -> NamedSharding:
+        return self.sharding(shape, ("batch", *[None] * (len(shape) - 1)))
+
+    def constrain(self, x: Array, *axes: str | None) -> Array:
+        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes))
+
+    def per_shard(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Runs a kernel on each device's own arrays, since XLA cannot partition a custom call."""
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

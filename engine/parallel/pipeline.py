@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.totals import over_first_axis
-from maxdeck.engine.plan.stages import Schedule
+from maxdeck.engine.parallel.mesh import Layout
+from maxdeck.engine.parallel.statistics import over_first_axis
+from maxdeck.engine.plan.layer_runs import Schedule
 from maxdeck.kernels.blocks import padded
 
 AXIS = "pipeline"

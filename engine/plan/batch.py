@@ -1,7 +1,7 @@
 """The size of a step."""
 
+from maxdeck.engine.config.architecture import context_length
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.shape import context_length
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 

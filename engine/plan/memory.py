@@ -4,12 +4,12 @@ import math
 from typing import NamedTuple
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.plan.beside import sampler_bytes
-from maxdeck.engine.plan.chips import Chip
-from maxdeck.engine.plan.division import Division
-from maxdeck.engine.plan.remarks import uses_diloco
+from maxdeck.engine.plan.auxiliary_memory import sampler_bytes
+from maxdeck.engine.plan.hardware import Chip
+from maxdeck.engine.plan.mesh_checks import uses_diloco
+from maxdeck.engine.plan.per_device import Division
 from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
-from maxdeck.engine.plan.trained import computed_bytes, stored_bytes
+from maxdeck.engine.plan.trainable import computed_bytes, stored_bytes
 
 # Fitted to libtpu's answers by benchmarks/planning.py.
 _LIVE_IN_A_LAYER = 1.15  # Times a layer's activations, while its backward pass runs.

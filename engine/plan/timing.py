@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from maxdeck.engine.config.axes import AXES, MeshShape
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.plan.beside import frozen_flops
-from maxdeck.engine.plan.division import Division, Part
+from maxdeck.engine.plan.auxiliary_memory import frozen_flops
+from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.memory import kept_elements
-from maxdeck.engine.plan.remarks import uses_diloco
+from maxdeck.engine.plan.mesh_checks import uses_diloco
+from maxdeck.engine.plan.per_device import Division, Part
 from maxdeck.engine.plan.remat import kept_under
 from maxdeck.engine.plan.sharding import MeshAxes
-from maxdeck.engine.plan.slices import Slice
-from maxdeck.engine.plan.trained import computed_bytes
+from maxdeck.engine.plan.trainable import computed_bytes
 
 # Chosen with published runs in view. benchmarks/planning.py compares.
 # Of a FLOP there, against one in a plain matmul.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple, get_args
 
 from maxdeck.engine.errors import InputError, JobError, first_line
-from maxdeck.engine.runs import story
+from maxdeck.engine.runs import event_text
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import ENDED_STATES
 from maxdeck.engine.runs.watch import Watch
@@ -54,7 +54,7 @@ def outcome(watch: Watch, action: Action) -> str:
             is_fresh = first_step is not None and event.get("step", -1) >= first_step
             has_ended = action == "stop" and event.get("state") in ("stopped", "done")
             is_answer = has_ended or (is_fresh and (action, kind) in (("save", "checkpoint"), ("profile", "profile")))
-            if is_answer and (told := story.tell(event)):
+            if is_answer and (told := event_text.tell(event)):
                 return told[1]
         if watch.state in (*ENDED_STATES, "gone"):
             raise JobError(f"{watch.run.path} ended ({watch.state}) before it could {action}.")

@@ -3,10 +3,9 @@
 import math
 from typing import Literal
 
-from maxdeck.engine.runs import story
+from maxdeck.engine.runs import event_text
 from maxdeck.engine.runs.events import Event, scalars
-from maxdeck.engine.runs.incidents import Detector
-from maxdeck.engine.runs.ledger import Ledger
+from maxdeck.engine.runs.goodput import Ledger
 from maxdeck.engine.runs.records import (
     Alert,
     Facts,
@@ -22,6 +21,7 @@ from maxdeck.engine.runs.records import (
     Words,
 )
 from maxdeck.engine.runs.series import Series
+from maxdeck.engine.runs.step_alerts import Detector
 from maxdeck.engine.text import one_line, printable
 
 FINAL_STATES = ("done", "stopped", "failed")
@@ -141,7 +141,7 @@ class Summary(Record):
                 self.samples[name] = [*self.samples.get(name, [])[1 - MAX_SAMPLES :], Sample(**event)]
             case "table" if name := _room(self.tables, event.get("name", "table")):
                 self.tables[name] = Table(**event)
-        if told := story.tell(event):
+        if told := event_text.tell(event):
             self.log.append(LogLine(time=time, level=told[0], text=told[1]))
             del self.log[:-MAX_LOG_LINES]
 

@@ -17,9 +17,9 @@ from jax.sharding import PartitionSpec
 
 from maxdeck.engine.config.schema import DilocoConfig
 from maxdeck.engine.layers.state import Arrays, ArraySpec
-from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.totals import over_first_axis
-from maxdeck.engine.train.optimizer import Slot, Slots
+from maxdeck.engine.parallel.mesh import Layout
+from maxdeck.engine.parallel.statistics import over_first_axis
+from maxdeck.engine.train.optimizers.base import Slot, Slots
 from maxdeck.engine.train.step import Trainer, TrainState, Update
 
 AXIS = "diloco"

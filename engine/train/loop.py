@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from maxdeck.engine.data.feed import Source
+from maxdeck.engine.data.loader.prefetch import Source
 from maxdeck.engine.errors import InputError, JobError, LoaderError
 from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.train.checkpointing import Occasion, Saver
+from maxdeck.engine.train.control import Requests
 from maxdeck.engine.train.evaluator import Evaluator
-from maxdeck.engine.train.meter import Meter
+from maxdeck.engine.train.metrics import Meter
 from maxdeck.engine.train.profiler import Profiler
-from maxdeck.engine.train.requests import Requests
-from maxdeck.engine.train.saver import Occasion, Saver
 from maxdeck.engine.train.step import Trainer, TrainState
 
 

@@ -10,15 +10,15 @@ import numpy as np
 from jax import Array
 
 from maxdeck.engine.config.recovery import RecoveryConfig
-from maxdeck.engine.data.batches import rows_and_known
+from maxdeck.engine.data.loader.batches import rows_and_known
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind, packed_struct
 from maxdeck.engine.objectives.objective import Objective, Stats, Terms
 from maxdeck.engine.parallel.allocator import keep_freed_memory
-from maxdeck.engine.parallel.layout import Layout
-from maxdeck.engine.parallel.totals import added
-from maxdeck.engine.train import guard
-from maxdeck.engine.train.optimizer import Optimizer, Slots
+from maxdeck.engine.parallel.mesh import Layout
+from maxdeck.engine.parallel.statistics import added
+from maxdeck.engine.train import spike_guard
+from maxdeck.engine.train.optimizers.base import Optimizer, Slots
 
 # libtpu then starts a scanned layer's all-gathers one trip early, in the forward and the backward loop.
 _GATHERING_AHEAD = {"xla_tpu_enable_ici_ag_pipelining": True, "xla_tpu_enable_ag_backward_pipelining": True}
@@ -30,7 +30,7 @@ class TrainState(NamedTuple):
     weights: Arrays  # Those that are trained.
     buffers: Arrays  # And frozen weights.
     slots: Slots
-    history: guard.History | None = None  # If steps may be skipped.
+    history: spike_guard.History | None = None  # If steps may be skipped.
 
 
 @jax.tree_util.register_dataclass
@@ -85,8 +85,8 @@ class Trainer:
         changed = (weights, buffers, slots)
         history = state.history
         if history:
-            skips, history = guard.judge(self.recovery, history, logged["loss"], logged["grad_norm"])
-            changed = guard.unless(skips, changed, (state.weights, state.buffers, state.slots))
+            skips, history = spike_guard.judge(self.recovery, history, logged["loss"], logged["grad_norm"])
+            changed = spike_guard.unless(skips, changed, (state.weights, state.buffers, state.slots))
             logged |= {"skipped": skips, "recently_skipped": history.skipped.sum()}
         packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
         return TrainState(state.step + 1, state.key, *changed, history), packed
@@ -135,8 +135,8 @@ class Trainer:
         history = jax.tree.map(lambda x: step.update(shape=x.shape, dtype=x.dtype), self.history_from({}))
         return TrainState(step, key, weights, others, slots, history)
 
-    def history_from(self, stored: dict[str, Any]) -> guard.History | None:
-        return guard.from_stored(self.recovery, stored) if self.recovery.skips else None
+    def history_from(self, stored: dict[str, Any]) -> spike_guard.History | None:
+        return spike_guard.from_stored(self.recovery, stored) if self.recovery.skips else None
 
     def saved_specs(self) -> dict[str, ArraySpec]:
         specs = array_specs(self.model)

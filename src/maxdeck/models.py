@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from maxdeck._calls import as_setting, as_settings, logged_notices
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.model_config import DECODER_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import open_devices
-from maxdeck.engine.tools.model_config import DECODER_KEYS, TEMPLATE_KEYS, use_config
 
 if TYPE_CHECKING:  # They import JAX, which must come after `open_devices`.
     from maxdeck.engine.infer.requests import Request
@@ -49,8 +49,8 @@ class Model:
 
     def __init__(self, config: Config) -> None:
         devices = open_devices(config.hardware)
-        from maxdeck.engine.tools.decoding import load_models
-        from maxdeck.engine.tools.use import model_tokenizer
+        from maxdeck.engine.infer.decoding import load_models
+        from maxdeck.engine.infer.loading import model_tokenizer
 
         self._config = config
         self._tokenizer = model_tokenizer(config)
@@ -73,8 +73,8 @@ class Model:
     @logged_notices()
     def score(self, text: Prompt) -> list[float]:
         """The log-probability of each token but the first, after those before it."""
+        from maxdeck.engine.infer.loading import matmul_precision
         from maxdeck.engine.infer.score import score
-        from maxdeck.engine.tools.use import matmul_precision
 
         with matmul_precision(self._config):
             return score(self._loaded[0].model, self._loaded[0].arrays, [self.encode(text)])[0]
@@ -82,7 +82,7 @@ class Model:
     def _encoded(self, prompt: Prompt) -> tuple[list[int], tuple[str, ...]]:
         """Also the strings that end the answer."""
         from maxdeck.engine.data.corpus import token_ids
-        from maxdeck.engine.infer.text import NO_TEMPLATE, as_bad_input, chat_prompt
+        from maxdeck.engine.infer.prompts import NO_TEMPLATE, as_bad_input, chat_prompt
 
         content = as_setting(prompt)
         tokenizer = self._tokenizer
@@ -98,9 +98,9 @@ class Model:
         return chat_prompt(tokenizer, content)
 
     def _request(self, number: int, prompt: Prompt, options: _Options) -> "Request":
+        from maxdeck.engine.infer.decoding import turn_ends
         from maxdeck.engine.infer.requests import Request
         from maxdeck.engine.infer.sampler import Sampling
-        from maxdeck.engine.tools.decoding import turn_ends
 
         (ids, turn_stops) = self._encoded(prompt)
         ends = self._loaded[0].stop_ids
@@ -110,8 +110,8 @@ class Model:
         return Request(ids, options.max_new_tokens, sampling, ends, stops, options.seed, number)
 
     def _complete(self, prompts: Sequence[Prompt], options: _Options) -> list[Completion]:
-        from maxdeck.engine.tools.decoding import MOST_SLOTS, length_for, scheduler_for
-        from maxdeck.engine.tools.use import matmul_precision
+        from maxdeck.engine.infer.decoding import MOST_SLOTS, length_for, scheduler_for
+        from maxdeck.engine.infer.loading import matmul_precision
 
         requests = [self._request(number, prompt, options) for number, prompt in enumerate(prompts)]
         tokens = max(len(request.prompt) for request in requests) + options.max_new_tokens - 1

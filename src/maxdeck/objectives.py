@@ -1,6 +1,6 @@
 """What a loss of your own is made of. See docs/python.md."""
 
-from maxdeck.engine.data.batches import Batch, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, rows_and_known
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.objectives.next_token import NextToken

@@ -14,13 +14,13 @@ from maxdeck._calls import as_settings, logged_notices
 from maxdeck.engine.config.load import job_config
 from maxdeck.engine.config.maxtext import ungrouped
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.jobs.preflight import job_problems, placed_run
 from maxdeck.engine.parallel.cluster import is_elastic, joined
 from maxdeck.engine.parallel.devices import open_devices
+from maxdeck.engine.runs.bucket_sync import held
 from maxdeck.engine.runs.events import history
 from maxdeck.engine.runs.folder import find_run
-from maxdeck.engine.runs.mirror import held
 from maxdeck.engine.runs.watch import Watch
-from maxdeck.engine.tools.preflight import job_problems, placed_run
 from maxdeck.tui.progress import Progress
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def train(
         if progress:
             watchers.append(stack.enter_context(Progress(Console(stderr=True, force_jupyter=False, highlight=False))))
         devices = open_devices(job.hardware)
-        from maxdeck.engine.tools.train import train
+        from maxdeck.engine.jobs.run import train
 
         run, signal_number = train(job, run, devices, watchers, mirror, objective)
     if signal_number == signal.SIGINT:

@@ -7,8 +7,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from maxdeck.engine.runs import health
+from maxdeck.engine.runs.event_text import mesh_suffix
 from maxdeck.engine.runs.records import Host, Memory
-from maxdeck.engine.runs.story import mesh_suffix
 from maxdeck.engine.text import size
 from maxdeck.tui.draw.glance import ABSENT, ago, bar
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from maxdeck.engine.runs.detail import Detail
 from maxdeck.engine.runs.series import Series
+from maxdeck.engine.runs.step_range import Detail
 from maxdeck.engine.runs.summary import SCORES, Summary
 from maxdeck.tui.draw.axes import View
 from maxdeck.tui.draw.glance import ABSENT, is_share, reading

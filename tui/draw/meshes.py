@@ -8,8 +8,8 @@ from rich.columns import Columns
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from maxdeck.engine.plan.ranking import USABLE, Candidate
-from maxdeck.engine.plan.slices import Slice
+from maxdeck.engine.plan.hardware import Slice
+from maxdeck.engine.plan.search import USABLE, Candidate
 from maxdeck.engine.text import size
 
 _PARTS = {"weights": "█", "optimizer": "▆", "gradients": "▄", "activations": "▂", "logits": "▁"}

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from maxdeck.engine.runs import health, records
-from maxdeck.engine.runs.ledger import USES, Ledger
+from maxdeck.engine.runs.goodput import USES, Ledger
 from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import duration, figure, printable, size

@@ -13,7 +13,7 @@ from maxdeck.engine.checkpoints.reader import indices, pattern
 from maxdeck.engine.text import count, figure, one_line, size
 
 if TYPE_CHECKING:
-    from maxdeck.engine.checkpoints.measures import Difference, Statistics
+    from maxdeck.engine.checkpoints.statistics import Difference, Statistics
 
 _BARS = " ▁▂▃▄▅▆▇█"
 FORMATS = {"hf": "Hugging Face safetensors", "peft": "PEFT adapter", "maxdeck": "maxdeck", "maxtext": "MaxText (Orbax)"}

@@ -7,17 +7,17 @@ from typing import Any, cast
 from flax import nnx
 
 from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.formats.pipelines import SCHEDULER, TEXT_ENCODER, VAE, WAN
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.family import Family
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.state import array_specs
-from maxdeck.engine.layers.table import Table, Under
-from maxdeck.engine.models.registry import Blueprint
+from maxdeck.engine.models.common.family import Family
+from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.models.video import umt5, wan, wan_vae
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.manifest import Manifest
-from maxdeck.engine.storage.pipelines import SCHEDULER, TEXT_ENCODER, VAE, WAN
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Table, Under
 
 
 class Encoders(nnx.Module):
@@ -34,7 +34,7 @@ class Encoders(nnx.Module):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pipeline(Blueprint):
+class Pipeline(ModelSpec):
     shape: wan.WanShape
     vae: wan_vae.VaeShape
     text_encoder: umt5.Umt5Shape

@@ -10,12 +10,12 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.head import Embedding
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import MlpShape, hf_mlp
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.stack import Stack
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Row, Table, Under
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, Under
 from maxdeck.kernels.attention import MASKED
 
 

@@ -15,16 +15,16 @@ from jax.ad_checkpoint import checkpoint_name
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context, Reports, Weight
 from maxdeck.engine.layers.decoder import DecoderShape
-from maxdeck.engine.layers.encoder import hf_linear
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.multimodal.encoder import hf_linear
 from maxdeck.engine.layers.norm import Norm, NormShape, optional_norm, through
 from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.layers.stack import Stack
-from maxdeck.engine.layers.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.remat import LAYER_INPUT
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
 from maxdeck.kernels import full_attention
 
 _BASE = 10_000.0  # Of the rotary frequencies, and of the timestep's.

@@ -16,9 +16,9 @@ from jax import Array
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.hf_config import HfConfig
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.table import Row, Table, Under
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Table, Under
 from maxdeck.kernels.full_attention import blockwise_attention
 
 Sides = tuple[int, int, int]

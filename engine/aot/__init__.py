@@ -1,0 +1,1 @@
+"""Compiles a training step ahead of time, for hardware that is not attached."""

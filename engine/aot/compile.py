@@ -1,0 +1,149 @@
+"""`maxdeck compile`: asks libtpu about absent hardware, in a process of its own, and remembers the answer."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from maxdeck.engine.config.axes import mesh_shape
+from maxdeck.engine.config.load import teacher_config
+from maxdeck.engine.config.schema import SECTIONS, Config
+from maxdeck.engine.errors import InputError, JobError
+from maxdeck.engine.jobs.planning import Planner, manifest_of, outline_of
+from maxdeck.engine.launch.command import xla_flags
+from maxdeck.engine.notices import notice
+from maxdeck.engine.plan.auxiliary_memory import sampler_bytes
+from maxdeck.engine.plan.hardware import Slice
+from maxdeck.engine.plan.search import given_keys
+from maxdeck.engine.storage.files import cache_folder, local_path, write_atomically
+
+Report = dict[str, Any]
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",  # It cannot read these programs back.
+    "TPU_SKIP_MDS_QUERY": "1",  # libtpu would look for a cloud's metadata server.
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_ACCELERATOR_TYPE": "v6e-8",  # This and the next only quiet its warnings.
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "TF_CPP_MIN_LOG_LEVEL": "1",
+}
+_NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")  # But for the keys that are named.
+_SHAPE_KEYS = {"architecture", "model_file", "base_num_query_heads", "base_num_kv_heads"}
+_TEACHER_KEYS = ("architecture", "model_file", "weight_quantization")
+_DATA_KEYS = {"max_target_length", "use_sft", "use_dpo", "sft_train_on_completion_only", "max_media_tokens_per_seq"}
+
+
+def require_compiler(hardware: Slice) -> None:
+    if hardware.chip.platform != "tpu":
+        raise InputError(
+            f"Only TPUs can be compiled for without the chips. `maxdeck mesh --hardware {hardware}` gives an estimate."
+        )
+    if not importlib.util.find_spec("libtpu"):
+        raise InputError("Compiling for a TPU needs libtpu, though no chip. On Linux: pip install 'maxdeck[tpu]'.")
+
+
+def step_settings(config: Config) -> dict[str, Any]:
+    """All that the step depends on, and nothing else, so that an answer outlasts a change of data or of name."""
+    data = config.data
+    settings = dict[str, Any]()
+    for title in SECTIONS:  # Only those that were set, since some automatic choices depend on that.
+        wanted = _SHAPE_KEYS | _DATA_KEYS if title in _NOT_IN_THE_STEP else None
+        settings |= getattr(config, title).model_dump(mode="json", include=wanted, exclude_unset=True)
+    if config.distill.teacher_overrides:  # By its shape, since the compiler has neither a token nor a network.
+        teacher = teacher_config(config).flat()
+        settings["teacher_overrides"] = {name: teacher[name] for name in _TEACHER_KEYS}
+    is_packed = data.packing and data.dataset_type != "synthetic" and not data.use_dpo
+    return settings | {"max_segments_per_seq": -1 if is_packed else 1, "steps": 1000}
+
+
+def _question(config: Config, hardware: Slice) -> dict[str, Any]:
+    variable, flags = xla_flags(hardware.chip.name)  # As under `maxdeck launch`, where the host's own win.
+    environment = {variable: f"{flags} {os.environ.get(variable, '')}"}
+    return {"settings": step_settings(config), "hardware": str(hardware), "environment": environment}
+
+
+def _remembered_at(question: dict[str, Any]) -> Path:
+    root = Path(__file__).resolve().parents[2]
+    settings = question["settings"]
+    model_files = (local_path(x.get("model_file", "")) for x in (settings, settings.get("teacher_overrides", {})))
+    sources = sorted(path for folder in ("engine", "kernels") for path in (root / folder).rglob("*.py"))
+    digest = hashlib.sha256(json.dumps([question, version("jax"), version("libtpu")], sort_keys=True).encode())
+    for path in (*sources, root / "templates" / "sharding.yml", *model_files):
+        digest.update(path.read_bytes() if path.is_file() else b"")
+    return cache_folder() / "compiled" / f"{digest.hexdigest()[:32]}.json"
+
+
+def compile_step(
+    config: Config,
+    hardware: Slice,
+    on_phase: Callable[[str], None],
+    *,
+    is_quick: bool = False,
+    again: bool = False,
+    hlo: Path | None = None,
+) -> Report:
+    """A quick one stops when XLA has laid out the memory, before it makes machine code."""
+    require_compiler(hardware)
+    if config.hardware.mesh == "auto":
+        config = Planner(config, outline_of(config, manifest_of(config)), given_keys(config)).rank(hardware)[0].config
+    mesh_shape(config.hardware, hardware.all_devices, hardware.islands)  # Refuses a wrong one at once.
+    path = _remembered_at(question := _question(config, hardware))
+    if not again and not hlo:
+        with suppress(OSError, ValueError):
+            report = json.loads(path.read_text())
+            if is_quick or report["finished"] or "refusal" in report:
+                for text in report["notices"]:
+                    notice(text)
+                return _with_sampler(report, config) | {"remembered": True}
+    with tempfile.TemporaryDirectory(prefix="maxdeck-") as dumps:
+        report = _ask(question | {"hlo": hlo and str(hlo), "dumps": dumps, "is_quick": is_quick}, on_phase)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(report).encode())
+    return _with_sampler(report, config) | {"remembered": False}
+
+
+def _with_sampler(report: Report, config: Config) -> Report:
+    """RL's is a program of its own, whose memory is an estimate."""
+    if not config.rl.use_rl:
+        return report
+    config = config.updated(**{name: report[name] for name in ("dtype", "global_batch_size", "max_target_length")})
+    beside = round(sampler_bytes(manifest_of(config), config, report["devices"], report["limit_bytes"]))
+    fits = report["fits"] and report["bytes_per_device"] + beside <= report["limit_bytes"]
+    return report | {"fits": fits, "sampler_bytes": beside}
+
+
+def _ask(question: dict[str, Any], on_phase: Callable[[str], None]) -> Report:
+    command = [sys.executable, "-P", "-m", "maxdeck.engine.aot.compiler"]
+    notices = []
+    message = None
+    pipe = subprocess.PIPE
+    environment = os.environ | _ENVIRONMENT | question["environment"]
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, text=True) as child:
+            print(json.dumps(question), file=child.stdin, flush=True)
+            for line in (line for line in child.stdout or () if line.startswith('{"')):
+                match message := json.loads(line):
+                    case {"phase": phase}:
+                        on_phase(phase)
+                    case {"notice": text}:
+                        notice(text)
+                        notices.append(text)
+        log.seek(0)
+        printed = log.read()
+    match message:
+        case {"problems": problems}:
+            raise InputError(*problems)
+        case {"report": report}:
+            return report | {"notices": notices, "rematerializations": printed.count("full rematerialization")}
+    last_words = " ".join(printed.strip().splitlines()[-3:])[-600:] or "it was killed, perhaps for lack of memory"
+    raise JobError(f"The compiler failed: {last_words}")

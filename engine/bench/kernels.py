@@ -1,0 +1,151 @@
+"""A model's kernels, each alone on random inputs of a microbatch's size, forward and backward."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.layers.attention.mla import LatentShape
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.gated_deltanet import DeltaShape
+from maxdeck.engine.layers.head import Head
+from maxdeck.engine.layers.hyper_connections import StreamsShape
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.moe.experts import ExpertsShape
+from maxdeck.engine.layers.moe.router import Routes
+from maxdeck.engine.layers.state import array_specs, bind, initial_arrays
+
+
+class Trial(NamedTuple):
+    name: str
+    flops: float  # For a token, forward.
+    function: Callable[..., Array]
+    inputs: Any
+
+
+def ragged_context(rows: int, length: int) -> Context:
+    """Each row has three documents and then padding, which end where no block does."""
+    ends = np.sort(np.random.RandomState(0).randint(length // 8, length, (rows, 3)))
+    places = np.arange(length, dtype=np.int32)
+    starts = np.pad(ends, ((0, 0), (1, 0)))
+    numbers = (places[:, None] >= ends[:, None]).sum(-1)
+    segments = np.where(numbers < 3, numbers + 1, 0).astype(np.int32)
+    positions = ((places - np.take_along_axis(starts, numbers, 1)) * (segments > 0)).astype(np.int32)
+    return Context(jnp.ones_like(segments), jnp.asarray(positions), jnp.asarray(segments))
+
+
+class _Inputs(NamedTuple):
+    build: Build
+    rows: int
+    length: int
+    is_ragged: bool
+    seeds: Iterator[int]  # Each input has its own: with equal queries and keys, a token would see only itself.
+
+    def normal(self, dtype: str | None = None, **axes: int) -> Array:
+        shape = self.rows, self.length, *axes.values()
+        sharding = self.build.layout.sharding(shape, ("batch", "length", *axes))
+        draw = partial(jax.random.normal, shape=shape, dtype=dtype or self.build.dtype)
+        return jax.jit(draw, out_shardings=sharding)(jax.random.key(next(self.seeds)))
+
+    def context(self) -> Context:
+        if self.is_ragged:
+            return ragged_context(self.rows, self.length)
+        ones = jnp.ones((self.rows, self.length), int)
+        return Context(ones, jnp.cumsum(ones, 1) - 1, ones)
+
+
+def _attention(module: Any, made: _Inputs) -> Trial:
+    shape = module.shape
+    cost = module.cost()
+    kv_heads = getattr(shape, "kv_heads", shape.heads)
+    value_dim = getattr(shape, "value_dim", shape.head_dim)
+    keys, values = (made.normal(kv_heads=kv_heads, dim=dim) for dim in (shape.head_dim, value_dim))
+    sinks = jnp.zeros(shape.heads) if shape.sinks else None
+    return Trial(
+        f"attention, window {shape.window}" if shape.window else "attention",
+        cost.forward_flops(made.length),
+        lambda q, k, v: module.attending(q, (k, v), made.context(), sinks),
+        (made.normal(heads=shape.heads, dim=shape.head_dim), keys, values),
+    )
+
+
+def _delta_rule(module: Any, made: _Inputs) -> Trial:
+    shape = module.shape
+    by_head = partial(made.normal, "float32", heads=module.shape.value_heads)
+    keys = by_head(dim=shape.key_dim) / shape.key_dim
+    decays = by_head(dim=shape.key_dim if shape.decays_by_channel else 1)
+    return Trial(
+        "delta rule",
+        module.cost().flops,
+        lambda *x: module.mix(*x, made.context().positions == 0, module.empty_state(made.rows))[0],
+        (keys, keys, by_head(dim=shape.value_dim), -0.1 * jnp.abs(decays), jax.nn.sigmoid(by_head())),
+    )
+
+
+def _with_weights(name: str, call: Callable[[Any, Array], Array], module: Any, x: Array, counted: Any) -> Trial:
+    specs = array_specs(module)
+    arrays = initial_arrays(specs, 0)
+    buffers = {key: arrays.pop(key) for key, spec in specs.items() if spec.role == "buffer"}
+    stated = [part.cost() for _, part in nnx.iter_modules(counted) if hasattr(part, "cost")]
+    flops = sum(cost.flops for cost in stated if not isinstance(cost, list))
+    return Trial(name, flops, lambda weights, x: call(bind(module, weights | buffers), x), (arrays, x))
+
+
+def _mlp(module: Any, made: _Inputs) -> Trial:
+    return _with_weights("mlp", lambda mlp, x: mlp(x), module, made.normal(embed=module.shape.width), module)
+
+
+def _experts(module: Any, made: _Inputs) -> Trial:
+    """With the sorting, and an even load."""
+    router = module.shape.router
+    x = made.normal(embed=module.shape.expert.width)
+    weights, chosen = jax.lax.top_k(made.normal("float32", choices=router.experts), router.chosen)
+    matmuls = nnx.List([each for each in (module.gate, module.up, module.down) if each is not None])
+    routes = Routes(experts=chosen, weights=weights)
+    return _with_weights("experts", lambda experts, x: experts.routed(x, routes), module, x, matmuls)
+
+
+def _streams(module: Any, made: _Inputs) -> Trial:
+    def through(connection: Any, x: Array) -> Array:
+        inner, merge = connection(x)
+        return merge(inner)
+
+    x = made.normal(streams=module.shape.count, embed=module.shape.width)
+    return _with_weights("hyper-connection", through, module, x, module)
+
+
+def _loss(model: Decoder, made: _Inputs) -> Trial:
+    def loss(weights: dict[str, Array], hidden: Array) -> Array:
+        head = Head(weights["table"], made.build, model.shape.logit_cap)
+        ids = made.context().positions
+        return head.weighted_loss(hidden, ids % model.shape.vocabulary, jnp.ones(ids.shape))[0]
+
+    inputs = initial_arrays(array_specs(model.embed), 0), made.normal(embed=model.shape.norm.size)
+    return Trial("loss", 2 * model.shape.vocabulary * model.shape.norm.size, loss, inputs)
+
+
+_TRIALS = {
+    **dict.fromkeys((AttentionShape, LatentShape), _attention),
+    **{DeltaShape: _delta_rule, MlpShape: _mlp, ExpertsShape: _experts, StreamsShape: _streams},
+}
+
+
+def trials(model: Decoder, rows: int, length: int, *, is_ragged: bool = False) -> Iterator[tuple[Trial, int]]:
+    """Each with how often a forward pass runs it. Sparse attention, and a family's own blocks, have none."""
+    made = _Inputs(model.build, rows, length, is_ragged, itertools.count())
+    names = ("attention", "mlp", "streams", "streams")
+    parts = Counter[Any](getattr(layer, name, None) for layer in model.shape.layers for name in names)
+    for shape, count in parts.items():
+        if type(shape) in _TRIALS and not getattr(shape, "indexer", None):
+            yield _TRIALS[type(shape)](shape.make(model.build), made), count
+    if model.shape.vocabulary:
+        yield _loss(model, made), 1 + model.shape.predictors

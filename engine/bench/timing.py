@@ -1,0 +1,178 @@
+"""Times a job's step and its kernels on made-up tokens, beside a plain matmul, and searches for quicker settings."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxdeck.engine.bench.kernels import Trial, trials
+from maxdeck.engine.config.data import DATA_KEYS, EVALUATION_KEYS
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.loader.prefetch import to_devices
+from maxdeck.engine.jobs import tuned
+from maxdeck.engine.jobs.build import plan_job
+from maxdeck.engine.jobs.choices import REMAT_LADDER
+from maxdeck.engine.jobs.job import Job
+from maxdeck.engine.jobs.objectives import frozen_specs, stand_in_batch
+from maxdeck.engine.jobs.room import out_of_memory_explained
+from maxdeck.engine.layers.costs import kernels_of
+from maxdeck.engine.layers.state import array_specs, initial_arrays, packed_array
+from maxdeck.engine.parallel.mesh import make_mesh
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.train.saved_state import first_state
+
+_WORTHWHILE = 0.97  # A smaller gain is taken for noise.
+_LEAST_SECONDS = 0.02  # Of one timing. Quicker calls are queued together, which hides their dispatch.
+
+
+def median_seconds(call: Callable[[], Any], repeats: int, *, may_queue: bool = True) -> float:
+    def timed(calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - started) / calls
+
+    timed(1)  # It may compile.
+    calls = 1 + int(_LEAST_SECONDS / timed(1)) * may_queue
+    return statistics.median(timed(calls) for _ in range(repeats))
+
+
+@dataclass(frozen=True)
+class Bench:
+    config: Config  # As it was given.
+    devices: Sequence[jax.Device]
+    repeats: int
+    on_phase: Callable[[str], None]
+
+    def job(self, **settings: Any) -> Job:
+        """As `maxdeck train` plans a new run, but on whole rows of random tokens and from random weights."""
+        config = self.config.reset(
+            [*DATA_KEYS, *EVALUATION_KEYS, "enable_rampup_batch_size", "load_parameters_path", "load_full_state_path"]
+        )
+        config = config.reset(["tokenizer_path", "lora_restore_path", "eval_interval", "keep_best_checkpoints"])
+        config = config.updated(dataset_type="synthetic", steps=1000, **settings)
+        with tempfile.TemporaryDirectory() as folder:
+            return plan_job(config, RunFolder(Path(folder, "bench")), make_mesh(config.hardware, self.devices))
+
+    def seconds(self, call: Callable[[], Any]) -> float:
+        """Simulated devices can deadlock on queued collectives."""
+        return median_seconds(call, self.repeats, may_queue=self.devices[0].platform != "cpu")
+
+    def step_seconds(self, job: Job) -> float:
+        rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
+        batch = to_devices(rows, job.layout, job.trainer.microbatches)
+        theirs, packing = frozen_specs(job.config, job.trainer)
+        frozen = {name: packed_array(x, theirs[name], packing) for name, x in initial_arrays(theirs, 0).items()}
+        step = job.trainer.compile_train_step(frozen, batch)
+        specs = array_specs(job.trainer.model)
+        trained = job.trainer.optimizer.specs
+        form = job.trainer.packing
+        arrays = {
+            n: x if n in trained else packed_array(x, specs[n], form) for n, x in initial_arrays(specs, 0).items()
+        }
+        state = first_state(job.trainer, arrays, 0)
+
+        def call() -> Any:
+            nonlocal state
+            state, metrics = step(state, frozen, batch)
+            return metrics
+
+        return self.seconds(call)
+
+    def ceiling(self, dtype: str) -> float:
+        """One device's TFLOP/s."""
+        side = 2048 if self.devices[0].platform == "cpu" else 8192
+        x = jax.device_put(jax.random.normal(jax.random.key(0), (side, side), dtype), self.devices[0])
+        return 2 * side**3 / self.seconds(partial(jax.jit(jnp.matmul), x, x)) / 1e12
+
+    def trial_seconds(self, trial: Trial) -> float:
+        def both_ways(inputs: Any, slope: jax.Array) -> Any:
+            value, pull_back = jax.vjp(trial.function, *inputs)
+            return value, pull_back(slope)
+
+        return self.seconds(partial(jax.jit(both_ways), trial.inputs, jax.jit(trial.function)(*trial.inputs)))
+
+    def report(self, job: Job) -> dict[str, Any]:
+        config = job.config
+        model = job.trainer.model
+        size = job.layout.mesh.size
+        rows = config.batch.global_batch_size or 0
+        length = config.data.max_target_length or 0
+        self.on_phase("timing a matmul")
+        ceiling = self.ceiling(model.build.dtype)
+
+        def speed(seconds: float, flops: float) -> dict[str, float]:
+            tflops = flops / seconds / size / 1e12
+            return {"seconds": seconds, "tflops_per_device": tflops, "share_of_ceiling": tflops / ceiling}
+
+        self.on_phase("timing the step")
+        with out_of_memory_explained(job):
+            seconds = self.step_seconds(job)
+        step = speed(seconds, rows * length * job.flops_per_token)
+        at_once = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches
+        timed = []
+        for trial, count in trials(
+            model, at_once * model.build.layout.ways("batch") // job.layout.ways("batch"), length
+        ):
+            self.on_phase(f"timing {trial.name}")
+            found = speed(self.trial_seconds(trial), 3 * trial.flops * at_once * length)
+            timed.append({"name": trial.name, "calls": count * job.trainer.microbatches, **found})
+        step["tokens_per_second"] = rows * length / seconds
+        return {"job": job.facts(), "ceiling_tflops": ceiling, "step": step, "kernels": timed}
+
+    def tune(self) -> list[dict[str, Any]]:
+        """One key at a time, by the whole step's time. The best is remembered. Returns all that was tried."""
+        job = self.job()
+        given = self.config.flat()
+        best = {name: job.config.flat()[name] for name in tuned.TUNED_KEYS if given[name] is None}
+        self.on_phase("timing the step as it is")
+        with out_of_memory_explained(job):
+            least = self.step_seconds(job)
+        tried: list[dict[str, Any]] = [{"change": {}, "seconds": least, "kept": True}]
+        for name, values in _alternatives(job).items():
+            for value in [value for value in values if name in best and value != best[name]]:
+                self.on_phase(f"trying {name}={value}")
+                seconds = self._if_it_fits(best | {name: value})
+                if is_kept := seconds is not None and seconds < _WORTHWHILE * least:
+                    best = best | {name: value}
+                    least = seconds or least
+                tried.append({"change": {name: value}, "seconds": seconds, "kept": is_kept})
+        tuned.remember(job.likeness, best)
+        return tried
+
+    def _if_it_fits(self, settings: dict[str, Any]) -> float | None:
+        try:
+            return self.step_seconds(self.job(**settings))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return None
+
+
+def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
+    """A CPU that runs out of memory gives no error to catch, so there nothing much larger is tried."""
+    build = job.trainer.model.build
+    length = job.config.data.max_target_length or 0
+    tokens = (job.config.batch.per_device_batch_size or 0) * length
+    is_cpu = job.layout.platform == "cpu"
+    has_blocks = build.attention in ("splash", "xla")
+    ladder = (
+        REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) * is_cpu :] if build.remat_policy in REMAT_LADDER else ()
+    )
+    return {
+        "remat_policy": ladder,
+        "scan_layers": (False, True),
+        "attention_block": [n for n in (128, 256, 512, 1024) if has_blocks and length / 32 <= n <= length],
+        "expert_tile": ((32, 64, 128) if is_cpu else (128, 256, 512))
+        if "experts" in kernels_of(job.trainer.model)
+        else (),
+        "loss_chunk_tokens": [n for n in ((256, 1024) if is_cpu else (1024, 2048, 8192)) if n < tokens],
+    }

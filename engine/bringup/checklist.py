@@ -1,0 +1,179 @@
+"""The steps of a bring-up, and the record that lets it resume. A check stands only for the file that passed it."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from maxdeck.engine.bringup import survey, writing
+from maxdeck.engine.bringup.drafting import draft
+from maxdeck.engine.checkpoints.huggingface import tensor_headers
+from maxdeck.engine.checkpoints.reader import TensorInfo
+from maxdeck.engine.checkpoints.source_model import Source, find_source
+from maxdeck.engine.config.architecture import Architecture, text_shape
+from maxdeck.engine.config.load import resolve
+from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.formats.huggingface import HuggingFaceModel
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.models.registry import read_model_spec
+from maxdeck.engine.notices import unheard
+from maxdeck.engine.storage.files import read_json, scratch_folder, write_atomically
+from maxdeck.engine.verify import conformance, job
+
+MODEL_FILE = "model.py"
+PRESET_FILE = "preset.yml"
+TEST_FILE = "test_model.py"
+CHECKLIST_FILE = "checklist.json"
+SUITE = ("packed", "decoding", "export")  # The test that is written has the rest.
+
+
+class Step(NamedTuple):
+    name: str
+    passed: bool
+    notes: list[str]
+    digest: str = ""  # Of what was checked.
+
+
+@dataclass
+class BringUp:
+    model: HuggingFaceModel
+    folder: Path
+    keys: Mapping[str, Any]
+    steps: dict[str, Step] = field(default_factory=dict)
+    tiny: Architecture = field(default_factory=dict)
+
+    @cached_property
+    def config(self) -> Architecture:
+        return text_shape(self.model.architecture())
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return tensor_headers(self.model)
+
+    @cached_property
+    def relative(self) -> survey.Relative | None:
+        return survey.nearest_family(self.config, self.tensors)
+
+    @property
+    def model_file(self) -> Path:
+        return self.folder / MODEL_FILE
+
+    def resume(self) -> None:
+        record = read_json(self.folder / CHECKLIST_FILE)
+        try:
+            self.steps = {step["name"]: Step(**step) for step in record["steps"]}
+            self.tiny = dict(record["tiny"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self.folder / CHECKLIST_FILE} is no checklist. Start again with --force.") from error
+        if self.tiny.get("model_type") != self.config.get("model_type"):
+            raise InputError(
+                f"{self.folder} holds the bring-up of a {self.tiny.get('model_type')} model. Name another --out."
+            )
+
+    def _record(self, step: Step) -> Step:
+        self.steps[step.name] = step
+        record = {
+            "format": 1,
+            "model": self.model.name,
+            "steps": [x._asdict() for x in self.steps.values()],
+            "tiny": self.tiny,
+        }
+        write_atomically(self.folder / CHECKLIST_FILE, json.dumps(record, indent=2).encode())
+        return step
+
+    def leave_open(self, name: str, reason: str) -> Step:
+        return self._record(Step(name, False, [reason]))
+
+    def describe(self) -> list[str]:
+        if self.relative is None:
+            return ["No built family reads this config."]
+        (unplaced, missing, misshapen) = self.relative.tensors
+        name = self.relative.model_spec.family.name
+        listed = {
+            "it has no place for": unplaced,
+            "it would need": missing,
+            "it shapes otherwise": misshapen,
+            "it does not read": self.relative.unread_keys,
+        }
+        notes = [f"{what}: {some(names, 50)}" for what, names in listed.items() if names]
+        is_built = name == self.config.get("model_type")
+        return [
+            f"{name} is built already." if is_built else f"The nearest family is {name}.",
+            *(notes or ["Names and shapes show no difference."]),
+        ]
+
+    def write(self) -> Step:
+        with scratch_folder() as scratch:
+            found = draft(self.config, self.tensors, Path(scratch))
+        self.tiny = found.tiny
+        self.steps = {}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        notes = [f"needs new code: {obstacle}" for obstacle in found.obstacles]
+        if found.pinned:
+            notes.append(
+                f"keys with no place, held to these values: {some((f'{k}={x}' for k, x in found.pinned.items()), 50)}"
+            )
+        step = self._record(Step("fit", not found.obstacles, notes))
+        texts = {
+            TEST_FILE: writing.test_text(found.tiny),
+            PRESET_FILE: writing.preset_text(self.config, str(self.model_file.resolve())),
+        }
+        for name, text in (texts | {MODEL_FILE: found.family}).items():
+            write_atomically(self.folder / name, text.encode())
+        return step
+
+    def _checked(self, name: str, check: Callable[[], tuple[bool, list[str]]], *settings: object) -> Step:
+        inputs = json.dumps([self.model.name, self.config, settings], sort_keys=True).encode()
+        digest = hashlib.sha256(self.model_file.read_bytes() + inputs).hexdigest()[:16]
+        if (earlier := self.steps.get(name)) and earlier.passed and earlier.digest == digest:
+            return earlier
+        try:
+            passed, notes = check()
+        except InputError as error:
+            passed = False
+            notes = [*error.problems]
+        except Exception as error:  # The file may be half edited.
+            passed = False
+            notes = [f"{type(error).__name__}: {first_line(error)}"]
+        self.steps = dict(itertools.takewhile(lambda entry: entry[0] != name, self.steps.items()))  # Later ones lapse.
+        return self._record(Step(name, passed, notes, digest))
+
+    def _model_spec(self) -> ModelSpec:
+        return read_model_spec(self.config, str(self.model_file))
+
+    def source(self) -> Source:
+        return find_source(
+            resolve({}, {**self.keys, "load_parameters_path": self.model.name, "model_file": str(self.model_file)})
+        )
+
+    def check_table(self) -> Step:
+        def check() -> tuple[bool, list[str]]:
+            found = survey.misfit(model_spec := self._model_spec(), self.tensors)
+            kinds = ("no row for", "not stored", "another shape")
+            notes = [f"{kind}: {some(names, 50)}" for kind, names in zip(kinds, found, strict=True) if names]
+            if self.relative and not notes:
+                differing = dict.fromkeys(survey.differences(self.relative.model_spec.shape, model_spec.shape))
+                notes = [f"unlike {self.relative.model_spec.family.name}: {some(differing, 50)}"] * bool(differing)
+            return not found.total, notes
+
+        return self._checked("table", check)
+
+    def check_suite(self) -> Step:
+        def check() -> tuple[bool, list[str]]:
+            with scratch_folder() as scratch, unheard():
+                subject = conformance.Subject(self.tiny, Path(scratch), str(self.model_file))
+                failed = [f"{name}: {x}" for name in SUITE for x in conformance.CHECKS[name](subject) if not x.holds]
+            return not failed, failed[:5] or ["on a tiny model: logits, gradients, packing, cached decoding and export"]
+
+        return self._checked("suite", check)
+
+    def check_weights(self, layers: int | None) -> Step:
+        def check() -> tuple[bool, list[str]]:
+            verdict = job.verify(source := self.source(), layers=layers)
+            return verdict.matches, [verdict.conclusion(len(source.model_spec.shape.layers))]
+
+        return self._checked("verify", check, layers)

@@ -1,0 +1,118 @@
+"""Fits a model and writes its family, with a word on every key of its config."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from maxdeck.engine.bringup import writing
+from maxdeck.engine.bringup.fitting import Fit, Fitter, Obstacle
+from maxdeck.engine.bringup.recipes import Call
+from maxdeck.engine.bringup.stand_in import (
+    StandIn,
+    aliases_of,
+    full_config,
+    is_name,
+    shrunk,
+    with_distinct_constants,
+)
+from maxdeck.engine.bringup.writing import literal
+from maxdeck.engine.checkpoints.reader import indices, pattern
+from maxdeck.engine.config.architecture import Architecture
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.models.registry import family_from_file
+from maxdeck.engine.verify import reference
+from maxdeck.engine.verify.job import with_fewer_layers
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+
+_OF_TRAINING = re.compile(r"drop|_token_id$|jitter|loss|(^|_)init")  # Our own keys decide these.
+_READ_AS_IS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype")
+
+
+class Draft(NamedTuple):
+    family: str  # The file's text.
+    tiny: Architecture
+    obstacles: list[Obstacle]
+    pinned: Architecture  # Keys that found no place, at the one value that is accepted.
+
+
+def _fitted(config: Architecture, scratch: Path) -> tuple[StandIn, Fit]:
+    """A constant that changes nothing at its published value need not be built, so that is tried second."""
+    aliases = aliases_of(config)
+    tries = []
+    for name, small in {"distinct": with_distinct_constants(plain := shrunk(config, aliases)), "plain": plain}.items():
+        stand_in = StandIn.of(small, aliases, scratch / name)
+        tries.append((stand_in, Fitter(stand_in).run()))
+        is_hopeless = any("no place" in obstacle.reason for obstacle in tries[-1][1].obstacles)
+        if not tries[-1][1].obstacles or is_hopeless:
+            return tries[-1]
+    return tries[0]
+
+
+def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Draft:
+    config = full_config(published)
+    stand_in, fit = _fitted(config, scratch)
+    fit.unused = sorted({_as_glob(name, fit) for name in reference.passed_over(config, tensors)})
+    layer = writing.layer_code(fit, stand_in)
+    path = scratch / "unpinned.py"
+    preamble = [Call("hf.alias", (), {usual: literal(name) for usual, name in stand_in.aliases.items()})]
+    path.write_text(writing.family_text(fit, stand_in, layer, preamble))
+    # Older keys that transformers translates have no reader here, and so are held to their values too.
+    config |= {
+        name: x for name, x in published.items() if name not in config and is_name(name) and name not in _READ_AS_IS
+    }
+    hf = HfConfig(config)
+    try:
+        family_from_file(str(path)).read(hf)
+    except InputError as error:
+        fit.obstacles += (
+            [] if fit.obstacles else [Obstacle(None, "config", "its config", error.problems[0].rstrip("."))]
+        )
+    unread = {name: config[name] for name in hf.unread()}
+    ignored = [name for name in unread if _OF_TRAINING.search(name)]
+    pinned = {} if fit.obstacles else {name: value for name, value in unread.items() if name not in ignored}
+    # transformers' defaults, for what the published config leaves out. Its older rotary keys are read as they are.
+    rotary = config.get("rope_parameters") or {}
+    is_nested = any(isinstance(value, dict) for value in rotary.values())
+    defaults = {
+        name: config[name] for name in hf.keys_read() if name in config and (is_nested or name != "rope_parameters")
+    }
+    defaults |= {
+        name: rotary[name]
+        for name in ("rope_theta", "partial_rotary_factor")
+        if name in rotary and "rope_parameters" not in published
+    }
+    assumed = {
+        name: literal(x)
+        for name, x in sorted(defaults.items())
+        if name not in published and x is not None and name != "head_dim"
+    }
+    if (
+        config.get("head_dim")
+        and "head_dim" not in published
+        and config["head_dim"] * hf.get("num_attention_heads", 0) != hf.get("hidden_size", 0)
+    ):
+        assumed["head_dim"] = literal(config["head_dim"])
+    preamble += [Call("hf.assume", (), assumed), Call("hf.ignore", tuple(map(literal, ignored)), {})]
+    preamble = [call for call in preamble if call.arguments or call.keywords] + [
+        _pin(*item, len(fit.layers)) for item in pinned.items()
+    ]
+    tiny = shrunk(config, stand_in.aliases) | pinned
+    tiny = with_fewer_layers(tiny, _layers_to_test(fit)) if len(fit.layers) > _layers_to_test(fit) else tiny
+    return Draft(writing.family_text(fit, stand_in, layer, preamble), tiny, fit.obstacles, pinned)
+
+
+def _as_glob(name: str, fit: Fit) -> str:
+    is_extra_layer = name.startswith(f"{fit.prefix}.") and indices(name)[0] >= len(fit.layers)
+    return f"{fit.prefix}.{indices(name)[0]}.*" if is_extra_layer and not fit.obstacles else pattern(name)
+
+
+def _pin(name: str, value: object, layers: int) -> Call:
+    if isinstance(value, list) and len(value) == layers and all(x == value[0] for x in value):
+        return Call("hf.per_layer", (literal(name), "lambda index: None", f"[{literal(value[0])}]"), {})
+    return Call("hf.require", (literal(name), literal(value)), {})
+
+
+def _layers_to_test(fit: Fit) -> int:
+    """Up to the first of each kind, and one more."""
+    return max(3, 2 + max(fit.layers.index(layer) for layer in fit.layers))

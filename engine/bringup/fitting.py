@@ -1,0 +1,303 @@
+"""Settles what names and shapes leave open, by running the shared blocks against the stand-in's recorded values."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from maxdeck.engine.bringup.proposals import Proposer
+from maxdeck.engine.bringup.recipes import HEAD_DIM, Call, Recipe, as_code, combinations, evaluated, number
+from maxdeck.engine.bringup.stand_in import VOCABULARY, WIDTH, StandIn
+from maxdeck.engine.checkpoints.translated import ImportedReader
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.layers.attention.mla import LatentAttention
+from maxdeck.engine.layers.attention.self_attention import Attention
+from maxdeck.engine.layers.moe.experts import Experts
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.state import array_specs, bind
+from maxdeck.engine.verify.conformance import cpu_build
+from maxdeck.engine.verify.findings import TOLERANCE, token_distance
+from maxdeck.engine.verify.layerwise import plain_context
+from maxdeck.engine.verify.reference import BRANCHES
+from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under, spell_out
+
+MOST_TRIES = 400  # For one branch.
+_FALLBACKS = {"attention": Call("AttentionShape.read", ("hf",), {}), "mlp": Call("MlpShape.read", ("hf",), {})}
+
+
+class Obstacle(NamedTuple):
+    layer: int | None
+    block: str
+    module: str  # transformers' own, whose source has the maths.
+    reason: str
+
+    def __str__(self) -> str:
+        place = f"the {self.block}" if self.layer is None else f"layer {self.layer}'s {self.block}"
+        return f"{place} ({self.module}): {self.reason}"
+
+
+class FittedLayer(NamedTuple):
+    attention: Recipe
+    mlp: Recipe
+    block: Recipe
+
+
+@dataclass
+class Fit:
+    """Where there is an obstacle, it holds the nearest that was found."""
+
+    prefix: str = ""  # Of the layers' tensors, up to the index.
+    norm: Call = Call("NormShape.read", ("hf",), {})  # noqa: RUF009 (a tuple)
+    ends: Recipe = Recipe(Call("DecoderShape.read", ("hf", "layers", "norm"), {}), ())  # noqa: RUF009
+    layers: list[FittedLayer] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # Globs of stored tensors.
+    obstacles: list[Obstacle] = field(default_factory=list)
+
+
+class Fitter:
+    def __init__(self, stand_in: StandIn) -> None:
+        self._stand_in = stand_in
+        self._trace = stand_in.trace
+        self._proposer = Proposer(stand_in)
+        self._build = cpu_build(attention="reference", max_segments=1)
+        self._ctx = plain_context(stand_in.ids)
+        self._shapes = {name: info.shape for name, info in stand_in.tensors.list().items()}
+        numbered = (match[1] for name in self._shapes if (match := re.match(r"(.+?)\.\d+\.", name)))
+        self._fit = Fit(next(numbered, ""))
+        self._norm = NormShape(WIDTH, 1e-6)
+        self._found: dict[str, list[Recipe]] = {which: [] for which in BRANCHES}
+
+    def run(self) -> Fit:
+        self._fit_ends()
+        for index in range(len(self._trace.layer_names)):
+            branches = [self._fit_branch(index, which) for which in BRANCHES]
+            self._fit.layers.append(FittedLayer(branches[0], branches[1], self._fit_block(index)))
+            if any(obstacle.layer is not None for obstacle in self._fit.obstacles):
+                break
+        return self._fit
+
+    def _stop(self, layer: int | None, block: str, module: str | None, reason: str) -> None:
+        self._fit.obstacles.append(Obstacle(layer, block, self._trace.classes.get(module or "", "its layer"), reason))
+
+    def _bound(self, module: Any, rows: Iterable[Row], ours: str, theirs: str) -> Any:
+        specs = array_specs(module)
+        shapes = {f"{ours}.{name}": spec.layer_shape for name, spec in specs.items()}
+        rows = [
+            replace(row, groups=evaluated(row.groups, self._stand_in)) if isinstance(row.groups, str) else row
+            for row in rows
+        ]
+        table = Table(Under("", theirs, *rows), Ignore("*", "the other parts"))
+        reader = ImportedReader(
+            self._stand_in.tensors, table, [*table.links(shapes, self._shapes)], shapes, "Its tensors"
+        )
+        return bind(module, {name: jnp.asarray(reader.read(f"{ours}.{name}")) for name in specs})
+
+    def _norm_rows(self, ours: str, module: str, prefix: str = "") -> list[Row]:
+        saved = {
+            part: self._stand_in.saved_name(f"{module}.{theirs}")
+            for part, theirs in (("scale", "weight"), ("bias", "bias"))
+        }
+        return [Row(f"{ours}.{part}", name.removeprefix(prefix)) for part, name in saved.items() if name]
+
+    def _norm_error(self, shape: NormShape, module: str) -> float:
+        try:
+            norm = self._bound(Norm(shape, self._build), self._norm_rows("norm", module), "norm", "")
+        except InputError:
+            return np.inf
+        return token_distance(norm(self._trace.calls[module].input), self._trace.calls[module].output)
+
+    def _fit_norm(self, module: str) -> None:
+        parts = {row.ours for row in self._norm_rows("norm", module)}
+        epsilons = [number("rms_norm_eps")] * bool(self._stand_in.hf.get("rms_norm_eps", 0.0)) + ["1e-5", "1e-6"]
+
+        def calls() -> Iterator[Call]:
+            for picked in combinations({"epsilon": epsilons, "offset": [None, "1.0"], "centered": [None, "True"]}):
+                is_biased = "norm.bias" in parts
+                biased = None if is_biased == bool(picked["centered"]) or not parts else str(is_biased)
+                yield Call(
+                    "NormShape",
+                    ('hf.get("hidden_size")',),
+                    picked | {"biased": biased, "learned": None if parts else "False"},
+                )
+
+        error, self._fit.norm = _best(
+            calls(), lambda call: self._norm_error(evaluated(call, self._stand_in), module), self._fit.norm
+        )
+        self._norm = evaluated(self._fit.norm, self._stand_in)
+        if error > TOLERANCE:
+            self._stop(None, "last norm", module, "it is neither an RMS norm nor a layer norm")
+
+    def _fit_ends(self) -> None:
+        calls = self._trace.calls
+        names = self._trace.layer_names
+        stand_in = self._stand_in
+        outside = {name: shape for name, shape in self._shapes.items() if not name.startswith(f"{self._fit.prefix}.")}
+        tables = sorted(
+            (name for name in outside if outside[name] == (VOCABULARY, WIDTH)),
+            key=lambda n: bool(re.search("head|out", n)),
+        )
+        last = self._norm_with(
+            "input", calls[names[-1]].output, [name for name in self._trace.norms if not name.startswith(names[-1])]
+        )
+        if not tables or not last:
+            self._stop(None, "embeddings and last norm", "", "they were not found where a decoder has them")
+            return
+        self._fit_norm(last)
+        head = tables[-1] if len(tables) > 1 else "lm_head.weight"
+        rows = [
+            Row("embed.table", tables[0], also=(head,)),
+            *self._norm_rows("final_norm", last),
+            Row("unembed.table", head),
+        ]
+        embedded = stand_in.tensors.read(tables[0])[stand_in.ids]
+        logits = calls[last].output @ stand_in.tensors.read(tables[-1]).T
+        keywords = {"tied": "True" if len(tables) == 1 else None}
+        keywords["embed_scale"] = self._factor(embedded, calls[names[0]].input, None, "embeddings", "")
+        caps: dict[str | None, Any] = {None: self._trace.logits} | {
+            number(key): cap for key, cap in stand_in.numbers("(final|logits?).*cap").items()
+        }
+        with np.errstate(all="ignore"):
+            uncapped = {code: x if code is None else x * np.arctanh(self._trace.logits / x) for code, x in caps.items()}
+        cap = min(uncapped, key=lambda code: np.nan_to_num(_best_factor(logits, uncapped[code])[1], nan=np.inf))
+        keywords |= {"logit_scale": self._factor(logits, uncapped[cap], None, "head", ""), "logit_cap": cap}
+        self._fit.ends = Recipe(self._fit.ends.call._replace(keywords=keywords), tuple(rows))
+
+    def _factor(self, ours: np.ndarray, theirs: np.ndarray, layer: int | None, block: str, module: str) -> str | None:
+        factor, error = _best_factor(ours, theirs)
+        code = as_code(factor, self._stand_in, self._norm)
+        if error > 10 * TOLERANCE or code is None:
+            reason = "it does more than scale" if error > 10 * TOLERANCE else f"no key gives its scale of {factor:.5g}"
+            self._stop(layer, block, module, reason)
+        return None if code == "1.0" else code
+
+    def _norm_with(self, side: str, value: np.ndarray, norms: Iterable[str]) -> str | None:
+        calls = self._trace.calls
+        return next(
+            (n for n in norms if n in calls and np.array_equal(getattr(calls[n], side).ravel(), value.ravel())), None
+        )
+
+    def _fit_branch(self, index: int, which: str) -> Recipe:
+        module = self._trace.branch(index, which)
+        prefix = f"{self._fit.prefix}.{index}"
+        fallback = Recipe(_FALLBACKS[which], ())
+        if module is None:
+            self._stop(index, which, self._trace.layer_names[index], "the layer has no such part")
+            return fallback
+        inside = {
+            name.removeprefix(f"{prefix}."): x for name, x in self._shapes.items() if name.startswith(f"{prefix}.")
+        }
+        tensors = {
+            re.sub(r"\.\d+\.", ".{e}.", n): x
+            for n, x in inside.items()
+            if re.fullmatch(BRANCHES[which], n.partition(".")[0])
+        }
+        has_norms = any(name.startswith(f"{module}.") for name in self._trace.norms)
+        proposed = self._proposer.attention(tensors, has_norms) if which == "attention" else self._proposer.mlp(tensors)
+        (given, expected) = self._trace.calls[module]
+        refusals = []
+
+        def error_of(recipe: Recipe) -> float:
+            try:
+                shape = evaluated(
+                    recipe.call,
+                    self._stand_in,
+                    norm=self._norm,
+                    dim=evaluated(HEAD_DIM, self._stand_in, norm=self._norm),
+                )
+                part = self._bound(shape.make(self._build), recipe.rows, which, prefix)
+            except InputError as error:
+                refusals.append(error.problems[0])
+                return np.inf
+            x = jnp.asarray(given.reshape(*self._stand_in.ids.shape, -1))
+            if isinstance(part, Attention | LatentAttention):
+                return token_distance(part(x, self._ctx, None)[0], expected)
+            return token_distance(part(x, self._ctx) if isinstance(part, Experts) else part(x), expected)
+
+        error, recipe = _best(
+            itertools.chain(self._found[which], itertools.islice(proposed, MOST_TRIES)), error_of, fallback
+        )
+        strays = [name for name in tensors if not any(name in spell_out(row.theirs) for row in recipe.rows)]
+        if error <= TOLERANCE and not strays:
+            self._found[which] += [recipe] * (recipe not in self._found[which])
+        elif refusals and error == np.inf:
+            self._stop(index, which, module, refusals[0].rstrip("."))
+        elif error == np.inf:
+            self._stop(
+                index, which, module, f"no shared block has the tensors {some(tensors)}, at sizes that keys give"
+            )
+        elif strays:
+            self._stop(index, which, module, f"the shared blocks have no place for {some(strays)}")
+        else:
+            self._stop(
+                index,
+                which,
+                module,
+                f"no options of the shared blocks give its output; the nearest are off by {error:.1e}",
+            )
+        return recipe
+
+    def _fit_block(self, index: int) -> Recipe:
+        """A norm's place is where its recorded input or output is a branch's."""
+        layer = self._trace.layer_names[index]
+        calls = self._trace.calls
+        norms = [name for name in self._trace.norms if name.rpartition(".")[0] == layer]
+        places = {}
+        added = []
+        for which in BRANCHES:
+            if branch := self._trace.branch(index, which):
+                places[f"{which}_norm"] = self._norm_with("output", calls[branch].input, norms)
+                places[f"{which}_out_norm"] = after = self._norm_with("input", calls[branch].output, norms)
+                added.append(calls[after or branch].output.reshape(calls[layer].input.shape))
+        before = places.get("attention_norm")
+        after = places.get("attention_out_norm")
+        mlp_input = (
+            calls[name].input if (name := places.get("mlp_norm") or self._trace.branch(index, "mlp")) else np.empty(0)
+        )
+        keywords = {"norms_before": None if before else "False", "norms_after": "True" if after else None}
+        keywords["parallel"] = "True" if np.array_equal(mlp_input.ravel(), calls[layer].input.ravel()) else None
+        keywords["shares_norm"] = "True" if before and before == places.get("mlp_norm") else None
+        if not self._fit.obstacles:
+            if bool(before) != bool(places["mlp_norm"]) or bool(after) != bool(places["mlp_out_norm"]):
+                self._stop(index, "norms", layer, "its two branches have them in different places")
+            elif odd := [
+                name for name in norms if name not in places.values() or self._norm_error(self._norm, name) > TOLERANCE
+            ]:
+                self._stop(
+                    index,
+                    "norms",
+                    odd[0],
+                    f"{odd[0]} is unlike the last norm, or in another place than around a branch",
+                )
+            else:
+                keywords["branch_scale"] = self._factor(
+                    np.sum(added, 0), calls[layer].output - calls[layer].input, index, "residual", layer
+                )
+        placed = {
+            ours: name for ours, name in places.items() if name and not (ours == "mlp_norm" and keywords["shares_norm"])
+        }
+        rows = [
+            row for ours, name in placed.items() for row in self._norm_rows(ours, name, f"{self._fit.prefix}.{index}.")
+        ]
+        return Recipe(Call("LayerShape", ("attention", "mlp", "norm"), keywords), tuple(rows))
+
+
+def _best(candidates: Iterable[Any], error_of: Callable[[Any], float], fallback: Any) -> tuple[float, Any]:
+    """The first that matches, or else the nearest."""
+    best = (np.inf, fallback)
+    for candidate in candidates:
+        if (error := error_of(candidate)) < best[0]:
+            best = (error, candidate)
+        if error <= TOLERANCE:
+            break
+    return best
+
+
+def _best_factor(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
+    if ours.size != theirs.size:
+        return 1.0, np.inf
+    factor = float(np.vdot(ours.astype(np.float64), theirs) / np.vdot(ours.astype(np.float64), ours))
+    return factor, token_distance(factor * ours, theirs)

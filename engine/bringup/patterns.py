@@ -1,0 +1,61 @@
+"""Which layers have a feature, said in terms of the config, so that other sizes of the model follow."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from maxdeck.engine.bringup.recipes import Call, evaluated
+from maxdeck.engine.bringup.stand_in import StandIn
+
+
+def _conditions(stand_in: StandIn, count: int) -> Iterator[str]:
+    """On `index`. The config's own lists come first, and a bare period last."""
+    lists = {key: x for key, x in stand_in.config.items() if isinstance(x, list) and x and "token" not in key}
+    for key, values in lists.items():
+        if len(values) == count and all(type(x) in (str, int, bool) for x in values):
+            kinds = [*dict.fromkeys(values)]
+            yield from (f'hf.per_layer("{key}", None, {kinds!r})[index] == {kind!r}' for kind in kinds)
+    simple = [f'index in hf.get("{key}", [])' for key in lists]
+    for key in (
+        key
+        for key, x in stand_in.config.items()
+        if type(x) is int and re.search("layer|step|interval|first|freq|pattern", key)
+    ):
+        value = f'hf.get("{key}", 0)'
+        if not re.search("step|interval|freq|pattern", key):
+            simple += [f"index >= {value}", f"index <= {value}"]
+        elif stand_in.config[key] > 0:
+            simple += [f"(index + 1) % {value} == 0", f"index % {value} == 0"]
+    simple += [f"not {condition}" for condition in simple]
+    yield from simple
+    yield from (f"{one} and {other}" for n, one in enumerate(simple) for other in simple[:n])
+    yield from (f"index % {period} == {place}" for period in range(2, count // 2 + 1) for place in range(period))
+
+
+def either(values: Sequence[Any], stand_in: StandIn) -> tuple[Any, str, Any] | None:
+    """For a value that is one thing in some layers and another in the rest: the one, its condition, and the other."""
+    kinds = [value for n, value in enumerate(values) if value not in values[:n]]
+    for condition in _conditions(stand_in, len(values)) if len(kinds) == 2 else ():
+        holds = evaluated(f"[{condition} for index in range({len(values)})]", stand_in)
+        for one, other in (kinds, kinds[::-1]):
+            if holds == [value == one for value in values]:
+                return one, condition, other
+    return None
+
+
+def merged(calls: Sequence[Call], stand_in: StandIn, conditions: dict[str, str]) -> Call | None:
+    """One call for all the layers. `conditions` gains a name for each that its keywords depend on."""
+    keywords = {}
+    for name in dict.fromkeys(name for call in calls for name in call.keywords):
+        values = [call.keywords.get(name) for call in calls]
+        if all(value == values[0] for value in values):
+            keywords[name] = values[0]
+        elif (found := either(values, stand_in)) and not any(isinstance(value, Call) for value in values):
+            one, other = (value or _DEFAULTS.get(name, "None") for value in found[::2])
+            keywords[name] = f"{one} if {conditions.setdefault(found[1], f'picks_{name}')} else {other}"
+        else:
+            return None
+    return calls[0]._replace(keywords=keywords)
+
+
+_DEFAULTS = {"scale": "dim**-0.5", "size": '"intermediate_size"', "norms_before": "True", "branch_scale": "1.0"}

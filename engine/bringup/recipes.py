@@ -1,0 +1,79 @@
+"""A part of a model as the Python that makes its shape. What is tried is the very text that is then written.
+
+That text is ours alone: a config gives only key names, which are identifiers, and values, which go through `repr`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from maxdeck.engine.bringup.stand_in import StandIn
+from maxdeck.engine.layers.attention.mla import LatentShape
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
+from maxdeck.engine.layers.mlp import MlpShape
+from maxdeck.engine.layers.moe.experts import ExpertsShape
+from maxdeck.engine.layers.moe.router import RouterShape
+from maxdeck.engine.layers.norm import NormShape
+from maxdeck.engine.layers.rotary import Rotary
+from maxdeck.engine.weight_maps.table import Row
+
+NAMES = {
+    x.__name__: x
+    for x in (AttentionShape, ExpertsShape, LatentShape, MlpShape, NormShape, Rotary, RouterShape, replace)
+}
+HEAD_DIM = 'hf.get("head_dim", norm.size // hf.get("num_attention_heads"))'
+
+
+class Call(NamedTuple):
+    """Its keywords are code or calls. None leaves one out."""
+
+    function: str
+    arguments: tuple[str, ...]
+    keywords: Mapping[str, Any]
+
+    def code(self, indent: int = 0, used: int = 0) -> str:
+        """On several lines if, after the `used` columns, it does not fit on one."""
+
+        def parts(inner: int) -> list[str]:
+            values = (
+                (name, x.code(inner, inner + len(name) + 2) if isinstance(x, Call) else x)
+                for name, x in self.keywords.items()
+            )
+            return [*self.arguments, *(f"{name}={value}" for name, value in values if value is not None)]
+
+        flat = f"{self.function}({', '.join(parts(-10_000))})"
+        if used + len(flat) <= 120:
+            return flat
+        lines = "".join(f"{' ' * (indent + 4)}{part},\n" for part in parts(indent + 4))
+        return f"{self.function}(\n{lines}{' ' * indent})"
+
+
+class Recipe(NamedTuple):
+    call: Call
+    rows: tuple[Row, ...]  # With names that start inside a layer.
+
+
+def evaluated(code: Call | str, stand_in: StandIn, **names: Any) -> Any:
+    return eval(code.code() if isinstance(code, Call) else code, {**NAMES, "hf": stand_in.hf, **names})
+
+
+def combinations(options: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    """Each list has its likeliest first, and so does the result."""
+    picks = sorted(itertools.product(*(range(len(values)) for values in options.values())), key=sum)
+    return ({name: values[n] for (name, values), n in zip(options.items(), pick, strict=True)} for pick in picks)
+
+
+def number(key: str) -> str:
+    return f'hf.number("{key}")'
+
+
+def as_code(value: float, stand_in: StandIn, norm: NormShape) -> str | None:
+    """A measured constant, in terms of the config. None if nothing there gives it."""
+    keys = [number(key) for key in stand_in.numbers("multipl|scal|cap")] + ["norm.size"]
+    forms = ["1.0", *(form.format(key) for key in keys for form in ("{}", "1 / {}", "{} ** 0.5", "{} ** -0.5"))]
+    forms += [f'{key} / hf.get("num_hidden_layers") ** 0.5' for key in keys]
+    return next(
+        (form for form in forms if math.isclose(evaluated(form, stand_in, norm=norm), value, rel_tol=2e-4)), None
+    )

@@ -1,0 +1,151 @@
+"""From what was fitted to the text of a family's file, its preset and its test."""
+
+import json
+import pprint
+import re
+from collections.abc import Iterable, Mapping
+from string import Template
+from typing import Any
+
+import yaml
+
+from maxdeck import families, templates
+from maxdeck.engine.bringup.fitting import Fit, Obstacle
+from maxdeck.engine.bringup.patterns import either, merged
+from maxdeck.engine.bringup.recipes import HEAD_DIM, Call
+from maxdeck.engine.bringup.stand_in import StandIn
+from maxdeck.engine.config.architecture import Architecture
+from maxdeck.engine.layers import block, decoder, mlp
+from maxdeck.engine.layers.attention import mla, self_attention
+from maxdeck.engine.layers.moe import experts
+from maxdeck.engine.weight_maps import table
+from maxdeck.engine.weight_maps.table import Row, Under, spell_out
+
+_SHARED_ROWS = {
+    "hf_latent()": mla.hf_latent(),
+    "HF_ATTENTION": self_attention.HF_ATTENTION,
+    "HF_EXPERTS": experts.HF_EXPERTS,
+    "HF_MLP": mlp.HF_MLP,
+    "HF_NORMS": Under("", "", block.HF_NORMS),
+    "HF_NORMS_AROUND": block.HF_NORMS_AROUND,
+    "HF_ENDS": decoder.HF_ENDS,
+}
+_AXES = {
+    mlp.TRANSPOSED: "TRANSPOSED",
+    table.TO_HEADS: "TO_HEADS",
+    table.FROM_HEADS: "FROM_HEADS",
+    "mlp -> mlp": None,
+    "": None,
+}
+
+
+def _filled(name: str, **values: Any) -> str:
+    return Template((templates.FOLDER / "bringup" / f"{name}.txt").read_text()).substitute(values)
+
+
+def literal(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
+
+
+def _single(rows: Iterable[Any]) -> list[tuple[Any, ...]]:
+    """With their lists of names written out."""
+    found = []
+    for row in (row for row in rows if isinstance(row, Row)):
+        theirs = spell_out(row.theirs)
+        ours = spell_out(row.ours) if len(theirs) > 1 else [row.ours]
+        found += [
+            (*pair, _AXES.get(row.axes, literal(row.axes)), row.groups, row.beside, row.also)
+            for pair in zip(ours, theirs, strict=True)
+        ]
+    return found
+
+
+def _rows(rows: Iterable[Row], indent: int) -> str:
+    """A shared block's rows stand for those that it has first, since the first are the ones that an export uses."""
+    own = [*dict.fromkeys(_single(rows))]
+    shared = list[str]()
+    for name, under in _SHARED_ROWS.items():
+        usual = _single(under.rows)
+        firsts = [
+            row
+            for n, row in enumerate(usual)
+            if all(row[0] != x[0] or x[4] for x in usual[:n]) and "{gate,up}" not in row[0]
+        ]
+        covered = [row for row in own if row in firsts]
+        if len(covered) > 1 and (name != "hf_latent()" or len(covered) > 3):  # Plain attention has three of its rows.
+            own = [row for row in own if row not in covered]
+            shared = [*shared, name]
+    lines = []
+    for ours, theirs, axes, groups, beside, also in own:
+        keywords = {"also": f"({literal(also[0])},)" if also else None, "beside": literal(beside) if beside else None}
+        keywords["groups"] = None if groups is None else "1" if groups == 1 else "shape.layers[0].attention.kv_heads"
+        lines.append(
+            Call("Row", (literal(ours), literal(theirs), *[axes] * bool(axes)), keywords).code(indent, indent + 1)
+        )
+    return "".join(f"{' ' * indent}{line},\n" for line in lines + shared)
+
+
+def _assignments(name: str, calls: list[Call], stand_in: StandIn, conditions: dict[str, str]) -> list[str] | None:
+    """Lines that give `name` its value for the layer `index`."""
+    if len({call.function for call in calls}) == 1:
+        call = merged(calls, stand_in, conditions)
+        return call and [f"{name} = {call.code(4, len(name) + 7)}"]
+    if not (found := either(calls, stand_in)):
+        return None
+    one, other = (f"    {name} = {call.code(8, len(name) + 11)}" for call in found[::2])
+    return [f"if {found[1]}:", one, "else:", other]
+
+
+def layer_code(fit: Fit, stand_in: StandIn) -> str:
+    """Adds an obstacle if the layers differ in a way that nothing in the config tells."""
+    lines = []
+    conditions = dict[str, str]()
+    for name, recipes in zip(("attention", "mlp", "layer"), zip(*fit.layers, strict=True), strict=True):
+        calls = [recipe.call for recipe in (recipes[-1:] if fit.obstacles else recipes)]
+        if (found := _assignments(name, calls, stand_in, conditions)) is None:
+            fit.obstacles.append(
+                Obstacle(None, f"{name} of the layers", "its layer", "they differ in a way that no key tells")
+            )
+        lines += found or _assignments(name, calls[:1], stand_in, conditions) or []
+    lines[-1] = lines[-1].replace("layer = ", "return ", 1)
+    first = [f"dim = {HEAD_DIM}"] * any(re.search(r"\bdim\b", line) for line in lines)
+    return "\n".join(
+        f"    {line}" for line in [*first, *(f"{name} = {code}" for code, name in conditions.items()), *lines]
+    )
+
+
+def family_text(fit: Fit, stand_in: StandIn, layer: str, preamble: list[Call]) -> str:
+    rows = (row for layer in fit.layers for recipe in layer for row in recipe.rows)
+    is_nested = any(isinstance(x, dict) for x in (stand_in.config.get("rope_parameters") or {}).values())
+    body = _filled(
+        "model.py",
+        model_type=literal(stand_in.config["model_type"]),
+        unfinished="".join(f"# UNFINISHED: {' '.join(str(obstacle).split())}.\n" for obstacle in fit.obstacles),
+        layer=layer,
+        preamble="".join(f"    {call.code(4, 4)}\n" for call in preamble),
+        norm=fit.norm.code(4, 11),
+        ends=fit.ends.call.code(4, 11),
+        end_rows=_rows(fit.ends.rows, 8),
+        layer_prefix=literal(f"{fit.prefix}.{{n}}"),
+        layer_rows=_rows(rows, 12),
+        unused="".join(f'        Ignore({literal(glob)}, "transformers passes over it"),\n' for glob in fit.unused),
+        optional_prefix=literal(fit.prefix.rpartition(".")[0] + "." * ("." in fit.prefix)),
+        exported=", exported_config=dict" * is_nested,
+    )
+    used = [name for name in families.__all__ if re.search(rf"\b{name}\b", body)]
+    imports = ["from dataclasses import replace\n"] if "replace(" in body else []
+    imports.append("from maxdeck.families import (\n" + "".join(f"    {name},\n" for name in used) + ")")
+    return body.replace("# imports", "\n".join(imports), 1)
+
+
+def preset_text(config: Architecture, model_file: str) -> str:
+    return _filled(
+        "preset.yml",
+        settings=yaml.safe_dump(
+            {"model_file": model_file, "architecture": config}, sort_keys=False, default_flow_style=None
+        ),
+    )
+
+
+def test_text(tiny: Mapping[str, Any]) -> str:
+    return _filled("test_model.py", tiny=pprint.pformat(dict(tiny), width=112, compact=True))

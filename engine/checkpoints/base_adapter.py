@@ -1,0 +1,55 @@
+"""Keeps a stored model's LoRA adapter unmerged on the devices, where merging would round its update away."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from flax import nnx
+
+from maxdeck.engine.checkpoints.opening import open_grown
+from maxdeck.engine.formats.models import StoredModel, is_adapter
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.lora import projections
+from maxdeck.engine.layers.state import array_specs, variables
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.notices import unheard
+from maxdeck.engine.plan.trainable import is_trained
+
+
+def keep_adapter_unmerged(
+    model: Any, stored: StoredModel | None, model_spec: ModelSpec, packing: str, trained: Sequence[str] = ()
+) -> None:
+    """Gives the model's projections room for the adapter of `stored`. `load_weights` then fills it.
+
+    `packing` is the weight_quantization. The kernels that match `trained` are in float32, and so are merged.
+    """
+    if stored is None or not is_adapter(stored) or (_is_exact(model.build) and not packing):
+        return
+    specs = {name: spec for name, spec in array_specs(model).items() if spec.role != "adapter"}
+    with unheard():  # Loading opens it again.
+        adapted = open_grown(stored, model_spec, specs, grows=True).adapted
+    assert adapted is not None
+    add_base_adapters(model, lambda kernel: 0 if trained and is_trained(trained, kernel) else adapted.rank(kernel))
+    changed = (name for name, spec in specs.items() if any(map(adapted.changes, spec.canonical_names)))
+    store_in_float32(model, changed)
+
+
+def store_in_float32(model: nnx.Module, names: Iterable[str]) -> None:
+    """Applies to small weights, such as routers and norms. Large ones are cast to the model's dtype at each use."""
+    by_name = variables(model)
+    for variable in (by_name[name] for name in names):
+        if variable.role not in ("matrix", "embedding", "buffer"):
+            variable.set_value(variable.get_value().update(dtype="float32"))
+
+
+def add_base_adapters(model: nnx.Module, rank_of: Callable[[str], int]) -> None:
+    """`rank_of` takes a kernel's canonical name. Layers that share an array get the largest of their ranks."""
+    specs = array_specs(model)
+    for name, module in projections(model).items():
+        if rank := max(map(rank_of, specs[f"{name}.kernel"].canonical_names)):
+            module.add_base_adapter(rank)
+
+
+def _is_exact(build: Build) -> bool:
+    """By default, accelerators round the operands of a float32 matmul too."""
+    is_float32 = build.dtype == build.weight_dtype == "float32" and not build.quantization
+    return is_float32 and build.layout.platform == "cpu"

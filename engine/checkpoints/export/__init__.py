@@ -1,0 +1,1 @@
+"""Writes a model in each export format."""

@@ -1,0 +1,44 @@
+"""A model on its way to another format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maxdeck.engine.checkpoints.opening import Opened
+from maxdeck.engine.checkpoints.reader import Shape
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.storage.staging import write_file
+
+
+@dataclass(frozen=True)
+class Export:
+    config: Config
+    model_spec: ModelSpec
+    manifest: Manifest
+    tensors: Opened
+    companions: dict[str, bytes]  # The tokenizer's files, and the generation settings.
+    stop_ids: list[int]
+    shard_bytes: int
+    as_nnx: bool = False  # For MaxText: the tree of its NNX state, not of its training.
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: info.shape for name, info in self.tensors.weights.list().items()}
+
+    @property
+    def tensor_bytes(self) -> int:
+        readers = (self.tensors.weights, *self.tensors.slots.values())
+        return sum(info.bytes for reader in readers for info in reader.list().values())
+
+
+def as_json(content: Any) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        write_file(folder / name, [content])

@@ -1,0 +1,108 @@
+"""Writes an Orbax item block by block, as plain Zarr 3: a file a chunk, which needs no memory and suits a bucket."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.checkpoints.export.model import write_files
+from maxdeck.engine.checkpoints.native import block_checksum
+from maxdeck.engine.checkpoints.reader import Reader, Shape, Slices, block_shape, blocks
+from maxdeck.engine.checkpoints.streaming import Advance, as_stored, in_threads, raw
+from maxdeck.engine.checkpoints.translated import common_dtype
+from maxdeck.engine.formats.orbax import METADATA_FILE
+from maxdeck.engine.storage.staging import write_file
+
+TreePath = tuple[str | int, ...]
+
+
+class Array(NamedTuple):
+    """One tensor of a reader or, with `layer_axis`, several stacked along that axis."""
+
+    reader: Reader
+    names: Sequence[str]
+    layer_axis: int | None = None
+
+    @property
+    def layer_shape(self) -> Shape:
+        return self.reader.list()[self.names[0]].shape
+
+    @property
+    def dtype(self) -> str:
+        return common_dtype(self.reader.list()[name].dtype for name in self.names)
+
+    def with_layer(self, values: Sequence[int], layer: int) -> list[int]:
+        axis = self.layer_axis
+        return list(values) if axis is None else [*values[:axis], layer, *values[axis:]]
+
+
+class Written(NamedTuple):
+    sizes: dict[str, int]  # Of the chunks' files.
+    checksums: Counter[str]  # By key, if they were asked for.
+
+
+def write_item(
+    folder: Path, tree: Mapping[TreePath, Array | None], advance: Advance, *, with_checksums: bool = False
+) -> Written:
+    """A None in the tree is kept, as Optax's empty states are."""
+    arrays = {".".join(map(str, path)): array for path, array in tree.items() if array}
+
+    def write_chunk(key: str, layer: int, box: Slices, block: np.ndarray) -> tuple[str, str, int, int]:
+        array = arrays[key]
+        block = as_stored(array.names[layer], block, array.dtype)
+        grid = block_shape(array.layer_shape)
+        checksum = block_checksum(block, box, array.layer_shape) if with_checksums else 0
+        place = array.with_layer([span.start // n for span, n in zip(box, grid, strict=True)], layer)
+        file = "/".join([key, "c", *map(str, place)])
+        padding = bytes((int(np.prod(grid)) - block.size) * block.itemsize)
+        write_file(folder / file, [raw(block), padding])  # Zarr stores a last chunk at the full size.
+        advance(block.nbytes)
+        return key, file, block.nbytes + len(padding), checksum
+
+    def jobs() -> Iterator[Callable[[], tuple[str, str, int, int]]]:
+        for key, array in arrays.items():
+            for layer, name in enumerate(array.names):
+                for box in blocks(array.layer_shape):
+                    yield partial(write_chunk, key, layer, box, array.reader.read(name, box))
+
+    written = Written({}, Counter())
+    for key, file, size, checksum in in_threads(jobs()):
+        written.sizes[file], written.checksums[key] = size, (written.checksums[key] + checksum) % 2**32
+    headers = {f"{key}/zarr.json": _zarr_header(array) for key, array in arrays.items()}
+    [*in_threads(partial(write_file, folder / name, [header]) for name, header in headers.items())]
+    write_files(folder, {METADATA_FILE: _tree_metadata(tree)})
+    written.sizes.update({name: len(header) for name, header in headers.items()})
+    return written
+
+
+def _zarr_header(array: Array) -> bytes:
+    header = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": array.with_layer(array.layer_shape, len(array.names)),
+        "data_type": array.dtype,
+        "chunk_grid": {
+            "name": "regular",
+            "configuration": {"chunk_shape": array.with_layer(block_shape(array.layer_shape), 1)},
+        },
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        "fill_value": 0,
+    }
+    return json.dumps(header).encode()
+
+
+def _tree_metadata(tree: Mapping[TreePath, Array | None]) -> bytes:
+    leaves = {
+        str(tuple(map(str, path))): {
+            "key_metadata": [{"key": str(part), "key_type": 1 if isinstance(part, int) else 2} for part in path],
+            "value_metadata": {"value_type": "np.ndarray" if array else "None", "skip_deserialize": not array},
+        }
+        for path, array in tree.items()
+    }
+    layout = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    return json.dumps({"tree_metadata": leaves, **layout, "custom_metadata": None}).encode()

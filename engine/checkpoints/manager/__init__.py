@@ -1,0 +1,1 @@
+"""Saves a running job's checkpoints, and deletes old ones by the retention policy."""

@@ -1,0 +1,138 @@
+"""The names and layouts that weights have inside a loaded transformers model, which are the ones that PEFT uses.
+
+They differ from a checkpoint's: transformers renames some tensors as it loads them, and always fuses the experts.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.checkpoints.reader import Shape, bounded
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.moe.experts import hf_fused_experts
+from maxdeck.engine.layers.state import ArraySpec
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.weight_maps.link import Box, Link, SideBySide
+from maxdeck.engine.weight_maps.table import Row
+
+PREFIX = "base_model.model."
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of the name, these rows replace the table's own.
+_FUSED_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
+_USUAL_AXES = {row.axes for row in hf_fused_experts().rows if isinstance(row, Row)}
+
+
+def module_name(model_spec: ModelSpec, name: str) -> str:
+    """Converts a name in the family's table to its name in the loaded model, or to "" if that has no such tensor."""
+    for pattern, replacement in model_spec.family.module_names:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def module_links(model_spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Link | SideBySide]:
+    """Returns the links from all of our weights to the parameters of the loaded model."""
+    table = model_spec.table("hf")
+    candidates = [links[0] for links in table.candidates(shapes) if links[0].theirs.endswith(_FUSED_EXPERTS)]
+    # Some checkpoints are transposed as they load. Where a table has both layouts, the usual one is transformers' own.
+    fused = {link.ours: link for link in sorted(candidates, key=lambda link: getattr(link, "axes", "") in _USUAL_AXES)}
+    in_fused = {name for names in fused for name in names}
+    return [*(link for link in table.links(shapes) if in_fused.isdisjoint(link.ours)), *fused.values()]
+
+
+# [experts, rows, rank] and [experts, rank, columns], whose product is the update. A plain matrix counts as one expert.
+Factors = tuple[np.ndarray, np.ndarray]
+
+
+class Piece(NamedTuple):
+    """Where a block of one of our matrices lies in one of their parameters."""
+
+    weight: str
+    experts: slice  # Ours: one of them, or all if their parameter is fused.
+    inputs: np.ndarray  # Our input index for each of their inputs.
+    outputs: np.ndarray  # Our output index for each of `places`.
+    places: np.ndarray  # The indices of their outputs that belong to this piece.
+    is_inputs_first: bool  # They store it as [inputs, outputs].
+
+
+def matrix_shape(spec: ArraySpec) -> tuple[int, int, int]:
+    """Returns the number of experts, inputs and outputs of one layer's weight."""
+    inputs, outputs = (math.prod(spec.struct.shape[axis] for axis in axes) for axes in spec.matrix_axes)
+    return math.prod(spec.layer_shape) // (inputs * outputs), inputs, outputs
+
+
+def transposed(factors: Factors) -> Factors:
+    return factors[1].swapaxes(1, 2), factors[0].swapaxes(1, 2)
+
+
+def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> list[Piece]:
+    """Finds the pieces by sending our elements' indices through the link, for one row and one column."""
+    starts = np.cumsum([0, *(math.prod(specs[name].layer_shape) for name in link.ours)])
+    is_fused = len(link.their_shape) == 3 and specs[link.ours[0]].is_by_expert
+
+    def indices(name: str, box: Box) -> np.ndarray:
+        return starts[link.ours.index(name)] + np.ravel_multi_index(np.ogrid[box], specs[name].layer_shape)
+
+    def located(*box: slice) -> np.ndarray:
+        """Returns, for each element: which of our weights it is in, and its expert, input and output there."""
+        found = link.to_theirs(bounded((slice(0, 1), *box) if is_fused else box, link.their_shape), indices).ravel()
+        parts = np.searchsorted(starts, found, "right") - 1
+        places = np.zeros((3, len(found)), int)
+        for part, name in enumerate(link.ours):
+            places[:, parts == part] = np.unravel_index(found[parts == part] - starts[part], matrix_shape(specs[name]))
+        return np.stack([parts, *places])
+
+    def split(by_input: np.ndarray, by_output: np.ndarray, is_inputs_first: bool) -> Iterator[Piece]:
+        experts = slice(None) if is_fused else slice(by_input[1, 0], by_input[1, 0] + 1)
+        # In a grouped projection, each group of outputs reads other inputs.
+        for part, first_input in np.unique(by_output[[0, 2]], axis=1).T:
+            (places,) = np.nonzero((by_output[0] == part) & (by_output[2] == first_input))
+            inputs = by_input[2] - by_input[2, 0] + first_input
+            yield Piece(link.ours[part], experts, inputs, by_output[3, places], places, is_inputs_first)
+
+    is_unscaled = all(part.change.scale == 1 for part in (link.parts if isinstance(link, SideBySide) else [link]))
+    if is_unscaled and (is_fused or len(link.their_shape) == 2):
+        row = located(slice(0, 1))
+        column = located(slice(None), slice(0, 1))
+        for by_input, by_output, is_inputs_first in ((row, column, False), (column, row, True)):
+            if not np.ptp(by_input[[0, 1, 3]], axis=1).any():
+                return [*split(by_input, by_output, is_inputs_first)]
+    raise InputError(
+        f"LoRA on {link.theirs} cannot be converted to or from PEFT's format. Merge the adapter: a run with "
+        "`maxdeck convert --to hf --merge-lora`, and a PEFT adapter with PEFT's merge_and_unload."
+    )
+
+
+def to_theirs(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) -> Factors:
+    """Joins the factors of our weights into those of their parameter. Its rank is the sum of the pieces' ranks."""
+    is_inputs_first = found[0][0].is_inputs_first
+    lefts = []
+    rights = []
+    for piece, (a, b) in found:
+        right = np.zeros((*b[piece.experts].shape[:2], their_shape[-1 if is_inputs_first else -2]), np.float32)
+        right[..., piece.places] = b[piece.experts][..., piece.outputs]
+        lefts.append(a[piece.experts][:, piece.inputs])
+        rights.append(right)
+    factors = np.concatenate(lefts, 2), np.concatenate(rights, 1)
+    return factors if is_inputs_first else transposed(factors)
+
+
+def to_ours(found: list[tuple[Piece, Factors]], spec: ArraySpec) -> Factors:
+    """Gathers the factors of one of our weights from those of the parameters that hold its pieces."""
+    experts, inputs, outputs = matrix_shape(spec)
+    blocks = []
+    ranks = np.zeros(experts, int)
+    for piece, theirs in found:
+        a, b = theirs if piece.is_inputs_first else transposed(theirs)
+        # Leaves out the ranks that only change other pieces, as those from `to_theirs` do.
+        is_used = b[..., piece.places].any((0, 2)) | ~b.any((0, 2))
+        start = ranks[piece.experts].max()
+        ranks[piece.experts] = start + is_used.sum()
+        blocks.append((piece, slice(start, start + is_used.sum()), a[..., is_used], b[:, is_used][..., piece.places]))
+    left = np.zeros((experts, inputs, ranks.max()), np.float32)
+    right = np.zeros((experts, ranks.max(), outputs), np.float32)
+    for piece, span, a, b in blocks:
+        left[piece.experts, :, span][:, piece.inputs] = a
+        right[piece.experts, span][..., piece.outputs] = b
+    return left, right

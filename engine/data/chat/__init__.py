@@ -1,0 +1,1 @@
+"""Turns rows into conversations, and conversations into tokens with a loss mask."""

@@ -1,0 +1,163 @@
+"""Files of prompts for reinforcement learning. A row's other fields go to the rewards."""
+
+import ast
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.chat.conversations import Conversation, RowReader
+from maxdeck.engine.data.chat.fields import UNUSED, FieldReport, Fields
+from maxdeck.engine.data.chat.layouts import REFERENCE_ANSWER
+from maxdeck.engine.data.chat.messages import holds_messages
+from maxdeck.engine.data.chat.rendering import Renderer, unwritten_fields
+from maxdeck.engine.data.chat.template_form import TemplateForm
+from maxdeck.engine.data.corpus import Corpus, token_ids
+from maxdeck.engine.data.readers.documents import is_blank
+from maxdeck.engine.data.readers.formats import open_rows
+from maxdeck.engine.data.readers.spool import Spool
+from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
+from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.user_code import call_by_name, run_file
+
+_FINISHED = "prompts"  # MaxText's processors give text that needs no template in this field.
+_SURVEYED_ROWS = 1000
+
+
+class Prompt(NamedTuple):
+    where: str
+    ids: list[int]
+    given: Any  # Messages if the row has them, and otherwise text.
+    row: Mapping[str, Any]
+    answer: Any = None  # The reference answer, whichever field holds it.
+
+
+def _processor(path: str) -> Callable[..., Any] | None:
+    if not path:
+        return None
+    process = getattr(run_file(local_path(path), f"dataset_processor_path={path}"), "process_data", None)
+    if not callable(process):
+        raise InputError(f"dataset_processor_path={path} should define process_data(row).")
+    return process
+
+
+def _names_in_code(path: str) -> set[str]:
+    """The parameters and strings of the rewards' file: the fields that it can read. The rewards report its faults."""
+    with suppress(OSError, SyntaxError, ValueError):
+        nodes = [*ast.walk(ast.parse(local_path(path).read_bytes()))] if path else []
+        strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+        return strings | {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return set()
+
+
+class Prompts(Corpus):
+    def __init__(self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: Tokenizer) -> None:
+        spool = Spool()
+        data = config.data
+        self._config = config
+        self._tokenizer = tokenizer
+        self._columns = columns
+        self._reader = RowReader(data, columns, reads_prompts=True)
+        self._field_report = FieldReport()
+        self._finished_reader = RowReader(data, [_FINISHED])
+        known = self._reader.known_fields
+        super().__init__([open_rows(path, spool, encoding=data.data_encoding, known=known) for path in paths])
+        self._process = _processor(config.rl.dataset_processor_path)
+        self._for_rewards = _names_in_code(config.rl.reward_functions_path)
+        self._needs_answers = not config.rl.reward_functions_path and config.rl.reward_functions != ("format",)
+        self._tell = cache(notice)
+        self._offered = {  # MaxText's parameters.
+            "tmvp_config": SimpleNamespace(**config.flat()),
+            "template_config": {},
+            "dataset_name": getattr(data, data.data_key),
+            "model_tokenizer": getattr(tokenizer, "inner", tokenizer),
+        }
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return np.array(prompt.ids if (prompt := self.prompt(index)) else [], np.int32)
+
+    def prompt(self, index: int) -> Prompt | None:
+        """None for a row that is left out."""
+        found = self._whole(index)
+        return found if found and len(found.ids) <= self._config.decode.max_prefill_predict_length else None
+
+    def sample(self, count: int) -> list[Prompt]:
+        """Up to so many, evenly spread, and also those that are too long."""
+        return [*filter(None, map(self._whole, range(0, len(self), 1 + (len(self) - 1) // count if len(self) else 1)))]
+
+    def report(self, name: str) -> None:
+        limit = self._config.decode.max_prefill_predict_length
+        sample = self.sample(_SURVEYED_ROWS)
+        self.seen_ids = sorted({token for prompt in sample for token in prompt.ids})
+        lengths = [len(prompt.ids) for prompt in sample]
+        if not lengths:
+            raise InputError(f"{name} holds no prompts. Write one on each line, or name another file.")
+        self._field_report.tell(name)
+        if long := sum(length > limit for length in lengths):
+            sampled = " in a sample" * (len(self) > _SURVEYED_ROWS)
+            told = f"In {name}, {long:,} of {len(lengths):,} prompts{sampled} have over "
+            told += f"max_prefill_predict_length={limit} tokens, up to {max(lengths):,}"
+            if long == len(lengths):
+                raise InputError(f"{told}. Raise it.")
+            notice(f"{told}, and are left out.")
+
+    def _whole(self, index: int) -> Prompt | None:
+        file, number = self._place(index)
+        try:
+            if is_blank(row := file[number].content) or (row := self._processed(row)) is None:
+                return None
+            is_finished = bool(row.get(_FINISHED)) and [*self._columns] in ([], [_FINISHED])
+            reader = self._finished_reader if is_finished else self._reader
+            fields = reader.fields(row)
+            conversation, answer = reader.prompt(fields, row.keys() if self._process else self._for_rewards)
+            if answer is None and self._needs_answers and (empty := fields.empty(REFERENCE_ANSWER)):
+                raise ValueError(f"the answer in {empty[0]} is empty. Fix or remove the row")
+            is_chat = any(holds_messages(fields.row.get(name)) for name, use in fields.uses.items() if use == "prompt")
+            given = conversation.messages if is_chat else conversation.messages[-1]["content"]
+            ids = token_ids(given, self._tokenizer, 0) if is_finished else self._ids(conversation, fields)
+        except ValueError as error:
+            raise InputError(f"{file.where(number)}: {error}.") from error
+        self._field_report.add_row(fields)
+        return Prompt(file.where(number), ids, given, row | fields.row, answer)
+
+    def _processed(self, row: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            found = call_by_name(self._process, {"row": row, "x": row, **self._offered}) if self._process else row
+        except Exception as error:  # The user's code raises what it likes.
+            raise ValueError(f"process_data raised {type(error).__name__}: {first_line(error)}") from error
+        if found is not None and not isinstance(found, dict):
+            raise ValueError(f"process_data should return a dict or None, not {type(found).__name__}")
+        return found
+
+    @cached_property
+    def _form(self) -> TemplateForm:
+        assert isinstance(self._tokenizer, HuggingFaceTokenizer)
+        return TemplateForm(self._tokenizer)
+
+    def _ids(self, conversation: Conversation, fields: Fields) -> list[int]:
+        tokenizer = self._tokenizer
+        messages = conversation.messages
+        system = self._config.rl.system_prompt
+        if system and all(message["role"] not in ("system", "developer") for message in messages):
+            messages = [{"role": "system", "content": system}, *messages]
+        is_one_text = len(messages) == 1 and not conversation.options
+        if not (isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.has_chat_template):
+            if not is_one_text:
+                raise ValueError("messages need a chat template, and the tokenizer has none. Set chat_template_path")
+            return token_ids(messages[0]["content"], tokenizer, 0, as_prompt=True)
+        if self._form.is_formatted(text := messages[-1]["content"]):
+            if not is_one_text:
+                raise ValueError("the prompt is already in a chat format, so nothing can be added to it. Unformat it")
+            self._tell("Some prompts are already in a chat format, so they get no template.")
+            return tokenizer.pieces(self._form.missing_bos(text) + text)[0]
+        asked = Conversation(messages, [], conversation.options | {"add_generation_prompt": True})
+        text = Renderer(self._form, self._tell).write(asked).rendering.text
+        fields.uses |= dict.fromkeys(unwritten_fields(conversation, text), UNUSED)
+        return tokenizer.pieces(text)[0]

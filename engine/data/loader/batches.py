@@ -1,0 +1,209 @@
+"""Documents to packed batches, in an order that does not depend on the hardware.
+
+The data is a fixed number of streams. Each takes its share of every epoch's shuffled documents, packs them alone,
+and fills its own rows of each batch. In a mixture a stream does that for each data set, and a row is from one.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config, DataConfig
+from maxdeck.engine.data.loader.packing import Row
+from maxdeck.engine.data.loader.positions import Entry, Position, carried_over, with_entries
+from maxdeck.engine.data.loader.schedule import data_sets_for, filled_rows, ramp, weights_at
+from maxdeck.engine.data.loader.shards import Shards
+from maxdeck.engine.data.loader.streams import BadRows, Cursor, Stream
+
+PADDING = -1  # In a document, the weight of the places after the end of the shorter of two answers.
+
+
+class Batch(NamedTuple):
+    """Each [rows, length], or for pairs [rows, 2, length]. Padding is told by its segment, never by a token's id."""
+
+    tokens: Any
+    targets: Any
+    positions: Any  # From 0 in each document.
+    segments: Any  # 1, 2, ... for the documents of a row; 0 for padding.
+    weights: Any  # Of each target in the loss.
+
+
+class WithKnown(NamedTuple):
+    rows: Batch
+    known: Any  # What a frozen model made of them, or the media that they hold.
+
+
+def rows_and_known(batch: Batch | WithKnown) -> tuple[Batch, Any]:
+    return batch if isinstance(batch, WithKnown) else (batch, None)
+
+
+class Batches(Protocol):
+    """Batches on the host, in a fixed order. A position is plain JSON data."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def position(self) -> dict[str, Any]: ...
+
+    def restore(self, position: dict[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Annotated:
+    def __init__(self, batches: Batches, known: Callable[[Batch], Any]) -> None:
+        self._batches = batches
+        self._known = known
+        self.position = batches.position
+        self.restore = batches.restore
+        self.close = batches.close
+
+    def __iter__(self) -> Iterator[WithKnown]:
+        return (WithKnown(batch, self._known(batch)) for batch in self._batches)
+
+
+class PackedBatches:
+    """A stream that has ended leaves its rows empty until all have, so that the last documents are trained on too.
+
+    With `part`, batches hold only those rows, and only their streams are read. Another host's may go on for longer,
+    so these batches never end: the position says when they have nothing more.
+    """
+
+    def __init__(
+        self,
+        mixture: Sequence[tuple[Shards, float]],
+        config: Config,
+        part: Sequence[int] | None = None,
+        bos_id: int | None = None,
+    ) -> None:
+        data = config.data
+        rows = config.batch.global_batch_size
+        self._bos_at_cuts = bos_id if data.puts_bos_at_cuts else None
+        assert rows and data.data_streams and data.max_target_length
+        self._data = data
+        self._rows = rows
+        self._stream_count = data.data_streams
+        self._stages = ramp(config.batch)
+        self._data_sets, self._weights = zip(*mixture, strict=True)
+        self._places = {row: place for place, row in enumerate(range(rows) if part is None else part)}
+        self._shape = (len(self._places), *[2] * data.use_dpo, data.max_target_length)
+        self._rows_each = rows // data.data_streams
+        self._is_part = part is not None
+        counted = [(shards, BadRows(data.max_bad_rows)) for shards in self._data_sets]
+        needed = sorted({row // self._rows_each for row in self._places if row < rows})
+        self._streams = {n: [Stream(shards, data, n, bad_rows) for shards, bad_rows in counted] for n in needed}
+        self._step = 0
+        self._has_ended = False
+        self._unused: list[Entry] = []
+        self._logged: dict[str, float] = {}
+        self.origins: dict[int, list[str]] | None = None  # If set, of each row's documents in the latest batch.
+
+    def __iter__(self) -> Iterator[Any]:
+        weights = weights_at(self._step, self._weights, self._data.mixture_weights)
+        ended = set[int]()
+        for streams in self._streams.values():
+            for stream in itertools.compress(streams, weights):
+                stream.open_ahead()
+        while True:
+            rows = dict(self._next_rows(ended))
+            self._has_ended = not rows and len(ended) == len(self._streams)
+            if self._has_ended and not self._is_part:
+                return
+            self._step += 1
+            own = {self._places[index]: row for index, row in rows.items() if index in self._places}
+            media = self._data_sets[0].first.media_of(own, len(self._places))
+            yield self._batch(rows) if media is None else WithKnown(self._batch(rows), media)
+
+    def _next_rows(self, ended: set[int]) -> Iterator[tuple[int, Row]]:
+        weights = weights_at(self._step, self._weights, self._data.mixture_weights)
+        for index in filled_rows(self._step, self._rows, self._stream_count, self._stages):
+            if not (streams := self._streams.get(number := index // self._rows_each)):
+                continue
+            ended.add(number)
+            for stream in map(streams.__getitem__, data_sets_for(self._step * self._rows + index, weights)):
+                if row := stream.next_row():
+                    if self.origins is not None:
+                        self.origins[index] = [stream.where(piece.number) for piece in row]
+                    ended.remove(number)
+                    yield index, row
+                    break
+
+    def _batch(self, rows: Mapping[int, Row]) -> Batch:
+        tokens, targets, positions, segments, weights = np.zeros((5, *self._shape), np.int32)
+        counting = np.arange(self._shape[-1], dtype=np.int32)
+        own = rows.keys() & self._places.keys()
+        for index in own:
+            end = 0
+            for segment, (document, _, start, stop) in enumerate(rows[index], 1):
+                place = (self._places[index], ..., slice(end, end := end + stop - start))
+                ids = document if document.ndim == 1 else document[..., 0].T
+                tokens[place] = ids[..., start:stop]
+                targets[place] = ids[..., start + 1 : stop + 1]
+                weights[place] = 1 if document.ndim == 1 else document[start + 1 : stop + 1, ..., 1].T
+                positions[place] = counting[: stop - start]
+                segments[place] = segment
+                if start and self._bos_at_cuts is not None:  # The rest of a cut document opens its row.
+                    tokens[self._places[index], 0] = self._bos_at_cuts
+        segments[weights == PADDING] = 0
+        self._logged = {"padding": padding_share(segments)}
+        return Batch(tokens, targets, positions, segments, (weights > 0).astype(np.float32))
+
+    def _entries(self) -> list[Entry]:
+        return [
+            {
+                "path": shards.name,
+                **shards.signature,
+                "streams": [(own := self._streams.get(n)) and own[number].cursor for n in range(self._stream_count)],
+            }
+            for number, shards in enumerate(self._data_sets)
+        ]
+
+    def position(self) -> Position:
+        epoch = max((stream.cursor.epoch for streams in self._streams.values() for stream in streams), default=0)
+        position = {"epoch": epoch, "batches": self._step, "logged": self._logged, "has_ended": self._has_ended}
+        return with_entries(position, self._entries() + self._unused)
+
+    def restore(self, position: Position) -> None:
+        cursors, self._unused = carried_over(position, self._data_sets, is_shuffled=self._data.enable_data_shuffling)
+        self._step = position["batches"]
+        for number, streams in self._streams.items():
+            for stream, own in zip(streams, cursors, strict=True):
+                stream.restore(own[number] if own else Cursor())
+
+    def close(self) -> None:
+        """Its files close themselves."""
+
+
+def padding_share(segments: np.ndarray) -> float:
+    """Of the rows that hold anything."""
+    held = np.count_nonzero(segments.reshape(len(segments), -1), 1)
+    return 1 - int(held.sum()) / (np.count_nonzero(held) * segments[0].size) if held.any() else 0.0
+
+
+class SyntheticBatches:
+    """One batch of random tokens, repeated, as in MaxText."""
+
+    def __init__(self, config: DataConfig, rows: int, vocabulary: int) -> None:
+        assert config.max_target_length
+        shape = (rows, *[2] * config.use_dpo, config.max_target_length)
+        ids = np.random.RandomState(config.data_shuffle_seed).randint(
+            vocabulary, size=(*shape[:-1], shape[-1] + 1), dtype=np.int32
+        )
+        positions = np.tile(np.arange(shape[-1], dtype=np.int32), (*shape[:-1], 1))
+        self._batch = Batch(
+            ids[..., :-1], ids[..., 1:], positions, np.ones(shape, np.int32), np.ones(shape, np.float32)
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        while True:
+            yield self._batch
+
+    def position(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, position: dict[str, Any]) -> None:
+        """Every position is the same."""
+
+    def close(self) -> None:
+        """It has no files."""

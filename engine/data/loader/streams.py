@@ -1,0 +1,175 @@
+"""A stream: one fixed share of a data set, shuffled anew each epoch and packed into rows."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from grain.experimental import index_shuffle
+
+from maxdeck.engine.config.schema import DataConfig
+from maxdeck.engine.data.corpus import Corpus
+from maxdeck.engine.data.loader.packing import Place, Row, by_cutting, by_fitting
+from maxdeck.engine.data.loader.shards import Shards
+from maxdeck.engine.data.readers.documents import BadRowError
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import notice
+
+_NAMED_BAD_ROWS = 5
+
+
+class Cursor(NamedTuple):
+    """A stream's place. Restoring it packs a few rows again, however far on it is."""
+
+    epoch: int = 0
+    document: int = 0  # With `piece`: where the rows now being given out began to be packed.
+    piece: int = 0
+    row: int = 0  # How many of those rows are gone.
+    rows_in_epoch: int = 0
+    turn: int = 0  # Which of the stream's shards in this epoch.
+    bad_rows: int = 0  # In this epoch, before `document`.
+
+
+class Turn(NamedTuple):
+    """Of a shard's shuffled documents, the stream takes every `stride`th from `offset` on."""
+
+    shard: int
+    offset: int
+    stride: int
+
+
+def epoch_seed(config: DataConfig, epoch: int) -> int:
+    return (config.data_shuffle_seed * 1_000_003 + epoch) % 2**31
+
+
+def shuffled(index: int, count: int, seed: int) -> int:
+    return index_shuffle(index, max_index=count - 1, seed=seed % 2**32, rounds=4)
+
+
+class BadRows:
+    """What the streams of one process have skipped of one data set."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._named = 0
+        self.by_stream: dict[int, tuple[int, int]] = {}  # Its epoch, and the count in that.
+
+    def skip(self, error: BadRowError, stream: int) -> None:
+        epoch, count = self.by_stream[stream]
+        if sum(theirs for when, theirs in self.by_stream.values() if when == epoch) >= self._budget:
+            more = f"That is over max_bad_rows={self._budget}." if self._budget else "max_bad_rows can skip such rows."
+            raise InputError(f"{error} {more}") from error
+        self.by_stream[stream], self._named = (epoch, count + 1), self._named + 1
+        if self._named <= _NAMED_BAD_ROWS:
+            last = " From now on each step's `bad_rows` only counts them." * (self._named == _NAMED_BAD_ROWS)
+            notice(f"Skipping {error}{last}")
+
+
+class Stream:
+    def __init__(self, shards: Shards, config: DataConfig, number: int, bad_rows: BadRows) -> None:
+        self._shards = shards
+        self._config = config
+        self._number = number
+        self._bad_rows = bad_rows
+        self._held: Any = None
+        self.restore(Cursor())
+
+    def restore(self, cursor: Cursor) -> None:
+        self.cursor, self._rows = cursor, self._every_row()
+
+    def open_ahead(self) -> None:
+        """So that the first shards of all the streams are fetched together."""
+        if turns := self._turns(self.cursor.epoch)[self.cursor.turn :]:
+            self._held = self._shards.ahead(turns[0].shard)
+
+    def next_row(self) -> Row | None:
+        return next(self._rows, None)
+
+    def where(self, document: int) -> str:
+        """Of a piece in the latest row."""
+        turn = self._turns(self.cursor.epoch)[self.cursor.turn]
+        corpus = self._shards[turn.shard]
+        return corpus.where(self._index(corpus, turn, document))
+
+    def _turns(self, epoch: int) -> list[Turn]:
+        """Each stream has as many shards to itself. Those left over are shared by all, a document each in turn."""
+        count = len(self._shards)
+        streams = self._config.data_streams or 1
+        seed = epoch_seed(self._config, epoch)
+        dealt = count - count % streams
+        turns = [Turn(n, 0, 1) for n in range(self._number, dealt, streams)]
+        turns += [Turn(n, self._number, streams) for n in range(dealt, count)]
+        is_shuffled = self._config.enable_data_shuffling and count > 1
+        return [turn._replace(shard=shuffled(turn.shard, count, seed)) for turn in turns] if is_shuffled else turns
+
+    def _index(self, corpus: Corpus, turn: Turn, document: int) -> int:
+        index = turn.offset + document * turn.stride
+        seed = epoch_seed(self._config, self.cursor.epoch)
+        return shuffled(index, len(corpus), seed + 7919 * turn.shard) if self._config.enable_data_shuffling else index
+
+    def _every_row(self) -> Iterator[Row]:
+        empty_epochs = 0
+        while True:
+            turns = self._turns(epoch := self.cursor.epoch)
+            self._bad_rows.by_stream[self._number] = (epoch, self.cursor.bad_rows)
+            for number in range(self.cursor.turn, len(turns)):
+                if number > self.cursor.turn:
+                    self.cursor = self.cursor._replace(turn=number, document=0, piece=0, row=0)
+                yield from self._rows_of(turns[number], turns[number + 1 :] or self._turns(epoch + 1))
+            empty_epochs = 0 if self.cursor.rows_in_epoch else empty_epochs + 1
+            if 0 < (self._config.num_epoch or 1) <= epoch + 1 or empty_epochs > 2:
+                return
+            self.cursor = Cursor(epoch + 1)
+
+    def _rows_of(self, turn: Turn, later: list[Turn]) -> Iterator[Row]:
+        corpus = self._shards[turn.shard]
+        self._held = None
+        count = len(range(turn.offset, len(corpus), turn.stride))
+        for rows, place in self._packed(self._documents(corpus, turn, count)):
+            document, piece = place or (count, 0)
+            if self._held is None and 2 * document >= count:
+                self._held = self._shards.ahead(later[0].shard)
+            after = {
+                "document": document,
+                "piece": piece,
+                "row": 0,
+                "bad_rows": self._bad_rows.by_stream[self._number][1],
+            }
+            rows = self._in_random_order(rows)[self.cursor.row :]
+            for left, row in zip(reversed(range(len(rows))), rows, strict=True):
+                moved = {"row": self.cursor.row + 1} if left else after
+                self.cursor = self.cursor._replace(rows_in_epoch=self.cursor.rows_in_epoch + 1, **moved)
+                yield row
+            self.cursor = self.cursor._replace(**after)
+
+    def _documents(self, corpus: Corpus, turn: Turn, count: int) -> Iterator[tuple[int, np.ndarray]]:
+        for number in range(self.cursor.document, count):
+            try:
+                document = corpus.for_rows(self._index(corpus, turn, number))
+            except BadRowError as error:
+                self._bad_rows.skip(error, self._number)
+            else:
+                yield number, document
+
+    def _packed(self, documents: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[list[Row], Place | None]]:
+        config = self._config
+        first = (self.cursor.document, self.cursor.piece)
+        assert config.max_target_length and config.max_segments_per_seq and config.data_streams
+        shape = (config.max_target_length, config.max_segments_per_seq)
+        if config.grain_packing_type == "concat_then_split" and config.packing:
+            return by_cutting(documents, first, *shape)
+        bins = max(16, 64 // config.data_streams)  # More bins leave less padding, and take longer to resume.
+        return by_fitting(
+            documents,
+            first,
+            *shape,
+            bins,
+            best=config.grain_packing_type == "best_fit",
+            has_room=self._shards.first.has_room,
+        )
+
+    def _in_random_order(self, rows: list[Row]) -> list[Row]:
+        """The first bins are the fullest."""
+        if len(rows) < 2 or not self._config.enable_data_shuffling:
+            return rows
+        seed = epoch_seed(self._config, self.cursor.epoch) + self._number + self.cursor.rows_in_epoch - self.cursor.row
+        return [rows[n] for n in np.random.default_rng(seed).permuted(range(len(rows)))]

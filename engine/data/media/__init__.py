@@ -1,0 +1,1 @@
+"""Reads images, video and audio for multimodal and video models."""

@@ -1,0 +1,108 @@
+"""Conversations that hold images, video or audio."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.chat.attachments import COLUMNS, Attachment, attachment, with_parts_marked, with_spare_marked
+from maxdeck.engine.data.chat.conversations import Conversation
+from maxdeck.engine.data.chat.fields import Fields, nested, normalized
+from maxdeck.engine.data.chat.messages import holds_messages
+from maxdeck.engine.data.chat.sft_corpus import Chats
+from maxdeck.engine.data.loader.packing import Row
+from maxdeck.engine.data.media.placeholders import MediaReader, Placed, blank_rows, in_order, placed, put, row_units
+from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
+from maxdeck.engine.layers.multimodal.towers import Media
+
+
+class _Document(np.ndarray):
+    """The packer carries it as any other."""
+
+    media: Sequence[Placed] = ()
+
+
+def _holding(tokens: np.ndarray, media: Sequence[Placed]) -> _Document:
+    document = tokens.view(_Document)
+    document.media = media
+    return document
+
+
+def _units(documents: Sequence[Any]) -> Counter[str]:
+    found = Counter[str]()
+    for each in (each for document in documents for each in document.media):
+        found[each.tower] += each.item.units
+    return found
+
+
+class MediaChats(Chats):
+    """A document also has its `media`, decoded, so that a bad file is a bad row."""
+
+    surveyed_rows = 100
+
+    def __init__(
+        self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
+    ) -> None:
+        data = config.data
+        self._reader = MediaReader.of(config, tokenizer, config.data.max_target_length)
+        self._kinds = {data.train_image_column: "image"} | COLUMNS
+        self._room = row_units(self._reader.towers, data)
+        super().__init__(paths, columns, config, tokenizer)
+
+    def _needs(self, column: str) -> bool:
+        return normalized(column) == normalized(self._config.data.train_image_column) or super()._needs(column)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        """One that is too long is cut before the first media that does not fit whole."""
+        whole = self._whole(index)
+        media = getattr(whole, "media", ())
+        end = min(len(whole), self._length + 1)
+        fitting = [each for each in media if each.places[-1] < end - 1]
+        kept = whole[: min([end, *(each.places[0] for each in media[len(fitting) :])])]
+        return _holding(kept, fitting) if len(kept) and self._teaches(kept) else kept[:0]
+
+    def has_room(self, row: Row, document: np.ndarray) -> bool:
+        return _units([document, *(piece.document for piece in row)]) <= self._room
+
+    def media_of(self, rows: Mapping[int, Row], count: int) -> Media:
+        media = blank_rows(self._reader.towers, self._reader.config, count)
+        for place, row in rows.items():
+            end = 0
+            for document, _, start, stop in row:
+                put(media, self._reader.towers, place, slice(end, end := end + stop - start), document.media)  # type: ignore[attr-defined]
+        return media
+
+    def _tokens(self, fields: Fields, folder: Path) -> np.ndarray:
+        conversation, attachments = self._marked(fields, folder)
+        media = self._reader.prepared(attachments)
+        tokens = self._rendered(
+            conversation, fields, lambda text: self._reader.filled(text, media), learns_all=not self._only_replies
+        )
+        document = _holding(tokens, placed(tokens[:, 0], in_order(conversation.messages, media)))
+        for each in document.media:
+            document[each.places, 1] = 0
+        within = _holding(tokens, [each for each in document.media if each.places[-1] < self._length])
+        if over := next(iter(_units([within]) - self._room), None):
+            needed = _units([within])[over] * dict(self._reader.towers)[over].unit_tokens
+            raise ValueError(
+                f"its media needs room for {needed} tokens. Raise max_media_tokens_per_seq, or lower max_image_tokens"
+            )
+        return document
+
+    def _marked(self, fields: Fields, folder: Path) -> tuple[Conversation, list[Attachment]]:
+        found = list[Attachment]()
+        spare = list[Attachment]()
+        config = self._reader.config
+        for column, kind in self._kinds.items():
+            if given := fields.take_first([normalized(column)], kind):
+                spare += [attachment(kind, each, folder) for each in (given if isinstance(given, list) else [given])]
+        for name in [name for name in fields.row if name not in fields.uses]:
+            value = nested(fields.row[name]) if holds_messages(fields.row[name]) else fields.row[name]
+            fields.row[name] = with_parts_marked(value, found, config, folder)
+        conversation = self._row_reader.example(fields)
+        if not isinstance(conversation, Conversation):
+            raise ValueError("with use_multimodal=true a row must be a conversation. Fix or remove it")
+        return conversation._replace(messages=with_spare_marked(conversation.messages, found, spare, config)), found

@@ -1,0 +1,184 @@
+"""Media among tokens: the text that stands for each, where its placeholders fall, and the arrays for a batch."""
+
+import hashlib
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config, DataConfig
+from maxdeck.engine.data.chat.attachments import MARK, Attachment
+from maxdeck.engine.data.media.files import file_bytes, from_base64, opened, require_reader
+from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Item, Media, Towers
+from maxdeck.engine.models.registry import read_model_spec
+from maxdeck.engine.notices import notice
+
+
+class Prepared(NamedTuple):
+    tower: str
+    item: Item
+    digest: bytes  # Of the file.
+
+
+class Placed(NamedTuple):
+    tower: str
+    item: Item
+    digest: bytes
+    places: np.ndarray  # Of its placeholders among the tokens.
+
+    @property
+    def runs(self) -> list[np.ndarray]:
+        """The numbers of the placeholders that stand side by side."""
+        return np.split(np.arange(len(self.places)), np.flatnonzero(np.diff(self.places) > 1) + 1)
+
+
+def towers_of(config: Config) -> Towers:
+    model = config.model
+    return read_model_spec(model.architecture, model.model_file).shape.towers if model.has_towers else ()
+
+
+@dataclass(frozen=True)
+class MediaReader:
+    """A ValueError says what is wrong with the media, or with the text that holds it."""
+
+    towers: Towers
+    tokenizer: Tokenizer
+    config: DataConfig
+    context: int | None = None  # In tokens. Unless told otherwise, an image or a video is scaled to at most half.
+    say_once: Callable[[str], None] = field(default_factory=lambda: cache(notice))
+
+    @staticmethod
+    def of(config: Config, tokenizer: Tokenizer, context: int | None = None) -> "MediaReader":
+        return MediaReader(towers_of(config), tokenizer, config.data, context)
+
+    def prepared(self, attachments: Sequence[Attachment], room: float = math.inf) -> list[Prepared]:
+        """Stops decoding once they have more than `room` tokens."""
+        media = []
+        for number, each in enumerate(attachments, 1):
+            media.append(self._prepared(number, *each))
+            if (room := room - len(media[-1].item.pieces)) < 0:
+                raise ValueError("the media does not fit the context. Send less, or raise max_target_length")
+        return media
+
+    def _prepared(self, number: int, kind: str, source: Path | str) -> Prepared:
+        name, tower = next(((name, x) for name, x in self.towers if kind in x.kinds), ("", None))
+        if tower is None:
+            raise ValueError(f"this model takes no {kind}" + ("" if self.towers else " without use_multimodal=true"))
+        require_reader(kind)
+        asked = {"image": self.config.max_image_tokens, "video": self.config.max_video_tokens}.get(kind)
+        try:
+            data = file_bytes(source) if isinstance(source, Path) else from_base64(source)
+            item = tower.prepare(opened(kind, data), asked or (self.context and max(1, self.context // 2)))
+        except (ValueError, InputError) as error:
+            shown = f"the {kind} {source}" if isinstance(source, Path) else f"attachment {number} ({kind})"
+            raise ValueError(f"{shown}: {str(error).replace('The video', 'it').rstrip('.')}") from error
+        if asked and item.pieces.count(item.token) > asked:
+            self.say_once(f"This model cannot scale every {kind} down to max_{kind}_tokens={asked}.")
+        return Prepared(name, item, hashlib.sha256(data).digest())
+
+    def filled(self, text: str, media: Sequence[Prepared]) -> str:
+        """With each mark replaced by what its family writes there."""
+
+        def written(found: re.Match[str]) -> str:
+            if int(found[1]) >= len(media):
+                return found[0]
+            if not isinstance(self.tokenizer, HuggingFaceTokenizer):
+                raise InputError("Media needs the model's own tokenizer, which has tokens for it.")
+            pieces = media[int(found[1])].item.pieces
+            spelled = {x: x if isinstance(x, str) else self.tokenizer.spelled(x) for x in {*pieces}}
+            return "".join(map(spelled.__getitem__, pieces))
+
+        return MARK.sub(written, text)
+
+
+def in_order(messages: Sequence[Mapping[str, Any]], media: Sequence[Prepared]) -> list[Prepared]:
+    numbers = (int(number) for message in messages for number in MARK.findall(message["content"]))
+    return [media[number] for number in numbers if number < len(media)]
+
+
+def placed(ids: Sequence[int] | np.ndarray, media: Sequence[Prepared]) -> list[Placed]:
+    """`media` is in the order of the text."""
+    counts = [each.item.pieces.count(each.item.token) for each in media]
+    wanted = np.repeat([each.item.token for each in media], counts)
+    places = np.flatnonzero(np.isin(ids, wanted))
+    if not np.array_equal(np.take(ids, places), wanted):
+        raise ValueError(
+            f"the media needs {len(wanted)} placeholder tokens, and the text has {len(places)}. Remove any that are "
+            "written out in it, and check that the chat template keeps every message"
+        )
+    return [Placed(*each, own) for each, own in zip(media, np.split(places, np.cumsum(counts)), strict=False)]
+
+
+def coordinates(media: Sequence[Placed], length: int) -> np.ndarray:
+    """[length, 3]. Text counts on all three, and goes on after the largest that a run of placeholders has."""
+    found = np.tile(np.arange(length, dtype=np.float32)[:, None], 3)
+    for each in media:
+        for run in each.runs if each.item.offsets is not None else ():
+            first, end, offsets = each.places[run[0]], each.places[run[-1]] + 1, each.item.offsets[run]  # type: ignore[index]
+            found[first:end] = found[first] + offsets
+            found[end:] += offsets.max() + 1 - len(run)
+    return found
+
+
+def ahead(media: Sequence[Placed], length: int) -> np.ndarray:
+    found = np.zeros(length, np.int32)
+    for each in media:
+        for run in each.runs if each.item.is_two_way else ():
+            found[each.places[run]] = run[-1] - run
+    return found
+
+
+def blank_media(towers: Towers, units: Mapping[str, int], rows: int, length: int) -> Media:
+    """With room for so many `units` of each tower in a row."""
+    inputs = {
+        name: {
+            key: np.zeros((rows, units[name], *x.shape), x.dtype)
+            for key, x in (tower.blank() | {SEGMENTS: np.zeros((), np.int32)}).items()
+        }
+        for name, tower in towers
+        if name in units
+    }
+    sources = {name: np.zeros((rows, length), np.int32) for name in inputs}
+    return Media(inputs, sources, np.zeros((rows, length, 3), np.float32), np.zeros((rows, length), np.int32))
+
+
+def one_row(towers: Towers, media: Sequence[Placed], length: int) -> Media:
+    """With just the room that it needs."""
+    units = {name: count for name, _ in towers if (count := sum(x.item.units for x in media if x.tower == name))}
+    put(row := blank_media(towers, units, 1, length), towers, 0, slice(0, length), media)
+    return row
+
+
+def row_units(towers: Towers, config: DataConfig) -> Counter[str]:
+    """Each tower's room in a row of a batch."""
+    length = config.max_target_length or 0
+    tokens = min(config.max_media_tokens_per_seq or length, length)
+    return Counter({name: max(1, tokens // tower.unit_tokens) for name, tower in towers})
+
+
+def blank_rows(towers: Towers, config: DataConfig, rows: int) -> Media:
+    return blank_media(towers, row_units(towers, config), rows, config.max_target_length or 0)
+
+
+def put(batch: Media, towers: Towers, row: int, span: slice, media: Sequence[Placed]) -> None:
+    """Adds a document's media to a row, in which its tokens lie at `span`."""
+    length = span.stop - span.start
+    batch.coordinates[row, span] = coordinates(media, length)
+    batch.ahead[row, span] = ahead(media, length)
+    for name, item, _, places in media:
+        inputs = batch.inputs[name]
+        first = np.count_nonzero(inputs[SEGMENTS][row])
+        before = inputs[SEGMENTS][row].max()
+        for key, values in (item.arrays | {SEGMENTS: item.arrays.get(SEGMENTS, 1) + before}).items():
+            inputs[key][row, first : first + item.units] = values
+        batch.sources[name][row, span.start + places] = (
+            1 + first * dict(towers)[name].unit_tokens + np.arange(len(places))
+        )

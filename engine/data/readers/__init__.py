@@ -1,0 +1,1 @@
+"""Finds data files, and reads each file format as numbered documents."""

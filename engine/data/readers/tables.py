@@ -1,0 +1,92 @@
+"""The rows of Parquet and Arrow files, in order."""
+
+import base64
+import datetime
+import itertools
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from maxdeck.engine.data.readers.documents import MAX_ROW_BYTES, as_text, too_large
+from maxdeck.engine.data.readers.spool import Span, check_expansion
+from maxdeck.engine.errors import InputError, first_line
+
+PickColumns = Callable[[list[str]], list[str]]
+_BATCH_ROWS = 256
+
+
+def table_batches(span: Span, kind: str, pick: PickColumns) -> Iterator[Any]:
+    import pyarrow
+
+    expanded = 0
+    try:
+        for batch in (_parquet_batches if kind == "parquet" else _arrow_batches)(span, pick):
+            check_expansion(span, expanded := expanded + batch.nbytes)
+            yield batch
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"{span.path} is not a readable {kind.title()} file ({first_line(error)}).") from error
+
+
+def column_names(span: Span, kind: str) -> list[str]:
+    found: list[str] = []
+
+    def pick_none(names: list[str]) -> list[str]:
+        found.extend(names)
+        return []
+
+    next(table_batches(span, kind, pick_none), None)
+    return found
+
+
+def _parquet_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(span.as_file(), buffer_size=2**20, pre_buffer=False)
+    columns = pick(file.schema_arrow.names)
+    first_row = 1
+    for number in range(file.num_row_groups):  # The footer gives the sizes, before anything is decompressed.
+        group = file.metadata.row_group(number)
+        chunks = map(group.column, range(group.num_columns))
+        size = sum(x.total_uncompressed_size for x in chunks if x.path_in_schema.split(".")[0] in columns)
+        if size > MAX_ROW_BYTES * max(1, group.num_rows):
+            raise too_large(f"{span.path}, from row {first_row}")
+        check_expansion(span, size)
+        yield from file.iter_batches(_BATCH_ROWS, [number], columns, use_threads=False)
+        first_row += group.num_rows
+
+
+def _arrow_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
+    """Hugging Face's datasets writes the stream format, and Feather is the file format."""
+    import pyarrow
+
+    source = pyarrow.PythonFile(span.as_file(), "r") if span.scratch else pyarrow.memory_map(str(span.path))
+    is_file = span.read(0, 6) == b"ARROW1"
+    reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(source)
+    columns = pick(reader.schema.names)
+    first_row = 1
+    for whole in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+        batch = whole.select(columns)
+        if batch.nbytes > MAX_ROW_BYTES * max(1, len(batch)):
+            raise too_large(f"{span.path}, from row {first_row}")
+        batch.validate(full=True)  # Arrow trusts a file's offsets otherwise.
+        yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+        first_row += len(batch)
+
+
+def whole_rows(batches: Iterator[Any]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(_as_json(batch.to_pylist()) for batch in batches)
+
+
+def _as_json(value: Any) -> Any:
+    """As a JSONL file would hold it. A table gives each struct the fields of all the others, as nulls."""
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, bytes) and as_text(value) is None:
+        value = {"bytes": value}
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # A file, as Hugging Face stores media.
+        return {"bytes": base64.b64encode(value["bytes"]).decode()}
+    if isinstance(value, dict):
+        return {name: _as_json(x) for name, x in value.items() if x is not None}
+    return [*map(_as_json, value)] if isinstance(value, list) else value

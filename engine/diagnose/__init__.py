@@ -1,0 +1,1 @@
+"""Diagnoses a host that cannot train."""

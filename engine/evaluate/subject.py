@@ -1,0 +1,52 @@
+"""The model that is evaluated. Its cache is made as long as the requests need, and no longer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import jax
+
+from maxdeck.engine.checkpoints.source_model import find_source
+from maxdeck.engine.config.architecture import context_length
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
+from maxdeck.engine.infer.decoding import MOST_SLOTS, USUAL_LENGTH, length_for, load_models, scheduler_for, turn_ends
+from maxdeck.engine.infer.loading import load_arrays, matmul_precision
+from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.scheduler import Scheduler
+
+Progress = Callable[[str, int, int], None]  # What is being done, how much of it is, and how much there is.
+
+
+class Subject:
+    def __init__(self, config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> None:
+        self.config = config
+        self.tokenizer = tokenizer
+        self.progress: Progress = lambda *_: None
+        self.context = config.data.max_target_length or context_length(config.model.architecture) or USUAL_LENGTH
+        self._models = load_models(config, devices, tokenizer)
+        self.stop_ids = turn_ends(self._models[0].stop_ids, tokenizer)
+        self._scheduler: Scheduler | None = None
+        self._most_slots = 0
+
+    def use_checkpoint(self, path: str) -> None:
+        """Of the same run, with nothing compiled again."""
+        source = find_source(self.config.updated(load_parameters_path=path))
+        arrays = load_arrays(source, self._models[0].model)
+        self._models[0] = replace(self._models[0], arrays=arrays)
+        if self._scheduler:
+            self._scheduler.use_weights(arrays)
+
+    def replies(self, what: str, requests: Sequence[Request], most_slots: int = MOST_SLOTS) -> Iterator[Reply]:
+        longest = max((len(each.prompt) + each.max_new_tokens - 1 for each in requests), default=1)
+        length = length_for(self.config, longest)
+        count = max(1, min(most_slots, len(requests)))
+        if self._scheduler is None or self._scheduler.slots.length < length or self._most_slots < count:
+            # The old cache goes first.
+            self._scheduler = None
+            self._most_slots = count
+            self._scheduler = scheduler_for(self.config, self._models, self.tokenizer, count, length)
+        self.progress(what, 0, len(requests))
+        with matmul_precision(self.config):
+            for done, reply in enumerate(self._scheduler.run(requests), 1):
+                self.progress(what, done, len(requests))
+                yield reply

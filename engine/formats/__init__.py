@@ -1,0 +1,1 @@
+"""Identifies what a MODEL argument names, and reads its metadata without JAX."""

@@ -1,0 +1,108 @@
+"""Digests of a stored model's weights and of its tokenizer. No weights are downloaded for them."""
+
+import hashlib
+import re
+from functools import cache
+from pathlib import Path
+
+from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.formats.huggingface import TOKENIZER_FILES, HuggingFaceModel
+from maxdeck.engine.formats.maxtext import MaxTextModel
+from maxdeck.engine.formats.models import StoredModel
+from maxdeck.engine.formats.native import TOKENIZER, WEIGHTS, MaxdeckModel
+from maxdeck.engine.formats.peft import ADAPTER_WEIGHTS
+from maxdeck.engine.formats.pipelines import PIPELINE_FILE, TEXT_ENCODER, TRANSFORMER, VAE
+from maxdeck.engine.storage.buckets import failures_as_bad_input, file_sizes, read_whole
+from maxdeck.engine.storage.digests import combined, digest_of, file_digests
+from maxdeck.engine.storage.files import read_json
+
+_PARTS = ("", f"{TRANSFORMER}/", f"{VAE}/", f"{TEXT_ENCODER}/")
+_INDEXES = [f"{part}*.safetensors.index.json" for part in _PARTS]
+_WEIGHTS = [f"{part}*.safetensors" for part in _PARTS]
+
+
+def weights_digest(model: StoredModel) -> str:
+    """Returns a digest whose method names the format and the size, so that a converted copy is not compared."""
+    if isinstance(model, MaxdeckModel):
+        record = model.record()
+        arrays = record["arrays"][WEIGHTS].values()
+        checksums = sorted([*pair] for array in arrays for pair in array["checksums"])
+        adapter = {name: value for name, value in record.get("adapter", {}).items() if name != "base"}
+        dtypes = "+".join(sorted({array["dtype"] for array in arrays}))
+        return f"maxdeck/{dtypes}:{digest_of([checksums, adapter])}"
+    if isinstance(model, MaxTextModel):
+        with failures_as_bad_input(model.items[0].folder):
+            sizes = {
+                item.folder / name: size
+                for item in model.items
+                for name, size in sorted(file_sizes(item.folder).items())
+            }
+        return f"maxtext/{sum(sizes.values())}/{combined(file_digests(sizes).values())}"
+    files = _folder_files(model) if model.folder else _hub_files(model)
+    digests = [digest for _, digest in files]
+    if model.base:
+        settings = model.adapter_settings() or {}
+        settings.pop("base_model_name_or_path", None)
+        digests.append(f"adapter:{digest_of([settings, weights_digest(model.base)])}")
+    return f"hf/{sum(size for size, _ in files)}/{combined(digests)}"
+
+
+def tokenizer_digest(model: StoredModel) -> str | None:
+    """Returns None for a model that has no tokenizer files."""
+    if isinstance(model, MaxdeckModel):
+        files = {name: found for name, found in model.record()["files"].items() if name.startswith(f"{TOKENIZER}/")}
+        return f"maxdeck:{digest_of(files)}" if files else None
+    paths = model.companions.small_files(TOKENIZER_FILES) if model.companions else {}
+    return combined(small_file_digest(paths[name]) for name in sorted(paths)) if paths else None
+
+
+def small_file_digest(path: Path) -> str:
+    """Reads the file, in a bucket too, so that it has one digest wherever it is stored."""
+    with failures_as_bad_input(path):
+        return f"sha256:{hashlib.sha256(read_whole(path)).hexdigest()}"
+
+
+def _folder_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
+    paths = [path for _, path in sorted(model.small_files(_WEIGHTS).items()) if not path.name.startswith(".")]
+    found = []
+    for path, digest in file_digests(paths).items():
+        with failures_as_bad_input(path):
+            found.append((path.stat().st_size, digest))
+    return found
+
+
+@cache
+def _hub_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
+    """Returns the size and digest of each file of weights, from the hub's cache or else from its headers."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    folder = model.fetch([PIPELINE_FILE, *_INDEXES])
+    found = []
+    for name in _hub_weight_names(model, folder):
+        path = folder / name
+        if not path.is_file():
+            url = hf_hub_url(model.repository, name, revision=model.commit)
+            try:
+                metadata = get_hf_file_metadata(url, token=model.token or None)
+            except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
+                raise InputError(f"The hub did not describe {name} of {model.name}: {first_line(error)}") from error
+            found.append((metadata.size or 0, f"sha256:{metadata.etag}"))
+        elif re.fullmatch("[0-9a-f]{64}", blob := path.readlink().name if path.is_symlink() else ""):
+            found.append((path.stat().st_size, f"sha256:{blob}"))  # The cache names a large file by its ETag.
+        else:
+            found.append((path.stat().st_size, file_digests([path], whole=True)[path]))
+    return found
+
+
+def _hub_weight_names(model: HuggingFaceModel, folder: Path) -> list[str]:
+    if model.base:
+        return [ADAPTER_WEIGHTS]
+    names: set[str] = set()
+    for part in _PARTS[1:] if (folder / PIPELINE_FILE).is_file() else _PARTS[:1]:
+        stem = "diffusion_pytorch_model" if part in (f"{TRANSFORMER}/", f"{VAE}/") else "model"
+        index = folder / f"{part}{stem}.safetensors.index.json"
+        shards = read_json(index).get("weight_map") if index.is_file() else None
+        names |= {
+            f"{part}{name}" for name in (shards.values() if isinstance(shards, dict) else [f"{stem}.safetensors"])
+        }
+    return sorted(names)

@@ -1,0 +1,250 @@
+"""Hugging Face repositories, and folders laid out like one. Only data is fetched: never code, never pickles."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.formats.peft import ADAPTER_FILE, ADAPTER_WEIGHTS, adapted_config
+from maxdeck.engine.formats.pipelines import CONFIG_FILES, PIPELINE_CLASS, PIPELINE_FILE, TRANSFORMER, WAN
+from maxdeck.engine.storage.buckets import any_path, entries, failures_as_bad_input, in_bucket, read_whole
+from maxdeck.engine.storage.download_progress import progress_of
+from maxdeck.engine.storage.files import read_json, scratch_folder
+
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+
+
+def is_hub_id(name: str) -> bool:
+    """An id is owner/name, or owner/name@revision with a branch, a tag or a commit."""
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./+-]*)?", name) is not None
+
+
+_commits: dict[str, str] = {}  # By hub id. All of a model's files must come from one commit, even if its branch moves.
+
+
+@cache
+def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Path:
+    """The cached folder of a repository, holding at least its files that match."""
+    from huggingface_hub import errors, snapshot_download
+
+    name, _, revision = repository.partition("@")
+    options: dict[str, Any] = {"revision": _commits.get(repository) or revision or None, "token": token or None}
+    try:
+        with progress_of(repository) as bar:
+            folder = Path(snapshot_download(name, allow_patterns=[*patterns], tqdm_class=bar, **options))
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{name} has no revision {revision}. Name one of its branches, tags or commits.") from error
+    except errors.GatedRepoError as error:
+        raise InputError(f"{repository} is gated. Accept its licence on the hub, and set HF_TOKEN.") from error
+    except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
+        raise InputError(
+            f"{repository} is not a local path, and the Hugging Face hub did not supply it ({first_line(error, 160)}). "
+            "Check the name and the network; a private model needs HF_TOKEN."
+        ) from error
+    _commits[repository] = folder.name  # The cache names a snapshot's folder after its commit.
+    return folder
+
+
+@dataclass(frozen=True)
+class HuggingFaceModel:
+    """A hub repository, or a folder laid out like one. `base_name` overrides the base that a PEFT adapter names."""
+
+    name: str
+    folder: Path | None = None
+    token: str = ""
+    base_name: str = ""
+    ignores_adapter: bool = False  # For the base of an adapter that is stored beside it.
+
+    def __repr__(self) -> str:
+        return self.name  # Never the token.
+
+    @property
+    def repository(self) -> str:
+        return self.name.partition("@")[0]
+
+    @property
+    def commit(self) -> str:
+        """The commit that a hub model's files are read from."""
+        return self.fetch([]).name
+
+    def adapter_settings(self) -> dict[str, Any] | None:
+        """Returns the content of adapter_config.json, if this is a PEFT adapter."""
+        settings = None if self.ignores_adapter else self.settings(ADAPTER_FILE)
+        if settings is not None and self._holds_base() and not self.small_files(["adapter_model.*"]):
+            return None  # Only the adapter's config is left, so there is nothing to apply.
+        return settings
+
+    def _holds_base(self) -> bool:
+        """transformers applies an adapter to the model in the same folder, whichever base its config names."""
+        if self.folder is None:
+            return False
+        return bool(self.small_files([CONFIG_FILE]) and self.small_files(["model*.safetensors*"]))
+
+    @cached_property
+    def base(self) -> "HuggingFaceModel | None":
+        """The model that this one changes, if it is an adapter."""
+        if (adapter := self.adapter_settings()) is None:
+            return None
+        if not self.base_name and self._holds_base():
+            return replace(self, ignores_adapter=True)
+        name = self.base_name or str(adapter.get("base_model_name_or_path") or "")
+        with failures_as_bad_input(folder := any_path(name)):
+            is_folder = bool(name) and folder.is_dir()
+        if not is_folder and not is_hub_id(name):
+            raise InputError(
+                f"{self.name} is an adapter, and its base, {name or 'which it does not name'}, is no Hugging Face id "
+                "or folder. Say where that is with adapter_base_path=."
+            )
+        if is_folder:
+            folder = folder if in_bucket(folder) else folder.resolve()
+            base = HuggingFaceModel(name, folder, self.token, ignores_adapter=folder == self.folder)
+        else:
+            revision = None if self.base_name or "@" in name else adapter.get("revision")
+            is_same = name.partition("@")[0] == self.repository
+            base = HuggingFaceModel(f"{name}@{revision}" if revision else name, None, self.token, "", is_same)
+        if base.settings(CONFIG_FILE) is None:
+            raise InputError(
+                f"{name}, the base of the adapter {self.name}, has no config.json. Set adapter_base_path=."
+            )
+        return base
+
+    @property
+    def companions(self) -> "HuggingFaceModel":
+        """Where the tokenizer and the generation settings are."""
+        return self if self.small_files(VOCABULARY_FILES) else self.base or self
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        # Always with the config, since the hub's client warns when nothing matches.
+        return self.folder or download(self.name, (*patterns, CONFIG_FILE, ADAPTER_FILE), self.token)
+
+    def small_files(self, patterns: Sequence[str]) -> dict[str, Path]:
+        """The files that match, by name."""
+        folder = self.fetch(patterns)
+        found: dict[str, Path] = {}
+        with failures_as_bad_input(folder):
+            for inner in {pattern.rpartition("/")[0] for pattern in patterns}:
+                names = (f"{inner}/{name}".lstrip("/") for name in entries(folder / inner if inner else folder))
+                found |= {name: folder / name for name in names if any(fnmatchcase(name, p) for p in patterns)}
+        return found
+
+    def names_on_the_hub(self) -> list[str]:
+        """Only to explain a refusal, so a failure gives none."""
+        from huggingface_hub import list_repo_files
+
+        with suppress(Exception):
+            return list_repo_files(self.repository, revision=self.commit, token=self.token or None)
+        return []
+
+    def headers_on_the_hub(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """Each tensor's shape and safetensors type. Empty on a failure, which fetching the files will explain."""
+        from huggingface_hub import get_safetensors_metadata
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        with suppress(Exception), disable_progress_bars():
+            found = get_safetensors_metadata(self.repository, revision=self.commit, token=self.token or None)
+            files = found.files_metadata.values()
+            return {name: (tuple(x.shape), x.dtype) for file in files for name, x in file.tensors.items()}
+        return {}
+
+    def local_copy(self, patterns: Sequence[str]) -> Path:
+        """A folder on this host that has the files that match, for libraries that cannot read a bucket."""
+        if not in_bucket(folder := self.fetch(patterns)):
+            return folder
+        copy = Path(tempfile.mkdtemp(dir=_scratch().name))
+        for name, path in self.small_files(patterns).items():
+            (copy / name).parent.mkdir(exist_ok=True)
+            with failures_as_bad_input(path):
+                (copy / name).write_bytes(read_whole(path))
+        return copy
+
+    def settings(self, name: str) -> dict[str, Any] | None:
+        """One of its JSON files, if it has it."""
+        path = self.small_files([CONFIG_FILE, ADAPTER_FILE, GENERATION_FILE]).get(name)
+        return read_json(path) if path else None
+
+    def config(self) -> dict[str, Any] | None:
+        """Of Qwen's Omni models, that of the part that writes."""
+        config = self.base.config() if self.base else self.settings(CONFIG_FILE)
+        if config and isinstance(thinker := config.get("thinker_config"), dict):
+            return thinker | {"model_type": f"{config.get('model_type')}_thinker"}
+        return config
+
+    def architecture(self) -> dict[str, Any]:
+        if (config := self.config()) is None:
+            if pipeline := pipeline_architecture(self):
+                return pipeline
+            raise InputError(f"{self.name} has no config.json. Add one, or give the shape with model_name=.")
+        if self.base is None:
+            return config
+        weights = self.small_files([ADAPTER_WEIGHTS]).get(ADAPTER_WEIGHTS)
+        return adapted_config(self.base.architecture(), self.adapter_settings() or {}, weights)
+
+    def stop_ids(self) -> list[int]:
+        config = self.config() or {}
+        for settings in (self.generation_settings(), config, config.get("text_config")):
+            if isinstance(settings, dict) and (ids := settings.get("eos_token_id")) is not None:
+                if not all(type(each) is int and each >= 0 for each in (ids if isinstance(ids, list) else [ids])):
+                    raise InputError(
+                        f"{self.name} has eos_token_id={ids!r}. It should be a token's id, or a list of them."
+                    )
+                return ids if isinstance(ids, list) else [ids]
+        return []
+
+    def generation_settings(self) -> dict[str, Any] | None:
+        return self.settings(GENERATION_FILE) or (self.base or self).settings(GENERATION_FILE)
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return scratch_folder()
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class PipelineComponent(HuggingFaceModel):
+    """One folder of a pipeline, as a model of its own. From the hub, only that folder is fetched."""
+
+    whole: HuggingFaceModel
+    part: str
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        # diffusers names its weights otherwise than transformers does.
+        wanted = ("*.safetensors" if name.endswith(".safetensors") else name for name in patterns)
+        return self.whole.fetch([PIPELINE_FILE, *(f"{self.part}/{name}" for name in wanted)]) / self.part
+
+
+def part_of(pipeline: HuggingFaceModel, part: str = TRANSFORMER) -> PipelineComponent:
+    whole = pipeline.whole if isinstance(pipeline, PipelineComponent) else pipeline
+    return PipelineComponent(f"{whole.name}/{part}", whole.folder and whole.folder / part, whole=whole, part=part)
+
+
+def pipeline_architecture(model: HuggingFaceModel) -> dict[str, Any] | None:
+    """The transformer's config, with each other part's under its name. None if the model is no pipeline."""
+    files = model.small_files([PIPELINE_FILE, *CONFIG_FILES.values()])
+    if PIPELINE_FILE not in files:
+        return None
+    index = read_json(files[PIPELINE_FILE])
+    if index.get("_class_name") != PIPELINE_CLASS or index.get("boundary_ratio") or index.get("expand_timesteps"):
+        raise InputError(
+            f"{model.name} is not a Wan 2.1 text-to-video pipeline, the one kind of diffusers' that is built. "
+            "Use one such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers."
+        )
+    if missing := [name for name in CONFIG_FILES.values() if name not in files]:
+        raise InputError(f"{model.name} lacks {missing[0]}. Download it again.")
+    configs = {
+        part: {key: x for key, x in read_json(files[name]).items() if key == "_class_name" or key[:1] != "_"}
+        for part, name in CONFIG_FILES.items()
+    }
+    return configs.pop(TRANSFORMER) | configs | {"model_type": WAN}

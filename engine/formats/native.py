@@ -1,0 +1,155 @@
+"""maxdeck's own checkpoints: the record that makes a folder one, and the checks of its files."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from maxdeck.engine.errors import DamagedCheckpointError, InputError
+from maxdeck.engine.formats.huggingface import HuggingFaceModel
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.buckets import entries, failures_as_bad_input, file_sizes, in_bucket, read_whole
+from maxdeck.engine.storage.staging import UNFINISHED
+
+RECORD_FILE = "maxdeck.json"
+CHECKPOINT_FORMAT = 1
+WEIGHTS = "weights"
+ITEMS = "items"
+TOKENIZER = "tokenizer"
+# Larger files hold only array data, which the arrays' own checksums cover without a second read.
+_FINGERPRINTED_BYTES = 16 * 2**20
+T = TypeVar("T")
+
+
+def slot_group(slot: str) -> str:
+    return f"optimizer.{slot}"
+
+
+def _digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def seal_record(record: dict[str, Any]) -> bytes:
+    content = json.loads(json.dumps({"format": CHECKPOINT_FORMAT, **record}))  # As a reader will see it.
+    return json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")).encode()
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    with failures_as_bad_input(folder):
+        try:
+            record = json.loads(read_whole(folder / RECORD_FILE))
+            stored_digest = record.pop("sha256")
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpointError(folder, f"{RECORD_FILE} is missing or unreadable") from error
+    if stored_digest != _digest(record):
+        raise DamagedCheckpointError(folder, f"{RECORD_FILE} fails its checksum")
+    if record["format"] > CHECKPOINT_FORMAT:
+        raise InputError(f"{folder} has checkpoint format {record['format']}, from a newer maxdeck. Upgrade maxdeck.")
+    return record
+
+
+def fingerprint(size: int, content: Callable[[], bytes]) -> list[int]:
+    return [size, zlib.crc32(content()) if size <= _FINGERPRINTED_BYTES else 0]
+
+
+def fingerprints(folder: Path) -> dict[str, list[int]]:
+    def of(name: str) -> list[int]:
+        return fingerprint(sizes[name], lambda: read_whole(folder / name))
+
+    sizes = file_sizes(folder)
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(sizes, threads.map(of, sizes), strict=True))
+
+
+class Checkpoint:
+    """One saved step. Opening it checks its record and its files; the arrays are checked as they are read.
+
+    With `only_sizes`, nothing is read but the record.
+    """
+
+    def __init__(self, folder: Path, *, only_sizes: bool = False) -> None:
+        self.folder = folder
+        self.record = read_record(folder)
+        expected = self.record["files"]
+
+        def fault(name: str) -> str | None:
+            if name not in sizes:
+                return f"{name} is missing"
+            size, checksum = expected[name]
+            is_same = size == sizes[name] and (
+                only_sizes or not checksum or checksum == zlib.crc32(read_whole(folder / name))
+            )
+            return None if is_same else f"{name} fails its checksum"
+
+        with failures_as_bad_input(folder), ThreadPoolExecutor(8) as threads:
+            sizes = file_sizes(folder)
+            if found := next(filter(None, (threads.map if in_bucket(folder) else map)(fault, expected)), None):
+                raise DamagedCheckpointError(folder, found)
+
+
+def from_newest_whole(folders: Sequence[Path], load: Callable[[Checkpoint], T], *, only_sizes: bool = False) -> T:
+    """Tries the checkpoints in turn, and says which it passes over."""
+    for folder in folders[:-1]:
+        try:
+            return load(Checkpoint(folder, only_sizes=only_sizes))
+        except DamagedCheckpointError as error:
+            notice(f"{error} Falling back to the one before it.")
+    return load(Checkpoint(folders[-1], only_sizes=only_sizes))
+
+
+def numbered_folders(parent: Path) -> list[Path]:
+    """The highest first."""
+    names = (name for name, is_folder in entries(parent).items() if is_folder and name.isdecimal())
+    return [parent / name for name in sorted(names, key=int, reverse=True)]
+
+
+def saved_steps(checkpoints: Path) -> list[Path]:
+    """The committed checkpoints in a folder, newest first."""
+
+    def is_committed(folder: Path) -> bool:
+        files = [name for name, is_folder in entries(folder).items() if not is_folder]
+        is_a_leftover = in_bucket(folder) and not files  # Some stores keep the folders of objects that were deleted.
+        return UNFINISHED not in files and not is_a_leftover
+
+    with failures_as_bad_input(checkpoints), ThreadPoolExecutor(16) as threads:
+        folders = numbered_folders(checkpoints)
+        return list(compress(folders, (threads.map if in_bucket(checkpoints) else map)(is_committed, folders)))
+
+
+@dataclass(frozen=True)
+class MaxdeckModel:
+    """One checkpoint, or all of a run's, newest first: the older ones stand in if it is damaged."""
+
+    name: str
+    checkpoints: tuple[Path, ...]
+    base_name: str = ""  # Overrides the base that an adapter names.
+    token: str = field(default="", repr=False)  # For that base.
+
+    def record(self) -> dict[str, Any]:
+        for folder in self.checkpoints[:-1]:
+            try:
+                return read_record(folder)
+            except DamagedCheckpointError:
+                continue  # Reported when the weights are read.
+        return read_record(self.checkpoints[-1])
+
+    @cached_property
+    def companions(self) -> HuggingFaceModel:
+        return HuggingFaceModel(self.name, from_newest_whole(self.checkpoints, lambda saved: saved.folder / TOKENIZER))
+
+    def architecture(self) -> dict[str, Any]:
+        return self.record()["config"]["architecture"]
+
+    def stop_ids(self) -> list[int]:
+        return self.record()["stop_ids"]
+
+
+def saved_model(run: Path) -> MaxdeckModel | None:
+    folders = tuple(saved_steps(run / "checkpoints"))
+    return MaxdeckModel(str(run), folders) if folders else None

@@ -1,0 +1,100 @@
+"""The turns of a chat with one model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.chat.attachments import MARK, Attachment, with_spare_marked
+from maxdeck.engine.data.media.placeholders import MediaReader, Prepared
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.decoding import Decoding
+from maxdeck.engine.infer.loading import matmul_precision
+from maxdeck.engine.infer.prompts import as_bad_input, media_chat_prompt
+from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.notices import notice
+
+Message = dict[str, str]
+
+
+@dataclass
+class Conversation:
+    name: str
+    config: Config
+    decoding: Decoding
+    tokenizer: Tokenizer
+    manner: Request  # What every turn's request has in common.
+    system: list[Message]
+    turns: list[Message] = field(default_factory=list)  # The user's and the assistant's, in pairs.
+    _asked: int = 0
+    _media: list[Prepared] = field(default_factory=list)  # What the marks in the turns stand for.
+    _files: list[Attachment] = field(default_factory=list)
+
+    @cached_property
+    def _reader(self) -> MediaReader:
+        return MediaReader.of(self.config, self.tokenizer, self.decoding.scheduler.slots.length)
+
+    def with_media(self, question: str, attachments: Sequence[Attachment]) -> str:
+        """With a mark for each."""
+        question = MARK.sub(" ", question)
+        if not attachments:
+            return question
+        with as_bad_input():
+            media = self._reader.prepared(attachments)
+            message = {"role": "user", "content": question}
+            (marked,) = with_spare_marked([message], self._files, attachments, self.config.data)
+        self._media += media
+        return marked["content"]
+
+    def messages(self) -> list[dict[str, Any]]:
+        """As `maxdeck sft` reads them."""
+
+        def part(number: int, piece: str) -> dict[str, str]:
+            if number % 2 == 0:
+                return {"type": "text", "text": piece}
+            return {"type": (file := self._files[int(piece)]).kind, "path": str(file.source)}
+
+        def saved(turn: Message) -> dict[str, Any]:
+            pieces = MARK.split(turn["content"]) if self._files and turn["role"] == "user" else []
+            return {**turn, "content": [part(n, x) for n, x in enumerate(pieces) if x]} if pieces[1:] else turn
+
+        return [*self.system, *map(saved, self.turns)]
+
+    def request(self, question: str) -> Request:
+        """The oldest turns are left out once the answer would have less than a quarter of the context."""
+        context = self.decoding.scheduler.slots.length
+        most = self.manner.max_new_tokens
+        for first in range(0, len(self.turns) + 1, 2):
+            messages = [*self.system, *self.turns[first:], {"role": "user", "content": question}]
+            prompt, stops, media = media_chat_prompt(self._reader, messages, self._media)
+            if len(prompt) + min(most, context // 4) <= context:
+                break
+        if len(prompt) >= context:
+            raise InputError(
+                f"This message needs {len(prompt)} tokens, and the context of {self.name} has {context}. "
+                "Shorten it, or start again with a higher max_target_length."
+            )
+        if first:
+            notice(f"The context of {context} tokens is full, so {self.name} no longer sees the oldest turns.")
+        self._asked += 1
+        room = min(most, context - len(prompt))
+        ends = self.decoding.turn_end_ids
+        return replace(
+            self.manner,
+            media=media,
+            prompt=prompt,
+            max_new_tokens=room,
+            stop_ids=ends,
+            stop_strings=stops,
+            stream=self._asked,
+        )
+
+    def step(self) -> None:
+        with matmul_precision(self.config):
+            self.decoding.scheduler.step()
+
+    def end_turn(self, question: str, reply: Reply) -> None:
+        self.decoding.scheduler.cancel(reply)
+        self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.text}]

@@ -1,0 +1,153 @@
+"""A stored model behind a scheduler, as the keys of the decode section ask."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+
+from maxdeck.engine.config.architecture import context_length
+from maxdeck.engine.config.block_diffusion import read_blocks
+from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, have_same_tokens
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.infer.block_diffusion import Denoiser, Pace, with_room_for_blocks
+from maxdeck.engine.infer.generate import check_length, rounded_length
+from maxdeck.engine.infer.loading import Loaded, load_model, model_tokenizer
+from maxdeck.engine.infer.scheduler import Scheduler
+from maxdeck.engine.infer.slots import Slots
+from maxdeck.engine.infer.speculative import Drafter
+from maxdeck.engine.models.common.compute_options import device_memory_bytes
+from maxdeck.engine.notices import notice
+from maxdeck.engine.text import size
+
+MOST_SLOTS = 32
+USUAL_LENGTH = 2048
+USUAL_DRAFT = 3
+_SHARED_WITH_DRAFT = {"base_output_directory", "dtype", "weight_dtype", "matmul_precision", "attention"}
+_DENOISING_KEYS = {"denoising_passes", "denoising_threshold"}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Drive the scheduler under `use.matmul_precision`."""
+
+    scheduler: Scheduler
+    stop_ids: list[int]
+
+    @property
+    def turn_end_ids(self) -> list[int]:
+        return turn_ends(self.stop_ids, self.scheduler.tokenizer)
+
+
+def turn_ends(stop_ids: Sequence[int], tokenizer: Tokenizer | None) -> list[int]:
+    """A model that was tuned to chat may name the end of a turn in its tokenizer alone."""
+    return sorted({*stop_ids, *([tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None else [])})
+
+
+def slot_length(config: Config) -> int:
+    return config.data.max_target_length or min(USUAL_LENGTH, context_length(config.model.architecture) or USUAL_LENGTH)
+
+
+def length_for(config: Config, tokens: int) -> int:
+    """Rounded up, so that other prompts find their programs compiled."""
+    limit = max(0, config.model.trainable_position_size or 0)
+    return rounded_length(tokens, limit)
+
+
+def open_decoder(
+    config: Config,
+    devices: Sequence[jax.Device],
+    tokenizer: Tokenizer | None,
+    *,
+    most_slots: int = MOST_SLOTS,
+    length: int | None = None,
+) -> Decoding:
+    """`most_slots` and `length` are for a caller that knows its requests."""
+    models = load_models(config, devices, tokenizer)
+    scheduler = scheduler_for(config, models, tokenizer, most_slots, length or slot_length(config))
+    return Decoding(scheduler, models[0].stop_ids)
+
+
+def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> list[Loaded]:
+    """The model, and the one that drafts for it, if there is one."""
+    has_draft = bool(config.decode.draft_model_path)
+    guesses = _guesses(config)
+    if has_draft and not guesses:
+        notice("draft_model_path has no effect with num_speculative_tokens=0.")
+    if guesses and not has_draft and not config.model.architecture.get("mtp_num_layers"):
+        raise InputError("num_speculative_tokens needs draft_model_path, or a model trained with mtp_num_layers.")
+    draft = _draft_config(config, tokenizer) if has_draft and guesses else None
+    if guesses and any(read_blocks(each.model.architecture) for each in (config, draft or config)):
+        raise InputError("Block diffusion neither takes drafts nor makes them. Remove draft_model_path.")
+    unread = {"enable_prefix_caching"} if read_blocks(config.model.architecture) else _DENOISING_KEYS
+    if idle := config.decode.model_dump(include=unread, exclude_defaults=True):
+        notice(f"These keys have no effect on this model: {some(idle)}.")
+    loaded = load_model(config, devices)
+    return [loaded, *([load_model(draft, devices, loaded.model.build.layout)] if draft else [])]
+
+
+def scheduler_for(
+    config: Config, models: Sequence[Loaded], tokenizer: Tokenizer | None, most_slots: int, length: int
+) -> Scheduler:
+    settings = config.decode
+    guesses = _guesses(config)
+    in_int8 = config.decode.quantize_kvcache
+    for each in models:
+        check_length(each.model, length)
+    length = with_room_for_blocks(models[0].model, length)
+    count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
+    predicts = bool(guesses) and len(models) == 1
+    drafter = None
+    kept = {"keeps_hidden": predicts, "keeps_routes": config.rl.use_rl and config.rl.router_replay}
+    # Padding costs a CPU as much as tokens do, and rollouts go on for long enough to compile more shapes.
+    base = 2 if config.rl.use_rl and models[0].model.build.layout.platform == "cpu" else 4
+    slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, row_base=base, **kept)
+    if models[0].model.shape.blocks:
+        pace = Pace(settings.denoising_passes, settings.denoising_threshold)
+        return Denoiser(slots, tokenizer, chunk_tokens=settings.prefill_chunk_size, pace=pace)
+    if guesses:
+        own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=predicts)
+        drafter = Drafter(own, guesses, slots if predicts else None)
+    chunk = settings.prefill_chunk_size
+    shares = settings.enable_prefix_caching is not False
+    return Scheduler(slots, tokenizer, chunk_tokens=chunk, shares_prefixes=shares, drafter=drafter)
+
+
+def _guesses(config: Config) -> int:
+    given = config.decode.num_speculative_tokens
+    return USUAL_DRAFT * bool(config.decode.draft_model_path) if given is None else given
+
+
+def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
+    path = config.decode.draft_model_path
+    shared = {n: x for n, x in config.flat().items() if n in _SHARED_WITH_DRAFT}
+    token = config.model.hf_access_token.get_secret_value()
+    draft = resolve({}, {**shared, "hf_access_token": token, "load_parameters_path": path}).of_language_model(
+        "Drafting"
+    )
+    theirs = model_tokenizer(draft)
+    if tokenizer and theirs and not (theirs.size == tokenizer.size and have_same_tokens(theirs, tokenizer)):
+        raise InputError(f"draft_model_path={path} has another tokenizer. Take a smaller model of the same family.")
+    return draft
+
+
+def _slots_with_room(models: Sequence[Loaded], asked: int | None, most: int, length: int, in_int8: bool) -> int:
+    """Half of what the weights leave is kept for the work of a call, unless the number was given."""
+    layout = models[0].model.build.layout
+    shards = layout.ways("batch")
+
+    def bytes_of_slot(each: Loaded) -> int:
+        empty = jax.jit(lambda: each.model.layers.empty_cache(shards, length, in_int8=in_int8))
+        return empty.lower().compile().memory_analysis().output_size_in_bytes  # type: ignore[union-attr]
+
+    weights = sum(x.addressable_shards[0].data.nbytes for each in models for x in jax.tree.leaves(each.arrays))
+    free = max(0, device_memory_bytes(layout) - weights)
+    needed = max(1, sum(map(bytes_of_slot, models)))
+    count = asked or min(most, shards * max(1, int(free / 2 // needed)))
+    if (total := -(-count // shards) * needed) > free:
+        raise InputError(
+            f"The cache for {count} requests of {length} tokens needs {size(total)} a device, and the weights leave "
+            f"{size(free)}. Lower decode_slots or max_target_length, or set quantize_kvcache."
+        )
+    return count

@@ -1,0 +1,112 @@
+"""A stored model, ready to be used."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+
+from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
+from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.source_model import Source, find_source
+from maxdeck.engine.config.axes import MESH_KEYS
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config, HardwareConfig
+from maxdeck.engine.data.chat.attachments import Attachment
+from maxdeck.engine.data.corpus import token_ids
+from maxdeck.engine.data.media.placeholders import MediaReader
+from maxdeck.engine.data.tokenizers.chat_templates import load_chat_tokenizer
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.infer.prompts import Prompt, media_prompt
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.linear import transpose_kernels
+from maxdeck.engine.layers.state import Arrays, array_specs, packed_array
+from maxdeck.engine.models.common.compute_options import make_build, with_tried_kernels
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.parallel.mesh import Layout, make_mesh, shape_on
+from maxdeck.engine.plan.sharding import read_rules
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Decoder
+    arrays: Arrays
+    stop_ids: list[int]
+
+
+def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> Loaded:
+    source = find_source(config)
+    model = model_for_use(config, source.model_spec, devices, layout)
+    keep_adapter_unmerged(model, source.stored, source.model_spec, config.compute.weight_quantization)
+    return Loaded(model, load_arrays(source, model), source.stored.stop_ids())
+
+
+def model_for_use(
+    config: Config, model_spec: ModelSpec, devices: Sequence[jax.Device], layout: Layout | None = None
+) -> Decoder:
+    layout = layout or Layout(make_mesh(_with_weights_in_place(config, devices), devices), read_rules(config.parallel))
+    dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
+    typed = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
+    return model_spec.build(with_tried_kernels(make_build(typed, layout, max_segments=1), model_spec))
+
+
+def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> HardwareConfig:
+    """Unless a mesh was given. FSDP, training's default, would gather all the weights for every token."""
+    if config.hardware.model_dump(include=set(MESH_KEYS), exclude_defaults=True):
+        return config.hardware
+    model = config.model
+    in_slice = math.prod(shape_on(config.hardware, devices).ici.values())
+    ways = math.gcd(in_slice, model.base_num_query_heads or 1, model.base_num_kv_heads or 1)
+    return config.updated(ici_tensor_parallelism=ways).hardware
+
+
+def load_arrays(source: Source, model: Decoder) -> Arrays:
+    """Also for a model that is loaded already, from another checkpoint of the same shape."""
+    packed = partial(packed_array, form=source.config.compute.weight_quantization)
+    arrays = load_weights(source.stored, source.model_spec, array_specs(model), finish=packed)
+    layout = model.build.layout
+    if (layout.platform, layout.mesh.size) == ("cpu", 1) and not source.config.compute.weight_quantization:
+        transpose_kernels(model, arrays)
+    return arrays
+
+
+def model_tokenizer(config: Config) -> Tokenizer | None:
+    return load_chat_tokenizer(
+        config.updated(use_sft=False, use_dpo=False), stored_model(config, config.model.load_parameters_path)
+    )
+
+
+def required_tokenizer(config: Config) -> Tokenizer:
+    if (tokenizer := model_tokenizer(config)) is None:
+        raise InputError(f"{config.model.load_parameters_path} has no tokenizer. Name one with tokenizer_path=.")
+    return tokenizer
+
+
+def with_media(
+    config: Config,
+    tokenizer: Tokenizer | None,
+    text: str,
+    attachments: Sequence[Attachment],
+    context: int | None = None,
+) -> Prompt:
+    return media_prompt(MediaReader.of(config, tokenizer or required_tokenizer(config), context), text, attachments)
+
+
+def matmul_precision(config: Config) -> AbstractContextManager[None]:
+    return jax.default_matmul_precision(config.compute.matmul_precision)
+
+
+def tokenize_rows(config: Config, rows: Sequence[tuple[str, Any]]) -> tuple[list[list[int]], Tokenizer | None]:
+    """Each row is where it came from, and its text or ids."""
+    tokenizer = model_tokenizer(config)
+    tokenized = []
+    for where, content in rows:
+        try:
+            tokenized.append(token_ids(content, tokenizer, config.model.vocab_size or 2**31, as_prompt=True))
+        except ValueError as error:
+            raise InputError(f"{where}: {error}.") from error
+    return tokenized, tokenizer

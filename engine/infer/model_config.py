@@ -1,0 +1,68 @@
+"""The config for work on a stored model. Its imports wait, since every command's help loads this file."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.notices import notice
+
+if TYPE_CHECKING:
+    from maxdeck.engine.config.schema import Config
+    from maxdeck.engine.formats.models import StoredModel
+
+DECODER_KEYS = (
+    *("decode_slots", "prefill_chunk_size", "enable_prefix_caching", "quantize_kvcache"),
+    *("draft_model_path", "num_speculative_tokens", "denoising_passes", "denoising_threshold"),
+)
+MEDIA_KEYS = ("image_placeholder", "video_placeholder", "audio_placeholder", "max_image_tokens", "max_video_tokens")
+TEMPLATE_KEYS = ("chat_template", "chat_template_path")
+_TRAINING_KEYS = {
+    *("remat_policy", "mesh", "compile_topology", "compile_topology_num_slices"),
+    *("dropout_rate", "dropout_type", "enable_dropout"),
+    *("shard_optimizer_over_data", "optimizer_memory_host_offload", "gather_weights_ahead", "sharding_tolerance"),
+}
+
+
+def found_model(name: str, keys: Mapping[str, Any]) -> "StoredModel":
+    """Without a config, which is slow to import."""
+    from maxdeck.engine.formats.models import find_model, require_model
+
+    directory, token = (str(keys.get(key) or "") for key in ("base_output_directory", "hf_access_token"))
+    model = find_model(name, directory or "runs", token) if name.strip() else None
+    if model is None:
+        from maxdeck.engine.config.architecture import find_preset
+
+        if not name.strip() or find_preset(name):
+            raise InputError(f"{name!r} has no weights. Give a Hugging Face id (owner/name), a folder or a run.")
+    return require_model(model, name)
+
+
+def model_config(
+    model: str,
+    keys: Mapping[str, Any],
+    sections: Collection[str],
+    others: Collection[str],
+    unused: Collection[str] = (),
+    *,
+    takes_video: bool = False,
+) -> "Config":
+    """The command heeds the keys of `sections` but for `unused`, and `others`."""
+    from maxdeck.engine.config.load import resolve
+    from maxdeck.engine.config.schema import SECTION_OF
+
+    found_model(model, keys)
+    in_use = {name for name, section in SECTION_OF.items() if section in sections} - {"load_parameters_path", *unused}
+    in_use |= {"tokenizer_path", "base_output_directory", *others}
+    if idle := [name for name in keys if name in SECTION_OF and name not in in_use]:
+        notice(f"These keys have no effect on this command: {some(idle)}.")
+    config = resolve({}, {**keys, "load_parameters_path": model})
+    return config if takes_video else config.of_language_model("This command")
+
+
+def use_config(
+    model: str, keys: Mapping[str, Any], others: Collection[str] = (), *, takes_video: bool = False
+) -> "Config":
+    """For a command that runs the model on the devices."""
+    return model_config(
+        model, keys, ("model", "compute", "hardware", "parallel"), others, _TRAINING_KEYS, takes_video=takes_video
+    )

@@ -1,0 +1,1 @@
+"""Resolves a config, builds its training job and runs it."""

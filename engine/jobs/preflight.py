@@ -1,0 +1,83 @@
+"""A training job's config, with every problem that can be found before JAX starts."""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from maxdeck.engine.config import checks
+from maxdeck.engine.config.load import load_job, named_run_model, stored_model, teacher_config
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.readers.locations import evaluation_data, training_data
+from maxdeck.engine.data.tokenizers.tokenizer import raw_tokenizer_file
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.jobs.run_names import run_folder
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.cluster import Place, find_place, place_problems
+from maxdeck.engine.parallel.devices import choose_platform
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.relocation import GLOB_CHARACTERS
+from maxdeck.engine.storage.buckets import any_path, require_bucket
+from maxdeck.engine.storage.files import nearest_existing
+
+
+def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
+    return load_job(arguments, partial(job_problems, needs_devices=needs_devices))
+
+
+def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]:
+    yield from checks.training_problems(config)
+    yield from place_problems(config.hosts)
+    keeping = config.checkpoint
+    if keeping.max_num_checkpoints_to_keep < 0 and (keeping.checkpoint_keep_period or keeping.keep_best_checkpoints):
+        notice("Every checkpoint is kept until max_num_checkpoints_to_keep is set, so the other rules have no effect.")
+    if config.reporting.enable_wandb and not importlib.util.find_spec("wandb"):
+        yield "enable_wandb=true needs an extra: pip install 'maxdeck[wandb]'."
+    for attempt in _attempts(config, needs_devices):
+        try:
+            attempt()
+        except InputError as error:
+            yield from error.problems
+
+
+def placed_run(config: Config) -> tuple[Config, RunFolder, Place]:
+    """This process's place among the hosts, its run, and the config without that place, as the run stores it."""
+    place = find_place(config.hosts, choose_platform(config.hardware, quiet=True))
+    # A stored config must not wait for hosts that have gone.
+    config = config.updated(coordinator_address="", num_processes=None, process_id=None)
+    return config, replace(run_folder(config), host=place.index), place
+
+
+def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], object]]:
+    data = config.data
+    yield lambda: _check_output(config)
+    if needs_devices:
+        yield lambda: choose_platform(config.hardware, quiet=True)
+    if getattr(data, data.data_key) and data.dataset_type != "synthetic":
+        yield lambda: training_data(config, quiet=True)
+    yield lambda: evaluation_data(config, quiet=True)
+    with suppress(InputError):  # Reported above.
+        if named_run_model(config):
+            return  # A resumed run needs none of what it started from.
+    if data.tokenizer_path not in ("", "bytes") and not raw_tokenizer_file(data.tokenizer_path):
+        yield lambda: stored_model(config, data.tokenizer_path, "tokenizer_path")
+    if teacher := config.distill.teacher_overrides.get("load_parameters_path"):
+        yield lambda: stored_model(teacher_config(config), str(teacher), "teacher_overrides.load_parameters_path")
+    if config.lora.lora_restore_path:
+        yield lambda: stored_model(config, config.lora.lora_restore_path, "lora_restore_path")
+    if config.model.load_parameters_path:
+        yield lambda: stored_model(config, config.model.load_parameters_path, "load_parameters_path")
+    if config.checkpoint.load_full_state_path:
+        yield lambda: stored_model(config, config.checkpoint.load_full_state_path, "load_full_state_path")
+
+
+def _check_output(config: Config) -> None:
+    directory = any_path(config.run.base_output_directory)
+    require_bucket(directory)
+    folder = RunFolder(directory / config.run.run_name).local.path.resolve()
+    nearest, is_writable = nearest_existing(folder)
+    if not is_writable:
+        raise InputError(f"Cannot make the run's folder in {nearest}. Set another base_output_directory or run_name.")
+    if config.checkpoint.enable_checkpointing and GLOB_CHARACTERS & set(str(folder)):
+        raise InputError(f"Checkpoints cannot be written under {folder}. Choose a path without [, * or ?.")

@@ -1,0 +1,81 @@
+"""`maxdeck data preview`: a job's batch, built on the CPU exactly as training builds it."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.dataset import open_dataset
+from maxdeck.engine.data.loader.batches import Batch, PackedBatches, rows_and_known
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.formats.native import read_record
+from maxdeck.engine.jobs.job import job_tokenizer
+from maxdeck.engine.jobs.resume import data_order_changes, with_stored_choices
+from maxdeck.engine.jobs.run_names import saved_run
+from maxdeck.engine.parallel.devices import expected_hardware
+from maxdeck.engine.plan.batch import with_batch
+
+
+def as_the_job_has_it(config: Config) -> tuple[Config, Tokenizer | None]:
+    """With the batch and the tokenizer of its run, if that has begun."""
+    if own := saved_run(config):
+        config = with_stored_choices(config, own.record(), None)
+    config = with_batch(config, *expected_hardware(config.hardware))
+    tokenizer = job_tokenizer(config, own)
+    vocabulary = max(config.model.vocab_size or 0, tokenizer.size if tokenizer else 0)  # With any new tokens.
+    return config.updated(vocab_size=vocabulary), tokenizer
+
+
+def preview(config: Config, step: int, show: Callable[[str, int, int], None]) -> list[dict[str, Any]]:
+    """The rows of one step's batch, packed from the run's last checkpoint before it, or else from the start."""
+    own = saved_run(config)
+    first = 0
+    config, tokenizer = as_the_job_has_it(config)
+    batches = open_dataset(config, tokenizer).batches()
+    if not config.rl.use_rl and (earlier := [x for x in (own.checkpoints if own else ()) if int(x.name) < step]):
+        record = read_record(earlier[0])
+        if "data_position" in record and not data_order_changes(config, record, record["held_out_documents"]):
+            batches.restore({"batches": (first := record["step"] + 1)} | record["data_position"])
+    remaining = iter(batches)
+    for done in range(step - first):
+        show("packing the steps before it", done, step - first)
+        if next(remaining, None) is None:
+            break
+    origins: dict[int, list[str]] = {}
+    if isinstance(batches, PackedBatches):
+        batches.origins = origins
+    if (batch := next(remaining, None)) is None:
+        raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
+    rows = zip(*(x.reshape(-1, x.shape[-1]) for x in rows_and_known(batch)[0]), strict=True)
+    sides = 2 if config.data.use_dpo else 1
+    return [_describe(Batch(*row), tokenizer, origins.get(n // sides, [])) for n, row in enumerate(rows)]
+
+
+def _describe(row: Batch, tokenizer: Tokenizer | None, origins: list[str]) -> dict[str, Any]:
+    documents = []
+    for segment in range(1, row.segments.max() + 1):
+        places = np.flatnonzero(row.segments == segment)
+        ids = [*row.tokens[places].tolist(), int(row.targets[places[-1]])]
+        text = tokenizer.decode(ids, keep_special=True) if tokenizer else None
+        document: dict[str, Any] = {"targets": len(places), "text": text}
+        document["origin"] = origins[segment - 1] if origins else None
+        if tokenizer and not row.weights[places].all():
+            document["parts"] = _parts(ids, [False, *(row.weights[places] > 0).tolist()], tokenizer)
+        documents.append(document)
+    return {name: values.tolist() for name, values in row._asdict().items()} | {"documents": documents}
+
+
+def _parts(ids: list[int], is_learned: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Each is decoded after those before it, since a tokenizer may drop the space that begins a text."""
+    parts = []
+    end = 0
+    before = ""
+    for learned, run in itertools.groupby(is_learned):
+        end += (count := len([*run]))
+        text = tokenizer.decode(ids[:end], keep_special=True)
+        parts.append({"text": text[len(before) :], "tokens": count, "learned": learned})
+        before = text
+    return parts

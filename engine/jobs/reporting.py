@@ -1,0 +1,84 @@
+"""Opens a job's event log, with all that feeds it and all that it feeds."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from maxdeck.engine import notices
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.show import to_yaml
+from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.jobs.job import Job
+from maxdeck.engine.runs.events import EVENT_FORMAT
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.liveness import this_process
+from maxdeck.engine.runs.log import EventLog, Watcher
+from maxdeck.engine.runs.resource_usage import Sampler
+from maxdeck.engine.runs.sinks.mlperf import MlperfSink
+from maxdeck.engine.runs.sinks.wandb import WandbSink
+from maxdeck.engine.runs.watchdog import Watchdog
+from maxdeck.engine.storage.files import write_atomically
+
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+
+
+@contextlib.contextmanager
+def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = ()) -> Iterator[EventLog]:
+    run.local.events.mkdir(exist_ok=True)  # First, since this is what marks the folder as a run.
+    if not run.host:
+        write_atomically(run.local.config, to_yaml(job.config.flat()).encode())
+    with contextlib.ExitStack() as stack:
+        sinks = [stack.enter_context(contextlib.closing(sink)) for sink in _sinks(job.config, run)]
+        sampler = Sampler(run.local.path, job.layout.mesh.local_devices)
+        watchdog = Watchdog(run, job.config.recovery.hang_timeout_seconds)
+        log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler, watchdog], sinks, run.host)))
+        log.chores.append(watchdog.check)
+        log.followers.append(watchdog.move_to)
+        log.emit(
+            "start", format=EVENT_FORMAT, step=step, **job.facts(), inputs=job.input_digests(), process=this_process()
+        )
+        sampler.start(log.emit)
+        stack.callback(sampler.close)
+        stack.enter_context(notices.listening(lambda text: log.emit("notice", text=text)))
+        stack.enter_context(compiles_logged(log))
+        try:
+            yield log
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                reason = notices.without_tokens(first_line(error))
+                log.emit("state", state="failed", reason=reason, bad_input=isinstance(error, InputError))
+            raise
+
+
+@contextlib.contextmanager
+def compiles_logged(log: EventLog) -> Iterator[None]:
+    def listen(event: str, duration_secs: float, **details: Any) -> None:
+        if event == _COMPILE_EVENT:
+            name = str(details.get("fun_name", "a function")).removeprefix("jit(").removesuffix(")")
+            log.emit("compiled", name=name, seconds=duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def _sinks(config: Config, run: RunFolder) -> Iterator[Any]:
+    if run.host:
+        return
+    if config.reporting.enable_tensorboard:
+        from maxdeck.engine.runs.sinks.tensorboard import TensorBoardSink
+
+        yield TensorBoardSink(run.local.tensorboard)
+    if config.reporting.enable_mlperf_logging:
+        yield MlperfSink(run.local, config)
+    if config.reporting.enable_wandb:
+        try:
+            sink = WandbSink(run, config)
+        except Exception as error:  # A service that is down must not keep a preempted job from resuming.
+            notices.notice(f"Weights & Biases did not start, and the run goes on without it: {first_line(error)}")
+        else:
+            yield sink

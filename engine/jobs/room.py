@@ -1,0 +1,79 @@
+"""A job asks the planner about the devices that it has: for `mesh=auto`, and when it has no room."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.jobs.job import Job
+from maxdeck.engine.jobs.planning import Planner, outline_of, slice_of
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.models.common.compute_options import device_memory_bytes
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.mesh import Layout, shape_on
+from maxdeck.engine.plan.hardware import Slice
+from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.plan.memory import state_bytes
+from maxdeck.engine.plan.per_device import Division, Outline
+from maxdeck.engine.plan.search import OPEN_KEYS, USABLE, evaluate, given_keys, overrides, rank
+from maxdeck.engine.text import size
+
+
+def _hardware(config: Config, layout: Layout) -> Slice:
+    islands = math.prod(shape_on(config.hardware, [*layout.mesh.devices.flat]).dcn.values())
+    return slice_of(layout.device.device_kind, layout.mesh.size, islands, device_memory_bytes(layout))
+
+
+def with_best_mesh(config: Config, manifest: Manifest, layout: Layout) -> Config:
+    """`config` has its batch. Keys that were given stay."""
+    outline = outline_of(config, manifest, Build(layout))
+    best = Planner(config, outline, given_keys(config)).rank(_hardware(config, layout))[0]
+    verdict = "" if best.fits else " Nothing is expected to fit, and this is the smallest."
+    notice(
+        f"mesh=auto chose {' '.join(overrides(best, config))}, at about {size(best.memory.total)} a device.{verdict}"
+    )
+    return config.updated(
+        **{name: x for name, x in best.config.flat().items() if name in {*OPEN_KEYS, "per_device_batch_size"}}
+    )
+
+
+def require_room(config: Config, manifest: Manifest, layout: Layout) -> None:
+    """Only for the state, whose size is no estimate."""
+    needed = state_bytes(Division(Outline(manifest), config, layout.plan), config)
+    memory = device_memory_bytes(layout)
+    if needed > memory:
+        raise InputError(
+            f"The weights, gradients and optimizer state need {needed / 2**30:,.0f} GiB a device, and each has "
+            f"{memory / 2**30:,.0f}. {nearest_that_fits(config, manifest, layout)}"
+        )
+
+
+@contextlib.contextmanager
+def out_of_memory_explained(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        advice = nearest_that_fits(job.config, job.manifest, job.layout)
+        raise JobError(f"Out of device memory ({first_line(error, 200)}). {advice}") from error
+
+
+def nearest_that_fits(config: Config, manifest: Manifest, layout: Layout) -> str:
+    """Since `config` did not fit, whatever its estimate said, the answer is clearly smaller than that."""
+    outline = outline_of(config, manifest, Build(layout))
+    hardware = _hardware(config, layout)
+    failed = evaluate(outline, config, hardware)
+    memory = min(hardware.chip.memory, 0.85 * failed.memory.total / USABLE / 2**30)
+    found = [x for x in rank(outline, config, replace(hardware, chip=replace(hardware.chip, memory=memory))) if x.fits]
+    if not found:
+        return (
+            "No mesh or remat_policy is expected to fit here. Lower max_target_length, or take a smaller model or more "
+            "chips: `maxdeck mesh --hardware v5p` finds the smallest slice."
+        )
+    nearest = min(found, key=lambda each: each.shape != failed.shape)
+    return f"The nearest that should fit, at about {size(nearest.memory.total)}: {' '.join(overrides(nearest, config))}"

@@ -1,0 +1,54 @@
+"""What `maxdeck bench --tune` found, kept for new runs of the same job on the same devices."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from maxdeck.engine.config.schema import ComputeConfig, Config
+from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.files import cache_folder, write_atomically
+
+if TYPE_CHECKING:
+    from maxdeck.engine.parallel.mesh import Layout
+
+TUNED_KEYS = ("remat_policy", "scan_layers", "attention_block", "expert_tile", "loss_chunk_tokens")
+
+
+def likeness(config: Config, layout: "Layout") -> str:
+    """Equal for jobs whose steps take the same time and memory. `config` has its batch, and is otherwise as given."""
+    keys = {"architecture", "model_file", "global_batch_size", "gradient_accumulation_steps", "max_target_length"}
+    keys |= {"opt_type", "trainable_parameters_mask", "mu_dtype", "nu_dtype"}
+    keys |= {"enable_lora", "weight_quantization"} if config.lora.enable_lora else set()
+    facts = [
+        {name: value for name, value in config.flat().items() if name in keys},
+        config.compute.model_dump(exclude=set(TUNED_KEYS), exclude_defaults=True),
+        [section.model_dump(exclude_defaults=True) for section in (config.parallel, config.diloco, config.losses)],
+        [layout.device.device_kind, layout.plan.mesh, version("jax")],
+    ]
+    if not config.is_next_token:  # A pair is two rows, and a teacher or a reference takes room.
+        kind = config.data.use_dpo, config.rl.use_rl, config.holds_reference, bool(config.distill.offline_data_dir)
+        facts.append([*kind, config.distill.teacher_overrides])
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _path(job: str) -> Path:
+    return cache_folder() / "tuned" / f"{job}.json"
+
+
+def remember(job: str, settings: Mapping[str, Any]) -> None:
+    _path(job).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(_path(job), json.dumps(settings).encode())
+
+
+def with_remembered(config: Config, job: str) -> Config:
+    """For the keys that are left automatic."""
+    try:
+        stored = ComputeConfig.model_validate_json(_path(job).read_bytes()).model_dump(exclude_none=True)
+    except (OSError, ValueError):
+        return config
+    if found := {n: x for n, x in stored.items() if n in TUNED_KEYS and getattr(config.compute, n) is None}:
+        notice(f"From `maxdeck bench --tune`: {' '.join(f'{name}={str(x).lower()}' for name, x in found.items())}.")
+    return config.updated(**found)

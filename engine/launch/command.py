@@ -1,0 +1,106 @@
+"""What every launcher starts from: the job's command without its secrets, and the flags for its chip."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import yaml
+
+from maxdeck import templates
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.sources import (
+    JOB_TEMPLATES,
+    find_config,
+    is_secret,
+    read_config,
+    split_arguments,
+    without_secrets,
+)
+from maxdeck.engine.config.values import parse_yaml
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.notices import without_tokens
+from maxdeck.engine.plan.hardware import Chip
+from maxdeck.engine.program import token_variables
+from maxdeck.engine.runs.folder import settings_name
+
+
+@dataclass(frozen=True)
+class Call:
+    arguments: list[str]
+    input: str = ""
+
+    def __str__(self) -> str:
+        """As it could be pasted into a shell."""
+        return shlex.join(self.arguments) + (f" <<'EOF'\n{self.input}EOF" if self.input else "")
+
+
+@dataclass(frozen=True)
+class Command:
+    config: Config
+    arguments: Sequence[str]  # Of `maxdeck train`.
+
+    def __post_init__(self) -> None:
+        if self.config.hosts.coordinator_address or self.config.hosts.skip_jax_distributed_system:
+            raise InputError("A launcher joins the hosts. Remove coordinator_address and skip_jax_distributed_system.")
+        refuse_tokens(*self.public)
+
+    @property
+    def public(self) -> list[str]:
+        return without_secrets(self.arguments)[0]
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        return token_variables(self.config.model.hf_access_token.get_secret_value())
+
+    @property
+    def run_name(self) -> str:
+        """The inputs may be on the hosts alone, so their content is no part of a launched run's name."""
+        return self.config.run.run_name or settings_name(self.config)
+
+    @property
+    def folder(self) -> str:
+        return self.folder_named(self.run_name)
+
+    def folder_named(self, name: str) -> str:
+        return f"{self.config.run.base_output_directory.rstrip('/')}/{name}"
+
+    def script(self, program: str, chip: Chip) -> str:
+        """One line of bash for each host. It carries CONFIG's settings, since the hosts do not have the file."""
+        name, _ = split_arguments(self.arguments)
+        words = [*self.public, *[f"run_name={self.run_name}"] * (not self.config.run.run_name)]
+        carried = ""
+        if name and (path := find_config(name)).parent != JOB_TEMPLATES:
+            settings = {key: value for key, value in read_config(path).items() if not is_secret(key)}
+            text = yaml.safe_dump(settings, default_flow_style=True, width=2**31).strip()
+            refuse_tokens(text)
+            words[0] = "/dev/stdin"
+            carried = f" <<< {quote(text)}"
+        variable, flags = xla_flags(chip.name if chip.platform == "tpu" else "gpu")
+        start = " ".join(map(quote, [program, "train", "--", *words]))
+        return f'export {variable}="{flags} ${{{variable}:-}}"; exec {start}{carried}'  # The host's own flags win.
+
+
+def refuse_tokens(*texts: str) -> None:
+    if any(without_tokens(text) != text for text in texts):
+        raise InputError("A Hugging Face token would be shown or stored. Give it as hf_access_token or HF_TOKEN only.")
+
+
+def quote(word: str) -> str:
+    """For bash, on one line and with no dollar sign of the user's: Kubernetes expands $(NAME) and $$ in a command."""
+    if re.fullmatch(r"[ -#%-~]*", word):
+        return shlex.quote(word)
+    data = word.encode(errors="surrogateescape")
+    return "$'" + re.sub(rb"[^ -~]|[$'\\]", lambda found: b"\\x%02x" % found[0][0], data).decode() + "'"
+
+
+@cache
+def chip_table() -> dict[str, dict[str, Any]]:
+    return parse_yaml((templates.FOLDER / "launch.yml").read_text(), "launch.yml")
+
+
+def xla_flags(kind: str) -> tuple[str, str]:
+    """The variable that takes them, and the flags, for a TPU's name or for `gpu`."""
+    return "XLA_FLAGS" if kind == "gpu" else "LIBTPU_INIT_ARGS", " ".join(chip_table()[kind]["flags"])

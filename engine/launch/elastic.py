@@ -1,0 +1,207 @@
+"""A host's part in an elastic run: it starts the job again whenever a host has gone or come back.
+
+JAX ends every process of a job that loses one. So this process opens no chip, and outlives the ones that do. Each
+start is an ordinary resume.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, NamedTuple
+
+from maxdeck.engine.config.show import to_yaml
+from maxdeck.engine.errors import InputError, JobError
+from maxdeck.engine.formats.native import saved_steps
+from maxdeck.engine.launch.local import GRACE_SECONDS
+from maxdeck.engine.launch.process_groups import Fleet
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.hosts import named
+from maxdeck.engine.program import PROGRAM, token_variables
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.membership import Roster, Team
+from maxdeck.engine.train.control import StopRequest, handled_by
+
+_SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's prctl.
+
+
+class Ending(NamedTuple):
+    code: int
+    output: str = ""
+
+
+def supervise(fleet: Fleet, run: RunFolder) -> Ending:
+    """Returns when the run has ended, or this host's part in it."""
+    if fleet.sizes == [fleet.slices] and fleet.config.hosts.elastic_min_slice_count not in (-1, fleet.slices):
+        notice("The mesh's keys fit no fewer hosts, so the job waits for one that is lost. An axis of -1 would shrink.")
+    supervisor = Supervisor(fleet, run)
+    ending = Ending(1)
+    try:
+        with handled_by(supervisor.pass_on):
+            ending = supervisor.run()
+    finally:
+        with contextlib.suppress(JobError):
+            supervisor.roster.beat("gone" if ending.code else "done", supervisor.team_number)
+    return ending
+
+
+class Supervisor:
+    def __init__(self, fleet: Fleet, run: RunFolder) -> None:
+        self._fleet = fleet
+        self._run = run
+        self._keys = fleet.config.hosts
+        self._host = fleet.place.index
+        self.roster = Roster(run.path, self._host, self._keys.jax_distributed_heartbeat_timeout)
+        self.team_number = self.roster.newest_team
+        self._stop = StopRequest()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def pass_on(self, number: int, frame: object) -> None:
+        self._stop.note_signal(number)
+        if self._process:
+            self._process.send_signal(number)
+
+    def run(self) -> Ending:
+        failures = 0
+        saved = self._newest_checkpoint()
+        while team := self._next_team():
+            self.team_number = team.number
+            if team.hosts[0] == self._host:
+                notice(f"Start {team.number}, on {len(team.hosts)} of {self._fleet.place.count} hosts.")
+            code, output = self._train(team)
+            if code in (0, 2):  # Bad input stays bad. If it is this host's alone, the others go on.
+                return Ending(code, output)
+            if self._stop.signal_number:
+                return Ending(128 + self._stop.signal_number, output)
+            saved, before = self._newest_checkpoint() or saved, saved
+            failures = (failures if saved == before else 0) + (code != 128 + signal.SIGTERM)
+            if failures > self._keys.elastic_max_retries:
+                raise JobError(
+                    f"host{self._host} gives up: the job has failed {failures} time(s) without a new checkpoint. "
+                    "Mend the cause above, or raise elastic_max_retries."
+                )
+        return Ending(128 + self._stop.signal_number if self._stop.signal_number else 0)
+
+    def _next_team(self) -> Team | None:
+        roster = self.roster
+        seconds = self._keys.elastic_timeout_seconds
+        deadline = time.monotonic() + seconds
+        while True:
+            roster.beat("waiting", self.team_number)
+            if self._stop.signal_number or roster.is_done:
+                return None
+            team = roster.read_team() if roster.newest_team > self.team_number else None
+            if team and self._host in team.hosts:
+                return team
+            if roster.others_train:
+                deadline = time.monotonic() + seconds
+            elif missing := self._call_a_team():
+                notice(f"host{self._host} waits up to {seconds} s for {named(missing)}.")
+            if time.monotonic() > deadline:
+                raise JobError(
+                    f"host{self._host} waited {seconds} s for enough hosts to train on. The same command resumes the "
+                    "run; elastic_timeout_seconds sets how long it waits."
+                )
+            time.sleep(roster.pause)
+
+    def _call_a_team(self) -> list[int]:
+        """The first of its hosts does. Returns those that are missing, if there are too few."""
+        roster = self.roster
+        count = self._fleet.place.count
+        hosts = self._fleet.best_of(roster.present)
+        if len(hosts) < count and not roster.is_settled:
+            return []
+        # Only a checkpoint records what batch all the hosts together would have had.
+        knows_batch = len(hosts) == count or self._fleet.config.batch.global_batch_size
+        if not hosts or not (knows_batch or self._newest_checkpoint()):
+            return sorted({*range(count)} - roster.present)
+        if hosts[0] == self._host:
+            roster.form_team(hosts, self._fleet.own_address())
+        return []
+
+    def _train(self, team: Team) -> Ending:
+        roster = self.roster
+        deadline = float("inf")
+        is_stopping = False
+        with self._started(team) as (process, output):
+            while process.poll() is None and time.monotonic() < deadline:
+                try:
+                    roster.beat("training", team.number)
+                except JobError:  # The run's folder is gone. The job saves elsewhere, and says where.
+                    process.terminate()
+                    process.wait()
+                    raise
+                if roster.has_ended(team):  # This one may hang in a collective.
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                elif not is_stopping and (reason := self._reason_to_stop(team)):
+                    notice(f"{reason}, so host{self._host} ends start {team.number}.")
+                    process.terminate()
+                    is_stopping = True
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(roster.pause)
+            process.kill()
+            code = process.wait()
+            output.seek(0)
+            text = output.read()
+        if not self._is_an_echo(team):
+            return Ending(code, text)
+        if code in (1, 2):
+            notice(f"host{self._host} exited with {code}. Its last output: {' '.join(text.splitlines()[-1:])}")
+        return Ending(code)
+
+    def _is_an_echo(self, team: Team) -> bool:
+        """Under `launch local` all print to one terminal, and the others would repeat the first."""
+        return team.address.startswith("127.") and team.hosts[0] != self._host
+
+    def _reason_to_stop(self, team: Team) -> str:
+        if self._stop.signal_number:
+            return ""
+        if silent := self.roster.silent(team):
+            return f"Nothing is heard of {named(silent)}"
+        hosts = self._fleet.best_of(self.roster.present)
+        if team.hosts[0] == self._host and len(hosts) > len(team.hosts):
+            return f"The job can grow by {named(sorted({*hosts} - {*team.hosts}))}"
+        return ""
+
+    @contextlib.contextmanager
+    def _started(self, team: Team) -> Iterator[tuple[subprocess.Popen[bytes], IO[str]]]:
+        """Its standard output is kept back: only the last start tells how the run ended."""
+        fleet = self._fleet
+        token = self._fleet.config.model.hf_access_token.get_secret_value()
+        program = [*PROGRAM, "train", *fleet.flags]
+        with tempfile.TemporaryFile() as settings, tempfile.TemporaryFile("w+", errors="replace") as output:
+            settings.write(to_yaml(fleet.settings(team) | {"run_name": self._run.path.name}).encode())
+            settings.seek(0)
+            self._process = subprocess.Popen(
+                [*program, "/dev/stdin", *fleet.arguments(team)],
+                stdin=settings,
+                stdout=output,
+                stderr=output if self._is_an_echo(team) else None,
+                env=os.environ | fleet.variables(team) | token_variables(token),
+                start_new_session=True,  # Or it would hear Ctrl-C twice, which means "do not save".
+                preexec_fn=_stopping_with_parent(),
+            )
+            try:
+                if self._stop.signal_number:  # It came before there was a process to pass it to.
+                    self._process.terminate()
+                yield self._process, output
+            finally:
+                self._process.kill()
+                self._process.wait()
+
+    def _newest_checkpoint(self) -> str:
+        with contextlib.suppress(InputError):  # The bucket is out of reach.
+            return "".join(path.name for path in saved_steps(self._run.checkpoints)[:1])
+        return ""
+
+
+def _stopping_with_parent() -> Callable[[], object] | None:
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM))

@@ -1,0 +1,126 @@
+"""Runs a job's processes on this machine. Unless the job is elastic, all are ended when one ends."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from maxdeck.engine.errors import InputError, JobError
+from maxdeck.engine.launch.command import Command, xla_flags
+from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
+from maxdeck.engine.parallel.hosts import named
+from maxdeck.engine.program import PROGRAM
+from maxdeck.engine.text import ending
+from maxdeck.engine.train.control import handled_by
+
+GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Process:
+    arguments: list[str]
+    variables: dict[str, str]
+
+
+def plan_processes(command: Command, count: int) -> list[Process]:
+    hardware = command.config.hardware
+    platform = choose_platform(hardware, quiet=True)
+    (_, devices) = expected_hardware(hardware)
+    if platform == "tpu":
+        raise InputError(
+            "Only one process can open a TPU, and `maxdeck train` uses all its chips. Or set hardware=cpu."
+        )
+    if platform == "gpu" and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        devices = len(visible.split(","))
+    if (platform == "gpu" or hardware.simulate_devices) and devices % count:
+        raise InputError(f"{count} processes cannot share {devices} device(s) evenly. Change --processes.")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def process(index: int) -> Process:
+        variables = {"JAX_COORDINATOR_BIND_ADDRESS": address}  # JAX would listen on every interface.
+        if platform == "gpu":
+            name, flags = xla_flags("gpu")
+            mine = range(index * devices // count, (index + 1) * devices // count)
+            variables[name] = f"{flags} {os.environ.get(name, '')}"
+            variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, mine))
+        place = [f"coordinator_address={address}", f"num_processes={count}", f"process_id={index}"]
+        return Process([*PROGRAM, "train", "--", *command.public, *place], variables)
+
+    return [process(index) for index in range(count)]
+
+
+def run_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
+    """The first prints to this terminal. Returns the job's exit code, or raises with what went wrong."""
+    with contextlib.ExitStack() as stack:
+        outputs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in plan[1:])]
+        children = stack.enter_context(_started(plan, secrets, outputs))
+        codes = _wait(children)
+        late = [index for index in range(len(children)) if index not in codes]
+        if not late and len(set(codes.values())) == 1 and codes[0] >= 0:
+            return codes[0]  # They ended together, and the first has said how.
+        # An abort is how JAX ends a process that has lost another.
+        culprit = min((index for index in codes if codes[index]), key=lambda index: codes[index] == -signal.SIGABRT)
+        if not late and min(codes.values()) >= 0:
+            culprit = max(codes, key=codes.__getitem__)  # Bad input says more than the failure that it caused.
+        last_words = ""
+        if output := outputs[culprit]:
+            output.seek(0)
+            last_words = "".join(f"\n  {line}" for line in output.read().decode(errors="replace").splitlines()[-5:])
+    story = _story(culprit, codes[culprit], late) + (f" Its last output:{last_words}" if last_words else "")
+    raise InputError(story) if codes[culprit] == 2 else JobError(story)
+
+
+def run_elastic_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
+    """Any may come to be the first, so all print to this terminal. One that ends well speaks for the run."""
+    with _started(plan, secrets, [None] * len(plan)) as children:
+        codes = [child.wait() for child in children]
+    return 0 if 0 in codes else max(*codes, 1)
+
+
+@contextlib.contextmanager
+def _started(
+    plan: Sequence[Process], secrets: dict[str, str], outputs: Sequence[IO[bytes] | None]
+) -> Iterator[list[subprocess.Popen[bytes]]]:
+    children: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        for child in children:
+            child.send_signal(number)
+
+    try:
+        with handled_by(pass_on):
+            for process, output in zip(plan, outputs, strict=True):
+                variables = os.environ | secrets | process.variables
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                # In a session of its own, or it would hear Ctrl-C twice, which means "do not save".
+                children.append(subprocess.Popen(process.arguments, env=variables, start_new_session=True, **streams))  # type: ignore[call-overload]
+            yield children
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
+def _wait(children: Sequence[subprocess.Popen[bytes]]) -> dict[int, int]:
+    """Exit codes in the order of ending. After a failure, the rest have a little time to log it."""
+    codes: dict[int, int] = {}
+    deadline = float("inf")
+    while len(codes) < len(children) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        codes |= {index: child.returncode for index, child in enumerate(children) if child.poll() is not None}
+        if any(codes.values()):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    return codes
+
+
+def _story(host: int, code: int, late: Sequence[int]) -> str:
+    hint = ", as when another stops answering" * (code == -signal.SIGABRT)
+    rest = f" The launcher killed {named(late)}, still running {GRACE_SECONDS} s later." if late else ""
+    return f"host{host} {ending(code)}{hint}.{rest} The same command resumes from the newest checkpoint."

@@ -1,0 +1,94 @@
+"""Which of an elastic job's hosts can train together, and the job that they then run."""
+
+import os
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from maxdeck.engine.config.axes import mesh_problems
+from maxdeck.engine.config.schema import ELASTIC_KEYS, SECTIONS, Config
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.parallel.cluster import Place
+from maxdeck.engine.runs.membership import Team
+
+_JAX_PORT = "8476"
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """All the hosts that the job was started on, as one of them sees them. A slice comes and goes whole."""
+
+    config: Config
+    place: Place
+    platform: str
+    flags: tuple[str, ...] = ()  # Of `maxdeck train`.
+
+    @property
+    def slices(self) -> int:
+        return self.place.count // self.place.slice_size
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The numbers of slices that the keys allow, least first."""
+        if (fewest := self.config.hosts.elastic_min_slice_count) > self.slices:
+            raise InputError(f"elastic_min_slice_count={fewest}, but the job has {self.slices} slice(s). Lower it.")
+        fewer = range(self.slices if fewest < 0 else fewest, self.slices)
+        return [*(size for size in fewer if self._mesh_fits(size)), self.slices]
+
+    def best_of(self, present: Collection[int]) -> list[int]:
+        each = self.place.slice_size
+        slices = (range(first, first + each) for first in range(0, self.place.count, each))
+        whole = [hosts for hosts in slices if all(host in present for host in hosts)]
+        size = max((size for size in self.sizes if size <= len(whole)), default=0)
+        return [host for hosts in whole[:size] for host in hosts]
+
+    def own_address(self) -> str:
+        """At which the others reach this host, should it come first."""
+        if not self.place.address:
+            return f"{socket.gethostname()}:{os.environ.get('JAX_COORDINATOR_PORT', _JAX_PORT)}"
+        first, _, port = self.place.address.rpartition(":")
+        if self.place.index == 0:
+            return self.place.address
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((first, int(port)))  # Sends nothing. It picks the interface that leads there.
+            return f"{probe.getsockname()[0]}:{port}"
+        return f"{socket.gethostname()}:{port}"
+
+    def settings(self, team: Team) -> dict[str, Any]:
+        """The job's keys on fewer hosts: more microbatches keep each device's memory for activations as it was."""
+        config = self.config
+        count = len(team.hosts)
+        batch = self.config.batch
+        config = config.updated(simulate_devices=config.hardware.simulate_devices * count // self.place.count)
+        if count < self.place.count:
+            steps = -(-batch.gradient_accumulation_steps * self.place.count // count)
+            config = config.updated(gradient_accumulation_steps=min(steps, batch.global_batch_size or steps))
+        given = {name for title in SECTIONS for name in getattr(config, title).model_fields_set}
+        return {name: value for name, value in config.flat().items() if name in given - ELASTIC_KEYS}
+
+    def arguments(self, team: Team) -> list[str]:
+        index = team.hosts.index(self.place.index)
+        return [f"coordinator_address={team.address}", f"num_processes={len(team.hosts)}", f"process_id={index}"]
+
+    def variables(self, team: Team) -> dict[str, str]:
+        if self.place.device is not None:
+            return {"JAX_LOCAL_DEVICE_IDS": str(self.place.device)}
+        if self.platform != "tpu" or self.slices == 1:
+            return {}
+        return {  # By these libtpu finds the other slices.
+            "MEGASCALE_NUM_SLICES": str(len(team.hosts) // self.place.slice_size),
+            "MEGASCALE_SLICE_ID": str(team.hosts.index(self.place.index) // self.place.slice_size),
+            "MEGASCALE_COORDINATOR_ADDRESS": team.address.rpartition(":")[0],
+        }
+
+    def _mesh_fits(self, slices: int) -> bool:
+        hardware = self.config.hardware
+        hosts = slices * self.place.slice_size
+        if self.platform == "cpu":
+            return not any(mesh_problems(hardware, hosts * (hardware.simulate_devices // self.place.count or 1)))
+        if gpus := os.environ.get("JAX_LOCAL_DEVICE_IDS"):  # `launch local` has divided one machine's.
+            return not any(mesh_problems(hardware, hosts * len(gpus.split(","))))
+        return not any(mesh_problems(hardware, None, slices))

@@ -1,0 +1,1 @@
+"""Defines the attention layers, and dispatches each call to a kernel."""

@@ -1,0 +1,174 @@
+"""Sparse attention's indexer: a small attention whose scores pick the entries that each query may see.
+
+Picking has no gradient. The indexer learns only from a loss of its own, which draws its scores towards the
+attention's weights, and which reaches no other weight (arXiv:2512.02556).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.lax import stop_gradient
+
+from maxdeck.engine.layers.attention.compressor import Compressor, CompressorCache, CompressorShape
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.mlp import TRANSPOSED
+from maxdeck.engine.layers.norm import NormShape, optional_norm, through
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Under
+from maxdeck.kernels.attention import attention_weights, group_heads, ungroup_heads, weighted_values
+from maxdeck.kernels.blocks import over_query_blocks
+from maxdeck.kernels.sparse_attention import Places, as_mask, best_entries, divergence, index_scores
+
+_QUERY_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    query_width: int
+    heads: int
+    count: int  # Entries that a query picks.
+    keys: CompressorShape
+    keeps_tail: bool = True  # A query also sees the keys that no finished entry stands for.
+    query_norm: NormShape | None = None
+    weighs_heads: bool = True
+    borrows: bool = False  # It has no weights, and takes the picks of the layer before.
+    lends: bool = False
+
+    @staticmethod
+    def read(hf: HfConfig, keys: CompressorShape, **changes: Any) -> "IndexerShape":
+        """For one that takes its queries from attention's latent ones."""
+        count = changes.pop("count", hf.get("index_topk"))
+        return IndexerShape(hf.get("q_lora_rank"), hf.get("index_n_heads"), count, keys, **changes)
+
+    @property
+    def reach(self) -> int:
+        return self.count * self.keys.size
+
+
+class Lesson(NamedTuple):
+    weight: float
+    queries: tuple[Array, Array]  # With each head's weight.
+    keys: Array
+
+
+class Selection(NamedTuple):
+    picks: Array | None  # [batch, queries, count], or None for all.
+    entries: Places
+    lesson: Lesson | None = None
+
+
+class Keys(NamedTuple):
+    """What some queries attend to."""
+
+    k: Array  # [batch, kv_heads, keys, dim]
+    v: Array
+    mask: Array  # [batch, queries, keys], before any picking.
+    entries: Array  # [batch, keys]: the entry whose picking admits each key. -1 for one that needs none.
+
+
+class Indexer(nnx.Module):
+    def __init__(self, shape: IndexerShape, build: Build) -> None:
+        self.shape = shape
+        self.losses = build.losses
+        self.block = build.attention_block or _QUERY_BLOCK
+        if not shape.borrows:
+            heads = {"index_heads": shape.heads}
+            self.q = Linear({"rank": shape.query_width}, {**heads, "dim": shape.keys.norm.size}, build)
+            self.q_norm = optional_norm(shape.query_norm, build)
+            self.keys = Compressor(shape.keys, build)
+            self.head_weights = Linear({"embed": shape.keys.width}, heads, build) if shape.weighs_heads else None
+
+    def __call__(
+        self, x: Array, queries: Array, ctx: Context, cache: CompressorCache | None
+    ) -> tuple[Selection, CompressorCache | None]:
+        if self.shape.borrows:
+            selection = ctx.shared.pop("selection")
+        else:
+            selection, cache = self._select(stop_gradient(x), stop_gradient(queries), ctx, cache)
+        if self.shape.lends:
+            ctx.shared["selection"] = selection._replace(lesson=None)
+        return selection, cache
+
+    def _select(
+        self, x: Array, queries: Array, ctx: Context, cache: CompressorCache | None
+    ) -> tuple[Selection, CompressorCache | None]:
+        shape = self.shape
+        ((keys, entries), cache) = self.keys(x, ctx, cache)
+        q = through(self.q_norm, self.q(queries))
+        q = shape.keys.rotary(q, ctx.positions) if shape.keys.rotary else q
+        weights = jnp.ones(q.shape[:3]) if self.head_weights is None else self.head_weights(x) * shape.heads**-0.5
+        weights = weights.astype(jnp.float32) * q.shape[-1] ** -0.5
+        loss_weight = self.losses.indexer_loss_scaling_factor * (ctx.key is not None)
+        lesson = Lesson(loss_weight, (q, weights), keys) if loss_weight else None
+        if keys.shape[1] <= shape.count or (lesson and not self.losses.indexer_sparse_training):
+            return Selection(None, entries, lesson), cache
+
+        def pick(block: tuple[Array, Array, Places]) -> Array:
+            return best_entries(index_scores(*block[:2], stop_gradient(keys)), block[2].sees(entries), shape.count)
+
+        picks = over_query_blocks(pick, stop_gradient((q, weights, places_of(ctx))), self.block)
+        return Selection(picks, entries, lesson), cache
+
+    def empty_cache(self, slots: int, length: int) -> CompressorCache | None:
+        return None if self.shape.borrows else self.keys.empty_cache(slots, length)
+
+    def cost(self) -> Cost:
+        size = self.shape.heads * (self.shape.keys.norm.size + 1)
+        return Cost(flops_per_key=0 if self.shape.borrows else 2 * size // self.shape.keys.size)
+
+
+def places_of(ctx: Context) -> Places:
+    return Places(ctx.real_positions, ctx.segments)
+
+
+def selected_attention(
+    q: Array,
+    keys_for: Callable[[Places, Array], Keys],
+    selection: Selection,
+    ctx: Context,
+    sinks: Array | None,
+    *,
+    scale: float,
+    block: int | None,
+    keeps_tail: bool = True,
+) -> Array:
+    """`keys_for` takes a block of queries' places, and the index of its first in the row."""
+    picks, entries, lesson = selection
+    count = entries.positions.shape[1]
+
+    def attend(queries: tuple[Any, ...]) -> tuple[Array, Array | None]:
+        q, places, indices, picks, index_queries = queries
+        keys = keys_for(places, indices[0, 0])
+        finished = places.sees(entries)
+        picked = finished if picks is None else as_mask(picks, count)
+        admitted = jnp.pad(picked | ~finished if keeps_tail else picked, ((0, 0), (0, 0), (0, 1)), constant_values=True)
+        mask = keys.mask & jnp.take_along_axis(admitted, keys.entries[:, None], -1)
+        weights, totals = attention_weights(group_heads(q, keys.k.shape[1]), keys.k, mask, sinks, scale=scale)
+        mixed = ungroup_heads(weighted_values(weights, totals, keys.v))
+        if lesson is None:
+            return mixed, None
+        by_key = stop_gradient(weights / totals).sum((1, 2))
+        by_entry = jax.vmap(lambda x, ids: jax.ops.segment_sum(x.T, ids, count).T)(by_key, keys.entries)
+        return mixed, divergence(by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked)
+
+    queries = (q, places_of(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
+    mixed, losses = over_query_blocks(attend, queries, block or _QUERY_BLOCK)
+    if lesson is not None:
+        ctx.report_loss("indexer", lesson.weight * (losses * (ctx.segments > 0)).sum(), averaged=True)
+    return mixed
+
+
+HF_INDEXER = Under(
+    "attention.indexer",
+    "self_attn.indexer",
+    Row("q.kernel", "wq_b.weight", TO_HEADS),
+    Row("{keys.value,head_weights}.kernel", "{wk,weights_proj}.weight", TRANSPOSED),
+    Row("keys.norm.{scale,bias}", "k_norm.{weight,bias}"),
+)

@@ -1,0 +1,195 @@
+"""Linear attention by the gated delta rule. With a decay for each channel it is Kimi delta attention."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.linear import Linear
+from maxdeck.engine.layers.mlp import ACTIVATIONS, TRANSPOSED, known_activation
+from maxdeck.engine.layers.norm import Norm, NormShape
+from maxdeck.engine.layers.token_history import CausalConvolution
+from maxdeck.engine.parallel.context_parallel import with_state_passed
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Under
+from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    width: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    epsilon: float
+    activation: str = "silu"  # After the convolutions.
+    gate_activation: str = "silu"
+    decays_by_channel: bool = False
+    least_log_decay: float | None = None
+    gate_rank: int | None = None  # The output gate and the decay each come through this many values.
+
+    def __post_init__(self) -> None:
+        known_activation(self.activation), known_activation(self.gate_activation)
+        if self.value_heads % self.key_heads:
+            raise InputError(
+                f"Linear attention's {self.key_heads} key heads must divide its {self.value_heads} value heads."
+            )
+
+    @staticmethod
+    def read(hf: HfConfig, **changes: Any) -> "DeltaShape":
+        sizes = (
+            hf.get(f"linear_{name}") for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+        )
+        rest = hf.get("linear_conv_kernel_dim"), hf.get("rms_norm_eps", 1e-6), hf.get("hidden_act", "silu")
+        return replace(DeltaShape(hf.get("hidden_size"), *sizes, *rest), **changes)  # type: ignore[call-arg]
+
+    @staticmethod
+    def by_channel(hf: HfConfig, heads: int, dim: int, taps: int, **changes: Any) -> "DeltaShape":
+        sizes = hf.get("hidden_size"), heads, heads, dim, dim, taps
+        shape = DeltaShape(*sizes, hf.get("rms_norm_eps", 1e-6), hf.get("hidden_act", "silu"), "sigmoid", True)
+        return replace(shape, **changes)
+
+    def make(self, build: Build) -> "DeltaAttention":
+        return DeltaAttention(self, build)
+
+
+class DeltaCache(NamedTuple):
+    histories: tuple[Any, ...]  # Of the three convolutions.
+    state: Array  # [slots, heads, key_dim, value_dim], float32
+
+
+def _log_rates(key: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.log(jax.random.uniform(key, shape, minval=1, maxval=16))
+
+
+def _time_steps(key: Array, shape: tuple[int, ...]) -> Array:
+    """Whose softplus lies between 0.001 and 0.1, so that some heads start with a long memory."""
+    return jnp.log(jnp.expm1(jnp.exp(jax.random.uniform(key, shape, minval=math.log(1e-3), maxval=math.log(0.1)))))
+
+
+class DeltaAttention(nnx.Module):
+    def __init__(self, shape: DeltaShape, build: Build) -> None:
+        self.shape = shape
+        self.build = build
+        embed = {"embed": shape.width}
+        heads = {"heads": shape.value_heads}
+        keys = {"heads": shape.key_heads, "dim": shape.key_dim}
+        values = {**heads, "dim": shape.value_dim}
+        decays = {**heads, "dim": shape.key_dim} if shape.decays_by_channel else heads
+        self.q = Linear(embed, keys, build, name="query_proj")
+        self.k = Linear(embed, keys, build, name="key_proj")
+        self.v = Linear(embed, values, build, name="value_proj")
+        self.out = Linear(values, embed, build, name="out_proj")
+        self.q_conv, self.k_conv, self.v_conv = (CausalConvolution(x, shape.taps, build) for x in (keys, keys, values))
+        source = {"rank": shape.gate_rank} if shape.gate_rank else embed
+        self.gate_down, self.decay_down = (Linear(embed, source, build) if shape.gate_rank else None for _ in range(2))
+        self.gate = Linear(source, values, build)
+        self.decay = Linear(source, decays, build)
+        self.strength = Linear(embed, heads, build)
+        self.log_rate = build.weight("bias", _log_rates, **heads)
+        self.decay_bias = build.weight("bias", _time_steps, **decays)
+        self.norm = Norm(NormShape(shape.value_dim, shape.epsilon), build)
+
+    def __call__(self, x: Array, ctx: Context, cache: DeltaCache | None) -> tuple[Array, DeltaCache | None]:
+        shape = self.shape
+        is_real = ctx.segments[..., None] > 0
+        histories, state = cache or ((None,) * 3, self.empty_state(len(x)))
+        paths = zip((self.q, self.k, self.v), (self.q_conv, self.k_conv, self.v_conv), histories, strict=True)
+        convolved, histories = zip(*(conv(linear(x), ctx, history) for linear, conv, history in paths), strict=True)
+        q, k, v = (ACTIVATIONS[shape.activation](y.astype(jnp.float32)) for y in convolved)
+        q, k = (y * jax.lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
+        q, k = (jnp.repeat(y, shape.value_heads // shape.key_heads, 2) for y in (q * shape.key_dim**-0.5, k))
+        strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32)) * is_real
+        mixed, state = self.mix(
+            q, k, v, self._log_decay(x) * is_real[..., None], strength, ctx.real_positions == 0, state
+        )
+        gate = self.gate(x if self.gate_down is None else self.gate_down(x)).astype(jnp.float32)
+        gated = self.norm(checkpoint_name(mixed, "context")) * ACTIVATIONS[shape.gate_activation](gate)
+        return self.out(gated.astype(x.dtype)), cache and DeltaCache(histories, state)
+
+    def _log_decay(self, x: Array) -> Array:
+        raw = (
+            self.decay(x if self.decay_down is None else self.decay_down(x)).astype(jnp.float32) + self.decay_bias[...]
+        )
+        raw = raw if self.shape.decays_by_channel else raw[..., None]
+        rate = jnp.exp(self.log_rate[...].astype(jnp.float32))[:, None]
+        least = self.shape.least_log_decay
+        return -rate * jax.nn.softplus(raw) if least is None else least * jax.nn.sigmoid(rate * raw)
+
+    def mix(self, q: Array, *rest: Array) -> tuple[Array, Array]:
+        layout = self.build.layout
+        (batch, length, count) = q.shape[:3]
+        rule = recurrent_delta_rule if length == 1 else self._rule()
+        heads = layout.spec(q.shape[:3], ("batch", "length", "heads"))
+        rows = layout.spec((batch, length), ("batch", "length"))
+        state = layout.spec((batch, count), ("batch", "heads"))
+        rule = with_state_passed(rule, layout.mesh_axes("length", length))
+        return layout.per_shard(rule, (*[heads] * 5, rows, state), (heads, state))(q, *rest)
+
+    @property
+    def kernel_names(self) -> tuple[tuple[str, str], ...]:
+        has_kernel = self.build.uses_pallas and not self.shape.decays_by_channel
+        plain = "reference" if self.build.attention == "reference" else "chunked"
+        return (("delta rule", "pallas" if has_kernel else plain),)
+
+    def _rule(self) -> Callable[..., tuple[Array, Array]]:
+        if (name := self.kernel_names[0][1]) != "pallas":
+            return chunked_delta_rule if name == "chunked" else recurrent_delta_rule
+        from maxdeck.kernels.delta_rule_tpu import pallas_delta_rule  # Pallas is slow to import.
+
+        return partial(
+            pallas_delta_rule, dtype=jnp.dtype(self.build.dtype), interpret=self.build.layout.platform != "tpu"
+        )
+
+    def empty_state(self, slots: int) -> Array:
+        state = jnp.zeros((slots, self.shape.value_heads, self.shape.key_dim, self.shape.value_dim))
+        return self.build.layout.constrain(state, "batch", "heads", None, None)
+
+    def empty_cache(self, slots: int, length: int) -> DeltaCache:
+        histories = tuple(conv.empty_cache(slots) for conv in (self.q_conv, self.k_conv, self.v_conv))
+        return DeltaCache(histories, self.empty_state(slots))
+
+    def cost(self) -> Cost:
+        """Three products with the state for each token: reading it by the key, writing, and reading by the query."""
+        heads = self.shape.value_heads
+        keys = self.shape.key_dim
+        values = self.shape.value_dim
+        saved = 2 * heads * (4 * keys + 3 * values + keys * values // 32)  # In float32, so each counts twice.
+        return Cost(
+            6 * heads * keys * values, saved_activations=saved, name="context", named=2 * heads * values, is_wide=True
+        )
+
+
+TAPS = "(heads dim) 1 taps -> heads dim taps"
+
+
+def hf_delta_by_channel(theirs: str, out: str) -> Under:
+    return Under(
+        "attention",
+        theirs,
+        Row("{q,k,v,gate,decay}.kernel", "{q,k,v,g,f}_proj.weight", TO_HEADS),
+        Row("{q,k,v}_conv.taps", "{q,k,v}_conv1d.weight", TAPS),
+        Row("strength.kernel", "b_proj.weight", TRANSPOSED),
+        Row("log_rate", "A_log"),
+        Row("decay_bias", "dt_bias", "(heads dim) -> heads dim"),
+        Row("norm.scale", "o_norm.weight"),
+        Row("out.kernel", f"{out}.weight", FROM_HEADS),
+    )
+
+
+DELTA_BY_CHANNEL_MODULES = (  # For `Family.module_names`. transformers joins the three convolutions into one.
+    (r"\.self_attn\.(f_(?:[ab]_)?proj|dt_bias|A_log)", r".self_attn.forget_gate.\1"),
+    (r".*\.[qkv]_conv1d\..*", ""),
+)

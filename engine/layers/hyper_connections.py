@@ -1,0 +1,200 @@
+"""Hyper-connections: the residual is several streams, [batch, length, streams, embed].
+
+Each branch reads a mixture of them and writes to each, with weights that depend on the token. In the
+manifold-constrained form (arXiv:2512.24880) the streams also mix among themselves, by a doubly stochastic matrix:
+Sinkhorn's iteration approaches one, and the lite form blends the permutations, which gives one exactly.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.parallel.mesh import as_spec
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Under
+from maxdeck.kernels import hyper_connections
+
+Merge = Callable[[Array], Array]  # From a branch's output to the new residual.
+MAXTEXT_KERNEL = "(streams embed) (rows columns) -> streams embed rows columns"
+MAXTEXT_BIAS = "(rows columns) -> rows columns"
+
+
+@dataclass(frozen=True)
+class StreamsShape:
+    width: int
+    count: int
+    norm_epsilon: float
+    epsilon: float
+    mixing: Literal["sinkhorn", "permutations", "identity"] = "sinkhorn"
+    iterations: int = 20
+    write_range: float = 2.0
+    least_write: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.mixing == "permutations" and self.count > 6:
+            raise InputError(
+                f"enable_mhc_lite weighs every permutation, and {self.count} streams have too many. Use up to 6."
+            )
+
+    @staticmethod
+    def read(hf: HfConfig, **changes: Any) -> "StreamsShape":
+        shape = StreamsShape(
+            hf.get("hidden_size"), hf.get("hc_mult"), hf.get("rms_norm_eps", 1e-6), hf.get("hc_eps", 1e-6)
+        )
+        if "mixing" not in changes:
+            shape = replace(shape, iterations=hf.get("hc_sinkhorn_iters", 20))
+            shape = replace(shape, mixing="permutations") if hf.get("enable_mhc_lite", False) else shape
+        return replace(shape, **changes)
+
+    def make(self, build: Build) -> "HyperConnection":
+        return HyperConnection(self, build)
+
+
+@dataclass(frozen=True)
+class ReadoutShape:
+    """From the streams to one, at the end of the model: a learned mixture, or their mean."""
+
+    streams: StreamsShape
+    learned: bool = True
+
+    @property
+    def count(self) -> int:
+        return self.streams.count
+
+    def make(self, build: Build) -> Any:
+        return Readout(self.streams, build) if self.learned else _mean
+
+
+def _mean(x: Array) -> Array:
+    return x.mean(2)
+
+
+class _Logits(nnx.Module):
+    """The weights for a matrix of logits, from all the streams."""
+
+    def __init__(self, shape: StreamsShape, rows: int, columns: int, build: Build) -> None:
+        self.size = rows * columns
+        sizes = {"rows": rows, "columns": columns}
+        self.kernel = build.weight("router", streams=shape.count, embed=shape.width, **sizes)
+        self.bias = build.weight("bias", 0.0, **sizes)
+        self.scale = build.weight("norm", 0.01, one=1)
+        self.inputs = shape.count * shape.width
+
+    def cost(self) -> Cost:
+        return Cost(flops=2 * self.inputs * self.size)
+
+
+class _Reader(nnx.Module):
+    def __init__(self, shape: StreamsShape, build: Build) -> None:
+        self.shape = shape
+        self.build = build
+        self.reads = _Logits(shape, 1, shape.count, build)
+        self.is_fused = build.uses_pallas and "v4" not in build.layout.device.device_kind  # It lacks on-chip memory.
+        self.kernel_names = (("hyper-connections", "pallas" if self.is_fused else "xla"),)
+
+    def groups(self) -> list[_Logits]:
+        return [self.reads]
+
+    def read(self, x: Array) -> tuple[Array, list[Array], Array]:
+        """The branch's input; each group's logits, flat and in float32; and x again."""
+        groups = self.groups()
+        shape = self.shape
+        kernel = jnp.concatenate([group.kernel[...].reshape(*x.shape[2:], -1) for group in groups], -1)
+        scale = jnp.concatenate([jnp.repeat(group.scale[...], group.size) for group in groups])
+        bias = jnp.concatenate([group.bias[...].ravel() for group in groups])
+        read = self._kernel("read_streams", x, own=1, shared=3, norm_epsilon=shape.norm_epsilon, least=shape.epsilon)
+        y, logits, x = read(x, *(each.astype(jnp.float32) for each in (kernel, scale, bias)))
+        return y, jnp.split(logits, np.cumsum([group.size for group in groups])[:-1], -1), x
+
+    def _kernel(self, name: str, x: Array, own: int, shared: int, **options: float) -> Callable[..., Any]:
+        """Its first arguments go by token, and every shard has the whole of the rest."""
+        if not self.is_fused:
+            return partial(getattr(hyper_connections, name), **options)
+        from maxdeck.kernels import hyper_connections_tpu  # Pallas is slow to import.
+
+        layout = self.build.layout
+        tokens = layout.spec(x.shape[:2], ("batch", "residual"))
+        kernel = partial(getattr(hyper_connections_tpu, name), interpret=layout.platform != "tpu", **options)
+        return layout.per_shard(kernel, (tokens,) * own + (as_spec([]),) * shared, tokens)
+
+    def cost(self) -> Cost:
+        return Cost(saved_activations=3 * self.reads.inputs)
+
+
+class Readout(_Reader):
+    def __call__(self, x: Array) -> Array:
+        return self.read(x)[0]
+
+
+class HyperConnection(_Reader):
+    def __init__(self, shape: StreamsShape, build: Build) -> None:
+        super().__init__(shape, build)
+        n = shape.count
+        sizes = {"sinkhorn": (n, n), "permutations": (1, math.factorial(n))}.get(shape.mixing)
+        self.writes = _Logits(shape, 1, n, build)
+        self.mixes = _Logits(shape, *sizes, build) if sizes else None
+
+    def __call__(self, x: Array) -> tuple[Array, Merge]:
+        inner, (_, writes, *mixing), x = self.read(x)
+        writes = self.shape.write_range * jax.nn.sigmoid(writes) + self.shape.least_write
+        mixture = self.mixture(*mixing) if mixing else None
+        merge = self._kernel("merge_streams", x, own=4, shared=0)
+        return inner, lambda y: merge(x, y, writes, mixture)
+
+    def groups(self) -> list[_Logits]:
+        return [group for group in (self.reads, self.writes, self.mixes) if group is not None]
+
+    def mixture(self, logits: Array) -> Array:
+        """[..., from, to]"""
+        n = self.shape.count
+        epsilon = self.shape.epsilon
+        if self.shape.mixing == "permutations":
+            permutations = np.eye(n, dtype=np.float32)[list(itertools.permutations(range(n)))]
+            return jnp.tensordot(jax.nn.softmax(logits), permutations, 1, precision="highest")
+
+        def normalized(matrix: Array, axis: int) -> Array:
+            return matrix / (matrix.sum(axis, keepdims=True) + epsilon)
+
+        first = normalized(jax.nn.softmax(logits.reshape(*logits.shape[:-1], n, n)) + epsilon, -2)
+        return jax.lax.fori_loop(1, self.shape.iterations, lambda _, m: normalized(normalized(m, -1), -2), first)
+
+
+def hf_streams(ours: str, theirs: str) -> Under:
+    """`theirs` is what comes before `fn`, `base` and `scale`."""
+    tensors = {
+        "kernel": ("fn", "(rows columns) (streams embed) -> streams embed rows columns"),
+        "bias": ("base", "(rows columns) -> rows columns"),
+        "scale": ("scale", ""),
+    }
+    rows = (
+        Row(f"{groups}.{name}", theirs + ending, axes, groups=1)
+        for groups in ("{reads,writes,mixes}", "{reads,writes}", "reads")
+        for name, (ending, axes) in tensors.items()
+    )
+    return Under(ours, "", *rows)
+
+
+def maxtext_streams(ours: str, theirs: str, shape: StreamsShape) -> Under:
+    groups = "{reads,writes,mixes}"
+    names = "{pre,post,res}"
+    square = [Row("mixes.bias", "res_beta")] * (shape.mixing == "sinkhorn")
+    return Under(
+        ours,
+        theirs,
+        Row(f"{groups}.kernel", f"{names}_alpha", MAXTEXT_KERNEL, factor="mhc_norm.scale"),
+        *square,
+        Row(f"{groups}.bias", f"{names}_beta", MAXTEXT_BIAS),
+        Row(f"{groups}.scale", f"{names}_alpha_scale"),
+    )

@@ -1,0 +1,1 @@
+"""Defines the mixture-of-experts layer and its router."""

@@ -1,0 +1,140 @@
+"""A mixture of experts that drops no token: rows are sorted by expert, for a grouped matmul, and then put back."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.kernel_choice import grouped_kernel
+from maxdeck.engine.layers.linear import GroupedLinear, Linear
+from maxdeck.engine.layers.mlp import TRANSPOSED, Mlp, MlpShape, hf_mlp
+from maxdeck.engine.layers.moe.router import Router, RouterShape, Routes
+from maxdeck.engine.parallel.expert_parallel import Dispatch
+from maxdeck.engine.parallel.mesh import as_spec
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+from maxdeck.engine.weight_maps.table import Row, Under, beside
+
+
+@dataclass(frozen=True)
+class ExpertsShape:
+    router: RouterShape
+    expert: MlpShape
+    shared: MlpShape | None = None  # One more, which every token goes through.
+    gates_shared: bool = False
+    weights_inputs: bool = False  # The router's weights scale what goes into an expert, not what comes out.
+
+    @staticmethod
+    def read(hf: HfConfig, router: RouterShape, **changes: Any) -> "ExpertsShape":
+        """Small experts, beside a shared one that is as large as a few of them. `changes` are to both."""
+        expert = MlpShape.read(hf, size="moe_intermediate_size", **changes)
+        shared = hf.get(hf.spelling("n_shared_experts", "num_shared_experts"), 0)
+        return ExpertsShape(router, expert, replace(expert, hidden=shared * expert.hidden) if shared > 0 else None)
+
+    @staticmethod
+    def read_with_gated_shared(hf: HfConfig) -> "ExpertsShape":
+        router = RouterShape.read(hf, normalized=hf.get("norm_topk_prob", True))
+        expert, shared = (MlpShape.read(hf, size=f"{kind}_intermediate_size") for kind in ("moe", "shared_expert"))
+        return ExpertsShape(router, expert, shared, gates_shared=True)
+
+    def make(self, build: Build) -> "Experts":
+        return Experts(self, build)
+
+
+def sparse_after_first(hf: HfConfig, dense_layers: int) -> list[bool]:
+    """Which layers have experts. `dense_layers` is the family's default."""
+    hf.require("moe_layer_freq", 1)
+    first = hf.get("first_k_dense_replace", dense_layers)
+    kinds = hf.per_layer("mlp_layer_types", lambda n: "dense" if n < first else "sparse", ("dense", "sparse"))
+    return [kind == "sparse" for kind in kinds]
+
+
+def sparse_by_step(hf: HfConfig) -> list[bool]:
+    step = hf.optional("decoder_sparse_step", int) or 1
+    dense = hf.get("mlp_only_layers", [])
+    return [(n + 1) % step == 0 and n not in dense for n in range(hf.get("num_hidden_layers"))]
+
+
+class Experts(nnx.Module):
+    def __init__(self, shape: ExpertsShape, build: Build) -> None:
+        self.shape = shape
+        self.build = build
+        mlp = shape.expert
+        counts = (shape.router.experts, shape.router.chosen)
+        embed = {"embed": mlp.width}
+        hidden = {"mlp": mlp.hidden}
+        self.router = Router(shape.router, build)
+        self.dispatch = Dispatch.on(build.layout, shape.router.experts, grouped_kernel(build))
+        self.kernel_names = (("experts", self.dispatch.kernel.name),)
+        self.gate = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi") if mlp.gated else None
+        self.up = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi")
+        self.down = GroupedLinear(*counts, hidden, embed, build, bias=mlp.bias, name="mlpwo")
+        self.shared = Mlp(shape.shared, build) if shape.shared else None
+        self.shared_gate = Linear(embed, {"gate": 1}, build) if shape.gates_shared else None
+
+    def __call__(self, x: Array, ctx: Context) -> Array:
+        y = self.routed(x, self.router(x, ctx))
+        if self.shared is None:
+            return y
+        shared = self.shared(x, ctx)
+        return y + (shared if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)) * shared)
+
+    def routed(self, x: Array, routes: Routes) -> Array:
+        layout = self.build.layout
+        weights = routes.weights[..., None]
+        copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))  # [batch, length, chosen, embed]
+        if self.shape.weights_inputs:
+            copies = (copies * weights).astype(x.dtype)
+        shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
+        by_token = layout.spec(x.shape[:2], ("batch", "length"))
+        by_shard = as_spec([shards])
+        rows, plan, way_back = layout.per_shard(self.dispatch.sort, by_token, by_shard)(copies, routes.experts)
+        gate = None if self.gate is None else self.gate(rows, plan, shards)
+        up = self.up(rows, plan, shards)
+        y = self.down(self.shape.expert.activated(gate, up), plan, shards)
+        y = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)(
+            y, plan, way_back, routes.experts
+        )
+        return (y if self.shape.weights_inputs else y * weights).sum(2).astype(x.dtype)
+
+    def cost(self) -> list[Cost]:
+        chosen = self.shape.router.chosen
+        mlp = self.shape.expert
+        hidden = Cost(saved_activations=chosen * mlp.hidden, is_wide=True, routed=chosen)
+        return [hidden, Cost(saved_activations=chosen * mlp.width, routed=chosen)]
+
+
+def hf_single_experts(names: str = "{gate_proj,up_proj,down_proj}") -> Row:
+    return Row("{gate,up,down}.kernel", f"experts.{{e}}.{names}.weight", TRANSPOSED)
+
+
+def hf_fused_experts(gate_up: str = "experts.gate_up_proj", down: str = "experts.down_proj") -> Under:
+    return Under(
+        "",
+        "",
+        Row("{gate,up}.kernel", gate_up, "expert (part mlp) embed -> part expert embed mlp"),
+        Row("down.kernel", down, "expert embed mlp -> expert mlp embed"),
+    )
+
+
+HF_TURNED_EXPERTS = Under(  # Fused, with the inputs first.
+    "mlp",
+    "mlp.experts",
+    Row("{gate,up}.kernel", "gate_up_proj", "expert embed (part mlp) -> part expert embed mlp"),
+    Row("down.kernel", "down_proj", "expert mlp embed -> expert mlp embed"),
+)
+HF_EXPERTS = Under(  # Files hold experts one by one or fused, and name a gated shared one otherwise.
+    "mlp",
+    "mlp",
+    Row("router.kernel", "gate.weight", TRANSPOSED),
+    Row("router.balancing_bias", "gate.e_score_correction_bias"),
+    hf_single_experts(),
+    hf_fused_experts(),
+    beside("shared_gate.kernel", *hf_mlp("shared", "shared_expert").rows),
+    hf_mlp("shared", "shared_experts"),
+    Row("shared_gate.kernel", "shared_expert_gate.weight", TRANSPOSED),
+)

@@ -1,0 +1,177 @@
+"""Which experts each token goes to, and the three ways of keeping their loads even. All of it is float32."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
+from maxdeck.engine.plan.manifest import Cost
+from maxdeck.engine.weight_maps.hf_config import HfConfig
+
+SCORES = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    "sqrtsoftplus": lambda x: jnp.sqrt(jax.nn.softplus(x) + 1e-30),
+}
+
+
+@dataclass(frozen=True)
+class RouterShape:
+    width: int
+    experts: int
+    chosen: int
+    score: str = "softmax"
+    normalized: bool = True  # The chosen experts' weights add up to 1, before `scale`.
+    scale: float = 1.0
+    bias: bool = False  # A trained one, on the logits.
+    balancing_bias: bool = False  # Sways the choice and not the weights. Loads move it, and gradients do not.
+    groups: int = 1
+    groups_chosen: int = 1
+    group_votes: int = 1  # A group's score is the sum of this many of its best.
+    hashed_vocabulary: int | None = None  # A table by token id makes the choice.
+
+    def __post_init__(self) -> None:
+        if self.score not in SCORES:
+            raise InputError(f"The router's score {self.score!r} is not built. These are: {', '.join(SCORES)}.")
+        size = self.experts // max(self.groups, 1)
+        if size * self.groups != self.experts or not 0 < self.groups_chosen <= self.groups:
+            raise InputError(
+                f"The router cannot choose {self.groups_chosen} of {self.groups} equal groups of {self.experts} "
+                "experts. Change num_experts, n_routing_groups or topk_routing_group."
+            )
+        if self.chosen > size * self.groups_chosen:
+            raise InputError(
+                f"num_experts_per_tok={self.chosen} is more than the {size * self.groups_chosen} on offer."
+            )
+
+    @staticmethod
+    def read(hf: HfConfig, **changes: Any) -> "RouterShape":
+        hf.require("router_jitter_noise", 0)
+        experts = hf.get(hf.spelling("n_routed_experts", "num_local_experts", "num_experts"))
+        chosen = hf.get(hf.spelling("num_experts_per_tok", "num_experts_per_token", "top_k_experts"))
+        return RouterShape(hf.get("hidden_size"), experts, chosen, **changes)
+
+    @staticmethod
+    def read_grouped(hf: HfConfig) -> "RouterShape":
+        """Sigmoid scores, a balancing bias, and experts from the best groups alone."""
+        hf.require("scoring_func", "sigmoid")
+        hf.require("topk_method", "noaux_tc")
+        return replace(
+            RouterShape.read(hf, score="sigmoid", balancing_bias=True, group_votes=2),
+            normalized=hf.get(hf.spelling("norm_topk_prob", "moe_renormalize"), True),
+            scale=hf.get("routed_scaling_factor", 1.0),
+            groups=hf.get(hf.spelling("n_group", "num_expert_group"), 1),
+            groups_chosen=hf.get("topk_group", 1),
+        )
+
+    def best(self, merit: Array) -> Array:
+        if self.groups_chosen < self.groups:
+            grouped = merit.reshape(*merit.shape[:-1], self.groups, -1)
+            votes = lax.top_k(grouped, min(self.group_votes, grouped.shape[-1]))[0].sum(-1)
+            is_chosen = jax.nn.one_hot(lax.top_k(votes, self.groups_chosen)[1], self.groups, dtype=bool).any(-2)
+            merit = jnp.where(is_chosen[..., None], grouped, -jnp.inf).reshape(merit.shape)
+        return lax.top_k(merit, self.chosen)[1]
+
+
+class Routes(NamedTuple):
+    experts: Array  # [batch, length, chosen]. The number of experts stands for none, as for padding.
+    weights: Array
+
+
+@dataclass(frozen=True)
+class _EvenTable:
+    """Each token id's experts: a run of neighbours, from a random first one."""
+
+    experts: int
+
+    def __call__(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return (jax.random.randint(key, (shape[0], 1), 0, self.experts) + jnp.arange(shape[1])) % self.experts
+
+
+class Router(nnx.Module):
+    def __init__(self, shape: RouterShape, build: Build) -> None:
+        self.shape = shape
+        self.settings = build.losses
+        self.layout = build.layout
+        ids = shape.hashed_vocabulary
+        self.kernel = build.weight("router", embed=shape.width, expert=shape.experts)
+        self.bias = build.weight("bias", 0.0, expert=shape.experts) if shape.bias else None
+        self.balancing_bias = build.buffer(expert=shape.experts) if shape.balancing_bias else None
+        self.table = build.buffer(_EvenTable(shape.experts), "int32", ids=ids, chosen=shape.chosen) if ids else None
+
+    def __call__(self, x: Array, ctx: Context) -> Routes:
+        shape = self.shape
+        is_real = ctx.segments[..., None] > 0
+        logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...].astype(jnp.float32), precision="highest")
+        if self.bias is not None:
+            logits += self.bias[...]
+        logits = self.layout.constrain(logits, "batch", "length", None)
+        scores = SCORES[shape.score](logits)
+        experts = self._choose(logits, scores) if self.table is None else self.table[...][ctx.tokens]
+        if ctx.reports_routes:
+            ctx.reports[ROUTES] = experts.astype(jnp.int16)
+        if ctx.routes is not None:  # The weights are still this router's, so it has a gradient (arXiv:2510.11370).
+            own = experts
+            experts = ctx.routes[..., : shape.chosen].astype(experts.dtype)
+            ctx.report("rerouted", ((experts[..., None] != own[..., None, :]).all(-1) & is_real).sum())
+        marks = jax.nn.one_hot(experts, shape.experts)
+        weights = (marks * scores[..., None, :]).sum(-1)
+        if shape.normalized:
+            weights /= weights.sum(-1, keepdims=True) + 1e-20
+        if ctx.key is not None:
+            marks *= is_real[..., None]
+            self._report(marks.sum(-2), scores, ctx)
+            if self.settings.capacity_factor > 0:
+                is_real &= self._within_capacity(marks, ctx)
+        return Routes(jnp.where(is_real, experts, shape.experts), shape.scale * weights)
+
+    def _choose(self, logits: Array, scores: Array) -> Array:
+        shape = self.shape
+        # Where only their order counts, logits still differ after a sigmoid has rounded to 1.
+        merit = logits if shape.group_votes == 1 and self.balancing_bias is None else scores
+        if self.balancing_bias is not None:
+            merit += self.balancing_bias[...]
+        by_token = self.layout.spec(merit.shape[:2], ("batch", "length"))
+        # XLA would gather every token's scores for its top-k.
+        return self.layout.per_shard(shape.best, by_token, by_token)(lax.stop_gradient(merit))
+
+    def _report(self, marks: Array, scores: Array, ctx: Context) -> None:
+        """The loss is experts x sum(share of the choices x mean probability), which is 1 when both are even."""
+        ctx.report("expert_load", marks.sum((0, 1)))
+        if not (weight := self.settings.load_balance_loss_weight) or self.table is not None:
+            return
+        if self.settings.load_balance_scope == "batch":
+            loads = marks.sum((0, 1))
+        else:  # Each token's own document's.
+            by_document = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, len(ids) + 1))(marks, ctx.segments)
+            loads = jnp.take_along_axis(by_document, ctx.segments[..., None], 1)
+        shares = loads / jnp.maximum(loads.sum(-1, keepdims=True), 1)
+        per_token = (shares * scores).sum(-1) / (scores.sum(-1) + 1e-20) * (ctx.segments > 0)
+        ctx.report_loss("balance", weight * self.shape.experts * per_token.sum(), averaged=True)
+
+    def _within_capacity(self, marks: Array, ctx: Context) -> Array:
+        """In each row, an expert takes the first tokens that ask for it."""
+        batch, length, chosen, experts = marks.shape
+        capacity = max(1, int(math.ceil(length * chosen / experts) * self.settings.capacity_factor))
+        ranks = (jnp.cumsum(marks.reshape(batch, -1, experts), 1).reshape(marks.shape) * marks).sum(-1)
+        ctx.report("expert_drops", (ranks > capacity).sum())
+        return ranks <= capacity
+
+    def after_step(self, stats: Reports) -> None:
+        if self.balancing_bias is not None and (rate := self.settings.routed_bias_update_rate):
+            self.balancing_bias[...] += rate * jnp.sign(stats["expert_load"].mean() - stats["expert_load"])
+
+    def summary(self, stats: Reports) -> Reports:
+        load = stats["expert_load"]
+        total = jnp.maximum(stats["expert_load"].sum(), 1)
+        shares: Reports = {name: stats[name] / total for name in ("expert_drops", "rerouted") if name in stats}
+        return {"expert_load": load.max() * len(load) / total, "experts_idle": (load == 0).mean(), **shares}
+
+    def cost(self) -> Cost:
+        return Cost(flops=2 * self.shape.width * self.shape.experts, saved_activations=4 * self.shape.experts)

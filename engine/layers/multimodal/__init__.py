@@ -1,0 +1,1 @@
+"""Defines the vision and audio towers, and the preprocessing of their inputs."""

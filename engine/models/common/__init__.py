@@ -1,0 +1,1 @@
+"""Holds what the model families share: their protocol, and the weight tables of the common blocks."""

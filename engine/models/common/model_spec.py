@@ -1,0 +1,63 @@
+"""Pairs a model family with one shape, from which models, manifests and weight tables are built."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from maxdeck.engine.config.architecture import Architecture
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.layers import costs
+from maxdeck.engine.layers.attention.mla import LatentShape
+from maxdeck.engine.layers.attention.self_attention import AttentionShape
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder, DecoderShape
+from maxdeck.engine.layers.mtp import with_predictor_rows
+from maxdeck.engine.models.common.family import Family, MediaFamily, built_in_families
+from maxdeck.engine.plan.manifest import Manifest
+from maxdeck.engine.weight_maps.table import Table
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A family and one shape of it."""
+
+    family: Family
+    shape: DecoderShape
+    config: Architecture = field(default_factory=dict)  # As the family read it.
+    media: MediaFamily | None = None  # If it has towers.
+
+    def build(self, build: Build) -> Decoder:
+        return Decoder(self.shape, self.family.block, build)
+
+    def manifest(self, build: Build) -> Manifest:
+        """The same on any mesh. Cut into a pipeline's laps, its layers would look unlike to the planner."""
+        return costs.manifest(self.build(replace(build, scan_layers=True, stages=1)), self.family.name)
+
+    def attentions(self) -> list[AttentionShape | LatentShape]:
+        """Of the layers that an attention kernel serves."""
+        shapes = (getattr(layer, "attention", None) for layer in self.shape.layers)
+        return [shape for shape in shapes if isinstance(shape, AttentionShape | LatentShape)]
+
+    def attention_sizes(self) -> set[tuple[int, int | None]]:
+        """Each head size and window that a kernel must take."""
+        return {(shape.head_dim, shape.window) for shape in self.attentions()}
+
+    def respeller(self, stored: Architecture) -> Callable[[str], str]:
+        """For the names of a checkpoint with this config.json, of which the text half may be all that is wanted."""
+        media = self.media_family(stored)
+        return media.respelled if media else str
+
+    def media_family(self, stored: Mapping[str, Any]) -> MediaFamily | None:
+        """Returns the multimodal family of a checkpoint with this config.json, even if its towers are not built."""
+        return self.media or built_in_families(MediaFamily).get(str(stored.get("model_type")))
+
+    def table(self, outside: str) -> Table:
+        if (table := self.family.weights.get(outside)) is None:
+            if self.shape.towers:
+                raise InputError(f"Towers have no {outside} format. use_multimodal=false takes the text half alone.")
+            raise InputError(
+                f"The {self.family.name} family has no table for {outside} weights. Add weights={{'{outside}': ...}}."
+            )
+        table = table if isinstance(table, Table) else table(self.shape)
+        shape = self.shape
+        return with_predictor_rows(table, len(shape.layers), shape.predictors) if outside == "hf" else table

@@ -1,0 +1,218 @@
+"""Searches meshes, remat policies, microbatches and offload together, and ranks what it finds."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from maxdeck.engine.config.axes import MESH_KEYS, MeshShape, axis_key, divisors, mesh_shape
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.plan.hardware import Slice
+from maxdeck.engine.plan.layer_runs import longest_run
+from maxdeck.engine.plan.memory import Memory, estimate_memory
+from maxdeck.engine.plan.per_device import Division, Outline
+from maxdeck.engine.plan.sharding import Rules, Sharding, read_rules
+from maxdeck.engine.plan.timing import Network, Timing, estimate_time
+from maxdeck.engine.text import count, size
+
+USABLE = 0.93  # The rest is a reserve for the estimate's error.
+Settings = dict[str, Any]
+POLICIES: tuple[Settings, ...] = (  # From the smallest to the quickest.
+    {"remat_policy": "custom", "decoder_layer_input": "offload", "optimizer_memory_host_offload": True},
+    {"remat_policy": "custom", "decoder_layer_input": "offload"},
+    *({"remat_policy": x} for x in ("full", "save_dot_with_context_except_mlp", "minimal_with_context", "none")),
+)
+_COMPANIONS = ("shard_optimizer_over_data", "num_pipeline_microbatches", "pipeline_parallel_layers")
+OPEN_KEYS = {*MESH_KEYS, *POLICIES[0], *_COMPANIONS, "gradient_accumulation_steps"}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: Config
+    shape: MeshShape
+    memory: Memory
+    timing: Timing
+    limit: float
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.total <= USABLE * self.limit
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (
+            (self.config.batch.global_batch_size or 0) * (self.config.data.max_target_length or 0) / self.timing.seconds
+        )
+
+    def rank(self) -> tuple[bool, float]:
+        return not self.fits, self.timing.seconds if self.fits else self.memory.total
+
+    def settings(self, given: Config) -> Settings:
+        """What turns `given` into this."""
+        found = self.config.flat()
+        before = given.flat()
+        changed = {name: x for name, x in found.items() if name in OPEN_KEYS and x != before[name]}
+        changed |= {
+            name: found[name] for name in ("global_batch_size", "max_target_length") if found[name] != before[name]
+        }
+        if before["per_device_batch_size"] not in (None, found["per_device_batch_size"]):
+            changed["per_device_batch_size"] = found["per_device_batch_size"]
+        return changed
+
+
+def given_keys(config: Config) -> set[str]:
+    sections = config.hardware, config.compute, config.custom_remat, config.parallel, config.batch
+    return {name for section in sections for name in section.model_fields_set} & OPEN_KEYS
+
+
+def evaluate(outline: Outline, config: Config, hardware: Slice) -> Candidate:
+    """The config as it stands."""
+    shape = mesh_shape(config.hardware, hardware.all_devices, hardware.islands)
+    return _candidate(_divided(outline, config, shape, read_rules(config.parallel)), config, Network(hardware, shape))
+
+
+def _divided(outline: Outline, config: Config, shape: MeshShape, rules: Rules) -> Division:
+    return Division(outline, config, Sharding(tuple(shape.sizes.items()), rules))
+
+
+def _candidate(division: Division, config: Config, network: Network) -> Candidate:
+    chip = network.hardware.chip
+    estimates = estimate_memory(division, config, chip), estimate_time(division, config, network)
+    return Candidate(config, network.shape, *estimates, chip.memory * 2**30)
+
+
+def rank(outline: Outline, config: Config, hardware: Slice, pinned: Collection[str] = ()) -> list[Candidate]:
+    """The best for each mesh, best first. `config` has its batch, and the keys in `pinned` keep their values."""
+    fixed = {name: x for name, x in config.flat().items() if name in pinned}
+    rules = read_rules(config.parallel)
+    start = config.reset(OPEN_KEYS).updated(**fixed)
+    found: dict[str, Candidate | InputError] = {}
+    for sizes in _meshes(outline, config, hardware):
+        try:
+            shape = mesh_shape(start.updated(**sizes | fixed).hardware, hardware.all_devices, hardware.islands)
+            if str(shape) not in found:
+                meshed = start.updated(**_companions(outline, start, shape) | fixed | shape.settings())
+                found[str(shape)] = _best_on(
+                    _divided(outline, meshed, shape, rules), meshed, Network(hardware, shape), fixed
+                )
+        except InputError as error:
+            found[str(sizes)] = error
+    if not (candidates := [each for each in found.values() if isinstance(each, Candidate)]):
+        raise next(each for each in found.values() if isinstance(each, InputError))
+    return sorted(candidates, key=Candidate.rank)
+
+
+def _meshes(outline: Outline, config: Config, hardware: Slice) -> Iterator[Settings]:
+    """FSDP takes what is left by one axis that cuts a row's work, and one that keeps weights from being gathered."""
+    devices = hardware.all_devices // hardware.islands
+    islands = hardware.islands
+    sizes = divisors(devices)[1:]
+    is_short_of_rows = (config.batch.global_batch_size or 0) < hardware.all_devices
+    is_long = is_short_of_rows or (config.data.max_target_length or 0) >= 16384
+    cutting = [("tensor_sequence", n) for n in sizes if n <= 16][:4] + [("context", n) for n in sizes if is_long][:5]
+    keeping = [("expert", n) for n in sizes if outline.experts and outline.experts % n == 0][:6]
+    keeping += [("data", n) for n in sizes if n in (2, 4, 16)] + [("data", -1)] * bool(sizes)
+    keeping += [("pipeline", n) for n in sizes if n == 4]
+    across = ["data"] + ["fsdp", "pipeline"] * (islands > 1)
+    for first, second, outer in itertools.product([None, *cutting], [None, *keeping], across):
+        if outer == "data" or not second or second[0] == "expert":
+            yield {axis_key(axis): n for axis, n in filter(None, (first, second))} | {axis_key(outer, "dcn"): -1}
+
+
+def _companions(outline: Outline, config: Config, shape: MeshShape) -> Settings:
+    """The keys that follow from a mesh."""
+    sizes = shape.sizes
+    run = longest_run(outline.runs)
+    found: Settings = {"shard_optimizer_over_data": True} if shape.ici["data"] > 1 else {}
+    if (stages := sizes["pipeline"]) > 1:
+        if spare := len(run[0]) % stages:
+            found["pipeline_parallel_layers"] = (len(run[0]) - spare or len(run[0])) * len(run)
+        rows = (config.batch.global_batch_size or 0) // (
+            sizes["data"] * sizes["fsdp"] * sizes["expert"] * sizes["diloco"]
+        )
+        found["num_pipeline_microbatches"] = stages * max(n for n in divisors(rows // stages or 1) if n <= 8)
+    return found
+
+
+def _best_on(division: Division, config: Config, network: Network, fixed: Settings) -> Candidate:
+    """For each policy, the fewest microbatches that fit, since more only add time. A larger policy needs no fewer."""
+    total = config.batch.global_batch_size or 0
+    hardware = network.hardware
+    in_flight = division.schedule.microbatches // division.schedule.stages if division.schedule else 1
+    counts = divisors(-(-total // (division.sharding.ways("batch") * in_flight)))
+    counts = [fixed["gradient_accumulation_steps"]] if "gradient_accumulation_steps" in fixed else counts
+    found: list[Candidate] = []
+    for policy in _policies(hardware, fixed):
+        for steps in counts:
+            tried = config.updated(
+                **policy, gradient_accumulation_steps=steps, per_device_batch_size=total / steps / hardware.all_devices
+            )
+            if estimate_memory(division, tried, hardware.chip).total <= USABLE * hardware.chip.memory * 2**30:
+                counts = counts[counts.index(steps) :]
+                break
+        else:
+            return min(found or [_candidate(division, tried, network)], key=Candidate.rank)
+        found.append(_candidate(division, tried, network))
+    return min(found, key=Candidate.rank)
+
+
+def _policies(hardware: Slice, fixed: Settings) -> list[Settings]:
+    offered = [x for x in POLICIES if hardware.chip.platform != "cpu" or x["remat_policy"] != "custom"]
+    agreeing = [x for x in offered if all(fixed.get(name, value) == value for name, value in x.items())]
+    return agreeing or [{}]
+
+
+COLUMNS = ("mesh", "remat", "micro", "memory", "step", "tokens/s", "bound", "days")
+
+
+def overrides(candidate: Candidate, given: Config) -> list[str]:
+    return [f"{name}={str(value).lower()}" for name, value in candidate.settings(given).items()]
+
+
+def days(candidate: Candidate, tokens: float) -> float:
+    return tokens / candidate.tokens_per_second / 86400
+
+
+def time_line(candidate: Candidate) -> str:
+    causes = sorted(candidate.timing.traffic.items(), key=lambda entry: -entry[1])
+    traffic = ", ".join(f"{cause} {seconds:.2g}s" for cause, seconds in causes) or "none"
+    return f"Compute {candidate.timing.compute:.3g}s. Traffic, partly hidden: {traffic}."
+
+
+def as_row(candidate: Candidate, tokens: float) -> tuple[str, ...]:
+    config = candidate.config
+    (ici, dcn) = candidate.shape
+    axes = [f"{prefix}{axis} {n}" for prefix, sizes in (("dcn ", dcn), ("", ici)) for axis, n in sizes.items() if n > 1]
+    remat = {"custom": "offload", "save_dot_with_context_except_mlp": "mlp", "minimal_with_context": "minimal"}
+    policy = str(config.compute.remat_policy)
+    return (
+        ", ".join(axes).replace("tensor_sequence", "tensor+seq") or "one device",
+        remat.get(policy, policy) + "+opt" * config.parallel.optimizer_memory_host_offload,
+        str(config.batch.gradient_accumulation_steps),
+        size(candidate.memory.total) + " over" * (not candidate.fits),
+        f"{candidate.timing.seconds:.3g}s",
+        count(candidate.tokens_per_second),
+        candidate.timing.bound,
+        f"{days(candidate, tokens):,.1f}",
+    )
+
+
+def as_data(candidate: Candidate, given: Config, hardware: Slice, tokens: float) -> dict[str, Any]:
+    config = candidate.config
+    timing = candidate.timing
+    return {
+        "axes": candidate.shape.sizes,
+        "overrides": overrides(candidate, given),
+        "fits": candidate.fits,
+        "bytes_per_device": round(candidate.memory.total),
+        "memory": {name: round(x) for name, x in candidate.memory._asdict().items()},
+        "step_seconds": timing.seconds,
+        "compute_seconds": timing.compute,
+        "communication_seconds": timing.communication,
+        "bound": timing.bound,
+        "tokens_per_second_per_chip": candidate.tokens_per_second / hardware.chips / hardware.slices,
+        "days": days(candidate, tokens),
+        "remat_policy": config.compute.remat_policy,
+        "gradient_accumulation_steps": config.batch.gradient_accumulation_steps,
+    }

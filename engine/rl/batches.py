@@ -1,0 +1,59 @@
+"""Completions as a batch of one shape. They are packed into the first microbatches, and a step skips the empty ones."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from maxdeck.engine.data.loader.batches import Batch, WithKnown
+from maxdeck.engine.data.loader.packing import by_fitting
+from maxdeck.engine.objectives.policy import Sampled
+
+
+class Completion(NamedTuple):
+    """Plain data, since a checkpoint between two updates on one batch holds it."""
+
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    advantage: float
+    logged: dict[str, float | None]
+
+
+def filling_order(rows: int, microbatches: int, replicas: int) -> np.ndarray:
+    """A microbatch is every nth row. DiLoCo's replicas take turns, since each learns from its own rows alone."""
+    return np.arange(rows).reshape(math.gcd(replicas, rows // microbatches), -1, microbatches).T.ravel()
+
+
+def as_batch(
+    completions: Sequence[Completion], routes: np.ndarray | None, shape: tuple[int, int], order: np.ndarray, most: int
+) -> WithKnown:
+    """With up to `most` in a row, and the rows filled in that `order`. `routes` has a row for each completion."""
+    tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
+    weights, logprobs, leads = np.zeros((3, *shape), np.float32)
+    replayed = None if routes is None else np.zeros((*shape, *routes.shape[2:]), routes.dtype)
+    documents = [(n, np.array(each.prompt + each.tokens)) for n, each in enumerate(completions)]
+    longest_first = sorted(documents, key=lambda document: -len(document[1]))
+    packed, _ = next(by_fitting(longest_first, (0, 0), shape[1], most, len(documents), best=False))
+    for row, pieces in zip(order, packed, strict=False):
+        end = 0
+        for segment, (ids, index, _, size) in enumerate(pieces, 1):
+            each = completions[index]
+            end = end + size
+            whole = np.s_[row, end - size : end]
+            new = np.s_[row, end - len(each.tokens) : end]
+            tokens[whole] = ids[:-1]
+            targets[whole] = ids[1:]
+            positions[whole] = range(size)
+            segments[whole] = segment
+            weights[new] = 1
+            logprobs[new] = each.logprobs
+            leads[new] = each.advantage
+            if replayed is not None and routes is not None:
+                replayed[whole] = routes[index, :size]
+    logged = {name: np.zeros((shape[0], 2), np.float32) for name in completions[0].logged}
+    for name, totals in logged.items():
+        found = [x for each in completions if (x := each.logged[name]) is not None]
+        totals[0] = sum(found), len(found)
+    return WithKnown(Batch(tokens, targets, positions, segments, weights), Sampled(logprobs, leads, logged, replayed))

@@ -1,0 +1,199 @@
+"""Scores for completions: two built in, or the user's own functions, which are called as TRL calls them."""
+
+import ast
+import asyncio
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.data.chat.prompt_corpus import Prompt
+from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.rl.math_answers import ANSWER_CLOSE, ANSWER_OPEN, is_right
+from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.user_code import call_by_name, run_file
+
+Reward = Callable[..., Any]
+SAMPLE_COMPLETION = "<think>One and one.</think> <answer>2</answer>"  # For checks before there is a model.
+_MEASURES_ACCURACY = re.compile("accura|correct")
+
+
+def right_answer(completions: list[str], answer: list[Any]) -> list[float | None]:
+    return [None if x is None else is_right(text, x) for text, x in zip(completions, answer, strict=True)]
+
+
+def tagged_answer(completions: list[str]) -> list[float]:
+    has_one_pair = [text.count(ANSWER_OPEN) == text.count(ANSWER_CLOSE) == 1 for text in completions]
+    return [0.1 * (one and x.rstrip().endswith(ANSWER_CLOSE)) for one, x in zip(has_one_pair, completions, strict=True)]
+
+
+BUILT_IN: dict[str, Reward] = {"math": right_answer, "format": tagged_answer}
+
+
+def _takes_completions(value: Any) -> bool:
+    with suppress(ValueError, TypeError):
+        parameters = inspect.signature(value).parameters
+        return not inspect.isclass(value) and not parameters.keys().isdisjoint(("completions", "completion_ids"))
+    return False
+
+
+def reward_functions(config: Config) -> dict[str, Reward]:
+    """One that the file imports counts by default too, unless the file itself uses it."""
+    offered = {}
+    own = []
+    path = config.rl.reward_functions_path
+    if path:
+        module = run_file(local_path(path), f"reward_functions_path={path}")
+        offered = {name: x for name, x in vars(module).items() if name[0] != "_" and _takes_completions(x)}
+        names = (node for node in ast.walk(ast.parse(local_path(path).read_bytes())) if isinstance(node, ast.Name))
+        helpers = {node.id for node in names if isinstance(node.ctx, ast.Load)}
+        defined = {name for name, x in offered.items() if inspect.isfunction(x) and x.__module__ == module.__name__}
+        own = [name for name in offered if name in defined or name not in helpers] or [*offered]
+        if not own:
+            raise InputError(f"reward_functions_path={path} defines no function that takes `completions`.")
+    known = BUILT_IN | offered
+    if unknown := [name for name in config.rl.reward_functions if name not in known]:
+        raise InputError(f"In reward_functions, {unknown[0]} is not one of {some(known, 12)}.")
+    return {name: known[name] for name in config.rl.reward_functions or own or BUILT_IN}
+
+
+class _WatchedText(str):
+    """A completion that notes whether a function reads it as messages, as in `completion[0]["content"]`."""
+
+    keys: list[str]
+
+    def _like(self, text: str) -> "_WatchedText":
+        watched = _WatchedText(text)
+        watched.keys = self.keys
+        return watched
+
+    def __getitem__(self, index: Any) -> str:
+        return self.get(index) if isinstance(index, str) else self._like(super().__getitem__(index))
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self._like, super().__iter__())
+
+    def get(self, key: str, default: Any = None) -> str:
+        self.keys.append(key)
+        raise TypeError("a text has no keys")
+
+
+class Rewards:
+    """Each function is tried on the `sample` of prompts, which shows whether it takes texts or messages."""
+
+    def __init__(self, config: Config, sample: Sequence[Prompt], sample_ids: Sequence[int]) -> None:
+        self.functions = reward_functions(config)
+        self._config = config
+        self._settings = SimpleNamespace(**config.flat())
+        self._step = 0
+        self._loop = asyncio.Runner()  # One loop for the run, since an async client is bound to its first.
+        self.require_answers(sample)
+        own = [name for name, function in self.functions.items() if function not in BUILT_IN.values()]
+        self._taking_messages = {name for name in own if self._takes_messages(name, sample[:4], sample_ids)}
+
+    @property
+    def accuracy_function(self) -> str | None:
+        """The one by which a completion is right, whatever the order of the functions in their file."""
+        by_name = sorted(name for name in self.functions if _MEASURES_ACCURACY.search(name.lower()))
+        first = [*self.functions][: 1 if self._config.rl.reward_functions or len(self.functions) == 1 else 0]
+        return next(iter([*(name for name in self.functions if name == "math"), *by_name, *first]), None)
+
+    def __call__(
+        self, prompts: Sequence[Prompt], completions: Sequence[str], ids: Sequence[Sequence[int]], step: int = 0
+    ) -> np.ndarray:
+        """[completions, functions], with NaN where one gave None."""
+        self._step = step
+        if not self._config.rl.reward_functions_path:
+            self.require_answers(prompts)
+        return np.array([self._scores(name, prompts, completions, ids) for name in self.functions], np.float64).T
+
+    def require_answers(self, prompts: Sequence[Prompt]) -> None:
+        """Beside the user's own rewards, some rows may be of other tasks, and have none."""
+        lacking = [prompt for prompt in prompts if prompt.answer is None]
+        is_allowed = self._config.rl.reward_functions_path and len(lacking) < len(prompts)
+        if lacking and not is_allowed and right_answer in self.functions.values():
+            raise InputError(
+                f"{lacking[0].where}: the math reward needs a field named answer, not only {some(lacking[0].row)}. "
+                "Map it with row_template, or name your own rewards in reward_functions_path."
+            )
+
+    def _takes_messages(self, name: str, prompts: Sequence[Prompt], sample_ids: Sequence[int]) -> bool:
+        watched = _WatchedText(SAMPLE_COMPLETION)
+        ids = [sample_ids] * len(prompts)
+        watched.keys = []
+        with suppress(Exception):  # The user's code raises what it likes.
+            self._call(name, prompts, [watched] * len(prompts), ids, as_messages=False)
+            return bool(watched.keys)
+        with suppress(Exception):
+            self._call(name, prompts, [SAMPLE_COMPLETION] * len(prompts), ids, as_messages=True)
+            return True
+        return bool(watched.keys)
+
+    def _call(
+        self,
+        name: str,
+        prompts: Sequence[Prompt],
+        completions: Sequence[str],
+        ids: Sequence[Sequence[int]],
+        *,
+        as_messages: bool,
+    ) -> list[Any]:
+        function = self.functions[name]
+        names = dict.fromkeys(field for prompt in prompts for field in prompt.row)
+        arguments: dict[str, Any] = {field: [x.row.get(field) for x in prompts] for field in names}
+        if function is right_answer or "answer" not in arguments:
+            arguments["answer"] = [prompt.answer for prompt in prompts]
+        arguments |= {
+            "prompts": [_as_messages(x.given, "user") if as_messages else x.given for x in prompts],
+            "completions": [_as_messages(text, "assistant") if as_messages else text for text in completions],
+            "completion_ids": [[*each] for each in ids],
+            "trainer_state": SimpleNamespace(global_step=self._step, max_steps=self._config.run.steps),
+            "tmvp_config": self._settings,
+        }
+        arguments |= dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
+        scores = call_by_name(function, arguments)
+        scores = [*(self._loop.run(scores) if inspect.iscoroutine(scores) else scores)]
+        if len(scores) != len(completions) or not all(x is None or math.isfinite(x) for x in scores):
+            raise ValueError("it should return a finite number, or None, for each completion")
+        return scores
+
+    def _scores(
+        self, name: str, prompts: Sequence[Prompt], completions: Sequence[str], ids: Sequence[Sequence[int]]
+    ) -> list[float]:
+        try:
+            scores = self._call(name, prompts, completions, ids, as_messages=name in self._taking_messages)
+        except Exception as error:  # The user's code raises what it likes.
+            for row in range(len(prompts)) if len(prompts) > 1 else ():
+                self._scores(name, [prompts[row]], [completions[row]], [ids[row]])  # To find the row.
+            where = (
+                f"on {completions[0][:80]!r}"
+                if len(prompts) == 1
+                else f"on this row and {len(prompts) - 1} others together"
+            )
+            raise InputError(
+                f"{prompts[0].where}: the reward {name} failed {where} ({type(error).__name__}: {first_line(error)}). "
+                "Fix it or the row, and run the same command again."
+            ) from error
+        return [math.nan if x is None else float(x) for x in scores]
+
+
+def _as_messages(given: Any, role: str) -> Any:
+    return [{"role": role, "content": given}] if isinstance(given, str) else given
+
+
+def totals(scores: np.ndarray) -> np.ndarray:
+    """NaN for a completion that no function scored."""
+    return np.where(np.isnan(scores).all(-1), np.nan, np.nansum(scores, -1))
+
+
+def advantages(rewards: np.ndarray) -> np.ndarray:
+    """Of [prompts, generations], in each group's standard deviations. What has no reward has none."""
+    known = np.maximum((is_known := ~np.isnan(rewards)).sum(-1, keepdims=True), 1)
+    leads = np.where(is_known, rewards - np.nansum(rewards, -1, keepdims=True) / known, 0)
+    return leads / (np.sqrt(np.square(leads).sum(-1, keepdims=True) / np.maximum(known - 1, 1)) + 1e-4)

@@ -1,0 +1,194 @@
+"""The routes, and what guards them."""
+
+import asyncio
+import hmac
+import json
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from maxdeck.engine.data.media.placeholders import MediaReader
+from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.infer import requests as decoder
+from maxdeck.engine.serve import answers
+from maxdeck.engine.serve.answers import Json
+from maxdeck.engine.serve.bodies import ApiError, ChatCompletion, Completion
+from maxdeck.engine.serve.worker import Worker
+from maxdeck.engine.text import with_finite_numbers
+
+BODY_SECONDS = 60
+GRACE_SECONDS = 10
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+@dataclass
+class Service:
+    name: str
+    worker: Worker
+    prompts: MediaReader  # With the tokenizer.
+    stop_ids: Collection[int]
+    turn_end_ids: Collection[int]
+    most_body_bytes: int
+    log: Callable[[str], None]
+    api_key: str = field(default="", repr=False)
+    _began: int = field(default_factory=lambda: int(time.time()))
+    # Long texts are tokenized off the loop, and one at a time, which bounds their memory.
+    _reader: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1))
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/health", self._health),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/v1/completions", partial(self._complete, Completion), methods=["POST"]),
+            Route("/v1/chat/completions", partial(self._complete, ChatCompletion), methods=["POST"]),
+        ]
+        kinds = (ApiError, InputError, HTTPException, Exception)
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, self._refusal))
+
+    def run(self, listener: socket.socket) -> None:
+        """Until a signal, which is then passed on."""
+        options: Json = {"log_config": None, "log_level": "critical", "lifespan": "off", "ws": "none"}
+        server = uvicorn.Server(uvicorn.Config(self.app(), timeout_graceful_shutdown=GRACE_SECONDS, **options))
+        self.worker.on_failure = partial(setattr, server, "should_exit", True)
+        server.run([listener])
+        if failure := self.worker.failure:
+            raise JobError(f"The decoder failed: {first_line(failure)}") from failure
+
+    async def _health(self, _: Request) -> Response:
+        return _json({"requests": self.worker.load, "capacity": self.worker.capacity})
+
+    async def _models(self, http: Request) -> Response:
+        self._check_key(http)
+        self._check_name(name := http.path_params.get("name"))
+        card = {"id": self.name, "object": "model", "created": self._began, "owned_by": "maxdeck"}
+        card["max_model_len"] = self.worker.scheduler.slots.length
+        return _json(card if name else {"object": "list", "data": [card]})
+
+    async def _complete(self, kind: type[Completion | ChatCompletion], http: Request) -> ASGIApp:
+        self._check_key(http)
+        content = await self._content(http)
+        body, requests = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, kind, content)
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            async with aclosing(self._pieces(body, requests, http.url.path)) as pieces:
+                first = await anext(pieces)  # A refusal up to here still has its own status.
+                await (_stream(first, pieces, send) if body.stream else _json(first)(scope, receive, send))
+
+        return partial(_while_connected, respond)
+
+    def _check_key(self, http: Request) -> None:
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        is_right = scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self.api_key.encode())
+        if self.api_key and not is_right:
+            raise ApiError(401, "Send this server's API key as 'Authorization: Bearer KEY'.", "invalid_api_key")
+
+    def _check_name(self, name: str | None) -> None:
+        if name and name != self.name:
+            raise ApiError(404, f"This server's one model is {self.name}.", "model_not_found", "model")
+
+    async def _content(self, http: Request) -> bytes:
+        content = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for piece in http.stream():
+                    content += piece
+                    if len(content) > self.most_body_bytes:
+                        raise ApiError(413, f"A request may have {self.most_body_bytes} bytes.", "request_too_large")
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(408, f"The request did not arrive whole within {BODY_SECONDS} seconds.") from None
+        return bytes(content)
+
+    def _read(
+        self, kind: type[Completion | ChatCompletion], content: bytes
+    ) -> tuple[Completion | ChatCompletion, list[decoder.Request]]:
+        body = kind.parse(content)
+        scheduler = self.worker.scheduler
+        self._check_name(body.model)
+        stop_ids = self.turn_end_ids if kind is ChatCompletion else self.stop_ids
+        requests = body.requests(self.prompts, stop_ids, scheduler.slots.length)
+        for request in requests[:: body.n]:
+            scheduler.check(request)
+        return body, requests
+
+    async def _pieces(self, body: Completion | ChatCompletion, requests: list[decoder.Request], path: str) -> Any:
+        """A stream's chunks, or else the one answer."""
+        heading = answers.heading(body, self.name)
+        began = time.monotonic()
+        with self.worker.ticket(requests, body.stream) as ticket:
+            try:
+                while not ticket.replies or (ticket.unfinished and not body.stream):
+                    await self.worker.progress(ticket)
+                choices = [
+                    answers.Choice(n, reply, body, self.prompts.tokenizer) for n, reply in enumerate(ticket.replies)
+                ]
+                while body.stream:
+                    for news in filter(None, map(answers.Choice.news, choices)):
+                        yield heading | {"choices": [news]}
+                    if all(choice.has_ended for choice in choices):
+                        break
+                    await self.worker.progress(ticket)
+                if not body.stream or body.stream_options.include_usage:
+                    whole = [] if body.stream else [choice.news() for choice in choices]
+                    yield heading | {"choices": whole, "usage": answers.usage(ticket.replies)}
+            finally:
+                counts = "{prompt_tokens} + {completion_tokens} tokens".format_map(answers.usage(ticket.replies))
+                self.log(f"{'left' if ticket.unfinished else 200} {path}: {counts} in {time.monotonic() - began:.2f} s")
+
+    async def _refusal(self, http: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            routes = "GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
+            error = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
+        elif not isinstance(error, ApiError):
+            error = ApiError(400 if isinstance(error, InputError) else 500, first_line(error))
+        self.log(f"{error.status} {http.url.path[:100]}: {error.body['error']['message']}")
+        return _json(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else None)
+
+
+def _encoded(value: Json) -> bytes:
+    """OpenAI writes -9999 for a token that cannot occur."""
+    return json.dumps(with_finite_numbers(value, lambda _: -9999.0), separators=(",", ":")).encode()
+
+
+def _json(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_encoded(value), status, headers, "application/json")
+
+
+async def _stream(first: Json, rest: AsyncIterator[Json], send: Send) -> None:
+    async def event(data: bytes, *, is_last: bool = False) -> None:
+        await send({"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": not is_last})
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    try:
+        await event(_encoded(first))
+        async for piece in rest:
+            await event(_encoded(piece))
+    except ApiError as error:
+        await event(_encoded(error.body))
+    await event(b"[DONE]", is_last=True)
+
+
+async def _while_connected(respond: Callable[..., Any], scope: Scope, receive: Receive, send: Send) -> None:
+    """Starlette itself would notice that a client has left only when there is something to send."""
+    responding = asyncio.create_task(respond(scope, receive, send))
+    leaving = asyncio.ensure_future(receive())  # The body has been read, so the next message is the last.
+    try:
+        await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if responding.done():
+            responding.result()
+    finally:
+        responding.cancel()
+        leaving.cancel()

@@ -1,0 +1,95 @@
+"""The one thread that drives the scheduler, for requests that arrive on an event loop."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.scheduler import Scheduler
+from maxdeck.engine.serve.bodies import ApiError
+
+
+@dataclass(eq=False)
+class Ticket:
+    requests: Sequence[Request]
+    streams: bool
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    replies: Sequence[Reply] = ()  # Once the scheduler has them.
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.requests) - sum(bool(reply.finish_reason) for reply in self.replies)
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(self.changed.set)
+
+
+class Worker:
+    """`surroundings` are entered in its thread, since JAX's settings are each thread's own."""
+
+    def __init__(self, scheduler: Scheduler, queue_length: int, surroundings: AbstractContextManager[None]) -> None:
+        self.scheduler = scheduler
+        self.capacity = scheduler.slots.count + queue_length
+        self.failure: Exception | None = None
+        self.on_failure: Callable[[], None] = lambda: None
+        self._open: set[Ticket] = set()
+        self._inbox = queue.SimpleQueue[Ticket]()  # Each comes twice: to begin, and to end.
+        threading.Thread(target=self._work, args=(surroundings,), name="decoder", daemon=True).start()
+
+    @property
+    def load(self) -> int:
+        return sum(ticket.unfinished for ticket in self._open)
+
+    @contextmanager
+    def ticket(self, requests: Sequence[Request], streams: bool) -> Iterator[Ticket]:
+        """Leaving frees its slots."""
+        if len(requests) > self.capacity:
+            raise ApiError(400, f"This server holds {self.capacity} choices at a time. Ask for fewer.", param="n")
+        if self.load + len(requests) > self.capacity:
+            raise ApiError(429, f"The queue is full, at {self.capacity} requests. Try again shortly.", "queue_full")
+        self._open.add(ticket := Ticket(requests, streams))
+        self._inbox.put(ticket)
+        try:
+            yield ticket
+        finally:
+            self._open.remove(ticket)
+            self._inbox.put(ticket)
+
+    async def progress(self, ticket: Ticket) -> None:
+        """Waits until there may be more to tell."""
+        if not self.failure:
+            await ticket.changed.wait()
+            ticket.changed.clear()
+        if self.failure:
+            raise ApiError(500, "The decoder has failed, and the server is stopping. Its output says why.")
+
+    def _work(self, surroundings: AbstractContextManager[None]) -> None:
+        owners: dict[Reply, Ticket] = {}
+        try:
+            with surroundings:
+                while True:
+                    while not self.scheduler.is_busy or not self._inbox.empty():
+                        self._receive(self._inbox.get(), owners)
+                    touched = self.scheduler.step()
+                    for ticket in {owners[x] for x in touched if owners[x].streams or x.finish_reason}:
+                        ticket.wake()
+        except Exception as error:  # A call that fails takes the cache with it.
+            self.failure = error
+            for ticket in tuple(self._open):
+                ticket.wake()
+            self.on_failure()
+
+    def _receive(self, ticket: Ticket, owners: dict[Reply, Ticket]) -> None:
+        if not ticket.replies:
+            ticket.replies = [self.scheduler.submit(request) for request in ticket.requests]
+            owners |= dict.fromkeys(ticket.replies, ticket)
+            ticket.wake()
+            return
+        for reply in ticket.replies:
+            self.scheduler.cancel(reply)
+            del owners[reply]

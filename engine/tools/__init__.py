@@ -1,1 +1,0 @@
-"""Whole jobs, assembled from the other rooms."""

@@ -1,1 +1,0 @@
-"""Training a video diffusion model, and making videos with one."""

@@ -1,0 +1,295 @@
+"""When to save, and to which tier. A save that fails is made again, from the state as it is by then."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import jax
+
+from maxdeck.engine.checkpoints.manager.retention import pin
+from maxdeck.engine.checkpoints.manager.tiers import LocalTier, RunTier
+from maxdeck.engine.checkpoints.manager.writer import CheckpointWriter
+from maxdeck.engine.config.schema import CheckpointConfig
+from maxdeck.engine.errors import JobError
+from maxdeck.engine.layers.state import Arrays
+from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
+from maxdeck.engine.runs.bucket_sync import Mirror
+from maxdeck.engine.runs.control import Request
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.runs.summary import UNSAVED
+from maxdeck.engine.text import duration, size, with_finite_numbers
+from maxdeck.engine.train.relocator import Relocator
+from maxdeck.engine.train.saved_state import stored_form
+from maxdeck.engine.train.step import Trainer, TrainState
+
+MAX_SAVING_SHARE = 0.02  # Of the run's time.
+
+
+class SaveTimer:
+    """A save is due `interval_seconds` after the last, or later if saves would take over 2% of the run's time."""
+
+    def __init__(self, interval_seconds: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._interval = interval_seconds
+        self._clock = clock
+        self._saved_at = clock()
+        self._cost = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        wait = max(self._interval, self._cost / MAX_SAVING_SHARE)
+        return self._interval > 0 and self._clock() - self._saved_at >= wait
+
+    def postpone(self) -> None:
+        self._saved_at = self._clock()
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Wraps the part of a save that holds up training."""
+        started = self._clock()
+        yield
+        self._saved_at = self._clock()
+        self._cost = self._saved_at - started
+
+
+FIRST_PAUSE_SECONDS = 5.0
+LONGEST_PAUSE_SECONDS = 120.0
+
+
+class Setbacks:
+    """Every host keeps one. Their clocks differ, so only the first host's decides."""
+
+    def __init__(self, limit_seconds: int, log: EventLog) -> None:
+        self._limit = limit_seconds
+        self._log = log
+        self.is_save_owed = False
+        self._since: float | None = None
+        self._story = ""
+        self._pause = 0.0
+        self._due_at = 0.0
+
+    @property
+    def pause_left(self) -> float:
+        return max(0.0, self._due_at - time.monotonic())
+
+    def note_failure(self, step: int, cause: str) -> None:
+        self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+        self._due_at = time.monotonic() + self._pause
+        self.note_delay(step, cause)
+
+    def note_delay(self, step: int, cause: str) -> None:
+        self._story = f"Could not save step {step} in {self._log.run.checkpoints}: {cause}."
+        self.is_save_owed = True
+        if self._since is None:
+            self._since = time.monotonic()
+            advice = f"Free some space or mend the bucket. The job goes on, and tries for {duration(self._limit)}."
+            if self._limit:
+                self._log.emit("alert", rule=UNSAVED, level="error", text=self._story, advice=advice, step=step)
+
+    def note_success(self) -> None:
+        self._since = None
+        self._pause = 0.0
+
+    def raise_if_hopeless(self) -> None:
+        if (since := self._since) is not None and time.monotonic() - since >= self._limit:
+            raise JobError(
+                f"{self._story} checkpoint_retry_seconds={self._limit} has passed. Earlier checkpoints are whole. "
+                "Free some space or mend the bucket, then run the same command again."
+            )
+
+
+Occasion = Literal["local", "timed", "midway", "last"]
+
+
+def _checkpoint_bytes(trainer: Trainer) -> int:
+    specs = jax.tree.leaves((trainer.saved_specs(), trainer.slot_specs()))
+    return sum(spec.struct.size * spec.struct.dtype.itemsize for spec in specs)
+
+
+def _warn_if_no_room(run: RunFolder, needed: int) -> None:
+    needed //= 1 if run == run.local else hosts.count()  # A spool holds one host's shards.
+    if (free := shutil.disk_usage(run.local.path).free) < needed:
+        fix = "Make room" if run == run.local else "It goes there on its way to the bucket: move XDG_CACHE_HOME"
+        notice(
+            f"A checkpoint takes up to {size(needed)}, and {run.local.path} has {size(free)} free. {fix} before a save."
+        )
+
+
+class Saver:
+    """As in MaxText, the folder `7` holds the state after step 7, which is after eight updates."""
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        trainer: Trainer,
+        record: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        log: EventLog,
+        mirror: Mirror | None,
+        relocator: Relocator,
+    ) -> None:
+        run = log.run
+        self.config = config
+        self._record = record
+        self._specs = trainer.saved_specs()
+        self._log = log
+        self._mirror = mirror
+        self._relocator = relocator
+        self._files = files
+        self._size = _checkpoint_bytes(trainer)
+        self._setbacks = Setbacks(config.checkpoint_retry_seconds, log)
+        self._timer = SaveTimer(config.checkpoint_interval_seconds)
+        self._is_timed = False  # Whether the latest save to the run's folder, which a retry repeats, is a timed one.
+        self._started_step: int | None = None
+        self._writers: dict[str, CheckpointWriter] = {}
+        if config.enable_checkpointing:
+            _warn_if_no_room(run, self._size)
+            self._open_run_tier(run)
+            log.followers.append(self._open_run_tier)
+        if config.local_checkpoint_period:
+            self._local_tier = LocalTier(run, config)
+            self._is_local_failing = False
+            self._local_mark = {"token": hosts.from_first(uuid.uuid4().hex), "hosts": hosts.count()}
+            outcomes = self._on_saved_locally, self._on_failed_locally
+            self._writers["local"] = CheckpointWriter(self._local_tier, self._specs, files, *outcomes)
+
+    def is_due(self, step: int) -> bool:
+        is_periodic = step % self.config.checkpoint_period == 0 and (step > 0 or self.config.save_checkpoint_on_start)
+        return self.config.enable_checkpointing and is_periodic
+
+    def is_due_locally(self, step: int) -> bool:
+        period = self.config.local_checkpoint_period
+        return period > 0 and step > 0 and step % period == 0
+
+    def is_due_at_end(self) -> bool:
+        if self.config.save_checkpoint_on_completion:
+            return True
+        self.wait()
+        return hosts.from_first(self._setbacks.is_save_owed)
+
+    def automatic_request(self) -> Request | None:
+        """Returns a request to retry a failed save, or to save by wall time. Only the first host's clock counts."""
+        idle = [name for name, writer in self._writers.items() if writer.is_idle()]
+        if "run" not in idle or not hosts.is_first():
+            return None
+        if not self._setbacks.is_save_owed:
+            is_due = self._timer.is_due and self._has_room_for_timed()
+            return Request("save", is_automatic=True, is_timed=True) if is_due else None
+        self._setbacks.raise_if_hopeless()
+        if self._setbacks.pause_left or self._is_bucket_silent():
+            return None
+        return Request("save", is_automatic=True, is_timed=self._is_timed)
+
+    def save(
+        self,
+        step: int,
+        state: TrainState,
+        data_position: Mapping[str, Any],
+        metrics: dict[str, float | None],
+        recent_values: list[list[float] | None],
+        occasion: Occasion,
+    ) -> None:
+        groups, record, files = stored_form(self._specs, state, data_position)
+        record |= {**self._record, "metrics": with_finite_numbers(metrics, lambda _: None)}
+        record["timed"] = occasion == "timed"
+        record.setdefault("recent_steps", {"values": recent_values})  # For a later job that turns the spike guard on.
+        if occasion == "local":
+            self._writers["local"].save(step, groups, record | {"local": self._local_mark}, files)
+        elif occasion == "last":
+            self._save_for_certain(step, partial(self._start, step, groups, record, files))
+        elif hosts.from_first(hosts.is_first() and self._is_way_clear(step)):
+            self._start(step, groups, record, files)
+        elif occasion == "midway":  # It was put off, and its retry must be kept like it.
+            self._is_timed = False
+        if not self.config.async_checkpointing:
+            self.wait()
+
+    def follow_folder(self) -> None:
+        """Switches to the run's new folder, if it has been moved or deleted. Every host must call this."""
+        if self._relocator.is_needed():
+            self.wait()  # A save that is under way must fail first, since part of it has gone with the folder.
+            self._relocator.relocate()
+
+    def wait(self) -> None:
+        for writer in self._writers.values():
+            writer.wait()
+
+    def _open_run_tier(self, run: RunFolder) -> None:
+        tier = RunTier(run, self.config, self._mirror, self._log.is_in_place)
+        self._keeper = tier.keeper
+        self._writers["run"] = CheckpointWriter(
+            tier, self._specs, self._files, self._on_saved, self._setbacks.note_failure
+        )
+
+    def _start(self, step: int, groups: Mapping[str, Arrays], record: dict[str, Any], files: dict[str, bytes]) -> None:
+        self._writers["run"].wait()
+        self._started_step = step
+        self._is_timed = record["timed"]
+        self._setbacks.is_save_owed = False
+        with self._timer.measuring():
+            self._writers["run"].save(step, groups, record, files)
+            if not self.config.async_checkpointing:
+                self.wait()
+
+    def _has_room_for_timed(self) -> bool:
+        if self._keeper.has_room_for_timed(self._size):
+            return True
+        self._timer.postpone()
+        notice(
+            f"A timed checkpoint was skipped, since it would leave {self._log.run.path} no room for the last one "
+            f"({size(self._size)}). Free some space."
+        )
+        return False
+
+    def _is_bucket_silent(self) -> bool:
+        return self._mirror is not None and self._mirror.is_silent
+
+    def _is_way_clear(self, step: int) -> bool:
+        """Training waits for the save before this one, but never for a bucket that has gone."""
+        while not self._is_bucket_silent():
+            if self._writers["run"].is_idle(within_seconds=0.1):
+                return not self._setbacks.pause_left
+        self._setbacks.note_delay(step, "the bucket does not answer")
+        return False
+
+    def _save_for_certain(self, step: int, start: Callable[[], None]) -> None:
+        def pause_if_failed() -> bool:
+            self.wait()
+            if is_failed := hosts.is_first() and self._setbacks.is_save_owed:
+                self._setbacks.raise_if_hopeless()
+                time.sleep(self._setbacks.pause_left)
+            return is_failed or (hosts.is_first() and not self._log.is_in_place())
+
+        if step != self._started_step:
+            start()
+        while hosts.from_first(pause_if_failed()):
+            self.follow_folder()
+            if hosts.from_first(hosts.is_first() and self._lacks(step)):
+                start()
+        if self._is_timed and hosts.is_first():  # The job ended at the very step of a timed save.
+            pin(self._log.run.checkpoints / str(step))
+        if "local" in self._writers:
+            self._local_tier.clear()
+
+    def _lacks(self, step: int) -> bool:
+        return self._setbacks.is_save_owed or not (self._log.run.checkpoints / str(step)).exists()
+
+    def _on_saved(self, step: int, seconds: float, written: int) -> None:
+        self._setbacks.note_success()
+        self._log.emit("checkpoint", step=step, seconds=seconds, bytes=written)
+
+    def _on_saved_locally(self, step: int, seconds: float, written: int) -> None:
+        self._is_local_failing = False
+        self._log.emit("local_checkpoint", step=step, seconds=seconds, bytes=written, token=self._local_mark["token"])
+
+    def _on_failed_locally(self, step: int, cause: str) -> None:
+        if not self._is_local_failing:
+            text = f"Could not save step {step} in {self._local_tier.folder}: {cause}."
+            advice = "It needs room for two of this host's shares. Training continues, and the save will be retried."
+            self._log.emit("alert", rule="unsaved locally", level="warning", text=text, advice=advice, step=step)
+        self._is_local_failing = True

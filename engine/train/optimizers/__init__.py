@@ -1,0 +1,1 @@
+"""Defines the optimizers, one to a file."""

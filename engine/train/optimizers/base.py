@@ -1,0 +1,119 @@
+"""What all optimizers share, and SGD and AdamW. State is kept by slot and name, as checkpoints store it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from maxdeck.engine.config.schema import OptimizerConfig, ParallelConfig
+from maxdeck.engine.layers.state import Arrays, ArraySpec
+from maxdeck.engine.parallel.mesh import also_over_data
+
+Slots = dict[str, Arrays]
+
+
+def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
+    """MaxText's schedules: up from 0, down to the final fraction at the schedule's last step, and 0 after it."""
+    length, warmup = config.schedule_steps(steps)
+    is_wsd = config.lr_schedule_type == "wsd"
+    decay_start = length - int(length * config.wsd_decay_steps_fraction) if is_wsd else warmup
+    progress = jnp.clip((step - decay_start) / max(length - decay_start - 1, 1), 0, 1)
+    left = 1 - progress if is_wsd and config.wsd_decay_style == "linear" else (1 + jnp.cos(jnp.pi * progress)) / 2
+    decayed = left + (1 - left) * config.learning_rate_final_fraction
+    return config.learning_rate * jnp.where(step < warmup, step / max(warmup, 1), decayed * (step < length))
+
+
+class Slot(NamedTuple):
+    """An array of state for one weight. It starts at zero."""
+
+    dtype: str | None = None  # float32, whatever the weights are.
+    averaged: tuple[int, ...] = ()  # The weight's axes along which it has a single entry.
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Plain SGD, with clipping. The others replace its first three methods."""
+
+    config: OptimizerConfig
+    steps: int
+    specs: Mapping[str, ArraySpec]  # Of the trained weights.
+    placement: ParallelConfig = field(default_factory=ParallelConfig)
+    dtype: str = "float32"  # For any matmuls.
+
+    def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        return {}
+
+    def decay_of(self, spec: ArraySpec) -> float:
+        return 0.0
+
+    def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        """How the weights move for a learning rate of -1, and the new slots. All are float32 here."""
+        return gradients, slots
+
+    def update(self, weights: Arrays, slots: Slots, gradients: Arrays, step: Array) -> tuple[Arrays, Slots, Arrays]:
+        """The new weights and slots, and what to log."""
+        rate = learning_rate(self.config, self.steps, step)
+        norm = optax.tree.norm(gradients)
+        if threshold := self.config.gradient_clipping_threshold:
+            gradients = optax.tree.scale(threshold / jnp.maximum(norm, threshold), gradients)
+        directions, new_slots = self.directions(gradients, optax.tree.cast(slots, jnp.float32), step)
+
+        def moved(weight: Array, direction: Array, spec: ArraySpec) -> Array:
+            decay = self.decay_of(spec) if spec.role in self.config.weight_decay_roles else 0.0
+            exact = weight.astype(jnp.float32)
+            return (exact - rate * (direction + decay * exact)).astype(weight.dtype)
+
+        weights = jax.tree.map(moved, weights, directions, dict(self.specs))
+        slots = {slot: optax.tree.cast_like(new_slots[slot], arrays) for slot, arrays in slots.items()}
+        return weights, slots, {"learning_rate": rate, "grad_norm": norm}
+
+    def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        found: dict[str, dict[str, ArraySpec]] = {}
+        for name, spec in self.specs.items():
+            for title, slot in self.slots_of(spec).items():
+                found.setdefault(title, {})[name] = self.slot_spec(spec, slot)
+        return found
+
+    def slot_spec(self, spec: ArraySpec, slot: Slot) -> ArraySpec:
+        sharding = self.moment_sharding(spec)
+        parts = PartitionSpec(*(None if axis in slot.averaged else part for axis, part in enumerate(sharding.spec)))
+        shape = tuple(1 if axis in slot.averaged else size for axis, size in enumerate(spec.struct.shape))
+        if self.placement.optimizer_memory_host_offload:
+            sharding = sharding.with_memory_kind("pinned_host")
+        struct = jax.ShapeDtypeStruct(shape, slot.dtype or "float32", sharding=sharding.update(spec=parts))
+        return replace(spec, struct=struct, mean=0.0, std=0.0, draw=None)
+
+    def as_moments(self, gradients: Arrays) -> Arrays:
+        return {
+            name: jax.lax.with_sharding_constraint(x.astype(jnp.float32), self.moment_sharding(self.specs[name]))
+            for name, x in gradients.items()
+        }
+
+    def moment_sharding(self, spec: ArraySpec) -> NamedSharding:
+        if not self.placement.shard_optimizer_over_data:
+            return spec.struct.sharding
+        return also_over_data(spec.struct.sharding, spec.struct.shape, spec.is_stacked)
+
+
+class AdamW(Optimizer):
+    nesterov = False
+
+    def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        return {"mu": Slot(self.config.mu_dtype), "nu": Slot(self.config.nu_dtype)}
+
+    def decay_of(self, spec: ArraySpec) -> float:
+        return self.config.adam_weight_decay
+
+    def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        config = self.config
+        before = optax.ScaleByAdamState(step, slots.get("mu", {}), slots.get("nu", {}))
+        adam = optax.scale_by_adam(
+            config.adam_b1, config.adam_b2, config.adam_eps, config.adam_eps_root, nesterov=self.nesterov
+        )
+        directions, after = adam.update(gradients, before)
+        return directions, {"mu": after.mu, "nu": after.nu}

@@ -1,0 +1,63 @@
+"""Muon, as in Optax: each matrix moves along its orthogonalized momentum, and all else is left to AdamW."""
+
+import math
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array
+
+from maxdeck.engine.layers.state import Arrays, ArraySpec
+from maxdeck.engine.parallel.mesh import as_parts
+from maxdeck.engine.parallel.whole_matrices import on_whole_matrices
+from maxdeck.engine.train.optimizers.base import AdamW, Slot, Slots
+from maxdeck.kernels.newton_schulz import SCHEDULES, orthogonalize
+
+
+class Muon(AdamW):
+    nesterov = True
+
+    def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        is_orthogonalized = spec.role in self.config.muon_roles
+        return {"momentum": Slot(self.config.mu_dtype)} if is_orthogonalized else super().slots_of(spec)
+
+    def decay_of(self, spec: ArraySpec) -> float:
+        return self.config.muon_weight_decay if spec.role in self.config.muon_roles else super().decay_of(spec)
+
+    def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        beta = self.config.muon_beta
+        before = slots.get("momentum", {})
+        directions, slots = super().directions({n: x for n, x in gradients.items() if n not in before}, slots, step)
+        momentum = {name: beta * x + (1 - beta) * gradients[name] for name, x in before.items()}
+        ahead = {  # Nesterov's, with each part corrected for its start at zero.
+            name: beta / (1 - beta ** (step + 2)) * x + (1 - beta) / (1 - beta ** (step + 1)) * gradients[name]
+            for name, x in momentum.items()
+        }
+        return directions | self._orthogonalized(ahead), slots | {"momentum": momentum}
+
+    def _orthogonalized(self, arrays: Arrays) -> Arrays:
+        """Arrays that are alike go together, so that there are more matrices to deal out and fewer collectives."""
+        alike: dict[object, list[str]] = {}
+        for name, array in arrays.items():
+            inputs, outputs = self.specs[name].matrix_axes
+            key = inputs, outputs, array.shape[inputs[0] :], self.moment_sharding(self.specs[name]).spec
+            alike.setdefault(key, []).append(name)
+        found: Arrays = {}
+        for names in alike.values():
+            spec = self.specs[names[0]]
+            (inputs, outputs) = spec.matrix_axes
+            sharding = self.moment_sharding(spec)
+            rows, columns = (math.prod(spec.struct.shape[axis] for axis in axes) for axes in (inputs, outputs))
+            narrow = [arrays[name].astype(self.dtype) for name in names]
+            rank = len(inputs + outputs)
+            results = on_whole_matrices(partial(self._whole, rows), narrow, sharding.mesh, as_parts(sharding), rank)
+            scale = self._scale(rows, columns)
+            found |= {name: scale * x.astype(jnp.float32) for name, x in zip(names, results, strict=True)}
+        return found
+
+    def _whole(self, rows: int, x: Array) -> Array:
+        schedule = SCHEDULES[self.config.muon_newton_schulz or "standard"]
+        return orthogonalize(x.reshape(len(x), rows, -1), self.config.adam_eps or 1e-30, schedule).reshape(x.shape)
+
+    def _scale(self, inputs: int, outputs: int) -> float:
+        size = self.config.muon_consistent_rms
+        return size * math.sqrt(max(inputs, outputs)) if size else math.sqrt(max(1, outputs / inputs))

@@ -1,0 +1,77 @@
+"""A training state to and from a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxdeck.engine.checkpoints.opening import Opened
+from maxdeck.engine.checkpoints.restore import read_arrays, restore_group
+from maxdeck.engine.data.loader.distributed import whole_position
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, slot_group
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, initial_arrays
+from maxdeck.engine.storage.buckets import read_whole
+from maxdeck.engine.train import spike_guard
+from maxdeck.engine.train.optimizers.base import Slots
+from maxdeck.engine.train.step import Trainer, TrainState
+
+_BULK = "data_position/"  # Its parts that are too large for the record, a file each.
+
+
+def _assemble(
+    trainer: Trainer, step: int, key: list[int], arrays: Arrays, slots: Slots, history: dict[str, Any] | None = None
+) -> TrainState:
+    if array_specs(trainer.model).keys() - arrays.keys():
+        raise InputError("That state has no layers for mtp_num_layers. Add them with load_parameters_path= instead.")
+    counters = jax.device_put((np.int32(step), np.array(key, np.uint32)), trainer.model.build.layout.replicated)
+    weights = {name: array for name, array in arrays.items() if name in trainer.optimizer.specs}
+    buffers = {name: array for name, array in arrays.items() if name not in weights}
+    return with_history(trainer, TrainState(counters[0], counters[1], weights, buffers, slots), history or {})
+
+
+def with_history(trainer: Trainer, state: TrainState, stored: dict[str, Any]) -> TrainState:
+    def on_devices(x: np.ndarray) -> jax.Array:  # device_put would compare the hosts' values, and NaN equals nothing.
+        return jax.make_array_from_callback(x.shape, trainer.layout.replicated, lambda _: x)
+
+    return state._replace(history=jax.tree.map(on_devices, trainer.history_from(stored)))
+
+
+def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
+    slots = {slot: initial_arrays(specs, seed) for slot, specs in trainer.slot_specs().items()}
+    return _assemble(trainer, 0, [0, seed], arrays, slots)
+
+
+def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int, base: Arrays) -> TrainState:
+    """`base` has the weights that are not saved."""
+    arrays = base | restore_group(checkpoint, trainer.saved_specs())
+    record = checkpoint.record
+    slots = {slot: restore_group(checkpoint, specs, slot_group(slot)) for slot, specs in trainer.slot_specs().items()}
+    return _assemble(
+        trainer, record["step"] + 1, record.get("random_key", [0, seed]), arrays, slots, record.get("recent_steps")
+    )
+
+
+def stored_position(checkpoint: Checkpoint) -> dict[str, Any]:
+    files = (name for name in checkpoint.record["files"] if name.startswith(_BULK))
+    bulk = {name.removeprefix(_BULK): read_whole(checkpoint.folder / name) for name in files}
+    return {"batches": checkpoint.record["step"] + 1} | checkpoint.record["data_position"] | bulk
+
+
+def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
+    slots = {slot: read_arrays(other.slots[slot], specs) for slot, specs in trainer.slot_specs().items()}
+    arrays = read_arrays(other.weights, array_specs(trainer.model))
+    return _assemble(trainer, other.updates or 0, [0, seed], arrays, slots)
+
+
+def stored_form(
+    saved: Mapping[str, ArraySpec], state: TrainState, data_position: Mapping[str, Any]
+) -> tuple[dict[str, Arrays], dict[str, Any], dict[str, bytes]]:
+    """The groups of arrays, the record's fields and the files. Every host must call it."""
+    weights = {name: x for name, x in (state.weights | state.buffers).items() if name in saved}
+    groups = {WEIGHTS: weights} | {slot_group(slot): x for slot, x in state.slots.items()}
+    files = {_BULK + name: x for name, x in data_position.items() if isinstance(x, bytes)}
+    position = whole_position({name: x for name, x in data_position.items() if not isinstance(x, bytes)})
+    record = {"random_key": state.key.tolist(), "data_position": position}
+    return groups, record | ({"recent_steps": spike_guard.as_stored(state.history)} if state.history else {}), files

@@ -1,0 +1,230 @@
+"""The conformance suite. A family gets all of it from a tiny config: each check is a function of one `Subject`.
+
+transformers computes three documents, one at a time. Whatever is packed, padded, scanned, sharded or decoded here
+is made of their beginnings, so every check is against transformers and none against ourselves.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.source_model import find_source
+from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.schema import HardwareConfig
+from maxdeck.engine.convert.convert import plan_conversion
+from maxdeck.engine.data.loader.batches import Batch
+from maxdeck.engine.data.loader.prefetch import to_devices
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.formats.huggingface import HuggingFaceModel
+from maxdeck.engine.infer.slots import Slots
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.state import Arrays, array_specs, bind, canonical_arrays
+from maxdeck.engine.models.registry import read_model_spec
+from maxdeck.engine.parallel.mesh import Layout, make_mesh
+from maxdeck.engine.verify import reference
+from maxdeck.engine.verify.findings import Finding, distance, judged, token_distances, with_small_joined
+
+LENGTH = 72  # Past one chunk of the delta rule.
+Rows = Sequence[Sequence[tuple[int, int]]]  # For each row, its pieces: a document, and how many of its tokens.
+APART: Rows = [[(0, LENGTH)], [(1, LENGTH)], [(2, LENGTH)]]
+PACKED: Rows = [[(0, LENGTH), (1, 3), (2, 37), (1, 30)], [(2, 1), (1, 70), (0, 9)]]  # Past one block of queries.
+
+
+def as_transformers_takes_it(config: Mapping[str, Any], model_file: str = "") -> Mapping[str, Any]:
+    """Inside its multimodal wrapper, if transformers has no class for the text model alone."""
+    if reference.has_text_model(config["model_type"]):
+        return config
+    whole = {"architectures": None, "dtype": "float32", "tie_word_embeddings": False} | dict(config)
+    return read_model_spec(config, model_file).family.exported_config(whole)
+
+
+def cpu_build(fsdp: int = 1, tensor: int = 1, **options: Any) -> Build:
+    if len(devices := jax.devices("cpu")[: fsdp * tensor]) < fsdp * tensor:
+        raise InputError(f"This check needs {fsdp * tensor} devices. Set JAX_NUM_CPU_DEVICES={fsdp * tensor}.")
+    return Build(
+        Layout(make_mesh(HardwareConfig(ici_fsdp_parallelism=fsdp, ici_tensor_parallelism=tensor), devices)), **options
+    )
+
+
+class Subject:
+    """A tiny transformers model with random weights, saved in `folder`, and the family that should equal it."""
+
+    def __init__(self, config: Mapping[str, Any], folder: Path, model_file: str = "", seed: int = 0) -> None:
+        self.folder = folder
+        self.theirs = reference.randomised(as_transformers_takes_it(config, model_file), seed)
+        if (table := self.theirs.get_input_embeddings()).padding_idx == 0:  # Some models clear it whenever they load.
+            table.weight.data[0] = 0
+        reference.save(self.theirs, folder / "model")
+        self.source = find_source(
+            resolve({}, {"load_parameters_path": str(folder / "model"), "model_file": model_file})
+        )
+        self.model_spec = self.source.model_spec
+        # Never 0, which may be the padding id: PyTorch gives that row no gradient.
+        self.ids = np.random.default_rng(seed).integers(1, self.model_spec.shape.vocabulary, (3, LENGTH + 1), np.int32)
+        self.ids[0, 20] = 2  # The end of a text, which n-grams do not reach across.
+
+    @cached_property
+    def logits(self) -> np.ndarray:
+        return reference.logits(self.theirs, self.ids[:, :-1])
+
+    @cached_property
+    def exact(self) -> reference.Model:
+        return reference.in_float64(self.theirs)
+
+    def load(self, build: Build, name: str = "model") -> tuple[Decoder, Arrays]:
+        model = self.model_spec.build(build)
+        return model, load_weights(HuggingFaceModel(name, self.folder / name), self.model_spec, array_specs(model))
+
+    def batch(self, rows: Rows) -> Batch:
+        arrays = np.zeros((4, len(rows), max(sum(count for _, count in row) for row in rows)), np.int32)
+        for index, row in enumerate(rows):
+            pieces = [(self.ids[d, :n], self.ids[d, 1 : n + 1], range(n), [s] * n) for s, (d, n) in enumerate(row, 1)]
+            arrays[:, index, : sum(count for _, count in row)] = np.hstack([*map(np.array, pieces)])
+        tokens, targets, positions, segments = arrays
+        return Batch(tokens, targets, positions, segments, (segments > 0).astype(np.float32))
+
+    def judge_logits(self, ours: Any, documents: Any, positions: Any) -> Finding:
+        expected = self.logits[documents, positions]
+
+        def rounding() -> float:
+            return distance(expected, reference.logits(self.exact, self.ids[:, :-1])[documents, positions])
+
+        return judged("logits", distance(ours, expected), rounding)
+
+
+def _places(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Each real token's document and position."""
+    documents, positions = np.array([(d, n) for row in rows for d, count in row for n in range(count)]).T
+    return documents, positions
+
+
+def _loss_and_logits(model: Decoder, weights: Arrays, buffers: Arrays, batch: Batch) -> tuple[Any, Any]:
+    bound = bind(model, weights | buffers)
+    hidden = bound(Context(batch.tokens, batch.positions, batch.segments, jax.random.key(0))).hidden
+    return bound.head.weighted_loss(hidden, batch.targets, batch.weights)[0] / batch.weights.sum(), bound.head.logits(
+        hidden
+    )
+
+
+def _differentiated(subject: Subject, rows: Rows, build: Build) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
+    (model, arrays) = subject.load(build)
+    batch = subject.batch(rows)
+    specs = array_specs(model)
+    buffers = {name: arrays.pop(name) for name, spec in specs.items() if spec.role == "buffer"}
+    step = jax.jit(jax.value_and_grad(partial(_loss_and_logits, model), has_aux=True))
+    (loss, logits), gradients = step(arrays, buffers, to_devices(batch, build.layout, 1))
+    return float(loss), np.asarray(logits)[: len(rows)][batch.segments > 0], canonical_arrays(specs, gradients)
+
+
+def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Finding]:
+    """Logits, loss and every gradient."""
+    loss, logits, apart = _differentiated(subject, rows, cpu_build(**options))
+    gradients = with_small_joined(apart, 2)
+    places = _places(rows)
+    counts = np.zeros((3, LENGTH))
+    np.add.at(counts, places, 1)
+
+    @cache
+    def theirs(is_exact: bool) -> dict[str, Any]:
+        name = f"gradients-{is_exact}"
+        value = reference.save_gradients(
+            subject.exact if is_exact else subject.theirs, subject.ids, counts, subject.folder / name
+        )
+        model, arrays = subject.load(cpu_build(), name)
+        stored = canonical_arrays(array_specs(model), arrays)
+        return {"loss": value, **with_small_joined({name: stored[name] for name in apart}, 2)}
+
+    # Some gradients are zero but for rounding, such as that of a bias which shifts all of a query's scores alike.
+    least = 0.01 * float(np.median([np.linalg.norm(theirs(False)[name]) for name in gradients]))
+
+    def judge(name: str, ours: Any) -> Finding:
+        expected = theirs(False)[name]
+        what = name if name == "loss" else f"gradient of {name}"
+        return judged(what, distance(ours, expected, least), lambda: distance(expected, theirs(True)[name], least))
+
+    return [subject.judge_logits(logits, *places), judge("loss", loss), *(judge(*entry) for entry in gradients.items())]
+
+
+def decoding(subject: Subject, **options: Any) -> list[Finding]:
+    """Two uneven prefills in slots that were used before, then single tokens until well past any window."""
+    model, arrays = subject.load(cpu_build(scan_layers=True, max_segments=1, **options))
+    slots = Slots(model, arrays, 4, LENGTH)
+    documents = [0, 1, 2, 0]
+    found = []
+    places = []
+    slots.append(dict.fromkeys(range(4), [7] * 19), 19)
+    for slot in range(4):
+        slots.start(slot, slot, 0)
+    for width, counts in [(19, [19, 5, 0, 1]), (19, [7, 19, 11, 2]), *((1, [1, 1, n % 3 > 0, 1]) for n in range(30))]:
+        pieces = {
+            slot: subject.ids[documents[slot], len(slots.tokens[slot]) :][:count].tolist()
+            for slot, count in enumerate(counts)
+            if count
+        }
+        logits = np.asarray(slots.head.logits(slots.append(pieces, width)))
+        for slot, row in slots.rows_for(pieces).of_slot.items():
+            end = len(slots.tokens[slot])
+            found.append(logits[row, : counts[slot]])
+            places += [(documents[slot], position) for position in range(end - counts[slot], end)]
+    return [subject.judge_logits(np.concatenate(found), *np.transpose(places))]
+
+
+def bfloat16(subject: Subject) -> list[Finding]:
+    """By the lower quartile of the tokens: rounding may send one to another expert, and attention spreads that."""
+    _, logits, gradients = _differentiated(subject, PACKED, cpu_build(scan_layers=True, dtype="bfloat16"))
+    rounded = reference.logits(
+        reference.load(subject.folder / "model", subject.theirs.config.to_dict(), "bfloat16"), subject.ids[:, :-1]
+    )
+    ours, theirs = (
+        float(np.quantile(token_distances(x[None], subject.logits[_places(PACKED)]), 0.25))
+        for x in (logits, rounded[_places(PACKED)])
+    )
+    broken = sum(not np.isfinite(x).all() for x in (logits, *gradients.values()))
+    return [Finding("logits in bfloat16", ours, 2 * theirs), Finding("tensors that are not finite", broken, 0)]
+
+
+def export(subject: Subject) -> list[Finding]:
+    folder = subject.folder / "export"
+    plan_conversion([subject.source], "hf", None, keep_optimizer=False, shard_bytes=2**30).write(folder, lambda _: None)
+    again = reference.load(folder, HuggingFaceModel("export", folder).architecture())
+    before = reference.weights(subject.theirs)
+    after = reference.weights(again)
+    changed = sum(not np.array_equal(x, after.get(name, ())) for name, x in before.items())
+    logits = distance(reference.logits(again, subject.ids[:, :-1]), subject.logits)
+    return [Finding("tensors changed by an export", changed, 0), Finding("logits of the export", logits, 1e-6)]
+
+
+def counts(subject: Subject) -> list[Finding]:
+    """A token's FLOPs, attention and recurrence aside, are twice the weights that it is multiplied by."""
+    model = subject.model_spec.build(cpu_build())
+    theirs = reference.parameter_count(subject.theirs.config.to_dict())
+    modules = [module for _, module in nnx.iter_modules(model) if hasattr(module, "kernel") or hasattr(module, "taps")]
+    flops = model.cost().flops + sum(module.cost().flops for module in modules)  # type: ignore[attr-defined]
+    return [
+        Finding("parameters", abs(subject.model_spec.manifest(cpu_build()).parameters - theirs), 0),
+        Finding("FLOPs", distance(flops, 2 * reference.multiplied_weights(subject.theirs)), 1e-9),
+    ]
+
+
+CHECKS: dict[str, Callable[[Subject], list[Finding]]] = {
+    "packed": partial(training, scan_layers=True),
+    "unrolled": partial(training, rows=APART, attention="reference", max_segments=1),
+    "sharded": partial(training, scan_layers=True, remat_policy="full", fsdp=2, tensor=2),
+    "decoding": decoding,
+    "sharded-decoding": partial(decoding, fsdp=2, tensor=2),
+    "bfloat16": bfloat16,
+    "export": export,
+    "counts": counts,
+}
+
+
+def failures(check: str, config: Mapping[str, Any], folder: Path, model_file: str = "") -> list[str]:
+    """What a test asserts to be empty."""
+    return [str(finding) for finding in CHECKS[check](Subject(config, folder, model_file)) if not finding.holds]

@@ -1,0 +1,206 @@
+"""`maxdeck verify`: each of our layers is given the input that the reference's had, so errors do not pile up."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxdeck.engine.checkpoints.reader import Reader
+from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.stack import layer_context
+from maxdeck.engine.layers.state import array_specs, bind
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.verify import candidate_fixes
+from maxdeck.engine.verify.candidate_fixes import Mend, Weights
+from maxdeck.engine.verify.findings import Finding, judged, token_distance, token_distances
+from maxdeck.engine.verify.reference import Trace
+
+
+class Divergence(NamedTuple):
+    layer: int | None
+    block: str
+    error: float
+    cause: str | None
+
+    def __str__(self) -> str:
+        place = f"the {self.block}" if self.layer is None else f"layer {self.layer}'s {self.block}"
+        cause = f"Likely cause: {self.cause}." if self.cause else "No one of the usual mistakes explains it."
+        return f"The first to differ is {place}, by {self.error:.1e}. {cause}"
+
+
+@dataclass
+class Verdict:
+    layers: list[Finding] = field(default_factory=list)  # Each one's worst stage.
+    logits: Finding | None = None  # With our layers feeding each other.
+    divergence: Divergence | None = None
+    with_media: Finding | None = None  # The logits again, from media through each side's own preprocessing.
+
+    @property
+    def matches(self) -> bool:
+        return (
+            self.divergence is None
+            and self.logits is not None
+            and self.logits.holds
+            and (self.with_media or self.logits).holds
+        )
+
+    def conclusion(self, whole: int) -> str:
+        if self.divergence or not self.logits:
+            return str(self.divergence)
+        if self.with_media and not self.with_media.holds:
+            return f"The text half matches, and the whole does not. The {self.with_media}."
+        if not self.matches:
+            return f"Each layer matches alone, but together they do not. The {self.logits}."
+        extent = "It matches" if len(self.layers) == whole else f"Its first {len(self.layers)} of {whole} layers match"
+        seeing = f", and {self.with_media.error:.1e} with media" if self.with_media else ""
+        return f"{extent} transformers in float32: the logits are within {self.logits.error:.1e}{seeing}."
+
+
+def plain_context(ids: np.ndarray) -> Context:
+    return Context(jnp.asarray(ids), jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), jnp.ones_like(ids))
+
+
+def _run(
+    block: Any, x: Array, inputs: tuple[Array, ...], own: Array | None, shared: Any
+) -> tuple[dict[str, Array], Any]:
+    stages: dict[str, Array] = {}
+    ctx = Context(inputs[0], inputs[1], inputs[2], shared=dict(shared), own=own, shown=stages)
+    stages["output"], _ = block(x, ctx, None)
+    return stages, ctx.shared
+
+
+_compiled = jax.jit(_run)
+
+
+@dataclass
+class Comparison:
+    model_spec: ModelSpec
+    weights: Reader
+    build: Build
+    ids: np.ndarray
+    trace: Trace
+    exact_trace: Callable[[], Trace]  # In float64.
+
+    @cached_property
+    def _ends(self) -> Any:
+        model = replace(self.model_spec, shape=replace(self.model_spec.shape, layers=(), towers=())).build(self.build)
+        return bind(model, self._read(model, ""))
+
+    def _read(self, module: Any, prefix: str) -> Any:
+        return {
+            name: np.array(self.weights.read(prefix + name), spec.struct.dtype)
+            for name, spec in array_specs(module).items()
+        }
+
+    def _block(self, shape: Any, weights: Weights) -> Any:
+        return bind(self.model_spec.family.block(shape, self.build), jax.tree.map(jnp.asarray, weights))
+
+    def run(self, on_layer: Callable[[int], None] = lambda _: None) -> Verdict:
+        verdict = Verdict()
+        (free, ctx) = self._ends.before_layers(plain_context(self.ids))
+        shared: Any = ({}, {})  # Of the layers that are fed by the reference, and of those that run free.
+        given = self.trace.calls[self.trace.layer_names[0]].input
+        if not (found := Finding("embeddings", token_distance(free, given))).holds:
+            return Verdict(divergence=Divergence(None, found.what, found.error, _as_a_factor(free, given)))
+        for index in range(len(self.trace.layer_names)):
+            on_layer(index)
+            shape = self.model_spec.shape.layers[index]
+            own = layer_context(ctx, index, {}).own
+            weights = self._read(self.model_spec.family.block(shape, self.build), f"layers.{index}.")
+            block = self._block(shape, weights)
+            inputs = (ctx.tokens, ctx.positions, ctx.segments)
+            fed = (jnp.asarray(given.reshape(free.shape)), inputs, own, shared[0])
+            stages, fed_shared = _compiled(block, *fed)
+            freely, free_shared = _compiled(block, free, inputs, own, shared[1])
+            findings = [
+                self._judge(index, stage, stages[stage]) for stage in self.trace.stages(index) if stage in stages
+            ]
+            verdict.layers.append(max(findings, key=lambda finding: finding.error))
+            if wrong := next((finding for finding in findings if not finding.holds), None):
+                cause = self._cause(index, wrong, Mend("", shape, weights), fed)
+                verdict.divergence = Divergence(index, wrong.what, wrong.error, cause)
+                return verdict
+            given = self.trace.stages(index)["output"]
+            free = freely["output"]
+            shared = (fed_shared, free_shared)
+        ours = self._logits(given.reshape(free.shape))
+        if not (found := self._judge_logits(ours)).holds:
+            verdict.divergence = Divergence(
+                None, "last norm and head", found.error, self._head_cause(given.reshape(free.shape))
+            )
+        verdict.logits = self._judge_logits(self._logits(free))
+        return verdict
+
+    def _logits(self, x: Any, ends: Any = None) -> Array:
+        ends = self._ends if ends is None else ends
+        return ends.head.logits(ends.after_layers(jnp.asarray(x)))
+
+    def _judge_logits(self, ours: Array) -> Finding:
+        theirs = self.trace.logits
+        return judged("logits", token_distance(ours, theirs), lambda: token_distance(theirs, self.exact_trace().logits))
+
+    def _judge(self, index: int, stage: str, ours: Array) -> Finding:
+        def rounding() -> float:
+            return token_distance(theirs.reshape(ours.shape), self.exact_trace().stages(index)[stage])
+
+        theirs = self.trace.stages(index)[stage]
+        return judged(stage, token_distance(ours, theirs), rounding)
+
+    def _head_cause(self, x: np.ndarray) -> str | None:
+        weights = self._read(model := replace(self.model_spec, shape=self._ends.shape).build(self.build), "")
+        for offset in (1, -1) if "final_norm.scale" in weights else ():
+            moved = bind(model, weights | {"final_norm.scale": weights["final_norm.scale"] + offset})
+            if self._judge_logits(self._logits(x, moved)).holds:
+                return "a norm's offset, in final_norm.scale"
+        return _as_a_factor(self._logits(x), self.trace.logits)
+
+    def _cause(self, index: int, wrong: Finding, as_is: Mend, fed: tuple[Any, ...]) -> str | None:
+        """Mends are tried without compiling, which is quicker for one try each."""
+        stage = wrong.what
+        expected = self.trace.stages(index)[wrong.what]
+
+        def result(mend: Mend) -> np.ndarray:
+            run = _compiled if mend.shape is as_is.shape else _run
+            return np.asarray(run(self._block(mend.shape, mend.weights), *fed)[0][stage])
+
+        for mend in self._mends(stage, as_is, lambda mend: result(mend).ravel() - expected.ravel()):
+            if token_distance(result(mend), expected) <= wrong.limit:
+                return mend.cause
+        agreeing = (token_distances(result(as_is), expected) <= wrong.limit).reshape(self.ids.shape).min(0)
+        if (first := int(agreeing.argmin())) > 1 and not agreeing[first:].any():
+            return f"something that acts from position {first} on, such as a window"
+        return _as_a_factor(result(as_is), expected)
+
+    def _mends(self, stage: str, as_is: Mend, residual: Callable[[Mend], np.ndarray]) -> Iterator[Mend]:
+        _, shape, weights = as_is
+        yield from candidate_fixes.weight_mends(stage, self.model_spec.family.block(shape, self.build), shape, weights)
+        yield from candidate_fixes.shape_mends(stage, shape, weights, windows_of(self.model_spec))
+        path, name = candidate_fixes.CONSTANTS.get(stage, ("", ""))
+        if path and (ours := candidate_fixes.field_of(shape, path)):
+            with_value = partial(candidate_fixes.edited, shape, path)
+            theirs = candidate_fixes.best_constant(lambda value: residual(Mend("", with_value(value), weights)), ours)
+            yield Mend(f"{name}: the reference's is {theirs:.5g}, and ours {ours:.5g}", with_value(theirs), weights)
+
+
+def windows_of(model_spec: ModelSpec) -> set[int]:
+    """How far back each kind of layer sees, if not all the way."""
+    paths = ("attention.window", "attention.indexer.reach")
+    return {candidate_fixes.field_of(layer, path) for layer in model_spec.shape.layers for path in paths} - {None}
+
+
+def _as_a_factor(ours: Any, theirs: np.ndarray) -> str | None:
+    ours = np.asarray(ours, np.float64)
+    theirs = np.asarray(theirs)
+    if ours.size != theirs.size or not np.isfinite(ours).all():
+        return "another size" if ours.size != theirs.size else "values that are not finite"
+    factor = np.vdot(ours, theirs) / max(np.vdot(ours, ours), 1e-30)
+    return (
+        f"a scale: the reference's values are {factor:.5g} times ours"
+        if Finding("", token_distance(factor * ours, theirs)).holds
+        else None
+    )

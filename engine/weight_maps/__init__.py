@@ -1,0 +1,1 @@
+"""Maps tensors and config keys between external formats and maxdeck's parameters, in both directions."""
