@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
-from maxdeck.cli.waiting import phases
+from maxdeck.cli.options import JobArguments, JsonFlag
+from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.cli.progress import phases
 from maxdeck.engine.errors import InputError
 
 _REPEATS = 5

@@ -10,11 +10,24 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maxdeck.cli.media import Images, Sounds, Videos, attached, with_towers_for
-from maxdeck.cli.models import Model, keys_of
+from maxdeck.cli.options import (
+    AudioFiles,
+    Images,
+    MinP,
+    Model,
+    RepetitionPenalty,
+    Seed,
+    Temperature,
+    TopK,
+    TopP,
+    Videos,
+    check_sampling,
+    parse_overrides,
+    read_attachments,
+    with_multimodal_for,
+)
 from maxdeck.cli.output import say, tell
-from maxdeck.cli.sampling import MinP, RepetitionPenalty, Seed, Temperature, TopK, TopP, check_sampling
-from maxdeck.cli.waiting import working
+from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.notices import notice
@@ -47,7 +60,7 @@ def chat(
     seed: Seed = 0,
     images: Images = None,
     videos: Videos = None,
-    sounds: Sounds = None,
+    sounds: AudioFiles = None,
 ) -> None:
     """Chat with a model, or with two models side by side.
 
@@ -62,9 +75,9 @@ def chat(
 
     arguments = arguments or []
     names = [model, *filter(None, [split_arguments(arguments[:1])[0]])]
-    keys = keys_of(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
-    pending_media = attached(image=images, video=videos, audio=sounds)
-    keys = with_towers_for(pending_media, keys)
+    keys = parse_overrides(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
+    pending_media = read_attachments(image=images, video=videos, audio=sounds)
+    keys = with_multimodal_for(pending_media, keys)
     used_keys = (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
     configs = [use_config(name, keys, used_keys) for name in names]
     settings = (temperature, top_k, top_p, min_p, repetition_penalty)
@@ -134,7 +147,7 @@ def _run_slash_command(line: str, conversations: Sequence["Conversation"], pendi
         case ["/save", file]:
             _save(file, conversations)
         case ["/image" | "/video" | "/audio" as command, file]:
-            pending_media += attached(**{command[1:]: [file]})
+            pending_media += read_attachments(**{command[1:]: [file]})
         case [word] if word.startswith("/") and word[1:].isalpha():
             tell("chat:", _HELP, "dim")
         case _:
@@ -179,7 +192,7 @@ def _stream(conversations: Sequence["Conversation"], replies: Sequence["Reply"])
     from rich.live import Live
     from rich.spinner import Spinner
 
-    from maxdeck.tui.replies import Tail, side_by_side
+    from maxdeck.tui.render.chat import Tail, side_by_side
 
     def whole() -> RenderableType:
         return side_by_side([conversation.name for conversation in conversations], [reply.text for reply in replies])

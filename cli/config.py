@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say
+from maxdeck.cli.options import JobArguments, JsonFlag
+from maxdeck.cli.output import print_json, print_table, say
 
 app = typer.Typer(help="Show and compare configs, and explain their keys.")
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import MODEL_HELP, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, say
-from maxdeck.cli.waiting import metered, working
+from maxdeck.cli.options import MODEL_HELP, JsonFlag, Overrides, parse_overrides
+from maxdeck.cli.output import print_json, say
+from maxdeck.cli.progress import metered, working
 from maxdeck.engine.errors import InputError, require_extra
 from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, found_model, model_config
 from maxdeck.engine.notices import notice
@@ -152,7 +152,9 @@ def convert(
 
     words = [word for word in (model, destination, *(overrides or ())) if word is not None]
     paths = [word for word in words if not re.match(r"[A-Za-z_][\w.]*=", word) or os.path.lexists(word)]
-    keys = keys_of([*paths[2:3], *(word for word in words if word not in paths)], "MODEL and DST are the only paths.")
+    keys = parse_overrides(
+        [*paths[2:3], *(word for word in words if word not in paths)], "MODEL and DST are the only paths."
+    )
     dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(dtype or "", dtype)
     for flag, value, known in (("--to", to, TARGETS), ("--dtype", dtype, DTYPES)):
         if value is not None and value not in known:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, print_table, say, write_line
-from maxdeck.cli.waiting import counted
+from maxdeck.cli.options import JobArguments, JsonFlag
+from maxdeck.cli.output import print_json, print_table, say, write_line
+from maxdeck.cli.progress import counted
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import printable

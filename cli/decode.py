@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from maxdeck.cli.media import attached
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say
-from maxdeck.cli.waiting import working
+from maxdeck.cli.options import JobArguments, JsonFlag, read_attachments
+from maxdeck.cli.output import print_json, say
+from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
@@ -80,7 +80,7 @@ def _config(arguments: list[str]) -> "Config":
 
 
 def _attached(settings: "DecodeConfig") -> list["Attachment"]:
-    return attached(image=settings.image_path, video=settings.video_path, audio=settings.audio_path)
+    return read_attachments(image=settings.image_path, video=settings.video_path, audio=settings.audio_path)
 
 
 def _sampling(settings: "DecodeConfig") -> tuple[float, int, float]:

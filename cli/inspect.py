@@ -9,9 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from maxdeck.cli import monitor
-from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, print_table, say
-from maxdeck.cli.waiting import metered, working
+from maxdeck.cli.options import (
+    AsciiFlag,
+    JsonFlag,
+    LightFlag,
+    Model,
+    NoMouseFlag,
+    Overrides,
+    display_options,
+    parse_overrides,
+)
+from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.cli.progress import metered, working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.notices import notice
@@ -37,9 +46,9 @@ def inspect(
     ] = None,
     tui: Annotated[bool, typer.Option("--tui", help="Browse the tensors full screen.")] = False,
     as_json: JsonFlag = False,
-    no_mouse: monitor.NoMouseFlag = False,
-    ascii_: monitor.AsciiFlag = False,
-    light: monitor.LightFlag = False,
+    no_mouse: NoMouseFlag = False,
+    ascii_: AsciiFlag = False,
+    light: LightFlag = False,
 ) -> None:
     """List a checkpoint's tensors, or compare two checkpoints.
 
@@ -57,7 +66,7 @@ def inspect(
         raise InputError("--tui needs a terminal (over SSH: ssh -t), and cannot go with --json, --flat or --stats.")
     if other is not None and (flat or stats):
         raise InputError("--diff cannot go with --flat or --stats. Run them separately.")
-    keys = keys_of(overrides) if overrides else {}
+    keys = parse_overrides(overrides) if overrides else {}
     if other is None and keys.keys() - {"base_output_directory", "hf_access_token"}:
         notice("Without --diff, key=value has no effect: a listing needs no config.")
     if not tui and (no_mouse or light):
@@ -70,18 +79,18 @@ def inspect(
     gc.disable()  # For a large model, garbage collection would take a third of the time.
     try:
         from maxdeck.engine.checkpoints.listing import list_model
-        from maxdeck.tui.draw.tensors import matches
+        from maxdeck.tui.render.tensors import matches
 
         listing = list_model(stored)
     finally:
         gc.freeze()
         gc.enable()
     if tui:
-        terminal.spare_the_link()
-        from maxdeck.tui.browser import Browser
+        terminal.tune_for_slow_links()
+        from maxdeck.tui.screens.checkpoint_browser import Browser
 
-        manners = monitor.manners_of(False, no_mouse, ascii_, light)
-        monitor.run_app(lambda: Browser(listing, wanted, compared[0] if compared else None), manners)
+        options = display_options(False, no_mouse, ascii_, light)
+        monitor.run_app(lambda: Browser(listing, wanted, compared[0] if compared else None), options)
         return
     entries = [entry for entry in listing.entries if matches(entry.key, wanted)] if wanted else listing.entries
     if not entries:
@@ -113,7 +122,7 @@ def _measure(listing: "Listing", entries: list["Entry"]) -> dict[str, "Statistic
 
 
 def _print_json(listing: "Listing", entries: list["Entry"], measured: dict[str, "Statistics"]) -> None:
-    from maxdeck.tui.draw.tensors import totals
+    from maxdeck.tui.render.tensors import totals
 
     rows = [entry._asdict() | ({"stats": asdict(measured[entry.key])} if measured else {}) for entry in entries]
     details = {name.replace(" ", "_"): value for name, value in listing.details.items() if value is not None}
@@ -123,7 +132,7 @@ def _print_json(listing: "Listing", entries: list["Entry"], measured: dict[str, 
 
 
 def _print_flat(listing: "Listing", entries: list["Entry"], measured: dict[str, "Statistics"]) -> None:
-    from maxdeck.tui.draw.tensors import statistics_cells
+    from maxdeck.tui.render.tensors import statistics_cells
 
     lines = [f"Total Parameters: {listing.parameters} (~{listing.parameters / 1e9:.2f} B)"]
     for entry in _in_order(entries):
@@ -135,7 +144,7 @@ def _print_flat(listing: "Listing", entries: list["Entry"], measured: dict[str, 
 
 
 def _print_tree(listing: "Listing", entries: list["Entry"], measured: dict[str, "Statistics"], is_ascii: bool) -> None:
-    from maxdeck.tui.draw import tensors
+    from maxdeck.tui.render import tensors
 
     print_table((listing.name,), ())
     print_table(None, tensors.facts(listing).items())
@@ -166,7 +175,7 @@ def _compare(
 ) -> tuple[list["Difference"], dict[str, tuple[Any, Any]]]:
     from maxdeck.engine.checkpoints.statistics import differences
     from maxdeck.engine.convert.compare import comparable
-    from maxdeck.tui.draw.tensors import matches
+    from maxdeck.tui.render.tensors import matches
 
     with working("opening"):
         first, second, settings = comparable(one, other, keys)
@@ -180,7 +189,7 @@ def _compare(
 
 
 def _print_differences(found: list["Difference"], settings: dict[str, tuple[Any, Any]], as_json: bool) -> None:
-    from maxdeck.tui.draw.tensors import difference_cells
+    from maxdeck.tui.render.tensors import difference_cells
 
     differing = [each for each in found if not each.is_same]
     if as_json:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from maxdeck.cli.output import JobArguments, say
-from maxdeck.cli.wizards.asking import Interview
+from maxdeck.cli.options import JobArguments
+from maxdeck.cli.output import say
+from maxdeck.cli.wizards.interview import Interview
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.tui.terminal import is_interactive

@@ -19,24 +19,27 @@ from maxdeck.cli import (
     convert,
     data,
     decode,
-    evaluate,
+    doctor,
+    eval,
+    generate,
     inspect,
     launch,
-    lookup,
     mesh,
+    models,
     monitor,
     post_training,
     runs,
+    score,
     serve,
     suite,
     train,
-    use,
     verify,
 )
 from maxdeck.cli.help import HelpCommand, HelpGroup
 from maxdeck.cli.hidden_arguments import hide_secrets
-from maxdeck.cli.output import OutputDirectory, tell
-from maxdeck.cli.waiting import counted
+from maxdeck.cli.options import AsciiFlag, LightFlag, NoMouseFlag, OutputDirectory, ReadonlyFlag, display_options
+from maxdeck.cli.output import tell
+from maxdeck.cli.progress import counted
 from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
@@ -63,13 +66,13 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     **{command.__name__: command for command in post_training.COMMANDS},
     "monitor": monitor.monitor,
-    "models": lookup.models,
-    "generate": use.generate,
+    "models": models.models,
+    "generate": generate.generate,
     "chat": chat.chat,
     "serve": serve.serve,
     "decode": decode.decode,
-    "score": use.score,
-    "eval": evaluate.evaluate,
+    "score": score.score,
+    "eval": eval.evaluate,
     "inspect": inspect.inspect,
     "convert": convert.convert,
     "mesh": mesh.mesh,
@@ -77,7 +80,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": bench.bench,
     "bringup": bringup.bringup,
     "verify": verify.verify,
-    "doctor": lookup.doctor,
+    "doctor": doctor.doctor,
     "completion": completion.completion,
 }
 _GROUPS = {"runs": runs.app, "config": config.app, "data": data.app, "launch": launch.app, "suite": suite.app}
@@ -104,10 +107,10 @@ def options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. Works with any command.")] = False,
     directory: OutputDirectory = "runs",
-    readonly: monitor.ReadonlyFlag = False,
-    no_mouse: monitor.NoMouseFlag = False,
-    ascii_: monitor.AsciiFlag = False,
-    light: monitor.LightFlag = False,
+    readonly: ReadonlyFlag = False,
+    no_mouse: NoMouseFlag = False,
+    ascii_: AsciiFlag = False,
+    light: LightFlag = False,
 ) -> None:
     """Train language, multimodal and video models with JAX on TPUs, GPUs and CPUs.
 
@@ -128,7 +131,7 @@ def options(
                 f"Options before a command only apply to the home screen. Put them after {context.invoked_subcommand}."
             )
     elif is_interactive() and sys.stdout.isatty():
-        monitor.show_home(directory, monitor.manners_of(readonly, no_mouse, ascii_, light))
+        monitor.show_home(directory, display_options(readonly, no_mouse, ascii_, light))
     else:
         print(context.get_help())
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag
+from maxdeck.cli.options import JobArguments, JsonFlag
 from maxdeck.engine.errors import InputError
 from maxdeck.tui.terminal import is_interactive
 
@@ -39,7 +39,7 @@ def mesh(
       # Find the smallest v6e slice that fits, and save the plan as a config
       maxdeck mesh model_name=llama3.1-8b --hardware v6e --write plan.yml
     """
-    from maxdeck.cli import plans
+    from maxdeck.cli import mesh_plans
     from maxdeck.cli.wizards import mesh as asking
     from maxdeck.engine.jobs.planning import THIS_HOST, planned_config
 
@@ -47,7 +47,7 @@ def mesh(
     if wizard and not can_ask:
         raise InputError("--wizard needs a terminal (over SSH: ssh -t), and neither --json nor --yes.")
     arguments = arguments or ([asking.model()] if can_ask else [])
-    job = plans.Job(arguments, planned_config(arguments), tokens)
+    job = mesh_plans.PlannedJob(arguments, planned_config(arguments), tokens)
     name = hardware or job.config.hardware.compile_topology
     target = write and job.writable(write)
     is_on_screen = wizard or (can_ask and not name)
@@ -56,8 +56,8 @@ def mesh(
     if is_on_screen:
         chips, candidates = asking.candidate(job, chips, candidates[0])
         target = target or job.writable(asking.file(job))
-    reports = plans.compiled(candidates[: top or 3], chips) if verify else []
-    (plans.print_data if as_json else plans.print_ranking)(job, chips, candidates, reports)
+    reports = mesh_plans.compile_candidates(candidates[: top or 3], chips) if verify else []
+    (mesh_plans.print_ranking_json if as_json else mesh_plans.print_ranking)(job, chips, candidates, reports)
     verdicts = [report["fits"] for report in reports] or [each.fits for each in candidates]
     if not any(verdicts):
         raise typer.Exit(1)
@@ -65,4 +65,4 @@ def mesh(
     if target:
         job.write(target, best)
     if not as_json:
-        plans.print_next(job, chips, best, target or None, repeats=is_on_screen)
+        mesh_plans.print_next(job, chips, best, target or None, repeats=is_on_screen)

@@ -1,23 +1,30 @@
-"""The MODEL argument, and the key=value that may follow it."""
+"""Defines `maxdeck models`."""
 
-from typing import Annotated, Any
-
-import typer
-
-from maxdeck.engine.errors import InputError
-
-MODEL_HELP = "A Hugging Face id or folder, a PEFT adapter, or a run or checkpoint of maxdeck or MaxText."
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[key=value ...]", help="Config keys, such as model_name=llama3.1-8b.")
-]
+from maxdeck.cli.options import JsonFlag
+from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.engine.text import count
 
 
-def keys_of(arguments: list[str] | None, hint: str = "") -> dict[str, Any]:
-    """Parses key=value arguments. `hint` is added to the error for any other argument."""
-    from maxdeck.engine.config.sources import split_arguments
+def models(as_json: JsonFlag = False) -> None:
+    """List the built-in presets that model_name accepts.
 
-    stray, overrides = split_arguments(arguments or [])
-    if stray is not None:
-        raise InputError(f"Expected key=value, but got {stray!r}. {hint}".strip())
-    return overrides
+    Examples:
+      maxdeck models
+    """
+    from maxdeck.engine.config.architecture import media_presets, preset_files
+    from maxdeck.engine.config.video import video_presets
+    from maxdeck.engine.plan.manifest import preset_manifests
+
+    manifests = preset_manifests()
+    rows = [
+        (name, manifests[name].family, manifests[name].parameters, file.verified_against)
+        for file in preset_files()
+        for name in file.presets
+    ]
+    rows += [(x, manifests[x].family, manifests[x].parameters, "diffusers WanPipeline") for x in video_presets()]
+    columns = ("name", "family", "parameters", "verified_against")
+    if as_json:
+        print_json([dict(zip(columns, row, strict=True)) for row in rows])
+    else:
+        print_table(columns, [(name, family, count(size), reference) for name, family, size, reference in rows])
+        say(f"With use_multimodal=true these also have vision or audio encoders: {', '.join(media_presets())}.")

@@ -9,25 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import OutputDirectory, say, tell, write_line
+from maxdeck.cli.options import AsciiFlag, LightFlag, NoMouseFlag, OutputDirectory, ReadonlyFlag, display_options
+from maxdeck.cli.output import say, tell, write_line
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.program import PROGRAM
 from maxdeck.tui import terminal
-from maxdeck.tui.terminal import Manners
+from maxdeck.tui.terminal import DisplayOptions
 
 if TYPE_CHECKING:
     from maxdeck.engine.runs.folder import RunFolder
     from maxdeck.engine.runs.watch import Watch
-
-ReadonlyFlag = Annotated[bool, typer.Option("--readonly", help="Disable the keys that save, profile or stop a job.")]
-NoMouseFlag = Annotated[bool, typer.Option("--no-mouse", help="Do not capture the mouse, so that text can be copied.")]
-AsciiFlag = Annotated[bool, typer.Option("--ascii", help="Draw with ASCII characters only.")]
-LightFlag = Annotated[bool, typer.Option("--light", help="Use colours for a light background.")]
-
-
-def manners_of(readonly: bool = False, no_mouse: bool = False, ascii_: bool = False, light: bool = False) -> Manners:
-    """Combines the display flags with what is detected about the terminal."""
-    return Manners(readonly, not no_mouse, ascii_ or terminal.needs_ascii(sys.stderr), light or terminal.seems_light())
 
 
 def monitor(
@@ -54,27 +45,27 @@ def monitor(
     from maxdeck.engine.runs.folder import find_run
 
     folders = list(dict.fromkeys(find_run(name, directory) for name in runs)) if runs else [_latest_run(directory)]
-    manners = manners_of(readonly, no_mouse, ascii_, light)
+    options = display_options(readonly, no_mouse, ascii_, light)
     if once:
         _print_frames(folders, ascii_ or terminal.needs_ascii(sys.stdout))
     elif terminal.is_interactive():
-        show_dashboard(folders, manners)
+        show_dashboard(folders, options)
     else:
         raise InputError("The dashboard needs a terminal (over SSH: ssh -t). --once prints one plain frame.")
 
 
-def show_dashboard(runs: Sequence["RunFolder"], manners: Manners) -> "Watch":
+def show_dashboard(runs: Sequence["RunFolder"], options: DisplayOptions) -> "Watch":
     """Shows the dashboard until the user quits. Returns the last known state of the first run."""
     gc.disable()  # Garbage collection during imports would take a tenth of the time to the first frame.
     from maxdeck.engine.runs.watch import Watch
 
     watches = [Watch(run) for run in runs]
     watches[0].take(watches[0].fetch())  # So that the first frame is a full one.
-    terminal.spare_the_link()
-    from maxdeck.tui.board import Board
-    from maxdeck.tui.dashboard import Dashboard
+    terminal.tune_for_slow_links()
+    from maxdeck.tui.dashboard_state import DashboardState
+    from maxdeck.tui.screens.dashboard import Dashboard
 
-    run_app(lambda: Dashboard(Board(watches, manners)), manners)
+    run_app(lambda: Dashboard(DashboardState(watches, options)), options)
     for watch in watches:
         path = shlex.quote(str(watch.run.path))
         hint = ""
@@ -84,14 +75,14 @@ def show_dashboard(runs: Sequence["RunFolder"], manners: Manners) -> "Watch":
     return watches[0]
 
 
-def show_home(directory: str, manners: Manners) -> None:
+def show_home(directory: str, options: DisplayOptions) -> None:
     """Shows the home screen, and returns to it after each command that the user starts from it."""
     from maxdeck.engine.storage.buckets import any_path
 
-    terminal.spare_the_link()
-    from maxdeck.tui.home import Home
+    terminal.tune_for_slow_links()
+    from maxdeck.tui.screens.home import Home
 
-    while command := run_app(lambda: Home(any_path(directory), manners), manners):
+    while command := run_app(lambda: Home(any_path(directory), options), options):
         # A wizard cannot ask from inside the screen's event loop. Ctrl-C ends it, and this too.
         subprocess.run([*PROGRAM, *command], check=False)
         tell("", "Press Enter for the home screen, or Ctrl-C to leave.", "none")
@@ -99,17 +90,17 @@ def show_home(directory: str, manners: Manners) -> None:
             return
 
 
-def run_app(first_screen: Callable[[], Any], manners: Manners) -> tuple[str, ...] | None:
+def run_app(first_screen: Callable[[], Any], options: DisplayOptions) -> tuple[str, ...] | None:
     """Runs the Textual app on a screen. Returns the arguments of the command that the user chose, if any."""
     import signal
 
-    from maxdeck.tui.app import Deck
+    from maxdeck.tui.app import MaxdeckApp
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    app = Deck(first_screen, manners)
+    app = MaxdeckApp(first_screen, options)
     gc.freeze()
     gc.enable()
-    command = app.run(mouse=manners.has_mouse)
+    command = app.run(mouse=options.has_mouse)
     for number, handler in handlers.items():
         signal.signal(number, handler)
     if app.return_code:
@@ -131,8 +122,8 @@ def _print_frames(runs: Sequence["RunFolder"], is_ascii: bool) -> None:
     from rich.console import Console
 
     from maxdeck.engine.runs.watch import Watch
-    from maxdeck.tui.draw.axes import View
-    from maxdeck.tui.draw.frame import frame
+    from maxdeck.tui.render.axes import View
+    from maxdeck.tui.render.frame import frame
 
     console = Console(highlight=False, markup=False, emoji=False)
     view = View(glyphs="ascii" if is_ascii else "braille")

@@ -7,24 +7,13 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
-
-import typer
+from typing import TYPE_CHECKING, Any, TextIO
 
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.text import one_line, printable, with_finite_numbers
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
-JobArguments = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[CONFIG] [key=value ...]", help="A .yml file, template or run, then keys that override it."
-    ),
-]
-OutputDirectory = Annotated[str, typer.Option("--dir", help="The folder that holds the runs.")]
 
 
 @cache

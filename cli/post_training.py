@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from maxdeck.cli.output import JobArguments, JsonFlag
+from maxdeck.cli.options import JobArguments, JsonFlag
 from maxdeck.cli.train import DashboardFlag, DetachFlag, DryRunFlag, train
 from maxdeck.engine.errors import InputError
 

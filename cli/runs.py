@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JsonFlag, OutputDirectory, print_json, print_table, say
-from maxdeck.cli.waiting import working
+from maxdeck.cli.options import JsonFlag, OutputDirectory
+from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import duration

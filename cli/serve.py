@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from maxdeck.cli.models import Model, Overrides, keys_of
+from maxdeck.cli.options import Model, Overrides, parse_overrides
 from maxdeck.cli.output import say, tell
-from maxdeck.cli.waiting import working
+from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
 from maxdeck.engine.notices import notice
@@ -37,7 +37,9 @@ def serve(
     require_extra("serve", "serve", "starlette", "uvicorn")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("The API key should be ASCII, without spaces, and not empty.")
-    config = use_config(model, keys_of(overrides), (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length"))
+    config = use_config(
+        model, parse_overrides(overrides), (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
+    )
     if config.model.has_towers:
         require_extra("Serving a multimodal model", "media", "PIL", "av")
     from maxdeck.engine.parallel.devices import open_devices

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maxdeck.cli.output import JsonFlag, print_json, print_table, say, stderr_console
+from maxdeck.cli.options import JsonFlag
+from maxdeck.cli.output import print_json, print_table, say, stderr_console
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 

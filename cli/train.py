@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.output import JobArguments, JsonFlag, print_json, say, stderr_console, tell, write_line
-from maxdeck.cli.waiting import working
+from maxdeck.cli.options import JobArguments, JsonFlag, display_options
+from maxdeck.cli.output import print_json, say, stderr_console, tell, write_line
+from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import printable
 from maxdeck.tui.terminal import is_interactive
@@ -87,7 +88,7 @@ def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dash
         if code := job.process.returncode:
             raise typer.Exit(code if code > 0 else 128 - code)
     if dashboard:
-        watch = monitor.show_dashboard([run], monitor.manners_of())
+        watch = monitor.show_dashboard([run], display_options())
         raise typer.Exit(int(watch.state in ("failed", "crashed")))
     if as_json:
         print_json(describe_run(run) | {"pid": job.process.pid if has_started else None})

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, print_table, say
-from maxdeck.cli.waiting import working
+from maxdeck.cli.options import JsonFlag, Model, Overrides, parse_overrides
+from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.cli.progress import working
 from maxdeck.engine.infer.model_config import found_model, model_config
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def verify(
       # Only the first two layers, to save memory
       maxdeck verify Qwen/Qwen3-0.6B --layers 2
     """
-    keys = keys_of(overrides)
+    keys = parse_overrides(overrides)
     config = model_config(model, keys, ("model",), ())
     other = None if reference is None else found_model(reference, keys)
     with working("comparing"):

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
-from maxdeck.tui.app import Deck
-from maxdeck.tui.board import Board
-from maxdeck.tui.dashboard import Dashboard
-from maxdeck.tui.terminal import Manners
+from maxdeck.tui.app import MaxdeckApp
+from maxdeck.tui.dashboard_state import DashboardState
+from maxdeck.tui.screens.dashboard import Dashboard
+from maxdeck.tui.terminal import DisplayOptions
 
 JOB = [sys.executable, "-P", "-m", "maxdeck", "train", "run_name=quickstart", "eval_interval=75"]
 PICTURE = Path(__file__).resolve().with_name("dashboard.svg")
@@ -38,7 +38,7 @@ def trained_until(step):
 
 
 async def photograph(watch):
-    app = Deck(lambda: Dashboard(Board([watch], Manners())), Manners())
+    app = MaxdeckApp(lambda: Dashboard(DashboardState([watch], DisplayOptions())), DisplayOptions())
     async with app.run_test(size=(140, 42)) as pilot:
         await pilot.pause(1)
         return app.export_screenshot(title="maxdeck monitor")

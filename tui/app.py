@@ -13,7 +13,7 @@ from textual.color import Color
 from textual.filter import LineFilter
 from textual.screen import Screen
 
-from maxdeck.tui.terminal import Manners, as_ascii, has_hung_up
+from maxdeck.tui.terminal import DisplayOptions, as_ascii, has_hung_up
 
 Command = tuple[str, ...]
 
@@ -26,7 +26,7 @@ class AsciiFilter(LineFilter):
         return [Segment(as_ascii(text), style, control) for text, style, control in segments]
 
 
-class Deck(App[Command]):
+class MaxdeckApp(App[Command]):
     """Runs the full-screen UI. It exits with the arguments of a maxdeck command to run next, or with None."""
 
     TITLE = "maxdeck"
@@ -42,12 +42,12 @@ class Deck(App[Command]):
         Binding("colon", "command_palette", show=False),
     ]
 
-    def __init__(self, first_screen: Callable[[], Screen[None]], manners: Manners) -> None:
+    def __init__(self, first_screen: Callable[[], Screen[None]], display_options: DisplayOptions) -> None:
         # If this were set later, Textual would draw an ANSI theme as black on black.
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self._first_screen = first_screen
-        self._ascii = [AsciiFilter()] if manners.is_ascii else []
-        self._use_theme(manners.is_light)
+        self._ascii = [AsciiFilter()] if display_options.is_ascii else []
+        self._use_theme(display_options.is_light)
 
     def on_mount(self) -> None:
         """Shows the first screen, and starts watching for signals and a lost terminal."""

@@ -14,7 +14,7 @@ _ASCII |= dict(zip(map(ord, "▁▂▃▄▅▆▇"), "_.:;+*%", strict=True))
 
 
 @dataclass(frozen=True)
-class Manners:
+class DisplayOptions:
     """Holds the display options that all screens share."""
 
     is_readonly: bool = False
@@ -60,7 +60,7 @@ def has_hung_up() -> bool:
     return any(flags & (select.POLLHUP | select.POLLERR) for _, flags in poller.poll(0))
 
 
-def spare_the_link() -> None:
+def tune_for_slow_links() -> None:
     """Lowers the frame rate and turns off animations, for slow links. Call it before importing Textual."""
     for name, value in (("TEXTUAL_FPS", "20"), ("TEXTUAL_ANIMATIONS", "none"), ("ESCDELAY", "30")):
         os.environ.setdefault(name, value)

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maxdeck.cli.models import Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, write_line
-from maxdeck.cli.waiting import working
+from maxdeck.cli.options import JsonFlag, Overrides, parse_overrides
+from maxdeck.cli.output import print_json, write_line
+from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.text import printable
 
 if TYPE_CHECKING:
-    from maxdeck.cli.wizards.asking import Interview
+    from maxdeck.cli.wizards.interview import Interview
     from maxdeck.engine.bringup.checklist import BringUp, Step
     from maxdeck.engine.formats.huggingface import HuggingFaceModel
 
@@ -41,7 +41,7 @@ def bringup(
     Examples:
       maxdeck bringup EleutherAI/pythia-70m --out pythia --yes
     """
-    from maxdeck.cli.wizards.asking import Interview
+    from maxdeck.cli.wizards.interview import Interview
     from maxdeck.engine.storage.files import local_path
     from maxdeck.tui.terminal import is_interactive
 
@@ -54,7 +54,7 @@ def bringup(
             show(f"      {note}")
         return step.passed
 
-    keys = keys_of(overrides)
+    keys = parse_overrides(overrides)
     if others := [name for name in keys if name not in _KEYS]:
         raise InputError(f"bringup takes the model as it is published. Remove {some(others)}.")
     if model is None and (yes or not is_interactive()):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from maxdeck.cli.output import write_line
-from maxdeck.cli.wizards.asking import Interview
+from maxdeck.cli.wizards.interview import Interview
 from maxdeck.engine.checkpoints.listing import Listing, list_model
 from maxdeck.engine.config.architecture import SHAPE_KEYS
 from maxdeck.engine.convert.destination import checked_destination
@@ -15,7 +15,7 @@ from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import is_adapter
 from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.text import size
-from maxdeck.tui.draw.tensors import facts
+from maxdeck.tui.render.tensors import facts
 from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
-    from maxdeck.cli.wizards.asking import Interview
+    from maxdeck.cli.wizards.interview import Interview
 
 JOBS = {
     "finetune": "go on training a published model on your text",
@@ -60,7 +60,7 @@ def init(
       maxdeck init job.yml
       maxdeck init sft.yml --job sft --data chats.jsonl --yes
     """
-    from maxdeck.cli.wizards.asking import Interview
+    from maxdeck.cli.wizards.interview import Interview
     from maxdeck.engine.storage.files import local_path, write_atomically
 
     path = local_path(file)

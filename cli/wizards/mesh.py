@@ -4,14 +4,15 @@ from pathlib import Path
 
 import typer
 
-from maxdeck.cli.monitor import manners_of, run_app
-from maxdeck.cli.plans import Job
-from maxdeck.cli.wizards.asking import Interview
+from maxdeck.cli.mesh_plans import PlannedJob
+from maxdeck.cli.monitor import run_app
+from maxdeck.cli.options import display_options
+from maxdeck.cli.wizards.interview import Interview
 from maxdeck.engine.config.architecture import presets
 from maxdeck.engine.jobs.planning import THIS_HOST, planned_config
 from maxdeck.engine.plan.hardware import Slice, chips, find_chip, find_slice, sizes_of
 from maxdeck.engine.plan.search import Candidate
-from maxdeck.tui.terminal import spare_the_link
+from maxdeck.tui.terminal import tune_for_slow_links
 
 
 def model() -> str:
@@ -38,27 +39,27 @@ def hardware(hint: str) -> str:
     return Interview({}, False).text("hardware", f"Which hardware? {hint}", "v6e", check, names)
 
 
-def file(job: Job) -> str:
+def file(job: PlannedJob) -> str:
     """Asks which config file to write the plan to."""
     default = job.file if job.file and Path(job.file).is_file() else "job.yml"
     return Interview({}, False).text("write", "Write the plan to which config file?", default, job.writable)
 
 
-def candidate(job: Job, chips: Slice, first: Candidate) -> tuple[Slice, list[Candidate]]:
+def candidate(job: PlannedJob, chips: Slice, first: Candidate) -> tuple[Slice, list[Candidate]]:
     """Lets the user pick a candidate, and change the hardware, on the planner screen. Returns both."""
-    spare_the_link()
-    from maxdeck.tui.planner import Planning, Question
+    tune_for_slow_links()
+    from maxdeck.tui.screens.mesh_planner import MeshPlanner, PlanInputs
 
-    def rank(asked: Question) -> list[Candidate]:
+    def rank(asked: PlanInputs) -> list[Candidate]:
         sizes = {"global_batch_size": asked.rows, "max_target_length": asked.length, "per_device_batch_size": None}
         return job.planner.rank(asked.hardware, **sizes)
 
-    def choose(asked: Question, choice: Candidate) -> None:
+    def choose(asked: PlanInputs, choice: Candidate) -> None:
         chosen.append((asked.hardware, [choice]))
 
     chosen: list[tuple[Slice, list[Candidate]]] = []
-    question = Question(chips, first.config.batch.global_batch_size or 1, first.config.data.max_target_length or 1)
-    run_app(lambda: Planning(job.planner.name, question, job.tokens, rank, choose), manners_of())
+    question = PlanInputs(chips, first.config.batch.global_batch_size or 1, first.config.data.max_target_length or 1)
+    run_app(lambda: MeshPlanner(job.planner.name, question, job.tokens, rank, choose), display_options())
     if not chosen:
         raise typer.Exit
     return chosen[0]

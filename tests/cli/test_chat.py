@@ -9,7 +9,7 @@ import pytest
 from references import save_chat_model, their_greedy
 from rich.console import Console
 
-from maxdeck.tui.replies import Tail, side_by_side
+from maxdeck.tui.render.chat import Tail, side_by_side
 from pseudo_terminal import INSTALLED, Terminal
 from support import TINY, maxdeck, refused, write_sentences
 

@@ -15,9 +15,9 @@ from textual.widgets import DataTable, Tree
 from maxdeck.engine.checkpoints import statistics
 from maxdeck.engine.checkpoints.listing import list_model
 from maxdeck.engine.formats.models import find_model
-from maxdeck.tui.app import Deck
-from maxdeck.tui.browser import Browser
-from maxdeck.tui.terminal import Manners
+from maxdeck.tui.app import MaxdeckApp
+from maxdeck.tui.screens.checkpoint_browser import Browser
+from maxdeck.tui.terminal import DisplayOptions
 from pseudo_terminal import INSTALLED, Terminal
 from support import TINY, logprobs, maxdeck, refused
 
@@ -137,7 +137,7 @@ def test_the_browser(size):
     differences = [statistics.Difference(name, (8,), (8,), "float32", "float32", 0.25, 0.5) for name in ("up", HOSTILE)]
 
     async def drive():
-        app = Deck(lambda: Browser(list_model(find_model("model")), "", differences), Manners())
+        app = MaxdeckApp(lambda: Browser(list_model(find_model("model")), "", differences), DisplayOptions())
         async with app.run_test(size=size) as pilot:
 
             async def after(*keys):

@@ -26,9 +26,9 @@ from maxdeck.engine.plan.hardware import find_chip, find_slice, sizes_of
 from maxdeck.engine.plan.per_device import Division, Outline
 from maxdeck.engine.plan.search import evaluate
 from maxdeck.engine.train.step import Trainer
-from maxdeck.tui.app import Deck
-from maxdeck.tui.planner import Planning, Question
-from maxdeck.tui.terminal import Manners
+from maxdeck.tui.app import MaxdeckApp
+from maxdeck.tui.screens.mesh_planner import MeshPlanner, PlanInputs
+from maxdeck.tui.terminal import DisplayOptions
 from support import TINY, build, maxdeck, refused
 
 LLAMA = ["model_name=llama3.1-70b", "max_target_length=8192"]
@@ -166,7 +166,7 @@ def test_a_cpu_s_estimate_has_the_chunk_of_logits_that_its_loss_takes():
 def test_a_preset_needs_no_jax():
     program = "import sys; from maxdeck.cli.main import run; run(sys.argv[1:]); assert 'jax' not in sys.modules"
     command = [sys.executable, "-P", "-c", program, "mesh", *LLAMA, "--hardware", "v5p-128"]
-    assert "Estimates" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "These are estimates" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_the_choice_is_written_into_the_config():
@@ -225,8 +225,10 @@ def test_the_screen_follows_the_batch_the_length_and_the_chips():
         return planner.rank(asked.hardware, global_batch_size=asked.rows, max_target_length=asked.length)
 
     async def drive():
-        question = Question(find_slice("v5p-128"), 64, 8192)
-        app = Deck(lambda: Planning("[b]70b", question, 1e12, rank, lambda *x: chosen.append(x)), Manners())
+        question = PlanInputs(find_slice("v5p-128"), 64, 8192)
+        app = MaxdeckApp(
+            lambda: MeshPlanner("[b]70b", question, 1e12, rank, lambda *x: chosen.append(x)), DisplayOptions()
+        )
         async with app.run_test(size=(80, 24)) as pilot:
             await pilot.press("B", "l", "C", "down")
             assert "[b]70b on v5p-256: 128 rows of 4,096 tokens" in app.screen.query_one(

@@ -19,13 +19,13 @@ from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.series import Series
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import figure
-from maxdeck.tui.app import Deck
-from maxdeck.tui.board import Board
-from maxdeck.tui.dashboard import Dashboard
-from maxdeck.tui.draw.axes import View
-from maxdeck.tui.draw.plot import GUTTER, Line, Plot
-from maxdeck.tui.home import Home
-from maxdeck.tui.terminal import Manners
+from maxdeck.tui.app import MaxdeckApp
+from maxdeck.tui.dashboard_state import DashboardState
+from maxdeck.tui.render.axes import View
+from maxdeck.tui.render.plot import GUTTER, Line, Plot
+from maxdeck.tui.screens.dashboard import Dashboard
+from maxdeck.tui.screens.home import Home
+from maxdeck.tui.terminal import DisplayOptions
 from support import TINY, maxdeck, metrics, refused, write_sentences
 
 SMALL, LARGE = (80, 24), (250, 70)
@@ -78,9 +78,11 @@ class User:
 
 
 @contextlib.asynccontextmanager
-async def watching(*names, size=SMALL, **manners):
-    manners, watches = Manners(**manners), [Watch(RunFolder(Path("runs", name))) for name in names]
-    app = Deck(lambda: Dashboard(Board(watches, manners)) if names else Home(Path("runs"), manners), manners)
+async def watching(*names, size=SMALL, **options):
+    options, watches = DisplayOptions(**options), [Watch(RunFolder(Path("runs", name))) for name in names]
+    app = MaxdeckApp(
+        lambda: Dashboard(DashboardState(watches, options)) if names else Home(Path("runs"), options), options
+    )
     async with app.run_test(size=size, notifications=True) as pilot:
         yield User(pilot)
 
@@ -131,12 +133,12 @@ async def test_the_cursor_reads_values_by_key_and_by_mouse(runs):
         await user.sees(f"loss {figure(losses[77])} at 77", after=["left"] * 4)
         await user.sees("loss (log)", after="y")
         await user.pilot.press("plus", "plus", "left_square_bracket")
-        board = user.app.screen.board
-        assert board.view.window(80) == (53, 73)
+        state = user.app.screen.state
+        assert state.view.window(80) == (53, 73)
         await user.pilot.click("#loss", offset=(GUTTER, 3))
         await user.sees(f"{figure(losses[53])} at 53")
         await user.sees("▀", after="0gs")
-        assert board.view == View(glyphs="blocks", smoothing=2)
+        assert state.view == View(glyphs="blocks", smoothing=2)
 
 
 @driven
@@ -176,7 +178,7 @@ async def test_the_log_follows_and_is_searched(runs):
             await user.sees("line 59.", after="5")
             await user.sees("held", after=["pageup"])
             log.emit("notice", text="the newest")
-            await user.until(lambda: user.app.screen.board.current.watch.summary.log[-1].text == "the newest")
+            await user.until(lambda: user.app.screen.state.current.watch.summary.log[-1].text == "the newest")
             await user.pilot.pause()
             assert "the newest" not in user.screen
             await user.sees("the newest", "following", after="f")

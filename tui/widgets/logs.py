@@ -6,9 +6,9 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 
-from maxdeck.tui.draw.glance import log_line
-from maxdeck.tui.drawing import Page
-from maxdeck.tui.panes.pane import FILTER_KEYS, Filter, Pane
+from maxdeck.tui.render.status import log_line
+from maxdeck.tui.widgets.drawing import Page
+from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter, Pane
 
 
 class LogPage(Page):
@@ -40,7 +40,7 @@ class Logs(Pane):
 
     def draw(self) -> None:
         """Shows the lines that match the filter, with the matches highlighted."""
-        run = self.board.current
+        run = self.state.current
         query = self.query_text
         page = self.query_one(LogPage)
         source = run.output if self.needs else tuple(run.watch.summary.log)
@@ -69,5 +69,5 @@ class Logs(Pane):
         """Switches between the events and the job's own output."""
         self.needs = "" if self.needs else "output"
         self.query_one(LogPage).is_following = True
-        self.board.hurry()
+        self.state.poll_now()
         self.draw()

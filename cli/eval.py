@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from maxdeck.cli.models import Model, Overrides, keys_of
-from maxdeck.cli.output import JsonFlag, print_json, print_table, say
-from maxdeck.cli.waiting import counted
+from maxdeck.cli.options import JsonFlag, Model, Overrides, parse_overrides
+from maxdeck.cli.output import print_json, print_table, say
+from maxdeck.cli.progress import counted
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
 from maxdeck.engine.evaluate.plan import Plan, Results, as_scores, with_errors
 from maxdeck.engine.infer.model_config import DECODER_KEYS, TEMPLATE_KEYS, found_model, use_config
@@ -54,7 +54,7 @@ def evaluate(
       maxdeck eval mine --watch --tasks arc_easy hardware=cpu
     """
     names = [name.strip() for each in tasks or () for name in each.split(",") if name.strip()]
-    keys = keys_of(overrides)
+    keys = parse_overrides(overrides)
     plan = Plan(names, perplexity or [], include_path or [], num_fewshot, limit, chat, unsafe)
     if not plan.tasks and not plan.texts:
         raise InputError("Say what to score: --tasks NAME, or --perplexity FILE.")

@@ -7,13 +7,13 @@ from rich.console import RenderableType
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 
-from maxdeck.tui.board import Followed
-from maxdeck.tui.chart import Chart
-from maxdeck.tui.draw import reports
-from maxdeck.tui.draw.chips import device_grid
-from maxdeck.tui.draw.curves import metric_chart
-from maxdeck.tui.drawing import Page
-from maxdeck.tui.panes.pane import FILTER_KEYS, Filter, Pane
+from maxdeck.tui.dashboard_state import FollowedRun
+from maxdeck.tui.render import reports
+from maxdeck.tui.render.curves import metric_chart
+from maxdeck.tui.render.devices import device_grid
+from maxdeck.tui.widgets.chart import Chart
+from maxdeck.tui.widgets.drawing import Page
+from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter, Pane
 
 
 class PagePane(Pane):
@@ -29,18 +29,18 @@ class PagePane(Pane):
 
     def draw(self) -> None:
         """Redraws the page, and the charts whose metrics the run has logged."""
-        run = self.board.current
+        run = self.state.current
         self.query_one(Page).show(lambda width, height: self.page(run, width, height), self.key())
         for chart in self.query(Chart):
             chart.display = chart.metric in run.watch.summary.series
-            chart.show_plot(*metric_chart(run.watch.summary, run.detail, chart.metric, self.board.view, log_y=False))
+            chart.show_plot(*metric_chart(run.watch.summary, run.detail, chart.metric, self.state.view, log_y=False))
 
     def key(self) -> object:
         """Returns all that a slow page depends on, so that it is redrawn only on a change. None always redraws."""
         return None
 
     @abstractmethod
-    def page(self, run: Followed, width: int, height: int) -> RenderableType:
+    def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the tab's page for a run, at this width and height."""
 
 
@@ -50,7 +50,7 @@ class Devices(PagePane):
     TITLE = "Devices"
     CHARTS = ("chips/memory", "chips/utilization", "host/memory", "host/cpu")
 
-    def page(self, run: Followed, width: int, height: int) -> RenderableType:
+    def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the grid of hosts and chips."""
         return device_grid(run.watch.situation(), width, height)
 
@@ -61,12 +61,12 @@ class Time(PagePane):
     TITLE = "Time"
     CHARTS = ("step_seconds", "data_seconds")
 
-    def page(self, run: Followed, width: int, height: int) -> RenderableType:
+    def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the breakdown of wall-clock time."""
         return reports.time_report(run.watch.summary.ledger, run.watch.summary.attempts, width)
 
 
-class Config(PagePane):
+class ConfigPane(PagePane):
     """Shows the run's config, with a filter."""
 
     TITLE = "Config"
@@ -80,9 +80,9 @@ class Config(PagePane):
 
     def key(self) -> object:
         """Returns the config and the filter text."""
-        return self.board.current.settings, self.query_text
+        return self.state.current.settings, self.query_text
 
-    def page(self, run: Followed, width: int, height: int) -> RenderableType:
+    def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the keys that match the filter."""
         from maxdeck.engine.config.show import defaults  # Slow, and only this tab needs it.
 
@@ -97,10 +97,10 @@ class Checkpoints(PagePane):
 
     def key(self) -> object:
         """Returns the run's checkpoints, and a value that changes every 30 s to keep their ages current."""
-        run = self.board.current
+        run = self.state.current
         return run.watch, run.checkpoints, run.watch.summary.saves, time.time() // 30
 
-    def page(self, run: Followed, width: int, height: int) -> RenderableType:
+    def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the table of checkpoints."""
         return reports.checkpoint_report(run.watch.summary, run.checkpoints, str(run.watch.run.checkpoints))
 
@@ -110,6 +110,6 @@ class Health(PagePane):
 
     TITLE = "Health"
 
-    def page(self, run: Followed, width: int, height: int) -> RenderableType:
+    def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the alerts and the table of rules."""
         return reports.health_report(run.watch)

@@ -19,12 +19,12 @@ from maxdeck.engine.checkpoints.reader import indices
 from maxdeck.engine.checkpoints.statistics import Difference, Statistics, statistics
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import count, one_line, size
-from maxdeck.tui.board import in_background
-from maxdeck.tui.dialogs import Help
-from maxdeck.tui.draw import tensors
-from maxdeck.tui.draw.tensors import Node
-from maxdeck.tui.drawing import Page
-from maxdeck.tui.panes.pane import FILTER_KEYS, Filter
+from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.render import tensors
+from maxdeck.tui.render.tensors import Node
+from maxdeck.tui.screens.dialogs import Help
+from maxdeck.tui.widgets.drawing import Page
+from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter
 
 AUTO_READ_BYTES = 2**26
 

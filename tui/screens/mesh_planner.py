@@ -16,9 +16,9 @@ from maxdeck.engine.plan import search
 from maxdeck.engine.plan.hardware import Slice, sizes_of
 from maxdeck.engine.plan.search import Candidate
 from maxdeck.engine.text import count, one_line
-from maxdeck.tui.dialogs import Help
-from maxdeck.tui.draw import meshes
-from maxdeck.tui.drawing import Drawing
+from maxdeck.tui.render import meshes
+from maxdeck.tui.screens.dialogs import Help
+from maxdeck.tui.widgets.drawing import Drawing
 
 _MAX_SIZE = 2**24  # The limit for both the batch size and the sequence length.
 
@@ -29,7 +29,7 @@ def _mesh_last(row: tuple[str, ...]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Question:
+class PlanInputs:
     """Holds what the candidates are ranked for: the hardware, global batch size and sequence length."""
 
     hardware: Slice
@@ -37,7 +37,7 @@ class Question:
     length: int
 
 
-class Planning(Screen[None]):
+class MeshPlanner(Screen[None]):
     """Ranks candidates as the batch, length and hardware change. On Enter it calls `choose` and exits."""
 
     BINDINGS = [
@@ -54,10 +54,10 @@ class Planning(Screen[None]):
     def __init__(
         self,
         model: str,
-        question: Question,
+        question: PlanInputs,
         tokens: float,
-        rank: Callable[[Question], list[Candidate]],
-        choose: Callable[[Question, Candidate], None],
+        rank: Callable[[PlanInputs], list[Candidate]],
+        choose: Callable[[PlanInputs, Candidate], None],
     ) -> None:
         super().__init__()
         self.model = model
@@ -80,7 +80,7 @@ class Planning(Screen[None]):
         table.border_subtitle = f"estimates; days are for {count(self.tokens)} tokens"
         self.ask(self.question)
 
-    def ask(self, question: Question) -> None:
+    def ask(self, question: PlanInputs) -> None:
         """Ranks the candidates for new inputs. If the inputs are invalid, it warns and keeps the old ranking."""
         try:
             self.candidates = self.rank(question)

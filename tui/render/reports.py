@@ -12,7 +12,7 @@ from maxdeck.engine.runs.goodput import USES, Ledger
 from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import duration, figure, printable, size
-from maxdeck.tui.draw.glance import ABSENT, LEVELS, ago, alert_lines, bar, table
+from maxdeck.tui.render.status import ABSENT, LEVELS, ago, alert_lines, bar, table
 
 
 def time_report(ledger: Ledger, attempts: int, width: int) -> RenderableType:

@@ -8,10 +8,10 @@ from textual import events
 from textual.binding import Binding
 from textual.message import Message
 
-from maxdeck.tui.draw.axes import View
-from maxdeck.tui.draw.plot import GUTTER, SMOOTHING, Plot
-from maxdeck.tui.drawing import Drawing
-from maxdeck.tui.panes.pane import Pane
+from maxdeck.tui.render.axes import View
+from maxdeck.tui.render.plot import GUTTER, SMOOTHING, Plot
+from maxdeck.tui.widgets.drawing import Drawing
+from maxdeck.tui.widgets.pane import Pane
 
 
 class Chart(Drawing, can_focus=True, inherit_bindings=False):
@@ -96,39 +96,39 @@ class ChartPane(Pane):
 
     def action_cursor(self, direction: int) -> None:
         """Moves the cursor one column left (-1) or right (1)."""
-        self._set_view(self.board.view.cursor_moved(direction / max(self.chart.size.width - GUTTER, 1), self.end))
+        self._set_view(self.state.view.cursor_moved(direction / max(self.chart.size.width - GUTTER, 1), self.end))
 
     def action_zoom(self, factor: float) -> None:
         """Multiplies the number of steps in view by `factor`."""
-        self._set_view(self.board.view.zoomed(factor, self.end))
+        self._set_view(self.state.view.zoomed(factor, self.end))
 
     def action_pan(self, share: float) -> None:
         """Pans by a fraction of the window."""
-        self._set_view(self.board.view.panned(share, self.end))
+        self._set_view(self.state.view.panned(share, self.end))
 
     def action_reset(self) -> None:
         """Shows the whole run, with no cursor."""
-        self._set_view(replace(self.board.view, steps=None, last=None, cursor=None))
+        self._set_view(replace(self.state.view, steps=None, last=None, cursor=None))
 
     def action_log_y(self) -> None:
         """Toggles the log scale of the focused chart's metric."""
-        self.board.log_scaled ^= {self.chart.metric}
+        self.state.log_scaled ^= {self.chart.metric}
         self.draw()
 
     def action_log_x(self) -> None:
         """Toggles the log scale of the step axis."""
-        self._set_view(replace(self.board.view, log_x=not self.board.view.log_x))
+        self._set_view(replace(self.state.view, log_x=not self.state.view.log_x))
 
     def action_smooth(self) -> None:
         """Cycles through the levels of smoothing."""
-        self._set_view(replace(self.board.view, smoothing=(self.board.view.smoothing + 1) % len(SMOOTHING)))
+        self._set_view(replace(self.state.view, smoothing=(self.state.view.smoothing + 1) % len(SMOOTHING)))
 
     def action_glyphs(self) -> None:
         """Cycles through braille, blocks and ASCII, unless the terminal needs ASCII."""
-        if not self.board.manners.is_ascii:
+        if not self.state.display_options.is_ascii:
             following: dict[str, Any] = {"braille": "blocks", "blocks": "ascii", "ascii": "braille"}
-            self._set_view(replace(self.board.view, glyphs=following[self.board.view.glyphs]))
+            self._set_view(replace(self.state.view, glyphs=following[self.state.view.glyphs]))
 
     def _set_view(self, view: View) -> None:
-        self.board.look(view)
+        self.state.set_view(view)
         self.draw()

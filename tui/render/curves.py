@@ -7,9 +7,9 @@ from rich.text import Text
 from maxdeck.engine.runs.series import Series
 from maxdeck.engine.runs.step_range import Detail
 from maxdeck.engine.runs.summary import SCORES, Summary
-from maxdeck.tui.draw.axes import View
-from maxdeck.tui.draw.glance import ABSENT, is_share, reading
-from maxdeck.tui.draw.plot import Line, Plot
+from maxdeck.tui.render.axes import View
+from maxdeck.tui.render.plot import Line, Plot
+from maxdeck.tui.render.status import ABSENT, format_metric, is_share
 
 COLOURS = ("cyan", "yellow", "magenta", "green", "red", "blue")
 _TITLES = {
@@ -34,14 +34,14 @@ def series_of(summary: Summary, detail: Detail | None, name: str) -> Series:
 def readout(name: str, series: Series, latest: float | None, cursor: int | None) -> str:
     """Formats the latest value, or the one under the cursor. A mean over several steps is marked with ~."""
     if cursor is None:
-        return reading(name, latest)
+        return format_metric(name, latest)
     if (span := series.nearest(cursor)) is None:
         return ABSENT
     if span.first == span.last:
-        return f"{reading(name, span.mean) if span.finite else 'NaN or infinite'} at {span.first}"
+        return f"{format_metric(name, span.mean) if span.finite else 'NaN or infinite'} at {span.first}"
     broken = f", {span.broken} not finite" if span.broken else ""
-    extremes = f" ({reading(name, span.low)} to {reading(name, span.high)})" if span.finite else ""
-    return f"~{reading(name, span.mean)} at {span.first}-{span.last}{extremes}{broken}"
+    extremes = f" ({format_metric(name, span.low)} to {format_metric(name, span.high)})" if span.finite else ""
+    return f"~{format_metric(name, span.mean)} at {span.first}-{span.last}{extremes}{broken}"
 
 
 def metric_chart(summary: Summary, detail: Detail | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:

@@ -10,7 +10,7 @@ from rich.style import Style
 
 from maxdeck.engine.runs.series import Span
 from maxdeck.engine.text import figure
-from maxdeck.tui.draw.axes import Glyphs, Scale, View
+from maxdeck.tui.render.axes import Glyphs, Scale, View
 
 GUTTER = 8  # Columns left of the dots.
 SMOOTHING = (0, 0.01, 0.03, 0.08)  # Half the moving average's width, as a share of the chart's.

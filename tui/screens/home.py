@@ -20,13 +20,13 @@ from maxdeck.engine.runs.folder import RunFolder, list_runs
 from maxdeck.engine.runs.records import Chip, share
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import one_line, printable, size
-from maxdeck.tui.board import Board, fetch_for_display, in_background
-from maxdeck.tui.dashboard import TABS, Dashboard
-from maxdeck.tui.dialogs import Help
-from maxdeck.tui.draw import glance
-from maxdeck.tui.drawing import Drawing
-from maxdeck.tui.panes.metrics import Compare
-from maxdeck.tui.terminal import Manners
+from maxdeck.tui.dashboard_state import DashboardState, fetch_for_display, in_background
+from maxdeck.tui.render import status
+from maxdeck.tui.screens.dashboard import TABS, Dashboard
+from maxdeck.tui.screens.dialogs import Help
+from maxdeck.tui.terminal import DisplayOptions
+from maxdeck.tui.widgets.drawing import Drawing
+from maxdeck.tui.widgets.metrics import Compare
 
 REFRESH_SECONDS = 3
 START_COMMANDS = {  # The screen exits with one of these commands, and comes back after it.
@@ -49,10 +49,10 @@ class Home(Screen[None]):
         Binding("question_mark", "help", "help"),
     ]
 
-    def __init__(self, directory: Path, manners: Manners) -> None:
+    def __init__(self, directory: Path, display_options: DisplayOptions) -> None:
         super().__init__()
         self.directory = directory
-        self.manners = manners
+        self.display_options = display_options
         self.watches: dict[RunFolder, Watch] = {}
         self.listed: list[RunFolder] = []
         self.marked: set[RunFolder] = set()
@@ -142,7 +142,7 @@ class Home(Screen[None]):
             runs = [run for run in self.listed if run in self.marked] or [
                 self.listed[self.query_one(DataTable).cursor_row]
             ]
-            dashboard = Dashboard(Board([Watch(run) for run in runs], self.manners))
+            dashboard = Dashboard(DashboardState([Watch(run) for run in runs], self.display_options))
             await self.app.push_screen(dashboard)
             if len(runs) > 1:
                 await dashboard.action_tab(TABS.index(Compare))
@@ -174,12 +174,12 @@ def _row(watch: Watch, is_marked: bool) -> list[Text]:
     summary = watch.summary
     name = Text(one_line(watch.run.path.name), "bold")
     name.truncate(40, overflow="ellipsis")
-    state = Text(f"{watch.state} !" if watch.alerts else watch.state, glance.state_style(watch.state))
-    losses = (glance.reading(name, summary.latest(name)) for name in ("loss", "eval/loss"))
+    state = Text(f"{watch.state} !" if watch.alerts else watch.state, status.state_style(watch.state))
+    losses = (status.format_metric(name, summary.latest(name)) for name in ("loss", "eval/loss"))
     facts = (
         f"{summary.steps_done}/{summary.facts.steps or '?'}",
         *losses,
-        glance.ago(summary.updated),
+        status.ago(summary.updated),
         summary.facts.model,
     )
     return [Text("*" if is_marked else " "), name, state, *map(Text, facts)]
@@ -189,7 +189,7 @@ def _describe_host(found: hardware.Accelerators | None, probe: resource_usage.Pr
     host = resource_usage.host_usage(Path())
     used = share(host["memory_used"], host["memory_total"])
     memory = f" {used:.0%} of {size(host['memory_total'])}   disk free {size(host.get('disk_free', 0))}"
-    lines = [Text.assemble(f"{os.cpu_count()} cores   memory ", glance.bar(used, 16), memory)]
+    lines = [Text.assemble(f"{os.cpu_count()} cores   memory ", status.bar(used, 16), memory)]
     if found is None:
         return Group(*lines, Text("No accelerator was found, so jobs use the CPU.", "dim"))
     holders = hardware.tpu_holders() if found.platform == "tpu" else []
@@ -200,7 +200,8 @@ def _describe_host(found: hardware.Accelerators | None, probe: resource_usage.Pr
         chip = Chip(**reading)
         meters = {"memory": chip.memory_share, "busy": chip.utilization}
         parts = (
-            Text.assemble(f"  {n} ", glance.bar(x, 16), f" {glance.reading('mfu', x):>6}") for n, x in meters.items()
+            Text.assemble(f"  {n} ", status.bar(x, 16), f" {status.format_metric('mfu', x):>6}")
+            for n, x in meters.items()
         )
         lines.append(Text.assemble(f"chip {index}", *parts))
     return Group(*lines)

@@ -15,19 +15,19 @@ from textual.widgets import Footer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import control
 from maxdeck.engine.text import one_line, printable
-from maxdeck.tui.board import Board, in_background
-from maxdeck.tui.chart import ChartPane
-from maxdeck.tui.dialogs import Confirm, Help
-from maxdeck.tui.draw.curves import last_step
-from maxdeck.tui.draw.glance import status_line
-from maxdeck.tui.drawing import Drawing
-from maxdeck.tui.panes.logs import Logs
-from maxdeck.tui.panes.metrics import Compare, Metrics
-from maxdeck.tui.panes.overview import Overview
-from maxdeck.tui.panes.pages import Checkpoints, Config, Devices, Health, Time
-from maxdeck.tui.panes.pane import Pane
+from maxdeck.tui.dashboard_state import DashboardState, in_background
+from maxdeck.tui.render.curves import last_step
+from maxdeck.tui.render.status import status_line
+from maxdeck.tui.screens.dialogs import Confirm, Help
+from maxdeck.tui.widgets.chart import ChartPane
+from maxdeck.tui.widgets.drawing import Drawing
+from maxdeck.tui.widgets.logs import Logs
+from maxdeck.tui.widgets.metrics import Compare, Metrics
+from maxdeck.tui.widgets.overview import Overview
+from maxdeck.tui.widgets.pages import Checkpoints, ConfigPane, Devices, Health, Time
+from maxdeck.tui.widgets.pane import Pane
 
-TABS: tuple[type[Pane], ...] = (Overview, Metrics, Devices, Time, Logs, Config, Checkpoints, Compare, Health)
+TABS: tuple[type[Pane], ...] = (Overview, Metrics, Devices, Time, Logs, ConfigPane, Checkpoints, Compare, Health)
 _REQUESTS: dict[control.Action, str] = {
     "save": "Save a checkpoint now",
     "profile": "Profile the next steps",
@@ -54,10 +54,10 @@ class Dashboard(Screen[None]):
         Binding("escape", "back", show=False, tooltip="Back to the home screen, if that opened this"),
     ]
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, state: DashboardState) -> None:
         super().__init__()
-        self.board = board
-        self.pane = TABS[0](board)
+        self.state = state
+        self.pane = TABS[0](state)
         self._panes = {0: self.pane}
         self._drawn_at = 0.0
 
@@ -78,26 +78,26 @@ class Dashboard(Screen[None]):
         """Polls the runs and redraws on changes, at most once a second while it catches up on a long log."""
         while True:
             shown = self.pane.shown
-            is_new = await self.board.update(shown, self.pane.needs, last_step([run.watch.summary for run in shown]))
+            is_new = await self.state.update(shown, self.pane.needs, last_step([run.watch.summary for run in shown]))
             since = time.monotonic() - self._drawn_at
             is_catching_up = any(run.watch.unread_bytes for run in shown)
             if (is_new and not (is_catching_up and since < 1)) or (
-                since > _IDLE_REDRAW_SECONDS and not self.board.is_paused
+                since > _IDLE_REDRAW_SECONDS and not self.state.is_paused
             ):
                 self.draw()
-            await self.board.rest(shown)
+            await self.state.wait_for_poll(shown)
 
     def draw(self) -> None:
         """Redraws the status line, the tab row and the current tab."""
-        board = self.board
+        state = self.state
         self._drawn_at = time.monotonic()
         notes = []
-        if board.is_paused:
+        if state.is_paused:
             notes.append("paused")
-        if board.manners.is_readonly:
+        if state.display_options.is_readonly:
             notes.append("read-only")
         self.query_one("#status", Drawing).show(
-            lambda width, _: status_line(board.current.watch, " ".join(notes), width)
+            lambda width, _: status_line(state.current.watch, " ".join(notes), width)
         )
         self.query_one("#tabs", Drawing).show(lambda width, _: _tab_row(type(self.pane), width), type(self.pane))
         if self.pane.is_mounted:
@@ -107,29 +107,29 @@ class Dashboard(Screen[None]):
         """Switches to the tab at `index`, which counts from 0."""
         self.pane.display = False
         if index not in self._panes:
-            self._panes[index] = TABS[index](self.board)
+            self._panes[index] = TABS[index](self.state)
             await self.query_one("#panes").mount(self._panes[index])
         self.pane = self._panes[index]
         self.pane.display = True
-        self.board.hurry()
+        self.state.poll_now()
         self.draw()
         self.pane.take_focus()
 
     def action_next_run(self) -> None:
         """Shows the next of the followed runs."""
-        runs = self.board.runs
-        self.board.current = runs[([run is self.board.current for run in runs].index(True) + 1) % len(runs)]
-        self.board.hurry()
+        runs = self.state.runs
+        self.state.current = runs[([run is self.state.current for run in runs].index(True) + 1) % len(runs)]
+        self.state.poll_now()
         self.draw()
 
     def action_pause(self) -> None:
         """Pauses or resumes the reading of new events."""
-        self.board.is_paused = not self.board.is_paused
+        self.state.is_paused = not self.state.is_paused
         self.draw()
 
     def action_request(self, action: control.Action) -> None:
         """Asks the job to save, profile or stop, once the user has confirmed."""
-        watch = self.board.current.watch
+        watch = self.state.current.watch
         if refusal := control.refusal(watch, action):
             self.notify(printable(refusal), severity="warning", markup=False)
             return
@@ -159,8 +159,8 @@ class Dashboard(Screen[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Returns whether an action is available, which decides whether its key is shown."""
         offered = {
-            "request": not self.board.manners.is_readonly,
-            "next_run": len(self.board.runs) > 1,
+            "request": not self.state.display_options.is_readonly,
+            "next_run": len(self.state.runs) > 1,
             "back": self in self.app.screen_stack[2:],
         }
         return offered.get(action, True)
@@ -169,7 +169,7 @@ class Dashboard(Screen[None]):
         """Yields this screen's entries for the command palette."""
         for index, tab in enumerate(TABS):
             yield SystemCommand(tab.TITLE, f"Go to tab {index + 1}", partial(self.action_tab, index))
-        for action, title in () if self.board.manners.is_readonly else _REQUESTS.items():
+        for action, title in () if self.state.display_options.is_readonly else _REQUESTS.items():
             yield SystemCommand(title, "Asks first", partial(self.action_request, action))
         yield SystemCommand("Pause or resume", "Freezes the display, not the job", self.action_pause)
         yield SystemCommand("Keys", "Lists the keys", self.action_help)

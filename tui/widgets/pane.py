@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.widgets import Input
 
-from maxdeck.tui.board import Board, Followed
+from maxdeck.tui.dashboard_state import DashboardState, FollowedRun
 
 
 class Pane(Container):
@@ -16,14 +16,14 @@ class Pane(Container):
     TITLE: ClassVar[str]
     needs = ""  # What to read besides events: "settings", "checkpoints" or "output".
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, state: DashboardState) -> None:
         super().__init__(id=self.TITLE.lower())
-        self.board = board
+        self.state = state
 
     @property
-    def shown(self) -> list[Followed]:
+    def shown(self) -> list[FollowedRun]:
         """Returns the runs that this tab shows, which are the ones to poll."""
-        return [self.board.current]
+        return [self.state.current]
 
     @property
     def query_text(self) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck.cli.output import print_json, print_table, say
-from maxdeck.cli.waiting import phases
+from maxdeck.cli.progress import phases
 from maxdeck.engine.config.load import template_for
 from maxdeck.engine.config.schema import SECRETS, Config
 from maxdeck.engine.config.sources import split_arguments, write_settings
@@ -23,7 +23,7 @@ from maxdeck.engine.text import count, size
 Report = dict[str, Any]  # What `compile_step` returns.
 
 
-class Job:
+class PlannedJob:
     """Holds a job's arguments, config and planner, and the number of tokens that it will train on."""
 
     def __init__(self, arguments: list[str], config: Config, tokens: str | None) -> None:
@@ -63,7 +63,7 @@ def _token_count(text: str) -> float:
     return number * (scale or 1)
 
 
-def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
+def compile_candidates(candidates: list[Candidate], chips: Slice) -> list[Report]:
     """Compiles each candidate's step for the hardware, without code generation, and returns the reports."""
     from maxdeck.engine.aot.compile import compile_step
 
@@ -74,7 +74,7 @@ def compiled(candidates: list[Candidate], chips: Slice) -> list[Report]:
         return [compile_step(x.config, chips, partial(tell, n), is_quick=True) for n, x in enumerate(candidates, 1)]
 
 
-def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
+def print_ranking_json(job: PlannedJob, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
     """Prints the ranking as JSON."""
     rows = [search.as_data(each, job.config, chips, job.tokens) for each in candidates]
     first = candidates[0]
@@ -85,7 +85,7 @@ def print_data(job: Job, chips: Slice, candidates: list[Candidate], reports: lis
     print_json({"estimated": True, **facts, "tokens": job.tokens, "candidates": rows})
 
 
-def print_ranking(job: Job, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
+def print_ranking(job: PlannedJob, chips: Slice, candidates: list[Candidate], reports: list[Report]) -> None:
     """Prints the ranking as a table, then the memory and step time of the best candidate."""
     first = candidates[0]
     config = candidates[0].config
@@ -102,7 +102,7 @@ def print_ranking(job: Job, chips: Slice, candidates: list[Candidate], reports: 
         say("Nothing fits. Try a smaller batch or length. --hardware v5p finds that chip's smallest slice that does.")
 
 
-def print_next(job: Job, chips: Slice, best: Candidate, target: Path | None, *, repeats: bool) -> None:
+def print_next(job: PlannedJob, chips: Slice, best: Candidate, target: Path | None, *, repeats: bool) -> None:
     """Prints the next command to run. With `repeats`, it also prints how to get this plan without the wizard."""
     words = shlex.quote(str(target)) if target else job.words(best)
     say(f"\nWrote {target}." if target else "")

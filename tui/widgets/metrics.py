@@ -9,13 +9,13 @@ from textual.widgets import OptionList
 
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.text import one_line
-from maxdeck.tui.board import Followed
-from maxdeck.tui.chart import Chart, ChartPane
-from maxdeck.tui.dialogs import ChooseRun
-from maxdeck.tui.draw import curves, glance, reports
-from maxdeck.tui.draw.plot import Line, Plot
-from maxdeck.tui.drawing import Page
-from maxdeck.tui.panes.pane import FILTER_KEYS, Filter
+from maxdeck.tui.dashboard_state import FollowedRun
+from maxdeck.tui.render import curves, reports, status
+from maxdeck.tui.render.plot import Line, Plot
+from maxdeck.tui.screens.dialogs import ChooseRun
+from maxdeck.tui.widgets.chart import Chart, ChartPane
+from maxdeck.tui.widgets.drawing import Page
+from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter
 
 
 class Metrics(ChartPane):
@@ -41,7 +41,7 @@ class Metrics(ChartPane):
 
     def names(self) -> list[str]:
         """Returns the names to list: scalars first, then text samples and tables."""
-        summary = self.board.current.watch.summary
+        summary = self.state.current.watch.summary
         texts = [*(f"text: {name}" for name in summary.samples), *(f"table: {name}" for name in summary.tables)]
         return [*sorted(summary.series, key=_order), *texts]
 
@@ -63,7 +63,7 @@ class Metrics(ChartPane):
 
     def draw_metric(self, name: str) -> None:
         """Draws a scalar as a chart, or samples and tables as a page."""
-        run = self.board.current
+        run = self.state.current
         chart = self.query_one(Chart)
         page = self.query_one(Page)
         summary = run.watch.summary
@@ -73,7 +73,7 @@ class Metrics(ChartPane):
         if name in summary.series:
             chart.metric = name
             chart.show_plot(
-                *curves.metric_chart(summary, run.detail, name, self.board.view, name in self.board.log_scaled)
+                *curves.metric_chart(summary, run.detail, name, self.state.view, name in self.state.log_scaled)
             )
         elif kind == "text":
             page.show(lambda *_: reports.samples_report(summary.samples[label]))
@@ -103,9 +103,9 @@ class Compare(Metrics):
     needs = "settings"
 
     @property
-    def shown(self) -> list[Followed]:
+    def shown(self) -> list[FollowedRun]:
         """Returns all followed runs."""
-        return self.board.runs
+        return self.state.runs
 
     def names(self) -> list[str]:
         """Returns the scalar metrics that any of the runs logged."""
@@ -114,7 +114,7 @@ class Compare(Metrics):
     def draw_metric(self, name: str) -> None:
         """Draws one lettered line per run, and the table of config differences."""
         chart = self.query_one(Chart)
-        view = self.board.view
+        view = self.state.view
         lines = []
         labels = []
         values = []
@@ -127,10 +127,10 @@ class Compare(Metrics):
             labels.append(Text(f"{letter} {one_line(run.watch.run.path.name)}", f"not dim bold {colour}"))
             values.append(Text(f"  {letter} {curves.readout(name, series, summary.latest(name), view.cursor)}", colour))
         chart.metric = name
-        is_log = name in self.board.log_scaled
+        is_log = name in self.state.log_scaled
         end = curves.last_step([run.watch.summary for run in self.shown])
         title = Text.assemble((name, "bold"), " (log)" if is_log else "", *values)
-        chart.show_plot(title, Plot(lines, view, end, log_y=is_log, is_share=glance.is_share(name)))
+        chart.show_plot(title, Plot(lines, view, end, log_y=is_log, is_share=status.is_share(name)))
         settings = [run.settings for run in self.shown]
         hint = Text("Press a to add a run to this chart.", "dim")
         self.query_one(Page).show(
@@ -142,7 +142,7 @@ class Compare(Metrics):
 
         def add(run: RunFolder | None) -> None:
             if run:
-                self.board.add(run)
+                self.state.add(run)
 
         self.app.push_screen(ChooseRun([run.watch.run for run in self.shown]), add)
 

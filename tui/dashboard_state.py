@@ -17,8 +17,8 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.step_range import Detail, read_detail
 from maxdeck.engine.runs.watch import News, Watch
 from maxdeck.engine.storage.buckets import in_bucket
-from maxdeck.tui.draw.axes import View
-from maxdeck.tui.terminal import Manners
+from maxdeck.tui.render.axes import View
+from maxdeck.tui.terminal import DisplayOptions
 
 DISK_SECONDS = 0.4
 BUCKET_SECONDS = 3.0
@@ -50,7 +50,7 @@ def fetch_for_display(watch: Watch) -> News:
 
 
 @dataclass
-class Followed:
+class FollowedRun:
     """Holds what has been read of one run, and when it was read."""
 
     watch: Watch
@@ -73,7 +73,7 @@ class Followed:
             self.detail.fold(news.events)
         return self.watch.take(news)
 
-    async def read_holdings(self, wanted: str) -> bool:
+    async def read_files(self, wanted: str) -> bool:
         """Reads the "settings", "checkpoints" or "output" that the current tab needs. Returns whether it changed."""
         run = self.watch.run
         summary = self.watch.summary
@@ -107,24 +107,24 @@ class Followed:
         return bool(wanted)
 
 
-class Board:
+class DashboardState:
     """Holds the followed runs and the view that all tabs share, and polls the runs for changes."""
 
-    def __init__(self, watches: Sequence[Watch], manners: Manners) -> None:
-        self.runs = [Followed(watch) for watch in watches]
-        self.manners = manners
+    def __init__(self, watches: Sequence[Watch], display_options: DisplayOptions) -> None:
+        self.runs = [FollowedRun(watch) for watch in watches]
+        self.display_options = display_options
         self.current = self.runs[0]
-        self.view = View(glyphs="ascii" if manners.is_ascii else "braille")
+        self.view = View(glyphs="ascii" if display_options.is_ascii else "braille")
         self.log_scaled: set[str] = set()
         self.is_paused = False
         self._wake = asyncio.Event()
 
     def add(self, run: RunFolder) -> None:
         """Starts following another run."""
-        self.runs.append(Followed(Watch(run)))
-        self.hurry()
+        self.runs.append(FollowedRun(Watch(run)))
+        self.poll_now()
 
-    def look(self, view: View) -> None:
+    def set_view(self, view: View) -> None:
         """Changes the chart view, and wakes the polling loop to read the new window."""
         if (view.steps, view.last) != (self.view.steps, self.view.last):
             for run in self.runs:
@@ -132,13 +132,13 @@ class Board:
         self.view = view
         self._wake.set()
 
-    def hurry(self) -> None:
+    def poll_now(self) -> None:
         """Makes every run be read again now, without waiting for its polling interval."""
         for run in self.runs:
             run.listed_at = run.polled_at = -math.inf
         self._wake.set()
 
-    async def update(self, shown: Sequence[Followed], wanted: str, end: int) -> bool:
+    async def update(self, shown: Sequence[FollowedRun], wanted: str, end: int) -> bool:
         """Polls the shown runs that are due. Returns whether there is something new to draw."""
         changes = []
         for run in shown:
@@ -148,7 +148,7 @@ class Board:
             if run.watch.trouble:
                 continue
             if wanted and time.monotonic() - run.listed_at > max(period, HOLDINGS_SECONDS):
-                changes.append(await run.read_holdings(wanted))
+                changes.append(await run.read_files(wanted))
             if run.watch.is_behind:
                 continue
             view = self.view
@@ -157,7 +157,7 @@ class Board:
                 run.detail = run.detail_of = None  # The view changed during the read.
         return any(changes)
 
-    async def rest(self, shown: Sequence[Followed]) -> None:
+    async def wait_for_poll(self, shown: Sequence[FollowedRun]) -> None:
         """Waits for the next poll, unless a run still has unread events."""
         if self.is_paused or not any(run.watch.is_behind for run in shown):
             with contextlib.suppress(TimeoutError):

@@ -24,7 +24,7 @@ def is_share(name: str) -> bool:
     return name in _SHARES
 
 
-def reading(name: str, value: float | None) -> str:
+def format_metric(name: str, value: float | None) -> str:
     """Formats a metric's value, or a dash for None."""
     if value is None:
         return ABSENT
@@ -90,9 +90,9 @@ def figures(watch: Watch, width: int) -> RenderableType:
     names |= {"chip mem" if memory_metric(summary) == "chips/memory" else "host mem": memory_metric(summary)}
     if width >= 120:
         names |= {"TFLOP/s": "tflops_per_device", "step, s": "step_seconds"}
-    values = {label: reading(name, summary.latest(name)) for label, name in names.items()}
+    values = {label: format_metric(name, summary.latest(name)) for label, name in names.items()}
     if width >= 120:
-        values["goodput"] = reading("mfu", summary.ledger.goodput)
+        values["goodput"] = format_metric("mfu", summary.ledger.goodput)
         values["devices"] = f"{summary.facts.devices or ABSENT} x {summary.facts.device_kind}"
     saved = summary.saves[-1] if summary.saves else None
     values["checkpoint"] = f"{saved.step}, {ago(saved.time)}" if saved else ABSENT

@@ -15,8 +15,8 @@ from textual.widgets import Button, Label, OptionList
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.folder import RunFolder, list_runs
 from maxdeck.engine.text import one_line
-from maxdeck.tui.board import in_background
-from maxdeck.tui.drawing import Page
+from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.widgets.drawing import Page
 
 
 class Confirm(ModalScreen[bool]):

@@ -4,10 +4,10 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Grid
 
-from maxdeck.tui.chart import Chart, ChartPane
-from maxdeck.tui.draw import glance
-from maxdeck.tui.draw.curves import metric_chart
-from maxdeck.tui.drawing import Drawing
+from maxdeck.tui.render import status
+from maxdeck.tui.render.curves import metric_chart
+from maxdeck.tui.widgets.chart import Chart, ChartPane
+from maxdeck.tui.widgets.drawing import Drawing
 
 
 class Overview(ChartPane):
@@ -34,20 +34,20 @@ class Overview(ChartPane):
 
     def draw(self) -> None:
         """Redraws every panel for the current run."""
-        run = self.board.current
-        board = self.board
+        run = self.state.current
+        state = self.state
         watch = run.watch
         summary = run.watch.summary
-        self.query_one("#figures", Drawing).show(lambda width, _: glance.figures(watch, width))
+        self.query_one("#figures", Drawing).show(lambda width, _: status.figures(watch, width))
         alerts = self.query_one("#alerts", Drawing)
         alerts.display = bool(watch.alerts)
-        alerts.show(lambda *_: glance.alert_lines(watch.alerts, one_line_each=len(watch.alerts) > 1), watch.alerts)
+        alerts.show(lambda *_: status.alert_lines(watch.alerts, one_line_each=len(watch.alerts) > 1), watch.alerts)
         self.query_one("#efficiency", Chart).metric = "mfu" if "mfu" in summary.series else "tflops_per_device"
-        self.query_one("#memory", Chart).metric = glance.memory_metric(summary)
+        self.query_one("#memory", Chart).metric = status.memory_metric(summary)
         for chart in self.query(Chart):
-            is_log = chart.metric in board.log_scaled
-            chart.show_plot(*metric_chart(summary, run.detail, chart.metric, board.view, is_log))
+            is_log = chart.metric in state.log_scaled
+            chart.show_plot(*metric_chart(summary, run.detail, chart.metric, state.view, is_log))
         lines = summary.log[-8:]
         latest = self.query_one("#latest", Drawing)
         latest.is_following = True
-        latest.show(lambda *_: Text("\n").join(map(glance.log_line, lines)), lines)
+        latest.show(lambda *_: Text("\n").join(map(status.log_line, lines)), lines)

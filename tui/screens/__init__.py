@@ -1,0 +1,1 @@
+"""Holds the full-screen Textual screens, and their dialogs."""
