@@ -1,4 +1,4 @@
-"""`maxdeck compile`: asks libtpu about absent hardware, in a process of its own, and remembers the answer."""
+"""Implements `maxdeck compile`: runs the TPU compiler in a subprocess, without the hardware, and caches the result."""
 
 import hashlib
 import importlib.util
@@ -36,13 +36,14 @@ _ENVIRONMENT = {
     "TPU_LOG_DIR": "disabled",
     "TF_CPP_MIN_LOG_LEVEL": "1",
 }
-_NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")  # But for the keys that are named.
+_NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")  # Except the keys below.
 _SHAPE_KEYS = {"architecture", "model_file", "base_num_query_heads", "base_num_kv_heads"}
 _TEACHER_KEYS = ("architecture", "model_file", "weight_quantization")
 _DATA_KEYS = {"max_target_length", "use_sft", "use_dpo", "sft_train_on_completion_only", "max_media_tokens_per_seq"}
 
 
 def require_compiler(hardware: Slice) -> None:
+    """Raises unless the hardware is a TPU and libtpu is installed."""
     if hardware.chip.platform != "tpu":
         raise InputError(
             f"Only TPUs can be compiled for without the chips. `maxdeck mesh --hardware {hardware}` gives an estimate."
@@ -52,7 +53,7 @@ def require_compiler(hardware: Slice) -> None:
 
 
 def step_settings(config: Config) -> dict[str, Any]:
-    """All that the step depends on, and nothing else, so that an answer outlasts a change of data or of name."""
+    """Returns only the keys that the step depends on, so that a cached result survives new data or a new name."""
     data = config.data
     settings = dict[str, Any]()
     for title in SECTIONS:  # Only those that were set, since some automatic choices depend on that.
@@ -65,18 +66,18 @@ def step_settings(config: Config) -> dict[str, Any]:
     return settings | {"max_segments_per_seq": -1 if is_packed else 1, "steps": 1000}
 
 
-def _question(config: Config, hardware: Slice) -> dict[str, Any]:
-    variable, flags = xla_flags(hardware.chip.name)  # As under `maxdeck launch`, where the host's own win.
+def _compile_request(config: Config, hardware: Slice) -> dict[str, Any]:
+    variable, flags = xla_flags(hardware.chip.name)  # As under `maxdeck launch`, the host's own flags win.
     environment = {variable: f"{flags} {os.environ.get(variable, '')}"}
     return {"settings": step_settings(config), "hardware": str(hardware), "environment": environment}
 
 
-def _remembered_at(question: dict[str, Any]) -> Path:
+def _cache_path(request: dict[str, Any]) -> Path:
     root = Path(__file__).resolve().parents[2]
-    settings = question["settings"]
+    settings = request["settings"]
     model_files = (local_path(x.get("model_file", "")) for x in (settings, settings.get("teacher_overrides", {})))
     sources = sorted(path for folder in ("engine", "kernels") for path in (root / folder).rglob("*.py"))
-    digest = hashlib.sha256(json.dumps([question, version("jax"), version("libtpu")], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([request, version("jax"), version("libtpu")], sort_keys=True).encode())
     for path in (*sources, root / "templates" / "sharding.yml", *model_files):
         digest.update(path.read_bytes() if path.is_file() else b"")
     return cache_folder() / "compiled" / f"{digest.hexdigest()[:32]}.json"
@@ -91,12 +92,17 @@ def compile_step(
     again: bool = False,
     hlo: Path | None = None,
 ) -> Report:
-    """A quick one stops when XLA has laid out the memory, before it makes machine code."""
+    """Compiles the job's step for the hardware, and reports its memory, collectives and kernels.
+
+    With `is_quick` it stops after XLA's buffer assignment, before code generation. `again` ignores the cache, and `hlo`
+    is a file to write the compiled program to.
+    """
     require_compiler(hardware)
     if config.hardware.mesh == "auto":
         config = Planner(config, outline_of(config, manifest_of(config)), given_keys(config)).rank(hardware)[0].config
-    mesh_shape(config.hardware, hardware.all_devices, hardware.islands)  # Refuses a wrong one at once.
-    path = _remembered_at(question := _question(config, hardware))
+    mesh_shape(config.hardware, hardware.all_devices, hardware.islands)  # Raises if the mesh does not fit.
+    request = _compile_request(config, hardware)
+    path = _cache_path(request)
     if not again and not hlo:
         with suppress(OSError, ValueError):
             report = json.loads(path.read_text())
@@ -105,7 +111,7 @@ def compile_step(
                     notice(text)
                 return _with_sampler(report, config) | {"remembered": True}
     with tempfile.TemporaryDirectory(prefix="maxdeck-") as dumps:
-        report = _ask(question | {"hlo": hlo and str(hlo), "dumps": dumps, "is_quick": is_quick}, on_phase)
+        report = _run_compiler(request | {"hlo": hlo and str(hlo), "dumps": dumps, "is_quick": is_quick}, on_phase)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(report).encode())
@@ -113,7 +119,7 @@ def compile_step(
 
 
 def _with_sampler(report: Report, config: Config) -> Report:
-    """RL's is a program of its own, whose memory is an estimate."""
+    """Adds the estimated memory of RL's sampler, which is a separate program."""
     if not config.rl.use_rl:
         return report
     config = config.updated(**{name: report[name] for name in ("dtype", "global_batch_size", "max_target_length")})
@@ -122,17 +128,18 @@ def _with_sampler(report: Report, config: Config) -> Report:
     return report | {"fits": fits, "sampler_bytes": beside}
 
 
-def _ask(question: dict[str, Any], on_phase: Callable[[str], None]) -> Report:
+def _run_compiler(request: dict[str, Any], on_phase: Callable[[str], None]) -> Report:
     command = [sys.executable, "-P", "-m", "maxdeck.engine.aot.compiler"]
     notices = []
     message = None
     pipe = subprocess.PIPE
-    environment = os.environ | _ENVIRONMENT | question["environment"]
+    environment = os.environ | _ENVIRONMENT | request["environment"]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, text=True) as child:
-            print(json.dumps(question), file=child.stdin, flush=True)
+            print(json.dumps(request), file=child.stdin, flush=True)
             for line in (line for line in child.stdout or () if line.startswith('{"')):
-                match message := json.loads(line):
+                message = json.loads(line)
+                match message:
                     case {"phase": phase}:
                         on_phase(phase)
                     case {"notice": text}:
@@ -145,5 +152,5 @@ def _ask(question: dict[str, Any], on_phase: Callable[[str], None]) -> Report:
             raise InputError(*problems)
         case {"report": report}:
             return report | {"notices": notices, "rematerializations": printed.count("full rematerialization")}
-    last_words = " ".join(printed.strip().splitlines()[-3:])[-600:] or "it was killed, perhaps for lack of memory"
-    raise JobError(f"The compiler failed: {last_words}")
+    last_output = " ".join(printed.strip().splitlines()[-3:])[-600:] or "it was killed, perhaps for lack of memory"
+    raise JobError(f"The compiler failed: {last_output}")

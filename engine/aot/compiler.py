@@ -1,4 +1,4 @@
-"""The process behind `maxdeck compile`. It reads a question on stdin, and prints JSON lines. It allocates no array."""
+"""Runs the subprocess of `maxdeck compile`. It reads a request on stdin, prints JSON lines, and allocates no array."""
 
 import json
 import os
@@ -36,11 +36,15 @@ _UNITS = "BKMGT"
 
 
 def send(**message: Any) -> None:
+    """Prints one message to the parent process, as a line of JSON."""
     print(json.dumps(message), flush=True)
 
 
-def absent_devices(hardware: Slice) -> list[jax.Device]:
-    """Without the right wrap and megacore, a v5p's all-gathers silently become all-reduces."""
+def topology_devices(hardware: Slice) -> list[jax.Device]:
+    """Returns compile-only devices for a slice.
+
+    Without the right wrap and megacore settings, a v5p's all-gathers silently become all-reduces.
+    """
     chip = hardware.chip
     sides = "x".join(map(str, hardware.topology))
     return topologies.get_topology_desc(
@@ -54,7 +58,7 @@ def absent_devices(hardware: Slice) -> list[jax.Device]:
 
 
 def lowered_step(config: Config, layout: Layout) -> tuple[Config, jax.stages.Lowered]:
-    """Also the config with its automatic keys settled."""
+    """Returns the config with its automatic keys resolved, and the lowered training step."""
     model_spec = read_model_spec(config.model.architecture, config.model.model_file)
     config = with_batch(config, layout.platform, layout.mesh.size)
     config, build, _ = choose_compute(config, model_spec, layout)
@@ -69,9 +73,10 @@ def lowered_step(config: Config, layout: Layout) -> tuple[Config, jax.stages.Low
         return config, trainer.lower_train_step(frozen_structs(config, trainer), batch)
 
 
-def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
+def compile_report(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
+    """Compiles the step, and returns the report. XLA dumps its intermediate files into `dumps`."""
     started = time.monotonic()
-    layout = Layout(make_mesh(config.hardware, absent_devices(hardware)), read_rules(config.parallel))
+    layout = Layout(make_mesh(config.hardware, topology_devices(hardware)), read_rules(config.parallel))
     send(phase="tracing the step")
     config, lowered = lowered_step(config, layout)
     report = {
@@ -97,12 +102,13 @@ def answer(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_
 
 
 def _findings(lowered: jax.stages.Lowered, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
-    """XLA writes out the program and its memory in seconds. The minutes after that go on machine code."""
+    """Compiles and reads XLA's dumps. The program and its memory take seconds, and code generation minutes."""
     compiling = ThreadPoolExecutor(1).submit(lowered.compile, {"xla_dump_to": str(dumps)})
     while not wait([compiling], 0.2).done:
         if is_quick and any(dumps.glob("*after_buffer_assignment.txt")):
             return _dumped(dumps) | {"finished": False}
-    if (error := compiling.exception()) is None:
+    error = compiling.exception()
+    if error is None:
         return _dumped(dumps) | {"finished": True}
     if not re.search("RESOURCE_EXHAUSTED|HbmOom", str(error)) or "Vmem" in str(error):
         raise error
@@ -120,20 +126,21 @@ def _dumped(dumps: Path) -> dict[str, Any]:
     return {"bytes": int(spaces["0"]), "host_bytes": int(spaces.get("5", 0)), "text": texts[0].read_text()}
 
 
-def _leave_with_the_asker() -> None:
+def _exit_with_parent() -> None:
     os.read(0, 1)
     os._exit(1)
 
 
 def main() -> None:
-    question = json.loads(sys.stdin.readline())
-    threading.Thread(target=_leave_with_the_asker, daemon=True).start()
-    config = Config.from_flat(question["settings"])
+    """Answers one request, and exits without waiting for the compiler's thread."""
+    request = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    config = Config.from_flat(request["settings"])
     try:
         with notices.listening(lambda text: send(notice=text)):
-            hardware = find_slice(question["hardware"])
-            dumps = Path(question["dumps"])
-            send(report=answer(config, hardware, question["hlo"], dumps, is_quick=question["is_quick"]))
+            hardware = find_slice(request["hardware"])
+            dumps = Path(request["dumps"])
+            send(report=compile_report(config, hardware, request["hlo"], dumps, is_quick=request["is_quick"]))
     except InputError as error:
         send(problems=error.problems)
     os._exit(0)  # The compiler may still be at work.

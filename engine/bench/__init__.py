@@ -1,1 +1,1 @@
-"""`maxdeck bench`: times a job on the devices that are here, and tunes it."""
+"""Implements `maxdeck bench`, which times, tunes and checks a job on this host's devices."""

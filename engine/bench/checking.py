@@ -1,4 +1,4 @@
-"""A job's fast paths on this host's chips, beside one CPU device in float32, without Pallas or cuDNN."""
+"""Compares a job's fast paths on this host's chips with one CPU device in float32, without Pallas or cuDNN."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,33 +29,35 @@ from maxdeck.engine.models.common.compute_options import with_tried_kernels
 from maxdeck.engine.objectives.objective import layer_loss
 from maxdeck.engine.verify.findings import Finding, distance, with_small_joined
 
-# As a share of the expected norm: for one kernel, and for long chains of them.
+# The largest relative errors: for one kernel, and for a long chain of kernels.
 LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (0.05, 0.15), "8 bits": (0.15, 0.4)}
 Tensors = dict[str, np.ndarray]
 
 
 def check(bench: Bench) -> tuple[Job, list[Finding]]:
+    """Checks each kernel, the whole model, the optimizer and decoding. Returns the tested job and the findings."""
     _require_plain(bench.config)
     fast = _for_packed_rows(bench.job())
     plain = _for_packed_rows(_plain_job(bench, fast))
-    (of_kernel, of_chain) = _limits(fast)
+    (kernel_limit, chain_limit) = _limits(fast)
     rows = fast.layout.ways("batch")
     length = fast.config.data.max_target_length or 0
     found = list[Finding]()
     pairs = zip(*(trials(job.trainer.model, rows, length, is_ragged=True) for job in (fast, plain)), strict=True)
-    for (ours, _), (theirs, _) in pairs:
-        bench.on_phase(f"checking {ours.name}")
-        found += _kernel(ours, theirs, plain, of_kernel)
+    for (tested, _), (baseline, _) in pairs:
+        bench.on_phase(f"checking {tested.name}")
+        found += _kernel(tested, baseline, plain, kernel_limit)
     bench.on_phase("checking the whole model")
     expected_loss, expected, routes = _loss_and_gradients(plain, None)
     loss, gradients, _ = _loss_and_gradients(fast, routes)
-    found.append(Finding("the model's loss", distance(loss, expected_loss), of_kernel / 10))
-    found.append(_worst("the model's gradient", gradients, expected, of_chain))
-    if (kind := fast.config.optimizer.opt_type) in ("muon", "adafactor"):  # The others work element by element.
+    found.append(Finding("the model's loss", distance(loss, expected_loss), kernel_limit / 10))
+    found.append(_worst("the model's gradient", gradients, expected, chain_limit))
+    kind = fast.config.optimizer.opt_type
+    if kind in ("muon", "adafactor"):  # The others are elementwise.
         bench.on_phase("checking the optimizer")
-        found.append(_worst(f"{kind}'s update", _update(fast), _update(plain), of_chain))
+        found.append(_worst(f"{kind}'s update", _update(fast), _update(plain), chain_limit))
     bench.on_phase("checking decoding")
-    return fast, [*found, Finding("decoding", _decoding_error(bench, fast, plain), of_chain)]
+    return fast, [*found, Finding("decoding", _decoding_error(bench, fast, plain), chain_limit)]
 
 
 def _require_plain(config: Config) -> None:
@@ -67,12 +69,14 @@ def _require_plain(config: Config) -> None:
 def _limits(job: Job) -> tuple[float, float]:
     compute = job.config.compute
     is_exact = compute.dtype == "float32" and (job.layout.platform == "cpu" or compute.matmul_precision == "highest")
-    return LIMITS["8 bits" if compute.quantization else "float32" if is_exact else "bfloat16"]
+    if compute.quantization:
+        return LIMITS["8 bits"]
+    return LIMITS["float32" if is_exact else "bfloat16"]
 
 
 def _plain_job(bench: Bench, fast: Job) -> Job:
     if fast.layout.mesh.shape["diloco"] > 1:
-        raise InputError("--check compares one step, in which DiLoCo's replicas do not meet. Remove that axis.")
+        raise InputError("--check compares one step, which does not include DiLoCo's outer step. Remove that axis.")
     own = [*MESH_KEYS, *ParallelConfig.model_fields, "mesh", "quantization", "attention_block", "per_device_batch_size"]
     config = fast.config.reset(own).updated(
         hardware="cpu",
@@ -87,28 +91,28 @@ def _plain_job(bench: Bench, fast: Job) -> Job:
 
 
 def _for_packed_rows(job: Job) -> Job:
-    """Made-up data has one document in a row, for which attention takes a shorter way."""
+    """Rebuilds the model for packed rows. For synthetic data, with one document a row, attention takes a shortcut."""
     build = with_tried_kernels(replace(job.trainer.model.build, max_segments=8), job.model_spec)
     return replace(job, trainer=replace(job.trainer, model=job.model_spec.build(build)))
 
 
-def _kernel(ours: Trial, theirs: Trial, plain: Job, limit: float) -> Iterator[Finding]:
-    """Both get the same inputs, so the inputs' own rounding does not count."""
+def _kernel(tested: Trial, baseline: Trial, plain: Job, limit: float) -> Iterator[Finding]:
+    """Compares a kernel's output and gradients. Both sides get the same inputs, so their rounding does not count."""
 
-    def both_ways(trial: Trial, inputs: Any) -> Any:
+    def forward_and_backward(trial: Trial, inputs: Any) -> Any:
         value, pull_back = jax.vjp(trial.function, *inputs)
         if not value.ndim:
             return value, pull_back(jnp.ones_like(value))
-        # What a kernel leaves at padding is its own affair.
+        # A kernel's output at padding is unspecified.
         is_real = jnp.expand_dims(ragged_context(*value.shape[:2]).segments > 0, range(2, value.ndim))
-        slope = jax.random.randint(jax.random.key(1), value.shape, -4, 5) * is_real
-        return jnp.where(is_real, value, 0), pull_back(slope.astype(value.dtype))
+        cotangent = jax.random.randint(jax.random.key(1), value.shape, -4, 5) * is_real
+        return jnp.where(is_real, value, 0), pull_back(cotangent.astype(value.dtype))
 
-    same = jax.device_put(jax.tree.map(lambda x: np.asarray(x, np.float32), ours.inputs), plain.layout.replicated)
-    value, gradients = jax.jit(partial(both_ways, ours))(ours.inputs)
-    expected, slopes = jax.jit(partial(both_ways, theirs))(same)
-    yield Finding(ours.name, distance(value, expected), limit)
-    yield _worst(f"{ours.name}, gradient", _by_input(gradients), _by_input(slopes), limit)
+    same = jax.device_put(jax.tree.map(lambda x: np.asarray(x, np.float32), tested.inputs), plain.layout.replicated)
+    value, gradients = jax.jit(partial(forward_and_backward, tested))(tested.inputs)
+    expected, expected_gradients = jax.jit(partial(forward_and_backward, baseline))(same)
+    yield Finding(tested.name, distance(value, expected), limit)
+    yield _worst(f"{tested.name}, gradient", _by_input(gradients), _by_input(expected_gradients), limit)
 
 
 def _by_input(gradients: Any) -> Tensors:
@@ -117,7 +121,7 @@ def _by_input(gradients: Any) -> Tensors:
 
 
 def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:
-    """Also the experts that it took. The other side takes the same, since rounding tips a close choice."""
+    """Returns the loss, gradients and expert routes. The other side replays the routes, which rounding could flip."""
     model = job.trainer.model
     config = job.config
     specs = array_specs(job.trainer.model)
@@ -143,7 +147,7 @@ def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:
 
 
 def _update(job: Job) -> Tensors:
-    """Where the optimizer would move, given the same random gradients."""
+    """Returns the optimizer's update direction for fixed random gradients."""
     optimizer = replace(
         job.trainer.optimizer, placement=job.config.parallel.model_copy(update={"optimizer_memory_host_offload": False})
     )
@@ -157,18 +161,24 @@ def _update(job: Job) -> Tensors:
     return canonical_arrays(optimizer.specs, jax.jit(directions)(initial_arrays(noise, 1), slots))
 
 
-def _worst(what: str, ours: Tensors, theirs: Tensors, limit: float) -> Finding:
-    """A tensor that is all but zero, as a key's bias is, counts against a tenth of the usual norm."""
-    ours = with_small_joined(ours, 16)
-    theirs = with_small_joined(theirs, 16)
-    least = 0.1 * float(np.median([float(np.linalg.norm(x)) for x in theirs.values() if x.any()] or [1.0]))
-    errors = [distance(ours[name], x, least) for name, x in theirs.items()]
-    worst = int(np.argmax(errors))  # Which picks a NaN.
-    return Finding(f"{what} (worst: {[*theirs][worst]})", errors[worst], limit)
+def _worst(what: str, tested: Tensors, baseline: Tensors, limit: float) -> Finding:
+    """Returns the tensor with the largest relative error.
+
+    A tensor that is nearly zero, such as a key bias's gradient, is measured against a tenth of the median norm.
+    """
+    tested = with_small_joined(tested, 16)
+    baseline = with_small_joined(baseline, 16)
+    least = 0.1 * float(np.median([float(np.linalg.norm(x)) for x in baseline.values() if x.any()] or [1.0]))
+    errors = [distance(tested[name], x, least) for name, x in baseline.items()]
+    worst = int(np.argmax(errors))  # A NaN counts as the largest.
+    return Finding(f"{what} (worst: {[*baseline][worst]})", errors[worst], limit)
 
 
 def _decoding_error(bench: Bench, fast: Job, plain: Job) -> float:
-    """Of the log-probabilities, about those of an even guess, of requests that share slots and a cache."""
+    """Returns the relative error of decoded log-probabilities, for three requests that share two KV-cache slots.
+
+    The log-probabilities are measured relative to a uniform distribution.
+    """
     config = bench.config.reset([*MESH_KEYS, "quantization"]).updated(dtype=fast.config.compute.dtype)
     model = model_for_use(config, fast.model_spec, bench.devices)
     reference = plain.trainer.model
@@ -179,5 +189,7 @@ def _decoding_error(bench: Bench, fast: Job, plain: Job) -> float:
     replies = list(scheduler.run(Request(prompt, max(1, length // 8)) for prompt in prompts))
     whole = score(reference, initial_arrays(array_specs(reference), 0), [[*x.request.prompt, *x.ids] for x in replies])
     expected = [value for row, reply in zip(whole, replies, strict=True) for value in row[-len(reply.ids) :]]
-    even = np.log(reference.shape.vocabulary)
-    return distance(even + np.array([x.logprob for reply in replies for x in reply.tokens]), even + np.array(expected))
+    uniform = np.log(reference.shape.vocabulary)
+    return distance(
+        uniform + np.array([x.logprob for reply in replies for x in reply.tokens]), uniform + np.array(expected)
+    )

@@ -1,4 +1,4 @@
-"""A model's kernels, each alone on random inputs of a microbatch's size, forward and backward."""
+"""Isolates each of a model's kernels, with random inputs of a microbatch's size, to be timed or checked."""
 
 import itertools
 from collections import Counter
@@ -26,14 +26,16 @@ from maxdeck.engine.layers.state import array_specs, bind, initial_arrays
 
 
 class Trial(NamedTuple):
+    """Holds one kernel as a differentiable function, and its inputs."""
+
     name: str
-    flops: float  # For a token, forward.
+    flops: float  # Per token, in the forward pass.
     function: Callable[..., Array]
     inputs: Any
 
 
 def ragged_context(rows: int, length: int) -> Context:
-    """Each row has three documents and then padding, which end where no block does."""
+    """Returns a context in which each row has three documents and then padding, with random boundaries."""
     ends = np.sort(np.random.RandomState(0).randint(length // 8, length, (rows, 3)))
     places = np.arange(length, dtype=np.int32)
     starts = np.pad(ends, ((0, 0), (1, 0)))
@@ -44,6 +46,8 @@ def ragged_context(rows: int, length: int) -> Context:
 
 
 class _Inputs(NamedTuple):
+    """Makes random inputs with the model's sharding."""
+
     build: Build
     rows: int
     length: int
@@ -51,12 +55,14 @@ class _Inputs(NamedTuple):
     seeds: Iterator[int]  # Each input has its own: with equal queries and keys, a token would see only itself.
 
     def normal(self, dtype: str | None = None, **axes: int) -> Array:
+        """Draws normal values of shape [rows, length, *axes], where `axes` maps logical axis names to sizes."""
         shape = self.rows, self.length, *axes.values()
         sharding = self.build.layout.sharding(shape, ("batch", "length", *axes))
         draw = partial(jax.random.normal, shape=shape, dtype=dtype or self.build.dtype)
         return jax.jit(draw, out_shardings=sharding)(jax.random.key(next(self.seeds)))
 
     def context(self) -> Context:
+        """Returns the context: ragged, or else one whole document in each row."""
         if self.is_ragged:
             return ragged_context(self.rows, self.length)
         ones = jnp.ones((self.rows, self.length), int)
@@ -105,7 +111,7 @@ def _mlp(module: Any, made: _Inputs) -> Trial:
 
 
 def _experts(module: Any, made: _Inputs) -> Trial:
-    """With the sorting, and an even load."""
+    """Returns a trial of the routed experts, including the sorting of tokens, under an even load."""
     router = module.shape.router
     x = made.normal(embed=module.shape.expert.width)
     weights, chosen = jax.lax.top_k(made.normal("float32", choices=router.experts), router.chosen)
@@ -140,7 +146,7 @@ _TRIALS = {
 
 
 def trials(model: Decoder, rows: int, length: int, *, is_ragged: bool = False) -> Iterator[tuple[Trial, int]]:
-    """Each with how often a forward pass runs it. Sparse attention, and a family's own blocks, have none."""
+    """Yields each trial with how often a forward pass runs it. Sparse attention and custom blocks have no trial."""
     made = _Inputs(model.build, rows, length, is_ragged, itertools.count())
     names = ("attention", "mlp", "streams", "streams")
     parts = Counter[Any](getattr(layer, name, None) for layer in model.shape.layers for name in names)

@@ -1,4 +1,4 @@
-"""Times a job's step and its kernels on made-up tokens, beside a plain matmul, and searches for quicker settings."""
+"""Times a job's step and kernels on synthetic tokens against a plain matmul, and searches for faster settings."""
 
 import statistics
 import tempfile
@@ -28,11 +28,13 @@ from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.train.saved_state import first_state
 
-_WORTHWHILE = 0.97  # A smaller gain is taken for noise.
-_LEAST_SECONDS = 0.02  # Of one timing. Quicker calls are queued together, which hides their dispatch.
+_MAX_TIME_RATIO = 0.97  # A change must beat this fraction of the best time, or it counts as noise.
+_MIN_TIMING_SECONDS = 0.02  # Faster calls are queued together, which hides their dispatch time.
 
 
 def median_seconds(call: Callable[[], Any], repeats: int, *, may_queue: bool = True) -> float:
+    """Returns the median time of a call, after a warm-up. With `may_queue`, fast calls are timed in batches."""
+
     def timed(calls: int) -> float:
         started = time.perf_counter()
         for _ in range(calls):
@@ -41,19 +43,22 @@ def median_seconds(call: Callable[[], Any], repeats: int, *, may_queue: bool = T
         return (time.perf_counter() - started) / calls
 
     timed(1)  # It may compile.
-    calls = 1 + int(_LEAST_SECONDS / timed(1)) * may_queue
+    seconds = timed(1)
+    calls = 1 + int(_MIN_TIMING_SECONDS / seconds) if may_queue else 1
     return statistics.median(timed(calls) for _ in range(repeats))
 
 
 @dataclass(frozen=True)
 class Bench:
+    """Times a job on some devices. `on_phase` is told what is being timed."""
+
     config: Config  # As it was given.
     devices: Sequence[jax.Device]
     repeats: int
     on_phase: Callable[[str], None]
 
     def job(self, **settings: Any) -> Job:
-        """As `maxdeck train` plans a new run, but on whole rows of random tokens and from random weights."""
+        """Plans the job as `maxdeck train` would for a new run, but with synthetic data and random weights."""
         config = self.config.reset(
             [*DATA_KEYS, *EVALUATION_KEYS, "enable_rampup_batch_size", "load_parameters_path", "load_full_state_path"]
         )
@@ -63,10 +68,11 @@ class Bench:
             return plan_job(config, RunFolder(Path(folder, "bench")), make_mesh(config.hardware, self.devices))
 
     def seconds(self, call: Callable[[], Any]) -> float:
-        """Simulated devices can deadlock on queued collectives."""
+        """Returns a call's median time. CPU calls are not queued, since queued collectives can deadlock there."""
         return median_seconds(call, self.repeats, may_queue=self.devices[0].platform != "cpu")
 
     def step_seconds(self, job: Job) -> float:
+        """Compiles the job's training step, and returns its median time."""
         rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
         batch = to_devices(rows, job.layout, job.trainer.microbatches)
         theirs, packing = frozen_specs(job.config, job.trainer)
@@ -88,19 +94,24 @@ class Bench:
         return self.seconds(call)
 
     def ceiling(self, dtype: str) -> float:
-        """One device's TFLOP/s."""
+        """Returns one device's TFLOP/s on a large matmul."""
         side = 2048 if self.devices[0].platform == "cpu" else 8192
         x = jax.device_put(jax.random.normal(jax.random.key(0), (side, side), dtype), self.devices[0])
         return 2 * side**3 / self.seconds(partial(jax.jit(jnp.matmul), x, x)) / 1e12
 
     def trial_seconds(self, trial: Trial) -> float:
-        def both_ways(inputs: Any, slope: jax.Array) -> Any:
-            value, pull_back = jax.vjp(trial.function, *inputs)
-            return value, pull_back(slope)
+        """Returns the median time of a kernel's forward and backward passes together."""
 
-        return self.seconds(partial(jax.jit(both_ways), trial.inputs, jax.jit(trial.function)(*trial.inputs)))
+        def forward_and_backward(inputs: Any, cotangent: jax.Array) -> Any:
+            value, pull_back = jax.vjp(trial.function, *inputs)
+            return value, pull_back(cotangent)
+
+        return self.seconds(
+            partial(jax.jit(forward_and_backward), trial.inputs, jax.jit(trial.function)(*trial.inputs))
+        )
 
     def report(self, job: Job) -> dict[str, Any]:
+        """Times the matmul, the step and each kernel, and returns the results as `--json` prints them."""
         config = job.config
         model = job.trainer.model
         size = job.layout.mesh.size
@@ -117,38 +128,39 @@ class Bench:
         with out_of_memory_explained(job):
             seconds = self.step_seconds(job)
         step = speed(seconds, rows * length * job.flops_per_token)
-        at_once = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches
+        microbatch_rows = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches
         timed = []
         for trial, count in trials(
-            model, at_once * model.build.layout.ways("batch") // job.layout.ways("batch"), length
+            model, microbatch_rows * model.build.layout.ways("batch") // job.layout.ways("batch"), length
         ):
             self.on_phase(f"timing {trial.name}")
-            found = speed(self.trial_seconds(trial), 3 * trial.flops * at_once * length)
+            found = speed(self.trial_seconds(trial), 3 * trial.flops * microbatch_rows * length)
             timed.append({"name": trial.name, "calls": count * job.trainer.microbatches, **found})
         step["tokens_per_second"] = rows * length / seconds
         return {"job": job.facts(), "ceiling_tflops": ceiling, "step": step, "kernels": timed}
 
     def tune(self) -> list[dict[str, Any]]:
-        """One key at a time, by the whole step's time. The best is remembered. Returns all that was tried."""
+        """Tunes one key at a time by the step's time, and caches the best values. Returns every trial."""
         job = self.job()
         given = self.config.flat()
         best = {name: job.config.flat()[name] for name in tuned.TUNED_KEYS if given[name] is None}
         self.on_phase("timing the step as it is")
         with out_of_memory_explained(job):
-            least = self.step_seconds(job)
-        tried: list[dict[str, Any]] = [{"change": {}, "seconds": least, "kept": True}]
+            best_seconds = self.step_seconds(job)
+        tried: list[dict[str, Any]] = [{"change": {}, "seconds": best_seconds, "kept": True}]
         for name, values in _alternatives(job).items():
             for value in [value for value in values if name in best and value != best[name]]:
                 self.on_phase(f"trying {name}={value}")
-                seconds = self._if_it_fits(best | {name: value})
-                if is_kept := seconds is not None and seconds < _WORTHWHILE * least:
+                seconds = self._seconds_if_it_fits(best | {name: value})
+                is_kept = seconds is not None and seconds < _MAX_TIME_RATIO * best_seconds
+                if is_kept:
                     best = best | {name: value}
-                    least = seconds or least
+                    best_seconds = seconds or best_seconds
                 tried.append({"change": {name: value}, "seconds": seconds, "kept": is_kept})
         tuned.remember(job.likeness, best)
         return tried
 
-    def _if_it_fits(self, settings: dict[str, Any]) -> float | None:
+    def _seconds_if_it_fits(self, settings: dict[str, Any]) -> float | None:
         try:
             return self.step_seconds(self.job(**settings))
         except jax.errors.JaxRuntimeError as error:
@@ -158,21 +170,20 @@ class Bench:
 
 
 def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
-    """A CPU that runs out of memory gives no error to catch, so there nothing much larger is tried."""
+    """Returns the values to try for each key. A CPU gives no out-of-memory error, so it tries nothing much larger."""
     build = job.trainer.model.build
     length = job.config.data.max_target_length or 0
     tokens = (job.config.batch.per_device_batch_size or 0) * length
     is_cpu = job.layout.platform == "cpu"
     has_blocks = build.attention in ("splash", "xla")
-    ladder = (
-        REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) * is_cpu :] if build.remat_policy in REMAT_LADDER else ()
-    )
+    ladder: Sequence[str] = ()
+    if build.remat_policy in REMAT_LADDER:
+        ladder = REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) :] if is_cpu else REMAT_LADDER
+    tiles = (32, 64, 128) if is_cpu else (128, 256, 512)
     return {
         "remat_policy": ladder,
         "scan_layers": (False, True),
         "attention_block": [n for n in (128, 256, 512, 1024) if has_blocks and length / 32 <= n <= length],
-        "expert_tile": ((32, 64, 128) if is_cpu else (128, 256, 512))
-        if "experts" in kernels_of(job.trainer.model)
-        else (),
+        "expert_tile": tiles if "experts" in kernels_of(job.trainer.model) else (),
         "loss_chunk_tokens": [n for n in ((256, 1024) if is_cpu else (1024, 2048, 8192)) if n < tokens],
     }

@@ -1,1 +1,1 @@
-"""`maxdeck bringup`: from a model that transformers runs to a family's file that matches it."""
+"""Implements `maxdeck bringup`, which writes a model family's file that matches a model in transformers."""

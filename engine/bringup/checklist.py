@@ -1,4 +1,4 @@
-"""The steps of a bring-up, and the record that lets it resume. A check stands only for the file that passed it."""
+"""Runs the steps of a bring-up, and records them so that it can resume. A passed check holds until the file changes."""
 
 import hashlib
 import itertools
@@ -28,18 +28,22 @@ MODEL_FILE = "model.py"
 PRESET_FILE = "preset.yml"
 TEST_FILE = "test_model.py"
 CHECKLIST_FILE = "checklist.json"
-SUITE = ("packed", "decoding", "export")  # The test that is written has the rest.
+QUICK_CHECKS = ("packed", "decoding", "export")  # The generated test file runs the others too.
 
 
 class Step(NamedTuple):
+    """Holds the result of one step of the checklist."""
+
     name: str
     passed: bool
     notes: list[str]
-    digest: str = ""  # Of what was checked.
+    digest: str = ""  # A hash of the model file and the settings that were checked.
 
 
 @dataclass
 class BringUp:
+    """Holds the state of one bring-up. `tiny` is the config of the tiny model that the tests use."""
+
     model: HuggingFaceModel
     folder: Path
     keys: Mapping[str, Any]
@@ -48,27 +52,32 @@ class BringUp:
 
     @cached_property
     def config(self) -> Architecture:
+        """Returns the text model's part of the published config."""
         return text_shape(self.model.architecture())
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
+        """Returns the shape and dtype of each published tensor, read from the files' headers."""
         return tensor_headers(self.model)
 
     @cached_property
     def relative(self) -> survey.Relative | None:
+        """Returns the built-in family that is nearest to the model, or None if none reads its config."""
         return survey.nearest_family(self.config, self.tensors)
 
     @property
     def model_file(self) -> Path:
+        """Returns the path of the family's file."""
         return self.folder / MODEL_FILE
 
     def resume(self) -> None:
+        """Loads the recorded checklist, and refuses one that is for another model type."""
         record = read_json(self.folder / CHECKLIST_FILE)
         try:
             self.steps = {step["name"]: Step(**step) for step in record["steps"]}
             self.tiny = dict(record["tiny"])
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{self.folder / CHECKLIST_FILE} is no checklist. Start again with --force.") from error
+            raise InputError(f"{self.folder / CHECKLIST_FILE} is not a checklist. Start again with --force.") from error
         if self.tiny.get("model_type") != self.config.get("model_type"):
             raise InputError(
                 f"{self.folder} holds the bring-up of a {self.tiny.get('model_type')} model. Name another --out."
@@ -86,27 +95,30 @@ class BringUp:
         return step
 
     def leave_open(self, name: str, reason: str) -> Step:
+        """Records a step as not passed, with the reason why it was skipped."""
         return self._record(Step(name, False, [reason]))
 
     def describe(self) -> list[str]:
+        """Returns lines that name the nearest family, and say how the model differs from it."""
         if self.relative is None:
-            return ["No built family reads this config."]
+            return ["No built-in family reads this config."]
         (unplaced, missing, misshapen) = self.relative.tensors
         name = self.relative.model_spec.family.name
         listed = {
-            "it has no place for": unplaced,
-            "it would need": missing,
-            "it shapes otherwise": misshapen,
-            "it does not read": self.relative.unread_keys,
+            "tensors that it does not map": unplaced,
+            "tensors that it needs and the model lacks": missing,
+            "tensors with another shape": misshapen,
+            "config keys that it does not read": self.relative.unread_keys,
         }
         notes = [f"{what}: {some(names, 50)}" for what, names in listed.items() if names]
         is_built = name == self.config.get("model_type")
         return [
-            f"{name} is built already." if is_built else f"The nearest family is {name}.",
+            f"{name} is already built in." if is_built else f"The nearest family is {name}.",
             *(notes or ["Names and shapes show no difference."]),
         ]
 
     def write(self) -> Step:
+        """Fits the model and writes its family's file, preset and test. It resets the checklist."""
         with scratch_folder() as scratch:
             found = draft(self.config, self.tensors, Path(scratch))
         self.tiny = found.tiny
@@ -114,9 +126,8 @@ class BringUp:
         self.folder.mkdir(parents=True, exist_ok=True)
         notes = [f"needs new code: {obstacle}" for obstacle in found.obstacles]
         if found.pinned:
-            notes.append(
-                f"keys with no place, held to these values: {some((f'{k}={x}' for k, x in found.pinned.items()), 50)}"
-            )
+            pinned = some((f"{key}={value}" for key, value in found.pinned.items()), 50)
+            notes.append(f"These config keys are not implemented, so the model only loads with these values: {pinned}")
         step = self._record(Step("fit", not found.obstacles, notes))
         texts = {
             TEST_FILE: writing.test_text(found.tiny),
@@ -126,10 +137,11 @@ class BringUp:
             write_atomically(self.folder / name, text.encode())
         return step
 
-    def _checked(self, name: str, check: Callable[[], tuple[bool, list[str]]], *settings: object) -> Step:
+    def _run_check(self, name: str, check: Callable[[], tuple[bool, list[str]]], *settings: object) -> Step:
         inputs = json.dumps([self.model.name, self.config, settings], sort_keys=True).encode()
         digest = hashlib.sha256(self.model_file.read_bytes() + inputs).hexdigest()[:16]
-        if (earlier := self.steps.get(name)) and earlier.passed and earlier.digest == digest:
+        earlier = self.steps.get(name)
+        if earlier and earlier.passed and earlier.digest == digest:
             return earlier
         try:
             passed, notes = check()
@@ -139,41 +151,54 @@ class BringUp:
         except Exception as error:  # The file may be half edited.
             passed = False
             notes = [f"{type(error).__name__}: {first_line(error)}"]
-        self.steps = dict(itertools.takewhile(lambda entry: entry[0] != name, self.steps.items()))  # Later ones lapse.
+        # The results of later steps no longer hold.
+        self.steps = dict(itertools.takewhile(lambda entry: entry[0] != name, self.steps.items()))
         return self._record(Step(name, passed, notes, digest))
 
     def _model_spec(self) -> ModelSpec:
         return read_model_spec(self.config, str(self.model_file))
 
     def source(self) -> Source:
+        """Opens the published weights with the family's file as it is now."""
         return find_source(
             resolve({}, {**self.keys, "load_parameters_path": self.model.name, "model_file": str(self.model_file)})
         )
 
     def check_table(self) -> Step:
+        """Checks that the file's weight table maps every published tensor, with the right shape."""
+
         def check() -> tuple[bool, list[str]]:
-            found = survey.misfit(model_spec := self._model_spec(), self.tensors)
-            kinds = ("no row for", "not stored", "another shape")
+            model_spec = self._model_spec()
+            found = survey.misfit(model_spec, self.tensors)
+            kinds = ("no row in the weight table for", "not in the checkpoint", "another shape")
             notes = [f"{kind}: {some(names, 50)}" for kind, names in zip(kinds, found, strict=True) if names]
             if self.relative and not notes:
                 differing = dict.fromkeys(survey.differences(self.relative.model_spec.shape, model_spec.shape))
-                notes = [f"unlike {self.relative.model_spec.family.name}: {some(differing, 50)}"] * bool(differing)
+                if differing:
+                    notes.append(f"unlike {self.relative.model_spec.family.name}: {some(differing, 50)}")
             return not found.total, notes
 
-        return self._checked("table", check)
+        return self._run_check("table", check)
 
     def check_suite(self) -> Step:
+        """Runs the quick conformance checks on the tiny model."""
+
         def check() -> tuple[bool, list[str]]:
             with scratch_folder() as scratch, unheard():
                 subject = conformance.Subject(self.tiny, Path(scratch), str(self.model_file))
-                failed = [f"{name}: {x}" for name in SUITE for x in conformance.CHECKS[name](subject) if not x.holds]
+                failed = [
+                    f"{name}: {x}" for name in QUICK_CHECKS for x in conformance.CHECKS[name](subject) if not x.holds
+                ]
             return not failed, failed[:5] or ["on a tiny model: logits, gradients, packing, cached decoding and export"]
 
-        return self._checked("suite", check)
+        return self._run_check("suite", check)
 
     def check_weights(self, layers: int | None) -> Step:
+        """Compares the real weights with transformers: the first `layers` layers, or all for None."""
+
         def check() -> tuple[bool, list[str]]:
-            verdict = job.verify(source := self.source(), layers=layers)
+            source = self.source()
+            verdict = job.verify(source, layers=layers)
             return verdict.matches, [verdict.conclusion(len(source.model_spec.shape.layers))]
 
-        return self._checked("verify", check, layers)
+        return self._run_check("verify", check, layers)

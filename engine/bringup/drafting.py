@@ -1,4 +1,4 @@
-"""Fits a model and writes its family, with a word on every key of its config."""
+"""Fits a model and drafts its family's file, in which every config key is read, ignored or pinned to its value."""
 
 import re
 from collections.abc import Iterable
@@ -25,22 +25,25 @@ from maxdeck.engine.verify import reference
 from maxdeck.engine.verify.job import with_fewer_layers
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 
-_OF_TRAINING = re.compile(r"drop|_token_id$|jitter|loss|(^|_)init")  # Our own keys decide these.
+_TRAINING_KEYS = re.compile(r"drop|_token_id$|jitter|loss|(^|_)init")  # maxdeck's own keys set these.
 _READ_AS_IS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype")
 
 
 class Draft(NamedTuple):
+    """Holds a drafted family's file, the tiny config to test it with, and what could not be fitted."""
+
     family: str  # The file's text.
     tiny: Architecture
     obstacles: list[Obstacle]
-    pinned: Architecture  # Keys that found no place, at the one value that is accepted.
+    pinned: Architecture  # Keys that are not implemented, each with the only value that is accepted.
 
 
 def _fitted(config: Architecture, scratch: Path) -> tuple[StandIn, Fit]:
-    """A constant that changes nothing at its published value need not be built, so that is tried second."""
+    """Fits a tiny model with distinct constants, then with the published ones, at which some may have no effect."""
     aliases = aliases_of(config)
     tries = []
-    for name, small in {"distinct": with_distinct_constants(plain := shrunk(config, aliases)), "plain": plain}.items():
+    plain = shrunk(config, aliases)
+    for name, small in {"distinct": with_distinct_constants(plain), "plain": plain}.items():
         stand_in = StandIn.of(small, aliases, scratch / name)
         tries.append((stand_in, Fitter(stand_in).run()))
         is_hopeless = any("no place" in obstacle.reason for obstacle in tries[-1][1].obstacles)
@@ -50,6 +53,7 @@ def _fitted(config: Architecture, scratch: Path) -> tuple[StandIn, Fit]:
 
 
 def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Draft:
+    """Drafts the family's file for a published config and its tensor names. `scratch` holds temporary files."""
     config = full_config(published)
     stand_in, fit = _fitted(config, scratch)
     fit.unused = sorted({_as_glob(name, fit) for name in reference.passed_over(config, tensors)})
@@ -57,7 +61,7 @@ def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Dra
     path = scratch / "unpinned.py"
     preamble = [Call("hf.alias", (), {usual: literal(name) for usual, name in stand_in.aliases.items()})]
     path.write_text(writing.family_text(fit, stand_in, layer, preamble))
-    # Older keys that transformers translates have no reader here, and so are held to their values too.
+    # Older keys that transformers translates have no reader here, so they are pinned to their values too.
     config |= {
         name: x for name, x in published.items() if name not in config and is_name(name) and name not in _READ_AS_IS
     }
@@ -65,11 +69,10 @@ def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Dra
     try:
         family_from_file(str(path)).read(hf)
     except InputError as error:
-        fit.obstacles += (
-            [] if fit.obstacles else [Obstacle(None, "config", "its config", error.problems[0].rstrip("."))]
-        )
+        if not fit.obstacles:
+            fit.obstacles.append(Obstacle(None, "config", "its config", error.problems[0].rstrip(".")))
     unread = {name: config[name] for name in hf.unread()}
-    ignored = [name for name in unread if _OF_TRAINING.search(name)]
+    ignored = [name for name in unread if _TRAINING_KEYS.search(name)]
     pinned = {} if fit.obstacles else {name: value for name, value in unread.items() if name not in ignored}
     # transformers' defaults, for what the published config leaves out. Its older rotary keys are read as they are.
     rotary = config.get("rope_parameters") or {}
@@ -114,5 +117,5 @@ def _pin(name: str, value: object, layers: int) -> Call:
 
 
 def _layers_to_test(fit: Fit) -> int:
-    """Up to the first of each kind, and one more."""
+    """Returns enough layers to include the first of each kind and one more, and at least 3."""
     return max(3, 2 + max(fit.layers.index(layer) for layer in fit.layers))

@@ -1,4 +1,4 @@
-"""Settles what names and shapes leave open, by running the shared blocks against the stand-in's recorded values."""
+"""Finds the options that tensor names and shapes do not reveal, by matching shared blocks to recorded activations."""
 
 import itertools
 import re
@@ -25,14 +25,16 @@ from maxdeck.engine.verify.layerwise import plain_context
 from maxdeck.engine.verify.reference import BRANCHES
 from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under, spell_out
 
-MOST_TRIES = 400  # For one branch.
+MAX_TRIES = 400  # For one attention or MLP branch.
 _FALLBACKS = {"attention": Call("AttentionShape.read", ("hf",), {}), "mlp": Call("MlpShape.read", ("hf",), {})}
 
 
 class Obstacle(NamedTuple):
+    """Describes a part of the model that the shared blocks cannot reproduce, and that needs new code."""
+
     layer: int | None
     block: str
-    module: str  # transformers' own, whose source has the maths.
+    module: str  # The class in transformers, whose source shows the computation.
     reason: str
 
     def __str__(self) -> str:
@@ -41,6 +43,8 @@ class Obstacle(NamedTuple):
 
 
 class FittedLayer(NamedTuple):
+    """Holds the recipes for one layer's attention, MLP, and the norms and residuals around them."""
+
     attention: Recipe
     mlp: Recipe
     block: Recipe
@@ -48,17 +52,19 @@ class FittedLayer(NamedTuple):
 
 @dataclass
 class Fit:
-    """Where there is an obstacle, it holds the nearest that was found."""
+    """Holds the recipes that reproduce a model. Where there is an obstacle, it holds the nearest recipe found."""
 
-    prefix: str = ""  # Of the layers' tensors, up to the index.
+    prefix: str = ""  # The start of the layers' tensor names, such as "model.layers".
     norm: Call = Call("NormShape.read", ("hf",), {})  # noqa: RUF009 (a tuple)
     ends: Recipe = Recipe(Call("DecoderShape.read", ("hf", "layers", "norm"), {}), ())  # noqa: RUF009
     layers: list[FittedLayer] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)  # Globs of stored tensors.
+    unused: list[str] = field(default_factory=list)  # Globs of stored tensors that transformers ignores.
     obstacles: list[Obstacle] = field(default_factory=list)
 
 
 class Fitter:
+    """Tries candidate recipes for each part of a tiny model, until one reproduces transformers' output."""
+
     def __init__(self, stand_in: StandIn) -> None:
         self._stand_in = stand_in
         self._trace = stand_in.trace
@@ -72,6 +78,7 @@ class Fitter:
         self._found: dict[str, list[Recipe]] = {which: [] for which in BRANCHES}
 
     def run(self) -> Fit:
+        """Fits the embeddings and head, then each layer in order. It stops after a layer with an obstacle."""
         self._fit_ends()
         for index in range(len(self._trace.layer_names)):
             branches = [self._fit_branch(index, which) for which in BRANCHES]
@@ -80,7 +87,7 @@ class Fitter:
                 break
         return self._fit
 
-    def _stop(self, layer: int | None, block: str, module: str | None, reason: str) -> None:
+    def _add_obstacle(self, layer: int | None, block: str, module: str | None, reason: str) -> None:
         self._fit.obstacles.append(Obstacle(layer, block, self._trace.classes.get(module or "", "its layer"), reason))
 
     def _bound(self, module: Any, rows: Iterable[Row], ours: str, theirs: str) -> Any:
@@ -112,7 +119,9 @@ class Fitter:
 
     def _fit_norm(self, module: str) -> None:
         parts = {row.ours for row in self._norm_rows("norm", module)}
-        epsilons = [number("rms_norm_eps")] * bool(self._stand_in.hf.get("rms_norm_eps", 0.0)) + ["1e-5", "1e-6"]
+        epsilons = ["1e-5", "1e-6"]
+        if self._stand_in.hf.get("rms_norm_eps", 0.0):
+            epsilons.insert(0, number("rms_norm_eps"))
 
         def calls() -> Iterator[Call]:
             for picked in combinations({"epsilon": epsilons, "offset": [None, "1.0"], "centered": [None, "True"]}):
@@ -129,7 +138,7 @@ class Fitter:
         )
         self._norm = evaluated(self._fit.norm, self._stand_in)
         if error > TOLERANCE:
-            self._stop(None, "last norm", module, "it is neither an RMS norm nor a layer norm")
+            self._add_obstacle(None, "last norm", module, "it is neither an RMS norm nor a layer norm")
 
     def _fit_ends(self) -> None:
         calls = self._trace.calls
@@ -144,7 +153,7 @@ class Fitter:
             "input", calls[names[-1]].output, [name for name in self._trace.norms if not name.startswith(names[-1])]
         )
         if not tables or not last:
-            self._stop(None, "embeddings and last norm", "", "they were not found where a decoder has them")
+            self._add_obstacle(None, "embeddings and last norm", "", "they were not found where a decoder has them")
             return
         self._fit_norm(last)
         head = tables[-1] if len(tables) > 1 else "lm_head.weight"
@@ -171,7 +180,7 @@ class Fitter:
         code = as_code(factor, self._stand_in, self._norm)
         if error > 10 * TOLERANCE or code is None:
             reason = "it does more than scale" if error > 10 * TOLERANCE else f"no key gives its scale of {factor:.5g}"
-            self._stop(layer, block, module, reason)
+            self._add_obstacle(layer, block, module, reason)
         return None if code == "1.0" else code
 
     def _norm_with(self, side: str, value: np.ndarray, norms: Iterable[str]) -> str | None:
@@ -185,7 +194,7 @@ class Fitter:
         prefix = f"{self._fit.prefix}.{index}"
         fallback = Recipe(_FALLBACKS[which], ())
         if module is None:
-            self._stop(index, which, self._trace.layer_names[index], "the layer has no such part")
+            self._add_obstacle(index, which, self._trace.layer_names[index], "the layer has no such part")
             return fallback
         inside = {
             name.removeprefix(f"{prefix}."): x for name, x in self._shapes.items() if name.startswith(f"{prefix}.")
@@ -218,21 +227,22 @@ class Fitter:
             return token_distance(part(x, self._ctx) if isinstance(part, Experts) else part(x), expected)
 
         error, recipe = _best(
-            itertools.chain(self._found[which], itertools.islice(proposed, MOST_TRIES)), error_of, fallback
+            itertools.chain(self._found[which], itertools.islice(proposed, MAX_TRIES)), error_of, fallback
         )
-        strays = [name for name in tensors if not any(name in spell_out(row.theirs) for row in recipe.rows)]
-        if error <= TOLERANCE and not strays:
-            self._found[which] += [recipe] * (recipe not in self._found[which])
+        unmapped = [name for name in tensors if not any(name in spell_out(row.theirs) for row in recipe.rows)]
+        if error <= TOLERANCE and not unmapped:
+            if recipe not in self._found[which]:
+                self._found[which].append(recipe)
         elif refusals and error == np.inf:
-            self._stop(index, which, module, refusals[0].rstrip("."))
+            self._add_obstacle(index, which, module, refusals[0].rstrip("."))
         elif error == np.inf:
-            self._stop(
+            self._add_obstacle(
                 index, which, module, f"no shared block has the tensors {some(tensors)}, at sizes that keys give"
             )
-        elif strays:
-            self._stop(index, which, module, f"the shared blocks have no place for {some(strays)}")
+        elif unmapped:
+            self._add_obstacle(index, which, module, f"the shared blocks have no place for {some(unmapped)}")
         else:
-            self._stop(
+            self._add_obstacle(
                 index,
                 which,
                 module,
@@ -241,7 +251,7 @@ class Fitter:
         return recipe
 
     def _fit_block(self, index: int) -> Recipe:
-        """A norm's place is where its recorded input or output is a branch's."""
+        """Places each norm by finding the branch whose recorded input or output equals the norm's."""
         layer = self._trace.layer_names[index]
         calls = self._trace.calls
         norms = [name for name in self._trace.norms if name.rpartition(".")[0] == layer]
@@ -254,19 +264,18 @@ class Fitter:
                 added.append(calls[after or branch].output.reshape(calls[layer].input.shape))
         before = places.get("attention_norm")
         after = places.get("attention_out_norm")
-        mlp_input = (
-            calls[name].input if (name := places.get("mlp_norm") or self._trace.branch(index, "mlp")) else np.empty(0)
-        )
+        mlp_entry = places.get("mlp_norm") or self._trace.branch(index, "mlp")
+        mlp_input = calls[mlp_entry].input if mlp_entry else np.empty(0)
         keywords = {"norms_before": None if before else "False", "norms_after": "True" if after else None}
         keywords["parallel"] = "True" if np.array_equal(mlp_input.ravel(), calls[layer].input.ravel()) else None
         keywords["shares_norm"] = "True" if before and before == places.get("mlp_norm") else None
         if not self._fit.obstacles:
             if bool(before) != bool(places["mlp_norm"]) or bool(after) != bool(places["mlp_out_norm"]):
-                self._stop(index, "norms", layer, "its two branches have them in different places")
+                self._add_obstacle(index, "norms", layer, "its two branches have them in different places")
             elif odd := [
                 name for name in norms if name not in places.values() or self._norm_error(self._norm, name) > TOLERANCE
             ]:
-                self._stop(
+                self._add_obstacle(
                     index,
                     "norms",
                     odd[0],
@@ -286,10 +295,11 @@ class Fitter:
 
 
 def _best(candidates: Iterable[Any], error_of: Callable[[Any], float], fallback: Any) -> tuple[float, Any]:
-    """The first that matches, or else the nearest."""
+    """Returns the error and the candidate: the first that is within tolerance, or else the nearest."""
     best = (np.inf, fallback)
     for candidate in candidates:
-        if (error := error_of(candidate)) < best[0]:
+        error = error_of(candidate)
+        if error < best[0]:
             best = (error, candidate)
         if error <= TOLERANCE:
             break

@@ -1,4 +1,4 @@
-"""Which layers have a feature, said in terms of the config, so that other sizes of the model follow."""
+"""Expresses which layers have a feature in terms of config keys, so that the model's other sizes work too."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from maxdeck.engine.bringup.stand_in import StandIn
 
 
 def _conditions(stand_in: StandIn, count: int) -> Iterator[str]:
-    """On `index`. The config's own lists come first, and a bare period last."""
+    """Yields candidate conditions on `index`, as code. The config's own lists come first, and a fixed period last."""
     lists = {key: x for key, x in stand_in.config.items() if isinstance(x, list) and x and "token" not in key}
     for key, values in lists.items():
         if len(values) == count and all(type(x) in (str, int, bool) for x in values):
@@ -33,7 +33,7 @@ def _conditions(stand_in: StandIn, count: int) -> Iterator[str]:
 
 
 def either(values: Sequence[Any], stand_in: StandIn) -> tuple[Any, str, Any] | None:
-    """For a value that is one thing in some layers and another in the rest: the one, its condition, and the other."""
+    """Explains a value that takes two forms across layers. Returns (one form, its condition, the other), or None."""
     kinds = [value for n, value in enumerate(values) if value not in values[:n]]
     for condition in _conditions(stand_in, len(values)) if len(kinds) == 2 else ():
         holds = evaluated(f"[{condition} for index in range({len(values)})]", stand_in)
@@ -44,17 +44,21 @@ def either(values: Sequence[Any], stand_in: StandIn) -> tuple[Any, str, Any] | N
 
 
 def merged(calls: Sequence[Call], stand_in: StandIn, conditions: dict[str, str]) -> Call | None:
-    """One call for all the layers. `conditions` gains a name for each that its keywords depend on."""
+    """Merges the layers' calls into one with conditional keywords, or returns None if that is not possible.
+
+    Each condition that it uses is added to `conditions`, with a variable name.
+    """
     keywords = {}
     for name in dict.fromkeys(name for call in calls for name in call.keywords):
         values = [call.keywords.get(name) for call in calls]
         if all(value == values[0] for value in values):
             keywords[name] = values[0]
-        elif (found := either(values, stand_in)) and not any(isinstance(value, Call) for value in values):
-            one, other = (value or _DEFAULTS.get(name, "None") for value in found[::2])
-            keywords[name] = f"{one} if {conditions.setdefault(found[1], f'picks_{name}')} else {other}"
-        else:
+            continue
+        found = either(values, stand_in)
+        if not found or any(isinstance(value, Call) for value in values):
             return None
+        one, other = (value or _DEFAULTS.get(name, "None") for value in found[::2])
+        keywords[name] = f"{one} if {conditions.setdefault(found[1], f'picks_{name}')} else {other}"
     return calls[0]._replace(keywords=keywords)
 
 

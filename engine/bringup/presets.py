@@ -1,6 +1,6 @@
-"""Regenerates what is known of the families without JAX: the presets' manifests, and their layers' names in MaxText.
+"""Regenerates the data that commands read without JAX: the presets' manifests, and their layers' names in MaxText.
 
-python -P -m maxdeck.engine.bringup.presets
+Run it as `python -P -m maxdeck.engine.bringup.presets`.
 """
 
 import json
@@ -19,14 +19,15 @@ from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.plan.manifest import PRESET_MANIFESTS
 
 
-def _a_line_each(entries: dict[str, Any]) -> str:
+def _json_with_one_entry_per_line(entries: dict[str, Any]) -> str:
     lines = (f"{json.dumps(name)}:{json.dumps(entry, separators=(',', ':'))}" for name, entry in entries.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def manifests_text() -> str:
+    """Returns the JSON of every preset's manifest."""
     build = host_build()
-    return _a_line_each(
+    return _json_with_one_entry_per_line(
         {
             name: read_model_spec(shape).manifest(build).to_json()
             for name, shape in (presets() | video_presets()).items()
@@ -35,18 +36,20 @@ def manifests_text() -> str:
 
 
 def maxtext_layers_text() -> str:
-    """For each family, each distinct list that its presets have."""
+    """Returns JSON with the distinct lists of MaxText layer names for each decoder block."""
     names: dict[str, list[list[str]]] = {}
     for file in preset_files():
         for sizes in file.presets.values():
-            if "maxtext" in (model_spec := read_model_spec(file.default | sizes | file.in_maxtext)).family.weights:
+            model_spec = read_model_spec(file.default | sizes | file.in_maxtext)
+            if "maxtext" in model_spec.family.weights:
                 with suppress(InputError):  # MaxText lacks this size.
                     shapes = canonical_shapes(array_specs(model_spec.build(host_build())))
                     links = links_for(model_spec.table("maxtext"), shapes)
                     found = layer_names([*(link.theirs for link in links), *factors(links).values()])
                     known = names.setdefault(file.decoder_block, [])
-                    known += [found] * (found not in known)
-    return _a_line_each(names)
+                    if found not in known:
+                        known.append(found)
+    return _json_with_one_entry_per_line(names)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The recipes that a branch's tensors and the config leave open, the likeliest first."""
+"""Proposes the recipes that are consistent with a branch's tensors and the config, most likely first."""
 
 import itertools
 import re
@@ -14,7 +14,7 @@ from maxdeck.engine.layers.mlp import ACTIVATIONS, TRANSPOSED
 from maxdeck.engine.verify import reference
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Under
 
-Tensors = Mapping[str, Shape]  # Of one branch, by their names inside the layer, with `{e}` for an expert's index.
+Tensors = Mapping[str, Shape]  # One branch's shapes by name within the layer. `{e}` is an expert's index.
 _ATTENTION_WORDS = {
     "q": r"q_proj|wq|query|q",
     "k": r"k_proj|wk|key|k",
@@ -26,9 +26,12 @@ _ATTENTION_WORDS = {
     "k_norm": r"(k|key)_(layer_?)?norm",
 }
 _HEADS = "(heads dim) -> heads dim"
+_KV_HEADS = 'hf.get("num_key_value_heads", hf.get("num_attention_heads"))'
 
 
 class Proposer:
+    """Enumerates candidate recipes for the attention and MLP branches of a tiny model."""
+
     def __init__(self, stand_in: StandIn) -> None:
         self._stand_in = stand_in
         self._config = stand_in.config
@@ -40,13 +43,14 @@ class Proposer:
         )
 
     def _switch(self, weight: str, is_on: bool) -> str:
-        """Whether a matrix has a bias, by the config's key that adds and removes it, if one does."""
+        """Returns code for whether a matrix has a bias: the config key that toggles it, or else a constant."""
         ending = ".".join(weight.split(".")[-2:-1]) + ".bias"
         keys = (key for key, value in self._config.items() if value is is_on and "bias" in key)
         key = next((key for key in keys if any(name.endswith(ending) for name in self._toggled(key))), None)
         return f'hf.get("{key}", {is_on})' if key else str(is_on)
 
     def attention(self, tensors: Tensors, has_norms: bool) -> Iterator[Recipe]:
+        """Yields attention recipes. `has_norms` says whether the branch contains norms, as with QK norm."""
         if any("kv_a_proj" in name for name in tensors):
             yield from self._latent(next(iter(tensors)).partition(".")[0])
             return
@@ -78,11 +82,11 @@ class Proposer:
         ]
         options: dict[str, list[Any]] = {
             "rotary": [*self._rotaries(), "None"],
-            "window": [None, 'hf.optional("sliding_window", int)'][: 1 + bool(self._config.get("sliding_window"))],
+            "window": _default_or('hf.optional("sliding_window", int)', bool(self._config.get("sliding_window"))),
             "scale": [None, *scales, "1.0", "1 / dim"],
             "cap": [None, *map(number, self._stand_in.numbers("att.*cap"))],
-            "norms_after_rotary": [None, "True"][: 1 + has_norms],
-            "groups": [1, 'hf.get("num_key_value_heads", hf.get("num_attention_heads"))'][: 1 + ("{q,k,v}" in named)],
+            "norms_after_rotary": _default_or("True", has_norms),
+            "groups": [1, _KV_HEADS] if "{q,k,v}" in named else [1],
         }
         for picked in combinations(options):
             rows = [Row("sinks", name) for name in sinks]
@@ -108,6 +112,7 @@ class Proposer:
             yield Recipe(Call("LatentShape.read", ("hf",), picked), _under("", hf_latent(module)))
 
     def mlp(self, tensors: Tensors) -> Iterator[Recipe]:
+        """Yields recipes for a dense MLP, or for a mixture of experts if some tensors are per expert."""
         routed = {
             name: shape for name, shape in tensors.items() if "{e}" in name or (len(shape) == 3 and shape[0] == EXPERTS)
         }
@@ -120,7 +125,8 @@ class Proposer:
         router = next((name for name, shape in rest.items() if shape in ((EXPERTS, WIDTH), (WIDTH, EXPERTS))), "")
         for name, shape in [*rest.items()]:
             ours, axes = _router_place(name, shape, router)
-            rows += [Row(f"mlp.{ours}", name, axes)] if ours and rest.pop(name) else []
+            if ours and rest.pop(name):
+                rows.append(Row(f"mlp.{ours}", name, axes))
         placed = {row.ours for row in rows}
         fixed = {
             "bias": _true("mlp.router.bias" in placed),
@@ -156,7 +162,7 @@ class Proposer:
         return [None, *(f'"{name}"' for name in ACTIVATIONS)]
 
     def _sized(self, hidden: int, is_expert: bool, **keywords: Any) -> list[Call]:
-        """By the key that has this size, or that has it when times a count."""
+        """Returns MLP calls of size `hidden`: from a key with that value, or a key times the shared expert count."""
         keys = self._stand_in.numbers("intermediate|ffn|inner|d_ff")
         calls = []
         for key, size in keys.items():
@@ -165,10 +171,8 @@ class Proposer:
                 name for name, count in self._stand_in.numbers("shared_experts?$").items() if count * size == hidden
             )
             products = [] if is_expert else [f'hf.get("{key}") * hf.get("{name}")' for name in counts]
-            calls += [
-                Call("MlpShape.read", ("hf",), named | {"hidden": x} | keywords)
-                for x in products + [None] * (size == hidden)
-            ]
+            sizes = [*products, None] if size == hidden else [*products]
+            calls += [Call("MlpShape.read", ("hf",), named | {"hidden": x} | keywords) for x in sizes]
         return calls
 
     def _dense(self, tensors: Tensors, ours: str) -> list[tuple[Call, tuple[Row, ...]]]:
@@ -182,7 +186,7 @@ class Proposer:
             is_biased = biases[0].theirs in tensors
             bias = self._switch(rows[0].theirs, is_biased)
             keywords = {"bias": None if bias == "False" else bias, "gated": None if "gate" in rows[0].ours else "False"}
-            placed = _under(ours, *rows, *biases * is_biased)
+            placed = _under(ours, *rows, *(biases if is_biased else ()))
             found += [(call, placed) for call in self._sized(hidden, ours == "mlp", **keywords)]
         return found
 
@@ -190,11 +194,11 @@ class Proposer:
         if all("{e}" in name for name in tensors):
             return self._dense(tensors, "mlp")
         found = []
-        for is_turned in (False, True):  # Some store each expert inputs first.
-            matrices = {name: shape[:0:-1] if is_turned else shape[1:] for name, shape in tensors.items()}
+        for is_transposed in (False, True):  # Some models store each expert as [inputs, outputs].
+            matrices = {name: shape[:0:-1] if is_transposed else shape[1:] for name, shape in tensors.items()}
             for hidden, rows in _arrangements(matrices):
                 placed = tuple(
-                    Row(f"mlp.{row.ours}", row.theirs, _for_all_experts(row.axes, is_turned)) for row in rows
+                    Row(f"mlp.{row.ours}", row.theirs, _for_all_experts(row.axes, is_transposed)) for row in rows
                 )
                 found += [
                     (call, placed)
@@ -209,6 +213,10 @@ def _under(ours: str, *rows: Row | Under) -> tuple[Row, ...]:
 
 def _true(condition: Any) -> str | None:
     return "True" if condition else None
+
+
+def _default_or(code: str, is_possible: bool) -> list[str | None]:
+    return [None, code] if is_possible else [None]
 
 
 def _attention_rows(ours: str, theirs: str, groups: Any) -> list[Row]:
@@ -236,7 +244,7 @@ def _router_place(name: str, shape: Shape, router: str) -> tuple[str, str]:
 
 
 def _arrangements(matrices: Tensors) -> Iterator[tuple[int, list[Row]]]:
-    """Which matrix is which, by shape. Names only say what to try first."""
+    """Yields each way to assign matrices to gate, up and down, by shape. Names only set the order of tries."""
     downs = [name for name, shape in matrices.items() if shape[0] == WIDTH]
     if len(downs) != 1:
         return
@@ -258,8 +266,8 @@ def _bias_axes(axes: str) -> str:
     return "mlp -> mlp" if axes == TRANSPOSED else axes.replace(" embed", "")
 
 
-def _for_all_experts(axes: str, is_turned: bool) -> str:
+def _for_all_experts(axes: str, is_transposed: bool) -> str:
     theirs, ours = axes.split(" -> ")
     outputs, _, inputs = theirs.rpartition(" ")
     ours = ours.replace("part ", "part expert ") if "part" in ours else f"expert {ours}"
-    return f"expert {f'{inputs} {outputs}' if is_turned else theirs} -> {ours}"
+    return f"expert {f'{inputs} {outputs}' if is_transposed else theirs} -> {ours}"

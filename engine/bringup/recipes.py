@@ -1,6 +1,7 @@
-"""A part of a model as the Python that makes its shape. What is tried is the very text that is then written.
+"""Represents a part of a model as the Python code that builds its shape. The code that is tried is the code written.
 
-That text is ours alone: a config gives only key names, which are identifiers, and values, which go through `repr`.
+Only maxdeck writes that code: a config supplies only key names, which are identifiers, and values, which go through
+`repr`.
 """
 
 import itertools
@@ -27,14 +28,14 @@ HEAD_DIM = 'hf.get("head_dim", norm.size // hf.get("num_attention_heads"))'
 
 
 class Call(NamedTuple):
-    """Its keywords are code or calls. None leaves one out."""
+    """Holds a function call as source code. Each keyword's value is code or another `Call`, and None leaves it out."""
 
     function: str
     arguments: tuple[str, ...]
     keywords: Mapping[str, Any]
 
     def code(self, indent: int = 0, used: int = 0) -> str:
-        """On several lines if, after the `used` columns, it does not fit on one."""
+        """Formats the call on one line, or on several if it does not fit after the `used` columns."""
 
         def parts(inner: int) -> list[str]:
             values = (
@@ -51,26 +52,30 @@ class Call(NamedTuple):
 
 
 class Recipe(NamedTuple):
+    """Holds the call that builds a part's shape, and the weight table rows for that part."""
+
     call: Call
-    rows: tuple[Row, ...]  # With names that start inside a layer.
+    rows: tuple[Row, ...]  # Names are relative to a layer.
 
 
 def evaluated(code: Call | str, stand_in: StandIn, **names: Any) -> Any:
+    """Evaluates generated code, with `hf` bound to the tiny model's config."""
     return eval(code.code() if isinstance(code, Call) else code, {**NAMES, "hf": stand_in.hf, **names})
 
 
 def combinations(options: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
-    """Each list has its likeliest first, and so does the result."""
+    """Yields every combination of options, most likely first. Each list must have its most likely value first."""
     picks = sorted(itertools.product(*(range(len(values)) for values in options.values())), key=sum)
     return ({name: values[n] for (name, values), n in zip(options.items(), pick, strict=True)} for pick in picks)
 
 
 def number(key: str) -> str:
+    """Returns the code that reads a numeric config key."""
     return f'hf.number("{key}")'
 
 
 def as_code(value: float, stand_in: StandIn, norm: NormShape) -> str | None:
-    """A measured constant, in terms of the config. None if nothing there gives it."""
+    """Returns code that computes a measured constant from the config, or None if no usual formula gives it."""
     keys = [number(key) for key in stand_in.numbers("multipl|scal|cap")] + ["norm.size"]
     forms = ["1.0", *(form.format(key) for key in keys for form in ("{}", "1 / {}", "{} ** 0.5", "{} ** -0.5"))]
     forms += [f'{key} / hf.get("num_hidden_layers") ** 0.5' for key in keys]

@@ -1,4 +1,4 @@
-"""What a model's config and tensor headers say, and how that differs from the families that are built."""
+"""Compares a model's config and tensor headers with the built-in families."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +16,7 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 
 class Misfit(NamedTuple):
-    """Tensors are named with `*` for each index."""
+    """Lists the tensors that a weight table does not map, lacks, or expects in another shape. `*` is any index."""
 
     unplaced: list[str]
     missing: list[str]
@@ -24,16 +24,20 @@ class Misfit(NamedTuple):
 
     @property
     def total(self) -> int:
+        """Returns the number of mismatched tensor patterns."""
         return sum(map(len, self))
 
 
 class Relative(NamedTuple):
+    """Holds a built-in family as it reads the model's config, and the tensors and keys that it does not cover."""
+
     model_spec: ModelSpec
     tensors: Misfit
     unread_keys: list[str]
 
 
 def misfit(model_spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> Misfit:
+    """Compares a model's Hugging Face weight table with the stored tensors."""
     table = model_spec.table("hf")
     shapes = canonical_shapes(array_specs(model_spec.build(host_build())))
     unplaced = set(tensors) - table.constants.keys()
@@ -42,29 +46,34 @@ def misfit(model_spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> Misfit:
     for link in table.links(shapes, tensors):
         found = {link.theirs, link.theirs.removeprefix(table.optional_prefix), *link.also} & tensors.keys()
         unplaced -= found
-        missing |= set() if found else {link.theirs}
+        if not found:
+            missing.add(link.theirs)
         misshapen |= {name for name in found if tensors[name].shape != link.their_shape}
     groups = ({name for name in unplaced if not table.ignores(name)}, missing, misshapen)
     return Misfit(*(sorted(set(map(pattern, names))) for names in groups))
 
 
 def nearest_family(config: Architecture, tensors: Mapping[str, TensorInfo]) -> Relative | None:
-    """By the tensors that it cannot place, and then by the keys. A family that refuses the config is no relative."""
+    """Returns the family with the model's own type, else the fewest mismatched tensors, then unread keys.
+
+    Families that refuse the config are left out. Returns None if all do.
+    """
     relatives = []
     for family in built_in_families().values():
         with suppress(InputError):
-            model_spec = ModelSpec(family, family.read(hf := HfConfig(config)))
+            hf = HfConfig(config)
+            model_spec = ModelSpec(family, family.read(hf))
             relatives.append(Relative(model_spec, misfit(model_spec, tensors), hf.unread()))
 
-    def remoteness(relative: Relative) -> tuple[Any, ...]:
+    def distance(relative: Relative) -> tuple[Any, ...]:
         is_other = relative.model_spec.family.name != config.get("model_type")
         return is_other, relative.tensors.total, len(relative.unread_keys), len(features(relative.model_spec.shape))
 
-    return min(relatives, key=remoteness, default=None)
+    return min(relatives, key=distance, default=None)
 
 
 def features(shape: Any) -> set[tuple[type, str, Any]]:
-    """Each field that is away from its default: its class, its name and that default."""
+    """Returns (class, name, default) for each field of a shape, at any depth, that is not at its default."""
     if isinstance(shape, tuple):
         return set().union(*map(features, shape))
     if not is_dataclass(shape):
@@ -75,7 +84,7 @@ def features(shape: Any) -> set[tuple[type, str, Any]]:
 
 
 def differences(theirs: Any, ours: Any, path: str = "") -> Iterator[str]:
-    """Between two shapes, field by field. A difference that several layers have is repeated."""
+    """Describes each field in which two shapes differ. A difference that several layers share is repeated."""
     if path == "layers.":
         for pair in zip(theirs, ours, strict=False):
             yield from differences(*pair)
@@ -89,6 +98,6 @@ def differences(theirs: Any, ours: Any, path: str = "") -> Iterator[str]:
 def _briefly(value: Any) -> str:
     if isinstance(value, tuple):
         return f"{len(value)} values down to {value[-1]:.3g}"
-    return (
-        f"a {type(value).__name__}" if is_dataclass(value) else f"{value:g}" if isinstance(value, float) else str(value)
-    )
+    if is_dataclass(value):
+        return f"a {type(value).__name__}"
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,4 +1,4 @@
-"""From what was fitted to the text of a family's file, its preset and its test."""
+"""Turns a fitted model into the text of its family's file, its preset and its test."""
 
 import json
 import pprint
@@ -44,11 +44,12 @@ def _filled(name: str, **values: Any) -> str:
 
 
 def literal(value: Any) -> str:
+    """Formats a value as Python source, with double quotes for plain strings."""
     return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
 
 
 def _single(rows: Iterable[Any]) -> list[tuple[Any, ...]]:
-    """With their lists of names written out."""
+    """Returns rows as comparable tuples, with brace lists such as {q,k,v} expanded."""
     found = []
     for row in (row for row in rows if isinstance(row, Row)):
         theirs = spell_out(row.theirs)
@@ -61,7 +62,10 @@ def _single(rows: Iterable[Any]) -> list[tuple[Any, ...]]:
 
 
 def _rows(rows: Iterable[Row], indent: int) -> str:
-    """A shared block's rows stand for those that it has first, since the first are the ones that an export uses."""
+    """Formats weight table rows, and names a shared block's table in place of the rows that it covers.
+
+    Only a shared table's first row for a parameter counts, since that is the one an export uses.
+    """
     own = [*dict.fromkeys(_single(rows))]
     shared = list[str]()
     for name, under in _SHARED_ROWS.items():
@@ -78,43 +82,46 @@ def _rows(rows: Iterable[Row], indent: int) -> str:
     lines = []
     for ours, theirs, axes, groups, beside, also in own:
         keywords = {"also": f"({literal(also[0])},)" if also else None, "beside": literal(beside) if beside else None}
-        keywords["groups"] = None if groups is None else "1" if groups == 1 else "shape.layers[0].attention.kv_heads"
-        lines.append(
-            Call("Row", (literal(ours), literal(theirs), *[axes] * bool(axes)), keywords).code(indent, indent + 1)
-        )
+        if groups is not None:
+            keywords["groups"] = "1" if groups == 1 else "shape.layers[0].attention.kv_heads"
+        arguments = (literal(ours), literal(theirs), axes) if axes else (literal(ours), literal(theirs))
+        lines.append(Call("Row", arguments, keywords).code(indent, indent + 1))
     return "".join(f"{' ' * indent}{line},\n" for line in lines + shared)
 
 
 def _assignments(name: str, calls: list[Call], stand_in: StandIn, conditions: dict[str, str]) -> list[str] | None:
-    """Lines that give `name` its value for the layer `index`."""
+    """Returns the lines that assign `name` for the layer `index`, or None if no condition explains the layers."""
     if len({call.function for call in calls}) == 1:
         call = merged(calls, stand_in, conditions)
         return call and [f"{name} = {call.code(4, len(name) + 7)}"]
-    if not (found := either(calls, stand_in)):
+    found = either(calls, stand_in)
+    if not found:
         return None
     one, other = (f"    {name} = {call.code(8, len(name) + 11)}" for call in found[::2])
     return [f"if {found[1]}:", one, "else:", other]
 
 
 def layer_code(fit: Fit, stand_in: StandIn) -> str:
-    """Adds an obstacle if the layers differ in a way that nothing in the config tells."""
+    """Returns the body of `read_layer`. It adds an obstacle if layers differ in a way that no key explains."""
     lines = []
     conditions = dict[str, str]()
     for name, recipes in zip(("attention", "mlp", "layer"), zip(*fit.layers, strict=True), strict=True):
         calls = [recipe.call for recipe in (recipes[-1:] if fit.obstacles else recipes)]
-        if (found := _assignments(name, calls, stand_in, conditions)) is None:
+        found = _assignments(name, calls, stand_in, conditions)
+        if found is None:
             fit.obstacles.append(
-                Obstacle(None, f"{name} of the layers", "its layer", "they differ in a way that no key tells")
+                Obstacle(None, f"{name} of the layers", "its layer", "they differ in a way that no key explains")
             )
         lines += found or _assignments(name, calls[:1], stand_in, conditions) or []
     lines[-1] = lines[-1].replace("layer = ", "return ", 1)
-    first = [f"dim = {HEAD_DIM}"] * any(re.search(r"\bdim\b", line) for line in lines)
+    first = [f"dim = {HEAD_DIM}"] if any(re.search(r"\bdim\b", line) for line in lines) else []
     return "\n".join(
         f"    {line}" for line in [*first, *(f"{name} = {code}" for code, name in conditions.items()), *lines]
     )
 
 
 def family_text(fit: Fit, stand_in: StandIn, layer: str, preamble: list[Call]) -> str:
+    """Returns the text of model.py, with only the imports that it uses."""
     rows = (row for layer in fit.layers for recipe in layer for row in recipe.rows)
     is_nested = any(isinstance(x, dict) for x in (stand_in.config.get("rope_parameters") or {}).values())
     body = _filled(
@@ -128,9 +135,9 @@ def family_text(fit: Fit, stand_in: StandIn, layer: str, preamble: list[Call]) -
         end_rows=_rows(fit.ends.rows, 8),
         layer_prefix=literal(f"{fit.prefix}.{{n}}"),
         layer_rows=_rows(rows, 12),
-        unused="".join(f'        Ignore({literal(glob)}, "transformers passes over it"),\n' for glob in fit.unused),
-        optional_prefix=literal(fit.prefix.rpartition(".")[0] + "." * ("." in fit.prefix)),
-        exported=", exported_config=dict" * is_nested,
+        unused="".join(f'        Ignore({literal(glob)}, "transformers ignores it"),\n' for glob in fit.unused),
+        optional_prefix=literal(fit.prefix[: fit.prefix.rfind(".") + 1]),
+        exported=", exported_config=dict" if is_nested else "",
     )
     used = [name for name in families.__all__ if re.search(rf"\b{name}\b", body)]
     imports = ["from dataclasses import replace\n"] if "replace(" in body else []
@@ -139,6 +146,7 @@ def family_text(fit: Fit, stand_in: StandIn, layer: str, preamble: list[Call]) -
 
 
 def preset_text(config: Architecture, model_file: str) -> str:
+    """Returns the text of preset.yml, a config for the published size."""
     return _filled(
         "preset.yml",
         settings=yaml.safe_dump(
@@ -148,4 +156,5 @@ def preset_text(config: Architecture, model_file: str) -> str:
 
 
 def test_text(tiny: Mapping[str, Any]) -> str:
+    """Returns the text of test_model.py, which runs the conformance suite on the tiny config."""
     return _filled("test_model.py", tiny=pprint.pformat(dict(tiny), width=112, compact=True))

@@ -1,4 +1,4 @@
-"""Whether two copies of a model give the same logits. Each weight is read when it is used, so any size fits."""
+"""Checks that two copies of a model give the same logits. Each weight is read when it is used, so any size fits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,21 +26,24 @@ from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.models.registry import read_model_spec
 
 _TOKENS = 64
-# Of the relative error. Rounding every weight to 16 bits moves a real model's logits by a few hundredths.
+# Limits on the relative error. Rounding every weight to 16 bits moves a real model's logits by a few hundredths.
 _EXACT_TOLERANCE = 1e-4
 ROUNDED_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
 class Agreement:
+    """Measures how closely a converted model's logits match its source's."""
+
     max_abs: float
-    relative: float  # The norm of the difference over the source's, with each token's mean logit taken off.
+    relative: float  # |difference| / |source's logits|, after subtracting each token's mean logit.
     same_top_token: float
     tolerance: float
-    relative_to_adapter: float | None = None  # The norm of the difference over that of the adapter's change.
+    relative_to_adapter: float | None = None  # |difference| / |the adapter's change to the logits|.
 
     @property
     def holds(self) -> bool:
+        """Returns whether both relative errors are within their limits."""
         return self.relative <= self.tolerance and (self.relative_to_adapter or 0) <= ROUNDED_TOLERANCE
 
     def __str__(self) -> str:
@@ -48,32 +51,34 @@ class Agreement:
             f"over {_TOKENS} random tokens the relative error is {self.relative:.2g} (limit {self.tolerance:g}), "
             f"the largest is {self.max_abs:.2g}, and {self.same_top_token:.0%} of the likeliest tokens are the same"
         )
-        if (share := self.relative_to_adapter) is not None:
-            text += f"; the error is {share:.2%} of the adapter's change (limit {ROUNDED_TOLERANCE:.0%})"
+        if self.relative_to_adapter is not None:
+            text += f"; the error is {self.relative_to_adapter:.2%} of the adapter's change"
+            text += f" (limit {ROUNDED_TOLERANCE:.0%})"
         return text
 
 
 class ReadOnUse:
-    """Stands in for an array in a model that runs eagerly: layers take a weight by `weight[...]`."""
+    """Acts as an array in a model that runs eagerly, and reads the weight when a layer takes `weight[...]`."""
 
     def __init__(self, reader: Reader, name: str) -> None:
         self._reader = reader
         self._name = name
         self.shape = reader.list()[name].shape
-        self.dtypes = {reader.list()[name].dtype}  # As it is listed, and as it comes.
+        self.dtypes = {reader.list()[name].dtype}  # The listed dtype, and each dtype that was read.
 
     def __getitem__(self, index: object) -> Array:
         shape, listed = self._reader.list()[self._name]
         dtype = "int32" if listed.startswith("int") else "float32"
         values = np.empty(shape, dtype)
-        for box in blocks(shape):
-            values[box] = laid_out(block := self._reader.read(self._name, box), dtype)
+        for region in blocks(shape):
+            block = self._reader.read(self._name, region)
+            values[region] = laid_out(block, dtype)
             self.dtypes.add(block.dtype.name)
         return jnp.asarray(values)[index]
 
 
 def _eager_model(model_spec: ModelSpec, weights: Mapping[str, Any]) -> Decoder:
-    """It has an unmerged adapter wherever `weights` has its factors."""
+    """Builds an unscanned model, with an unmerged adapter wherever `weights` has its factors."""
 
     def rank_of(kernel: str) -> int:
         factor = weights.get(kernel.removesuffix(".kernel") + BASE_A)
@@ -85,8 +90,10 @@ def _eager_model(model_spec: ModelSpec, weights: Mapping[str, Any]) -> Decoder:
 
 
 def eager_logits(model_spec: ModelSpec, weights: Mapping[str, Any], ids: Any, media: Sequence[Placed]) -> np.ndarray:
-    """[tokens, vocabulary]. Each of `weights` may be a `ReadOnUse`."""
-    model_spec = replace(model_spec, shape=replace(model_spec.shape, predictors=0))  # They have no part in the logits.
+    """Returns one row's logits as [tokens, vocabulary], without jit. Each of `weights` may be a `ReadOnUse`."""
+    model_spec = replace(
+        model_spec, shape=replace(model_spec.shape, predictors=0)
+    )  # MTP layers do not affect the logits.
     model = bind(_eager_model(model_spec, weights), weights)
     tokens = jnp.asarray(ids)[None]
     row = one_row(model_spec.shape.towers, media, len(ids)) if media else None
@@ -95,6 +102,7 @@ def eager_logits(model_spec: ModelSpec, weights: Mapping[str, Any], ids: Any, me
 
 
 def noise(kind: str) -> Any:
+    """Returns fixed random media: a second of audio for "audio", or else an image."""
     random = np.random.default_rng(0)
     if kind == "audio":
         return Sound(lambda rate: random.uniform(-1, 1, rate).astype(np.float32))
@@ -102,14 +110,15 @@ def noise(kind: str) -> Any:
 
 
 def _logits(model_spec: ModelSpec, weights: dict[str, ReadOnUse]) -> np.ndarray:
-    """Of random tokens, after some noise for each tower."""
+    """Returns the mean-centred logits of random tokens, which follow random media for each encoder."""
     shape = model_spec.shape
     ids = list[int]()
     media = []
     for name, tower in shape.towers:
         require_reader(tower.kinds[0])
         item = tower.prepare(noise(tower.kinds[0]), None)
-        media.append(Placed(name, item, b"", len(ids) + np.arange(count := item.pieces.count(item.token))))
+        count = item.pieces.count(item.token)
+        media.append(Placed(name, item, b"", len(ids) + np.arange(count)))
         ids += [0] * count
     length = min(_TOKENS, shape.learned_positions or _TOKENS)
     found = eager_logits(
@@ -132,23 +141,23 @@ def _unmerged(model_spec: ModelSpec, merged: Reader, adapted: AdaptedReader) -> 
 def agreement(
     source: Source, source_weights: Reader, result: StoredModel, adapted: AdaptedReader | None = None
 ) -> Agreement:
-    """The result is opened as a stranger would open it: by its own config, from what was written.
+    """Compares the logits of a source and its conversion, which is opened from its own files and config.
 
     A source with an adapter runs unmerged, and the error is also measured against what the adapter changes.
     """
     architecture = whole_shape(result) if source.model_spec.media else text_shape(result.architecture())
     model_spec = read_model_spec(architecture, source.config.model.model_file)
     copy = Source(source.config, result, model_spec).open().weights
-    ours = _on_use(source_weights)
-    theirs = _on_use(copy)
+    original = _on_use(source_weights)
+    converted = _on_use(copy)
     if adapted:
-        ours = _on_use(_unmerged(source.model_spec, source_weights, adapted))
-    before = _logits(source.model_spec, ours)
-    after = _logits(model_spec, theirs)
+        original = _on_use(_unmerged(source.model_spec, source_weights, adapted))
+    before = _logits(source.model_spec, original)
+    after = _logits(model_spec, converted)
     if not np.isfinite(before).all():
         raise InputError(f"The logits of {source.stored.name} itself are not finite, so no copy of it can be verified.")
     narrow = (name for name, info in copy.list().items() if info.dtype != "float32")
-    is_rounded = any(adapted or len(ours[name].dtypes | theirs[name].dtypes) > 1 for name in narrow)
+    is_rounded = any(adapted or len(original[name].dtypes | converted[name].dtypes) > 1 for name in narrow)
     error = np.linalg.norm(after - before)
     size = np.linalg.norm(before) or 1
     relative_to_adapter = None

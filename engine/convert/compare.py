@@ -1,4 +1,4 @@
-"""`maxdeck inspect --diff`: two stored models, tensor by tensor, under canonical names."""
+"""Opens two stored models under the same tensor names, for `maxdeck inspect --diff`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,17 +13,20 @@ from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.notices import notice
 
-_OF_A_MAXTEXT_RUN = {"model_name", "rope_type", "normalize_embedding_logits", *SHAPE_KEYS}
+_MAXTEXT_ARCHITECTURE_KEYS = {"model_name", "rope_type", "normalize_embedding_logits", *SHAPE_KEYS}
 
 
 def comparable(
     one: StoredModel, other: StoredModel, overrides: Mapping[str, Any]
 ) -> tuple[Reader, Reader, dict[str, tuple[Any, Any]]]:
-    """Both models' weights, and the settings in which they differ. Shape keys are for a side that stores no config."""
+    """Returns readers of both models' weights, and the settings in which they differ.
+
+    If only one model stores no config, the architecture keys in `overrides` apply only to that one.
+    """
     plain = [model for model in (one, other) if isinstance(model, HuggingFaceModel)]
     is_built = all(preset_file_of(text_shape(x.config() or {})) or pipeline_architecture(x) for x in plain)
     if len(plain) == 2 and not is_built and "model_file" not in overrides:
-        notice("The family is not built, so the tensors are matched by their stored names.")
+        notice("The family is not built in, so the tensors are matched by their stored names.")
         return open_tensors(plain[0]), open_tensors(plain[1]), {}
     from maxdeck.engine.checkpoints.source_model import find_source
 
@@ -32,7 +35,7 @@ def comparable(
 
     def keys_for(model: StoredModel) -> dict[str, Any]:
         is_for_it = lacks_config(model) or not any(map(lacks_config, (one, other)))
-        kept = {name: value for name, value in overrides.items() if is_for_it or name not in _OF_A_MAXTEXT_RUN}
+        kept = {name: value for name, value in overrides.items() if is_for_it or name not in _MAXTEXT_ARCHITECTURE_KEYS}
         return kept | {"load_parameters_path": model.name}
 
     first, second = (find_source(resolve({}, keys_for(model))) for model in (one, other))

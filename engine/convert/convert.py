@@ -1,4 +1,4 @@
-"""`maxdeck convert`: from any stored format to any other, through the family's tables, in constant memory."""
+"""Converts a model from any stored format to any other, through the family's weight tables, in constant memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +44,8 @@ _SAMPLED_WEIGHTS = 8
 
 @dataclass(frozen=True)
 class Conversion:
+    """Holds a planned conversion: the source, the target format, and lazy readers of what will be written."""
+
     source: Source
     to: str
     export: Export
@@ -52,10 +54,11 @@ class Conversion:
 
     @property
     def bytes(self) -> int:
+        """Returns the size of the result: its tensors and its config and tokenizer files."""
         return self.export.tensor_bytes + sum(map(len, self.export.companions.values()))
 
     def write(self, destination: Path, advance: Advance, *, verify: bool = False) -> Agreement | None:
-        """The result takes its name only when it is whole and, if asked, has been seen to agree."""
+        """Writes the result. It appears under its name only once it is complete and, if asked, verified."""
         require_room(destination, self.bytes)
         try:
             with (
@@ -71,7 +74,7 @@ class Conversion:
         except OSError as error:
             raise JobError(
                 f"Could not write {destination}: {error.strerror or first_line(error)}. "
-                "The source, and whatever had that name, are as they were."
+                "The source and any earlier model at that path are unchanged."
             ) from error
 
     def _verified(self, folder: Path) -> Agreement:
@@ -92,7 +95,7 @@ class Conversion:
         if not found.holds:
             is_narrow = any(info.dtype.endswith("float16") for info in self.export.tensors.weights.list().values())
             fix = " Use --dtype float32." if is_narrow else ""
-            raise JobError(f"The result's logits are not the source's, so it was not kept: {found}.{fix}")
+            raise JobError(f"The result's logits differ from the source's, so it was not kept: {found}.{fix}")
         return found
 
 
@@ -105,28 +108,27 @@ def plan_conversion(
     shard_bytes: int,
     as_nnx: bool = False,
 ) -> Conversion:
-    """Several sources are averaged. Everything that can be refused without reading weights is refused here."""
+    """Plans a conversion. Several sources are averaged. It refuses whatever it can without reading weights."""
     source, *others = sources
     if to == "maxtext" and source.model_spec.shape.predictors:
-        raise InputError(
-            "MaxText feeds its layers for further tokens otherwise. Leave them behind with mtp_num_layers=0."
-        )
+        raise InputError("MaxText's multi-token prediction layers take other inputs. Drop them with mtp_num_layers=0.")
     if source.model_spec.shape.blocks and to in ("gguf", "maxtext"):
-        raise InputError(f"--to {to} is not built for block diffusion. Use --to hf, or --to maxdeck.")
+        raise InputError(f"--to {to} does not support block diffusion. Use --to hf, or --to maxdeck.")
     if source.model_spec.shape.blocks and to != "maxdeck":
-        notice("Only maxdeck will decode the result by blocks. transformers takes it for a causal model.")
+        notice("Only maxdeck will decode the result by blocks. transformers treats it as a causal model.")
     if as_nnx and any(spec.role == "buffer" for spec in source.specs.values()):
-        raise InputError("--nnx is not built for routers with biases or hash tables. Remove it.")
+        raise InputError("--nnx does not support routers with biases or hash tables. Remove it.")
     if to == "gguf" and to not in source.model_spec.family.weights and not source.model_spec.media:
         raise InputError(
-            f"The {source.model_spec.family.name} family is not written as GGUF. "
+            f"The {source.model_spec.family.name} family cannot be written as GGUF. "
             "Use --to hf, and then llama.cpp's convert_hf_to_gguf.py if that knows the family."
         )
     if to == "gguf" and source.model_spec.shape.predictors:
-        raise InputError("A GGUF file has no layers for further tokens. Leave them behind with mtp_num_layers=0.")
+        raise InputError("A GGUF file has no multi-token prediction layers. Drop them with mtp_num_layers=0.")
     if to != "maxdeck":
         source.model_spec.table("hf" if to == "peft" else to)
-    if to == "hf" and (file := preset_file_of(source.model_spec.config)) and file.peer:
+    preset_file = preset_file_of(source.model_spec.config) if to == "hf" else None
+    if preset_file and preset_file.peer:
         notice(f"transformers has no {source.model_spec.family.name} model, so only maxdeck will load the result.")
     for other in others:
         if (other.model_spec.family.name, other.model_spec.shape) != (
@@ -134,16 +136,16 @@ def plan_conversion(
             source.model_spec.shape,
         ):
             raise InputError(
-                f"{other.stored.name} has another shape than {source.stored.name}, so they have no average."
+                f"{other.stored.name} has another shape than {source.stored.name}, so they cannot be averaged."
             )
     tensors = source.open(with_slots=keep_optimizer and not as_nnx)
     if tensors.slots and (others or to in ("hf", "gguf")):
-        notice(f"The optimizer's state is left behind: {'an average' if others else 'this format'} has none.")
+        notice(f"The optimizer state is dropped: {'an average' if others else 'this format'} has none.")
         tensors = replace(tensors, slots={})
     trained = {name for spec in source.specs.values() if spec.role != "buffer" for name in spec.canonical_names}
     has_moments = tensors.slots.keys() == MOMENTS.keys() and trained <= tensors.slots["mu"].list().keys()
     if tensors.slots and to == "maxtext" and not has_moments:
-        notice("The optimizer's state is left behind: only AdamW's, for all the weights, can be written for MaxText.")
+        notice("The optimizer state is dropped: only AdamW's, for all the weights, can be written for MaxText.")
         tensors = replace(tensors, slots={})
     weights = (
         AveragedReader([tensors.weights, *(other.open().weights for other in others)]) if others else tensors.weights
@@ -166,8 +168,10 @@ def plan_conversion(
         raise InputError(f"{source.stored.name} has no tokenizer, and llama.cpp needs one. tokenizer_path= adds one.")
     if not companions:
         notice(f"{source.stored.name} has no tokenizer, so the result has none. tokenizer_path= adds one.")
-    if config.data.tokenizer_path and not stop_ids and (tokenizer := load_tokenizer(config, None)):
-        stop_ids = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    if config.data.tokenizer_path and not stop_ids:
+        tokenizer = load_tokenizer(config, None)
+        if tokenizer and tokenizer.eos_id is not None:
+            stop_ids = [tokenizer.eos_id]
     companions |= generation_files(source.stored)
     manifest = source.model_spec.manifest(host_build())
     export = Export(config, source.model_spec, manifest, tensors, companions, stop_ids, shard_bytes, as_nnx)
@@ -182,12 +186,13 @@ def _warn_of_rounding(adapted: AdaptedReader, dtype: str) -> None:
     error = 0.0
     update = 0.0
     for name in names[:: max(1, len(names) // _SAMPLED_WEIGHTS)]:
-        box = next(blocks(adapted.list()[name].shape))
-        merged = adapted.read(name, box).astype(np.float32)
+        region = next(blocks(adapted.list()[name].shape))
+        merged = adapted.read(name, region).astype(np.float32)
         with np.errstate(all="ignore"):  # Values that overflow are reported when they are written.
             error += float(np.square(merged.astype(dtype).astype(np.float32) - merged).sum())
-            update += float(np.square(merged - adapted.base.read(name, box).astype(np.float32)).sum())
-    if update and (ratio := (error / update) ** 0.5) > ROUNDED_TOLERANCE:
+            update += float(np.square(merged - adapted.base.read(name, region).astype(np.float32)).sum())
+    ratio = (error / update) ** 0.5 if update else 0.0
+    if ratio > ROUNDED_TOLERANCE:
         notice(
             f"--dtype {dtype} rounds the merged weights by {ratio:.0%} of the adapter's update, and so may lose what "
             "was learned. Leave --dtype out to keep all of it, or check the result with --verify."
@@ -215,12 +220,13 @@ def _as_adapter(source: Source, export: Export, dtype: str | None) -> Export:
 
 
 def _base_under_adapters(model: StoredModel) -> StoredModel:
-    """A run that started from another adapter is exported together with it, as one adapter for their base."""
+    """Returns the model below all adapters. A run that started from an adapter is exported with it, as one."""
     if isinstance(model, HuggingFaceModel) and model.base:
         return _base_under_adapters(model.base)
     if not isinstance(model, MaxdeckModel) or not is_adapter(model):
         return model
-    if (base := base_of(model)) is None or model.record()["config"]["routed_bias_update_rate"]:
+    base = base_of(model)
+    if base is None or model.record()["config"]["routed_bias_update_rate"]:
         cause = "moved its routers' biases" if base else "began from random weights"
         raise InputError(f"{model.name} {cause}, which no adapter holds. Use --to hf --merge-lora.")
     return _base_under_adapters(base)

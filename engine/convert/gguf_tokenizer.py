@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF's keys. llama.cpp has its rules built in, so they are looked up by what they do."""
+"""Describes a tokenizer as GGUF keys. llama.cpp has its rules built in, so they are looked up by what they do."""
 
 import json
 import tempfile
@@ -53,7 +53,10 @@ def _known_keys(rules: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scores(model: dict[str, Any], tokens: list[str]) -> list[float]:
-    """llama.cpp joins any two pieces that make a token, the best score first. So each such pair must be a merge."""
+    """Returns token scores that reproduce the BPE merges.
+
+    llama.cpp joins any two pieces that make a token, best score first. So every such pair must be a merge.
+    """
     pieces = model["vocab"]
     merges = {*map(tuple, model["merges"])}
     ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(model["merges"])])}
@@ -64,7 +67,7 @@ def _scores(model: dict[str, Any], tokens: list[str]) -> list[float]:
 
 
 def _vocabulary(rules: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
-    """With a token for each row of the embedding."""
+    """Returns the text and GGUF type of a token for each row of the embedding."""
     has_pieces = rules["model"]["byte_fallback"]
     vocabulary = rules["model"]["vocab"].items()
     found = {n: (text, _BYTE if has_pieces and text in _BYTE_TOKENS else _NORMAL) for text, n in vocabulary}
@@ -72,13 +75,13 @@ def _vocabulary(rules: dict[str, Any], size: int) -> tuple[list[str], list[int]]
         if not (has_pieces and token["id"] in found and set(token["content"]) == {"▁"}):
             found[token["id"]] = token["content"], _CONTROL if token["special"] else _USER_DEFINED
     if max(found) >= size:
-        notice(f"The tokenizer's ids from {size} on are left behind, since the model has no rows for them.")
+        notice(f"The tokenizer's ids from {size} on are dropped, since the model has no rows for them.")
     listed = [found.get(n, (f"[PAD{n}]", _UNUSED)) for n in range(size)]
     return [text for text, _ in listed], [kind for _, kind in listed]
 
 
 def tokenizer_keys(export: Export) -> dict[str, Any]:
-    """Of the tokenizer as it is loaded, since its class may overrule its files."""
+    """Returns the GGUF keys of the tokenizer as transformers loads it, since its class may override its files."""
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder), side_files(export))
         inner = HuggingFaceTokenizer(Path(folder)).inner

@@ -1,4 +1,4 @@
-"""`maxdeck convert` of a video model. For diffusers it is a whole pipeline, with its encoders."""
+"""Converts a video model. For diffusers, the result is a whole pipeline, with its encoders."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,26 +20,33 @@ from maxdeck.engine.weight_maps.table import Table
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineExport(Export):
+    """Holds a video model with its encoders' weights and tables, to be written as a diffusers pipeline."""
+
     encoders: dict[str, tuple[Reader, Table]]
 
     @property
     def tensor_bytes(self) -> int:
-        return super().tensor_bytes + sum(x.bytes for ours, _ in self.encoders.values() for x in ours.list().values())
+        """Returns the size of the transformer's and the encoders' tensors together."""
+        return super().tensor_bytes + sum(
+            x.bytes for reader, _ in self.encoders.values() for x in reader.list().values()
+        )
 
     @staticmethod
     def writer(folder: Path, export: "PipelineExport", advance: Advance) -> None:
+        """Writes the pipeline, with one subfolder for each part."""
         parts = {TRANSFORMER: (export.tensors.weights, export.model_spec.table("hf")), **export.encoders}
         write_pipeline(folder, export.model_spec.config, parts, export.companions, export.shard_bytes, advance)
 
 
 def video_export(source: Source, video: VideoConfig, to: str, tensors: Opened, shard_bytes: int) -> Export:
-    """Our own format names the encoders, as a run does."""
+    """Returns what to write for a video model. maxdeck's format only names the encoders, as a run does."""
     if to == "peft":
-        raise InputError("A video model's adapter is not written for PEFT. Use --to hf --merge-lora.")
+        raise InputError("A video model's adapter cannot be written for PEFT. Use --to hf --merge-lora.")
     config = source.config
     found = find_encoders(source.config, video.encoders_path, source.stored)
     pipeline = read_pipeline(source.model_spec.config | found.configs)
-    readers = found.open(model := pipeline.encoders(host_build()))
+    model = pipeline.encoders(host_build())
+    readers = found.open(model)
     manifest = pipeline.manifest(host_build())
     if to == "maxdeck":
         settings = (tensors.record.get("config") or config.flat()) | {"encoders_path": lasting_name(found.model)}

@@ -1,1 +1,1 @@
-"""Scores for a model: perplexity on a file, and the tasks of lm-evaluation-harness."""
+"""Evaluates a model by its perplexity on a file, and on the tasks of lm-evaluation-harness."""

@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints to evaluate, and where their scores belong."""
+"""Finds the checkpoints of a run that are still to be evaluated, and the run that a checkpoint's scores belong to."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -16,12 +16,13 @@ BUCKET_SECONDS = 15
 
 
 def run_of(checkpoint: Path) -> RunFolder | None:
+    """Returns the run that a checkpoint folder belongs to, or None if it is not inside a run."""
     run = RunFolder(checkpoint.parent.parent)
     return run if checkpoint.name.isdecimal() and checkpoint.parent == run.checkpoints and run.events.is_dir() else None
 
 
 def unscored(run: RunFolder, asked: Mapping[str, Any]) -> Iterator[Path]:
-    """Oldest first, as they are saved, until the run has ended."""
+    """Yields the checkpoints without scores for the request `asked`, oldest first, until the run has ended."""
     watch = Watch(run)
     done = {event["step"] - 1 for event in read_scores(run).values() if event and event.get("asked") == asked}
     while True:

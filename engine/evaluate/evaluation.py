@@ -1,4 +1,4 @@
-"""One set of tasks and texts, for one model or for one checkpoint after another."""
+"""Runs one set of tasks and texts on a model, or on one checkpoint after another."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ from maxdeck.engine.infer.loading import model_tokenizer, required_tokenizer
 
 
 class Evaluation:
+    """Loads the texts and tasks first, so that mistakes in them show early, and then the model."""
+
     def __init__(self, plan: Plan, config: Config, devices: Sequence[jax.Device]) -> None:
         tokenizer = required_tokenizer(config) if plan.tasks else model_tokenizer(config)
         if plan.tasks and plan.apply_chat_template and not (tokenizer and tokenizer.has_chat_template):
@@ -27,6 +29,7 @@ class Evaluation:
         self.subject = Subject(config, devices, tokenizer)
 
     def results(self, progress: Progress) -> Results:
+        """Runs every task and text on the current weights, and returns the metrics."""
         self.subject.progress = progress
         of_tasks = self._tasks.scores(self.subject) if self._tasks else {}
         return of_tasks | {x: perplexity.perplexity(self.subject, ids, self._window) for x, ids in self._texts.items()}

@@ -1,4 +1,4 @@
-"""The model interface of lm-evaluation-harness. Text is tokenized and cut as its `hf` back end does it."""
+"""Implements lm-evaluation-harness's model interface. Text is tokenized and truncated as its `hf` backend does."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,9 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class HarnessModel(TemplateLM):
-    tokenizer_name = "maxdeck"  # For a cache of requests that is not used.
+    """Answers the harness's log-likelihood and generation requests with maxdeck's decoder."""
+
+    tokenizer_name = "maxdeck"  # Only names the harness's request cache, which is not used.
 
     def __init__(self, subject: Subject) -> None:
         super().__init__()
@@ -27,37 +29,43 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
+        """Returns the end-of-text token, or 0 if the tokenizer has none."""
         return self._tokenizer.eos_id or 0
 
     @property
     def prefix_token_id(self) -> int:
+        """Returns the token that stands in for an empty context: BOS if there is one, or else EOS."""
         return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        if add_special_tokens is None:  # A chat template may have put the first one there already.
+        """Tokenizes a string. By default it adds special tokens unless the string starts with BOS."""
+        if add_special_tokens is None:  # A chat template may have added BOS already.
             add_special_tokens = not string.startswith(
                 self._tokenizer.decode([self.prefix_token_id], keep_special=True)
             )
         return self._tokenizer.encode(string, as_prompt=add_special_tokens)
 
     def apply_chat_template(self, chat_history: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
+        """Formats a conversation with the model's chat template."""
         return self._tokenizer.chat_text(chat_history, continues=not add_generation_prompt)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        """Returns each continuation's log-probability, and whether greedy decoding would produce it."""
         return super().loglikelihood(requests, disable_tqdm=True)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        """In their order, which keeps a question's choices together, to share its tokens."""
-        asked = []
+        """Scores requests in the given order, so that a question's choices share its cached prefix."""
+        prepared = []
         for _texts, context, answer in requests:
             if len(answer) > self._subject.context:
-                raise InputError(f"An answer of {len(answer)} tokens is beyond the context. Raise max_target_length.")
-            ids = self._last(context + answer, self._subject.context + 1)
-            asked.append(Request(ids, 0, scored_from=len(ids) - len(answer)))
-        scores = (reply.prompt_tokens for reply in self._subject.replies("scoring answers", asked))
+                raise InputError(f"An answer of {len(answer)} tokens exceeds the context. Raise max_target_length.")
+            ids = self._truncate_left(context + answer, self._subject.context + 1)
+            prepared.append(Request(ids, 0, scored_from=len(ids) - len(answer)))
+        scores = (reply.prompt_tokens for reply in self._subject.replies("scoring answers", prepared))
         return [(sum(x.logprob for x in each), all(x.is_likeliest for x in each)) for each in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        """Returns each whole text's log-probability, summed over windows of the context length."""
         windows = []
         totals = [0.0] * len(requests)
         for index, request in enumerate(requests):
@@ -69,10 +77,11 @@ class HarnessModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        asked = [self._generation(index, *request.args) for index, request in enumerate(requests)]
+        """Generates an answer for each request, cut at its first stop string."""
+        prepared = [self._generation(index, *request.args) for index, request in enumerate(requests)]
         return [
             postprocess_generated_text(self._tokenizer.decode(reply.ids), [*reply.request.stop_strings], None)
-            for reply in self._subject.replies("writing answers", asked)
+            for reply in self._subject.replies("writing answers", prepared)
         ]
 
     def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> Request:
@@ -81,18 +90,19 @@ class HarnessModel(TemplateLM):
         stops = [stop for stop in settings.pop("until") if stop]
         if new >= self._subject.context:
             raise InputError(f"A task asks for {new} new tokens, which fill the context. Raise max_target_length.")
-        drawing = {name: value for name in _SAMPLING if (value := settings.pop(name, None)) is not None}
-        drawing["temperature"] = drawing.get("temperature", 1.0) * settings.pop("do_sample")
+        popped = {name: settings.pop(name, None) for name in _SAMPLING}
+        sampling = {name: value for name, value in popped.items() if value is not None}
+        sampling["temperature"] = sampling.get("temperature", 1.0) if settings.pop("do_sample") else 0.0
         if settings:
             notice(f"These generation_kwargs of a task have no effect: {some(settings)}.")
-        # A special token never shows in the text.
+        # A special token never appears in decoded text, so a stop string that is one is matched by id.
         special = [
             ids[0] for ids in map(self._tokenizer.encode, stops) if len(ids) == 1 and not self._tokenizer.decode(ids)
         ]
-        ids = self._last(self.tok_encode(prompt) or [self.prefix_token_id], self._subject.context - new)
-        return Request(ids, new, Sampling(**drawing), [*self._subject.stop_ids, *special], stops, stream=index)
+        ids = self._truncate_left(self.tok_encode(prompt) or [self.prefix_token_id], self._subject.context - new)
+        return Request(ids, new, Sampling(**sampling), [*self._subject.stop_ids, *special], stops, stream=index)
 
-    def _last(self, ids: list[int], count: int) -> list[int]:
+    def _truncate_left(self, ids: list[int], count: int) -> list[int]:
         if len(ids) > count:
             notice(f"Some prompts lose their beginnings, to fit the context of {self._subject.context} tokens.")
         return ids[-count:]

@@ -1,4 +1,4 @@
-"""The mean loss of a file's tokens, each after those before it in its window."""
+"""Computes a model's mean loss and perplexity on the texts of a file."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,8 +22,8 @@ from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.infer.decoding import slot_length
 from maxdeck.engine.infer.requests import Request
 
-_TEXT_PIECE_BYTES = 2**22  # A tokenizer needs a hundred times a text's size.
-_SLOTS = 4  # Prompts are read a few at a time, so more would only take memory.
+_TEXT_PIECE_BYTES = 2**22  # Tokenizing takes about 100 times a text's size in memory.
+_SLOTS = 4  # Prompts are prefilled a few at a time, so more KV-cache slots would only take memory.
 
 
 def read_texts(pattern: str, config: Config, tokenizer: Tokenizer | None, limit: int | None) -> list[np.ndarray]:
@@ -47,20 +47,21 @@ def read_texts(pattern: str, config: Config, tokenizer: Tokenizer | None, limit:
 
     spool = Spool()
     vocabulary = config.model.vocab_size or 2**31
-    if not (texts := list(islice((text for text in documents() if text[1:, 1].any()), limit))):
+    texts = list(islice((text for text in documents() if text[1:, 1].any()), limit))
+    if not texts:
         raise InputError(f"{pattern} has nothing to score. A text needs two tokens or more.")
     return texts
 
 
 def window_length(config: Config) -> int:
-    """A model that was trained here has seen nothing longer than its rows."""
+    """Returns the window to score in: max_target_length, else the length trained at, else the decoder's."""
     stored = stored_model(config, config.model.load_parameters_path)
     trained = stored.record()["config"].get("max_target_length") if isinstance(stored, MaxdeckModel) else None
     return config.data.max_target_length or trained or slot_length(config)
 
 
 def perplexity(subject: Subject, texts: Sequence[np.ndarray], window: int) -> dict[str, Any]:
-    """Windows share one token, so that every token but a text's first is scored once."""
+    """Returns the loss and perplexity. Windows overlap by one token, so all but a text's first are scored once."""
     pieces = [text[start : start + window + 1] for text in texts for start in range(0, len(text) - 1, window)]
     requests = [Request(piece[:, 0].tolist(), 0, scored_from=1) for piece in pieces]
     replies = zip(subject.replies("perplexity", requests, _SLOTS), pieces, strict=True)

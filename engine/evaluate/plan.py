@@ -1,14 +1,16 @@
-"""What an evaluation is asked, and its results in the forms that they are shown and stored in. Needs no JAX."""
+"""Describes what an evaluation runs, and formats its results for display and storage. It needs no JAX."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 Results = dict[str, dict[str, float]]  # By task or file, then by metric.
-_NO_SCORES = ("tokens", "window")
+_NOT_SCORES = ("tokens", "window")
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds the options of `maxdeck eval`. `texts` are the files or globs given to --perplexity."""
+
     tasks: list[str]
     texts: list[str]
     include_paths: list[str]
@@ -19,7 +21,7 @@ class Plan:
 
 
 def with_errors(results: Results) -> Iterator[tuple[str, str, float, float | None]]:
-    """Each task, metric, value and standard error."""
+    """Yields each result as its task, metric, value and standard error, which may be None."""
     for task, metrics in results.items():
         for name, value in metrics.items():
             metric, comma, answer_filter = name.partition(",")
@@ -28,4 +30,5 @@ def with_errors(results: Results) -> Iterator[tuple[str, str, float, float | Non
 
 
 def as_scores(results: Results) -> dict[str, float]:
-    return {f"{task}/{name}": value for task, name, value, _ in with_errors(results) if name not in _NO_SCORES}
+    """Flattens results to the "task/metric" names that a run's log stores."""
+    return {f"{task}/{name}": value for task, name, value, _ in with_errors(results) if name not in _NOT_SCORES}

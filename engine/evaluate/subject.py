@@ -1,4 +1,4 @@
-"""The model that is evaluated. Its cache is made as long as the requests need, and no longer."""
+"""Holds the model under evaluation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,10 +14,12 @@ from maxdeck.engine.infer.loading import load_arrays, matmul_precision
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.scheduler import Scheduler
 
-Progress = Callable[[str, int, int], None]  # What is being done, how much of it is, and how much there is.
+Progress = Callable[[str, int, int], None]  # Takes the stage, the items done and the total.
 
 
 class Subject:
+    """Runs requests on the model under evaluation. Its KV cache is only as long as the requests need."""
+
     def __init__(self, config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> None:
         self.config = config
         self.tokenizer = tokenizer
@@ -29,7 +31,7 @@ class Subject:
         self._most_slots = 0
 
     def use_checkpoint(self, path: str) -> None:
-        """Of the same run, with nothing compiled again."""
+        """Loads the weights of another checkpoint of the same run, without recompiling."""
         source = find_source(self.config.updated(load_parameters_path=path))
         arrays = load_arrays(source, self._models[0].model)
         self._models[0] = replace(self._models[0], arrays=arrays)
@@ -37,11 +39,12 @@ class Subject:
             self._scheduler.use_weights(arrays)
 
     def replies(self, what: str, requests: Sequence[Request], most_slots: int = MOST_SLOTS) -> Iterator[Reply]:
+        """Yields the replies in the order of the requests, and reports progress under the label `what`."""
         longest = max((len(each.prompt) + each.max_new_tokens - 1 for each in requests), default=1)
         length = length_for(self.config, longest)
         count = max(1, min(most_slots, len(requests)))
         if self._scheduler is None or self._scheduler.slots.length < length or self._most_slots < count:
-            # The old cache goes first.
+            # Frees the old KV cache before the new one is allocated.
             self._scheduler = None
             self._most_slots = count
             self._scheduler = scheduler_for(self.config, self._models, self.tokenizer, count, length)

@@ -17,23 +17,25 @@ from maxdeck.engine.evaluate.subject import Subject
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import local_path
 
-_HARNESS_SEED = 1234  # Its own default, which picks the examples.
+_HARNESS_SEED = 1234  # The harness's default, which picks the few-shot examples.
 
 
 @dataclass(frozen=True)
 class Tasks:
+    """Holds loaded harness tasks, and the options to run them with."""
+
     loaded: dict[str, Any]
     limit: int | None
     applies_chat_template: bool
     runs_unsafe_code: bool
 
     def scores(self, subject: Subject) -> dict[str, dict[str, float]]:
-        """By task or group, then by metric. A metric's filter follows a comma, unless it has none."""
+        """Returns the scores by task or group, then by metric. A metric's filter, if any, follows a comma."""
         from lm_eval.evaluator import evaluate
 
         from maxdeck.engine.evaluate.harness_model import HarnessModel
 
-        with _as_the_harness_runs():
+        with _harness_environment():
             for task in self.loaded["tasks"].values():
                 task.set_fewshot_seed(_HARNESS_SEED)
             chat = dict.fromkeys(("apply_chat_template", "fewshot_as_multiturn"), self.applies_chat_template)
@@ -50,8 +52,8 @@ class Tasks:
 
 
 @contextmanager
-def _as_the_harness_runs() -> Iterator[None]:
-    """With its seeds, and with what it prints kept off stdout."""
+def _harness_environment() -> Iterator[None]:
+    """Sets the harness's default seeds, and sends what it prints to stderr."""
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # It would fork, which JAX's threads do not survive.
     random.seed(0)
     np.random.seed(_HARNESS_SEED)
@@ -64,7 +66,7 @@ def _is_file(name: str) -> bool:
 
 
 def load_tasks(names: Sequence[str], folders: Sequence[str], shots: int | None, runs_unsafe_code: bool) -> Any:
-    """Their data is read now, and downloaded if it must be, so that a mistake shows before the model loads."""
+    """Loads tasks and their data, downloading it if needed, so that a mistake shows before the model loads."""
     from lm_eval.tasks import TaskManager
 
     files = {name: local_path(name) for name in names if _is_file(name)}
@@ -73,13 +75,14 @@ def load_tasks(names: Sequence[str], folders: Sequence[str], shots: int | None, 
         raise InputError(
             f"{missing[0]} was not found. --tasks takes names and YAML files, and --include-path a folder."
         )
-    with _as_the_harness_runs():
-        manager = TaskManager(include_path=paths, include_defaults=False)  # Its thousands take seconds to list.
+    with _harness_environment():
+        manager = TaskManager(include_path=paths, include_defaults=False)  # Listing built-in tasks takes seconds.
         if any(name not in manager.all_subtasks and not _is_one_task(name) for name in names):
             manager = TaskManager(include_path=paths)
         wanted = [str(path) for path in files.values()]
         for name in (name for name in names if name not in files):
-            if not (matches := manager.match_tasks([name])):
+            matches = manager.match_tasks([name])
+            if not matches:
                 hint = did_you_mean(name, manager.all_tasks)
                 raise InputError(f"There is no task {name}.{hint} `lm_eval ls tasks` lists them.")
             wanted += matches
@@ -93,7 +96,8 @@ def load_tasks(names: Sequence[str], folders: Sequence[str], shots: int | None, 
         own = task.get_config("num_fewshot")
         if shots and own == 0:
             notice(f"--num-fewshot has no effect on {name}, which is defined without examples.")
-        task.set_config("num_fewshot", own or 0 if shots is None or own == 0 else shots)
+        keeps_own = shots is None or own == 0
+        task.set_config("num_fewshot", (own or 0) if keeps_own else shots)
     return loaded
 
 
@@ -101,11 +105,11 @@ def _cause(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1} of {error.problem_mark.name} is not valid YAML: {error.problem}."
     raised_in = traceback.extract_tb(error.__traceback__)[-1].name
-    if not str(error) and raised_in.startswith("doc_to_"):  # The harness's error for these keys has no words.
+    if not str(error) and raised_in.startswith("doc_to_"):  # The harness's error for these keys has no message.
         return f"{raised_in} is missing or empty. Give it a column's name or a template."
     return f"{type(error).__name__}: {first_line(error)}"
 
 
 def _is_one_task(name: str) -> bool:
-    """A group may list built-in tasks."""
+    """Returns whether a name is a YAML file of one task. A group's file may list built-in tasks."""
     return _is_file(name) and b"group" not in local_path(name).read_bytes()

@@ -1,1 +1,1 @@
-"""`maxdeck launch`: one job on several processes or hosts, through the tools that users already have."""
+"""Starts one job on several processes or hosts, through the tools that users already have."""

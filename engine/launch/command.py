@@ -1,4 +1,4 @@
-"""What every launcher starts from: the job's command without its secrets, and the flags for its chip."""
+"""Builds what every launcher needs: the job's command without its secrets, and the XLA flags for its chip."""
 
 import re
 import shlex
@@ -29,16 +29,20 @@ from maxdeck.engine.runs.folder import settings_name
 
 @dataclass(frozen=True)
 class Call:
+    """Holds a program's arguments and the text for its standard input."""
+
     arguments: list[str]
     input: str = ""
 
     def __str__(self) -> str:
-        """As it could be pasted into a shell."""
+        """Returns the call in a form that can be pasted into a shell."""
         return shlex.join(self.arguments) + (f" <<'EOF'\n{self.input}EOF" if self.input else "")
 
 
 @dataclass(frozen=True)
 class Command:
+    """Holds a `maxdeck train` command that is to be launched, and its resolved config."""
+
     config: Config
     arguments: Sequence[str]  # Of `maxdeck train`.
 
@@ -49,47 +53,55 @@ class Command:
 
     @property
     def public(self) -> list[str]:
+        """Returns the arguments without secrets, which are safe to print and store."""
         return without_secrets(self.arguments)[0]
 
     @property
     def secrets(self) -> dict[str, str]:
+        """Returns the environment variables that carry the job's access token, if it has one."""
         return token_variables(self.config.model.hf_access_token.get_secret_value())
 
     @property
     def run_name(self) -> str:
-        """The inputs may be on the hosts alone, so their content is no part of a launched run's name."""
+        """Returns the run's name. A derived name ignores the inputs' content, which only the hosts may have."""
         return self.config.run.run_name or settings_name(self.config)
 
     @property
     def folder(self) -> str:
+        """Returns the run's folder, as the hosts will see it."""
         return self.folder_named(self.run_name)
 
     def folder_named(self, name: str) -> str:
+        """Returns the folder of a run with this name under base_output_directory."""
         return f"{self.config.run.base_output_directory.rstrip('/')}/{name}"
 
     def script(self, program: str, chip: Chip) -> str:
-        """One line of bash for each host. It carries CONFIG's settings, since the hosts do not have the file."""
+        """Returns the line of bash for each host. It embeds the config file's keys, since hosts lack the file."""
         name, _ = split_arguments(self.arguments)
-        words = [*self.public, *[f"run_name={self.run_name}"] * (not self.config.run.run_name)]
-        carried = ""
-        if name and (path := find_config(name)).parent != JOB_TEMPLATES:
+        words = [*self.public]
+        if not self.config.run.run_name:
+            words.append(f"run_name={self.run_name}")
+        here_string = ""
+        path = find_config(name) if name else None
+        if path and path.parent != JOB_TEMPLATES:
             settings = {key: value for key, value in read_config(path).items() if not is_secret(key)}
             text = yaml.safe_dump(settings, default_flow_style=True, width=2**31).strip()
             refuse_tokens(text)
             words[0] = "/dev/stdin"
-            carried = f" <<< {quote(text)}"
+            here_string = f" <<< {quote(text)}"
         variable, flags = xla_flags(chip.name if chip.platform == "tpu" else "gpu")
         start = " ".join(map(quote, [program, "train", "--", *words]))
-        return f'export {variable}="{flags} ${{{variable}:-}}"; exec {start}{carried}'  # The host's own flags win.
+        return f'export {variable}="{flags} ${{{variable}:-}}"; exec {start}{here_string}'  # The host's own flags win.
 
 
 def refuse_tokens(*texts: str) -> None:
+    """Raises if any text contains a Hugging Face access token."""
     if any(without_tokens(text) != text for text in texts):
         raise InputError("A Hugging Face token would be shown or stored. Give it as hf_access_token or HF_TOKEN only.")
 
 
 def quote(word: str) -> str:
-    """For bash, on one line and with no dollar sign of the user's: Kubernetes expands $(NAME) and $$ in a command."""
+    """Quotes a word for bash, on one line. Dollar signs are escaped, because Kubernetes expands $(NAME) and $$."""
     if re.fullmatch(r"[ -#%-~]*", word):
         return shlex.quote(word)
     data = word.encode(errors="surrogateescape")
@@ -98,9 +110,10 @@ def quote(word: str) -> str:
 
 @cache
 def chip_table() -> dict[str, dict[str, Any]]:
+    """Returns launch.yml: each chip's XLA flags, and its names in the cloud tools."""
     return parse_yaml((templates.FOLDER / "launch.yml").read_text(), "launch.yml")
 
 
 def xla_flags(kind: str) -> tuple[str, str]:
-    """The variable that takes them, and the flags, for a TPU's name or for `gpu`."""
+    """Returns the environment variable and the XLA flags to put in it, for a TPU's name or for "gpu"."""
     return "XLA_FLAGS" if kind == "gpu" else "LIBTPU_INIT_ARGS", " ".join(chip_table()[kind]["flags"])

@@ -1,4 +1,4 @@
-"""Starts a job in a session of its own, where no terminal's fate can reach it."""
+"""Starts a job in its own session, so that it survives the terminal."""
 
 import contextlib
 import os
@@ -18,12 +18,14 @@ from maxdeck.engine.storage.lock import exclusive
 
 @dataclass(frozen=True)
 class Detached:
+    """Holds a detached job's run, its process, and the file that it prints to."""
+
     run: RunFolder
     process: subprocess.Popen[bytes]
     output: Path
 
     def wait_until_started(self) -> bool:
-        """False if the job ended without starting: bad input, or nothing left to do."""
+        """Waits for the job to start. Returns False if it exits first, from bad input or with nothing to do."""
         watch = Watch(self.run)
         while True:
             has_ended = self.process.poll() is not None
@@ -35,17 +37,18 @@ class Detached:
             time.sleep(0.1 if self.run == self.run.local else 1)
 
     def take_output(self) -> str:
-        """Of a job that never started, and so should leave nothing behind."""
+        """Returns the output of a job that never started, and removes its files."""
         text = self.output.read_text(errors="replace")
         self.output.unlink()
         with contextlib.suppress(OSError):
             self.run.local.logs.rmdir()
-            with exclusive(self.run.local.path):  # Which removes a folder that holds nothing else.
+            with exclusive(self.run.local.path):  # Releasing the lock removes a folder that is otherwise empty.
                 pass
         return text
 
 
 def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolder) -> Detached:
+    """Starts `maxdeck COMMAND` in the background. The access token travels in the environment, not the arguments."""
     with exclusive(run.local.path, run.path):  # Refuses a folder that is in use, before anything is written to it.
         run.local.logs.mkdir(exist_ok=True)
     public = without_secrets(arguments)[0]

@@ -1,7 +1,7 @@
-"""A host's part in an elastic run: it starts the job again whenever a host has gone or come back.
+"""Supervises one host of an elastic run, and restarts the job whenever a host is lost or comes back.
 
-JAX ends every process of a job that loses one. So this process opens no chip, and outlives the ones that do. Each
-start is an ordinary resume.
+JAX ends every process of a job that loses one. So the supervisor opens no chip, and outlives the processes that do.
+Each restart is an ordinary resume.
 """
 
 import contextlib
@@ -32,18 +32,20 @@ _SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's prctl.
 
 
 class Ending(NamedTuple):
+    """Holds a training process's exit code and its standard output."""
+
     code: int
     output: str = ""
 
 
 def supervise(fleet: Fleet, run: RunFolder) -> Ending:
-    """Returns when the run has ended, or this host's part in it."""
+    """Runs and restarts the job on this host, until the run ends or this host leaves it."""
     if fleet.sizes == [fleet.slices] and fleet.config.hosts.elastic_min_slice_count not in (-1, fleet.slices):
-        notice("The mesh's keys fit no fewer hosts, so the job waits for one that is lost. An axis of -1 would shrink.")
+        notice("The mesh does not fit fewer hosts, so the job waits for a lost one. Set an axis to -1 to shrink.")
     supervisor = Supervisor(fleet, run)
     ending = Ending(1)
     try:
-        with handled_by(supervisor.pass_on):
+        with handled_by(supervisor.forward_signal):
             ending = supervisor.run()
     finally:
         with contextlib.suppress(JobError):
@@ -52,6 +54,8 @@ def supervise(fleet: Fleet, run: RunFolder) -> Ending:
 
 
 class Supervisor:
+    """Agrees on a process group with the other hosts' supervisors, and runs the training process in it."""
+
     def __init__(self, fleet: Fleet, run: RunFolder) -> None:
         self._fleet = fleet
         self._run = run
@@ -62,33 +66,39 @@ class Supervisor:
         self._stop = StopRequest()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def pass_on(self, number: int, frame: object) -> None:
+    def forward_signal(self, number: int, frame: object) -> None:
+        """Records a signal, and forwards it to the training process."""
         self._stop.note_signal(number)
         if self._process:
             self._process.send_signal(number)
 
     def run(self) -> Ending:
+        """Trains in one process group after another, until the job ends or fails too often with no new checkpoint."""
         failures = 0
         saved = self._newest_checkpoint()
-        while team := self._next_team():
+        while team := self._wait_for_group():
             self.team_number = team.number
             if team.hosts[0] == self._host:
                 notice(f"Start {team.number}, on {len(team.hosts)} of {self._fleet.place.count} hosts.")
             code, output = self._train(team)
-            if code in (0, 2):  # Bad input stays bad. If it is this host's alone, the others go on.
+            if code in (0, 2):  # A restart cannot fix bad input (2). If only this host has it, the others continue.
                 return Ending(code, output)
             if self._stop.signal_number:
                 return Ending(128 + self._stop.signal_number, output)
-            saved, before = self._newest_checkpoint() or saved, saved
-            failures = (failures if saved == before else 0) + (code != 128 + signal.SIGTERM)
+            newest = self._newest_checkpoint() or saved
+            if newest != saved:
+                failures = 0
+            saved = newest
+            if code != 128 + signal.SIGTERM:
+                failures += 1
             if failures > self._keys.elastic_max_retries:
                 raise JobError(
                     f"host{self._host} gives up: the job has failed {failures} time(s) without a new checkpoint. "
-                    "Mend the cause above, or raise elastic_max_retries."
+                    "Fix the cause above, or raise elastic_max_retries."
                 )
         return Ending(128 + self._stop.signal_number if self._stop.signal_number else 0)
 
-    def _next_team(self) -> Team | None:
+    def _wait_for_group(self) -> Team | None:
         roster = self.roster
         seconds = self._keys.elastic_timeout_seconds
         deadline = time.monotonic() + seconds
@@ -101,7 +111,7 @@ class Supervisor:
                 return team
             if roster.others_train:
                 deadline = time.monotonic() + seconds
-            elif missing := self._call_a_team():
+            elif missing := self._try_to_form_group():
                 notice(f"host{self._host} waits up to {seconds} s for {named(missing)}.")
             if time.monotonic() > deadline:
                 raise JobError(
@@ -110,14 +120,14 @@ class Supervisor:
                 )
             time.sleep(roster.pause)
 
-    def _call_a_team(self) -> list[int]:
-        """The first of its hosts does. Returns those that are missing, if there are too few."""
+    def _try_to_form_group(self) -> list[int]:
+        """Forms a process group if this host would be its first. Returns the missing hosts if too few are up."""
         roster = self.roster
         count = self._fleet.place.count
         hosts = self._fleet.best_of(roster.present)
         if len(hosts) < count and not roster.is_settled:
             return []
-        # Only a checkpoint records what batch all the hosts together would have had.
+        # Only a checkpoint records the global batch size that the full set of hosts would have used.
         knows_batch = len(hosts) == count or self._fleet.config.batch.global_batch_size
         if not hosts or not (knows_batch or self._newest_checkpoint()):
             return sorted({*range(count)} - roster.present)
@@ -137,33 +147,35 @@ class Supervisor:
                     process.terminate()
                     process.wait()
                     raise
-                if roster.has_ended(team):  # This one may hang in a collective.
+                if roster.has_ended(team):  # This host's process may hang in a collective.
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-                elif not is_stopping and (reason := self._reason_to_stop(team)):
-                    notice(f"{reason}, so host{self._host} ends start {team.number}.")
-                    process.terminate()
-                    is_stopping = True
+                elif not is_stopping:
+                    reason = self._reason_to_stop(team)
+                    if reason:
+                        notice(f"{reason}, so host{self._host} ends start {team.number}.")
+                        process.terminate()
+                        is_stopping = True
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(roster.pause)
             process.kill()
             code = process.wait()
             output.seek(0)
             text = output.read()
-        if not self._is_an_echo(team):
+        if not self._output_is_duplicate(team):
             return Ending(code, text)
         if code in (1, 2):
             notice(f"host{self._host} exited with {code}. Its last output: {' '.join(text.splitlines()[-1:])}")
         return Ending(code)
 
-    def _is_an_echo(self, team: Team) -> bool:
-        """Under `launch local` all print to one terminal, and the others would repeat the first."""
+    def _output_is_duplicate(self, team: Team) -> bool:
+        """Returns whether this process would repeat the first one's output, as under `launch local`."""
         return team.address.startswith("127.") and team.hosts[0] != self._host
 
     def _reason_to_stop(self, team: Team) -> str:
         if self._stop.signal_number:
             return ""
         if silent := self.roster.silent(team):
-            return f"Nothing is heard of {named(silent)}"
+            return f"There is no heartbeat from {named(silent)}"
         hosts = self._fleet.best_of(self.roster.present)
         if team.hosts[0] == self._host and len(hosts) > len(team.hosts):
             return f"The job can grow by {named(sorted({*hosts} - {*team.hosts}))}"
@@ -171,7 +183,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _started(self, team: Team) -> Iterator[tuple[subprocess.Popen[bytes], IO[str]]]:
-        """Its standard output is kept back: only the last start tells how the run ended."""
+        """Starts the training process. Its stdout is held back, since only the last start reports the ending."""
         fleet = self._fleet
         token = self._fleet.config.model.hf_access_token.get_secret_value()
         program = [*PROGRAM, "train", *fleet.flags]
@@ -182,9 +194,9 @@ class Supervisor:
                 [*program, "/dev/stdin", *fleet.arguments(team)],
                 stdin=settings,
                 stdout=output,
-                stderr=output if self._is_an_echo(team) else None,
+                stderr=output if self._output_is_duplicate(team) else None,
                 env=os.environ | fleet.variables(team) | token_variables(token),
-                start_new_session=True,  # Or it would hear Ctrl-C twice, which means "do not save".
+                start_new_session=True,  # Or it would get Ctrl-C twice, which means "do not save".
                 preexec_fn=_stopping_with_parent(),
             )
             try:

@@ -24,11 +24,14 @@ GRACE_SECONDS = 10
 
 @dataclass(frozen=True)
 class Process:
+    """Holds one process's command line and extra environment variables."""
+
     arguments: list[str]
     variables: dict[str, str]
 
 
 def plan_processes(command: Command, count: int) -> list[Process]:
+    """Returns `count` processes that join over the loopback interface and share this machine's devices."""
     hardware = command.config.hardware
     platform = choose_platform(hardware, quiet=True)
     (_, devices) = expected_hardware(hardware)
@@ -36,7 +39,8 @@ def plan_processes(command: Command, count: int) -> list[Process]:
         raise InputError(
             "Only one process can open a TPU, and `maxdeck train` uses all its chips. Or set hardware=cpu."
         )
-    if platform == "gpu" and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if platform == "gpu" and visible:
         devices = len(visible.split(","))
     if (platform == "gpu" or hardware.simulate_devices) and devices % count:
         raise InputError(f"{count} processes cannot share {devices} device(s) evenly. Change --processes.")
@@ -47,9 +51,9 @@ def plan_processes(command: Command, count: int) -> list[Process]:
         variables = {"JAX_COORDINATOR_BIND_ADDRESS": address}  # JAX would listen on every interface.
         if platform == "gpu":
             name, flags = xla_flags("gpu")
-            mine = range(index * devices // count, (index + 1) * devices // count)
+            device_ids = range(index * devices // count, (index + 1) * devices // count)
             variables[name] = f"{flags} {os.environ.get(name, '')}"
-            variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, mine))
+            variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, device_ids))
         place = [f"coordinator_address={address}", f"num_processes={count}", f"process_id={index}"]
         return Process([*PROGRAM, "train", "--", *command.public, *place], variables)
 
@@ -57,28 +61,30 @@ def plan_processes(command: Command, count: int) -> list[Process]:
 
 
 def run_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
-    """The first prints to this terminal. Returns the job's exit code, or raises with what went wrong."""
+    """Runs the processes, and shows the first one's output. Returns the exit code, or raises with the cause."""
     with contextlib.ExitStack() as stack:
         outputs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in plan[1:])]
         children = stack.enter_context(_started(plan, secrets, outputs))
         codes = _wait(children)
         late = [index for index in range(len(children)) if index not in codes]
         if not late and len(set(codes.values())) == 1 and codes[0] >= 0:
-            return codes[0]  # They ended together, and the first has said how.
+            return codes[0]  # They ended together, and the first has reported how.
         # An abort is how JAX ends a process that has lost another.
         culprit = min((index for index in codes if codes[index]), key=lambda index: codes[index] == -signal.SIGABRT)
         if not late and min(codes.values()) >= 0:
             culprit = max(codes, key=codes.__getitem__)  # Bad input says more than the failure that it caused.
-        last_words = ""
+        last_output = ""
         if output := outputs[culprit]:
             output.seek(0)
-            last_words = "".join(f"\n  {line}" for line in output.read().decode(errors="replace").splitlines()[-5:])
-    story = _story(culprit, codes[culprit], late) + (f" Its last output:{last_words}" if last_words else "")
-    raise InputError(story) if codes[culprit] == 2 else JobError(story)
+            last_output = "".join(f"\n  {line}" for line in output.read().decode(errors="replace").splitlines()[-5:])
+    message = _describe_failure(culprit, codes[culprit], late) + (
+        f" Its last output:{last_output}" if last_output else ""
+    )
+    raise InputError(message) if codes[culprit] == 2 else JobError(message)
 
 
 def run_elastic_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
-    """Any may come to be the first, so all print to this terminal. One that ends well speaks for the run."""
+    """Runs the processes, and shows all their output, since any may become the first. Returns 0 if any succeeds."""
     with _started(plan, secrets, [None] * len(plan)) as children:
         codes = [child.wait() for child in children]
     return 0 if 0 in codes else max(*codes, 1)
@@ -90,16 +96,16 @@ def _started(
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
     children: list[subprocess.Popen[bytes]] = []
 
-    def pass_on(number: int, frame: object) -> None:
+    def forward_signal(number: int, frame: object) -> None:
         for child in children:
             child.send_signal(number)
 
     try:
-        with handled_by(pass_on):
+        with handled_by(forward_signal):
             for process, output in zip(plan, outputs, strict=True):
                 variables = os.environ | secrets | process.variables
                 streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-                # In a session of its own, or it would hear Ctrl-C twice, which means "do not save".
+                # In a session of its own, or it would get Ctrl-C twice, which means "do not save".
                 children.append(subprocess.Popen(process.arguments, env=variables, start_new_session=True, **streams))  # type: ignore[call-overload]
             yield children
     finally:
@@ -109,7 +115,7 @@ def _started(
 
 
 def _wait(children: Sequence[subprocess.Popen[bytes]]) -> dict[int, int]:
-    """Exit codes in the order of ending. After a failure, the rest have a little time to log it."""
+    """Returns exit codes by process, in order of exit. After a failure, the rest get a grace period to log it."""
     codes: dict[int, int] = {}
     deadline = float("inf")
     while len(codes) < len(children) and time.monotonic() < deadline:
@@ -120,7 +126,7 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> dict[int, int]:
     return codes
 
 
-def _story(host: int, code: int, late: Sequence[int]) -> str:
-    hint = ", as when another stops answering" * (code == -signal.SIGABRT)
+def _describe_failure(host: int, code: int, late: Sequence[int]) -> str:
+    hint = ", as when another stops answering" if code == -signal.SIGABRT else ""
     rest = f" The launcher killed {named(late)}, still running {GRACE_SECONDS} s later." if late else ""
     return f"host{host} {ending(code)}{hint}.{rest} The same command resumes from the newest checkpoint."

@@ -1,1 +1,1 @@
-"""A model behind OpenAI's HTTP API."""
+"""Serves a model over an OpenAI-compatible HTTP API."""

@@ -1,4 +1,4 @@
-"""Replies in OpenAI's shapes. A whole answer is a stream's only piece, so the two cannot differ."""
+"""Formats replies as OpenAI responses. A whole response is built like a stream's only chunk, so they cannot differ."""
 
 import codecs
 import time
@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 class Choice:
-    """Remembers how much of its reply has been given out."""
+    """Formats one reply as an OpenAI choice, and remembers how much of it has been sent."""
 
     def __init__(self, index: int, reply: Reply, body: Completion | ChatCompletion, tokenizer: Tokenizer) -> None:
         self._index = index
@@ -22,22 +22,24 @@ class Choice:
         self._body = body
         self._tokenizer = tokenizer
         self._characters = self._tokens = self._offset = 0
-        self._spelling = codecs.getincrementaldecoder("utf-8")("replace")
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_begun = self.has_ended = False
 
     def news(self) -> Json | None:
+        """Returns the part of the choice that has not been sent yet, or None if there is nothing new."""
         reply = self._reply
         body = self._body
-        finish = reply.finish_reason  # First: the decoder's thread sets it last.
+        finish = reply.finish_reason  # Read first, because the decoder's thread sets it last.
         text = reply.text[self._characters :]
         tokens = reply.tokens[self._tokens :]
-        opens_chat = isinstance(body, ChatCompletion) and not self._has_begun  # Clients expect those in order.
+        opens_chat = isinstance(body, ChatCompletion) and not self._has_begun  # Choices must open in order.
         if self.has_ended or not (text or finish or opens_chat):
             return None
         is_first = not self._has_begun
         self._has_begun = True
         self.has_ended = bool(finish)
-        self._characters, self._tokens = self._characters + len(text), self._tokens + len(tokens)
+        self._characters += len(text)
+        self._tokens += len(tokens)
         tokens = [each for each in tokens if each.token not in reply.request.stop_ids]
         choice: Json = {"index": self._index, "finish_reason": finish, "logprobs": None}
         if isinstance(body, ChatCompletion):
@@ -54,7 +56,7 @@ class Choice:
             choice["logprobs"] = self._text_logprobs(tokens, starts_text=is_first and body.echo)
         return choice | {"text": text}
 
-    def _name(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         raw = self._tokenizer.token_bytes(token)
         try:
             return raw.decode()
@@ -63,21 +65,25 @@ class Choice:
 
     def _chat_logprob(self, scored: Scored) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            return {"token": self._name(token), "logprob": logprob, "bytes": [*self._tokenizer.token_bytes(token)]}
+            return {
+                "token": self._token_text(token),
+                "logprob": logprob,
+                "bytes": [*self._tokenizer.token_bytes(token)],
+            }
 
         return entry(scored.token, scored.logprob) | {"top_logprobs": [entry(*other) for other in scored.top]}
 
     def _text_logprobs(self, tokens: Sequence[Scored], *, starts_text: bool) -> Json:
-        """Nothing comes before a text's first token, so it has none."""
+        """Returns a completion's logprobs object. A text's first token has no context, so its entry is None."""
         offsets = []
         for each in tokens:
             offsets.append(self._offset)
-            self._offset += len(self._spelling.decode(self._tokenizer.token_bytes(each.token)))
-        blank = [None] * starts_text
-        scored = tokens[starts_text:]
-        tops = [{self._name(token): value for token, value in [*each.top, each[:2]]} for each in scored]
+            self._offset += len(self._utf8_decoder.decode(self._tokenizer.token_bytes(each.token)))
+        blank = [None] if starts_text else []
+        scored = tokens[len(blank) :]
+        tops = [{self._token_text(token): value for token, value in [*each.top, each[:2]]} for each in scored]
         return {
-            "tokens": [self._name(each.token) for each in tokens],
+            "tokens": [self._token_text(each.token) for each in tokens],
             "token_logprobs": [*blank, *(each.logprob for each in scored)],
             "top_logprobs": [*blank, *tops],
             "text_offset": offsets,
@@ -85,14 +91,16 @@ class Choice:
 
 
 def heading(body: Completion | ChatCompletion, model: str) -> Json:
+    """Returns the fields that every chunk of a response shares: its id, object type, time and model."""
     is_chat = isinstance(body, ChatCompletion)
-    kind = "text_completion" if not is_chat else "chat.completion.chunk" if body.stream else "chat.completion"
+    chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    kind = chat_kind if is_chat else "text_completion"
     name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
     return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(replies: Sequence[Reply]) -> Json:
-    """A prompt counts once, however many choices it has."""
+    """Returns the token counts of a response. A prompt counts once, however many choices it has."""
     firsts = [reply for reply in replies if reply.request.stream == 0]
     new = sum(len(x.tokens) for x in replies)
     read = sum(len(reply.request.prompt) for reply in firsts)

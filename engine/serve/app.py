@@ -1,4 +1,4 @@
-"""The routes, and what guards them."""
+"""Defines the server's routes, with their API key check, size limits and error responses."""
 
 import asyncio
 import hmac
@@ -36,9 +36,11 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 @dataclass
 class Service:
+    """Serves one model: it parses requests, hands them to the worker, and streams the responses."""
+
     name: str
     worker: Worker
-    prompts: MediaReader  # With the tokenizer.
+    prompts: MediaReader  # Also holds the tokenizer.
     stop_ids: Collection[int]
     turn_end_ids: Collection[int]
     most_body_bytes: int
@@ -49,6 +51,7 @@ class Service:
     _reader: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1))
 
     def app(self) -> Starlette:
+        """Builds the Starlette application."""
         routes = [
             Route("/health", self._health),
             Route("/v1/models", self._models),
@@ -57,10 +60,10 @@ class Service:
             Route("/v1/chat/completions", partial(self._complete, ChatCompletion), methods=["POST"]),
         ]
         kinds = (ApiError, InputError, HTTPException, Exception)
-        return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, self._refusal))
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, self._error_response))
 
     def run(self, listener: socket.socket) -> None:
-        """Until a signal, which is then passed on."""
+        """Serves until a signal, which is then re-raised, or until the decoder fails."""
         options: Json = {"log_config": None, "log_level": "critical", "lifespan": "off", "ws": "none"}
         server = uvicorn.Server(uvicorn.Config(self.app(), timeout_graceful_shutdown=GRACE_SECONDS, **options))
         self.worker.on_failure = partial(setattr, server, "should_exit", True)
@@ -73,7 +76,8 @@ class Service:
 
     async def _models(self, http: Request) -> Response:
         self._check_key(http)
-        self._check_name(name := http.path_params.get("name"))
+        name = http.path_params.get("name")
+        self._check_name(name)
         card = {"id": self.name, "object": "model", "created": self._began, "owned_by": "maxdeck"}
         card["max_model_len"] = self.worker.scheduler.slots.length
         return _json(card if name else {"object": "list", "data": [card]})
@@ -84,9 +88,9 @@ class Service:
         body, requests = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, kind, content)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            async with aclosing(self._pieces(body, requests, http.url.path)) as pieces:
-                first = await anext(pieces)  # A refusal up to here still has its own status.
-                await (_stream(first, pieces, send) if body.stream else _json(first)(scope, receive, send))
+            async with aclosing(self._chunks(body, requests, http.url.path)) as chunks:
+                first = await anext(chunks)  # An error up to here can still set the HTTP status.
+                await (_stream(first, chunks, send) if body.stream else _json(first)(scope, receive, send))
 
         return partial(_while_connected, respond)
 
@@ -98,7 +102,7 @@ class Service:
 
     def _check_name(self, name: str | None) -> None:
         if name and name != self.name:
-            raise ApiError(404, f"This server's one model is {self.name}.", "model_not_found", "model")
+            raise ApiError(404, f"This server's only model is {self.name}.", "model_not_found", "model")
 
     async def _content(self, http: Request) -> bytes:
         content = bytearray()
@@ -124,8 +128,8 @@ class Service:
             scheduler.check(request)
         return body, requests
 
-    async def _pieces(self, body: Completion | ChatCompletion, requests: list[decoder.Request], path: str) -> Any:
-        """A stream's chunks, or else the one answer."""
+    async def _chunks(self, body: Completion | ChatCompletion, requests: list[decoder.Request], path: str) -> Any:
+        """Yields a stream's chunks, or else the one whole response."""
         heading = answers.heading(body, self.name)
         began = time.monotonic()
         with self.worker.ticket(requests, body.stream) as ticket:
@@ -148,7 +152,7 @@ class Service:
                 counts = "{prompt_tokens} + {completion_tokens} tokens".format_map(answers.usage(ticket.replies))
                 self.log(f"{'left' if ticket.unfinished else 200} {path}: {counts} in {time.monotonic() - began:.2f} s")
 
-    async def _refusal(self, http: Request, error: Exception) -> Response:
+    async def _error_response(self, http: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             routes = "GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
             error = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
@@ -159,7 +163,7 @@ class Service:
 
 
 def _encoded(value: Json) -> bytes:
-    """OpenAI writes -9999 for a token that cannot occur."""
+    """Encodes JSON. Like OpenAI, it writes -9999 for the log-probability of an impossible token."""
     return json.dumps(with_finite_numbers(value, lambda _: -9999.0), separators=(",", ":")).encode()
 
 
@@ -182,13 +186,13 @@ async def _stream(first: Json, rest: AsyncIterator[Json], send: Send) -> None:
 
 
 async def _while_connected(respond: Callable[..., Any], scope: Scope, receive: Receive, send: Send) -> None:
-    """Starlette itself would notice that a client has left only when there is something to send."""
+    """Runs `respond`, and cancels it when the client disconnects. Starlette would notice only on a send."""
     responding = asyncio.create_task(respond(scope, receive, send))
-    leaving = asyncio.ensure_future(receive())  # The body has been read, so the next message is the last.
+    disconnect = asyncio.ensure_future(receive())  # The body has been read, so the next message is the last.
     try:
-        await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if responding.done():
             responding.result()
     finally:
         responding.cancel()
-        leaving.cancel()
+        disconnect.cancel()

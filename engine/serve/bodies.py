@@ -1,4 +1,4 @@
-"""What a client may ask, checked. A field that would change the answer and is not built is refused by name."""
+"""Validates request bodies. An unsupported field that would change the response is refused by name."""
 
 import secrets
 from abc import abstractmethod
@@ -14,11 +14,11 @@ from maxdeck.engine.infer.prompts import as_bad_input, media_chat_prompt
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.sampler import MOST_TOP, Sampling
 
-MOST_CHOICES = 128
-MOST_STOPS = 16
-LONGEST_STOP = 256
+MAX_CHOICES = 128
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
 _WITHOUT_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
-_NOT_BUILT: dict[str, list[Any]] = {  # With the values that ask for nothing.
+_UNSUPPORTED: dict[str, list[Any]] = {  # Each field is accepted only with these values, which change nothing.
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "logit_bias": [{}],
@@ -28,54 +28,65 @@ _NOT_BUILT: dict[str, list[Any]] = {  # With the values that ask for nothing.
     "suffix": [""],
     "best_of": [1],
 }
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP)]
-Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
 class ApiError(Exception):
+    """Carries an HTTP status and an error body in OpenAI's format."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
-        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        kind = "invalid_request_error"
+        if status >= 500:
+            kind = "server_error"
+        elif status == 429:
+            kind = "rate_limit_error"
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class StreamOptions(BaseModel):
+    """Holds a request's stream_options."""
+
     include_usage: bool | None = False
 
 
 class Body(BaseModel):
+    """Holds the fields that text and chat completion requests share."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     model: str = ""
     max_tokens: Count | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     seed: int = Field(default_factory=lambda: secrets.randbits(32))
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_p: Share = 1.0
+    top_p: Probability = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     # The rest are not OpenAI's, and have the names that other servers gave them.
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
-    min_p: Share = 0.0
+    min_p: Probability = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     ignore_eos: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, given: Any) -> Any:
+    def _without_unused_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        idle = {name for name, value in given.items() if value is None or value in _NOT_BUILT.get(name, ())}
-        return {name: value for name, value in given.items() if name not in idle and name not in _WITHOUT_EFFECT}
+        unused = {name for name, value in given.items() if value is None or value in _UNSUPPORTED.get(name, ())}
+        return {name: value for name, value in given.items() if name not in unused and name not in _WITHOUT_EFFECT}
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        """Parses a JSON body, or raises an `ApiError` that names the faulty field."""
         try:
             return cls.model_validate_json(content)
         except ValidationError as error:
@@ -88,7 +99,7 @@ class Body(BaseModel):
 
     @abstractmethod
     def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
-        """One for each choice."""
+        """Returns one decoder request for each choice."""
 
     def _choices(
         self, prompt: list[int], new: int, context: int, stop_ids: Collection[int], stops: Collection[str], **more: Any
@@ -110,19 +121,23 @@ class Body(BaseModel):
 
 
 class Completion(Body):
+    """Holds a request to /v1/completions."""
+
     prompt: str | list[int] | list[str] | list[list[int]]
     logprobs: TopCount | None = None
     echo: bool = False
 
     @property
     def wants_logprobs(self) -> bool:
+        """Returns whether the response includes log-probabilities. `logprobs=0` asks for them too."""
         return self.logprobs is not None
 
     def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
+        """Returns `n` decoder requests for each prompt, which may be text or token ids."""
         given: Any = self.prompt
         prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
-        if len(prompts) * self.n > MOST_CHOICES:
-            raise InputError(f"A request may have {MOST_CHOICES} choices, over all its prompts. Send several.")
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise InputError(f"A request may have {MAX_CHOICES} choices, over all its prompts. Send several.")
         new = 16 if self.max_tokens is None else self.max_tokens
         requests = []
         scores = {"top_logprobs": self.logprobs or 0, "scored_from": 1 if self.echo and self.wants_logprobs else None}
@@ -133,13 +148,15 @@ class Completion(Body):
 
 
 class Message(BaseModel):
+    """Holds one message of a chat request."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[dict[str, Any]]
     name: str | None = None
     tool_calls: list[Any] | None = None
 
     def for_template(self, reader: MediaReader, found: list[Attachment]) -> dict[str, str]:
-        """Its media is added to `found`. It may name no file."""
+        """Returns the message for the chat template, and adds its media to `found`. Media must be inline."""
         parts = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
         between = "\n" if all(part.get("type") == "text" for part in parts) else ""
         parts = with_parts_marked(parts, found, reader.config, None) if reader.towers else parts
@@ -156,6 +173,8 @@ class Message(BaseModel):
 
 
 class ChatCompletion(Body):
+    """Holds a request to /v1/chat/completions."""
+
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -163,9 +182,11 @@ class ChatCompletion(Body):
 
     @property
     def wants_logprobs(self) -> bool:
+        """Returns whether the response includes log-probabilities."""
         return self.logprobs
 
     def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
+        """Applies the chat template, and returns `n` decoder requests. By default they may fill the context."""
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
         with as_bad_input():

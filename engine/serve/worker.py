@@ -1,4 +1,4 @@
-"""The one thread that drives the scheduler, for requests that arrive on an event loop."""
+"""Runs the scheduler in one thread, for requests that arrive on an asyncio event loop."""
 
 import asyncio
 import queue
@@ -14,6 +14,8 @@ from maxdeck.engine.serve.bodies import ApiError
 
 @dataclass(eq=False)
 class Ticket:
+    """Tracks one HTTP request's decoder requests and replies between the event loop and the decoder thread."""
+
     requests: Sequence[Request]
     streams: bool
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
@@ -22,37 +24,41 @@ class Ticket:
 
     @property
     def unfinished(self) -> int:
+        """Returns the number of requests that have not finished."""
         return len(self.requests) - sum(bool(reply.finish_reason) for reply in self.replies)
 
     def wake(self) -> None:
+        """Tells the event loop, from the decoder thread, that the replies have changed."""
         with suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(self.changed.set)
 
 
 class Worker:
-    """`surroundings` are entered in its thread, since JAX's settings are each thread's own."""
+    """Owns the decoder thread. `thread_context` is entered in that thread, since JAX's settings are thread-local."""
 
-    def __init__(self, scheduler: Scheduler, queue_length: int, surroundings: AbstractContextManager[None]) -> None:
+    def __init__(self, scheduler: Scheduler, queue_length: int, thread_context: AbstractContextManager[None]) -> None:
         self.scheduler = scheduler
         self.capacity = scheduler.slots.count + queue_length
         self.failure: Exception | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self._open: set[Ticket] = set()
         self._inbox = queue.SimpleQueue[Ticket]()  # Each comes twice: to begin, and to end.
-        threading.Thread(target=self._work, args=(surroundings,), name="decoder", daemon=True).start()
+        threading.Thread(target=self._work, args=(thread_context,), name="decoder", daemon=True).start()
 
     @property
     def load(self) -> int:
+        """Returns the number of requests that are running or queued."""
         return sum(ticket.unfinished for ticket in self._open)
 
     @contextmanager
     def ticket(self, requests: Sequence[Request], streams: bool) -> Iterator[Ticket]:
-        """Leaving frees its slots."""
+        """Submits requests, or refuses them if the queue is full. On exit it frees their KV-cache slots."""
         if len(requests) > self.capacity:
             raise ApiError(400, f"This server holds {self.capacity} choices at a time. Ask for fewer.", param="n")
         if self.load + len(requests) > self.capacity:
             raise ApiError(429, f"The queue is full, at {self.capacity} requests. Try again shortly.", "queue_full")
-        self._open.add(ticket := Ticket(requests, streams))
+        ticket = Ticket(requests, streams)
+        self._open.add(ticket)
         self._inbox.put(ticket)
         try:
             yield ticket
@@ -61,24 +67,24 @@ class Worker:
             self._inbox.put(ticket)
 
     async def progress(self, ticket: Ticket) -> None:
-        """Waits until there may be more to tell."""
+        """Waits until a ticket's replies may have changed. Raises if the decoder has failed."""
         if not self.failure:
             await ticket.changed.wait()
             ticket.changed.clear()
         if self.failure:
             raise ApiError(500, "The decoder has failed, and the server is stopping. Its output says why.")
 
-    def _work(self, surroundings: AbstractContextManager[None]) -> None:
+    def _work(self, thread_context: AbstractContextManager[None]) -> None:
         owners: dict[Reply, Ticket] = {}
         try:
-            with surroundings:
+            with thread_context:
                 while True:
                     while not self.scheduler.is_busy or not self._inbox.empty():
                         self._receive(self._inbox.get(), owners)
                     touched = self.scheduler.step()
                     for ticket in {owners[x] for x in touched if owners[x].streams or x.finish_reason}:
                         ticket.wake()
-        except Exception as error:  # A call that fails takes the cache with it.
+        except Exception as error:  # The KV cache was donated to the failed call, so decoding cannot continue.
             self.failure = error
             for ticket in tuple(self._open):
                 ticket.wake()

@@ -1,1 +1,1 @@
-"""`maxdeck suite`: a matrix of jobs, each in its own process, and the page that says which passed."""
+"""Implements `maxdeck suite`, which runs a matrix of jobs, each in its own process, and reports which passed."""

@@ -1,4 +1,4 @@
-"""What a suite asks of a training job beyond its exit code."""
+"""Parses and checks what a suite expects of a training job's metrics, beyond its exit code."""
 
 import math
 import operator
@@ -15,6 +15,8 @@ _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": ope
 
 
 class Expectation(NamedTuple):
+    """Holds a condition on one metric, such as `loss < 2` or `reward rises by 0.1`."""
+
     metric: str
     relation: str  # A comparison of its last value, or else `rises` or `falls`.
     amount: float
@@ -25,28 +27,28 @@ class Expectation(NamedTuple):
 
 
 def read_expectation(text: str, where: str) -> Expectation:
-    found = re.fullmatch(r"([^\s<>]+) ?([<>]=?) ?(\S+)", text) or re.fullmatch(
-        r"(\S+) (rises|falls)(?: by (\S+))?", text
-    )
+    """Parses an entry of `expect`. `where` locates it in the error message."""
+    comparison = re.fullmatch(r"([^\s<>]+) ?([<>]=?) ?(\S+)", text)
+    found = comparison or re.fullmatch(r"(\S+) (rises|falls)(?: by (\S+))?", text)
     with suppress(ValueError):
-        if found and math.isfinite(amount := float(found[3] or 0)):
-            return Expectation(found[1], found[2], amount)
-    raise InputError(
-        f"{where}: cannot read {text!r}. Expect such as `loss < 2`, `loss falls` or `reward rises by 0.1`."
-    )
+        if found and math.isfinite(float(found[3] or 0)):
+            return Expectation(found[1], found[2], float(found[3] or 0))
+    raise InputError(f"{where}: cannot read {text!r}. Write it like `loss < 2`, `loss falls` or `reward rises by 0.1`.")
 
 
 def shortfall(summary: Summary, expectations: Sequence[Expectation]) -> str:
-    """Of a job that has exited with 0. Empty if there is none."""
+    """Returns why a training job that exited with 0 has failed, or an empty string if it has passed."""
     if summary.state != "done":
         return f"It ended as {summary.state}, after {summary.steps_done} steps."
-    if (loss := summary.series.get("loss")) and any(span.broken for span in loss.spans):
+    loss = summary.series.get("loss")
+    if loss and any(span.broken for span in loss.spans):
         return "Its loss was not always finite."
     return " ".join(filter(None, (_missed(summary, each) for each in expectations)))
 
 
 def _missed(summary: Summary, expected: Expectation) -> str:
-    if not (series := summary.series.get(expected.metric)) or series.latest is None:
+    series = summary.series.get(expected.metric)
+    if not series or series.latest is None:
         return f"Expected {expected}, but the run has only {some(summary.series, 30)}."
     if compare := _COMPARISONS.get(expected.relation):
         return "" if compare(series.latest, expected.amount) else f"Expected {expected}; it is {figure(series.latest)}."

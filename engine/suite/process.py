@@ -1,4 +1,4 @@
-"""One command in a process of its own, with a time limit and a log that holds no secrets."""
+"""Runs one command in its own process, with a time limit and a log from which secrets are removed."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _SHORTEST_SECRET = 8
 
 
 def censor(variables: Mapping[str, str]) -> Callable[[str], str]:
-    """Takes out Hugging Face's tokens, and the values of the environment's variables that are named as secrets."""
+    """Returns a function that masks Hugging Face tokens, and the values of variables whose names suggest a secret."""
     secrets = [x for name, x in variables.items() if _SECRET_NAME.search(name.upper()) and len(x) >= _SHORTEST_SECRET]
     pattern = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))) or "(?!)")
     return lambda text: without_tokens(pattern.sub("***", text))
@@ -30,11 +30,14 @@ def censor(variables: Mapping[str, str]) -> Callable[[str], str]:
 def run_command(
     arguments: Sequence[str], variables: Mapping[str, str], log: Path, limit: float, tick: Callable[[float], None]
 ) -> tuple[int, bool, int | None]:
-    """Its exit code, whether it ran out of time, and the signal that this process got meanwhile."""
+    """Runs a maxdeck command, and calls `tick` with the elapsed seconds while it runs.
+
+    Returns its exit code, whether it timed out, and the first signal that this process received meanwhile.
+    """
     signals: list[int] = []
     began = time.monotonic()
     stopped_at = None
-    is_late = False
+    timed_out = False
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with handled_by(lambda number, _: signals.append(number)), log.open("w", 1, "utf-8") as file:
         child = subprocess.Popen([*PROGRAM, *arguments], env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
@@ -42,10 +45,11 @@ def run_command(
         copier.start()
         try:
             while child.poll() is None:
-                tick((now := time.monotonic()) - began)
+                now = time.monotonic()
+                tick(now - began)
                 if stopped_at is None and (signals or now - began > limit):
                     stopped_at = now
-                    is_late = not signals
+                    timed_out = not signals
                     child.terminate()
                 if stopped_at is not None and (now - stopped_at > GRACE_SECONDS or signals.count(signal.SIGINT) > 1):
                     child.kill()
@@ -55,7 +59,7 @@ def run_command(
                 os.killpg(child.pid, signal.SIGKILL)  # Nothing that it started may keep the chips.
             child.wait()
             copier.join(5)
-    return child.returncode, is_late, next(iter(signals), None)
+    return child.returncode, timed_out, next(iter(signals), None)
 
 
 def _copy(source: IO[bytes], file: IO[str], censored: Callable[[str], str]) -> None:

@@ -1,4 +1,4 @@
-"""A suite's results as one HTML page, as Markdown and as JUnit. In each, the jobs' words stay text."""
+"""Renders a suite's results as one HTML page, as Markdown and as JUnit XML. Job output is escaped in each."""
 
 import os
 import re
@@ -22,6 +22,8 @@ _FAILING = re.compile(r"^error:|^Traceback |^[\w.]+(Error|Exception)\b|^Fatal |^
 
 @dataclass(frozen=True)
 class Row:
+    """Holds a job's outcome with its command, its log, and the log lines that explain a failure."""
+
     job: Outcome
     command: str
     log: str
@@ -29,8 +31,9 @@ class Row:
 
 
 def row_of(job: Outcome, results: Results, folder: Path) -> Row:
+    """Reads a job's log, removes secrets, and picks out the lines that explain a failure."""
     censored = censor(os.environ)
-    log = censored(printable(_ends_of(job.log(folder)).replace("\r\n", "\n")))
+    log = censored(printable(_head_and_tail(job.log(folder)).replace("\r\n", "\n")))
     lines = [line for line in log.splitlines() if line.strip()]
     marked = [line for line in lines if _FAILING.search(line)] or (lines[-5:] if job.exit_code else [])
     failing = [line[:2000] for line in marked[-MAX_FAILING_LINES:] if job.state in FAILURES]
@@ -38,21 +41,21 @@ def row_of(job: Outcome, results: Results, folder: Path) -> Row:
     return Row(job, censored(printable(command)), log, failing)
 
 
-def _ends_of(path: Path) -> str:
+def _head_and_tail(path: Path) -> str:
     if not path.is_file():
         return ""
     with path.open("rb") as file:
-        if (length := path.stat().st_size) <= MAX_LOG_BYTES:
+        length = path.stat().st_size
+        if length <= MAX_LOG_BYTES:
             return file.read().decode(errors="replace")
         start = file.read(MAX_LOG_BYTES // 4)
         file.seek(length - MAX_LOG_BYTES * 3 // 4)
-        return (start + f"\n[The middle is left out. {path} has all.]\n".encode() + file.read()).decode(
-            errors="replace"
-        )
+        gap = f"\n[The middle is left out. {path} has the whole log.]\n".encode()
+        return (start + gap + file.read()).decode(errors="replace")
 
 
 def _polyline(points: Sequence[tuple[int, float]]) -> str:
-    """In a box of 100 by 100. A single value is a level line."""
+    """Returns SVG polyline points, scaled to 100 by 100. A single value becomes a level line."""
 
     def scaled(values: Sequence[float]) -> list[float]:
         return [100 * (x - min(values)) / (max(values) - min(values)) if len({*values}) > 1 else 50 for x in values]
@@ -83,6 +86,7 @@ def _rendered(template: str, results: Results, rows: Sequence[Row]) -> str:
 
 
 def as_junit(results: Results, rows: Sequence[Row]) -> str:
+    """Renders the results as JUnit XML, with one test case per job."""
     root = ElementTree.Element("testsuites")
     states = [row.job.state for row in rows]
     failures = sum(state in FAILURES for state in states)
@@ -104,7 +108,7 @@ def as_junit(results: Results, rows: Sequence[Row]) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + re.sub("[\ufffe\uffff]", "\ufffd", text) + "\n"
 
 
-# By the name that each has in a suite's folder.
+# Each report's renderer, by its file name in the run's folder.
 WRITERS: dict[str, Callable[[Results, Sequence[Row]], str]] = {
     "report.html": lambda *both: _rendered("suite.html.jinja", *both),
     "report.md": lambda *both: _rendered("suite.md.jinja", *both),
@@ -113,4 +117,5 @@ WRITERS: dict[str, Callable[[Results, Sequence[Row]], str]] = {
 
 
 def report(name: str, results: Results, folder: Path) -> bytes:
+    """Renders the report whose file name is `name`."""
     return WRITERS[name](results, [row_of(job, results, folder) for job in results.jobs]).encode()

@@ -1,4 +1,4 @@
-"""Runs a suite's jobs in order, and judges each."""
+"""Runs a suite's jobs in order, and decides whether each passed."""
 
 import os
 import signal
@@ -19,11 +19,14 @@ from maxdeck.engine.text import duration, ending, figure
 
 _CURVES = ("loss", "eval/loss", "reward", "eval/accuracy")
 _CURVE_POINTS = 128
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 
 
 def planned(suite: Suite, results: Results, folder: Path) -> list[Outcome]:
-    """What passed stands if its command is the same. Any other job gets a new output, so nothing is overwritten."""
+    """Returns the jobs' initial outcomes. A job that passed is kept if its command and dependencies are unchanged.
+
+    Every other job gets a new output path, so that nothing is overwritten.
+    """
     attempt = len(results.environments)
     earlier = {job.name: job for job in results.jobs}
     jobs = dict[str, Outcome]()
@@ -33,7 +36,7 @@ def planned(suite: Suite, results: Results, folder: Path) -> list[Outcome]:
         kept = earlier.get(job.name)
         is_kept = kept and kept.state == "passed" and all(jobs[name].state == "passed" for name in job.needs)
         if not (kept and is_kept and kept.arguments == job.arguments(places | {"out": kept.output})):
-            output = f"{outputs}/{job.name}" + f"@{attempt + 1}" * bool(attempt)
+            output = f"{outputs}/{job.name}@{attempt + 1}" if attempt else f"{outputs}/{job.name}"
             arguments = job.arguments(places | {"out": output})
             kept = Outcome(name=job.name, group=job.group, arguments=arguments, output=output, attempt=attempt)
         jobs[job.name] = kept
@@ -42,7 +45,7 @@ def planned(suite: Suite, results: Results, folder: Path) -> list[Outcome]:
 
 
 def run_jobs(suite: Suite, results: Results, folder: Path, show: Callable[[Outcome], None]) -> int | None:
-    """Fills in `results`, and saves them at each change. Returns the signal that stopped it, if one did."""
+    """Runs the jobs, and updates and saves `results` at each change. Returns the signal that stopped it, if any."""
     outcomes = {outcome.name: outcome for outcome in results.jobs}
     for name in ("logs", "runs"):
         (folder / name).mkdir(exist_ok=True)
@@ -50,37 +53,40 @@ def run_jobs(suite: Suite, results: Results, folder: Path, show: Callable[[Outco
     if any(job.mentions("data") for job in suite.jobs):
         write_data(folder / "data")
     for job in suite.jobs:
-        if (outcome := outcomes[job.name]).state == "passed":
+        outcome = outcomes[job.name]
+        if outcome.state == "passed":
             continue
-        heard = None
+        signal_number = None
         if unmet := [name for name in job.needs if outcomes[name].state != "passed"]:
             outcome.state = "skipped"
             outcome.reason = f"It needs {unmet[0]}, which did not pass."
         else:
             outcome.state = "running"
             results.save(folder)
-            heard = _run(job, outcome, folder, show)
+            signal_number = _run(job, outcome, folder, show)
         results.save(folder)
         show(outcome)
-        if heard:
-            return heard
+        if signal_number:
+            return signal_number
     return None
 
 
 def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome], None]) -> int | None:
     watch = Watch(RunFolder(any_path(outcome.output)))
-    looked_at = 0.0
+    polled_at = 0.0
 
     def tick(seconds: float) -> None:
-        nonlocal looked_at
+        nonlocal polled_at
         outcome.seconds = round(seconds, 1)
-        if job.trains and seconds - looked_at > _LOOK_SECONDS:
-            looked_at = seconds
+        if job.trains and seconds - polled_at > _POLL_SECONDS:
+            polled_at = seconds
             outcome.progress = _progress(watch.catch_up().summary)
         show(outcome)
 
     variables = os.environ | {"PYTHONUNBUFFERED": "1"} | token_variables(job.token)
-    code, is_late, heard = run_command(outcome.arguments, variables, outcome.log(folder), job.time_limit, tick)
+    code, timed_out, signal_number = run_command(
+        outcome.arguments, variables, outcome.log(folder), job.time_limit, tick
+    )
     summary = watch.catch_up().summary if job.trains else Summary()
     outcome.exit_code = code
     outcome.progress = _progress(summary)
@@ -89,21 +95,26 @@ def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome]
         if spans := [span for span in getattr(summary.series.get(name), "spans", []) if span.finite]:
             kept = [*spans[: -1 : 1 + len(spans) // _CURVE_POINTS], spans[-1]]
             outcome.curves[name] = [(span.last, span.mean) for span in kept]
-    if is_late:
+    if timed_out:
         outcome.state = "timed out"
-        outcome.reason = f"It passed its time_limit of {duration(job.time_limit)}."
-    elif heard and code:
+        outcome.reason = f"It exceeded its time_limit of {duration(job.time_limit)}."
+    elif signal_number and code:
         outcome.state = "stopped"
-        outcome.reason = f"The suite got {signal.Signals(heard).name}."
+        outcome.reason = f"The suite got {signal.Signals(signal_number).name}."
     else:
-        reason = f"It {ending(code)}." if code else shortfall(summary, job.expectations) if job.trains else ""
+        reason = ""
+        if code:
+            reason = f"It {ending(code)}."
+        elif job.trains:
+            reason = shortfall(summary, job.expectations)
         outcome.state = "failed" if reason else "passed"
         outcome.reason = censor(variables)(reason)
-    return heard
+    return signal_number
 
 
 def _progress(summary: Summary) -> str:
     name = "reward" if "reward" in summary.series else "loss"
-    if (latest := summary.latest(name)) is None:
+    latest = summary.latest(name)
+    if latest is None:
         return summary.state if summary.attempts else ""
     return f"{summary.steps_done}/{summary.facts.steps} steps, {name} {figure(latest, 3)}"

@@ -1,1 +1,1 @@
-"""A family against transformers: the conformance suite, and the comparison layer by layer with its diagnosis."""
+"""Compares a model family with transformers, by a conformance suite and layer by layer with a diagnosis."""

@@ -1,4 +1,4 @@
-"""The usual mistakes in a layer, each with the change that would undo it."""
+"""Lists the usual mistakes in a layer, each as a candidate fix to its shape or weights."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from maxdeck.engine.layers.moe.router import SCORES, Router
 from maxdeck.engine.layers.norm import Norm
 
 Weights = dict[str, np.ndarray]
-_MODULES = {  # Those that act between the stage before and this one.
+_MODULES = {  # For each stage, the modules that run between the previous stage and it.
     "attention input": ("attention_norm.", "attention_streams."),
     "attention": ("attention.",),
     "mlp input": ("attention_out_norm.", "mlp_norm.", "mlp_streams."),
@@ -24,31 +24,39 @@ _MODULES = {  # Those that act between the stage before and this one.
 
 
 class Mend(NamedTuple):
+    """Holds a layer's shape and weights with one change applied, and the mistake that the change would undo."""
+
     cause: str
     shape: Any
     weights: Weights
 
 
 def field_of(shape: Any, path: str) -> Any:
+    """Returns a shape's field by its dotted path, or None if the shape has no such field."""
     for name in path.split("."):
         shape = getattr(shape, name, None)
     return shape
 
 
 def edited(shape: Any, path: str, value: Any) -> Any:
+    """Returns a copy of a shape with the field at a dotted path replaced."""
     name, _, rest = path.partition(".")
     return replace(shape, **{name: edited(getattr(shape, name), rest, value) if rest else value})
 
 
 def weight_mends(stage: str, block: nnx.Module, shape: Any, weights: Weights) -> Iterator[Mend]:
+    """Yields fixes to a stage's weights: norm offsets, swapped matrices and transposes."""
     modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(block)}
     modules = {name: module for name, module in modules.items() if f"{name}.".startswith(_MODULES[stage])}
     scales = [
         f"{name}.scale" for name, module in modules.items() if isinstance(module, Norm) and module.scale is not None
     ]
-    for group in [[name] for name in scales] + [scales] * (len(scales) > 1):
+    groups = [[name] for name in scales]
+    if len(scales) > 1:
+        groups.append(scales)
+    for group in groups:
         for offset, how in ((1, "one plus"), (-1, "one less than")):
-            cause = f"a norm's offset: the reference multiplies by {how} what we do, in {', '.join(group)}"
+            cause = f"a norm's offset: the reference multiplies by {how} maxdeck's scale, in {', '.join(group)}"
             yield Mend(cause, shape, weights | {name: weights[name] + offset for name in group})
     for name, module in modules.items():
         for one, other in (("gate", "up"), ("k", "v")):
@@ -69,12 +77,12 @@ def weight_mends(stage: str, block: nnx.Module, shape: Any, weights: Weights) ->
             )
             # A matrix that is not square was reshaped where it should have been transposed, or the reverse.
             for split in {(rows, columns), (columns, rows)}:
-                turned = kernel.reshape(-1, *split).swapaxes(1, 2).reshape(kernel.shape)
-                yield Mend(f"a transpose, of {name}.kernel", shape, weights | {f"{name}.kernel": turned})
+                transposed = kernel.reshape(-1, *split).swapaxes(1, 2).reshape(kernel.shape)
+                yield Mend(f"a transpose, of {name}.kernel", shape, weights | {f"{name}.kernel": transposed})
 
 
 def shape_mends(stage: str, shape: Any, weights: Weights, windows: set[int]) -> Iterator[Mend]:
-    """`windows` are those that any layer of either model has."""
+    """Yields fixes to a stage's options, such as the rotary layout. `windows` are the window sizes to try."""
 
     def alternatives(path: str, values: Any, cause: Callable[[Any], str]) -> Iterator[Mend]:
         holder, _, name = path.rpartition(".")
@@ -91,24 +99,29 @@ def shape_mends(stage: str, shape: Any, weights: Weights, windows: set[int]) -> 
         yield from alternatives(
             "attention.rotary.at_end",
             (True, False),
-            lambda x: "the rotary layout: the reference turns the other end of a head",
+            lambda x: "the rotary layout: the reference rotates the other end of a head",
         )
-        for near in (window - 1, window + 1) if window and window > 1 else (2,) * bool(window):
-            yield from alternatives(
-                "attention.window", [near], lambda x: f"a window off by one: the reference's is {x}, and ours {window}"
-            )
+        for near in (window - 1, window + 1) if window else ():
+            if near > 0:
+                yield from alternatives(
+                    "attention.window",
+                    [near],
+                    lambda x: f"a window off by one: the reference's is {x}, and maxdeck's {window}",
+                )
         yield from alternatives(
-            "attention.window", (None, *windows), lambda x: f"the window: the reference's is {x}, and ours {window}"
+            "attention.window",
+            (None, *windows),
+            lambda x: f"the window: the reference's is {x}, and maxdeck's {window}",
         )
         if hasattr(field_of(shape, "attention"), "kv_heads"):
             yield from alternatives(
                 "attention.rotary", [None], lambda x: "rotary positions, which the reference lacks in this layer"
             )
         yield from alternatives(
-            "attention.cap", [None], lambda x: "a soft cap on the scores, which the reference lacks"
+            "attention.cap", [None], lambda x: "an attention logit softcap, which the reference lacks"
         )
         yield from alternatives(
-            "attention.norms_after_rotary", (True, False), lambda x: "the order of the head norms and rotary"
+            "attention.norms_after_rotary", (True, False), lambda x: "the order of QK norm and rotary"
         )
     if stage == "mlp":
         for path in ("mlp.activation", "mlp.expert.activation"):
@@ -123,7 +136,7 @@ def shape_mends(stage: str, shape: Any, weights: Weights, windows: set[int]) -> 
         )
 
 
-CONSTANTS = {  # For each stage, the one that a search may find, and what to call it.
+CONSTANTS = {  # For each stage, the path and name of the constant to search for.
     "attention": ("attention.scale", "the attention scale"),
     "mlp input": ("branch_scale", "the scale of the branches"),
     "mlp": ("mlp.router.scale", "the scale of the routing weights"),
@@ -131,10 +144,10 @@ CONSTANTS = {  # For each stage, the one that a search may find, and what to cal
 
 
 def best_constant(residual: Callable[[float], np.ndarray], start: float) -> float:
-    """By a coarse search over its logarithm, and then Gauss-Newton steps."""
+    """Returns the constant that minimizes |residual|, by a coarse search of its logarithm and Gauss-Newton steps."""
     best = min((start * 2.0**power for power in range(-6, 7)), key=lambda value: float(np.linalg.norm(residual(value))))
     for _ in range(6):
         here = residual(best)
-        slope = (residual(best * math.exp(0.01)) - here) / 0.01
-        best *= math.exp(np.clip(-np.vdot(slope, here) / max(np.vdot(slope, slope), 1e-30), -0.5, 0.5))
+        derivative = (residual(best * math.exp(0.01)) - here) / 0.01
+        best *= math.exp(np.clip(-np.vdot(derivative, here) / max(np.vdot(derivative, derivative), 1e-30), -0.5, 0.5))
     return best

@@ -1,7 +1,7 @@
-"""The conformance suite. A family gets all of it from a tiny config: each check is a function of one `Subject`.
+"""Defines the conformance suite. A family needs only a tiny config: each check is a function of one `Subject`.
 
-transformers computes three documents, one at a time. Whatever is packed, padded, scanned, sharded or decoded here
-is made of their beginnings, so every check is against transformers and none against ourselves.
+transformers computes three documents, one at a time. Every packed, padded, scanned, sharded or decoded input here is
+made of their prefixes, so every check compares with transformers and none with maxdeck itself.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,14 +31,14 @@ from maxdeck.engine.parallel.mesh import Layout, make_mesh
 from maxdeck.engine.verify import reference
 from maxdeck.engine.verify.findings import Finding, distance, judged, token_distances, with_small_joined
 
-LENGTH = 72  # Past one chunk of the delta rule.
+LENGTH = 72  # Longer than one chunk of the delta rule.
 Rows = Sequence[Sequence[tuple[int, int]]]  # For each row, its pieces: a document, and how many of its tokens.
 APART: Rows = [[(0, LENGTH)], [(1, LENGTH)], [(2, LENGTH)]]
-PACKED: Rows = [[(0, LENGTH), (1, 3), (2, 37), (1, 30)], [(2, 1), (1, 70), (0, 9)]]  # Past one block of queries.
+PACKED: Rows = [[(0, LENGTH), (1, 3), (2, 37), (1, 30)], [(2, 1), (1, 70), (0, 9)]]  # Over one block of queries.
 
 
 def as_transformers_takes_it(config: Mapping[str, Any], model_file: str = "") -> Mapping[str, Any]:
-    """Inside its multimodal wrapper, if transformers has no class for the text model alone."""
+    """Returns the config, inside its multimodal wrapper if transformers has no class for the text model alone."""
     if reference.has_text_model(config["model_type"]):
         return config
     whole = {"architectures": None, "dtype": "float32", "tie_word_embeddings": False} | dict(config)
@@ -46,7 +46,9 @@ def as_transformers_takes_it(config: Mapping[str, Any], model_file: str = "") ->
 
 
 def cpu_build(fsdp: int = 1, tensor: int = 1, **options: Any) -> Build:
-    if len(devices := jax.devices("cpu")[: fsdp * tensor]) < fsdp * tensor:
+    """Returns a `Build` on a mesh of CPU devices, with these FSDP and tensor parallel sizes."""
+    devices = jax.devices("cpu")[: fsdp * tensor]
+    if len(devices) < fsdp * tensor:
         raise InputError(f"This check needs {fsdp * tensor} devices. Set JAX_NUM_CPU_DEVICES={fsdp * tensor}.")
     return Build(
         Layout(make_mesh(HardwareConfig(ici_fsdp_parallelism=fsdp, ici_tensor_parallelism=tensor), devices)), **options
@@ -54,12 +56,13 @@ def cpu_build(fsdp: int = 1, tensor: int = 1, **options: Any) -> Build:
 
 
 class Subject:
-    """A tiny transformers model with random weights, saved in `folder`, and the family that should equal it."""
+    """Holds a tiny transformers model with random weights, saved in `folder`, and the family that should equal it."""
 
     def __init__(self, config: Mapping[str, Any], folder: Path, model_file: str = "", seed: int = 0) -> None:
         self.folder = folder
         self.theirs = reference.randomised(as_transformers_takes_it(config, model_file), seed)
-        if (table := self.theirs.get_input_embeddings()).padding_idx == 0:  # Some models clear it whenever they load.
+        table = self.theirs.get_input_embeddings()
+        if table.padding_idx == 0:  # Some models zero that row whenever they load.
             table.weight.data[0] = 0
         reference.save(self.theirs, folder / "model")
         self.source = find_source(
@@ -68,21 +71,25 @@ class Subject:
         self.model_spec = self.source.model_spec
         # Never 0, which may be the padding id: PyTorch gives that row no gradient.
         self.ids = np.random.default_rng(seed).integers(1, self.model_spec.shape.vocabulary, (3, LENGTH + 1), np.int32)
-        self.ids[0, 20] = 2  # The end of a text, which n-grams do not reach across.
+        self.ids[0, 20] = 2  # An EOS token, which n-gram embeddings do not reach across.
 
     @cached_property
     def logits(self) -> np.ndarray:
+        """Returns transformers' logits for the three documents, as [document, position, vocabulary]."""
         return reference.logits(self.theirs, self.ids[:, :-1])
 
     @cached_property
     def exact(self) -> reference.Model:
+        """Returns a float64 copy of transformers' model, to measure its own rounding error."""
         return reference.in_float64(self.theirs)
 
     def load(self, build: Build, name: str = "model") -> tuple[Decoder, Arrays]:
+        """Builds maxdeck's model, and loads the weights that are saved in the subfolder `name`."""
         model = self.model_spec.build(build)
         return model, load_weights(HuggingFaceModel(name, self.folder / name), self.model_spec, array_specs(model))
 
     def batch(self, rows: Rows) -> Batch:
+        """Packs document prefixes into a batch, as `rows` describes."""
         arrays = np.zeros((4, len(rows), max(sum(count for _, count in row) for row in rows)), np.int32)
         for index, row in enumerate(rows):
             pieces = [(self.ids[d, :n], self.ids[d, 1 : n + 1], range(n), [s] * n) for s, (d, n) in enumerate(row, 1)]
@@ -91,6 +98,7 @@ class Subject:
         return Batch(tokens, targets, positions, segments, (segments > 0).astype(np.float32))
 
     def judge_logits(self, ours: Any, documents: Any, positions: Any) -> Finding:
+        """Compares maxdeck's logits with transformers' at these documents and positions."""
         expected = self.logits[documents, positions]
 
         def rounding() -> float:
@@ -99,8 +107,8 @@ class Subject:
         return judged("logits", distance(ours, expected), rounding)
 
 
-def _places(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Each real token's document and position."""
+def _token_locations(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the document and the position of each token that is not padding."""
     documents, positions = np.array([(d, n) for row in rows for d, count in row for n in range(count)]).T
     return documents, positions
 
@@ -108,12 +116,13 @@ def _places(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 def _loss_and_logits(model: Decoder, weights: Arrays, buffers: Arrays, batch: Batch) -> tuple[Any, Any]:
     bound = bind(model, weights | buffers)
     hidden = bound(Context(batch.tokens, batch.positions, batch.segments, jax.random.key(0))).hidden
-    return bound.head.weighted_loss(hidden, batch.targets, batch.weights)[0] / batch.weights.sum(), bound.head.logits(
-        hidden
-    )
+    total = bound.head.weighted_loss(hidden, batch.targets, batch.weights)[0]
+    return total / batch.weights.sum(), bound.head.logits(hidden)
 
 
-def _differentiated(subject: Subject, rows: Rows, build: Build) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
+def _loss_logits_gradients(
+    subject: Subject, rows: Rows, build: Build
+) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
     (model, arrays) = subject.load(build)
     batch = subject.batch(rows)
     specs = array_specs(model)
@@ -124,10 +133,10 @@ def _differentiated(subject: Subject, rows: Rows, build: Build) -> tuple[float, 
 
 
 def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Finding]:
-    """Logits, loss and every gradient."""
-    loss, logits, apart = _differentiated(subject, rows, cpu_build(**options))
+    """Checks the logits, the loss and every gradient. `options` go to `cpu_build`."""
+    loss, logits, apart = _loss_logits_gradients(subject, rows, cpu_build(**options))
     gradients = with_small_joined(apart, 2)
-    places = _places(rows)
+    places = _token_locations(rows)
     counts = np.zeros((3, LENGTH))
     np.add.at(counts, places, 1)
 
@@ -153,7 +162,7 @@ def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Find
 
 
 def decoding(subject: Subject, **options: Any) -> list[Finding]:
-    """Two uneven prefills in slots that were used before, then single tokens until well past any window."""
+    """Checks cached decoding: two uneven prefills into reused KV-cache slots, then single tokens past any window."""
     model, arrays = subject.load(cpu_build(scan_layers=True, max_segments=1, **options))
     slots = Slots(model, arrays, 4, LENGTH)
     documents = [0, 1, 2, 0]
@@ -177,20 +186,25 @@ def decoding(subject: Subject, **options: Any) -> list[Finding]:
 
 
 def bfloat16(subject: Subject) -> list[Finding]:
-    """By the lower quartile of the tokens: rounding may send one to another expert, and attention spreads that."""
-    _, logits, gradients = _differentiated(subject, PACKED, cpu_build(scan_layers=True, dtype="bfloat16"))
+    """Checks that the error in bfloat16 is at most twice transformers' own, and that all values are finite.
+
+    It uses the lower quartile over tokens, since rounding may route a token to another expert and attention spreads
+    that error.
+    """
+    _, logits, gradients = _loss_logits_gradients(subject, PACKED, cpu_build(scan_layers=True, dtype="bfloat16"))
     rounded = reference.logits(
         reference.load(subject.folder / "model", subject.theirs.config.to_dict(), "bfloat16"), subject.ids[:, :-1]
     )
     ours, theirs = (
-        float(np.quantile(token_distances(x[None], subject.logits[_places(PACKED)]), 0.25))
-        for x in (logits, rounded[_places(PACKED)])
+        float(np.quantile(token_distances(x[None], subject.logits[_token_locations(PACKED)]), 0.25))
+        for x in (logits, rounded[_token_locations(PACKED)])
     )
     broken = sum(not np.isfinite(x).all() for x in (logits, *gradients.values()))
     return [Finding("logits in bfloat16", ours, 2 * theirs), Finding("tensors that are not finite", broken, 0)]
 
 
 def export(subject: Subject) -> list[Finding]:
+    """Checks that an export to Hugging Face format gives transformers the same tensors and logits."""
     folder = subject.folder / "export"
     plan_conversion([subject.source], "hf", None, keep_optimizer=False, shard_bytes=2**30).write(folder, lambda _: None)
     again = reference.load(folder, HuggingFaceModel("export", folder).architecture())
@@ -202,7 +216,7 @@ def export(subject: Subject) -> list[Finding]:
 
 
 def counts(subject: Subject) -> list[Finding]:
-    """A token's FLOPs, attention and recurrence aside, are twice the weights that it is multiplied by."""
+    """Checks the parameter count, and that a token's FLOPs outside attention and recurrence are twice its weights."""
     model = subject.model_spec.build(cpu_build())
     theirs = reference.parameter_count(subject.theirs.config.to_dict())
     modules = [module for _, module in nnx.iter_modules(model) if hasattr(module, "kernel") or hasattr(module, "taps")]
@@ -226,5 +240,5 @@ CHECKS: dict[str, Callable[[Subject], list[Finding]]] = {
 
 
 def failures(check: str, config: Mapping[str, Any], folder: Path, model_file: str = "") -> list[str]:
-    """What a test asserts to be empty."""
+    """Runs one check, and describes each finding that exceeds its limit. A test asserts that there are none."""
     return [str(finding) for finding in CHECKS[check](Subject(config, folder, model_file)) if not finding.holds]

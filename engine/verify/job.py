@@ -1,4 +1,4 @@
-"""What `maxdeck verify` compares a model with, on which tokens, and within what memory."""
+"""Sets up `maxdeck verify`: the reference model, the input tokens, and a check that both models fit in memory."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,13 +31,14 @@ from maxdeck.engine.verify.conformance import cpu_build
 from maxdeck.engine.verify.findings import Finding, judged, token_distance
 from maxdeck.engine.verify.layerwise import Comparison, Verdict, windows_of
 
-USUAL_LENGTH = 72
-LONGEST_BY_DEFAULT = 1200
+DEFAULT_LENGTH = 72
+MAX_DEFAULT_LENGTH = 1200
 
 
 def with_fewer_layers(config: Mapping[str, Any], count: int) -> dict[str, Any]:
-    """Lists with an entry for each layer are cut too."""
-    if isinstance(text := config.get("text_config"), dict):
+    """Returns a Hugging Face config with only its first `count` layers. Per-layer lists are cut too."""
+    text = config.get("text_config")
+    if isinstance(text, dict):
         return {**config, "text_config": with_fewer_layers(text, count)}
     key = next(name for name in ("num_hidden_layers", "n_layer", "num_layers", "n_layers") if name in config)
     lists = {
@@ -47,7 +48,10 @@ def with_fewer_layers(config: Mapping[str, Any], count: int) -> dict[str, Any]:
 
 
 def layers_that_fit(source: Source) -> int:
-    """transformers holds its whole model in float32, and we hold the ends and one layer at a time."""
+    """Returns how many layers can be compared in the free memory.
+
+    transformers holds its whole model in float32. maxdeck holds the embeddings, the head and one layer at a time.
+    """
     sizes = np.zeros(len(source.model_spec.shape.layers) + 1)
     for name, shape in canonical_shapes(source.specs).items():
         sizes[int(name.split(".")[1]) + 1 if name.startswith("layers.") else 0] += 4 * np.prod(shape, dtype=float)
@@ -66,31 +70,32 @@ def _for_transformers(source: Source, other: StoredModel | None) -> Iterator[Hug
         )
         return
     if other:
-        raise InputError(f"--reference {other.name} is no unquantized Hugging Face model. `maxdeck convert` makes one.")
+        raise InputError(f"--reference {other.name} is not an unquantized Hugging Face model. Use `maxdeck convert`.")
     notice(
         f"transformers is given an export of {model.name}, so this checks the computation, and not how that format "
         "was read. --reference compares with the original."
     )
     with scratch_folder() as scratch:
-        plan_conversion([source], "hf", "float32", keep_optimizer=False, shard_bytes=2**32).write(
-            folder := Path(scratch, "model"), lambda _: None
-        )
+        folder = Path(scratch, "model")
+        conversion = plan_conversion([source], "hf", "float32", keep_optimizer=False, shard_bytes=2**32)
+        conversion.write(folder, lambda _: None)
         yield HuggingFaceModel(model.name, folder)
 
 
 def probe_length(source: Source, asked: int | None) -> int:
-    """Past the longest window, if that is short enough to be quick."""
+    """Returns the sequence length to compare on. By default it exceeds every sliding window that is short."""
     windows = windows_of(source.model_spec)
     positions = source.model_spec.shape.learned_positions
-    length = asked or max([USUAL_LENGTH, *(window + 16 for window in windows if window + 16 <= LONGEST_BY_DEFAULT)])
+    length = asked or max([DEFAULT_LENGTH, *(window + 16 for window in windows if window + 16 <= MAX_DEFAULT_LENGTH)])
     if asked and positions and asked > positions:
         raise InputError(f"--length {asked} exceeds the model's {positions} learned positions. Lower it.")
     heads = source.config.model.base_num_query_heads or 1
     vocabulary = source.model_spec.shape.vocabulary
-    if asked and (needed := 4 * asked * (heads * asked + vocabulary)) > psutil.virtual_memory().available:
+    needed = 4 * length * (heads * length + vocabulary)
+    if asked and needed > psutil.virtual_memory().available:
         raise InputError(f"At --length {asked}, transformers' scores and logits alone take {size(needed)}. Lower it.")
     if unreached := [window for window in windows if window >= length]:
-        notice(f"{length} tokens miss a window of {max(unreached)}. Add --length {max(unreached) + 16}.")
+        notice(f"{length} tokens do not test a window of {max(unreached)}. Add --length {max(unreached) + 16}.")
     return min(length, positions or length)
 
 
@@ -103,6 +108,10 @@ def verify(
     seed: int = 0,
     on_layer: Callable[[int], None] = lambda _: None,
 ) -> Verdict:
+    """Compares a model with transformers on random tokens, layer by layer, and then with media if it takes any.
+
+    transformers loads `other` if that is given, or else the source itself, exported if it is in another format.
+    """
     if source.model_spec.shape.blocks:
         raise InputError(
             "transformers has no block diffusion. training_objective=causal_lm compares it as a causal model."
@@ -110,7 +119,8 @@ def verify(
     whole = len(source.model_spec.shape.layers)
     count = min(layers or whole, whole)
     length = probe_length(source, length)
-    if (fitting := layers_that_fit(source)) < count:
+    fitting = layers_that_fit(source)
+    if fitting < count:
         advice = f"--layers {fitting} compares as many as fit" if fitting else "Use a larger host"
         free = size(psutil.virtual_memory().available)
         raise InputError(f"{count} layers in float32 need more than the {free} that are free. {advice}.")
@@ -120,7 +130,8 @@ def verify(
         config = with_fewer_layers(config, count) if count < whole else config
         theirs = reference.load(stored.fetch([]), config, with_towers=bool(source.model_spec.media))
         sizes = (theirs.config.get_text_config().num_hidden_layers, *theirs.get_input_embeddings().weight.shape)
-        if sizes != (ours := (count, source.model_spec.shape.vocabulary, source.model_spec.shape.norm.size)):
+        ours = (count, source.model_spec.shape.vocabulary, source.model_spec.shape.norm.size)
+        if sizes != ours:
             raise InputError(f"The reference's layers, vocabulary and width are {sizes}, and the model's {ours}.")
         ids = np.random.default_rng(seed).integers(min(3, ours[1] - 1), min(ours[1], 30_000), (1, length), np.int32)
         exact = cache(lambda: reference.trace(reference.in_float64(theirs), ids))

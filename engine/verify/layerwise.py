@@ -1,4 +1,4 @@
-"""`maxdeck verify`: each of our layers is given the input that the reference's had, so errors do not pile up."""
+"""Compares a model with the reference layer by layer. Each gets the reference's input, so errors do not add up."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -22,6 +22,8 @@ from maxdeck.engine.verify.reference import Trace
 
 
 class Divergence(NamedTuple):
+    """Describes the first block that differs from the reference, and the likely cause if one was found."""
+
     layer: int | None
     block: str
     error: float
@@ -29,19 +31,22 @@ class Divergence(NamedTuple):
 
     def __str__(self) -> str:
         place = f"the {self.block}" if self.layer is None else f"layer {self.layer}'s {self.block}"
-        cause = f"Likely cause: {self.cause}." if self.cause else "No one of the usual mistakes explains it."
+        cause = f"Likely cause: {self.cause}." if self.cause else "None of the usual mistakes explains it."
         return f"The first to differ is {place}, by {self.error:.1e}. {cause}"
 
 
 @dataclass
 class Verdict:
-    layers: list[Finding] = field(default_factory=list)  # Each one's worst stage.
-    logits: Finding | None = None  # With our layers feeding each other.
+    """Holds the result of comparing a model with transformers."""
+
+    layers: list[Finding] = field(default_factory=list)  # The worst stage of each layer.
+    logits: Finding | None = None  # End to end, with each of maxdeck's layers feeding the next.
     divergence: Divergence | None = None
     with_media: Finding | None = None  # The logits again, from media through each side's own preprocessing.
 
     @property
     def matches(self) -> bool:
+        """Returns whether every layer and the end-to-end logits are within their limits."""
         return (
             self.divergence is None
             and self.logits is not None
@@ -50,10 +55,11 @@ class Verdict:
         )
 
     def conclusion(self, whole: int) -> str:
+        """Summarizes the result in a sentence or two. `whole` is the model's full number of layers."""
         if self.divergence or not self.logits:
             return str(self.divergence)
         if self.with_media and not self.with_media.holds:
-            return f"The text half matches, and the whole does not. The {self.with_media}."
+            return f"The text model matches, but not with media. The {self.with_media}."
         if not self.matches:
             return f"Each layer matches alone, but together they do not. The {self.logits}."
         extent = "It matches" if len(self.layers) == whole else f"Its first {len(self.layers)} of {whole} layers match"
@@ -62,10 +68,11 @@ class Verdict:
 
 
 def plain_context(ids: np.ndarray) -> Context:
+    """Returns the context for rows of one document each, with no padding."""
     return Context(jnp.asarray(ids), jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), jnp.ones_like(ids))
 
 
-def _run(
+def _run_layer(
     block: Any, x: Array, inputs: tuple[Array, ...], own: Array | None, shared: Any
 ) -> tuple[dict[str, Array], Any]:
     stages: dict[str, Array] = {}
@@ -74,11 +81,13 @@ def _run(
     return stages, ctx.shared
 
 
-_compiled = jax.jit(_run)
+_compiled = jax.jit(_run_layer)
 
 
 @dataclass
 class Comparison:
+    """Runs maxdeck's layers one at a time against a trace of transformers, and diagnoses the first mismatch."""
+
     model_spec: ModelSpec
     weights: Reader
     build: Build
@@ -101,12 +110,15 @@ class Comparison:
         return bind(self.model_spec.family.block(shape, self.build), jax.tree.map(jnp.asarray, weights))
 
     def run(self, on_layer: Callable[[int], None] = lambda _: None) -> Verdict:
+        """Compares the embeddings, each layer and the head, and stops at the first that differs."""
         verdict = Verdict()
         (free, ctx) = self._ends.before_layers(plain_context(self.ids))
-        shared: Any = ({}, {})  # Of the layers that are fed by the reference, and of those that run free.
+        # State shared between layers: for those fed the reference's input, and for those that run end to end.
+        shared: Any = ({}, {})
         given = self.trace.calls[self.trace.layer_names[0]].input
-        if not (found := Finding("embeddings", token_distance(free, given))).holds:
-            return Verdict(divergence=Divergence(None, found.what, found.error, _as_a_factor(free, given)))
+        found = Finding("embeddings", token_distance(free, given))
+        if not found.holds:
+            return Verdict(divergence=Divergence(None, found.what, found.error, _explain_as_scale(free, given)))
         for index in range(len(self.trace.layer_names)):
             on_layer(index)
             shape = self.model_spec.shape.layers[index]
@@ -129,7 +141,8 @@ class Comparison:
             free = freely["output"]
             shared = (fed_shared, free_shared)
         ours = self._logits(given.reshape(free.shape))
-        if not (found := self._judge_logits(ours)).holds:
+        found = self._judge_logits(ours)
+        if not found.holds:
             verdict.divergence = Divergence(
                 None, "last norm and head", found.error, self._head_cause(given.reshape(free.shape))
             )
@@ -152,55 +165,63 @@ class Comparison:
         return judged(stage, token_distance(ours, theirs), rounding)
 
     def _head_cause(self, x: np.ndarray) -> str | None:
-        weights = self._read(model := replace(self.model_spec, shape=self._ends.shape).build(self.build), "")
+        model = replace(self.model_spec, shape=self._ends.shape).build(self.build)
+        weights = self._read(model, "")
         for offset in (1, -1) if "final_norm.scale" in weights else ():
             moved = bind(model, weights | {"final_norm.scale": weights["final_norm.scale"] + offset})
             if self._judge_logits(self._logits(x, moved)).holds:
                 return "a norm's offset, in final_norm.scale"
-        return _as_a_factor(self._logits(x), self.trace.logits)
+        return _explain_as_scale(self._logits(x), self.trace.logits)
 
-    def _cause(self, index: int, wrong: Finding, as_is: Mend, fed: tuple[Any, ...]) -> str | None:
-        """Mends are tried without compiling, which is quicker for one try each."""
+    def _cause(self, index: int, wrong: Finding, unchanged: Mend, fed: tuple[Any, ...]) -> str | None:
+        """Returns the likely cause of a mismatch, by trying candidate fixes.
+
+        A fix that changes the shape runs without jit, which is faster for a single try.
+        """
         stage = wrong.what
         expected = self.trace.stages(index)[wrong.what]
 
-        def result(mend: Mend) -> np.ndarray:
-            run = _compiled if mend.shape is as_is.shape else _run
-            return np.asarray(run(self._block(mend.shape, mend.weights), *fed)[0][stage])
+        def result(fix: Mend) -> np.ndarray:
+            run = _compiled if fix.shape is unchanged.shape else _run_layer
+            return np.asarray(run(self._block(fix.shape, fix.weights), *fed)[0][stage])
 
-        for mend in self._mends(stage, as_is, lambda mend: result(mend).ravel() - expected.ravel()):
-            if token_distance(result(mend), expected) <= wrong.limit:
-                return mend.cause
-        agreeing = (token_distances(result(as_is), expected) <= wrong.limit).reshape(self.ids.shape).min(0)
-        if (first := int(agreeing.argmin())) > 1 and not agreeing[first:].any():
+        for fix in self._candidate_fixes(stage, unchanged, lambda fix: result(fix).ravel() - expected.ravel()):
+            if token_distance(result(fix), expected) <= wrong.limit:
+                return fix.cause
+        agreeing = (token_distances(result(unchanged), expected) <= wrong.limit).reshape(self.ids.shape).min(0)
+        first = int(agreeing.argmin())
+        if first > 1 and not agreeing[first:].any():
             return f"something that acts from position {first} on, such as a window"
-        return _as_a_factor(result(as_is), expected)
+        return _explain_as_scale(result(unchanged), expected)
 
-    def _mends(self, stage: str, as_is: Mend, residual: Callable[[Mend], np.ndarray]) -> Iterator[Mend]:
-        _, shape, weights = as_is
+    def _candidate_fixes(self, stage: str, unchanged: Mend, residual: Callable[[Mend], np.ndarray]) -> Iterator[Mend]:
+        _, shape, weights = unchanged
         yield from candidate_fixes.weight_mends(stage, self.model_spec.family.block(shape, self.build), shape, weights)
         yield from candidate_fixes.shape_mends(stage, shape, weights, windows_of(self.model_spec))
         path, name = candidate_fixes.CONSTANTS.get(stage, ("", ""))
-        if path and (ours := candidate_fixes.field_of(shape, path)):
+        ours = candidate_fixes.field_of(shape, path) if path else None
+        if ours:
             with_value = partial(candidate_fixes.edited, shape, path)
             theirs = candidate_fixes.best_constant(lambda value: residual(Mend("", with_value(value), weights)), ours)
-            yield Mend(f"{name}: the reference's is {theirs:.5g}, and ours {ours:.5g}", with_value(theirs), weights)
+            yield Mend(
+                f"{name}: the reference's is {theirs:.5g}, and maxdeck's {ours:.5g}", with_value(theirs), weights
+            )
 
 
 def windows_of(model_spec: ModelSpec) -> set[int]:
-    """How far back each kind of layer sees, if not all the way."""
+    """Returns the distinct sliding window sizes and sparse attention limits of a model's layers."""
     paths = ("attention.window", "attention.indexer.reach")
     return {candidate_fixes.field_of(layer, path) for layer in model_spec.shape.layers for path in paths} - {None}
 
 
-def _as_a_factor(ours: Any, theirs: np.ndarray) -> str | None:
+def _explain_as_scale(ours: Any, theirs: np.ndarray) -> str | None:
     ours = np.asarray(ours, np.float64)
     theirs = np.asarray(theirs)
-    if ours.size != theirs.size or not np.isfinite(ours).all():
-        return "another size" if ours.size != theirs.size else "values that are not finite"
+    if ours.size != theirs.size:
+        return "another size"
+    if not np.isfinite(ours).all():
+        return "values that are not finite"
     factor = np.vdot(ours, theirs) / max(np.vdot(ours, ours), 1e-30)
-    return (
-        f"a scale: the reference's values are {factor:.5g} times ours"
-        if Finding("", token_distance(factor * ours, theirs)).holds
-        else None
-    )
+    if Finding("", token_distance(factor * ours, theirs)).holds:
+        return f"a scale: the reference's values are {factor:.5g} times maxdeck's"
+    return None

@@ -1,4 +1,4 @@
-"""transformers, as the judge. This is the only file that needs PyTorch. It runs no code from a model's repository."""
+"""Runs transformers as the reference. Only this file needs PyTorch. It never runs code from a model's repository."""
 
 import copy
 import re
@@ -18,32 +18,35 @@ except ImportError as error:
     raise InputError("Comparing with transformers needs PyTorch. Install it: pip install 'maxdeck[verify]'.") from error
 import transformers
 
-_PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 BRANCHES = {"attention": r"(\w+_)?(attn|attention)", "mlp": r"mlp|ffn|feed_forward|\w*moe"}
 Model = Any
 
 
 class Call(NamedTuple):
+    """Holds the hidden states that a module received and returned."""
+
     input: np.ndarray
     output: np.ndarray
 
 
 @dataclass
 class Trace:
-    """One forward pass. Modules are named as transformers names them."""
+    """Holds the activations of one forward pass. Modules are named as transformers names them."""
 
     logits: np.ndarray
     layer_names: list[str]
-    calls: dict[str, Call] = field(default_factory=dict)  # Of the layers and their children, and of every norm.
+    calls: dict[str, Call] = field(default_factory=dict)  # For the layers, their children and every norm.
     norms: list[str] = field(default_factory=list)
     classes: dict[str, str] = field(default_factory=dict)
 
     def branch(self, layer: int, which: str) -> str | None:
+        """Returns the name of a layer's "attention" or "mlp" module, or None if it has none."""
         pattern = rf"{re.escape(self.layer_names[layer])}\.({BRANCHES[which]})"
         return next((name for name in self.calls if re.fullmatch(pattern, name)), None)
 
     def stages(self, layer: int) -> dict[str, np.ndarray]:
-        """In the order in which they are computed, under the names that our blocks `show`."""
+        """Returns a layer's activations in the order computed, under the names that maxdeck's blocks `show`."""
         found: dict[str, np.ndarray] = {}
         for which in BRANCHES:
             if name := self.branch(layer, which):
@@ -78,11 +81,12 @@ def _auto_class(model_type: str, with_towers: bool = False) -> Any:
 
 
 def has_text_model(model_type: str) -> bool:
+    """Returns whether transformers has a causal LM class for this model type."""
     return _auto_class(model_type) is transformers.AutoModelForCausalLM
 
 
 def completed(config: Mapping[str, Any]) -> Any:
-    """The config as transformers understands it, with its defaults filled in."""
+    """Returns transformers' config object, with its defaults filled in."""
     _auto_class(str(config.get("model_type")))
     try:
         with _quietly():
@@ -91,27 +95,29 @@ def completed(config: Mapping[str, Any]) -> Any:
         raise InputError(f"transformers refuses this config: {' '.join(str(error).split())[:300]}") from error
 
 
-def _without_values(config: Mapping[str, Any], with_towers: bool = False) -> Model:
+def _meta_model(config: Mapping[str, Any], with_towers: bool = False) -> Model:
     with torch.device("meta"), _quietly():
         return _auto_class(config["model_type"], with_towers).from_config(completed(config))
 
 
 def passed_over(config: Mapping[str, Any], stored: Iterable[str]) -> list[str]:
-    """The stored tensors that transformers knows it has no use for."""
-    model = _without_values(config)
+    """Returns the stored tensors that transformers knowingly ignores on loading."""
+    model = _meta_model(config)
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"]
     computed = {name for name, _ in model.named_buffers()} - model.state_dict().keys()
     return [name for name in stored if name in computed or any(re.search(each, name) for each in patterns)]
 
 
 def parameter_count(config: Mapping[str, Any], with_towers: bool = False) -> int:
-    model = _without_values(config, with_towers)
+    """Counts the trainable parameters without allocating them. Encoders count only `with_towers`."""
+    model = _meta_model(config, with_towers)
     named = model.named_parameters() if with_towers else _text_parameters(model)
     return sum(parameter.numel() for _, parameter in named if parameter.requires_grad)
 
 
 def parameter_names(config: Mapping[str, Any]) -> set[str]:
-    return {name for name, _ in _text_parameters(_without_values(config))}
+    """Returns the names of the text model's parameters, without allocating them."""
+    return {name for name, _ in _text_parameters(_meta_model(config))}
 
 
 def _text_parameters(model: Model) -> Iterator[tuple[str, Any]]:
@@ -119,11 +125,11 @@ def _text_parameters(model: Model) -> Iterator[tuple[str, Any]]:
 
 
 def randomised(config: Mapping[str, Any], seed: int = 0, with_towers: bool = False) -> Model:
-    """With every parameter and stored buffer drawn at random, since default scales and biases hide mistakes."""
+    """Builds a model with every parameter and stored buffer random, since default scales and biases hide mistakes."""
     torch.manual_seed(seed)
     with _quietly():
         kind = _auto_class(config["model_type"], with_towers)
-        model = kind.from_config(completed(config), dtype="float32", **_PLAIN).eval()
+        model = kind.from_config(completed(config), dtype="float32", **_EAGER).eval()
     stored = model.state_dict()
     spread = min(0.2, 1.15 / model.get_input_embeddings().weight.shape[1] ** 0.5)
     with torch.no_grad():
@@ -139,15 +145,17 @@ def randomised(config: Mapping[str, Any], seed: int = 0, with_towers: bool = Fal
 
 
 def save(model: Model, folder: Path, **options: Any) -> None:
+    """Saves a model in Hugging Face format, without progress bars or warnings."""
     with _quietly():
         model.save_pretrained(folder, **options)
 
 
 def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32", with_towers: bool = False) -> Model:
+    """Loads a model with eager attention, and raises if any of the text model's weights is missing."""
     options = {"config": completed(config), "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
     try:
         with _quietly():
-            model, report = _auto_class(config["model_type"], with_towers).from_pretrained(folder, **options, **_PLAIN)
+            model, report = _auto_class(config["model_type"], with_towers).from_pretrained(folder, **options, **_EAGER)
     except Exception as error:
         raise InputError(f"transformers could not load {folder}: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"] & dict(_text_parameters(model)).keys()):
@@ -156,7 +164,7 @@ def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32", with_t
 
 
 def resize_by_pillow(image_processor: Any) -> None:
-    """For one that has no such back end. torchvision's pixels differ by a level here and there."""
+    """Makes an image processor without a PIL backend resize with Pillow. torchvision's pixels differ slightly."""
     from PIL import Image
 
     def resize(_: Any, images: Any, size: Any, resample: Any) -> Any:
@@ -169,14 +177,14 @@ def resize_by_pillow(image_processor: Any) -> None:
 
 
 def _marked(processor: Any, kind: str) -> str:
-    """Some models find their media by the tokens around it."""
+    """Returns a medium's placeholder token with its start and end tokens, by which some models find it."""
     side = "vision" if kind == "image" else kind
     names = f"{side}_bos_token", f"{kind}_token", f"{side}_eos_token"
     return "".join(getattr(processor, name, "") for name in names)
 
 
 def with_media(folder: Path, raw: Mapping[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
-    """The ids of a text that holds an image, a sound or both, and the rest of the model's inputs."""
+    """Runs the processor on a prompt with an image, a sound or both. Returns its ids and the other model inputs."""
     try:
         with _quietly():
             processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -197,11 +205,12 @@ def with_media(folder: Path, raw: Mapping[str, Any]) -> tuple[np.ndarray, dict[s
 
 
 def in_float64(model: Model) -> Model:
+    """Returns a float64 copy of a model."""
     return copy.deepcopy(model).double()
 
 
 class _NeverFloat32(torch.overrides.TorchFunctionMode):
-    """transformers casts its norms, softmaxes and recurrences to float32, which would hide their rounding."""
+    """Turns transformers' float32 casts in norms, softmaxes and recurrences into float64, to expose their rounding."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         def widened(x: Any) -> Any:
@@ -212,7 +221,7 @@ class _NeverFloat32(torch.overrides.TorchFunctionMode):
 
 
 def _forward(model: Model, ids: np.ndarray, media: Mapping[str, Any] | None = None) -> Any:
-    """`media` is the rest of what a processor gives."""
+    """Returns the model's logits. `media` holds the processor's outputs other than the ids."""
     more = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in (media or {}).items()}
     with _quietly(), _NeverFloat32() if model.dtype == torch.float64 else nullcontext():
         return model(input_ids=torch.tensor(ids), **more, use_cache=False).logits
@@ -223,17 +232,20 @@ def _array(x: Any) -> np.ndarray:
 
 
 def weights(model: Model) -> dict[str, np.ndarray]:
+    """Returns the model's state dict as NumPy arrays, without the vision encoder."""
     return {name: _array(x) for name, x in model.state_dict().items() if not re.search("visual|vision", name)}
 
 
 def logits(model: Model, ids: np.ndarray, media: Mapping[str, Any] | None = None) -> np.ndarray:
+    """Returns the logits as a NumPy array of [batch, length, vocabulary]."""
     with torch.no_grad():
         return _array(_forward(model, ids, media))
 
 
 def save_gradients(model: Model, ids: np.ndarray, counts: np.ndarray, folder: Path) -> float:
-    """Of the mean loss, in which each target counts as often as `counts` says. They are saved as if they were the
-    weights, so that a family's table gives them our names. Returns the loss.
+    """Saves the gradients of the mean loss, with each target weighted by `counts`, and returns the loss.
+
+    They are saved as if they were weights, so that a family's weight table maps them to maxdeck's names.
     """
     model = copy.deepcopy(model)
     logprobs = _forward(model, ids[:, :-1]).log_softmax(-1).gather(-1, torch.tensor(ids[:, 1:, None]))
@@ -246,7 +258,7 @@ def save_gradients(model: Model, ids: np.ndarray, counts: np.ndarray, folder: Pa
 
 
 def multiplied_weights(model: Model) -> float:
-    """How many of its weights each token is multiplied by, from their shapes alone."""
+    """Returns how many weights each token is multiplied by, counting only the experts that it is routed to."""
     config = model.config.get_text_config()
     total = model.get_output_embeddings().weight.numel()
     keys = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
@@ -260,10 +272,12 @@ def multiplied_weights(model: Model) -> float:
 
 
 def trace(model: Model, ids: np.ndarray) -> Trace:
+    """Runs one forward pass, and records the inputs and outputs of the layers, their children and all norms."""
     modules = dict(model.named_modules())
     count = model.config.get_text_config().num_hidden_layers
     lists = [name for name, x in modules.items() if isinstance(x, torch.nn.ModuleList) and len(x) == count]
-    if not (stack := next((name for name in lists if not re.search("visual|vision|audio", name)), None)):
+    stack = next((name for name in lists if not re.search("visual|vision|audio", name)), None)
+    if not stack:
         raise InputError(f"transformers' {type(model).__name__} has no list of {count} layers to compare one by one.")
     found = Trace(np.empty(0), [f"{stack}.{n}" for n in range(count)])
 
@@ -276,7 +290,8 @@ def trace(model: Model, ids: np.ndarray) -> Trace:
     with ExitStack() as hooks:
         for name, module in modules.items():
             is_norm = "norm" in type(module).__name__.lower()
-            found.norms += [name] * is_norm
+            if is_norm:
+                found.norms.append(name)
             found.classes[name] = f"{type(module).__module__}.{type(module).__name__}"
             if is_norm or re.fullmatch(rf"{re.escape(stack)}\.\d+(\.\w+)?", name):
                 hook = module.register_forward_hook(lambda _, *call, name=name: record(name, *call), with_kwargs=True)

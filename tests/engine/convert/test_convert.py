@@ -121,7 +121,7 @@ def test_transformers_gives_a_trained_models_logits(name, transformers_4):
 
 def test_a_model_from_scratch_exports_with_its_byte_tokenizer():
     train("steps=2", "rope_max_timescale=321")
-    assert "left behind" in maxdeck("convert", "r", "out", "--to", "hf").err
+    assert "state is dropped" in maxdeck("convert", "r", "out", "--to", "hf").err
     np.testing.assert_allclose(their_logprobs("out"), logprobs("r"), atol=1e-4)
     tokenizer, config = transformers.AutoTokenizer.from_pretrained("out"), read_json("out/config.json")
     assert tokenizer.encode(TEXT) == list(TEXT.encode()) and tokenizer.decode(list(TEXT.encode())) == TEXT
@@ -201,7 +201,7 @@ def test_averaging():
     for name, tensor in load_file("mean/model.safetensors").items():
         np.testing.assert_allclose(tensor, np.mean([part[name] for part in parts], axis=0), atol=1e-6)
     save_reference("qwen3-windowed", "d")
-    assert "no average" in refused("convert", "a", "out", "--to", "hf", "--average", "d")
+    assert "cannot be averaged" in refused("convert", "a", "out", "--to", "hf", "--average", "d")
 
 
 def test_averaging_a_runs_last_checkpoints():

@@ -174,7 +174,7 @@ def test_what_is_never_overwritten(made):
     before = contents(".")
     assert "never replaced" in refused("convert", "links", "model", "--to", "maxdeck", "--force")
     assert "leads back to itself" in refused("convert", "model", "loop", "--to", "hf")
-    assert "pass for a step" in refused("convert", "model", made / "r/checkpoints/9", "--to", "hf")
+    assert "mistaken for a step" in refused("convert", "model", made / "r/checkpoints/9", "--to", "hf")
     assert "add --force" in refused("convert", "model", "out", "--to", "hf")
     for destination, message in [
         ("model", "never replaced"),

@@ -205,7 +205,7 @@ def test_arguments_and_the_destination(monkeypatch):
     Path("notes.gguf").write_text("mine")
     Path("folder.gguf").mkdir()
     for name in ("notes.gguf", "folder.gguf"):
-        assert "even --force leaves" in refused("convert", "model", name, "--to", "gguf", "--force")
+        assert "even --force will not replace" in refused("convert", "model", name, "--to", "gguf", "--force")
     assert "convert model model.gguf" in maxdeck("convert", "model", BYTES, "--to", "gguf", "--yes").out
     before, again = Path("model.gguf").read_bytes(), ("convert", "model", "model.gguf", "--to", "gguf", BYTES)
     assert "add --force" in refused(*again)
@@ -304,7 +304,7 @@ def test_llama_cpp_splits_text_as_each_kind_of_tokenizer_does(kind):
 @needs_llama_cpp
 def test_llama_cpp_runs_a_model_that_we_trained_on_bytes():
     maxdeck("train", *TINY, f"dataset_path={write_sentences()}", "steps=60", "run_name=mine")
-    assert "optimizer's state is left behind" in maxdeck("convert", "runs/mine", *TO_GGUF).err
+    assert "optimizer state is dropped" in maxdeck("convert", "runs/mine", *TO_GGUF).err
     with llama_cpp() as ask:
         assert_same_ids(ask, "runs/mine", [*TEXTS, "  two  spaces "])
         assert_same_greedy_tokens(ask, "runs/mine", list(b"12 the cat"))

@@ -298,7 +298,7 @@ def test_verify_and_inspect_reach_the_towers(name, monkeypatch):
         "maxdeck.engine.layers.multimodal.image_processing.Pixels.resized",
         lambda _, x, rows, columns: x[:rows, :columns],
     )
-    assert "the whole does not" in maxdeck("verify", "model", "use_multimodal=true", code=1).out
+    assert "but not with media" in maxdeck("verify", "model", "use_multimodal=true", code=1).out
 
 
 @slow

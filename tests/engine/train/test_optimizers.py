@@ -229,7 +229,7 @@ def test_a_run_with_muon_and_frozen_layers_resumes():
     compared = json.loads(maxdeck("inspect", early, "--diff", late, "--json").out)["tensors"]
     changed = [each["name"] for each in compared if each["max_abs"]]
     assert len(changed) == 2 * 9 + 1 and all(name.startswith(("layers.2", "layers.3", "unembed")) for name in changed)
-    assert "left behind" in maxdeck("convert", "runs/parts", "out", "--to", "maxtext").err
+    assert "state is dropped" in maxdeck("convert", "runs/parts", "out", "--to", "maxtext").err
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_other_formats_a_part_of_the_layers_and_bad_input():
     maxdeck("convert", "model", "ours", "--to", "maxdeck")
     result = maxdeck("verify", "ours", "--layers", 2, "--length", 4)
     assert "first 2 of 3 layers match" in result.out and "given an export" in result.err and "window of 5" in result.err
-    assert "is no unquantized Hugging Face model" in refused("verify", "model", "--reference", "ours")
+    assert "is not an unquantized Hugging Face model" in refused("verify", "model", "--reference", "ours")
     save_reference(("mistral", CONFIGS["mistral"][1] | {"vocab_size": 50}), "smaller")
     assert "are (3, 50, 32), and the model's (3, 96, 32)" in refused("verify", "model", "--reference", "smaller")
     assert "learned positions" in refused("verify", "other", "--length", 5000)
