@@ -12,7 +12,7 @@ from maxdeck.cli.options import JsonFlag, Model, Overrides, parse_overrides
 from maxdeck.cli.output import print_json, print_table, say
 from maxdeck.cli.progress import counted
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
-from maxdeck.engine.evaluate.plan import Plan, Results, as_scores, with_errors
+from maxdeck.engine.evaluate.plan import EvalPlan, EvalResults, as_scores, with_errors
 from maxdeck.engine.infer.model_config import DECODER_KEYS, TEMPLATE_KEYS, found_model, use_config
 from maxdeck.engine.notices import notice
 
@@ -55,7 +55,7 @@ def evaluate(
     """
     names = [name.strip() for each in tasks or () for name in each.split(",") if name.strip()]
     keys = parse_overrides(overrides)
-    plan = Plan(names, perplexity or [], include_path or [], num_fewshot, limit, chat, unsafe)
+    plan = EvalPlan(names, perplexity or [], include_path or [], num_fewshot, limit, chat, unsafe)
     if not plan.tasks and not plan.texts:
         raise InputError("Say what to score: --tasks NAME, or --perplexity FILE.")
     if plan.tasks:
@@ -79,7 +79,7 @@ def evaluate(
 
                     evaluation = Evaluation(plan, config, devices)
                 else:
-                    evaluation.subject.use_checkpoint(name)
+                    evaluation.model.use_checkpoint(name)
                 results = evaluation.results(progress)
         except InputError as error:
             if not (watch and checkpoint) or (checkpoint.exists() and not isinstance(error, DamagedCheckpointError)):
@@ -106,7 +106,9 @@ def _watched(name: str, keys: Mapping[str, Any], asked: Mapping[str, Any]) -> It
     notice("The run has ended, and no checkpoint is left to score.")
 
 
-def _report(model: str, checkpoint: Path | None, results: Results, asked: Mapping[str, Any], *, as_json: bool) -> None:
+def _report(
+    model: str, checkpoint: Path | None, results: EvalResults, asked: Mapping[str, Any], *, as_json: bool
+) -> None:
     from maxdeck.engine.evaluate.checkpoints import run_of
     from maxdeck.engine.runs.scores import write_scores
 

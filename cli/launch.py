@@ -17,7 +17,7 @@ from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
     from maxdeck.engine.launch.cloud import Workload
-    from maxdeck.engine.launch.command import Call, Command
+    from maxdeck.engine.launch.command import LaunchCommand, ToolCall
 
 app = typer.Typer(help="Start a multi-host job on TPU VMs, GKE, Slurm or this machine.", rich_markup_mode=None)
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would run, and run nothing.")]
@@ -48,11 +48,11 @@ def local(
     """
     from maxdeck.engine.jobs.preflight import load_training_config
     from maxdeck.engine.jobs.run_names import run_folder
-    from maxdeck.engine.launch.command import Command
+    from maxdeck.engine.launch.command import LaunchCommand
     from maxdeck.engine.launch.local import plan_processes, run_elastic_processes, run_processes
 
     with notices.unheard():  # The job prints them.
-        command = Command(load_training_config(arguments or []), arguments or [])
+        command = LaunchCommand(load_training_config(arguments or []), arguments or [])
         folder = command.folder_named(run_folder(command.config).path.name)
     plan = plan_processes(command, processes)
     for process in plan:
@@ -166,15 +166,17 @@ def slurm(
     _submit(command, on_slurm(work, partition, time), options, dry_run, yes)
 
 
-def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only: bool) -> tuple["Command", "Workload"]:
+def _plan(
+    arguments: list[str] | None, hardware: str, program: str, *, tpu_only: bool
+) -> tuple["LaunchCommand", "Workload"]:
     from maxdeck.engine.config.axes import mesh_shape
     from maxdeck.engine.config.load import load_job
     from maxdeck.engine.launch.cloud import Workload, job_name
-    from maxdeck.engine.launch.command import Command
+    from maxdeck.engine.launch.command import LaunchCommand
     from maxdeck.engine.plan.hardware import find_slice
 
     found = find_slice(hardware)
-    command = Command(load_job(arguments or []), arguments or [])
+    command = LaunchCommand(load_job(arguments or []), arguments or [])
     if tpu_only and found.chip.platform != "tpu":
         raise InputError(f"This launcher is for TPUs, and {found} is not one. For GPUs, see `maxdeck launch slurm`.")
     if command.config.hardware.simulate_devices or command.config.hardware.hardware not in (None, found.chip.platform):
@@ -185,7 +187,7 @@ def _plan(arguments: list[str] | None, hardware: str, program: str, *, tpu_only:
     return command, Workload(job_name(command.run_name), found, script, is_elastic)
 
 
-def _require_shared_folder(command: "Command", *mounts: str) -> None:
+def _require_shared_folder(command: "LaunchCommand", *mounts: str) -> None:
     if not command.folder.startswith(("gs://", "s3://", *mounts)):
         raise InputError(
             f"{command.folder} would be on each host's own disk. Set base_output_directory to a bucket, or to the "
@@ -193,10 +195,10 @@ def _require_shared_folder(command: "Command", *mounts: str) -> None:
         )
 
 
-def _submit(command: "Command", call: "Call", options: list[str] | None, dry_run: bool, yes: bool) -> bool:
-    from maxdeck.engine.launch.command import Call, refuse_tokens
+def _submit(command: "LaunchCommand", call: "ToolCall", options: list[str] | None, dry_run: bool, yes: bool) -> bool:
+    from maxdeck.engine.launch.command import ToolCall, refuse_tokens
 
-    call = Call([*call.arguments, *(options or [])], call.input)
+    call = ToolCall([*call.arguments, *(options or [])], call.input)
     refuse_tokens(str(call))
     say(call)
     if dry_run:

@@ -13,7 +13,7 @@ from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
     from maxdeck.engine.plan.hardware import Slice
-    from maxdeck.engine.suite.results import Results
+    from maxdeck.engine.suite.results import SuiteResults
 
 app = typer.Typer(help="Run a matrix of test jobs, and report which passed.", rich_markup_mode=None)
 
@@ -62,7 +62,7 @@ def run(
         results = stored.read_results(folder)
         _require_same_suite(results, path.stem, folder)
     else:
-        results = stored.Results(suite=path.stem, run_id=stored.new_run_id(), directory=str(Path.cwd()))
+        results = stored.SuiteResults(suite=path.stem, run_id=stored.new_run_id(), directory=str(Path.cwd()))
         folder = local_path(out) if out else stored.HOME / path.stem / results.run_id
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is not an empty folder. Name another --out, or add --rerun-failed.")
@@ -144,14 +144,14 @@ def _this_host(name: str, *, is_checked: bool) -> "Slice | None":
     return found
 
 
-def _require_same_suite(results: "Results", name: str, folder: Path) -> None:
+def _require_same_suite(results: "SuiteResults", name: str, folder: Path) -> None:
     if results.suite != name:
         raise InputError(f"{folder} holds a run of {results.suite}, not of {name}. Name that suite, or another --out.")
     if results.directory != str(Path.cwd()):
         raise InputError(f"That run's paths are relative to {results.directory}. Go there, or start a new run.")
 
 
-def _write_reports(results: "Results", folder: Path, named: dict[str, Path]) -> list[Path]:
+def _write_reports(results: "SuiteResults", folder: Path, named: dict[str, Path]) -> list[Path]:
     from maxdeck.engine.storage.files import write_atomically
     from maxdeck.engine.suite import report
 
@@ -162,7 +162,7 @@ def _write_reports(results: "Results", folder: Path, named: dict[str, Path]) -> 
     return [*named.values()]
 
 
-def _print(results: "Results", folder: Path, as_json: bool, *endings: str) -> None:
+def _print(results: "SuiteResults", folder: Path, as_json: bool, *endings: str) -> None:
     from maxdeck.engine.suite.report import row_of
     from maxdeck.tui.suite import cells
 

@@ -4,14 +4,14 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from maxdeck.engine.suite.results import Outcome, Results
+from maxdeck.engine.suite.results import JobOutcome, SuiteResults
 from maxdeck.engine.text import duration, one_line
 from maxdeck.tui.live import LiveOrPlain
 
 _STYLES = {"passed": "green", "failed": "bold red", "timed out": "bold red", "running": "cyan", "waiting": "dim"}
 
 
-def cells(job: Outcome) -> tuple[str, str, str, str]:
+def cells(job: JobOutcome) -> tuple[str, str, str, str]:
     """Returns a job's table row: its name, state, duration, and failure reason or progress."""
     return job.name, job.state, duration(job.seconds) if job.seconds else "", one_line(job.reason or job.progress)
 
@@ -19,12 +19,12 @@ def cells(job: Outcome) -> tuple[str, str, str, str]:
 class SuiteTable(LiveOrPlain):
     """Shows a suite's progress. Enter it as a context manager, and call it with a job whenever that changes."""
 
-    def __init__(self, console: Console, results: Results) -> None:
+    def __init__(self, console: Console, results: SuiteResults) -> None:
         self._results = results
         self._printed = set[tuple[str, str]]()
         super().__init__(console, self._render)
 
-    def __call__(self, job: Outcome) -> None:
+    def __call__(self, job: JobOutcome) -> None:
         if not self._is_live and (job.name, job.state) not in self._printed:
             self._printed.add((job.name, job.state))
             self._print("  ".join(filter(None, cells(job))))

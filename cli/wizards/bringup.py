@@ -16,7 +16,7 @@ from maxdeck.engine.text import printable
 
 if TYPE_CHECKING:
     from maxdeck.cli.wizards.interview import Interview
-    from maxdeck.engine.bringup.checklist import BringUp, Step
+    from maxdeck.engine.bringup.checklist import BringUp, ChecklistStep
     from maxdeck.engine.formats.huggingface import HuggingFaceModel
 
 _KEYS = ("hf_access_token",)
@@ -48,7 +48,7 @@ def bringup(
     def show(text: str) -> None:
         write_line(printable(text), sys.stderr if as_json else None)
 
-    def show_step(step: "Step") -> bool:
+    def show_step(step: "ChecklistStep") -> bool:
         show(f"[{'x' if step.passed else ' '}] {step.name}")
         for note in step.notes:
             show(f"      {note}")
@@ -97,7 +97,7 @@ def bringup(
             step = job.check_weights(count)
         passed = show_step(step)
     elif passed:
-        passed = show_step(job.leave_open("verify", "the real weights were not compared"))
+        passed = show_step(job.record_skipped("verify", "the real weights were not compared"))
 
     file = shlex.quote(str(job.model_file))
     again = f"maxdeck bringup {shlex.quote(model)} --out {shlex.quote(out)}"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxdeck.engine import notices
-from maxdeck.engine.bench.kernels import Trial, ragged_context, trials
+from maxdeck.engine.bench.kernels import KernelTrial, ragged_context, trials
 from maxdeck.engine.bench.timing import Bench
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.block_diffusion import read_blocks
@@ -96,10 +96,10 @@ def _for_packed_rows(job: Job) -> Job:
     return replace(job, trainer=replace(job.trainer, model=job.model_spec.build(build)))
 
 
-def _kernel(tested: Trial, baseline: Trial, plain: Job, limit: float) -> Iterator[Finding]:
+def _kernel(tested: KernelTrial, baseline: KernelTrial, plain: Job, limit: float) -> Iterator[Finding]:
     """Compares a kernel's output and gradients. Both sides get the same inputs, so their rounding does not count."""
 
-    def forward_and_backward(trial: Trial, inputs: Any) -> Any:
+    def forward_and_backward(trial: KernelTrial, inputs: Any) -> Any:
         value, pull_back = jax.vjp(trial.function, *inputs)
         if not value.ndim:
             return value, pull_back(jnp.ones_like(value))

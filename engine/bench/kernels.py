@@ -25,7 +25,7 @@ from maxdeck.engine.layers.moe.router import Routes
 from maxdeck.engine.layers.state import array_specs, bind, initial_arrays
 
 
-class Trial(NamedTuple):
+class KernelTrial(NamedTuple):
     """Holds one kernel as a differentiable function, and its inputs."""
 
     name: str
@@ -69,14 +69,14 @@ class _Inputs(NamedTuple):
         return Context(ones, jnp.cumsum(ones, 1) - 1, ones)
 
 
-def _attention(module: Any, made: _Inputs) -> Trial:
+def _attention(module: Any, made: _Inputs) -> KernelTrial:
     shape = module.shape
     cost = module.cost()
     kv_heads = getattr(shape, "kv_heads", shape.heads)
     value_dim = getattr(shape, "value_dim", shape.head_dim)
     keys, values = (made.normal(kv_heads=kv_heads, dim=dim) for dim in (shape.head_dim, value_dim))
     sinks = jnp.zeros(shape.heads) if shape.sinks else None
-    return Trial(
+    return KernelTrial(
         f"attention, window {shape.window}" if shape.window else "attention",
         cost.forward_flops(made.length),
         lambda q, k, v: module.attending(q, (k, v), made.context(), sinks),
@@ -84,12 +84,12 @@ def _attention(module: Any, made: _Inputs) -> Trial:
     )
 
 
-def _delta_rule(module: Any, made: _Inputs) -> Trial:
+def _delta_rule(module: Any, made: _Inputs) -> KernelTrial:
     shape = module.shape
     by_head = partial(made.normal, "float32", heads=module.shape.value_heads)
     keys = by_head(dim=shape.key_dim) / shape.key_dim
     decays = by_head(dim=shape.key_dim if shape.decays_by_channel else 1)
-    return Trial(
+    return KernelTrial(
         "delta rule",
         module.cost().flops,
         lambda *x: module.mix(*x, made.context().positions == 0, module.empty_state(made.rows))[0],
@@ -97,20 +97,20 @@ def _delta_rule(module: Any, made: _Inputs) -> Trial:
     )
 
 
-def _with_weights(name: str, call: Callable[[Any, Array], Array], module: Any, x: Array, counted: Any) -> Trial:
+def _with_weights(name: str, call: Callable[[Any, Array], Array], module: Any, x: Array, counted: Any) -> KernelTrial:
     specs = array_specs(module)
     arrays = initial_arrays(specs, 0)
     buffers = {key: arrays.pop(key) for key, spec in specs.items() if spec.role == "buffer"}
     stated = [part.cost() for _, part in nnx.iter_modules(counted) if hasattr(part, "cost")]
     flops = sum(cost.flops for cost in stated if not isinstance(cost, list))
-    return Trial(name, flops, lambda weights, x: call(bind(module, weights | buffers), x), (arrays, x))
+    return KernelTrial(name, flops, lambda weights, x: call(bind(module, weights | buffers), x), (arrays, x))
 
 
-def _mlp(module: Any, made: _Inputs) -> Trial:
+def _mlp(module: Any, made: _Inputs) -> KernelTrial:
     return _with_weights("mlp", lambda mlp, x: mlp(x), module, made.normal(embed=module.shape.width), module)
 
 
-def _experts(module: Any, made: _Inputs) -> Trial:
+def _experts(module: Any, made: _Inputs) -> KernelTrial:
     """Returns a trial of the routed experts, including the sorting of tokens, under an even load."""
     router = module.shape.router
     x = made.normal(embed=module.shape.expert.width)
@@ -120,7 +120,7 @@ def _experts(module: Any, made: _Inputs) -> Trial:
     return _with_weights("experts", lambda experts, x: experts.routed(x, routes), module, x, matmuls)
 
 
-def _streams(module: Any, made: _Inputs) -> Trial:
+def _streams(module: Any, made: _Inputs) -> KernelTrial:
     def through(connection: Any, x: Array) -> Array:
         inner, merge = connection(x)
         return merge(inner)
@@ -129,14 +129,14 @@ def _streams(module: Any, made: _Inputs) -> Trial:
     return _with_weights("hyper-connection", through, module, x, module)
 
 
-def _loss(model: Decoder, made: _Inputs) -> Trial:
+def _loss(model: Decoder, made: _Inputs) -> KernelTrial:
     def loss(weights: dict[str, Array], hidden: Array) -> Array:
         head = Head(weights["table"], made.build, model.shape.logit_cap)
         ids = made.context().positions
         return head.weighted_loss(hidden, ids % model.shape.vocabulary, jnp.ones(ids.shape))[0]
 
     inputs = initial_arrays(array_specs(model.embed), 0), made.normal(embed=model.shape.norm.size)
-    return Trial("loss", 2 * model.shape.vocabulary * model.shape.norm.size, loss, inputs)
+    return KernelTrial("loss", 2 * model.shape.vocabulary * model.shape.norm.size, loss, inputs)
 
 
 _TRIALS = {
@@ -145,7 +145,7 @@ _TRIALS = {
 }
 
 
-def trials(model: Decoder, rows: int, length: int, *, is_ragged: bool = False) -> Iterator[tuple[Trial, int]]:
+def trials(model: Decoder, rows: int, length: int, *, is_ragged: bool = False) -> Iterator[tuple[KernelTrial, int]]:
     """Yields each trial with how often a forward pass runs it. Sparse attention and custom blocks have no trial."""
     made = _Inputs(model.build, rows, length, is_ragged, itertools.count())
     names = ("attention", "mlp", "streams", "streams")

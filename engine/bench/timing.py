@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxdeck.engine.bench.kernels import Trial, trials
+from maxdeck.engine.bench.kernels import KernelTrial, trials
 from maxdeck.engine.config.data import DATA_KEYS, EVALUATION_KEYS
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.prefetch import to_devices
@@ -99,7 +99,7 @@ class Bench:
         x = jax.device_put(jax.random.normal(jax.random.key(0), (side, side), dtype), self.devices[0])
         return 2 * side**3 / self.seconds(partial(jax.jit(jnp.matmul), x, x)) / 1e12
 
-    def trial_seconds(self, trial: Trial) -> float:
+    def trial_seconds(self, trial: KernelTrial) -> float:
         """Returns the median time of a kernel's forward and backward passes together."""
 
         def forward_and_backward(inputs: Any, cotangent: jax.Array) -> Any:

@@ -28,10 +28,10 @@ MODEL_FILE = "model.py"
 PRESET_FILE = "preset.yml"
 TEST_FILE = "test_model.py"
 CHECKLIST_FILE = "checklist.json"
-QUICK_CHECKS = ("packed", "decoding", "export")  # The generated test file runs the others too.
+FAST_CHECKS = ("packed", "decoding", "export")  # The generated test file runs the others too.
 
 
-class Step(NamedTuple):
+class ChecklistStep(NamedTuple):
     """Holds the result of one step of the checklist."""
 
     name: str
@@ -47,7 +47,7 @@ class BringUp:
     model: HuggingFaceModel
     folder: Path
     keys: Mapping[str, Any]
-    steps: dict[str, Step] = field(default_factory=dict)
+    steps: dict[str, ChecklistStep] = field(default_factory=dict)
     tiny: Architecture = field(default_factory=dict)
 
     @cached_property
@@ -61,7 +61,7 @@ class BringUp:
         return tensor_headers(self.model)
 
     @cached_property
-    def relative(self) -> survey.Relative | None:
+    def relative(self) -> survey.NearestFamily | None:
         """Returns the built-in family that is nearest to the model, or None if none reads its config."""
         return survey.nearest_family(self.config, self.tensors)
 
@@ -74,7 +74,7 @@ class BringUp:
         """Loads the recorded checklist, and refuses one that is for another model type."""
         record = read_json(self.folder / CHECKLIST_FILE)
         try:
-            self.steps = {step["name"]: Step(**step) for step in record["steps"]}
+            self.steps = {step["name"]: ChecklistStep(**step) for step in record["steps"]}
             self.tiny = dict(record["tiny"])
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.folder / CHECKLIST_FILE} is not a checklist. Start again with --force.") from error
@@ -83,7 +83,7 @@ class BringUp:
                 f"{self.folder} holds the bring-up of a {self.tiny.get('model_type')} model. Name another --out."
             )
 
-    def _record(self, step: Step) -> Step:
+    def _record(self, step: ChecklistStep) -> ChecklistStep:
         self.steps[step.name] = step
         record = {
             "format": 1,
@@ -94,9 +94,9 @@ class BringUp:
         write_atomically(self.folder / CHECKLIST_FILE, json.dumps(record, indent=2).encode())
         return step
 
-    def leave_open(self, name: str, reason: str) -> Step:
+    def record_skipped(self, name: str, reason: str) -> ChecklistStep:
         """Records a step as not passed, with the reason why it was skipped."""
-        return self._record(Step(name, False, [reason]))
+        return self._record(ChecklistStep(name, False, [reason]))
 
     def describe(self) -> list[str]:
         """Returns lines that name the nearest family, and say how the model differs from it."""
@@ -117,7 +117,7 @@ class BringUp:
             *(notes or ["Names and shapes show no difference."]),
         ]
 
-    def write(self) -> Step:
+    def write(self) -> ChecklistStep:
         """Fits the model and writes its family's file, preset and test. It resets the checklist."""
         with scratch_folder() as scratch:
             found = draft(self.config, self.tensors, Path(scratch))
@@ -128,7 +128,7 @@ class BringUp:
         if found.pinned:
             pinned = some((f"{key}={value}" for key, value in found.pinned.items()), 50)
             notes.append(f"These config keys are not implemented, so the model only loads with these values: {pinned}")
-        step = self._record(Step("fit", not found.obstacles, notes))
+        step = self._record(ChecklistStep("fit", not found.obstacles, notes))
         texts = {
             TEST_FILE: writing.test_text(found.tiny),
             PRESET_FILE: writing.preset_text(self.config, str(self.model_file.resolve())),
@@ -137,7 +137,7 @@ class BringUp:
             write_atomically(self.folder / name, text.encode())
         return step
 
-    def _run_check(self, name: str, check: Callable[[], tuple[bool, list[str]]], *settings: object) -> Step:
+    def _run_check(self, name: str, check: Callable[[], tuple[bool, list[str]]], *settings: object) -> ChecklistStep:
         inputs = json.dumps([self.model.name, self.config, settings], sort_keys=True).encode()
         digest = hashlib.sha256(self.model_file.read_bytes() + inputs).hexdigest()[:16]
         earlier = self.steps.get(name)
@@ -153,7 +153,7 @@ class BringUp:
             notes = [f"{type(error).__name__}: {first_line(error)}"]
         # The results of later steps no longer hold.
         self.steps = dict(itertools.takewhile(lambda entry: entry[0] != name, self.steps.items()))
-        return self._record(Step(name, passed, notes, digest))
+        return self._record(ChecklistStep(name, passed, notes, digest))
 
     def _model_spec(self) -> ModelSpec:
         return read_model_spec(self.config, str(self.model_file))
@@ -164,12 +164,12 @@ class BringUp:
             resolve({}, {**self.keys, "load_parameters_path": self.model.name, "model_file": str(self.model_file)})
         )
 
-    def check_table(self) -> Step:
+    def check_table(self) -> ChecklistStep:
         """Checks that the file's weight table maps every published tensor, with the right shape."""
 
         def check() -> tuple[bool, list[str]]:
             model_spec = self._model_spec()
-            found = survey.misfit(model_spec, self.tensors)
+            found = survey.tensor_mismatch(model_spec, self.tensors)
             kinds = ("no row in the weight table for", "not in the checkpoint", "another shape")
             notes = [f"{kind}: {some(names, 50)}" for kind, names in zip(kinds, found, strict=True) if names]
             if self.relative and not notes:
@@ -180,20 +180,20 @@ class BringUp:
 
         return self._run_check("table", check)
 
-    def check_suite(self) -> Step:
-        """Runs the quick conformance checks on the tiny model."""
+    def check_suite(self) -> ChecklistStep:
+        """Runs the fast conformance checks on the tiny model."""
 
         def check() -> tuple[bool, list[str]]:
             with scratch_folder() as scratch, unheard():
                 subject = conformance.Subject(self.tiny, Path(scratch), str(self.model_file))
                 failed = [
-                    f"{name}: {x}" for name in QUICK_CHECKS for x in conformance.CHECKS[name](subject) if not x.holds
+                    f"{name}: {x}" for name in FAST_CHECKS for x in conformance.CHECKS[name](subject) if not x.holds
                 ]
             return not failed, failed[:5] or ["on a tiny model: logits, gradients, packing, cached decoding and export"]
 
         return self._run_check("suite", check)
 
-    def check_weights(self, layers: int | None) -> Step:
+    def check_weights(self, layers: int | None) -> ChecklistStep:
         """Compares the real weights with transformers: the first `layers` layers, or all for None."""
 
         def check() -> tuple[bool, list[str]]:

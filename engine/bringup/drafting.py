@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from maxdeck.engine.bringup import writing
 from maxdeck.engine.bringup.fitting import Fit, Fitter, Obstacle
-from maxdeck.engine.bringup.recipes import Call
-from maxdeck.engine.bringup.stand_in import (
-    StandIn,
+from maxdeck.engine.bringup.recipes import CallCode
+from maxdeck.engine.bringup.tiny_model import (
+    TinyModel,
     aliases_of,
     full_config,
     is_name,
@@ -29,7 +29,7 @@ _TRAINING_KEYS = re.compile(r"drop|_token_id$|jitter|loss|(^|_)init")  # maxdeck
 _READ_AS_IS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype")
 
 
-class Draft(NamedTuple):
+class FamilyDraft(NamedTuple):
     """Holds a drafted family's file, the tiny config to test it with, and what could not be fitted."""
 
     family: str  # The file's text.
@@ -38,29 +38,29 @@ class Draft(NamedTuple):
     pinned: Architecture  # Keys that are not implemented, each with the only value that is accepted.
 
 
-def _fitted(config: Architecture, scratch: Path) -> tuple[StandIn, Fit]:
+def _fitted(config: Architecture, scratch: Path) -> tuple[TinyModel, Fit]:
     """Fits a tiny model with distinct constants, then with the published ones, at which some may have no effect."""
     aliases = aliases_of(config)
     tries = []
     plain = shrunk(config, aliases)
     for name, small in {"distinct": with_distinct_constants(plain), "plain": plain}.items():
-        stand_in = StandIn.of(small, aliases, scratch / name)
-        tries.append((stand_in, Fitter(stand_in).run()))
+        tiny_model = TinyModel.of(small, aliases, scratch / name)
+        tries.append((tiny_model, Fitter(tiny_model).run()))
         is_hopeless = any("no place" in obstacle.reason for obstacle in tries[-1][1].obstacles)
         if not tries[-1][1].obstacles or is_hopeless:
             return tries[-1]
     return tries[0]
 
 
-def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Draft:
+def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> FamilyDraft:
     """Drafts the family's file for a published config and its tensor names. `scratch` holds temporary files."""
     config = full_config(published)
-    stand_in, fit = _fitted(config, scratch)
-    fit.unused = sorted({_as_glob(name, fit) for name in reference.passed_over(config, tensors)})
-    layer = writing.layer_code(fit, stand_in)
+    tiny_model, fit = _fitted(config, scratch)
+    fit.unused = sorted({_as_glob(name, fit) for name in reference.ignored_on_load(config, tensors)})
+    layer = writing.layer_code(fit, tiny_model)
     path = scratch / "unpinned.py"
-    preamble = [Call("hf.alias", (), {usual: literal(name) for usual, name in stand_in.aliases.items()})]
-    path.write_text(writing.family_text(fit, stand_in, layer, preamble))
+    preamble = [CallCode("hf.alias", (), {usual: literal(name) for usual, name in tiny_model.aliases.items()})]
+    path.write_text(writing.family_text(fit, tiny_model, layer, preamble))
     # Older keys that transformers translates have no reader here, so they are pinned to their values too.
     config |= {
         name: x for name, x in published.items() if name not in config and is_name(name) and name not in _READ_AS_IS
@@ -96,13 +96,13 @@ def draft(published: Architecture, tensors: Iterable[str], scratch: Path) -> Dra
         and config["head_dim"] * hf.get("num_attention_heads", 0) != hf.get("hidden_size", 0)
     ):
         assumed["head_dim"] = literal(config["head_dim"])
-    preamble += [Call("hf.assume", (), assumed), Call("hf.ignore", tuple(map(literal, ignored)), {})]
+    preamble += [CallCode("hf.assume", (), assumed), CallCode("hf.ignore", tuple(map(literal, ignored)), {})]
     preamble = [call for call in preamble if call.arguments or call.keywords] + [
         _pin(*item, len(fit.layers)) for item in pinned.items()
     ]
-    tiny = shrunk(config, stand_in.aliases) | pinned
+    tiny = shrunk(config, tiny_model.aliases) | pinned
     tiny = with_fewer_layers(tiny, _layers_to_test(fit)) if len(fit.layers) > _layers_to_test(fit) else tiny
-    return Draft(writing.family_text(fit, stand_in, layer, preamble), tiny, fit.obstacles, pinned)
+    return FamilyDraft(writing.family_text(fit, tiny_model, layer, preamble), tiny, fit.obstacles, pinned)
 
 
 def _as_glob(name: str, fit: Fit) -> str:
@@ -110,10 +110,10 @@ def _as_glob(name: str, fit: Fit) -> str:
     return f"{fit.prefix}.{indices(name)[0]}.*" if is_extra_layer and not fit.obstacles else pattern(name)
 
 
-def _pin(name: str, value: object, layers: int) -> Call:
+def _pin(name: str, value: object, layers: int) -> CallCode:
     if isinstance(value, list) and len(value) == layers and all(x == value[0] for x in value):
-        return Call("hf.per_layer", (literal(name), "lambda index: None", f"[{literal(value[0])}]"), {})
-    return Call("hf.require", (literal(name), literal(value)), {})
+        return CallCode("hf.per_layer", (literal(name), "lambda index: None", f"[{literal(value[0])}]"), {})
+    return CallCode("hf.require", (literal(name), literal(value)), {})
 
 
 def _layers_to_test(fit: Fit) -> int:

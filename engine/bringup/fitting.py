@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxdeck.engine.bringup.proposals import Proposer
-from maxdeck.engine.bringup.recipes import HEAD_DIM, Call, Recipe, as_code, combinations, evaluated, number
-from maxdeck.engine.bringup.stand_in import VOCABULARY, WIDTH, StandIn
+from maxdeck.engine.bringup.recipes import HEAD_DIM, CallCode, Recipe, as_code, combinations, evaluated, number
+from maxdeck.engine.bringup.tiny_model import VOCABULARY, WIDTH, TinyModel
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.layers.attention.mla import LatentAttention
@@ -20,13 +20,13 @@ from maxdeck.engine.layers.moe.experts import Experts
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.state import array_specs, bind
 from maxdeck.engine.verify.conformance import cpu_build
-from maxdeck.engine.verify.findings import TOLERANCE, token_distance
+from maxdeck.engine.verify.findings import TOLERANCE, rms_token_error
 from maxdeck.engine.verify.layerwise import plain_context
 from maxdeck.engine.verify.reference import BRANCHES
 from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under, spell_out
 
 MAX_TRIES = 400  # For one attention or MLP branch.
-_FALLBACKS = {"attention": Call("AttentionShape.read", ("hf",), {}), "mlp": Call("MlpShape.read", ("hf",), {})}
+_FALLBACKS = {"attention": CallCode("AttentionShape.read", ("hf",), {}), "mlp": CallCode("MlpShape.read", ("hf",), {})}
 
 
 class Obstacle(NamedTuple):
@@ -55,8 +55,8 @@ class Fit:
     """Holds the recipes that reproduce a model. Where there is an obstacle, it holds the nearest recipe found."""
 
     prefix: str = ""  # The start of the layers' tensor names, such as "model.layers".
-    norm: Call = Call("NormShape.read", ("hf",), {})  # noqa: RUF009 (a tuple)
-    ends: Recipe = Recipe(Call("DecoderShape.read", ("hf", "layers", "norm"), {}), ())  # noqa: RUF009
+    norm: CallCode = CallCode("NormShape.read", ("hf",), {})  # noqa: RUF009 (a tuple)
+    ends: Recipe = Recipe(CallCode("DecoderShape.read", ("hf", "layers", "norm"), {}), ())  # noqa: RUF009
     layers: list[FittedLayer] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # Globs of stored tensors that transformers ignores.
     obstacles: list[Obstacle] = field(default_factory=list)
@@ -65,13 +65,13 @@ class Fit:
 class Fitter:
     """Tries candidate recipes for each part of a tiny model, until one reproduces transformers' output."""
 
-    def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in = stand_in
-        self._trace = stand_in.trace
-        self._proposer = Proposer(stand_in)
+    def __init__(self, tiny_model: TinyModel) -> None:
+        self._tiny_model = tiny_model
+        self._trace = tiny_model.trace
+        self._proposer = Proposer(tiny_model)
         self._build = cpu_build(attention="reference", max_segments=1)
-        self._ctx = plain_context(stand_in.ids)
-        self._shapes = {name: info.shape for name, info in stand_in.tensors.list().items()}
+        self._ctx = plain_context(tiny_model.ids)
+        self._shapes = {name: info.shape for name, info in tiny_model.tensors.list().items()}
         numbered = (match[1] for name in self._shapes if (match := re.match(r"(.+?)\.\d+\.", name)))
         self._fit = Fit(next(numbered, ""))
         self._norm = NormShape(WIDTH, 1e-6)
@@ -94,18 +94,18 @@ class Fitter:
         specs = array_specs(module)
         shapes = {f"{ours}.{name}": spec.layer_shape for name, spec in specs.items()}
         rows = [
-            replace(row, groups=evaluated(row.groups, self._stand_in)) if isinstance(row.groups, str) else row
+            replace(row, groups=evaluated(row.groups, self._tiny_model)) if isinstance(row.groups, str) else row
             for row in rows
         ]
         table = Table(Under("", theirs, *rows), Ignore("*", "the other parts"))
         reader = ImportedReader(
-            self._stand_in.tensors, table, [*table.links(shapes, self._shapes)], shapes, "Its tensors"
+            self._tiny_model.tensors, table, [*table.links(shapes, self._shapes)], shapes, "Its tensors"
         )
         return bind(module, {name: jnp.asarray(reader.read(f"{ours}.{name}")) for name in specs})
 
     def _norm_rows(self, ours: str, module: str, prefix: str = "") -> list[Row]:
         saved = {
-            part: self._stand_in.saved_name(f"{module}.{theirs}")
+            part: self._tiny_model.saved_name(f"{module}.{theirs}")
             for part, theirs in (("scale", "weight"), ("bias", "bias"))
         }
         return [Row(f"{ours}.{part}", name.removeprefix(prefix)) for part, name in saved.items() if name]
@@ -115,35 +115,35 @@ class Fitter:
             norm = self._bound(Norm(shape, self._build), self._norm_rows("norm", module), "norm", "")
         except InputError:
             return np.inf
-        return token_distance(norm(self._trace.calls[module].input), self._trace.calls[module].output)
+        return rms_token_error(norm(self._trace.calls[module].input), self._trace.calls[module].output)
 
     def _fit_norm(self, module: str) -> None:
         parts = {row.ours for row in self._norm_rows("norm", module)}
         epsilons = ["1e-5", "1e-6"]
-        if self._stand_in.hf.get("rms_norm_eps", 0.0):
+        if self._tiny_model.hf.get("rms_norm_eps", 0.0):
             epsilons.insert(0, number("rms_norm_eps"))
 
-        def calls() -> Iterator[Call]:
+        def calls() -> Iterator[CallCode]:
             for picked in combinations({"epsilon": epsilons, "offset": [None, "1.0"], "centered": [None, "True"]}):
                 is_biased = "norm.bias" in parts
                 biased = None if is_biased == bool(picked["centered"]) or not parts else str(is_biased)
-                yield Call(
+                yield CallCode(
                     "NormShape",
                     ('hf.get("hidden_size")',),
                     picked | {"biased": biased, "learned": None if parts else "False"},
                 )
 
         error, self._fit.norm = _best(
-            calls(), lambda call: self._norm_error(evaluated(call, self._stand_in), module), self._fit.norm
+            calls(), lambda call: self._norm_error(evaluated(call, self._tiny_model), module), self._fit.norm
         )
-        self._norm = evaluated(self._fit.norm, self._stand_in)
+        self._norm = evaluated(self._fit.norm, self._tiny_model)
         if error > TOLERANCE:
             self._add_obstacle(None, "last norm", module, "it is neither an RMS norm nor a layer norm")
 
     def _fit_ends(self) -> None:
         calls = self._trace.calls
         names = self._trace.layer_names
-        stand_in = self._stand_in
+        tiny_model = self._tiny_model
         outside = {name: shape for name, shape in self._shapes.items() if not name.startswith(f"{self._fit.prefix}.")}
         tables = sorted(
             (name for name in outside if outside[name] == (VOCABULARY, WIDTH)),
@@ -162,12 +162,12 @@ class Fitter:
             *self._norm_rows("final_norm", last),
             Row("unembed.table", head),
         ]
-        embedded = stand_in.tensors.read(tables[0])[stand_in.ids]
-        logits = calls[last].output @ stand_in.tensors.read(tables[-1]).T
+        embedded = tiny_model.tensors.read(tables[0])[tiny_model.ids]
+        logits = calls[last].output @ tiny_model.tensors.read(tables[-1]).T
         keywords = {"tied": "True" if len(tables) == 1 else None}
         keywords["embed_scale"] = self._factor(embedded, calls[names[0]].input, None, "embeddings", "")
         caps: dict[str | None, Any] = {None: self._trace.logits} | {
-            number(key): cap for key, cap in stand_in.numbers("(final|logits?).*cap").items()
+            number(key): cap for key, cap in tiny_model.numbers("(final|logits?).*cap").items()
         }
         with np.errstate(all="ignore"):
             uncapped = {code: x if code is None else x * np.arctanh(self._trace.logits / x) for code, x in caps.items()}
@@ -177,7 +177,7 @@ class Fitter:
 
     def _factor(self, ours: np.ndarray, theirs: np.ndarray, layer: int | None, block: str, module: str) -> str | None:
         factor, error = _best_factor(ours, theirs)
-        code = as_code(factor, self._stand_in, self._norm)
+        code = as_code(factor, self._tiny_model, self._norm)
         if error > 10 * TOLERANCE or code is None:
             reason = "it does more than scale" if error > 10 * TOLERANCE else f"no key gives its scale of {factor:.5g}"
             self._add_obstacle(layer, block, module, reason)
@@ -213,18 +213,18 @@ class Fitter:
             try:
                 shape = evaluated(
                     recipe.call,
-                    self._stand_in,
+                    self._tiny_model,
                     norm=self._norm,
-                    dim=evaluated(HEAD_DIM, self._stand_in, norm=self._norm),
+                    dim=evaluated(HEAD_DIM, self._tiny_model, norm=self._norm),
                 )
                 part = self._bound(shape.make(self._build), recipe.rows, which, prefix)
             except InputError as error:
                 refusals.append(error.problems[0])
                 return np.inf
-            x = jnp.asarray(given.reshape(*self._stand_in.ids.shape, -1))
+            x = jnp.asarray(given.reshape(*self._tiny_model.ids.shape, -1))
             if isinstance(part, Attention | LatentAttention):
-                return token_distance(part(x, self._ctx, None)[0], expected)
-            return token_distance(part(x, self._ctx) if isinstance(part, Experts) else part(x), expected)
+                return rms_token_error(part(x, self._ctx, None)[0], expected)
+            return rms_token_error(part(x, self._ctx) if isinstance(part, Experts) else part(x), expected)
 
         error, recipe = _best(
             itertools.chain(self._found[which], itertools.islice(proposed, MAX_TRIES)), error_of, fallback
@@ -291,7 +291,7 @@ class Fitter:
         rows = [
             row for ours, name in placed.items() for row in self._norm_rows(ours, name, f"{self._fit.prefix}.{index}.")
         ]
-        return Recipe(Call("LayerShape", ("attention", "mlp", "norm"), keywords), tuple(rows))
+        return Recipe(CallCode("LayerShape", ("attention", "mlp", "norm"), keywords), tuple(rows))
 
 
 def _best(candidates: Iterable[Any], error_of: Callable[[Any], float], fallback: Any) -> tuple[float, Any]:
@@ -310,4 +310,4 @@ def _best_factor(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
     if ours.size != theirs.size:
         return 1.0, np.inf
     factor = float(np.vdot(ours.astype(np.float64), theirs) / np.vdot(ours.astype(np.float64), ours))
-    return factor, token_distance(factor * ours, theirs)
+    return factor, rms_token_error(factor * ours, theirs)

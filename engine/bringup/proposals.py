@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from maxdeck.engine.bringup.recipes import Call, Recipe, combinations, number
-from maxdeck.engine.bringup.stand_in import EXPERTS, WIDTH, StandIn
+from maxdeck.engine.bringup.recipes import CallCode, Recipe, combinations, number
+from maxdeck.engine.bringup.tiny_model import EXPERTS, WIDTH, TinyModel
 from maxdeck.engine.checkpoints.reader import Shape
 from maxdeck.engine.layers.attention.mla import hf_latent
 from maxdeck.engine.layers.mlp import ACTIVATIONS, TRANSPOSED
@@ -32,9 +32,9 @@ _KV_HEADS = 'hf.get("num_key_value_heads", hf.get("num_attention_heads"))'
 class Proposer:
     """Enumerates candidate recipes for the attention and MLP branches of a tiny model."""
 
-    def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in = stand_in
-        self._config = stand_in.config
+    def __init__(self, tiny_model: TinyModel) -> None:
+        self._tiny_model = tiny_model
+        self._config = tiny_model.config
         self._toggled = cache(self._toggled_by)
 
     def _toggled_by(self, key: str) -> set[str]:
@@ -77,14 +77,14 @@ class Proposer:
         }
         scales = [
             form.format(number(key))
-            for key in self._stand_in.numbers(r"(att|query|qk).*(scal|multipl)")
+            for key in self._tiny_model.numbers(r"(att|query|qk).*(scal|multipl)")
             for form in ("{}", "{} ** -0.5")
         ]
         options: dict[str, list[Any]] = {
             "rotary": [*self._rotaries(), "None"],
             "window": _default_or('hf.optional("sliding_window", int)', bool(self._config.get("sliding_window"))),
             "scale": [None, *scales, "1.0", "1 / dim"],
-            "cap": [None, *map(number, self._stand_in.numbers("att.*cap"))],
+            "cap": [None, *map(number, self._tiny_model.numbers("att.*cap"))],
             "norms_after_rotary": _default_or("True", has_norms),
             "groups": [1, _KV_HEADS] if "{q,k,v}" in named else [1],
         }
@@ -94,7 +94,7 @@ class Proposer:
             for ours, theirs in named.items():
                 rows += _attention_rows("{q,gate}" if ours == "q" and has_own_gate else ours, theirs, groups)
             kept = [row for row in rows if row.theirs in tensors]
-            yield Recipe(Call("AttentionShape.read", ("hf",), picked | fixed), _under("attention", *kept))
+            yield Recipe(CallCode("AttentionShape.read", ("hf",), picked | fixed), _under("attention", *kept))
 
     def _rotaries(self) -> list[str]:
         parameters = self._config.get("rope_parameters") or {}
@@ -109,7 +109,7 @@ class Proposer:
             *(f'Rotary.read(hf, hf.get("qk_rope_head_dim"), interleaved={x}, at_end=True)' for x in (False, True)),
         ]
         for picked in combinations({"rotary": rotaries, "epsilon": [None, "norm.epsilon"]}):
-            yield Recipe(Call("LatentShape.read", ("hf",), picked), _under("", hf_latent(module)))
+            yield Recipe(CallCode("LatentShape.read", ("hf",), picked), _under("", hf_latent(module)))
 
     def mlp(self, tensors: Tensors) -> Iterator[Recipe]:
         """Yields recipes for a dense MLP, or for a mixture of experts if some tensors are per expert."""
@@ -143,7 +143,7 @@ class Proposer:
             "shared": self._dense(rest, "mlp.shared") if rest else [(None, ())],
             "score": [None, '"sigmoid"'],
             "normalized": [*switches, None, "False"],
-            "scale": [*map(number, self._stand_in.numbers("(rout|moe|expert).*scal")), None],
+            "scale": [*map(number, self._tiny_model.numbers("(rout|moe|expert).*scal")), None],
             "grouping": [groups | {"group_votes": "2"}, groups, {}] if (self._config.get("n_group") or 1) > 1 else [{}],
             "weights_inputs": [None, "True"],
         }
@@ -154,28 +154,28 @@ class Proposer:
                 "gates_shared": _true("mlp.shared_gate.kernel" in placed),
                 "weights_inputs": picked.pop("weights_inputs"),
             }
-            router_call = Call("RouterShape.read", ("hf",), {**picked.pop("grouping"), **picked, **fixed})
+            router_call = CallCode("RouterShape.read", ("hf",), {**picked.pop("grouping"), **picked, **fixed})
             keywords = {"router": router_call, "expert": expert, "shared": shared, **outer}
-            yield Recipe(Call("ExpertsShape", (), keywords), (*rows, *expert_rows, *shared_rows))
+            yield Recipe(CallCode("ExpertsShape", (), keywords), (*rows, *expert_rows, *shared_rows))
 
     def _activations(self) -> list[str | None]:
         return [None, *(f'"{name}"' for name in ACTIVATIONS)]
 
-    def _sized(self, hidden: int, is_expert: bool, **keywords: Any) -> list[Call]:
+    def _sized(self, hidden: int, is_expert: bool, **keywords: Any) -> list[CallCode]:
         """Returns MLP calls of size `hidden`: from a key with that value, or a key times the shared expert count."""
-        keys = self._stand_in.numbers("intermediate|ffn|inner|d_ff")
+        keys = self._tiny_model.numbers("intermediate|ffn|inner|d_ff")
         calls = []
         for key, size in keys.items():
             named = {"size": None if key == "intermediate_size" else f'"{key}"'}
             counts = (
-                name for name, count in self._stand_in.numbers("shared_experts?$").items() if count * size == hidden
+                name for name, count in self._tiny_model.numbers("shared_experts?$").items() if count * size == hidden
             )
             products = [] if is_expert else [f'hf.get("{key}") * hf.get("{name}")' for name in counts]
             sizes = [*products, None] if size == hidden else [*products]
-            calls += [Call("MlpShape.read", ("hf",), named | {"hidden": x} | keywords) for x in sizes]
+            calls += [CallCode("MlpShape.read", ("hf",), named | {"hidden": x} | keywords) for x in sizes]
         return calls
 
-    def _dense(self, tensors: Tensors, ours: str) -> list[tuple[Call, tuple[Row, ...]]]:
+    def _dense(self, tensors: Tensors, ours: str) -> list[tuple[CallCode, tuple[Row, ...]]]:
         matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and name.endswith(".weight")}
         found = []
         for hidden, rows in _arrangements(matrices):
@@ -190,7 +190,7 @@ class Proposer:
             found += [(call, placed) for call in self._sized(hidden, ours == "mlp", **keywords)]
         return found
 
-    def _experts(self, tensors: Tensors) -> list[tuple[Call, tuple[Row, ...]]]:
+    def _experts(self, tensors: Tensors) -> list[tuple[CallCode, tuple[Row, ...]]]:
         if all("{e}" in name for name in tensors):
             return self._dense(tensors, "mlp")
         found = []

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from maxdeck.engine.bringup.stand_in import StandIn
+from maxdeck.engine.bringup.tiny_model import TinyModel
 from maxdeck.engine.layers.attention.mla import LatentShape
 from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.mlp import MlpShape
@@ -27,8 +27,8 @@ NAMES = {
 HEAD_DIM = 'hf.get("head_dim", norm.size // hf.get("num_attention_heads"))'
 
 
-class Call(NamedTuple):
-    """Holds a function call as source code. Each keyword's value is code or another `Call`, and None leaves it out."""
+class CallCode(NamedTuple):
+    """Holds a function call as source code. A keyword's value is code or another call, and None leaves it out."""
 
     function: str
     arguments: tuple[str, ...]
@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
         def parts(inner: int) -> list[str]:
             values = (
-                (name, x.code(inner, inner + len(name) + 2) if isinstance(x, Call) else x)
+                (name, x.code(inner, inner + len(name) + 2) if isinstance(x, CallCode) else x)
                 for name, x in self.keywords.items()
             )
             return [*self.arguments, *(f"{name}={value}" for name, value in values if value is not None)]
@@ -54,13 +54,13 @@ class Call(NamedTuple):
 class Recipe(NamedTuple):
     """Holds the call that builds a part's shape, and the weight table rows for that part."""
 
-    call: Call
+    call: CallCode
     rows: tuple[Row, ...]  # Names are relative to a layer.
 
 
-def evaluated(code: Call | str, stand_in: StandIn, **names: Any) -> Any:
+def evaluated(code: CallCode | str, tiny_model: TinyModel, **names: Any) -> Any:
     """Evaluates generated code, with `hf` bound to the tiny model's config."""
-    return eval(code.code() if isinstance(code, Call) else code, {**NAMES, "hf": stand_in.hf, **names})
+    return eval(code.code() if isinstance(code, CallCode) else code, {**NAMES, "hf": tiny_model.hf, **names})
 
 
 def combinations(options: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
@@ -74,11 +74,11 @@ def number(key: str) -> str:
     return f'hf.number("{key}")'
 
 
-def as_code(value: float, stand_in: StandIn, norm: NormShape) -> str | None:
+def as_code(value: float, tiny_model: TinyModel, norm: NormShape) -> str | None:
     """Returns code that computes a measured constant from the config, or None if no usual formula gives it."""
-    keys = [number(key) for key in stand_in.numbers("multipl|scal|cap")] + ["norm.size"]
+    keys = [number(key) for key in tiny_model.numbers("multipl|scal|cap")] + ["norm.size"]
     forms = ["1.0", *(form.format(key) for key in keys for form in ("{}", "1 / {}", "{} ** 0.5", "{} ** -0.5"))]
     forms += [f'{key} / hf.get("num_hidden_layers") ** 0.5' for key in keys]
     return next(
-        (form for form in forms if math.isclose(evaluated(form, stand_in, norm=norm), value, rel_tol=2e-4)), None
+        (form for form in forms if math.isclose(evaluated(form, tiny_model, norm=norm), value, rel_tol=2e-4)), None
     )

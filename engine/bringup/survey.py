@@ -15,7 +15,7 @@ from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 
-class Misfit(NamedTuple):
+class TensorMismatch(NamedTuple):
     """Lists the tensors that a weight table does not map, lacks, or expects in another shape. `*` is any index."""
 
     unplaced: list[str]
@@ -28,15 +28,15 @@ class Misfit(NamedTuple):
         return sum(map(len, self))
 
 
-class Relative(NamedTuple):
+class NearestFamily(NamedTuple):
     """Holds a built-in family as it reads the model's config, and the tensors and keys that it does not cover."""
 
     model_spec: ModelSpec
-    tensors: Misfit
+    tensors: TensorMismatch
     unread_keys: list[str]
 
 
-def misfit(model_spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> Misfit:
+def tensor_mismatch(model_spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> TensorMismatch:
     """Compares a model's Hugging Face weight table with the stored tensors."""
     table = model_spec.table("hf")
     shapes = canonical_shapes(array_specs(model_spec.build(host_build())))
@@ -50,10 +50,10 @@ def misfit(model_spec: ModelSpec, tensors: Mapping[str, TensorInfo]) -> Misfit:
             missing.add(link.theirs)
         misshapen |= {name for name in found if tensors[name].shape != link.their_shape}
     groups = ({name for name in unplaced if not table.ignores(name)}, missing, misshapen)
-    return Misfit(*(sorted(set(map(pattern, names))) for names in groups))
+    return TensorMismatch(*(sorted(set(map(pattern, names))) for names in groups))
 
 
-def nearest_family(config: Architecture, tensors: Mapping[str, TensorInfo]) -> Relative | None:
+def nearest_family(config: Architecture, tensors: Mapping[str, TensorInfo]) -> NearestFamily | None:
     """Returns the family with the model's own type, else the fewest mismatched tensors, then unread keys.
 
     Families that refuse the config are left out. Returns None if all do.
@@ -63,9 +63,9 @@ def nearest_family(config: Architecture, tensors: Mapping[str, TensorInfo]) -> R
         with suppress(InputError):
             hf = HfConfig(config)
             model_spec = ModelSpec(family, family.read(hf))
-            relatives.append(Relative(model_spec, misfit(model_spec, tensors), hf.unread()))
+            relatives.append(NearestFamily(model_spec, tensor_mismatch(model_spec, tensors), hf.unread()))
 
-    def distance(relative: Relative) -> tuple[Any, ...]:
+    def distance(relative: NearestFamily) -> tuple[Any, ...]:
         is_other = relative.model_spec.family.name != config.get("model_type")
         return is_other, relative.tensors.total, len(relative.unread_keys), len(features(relative.model_spec.shape))
 

@@ -11,9 +11,9 @@ import yaml
 
 from maxdeck import families, templates
 from maxdeck.engine.bringup.fitting import Fit, Obstacle
-from maxdeck.engine.bringup.patterns import either, merged
-from maxdeck.engine.bringup.recipes import HEAD_DIM, Call
-from maxdeck.engine.bringup.stand_in import StandIn
+from maxdeck.engine.bringup.patterns import explain_by_condition, merged
+from maxdeck.engine.bringup.recipes import HEAD_DIM, CallCode
+from maxdeck.engine.bringup.tiny_model import TinyModel
 from maxdeck.engine.config.architecture import Architecture
 from maxdeck.engine.layers import block, decoder, mlp
 from maxdeck.engine.layers.attention import mla, self_attention
@@ -85,34 +85,36 @@ def _rows(rows: Iterable[Row], indent: int) -> str:
         if groups is not None:
             keywords["groups"] = "1" if groups == 1 else "shape.layers[0].attention.kv_heads"
         arguments = (literal(ours), literal(theirs), axes) if axes else (literal(ours), literal(theirs))
-        lines.append(Call("Row", arguments, keywords).code(indent, indent + 1))
+        lines.append(CallCode("Row", arguments, keywords).code(indent, indent + 1))
     return "".join(f"{' ' * indent}{line},\n" for line in lines + shared)
 
 
-def _assignments(name: str, calls: list[Call], stand_in: StandIn, conditions: dict[str, str]) -> list[str] | None:
+def _assignments(
+    name: str, calls: list[CallCode], tiny_model: TinyModel, conditions: dict[str, str]
+) -> list[str] | None:
     """Returns the lines that assign `name` for the layer `index`, or None if no condition explains the layers."""
     if len({call.function for call in calls}) == 1:
-        call = merged(calls, stand_in, conditions)
+        call = merged(calls, tiny_model, conditions)
         return call and [f"{name} = {call.code(4, len(name) + 7)}"]
-    found = either(calls, stand_in)
+    found = explain_by_condition(calls, tiny_model)
     if not found:
         return None
     one, other = (f"    {name} = {call.code(8, len(name) + 11)}" for call in found[::2])
     return [f"if {found[1]}:", one, "else:", other]
 
 
-def layer_code(fit: Fit, stand_in: StandIn) -> str:
+def layer_code(fit: Fit, tiny_model: TinyModel) -> str:
     """Returns the body of `read_layer`. It adds an obstacle if layers differ in a way that no key explains."""
     lines = []
     conditions = dict[str, str]()
     for name, recipes in zip(("attention", "mlp", "layer"), zip(*fit.layers, strict=True), strict=True):
         calls = [recipe.call for recipe in (recipes[-1:] if fit.obstacles else recipes)]
-        found = _assignments(name, calls, stand_in, conditions)
+        found = _assignments(name, calls, tiny_model, conditions)
         if found is None:
             fit.obstacles.append(
                 Obstacle(None, f"{name} of the layers", "its layer", "they differ in a way that no key explains")
             )
-        lines += found or _assignments(name, calls[:1], stand_in, conditions) or []
+        lines += found or _assignments(name, calls[:1], tiny_model, conditions) or []
     lines[-1] = lines[-1].replace("layer = ", "return ", 1)
     first = [f"dim = {HEAD_DIM}"] if any(re.search(r"\bdim\b", line) for line in lines) else []
     return "\n".join(
@@ -120,13 +122,13 @@ def layer_code(fit: Fit, stand_in: StandIn) -> str:
     )
 
 
-def family_text(fit: Fit, stand_in: StandIn, layer: str, preamble: list[Call]) -> str:
+def family_text(fit: Fit, tiny_model: TinyModel, layer: str, preamble: list[CallCode]) -> str:
     """Returns the text of model.py, with only the imports that it uses."""
     rows = (row for layer in fit.layers for recipe in layer for row in recipe.rows)
-    is_nested = any(isinstance(x, dict) for x in (stand_in.config.get("rope_parameters") or {}).values())
+    is_nested = any(isinstance(x, dict) for x in (tiny_model.config.get("rope_parameters") or {}).values())
     body = _filled(
         "model.py",
-        model_type=literal(stand_in.config["model_type"]),
+        model_type=literal(tiny_model.config["model_type"]),
         unfinished="".join(f"# UNFINISHED: {' '.join(str(obstacle).split())}.\n" for obstacle in fit.obstacles),
         layer=layer,
         preamble="".join(f"    {call.code(4, 4)}\n" for call in preamble),

@@ -57,7 +57,7 @@ class Agreement:
         return text
 
 
-class ReadOnUse:
+class LazyWeight:
     """Acts as an array in a model that runs eagerly, and reads the weight when a layer takes `weight[...]`."""
 
     def __init__(self, reader: Reader, name: str) -> None:
@@ -90,7 +90,7 @@ def _eager_model(model_spec: ModelSpec, weights: Mapping[str, Any]) -> Decoder:
 
 
 def eager_logits(model_spec: ModelSpec, weights: Mapping[str, Any], ids: Any, media: Sequence[Placed]) -> np.ndarray:
-    """Returns one row's logits as [tokens, vocabulary], without jit. Each of `weights` may be a `ReadOnUse`."""
+    """Returns one row's logits as [tokens, vocabulary], without jit. Each of `weights` may be a `LazyWeight`."""
     model_spec = replace(
         model_spec, shape=replace(model_spec.shape, predictors=0)
     )  # MTP layers do not affect the logits.
@@ -101,7 +101,7 @@ def eager_logits(model_spec: ModelSpec, weights: Mapping[str, Any], ids: Any, me
     return np.asarray(model.head.logits(hidden))[0]
 
 
-def noise(kind: str) -> Any:
+def random_media(kind: str) -> Any:
     """Returns fixed random media: a second of audio for "audio", or else an image."""
     random = np.random.default_rng(0)
     if kind == "audio":
@@ -109,14 +109,14 @@ def noise(kind: str) -> Any:
     return Picture(random.integers(256, size=(96, 160, 3), dtype=np.uint8))
 
 
-def _logits(model_spec: ModelSpec, weights: dict[str, ReadOnUse]) -> np.ndarray:
+def _logits(model_spec: ModelSpec, weights: dict[str, LazyWeight]) -> np.ndarray:
     """Returns the mean-centred logits of random tokens, which follow random media for each encoder."""
     shape = model_spec.shape
     ids = list[int]()
     media = []
     for name, tower in shape.towers:
         require_reader(tower.kinds[0])
-        item = tower.prepare(noise(tower.kinds[0]), None)
+        item = tower.prepare(random_media(tower.kinds[0]), None)
         count = item.pieces.count(item.token)
         media.append(Placed(name, item, b"", len(ids) + np.arange(count)))
         ids += [0] * count
@@ -127,8 +127,8 @@ def _logits(model_spec: ModelSpec, weights: dict[str, ReadOnUse]) -> np.ndarray:
     return found - found.mean(-1, keepdims=True)
 
 
-def _on_use(reader: Reader) -> dict[str, ReadOnUse]:
-    return {name: ReadOnUse(reader, name) for name in reader.list()}
+def _on_use(reader: Reader) -> dict[str, LazyWeight]:
+    return {name: LazyWeight(reader, name) for name in reader.list()}
 
 
 def _unmerged(model_spec: ModelSpec, merged: Reader, adapted: AdaptedReader) -> Reader:

@@ -16,7 +16,7 @@ from maxdeck.engine.checkpoints.source_model import Source, host_build
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
 from maxdeck.engine.config.architecture import preset_file_of
 from maxdeck.engine.convert.agreement import ROUNDED_TOLERANCE, Agreement, agreement
-from maxdeck.engine.convert.destination import require_room
+from maxdeck.engine.convert.destination import require_disk_space
 from maxdeck.engine.convert.gguf_tokenizer import tokenizer_keys
 from maxdeck.engine.data.tokenizers.tokenizer import load_tokenizer
 from maxdeck.engine.errors import InputError, JobError, first_line
@@ -59,7 +59,7 @@ class Conversion:
 
     def write(self, destination: Path, advance: Advance, *, verify: bool = False) -> Agreement | None:
         """Writes the result. It appears under its name only once it is complete and, if asked, verified."""
-        require_room(destination, self.bytes)
+        require_disk_space(destination, self.bytes)
         try:
             with (
                 failures_as_os_errors(destination),

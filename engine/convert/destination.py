@@ -120,7 +120,7 @@ def last_checkpoints(run: StoredModel, count: int) -> list[str]:
     return [str(folder) for folder in folders[:count]]
 
 
-def require_room(destination: Path, needed: int) -> None:
+def require_disk_space(destination: Path, needed: int) -> None:
     """Raises if the destination's disk has fewer than `needed` bytes free. Buckets are not checked."""
     if in_bucket(destination):
         return

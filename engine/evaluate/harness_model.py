@@ -8,7 +8,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.evaluate.subject import Subject
+from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.notices import notice
@@ -21,11 +21,11 @@ class HarnessModel(TemplateLM):
 
     tokenizer_name = "maxdeck"  # Only names the harness's request cache, which is not used.
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, model: EvaluatedModel) -> None:
         super().__init__()
-        assert subject.tokenizer
-        self._subject = subject
-        self._tokenizer = subject.tokenizer
+        assert model.tokenizer
+        self._model = model
+        self._tokenizer = model.tokenizer
 
     @property
     def eot_token_id(self) -> int:
@@ -57,11 +57,11 @@ class HarnessModel(TemplateLM):
         """Scores requests in the given order, so that a question's choices share its cached prefix."""
         prepared = []
         for _texts, context, answer in requests:
-            if len(answer) > self._subject.context:
+            if len(answer) > self._model.context:
                 raise InputError(f"An answer of {len(answer)} tokens exceeds the context. Raise max_target_length.")
-            ids = self._truncate_left(context + answer, self._subject.context + 1)
+            ids = self._truncate_left(context + answer, self._model.context + 1)
             prepared.append(Request(ids, 0, scored_from=len(ids) - len(answer)))
-        scores = (reply.prompt_tokens for reply in self._subject.replies("scoring answers", prepared))
+        scores = (reply.prompt_tokens for reply in self._model.replies("scoring answers", prepared))
         return [(sum(x.logprob for x in each), all(x.is_likeliest for x in each)) for each in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
@@ -70,7 +70,7 @@ class HarnessModel(TemplateLM):
         totals = [0.0] * len(requests)
         for index, request in enumerate(requests):
             ids = self.tok_encode(request.args[0])
-            rolling = get_rolling_token_windows(ids, self.prefix_token_id, self._subject.context, context_len=1)
+            rolling = get_rolling_token_windows(ids, self.prefix_token_id, self._model.context, context_len=1)
             windows += [(index, *make_disjoint_window(window)) for window in rolling]
         for (index, *_), (logprob, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
             totals[index] += logprob
@@ -81,14 +81,14 @@ class HarnessModel(TemplateLM):
         prepared = [self._generation(index, *request.args) for index, request in enumerate(requests)]
         return [
             postprocess_generated_text(self._tokenizer.decode(reply.ids), [*reply.request.stop_strings], None)
-            for reply in self._subject.replies("writing answers", prepared)
+            for reply in self._model.replies("writing answers", prepared)
         ]
 
     def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> Request:
         settings = normalize_gen_kwargs(given)
         new = settings.pop("max_gen_toks")
         stops = [stop for stop in settings.pop("until") if stop]
-        if new >= self._subject.context:
+        if new >= self._model.context:
             raise InputError(f"A task asks for {new} new tokens, which fill the context. Raise max_target_length.")
         popped = {name: settings.pop(name, None) for name in _SAMPLING}
         sampling = {name: value for name, value in popped.items() if value is not None}
@@ -99,10 +99,10 @@ class HarnessModel(TemplateLM):
         special = [
             ids[0] for ids in map(self._tokenizer.encode, stops) if len(ids) == 1 and not self._tokenizer.decode(ids)
         ]
-        ids = self._truncate_left(self.tok_encode(prompt) or [self.prefix_token_id], self._subject.context - new)
-        return Request(ids, new, Sampling(**sampling), [*self._subject.stop_ids, *special], stops, stream=index)
+        ids = self._truncate_left(self.tok_encode(prompt) or [self.prefix_token_id], self._model.context - new)
+        return Request(ids, new, Sampling(**sampling), [*self._model.stop_ids, *special], stops, stream=index)
 
     def _truncate_left(self, ids: list[int], count: int) -> list[int]:
         if len(ids) > count:
-            notice(f"Some prompts lose their beginnings, to fit the context of {self._subject.context} tokens.")
+            notice(f"Some prompts lose their beginnings, to fit the context of {self._model.context} tokens.")
         return ids[-count:]

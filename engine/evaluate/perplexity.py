@@ -17,7 +17,7 @@ from maxdeck.engine.data.readers.paths import find_files
 from maxdeck.engine.data.readers.spool import Spool
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.evaluate.subject import Subject
+from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.infer.decoding import slot_length
 from maxdeck.engine.infer.requests import Request
@@ -60,11 +60,11 @@ def window_length(config: Config) -> int:
     return config.data.max_target_length or trained or slot_length(config)
 
 
-def perplexity(subject: Subject, texts: Sequence[np.ndarray], window: int) -> dict[str, Any]:
+def perplexity(model: EvaluatedModel, texts: Sequence[np.ndarray], window: int) -> dict[str, Any]:
     """Returns the loss and perplexity. Windows overlap by one token, so all but a text's first are scored once."""
     pieces = [text[start : start + window + 1] for text in texts for start in range(0, len(text) - 1, window)]
     requests = [Request(piece[:, 0].tolist(), 0, scored_from=1) for piece in pieces]
-    replies = zip(subject.replies("perplexity", requests, _SLOTS), pieces, strict=True)
+    replies = zip(model.replies("perplexity", requests, _SLOTS), pieces, strict=True)
     counted = (token for reply, piece in replies for token in compress(reply.prompt_tokens, piece[1:, 1]))
     tokens = sum(int(text[1:, 1].sum()) for text in texts)
     loss = -math.fsum(token.logprob for token in counted) / tokens

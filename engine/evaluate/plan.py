@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-Results = dict[str, dict[str, float]]  # By task or file, then by metric.
+EvalResults = dict[str, dict[str, float]]  # By task or file, then by metric.
 _NOT_SCORES = ("tokens", "window")
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvalPlan:
     """Holds the options of `maxdeck eval`. `texts` are the files or globs given to --perplexity."""
 
     tasks: list[str]
@@ -20,7 +20,7 @@ class Plan:
     runs_unsafe_code: bool
 
 
-def with_errors(results: Results) -> Iterator[tuple[str, str, float, float | None]]:
+def with_errors(results: EvalResults) -> Iterator[tuple[str, str, float, float | None]]:
     """Yields each result as its task, metric, value and standard error, which may be None."""
     for task, metrics in results.items():
         for name, value in metrics.items():
@@ -29,6 +29,6 @@ def with_errors(results: Results) -> Iterator[tuple[str, str, float, float | Non
                 yield task, name, value, metrics.get(f"{metric}_stderr{comma}{answer_filter}")
 
 
-def as_scores(results: Results) -> dict[str, float]:
+def as_scores(results: EvalResults) -> dict[str, float]:
     """Flattens results to the "task/metric" names that a run's log stores."""
     return {f"{task}/{name}": value for task, name, value, _ in with_errors(results) if name not in _NOT_SCORES}

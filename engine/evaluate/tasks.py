@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 
 from maxdeck.engine.errors import InputError, did_you_mean, first_line, some
-from maxdeck.engine.evaluate.subject import Subject
+from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import local_path
 
@@ -29,7 +29,7 @@ class Tasks:
     applies_chat_template: bool
     runs_unsafe_code: bool
 
-    def scores(self, subject: Subject) -> dict[str, dict[str, float]]:
+    def scores(self, model: EvaluatedModel) -> dict[str, dict[str, float]]:
         """Returns the scores by task or group, then by metric. A metric's filter, if any, follows a comma."""
         from lm_eval.evaluator import evaluate
 
@@ -40,7 +40,7 @@ class Tasks:
                 task.set_fewshot_seed(_HARNESS_SEED)
             chat = dict.fromkeys(("apply_chat_template", "fewshot_as_multiturn"), self.applies_chat_template)
             options = {"limit": self.limit, "log_samples": False, "confirm_run_unsafe_code": self.runs_unsafe_code}
-            results = evaluate(lm=HarnessModel(subject), task_dict=self.loaded, **chat, **options)["results"]
+            results = evaluate(lm=HarnessModel(model), task_dict=self.loaded, **chat, **options)["results"]
         return {
             task: {
                 name.removesuffix(",none"): float(value)

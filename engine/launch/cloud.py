@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.launch.command import Call, chip_table
+from maxdeck.engine.launch.command import ToolCall, chip_table
 from maxdeck.engine.plan.hardware import GPUS_A_HOST, Slice
 
 TERMINATION_GRACE_SECONDS = 300  # From SIGTERM to SIGKILL: the time to save a checkpoint.
@@ -56,7 +56,7 @@ def flags(**values: object) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value not in (None, "")]
 
 
-def on_tpu_vms(work: Workload, tpu: str, program: str, zone: str, project: str) -> Call:
+def on_tpu_vms(work: Workload, tpu: str, program: str, zone: str, project: str) -> ToolCall:
     """Returns the gcloud call that starts the job on every worker, detached from the SSH connection.
 
     It uses a login shell, which has the user's PATH and HF_TOKEN.
@@ -69,10 +69,14 @@ def on_tpu_vms(work: Workload, tpu: str, program: str, zone: str, project: str) 
     is_one = work.hardware.slices == 1
     options = flags(node=None if is_one else "all", worker="all", zone=zone, project=project)
     remote = f"--command=bash -lc {shlex.quote(f'{found}; {detached}')}"
-    return Call(["gcloud", "compute", "tpus", "tpu-vm" if is_one else "queued-resources", "ssh", tpu, *options, remote])
+    return ToolCall(
+        ["gcloud", "compute", "tpus", "tpu-vm" if is_one else "queued-resources", "ssh", tpu, *options, remote]
+    )
 
 
-def by_kubectl(work: Workload, image: str, restarts: int, secret: str, account: str, volumes: Sequence[str]) -> Call:
+def by_kubectl(
+    work: Workload, image: str, restarts: int, secret: str, account: str, volumes: Sequence[str]
+) -> ToolCall:
     """Returns the kubectl call that creates a JobSet, with one job per slice and one pod per host."""
     mounts = [volume.partition(":") for volume in volumes]
     if bad := [claim + colon + path for claim, colon, path in mounts if not (claim and path.startswith("/"))]:
@@ -113,27 +117,27 @@ def by_kubectl(work: Workload, image: str, restarts: int, secret: str, account: 
             "replicatedJobs": [{"name": "slice", "replicas": work.hardware.slices, "template": job_template}],
         },
     }
-    return Call(["kubectl", "create", "--filename=-"], yaml.safe_dump(manifest, sort_keys=False, width=2**31))
+    return ToolCall(["kubectl", "create", "--filename=-"], yaml.safe_dump(manifest, sort_keys=False, width=2**31))
 
 
-def by_xpk(work: Workload, image: str, restarts: int, cluster: str, zone: str, project: str) -> Call:
+def by_xpk(work: Workload, image: str, restarts: int, cluster: str, zone: str, project: str) -> ToolCall:
     """Returns the XPK call that creates the workload."""
     where = flags(workload=work.name, cluster=cluster, zone=zone, project=project)
     what = flags(tpu_type=f"{work.names['xpk']}-{work.topology}", num_slices=work.hardware.slices, docker_image=image)
     how = flags(max_restarts=restarts, termination_grace_period_seconds=TERMINATION_GRACE_SECONDS, command=work.script)
-    return Call(["xpk", "workload", "create", *where, *what, *how])
+    return ToolCall(["xpk", "workload", "create", *where, *what, *how])
 
 
-def by_gcluster(work: Workload, image: str, restarts: int, cluster: str, zone: str, project: str) -> Call:
+def by_gcluster(work: Workload, image: str, restarts: int, cluster: str, zone: str, project: str) -> ToolCall:
     """Returns the Cluster Toolkit call that submits the workload."""
     where = flags(name=work.name, cluster=cluster, location=zone, project=project)
     machine = f"{work.names['machine']}-{work.chips_per_host}t"
     what = flags(compute_type=machine, topology=work.topology, num_slices=work.hardware.slices, image=image)
     how = flags(restarts=restarts, grace_period=f"{TERMINATION_GRACE_SECONDS}s", command=work.script)
-    return Call(["gcluster", "job", "submit", *where, *what, *how])
+    return ToolCall(["gcluster", "job", "submit", *where, *what, *how])
 
 
-def on_slurm(work: Workload, partition: str, time: str) -> Call:
+def on_slurm(work: Workload, partition: str, time: str) -> ToolCall:
     """Returns the sbatch call, with one task per node. The job gets SIGTERM in time to save before its time limit."""
     gpus = work.chips_per_host if work.hardware.chip.platform == "gpu" else None
     size = flags(nodes=work.hardware.hosts * work.hardware.slices, ntasks_per_node=1, gpus_per_node=gpus)
@@ -143,4 +147,4 @@ def on_slurm(work: Workload, partition: str, time: str) -> Call:
         limits.append("--no-kill")
     srun_flags = "--kill-on-bad-exit=0 --no-kill --wait=0" if work.is_elastic else "--kill-on-bad-exit=1"
     script = f"#!/bin/bash\nexec srun {srun_flags} --label bash -c {shlex.quote(work.script)}\n"
-    return Call(["sbatch", f"--job-name={work.name}", *size, *whole_nodes, *limits], script)
+    return ToolCall(["sbatch", f"--job-name={work.name}", *size, *whole_nodes, *limits], script)

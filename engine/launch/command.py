@@ -28,7 +28,7 @@ from maxdeck.engine.runs.folder import settings_name
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     """Holds a program's arguments and the text for its standard input."""
 
     arguments: list[str]
@@ -40,7 +40,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Command:
+class LaunchCommand:
     """Holds a `maxdeck train` command that is to be launched, and its resolved config."""
 
     config: Config

@@ -17,7 +17,7 @@ from maxdeck.engine.storage.lock import exclusive
 
 
 @dataclass(frozen=True)
-class Detached:
+class DetachedJob:
     """Holds a detached job's run, its process, and the file that it prints to."""
 
     run: RunFolder
@@ -47,7 +47,7 @@ class Detached:
         return text
 
 
-def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolder) -> Detached:
+def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolder) -> DetachedJob:
     """Starts `maxdeck COMMAND` in the background. The access token travels in the environment, not the arguments."""
     with exclusive(run.local.path, run.path):  # Refuses a folder that is in use, before anything is written to it.
         run.local.logs.mkdir(exist_ok=True)
@@ -63,4 +63,4 @@ def detach(command: str, arguments: Sequence[str], config: Config, run: RunFolde
             env=os.environ | token_variables(token),
             start_new_session=True,
         )
-    return Detached(run, process, output)
+    return DetachedJob(run, process, output)

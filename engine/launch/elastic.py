@@ -31,19 +31,19 @@ from maxdeck.engine.train.control import StopRequest, handled_by
 _SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's prctl.
 
 
-class Ending(NamedTuple):
+class ProcessExit(NamedTuple):
     """Holds a training process's exit code and its standard output."""
 
     code: int
     output: str = ""
 
 
-def supervise(fleet: Fleet, run: RunFolder) -> Ending:
+def supervise(fleet: Fleet, run: RunFolder) -> ProcessExit:
     """Runs and restarts the job on this host, until the run ends or this host leaves it."""
     if fleet.sizes == [fleet.slices] and fleet.config.hosts.elastic_min_slice_count not in (-1, fleet.slices):
         notice("The mesh does not fit fewer hosts, so the job waits for a lost one. Set an axis to -1 to shrink.")
     supervisor = Supervisor(fleet, run)
-    ending = Ending(1)
+    ending = ProcessExit(1)
     try:
         with handled_by(supervisor.forward_signal):
             ending = supervisor.run()
@@ -72,7 +72,7 @@ class Supervisor:
         if self._process:
             self._process.send_signal(number)
 
-    def run(self) -> Ending:
+    def run(self) -> ProcessExit:
         """Trains in one process group after another, until the job ends or fails too often with no new checkpoint."""
         failures = 0
         saved = self._newest_checkpoint()
@@ -82,9 +82,9 @@ class Supervisor:
                 notice(f"Start {team.number}, on {len(team.hosts)} of {self._fleet.place.count} hosts.")
             code, output = self._train(team)
             if code in (0, 2):  # A restart cannot fix bad input (2). If only this host has it, the others continue.
-                return Ending(code, output)
+                return ProcessExit(code, output)
             if self._stop.signal_number:
-                return Ending(128 + self._stop.signal_number, output)
+                return ProcessExit(128 + self._stop.signal_number, output)
             newest = self._newest_checkpoint() or saved
             if newest != saved:
                 failures = 0
@@ -96,7 +96,7 @@ class Supervisor:
                     f"host{self._host} gives up: the job has failed {failures} time(s) without a new checkpoint. "
                     "Fix the cause above, or raise elastic_max_retries."
                 )
-        return Ending(128 + self._stop.signal_number if self._stop.signal_number else 0)
+        return ProcessExit(128 + self._stop.signal_number if self._stop.signal_number else 0)
 
     def _wait_for_group(self) -> Team | None:
         roster = self.roster
@@ -135,7 +135,7 @@ class Supervisor:
             roster.form_team(hosts, self._fleet.own_address())
         return []
 
-    def _train(self, team: Team) -> Ending:
+    def _train(self, team: Team) -> ProcessExit:
         roster = self.roster
         deadline = float("inf")
         is_stopping = False
@@ -162,10 +162,10 @@ class Supervisor:
             output.seek(0)
             text = output.read()
         if not self._output_is_duplicate(team):
-            return Ending(code, text)
+            return ProcessExit(code, text)
         if code in (1, 2):
             notice(f"host{self._host} exited with {code}. Its last output: {' '.join(text.splitlines()[-1:])}")
-        return Ending(code)
+        return ProcessExit(code)
 
     def _output_is_duplicate(self, team: Team) -> bool:
         """Returns whether this process would repeat the first one's output, as under `launch local`."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from maxdeck.engine.errors import InputError, JobError
-from maxdeck.engine.launch.command import Command, xla_flags
+from maxdeck.engine.launch.command import LaunchCommand, xla_flags
 from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
 from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.program import PROGRAM
@@ -23,14 +23,14 @@ GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Process:
+class LocalProcess:
     """Holds one process's command line and extra environment variables."""
 
     arguments: list[str]
     variables: dict[str, str]
 
 
-def plan_processes(command: Command, count: int) -> list[Process]:
+def plan_processes(command: LaunchCommand, count: int) -> list[LocalProcess]:
     """Returns `count` processes that join over the loopback interface and share this machine's devices."""
     hardware = command.config.hardware
     platform = choose_platform(hardware, quiet=True)
@@ -47,7 +47,7 @@ def plan_processes(command: Command, count: int) -> list[Process]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
-    def process(index: int) -> Process:
+    def process(index: int) -> LocalProcess:
         variables = {"JAX_COORDINATOR_BIND_ADDRESS": address}  # JAX would listen on every interface.
         if platform == "gpu":
             name, flags = xla_flags("gpu")
@@ -55,12 +55,12 @@ def plan_processes(command: Command, count: int) -> list[Process]:
             variables[name] = f"{flags} {os.environ.get(name, '')}"
             variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, device_ids))
         place = [f"coordinator_address={address}", f"num_processes={count}", f"process_id={index}"]
-        return Process([*PROGRAM, "train", "--", *command.public, *place], variables)
+        return LocalProcess([*PROGRAM, "train", "--", *command.public, *place], variables)
 
     return [process(index) for index in range(count)]
 
 
-def run_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
+def run_processes(plan: Sequence[LocalProcess], secrets: dict[str, str]) -> int:
     """Runs the processes, and shows the first one's output. Returns the exit code, or raises with the cause."""
     with contextlib.ExitStack() as stack:
         outputs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in plan[1:])]
@@ -83,7 +83,7 @@ def run_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
     raise InputError(message) if codes[culprit] == 2 else JobError(message)
 
 
-def run_elastic_processes(plan: Sequence[Process], secrets: dict[str, str]) -> int:
+def run_elastic_processes(plan: Sequence[LocalProcess], secrets: dict[str, str]) -> int:
     """Runs the processes, and shows all their output, since any may become the first. Returns 0 if any succeeds."""
     with _started(plan, secrets, [None] * len(plan)) as children:
         codes = [child.wait() for child in children]
@@ -92,7 +92,7 @@ def run_elastic_processes(plan: Sequence[Process], secrets: dict[str, str]) -> i
 
 @contextlib.contextmanager
 def _started(
-    plan: Sequence[Process], secrets: dict[str, str], outputs: Sequence[IO[bytes] | None]
+    plan: Sequence[LocalProcess], secrets: dict[str, str], outputs: Sequence[IO[bytes] | None]
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
     children: list[subprocess.Popen[bytes]] = []
 

@@ -23,9 +23,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer import requests as decoder
-from maxdeck.engine.serve import answers
-from maxdeck.engine.serve.answers import Json
+from maxdeck.engine.serve import responses
 from maxdeck.engine.serve.bodies import ApiError, ChatCompletion, Completion
+from maxdeck.engine.serve.responses import Json
 from maxdeck.engine.serve.worker import Worker
 from maxdeck.engine.text import with_finite_numbers
 
@@ -43,7 +43,7 @@ class Service:
     prompts: MediaReader  # Also holds the tokenizer.
     stop_ids: Collection[int]
     turn_end_ids: Collection[int]
-    most_body_bytes: int
+    max_body_bytes: int
     log: Callable[[str], None]
     api_key: str = field(default="", repr=False)
     _began: int = field(default_factory=lambda: int(time.time()))
@@ -110,8 +110,8 @@ class Service:
             async with asyncio.timeout(BODY_SECONDS):
                 async for piece in http.stream():
                     content += piece
-                    if len(content) > self.most_body_bytes:
-                        raise ApiError(413, f"A request may have {self.most_body_bytes} bytes.", "request_too_large")
+                    if len(content) > self.max_body_bytes:
+                        raise ApiError(413, f"A request may have {self.max_body_bytes} bytes.", "request_too_large")
         except (TimeoutError, ClientDisconnect):
             raise ApiError(408, f"The request did not arrive whole within {BODY_SECONDS} seconds.") from None
         return bytes(content)
@@ -130,26 +130,26 @@ class Service:
 
     async def _chunks(self, body: Completion | ChatCompletion, requests: list[decoder.Request], path: str) -> Any:
         """Yields a stream's chunks, or else the one whole response."""
-        heading = answers.heading(body, self.name)
+        heading = responses.response_envelope(body, self.name)
         began = time.monotonic()
         with self.worker.ticket(requests, body.stream) as ticket:
             try:
                 while not ticket.replies or (ticket.unfinished and not body.stream):
                     await self.worker.progress(ticket)
                 choices = [
-                    answers.Choice(n, reply, body, self.prompts.tokenizer) for n, reply in enumerate(ticket.replies)
+                    responses.Choice(n, reply, body, self.prompts.tokenizer) for n, reply in enumerate(ticket.replies)
                 ]
                 while body.stream:
-                    for news in filter(None, map(answers.Choice.news, choices)):
+                    for news in filter(None, map(responses.Choice.next_chunk, choices)):
                         yield heading | {"choices": [news]}
                     if all(choice.has_ended for choice in choices):
                         break
                     await self.worker.progress(ticket)
                 if not body.stream or body.stream_options.include_usage:
-                    whole = [] if body.stream else [choice.news() for choice in choices]
-                    yield heading | {"choices": whole, "usage": answers.usage(ticket.replies)}
+                    whole = [] if body.stream else [choice.next_chunk() for choice in choices]
+                    yield heading | {"choices": whole, "usage": responses.usage(ticket.replies)}
             finally:
-                counts = "{prompt_tokens} + {completion_tokens} tokens".format_map(answers.usage(ticket.replies))
+                counts = "{prompt_tokens} + {completion_tokens} tokens".format_map(responses.usage(ticket.replies))
                 self.log(f"{'left' if ticket.unfinished else 200} {path}: {counts} in {time.monotonic() - began:.2f} s")
 
     async def _error_response(self, http: Request, error: Exception) -> Response:

@@ -147,7 +147,7 @@ class Completion(Body):
         return requests
 
 
-class Message(BaseModel):
+class ChatMessage(BaseModel):
     """Holds one message of a chat request."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -175,7 +175,7 @@ class Message(BaseModel):
 class ChatCompletion(Body):
     """Holds a request to /v1/chat/completions."""
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0

@@ -36,7 +36,7 @@ def read_expectation(text: str, where: str) -> Expectation:
     raise InputError(f"{where}: cannot read {text!r}. Write it like `loss < 2`, `loss falls` or `reward rises by 0.1`.")
 
 
-def shortfall(summary: Summary, expectations: Sequence[Expectation]) -> str:
+def failure_reason(summary: Summary, expectations: Sequence[Expectation]) -> str:
     """Returns why a training job that exited with 0 has failed, or an empty string if it has passed."""
     if summary.state != "done":
         return f"It ended as {summary.state}, after {summary.steps_done} steps."

@@ -12,7 +12,7 @@ import jinja2
 
 from maxdeck import templates
 from maxdeck.engine.suite.process import censor
-from maxdeck.engine.suite.results import FAILURES, Outcome, Results
+from maxdeck.engine.suite.results import FAILURES, JobOutcome, SuiteResults
 from maxdeck.engine.text import duration, figure, one_line, printable
 
 MAX_LOG_BYTES = 2**18
@@ -21,16 +21,16 @@ _FAILING = re.compile(r"^error:|^Traceback |^[\w.]+(Error|Exception)\b|^Fatal |^
 
 
 @dataclass(frozen=True)
-class Row:
+class ReportRow:
     """Holds a job's outcome with its command, its log, and the log lines that explain a failure."""
 
-    job: Outcome
+    job: JobOutcome
     command: str
     log: str
     failing: list[str]
 
 
-def row_of(job: Outcome, results: Results, folder: Path) -> Row:
+def row_of(job: JobOutcome, results: SuiteResults, folder: Path) -> ReportRow:
     """Reads a job's log, removes secrets, and picks out the lines that explain a failure."""
     censored = censor(os.environ)
     log = censored(printable(_head_and_tail(job.log(folder)).replace("\r\n", "\n")))
@@ -38,7 +38,7 @@ def row_of(job: Outcome, results: Results, folder: Path) -> Row:
     marked = [line for line in lines if _FAILING.search(line)] or (lines[-5:] if job.exit_code else [])
     failing = [line[:2000] for line in marked[-MAX_FAILING_LINES:] if job.state in FAILURES]
     command = f"cd {shlex.quote(results.directory)} && {shlex.join(['maxdeck', *job.arguments])}"
-    return Row(job, censored(printable(command)), log, failing)
+    return ReportRow(job, censored(printable(command)), log, failing)
 
 
 def _head_and_tail(path: Path) -> str:
@@ -74,7 +74,7 @@ def _fenced(text: str) -> str:
     return f"{fence}text\n{text.rstrip()}\n{fence}"
 
 
-def _rendered(template: str, results: Results, rows: Sequence[Row]) -> str:
+def _rendered(template: str, results: SuiteResults, rows: Sequence[ReportRow]) -> str:
     options = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
     jinja = jinja2.Environment(autoescape=".html" in template, undefined=jinja2.StrictUndefined, **options)  # type: ignore[arg-type]
     jinja.filters |= {"duration": duration, "figure": figure, "polyline": _polyline}
@@ -85,7 +85,7 @@ def _rendered(template: str, results: Results, rows: Sequence[Row]) -> str:
     return printable(page.render(results=results, rows=rows, groups=groups, facts=facts))
 
 
-def as_junit(results: Results, rows: Sequence[Row]) -> str:
+def as_junit(results: SuiteResults, rows: Sequence[ReportRow]) -> str:
     """Renders the results as JUnit XML, with one test case per job."""
     root = ElementTree.Element("testsuites")
     states = [row.job.state for row in rows]
@@ -109,13 +109,13 @@ def as_junit(results: Results, rows: Sequence[Row]) -> str:
 
 
 # Each report's renderer, by its file name in the run's folder.
-WRITERS: dict[str, Callable[[Results, Sequence[Row]], str]] = {
+WRITERS: dict[str, Callable[[SuiteResults, Sequence[ReportRow]], str]] = {
     "report.html": lambda *both: _rendered("suite.html.jinja", *both),
     "report.md": lambda *both: _rendered("suite.md.jinja", *both),
     "junit.xml": as_junit,
 }
 
 
-def report(name: str, results: Results, folder: Path) -> bytes:
+def report(name: str, results: SuiteResults, folder: Path) -> bytes:
     """Renders the report whose file name is `name`."""
     return WRITERS[name](results, [row_of(job, results, folder) for job in results.jobs]).encode()

@@ -24,7 +24,7 @@ State = Literal["waiting", "running", "passed", "failed", "timed out", "skipped"
 FAILURES = ("failed", "timed out")
 
 
-class Outcome(Record):
+class JobOutcome(Record):
     """Records one job's command, state, duration and metric curves."""
 
     name: Name
@@ -50,7 +50,7 @@ class Outcome(Record):
         return folder / "logs" / f"{Path(self.output).name}.txt"
 
 
-class Results(Record):
+class SuiteResults(Record):
     """Records one run of a suite, including the attempts that --rerun-failed adds. It is stored as suite.json."""
 
     format: int = FORMAT
@@ -61,7 +61,7 @@ class Results(Record):
     hardware: str = ""
     only: list[str] = []
     environments: list[dict[Name, Name]] = []  # One for each attempt.
-    jobs: list[Outcome] = []
+    jobs: list[JobOutcome] = []
 
     @property
     def passed(self) -> bool:
@@ -79,14 +79,14 @@ class Results(Record):
         write_atomically(folder / RESULTS_FILE, self.model_dump_json(indent=1).encode())
 
 
-def read_results(folder: Path) -> Results:
+def read_results(folder: Path) -> SuiteResults:
     """Reads a folder's suite.json, and refuses one that is damaged or in another format."""
     path = folder / RESULTS_FILE
     content = read_json(path)
     if content.get("format") != FORMAT:
         raise InputError(f"{path} is not in format {FORMAT} of a suite's results. A newer maxdeck may read it.")
     try:
-        return Results(**content)
+        return SuiteResults(**content)
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{path} is damaged, at {place}. Run the suite again.") from error

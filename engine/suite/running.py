@@ -11,10 +11,10 @@ from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.buckets import any_path
 from maxdeck.engine.suite.definition import Suite, SuiteJob
-from maxdeck.engine.suite.expectations import shortfall
+from maxdeck.engine.suite.expectations import failure_reason
 from maxdeck.engine.suite.inputs import write_data
 from maxdeck.engine.suite.process import censor, run_command
-from maxdeck.engine.suite.results import Outcome, Results
+from maxdeck.engine.suite.results import JobOutcome, SuiteResults
 from maxdeck.engine.text import duration, ending, figure
 
 _CURVES = ("loss", "eval/loss", "reward", "eval/accuracy")
@@ -22,14 +22,14 @@ _CURVE_POINTS = 128
 _POLL_SECONDS = 2
 
 
-def planned(suite: Suite, results: Results, folder: Path) -> list[Outcome]:
+def planned(suite: Suite, results: SuiteResults, folder: Path) -> list[JobOutcome]:
     """Returns the jobs' initial outcomes. A job that passed is kept if its command and dependencies are unchanged.
 
     Every other job gets a new output path, so that nothing is overwritten.
     """
     attempt = len(results.environments)
     earlier = {job.name: job for job in results.jobs}
-    jobs = dict[str, Outcome]()
+    jobs = dict[str, JobOutcome]()
     outputs = f"{suite.bucket}/{results.run_id}" if suite.bucket else folder / "runs"
     places = {"data": str(folder / "data"), "here": str(suite.path.parent)}
     for job in suite.jobs:
@@ -38,13 +38,13 @@ def planned(suite: Suite, results: Results, folder: Path) -> list[Outcome]:
         if not (kept and is_kept and kept.arguments == job.arguments(places | {"out": kept.output})):
             output = f"{outputs}/{job.name}@{attempt + 1}" if attempt else f"{outputs}/{job.name}"
             arguments = job.arguments(places | {"out": output})
-            kept = Outcome(name=job.name, group=job.group, arguments=arguments, output=output, attempt=attempt)
+            kept = JobOutcome(name=job.name, group=job.group, arguments=arguments, output=output, attempt=attempt)
         jobs[job.name] = kept
         places[job.name] = kept.output
     return [*jobs.values()]
 
 
-def run_jobs(suite: Suite, results: Results, folder: Path, show: Callable[[Outcome], None]) -> int | None:
+def run_jobs(suite: Suite, results: SuiteResults, folder: Path, show: Callable[[JobOutcome], None]) -> int | None:
     """Runs the jobs, and updates and saves `results` at each change. Returns the signal that stopped it, if any."""
     outcomes = {outcome.name: outcome for outcome in results.jobs}
     for name in ("logs", "runs"):
@@ -71,7 +71,7 @@ def run_jobs(suite: Suite, results: Results, folder: Path, show: Callable[[Outco
     return None
 
 
-def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome], None]) -> int | None:
+def _run(job: SuiteJob, outcome: JobOutcome, folder: Path, show: Callable[[JobOutcome], None]) -> int | None:
     watch = Watch(RunFolder(any_path(outcome.output)))
     polled_at = 0.0
 
@@ -106,7 +106,7 @@ def _run(job: SuiteJob, outcome: Outcome, folder: Path, show: Callable[[Outcome]
         if code:
             reason = f"It {ending(code)}."
         elif job.trains:
-            reason = shortfall(summary, job.expectations)
+            reason = failure_reason(summary, job.expectations)
         outcome.state = "failed" if reason else "passed"
         outcome.reason = censor(variables)(reason)
     return signal_number

@@ -23,7 +23,7 @@ _MODULES = {  # For each stage, the modules that run between the previous stage 
 }
 
 
-class Mend(NamedTuple):
+class CandidateFix(NamedTuple):
     """Holds a layer's shape and weights with one change applied, and the mistake that the change would undo."""
 
     cause: str
@@ -44,7 +44,7 @@ def edited(shape: Any, path: str, value: Any) -> Any:
     return replace(shape, **{name: edited(getattr(shape, name), rest, value) if rest else value})
 
 
-def weight_mends(stage: str, block: nnx.Module, shape: Any, weights: Weights) -> Iterator[Mend]:
+def weight_fixes(stage: str, block: nnx.Module, shape: Any, weights: Weights) -> Iterator[CandidateFix]:
     """Yields fixes to a stage's weights: norm offsets, swapped matrices and transposes."""
     modules = {".".join(map(str, path)): module for path, module in nnx.iter_modules(block)}
     modules = {name: module for name, module in modules.items() if f"{name}.".startswith(_MODULES[stage])}
@@ -57,7 +57,7 @@ def weight_mends(stage: str, block: nnx.Module, shape: Any, weights: Weights) ->
     for group in groups:
         for offset, how in ((1, "one plus"), (-1, "one less than")):
             cause = f"a norm's offset: the reference multiplies by {how} maxdeck's scale, in {', '.join(group)}"
-            yield Mend(cause, shape, weights | {name: weights[name] + offset for name in group})
+            yield CandidateFix(cause, shape, weights | {name: weights[name] + offset for name in group})
     for name, module in modules.items():
         for one, other in (("gate", "up"), ("k", "v")):
             pairs = [
@@ -67,7 +67,7 @@ def weight_mends(stage: str, block: nnx.Module, shape: Any, weights: Weights) ->
             ]
             if pairs and all(b in weights and weights[a].shape == weights[b].shape for a, b in pairs):
                 swapped = {a: weights[b] for a, b in pairs} | {b: weights[a] for a, b in pairs}
-                yield Mend(f"{one} and {other} are swapped, in {name}", shape, weights | swapped)
+                yield CandidateFix(f"{one} and {other} are swapped, in {name}", shape, weights | swapped)
         if isinstance(module, Linear | GroupedLinear | Router):
             kernel = weights[f"{name}.kernel"]
             rows, columns = (
@@ -78,17 +78,17 @@ def weight_mends(stage: str, block: nnx.Module, shape: Any, weights: Weights) ->
             # A matrix that is not square was reshaped where it should have been transposed, or the reverse.
             for split in {(rows, columns), (columns, rows)}:
                 transposed = kernel.reshape(-1, *split).swapaxes(1, 2).reshape(kernel.shape)
-                yield Mend(f"a transpose, of {name}.kernel", shape, weights | {f"{name}.kernel": transposed})
+                yield CandidateFix(f"a transpose, of {name}.kernel", shape, weights | {f"{name}.kernel": transposed})
 
 
-def shape_mends(stage: str, shape: Any, weights: Weights, windows: set[int]) -> Iterator[Mend]:
+def shape_fixes(stage: str, shape: Any, weights: Weights, windows: set[int]) -> Iterator[CandidateFix]:
     """Yields fixes to a stage's options, such as the rotary layout. `windows` are the window sizes to try."""
 
-    def alternatives(path: str, values: Any, cause: Callable[[Any], str]) -> Iterator[Mend]:
+    def alternatives(path: str, values: Any, cause: Callable[[Any], str]) -> Iterator[CandidateFix]:
         holder, _, name = path.rpartition(".")
         if name in getattr(field_of(shape, holder) if holder else shape, "__dataclass_fields__", ()):
             for value in (value for value in values if value != field_of(shape, path)):
-                yield Mend(cause(value), edited(shape, path, value), weights)
+                yield CandidateFix(cause(value), edited(shape, path, value), weights)
 
     if stage == "attention":
         window = field_of(shape, "attention.window")

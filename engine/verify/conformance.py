@@ -29,7 +29,7 @@ from maxdeck.engine.layers.state import Arrays, array_specs, bind, canonical_arr
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
 from maxdeck.engine.verify import reference
-from maxdeck.engine.verify.findings import Finding, distance, judged, token_distances, with_small_joined
+from maxdeck.engine.verify.findings import Finding, distance, judged, token_errors, with_small_joined
 
 LENGTH = 72  # Longer than one chunk of the delta rule.
 Rows = Sequence[Sequence[tuple[int, int]]]  # For each row, its pieces: a document, and how many of its tokens.
@@ -196,7 +196,7 @@ def bfloat16(subject: Subject) -> list[Finding]:
         reference.load(subject.folder / "model", subject.theirs.config.to_dict(), "bfloat16"), subject.ids[:, :-1]
     )
     ours, theirs = (
-        float(np.quantile(token_distances(x[None], subject.logits[_token_locations(PACKED)]), 0.25))
+        float(np.quantile(token_errors(x[None], subject.logits[_token_locations(PACKED)]), 0.25))
         for x in (logits, rounded[_token_locations(PACKED)])
     )
     broken = sum(not np.isfinite(x).all() for x in (logits, *gradients.values()))

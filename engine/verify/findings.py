@@ -42,7 +42,7 @@ def with_small_joined(tensors: Mapping[str, Any], below: int) -> dict[str, Any]:
     return large | ({"the smallest tensors": np.concatenate(small)} if small else {})
 
 
-def token_distances(actual: Any, expected: np.ndarray) -> np.ndarray:
+def token_errors(actual: Any, expected: np.ndarray) -> np.ndarray:
     """Returns each token's relative error, so that the first token's huge activations do not hide the rest."""
     actual = np.asarray(actual, np.float64).reshape(np.prod(np.shape(actual)[:2]), -1)
     if actual.size != expected.size:
@@ -51,9 +51,9 @@ def token_distances(actual: Any, expected: np.ndarray) -> np.ndarray:
     return np.linalg.norm(actual - expected, axis=-1) / np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)
 
 
-def token_distance(actual: Any, expected: np.ndarray) -> float:
+def rms_token_error(actual: Any, expected: np.ndarray) -> float:
     """Returns the root mean square of the tokens' relative errors."""
-    return float(np.sqrt(np.square(token_distances(actual, expected)).mean()))
+    return float(np.sqrt(np.square(token_errors(actual, expected)).mean()))
 
 
 def judged(what: str, error: float, rounding: Callable[[], float]) -> Finding:

@@ -14,7 +14,7 @@ from maxdeck.engine.checkpoints.huggingface import quantization
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.safetensors import INDEX_FILE, weight_files
 from maxdeck.engine.checkpoints.source_model import Source
-from maxdeck.engine.convert.agreement import ReadOnUse, eager_logits, noise
+from maxdeck.engine.convert.agreement import LazyWeight, eager_logits, random_media
 from maxdeck.engine.convert.convert import plan_conversion
 from maxdeck.engine.data.media.files import require_reader
 from maxdeck.engine.data.media.placeholders import Prepared, placed
@@ -28,8 +28,8 @@ from maxdeck.engine.storage.files import scratch_folder
 from maxdeck.engine.text import size
 from maxdeck.engine.verify import reference
 from maxdeck.engine.verify.conformance import cpu_build
-from maxdeck.engine.verify.findings import Finding, judged, token_distance
-from maxdeck.engine.verify.layerwise import Comparison, Verdict, windows_of
+from maxdeck.engine.verify.findings import Finding, judged, rms_token_error
+from maxdeck.engine.verify.layerwise import LayerwiseComparison, Verdict, windows_of
 
 DEFAULT_LENGTH = 72
 MAX_DEFAULT_LENGTH = 1200
@@ -135,7 +135,7 @@ def verify(
             raise InputError(f"The reference's layers, vocabulary and width are {sizes}, and the model's {ours}.")
         ids = np.random.default_rng(seed).integers(min(3, ours[1] - 1), min(ours[1], 30_000), (1, length), np.int32)
         exact = cache(lambda: reference.trace(reference.in_float64(theirs), ids))
-        verdict = Comparison(
+        verdict = LayerwiseComparison(
             source.model_spec, weights, cpu_build(max_segments=1), ids, reference.trace(theirs, ids), exact
         ).run(on_layer)
         if verdict.matches and source.model_spec.media:
@@ -148,17 +148,17 @@ def _with_media(model_spec: ModelSpec, weights: Reader, theirs: reference.Model,
     towers = {tower.kinds[0]: (name, tower) for name, tower in model_spec.shape.towers}
     for kind in towers:
         require_reader(kind)
-    ids, inputs = reference.with_media(folder, {kind: noise(kind) for kind in towers})
+    ids, inputs = reference.with_media(folder, {kind: random_media(kind) for kind in towers})
     try:
         media = placed(
-            ids[0], [Prepared(name, x.prepare(noise(kind), None), b"") for kind, (name, x) in towers.items()]
+            ids[0], [Prepared(name, x.prepare(random_media(kind), None), b"") for kind, (name, x) in towers.items()]
         )
     except ValueError:
         return Finding("count of the media's tokens", np.inf)
-    ours = eager_logits(model_spec, {name: ReadOnUse(weights, name) for name in weights.list()}, ids[0], media)
+    ours = eager_logits(model_spec, {name: LazyWeight(weights, name) for name in weights.list()}, ids[0], media)
     expected = reference.logits(theirs, ids, inputs)
 
     def rounding() -> float:
-        return token_distance(expected, reference.logits(reference.in_float64(theirs), ids, inputs))
+        return rms_token_error(expected, reference.logits(reference.in_float64(theirs), ids, inputs))
 
-    return judged("logits with media", token_distance(ours[None], expected), rounding)
+    return judged("logits with media", rms_token_error(ours[None], expected), rounding)

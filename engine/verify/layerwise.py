@@ -16,8 +16,8 @@ from maxdeck.engine.layers.stack import layer_context
 from maxdeck.engine.layers.state import array_specs, bind
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.verify import candidate_fixes
-from maxdeck.engine.verify.candidate_fixes import Mend, Weights
-from maxdeck.engine.verify.findings import Finding, judged, token_distance, token_distances
+from maxdeck.engine.verify.candidate_fixes import CandidateFix, Weights
+from maxdeck.engine.verify.findings import Finding, judged, rms_token_error, token_errors
 from maxdeck.engine.verify.reference import Trace
 
 
@@ -85,7 +85,7 @@ _compiled = jax.jit(_run_layer)
 
 
 @dataclass
-class Comparison:
+class LayerwiseComparison:
     """Runs maxdeck's layers one at a time against a trace of transformers, and diagnoses the first mismatch."""
 
     model_spec: ModelSpec
@@ -116,7 +116,7 @@ class Comparison:
         # State shared between layers: for those fed the reference's input, and for those that run end to end.
         shared: Any = ({}, {})
         given = self.trace.calls[self.trace.layer_names[0]].input
-        found = Finding("embeddings", token_distance(free, given))
+        found = Finding("embeddings", rms_token_error(free, given))
         if not found.holds:
             return Verdict(divergence=Divergence(None, found.what, found.error, _explain_as_scale(free, given)))
         for index in range(len(self.trace.layer_names)):
@@ -134,7 +134,7 @@ class Comparison:
             ]
             verdict.layers.append(max(findings, key=lambda finding: finding.error))
             if wrong := next((finding for finding in findings if not finding.holds), None):
-                cause = self._cause(index, wrong, Mend("", shape, weights), fed)
+                cause = self._cause(index, wrong, CandidateFix("", shape, weights), fed)
                 verdict.divergence = Divergence(index, wrong.what, wrong.error, cause)
                 return verdict
             given = self.trace.stages(index)["output"]
@@ -155,14 +155,16 @@ class Comparison:
 
     def _judge_logits(self, ours: Array) -> Finding:
         theirs = self.trace.logits
-        return judged("logits", token_distance(ours, theirs), lambda: token_distance(theirs, self.exact_trace().logits))
+        return judged(
+            "logits", rms_token_error(ours, theirs), lambda: rms_token_error(theirs, self.exact_trace().logits)
+        )
 
     def _judge(self, index: int, stage: str, ours: Array) -> Finding:
         def rounding() -> float:
-            return token_distance(theirs.reshape(ours.shape), self.exact_trace().stages(index)[stage])
+            return rms_token_error(theirs.reshape(ours.shape), self.exact_trace().stages(index)[stage])
 
         theirs = self.trace.stages(index)[stage]
-        return judged(stage, token_distance(ours, theirs), rounding)
+        return judged(stage, rms_token_error(ours, theirs), rounding)
 
     def _head_cause(self, x: np.ndarray) -> str | None:
         model = replace(self.model_spec, shape=self._ends.shape).build(self.build)
@@ -173,7 +175,7 @@ class Comparison:
                 return "a norm's offset, in final_norm.scale"
         return _explain_as_scale(self._logits(x), self.trace.logits)
 
-    def _cause(self, index: int, wrong: Finding, unchanged: Mend, fed: tuple[Any, ...]) -> str | None:
+    def _cause(self, index: int, wrong: Finding, unchanged: CandidateFix, fed: tuple[Any, ...]) -> str | None:
         """Returns the likely cause of a mismatch, by trying candidate fixes.
 
         A fix that changes the shape runs without jit, which is faster for a single try.
@@ -181,29 +183,33 @@ class Comparison:
         stage = wrong.what
         expected = self.trace.stages(index)[wrong.what]
 
-        def result(fix: Mend) -> np.ndarray:
+        def result(fix: CandidateFix) -> np.ndarray:
             run = _compiled if fix.shape is unchanged.shape else _run_layer
             return np.asarray(run(self._block(fix.shape, fix.weights), *fed)[0][stage])
 
         for fix in self._candidate_fixes(stage, unchanged, lambda fix: result(fix).ravel() - expected.ravel()):
-            if token_distance(result(fix), expected) <= wrong.limit:
+            if rms_token_error(result(fix), expected) <= wrong.limit:
                 return fix.cause
-        agreeing = (token_distances(result(unchanged), expected) <= wrong.limit).reshape(self.ids.shape).min(0)
+        agreeing = (token_errors(result(unchanged), expected) <= wrong.limit).reshape(self.ids.shape).min(0)
         first = int(agreeing.argmin())
         if first > 1 and not agreeing[first:].any():
             return f"something that acts from position {first} on, such as a window"
         return _explain_as_scale(result(unchanged), expected)
 
-    def _candidate_fixes(self, stage: str, unchanged: Mend, residual: Callable[[Mend], np.ndarray]) -> Iterator[Mend]:
+    def _candidate_fixes(
+        self, stage: str, unchanged: CandidateFix, residual: Callable[[CandidateFix], np.ndarray]
+    ) -> Iterator[CandidateFix]:
         _, shape, weights = unchanged
-        yield from candidate_fixes.weight_mends(stage, self.model_spec.family.block(shape, self.build), shape, weights)
-        yield from candidate_fixes.shape_mends(stage, shape, weights, windows_of(self.model_spec))
+        yield from candidate_fixes.weight_fixes(stage, self.model_spec.family.block(shape, self.build), shape, weights)
+        yield from candidate_fixes.shape_fixes(stage, shape, weights, windows_of(self.model_spec))
         path, name = candidate_fixes.CONSTANTS.get(stage, ("", ""))
         ours = candidate_fixes.field_of(shape, path) if path else None
         if ours:
             with_value = partial(candidate_fixes.edited, shape, path)
-            theirs = candidate_fixes.best_constant(lambda value: residual(Mend("", with_value(value), weights)), ours)
-            yield Mend(
+            theirs = candidate_fixes.best_constant(
+                lambda value: residual(CandidateFix("", with_value(value), weights)), ours
+            )
+            yield CandidateFix(
                 f"{name}: the reference's is {theirs:.5g}, and maxdeck's {ours:.5g}", with_value(theirs), weights
             )
 
@@ -222,6 +228,6 @@ def _explain_as_scale(ours: Any, theirs: np.ndarray) -> str | None:
     if not np.isfinite(ours).all():
         return "values that are not finite"
     factor = np.vdot(ours, theirs) / max(np.vdot(ours, ours), 1e-30)
-    if Finding("", token_distance(factor * ours, theirs)).holds:
+    if Finding("", rms_token_error(factor * ours, theirs)).holds:
         return f"a scale: the reference's values are {factor:.5g} times maxdeck's"
     return None

@@ -23,7 +23,7 @@ BRANCHES = {"attention": r"(\w+_)?(attn|attention)", "mlp": r"mlp|ffn|feed_forwa
 Model = Any
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """Holds the hidden states that a module received and returned."""
 
     input: np.ndarray
@@ -36,7 +36,7 @@ class Trace:
 
     logits: np.ndarray
     layer_names: list[str]
-    calls: dict[str, Call] = field(default_factory=dict)  # For the layers, their children and every norm.
+    calls: dict[str, ModuleCall] = field(default_factory=dict)  # For the layers, their children and every norm.
     norms: list[str] = field(default_factory=list)
     classes: dict[str, str] = field(default_factory=dict)
 
@@ -100,7 +100,7 @@ def _meta_model(config: Mapping[str, Any], with_towers: bool = False) -> Model:
         return _auto_class(config["model_type"], with_towers).from_config(completed(config))
 
 
-def passed_over(config: Mapping[str, Any], stored: Iterable[str]) -> list[str]:
+def ignored_on_load(config: Mapping[str, Any], stored: Iterable[str]) -> list[str]:
     """Returns the stored tensors that transformers knowingly ignores on loading."""
     model = _meta_model(config)
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"]
@@ -285,7 +285,7 @@ def trace(model: Model, ids: np.ndarray) -> Trace:
         given = keywords.get("hidden_states", arguments[0] if arguments else None)
         first = output[0] if isinstance(output, tuple) else output
         if torch.is_tensor(given) and torch.is_tensor(first):
-            found.calls[name] = Call(_array(given), _array(first))
+            found.calls[name] = ModuleCall(_array(given), _array(first))
 
     with ExitStack() as hooks:
         for name, module in modules.items():

@@ -49,8 +49,10 @@ def test_rl_fits_only_if_its_sampler_does_too(monkeypatch, tmp_path):
     """The compiler is a stand-in, which leaves a gigabyte free."""
     step = {"fits": True, "bytes_per_device": 30e9, "limit_bytes": 31e9, "devices": 8, "dtype": "bfloat16"}
     monkeypatch.setattr(compile, "require_compiler", lambda _: None)
-    monkeypatch.setattr(compile, "_remembered_at", lambda _: tmp_path / "answer.json")
-    monkeypatch.setattr(compile, "_ask", lambda *_: step | {"global_batch_size": 32, "max_target_length": 1024})
+    monkeypatch.setattr(compile, "_cache_path", lambda _: tmp_path / "answer.json")
+    monkeypatch.setattr(
+        compile, "_run_compiler", lambda *_: step | {"global_batch_size": 32, "max_target_length": 1024}
+    )
 
     def fits(*keys):
         return compile.compile_step(planned_config(keys), find_slice("v6e-8"), print, again=True)["fits"]

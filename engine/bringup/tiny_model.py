@@ -60,7 +60,7 @@ def aliases_of(config: Architecture) -> dict[str, str]:
     return {usual: name for usual, name in found if usual not in config and config[name] is not None}
 
 
-def reading(config: Mapping[str, Any], aliases: Mapping[str, str]) -> HfConfig:
+def config_reader(config: Mapping[str, Any], aliases: Mapping[str, str]) -> HfConfig:
     """Wraps a config in an `HfConfig` that knows its aliases."""
     hf = HfConfig(config)
     hf.alias(**aliases)
@@ -69,7 +69,7 @@ def reading(config: Mapping[str, Any], aliases: Mapping[str, str]) -> HfConfig:
 
 def shrunk(config: Architecture, aliases: Mapping[str, str]) -> Architecture:
     """Returns the config with tiny sizes. It keeps every layer, and equalities such as head_dim * heads = width."""
-    hf = reading(config, aliases)
+    hf = config_reader(config, aliases)
     heads = hf.get("num_attention_heads")
     kv_heads = hf.get("num_key_value_heads", heads)
     is_derived = hf.get("head_dim", 0) * heads == hf.get("hidden_size")
@@ -102,7 +102,7 @@ def with_distinct_constants(config: Architecture) -> Architecture:
 
 
 @dataclass(frozen=True)
-class StandIn:
+class TinyModel:
     """Holds a tiny transformers model's config and weights, and its activations on the tokens `ids`."""
 
     config: Architecture
@@ -113,7 +113,7 @@ class StandIn:
     trace: reference.Trace
 
     @staticmethod
-    def of(config: Architecture, aliases: dict[str, str], folder: Path) -> "StandIn":
+    def of(config: Architecture, aliases: dict[str, str], folder: Path) -> "TinyModel":
         """Builds the model with random weights, traces one forward pass, and saves the model in `folder`."""
         ids = np.random.default_rng(0).integers(3, VOCABULARY, (1, 24), np.int32)
         try:
@@ -124,14 +124,14 @@ class StandIn:
         except Exception as error:
             raise InputError(f"transformers cannot run a small model of this type: {first_line(error)}") from error
         reference.save(model, folder)
-        return StandIn(
+        return TinyModel(
             config, aliases, open_tensors(HuggingFaceModel("", folder)), reference.weights(model), ids, trace
         )
 
     @property
     def hf(self) -> HfConfig:
         """Returns a fresh reader of the config, with its aliases."""
-        return reading(self.config, self.aliases)
+        return config_reader(self.config, self.aliases)
 
     def numbers(self, pattern: str) -> dict[str, float]:
         """Returns the positive, finite numbers in the config whose keys match a regular expression."""

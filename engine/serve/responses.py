@@ -25,7 +25,7 @@ class Choice:
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_begun = self.has_ended = False
 
-    def news(self) -> Json | None:
+    def next_chunk(self) -> Json | None:
         """Returns the part of the choice that has not been sent yet, or None if there is nothing new."""
         reply = self._reply
         body = self._body
@@ -90,7 +90,7 @@ class Choice:
         }
 
 
-def heading(body: Completion | ChatCompletion, model: str) -> Json:
+def response_envelope(body: Completion | ChatCompletion, model: str) -> Json:
     """Returns the fields that every chunk of a response shares: its id, object type, time and model."""
     is_chat = isinstance(body, ChatCompletion)
     chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"

@@ -14,16 +14,16 @@ from maxdeck.engine.infer.loading import load_arrays, matmul_precision
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.scheduler import Scheduler
 
-Progress = Callable[[str, int, int], None]  # Takes the stage, the items done and the total.
+ProgressCallback = Callable[[str, int, int], None]  # Takes the stage, the items done and the total.
 
 
-class Subject:
+class EvaluatedModel:
     """Runs requests on the model under evaluation. Its KV cache is only as long as the requests need."""
 
     def __init__(self, config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> None:
         self.config = config
         self.tokenizer = tokenizer
-        self.progress: Progress = lambda *_: None
+        self.progress: ProgressCallback = lambda *_: None
         self.context = config.data.max_target_length or context_length(config.model.architecture) or USUAL_LENGTH
         self._models = load_models(config, devices, tokenizer)
         self.stop_ids = turn_ends(self._models[0].stop_ids, tokenizer)
