@@ -111,7 +111,7 @@ EDITS = {
     "=151669": "=257",
     r"\bRUN\b": "mine",
     "^init .*": r"\g<0> --yes --force --job finetune --model MODEL --data some.txt",
-    "^monitor .*": r"\g<0> --once",
+    "^monitor.*": r"\g<0> --once",
     "^(train|sft|dpo|distill|launch local)(?!.*(Wan|--dry-run)).*": rf"\g<0> {SHORT}",
     "^rl .*": r"\g<0> steps=1 batch_size=1 max_target_length=72 max_prefill_predict_length=64 eval_steps=1",
     "^train .*Wan.*": r"\g<0> steps=1 global_batch_size=8",
