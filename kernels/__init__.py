@@ -1,1 +1,1 @@
-"""Pure functions on one shard's arrays: a reference, and a fast path for each platform."""
+"""Holds pure functions on one shard's arrays. Each operation has a plain reference and a fast path per platform."""

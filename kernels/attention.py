@@ -1,12 +1,13 @@
-"""Causal attention in plain XLA: the reference, and the blockwise form that any platform can run.
+"""Computes causal attention in plain XLA: a reference, and a blockwise version that any platform can run.
 
 Every kernel here and in `attention_tpu` and `attention_gpu` takes
     q         [batch, length, heads, dim]
-    k, v      [batch, length, kv_heads, dim]; each is shared by heads / kv_heads neighbouring query heads
-    segments  [batch, length]: 1, 2, ... for the documents of a row, in order, then 0 for padding.
-              None promises one document a row.
-A query sees the keys of its own segment up to itself, and only the last `window` of them, itself included.
-`cap` bounds the scores, softly. `sinks` [heads] are scores that take a share of the softmax and add nothing.
+    k, v      [batch, length, kv_heads, dim]; each is shared by heads / kv_heads adjacent query heads (GQA)
+    segments  [batch, length]: segment ids 1, 2, ... for the documents of a packed row, in order, then 0 for padding.
+              None means that each row is one document.
+    window    the sliding window: a query attends to the last `window` keys of its segment, itself included
+    cap       the logit softcap: scores = cap * tanh(scores / cap)
+    sinks     [heads]: attention sinks, which are extra logits in the softmax that have no value
 """
 
 from functools import partial
@@ -21,14 +22,18 @@ _RECOMPUTE_FROM_LENGTH = 1024
 
 
 def visible(query_positions: Array, key_positions: Array, window: int | None, ahead: Array | None = None) -> Array:
-    """[..., queries, keys]. A negative position marks an empty key. A query also sees `ahead` later ones."""
+    """Returns the causal mask [..., queries, keys] for these positions.
+
+    A negative position marks an empty key. With `ahead` [..., queries], each query also attends to that many later
+    keys.
+    """
     distance = query_positions[..., :, None] - key_positions[..., None, :]
     mask = (distance >= (0 if ahead is None else -ahead[..., None])) & (key_positions[..., None, :] >= 0)
     return mask if window is None else mask & (distance < window)
 
 
 def packed_mask(segments: Array | None, queries: range, keys: range, window: int | None) -> Array:
-    """[batch or 1, queries, keys], for two spans of the rows."""
+    """Returns the causal mask within segments, [batch or 1, queries, keys], for two ranges of the rows."""
     mask = visible(jnp.arange(queries.start, queries.stop), jnp.arange(keys.start, keys.stop), window)[None]
     if segments is None:
         return mask
@@ -36,6 +41,7 @@ def packed_mask(segments: Array | None, queries: range, keys: range, window: int
 
 
 def capped(x: Array, cap: float | None) -> Array:
+    """Applies the logit softcap, `cap * tanh(x / cap)`, unless `cap` is None."""
     return x if cap is None else cap * jnp.tanh(x / cap)
 
 
@@ -50,7 +56,7 @@ def reference_attention(
     window: int | None = None,
     cap: float | None = None,
 ) -> Array:
-    """The textbook form, with the whole score matrix."""
+    """Computes softmax(scale * q k^T) v as in the textbook, with the whole score matrix in memory."""
     row = range(q.shape[1])
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
@@ -63,23 +69,25 @@ def reference_attention(
 def attention_weights(
     q: Array, k: Array, mask: Array, sinks: Array | None = None, *, scale: float, cap: float | None = None
 ) -> tuple[Array, Array]:
-    """The softmax's numerators and their totals. Heads come first, so that the product is a plain batched matmul.
+    """Returns the softmax's numerators [batch, kv_heads, group, queries, keys] and their sums over the keys.
 
-    q [batch, kv_heads, group, queries, dim]; k [batch, kv_heads, keys, dim]; mask [batch, queries, keys].
+    q is [batch, kv_heads, group, queries, dim], k is [batch, kv_heads, keys, dim] and mask is [batch, queries, keys].
+    Heads come first, so that the product is a plain batched matmul.
     """
     scores = scale * jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
     scores = jnp.where(mask[:, None, None], capped(scores, cap), MASKED)
-    peak = scores.max(-1, keepdims=True)
+    row_max = scores.max(-1, keepdims=True)
     if sinks is not None:
         sinks = sinks.reshape(*q.shape[1:3], 1, 1)
-        peak = jnp.maximum(peak, sinks)
-    peak = jax.lax.stop_gradient(peak)
-    weights = jnp.exp(scores - peak)
+        row_max = jnp.maximum(row_max, sinks)
+    row_max = jax.lax.stop_gradient(row_max)
+    weights = jnp.exp(scores - row_max)
     totals = weights.sum(-1, keepdims=True)
-    return weights, totals if sinks is None else totals + jnp.exp(sinks - peak)
+    return weights, totals if sinks is None else totals + jnp.exp(sinks - row_max)
 
 
 def weighted_values(weights: Array, totals: Array, v: Array) -> Array:
+    """Returns `(weights @ v) / totals` for the results of `attention_weights` and v [batch, kv_heads, keys, dim]."""
     mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
     return (mixed / totals).astype(v.dtype)  # Cheaper than dividing every score.
 
@@ -87,15 +95,17 @@ def weighted_values(weights: Array, totals: Array, v: Array) -> Array:
 def masked_attention(
     q: Array, k: Array, v: Array, mask: Array, sinks: Array | None = None, *, scale: float, cap: float | None = None
 ) -> Array:
+    """Computes attention under any mask, on arrays in the layout that `attention_weights` takes."""
     return weighted_values(*attention_weights(q, k, mask, sinks, scale=scale, cap=cap), v)
 
 
 def group_heads(q: Array, kv_heads: int) -> Array:
-    """[batch, length, heads, dim] -> [batch, kv_heads, group, length, dim]"""
+    """Groups the query heads by their KV head: [batch, length, heads, dim] -> [batch, kv_heads, group, length, dim]."""
     return q.reshape(*q.shape[:2], kv_heads, -1, q.shape[-1]).transpose(0, 2, 3, 1, 4)
 
 
 def ungroup_heads(x: Array) -> Array:
+    """Reverses `group_heads`: [batch, kv_heads, group, length, dim] -> [batch, length, heads, dim]."""
     return x.transpose(0, 3, 1, 2, 4).reshape(x.shape[0], x.shape[3], -1, x.shape[-1])
 
 
@@ -111,9 +121,10 @@ def blockwise_attention(
     cap: float | None = None,
     block: int | None = None,
 ) -> Array:
-    """A block of queries at a time, against only the keys that the causal mask and the window leave it."""
+    """Computes attention for one block of queries at a time, skipping keys outside the causal mask and window."""
     length = q.shape[1]
-    block = block or min(max(128, length // 4), 512)  # Each is compiled, so more of them skip little and cost time.
+    # Each block is compiled separately, so smaller blocks would cost compile time and skip few more keys.
+    block = block or min(max(128, length // 4), 512)
     q = group_heads(q, k.shape[2])
     k = k.swapaxes(1, 2)
     v = v.swapaxes(1, 2)
@@ -131,14 +142,14 @@ def blockwise_attention(
 
 
 def peak_scores(q: Array, k: Array, segments: Array, window: int | None) -> Array:
-    """[heads]: the largest q . k between a real token and a key that it sees, or 0 if that is larger."""
-    places = jnp.arange(q.shape[1])
+    """Returns each head's largest unmasked q . k over the real tokens, [heads], and at least 0. QK-Clip uses it."""
+    positions = jnp.arange(q.shape[1])
 
-    def of_query(inputs: tuple[Array, Array, Array]) -> Array:
-        query, place, segment = inputs  # [batch, heads, dim], [], [batch]
+    def max_for_query(inputs: tuple[Array, Array, Array]) -> Array:
+        query, position, segment = inputs  # [batch, heads, dim], [], [batch]
         grouped = query.reshape(len(query), k.shape[2], -1, k.shape[3])
         scores = jnp.einsum("bhgd,bkhd->bkhg", grouped, k, preferred_element_type=jnp.float32)
-        mask = visible(place[None], places, window) & (segments == segment[:, None]) & (segments > 0)
+        mask = visible(position[None], positions, window) & (segments == segment[:, None]) & (segments > 0)
         return jnp.where(mask[..., None, None], scores, 0).max((0, 1)).ravel()
 
-    return jax.lax.map(of_query, (q.swapaxes(0, 1), places, segments.T), batch_size=256).max(0, initial=0)
+    return jax.lax.map(max_for_query, (q.swapaxes(0, 1), positions, segments.T), batch_size=256).max(0, initial=0)

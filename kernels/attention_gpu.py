@@ -1,6 +1,6 @@
-"""Attention on an NVIDIA GPU, by cuDNN. The arguments are those of `attention.reference_attention`.
+"""Computes attention on an NVIDIA GPU with cuDNN. The arguments are those of `attention.reference_attention`.
 
-JAX's binding takes no sinks and no cap.
+JAX's binding supports neither attention sinks nor a logit softcap.
 """
 
 import jax
@@ -11,9 +11,10 @@ from maxdeck.kernels.attention import packed_mask
 
 
 def segment_spans(segments: Array, max_segments: int) -> tuple[Array, Array]:
-    """Lengths [batch, max_segments + 1] and offsets [batch, max_segments + 2], with -1 in the unused places.
+    """Returns the segments' lengths [batch, max_segments + 1] and offsets [batch, max_segments + 2] for cuDNN.
 
-    Padding counts as a last segment: cuDNN would leave the output of tokens outside every segment unset.
+    Unused entries are -1. Padding counts as a last segment, because cuDNN leaves the output unset for tokens that are
+    in no segment.
     """
     order = jnp.where(segments > 0, segments - 1, segments.max(-1, keepdims=True))
     lengths = (order[:, :, None] == jnp.arange(max_segments + 1)).sum(1, dtype=jnp.int32)
@@ -32,13 +33,16 @@ def cudnn_attention(
     window: int | None = None,
     max_segments: int | None = None,
 ) -> Array:
-    """Given `max_segments`, packed rows skip the work between documents, which needs Hopper or later.
+    """Computes causal attention with cuDNN's fused kernel.
 
-    Without it they are described by a dense mask, which any cuDNN accepts and which is several times slower.
+    With `max_segments`, packed rows skip the work between documents, which needs Hopper or later. Without it they use a
+    dense mask, which any cuDNN accepts but is several times slower.
     """
-    if (spare := q.shape[-1] - v.shape[-1]) > 0:  # It wants values as wide as the keys.
-        v = jnp.pad(v, [(0, 0)] * 3 + [(0, spare)])
-        return cudnn_attention(q, k, v, segments, scale=scale, window=window, max_segments=max_segments)[..., :-spare]
+    missing_dims = q.shape[-1] - v.shape[-1]
+    if missing_dims > 0:  # cuDNN needs values as wide as the keys.
+        v = jnp.pad(v, [(0, 0)] * 3 + [(0, missing_dims)])
+        output = cudnn_attention(q, k, v, segments, scale=scale, window=window, max_segments=max_segments)
+        return output[..., :-missing_dims]
     if segments is None:
         local = None if window is None else (window - 1, 0)
         return jax.nn.dot_product_attention(
@@ -49,10 +53,11 @@ def cudnn_attention(
         mask = packed_mask(segments, row, row, window)[:, None]
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation="cudnn")
 
-    # The only private import: JAX has no public form of the offsets. `layers.kernel_choice` tries it before use.
+    # This import is private because JAX has no public way to pass offsets. `layers.kernel_choice` tests it before use.
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    if jax.__version_info__ < (0, 12):  # JAX 0.10 strides the key offsets by the number of query heads.
+    # Before 0.11.1, JAX multiplies the key offsets by the number of query heads, so it needs as many KV heads.
+    if jax.__version_info__ < (0, 11, 1):
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     lengths, offsets = segment_spans(segments, max_segments)
     return cudnn.dot_product_attention(

@@ -1,4 +1,4 @@
-"""Arrays in the blocks that a kernel takes."""
+"""Pads arrays and splits them into the blocks that kernels take."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,26 +7,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-LANES = 128  # A TPU's blocks are multiples of this.
+LANES = 128  # The lanes of a TPU's vector unit. Block sizes are multiples of this.
 
 
 def padded(x: Array, multiples: dict[int, int]) -> Array:
-    """With zeros, to a multiple along each of some axes."""
+    """Pads `x` with zeros at the end of each axis in `multiples`, up to a multiple of that axis's number."""
     return jnp.pad(x, [(0, -size % multiples.get(axis, 1)) for axis, size in enumerate(x.shape)])
 
 
 def in_blocks(x: Array, size: int) -> Array:
-    """[batch, length, ...] -> [blocks, batch, size, ...], with zeros to fill the last."""
+    """Splits [batch, length, ...] into [blocks, batch, size, ...], and pads the last block with zeros."""
     return padded(x, {1: size}).reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)
 
 
 def joined(blocks: Array) -> Array:
-    """The way back, which keeps those zeros."""
+    """Joins [blocks, batch, size, ...] back into [batch, blocks * size, ...], including any padding."""
     return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])
 
 
 def over_query_blocks(function: Callable[[Any], Any], queries: Any, size: int) -> Any:
-    """`queries` and the results are trees of [batch, queries, ...]. The backward pass recomputes each block."""
+    """Applies `function` to `size` queries at a time. The backward pass recomputes each block.
+
+    `queries` and the result are pytrees of arrays [batch, queries, ...].
+    """
     length = jax.tree.leaves(queries)[0].shape[1]
     if length <= size:
         return function(queries)

@@ -1,5 +1,6 @@
-"""Attention over a cache, a block of keys at a time, so that its cost follows the tokens that are there and not the
-room for them, with one compiled shape. `attention.masked_attention` is its reference.
+"""Computes attention over a KV cache, one block of keys at a time. `attention.masked_attention` is its reference.
+
+The cost then depends on the tokens in the cache and not on its capacity, and one compiled shape serves all lengths.
 """
 
 import math
@@ -23,29 +24,37 @@ def attention_over_blocks(
     scale: float,
     cap: float | None = None,
 ) -> Array:
-    """q [batch, kv_heads, group, queries, dim]. The softmax is kept as its running peak, total and weighted values."""
+    """Attends q [batch, kv_heads, group, queries, dim] to the first `count` blocks that `block_at` returns.
+
+    It uses the online softmax, which carries a running maximum, a sum of weights and a sum of weighted values.
+    """
 
     def add_block(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (k, v, mask) = block_at(index)
-        (old_peak, total, mixed) = sums
+        k, v, mask = block_at(index)
+        old_max, total, output = sums
         scores = scale * jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
         scores = jnp.where(mask[:, None, None], capped(scores, cap), MASKED)
-        peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
-        weights = jnp.exp(scores - peak)
-        decay = jnp.exp(old_peak - peak)
-        more = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-        return peak, total * decay + weights.sum(-1, keepdims=True), mixed * decay + more
+        row_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - row_max)
+        rescale = jnp.exp(old_max - row_max)
+        block_output = jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        return row_max, total * rescale + weights.sum(-1, keepdims=True), output * rescale + block_output
 
     ones = jnp.ones((*q.shape[:-1], 1))
     values = jax.eval_shape(block_at, 0)[1]
-    peak = ones * (MASKED if sinks is None else sinks.reshape(*q.shape[1:3], 1, 1))
-    _, total, mixed = jax.lax.fori_loop(0, count, add_block, (peak, ones, jnp.zeros((*q.shape[:-1], values.shape[-1]))))
-    return (mixed / total).astype(values.dtype)
+    row_max = ones * (MASKED if sinks is None else sinks.reshape(*q.shape[1:3], 1, 1))
+    _, total, output = jax.lax.fori_loop(
+        0, count, add_block, (row_max, ones, jnp.zeros((*q.shape[:-1], values.shape[-1])))
+    )
+    return (output / total).astype(values.dtype)
 
 
-def by_like_length(attend: Callable[..., Array], lengths: Array, most_rows: int, *rows: Array) -> Array:
-    """`attend(*rows)`, a few rows at a time, so that short ones do not go through as many blocks as the longest."""
-    size = math.gcd(len(lengths), most_rows)
+def by_like_length(attend: Callable[..., Array], lengths: Array, max_rows: int, *rows: Array) -> Array:
+    """Returns `attend(*rows)`, computed for groups of at most `max_rows` rows of similar length.
+
+    A short row then does not loop over as many blocks as the longest row of the batch.
+    """
+    size = math.gcd(len(lengths), max_rows)
     order = jnp.argsort(lengths)
     if size == len(lengths):
         return attend(*rows)

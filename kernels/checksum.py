@@ -1,4 +1,4 @@
-"""A checksum that is computed where the array lives, and that is the same however the array is sharded."""
+"""Computes checksums on the devices that hold an array. The result does not depend on how the array is sharded."""
 
 import math
 
@@ -8,7 +8,7 @@ from jax import Array, lax
 
 
 def checksum(x: Array) -> Array:
-    """The sum, modulo 2^32, of a hash of each element's bits and flat index.
+    """Returns the sum, modulo 2^32, of a hash of each element's bits and flat index.
 
     The hash is MurmurHash3's finalizer, a bijection, so a change to any one element always changes the sum.
     """
@@ -23,6 +23,6 @@ def checksum(x: Array) -> Array:
 
 @jax.jit(static_argnames="stacked")
 def checksums(x: Array, *, stacked: bool) -> Array:
-    """One for each layer of a stacked array, or one for the whole."""
-    x = jax.device_put(x, jax.memory.Space.Device)  # It may be offloaded.
+    """Returns one checksum per layer if `x` is `stacked`, [layers], or else one for the whole array, [1]."""
+    x = jax.device_put(x, jax.memory.Space.Device)  # It may have been offloaded to host memory.
     return jax.vmap(checksum)(x) if stacked else checksum(x)[None]

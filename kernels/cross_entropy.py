@@ -1,4 +1,4 @@
-"""Cross-entropy fused with the output projection. Only one chunk of logits exists at a time."""
+"""Computes cross-entropy fused with the output projection, so that only one chunk of logits exists at a time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,26 +12,29 @@ from maxdeck.kernels.blocks import padded
 
 
 class Sums(NamedTuple):
+    """Holds the cross-entropy and the z-loss, each as a weighted sum over tokens."""
+
     cross_entropy: Array
     z_loss: Array
 
 
 def logits_of(hidden: Array, table: Array, cap: float | None = None) -> Array:
+    """Returns the softcapped float32 logits of `hidden` [..., dim] and `table` [vocabulary, dim]."""
     return capped(jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32), cap)
 
 
 def reference_sums(
     hidden: Array, table: Array, targets: Array, weights: Array, *, z_loss: float = 0.0, cap: float | None = None
 ) -> Sums:
-    """The textbook form, with all the logits."""
+    """Computes the weighted sums as in the textbook, with all the logits in memory."""
     logits = logits_of(hidden, table, cap)
     log_partition = jax.nn.logsumexp(logits, -1)
-    picked = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
-    return Sums((weights * (log_partition - picked)).sum(), z_loss * (weights * log_partition**2).sum())
+    target_logit = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    return Sums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
 
 
 def _chunked(x: Array, chunks: int) -> Array:
-    """[n, ...] -> [chunks, n / chunks, ...], with zeros to fill the last."""
+    """Splits [n, ...] into [chunks, n / chunks, ...], and pads the end with zeros."""
     return padded(x, {0: chunks}).reshape(chunks, -1, *x.shape[1:])
 
 
@@ -47,11 +50,14 @@ def sums_and_gradients(
     vocabulary_axes: tuple[str, ...] = (),
     weighted: Array | None = None,
 ) -> tuple[Sums, Array, Array]:
-    """The weighted sums, and their total's gradients for `hidden` [tokens, dim] and `table` [vocabulary, dim].
+    """Returns the weighted sums, and their total's gradients for `hidden` and `table`.
 
-    Taking the gradients while each chunk's logits are at hand saves computing those twice. If the table is split
-    over `vocabulary_axes`, this shard's gradient for `hidden` is its part of a sum over them. Given that at most
-    `weighted` tokens have a weight, those are moved to the front, and the chunks after them are passed over.
+    `hidden` is [tokens, dim] and `table` is [vocabulary, dim]. Taking the gradients while a chunk's logits exist avoids
+    computing the logits twice. If the table is sharded over `vocabulary_axes`, the gradient for `hidden` is this
+    shard's term of a sum over those axes.
+
+    `weighted` is an upper bound on the number of tokens with a nonzero weight. If it is given, those tokens are moved
+    to the front and the remaining chunks are skipped.
     """
     first_id = lax.axis_index(vocabulary_axes) * table.shape[0] if vocabulary_axes else 0
     ids = first_id + jnp.arange(table.shape[0])
@@ -59,17 +65,20 @@ def sums_and_gradients(
     def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         hidden, targets, weights = chunk
         logits = logits_of(hidden, table, cap)
-        peak = lax.pmax(logits.max(-1), vocabulary_axes)
-        log_partition = peak + jnp.log(lax.psum(jnp.exp(logits - peak[:, None]).sum(-1), vocabulary_axes))
-        here = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
-        picked = lax.psum(jnp.where((targets >= ids[0]) & (targets <= ids[-1]), here, 0), vocabulary_axes)
-        sums = Sums((weights * (log_partition - picked)).sum(), z_loss * (weights * log_partition**2).sum())
+        row_max = lax.pmax(logits.max(-1), vocabulary_axes)
+        log_partition = row_max + jnp.log(lax.psum(jnp.exp(logits - row_max[:, None]).sum(-1), vocabulary_axes))
+        local_logit = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
+        target_logit = lax.psum(jnp.where((targets >= ids[0]) & (targets <= ids[-1]), local_logit, 0), vocabulary_axes)
+        sums = Sums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
 
-        slope = jnp.exp(logits - log_partition[:, None]) * (1 + 2 * z_loss * log_partition)[:, None]
-        slope = weights[:, None] * (slope - (ids == targets[:, None]))
-        slope = (slope if cap is None else slope * (1 - jnp.square(logits / cap))).astype(hidden.dtype)
-        table_gradient += jnp.einsum("tv,td->vd", slope, hidden, preferred_element_type=jnp.float32)
-        return table_gradient, (sums, slope @ table)
+        # d loss / d logits = weight * (softmax * (1 + 2 * z_loss * log Z) - one_hot(target))
+        cotangent = jnp.exp(logits - log_partition[:, None]) * (1 + 2 * z_loss * log_partition)[:, None]
+        cotangent = weights[:, None] * (cotangent - (ids == targets[:, None]))
+        if cap is not None:
+            cotangent = cotangent * (1 - jnp.square(logits / cap))
+        cotangent = cotangent.astype(hidden.dtype)
+        table_gradient += jnp.einsum("tv,td->vd", cotangent, hidden, preferred_element_type=jnp.float32)
+        return table_gradient, (sums, cotangent @ table)
 
     tokens = hidden.shape[0]
     chunks = -(-tokens // chunk_tokens)
@@ -86,29 +95,31 @@ def sums_and_gradients(
         table_gradient, (sums, hidden_gradient) = add_chunk(totals[2], tuple(x[index] for x in pieces))
         return jax.tree.map(jnp.add, totals[0], sums), totals[1].at[index].set(hidden_gradient), table_gradient
 
-    nothing = Sums(jnp.float32(0), jnp.float32(0)), jnp.zeros_like(pieces[0]), no_gradient
-    sums, hidden_gradient, table_gradient = lax.fori_loop(0, -(-weighted // pieces[1].shape[1]), add_at, nothing)
+    zeros = Sums(jnp.float32(0), jnp.float32(0)), jnp.zeros_like(pieces[0]), no_gradient
+    sums, hidden_gradient, table_gradient = lax.fori_loop(0, -(-weighted // pieces[1].shape[1]), add_at, zeros)
     return sums, hidden_gradient.reshape(-1, hidden.shape[1])[jnp.argsort(order)], table_gradient
 
 
 def picked_logprobs(logits: Array, targets: Array) -> Array:
+    """Returns the log-probability of each of `targets` [...] under `logits` [..., vocabulary]."""
     return jnp.take_along_axis(logits, targets[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
 
 
 def by_chunks(function: Callable[..., Any], wanted: Array | None, inputs: Any, chunk_tokens: int) -> Any:
-    """`function(*inputs)`, for one that works token by token on [batch, length, ...]. The backward pass recomputes it.
+    """Returns `function(*inputs)`, computed in chunks that the backward pass recomputes.
 
-    A chunk in which no token is `wanted` is passed over, and gives zeros.
+    `function` must treat each token of [batch, length, ...] separately. A chunk in which no token is `wanted` is
+    skipped and gives zeros.
     """
 
     @jax.checkpoint
-    def of_chunk(chunk: tuple[Array | None, Any]) -> Any:
+    def apply_to_chunk(chunk: tuple[Array | None, Any]) -> Any:
         if chunk[0] is None:
             return function(*chunk[1])
-        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *chunk[1]))
-        return lax.cond(chunk[0].any(), lambda: function(*chunk[1]), lambda: nothing)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *chunk[1]))
+        return lax.cond(chunk[0].any(), lambda: function(*chunk[1]), lambda: zeros)
 
     batch, length = jax.tree.leaves(inputs)[0].shape[:2]
-    chunks = min(length, -(-batch * length // chunk_tokens))  # Along the length, which leaves the batch sharded.
-    results = lax.map(of_chunk, jax.tree.map(lambda x: _chunked(x.swapaxes(0, 1), chunks), (wanted, inputs)))
+    chunks = min(length, -(-batch * length // chunk_tokens))  # Splitting the length keeps the batch sharded.
+    results = lax.map(apply_to_chunk, jax.tree.map(lambda x: _chunked(x.swapaxes(0, 1), chunks), (wanted, inputs)))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length].swapaxes(0, 1), results)

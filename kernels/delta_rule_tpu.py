@@ -1,7 +1,7 @@
-"""The gated delta rule on a TPU, with one decay a head. The arguments are those of `delta_rule.recurrent_delta_rule`.
+"""Computes the gated delta rule on a TPU, in Pallas, for one decay per head.
 
-The grid walks along a row's chunks, and the state stays in on-chip memory. Only the state at each chunk's start is kept
-for the backward kernel, which walks the other way.
+The arguments are those of `delta_rule.recurrent_delta_rule`. The grid steps through a row's chunks while the state
+stays in VMEM. Only the state at each chunk's start is saved for the backward kernel, which steps in reverse.
 """
 
 import math
@@ -18,7 +18,7 @@ from maxdeck.kernels.blocks import LANES, padded
 from maxdeck.kernels.mosaic import dot
 
 _CHUNK = LANES
-_HEADS_AT_ONCE = 2  # One's chain of small matmuls can then run while the other's waits.
+_HEADS_AT_ONCE = 2  # One head's chain of small matmuls can then run while the other's waits.
 
 
 def _indices() -> tuple[Array, Array]:
@@ -27,26 +27,30 @@ def _indices() -> tuple[Array, Array]:
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _inverse_of_identity_plus(lower: Array, dtype: Any) -> Array:
-    """By substitution in blocks that double."""
+    """Returns (I + lower)^-1 for a strictly lower triangular matrix, by substitution in blocks that double in size."""
     row, column = _indices()
     inverse = (row == column).astype(jnp.float32)
     for level in range(_CHUNK.bit_length() - 1):
-        joining = jnp.where((row ^ column) >> level == 1, lower, 0)
-        inverse -= dot(inverse, dot(joining, inverse, dtype), dtype) if level else joining
+        off_diagonal = jnp.where((row ^ column) >> level == 1, lower, 0)
+        inverse -= dot(inverse, dot(off_diagonal, inverse, dtype), dtype) if level else off_diagonal
     return inverse
 
 
 _inverse_of_identity_plus.defvjp(
     lambda lower, dtype: (_inverse_of_identity_plus(lower, dtype),) * 2,
-    lambda dtype, inverse, slope: (-dot(inverse, dot(slope, inverse, dtype, (1, 1)), dtype, (0, 0)),),
+    lambda dtype, inverse, cotangent: (-dot(inverse, dot(cotangent, inverse, dtype, (1, 1)), dtype, (0, 0)),),
 )
 
 
 def _chunk(
-    documents: Array, q: Array, k: Array, v: Array, log_decay: Array, strength: Array, state: Array
+    documents: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array, state: Array
 ) -> tuple[Array, Array]:
-    """Of one head. What has one value a token is [1, chunk]; `documents` counts those begun in this chunk so far."""
-    (row, column) = _indices()
+    """Returns one head's outputs for one chunk, and the state after it.
+
+    Arrays with one value per token are [1, chunk]. `documents` counts the documents that have begun so far in the
+    chunk.
+    """
+    row, column = _indices()
     dtype = q.dtype
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
 
@@ -54,72 +58,74 @@ def _chunk(
         return jnp.where(mask, x, 0).sum(1, keepdims=True)
 
     own_document = sums(row == column, documents)
-    strength = sums(row == column, strength)
+    beta = sums(row == column, beta)
     is_last_document = own_document == documents.max(1, keepdims=True)
-    # Each span's own sum of logs, as in `delta_rule._solve`.
+    # Sum each span's logs separately, as in `delta_rule._solve`.
     spans = dot(jnp.where(column <= row, log_decay, 0), (row > column).astype(jnp.float32), jnp.float32)
-    between = jnp.where((column <= row) & (own_document == documents), jnp.exp(spans), 0)
+    pair_decay = jnp.where((column <= row) & (own_document == documents), jnp.exp(spans), 0)
     from_state = jnp.where(own_document == 0, jnp.exp(sums(column <= row, log_decay)), 0)
     to_end = jnp.where(is_last_document, jnp.exp(sums(column > row, log_decay)), 0)
-    kept = jnp.where(documents.max(1, keepdims=True) == 0, jnp.exp(log_decay.sum(1, keepdims=True)), 0)
+    state_decay = jnp.where(documents.max(1, keepdims=True) == 0, jnp.exp(log_decay.sum(1, keepdims=True)), 0)
 
-    lower = jnp.where(column < row, strength * between * dot(k, k, dtype, (1, 1)), 0)
-    errors = strength * (v - from_state * dot(k, state, dtype))
+    lower = jnp.where(column < row, beta * pair_decay * dot(k, k, dtype, (1, 1)), 0)
+    errors = beta * (v - from_state * dot(k, state, dtype))
     corrections = dot(_inverse_of_identity_plus(lower, dtype), errors, dtype)
-    outputs = from_state * dot(q, state, dtype) + dot(between * dot(q, k, dtype, (1, 1)), corrections, dtype)
-    return outputs, kept * state + dot(k * to_end, corrections, dtype, (0, 0))
+    outputs = from_state * dot(q, state, dtype) + dot(pair_decay * dot(q, k, dtype, (1, 1)), corrections, dtype)
+    return outputs, state_decay * state + dot(k * to_end, corrections, dtype, (0, 0))
 
 
-def _places(refs: tuple[Any, ...], head: int, heads: int) -> list[Any]:
-    """Of one head, in blocks of [chunk, heads x dim] or of [heads, 1, chunk]."""
+def _head_indices(refs: tuple[Any, ...], head: int, heads: int) -> list[Any]:
+    """Returns the index of one head in each block, whether that is [chunk, heads * dim] or [heads, 1, chunk]."""
     sizes = [ref.shape[-1] // heads for ref in refs]
     return [head if ref.ndim == 3 else (slice(None), pl.ds(head * n, n)) for ref, n in zip(refs, sizes, strict=True)]
 
 
 def _read(refs: tuple[Any, ...], head: int, heads: int) -> list[Array]:
-    return [ref[place] for ref, place in zip(refs, _places(refs, head, heads), strict=True)]
+    return [ref[index] for ref, index in zip(refs, _head_indices(refs, head, heads), strict=True)]
 
 
 def _write(refs: tuple[Any, ...], head: int, heads: int, values: list[Array]) -> None:
-    for ref, place, value in zip(refs, _places(refs, head, heads), values, strict=True):
-        ref[place] = value.astype(ref.dtype)
+    for ref, index, value in zip(refs, _head_indices(refs, head, heads), values, strict=True):
+        ref[index] = value.astype(ref.dtype)
 
 
 def _forward_kernel(documents: Any, *refs: Any) -> None:
     inputs = refs[:5]
-    (first, outputs, at_start, state) = refs[5:]
+    first, outputs, at_start, state = refs[5:]
 
     @pl.when(pl.program_id(2) == 0)
     def _() -> None:
         state[...] = first[...]
 
     at_start[...] = state[...]
-    for head in range(heads := state.shape[0]):
+    heads = state.shape[0]
+    for head in range(heads):
         arguments = [*_read(inputs, head, heads), state[head]]
-        mixed, state[head] = _chunk(documents[...], *arguments)
-        _write((outputs,), head, heads, [mixed])
+        output, state[head] = _chunk(documents[...], *arguments)
+        _write((outputs,), head, heads, [output])
 
 
 def _backward_kernel(documents: Any, *refs: Any) -> None:
     inputs = refs[:5]
-    (at_start, for_outputs, for_last) = refs[5:8]
-    for_inputs = refs[8:13]
-    for_state = refs[13]
+    at_start, d_outputs, d_last_state = refs[5:8]
+    d_inputs = refs[8:13]
+    d_state = refs[13]
 
     @pl.when(pl.program_id(2) == 0)
     def _() -> None:
-        for_state[...] = for_last[...]
+        d_state[...] = d_last_state[...]
 
-    for head in range(heads := for_state.shape[0]):
+    heads = d_state.shape[0]
+    for head in range(heads):
         pull_back = jax.vjp(partial(_chunk, documents[...]), *_read(inputs, head, heads), at_start[head])[1]
-        (slope,) = _read((for_outputs,), head, heads)
-        *slopes, for_state[head] = pull_back((slope.astype(jnp.float32), for_state[head]))
-        _write(for_inputs, head, heads, slopes)
+        (cotangent,) = _read((d_outputs,), head, heads)
+        *cotangents, d_state[head] = pull_back((cotangent.astype(jnp.float32), d_state[head]))
+        _write(d_inputs, head, heads, cotangents)
 
 
 def _call(kernel: Any, arrays: list[Any], results: list[Any], state: Array, interpret: bool) -> Any:
-    """An array's rank says what it is. The backward kernel takes the chunks from the last."""
-    (batch, all_heads) = state.shape[:2]
+    """Runs one of the two kernels. Each array's rank selects its BlockSpec. The backward kernel starts at the end."""
+    batch, all_heads = state.shape[:2]
     chunks = arrays[0].shape[-1] // _CHUNK
     heads = math.gcd(all_heads, _HEADS_AT_ONCE)
     name = "forward" if kernel is _forward_kernel else "backward"
@@ -158,12 +164,12 @@ def _forward(interpret: bool, documents: Array, inputs: list[Array], state: Arra
     return (outputs, last), (documents, inputs, at_starts)
 
 
-def _backward(interpret: bool, saved: Any, slopes: tuple[Array, Array]) -> tuple[None, list[Array], Array]:
-    (documents, inputs, at_starts) = saved
-    state = slopes[1]
-    arrays = [documents, *inputs, at_starts, *slopes]
-    *for_inputs, for_state = _call(_backward_kernel, arrays, [*inputs, state], state, interpret)
-    return None, for_inputs, for_state
+def _backward(interpret: bool, saved: Any, cotangents: tuple[Array, Array]) -> tuple[None, list[Array], Array]:
+    documents, inputs, at_starts = saved
+    state = cotangents[1]
+    arrays = [documents, *inputs, at_starts, *cotangents]
+    *d_inputs, d_state = _call(_backward_kernel, arrays, [*inputs, state], state, interpret)
+    return None, d_inputs, d_state
 
 
 _rule = jax.custom_vjp(lambda interpret, *arrays: _forward(interpret, *arrays)[0], nondiff_argnums=(0,))
@@ -175,20 +181,20 @@ def pallas_delta_rule(
     k: Array,
     v: Array,
     log_decay: Array,
-    strength: Array,
+    beta: Array,
     starts: Array,
     state: Array,
     *,
     dtype: Any = jnp.float32,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """`dtype` is that of the matmuls' inputs. Decays, sums and the state are float32."""
-    (batch, length, heads, key_dim) = q.shape
+    """Applies the chunked rule with matmul inputs in `dtype`. Decays, sums and the state stay in float32."""
+    batch, length, heads, key_dim = q.shape
     value_dim = v.shape[-1]
     vectors = [padded(x.astype(dtype), {1: _CHUNK, 3: LANES}) for x in (q, k, v)]
-    numbers = [padded(x, {1: _CHUNK}).mT[:, :, None] for x in (log_decay[..., 0], strength)]
+    scalars = [padded(x, {1: _CHUNK}).mT[:, :, None] for x in (log_decay[..., 0], beta)]
     documents = jnp.cumsum(padded(starts, {1: _CHUNK}).reshape(batch, -1, _CHUNK), -1, dtype=jnp.float32)
-    inputs = [*(x.reshape(*x.shape[:2], -1) for x in vectors), *numbers]
+    inputs = [*(x.reshape(*x.shape[:2], -1) for x in vectors), *scalars]
     outputs, last = _rule(interpret, documents.reshape(batch, 1, -1), inputs, padded(state, {2: LANES, 3: LANES}))
     outputs = outputs.reshape(*outputs.shape[:2], heads, -1)[:, :length, :, :value_dim]
     return outputs.astype(jnp.float32), last[..., :key_dim, :value_dim]

@@ -1,4 +1,4 @@
-"""Attention in which every query sees every key.
+"""Computes unmasked attention, in which every query attends to every key.
 
 Each kernel takes q [batch, queries, heads, dim], and k and v [batch, keys, heads, dim], and scales by 1 / sqrt(dim).
 """
@@ -15,23 +15,26 @@ _BLOCK = 512
 
 
 def reference_attention(q: Array, k: Array, v: Array) -> Array:
+    """Computes attention as in the textbook, with the whole score matrix in memory."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v)
 
 
 def blockwise_attention(q: Array, k: Array, v: Array, block: int | None = None) -> Array:
-    """Holds the scores of one block of queries at a time, in the backward pass too."""
+    """Computes attention with the scores of only one block of queries in memory, in the backward pass too."""
     return over_query_blocks(lambda queries: reference_attention(queries, k, v), q, block or _BLOCK)
 
 
 def cudnn_attention(q: Array, k: Array, v: Array) -> Array:
+    """Computes attention on an NVIDIA GPU with cuDNN's fused kernel."""
     return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
 
 
 def splash_attention(q: Array, k: Array, v: Array, block: int | None = None, interpret: bool = False) -> Array:
+    """Computes attention on a TPU with JAX's splash kernel, after padding the inputs to whole blocks."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas is slow to import.
 
-    (queries, heads, dim) = q.shape[1:]
+    queries, heads, dim = q.shape[1:]
     keys = k.shape[1]
     q_block, k_block = (min(block or _BLOCK, size + -size % LANES) for size in (queries, keys))
     q = padded(q, {1: q_block})
@@ -45,7 +48,7 @@ def splash_attention(q: Array, k: Array, v: Array, block: int | None = None, int
         residual_checkpoint_name="context",
         interpret=interpret,
     )
-    is_added = (jnp.arange(k.shape[1]) >= keys).astype(jnp.int32)  # Those keys are a segment that no query is in.
-    ids = splash.SegmentIds(jnp.zeros(q.shape[1], jnp.int32), is_added) if k.shape[1] > keys else None
+    is_padding = (jnp.arange(k.shape[1]) >= keys).astype(jnp.int32)  # These keys form a segment with no queries.
+    ids = splash.SegmentIds(jnp.zeros(q.shape[1], jnp.int32), is_padding) if k.shape[1] > keys else None
     q = (q.astype(jnp.float32) * dim**-0.5).astype(q.dtype)
     return jax.vmap(lambda *row: kernel(*row, ids))(*(x.swapaxes(1, 2) for x in (q, k, v))).swapaxes(1, 2)[:, :queries]

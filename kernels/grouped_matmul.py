@@ -1,7 +1,7 @@
-"""Each row times its own group's matrix, as experts need. Rows are sorted by group, so that none is dropped.
+"""Computes the grouped matmul (GMM) of a dropless mixture of experts: each row times the matrix of its own group.
 
-A plan gives each row a place in a buffer where every group starts on a whole tile. In XLA the tiles are then one
-batched matmul. A TPU's kernel takes groups of any size, so there a tile is one row.
+A plan sorts the rows by group into a buffer in which every group starts on a tile boundary. In XLA the tiles are then
+one batched matmul. The TPU kernel takes groups of any size, so there a tile is one row.
 """
 
 from collections.abc import Callable
@@ -16,25 +16,36 @@ from maxdeck.kernels.blocks import LANES
 
 
 class Plan(NamedTuple):
-    places: Array  # [rows]: where in the buffer each row goes. Past its end for a row of no group.
-    sources: Array  # [buffer]: the row at each place. Past the last row for padding.
-    tile_groups: Array  # [tiles]
-    sizes: Array  # [groups + 1], with their padding. The last is the unused end of the buffer.
+    """Holds the permutation that sorts rows by group into a padded buffer, and the sizes of the groups there."""
+
+    destinations: Array  # [rows]: each row's index in the buffer. It is out of range for a row of no group.
+    sources: Array  # [buffer]: the row at each index of the buffer. It is out of range for padding.
+    tile_groups: Array  # [tiles]: the group of each tile.
+    sizes: Array  # [groups + 1], including padding. The last size is that of the unused end of the buffer.
 
 
 def reference_matmul(x: Array, kernels: Array, groups: Array) -> Array:
-    """x [rows, inputs], kernels [groups, inputs, outputs], groups [rows]. A row of no group gives zeros."""
+    """Multiplies each row of x [rows, inputs] by `kernels[groups[row]]`, for kernels [groups, inputs, outputs].
+
+    A row of no group gives zeros.
+    """
     return jnp.einsum("ri,gio,rg->ro", x, kernels, jax.nn.one_hot(groups, len(kernels), dtype=x.dtype))
 
 
 def tile_rows(rows: int, group_count: int) -> int:
-    """About a quarter of a mean group: smaller tiles copy more weights, and larger ones compute more padding."""
+    """Returns the rows per tile: a power of two, about a quarter of the mean group size.
+
+    Smaller tiles copy more weights, and larger tiles compute more padding.
+    """
     mean = rows // group_count
     return 1 << (max(mean // 4, min(mean, 32), 1).bit_length() - 1)
 
 
 def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> Plan:
-    """`groups` [rows] has `group_count` for a row that is left out. The buffer's length is a multiple of `multiple`."""
+    """Plans a buffer whose number of tiles is a multiple of `multiple`.
+
+    `groups` [rows] holds each row's group, or `group_count` for a row that is left out.
+    """
     rows = len(groups)
     tiles = min(rows, rows // tile + group_count)
     tiles += -tiles % multiple
@@ -43,37 +54,43 @@ def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> 
     ends = jnp.cumsum(sizes)
     shifts = jnp.append(ends - sizes - (jnp.cumsum(counts) - counts), tiles * tile)  # From sorted order to the buffer.
     order = jnp.argsort(groups)
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(rows) + shifts[groups[order]], unique_indices=True)
-    sources = jnp.full(tiles * tile, rows).at[places].set(jnp.arange(rows), mode="drop")
+    destinations = jnp.zeros_like(order).at[order].set(jnp.arange(rows) + shifts[groups[order]], unique_indices=True)
+    sources = jnp.full(tiles * tile, rows).at[destinations].set(jnp.arange(rows), mode="drop")
     tile_groups = jnp.searchsorted(ends[:-1], tile * jnp.arange(tiles), side="right", method="compare_all")
-    return Plan(places, sources, tile_groups, jnp.append(sizes, tiles * tile - ends[-1]))
+    return Plan(destinations, sources, tile_groups, jnp.append(sizes, tiles * tile - ends[-1]))
 
 
 @jax.custom_vjp
-def moved(x: Array, sources: Array, places: Array) -> Array:
-    """`x[sources]`, with zeros where those are out of range. `places` is the inverse, so the gradient gathers too."""
+def moved(x: Array, sources: Array, destinations: Array) -> Array:
+    """Returns `x[sources]`, with zeros where an index is out of range.
+
+    `destinations` is the inverse permutation, which lets the backward pass gather instead of scatter.
+    """
     return x.at[sources].get(mode="fill", fill_value=0)
 
 
 moved.defvjp(
-    lambda x, sources, places: (moved(x, sources, places), (places, sources)),
-    lambda back, slope: (moved(slope, *back), None, None),
+    lambda x, sources, destinations: (moved(x, sources, destinations), (destinations, sources)),
+    lambda inverse, cotangent: (moved(cotangent, *inverse), None, None),
 )
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """In plain XLA. `rows` is a tile's."""
+    """Computes the grouped matmul in plain XLA, as a batched matmul over tiles of `rows` rows."""
 
     rows: int | None = None
     matmul: Callable[[Array, Array], Array] = jnp.matmul
     name = "tiles"
 
-    def plan(self, groups: Array, group_count: int, usual_rows: int) -> Plan:
-        return make_plan(groups, group_count, self.rows or tile_rows(usual_rows, group_count))
+    def plan(self, groups: Array, group_count: int, expected_rows: int) -> Plan:
+        """Plans the buffer. Unless `rows` is set, the tile size follows from `expected_rows`."""
+        return make_plan(groups, group_count, self.rows or tile_rows(expected_rows, group_count))
 
     def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
-        @jax.checkpoint  # The tiles' copies of the kernels are several times their size: gather them again.
+        """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
+
+        @jax.checkpoint  # The per-tile copies are several times the size of the kernels, so do not save them.
         def products(tiles: Array, kernels: Array) -> Array:
             return self.matmul(tiles, kernels.at[plan.tile_groups].get(mode="clip", indices_are_sorted=True))
 
@@ -82,19 +99,26 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Megablox:
-    """JAX's kernel for TPUs. It has no matrix for the plan's last size, and so skips those rows and leaves zeros."""
+    """Computes the grouped matmul on a TPU with JAX's Megablox kernel.
+
+    The plan's last size has no matrix, so the kernel skips the unused end of the buffer and leaves zeros there.
+    """
 
     rows: int | None = None
     interpret: bool = False
     name = "megablox"
 
     def _rows(self, count: int) -> int:
-        return -(-self.rows // LANES) * LANES if self.rows else LANES if count <= 4096 - LANES else 4 * LANES
+        if self.rows:
+            return -(-self.rows // LANES) * LANES
+        return LANES if count <= 4096 - LANES else 4 * LANES
 
-    def plan(self, groups: Array, group_count: int, usual_rows: int) -> Plan:
+    def plan(self, groups: Array, group_count: int, expected_rows: int) -> Plan:
+        """Plans a buffer with no padding between groups, whose length is a multiple of the kernel's tile."""
         return make_plan(groups, group_count, 1, self._rows(len(groups)))
 
     def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+        """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
         from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
 
         side = min(4 * LANES, -(-min(kernels.shape[1:]) // LANES) * LANES)
@@ -104,18 +128,23 @@ class Megablox:
 
 @dataclass(frozen=True)
 class Hopper:
-    """Ours, for an H100 or H200. It reads each matrix where it lies, and passes over the unused end of the buffer."""
+    """Computes the grouped matmul on an H100 or H200 with maxdeck's own Pallas kernel.
+
+    The kernel reads each matrix in place, and skips the unused end of the buffer. `cores` is the GPU's number of SMs.
+    """
 
     cores: int
     interpret: bool = False
     name = "hopper"
 
-    def plan(self, groups: Array, group_count: int, usual_rows: int) -> Plan:
+    def plan(self, groups: Array, group_count: int, expected_rows: int) -> Plan:
+        """Plans a buffer in which each group is padded to the kernel's block of rows."""
         from maxdeck.kernels.grouped_matmul_gpu import ROWS  # Pallas is slow to import.
 
         return make_plan(groups, group_count, ROWS)
 
     def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+        """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
         from maxdeck.kernels.grouped_matmul_gpu import grouped_matmul
 
         return grouped_matmul(buffer, kernels, plan.sizes[:-1], cores=self.cores, interpret=self.interpret)
@@ -125,6 +154,11 @@ GroupedKernel = Tiles | Megablox | Hopper
 
 
 def grouped_product(kernel: GroupedKernel, x: Array, kernels: Array, groups: Array) -> Array:
-    """All the steps of `reference_matmul`, for a trial. A layer sorts once for its three products."""
+    """Sorts, multiplies and unsorts, which gives the result of `reference_matmul`.
+
+    This is for testing a kernel. A layer sorts only once for its three matmuls.
+    """
     plan = kernel.plan(groups, len(kernels), len(x))
-    return moved(kernel.multiply(moved(x, plan.sources, plan.places), kernels, plan), plan.places, plan.sources)
+    return moved(
+        kernel.multiply(moved(x, plan.sources, plan.destinations), kernels, plan), plan.destinations, plan.sources
+    )

@@ -1,7 +1,7 @@
-"""The grouped matmul on a Hopper GPU, in Pallas. Its reference is `grouped_matmul.reference_matmul`.
+"""Computes the grouped matmul on a Hopper GPU, in Pallas. Its reference is `grouped_matmul.reference_matmul`.
 
-Since a plan starts every group on a whole tile, the product and both gradients are one kernel, with no masks: each
-block of the result is a sum of block products, and the three differ only in where those blocks lie.
+Because a plan starts every group on a tile boundary, the product and both gradients share one kernel, with no masks.
+Each block of the result is a sum of block products, and the three differ only in which blocks they read.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxdeck.kernels.blocks import padded
 
-SIDE = 64  # Of the square that a warpgroup takes from the left operand in each step.
-ROWS = 2 * SIDE  # Of a block of the result: two warpgroups multiply, while a third loads.
-_STAGES = 4  # Steps whose operands are in shared memory or on their way. More would not fit.
+SIDE = 64  # The side of the square that a warpgroup takes from the left operand in each step.
+ROWS = 2 * SIDE  # The rows of a result block: two warpgroups multiply, while a third loads.
+_STAGES = 4  # The steps whose operands are in shared memory or being loaded. More would not fit.
 
 
 class _Block(NamedTuple):
-    """`left(step, half)`, `right(step)` and `result(half, part)` are indices into the whole arrays."""
+    """Describes a result block: `left(step, half)`, `right(step)` and `result(half, part)` index the whole arrays."""
 
     steps: Array
     left: Callable[[Array, int], tuple[Any, ...]]
@@ -35,7 +35,7 @@ def _span(index: Array | int, size: int = SIDE) -> Any:
 
 
 def _columns(width: int) -> int:
-    """Of a block of the result. Wider ones reread less."""
+    """Returns the columns of a result block. Wider blocks reread the left operand less often."""
     return next(size for size in (256, 192, 128, 64) if width % size == 0)
 
 
@@ -47,7 +47,7 @@ def _sums_of_products(
     cores: int,
     interpret: Any,
 ) -> Callable[[Array, Array, Array], Array]:
-    """A function of a table, which `block_at` reads, and of the two operands."""
+    """Builds the kernel, as a function of a table that `block_at` reads and of the two operands."""
     columns = _columns(result.shape[-1])
     cores = min(cores, blocks)
 
@@ -57,10 +57,11 @@ def _sums_of_products(
         warpgroup = lax.axis_index("warpgroup")
 
         def over_blocks(work: Callable[[_Block, Array], None]) -> Array:
-            """Steps are counted across blocks, so that the next one loads while this one is stored."""
+            """Visits this core's blocks. Steps count across blocks, so the next one loads while this one is stored."""
 
-            def one(turn: Array, done: Array) -> Array:
-                work(block := block_at(core + turn * cores, table), done)
+            def one(iteration: Array, done: Array) -> Array:
+                block = block_at(core + iteration * cores, table)
+                work(block, done)
                 return done + block.steps
 
             return lax.fori_loop(0, lax.div(blocks - core + cores - 1, cores), one, jnp.int32(0))
@@ -80,10 +81,11 @@ def _sums_of_products(
 
             @pl.loop(0, block.steps)
             def _(step: Array) -> None:
-                plgpu.barrier_wait(filled.at[stage := lax.rem(done + step, _STAGES)])
+                stage = lax.rem(done + step, _STAGES)
+                plgpu.barrier_wait(filled.at[stage])
                 operands = zip((lefts.at[stage, warpgroup], rights.at[stage]), transposed, strict=True)
-                plgpu.wgmma(sums, *(x.transpose((1, 0)) if turned else x for x, turned in operands))
-                plgpu.wgmma_wait(1)  # For the step before, while this one runs.
+                plgpu.wgmma(sums, *(x.transpose((1, 0)) if is_transposed else x for x, is_transposed in operands))
+                plgpu.wgmma_wait(1)  # Waits for the previous step while this one runs.
                 release_before(step)
 
             values = sums[...]
@@ -129,9 +131,10 @@ def _sums_of_products(
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def _by_tile(x: Array, kernels: Array, tile_groups: Array, is_transposed: bool, cores: int, interpret: Any) -> Array:
-    """Each tile of rows times its group's matrix. One of no group takes no steps, and so gives zeros."""
+    """Multiplies each tile of rows by its group's matrix. A tile of no group takes no steps, and so gives zeros."""
     width = kernels.shape[1 if is_transposed else 2]
-    across = width // (columns := _columns(width))
+    columns = _columns(width)
+    across = width // columns
 
     def block_at(index: Array, groups: Any) -> _Block:
         tile = lax.div(index, across)
@@ -153,11 +156,12 @@ def _by_tile(x: Array, kernels: Array, tile_groups: Array, is_transposed: bool, 
 
 
 @partial(jax.jit, static_argnums=(3, 4))
-def _by_group(x: Array, slope: Array, sizes: Array, cores: int, interpret: Any) -> Array:
-    """`x.T @ slope` over each group's rows."""
-    result = jax.ShapeDtypeStruct((len(sizes), x.shape[1], slope.shape[1]), x.dtype)
+def _by_group(x: Array, cotangent: Array, sizes: Array, cores: int, interpret: Any) -> Array:
+    """Returns the kernels' gradient, which is `x.T @ cotangent` over each group's rows."""
+    result = jax.ShapeDtypeStruct((len(sizes), x.shape[1], cotangent.shape[1]), x.dtype)
     down = x.shape[1] // ROWS
-    across = slope.shape[1] // (columns := _columns(slope.shape[1]))
+    columns = _columns(cotangent.shape[1])
+    across = cotangent.shape[1] // columns
 
     def block_at(index: Array, bounds: Any) -> _Block:
         group = lax.div(index, down * across)
@@ -173,7 +177,7 @@ def _by_group(x: Array, slope: Array, sizes: Array, cores: int, interpret: Any) 
 
     bounds = jnp.cumulative_sum(sizes // SIDE, include_initial=True)
     return _sums_of_products(block_at, len(sizes) * down * across, result, (True, False), cores, interpret)(
-        bounds, x, slope
+        bounds, x, cotangent
     )
 
 
@@ -186,17 +190,20 @@ def _tile_groups(sizes: Array, rows: int) -> Array:
     return jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(0, rows, ROWS), side="right", method="compare_all")
 
 
-def _backward(cores: int, interpret: Any, saved: tuple[Array, ...], slope: Array) -> tuple[Array, Array, None]:
+def _backward(cores: int, interpret: Any, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
     x, kernels, sizes = saved
-    for_x = _by_tile(slope, kernels, _tile_groups(sizes, len(x)), True, cores, interpret)
-    return for_x, _by_group(x, slope, sizes, cores, interpret), None
+    dx = _by_tile(cotangent, kernels, _tile_groups(sizes, len(x)), True, cores, interpret)
+    return dx, _by_group(x, cotangent, sizes, cores, interpret), None
 
 
 _multiply.defvjp(lambda *inputs: (_multiply(*inputs), inputs[:3]), _backward)
 
 
 def grouped_matmul(x: Array, kernels: Array, sizes: Array, *, cores: int, interpret: bool = False) -> Array:
-    """x [rows, inputs] and kernels [groups, inputs, outputs], in 16 bits. `rows` and `sizes` are multiples of ROWS."""
+    """Multiplies the sorted x [rows, inputs] by kernels [groups, inputs, outputs], both in a 16-bit dtype.
+
+    The number of rows and each of `sizes` must be multiples of ROWS.
+    """
     whole = padded(x, {1: ROWS}), padded(kernels, {1: ROWS, 2: SIDE})
     return _multiply(*whole, sizes, cores, _interpreter() if interpret else None)[:, : kernels.shape[2]]
 

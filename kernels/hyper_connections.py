@@ -1,4 +1,7 @@
-"""The two passes of a hyper-connection over its streams, x [..., streams, embed], in plain XLA: the reference."""
+"""Computes the two passes of a hyper-connection in plain XLA, as the reference for the TPU kernels.
+
+x [..., streams, embed] holds the residual streams.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +11,10 @@ from jax import Array
 def read_streams(
     x: Array, kernel: Array, scale: Array, bias: Array, *, norm_epsilon: float, least: float
 ) -> tuple[Array, Array, Array]:
-    """The branch's input; the logits, of which the first weigh the streams for that input; and x, to be merged.
+    """Returns the branch's input [..., embed], the mixing logits [..., logits], and x for `merge_streams`.
 
-    kernel [streams, embed, logits]; scale and bias [logits].
+    logits = (rms_norm(x) @ kernel) * scale + bias, for kernel [streams, embed, logits]. The input is the sum of the
+    streams weighted by `sigmoid(logits[:streams]) + least`, which mHC calls H_pre.
     """
     exact = x.astype(jnp.float32)
     normalized = exact * jax.lax.rsqrt(jnp.square(exact).mean((-2, -1), keepdims=True) + norm_epsilon)
@@ -20,6 +24,9 @@ def read_streams(
 
 
 def merge_streams(x: Array, y: Array, writes: Array, mixture: Array | None) -> Array:
-    """The new streams, from the branch's output y, `writes` [..., streams] and `mixture` [..., from, to]."""
+    """Returns the new residual streams, `mixture^T x + writes * y`, where y is the branch's output.
+
+    `writes` [..., streams] is mHC's H_post. `mixture` [..., from, to] is its H_res, and None stands for the identity.
+    """
     kept = x if mixture is None else (mixture[..., None] * x[..., None, :]).sum(-3)
     return (kept + writes[..., None] * y[..., None, :]).astype(x.dtype)

@@ -1,7 +1,7 @@
-"""Matmuls in 8 bits for training, and weights in 8 or 4 bits for use, by Qwix. `jnp.matmul` is the reference.
+"""Uses Qwix for 8-bit training matmuls and for 8-bit or 4-bit frozen weights. `jnp.matmul` is the reference.
 
-Qwix's own way into a model looks for its modules on the Python stack, which scan and remat mislead. Only its arrays
-and its products are used here. It is slow to import, so that waits until it is needed.
+Qwix normally finds a model's modules by inspecting the Python stack, which fails under scan and remat, so only its
+quantized arrays and matmuls are used here. It is slow to import, so each function imports it when called.
 """
 
 import math
@@ -16,19 +16,23 @@ from maxdeck.kernels.blocks import padded
 
 _MX_BLOCK = 32
 _WEIGHT_GROUP = 64
+# The dtypes of each quantization: for weights and activations, and for gradients.
 _TYPES = {"int8": ("int8", "int8"), "fp8": ("float8_e4m3fn", "float8_e5m2"), "mxfp8": ("mxfp8", "mxfp8")}
 
 
-def _quantized(x: Array, contracted: tuple[int, ...], form: str, is_gradient: bool) -> Any:
-    """A scale cannot vary within a sum, except in MX's blocks. FP8 has the range to do with one for the whole array."""
+def _quantized(x: Array, contracted: tuple[int, ...], quantization: str, is_gradient: bool) -> Any:
+    """Quantizes an operand of a matmul that contracts the axes `contracted`.
+
+    A scale cannot vary along those axes, except between MX blocks. FP8 has enough range for one scale per tensor.
+    """
     import qwix
 
-    name = _TYPES[form][is_gradient]
+    name = _TYPES[quantization][is_gradient]
     others = [axis for axis in range(x.ndim) if axis not in contracted]
-    if form == "mxfp8":
+    if quantization == "mxfp8":
         x = padded(x, dict.fromkeys(contracted, _MX_BLOCK))
         return qwix.quantize(x, name, channelwise_axes=others, tiled_axes={contracted[0]: _MX_BLOCK})
-    return qwix.quantize(x, getattr(jnp, name), channelwise_axes=others if form == "int8" else ())
+    return qwix.quantize(x, getattr(jnp, name), channelwise_axes=others if quantization == "int8" else ())
 
 
 def _product(a: Any, b: Any, contracted: tuple[tuple[int, ...], tuple[int, ...]], batched: int) -> Array:
@@ -38,54 +42,65 @@ def _product(a: Any, b: Any, contracted: tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _matmul(x: Array, kernel: Array, form: str) -> Array:
+def _matmul(x: Array, kernel: Array, quantization: str) -> Array:
     axes = (x.ndim - 1,), (kernel.ndim - 2,)
-    operands = (_quantized(each, own, form, False) for each, own in zip((x, kernel), axes, strict=True))
+    operands = (_quantized(each, own, quantization, False) for each, own in zip((x, kernel), axes, strict=True))
     return _product(*operands, axes, kernel.ndim - 2).astype(x.dtype)  # type: ignore[call-arg]
 
 
-def _backward(form: str, saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    (x, kernel) = saved
-    batched = saved[1].ndim - 2
-    outputs = ((slope.ndim - 1,), (kernel.ndim - 1,))
+def _backward(quantization: str, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    batched = kernel.ndim - 2
+    outputs = ((cotangent.ndim - 1,), (kernel.ndim - 1,))
     tokens = tuple(range(batched, x.ndim - 1))
-    by_output = _quantized(slope, outputs[0], form, True), _quantized(kernel, outputs[1], form, False)
-    by_token = _quantized(x, tokens, form, False), _quantized(slope, tokens, form, True)
-    for_x = _product(*by_output, outputs, batched)
-    for_kernel = _product(*by_token, (tokens, tokens), batched)
-    return for_x.astype(x.dtype), for_kernel.astype(kernel.dtype)
+    by_output = (
+        _quantized(cotangent, outputs[0], quantization, True),
+        _quantized(kernel, outputs[1], quantization, False),
+    )
+    by_token = _quantized(x, tokens, quantization, False), _quantized(cotangent, tokens, quantization, True)
+    dx = _product(*by_output, outputs, batched)
+    d_kernel = _product(*by_token, (tokens, tokens), batched)
+    return dx.astype(x.dtype), d_kernel.astype(kernel.dtype)
 
 
-_matmul.defvjp(lambda x, kernel, form: (_matmul(x, kernel, form), (x, kernel)), _backward)
+_matmul.defvjp(lambda x, kernel, quantization: (_matmul(x, kernel, quantization), (x, kernel)), _backward)
 
 
 def low_precision_matmul(x: Array, kernel: Array, form: str) -> Array:
-    """[..., inputs] @ [inputs, outputs], or [tiles, rows, inputs] @ [tiles, inputs, outputs]. So are both gradients."""
-    if form == "mxfp8" and kernel.ndim == 2:  # Its blocks lie along a single axis.
+    """Multiplies in 8 bits, in the backward pass too.
+
+    The operands are [..., inputs] @ [inputs, outputs], or [tiles, rows, inputs] @ [tiles, inputs, outputs].
+    """
+    if form == "mxfp8" and kernel.ndim == 2:  # MX blocks lie along a single axis.
         return _matmul(x.reshape(-1, x.shape[-1]), kernel, form).reshape(*x.shape[:-1], -1)
     return _matmul(x, kernel, form)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def packed_weight(weight: Array, inputs: tuple[int, ...], form: str) -> Any:
-    """In int8 each output has a scale. In 4 bits it has one for each group of up to 64 inputs."""
+def packed_weight(weight: Array, inputs: tuple[int, ...], quantization: str) -> Any:
+    """Quantizes a weight whose input axes are `inputs`.
+
+    In int8 each output has one scale. In 4 bits each output has one scale per group of up to 64 inputs.
+    """
     import qwix
 
-    groups = {} if form == "int8" else {inputs[-1]: math.gcd(weight.shape[inputs[-1]], _WEIGHT_GROUP)}
-    own_scales = [axis for axis in range(weight.ndim) if axis not in (groups or inputs)]
-    packed = qwix.quantize(weight, getattr(jnp, form, form), channelwise_axes=own_scales, tiled_axes=groups)
-    if form == "int8":
-        return packed
+    groups = {} if quantization == "int8" else {inputs[-1]: math.gcd(weight.shape[inputs[-1]], _WEIGHT_GROUP)}
+    channelwise_axes = [axis for axis in range(weight.ndim) if axis not in (groups or inputs)]
+    quantized = qwix.quantize(
+        weight, getattr(jnp, quantization, quantization), channelwise_axes=channelwise_axes, tiled_axes=groups
+    )
+    if quantization == "int8":
+        return quantized
     if weight.shape[-1] % 2:
-        return packed.replace(qvalue=packed.qvalue.astype(jnp.int8))
-    # Two to a byte, since a step that is compiled ahead of time refuses the layout of 4-bit arrays.
-    return packed.replace(
-        qvalue=jax.lax.bitcast_convert_type(packed.qvalue.reshape(*weight.shape[:-1], -1, 2), jnp.uint8)
+        return quantized.replace(qvalue=quantized.qvalue.astype(jnp.int8))
+    # Store two values per byte, because a step that is compiled ahead of time rejects the layout of 4-bit arrays.
+    return quantized.replace(
+        qvalue=jax.lax.bitcast_convert_type(quantized.qvalue.reshape(*weight.shape[:-1], -1, 2), jnp.uint8)
     )
 
 
 def unpacked_weight(weight: Any) -> Array:
-    """Of `packed_weight`, or of a plain array."""
+    """Dequantizes a result of `quantize_weight`. A plain array is returned as it is."""
     if not hasattr(weight, "qvalue"):
         return weight[...]
     import qwix

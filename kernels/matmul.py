@@ -1,4 +1,4 @@
-"""Projections that are arranged for XLA's CPU back end, or keep a float32 result. `jnp.matmul` is their reference."""
+"""Defines matmuls that suit XLA's CPU back end or keep a float32 result. `jnp.matmul` is their reference."""
 
 from functools import partial
 
@@ -13,30 +13,30 @@ _FEW_TOKENS = 64
 
 @jax.custom_vjp
 def cpu_matmul(x: Array, kernel: Array) -> Array:
-    """[tokens, inputs] @ [inputs, outputs]"""
+    """Computes [tokens, inputs] @ [inputs, outputs], with a backward pass that is fast on a CPU."""
     return x @ kernel
 
 
-def _backward(saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    # One operand has to be transposed. XLA would pick the slope and fuse the activation's derivative into that
+def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    # One operand has to be transposed. XLA would pick the cotangent and fuse the activation's derivative into that
     # strided copy, which is slower than the matmul. Transpose the narrower one, on its own.
     x, kernel = saved
     x = optimization_barrier(x)
-    slope = optimization_barrier(slope)
-    if x.shape[1] <= slope.shape[1]:
-        return slope @ kernel.T, optimization_barrier(x.T) @ slope
-    return slope @ kernel.T, optimization_barrier(optimization_barrier(slope.T) @ x).T
+    cotangent = optimization_barrier(cotangent)
+    if x.shape[1] <= cotangent.shape[1]:
+        return cotangent @ kernel.T, optimization_barrier(x.T) @ cotangent
+    return cotangent @ kernel.T, optimization_barrier(optimization_barrier(cotangent.T) @ x).T
 
 
 cpu_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
 
 
 def cpu_matmul_transposed(x: Array, kernel: Array, dtype: DTypeLike | None = None) -> Array:
-    """[tokens, inputs] @ [outputs, inputs].T, for decoding.
+    """Computes [tokens, inputs] @ [outputs, inputs].T, for decoding on a CPU.
 
-    XLA repacks the right operand of each product. For a few tokens that takes longer than the product, so the weights
-    go on the left, and the barriers keep them there. A single token has a path of its own, which repacks nothing,
-    unless a bias is fused into it: then the weights are transposed back for every token.
+    XLA repacks the right operand of each matmul. For a few tokens that takes longer than the matmul itself, so the
+    weights go on the left, and the barriers keep them there. For a single token XLA repacks nothing, unless a bias is
+    fused into the matmul, which would transpose the weights back for every token. The barrier prevents that fusion.
     """
     if not 1 < len(x) <= _FEW_TOKENS:
         return optimization_barrier(jnp.matmul(x, kernel.T, preferred_element_type=dtype))

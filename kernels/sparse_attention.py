@@ -1,6 +1,7 @@
-"""Attention over the keys that an indexer picks. It is masked, not gathered: memory is linear, and time is not.
+"""Holds the parts of sparse attention, in which an indexer selects the keys of each query.
 
-Keys need not be tokens. Each has a place: its document, and the position of the last token that it stands for.
+The other keys are masked and nothing is gathered, so memory is linear in the length but time is quadratic. A key may be
+a compressed group of tokens. Its position is then that of the group's last token.
 """
 
 from typing import NamedTuple
@@ -13,33 +14,39 @@ from maxdeck.kernels.attention import MASKED, visible
 
 
 class Places(NamedTuple):
-    positions: Array  # [batch, count]; -1 where there is nothing.
+    """Holds the position and segment id of each query or key."""
+
+    positions: Array  # [batch, count]; -1 marks an empty entry.
     segments: Array
 
     def sees(self, keys: "Places", window: int | None = None) -> Array:
-        """[batch, queries, keys]"""
+        """Returns the causal mask [batch, queries, keys] of these queries for `keys`, within segments."""
         return visible(self.positions, keys.positions, window) & (self.segments[..., None] == keys.segments[:, None])
 
 
 def index_scores(q: Array, weights: Array, keys: Array) -> Array:
-    """q [batch, queries, heads, dim], weights [batch, queries, heads], keys [batch, keys, dim]"""
+    """Returns the lightning indexer's scores [batch, queries, keys]: the sum over heads of weight * relu(q . key).
+
+    q is [batch, queries, heads, dim], weights is [batch, queries, heads] and keys is [batch, keys, dim].
+    """
     scores = jax.nn.relu(jnp.einsum("bqhd,bkd->bqhk", q, keys, preferred_element_type=jnp.float32))
     return (weights[..., None] * scores).sum(2)
 
 
 def best_entries(scores: Array, allowed: Array, count: int) -> Array:
-    """[batch, queries, count] indices, with -1 where fewer are allowed."""
+    """Returns the indices [batch, queries, count] of the top allowed scores, with -1 where too few are allowed."""
     best, indices = lax.top_k(jnp.where(allowed, scores, -jnp.inf), min(count, scores.shape[-1]))
     return jnp.where(best > -jnp.inf, indices, -1)
 
 
 def as_mask(indices: Array, entries: int) -> Array:
-    marks = jnp.zeros((*indices.shape[:-1], entries + 1), bool)  # -1 marks the spare one at the end.
+    """Converts `indices` [..., count] to a boolean mask [..., entries]. An index of -1 selects nothing."""
+    marks = jnp.zeros((*indices.shape[:-1], entries + 1), bool)  # Index -1 sets the extra last entry.
     return jnp.put_along_axis(marks, indices, True, -1, inplace=False)[..., :-1]
 
 
 def divergence(target: Array, scores: Array, mask: Array) -> Array:
-    """KL(target || softmax(scores)) over the masked part of the last axis, with `target` normalized there."""
+    """Returns KL(target || softmax(scores)) over the last axis where `mask` is true. `target` is normalized there."""
     target = jnp.where(mask, target, 0)
     target /= jnp.maximum(target.sum(-1, keepdims=True), 1e-30)
     predicted = jax.nn.log_softmax(jnp.where(mask, scores, MASKED))
