@@ -1,17 +1,18 @@
-"""Every family gets the conformance suite, from the tiny configs in its file of presets."""
+"""Runs the conformance suite on every family, with the tiny configs in its file of presets."""
 
-import contextlib
 import itertools
 import json
 import os
 import re
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from references import CONFIGS
+from references import CONFIGS, save_reference, their_greedy, their_logprobs
 
 from maxdeck.engine.bringup.survey import features
 from maxdeck.engine.checkpoints.restore import read_arrays
@@ -25,7 +26,7 @@ from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.plan.manifest import preset_manifests
 from maxdeck.engine.verify import conformance, reference
 from maxdeck.engine.weight_maps.hf_config import HfConfig
-from support import TESTS, build, logprobs, maxdeck, write_jsonl
+from support import IDS, TESTS, build, logprobs, maxdeck, write_jsonl
 
 TINY = tiny_configs()
 FIXTURES = sorted(Path(os.environ.get("HF_FIXTURES") or os.devnull).glob("*/expected.json"))
@@ -51,8 +52,20 @@ def test_every_family_has_a_tiny_config_and_presets():
     assert all(file.presets for file in preset_files())
 
 
+@pytest.fixture
+def users_numerics(monkeypatch):
+    """Compiles the suite's training step so that it rounds as it does for users.
+
+    conftest.py turns LLVM's optimisations off, and such code rounds differently. That matters for the gradients of a
+    random model with linear attention, where one rounding error per projection already moves them by up to 9e-4.
+    Level 1 gives the same errors as XLA's default level, and compiles in half the time.
+    """
+    jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
+    monkeypatch.setattr(conformance, "jax", SimpleNamespace(**vars(jax) | {"jit": jit}))
+
+
 @pytest.mark.parametrize(("name", "check"), [case(name, check) for name in TINY for check in conformance.CHECKS])
-def test_conformance(name, check, tmp_path):
+def test_conformance(name, check, tmp_path, users_numerics):
     assert conformance.failures(check, TINY[name], tmp_path) == []
 
 
@@ -100,20 +113,29 @@ def test_presets_are_what_transformers_makes_of_them(file):
 
 @pytest.mark.parametrize("name", [name for name in TINY if not preset_file_of(TINY[name]).peer])
 def test_a_key_that_is_left_out_has_transformers_default_or_is_asked_for(name):
-    def shape_of(config):
+    def outcome(config):
+        """Returns the model's shape, or the message that refuses the config."""
         try:
             return read_model_spec(config).shape
-        except InputError:
-            return None
+        except InputError as error:
+            return str(error)
 
     whole = json.loads(reference.completed(TINY[name]).to_json_string(use_diff=False))
+    whole_shape = read_model_spec(whole).shape
+    compared = 0
     for key in whole.keys() - {"model_type"}:
         config = {other: value for other, value in whole.items() if other != key}
-        try:
-            theirs = json.loads(reference.completed(config).to_json_string(use_diff=False))
-        except InputError:
+        ours = outcome(config)
+        if isinstance(ours, str) and (asked := re.search(r"architecture\.(\w+)=\.", ours)):
+            assert outcome(config | {asked[1]: whole[key]}) == whole_shape, key  # The message's fix works.
             continue
-        assert shape_of(theirs) is None or shape_of(config) in (None, shape_of(theirs)), key
+        try:
+            completed = json.loads(reference.completed(config).to_json_string(use_diff=False))
+        except InputError:  # transformers refuses its own default beside the other keys.
+            continue
+        assert ours == outcome(completed), key
+        compared += not isinstance(ours, str)
+    assert compared > len(whole) / 2
 
 
 @pytest.mark.parametrize(
@@ -123,12 +145,18 @@ def test_a_bad_value_in_a_config_is_refused_or_gives_tensors_of_some_size(name):
     hf = HfConfig(TINY[name])
     family = built_in_families()[TINY[name]["model_type"]]
     usual = family.read(hf)
+    assert {"hidden_size", "n_embd"} & hf.keys_read()
     for key, value in itertools.product(sorted(hf.keys_read()), (0, -1, "x", ["x"])):
-        with contextlib.suppress(InputError):
+        try:
             shape = family.read(HfConfig(TINY[name] | {key: value}))
-            if shape != usual:
-                shapes = canonical_shapes(array_specs(ModelSpec(family, shape).build(build(scan_layers=True))))
-                assert min(min(sizes, default=1) for sizes in shapes.values()) > 0, (key, value)
+            if shape == usual:
+                continue
+            shapes = canonical_shapes(array_specs(ModelSpec(family, shape).build(build(scan_layers=True))))
+        except InputError as error:
+            # A refusal must be about this change, so it names the key or quotes the value.
+            assert re.search(rf"\b{key}\b|(?<![\w.-]){re.escape(repr(value))}(?!\w|\.\d)", str(error)), (key, value)
+        else:
+            assert min(min(sizes, default=1) for sizes in shapes.values()) > 0, (key, value)
 
 
 def test_no_other_source_file_names_a_family():
@@ -141,14 +169,36 @@ def test_no_other_source_file_names_a_family():
         assert texts[naming[0]].count("\n") < 400
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.parent.name)
-def test_a_model_that_transformers_wrote(path):
-    """HF_FIXTURES is a folder of models, each with an expected.json of what transformers computes from it."""
-    expected = json.loads(path.read_text())
-    is_recurrent = "linear_attention" in (path.parent / "config.json").read_text()
-    found = logprobs(path.parent, ids=expected["input_ids"])
+def assert_scores_and_generates(folder, expected):
+    is_recurrent = "linear_attention" in (folder / "config.json").read_text()
+    found = logprobs(folder, ids=expected["input_ids"])
     np.testing.assert_allclose(found, expected["token_logprobs"], atol=2e-4 if is_recurrent else 1e-4)
     prompt = write_jsonl("in.jsonl", [{"input_ids": expected["prompt_ids"]}])
     options = ["--input", prompt, "--json", "--ignore-eos", "--max-new-tokens", len(expected["output_ids"])]
-    assert maxdeck("generate", path.parent, *options).rows()[0]["output_ids"] == expected["output_ids"]
+    assert maxdeck("generate", folder, *options).rows()[0]["output_ids"] == expected["output_ids"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "llama3",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3", "mixtral", "deepseek_v3", "qwen3_next")),
+        *(pytest.param(path, marks=pytest.mark.slow, id=f"stored-{path.parent.name}") for path in FIXTURES),
+    ],
+)
+def test_a_model_that_transformers_wrote(source, tmp_path):
+    """The installed transformers writes the named models now.
+
+    HF_FIXTURES may add a folder of stored ones, each with an expected.json of what transformers computed from it.
+    """
+    if isinstance(source, Path):
+        assert_scores_and_generates(source.parent, json.loads(source.read_text()))
+        return
+    model = save_reference(source, tmp_path / "model")
+    expected = {
+        "input_ids": IDS,
+        "token_logprobs": their_logprobs(model),
+        "prompt_ids": IDS[:5],
+        "output_ids": their_greedy(model, IDS[:5], 8),
+    }
+    assert_scores_and_generates(tmp_path / "model", expected)
