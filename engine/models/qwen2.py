@@ -23,6 +23,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    hf.assume(num_key_value_heads=32)
     hf.require("attention_bias", True)
     hf.require("use_mrope", False)
     norm = NormShape.read(hf)

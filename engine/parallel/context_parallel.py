@@ -93,7 +93,7 @@ def around_a_ring(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
         pass_on = partial(lax.ppermute, axis_name=axes, perm=[(n, (n + 1) % shards) for n in range(shards)])
         (q, k, v) = (_dealt(x, axes, is_balanced) for x in (q, k, v))
         tokens = _tokens(places, segments)
-        mixed = split_attention(q, k, v, tokens, tokens, *sinks, turns=shards, pass_on=pass_on, **options)
+        mixed = split_attention(q, k, v, tokens, tokens, *sinks, ring_steps=shards, rotate=pass_on, **options)
         return _dealt(mixed, axes, is_balanced, back=True)
 
     return attend

@@ -79,15 +79,15 @@ class Dispatch:
             room = self._room(experts)
             there, back = there_and_back(outward.sizes[:-1], room, self.axes)
             transfer = (there, self.shards * room, room, self.axes)
-            way_back = (back, outward.places, outward.sources)
-            rows = self._exchange(moved(rows, outward.sources, outward.places), *transfer)
+            way_back = (back, outward.destinations, outward.sources)
+            rows = self._exchange(moved(rows, outward.sources, outward.destinations), *transfer)
             from_one = padded_exchange(groups[outward.sources] % self.own_experts + 1, *transfer)
             groups = jnp.where(from_one > 0, from_one - 1, self.own_experts)
         plan = self.kernel.plan(groups, self.own_experts, experts.size)
-        return jax.tree.map(lambda x: x[None], (moved(rows, plan.sources, plan.places), plan, way_back))
+        return jax.tree.map(lambda x: x[None], (moved(rows, plan.sources, plan.destinations), plan, way_back))
 
     def put_back(self, rows: Array, plan: Plan, way_back: Any, experts: Array) -> Array:
-        rows = moved(rows[0], plan.places[0], plan.sources[0])
+        rows = moved(rows[0], plan.destinations[0], plan.sources[0])
         if self.axes:
             back, places, sources = jax.tree.map(lambda x: x[0], way_back)
             rows = moved(self._exchange(rows, back, experts.size, self._room(experts), self.axes), places, sources)
