@@ -1,1 +1,1 @@
-"""Using a model: decoding with a cache, and scoring."""
+"""Runs a model for inference: decoding with a KV cache, and scoring."""

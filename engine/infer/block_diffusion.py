@@ -1,4 +1,4 @@
-"""Decoding for block diffusion: a block starts as masks, and each pass settles its likeliest tokens."""
+"""Decodes with block diffusion: a block starts fully masked, and each denoising pass unmasks its likeliest tokens."""
 
 import math
 from collections.abc import Mapping
@@ -12,35 +12,42 @@ from maxdeck.engine.infer.scheduler import Scheduler, take
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.layers.decoder import Decoder
 
-_ANOTHER_SEED = 0x9E3779B9  # For each pass. With the same draws, a token that lost would only be drawn again.
+# Each pass adds this to the seed. With the same random numbers, a token that stayed masked would just be drawn again.
+_SEED_STRIDE = 0x9E3779B9
 
 
 @dataclass(frozen=True)
 class Pace:
-    passes: int | None = None  # The most for a block. None: one for each token.
-    threshold: float = 0.9  # A token that is likelier settles at once.
+    """Says how many tokens each denoising pass unmasks."""
 
-    def settling(self, probabilities: Mapping[int, float], size: int, done: int) -> list[int]:
-        """Which of the places that are still masked, after `done` passes."""
+    passes: int | None = None  # The maximum number of passes per block. None means one per token.
+    threshold: float = 0.9  # A token whose probability is above this is unmasked at once.
+
+    def to_unmask(self, probabilities: Mapping[int, float], size: int, done: int) -> list[int]:
+        """Returns the offsets to unmask after `done` passes, given the probability at each masked offset."""
         passes = min(self.passes or size, size)
         due = size // passes + (done < size % passes)
-        ranked = sorted(probabilities, key=lambda place: -probabilities[place])
+        ranked = sorted(probabilities, key=lambda offset: -probabilities[offset])
         return ranked[: max(due, sum(x > self.threshold for x in probabilities.values()))]
 
 
 def with_room_for_blocks(model: Decoder, length: int) -> int:
-    """A slot's length, if it is to give a token after that many."""
-    return length + blocks.size - length % blocks.size if (blocks := model.shape.blocks) else length
+    """Returns the slot length needed to generate a token after `length`. Block diffusion rounds it up to a block."""
+    blocks = model.shape.blocks
+    return length + blocks.size - length % blocks.size if blocks else length
 
 
 @dataclass
 class _Canvas:
-    settled: dict[int, Scored] = field(default_factory=dict)  # By place in the block.
+    unmasked: dict[int, Scored] = field(default_factory=dict)  # The keys are offsets in the block.
     passes: int = 0
 
 
 class Denoiser(Scheduler):
-    """A slot holds whole blocks. One with masks is taken back after its pass, and read again when it has none."""
+    """Schedules requests for a block-diffusion model, whose KV-cache slots hold whole blocks.
+
+    A block with masks is rolled back after each pass, and is appended for good once it has none.
+    """
 
     def __init__(
         self, slots: Slots, tokenizer: Tokenizer | None = None, *, chunk_tokens: int = 256, pace: Pace | None = None
@@ -54,25 +61,27 @@ class Denoiser(Scheduler):
         self._canvases = dict[Reply, _Canvas]()
 
     def check(self, request: Request) -> None:
+        """Refuses a request that the scheduler would refuse, or that asks for the prompt's log-probabilities."""
         if request.scored_from is not None:
             raise InputError(NO_SCORES)
         super().check(request)
 
     def submit(self, request: Request) -> Reply:
-        """Here the last token needs a place too."""
+        """Queues a request. Unlike in autoregressive decoding, the last token must fit in the slot too."""
         self.check(request)
-        room = self.slots.length - len(request.prompt)
-        return super().submit(replace(request, max_new_tokens=min(request.max_new_tokens, room)))
+        remaining = self.slots.length - len(request.prompt)
+        return super().submit(replace(request, max_new_tokens=min(request.max_new_tokens, remaining)))
 
     def _clean(self, slot: int) -> list[int]:
-        """The whole blocks that the slot has yet to read."""
+        """Returns the tokens of the complete blocks that are not yet in the slot's cache."""
         tokens = self._running[slot].tokens
         return tokens[len(self.slots.tokens[slot]) : len(tokens) - len(tokens) % self._blocks.size]
 
     def _prefill(self) -> list[Reply]:
-        """Of one long prompt. A single block goes with the others' passes."""
+        """Prefills a chunk of one long prompt. A single block is appended during the denoising pass instead."""
         for slot in self._running:
-            if len(clean := self._clean(slot)) > self._blocks.size:
+            clean = self._clean(slot)
+            if len(clean) > self._blocks.size:
                 self.slots.append({slot: clean[: self._chunk]}, self._chunk)
                 break
         return []
@@ -80,7 +89,8 @@ class Denoiser(Scheduler):
     def _decode(self) -> list[Reply]:
         size = self._blocks.size
         slots = self.slots
-        pieces = {slot: clean for slot in self._running if len(clean := self._clean(slot)) <= size}
+        pending = {slot: self._clean(slot) for slot in self._running}
+        pieces = {slot: clean for slot, clean in pending.items() if len(clean) <= size}
         noisy = {slot: self._running[slot].reply for slot, clean in pieces.items() if not clean}
         self._canvases = {x.reply: self._canvases.get(x.reply, _Canvas()) for x in self._running.values()}
         if not pieces:
@@ -92,31 +102,34 @@ class Denoiser(Scheduler):
         choices = self._choose(hidden, requests, before.lengths, {slot: slots.tokens[slot] for slot in pieces})
         slots.take_back({slot: before.lengths[slot] for slot in noisy}, before)
         for slot in noisy:
-            self._settle(slot, choices[slot])
+            self._unmask(slot, choices[slot])
         self._free_finished()
         return [*noisy.values()]
 
     def _reseeded(self, reply: Reply) -> Request:
-        return replace(reply.request, seed=(reply.request.seed + _ANOTHER_SEED * self._canvases[reply].passes) % 2**32)
+        return replace(reply.request, seed=(reply.request.seed + _SEED_STRIDE * self._canvases[reply].passes) % 2**32)
 
     def _masked_block(self, slot: int) -> list[int]:
         running = self._running[slot]
-        (size, mask_id) = self._blocks
+        size, mask_id = self._blocks
         known = running.tokens[len(self.slots.tokens[slot]) :]
-        settled = self._canvases[running.reply].settled
-        return known + [settled[n].token if n in settled else mask_id for n in range(len(known), size)]
+        unmasked = self._canvases[running.reply].unmasked
+        return known + [unmasked[n].token if n in unmasked else mask_id for n in range(len(known), size)]
 
-    def _settle(self, slot: int, choices: list[Scored]) -> None:
-        """The reply gains each token as soon as all before it have settled."""
+    def _unmask(self, slot: int, choices: list[Scored]) -> None:
+        """Unmasks this pass's tokens. The reply gains each token as soon as all those before it are unmasked."""
         running = self._running[slot]
         size = self._blocks.size
         start = len(self.slots.tokens[slot])
         canvas = self._canvases[running.reply]
-        masked = [n for n in range(len(running.tokens) - start, size) if n not in canvas.settled]
-        chances = {n: math.exp(choices[n].tempered_logprob) for n in masked}
-        canvas.settled |= {n: choices[n] for n in self._pace.settling(chances, size, canvas.passes)}
+        masked = [n for n in range(len(running.tokens) - start, size) if n not in canvas.unmasked]
+        probabilities = {n: math.exp(choices[n].tempered_logprob) for n in masked}
+        canvas.unmasked |= {n: choices[n] for n in self._pace.to_unmask(probabilities, size, canvas.passes)}
         canvas.passes += 1
-        while not running.reply.finish_reason and (place := len(running.tokens) - start) in canvas.settled:
-            take(running, running.tokens, start + place, [canvas.settled[place]])
+        while not running.reply.finish_reason:
+            offset = len(running.tokens) - start
+            if offset not in canvas.unmasked:
+                break
+            take(running, running.tokens, start + offset, [canvas.unmasked[offset]])
         if len(running.tokens) == start + size:
             del self._canvases[running.reply]

@@ -1,4 +1,4 @@
-"""The files that travel with a model's weights: its tokenizer, chat templates and generation settings."""
+"""Collects the files that accompany a model's weights: its tokenizer, chat templates and generation settings."""
 
 import json
 
@@ -14,20 +14,24 @@ from maxdeck.engine.storage.files import read_json
 
 
 def generation_files(model: StoredModel | None) -> dict[str, bytes]:
+    """Returns the model's generation_config.json by its name, or nothing if the model has no such settings."""
     holder = model if isinstance(model, HuggingFaceModel) or model is None else model.companions
     settings = holder.generation_settings() if holder else None
     return {GENERATION_FILE: as_json(settings)} if settings else {}
 
 
 def tokenizer_files(config: Config, model: StoredModel, *, for_transformers: bool) -> dict[str, bytes]:
-    """Those of tokenizer_path, or else the model's own. Copied as they are if they name their class."""
+    """Returns the files of tokenizer_path's tokenizer, or else of the model's own, by name.
+
+    A model's own files are copied unchanged if they name their tokenizer class and no chat template was set.
+    """
     path = config.data.tokenizer_path
     is_no_model = path == BYTES or raw_tokenizer_file(path)
     holder = None if is_no_model else (stored_model(config, path, "tokenizer_path") if path else model).companions
     found = holder.small_files([*TOKENIZER_FILES, BYTES]) if holder else {}
     is_changed = path or config.data.chat_template or config.data.chat_template_path
     if is_changed or SETTINGS_FILE not in found or not read_json(found[SETTINGS_FILE]).get("tokenizer_class"):
-        tokenizer = load_chat_tokenizer(config, model)  # Checks a named one against the vocabulary.
+        tokenizer = load_chat_tokenizer(config, model)  # This checks tokenizer_path against the vocabulary.
         if tokenizer and for_transformers:
             return as_huggingface_files(tokenizer)
         return tokenizer.files() if tokenizer else {}

@@ -1,4 +1,4 @@
-"""Tokens to text as they arrive."""
+"""Converts tokens to text incrementally, as they are generated."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,10 @@ from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 
 
 class TextStream:
-    """`text` only grows, and ends as what decoding all the tokens at once adds to the prompt's text."""
+    """Detokenizes a stream of tokens, and detects stop strings.
+
+    `text` only grows. In the end it equals what decoding all the tokens at once adds to the prompt's text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str] = ()) -> None:
         self.text = ""
@@ -19,10 +22,11 @@ class TextStream:
         self._new = list[int]()
 
     def add(self, token: int, *, is_last: bool = False) -> None:
+        """Adds a token. Text that may be an incomplete character or the start of a stop string is held back."""
         self._new.append(token)
         before = self._decode(self._old)
         whole = self._decode(self._old + self._new)
-        if is_last or (whole != before and not whole.endswith("\ufffd")):  # Else a character may be unfinished.
+        if is_last or (whole != before and not whole.endswith("\ufffd")):  # Else a character may be incomplete.
             piece = whole[len(before) :] if whole.startswith(before) else self._decode(self._new)
             self._old = self._new
             self._new = []

@@ -1,4 +1,4 @@
-"""Decoding in one call, for a program that has a list of prompts; and the plain form of `Slots.append`."""
+"""Generates from a list of prompts in one call. It also holds `append`, the plain reference for `Slots.append`."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -21,12 +21,14 @@ PREFILL_TOKENS = 256
 
 
 def bucket(length: int) -> int:
-    """The next power of two, so that few shapes are compiled."""
+    """Rounds a length up to a power of two, at least 16, so that few shapes are compiled."""
     return max(16, 1 << (length - 1).bit_length())
 
 
 def check_length(model: Decoder, tokens: int) -> None:
-    if (limit := model.shape.learned_positions) and tokens > limit:
+    """Raises an InputError if the model's learned position embeddings cover fewer than `tokens` positions."""
+    limit = model.shape.learned_positions
+    if limit and tokens > limit:
         raise InputError(
             f"This needs {tokens} positions and the model has {limit}. Use less text, or fewer new tokens."
         )
@@ -35,7 +37,11 @@ def check_length(model: Decoder, tokens: int) -> None:
 def append(
     model: Decoder, arrays: Arrays, caches: Caches, logits: Array, tokens: Array, lengths: Array, counts: Array
 ) -> tuple[Caches, Array]:
-    """Slot i has `lengths[i]` tokens and gains `tokens[i, :counts[i]]`. One that gains none keeps its logits."""
+    """Appends tokens to every slot. This is the plain reference for `Slots.append`, and only tests use it.
+
+    Slot i has `lengths[i]` tokens and gains `tokens[i, :counts[i]]`. Returns the caches and each slot's last logits. A
+    slot that gains no tokens keeps its `logits`.
+    """
     bound = bind(model, arrays)
     offsets = jnp.arange(tokens.shape[1])
     output = bound(Context(tokens, lengths[:, None] + offsets, (offsets < counts[:, None]).astype(jnp.int32)), caches)
@@ -45,10 +51,13 @@ def append(
 
 
 def rounded_length(tokens: int, learned_positions: int | None) -> int:
+    """Rounds a slot length up to a multiple of 256, but not beyond the model's learned positions."""
     return max(tokens, min(-(-max(tokens, 1) // 256) * 256, learned_positions or 2**31))
 
 
 class Generator:
+    """Generates tokens for batches of prompts, with a new KV cache for each call."""
+
     def __init__(self, model: Decoder, arrays: Arrays) -> None:
         self._model = model
         self._arrays = arrays
@@ -61,8 +70,9 @@ class Generator:
         stop_ids: Collection[int] = (),
         seed: int = 0,
     ) -> Iterator[list[int]]:
-        """The new tokens for each prompt, in order. A stop id is the last of them."""
-        check_length(self._model, longest := max(map(len, prompts), default=0) + max_new_tokens - 1)
+        """Yields each prompt's new tokens, in order. If a stop id ends them, it is included."""
+        longest = max(map(len, prompts), default=0) + max_new_tokens - 1
+        check_length(self._model, longest)
         length = rounded_length(longest, self._model.shape.learned_positions)
         slots = Slots(
             self._model, self._arrays, min(SLOTS, len(prompts) or 1), with_room_for_blocks(self._model, length)

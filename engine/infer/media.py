@@ -1,4 +1,4 @@
-"""The media of the requests in some slots. A tower reads an item when a call first reaches its placeholders."""
+"""Feeds requests' media into decoding. A tower encodes an item when a call first reaches its placeholders."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from maxdeck.engine.layers.state import Arrays, bind
 
 
 def common_media(first: Sequence[Placed], second: Sequence[Placed], length: int) -> int:
-    """Of `length` tokens that two prompts share, those before any placeholder that stands for different things."""
+    """Shortens a common prefix of `length` tokens to end before the first placeholder whose media differ."""
     for pair in zip_longest(first, second):
         if len({each and (each.digest, each.places[0]) for each in pair}) > 1:
             return min(length, *(int(each.places[0]) for each in pair if each))
@@ -26,50 +26,60 @@ def common_media(first: Sequence[Placed], second: Sequence[Placed], length: int)
 
 @dataclass
 class SlotMedia:
+    """Holds the media of the request in one KV-cache slot."""
+
     media: Sequence[Placed]
-    coordinates: np.ndarray  # These two are for the slot's whole length.
+    coordinates: np.ndarray  # This and `ahead` are as in `Context`, for the slot's whole length.
     ahead: np.ndarray
-    vectors: dict[int, np.ndarray] = field(default_factory=dict)  # Of the items that are partly read, by number.
+    vectors: dict[int, np.ndarray] = field(default_factory=dict)  # The embeddings of partly prefilled items.
 
     @staticmethod
     def of(media: Sequence[Placed], length: int) -> "SlotMedia":
+        """Creates the record for a slot of `length` tokens."""
         return SlotMedia(media, coordinates(media, length), ahead(media, length))
 
 
 class MediaFeeder:
+    """Runs the towers during prefill, and provides their embeddings to each call of the model."""
+
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self._towers = dict(model.shape.towers)
-        self._encode = jax.jit(partial(_encode, model), out_shardings=model.build.layout.replicated)
+        self._encode = jax.jit(partial(encode_media, model), out_shardings=model.build.layout.replicated)
 
     def __call__(
         self, arrays: Arrays, spans: Mapping[int, tuple[SlotMedia, slice]], shape: tuple[int, int]
     ) -> dict[str, Any]:
-        """Fields of a `Context` of that shape. `spans` has, by row, the places in its slot that the call appends."""
-        turns = np.zeros((*shape, 3), np.float32)
-        later = np.zeros(shape, np.int32)
+        """Returns the media fields of a `Context` for tokens of that `shape`.
+
+        `spans` maps each row to its slot's media and to the positions that this call appends.
+        """
+        rope_coordinates = np.zeros((*shape, 3), np.float32)
+        later_tokens = np.zeros(shape, np.int32)
         where = np.zeros(shape, bool)
         pieces = []
         for row, (slot, span) in spans.items():
             size = span.stop - span.start
-            turns[row, :size] = slot.coordinates[span]
-            later[row, :size] = slot.ahead[span]
+            rope_coordinates[row, :size] = slot.coordinates[span]
+            later_tokens[row, :size] = slot.ahead[span]
             for number, each in enumerate(slot.media):
-                if (read := (each.places >= span.start) & (each.places < span.stop)).any():
+                is_in_span = (each.places >= span.start) & (each.places < span.stop)
+                if is_in_span.any():
                     whole = slot.vectors.pop(number) if number in slot.vectors else self._vectors(arrays, each)
-                    slot.vectors |= {} if read[-1] else {number: whole}
-                    pieces.append((row, each.places[read] - span.start, whole[:, read]))
+                    if not is_in_span[-1]:  # The next call needs the rest.
+                        slot.vectors[number] = whole
+                    pieces.append((row, each.places[is_in_span] - span.start, whole[:, is_in_span]))
         if not pieces:
-            return {"coordinates": turns}
+            return {"coordinates": rope_coordinates}
         depth = max(len(values) for _, _, values in pieces)
         vectors = np.zeros((depth, *shape, self._model.shape.norm.size), pieces[0][2].dtype)
         for row, places, values in pieces:
             vectors[: len(values), row, places] = values
             where[row, places] = True
-        return {"coordinates": turns, "ahead": later, "inserted": Inserted(where, vectors)}  # type: ignore[arg-type]
+        return {"coordinates": rope_coordinates, "ahead": later_tokens, "inserted": Inserted(where, vectors)}  # type: ignore[arg-type]
 
     def _vectors(self, arrays: Arrays, each: Placed) -> np.ndarray:
-        """[depth, placeholders, embed]. The units are rounded up to a power of two, so that few shapes are compiled."""
+        """Encodes one item as [depth, placeholders, embed]. Units are padded to a power of two, to limit compiles."""
         towers = self._model.shape.towers
         units = 1 << (each.item.units - 1).bit_length()
         count = len(each.places)
@@ -79,5 +89,6 @@ class MediaFeeder:
         return np.asarray(self._encode(arrays, media))[:, 0, :count]
 
 
-def _encode(model: Decoder, arrays: Arrays, media: Media) -> jax.Array:
+def encode_media(model: Decoder, arrays: Arrays, media: Media) -> jax.Array:
+    """Returns the towers' embeddings, [depth, rows, length, embed]."""
     return inserted(bind(model, arrays).towers, media).vectors

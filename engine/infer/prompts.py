@@ -1,4 +1,4 @@
-"""From texts and conversations, with any media, to a prompt's tokens."""
+"""Converts texts and conversations, with any media, to prompt tokens."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ NO_TEMPLATE = "This model has no chat template, so it is given a plain transcrip
 def chat_prompt(
     tokenizer: Tokenizer, messages: Messages, filled: Callable[[str], str] = str
 ) -> tuple[list[int], tuple[str, ...]]:
-    """The tokens after which the assistant speaks, and the strings that end its turn."""
+    """Returns the tokens that precede the assistant's turn, and any strings that end that turn."""
     if tokenizer.has_chat_template:
         return tokenizer.encode(filled(tokenizer.chat_text(messages))), ()
     turns = [f"{message['role'].capitalize()}: {message['content'].strip()}" for message in messages]
@@ -25,6 +25,8 @@ def chat_prompt(
 
 
 class Prompt(NamedTuple):
+    """Holds a prompt's tokens, its stop strings, and the media that its placeholders stand for."""
+
     ids: list[int]
     stop_strings: tuple[str, ...]
     media: list[Placed]
@@ -32,7 +34,7 @@ class Prompt(NamedTuple):
 
 @contextmanager
 def as_bad_input() -> Iterator[None]:
-    """The readers of media leave it to their caller to say where a fault is."""
+    """Converts a media reader's ValueError, which is a sentence fragment, into an InputError."""
     try:
         yield
     except ValueError as error:
@@ -40,14 +42,14 @@ def as_bad_input() -> Iterator[None]:
 
 
 def media_chat_prompt(reader: MediaReader, messages: Messages, media: Sequence[Prepared]) -> Prompt:
-    """The messages have marks for any of `media`."""
+    """Returns the prompt for messages that contain markers for `media`."""
     ids, stops = chat_prompt(reader.tokenizer, messages, partial(reader.filled, media=media))
     with as_bad_input():
         return Prompt(ids, stops, placed(ids, in_order(messages, media)))
 
 
 def media_prompt(reader: MediaReader, text: str, attachments: Sequence[Attachment]) -> Prompt:
-    """The user's turn, if the model has a chat template, and else a text to continue."""
+    """Returns the prompt for a text with attachments: a user's turn if there is a chat template, or else plain text."""
     with as_bad_input():
         messages = with_spare_marked([{"role": "user", "content": text}], [], attachments, reader.config)
         media = reader.prepared(attachments)

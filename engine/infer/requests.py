@@ -1,4 +1,4 @@
-"""What is asked of the decoder, and what it has answered so far."""
+"""Defines a generation request, and the reply that grows as it is decoded."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -12,42 +12,48 @@ from maxdeck.engine.infer.sampler import Sampling
 
 @dataclass(frozen=True)
 class Request:
+    """Holds a prompt and the settings for generating from it."""
+
     prompt: Sequence[int]
     max_new_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: Collection[int] = ()
     stop_strings: Sequence[str] = ()
-    seed: int = 0  # Below 2**32. A draw depends on it, `stream` and the token's position, never on other requests.
-    stream: int = 0
-    top_logprobs: int = 0  # How many of the likeliest tokens to report beside each, up to `sampler.MOST_TOP`.
-    scored_from: int | None = None  # The first token of the prompt, from 1 on, whose log-probability is wanted.
-    media: Sequence[Placed] = ()  # What the prompt's placeholders stand for.
+    seed: int = 0  # Below 2**32. A sample depends on it, on `stream` and on the position, never on other requests.
+    stream: int = 0  # The RNG stream, which separates requests that have the same seed.
+    top_logprobs: int = 0  # How many of the likeliest tokens to report at each position, up to MAX_TOP_LOGPROBS.
+    scored_from: int | None = None  # The first prompt position, at least 1, whose log-probability is wanted.
+    media: Sequence[Placed] = ()  # The media that the prompt's placeholders stand for.
 
 
 class Scored(NamedTuple):
-    """Log-probabilities are the model's own, before penalties, temperature and filters."""
+    """Holds a token and its log-probability under the model, before penalties, temperature and filters."""
 
     token: int
     logprob: float
     is_likeliest: bool
     top: list[tuple[int, float]]
-    tempered_logprob: float = 0.0  # The one exception: at the request's temperature.
+    tempered_logprob: float = 0.0  # The log-probability at the request's temperature.
 
 
 @dataclass(eq=False)
 class Reply:
-    """Its lists and its text only grow, and `finish_reason` is set last, so another thread may read it."""
+    """Holds what has been generated for a request so far.
+
+    Its lists and its text only grow, and `finish_reason` is set last, so another thread may read it.
+    """
 
     request: Request
-    tokens: list[Scored] = field(default_factory=list)  # A stop id is the last of them.
-    prompt_tokens: list[Scored] = field(default_factory=list)  # From `scored_from` on.
-    text: str = ""  # Without a stop string, and without what may yet become one or is half a character.
+    tokens: list[Scored] = field(default_factory=list)  # If a stop id ends them, it is included.
+    prompt_tokens: list[Scored] = field(default_factory=list)  # These start at `scored_from`.
+    text: str = ""  # It omits a stop string, a possible start of one, and an incomplete character.
     finish_reason: Literal["stop", "length", "cancelled"] | None = None
-    shared_tokens: int = 0  # Of the prompt, those that were in the cache already.
+    shared_tokens: int = 0  # The prompt tokens that were found in the prefix cache.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    routes: np.ndarray | None = None  # Each read token's experts, if the slots keep those: [tokens, layers, chosen].
+    routes: np.ndarray | None = None  # Each input token's experts, if the slots keep them: [tokens, layers, chosen].
 
     @property
     def ids(self) -> list[int]:
+        """Returns the generated token ids."""
         return [scored.token for scored in self.tokens]

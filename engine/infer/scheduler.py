@@ -1,4 +1,4 @@
-"""Continuous batching: requests take a slot as one is free, and leave it as soon as they end."""
+"""Implements continuous batching: a request takes a KV-cache slot when one is free, and leaves it when it ends."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,28 +17,31 @@ from maxdeck.engine.infer.speculative import Drafter
 from maxdeck.engine.infer.token_selection import Chooser
 from maxdeck.engine.layers.state import Arrays
 
-# The call for short prompts, and for the ends of long ones.
+# The shape of the prefill call for short prompts, and for the ends of long ones.
 NARROW_TOKENS = 32
 NARROW_ROWS = 4
-CHUNKS_A_STEP = 4  # Of prompts, between two tokens of the requests that are under way.
-WORTH_SHARING = 16  # Fewer tokens are as quickly computed as copied.
+CHUNKS_A_STEP = 4  # The prefill chunks between two decode steps.
+WORTH_SHARING = 16  # A shorter common prefix is as fast to compute as to copy.
 
 
 @dataclass
 class _Running:
     reply: Reply
-    tokens: list[int]  # The prompt's and the new ones.
+    tokens: list[int]  # The prompt, followed by the generated tokens.
     text: TextStream | None
-    pause_at: int = 0  # Where a waiting request wants to copy this one's cache.
+    pause_at: int = 0  # The length at which a waiting request will copy this one's cache.
 
     @property
-    def most_inputs(self) -> int:
-        """The very last token is never read."""
+    def max_inputs(self) -> int:
+        """Returns the most tokens that the model will be fed. The last generated token is never fed back."""
         return len(self.reply.request.prompt) + self.reply.request.max_new_tokens - 1
 
 
 class Scheduler:
-    """One thread drives it. `check` may be called from any."""
+    """Decodes many requests at once, with chunked prefill, prefix caching and optional speculative decoding.
+
+    One thread must drive it. Only `check` may be called from other threads.
+    """
 
     def __init__(
         self,
@@ -57,13 +60,15 @@ class Scheduler:
         self._chunk = min(chunk_tokens, slots.length)
         self._waiting: list[Reply] = []
         self._running: dict[int, _Running] = {}  # By slot, oldest first.
-        self._free = list(range(slots.count))  # Longest unused first. They keep their tokens, for others to share.
+        self._free = list(range(slots.count))  # Least recently used first. They keep their tokens as a prefix cache.
 
     @property
     def is_busy(self) -> bool:
+        """Returns whether any request is waiting or running."""
         return bool(self._waiting or self._running)
 
     def check(self, request: Request) -> None:
+        """Raises an InputError if the request cannot be served."""
         prompt = request.prompt
         new = request.max_new_tokens
         length = self.slots.length
@@ -83,6 +88,7 @@ class Scheduler:
             raise InputError("Stop strings need a tokenizer, and this model has none. Set tokenizer_path.")
 
     def submit(self, request: Request) -> Reply:
+        """Queues a request, and returns its reply, which `step` then fills in."""
         self.check(request)
         reply = Reply(request)
         if request.max_new_tokens or _first_needed(request) < len(request.prompt):
@@ -92,14 +98,13 @@ class Scheduler:
         return reply
 
     def cancel(self, reply: Reply) -> None:
+        """Ends a request and frees its slot. A finished reply keeps its `finish_reason`."""
         self._waiting = [other for other in self._waiting if other is not reply]
         reply.finish_reason = reply.finish_reason or "cancelled"
         self._free_finished()
 
     def step(self) -> list[Reply]:
-        """Reads some of the prompts, and gives a token or more to each request that is past its own. Returns those
-        that it worked on.
-        """
+        """Prefills a few chunks, then decodes a token or more per running request. Returns the replies it touched."""
         touched: list[Reply] = []
         for _ in range(CHUNKS_A_STEP):
             self._admit()
@@ -107,12 +112,15 @@ class Scheduler:
         return list(dict.fromkeys(touched + self._decode()))
 
     def run(self, requests: Iterable[Request]) -> Iterator[Reply]:
-        """Finished, and in order. Requests are drawn as they are needed."""
+        """Yields the finished replies in the order of `requests`, which it consumes lazily."""
         requests = iter(requests)
         replies = list[Reply]()
         try:
             while True:
-                while len(self._waiting) < self.slots.count and (request := next(requests, None)):
+                while len(self._waiting) < self.slots.count:
+                    request = next(requests, None)
+                    if request is None:
+                        break
                     replies.append(self.submit(request))
                 if not replies:
                     return
@@ -124,23 +132,23 @@ class Scheduler:
                 self.cancel(reply)
 
     def use_weights(self, arrays: Arrays) -> None:
-        """Others of the same shapes, with nothing compiled again. No request may be under way."""
+        """Switches to new weights of the same shapes, without recompiling. No request may be in progress."""
         assert not self.is_busy
         self._free.sort()  # So that what follows does not depend on what came before.
-        for slots in (self.slots, *([self._drafter.slots] if self._drafter else [])):
-            if slots.model is self.slots.model:
-                slots.use_weights(arrays)
+        self.slots.use_weights(arrays)
+        if self._drafter and self._drafter.slots.model is self.slots.model:
+            self._drafter.slots.use_weights(arrays)
 
     def warm_up(self) -> None:
-        """Compiles the shapes that requests will need, by making up some."""
+        """Compiles the shapes that requests will need, by running dummy requests."""
         slots = self.slots
         new = 2 + (self._drafter.count if self._drafter else 0)
         sizes = {min(slots.count, slots.shards * slots.row_base**power) for power in range(slots.count.bit_length())}
         for count, length in [(2, self._chunk), *((size, 1) for size in sorted(sizes))]:
             # They start in turn, a few in each step, so the first has to last until the last has begun.
             prompt = [0] * max(1, min(length, slots.length - new))
-            room = min(new + count // CHUNKS_A_STEP, slots.length - len(prompt))
-            list(self.run([Request(prompt, room)] * count))
+            new_tokens = min(new + count // CHUNKS_A_STEP, slots.length - len(prompt))
+            list(self.run([Request(prompt, new_tokens)] * count))
 
     def _admit(self) -> None:
         while self._waiting and self._free:
@@ -160,14 +168,14 @@ class Scheduler:
         return common_media(self.slots.media[slot].media, media, common_length(tokens, prefix))
 
     def _best_start(self, prefix: list[int], media: Sequence[Placed]) -> tuple[int, int, int]:
-        """A free slot, the slot that has most of the prefix for it, and how much."""
+        """Returns a free slot, the slot whose cache holds the longest part of `prefix` for it, and that length."""
         slots = self.slots
         loads = Counter(map(self.slots.shard_of, self._running))
         spare = {slots.shard_of(slot): slot for slot in reversed(self._free)}
         sources = [slot for slot in (*self._free, *self._running) if slots.shard_of(slot) in spare]
         shares = {slot: slots.usable(slot, self._common(slot, slots.tokens[slot], prefix, media)) for slot in sources}
         source = max(shares, key=shares.__getitem__)
-        if source in self._free and 2 * shares[source] > len(slots.tokens[source]):  # Little is lost: go on in place.
+        if source in self._free and 2 * shares[source] > len(slots.tokens[source]):  # Little is lost: reuse the slot.
             return source, source, shares[source]
         if shares[source] >= WORTH_SHARING:
             return spare[slots.shard_of(source)], source, shares[source]
@@ -175,60 +183,66 @@ class Scheduler:
         return slot, slot, 0
 
     def _waits_to_share(self, prefix: list[int], media: Sequence[Placed], shared: int) -> bool:
-        """For a request that is about to read the same tokens. That one stops there: a state cannot be wound back."""
+        """Returns whether to wait for a running request that is about to prefill the same prefix.
+
+        That request then pauses at the end of the prefix, because a recurrent state cannot be rolled back.
+        """
         shards = {*map(self.slots.shard_of, self._free)}
         for slot, running in self._running.items():
             seen = len(self.slots.tokens[slot])
-            common = self._common(slot, running.tokens[: running.most_inputs], prefix, media)
+            common = self._common(slot, running.tokens[: running.max_inputs], prefix, media)
             is_worth_it = common >= shared + WORTH_SHARING or common == running.pause_at
             if common > seen and is_worth_it and self.slots.shard_of(slot) in shards:
                 running.pause_at = common
                 return True
         return False
 
-    def _unread(self, slot: int) -> list[int]:
+    def _pending(self, slot: int) -> list[int]:
         running = self._running[slot]
         seen = len(self.slots.tokens[slot])
-        return running.tokens[seen : running.pause_at if running.pause_at > seen else running.most_inputs]
+        return running.tokens[seen : running.pause_at if running.pause_at > seen else running.max_inputs]
 
     def _prefill(self) -> list[Reply]:
-        unread = {slot: self._unread(slot) for slot, running in self._running.items() if not running.reply.tokens}
-        if not unread:
+        pending = {slot: self._pending(slot) for slot, running in self._running.items() if not running.reply.tokens}
+        if not pending:
             return []
         # Padding costs a CPU as much as tokens do. An accelerator would rather make fewer calls.
         narrow = min(NARROW_TOKENS, self._chunk)
         is_cpu = self.slots.model.build.layout.platform == "cpu"
-        are_few = len(unread) <= self.slots.shards * NARROW_ROWS // 2
+        are_few = len(pending) <= self.slots.shards * NARROW_ROWS // 2
         longest_narrow = narrow
         if is_cpu:
             longest_narrow = max(narrow, self._chunk // 2 if are_few else self._chunk - narrow)
-        is_wide = len(next(iter(unread.values()))) > longest_narrow
+        is_wide = len(next(iter(pending.values()))) > longest_narrow
         width = self._chunk if is_wide else narrow
         taken = Counter[int]()
         pieces = {}
-        # Tokens that see one another are read in one call.
-        ahead = {slot: self.slots.media[slot].ahead[len(self.slots.tokens[slot]) :] for slot in unread}
-        if (together := int(next(iter(ahead.values()))[0])) >= width:
+        # Tokens with bidirectional attention between them must be in the same call.
+        ahead = {slot: self.slots.media[slot].ahead[len(self.slots.tokens[slot]) :] for slot in pending}
+        bidirectional = int(next(iter(ahead.values()))[0])
+        if bidirectional >= width:
             is_wide = True
-            width = max(self._chunk, 1 << together.bit_length())
+            width = max(self._chunk, 1 << bidirectional.bit_length())
         rows = 1 if is_wide or are_few else NARROW_ROWS
-        for slot, tokens in unread.items():
-            taken[shard := self.slots.shard_of(slot)] += 1
-            if taken[shard] <= rows and len(ends := np.flatnonzero(ahead[slot][: min(width, len(tokens))] == 0)):
+        for slot, tokens in pending.items():
+            shard = self.slots.shard_of(slot)
+            taken[shard] += 1
+            ends = np.flatnonzero(ahead[slot][: min(width, len(tokens))] == 0)
+            if taken[shard] <= rows and len(ends):
                 pieces[slot] = tokens[: ends[-1] + 1]
-        replies = self._read(pieces, width)
+        replies = self._run_and_sample(pieces, width)
         self._free_finished()
         return replies
 
     def _decode(self) -> list[Reply]:
-        pieces = {slot: self._unread(slot) for slot, running in self._running.items() if running.reply.tokens}
+        pieces = {slot: self._pending(slot) for slot, running in self._running.items() if running.reply.tokens}
         if not pieces:
             return []
         drafts = self._drafts(pieces)
         before = self.slots.snapshot(pieces) if self._drafter else None
         pieces = {slot: piece + drafts.get(slot, []) for slot, piece in pieces.items()}
         is_wide = self._drafter and any(len(piece) > 1 for piece in pieces.values())
-        replies = self._read(pieces, self._drafter.count + 1 if self._drafter and is_wide else 1)
+        replies = self._run_and_sample(pieces, self._drafter.count + 1 if self._drafter and is_wide else 1)
         for slot, draft in drafts.items():
             running = self._running[slot]
             start = len(self.slots.tokens[slot]) - len(draft)
@@ -239,19 +253,22 @@ class Scheduler:
         self._free_finished()
         return replies
 
-    def _drafts(self, unread: Pieces) -> dict[int, list[int]]:
-        """None for a slot that is still reading again what a wrong draft made its state give up."""
-        ready = {slot: self._running[slot] for slot, piece in unread.items() if len(piece) == 1}
-        rooms = {slot: room for slot, each in ready.items() if (room := each.most_inputs - len(each.tokens)) > 0}
-        if self._drafter is None or not rooms:
+    def _drafts(self, pending: Pieces) -> dict[int, list[int]]:
+        """Returns draft tokens by slot. A slot that is recomputing its state after a rejected draft gets none."""
+        ready = {slot: self._running[slot] for slot, piece in pending.items() if len(piece) == 1}
+        remaining = {slot: each.max_inputs - len(each.tokens) for slot, each in ready.items()}
+        remaining = {slot: count for slot, count in remaining.items() if count > 0}
+        if self._drafter is None or not remaining:
             return {}
-        sequences = {s: ready[s].tokens for s in rooms}
-        requests = {s: ready[s].reply.request for s in rooms}
+        sequences = {s: ready[s].tokens for s in remaining}
+        requests = {s: ready[s].reply.request for s in remaining}
         count = min(self._drafter.count, self.slots.length + 1 - max(map(len, sequences.values())))
-        return {slot: draft[: rooms[slot]] for slot, draft in self._drafter.propose(sequences, requests, count).items()}
+        return {
+            slot: draft[: remaining[slot]] for slot, draft in self._drafter.propose(sequences, requests, count).items()
+        }
 
-    def _read(self, pieces: Pieces, width: int) -> list[Reply]:
-        """Appends the pieces, and takes from what the model makes of them."""
+    def _run_and_sample(self, pieces: Pieces, width: int) -> list[Reply]:
+        """Appends the pieces to their slots, and adds the resulting tokens and scores to the replies."""
         running = {slot: self._running[slot] for slot in pieces}
         requests = {slot: each.reply.request for slot, each in running.items()}
         hidden = self.slots.append(pieces, width)
@@ -275,19 +292,19 @@ class Scheduler:
 
 
 def _first_needed(request: Request) -> int:
-    """The first position for which the model's choice or score is wanted."""
+    """Returns the first position for which the model's choice or score is needed."""
     return min(request.scored_from or len(request.prompt), len(request.prompt))
 
 
 def take(running: _Running, seen: list[int], first: int, choices: list[Scored]) -> None:
-    """`choices` are for the positions from `first` on. Those after a wrong draft are void."""
+    """Adds `choices`, which are for the positions from `first` on, to a reply. It stops at a rejected draft token."""
     reply = running.reply
     request = running.reply.request
     tokens = running.tokens
     for position, choice in zip(range(first, len(seen) + 1), choices, strict=False):
         if reply.finish_reason or seen[position - 1] != tokens[position - 1]:
             return
-        is_last = position == running.most_inputs
+        is_last = position == running.max_inputs
         has_stopped = False
         if _first_needed(request) <= position < len(request.prompt):
             reply.prompt_tokens.append(choice)

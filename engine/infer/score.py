@@ -1,4 +1,4 @@
-"""The log-probability of each token, given those before it."""
+"""Computes the log-probability of each token, given those before it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,8 +18,8 @@ from maxdeck.engine.layers.state import Arrays, bind
 BATCH_TOKENS = 4096
 
 
-def _logprobs(model: Decoder, arrays: Arrays, ids: Array) -> Array:
-    """Padding follows each row's tokens, where the causal mask hides it from them."""
+def score_tokens(model: Decoder, arrays: Arrays, ids: Array) -> Array:
+    """Returns the log-probabilities of `ids[:, 1:]`. Padding comes last in a row, so the causal mask hides it."""
     bound = bind(model, arrays)
     tokens = ids[:, :-1]
     ctx = Context(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), jnp.ones_like(tokens))
@@ -27,10 +27,11 @@ def _logprobs(model: Decoder, arrays: Arrays, ids: Array) -> Array:
 
 
 def score(model: Decoder, arrays: Arrays, rows: Sequence[Sequence[int]]) -> list[list[float]]:
+    """Returns each row's log-probabilities from its second token on. Rows of similar length are batched together."""
     if model.shape.blocks:
         raise InputError(NO_SCORES)
     check_length(model, max(map(len, rows), default=0) - 1)
-    compute = jax.jit(partial(_logprobs, model))
+    compute = jax.jit(partial(score_tokens, model))
     results: list[list[float]] = [[] for _ in rows]
     by_length: dict[int, list[int]] = {}
     for index, row in enumerate(rows):

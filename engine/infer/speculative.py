@@ -1,7 +1,7 @@
-"""Speculation: a small model, or the model's own further-token layer, guesses the next few tokens.
+"""Implements speculative decoding, in which a small draft model or the model's MTP layer guesses the next tokens.
 
-A guess is kept only if the model then chooses the very same token, so drafts never change what is generated. They are
-drawn with the model's own random numbers, which makes that likely in sampling too.
+A draft token is accepted only if the model then chooses the very same token, so drafts never change what is generated.
+Drafts are sampled with the model's own random numbers, which makes acceptance likely when sampling too.
 """
 
 from collections.abc import Mapping
@@ -17,17 +17,20 @@ _CATCH_UP_TOKENS = 64
 
 
 class Drafter:
+    """Proposes up to `count` draft tokens at a time, from its own KV-cache slots."""
+
     def __init__(self, slots: Slots, count: int, follows: Slots | None = None) -> None:
-        """A predictor `follows` the model's slots: it pairs each of their hidden states with the next token."""
+        """Takes the model's slots as `follows` for an MTP layer, which pairs their hidden states with next tokens."""
         self.slots = slots
         self.count = count
         self._follows = follows
         self._choose = Chooser(slots)
 
     def propose(self, sequences: Pieces, requests: Mapping[int, Request], count: int) -> dict[int, list[int]]:
+        """Returns `count` draft tokens for each slot's sequence, and leaves none of them in its own cache."""
         slots = self.slots
         drafts = {slot: list[int]() for slot in sequences}
-        pieces = self._all_but_the_end(sequences)
+        pieces = self._catch_up(sequences)
         width = self.count + 1
         hidden = slots.append(pieces, width, self._inputs(pieces, width))
         before = slots.snapshot(sequences)
@@ -43,17 +46,17 @@ class Drafter:
         slots.take_back(before.lengths, before)
         return drafts
 
-    def _all_but_the_end(self, sequences: Pieces) -> Pieces:
-        """Catches up with each sequence, until what is left of it fits one short call. Gives that."""
+    def _catch_up(self, sequences: Pieces) -> Pieces:
+        """Prefills each sequence until the rest of it fits one short call, and returns that rest."""
         slots = self.slots
         rest = {}
         for slot, sequence in sequences.items():
-            tokens = sequence[bool(self._follows) :]
+            tokens = sequence[1:] if self._follows else sequence
             slots.start(slot, slot, slots.usable(slot, common_length(slots.tokens[slot], tokens[:-1])))
-            while len(tokens) - (seen := len(slots.tokens[slot])) > self.count + 1:
-                piece = {slot: tokens[seen:-1][:_CATCH_UP_TOKENS]}
+            while len(tokens) - len(slots.tokens[slot]) > self.count + 1:
+                piece = {slot: tokens[len(slots.tokens[slot]) : -1][:_CATCH_UP_TOKENS]}
                 slots.append(piece, _CATCH_UP_TOKENS, self._inputs(piece, _CATCH_UP_TOKENS))
-            rest[slot] = tokens[seen:]
+            rest[slot] = tokens[len(slots.tokens[slot]) :]
         return rest
 
     def _inputs(self, pieces: Pieces, width: int) -> Array | None:

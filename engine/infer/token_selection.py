@@ -1,4 +1,4 @@
-"""From the hidden states of a call to tokens, by each slot's own request."""
+"""Turns the hidden states of a call into tokens, with each request's own sampling settings."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,23 +16,28 @@ _SETTINGS = jax.tree.structure(Sampling())
 
 
 class Chooser:
+    """Computes logits and samples from them, in one compiled function."""
+
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         build = slots.head.build
         cap = slots.head.cap
 
         @partial(jax.jit, static_argnums=4, out_shardings=build.layout.replicated)
-        def from_hidden(table: Array, hidden: Array, controls: Controls, history: History | None, top: int) -> Choice:
+        def sample_tokens(table: Array, hidden: Array, controls: Controls, history: History | None, top: int) -> Choice:
             logits = Head(table, build, cap).logits(hidden.reshape(-1, hidden.shape[-1]))
             choice = choose(build.layout.constrain(logits, "batch", None), controls, history, top)
             return jax.tree.map(lambda x: x.reshape(*hidden.shape[:2], *x.shape[1:]), choice)
 
-        self._from_hidden = from_hidden
+        self._sample_tokens = sample_tokens
 
     def __call__(
         self, hidden: Array, requests: Mapping[int, Request], firsts: Mapping[int, int], sequences: Pieces
     ) -> dict[int, list[Scored]]:
-        """For each slot, the tokens at position `firsts` and on, one for each hidden state. The prompt's are forced."""
+        """Returns each slot's tokens from its position in `firsts` on, one per hidden state.
+
+        Within the prompt, the prompt's own tokens are scored instead of sampled.
+        """
         rows = self._slots.rows_for(requests)
         width = hidden.shape[1]
 
@@ -53,8 +58,8 @@ class Chooser:
         if any(request.sampling.penalizes for request in given):
             prompts = rows.filled({slot: len(request.prompt) for slot, request in requests.items()}, 0)
             history = History._make([rows.filled(sequences, np.zeros(self._slots.length + 1)), prompts])
-        top = MOST_TOP * any(request.top_logprobs for request in given)
-        choice = self._from_hidden(self._slots.head.table, hidden, Controls._make(controls), history, top)
+        top = MOST_TOP if any(request.top_logprobs for request in given) else 0
+        choice = self._sample_tokens(self._slots.head.table, hidden, Controls._make(controls), history, top)
         columns = [x.tolist() for x in jax.device_get(choice)]
         return {
             slot: [

@@ -1,4 +1,4 @@
-"""From a prompt to frames. The text encoder, the transformer and the VAE take the devices in turn."""
+"""Generates a video from a prompt. The text encoder, the transformer and the VAE are loaded one at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,12 +27,14 @@ from maxdeck.engine.infer.video_encoders import find_encoders
 from maxdeck.engine.layers.state import Arrays, array_specs, bind, packed_array
 from maxdeck.engine.models.video.pipeline import read_pipeline
 
-Show = Callable[[str, int, int], None]  # A stage, how much of it is done, and its length.
+Show = Callable[[str, int, int], None]  # A progress callback: the stage, its completed steps and its total.
 
 
 class VideoMaker:
+    """Generates videos with a diffusion pipeline."""
+
     def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
-        """Checks all that can be checked without reading weights."""
+        """Checks everything that can be checked without reading weights."""
         video = config.video
         stored = stored_model(config, config.model.load_parameters_path)
         trained = stored.record()["config"] if isinstance(stored, MaxdeckModel) else {}
@@ -45,7 +47,7 @@ class VideoMaker:
         self.latent_shape = (*self.video.latent_sides(self.pipeline.config), self.pipeline.shape.channels)
         self.flow = Flow.read(self.pipeline.config.get(SCHEDULER, {}), self.video)
         if not config.hardware.model_dump(include=set(MESH_KEYS), exclude_defaults=True):
-            # One clip is too few rows to share out, so the devices share its tokens.
+            # A batch of one clip cannot be sharded, so shard its tokens instead.
             config = config.updated(
                 ici_context_parallelism=math.gcd(len(devices), self.video.tokens(self.pipeline.config))
             )
@@ -54,12 +56,14 @@ class VideoMaker:
         self.encoders = self.pipeline.encoders(self.model.build)
 
     def noise(self, seed: int) -> Array:
+        """Returns the initial latents of one clip for a seed."""
         return jax.random.normal(jax.random.key(seed), (1, *self.latent_shape))
 
     def frames(self, prompt: str, noise: Array, show: Show = lambda *_: None) -> np.ndarray:
-        """[clips, frames, height, width, 3] in uint8: a clip for each row of `noise`."""
+        """Returns uint8 frames [clips, frames, height, width, 3], with one clip for each row of `noise`."""
         show("reading the prompt", 0, 1)
-        captions = self._captions([prompt, self.video.negative_prompt][: 1 + (self.video.guidance_scale > 1)])
+        texts = [prompt, self.video.negative_prompt] if self.video.guidance_scale > 1 else [prompt]
+        captions = self._captions(texts)
         latents = self._denoised(noise, captions, show)
         show("decoding", 0, 1)
         decode = jax.jit(lambda arrays, latents: bind(self.encoders.vae, arrays).decode(latents))
@@ -79,19 +83,24 @@ class VideoMaker:
 
     def _denoised(self, x: Array, captions: Array, show: Show) -> Array:
         @jax.jit
-        def guided(arrays: Arrays, captions: Array, x: Array, timestep: Array) -> Array:
+        def denoising_step(arrays: Arrays, captions: Array, x: Array, timestep: Array) -> Array:
             copies = jnp.concatenate([x] * len(captions))
             found = bind(self.model, arrays)(copies, jnp.full(len(copies), timestep), captions.repeat(len(x), 0))
-            wanted, *unwanted = jnp.split(found.astype(jnp.float32), len(captions))
-            return unwanted[0] + self.video.guidance_scale * (wanted - unwanted[0]) if unwanted else wanted
+            conditional, *unconditional = jnp.split(found.astype(jnp.float32), len(captions))
+            if not unconditional:
+                return conditional
+            # Classifier-free guidance.
+            return unconditional[0] + self.video.guidance_scale * (conditional - unconditional[0])
 
         show("loading", 0, 1)
-        pack = partial(packed_array, form=self.config.compute.weight_quantization)
-        arrays = load_weights(self.stored, self.pipeline, array_specs(self.model), 0, pack)
+        quantize = partial(packed_array, form=self.config.compute.weight_quantization)
+        arrays = load_weights(self.stored, self.pipeline, array_specs(self.model), 0, quantize)
         steps = self.video.num_inference_steps
         show("sampling", 0, steps)
         noise = jax.device_put(x, self.model.build.layout.replicated)
-        samples = self.flow.samples(lambda x, timestep: guided(arrays, captions, x, np.float32(timestep)), noise, steps)
+        samples = self.flow.samples(
+            lambda x, timestep: denoising_step(arrays, captions, x, np.float32(timestep)), noise, steps
+        )
         for done, x in enumerate(samples, 1):
             x.block_until_ready()
             show("sampling", done, steps)

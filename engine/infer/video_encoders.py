@@ -1,4 +1,7 @@
-"""A video model's frozen parts. A run does not save them: it names the pipeline that has them."""
+"""Finds and loads a video model's frozen VAE and text encoder.
+
+A run does not save them. It records the pipeline that holds them instead.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,45 +26,52 @@ from maxdeck.engine.models.video.pipeline import Encoders
 
 @dataclass(frozen=True)
 class StoredEncoders:
+    """Refers to the VAE and text encoder of a stored diffusers pipeline."""
+
     model: HuggingFaceModel
     configs: dict[str, Any]
     expected: Mapping[str, int] | None  # The fingerprints that a run recorded.
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """Returns the pipeline's tokenizer, after checking that it fits the text encoder."""
         tokenizer = tokenizer_of(part_of(self.model, TOKENIZER))
         if tokenizer is None or tokenizer.size > self.configs[TEXT_ENCODER].get("vocab_size", 0):
             raise InputError(f"{self.model.name} has no tokenizer that fits its text encoder. Download it again.")
         return tokenizer
 
     def open(self, encoders: Encoders) -> dict[str, Reader]:
+        """Returns a reader for each part. It refuses a part that differs from the one that the run was trained with."""
         readers = open_encoders(self.model, encoders)
         if changed := [part for part, then in (self.expected or {}).items() if fingerprint(readers[part]) != then]:
             raise InputError(
-                f"{self.model.name} has another {changed[0]} than the run was trained with. "
-                "Say where that one is with encoders_path=."
+                f"The {changed[0]} of {self.model.name} is not the one that the run was trained with. "
+                "Set encoders_path to the pipeline that has that one."
             )
         return readers
 
     def load(self, encoders: Encoders, *parts: str) -> Arrays:
+        """Loads the arrays of the named parts, or of all parts."""
         readers = self.open(encoders)
         specs = array_specs(encoders)
         return {name: x for part in parts or readers for name, x in read_arrays(readers[part], specs).items()}
 
     def record(self, encoders: Encoders) -> dict[str, Any]:
+        """Returns the pipeline's path and its parts' fingerprints, for a run to store."""
         fingerprints = {part: fingerprint(reader) for part, reader in self.open(encoders).items()}
         return {"path": lasting_name(self.model), "fingerprints": fingerprints}
 
 
 def find_encoders(config: Config, given: str, owner: StoredModel | None) -> StoredEncoders:
-    """Those that encoders_path has `given`, or else the owner's."""
+    """Finds the encoders at the `given` encoders_path, or else those that `owner` holds or has recorded."""
     record = owner.record() if isinstance(owner, MaxdeckModel) else {}
     recorded = record.get("encoders", {})
     name = given or recorded.get("path") or record.get("config", {}).get("encoders_path")
     if name and not given and not find_model(name, config.run.base_output_directory):
-        raise InputError(f"The VAE and text encoder were at {name}. Say where they are now with encoders_path=.")
+        raise InputError(f"The VAE and text encoder are no longer at {name}. Set encoders_path to where they are now.")
     model = stored_model(config, name, "encoders_path") if name else owner
-    if not isinstance(model, HuggingFaceModel) or not (architecture := pipeline_architecture(model)):
+    architecture = pipeline_architecture(model) if isinstance(model, HuggingFaceModel) else None
+    if not isinstance(model, HuggingFaceModel) or not architecture:
         raise InputError(
             "A video model needs a trained VAE and text encoder. Set encoders_path to a diffusers pipeline, "
             "such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers."

@@ -1,1 +1,1 @@
-"""The blocks that model families are composed from."""
+"""Defines the layers that model families are composed from."""

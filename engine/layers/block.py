@@ -1,6 +1,9 @@
-"""The usual transformer block: a branch that mixes tokens, then one that does not, each added to the residual.
+"""Defines the standard transformer block: an attention branch and an MLP branch, each added to the residual.
 
-A family that differs composes its own from the same parts.
+    x = x + attention(norm(x))
+    x = x + mlp(norm(x))
+
+A family whose block differs composes its own from the same layers.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -19,26 +22,31 @@ from maxdeck.engine.weight_maps.table import Row, Under
 
 
 class Part(Protocol):
-    """A frozen shape that makes its own module."""
+    """Describes a module with a frozen, hashable record that can create it."""
 
-    def make(self, build: Build) -> Any: ...
+    def make(self, build: Build) -> Any:
+        """Creates the module, without values."""
 
 
 @dataclass(frozen=True)
 class LayerShape:
-    attention: Any  # A Part: AttentionShape, LatentShape, DeltaShape, or one of your own.
-    mlp: Any  # MlpShape or ExpertsShape.
+    """Describes one `Block`: its attention, its MLP, and how its norms and residual connections are arranged."""
+
+    attention: Any  # An AttentionShape, a LatentShape, a DeltaShape, or your own record with a `make` method.
+    mlp: Any  # An MlpShape or an ExpertsShape.
     norm: NormShape
     _: KW_ONLY
-    norms_before: bool = True  # On each branch's input.
-    norms_after: bool = False  # On each branch's output.
-    branch_scale: float = 1.0
-    streams: Part | None = None
-    parallel: bool = False  # Both branches read the layer's input.
-    shares_norm: bool = False  # And through one norm.
+    norms_before: bool = True  # Normalizes each branch's input (pre-norm).
+    norms_after: bool = False  # Normalizes each branch's output, before it is added to the residual.
+    branch_scale: float = 1.0  # Multiplies each branch's output.
+    streams: Part | None = None  # Hyper-connections, in place of plain residual connections.
+    parallel: bool = False  # Both branches read the layer's input, as in GPT-J.
+    shares_norm: bool = False  # Parallel branches share the attention's input norm.
 
 
 class Block(nnx.Module):
+    """Computes one transformer layer on x [batch, length, embed]. With hyper-connections, x has a streams axis too."""
+
     def __init__(self, shape: LayerShape, build: Build) -> None:
         self.build = build
         self.branch_scale = shape.branch_scale
@@ -49,40 +57,49 @@ class Block(nnx.Module):
         self.mlp_norm = Norm(shape.norm, build) if shape.norms_before and not shape.shares_norm else None
         self.attention_out_norm = Norm(shape.norm, build) if shape.norms_after else None
         self.mlp_out_norm = Norm(shape.norm, build) if shape.norms_after else None
-        self.attention_streams, self.mlp_streams = (shape.streams and shape.streams.make(build) for _ in range(2))
+        self.attention_streams = shape.streams.make(build) if shape.streams else None
+        self.mlp_streams = shape.streams.make(build) if shape.streams else None
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
-        inner, merge = _branch(x, self.attention_streams)  # [batch, length, embed]
-        normed = ctx.show("attention input", through(self.attention_norm, inner))
+        # x = x + attention(norm(x))
+        attention_input, add_to_residual = _residual_connection(x, self.attention_streams)
+        normed = ctx.show("attention input", through(self.attention_norm, attention_input))
         attended, cache = self.attention(normed, ctx, cache)
-        x = merge(self._finished(ctx.show("attention", attended), self.attention_out_norm, ctx, "attention_output"))
-        beside = normed if self.mlp_norm is None else inner
-        inner, merge = _branch(x, self.mlp_streams)
-        inner = beside if self.parallel else inner
-        x = merge(self._finished(self.feed_forward(inner, ctx), self.mlp_out_norm, ctx, "mlp_output"))
+        attended = ctx.show("attention", attended)
+        x = add_to_residual(self._branch_output(attended, self.attention_out_norm, ctx, "attention_output"))
+
+        # x = x + mlp(norm(x))
+        mlp_input, add_to_residual = _residual_connection(x, self.mlp_streams)
+        if self.parallel:
+            mlp_input = normed if self.mlp_norm is None else attention_input
+        x = add_to_residual(
+            self._branch_output(self.feed_forward(mlp_input, ctx), self.mlp_out_norm, ctx, "mlp_output")
+        )
         return self.build.dropout(x, ctx, "layer_output"), cache
 
     def feed_forward(self, x: Array, ctx: Context) -> Array:
+        """Returns `mlp(norm(x))`. A subclass can override this to change the MLP branch."""
         x = ctx.show("mlp input", through(self.mlp_norm, x))
         takes_context = isinstance(self.mlp, Experts) or type(self.mlp) is Mlp  # A family's own MLP takes only `x`.
         return ctx.show("mlp", self.mlp(x, ctx) if takes_context else self.mlp(x))
 
-    def _finished(self, y: Array, norm: Norm | None, ctx: Context, site: str) -> Array:
+    def _branch_output(self, y: Array, norm: Norm | None, ctx: Context, site: str) -> Array:
+        """Applies the output norm, dropout and `branch_scale` to a branch's result."""
         y = self.build.dropout(through(norm, y), ctx, site)
         return y if self.branch_scale == 1 else y * self.branch_scale
 
     def empty_cache(self, slots: int, length: int) -> Any:
+        """Returns the attention's empty decoding cache, for `slots` sequences of up to `length` tokens."""
         return self.attention.empty_cache(slots, length)
 
 
-PreNormBlock = Block  # What it is with a LayerShape's defaults.
-
-
-def _branch(x: Array, streams: Any) -> tuple[Array, Merge]:
+def _residual_connection(x: Array, streams: Any) -> tuple[Array, Merge]:
+    """Returns a branch's input, and a function that adds the branch's output to the residual."""
     return (x, lambda y: x + y) if streams is None else streams(x)
 
 
 def hf_layers(*rows: Any) -> Under:
+    """Puts `rows` under each layer's prefix in a Hugging Face checkpoint."""
     return Under("layers.{n}", "model.layers.{n}", *rows)
 
 

@@ -1,4 +1,7 @@
-"""What layers keep for decoding, with a leading axis of slots, and how one call works on some of those slots."""
+"""Defines the caches that layers keep for decoding.
+
+Every array has a leading axis of KV-cache slots, one per sequence. A call of the model works on some of those slots.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,30 +11,40 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-SLACK = 16  # A window's ring holds this many more tokens than it must, so that as many can be taken back.
+# A sliding window's ring buffer holds this many extra tokens, so that as many draft tokens can be rolled back.
+SLACK = 16
 
 
 def _by_shard(function: Callable[..., Array], slots: Array, *arrays: Array) -> Array:
-    """`slots` [shards, rows of a shard] count from their shard's first, so that no device needs another's cache."""
-    if len(slots) == 1:  # Around a reshape, XLA's CPU back end would make an update twice, each in a copy of the cache.
+    """Applies `function` to each shard's slots, so that no device needs another device's cache.
+
+    `slots` is [shards, rows per shard], and counts from the first slot of each shard.
+    """
+    # With a reshape around it, XLA's CPU back end would do an update twice, each time in a copy of the cache.
+    if len(slots) == 1:
         return function(slots[0], *arrays)
     result = jax.vmap(function)(slots, *(x.reshape(len(slots), len(x) // len(slots), *x.shape[1:]) for x in arrays))
     return result.reshape(len(slots) * result.shape[1], *result.shape[2:])
 
 
 class KeyValueCache(NamedTuple):
-    """Position p lives at index p modulo the capacity, so a window needs room for only its own width."""
+    """Holds keys and values in a ring buffer, in which position p is at index p modulo the capacity.
+
+    A sliding-window layer therefore needs a capacity of only about its window.
+    """
 
     keys: Array  # [slots, kv_heads, capacity, dim]
-    values: Array  # Where the keys serve as values too, its dim is 0.
+    values: Array  # Its dim is 0 if the keys also serve as the values.
     positions: Array  # [slots, capacity]; -1 where nothing is stored. Masks come from these, not from indices.
-    scales: Array | None = None  # [slots, kv_heads, capacity, 2], for keys and values in int8.
-    slots: Array | None = None  # Those of this call's rows, if the arrays hold others too. They are too large to copy.
+    scales: Array | None = None  # [slots, kv_heads, capacity, 2], if the keys and values are in int8.
+    # The slots of this call's rows, if the arrays hold other slots too. The arrays are too large to copy rows out of.
+    slots: Array | None = None
 
     @staticmethod
     def empty(
         slots: int, kv_heads: int, capacity: int, dim: int, dtype: str, value_dim: int | None = None
     ) -> "KeyValueCache":
+        """Returns an empty cache. `value_dim` is `dim` by default."""
         keys, values = (
             jnp.zeros((slots, kv_heads, capacity, n), dtype) for n in (dim, dim if value_dim is None else value_dim)
         )
@@ -39,20 +52,21 @@ class KeyValueCache(NamedTuple):
 
     @property
     def capacity(self) -> int:
+        """Returns the number of tokens that a slot can hold."""
         return self.positions.shape[-1]
 
     def in_int8(self) -> "KeyValueCache":
-        """Of an empty one."""
+        """Converts an empty KV cache to int8."""
         scales = jnp.zeros_like(self.keys[..., :2])
         return self._replace(keys=self.keys.astype(jnp.int8), values=self.values.astype(jnp.int8), scales=scales)
 
     def with_new(
         self, keys: Array, values: Array, positions: Array, window: int | None
     ) -> tuple["KeyValueCache", "KeyValueCache"]:
-        """What the new tokens attend to, and what is kept."""
+        """Appends new tokens. Returns the cache that they attend to, and the cache to keep for the next call."""
         updated = self.appended(keys, values, positions)
-        # In a window's ring, late tokens may overwrite keys that early tokens of the same call still need.
-        # One with less room than its window holds the whole context, and never comes round.
+        # In a ring buffer, late tokens may overwrite keys that early tokens of the same call still need.
+        # A cache that is smaller than its window holds the whole context, and never wraps around.
         overwrites = window and window <= self.capacity < window + keys.shape[1] - 1
         return self.followed_by(keys, values, positions) if overwrites else updated, updated
 
@@ -63,20 +77,22 @@ class KeyValueCache(NamedTuple):
 
         def stored(old: Array, new: Array) -> Array:
             def on_shard(slots: Array, old: Array, new: Array, index: Array) -> Array:
-                return old.at[(slots[:, None], *[slice(None)] * (old.ndim > 2), index)].set(new, mode="drop")
+                # Keys, values and scales have an axis of heads before the capacity. Positions do not.
+                where = (slots[:, None], slice(None), index) if old.ndim > 2 else (slots[:, None], index)
+                return old.at[where].set(new, mode="drop")
 
             return _by_shard(on_shard, self._slots, old, new, index)
 
         scales = None
         if self.scales is not None:
-            (keys, key_scales) = _rounded(keys)
-            (values, value_scales) = _rounded(values)
+            keys, key_scales = _quantized(keys)
+            values, value_scales = _quantized(values)
             scales = stored(self.scales, jnp.concatenate([key_scales, value_scales], -1))
         arrays = stored(self.keys, keys), stored(self.values, values), stored(self.positions, positions)
         return KeyValueCache(*arrays, scales, self.slots)
 
     def rows(self, start: Array | int = 0, size: int | None = None) -> "KeyValueCache":
-        """A plain cache of this call's rows alone, whole or from one index on."""
+        """Returns a dequantized cache of only this call's rows: all of each, or `size` entries from `start`."""
 
         def cut(x: Array) -> Array:
             def on_shard(slots: Array, x: Array) -> Array:
@@ -97,7 +113,7 @@ class KeyValueCache(NamedTuple):
         return KeyValueCache(keys, values if values.size else keys, cut(self.positions))
 
     def keys_at(self, positions: Array) -> Array:
-        """[rows, positions, kv_heads, dim]"""
+        """Returns the keys at `positions` [rows, count], as [rows, count, kv_heads, dim]."""
 
         def on_shard(slots: Array, keys: Array, index: Array) -> Array:
             return keys.at[slots[:, None], :, index].get(mode="clip")
@@ -105,14 +121,15 @@ class KeyValueCache(NamedTuple):
         return _by_shard(on_shard, self._slots, self.keys, positions % self.capacity)
 
     def followed_by(self, keys: Array, values: Array, positions: Array) -> "KeyValueCache":
-        """The old entries and the new side by side, with nothing overwritten."""
+        """Returns the old entries concatenated with the new ones, with nothing overwritten."""
         old = self.rows()
         values = values if values.size else keys
-        not_taken_back = jnp.where(old.positions < positions[:, :1], old.positions, -1)
+        # Entries at or after the first new position were rolled back.
+        earlier_positions = jnp.where(old.positions < positions[:, :1], old.positions, -1)
         return KeyValueCache(
             jnp.concatenate([old.keys, keys.swapaxes(1, 2)], 2),
             jnp.concatenate([old.values, values.swapaxes(1, 2)], 2),
-            jnp.concatenate([not_taken_back, positions], 1),
+            jnp.concatenate([earlier_positions, positions], 1),
         )
 
     @property
@@ -120,23 +137,27 @@ class KeyValueCache(NamedTuple):
         return jnp.zeros((len(self.positions), 1), jnp.int32) if self.slots is None else self.slots
 
 
-def _rounded(x: Array) -> tuple[Array, Array]:
-    """To int8, with a scale for each head of each token."""
+def _quantized(x: Array) -> tuple[Array, Array]:
+    """Quantizes to int8, with one scale per head and token. Returns the values and the scales."""
     scale = jnp.abs(x).max(-1, keepdims=True, initial=1e-20) / 127
     return jnp.clip(jnp.round(x.astype(jnp.float32) / scale), -127, 127).astype(jnp.int8), scale
 
 
 def window_capacity(length: int, window: int | None) -> int:
+    """Returns the capacity that a layer with this sliding window needs for `length` tokens."""
     return min(length, window + SLACK) if window else length
 
 
-def map_parts(of_keys: Callable[..., Any], of_state: Callable[..., Any], *caches: Any) -> Any:
-    """A cache is any pytree of KeyValueCaches and of other arrays, its state, which new tokens replace."""
+def map_parts(on_kv_cache: Callable[..., Any], on_state: Callable[..., Any], *caches: Any) -> Any:
+    """Maps `on_kv_cache` over the KeyValueCaches in `caches`, and `on_state` over the other arrays.
 
-    def has_keys(part: Any) -> bool:
+    A layer's cache is any pytree of those two. The other arrays are recurrent state, which new tokens replace.
+    """
+
+    def is_kv_cache(part: Any) -> bool:
         return isinstance(part, KeyValueCache)
 
-    return jax.tree.map(lambda *x: (of_keys if has_keys(x[0]) else of_state)(*x), *caches, is_leaf=has_keys)
+    return jax.tree.map(lambda *x: (on_kv_cache if is_kv_cache(x[0]) else on_state)(*x), *caches, is_leaf=is_kv_cache)
 
 
 def _take(array: Array, slots: Array) -> Array:
@@ -148,18 +169,22 @@ def _put(array: Array, rows: Array, slots: Array) -> Array:
 
 
 def take_rows(cache: Any, slots: Array) -> Any:
-    """What a layer is called with. A row that is only padding names a slot past its shard's last."""
+    """Returns the view of `cache` that a layer is called with, for the rows in `slots`.
+
+    A row that is all padding names a slot beyond the last of its shard.
+    """
     return map_parts(lambda part: part._replace(slots=slots), partial(_take, slots=slots), cache)
 
 
 def put_rows(cache: Any, rows: Any, slots: Array) -> Any:
-    """The way back. A KeyValueCache that `rows` leaves out stays as it is."""
+    """Writes the updated `rows` back into `cache`. A KeyValueCache that is None in `rows` stays as it is."""
 
-    def of_keys(old: KeyValueCache, new: KeyValueCache | None) -> KeyValueCache:
+    def on_kv_cache(old: KeyValueCache, new: KeyValueCache | None) -> KeyValueCache:
         return old if new is None else new._replace(slots=None)
 
-    return map_parts(of_keys, partial(_put, slots=slots), cache, rows)
+    return map_parts(on_kv_cache, partial(_put, slots=slots), cache, rows)
 
 
 def copy_rows(cache: Any, sources: Array, targets: Array) -> Any:
+    """Copies the slots `sources` to the slots `targets`, within each shard."""
     return jax.tree.map(lambda array: _put(array, _take(array, sources), targets), cache)

@@ -1,4 +1,4 @@
-"""A model's manifest: its tensors, and the costs that its modules state."""
+"""Builds a model's manifest for the planner: its tensors, and the costs that its modules declare."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from maxdeck.engine.layers.stack import Stack, label
 from maxdeck.engine.layers.state import variables
 from maxdeck.engine.plan.manifest import Cost, Manifest, Tensor
 
-_USUAL_PATCHES = 1024  # In a picture, where sizes vary.
+_USUAL_PATCHES = 1024  # The number of patches assumed for an image, in towers that take images of any size.
 
 
 def manifest(model: Decoder, family: str) -> Manifest:
-    """Of a model built with scanned layers, whose repeats are then folded."""
+    """Returns the manifest of a model built with scanned layers. Each stack of layers is one entry with a count."""
     return Manifest(family, [*_tensors(model)], _text_costs(model), [*_tower_costs(model)])
 
 
@@ -24,9 +24,9 @@ def _bounds(layers: range | None) -> tuple[int, int, int] | None:
     return (layers.start, layers.stop, layers.step) if layers else None
 
 
-def _stated(module: Any) -> list[Cost]:
-    stated = module.cost() if hasattr(module, "cost") else []
-    return stated if isinstance(stated, list) else [stated]
+def _declared_costs(module: Any) -> list[Cost]:
+    declared = module.cost() if hasattr(module, "cost") else []
+    return declared if isinstance(declared, list) else [declared]
 
 
 def _tensors(model: Decoder) -> Iterator[Tensor]:
@@ -44,7 +44,7 @@ def _text_costs(model: Decoder) -> list[Cost]:
     counts: Counter[Cost] = Counter()
     for path, module in nnx.iter_modules(model):
         layers = ranges.get(path[:2])
-        for cost in _stated(module) if path[:1] != ("towers",) else ():
+        for cost in _declared_costs(module) if path[:1] != ("towers",) else ():
             counts[replace(cost, layers=_bounds(layers))] += len(layers) if layers else 1
     costs = [replace(cost, count=count) for cost, count in counts.items()]
     return [cost.twice() if cost.layers and model.shape.blocks else cost for cost in costs]
@@ -56,7 +56,7 @@ def _tower_costs(model: Decoder) -> Iterator[Cost]:
         keys = max(tower.unit_positions, _USUAL_PATCHES)
         stacks = (module for _, module in nnx.iter_modules(model.towers[name]) if isinstance(module, Stack))
         for layers, block in (each for stack in stacks for each in stack.blocks()):
-            for cost in (cost for _, module in nnx.iter_modules(block) for cost in _stated(module)):
+            for cost in (cost for _, module in nnx.iter_modules(block) for cost in _declared_costs(module)):
                 sizes = {"flops": cost.flops + keys * cost.flops_per_key, "named": cost.named, "flops_per_key": 0}
                 sizes["saved_activations"] = cost.saved_activations
                 scaled: dict[str, Any] = {field: round(share * x) for field, x in sizes.items()}
@@ -64,6 +64,6 @@ def _tower_costs(model: Decoder) -> Iterator[Cost]:
 
 
 def kernels_of(model: Decoder) -> dict[str, str]:
-    """Beside attention's."""
+    """Returns the kernel in use for each operation, other than the main attention kernel."""
     found = dict(pair for _, module in nnx.iter_modules(model) for pair in getattr(module, "kernel_names", ()))
     return found | ({"matmuls": model.build.quantization} if model.build.quantization else {})

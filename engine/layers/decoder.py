@@ -1,4 +1,4 @@
-"""A decoder-only language model: embeddings, a stack of some family's block, and a last norm."""
+"""Defines the decoder-only language model: embeddings, a stack of a family's blocks, and a final norm."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -28,28 +28,30 @@ from maxdeck.engine.weight_maps.table import Ignore, Row, Under
 
 @dataclass(frozen=True)
 class DecoderShape:
+    """Describes a whole model's architecture. `layers` has one shape per layer, for the family's block."""
+
     vocabulary: int
     layers: tuple[Hashable, ...]
     norm: NormShape
-    tied: bool = False
-    learned_positions: int | None = None
+    tied: bool = False  # The output projection shares the embedding table.
+    learned_positions: int | None = None  # The size of a table of absolute position embeddings.
     init_std: float = 0.02
     embed_scale: float = 1.0
     logit_scale: float = 1.0
-    logit_cap: float | None = None
+    logit_cap: float | None = None  # The final logit softcap.
     has_final_norm: bool = True
-    stored_predictor: int | None = None  # The index, in published files, of a layer that is not part of the model.
-    predictors: int = 0  # Layers that predict the tokens after the next.
-    readout: Any = None  # For a residual of several streams: a Part with their `count`, which makes one of them.
-    layer_inputs: Any = None  # A Part that makes each layer's own input, from the tokens and their embeddings.
-    blocks: Blocks | None = None  # If it decodes by block diffusion.
+    stored_predictor: int | None = None  # The index of an MTP layer that published files hold but the model omits.
+    predictors: int = 0  # The number of multi-token prediction (MTP) layers.
+    readout: Any = None  # With hyper-connections: the shape of the module that merges its `count` residual streams.
+    layer_inputs: Any = None  # The shape of a module that makes per-layer inputs from the tokens and their embeddings.
+    blocks: Blocks | None = None  # The settings of block diffusion, for a model that decodes that way.
     towers: Towers = ()
 
     @staticmethod
     def read(
         hf: HfConfig, layers: tuple[Hashable, ...], norm: NormShape, tied: bool = False, **rest: Any
     ) -> "DecoderShape":
-        """`tied` is the family's default."""
+        """Reads the keys that all families share. `tied` is the family's default for `tie_word_embeddings`."""
         tied = hf.get("tie_word_embeddings", tied)
         init_std = hf.get("initializer_range", 0.02)
         rest["predictors"] = hf.optional("mtp_num_layers", int) or 0
@@ -62,16 +64,23 @@ class DecoderShape:
 
 
 class Output(NamedTuple):
+    """Holds a forward pass's hidden states, updated caches, and the layers' reports."""
+
     hidden: Array  # [batch, length, embed]. Logits exist only inside the loss and the sampler: see `Head`.
     caches: Caches
     reports: dict[str, Reports]
 
 
 class Decoder(nnx.Module):
+    """Computes hidden states from tokens. `head` then turns those into logits or a loss."""
+
     def __init__(self, shape: DecoderShape, block: Callable[[Any, Build], nnx.Module], build: Build) -> None:
         if shape.towers and (shape.blocks or build.layout.mesh.shape["pipeline"] > 1):
             what = "Block diffusion" if shape.blocks else "A pipeline"
-            raise InputError(f"{what} is not built for a model with towers. use_multimodal=false leaves them out.")
+            raise InputError(
+                f"{what} is not supported for a model with vision or audio towers. "
+                "Set use_multimodal=false to leave them out."
+            )
         build = replace(build, init_std=shape.init_std, causal_block=shape.blocks.size if shape.blocks else 0)
         self.shape = shape
         self.build = build
@@ -86,13 +95,15 @@ class Decoder(nnx.Module):
         self.unembed = None if shape.tied else Embedding("vocab", shape.vocabulary, width, build)
         if shape.predictors and (shape.readout or shape.layer_inputs or shape.logit_scale != 1 or positions):
             raise InputError(
-                "mtp_num_layers is not built for a model with several residual streams, inputs for each layer, "
-                "learned positions or scaled logits. Remove it."
+                "mtp_num_layers is not supported for a model with hyper-connections, per-layer inputs, "
+                "learned position embeddings or scaled logits. Remove it."
             )
         self.predictors = nnx.List(
             [Predictor(last, block, shape.norm, build) for last in shape.layers[-1:] * shape.predictors]
         )
-        if shape.blocks and (shape.predictors or not all(_sees_all(block) for _, block in self.layers.blocks())):
+        if shape.blocks and (
+            shape.predictors or not all(_has_only_full_attention(block) for _, block in self.layers.blocks())
+        ):
             raise InputError(
                 "Block diffusion needs full attention in every layer: no windows, sparse attention, recurrent layers "
                 "or mtp_num_layers. Take another model, or remove training_objective."
@@ -101,24 +112,24 @@ class Decoder(nnx.Module):
         self.towers = nnx.Dict({name: tower.make(plain) for name, tower in shape.towers})
 
     def with_media(self, ctx: Context, media: Media | None) -> Context:
-        """Runs the towers."""
+        """Runs the towers on `media`, and returns the context with their embeddings."""
         if media is None:
             return ctx
         return replace(ctx, coordinates=media.coordinates, ahead=media.ahead, inserted=inserted(self.towers, media))
 
     def __call__(self, ctx: Context, caches: Caches | None = None) -> Output:
-        """With `caches`, appends each slot's tokens to what it has already seen."""
+        """Runs the model. With `caches`, each row's tokens continue the sequence in its KV-cache slot."""
         x, caches, reports = self.layers(*self.before_layers(ctx), caches)
         hidden = self.build.dropout(self.after_layers(x), _with_outer_key(ctx), "final")
         return Output(hidden, caches, reports)
 
     def predict_further(self, depth: int, hidden: Array, ctx: Context, caches: Caches | None = None) -> Output:
-        """`ctx` has the tokens that `hidden` predicts."""
+        """Runs the MTP layer at `depth`. `ctx` holds the tokens that `hidden` predicts."""
         hidden, caches, reports = self.predictors[depth](hidden, self._embedded(ctx.tokens), ctx, caches)
         return Output(hidden, caches, {f"{PREDICTORS}{depth}.{label}": layer for label, layer in reports.items()})
 
     def after_step(self, reports: dict[str, Reports]) -> Reports:
-        """Lets modules act on their reports, summed over the batch, and returns what they have to log."""
+        """Lets modules update themselves from their reports, summed over the batch. Returns their metrics."""
         logged = self.layers.summary(reports)
         self.layers.after_step(reports)
         for depth, predictor in enumerate(self.predictors):
@@ -129,6 +140,7 @@ class Decoder(nnx.Module):
         return self.embed(tokens) if self.shape.embed_scale == 1 else self.embed(tokens) * self.shape.embed_scale
 
     def before_layers(self, ctx: Context) -> tuple[Array, Context]:
+        """Returns the first layer's input and the context for the layers."""
         x = self._embedded(ctx.tokens)
         if ctx.inserted:
             x = jnp.where(ctx.inserted.where[..., None], ctx.inserted.vectors[0], x)
@@ -142,14 +154,17 @@ class Decoder(nnx.Module):
         return x, replace(ctx, key=layers_key, own=own)
 
     def after_layers(self, x: Array) -> Array:
+        """Merges any residual streams, and applies the final norm and `logit_scale`."""
         x = through(self.final_norm, x if self.readout is None else self.readout(x))
         return x if self.shape.logit_scale == 1 else x * self.shape.logit_scale
 
     @property
     def head(self) -> Head:
+        """Returns the output projection, which computes logits and losses from hidden states."""
         return Head((self.embed if self.unembed is None else self.unembed).whole(), self.build, self.shape.logit_cap)
 
     def cost(self) -> Cost:
+        """Returns the per-token cost of the output projection, and the size of a layer's input."""
         width = self.shape.norm.size
         streams = self.shape.readout.count if self.shape.readout else 1
         return Cost(
@@ -157,8 +172,8 @@ class Decoder(nnx.Module):
         )
 
 
-def _sees_all(block: Any) -> bool:
-    """Whether it mixes tokens by plain attention alone. Anything else would keep a state in its cache."""
+def _has_only_full_attention(block: Any) -> bool:
+    """Returns whether a block mixes tokens by full attention alone. Any other mixer keeps a state in its cache."""
     attending = getattr(getattr(block, "attention", None), "attending", None)
     if not isinstance(attending, Attending) or attending.window or attending.indexer:
         return False
@@ -167,8 +182,8 @@ def _sees_all(block: Any) -> bool:
 
 
 def hf_predicting_layer(shape: DecoderShape) -> Ignore:
-    """Some files number the layer that predicts a further token after the model's own."""
-    return Ignore(f"model.layers.{shape.stored_predictor}.*", "the layer that predicts a further token")
+    """Ignores the MTP layer that some checkpoints number after the model's last layer."""
+    return Ignore(f"model.layers.{shape.stored_predictor}.*", "the multi-token prediction layer")
 
 
 def _with_outer_key(ctx: Context) -> Context:
@@ -183,5 +198,5 @@ HF_ENDS = Under(
     Row("final_norm.scale", "model.norm.weight"),
     Row("unembed.table", "lm_head.weight"),
     Ignore("*.rotary_emb.inv_freq", "older checkpoints store the rotary frequencies, which the config gives"),
-    Ignore("*mtp*", "layers that predict further tokens"),
+    Ignore("*mtp*", "multi-token prediction layers"),
 )

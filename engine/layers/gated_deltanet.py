@@ -1,4 +1,7 @@
-"""Linear attention by the gated delta rule. With a decay for each channel it is Kimi delta attention."""
+"""Defines Gated DeltaNet linear attention. With a decay per channel it is Kimi Delta Attention (KDA).
+
+`kernels.delta_rule` gives the recurrence.
+"""
 
 import math
 from collections.abc import Callable
@@ -27,21 +30,24 @@ from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
 
 @dataclass(frozen=True)
 class DeltaShape:
+    """Describes a Gated DeltaNet or KDA layer."""
+
     width: int
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    taps: int  # The kernel size of the short convolutions.
     epsilon: float
-    activation: str = "silu"  # After the convolutions.
+    activation: str = "silu"  # It follows the convolutions.
     gate_activation: str = "silu"
-    decays_by_channel: bool = False
-    least_log_decay: float | None = None
-    gate_rank: int | None = None  # The output gate and the decay each come through this many values.
+    decays_by_channel: bool = False  # KDA has one decay per key channel, and Gated DeltaNet one per head.
+    least_log_decay: float | None = None  # A lower bound on the log-decay, which a sigmoid then scales.
+    gate_rank: int | None = None  # The rank of low-rank projections for the output gate and the decay.
 
     def __post_init__(self) -> None:
-        known_activation(self.activation), known_activation(self.gate_activation)
+        known_activation(self.activation)
+        known_activation(self.gate_activation)
         if self.value_heads % self.key_heads:
             raise InputError(
                 f"Linear attention's {self.key_heads} key heads must divide its {self.value_heads} value heads."
@@ -49,6 +55,7 @@ class DeltaShape:
 
     @staticmethod
     def read(hf: HfConfig, **changes: Any) -> "DeltaShape":
+        """Reads a Gated DeltaNet layer from the `linear_*` keys, then applies `changes`."""
         sizes = (
             hf.get(f"linear_{name}") for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
         )
@@ -57,16 +64,20 @@ class DeltaShape:
 
     @staticmethod
     def by_channel(hf: HfConfig, heads: int, dim: int, taps: int, **changes: Any) -> "DeltaShape":
+        """Returns the shape of a KDA layer, with `changes` applied."""
         sizes = hf.get("hidden_size"), heads, heads, dim, dim, taps
         shape = DeltaShape(*sizes, hf.get("rms_norm_eps", 1e-6), hf.get("hidden_act", "silu"), "sigmoid", True)
         return replace(shape, **changes)
 
     def make(self, build: Build) -> "DeltaAttention":
+        """Creates the layer, without values."""
         return DeltaAttention(self, build)
 
 
 class DeltaCache(NamedTuple):
-    histories: tuple[Any, ...]  # Of the three convolutions.
+    """Holds a linear-attention layer's recurrent state for decoding."""
+
+    histories: tuple[Any, ...]  # The last inputs of the q, k and v convolutions.
     state: Array  # [slots, heads, key_dim, value_dim], float32
 
 
@@ -75,11 +86,13 @@ def _log_rates(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _time_steps(key: Array, shape: tuple[int, ...]) -> Array:
-    """Whose softplus lies between 0.001 and 0.1, so that some heads start with a long memory."""
+    """Initializes `dt_bias` so that its softplus is between 0.001 and 0.1, which gives some heads a long memory."""
     return jnp.log(jnp.expm1(jnp.exp(jax.random.uniform(key, shape, minval=math.log(1e-3), maxval=math.log(0.1)))))
 
 
 class DeltaAttention(nnx.Module):
+    """Mixes tokens by the gated delta rule, between short convolutions and a gated output norm."""
+
     def __init__(self, shape: DeltaShape, build: Build) -> None:
         self.shape = shape
         self.build = build
@@ -94,12 +107,13 @@ class DeltaAttention(nnx.Module):
         self.out = Linear(values, embed, build, name="out_proj")
         self.q_conv, self.k_conv, self.v_conv = (CausalConvolution(x, shape.taps, build) for x in (keys, keys, values))
         source = {"rank": shape.gate_rank} if shape.gate_rank else embed
-        self.gate_down, self.decay_down = (Linear(embed, source, build) if shape.gate_rank else None for _ in range(2))
+        self.gate_down = Linear(embed, source, build) if shape.gate_rank else None
+        self.decay_down = Linear(embed, source, build) if shape.gate_rank else None
         self.gate = Linear(source, values, build)
         self.decay = Linear(source, decays, build)
-        self.strength = Linear(embed, heads, build)
-        self.log_rate = build.weight("bias", _log_rates, **heads)
-        self.decay_bias = build.weight("bias", _time_steps, **decays)
+        self.strength = Linear(embed, heads, build)  # The papers' beta.
+        self.log_rate = build.weight("bias", _log_rates, **heads)  # A_log in transformers.
+        self.decay_bias = build.weight("bias", _time_steps, **decays)  # dt_bias in transformers.
         self.norm = Norm(NormShape(shape.value_dim, shape.epsilon), build)
 
     def __call__(self, x: Array, ctx: Context, cache: DeltaCache | None) -> tuple[Array, DeltaCache | None]:
@@ -109,17 +123,18 @@ class DeltaAttention(nnx.Module):
         paths = zip((self.q, self.k, self.v), (self.q_conv, self.k_conv, self.v_conv), histories, strict=True)
         convolved, histories = zip(*(conv(linear(x), ctx, history) for linear, conv, history in paths), strict=True)
         q, k, v = (ACTIVATIONS[shape.activation](y.astype(jnp.float32)) for y in convolved)
-        q, k = (y * jax.lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
+        q, k = (y * jax.lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))  # L2 normalization.
         q, k = (jnp.repeat(y, shape.value_heads // shape.key_heads, 2) for y in (q * shape.key_dim**-0.5, k))
-        strength = jax.nn.sigmoid(self.strength(x).astype(jnp.float32)) * is_real
-        mixed, state = self.mix(
-            q, k, v, self._log_decay(x) * is_real[..., None], strength, ctx.real_positions == 0, state
-        )
+        # Padding has a beta and a log-decay of 0, so it leaves the state unchanged.
+        beta = jax.nn.sigmoid(self.strength(x).astype(jnp.float32)) * is_real
+        log_decay = self._log_decay(x) * is_real[..., None]
+        output, state = self.mix(q, k, v, log_decay, beta, ctx.real_positions == 0, state)
         gate = self.gate(x if self.gate_down is None else self.gate_down(x)).astype(jnp.float32)
-        gated = self.norm(checkpoint_name(mixed, "context")) * ACTIVATIONS[shape.gate_activation](gate)
+        gated = self.norm(checkpoint_name(output, "context")) * ACTIVATIONS[shape.gate_activation](gate)
         return self.out(gated.astype(x.dtype)), cache and DeltaCache(histories, state)
 
     def _log_decay(self, x: Array) -> Array:
+        """Returns g = -exp(A_log) * softplus(a + dt_bias), as [batch, length, heads, 1 or key_dim]."""
         raw = (
             self.decay(x if self.decay_down is None else self.decay_down(x)).astype(jnp.float32) + self.decay_bias[...]
         )
@@ -129,8 +144,9 @@ class DeltaAttention(nnx.Module):
         return -rate * jax.nn.softplus(raw) if least is None else least * jax.nn.sigmoid(rate * raw)
 
     def mix(self, q: Array, *rest: Array) -> tuple[Array, Array]:
+        """Runs the delta rule on each shard. The arguments are those of `recurrent_delta_rule`."""
         layout = self.build.layout
-        (batch, length, count) = q.shape[:3]
+        batch, length, count = q.shape[:3]
         rule = recurrent_delta_rule if length == 1 else self._rule()
         heads = layout.spec(q.shape[:3], ("batch", "length", "heads"))
         rows = layout.spec((batch, length), ("batch", "length"))
@@ -140,12 +156,14 @@ class DeltaAttention(nnx.Module):
 
     @property
     def kernel_names(self) -> tuple[tuple[str, str], ...]:
+        """Returns the operation and the kernel that computes it, for the run's log."""
         has_kernel = self.build.uses_pallas and not self.shape.decays_by_channel
         plain = "reference" if self.build.attention == "reference" else "chunked"
         return (("delta rule", "pallas" if has_kernel else plain),)
 
     def _rule(self) -> Callable[..., tuple[Array, Array]]:
-        if (name := self.kernel_names[0][1]) != "pallas":
+        name = self.kernel_names[0][1]
+        if name != "pallas":
             return chunked_delta_rule if name == "chunked" else recurrent_delta_rule
         from maxdeck.kernels.delta_rule_tpu import pallas_delta_rule  # Pallas is slow to import.
 
@@ -154,15 +172,17 @@ class DeltaAttention(nnx.Module):
         )
 
     def empty_state(self, slots: int) -> Array:
+        """Returns a zero state, [slots, heads, key_dim, value_dim]."""
         state = jnp.zeros((slots, self.shape.value_heads, self.shape.key_dim, self.shape.value_dim))
         return self.build.layout.constrain(state, "batch", "heads", None, None)
 
     def empty_cache(self, slots: int, length: int) -> DeltaCache:
+        """Returns an empty decoding cache, whose size does not depend on `length`."""
         histories = tuple(conv.empty_cache(slots) for conv in (self.q_conv, self.k_conv, self.v_conv))
         return DeltaCache(histories, self.empty_state(slots))
 
     def cost(self) -> Cost:
-        """Three products with the state for each token: reading it by the key, writing, and reading by the query."""
+        """Returns the per-token cost of three products with the state: a read by k, a write, and a read by q."""
         heads = self.shape.value_heads
         keys = self.shape.key_dim
         values = self.shape.value_dim
@@ -176,6 +196,7 @@ TAPS = "(heads dim) 1 taps -> heads dim taps"
 
 
 def hf_delta_by_channel(theirs: str, out: str) -> Under:
+    """Returns the Hugging Face rows of a KDA layer named `theirs`, whose output projection is named `out`."""
     return Under(
         "attention",
         theirs,

@@ -1,4 +1,4 @@
-"""Embedding tables, and the two places where hidden states meet the vocabulary: the loss and the sampler."""
+"""Defines the embedding table, and the output head that turns hidden states into logits and losses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,10 +19,12 @@ from maxdeck.kernels.cross_entropy import Sums
 from maxdeck.kernels.matmul import cpu_matmul_transposed
 
 TOKEN_TABLES = ("embed.table", "unembed.table")
-CHANGES = "_changes"  # After a table's name: what an adapter adds to some of its rows.
+CHANGES = "_changes"  # The suffix of the array that an adapter adds to some rows of a table.
 
 
 class Embedding(nnx.Module):
+    """Looks up rows of a table [rows, embed], whose first logical axis is named `axis`."""
+
     def __init__(self, axis: str, rows: int, width: int, build: Build) -> None:
         self.build = build
         self.axis = axis
@@ -30,10 +32,13 @@ class Embedding(nnx.Module):
         self.table_changes: Weight | None = nnx.data(None)
 
     def adapt_rows(self, ids: tuple[int, ...]) -> None:
-        self.adapted, exact = ids, replace(self.build, weight_dtype="float32")
+        """Adds a trained float32 update for the rows `ids`, so that those can learn while the table is frozen."""
+        self.adapted = ids
+        exact = replace(self.build, weight_dtype="float32")
         self.table_changes = exact.weight("adapter", 0.0, adapter=len(ids), embed=self.table.get_value().shape[1])
 
     def whole(self) -> Array:
+        """Returns the table, with any trained row updates added."""
         table = self.table[...]
         changes = self.table_changes
         return table if changes is None else table.at[np.array(self.adapted)].add(changes[...].astype(table.dtype))
@@ -44,38 +49,44 @@ class Embedding(nnx.Module):
         rows = jnp.take(constrain(self.table[...], self.axis, "embed"), ids, axis=0, mode="clip")
         if self.table_changes is not None:
             count = len(self.adapted)
-            places = jnp.zeros(len(self.table[...]), jnp.int32)
-            places = (places + count).at[np.array(self.adapted)].set(jnp.arange(count))
-            rows += jnp.take(self.table_changes[...], places[ids], axis=0, fill_value=0)
+            update_rows = jnp.zeros(len(self.table[...]), jnp.int32)
+            update_rows = (update_rows + count).at[np.array(self.adapted)].set(jnp.arange(count))
+            rows += jnp.take(self.table_changes[...], update_rows[ids], axis=0, fill_value=0)
         return constrain(rows.astype(self.build.dtype), "batch", "residual", "embed")
 
 
 @dataclass(frozen=True)
 class Head:
+    """Projects hidden states onto the vocabulary, without ever holding all of a batch's logits."""
+
     table: Array  # [vocab, embed], as stored.
     build: Build
-    cap: float | None = None
+    cap: float | None = None  # The logit softcap.
 
     def logits(self, hidden: Array) -> Array:
+        """Returns the float32 logits [..., vocab] of `hidden` [..., embed]."""
         if self.build.layout.platform == "cpu" and hidden.ndim == 2:
-            return capped(cpu_matmul_transposed(hidden, self._in_use(self.table), jnp.float32), self.cap)
-        return cross_entropy.logits_of(hidden, self._in_use(self.table), self.cap)
+            return capped(cpu_matmul_transposed(hidden, self._compute_table(self.table), jnp.float32), self.cap)
+        return cross_entropy.logits_of(hidden, self._compute_table(self.table), self.cap)
 
     def token_logprobs(
         self, hidden: Array, targets: Array, wanted: Array | None = None, temperature: float = 1
     ) -> Array:
-        """log p(target), for `hidden` [batch, length, embed]. Those that are not `wanted` may be 0."""
-        table = self._in_use(self.table)
+        """Returns log p(target), [batch, length], for `hidden` [batch, length, embed].
 
-        def of_chunk(hidden: Array, targets: Array) -> Array:
+        The result may be 0 for tokens that are not `wanted`.
+        """
+        table = self._compute_table(self.table)
+
+        def chunk_logprobs(hidden: Array, targets: Array) -> Array:
             return cross_entropy.picked_logprobs(
                 cross_entropy.logits_of(hidden, table, self.cap) / temperature, targets
             )
 
-        return self.by_chunks(of_chunk, wanted, hidden, targets)
+        return self.by_chunks(chunk_logprobs, wanted, hidden, targets)
 
     def by_chunks(self, function: Callable[..., Any], wanted: Array | None, hidden: Array, *others: Any) -> Any:
-        """For a function of each token's logits, which then never all exist."""
+        """Applies a per-token `function` in chunks, so that only one chunk of logits exists at a time."""
         ways = self.build.layout.ways("batch")
         chunk = self._chunk_tokens(hidden.shape[0] * hidden.shape[1] // ways) * ways
         return cross_entropy.by_chunks(function, wanted, (hidden, *others), chunk)
@@ -83,26 +94,27 @@ class Head:
     def weighted_loss(
         self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0, is_masked: bool = False
     ) -> tuple[Array, Sums]:
-        """The weighted sum of cross-entropy and z-loss, and its two parts, which carry no gradient.
+        """Returns the weighted sum of cross-entropy and z-loss, and its two parts, which have no gradient.
 
-        If it `is_masked`, targets without weight get no logits.
+        With `is_masked`, no logits are computed for targets whose weight is 0.
         """
 
         def forward(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Any, Any]:
             sums, *gradients = self._sums_and_gradients(
-                hidden, self._in_use(table), targets, weights, z_loss, is_masked
+                hidden, self._compute_table(table), targets, weights, z_loss, is_masked
             )
             return (sums.cross_entropy + sums.z_loss, sums), gradients
 
-        def backward(gradients: list[Array], slopes: tuple[Array, Sums]) -> tuple[Array | None, ...]:
-            return (slopes[0] * gradients[0]).astype(hidden.dtype), (slopes[0] * gradients[1]).astype(dtype), None, None
+        def backward(gradients: list[Array], cotangents: tuple[Array, Sums]) -> tuple[Array | None, ...]:
+            d_hidden, d_table = (cotangents[0] * gradient for gradient in gradients)
+            return d_hidden.astype(hidden.dtype), d_table.astype(dtype), None, None
 
         dtype = self.table.dtype
         loss = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
         loss.defvjp(forward, backward)
         return loss(hidden, self.table, targets, weights)
 
-    def _in_use(self, table: Array) -> Array:
+    def _compute_table(self, table: Array) -> Array:
         return self.build.layout.constrain(table.astype(self.build.dtype), "vocab", "embed")
 
     def _chunk_tokens(self, tokens: int) -> int:
@@ -118,7 +130,7 @@ class Head:
         scattered = [tuple(axis for axis in axes if axis in token_axes) for axes in stored]
 
         def on_shard(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Sums, Array, Array]:
-            sums, for_hidden, for_table = cross_entropy.sums_and_gradients(
+            sums, d_hidden, d_table = cross_entropy.sums_and_gradients(
                 hidden.reshape(targets.size, -1),
                 table,
                 targets.ravel(),
@@ -130,18 +142,18 @@ class Head:
                 weighted=jax.lax.pmax((weights != 0).sum(), token_axes) if is_masked else None,
             )
             for dimension, axes in enumerate(scattered):
-                if axes:  # At once, or XLA would hold the whole table's gradient through the backward pass.
-                    for_table = jax.lax.psum_scatter(for_table, axes, scatter_dimension=dimension, tiled=True)
-                    for_hidden, for_table = jax.lax.optimization_barrier((for_hidden, for_table))
-            for_table = jax.lax.psum(for_table, tuple(axis for axis in token_axes if axis not in sum(scattered, ())))
+                if axes:  # Reduce-scatter now, or XLA would hold the whole gradient through the backward pass.
+                    d_table = jax.lax.psum_scatter(d_table, axes, scatter_dimension=dimension, tiled=True)
+                    d_hidden, d_table = jax.lax.optimization_barrier((d_hidden, d_table))
+            d_table = jax.lax.psum(d_table, tuple(axis for axis in token_axes if axis not in sum(scattered, ())))
             return (
                 jax.lax.psum(sums, token_axes),
-                jax.lax.psum(for_hidden, vocabulary_axes).reshape(hidden.shape),
-                for_table,
+                jax.lax.psum(d_hidden, vocabulary_axes).reshape(hidden.shape),
+                d_table,
             )
 
         rows = layout.spec(targets.shape, ("batch", "length"))
-        words = layout.spec(table.shape, ("vocab", "embed"))
-        for_words = as_spec([vocabulary_axes + scattered[0], scattered[1]])
-        sharded = layout.per_shard(on_shard, (rows, words, rows, rows), (as_spec([]), rows, for_words))
+        table_spec = layout.spec(table.shape, ("vocab", "embed"))
+        d_table_spec = as_spec([vocabulary_axes + scattered[0], scattered[1]])
+        sharded = layout.per_shard(on_shard, (rows, table_spec, rows, rows), (as_spec([]), rows, d_table_spec))
         return sharded(hidden, table, targets, weights)

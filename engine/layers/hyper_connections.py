@@ -1,8 +1,10 @@
-"""Hyper-connections: the residual is several streams, [batch, length, streams, embed].
+"""Defines hyper-connections, in which the residual is several streams: x is [batch, length, streams, embed].
 
-Each branch reads a mixture of them and writes to each, with weights that depend on the token. In the
-manifold-constrained form (arXiv:2512.24880) the streams also mix among themselves, by a doubly stochastic matrix:
-Sinkhorn's iteration approaches one, and the lite form blends the permutations, which gives one exactly.
+    x = H_res^T x + H_post * branch(H_pre . x)
+
+H_pre (`reads`), H_post (`writes`) and H_res (`mixes`) depend on the token. In manifold-constrained hyper-connections
+(mHC, arXiv:2512.24880) H_res is doubly stochastic. Sinkhorn's iteration approximates such a matrix, and mHC-lite gets
+one exactly as a convex combination of the permutation matrices.
 """
 
 import itertools
@@ -26,30 +28,34 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Row, Under
 from maxdeck.kernels import hyper_connections
 
-Merge = Callable[[Array], Array]  # From a branch's output to the new residual.
+Merge = Callable[[Array], Array]  # It maps a branch's output to the new residual.
 MAXTEXT_KERNEL = "(streams embed) (rows columns) -> streams embed rows columns"
 MAXTEXT_BIAS = "(rows columns) -> rows columns"
 
 
 @dataclass(frozen=True)
 class StreamsShape:
+    """Describes the hyper-connection around one branch, for `count` residual streams."""
+
     width: int
     count: int
     norm_epsilon: float
     epsilon: float
     mixing: Literal["sinkhorn", "permutations", "identity"] = "sinkhorn"
-    iterations: int = 20
-    write_range: float = 2.0
+    iterations: int = 20  # The number of Sinkhorn iterations.
+    write_range: float = 2.0  # H_post = write_range * sigmoid(logits) + least_write
     least_write: float = 0.0
 
     def __post_init__(self) -> None:
         if self.mixing == "permutations" and self.count > 6:
             raise InputError(
-                f"enable_mhc_lite weighs every permutation, and {self.count} streams have too many. Use up to 6."
+                f"enable_mhc_lite has a weight for each permutation of the residual streams, which is too many for "
+                f"{self.count} streams. Use at most 6."
             )
 
     @staticmethod
     def read(hf: HfConfig, **changes: Any) -> "StreamsShape":
+        """Reads the `hc_*` keys, then applies `changes`."""
         shape = StreamsShape(
             hf.get("hidden_size"), hf.get("hc_mult"), hf.get("rms_norm_eps", 1e-6), hf.get("hc_eps", 1e-6)
         )
@@ -59,21 +65,24 @@ class StreamsShape:
         return replace(shape, **changes)
 
     def make(self, build: Build) -> "HyperConnection":
+        """Creates the hyper-connection, without values."""
         return HyperConnection(self, build)
 
 
 @dataclass(frozen=True)
 class ReadoutShape:
-    """From the streams to one, at the end of the model: a learned mixture, or their mean."""
+    """Describes how the residual streams are merged at the end of the model: by a learned mixture, or their mean."""
 
     streams: StreamsShape
     learned: bool = True
 
     @property
     def count(self) -> int:
+        """Returns the number of residual streams."""
         return self.streams.count
 
     def make(self, build: Build) -> Any:
+        """Creates the function that merges the streams."""
         return Readout(self.streams, build) if self.learned else _mean
 
 
@@ -82,7 +91,7 @@ def _mean(x: Array) -> Array:
 
 
 class _Logits(nnx.Module):
-    """The weights for a matrix of logits, from all the streams."""
+    """Holds the parameters that compute a [rows, columns] matrix of logits from all the streams."""
 
     def __init__(self, shape: StreamsShape, rows: int, columns: int, build: Build) -> None:
         self.size = rows * columns
@@ -93,33 +102,39 @@ class _Logits(nnx.Module):
         self.inputs = shape.count * shape.width
 
     def cost(self) -> Cost:
+        """Returns the FLOPs per token."""
         return Cost(flops=2 * self.inputs * self.size)
 
 
 class _Reader(nnx.Module):
+    """Computes H_pre . x, which both a hyper-connection and the readout need."""
+
     def __init__(self, shape: StreamsShape, build: Build) -> None:
         self.shape = shape
         self.build = build
         self.reads = _Logits(shape, 1, shape.count, build)
-        self.is_fused = build.uses_pallas and "v4" not in build.layout.device.device_kind  # It lacks on-chip memory.
+        self.is_fused = build.uses_pallas and "v4" not in build.layout.device.device_kind  # A v4 has too little VMEM.
         self.kernel_names = (("hyper-connections", "pallas" if self.is_fused else "xla"),)
 
     def groups(self) -> list[_Logits]:
+        """Returns the groups of logits that one pass over the streams computes."""
         return [self.reads]
 
     def read(self, x: Array) -> tuple[Array, list[Array], Array]:
-        """The branch's input; each group's logits, flat and in float32; and x again."""
+        """Returns the branch's input, each group's flat float32 logits, and x for the merge."""
         groups = self.groups()
         shape = self.shape
         kernel = jnp.concatenate([group.kernel[...].reshape(*x.shape[2:], -1) for group in groups], -1)
         scale = jnp.concatenate([jnp.repeat(group.scale[...], group.size) for group in groups])
         bias = jnp.concatenate([group.bias[...].ravel() for group in groups])
-        read = self._kernel("read_streams", x, own=1, shared=3, norm_epsilon=shape.norm_epsilon, least=shape.epsilon)
+        read = self._kernel(
+            "read_streams", x, per_token=1, shared=3, norm_epsilon=shape.norm_epsilon, least=shape.epsilon
+        )
         y, logits, x = read(x, *(each.astype(jnp.float32) for each in (kernel, scale, bias)))
         return y, jnp.split(logits, np.cumsum([group.size for group in groups])[:-1], -1), x
 
-    def _kernel(self, name: str, x: Array, own: int, shared: int, **options: float) -> Callable[..., Any]:
-        """Its first arguments go by token, and every shard has the whole of the rest."""
+    def _kernel(self, name: str, x: Array, per_token: int, shared: int, **options: float) -> Callable[..., Any]:
+        """Returns a kernel whose first `per_token` arguments are sharded by token. The `shared` rest are replicated."""
         if not self.is_fused:
             return partial(getattr(hyper_connections, name), **options)
         from maxdeck.kernels import hyper_connections_tpu  # Pallas is slow to import.
@@ -127,18 +142,23 @@ class _Reader(nnx.Module):
         layout = self.build.layout
         tokens = layout.spec(x.shape[:2], ("batch", "residual"))
         kernel = partial(getattr(hyper_connections_tpu, name), interpret=layout.platform != "tpu", **options)
-        return layout.per_shard(kernel, (tokens,) * own + (as_spec([]),) * shared, tokens)
+        return layout.per_shard(kernel, (tokens,) * per_token + (as_spec([]),) * shared, tokens)
 
     def cost(self) -> Cost:
+        """Returns the activations that are saved per token."""
         return Cost(saved_activations=3 * self.reads.inputs)
 
 
 class Readout(_Reader):
+    """Merges the residual streams into one with learned, token-dependent weights."""
+
     def __call__(self, x: Array) -> Array:
         return self.read(x)[0]
 
 
 class HyperConnection(_Reader):
+    """Wraps a branch. A call returns the branch's input, and a function that merges its output into the streams."""
+
     def __init__(self, shape: StreamsShape, build: Build) -> None:
         super().__init__(shape, build)
         n = shape.count
@@ -147,17 +167,18 @@ class HyperConnection(_Reader):
         self.mixes = _Logits(shape, *sizes, build) if sizes else None
 
     def __call__(self, x: Array) -> tuple[Array, Merge]:
-        inner, (_, writes, *mixing), x = self.read(x)
+        branch_input, (_, writes, *mixing), x = self.read(x)
         writes = self.shape.write_range * jax.nn.sigmoid(writes) + self.shape.least_write
         mixture = self.mixture(*mixing) if mixing else None
-        merge = self._kernel("merge_streams", x, own=4, shared=0)
-        return inner, lambda y: merge(x, y, writes, mixture)
+        merge = self._kernel("merge_streams", x, per_token=4, shared=0)
+        return branch_input, lambda y: merge(x, y, writes, mixture)
 
     def groups(self) -> list[_Logits]:
+        """Returns the logits' parameters for H_pre, H_post and, if the streams mix, H_res."""
         return [group for group in (self.reads, self.writes, self.mixes) if group is not None]
 
     def mixture(self, logits: Array) -> Array:
-        """[..., from, to]"""
+        """Converts flat logits to the doubly stochastic matrix H_res, [..., from, to]."""
         n = self.shape.count
         epsilon = self.shape.epsilon
         if self.shape.mixing == "permutations":
@@ -172,7 +193,7 @@ class HyperConnection(_Reader):
 
 
 def hf_streams(ours: str, theirs: str) -> Under:
-    """`theirs` is what comes before `fn`, `base` and `scale`."""
+    """Returns the Hugging Face rows of a hyper-connection. `theirs` is the prefix of `fn`, `base` and `scale`."""
     tensors = {
         "kernel": ("fn", "(rows columns) (streams embed) -> streams embed rows columns"),
         "bias": ("base", "(rows columns) -> rows columns"),
@@ -187,9 +208,10 @@ def hf_streams(ours: str, theirs: str) -> Under:
 
 
 def maxtext_streams(ours: str, theirs: str, shape: StreamsShape) -> Under:
+    """Returns the MaxText rows of a hyper-connection."""
     groups = "{reads,writes,mixes}"
     names = "{pre,post,res}"
-    square = [Row("mixes.bias", "res_beta")] * (shape.mixing == "sinkhorn")
+    square = [Row("mixes.bias", "res_beta")] if shape.mixing == "sinkhorn" else []
     return Under(
         ours,
         theirs,

@@ -1,4 +1,4 @@
-"""Which kernels serve a platform, and a trial of a GPU's before a run relies on them."""
+"""Chooses the kernels for a platform, and tests a GPU's kernels against the reference before a run relies on them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,11 +23,17 @@ Kernel = Callable[..., Array]
 
 
 def default_attention(platform: str, dtype: str) -> str:
-    return "splash" if platform == "tpu" else "cudnn" if (platform, dtype) == ("gpu", "bfloat16") else "xla"
+    """Returns the kernel that `attention=auto` stands for."""
+    if platform == "tpu":
+        return "splash"
+    return "cudnn" if (platform, dtype) == ("gpu", "bfloat16") else "xla"
 
 
 def attention_kernel(build: Build, is_plain: bool = True) -> Kernel:
-    """A plain layer has no sinks and no cap on its scores, which cuDNN cannot do."""
+    """Returns the causal attention kernel for `build`.
+
+    `is_plain` means that the layer has no attention sinks and no logit softcap. Other layers cannot use cuDNN.
+    """
     if build.attention == "splash":
         from maxdeck.kernels.attention_tpu import splash_attention  # Pallas is slow to import.
 
@@ -42,7 +48,7 @@ def attention_kernel(build: Build, is_plain: bool = True) -> Kernel:
 
 
 def grouped_kernel(build: Build) -> GroupedKernel:
-    """Only the tiles take 8-bit arrays."""
+    """Returns the grouped matmul kernel for `build`. Only the XLA kernel supports quantization."""
     if build.quantization:
         return Tiles(build.expert_tile, partial(low_precision_matmul, form=build.quantization))
     if build.hopper_cores:
@@ -51,9 +57,12 @@ def grouped_kernel(build: Build) -> GroupedKernel:
 
 
 def with_working_attention(build: Build, head_dim: int, window: int | None = None) -> Build:
-    """What cuDNN accepts depends on the card, its own version and the head size: step down until a form agrees."""
+    """Returns `build` with the fastest attention kernel that passes a self-test.
+
+    What cuDNN accepts depends on the GPU, its own version and the head size, so this falls back one step at a time.
+    """
     if build.attention == "splash" and build.layout.platform != "tpu":
-        notice("attention=splash takes the TPU kernels. Here they run in interpret mode, which is very slow.")
+        notice("attention=splash uses the TPU kernels. Without a TPU they run in interpret mode, which is very slow.")
     if build.attention != "cudnn":
         return build
     if (build.layout.platform, build.dtype) != ("gpu", "bfloat16"):
@@ -62,12 +71,15 @@ def with_working_attention(build: Build, head_dim: int, window: int | None = Non
         if (fault := disagreement(candidate, head_dim, window)) is None:
             return candidate
         instead = "a dense mask" if candidate.max_segments else "attention=xla"
-        notice(f"cuDNN attention failed its trial ({fault}). Falling back to {instead}, which is slower.")
+        notice(f"cuDNN attention failed its self-test ({fault}). Falling back to {instead}, which is slower.")
     return replace(build, attention="xla")
 
 
 def with_working_experts(build: Build) -> Build:
-    """Our kernel for Hopper, if it agrees: Pallas's GPU side changes with each JAX. It goes with cuDNN's attention."""
+    """Returns `build` with the Hopper grouped matmul enabled, if it passes a self-test.
+
+    Pallas's GPU back end changes with each JAX release. The kernel is used only together with cuDNN attention.
+    """
     device = build.layout.device
     if build.attention != "cudnn" or build.quantization or build.expert_tile or device.compute_capability != "9.0":
         return build
@@ -75,11 +87,12 @@ def with_working_experts(build: Build) -> Build:
     fast = partial(grouped_product, Hopper(device.core_count))
     plain = reference_matmul
     if fault := _fault(partial(fast, groups=groups), partial(plain, groups=groups), (600, 384), (4, 384, 256)):
-        notice(f"The experts' kernel for this GPU failed its trial ({fault}). Falling back to XLA, which is slower.")
+        notice(f"The MoE kernel for this GPU failed its self-test ({fault}). Falling back to XLA, which is slower.")
     return build if fault else replace(build, hopper_cores=device.core_count)
 
 
 def disagreement(build: Build, head_dim: int, window: int | None) -> str | None:
+    """Tests the attention kernel of `build` on small packed rows. Returns why it failed, or None if it passed."""
     rows = [np.repeat([1, 2, 0], [70, 150, 36]), np.ones(256, int)]
     segments = None if build.max_segments == 1 else jnp.asarray(np.stack(rows), jnp.int32)
     options = {"segments": segments, "scale": head_dim**-0.5, "window": window and min(window, 64)}
@@ -88,17 +101,19 @@ def disagreement(build: Build, head_dim: int, window: int | None) -> str | None:
 
 
 def _fault(fast: Kernel, reference: Kernel, *shapes: tuple[int, ...]) -> str | None:
-    """Why a kernel's values or gradients differ from the reference's on small inputs in bfloat16, if they do."""
+    """Compares a kernel's values and gradients with the reference's in bfloat16. Returns what is wrong, or None."""
 
-    def drawn(seed: int, shape: tuple[int, ...]) -> Array:
+    def random_array(seed: int, shape: tuple[int, ...]) -> Array:
         return jnp.asarray(np.random.default_rng(seed).normal(size=shape).astype(jnp.bfloat16))
 
     def outputs(kernel: Kernel) -> list[np.ndarray]:
-        def both_ways(*inputs: Array) -> tuple[Array, ...]:
+        def value_and_vjp(*inputs: Array) -> tuple[Array, ...]:
             value, pull_back = jax.vjp(kernel, *inputs)
-            return value, *pull_back(drawn(len(shapes), value.shape))
+            return value, *pull_back(random_array(len(shapes), value.shape))
 
-        return [np.asarray(x, np.float32) for x in jax.jit(both_ways)(*map(drawn, range(len(shapes)), shapes))]
+        return [
+            np.asarray(x, np.float32) for x in jax.jit(value_and_vjp)(*map(random_array, range(len(shapes)), shapes))
+        ]
 
     try:
         pairs = zip(outputs(fast), outputs(reference), strict=True)

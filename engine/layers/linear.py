@@ -1,4 +1,4 @@
-"""Every weight matmul inside a block goes through `Linear`, or for experts through `GroupedLinear`."""
+"""Defines the projections. Every weight matmul in a block goes through `Linear`, or `GroupedLinear` for experts."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -23,18 +23,21 @@ from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed, float32_te
 
 
 class Transposed(NamedTuple):
-    """A `Linear`'s kernel as a CPU decodes with it fastest."""
+    """Holds a `Linear`'s kernel in the layout in which a CPU decodes fastest."""
 
     matrix: Array  # [outputs, inputs], after the axis of layers if they are stacked.
 
 
-def _unpacking_twice(product: Callable[[Array, Any], Array], x: Array, stored: Any) -> Array:
-    """Or the backward pass would keep every kernel that is stored in a few bits at its full size."""
+def _with_dequantization_remat(product: Callable[[Array, Any], Array], x: Array, stored: Any) -> Array:
+    """Calls `product`, under remat if the kernel is quantized, so that the dequantized kernel is not saved."""
     return (jax.checkpoint(product) if hasattr(stored, "qvalue") else product)(x, stored)
 
 
 class Linear(Adaptable):
-    """[batch, length, *inputs] -> [batch, length, *outputs]. Remat policies know the result by `name`."""
+    """Projects [batch, length, *inputs] to [batch, length, *outputs].
+
+    `inputs` and `outputs` map logical axis names to sizes. Remat policies refer to the result by `name`.
+    """
 
     def __init__(
         self, inputs: Mapping[str, int], outputs: Mapping[str, int], build: Build, *, bias: bool = False, name: str = ""
@@ -51,47 +54,50 @@ class Linear(Adaptable):
 
     @property
     def sides(self) -> tuple[dict[str, int], dict[str, int]]:
-        """The inputs and outputs that it was made with."""
+        """Returns the `inputs` and `outputs` that it was created with."""
         inputs = dict(zip(self.kernel.axes, self.input_shape, strict=False))
         return inputs, dict(zip(self.output_axes, self.output_shape, strict=True))
 
     def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
+        """Returns a LoRA adapter that fits the kernel."""
         return Adapter(*self.sides, self.build, rank, scale, role)
 
     def matrix(self) -> Array:
         """Returns the kernel with any adapter merged in, for a convolution."""
-        kernel = self._whole(self.kernel.get_value())
+        kernel = self._dense_kernel(self.kernel.get_value())
         factors = self.factors()
         return kernel + jnp.tensordot(*factors, 1) if factors else kernel
 
     def einsum(self, subscripts: str, x: Array, outputs: slice = slice(None)) -> Array:
-        """Contracts `x` with a slice of the kernel's last axis, in another way than a call does."""
-        kernel = self._whole(self.kernel.get_value())[..., outputs]
+        """Contracts `x` with a slice of the kernel's last axis by an einsum, and includes any adapter."""
+        kernel = self._dense_kernel(self.kernel.get_value())[..., outputs]
         if not (factors := self.factors()):
             return jnp.einsum(subscripts, x, kernel)
         matrices = kernel, jnp.tensordot(*factors, 1)[..., outputs]
         plain, update = (jnp.einsum(subscripts, x, each, preferred_element_type=jnp.float32) for each in matrices)
         return (plain + update).astype(x.dtype)
 
-    def _whole(self, kernel: Any) -> Array:
+    def _dense_kernel(self, kernel: Any) -> Array:
         if isinstance(kernel, Transposed):
             kernel = kernel.matrix.T.reshape(*self.input_shape, *self.output_shape)
         return unpacked_weight(kernel).astype(self.build.dtype)
 
     def scale_outputs(self, factors: Array) -> None:
-        """For `after_step`."""
-        for weight in (self.kernel, *([] if self.bias is None else [self.bias])):
+        """Multiplies the kernel and bias by `factors` in place. It is meant for `after_step`."""
+        weights = [self.kernel] if self.bias is None else [self.kernel, self.bias]
+        for weight in weights:
             weight[...] = (weight[...] * factors).astype(weight.dtype)
 
     def _product(self, x: Array, stored: Any) -> Array:
-        kernel = self._whole(stored)
+        kernel = self._dense_kernel(stored)
         contracted = len(self.input_shape)
         inputs = math.prod(self.input_shape)
         # A small update would vanish if it were added to a product that is already rounded to 16 bits.
         is_adapted = self.lora is not None or self.base_lora is not None
         wide = jnp.float32 if is_adapted and kernel.dtype != jnp.float32 else None
-        if form := self.build.quantization:
-            y = low_precision_matmul(x.reshape(*x.shape[:-contracted], inputs), kernel.reshape(inputs, -1), form)
+        if quantization := self.build.quantization:
+            flat = x.reshape(*x.shape[:-contracted], inputs)
+            y = low_precision_matmul(flat, kernel.reshape(inputs, -1), quantization)
         elif isinstance(stored, Transposed):
             y = cpu_matmul_transposed(x.reshape(-1, inputs), stored.matrix.astype(self.build.dtype), wide)
         elif wide:
@@ -103,7 +109,7 @@ class Linear(Adaptable):
         return y.reshape(*x.shape[:-contracted], *self.output_shape)
 
     def __call__(self, x: Array) -> Array:
-        y = _unpacking_twice(self._product, x, self.kernel.get_value())
+        y = _with_dequantization_remat(self._product, x, self.kernel.get_value())
         if factors := self.factors():
             update = jnp.tensordot(jnp.tensordot(x, factors[0], len(self.input_shape)), factors[1], 1)
             y = (y + update).astype(update.dtype)
@@ -113,13 +119,14 @@ class Linear(Adaptable):
         return checkpoint_name(self.build.layout.constrain(y, "batch", length, *self.output_axes), self.name)
 
     def cost(self) -> Cost:
+        """Returns the FLOPs and saved activations per token."""
         outputs = math.prod(self.output_shape)
         cost = Cost(2 * math.prod(self.input_shape) * outputs, saved_activations=outputs, name=self.name, named=outputs)
         return replace(cost, is_wide=self.output_axes[0] in WIDE)
 
 
 def transpose_kernels(model: nnx.Module, arrays: dict[str, Any]) -> None:
-    """In place, so that the model is never held twice."""
+    """Replaces each `Linear`'s kernel in `arrays` by its `Transposed`, in place, so that memory does not double."""
     for path, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
             name = ".".join(map(str, (*path, "kernel")))
@@ -129,9 +136,10 @@ def transpose_kernels(model: nnx.Module, arrays: dict[str, Any]) -> None:
 
 
 class GroupedLinear(Adaptable):
-    """A matrix for each expert, of which a token uses `active`.
+    """Holds one matrix per expert, of which each token uses `active`.
 
-    Each shard of the tokens sorts its own rows, so those are [shards, rows, inputs], and each has its own plan.
+    Each shard of the tokens sorts its own rows by expert, so the input is [shards, rows, inputs], with one plan per
+    shard.
     """
 
     def __init__(
@@ -156,6 +164,7 @@ class GroupedLinear(Adaptable):
         self.bias = build.weight("bias", 0.0, expert=experts, **outputs) if bias else None
 
     def make_adapter(self, rank: int, scale: float, role: str) -> Adapter:
+        """Returns a LoRA adapter with one pair of factors per expert."""
         inputs, outputs = ({axis: size} for axis, size in zip(self.axes, self.sizes, strict=True))
         return Adapter(inputs, outputs, self.build, rank, scale, role, expert=self.experts)
 
@@ -181,9 +190,10 @@ class GroupedLinear(Adaptable):
         matrices = [experts, inputs, outputs], [experts, inputs], [experts, (), outputs]
         specs = [shards, (), inputs], *matrices, [experts, outputs], [shards]
         sharded = layout.per_shard(on_shard, tuple(map(as_spec, specs)), as_spec([shards, (), outputs]))
-        return checkpoint_name(_unpacking_twice(product, rows, self.kernel.get_value()), self.name)
+        return checkpoint_name(_with_dequantization_remat(product, rows, self.kernel.get_value()), self.name)
 
     def cost(self) -> Cost:
+        """Returns the FLOPs and saved activations per token, over its active experts."""
         outputs = self.active * self.sizes[1]
         cost = Cost(2 * outputs * self.sizes[0], saved_activations=outputs, name=self.name, named=outputs)
         return replace(cost, is_wide=self.axes[1] in WIDE, routed=self.active)

@@ -1,4 +1,4 @@
-"""LoRA (arXiv:2106.09685): a projection's kernel stays as it is, and `scale * a @ b` is trained beside it."""
+"""Defines LoRA (arXiv:2106.09685): y = x @ kernel + scale * x @ a @ b, where only `a` and `b` are trained."""
 
 import math
 from abc import abstractmethod
@@ -11,7 +11,7 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build
 
-# After the projection's name.
+# These suffixes follow the projection's name.
 A = ".lora.a"
 B = ".lora.b"
 # A stored model's own adapter. It is frozen, and is kept unmerged because 16-bit weights would round its update away.
@@ -21,7 +21,10 @@ BASE_ADAPTER = "base_adapter"
 
 
 class Adapter(nnx.Module):
-    """`stacked` is the axis of experts, if there is one. It starts by changing nothing."""
+    """Holds the two LoRA factors. `b` starts at zero, so a new adapter changes nothing.
+
+    `stacked` is the axis of experts, if there is one.
+    """
 
     def __init__(
         self,
@@ -35,18 +38,19 @@ class Adapter(nnx.Module):
     ) -> None:
         self.scale = scale
         self.dtype = build.dtype
-        spread = (3 * math.prod(inputs.values())) ** -0.5  # That of PEFT's uniform draw.
-        exact = replace(build, weight_dtype="float32", init_std=spread)
+        std = (3 * math.prod(inputs.values())) ** -0.5  # The standard deviation of PEFT's uniform initializer.
+        exact = replace(build, weight_dtype="float32", init_std=std)
         self.a = exact.weight(role, None, **stacked, **inputs, adapter=rank)
         self.b = exact.weight(role, 0.0, **stacked, adapter=rank, **outputs)
         self.a.set_metadata("input_axes", len(inputs))
 
     def factors(self) -> tuple[Array, Array]:
+        """Returns `a` and `scale * b` in the compute dtype."""
         return self.a[...].astype(self.dtype), (self.scale * self.b[...]).astype(self.dtype)
 
 
 class Adaptable(nnx.Module):
-    """A projection that can have a trained adapter, and the frozen adapter of the model that it was loaded from."""
+    """Lets a projection have a trained adapter, and the frozen adapter of the model that it was loaded from."""
 
     def __init__(self) -> None:
         self.lora: Adapter | None = nnx.data(None)
@@ -57,9 +61,11 @@ class Adaptable(nnx.Module):
         """Returns an adapter that fits this projection's kernel, and whose weights have that role."""
 
     def adapt(self, rank: int, scale: float) -> None:
+        """Adds a trained adapter."""
         self.lora = self.make_adapter(rank, scale, "adapter")
 
     def add_base_adapter(self, rank: int) -> None:
+        """Adds a frozen adapter, for a stored model's own to be loaded into."""
         self.base_lora = self.make_adapter(rank, 1.0, BASE_ADAPTER)
 
     def factors(self, expert_axes: int = 0) -> tuple[Array, Array] | None:
@@ -72,6 +78,6 @@ class Adaptable(nnx.Module):
 
 
 def projections(model: nnx.Module) -> dict[str, Adaptable]:
-    """The modules that can take an adapter, by name."""
+    """Returns the modules that can take an adapter, by name."""
     modules = nnx.iter_modules(model)
     return {".".join(map(str, path)): module for path, module in modules if isinstance(module, Adaptable)}

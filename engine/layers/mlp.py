@@ -1,4 +1,4 @@
-"""The feed-forward branch, gated or plain."""
+"""Defines the feed-forward layer: down(activation(gate(x)) * up(x)), or down(activation(up(x))) without a gate."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Row, Under
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # By Hugging Face's names.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # The names are Hugging Face's.
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
@@ -30,36 +30,43 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # By Hugging Face's names.
 
 
 def known_activation(name: str) -> str:
+    """Returns `name`, or raises an InputError if it is not a supported activation."""
     if name not in ACTIVATIONS:
-        raise InputError(f"The activation {name!r} is not built. These are: {', '.join(ACTIVATIONS)}.")
+        raise InputError(f"The activation {name!r} is not supported. Use one of: {', '.join(ACTIVATIONS)}.")
     return name
 
 
 @dataclass(frozen=True)
 class MlpShape:
+    """Describes an MLP from `width` to `hidden` and back."""
+
     width: int
     hidden: int
     activation: str
     gated: bool = True
     bias: bool = False
-    limit: float | None = None  # On the gate from above, and on the other input from both sides.
-    limits_activated_gate: bool = False
-    sharpness: float = 1.0  # The activation is f(sharpness x) / sharpness.
-    up_offset: float = 0.0
+    limit: float | None = None  # The SwiGLU limit: gate <= limit, and -limit <= up <= limit.
+    limits_activated_gate: bool = False  # The limit applies after the gate's activation instead of before it.
+    sharpness: float = 1.0  # The activation is f(sharpness * x) / sharpness.
+    up_offset: float = 0.0  # This is added to `up` before the product.
 
     def __post_init__(self) -> None:
         known_activation(self.activation)
 
     @staticmethod
     def read(hf: HfConfig, bias: bool = False, size: str = "intermediate_size", **changes: Any) -> "MlpShape":
+        """Reads a gated MLP whose hidden size is under the key `size`, then applies `changes`."""
         return replace(
             MlpShape(hf.get("hidden_size"), hf.get(size), hf.get("hidden_act", "silu"), bias=bias), **changes
         )
 
     def make(self, build: Build) -> "Mlp":
+        """Creates the MLP, without values."""
         return Mlp(self, build)
 
     def activated(self, gate: Array | None, up: Array) -> Array:
+        """Returns the hidden activations, from the results of the gate and up projections."""
+
         def activate(x: Array) -> Array:
             function = ACTIVATIONS[self.activation]
             return function(x) if self.sharpness == 1 else function(self.sharpness * x) / self.sharpness
@@ -76,6 +83,8 @@ class MlpShape:
 
 
 class Mlp(nnx.Module):
+    """Applies a dense MLP to x [batch, length, embed]. Dropout applies only if a context is passed."""
+
     def __init__(self, shape: MlpShape, build: Build) -> None:
         self.shape = shape
         self.build = build
@@ -90,6 +99,7 @@ class Mlp(nnx.Module):
         return self.down(hidden if ctx is None else self.build.dropout(hidden, ctx, "mlp_hidden"))
 
     def cost(self) -> Cost:
+        """Returns the activations that are saved per token, apart from those of the projections."""
         return Cost(saved_activations=self.shape.hidden, is_wide=True)
 
 
@@ -97,6 +107,7 @@ TRANSPOSED = "outputs inputs -> inputs outputs"
 
 
 def hf_mlp(ours: str, theirs: str, names: str = "{gate_proj,up_proj,down_proj}") -> Under:
+    """Returns the Hugging Face rows of an MLP. `names` lists their gate, up and down projections."""
     rows = Row("{gate,up,down}.kernel", f"{names}.weight", TRANSPOSED), Row("{gate,up,down}.bias", f"{names}.bias")
     return Under(ours, theirs, *rows)
 

@@ -1,6 +1,7 @@
-"""Multi-token prediction (arXiv:2412.19437): an extra layer for each further token, for training and for drafts.
+"""Defines multi-token prediction (MTP, arXiv:2412.19437), for training and for speculative decoding.
 
-Each joins the hidden states before it with the embeddings of the tokens that they predicted, and shares the head.
+There is one extra layer per MTP depth. Each combines the previous depth's hidden states with the embeddings of the
+tokens that those predict, and shares the model's output head.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -22,6 +23,8 @@ PREDICTORS = "predictors."
 
 
 class Predictor(nnx.Module):
+    """Computes one MTP depth: norm(block(join([norm(embedded), norm(hidden)])))."""
+
     def __init__(
         self, layer: Hashable, block: Callable[[Any, Build], nnx.Module], norm: NormShape, build: Build
     ) -> None:
@@ -38,7 +41,10 @@ class Predictor(nnx.Module):
 
 
 def with_predictor_rows(table: Table, layers: int, predictors: int) -> Table:
-    """Hugging Face's files number them after the model's own layers, each with copies of the embedding and the head."""
+    """Returns `table` with rows for the MTP layers.
+
+    Hugging Face's files number them after the model's own layers, and give each a copy of the embedding and the head.
+    """
     per_layer = [row for row in table.rows if isinstance(row, Row) and row.ours.startswith("layers.{n}.")]
 
     def rows(depth: int) -> Iterator[Entry | Under]:

@@ -1,4 +1,7 @@
-"""Rotary positions. In Hugging Face's usual order, element i of a head pairs with element i + dim / 2."""
+"""Defines rotary position embeddings (RoPE), and the ways of scaling them to longer contexts.
+
+In Hugging Face's usual order, element i of a head is paired with element i + dim / 2.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,12 +19,14 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 LOCAL = "sliding_attention"
 GLOBAL = "full_attention"
-_BUILT = "default, linear, llama3, yarn and proportional"
+_SUPPORTED = "default, linear, llama3, yarn and proportional"
 
 
 def rotary_parameters(hf: HfConfig, layer_type: str = "") -> dict[str, Any]:
-    """transformers 5 writes `rope_parameters`, for each type of layer in some families; earlier versions wrote
-    `rope_theta` and `rope_scaling`.
+    """Returns the RoPE settings for one type of layer, from either spelling of the config.
+
+    transformers 5 writes `rope_parameters`, in some families per layer type. Earlier versions wrote `rope_theta` and
+    `rope_scaling`.
     """
     found = hf.get("rope_parameters", {})
     is_nested = isinstance(found.get(layer_type), dict)
@@ -40,41 +45,46 @@ def rotary_parameters(hf: HfConfig, layer_type: str = "") -> dict[str, Any]:
 
 
 def yarn_growth(parameters: Mapping[str, Any], weight: float = 1.0) -> float:
-    """How much YaRN enlarges queries and keys, to keep attention as sharp over a longer context."""
+    """Returns YaRN's `mscale`, 1 + 0.1 * weight * ln(factor), which keeps attention sharp over a longer context."""
     return 1 + 0.1 * weight * math.log(max(HfConfig(parameters).get("factor", 1.0), 1))
 
 
 @dataclass(frozen=True)
 class Rotary:
-    base: float
-    frequencies: tuple[float, ...]  # Radians a position, for each pair. They may cover only part of a head.
-    magnitude: float = 1.0
-    interleaved: bool = False  # Element 2i pairs with element 2i + 1.
-    at_end: bool = False  # The part that turns is the end of a head, not its start.
-    axes: tuple[int, ...] = ()  # For each pair, the coordinate that turns it, where tokens have several.
-    parameters: tuple[tuple[str, Any], ...] = field(default=(), compare=False, repr=False)  # What it was made from.
+    """Rotates each pair of a head's elements by the angle position * frequency."""
+
+    base: float  # This is `rope_theta`.
+    frequencies: tuple[float, ...]  # Radians per position, for each pair. They may cover only part of a head.
+    magnitude: float = 1.0  # This multiplies cos and sin. It is YaRN's attention factor.
+    interleaved: bool = False  # Element 2i is paired with element 2i + 1.
+    at_end: bool = False  # The rotated part is at the end of a head, not at its start.
+    axes: tuple[int, ...] = ()  # For multi-axis RoPE: the coordinate that rotates each pair.
+    parameters: tuple[tuple[str, Any], ...] = field(default=(), compare=False, repr=False)  # The config's settings.
 
     @property
     def kind(self) -> str:
+        """Returns the `rope_type`."""
         given = dict(self.parameters)
         return given.get("rope_type") or given.get("type") or "default"
 
     @staticmethod
     def read(hf: HfConfig, dim: int, layer_type: str = "", **layout: bool) -> "Rotary":
+        """Reads the RoPE of heads of size `dim`. `layout` may set `interleaved` and `at_end`."""
         parameters = rotary_parameters(hf, layer_type)
         base = float(HfConfig(parameters).get("rope_theta", 10_000.0))
         return replace(Rotary.of(dim, base, parameters), **layout)  # type: ignore[arg-type]
 
     @staticmethod
     def of(dim: int, base: float, scaling: Mapping[str, Any]) -> "Rotary":
+        """Computes the frequencies base^(-2i / dim), and scales them as the `rope_type` in `scaling` says."""
         rope = HfConfig(scaling)
         kind = rope.get("rope_type", rope.get("type", "default"))
         share = rope.get("partial_rotary_factor", 1.0)
         dim = dim if kind == "proportional" else int(dim * share)
         if dim % 2 or not 0 < share <= 1 or base <= 1:
             raise InputError(
-                f"Rotary positions need an even head_dim, a partial_rotary_factor up to 1 and a base above 1, "
-                f"not {dim}, {share} and {base:g}."
+                "RoPE needs an even head_dim, a partial_rotary_factor up to 1 and a rope_theta above 1, "
+                f"but they are {dim}, {share} and {base:g}."
             )
         frequencies = base ** (-np.arange(0, dim, 2) / dim)
         magnitude = 1.0
@@ -83,40 +93,41 @@ class Rotary:
                 pass
             case "linear":
                 frequencies /= rope.get("factor", 1.0)
-            case "proportional":  # Only the fastest pairs turn.
+            case "proportional":  # Only the highest frequencies rotate.
                 frequencies *= (np.arange(dim // 2) < int(share * dim // 2)) / rope.get("factor", 1.0)
-            case "llama3":  # Slows the long wavelengths, keeps the short ones, and blends those between.
-                turns = rope.get("original_max_position_embeddings") * frequencies / (2 * np.pi)
+            case "llama3":  # It divides the low frequencies by `factor`, keeps the high ones, and blends between.
+                rotations = rope.get("original_max_position_embeddings") * frequencies / (2 * np.pi)
                 low = rope.get("low_freq_factor", 1.0)
                 high = rope.get("high_freq_factor", 4.0)
-                kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+                kept = np.clip((rotations - low) / max(high - low, 1e-9), 0, 1)
                 frequencies *= kept + (1 - kept) / rope.get("factor", 8.0)
             case "yarn":
                 if rope.get("factor", 0.0) <= 0:
                     raise InputError(
                         "rope_type='yarn' needs a positive factor. Add one beside it in the model's config."
                     )
-                slowed = _yarn_ramp(rope, dim, base)
-                frequencies *= 1 - slowed + slowed / rope.get("factor", 1.0)
-                some = rope.get("mscale", 0.0)
-                every = rope.get("mscale_all_dim", 0.0)
-                usual = (
-                    yarn_growth(scaling, some) / yarn_growth(scaling, every) if some and every else yarn_growth(scaling)
-                )
-                magnitude = rope.get("attention_factor", usual)
+                interpolated = _yarn_ramp(rope, dim, base)
+                frequencies *= 1 - interpolated + interpolated / rope.get("factor", 1.0)
+                mscale = rope.get("mscale", 0.0)
+                mscale_all_dim = rope.get("mscale_all_dim", 0.0)
+                if mscale and mscale_all_dim:
+                    default = yarn_growth(scaling, mscale) / yarn_growth(scaling, mscale_all_dim)
+                else:
+                    default = yarn_growth(scaling)
+                magnitude = rope.get("attention_factor", default)
             case other:
-                raise InputError(f"The model's config has rope_type={other!r}; {_BUILT} are built.")
+                raise InputError(f"The model's config has rope_type={other!r}, but only {_SUPPORTED} are supported.")
         return Rotary(base, tuple(frequencies.tolist()), magnitude, parameters=tuple(scaling.items()))
 
     @staticmethod
     def by_axis(dims: Sequence[int], base: float, *, interleaved: bool = False) -> "Rotary":
-        """Each coordinate in turn has that much of a head, and turns it as if it were a whole one."""
+        """Returns an axial RoPE, in which coordinate i rotates its own `dims[i]` elements as if they were a head."""
         pairs = [(x, axis) for axis, dim in enumerate(dims) for x in Rotary.of(dim, base, {}).frequencies]
         frequencies, axes = zip(*pairs, strict=True)
         return Rotary(base, frequencies, interleaved=interleaved, axes=axes)
 
     def __call__(self, x: Array, positions: Array) -> Array:
-        """x [batch, length, heads, dim]. `positions` may be coordinates, along a third axis."""
+        """Rotates x [batch, length, heads, dim]. `positions` is [batch, length], or [batch, length, axes]."""
         by_pair = positions[:, :, None] if positions.ndim == 2 else positions[:, :, np.array(self.axes)]
         angles = by_pair[:, :, None] * np.array(self.frequencies, np.float32)
         # The barrier keeps XLA from computing them for each head.
@@ -126,19 +137,25 @@ class Rotary:
         part = x[..., start : start + size].astype(jnp.float32)
         first, second = (part[..., 0::2], part[..., 1::2]) if self.interleaved else jnp.split(part, 2, axis=-1)
         halves = [first * cos - second * sin, second * cos + first * sin]
-        turned = jnp.stack(halves, -1).reshape(part.shape) if self.interleaved else jnp.concatenate(halves, -1)
-        turned = turned.astype(x.dtype)
-        return turned if size == x.shape[-1] else jnp.concatenate([x[..., :start], turned, x[..., start + size :]], -1)
+        rotated = jnp.stack(halves, -1).reshape(part.shape) if self.interleaved else jnp.concatenate(halves, -1)
+        rotated = rotated.astype(x.dtype)
+        return (
+            rotated if size == x.shape[-1] else jnp.concatenate([x[..., :start], rotated, x[..., start + size :]], -1)
+        )
 
 
 def local_and_global(hf: HfConfig, dim: int, local_base_key: str) -> tuple[Rotary, Rotary]:
-    """For windowed layers and the others. In the older spelling, only the others are scaled."""
+    """Returns the RoPE of the sliding-window layers and that of the global layers.
+
+    In the older spelling of the config, only the global layers' RoPE is scaled.
+    """
     local_base = float(hf.number(local_base_key))
     is_nested = LOCAL in hf.get("rope_parameters", {})
     return Rotary.read(hf, dim, LOCAL) if is_nested else Rotary.of(dim, local_base, {}), Rotary.read(hf, dim, GLOBAL)
 
 
 def with_both_spellings_by_layer(config: Architecture, local_base_key: str) -> Architecture:
+    """Returns the config with its local and global RoPE settings in both the older and the newer spelling."""
     by_layer = config.get("rope_parameters") or {}
     flat = with_both_rotary_spellings(config | {"rope_parameters": by_layer.get(GLOBAL, by_layer)})
     local = {"rope_type": "default", "rope_theta": flat[local_base_key]} | by_layer.get(LOCAL, {})
@@ -147,10 +164,13 @@ def with_both_spellings_by_layer(config: Architecture, local_base_key: str) -> A
 
 
 def _yarn_ramp(rope: HfConfig, dim: int, base: float) -> np.ndarray:
-    """From 0 for the pairs that turn `beta_fast` times within the first context, to 1 at `beta_slow` times."""
+    """Returns how far each pair is interpolated.
+
+    It is 0 for pairs that rotate `beta_fast` times within the original context, and rises to 1 at `beta_slow` times.
+    """
     length = rope.get("original_max_position_embeddings")
-    turns = (rope.get("beta_fast", 32.0) or 32.0, rope.get("beta_slow", 1.0) or 1.0)
-    first, last = (dim / 2 * math.log(length / (2 * math.pi * count), base) for count in turns)
+    rotations = (rope.get("beta_fast", 32.0) or 32.0, rope.get("beta_slow", 1.0) or 1.0)
+    first, last = (dim / 2 * math.log(length / (2 * math.pi * count), base) for count in rotations)
     if rope.get("truncate", True):
         first = math.floor(first)
         last = math.ceil(last)

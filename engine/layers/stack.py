@@ -1,4 +1,4 @@
-"""The layers of a model. Only this file knows of scan, remat, offload and the pipeline."""
+"""Runs the layers of a model. Scan, remat, offloading and pipeline parallelism are applied here, and nowhere else."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ Caches = dict[str, Any]
 
 
 def label(layers: range) -> str:
-    """`7` for one layer, `0-31` for a stack of them, `1-5x2` for layers 1, 3 and 5."""
+    """Returns the name of a stack of layers: `7` for one layer, `0-31` for a run, `1-5x2` for layers 1, 3 and 5."""
     if len(layers) == 1:
         return str(layers[0])
     return f"{layers[0]}-{layers[-1]}" + (f"x{layers.step}" if layers.step > 1 else "")
@@ -33,6 +33,7 @@ def _indices(layers: range) -> Array | int:
 
 
 def layer_context(ctx: Context, index: Array | int, shared: dict[str, Any]) -> Context:
+    """Returns the context for layer `index`, with its own random key, per-layer input, routes and empty reports."""
     key = None if ctx.key is None else jax.random.fold_in(ctx.key, index)
     own = None if ctx.own is None else ctx.own[index]
     routes = None if ctx.routes is None else ctx.routes[:, :, index]
@@ -40,7 +41,11 @@ def layer_context(ctx: Context, index: Array | int, shared: dict[str, Any]) -> C
 
 
 class Stack(nnx.Module):
-    """Calls `block(carry, ctx, cache) -> (carry, cache)` for each shape. Caches and reports are keyed by label."""
+    """Calls `block(carry, ctx, cache) -> (carry, cache)` for each layer.
+
+    Layers of the same shape may be stacked into one module and scanned. Caches and reports are keyed by the stack's
+    `label`.
+    """
 
     def __init__(self, shapes: Sequence[Hashable], block: Callable[[Any, Build], nnx.Module], build: Build) -> None:
         self.build = build
@@ -56,32 +61,40 @@ class Stack(nnx.Module):
             self.schedule = schedule if stages == on_mesh else None
         self.runs = tuple(runs)
         for layers in (layers for run in runs for layers in run):
-            is_piped = self.schedule and self.schedule.holds(layers[0])
-            layout = build.layout.without(pipeline.AXIS) if is_piped else build.layout
+            is_pipelined = self.schedule and self.schedule.holds(layers[0])
+            layout = build.layout.without(pipeline.AXIS) if is_pipelined else build.layout
             own = replace(build, layout=layout, layers=layers if len(layers) > 1 else None)
             setattr(self, label(layers), block(shapes[layers[0]], own))
 
     def blocks(self) -> Iterator[tuple[range, Any]]:
+        """Yields each stack's layer indices and its module."""
         return ((layers, getattr(self, label(layers))) for run in self.runs for layers in run)
 
     def __call__(self, carry: Any, ctx: Context, caches: Caches | None) -> tuple[Any, Caches, dict[str, Reports]]:
-        """Here `ctx.own` has all the layers' own inputs, along its first axis. Decoding takes no pipeline."""
+        """Runs all the layers. Here `ctx.own` holds every layer's input along its first axis.
+
+        Decoding does not use the pipeline.
+        """
         carry = (carry, ctx.shared)
         results = dict[range, Any]()
         for run in self.runs:
             if self.schedule is None or caches or run not in self.schedule.laps:
                 inputs = [(getattr(self, label(x)), caches and caches[label(x)], _indices(x)) for x in run]
-                pattern = partial(self._call_pattern, ctx, is_scanned := len(run[0]) > 1)
+                is_scanned = len(run[0]) > 1
+                pattern = partial(self._call_pattern, ctx, is_scanned)
                 carry, outputs = jax.lax.scan(pattern, carry, inputs) if is_scanned else pattern(carry, inputs)
                 results |= zip(run, outputs, strict=True)
             elif run == self.schedule.laps[0]:
-                carry, by_lap = self._through_pipeline(carry, ctx, self.schedule)
-                for lap, outputs in zip(self.schedule.laps, by_lap, strict=True):
-                    results |= zip(lap, outputs, strict=True)
-        new_caches, reports = ({label(layers): result[n] for layers, result in results.items()} for n in range(2))
+                carry, by_repeat = self._through_pipeline(carry, ctx, self.schedule)
+                for repeat, outputs in zip(self.schedule.laps, by_repeat, strict=True):
+                    results |= zip(repeat, outputs, strict=True)
+        new_caches = {label(layers): cache for layers, (cache, _) in results.items()}
+        reports = {label(layers): reported for layers, (_, reported) in results.items()}
         return carry[0], new_caches, reports
 
     def _call_pattern(self, ctx: Context, is_scanned: bool, carry: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
+        """Runs one period of a repeating pattern of layers. This is the body of the scan."""
+
         def call(carry: Any, block: Any, cache: Any, index: Array) -> tuple[Any, tuple[Any, Reports]]:
             x, shared = checkpoint_name(carry, LAYER_INPUT)
             own = layer_context(ctx, index, shared)
@@ -110,57 +123,61 @@ class Stack(nnx.Module):
 
     def _through_pipeline(self, carry: Any, ctx: Context, schedule: Schedule) -> tuple[Any, list[Any]]:
         layout = self.build.layout.without(pipeline.AXIS)
-        flat = [jax.tree.flatten([(getattr(self, label(x)), None, _indices(x)) for x in lap]) for lap in schedule.laps]
+        flat = [
+            jax.tree.flatten([(getattr(self, label(x)), None, _indices(x)) for x in repeat]) for repeat in schedule.laps
+        ]
         split = partial(pipeline.into_microbatches, count=schedule.microbatches, layout=layout)
         by_row = {name: getattr(ctx, name) for name in ("tokens", "positions", "segments", "routes")}
         inputs: dict[str, Any] = {name: split(x) for name, x in by_row.items() if x is not None}
-        inputs |= {} if ctx.own is None else {"own": jax.vmap(split, out_axes=1)(ctx.own)}
+        if ctx.own is not None:
+            inputs["own"] = jax.vmap(split, out_axes=1)(ctx.own)
 
-        def stage(layers: list[Array], lap: Array, microbatch: Array, carry: Any) -> tuple[Any, Any]:
+        def stage(layers: list[Array], repeat: Array, microbatch: Array, carry: Any) -> tuple[Any, Any]:
             key = None if ctx.key is None else jax.random.fold_in(ctx.key, len(self.shapes) + microbatch)
             own = replace(ctx, key=key, **{name: x[microbatch] for name, x in inputs.items()})
-            blocks = jax.tree.unflatten(flat[0][1], [x[lap if len(x) > 1 else 0] for x in layers])
+            blocks = jax.tree.unflatten(flat[0][1], [x[repeat if len(x) > 1 else 0] for x in layers])
             return jax.lax.scan(partial(self._call_pattern, own, True), carry, blocks)
 
-        # Remat here too, or each tick would keep a copy of its lap's weights. The layers' inputs are still kept.
+        # Without remat here, each tick would save a copy of its repeat's weights. The layers' inputs are still saved.
         with_remat = self._with_remat(stage, True) if len(flat) > 1 else stage
         return pipeline.run_pipeline(with_remat, [arrays for arrays, _ in flat], carry, schedule, layout)
 
     def empty_cache(self, slots: int, length: int, *, in_int8: bool = False) -> Caches:
-        """Divided by slot, and by head where a part has those."""
+        """Returns all the layers' empty caches, sharded by slot, and by head where they have heads."""
         constrain = self.build.layout.constrain
 
-        def of_keys(part: KeyValueCache) -> KeyValueCache:
-            return jax.tree.map(divided, part.in_int8() if in_int8 else part)
+        def shard_kv_cache(part: KeyValueCache) -> KeyValueCache:
+            return jax.tree.map(sharded, part.in_int8() if in_int8 else part)
 
-        def divided(x: Array) -> Array:
-            return constrain(x, "batch", *(("kv_heads", None, None) if x.ndim == 4 else [None] * (x.ndim - 1)))
+        def sharded(x: Array) -> Array:
+            inner_axes = ("kv_heads", None, None) if x.ndim == 4 else (None,) * (x.ndim - 1)
+            return constrain(x, "batch", *inner_axes)
 
-        def for_each(layers: range, x: Array) -> Array:
+        def per_layer(layers: range, x: Array) -> Array:
             return jnp.broadcast_to(x, (len(layers), *x.shape)) if len(layers) > 1 else x
 
         found = {layers: block.empty_cache(slots, length) for layers, block in self.blocks()}
         return {
-            label(layers): jax.tree.map(partial(for_each, layers), map_parts(of_keys, divided, cache))
+            label(layers): jax.tree.map(partial(per_layer, layers), map_parts(shard_kv_cache, sharded, cache))
             for layers, cache in found.items()
         }
 
     def map_caches(self, function: Callable[..., Any], *caches: Caches) -> Caches:
-        """Calls it with one layer's cache from each."""
+        """Calls `function` for each layer, with that layer's cache from each of `caches`."""
 
-        def of(layers: range) -> Any:
+        def map_stack(layers: range) -> Any:
             arguments = [each[label(layers)] for each in caches]
             return (jax.vmap(function, axis_size=len(layers)) if len(layers) > 1 else function)(*arguments)
 
-        return {label(layers): of(layers) for layers, _ in self.blocks()}
+        return {label(layers): map_stack(layers) for layers, _ in self.blocks()}
 
     def routes_shape(self) -> tuple[int, int]:
-        """The layers, and the experts that a token takes in one: 0 in a dense model."""
+        """Returns the number of layers and the number of experts per token, which is 0 in a dense model."""
         routers = (module for _, module in nnx.iter_modules(self) if isinstance(module, Router))
         return len(self.shapes), max((router.shape.chosen for router in routers), default=0)
 
     def routes_in(self, reports: dict[str, Reports], tokens: tuple[int, ...]) -> Array:
-        """As `Context.routes` takes them, from a call that `reports_routes`."""
+        """Collects the expert choices of a call with `reports_routes`, in the layout of `Context.routes`."""
         routes = jnp.zeros((*tokens, *self.routes_shape()), jnp.int16)
         for layers in (layers for layers, _ in self.blocks() if ROUTES in reports[label(layers)]):
             found = jnp.moveaxis(reports[label(layers)][ROUTES].reshape(len(layers), *tokens, -1), 0, 2)
@@ -168,7 +185,7 @@ class Stack(nnx.Module):
         return routes
 
     def summary(self, reports: dict[str, Reports]) -> Reports:
-        """What modules with `summary(stats)` make of their reports, for the log. Of all layers, the largest stands."""
+        """Returns the metrics of the modules that define `summary(stats)`, each as its maximum over the layers."""
         found: Reports = {}
         for layers, block in (each for each in self.blocks() if reports[label(each[0])]):
             for module in (module for _, module in nnx.iter_modules(block) if hasattr(module, "summary")):

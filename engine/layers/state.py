@@ -1,7 +1,7 @@
-"""A model's arrays by name, apart from its structure.
+"""Keeps a model's arrays in a flat dict by name, separately from its structure.
 
-A model is built without values. Its arrays live in a flat dict, as the run holds them, with scanned layers
-stacked (`layers.0-31.mlp.up.kernel`). Outside formats and seeds know only canonical names, one for each layer
+A model is built without values, and `bind` joins the two. A run holds scanned layers stacked in one array
+(`layers.0-31.mlp.up.kernel`). External formats and initialization use canonical names, which have one array per layer
 (`layers.7.mlp.up.kernel`).
 """
 
@@ -31,7 +31,9 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 @dataclass(frozen=True)
 class ArraySpec:
-    struct: jax.ShapeDtypeStruct  # With its sharding.
+    """Describes one of a model's arrays: its shape, sharding, canonical names, role and initializer."""
+
+    struct: jax.ShapeDtypeStruct  # This includes the sharding.
     canonical_names: tuple[str, ...]
     is_stacked: bool
     role: str
@@ -43,18 +45,22 @@ class ArraySpec:
 
     @property
     def matrix_axes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Those that a matmul contracts, and those that it makes. The axes before them count layers and experts."""
+        """Returns the input axes and the output axes of a matmul. Any axes before them are layers and experts."""
         first = self.is_stacked + self.is_by_expert
         axes = tuple(range(first, self.struct.ndim))
         return axes[: self.input_axes], axes[self.input_axes :]
 
     @property
     def layer_shape(self) -> tuple[int, ...]:
+        """Returns the shape of one layer's array."""
         return self.struct.shape[1:] if self.is_stacked else self.struct.shape
 
 
 def packed_struct(spec: ArraySpec, form: str) -> Any:
-    """A matrix in a few bits is its values and their scales, each divided as it is, where that is even."""
+    """Returns the abstract quantized array for a matrix, or `spec.struct` if it is not to be quantized.
+
+    Its values and scales are sharded like the matrix, along each axis where that divides evenly.
+    """
     if not form or spec.role != "matrix":
         return spec.struct
     sharding = spec.struct.sharding
@@ -70,38 +76,51 @@ def packed_struct(spec: ArraySpec, form: str) -> Any:
 
 
 def packed_array(array: Array, spec: ArraySpec, form: str) -> Any:
-    if (struct := packed_struct(spec, form)) is spec.struct:
+    """Quantizes a matrix as `quantized_struct` describes. Any other array is returned as it is."""
+    struct = packed_struct(spec, form)
+    if struct is spec.struct:
         return array
-    pack = jax.jit(packed_weight, static_argnums=(1, 2), out_shardings=jax.tree.map(lambda x: x.sharding, struct))
-    return pack(array, spec.matrix_axes[0], form)
+    quantize = jax.jit(packed_weight, static_argnums=(1, 2), out_shardings=jax.tree.map(lambda x: x.sharding, struct))
+    return quantize(array, spec.matrix_axes[0], form)
 
 
 def variables(model: nnx.Module) -> dict[str, Any]:
+    """Returns the model's variables by their dotted paths."""
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
 
 def array_specs(model: nnx.Module) -> dict[str, ArraySpec]:
-    """For a model that has no values yet."""
+    """Returns the spec of each array of a model that has no values yet."""
     specs = {}
     for name, variable in variables(model).items():
         layers = variable.layers
         names = [name.replace(f".{label(layers)}.", f".{n}.", 1) for n in layers] if layers else [name]
-        start = variable.mean, variable.std, variable.draw
-        structure = len(variable.axes) > 1 and variable.axes[0] == "expert", variable.input_axes
-        specs[name] = ArraySpec(variable.get_value(), tuple(names), bool(layers), variable.role, *start, *structure)
+        specs[name] = ArraySpec(
+            struct=variable.get_value(),
+            canonical_names=tuple(names),
+            is_stacked=bool(layers),
+            role=variable.role,
+            mean=variable.mean,
+            std=variable.std,
+            draw=variable.draw,
+            is_by_expert=len(variable.axes) > 1 and variable.axes[0] == "expert",
+            input_axes=variable.input_axes,
+        )
     return specs
 
 
 def by_canonical_name(specs: Mapping[str, ArraySpec]) -> dict[str, ArraySpec]:
+    """Maps each canonical name to the spec of the array that holds it."""
     return {name: spec for spec in specs.values() for name in spec.canonical_names}
 
 
 def canonical_shapes(specs: Mapping[str, ArraySpec]) -> dict[str, tuple[int, ...]]:
+    """Maps each canonical name to the shape of its one-layer array."""
     return {name: spec.layer_shape for name, spec in by_canonical_name(specs).items()}
 
 
 def canonical_arrays(specs: Mapping[str, ArraySpec], arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
-    """On the host, one array a layer."""
+    """Copies `arrays` to the host and unstacks them into one array per canonical name."""
     stacks = {
         name: np.asarray(array) if specs[name].is_stacked else [np.asarray(array)] for name, array in arrays.items()
     }
@@ -111,7 +130,7 @@ def canonical_arrays(specs: Mapping[str, ArraySpec], arrays: Mapping[str, Array]
 
 
 def bind(model: Module, arrays: Mapping[str, Array]) -> Module:
-    """A copy of the model that holds these values."""
+    """Returns a copy of the model that holds these values."""
     bound = jax.tree.map(lambda leaf: leaf, model)
     for name, variable in variables(bound).items():
         variable.set_value(arrays[name])
@@ -119,11 +138,12 @@ def bind(model: Module, arrays: Mapping[str, Array]) -> Module:
 
 
 def arrays_of(model: nnx.Module) -> Arrays:
+    """Returns the arrays of a bound model by name."""
     return {name: variable.get_value() for name, variable in variables(model).items()}
 
 
 def initial_arrays(specs: Mapping[str, ArraySpec], seed: int) -> Arrays:
-    """Each layer's values depend on the seed and its canonical name alone, so not on scan or the mesh."""
+    """Initializes the arrays. Values depend only on the seed and the canonical name, not on scan or the mesh."""
 
     def key_of(name: str) -> np.ndarray:
         return np.frombuffer(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "<u4")
@@ -131,9 +151,9 @@ def initial_arrays(specs: Mapping[str, ArraySpec], seed: int) -> Arrays:
     recipes = {
         name: (spec.struct, spec.layer_shape, spec.mean, spec.std, spec.draw)
         for name, spec in specs.items()
-        if not _is_quicker_on_host(spec)
+        if not _is_faster_on_host(spec)
     }
-    with ThreadPoolExecutor() as pool:  # They compile together, and run in an order that all hosts share.
+    with ThreadPoolExecutor() as pool:  # Compile in parallel, then run in an order that all hosts share.
         list(pool.map(lambda recipe: _initializer(*recipe), set(recipes.values())))
 
     def first_values(name: str, spec: ArraySpec) -> Array:
@@ -147,13 +167,13 @@ def _is_on_cpu(struct: jax.ShapeDtypeStruct) -> bool:
     return next(iter(struct.sharding.device_set)).platform == "cpu"
 
 
-def _is_quicker_on_host(spec: ArraySpec) -> bool:
-    """Up to this size, a program for the shape would take longer to compile than to run."""
+def _is_faster_on_host(spec: ArraySpec) -> bool:
+    """Returns whether the array is so small that a CPU would take longer to compile its initializer than to run it."""
     return _is_on_cpu(spec.struct) and not spec.draw and math.prod(spec.layer_shape) <= 2**24
 
 
 def _drawn_on_host(spec: ArraySpec, keys: np.ndarray) -> Array:
-    """The values of `_initializer`, to a rounding."""
+    """Returns the values of `_initializer`, up to rounding, without compiling a program for this shape."""
     layers = np.empty((len(keys), *spec.layer_shape), spec.struct.dtype)
     sharding = spec.struct.sharding
     for index, key in enumerate(keys):
@@ -177,11 +197,11 @@ def _initializer(
             return jnp.full(layer_shape, mean)
         return mean + std * jax.random.normal(key, layer_shape)
 
-    def stacked(keys: Array) -> Array:
+    def initialize_weights(keys: Array) -> Array:
         return jax.vmap(draw)(keys).reshape(struct.shape).astype(struct.dtype)
 
     keys = jax.ShapeDtypeStruct((struct.shape[0] if struct.shape != layer_shape else 1, 2), np.uint32)
-    lowered = jax.jit(stacked, out_shardings=struct.sharding).lower(keys)
-    # LLVM would spend longer than the draw takes.
+    lowered = jax.jit(initialize_weights, out_shardings=struct.sharding).lower(keys)
+    # LLVM's full optimization would take longer than the initializer runs.
     options: Any = {"xla_backend_optimization_level": 1} if _is_on_cpu(struct) else None
     return lowered.compile(options)

@@ -1,4 +1,7 @@
-"""Layers that look back a fixed number of tokens. In decoding, their cache is those last tokens' values."""
+"""Supports layers that read a fixed number of previous tokens, such as short convolutions.
+
+In decoding, such a layer's cache is its inputs for those last tokens.
+"""
 
 import math
 
@@ -12,7 +15,10 @@ from maxdeck.engine.plan.manifest import Cost
 
 
 def with_history(x: Array, reach: int, ctx: Context, history: Array | None) -> tuple[Array, Array | None]:
-    """[batch, reach + length, ...], and the history for the next call. Padding follows a slot's tokens."""
+    """Prepends `reach` earlier values to x. Returns [batch, reach + length, ...] and the next call's history.
+
+    Without a history, zeros are prepended. In decoding, a row's padding must follow its real tokens.
+    """
     if history is None:
         return jnp.pad(x, [(0, 0), (reach, 0)] + [(0, 0)] * (x.ndim - 2)), None
     whole = jnp.concatenate([history, x], 1)
@@ -20,7 +26,7 @@ def with_history(x: Array, reach: int, ctx: Context, history: Array | None) -> t
 
 
 def looking_back(whole: Array, distance: int, ctx: Context, fill: int = 0) -> Array:
-    """For each token, the value `distance` tokens before it, or `fill` if its document had not begun."""
+    """Returns, for each token, the value `distance` tokens earlier, or `fill` if that is before its document."""
     start = whole.shape[1] - ctx.positions.shape[1] - distance
     length = ctx.positions.shape[1]
     exists = jnp.expand_dims(ctx.positions >= distance, range(2, whole.ndim))
@@ -32,7 +38,7 @@ def _taps(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 class CausalConvolution(nnx.Module):
-    """Each channel alone, over its last few values."""
+    """Applies a depthwise causal convolution along the length, which does not cross documents."""
 
     def __init__(self, channels: dict[str, int], taps: int, build: Build, dilation: int = 1) -> None:
         self.channels = tuple(channels.values())
@@ -47,8 +53,10 @@ class CausalConvolution(nnx.Module):
         return sum(terms[1:], terms[0]).astype(x.dtype), history
 
     def empty_cache(self, slots: int) -> Array:
+        """Returns a history of zeros, [slots, reach, *channels]."""
         return jnp.zeros((slots, self.distances[0], *self.channels), self.dtype)
 
     def cost(self) -> Cost:
+        """Returns the FLOPs and saved activations per token."""
         channels = math.prod(self.channels)
         return Cost(flops=2 * channels * len(self.distances), saved_activations=channels)

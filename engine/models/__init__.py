@@ -1,1 +1,1 @@
-"""One file a family. `registry` finds them."""
+"""Defines the model families, one per file. `registry` finds the family for a config."""

@@ -1,4 +1,4 @@
-"""Ling 3: Kimi delta attention in turn with latent attention that has a gate for each head, and grouped experts."""
+"""Defines Ling 3: Kimi Delta Attention interleaved with MLA that has a gate per head, and group-limited experts."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from maxdeck.engine.weight_maps.table import Row, Table
 
 
 def read_mixers(hf: HfConfig) -> list[Any]:
+    """Returns each layer's token mixer, which is KDA or MLA."""
     # When transformers saves a config, it moves the linear layers' head size out of `head_dim`.
     heads = hf.get(hf.spelling("linear_num_heads", "num_attention_heads"))
     dim = hf.get(hf.spelling("linear_head_dim", "head_dim"))
@@ -30,6 +31,8 @@ def read_mixers(hf: HfConfig) -> list[Any]:
 
 
 def read_mlps(hf: HfConfig) -> list[Any]:
+    """Returns each layer's dense MLP or experts, with that layer's SwiGLU limits."""
+
     def limited(mlp: MlpShape | None, limit: float) -> Any:
         return replace(mlp, limit=limit, limits_activated_gate=True) if mlp and limit else mlp
 
@@ -43,6 +46,7 @@ def read_mlps(hf: HfConfig) -> list[Any]:
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Ling 3's architecture from its config."""
     hf.assume(head_dim=128, short_conv_kernel_size=4, layer_group_size=6, rope_theta=6e6, routed_scaling_factor=2.5)
     hf.assume(num_shared_experts=1, num_expert_group=8, topk_group=4, num_nextn_predict_layers=1)
     hf.ignore("model_max_length", "mtp_loss_scaling_factor")
@@ -52,9 +56,14 @@ def read(hf: HfConfig) -> DecoderShape:
 
 
 def hf_weights(shape: DecoderShape) -> Table:
+    """Returns the Hugging Face weight table."""
     layers = hf_layers(
-        *(hf_latent("attention", out="dense"), hf_delta_by_channel("attention", out="o_proj"), HF_NORMS),
-        *(Row("mlp.router.balancing_bias", "mlp.gate.expert_bias"), HF_EXPERTS, HF_MLP),
+        hf_latent("attention", out="dense"),
+        hf_delta_by_channel("attention", out="o_proj"),
+        HF_NORMS,
+        Row("mlp.router.balancing_bias", "mlp.gate.expert_bias"),
+        HF_EXPERTS,
+        HF_MLP,
     )
     embedding = Row("embed.table", "model.word_embeddings.weight", also=("lm_head.weight",))
     return Table(embedding, HF_ENDS, layers, hf_predicting_layer(shape), optional_prefix="model.")

@@ -1,4 +1,4 @@
-"""DeepSeek V2: latent attention, and softmax routing to small experts beside shared ones, optionally by groups."""
+"""Defines DeepSeek V2: MLA, and softmax routing, optionally group-limited, to fine-grained and shared experts."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read_router(hf: HfConfig) -> RouterShape:
+    """Reads the router, which is group-limited if `topk_method` says so."""
     hf.require("scoring_func", "softmax")
     hf.require("norm_topk_prob", False)  # transformers and the authors' code disagree on what true means.
     router = RouterShape.read(hf, normalized=False, scale=hf.get("routed_scaling_factor", 1.0))
@@ -28,6 +29,7 @@ def read_router(hf: HfConfig) -> RouterShape:
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads DeepSeek V2's architecture from its config."""
     hf.assume(q_lora_rank=1536, n_shared_experts=2)
     hf.require("mlp_bias", False)
     norm = NormShape.read(hf)

@@ -1,6 +1,6 @@
-"""DeepSeek V3, V3.1 and Kimi-K2: latent attention, and sigmoid routing by groups that a bias keeps in balance.
+"""Defines DeepSeek V3, V3.1 and Kimi-K2: MLA, and group-limited sigmoid routing with auxiliary-loss-free balancing.
 
-V3.2 adds an indexer, which picks the keys that each query sees.
+V3.2 adds sparse attention (DSA), in which an indexer selects each query's keys.
 """
 
 from dataclasses import replace
@@ -22,6 +22,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig, is_indexed: bool = False) -> DecoderShape:
+    """Reads DeepSeek V3's architecture from its config, or V3.2's if `is_indexed`."""
     hf.assume(q_lora_rank=1536, n_shared_experts=1, n_group=8, topk_group=4, routed_scaling_factor=2.5)
     hf.assume(num_nextn_predict_layers=1)
     hf.require("mlp_bias", False)
@@ -41,6 +42,7 @@ def read(hf: HfConfig, is_indexed: bool = False) -> DecoderShape:
 
 
 def hf_weights(shape: DecoderShape) -> Table:
+    """Returns the Hugging Face weight table, which ignores an MTP layer that the model omits."""
     layers = hf_layers(hf_latent(), HF_INDEXER, HF_NORMS, HF_EXPERTS, HF_MLP)
     return Table(HF_ENDS, layers, hf_predicting_layer(shape), optional_prefix="model.")
 

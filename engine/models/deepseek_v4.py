@@ -1,7 +1,7 @@
-"""DeepSeek V4: a short window beside compressed entries, on mixing residual streams, with early layers routed by hash.
+"""Defines DeepSeek V4: a sliding window plus compressed attention, hyper-connections, and early hash routing.
 
-One vector is every head's key and value. Lightly compressed entries are picked by an indexer; heavily compressed
-ones are all seen.
+One vector per token is every head's key and value. In compressed sparse attention (CSA) an indexer selects among
+lightly compressed entries. In heavily compressed attention (HCA) a query attends to all entries.
 """
 
 from dataclasses import dataclass, replace
@@ -54,12 +54,14 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, Under, beside
 from maxdeck.kernels.sparse_attention import Places
 
-LIGHT = "compressed_sparse_attention"
-HEAVY = "heavily_compressed_attention"
+CSA = "compressed_sparse_attention"
+HCA = "heavily_compressed_attention"
 
 
 @dataclass(frozen=True)
 class CompressedShape:
+    """Describes an attention layer. It is CSA with an indexer, HCA with only a compressor, or else a plain window."""
+
     width: int
     heads: int
     head_dim: int
@@ -74,10 +76,13 @@ class CompressedShape:
     indexer: IndexerShape | None = None
 
     def make(self, build: Build) -> "CompressedAttention":
+        """Creates the layer, without values."""
         return CompressedAttention(self, build)
 
 
 class CompressedAttention(nnx.Module):
+    """Attends to a sliding window of tokens and to compressed entries, with a grouped low-rank output projection."""
+
     def __init__(self, shape: CompressedShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape = shape
@@ -87,9 +92,8 @@ class CompressedAttention(nnx.Module):
         self.q_down = Linear(embed, rank, build, name="query_proj")
         self.q = Linear(rank, {"heads": shape.heads, "dim": shape.head_dim}, build, name="query_proj")
         self.kv = Linear(embed, {"dim": shape.head_dim}, build, name="key_proj")
-        self.q_norm, self.kv_norm = (
-            Norm(NormShape(n, shape.epsilon), build) for n in (shape.query_rank, shape.head_dim)
-        )
+        self.q_norm = Norm(NormShape(shape.query_rank, shape.epsilon), build)
+        self.kv_norm = Norm(NormShape(shape.head_dim, shape.epsilon), build)
         groups = {"heads": shape.out_groups}
         narrow = {"rank": shape.out_rank}
         self.out_down = Linear({**groups, "dim": shape.heads * shape.head_dim // shape.out_groups}, narrow, build)
@@ -100,7 +104,7 @@ class CompressedAttention(nnx.Module):
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
         shape = self.shape
-        (window, entry_cache, index_cache) = cache or (None, None, None)
+        window, entry_cache, index_cache = cache or (None, None, None)
         queries = self.q_norm(self.q_down(x))
         sinks = self.sinks[...].astype(jnp.float32)
         q = shape.rotary(rms_normalized(self.q(queries), shape.epsilon).astype(x.dtype), ctx.positions)
@@ -110,7 +114,7 @@ class CompressedAttention(nnx.Module):
             recent, window = window.with_new(kv, kv[..., :0], ctx.real_positions, shape.window)
             seen = recent.rows()
         if self.compressor is None:
-            mixed = Attending(self.build, shape.scale, shape.window)(q, seen, ctx, sinks)
+            output = Attending(self.build, shape.scale, shape.window)(q, seen, ctx, sinks)
         else:
             entries, entry_cache = self.compressor(x, ctx, entry_cache)
             selection = Selection(None, entries.places)
@@ -118,14 +122,14 @@ class CompressedAttention(nnx.Module):
                 selection, index_cache = self.indexer(x, queries, ctx, index_cache)
             keys_for = partial(self._keys, seen, entries, ctx)
             block = self.build.attention_block
-            mixed = selected_attention(q, keys_for, selection, ctx, sinks, scale=shape.scale, block=block)
-        # The values were turned along with the keys, so the result is turned back.
-        grouped = shape.rotary(mixed, -ctx.positions).reshape(*x.shape[:2], shape.out_groups, -1)
+            output = selected_attention(q, keys_for, selection, ctx, sinks, scale=shape.scale, block=block)
+        # The values are the keys, and so had RoPE applied. Rotate the result back.
+        grouped = shape.rotary(output, -ctx.positions).reshape(*x.shape[:2], shape.out_groups, -1)
         out = self.out(self.out_down.einsum("blgd,gdr->blgr", grouped))
         return out, cache and (window, entry_cache, index_cache)
 
     def _keys(self, seen: Seen, entries: Entries, ctx: Context, queries: Places, start: Array) -> Keys:
-        """The tokens that are near a block of queries, and then all the entries."""
+        """Returns the keys for a block of queries: the tokens in its window, followed by all the entries."""
         window = self.shape.window
         count = queries.positions.shape[1]
 
@@ -145,6 +149,7 @@ class CompressedAttention(nnx.Module):
         return Keys(kv, kv, mask, jnp.broadcast_to(ids, (len(kv), len(ids))))
 
     def empty_cache(self, slots: int, length: int) -> Any:
+        """Returns the empty caches of the window, the compressor and the indexer."""
         capacity = window_capacity(length, self.shape.window)
         window = KeyValueCache.empty(slots, 1, capacity, self.shape.head_dim, self.build.dtype, 0)
         return window, *(
@@ -152,6 +157,7 @@ class CompressedAttention(nnx.Module):
         )
 
     def cost(self) -> list[Cost]:
+        """Returns the costs of attending to the window and to the entries, without the projections."""
         shape = self.shape
         size = self.shape.heads * self.shape.head_dim
         costs = [Cost(flops_per_key=4 * size, window=shape.window, saved_activations=3 * size, cached=shape.head_dim)]
@@ -162,7 +168,10 @@ class CompressedAttention(nnx.Module):
 
 
 def read_rotaries(hf: HfConfig, dim: int) -> list[Rotary]:
-    """For the layers without entries and those with. In the published spelling, only the second is scaled."""
+    """Returns the RoPE of the layers without compressed entries, and of those with them.
+
+    In the published spelling of the config, only the second is scaled.
+    """
     hf.assume(compress_rope_theta=160000.0)
     share = hf.get("partial_rotary_factor", hf.get("qk_rope_head_dim", dim // 8) / dim)
     if "main" not in hf.get("rope_parameters", {}):
@@ -178,23 +187,24 @@ def read_rotaries(hf: HfConfig, dim: int) -> list[Rotary]:
 
 
 def read_attentions(hf: HfConfig, norm: NormShape) -> list[CompressedShape]:
+    """Returns each layer's attention, from `layer_types` or `compress_ratios`."""
     heads = hf.get("num_attention_heads")
     dim = hf.get("head_dim")
     groups = hf.get("o_groups")
     if heads * dim % groups:
-        raise InputError(f"o_groups={groups} must divide the {heads} heads of {dim}.")
-    near, far = read_rotaries(hf, dim)
+        raise InputError(f"o_groups={groups} must divide the total size of {heads} heads of size {dim}.")
+    near, compressed_rotary = read_rotaries(hf, dim)
     sizes = hf.get("q_lora_rank"), groups, hf.get("o_lora_rank"), hf.get("sliding_window")
     plain = CompressedShape(norm.size, heads, dim, *sizes, dim**-0.5, near, norm.epsilon)
-    rates = HfConfig({LIGHT: 4, HEAVY: 128} | hf.get("compress_rates", {}))
-    heavy = CompressorShape(
-        norm.size, replace(norm, size=dim), far, hf.size("compress_rate_hca", rates.get(HEAVY)), gated=True
+    rates = HfConfig({CSA: 4, HCA: 128} | hf.get("compress_rates", {}))
+    hca = CompressorShape(
+        norm.size, replace(norm, size=dim), compressed_rotary, hf.size("compress_rate_hca", rates.get(HCA)), gated=True
     )
-    light = replace(heavy, size=hf.size("compress_rate_csa", rates.get(LIGHT)), overlaps=True)
-    indexer = IndexerShape.read(hf, replace(light, norm=replace(norm, size=hf.get("index_head_dim"))))
-    by_kind = {LOCAL: plain, HEAVY: replace(plain, rotary=far, compressor=heavy)}
-    by_kind[LIGHT] = replace(plain, rotary=far, compressor=light, indexer=indexer)
-    by_ratio = {0: LOCAL, 4: LIGHT, 128: HEAVY}
+    csa = replace(hca, size=hf.size("compress_rate_csa", rates.get(CSA)), overlaps=True)
+    indexer = IndexerShape.read(hf, replace(csa, norm=replace(norm, size=hf.get("index_head_dim"))))
+    by_kind = {LOCAL: plain, HCA: replace(plain, rotary=compressed_rotary, compressor=hca)}
+    by_kind[CSA] = replace(plain, rotary=compressed_rotary, compressor=csa, indexer=indexer)
+    by_ratio = {0: LOCAL, 4: CSA, 128: HCA}
     ratios = hf.per_layer("compress_ratios", lambda n: 4 if n > 2 and n % 2 else 128, by_ratio)
     return [by_kind[kind] for kind in hf.per_layer("layer_types", lambda n: by_ratio[ratios[n]], by_kind)]
 
@@ -204,6 +214,7 @@ _FIXED |= {"attention_bias": False, "mlp_bias": False, "topk_method": "noaux_tc"
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads DeepSeek V4's architecture from its config."""
     hf.assume(routed_scaling_factor=1.5, swiglu_limit=10.0, n_shared_experts=1, sliding_window=128)
     hf.assume(num_nextn_predict_layers=1)
     for name, built in _FIXED.items():
@@ -253,22 +264,25 @@ _EXPERTS = Under(
     hf_fused_experts(),
     hf_mlp("shared", "shared_experts", "{w1,w3,w2}"),
 )
-HF_WEIGHTS = Table(  # First as transformers saves them, then as they were published.
+HF_WEIGHTS = Table(  # The names that transformers saves come first, and then the published ones.
     Row("embed.table", "model.embed_tokens.weight", also=("embed.weight",)),
     Row("unembed.table", "head.weight"),
     HF_ENDS,
     hf_streams("readout", "model.hc_head.hc_"),
     hf_streams("readout", "hc_head_"),
     hf_layers(
-        *(_ATTENTION, _EXPERTS, Row("{attention,mlp}_norm.scale", "{attn,ffn}_norm.weight")),
-        *(hf_streams("attention_streams", "hc_attn_"), hf_streams("mlp_streams", "hc_ffn_")),
+        _ATTENTION,
+        _EXPERTS,
+        Row("{attention,mlp}_norm.scale", "{attn,ffn}_norm.weight"),
+        hf_streams("attention_streams", "hc_attn_"),
+        hf_streams("mlp_streams", "hc_ffn_"),
     ),
     optional_prefix="model.",
 )
 
 
 def exported_config(config: Architecture) -> Architecture:
-    """transformers would take these two for other settings."""
+    """Removes two keys that transformers would mistake for other settings."""
     return {name: value for name, value in config.items() if name not in ("rope_scaling", "intermediate_size")}
 
 
@@ -298,12 +312,17 @@ def _maxtext_attention(attentions: list[CompressedShape]) -> dict[str, Any]:
     first = attentions[0]
     indexer = the_one((x.indexer for x in attentions if x.indexer), "their indexers")
     ratios = [x.compressor.size if x.compressor else 0 for x in attentions]
-    is_light = [x.indexer is not None for x in attentions]
-    require([n == 4 for n in ratios] == is_light and not {1, 2, 3} & {*ratios}, "other rates of compression")
+    is_csa = [x.indexer is not None for x in attentions]
+    require(
+        [n == 4 for n in ratios] == is_csa and not {1, 2, 3} & {*ratios},
+        "compression ratios other than 4 with an indexer and above 4 without",
+    )
     settings = {"base_num_query_heads": first.heads, "base_num_kv_heads": 1, "head_dim": first.head_dim}
     settings |= {"q_lora_rank": first.query_rank, "o_groups": first.out_groups, "o_lora_rank": first.out_rank}
     settings |= {"sliding_window_size": first.window, "qk_rope_head_dim": 2 * len(first.rotary.frequencies)}
-    settings |= {f"{'compressed_' * bool(x.compressor)}rope_max_timescale": rotary_base(x.rotary) for x in attentions}
+    for attention in attentions:
+        key = "compressed_rope_max_timescale" if attention.compressor else "rope_max_timescale"
+        settings[key] = rotary_base(attention.rotary)
     if indexer:
         settings |= {"indexer_n_heads": indexer.heads, "indexer_head_dim": indexer.keys.norm.size}
         settings |= {"indexer_topk": indexer.count}
@@ -311,6 +330,7 @@ def _maxtext_attention(attentions: list[CompressedShape]) -> dict[str, Any]:
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
+    """Returns the MaxText weight table and settings."""
     layers: Any = shape.layers
     streams = layers[0].streams
     experts = layers[-1].mlp
@@ -327,8 +347,11 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     readout = Row("kernel", "hc_fn", MAXTEXT_KERNEL), Row("bias", "hc_base", MAXTEXT_BIAS), Row("scale", "hc_scale")
     return layers_table(
         settings,
-        *(MAXTEXT_NORMS, _MAXTEXT_ATTENTION, Row("mlp.router.table", "mlp.MoeBlock_0.tid2eid")),
-        *(expert_rows("mlp.MoeBlock_0"), mlp_rows("mlp.shared_experts", "mlp.shared")),
+        MAXTEXT_NORMS,
+        _MAXTEXT_ATTENTION,
+        Row("mlp.router.table", "mlp.MoeBlock_0.tid2eid"),
+        expert_rows("mlp.MoeBlock_0"),
+        mlp_rows("mlp.shared_experts", "mlp.shared"),
         *(maxtext_streams(f"{branch}_streams", f"mhc_{branch}", streams) for branch in ("attention", "mlp")),
         outside=[Under("readout.reads", "decoder.hc_head", *readout)],
         scanning=Scanning(member=None),

@@ -1,6 +1,6 @@
-"""Envy: switch routing in every second layer, head norms, a norm after the MLP, and scaled logits.
+"""Defines Envy: switch routing in every second layer, QK norm, a norm after the MLP, and scaled logits.
 
-Only MaxText has it, so its config and tensors are spelled here as those of similar models are.
+Only MaxText implements it, so its config keys and tensor names here follow those of similar Hugging Face models.
 """
 
 from dataclasses import replace
@@ -32,12 +32,15 @@ from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 class EnvyBlock(Block):
+    """Adds a norm on the MLP's output to the standard block."""
+
     def __init__(self, shape: LayerShape, build: Build) -> None:
         super().__init__(shape, build)
         self.mlp_out_norm = nnx.data(Norm(shape.norm, build))
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Envy's architecture from its config."""
     norm = NormShape.read(hf, 1e-5)
     attention = AttentionShape.read(hf)
     dense = MlpShape.read(hf)
@@ -52,6 +55,7 @@ def read(hf: HfConfig) -> DecoderShape:
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
+    """Returns the MaxText weight table and settings."""
     layers: Any = shape.layers
     step = 1 + next((n for n, layer in enumerate(layers) if isinstance(layer.mlp, ExpertsShape)), len(layers))
     settings = maxtext_settings(shape, layers[0], "envy") | {

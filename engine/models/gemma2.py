@@ -1,4 +1,4 @@
-"""Gemma 2: norms on both sides of each branch, soft caps on scores and logits, and a window in every other layer."""
+"""Defines Gemma 2: norms before and after each branch, logit softcaps, and a sliding window in every other layer."""
 
 from dataclasses import replace
 
@@ -29,6 +29,7 @@ from maxdeck.engine.weight_maps.table import Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Gemma 2's architecture from its config."""
     hf.assume(num_key_value_heads=4, query_pre_attn_scalar=256, sliding_window=4096)
     hf.assume(attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     hf.require("use_bidirectional_attention", False)
@@ -48,7 +49,7 @@ HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_MLP, HF_NORMS_AROUND), op
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
-    """MaxText keeps each windowed layer and the global one after it as a single layer."""
+    """Returns the MaxText weight table. MaxText stores each local layer and the next global one as one layer."""
     attentions = parts(shape, AttentionShape)
     first = attentions[0]
     pairs = len(attentions) // 2

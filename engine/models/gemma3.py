@@ -1,4 +1,4 @@
-"""Gemma 3, the text model: five windowed layers to each global one, a rotary base for each kind, and head norms."""
+"""Defines Gemma 3's text model: five sliding-window layers per global one, a RoPE base for each kind, and QK norm."""
 
 from dataclasses import replace
 from functools import partial
@@ -29,6 +29,7 @@ from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads the architecture of Gemma 3's text model from its config."""
     # The published multimodal configs leave out whatever has transformers' default.
     hf.assume(vocab_size=262208, num_attention_heads=8, num_key_value_heads=4, head_dim=256, query_pre_attn_scalar=256)
     hf.assume(sliding_window=4096, rope_theta=1e6, rope_local_base_freq=1e4, max_position_embeddings=131072)
@@ -36,9 +37,9 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.require("attn_logit_softcapping", None)  # transformers reads it, and does not apply it.
     norm = NormShape.read(hf, offset=1.0)
     mlp = MlpShape.read(hf, activation=hf.get("hidden_activation", "gelu_pytorch_tanh"))
-    local, whole = local_and_global(hf, hf.get("head_dim"), "rope_local_base_freq")
+    local, global_rotary = local_and_global(hf, hf.get("head_dim"), "rope_local_base_freq")
     scale = hf.number("query_pre_attn_scalar") ** -0.5
-    attention = AttentionShape.read(hf, scale=scale, rotary=whole).with_head_norm(norm)
+    attention = AttentionShape.read(hf, scale=scale, rotary=global_rotary).with_head_norm(norm)
     windows = read_windows(hf, hf.optional("sliding_window_pattern", int) or 6, hf.get("sliding_window"))
     attentions = (replace(attention, window=window, rotary=local) if window else attention for window in windows)
     layers = tuple(LayerShape(attention, mlp, norm, norms_after=True) for attention in attentions)
@@ -51,15 +52,18 @@ EXPORTED_CONFIG = partial(with_both_spellings_by_layer, local_base_key="rope_loc
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
-    """MaxText takes the attention's scale from the model's name. The queries' norm makes up any difference."""
-    local, whole = local_and_global_of(shape, 6)
+    """Returns the MaxText weight table and settings.
+
+    MaxText derives the attention scale from the model's name, so any difference is folded into the queries' norm.
+    """
+    local, global_rotary = local_and_global_of(shape, 6)
     is_largest = local.scale == 168**-0.5
-    their_scale = (local.width // local.heads if is_largest else local.head_dim) ** -0.5
+    maxtext_scale = (local.width // local.heads if is_largest else local.head_dim) ** -0.5
     settings = sizes(shape, "gemma3", "gemma3-27b" if is_largest else "gemma3-4b") | head_sizes(local)
     settings |= {"sliding_window_size": local.window, "local_rope_max_timescale": rotary_base(local.rotary)}
-    settings |= {"rope_max_timescale": rotary_base(whole, "default", "linear")}
-    settings |= {"rope_linear_scaling_factor": dict(whole.parameters).get("factor", 1.0)}
-    ratio = local.scale / their_scale
+    settings |= {"rope_max_timescale": rotary_base(global_rotary, "default", "linear")}
+    settings |= {"rope_linear_scaling_factor": dict(global_rotary.parameters).get("factor", 1.0)}
+    ratio = local.scale / maxtext_scale
     query_norm = Row("attention.q_norm.scale", "self_attention.query_norm.scale", change=Change(ratio, ratio))
     key_norm = Row("attention.k_norm.scale", "self_attention.key_norm.scale", change=PLUS_ONE)
     rows = query_norm, key_norm, attention_rows(), norms_around(change=PLUS_ONE), mlp_rows()

@@ -1,4 +1,7 @@
-"""Gemma 3 with its SigLIP tower. Each image becomes a square, and a fixed number of tokens that all see one another."""
+"""Defines Gemma 3's SigLIP vision tower.
+
+Each image is resized to a square, and becomes a fixed number of tokens with bidirectional attention among them.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -26,39 +29,45 @@ from maxdeck.engine.weight_maps.table import FROM_HEADS, Ignore, Row, Table, Und
 
 @dataclass(frozen=True)
 class SiglipShape:
-    """A unit is an image."""
+    """Describes the SigLIP tower. Its unit is one image."""
 
     encoder: EncoderShape
     image_size: int
     patch: int
     unit_tokens: int
     out_width: int
-    token_ids: tuple[int, int, int]  # Before an image, its placeholder, and after it.
+    token_ids: tuple[int, int, int]  # The start-of-image, placeholder and end-of-image tokens.
     pixels: Pixels
     kinds: ClassVar = ("image",)
 
     @property
     def side(self) -> int:
-        """In patches."""
+        """Returns the number of patches along an image's side."""
         return self.image_size // self.patch
 
     @property
     def unit_positions(self) -> int:
+        """Returns the number of patches in an image."""
         return self.side**2
 
     def blank(self) -> dict[str, np.ndarray]:
+        """Returns the inputs of a blank image."""
         return blank_pixels(self.image_size, self.image_size)
 
     def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
+        """Resizes an image to the tower's square. The number of tokens is fixed, so no limit applies."""
         start, token, end = self.token_ids
         arrays = self.pixels.arrays(self.pixels.resized(raw.pixels, self.image_size, self.image_size)[None])
         return Item(arrays, ["\n\n", start, *[token] * self.unit_tokens, end, "\n\n"], token, is_two_way=True)
 
     def make(self, build: Build) -> "Siglip":
+        """Creates the tower, without values."""
         return Siglip(self, build)
 
 
 class Siglip(nnx.Module):
+    """Encodes images with a ViT, average-pools the patches, and projects them to the text model's width."""
+
     def __init__(self, shape: SiglipShape, build: Build) -> None:
         self.shape = shape
         self.dtype = build.dtype
@@ -87,6 +96,7 @@ class Siglip(nnx.Module):
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    """Adds the vision tower to the text model's shape, and allows bidirectional attention within each image."""
     vision = hf.part("vision_config")
     processor = hf.part("processor").part("image_processor")
     vision.require("num_channels", 3)
@@ -96,7 +106,9 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     tokens = hf.size("mm_tokens_per_image", 256)
     processor.require("size", {"height": size, "width": size})
     if math.isqrt(tokens) ** 2 != tokens or size // patch % math.isqrt(tokens):
-        raise InputError(f"mm_tokens_per_image={tokens} should be a square whose side divides an image's patches.")
+        raise InputError(
+            f"mm_tokens_per_image={tokens} should be a square number whose root divides the patches per side."
+        )
     layer = plain_layer(
         NormShape(vision.size("hidden_size", 768), vision.get("layer_norm_eps", 1e-6), centered=True),
         vision.size("num_attention_heads", 12),

@@ -1,7 +1,6 @@
-"""Gemma 4, the text model. Its global layers have larger heads, and may use their keys as values.
+"""Defines Gemma 4's text model. Its global layers have larger heads, and may use their keys as values.
 
-The small sizes share keys and values between layers, and give each layer an embedding of its own. One size has
-experts beside each MLP.
+The small sizes have KV sharing between layers, and per-layer embeddings. One size has experts beside each dense MLP.
 """
 
 from dataclasses import dataclass, replace
@@ -45,18 +44,23 @@ from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under, beside
 
 @dataclass(frozen=True)
 class LayerInputsShape:
+    """Describes the per-layer embeddings (PLE), which give each layer an extra input for each token."""
+
     width: int
     layers: int
     vocabulary: int
-    norm: NormShape  # Its size is one layer's input's.
+    norm: NormShape  # Its size is that of one layer's input.
     pad_id: int = 0
-    placeholders: tuple[int, ...] = ()  # Those of media take padding's row, and do not train it.
+    placeholders: tuple[int, ...] = ()  # Media placeholders use the padding token's row, and do not train it.
 
     def make(self, build: Build) -> "LayerInputs":
+        """Creates the module, without values."""
         return LayerInputs(self, build)
 
 
 class LayerInputs(nnx.Module):
+    """Combines a table lookup with a projection of the embeddings, into inputs [layers, batch, length, size]."""
+
     def __init__(self, shape: LayerInputsShape, build: Build) -> None:
         self.shape = shape
         size = shape.layers * shape.norm.size
@@ -76,11 +80,15 @@ class LayerInputs(nnx.Module):
 
 @dataclass(frozen=True)
 class Gemma4Layer(LayerShape):
+    """Describes a layer, with its optional experts and the size of its per-layer input."""
+
     experts: ExpertsShape | None
     own_size: int | None
 
 
 class Gemma4Block(Block):
+    """Extends the standard block with parallel experts, a gated per-layer input, and a scale on its output."""
+
     def __init__(self, shape: Gemma4Layer, build: Build) -> None:
         super().__init__(shape, build)
         self.shape = shape
@@ -88,9 +96,10 @@ class Gemma4Block(Block):
         if shape.experts:
             self.experts = Experts(shape.experts, build)
             self.expert_scales = build.weight("norm", 1.0, expert=shape.experts.router.experts)
-            self.router_norm, self.experts_norm, self.experts_out_norm, self.dense_out_norm = (
-                Norm(shape.norm, build) for _ in range(4)
-            )
+            self.router_norm = Norm(shape.norm, build)
+            self.experts_norm = Norm(shape.norm, build)
+            self.experts_out_norm = Norm(shape.norm, build)
+            self.dense_out_norm = Norm(shape.norm, build)
         if shape.own_size:
             embed = {"embed": shape.norm.size}
             own = {"inputs": shape.own_size}
@@ -105,6 +114,7 @@ class Gemma4Block(Block):
         return x * self.out_scale[...].astype(x.dtype), cache
 
     def feed_forward(self, x: Array, ctx: Context) -> Array:
+        """Returns the dense MLP's output, or with experts the sum of both outputs, each under its own norm."""
         dense = super().feed_forward(x, ctx)
         if not self.shape.experts:
             return dense
@@ -114,7 +124,10 @@ class Gemma4Block(Block):
 
 
 def read_global_sizes(hf: HfConfig, kinds: list[str]) -> dict[str, int]:
-    """Published configs name the global layers' sizes; transformers writes them out for each of those layers."""
+    """Returns the config keys that differ in the global layers.
+
+    Published configs name the global layers' sizes once. transformers writes them out for each of those layers.
+    """
     sizes = {"head_dim": hf.get("global_head_dim", 512)}
     kv_heads = hf.optional("num_global_key_value_heads", int)
     sizes |= {"num_key_value_heads": kv_heads} if kv_heads and hf.get("attention_k_eq_v", False) else {}
@@ -125,29 +138,32 @@ def read_global_sizes(hf: HfConfig, kinds: list[str]) -> dict[str, int]:
         is_regular = all(each == sizes for each in listed.values()) and all(kinds[n] == GLOBAL for n in layers)
         if not (is_regular and isinstance(sizes, dict) and sizes.keys() <= {"head_dim", "num_key_value_heads"}):
             raise InputError(
-                "The model's config has a per_layer_config that is more than the global layers' head sizes."
+                "The model's config has a per_layer_config that sets more than the global layers' head sizes, "
+                "which is not supported."
             )
     hf.settle(layer_types=kinds, per_layer_config={str(n): sizes for n, kind in enumerate(kinds) if kind == GLOBAL})
     return sizes
 
 
 def read_attentions(hf: HfConfig, norm: NormShape) -> list[AttentionShape]:
+    """Returns each layer's attention. The last layers may reuse the KV of the last earlier layer of their type."""
     kinds = [*hf.per_layer("layer_types", lambda n: LOCAL if (n + 1) % 6 else GLOBAL, (LOCAL, GLOBAL))[:-1], GLOBAL]
 
     def of_kind(hf: HfConfig, kind: str, **changes: Any) -> AttentionShape:
         shape = AttentionShape.read(hf, scale=1.0, rotary=Rotary.read(hf, hf.get("head_dim"), kind), **changes)
         return shape.with_head_norm(norm, value_norm=replace(norm, size=shape.head_dim, learned=False))
 
-    whole = HfConfig(hf.values | read_global_sizes(hf, kinds))
-    if not (is_two_way := hf.get("use_bidirectional_attention", None) == "vision"):  # Among an image's tokens alone.
+    global_ = HfConfig(hf.values | read_global_sizes(hf, kinds))
+    is_two_way = hf.get("use_bidirectional_attention", None) == "vision"  # This means among an image's tokens only.
+    if not is_two_way:
         hf.require("use_bidirectional_attention", None)
     by_kind = {LOCAL: of_kind(hf, LOCAL, window=hf.get("sliding_window"), is_two_way=is_two_way)}
-    by_kind[GLOBAL] = of_kind(whole, GLOBAL, keys_as_values=hf.get("attention_k_eq_v", False))
+    by_kind[GLOBAL] = of_kind(global_, GLOBAL, keys_as_values=hf.get("attention_k_eq_v", False))
     owners = len(kinds) - hf.get("num_kv_shared_layers", 0)
     lenders = {kind: n for n, kind in enumerate(kinds) if n < owners and kind in kinds[owners:]}
     if owners <= 0 or set(kinds[owners:]) - lenders.keys():
         raise InputError(
-            "num_kv_shared_layers leaves some layers no earlier one of their type to share with. Lower it."
+            "num_kv_shared_layers leaves some layers without an earlier layer of their type to share with. Lower it."
         )
     return [
         replace(by_kind[kind], lends=kind if lenders.get(kind) == n else None, borrows=kind if n >= owners else None)
@@ -162,10 +178,13 @@ _ROTARY = {
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads the architecture of Gemma 4's text model from its config."""
     hf.assume(head_dim=256, num_key_value_heads=4, sliding_window=512, rope_parameters=_ROTARY)
     hf.assume(hidden_size_per_layer_input=256, vocab_size_per_layer_input=262144)
-    hf.ignore("num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size")  # Without experts.
-    hf.ignore("vocab_size_per_layer_input")  # Without inputs for each layer.
+    hf.ignore(
+        "num_experts", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size"
+    )  # These may be unused.
+    hf.ignore("vocab_size_per_layer_input")  # It is unused without per-layer embeddings.
     norm = NormShape.read(hf)
     activation = hf.get("hidden_activation", "gelu_pytorch_tanh")
     mlp = MlpShape.read(hf, activation=activation)
@@ -192,22 +211,26 @@ HF_WEIGHTS = Table(
     Row("layer_inputs.{embed.table,norm.scale}", "model.{embed_tokens_per_layer,per_layer_projection_norm}.weight"),
     Row("layer_inputs.project.kernel", "model.per_layer_model_projection.weight", TRANSPOSED),
     hf_layers(
-        *(HF_ATTENTION, HF_MLP, HF_NORMS_AROUND, Under("experts", "", hf_fused_experts())),
+        HF_ATTENTION,
+        HF_MLP,
+        HF_NORMS_AROUND,
+        Under("experts", "", hf_fused_experts()),
         Row("{out_scale,expert_scales,router_norm.scale}", "{layer_scalar,router.per_expert_scale,router.scale}"),
         Row("experts.router.kernel", "router.proj.weight", TRANSPOSED),
         Row("{dense,experts}_out_norm.scale", "post_feedforward_layernorm_{1,2}.weight"),
         Row("{experts,own}_norm.scale", "{pre_feedforward_layernorm_2,post_per_layer_input_norm}.weight"),
         Row("own_{gate,out}.kernel", "per_layer_{input_gate,projection}.weight", TRANSPOSED),
-        Ignore("self_attn.[kv]_*", "published files keep these in the layers that share another's"),
+        Ignore("self_attn.[kv]_*", "published files keep these in layers that reuse another layer's KV"),
     ),
     optional_prefix="model.",
 )
 
 
 def maxtext_settings_of(shape: DecoderShape) -> dict[str, Any]:
+    """Returns the MaxText settings, which start from those of the published size that this shape resembles."""
     layers: Any = shape.layers
     local = layers[0].attention
-    whole = layers[-1].attention
+    global_ = layers[-1].attention
     first = layers[0]
     inputs = shape.layer_inputs
     shared = sum(bool(layer.attention.borrows) for layer in layers)
@@ -215,21 +238,22 @@ def maxtext_settings_of(shape: DecoderShape) -> dict[str, Any]:
     require_pattern((layer.attention.window is None for layer in layers), period, "global attention")
     is_small = bool(inputs or shared)
     require(period in ((5, 6) if is_small else (6,)) and not local.bias, "biases, or another pattern of windows")
-    name = (
-        ("gemma4-e2b" if period == 5 else "gemma4-e4b") if is_small else "gemma4-26b" if first.experts else "gemma4-31b"
-    )
+    if is_small:
+        name = "gemma4-e2b" if period == 5 else "gemma4-e4b"
+    else:
+        name = "gemma4-26b" if first.experts else "gemma4-31b"
     settings = maxtext.sizes(shape, "gemma4_small" if is_small else "gemma4", name) | head_sizes(local)
     settings |= expert_sizes(first.experts) if first.experts else {}
     settings |= {
-        "global_head_dim": whole.head_dim,
-        "global_num_kv_heads": whole.kv_heads,
+        "global_head_dim": global_.head_dim,
+        "global_num_kv_heads": global_.kv_heads,
         "sliding_window_size": local.window,
     }
-    settings |= {"share_kv_projections": whole.keys_as_values, "local_rope_max_timescale": rotary_base(local.rotary)}
+    settings |= {"share_kv_projections": global_.keys_as_values, "local_rope_max_timescale": rotary_base(local.rotary)}
     settings |= dict.fromkeys(
-        ("rope_max_timescale", "global_rope_max_timescale"), rotary_base(whole.rotary, "proportional")
+        ("rope_max_timescale", "global_rope_max_timescale"), rotary_base(global_.rotary, "proportional")
     )
-    settings |= {"global_rope_proportion": dict(whole.rotary.parameters)["partial_rotary_factor"]}
+    settings |= {"global_rope_proportion": dict(global_.rotary.parameters)["partial_rotary_factor"]}
     if is_small:
         settings |= {"hidden_size_per_layer_input": first.own_size or 0, "num_kv_shared_layers": shared}
         settings |= {
@@ -240,6 +264,7 @@ def maxtext_settings_of(shape: DecoderShape) -> dict[str, Any]:
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
+    """Returns the MaxText weight table and settings."""
     inputs = Under(
         "layer_inputs",
         "decoder.per_layer_embedder",
@@ -250,7 +275,10 @@ def maxtext_weights(shape: DecoderShape) -> Table:
     layers = Under(
         "layers.{n}",
         "decoder.layers_{n}",
-        *(norms_around(), attention_rows(), beside_experts, mlp_rows()),
+        norms_around(),
+        attention_rows(),
+        beside_experts,
+        mlp_rows(),
         expert_rows("mlp.moe_block.MoeBlock_0", "experts"),
         Row("{out_scale,router_norm.scale}", "{layer_scalar,mlp.pre_forward_scale_2}"),
         Row("expert_scales", "mlp.moe_block.MoeBlock_0.per_expert_scale"),

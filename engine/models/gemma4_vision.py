@@ -1,4 +1,4 @@
-"""Gemma 4 with its tower for images and video. A picture keeps its proportions, and is scaled to a budget of tokens."""
+"""Defines Gemma 4's tower for images and video. A picture keeps its aspect ratio, and is scaled to a token budget."""
 
 import math
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, U
 
 
 class AxialRotary(Rotary):
-    """Each half of a head turns as a whole one would, by one of two coordinates."""
+    """Applies 2D RoPE, in which each half of a head is rotated like a whole head, by one of two coordinates."""
 
     def __call__(self, x: Array, positions: Array) -> Array:
         halves = enumerate(jnp.split(x, 2, -1))
@@ -37,13 +37,14 @@ class AxialRotary(Rotary):
 
 
 class ClippedLinear(Linear):
-    """The small models were trained with stored bounds on what goes in and what comes out."""
+    """Clips a projection's input and output to stored bounds, as the small models were trained."""
 
     def __init__(self, plain: Linear) -> None:
         super().__init__(*plain.sides, plain.build, name=plain.name)
-        self.input_min, self.input_max, self.output_min, self.output_max = (
-            plain.build.buffer(bound) for bound in (-math.inf, math.inf) * 2
-        )
+        self.input_min = plain.build.buffer(-math.inf)
+        self.input_max = plain.build.buffer(math.inf)
+        self.output_min = plain.build.buffer(-math.inf)
+        self.output_max = plain.build.buffer(math.inf)
 
     def __call__(self, x: Array) -> Array:
         def clipped(x: Array, *bounds: Any) -> Array:
@@ -54,9 +55,12 @@ class ClippedLinear(Linear):
 
 @dataclass(frozen=True)
 class Clipped:
+    """Wraps the shape of an attention or MLP, so that all of its projections are clipped."""
+
     part: Part
 
     def make(self, build: Build) -> Any:
+        """Creates the module, and replaces each `Linear` in it by a `ClippedLinear`."""
         module = self.part.make(build)
         for name, plain in [(name, x) for name, x in vars(module).items() if isinstance(x, Linear)]:
             setattr(module, name, ClippedLinear(plain))
@@ -64,47 +68,53 @@ class Clipped:
 
 
 class Budget(NamedTuple):
+    """Holds the placeholder token, the token budget and the pixel settings, for images or for videos."""
+
     token: int
-    tokens: int  # For a picture.
+    tokens: int  # The budget per image or frame.
     pixels: Pixels
 
     @staticmethod
     def read(processor: HfConfig, token: int, tokens: int) -> "Budget":
+        """Reads a processor's config. `tokens` is the default budget."""
         return Budget(token, max(1, processor.get("max_soft_tokens", tokens)), Pixels.read(processor, BICUBIC, 0, 1))
 
 
 @dataclass(frozen=True)
 class VisionShape:
-    """A unit is a token: the mean of `pool` x `pool` patches."""
+    """Describes the vision tower. Its unit is one token, which is the mean of `pool` x `pool` patches."""
 
     encoder: EncoderShape
     patch: int
     pool: int
-    positions: int  # Along each side.
+    positions: int  # The size of the position table along each side.
     standardizes: bool
     out_width: int
-    brackets: tuple[int, int]
+    brackets: tuple[int, int]  # The tokens before and after a picture.
     images: Budget
     videos: Budget
-    most_frames: int
+    max_frames: int
     kinds: ClassVar = ("image", "video")
     unit_tokens: ClassVar = 1
 
     @property
     def unit_positions(self) -> int:
+        """Returns the number of patches per token."""
         return self.pool**2
 
     def blank(self) -> dict[str, np.ndarray]:
+        """Returns the inputs of one blank token."""
         return blank_pixels(self.pool**2, self.patch, self.patch) | {"cells": np.zeros(2, np.int32)}
 
     def _fitted(self, picture: np.ndarray, pixels: Pixels, tokens: int) -> np.ndarray:
-        (height, width, _) = picture.shape
+        height, width, _ = picture.shape
         cell = self.pool * self.patch
         scale = math.sqrt(tokens * cell**2 / (height * width))
         rows, columns = (min(max(1, int(scale * side / cell)), tokens) for side in (height, width))
         return pixels.resized(picture, rows * cell, columns * cell)
 
     def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+        """Resizes an image, or evenly sampled frames with their timestamps, and cuts them into patches."""
         budget = self.images if isinstance(raw, Picture) else self.videos
         labels = [""]
         tokens = min(budget.tokens, most_tokens or budget.tokens)
@@ -112,28 +122,35 @@ class VisionShape:
         if isinstance(raw, Picture):
             frames = fit(raw.pixels)[None]
         else:
-            count = min(self.most_frames, raw.frames, most_tokens // tokens if most_tokens else raw.frames)
+            count = min(self.max_frames, raw.frames, most_tokens // tokens if most_tokens else raw.frames)
             indices = [n * raw.frames // count for n in range(count)]
             frames = raw.read(indices, fit)
             times = (divmod(int(index / raw.fps), 60) for index in indices)
-            labels = [f"{' ' * (n > 0)}{minutes:02}:{seconds:02} " for n, (minutes, seconds) in enumerate(times)]
+            labels = [f"{minutes:02}:{seconds:02} " for minutes, seconds in times]
+            labels[1:] = [f" {label}" for label in labels[1:]]
         pool = self.pool
         patch = self.patch
-        (rows, columns) = (x // (self.pool * self.patch) for x in frames.shape[1:3])
+        rows, columns = (x // (self.pool * self.patch) for x in frames.shape[1:3])
         cut = frames.reshape(-1, rows, pool, patch, columns, pool, patch, 3).transpose(0, 1, 4, 2, 5, 3, 6, 7)
-        places = np.indices((len(frames), rows, columns), np.int32).reshape(3, -1).T
+        coordinates = np.indices((len(frames), rows, columns), np.int32).reshape(3, -1).T
         arrays = budget.pixels.arrays(cut.reshape(-1, pool**2, patch, patch, 3))
         picture = [self.brackets[0], *[budget.token] * (rows * columns), self.brackets[1]]
         pieces: list[Any] = [piece for label in labels for piece in [label, *picture]]
         return Item(
-            arrays | {"cells": places[:, 1:], SEGMENTS: places[:, 0] + 1}, pieces, budget.token, is_two_way=True
+            arrays | {"cells": coordinates[:, 1:], SEGMENTS: coordinates[:, 0] + 1},
+            pieces,
+            budget.token,
+            is_two_way=True,
         )
 
     def make(self, build: Build) -> "Vision":
+        """Creates the tower, without values."""
         return Vision(self, build)
 
 
 class Vision(nnx.Module):
+    """Encodes patches with a ViT, average-pools them, and projects them to the text model's width."""
+
     def __init__(self, shape: VisionShape, build: Build) -> None:
         self.shape = shape
         self.dtype = build.dtype
@@ -141,7 +158,8 @@ class Vision(nnx.Module):
         self.patches = Linear({"row": shape.patch, "column": shape.patch, "channel": 3}, {"embed": width}, build)
         self.positions = build.weight("embedding", None, axis=2, positions=shape.positions, embed=width)
         self.layers = shape.encoder.make(build)
-        self.shift, self.gain = (build.buffer(x, norm=width) if shape.standardizes else None for x in (0.0, 1.0))
+        self.shift = build.buffer(0.0, norm=width) if shape.standardizes else None
+        self.gain = build.buffer(1.0, norm=width) if shape.standardizes else None
         self.projector = Linear({"pooled": width}, {"embed": shape.out_width}, build)
 
     def __call__(self, inputs: dict[str, Array]) -> Array:
@@ -149,10 +167,12 @@ class Vision(nnx.Module):
         norm = self.shape.encoder.layer.norm
         pixels = 2 * normalized(inputs, "float32") - 1
         within = np.indices((pool, pool)).reshape(2, -1).T
-        places = (inputs["cells"][:, :, None] * pool + within).reshape(len(pixels), -1, 2)[..., ::-1]  # Column, row.
+        coordinates = (inputs["cells"][:, :, None] * pool + within).reshape(len(pixels), -1, 2)[
+            ..., ::-1
+        ]  # Column, row.
         x = self.patches(pixels.reshape(len(pixels), -1, *pixels.shape[3:]).astype(self.dtype))
-        x += self.positions[...][np.arange(2), places].sum(2).astype(self.dtype)
-        (x,) = self.shape.encoder.run(self.layers, x, jnp.repeat(inputs[SEGMENTS], pool**2, 1), places)
+        x += self.positions[...][np.arange(2), coordinates].sum(2).astype(self.dtype)
+        (x,) = self.shape.encoder.run(self.layers, x, jnp.repeat(inputs[SEGMENTS], pool**2, 1), coordinates)
         x = x.reshape(len(x), -1, pool**2, norm.size).mean(2, jnp.float32) * norm.size**0.5
         if self.shift is not None and self.gain is not None:
             x = (x - self.shift[...]) * self.gain[...]
@@ -160,6 +180,7 @@ class Vision(nnx.Module):
 
 
 def read_layer(vision: HfConfig) -> LayerShape:
+    """Reads the shape of one layer of the vision tower."""
     vision.assume(hidden_size=768, intermediate_size=3072, num_attention_heads=12, num_key_value_heads=12, head_dim=64)
     vision.require("attention_bias", False)
     norm = NormShape.read(vision)
@@ -176,12 +197,13 @@ def read_layer(vision: HfConfig) -> LayerShape:
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    """Adds the vision tower to the text model's shape. An audio tower is left out, with a notice."""
     vision = hf.part("vision_config")
     processor = hf.part("processor")
     images = processor.part("image_processor")
     videos = processor.part("video_processor")
     if hf.get("audio_config", {}):
-        notice("Gemma 4's tower for audio is not built, and is left out.")
+        notice("Gemma 4's audio tower is not supported, and is left out.")
         hf.settle(audio_config=None)
     sizes = {"patch_size": vision.size("patch_size", 16), "pooling_kernel_size": vision.size("pooling_kernel_size", 3)}
     for name, size in sizes.items():

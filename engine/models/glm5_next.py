@@ -1,6 +1,6 @@
-"""GLM-5.3-Flash, the text model: Kimi delta attention in turn with sparse latent attention, on mixing residual streams.
+"""Defines GLM-5.3-Flash's text model: Kimi Delta Attention interleaved with sparse MLA, and hyper-connections.
 
-It has no rotary positions, and its indexer picks pooled groups of tokens.
+It has no RoPE, and its indexer selects pooled groups of tokens.
 """
 
 from typing import Any
@@ -24,7 +24,8 @@ from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Table, Under
 
 
 def read_linear(hf: HfConfig) -> DeltaShape:
-    nested = HfConfig(hf.get("linear_attn_config", {}))  # The published spelling, which wins.
+    """Reads the KDA layers' shape."""
+    nested = HfConfig(hf.get("linear_attn_config", {}))  # The published spelling takes precedence.
     heads = nested.get("num_heads", hf.get("linear_num_heads"))
     dim = nested.get("head_dim", hf.get("linear_head_dim"))
     taps = nested.get("short_conv_kernel_size", hf.get("linear_conv_kernel_dim"))
@@ -33,9 +34,13 @@ def read_linear(hf: HfConfig) -> DeltaShape:
 
 
 def read_mixers(hf: HfConfig) -> list[Any]:
+    """Returns each layer's token mixer, which is KDA or sparse MLA."""
     hf.require("qk_rope_head_dim", 0)
     for name, built in {"index_topk_pattern": None, "index_topk_freq": 1}.items():
-        hf.ignore(name) if hf.get("indexer_types", []) else hf.require(name, built)
+        if hf.get("indexer_types", []):
+            hf.ignore(name)
+        else:
+            hf.require(name, built)
     size = hf.get("index_kpool")
     norm = NormShape(hf.get("index_head_dim"), 1e-6, centered=True)
     keys = CompressorShape(hf.get("hidden_size"), norm, size=size, gated=True, norms_tokens=True)
@@ -47,6 +52,7 @@ def read_mixers(hf: HfConfig) -> list[Any]:
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads the architecture of GLM-5.3-Flash's text model from its config."""
     hf.assume(rms_norm_eps=1e-5, qk_rope_head_dim=0, n_shared_experts=1, routed_scaling_factor=2.5, swiglu_limit=10.0)
     hf.assume(linear_num_heads=64, linear_head_dim=128, linear_conv_kernel_dim=4, linear_lower_bound=-5.0)
     hf.require("hidden_act", "silu")
@@ -73,15 +79,26 @@ _OWN = Under(
 
 
 def hf_weights(shape: DecoderShape) -> Table:
+    """Returns the Hugging Face weight table."""
     layers = hf_layers(
-        *(_OWN, hf_latent(), HF_INDEXER, hf_delta_by_channel("self_attn", out="o_proj"), HF_NORMS, HF_EXPERTS, HF_MLP),
-        *(hf_streams("attention_streams", "hc_attn_"), hf_streams("mlp_streams", "hc_ffn_")),
+        _OWN,
+        hf_latent(),
+        HF_INDEXER,
+        hf_delta_by_channel("self_attn", out="o_proj"),
+        HF_NORMS,
+        HF_EXPERTS,
+        HF_MLP,
+        hf_streams("attention_streams", "hc_attn_"),
+        hf_streams("mlp_streams", "hc_ffn_"),
     )
     return Table(HF_ENDS, layers, hf_predicting_layer(shape), optional_prefix="model.")
 
 
 def in_its_wrapper(config: Architecture) -> Architecture:
-    """transformers has only the multimodal class, which then starts a vision tower at random."""
+    """Wraps an exported config in the multimodal one, which is the only class that transformers has.
+
+    transformers then initializes a tiny vision tower at random.
+    """
     outer = {name: config[name] for name in ("architectures", "dtype", "tie_word_embeddings")}
     return outer | {
         "model_type": "glm5_next",

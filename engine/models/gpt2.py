@@ -1,4 +1,4 @@
-"""GPT-2 and GPT-3: learned positions, layer norms, biases throughout and a plain MLP."""
+"""Defines GPT-2 and GPT-3: learned position embeddings, LayerNorm, biases throughout, and an MLP without a gate."""
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attention.self_attention import AttentionShape
@@ -15,10 +15,11 @@ from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads GPT-2's architecture from its config."""
     width = hf.get("n_embd")
     heads = hf.get("n_head")
     if width % heads:
-        raise InputError(f"This family's heads divide its width, but base_emb_dim={width} and there are {heads} heads.")
+        raise InputError(f"In this family the {heads} heads must divide base_emb_dim={width}. Change one of them.")
     dim = width // heads
     hf.require("head_dim", dim)
     hf.require("num_key_value_heads", heads)
@@ -28,8 +29,8 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.ignore(*(f"summary_{name}" for name in ("activation", "first_dropout", "proj_to_labels", "type", "use_proj")))
 
     scale = dim**-0.5 if hf.get("scale_attn_weights", True) else 1.0
-    fades = hf.get("scale_attn_by_inverse_layer_idx", False)
-    scales = [scale / (index + 1) if fades else scale for index in range(hf.get("n_layer"))]
+    scales_by_layer = hf.get("scale_attn_by_inverse_layer_idx", False)
+    scales = [scale / (index + 1) if scales_by_layer else scale for index in range(hf.get("n_layer"))]
     norm = NormShape(width, hf.get("layer_norm_epsilon", 1e-5), centered=True)
     mlp = MlpShape(
         width, hf.size("n_inner", 4 * width), hf.get("activation_function", "gelu_new"), gated=False, bias=True
@@ -38,7 +39,7 @@ def read(hf: HfConfig) -> DecoderShape:
     return DecoderShape.read(hf, layers, norm, tied=True, learned_positions=hf.get("n_positions"))
 
 
-HF_WEIGHTS = Table(  # These matrices are stored inputs first, as ours are.
+HF_WEIGHTS = Table(  # These matrices are stored with their inputs first, as in maxdeck.
     Row("embed.table", "transformer.wte.weight", also=("lm_head.weight",)),
     Row("positions.table", "transformer.wpe.weight"),
     Row("final_norm.{scale,bias}", "transformer.ln_f.{weight,bias}"),
@@ -62,7 +63,8 @@ HF_WEIGHTS = Table(  # These matrices are stored inputs first, as ours are.
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
-    less_one = Change(offset=-1.0)  # Its norms multiply by one plus their scale.
+    """Returns the weight table and settings of MaxText's GPT-3 block."""
+    less_one = Change(offset=-1.0)  # MaxText's norms multiply by 1 + scale.
     settings = maxtext_settings(shape, only_layer(shape, biased=True), "gpt3") | {"fused_qkv": True}
     return Table(
         MAXTEXT_ENDS,

@@ -1,4 +1,4 @@
-"""GPT-OSS: attention sinks, a short window in every other layer, and biased experts with a clamped gate."""
+"""Defines GPT-OSS: attention sinks, a sliding window in every other layer, and biased experts with clamped SwiGLU."""
 
 from dataclasses import replace
 
@@ -30,6 +30,7 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads GPT-OSS's architecture from its config."""
     hf.assume(attention_bias=True, num_key_value_heads=8, sliding_window=128, rope_theta=150000.0, swiglu_limit=7.0)
     hf.assume(swiglu_alpha=1.702, **({} if hf.get("rope_parameters", {}) else {"rope_scaling": _YARN}))
     hf.require("hidden_act", "silu")
@@ -57,11 +58,13 @@ HF_WEIGHTS = Table(HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS), optiona
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
+    """Returns the MaxText weight table and settings."""
     attentions = parts(shape, AttentionShape)
     expert = parts(shape, ExpertsShape)[0].expert
     require_pattern((x.window is None for x in attentions), 2, "global attention")
-    require(expert.sharpness == 1.702, "another swiglu_alpha than 1.702")
-    settings = sizes(shape, "gpt_oss", "gpt-oss-20b") | head_sizes(first := attentions[0]) | yarn(first.rotary)
+    require(expert.sharpness == 1.702, "a swiglu_alpha other than 1.702")
+    first = attentions[0]
+    settings = sizes(shape, "gpt_oss", "gpt-oss-20b") | head_sizes(first) | yarn(first.rotary)
     settings |= {"mlp_activations": ["sigmoid", "linear"], "mlp_activations_limit": expert.limit}
     settings |= {"sliding_window_size": first.window, "attention_bias": first.bias}
     rows = MAXTEXT_NORMS, attention_rows("GptOssAttention"), expert_rows("GptOssMlp")

@@ -1,4 +1,4 @@
-"""GraniteMoE: experts, and constant multipliers on the embeddings, the scores, each branch and the logits."""
+"""Defines GraniteMoE: experts, and constant multipliers on the embeddings, scores, branches and logits."""
 
 from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
@@ -13,6 +13,7 @@ from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads GraniteMoE's architecture from its config."""
     hf.assume(attention_multiplier=1.0, embedding_multiplier=1.0, residual_multiplier=1.0, logits_scaling=1.0)
     norm = NormShape.read(hf)
     attention = AttentionShape.read(hf, scale=hf.number("attention_multiplier"))

@@ -1,4 +1,4 @@
-"""Hy4: gated latent attention with sinks, one indexer for several layers, and residual streams that do not mix."""
+"""Defines Hy4: gated MLA with sinks, an indexer shared by several layers, and hyper-connections that do not mix."""
 
 from dataclasses import replace
 
@@ -18,6 +18,7 @@ from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Table, Under
 
 
 def read_attentions(hf: HfConfig, norm: NormShape) -> list[LatentShape]:
+    """Returns each layer's sparse MLA, in which most layers reuse an earlier layer's selection."""
     hf.per_layer("layer_types", str, ["indexed_attention"])
     hf.ignore("learnable_sink_init", "head_dim")  # Sinks start at 0, and transformers replaces the head size.
     attention = LatentShape.read(hf, sinks=True, gate="channel")
@@ -29,6 +30,7 @@ def read_attentions(hf: HfConfig, norm: NormShape) -> list[LatentShape]:
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Hy4's architecture from its config."""
     hf.assume(rms_norm_eps=1e-5, n_shared_experts=1, routed_scaling_factor=2.827, swiglu_limit=10.0, hc_magnitude=2.0)
     hf.assume(initializer_range=0.006)
     hf.require("hidden_act", "silu")
@@ -52,13 +54,20 @@ _OWN = Under(
     Row("sinks", "learnable_sink_param", also=("sinks",)),
 )
 _MLP_NAMES = "{linear_gate,up_proj,down_proj}"
-HF_WEIGHTS = Table(  # First as transformers saves them, then the other names that it loads.
+HF_WEIGHTS = Table(  # The names that transformers saves come first, and then the others that it loads.
     HF_ENDS,
     hf_streams("readout", "model.hc_pre.hc_head.hc_head_"),
     hf_streams("readout", "model.hc_head.hc_head_"),
     hf_layers(
-        *(hf_latent(), HF_INDEXER, _OWN, HF_NORMS, Under("mlp", "mlp", hf_fused_experts())),
-        *(hf_mlp("mlp", "mlp", _MLP_NAMES), hf_mlp("mlp.shared", "mlp.shared_experts", _MLP_NAMES), HF_EXPERTS, HF_MLP),
+        hf_latent(),
+        HF_INDEXER,
+        _OWN,
+        HF_NORMS,
+        Under("mlp", "mlp", hf_fused_experts()),
+        hf_mlp("mlp", "mlp", _MLP_NAMES),
+        hf_mlp("mlp.shared", "mlp.shared_experts", _MLP_NAMES),
+        HF_EXPERTS,
+        HF_MLP,
         *(hf_streams("attention_streams", name) for name in ("hc_pre.hc_attn_layer.hc_", "hc_attn_layer.hc_pre.hc_")),
         *(hf_streams("mlp_streams", name) for name in ("hc_pre.hc_mlp_layer.hc_", "hc_mlp_layer.hc_pre.hc_")),
     ),

@@ -1,4 +1,4 @@
-"""Llama 2 and 3: RMS norms, rotary positions (rescaled since 3.1), grouped queries and a gated MLP."""
+"""Defines Llama 2 and 3: RMSNorm, RoPE (rescaled since 3.1), grouped-query attention and a SwiGLU MLP."""
 
 from functools import partial
 
@@ -15,6 +15,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Llama's architecture from its config."""
     hf.require("rope_interleaved", False)
     hf.ignore("is_llama_config")
     norm = NormShape.read(hf)

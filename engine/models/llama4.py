@@ -1,4 +1,4 @@
-"""Llama 4, the text model: chunked attention, global layers with no positions, and routing weights on inputs."""
+"""Defines Llama 4's text model: chunked attention, global NoPE layers, and routing weights on the experts' inputs."""
 
 import math
 from dataclasses import replace
@@ -32,22 +32,26 @@ from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 def read_attentions(hf: HfConfig, norm: NormShape) -> list[AttentionShape]:
-    plain = AttentionShape.read(hf, default_head_dim=128, rotary=None)
-    turning = replace(plain, rotary=Rotary.read(hf, plain.head_dim, interleaved=True))
+    """Returns each layer's attention: chunked with RoPE, or global with temperature tuning instead of RoPE."""
+    nope = AttentionShape.read(hf, default_head_dim=128, rotary=None)
+    with_rope = replace(nope, rotary=Rotary.read(hf, nope.head_dim, interleaved=True))
     if hf.get("use_qk_norm", True):
-        turning = turning.with_head_norm(replace(norm, learned=False), norms_after_rotary=True)
+        with_rope = with_rope.with_head_norm(replace(norm, learned=False), norms_after_rotary=True)
     warming = (hf.get("floor_scale"), hf.get("attn_scale", 0.1))
-    plain = replace(plain, warming=warming if hf.get("attn_temperature_tuning", None) else None)
+    nope = replace(nope, warming=warming if hf.get("attn_temperature_tuning", None) else None)
     period = hf.get("no_rope_layer_interval")
     chunk = hf.optional("attention_chunk_size", int)
-    turns = hf.per_layer("no_rope_layers", lambda n: (n + 1) % period)  # Despite its name, 1 means rotary.
+    uses_rope = hf.per_layer("no_rope_layers", lambda n: (n + 1) % period)  # Despite its name, 1 means RoPE.
     windows = {"chunked_attention": chunk, "full_attention": None}
-    kinds = hf.per_layer("layer_types", lambda n: "chunked_attention" if turns[n] else "full_attention", windows)
-    pairs = zip(turns, (windows[kind] for kind in kinds), strict=True)
-    return [replace(turning if turn else plain, window=window, is_chunked=bool(window)) for turn, window in pairs]
+    kinds = hf.per_layer("layer_types", lambda n: "chunked_attention" if uses_rope[n] else "full_attention", windows)
+    pairs = zip(uses_rope, (windows[kind] for kind in kinds), strict=True)
+    return [
+        replace(with_rope if has_rope else nope, window=window, is_chunked=bool(window)) for has_rope, window in pairs
+    ]
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads the architecture of Llama 4's text model from its config."""
     hf.assume(rope_theta=5e5, num_key_value_heads=8, no_rope_layer_interval=4, attention_chunk_size=8192)
     hf.assume(attn_temperature_tuning=True, floor_scale=8192, interleave_moe_layer_step=1)
     hf.require("for_llm_compressor", False)
@@ -75,20 +79,23 @@ _LAYERS = hf_layers(HF_ATTENTION, HF_NORMS, _EXPERTS, hf_mlp("mlp", "feed_forwar
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
+    """Returns the MaxText weight table and settings."""
     layers: Any = shape.layers
     attentions = parts(shape, AttentionShape)
     sparse = [isinstance(layer.mlp, ExpertsShape) for layer in layers]
     first = attentions[0]
-    plain = next((x for x in attentions if not x.rotary), None)
-    require(plain and first.rotary and any(sparse) and not first.bias, "biases, no experts, or one kind of attention")
-    period = attentions.index(plain) + 1
+    nope = next((x for x in attentions if not x.rotary), None)
+    require(nope and first.rotary and any(sparse) and not first.bias, "biases, no experts, or one kind of attention")
+    period = attentions.index(nope) + 1
     step = sparse.index(True) + 1
     require_pattern((not (x.rotary or x.window) for x in attentions), period, "global attention without positions")
     require_pattern(sparse, step, "experts")
     require(
-        attentions[period - 1].warming in (None, (8192, 0.1)), "another floor_scale or attn_scale than the published"
+        attentions[period - 1].warming in (None, (8192, 0.1)),
+        "a floor_scale or attn_scale other than the published one",
     )
-    settings = sizes(shape, "llama4", "llama4-17b-16e") | head_sizes(first) | (rotary := usual_rotary(first))
+    rotary = usual_rotary(first)
+    settings = sizes(shape, "llama4", "llama4-17b-16e") | head_sizes(first) | rotary
     settings |= {"rope_type": "llama3.1", "rope_use_scale": rotary["rope_type"] == "llama3.1"}
     settings |= {
         "nope_layer_interval": period,

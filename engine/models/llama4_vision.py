@@ -1,4 +1,4 @@
-"""Llama 4 with its tower. An image is laid on a grid of square tiles, and followed by itself shrunk to one."""
+"""Defines Llama 4's vision tower. An image is cut into a grid of square tiles, followed by a one-tile thumbnail."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -23,54 +23,58 @@ from maxdeck.engine.models.common.family import MediaFamily
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, Row, Table, Under
 
-# What the published processor makes of each byte: it scales them to [-1, 1] in bfloat16.
+# The value of each byte after the published processor, which scales to [-1, 1] in bfloat16.
 _LEVELS = (2 * (np.arange(256) / 255).astype(jnp.bfloat16).astype(float) - 1).astype(jnp.bfloat16).astype(np.float32)
 
 
 @dataclass(frozen=True)
-class TilesShape:
-    """A unit is a tile, and each 2 x 2 patches of it a token."""
+class TiledVisionShape:
+    """Describes the vision tower. Its unit is one tile, and each 2 x 2 patches of a tile become a token."""
 
     encoder: EncoderShape
     tile: int
     patch: int
-    widths: tuple[int, int]  # Of the projector's inside, and of the text model.
-    most_tiles: int
+    widths: tuple[int, int]  # The projector's hidden width, and the text model's width.
+    max_tiles: int
     token: int
     pixels: Pixels
     kinds: ClassVar = ("image",)
 
     @property
     def side(self) -> int:
-        """In patches."""
+        """Returns the number of patches along a tile's side."""
         return self.tile // self.patch
 
     @property
     def unit_tokens(self) -> int:
+        """Returns the number of tokens per tile."""
         return self.side**2 // 4
 
     @property
     def unit_positions(self) -> int:
+        """Returns the number of patches in a tile, plus one for the class token."""
         return self.side**2 + 1
 
     def blank(self) -> dict[str, np.ndarray]:
+        """Returns the inputs of a blank tile."""
         return {"pixels": np.zeros((self.tile, self.tile, 3), np.uint8)}
 
-    def grid(self, height: int, width: int, most: int) -> tuple[int, int]:
-        """The rows and columns that would enlarge it least, or if none holds it, that shrink it least."""
+    def grid(self, height: int, width: int, limit: int) -> tuple[int, int]:
+        """Returns the rows and columns of tiles that enlarge the image least or, if none holds it, shrink it least."""
 
-        def misfit(grid: tuple[int, int]) -> tuple[bool, float, int]:
+        def mismatch(grid: tuple[int, int]) -> tuple[bool, float, int]:
             scale = min(grid[0] * self.tile / height, grid[1] * self.tile / width)
             return scale < 1, abs(scale - 1), grid[0] * grid[1]
 
-        return min(((r, c) for r in range(1, most + 1) for c in range(1, most // r + 1)), key=misfit)
+        return min(((r, c) for r in range(1, limit + 1) for c in range(1, limit // r + 1)), key=mismatch)
 
     def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
-        (height, width, _) = raw.pixels.shape
+        """Resizes and pads an image to a grid of tiles, and adds the thumbnail and the separator tokens."""
+        height, width, _ = raw.pixels.shape
         tile = self.tile
         run = [self.token] * self.unit_tokens
-        most = min(self.most_tiles, max(1, most_tokens // len(run) - 1)) if most_tokens else self.most_tiles
-        rows, columns = self.grid(height, width, most)
+        limit = min(self.max_tiles, max(1, most_tokens // len(run) - 1)) if most_tokens else self.max_tiles
+        rows, columns = self.grid(height, width, limit)
         high = min(max(height, tile), rows * tile)
         wide = min(max(width, tile), columns * tile)
         fitted = (height * (wide / width), wide) if wide / width < high / height else (high, width * (high / height))
@@ -84,18 +88,21 @@ class TilesShape:
         pieces = ["<|image_start|>", *pieces, "<|image|>", *run, "<|image_end|>"]
         return Item({"pixels": np.stack(tiles)}, pieces, self.token)  # type: ignore[arg-type]
 
-    def make(self, build: Build) -> "Tiles":
-        return Tiles(self, build)
+    def make(self, build: Build) -> "TiledVision":
+        """Creates the tower, without values."""
+        return TiledVision(self, build)
 
 
-class Tiles(nnx.Module):
-    def __init__(self, shape: TilesShape, build: Build) -> None:
+class TiledVision(nnx.Module):
+    """Encodes tiles with a ViT, merges patches by pixel shuffle, and projects them to the text model's width."""
+
+    def __init__(self, shape: TiledVisionShape, build: Build) -> None:
         self.shape = shape
         self.dtype = build.dtype
         norm = shape.encoder.layer.norm
         inner = shape.widths[0]
         self.patches = Linear({"row": shape.patch, "column": shape.patch, "channel": 3}, {"embed": norm.size}, build)
-        self.summary = build.weight("embedding", None, embed=norm.size)  # One more token, after the patches.
+        self.summary = build.weight("embedding", None, embed=norm.size)  # The class token, after the patches.
         self.positions = build.weight("embedding", None, positions=shape.unit_positions, embed=norm.size)
         self.first_norm = Norm(norm, build)
         self.layers = shape.encoder.make(build)
@@ -111,15 +118,17 @@ class Tiles(nnx.Module):
         x = jnp.asarray(_LEVELS, self.dtype)[inputs["pixels"]].reshape(-1, side, patch, side, patch, 3).swapaxes(2, 3)
         x = self.patches(x.reshape(-1, side**2, patch, patch, 3))
         x = jnp.concatenate([x, jnp.broadcast_to(self.summary[...], x[:, :1].shape)], 1) + self.positions[...]
-        places = np.pad(np.indices((side, side))[::-1].reshape(2, -1).T + 1, ((0, 1), (0, 0)))
-        x, everywhere = self.first_norm(x.astype(self.dtype)), jnp.ones(x.shape[:2], int)
-        (x,) = self.shape.encoder.run(self.layers, x, everywhere, everywhere[..., None] * places)
+        coordinates = np.pad(np.indices((side, side))[::-1].reshape(2, -1).T + 1, ((0, 1), (0, 0)))
+        x = self.first_norm(x.astype(self.dtype))
+        ones = jnp.ones(x.shape[:2], int)
+        (x,) = self.shape.encoder.run(self.layers, x, ones, ones[..., None] * coordinates)
         x = self.final_norm(x)[:, :-1].reshape(len(x), side // 2, 2, side // 2, 2, -1).swapaxes(2, 3)
         x = x.reshape(len(inputs["pixels"]), -1, 4 * x.shape[-1])
         return self.projector(gelu(self.down(gelu(self.up(x)))))[None]
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    """Adds the vision tower to the text model's shape."""
     vision = hf.part("vision_config")
     processor = hf.part("processor").part("image_processor")
     tile = vision.size("image_size", 448)
@@ -127,7 +136,7 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     width = vision.size("hidden_size", 768)
     heads = vision.size("num_attention_heads", 16)
     if tile % (2 * patch):
-        raise InputError(f"The tower's image_size={tile} should be an even number of its patches of {patch}.")
+        raise InputError(f"The tower's image_size={tile} should be an even multiple of its patch_size={patch}.")
     vision.require("pixel_shuffle_ratio", 0.5)
     built = {"size": {"height": tile, "width": tile}, "resize_to_max_canvas": False, "do_normalize": True}
     for name, value in (built | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}).items():
@@ -136,7 +145,7 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     rotary = Rotary.by_axis([width // heads // 2] * 2, base, interleaved=True)
     norm = NormShape(width, 1e-5, centered=True)
     layer = plain_layer(norm, heads, vision.size("intermediate_size", 5632), "gelu", rotary)
-    tower = TilesShape(
+    tower = TiledVisionShape(
         EncoderShape(layer, vision.size("num_hidden_layers", 34)),
         tile,
         patch,

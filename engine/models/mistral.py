@@ -1,4 +1,4 @@
-"""Mistral: the usual block, with the same sliding window in every layer, or none."""
+"""Defines Mistral: the standard block, with the same sliding window in every layer or in none."""
 
 from functools import partial
 
@@ -15,6 +15,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Mistral's architecture from its config."""
     hf.assume(sliding_window=4096, num_key_value_heads=8)
     hf.require("layer_types", [])
     norm = NormShape.read(hf)

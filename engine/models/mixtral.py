@@ -1,4 +1,4 @@
-"""Mixtral: the usual attention, and in place of the MLP the best two of eight experts."""
+"""Defines Mixtral: standard attention, and the top two of eight experts in place of the MLP."""
 
 from functools import partial
 
@@ -17,6 +17,7 @@ from maxdeck.engine.weight_maps.table import Row, Table, Under
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Mixtral's architecture from its config."""
     hf.assume(rope_theta=1e6, num_key_value_heads=8)
     norm = NormShape.read(hf, 1e-5)
     attention = AttentionShape.read(hf, window=hf.optional("sliding_window", int))

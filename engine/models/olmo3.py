@@ -1,4 +1,4 @@
-"""OLMo 3: norms after each branch and not before, a norm over all heads at once, and YaRN in the global layers."""
+"""Defines OLMo 3: norms after each branch and not before, a QK norm over all heads, and YaRN in the global layers."""
 
 from dataclasses import replace
 from functools import partial
@@ -24,20 +24,25 @@ from maxdeck.engine.models.common.maxtext import (
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Row, Table
 
-_ALL_SCALED = "rope_scaling_in_every_layer"  # As MaxText runs it.
+_ALL_SCALED = "rope_scaling_in_every_layer"  # This key makes the model run as it does in MaxText.
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads OLMo 3's architecture from its config."""
     hf.assume(sliding_window=4096, rope_theta=5e5)
     norm = NormShape.read(hf, 1e-5)
     mlp = MlpShape.read(hf)
     attention = AttentionShape.read(hf, rotary=None).with_head_norm(norm, norms_heads_together=True)
-    local, whole = local_and_global(hf, attention.head_dim, "rope_theta")
+    local, global_rotary = local_and_global(hf, attention.head_dim, "rope_theta")
     if hf.get(_ALL_SCALED, False):
-        local = whole
-        hf.settle(rope_parameters=dict.fromkeys((LOCAL, GLOBAL), dict(whole.parameters) | {"rope_type": whole.kind}))
+        local = global_rotary
+        hf.settle(
+            rope_parameters=dict.fromkeys(
+                (LOCAL, GLOBAL), dict(global_rotary.parameters) | {"rope_type": global_rotary.kind}
+            )
+        )
     windows = read_windows(hf, 4, hf.get("sliding_window"))
-    attentions = (replace(attention, window=window, rotary=local if window else whole) for window in windows)
+    attentions = (replace(attention, window=window, rotary=local if window else global_rotary) for window in windows)
     layers = tuple(LayerShape(each, mlp, norm, norms_before=False, norms_after=True) for each in attentions)
     return DecoderShape.read(hf, layers, norm)
 
@@ -47,10 +52,16 @@ EXPORTED_CONFIG = partial(with_both_spellings_by_layer, local_base_key="rope_the
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
-    local, whole = local_and_global_of(shape, 4)
-    require(local.rotary == whole, f"YaRN in its global layers alone (architecture.{_ALL_SCALED}=true changes that)")
+    """Returns the MaxText weight table and settings. MaxText applies YaRN in every layer."""
+    local, global_rotary = local_and_global_of(shape, 4)
+    require(
+        local.rotary == global_rotary, f"YaRN in its global layers alone (architecture.{_ALL_SCALED}=true changes that)"
+    )
     settings = (
-        sizes(shape, "olmo3", "olmo3-7b") | head_sizes(local) | yarn(whole) | {"sliding_window_size": local.window}
+        sizes(shape, "olmo3", "olmo3-7b")
+        | head_sizes(local)
+        | yarn(global_rotary)
+        | {"sliding_window_size": local.window}
     )
     norms = Row("{attention,mlp}_out_norm.scale", "post_{self_attention,mlp}_layer_norm.scale")
     return layers_table(settings, norms, attention_rows("attention"), mlp_rows(), scanning=Scanning(4))

@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5: biases on the queries, keys and values, and optionally a sliding window in the later layers."""
+"""Defines Qwen2 and 2.5: biases on the queries, keys and values, and an optional sliding window in later layers."""
 
 from dataclasses import replace
 
@@ -23,6 +23,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Qwen2's architecture from its config."""
     hf.assume(num_key_value_heads=32)
     hf.require("attention_bias", True)
     hf.require("use_mrope", False)
@@ -37,6 +38,7 @@ HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
 
 
 def maxtext_weights(shape: DecoderShape) -> Table:
+    """Returns the MaxText weight table and settings."""
     layer = the_one(shape.layers, "their windows")
     require(not layer.attention.window, "sliding windows")
     settings = maxtext_settings(shape, layer, "qwen2") | {"attention_bias": True}

@@ -1,4 +1,4 @@
-"""Qwen3: a norm on each head of the queries and keys, and optionally a sliding window in the later layers."""
+"""Defines Qwen3: QK norm, and an optional sliding window in the later layers."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Qwen3's architecture from its config."""
     hf.assume(num_key_value_heads=32)
     norm = NormShape.read(hf)
     mlp = MlpShape.read(hf)

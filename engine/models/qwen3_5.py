@@ -1,6 +1,6 @@
-"""Qwen3.5 and 3.8, the text models: the gated delta rule in turn with gated attention, and an MLP or experts.
+"""Defines the text models of Qwen3.5 and 3.8: Gated DeltaNet interleaved with gated attention, and an MLP or experts.
 
-On text alone, the three sections of their multimodal rotary all hold the same position, so it is the plain one.
+On text alone, the three sections of their multimodal RoPE all hold the same position, so it equals plain RoPE.
 """
 
 from functools import partial
@@ -19,6 +19,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig, is_sparse: bool = False) -> DecoderShape:
+    """Reads Qwen3.5's architecture from its config, with experts if `is_sparse`."""
     hf.assume(partial_rotary_factor=0.25, num_key_value_heads=2 if is_sparse else 4, full_attention_interval=4)
     hf.require("mlp_only_layers", [])
     hf.require("norm_topk_prob", True)

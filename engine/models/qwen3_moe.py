@@ -1,4 +1,4 @@
-"""Qwen3-MoE: head norms on queries and keys, and many small experts in all layers or only in some."""
+"""Defines Qwen3-MoE: QK norm, and many small experts in all layers or only in some."""
 
 from functools import partial
 
@@ -18,6 +18,7 @@ from maxdeck.engine.weight_maps.table import Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Qwen3-MoE's architecture from its config."""
     hf.assume(sliding_window=4096, num_key_value_heads=4)
     hf.ignore("max_window_layers")  # Here the window is in every layer or in none.
     norm = NormShape.read(hf)
@@ -31,7 +32,7 @@ def read(hf: HfConfig) -> DecoderShape:
 
 
 def exported_config(config: Architecture) -> Architecture:
-    """transformers 5 saves the number of experts under a name that version 4 does not read."""
+    """Renames the number of experts, which transformers 5 saves under a name that version 4 does not read."""
     count = {"num_experts": config["num_local_experts"]} if config.get("num_local_experts") else {}
     return with_both_rotary_spellings({name: x for name, x in config.items() if name != "num_local_experts"} | count)
 

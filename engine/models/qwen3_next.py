@@ -1,4 +1,4 @@
-"""Qwen3-Next: three layers of the gated delta rule to each one of gated attention, and experts."""
+"""Defines Qwen3-Next: three Gated DeltaNet layers per layer of gated attention, and experts."""
 
 from functools import partial
 
@@ -18,26 +18,28 @@ from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Table
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads Qwen3-Next's architecture from its config."""
     hf.assume(partial_rotary_factor=0.25, num_key_value_heads=2, full_attention_interval=4)
     hf.require("use_sliding_window", False)
     norm = NormShape.read(hf, offset=1.0)
     dense = MlpShape.read(hf)
     experts = ExpertsShape.read_with_gated_shared(hf)
     mixers = taking_turns(hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval"))
-    streams = StreamsShape.read(hf) if hf.get("hc_mult", 1) > 1 else None  # An option: no published model has them.
+    streams = StreamsShape.read(hf) if hf.get("hc_mult", 1) > 1 else None  # No published model has these.
     parts = zip(mixers, sparse_by_step(hf), strict=True)
     layers = tuple(LayerShape(x, experts if is_sparse else dense, norm, streams=streams) for x, is_sparse in parts)
     return DecoderShape.read(hf, layers, norm, readout=streams and ReadoutShape(streams, learned=False))
 
 
 def hf_weights(shape: DecoderShape) -> Table:
+    """Returns the Hugging Face weight table, or refuses a model with hyper-connections."""
     if shape.readout:
         raise InputError(
             "transformers' Qwen3-Next has no hyper-connections, so only maxdeck's format holds this model."
         )
     mixers = (layer.attention for layer in shape.layers if isinstance(layer, LayerShape))
     groups = next((mixer.key_heads for mixer in mixers if isinstance(mixer, DeltaShape)), 1)
-    projections = (  # Fused, with all that belongs to one key head together.
+    projections = (  # These are fused, and grouped by key head.
         Row("{q,k,v,gate}.kernel", "in_proj_qkvz.weight", TO_HEADS, groups=groups),
         Row("{strength,decay}.kernel", "in_proj_ba.weight", TRANSPOSED, groups=groups),
     )

@@ -1,7 +1,7 @@
-"""Qwen3-VL's tower for images and video, and the families that have it: Qwen3-VL, Qwen3.5 and Cosmos 3 Reasoner.
+"""Defines the vision tower of Qwen3-VL, Qwen3.5 and Cosmos 3 Reasoner, for images and video.
 
-Pictures keep their proportions. The text's rotary has a coordinate each for time, row and column, and some of the
-tower's inner layers feed the text's first ones.
+Pictures keep their aspect ratio. The text model uses multimodal RoPE (MRoPE), with coordinates for time, row and
+column. Some of the tower's inner layers feed the text model's first layers (DeepStack).
 """
 
 import math
@@ -33,13 +33,13 @@ from maxdeck.engine.models.common.family import MediaFamily, with_attention
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, Row, Table, Under
 
-_MOST_ASPECT = 200
-_CLIP_LEVELS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_MAX_ASPECT_RATIO = 200
+_CLIP_MEAN_AND_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """How an image or a video is scaled. The bounds are on the pixels of all its frames."""
+    """Describes how an image or a video is resized. `least` and `most` bound the pixels of all its frames together."""
 
     token: int
     pixels: Pixels
@@ -48,18 +48,21 @@ class Sizing:
 
     @staticmethod
     def read(processor: HfConfig, token: int, pixels: Pixels, least: int, most: int) -> "Sizing":
+        """Reads a processor's config. `least` and `most` are the defaults."""
         size = processor.part("size")
         least = size.get("shortest_edge", least)
         most = size.get("longest_edge", most)
         return Sizing(token, pixels, processor.get("min_pixels", least), processor.get("max_pixels", most))
 
     def grid(self, frames: int, height: int, width: int, cell: int, limit: float) -> tuple[int, int]:
-        """The rows and columns of cells that come nearest, within the bounds and a further `limit`."""
-        if max(height, width) > _MOST_ASPECT * min(height, width):
-            raise ValueError(f"it is {width} x {height}, and one side may be {_MOST_ASPECT} times the other. Crop it")
+        """Returns the rows and columns of cells nearest to the given size, within the bounds and a further `limit`."""
+        if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
+            raise ValueError(
+                f"it is {width} x {height}, and one side may be {_MAX_ASPECT_RATIO} times the other. Crop it"
+            )
         most = min(self.most, limit)
         least = min(self.least, most)
-        (rows, columns) = (round(x / cell) for x in (height, width))
+        rows, columns = (round(x / cell) for x in (height, width))
         if frames * rows * columns * cell**2 < least:
             growth = math.sqrt(least / (frames * height * width))
             rows, columns = (math.ceil(x * growth / cell) for x in (height, width))
@@ -72,34 +75,38 @@ class Sizing:
 
 @dataclass(frozen=True)
 class VisionShape:
-    """A unit is a token: a square of `merge` x `merge` patches, over `frames` frames."""
+    """Describes the vision tower. Its unit is one token: `merge` x `merge` patches, over `frames` frames."""
 
     encoder: EncoderShape
     patch: int
     frames: int
     merge: int
-    table_side: int  # Of the learned positions, which are stretched over each picture.
+    table_side: int  # The side of the learned position table, which is interpolated over each picture.
     out_width: int
     brackets: tuple[int, int]  # The tokens around a picture.
     images: Sizing
     videos: Sizing
-    sampling: tuple[float, int, int]  # Frames a second, and the least and most in all.
+    sampling: tuple[float, int, int]  # Frames per second, and the minimum and maximum number of frames.
     kinds: ClassVar = ("image", "video")
     unit_tokens: ClassVar = 1
 
     @property
     def unit_positions(self) -> int:
+        """Returns the number of patches per token."""
         return self.merge**2
 
     @property
     def cell(self) -> int:
+        """Returns the side of a token's square, in pixels."""
         return self.merge * self.patch
 
     def blank(self) -> dict[str, np.ndarray]:
-        places = {name: np.zeros(2, np.int32) for name in ("cells", "grids")}
-        return blank_pixels(self.merge**2, self.frames, self.patch, self.patch) | places
+        """Returns the inputs of one blank token."""
+        coordinates = {name: np.zeros(2, np.int32) for name in ("cells", "grids")}
+        return blank_pixels(self.merge**2, self.frames, self.patch, self.patch) | coordinates
 
     def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+        """Resizes an image, or samples and resizes a video's frames, which get timestamps as text."""
         limit = (most_tokens or math.inf) * self.cell**2
         cell = self.cell
         if isinstance(raw, Picture):
@@ -119,24 +126,29 @@ class VisionShape:
         return self.item(raw.read(indices.tolist(), fit), self.videos, [f"<{x:.1f} seconds>" for x in seconds])
 
     def item(self, frames: np.ndarray, sizing: Sizing, labels: list[str]) -> Item:
-        """Each label goes before the picture that some frames make together."""
+        """Cuts `frames` into units. Each label precedes the tokens of one temporal group of frames."""
         merge = self.merge
         patch = self.patch
         grid = (frames.shape[1] // self.cell, frames.shape[2] // self.cell)
         cut = frames.reshape(len(labels), self.frames, grid[0], merge, patch, grid[1], merge, patch, 3)
         units = cut.transpose(0, 2, 5, 3, 6, 1, 4, 7, 8).reshape(-1, merge**2, self.frames, patch, patch, 3)
-        places = np.indices((len(labels), *grid), np.int32).reshape(3, -1).T
-        where = {"cells": places[:, 1:], "grids": np.full((len(units), 2), grid, np.int32), SEGMENTS: places[:, 0] + 1}
+        coordinates = np.indices((len(labels), *grid), np.int32).reshape(3, -1).T
+        where = {
+            "cells": coordinates[:, 1:],
+            "grids": np.full((len(units), 2), grid, np.int32),
+            SEGMENTS: coordinates[:, 0] + 1,
+        }
         picture = [self.brackets[0], *[sizing.token] * math.prod(grid), self.brackets[1]]
         pieces = [piece for label in labels for piece in [label, *picture]]
-        return Item(sizing.pixels.arrays(units) | where, pieces, sizing.token, places * [0, 1, 1])  # type: ignore[arg-type]
+        return Item(sizing.pixels.arrays(units) | where, pieces, sizing.token, coordinates * [0, 1, 1])  # type: ignore[arg-type]
 
     def make(self, build: Build) -> "Vision":
+        """Creates the tower, without values."""
         return Vision(self, build)
 
 
 class Merger(nnx.Module):
-    """A unit's patches to one token."""
+    """Merges a unit's patches into one token of the text model's width."""
 
     def __init__(self, shape: VisionShape, build: Build, *, norms_together: bool) -> None:
         norm = shape.encoder.layer.norm
@@ -151,6 +163,8 @@ class Merger(nnx.Module):
 
 
 class Vision(nnx.Module):
+    """Encodes patches with a ViT, and returns the merged output of its last layer and of each DeepStack layer."""
+
     def __init__(self, shape: VisionShape, build: Build) -> None:
         self.shape = shape
         self.dtype = build.dtype
@@ -168,17 +182,19 @@ class Vision(nnx.Module):
         merge = self.shape.merge
         pixels = normalized(inputs, self.dtype)
         within = np.indices((merge, merge)).reshape(2, -1).T
-        places = (inputs["cells"][:, :, None] * merge + within).reshape(len(pixels), -1, 2)  # A patch's row and column.
+        coordinates = (inputs["cells"][:, :, None] * merge + within).reshape(len(pixels), -1, 2)  # Row, column.
         grids, segments = (jnp.repeat(inputs[name], merge**2, 1) for name in ("grids", SEGMENTS))
-        x = self.patches(pixels.reshape(len(pixels), -1, *pixels.shape[3:])) + self._stretched(places, grids * merge)
-        outputs = self.shape.encoder.run(self.layers, x, segments, places)
+        x = self.patches(pixels.reshape(len(pixels), -1, *pixels.shape[3:])) + self._interpolated_positions(
+            coordinates, grids * merge
+        )
+        outputs = self.shape.encoder.run(self.layers, x, segments, coordinates)
         mergers = [self.projector.last, *self.projector.taps]
         return jnp.stack([f(x) for f, x in zip(mergers, outputs, strict=True)])
 
-    def _stretched(self, places: Array, sizes: Array) -> Array:
-        """Bilinear, with the table's corners on the picture's."""
+    def _interpolated_positions(self, coordinates: Array, sizes: Array) -> Array:
+        """Interpolates the position table bilinearly, with its corners aligned to the picture's."""
         side = self.shape.table_side
-        exact = places * (side - 1) / jnp.maximum(sizes - 1, 1)
+        exact = coordinates * (side - 1) / jnp.maximum(sizes - 1, 1)
 
         def share(corner: tuple[int, ...]) -> Array:
             near = jnp.floor(exact).astype(int) + np.array(corner)
@@ -189,14 +205,15 @@ class Vision(nnx.Module):
 
 
 def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) -> VisionShape:
-    """The last two arguments are the family's defaults."""
+    """Reads the vision tower. `first_token` and `taps` are the family's defaults."""
     vision = hf.part("vision_config")
     processor = hf.part("processor")
     images = processor.part("image_processor")
     videos = processor.part("video_processor")
     vision.require("in_channels", 3)
-    if (stated := vision.get("out_hidden_size", 3584)) != out_width:
-        raise InputError(f"The tower has out_hidden_size={stated}, and the text model a width of {out_width}.")
+    stated = vision.get("out_hidden_size", 3584)
+    if stated != out_width:
+        raise InputError(f"The vision tower has out_hidden_size={stated}, but the text model's width is {out_width}.")
     sizes = vision.size("patch_size", 16), vision.size("temporal_patch_size", 2), vision.size("spatial_merge_size", 2)
     for name, size in zip(("patch_size", "temporal_patch_size", "merge_size"), sizes, strict=True):
         images.require(name, size)
@@ -211,7 +228,7 @@ def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) 
     mlp = vision.size("intermediate_size", 4304), vision.get("hidden_act", "gelu_pytorch_tanh")
     taps = taps and vision.get("deepstack_visual_indexes", taps)
     if taps != [n for n in range(depth) if n in taps]:
-        raise InputError(f"deepstack_visual_indexes={taps} should be layers of the tower's {depth}, in order.")
+        raise InputError(f"deepstack_visual_indexes={taps} should be increasing layer numbers below {depth}.")
     return VisionShape(
         EncoderShape(plain_layer(NormShape(width, 1e-6, centered=True), heads, *mlp, rotary), depth, tuple(taps)),
         *sizes,
@@ -221,7 +238,7 @@ def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) 
         Sizing.read(
             images,
             hf.get("image_token_id", first_token + 3),
-            Pixels.read(images, BICUBIC, *_CLIP_LEVELS),
+            Pixels.read(images, BICUBIC, *_CLIP_MEAN_AND_STD),
             3136,
             1003520,
         ),
@@ -231,7 +248,10 @@ def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) 
 
 
 def with_three_axes(attention: AttentionShape, sections: list[int]) -> AttentionShape:
-    """Time, row and column take the pairs in turn, until a section is used up. Time has the rest."""
+    """Turns a layer's RoPE into interleaved MRoPE.
+
+    Time, row and column take the frequencies in turn until a section is used up. Time takes the rest.
+    """
     rotary = attention.rotary
     assert rotary
     sections = HfConfig(dict(rotary.parameters)).get("mrope_section", sections)
@@ -242,6 +262,7 @@ def with_three_axes(attention: AttentionShape, sections: list[int]) -> Attention
 
 
 def read(hf: HfConfig, text: DecoderShape, is_hybrid: bool = False) -> DecoderShape:
+    """Adds the vision tower and MRoPE to the text model's shape. `is_hybrid` selects Qwen3.5's defaults."""
     first_token, taps, sections = (248053, [], [11, 11, 10]) if is_hybrid else (151652, [8, 16, 24], [24, 20, 20])
     tower = read_tower(hf, text.norm.size, first_token, taps)
     return replace(with_attention(text, partial(with_three_axes, sections=sections)), towers=(("vision", tower),))
@@ -279,8 +300,12 @@ _FUSED = Under("mlp", "mlp", hf_fused_experts())
 
 
 def _sparse_weights(shape: DecoderShape) -> Table:
-    """The published experts are turned. transformers tells that by their sizes, and so not of square ones."""
-    experts = [mlp.expert for layer in shape.layers if isinstance(mlp := layer.mlp, ExpertsShape)]  # type: ignore[attr-defined]
+    """Returns the table for the MoE variant, whose published experts are transposed.
+
+    transformers detects that from their shapes, and so does not transpose experts whose shape is ambiguous.
+    """
+    layers: Any = shape.layers
+    experts = [layer.mlp.expert for layer in layers if isinstance(layer.mlp, ExpertsShape)]
     is_square = any(x.width in (x.hidden, 2 * x.hidden) for x in experts)
     return Table(HF_TOWER, hf_layers(_FUSED if is_square else HF_TURNED_EXPERTS))
 

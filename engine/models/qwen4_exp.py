@@ -1,6 +1,6 @@
-"""Qwen3.8-Flash-Next, the text model: the gated delta rule and sparse attention, on four gated residual streams.
+"""Defines Qwen3.8-Flash-Next's text model: Gated DeltaNet and sparse attention, on four gated residual streams.
 
-Some layers first add hashed n-gram embeddings. The streams' own norms stand in for those of the branches.
+Some layers first add hashed n-gram embeddings (Engram). The streams' own norms replace those of the branches.
 """
 
 from dataclasses import dataclass, replace
@@ -32,17 +32,20 @@ from maxdeck.engine.weight_maps.table import TO_HEADS, Constant, Row, Table, Und
 
 @dataclass(frozen=True)
 class GatedStreamsShape:
+    """Describes a gated hyper-connection over `count` residual streams, whose gate has a low `rank`."""
+
     count: int
     rank: int
-    norm: NormShape  # Over all the streams, a group each.
+    norm: NormShape  # A group norm with one group per residual stream.
     writes: bool = True
 
     def make(self, build: Build) -> "GatedStreams":
+        """Creates the module, without values."""
         return GatedStreams(self, build)
 
 
 class GatedStreams(nnx.Module):
-    """Reads each channel of each stream through a gate of its own. At the model's end, it only reads."""
+    """Reads each channel of each residual stream through its own gate. At the model's end it does not write back."""
 
     def __init__(self, shape: GatedStreamsShape, build: Build) -> None:
         streams = {"streams": shape.count, "embed": shape.norm.size // shape.count}
@@ -64,29 +67,34 @@ class GatedStreams(nnx.Module):
 
 @dataclass(frozen=True)
 class EngramLayer(LayerShape):
+    """Describes a layer that may begin with an Engram."""
+
     engram: EngramShape | None
-    table_files: int  # Tensors that the n-gram table is stored as.
+    table_files: int  # The number of tensors that the n-gram table is stored in.
 
 
 class EngramBlock(Block):
+    """Adds the layer's Engram, if it has one, to the residual streams before the standard block."""
+
     def __init__(self, shape: EngramLayer, build: Build) -> None:
         super().__init__(shape, build)
         self.engram = Engram(shape.engram, build) if shape.engram else None
 
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
-        own, inner = cache or (None, None)
+        engram_cache, attention_cache = cache or (None, None)
         if self.engram is not None:
-            remembered, own = self.engram(x, ctx, own)
-            x += remembered
-        x, inner = super().__call__(x, ctx, inner)
-        return x, cache and (own, inner)
+            update, engram_cache = self.engram(x, ctx, engram_cache)
+            x += update
+        x, attention_cache = super().__call__(x, ctx, attention_cache)
+        return x, cache and (engram_cache, attention_cache)
 
     def empty_cache(self, slots: int, length: int) -> Any:
+        """Returns the empty caches of the Engram and of the attention."""
         return None if self.engram is None else self.engram.empty_cache(slots), super().empty_cache(slots, length)
 
 
 def odd_multipliers(seed: int, count: int, vocabulary: int) -> tuple[int, ...]:
-    """From SplitMix64, and small enough that a token's id times one fits in 63 bits."""
+    """Returns odd hash multipliers from SplitMix64, small enough that a product with a token id fits in 63 bits."""
 
     def drawn(n: int) -> int:  # It skips one draw.
         z = (seed + (n + 2) * 0x9E3779B97F4A7C15) % 2**64
@@ -98,7 +106,7 @@ def odd_multipliers(seed: int, count: int, vocabulary: int) -> tuple[int, ...]:
 
 
 def read_engrams(hf: HfConfig, streams: GatedStreamsShape) -> dict[int, EngramShape]:
-    """By layer. The config counts those from 1."""
+    """Returns the Engram shapes by layer index. The config counts layers from 1."""
     hf.assume(ngram_size=3, heads_per_ngram=8, ngram_vocab_size_base=20_000_000, ple_conv_kernel_size=4)
     hf.assume(make_ngram_vocab_size_divisible_by=128)
     longest = hf.get("ngram_size")
@@ -113,7 +121,7 @@ def read_engrams(hf: HfConfig, streams: GatedStreamsShape) -> dict[int, EngramSh
     filler = stop[0] if isinstance(stop, list) and stop else stop
     engrams = {}
     if not all(type(layer) is int for layer in hf.get("ple_layer_ids", [])):
-        raise InputError("The model's config should have the numbers of layers in ple_layer_ids.")
+        raise InputError("The model's config should have only layer numbers in ple_layer_ids.")
     for order, layer in enumerate(sorted(set(hf.get("ple_layer_ids", [])))):
         if not isinstance(filler, int) or not heads or size % heads:
             raise InputError("N-gram embeddings need an eos_token_id, and a ple_embed_dim that their heads divide.")
@@ -127,6 +135,7 @@ def read_engrams(hf: HfConfig, streams: GatedStreamsShape) -> dict[int, EngramSh
 
 
 def read_attention(hf: HfConfig, norm: NormShape) -> AttentionShape:
+    """Reads the gated attention, with its indexer."""
     hf.require("indexer_kv_heads", 1)
     attention = read_gated_attention(hf, norm)
     size = hf.get("indexer_compress_ratio")
@@ -139,6 +148,7 @@ def read_attention(hf: HfConfig, norm: NormShape) -> AttentionShape:
 
 
 def read(hf: HfConfig) -> DecoderShape:
+    """Reads the architecture of Qwen3.8-Flash-Next's text model from its config."""
     hf.assume(num_key_value_heads=2, full_attention_interval=4, split_ngram_parts=512)
     hf.ignore("number_of_conv_states")  # transformers derives it.
     norm = NormShape.read(hf, offset=1.0)
@@ -186,6 +196,7 @@ def _engram(index: int, shape: EngramShape, files: int) -> Under:
 
 
 def hf_weights(shape: DecoderShape) -> Table:
+    """Returns the Hugging Face weight table."""
     indexer = Under(
         "attention.indexer",
         "self_attn.indexer",

@@ -1,4 +1,4 @@
-"""Finds a config's family: the user's own file, an installed plugin, or a file of this folder."""
+"""Finds the family for a config: in the user's own file, in a file of this folder, or in an installed plugin."""
 
 from collections.abc import Mapping
 from importlib.metadata import entry_points
@@ -16,8 +16,9 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 
 def read_model_spec(architecture: Mapping[str, Any], model_file: str = "") -> ModelSpec:
+    """Reads an architecture with its family, and gives a notice of any keys that the family did not read."""
     if is_video(architecture):
-        from maxdeck.engine.models.video.pipeline import read_pipeline  # Which no text model needs.
+        from maxdeck.engine.models.video.pipeline import read_pipeline  # Text models do not need this import.
 
         return read_pipeline(architecture)
     hf = HfConfig(architecture)
@@ -32,7 +33,7 @@ def read_model_spec(architecture: Mapping[str, Any], model_file: str = "") -> Mo
         family = found.whole()
         media = found
     else:
-        raise InputError(f"model_file={model_file} has no towers. Give a MediaFamily, or use_multimodal=false.")
+        raise InputError(f"model_file={model_file} has no towers. Define a MediaFamily, or set use_multimodal=false.")
     shape = media.read(outer, family.read(hf)) if media else family.read(hf)
     if media:
         hf.settle(**{MULTIMODAL: outer.values})
@@ -48,17 +49,18 @@ def _by_name(model_type: str, kind: Any) -> Family | MediaFamily:
     for plugin in entry_points(group="maxdeck.families", name=model_type):
         return plugin.load()
     if kind is MediaFamily:
-        raise InputError(f"The towers of {model_type!r} are not built, only those of {', '.join(families)}.")
+        raise InputError(f"The towers of {model_type!r} are not supported, only those of {', '.join(families)}.")
     raise InputError(
-        f"The model's type, {model_type!r}, is not built.{did_you_mean(model_type, families)} "
-        "`maxdeck models` lists what is, and `maxdeck bringup` writes a new family's file. "
-        "That is given with model_file=, each time that it is used."
+        f"The model's type, {model_type!r}, is not supported.{did_you_mean(model_type, families)} "
+        "`maxdeck models` lists the supported types, and `maxdeck bringup` writes a file for a new family. "
+        "Pass that file as model_file= each time that you use the model."
     )
 
 
 def family_from_file(name: str) -> Any:
-    """A Family, or a MediaFamily."""
+    """Runs the user's Python file, and returns its `FAMILY`, which is a Family or a MediaFamily."""
     module = run_file(local_path(name), f"model_file={name}")
-    if not isinstance(family := getattr(module, "FAMILY", None), Family | MediaFamily):
+    family = getattr(module, "FAMILY", None)
+    if not isinstance(family, Family | MediaFamily):
         raise InputError(f"model_file={name} should define FAMILY = Family(...).")
     return family

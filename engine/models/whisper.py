@@ -1,6 +1,6 @@
-"""Whisper's encoder (arXiv:2212.04356), and Qwen2-Audio, which hears through one.
+"""Defines Whisper's encoder (arXiv:2212.04356), and Qwen2-Audio, which uses it as its audio tower.
 
-Whisper pads each sound to 30 seconds. Qwen2-Audio hides that padding from attention, so here it is never computed.
+Whisper pads each sound to 30 seconds. Qwen2-Audio masks that padding in attention, so here it is never computed.
 """
 
 from dataclasses import dataclass, replace
@@ -28,6 +28,7 @@ gelu = ACTIVATIONS["gelu"]
 
 
 def sinusoids(positions: int, width: int) -> np.ndarray:
+    """Returns Whisper's sinusoidal position embeddings, [positions, width]."""
     angles = np.arange(positions)[:, None] * 10_000 ** -np.linspace(0, 1, width // 2)
     return np.concatenate([np.sin(angles), np.cos(angles)], 1).astype(np.float32)
 
@@ -37,6 +38,7 @@ def _sinusoid_table(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def read_layers(audio: HfConfig, key_bias: bool) -> EncoderShape:
+    """Reads the transformer layers of a Whisper-style encoder."""
     norm = NormShape(audio.size("d_model", 1280), 1e-5, centered=True)
     mlp = audio.size("encoder_ffn_dim", 5120), audio.get("activation_function", "gelu")
     layer = plain_layer(norm, audio.size("encoder_attention_heads", 20), *mlp)
@@ -46,7 +48,7 @@ def read_layers(audio: HfConfig, key_bias: bool) -> EncoderShape:
 
 @dataclass(frozen=True)
 class WhisperShape:
-    """A unit is two of the layers' positions, with the seven frames that their two convolutions read."""
+    """Describes Whisper's encoder. Its unit is two positions, with the seven frames that their convolutions read."""
 
     encoder: EncoderShape
     spectrogram: Spectrogram
@@ -54,21 +56,27 @@ class WhisperShape:
 
     @staticmethod
     def read(audio: HfConfig, extractor: HfConfig) -> "WhisperShape":
+        """Reads the encoder's config and its feature extractor's."""
         spectrogram = Spectrogram.read(extractor, audio.size("num_mel_bins", 128))
         return WhisperShape(read_layers(audio, key_bias=False), spectrogram, audio.size("max_source_positions", 1500))
 
     def units(self, samples: np.ndarray, *, with_padding: bool) -> dict[str, np.ndarray]:
+        """Converts samples to units: their spectrogram frames, and their positions, which are -1 for padding."""
         hop = self.spectrogram.hop
-        most = 2 * self.positions * self.spectrogram.hop
-        if len(samples) > most:
-            raise ValueError(f"this model hears up to {most / self.spectrogram.rate:g} seconds at a time. Cut it")
-        frames = np.pad(self.spectrogram(np.pad(samples, (0, most - len(samples)))), ((2, 3), (0, 0)))
+        max_samples = 2 * self.positions * self.spectrogram.hop
+        if len(samples) > max_samples:
+            raise ValueError(
+                f"this model hears up to {max_samples / self.spectrogram.rate:g} seconds at a time. Cut it"
+            )
+        frames = np.pad(self.spectrogram(np.pad(samples, (0, max_samples - len(samples)))), ((2, 3), (0, 0)))
         count = self.positions if with_padding else -(-len(samples) // (2 * hop))
         places = np.arange(count + count % 2, dtype=np.int32).reshape(-1, 2)
         return {"frames": frames[2 * places[:, :1] + np.arange(7)], "places": np.where(places < count, places, -1)}
 
 
 class Whisper(nnx.Module):
+    """Encodes spectrogram frames with two convolutions and a transformer."""
+
     def __init__(self, shape: WhisperShape, build: Build) -> None:
         self.shape = shape
         self.dtype = build.dtype
@@ -80,7 +88,7 @@ class Whisper(nnx.Module):
         self.final_norm = Norm(norm, build)
 
     def encoded(self, inputs: dict[str, Array]) -> Array:
-        """[rows, 2 x units, embed], before the last norm."""
+        """Returns the hidden states [rows, 2 * units, embed], before the final norm."""
 
         def convolved(linear: Linear, x: Array, stride: int) -> Array:
             taps = x[:, :, np.arange(0, x.shape[2] - 2, stride)[:, None] + np.arange(3)]
@@ -96,8 +104,8 @@ class Whisper(nnx.Module):
 
 
 @dataclass(frozen=True)
-class ListenerShape:
-    """Qwen2-Audio's tower. Each unit's mean is a token."""
+class Qwen2AudioShape:
+    """Describes Qwen2-Audio's tower, in which the mean of a unit's two positions becomes one token."""
 
     whisper: WhisperShape
     out_width: int
@@ -107,20 +115,26 @@ class ListenerShape:
     unit_positions: ClassVar = 2
 
     def blank(self) -> dict[str, np.ndarray]:
+        """Returns the inputs of one silent unit."""
         return {"frames": np.zeros((7, self.whisper.spectrogram.bins), np.float32), "places": np.zeros(2, np.int32)}
 
     def prepare(self, raw: Sound, most_tokens: int | None) -> Item:
+        """Converts a sound to units, without Whisper's padding."""
         arrays = self.whisper.units(raw.read(self.whisper.spectrogram.rate), with_padding=False)
-        if not (count := int((arrays["places"][:, 1] > 0).sum())):
+        count = int((arrays["places"][:, 1] > 0).sum())
+        if not count:
             raise ValueError("it is too short for a single token. Give a longer one")
         return Item(arrays, ["<|audio_bos|>", *[self.token] * count, "<|audio_eos|>"], self.token)
 
-    def make(self, build: Build) -> "Listener":
-        return Listener(self, build)
+    def make(self, build: Build) -> "Qwen2AudioTower":
+        """Creates the tower, without values."""
+        return Qwen2AudioTower(self, build)
 
 
-class Listener(Whisper):
-    def __init__(self, shape: ListenerShape, build: Build) -> None:
+class Qwen2AudioTower(Whisper):
+    """Average-pools pairs of Whisper's outputs, and projects them to the text model's width."""
+
+    def __init__(self, shape: Qwen2AudioShape, build: Build) -> None:
         super().__init__(shape.whisper, build)
         self.projector = Linear({"pooled": self.final_norm.shape.size}, {"embed": shape.out_width}, build, bias=True)
 
@@ -130,9 +144,10 @@ class Listener(Whisper):
 
 
 def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
+    """Adds the audio tower to the text model's shape."""
     whisper = WhisperShape.read(hf.part("audio_config"), hf.part("processor").part("feature_extractor"))
     return replace(
-        text, towers=(("audio", ListenerShape(whisper, text.norm.size, hf.get("audio_token_index", 151646))),)
+        text, towers=(("audio", Qwen2AudioShape(whisper, text.norm.size, hf.get("audio_token_index", 151646))),)
     )
 
 

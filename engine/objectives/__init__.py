@@ -1,1 +1,1 @@
-"""One file a loss."""
+"""Defines the training objectives, one per file."""

@@ -1,8 +1,8 @@
-"""Block diffusion (arXiv:2503.09573): each block's masked tokens, from its other tokens and the clean blocks before.
+"""Defines the objective of block diffusion (arXiv:2503.09573).
 
-The loss bounds the negative log-likelihood from above. It masks k of a block's n tokens, for a uniform k, and weighs
-them by n / k. That has the mean of the paper's weight 1 / t at a uniform rate t, and far less variance
-(arXiv:2406.03736).
+The model predicts a block's masked tokens from its other tokens and the clean blocks before it. The loss is an upper
+bound on the negative log-likelihood. It masks k of a block's n tokens, for a uniform k, and weights them by n / k. That
+has the same mean as the paper's weight 1 / t at a uniform rate t, and far less variance (arXiv:2406.03736).
 """
 
 from dataclasses import dataclass
@@ -20,15 +20,15 @@ from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
 
 
 class Lesson(NamedTuple):
-    """Each is [rows, blocks, size]."""
+    """Holds each block's targets, and which of them are trained on. Each array is [rows, blocks, size]."""
 
     targets: Array
     is_learned: Array
-    is_given: Array  # A prompt's, and so never masked.
+    is_given: Array  # These tokens belong to the prompt, and are never masked.
 
 
 class Noised(NamedTuple):
-    """Each is [rows, length]."""
+    """Holds the masked tokens, their targets and the loss weights. Each array is [rows, length]."""
 
     tokens: Array
     targets: Array
@@ -36,7 +36,11 @@ class Noised(NamedTuple):
 
 
 def lesson_of(batch: Batch, blocks: Blocks) -> Lesson:
-    """Once an answer has ended, its block is to repeat the last token: the sampler has no next question to show."""
+    """Splits a batch into blocks, and finds their targets.
+
+    After an answer ends, the rest of its block repeats the last token as its target, because a sampler would have no
+    next question to put there.
+    """
     tokens, counts = (x.reshape(len(x), -1, blocks.size) for x in (batch.tokens, batch.weights > 0))
     has_begun = jnp.cumsum(counts, -1) > 0
     has_ended = jnp.cumsum(has_begun & ~counts, -1) > 0
@@ -45,24 +49,24 @@ def lesson_of(batch: Batch, blocks: Blocks) -> Lesson:
 
 
 def noised(batch: Batch, blocks: Blocks, key: Array) -> Noised:
-    """A row's noise depends on the key and its own tokens, and so not on how the batch is split."""
+    """Masks random tokens of each block. A row's noise depends on the key and its tokens, not on the batch's split."""
 
     def draws(tokens: Array) -> Array:
         digest = (tokens.astype(jnp.uint32) * jax.random.bits(key, tokens.shape)).sum()
         return jax.random.uniform(jax.random.fold_in(key, digest), (len(tokens) // blocks.size, 1 + blocks.size))
 
-    lesson = lesson_of(batch, blocks)
+    inputs = lesson_of(batch, blocks)
     drawn = jax.vmap(draws)(batch.tokens)
-    learned = lesson.is_learned.sum(-1, keepdims=True)
+    learned = inputs.is_learned.sum(-1, keepdims=True)
     masked = 1 + jnp.floor(drawn[..., :1] * learned)
-    ranks = jnp.where(lesson.is_learned, drawn[..., 1:], 1).argsort(-1).argsort(-1)
-    is_masked = lesson.is_learned & (ranks < masked)
-    tokens = jnp.where(lesson.is_given | (lesson.is_learned & ~is_masked), lesson.targets, blocks.mask_id)
-    return Noised(*(x.reshape(batch.tokens.shape) for x in (tokens, lesson.targets, is_masked * learned / masked)))
+    ranks = jnp.where(inputs.is_learned, drawn[..., 1:], 1).argsort(-1).argsort(-1)
+    is_masked = inputs.is_learned & (ranks < masked)
+    tokens = jnp.where(inputs.is_given | (inputs.is_learned & ~is_masked), inputs.targets, blocks.mask_id)
+    return Noised(*(x.reshape(batch.tokens.shape) for x in (tokens, inputs.targets, is_masked * learned / masked)))
 
 
 def denoised(model: Decoder, batch: Batch, noisy: Array, key: Array | None) -> tuple[Array, Any]:
-    """The noisy tokens' hidden states, and the layers' reports. One pass over a doubled row serves every block."""
+    """Returns the noisy tokens' hidden states and the layers' reports, from one pass over a doubled row."""
     positions, segments = (jnp.tile(x, (1, 2)) for x in (batch.positions, batch.segments))
     output = model(Context(jnp.concatenate([batch.tokens, noisy], 1), positions, segments, key, has_noisy_half=True))
     return output.hidden[:, noisy.shape[1] :], output.reports
@@ -70,18 +74,21 @@ def denoised(model: Decoder, batch: Batch, noisy: Array, key: Array | None) -> t
 
 @dataclass(frozen=True)
 class BlockDiffusion:
+    """Computes the block-diffusion loss. `seed` determines the masks."""
+
     blocks: Blocks
     seed: int = 0
 
     def weights(self, batch: Batch) -> Terms:
+        """Returns each term's count. The layers see every token twice, clean and noisy."""
         return {"masked": lesson_of(batch, self.blocks).is_learned.sum(), "layer_loss": 2 * (batch.segments > 0).sum()}
 
     def loss(self, model: Decoder, frozen: Any, batch: Batch, key: Array | None, step: Array) -> tuple[Terms, Stats]:
-        """Evaluation has the same noise each time."""
+        """Returns each term's sum. Evaluation uses the same noise every time."""
         noise = noised(
             batch, self.blocks, jax.random.fold_in(jax.random.key(self.seed), 0 if key is None else step + 1)
         )
-        (hidden, reports) = denoised(model, batch, noise.tokens, key)
+        hidden, reports = denoised(model, batch, noise.tokens, key)
         tokens = (batch.segments > 0).sum()
         if key is None:
             logprobs = model.head.token_logprobs(hidden, noise.targets)

@@ -1,4 +1,7 @@
-"""Learning from a teacher's next-token distribution (arXiv:1503.02531), beside the text's own next token."""
+"""Defines knowledge distillation (arXiv:1503.02531) from a teacher's next-token distribution.
+
+loss = alpha * T^2 * KL(teacher || student at temperature T) + (1 - alpha) * cross-entropy + beta * hidden distance
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,58 +21,65 @@ from maxdeck.kernels.cross_entropy import picked_logprobs
 
 
 def divergence(student: Array, teacher: Array, temperature: Array, is_reverse: bool) -> Array:
-    """KL(teacher || student) over the last axis of logits, or the reverse."""
-    ours, theirs = (jax.nn.log_softmax(x / temperature) for x in (student, teacher))
-    first, second = (ours, theirs) if is_reverse else (theirs, ours)
-    return (jnp.exp(first) * (first - second)).sum(-1)
+    """Returns KL(teacher || student) over the last axis of the logits, or the reverse KL if `is_reverse`."""
+    log_student, log_teacher = (jax.nn.log_softmax(x / temperature) for x in (student, teacher))
+    log_p, log_q = (log_student, log_teacher) if is_reverse else (log_teacher, log_student)
+    return (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
 
 
 def hidden_distance(student: Array, teacher: Array, kind: str) -> Array:
-    ours = student.astype(jnp.float32)
-    theirs = teacher.astype(jnp.float32)
+    """Returns each token's mean squared error between hidden states if `kind` is "l2", or else 1 - their cosine."""
+    student = student.astype(jnp.float32)
+    teacher = teacher.astype(jnp.float32)
     if kind == "l2":
-        return jnp.square(ours - theirs).mean(-1)
-    return 1 - (ours * theirs).sum(-1) * jax.lax.rsqrt(jnp.square(ours).sum(-1) * jnp.square(theirs).sum(-1) + 1e-12)
+        return jnp.square(student - teacher).mean(-1)
+    product = (student * teacher).sum(-1)
+    return 1 - product * jax.lax.rsqrt(jnp.square(student).sum(-1) * jnp.square(teacher).sum(-1) + 1e-12)
 
 
 @dataclass(frozen=True)
 class Distillation:
+    """Computes the distillation loss, from a live teacher or from its cached top-k logits."""
+
     config: DistillConfig
     steps: int
-    teacher: Decoder | None  # Without values. None if the batches come with its likeliest tokens and their logits.
-    vocabulary: int  # The ids that both models have. Beyond them, either may have rows of padding.
+    teacher: Decoder | None  # It has no values. It is None if the batches carry the teacher's top-k ids and logits.
+    vocabulary: int  # The number of ids that both models have. Beyond those, either table may have padding rows.
 
     def weights(self, batch: Batch | WithKnown) -> Terms:
+        """Returns each term's count, as for next-token prediction."""
         return NextToken().weights(rows_and_known(batch)[0])
 
     def loss(
         self, model: Decoder, frozen: Arrays, batch: Batch | WithKnown, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
-        rows, known = rows_and_known(batch)
-        if key is None:  # Held-out loss is plain cross-entropy, comparable with a student that is trained alone.
+        """Returns each term's sum. `frozen` holds the teacher's arrays."""
+        rows, top_k = rows_and_known(batch)
+        if key is None:  # Evaluation uses plain cross-entropy, for comparison with a student that is trained alone.
             return NextToken().loss(model, None, rows, None, step)
         alpha, temperature, beta = (self._scheduled(name, step) for name in ("alpha", "temperature", "beta"))
         hidden, _, reports = model(Context(rows.tokens, rows.positions, rows.segments, key))
         teacher = bind(self.teacher, frozen) if self.teacher else None
-        taught = teacher(Context(rows.tokens, rows.positions, rows.segments)).hidden if teacher else known
+        teacher_output = teacher(Context(rows.tokens, rows.positions, rows.segments)).hidden if teacher else top_k
 
-        def of_chunk(hidden: Array, targets: Array, taught: Any) -> Array:
+        def chunk_losses(hidden: Array, targets: Array, teacher_output: Any) -> Array:
             logits = model.head.logits(hidden)
             if teacher:
-                ours = logits[..., : self.vocabulary]
-                theirs = teacher.head.logits(taught)[..., : self.vocabulary]
+                student_logits = logits[..., : self.vocabulary]
+                teacher_logits = teacher.head.logits(teacher_output)[..., : self.vocabulary]
             else:
-                ours = jnp.take_along_axis(logits, taught[0], -1)
-                theirs = taught[1].astype(jnp.float32)
-            soft = temperature**2 * divergence(ours, theirs, temperature, self.config.distill_divergence == "reverse")
+                student_logits = jnp.take_along_axis(logits, teacher_output[0], -1)
+                teacher_logits = teacher_output[1].astype(jnp.float32)
+            is_reverse = self.config.distill_divergence == "reverse"
+            soft = temperature**2 * divergence(student_logits, teacher_logits, temperature, is_reverse)
             return jnp.stack([soft, -picked_logprobs(logits, targets)], -1)
 
-        losses = model.head.by_chunks(of_chunk, rows.weights > 0, hidden, rows.targets, taught)
+        losses = model.head.by_chunks(chunk_losses, rows.weights > 0, hidden, rows.targets, teacher_output)
         soft, hard = (losses * rows.weights[..., None]).sum((0, 1))
         parts = {"soft_loss": soft, "hard_loss": hard}
         total = alpha * soft + (1 - alpha) * hard
         if self.config.compares_hidden:
-            distances = hidden_distance(hidden, taught, self.config.distill_feature_loss_type)
+            distances = hidden_distance(hidden, teacher_output, self.config.distill_feature_loss_type)
             parts["hidden_loss"] = (distances * rows.weights).sum()
             total += beta * parts["hidden_loss"]
         averaged = {name: (x, rows.weights.sum()) for name, x in parts.items()}

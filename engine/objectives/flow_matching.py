@@ -1,4 +1,8 @@
-"""Flow matching (arXiv:2403.03206): from a point on the line between a clip's latents and noise, predict the line."""
+"""Defines flow matching (rectified flow, arXiv:2403.03206) on the latents of video clips.
+
+x_t = clean + t * (noise - clean)
+loss = mean((model(x_t, t, caption) - (noise - clean))^2)
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,38 +24,46 @@ from maxdeck.engine.objectives.objective import Stats, Terms
 
 @dataclass(frozen=True)
 class FlowMatching:
-    encoders: Encoders  # Without values: those are `frozen`.
+    """Computes the flow-matching loss, encoding the clips and captions inside the step."""
+
+    encoders: Encoders  # They have no values. The step passes those as `frozen`.
     flow: Flow
     video: VideoConfig
-    tokens: int  # In a clip.
+    tokens: int  # The number of latent tokens in a clip.
     seed: int
 
     @staticmethod
     def of(architecture: Mapping[str, Any], video: VideoConfig, build: Build, seed: int) -> "FlowMatching":
+        """Creates the objective for a video pipeline's architecture."""
         encoders = read_pipeline(architecture).encoders(build)
         flow = Flow.read(architecture.get(SCHEDULER, {}), video)
         return FlowMatching(encoders, flow, video, video.tokens(architecture), seed)
 
     def stand_in(self, rows: int) -> Clips:
-        """A batch to trace a step with."""
+        """Returns an empty batch, for tracing a step."""
         return Clips.empty(rows, self.video)
 
     def weights(self, batch: Clips) -> Terms:
+        """Returns the number of real clips."""
         return {"flow": batch.weights.sum()}
 
     def drawn(self, number: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """A clip's noise level and noise. The step's key would make them depend on the microbatches."""
-        of_level, of_noise = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), number))
+        """Samples the noise level and the noise of the clip with this serial `number`.
+
+        They do not come from the step's key, which would make them depend on the split into microbatches.
+        """
+        level_key, noise_key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), number))
         is_uniform = self.video.timestep_sampling == "uniform"
-        level = jax.random.uniform(of_level) if is_uniform else jax.nn.sigmoid(jax.random.normal(of_level))
-        return self.flow.shifted(level), jax.random.normal(of_noise, shape)
+        level = jax.random.uniform(level_key) if is_uniform else jax.nn.sigmoid(jax.random.normal(level_key))
+        return self.flow.shifted(level), jax.random.normal(noise_key, shape)
 
     def loss(self, model: Any, frozen: Arrays, batch: Clips, key: Array | None, step: Array) -> tuple[Terms, Stats]:
+        """Returns the sum over clips of the mean squared error of the predicted velocity."""
         encoders = bind(self.encoders, frozen)
         clean = encoders.vae.encode(batch.frames / 127.5 - 1)
         captions = encoders.text_encoder(batch.tokens, batch.lengths)
         levels, noise = jax.vmap(lambda number: self.drawn(number, clean.shape[1:]))(batch.numbers)
-        line = noise - clean
-        predicted = model(clean + levels[:, None, None, None, None] * line, levels * self.flow.timesteps, captions)
-        errors = jnp.square(predicted - line).mean((1, 2, 3, 4))
+        velocity = noise - clean
+        predicted = model(clean + levels[:, None, None, None, None] * velocity, levels * self.flow.timesteps, captions)
+        errors = jnp.square(predicted - velocity).mean((1, 2, 3, 4))
         return {"flow": (errors * batch.weights).sum()}, Stats(batch.weights.sum() * self.tokens, {}, {})

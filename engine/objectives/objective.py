@@ -1,4 +1,4 @@
-"""What the loop needs from a loss."""
+"""Defines the protocol that the training step needs from a loss."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -13,30 +13,30 @@ Terms = dict[str, Array]
 
 
 class Stats(NamedTuple):
-    """Sums over a microbatch. They are added up over the whole batch."""
+    """Holds the statistics of a microbatch as sums, which the step adds up over the whole batch."""
 
-    tokens: Array  # Real tokens, without padding.
-    per_token: Terms  # Logged after division by `tokens`.
-    layers: dict[str, Reports]  # For the layers' `after_step`.
-    averaged: dict[str, tuple[Array, Array]] = {}  # Each a sum and its count. These are logged in evaluation too.
+    tokens: Array  # The number of real tokens, without padding.
+    per_token: Terms  # These are logged after division by `tokens`.
+    layers: dict[str, Reports]  # The layers' reports, for their `after_step`.
+    averaged: dict[str, tuple[Array, Array]] = {}  # Each is a sum and its count. These are logged in evaluation too.
 
 
 class Objective(Protocol):
-    """The loss is the total, over its terms, of sum / count.
+    """Defines a loss as named terms: loss = the total over the terms of sum / count.
 
-    Counts are taken over the global batch before the first microbatch, so that no split changes the gradient.
-    A row of zeros must count for nothing: such rows pad a batch to fit the mesh.
+    Counts are taken over the global batch before the first microbatch, so that no split of the batch changes the
+    gradient. A row of zeros must count for nothing, because such rows pad a batch to fit the mesh.
     """
 
     def weights(self, batch: Any) -> Terms:
-        """Each term's count."""
+        """Returns each term's count, such as its number of target tokens."""
 
     def loss(self, model: Decoder, frozen: Any, batch: Any, key: Array | None, step: Array) -> tuple[Terms, Stats]:
-        """Each term's sum. `frozen` is a teacher or reference, and `key` is None in evaluation."""
+        """Returns each term's sum. `frozen` holds a teacher's or reference's arrays. `key` is None in evaluation."""
 
 
 def layer_loss(reports: dict[str, Reports]) -> Terms:
-    """The term for the losses that layers report, if any do. Its count is the real tokens."""
+    """Returns the term for the layers' auxiliary losses, or {} if there are none. Its count is the real tokens."""
     found: dict[str, list[Array]] = {}
     for name, totals in (report for layers in reports.values() for report in layers.items()):
         if name.startswith((LOSS_PREFIX, MEAN_LOSS_PREFIX)):
@@ -46,5 +46,5 @@ def layer_loss(reports: dict[str, Reports]) -> Terms:
 
 
 def reference_of(model: Decoder, frozen: Arrays) -> Decoder:
-    """The model as it began. `frozen` has the starting values of whatever training changes."""
+    """Returns the reference model. `frozen` holds the initial values of the arrays that training changes."""
     return bind(model, arrays_of(model) | frozen)

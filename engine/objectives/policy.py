@@ -1,4 +1,9 @@
-"""Policy gradients against a group's mean reward: GRPO (arXiv:2402.03300), and GSPO and GSPO-token (2507.18071)."""
+"""Defines the policy-gradient objectives GRPO (arXiv:2402.03300), and GSPO and GSPO-token (arXiv:2507.18071).
+
+loss = -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon_high) * advantage) + beta * KL
+
+The importance ratio is p / p_old for each token in GRPO, and its geometric mean over the completion in GSPO.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,52 +23,57 @@ from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss, refere
 
 
 class Sampled(NamedTuple):
-    """What is known of a batch of completions."""
+    """Holds the sampler's results and the advantages for a batch of completions."""
 
     logprobs: Any  # [rows, length]: the sampler's, at its temperature.
     advantages: Any  # [rows, length]
-    logged: dict[str, Any]  # Each [rows, 2], which add up to a total and its count.
+    logged: dict[str, Any]  # Each is [rows, 2]. Its columns sum to a metric's total and its count.
     routes: Any = None  # The sampler's experts, to replay: [rows, length, layers, chosen].
 
 
-def _over_its_completion(x: Array, segments: Array) -> Array:
-    """At each place, the sum."""
+def _completion_sums(x: Array, segments: Array) -> Array:
+    """Returns, at each position, the sum of `x` over that position's completion."""
     sums = jax.vmap(partial(jax.ops.segment_sum, num_segments=x.shape[1] + 1))(x, segments)
     return jnp.take_along_axis(sums, segments, 1)
 
 
-def _shares(rows: Batch) -> Array:
-    """Each token's, of its completion."""
-    return rows.weights / jnp.maximum(_over_its_completion(rows.weights, rows.segments), 1)
+def _sequence_mean_weights(rows: Batch) -> Array:
+    """Returns each token's weight in a mean over its completion."""
+    return rows.weights / jnp.maximum(_completion_sums(rows.weights, rows.segments), 1)
 
 
 def clipped_losses(
     config: RlConfig, logprobs: Array, old: Array, advantages: Array, rows: Batch
 ) -> tuple[Array, Array]:
-    """For each token, and whether the clip took its gradient away."""
-    change = (logprobs - old) * rows.weights
+    """Returns each token's clipped surrogate loss, and whether clipping removed its gradient."""
+    log_ratio = (logprobs - old) * rows.weights
     if config.loss_algo != "grpo":
-        mean = _over_its_completion(change * _shares(rows), rows.segments)
-        change = mean if config.loss_algo == "gspo" else stop_gradient(mean) + change - stop_gradient(change)
+        mean = _completion_sums(log_ratio * _sequence_mean_weights(rows), rows.segments)
+        log_ratio = mean if config.loss_algo == "gspo" else stop_gradient(mean) + log_ratio - stop_gradient(log_ratio)
     low = 1 - config.grpo_epsilon
     high = 1 + (config.epsilon_high or config.grpo_epsilon)
-    gains = jnp.exp(change) * advantages, jnp.clip(jnp.exp(change), low, high) * advantages
-    is_clipped = gains[1] < gains[0]
-    return -jnp.where(is_clipped, gains[1], gains[0]), is_clipped
+    unclipped = jnp.exp(log_ratio) * advantages
+    clipped = jnp.clip(jnp.exp(log_ratio), low, high) * advantages
+    is_clipped = clipped < unclipped
+    return -jnp.where(is_clipped, clipped, unclipped), is_clipped
 
 
 @dataclass(frozen=True)
 class Policy:
+    """Computes the policy loss on completions that were sampled at `temperature`."""
+
     config: RlConfig
     temperature: float
 
     def weights(self, batch: WithKnown) -> Terms:
+        """Returns each term's count: tokens or completions for the policy, as `loss_agg_mode` says."""
         return {"policy": self._weights(batch.rows).sum(), "layer_loss": (batch.rows.segments > 0).sum()}
 
     def loss(
         self, model: Decoder, frozen: Arrays, batch: WithKnown, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
-        (rows, sampled) = batch
+        """Returns each term's sum. `frozen` holds the reference model's arrays, for the KL penalty."""
+        rows, sampled = batch
         config = self.config
         weights = batch.rows.weights
 
@@ -72,13 +82,13 @@ class Policy:
             return model.head.token_logprobs(hidden, rows.targets, weights > 0, self.temperature) * weights, reports
 
         logprobs, reports = logprobs_of(model, key, sampled.routes)
-        # A single update is made by the weights that sampled, whatever the sampler's rounding says.
+        # With one update per batch the policy is the one that sampled, so ignore the sampler's different rounding.
         old = stop_gradient(logprobs) if config.num_iterations == 1 else sampled.logprobs
         losses, is_clipped = clipped_losses(config, logprobs, old, sampled.advantages, rows)
         by_token = {"clip_fraction": is_clipped, "sampler_gap": jnp.abs(logprobs - sampled.logprobs)}
         if config.grpo_beta:
-            lead = logprobs_of(reference_of(model, frozen), None)[0] - logprobs
-            by_token["kl"] = jnp.expm1(lead) - lead
+            reference_log_ratio = logprobs_of(reference_of(model, frozen), None)[0] - logprobs
+            by_token["kl"] = jnp.expm1(reference_log_ratio) - reference_log_ratio  # Schulman's k3 estimator.
             losses += config.grpo_beta * by_token["kl"]
         averaged = {name: ((x * weights).sum(), weights.sum()) for name, x in by_token.items()}
         averaged |= {name: (x[:, 0].sum(), x[:, 1].sum()) for name, x in sampled.logged.items()}
@@ -86,4 +96,4 @@ class Policy:
         return {"policy": (losses * self._weights(rows)).sum(), **layer_loss(reports)}, stats
 
     def _weights(self, rows: Batch) -> Array:
-        return rows.weights if self.config.loss_agg_mode == "token-mean" else _shares(rows)
+        return rows.weights if self.config.loss_agg_mode == "token-mean" else _sequence_mean_weights(rows)

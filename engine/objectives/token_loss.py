@@ -1,4 +1,4 @@
-"""Any loss that is a function of each target's log-probability."""
+"""Defines an objective for any loss that is a function of each target's log-probability."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,14 +16,16 @@ from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
 
 @dataclass(frozen=True)
 class TokenLoss:
-    """The mean of `function` over the targets that are learned. Held-out loss stays plain cross-entropy."""
+    """Computes the mean of `function` over the targets that are trained on. Evaluation uses plain cross-entropy."""
 
-    function: Callable[[Array], Array]  # From log-probabilities to losses, each [rows, length].
+    function: Callable[[Array], Array]  # It maps log-probabilities to losses, both [rows, length].
 
     def weights(self, given: Any) -> Terms:
+        """Returns each term's count, as for next-token prediction."""
         return NextToken().weights(given)
 
     def loss(self, model: Decoder, frozen: Any, given: Any, key: Array | None, step: Array) -> tuple[Terms, Stats]:
+        """Returns each term's sum over the batch, and the statistics to log."""
         batch, media = rows_and_known(given)
         if batch.tokens.ndim != 2:
             raise InputError("TokenLoss is for train and sft. For pairs, write an Objective: see docs/python.md.")
@@ -34,6 +36,5 @@ class TokenLoss:
         if losses.shape != batch.weights.shape:
             raise InputError(f"TokenLoss needs a loss for each token, {batch.weights.shape}, not {losses.shape}.")
         extra = layer_loss(reports)
-        return {"next_token": (losses * batch.weights).sum(), **extra}, Stats(
-            (batch.segments > 0).sum(), extra, reports
-        )
+        stats = Stats((batch.segments > 0).sum(), extra, reports)
+        return {"next_token": (losses * batch.weights).sum(), **extra}, stats

@@ -1,1 +1,1 @@
-"""The devices, their mesh, and the rules that map logical axes onto it."""
+"""Opens the devices, arranges them in a mesh, and implements each kind of parallelism on it."""

@@ -1,4 +1,7 @@
-"""Lets a CPU's steps reuse their temporaries' pages. glibc would unmap them, and fault them in again, at every step."""
+"""Tunes glibc's malloc so that steps on a CPU reuse the pages of their temporaries.
+
+By default glibc would unmap those pages, and fault them in again, at every step.
+"""
 
 import ctypes
 import os
@@ -15,7 +18,10 @@ _libc: ctypes.CDLL | None = None
 
 
 def use_one_heap() -> None:
-    """Before JAX starts its threads: a thread's own heap cannot hold a large block. A user's own settings win."""
+    """Makes all threads share one heap, because a thread's own arena cannot hold a large block.
+
+    Call it before JAX starts its threads. It does nothing if the user has tuned malloc.
+    """
     global _libc
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
@@ -24,7 +30,10 @@ def use_one_heap() -> None:
 
 
 def keep_freed_memory(step_bytes: int) -> None:
-    """Only with room to spare, since a heap that is never returned may come to hold several steps' worth."""
+    """Stops malloc from returning freed memory to the system, if the host has memory to spare.
+
+    A heap that never shrinks may grow to several times `step_bytes`.
+    """
     usage = host_usage(Path())
     if _libc and 4 * step_bytes < usage["memory_total"] - usage["memory_used"]:
         _libc.mallopt(_MMAP_MAX, 0)

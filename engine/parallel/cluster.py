@@ -1,4 +1,4 @@
-"""Finds this process's place among a job's hosts, and joins them through `jax.distributed`."""
+"""Finds this process's index among a job's hosts, and connects the hosts through `jax.distributed`."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs import membership
 
 PLACE_KEYS = ("coordinator_address", "num_processes", "process_id")
-# What libtpu reads to learn of the rest of its slice. A worker of several always has four chips.
+# These make libtpu treat this worker as a whole slice. A worker of a multi-host slice always has four chips.
 _ONE_WORKER = {
     **dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"), "1,1,1"),
     **dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"), "2,2,1"),
@@ -28,44 +28,51 @@ _ONE_WORKER = {
 
 @dataclass(frozen=True)
 class Place:
+    """Holds this process's index among the job's processes, and how to reach their coordinator."""
+
     index: int = 0
     count: int = 1
     address: str = ""
-    scheduler: Any = None  # JAX's reader of the cluster, which knows the address if none is given.
-    device: int | None = None  # This process's GPU, where each has a process of its own.
-    slice_size: int = 1  # The processes that are of no use without each other.
+    scheduler: Any = None  # JAX's cluster environment, which provides the address if none is given.
+    device: int | None = None  # This process's GPU, if there is one process per GPU.
+    slice_size: int = 1  # The number of processes in a slice, which can only work together.
 
 
 def place_problems(config: HostsConfig) -> Iterator[str]:
+    """Yields a message for each way in which the keys for multi-host jobs contradict each other."""
     missing = [name for name in PLACE_KEYS if getattr(config, name) in ("", None)]
     if 0 < len(missing) < len(PLACE_KEYS):
-        yield f"{', '.join(PLACE_KEYS)} go together. Set {' and '.join(missing)} too."
+        yield f"{', '.join(PLACE_KEYS)} must be set together. Set {' and '.join(missing)} too."
     elif not missing and config.skip_jax_distributed_system:
-        yield "skip_jax_distributed_system=true runs on this host alone. Remove it, or coordinator_address."
+        yield "skip_jax_distributed_system=true runs on this host alone. Remove it, or remove coordinator_address."
     elif not missing and (config.process_id or 0) >= (config.num_processes or 1):
         yield f"process_id={config.process_id} counts from 0, and must be less than num_processes."
 
 
 def find_place(config: HostsConfig, platform: str) -> Place:
+    """Finds this process's index from the config, a TPU pod's metadata, or Slurm, in that order."""
     if config.skip_jax_distributed_system:
         return Place()
     if config.num_processes:
         return Place(config.process_id or 0, config.num_processes, config.coordinator_address)
-    if platform == "tpu" and (place := _on_a_pod()).count > 1:
-        return place
-    if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:  # Only srun sets it, not a batch script's shell.
+    if platform == "tpu":
+        place = _on_a_pod()
+        if place.count > 1:
+            return place
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))  # Only srun sets it, not a batch script's shell.
+    if tasks > 1:
         from jax._src.clusters import SlurmCluster
 
         nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", tasks))
         sees_several = "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
         device = SlurmCluster.get_local_process_id() if tasks > nodes and sees_several else None
-        together = tasks if tasks % nodes else tasks // nodes
-        return Place(SlurmCluster.get_process_id(), tasks, "", SlurmCluster, device, together)
+        slice_size = tasks if tasks % nodes else tasks // nodes
+        return Place(SlurmCluster.get_process_id(), tasks, "", SlurmCluster, device, slice_size)
     return Place()
 
 
 def is_elastic(config: HostsConfig, place: Place) -> bool:
-    """Says so if its keys have no effect, unless they only repeat MaxText's defaults."""
+    """Returns whether the job is elastic. If not, it warns about elastic keys that differ from MaxText's defaults."""
     if config.elastic_enabled and place.count > 1:
         return True
     given = config.model_dump(include=ELASTIC_KEYS, exclude_defaults=True)
@@ -84,12 +91,12 @@ def _on_a_pod() -> Place:
         count = pod.get_process_count()
         return Place(pod.get_process_id(), count, scheduler=pod, slice_size=count // pod._get_num_slices())
     except (OSError, ValueError, RuntimeError) as error:
-        notice(f"Could not tell whether this TPU is part of a pod, so it counts as alone: {first_line(error)}")
+        notice(f"Could not tell whether this TPU is part of a pod, so it is used on its own: {first_line(error)}")
         return Place()
 
 
 def keep_to_this_worker() -> None:
-    """Left alone, libtpu waits for every worker of the pod, however little the command needs them."""
+    """Restricts libtpu to this worker's chips. Otherwise it waits for every worker of the pod, needed or not."""
     if "TPU_PROCESS_BOUNDS" not in os.environ and _on_a_pod().count > 1:
         notice("This TPU is one worker of a pod, and only its own chips are used.")
         for name in [name for name in os.environ if name.startswith(("MEGASCALE_", "TPU_PROCESS_ADDRESSES"))]:
@@ -99,7 +106,10 @@ def keep_to_this_worker() -> None:
 
 @contextlib.contextmanager
 def joined(place: Place, config: HostsConfig, folder: Path) -> Iterator[None]:
-    """Comes before `open_devices`. No host leaves before all have finished, and one that fails tells the others."""
+    """Connects the hosts for the duration of the block. Enter it before `open_devices`.
+
+    No host leaves before all have finished, and a host that fails tells the others.
+    """
     if place.count == 1:
         yield
         return
@@ -117,7 +127,7 @@ def _connect(place: Place, config: HostsConfig, folder: Path) -> None:
 
     timeout = config.jax_distributed_initialization_timeout
     heartbeat = config.jax_distributed_heartbeat_timeout
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the loop.
+    jax.config.update("jax_enable_preemption_service", False)  # It would intercept the loop's SIGTERM.
     address = place.address or place.scheduler.get_coordinator_address(timeout, os.environ.get("JAX_COORDINATOR_PORT"))
     deadline = time.monotonic() + timeout
 
@@ -151,19 +161,20 @@ def _connect(place: Place, config: HostsConfig, folder: Path) -> None:
 
 
 def _keep_stdout_for_results() -> None:
-    """Gloo reports each connection on descriptor 1."""
+    """Silences descriptor 1, on which Gloo reports each connection, and moves `sys.stdout` to a copy of it."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _require_shared(folder: Path) -> None:
-    hosts.exchange()  # Until every host has taken its mark away, and with it a folder that is empty.
+    hosts.exchange()  # Wait until every host has removed its marker file, and with it the folder if that is empty.
     with membership.proof(folder) if hosts.is_first() else contextlib.nullcontext("") as name:
         is_seen = membership.appears(folder, hosts.from_first(name))
-        blind = hosts.exchange(None if is_seen else True)
-    if blind:
+        without_access = hosts.exchange(None if is_seen else True)
+    if without_access:
         raise InputError(
-            f"{hosts.named(blind)} cannot see what host0 writes to {folder}. Set base_output_directory to a bucket or "
-            "to a file system that every host has mounted, with the same run_name on each."
+            f"{hosts.named(without_access)} cannot see what host0 writes to {folder}. "
+            "Set base_output_directory to a bucket or to a file system that every host has mounted, "
+            "with the same run_name on each."
         )

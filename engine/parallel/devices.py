@@ -1,4 +1,4 @@
-"""Starts JAX on the right hardware, or says why it cannot. Call `open_devices` before anything touches a device."""
+"""Starts JAX on the right hardware, or says why it cannot. Call `open_devices` before anything uses a device."""
 
 import contextlib
 import os
@@ -35,9 +35,10 @@ def _wanted_platform(config: HardwareConfig, found: hardware.Accelerators | None
 
 
 def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
-    """Decides without JAX, so that a missing chip or plugin is a quick error."""
+    """Returns "tpu", "gpu" or "cpu". It does not import JAX, so that a missing chip or plugin fails fast."""
     found = hardware.host_accelerators()
-    if (platform := _wanted_platform(config, found)) == "cpu":
+    platform = _wanted_platform(config, found)
+    if platform == "cpu":
         if found and not (quiet or config.simulate_devices or config.hardware):
             notice(f"JAX_PLATFORMS=cpu is set, so this host's {found.name} is not used.")
         return platform
@@ -55,24 +56,28 @@ def choose_platform(config: HardwareConfig, *, quiet: bool = False) -> str:
 
 
 def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
-    """The platform and device count that a job would get, for commands that leave the chips to a running one."""
+    """Returns the platform and device count that a job would get, without opening chips that a job may be using."""
     found = hardware.host_accelerators()
     platform = _wanted_platform(config, found)
     return platform, found.count if found and found.platform == platform else config.simulate_devices or 1
 
 
 def _usual_cache() -> str | Path:
-    """JAX packs an entry with Zstandard if it can, and then fails on one that another environment packed with zlib."""
+    """Returns the default compilation cache, which is separate for environments with and without Zstandard.
+
+    JAX compresses entries with Zstandard if it can, and then fails on those that another environment wrote with zlib.
+    """
     has_zstandard = sys.version_info >= (3, 14) or find_spec("zstandard")
     return os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache_folder() / "jax" / ("zstd" if has_zstandard else "")
 
 
-def _cache(config: HardwareConfig, platform: str, joined: int) -> str | None:
-    """Of several CPU hosts only the first ever finds a program there, so it would save no time.
+def _compilation_cache_folder(config: HardwareConfig, platform: str, host_count: int) -> str | None:
+    """Returns the compilation cache's folder, or None for a job on several CPU hosts.
 
-    It would also hang them: with JAX 0.12.1, Gloo's tags follow a program's fingerprint, which the cache changes.
+    There only the first host would ever find a program in it, which saves no time. It would also hang them: in JAX
+    0.12.1, Gloo's tags depend on a program's fingerprint, which the cache changes.
     """
-    if platform == "cpu" and joined > 1:
+    if platform == "cpu" and host_count > 1:
         if config.jax_cache_dir and hosts.is_first():
             notice("jax_cache_dir has no effect on several CPU hosts, which each compile for themselves.")
         return None
@@ -80,30 +85,30 @@ def _cache(config: HardwareConfig, platform: str, joined: int) -> str | None:
 
 
 def open_devices(config: HardwareConfig) -> list["Device"]:
-    """Those of all the hosts, if this one has joined others; else its own, for which it waits for no other."""
+    """Starts JAX and returns the devices: those of all hosts if they are connected, or else only this host's."""
     platform = choose_platform(config)
-    joined = hosts.count()
-    if config.simulate_devices % joined:
-        raise InputError(f"simulate_devices={config.simulate_devices} is for all {joined} hosts. Use a multiple.")
+    host_count = hosts.count()
+    if config.simulate_devices % host_count:
+        raise InputError(f"simulate_devices={config.simulate_devices} is for all {host_count} hosts. Use a multiple.")
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # The default leaves a quarter of a GPU unused.
     if platform == "cpu" and "jax" not in sys.modules:
         allocator.use_one_heap()
-    is_first_use = "jax" not in sys.modules or joined > 1
+    is_first_use = "jax" not in sys.modules or host_count > 1
     import jax
 
-    if platform == "tpu" and joined == 1:
+    if platform == "tpu" and host_count == 1:
         keep_to_this_worker()
 
     # Naming the platform makes a failure an error, where JAX would fall back to the CPU. It also keeps libtpu,
     # which looks for a cloud metadata server, from loading on hosts without a TPU.
     jax.config.update("jax_platforms", _BACKENDS[platform])
-    # A program that imported JAX itself may have chosen a count, which stands. Once JAX has started, none can be set.
+    # Keep a device count that the calling program has chosen. Once JAX has started, the count cannot be changed.
     is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if config.simulate_devices and (is_first_use or not is_chosen):
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", config.simulate_devices // joined)
-    jax.config.update("jax_compilation_cache_dir", _cache(config, platform, joined))
+            jax.config.update("jax_num_cpu_devices", config.simulate_devices // host_count)
+    jax.config.update("jax_compilation_cache_dir", _compilation_cache_folder(config, platform, host_count))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     try:
@@ -112,8 +117,8 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
         holders = hardware.tpu_holders() if platform == "tpu" else []
         cause = f"process {holders[0]} is using it" if holders else first_line(error)
         raise InputError(f"JAX cannot open the {platform.upper()}: {cause}. hardware=cpu runs without it.") from error
-    if jax.process_count() > joined:
+    if jax.process_count() > host_count:
         raise InputError("This TPU is part of a pod that was not detected. Set coordinator_address; see docs/hosts.md.")
     if len(devices) < config.simulate_devices:
         raise InputError(f"JAX has already started with {len(devices)} device(s). Use a new process to simulate more.")
-    return devices[: config.simulate_devices or 1] if platform == "cpu" and joined == 1 else devices
+    return devices[: config.simulate_devices or 1] if platform == "cpu" and host_count == 1 else devices

@@ -1,4 +1,7 @@
-"""One shard's tokens to their experts and back: across the mesh if the experts are dealt out, then sorted by expert."""
+"""Dispatches one shard's tokens to their experts, and brings the results back.
+
+With expert parallelism, the tokens first cross the mesh in an all-to-all. They are then sorted by expert.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,86 +18,100 @@ from maxdeck.kernels.grouped_matmul import GroupedKernel, Plan, make_plan, moved
 
 
 class Transfer(NamedTuple):
-    """Each is [shards], in the order of `lax.ragged_all_to_all`'s arguments."""
+    """Describes a ragged all-to-all. Each array is [shards], in the order of `lax.ragged_all_to_all`'s arguments."""
 
-    starts: Array  # Of the run for each shard, here.
+    starts: Array  # Where the rows for each shard start in this shard's input.
     counts: Array
-    arrivals: Array  # Where each run starts once it is there.
+    arrivals: Array  # Where those rows start in the receiving shard's output.
     received_counts: Array
 
 
-def there_and_back(counts: Array, room: int, axes: MeshAxes) -> tuple[Transfer, Transfer]:
-    """For rows that are sorted by their destination. The run from shard n arrives at n x `room`."""
+def there_and_back(counts: Array, capacity: int, axes: MeshAxes) -> tuple[Transfer, Transfer]:
+    """Returns the outward and the return transfer, for rows that are sorted by destination shard.
+
+    The rows from shard n arrive at index n * `capacity`.
+    """
     starts = jnp.cumsum(counts) - counts
-    places = room * jnp.arange(len(counts))
-    their_starts, their_counts = _swapped(jnp.stack([starts, counts], 1), axes).T
-    mine = jnp.full_like(counts, room * lax.axis_index(axes))
-    return Transfer(starts, counts, mine, their_counts), Transfer(places, their_counts, their_starts, counts)
+    indices = capacity * jnp.arange(len(counts))
+    their_starts, their_counts = _all_to_all(jnp.stack([starts, counts], 1), axes).T
+    mine = jnp.full_like(counts, capacity * lax.axis_index(axes))
+    return Transfer(starts, counts, mine, their_counts), Transfer(indices, their_counts, their_starts, counts)
 
 
-def _swapped(x: Array, axes: MeshAxes) -> Array:
+def _all_to_all(x: Array, axes: MeshAxes) -> Array:
     return lax.all_to_all(x, axes, 0, 0, tiled=True)
 
 
-def padded_exchange(rows: Array, transfer: Transfer, length: int, room: int, axes: MeshAxes) -> Array:
-    """`length` rows, with zeros where none arrives. It sends every run padded to `room`, and runs on any platform."""
+def padded_exchange(rows: Array, transfer: Transfer, length: int, capacity: int, axes: MeshAxes) -> Array:
+    """Carries out a transfer into `length` rows, with zeros where nothing arrives.
 
-    def places(starts: Array, counts: Array, outside: int) -> Array:
-        return jnp.where(jnp.arange(room) < counts[:, None], starts[:, None] + jnp.arange(room), outside)
+    It pads each shard's rows to `capacity`, and so runs on any platform.
+    """
 
-    sent = rows.at[places(transfer.starts, transfer.counts, len(rows))].get(mode="fill", fill_value=0)
-    arrivals = places(_swapped(transfer.arrivals, axes), transfer.received_counts, length)
-    return jnp.zeros((length, *rows.shape[1:]), rows.dtype).at[arrivals].add(_swapped(sent, axes), mode="drop")
+    def indices(starts: Array, counts: Array, outside: int) -> Array:
+        return jnp.where(jnp.arange(capacity) < counts[:, None], starts[:, None] + jnp.arange(capacity), outside)
+
+    sent = rows.at[indices(transfer.starts, transfer.counts, len(rows))].get(mode="fill", fill_value=0)
+    arrivals = indices(_all_to_all(transfer.arrivals, axes), transfer.received_counts, length)
+    return jnp.zeros((length, *rows.shape[1:]), rows.dtype).at[arrivals].add(_all_to_all(sent, axes), mode="drop")
 
 
-def ragged_exchange(rows: Array, transfer: Transfer, length: int, room: int, axes: MeshAxes) -> Array:
-    """The same, sending no padding. XLA has it for TPUs and GPUs."""
+def ragged_exchange(rows: Array, transfer: Transfer, length: int, capacity: int, axes: MeshAxes) -> Array:
+    """Carries out a transfer like `padded_exchange`, but sends no padding. XLA supports it on TPUs and GPUs."""
     return lax.ragged_all_to_all(rows, jnp.zeros((length, *rows.shape[1:]), rows.dtype), *transfer, axis_name=axes)
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """What lies between `sort` and `put_back` has a leading axis of 1, along which the shards join."""
+    """Moves rows to their experts and back, inside `shard_map`.
+
+    Between `sort` and `put_back`, arrays have a leading axis of size 1, along which the shards are concatenated.
+    """
 
     platform: str
     kernel: GroupedKernel
     axes: MeshAxes
     shards: int
-    own_experts: int
+    own_experts: int  # The number of experts on each shard.
 
     @staticmethod
     def on(layout: Layout, experts: int, kernel: GroupedKernel) -> "Dispatch":
+        """Creates the dispatch for `experts` experts, which the mesh must divide evenly."""
         axes = layout.plan.in_use["expert"]
         shards = layout.ways("expert")
         require_even(layout.plan, axes, experts, "experts")
         return Dispatch(layout.platform, kernel, axes, shards, experts // shards)
 
     def sort(self, copies: Array, experts: Array) -> tuple[Array, Plan, Any]:
-        """`copies` [batch, length, chosen, embed] has a row for each of `experts`. The last result is the way back."""
+        """Sends each row to its expert's shard and sorts it there. Returns the rows, their plan and the return route.
+
+        `copies` [batch, length, chosen, embed] has one row for each entry of `experts`.
+        """
         rows = copies.reshape(experts.size, -1)
         groups = experts.ravel()
-        way_back = None
+        return_route = None
         if self.axes:
             outward = make_plan(groups // self.own_experts, self.shards, 1)
-            room = self._room(experts)
-            there, back = there_and_back(outward.sizes[:-1], room, self.axes)
-            transfer = (there, self.shards * room, room, self.axes)
-            way_back = (back, outward.destinations, outward.sources)
+            capacity = self._capacity(experts)
+            there, back = there_and_back(outward.sizes[:-1], capacity, self.axes)
+            transfer = (there, self.shards * capacity, capacity, self.axes)
+            return_route = (back, outward.destinations, outward.sources)
             rows = self._exchange(moved(rows, outward.sources, outward.destinations), *transfer)
-            from_one = padded_exchange(groups[outward.sources] % self.own_experts + 1, *transfer)
-            groups = jnp.where(from_one > 0, from_one - 1, self.own_experts)
+            one_based_experts = padded_exchange(groups[outward.sources] % self.own_experts + 1, *transfer)
+            groups = jnp.where(one_based_experts > 0, one_based_experts - 1, self.own_experts)
         plan = self.kernel.plan(groups, self.own_experts, experts.size)
-        return jax.tree.map(lambda x: x[None], (moved(rows, plan.sources, plan.destinations), plan, way_back))
+        return jax.tree.map(lambda x: x[None], (moved(rows, plan.sources, plan.destinations), plan, return_route))
 
-    def put_back(self, rows: Array, plan: Plan, way_back: Any, experts: Array) -> Array:
+    def put_back(self, rows: Array, plan: Plan, return_route: Any, experts: Array) -> Array:
+        """Reverses `sort` for the experts' outputs, and returns [batch, length, chosen, embed]."""
         rows = moved(rows[0], plan.destinations[0], plan.sources[0])
         if self.axes:
-            back, places, sources = jax.tree.map(lambda x: x[0], way_back)
-            rows = moved(self._exchange(rows, back, experts.size, self._room(experts), self.axes), places, sources)
+            back, indices, sources = jax.tree.map(lambda x: x[0], return_route)
+            rows = moved(self._exchange(rows, back, experts.size, self._capacity(experts), self.axes), indices, sources)
         return rows.reshape(*experts.shape, -1)
 
-    def _room(self, experts: Array) -> int:
-        """The most rows that one shard can send another: a token picks an expert only once."""
+    def _capacity(self, experts: Array) -> int:
+        """Returns the most rows that one shard can send to another, given that a token picks an expert only once."""
         return experts[..., : self.own_experts].size
 
     @property

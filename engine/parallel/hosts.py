@@ -1,6 +1,6 @@
-"""How a job's hosts agree. Messages go through the coordinator of `jax.distributed`, so no device waits for one.
+"""Exchanges small messages between a job's hosts, through the coordinator of `jax.distributed` and not the devices.
 
-Every host must make the same calls on a channel, in the same order. On a single host they cost nothing.
+Every host must make the same calls on a channel, in the same order. On a single host the calls cost nothing.
 """
 
 import atexit
@@ -18,12 +18,12 @@ from maxdeck.engine.errors import InputError, JobError, first_line, some
 from maxdeck.engine.notices import notice, without_tokens
 
 PATIENCE_SECONDS = 10
-_A_WEEK = 7 * 86400  # A host that is alive may be slow. The heartbeat finds one that is not.
+_A_WEEK = 7 * 86400  # A live host may be very slow. The heartbeat detects a dead one.
 _rounds: Counter[str] = Counter()
 
 
 class HostFailedError(JobError):
-    """Another host has failed, and every host has been told."""
+    """Signals that another host has failed, and that every host has been told."""
 
 
 def _runtime() -> Any:
@@ -32,24 +32,32 @@ def _runtime() -> Any:
 
 
 def index() -> int:
-    """The scheduler's number. On a TPU, `jax.process_index()` may be another."""
-    return runtime.process_id if (runtime := _runtime()) else 0
+    """Returns this host's index, as the scheduler numbers it. On a TPU, `jax.process_index()` may differ."""
+    runtime = _runtime()
+    return runtime.process_id if runtime else 0
 
 
 def count() -> int:
-    return runtime.num_processes if (runtime := _runtime()) else 1
+    """Returns the number of connected hosts, which is 1 outside a multi-host job."""
+    runtime = _runtime()
+    return runtime.num_processes if runtime else 1
 
 
 def is_first() -> bool:
+    """Returns whether this is host 0."""
     return index() == 0
 
 
 def named(numbers: Iterable[int]) -> str:
+    """Formats host indices for a message, as in "host1, host3"."""
     return some(f"host{number}" for number in numbers)
 
 
 def patiently(work: Callable[[], object], report: Callable[[], None], seconds: float = PATIENCE_SECONDS) -> None:
-    """Runs a call that blocks outside Python in a thread, so that this one can hear signals and say why it waits."""
+    """Runs `work` in a thread, and calls `report` every `seconds` until it ends.
+
+    This is for calls that block outside Python. The main thread can then still handle signals and say why it waits.
+    """
     outcome: Future[object] = Future()
 
     def attempt() -> None:
@@ -65,7 +73,7 @@ def patiently(work: Callable[[], object], report: Callable[[], None], seconds: f
 
 
 def _gather(message: Any, channel: str, seconds: int = _A_WEEK) -> dict[int, Any]:
-    """Most rounds have no message, which keeps them cheap on a large pod."""
+    """Waits for all hosts, and returns their messages. Most rounds have none, which keeps them cheap on a large pod."""
     client = _runtime().client
     number = _rounds[channel]
     _rounds[channel] += 1
@@ -78,13 +86,13 @@ def _gather(message: Any, channel: str, seconds: int = _A_WEEK) -> dict[int, Any
     def report() -> None:
         reached = read("reached")
         late = [host for host in range(count()) if reached.get(host, -1) < number]
-        if late and channel == "main":  # A wait in the background holds nothing up.
+        if late and channel == "main":  # A wait on a background channel does not delay training.
             notice(f"Waiting for {named(late)}.")
 
     if message is not None:
         client.key_value_set(f"{prefix}/{number}/{index()}", json.dumps(message))
     client.key_value_set(f"{prefix}/reached/{index()}", str(number), allow_overwrite=True)
-    with contextlib.suppress(RuntimeError):  # A host that fails waits only so long, and leaves its reason behind.
+    with contextlib.suppress(RuntimeError):  # A failing host waits only briefly, but leaves its reason behind.
         patiently(lambda: client.wait_at_barrier(prefix, 1000 * seconds), report)
         if is_first() and number:
             client.key_value_delete(f"{prefix}/{number - 1}/")
@@ -99,9 +107,10 @@ def _reason(host: int, message: dict[str, Any]) -> str:
 
 
 def exchange(value: Any = None, channel: str = "main", *, topic: str = "") -> dict[int, Any]:
-    """Returns each host's value, as JSON, by its number; None is left out. Another thread needs its own channel.
+    """Sends a JSON value to all hosts, and returns every host's value by its index. Values of None are left out.
 
-    `topic` labels the call, so that a host never takes the message of another call for one of this.
+    Each thread needs its own channel. `topic` labels the call, so that a host never mistakes another call's message for
+    this one's.
     """
     if count() == 1:
         return {} if value is None else {0: value}
@@ -119,6 +128,7 @@ def exchange(value: Any = None, channel: str = "main", *, topic: str = "") -> di
 
 
 def from_first(value: Any, channel: str = "main", *, topic: str = "") -> Any:
+    """Broadcasts host 0's value to all hosts."""
     return exchange(value if is_first() else None, channel, topic=topic).get(0)
 
 
@@ -126,7 +136,7 @@ def from_first(value: Any, channel: str = "main", *, topic: str = "") -> Any:
 def failing_together(
     kind: type[Exception], as_error: Callable[[str], Exception], channel: str = "main"
 ) -> Iterator[None]:
-    """For work that may fail on one host, where all must then take the same way."""
+    """Makes all hosts raise if the block raises `kind` on any of them. The others raise `as_error(message)`."""
     try:
         yield
     except kind as error:
@@ -138,7 +148,10 @@ def failing_together(
 
 @contextlib.contextmanager
 def leaving_together(seconds: int) -> Iterator[None]:
-    """A host that fails waits `seconds` for the others to hear of it. They may be held in a collective."""
+    """Ends the block with a barrier. A host that fails tells the others instead.
+
+    It waits at most `seconds` for them to receive the message, because they may be blocked in a collective.
+    """
     try:
         yield
     except HostFailedError:
@@ -153,12 +166,15 @@ def leaving_together(seconds: int) -> Iterator[None]:
 
 
 def skip_farewell(code: int) -> None:
-    """At exit JAX waits for all the hosts, and aborts if one does not come. The last to register runs first."""
+    """Makes the process exit with `code` without JAX's shutdown barrier, which aborts if a host is missing.
+
+    This works because the last `atexit` handler to be registered runs first.
+    """
     atexit.register(os._exit, code)
 
 
 def to_host(array: Any) -> Any:
-    """All of a small array, wherever its shards are."""
+    """Returns the whole of a small array on this host, gathering it from other hosts if needed."""
     from jax.experimental.multihost_utils import process_allgather
 
     return array if array.is_fully_addressable or array.is_fully_replicated else process_allgather(array, tiled=True)

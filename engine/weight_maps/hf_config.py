@@ -1,4 +1,4 @@
-"""A Hugging Face config.json that remembers what was read, so that no key is dropped in silence."""
+"""Wraps a Hugging Face config.json and records which keys were read, so that no key is silently ignored."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from maxdeck.engine.errors import InputError
 
 _REQUIRED: Any = object()
-# These describe files, generation or other heads, or are training choices that our own keys make.
+# These keys describe files, generation or other heads, or are training choices that maxdeck's own keys make.
 _BOOKKEEPING = {
     "architectures",
     "attention_dropout",
@@ -45,6 +45,8 @@ _BOOKKEEPING = {
 
 
 class HfConfig:
+    """Gives type-checked access to the keys of a config.json, and tracks the keys that nothing has read."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = dict(values)
         self._read: set[str] = set()
@@ -52,31 +54,35 @@ class HfConfig:
 
     @property
     def values(self) -> dict[str, Any]:
-        """With what was assumed, and each list as long as the layers are many."""
+        """Returns the config, including assumed defaults, and with each per-layer list as long as the model is deep."""
         return self._values
 
     def assume(self, **defaults: Any) -> None:
-        """What transformers takes for keys that are left out. A key that is there as null keeps that."""
+        """Sets transformers' defaults for keys that are missing. A key that is present as null stays null."""
         self._read |= defaults.keys() - self._values.keys()
         self._values = defaults | self._values
 
     def alias(self, **names: str) -> None:
-        """`alias(hidden_size="d_model")` lets the shared blocks read a config that spells a key otherwise."""
+        """Lets shared layers read a key that this config names differently, as in `alias(hidden_size="d_model")`."""
         self._aliases |= names
 
     def settle(self, **values: Any) -> None:
-        """What an export must say, for transformers to read it as it was read here."""
+        """Sets keys that an export must state, so that transformers reads the config as maxdeck did."""
         self._read |= values.keys()
         self._values |= values
 
     def spelling(self, *names: str) -> str:
-        """The first of a setting's names that is there."""
+        """Returns the first of a setting's alternative names that the config has, or else the first name."""
         self._read.update(names)
         return next((name for name in names if self._values.get(self._aliases.get(name, name)) is not None), names[0])
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
-        """A null counts as absent. A value must be of its default's type; one without a default is a size."""
-        self._read.add(name := self._aliases.get(name, name))
+        """Returns a key's value, which must have the type of `default`. A null counts as missing.
+
+        Without a default the key is required, and must be a positive integer.
+        """
+        name = self._aliases.get(name, name)
+        self._read.add(name)
         value = self._values.get(name)
         if value is None:
             if default is _REQUIRED:
@@ -90,20 +96,21 @@ class HfConfig:
         return value
 
     def size(self, name: str, default: int) -> int:
-        """A positive whole number that may be left out."""
+        """Returns a positive integer, or `default` if the key is missing."""
         return default if self.get(name, None) is None else self.get(name)
 
     def part(self, name: str) -> "HfConfig":
-        """A config within this one. It may be absent."""
+        """Returns a nested config, which is empty if the key is missing."""
         return HfConfig(self.get(name, {}))
 
     def number(self, name: str) -> float:
+        """Returns a required positive number."""
         if (value := self.get(name, 0.0)) <= 0:
             raise InputError(f"The model's config should have a positive {name}. Set architecture.{name}=.")
         return value
 
     def optional(self, name: str, kind: type = float) -> Any:
-        """A positive number, or None for a setting that is off."""
+        """Returns a positive number, or None if the setting is missing or 0, which means off."""
         if (value := self.get(name, kind())) < 0:
             raise InputError(f"The model's config has {name}={value!r}, which should not be negative.")
         return value or None
@@ -111,7 +118,11 @@ class HfConfig:
     def per_layer(
         self, name: str, default: Callable[[int], Any] | None, built: Collection[Any] | None = None
     ) -> list[Any]:
-        """A list that is too short or too long, as after base_num_decoder_layers=, is repeated or cut."""
+        """Returns a list with one value per layer. If the key is missing, `default(index)` gives each value.
+
+        Every value must be in `built`, or must be a number if `built` is None. A list of the wrong length, as after
+        setting base_num_decoder_layers, is repeated or truncated.
+        """
         count = self.get("num_hidden_layers")
         listed = self.get(name, [])
         if not listed:
@@ -120,24 +131,27 @@ class HfConfig:
             return [default(index) for index in range(count)]
         for value in listed:
             if not (isinstance(value, int | float) if built is None else value in list(built)):
-                raise InputError(f"The model's config has {value!r} in {name}, which is not built.")
+                raise InputError(f"The model's config has {value!r} in {name}, which is not supported.")
         self._values[name] = [listed[index % len(listed)] for index in range(count)]
         return self._values[name]
 
     def require(self, name: str, built: Any) -> None:
-        """Refuses a setting that changes the maths, unless it has the one value that is built."""
+        """Refuses a setting that changes the maths, unless it is missing or has the one supported value, `built`."""
         if (value := self.get(name, None)) not in (None, built):
-            raise InputError(f"The model's config has {name}={value!r}, and this family is built for {built!r} only.")
+            raise InputError(f"The model's config has {name}={value!r}, but this family supports only {built!r}.")
 
     def ignore(self, *names: str) -> None:
+        """Marks keys as read, because they do not affect the model."""
         self._read.update(names)
 
     def ignore_at(self, **values: Any) -> None:
-        """Keys that say nothing new while they have these values."""
+        """Marks keys as read if they have these values, at which they are redundant."""
         self._read.update(name for name, value in values.items() if self._values.get(name) in (None, value))
 
     def keys_read(self) -> set[str]:
+        """Returns the keys that the family has asked for, without the bookkeeping keys."""
         return self._read - _BOOKKEEPING
 
     def unread(self) -> list[str]:
+        """Returns the keys that are present but that nothing has read, without the bookkeeping keys."""
         return sorted(name for name in self._values.keys() - self._read - _BOOKKEEPING if not name.startswith("_"))

@@ -1,4 +1,7 @@
-"""One outside tensor and the ones of ours that it holds: any box of either, from the least of the other."""
+"""Maps one external tensor to the maxdeck parameters that it holds, in both directions, reading only what is needed.
+
+As in `Row`, "ours" is maxdeck's side and "theirs" is the external format's.
+"""
 
 import itertools
 import math
@@ -11,30 +14,35 @@ from typing import Any
 import numpy as np
 
 Shape = tuple[int, ...]
-Box = tuple[slice, ...]  # One for each axis, with its start and stop.
+Box = tuple[slice, ...]  # A rectangular part of an array: one slice per axis, with explicit bounds.
 Read = Callable[[str, Box], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Change:
-    """Theirs is ours x `scale` + `offset`. With `interleaved`, the halves of our last axis alternate in theirs."""
+    """Describes how the values differ between the two sides: theirs = ours * scale + offset.
+
+    With `interleaved`, the two halves of our last axis alternate element by element in theirs.
+    """
 
     scale: float = 1.0
     offset: float = 0.0
     interleaved: bool = False
 
     def for_moment(self, power: int) -> "Change":
-        """A gradient scales against its weight, and ignores an offset."""
+        """Returns the change for an optimizer moment of this order. A gradient scales inversely and has no offset."""
         return Change(self.scale**-power, 0.0, self.interleaved)
 
-    @np.errstate(all="ignore")  # What is not finite stays so, and is reported by whoever uses it.
+    @np.errstate(all="ignore")  # Non-finite values pass through, and the caller reports them.
     def applied(self, ours: np.ndarray) -> np.ndarray:
+        """Converts our values to theirs."""
         if self.interleaved:
             ours = np.stack(np.split(ours, 2, axis=-1), axis=-1).reshape(ours.shape)
         return ours if self._is_exact else ours.astype(np.float32) * self.scale + self.offset
 
     @np.errstate(all="ignore")
     def undone(self, theirs: np.ndarray) -> np.ndarray:
+        """Converts their values to ours."""
         if self.interleaved:
             theirs = np.concatenate([theirs[..., 0::2], theirs[..., 1::2]], axis=-1)
         return theirs if self._is_exact else (theirs.astype(np.float32) - self.offset) / self.scale
@@ -46,9 +54,9 @@ class Change:
 
 @dataclass(frozen=True)
 class Link:
-    """A row of a table, applied to one layer of one model.
+    """Applies one row of a weight table to one layer of one model.
 
-    On our first axis, their tensor may be one `index`, as an expert's is, or a piece that begins at `start`.
+    Along our first axis, their tensor may be a single `index`, as an expert's is, or a piece that begins at `start`.
     """
 
     ours: tuple[str, ...]
@@ -63,18 +71,19 @@ class Link:
 
     @property
     def fits(self) -> bool:
+        """Returns whether the einops pattern has as many axes as our parameter."""
         return not self.axes or len(self.axes.split("->")[1].split()) == len(self.our_shape) + (len(self.ours) > 1)
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        """Of our axes, in their order."""
+        """Returns the sizes of our axes by name, in order."""
         shape = (len(self.ours), *self.our_shape) if len(self.ours) > 1 else self.our_shape
         names = self.axes.split("->")[1].split() if self.axes else map(str, range(len(shape)))
         return dict(zip(names, shape, strict=True))
 
     @cached_property
     def _their_axes(self) -> list[list[str]]:
-        """Each as those of ours that it merges. One that is written `1` merges none."""
+        """Returns, for each of their axes, the names of our axes that it merges. An axis written `1` merges none."""
         written = re.findall(r"\([^)]*\)|\w+", self.axes.split("->")[0]) if self.axes else self._sizes
         return [[] if self.axes and group == "1" else group.strip("()").split() for group in written]
 
@@ -84,15 +93,19 @@ class Link:
 
     @property
     def their_shape(self) -> Shape:
+        """Returns the shape of the external tensor."""
         return tuple(self._size(group) for group in self._their_axes)
 
-    def to_ours(self, name: str, box: Box, read_theirs: Read) -> np.ndarray:
-        """A view where it can be, so that a shard of a mapped file costs only its own bytes."""
+    def to_ours(self, name: str, region: Box, read_theirs: Read) -> np.ndarray:
+        """Returns a region of our parameter `name`.
+
+        The result is a view where possible, so that a shard of a memory-mapped file costs only its own bytes.
+        """
         if not self.our_shape:
             return read_theirs(self.theirs, ())
         is_joined = len(self.ours) > 1
         part = self.ours.index(name)
-        wanted = dict(zip(self._sizes, (slice(part, part + 1), *box) if is_joined else box, strict=True))
+        wanted = dict(zip(self._sizes, (slice(part, part + 1), *region) if is_joined else region, strict=True))
         spans = self._widened({group[0]: wanted[group[0]] for group in self._groups})
         merged = ((spans[group[0]], self._size(group[1:])) for group in self._groups)
         theirs = (slice(span.start * inner, span.stop * inner) for span, inner in merged)
@@ -104,33 +117,38 @@ class Link:
         block = self.change.undone(block[(*trims[:-1], slice(None))])[..., trims[-1]]
         return block[0] if is_joined else block
 
-    def to_theirs(self, box: Box, read_ours: Read) -> np.ndarray:
+    def to_theirs(self, region: Box, read_ours: Read) -> np.ndarray:
+        """Returns a region of the external tensor, assembled from our parameters."""
         if not self.our_shape:
             return read_ours(self.ours[0], ())
-        box = tuple(span for span, group in zip(box, self._their_axes, strict=True) if group)
+        region = tuple(span for span, group in zip(region, self._their_axes, strict=True) if group)
         inners = [self._size(group[1:]) for group in self._groups]
-        outer = zip(self._groups, box, inners, strict=True)
+        outer = zip(self._groups, region, inners, strict=True)
         spans = self._widened({g[0]: slice(span.start // inner, -(-span.stop // inner)) for g, span, inner in outer})
 
-        def read(name: str, box: Box) -> np.ndarray:
+        def read(name: str, region: Box) -> np.ndarray:
             if self.index is None:
-                return read_ours(name, (_shifted(box[0], -(self.start or 0)), *box[1:]))
-            return read_ours(name, (slice(self.index, self.index + 1), *box))[0]
+                return read_ours(name, (_shifted(region[0], -(self.start or 0)), *region[1:]))
+            return read_ours(name, (slice(self.index, self.index + 1), *region))[0]
 
-        first, *rest = ours = tuple(spans.values())
+        ours = tuple(spans.values())
+        first, *rest = ours
         is_joined = len(self.ours) > 1
         block = np.stack([read(n, tuple(rest)) for n in self.ours[first]]) if is_joined else read(self.ours[0], ours)
         block = self.change.applied(block).transpose([list(spans).index(a) for group in self._groups for a in group])
         starts = [spans[group[0]].start * inner for group, inner in zip(self._groups, inners, strict=True)]
         lengths = [math.prod(spans[axis].stop - spans[axis].start for axis in group) for group in self._groups]
         units = [axis for axis, group in enumerate(self._their_axes) if not group]
-        return np.expand_dims(block.reshape(lengths)[tuple(map(_shifted, box, starts))], units)
+        return np.expand_dims(block.reshape(lengths)[tuple(map(_shifted, region, starts))], units)
 
     def _size(self, axes: list[str]) -> int:
         return math.prod(self._sizes[axis] for axis in axes)
 
     def _widened(self, spans: dict[str, slice]) -> dict[str, slice]:
-        """Only the outermost of merged axes can be read in part, and an interleaved one cannot."""
+        """Returns the span to read of each of our axes.
+
+        Of merged axes only the outermost can be read in part. An interleaved axis must be read whole.
+        """
         whole = {axis: slice(0, size) for axis, size in self._sizes.items()}
         last = next(reversed(whole))
         return whole | spans | ({last: whole[last]} if self.change.interleaved else {})
@@ -138,7 +156,10 @@ class Link:
 
 @dataclass(frozen=True)
 class SideBySide:
-    """Several of ours, of any sizes, along one of their axes: in each of `groups`, a share of each in turn."""
+    """Maps several of our parameters, of any sizes, to one external tensor that concatenates them along `axis`.
+
+    That axis consists of `groups` groups, each of which holds a slice of every part in turn.
+    """
 
     parts: tuple[Link, ...]
     groups: int
@@ -146,52 +167,59 @@ class SideBySide:
 
     @property
     def ours(self) -> tuple[str, ...]:
+        """Returns the names of our parameters."""
         return tuple(part.ours[0] for part in self.parts)
 
     @property
     def theirs(self) -> str:
+        """Returns the name of the external tensor."""
         return self.parts[0].theirs
 
     @property
     def also(self) -> tuple[str, ...]:
+        """Returns the other names under which the external tensor may be stored."""
         return self.parts[0].also
 
     @property
     def their_shape(self) -> Shape:
+        """Returns the shape of the external tensor."""
         return self._with(self.parts[0].their_shape, sum(part.their_shape[self.axis] for part in self.parts))
 
     def _with(self, by_axis: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
         return (*by_axis[: self.axis], value, *by_axis[self.axis + 1 :])
 
     def _runs(self) -> Iterator[tuple[Link, slice, int]]:
-        """A part, some of the rows that it would have alone, and where those begin in the whole."""
+        """Yields each contiguous run: its part, its rows within that part, and its offset in the whole tensor."""
         at = 0
         for group, part in itertools.product(range(self.groups), self.parts):
             size = part.their_shape[self.axis] // self.groups
             yield part, slice(group * size, (group + 1) * size), at
             at += size
 
-    def to_ours(self, name: str, box: Box, read_theirs: Read) -> np.ndarray:
+    def to_ours(self, name: str, region: Box, read_theirs: Read) -> np.ndarray:
+        """Returns a region of our parameter `name`."""
         wanted = self.parts[self.ours.index(name)]
 
-        def read_part(theirs: str, box: Box) -> np.ndarray:
+        def read_part(theirs: str, region: Box) -> np.ndarray:
             runs = (
-                (overlap(box[self.axis], rows), rows.start - at) for part, rows, at in self._runs() if part is wanted
+                (overlap(region[self.axis], rows), rows.start - at) for part, rows, at in self._runs() if part is wanted
             )
             return np.concatenate(
-                [read_theirs(theirs, self._with(box, _shifted(rows, by))) for rows, by in runs if rows], self.axis
+                [read_theirs(theirs, self._with(region, _shifted(rows, by))) for rows, by in runs if rows], self.axis
             )
 
-        return wanted.to_ours(name, box, read_part)
+        return wanted.to_ours(name, region, read_part)
 
-    def to_theirs(self, box: Box, read_ours: Read) -> np.ndarray:
-        runs = ((part, overlap(_shifted(box[self.axis], at - rows.start), rows)) for part, rows, at in self._runs())
+    def to_theirs(self, region: Box, read_ours: Read) -> np.ndarray:
+        """Returns a region of the external tensor, assembled from our parameters."""
+        runs = ((part, overlap(_shifted(region[self.axis], at - rows.start), rows)) for part, rows, at in self._runs())
         return np.concatenate(
-            [part.to_theirs(self._with(box, rows), read_ours) for part, rows in runs if rows], self.axis
+            [part.to_theirs(self._with(region, rows), read_ours) for part, rows in runs if rows], self.axis
         )
 
 
 def overlap(a: slice, b: slice) -> slice | None:
+    """Returns the intersection of two slices, or None if it is empty."""
     start = max(a.start, b.start)
     stop = min(a.stop, b.stop)
     return slice(start, stop) if start < stop else None

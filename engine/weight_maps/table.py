@@ -1,4 +1,7 @@
-"""Weight tables: which outside tensor holds each of ours. A table is data, and serves both directions."""
+"""Defines weight tables, which say which external tensor holds each maxdeck parameter.
+
+A table is data, and serves both import and export. "Ours" is maxdeck's side, and "theirs" is the external format's.
+"""
 
 import itertools
 import re
@@ -16,19 +19,20 @@ FROM_HEADS = "embed (heads dim) -> heads dim embed"
 
 @dataclass(frozen=True)
 class Row:
-    """Our name, theirs, and `their axes -> our axes` in einops' notation, with no brackets on our side.
+    """Maps a parameter to an external tensor. `axes` is an einops pattern, `their axes -> our axes`.
 
-    `{n}` stands for a layer's index, and `{a,b}` writes several rows at once. If only our name has such a list,
-    their one tensor is ours joined: the first axis on our side picks the part or, given `groups`, parts of any
-    size lie side by side `along` one of their axes, a share of each in each of that many groups. Their
-    `axes` may then differ, with `;` between.
+    Our side of the pattern has no parentheses. In names, `{n}` stands for a layer's index, and `{a,b}` writes several
+    rows at once. If only our name has such a list, their one tensor is our parameters fused. The first axis on our
+    side of the pattern then selects the parameter. Alternatively, with `groups`, parameters of any size are
+    concatenated along their axis `along`, in that many groups that each hold a slice of every parameter. Each may then
+    have its own pattern in `axes`, separated by `;`.
 
-    With `{e}` in their name, they have a tensor for each index of our first axis, which `axes` leaves out, or for
-    each of a number of `pieces` of it. `also` lists other names under which the tensor may be stored.
-    `factor` names a vector of MaxText's that scales the rows of this tensor. Ours holds the product.
+    With `{e}` in their name, there is one tensor per index of our first axis, which `axes` then omits, or one for each
+    of `pieces` equal pieces of that axis. `also` lists other names under which the tensor may be stored. `factor` names
+    a MaxText vector that scales the rows of this tensor; our parameter holds the product.
 
-    A row is passed over if the model lacks its weight, or the one that it is `beside`. Of several rows for one weight,
-    the first is written, and the first whose tensor is there, in its shape, is read.
+    A row is skipped if the model lacks its parameter, or the parameter that `beside` names. If several rows match one
+    parameter, an export uses the first, and an import uses the first whose tensor exists with the right shape.
     """
 
     ours: str
@@ -45,7 +49,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Ignore:
-    """Outside tensors, by a glob, that we have no use for."""
+    """Names, by a glob, external tensors that maxdeck does not need."""
 
     theirs: str
     reason: str
@@ -53,7 +57,7 @@ class Ignore:
 
 @dataclass(frozen=True)
 class Constant:
-    """Whole numbers that they store and that the config settles. They are written, and checked when read."""
+    """Names an external tensor of integers that the config determines. An export writes it, and an import checks it."""
 
     theirs: str
     values: tuple[int, ...]
@@ -63,7 +67,7 @@ Entry = Row | Ignore | Constant
 
 
 class Under:
-    """Rows whose names share a prefix on each side."""
+    """Groups rows under a common name prefix on each side."""
 
     def __init__(self, ours: str, theirs: str, *rows: "Entry | Under") -> None:
         def under(prefix: str, name: str) -> str:
@@ -80,21 +84,23 @@ class Under:
 
 
 def beside(name: str, *rows: Entry) -> Under:
-    """Rows for only those layers that have this weight."""
+    """Restricts `rows` to the layers that have the parameter `name`."""
     return Under("", "", *(replace(row, beside=name) for row in rows if isinstance(row, Row)))
 
 
 def spell_out(name: str) -> list[str]:
+    """Expands a name with a list in braces: `{q,k}.bias` gives `q.bias` and `k.bias`."""
     listed = re.search(r"\{([^{}]*,[^{}]*)\}", name)
     return [name.replace(listed[0], part) for part in listed[1].split(",")] if listed else [name]
 
 
 class Table:
-    """`optional_prefix` is left off every name by files that were saved without the model's head.
+    """Holds all the rows for one family and one external format.
 
-    `settings` are what the other program must be told, for the tensors to mean there what ours mean here.
-    `scanning` is how MaxText stacks the layers, and `collections` where it keeps those tensors, by the ends of their
-    names, that are no parameters there.
+    `optional_prefix` is missing from every name in files that were saved without the model's head. `settings` are the
+    options that the other program needs to interpret the tensors as maxdeck does. `scanning` says how MaxText stacks
+    the layers. `collections` maps a name suffix to the Flax collection of a tensor that MaxText does not store as a
+    parameter.
     """
 
     def __init__(
@@ -113,21 +119,23 @@ class Table:
 
     @property
     def constants(self) -> dict[str, tuple[int, ...]]:
+        """Returns the values of each `Constant`, by its external name."""
         return {row.theirs: row.values for row in self.rows if isinstance(row, Constant)}
 
     def ignores(self, theirs: str) -> bool:
+        """Returns whether an `Ignore` entry matches this external name."""
         globs = (row.theirs.replace("{n}", "*") for row in self.rows if isinstance(row, Ignore))
         return any(fnmatchcase(name, glob) for glob in globs for name in (theirs, self.optional_prefix + theirs))
 
     def links(self, shapes: Mapping[str, Shape], stored: Mapping[str, Any] = {}) -> Iterator[Link | SideBySide]:
-        """For a model with these canonical names and shapes, and files with these tensors."""
+        """Yields the links for a model with these canonical `shapes`, preferring rows whose tensors are in `stored`."""
 
-        def misfit(links: list[Link | SideBySide]) -> tuple[bool, bool]:
+        def mismatch(links: list[Link | SideBySide]) -> tuple[bool, bool]:
             found = stored.get(links[0].theirs) or stored.get(links[0].theirs.removeprefix(self.optional_prefix))
             return found is None, hasattr(found, "shape") and found.shape != links[0].their_shape  # type: ignore[union-attr]
 
         placed: set[str] = set()
-        for links in sorted(self.candidates(shapes), key=misfit):
+        for links in sorted(self.candidates(shapes), key=mismatch):
             if placed.isdisjoint(links[0].ours):
                 placed.update(links[0].ours)
                 yield from links
@@ -151,7 +159,7 @@ class Table:
 
 
 def _links(row: Row, whole: Link, shapes: Mapping[str, Shape]) -> list[Link | SideBySide]:
-    """None, if the row's axes do not fit: layers of different kinds may use one name."""
+    """Returns a row's links, or an empty list if its axes do not fit. Layers of different kinds may share a name."""
     rows, *rest = whole.our_shape or (1,)
     if row.groups:
         parts = zip(whole.ours, itertools.cycle(row.axes.split(";")))
@@ -164,8 +172,6 @@ def _links(row: Row, whole: Link, shapes: Mapping[str, Shape]) -> list[Link | Si
         links = [replace(whole, our_shape=(min(size, rows - at), *rest), start=at) for at in range(0, rows, size)]
     else:
         links = [replace(whole, our_shape=tuple(rest), index=e) for e in range(rows)]
-    return (
-        [replace(link, theirs=link.theirs.replace("{e}", str(e))) for e, link in enumerate(links)]
-        if links[0].fits
-        else []
-    )
+    if not links[0].fits:
+        return []
+    return [replace(link, theirs=link.theirs.replace("{e}", str(e))) for e, link in enumerate(links)]

@@ -106,7 +106,7 @@ def test_a_kernel_for_experts_that_cannot_run_is_not_used(monkeypatch):
     monkeypatch.setattr(type(wanted.layout), "device", SimpleNamespace(compute_capability="9.0", core_count=2))
     with notices.listening(said.append):
         assert kernel_choice.with_working_experts(wanted).hopper_cores == 0
-    assert "failed its trial" in said[0]
+    assert "failed its self-test" in said[0]
 
 
 @pytest.mark.parametrize("channels", [1, 8], ids=["a decay a head", "a decay a channel"])

@@ -1,4 +1,4 @@
-"""One entry for every few tokens of a document, for attention or its indexer to use as keys."""
+"""Compresses every few tokens of a document into one entry, which attention or its indexer uses as a key."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,26 +21,34 @@ from maxdeck.kernels.sparse_attention import Places
 
 @dataclass(frozen=True)
 class CompressorShape:
+    """Describes how tokens are pooled into compressed entries."""
+
     width: int
-    norm: NormShape  # Its size is an entry's.
-    rotary: Rotary | None = None  # At the position of an entry's first token.
-    size: int = 1  # Tokens for each entry.
-    gated: bool = False  # A learned softmax over them, for each channel, in place of their mean.
-    overlaps: bool = False  # An entry also pools the tokens of the one before, through a projection of their own.
-    norms_tokens: bool = False  # The norm comes before the pooling.
+    norm: NormShape  # Its size is that of an entry.
+    rotary: Rotary | None = None  # It uses the position of an entry's first token.
+    size: int = 1  # The compression ratio: tokens per entry.
+    gated: bool = False  # Pools with a learned softmax over the tokens, per channel, instead of their mean.
+    overlaps: bool = False  # An entry also pools the previous entry's tokens, through a separate projection.
+    norms_tokens: bool = False  # The norm comes before the pooling instead of after it.
 
 
 class Entries(NamedTuple):
+    """Holds compressed entries, and the position and segment of each entry's last token."""
+
     values: Array  # [batch, entries, dim]
     places: Places
 
 
 class CompressorCache(NamedTuple):
+    """Holds the finished entries, and the projections of the last tokens, which the next entry will pool."""
+
     history: Array
     entries: KeyValueCache  # Its positions count entries, not tokens.
 
 
 class Compressor(nnx.Module):
+    """Projects x [batch, length, embed], and pools each complete group of `size` tokens into an entry."""
+
     def __init__(self, shape: CompressorShape, build: Build) -> None:
         self.shape = shape
         self.dtype = build.dtype
@@ -59,14 +67,16 @@ class Compressor(nnx.Module):
         tokens = tokens if self.gate is None else jnp.concatenate([tokens, self.gate(x)], -1)
         whole, history = with_history(tokens, self.span - 1, ctx, None if cache is None else cache.history)
         is_last = (ctx.segments > 0) & (ctx.positions % size == size - 1)
-        lasts = jax.vmap(lambda row: jnp.flatnonzero(row, size=-(-len(row) // size), fill_value=-1))(is_last)
-        positions, segments = (jnp.take_along_axis(y, lasts, 1) for y in (ctx.positions, ctx.segments))
-        spans = jax.vmap(lambda row, lasts: row[lasts[:, None] + jnp.arange(self.span)])(whole, lasts)
+        last_indices = jax.vmap(lambda row: jnp.flatnonzero(row, size=-(-len(row) // size), fill_value=-1))(is_last)
+        positions, segments = (jnp.take_along_axis(y, last_indices, 1) for y in (ctx.positions, ctx.segments))
+        spans = jax.vmap(lambda row, last_indices: row[last_indices[:, None] + jnp.arange(self.span)])(
+            whole, last_indices
+        )
         values = self._pooled(spans.astype(jnp.float32), positions).astype(x.dtype)
         values = values if shape.norms_tokens else self.norm(values)
         if shape.rotary:
             values = shape.rotary(values[:, :, None], positions - size + 1)[:, :, 0]
-        positions = jnp.where(lasts >= 0, positions, -1)
+        positions = jnp.where(last_indices >= 0, positions, -1)
         if cache is None or history is None:
             return Entries(values, Places(positions, segments)), None
         kept = cache.entries.appended(values[:, :, None], values[:, :, None, :0], positions // size)
@@ -75,11 +85,11 @@ class Compressor(nnx.Module):
         return Entries(seen.keys[:, 0], places), CompressorCache(history, kept)
 
     def _pooled(self, spans: Array, positions: Array) -> Array:
-        """spans [batch, entries, span, values and gates]"""
+        """Pools `spans` [batch, entries, span, values and gates] into [batch, entries, dim]."""
         if self.gate_bias is None:
             return spans.mean(2)
         size = self.shape.size
-        (values, gates) = jnp.split(spans, 2, -1)
+        values, gates = jnp.split(spans, 2, -1)
         gates += jnp.tile(self.gate_bias[...], (self.span // size, 1))
         if self.shape.overlaps:
             half = self.shape.norm.size
@@ -90,9 +100,11 @@ class Compressor(nnx.Module):
         return (values * jax.nn.softmax(gates, 2)).sum(2)
 
     def empty_cache(self, slots: int, length: int) -> CompressorCache:
+        """Returns an empty decoding cache for `slots` sequences of up to `length` tokens."""
         history = jnp.zeros((slots, self.span - 1, self.dim * (1 + self.shape.gated)), self.dtype)
         entries = KeyValueCache.empty(slots, 1, -(-length // self.shape.size), self.shape.norm.size, self.dtype, 0)
         return CompressorCache(history, entries)
 
     def cost(self) -> Cost:
+        """Returns the activations that are saved and the elements that are cached per token."""
         return Cost(saved_activations=2 * self.dim, cached=self.shape.norm.size // self.shape.size)

@@ -1,4 +1,4 @@
-"""From queries, keys and values to their mixture: over whole rows by a kernel, over a cache, or over picked keys."""
+"""Dispatches an attention call to the right kernel: for whole rows, for a KV cache, or for an indexer's selection."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,48 +24,52 @@ from maxdeck.kernels.cached_attention import Block, attention_over_blocks, by_li
 from maxdeck.kernels.sparse_attention import Places
 from maxdeck.kernels.split_attention import two_way_attention
 
-Seen = KeyValueCache | tuple[Array, Array]  # Without a cache, keys and values [batch, length, kv_heads, dim].
-CACHE_BLOCK = {"cpu": 64}  # Keys read at once. A CPU's should stay in its own cache.
-GPU_SCORES_AT_ONCE = 2**16  # A head's. Up to this, reading the whole cache beats a loop, whose turns wait for the host.
-CPU_QUERIES = 4  # That read their blocks together.
+Seen = KeyValueCache | tuple[Array, Array]  # A cache, or else keys and values [batch, length, kv_heads, dim].
+CACHE_BLOCK = {"cpu": 64}  # The keys that are read at once. On a CPU, a block should fit the processor's cache.
+# Up to this many scores per head, reading the whole KV cache beats a loop, whose iterations wait for the host.
+GPU_SCORES_AT_ONCE = 2**16
+CPU_QUERIES = 4  # The queries that loop over their blocks together on a CPU.
 
 
 def require_even_split(heads: int, build: Build) -> None:
+    """Raises an InputError unless the mesh divides the query heads evenly."""
     plan = build.layout.plan
-    require_even(plan, plan.in_use["heads"] + _swapping(plan.in_use["length"], build), heads, "query heads")
+    require_even(plan, plan.in_use["heads"] + _ulysses_axes(plan.in_use["length"], build), heads, "query heads")
 
 
 def require_whole_rows(build: Build) -> None:
-    """For block diffusion."""
+    """Raises an InputError if attention would see only part of a row, which block diffusion does not support."""
     plan = build.layout.plan
-    if plan.ways("length") > plan.size(_swapping(plan.in_use["length"], build)):
+    if plan.ways("length") > plan.size(_ulysses_axes(plan.in_use["length"], build)):
         raise InputError("Block diffusion needs whole rows on a device. Set context_parallel_strategy=ulysses.")
 
 
-def _swapping(length_axes: MeshAxes, build: Build) -> MeshAxes:
+def _ulysses_axes(length_axes: MeshAxes, build: Build) -> MeshAxes:
     return swapping_axes(length_axes, build.parallel.context_parallel_strategy)
 
 
-def _for_shards(x: Array, shards: int) -> Array:
-    """Keys or values, repeated until each shard has whole heads."""
+def _repeat_kv_heads(x: Array, shards: int) -> Array:
+    """Repeats the heads of keys or values until each shard has whole heads."""
     copies = math.lcm(x.shape[2], shards) // x.shape[2]
     return jnp.repeat(x, copies, axis=2) if copies > 1 else x
 
 
 @dataclass(frozen=True)
 class Attending:
+    """Computes softmax(scale * q k^T) v for a layer, with the kernel and sharding that suit each call."""
+
     build: Build
     scale: float
     window: int | None = None
     is_chunked: bool = False  # The window does not slide: each document is cut into chunks of that length.
-    cap: float | None = None
+    cap: float | None = None  # The logit softcap.
     indexer: IndexerShape | None = None
     is_causal: bool = True
-    is_two_way: bool = False  # It heeds `Context.ahead`.
+    is_two_way: bool = False  # Tokens also attend to the later ones that `Context.ahead` allows.
 
     @property
     def kernel_names(self) -> tuple[tuple[str, str], ...]:
-        """For the kinds of attention that the run's fused kernel leaves to XLA."""
+        """Returns the kinds of attention in this layer that fall back to XLA although the run has a fused kernel."""
         is_fused = not self.is_causal and not self.window and self.build.uses_pallas
         kinds = {"two-way attention": self.is_two_way or not (self.is_causal or is_fused)}
         kinds["block attention"] = bool(self.build.causal_block)
@@ -75,14 +79,15 @@ class Attending:
     def __call__(
         self, q: Array, seen: Seen, ctx: Context, sinks: Array | None = None, selection: Selection | None = None
     ) -> Array:
+        """Attends q [batch, length, heads, dim] to the keys and values in `seen`."""
         if selection and self.indexer:
-            sees_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
-            if selection.lesson or not sees_all:
-                return self._over_picks(q, seen, ctx, sinks, selection, self.indexer)
+            selects_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
+            if selection.lesson or not selects_all:
+                return self._over_selection(q, seen, ctx, sinks, selection, self.indexer)
         if (self.is_two_way and ctx.ahead is not None) or not self.is_causal:
-            return self._both_ways(q, seen, ctx, sinks)
+            return self._bidirectional(q, seen, ctx, sinks)
         if isinstance(seen, KeyValueCache):
-            size = self.build.causal_block  # A query sees what the last of its block sees. Padding stays at -1.
+            size = self.build.causal_block  # A query takes its block's last position. Padding stays at -1.
             reach = (ctx.real_positions // size + 1) * size - 1 if size else ctx.real_positions
             return self._over_cache(q, seen, reach, sinks)
         return self._over_rows(q, *seen, ctx, sinks)
@@ -92,29 +97,33 @@ class Attending:
         layout = self.build.layout
         segments = ctx.segments
         rows, length, heads, _ = layout.plan.used(q.shape, ("batch", "length", "heads", None))
-        swapped = _swapping(length, build)
-        k, v = (_for_shards(x, layout.plan.size(heads + swapped)) for x in (k, v))
-        if self.is_chunked and self.window and self.window < q.shape[1]:  # Each chunk is then a document.
+        ulysses_axes = _ulysses_axes(length, build)
+        k, v = (_repeat_kv_heads(x, layout.plan.size(heads + ulysses_axes)) for x in (k, v))
+        if self.is_chunked and self.window and self.window < q.shape[1]:  # Treat each chunk as a document.
             segments = jnp.where(segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
             build = replace(build, max_segments=build.max_segments and build.max_segments + q.shape[1] // self.window)
-        cut = length[: len(length) - len(swapped)]
-        kernel = self._by_blocks(ctx) if build.causal_block else self._kernel(build, cut, q.shape[1], sinks is None)
-        attend = context_parallel.with_heads_swapped(kernel, swapped)
+        length_axes = length[: len(length) - len(ulysses_axes)]
+        kernel = (
+            self._block_diffusion_kernel(ctx)
+            if build.causal_block
+            else self._kernel(build, length_axes, q.shape[1], sinks is None)
+        )
+        attend = context_parallel.with_heads_swapped(kernel, ulysses_axes)
         specs = [*[as_spec([rows, length, heads])] * 3, as_spec([rows])]
-        arrays = [q, k, v, None if build.max_segments == 1 and not cut else segments]
+        arrays = [q, k, v, None if build.max_segments == 1 and not length_axes else segments]
         if sinks is not None:
-            specs = [*specs, as_spec([heads + swapped])]
+            specs = [*specs, as_spec([heads + ulysses_axes])]
             arrays = [*arrays, sinks]
         return layout.per_shard(attend, tuple(specs), specs[0])(*arrays)
 
-    def _by_blocks(self, ctx: Context) -> Kernel:
+    def _block_diffusion_kernel(self, ctx: Context) -> Kernel:
         options = dict[str, Any](size=self.build.causal_block, has_noisy_half=ctx.has_noisy_half)
         if self.build.attention == "reference":
             return partial(reference_block_attention, scale=self.scale, cap=self.cap, **options)
         return partial(block_attention, scale=self.scale, cap=self.cap, block=self.build.attention_block, **options)
 
-    def _both_ways(self, q: Array, seen: Seen, ctx: Context, sinks: Array | None) -> Array:
-        """Over a cache, the later tokens that one sees must be of the same call."""
+    def _bidirectional(self, q: Array, seen: Seen, ctx: Context, sinks: Array | None) -> Array:
+        """Computes bidirectional attention. With a cache, the later tokens must come in the same call."""
         build = self.build
         layout = self.build.layout
         options = dict[str, Any](scale=self.scale, cap=self.cap)
@@ -123,36 +132,38 @@ class Attending:
             mask = visible(ctx.real_positions, positions, self.window, ctx.ahead)
             return ungroup_heads(masked_attention(group_heads(q, k.shape[1]), k, v, mask, sinks, **options))
         rows, _, heads, _ = layout.plan.used(q.shape, ("batch", None, "heads", None))
-        k, v = (_for_shards(x, layout.plan.size(heads)) for x in seen)
+        k, v = (_repeat_kv_heads(x, layout.plan.size(heads)) for x in seen)
         specs = (*[as_spec([rows, (), heads])] * 3, *[as_spec([rows])] * 2, as_spec([heads]))
 
         def attend(q: Array, k: Array, v: Array, segments: Array, ahead: Array, sinks: Any) -> Array:
             if self.is_causal or self.window or not build.uses_pallas:
                 kernel = partial(two_way_attention, window=self.window, block=build.attention_block)
                 return kernel(q, k, v, segments, ahead, sinks, **options)
-            wide = (padded(x, {3: LANES}) for x in (q, k, v))  # Towers have heads of sizes such as 72.
+            wide = (padded(x, {3: LANES}) for x in (q, k, v))  # Towers have head sizes such as 72.
             return attention_kernel(build)(*wide, segments, sinks, is_causal=False, **options)[..., : v.shape[-1]]
 
         ahead = ctx.ahead if self.is_causal else jnp.full_like(ctx.segments, q.shape[1])
         return layout.per_shard(attend, specs, specs[0])(q, k, v, ctx.segments, ahead, sinks)
 
-    def _kernel(self, build: Build, cut: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
-        """For one shard, of rows that the mesh axes in `cut` divide."""
+    def _kernel(self, build: Build, length_axes: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
+        """Returns the kernel for one shard, where the mesh axes `length_axes` partition the rows."""
         options: dict[str, Any] = {"scale": self.scale, "window": self.window} | ({"cap": self.cap} if self.cap else {})
-        part = length // build.layout.plan.size(cut)
+        part = length // build.layout.plan.size(length_axes)
         is_plain = has_no_sinks and self.cap is None
-        if not cut:
+        if not length_axes:
             return partial(attention_kernel(build, is_plain), **options)
         if self.window and self.window <= part:
             build = replace(build, max_segments=build.max_segments and build.max_segments + 1)
-            return context_parallel.with_halo(partial(attention_kernel(build, is_plain), **options), cut, self.window)
+            return context_parallel.with_halo(
+                partial(attention_kernel(build, is_plain), **options), length_axes, self.window
+            )
         options["block"] = build.attention_block
         is_balanced = build.parallel.context_parallel_load_balance and part % 2 == 0
         if build.parallel.context_parallel_strategy == "ring":
-            return context_parallel.around_a_ring(cut, is_balanced, **options)
+            return context_parallel.around_a_ring(length_axes, is_balanced, **options)
         is_fused = build.attention == "splash" and part % LANES == 0
         return context_parallel.over_gathered_keys(
-            cut, is_balanced, attention_kernel(build) if is_fused else None, **options
+            length_axes, is_balanced, attention_kernel(build) if is_fused else None, **options
         )
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
@@ -165,7 +176,7 @@ class Attending:
 
         def attend(q: Array, positions: Array, slots: Array) -> Array:
             def block_at(index: Array | int) -> Block:
-                start = jnp.minimum(index * size, seen.capacity - size)  # The last may overlap the one before.
+                start = jnp.minimum(index * size, seen.capacity - size)  # The last block may overlap another.
                 k, v, mask = self._masked(seen._replace(slots=slots.reshape(shards, -1)).rows(start, size), positions)
                 return k, v, mask & (start + jnp.arange(size) >= index * size)
 
@@ -174,8 +185,8 @@ class Attending:
 
         size = min(seen.capacity, CACHE_BLOCK.get(platform, 512))
         shards = len(seen.slots)
-        together = max(1, CPU_QUERIES // positions.shape[1]) if platform == "cpu" and shards == 1 else len(q)
-        return ungroup_heads(by_like_length(attend, positions.max(1), together, q, positions, seen.slots.ravel()))
+        rows_at_once = max(1, CPU_QUERIES // positions.shape[1]) if platform == "cpu" and shards == 1 else len(q)
+        return ungroup_heads(by_like_length(attend, positions.max(1), rows_at_once, q, positions, seen.slots.ravel()))
 
     def _masked(self, part: KeyValueCache, positions: Array) -> Block:
         mask = visible(positions, part.positions, self.window)
@@ -183,7 +194,7 @@ class Attending:
             mask &= positions[:, :, None] // self.window == part.positions[:, None] // self.window
         return part.keys, part.values, mask
 
-    def _over_picks(
+    def _over_selection(
         self, q: Array, seen: Seen, ctx: Context, sinks: Array | None, selection: Selection, indexer: IndexerShape
     ) -> Array:
         if isinstance(seen, KeyValueCache):

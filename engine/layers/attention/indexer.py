@@ -1,7 +1,7 @@
-"""Sparse attention's indexer: a small attention whose scores pick the entries that each query may see.
+"""Defines the indexer of sparse attention (DSA, arXiv:2512.02556): a small attention that selects each query's keys.
 
-Picking has no gradient. The indexer learns only from a loss of its own, which draws its scores towards the
-attention's weights, and which reaches no other weight (arXiv:2512.02556).
+The top-k selection has no gradient. The indexer learns only from its own loss, KL(attention weights || softmax(index
+scores)), which reaches no other parameter.
 """
 
 from collections.abc import Callable
@@ -31,49 +31,58 @@ _QUERY_BLOCK = 128
 
 @dataclass(frozen=True)
 class IndexerShape:
+    """Describes an indexer, and the compressed entries that it selects from."""
+
     query_width: int
     heads: int
-    count: int  # Entries that a query picks.
+    count: int  # The top-k: how many entries a query selects.
     keys: CompressorShape
-    keeps_tail: bool = True  # A query also sees the keys that no finished entry stands for.
+    keeps_tail: bool = True  # A query also attends to the recent keys that no complete entry covers yet.
     query_norm: NormShape | None = None
-    weighs_heads: bool = True
-    borrows: bool = False  # It has no weights, and takes the picks of the layer before.
-    lends: bool = False
+    weighs_heads: bool = True  # Each head's score has a learned, token-dependent weight.
+    borrows: bool = False  # It has no parameters, and reuses the previous layer's selection.
+    lends: bool = False  # The next layer reuses this one's selection.
 
     @staticmethod
     def read(hf: HfConfig, keys: CompressorShape, **changes: Any) -> "IndexerShape":
-        """For one that takes its queries from attention's latent ones."""
+        """Reads an indexer whose queries are projected from MLA's latent queries."""
         count = changes.pop("count", hf.get("index_topk"))
         return IndexerShape(hf.get("q_lora_rank"), hf.get("index_n_heads"), count, keys, **changes)
 
     @property
     def reach(self) -> int:
+        """Returns the number of tokens that a query's selected entries cover."""
         return self.count * self.keys.size
 
 
-class Lesson(NamedTuple):
+class IndexerLossInputs(NamedTuple):
+    """Holds what the indexer's loss needs: its weight, and the indexer's queries and keys."""
+
     weight: float
-    queries: tuple[Array, Array]  # With each head's weight.
+    queries: tuple[Array, Array]  # The queries, and each head's weight.
     keys: Array
 
 
 class Selection(NamedTuple):
-    picks: Array | None  # [batch, queries, count], or None for all.
+    """Holds the entries that each query selected."""
+
+    picks: Array | None  # [batch, queries, count], or None if all entries are selected.
     entries: Places
-    lesson: Lesson | None = None
+    lesson: IndexerLossInputs | None = None
 
 
 class Keys(NamedTuple):
-    """What some queries attend to."""
+    """Holds the keys and values that a block of queries may attend to."""
 
     k: Array  # [batch, kv_heads, keys, dim]
     v: Array
-    mask: Array  # [batch, queries, keys], before any picking.
-    entries: Array  # [batch, keys]: the entry whose picking admits each key. -1 for one that needs none.
+    mask: Array  # [batch, queries, keys], before the selection is applied.
+    entries: Array  # [batch, keys]: the entry that must be selected for each key, or -1 if none needs to be.
 
 
 class Indexer(nnx.Module):
+    """Scores the compressed entries for each query, and selects the top k."""
+
     def __init__(self, shape: IndexerShape, build: Build) -> None:
         self.shape = shape
         self.losses = build.losses
@@ -100,13 +109,13 @@ class Indexer(nnx.Module):
         self, x: Array, queries: Array, ctx: Context, cache: CompressorCache | None
     ) -> tuple[Selection, CompressorCache | None]:
         shape = self.shape
-        ((keys, entries), cache) = self.keys(x, ctx, cache)
+        (keys, entries), cache = self.keys(x, ctx, cache)
         q = through(self.q_norm, self.q(queries))
         q = shape.keys.rotary(q, ctx.positions) if shape.keys.rotary else q
         weights = jnp.ones(q.shape[:3]) if self.head_weights is None else self.head_weights(x) * shape.heads**-0.5
         weights = weights.astype(jnp.float32) * q.shape[-1] ** -0.5
-        loss_weight = self.losses.indexer_loss_scaling_factor * (ctx.key is not None)
-        lesson = Lesson(loss_weight, (q, weights), keys) if loss_weight else None
+        loss_weight = 0.0 if ctx.key is None else self.losses.indexer_loss_scaling_factor
+        lesson = IndexerLossInputs(loss_weight, (q, weights), keys) if loss_weight else None
         if keys.shape[1] <= shape.count or (lesson and not self.losses.indexer_sparse_training):
             return Selection(None, entries, lesson), cache
 
@@ -117,14 +126,17 @@ class Indexer(nnx.Module):
         return Selection(picks, entries, lesson), cache
 
     def empty_cache(self, slots: int, length: int) -> CompressorCache | None:
+        """Returns an empty cache of the indexer's keys, or None if it reuses another layer's selection."""
         return None if self.shape.borrows else self.keys.empty_cache(slots, length)
 
     def cost(self) -> Cost:
+        """Returns the FLOPs per query and token of context."""
         size = self.shape.heads * (self.shape.keys.norm.size + 1)
         return Cost(flops_per_key=0 if self.shape.borrows else 2 * size // self.shape.keys.size)
 
 
 def places_of(ctx: Context) -> Places:
+    """Returns the positions and segments of the context's tokens."""
     return Places(ctx.real_positions, ctx.segments)
 
 
@@ -139,30 +151,33 @@ def selected_attention(
     block: int | None,
     keeps_tail: bool = True,
 ) -> Array:
-    """`keys_for` takes a block of queries' places, and the index of its first in the row."""
+    """Attends q [batch, length, heads, dim] to the selected keys, and reports the indexer's loss if it has one.
+
+    `keys_for` takes the positions of a block of queries, and the index in the row of its first query.
+    """
     picks, entries, lesson = selection
     count = entries.positions.shape[1]
 
     def attend(queries: tuple[Any, ...]) -> tuple[Array, Array | None]:
         q, places, indices, picks, index_queries = queries
         keys = keys_for(places, indices[0, 0])
-        finished = places.sees(entries)
-        picked = finished if picks is None else as_mask(picks, count)
-        admitted = jnp.pad(picked | ~finished if keeps_tail else picked, ((0, 0), (0, 0), (0, 1)), constant_values=True)
+        complete = places.sees(entries)
+        picked = complete if picks is None else as_mask(picks, count)
+        admitted = jnp.pad(picked | ~complete if keeps_tail else picked, ((0, 0), (0, 0), (0, 1)), constant_values=True)
         mask = keys.mask & jnp.take_along_axis(admitted, keys.entries[:, None], -1)
         weights, totals = attention_weights(group_heads(q, keys.k.shape[1]), keys.k, mask, sinks, scale=scale)
-        mixed = ungroup_heads(weighted_values(weights, totals, keys.v))
+        output = ungroup_heads(weighted_values(weights, totals, keys.v))
         if lesson is None:
-            return mixed, None
+            return output, None
         by_key = stop_gradient(weights / totals).sum((1, 2))
         by_entry = jax.vmap(lambda x, ids: jax.ops.segment_sum(x.T, ids, count).T)(by_key, keys.entries)
-        return mixed, divergence(by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked)
+        return output, divergence(by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked)
 
     queries = (q, places_of(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
-    mixed, losses = over_query_blocks(attend, queries, block or _QUERY_BLOCK)
+    output, losses = over_query_blocks(attend, queries, block or _QUERY_BLOCK)
     if lesson is not None:
         ctx.report_loss("indexer", lesson.weight * (losses * (ctx.segments > 0)).sum(), averaged=True)
-    return mixed
+    return output
 
 
 HF_INDEXER = Under(

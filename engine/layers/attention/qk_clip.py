@@ -1,4 +1,7 @@
-"""MuonClip's QK-clip (arXiv:2507.20534): a head whose scores grew too large has its projections shrunk."""
+"""Defines MuonClip's QK-Clip (arXiv:2507.20534), which rescales the projections of heads whose scores grow too large.
+
+After each step, a head's scores are multiplied by min(1, threshold / its largest score).
+"""
 
 from abc import abstractmethod
 
@@ -15,28 +18,31 @@ _NAME = "attention_score"
 
 
 class ClipsScores(nnx.Module):
-    """For an attention layer, which calls `watch` and gives `shrink`."""
+    """Adds QK-Clip to an attention layer, which must call `watch` and implement `shrink`."""
 
     build: Build
 
     @property
     def clips(self) -> bool:
+        """Returns whether QK-Clip applies to this layer."""
         return self.build.losses.use_qk_clip
 
     @abstractmethod
     def shrink(self, factors: Array) -> None:
-        """Multiplies each head's scores by its factor, of [heads, 1]."""
+        """Rescales the projections so that each head's scores are multiplied by its entry of `factors` [heads, 1]."""
 
     def watch(self, q: Array, k: Array, ctx: Context, scale: float, window: int | None = None) -> None:
-        """The fused kernels keep their scores to themselves, so these are computed again."""
+        """Reports each head's largest score in training. Fused kernels do not expose scores, so it recomputes them."""
         if self.clips and ctx.key is not None:
             q, k = (self.build.layout.constrain(jax.lax.stop_gradient(x), "batch", None, "heads", None) for x in (q, k))
             ctx.report_peak(_NAME, scale * peak_scores(q, k, ctx.segments, window))
 
     def summary(self, stats: Reports) -> Reports:
+        """Returns the largest score of any head, for the log."""
         return {"max_attention_score": stats[PEAK + _NAME].max()} if self.clips else {}
 
     def after_step(self, stats: Reports) -> None:
+        """Rescales the heads whose largest score exceeded the threshold."""
         if self.clips:
             threshold = self.build.losses.qk_clip_threshold
             self.shrink(threshold / jnp.maximum(stats[PEAK + _NAME], threshold)[:, None])

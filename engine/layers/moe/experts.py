@@ -1,4 +1,4 @@
-"""A mixture of experts that drops no token: rows are sorted by expert, for a grouped matmul, and then put back."""
+"""Defines the dropless mixture of experts (MoE): tokens are sorted by expert for a grouped matmul, then unsorted."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,31 +22,35 @@ from maxdeck.engine.weight_maps.table import Row, Under, beside
 
 @dataclass(frozen=True)
 class ExpertsShape:
+    """Describes an MoE layer: y = sum over the chosen experts of weight * expert(x), plus shared(x)."""
+
     router: RouterShape
     expert: MlpShape
-    shared: MlpShape | None = None  # One more, which every token goes through.
-    gates_shared: bool = False
-    weights_inputs: bool = False  # The router's weights scale what goes into an expert, not what comes out.
+    shared: MlpShape | None = None  # A shared expert, which every token goes through.
+    gates_shared: bool = False  # A sigmoid gate scales the shared expert's output.
+    weights_inputs: bool = False  # The router's weights scale an expert's input instead of its output.
 
     @staticmethod
     def read(hf: HfConfig, router: RouterShape, **changes: Any) -> "ExpertsShape":
-        """Small experts, beside a shared one that is as large as a few of them. `changes` are to both."""
+        """Reads DeepSeek-style experts, with the shared experts merged into one MLP. `changes` apply to both kinds."""
         expert = MlpShape.read(hf, size="moe_intermediate_size", **changes)
         shared = hf.get(hf.spelling("n_shared_experts", "num_shared_experts"), 0)
         return ExpertsShape(router, expert, replace(expert, hidden=shared * expert.hidden) if shared > 0 else None)
 
     @staticmethod
     def read_with_gated_shared(hf: HfConfig) -> "ExpertsShape":
+        """Reads Qwen-style experts, whose shared expert has its own size and a sigmoid gate."""
         router = RouterShape.read(hf, normalized=hf.get("norm_topk_prob", True))
         expert, shared = (MlpShape.read(hf, size=f"{kind}_intermediate_size") for kind in ("moe", "shared_expert"))
         return ExpertsShape(router, expert, shared, gates_shared=True)
 
     def make(self, build: Build) -> "Experts":
+        """Creates the layer, without values."""
         return Experts(self, build)
 
 
 def sparse_after_first(hf: HfConfig, dense_layers: int) -> list[bool]:
-    """Which layers have experts. `dense_layers` is the family's default."""
+    """Returns whether each layer has experts, where the first few are dense. `dense_layers` is the family's default."""
     hf.require("moe_layer_freq", 1)
     first = hf.get("first_k_dense_replace", dense_layers)
     kinds = hf.per_layer("mlp_layer_types", lambda n: "dense" if n < first else "sparse", ("dense", "sparse"))
@@ -54,12 +58,15 @@ def sparse_after_first(hf: HfConfig, dense_layers: int) -> list[bool]:
 
 
 def sparse_by_step(hf: HfConfig) -> list[bool]:
+    """Returns whether each layer has experts, from `decoder_sparse_step` and `mlp_only_layers`."""
     step = hf.optional("decoder_sparse_step", int) or 1
     dense = hf.get("mlp_only_layers", [])
     return [(n + 1) % step == 0 and n not in dense for n in range(hf.get("num_hidden_layers"))]
 
 
 class Experts(nnx.Module):
+    """Applies an MoE layer to x [batch, length, embed]."""
+
     def __init__(self, shape: ExpertsShape, build: Build) -> None:
         self.shape = shape
         self.build = build
@@ -84,6 +91,7 @@ class Experts(nnx.Module):
         return y + (shared if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x)) * shared)
 
     def routed(self, x: Array, routes: Routes) -> Array:
+        """Returns the weighted sum of each token's chosen experts, without the shared expert."""
         layout = self.build.layout
         weights = routes.weights[..., None]
         copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))  # [batch, length, chosen, embed]
@@ -92,16 +100,17 @@ class Experts(nnx.Module):
         shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
         by_token = layout.spec(x.shape[:2], ("batch", "length"))
         by_shard = as_spec([shards])
-        rows, plan, way_back = layout.per_shard(self.dispatch.sort, by_token, by_shard)(copies, routes.experts)
+        rows, plan, return_route = layout.per_shard(self.dispatch.sort, by_token, by_shard)(copies, routes.experts)
         gate = None if self.gate is None else self.gate(rows, plan, shards)
         up = self.up(rows, plan, shards)
         y = self.down(self.shape.expert.activated(gate, up), plan, shards)
         y = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)(
-            y, plan, way_back, routes.experts
+            y, plan, return_route, routes.experts
         )
         return (y if self.shape.weights_inputs else y * weights).sum(2).astype(x.dtype)
 
     def cost(self) -> list[Cost]:
+        """Returns the activations that are saved per token, apart from those of the projections."""
         chosen = self.shape.router.chosen
         mlp = self.shape.expert
         hidden = Cost(saved_activations=chosen * mlp.hidden, is_wide=True, routed=chosen)
@@ -109,10 +118,12 @@ class Experts(nnx.Module):
 
 
 def hf_single_experts(names: str = "{gate_proj,up_proj,down_proj}") -> Row:
+    """Returns the Hugging Face row for experts that are stored as one tensor per expert and projection."""
     return Row("{gate,up,down}.kernel", f"experts.{{e}}.{names}.weight", TRANSPOSED)
 
 
 def hf_fused_experts(gate_up: str = "experts.gate_up_proj", down: str = "experts.down_proj") -> Under:
+    """Returns the Hugging Face rows for experts that are stacked, with the gate and up projections fused."""
     return Under(
         "",
         "",
@@ -121,13 +132,13 @@ def hf_fused_experts(gate_up: str = "experts.gate_up_proj", down: str = "experts
     )
 
 
-HF_TURNED_EXPERTS = Under(  # Fused, with the inputs first.
+HF_TURNED_EXPERTS = Under(  # These are fused too, but with the input axis first.
     "mlp",
     "mlp.experts",
     Row("{gate,up}.kernel", "gate_up_proj", "expert embed (part mlp) -> part expert embed mlp"),
     Row("down.kernel", "down_proj", "expert mlp embed -> expert mlp embed"),
 )
-HF_EXPERTS = Under(  # Files hold experts one by one or fused, and name a gated shared one otherwise.
+HF_EXPERTS = Under(  # Files hold experts separately or fused. A gated shared expert has a different name.
     "mlp",
     "mlp",
     Row("router.kernel", "gate.weight", TRANSPOSED),

@@ -1,4 +1,8 @@
-"""Which experts each token goes to, and the three ways of keeping their loads even. All of it is float32."""
+"""Defines the router, which chooses each token's experts. It computes in float32.
+
+Loads can be balanced in three ways: an auxiliary loss, a bias on the choice (auxiliary-loss-free), and a capacity
+limit.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,22 +27,24 @@ SCORES = {
 
 @dataclass(frozen=True)
 class RouterShape:
+    """Describes a top-k router."""
+
     width: int
     experts: int
-    chosen: int
+    chosen: int  # The number of experts per token.
     score: str = "softmax"
-    normalized: bool = True  # The chosen experts' weights add up to 1, before `scale`.
+    normalized: bool = True  # The chosen experts' weights sum to 1, before `scale`.
     scale: float = 1.0
-    bias: bool = False  # A trained one, on the logits.
-    balancing_bias: bool = False  # Sways the choice and not the weights. Loads move it, and gradients do not.
-    groups: int = 1
+    bias: bool = False  # The logits have a trained bias.
+    balancing_bias: bool = False  # A bias on the choice but not on the weights. Loads update it, not gradients.
+    groups: int = 1  # Group-limited routing: experts come from the best `groups_chosen` of this many groups.
     groups_chosen: int = 1
-    group_votes: int = 1  # A group's score is the sum of this many of its best.
-    hashed_vocabulary: int | None = None  # A table by token id makes the choice.
+    group_votes: int = 1  # A group's score is the sum of this many of its highest scores.
+    hashed_vocabulary: int | None = None  # Hash routing: a table of this size maps each token id to its experts.
 
     def __post_init__(self) -> None:
         if self.score not in SCORES:
-            raise InputError(f"The router's score {self.score!r} is not built. These are: {', '.join(SCORES)}.")
+            raise InputError(f"The router's score {self.score!r} is not supported. Use one of: {', '.join(SCORES)}.")
         size = self.experts // max(self.groups, 1)
         if size * self.groups != self.experts or not 0 < self.groups_chosen <= self.groups:
             raise InputError(
@@ -47,11 +53,13 @@ class RouterShape:
             )
         if self.chosen > size * self.groups_chosen:
             raise InputError(
-                f"num_experts_per_tok={self.chosen} is more than the {size * self.groups_chosen} on offer."
+                f"num_experts_per_tok={self.chosen} is more than the {size * self.groups_chosen} experts that the "
+                "router can choose from. Lower it."
             )
 
     @staticmethod
     def read(hf: HfConfig, **changes: Any) -> "RouterShape":
+        """Reads the numbers of experts and of experts per token, under any of their names."""
         hf.require("router_jitter_noise", 0)
         experts = hf.get(hf.spelling("n_routed_experts", "num_local_experts", "num_experts"))
         chosen = hf.get(hf.spelling("num_experts_per_tok", "num_experts_per_token", "top_k_experts"))
@@ -59,7 +67,7 @@ class RouterShape:
 
     @staticmethod
     def read_grouped(hf: HfConfig) -> "RouterShape":
-        """Sigmoid scores, a balancing bias, and experts from the best groups alone."""
+        """Reads DeepSeek-V3's router: sigmoid scores, a balancing bias and group-limited routing."""
         hf.require("scoring_func", "sigmoid")
         hf.require("topk_method", "noaux_tc")
         return replace(
@@ -71,6 +79,9 @@ class RouterShape:
         )
 
     def best(self, merit: Array) -> Array:
+        """Returns the indices [..., chosen] of the experts with the highest `merit` [..., experts], within the best
+        groups.
+        """
         if self.groups_chosen < self.groups:
             grouped = merit.reshape(*merit.shape[:-1], self.groups, -1)
             votes = lax.top_k(grouped, min(self.group_votes, grouped.shape[-1]))[0].sum(-1)
@@ -80,13 +91,15 @@ class RouterShape:
 
 
 class Routes(NamedTuple):
-    experts: Array  # [batch, length, chosen]. The number of experts stands for none, as for padding.
+    """Holds each token's chosen experts and their weights."""
+
+    experts: Array  # [batch, length, chosen]. An index equal to the number of experts means none, as for padding.
     weights: Array
 
 
 @dataclass(frozen=True)
 class _EvenTable:
-    """Each token id's experts: a run of neighbours, from a random first one."""
+    """Initializes the hash-routing table: each token id gets consecutive experts, from a random first one."""
 
     experts: int
 
@@ -95,6 +108,8 @@ class _EvenTable:
 
 
 class Router(nnx.Module):
+    """Chooses experts for x [batch, length, embed], and in training reports their loads and the balancing loss."""
+
     def __init__(self, shape: RouterShape, build: Build) -> None:
         self.shape = shape
         self.settings = build.losses
@@ -116,62 +131,68 @@ class Router(nnx.Module):
         experts = self._choose(logits, scores) if self.table is None else self.table[...][ctx.tokens]
         if ctx.reports_routes:
             ctx.reports[ROUTES] = experts.astype(jnp.int16)
-        if ctx.routes is not None:  # The weights are still this router's, so it has a gradient (arXiv:2510.11370).
+        # Routing replay (arXiv:2510.11370). The weights are still this router's, so it still has a gradient.
+        if ctx.routes is not None:
             own = experts
             experts = ctx.routes[..., : shape.chosen].astype(experts.dtype)
             ctx.report("rerouted", ((experts[..., None] != own[..., None, :]).all(-1) & is_real).sum())
-        marks = jax.nn.one_hot(experts, shape.experts)
-        weights = (marks * scores[..., None, :]).sum(-1)
+        one_hot = jax.nn.one_hot(experts, shape.experts)
+        weights = (one_hot * scores[..., None, :]).sum(-1)
         if shape.normalized:
             weights /= weights.sum(-1, keepdims=True) + 1e-20
         if ctx.key is not None:
-            marks *= is_real[..., None]
-            self._report(marks.sum(-2), scores, ctx)
+            one_hot *= is_real[..., None]
+            self._report(one_hot.sum(-2), scores, ctx)
             if self.settings.capacity_factor > 0:
-                is_real &= self._within_capacity(marks, ctx)
+                is_real &= self._within_capacity(one_hot, ctx)
         return Routes(jnp.where(is_real, experts, shape.experts), shape.scale * weights)
 
     def _choose(self, logits: Array, scores: Array) -> Array:
         shape = self.shape
-        # Where only their order counts, logits still differ after a sigmoid has rounded to 1.
+        # If only the order matters, use the logits, which still differ after a sigmoid has rounded to 1.
         merit = logits if shape.group_votes == 1 and self.balancing_bias is None else scores
         if self.balancing_bias is not None:
             merit += self.balancing_bias[...]
         by_token = self.layout.spec(merit.shape[:2], ("batch", "length"))
-        # XLA would gather every token's scores for its top-k.
+        # Run per shard, or XLA would all-gather every token's scores for the top-k.
         return self.layout.per_shard(shape.best, by_token, by_token)(lax.stop_gradient(merit))
 
-    def _report(self, marks: Array, scores: Array, ctx: Context) -> None:
-        """The loss is experts x sum(share of the choices x mean probability), which is 1 when both are even."""
-        ctx.report("expert_load", marks.sum((0, 1)))
-        if not (weight := self.settings.load_balance_loss_weight) or self.table is not None:
+    def _report(self, one_hot: Array, scores: Array, ctx: Context) -> None:
+        """Reports the loads, and the loss experts * sum(fraction of choices * mean probability), which is 1 if even."""
+        ctx.report("expert_load", one_hot.sum((0, 1)))
+        weight = self.settings.load_balance_loss_weight
+        if not weight or self.table is not None:
             return
         if self.settings.load_balance_scope == "batch":
-            loads = marks.sum((0, 1))
-        else:  # Each token's own document's.
-            by_document = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, len(ids) + 1))(marks, ctx.segments)
+            loads = one_hot.sum((0, 1))
+        else:  # Each token uses the loads of its own document.
+            by_document = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, len(ids) + 1))(one_hot, ctx.segments)
             loads = jnp.take_along_axis(by_document, ctx.segments[..., None], 1)
         shares = loads / jnp.maximum(loads.sum(-1, keepdims=True), 1)
         per_token = (shares * scores).sum(-1) / (scores.sum(-1) + 1e-20) * (ctx.segments > 0)
         ctx.report_loss("balance", weight * self.shape.experts * per_token.sum(), averaged=True)
 
-    def _within_capacity(self, marks: Array, ctx: Context) -> Array:
-        """In each row, an expert takes the first tokens that ask for it."""
-        batch, length, chosen, experts = marks.shape
+    def _within_capacity(self, one_hot: Array, ctx: Context) -> Array:
+        """Returns which choices are kept. In each row, an expert takes the first tokens up to its capacity."""
+        batch, length, chosen, experts = one_hot.shape
         capacity = max(1, int(math.ceil(length * chosen / experts) * self.settings.capacity_factor))
-        ranks = (jnp.cumsum(marks.reshape(batch, -1, experts), 1).reshape(marks.shape) * marks).sum(-1)
+        ranks = (jnp.cumsum(one_hot.reshape(batch, -1, experts), 1).reshape(one_hot.shape) * one_hot).sum(-1)
         ctx.report("expert_drops", (ranks > capacity).sum())
         return ranks <= capacity
 
     def after_step(self, stats: Reports) -> None:
-        if self.balancing_bias is not None and (rate := self.settings.routed_bias_update_rate):
+        """Updates the balancing bias: bias += rate * sign(mean load - load)."""
+        rate = self.settings.routed_bias_update_rate
+        if self.balancing_bias is not None and rate:
             self.balancing_bias[...] += rate * jnp.sign(stats["expert_load"].mean() - stats["expert_load"])
 
     def summary(self, stats: Reports) -> Reports:
+        """Returns the largest load over the mean, and the fractions of idle experts, drops and rerouted choices."""
         load = stats["expert_load"]
         total = jnp.maximum(stats["expert_load"].sum(), 1)
         shares: Reports = {name: stats[name] / total for name in ("expert_drops", "rerouted") if name in stats}
         return {"expert_load": load.max() * len(load) / total, "experts_idle": (load == 0).mean(), **shares}
 
     def cost(self) -> Cost:
+        """Returns the FLOPs and saved activations per token."""
         return Cost(flops=2 * self.shape.width * self.shape.experts, saved_activations=4 * self.shape.experts)

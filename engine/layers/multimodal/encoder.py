@@ -1,4 +1,4 @@
-"""A tower's layers: the usual block, with attention that looks both ways."""
+"""Defines the transformer layers of a tower: the standard block, with bidirectional attention."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Under
 
 
 def plain_layer(norm: NormShape, heads: int, hidden: int, activation: str, rotary: Rotary | None = None) -> LayerShape:
-    """With biases, and an MLP without a gate."""
+    """Returns the shape of a ViT-style layer, which has biases and an MLP without a gate."""
     width = norm.size
     dim = norm.size // heads
     if width % heads:
@@ -31,28 +31,34 @@ def plain_layer(norm: NormShape, heads: int, hidden: int, activation: str, rotar
 
 @dataclass(frozen=True)
 class EncoderShape:
+    """Describes `depth` identical layers."""
+
     layer: LayerShape
     depth: int
-    taps: tuple[int, ...] = ()  # The layers whose outputs are wanted too.
+    taps: tuple[int, ...] = ()  # The intermediate layers whose outputs are returned too.
 
     def make(self, build: Build) -> Stack:
+        """Creates the layers, without values."""
         taps = (self.taps.index(n) if n in self.taps else None for n in range(self.depth))
         return Stack([(self.layer, tap) for tap in taps], _TappedBlock, build)
 
     def run(self, layers: Stack, x: Array, segments: Array, coordinates: Array | None = None) -> list[Array]:
-        """The last layer's output, and then the taps'. `segments` is [rows, length], as `x` begins."""
-        places = jnp.broadcast_to(jnp.arange(x.shape[1]), segments.shape)
-        ctx = Context(places, places, segments, coordinates=coordinates)
+        """Runs `layers` on x [rows, length, embed]. Returns the last layer's output, followed by those of `taps`."""
+        positions = jnp.broadcast_to(jnp.arange(x.shape[1]), segments.shape)
+        ctx = Context(positions, positions, segments, coordinates=coordinates)
         return layers([x, *[jnp.zeros_like(x)] * len(self.taps)], ctx, None)[0]
 
 
 class _TappedBlock(Block):
+    """Runs a block on `carry[0]`, and also stores its output in the carry if it is one of the taps."""
+
     def __init__(self, shape: tuple[LayerShape, int | None], build: Build) -> None:
         super().__init__(shape[0], build)
         self.width = shape[0].norm.size
         self.tap = shape[1]
 
     def cost(self) -> Cost:
+        """Returns the size of the layer's input, which remat saves."""
         return Cost(name=LAYER_INPUT, named=self.width)
 
     def __call__(self, carry: Any, ctx: Context, cache: None) -> tuple[Any, None]:
@@ -61,10 +67,12 @@ class _TappedBlock(Block):
 
 
 def hf_linear(ours: str, theirs: str, axes: str = TRANSPOSED, bias_axes: str = "") -> Under:
+    """Returns the Hugging Face rows of a linear layer's weight and bias."""
     return Under(ours, theirs, Row("kernel", "weight", axes), Row("bias", "bias", bias_axes))
 
 
 def hf_norm(ours: str, theirs: str) -> Under:
+    """Returns the Hugging Face rows of a norm's weight and bias."""
     return Under(ours, theirs, Row("scale", "weight"), Row("bias", "bias"))
 
 

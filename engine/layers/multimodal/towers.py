@@ -1,7 +1,8 @@
-"""How images, video and audio enter a language model: a tower turns each into the vectors of its placeholder tokens.
+"""Defines how images, video and audio enter a language model: a tower turns each into embeddings for placeholder
+tokens.
 
 A tower reads units of a fixed size, such as a tile, a few patches or a second of sound. Media of any size and number
-then differ only in their count of units, and one compiled shape serves them all.
+then differ only in their number of units, and one compiled shape serves them all.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,79 +14,91 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build, Inserted
 
-SEGMENTS = "segments"  # Among a tower's inputs: 1, 2, ... for the units that attend to one another; 0 for padding.
+SEGMENTS = "segments"  # A tower input: 1, 2, ... for each group of units that attend to one another; 0 for padding.
 
 
 class Picture(NamedTuple):
+    """Holds a decoded image."""
+
     pixels: np.ndarray  # [height, width, 3] in uint8, upright.
 
 
 class Clip(NamedTuple):
+    """Describes a video, whose frames are decoded on demand."""
+
     frames: int
     fps: float
     height: int
     width: int
-    read: Callable[[Sequence[int], Callable[[np.ndarray], np.ndarray]], np.ndarray]  # Those frames, each so changed.
+    # `read(indices, transform)` decodes those frames, and applies `transform` to each.
+    read: Callable[[Sequence[int], Callable[[np.ndarray], np.ndarray]], np.ndarray]
 
 
 class Sound(NamedTuple):
-    read: Callable[[int], np.ndarray]  # One channel in float32, at that many samples a second.
+    """Describes an audio recording, which is decoded on demand."""
+
+    read: Callable[[int], np.ndarray]  # It returns mono float32 samples at the given sampling rate.
 
 
 class Item(NamedTuple):
-    """One image, video or sound, as its tower takes it."""
+    """Holds one image, video or sound, preprocessed for its tower."""
 
-    arrays: dict[str, np.ndarray]  # Each [units, ...]. Without SEGMENTS, all the units are one.
-    pieces: Sequence[int | str]  # What stands for it in a prompt: token ids and text.
-    token: int  # The placeholder. Its places among `pieces` take the tower's outputs in turn.
-    offsets: np.ndarray | None = None  # [placeholders, 3]: rotary coordinates, from the start of each run of them.
-    is_two_way: bool = False  # Within a run, in the layers that allow it, a placeholder sees the later ones too.
+    arrays: dict[str, np.ndarray]  # Each is [units, ...]. Without SEGMENTS, all the units form one segment.
+    pieces: Sequence[int | str]  # The token ids and text that represent it in a prompt.
+    token: int  # The placeholder token. Its occurrences in `pieces` take the tower's outputs in order.
+    offsets: np.ndarray | None = None  # [placeholders, 3]: RoPE coordinates, from the start of each run of them.
+    is_two_way: bool = False  # A run of placeholders has bidirectional attention, in the layers that allow it.
 
     @property
     def units(self) -> int:
+        """Returns the number of units."""
         return len(next(iter(self.arrays.values())))
 
 
 class Tower(Protocol):
-    """A frozen shape. Its module maps arrays [rows, units, ...] to [depth, rows, units x unit_tokens, embed].
+    """Describes a vision or audio encoder and its preprocessing, as a frozen record.
 
-    The first along `depth` replaces the placeholders' embeddings, and the nth is added to the nth layer's output.
-    What is under its `projector` is trained even when the tower is frozen.
+    Its module maps arrays [rows, units, ...] to [depth, rows, units * unit_tokens, embed]. Index 0 along `depth`
+    replaces the placeholders' embeddings, and index n is added to the output of the nth layer. The parameters under its
+    `projector` are trained even when the tower is frozen.
     """
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """Of image, video and audio."""
+        """Returns the kinds of media that it takes, out of "image", "video" and "audio"."""
 
     @property
-    def unit_tokens(self) -> int: ...
+    def unit_tokens(self) -> int:
+        """Returns the number of output tokens per unit."""
 
     @property
     def unit_positions(self) -> int:
-        """The places that a unit takes in its layers, for the planner."""
+        """Returns the sequence length of one unit inside the tower's layers, for the planner."""
 
     def blank(self) -> dict[str, np.ndarray]:
-        """One unit of zeros, without the axis of units."""
+        """Returns one unit of zeros, without the axis of units."""
 
     def prepare(self, raw: Any, most_tokens: int | None) -> Item:
-        """From a Picture, a Clip or a Sound. A ValueError says what is wrong with it."""
+        """Preprocesses a Picture, a Clip or a Sound. Raises a ValueError that says what is wrong with a bad one."""
 
-    def make(self, build: Build) -> Any: ...
+    def make(self, build: Build) -> Any:
+        """Creates the tower's module, without values."""
 
 
-Towers = tuple[tuple[str, Tower], ...]  # Named vision and audio.
+Towers = tuple[tuple[str, Tower], ...]  # The names are "vision" and "audio".
 
 
 class Media(NamedTuple):
-    """What some rows of tokens hold beside them. A row of zeros has none."""
+    """Holds the media that accompany a batch of token rows. A row of zeros has none."""
 
-    inputs: dict[str, dict[str, Any]]  # For each tower.
-    sources: dict[str, Any]  # For each tower, [rows, length]: the output that a token takes, from 1; or 0.
+    inputs: dict[str, dict[str, Any]]  # Each tower's input arrays.
+    sources: dict[str, Any]  # Per tower, [rows, length]: the 1-based index of the output that a token takes, or 0.
     coordinates: Any  # These two are as in `Context`.
     ahead: Any
 
 
 def inserted(towers: Mapping[str, Any], media: Media) -> Inserted:
+    """Runs the towers, and puts their outputs at the positions of their placeholder tokens."""
     outputs = {name: towers[name](inputs) for name, inputs in media.inputs.items()}
     depth = max(map(len, outputs.values()))
 

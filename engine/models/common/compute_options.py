@@ -1,4 +1,4 @@
-"""Turns the compute keys into a `Build` for the devices at hand, for training and for inference."""
+"""Turns the compute keys into a `Build` for the available devices, for training and for inference."""
 
 import time
 from pathlib import Path
@@ -19,7 +19,10 @@ BLOCK_SIZES = ("attention_block", "expert_tile", "loss_chunk_tokens")
 
 
 def cpu_prefers_bfloat16() -> bool:
-    """Only matrix units (AMX, or Arm's) can make it faster, and XLA does not use every one: time it."""
+    """Returns whether this CPU multiplies matrices at least twice as fast in bfloat16 as in float32.
+
+    That needs matrix units (AMX, or Arm's), and XLA does not use all of those, so this times a matmul.
+    """
     info = Path("/proc/cpuinfo")
     if not info.exists() or not {"amx_bf16", "bf16"} & set(info.read_text().split()):
         return False
@@ -34,10 +37,11 @@ def cpu_prefers_bfloat16() -> bool:
             times.append(time.perf_counter() - started)
         return min(times)
 
-    return seconds("bfloat16") < 0.5 * seconds("float32")  # The casts around each matmul eat a smaller gain.
+    return seconds("bfloat16") < 0.5 * seconds("float32")  # The casts around each matmul would cancel a smaller gain.
 
 
 def make_build(config: Config, layout: Layout, max_segments: int | None) -> Build:
+    """Returns the `Build` for a config whose dtypes are resolved."""
     compute = config.compute
     assert compute.dtype and compute.weight_dtype
     return Build(
@@ -58,9 +62,11 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
 
 
 def with_tried_kernels(build: Build, model_spec: ModelSpec) -> Build:
+    """Returns `build` with the GPU kernels that pass their self-tests at this model's head sizes and windows."""
     if build.attention == "cudnn" and any(x.sinks or getattr(x, "cap", None) for x in model_spec.attentions()):
         notice(
-            "cuDNN cannot do this model's attention sinks or soft cap. Those layers use attention=xla, which is slower."
+            "cuDNN does not support this model's attention sinks or logit softcap. "
+            "Those layers use attention=xla, which is slower."
         )
     for head_dim, window in model_spec.attention_sizes():
         build = with_working_attention(build, head_dim, window)
@@ -69,6 +75,7 @@ def with_tried_kernels(build: Build, model_spec: ModelSpec) -> Build:
 
 
 def device_memory_bytes(layout: Layout) -> float:
+    """Returns the memory of one device. Simulated CPU devices share the host's memory equally."""
     if layout.platform == "cpu":
         return psutil.virtual_memory().total / layout.mesh.size
     return getattr(layout.device, "device_memory_bytes_limit", None) or layout.device.memory_stats()["bytes_limit"]

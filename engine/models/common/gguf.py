@@ -1,4 +1,4 @@
-"""GGUF's names and settings for the shared blocks, and what llama.cpp's architectures can be told."""
+"""Maps the shared layers to GGUF's tensor names and metadata, and checks what each llama.cpp architecture supports."""
 
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
@@ -15,12 +15,12 @@ from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.weight_maps.link import Change
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, Under
 
-SLOWINGS = "rope_freqs.weight"  # The one setting that is stored as a tensor: what each frequency is divided by.
-_EVERYWHERE = ("decoder.tied", "decoder.init_std", "decoder.stored_predictor", "attention.rotary")
+SLOWINGS = "rope_freqs.weight"  # The only setting that is stored as a tensor: the divisor of each RoPE frequency.
+_ALWAYS_SUPPORTED = ("decoder.tied", "decoder.init_std", "decoder.stored_predictor", "attention.rotary")
 
 
 def _features(shape: Any) -> Iterator[tuple[str, Any]]:
-    """Each option that is not at its default, so that one added later is refused until an architecture claims it."""
+    """Yields each option that is not at its default, so that a new one is refused until an architecture lists it."""
     for field in fields(shape):
         value = getattr(shape, field.name)
         if field.default is not MISSING and value != field.default:
@@ -31,25 +31,25 @@ def _features(shape: Any) -> Iterator[tuple[str, Any]]:
 
 @dataclass(frozen=True)
 class Gguf:
-    """One of llama.cpp's architectures. Called with a shape, it gives the table, whose settings are the file's keys."""
+    """Describes a llama.cpp architecture. A call returns a shape's weight table, whose settings are the metadata."""
 
     architecture: str
-    may: tuple[str, ...] = ()  # The features that it can be given,
-    must: tuple[str, ...] = ()  # and those that it cannot do without.
+    may: tuple[str, ...] = ()  # The features that it supports.
+    must: tuple[str, ...] = ()  # The features that it requires.
     activation: str = "silu"
-    scalings: tuple[str, ...] = ("linear", "yarn")  # Of the rotary positions. `any` is each frequency by itself.
-    interleaved: bool = False  # Its rotary pairs are neighbours.
-    has_experts: bool = False  # Always.
-    heads_fill_width: bool = False  # It takes no other size of head.
-    scales_by_width_at: int = 0  # With this many layers, it scales scores as if the heads divided the width.
-    fused: tuple[Row, ...] = ()  # In place of the queries, keys and values.
+    scalings: tuple[str, ...] = ("linear", "yarn")  # The RoPE scalings. `any` allows a divisor per frequency.
+    interleaved: bool = False  # Its RoPE pairs adjacent elements.
+    has_experts: bool = False  # It requires experts.
+    heads_fill_width: bool = False  # It requires heads * head_dim = width.
+    scales_by_width_at: int = 0  # With this many layers, it scales scores by (width / heads)^-0.5.
+    fused: tuple[Row, ...] = ()  # These rows replace those of the queries, keys and values.
 
     def __call__(self, shape: DecoderShape) -> Table:
         features = dict(_features(shape))
         layers = list[Any](shape.layers)
         for name, value in features.items():
             shown = name if is_dataclass(value) else f"{name}={value}"
-            self._require(name in (*_EVERYWHERE, *self.may, *self.must), shown)
+            self._require(name in (*_ALWAYS_SUPPORTED, *self.may, *self.must), shown)
         for name in self.must:
             self._require(name in features, f"no {name}")
         alike = {replace(x, attention=replace(x.attention, window=None, rotary=None)) for x in layers}
@@ -87,15 +87,15 @@ class Gguf:
             )
 
     def _positions(self, attentions: list[AttentionShape]) -> dict[str, Any]:
-        """It can be told of one window, which the last layer of each period goes without."""
+        """Returns the window and RoPE metadata. llama.cpp takes one window, and a global layer to end each period."""
         windows = [attention.window for attention in attentions]
         self._require(None in windows, "a window in every layer")  # It aborts on a cache that no layer uses.
         period = windows.index(None) + 1
         local = attentions[0]
-        whole = attentions[period - 1]
-        expected = [local if (n + 1) % period else whole for n in range(len(attentions))]
+        global_ = attentions[period - 1]
+        expected = [local if (n + 1) % period else global_ for n in range(len(attentions))]
         self._require(attentions == expected, "windows in no regular pattern")
-        settings = self._rotary(whole.rotary, whole.head_dim) if whole.rotary else {}
+        settings = self._rotary(global_.rotary, global_.head_dim) if global_.rotary else {}
         if local.window and local.rotary:
             self._require(local.rotary.kind == "default", "a rotary scaling in layers with a window")
             settings["rope.freq_base_swa"] = local.rotary.base
@@ -121,7 +121,7 @@ class Gguf:
         return settings
 
     def _rows(self, shape: DecoderShape, attention: AttentionShape) -> Under:
-        """Its scale on the scores is fixed, so whatever comes last on the queries makes up the difference."""
+        """Returns the rows. llama.cpp's attention scale is fixed, so any difference is folded into the queries."""
         by_width = len(shape.layers) == self.scales_by_width_at
         ratio = attention.scale / (attention.width // attention.heads if by_width else attention.head_dim) ** -0.5
         self._require(ratio == 1 or not self.fused, "another scale on the attention scores")

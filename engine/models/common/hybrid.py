@@ -1,4 +1,4 @@
-"""Stacks in which the gated delta rule takes turns with gated attention, as their configs and files spell them."""
+"""Reads the configs and tensor names of hybrid models, which interleave linear attention with full attention."""
 
 from typing import Any
 
@@ -13,12 +13,13 @@ LINEAR = "linear_attention"
 
 
 def read_gated_attention(hf: HfConfig, norm: NormShape) -> AttentionShape:
+    """Reads Qwen3-Next's full attention, which has an output gate and QK norm."""
     hf.require("attn_output_gate", True)
     return AttentionShape.read(hf, default_head_dim=256, gated=True).with_head_norm(norm)
 
 
 def taking_turns(hf: HfConfig, linear: DeltaShape, full: Any, period: int) -> list[Any]:
-    """For each layer. Without `layer_types`, the last of each period has the full attention."""
+    """Returns each layer's token mixer. Without `layer_types`, the last layer of each `period` is `full`."""
     hf.ignore("mamba_ssm_dtype")  # The state is always float32 here.
     shapes = {LINEAR: linear, "full_attention": full} | ({"indexed_attention": full} if full.indexer else {})
     return [
@@ -35,6 +36,7 @@ _SPLIT_PROJECTIONS = (
 
 
 def hf_hybrid_attention(projections: tuple[Row, ...] = _SPLIT_PROJECTIONS) -> Under:
+    """Returns the Hugging Face rows of both the Gated DeltaNet layers and the gated attention layers."""
     linear = beside(
         "log_rate",
         *projections,

@@ -1,4 +1,4 @@
-"""MaxText's names and settings for the shared blocks, from which a family makes its table."""
+"""Maps the shared layers to MaxText's parameter names and config keys. A family builds its table from these."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -27,38 +27,40 @@ MAXTEXT_ENDS = Under(
     Row("positions.table", "decoder.position_embedder.embedding"),
     Row("unembed.table", "decoder.logits_dense.kernel", "embed vocab -> vocab embed"),
     Ignore("*_encoder.*", "the part of a multimodal model that reads images or sound"),
-    Ignore("mtp_block.*", "layers that predict further tokens, from other inputs than ours"),
+    Ignore("mtp_block.*", "MTP layers, whose inputs differ from those of maxdeck's"),
 )
 MAXTEXT_NORMS = Row("{attention,mlp}_norm.scale", "{pre,post}_self_attention_layer_norm.scale")
 ROUTER_STATE = {"gate.bias": "MoEBiasVar", "tid2eid": "Tid2EidVar"}
 
 
 def require(holds: Any, what: str) -> None:
+    """Raises an InputError unless `holds`. `what` names the model's feature that MaxText lacks."""
     if not holds:
         raise InputError(f"MaxText cannot run this model, which has {what}. Check the shape, or use another format.")
 
 
 def parts(shape: DecoderShape, kind: type) -> list[Any]:
-    """Each layer's attention or MLP, if it is of this kind."""
+    """Returns each layer's attention or MLP shape, where it is of this `kind`."""
     layers: Iterable[Any] = shape.layers
     return [part for layer in layers for part in (layer.attention, layer.mlp) if isinstance(part, kind)]
 
 
 def the_one(values: Iterable[Any], what: str) -> Any:
-    """None if there is none."""
-    require(len(found := set(values)) < 2, f"layers that differ in {what}")
+    """Returns the value that all of `values` share, or None if there are none. It refuses values that differ."""
+    found = set(values)
+    require(len(found) < 2, f"layers that differ in {what}")
     return next(iter(found), None)
 
 
 def require_pattern(found: Iterable[Any], period: int, what: str) -> None:
-    """That something is true of just the last layer of each period."""
+    """Requires that `found` is true for exactly the last layer of each period."""
     require(
         all(bool(x) == ((n + 1) % period == 0) for n, x in enumerate(found)), f"{what} other than every {period} layers"
     )
 
 
 def local_and_global_of(shape: DecoderShape, period: int) -> tuple[Any, Rotary]:
-    """The windowed layers' attention and the others' rotary, where the last of each period sees everything."""
+    """Returns the local layers' attention and the global layers' RoPE. Each period must end with a global layer."""
     attentions = parts(shape, AttentionShape)
     require_pattern((x.window is None for x in attentions), period, "global attention")
     require(not attentions[0].bias, "biases")
@@ -66,7 +68,7 @@ def local_and_global_of(shape: DecoderShape, period: int) -> tuple[Any, Rotary]:
 
 
 def only_layer(shape: DecoderShape, *, biased: bool = False) -> LayerShape:
-    """The shape that all the layers have, if MaxText's block for the family can take it."""
+    """Returns the shape that all layers share, and refuses one that MaxText's standard block cannot run."""
     layer = shape.layers[0]
     assert isinstance(layer, LayerShape)
     require(len(set(shape.layers)) == 1 and not layer.attention.window, "sliding windows or layers that differ")
@@ -76,7 +78,10 @@ def only_layer(shape: DecoderShape, *, biased: bool = False) -> LayerShape:
 
 
 def sizes(shape: DecoderShape, decoder_block: str, model_name: str = "") -> dict[str, Any]:
-    """All but attention's. Where MaxText goes by the model's name, one is given, and each size overrides its."""
+    """Returns MaxText's size settings, other than those of attention.
+
+    Where MaxText branches on the model's name, `model_name` gives one, and these sizes override that model's.
+    """
     experts = the_one(parts(shape, ExpertsShape), "their experts")
     mlp = min(parts(shape, MlpShape) or [experts.expert], key=lambda mlp: mlp.hidden)
     require(mlp.activation in _ACTIVATIONS, f"the activation {mlp.activation}")
@@ -87,7 +92,7 @@ def sizes(shape: DecoderShape, decoder_block: str, model_name: str = "") -> dict
         "base_mlp_dim": mlp.hidden,
         "base_num_decoder_layers": len(shape.layers),
         "vocab_size": shape.vocabulary,
-        "mlp_activations": [_ACTIVATIONS[mlp.activation], *["linear"] * mlp.gated],
+        "mlp_activations": [_ACTIVATIONS[mlp.activation], "linear"] if mlp.gated else [_ACTIVATIONS[mlp.activation]],
         "normalization_layer_epsilon": shape.norm.epsilon,
         "logits_via_embedding": shape.tied,
         "normalize_embedding_logits": False,
@@ -97,6 +102,7 @@ def sizes(shape: DecoderShape, decoder_block: str, model_name: str = "") -> dict
 
 
 def expert_sizes(experts: ExpertsShape) -> dict[str, Any]:
+    """Returns MaxText's settings for the numbers and size of the experts."""
     router = experts.router
     return {
         "num_experts": router.experts,
@@ -106,11 +112,13 @@ def expert_sizes(experts: ExpertsShape) -> dict[str, Any]:
 
 
 def head_sizes(attention: AttentionShape) -> dict[str, Any]:
+    """Returns MaxText's settings for the attention heads."""
     counts = {"base_num_query_heads": attention.heads, "base_num_kv_heads": attention.kv_heads}
     return counts | {"head_dim": attention.head_dim, "use_qk_norm": attention.head_norm is not None}
 
 
 def rotary_base(rotary: Rotary, *kinds: str) -> int:
+    """Returns `rope_theta` as an integer, and refuses a RoPE type outside `kinds`, by default the unscaled one."""
     require(
         rotary.kind in (kinds or ["default"]) and rotary.base.is_integer(),
         f"{rotary.kind} rotary of base {rotary.base:g}",
@@ -119,7 +127,9 @@ def rotary_base(rotary: Rotary, *kinds: str) -> int:
 
 
 def usual_rotary(attention: AttentionShape) -> dict[str, Any]:
-    if (rotary := attention.rotary) is None:
+    """Returns MaxText's settings for plain RoPE or Llama 3.1's scaling, or none for a layer without RoPE."""
+    rotary = attention.rotary
+    if rotary is None:
         return {}
     kinds = {Rotary.of(attention.head_dim, rotary.base, llama_3_1_scaling()).frequencies: "llama3.1"}
     kinds[Rotary.of(attention.head_dim, rotary.base, {}).frequencies] = "default"
@@ -128,7 +138,7 @@ def usual_rotary(attention: AttentionShape) -> dict[str, Any]:
 
 
 def yarn(rotary: Rotary) -> dict[str, Any]:
-    """With a factor of 1, it is also the plain rotary."""
+    """Returns MaxText's settings for YaRN, which with a factor of 1 also express plain RoPE."""
     base = rotary_base(rotary, "yarn", "default")
     given = dict(rotary.parameters)
     factor = given.get("factor", 1.0)
@@ -148,11 +158,12 @@ def yarn(rotary: Rotary) -> dict[str, Any]:
 
 
 def maxtext_settings(shape: DecoderShape, layer: LayerShape, decoder_block: str) -> dict[str, Any]:
+    """Returns MaxText's size, head and RoPE settings for a model whose layers are like `layer`."""
     return sizes(shape, decoder_block) | head_sizes(layer.attention) | usual_rotary(layer.attention)
 
 
 def attention_rows(theirs: str = "self_attention", queries: Change = AS_IT_IS, keys: Change = AS_IT_IS) -> Under:
-    """Some of MaxText's blocks keep the attention's scale in the query kernel."""
+    """Returns the rows of an attention layer. Some MaxText blocks fold the attention scale into `queries`."""
     return Under(
         "attention",
         theirs,
@@ -166,12 +177,14 @@ def attention_rows(theirs: str = "self_attention", queries: Change = AS_IT_IS, k
 
 
 def mlp_rows(theirs: str = "mlp", ours: str = "mlp") -> Row:
+    """Returns the row of a gated MLP."""
     return Row(
         f"{ours}.{{gate,up,down}}.kernel", f"{theirs}.{{wi_0,wi_1,wo}}.kernel", "inputs outputs -> inputs outputs"
     )
 
 
 def expert_rows(theirs: str, ours: str = "mlp") -> Under:
+    """Returns the rows of a router and its experts."""
     return Under(
         ours,
         theirs,
@@ -184,12 +197,13 @@ def expert_rows(theirs: str, ours: str = "mlp") -> Under:
 def layers_table(
     settings: dict[str, Any], *rows: Entry | Under, outside: Iterable[Entry | Under] = (), **options: Any
 ) -> Table:
+    """Returns a table with `rows` for each layer, the embeddings and final norm, and any rows `outside` the layers."""
     ends = MAXTEXT_ENDS, Row("final_norm.scale", "decoder.decoder_norm.scale"), *outside
     return Table(*ends, Under("layers.{n}", "decoder.layers_{n}", *rows), settings=settings, **options)
 
 
 def maxtext_table(shape: DecoderShape, decoder_block: str, *, folds_query_scale: bool, experts: str = "") -> Table:
-    """For layers that are all alike, with RMS norms and no biases."""
+    """Returns the table of a model whose layers are all alike, with RMSNorm and no biases."""
     layer = only_layer(shape)
     settings = maxtext_settings(shape, layer, decoder_block)
     require(not experts or layer.mlp.router.normalized, "routing weights that do not add up to 1")
@@ -202,8 +216,11 @@ def maxtext_table(shape: DecoderShape, decoder_block: str, *, folds_query_scale:
 def scaled_embedding_table(
     shape: DecoderShape, settings: dict[str, Any], *rows: Entry | Under, scanning: Scanning
 ) -> Table:
-    """MaxText stores the embedding with its scale and each norm with its offset, and divides the logits instead."""
-    require(shape.tied, "a head of its own")
+    """Returns a Gemma-style table.
+
+    MaxText stores the embedding times its scale and each norm plus its offset, and divides the logits to compensate.
+    """
+    require(shape.tied, "an untied output head")
     embedding = Row("embed.table", "token_embedder.embedding", change=Change(shape.embed_scale))
     norm = Row("final_norm.scale", "decoder.decoder_norm.scale", change=Change(offset=shape.norm.offset))
     settings = settings | {"normalize_embedding_logits": True, "final_logits_soft_cap": shape.logit_cap or 0.0}
@@ -211,5 +228,6 @@ def scaled_embedding_table(
 
 
 def norms_around(suffix: str = "", change: Change = AS_IT_IS) -> Row:
+    """Returns the row of the norms before and after both branches."""
     theirs = f"{{pre_self_attention,post_self_attention,pre_ffw,post_ffw}}_norm{suffix}.scale"
     return Row("{attention,attention_out,mlp,mlp_out}_norm.scale", theirs, change=change)

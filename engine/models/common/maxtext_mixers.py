@@ -1,4 +1,4 @@
-"""MaxText's names and settings for latent attention with its experts, and for the gated delta rule's stacks."""
+"""Maps DeepSeek-style MLA models and hybrid Gated DeltaNet models to MaxText's parameter names and config keys."""
 
 from typing import Any
 
@@ -57,12 +57,13 @@ def _latent_settings(attention: LatentShape, epsilon: float) -> dict[str, Any]:
 
 
 def latent_table(shape: DecoderShape, decoder_block: str, model_name: str) -> Table:
+    """Returns the MaxText table of a model with MLA, whose dense layers are followed by MoE layers."""
     layers: Any = shape.layers
     dense = len(parts(shape, MlpShape))
     experts = the_one(parts(shape, ExpertsShape), "their experts")
     require(
         0 < dense < len(layers) and isinstance(layers[dense - 1].mlp, MlpShape),
-        "another order than dense layers and then experts",
+        "a layer order other than dense layers followed by experts",
     )
     router = experts.router
     is_grouped = experts.router.groups_chosen < experts.router.groups
@@ -83,7 +84,10 @@ def latent_table(shape: DecoderShape, decoder_block: str, model_name: str) -> Ta
 
 
 def hybrid_table(shape: DecoderShape, decoder_block: str, model_name: str, member: str | None) -> Table:
-    """`member` is how its scanned blocks name their layers, or None if we write them unscanned."""
+    """Returns the MaxText table of a hybrid Gated DeltaNet model with experts.
+
+    `member` is the prefix of the layers' names in MaxText's scanned blocks, or None to write them unscanned.
+    """
     layers: Any = shape.layers
     linear, full = (the_one(parts(shape, kind), "their attention") for kind in (DeltaShape, AttentionShape))
     require(
@@ -123,8 +127,10 @@ def hybrid_table(shape: DecoderShape, decoder_block: str, model_name: str, membe
     )
     return layers_table(
         settings,
-        *(Under("attention", "attention", delta), Under("attention", "attention.attention", *gated)),
-        *(expert_rows("mlp.routed_experts"), mlp_rows("mlp.shared_expert", "mlp.shared")),
+        Under("attention", "attention", delta),
+        Under("attention", "attention.attention", *gated),
+        expert_rows("mlp.routed_experts"),
+        mlp_rows("mlp.shared_expert", "mlp.shared"),
         Row("mlp.shared_gate.kernel", "mlp.shared_expert_gate.kernel"),
         Row("{attention,mlp}_norm.scale", "{input,post_attention}_layernorm.scale"),
         scanning=Scanning(period, member),

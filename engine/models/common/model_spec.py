@@ -19,31 +19,39 @@ from maxdeck.engine.weight_maps.table import Table
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A family and one shape of it."""
+    """Holds a family and one architecture of it."""
 
     family: Family
     shape: DecoderShape
-    config: Architecture = field(default_factory=dict)  # As the family read it.
-    media: MediaFamily | None = None  # If it has towers.
+    config: Architecture = field(default_factory=dict)  # The config, with the defaults that the family assumed.
+    media: MediaFamily | None = None  # This is set if the model has towers.
 
     def build(self, build: Build) -> Decoder:
+        """Creates the model, without values."""
         return Decoder(self.shape, self.family.block, build)
 
     def manifest(self, build: Build) -> Manifest:
-        """The same on any mesh. Cut into a pipeline's laps, its layers would look unlike to the planner."""
+        """Returns the model's manifest for the planner, which is the same on any mesh.
+
+        It is built for one stage, because layers that are split into pipeline repeats would look different from each
+        other.
+        """
         return costs.manifest(self.build(replace(build, scan_layers=True, stages=1)), self.family.name)
 
     def attentions(self) -> list[AttentionShape | LatentShape]:
-        """Of the layers that an attention kernel serves."""
+        """Returns the attention shapes of the layers that use an attention kernel."""
         shapes = (getattr(layer, "attention", None) for layer in self.shape.layers)
         return [shape for shape in shapes if isinstance(shape, AttentionShape | LatentShape)]
 
     def attention_sizes(self) -> set[tuple[int, int | None]]:
-        """Each head size and window that a kernel must take."""
+        """Returns each pair of head size and window that an attention kernel must support."""
         return {(shape.head_dim, shape.window) for shape in self.attentions()}
 
     def respeller(self, stored: Architecture) -> Callable[[str], str]:
-        """For the names of a checkpoint with this config.json, of which the text half may be all that is wanted."""
+        """Returns a function that converts the tensor names of a checkpoint with this config.json to the table's.
+
+        It also serves a multimodal checkpoint of which only the text model is wanted.
+        """
         media = self.media_family(stored)
         return media.respelled if media else str
 
@@ -52,9 +60,13 @@ class ModelSpec:
         return self.media or built_in_families(MediaFamily).get(str(stored.get("model_type")))
 
     def table(self, outside: str) -> Table:
-        if (table := self.family.weights.get(outside)) is None:
+        """Returns the weight table for an external format: "hf", "maxtext" or "gguf"."""
+        table = self.family.weights.get(outside)
+        if table is None:
             if self.shape.towers:
-                raise InputError(f"Towers have no {outside} format. use_multimodal=false takes the text half alone.")
+                raise InputError(
+                    f"Towers have no {outside} format. Set use_multimodal=false to use only the text model."
+                )
             raise InputError(
                 f"The {self.family.name} family has no table for {outside} weights. Add weights={{'{outside}': ...}}."
             )

@@ -1,1 +1,1 @@
-"""The parts of a video diffusion pipeline. They are no language models, so the registry does not list them."""
+"""Defines the parts of a video diffusion pipeline. They are not language models, so the registry omits them."""

@@ -1,4 +1,4 @@
-"""A text-to-video pipeline: the transformer, which is the model that jobs train, and the two frozen encoders."""
+"""Defines a text-to-video pipeline: the diffusion transformer, which jobs train, and its two frozen encoders."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from maxdeck.engine.weight_maps.table import Table, Under
 
 
 class Encoders(nnx.Module):
-    """Each has the name of its folder in a pipeline."""
+    """Holds the frozen VAE and text encoder. Each attribute is named after its folder in a diffusers pipeline."""
 
     def __init__(self, vae: wan_vae.VaeShape, text: umt5.Umt5Shape, build: Build) -> None:
         plain = Build(build.layout, scan_layers=True)
@@ -29,32 +29,39 @@ class Encoders(nnx.Module):
         self.text_encoder = umt5.Umt5(text, replace(plain, dtype=build.dtype, weight_dtype=build.dtype))
 
     def tables(self) -> dict[str, Table]:
+        """Returns each encoder's weight table, by its folder's name."""
         own = {VAE: wan_vae.weights(self.vae.shape), TEXT_ENCODER: umt5.WEIGHTS}
         return {part: Table(Under(part, "", *table.rows)) for part, table in own.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline(ModelSpec):
+    """Holds the architectures of a video transformer and of its encoders."""
+
     shape: wan.WanShape
     vae: wan_vae.VaeShape
     text_encoder: umt5.Umt5Shape
 
     def build(self, build: Build) -> Decoder:
-        """It has what the trainer, the checkpoints and the planner use of a decoder."""
+        """Creates the transformer, which has the parts of `Decoder` that training, checkpoints and the planner use."""
         return cast(Decoder, wan.Wan(self.shape, build))
 
     def manifest(self, build: Build) -> Manifest:
+        """Returns the transformer's manifest, with the number of the encoders' parameters."""
         frozen = sum(spec.struct.size for spec in array_specs(self.encoders(build)).values())
         return replace(super().manifest(build), encoder_parameters=frozen)
 
     def attention_sizes(self) -> set[tuple[int, int | None]]:
+        """Returns the transformer's one head size, with no window."""
         return {(self.config["attention_head_dim"], None)}
 
     def encoders(self, build: Build) -> Encoders:
+        """Creates the encoders, without values."""
         return Encoders(self.vae, self.text_encoder, build)
 
 
 def read_pipeline(architecture: Mapping[str, Any]) -> Pipeline:
+    """Reads a pipeline's configs, and checks that its transformer fits its encoders."""
     hf = HfConfig(architecture)
     shape = wan.read(hf)
     vae = wan_vae.VaeShape.read(HfConfig(hf.get(VAE, {})))

@@ -1,4 +1,4 @@
-"""The encoder of UMT5 (arXiv:2304.09151): T5's, with a table of position biases in every layer."""
+"""Defines the encoder of UMT5 (arXiv:2304.09151), which is T5's with a relative position bias in every layer."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,8 @@ from maxdeck.kernels.attention import MASKED
 
 @dataclass(frozen=True)
 class Umt5Shape:
+    """Describes the UMT5 encoder."""
+
     vocabulary: int
     layers: int
     heads: int
@@ -28,10 +30,11 @@ class Umt5Shape:
     mlp: MlpShape
     norm: NormShape
     buckets: int
-    farthest: int  # Distances from here on share a bucket.
+    farthest: int  # This distance and all greater ones share a bucket.
 
     @staticmethod
     def read(hf: HfConfig) -> "Umt5Shape":
+        """Reads the text encoder's config."""
         hf.require("model_type", "umt5")
         hf.require("feed_forward_proj", "gated-gelu")
         return Umt5Shape(
@@ -46,7 +49,10 @@ class Umt5Shape:
         )
 
     def bucket_of_pairs(self, length: int) -> np.ndarray:
-        """[queries, keys]. Each direction has half the buckets: first one a distance, then ever wider ones."""
+        """Returns the relative-position bucket of each pair, [queries, keys].
+
+        Each direction has half of the buckets: first one per distance, and then logarithmically wider ones.
+        """
         ahead = np.arange(length) - np.arange(length)[:, None]
         half = self.buckets // 2
         near = self.buckets // 4
@@ -56,7 +62,9 @@ class Umt5Shape:
         return (half * (ahead > 0) + np.where(distance < near, distance, far)).astype(np.int32)
 
 
-class Block(nnx.Module):
+class Umt5Block(nnx.Module):
+    """Computes one pre-norm encoder layer, with bidirectional attention and a relative position bias."""
+
     def __init__(self, shape: Umt5Shape, build: Build) -> None:
         self.shape = shape
         embed = {"embed": shape.norm.size}
@@ -78,14 +86,16 @@ class Block(nnx.Module):
 
 
 class Umt5(nnx.Module):
+    """Encodes the tokens of captions."""
+
     def __init__(self, shape: Umt5Shape, build: Build) -> None:
         self.shape = shape
         self.embed = Embedding("vocab", shape.vocabulary, shape.norm.size, build)
-        self.layers = Stack([shape] * shape.layers, Block, build)
+        self.layers = Stack([shape] * shape.layers, Umt5Block, build)
         self.final_norm = Norm(shape.norm, build)
 
     def __call__(self, tokens: Array, lengths: Array) -> Array:
-        """[batch, tokens, width], and zero after each row's length."""
+        """Returns embeddings [batch, tokens, width], which are zero beyond each row's length."""
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         is_real = positions < lengths[:, None]
         x, *_ = self.layers(self.embed(tokens), Context(tokens, positions, is_real.astype(jnp.int32)), None)

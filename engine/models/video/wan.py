@@ -1,4 +1,4 @@
-"""Wan 2.1's transformer (arXiv:2503.20314): from noisy latents, a timestep and a caption to a velocity."""
+"""Defines Wan 2.1's diffusion transformer (arXiv:2503.20314), which predicts a velocity from noisy latents."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,35 +27,39 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Ignore, Row, Table, Under
 from maxdeck.kernels import full_attention
 
-_BASE = 10_000.0  # Of the rotary frequencies, and of the timestep's.
-_CAPTION_TOKENS = 512  # For the costs alone.
+_BASE = 10_000.0  # The base of the RoPE frequencies, and of the timestep embedding's.
+_CAPTION_TOKENS = 512  # This is used only to estimate costs.
 
 
 @dataclass(frozen=True)
 class BlockShape:
+    """Describes one block of the transformer."""
+
     heads: int
     head_dim: int
     rotary: Rotary
     mlp: MlpShape
-    norm: NormShape  # It has no weights: the timestep gives its scale and its shift.
+    norm: NormShape  # It has no parameters: the timestep gives its scale and shift (adaLN).
     norms_before_caption: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class WanShape(DecoderShape):
-    """To the planner, a decoder without a vocabulary."""
+    """Describes the transformer. The planner treats it as a decoder without a vocabulary."""
 
     channels: int
-    patch: tuple[int, ...]  # Frames, rows and columns of latents in a token.
+    patch: tuple[int, ...]  # The frames, rows and columns of latents in one token.
     caption_width: int
     time_width: int
 
 
 def read(hf: HfConfig) -> WanShape:
+    """Reads the transformer's config."""
     for name in ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len"):  # These are for image-to-video.
         hf.require(name, None)
     hf.require("qk_norm", "rms_norm_across_heads")
-    hf.require("out_channels", channels := hf.get("in_channels"))
+    channels = hf.get("in_channels")
+    hf.require("out_channels", channels)
     hf.ignore("rope_max_seq_len")
     heads = hf.get("num_attention_heads")
     dim = hf.get("attention_head_dim")
@@ -63,15 +67,15 @@ def read(hf: HfConfig) -> WanShape:
         raise InputError("The model's config should have an even attention_head_dim and freq_dim.")
     norm = NormShape(heads * dim, hf.get("eps", 1e-6), centered=True, learned=False)
     mlp = MlpShape(norm.size, hf.get("ffn_dim"), "gelu_new", gated=False, bias=True)
-    side = 2 * (dim // 6)  # Of a head, what a token's row turns, and its column. Its frame has the rest.
+    side = 2 * (dim // 6)  # The part of a head that the row rotates, and likewise the column. The frame has the rest.
     rotary = Rotary.by_axis([dim - 2 * side, side, side], _BASE, interleaved=True)
     layers = (BlockShape(heads, dim, rotary, mlp, norm, hf.get("cross_attn_norm", True)),) * hf.get("num_layers")
     widths = {"caption_width": hf.get("text_dim"), "time_width": hf.get("freq_dim")}
     return WanShape(0, layers, norm, channels=channels, patch=tuple(hf.get("patch_size", [1, 2, 2])), **widths)
 
 
-def _mixed(q: Array, k: Array, v: Array, build: Build) -> Array:
-    """A device has its own part of the queries, and all the keys of its heads."""
+def _sharded_attention(q: Array, k: Array, v: Array, build: Build) -> Array:
+    """Computes unmasked attention. Each device has a shard of the queries, and all the keys of its heads."""
     layout = build.layout
     block = build.attention_block
     kernels: dict[str, Any] = {
@@ -80,19 +84,22 @@ def _mixed(q: Array, k: Array, v: Array, build: Build) -> Array:
         "xla": partial(full_attention.blockwise_attention, block=block),
         "reference": full_attention.reference_attention,
     }
-    own, whole = (layout.spec(q.shape, ("batch", length, "heads", None)) for length in ("length", None))
-    mixed = layout.per_shard(kernels[build.attention], (own, whole, whole), own)(q, k, v)
-    return mixed if build.attention == "splash" else checkpoint_name(mixed, "context")
+    query_spec, key_spec = (layout.spec(q.shape, ("batch", length, "heads", None)) for length in ("length", None))
+    output = layout.per_shard(kernels[build.attention], (query_spec, key_spec, key_spec), query_spec)(q, k, v)
+    return output if build.attention == "splash" else checkpoint_name(output, "context")
 
 
 class PerClip(Linear):
-    """Of the timestep or the caption, so that a token of video pays next to nothing for it."""
+    """Projects the timestep or the caption. That happens once per clip, so it costs next to nothing per token."""
 
     def cost(self) -> Cost:
+        """Returns no cost per token."""
         return Cost()
 
 
 class Attention(nnx.Module):
+    """Computes self-attention with 3D RoPE, or with `to_caption` cross-attention to the caption."""
+
     def __init__(self, shape: BlockShape, build: Build, *, to_caption: bool) -> None:
         self.build = build
         self.width = shape.norm.size
@@ -104,18 +111,20 @@ class Attention(nnx.Module):
         self.k = (PerClip if to_caption else Linear)(embed, heads, build, bias=True, name="key_proj")
         self.v = (PerClip if to_caption else Linear)(embed, heads, build, bias=True, name="value_proj")
         self.out = Linear(heads, embed, build, bias=True, name="out_proj")
-        self.q_norm, self.k_norm = (Norm(NormShape(self.width, shape.norm.epsilon), build) for _ in range(2))
+        self.q_norm = Norm(NormShape(self.width, shape.norm.epsilon), build)
+        self.k_norm = Norm(NormShape(self.width, shape.norm.epsilon), build)
 
-    def __call__(self, x: Array, seen: Array, places: Array | None = None) -> Array:
+    def __call__(self, x: Array, source: Array, coordinates: Array | None = None) -> Array:
         q = self.q(x)
-        k = self.k(seen)
+        k = self.k(source)
         q, k = (norm(y.reshape(*y.shape[:2], -1)).reshape(y.shape) for norm, y in ((self.q_norm, q), (self.k_norm, k)))
-        if places is not None:
-            q = self.rotary(q, places)
-            k = self.rotary(k, places)
-        return self.out(_mixed(q, k, self.v(seen), self.build))
+        if coordinates is not None:
+            q = self.rotary(q, coordinates)
+            k = self.rotary(k, coordinates)
+        return self.out(_sharded_attention(q, k, self.v(source), self.build))
 
     def cost(self) -> Cost:
+        """Returns the cost of attention itself, without the projections."""
         cost = Cost(saved_activations=self.width, name="context", named=self.width, is_wide=True)
         per_key = 4 * self.width
         if self.to_caption:
@@ -132,6 +141,8 @@ def _modulated(norm: Norm, x: Array, shift: Array, scale: Array) -> Array:
 
 
 class Block(nnx.Module):
+    """Computes self-attention, cross-attention and an MLP. The timestep modulates and gates the first and last."""
+
     def __init__(self, shape: BlockShape, build: Build) -> None:
         self.attention = Attention(shape, build, to_caption=False)
         self.cross_attention = Attention(shape, build, to_caption=True)
@@ -152,14 +163,14 @@ class Block(nnx.Module):
 
 
 class Patches(nnx.Module):
-    """The planner reads the model's width from the second axis of `embed.table`."""
+    """Embeds patches of latents. The planner reads the model's width from the second axis of `embed.table`."""
 
     def __init__(self, shape: WanShape, build: Build) -> None:
         self.build = build
         width = shape.norm.size
         sides = dict(zip(("frames", "rows", "columns"), shape.patch, strict=True))
-        spread = (shape.channels * math.prod(shape.patch)) ** -0.5
-        self.table = replace(build, init_std=spread).weight("embedding", channels=shape.channels, embed=width, **sides)
+        std = (shape.channels * math.prod(shape.patch)) ** -0.5
+        self.table = replace(build, init_std=std).weight("embedding", channels=shape.channels, embed=width, **sides)
         self.bias = build.weight("bias", 0.0, embed=width)
 
     def __call__(self, patches: Array) -> Array:
@@ -169,10 +180,13 @@ class Patches(nnx.Module):
 
 
 class Wan(nnx.Module):
+    """Predicts the flow's velocity for noisy latents."""
+
     def __init__(self, shape: WanShape, build: Build) -> None:
         width = shape.norm.size
         self.shape = shape
-        self.build = (build := replace(build, init_std=width**-0.5))
+        build = replace(build, init_std=width**-0.5)
+        self.build = build
         embed = {"embed": width}
         hidden = {"mlp": width}
         exact = replace(build, dtype="float32", quantization="")
@@ -188,8 +202,11 @@ class Wan(nnx.Module):
         self.out = Linear(embed, {"patch": shape.channels * math.prod(shape.patch)}, build, bias=True)
 
     def __call__(self, latents: Array, timesteps: Array, captions: Array) -> Array:
-        """latents [batch, frames, height, width, channels]; timesteps [batch]; captions [batch, tokens, width]."""
-        (rows, *sides, channels) = latents.shape
+        """Returns the velocity, in the shape of `latents` [batch, frames, height, width, channels].
+
+        `timesteps` is [batch], and `captions` is [batch, tokens, width].
+        """
+        rows, *sides, channels = latents.shape
         patch = self.shape.patch
         half = self.shape.time_width // 2
         grid = [side // size for side, size in zip(sides, patch, strict=True)]
@@ -200,17 +217,18 @@ class Wan(nnx.Module):
             "time": self.time_to_blocks(jax.nn.silu(time))[:, 0],
             "caption": self.caption_out(jax.nn.gelu(self.caption_in(captions.astype(x.dtype)))),
         }
-        places = jnp.broadcast_to(jnp.indices(grid).reshape(3, -1).T, (*x.shape[:2], 3))
-        everywhere = jnp.ones(x.shape[:2], jnp.int32)
-        x, *_ = self.layers(x, Context(everywhere, places, everywhere, shared=shared), None)
+        coordinates = jnp.broadcast_to(jnp.indices(grid).reshape(3, -1).T, (*x.shape[:2], 3))
+        ones = jnp.ones(x.shape[:2], jnp.int32)
+        x, *_ = self.layers(x, Context(ones, coordinates, ones, shared=shared), None)
         x = self.out(_modulated(self.final_norm, x, *jnp.split(time + self.modulation[...], 2, 1)))
         return x.reshape(rows, *grid, *patch, channels).transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(latents.shape)
 
     def after_step(self, reports: dict[str, Reports]) -> Reports:
-        """It has no buffers."""
+        """Does nothing, because the model has no buffers to update and no metrics."""
         return {}
 
     def cost(self) -> Cost:
+        """Returns the size of a layer's input, which remat saves."""
         return Cost(name=LAYER_INPUT, named=self.shape.norm.size)
 
 

@@ -97,9 +97,9 @@ def test_a_wrong_tensor_is_named(name, change, message):
     [
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn' needs a positive factor"),
-        ({"hidden_act": "mish"}, "'mish' is not built"),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
-        ({"model_type": "rwkv"}, "'rwkv', is not built"),
+        ({"model_type": "rwkv"}, "'rwkv', is not supported"),
         ({"hidden_size": "wide"}, "should be a valid integer"),
         ({"num_hidden_layers": None}, "has no num_hidden_layers"),
     ],

@@ -173,7 +173,8 @@ def test_a_run_resumes_exactly_and_only_with_its_own_encoders(keys, on_one_devic
     other = write_tiny(
         "other", trained=initial_arrays(array_specs(read_pipeline(tiny_pipeline()).encoders(build())), 1)
     )
-    assert "has another vae than the run" in train_video(keys, 2, run_name="two", encoders_path=other).err
+    error = train_video(keys, 2, run_name="two", encoders_path=other).err
+    assert "The vae of" in error and "is not the one that the run was trained with" in error
     train_video(keys, run_name="two", encoders_path="")
     assert trained("runs/two", "loss") == trained(on_one_device, "loss")
     first, last = (row["loss"] for row in events(on_one_device) if row["type"] == "eval")

@@ -207,6 +207,6 @@ def test_keys_that_do_nothing_here_are_told():
     small = ["base_emb_dim=32", "base_mlp_dim=32", "base_num_decoder_layers=1", "vocab_size=64", "head_dim=8"]
     assert "no effect on this model, as it is set: capacity_factor" in maxdeck(*job, *small, "capacity_factor=2").err
     assert "has no meaning in this family" in refused(*job, *small, "num_experts=4")
-    assert "more than the 4 on offer" in refused(
+    assert "more than the 4 experts that the router" in refused(
         *job, *small, "decoder_block=mixtral", "num_experts=4", "num_experts_per_tok=5"
     )

@@ -251,7 +251,7 @@ def test_bad_media_names_its_row(monkeypatch):
     assert "is for `maxdeck sft`" in refused(
         "train", *SFT[1:], "dataset_path=rows.jsonl", "freeze_vision_encoder_params=false"
     )
-    assert "pipeline is not built" in refused(
+    assert "pipeline is not supported" in refused(
         *SFT, "dataset_type=synthetic", "simulate_devices=8", "ici_pipeline_parallelism=2"
     )
     assert "no gguf format" in refused("convert", "model", "out.gguf", "use_multimodal=true", "--to", "gguf")
