@@ -21,7 +21,7 @@ MASKED = -1e30  # Finite, so that a query with no visible key gives no NaN.
 _RECOMPUTE_FROM_LENGTH = 1024
 
 
-def visible(query_positions: Array, key_positions: Array, window: int | None, ahead: Array | None = None) -> Array:
+def causal_mask(query_positions: Array, key_positions: Array, window: int | None, ahead: Array | None = None) -> Array:
     """Returns the causal mask [..., queries, keys] for these positions.
 
     A negative position marks an empty key. With `ahead` [..., queries], each query also attends to that many later
@@ -34,13 +34,13 @@ def visible(query_positions: Array, key_positions: Array, window: int | None, ah
 
 def packed_mask(segments: Array | None, queries: range, keys: range, window: int | None) -> Array:
     """Returns the causal mask within segments, [batch or 1, queries, keys], for two ranges of the rows."""
-    mask = visible(jnp.arange(queries.start, queries.stop), jnp.arange(keys.start, keys.stop), window)[None]
+    mask = causal_mask(jnp.arange(queries.start, queries.stop), jnp.arange(keys.start, keys.stop), window)[None]
     if segments is None:
         return mask
     return mask & (segments[:, queries.start : queries.stop, None] == segments[:, None, keys.start : keys.stop])
 
 
-def capped(x: Array, cap: float | None) -> Array:
+def softcap(x: Array, cap: float | None) -> Array:
     """Applies the logit softcap, `cap * tanh(x / cap)`, unless `cap` is None."""
     return x if cap is None else cap * jnp.tanh(x / cap)
 
@@ -60,7 +60,7 @@ def reference_attention(
     row = range(q.shape[1])
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(packed_mask(segments, row, row, window)[:, None], capped(scores, cap), MASKED)
+    scores = jnp.where(packed_mask(segments, row, row, window)[:, None], softcap(scores, cap), MASKED)
     if sinks is not None:
         scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))], -1)
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores)[..., : len(row)].astype(v.dtype), v)
@@ -75,7 +75,7 @@ def attention_weights(
     Heads come first, so that the product is a plain batched matmul.
     """
     scores = scale * jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(mask[:, None, None], capped(scores, cap), MASKED)
+    scores = jnp.where(mask[:, None, None], softcap(scores, cap), MASKED)
     row_max = scores.max(-1, keepdims=True)
     if sinks is not None:
         sinks = sinks.reshape(*q.shape[1:3], 1, 1)
@@ -149,7 +149,7 @@ def peak_scores(q: Array, k: Array, segments: Array, window: int | None) -> Arra
         query, position, segment = inputs  # [batch, heads, dim], [], [batch]
         grouped = query.reshape(len(query), k.shape[2], -1, k.shape[3])
         scores = jnp.einsum("bhgd,bkhd->bkhg", grouped, k, preferred_element_type=jnp.float32)
-        mask = visible(position[None], positions, window) & (segments == segment[:, None]) & (segments > 0)
+        mask = causal_mask(position[None], positions, window) & (segments == segment[:, None]) & (segments > 0)
         return jnp.where(mask[..., None, None], scores, 0).max((0, 1)).ravel()
 
     return jax.lax.map(max_for_query, (q.swapaxes(0, 1), positions, segments.T), batch_size=256).max(0, initial=0)

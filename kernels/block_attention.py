@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads
-from maxdeck.kernels.split_attention import BLOCK, Tokens, over_whole_rows
+from maxdeck.kernels.split_attention import BLOCK, MaskInputs, flash_attention_over_rows
 
 
 def _block_ranks(length: int, size: int, has_noisy_half: bool) -> Array:
@@ -49,5 +49,5 @@ def block_attention(
     if q.shape[1] <= tile:
         return reference_block_attention(q, k, v, segments, *sinks, size=size, has_noisy_half=has_noisy_half, **options)
     ranks = jnp.broadcast_to(_block_ranks(q.shape[1], size, has_noisy_half), q.shape[:2])
-    tokens = Tokens(ranks, jnp.ones_like(ranks) if segments is None else segments)
-    return over_whole_rows(q, k, v, tokens, *sinks, block=tile, mask_function=_mask, **options)
+    tokens = MaskInputs(ranks, jnp.ones_like(ranks) if segments is None else segments)
+    return flash_attention_over_rows(q, k, v, tokens, *sinks, block=tile, mask_function=_mask, **options)

@@ -15,12 +15,12 @@ def padded(x: Array, multiples: dict[int, int]) -> Array:
     return jnp.pad(x, [(0, -size % multiples.get(axis, 1)) for axis, size in enumerate(x.shape)])
 
 
-def in_blocks(x: Array, size: int) -> Array:
+def split_into_blocks(x: Array, size: int) -> Array:
     """Splits [batch, length, ...] into [blocks, batch, size, ...], and pads the last block with zeros."""
     return padded(x, {1: size}).reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)
 
 
-def joined(blocks: Array) -> Array:
+def join_blocks(blocks: Array) -> Array:
     """Joins [blocks, batch, size, ...] back into [batch, blocks * size, ...], including any padding."""
     return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])
 
@@ -33,5 +33,5 @@ def over_query_blocks(function: Callable[[Any], Any], queries: Any, size: int) -
     length = jax.tree.leaves(queries)[0].shape[1]
     if length <= size:
         return function(queries)
-    results = jax.lax.map(jax.checkpoint(function), jax.tree.map(lambda x: in_blocks(x, size), queries))
-    return jax.tree.map(lambda x: joined(x)[:, :length], results)
+    results = jax.lax.map(jax.checkpoint(function), jax.tree.map(lambda x: split_into_blocks(x, size), queries))
+    return jax.tree.map(lambda x: join_blocks(x)[:, :length], results)

@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.kernels.attention import MASKED, capped
+from maxdeck.kernels.attention import MASKED, softcap
 
-Block = tuple[Array, Array, Array]  # Keys and values [batch, kv_heads, keys, dim]; a mask [batch, queries, keys].
+KeyValueBlock = tuple[
+    Array, Array, Array
+]  # Keys and values [batch, kv_heads, keys, dim]; a mask [batch, queries, keys].
 
 
 def attention_over_blocks(
     q: Array,
-    block_at: Callable[[Array | int], Block],
+    block_at: Callable[[Array | int], KeyValueBlock],
     count: Array,
     sinks: Array | None = None,
     *,
@@ -33,7 +35,7 @@ def attention_over_blocks(
         k, v, mask = block_at(index)
         old_max, total, output = sums
         scores = scale * jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
-        scores = jnp.where(mask[:, None, None], capped(scores, cap), MASKED)
+        scores = jnp.where(mask[:, None, None], softcap(scores, cap), MASKED)
         row_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - row_max)
         rescale = jnp.exp(old_max - row_max)
@@ -49,7 +51,7 @@ def attention_over_blocks(
     return (output / total).astype(values.dtype)
 
 
-def by_like_length(attend: Callable[..., Array], lengths: Array, max_rows: int, *rows: Array) -> Array:
+def grouped_by_length(attend: Callable[..., Array], lengths: Array, max_rows: int, *rows: Array) -> Array:
     """Returns `attend(*rows)`, computed for groups of at most `max_rows` rows of similar length.
 
     A short row then does not loop over as many blocks as the longest row of the batch.

@@ -7,30 +7,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxdeck.kernels.attention import capped
+from maxdeck.kernels.attention import softcap
 from maxdeck.kernels.blocks import padded
 
 
-class Sums(NamedTuple):
+class LossSums(NamedTuple):
     """Holds the cross-entropy and the z-loss, each as a weighted sum over tokens."""
 
     cross_entropy: Array
     z_loss: Array
 
 
-def logits_of(hidden: Array, table: Array, cap: float | None = None) -> Array:
+def compute_logits(hidden: Array, table: Array, cap: float | None = None) -> Array:
     """Returns the softcapped float32 logits of `hidden` [..., dim] and `table` [vocabulary, dim]."""
-    return capped(jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32), cap)
+    return softcap(jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32), cap)
 
 
 def reference_sums(
     hidden: Array, table: Array, targets: Array, weights: Array, *, z_loss: float = 0.0, cap: float | None = None
-) -> Sums:
+) -> LossSums:
     """Computes the weighted sums as in the textbook, with all the logits in memory."""
-    logits = logits_of(hidden, table, cap)
+    logits = compute_logits(hidden, table, cap)
     log_partition = jax.nn.logsumexp(logits, -1)
     target_logit = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
-    return Sums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
+    return LossSums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
 
 
 def _chunked(x: Array, chunks: int) -> Array:
@@ -49,7 +49,7 @@ def sums_and_gradients(
     cap: float | None = None,
     vocabulary_axes: tuple[str, ...] = (),
     weighted: Array | None = None,
-) -> tuple[Sums, Array, Array]:
+) -> tuple[LossSums, Array, Array]:
     """Returns the weighted sums, and their total's gradients for `hidden` and `table`.
 
     `hidden` is [tokens, dim] and `table` is [vocabulary, dim]. Taking the gradients while a chunk's logits exist avoids
@@ -64,12 +64,12 @@ def sums_and_gradients(
 
     def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         hidden, targets, weights = chunk
-        logits = logits_of(hidden, table, cap)
+        logits = compute_logits(hidden, table, cap)
         row_max = lax.pmax(logits.max(-1), vocabulary_axes)
         log_partition = row_max + jnp.log(lax.psum(jnp.exp(logits - row_max[:, None]).sum(-1), vocabulary_axes))
         local_logit = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
         target_logit = lax.psum(jnp.where((targets >= ids[0]) & (targets <= ids[-1]), local_logit, 0), vocabulary_axes)
-        sums = Sums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
+        sums = LossSums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
 
         # d loss / d logits = weight * (softmax * (1 + 2 * z_loss * log Z) - one_hot(target))
         cotangent = jnp.exp(logits - log_partition[:, None]) * (1 + 2 * z_loss * log_partition)[:, None]
@@ -91,16 +91,16 @@ def sums_and_gradients(
     order = jnp.argsort(weights == 0, stable=True)
     pieces = tuple(_chunked(x[order], chunks) for x in (hidden, targets, weights))
 
-    def add_at(index: Array, totals: tuple[Sums, Array, Array]) -> tuple[Sums, Array, Array]:
+    def add_at(index: Array, totals: tuple[LossSums, Array, Array]) -> tuple[LossSums, Array, Array]:
         table_gradient, (sums, hidden_gradient) = add_chunk(totals[2], tuple(x[index] for x in pieces))
         return jax.tree.map(jnp.add, totals[0], sums), totals[1].at[index].set(hidden_gradient), table_gradient
 
-    zeros = Sums(jnp.float32(0), jnp.float32(0)), jnp.zeros_like(pieces[0]), no_gradient
+    zeros = LossSums(jnp.float32(0), jnp.float32(0)), jnp.zeros_like(pieces[0]), no_gradient
     sums, hidden_gradient, table_gradient = lax.fori_loop(0, -(-weighted // pieces[1].shape[1]), add_at, zeros)
     return sums, hidden_gradient.reshape(-1, hidden.shape[1])[jnp.argsort(order)], table_gradient
 
 
-def picked_logprobs(logits: Array, targets: Array) -> Array:
+def target_logprobs(logits: Array, targets: Array) -> Array:
     """Returns the log-probability of each of `targets` [...] under `logits` [..., vocabulary]."""
     return jnp.take_along_axis(logits, targets[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
 

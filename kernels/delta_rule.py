@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxdeck.kernels.blocks import in_blocks, joined
+from maxdeck.kernels.blocks import join_blocks, split_into_blocks
 
 _precise_matmul = partial(jnp.matmul, precision="highest")
 
@@ -53,7 +53,7 @@ def chunked_delta_rule(
     is_per_channel = log_decay.shape[-1] > 1
     size = min(length, 16 if is_per_channel else 64)  # Per-channel decay costs size * key_dim per token.
     inputs = q, k, v, log_decay, beta[..., None], starts[..., None, None]
-    chunks = tuple(in_blocks(x, size).swapaxes(2, 3) for x in inputs)  # [chunks, batch, heads, size, dim]
+    chunks = tuple(split_into_blocks(x, size).swapaxes(2, 3) for x in inputs)  # [chunks, batch, heads, size, dim]
     solved = lax.map(jax.checkpoint(_solve), chunks) if is_per_channel else _solve(chunks)
 
     def step(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -62,7 +62,7 @@ def chunked_delta_rule(
         return state_to_end * state + k_to_end.mT @ corrections, q_from_state @ state + scores @ corrections
 
     state, outputs = lax.scan(step, state, solved)
-    return joined(outputs.swapaxes(2, 3))[:, :length], state
+    return join_blocks(outputs.swapaxes(2, 3))[:, :length], state
 
 
 @jax.custom_jvp

@@ -15,7 +15,7 @@ from jax import Array
 from maxdeck.kernels.blocks import LANES
 
 
-class Plan(NamedTuple):
+class SortPlan(NamedTuple):
     """Holds the permutation that sorts rows by group into a padded buffer, and the sizes of the groups there."""
 
     destinations: Array  # [rows]: each row's index in the buffer. It is out of range for a row of no group.
@@ -41,7 +41,7 @@ def tile_rows(rows: int, group_count: int) -> int:
     return 1 << (max(mean // 4, min(mean, 32), 1).bit_length() - 1)
 
 
-def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> Plan:
+def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> SortPlan:
     """Plans a buffer whose number of tiles is a multiple of `multiple`.
 
     `groups` [rows] holds each row's group, or `group_count` for a row that is left out.
@@ -57,11 +57,11 @@ def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> 
     destinations = jnp.zeros_like(order).at[order].set(jnp.arange(rows) + shifts[groups[order]], unique_indices=True)
     sources = jnp.full(tiles * tile, rows).at[destinations].set(jnp.arange(rows), mode="drop")
     tile_groups = jnp.searchsorted(ends[:-1], tile * jnp.arange(tiles), side="right", method="compare_all")
-    return Plan(destinations, sources, tile_groups, jnp.append(sizes, tiles * tile - ends[-1]))
+    return SortPlan(destinations, sources, tile_groups, jnp.append(sizes, tiles * tile - ends[-1]))
 
 
 @jax.custom_vjp
-def moved(x: Array, sources: Array, destinations: Array) -> Array:
+def permute_rows(x: Array, sources: Array, destinations: Array) -> Array:
     """Returns `x[sources]`, with zeros where an index is out of range.
 
     `destinations` is the inverse permutation, which lets the backward pass gather instead of scatter.
@@ -69,25 +69,25 @@ def moved(x: Array, sources: Array, destinations: Array) -> Array:
     return x.at[sources].get(mode="fill", fill_value=0)
 
 
-moved.defvjp(
-    lambda x, sources, destinations: (moved(x, sources, destinations), (destinations, sources)),
-    lambda inverse, cotangent: (moved(cotangent, *inverse), None, None),
+permute_rows.defvjp(
+    lambda x, sources, destinations: (permute_rows(x, sources, destinations), (destinations, sources)),
+    lambda inverse, cotangent: (permute_rows(cotangent, *inverse), None, None),
 )
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TiledMatmul:
     """Computes the grouped matmul in plain XLA, as a batched matmul over tiles of `rows` rows."""
 
     rows: int | None = None
     matmul: Callable[[Array, Array], Array] = jnp.matmul
     name = "tiles"
 
-    def plan(self, groups: Array, group_count: int, expected_rows: int) -> Plan:
+    def plan(self, groups: Array, group_count: int, expected_rows: int) -> SortPlan:
         """Plans the buffer. Unless `rows` is set, the tile size follows from `expected_rows`."""
         return make_plan(groups, group_count, self.rows or tile_rows(expected_rows, group_count))
 
-    def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+    def multiply(self, buffer: Array, kernels: Array, plan: SortPlan) -> Array:
         """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
 
         @jax.checkpoint  # The per-tile copies are several times the size of the kernels, so do not save them.
@@ -113,11 +113,11 @@ class Megablox:
             return -(-self.rows // LANES) * LANES
         return LANES if count <= 4096 - LANES else 4 * LANES
 
-    def plan(self, groups: Array, group_count: int, expected_rows: int) -> Plan:
+    def plan(self, groups: Array, group_count: int, expected_rows: int) -> SortPlan:
         """Plans a buffer with no padding between groups, whose length is a multiple of the kernel's tile."""
         return make_plan(groups, group_count, 1, self._rows(len(groups)))
 
-    def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+    def multiply(self, buffer: Array, kernels: Array, plan: SortPlan) -> Array:
         """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
         from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
 
@@ -137,20 +137,20 @@ class Hopper:
     interpret: bool = False
     name = "hopper"
 
-    def plan(self, groups: Array, group_count: int, expected_rows: int) -> Plan:
+    def plan(self, groups: Array, group_count: int, expected_rows: int) -> SortPlan:
         """Plans a buffer in which each group is padded to the kernel's block of rows."""
         from maxdeck.kernels.grouped_matmul_gpu import ROWS  # Pallas is slow to import.
 
         return make_plan(groups, group_count, ROWS)
 
-    def multiply(self, buffer: Array, kernels: Array, plan: Plan) -> Array:
+    def multiply(self, buffer: Array, kernels: Array, plan: SortPlan) -> Array:
         """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
         from maxdeck.kernels.grouped_matmul_gpu import grouped_matmul
 
         return grouped_matmul(buffer, kernels, plan.sizes[:-1], cores=self.cores, interpret=self.interpret)
 
 
-GroupedKernel = Tiles | Megablox | Hopper
+GroupedKernel = TiledMatmul | Megablox | Hopper
 
 
 def grouped_product(kernel: GroupedKernel, x: Array, kernels: Array, groups: Array) -> Array:
@@ -159,6 +159,8 @@ def grouped_product(kernel: GroupedKernel, x: Array, kernels: Array, groups: Arr
     This is for testing a kernel. A layer sorts only once for its three matmuls.
     """
     plan = kernel.plan(groups, len(kernels), len(x))
-    return moved(
-        kernel.multiply(moved(x, plan.sources, plan.destinations), kernels, plan), plan.destinations, plan.sources
+    return permute_rows(
+        kernel.multiply(permute_rows(x, plan.sources, plan.destinations), kernels, plan),
+        plan.destinations,
+        plan.sources,
     )

@@ -10,18 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxdeck.kernels.attention import MASKED, visible
+from maxdeck.kernels.attention import MASKED, causal_mask
 
 
-class Places(NamedTuple):
+class TokenPositions(NamedTuple):
     """Holds the position and segment id of each query or key."""
 
     positions: Array  # [batch, count]; -1 marks an empty entry.
     segments: Array
 
-    def sees(self, keys: "Places", window: int | None = None) -> Array:
+    def sees(self, keys: "TokenPositions", window: int | None = None) -> Array:
         """Returns the causal mask [batch, queries, keys] of these queries for `keys`, within segments."""
-        return visible(self.positions, keys.positions, window) & (self.segments[..., None] == keys.segments[:, None])
+        return causal_mask(self.positions, keys.positions, window) & (
+            self.segments[..., None] == keys.segments[:, None]
+        )
 
 
 def index_scores(q: Array, weights: Array, keys: Array) -> Array:
@@ -33,7 +35,7 @@ def index_scores(q: Array, weights: Array, keys: Array) -> Array:
     return (weights[..., None] * scores).sum(2)
 
 
-def best_entries(scores: Array, allowed: Array, count: int) -> Array:
+def top_k_entries(scores: Array, allowed: Array, count: int) -> Array:
     """Returns the indices [batch, queries, count] of the top allowed scores, with -1 where too few are allowed."""
     best, indices = lax.top_k(jnp.where(allowed, scores, -jnp.inf), min(count, scores.shape[-1]))
     return jnp.where(best > -jnp.inf, indices, -1)
@@ -45,7 +47,7 @@ def as_mask(indices: Array, entries: int) -> Array:
     return jnp.put_along_axis(marks, indices, True, -1, inplace=False)[..., :-1]
 
 
-def divergence(target: Array, scores: Array, mask: Array) -> Array:
+def masked_kl_divergence(target: Array, scores: Array, mask: Array) -> Array:
     """Returns KL(target || softmax(scores)) over the last axis where `mask` is true. `target` is normalized there."""
     target = jnp.where(mask, target, 0)
     target /= jnp.maximum(target.sum(-1, keepdims=True), 1e-30)

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from maxdeck.kernels.attention import MASKED, blockwise_attention, capped, visible
-from maxdeck.kernels.blocks import in_blocks, joined, padded
+from maxdeck.kernels.attention import MASKED, blockwise_attention, causal_mask, softcap
+from maxdeck.kernels.blocks import join_blocks, padded, split_into_blocks
 
 BLOCK = 512
 _LOOP_ABOVE_LENGTH = 4096
 
 
-class Tokens(NamedTuple):
+class MaskInputs(NamedTuple):
     """Holds what the mask needs to know about each query or key. Each array is [batch, count]."""
 
     indices: Array  # Each token's index in the whole row.
@@ -43,9 +43,9 @@ class _Settings:
         """Splits arrays into the largest equal blocks that do not span the two halves of a load-balanced shard."""
         count = jax.tree.leaves(tree)[0].shape[1]
         size = max(n for n in range(1, self.block + 1) if (count if count % 2 else count // 2) % n == 0)
-        return jax.tree.map(partial(in_blocks, size=size), tree)
+        return jax.tree.map(partial(split_into_blocks, size=size), tree)
 
-    def mask(self, queries: Tokens, keys: Tokens) -> Array:
+    def mask(self, queries: MaskInputs, keys: MaskInputs) -> Array:
         same_segment = queries.segments[:, :, None] == keys.segments[:, None]
         mask_function = (
             self.mask_function if queries.ahead is None else partial(self.mask_function, ahead=queries.ahead)
@@ -54,15 +54,15 @@ class _Settings:
 
     def scores(self, q: Array, k: Array, mask: Array) -> Array:
         scores = self.scale * jnp.einsum("bqhgd,bkhd->bqhgk", q, k, preferred_element_type=jnp.float32)
-        return jnp.where(mask, capped(scores, self.cap), MASKED)
+        return jnp.where(mask, softcap(scores, self.cap), MASKED)
 
 
-def split_attention(
+def flash_attention(
     q: Array,
     k: Array,
     v: Array,
-    queries: Tokens,
-    keys: Tokens,
+    queries: MaskInputs,
+    keys: MaskInputs,
     sinks: Array | None = None,
     *,
     scale: float,
@@ -79,7 +79,7 @@ def split_attention(
     began. `mask_function` replaces the causal mask, and takes the queries' and the keys' indices.
     """
     settings = _Settings(
-        scale, mask_function or partial(visible, window=window), cap, block or BLOCK, ring_steps, rotate
+        scale, mask_function or partial(causal_mask, window=window), cap, block or BLOCK, ring_steps, rotate
     )
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[-1])
     output, logsumexp = _attend(settings, grouped, k, v, queries, keys)
@@ -88,15 +88,15 @@ def split_attention(
     return output.reshape(*q.shape[:3], -1)
 
 
-def over_whole_rows(
-    q: Array, k: Array, v: Array, tokens: Tokens, *sinks: Array, block: int | None = None, **options: Any
+def flash_attention_over_rows(
+    q: Array, k: Array, v: Array, tokens: MaskInputs, *sinks: Array, block: int | None = None, **options: Any
 ) -> Array:
     """Runs `flash_attention` on unsharded rows, padded to whole blocks with tokens of a segment of their own."""
     length = q.shape[1]
     pair = 2 * (block or BLOCK)
     q, k, v, tokens = jax.tree.map(lambda x: padded(x, {1: pair if length > pair else 2}), (q, k, v, tokens))
     tokens = tokens._replace(segments=tokens.segments.at[:, length:].set(-length))
-    return split_attention(q, k, v, tokens, tokens, *sinks, block=block, **options)[:, :length]
+    return flash_attention(q, k, v, tokens, tokens, *sinks, block=block, **options)[:, :length]
 
 
 def xla_attention(q: Array, k: Array, v: Array, segments: Array | None, *sinks: Array, **options: Any) -> Array:
@@ -107,11 +107,11 @@ def xla_attention(q: Array, k: Array, v: Array, segments: Array | None, *sinks: 
     if q.shape[1] <= _LOOP_ABOVE_LENGTH:
         return blockwise_attention(q, k, v, segments, *sinks, **options)
     indices = jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2])
-    tokens = Tokens(indices, jnp.ones_like(indices) if segments is None else segments)
-    return over_whole_rows(q, k, v, tokens, *sinks, **options)
+    tokens = MaskInputs(indices, jnp.ones_like(indices) if segments is None else segments)
+    return flash_attention_over_rows(q, k, v, tokens, *sinks, **options)
 
 
-def two_way_attention(
+def bidirectional_attention(
     q: Array, k: Array, v: Array, segments: Array, ahead: Array, *sinks: Array, **options: Any
 ) -> Array:
     """Computes attention in which each query also attends to `ahead` [batch, length] later keys of its segment.
@@ -119,8 +119,8 @@ def two_way_attention(
     A padding token attends only to itself, and so costs little.
     """
     indices = jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2])
-    tokens = Tokens(indices, jnp.where(segments > 0, segments, -indices), ahead)
-    return over_whole_rows(q, k, v, tokens, *sinks, **options)
+    tokens = MaskInputs(indices, jnp.where(segments > 0, segments, -indices), ahead)
+    return flash_attention_over_rows(q, k, v, tokens, *sinks, **options)
 
 
 def _weighted(scores: Array, shift: Array, v: Array) -> tuple[Array, Array]:
@@ -131,8 +131,10 @@ def _weighted(scores: Array, shift: Array, v: Array) -> tuple[Array, Array]:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(settings: _Settings, q: Array, k: Array, v: Array, queries: Tokens, keys: Tokens) -> tuple[Array, Array]:
-    def add_keys(q: Array, queries: Tokens, sums: Any, block: Any) -> tuple[Any, None]:
+def _attend(
+    settings: _Settings, q: Array, k: Array, v: Array, queries: MaskInputs, keys: MaskInputs
+) -> tuple[Array, Array]:
+    def add_keys(q: Array, queries: MaskInputs, sums: Any, block: Any) -> tuple[Any, None]:
         output, total, row_max = sums
         k, v, keys = block
 
@@ -157,7 +159,7 @@ def _attend(settings: _Settings, q: Array, k: Array, v: Array, queries: Tokens, 
     (output, total, row_max), _ = lax.scan(
         ring_step, (initial, settings.blocked((k, v, keys))), length=settings.ring_steps
     )[0]
-    return joined(output / total).astype(v.dtype), joined(row_max + jnp.log(total))
+    return join_blocks(output / total).astype(v.dtype), join_blocks(row_max + jnp.log(total))
 
 
 def _forward(settings: _Settings, *inputs: Any) -> tuple[Any, Any]:
@@ -192,7 +194,7 @@ def _backward(settings: _Settings, saved: Any, cotangents: tuple[Array, Array]) 
     query_blocks = settings.blocked((q, queries, logsumexp, (d_output, d_total)))
     held = settings.blocked(((k, v, keys), (jnp.zeros(k.shape), jnp.zeros(v.shape))))
     dq, (_, (dk, dv)) = lax.scan(ring_step, (settings.blocked(jnp.zeros(q.shape)), held), length=settings.ring_steps)[0]
-    return *(joined(x).astype(q.dtype) for x in (dq, dk, dv)), None, None
+    return *(join_blocks(x).astype(q.dtype) for x in (dq, dk, dv)), None, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -8,7 +8,7 @@ from maxdeck.engine.config.block_diffusion import NO_SCORES
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.requests import Reply, Request, Scored
-from maxdeck.engine.infer.scheduler import Scheduler, take
+from maxdeck.engine.infer.scheduler import Scheduler, add_choices
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.layers.decoder import Decoder
 
@@ -100,7 +100,7 @@ class Denoiser(Scheduler):
         hidden = slots.append(pieces, size)
         requests = {slot: self._reseeded(self._running[slot].reply) for slot in pieces}
         choices = self._choose(hidden, requests, before.lengths, {slot: slots.tokens[slot] for slot in pieces})
-        slots.take_back({slot: before.lengths[slot] for slot in noisy}, before)
+        slots.roll_back({slot: before.lengths[slot] for slot in noisy}, before)
         for slot in noisy:
             self._unmask(slot, choices[slot])
         self._free_finished()
@@ -130,6 +130,6 @@ class Denoiser(Scheduler):
             offset = len(running.tokens) - start
             if offset not in canvas.unmasked:
                 break
-            take(running, running.tokens, start + offset, [canvas.unmasked[offset]])
+            add_choices(running, running.tokens, start + offset, [canvas.unmasked[offset]])
         if len(running.tokens) == start + size:
             del self._canvases[running.reply]

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from maxdeck.engine.data.media.placeholders import Placed, ahead, blank_media, coordinates, put
-from maxdeck.engine.layers.base import Inserted
+from maxdeck.engine.layers.base import MediaEmbeddings
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.multimodal.towers import Media, inserted
+from maxdeck.engine.layers.multimodal.towers import Media, media_embeddings
 from maxdeck.engine.layers.state import Arrays, bind
 
 
@@ -76,7 +76,7 @@ class MediaFeeder:
         for row, places, values in pieces:
             vectors[: len(values), row, places] = values
             where[row, places] = True
-        return {"coordinates": rope_coordinates, "ahead": later_tokens, "inserted": Inserted(where, vectors)}  # type: ignore[arg-type]
+        return {"coordinates": rope_coordinates, "ahead": later_tokens, "inserted": MediaEmbeddings(where, vectors)}  # type: ignore[arg-type]
 
     def _vectors(self, arrays: Arrays, each: Placed) -> np.ndarray:
         """Encodes one item as [depth, placeholders, embed]. Units are padded to a power of two, to limit compiles."""
@@ -91,4 +91,4 @@ class MediaFeeder:
 
 def encode_media(model: Decoder, arrays: Arrays, media: Media) -> jax.Array:
     """Returns the towers' embeddings, [depth, rows, length, embed]."""
-    return inserted(bind(model, arrays).towers, media).vectors
+    return media_embeddings(bind(model, arrays).towers, media).vectors

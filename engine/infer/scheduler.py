@@ -14,7 +14,7 @@ from maxdeck.engine.infer.media import common_media
 from maxdeck.engine.infer.requests import Reply, Request, Scored
 from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.infer.speculative import Drafter
-from maxdeck.engine.infer.token_selection import Chooser
+from maxdeck.engine.infer.token_selection import TokenSampler
 from maxdeck.engine.layers.state import Arrays
 
 # The shape of the prefill call for short prompts, and for the ends of long ones.
@@ -56,7 +56,7 @@ class Scheduler:
         self.tokenizer = tokenizer
         self._drafter = drafter
         self._shares = shares_prefixes
-        self._choose = Chooser(slots)
+        self._choose = TokenSampler(slots)
         self._chunk = min(chunk_tokens, slots.length)
         self._waiting: list[Reply] = []
         self._running: dict[int, _Running] = {}  # By slot, oldest first.
@@ -249,7 +249,7 @@ class Scheduler:
             running.reply.drafted_tokens += len(draft)
             running.reply.accepted_tokens += common_length(running.tokens[start:], draft)
         if before:
-            self.slots.take_back({slot: len(self._running[slot].tokens) - 1 for slot in drafts}, before)
+            self.slots.roll_back({slot: len(self._running[slot].tokens) - 1 for slot in drafts}, before)
         self._free_finished()
         return replies
 
@@ -280,7 +280,7 @@ class Scheduler:
             firsts = {slot: len(tokens) for slot, tokens in seen.items()}
         if needed > 0:
             for slot, choices in self._choose(hidden, requests, firsts, seen).items():
-                take(running[slot], seen[slot], firsts[slot], choices)
+                add_choices(running[slot], seen[slot], firsts[slot], choices)
         return [each.reply for each in running.values()]
 
     def _free_finished(self) -> None:
@@ -296,7 +296,7 @@ def _first_needed(request: Request) -> int:
     return min(request.scored_from or len(request.prompt), len(request.prompt))
 
 
-def take(running: _Running, seen: list[int], first: int, choices: list[Scored]) -> None:
+def add_choices(running: _Running, seen: list[int], first: int, choices: list[Scored]) -> None:
     """Adds `choices`, which are for the positions from `first` on, to a reply. It stops at a rejected draft token."""
     reply = running.reply
     request = running.reply.request

@@ -25,7 +25,7 @@ from maxdeck.engine.layers.state import Arrays, bind
 Pieces = Mapping[int, Sequence[int]]  # Tokens by slot.
 
 
-class Rows(NamedTuple):
+class SlotRows(NamedTuple):
     """Maps the slots that take part in a call to the rows of its batch."""
 
     of_slot: dict[int, int]
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 class Snapshot(NamedTuple):
     """Holds some slots' lengths and recurrent states, to roll back to."""
 
-    rows: Rows
+    rows: SlotRows
     lengths: dict[int, int]
     states: Caches | None
 
@@ -117,7 +117,7 @@ class Slots:
         """Returns the batch shard that holds a slot."""
         return slot // self.per_shard
 
-    def rows_for(self, slots: Collection[int]) -> Rows:
+    def rows_for(self, slots: Collection[int]) -> SlotRows:
         """Assigns slots to rows. The rows per shard are rounded up to a power of `row_base`, to limit compiles."""
         groups = [[slot for slot in sorted(slots) if self.shard_of(slot) == shard] for shard in range(self.shards)]
         powers = (self.row_base**n for n in itertools.count())
@@ -125,7 +125,7 @@ class Slots:
         size = min(self.per_shard, next(power for power in powers if power >= needed))
         local = [[slot % self.per_shard for slot in group] + [self.per_shard] * (size - len(group)) for group in groups]
         of_slot = {slot: shard * size + n for shard, group in enumerate(groups) for n, slot in enumerate(group)}
-        return Rows(of_slot, np.array(local, np.int32))
+        return SlotRows(of_slot, np.array(local, np.int32))
 
     def append(self, pieces: Pieces, width: int, inputs: Array | None = None) -> Array:
         """Appends up to `width` tokens to each slot in `pieces`, and returns hidden states [rows, width, embed].
@@ -144,7 +144,7 @@ class Slots:
         # Calls that pile up unfinished can deadlock the collectives of several CPU devices.
         return hidden.block_until_ready() if self.model.build.layout.mesh.size > 1 else hidden
 
-    def _media_for(self, pieces: Pieces, rows: Rows, width: int) -> dict[str, Any]:
+    def _media_for(self, pieces: Pieces, rows: SlotRows, width: int) -> dict[str, Any]:
         if self._feeder is None:
             return {}
         lengths = {slot: len(self.tokens[slot]) for slot in pieces}
@@ -193,7 +193,7 @@ class Slots:
         lengths = {slot: len(self.tokens[slot]) for slot in slots}
         return Snapshot(rows, lengths, self._states(self._cache, rows.slots) if self.has_state else None)
 
-    def take_back(self, lengths: Mapping[int, int], since: Snapshot) -> None:
+    def roll_back(self, lengths: Mapping[int, int], since: Snapshot) -> None:
         """Shortens slots to `lengths`, by at most SLACK. With a recurrent state they go all the way back to `since`."""
         lengths = {slot: length for slot, length in lengths.items() if length < len(self.tokens[slot])}
         if self.has_state and lengths:

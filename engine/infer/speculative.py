@@ -11,7 +11,7 @@ from jax import Array
 from maxdeck.engine.data.tokenizers.tokenizer import common_length
 from maxdeck.engine.infer.requests import Request
 from maxdeck.engine.infer.slots import Pieces, Slots
-from maxdeck.engine.infer.token_selection import Chooser
+from maxdeck.engine.infer.token_selection import TokenSampler
 
 _CATCH_UP_TOKENS = 64
 
@@ -24,7 +24,7 @@ class Drafter:
         self.slots = slots
         self.count = count
         self._follows = follows
-        self._choose = Chooser(slots)
+        self._choose = TokenSampler(slots)
 
     def propose(self, sequences: Pieces, requests: Mapping[int, Request], count: int) -> dict[int, list[int]]:
         """Returns `count` draft tokens for each slot's sequence, and leaves none of them in its own cache."""
@@ -43,7 +43,7 @@ class Drafter:
             firsts = {slot: len(tokens) for slot, tokens in longer.items()}
             for slot, (guess,) in self._choose(hidden, requests, firsts, longer).items():
                 drafts[slot].append(guess.token)
-        slots.take_back(before.lengths, before)
+        slots.roll_back(before.lengths, before)
         return drafts
 
     def _catch_up(self, sequences: Pieces) -> Pieces:

@@ -15,7 +15,7 @@ from maxdeck.engine.layers.head import Head
 _SETTINGS = jax.tree.structure(Sampling())
 
 
-class Chooser:
+class TokenSampler:
     """Computes logits and samples from them, in one compiled function."""
 
     def __init__(self, slots: Slots) -> None:

@@ -14,7 +14,7 @@ from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.parallel.statistics import PEAK
 
 Reports = dict[str, Array]
-Draw = Callable[[Array, tuple[int, ...]], Array]  # An initializer: it maps a random key and a shape to values.
+Initializer = Callable[[Array, tuple[int, ...]], Array]  # An initializer: it maps a random key and a shape to values.
 LOSS_PREFIX = "loss/"
 MEAN_LOSS_PREFIX = "mean_loss/"
 ROUTES = "routes"
@@ -76,18 +76,20 @@ class Build:
         """Returns whether to use the TPU kernels, which go with splash attention. Off a TPU they are interpreted."""
         return self.attention == "splash"
 
-    def weight(self, role: str, constant: float | Draw | None = None, **axes: int) -> Weight:
+    def weight(self, role: str, constant: float | Initializer | None = None, **axes: int) -> Weight:
         """Declares a parameter by its role and its logical axes, as in `weight("matrix", embed=64, mlp=256)`.
 
         `constant` is its initial value or its initializer. By default it is Gaussian, with `init_std`.
         """
         return self._declare(Weight, axes, self.weight_dtype, role, constant)
 
-    def buffer(self, constant: float | Draw = 0.0, dtype: str = "float32", **axes: int) -> Buffer:
+    def buffer(self, constant: float | Initializer = 0.0, dtype: str = "float32", **axes: int) -> Buffer:
         """Declares a `Buffer` with these logical axes. `constant` is its initial value or its initializer."""
         return self._declare(Buffer, axes, dtype, "buffer", constant)
 
-    def _declare(self, kind: Any, sizes: dict[str, int], dtype: str, role: str, start: float | Draw | None) -> Any:
+    def _declare(
+        self, kind: Any, sizes: dict[str, int], dtype: str, role: str, start: float | Initializer | None
+    ) -> Any:
         mean = 0.0 if start is None or callable(start) else start
         draw = start if callable(start) else None
         metadata = {"role": role, "mean": mean, "std": self.init_std if start is None else 0.0, "draw": draw}
@@ -97,7 +99,7 @@ class Build:
         return kind(array, axes=tuple(sizes), layers=self.layers, input_axes=1, **metadata)
 
 
-class Inserted(NamedTuple):
+class MediaEmbeddings(NamedTuple):
     """Holds the towers' embeddings of a batch's images, video and audio. See `layers.multimodal.towers`."""
 
     where: Array  # [batch, length]: true at the placeholder tokens.
@@ -128,7 +130,7 @@ class Context:
     has_noisy_half: bool = False  # For block diffusion: each row is followed by a copy in which tokens are masked.
     coordinates: Array | None = None  # [batch, length, axes]: the positions for multi-axis RoPE.
     ahead: Array | None = None  # How many later tokens each token attends to, in the bidirectional layers.
-    inserted: Inserted | None = None
+    inserted: MediaEmbeddings | None = None
 
     @property
     def real_positions(self) -> Array:

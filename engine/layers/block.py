@@ -17,11 +17,11 @@ from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.hyper_connections import Merge
 from maxdeck.engine.layers.mlp import HF_MLP, Mlp
 from maxdeck.engine.layers.moe.experts import Experts
-from maxdeck.engine.layers.norm import Norm, NormShape, through
+from maxdeck.engine.layers.norm import Norm, NormShape, apply_norm
 from maxdeck.engine.weight_maps.table import Row, Under
 
 
-class Part(Protocol):
+class ModuleShape(Protocol):
     """Describes a module with a frozen, hashable record that can create it."""
 
     def make(self, build: Build) -> Any:
@@ -39,7 +39,7 @@ class LayerShape:
     norms_before: bool = True  # Normalizes each branch's input (pre-norm).
     norms_after: bool = False  # Normalizes each branch's output, before it is added to the residual.
     branch_scale: float = 1.0  # Multiplies each branch's output.
-    streams: Part | None = None  # Hyper-connections, in place of plain residual connections.
+    streams: ModuleShape | None = None  # Hyper-connections, in place of plain residual connections.
     parallel: bool = False  # Both branches read the layer's input, as in GPT-J.
     shares_norm: bool = False  # Parallel branches share the attention's input norm.
 
@@ -63,7 +63,7 @@ class Block(nnx.Module):
     def __call__(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, Any]:
         # x = x + attention(norm(x))
         attention_input, add_to_residual = _residual_connection(x, self.attention_streams)
-        normed = ctx.show("attention input", through(self.attention_norm, attention_input))
+        normed = ctx.show("attention input", apply_norm(self.attention_norm, attention_input))
         attended, cache = self.attention(normed, ctx, cache)
         attended = ctx.show("attention", attended)
         x = add_to_residual(self._branch_output(attended, self.attention_out_norm, ctx, "attention_output"))
@@ -79,13 +79,13 @@ class Block(nnx.Module):
 
     def feed_forward(self, x: Array, ctx: Context) -> Array:
         """Returns `mlp(norm(x))`. A subclass can override this to change the MLP branch."""
-        x = ctx.show("mlp input", through(self.mlp_norm, x))
+        x = ctx.show("mlp input", apply_norm(self.mlp_norm, x))
         takes_context = isinstance(self.mlp, Experts) or type(self.mlp) is Mlp  # A family's own MLP takes only `x`.
         return ctx.show("mlp", self.mlp(x, ctx) if takes_context else self.mlp(x))
 
     def _branch_output(self, y: Array, norm: Norm | None, ctx: Context, site: str) -> Array:
         """Applies the output norm, dropout and `branch_scale` to a branch's result."""
-        y = self.build.dropout(through(norm, y), ctx, site)
+        y = self.build.dropout(apply_norm(norm, y), ctx, site)
         return y if self.branch_scale == 1 else y * self.branch_scale
 
     def empty_cache(self, slots: int, length: int) -> Any:

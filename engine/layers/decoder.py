@@ -16,9 +16,9 @@ from maxdeck.engine.layers.attention.dispatch import Attending
 from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.cache import map_parts
 from maxdeck.engine.layers.head import Embedding, Head
-from maxdeck.engine.layers.mtp import PREDICTORS, Predictor
-from maxdeck.engine.layers.multimodal.towers import Media, Towers, inserted
-from maxdeck.engine.layers.norm import Norm, NormShape, through
+from maxdeck.engine.layers.mtp import PREDICTORS, MtpLayer
+from maxdeck.engine.layers.multimodal.towers import Media, Towers, media_embeddings
+from maxdeck.engine.layers.norm import Norm, NormShape, apply_norm
 from maxdeck.engine.layers.stack import Caches, Stack
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.remat import LAYER_INPUT
@@ -63,7 +63,7 @@ class DecoderShape:
         )
 
 
-class Output(NamedTuple):
+class DecoderOutput(NamedTuple):
     """Holds a forward pass's hidden states, updated caches, and the layers' reports."""
 
     hidden: Array  # [batch, length, embed]. Logits exist only inside the loss and the sampler: see `Head`.
@@ -99,7 +99,7 @@ class Decoder(nnx.Module):
                 "learned position embeddings or scaled logits. Remove it."
             )
         self.predictors = nnx.List(
-            [Predictor(last, block, shape.norm, build) for last in shape.layers[-1:] * shape.predictors]
+            [MtpLayer(last, block, shape.norm, build) for last in shape.layers[-1:] * shape.predictors]
         )
         if shape.blocks and (
             shape.predictors or not all(_has_only_full_attention(block) for _, block in self.layers.blocks())
@@ -115,18 +115,22 @@ class Decoder(nnx.Module):
         """Runs the towers on `media`, and returns the context with their embeddings."""
         if media is None:
             return ctx
-        return replace(ctx, coordinates=media.coordinates, ahead=media.ahead, inserted=inserted(self.towers, media))
+        return replace(
+            ctx, coordinates=media.coordinates, ahead=media.ahead, inserted=media_embeddings(self.towers, media)
+        )
 
-    def __call__(self, ctx: Context, caches: Caches | None = None) -> Output:
+    def __call__(self, ctx: Context, caches: Caches | None = None) -> DecoderOutput:
         """Runs the model. With `caches`, each row's tokens continue the sequence in its KV-cache slot."""
         x, caches, reports = self.layers(*self.before_layers(ctx), caches)
         hidden = self.build.dropout(self.after_layers(x), _with_outer_key(ctx), "final")
-        return Output(hidden, caches, reports)
+        return DecoderOutput(hidden, caches, reports)
 
-    def predict_further(self, depth: int, hidden: Array, ctx: Context, caches: Caches | None = None) -> Output:
+    def predict_further(self, depth: int, hidden: Array, ctx: Context, caches: Caches | None = None) -> DecoderOutput:
         """Runs the MTP layer at `depth`. `ctx` holds the tokens that `hidden` predicts."""
         hidden, caches, reports = self.predictors[depth](hidden, self._embedded(ctx.tokens), ctx, caches)
-        return Output(hidden, caches, {f"{PREDICTORS}{depth}.{label}": layer for label, layer in reports.items()})
+        return DecoderOutput(
+            hidden, caches, {f"{PREDICTORS}{depth}.{label}": layer for label, layer in reports.items()}
+        )
 
     def after_step(self, reports: dict[str, Reports]) -> Reports:
         """Lets modules update themselves from their reports, summed over the batch. Returns their metrics."""
@@ -155,7 +159,7 @@ class Decoder(nnx.Module):
 
     def after_layers(self, x: Array) -> Array:
         """Merges any residual streams, and applies the final norm and `logit_scale`."""
-        x = through(self.final_norm, x if self.readout is None else self.readout(x))
+        x = apply_norm(self.final_norm, x if self.readout is None else self.readout(x))
         return x if self.shape.logit_scale == 1 else x * self.shape.logit_scale
 
     @property
@@ -181,7 +185,7 @@ def _has_only_full_attention(block: Any) -> bool:
     return jax.tree.leaves(map_parts(lambda _: "keys", lambda _: "state", cache)) == ["keys"]
 
 
-def hf_predicting_layer(shape: DecoderShape) -> Ignore:
+def hf_ignored_mtp_layer(shape: DecoderShape) -> Ignore:
     """Ignores the MTP layer that some checkpoints number after the model's last layer."""
     return Ignore(f"model.layers.{shape.stored_predictor}.*", "the multi-token prediction layer")
 

@@ -21,7 +21,7 @@ from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS, TRANSPOSED, known_activation
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.token_history import CausalConvolution
-from maxdeck.engine.parallel.context_parallel import with_state_passed
+from maxdeck.engine.parallel.context_parallel import context_parallel_recurrence
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Under
@@ -69,9 +69,9 @@ class DeltaShape:
         shape = DeltaShape(*sizes, hf.get("rms_norm_eps", 1e-6), hf.get("hidden_act", "silu"), "sigmoid", True)
         return replace(shape, **changes)
 
-    def make(self, build: Build) -> "DeltaAttention":
+    def make(self, build: Build) -> "GatedDeltaNet":
         """Creates the layer, without values."""
-        return DeltaAttention(self, build)
+        return GatedDeltaNet(self, build)
 
 
 class DeltaCache(NamedTuple):
@@ -90,7 +90,7 @@ def _time_steps(key: Array, shape: tuple[int, ...]) -> Array:
     return jnp.log(jnp.expm1(jnp.exp(jax.random.uniform(key, shape, minval=math.log(1e-3), maxval=math.log(0.1)))))
 
 
-class DeltaAttention(nnx.Module):
+class GatedDeltaNet(nnx.Module):
     """Mixes tokens by the gated delta rule, between short convolutions and a gated output norm."""
 
     def __init__(self, shape: DeltaShape, build: Build) -> None:
@@ -151,7 +151,7 @@ class DeltaAttention(nnx.Module):
         heads = layout.spec(q.shape[:3], ("batch", "length", "heads"))
         rows = layout.spec((batch, length), ("batch", "length"))
         state = layout.spec((batch, count), ("batch", "heads"))
-        rule = with_state_passed(rule, layout.mesh_axes("length", length))
+        rule = context_parallel_recurrence(rule, layout.mesh_axes("length", length))
         return layout.per_shard(rule, (*[heads] * 5, rows, state), (heads, state))(q, *rest)
 
     @property

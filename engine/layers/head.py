@@ -14,8 +14,8 @@ from maxdeck.engine.layers.base import Build, Weight
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.memory import loss_chunk
 from maxdeck.kernels import cross_entropy
-from maxdeck.kernels.attention import capped
-from maxdeck.kernels.cross_entropy import Sums
+from maxdeck.kernels.attention import softcap
+from maxdeck.kernels.cross_entropy import LossSums
 from maxdeck.kernels.matmul import cpu_matmul_transposed
 
 TOKEN_TABLES = ("embed.table", "unembed.table")
@@ -66,8 +66,8 @@ class Head:
     def logits(self, hidden: Array) -> Array:
         """Returns the float32 logits [..., vocab] of `hidden` [..., embed]."""
         if self.build.layout.platform == "cpu" and hidden.ndim == 2:
-            return capped(cpu_matmul_transposed(hidden, self._compute_table(self.table), jnp.float32), self.cap)
-        return cross_entropy.logits_of(hidden, self._compute_table(self.table), self.cap)
+            return softcap(cpu_matmul_transposed(hidden, self._compute_table(self.table), jnp.float32), self.cap)
+        return cross_entropy.compute_logits(hidden, self._compute_table(self.table), self.cap)
 
     def token_logprobs(
         self, hidden: Array, targets: Array, wanted: Array | None = None, temperature: float = 1
@@ -79,8 +79,8 @@ class Head:
         table = self._compute_table(self.table)
 
         def chunk_logprobs(hidden: Array, targets: Array) -> Array:
-            return cross_entropy.picked_logprobs(
-                cross_entropy.logits_of(hidden, table, self.cap) / temperature, targets
+            return cross_entropy.target_logprobs(
+                cross_entropy.compute_logits(hidden, table, self.cap) / temperature, targets
             )
 
         return self.by_chunks(chunk_logprobs, wanted, hidden, targets)
@@ -93,7 +93,7 @@ class Head:
 
     def weighted_loss(
         self, hidden: Array, targets: Array, weights: Array, z_loss: float = 0.0, is_masked: bool = False
-    ) -> tuple[Array, Sums]:
+    ) -> tuple[Array, LossSums]:
         """Returns the weighted sum of cross-entropy and z-loss, and its two parts, which have no gradient.
 
         With `is_masked`, no logits are computed for targets whose weight is 0.
@@ -105,7 +105,7 @@ class Head:
             )
             return (sums.cross_entropy + sums.z_loss, sums), gradients
 
-        def backward(gradients: list[Array], cotangents: tuple[Array, Sums]) -> tuple[Array | None, ...]:
+        def backward(gradients: list[Array], cotangents: tuple[Array, LossSums]) -> tuple[Array | None, ...]:
             d_hidden, d_table = (cotangents[0] * gradient for gradient in gradients)
             return d_hidden.astype(hidden.dtype), d_table.astype(dtype), None, None
 
@@ -122,14 +122,14 @@ class Head:
 
     def _sums_and_gradients(
         self, hidden: Array, table: Array, targets: Array, weights: Array, z_loss: float, is_masked: bool
-    ) -> tuple[Sums, Array, Array]:
+    ) -> tuple[LossSums, Array, Array]:
         layout = self.build.layout
         token_axes = layout.token_axes(targets.shape)
         vocabulary_axes = layout.mesh_axes("vocab", len(table))
         stored = layout.plan.stored(table.shape, ("vocab", "embed"))
         scattered = [tuple(axis for axis in axes if axis in token_axes) for axes in stored]
 
-        def on_shard(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[Sums, Array, Array]:
+        def on_shard(hidden: Array, table: Array, targets: Array, weights: Array) -> tuple[LossSums, Array, Array]:
             sums, d_hidden, d_table = cross_entropy.sums_and_gradients(
                 hidden.reshape(targets.size, -1),
                 table,

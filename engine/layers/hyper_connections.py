@@ -192,7 +192,7 @@ class HyperConnection(_Reader):
         return jax.lax.fori_loop(1, self.shape.iterations, lambda _, m: normalized(normalized(m, -1), -2), first)
 
 
-def hf_streams(ours: str, theirs: str) -> Under:
+def hf_hyper_connection(ours: str, theirs: str) -> Under:
     """Returns the Hugging Face rows of a hyper-connection. `theirs` is the prefix of `fn`, `base` and `scale`."""
     tensors = {
         "kernel": ("fn", "(rows columns) (streams embed) -> streams embed rows columns"),
@@ -207,7 +207,7 @@ def hf_streams(ours: str, theirs: str) -> Under:
     return Under(ours, "", *rows)
 
 
-def maxtext_streams(ours: str, theirs: str, shape: StreamsShape) -> Under:
+def maxtext_hyper_connection(ours: str, theirs: str, shape: StreamsShape) -> Under:
     """Returns the MaxText rows of a hyper-connection."""
     groups = "{reads,writes,mixes}"
     names = "{pre,post,res}"

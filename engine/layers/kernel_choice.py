@@ -15,7 +15,14 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.notices import notice
 from maxdeck.kernels.attention import reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention
-from maxdeck.kernels.grouped_matmul import GroupedKernel, Hopper, Megablox, Tiles, grouped_product, reference_matmul
+from maxdeck.kernels.grouped_matmul import (
+    GroupedKernel,
+    Hopper,
+    Megablox,
+    TiledMatmul,
+    grouped_product,
+    reference_matmul,
+)
 from maxdeck.kernels.low_precision import low_precision_matmul
 from maxdeck.kernels.split_attention import xla_attention
 
@@ -50,10 +57,10 @@ def attention_kernel(build: Build, is_plain: bool = True) -> Kernel:
 def grouped_kernel(build: Build) -> GroupedKernel:
     """Returns the grouped matmul kernel for `build`. Only the XLA kernel supports quantization."""
     if build.quantization:
-        return Tiles(build.expert_tile, partial(low_precision_matmul, form=build.quantization))
+        return TiledMatmul(build.expert_tile, partial(low_precision_matmul, form=build.quantization))
     if build.hopper_cores:
         return Hopper(build.hopper_cores)
-    return Megablox(build.expert_tile) if build.layout.platform == "tpu" else Tiles(build.expert_tile)
+    return Megablox(build.expert_tile) if build.layout.platform == "tpu" else TiledMatmul(build.expert_tile)
 
 
 def with_working_attention(build: Build, head_dim: int, window: int | None = None) -> Build:
@@ -68,7 +75,7 @@ def with_working_attention(build: Build, head_dim: int, window: int | None = Non
     if (build.layout.platform, build.dtype) != ("gpu", "bfloat16"):
         raise InputError("attention=cudnn needs an NVIDIA GPU and dtype=bfloat16. Use attention=auto.")
     for candidate in dict.fromkeys([build, replace(build, max_segments=None)]):
-        if (fault := disagreement(candidate, head_dim, window)) is None:
+        if (fault := attention_self_test(candidate, head_dim, window)) is None:
             return candidate
         instead = "a dense mask" if candidate.max_segments else "attention=xla"
         notice(f"cuDNN attention failed its self-test ({fault}). Falling back to {instead}, which is slower.")
@@ -91,7 +98,7 @@ def with_working_experts(build: Build) -> Build:
     return build if fault else replace(build, hopper_cores=device.core_count)
 
 
-def disagreement(build: Build, head_dim: int, window: int | None) -> str | None:
+def attention_self_test(build: Build, head_dim: int, window: int | None) -> str | None:
     """Tests the attention kernel of `build` on small packed rows. Returns why it failed, or None if it passed."""
     rows = [np.repeat([1, 2, 0], [70, 150, 36]), np.ones(256, int)]
     segments = None if build.max_segments == 1 else jnp.asarray(np.stack(rows), jnp.int32)

@@ -17,7 +17,7 @@ from maxdeck.engine.layers.lora import Adaptable, Adapter
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.sharding import WIDE, MeshAxes
-from maxdeck.kernels.grouped_matmul import Plan
+from maxdeck.kernels.grouped_matmul import SortPlan
 from maxdeck.kernels.low_precision import low_precision_matmul, unpacked_weight
 from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed, float32_tensordot
 
@@ -168,7 +168,7 @@ class GroupedLinear(Adaptable):
         inputs, outputs = ({axis: size} for axis, size in zip(self.axes, self.sizes, strict=True))
         return Adapter(inputs, outputs, self.build, rank, scale, role, expert=self.experts)
 
-    def __call__(self, rows: Array, plan: Plan, shards: MeshAxes) -> Array:
+    def __call__(self, rows: Array, plan: SortPlan, shards: MeshAxes) -> Array:
         layout = self.build.layout
         dtype = self.build.dtype
         multiply = grouped_kernel(self.build).multiply
@@ -176,8 +176,8 @@ class GroupedLinear(Adaptable):
         factors = self.factors(expert_axes=1)
         experts, inputs, outputs = layout.plan.used((self.experts, *self.sizes), ("expert", *self.axes))
 
-        def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Array | None, plan: Plan) -> Array:
-            plan = Plan(*(x[0] for x in plan))
+        def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Array | None, plan: SortPlan) -> Array:
+            plan = SortPlan(*(x[0] for x in plan))
             y = multiply(rows[0], kernel, plan)
             y = jax.lax.psum(y if a is None else y + multiply(multiply(rows[0], a, plan), b, plan), inputs)
             if bias is not None:

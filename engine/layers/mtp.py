@@ -22,7 +22,7 @@ from maxdeck.engine.weight_maps.table import Entry, Ignore, Row, Table, Under
 PREDICTORS = "predictors."
 
 
-class Predictor(nnx.Module):
+class MtpLayer(nnx.Module):
     """Computes one MTP depth: norm(block(join([norm(embedded), norm(hidden)])))."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Predictor(nnx.Module):
         return self.final_norm(x), caches, reports
 
 
-def with_predictor_rows(table: Table, layers: int, predictors: int) -> Table:
+def with_mtp_rows(table: Table, layers: int, predictors: int) -> Table:
     """Returns `table` with rows for the MTP layers.
 
     Hugging Face's files number them after the model's own layers, and give each a copy of the embedding and the head.

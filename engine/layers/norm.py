@@ -67,6 +67,6 @@ def optional_norm(shape: NormShape | None, build: Build) -> Norm | None:
     return Norm(shape, build) if shape else None
 
 
-def through(norm: Norm | None, x: Array) -> Array:
+def apply_norm(norm: Norm | None, x: Array) -> Array:
     """Applies `norm` to `x`, or returns `x` if `norm` is None."""
     return x if norm is None else norm(x)

@@ -44,7 +44,7 @@ def rotary_parameters(hf: HfConfig, layer_type: str = "") -> dict[str, Any]:
     return outer | {"original_max_position_embeddings": length} | given
 
 
-def yarn_growth(parameters: Mapping[str, Any], weight: float = 1.0) -> float:
+def yarn_mscale(parameters: Mapping[str, Any], weight: float = 1.0) -> float:
     """Returns YaRN's `mscale`, 1 + 0.1 * weight * ln(factor), which keeps attention sharp over a longer context."""
     return 1 + 0.1 * weight * math.log(max(HfConfig(parameters).get("factor", 1.0), 1))
 
@@ -111,9 +111,9 @@ class Rotary:
                 mscale = rope.get("mscale", 0.0)
                 mscale_all_dim = rope.get("mscale_all_dim", 0.0)
                 if mscale and mscale_all_dim:
-                    default = yarn_growth(scaling, mscale) / yarn_growth(scaling, mscale_all_dim)
+                    default = yarn_mscale(scaling, mscale) / yarn_mscale(scaling, mscale_all_dim)
                 else:
-                    default = yarn_growth(scaling)
+                    default = yarn_mscale(scaling)
                 magnitude = rope.get("attention_factor", default)
             case other:
                 raise InputError(f"The model's config has rope_type={other!r}, but only {_SUPPORTED} are supported.")

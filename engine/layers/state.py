@@ -20,7 +20,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from maxdeck.engine.layers.base import Draw
+from maxdeck.engine.layers.base import Initializer
 from maxdeck.engine.layers.random_normal import normal_on_host
 from maxdeck.engine.layers.stack import label
 from maxdeck.kernels.low_precision import packed_weight
@@ -39,7 +39,7 @@ class ArraySpec:
     role: str
     mean: float = 0.0
     std: float = 0.0
-    draw: Draw | None = None
+    draw: Initializer | None = None
     is_by_expert: bool = False
     input_axes: int = 1
 
@@ -187,7 +187,7 @@ def _drawn_on_host(spec: ArraySpec, keys: np.ndarray) -> Array:
 
 @cache
 def _initializer(
-    struct: jax.ShapeDtypeStruct, layer_shape: tuple[int, ...], mean: float, std: float, special: Draw | None
+    struct: jax.ShapeDtypeStruct, layer_shape: tuple[int, ...], mean: float, std: float, special: Initializer | None
 ) -> jax.stages.Compiled:
     def draw(bits: Array) -> Array:
         key = jax.random.wrap_key_data(bits, impl="threefry2x32")

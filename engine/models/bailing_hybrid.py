@@ -5,14 +5,14 @@ from typing import Any
 
 from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
-from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_predicting_layer
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_ignored_mtp_layer
 from maxdeck.engine.layers.gated_deltanet import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
 from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.models.common.family import Family
-from maxdeck.engine.models.common.hybrid import taking_turns
+from maxdeck.engine.models.common.hybrid import interleaved_mixers
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Row, Table
 
@@ -27,7 +27,7 @@ def read_mixers(hf: HfConfig) -> list[Any]:
     linear = DeltaShape.by_channel(
         hf, heads, dim, taps, least_log_decay=least if hf.get("kda_safe_gate", True) else None
     )
-    return taking_turns(hf, linear, LatentShape.read(hf, gate="head"), hf.get("layer_group_size"))
+    return interleaved_mixers(hf, linear, LatentShape.read(hf, gate="head"), hf.get("layer_group_size"))
 
 
 def read_mlps(hf: HfConfig) -> list[Any]:
@@ -66,7 +66,7 @@ def hf_weights(shape: DecoderShape) -> Table:
         HF_MLP,
     )
     embedding = Row("embed.table", "model.word_embeddings.weight", also=("lm_head.weight",))
-    return Table(embedding, HF_ENDS, layers, hf_predicting_layer(shape), optional_prefix="model.")
+    return Table(embedding, HF_ENDS, layers, hf_ignored_mtp_layer(shape), optional_prefix="model.")
 
 
 MODULE_NAMES = (

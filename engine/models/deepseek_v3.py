@@ -10,7 +10,7 @@ from maxdeck.engine.layers.attention.compressor import CompressorShape
 from maxdeck.engine.layers.attention.indexer import HF_INDEXER, IndexerShape
 from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
-from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_predicting_layer
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_ignored_mtp_layer
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
 from maxdeck.engine.layers.moe.router import RouterShape
@@ -44,7 +44,7 @@ def read(hf: HfConfig, is_indexed: bool = False) -> DecoderShape:
 def hf_weights(shape: DecoderShape) -> Table:
     """Returns the Hugging Face weight table, which ignores an MTP layer that the model omits."""
     layers = hf_layers(hf_latent(), HF_INDEXER, HF_NORMS, HF_EXPERTS, HF_MLP)
-    return Table(HF_ENDS, layers, hf_predicting_layer(shape), optional_prefix="model.")
+    return Table(HF_ENDS, layers, hf_ignored_mtp_layer(shape), optional_prefix="model.")
 
 
 MAXTEXT_WEIGHTS = partial(latent_table, decoder_block="deepseek", model_name="deepseek3-671b")

@@ -17,8 +17,8 @@ from maxdeck.engine.config.architecture import Architecture
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.maxtext import Scanning
 from maxdeck.engine.layers.attention.compressor import Compressor, CompressorShape, Entries
-from maxdeck.engine.layers.attention.dispatch import Attending, Seen, require_even_split
-from maxdeck.engine.layers.attention.indexer import Indexer, IndexerShape, Keys, Selection, selected_attention
+from maxdeck.engine.layers.attention.dispatch import Attending, KeysAndValues, require_even_split
+from maxdeck.engine.layers.attention.indexer import CandidateKeys, Indexer, IndexerShape, Selection, selected_attention
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
 from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
@@ -28,8 +28,8 @@ from maxdeck.engine.layers.hyper_connections import (
     MAXTEXT_KERNEL,
     ReadoutShape,
     StreamsShape,
-    hf_streams,
-    maxtext_streams,
+    hf_hyper_connection,
+    maxtext_hyper_connection,
 )
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED, hf_mlp
@@ -41,18 +41,18 @@ from maxdeck.engine.models.common.family import Family
 from maxdeck.engine.models.common.maxtext import (
     MAXTEXT_NORMS,
     ROUTER_STATE,
+    common_value,
     expert_rows,
     layers_table,
     mlp_rows,
     require,
     rotary_base,
     sizes,
-    the_one,
 )
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, Under, beside
-from maxdeck.kernels.sparse_attention import Places
+from maxdeck.kernels.sparse_attention import TokenPositions
 
 CSA = "compressed_sparse_attention"
 HCA = "heavily_compressed_attention"
@@ -109,7 +109,7 @@ class CompressedAttention(nnx.Module):
         sinks = self.sinks[...].astype(jnp.float32)
         q = shape.rotary(rms_normalized(self.q(queries), shape.epsilon).astype(x.dtype), ctx.positions)
         kv = shape.rotary(self.kv_norm(self.kv(x))[:, :, None], ctx.positions)
-        seen: Seen = (kv, kv)
+        seen: KeysAndValues = (kv, kv)
         if window is not None:
             recent, window = window.with_new(kv, kv[..., :0], ctx.real_positions, shape.window)
             seen = recent.rows()
@@ -128,7 +128,9 @@ class CompressedAttention(nnx.Module):
         out = self.out(self.out_down.einsum("blgd,gdr->blgr", grouped))
         return out, cache and (window, entry_cache, index_cache)
 
-    def _keys(self, seen: Seen, entries: Entries, ctx: Context, queries: Places, start: Array) -> Keys:
+    def _keys(
+        self, seen: KeysAndValues, entries: Entries, ctx: Context, queries: TokenPositions, start: Array
+    ) -> CandidateKeys:
         """Returns the keys for a block of queries: the tokens in its window, followed by all the entries."""
         window = self.shape.window
         count = queries.positions.shape[1]
@@ -139,14 +141,14 @@ class CompressedAttention(nnx.Module):
 
         if isinstance(seen, KeyValueCache):
             tokens = seen.keys[:, 0]
-            places = Places(seen.positions, jnp.ones_like(seen.positions))
+            places = TokenPositions(seen.positions, jnp.ones_like(seen.positions))
         else:
             tokens = near(seen[0][:, :, 0], 0)
-            places = Places(near(ctx.real_positions, -1), near(ctx.segments, 0))
+            places = TokenPositions(near(ctx.real_positions, -1), near(ctx.segments, 0))
         kv = jnp.concatenate([tokens, entries.values], 1)[:, None]
         mask = jnp.concatenate([queries.sees(places, window), queries.sees(entries.places)], -1)
         ids = jnp.maximum(jnp.arange(kv.shape[2]) - tokens.shape[1], -1)
-        return Keys(kv, kv, mask, jnp.broadcast_to(ids, (len(kv), len(ids))))
+        return CandidateKeys(kv, kv, mask, jnp.broadcast_to(ids, (len(kv), len(ids))))
 
     def empty_cache(self, slots: int, length: int) -> Any:
         """Returns the empty caches of the window, the compressor and the indexer."""
@@ -268,14 +270,14 @@ HF_WEIGHTS = Table(  # The names that transformers saves come first, and then th
     Row("embed.table", "model.embed_tokens.weight", also=("embed.weight",)),
     Row("unembed.table", "head.weight"),
     HF_ENDS,
-    hf_streams("readout", "model.hc_head.hc_"),
-    hf_streams("readout", "hc_head_"),
+    hf_hyper_connection("readout", "model.hc_head.hc_"),
+    hf_hyper_connection("readout", "hc_head_"),
     hf_layers(
         _ATTENTION,
         _EXPERTS,
         Row("{attention,mlp}_norm.scale", "{attn,ffn}_norm.weight"),
-        hf_streams("attention_streams", "hc_attn_"),
-        hf_streams("mlp_streams", "hc_ffn_"),
+        hf_hyper_connection("attention_streams", "hc_attn_"),
+        hf_hyper_connection("mlp_streams", "hc_ffn_"),
     ),
     optional_prefix="model.",
 )
@@ -310,7 +312,7 @@ _MAXTEXT_ATTENTION = Under(
 
 def _maxtext_attention(attentions: list[CompressedShape]) -> dict[str, Any]:
     first = attentions[0]
-    indexer = the_one((x.indexer for x in attentions if x.indexer), "their indexers")
+    indexer = common_value((x.indexer for x in attentions if x.indexer), "their indexers")
     ratios = [x.compressor.size if x.compressor else 0 for x in attentions]
     is_csa = [x.indexer is not None for x in attentions]
     require(
@@ -352,7 +354,7 @@ def maxtext_weights(shape: DecoderShape) -> Table:
         Row("mlp.router.table", "mlp.MoeBlock_0.tid2eid"),
         expert_rows("mlp.MoeBlock_0"),
         mlp_rows("mlp.shared_experts", "mlp.shared"),
-        *(maxtext_streams(f"{branch}_streams", f"mhc_{branch}", streams) for branch in ("attention", "mlp")),
+        *(maxtext_hyper_connection(f"{branch}_streams", f"mhc_{branch}", streams) for branch in ("attention", "mlp")),
         outside=[Under("readout.reads", "decoder.hc_head", *readout)],
         scanning=Scanning(member=None),
         collections=ROUTER_STATE,

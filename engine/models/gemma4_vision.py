@@ -12,7 +12,7 @@ from jax import Array
 
 from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.block import HF_NORMS_AROUND, LayerShape, Part
+from maxdeck.engine.layers.block import HF_NORMS_AROUND, LayerShape, ModuleShape
 from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
@@ -57,7 +57,7 @@ class ClippedLinear(Linear):
 class Clipped:
     """Wraps the shape of an attention or MLP, so that all of its projections are clipped."""
 
-    part: Part
+    part: ModuleShape
 
     def make(self, build: Build) -> Any:
         """Creates the module, and replaces each `Linear` in it by a `ClippedLinear`."""
@@ -81,7 +81,7 @@ class Budget(NamedTuple):
 
 
 @dataclass(frozen=True)
-class VisionShape:
+class Gemma4VisionShape:
     """Describes the vision tower. Its unit is one token, which is the mean of `pool` x `pool` patches."""
 
     encoder: EncoderShape
@@ -143,15 +143,15 @@ class VisionShape:
             is_two_way=True,
         )
 
-    def make(self, build: Build) -> "Vision":
+    def make(self, build: Build) -> "Gemma4Vision":
         """Creates the tower, without values."""
-        return Vision(self, build)
+        return Gemma4Vision(self, build)
 
 
-class Vision(nnx.Module):
+class Gemma4Vision(nnx.Module):
     """Encodes patches with a ViT, average-pools them, and projects them to the text model's width."""
 
-    def __init__(self, shape: VisionShape, build: Build) -> None:
+    def __init__(self, shape: Gemma4VisionShape, build: Build) -> None:
         self.shape = shape
         self.dtype = build.dtype
         width = shape.encoder.layer.norm.size
@@ -209,7 +209,7 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     for name, size in sizes.items():
         images.require(name, size)
         videos.require(name, size)
-    tower = VisionShape(
+    tower = Gemma4VisionShape(
         EncoderShape(read_layer(vision), vision.size("num_hidden_layers", 16)),
         sizes["patch_size"],
         sizes["pooling_kernel_size"],

@@ -8,17 +8,17 @@ from typing import Any
 from maxdeck.engine.config.architecture import Architecture
 from maxdeck.engine.layers.attention.compressor import CompressorShape
 from maxdeck.engine.layers.attention.indexer import HF_INDEXER, IndexerShape
-from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_shared_picks
+from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_shared_indexers
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
-from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_predicting_layer
+from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_ignored_mtp_layer
 from maxdeck.engine.layers.gated_deltanet import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
-from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_streams
+from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_hyper_connection
 from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
 from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.models.common.family import Family
-from maxdeck.engine.models.common.hybrid import taking_turns
+from maxdeck.engine.models.common.hybrid import interleaved_mixers
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Table, Under
 
@@ -48,7 +48,7 @@ def read_mixers(hf: HfConfig) -> list[Any]:
     indexer = IndexerShape.read(hf, keys, count=hf.get("index_topk") // size, keeps_tail=keeps_tail)
     full = LatentShape.read(hf, epsilon=hf.get("rms_norm_eps", 1e-5), indexer=indexer)
     kinds = hf.per_layer("indexer_types", lambda n: "full", ("full", "shared"))
-    return with_shared_picks(taking_turns(hf, read_linear(hf), full, 4), kinds)
+    return with_shared_indexers(interleaved_mixers(hf, read_linear(hf), full, 4), kinds)
 
 
 def read(hf: HfConfig) -> DecoderShape:
@@ -88,10 +88,10 @@ def hf_weights(shape: DecoderShape) -> Table:
         HF_NORMS,
         HF_EXPERTS,
         HF_MLP,
-        hf_streams("attention_streams", "hc_attn_"),
-        hf_streams("mlp_streams", "hc_ffn_"),
+        hf_hyper_connection("attention_streams", "hc_attn_"),
+        hf_hyper_connection("mlp_streams", "hc_ffn_"),
     )
-    return Table(HF_ENDS, layers, hf_predicting_layer(shape), optional_prefix="model.")
+    return Table(HF_ENDS, layers, hf_ignored_mtp_layer(shape), optional_prefix="model.")
 
 
 def in_its_wrapper(config: Architecture) -> Architecture:

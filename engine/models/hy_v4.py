@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from maxdeck.engine.layers.attention.compressor import CompressorShape
 from maxdeck.engine.layers.attention.indexer import HF_INDEXER, IndexerShape
-from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_shared_picks
+from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_shared_indexers
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_streams
+from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_hyper_connection
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape, hf_mlp
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, hf_fused_experts, sparse_after_first
 from maxdeck.engine.layers.moe.router import RouterShape
@@ -26,7 +26,7 @@ def read_attentions(hf: HfConfig, norm: NormShape) -> list[LatentShape]:
         norm.size, NormShape(hf.get("index_head_dim"), norm.epsilon, centered=True), attention.rotary
     )
     kinds = hf.per_layer("indexer_types", lambda n: "full" if n == 0 or n % 4 == 1 else "shared", ("full", "shared"))
-    return with_shared_picks([replace(attention, indexer=IndexerShape.read(hf, keys))] * len(kinds), kinds)
+    return with_shared_indexers([replace(attention, indexer=IndexerShape.read(hf, keys))] * len(kinds), kinds)
 
 
 def read(hf: HfConfig) -> DecoderShape:
@@ -56,8 +56,8 @@ _OWN = Under(
 _MLP_NAMES = "{linear_gate,up_proj,down_proj}"
 HF_WEIGHTS = Table(  # The names that transformers saves come first, and then the others that it loads.
     HF_ENDS,
-    hf_streams("readout", "model.hc_pre.hc_head.hc_head_"),
-    hf_streams("readout", "model.hc_head.hc_head_"),
+    hf_hyper_connection("readout", "model.hc_pre.hc_head.hc_head_"),
+    hf_hyper_connection("readout", "model.hc_head.hc_head_"),
     hf_layers(
         hf_latent(),
         HF_INDEXER,
@@ -68,8 +68,11 @@ HF_WEIGHTS = Table(  # The names that transformers saves come first, and then th
         hf_mlp("mlp.shared", "mlp.shared_experts", _MLP_NAMES),
         HF_EXPERTS,
         HF_MLP,
-        *(hf_streams("attention_streams", name) for name in ("hc_pre.hc_attn_layer.hc_", "hc_attn_layer.hc_pre.hc_")),
-        *(hf_streams("mlp_streams", name) for name in ("hc_pre.hc_mlp_layer.hc_", "hc_mlp_layer.hc_pre.hc_")),
+        *(
+            hf_hyper_connection("attention_streams", name)
+            for name in ("hc_pre.hc_attn_layer.hc_", "hc_attn_layer.hc_pre.hc_")
+        ),
+        *(hf_hyper_connection("mlp_streams", name) for name in ("hc_pre.hc_mlp_layer.hc_", "hc_mlp_layer.hc_pre.hc_")),
     ),
     optional_prefix="model.",
 )

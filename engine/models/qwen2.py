@@ -12,11 +12,11 @@ from maxdeck.engine.models.common.gguf import Gguf
 from maxdeck.engine.models.common.maxtext import (
     MAXTEXT_NORMS,
     attention_rows,
+    common_value,
     layers_table,
     maxtext_settings,
     mlp_rows,
     require,
-    the_one,
 )
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Table
@@ -39,7 +39,7 @@ HF_WEIGHTS = Table(HF_ENDS, HF_LAYERS, optional_prefix="model.")
 
 def maxtext_weights(shape: DecoderShape) -> Table:
     """Returns the MaxText weight table and settings."""
-    layer = the_one(shape.layers, "their windows")
+    layer = common_value(shape.layers, "their windows")
     require(not layer.attention.window, "sliding windows")
     settings = maxtext_settings(shape, layer, "qwen2") | {"attention_bias": True}
     require(settings["rope_type"] == "default", "a rotary scaling")

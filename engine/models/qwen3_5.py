@@ -12,7 +12,7 @@ from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.models.common.family import Family
-from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
+from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, interleaved_mixers, read_gated_attention
 from maxdeck.engine.models.common.maxtext_mixers import hybrid_table
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Table
@@ -25,7 +25,9 @@ def read(hf: HfConfig, is_sparse: bool = False) -> DecoderShape:
     hf.require("norm_topk_prob", True)
     norm = NormShape.read(hf, offset=1.0)
     mlp = ExpertsShape.read_with_gated_shared(hf) if is_sparse else MlpShape.read(hf)
-    mixers = taking_turns(hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval"))
+    mixers = interleaved_mixers(
+        hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval")
+    )
     return DecoderShape.read(hf, tuple(LayerShape(mixer, mlp, norm) for mixer in mixers), norm)
 
 

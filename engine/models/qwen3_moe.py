@@ -7,7 +7,7 @@ from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, Attenti
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape
-from maxdeck.engine.layers.moe.experts import HF_EXPERTS, HF_TURNED_EXPERTS, ExpertsShape, sparse_by_step
+from maxdeck.engine.layers.moe.experts import HF_EXPERTS, HF_TRANSPOSED_EXPERTS, ExpertsShape, sparse_by_step
 from maxdeck.engine.layers.moe.router import RouterShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.models.common.family import Family
@@ -38,7 +38,7 @@ def exported_config(config: Architecture) -> Architecture:
 
 
 HF_WEIGHTS = Table(
-    HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, HF_EXPERTS, HF_TURNED_EXPERTS, HF_MLP), optional_prefix="model."
+    HF_ENDS, hf_layers(HF_ATTENTION, HF_NORMS, HF_EXPERTS, HF_TRANSPOSED_EXPERTS, HF_MLP), optional_prefix="model."
 )
 MAXTEXT_WEIGHTS = partial(maxtext_table, decoder_block="qwen3_moe", folds_query_scale=False, experts="moe_block")
 GGUF_WEIGHTS = Gguf("qwen3moe", must=("attention.head_norm",), has_experts=True)

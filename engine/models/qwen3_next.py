@@ -11,7 +11,7 @@ from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_by_step
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.models.common.family import Family
-from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
+from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, interleaved_mixers, read_gated_attention
 from maxdeck.engine.models.common.maxtext_mixers import hybrid_table
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Table
@@ -24,7 +24,9 @@ def read(hf: HfConfig) -> DecoderShape:
     norm = NormShape.read(hf, offset=1.0)
     dense = MlpShape.read(hf)
     experts = ExpertsShape.read_with_gated_shared(hf)
-    mixers = taking_turns(hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval"))
+    mixers = interleaved_mixers(
+        hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval")
+    )
     streams = StreamsShape.read(hf) if hf.get("hc_mult", 1) > 1 else None  # No published model has these.
     parts = zip(mixers, sparse_by_step(hf), strict=True)
     layers = tuple(LayerShape(x, experts if is_sparse else dense, norm, streams=streams) for x, is_sparse in parts)

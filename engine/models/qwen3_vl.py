@@ -22,7 +22,7 @@ from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.head import Embedding
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS
-from maxdeck.engine.layers.moe.experts import HF_TURNED_EXPERTS, ExpertsShape, hf_fused_experts
+from maxdeck.engine.layers.moe.experts import HF_TRANSPOSED_EXPERTS, ExpertsShape, hf_fused_experts
 from maxdeck.engine.layers.multimodal.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
 from maxdeck.engine.layers.multimodal.image_processing import BICUBIC, Pixels, blank_pixels, normalized
 from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, Item, Picture
@@ -307,7 +307,7 @@ def _sparse_weights(shape: DecoderShape) -> Table:
     layers: Any = shape.layers
     experts = [layer.mlp.expert for layer in layers if isinstance(layer.mlp, ExpertsShape)]
     is_square = any(x.width in (x.hidden, 2 * x.hidden) for x in experts)
-    return Table(HF_TOWER, hf_layers(_FUSED if is_square else HF_TURNED_EXPERTS))
+    return Table(HF_TOWER, hf_layers(_FUSED if is_square else HF_TRANSPOSED_EXPERTS))
 
 
 # Cosmos 3's checkpoints are flat, have diffusers' names for attention, and hold a generator too.

@@ -25,7 +25,7 @@ from maxdeck.engine.layers.mlp import TRANSPOSED
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.models.common.family import Family
-from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, read_gated_attention, taking_turns
+from maxdeck.engine.models.common.hybrid import hf_hybrid_attention, interleaved_mixers, read_gated_attention
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import TO_HEADS, Constant, Row, Table, Under
 
@@ -156,7 +156,7 @@ def read(hf: HfConfig) -> DecoderShape:
     experts = ExpertsShape.read_with_gated_shared(hf)
     streams = GatedStreamsShape(count, hf.get("hc_lowrank"), replace(norm, size=count * norm.size, groups=count))
     linear = DeltaShape.read(hf, gate_activation=hf.get("output_gate_type", hf.get("hidden_act", "silu")))
-    mixers = taking_turns(hf, linear, read_attention(hf, norm), hf.get("full_attention_interval"))
+    mixers = interleaved_mixers(hf, linear, read_attention(hf, norm), hf.get("full_attention_interval"))
     engrams = read_engrams(hf, streams)
     files = hf.get("split_ngram_parts")
     layers = tuple(

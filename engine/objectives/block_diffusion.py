@@ -19,7 +19,7 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
 
 
-class Lesson(NamedTuple):
+class BlockTargets(NamedTuple):
     """Holds each block's targets, and which of them are trained on. Each array is [rows, blocks, size]."""
 
     targets: Array
@@ -35,7 +35,7 @@ class Noised(NamedTuple):
     weights: Array
 
 
-def lesson_of(batch: Batch, blocks: Blocks) -> Lesson:
+def lesson_of(batch: Batch, blocks: Blocks) -> BlockTargets:
     """Splits a batch into blocks, and finds their targets.
 
     After an answer ends, the rest of its block repeats the last token as its target, because a sampler would have no
@@ -45,7 +45,7 @@ def lesson_of(batch: Batch, blocks: Blocks) -> Lesson:
     has_begun = jnp.cumsum(counts, -1) > 0
     has_ended = jnp.cumsum(has_begun & ~counts, -1) > 0
     last = jnp.take_along_axis(tokens, jnp.maximum((~has_ended).sum(-1, keepdims=True) - 1, 0), -1)
-    return Lesson(jnp.where(has_ended, last, tokens), has_begun & (tokens != blocks.mask_id), ~has_begun)
+    return BlockTargets(jnp.where(has_ended, last, tokens), has_begun & (tokens != blocks.mask_id), ~has_begun)
 
 
 def noised(batch: Batch, blocks: Blocks, key: Array) -> Noised:

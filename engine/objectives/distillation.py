@@ -17,7 +17,7 @@ from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, bind
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
-from maxdeck.kernels.cross_entropy import picked_logprobs
+from maxdeck.kernels.cross_entropy import target_logprobs
 
 
 def divergence(student: Array, teacher: Array, temperature: Array, is_reverse: bool) -> Array:
@@ -72,7 +72,7 @@ class Distillation:
                 teacher_logits = teacher_output[1].astype(jnp.float32)
             is_reverse = self.config.distill_divergence == "reverse"
             soft = temperature**2 * divergence(student_logits, teacher_logits, temperature, is_reverse)
-            return jnp.stack([soft, -picked_logprobs(logits, targets)], -1)
+            return jnp.stack([soft, -target_logprobs(logits, targets)], -1)
 
         losses = model.head.by_chunks(chunk_losses, rows.weights > 0, hidden, rows.targets, teacher_output)
         soft, hard = (losses * rows.weights[..., None]).sum((0, 1))

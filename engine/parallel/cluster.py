@@ -16,7 +16,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs import membership
 
-PLACE_KEYS = ("coordinator_address", "num_processes", "process_id")
+PROCESS_KEYS = ("coordinator_address", "num_processes", "process_id")
 # These make libtpu treat this worker as a whole slice. A worker of a multi-host slice always has four chips.
 _ONE_WORKER = {
     **dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"), "1,1,1"),
@@ -40,9 +40,9 @@ class Place:
 
 def place_problems(config: HostsConfig) -> Iterator[str]:
     """Yields a message for each way in which the keys for multi-host jobs contradict each other."""
-    missing = [name for name in PLACE_KEYS if getattr(config, name) in ("", None)]
-    if 0 < len(missing) < len(PLACE_KEYS):
-        yield f"{', '.join(PLACE_KEYS)} must be set together. Set {' and '.join(missing)} too."
+    missing = [name for name in PROCESS_KEYS if getattr(config, name) in ("", None)]
+    if 0 < len(missing) < len(PROCESS_KEYS):
+        yield f"{', '.join(PROCESS_KEYS)} must be set together. Set {' and '.join(missing)} too."
     elif not missing and config.skip_jax_distributed_system:
         yield "skip_jax_distributed_system=true runs on this host alone. Remove it, or remove coordinator_address."
     elif not missing and (config.process_id or 0) >= (config.num_processes or 1):
@@ -149,14 +149,14 @@ def _connect(place: Place, config: HostsConfig, folder: Path) -> None:
             missing = absent()
             awaited = f"{hosts.named(missing)}, not seen in {folder}" if missing else f"an answer from {address}"
             if time.monotonic() > deadline:
-                hosts.skip_farewell(1)
+                hosts.exit_without_barrier(1)
                 raise JobError(
                     f"Waited {timeout} s for {awaited}. Run the same command on all {place.count} hosts, check that "
                     f"they can reach {address}, or raise jax_distributed_initialization_timeout."
                 )
             notice(f"Waiting for {awaited}.")
 
-        hosts.patiently(connect, report, min(timeout, hosts.PATIENCE_SECONDS))
+        hosts.wait_with_progress(connect, report, min(timeout, hosts.PROGRESS_SECONDS))
     _keep_stdout_for_results()
 
 

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array, lax
 
 from maxdeck.engine.plan.sharding import MeshAxes
-from maxdeck.kernels.split_attention import Tokens, split_attention
+from maxdeck.kernels.split_attention import MaskInputs, flash_attention
 
 Attend = Callable[..., Array]
 
 
-def with_heads_swapped(attend: Attend, axes: MeshAxes) -> Attend:
+def ulysses_attention(attend: Attend, axes: MeshAxes) -> Attend:
     """Wraps `attend` as Ulysses attention: an all-to-all trades a shard of tokens for a shard of heads, and back."""
 
     def ulysses(q: Array, k: Array, v: Array, *rest: Any) -> Array:
@@ -72,11 +72,11 @@ def _load_balanced(x: Array, axes: MeshAxes, is_balanced: bool, *, back: bool = 
     return jnp.concatenate(halves, 1)
 
 
-def _tokens(places: Array, segments: Array) -> Tokens:
-    return Tokens(jnp.broadcast_to(places, (len(segments), len(places))), segments[:, places])
+def _tokens(places: Array, segments: Array) -> MaskInputs:
+    return MaskInputs(jnp.broadcast_to(places, (len(segments), len(places))), segments[:, places])
 
 
-def over_gathered_keys(axes: MeshAxes, is_balanced: bool, fused: Attend | None, **options: Any) -> Attend:
+def all_gather_attention(axes: MeshAxes, is_balanced: bool, fused: Attend | None, **options: Any) -> Attend:
     """Returns an attention that all-gathers the keys and values.
 
     `fused` is a kernel that takes `places` and `shard`, if the platform has one.
@@ -91,13 +91,13 @@ def over_gathered_keys(axes: MeshAxes, is_balanced: bool, fused: Attend | None, 
             output = fused(q, k, v, segments, *sinks, places=places, shard=shard, **options)
         else:
             tokens = _tokens(jnp.asarray(places)[shard], segments), _tokens(jnp.arange(places.size), segments)
-            output = split_attention(q, k, v, *tokens, *sinks, **options)
+            output = flash_attention(q, k, v, *tokens, *sinks, **options)
         return _load_balanced(output, axes, is_balanced, back=True)
 
     return attend
 
 
-def around_a_ring(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
+def ring_attention(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
     """Returns ring attention, in which keys and values rotate from shard to shard and no shard holds them all."""
 
     def attend(q: Array, k: Array, v: Array, segments: Array, *sinks: Array) -> Array:
@@ -106,13 +106,15 @@ def around_a_ring(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
         rotate = partial(lax.ppermute, axis_name=axes, perm=[(n, (n + 1) % shards) for n in range(shards)])
         q, k, v = (_load_balanced(x, axes, is_balanced) for x in (q, k, v))
         tokens = _tokens(places, segments)
-        output = split_attention(q, k, v, tokens, tokens, *sinks, ring_steps=shards, rotate=rotate, **options)
+        output = flash_attention(q, k, v, tokens, tokens, *sinks, ring_steps=shards, rotate=rotate, **options)
         return _load_balanced(output, axes, is_balanced, back=True)
 
     return attend
 
 
-def with_state_passed(rule: Callable[..., tuple[Array, Array]], axes: MeshAxes) -> Callable[..., tuple[Array, Array]]:
+def context_parallel_recurrence(
+    rule: Callable[..., tuple[Array, Array]], axes: MeshAxes
+) -> Callable[..., tuple[Array, Array]]:
     """Wraps a recurrence of `kernels.delta_rule` so that all the shards of a row run at the same time.
 
     The recurrence is affine in its initial state. Each shard starts from [0, identity], which yields that affine map. A

@@ -14,7 +14,7 @@ from jax import Array, lax
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.plan.mesh_checks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes
-from maxdeck.kernels.grouped_matmul import GroupedKernel, Plan, make_plan, moved
+from maxdeck.kernels.grouped_matmul import GroupedKernel, SortPlan, make_plan, permute_rows
 
 
 class Transfer(NamedTuple):
@@ -62,7 +62,7 @@ def ragged_exchange(rows: Array, transfer: Transfer, length: int, capacity: int,
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class ExpertDispatch:
     """Moves rows to their experts and back, inside `shard_map`.
 
     Between `sort` and `put_back`, arrays have a leading axis of size 1, along which the shards are concatenated.
@@ -75,14 +75,14 @@ class Dispatch:
     own_experts: int  # The number of experts on each shard.
 
     @staticmethod
-    def on(layout: Layout, experts: int, kernel: GroupedKernel) -> "Dispatch":
+    def on(layout: Layout, experts: int, kernel: GroupedKernel) -> "ExpertDispatch":
         """Creates the dispatch for `experts` experts, which the mesh must divide evenly."""
         axes = layout.plan.in_use["expert"]
         shards = layout.ways("expert")
         require_even(layout.plan, axes, experts, "experts")
-        return Dispatch(layout.platform, kernel, axes, shards, experts // shards)
+        return ExpertDispatch(layout.platform, kernel, axes, shards, experts // shards)
 
-    def sort(self, copies: Array, experts: Array) -> tuple[Array, Plan, Any]:
+    def sort(self, copies: Array, experts: Array) -> tuple[Array, SortPlan, Any]:
         """Sends each row to its expert's shard and sorts it there. Returns the rows, their plan and the return route.
 
         `copies` [batch, length, chosen, embed] has one row for each entry of `experts`.
@@ -96,18 +96,22 @@ class Dispatch:
             there, back = there_and_back(outward.sizes[:-1], capacity, self.axes)
             transfer = (there, self.shards * capacity, capacity, self.axes)
             return_route = (back, outward.destinations, outward.sources)
-            rows = self._exchange(moved(rows, outward.sources, outward.destinations), *transfer)
+            rows = self._exchange(permute_rows(rows, outward.sources, outward.destinations), *transfer)
             one_based_experts = padded_exchange(groups[outward.sources] % self.own_experts + 1, *transfer)
             groups = jnp.where(one_based_experts > 0, one_based_experts - 1, self.own_experts)
         plan = self.kernel.plan(groups, self.own_experts, experts.size)
-        return jax.tree.map(lambda x: x[None], (moved(rows, plan.sources, plan.destinations), plan, return_route))
+        return jax.tree.map(
+            lambda x: x[None], (permute_rows(rows, plan.sources, plan.destinations), plan, return_route)
+        )
 
-    def put_back(self, rows: Array, plan: Plan, return_route: Any, experts: Array) -> Array:
+    def put_back(self, rows: Array, plan: SortPlan, return_route: Any, experts: Array) -> Array:
         """Reverses `sort` for the experts' outputs, and returns [batch, length, chosen, embed]."""
-        rows = moved(rows[0], plan.destinations[0], plan.sources[0])
+        rows = permute_rows(rows[0], plan.destinations[0], plan.sources[0])
         if self.axes:
             back, indices, sources = jax.tree.map(lambda x: x[0], return_route)
-            rows = moved(self._exchange(rows, back, experts.size, self._capacity(experts), self.axes), indices, sources)
+            rows = permute_rows(
+                self._exchange(rows, back, experts.size, self._capacity(experts), self.axes), indices, sources
+            )
         return rows.reshape(*experts.shape, -1)
 
     def _capacity(self, experts: Array) -> int:

@@ -17,7 +17,7 @@ from typing import Any
 from maxdeck.engine.errors import InputError, JobError, first_line, some
 from maxdeck.engine.notices import notice, without_tokens
 
-PATIENCE_SECONDS = 10
+PROGRESS_SECONDS = 10
 _A_WEEK = 7 * 86400  # A live host may be very slow. The heartbeat detects a dead one.
 _rounds: Counter[str] = Counter()
 
@@ -53,7 +53,9 @@ def named(numbers: Iterable[int]) -> str:
     return some(f"host{number}" for number in numbers)
 
 
-def patiently(work: Callable[[], object], report: Callable[[], None], seconds: float = PATIENCE_SECONDS) -> None:
+def wait_with_progress(
+    work: Callable[[], object], report: Callable[[], None], seconds: float = PROGRESS_SECONDS
+) -> None:
     """Runs `work` in a thread, and calls `report` every `seconds` until it ends.
 
     This is for calls that block outside Python. The main thread can then still handle signals and say why it waits.
@@ -93,12 +95,12 @@ def _gather(message: Any, channel: str, seconds: int = _A_WEEK) -> dict[int, Any
         client.key_value_set(f"{prefix}/{number}/{index()}", json.dumps(message))
     client.key_value_set(f"{prefix}/reached/{index()}", str(number), allow_overwrite=True)
     with contextlib.suppress(RuntimeError):  # A failing host waits only briefly, but leaves its reason behind.
-        patiently(lambda: client.wait_at_barrier(prefix, 1000 * seconds), report)
+        wait_with_progress(lambda: client.wait_at_barrier(prefix, 1000 * seconds), report)
         if is_first() and number:
             client.key_value_delete(f"{prefix}/{number - 1}/")
         return read(str(number))
     reasons = [_reason(host, sent) for host, sent in read(str(number)).items() if "failure" in sent]
-    skip_farewell(1)
+    exit_without_barrier(1)
     raise HostFailedError(reasons[0] if reasons else "The other hosts cannot be reached.")
 
 
@@ -160,12 +162,12 @@ def leaving_together(seconds: int) -> Iterator[None]:
         try:
             _gather({"failure": without_tokens(first_line(error))}, "main", seconds)
         except (HostFailedError, RuntimeError):
-            skip_farewell(2 if isinstance(error, InputError) else 1)
+            exit_without_barrier(2 if isinstance(error, InputError) else 1)
         raise
     exchange()
 
 
-def skip_farewell(code: int) -> None:
+def exit_without_barrier(code: int) -> None:
     """Makes the process exit with `code` without JAX's shutdown barrier, which aborts if a host is missing.
 
     This works because the last `atexit` handler to be registered runs first.

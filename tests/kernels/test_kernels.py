@@ -82,7 +82,7 @@ def assert_grouped_agrees(kernel, rows, groups, sizes, dtype=jnp.float32, tolera
 
 @pytest.mark.parametrize(("rows", "groups", "form"), [(300, 5, "tiles"), (3, 8, "tiles"), (300, 5, "megablox")])
 def test_grouped_matmul(rows, groups, form):
-    kernel = grouped.Tiles() if form == "tiles" else grouped.Megablox(interpret=True)
+    kernel = grouped.TiledMatmul() if form == "tiles" else grouped.Megablox(interpret=True)
     assert_grouped_agrees(kernel, rows, groups, (24, 40))
 
 

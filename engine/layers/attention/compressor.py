@@ -16,7 +16,7 @@ from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.layers.token_history import with_history
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.kernels.attention import MASKED
-from maxdeck.kernels.sparse_attention import Places
+from maxdeck.kernels.sparse_attention import TokenPositions
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Entries(NamedTuple):
     """Holds compressed entries, and the position and segment of each entry's last token."""
 
     values: Array  # [batch, entries, dim]
-    places: Places
+    places: TokenPositions
 
 
 class CompressorCache(NamedTuple):
@@ -78,10 +78,10 @@ class Compressor(nnx.Module):
             values = shape.rotary(values[:, :, None], positions - size + 1)[:, :, 0]
         positions = jnp.where(last_indices >= 0, positions, -1)
         if cache is None or history is None:
-            return Entries(values, Places(positions, segments)), None
+            return Entries(values, TokenPositions(positions, segments)), None
         kept = cache.entries.appended(values[:, :, None], values[:, :, None, :0], positions // size)
         seen = kept.rows()
-        places = Places(seen.positions * size + size - 1, jnp.ones_like(seen.positions))
+        places = TokenPositions(seen.positions * size + size - 1, jnp.ones_like(seen.positions))
         return Entries(seen.keys[:, 0], places), CompressorCache(history, kept)
 
     def _pooled(self, spans: Array, positions: Array) -> Array:

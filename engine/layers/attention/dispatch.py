@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention.indexer import IndexerShape, Keys, Selection, places_of, selected_attention
+from maxdeck.engine.layers.attention.indexer import (
+    CandidateKeys,
+    IndexerShape,
+    Selection,
+    places_of,
+    selected_attention,
+)
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.kernel_choice import Kernel, attention_kernel
@@ -17,14 +23,14 @@ from maxdeck.engine.parallel import context_parallel
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.mesh_checks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
-from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads, visible
+from maxdeck.kernels.attention import causal_mask, group_heads, masked_attention, ungroup_heads
 from maxdeck.kernels.block_attention import block_attention, reference_block_attention
 from maxdeck.kernels.blocks import LANES, padded
-from maxdeck.kernels.cached_attention import Block, attention_over_blocks, by_like_length
-from maxdeck.kernels.sparse_attention import Places
-from maxdeck.kernels.split_attention import two_way_attention
+from maxdeck.kernels.cached_attention import KeyValueBlock, attention_over_blocks, grouped_by_length
+from maxdeck.kernels.sparse_attention import TokenPositions
+from maxdeck.kernels.split_attention import bidirectional_attention
 
-Seen = KeyValueCache | tuple[Array, Array]  # A cache, or else keys and values [batch, length, kv_heads, dim].
+KeysAndValues = KeyValueCache | tuple[Array, Array]  # A cache, or else keys and values [batch, length, kv_heads, dim].
 CACHE_BLOCK = {"cpu": 64}  # The keys that are read at once. On a CPU, a block should fit the processor's cache.
 # Up to this many scores per head, reading the whole KV cache beats a loop, whose iterations wait for the host.
 GPU_SCORES_AT_ONCE = 2**16
@@ -77,12 +83,17 @@ class Attending:
         return tuple((kind, "xla") for kind, is_used in kinds.items() if is_used and has_kernel)
 
     def __call__(
-        self, q: Array, seen: Seen, ctx: Context, sinks: Array | None = None, selection: Selection | None = None
+        self,
+        q: Array,
+        seen: KeysAndValues,
+        ctx: Context,
+        sinks: Array | None = None,
+        selection: Selection | None = None,
     ) -> Array:
         """Attends q [batch, length, heads, dim] to the keys and values in `seen`."""
         if selection and self.indexer:
             selects_all = selection.picks is None and (self.indexer.keeps_tail or self.indexer.keys.size == 1)
-            if selection.lesson or not selects_all:
+            if selection.loss_inputs or not selects_all:
                 return self._over_selection(q, seen, ctx, sinks, selection, self.indexer)
         if (self.is_two_way and ctx.ahead is not None) or not self.is_causal:
             return self._bidirectional(q, seen, ctx, sinks)
@@ -108,7 +119,7 @@ class Attending:
             if build.causal_block
             else self._kernel(build, length_axes, q.shape[1], sinks is None)
         )
-        attend = context_parallel.with_heads_swapped(kernel, ulysses_axes)
+        attend = context_parallel.ulysses_attention(kernel, ulysses_axes)
         specs = [*[as_spec([rows, length, heads])] * 3, as_spec([rows])]
         arrays = [q, k, v, None if build.max_segments == 1 and not length_axes else segments]
         if sinks is not None:
@@ -122,14 +133,14 @@ class Attending:
             return partial(reference_block_attention, scale=self.scale, cap=self.cap, **options)
         return partial(block_attention, scale=self.scale, cap=self.cap, block=self.build.attention_block, **options)
 
-    def _bidirectional(self, q: Array, seen: Seen, ctx: Context, sinks: Array | None) -> Array:
+    def _bidirectional(self, q: Array, seen: KeysAndValues, ctx: Context, sinks: Array | None) -> Array:
         """Computes bidirectional attention. With a cache, the later tokens must come in the same call."""
         build = self.build
         layout = self.build.layout
         options = dict[str, Any](scale=self.scale, cap=self.cap)
         if isinstance(seen, KeyValueCache):
             k, v, positions, *_ = seen.rows()
-            mask = visible(ctx.real_positions, positions, self.window, ctx.ahead)
+            mask = causal_mask(ctx.real_positions, positions, self.window, ctx.ahead)
             return ungroup_heads(masked_attention(group_heads(q, k.shape[1]), k, v, mask, sinks, **options))
         rows, _, heads, _ = layout.plan.used(q.shape, ("batch", None, "heads", None))
         k, v = (_repeat_kv_heads(x, layout.plan.size(heads)) for x in seen)
@@ -137,7 +148,7 @@ class Attending:
 
         def attend(q: Array, k: Array, v: Array, segments: Array, ahead: Array, sinks: Any) -> Array:
             if self.is_causal or self.window or not build.uses_pallas:
-                kernel = partial(two_way_attention, window=self.window, block=build.attention_block)
+                kernel = partial(bidirectional_attention, window=self.window, block=build.attention_block)
                 return kernel(q, k, v, segments, ahead, sinks, **options)
             wide = (padded(x, {3: LANES}) for x in (q, k, v))  # Towers have head sizes such as 72.
             return attention_kernel(build)(*wide, segments, sinks, is_causal=False, **options)[..., : v.shape[-1]]
@@ -160,9 +171,9 @@ class Attending:
         options["block"] = build.attention_block
         is_balanced = build.parallel.context_parallel_load_balance and part % 2 == 0
         if build.parallel.context_parallel_strategy == "ring":
-            return context_parallel.around_a_ring(length_axes, is_balanced, **options)
+            return context_parallel.ring_attention(length_axes, is_balanced, **options)
         is_fused = build.attention == "splash" and part % LANES == 0
-        return context_parallel.over_gathered_keys(
+        return context_parallel.all_gather_attention(
             length_axes, is_balanced, attention_kernel(build) if is_fused else None, **options
         )
 
@@ -175,7 +186,7 @@ class Attending:
             return ungroup_heads(masked_attention(q, *block, sinks, scale=self.scale, cap=self.cap))
 
         def attend(q: Array, positions: Array, slots: Array) -> Array:
-            def block_at(index: Array | int) -> Block:
+            def block_at(index: Array | int) -> KeyValueBlock:
                 start = jnp.minimum(index * size, seen.capacity - size)  # The last block may overlap another.
                 k, v, mask = self._masked(seen._replace(slots=slots.reshape(shards, -1)).rows(start, size), positions)
                 return k, v, mask & (start + jnp.arange(size) >= index * size)
@@ -186,20 +197,28 @@ class Attending:
         size = min(seen.capacity, CACHE_BLOCK.get(platform, 512))
         shards = len(seen.slots)
         rows_at_once = max(1, CPU_QUERIES // positions.shape[1]) if platform == "cpu" and shards == 1 else len(q)
-        return ungroup_heads(by_like_length(attend, positions.max(1), rows_at_once, q, positions, seen.slots.ravel()))
+        return ungroup_heads(
+            grouped_by_length(attend, positions.max(1), rows_at_once, q, positions, seen.slots.ravel())
+        )
 
-    def _masked(self, part: KeyValueCache, positions: Array) -> Block:
-        mask = visible(positions, part.positions, self.window)
+    def _masked(self, part: KeyValueCache, positions: Array) -> KeyValueBlock:
+        mask = causal_mask(positions, part.positions, self.window)
         if self.is_chunked and self.window:
             mask &= positions[:, :, None] // self.window == part.positions[:, None] // self.window
         return part.keys, part.values, mask
 
     def _over_selection(
-        self, q: Array, seen: Seen, ctx: Context, sinks: Array | None, selection: Selection, indexer: IndexerShape
+        self,
+        q: Array,
+        seen: KeysAndValues,
+        ctx: Context,
+        sinks: Array | None,
+        selection: Selection,
+        indexer: IndexerShape,
     ) -> Array:
         if isinstance(seen, KeyValueCache):
             k, v, positions, *_ = seen.rows()
-            places = Places(positions, jnp.ones_like(positions))
+            places = TokenPositions(positions, jnp.ones_like(positions))
         else:
             k = seen[0].swapaxes(1, 2)
             v = seen[1].swapaxes(1, 2)
@@ -207,8 +226,8 @@ class Attending:
         ends_entry = (places.positions >= 0) & ((places.positions + 1) % indexer.keys.size == 0)
         entries = jnp.cumsum(ends_entry, 1) - ends_entry
 
-        def keys_for(queries: Places, start: Array) -> Keys:
-            return Keys(k, v, queries.sees(places), entries)
+        def keys_for(queries: TokenPositions, start: Array) -> CandidateKeys:
+            return CandidateKeys(k, v, queries.sees(places), entries)
 
         options = dict[str, Any](scale=self.scale, block=self.build.attention_block, keeps_tail=indexer.keeps_tail)
         return selected_attention(q, keys_for, selection, ctx, sinks, **options)

@@ -18,13 +18,13 @@ from maxdeck.engine.layers.attention.compressor import Compressor, CompressorCac
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED
-from maxdeck.engine.layers.norm import NormShape, optional_norm, through
+from maxdeck.engine.layers.norm import NormShape, apply_norm, optional_norm
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import TO_HEADS, Row, Under
 from maxdeck.kernels.attention import attention_weights, group_heads, ungroup_heads, weighted_values
 from maxdeck.kernels.blocks import over_query_blocks
-from maxdeck.kernels.sparse_attention import Places, as_mask, best_entries, divergence, index_scores
+from maxdeck.kernels.sparse_attention import TokenPositions, as_mask, index_scores, masked_kl_divergence, top_k_entries
 
 _QUERY_BLOCK = 128
 
@@ -67,11 +67,11 @@ class Selection(NamedTuple):
     """Holds the entries that each query selected."""
 
     picks: Array | None  # [batch, queries, count], or None if all entries are selected.
-    entries: Places
-    lesson: IndexerLossInputs | None = None
+    entries: TokenPositions
+    loss_inputs: IndexerLossInputs | None = None
 
 
-class Keys(NamedTuple):
+class CandidateKeys(NamedTuple):
     """Holds the keys and values that a block of queries may attend to."""
 
     k: Array  # [batch, kv_heads, keys, dim]
@@ -102,7 +102,7 @@ class Indexer(nnx.Module):
         else:
             selection, cache = self._select(stop_gradient(x), stop_gradient(queries), ctx, cache)
         if self.shape.lends:
-            ctx.shared["selection"] = selection._replace(lesson=None)
+            ctx.shared["selection"] = selection._replace(loss_inputs=None)
         return selection, cache
 
     def _select(
@@ -110,7 +110,7 @@ class Indexer(nnx.Module):
     ) -> tuple[Selection, CompressorCache | None]:
         shape = self.shape
         (keys, entries), cache = self.keys(x, ctx, cache)
-        q = through(self.q_norm, self.q(queries))
+        q = apply_norm(self.q_norm, self.q(queries))
         q = shape.keys.rotary(q, ctx.positions) if shape.keys.rotary else q
         weights = jnp.ones(q.shape[:3]) if self.head_weights is None else self.head_weights(x) * shape.heads**-0.5
         weights = weights.astype(jnp.float32) * q.shape[-1] ** -0.5
@@ -119,8 +119,8 @@ class Indexer(nnx.Module):
         if keys.shape[1] <= shape.count or (lesson and not self.losses.indexer_sparse_training):
             return Selection(None, entries, lesson), cache
 
-        def pick(block: tuple[Array, Array, Places]) -> Array:
-            return best_entries(index_scores(*block[:2], stop_gradient(keys)), block[2].sees(entries), shape.count)
+        def pick(block: tuple[Array, Array, TokenPositions]) -> Array:
+            return top_k_entries(index_scores(*block[:2], stop_gradient(keys)), block[2].sees(entries), shape.count)
 
         picks = over_query_blocks(pick, stop_gradient((q, weights, places_of(ctx))), self.block)
         return Selection(picks, entries, lesson), cache
@@ -135,14 +135,14 @@ class Indexer(nnx.Module):
         return Cost(flops_per_key=0 if self.shape.borrows else 2 * size // self.shape.keys.size)
 
 
-def places_of(ctx: Context) -> Places:
+def places_of(ctx: Context) -> TokenPositions:
     """Returns the positions and segments of the context's tokens."""
-    return Places(ctx.real_positions, ctx.segments)
+    return TokenPositions(ctx.real_positions, ctx.segments)
 
 
 def selected_attention(
     q: Array,
-    keys_for: Callable[[Places, Array], Keys],
+    keys_for: Callable[[TokenPositions, Array], CandidateKeys],
     selection: Selection,
     ctx: Context,
     sinks: Array | None,
@@ -171,7 +171,9 @@ def selected_attention(
             return output, None
         by_key = stop_gradient(weights / totals).sum((1, 2))
         by_entry = jax.vmap(lambda x, ids: jax.ops.segment_sum(x.T, ids, count).T)(by_key, keys.entries)
-        return output, divergence(by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked)
+        return output, masked_kl_divergence(
+            by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked
+        )
 
     queries = (q, places_of(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
     output, losses = over_query_blocks(attend, queries, block or _QUERY_BLOCK)

@@ -19,7 +19,7 @@ from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED
 from maxdeck.engine.layers.norm import Norm, NormShape
-from maxdeck.engine.layers.rotary import Rotary, rotary_parameters, yarn_growth
+from maxdeck.engine.layers.rotary import Rotary, rotary_parameters, yarn_mscale
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Under
@@ -58,7 +58,7 @@ class LatentShape:
         if rope_dim:
             rotary = Rotary.read(hf, rope_dim, interleaved=hf.get("rope_interleave", True), at_end=True)
             parameters = rotary_parameters(hf)
-            scale *= yarn_growth(parameters, HfConfig(parameters).get("mscale_all_dim", 0.0)) ** 2
+            scale *= yarn_mscale(parameters, HfConfig(parameters).get("mscale_all_dim", 0.0)) ** 2
         ranks = hf.optional("q_lora_rank", int), hf.get("kv_lora_rank")
         width = hf.get("hidden_size")
         shape = LatentShape(width, heads, *ranks, nope_dim, rope_dim, hf.get("v_head_dim"), scale, rotary)
@@ -74,7 +74,7 @@ class LatentShape:
         return LatentAttention(self, build)
 
 
-def with_shared_picks(shapes: list[Any], kinds: list[str]) -> list[Any]:
+def with_shared_indexers(shapes: list[Any], kinds: list[str]) -> list[Any]:
     """Makes each layer whose kind is `shared` reuse the previous layer's selection.
 
     Layers without an indexer stay as they are.

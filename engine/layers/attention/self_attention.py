@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention.dispatch import Attending, Seen, require_even_split
+from maxdeck.engine.layers.attention.dispatch import Attending, KeysAndValues, require_even_split
 from maxdeck.engine.layers.attention.indexer import Indexer, IndexerShape
 from maxdeck.engine.layers.attention.qk_clip import ClipsScores
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
 from maxdeck.engine.layers.linear import Linear
-from maxdeck.engine.layers.norm import Norm, NormShape, optional_norm, through
+from maxdeck.engine.layers.norm import Norm, NormShape, apply_norm, optional_norm
 from maxdeck.engine.layers.rotary import GLOBAL, LOCAL, Rotary
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
@@ -175,7 +175,7 @@ class Attention(ClipsScores):
 
     def _norm_and_rotate(self, x: Array, norm: Norm | None, ctx: Context) -> Array:
         def normed(x: Array) -> Array:
-            return through(norm, x.reshape(*x.shape[:2], -1) if shape.norms_heads_together else x).reshape(x.shape)
+            return apply_norm(norm, x.reshape(*x.shape[:2], -1) if shape.norms_heads_together else x).reshape(x.shape)
 
         shape = self.shape
         x = x if shape.norms_after_rotary else normed(x)
@@ -185,13 +185,13 @@ class Attention(ClipsScores):
 
     def _keys_and_values(
         self, x: Array, ctx: Context, cache: KeyValueCache | None
-    ) -> tuple[Seen, KeyValueCache | None]:
+    ) -> tuple[KeysAndValues, KeyValueCache | None]:
         if self.k is None:
             return ctx.shared[str(self.shape.borrows)], None
         projected = self.k(x)
         k = self._norm_and_rotate(projected, self.k_norm, ctx)
-        v = through(self.v_norm, projected if self.v is None else self.v(x))
-        seen: Seen = (k, v)
+        v = apply_norm(self.v_norm, projected if self.v is None else self.v(x))
+        seen: KeysAndValues = (k, v)
         if cache is not None:
             seen, cache = cache.with_new(k, v, ctx.real_positions, self.shape.window)
         if self.shape.lends:

@@ -13,7 +13,7 @@ from maxdeck.engine.layers.kernel_choice import grouped_kernel
 from maxdeck.engine.layers.linear import GroupedLinear, Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED, Mlp, MlpShape, hf_mlp
 from maxdeck.engine.layers.moe.router import Router, RouterShape, Routes
-from maxdeck.engine.parallel.expert_parallel import Dispatch
+from maxdeck.engine.parallel.expert_parallel import ExpertDispatch
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
@@ -75,7 +75,7 @@ class Experts(nnx.Module):
         embed = {"embed": mlp.width}
         hidden = {"mlp": mlp.hidden}
         self.router = Router(shape.router, build)
-        self.dispatch = Dispatch.on(build.layout, shape.router.experts, grouped_kernel(build))
+        self.dispatch = ExpertDispatch.on(build.layout, shape.router.experts, grouped_kernel(build))
         self.kernel_names = (("experts", self.dispatch.kernel.name),)
         self.gate = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi") if mlp.gated else None
         self.up = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi")
@@ -132,7 +132,7 @@ def hf_fused_experts(gate_up: str = "experts.gate_up_proj", down: str = "experts
     )
 
 
-HF_TURNED_EXPERTS = Under(  # These are fused too, but with the input axis first.
+HF_TRANSPOSED_EXPERTS = Under(  # These are fused too, but with the input axis first.
     "mlp",
     "mlp.experts",
     Row("{gate,up}.kernel", "gate_up_proj", "expert embed (part mlp) -> part expert embed mlp"),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxdeck.engine.layers.base import Build, Inserted
+from maxdeck.engine.layers.base import Build, MediaEmbeddings
 
 SEGMENTS = "segments"  # A tower input: 1, 2, ... for each group of units that attend to one another; 0 for padding.
 
@@ -97,7 +97,7 @@ class Media(NamedTuple):
     ahead: Any
 
 
-def inserted(towers: Mapping[str, Any], media: Media) -> Inserted:
+def media_embeddings(towers: Mapping[str, Any], media: Media) -> MediaEmbeddings:
     """Runs the towers, and puts their outputs at the positions of their placeholder tokens."""
     outputs = {name: towers[name](inputs) for name, inputs in media.inputs.items()}
     depth = max(map(len, outputs.values()))
@@ -107,4 +107,4 @@ def inserted(towers: Mapping[str, Any], media: Media) -> Inserted:
         return jnp.take_along_axis(padded, sources[None, :, :, None], 2, mode="clip")
 
     vectors: Any = sum(placed(output, media.sources[name]) for name, output in outputs.items())
-    return Inserted(jnp.stack([*media.sources.values()]).any(0), vectors)
+    return MediaEmbeddings(jnp.stack([*media.sources.values()]).any(0), vectors)

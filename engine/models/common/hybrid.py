@@ -18,7 +18,7 @@ def read_gated_attention(hf: HfConfig, norm: NormShape) -> AttentionShape:
     return AttentionShape.read(hf, default_head_dim=256, gated=True).with_head_norm(norm)
 
 
-def taking_turns(hf: HfConfig, linear: DeltaShape, full: Any, period: int) -> list[Any]:
+def interleaved_mixers(hf: HfConfig, linear: DeltaShape, full: Any, period: int) -> list[Any]:
     """Returns each layer's token mixer. Without `layer_types`, the last layer of each `period` is `full`."""
     hf.ignore("mamba_ssm_dtype")  # The state is always float32 here.
     shapes = {LINEAR: linear, "full_attention": full} | ({"indexed_attention": full} if full.indexer else {})

@@ -12,7 +12,7 @@ from maxdeck.engine.layers.block import LayerShape
 from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.moe.experts import ExpertsShape
-from maxdeck.engine.layers.rotary import Rotary, yarn_growth
+from maxdeck.engine.layers.rotary import Rotary, yarn_mscale
 from maxdeck.engine.weight_maps.link import Change
 from maxdeck.engine.weight_maps.table import Entry, Ignore, Row, Table, Under
 
@@ -45,7 +45,7 @@ def parts(shape: DecoderShape, kind: type) -> list[Any]:
     return [part for layer in layers for part in (layer.attention, layer.mlp) if isinstance(part, kind)]
 
 
-def the_one(values: Iterable[Any], what: str) -> Any:
+def common_value(values: Iterable[Any], what: str) -> Any:
     """Returns the value that all of `values` share, or None if there are none. It refuses values that differ."""
     found = set(values)
     require(len(found) < 2, f"layers that differ in {what}")
@@ -82,7 +82,7 @@ def sizes(shape: DecoderShape, decoder_block: str, model_name: str = "") -> dict
 
     Where MaxText branches on the model's name, `model_name` gives one, and these sizes override that model's.
     """
-    experts = the_one(parts(shape, ExpertsShape), "their experts")
+    experts = common_value(parts(shape, ExpertsShape), "their experts")
     mlp = min(parts(shape, MlpShape) or [experts.expert], key=lambda mlp: mlp.hidden)
     require(mlp.activation in _ACTIVATIONS, f"the activation {mlp.activation}")
     named = {"model_name": model_name, "override_model_config": True} if model_name else {}
@@ -146,7 +146,7 @@ def yarn(rotary: Rotary) -> dict[str, Any]:
     fast = given.get("beta_fast") or 32
     slow = given.get("beta_slow") or 1
     require(all(float(x).is_integer() for x in (factor, fast, slow)), "a YaRN factor or beta that is no whole number")
-    require(rotary.magnitude in (1, yarn_growth(given)), "a YaRN magnitude of its own")
+    require(rotary.magnitude in (1, yarn_mscale(given)), "a YaRN magnitude of its own")
     settings = {"rope_type": "yarn", "rope_max_timescale": base, "rope_factor": int(factor), "beta_fast": int(fast)}
     settings |= {
         "beta_slow": int(slow),

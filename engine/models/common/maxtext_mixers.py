@@ -12,6 +12,7 @@ from maxdeck.engine.layers.moe.experts import ExpertsShape
 from maxdeck.engine.models.common.maxtext import (
     MAXTEXT_NORMS,
     ROUTER_STATE,
+    common_value,
     expert_rows,
     head_sizes,
     layers_table,
@@ -21,7 +22,6 @@ from maxdeck.engine.models.common.maxtext import (
     require_pattern,
     rotary_base,
     sizes,
-    the_one,
     yarn,
 )
 from maxdeck.engine.weight_maps.table import Row, Table, Under, beside
@@ -60,7 +60,7 @@ def latent_table(shape: DecoderShape, decoder_block: str, model_name: str) -> Ta
     """Returns the MaxText table of a model with MLA, whose dense layers are followed by MoE layers."""
     layers: Any = shape.layers
     dense = len(parts(shape, MlpShape))
-    experts = the_one(parts(shape, ExpertsShape), "their experts")
+    experts = common_value(parts(shape, ExpertsShape), "their experts")
     require(
         0 < dense < len(layers) and isinstance(layers[dense - 1].mlp, MlpShape),
         "a layer order other than dense layers followed by experts",
@@ -89,14 +89,14 @@ def hybrid_table(shape: DecoderShape, decoder_block: str, model_name: str, membe
     `member` is the prefix of the layers' names in MaxText's scanned blocks, or None to write them unscanned.
     """
     layers: Any = shape.layers
-    linear, full = (the_one(parts(shape, kind), "their attention") for kind in (DeltaShape, AttentionShape))
+    linear, full = (common_value(parts(shape, kind), "their attention") for kind in (DeltaShape, AttentionShape))
     require(
         linear and full and not full.bias and linear.activation == "silu", "other attention than MaxText's two kinds"
     )
     require(not shape.readout, "hyper-connections in this family")
     period = 1 + [layer.attention for layer in layers].index(full)
     require_pattern((layer.attention == full for layer in layers), period, "full attention")
-    experts = the_one((layer.mlp for layer in layers), "their MLPs")
+    experts = common_value((layer.mlp for layer in layers), "their MLPs")
     require(
         isinstance(experts, ExpertsShape) and experts.router.normalized,
         "dense MLPs, or weights that do not add up to 1",

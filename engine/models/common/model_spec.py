@@ -11,7 +11,7 @@ from maxdeck.engine.layers.attention.mla import LatentShape
 from maxdeck.engine.layers.attention.self_attention import AttentionShape
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder, DecoderShape
-from maxdeck.engine.layers.mtp import with_predictor_rows
+from maxdeck.engine.layers.mtp import with_mtp_rows
 from maxdeck.engine.models.common.family import Family, MediaFamily, built_in_families
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.weight_maps.table import Table
@@ -72,4 +72,4 @@ class ModelSpec:
             )
         table = table if isinstance(table, Table) else table(self.shape)
         shape = self.shape
-        return with_predictor_rows(table, len(shape.layers), shape.predictors) if outside == "hf" else table
+        return with_mtp_rows(table, len(shape.layers), shape.predictors) if outside == "hf" else table

@@ -74,5 +74,5 @@ def read_pipeline(architecture: Mapping[str, Any]) -> Pipeline:
             f"The transformer takes {shape.channels} channels and captions {shape.caption_width} wide, and its "
             f"encoders give {len(vae.mean)} and {text.norm.size}. Use those that it was made for."
         )
-    family = Family(WAN, wan.read, wan.Block, {"hf": wan.WEIGHTS})
+    family = Family(WAN, wan.read, wan.WanBlock, {"hf": wan.WEIGHTS})
     return Pipeline(family, shape=shape, config=hf.values, vae=vae, text_encoder=text)

@@ -18,7 +18,7 @@ from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.multimodal.encoder import hf_linear
-from maxdeck.engine.layers.norm import Norm, NormShape, optional_norm, through
+from maxdeck.engine.layers.norm import Norm, NormShape, apply_norm, optional_norm
 from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.layers.stack import Stack
 from maxdeck.engine.plan.manifest import Cost
@@ -97,7 +97,7 @@ class PerClip(Linear):
         return Cost()
 
 
-class Attention(nnx.Module):
+class WanAttention(nnx.Module):
     """Computes self-attention with 3D RoPE, or with `to_caption` cross-attention to the caption."""
 
     def __init__(self, shape: BlockShape, build: Build, *, to_caption: bool) -> None:
@@ -140,12 +140,12 @@ def _modulated(norm: Norm, x: Array, shift: Array, scale: Array) -> Array:
     return (norm(x.astype(jnp.float32)) * (1 + scale) + shift).astype(x.dtype)
 
 
-class Block(nnx.Module):
+class WanBlock(nnx.Module):
     """Computes self-attention, cross-attention and an MLP. The timestep modulates and gates the first and last."""
 
     def __init__(self, shape: BlockShape, build: Build) -> None:
-        self.attention = Attention(shape, build, to_caption=False)
-        self.cross_attention = Attention(shape, build, to_caption=True)
+        self.attention = WanAttention(shape, build, to_caption=False)
+        self.cross_attention = WanAttention(shape, build, to_caption=True)
         self.mlp = shape.mlp.make(build)
         self.attention_norm = Norm(shape.norm, build)
         self.mlp_norm = Norm(shape.norm, build)
@@ -158,7 +158,7 @@ class Block(nnx.Module):
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = jnp.split(ctx.shared["time"] + self.modulation[...], 6, 1)
         y = _modulated(self.attention_norm, x, shift, scale)
         x = (x + gate * self.attention(y, y, ctx.positions)).astype(x.dtype)
-        x += self.cross_attention(through(self.cross_norm, x), ctx.shared["caption"])
+        x += self.cross_attention(apply_norm(self.cross_norm, x), ctx.shared["caption"])
         return (x + mlp_gate * self.mlp(_modulated(self.mlp_norm, x, mlp_shift, mlp_scale))).astype(x.dtype), cache
 
 
@@ -196,7 +196,7 @@ class Wan(nnx.Module):
         self.time_to_blocks = PerClip(embed, {"part": 6, "norm": width}, exact, bias=True)
         self.caption_in = PerClip({"caption": shape.caption_width}, hidden, build, bias=True)
         self.caption_out = PerClip(hidden, embed, build, bias=True)
-        self.layers = Stack(shape.layers, Block, build)
+        self.layers = Stack(shape.layers, WanBlock, build)
         self.final_norm = Norm(shape.norm, build)
         self.modulation = _modulation(2, width, build)
         self.out = Linear(embed, {"patch": shape.channels * math.prod(shape.patch)}, build, bias=True)
