@@ -43,11 +43,11 @@ def has_weights(options):
 
 
 def random_scheduler(options):
-    from maxdeck.engine.config.load import resolve
+    from maxdeck.engine.config.load import merge_settings
     from maxdeck.engine.parallel.devices import open_devices
 
     keys = {"dtype": options.dtype, "weight_dtype": options.dtype, "enable_prefix_caching": False}
-    config = resolve({"architecture": json.loads(Path(options.model).read_text())}, keys)
+    config = merge_settings({"architecture": json.loads(Path(options.model).read_text())}, keys)
     devices = open_devices(config.hardware)
     from maxdeck.engine.infer.decoding import MOST_SLOTS, scheduler_for
     from maxdeck.engine.infer.loading import Loaded, model_for_use

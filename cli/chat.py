@@ -29,7 +29,7 @@ from maxdeck.cli.options import (
 from maxdeck.cli.output import say, tell
 from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
+from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, use_config
 from maxdeck.engine.notices import notice
 from maxdeck.engine.train.control import deferred_signals, quit_now
 from maxdeck.tui.terminal import is_interactive
@@ -78,7 +78,7 @@ def chat(
     keys = parse_overrides(arguments[len(names) - 1 :], "Two models can be compared, and no more.")
     pending_media = read_attachments(image=images, video=videos, audio=sounds)
     keys = with_multimodal_for(pending_media, keys)
-    used_keys = (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
+    used_keys = (*decoder_keys(), *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
     configs = [use_config(name, keys, used_keys) for name in names]
     settings = (temperature, top_k, top_p, min_p, repetition_penalty)
     check_sampling(*settings, seed)

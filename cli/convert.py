@@ -181,7 +181,7 @@ def convert(
     if request.to == "gguf":
         require_extra("--to gguf", "gguf", "gguf")
     configs = request.configs()
-    if verify and configs[0].is_video:
+    if verify and not configs[0].is_language_model:
         raise InputError("--verify compares logits, which a video model does not have. Remove it.")
     sources = [stored_model(config, config.model.load_parameters_path) for config in configs]
     folder = checked_destination(str(request.destination), sources, force=force, to=request.to)

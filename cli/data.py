@@ -30,7 +30,7 @@ def _job(arguments: list[str] | None) -> "Config":
     arguments = arguments or []
     name, keys = split_arguments(arguments)
     if name or not template_for(keys) or keys.get("tokenizer_path", "bytes") == "bytes" or "vocab_size" in keys:
-        return load_training_config(arguments, needs_devices=False).of_language_model("This command")
+        return load_training_config(arguments, needs_devices=False).require_language_model("This command")
     return load_training_config(["base.yml", *arguments], needs_devices=False).reset(["vocab_size"])
 
 

@@ -62,21 +62,21 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
 
 def _config(arguments: list[str]) -> "Config":
     """Loads the config. Like a resumed job, it prefers the run's own checkpoint to the run's initial weights."""
-    from maxdeck.engine.config.load import named_run_model, resolve
+    from maxdeck.engine.config.load import merge_settings, named_run_model
     from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 
     name, keys = split_arguments(arguments)
     from_file = read_config(find_config(name)) if name else {}
     run_keys = {key: value for key, value in (from_file | keys).items() if key in ("run_name", "base_output_directory")}
-    run = None if "load_parameters_path" in keys else named_run_model(resolve({}, run_keys))
+    run = None if "load_parameters_path" in keys else named_run_model(merge_settings({}, run_keys))
     if run:
         notice(f"Using the newest checkpoint of {run.name}.")
         keys["load_parameters_path"] = run.name
     has_media = any((from_file | keys).get(f"{kind}_path") for kind in ("image", "video", "audio"))
-    config = resolve(from_file, {"use_multimodal": True} | keys if has_media else keys)
+    config = merge_settings(from_file, {"use_multimodal": True} | keys if has_media else keys)
     if not (weights := config.model.load_parameters_path or config.checkpoint.load_full_state_path):
         raise InputError("There are no weights to decode with. Set load_parameters_path, or a trained run's run_name.")
-    return config.updated(load_parameters_path=weights).of_language_model("This command")
+    return config.updated(load_parameters_path=weights).require_language_model("This command")
 
 
 def _attached(settings: "DecodeConfig") -> list["Attachment"]:

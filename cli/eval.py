@@ -13,7 +13,7 @@ from maxdeck.cli.output import print_json, print_table, say
 from maxdeck.cli.progress import counted
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
 from maxdeck.engine.evaluate.plan import EvalPlan, EvalResults, as_scores, with_errors
-from maxdeck.engine.infer.model_config import DECODER_KEYS, TEMPLATE_KEYS, found_model, use_config
+from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, found_model, use_config
 from maxdeck.engine.notices import notice
 
 OptionalStrings = list[str] | None
@@ -65,7 +65,7 @@ def evaluate(
         notice("Without --tasks, only --limit has an effect on the scores.")
     asked = asdict(plan) | {"keys": {name: value for name, value in keys.items() if name != "hf_access_token"}}
     evaluation = None
-    others = (*DECODER_KEYS, "max_target_length", "train_data_columns", "data_encoding")
+    others = (*decoder_keys(), "max_target_length", "train_data_columns", "data_encoding")
     for checkpoint in _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]:
         name = str(checkpoint or model)
         try:

@@ -28,7 +28,7 @@ from maxdeck.cli.options import (
 from maxdeck.cli.output import print_json, say
 from maxdeck.cli.progress import counted, working
 from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, use_config
+from maxdeck.engine.infer.model_config import MEDIA_KEYS, decoder_keys, use_config
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _generate_video(
     from maxdeck.engine.data.media.video_files import require_writable, write_video
     from maxdeck.engine.parallel.devices import open_devices
 
-    if not config.is_video:
+    if config.is_language_model:
         raise InputError(
             f"--output is for video models, and {config.model.load_parameters_path} is not one. Remove it."
         )
@@ -113,12 +113,12 @@ def generate(
     media = read_attachments(image=images, video=videos, audio=sounds)
     if media and prompt is None:
         raise InputError("--image, --video and --audio go with --prompt TEXT. Give that, and no --input.")
-    text_keys = (*DECODER_KEYS, *MEDIA_KEYS) if media else DECODER_KEYS
+    text_keys = (*decoder_keys(), *MEDIA_KEYS) if media else decoder_keys()
     used_keys = SAMPLING_KEYS if output else text_keys
     config = use_config(
         model, with_multimodal_for(media, parse_overrides(overrides, TEXT_HINT)), used_keys, takes_video=True
     )
-    if config.is_video or output:
+    if not config.is_language_model or output:
         _generate_video(context, config, prompt, output, seed, as_json)
         return
     rows = input_rows("--prompt", prompt, input_file)

@@ -30,8 +30,8 @@ def _with_teacher(arguments: list[str]) -> list[str]:
     return [*(["distillation"] if name is None else []), *arguments]
 
 
-def _command(name: str, purpose: str, example: str) -> Callable[..., None]:
-    completed = _with_teacher if name == "distill" else partial(_with_switch, name)
+def _command(name: str, completed: Callable[[list[str]], list[str]], purpose: str, example: str) -> Callable[..., None]:
+    """Returns a command that runs `train` on what `completed` makes of its arguments."""
 
     def command(
         arguments: JobArguments = None,
@@ -49,16 +49,26 @@ def _command(name: str, purpose: str, example: str) -> Callable[..., None]:
 
 COMMANDS = (
     _command(
-        "sft", "Fine-tune a model on conversations (supervised fine-tuning).", f"{_SMALL} dataset_path=chats.jsonl"
+        "sft",
+        partial(_with_switch, "sft"),
+        "Fine-tune a model on conversations (supervised fine-tuning).",
+        f"{_SMALL} dataset_path=chats.jsonl",
     ),
-    _command("dpo", "Train on preference pairs with DPO, ORPO or SimPO.", f"{_SMALL} dataset_path=pairs.jsonl"),
+    _command(
+        "dpo",
+        partial(_with_switch, "dpo"),
+        "Train on preference pairs with DPO, ORPO or SimPO.",
+        f"{_SMALL} dataset_path=pairs.jsonl",
+    ),
     _command(
         "distill",
+        _with_teacher,
         "Distill a teacher model into a student.",
         "model_name=gpt2 teacher_overrides.load_parameters_path=openai-community/gpt2-large dataset_path=some.txt",
     ),
     _command(
         "rl",
+        partial(_with_switch, "rl"),
         "Train with reinforcement learning: GRPO or GSPO.",
         f"{_SMALL} dataset_path=questions.jsonl num_batches=200",
     ),

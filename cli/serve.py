@@ -10,7 +10,7 @@ from maxdeck.cli.options import Model, Overrides, parse_overrides
 from maxdeck.cli.output import say, tell
 from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError, first_line, require_extra
-from maxdeck.engine.infer.model_config import DECODER_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, use_config
+from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, use_config
 from maxdeck.engine.notices import notice
 
 
@@ -38,7 +38,7 @@ def serve(
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("The API key should be ASCII, without spaces, and not empty.")
     config = use_config(
-        model, parse_overrides(overrides), (*DECODER_KEYS, *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
+        model, parse_overrides(overrides), (*decoder_keys(), *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
     )
     if config.model.has_towers:
         require_extra("Serving a multimodal model", "media", "PIL", "av")

@@ -152,9 +152,7 @@ def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], config: 
     path = shlex.quote(facts["path"])
     say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
-        generate = f"generate {path} --prompt {shlex.quote(config.run.prompt)} --temperature 0.7"
-        generate = f"generate {path} --prompt TEXT --output clip.mp4" if config.is_video else generate
-        say(f"  maxdeck {f'chat {path}' if config.data.is_chat else generate}")
+        say(f"  maxdeck {config.kind.next_command(path)}")
     say(f"  maxdeck monitor {path}")
     if samples:
         say("  maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=YOUR.txt")

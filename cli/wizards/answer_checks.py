@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck.engine.config.architecture import preset_file_of, preset_files
-from maxdeck.engine.config.load import resolve, stored_model
+from maxdeck.engine.config.load import merge_settings, stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.readers.locations import training_data
 from maxdeck.engine.data.readers.paths import format_of
@@ -17,7 +17,7 @@ _ROWS = 20
 
 
 def _with_known_family(key: str, model: str) -> Config:
-    config = resolve({}, {key: model})
+    config = merge_settings({}, {key: model})
     if preset_file_of(config.model.architecture) is None:
         kind = config.model.architecture.get("model_type")
         built = ", ".join(file.decoder_block for file in preset_files())
@@ -36,7 +36,7 @@ def check_weights(model: str) -> None:
 def check_tokenizer(model: str, tokenizer: str) -> None:
     from maxdeck.engine.data.tokenizers.tokenizer import load_tokenizer
 
-    load_tokenizer(resolve({}, {"model_name": model, "tokenizer_path": tokenizer}), None)
+    load_tokenizer(merge_settings({}, {"model_name": model, "tokenizer_path": tokenizer}), None)
 
 
 def _first_rows(pattern: str, columns: Sequence[str] = ()) -> tuple[Path, list[tuple[str, Any]]]:
@@ -46,7 +46,7 @@ def _first_rows(pattern: str, columns: Sequence[str] = ()) -> tuple[Path, list[t
     from maxdeck.engine.data.readers.formats import contents, format_of_content, open_documents, open_rows, open_span
     from maxdeck.engine.data.readers.spool import Spool
 
-    path = next(iter(training_data(resolve({}, {"dataset_path": pattern}), quiet=True)[0].files))
+    path = next(iter(training_data(merge_settings({}, {"dataset_path": pattern}), quiet=True)[0].files))
     spool = Spool()
     kind = format_of(path)
     has_fields = (format_of_content(open_span(path, spool)) if kind == "text" else kind) not in ("text", "megatron")
@@ -92,7 +92,7 @@ def text_fields(pattern: str) -> dict[str, str]:
 
 def hardware_problem(hardware: str) -> str | None:
     try:
-        choose_platform(resolve({}, {"hardware": hardware}).hardware, quiet=True)
+        choose_platform(merge_settings({}, {"hardware": hardware}).hardware, quiet=True)
     except InputError as error:
         return str(error).partition(". ")[0] + "."
     return None

@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck.engine.config.axes import mesh_shape
-from maxdeck.engine.config.load import teacher_config
-from maxdeck.engine.config.schema import SECTIONS, Config
+from maxdeck.engine.config.fields import Tag
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.jobs.planning import Planner, manifest_of, outline_of
 from maxdeck.engine.launch.command import xla_flags
 from maxdeck.engine.notices import notice
-from maxdeck.engine.plan.auxiliary_memory import sampler_bytes
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.search import given_keys
 from maxdeck.engine.storage.files import cache_folder, local_path, write_atomically
@@ -36,10 +35,8 @@ _ENVIRONMENT = {
     "TPU_LOG_DIR": "disabled",
     "TF_CPP_MIN_LOG_LEVEL": "1",
 }
-_NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")  # Except the keys below.
-_SHAPE_KEYS = {"architecture", "model_file", "base_num_query_heads", "base_num_kv_heads"}
-_TEACHER_KEYS = ("architecture", "model_file", "weight_quantization")
-_DATA_KEYS = {"max_target_length", "use_sft", "use_dpo", "sft_train_on_completion_only", "max_media_tokens_per_seq"}
+# The step depends on no key of these sections, except those that are tagged IN_STEP.
+_NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")
 
 
 def require_compiler(hardware: Slice) -> None:
@@ -56,13 +53,12 @@ def step_settings(config: Config) -> dict[str, Any]:
     """Returns only the keys that the step depends on, so that a cached result survives new data or a new name."""
     data = config.data
     settings = dict[str, Any]()
-    for title in SECTIONS:  # Only those that were set, since some automatic choices depend on that.
-        wanted = _SHAPE_KEYS | _DATA_KEYS if title in _NOT_IN_THE_STEP else None
-        settings |= getattr(config, title).model_dump(mode="json", include=wanted, exclude_unset=True)
-    if config.distill.teacher_overrides:  # By its shape, since the compiler has neither a token nor a network.
-        teacher = teacher_config(config).flat()
-        settings["teacher_overrides"] = {name: teacher[name] for name in _TEACHER_KEYS}
-    is_packed = data.packing and data.dataset_type != "synthetic" and not data.use_dpo
+    for title, section in config.sections.items():
+        wanted = set(section.keys_with(Tag.IN_STEP)) if title in _NOT_IN_THE_STEP else None
+        # Only the keys that were set are sent, since some automatic choices depend on that.
+        settings |= section.model_dump(mode="json", include=wanted, exclude_unset=True)
+    settings |= config.kind.offline_settings()  # The compiler has neither a token nor a network.
+    is_packed = data.packing and data.dataset_type != "synthetic" and config.kind.packs_documents
     return settings | {"max_segments_per_seq": -1 if is_packed else 1, "steps": 1000}
 
 
@@ -120,10 +116,10 @@ def compile_step(
 
 def _with_sampler(report: Report, config: Config) -> Report:
     """Adds the estimated memory of RL's sampler, which is a separate program."""
-    if not config.rl.use_rl:
+    if not config.kind.generates_batches:
         return report
     config = config.updated(**{name: report[name] for name in ("dtype", "global_batch_size", "max_target_length")})
-    beside = round(sampler_bytes(manifest_of(config), config, report["devices"], report["limit_bytes"]))
+    beside = round(config.kind.sampler_bytes(manifest_of(config), report["devices"], report["limit_bytes"]))
     fits = report["fits"] and report["bytes_per_device"] + beside <= report["limit_bytes"]
     return report | {"fits": fits, "sampler_bytes": beside}
 

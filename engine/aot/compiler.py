@@ -18,9 +18,9 @@ from maxdeck.engine import notices
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.errors import InputError, first_line
-from maxdeck.engine.jobs.choices import choose_compute
+from maxdeck.engine.jobs.frozen import frozen_structs
 from maxdeck.engine.jobs.lora import adapted_model
-from maxdeck.engine.jobs.objectives import frozen_structs, stand_in_batch
+from maxdeck.engine.jobs.resolve import choose_compute
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.models.common.compute_options import device_memory_bytes
 from maxdeck.engine.models.registry import read_model_spec
@@ -63,11 +63,11 @@ def lowered_step(config: Config, layout: Layout) -> tuple[Config, jax.stages.Low
     config = with_batch(config, layout.platform, layout.mesh.size)
     config, build, _ = choose_compute(config, model_spec, layout)
     trainer = make_trainer(config, adapted_model(config.lora, model_spec, build, frozen=frozen_towers(config)), layout)
-    rows = layout.plan.padded_rows(config.batch.global_batch_size or 0, trainer.microbatches)
-    ids = np.zeros((rows, *[2] * config.data.use_dpo, config.data.max_target_length or 0), np.int32)
+    rows = layout.plan.padded_rows(config.batch.global_batch_size, trainer.microbatches)
+    ids = np.zeros((rows, *config.kind.example_shape, config.data.max_target_length), np.int32)
     batch = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)),
-        stand_in_batch(config, trainer, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
+        config.kind.dummy_batch(trainer, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
     )
     with jax.default_matmul_precision(config.compute.matmul_precision):
         return config, trainer.lower_train_step(frozen_structs(config, trainer), batch)

@@ -41,7 +41,7 @@ def check(bench: Bench) -> tuple[Job, list[Finding]]:
     plain = _for_packed_rows(_plain_job(bench, fast))
     (kernel_limit, chain_limit) = _limits(fast)
     rows = fast.layout.ways("batch")
-    length = fast.config.data.max_target_length or 0
+    length = fast.config.data.max_target_length
     found = list[Finding]()
     pairs = zip(*(trials(job.trainer.model, rows, length, is_ragged=True) for job in (fast, plain)), strict=True)
     for (tested, _), (baseline, _) in pairs:
@@ -61,8 +61,8 @@ def check(bench: Bench) -> tuple[Job, list[Finding]]:
 
 
 def _require_plain(config: Config) -> None:
-    is_text = not (config.model.has_towers or config.is_video or read_blocks(config.model.architecture))
-    if not (is_text and config.is_next_token) or config.lora.enable_lora:
+    is_text = config.is_language_model and not config.model.has_towers and not read_blocks(config.model.architecture)
+    if not (is_text and config.kind.is_next_token) or config.lora.enable_lora:
         raise InputError("--check is for next-token training of a text model, without LoRA. Name only its shape.")
 
 
@@ -125,7 +125,7 @@ def _loss_and_gradients(job: Job, routes: Any) -> tuple[float, Tensors, Any]:
     model = job.trainer.model
     config = job.config
     specs = array_specs(job.trainer.model)
-    ctx = ragged_context(config.batch.global_batch_size or 0, config.data.max_target_length or 0)
+    ctx = ragged_context(config.batch.global_batch_size, config.data.max_target_length)
     ids = np.random.RandomState(0).randint(model.shape.vocabulary, size=(2, *ctx.segments.shape), dtype=np.int32)
     rows = Batch(*map(np.asarray, (*ids, ctx.positions, ctx.segments, jnp.float32(ctx.segments > 0))))
     can_route = bool(model.layers.routes_shape()[1])
@@ -182,7 +182,7 @@ def _decoding_error(bench: Bench, fast: Job, plain: Job) -> float:
     config = bench.config.reset([*MESH_KEYS, "quantization"]).updated(dtype=fast.config.compute.dtype)
     model = model_for_use(config, fast.model_spec, bench.devices)
     reference = plain.trainer.model
-    length = min(128, fast.config.data.max_target_length or 0)
+    length = min(128, fast.config.data.max_target_length)
     scheduler = scheduler_for(config, [Loaded(model, initial_arrays(array_specs(model), 0), [])], None, 2, length)
     ids = np.random.RandomState(0).randint(reference.shape.vocabulary, size=(3, length)).tolist()
     prompts = [row[: max(1, length * share // 8)] for row, share in zip(ids, (1, 6, 3), strict=True)]

@@ -13,15 +13,15 @@ import jax
 import jax.numpy as jnp
 
 from maxdeck.engine.bench.kernels import KernelTrial, trials
-from maxdeck.engine.config.data import DATA_KEYS, EVALUATION_KEYS
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.data import DATA_KEYS
+from maxdeck.engine.config.fields import Tag
+from maxdeck.engine.config.schema import Config, keys_with
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.jobs import tuned
-from maxdeck.engine.jobs.build import plan_job
-from maxdeck.engine.jobs.choices import REMAT_LADDER
+from maxdeck.engine.jobs.build import build_job
 from maxdeck.engine.jobs.job import Job
-from maxdeck.engine.jobs.objectives import frozen_specs, stand_in_batch
-from maxdeck.engine.jobs.room import out_of_memory_explained
+from maxdeck.engine.jobs.memory_check import out_of_memory_explained
+from maxdeck.engine.jobs.resolve import REMAT_LADDER
 from maxdeck.engine.layers.costs import kernels_of
 from maxdeck.engine.layers.state import array_specs, initial_arrays, packed_array
 from maxdeck.engine.parallel.mesh import make_mesh
@@ -60,12 +60,18 @@ class Bench:
     def job(self, **settings: Any) -> Job:
         """Plans the job as `maxdeck train` would for a new run, but with synthetic data and random weights."""
         config = self.config.reset(
-            [*DATA_KEYS, *EVALUATION_KEYS, "enable_rampup_batch_size", "load_parameters_path", "load_full_state_path"]
+            [
+                *DATA_KEYS,
+                *keys_with(Tag.EVALUATION_DATA),
+                "enable_rampup_batch_size",
+                "load_parameters_path",
+                "load_full_state_path",
+            ]
         )
         config = config.reset(["tokenizer_path", "lora_restore_path", "eval_interval", "keep_best_checkpoints"])
         config = config.updated(dataset_type="synthetic", steps=1000, **settings)
         with tempfile.TemporaryDirectory() as folder:
-            return plan_job(config, RunFolder(Path(folder, "bench")), make_mesh(config.hardware, self.devices))
+            return build_job(config, RunFolder(Path(folder, "bench")), make_mesh(config.hardware, self.devices))
 
     def seconds(self, call: Callable[[], Any]) -> float:
         """Returns a call's median time. CPU calls are not queued, since queued collectives can deadlock there."""
@@ -73,9 +79,9 @@ class Bench:
 
     def step_seconds(self, job: Job) -> float:
         """Compiles the job's training step, and returns its median time."""
-        rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
+        rows = job.config.kind.dummy_batch(job.trainer, next(iter(job.dataset.batches())))
         batch = to_devices(rows, job.layout, job.trainer.microbatches)
-        theirs, packing = frozen_specs(job.config, job.trainer)
+        theirs, packing = job.kind.frozen_specs(job.trainer)
         frozen = {name: packed_array(x, theirs[name], packing) for name, x in initial_arrays(theirs, 0).items()}
         step = job.trainer.compile_train_step(frozen, batch)
         specs = array_specs(job.trainer.model)
@@ -115,8 +121,8 @@ class Bench:
         config = job.config
         model = job.trainer.model
         size = job.layout.mesh.size
-        rows = config.batch.global_batch_size or 0
-        length = config.data.max_target_length or 0
+        rows = config.batch.global_batch_size
+        length = config.data.max_target_length
         self.on_phase("timing a matmul")
         ceiling = self.ceiling(model.build.dtype)
 
@@ -157,7 +163,7 @@ class Bench:
                     best = best | {name: value}
                     best_seconds = seconds or best_seconds
                 tried.append({"change": {name: value}, "seconds": seconds, "kept": is_kept})
-        tuned.remember(job.likeness, best)
+        tuned.remember(job.tuning_key, best)
         return tried
 
     def _seconds_if_it_fits(self, settings: dict[str, Any]) -> float | None:
@@ -172,8 +178,8 @@ class Bench:
 def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
     """Returns the values to try for each key. A CPU gives no out-of-memory error, so it tries nothing much larger."""
     build = job.trainer.model.build
-    length = job.config.data.max_target_length or 0
-    tokens = (job.config.batch.per_device_batch_size or 0) * length
+    length = job.config.data.max_target_length
+    tokens = job.config.batch.per_device_batch_size * length
     is_cpu = job.layout.platform == "cpu"
     has_blocks = build.attention in ("splash", "xla")
     ladder: Sequence[str] = ()

@@ -15,7 +15,7 @@ from maxdeck.engine.checkpoints.huggingface import tensor_headers
 from maxdeck.engine.checkpoints.reader import TensorInfo
 from maxdeck.engine.checkpoints.source_model import Source, find_source
 from maxdeck.engine.config.architecture import Architecture, text_shape
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.errors import InputError, first_line, some
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -161,7 +161,9 @@ class BringUp:
     def source(self) -> Source:
         """Opens the published weights with the family's file as it is now."""
         return find_source(
-            resolve({}, {**self.keys, "load_parameters_path": self.model.name, "model_file": str(self.model_file)})
+            merge_settings(
+                {}, {**self.keys, "load_parameters_path": self.model.name, "model_file": str(self.model_file)}
+            )
         )
 
     def check_table(self) -> ChecklistStep:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from maxdeck.engine.config.axes import mesh_problems
-from maxdeck.engine.config.data import MEDIA_KEYS, RAMP_KEYS
+from maxdeck.engine.config.fields import Tag
 from maxdeck.engine.config.schema import Config
 
 
@@ -29,9 +29,9 @@ def training_problems(config: Config) -> Iterator[str]:
     if data.dataset_type != "synthetic" and not getattr(data, data.data_key):
         yield "There is no data. Set dataset_path to a file, folder or glob, or dataset_type=synthetic."
     for name in ("train_data_columns", "eval_data_columns"):
-        if (fields := len(getattr(data, name))) > 1 and not (data.is_chat or config.rl.use_rl):
+        if (fields := len(getattr(data, name))) > 1 and config.kind.reads_plain_text:
             yield f"{name} names {fields} fields, and training on text reads one. row_template joins several."
-    if data.new_tokens and not config.is_next_token:
+    if data.new_tokens and not config.kind.is_next_token:
         yield "new_tokens are learned by train or sft. Make that run first, and start this one from it."
     if not all(token.strip() for token in data.new_tokens):
         yield 'new_tokens has an empty one. Separate them with commas, or write a list: ["[A]", "b,c"].'
@@ -48,8 +48,7 @@ def training_problems(config: Config) -> Iterator[str]:
         yield "max_skipped_steps counts among the last skip_step_interval steps, so it must be less. Lower it."
     yield from _order_problems(config)
     yield from _lora_problems(config)
-    yield from _objective_problems(config)
-    yield from _rl_problems(config)
+    yield from _kind_problems(config)
     yield from _media_problems(config)
     if optimizer.nu_dtype == "bfloat16" and optimizer.adam_b2 > 0.99:
         yield "nu_dtype=bfloat16 would round away the decay of an adam_b2 above 0.99. Lower it, or remove nu_dtype."
@@ -66,28 +65,31 @@ def training_problems(config: Config) -> Iterator[str]:
 
 def _order_problems(config: Config) -> Iterator[str]:
     data = config.data
-    ramps = config.batch.enable_rampup_batch_size
-    if data.grain_packing_type == "concat_then_split" and (data.is_chat or config.distill.offline_data_dir):
-        yield "concat_then_split cuts anywhere, which conversations and stored logits do not allow. Use best_fit."
+    if data.grain_packing_type == "concat_then_split" and config.kind.reads_conversations:
+        yield "concat_then_split cuts at any token, which would split conversations. Use best_fit."
     if not data.hf_path and (given := [name for name in ("hf_name", "hf_data_dir") if getattr(data, name)]):
         yield f"{given[0]} needs hf_path. Add that, or remove it."
-    if not ramps and (given := [name for name in RAMP_KEYS if name in config.batch.model_dump(exclude_defaults=True)]):
+    if not config.batch.enable_rampup_batch_size and (given := config.batch.changed_keys(Tag.RAMP)):
         yield f"{given[0]} needs enable_rampup_batch_size=true. Add that, or remove it."
-    asked = {"A mixture": data.is_mixture, "max_bad_rows": data.max_bad_rows, "enable_rampup_batch_size": ramps}
-    asked["max_rollbacks"] = config.recovery.max_rollbacks
-    if config.rl.use_rl and (given := [name for name, is_asked in asked.items() if is_asked]):
-        yield f"{given[0]} does not go with `maxdeck rl`. Remove it."
+
+
+def _kind_problems(config: Config) -> Iterator[str]:
+    chosen = config.kind
+    for kind in config.all_kinds:
+        if not kind.is_selected:
+            yield from kind.problems_if_unselected()
+        elif not isinstance(chosen, type(kind)):
+            yield f"{chosen.switch} does not go with {kind.switch}. Remove one, or make two runs of them."
+    yield from chosen.problems()
 
 
 def _media_problems(config: Config) -> Iterator[str]:
-    jobs = {"DPO": config.data.use_dpo, "RL": config.rl.use_rl, "Distillation": config.distill.is_on}
-    if config.model.has_towers and (job := next(filter(jobs.get, jobs), None)):
-        yield f"{job} is not built for a model with towers. use_multimodal=false trains its text half."
-    unfrozen = {"freeze_vision_encoder_params", "freeze_audio_encoder_params"}
-    given = config.data.model_dump(include={*MEDIA_KEYS, "eval_image_column"}, exclude_defaults=True)
-    given |= config.optimizer.model_dump(include=unfrozen, exclude_defaults=True)
-    if given and config.model.architecture and not config.trains_on_media:
-        yield f"{next(iter(given))} is for `maxdeck sft` with use_multimodal=true. Run that, or remove it."
+    kind = config.kind
+    if config.model.has_towers and not kind.is_next_token:
+        yield f"{kind.title} is not built for a model with towers. use_multimodal=false trains its text half."
+    given = config.data.changed_keys(Tag.MEDIA) + config.optimizer.changed_keys(Tag.MEDIA)
+    if given and config.model.architecture and not kind.trains_on_media:
+        yield f"{given[0]} is for `maxdeck sft` with use_multimodal=true. Run that, or remove it."
 
 
 def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:
@@ -113,51 +115,3 @@ def _lora_problems(config: Config) -> Iterator[str]:
     needs_base = "weight_quantization" if is_packed else "lora_restore_path" * bool(lora.lora_restore_path)
     if needs_base and not (config.model.load_parameters_path or config.checkpoint.load_full_state_path):
         yield f"{needs_base} needs a base. Set load_parameters_path."
-
-
-def _objective_problems(config: Config) -> Iterator[str]:
-    data = config.data
-    distill = config.distill
-    if data.use_dpo and (data.use_sft or distill.is_on):
-        yield f"use_dpo does not go with {'use_sft' if data.use_sft else 'a teacher'}. Make two runs of them."
-    if data.use_dpo and any(len(x) == 1 and x != ("text",) for x in (data.train_data_columns, data.eval_data_columns)):
-        yield "DPO reads two or three columns: perhaps the prompt's, then the chosen answer's and the rejected one's."
-    if not distill.is_on:
-        if given := [*distill.model_dump(exclude_defaults=True)]:
-            yield f"{given[0]} needs a teacher. Set teacher_overrides.load_parameters_path, or remove it."
-        return
-    if distill.teacher_overrides and not distill.teacher_overrides.get("load_parameters_path"):
-        yield "The teacher has no weights. Set teacher_overrides.load_parameters_path."
-    if distill.offline_data_dir and distill.compares_hidden:
-        yield "distill_beta needs the teacher's hidden states, which offline_data_dir does not hold. Remove one."
-    clashes = ("offline_data_dir", "load_parameters_path", "enable_lora", "use_qk_clip")
-    if distill.learn_to_init_mode and (given := [name for name in clashes if config.flat()[name]]):
-        yield f"learn_to_init_mode makes the student's weights from the teacher's, at each step. Remove {given[0]}."
-    if "://" in distill.offline_data_dir:
-        yield "offline_data_dir is read in place. Name a local folder."
-    for name in ("distill_alpha", "distill_temperature", "distill_beta"):
-        if (getattr(distill, f"{name}_end") is None) != (getattr(distill, f"{name}_schedule") == "constant"):
-            yield f"{name}_end and a {name}_schedule of linear or cosine go together. Set both, or neither."
-
-
-def _rl_problems(config: Config) -> Iterator[str]:
-    rl = config.rl
-    decode = config.decode
-    rows = config.batch.global_batch_size
-    if not rl.use_rl:
-        if given := [*rl.model_dump(exclude_defaults=True)]:
-            instead = "Set global_batch_size" if given[0] == "batch_size" else "Remove it"
-            yield f"{given[0]} is a key of `maxdeck rl`. {instead}, or run that."
-        return
-    if config.data.is_chat or config.distill.is_on or config.data.dataset_type == "synthetic":
-        yield "use_rl does not go with use_sft, use_dpo, a teacher or synthetic data. Remove one."
-    if rows and rows != (rl.batch_size or rows // rl.num_generations) * rl.num_generations:
-        yield f"global_batch_size={rows} must be batch_size times num_generations={rl.num_generations}. Remove it."
-    if not 0 < decode.max_prefill_predict_length < (config.data.max_target_length or 2048):
-        yield "max_prefill_predict_length must leave room for completions. Lower it, or raise max_target_length."
-    if decode.decode_sampling_temperature == 0:
-        yield "At decode_sampling_temperature=0 a prompt's completions are all the same. Raise it."
-    if config.compute.dropout_rate and config.compute.enable_dropout:
-        yield "With dropout, the model that is trained is not the one that sampled. Remove dropout_rate."
-    if decode.draft_model_path or decode.num_speculative_tokens:
-        yield "Rollouts take no drafts. Remove draft_model_path and num_speculative_tokens."

@@ -8,19 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from maxdeck.engine.config import values
-from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Int, Names, Positive, Section, Whole, key
+from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Int, Names, Positive, Section, Tag, Whole, key
 
 DEFAULT_TFDS_NAME = "c4/en:3.1.0"  # MaxText's. It counts only where there is such a folder.
 DATA_KEYS = ("hf_path", "hf_train_files", "grain_train_mixture_config_path", "dataset_path")  # The first that is set.
-EVALUATION_KEYS = ("eval_dataset_path", "eval_split", "eval_dataset_name", "hf_eval_split", "hf_eval_files")
-RAMP_KEYS = (
-    *(f"{x}_batch_size_{y}" for x in ("per_device", "global") for y in ("start", "increment")),
-    "global_rampup_samples",
-)
-MEDIA_KEYS = (
-    *("image_placeholder", "video_placeholder", "audio_placeholder", "train_image_column"),
-    *("max_image_tokens", "max_video_tokens", "max_media_tokens_per_seq"),
-)
 Placeholder = Annotated[str, Field(min_length=1)]
 _WEIGHTED = re.compile(r"\s*(.+?)\s*,\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?)\s*")
 
@@ -71,93 +62,159 @@ def _text_encoding(name: str) -> str:
 
 class DataConfig(Section):
     dataset_type: Literal["grain", "synthetic"] | None = key(
-        None, "grain reads files, of any format; synthetic repeats one batch of random tokens. Auto: grain."
+        None,
+        "grain reads files, of any format; synthetic repeats one batch of random tokens. Auto: grain.",
+        Tag.DATA_ORDER,
     )
     dataset_path: Annotated[str, BeforeValidator(_mixture)] = key(
-        "", "A file, folder or glob: local, gs://, s3:// or hf://. Or python-stdlib, or a mixture: 'web,0.7;code,0.3'."
+        "",
+        "A file, folder or glob: local, gs://, s3:// or hf://. Or python-stdlib, or a mixture: 'web,0.7;code,0.3'.",
+        Tag.INPUT,
     )
-    grain_train_mixture_config_path: str = key("", "A mixture as a JSON file, in place of dataset_path.")
+    grain_train_mixture_config_path: str = key("", "A mixture as a JSON file, in place of dataset_path.", Tag.INPUT)
     mixture_weights: Annotated[tuple[tuple[Whole, tuple[Amount, ...]], ...], BeforeValidator(_weights_by_step)] = key(
-        (), "The mixture's weights from later steps on: {9000: [0.2, 0.8]}."
+        (), "The mixture's weights from later steps on: {9000: [0.2, 0.8]}.", Tag.RESULT
     )
     dataset_name: str = key(
         DEFAULT_TFDS_NAME, "A TFDS data set within dataset_path. In RL without that, one on the hub."
     )
     train_split: str = key("train", "The split to train on, of a folder or a hub data set. all reads a whole folder.")
-    hf_path: str = key("", "A Hugging Face data set in place of dataset_path: OWNER/NAME[@REVISION], or a folder.")
+    hf_path: str = key(
+        "", "A Hugging Face data set in place of dataset_path: OWNER/NAME[@REVISION], or a folder.", Tag.INPUT
+    )
     hf_name: str = key("", "Its subset.")
     hf_data_dir: str = key("", "Read only this folder of it.")
-    hf_train_files: str = key("", "Read only these files of it: a glob.")
-    eval_dataset_path: str = key("", "Files to evaluate on. Without them, evaluation holds out part of dataset_path.")
-    eval_split: str = key("validation", "The split of eval_dataset_path, or else of the training set, to evaluate on.")
-    eval_dataset_name: str = key(DEFAULT_TFDS_NAME, "The TFDS data set that has that split, if it is another.")
-    hf_eval_split: str = key("", "The split of hf_path to evaluate on.")
-    hf_eval_files: str = key("", "The files of hf_path to evaluate on.")
+    hf_train_files: str = key("", "Read only these files of it: a glob.", Tag.INPUT)
+    eval_dataset_path: str = key(
+        "",
+        "Files to evaluate on. Without them, evaluation holds out part of dataset_path.",
+        Tag.INPUT,
+        Tag.EVALUATION_DATA,
+    )
+    eval_split: str = key(
+        "validation",
+        "The split of eval_dataset_path, or else of the training set, to evaluate on.",
+        Tag.INPUT,
+        Tag.EVALUATION_DATA,
+    )
+    eval_dataset_name: str = key(
+        DEFAULT_TFDS_NAME, "The TFDS data set that has that split, if it is another.", Tag.INPUT, Tag.EVALUATION_DATA
+    )
+    hf_eval_split: str = key("", "The split of hf_path to evaluate on.", Tag.INPUT, Tag.EVALUATION_DATA)
+    hf_eval_files: str = key("", "The files of hf_path to evaluate on.", Tag.INPUT, Tag.EVALUATION_DATA)
     eval_holdout_fraction: Annotated[float, Field(gt=0, lt=1)] = key(
-        0.05, "The share of documents to hold out for evaluation, up to 256 of them."
+        0.05, "The share of documents to hold out for evaluation, up to 256 of them.", Tag.DATA_ORDER
     )
     train_data_columns: Names = key(
-        ("text",), "The field of a row that holds its text or token ids; in SFT, those that hold its conversation."
+        ("text",),
+        "The field of a row that holds its text or token ids; in SFT, those that hold its conversation.",
+        Tag.DATA_ORDER,
     )
-    ignored_columns: Names = key((), "Fields of the rows that are left out, though they hold text or media.")
+    ignored_columns: Names = key(
+        (), "Fields of the rows that are left out, though they hold text or media.", Tag.RESULT, Tag.NOT_IN_RUN_NAME
+    )
     row_template: Annotated[str, BeforeValidator(_as_json_text)] = key(
-        "", 'Jinja that makes known fields from a row\'s own: {"prompt": "{{ title }}", "completion": "{{ body }}"}.'
+        "",
+        'Jinja that makes known fields from a row\'s own: {"prompt": "{{ title }}", "completion": "{{ body }}"}.',
+        Tag.DATA_ORDER,
     )
     data_encoding: Annotated[str, AfterValidator(_text_encoding)] = key(
-        "", "The encoding of text, JSON and CSV files, such as cp1251. Empty: UTF-8, UTF-16 or Windows-1252."
+        "",
+        "The encoding of text, JSON and CSV files, such as cp1251. Empty: UTF-8, UTF-16 or Windows-1252.",
+        Tag.RESULT,
+        Tag.NOT_IN_RUN_NAME,
     )
     eval_data_columns: Names = key((), "train_data_columns for eval_dataset_path, if it differs.")
     tokenizer_path: str = key(
-        "", "A hub id, folder, run, SentencePiece or tiktoken file, or bytes. Empty: the model's own."
+        "",
+        "A hub id, folder, run, SentencePiece or tiktoken file, or bytes. Empty: the model's own.",
+        Tag.DATA_ORDER,
+        Tag.INPUT,
     )
-    chat_template: str = key("", "Jinja text that replaces the tokenizer's chat template.")
-    chat_template_path: str = key("", "The same from a Jinja file, a JSON file with that key, or a MODEL.")
-    new_tokens: Names = key((), "Make each of these one token, and train its rows, under LoRA too.")
-    use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.")
-    use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.")
-    sft_train_on_completion_only: bool = key(True, "In SFT, learn only the assistant's replies.")
-    drop_reasoning: bool = key(False, "Leave the replies' reasoning out, and learn only their answers.")
-    train_image_column: str = key("image", "In SFT, a field that holds a row's images, beside image and images.")
-    eval_image_column: str = key("image", "The same for eval_dataset_path, if it differs.")
-    image_placeholder: Placeholder = key("<|image|>", "Marks an image's place in a text.")
-    video_placeholder: Placeholder = key("<|video|>", "The same for a video.")
-    audio_placeholder: Placeholder = key("<|audio|>", "The same for audio.")
+    chat_template: str = key("", "Jinja text that replaces the tokenizer's chat template.", Tag.DATA_ORDER)
+    chat_template_path: str = key(
+        "", "The same from a Jinja file, a JSON file with that key, or a MODEL.", Tag.DATA_ORDER, Tag.INPUT
+    )
+    new_tokens: Names = key((), "Make each of these one token, and train its rows, under LoRA too.", Tag.DATA_ORDER)
+    use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.", Tag.DATA_ORDER, Tag.IN_STEP)
+    use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.", Tag.DATA_ORDER, Tag.IN_STEP)
+    sft_train_on_completion_only: bool = key(
+        True, "In SFT, learn only the assistant's replies.", Tag.DATA_ORDER, Tag.IN_STEP
+    )
+    drop_reasoning: bool = key(
+        False, "Leave the replies' reasoning out, and learn only their answers.", Tag.RESULT, Tag.NOT_IN_RUN_NAME
+    )
+    train_image_column: str = key(
+        "image", "In SFT, a field that holds a row's images, beside image and images.", Tag.DATA_ORDER, Tag.MEDIA
+    )
+    eval_image_column: str = key("image", "The same for eval_dataset_path, if it differs.", Tag.MEDIA)
+    image_placeholder: Placeholder = key("<|image|>", "Marks an image's place in a text.", Tag.DATA_ORDER, Tag.MEDIA)
+    video_placeholder: Placeholder = key("<|video|>", "The same for a video.", Tag.DATA_ORDER, Tag.MEDIA)
+    audio_placeholder: Placeholder = key("<|audio|>", "The same for audio.", Tag.DATA_ORDER, Tag.MEDIA)
     max_media_tokens_per_seq: Count | None = key(
-        None, "A row's room for media. The towers work on all of it at every step. Auto: max_target_length."
+        None,
+        "A row's room for media. The towers work on all of it at every step. Auto: max_target_length.",
+        Tag.DATA_ORDER,
+        Tag.IN_STEP,
+        Tag.MEDIA,
     )
     max_image_tokens: Count | None = key(
-        None, "Scale an image down to this many tokens. Auto: as its processor does, up to half of max_target_length."
+        None,
+        "Scale an image down to this many tokens. Auto: as its processor does, up to half of max_target_length.",
+        Tag.DATA_ORDER,
+        Tag.MEDIA,
     )
-    max_video_tokens: Count | None = key(None, "The same for all the frames of a video.")
-    add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.")
-    add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.")
+    max_video_tokens: Count | None = key(None, "The same for all the frames of a video.", Tag.DATA_ORDER, Tag.MEDIA)
+    add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.", Tag.DATA_ORDER)
+    add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.", Tag.DATA_ORDER)
     max_target_length: Count | None = key(
-        None, "Tokens in a row, or in a slot of the decoder. Auto: 2048, or the model's context if shorter."
+        None,
+        "Tokens in a row, or in a slot of the decoder. Auto: 2048, or the model's context if shorter.",
+        Tag.DATA_ORDER,
+        Tag.IN_STEP,
     )
-    packing: bool = key(True, "Put several documents in a row. They never attend to one another.")
+    packing: bool = key(True, "Put several documents in a row. They never attend to one another.", Tag.DATA_ORDER)
     grain_packing_type: Literal["first_fit", "best_fit", "concat_then_split"] = key(
-        "first_fit", "The first two cut only documents that are longer than a row. The last leaves no padding."
+        "first_fit",
+        "The first two cut only documents that are longer than a row. The last leaves no padding.",
+        Tag.DATA_ORDER,
     )
     bos_at_cuts: bool | None = key(
-        None, "With concat_then_split, put BOS in place of the first input after a cut. Auto: add_bos."
+        None,
+        "With concat_then_split, put BOS in place of the first input after a cut. Auto: add_bos.",
+        Tag.RESULT,
+        Tag.KEPT,
     )
     max_segments_per_seq: CountOrAll | None = key(
-        None, "The most documents in a row; -1 for any number. Auto: about four times the average."
+        None, "The most documents in a row; -1 for any number. Auto: about four times the average.", Tag.DATA_ORDER
     )
     num_epoch: CountOrAll | None = key(
-        None, "Passes over the data before the run stops; -1 repeats for ever. Auto: -1 if steps is set, else 1."
+        None,
+        "Passes over the data before the run stops; -1 repeats for ever. Auto: -1 if steps is set, else 1.",
+        Tag.NOT_IN_RUN_NAME,
     )
-    enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each pass.")
-    data_shuffle_seed: Whole = key(0, "Seeds the order of the data, the held-out part and synthetic data.")
+    enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each pass.", Tag.DATA_ORDER)
+    data_shuffle_seed: Whole = key(
+        0, "Seeds the order of the data, the held-out part and synthetic data.", Tag.DATA_ORDER
+    )
     data_streams: Count | None = key(
-        None, "Independently packed streams; it divides the global batch. Auto: up to 256, by the size of the data."
+        None,
+        "Independently packed streams; it divides the global batch. Auto: up to 256, by the size of the data.",
+        Tag.DATA_ORDER,
     )
     stream_above_gb: Annotated[float, Field(ge=-1)] | None = key(
-        None, "A larger data set without an index is read a few files at a time. 0: every one; -1: none. Auto: 4."
+        None,
+        "A larger data set without an index is read a few files at a time. 0: every one; -1: none. Auto: 4.",
+        Tag.DATA_ORDER,
     )
-    max_bad_rows: Whole = key(0, "Rows that cannot be read are skipped and counted, up to this many in a pass.")
+    max_bad_rows: Whole = key(
+        0, "Rows that cannot be read are skipped and counted, up to this many in a pass.", Tag.NOT_IN_RUN_NAME
+    )
     grain_worker_count: Annotated[Int, Field(ge=-1, le=1024)] = key(
-        0, "Processes that read and tokenize on each host. 0 uses a thread, and -1 half of the cores."
+        0,
+        "Processes that read and tokenize on each host. 0 uses a thread, and -1 half of the cores.",
+        Tag.INCIDENTAL,
+        Tag.NOT_IN_RUN_NAME,
     )
 
     def placeholder(self, kind: str) -> str:
@@ -167,10 +224,6 @@ class DataConfig(Section):
     def puts_bos_at_cuts(self) -> bool:
         is_wanted = self.add_bos if self.bos_at_cuts is None else self.bos_at_cuts
         return is_wanted and self.packing and self.grain_packing_type == "concat_then_split"
-
-    @property
-    def is_chat(self) -> bool:
-        return self.use_sft or self.use_dpo
 
     @property
     def data_key(self) -> str:
@@ -186,23 +239,27 @@ class DataConfig(Section):
     @property
     def names_evaluation_data(self) -> bool:
         """MaxText's default split does not count, since a copy of its base.yml names it."""
-        return bool(self.model_dump(include={*EVALUATION_KEYS}, exclude_defaults=True))
+        return bool(self.changed_keys(Tag.EVALUATION_DATA))
 
 
 class BatchConfig(Section):
     per_device_batch_size: Annotated[float, Field(gt=0, lt=2**20)] | None = key(
-        None, "Rows a device in one microbatch; may be a fraction. Auto: 8192 tokens' worth, 2048 on a CPU."
+        None,
+        "Rows a device in one microbatch; may be a fraction. Auto: 8192 tokens' worth, 2048 on a CPU.",
+        Tag.INCIDENTAL,
     )
     global_batch_size: Count | None = key(
         None, "Rows in one update; wins over per_device_batch_size. Auto: that x devices x accumulation steps."
     )
     gradient_accumulation_steps: Count = key(1, "Microbatches in one update. If it is not given, RL chooses.")
     enable_rampup_batch_size: bool = key(False, "Start with a smaller batch, and let it grow in equal stages.")
-    per_device_batch_size_start: Positive = key(4.0, "The first size, for each device and microbatch.")
-    per_device_batch_size_increment: Positive = key(2.0, "What each stage adds to that.")
-    global_batch_size_start: Count | None = key(None, "The first size in all. Auto: from the one for each device.")
-    global_batch_size_increment: Count | None = key(None, "What each stage adds in all. Auto: likewise.")
-    global_rampup_samples: Count = key(500, "Rows that are trained on before the batch has its full size.")
+    per_device_batch_size_start: Positive = key(4.0, "The first size, for each device and microbatch.", Tag.RAMP)
+    per_device_batch_size_increment: Positive = key(2.0, "What each stage adds to that.", Tag.RAMP)
+    global_batch_size_start: Count | None = key(
+        None, "The first size in all. Auto: from the one for each device.", Tag.RAMP
+    )
+    global_batch_size_increment: Count | None = key(None, "What each stage adds in all. Auto: likewise.", Tag.RAMP)
+    global_rampup_samples: Count = key(500, "Rows that are trained on before the batch has its full size.", Tag.RAMP)
 
     @property
     def has_microbatches(self) -> bool:

@@ -14,6 +14,7 @@ from maxdeck.engine.config.fields import (
     Int,
     Names,
     Section,
+    Tag,
     Whole,
     key,
 )
@@ -24,7 +25,9 @@ class HardwareConfig(Section):
         None, "Where to run. Auto: this host's accelerator if it has one, else the CPU."
     )
     simulate_devices: Annotated[Int, Field(ge=0, le=512)] = key(0, "Run on this many simulated CPU devices.")
-    mesh: Literal["auto", ""] = key("", "auto takes the best of `maxdeck mesh` for the keys that are left open.")
+    mesh: Literal["auto", ""] = key(
+        "", "auto takes the best of `maxdeck mesh` for the keys that are left open.", Tag.TRAINING_ONLY
+    )
     ici_data_parallelism: CountOrAll = key(1, "Replicas that each hold all the weights. -1 fills the devices.")
     ici_fsdp_parallelism: CountOrAll | None = key(
         None, "Ways to shard the batch, weights and optimizer. -1 fills the devices. Auto: -1, unless another axis is."
@@ -45,9 +48,11 @@ class HardwareConfig(Section):
     dcn_sequence_parallelism: CountOrAll = key(1, "Ulysses across slices.")
     dcn_pipeline_parallelism: CountOrAll = key(1, "A pipeline across slices.")
     dcn_diloco_parallelism: CountOrAll = key(1, "DiLoCo across slices.")
-    compile_topology: str = key("", "The hardware that `compile` and `mesh` work for without --hardware, as v6e-256.")
-    compile_topology_num_slices: CountOrAll = key(-1, "Slices of that hardware; -1 is one.")
-    jax_cache_dir: str = key("", "Where compiled programs are kept. Empty: ~/.cache/maxdeck/jax.")
+    compile_topology: str = key(
+        "", "The hardware that `compile` and `mesh` work for without --hardware, as v6e-256.", Tag.TRAINING_ONLY
+    )
+    compile_topology_num_slices: CountOrAll = key(-1, "Slices of that hardware; -1 is one.", Tag.TRAINING_ONLY)
+    jax_cache_dir: str = key("", "Where compiled programs are kept. Empty: ~/.cache/maxdeck/jax.", Tag.INCIDENTAL)
 
 
 class HostsConfig(Section):
@@ -70,10 +75,16 @@ class HostsConfig(Section):
 
 
 class ParallelConfig(Section):
-    shard_optimizer_over_data: bool = key(False, "ZeRO-1: the data axis shards the optimizer's state and gradients.")
-    optimizer_memory_host_offload: bool = key(False, "Keep the optimizer's state in the host's memory.")
+    shard_optimizer_over_data: bool = key(
+        False, "ZeRO-1: the data axis shards the optimizer's state and gradients.", Tag.TRAINING_ONLY
+    )
+    optimizer_memory_host_offload: bool = key(
+        False, "Keep the optimizer's state in the host's memory.", Tag.TRAINING_ONLY
+    )
     gather_weights_ahead: bool | None = key(
-        None, "On a TPU, gather the next layers' weights early. Auto: if they take under a tenth of its memory."
+        None,
+        "On a TPU, gather the next layers' weights early. Auto: if they take under a tenth of its memory.",
+        Tag.TRAINING_ONLY,
     )
     context_parallel_strategy: Literal["all_gather", "ring", "ulysses"] = key(
         "all_gather", "How attention reaches the other parts of a row. A short window only fetches its halo."
@@ -87,11 +98,17 @@ class ParallelConfig(Section):
     logical_axis_rules: Annotated[tuple[tuple[str, Names], ...], BeforeValidator(values.rules)] = key(
         (), "Sharding rules of your own: {vocab: [], embed: [fsdp, tensor]}. MaxText's own list has no effect."
     )
-    sharding_tolerance: Fraction = key(0.02, "The share of the weights that may stay whole by accident, unreported.")
+    sharding_tolerance: Fraction = key(
+        0.02, "The share of the weights that may stay whole by accident, unreported.", Tag.TRAINING_ONLY
+    )
 
 
 class DilocoConfig(Section):
-    enable_diloco: bool | None = key(None, "False makes the diloco axis plain data parallelism. Auto: if it is over 1.")
+    defines_result = True
+
+    enable_diloco: bool | None = key(
+        None, "False makes the diloco axis plain data parallelism. Auto: if it is over 1.", Tag.NOT_IN_RUN_NAME
+    )
     diloco_sync_period: Count = key(36, "Steps from one meeting of the replicas to the next.")
     diloco_outer_lr: Amount = key(0.3, "The outer optimizer's learning rate.")
     diloco_outer_momentum: BelowOne = key(0.9, "The outer optimizer's Nesterov momentum.")

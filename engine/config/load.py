@@ -41,7 +41,7 @@ def job_config(name: str | None, overrides: Mapping[str, Any], check: Check) -> 
     """Without CONFIG, the quickstart fills in unless the keys describe a job of their own."""
     if name is None and (name := template_for(overrides)):
         notice("No CONFIG or model was named, so this uses the quickstart template.")
-    return resolve(read_config(find_config(name)) if name else {}, overrides, check)
+    return merge_settings(read_config(find_config(name)) if name else {}, overrides, check)
 
 
 def template_for(keys: Iterable[str]) -> str | None:
@@ -49,7 +49,7 @@ def template_for(keys: Iterable[str]) -> str | None:
     return None if given & _MODEL_KEYS or (given & set(shape.SHAPE_KEYS) and given & _DATA_KEYS) else "quickstart"
 
 
-def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
+def merge_settings(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
     from_file = {**from_file, **implicit_settings(from_file)}
     data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}), overrides.keys())
     # MaxText's files, and so programs that read them, have 0 for "not set". Typed after `key=`, it is a mistake.
@@ -62,9 +62,7 @@ def resolve(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: C
         from_file.pop("global_batch_size", None)  # Two keys for one size: the later wins.
     settings = _with_teacher_gathered(from_file | overrides | data)
     config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
-    # A copy of MaxText's base.yml has it off. That must not change the name or the resuming of a run on text.
-    idle = [] if config.data.use_sft or config.data.sft_train_on_completion_only else ["sft_train_on_completion_only"]
-    config = config.reset(idle) if idle else config
+    config = config.reset(name for kind in config.all_kinds for name in kind.keys_to_reset())
     dotted = {name: value for name, value in settings.items() if name.startswith("architecture.")}
     foreign = {name: value for name, value in settings.items() if name not in FIELDS and name not in dotted}
     unknown = [name for name in foreign if name not in maxtext.known_keys()]
@@ -110,15 +108,6 @@ def _with_teacher_gathered(settings: Settings) -> Settings:
         secrets = {name: x for name in SECRETS if (x := own.pop(name, ""))}
         return rest | secrets | {maxtext.TEACHER: own}
     return rest
-
-
-def teacher_config(config: Config) -> Config:
-    shared = {"base_output_directory": config.run.base_output_directory}
-    shared["hf_access_token"] = config.model.hf_access_token.get_secret_value()
-    try:
-        return resolve({}, shared | config.distill.teacher_overrides).of_language_model("Distillation")
-    except InputError as error:
-        raise InputError(*(f"In teacher_overrides: {problem}" for problem in error.problems)) from error
 
 
 def stored_model(config: Config, name: str, key: str = "") -> StoredModel:
@@ -167,19 +156,17 @@ def _validate(settings: Settings) -> tuple[Config, list[str]]:
                 reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
                 problems[name] = f"{name}={'***' if name in SECRETS else given[name]} {reason}."
             sections[title] = SECTIONS[title](**{name: given[name] for name in given if name not in problems})
-    return Config(**sections), list(problems.values())
+    return Config.from_sections(sections), list(problems.values())
 
 
 def _with_named_weights(config: Config, overridden: set[str]) -> Config:
     """Starts post-training from the weights of the model that model_name names, if no other key gives weights."""
     model = config.model
-    distill = config.distill
-    is_post_training = config.data.is_chat or config.rl.use_rl or config.lora.enable_lora or distill.is_on
-    has_start = model.load_parameters_path or config.checkpoint.load_full_state_path or distill.learn_to_init_mode
+    has_start = model.load_parameters_path or config.checkpoint.load_full_state_path
     is_stored_config = model.architecture and "model_name" not in overridden
-    if not is_post_training or has_start or is_stored_config or not model.model_name:
+    if has_start or is_stored_config or not model.model_name:
         return config
-    if distill.is_on and overridden & _SIZE_KEYS:  # A student of another size cannot take the weights.
+    if not config.kind.starts_from_named_model(is_resized=bool(overridden & _SIZE_KEYS)):
         return config
     if shape.find_preset(model.model_name):
         return config

@@ -13,6 +13,7 @@ from maxdeck.engine.config.fields import (
     Positive,
     Section,
     Settings,
+    Tag,
     key,
 )
 
@@ -32,6 +33,7 @@ RematPolicy = Literal[
     "qkv_proj_offloaded",
     "custom",
 ]
+AttentionKernel = Literal["splash", "cudnn", "xla", "reference"]
 Block = Annotated[Count, Field(multiple_of=128)]
 Place = Literal["remat", "device", "offload"]
 
@@ -41,17 +43,22 @@ class ModelConfig(Section):
         "",
         "The shape: a preset (see `maxdeck models`), or a MODEL to take it from. Post-training and LoRA also start "
         "from that MODEL's weights, unless load_parameters_path is set, or is `none`.",
+        Tag.INPUT,
     )
-    load_parameters_path: str = key("", "A MODEL to start from. Gives the shape too when model_name is absent.")
-    model_file: str = key("", "A Python file of your own that defines FAMILY. It is run as code.")
+    load_parameters_path: str = key(
+        "", "A MODEL to start from. Gives the shape too when model_name is absent.", Tag.INPUT
+    )
+    model_file: str = key(
+        "", "A Python file of your own that defines FAMILY. It is run as code.", Tag.INPUT, Tag.IN_STEP
+    )
     adapter_base_path: str = key("", "The base of an adapter, if it is not where the adapter says.")
     hf_access_token: SecretStr = key(SecretStr(""), "For gated models; HF_TOKEN works too. Never stored or shown.")
     decoder_block: str | None = key(None, "The family, when no preset or MODEL gives it. Auto: the preset's.")
     base_emb_dim: Count | None = key(None, "Width of the residual stream. Auto: the preset's.")
     base_mlp_dim: Count | None = key(None, "Hidden width of the MLP. Auto: the preset's.")
     base_num_decoder_layers: Count | None = key(None, "Layers. Auto: the preset's.")
-    base_num_query_heads: Count | None = key(None, "Query heads. Auto: the preset's.")
-    base_num_kv_heads: Count | None = key(None, "Key and value heads. Auto: the preset's.")
+    base_num_query_heads: Count | None = key(None, "Query heads. Auto: the preset's.", Tag.IN_STEP)
+    base_num_kv_heads: Count | None = key(None, "Key and value heads. Auto: the preset's.", Tag.IN_STEP)
     head_dim: Count | None = key(None, "Size of an attention head. Auto: the preset's.")
     vocab_size: Count | None = key(None, "Rows of the embedding table. Auto: the preset's.")
     logits_via_embedding: bool | None = key(None, "Tie the output head to the embedding. Auto: the preset's.")
@@ -65,7 +72,9 @@ class ModelConfig(Section):
     )
     trainable_position_size: CountOrAll | None = key(None, "Rows of a learned position table. Auto: the preset's.")
     architecture: Settings = key(
-        {}, "The whole shape, as a Hugging Face config.json. Dots reach its keys: architecture.attention_bias=true."
+        {},
+        "The whole shape, as a Hugging Face config.json. Dots reach its keys: architecture.attention_bias=true.",
+        Tag.IN_STEP,
     )
     use_multimodal: bool | None = key(
         None, "Build a multimodal model's towers, not only its text half. Auto: if media is given, or a run has them."
@@ -83,38 +92,58 @@ class ModelConfig(Section):
 
 class ComputeConfig(Section):
     dtype: Dtype | None = key(
-        None, "Type of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster."
+        None,
+        "Type of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster.",
+        Tag.RESULT,
+        Tag.KEPT,
+        Tag.MEASURED,
     )
-    weight_dtype: Dtype | None = key(None, "Type of the stored weights. Auto: float32 if they are trained, else dtype.")
+    weight_dtype: Dtype | None = key(
+        None, "Type of the stored weights. Auto: float32 if they are trained, else dtype.", Tag.KEPT
+    )
     matmul_precision: Literal["default", "high", "highest"] = key(
         "default", "Accelerators round float32 matmul inputs unless this is highest."
     )
-    attention: Literal["splash", "cudnn", "xla", "reference"] | None = key(
-        None, "The attention kernel. Auto: splash on TPU, cudnn on GPU in bfloat16, else xla."
+    attention: AttentionKernel | None = key(
+        None, "The attention kernel. Auto: splash on TPU, cudnn on GPU in bfloat16, else xla.", Tag.MEASURED
     )
     scan_layers: bool | None = key(
-        None, "Compile repeated layers once, as a loop. Auto: on a TPU, with remat, or above 32 layers."
+        None,
+        "Compile repeated layers once, as a loop. Auto: on a TPU, with remat, or above 32 layers.",
+        Tag.TUNED,
+        Tag.MEASURED,
     )
     remat_policy: RematPolicy | None = key(
-        None, "What the backward pass recomputes, from none to full, or offloads. Auto: the least that fits."
+        None,
+        "What the backward pass recomputes, from none to full, or offloads. Auto: the least that fits.",
+        Tag.TUNED,
+        Tag.MEASURED,
+        Tag.TRAINING_ONLY,
     )
-    quantization: Literal["int8", "fp8", "mxfp8", ""] = key("", "Do the layers' weight matmuls in 8 bits.")
+    quantization: Literal["int8", "fp8", "mxfp8", ""] = key("", "Do the layers' weight matmuls in 8 bits.", Tag.RESULT)
     weight_quantization: Literal["int8", "int4", "nf4", ""] = key(
         "", "Outside training, or under LoRA: keep the layers' matrices in 8 or 4 bits."
     )
-    attention_block: Block | None = key(None, "Tokens in a block of splash or xla attention. Auto: up to 512.")
+    attention_block: Block | None = key(
+        None, "Tokens in a block of splash or xla attention. Auto: up to 512.", Tag.TUNED
+    )
     expert_tile: Count | None = key(
-        None, "Rows in a tile of the experts' matmul; on a TPU at least 128. Auto: by an expert's share."
+        None, "Rows in a tile of the experts' matmul; on a TPU at least 128. Auto: by an expert's share.", Tag.TUNED
     )
     loss_chunk_tokens: Count | None = key(
-        None, "A device's tokens whose logits exist at once. Auto: 4096; 512 on a CPU."
+        None, "A device's tokens whose logits exist at once. Auto: 4096; 512 on a CPU.", Tag.TUNED
     )
-    dropout_rate: BelowOne = key(0.0, "The share of activations that dropout zeroes in training.")
+    dropout_rate: BelowOne = key(
+        0.0, "The share of activations that dropout zeroes in training.", Tag.RESULT, Tag.TRAINING_ONLY
+    )
     dropout_type: Literal["branch", "layer", "mlp"] | None = key(
         None,
         "branch is GPT-2's dropout; layer and mlp are MaxText's. Auto: MaxText's for the family, from random weights.",
+        Tag.RESULT,
+        Tag.KEPT,
+        Tag.TRAINING_ONLY,
     )
-    enable_dropout: bool = key(True, "False turns dropout off whatever its rate.")
+    enable_dropout: bool = key(True, "False turns dropout off whatever its rate.", Tag.TRAINING_ONLY)
 
 
 class CustomRematConfig(Section):
@@ -129,6 +158,8 @@ class CustomRematConfig(Section):
 
 
 class LayerLossConfig(Section):
+    defines_result = True
+
     load_balance_loss_weight: Amount = key(0.0, "Weight of the loss that spreads tokens over experts.")
     load_balance_scope: Literal["sequence", "batch"] = key(
         "sequence", "Whether that loss asks each document to use all experts evenly, or only each microbatch."

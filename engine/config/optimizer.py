@@ -14,6 +14,7 @@ from maxdeck.engine.config.fields import (
     Names,
     Positive,
     Section,
+    Tag,
     key,
 )
 
@@ -21,12 +22,16 @@ Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "
 
 
 class OptimizerConfig(Section):
-    opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = key("adamw", "The optimizer.")
-    trainable_parameters_mask: Names = key((), "Train only weights whose name holds one of these regular expressions.")
-    freeze_vision_encoder_params: bool = key(
-        True, "In SFT, of the tower for images and video train only the projector."
+    defines_result = True
+
+    opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = key("adamw", "The optimizer.", Tag.OPTIMIZER_STATE)
+    trainable_parameters_mask: Names = key(
+        (), "Train only weights whose name holds one of these regular expressions.", Tag.OPTIMIZER_STATE
     )
-    freeze_audio_encoder_params: bool = key(True, "The same for audio.")
+    freeze_vision_encoder_params: bool = key(
+        True, "In SFT, of the tower for images and video train only the projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
+    )
+    freeze_audio_encoder_params: bool = key(True, "The same for audio.", Tag.OPTIMIZER_STATE, Tag.MEDIA)
     learning_rate: Amount = key(3e-5, "The peak learning rate.")
     lr_schedule_type: Literal["cosine", "wsd"] = key("cosine", "After warm-up: a cosine, or stable and then decay.")
     learning_rate_schedule_steps: CountOrAll = key(-1, "Length of the schedule; -1 is steps. Later, the rate is 0.")
@@ -40,7 +45,9 @@ class OptimizerConfig(Section):
     adam_eps_root: Amount = key(0.0, "Added to the second moment, under the root.")
     adam_weight_decay: Amount = key(0.1, "Decoupled weight decay, in AdamW and Adafactor.")
     mu_dtype: Dtype | None = key(
-        None, "How Adam's first moment and Muon's momentum are stored. Auto: weight_dtype; float32 under LoRA."
+        None,
+        "How Adam's first moment and Muon's momentum are stored. Auto: weight_dtype; float32 under LoRA.",
+        Tag.KEPT,
     )
     nu_dtype: Dtype | None = key(None, "How Adam's second moment is stored. Auto: float32.")
     muon_beta: BelowOne = key(0.95, "Decay of Muon's momentum.")
@@ -48,9 +55,13 @@ class OptimizerConfig(Section):
     muon_consistent_rms: Positive | None = key(
         None, "The size of Muon's updates; 0.2 suits AdamW's learning rates. Auto: they shrink as the width grows."
     )
-    muon_include_routers: bool | None = key(None, "Whether Muon moves the experts' routers, or AdamW. Auto: Muon.")
+    muon_include_routers: bool | None = key(
+        None, "Whether Muon moves the experts' routers, or AdamW. Auto: Muon.", Tag.OPTIMIZER_STATE, Tag.KEPT
+    )
     muon_newton_schulz: Literal["standard", "hybrid"] | None = key(
-        None, "Five Newton-Schulz steps, or DeepSeek V4's eight and then two that converge. Auto: hybrid for V4."
+        None,
+        "Five Newton-Schulz steps, or DeepSeek V4's eight and then two that converge. Auto: hybrid for V4.",
+        Tag.KEPT,
     )
     weight_decay_roles: Annotated[tuple[Role, ...], BeforeValidator(values.listed)] = key(
         ("matrix", "embedding", "router"), "The kinds of weight that decay. Add norm and bias to match MaxText."
@@ -58,7 +69,7 @@ class OptimizerConfig(Section):
     gradient_clipping_threshold: Amount = key(1.0, "The largest global gradient norm; 0 turns clipping off.")
     z_loss_multiplier: Amount = key(0.0, "Weight of the squared log-partition in the training loss.")
 
-    def idle_keys(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         """Those that are set, and belong to other optimizers."""
         adam = ("adam_", "mu_", "nu_", "weight_decay")
         read = {"adamw": adam, "muon": (*adam, "muon_"), "adafactor": ("adam_weight", "weight_decay"), "sgd": ()}

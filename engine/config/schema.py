@@ -1,29 +1,47 @@
 """Every setting, in typed sections. A field's name is its flat key; None means "choose automatically"."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field
 
 from maxdeck.engine.config import values
 from maxdeck.engine.config.data import BatchConfig, DataConfig
-from maxdeck.engine.config.fields import Amount, Count, CountOrAll, Fraction, Int, Names, Section, Whole, key
+from maxdeck.engine.config.fields import (
+    Amount,
+    Count,
+    CountOrAll,
+    Fraction,
+    Int,
+    Names,
+    Section,
+    Tag,
+    Whole,
+    has_tag,
+    key,
+)
 from maxdeck.engine.config.hardware import DilocoConfig, HardwareConfig, HostsConfig, ParallelConfig
+from maxdeck.engine.config.job_kind import JobKind, find_job_kinds
+from maxdeck.engine.config.lora import LoraConfig
 from maxdeck.engine.config.model import ComputeConfig, CustomRematConfig, LayerLossConfig, ModelConfig
 from maxdeck.engine.config.optimizer import OptimizerConfig
-from maxdeck.engine.config.post_training import DistillConfig, DpoConfig, LoraConfig, RlConfig
 from maxdeck.engine.config.recovery import RecoveryConfig
-from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.formats.pipelines import is_video
+
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 class RunConfig(Section):
     run_name: Annotated[str, BeforeValidator(values.folder_name)] = key(
-        "", "The run's folder name. When empty, it is derived from the settings and the inputs' content."
+        "",
+        "The run's folder name. When empty, it is derived from the settings and the inputs' content.",
+        Tag.INCIDENTAL,
     )
-    base_output_directory: str = key("./runs", "The folder that holds run folders: local, gs:// or s3://.")
+    base_output_directory: str = key(
+        "./runs", "The folder that holds run folders: local, gs:// or s3://.", Tag.INCIDENTAL
+    )
     steps: CountOrAll | None = key(
         None, "Optimizer updates in all. Auto: learning_rate_schedule_steps if set, else enough for num_epoch passes."
     )
@@ -33,7 +51,7 @@ class RunConfig(Section):
         "Auto: a tenth of the run, at least 50, given eval_dataset_path or load_parameters_path; else off.",
     )
     eval_steps: CountOrAll = key(-1, "Batches in each evaluation; -1 takes all the held-out data.")
-    init_weights_seed: Whole = key(0, "Seeds the initial weights and dropout.")
+    init_weights_seed: Whole = key(0, "Seeds the initial weights and dropout.", Tag.RESULT)
     abort_on_nan_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is NaN.")
     abort_on_inf_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is infinite.")
     final_sample_tokens: Whole = key(0, "Tokens to sample from the trained model when the run finishes.")
@@ -58,9 +76,15 @@ class CheckpointConfig(Section):
         "eval_loss", "The held-out loss, which is then measured at each save, or the last step's own."
     )
     checkpoint_retry_seconds: Whole = key(3600, "The job fails when its saves have failed for this long.")
-    local_checkpoint_directory: str = key("", "A folder on each host, such as /dev/shm, for more frequent checkpoints.")
-    local_checkpoint_period: Whole = key(0, "Save there after each step whose number is a multiple of this.")
-    load_full_state_path: str = key("", "A maxdeck or MaxText checkpoint to continue: weights, optimizer and step.")
+    local_checkpoint_directory: str = key(
+        "", "A folder on each host, such as /dev/shm, for more frequent checkpoints.", Tag.INCIDENTAL
+    )
+    local_checkpoint_period: Whole = key(
+        0, "Save there after each step whose number is a multiple of this.", Tag.INCIDENTAL
+    )
+    load_full_state_path: str = key(
+        "", "A maxdeck or MaxText checkpoint to continue: weights, optimizer and step.", Tag.INPUT
+    )
 
     @property
     def ranks_by_evaluation(self) -> bool:
@@ -83,37 +107,47 @@ class ReportingConfig(Section):
 
 class DecodeConfig(Section):
     decode_slots: Annotated[Count, Field(le=4096)] | None = key(
-        None, "Requests that are decoded together. Auto: 32, or as many as have room for their caches."
+        None, "Requests that are decoded together. Auto: 32, or as many as have room for their caches.", Tag.DECODER
     )
-    prefill_chunk_size: Count = key(256, "Tokens of a prompt that are read in one call.")
-    enable_prefix_caching: bool | None = key(None, "Requests that begin alike share that work. Auto: true.")
-    quantize_kvcache: bool = key(False, "Keep the cache's keys and values in int8.")
-    draft_model_path: str = key("", "A small MODEL with the same tokenizer, which guesses the next tokens.")
+    prefill_chunk_size: Count = key(256, "Tokens of a prompt that are read in one call.", Tag.DECODER)
+    enable_prefix_caching: bool | None = key(
+        None, "Requests that begin alike share that work. Auto: true.", Tag.DECODER
+    )
+    quantize_kvcache: bool = key(False, "Keep the cache's keys and values in int8.", Tag.DECODER)
+    draft_model_path: str = key(
+        "", "A small MODEL with the same tokenizer, which guesses the next tokens.", Tag.DECODER
+    )
     num_speculative_tokens: Annotated[Whole, Field(le=15)] | None = key(
-        None, "Tokens guessed in each step: by that model, or else by mtp_num_layers. Auto: 3 with that model, else 0."
+        None,
+        "Tokens guessed in each step: by that model, or else by mtp_num_layers. Auto: 3 with that model, else 0.",
+        Tag.DECODER,
     )
-    denoising_passes: Count | None = key(None, "In block diffusion, the most passes over a block. Auto: one a token.")
+    denoising_passes: Count | None = key(
+        None, "In block diffusion, the most passes over a block. Auto: one a token.", Tag.DECODER
+    )
     denoising_threshold: Fraction = key(
-        0.9, "In block diffusion, every token that is likelier than this settles at once."
+        0.9, "In block diffusion, every token that is likelier than this settles at once.", Tag.DECODER
     )
     image_path: Names = key((), "For `decode`: images that go with the prompt, with commas between.")
     video_path: Names = key((), "The same for videos.")
     audio_path: Names = key((), "The same for audio.")
     max_prefill_predict_length: Int = key(
-        64, "For `decode` and `rl`: the room for the prompt, within max_target_length."
+        64, "For `decode` and `rl`: the room for the prompt, within max_target_length.", Tag.ROLLOUT
     )
     decode_sampling_strategy: Literal["greedy", "weighted", "nucleus", "topk", "composite"] = key(
         "greedy", "For `decode`: weighted samples from all tokens, and composite applies top-k and then top-p."
     )
-    decode_sampling_temperature: Amount = key(1.0, "For `rl`, and for `decode` unless it is greedy.")
-    decode_sampling_top_k: Whole = key(0, "For `rl`, and `decode` by topk or composite.")
+    decode_sampling_temperature: Amount = key(1.0, "For `rl`, and for `decode` unless it is greedy.", Tag.ROLLOUT)
+    decode_sampling_top_k: Whole = key(0, "For `rl`, and `decode` by topk or composite.", Tag.ROLLOUT)
     decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(
-        -1.0, "For `rl`, and `decode` by nucleus or composite."
+        -1.0, "For `rl`, and `decode` by nucleus or composite.", Tag.ROLLOUT
     )
 
 
 @dataclass(frozen=True)
 class Config:
+    """Holds a job's settings as they were asked for, in which a key that is None is still to be chosen."""
+
     run: RunConfig
     model: ModelConfig
     compute: ComputeConfig
@@ -130,59 +164,71 @@ class Config:
     hosts: HostsConfig
     decode: DecodeConfig
     lora: LoraConfig
-    dpo: DpoConfig
-    distill: DistillConfig
-    rl: RlConfig
     recovery: RecoveryConfig
-    video: VideoConfig
+    kind_sections: Mapping[str, Section]  # The keys that job kinds declare, by the kind's name.
+
+    @classmethod
+    def from_sections(cls, sections: Mapping[str, Any]) -> Self:
+        """Builds a config from one section for each title in `SECTIONS`."""
+        shared = {title: sections[title] for title in _SHARED_SECTIONS}
+        return cls(**shared, kind_sections={title: sections[title] for title in _KIND_SECTIONS})
 
     @staticmethod
     def from_flat(settings: Mapping[str, Any]) -> "Config":
-        """The inverse of `flat`. A key that is left out has its default."""
+        """Builds a config from the output of `flat`. A key that is left out has its default."""
         given = _by_section(settings)
-        return Config(**{title: section(**given.get(title, {})) for title, section in SECTIONS.items()})
+        return Config.from_sections({title: section(**given.get(title, {})) for title, section in SECTIONS.items()})
 
     @property
-    def is_video(self) -> bool:
-        return is_video(self.model.architecture)
+    def sections(self) -> dict[str, Section]:
+        """Returns every section by its title."""
+        return {**{title: getattr(self, title) for title in _SHARED_SECTIONS}, **self.kind_sections}
 
-    def of_language_model(self, use: str) -> "Config":
-        """Itself, unless its model makes videos."""
-        if self.is_video:
+    def section(self, section_type: type[SectionT]) -> SectionT:
+        """Returns the section that a job kind declares, such as `config.section(RlConfig)`."""
+        return next(section for section in self.kind_sections.values() if isinstance(section, section_type))
+
+    @property
+    def all_kinds(self) -> list[JobKind]:
+        """Returns every job kind applied to this config, whether or not its keys select it."""
+        return [kind(self) for kind in JOB_KINDS]
+
+    @cached_property
+    def kind(self) -> JobKind:
+        """Returns the job's kind: of those that the keys select, the one that subclasses the others."""
+        return max((kind for kind in self.all_kinds if kind.is_selected), key=lambda kind: len(type(kind).__mro__))
+
+    @property
+    def is_language_model(self) -> bool:
+        """Returns whether the model reads and writes tokens, as most commands require."""
+        return all(kind.has_language_model for kind in self.all_kinds if kind.is_selected)
+
+    def require_language_model(self, use: str) -> Self:
+        """Returns this config, or refuses a model that generates no text. `use` names what needs one."""
+        if not self.is_language_model:
             raise InputError(f"{use} is for language models, and this one makes videos. See docs/video.md.")
         return self
 
-    @property
-    def is_next_token(self) -> bool:
-        return not (self.data.use_dpo or self.distill.is_on or self.rl.use_rl)
-
-    @property
-    def trains_on_media(self) -> bool:
-        return self.model.has_towers and self.data.use_sft
-
-    @property
-    def holds_reference(self) -> bool:
-        """Whether the model as it began stays on the devices."""
-        if self.rl.use_rl:
-            return self.rl.grpo_beta > 0
-        return self.data.use_dpo and self.dpo.dpo_algo == "dpo" and not self.dpo.precompute_reference
-
-    @property
-    def knows_reference(self) -> bool:
-        return self.data.use_dpo and self.dpo.dpo_algo == "dpo" and self.dpo.precompute_reference
-
     def flat(self) -> dict[str, Any]:
-        """Every key as plain JSON data, without secrets."""
-        sections = (getattr(self, name) for name in SECTIONS)
-        return {k: v for section in sections for k, v in section.model_dump(mode="json", exclude=SECRETS).items()}
+        """Returns every key as plain JSON data, without secrets."""
+        dumps = (section.model_dump(mode="json", exclude=SECRETS) for section in self.sections.values())
+        return {name: value for dump in dumps for name, value in dump.items()}
 
-    def updated(self, **settings: Any) -> "Config":
-        """A copy with some flat keys changed, to values that are already valid."""
-        changed = {title: getattr(self, title).model_copy(update=x) for title, x in _by_section(settings).items()}
-        return replace(self, **changed)
+    def updated(self, **settings: Any) -> Self:
+        """Returns a copy with some keys changed. The new values are not validated."""
+        sections = self.sections
+        for title, changes in _by_section(settings).items():
+            sections[title] = sections[title].model_copy(update=changes)
+        return self.from_sections(sections)
 
-    def reset(self, names: Iterable[str]) -> "Config":
+    def reset(self, names: Iterable[str]) -> Self:
+        """Returns a copy in which these keys have their defaults."""
         return self.updated(**{name: FIELDS[name].default for name in names})
+
+
+def keys_with(*tags: Tag) -> tuple[str, ...]:
+    """Returns the keys that have any of the tags, in the order of their declaration."""
+    return tuple(name for name, field in FIELDS.items() if any(has_tag(field, tag) for tag in tags))
 
 
 def _by_section(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -192,9 +238,11 @@ def _by_section(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return found
 
 
-SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
+JOB_KINDS = find_job_kinds()
+_SHARED_SECTIONS = {field.name: field.type for field in fields(Config) if field.name != "kind_sections"}
+_KIND_SECTIONS = {kind.name: kind.section for kind in JOB_KINDS if kind.section}
+SECTIONS: dict[str, Any] = _SHARED_SECTIONS | _KIND_SECTIONS
 SECTION_OF = {name: title for title, section in SECTIONS.items() for name in section.model_fields}
 FIELDS = {name: SECTIONS[title].model_fields[name] for name, title in SECTION_OF.items()}
-ROLLOUT_KEYS = {"max_prefill_predict_length", *(f"decode_sampling_{x}" for x in ("temperature", "top_k", "nucleus_p"))}
 ELASTIC_KEYS = {name for name in HostsConfig.model_fields if name.startswith("elastic_")}
 SECRETS = {"hf_access_token"}

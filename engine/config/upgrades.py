@@ -5,8 +5,6 @@ from typing import Any
 
 from maxdeck.engine.config.values import parse_value
 
-UPGRADED_KEYS = ("dropout_type", "muon_include_routers", "muon_newton_schulz", "mu_dtype", "bos_at_cuts")
-
 
 def implicit_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values that such a run had. A stored config lists every key of its time, which identifies it."""

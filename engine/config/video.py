@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from maxdeck import templates
-from maxdeck.engine.config.fields import Amount, BelowOne, Count, Positive, Section, key
+from maxdeck.engine.config.fields import Amount, BelowOne, Count, Positive, Section, Tag, key
 from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.errors import InputError
 
@@ -26,6 +26,8 @@ Side = Annotated[Count, Field(le=4096)]
 
 
 class VideoConfig(Section):
+    defines_result = True
+
     video_frames: Side = key(81, "Frames in a clip. For Wan, one more than a multiple of 4.")
     video_height: Side = key(480, "A clip's height in pixels. For Wan, a multiple of 16.")
     video_width: Side = key(832, "A clip's width in pixels. For Wan, a multiple of 16.")
@@ -34,7 +36,9 @@ class VideoConfig(Section):
     caption_column: str = key("caption", "The field with each caption.")
     max_caption_length: Side = key(512, "Captions are cut, or padded, to this many tokens.")
     caption_dropout: BelowOne = key(0.1, "The share of clips that are trained on with an empty caption, for guidance.")
-    encoders_path: str = key("", "The pipeline whose VAE, text encoder and tokenizer are used, if not the MODEL's own.")
+    encoders_path: str = key(
+        "", "The pipeline whose VAE, text encoder and tokenizer are used, if not the MODEL's own.", Tag.INPUT
+    )
     timestep_sampling: Literal["logit_normal", "uniform"] = key("logit_normal", "How training draws noise levels.")
     flow_shift: Positive | None = key(None, "Above 1, favours high noise, in training too. Auto: the scheduler's.")
     video_sampler: Literal["unipc", "euler"] | None = key(None, "The solver. Auto: the pipeline's scheduler.")

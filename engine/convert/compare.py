@@ -6,7 +6,7 @@ from typing import Any
 from maxdeck.engine.checkpoints.huggingface import open_tensors
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.config.architecture import SHAPE_KEYS, preset_file_of, read_shape_keys, rotary_settings, text_shape
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.formats.huggingface import HuggingFaceModel, pipeline_architecture
 from maxdeck.engine.formats.maxtext import MaxTextModel
@@ -38,7 +38,7 @@ def comparable(
         kept = {name: value for name, value in overrides.items() if is_for_it or name not in _MAXTEXT_ARCHITECTURE_KEYS}
         return kept | {"load_parameters_path": model.name}
 
-    first, second = (find_source(resolve({}, keys_for(model))) for model in (one, other))
+    first, second = (find_source(merge_settings({}, keys_for(model))) for model in (one, other))
     settings = [_settings(source.config.model.architecture) for source in (first, second)]
     changed = {} if first.model_spec.shape == second.model_spec.shape else differences(settings[0], settings[1])
     return first.open().weights, second.open().weights, changed

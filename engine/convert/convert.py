@@ -15,6 +15,7 @@ from maxdeck.engine.checkpoints.reader import Reader, blocks
 from maxdeck.engine.checkpoints.source_model import Source, host_build
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
 from maxdeck.engine.config.architecture import preset_file_of
+from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.convert.agreement import ROUNDED_TOLERANCE, Agreement, agreement
 from maxdeck.engine.convert.destination import require_disk_space
 from maxdeck.engine.convert.gguf_tokenizer import tokenizer_keys
@@ -159,10 +160,12 @@ def plan_conversion(
 
     config = source.config
     stop_ids = source.stored.stop_ids()
-    if config.is_video:
+    if not config.is_language_model:
         from maxdeck.engine.convert.video import video_export
 
-        return Conversion(source, to, video_export(source, config.video, to, tensors, shard_bytes), weights)
+        return Conversion(
+            source, to, video_export(source, config.section(VideoConfig), to, tensors, shard_bytes), weights
+        )
     companions = tokenizer_files(config, source.stored, for_transformers=to != "maxdeck")
     if not companions and to == "gguf":
         raise InputError(f"{source.stored.name} has no tokenizer, and llama.cpp needs one. tokenizer_path= adds one.")

@@ -51,6 +51,7 @@ def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_
 class Corpus(ABC):
     end_ids: Sequence[int] = ()  # Besides the tokenizer's EOS, those with which the model learns to stop.
     seen_ids: Sequence[int] = ()  # Those in the conversations that were surveyed.
+    checks_own_rows = False  # Whether `report` refuses a data set that has no usable row.
     laid_out: Callable[[np.ndarray], np.ndarray] | None = None  # For an objective that needs documents otherwise.
 
     def __init__(self, files: Sequence[DocumentFile]) -> None:

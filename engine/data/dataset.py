@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config, DataConfig
-from maxdeck.engine.data.chat.prompt_corpus import Prompts
-from maxdeck.engine.data.chat.sft_corpus import Chats
 from maxdeck.engine.data.corpus import Corpus, surveyed
 from maxdeck.engine.data.loader.batches import Annotated, Batch, Batches, PackedBatches, SyntheticBatches, WithKnown
 from maxdeck.engine.data.loader.schedule import ramp
@@ -34,11 +33,12 @@ _COUNTED_TOKENS = 2_000_000
 
 @dataclass(frozen=True)
 class Dataset:
-    config: Config  # With every data key, `steps` and `eval_interval` settled.
+    config: BatchedConfig  # With every data key, `steps` and `eval_interval` settled.
     mixture: Sequence[tuple[Shards, float]] = ()  # Each data set, and its first weight. Synthetic data has none.
     evaluated: Sequence[Shards] = ()
     held_out_documents: int = 0  # Those among them that were taken from the training files.
     known: Callable[[Batch], Any] | None = None  # What a frozen model said of a batch, ahead of the run.
+    evaluates_with_known: bool = False  # Whether evaluation batches need `known` too.
     bos_id: int | None = None
 
     @property
@@ -59,15 +59,15 @@ class Dataset:
 
     def _plain_batches(self, part: Sequence[int] | None = None) -> Batches:
         config = self.config
-        assert config.batch.global_batch_size and config.model.vocab_size
+        assert config.model.vocab_size
         if not self.mixture:
-            batches = SyntheticBatches(config.data, config.batch.global_batch_size, config.model.vocab_size)
+            batches = SyntheticBatches(config, config.model.vocab_size)
             media = self.blank_media(config.batch.global_batch_size)
             return batches if media is None else Annotated(batches, lambda _: media)
         return PackedBatches(self.mixture, config, part, self.bos_id)
 
     def blank_media(self, rows: int) -> Media | None:
-        return blank_rows(towers_of(self.config), self.config.data, rows) if self.config.trains_on_media else None
+        return blank_rows(towers_of(self.config), self.config.data, rows) if self.config.kind.trains_on_media else None
 
     def _in_order(self, data_sets: Sequence[Shards]) -> Iterator[Batch]:
         once = self.config.updated(num_epoch=1, data_streams=1, enable_data_shuffling=False)
@@ -78,7 +78,7 @@ class Dataset:
     def evaluation_batches(self) -> Iterator[Any]:
         """The same at every call. A student is scored without its teacher."""
         limit = self.config.run.eval_steps
-        known = self.known if self.config.data.use_dpo else None
+        known = self.known if self.evaluates_with_known else None
         if not self.evaluated:
             batches = itertools.islice(self._plain_batches(), max(limit, 1))
         else:
@@ -97,11 +97,11 @@ class Dataset:
         return [n for shards in data_sets for n in (len(shards.first), shards.fingerprint, shards.digest)]
 
 
-def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
+def open_dataset(config: BatchedConfig, tokenizer: Tokenizer | None) -> Dataset:
     """`config` must have its row length and global batch."""
     steps, epochs = asked_length(config)
     config = config.updated(num_epoch=epochs)
-    config = config.updated(packing=False) if config.data.use_dpo or config.rl.use_rl else config
+    config = config if config.kind.packs_documents else config.updated(packing=False)
     config = config.updated(stream_above_gb=STREAM_ABOVE_GB) if config.data.stream_above_gb is None else config
     mixture: list[tuple[Shards, float]]
     if config.data.dataset_type == "synthetic":
@@ -109,8 +109,6 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
         evaluated = open_evaluation_data(config, tokenizer)
         held_out = 0
         config = config.updated(max_segments_per_seq=1, data_streams=1)
-        if config.data.use_sft:
-            notice("Synthetic data has no conversations, so every token is trained on.")
         if config.batch.enable_rampup_batch_size:
             notice("enable_rampup_batch_size has no effect on synthetic data.")
         steps = steps or SYNTHETIC_STEPS
@@ -129,8 +127,7 @@ def open_dataset(config: Config, tokenizer: Tokenizer | None) -> Dataset:
 
 def asked_length(config: Config) -> tuple[int, int]:
     """The steps that the keys give, or 0 if the data decides; and the passes over it, or -1 for any number."""
-    rl_steps = (config.rl.num_batches or 0) * config.rl.num_iterations * max(config.data.num_epoch or 1, 1)
-    asked = (config.run.steps or 0, rl_steps, config.optimizer.learning_rate_schedule_steps)
+    asked = (config.run.steps or 0, config.kind.requested_steps(), config.optimizer.learning_rate_schedule_steps)
     steps = next((count for count in asked if count > 0), 0)
     epochs = config.data.num_epoch or (-1 if steps else 1)
     if epochs < 0 and not steps and config.data.dataset_type != "synthetic":
@@ -138,7 +135,7 @@ def asked_length(config: Config) -> tuple[int, int]:
     return steps, epochs
 
 
-def with_steps(config: Config, steps: int, *, is_evaluated: bool) -> Config:
+def with_steps(config: BatchedConfig, steps: int, *, is_evaluated: bool) -> BatchedConfig:
     """And with the `eval_interval` that follows from them."""
     if 0 < (scheduled := config.optimizer.learning_rate_schedule_steps) < steps:
         notice(f"The learning rate is 0 from step {scheduled} on. Raise learning_rate_schedule_steps.")
@@ -157,7 +154,7 @@ def sample_lengths(shards: Shards, data: DataConfig) -> np.ndarray:
         lengths.append(max(0, len(document) - 1))
         if sum(lengths) > _SURVEYED_TOKENS:
             break
-    if not any(lengths) and isinstance(corpus, Chats | Prompts):  # Its own survey was larger, and found some.
+    if not any(lengths) and corpus.checks_own_rows:  # Its own survey was larger, and found some.
         rows = surveyed(corpus.__getitem__, range(len(corpus)), data.max_bad_rows)
         lengths.append(next((max(1, len(row) - 1) for row in rows if len(row)), 0))
     if not any(lengths):
@@ -172,11 +169,10 @@ def _rows_needed(lengths: np.ndarray, data: DataConfig) -> float:
     return max(by_count, min(pieces, lengths.sum() / data.max_target_length / 0.9))  # Packing leaves some padding.
 
 
-def _with_packing(config: Config, data_sets: Sequence[Shards], lengths: Sequence[np.ndarray]) -> Config:
+def _with_packing(config: BatchedConfig, data_sets: Sequence[Shards], lengths: Sequence[np.ndarray]) -> BatchedConfig:
     data = config.data
     rows = config.batch.global_batch_size
     length = config.data.max_target_length
-    assert rows and length
     # cuDNN needs a bound on the documents in a row, and its memory grows with that bound.
     per_row = max(length * np.ceil(own / length).sum() / own.sum() for own in lengths)
     segments = (data.max_segments_per_seq or max(8, math.ceil(4 * per_row))) if data.packing else 1
@@ -197,8 +193,8 @@ def _count_steps(dataset: Dataset, lengths: Sequence[np.ndarray]) -> int:
     data = dataset.config.data
     rows = dataset.config.batch.global_batch_size
     assert dataset.train and rows and data.num_epoch
-    if (rl := dataset.config.rl).use_rl:
-        return math.ceil(data.num_epoch * len(dataset.train) * rl.num_generations / rows) * rl.num_iterations
+    if steps := dataset.config.kind.steps_for(len(dataset.train)):
+        return steps
     if data.is_mixture:
         raise InputError("The data sets of a mixture run out at different times, so it needs an end. Set steps.")
     shards = dataset.mixture[0][0]

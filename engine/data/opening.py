@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
-from maxdeck.engine.config.block_diffusion import read_blocks
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.block_diffusion import in_whole_blocks
-from maxdeck.engine.data.chat.preference_corpus import Pairs
-from maxdeck.engine.data.chat.prompt_corpus import Prompts
-from maxdeck.engine.data.chat.sft_corpus import Chats
-from maxdeck.engine.data.corpus import Corpus, Texts
+from maxdeck.engine.data.corpus import Corpus
 from maxdeck.engine.data.loader.shards import SHARD_BYTES, Shards, grouped, is_read_in_place
 from maxdeck.engine.data.loader.streams import shuffled
-from maxdeck.engine.data.media.conversations import MediaChats
 from maxdeck.engine.data.readers.locations import Located, evaluation_data, training_data
 from maxdeck.engine.data.readers.paths import HUB, Files
 from maxdeck.engine.data.readers.prepared import check_prepared
-from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
+from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import client, failures_as_bad_input
@@ -71,7 +64,7 @@ def _groups(config: Config, located: Located) -> list[Files]:
     limit = (config.data.stream_above_gb or 0) * 1e9
     files = located.files
     to_copy = sum(size for path, size in files.items() if not limit or not is_read_in_place(path))
-    is_streamed = 0 <= limit < to_copy and not config.rl.use_rl
+    is_streamed = 0 <= limit < to_copy and not config.kind.generates_batches
     return grouped(files, SHARD_BYTES) if is_streamed else [_from_hub_cache(files)]
 
 
@@ -105,32 +98,12 @@ def _shards(
 
 
 def open_corpus(config: Config, files: Iterable[Path], tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
-    corpus = _of_its_kind(config, [*files], tokenizer, min_pieces)
-    if blocks := read_blocks(config.model.architecture):
-        corpus.laid_out = partial(in_whole_blocks, blocks=blocks, eos_id=tokenizer.eos_id if tokenizer else None)
-    return corpus
-
-
-def _of_its_kind(config: Config, paths: list[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
-    data = config.data
-    named = () if data.train_data_columns == ("text",) else data.train_data_columns
-    if config.rl.use_rl:
-        if tokenizer is None:
-            raise InputError("Rewards need text. Name a model that has a tokenizer, or set tokenizer_path.")
-        return Prompts(paths, named, config, tokenizer)
-    if not data.is_chat:
-        return Texts(paths, data.train_data_columns[0], data, tokenizer, config.model.vocab_size or 2**31, min_pieces)
-    if not isinstance(tokenizer, HuggingFaceTokenizer):
-        raise InputError("This job needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
-    if config.trains_on_media:
-        return MediaChats(paths, named, config, tokenizer)
-    return Pairs(paths, named, config, tokenizer) if data.use_dpo else Chats(paths, named, config, tokenizer)
+    """Opens the files as the job's kind reads them."""
+    return config.kind.open_corpus([*files], tokenizer, min_pieces)
 
 
 def _surveyed(config: Config, name: str, files: Files, tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
     corpus = open_corpus(config, files, tokenizer, min_pieces)
-    if config.data.use_sft and not (config.data.add_bos and config.data.add_eos):
-        notice("add_bos and add_eos have no effect in SFT, where the chat template writes those tokens.")
     corpus.report(name)
     return corpus
 

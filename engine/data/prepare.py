@@ -47,7 +47,7 @@ class Part(NamedTuple):
 def prepare(
     config: Config, tokenizer: Tokenizer | None, folder: Path, workers: int, show: Callable[[str, int, int], None]
 ) -> dict[str, Any]:
-    if config.data.is_mixture or config.data.is_chat or config.rl.use_rl or config.data.dataset_type == "synthetic":
+    if config.data.is_mixture or not config.kind.reads_plain_text or config.data.dataset_type == "synthetic":
         raise InputError("This tokenizes one data set of texts. Prepare each of a mixture alone, and no conversations.")
     (located,) = training_data(config)
     if any(folder.resolve() in path.resolve().parents for path in located.files if isinstance(path, Path)):

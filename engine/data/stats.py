@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine import notices
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.data.dataset import Dataset
 from maxdeck.engine.data.loader.batches import PackedBatches, rows_and_known
 from maxdeck.engine.data.loader.shards import Shards
@@ -30,20 +30,20 @@ def data_stats(dataset: Dataset, show: Show, *, reads_all: bool) -> dict[str, An
         for shards, weight in dataset.mixture
     ]
     for found in sets:
-        rows = (config.batch.global_batch_size or 0) * found["weight"]
+        rows = config.batch.global_batch_size * found["weight"]
         if len(sets) > 1 or not found["is_exact"]:
             found["steps_per_epoch"] = math.ceil(found["rows"] / rows) if rows else None
     shape = {"global_batch_size": config.batch.global_batch_size, "max_target_length": config.data.max_target_length}
     return shape | {"held_out_documents": dataset.held_out_documents, "data_sets": sets}
 
 
-def _of_one(shards: Shards, config: Config, show: Show, reads_all: bool) -> dict[str, Any]:
+def _of_one(shards: Shards, config: BatchedConfig, show: Show, reads_all: bool) -> dict[str, Any]:
     lengths, bad_rows, share = _lengths(shards, show, math.inf if reads_all else SAMPLED_TOKENS)
     sizes, counts = np.array(sorted((+lengths).items()) or [(0, 0)]).T
     ranks = np.cumsum(counts)
     rows, steps, padding = _packed(shards, config, reads_all=share == 1)
     targets = int((sizes - 1) @ counts) / share
-    length = config.data.max_target_length or 1
+    length = config.data.max_target_length
     return {
         "is_exact": share == 1,
         "documents": round(int(ranks[-1]) / share),
@@ -79,11 +79,11 @@ def _lengths(shards: Shards, show: Show, most_tokens: float) -> tuple[Counter[in
     return lengths, bad_rows, 1.0
 
 
-def _packed(shards: Shards, config: Config, *, reads_all: bool) -> tuple[int, int, float]:
+def _packed(shards: Shards, config: BatchedConfig, *, reads_all: bool) -> tuple[int, int, float]:
     """The rows, the steps and the share of padding, as the job packs them; in a sample, of one stream."""
     once = config.updated(num_epoch=1, max_bad_rows=2**31 - 1).reset(["mixture_weights"])
-    rows_each = config.batch.global_batch_size or 1
-    length = config.data.max_target_length or 1
+    rows_each = config.batch.global_batch_size
+    length = config.data.max_target_length
     if not reads_all:
         once = once.updated(data_streams=1, enable_rampup_batch_size=False)
         shards = Shards(shards.name, shards.first)

@@ -7,7 +7,7 @@ import jax
 
 from maxdeck.engine.config.architecture import context_length
 from maxdeck.engine.config.block_diffusion import read_blocks
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, have_same_tokens
 from maxdeck.engine.errors import InputError, some
@@ -88,8 +88,16 @@ def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokeni
 
 
 def scheduler_for(
-    config: Config, models: Sequence[Loaded], tokenizer: Tokenizer | None, most_slots: int, length: int
+    config: Config,
+    models: Sequence[Loaded],
+    tokenizer: Tokenizer | None,
+    most_slots: int,
+    length: int,
+    *,
+    keeps_routes: bool = False,
+    is_long_lived: bool = False,
 ) -> Scheduler:
+    """Returns a scheduler over a new KV cache. One that `is_long_lived` may compile more shapes to pad less."""
     settings = config.decode
     guesses = _guesses(config)
     in_int8 = config.decode.quantize_kvcache
@@ -99,9 +107,9 @@ def scheduler_for(
     count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
     predicts = bool(guesses) and len(models) == 1
     drafter = None
-    kept = {"keeps_hidden": predicts, "keeps_routes": config.rl.use_rl and config.rl.router_replay}
-    # Padding costs a CPU as much as tokens do, and rollouts go on for long enough to compile more shapes.
-    base = 2 if config.rl.use_rl and models[0].model.build.layout.platform == "cpu" else 4
+    kept = {"keeps_hidden": predicts, "keeps_routes": keeps_routes}
+    # Padding costs a CPU as much as tokens do.
+    base = 2 if is_long_lived and models[0].model.build.layout.platform == "cpu" else 4
     slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, row_base=base, **kept)
     if models[0].model.shape.blocks:
         pace = Pace(settings.denoising_passes, settings.denoising_threshold)
@@ -123,9 +131,9 @@ def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
     path = config.decode.draft_model_path
     shared = {n: x for n, x in config.flat().items() if n in _SHARED_WITH_DRAFT}
     token = config.model.hf_access_token.get_secret_value()
-    draft = resolve({}, {**shared, "hf_access_token": token, "load_parameters_path": path}).of_language_model(
-        "Drafting"
-    )
+    draft = merge_settings(
+        {}, {**shared, "hf_access_token": token, "load_parameters_path": path}
+    ).require_language_model("Drafting")
     theirs = model_tokenizer(draft)
     if tokenizer and theirs and not (theirs.size == tokenizer.size and have_same_tokens(theirs, tokenizer)):
         raise InputError(f"draft_model_path={path} has another tokenizer. Take a smaller model of the same family.")

@@ -75,9 +75,7 @@ def load_arrays(source: Source, model: Decoder) -> Arrays:
 
 
 def model_tokenizer(config: Config) -> Tokenizer | None:
-    return load_chat_tokenizer(
-        config.updated(use_sft=False, use_dpo=False), stored_model(config, config.model.load_parameters_path)
-    )
+    return load_chat_tokenizer(config, stored_model(config, config.model.load_parameters_path))
 
 
 def required_tokenizer(config: Config) -> Tokenizer:

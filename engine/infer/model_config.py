@@ -10,17 +10,15 @@ if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
     from maxdeck.engine.formats.models import StoredModel
 
-DECODER_KEYS = (
-    *("decode_slots", "prefill_chunk_size", "enable_prefix_caching", "quantize_kvcache"),
-    *("draft_model_path", "num_speculative_tokens", "denoising_passes", "denoising_threshold"),
-)
 MEDIA_KEYS = ("image_placeholder", "video_placeholder", "audio_placeholder", "max_image_tokens", "max_video_tokens")
 TEMPLATE_KEYS = ("chat_template", "chat_template_path")
-_TRAINING_KEYS = {
-    *("remat_policy", "mesh", "compile_topology", "compile_topology_num_slices"),
-    *("dropout_rate", "dropout_type", "enable_dropout"),
-    *("shard_optimizer_over_data", "optimizer_memory_host_offload", "gather_weights_ahead", "sharding_tolerance"),
-}
+
+
+def decoder_keys() -> tuple[str, ...]:
+    """Returns the keys that every command that generates text uses."""
+    from maxdeck.engine.config.schema import Tag, keys_with
+
+    return keys_with(Tag.DECODER)
 
 
 def found_model(name: str, keys: Mapping[str, Any]) -> "StoredModel":
@@ -47,7 +45,7 @@ def model_config(
     takes_video: bool = False,
 ) -> "Config":
     """The command heeds the keys of `sections` but for `unused`, and `others`."""
-    from maxdeck.engine.config.load import resolve
+    from maxdeck.engine.config.load import merge_settings
     from maxdeck.engine.config.schema import SECTION_OF
 
     found_model(model, keys)
@@ -55,14 +53,15 @@ def model_config(
     in_use |= {"tokenizer_path", "base_output_directory", *others}
     if idle := [name for name in keys if name in SECTION_OF and name not in in_use]:
         notice(f"These keys have no effect on this command: {some(idle)}.")
-    config = resolve({}, {**keys, "load_parameters_path": model})
-    return config if takes_video else config.of_language_model("This command")
+    config = merge_settings({}, {**keys, "load_parameters_path": model})
+    return config if takes_video else config.require_language_model("This command")
 
 
 def use_config(
     model: str, keys: Mapping[str, Any], others: Collection[str] = (), *, takes_video: bool = False
 ) -> "Config":
     """For a command that runs the model on the devices."""
-    return model_config(
-        model, keys, ("model", "compute", "hardware", "parallel"), others, _TRAINING_KEYS, takes_video=takes_video
-    )
+    from maxdeck.engine.config.schema import Tag, keys_with
+
+    sections = ("model", "compute", "hardware", "parallel")
+    return model_config(model, keys, sections, others, keys_with(Tag.TRAINING_ONLY), takes_video=takes_video)

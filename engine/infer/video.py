@@ -1,5 +1,6 @@
 """Generates a video from a prompt. The text encoder, the transformer and the VAE are loaded one at a time."""
 
+from maxdeck.engine.config.video import VideoConfig
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,7 +36,7 @@ class VideoMaker:
 
     def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
         """Checks everything that can be checked without reading weights."""
-        video = config.video
+        video = config.section(VideoConfig)
         stored = stored_model(config, config.model.load_parameters_path)
         trained = stored.record()["config"] if isinstance(stored, MaxdeckModel) else {}
         kept = TRAINED_KEYS.intersection(trained) - video.model_fields_set

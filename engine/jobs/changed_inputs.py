@@ -5,38 +5,27 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from maxdeck.engine.config.data import DATA_KEYS, EVALUATION_KEYS
+from maxdeck.engine.config.fields import Tag
 from maxdeck.engine.config.load import stored_model
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.schema import Config, keys_with
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.huggingface import HuggingFaceModel, is_hub_id
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.jobs.inputs import (
-    DATA,
-    EVALUATION_DATA,
-    REWARD_KEYS,
-    TEACHER,
-    TEACHER_FILE,
     TOKENIZER,
-    WEIGHT_KEYS,
     Input,
     Inputs,
     find_inputs,
+    input_specs,
 )
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.digests import are_known_to_differ
 
-_INPUT_KEYS = (
-    *(*WEIGHT_KEYS, *REWARD_KEYS, *DATA_KEYS, *EVALUATION_KEYS),
-    *("model_name", "model_file", "tokenizer_path", "chat_template_path"),
-    *("teacher_overrides", "offline_data_dir", "encoders_path"),
-)
-
-
-_ADDABLE = (DATA, EVALUATION_DATA, TEACHER, *REWARD_KEYS)  # The others may be named only to say where they are now.
+# A resume may add these. It may name any other input only to say where that is now.
+_ADDABLE_ROLES = ("data", "evaluation data", "frozen weights", "script")
 
 
 @dataclass
@@ -61,7 +50,7 @@ def _recorded_inputs(config: Config, record: Mapping[str, Any]) -> Inputs:
     if "inputs" in record:
         return {name: Input(**fields) for name, fields in record["inputs"].items()}
     stored = record["config"]
-    return find_inputs(config.updated(**{key: stored[key] for key in _INPUT_KEYS if key in stored}))
+    return find_inputs(config.updated(**{key: stored[key] for key in keys_with(Tag.INPUT) if key in stored}))
 
 
 class _Comparison:
@@ -70,6 +59,7 @@ class _Comparison:
         self._run = run
         self._record = own.record()
         self._current = current
+        self._roles = {name: spec.role for name, spec in input_specs(config).items()}
         self._recorded = _recorded_inputs(config, self._record)
         self._found = RunInputs(self._recorded | {name: each for name, each in current.items() if each.digest})
         self._step = self._record["step"] + 1
@@ -79,13 +69,14 @@ class _Comparison:
         for name in self._recorded | self._current:
             old = self._recorded.get(name)
             new = self._current.get(name)
+            role = self._roles.get(name)
             if old and new and new.digest and old.digest == new.digest:
                 self._found.moved_keys.append("tokenizer_path" if name == TOKENIZER else name)
-            elif name in WEIGHT_KEYS:
+            elif role == "start weights":
                 self._compare_weights(name, old, new)
-            elif name in (TOKENIZER, "chat_template_path"):
+            elif role == "tokenizer":
                 self._compare_tokenizer(name, old, new)
-            elif name == "model_file" or (name == TEACHER_FILE and old and new):
+            elif role == "model code" or (role == "frozen model code" and old and new):
                 self._compare_model_file(name, old, new)
             else:
                 self._compare_replaceable(name, old, new)
@@ -146,25 +137,27 @@ class _Comparison:
 
     def _compare_replaceable(self, name: str, old: Input | None, new: Input | None) -> None:
         """Data, rewards and a teacher are read at every start, so a run can continue with others."""
+        role = self._roles.get(name)
         if new is None:
-            if name in (DATA, *REWARD_KEYS):
+            if role in ("data", "script"):
                 self._found.changed.append(name)
                 del self._found.inputs[name]
             return
-        if not new.digest or (old and not old.digest and old.is_at(new.path)) or (not old and name not in _ADDABLE):
-            return
         is_in_place = bool(old and old.is_at(new.path))
-        if name in REWARD_KEYS and is_in_place and not self._is_fix_after_failure(name, new):
+        was_unreadable = is_in_place and old and not old.digest
+        if not new.digest or was_unreadable or (not old and role not in _ADDABLE_ROLES):
+            return
+        if role == "script" and is_in_place and not self._is_fix_after_failure(name, new):
             raise self._refusal(
                 f"{name}={new.path} has been edited. Put the old code back. To use the new code from step "
                 f"{self._step} on, save it under another name and set {name} to that."
             )
         self._found.changed.append(name)
-        if name == TEACHER and is_in_place and old:  # The recorded teacher is opened, and checked then.
+        if role == "frozen weights" and is_in_place and old:  # The recorded weights are opened, and checked then.
             self._found.inputs[name] = old
-        elif name == DATA and self._config.is_video:
+        elif role == "data" and not self._config.kind.tracks_data_changes:
             notice(f"{new.path} has changed since the checkpoint. Training continues at the same row number.")
-        elif name not in (DATA, "encoders_path"):  # Those are told of when they are opened.
+        elif role not in ("data", "checked when opened"):  # Those are reported when they are opened.
             notice(f"From step {self._step} on, the run uses other content for {name}: {new.path}, as it is now.")
 
     def _is_fix_after_failure(self, name: str, new: Input) -> bool:

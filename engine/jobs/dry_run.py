@@ -12,14 +12,13 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.corpus import surveyed
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.loader.streams import shuffled
+from maxdeck.engine.jobs.build import build_job_on_all_hosts
+from maxdeck.engine.jobs.frozen import frozen_structs
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.lora import restored_adapter
-from maxdeck.engine.jobs.objectives import frozen_structs, stand_in_batch
-from maxdeck.engine.jobs.same_job import plan_same_job
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import make_mesh
-from maxdeck.engine.rl.rollouts import Rollouts
 from maxdeck.engine.runs.folder import RunFolder
 
 ROW_CHECK_SECONDS = 30
@@ -27,12 +26,11 @@ ROW_CHECK_SECONDS = 30
 
 def dry_run(config: Config, run: RunFolder, devices: Sequence[jax.Device]) -> dict[str, Any]:
     """Checks the data, the rewards, the stored tensors' names and shapes, and that the step traces."""
-    job = plan_same_job(config, run, make_mesh(config.hardware, devices))
+    job = build_job_on_all_hosts(config, run, make_mesh(config.hardware, devices))
     _check_stored(job)
     _check_rows(job)
-    if config.rl.use_rl:
-        Rollouts(job).check_rewards()
-    rows = stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches())))
+    job.kind.check_job(job)
+    rows = job.kind.dummy_batch(job.trainer, next(iter(job.dataset.batches())))
     batch = to_devices(rows, job.layout, job.trainer.microbatches)
     job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)
     return job.facts()

@@ -1,129 +1,214 @@
-"""Loads a job's reference or teacher: to keep beside the model, or to work out ahead what it says of the data."""
+"""Finds and loads the models that a run needs at every start and does not save: a LoRA base, a reference, a teacher."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from maxdeck.engine.checkpoints.adapters import fingerprint
+from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
+from maxdeck.engine.checkpoints.opening import open_weights
 from maxdeck.engine.checkpoints.restore import load_weights
-from maxdeck.engine.config.load import teacher_config
+from maxdeck.engine.config.load import stored_model
+from maxdeck.engine.config.schema import Config, LayerLossConfig
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.data.loader.prefetch import to_devices
-from maxdeck.engine.data.precomputed import LOGPROBS_FILE, Answered, KnownLogprobs, KnownTopK
+from maxdeck.engine.data.precomputed import Answered
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.formats.native import from_newest_whole
+from maxdeck.engine.formats.digests import weights_digest
+from maxdeck.engine.formats.models import StoredModel, find_model, lasting_name
+from maxdeck.engine.formats.native import MaxdeckModel, from_newest_whole
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.lora import without_adapters
-from maxdeck.engine.jobs.objectives import encoders_of, frozen_specs, reference_specs
-from maxdeck.engine.jobs.teacher import teacher_model
-from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, bind, initial_arrays, packed_array
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder
+from maxdeck.engine.layers.state import (
+    Arrays,
+    ArraySpec,
+    array_specs,
+    initial_arrays,
+    packed_array,
+    packed_struct,
+)
+from maxdeck.engine.models.common.compute_options import with_tried_kernels
+from maxdeck.engine.models.common.model_spec import ModelSpec
+from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.notices import notice
-from maxdeck.engine.objectives.preference import answer_logprobs
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.storage.buckets import read_whole
+from maxdeck.engine.plan.layer_runs import longest_run, split_into_runs
 from maxdeck.engine.storage.digests import are_known_to_differ
-from maxdeck.engine.storage.files import local_path
+from maxdeck.engine.train.step import Trainer
 
-_NEWS_SECONDS = 30
-
-
-def frozen_arrays(job: Job) -> Arrays:
-    """For the objective."""
-    if job.config.is_video:
-        model = encoders_of(job.trainer)
-        return job.encoders.load(model) if job.encoders else initial_arrays(array_specs(model), 0)
-    specs, form = frozen_specs(job.config, job.trainer)
-    return _loaded(job, specs, form) if specs else {}
+_PROGRESS_SECONDS = 30
 
 
-def _loaded(job: Job, wanted: dict[str, ArraySpec], form: str) -> Arrays:
-    seed = job.config.run.init_weights_seed
-    arrays = {}
-    origin = job.frozen_origin
-    model_spec = job.model_spec
+@dataclass(frozen=True)
+class Origin:
+    """Identifies the stored weights of a model that a run does not save."""
+
+    model: StoredModel | None = None  # None for random weights, which the seed gives again.
+    fingerprint: int | None = None  # It covers a few rows, and is the same for a converted copy.
+    digest: str | None = None  # It covers all the weights, as they are stored.
+
+    def record(self) -> dict[str, Any]:
+        """Returns what a checkpoint stores, so that a resume can find and verify the weights."""
+        return {"base": self.model and lasting_name(self.model), "fingerprint": self.fingerprint, "digest": self.digest}
+
+
+class Frozen(Protocol):
+    """Supplies the arrays that a job's objective gets as `frozen`."""
+
+    @property
+    def origin(self) -> Origin | None:
+        """Returns the stored weights, if they are a MODEL that another run could delete."""
+
+    def load(self, specs: Mapping[str, ArraySpec], quantization: str) -> Arrays:
+        """Loads these arrays onto the devices, with their matrices quantized if `quantization` is set."""
+
+    def record(self) -> dict[str, Any]:
+        """Returns the entries that a checkpoint's record needs to find the weights again."""
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """Holds a language model that is not trained, as a `Frozen`."""
+
+    role: str  # Its entry in a checkpoint's record, such as "reference".
+    origin: Origin
+    model_spec: ModelSpec
+    model: Decoder  # Without values.
+    seed: int  # For the weights that the origin does not have.
+
+    def load(self, specs: Mapping[str, ArraySpec], quantization: str) -> Arrays:
+        """Loads these arrays. Those that are not stored, such as a new adapter's, get their initial values."""
+        arrays = {}
+        if self.origin.model and without_adapters(specs):
+            all_specs = without_adapters({**array_specs(self.model), **specs})
+            quantize = partial(packed_array, form=quantization)
+            arrays = load_weights(self.origin.model, self.model_spec, all_specs, self.seed, quantize, only=specs)
+        return arrays | initial_arrays({name: spec for name, spec in specs.items() if name not in arrays}, self.seed)
+
+    def record(self) -> dict[str, Any]:
+        """Returns the origin, under this model's role."""
+        return {self.role: self.origin.record()}
+
+
+def find_base(job: Job) -> Origin:
+    """Finds the base model of a LoRA run."""
+    specs = without_adapters(array_specs(job.trainer.model))
+    return find_origin(job.config, job.model_spec, specs, job.saved_record.get("adapter"))
+
+
+def find_reference(job: Job) -> FrozenModel:
+    """Finds the reference model, which is the model as the run began. Under LoRA that is the base."""
     model = job.trainer.model
-    if job.config.distill.is_on:
-        model_spec, model = teacher_model(job.config, model.build)
-    if origin and origin.model and without_adapters(wanted):
-        specs = without_adapters(array_specs(model) | wanted)
-        arrays = load_weights(origin.model, model_spec, specs, seed, partial(packed_array, form=form), only=wanted)
-    return arrays | initial_arrays({name: spec for name, spec in wanted.items() if name not in arrays}, seed)
+    specs = without_adapters(array_specs(model))
+    origin = job.base or find_origin(job.config, job.model_spec, specs, job.saved_record.get("reference"))
+    return FrozenModel("reference", origin, job.model_spec, model, job.config.run.init_weights_seed)
 
 
-def with_known(job: Job) -> Job:
-    """Its batches then come with the reference's log-probabilities, or the teacher's likeliest tokens."""
-    if job.config.knows_reference:
-        return replace(job, dataset=replace(job.dataset, known=_reference_logprobs(job)))
-    if job.config.distill.offline_data_dir:
-        return replace(job, dataset=replace(job.dataset, known=_teachers_top_k(job)))
-    return job
-
-
-def _reference_logprobs(job: Job) -> KnownLogprobs:
-    identity = job.dataset.identity()
-    model = job.trainer.model
-    if job.own_checkpoints:
-        saved = from_newest_whole(job.own_checkpoints.checkpoints, lambda checkpoint: checkpoint)
-        if LOGPROBS_FILE in saved.record["files"] and saved.record["known_data"] == identity:
-            return KnownLogprobs(read_whole(saved.folder / LOGPROBS_FILE))
-    arrays = _loaded(job, array_specs(model) | reference_specs(job.trainer), job.trainer.packing)
-    answers = _over_the_data(job, lambda arrays, sides: answer_logprobs(bind(model, arrays), sides)[0], arrays)
-    return KnownLogprobs.of_batches(answers)
-
-
-def _teachers_top_k(job: Job) -> KnownTopK:
-    config = job.config
-    folder = local_path(job.config.distill.offline_data_dir)
-    if not KnownTopK.is_in(folder):
-        if hosts.count() > 1 or not job.frozen_origin:
-            raise InputError(
-                f"{folder} has no teacher's logits. Run once on one host, with teacher_overrides, to write them."
-            )
-        teacher = teacher_model(config, job.trainer.model.build)[1]
-        ids = min(
-            teacher.shape.vocabulary, job.model_spec.shape.vocabulary, job.tokenizer.size if job.tokenizer else 2**31
+def find_origin(
+    config: Config, model_spec: ModelSpec, specs: Mapping[str, ArraySpec], recorded: Mapping[str, Any] | None
+) -> Origin:
+    """Finds the weights that a checkpoint `recorded`. If there are none, or they have moved, it takes the config's."""
+    name = config.model.load_parameters_path or config.checkpoint.load_full_state_path
+    if recorded and (not recorded["base"] or not name or _is_in_place(config, recorded)):
+        name = recorded["base"]
+    if not name:
+        return Origin()
+    model = stored_model(config, name, "load_parameters_path")
+    if isinstance(model, MaxdeckModel):  # Its run may continue, so one checkpoint is picked now.
+        model = replace(model, checkpoints=(from_newest_whole(model.checkpoints, lambda each: each.folder),))
+    found = fingerprint(open_weights(model, model_spec, specs, grows=bool(config.data.new_tokens)))
+    digest = _digest(model)
+    if recorded and (found != recorded["fingerprint"] or are_known_to_differ(digest, recorded.get("digest"))):
+        raise InputError(
+            f"{name} does not have the weights that this run began with, which were at {recorded['base']}. "
+            "Put those back, or choose another run_name."
         )
-
-        def likeliest(arrays: Arrays, rows: Batch) -> tuple[Array, Array]:
-            def of_chunk(hidden: Array) -> tuple[Array, Array]:
-                logits, tokens = jax.lax.top_k(
-                    bound.head.logits(hidden)[..., :ids], min(config.distill.distill_top_k, ids)
-                )
-                return tokens, (logits - logits[..., :1]).astype(jnp.float16)  # Finest where they are likeliest.
-
-            bound = bind(teacher, arrays)
-            hidden = bound(Context(rows.tokens, rows.positions, rows.segments)).hidden
-            return bound.head.by_chunks(of_chunk, None, hidden)
-
-        arrays = _loaded(job, array_specs(teacher), teacher_config(config).compute.weight_quantization)
-        KnownTopK.write(
-            folder, _over_the_data(job, likeliest, arrays), job.frozen_origin.fingerprint, job.frozen_origin.digest
-        )
-    known = KnownTopK(folder)
-    if known.top_k != config.distill.distill_top_k:
-        notice(f"{folder} has {known.top_k} tokens for each place, whatever distill_top_k says.")
-    origin = job.frozen_origin
-    if origin and (origin.fingerprint != known.teacher or are_known_to_differ(origin.digest, known.teacher_digest)):
-        raise InputError(f"{folder} has another teacher's logits. Set another offline_data_dir.")
-    return known
+    return Origin(model, found, digest)
 
 
-def _over_the_data(job: Job, answer: Callable[[Arrays, Batch], Any], arrays: Arrays) -> Iterator[Answered]:
-    """A microbatch at a time, so that it needs no more memory than a step does."""
-    compiled = jax.jit(answer)
-    told = time.monotonic()
-    notice(f"Reading the data once with the {'teacher' if job.config.distill.is_on else 'reference'}.")
-    for done, rows in enumerate(job.dataset.every_document(with_held_out=not job.config.distill.is_on), 1):
-        for part in (Batch(*(x[n :: job.trainer.microbatches] for x in rows)) for n in range(job.trainer.microbatches)):
-            found = jax.tree.map(hosts.to_host, compiled(arrays, to_devices(part, job.layout, 1)))
-            yield part, jax.tree.map(np.asarray, found)
-        if time.monotonic() - told > _NEWS_SECONDS:
-            told = time.monotonic()
-            notice(f"{done:,} batches are read.")
+def _is_in_place(config: Config, recorded: Mapping[str, Any]) -> bool:
+    """Returns whether the recorded path is still the one to read."""
+    if not find_model(recorded["base"]):
+        return False
+    if not config.model.load_parameters_path:  # No other place is named.
+        return True
+    return not are_known_to_differ(_digest(stored_model(config, recorded["base"])), recorded.get("digest"))
+
+
+def _digest(model: StoredModel) -> str | None:
+    with suppress(InputError):  # Opening the weights says what is wrong with them.
+        return weights_digest(model)
+    return None
+
+
+def reference_specs(trainer: Trainer) -> dict[str, ArraySpec]:
+    """Returns the reference model's own arrays, which are those that training changes. It shares all others."""
+
+    def in_reference(spec: ArraySpec) -> ArraySpec:
+        if spec.role in ("matrix", "embedding"):  # They are cast to the compute dtype before any use.
+            return replace(spec, struct=spec.struct.update(dtype=trainer.model.build.dtype))
+        if spec.role == "adapter":  # A zero adapter leaves the base model.
+            return replace(spec, std=0.0)
+        return spec
+
+    specs = array_specs(trainer.model)
+    trained = trainer.optimizer.specs
+    return {name: in_reference(spec) for name, spec in specs.items() if name in trained or spec.role == "buffer"}
+
+
+def frozen_structs(config: Config, trainer: Trainer) -> dict[str, Any]:
+    """Returns the shapes, dtypes and shardings of the objective's `frozen` arrays, to trace a step with."""
+    specs, quantization = config.kind.frozen_specs(trainer)
+    return {name: packed_struct(spec, quantization) for name, spec in specs.items()}
+
+
+def build_second_model(config: Config, trained: Build, *, merges_adapter: bool) -> tuple[ModelSpec, Decoder]:
+    """Builds another config's model, without values, on the trained model's mesh and with its dtype and kernels."""
+    model_spec = read_model_spec(config.model.architecture, config.model.model_file)
+    build = replace(
+        trained,
+        remat_policy="none",
+        quantization="",
+        unlike=(),
+        losses=LayerLossConfig(),
+        weight_dtype=trained.dtype,
+    )
+    model = model_spec.build(with_tried_kernels(_with_own_pipeline(build, model_spec), model_spec))
+    if config.model.load_parameters_path and not merges_adapter:
+        stored = stored_model(config, config.model.load_parameters_path)
+        keep_adapter_unmerged(model, stored, model_spec, config.compute.weight_quantization)
+    return model_spec, model
+
+
+def _with_own_pipeline(build: Build, model_spec: ModelSpec) -> Build:
+    """Pipelines as many layers as divide among the stages, since the pipeline keys count the trained model's."""
+    run = longest_run(split_into_runs(model_spec.shape.layers))
+    stages = build.layout.mesh.shape["pipeline"]
+    layers = len(run[0]) // stages * stages * len(run) or -1
+    own = {"pipeline_parallel_layers": layers, "num_pipeline_repeats": 1}
+    return replace(build, parallel=build.parallel.model_copy(update=own))
+
+
+def map_over_data(
+    job: Job, function: Callable[[Arrays, Batch], Any], arrays: Arrays, *, with_evaluation_data: bool
+) -> Iterator[Answered]:
+    """Yields each microbatch of the data with `function`'s result for it. It needs no more memory than a step."""
+    compiled = jax.jit(function)
+    microbatches = job.trainer.microbatches
+    last_report = time.monotonic()
+    for done, batch in enumerate(job.dataset.every_document(with_held_out=with_evaluation_data), 1):
+        for index in range(microbatches):
+            microbatch = Batch(*(array[index::microbatches] for array in batch))
+            result = jax.tree.map(hosts.to_host, compiled(arrays, to_devices(microbatch, job.layout, 1)))
+            yield microbatch, jax.tree.map(np.asarray, result)
+        if time.monotonic() - last_report > _PROGRESS_SECONDS:
+            last_report = time.monotonic()
+            notice(f"{done:,} batches are done.")

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from maxdeck.engine import notices
 from maxdeck.engine.config.architecture import find_preset
-from maxdeck.engine.config.load import stored_model, teacher_config
+from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.readers.locations import evaluation_data, training_data
 from maxdeck.engine.data.readers.paths import Files
@@ -16,7 +16,7 @@ from maxdeck.engine.data.readers.prepared import with_indexes
 from maxdeck.engine.data.tokenizers.tokenizer import BYTES, raw_tokenizer_file
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.digests import small_file_digest, tokenizer_digest, weights_digest
-from maxdeck.engine.formats.models import lasting_name
+from maxdeck.engine.formats.models import StoredModel, lasting_name
 from maxdeck.engine.storage.buckets import file_sizes
 from maxdeck.engine.storage.digests import combined, digest_of, file_digests
 from maxdeck.engine.storage.files import local_path
@@ -24,10 +24,20 @@ from maxdeck.engine.storage.files import local_path
 DATA = "data"
 EVALUATION_DATA = "evaluation data"
 TOKENIZER = "tokenizer"
-TEACHER = "teacher"
-TEACHER_FILE = "teacher_overrides.model_file"
-WEIGHT_KEYS = ("load_parameters_path", "load_full_state_path", "lora_restore_path")
-REWARD_KEYS = ("reward_functions_path", "dataset_processor_path")
+
+# What a resumed run does when an input's content has changed. `changed_inputs` implements each.
+Role = Literal[
+    "start weights",  # They are refused, since the run has its weights from its checkpoint.
+    "tokenizer",  # It is refused, since the run reads its own copy.
+    "model code",  # It is refused, and so is adding or removing it.
+    "data",  # The run continues with it.
+    "evaluation data",  # The run continues with it.
+    "script",  # An edit is refused unless it fixes a failure. A file under another name is taken.
+    "frozen weights",  # Other weights under another name are taken.
+    "frozen model code",  # An edit is refused.
+    "checked when opened",  # The code that opens it compares it with the checkpoint's record.
+    "other",  # The run continues with it, after a notice.
+]
 
 
 class Input(NamedTuple):
@@ -42,26 +52,37 @@ class Input(NamedTuple):
 Inputs = dict[str, Input]
 
 
-def find_inputs(config: Config) -> Inputs:
-    """Returns the inputs by name. The name of one that a single key gives is that key."""
+class InputSpec(NamedTuple):
+    """Describes an input that a key can name."""
+
+    path: str  # It is empty if the job does not have this input.
+    read: Callable[[Config, str], Input]
+    role: Role
+
+
+def input_specs(config: Config) -> dict[str, InputSpec]:
+    """Returns every input that a job can have, by name. The name of one that a single key gives is that key."""
+    data = config.data
     flat = config.flat()
-    teacher = config.distill.teacher_overrides
-    readers: dict[str, tuple[str, Callable[[Config, str], Input]]] = {
-        **{key: (flat[key], _weights) for key in (*WEIGHT_KEYS, "encoders_path")},
-        **{key: (flat[key], _file) for key in ("model_file", *REWARD_KEYS)},
-        TEACHER: (str(teacher.get("load_parameters_path") or ""), _teacher),
-        TEACHER_FILE: (str(teacher.get("model_file") or ""), _file),
-        TOKENIZER: (_tokenizer_source(config), _tokenizer),
-        "chat_template_path": (config.data.chat_template_path, _chat_template),
+    weight_keys = ("load_parameters_path", "load_full_state_path", "lora_restore_path")
+    evaluation_path = (data.eval_dataset_path or "the evaluation split") if data.names_evaluation_data else ""
+    data_path = "" if data.dataset_type == "synthetic" else flat[data.data_key]
+    return {
+        **{key: InputSpec(flat[key], read_weights, "start weights") for key in weight_keys},
+        "model_file": InputSpec(config.model.model_file, read_file, "model code"),
+        **{name: spec for kind in config.all_kinds for name, spec in kind.inputs().items()},
+        TOKENIZER: InputSpec(_tokenizer_source(config), _tokenizer, "tokenizer"),
+        "chat_template_path": InputSpec(data.chat_template_path, _chat_template, "tokenizer"),
+        EVALUATION_DATA: InputSpec(evaluation_path, _evaluation_data, "evaluation data"),
+        DATA: InputSpec(data_path, _training_data, "data"),
     }
-    if config.data.names_evaluation_data:
-        readers[EVALUATION_DATA] = (config.data.eval_dataset_path or "the evaluation split", _evaluation_data)
-    if config.data.dataset_type != "synthetic":
-        readers[DATA] = (flat[config.data.data_key], _training_data)
-    if not teacher:  # With a teacher, the job writes this folder itself.
-        readers["offline_data_dir"] = (config.distill.offline_data_dir, _folder)
-    with notices.unheard():  # The job gives them when it opens these.
-        return {name: _read(partial(read, config), path) for name, (path, read) in readers.items() if path}
+
+
+def find_inputs(config: Config) -> Inputs:
+    """Returns the inputs that the job has, by name, with their digests."""
+    specs = {name: spec for name, spec in input_specs(config).items() if spec.path}
+    with notices.unheard():  # The job gives the notices when it opens these inputs.
+        return {name: _read(partial(spec.read, config), spec.path) for name, spec in specs.items()}
 
 
 def starting_model_name(config: Config) -> str:
@@ -71,7 +92,20 @@ def starting_model_name(config: Config) -> str:
     return model.load_parameters_path or config.checkpoint.load_full_state_path or named
 
 
+def starting_model(config: Config) -> StoredModel | None:
+    """Returns the model that `starting_model_name` names, if any."""
+    name = starting_model_name(config)
+    return stored_model(config, name) if name else None
+
+
+def tokenizer_model(config: Config) -> StoredModel | None:
+    """Returns the starting model, or else the job kind's fallback, such as a teacher."""
+    name = starting_model_name(config) or config.kind.tokenizer_fallback()
+    return stored_model(config, name) if name else None
+
+
 def digests_of(inputs: Mapping[str, Input]) -> dict[str, str]:
+    """Returns the digest of each input that could be read."""
     return {name: each.digest for name, each in inputs.items() if each.digest}
 
 
@@ -81,20 +115,19 @@ def _read(read: Callable[[str], Input], path: str) -> Input:
     return Input(path, None)
 
 
-def _weights(config: Config, path: str) -> Input:
+def read_weights(config: Config, path: str) -> Input:
+    """Returns a MODEL as an input."""
     model = stored_model(config, path)
     return Input(path, weights_digest(model), lasting_name(model))
 
 
-def _teacher(config: Config, path: str) -> Input:
-    return _weights(teacher_config(config), path)
-
-
-def _file(config: Config, path: str) -> Input:
+def read_file(config: Config, path: str) -> Input:
+    """Returns a small local file as an input."""
     return Input(path, small_file_digest(local_path(path)))
 
 
-def _folder(config: Config, path: str) -> Input:
+def read_folder(config: Config, path: str) -> Input:
+    """Returns a local folder as an input."""
     folder = local_path(path)
     return Input(path, combined(file_digests(folder / name for name in sorted(file_sizes(folder))).values()))
 
@@ -102,7 +135,7 @@ def _folder(config: Config, path: str) -> Input:
 def _tokenizer_source(config: Config) -> str:
     if config.data.tokenizer_path:
         return "" if config.data.tokenizer_path == BYTES else config.data.tokenizer_path
-    return starting_model_name(config) or str(config.distill.teacher_overrides.get("load_parameters_path") or "")
+    return starting_model_name(config) or config.kind.tokenizer_fallback()
 
 
 def _tokenizer(config: Config, path: str) -> Input:
@@ -113,7 +146,7 @@ def _tokenizer(config: Config, path: str) -> Input:
 
 def _chat_template(config: Config, path: str) -> Input:
     if "://" not in path and local_path(path).is_file():
-        return _file(config, path)
+        return read_file(config, path)
     return Input(path, tokenizer_digest(stored_model(config, path)))
 
 

@@ -1,40 +1,40 @@
-"""A training job before any weights exist, and what its log and its checkpoints say of it."""
+"""Defines a training job before it has any weights, and what its log and its checkpoints record of it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from maxdeck import __version__
-from maxdeck.engine.config.load import stored_model, teacher_config
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.job_kind import JobKind
+from maxdeck.engine.config.resolved import ResolvedConfig
 from maxdeck.engine.config.show import to_yaml
 from maxdeck.engine.data.dataset import Dataset
-from maxdeck.engine.data.precomputed import LOGPROBS_FILE, KnownLogprobs
-from maxdeck.engine.data.tokenizers.chat_templates import load_chat_tokenizer
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.formats.maxtext import MaxTextModel
-from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.formats.native import TOKENIZER, MaxdeckModel
 from maxdeck.engine.infer.companion_files import generation_files
 from maxdeck.engine.jobs.changed_inputs import RunInputs
-from maxdeck.engine.jobs.inputs import digests_of, starting_model_name
+from maxdeck.engine.jobs.inputs import digests_of, starting_model
 from maxdeck.engine.jobs.new_tokens import adapted_token_ids
-from maxdeck.engine.jobs.objectives import encoders_of
-from maxdeck.engine.jobs.origin import Origin
 from maxdeck.engine.layers.costs import kernels_of
+from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.train.step import Trainer
 
-if TYPE_CHECKING:  # A text job imports nothing for video.
-    from maxdeck.engine.infer.video_encoders import StoredEncoders
+if TYPE_CHECKING:
+    from maxdeck.engine.jobs.frozen import Frozen, Origin
+
+FullState = MaxdeckModel | MaxTextModel
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    config: Config  # With every automatic key settled.
+    """Holds all that a run needs besides its state. `jobs.build.build_job` makes one."""
+
+    config: ResolvedConfig
     model_spec: ModelSpec
     manifest: Manifest
     trainer: Trainer
@@ -42,27 +42,44 @@ class Job:
     tokenizer: Tokenizer | None
     stop_ids: list[int]
     own_checkpoints: MaxdeckModel | None
-    full_state: MaxdeckModel | MaxTextModel | None  # Another run's, to continue if this one has none.
-    likeness: str  # Under which its tuning is remembered.
-    base: Origin | None = None  # Under LoRA.
-    frozen_origin: Origin | None = None  # Of the reference or the teacher.
-    local_checkpoints: tuple[Path, ...] = ()  # Those of its own that are on this host's disk.
-    encoders: "StoredEncoders | None" = None  # A video model's, unless they are random.
-    inputs: RunInputs = field(default_factory=lambda: RunInputs({}))
-    custom_objective: dict[str, str] = field(default_factory=dict)  # Its class and its digest, for a checkpoint.
+    local_checkpoints: tuple[Path, ...]  # Those of its own checkpoints that are on this host's disk.
+    full_state: FullState | None  # Another run's checkpoint, which the job continues if it has none of its own.
+    inputs: RunInputs
+    tuning_key: str  # `maxdeck bench --tune` stores its result for this job under this key.
+    base: "Origin | None" = None  # The base model of a LoRA run.
+    frozen: "Frozen | None" = None  # The reference, the teacher or the like.
+    extra_record: dict[str, Any] = field(default_factory=dict)  # More entries for each checkpoint's record.
+    extra_files: dict[str, bytes] = field(default_factory=dict)  # More files for each checkpoint.
+
+    @property
+    def kind(self) -> JobKind:
+        """Returns the job's kind."""
+        return self.config.kind
 
     @property
     def layout(self) -> Layout:
+        """Returns the mesh with its sharding rules."""
         return self.trainer.layout
 
     @property
+    def saved_record(self) -> dict[str, Any]:
+        """Returns the record of the maxdeck checkpoint that the job continues, which is empty for a new run."""
+        saved = self.own_checkpoints or self.full_state
+        return saved.record() if isinstance(saved, MaxdeckModel) else {}
+
+    @property
     def flops_per_token(self) -> float:
-        """Under LoRA the weights have no gradients, and the adapter's own work is left out."""
-        spared = sum(cost.count * cost.flops for cost in self.manifest.costs) if self.base else 0
-        return self.manifest.training_flops_per_token(self.config.data.max_target_length or 0) - spared
+        """Returns the training FLOPs for a token. Under LoRA it leaves out the weight gradients and the adapter."""
+        weight_gradients = sum(cost.count * cost.flops for cost in self.manifest.costs) if self.base else 0
+        return self.manifest.training_flops_per_token(self.config.data.max_target_length) - weight_gradients
+
+    def load_frozen(self) -> Arrays:
+        """Loads the arrays that the objective gets as `frozen`."""
+        specs, quantization = self.kind.frozen_specs(self.trainer)
+        return self.frozen.load(specs, quantization) if self.frozen and specs else {}
 
     def facts(self) -> dict[str, Any]:
-        """What the start of the event log says."""
+        """Returns the description of the job that opens its event log."""
         config = self.config
         model = self.config.model
         return {
@@ -82,10 +99,14 @@ class Job:
         }
 
     def input_digests(self) -> dict[str, str]:
+        """Returns a digest of each input's content, and of a custom objective's code."""
         digests = digests_of(self.inputs.inputs)
-        return digests | ({"objective": self.custom_objective["objective_digest"]} if self.custom_objective else {})
+        if objective_digest := self.extra_record.get("objective_digest"):
+            digests["objective"] = objective_digest
+        return digests
 
     def checkpoint_record(self) -> dict[str, Any]:
+        """Returns the part of a checkpoint's record that is the same at every step."""
         record = {
             "maxdeck": __version__,
             "config": self.config.flat(),
@@ -94,42 +115,26 @@ class Job:
             "held_out_documents": self.dataset.held_out_documents,
             "stop_ids": self.stop_ids,
             "inputs": self.inputs.to_json(),
-            **self.custom_objective,
+            **self.extra_record,
         }
         if self.base:
             adapter = {"scale": self.config.lora.scale, "token_ids": adapted_token_ids(self.trainer.model)}
             record["adapter"] = self.base.record() | adapter
-        if self.frozen_origin:
-            record["teacher" if self.config.distill.is_on else "reference"] = self.frozen_origin.record()
-        if self.config.knows_reference:
-            record["known_data"] = self.dataset.identity()
-        if self.encoders:
-            record["encoders"] = self.encoders.record(encoders_of(self.trainer))
+        if self.frozen:
+            record |= self.frozen.record()
         return record
 
     def checkpoint_files(self) -> dict[str, bytes]:
-        files = self.tokenizer.files() if self.tokenizer else {}
-        files |= generation_files(self.own_checkpoints or starting_model(self.config))
-        known = {LOGPROBS_FILE: self.dataset.known.stored} if isinstance(self.dataset.known, KnownLogprobs) else {}
-        return {"config.yml": to_yaml(self.config.flat()).encode(), **known} | {
-            f"{TOKENIZER}/{n}": x for n, x in files.items()
+        """Returns the files that each checkpoint holds beside its arrays, by their paths within it."""
+        tokenizer_files = self.tokenizer.files() if self.tokenizer else {}
+        tokenizer_files |= generation_files(self.own_checkpoints or starting_model(self.config))
+        return {
+            "config.yml": to_yaml(self.config.flat()).encode(),
+            **self.extra_files,
+            **{f"{TOKENIZER}/{name}": content for name, content in tokenizer_files.items()},
         }
 
 
 def describe_hardware(layout: Layout) -> dict[str, Any]:
+    """Returns the kind and number of the devices, as the log and the checkpoints record them."""
     return {"device_kind": layout.device.device_kind, "devices": layout.mesh.size}
-
-
-def starting_model(config: Config) -> StoredModel | None:
-    name = starting_model_name(config)
-    return stored_model(config, name) if name else None
-
-
-def job_tokenizer(config: Config, own: MaxdeckModel | None) -> Tokenizer | None:
-    """A resumed run reads its own copy, whatever has become of the original."""
-    config = config.reset(["tokenizer_path", "chat_template", "chat_template_path"]) if own else config
-    return load_chat_tokenizer(config, own or starting_model(config) or stored_teacher(config))
-
-
-def stored_teacher(config: Config) -> StoredModel | None:
-    return starting_model(teacher_config(config)) if config.distill.teacher_overrides else None

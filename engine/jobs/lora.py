@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import InMemory, Reader
 from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.load import stored_model
-from maxdeck.engine.config.post_training import LoraConfig
+from maxdeck.engine.config.lora import LoraConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, some
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_whole
+from maxdeck.engine.jobs.new_tokens import adapted_token_ids, rows_to_adapt
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.head import CHANGES
@@ -25,7 +27,10 @@ from maxdeck.engine.layers.lora import BASE_ADAPTER, A, B, projections
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.plan.manifest import TOWERS
-from maxdeck.engine.plan.trainable import is_frozen
+from maxdeck.engine.plan.trainable import frozen_towers, is_frozen
+
+if TYPE_CHECKING:
+    from maxdeck.engine.jobs.job import Job
 
 Specs = Mapping[str, ArraySpec]
 Rows = Mapping[str, tuple[int, ...]]  # Token ids, by table.
@@ -55,6 +60,12 @@ def adapted_model(
         if embedding := getattr(model, table.removesuffix(".table")):
             embedding.adapt_rows(ids)
     return model
+
+
+def same_adapted_model(job: "Job", build: Build) -> Decoder:
+    """Builds the job's model again, with the same adapter and other options, such as another mesh."""
+    rows = rows_to_adapt(job.config, job.tokenizer, adapted_token_ids(job.trainer.model))
+    return adapted_model(job.config.lora, job.model_spec, build, rows, frozen_towers(job.config))
 
 
 def _targets(settings: LoraConfig, model_spec: ModelSpec, model: Decoder, frozen: Sequence[str]) -> set[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from maxdeck.engine.config.architecture import with_shape_keys
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
@@ -14,7 +15,9 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.trainable import is_trained
 
 
-def with_room_for(config: Config, model_spec: ModelSpec, tokenizer: Tokenizer | None) -> tuple[Config, ModelSpec]:
+def with_grown_vocabulary(
+    config: BatchedConfig, model_spec: ModelSpec, tokenizer: Tokenizer | None
+) -> tuple[BatchedConfig, ModelSpec]:
     """Spare rows are used first. The size is then the tokenizer's, as PEFT expects when it loads an adapter."""
     if not config.data.new_tokens or tokenizer is None or tokenizer.size <= model_spec.shape.vocabulary:
         return config, model_spec

@@ -11,7 +11,7 @@ import psutil
 
 from maxdeck.engine.config.architecture import presets
 from maxdeck.engine.config.checks import training_problems
-from maxdeck.engine.config.load import load_job, teacher_config
+from maxdeck.engine.config.load import load_job
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.config.video import video_presets
 from maxdeck.engine.errors import InputError
@@ -39,12 +39,11 @@ def planned_config(arguments: Sequence[str] | None) -> Config:
         config = config.updated(dataset_type="grain", dataset_path=config.data.dataset_path or _ASSUMED)
         if config.compute.weight_quantization and not config.checkpoint.load_full_state_path:
             config = config.updated(load_parameters_path=_ASSUMED)
-        if (teacher := config.distill.teacher_overrides).keys() & {"model_name", "architecture"}:
-            config = config.updated(teacher_overrides=teacher | {"load_parameters_path": _ASSUMED})
-        return training_problems(config)
+        return training_problems(config.kind.with_assumed_inputs(_ASSUMED))
 
-    if (config := load_job(arguments or [], problems)).rl.use_rl:
-        notice("Times are for RL's updates alone. Sampling, which often takes longer, is left out.")
+    config = load_job(arguments or [], problems)
+    if config.kind.planning_note:
+        notice(config.kind.planning_note)
     return config
 
 
@@ -61,11 +60,11 @@ def manifest_of(config: Config, build: "Build | None" = None) -> Manifest:
 
 
 def outline_of(config: Config, manifest: Manifest, build: "Build | None" = None) -> Outline:
-    """With the teacher, if that runs in every step."""
-    if not config.distill.teacher_overrides or config.distill.offline_data_dir:
+    """Returns what the planner needs of the model, and of any frozen second model that runs in every step."""
+    second = config.kind.second_model()
+    if second is None:
         return Outline(manifest)
-    teacher = teacher_config(config)
-    return Outline(manifest, Teacher(manifest_of(teacher, build), teacher.compute.weight_quantization))
+    return Outline(manifest, Teacher(manifest_of(second, build), second.compute.weight_quantization))
 
 
 def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0) -> Slice:

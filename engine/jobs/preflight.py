@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from maxdeck.engine.config import checks
-from maxdeck.engine.config.load import load_job, named_run_model, stored_model, teacher_config
+from maxdeck.engine.config.load import load_job, named_run_model, stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.readers.locations import evaluation_data, training_data
 from maxdeck.engine.data.tokenizers.tokenizer import raw_tokenizer_file
@@ -62,8 +62,7 @@ def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], obje
             return  # A resumed run needs none of what it started from.
     if data.tokenizer_path not in ("", "bytes") and not raw_tokenizer_file(data.tokenizer_path):
         yield lambda: stored_model(config, data.tokenizer_path, "tokenizer_path")
-    if teacher := config.distill.teacher_overrides.get("load_parameters_path"):
-        yield lambda: stored_model(teacher_config(config), str(teacher), "teacher_overrides.load_parameters_path")
+    yield config.kind.check_inputs
     if config.lora.lora_restore_path:
         yield lambda: stored_model(config, config.lora.lora_restore_path, "lora_restore_path")
     if config.model.load_parameters_path:

@@ -1,30 +1,30 @@
 """`maxdeck data preview`: a job's batch, built on the CPU exactly as training builds it."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.dataset import open_dataset
 from maxdeck.engine.data.loader.batches import Batch, PackedBatches, rows_and_known
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import read_record
-from maxdeck.engine.jobs.job import job_tokenizer
 from maxdeck.engine.jobs.resume import data_order_changes, with_stored_choices
 from maxdeck.engine.jobs.run_names import saved_run
 from maxdeck.engine.parallel.devices import expected_hardware
 from maxdeck.engine.plan.batch import with_batch
 
 
-def as_the_job_has_it(config: Config) -> tuple[Config, Tokenizer | None]:
+def as_the_job_has_it(config: Config) -> tuple[BatchedConfig, Tokenizer | None]:
     """With the batch and the tokenizer of its run, if that has begun."""
     if own := saved_run(config):
         config = with_stored_choices(config, own.record(), None)
     config = with_batch(config, *expected_hardware(config.hardware))
-    tokenizer = job_tokenizer(config, own)
+    tokenizer = config.kind.load_tokenizer(own)
     vocabulary = max(config.model.vocab_size or 0, tokenizer.size if tokenizer else 0)  # With any new tokens.
     return config.updated(vocab_size=vocabulary), tokenizer
 
@@ -34,8 +34,10 @@ def preview(config: Config, step: int, show: Callable[[str, int, int], None]) ->
     own = saved_run(config)
     first = 0
     config, tokenizer = as_the_job_has_it(config)
-    batches = open_dataset(config, tokenizer).batches()
-    if not config.rl.use_rl and (earlier := [x for x in (own.checkpoints if own else ()) if int(x.name) < step]):
+    batches = config.kind.open_dataset(config, tokenizer, own).batches()
+    if not config.kind.generates_batches and (
+        earlier := [x for x in (own.checkpoints if own else ()) if int(x.name) < step]
+    ):
         record = read_record(earlier[0])
         if "data_position" in record and not data_order_changes(config, record, record["held_out_documents"]):
             batches.restore({"batches": (first := record["step"] + 1)} | record["data_position"])
@@ -50,7 +52,7 @@ def preview(config: Config, step: int, show: Callable[[str, int, int], None]) ->
     if (batch := next(remaining, None)) is None:
         raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
     rows = zip(*(x.reshape(-1, x.shape[-1]) for x in rows_and_known(batch)[0]), strict=True)
-    sides = 2 if config.data.use_dpo else 1
+    sides = math.prod(config.kind.example_shape)
     return [_describe(Batch(*row), tokenizer, origins.get(n // sides, [])) for n, row in enumerate(rows)]
 
 

@@ -1,42 +1,41 @@
-"""`maxdeck train`: takes the run's folder, finds the state to start from, and runs the loop."""
+"""Runs a training job: builds it, restores or creates its state, and hands both to the loop."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 
 from maxdeck.engine import notices
 from maxdeck.engine.checkpoints.manager.retention import pin
+from maxdeck.engine.config.recovery import RecoveryConfig
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.loader.distributed import open_feed, read_together, sharing_data_errors
-from maxdeck.engine.data.loader.prefetch import Source, to_devices
+from maxdeck.engine.data.loader.distributed import whole_position
+from maxdeck.engine.data.loader.prefetch import Source
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.jobs.custom import with_objective
-from maxdeck.engine.jobs.frozen import frozen_arrays, with_known
+from maxdeck.engine.jobs.build import build_job_on_all_hosts
+from maxdeck.engine.jobs.custom_objective import with_objective
+from maxdeck.engine.jobs.initial_state import has_finished_unsaved, require_same_result, starting_state
 from maxdeck.engine.jobs.job import Job
+from maxdeck.engine.jobs.memory_check import out_of_memory_explained
 from maxdeck.engine.jobs.reporting import open_log
-from maxdeck.engine.jobs.rollback import Rollback, plan_rollback, rolled_back
-from maxdeck.engine.jobs.room import out_of_memory_explained
-from maxdeck.engine.jobs.same_job import plan_same_job
-from maxdeck.engine.jobs.start import has_finished_unsaved, require_same_result, starting_state
 from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.objective import Objective
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.hardware import peak_tflops
-from maxdeck.engine.rl.rollouts import Rollouts
 from maxdeck.engine.runs.bucket_sync import Mirror
 from maxdeck.engine.runs.control import Inbox
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.watch import read_summary
+from maxdeck.engine.train import spike_guard
 from maxdeck.engine.train.checkpointing import Saver
 from maxdeck.engine.train.control import Requests, deferred_signals
 from maxdeck.engine.train.evaluator import Evaluator
@@ -44,12 +43,22 @@ from maxdeck.engine.train.loop import GaveUpError, Loop
 from maxdeck.engine.train.metrics import Meter
 from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.relocator import Relocator
+from maxdeck.engine.train.saved_state import with_history
 from maxdeck.engine.train.step import TrainState
 
 
-class Ending(NamedTuple):
-    run: RunFolder  # Another than the job began with, if that was moved or deleted.
-    signal_number: int | None  # Of the signal that stopped the job, if one did.
+class Outcome(NamedTuple):
+    """Describes how `train` ended."""
+
+    run: RunFolder  # It differs from the job's first folder if that was moved or deleted.
+    signal_number: int | None  # The signal that stopped the job, if one did.
+
+
+class Rollback(NamedTuple):
+    """Asks for a restart from the newest checkpoint, with the data that follows the skipped steps."""
+
+    position: dict[str, Any]
+    number: int  # It counts the run's rollbacks, from 1.
 
 
 def train(
@@ -59,18 +68,20 @@ def train(
     watchers: Sequence[Watcher] = (),
     mirror: Mirror | None = None,
     objective: Objective | None = None,
-) -> Ending:
-    """Trains or resumes a run, which the caller holds."""
+) -> Outcome:
+    """Trains or resumes a run. The caller must hold the run's lock."""
     with contextlib.ExitStack() as locks:
-        training = _Training(run, devices, watchers, mirror, objective, locks)
-        outcome = training.attempt(config, None)
-        while isinstance(outcome, Rollback):
-            outcome = training.attempt(config, outcome)
-    return Ending(training.run, outcome)
+        runner = _Runner(run, devices, watchers, mirror, objective, locks)
+        result = runner.attempt(config, None)
+        while isinstance(result, Rollback):
+            result = runner.attempt(config, result)
+    return Outcome(runner.run, result)
 
 
 @dataclass
-class _Training:
+class _Runner:
+    """Holds what stays the same across a process's attempts at one run."""
+
     run: RunFolder
     devices: Sequence[jax.Device]
     watchers: Sequence[Watcher]
@@ -79,103 +90,78 @@ class _Training:
     locks: contextlib.ExitStack
 
     def move_to(self, run: RunFolder) -> None:
+        """Follows the run to a new folder."""
         self.run = run
 
     def attempt(self, config: Config, rollback: Rollback | None) -> Rollback | int | None:
+        """Sets the job up and trains it. Returns a rollback to make, or the signal that stopped it, or None."""
         run = self.run
         early_notices = list[str]()
         with contextlib.ExitStack() as stack:
             stack.enter_context(jax.default_matmul_precision(config.compute.matmul_precision))
+            # The log opens only once the first batch exists, so that a refused job leaves the run as it was.
             with notices.listening(early_notices.append):
-                job = plan_same_job(config, run, make_mesh(config.hardware, self.devices))
+                job = build_job_on_all_hosts(config, run, make_mesh(config.hardware, self.devices))
                 job = with_objective(job, self.objective)
                 stack.enter_context(out_of_memory_explained(job))
                 if hosts.from_first(hosts.is_first() and has_finished_unsaved(job, run)):
                     notice(f"{run.path} has already finished. Raise steps or choose another run_name to train again.")
                     return None
-                job = with_known(job)
-                source = stack.enter_context(contextlib.closing(_open_source(job)))
-                frozen = cache(partial(frozen_arrays, job))
+                job = job.kind.precompute(job)
+                source = stack.enter_context(contextlib.closing(job.kind.open_source(job)))
+                frozen = cache(job.load_frozen)
                 state = starting_state(job, source, frozen)
-                state = rolled_back(job, state, source, rollback) if rollback else state
-                first = int(state.step)
-                batch = source.next(state) if first < (job.config.run.steps or 0) else None
+                if rollback:
+                    state = _apply_rollback(job, state, source, rollback)
+                first_step = int(state.step)
+                batch = source.next(state) if first_step < job.config.run.steps else None
             if batch is not None:
-                signalled = stack.enter_context(deferred_signals())
+                signals = stack.enter_context(deferred_signals())
                 inbox = Inbox(run)
-                log = stack.enter_context(open_log(job, run, first, self.watchers))
+                log = stack.enter_context(open_log(job, run, first_step, self.watchers))
                 for text in early_notices:
                     log.emit("notice", text=text)
-                requests = Requests(signalled, inbox, log, Profiler(job.config.reporting, first, log), self.mirror)
+                requests = Requests(signals, inbox, log, Profiler(job.config.reporting, first_step, log), self.mirror)
                 log.chores += [inbox.collect, requests.answer_ctrl_c]
                 log.followers += [inbox.move_to, self.move_to]
                 _pin_timed_origins(job)
-                return _to_the_end(job, self.make_loop(job, source, requests, frozen()), state, batch)
+                return _run_loop(job, self.make_loop(job, source, requests, frozen()), state, batch)
             if rollback:
-                raise JobError("No data is left after the batches that the rollback passes over. Raise num_epoch.")
+                raise JobError("No data is left after the batches that the rollback skips. Raise num_epoch.")
             if job.own_checkpoints:
                 require_same_result(job, run)
             if not job.local_checkpoints:
-                _report_finished(job, run, first)
+                _report_finished(job, run, first_step)
                 return None
-        # The run's own folder has yet to get the last checkpoint.
+        # Only the hosts' own disks have the last checkpoint. Training again from an earlier one saves it in the run.
         return self.attempt(config.updated(local_checkpoint_directory="", local_checkpoint_period=0), None)
 
     def make_loop(self, job: Job, source: Source, requests: Requests, frozen: Arrays) -> Loop:
+        """Returns the training loop with its metrics, evaluation and checkpointing."""
         config = job.config
         layout = job.layout
-        trainer = job.trainer
         log = requests.log
         meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
         files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
-        record = job.checkpoint_record()
         relocator = Relocator(log, config, self.locks)
-        saver = Saver(config.checkpoint, trainer, record, files, log, self.mirror, relocator)
-        eval_step = jax.jit(trainer.eval_step)
-
-        def held_out(state: TrainState) -> Iterator[Any]:
-            if isinstance(source, Rollouts):
-                return read_together(source.held_out(state))
-            batches = read_together(job.dataset.evaluation_batches())
-            return (eval_step(state, frozen, to_devices(batch, layout, trainer.microbatches)) for batch in batches)
-
-        if isinstance(source, Rollouts):
-            source.log_samples(log)
-        evaluator = Evaluator(config.run.eval_interval or -1, held_out, log, requests.is_stopping)
-        steps = config.run.steps or 0
-        return Loop(steps, trainer, frozen, source, log, meter, evaluator, saver, requests.profiler, requests)
+        saver = Saver(config.checkpoint, job.trainer, job.checkpoint_record(), files, log, self.mirror, relocator)
+        job.kind.attach_log(source, log)
+        evaluation = job.kind.evaluation(job, source, frozen)
+        evaluator = Evaluator(config.run.eval_interval, evaluation, log, requests.is_stopping)
+        steps = config.run.steps
+        return Loop(steps, job.trainer, frozen, source, log, meter, evaluator, saver, requests.profiler, requests)
 
 
-class _SharedRollouts(Rollouts):
-    """A reward that fails on one host stops every host at the same step."""
-
-    def next(self, state: TrainState) -> Any | None:
-        with sharing_data_errors():
-            return super().next(state)
-
-
-def _open_source(job: Job) -> Source:
-    if job.config.rl.use_rl:
-        return _SharedRollouts(job)
-    return open_feed(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
-
-
-def _pin_timed_origins(job: Job) -> None:
-    """A base, reference or teacher is needed at every resume, and its own run would delete a timed checkpoint."""
-    for origin in (job.base, job.frozen_origin) if hosts.is_first() else ():
-        if origin and isinstance(origin.model, MaxdeckModel) and origin.model.record().get("timed"):
-            pin(origin.model.checkpoints[0])
-
-
-def _to_the_end(job: Job, loop: Loop, state: TrainState, batch: Any) -> Rollback | int | None:
+def _run_loop(job: Job, loop: Loop, state: TrainState, batch: Any) -> Rollback | int | None:
+    """Runs the loop, and logs how it ended."""
     config = job.config
     stop = loop.requests.stop
     steps = loop.steps
-    rollbacks = int(state.history.rollbacks) if state.history else 0
+    earlier_rollbacks = int(state.history.rollbacks) if state.history else 0
     try:
         state, done = loop.run(state, batch)
     except GaveUpError as error:
-        return plan_rollback(config.recovery, error, rollbacks, may_go_on=not stop.reason)
+        return _plan_rollback(config.recovery, error, earlier_rollbacks, may_continue=not stop.reason)
     signal_number = stop.signal_number
     if stop.reason and done < steps:
         loop.log.emit("state", state="stopped", reason=stop.reason)
@@ -188,16 +174,46 @@ def _to_the_end(job: Job, loop: Loop, state: TrainState, batch: Any) -> Rollback
     return signal_number
 
 
+def _plan_rollback(config: RecoveryConfig, cause: GaveUpError, earlier: int, *, may_continue: bool) -> Rollback:
+    """Returns the next rollback, or fails the job if it has had max_rollbacks of them."""
+    if earlier >= config.max_rollbacks or not may_continue:
+        raise JobError(
+            f"{cause}, so the run stopped without saving. Look at that step with `maxdeck data preview`, lower "
+            f"learning_rate, or raise max_rollbacks, which is {config.max_rollbacks}."
+        ) from cause
+    notice(f"{cause}. Rollback {earlier + 1} of {config.max_rollbacks} skips the batches since the checkpoint.")
+    return Rollback(whole_position(cause.position), earlier + 1)
+
+
+def _apply_rollback(job: Job, state: TrainState, source: Source, rollback: Rollback) -> TrainState:
+    """Moves the source past the skipped steps, and returns the state with its count of skipped steps cleared."""
+    assert state.history
+    source.restore(rollback.position)
+    stored = spike_guard.as_stored(state.history) | {"skipped": [], "rollbacks": rollback.number}
+    return with_history(job.trainer, state, stored)
+
+
+def _pin_timed_origins(job: Job) -> None:
+    """Keeps another run from deleting a timed checkpoint that this run needs as its base, reference or teacher."""
+    if not hosts.is_first():
+        return
+    for origin in (job.base, job.frozen.origin if job.frozen else None):
+        if origin and isinstance(origin.model, MaxdeckModel) and origin.model.record().get("timed"):
+            pin(origin.model.checkpoints[0])
+
+
 def _report_finished(job: Job, run: RunFolder, done: int) -> None:
+    """Tells the user that no step is left to train."""
+    steps = job.config.run.steps
     if job.full_state:
         raise InputError(
             f"{job.full_state.name} has done {done} steps and its data allows no more. Raise steps or num_epoch."
         )
-    if done > (job.config.run.steps or 0):
-        notice(f"{run.path} has already finished {done} steps, more than steps={job.config.run.steps}.")
+    if done > steps:
+        notice(f"{run.path} has already finished {done} steps, more than steps={steps}.")
         return
-    key = "steps" if done >= (job.config.run.steps or 0) else "num_epoch"
-    if not run.host and read_summary(run).state != "done":  # Killed between its last save and its last event.
+    key = "steps" if done == steps else "num_epoch"
+    if not run.host and read_summary(run).state != "done":  # It was killed between its last save and its last event.
         with open_log(job, run, done) as log:
             log.emit("checkpoint", step=done - 1)
             log.emit("state", state="done", reason="steps" if key == "steps" else "data")
@@ -205,14 +221,16 @@ def _report_finished(job: Job, run: RunFolder, done: int) -> None:
 
 
 def _log_sample(job: Job, state: TrainState, log: EventLog) -> None:
+    """Logs a continuation of `prompt` by the trained model."""
     prompt = job.config.run.prompt
-    if job.tokenizer is None or not (ids := job.tokenizer.encode(prompt, as_prompt=True)):
+    ids = job.tokenizer.encode(prompt, as_prompt=True) if job.tokenizer else []
+    if job.tokenizer is None or not ids:
         notice("final_sample_tokens has no effect without a tokenizer and a prompt.")
         return
     log.emit("state", state="sampling")
-    room = (job.model_spec.shape.learned_positions or 2**31) - len(ids)
+    positions_left = (job.model_spec.shape.learned_positions or 2**31) - len(ids)
     generator = Generator(job.trainer.model, state.weights | state.buffers)
-    count = min(job.config.run.final_sample_tokens, room)
+    count = min(job.config.run.final_sample_tokens, positions_left)
     sampling = Sampling(temperature=0.7, top_p=0.9)
     (output,) = generator.generate([ids], count, sampling, job.stop_ids)
     log.emit("sample", step=int(state.step), prompt=prompt, text=job.tokenizer.decode(output))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import some
 from maxdeck.engine.formats.native import MaxdeckModel
-from maxdeck.engine.jobs.inputs import DATA, EVALUATION_DATA, REWARD_KEYS, Inputs, digests_of, find_inputs
+from maxdeck.engine.jobs.inputs import Inputs, digests_of, find_inputs, input_specs
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs.folder import RunFolder, folder_of, read_settings, settings_name
 from maxdeck.engine.runs.summary import Summary
@@ -17,7 +17,7 @@ from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.buckets import any_path, entries
 from maxdeck.engine.storage.digests import digest_of
 
-_FIXABLE_INPUTS = {DATA, EVALUATION_DATA, *REWARD_KEYS}
+_FIXABLE_ROLES = ("data", "evaluation data", "script")  # A user may fix these after a failure, and keep the run.
 
 
 def run_folder(config: Config) -> RunFolder:
@@ -66,7 +66,8 @@ def _may_continue(config: Config, run: RunFolder, summary: Summary, inputs: Inpu
     if summary.facts.inputs is None:  # The run recorded none, so its settings alone name it.
         model_files = (str(read_settings(run).get("model_file") or ""), config.model.model_file)
         return run.path.name == settings_name(config) and len({*map(os.path.normpath, model_files)}) == 1
-    return summary.is_stopped_by_input and {*_changed(summary, inputs)} <= _FIXABLE_INPUTS
+    specs = input_specs(config)
+    return summary.is_stopped_by_input and all(specs[name].role in _FIXABLE_ROLES for name in _changed(summary, inputs))
 
 
 def _changed(summary: Summary, inputs: Inputs) -> list[str]:

@@ -5,19 +5,22 @@ import json
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from maxdeck.engine.config.schema import ComputeConfig, Config
+from maxdeck.engine.config.fields import Tag
+from maxdeck.engine.config.schema import ComputeConfig, Config, keys_with
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import cache_folder, write_atomically
 
 if TYPE_CHECKING:
     from maxdeck.engine.parallel.mesh import Layout
 
-TUNED_KEYS = ("remat_policy", "scan_layers", "attention_block", "expert_tile", "loss_chunk_tokens")
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+TUNED_KEYS = keys_with(Tag.TUNED)
 
 
-def likeness(config: Config, layout: "Layout") -> str:
+def cache_key(config: Config, layout: "Layout") -> str:
     """Equal for jobs whose steps take the same time and memory. `config` has its batch, and is otherwise as given."""
     keys = {"architecture", "model_file", "global_batch_size", "gradient_accumulation_steps", "max_target_length"}
     keys |= {"opt_type", "trainable_parameters_mask", "mu_dtype", "nu_dtype"}
@@ -28,9 +31,9 @@ def likeness(config: Config, layout: "Layout") -> str:
         [section.model_dump(exclude_defaults=True) for section in (config.parallel, config.diloco, config.losses)],
         [layout.device.device_kind, layout.plan.mesh, version("jax")],
     ]
-    if not config.is_next_token:  # A pair is two rows, and a teacher or a reference takes room.
-        kind = config.data.use_dpo, config.rl.use_rl, config.holds_reference, bool(config.distill.offline_data_dir)
-        facts.append([*kind, config.distill.teacher_overrides])
+    if not config.kind.is_next_token:  # A pair is two rows, and a teacher or a reference takes memory.
+        second = config.kind.second_model()
+        facts.append([config.kind.name, config.kind.holds_reference, second.flat() if second else None])
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -43,7 +46,7 @@ def remember(job: str, settings: Mapping[str, Any]) -> None:
     write_atomically(_path(job), json.dumps(settings).encode())
 
 
-def with_remembered(config: Config, job: str) -> Config:
+def with_remembered(config: ConfigT, job: str) -> ConfigT:
     """For the keys that are left automatic."""
     try:
         stored = ComputeConfig.model_validate_json(_path(job).read_bytes()).model_dump(exclude_none=True)

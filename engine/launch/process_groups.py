@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from maxdeck.engine.config.axes import mesh_problems
-from maxdeck.engine.config.schema import ELASTIC_KEYS, SECTIONS, Config
+from maxdeck.engine.config.schema import ELASTIC_KEYS, Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.cluster import Place
 from maxdeck.engine.runs.membership import Team
@@ -69,7 +69,7 @@ class Fleet:
         if count < self.place.count:
             steps = -(-batch.gradient_accumulation_steps * self.place.count // count)
             config = config.updated(gradient_accumulation_steps=min(steps, batch.global_batch_size or steps))
-        given = {name for title in SECTIONS for name in getattr(config, title).model_fields_set}
+        given = {name for section in config.sections.values() for name in section.model_fields_set}
         return {name: value for name, value in config.flat().items() if name in given - ELASTIC_KEYS}
 
     def arguments(self, team: Team) -> list[str]:

@@ -3,6 +3,7 @@
 loss = alpha * T^2 * KL(teacher || student at temperature T) + (1 - alpha) * cross-entropy + beta * hidden distance
 """
 
+from typing import TYPE_CHECKING
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.engine.config.post_training import DistillConfig
 from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
@@ -18,6 +18,9 @@ from maxdeck.engine.layers.state import Arrays, bind
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
 from maxdeck.kernels.cross_entropy import target_logprobs
+
+if TYPE_CHECKING:
+    from maxdeck.engine.jobs.kinds.distill import DistillConfig
 
 
 def divergence(student: Array, teacher: Array, temperature: Array, is_reverse: bool) -> Array:
@@ -41,7 +44,7 @@ def hidden_distance(student: Array, teacher: Array, kind: str) -> Array:
 class Distillation:
     """Computes the distillation loss, from a live teacher or from its cached top-k logits."""
 
-    config: DistillConfig
+    config: "DistillConfig"
     steps: int
     teacher: Decoder | None  # It has no values. It is None if the batches carry the teacher's top-k ids and logits.
     vocabulary: int  # The number of ids that both models have. Beyond those, either table may have padding rows.

@@ -5,6 +5,7 @@ loss = -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon_high) * adva
 The importance ratio is p / p_old for each token in GRPO, and its geometric mean over the completion in GSPO.
 """
 
+from typing import TYPE_CHECKING
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from maxdeck.engine.config.post_training import RlConfig
 from maxdeck.engine.data.loader.batches import Batch, WithKnown
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss, reference_of
+
+if TYPE_CHECKING:
+    from maxdeck.engine.rl.config import RlConfig
 
 
 class Sampled(NamedTuple):
@@ -43,7 +46,7 @@ def _sequence_mean_weights(rows: Batch) -> Array:
 
 
 def clipped_losses(
-    config: RlConfig, logprobs: Array, old: Array, advantages: Array, rows: Batch
+    config: "RlConfig", logprobs: Array, old: Array, advantages: Array, rows: Batch
 ) -> tuple[Array, Array]:
     """Returns each token's clipped surrogate loss, and whether clipping removed its gradient."""
     log_ratio = (logprobs - old) * rows.weights
@@ -62,7 +65,7 @@ def clipped_losses(
 class Policy:
     """Computes the policy loss on completions that were sampled at `temperature`."""
 
-    config: RlConfig
+    config: "RlConfig"
     temperature: float
 
     def weights(self, batch: WithKnown) -> Terms:

@@ -5,18 +5,21 @@ SimPO:  loss = -log sigmoid(beta * (chosen mean log p - rejected mean log p) - g
 ORPO:   loss = cross-entropy of the chosen answer - lambda * log sigmoid(chosen log-odds - rejected log-odds)
 """
 
+from typing import TYPE_CHECKING
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array
 from jax.nn import log_sigmoid
 
-from maxdeck.engine.config.post_training import DpoConfig
 from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
 from maxdeck.engine.layers.base import Context, Reports
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss, reference_of
+
+if TYPE_CHECKING:
+    from maxdeck.engine.jobs.kinds.dpo import DpoConfig
 
 
 def answer_logprobs(model: Decoder, pairs_batch: Batch, key: Array | None = None) -> tuple[Array, dict[str, Reports]]:
@@ -31,7 +34,7 @@ def answer_logprobs(model: Decoder, pairs_batch: Batch, key: Array | None = None
 class Preference:
     """Computes a preference loss on batches whose arrays are [rows, 2, length], with the chosen answer first."""
 
-    config: DpoConfig
+    config: "DpoConfig"
 
     def weights(self, batch: Batch | WithKnown) -> Terms:
         """Returns each term's count: the pairs, the chosen answers' tokens, and all real tokens."""

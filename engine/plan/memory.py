@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from maxdeck.engine.config.schema import Config
-from maxdeck.engine.plan.auxiliary_memory import sampler_bytes
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.plan.hardware import Chip
 from maxdeck.engine.plan.mesh_checks import uses_diloco
 from maxdeck.engine.plan.per_device import Division
@@ -38,7 +37,7 @@ def loss_chunk(tokens: int, platform: str, given: int | None) -> int:
     return given or max(1, min(512 if platform == "cpu" else 4096, -(-tokens // 2)))
 
 
-def _state(division: Division, config: Config) -> tuple[float, float, float]:
+def _state(division: Division, config: BatchedConfig) -> tuple[float, float, float]:
     """A device's weights, the share of them that it updates, and the optimizer's bytes."""
     sharding = division.sharding
     stored = division.stored
@@ -48,19 +47,19 @@ def _state(division: Division, config: Config) -> tuple[float, float, float]:
     return stored, own * division.trained_share, slots * (_IN_TRANSIT if parallel.optimizer_memory_host_offload else 1)
 
 
-def state_bytes(division: Division, config: Config) -> float:
+def state_bytes(division: Division, config: BatchedConfig) -> float:
     """With the gradients."""
     stored, updated, optimizer = _state(division, config)
     return division.weight_bytes * stored + 4 * updated + optimizer
 
 
-def scans_layers(config: Config, platform: str, division: Division) -> bool:
+def scans_layers(config: BatchedConfig, platform: str, division: Division) -> bool:
     is_deep = sum(len(group.layers) for group in division.outline.groups) > 32
     prefers_scan = platform == "tpu" or config.compute.remat_policy != "none" or is_deep
     return prefers_scan if config.compute.scan_layers is None else config.compute.scan_layers
 
 
-def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
+def gathered_ahead(division: Division, config: BatchedConfig, chip: Chip) -> float:
     """Bytes for the weights of the scan's next trip, which is a whole pattern of layers. 0 if they are not gathered."""
     wanted = config.parallel.gather_weights_ahead
     size = computed_bytes(config)
@@ -70,7 +69,7 @@ def gathered_ahead(division: Division, config: Config, chip: Chip) -> float:
     return needed if wanted or needed < 0.1 * chip.memory * 2**30 else 0
 
 
-def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
+def estimate_memory(division: Division, config: BatchedConfig, chip: Chip) -> Memory:
     layers = division.parts[1:]
     tokens = division.tokens(config)
     size = computed_bytes(config)
@@ -104,11 +103,11 @@ def estimate_memory(division: Division, config: Config, chip: Chip) -> Memory:
     at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * words * width, 0, 0)
     peak = max(in_loss, in_layer, at_the_end, key=sum)
     devices = math.prod(division.sharding.sizes.values())
-    sampler = sampler_bytes(division.outline.manifest, config, devices, chip.memory * 2**30)
+    sampler = config.kind.sampler_bytes(division.outline.manifest, devices, chip.memory * 2**30)
     return peak._replace(weights=peak.weights + sampler)
 
 
-def kept_elements(division: Division, config: Config, tokens: float, *, on_host: bool = False) -> float:
+def kept_elements(division: Division, config: BatchedConfig, tokens: float, *, on_host: bool = False) -> float:
     """From the forward pass, for the backward one."""
     policy = config.compute.remat_policy or "full"
     sharding = division.sharding

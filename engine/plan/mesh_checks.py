@@ -22,7 +22,7 @@ def uses_diloco(config: Config, sharding: Sharding) -> bool:
     return sharding.sizes["diloco"] > 1 if config.diloco.enable_diloco is None else config.diloco.enable_diloco
 
 
-def idle_keys(config: Config, sharding: Sharding) -> list[str]:
+def unused_keys(config: Config, sharding: Sharding) -> list[str]:
     sizes = sharding.sizes
     parallel = config.parallel
     diloco = config.diloco
@@ -57,7 +57,7 @@ def left_whole(manifest: Manifest, sharding: Sharding, tolerance: float) -> str 
 
 
 def remarks_on_mesh(config: Config, manifest: Manifest, sharding: Sharding) -> Iterator[str]:
-    if idle := idle_keys(config, sharding):
+    if idle := unused_keys(config, sharding):
         yield f"These keys have no effect, as the mesh and the rest are set: {some(idle)}."
     if whole := left_whole(manifest, sharding, config.parallel.sharding_tolerance):
         yield whole

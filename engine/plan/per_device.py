@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.plan.auxiliary_memory import Teacher, frozen_bytes
 from maxdeck.engine.plan.layer_runs import Run, Schedule, longest_run, split_into_runs, with_pipeline
 from maxdeck.engine.plan.manifest import TOWERS, Cost, Manifest, Tensor
@@ -116,17 +116,17 @@ def _layers_of(tensor: Tensor) -> range:
     return range(*tensor.layers) if tensor.layers else range(int(index), int(index) + 1)
 
 
-def _tower_costs(manifest: Manifest, config: Config) -> Iterator[Cost]:
+def _tower_costs(manifest: Manifest, config: BatchedConfig) -> Iterator[Cost]:
     """For a token of a row. A frozen tower has no backward pass, and so keeps nothing."""
-    length = config.data.max_target_length or 1
+    length = config.data.max_target_length
     share = min(config.data.max_media_tokens_per_seq or length, length) / length
-    for cost in manifest.tower_costs if config.trains_on_media else ():
+    for cost in manifest.tower_costs if config.kind.trains_on_media else ():
         kept = 0 if is_frozen(frozen_towers(config), f"{TOWERS}{cost.tower}.layers") else share
         sizes = {"saved_activations": round(kept * cost.saved_activations), "named": round(kept * cost.named)}
         yield replace(cost, flops=round(cost.flops * (kept or share / 3)), **sizes)  # type: ignore[arg-type]
 
 
-def _for_each_weight(outline: Outline, config: Config) -> tuple[float, float, float]:
+def _for_each_weight(outline: Outline, config: BatchedConfig) -> tuple[float, float, float]:
     """On average: the share that is trained, its bytes with those of what is held beside it, and the optimizer's."""
     mask = config.optimizer.trainable_parameters_mask
     everything = outline.trained(())
@@ -140,17 +140,17 @@ def _for_each_weight(outline: Outline, config: Config) -> tuple[float, float, fl
         size += (4 * adapter - spared * everything["matrix"]) / whole
     share = trained.total() / whole
     slots = sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items())
-    size += computed_bytes(config) * share * config.holds_reference
+    size += computed_bytes(config) * share * config.kind.holds_reference
     return share, size + frozen_bytes(outline.manifest, outline.teacher, config) / whole, slots / whole
 
 
 class Division:
     """Raises an InputError where the engine would."""
 
-    def __init__(self, outline: Outline, config: Config, sharding: Sharding) -> None:
+    def __init__(self, outline: Outline, config: BatchedConfig, sharding: Sharding) -> None:
         self.outline = outline
         self.sharding = sharding
-        self.length = config.data.max_target_length or 0
+        self.length = config.data.max_target_length
         self.swapped = swapping_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
         require_even(sharding, sharding.in_use["residual"], self.length, "tokens of a row")
         require_even(sharding, sharding.in_use["heads"] + self.swapped, outline.heads, "query heads")
@@ -203,11 +203,13 @@ class Division:
         shards = self.sharding.ways("expert")
         return shards * min(chosen, self.outline.experts // shards) / chosen
 
-    def tokens(self, config: Config) -> float:
+    def tokens(self, config: BatchedConfig) -> float:
         """A device's, in one microbatch, with any empty rows."""
         sharding = self.sharding
         steps = config.batch.gradient_accumulation_steps
-        rows = sharding.padded_rows(config.batch.global_batch_size or 0, steps) / steps * (1 + config.data.use_dpo)
+        rows = (
+            sharding.padded_rows(config.batch.global_batch_size, steps) / steps * math.prod(config.kind.example_shape)
+        )
         return rows / sharding.ways("batch") * self.length / sharding.ways("length")
 
     def passes(self, part: Part, tokens: float) -> tuple[float, float]:

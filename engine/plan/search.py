@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maxdeck.engine.config.axes import MESH_KEYS, MeshShape, axis_key, divisors, mesh_shape
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.plan.hardware import Slice
@@ -29,7 +30,7 @@ OPEN_KEYS = {*MESH_KEYS, *POLICIES[0], *_COMPANIONS, "gradient_accumulation_step
 
 @dataclass(frozen=True)
 class Candidate:
-    config: Config
+    config: BatchedConfig
     shape: MeshShape
     memory: Memory
     timing: Timing
@@ -41,9 +42,7 @@ class Candidate:
 
     @property
     def tokens_per_second(self) -> float:
-        return (
-            (self.config.batch.global_batch_size or 0) * (self.config.data.max_target_length or 0) / self.timing.seconds
-        )
+        return self.config.batch.global_batch_size * self.config.data.max_target_length / self.timing.seconds
 
     def rank(self) -> tuple[bool, float]:
         return not self.fits, self.timing.seconds if self.fits else self.memory.total
@@ -66,23 +65,23 @@ def given_keys(config: Config) -> set[str]:
     return {name for section in sections for name in section.model_fields_set} & OPEN_KEYS
 
 
-def evaluate(outline: Outline, config: Config, hardware: Slice) -> Candidate:
+def evaluate(outline: Outline, config: BatchedConfig, hardware: Slice) -> Candidate:
     """The config as it stands."""
     shape = mesh_shape(config.hardware, hardware.all_devices, hardware.islands)
     return _candidate(_divided(outline, config, shape, read_rules(config.parallel)), config, Network(hardware, shape))
 
 
-def _divided(outline: Outline, config: Config, shape: MeshShape, rules: Rules) -> Division:
+def _divided(outline: Outline, config: BatchedConfig, shape: MeshShape, rules: Rules) -> Division:
     return Division(outline, config, Sharding(tuple(shape.sizes.items()), rules))
 
 
-def _candidate(division: Division, config: Config, network: Network) -> Candidate:
+def _candidate(division: Division, config: BatchedConfig, network: Network) -> Candidate:
     chip = network.hardware.chip
     estimates = estimate_memory(division, config, chip), estimate_time(division, config, network)
     return Candidate(config, network.shape, *estimates, chip.memory * 2**30)
 
 
-def rank(outline: Outline, config: Config, hardware: Slice, pinned: Collection[str] = ()) -> list[Candidate]:
+def rank(outline: Outline, config: BatchedConfig, hardware: Slice, pinned: Collection[str] = ()) -> list[Candidate]:
     """The best for each mesh, best first. `config` has its batch, and the keys in `pinned` keep their values."""
     fixed = {name: x for name, x in config.flat().items() if name in pinned}
     rules = read_rules(config.parallel)
@@ -103,13 +102,13 @@ def rank(outline: Outline, config: Config, hardware: Slice, pinned: Collection[s
     return sorted(candidates, key=Candidate.rank)
 
 
-def _meshes(outline: Outline, config: Config, hardware: Slice) -> Iterator[Settings]:
+def _meshes(outline: Outline, config: BatchedConfig, hardware: Slice) -> Iterator[Settings]:
     """FSDP takes what is left by one axis that cuts a row's work, and one that keeps weights from being gathered."""
     devices = hardware.all_devices // hardware.islands
     islands = hardware.islands
     sizes = divisors(devices)[1:]
-    is_short_of_rows = (config.batch.global_batch_size or 0) < hardware.all_devices
-    is_long = is_short_of_rows or (config.data.max_target_length or 0) >= 16384
+    is_short_of_rows = config.batch.global_batch_size < hardware.all_devices
+    is_long = is_short_of_rows or config.data.max_target_length >= 16384
     cutting = [("tensor_sequence", n) for n in sizes if n <= 16][:4] + [("context", n) for n in sizes if is_long][:5]
     keeping = [("expert", n) for n in sizes if outline.experts and outline.experts % n == 0][:6]
     keeping += [("data", n) for n in sizes if n in (2, 4, 16)] + [("data", -1)] * bool(sizes)
@@ -120,7 +119,7 @@ def _meshes(outline: Outline, config: Config, hardware: Slice) -> Iterator[Setti
             yield {axis_key(axis): n for axis, n in filter(None, (first, second))} | {axis_key(outer, "dcn"): -1}
 
 
-def _companions(outline: Outline, config: Config, shape: MeshShape) -> Settings:
+def _companions(outline: Outline, config: BatchedConfig, shape: MeshShape) -> Settings:
     """The keys that follow from a mesh."""
     sizes = shape.sizes
     run = longest_run(outline.runs)
@@ -128,16 +127,14 @@ def _companions(outline: Outline, config: Config, shape: MeshShape) -> Settings:
     if (stages := sizes["pipeline"]) > 1:
         if spare := len(run[0]) % stages:
             found["pipeline_parallel_layers"] = (len(run[0]) - spare or len(run[0])) * len(run)
-        rows = (config.batch.global_batch_size or 0) // (
-            sizes["data"] * sizes["fsdp"] * sizes["expert"] * sizes["diloco"]
-        )
+        rows = config.batch.global_batch_size // (sizes["data"] * sizes["fsdp"] * sizes["expert"] * sizes["diloco"])
         found["num_pipeline_microbatches"] = stages * max(n for n in divisors(rows // stages or 1) if n <= 8)
     return found
 
 
-def _best_on(division: Division, config: Config, network: Network, fixed: Settings) -> Candidate:
+def _best_on(division: Division, config: BatchedConfig, network: Network, fixed: Settings) -> Candidate:
     """For each policy, the fewest microbatches that fit, since more only add time. A larger policy needs no fewer."""
-    total = config.batch.global_batch_size or 0
+    total = config.batch.global_batch_size
     hardware = network.hardware
     in_flight = division.schedule.microbatches // division.schedule.stages if division.schedule else 1
     counts = divisors(-(-total // (division.sharding.ways("batch") * in_flight)))

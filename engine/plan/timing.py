@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from maxdeck.engine.config.axes import AXES, MeshShape
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.plan.auxiliary_memory import frozen_flops
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.memory import kept_elements
@@ -85,7 +85,7 @@ class Network:
         return self.hardware.chip.network * 1e9
 
 
-def estimate_time(division: Division, config: Config, network: Network) -> Timing:
+def estimate_time(division: Division, config: BatchedConfig, network: Network) -> Timing:
     chip = network.hardware.chip
     tokens = division.tokens(config)
     size = computed_bytes(config)
@@ -105,7 +105,7 @@ def estimate_time(division: Division, config: Config, network: Network) -> Timin
             traffic[cause] += times * size * seconds
     stored = division.stored
     outline = division.outline
-    own_tokens = (config.batch.global_batch_size or 0) * division.length / network.hardware.all_devices
+    own_tokens = config.batch.global_batch_size * division.length / network.hardware.all_devices
     flops += own_tokens * frozen_flops(outline.manifest, outline.teacher, config)
     period = config.diloco.diloco_sync_period if uses_diloco(config, division.sharding) else 1
     traffic["diloco"] = 8 * stored * network.gather(("diloco",)) / period

@@ -47,7 +47,9 @@ def is_trained(mask: Sequence[str], name: str) -> bool:
 def frozen_towers(config: Config) -> tuple[str, ...]:
     """Patterns, as in a mask. Without media no tower has a gradient."""
     frozen = (name for name in ("vision", "audio") if getattr(config.optimizer, f"freeze_{name}_encoder_params"))
-    return tuple(rf"^{TOWERS}{name}\.(?!projector)" for name in frozen) if config.trains_on_media else (f"^{TOWERS}",)
+    return (
+        tuple(rf"^{TOWERS}{name}\.(?!projector)" for name in frozen) if config.kind.trains_on_media else (f"^{TOWERS}",)
+    )
 
 
 def is_frozen(patterns: Sequence[str], name: str) -> bool:

@@ -1,8 +1,8 @@
 """The decoder beside the trainer: the same model, laid out for sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -12,27 +12,29 @@ from maxdeck.engine.infer.decoding import scheduler_for
 from maxdeck.engine.infer.loading import Loaded
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.scheduler import Scheduler
-from maxdeck.engine.jobs.job import Job
-from maxdeck.engine.jobs.lora import adapted_model
-from maxdeck.engine.jobs.new_tokens import adapted_token_ids, rows_to_adapt
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.layers.lora import BASE_A
 from maxdeck.engine.layers.state import Arrays, array_specs, canonical_shapes, packed_struct
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
-from maxdeck.engine.plan.auxiliary_memory import MOST_ROLLOUTS, sampler_tensor_ways
-from maxdeck.engine.plan.trainable import frozen_towers
+from maxdeck.engine.rl.config import RlConfig
+from maxdeck.engine.rl.sampler_plan import MOST_ROLLOUTS, sampler_tensor_ways
 from maxdeck.engine.train.step import TrainState
+
+if TYPE_CHECKING:
+    from maxdeck.engine.jobs.job import Job
 
 
 def _layout(config: Config, trainers: Layout) -> Layout:
     devices = sorted(trainers.mesh.devices.flat, key=lambda x: x.id)
-    replicas = config.rl.rollout_data_parallelism
+    replicas = config.section(RlConfig).rollout_data_parallelism
     ways = sampler_tensor_ways(config, len(devices))
     return Layout(make_mesh(HardwareConfig(ici_tensor_parallelism=ways, ici_data_parallelism=replicas), devices))
 
 
 class Actor:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: "Job", build_model: Callable[[Build], Decoder]) -> None:
         build = job.trainer.model.build
         form = job.trainer.packing
         trained = job.trainer.optimizer.specs
@@ -40,8 +42,7 @@ class Actor:
         layout = _layout(job.config, job.layout)
         stages = job.layout.mesh.shape["pipeline"]
         build = replace(build, layout=layout, weight_dtype=build.dtype, remat_policy="none", stages=stages)
-        rows = rows_to_adapt(job.config, job.tokenizer, adapted_token_ids(job.trainer.model))
-        self._model = adapted_model(job.config.lora, job.model_spec, build, rows, frozen_towers(job.config))
+        self._model = build_model(build)
         specs = array_specs(job.trainer.model)
         shapes = canonical_shapes(specs)
         add_base_adapters(self._model, lambda kernel: shapes.get(kernel.removesuffix(".kernel") + BASE_A, (0,))[-1])
@@ -63,8 +64,14 @@ class Actor:
         if not self._transposes:  # Outside the compiled function, since two meshes may order the devices differently.
             arrays = jax.device_put(arrays, jax.tree.map(lambda x: x.sharding, self._structs))
         if self._scheduler is None:
-            slots = min(config.batch.global_batch_size or 1, MOST_ROLLOUTS)
-            length = config.data.max_target_length or 0
-            self._scheduler = scheduler_for(config, [Loaded(self._model, arrays, [])], None, slots, length)
+            self._scheduler = scheduler_for(
+                config,
+                [Loaded(self._model, arrays, [])],
+                None,
+                min(config.batch.global_batch_size, MOST_ROLLOUTS),
+                config.data.max_target_length,
+                keeps_routes=config.section(RlConfig).router_replay,
+                is_long_lived=True,
+            )
         self._scheduler.use_weights(arrays)
         return [*self._scheduler.run(requests)]

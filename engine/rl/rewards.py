@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.chat.prompt_corpus import Prompt
 from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.rl.math_answers import ANSWER_CLOSE, ANSWER_OPEN, is_right
+from maxdeck.engine.rl.prompts import Prompt
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.user_code import call_by_name, run_file
 
@@ -47,7 +48,7 @@ def reward_functions(config: Config) -> dict[str, Reward]:
     """One that the file imports counts by default too, unless the file itself uses it."""
     offered = {}
     own = []
-    path = config.rl.reward_functions_path
+    path = config.section(RlConfig).reward_functions_path
     if path:
         module = run_file(local_path(path), f"reward_functions_path={path}")
         offered = {name: x for name, x in vars(module).items() if name[0] != "_" and _takes_completions(x)}
@@ -58,9 +59,9 @@ def reward_functions(config: Config) -> dict[str, Reward]:
         if not own:
             raise InputError(f"reward_functions_path={path} defines no function that takes `completions`.")
     known = BUILT_IN | offered
-    if unknown := [name for name in config.rl.reward_functions if name not in known]:
+    if unknown := [name for name in config.section(RlConfig).reward_functions if name not in known]:
         raise InputError(f"In reward_functions, {unknown[0]} is not one of {some(known, 12)}.")
-    return {name: known[name] for name in config.rl.reward_functions or own or BUILT_IN}
+    return {name: known[name] for name in config.section(RlConfig).reward_functions or own or BUILT_IN}
 
 
 class _WatchedText(str):
@@ -101,7 +102,9 @@ class Rewards:
     def accuracy_function(self) -> str | None:
         """The one by which a completion is right, whatever the order of the functions in their file."""
         by_name = sorted(name for name in self.functions if _MEASURES_ACCURACY.search(name.lower()))
-        first = [*self.functions][: 1 if self._config.rl.reward_functions or len(self.functions) == 1 else 0]
+        first = [*self.functions][
+            : 1 if self._config.section(RlConfig).reward_functions or len(self.functions) == 1 else 0
+        ]
         return next(iter([*(name for name in self.functions if name == "math"), *by_name, *first]), None)
 
     def __call__(
@@ -109,14 +112,14 @@ class Rewards:
     ) -> np.ndarray:
         """[completions, functions], with NaN where one gave None."""
         self._step = step
-        if not self._config.rl.reward_functions_path:
+        if not self._config.section(RlConfig).reward_functions_path:
             self.require_answers(prompts)
         return np.array([self._scores(name, prompts, completions, ids) for name in self.functions], np.float64).T
 
     def require_answers(self, prompts: Sequence[Prompt]) -> None:
         """Beside the user's own rewards, some rows may be of other tasks, and have none."""
         lacking = [prompt for prompt in prompts if prompt.answer is None]
-        is_allowed = self._config.rl.reward_functions_path and len(lacking) < len(prompts)
+        is_allowed = self._config.section(RlConfig).reward_functions_path and len(lacking) < len(prompts)
         if lacking and not is_allowed and right_answer in self.functions.values():
             raise InputError(
                 f"{lacking[0].where}: the math reward needs a field named answer, not only {some(lacking[0].row)}. "

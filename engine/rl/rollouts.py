@@ -4,26 +4,29 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grain
 import numpy as np
 
-from maxdeck.engine.data.chat.prompt_corpus import Prompt, Prompts
 from maxdeck.engine.data.loader.data_changes import continuation
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.loader.streams import epoch_seed
 from maxdeck.engine.infer.decoding import turn_ends
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.sampler import Sampling
-from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.notices import notice
 from maxdeck.engine.rl.actor import Actor
 from maxdeck.engine.rl.batches import Completion, as_batch, filling_order
+from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.rl.math_answers import final_answer
+from maxdeck.engine.rl.prompts import Prompt, Prompts
 from maxdeck.engine.rl.rewards import SAMPLE_COMPLETION, Rewards, advantages, totals
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.step import TrainState
+
+if TYPE_CHECKING:
+    from maxdeck.engine.jobs.job import Job
 
 _SHOWN_CHARACTERS = 2000
 _CHECKED_PROMPTS = 64
@@ -32,26 +35,27 @@ _CHECKED_PROMPTS = 64
 class Rollouts:
     waits_for = "rollout_seconds"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: "Job", actor: Actor) -> None:
         assert isinstance(job.dataset.train, Prompts) and job.tokenizer
         self._job = job
         self._prompts = job.dataset.train
         self._tokenizer = job.tokenizer
-        self._actor = Actor(job)
-        self._groups = job.config.rl.num_generations
+        self._actor = actor
+        self._settings = job.config.section(RlConfig)
+        self._groups = self._settings.num_generations
         self._sample = self._prompts.sample(_CHECKED_PROMPTS)
         self._sample_ids = job.tokenizer.encode(SAMPLE_COMPLETION)
         self._rewards = Rewards(job.config, self._sample, self._sample_ids)
         notice(f"The reward is the sum of {', '.join(self._rewards.functions)}.")
-        self._rows = job.config.batch.global_batch_size or 0
+        self._rows = job.config.batch.global_batch_size
         decode = job.config.decode
         nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
         self._epoch = self._next_prompt = self._updates_left = 0
         self._data = job.dataset.mixture[0][0]
         self._completions: list[Completion] = []
-        shape = (self._rows, job.config.data.max_target_length or 0, *job.trainer.model.layers.routes_shape())
-        self._routes = np.zeros(shape, np.int16) if job.config.rl.router_replay else None
+        shape = (self._rows, job.config.data.max_target_length, *job.trainer.model.layers.routes_shape())
+        self._routes = np.zeros(shape, np.int16) if self._settings.router_replay else None
         self._unshown: list[dict[str, Any]] = []
         self._show: Callable[[dict[str, Any]], None] = self._unshown.append
 
@@ -72,14 +76,16 @@ class Rollouts:
         if not self._updates_left:
             if not (prompts := self._take_prompts()):
                 return None
-            self._completions, self._updates_left = self._sampled(state, prompts), self._job.config.rl.num_iterations
+            self._completions, self._updates_left = self._sampled(state, prompts), self._settings.num_iterations
         self._updates_left -= 1
         config = self._job.config
         layout = self._job.layout
         parts = self._job.trainer.microbatches
-        shape = layout.plan.padded_rows(self._rows, parts), config.data.max_target_length or 0
+        shape = layout.plan.padded_rows(self._rows, parts), config.data.max_target_length
         order = filling_order(shape[0], parts, layout.mesh.shape["diloco"])
-        return to_devices(as_batch(self._completions, self._routes, shape, order, config.rl.in_a_row), layout, parts)
+        return to_devices(
+            as_batch(self._completions, self._routes, shape, order, self._settings.completions_per_row), layout, parts
+        )
 
     def is_ready(self) -> bool:
         return self._updates_left > 0
@@ -109,7 +115,7 @@ class Rollouts:
         found = list[Prompt]()
         while len(found) < self._rows // self._groups:
             if self._next_prompt >= len(self._pool):
-                if 0 < (data.num_epoch or 1) <= self._epoch + 1:
+                if 0 < data.num_epoch <= self._epoch + 1:
                     break
                 self._epoch = self._epoch + 1
                 self._next_prompt = 0
@@ -128,9 +134,9 @@ class Rollouts:
         """The prompts of a pass. As in MaxText, several passes of `num_batches` each repeat the same prompts."""
         config = self._job.config
         count = len(self._prompts)
-        batches = config.rl.num_batches or 0
-        epochs = config.data.num_epoch or 1
-        if epochs < 2 or config.run.steps != batches * epochs * config.rl.num_iterations:
+        batches = self._settings.num_batches or 0
+        epochs = config.data.num_epoch
+        if epochs < 2 or config.run.steps != batches * epochs * self._settings.num_iterations:
             return range(count)
         usable = filter(self._prompts.prompt, map(self._order(count, 0).__getitem__, range(count)))
         return [*itertools.islice(usable, batches * self._rows // self._groups)]
@@ -140,7 +146,7 @@ class Rollouts:
     ) -> tuple[list[Reply], list[str], np.ndarray]:
         config = self._job.config
         stop_ids = turn_ends(self._job.stop_ids, self._tokenizer)
-        new = (config.data.max_target_length or 0) - config.decode.max_prefill_predict_length
+        new = config.data.max_target_length - config.decode.max_prefill_predict_length
         seed = (config.run.init_weights_seed * 1_000_003 + seed) % 2**32
         requests = [Request(x.ids, new, sampling, stop_ids, seed=seed, stream=n) for n, x in enumerate(prompts)]
         replies = self._actor.complete(state, requests)
@@ -172,12 +178,12 @@ class Rollouts:
         self._show({"step": step, "prompt": self._tokenizer.decode(prompts[0].ids)[-_SHOWN_CHARACTERS:], "text": shown})
         return completions
 
-    def held_out(self, state: TrainState) -> Iterator[Any]:
+    def evaluate(self, state: TrainState) -> Iterator[Any]:
         """For each batch, as `Trainer.eval_step` has it. The loss is minus the reward."""
         config = self._job.config
         corpus = self._job.dataset.held_out
         assert isinstance(corpus, Prompts)
-        tries = config.rl.num_eval_passes
+        tries = self._settings.num_eval_passes
         limit = config.run.eval_steps * self._rows // self._groups
         prompts = itertools.islice(filter(None, map(corpus.prompt, range(len(corpus)))), limit if limit > 0 else None)
         for number in itertools.count():

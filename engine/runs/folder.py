@@ -27,10 +27,6 @@ if TYPE_CHECKING:  # A monitor starts sooner without it.
     from maxdeck.engine.config.schema import Config
 
 
-# Setting one of these gets a job past a refused row, so it must not rename the run.
-_BAD_ROW_KEYS = ("max_bad_rows", "ignored_columns", "drop_reasoning", "data_encoding")
-
-
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -82,20 +78,19 @@ class RunFolder:
 
 def settings_name(config: "Config") -> str:
     """Returns a name that is equal for keys that describe the same training, however long and wherever it runs."""
-    from maxdeck.engine.config.schema import ROLLOUT_KEYS  # Slow to import, for those that only read runs.
+    from maxdeck.engine.config.schema import Tag, keys_with  # It is slow to import, and monitors do not need it.
 
     paths = {name: value for name, value in config.flat().items() if name.endswith("_path") and value}
     paths.pop("lora_module_path", None)  # It holds patterns.
     config = config.updated(**{name: os.path.normpath(path) for name, path in paths.items()})
     model = config.model
+    ignored = set(keys_with(Tag.NOT_IN_RUN_NAME))
     identity: dict[str, object] = {
         "shape": model.architecture,
         "start": [model.load_parameters_path, config.checkpoint.load_full_state_path, config.run.init_weights_seed],
         "numerics": config.compute.model_dump(include={"dtype", "weight_dtype", "dropout_rate", "enable_dropout"}),
         # Without defaults, so that a new key does not rename existing runs.
-        "data": config.data.model_dump(
-            exclude_defaults=True, exclude={"num_epoch", "grain_worker_count", *_BAD_ROW_KEYS}
-        ),
+        "data": config.data.model_dump(exclude_defaults=True, exclude=ignored),
         "batch": config.batch.model_dump(exclude_defaults=True),
         "optimizer": config.optimizer.model_dump(exclude_defaults=True),
     }
@@ -103,15 +98,12 @@ def settings_name(config: "Config") -> str:
         identity["quantization"] = config.compute.quantization
     if losses := config.losses.model_dump(exclude_defaults=True):
         identity["losses"] = losses
-    if diloco := config.diloco.model_dump(exclude_defaults=True, exclude={"enable_diloco"}):
+    if diloco := config.diloco.model_dump(exclude_defaults=True, exclude=ignored):
         identity["diloco"] = diloco
     if config.lora.enable_lora:
         identity["lora"] = [config.lora.model_dump(exclude_defaults=True), config.compute.weight_quantization]
-    for title, section in (("dpo", config.dpo), ("distill", config.distill), ("video", config.video)):
-        identity |= {title: given} if (given := section.model_dump(exclude_defaults=True)) else {}
-    if config.rl.use_rl:
-        identity["rl"] = config.rl.model_dump(exclude_defaults=True, exclude={"num_batches"})
-        identity["sampling"] = config.decode.model_dump(exclude_defaults=True, include=ROLLOUT_KEYS)
+    for kind in config.all_kinds:
+        identity |= kind.run_identity()
     how_read = {"adapter_base": model.adapter_base_path, "normalized": model.normalize_embedding_logits}
     if model.load_parameters_path or config.checkpoint.load_full_state_path:
         identity |= {name: value for name, value in how_read.items() if value}

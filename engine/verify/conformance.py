@@ -15,7 +15,7 @@ from flax import nnx
 
 from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.checkpoints.source_model import find_source
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.convert.convert import plan_conversion
 from maxdeck.engine.data.loader.batches import Batch
@@ -66,7 +66,7 @@ class Subject:
             table.weight.data[0] = 0
         reference.save(self.theirs, folder / "model")
         self.source = find_source(
-            resolve({}, {"load_parameters_path": str(folder / "model"), "model_file": model_file})
+            merge_settings({}, {"load_parameters_path": str(folder / "model"), "model_file": model_file})
         )
         self.model_spec = self.source.model_spec
         # Never 0, which may be the padding id: PyTorch gives that row no gradient.

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from maxdeck._calls import as_setting, as_settings, logged_notices
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.model_config import DECODER_KEYS, TEMPLATE_KEYS, use_config
+from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, use_config
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import open_devices
 
@@ -136,7 +136,7 @@ def _is_conversation(prompt: Any) -> bool:
 @logged_notices()
 def load(model: Name, /, **keys: Any) -> Model:
     """From a Hugging Face id or folder, a PEFT adapter, or a run or checkpoint. `keys` are `maxdeck generate`'s."""
-    return Model(use_config(as_setting(model), as_settings(keys), (*DECODER_KEYS, *TEMPLATE_KEYS)))
+    return Model(use_config(as_setting(model), as_settings(keys), (*decoder_keys(), *TEMPLATE_KEYS)))
 
 
 @overload

@@ -4,9 +4,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.data.opening import open_corpus
-from maxdeck.engine.data.tokenizers.chat_templates import load_chat_tokenizer
 from maxdeck.engine.notices import listening
 from support import write_jsonl
 
@@ -39,8 +38,8 @@ def call(name, **arguments):
 class Job:
     def __init__(self, kind="sft", template=FULL_TEMPLATE, **keys):
         usual = {"tokenizer_path": "bytes", "max_target_length": 2000, "chat_template": template, f"use_{kind}": True}
-        self.config = resolve({}, usual | keys)
-        self.tokenizer = load_chat_tokenizer(self.config, None)
+        self.config = merge_settings({}, usual | keys)
+        self.tokenizer = self.config.kind.load_tokenizer(None)
 
     def corpus(self, source):
         """From a row, a list of them, or a file."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.pipelines import write_pipeline
 from maxdeck.engine.checkpoints.reader import InMemory
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import tiny_pipeline
 from maxdeck.engine.data.media.video_files import write_video
 from maxdeck.engine.infer.video import VideoMaker
@@ -84,7 +84,7 @@ def events(run):
 
 
 def maker(model, **keys):
-    return VideoMaker(resolve({}, {"load_parameters_path": model, **keys}), jax.devices()[:1])
+    return VideoMaker(merge_settings({}, {"load_parameters_path": model, **keys}), jax.devices()[:1])
 
 
 def train_video(keys, code=0, **changes):

@@ -5,18 +5,30 @@ from pathlib import Path
 
 import numpy as np
 
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.chat.conversations import Conversation
 from maxdeck.engine.data.chat.fields import Fields
 from maxdeck.engine.data.chat.sft_corpus import Chats
 from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.loader.batches import PADDING
-from maxdeck.engine.data.tokenizers.tokenizer import common_length
+from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, common_length
 
 
 class Pairs(Chats):
     """A document is [tokens, 2, 2]: for each answer, ids and weights."""
 
     why_idle = "the answers are the same, or one is missing"
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        columns: Sequence[str],
+        config: Config,
+        tokenizer: HuggingFaceTokenizer,
+        max_prompt_length: int | None,
+    ) -> None:
+        self._max_prompt_length = max_prompt_length
+        super().__init__(paths, columns, config, tokenizer)
 
     def _teaches(self, kept: np.ndarray) -> bool:
         return bool((kept[1:, :, 1] > 0).any(0).all() and (kept[:, 0] != kept[:, 1]).any())
@@ -28,7 +40,7 @@ class Pairs(Chats):
         else:
             sides = self._texts([str(chosen), str(rejected)])
         first = min(int(side[:, 1].argmax()) for side in sides)
-        sides = [side[max(0, first - (self._config.dpo.max_prompt_length or first)) :] for side in sides]
+        sides = [side[max(0, first - (self._max_prompt_length or first)) :] for side in sides]
         both = np.full((max(map(len, sides)), 2, 2), (0, PADDING), np.int32)
         for index, side in enumerate(sides):
             both[: len(side), index] = side

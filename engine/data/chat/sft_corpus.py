@@ -17,11 +17,18 @@ from maxdeck.engine.data.corpus import Corpus, surveyed, token_ids
 from maxdeck.engine.data.readers.documents import BadRowError, is_blank
 from maxdeck.engine.data.readers.formats import open_rows
 from maxdeck.engine.data.readers.spool import Spool
-from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
+from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
 _SURVEYED_TOKENS = 2_000_000
+
+
+def require_chat_tokenizer(tokenizer: Tokenizer | None) -> HuggingFaceTokenizer:
+    """Returns the tokenizer, or refuses a job that has none that can apply a chat template."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise InputError("This job needs a tokenizer. Name a model in load_parameters_path, or set tokenizer_path.")
+    return tokenizer
 
 
 class Chats(Corpus):
@@ -29,6 +36,7 @@ class Chats(Corpus):
 
     why_idle = "the assistant never replies, or no reply is marked to be learned"
     surveyed_rows = 2000
+    checks_own_rows = True
 
     def __init__(
         self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from maxdeck.engine.config.schema import Config, DataConfig
+from maxdeck.engine.config.resolved import BatchedConfig
+from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.packing import Row
 from maxdeck.engine.data.loader.positions import Entry, Position, carried_over, with_entries
 from maxdeck.engine.data.loader.schedule import data_sets_for, filled_rows, ramp, weights_at
@@ -87,7 +88,7 @@ class PackedBatches:
         self._stages = ramp(config.batch)
         self._data_sets, self._weights = zip(*mixture, strict=True)
         self._places = {row: place for place, row in enumerate(range(rows) if part is None else part)}
-        self._shape = (len(self._places), *[2] * data.use_dpo, data.max_target_length)
+        self._shape = (len(self._places), *config.kind.example_shape, data.max_target_length)
         self._rows_each = rows // data.data_streams
         self._is_part = part is not None
         counted = [(shards, BadRows(data.max_bad_rows)) for shards in self._data_sets]
@@ -184,10 +185,9 @@ def padding_share(segments: np.ndarray) -> float:
 class SyntheticBatches:
     """One batch of random tokens, repeated, as in MaxText."""
 
-    def __init__(self, config: DataConfig, rows: int, vocabulary: int) -> None:
-        assert config.max_target_length
-        shape = (rows, *[2] * config.use_dpo, config.max_target_length)
-        ids = np.random.RandomState(config.data_shuffle_seed).randint(
+    def __init__(self, config: BatchedConfig, vocabulary: int) -> None:
+        shape = (config.batch.global_batch_size, *config.kind.example_shape, config.data.max_target_length)
+        ids = np.random.RandomState(config.data.data_shuffle_seed).randint(
             vocabulary, size=(*shape[:-1], shape[-1] + 1), dtype=np.int32
         )
         positions = np.tile(np.arange(shape[-1], dtype=np.int32), (*shape[:-1], 1))

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from maxdeck.engine import notices
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.dataset import Dataset, open_dataset
 from maxdeck.engine.data.loader.batches import Batch, WithKnown, padding_share, rows_and_known
@@ -34,7 +35,7 @@ class WorkerBatches:
         self._dataset = dataset
         self._part = part
         self._files = tokenizer.files() if tokenizer else {}
-        self._row_shape = (*[2] * data.use_dpo, data.max_target_length)
+        self._row_shape = (*dataset.config.kind.example_shape, data.max_target_length)
         self._stored: Position = {"batches": 0}
         self._position = dataset.batches(part).position()
         self._workers: list[Worker] = []
@@ -79,7 +80,7 @@ class WorkerBatches:
 def _read(config: Config, tokenizer: Tokenizer | None, requests: Iterator[Message]) -> Iterator[Message]:
     request, _ = next(requests)
     with notices.unheard():
-        dataset = open_dataset(config, tokenizer)
+        dataset = open_dataset(BatchedConfig.of(config), tokenizer)
     if dataset.identity() != request["identity"]:
         raise InputError("The data changed while the job was starting. Leave data files unchanged in a run.")
     batches = dataset.batches(request["part"])

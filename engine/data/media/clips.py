@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.data.dataset import SYNTHETIC_STEPS, Dataset, asked_length, with_steps
 from maxdeck.engine.data.loader.batches import Batches
@@ -178,7 +178,7 @@ class ClipBatches:
         """Each video is closed once it is read."""
 
 
-def open_clips(config: Config, video: VideoConfig, tokenizer: Tokenizer | None) -> ClipDataset:
+def open_clips(config: BatchedConfig, video: VideoConfig, tokenizer: Tokenizer | None) -> ClipDataset:
     """Settles `steps`, `num_epoch` and `eval_interval`."""
     run = config.run
     examples = list[Example]()

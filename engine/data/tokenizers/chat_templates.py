@@ -29,8 +29,10 @@ MAX_TEMPLATE_BYTES = 2**20
 _MARKER = re.compile(r"<\|[\w/]{1,40}\|>")
 
 
-def load_chat_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | None:
-    """With the template that the config names, and for SFT with one in any case."""
+def load_chat_tokenizer(
+    config: Config, fallback: StoredModel | None, *, needs_template: bool = False
+) -> Tokenizer | None:
+    """Loads the tokenizer with the config's chat template. With `needs_template`, it falls back to a plain one."""
     if (tokenizer := load_tokenizer(config, fallback)) is None:
         return None
     tokenizer = _with_tokens(tokenizer, config.data.new_tokens)
@@ -42,10 +44,10 @@ def load_chat_tokenizer(config: Config, fallback: StoredModel | None) -> Tokeniz
             )
         tokenizer = _with_template(tokenizer, template)
         split = [marker for marker in dict.fromkeys(_MARKER.findall(template)) if len(tokenizer.encode(marker)) > 1]
-        if split and config.data.use_sft:
+        if split and needs_template and config.kind.is_next_token:
             notice(f"The template's {some(split)} are several tokens each. new_tokens would make each of them one.")
         return tokenizer
-    if config.data.is_chat and not tokenizer.has_chat_template:
+    if needs_template and not tokenizer.has_chat_template:
         notice("The tokenizer has no chat template, so it is given a plain one. chat_template_path names another.")
         return _with_template(tokenizer, (templates.FOLDER / "plain_chat.jinja").read_text())
     return tokenizer

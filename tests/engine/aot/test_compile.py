@@ -11,7 +11,7 @@ from maxdeck.engine.aot.compiler import lowered_step
 from maxdeck.engine.bench.timing import Bench
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.prefetch import to_devices
-from maxdeck.engine.jobs.objectives import frozen_structs, stand_in_batch
+from maxdeck.engine.jobs.frozen import frozen_structs
 from maxdeck.engine.jobs.planning import planned_config
 from maxdeck.engine.plan.hardware import find_slice
 
@@ -31,7 +31,7 @@ JOBS = {
 def test_the_step_is_the_jobs_own(kind):
     config = planned_config([*SHAPE, *JOBS[kind]])
     job = Bench(config, jax.devices()[:1], 1, print).job()
-    batch = to_devices(stand_in_batch(job.config, job.trainer, next(iter(job.dataset.batches()))), job.layout, 1)
+    batch = to_devices(job.config.kind.dummy_batch(job.trainer, next(iter(job.dataset.batches()))), job.layout, 1)
     with jax.default_matmul_precision(config.compute.matmul_precision):
         expected = job.trainer.lower_train_step(frozen_structs(job.config, job.trainer), batch)
     _, found = lowered_step(Config.from_flat(json.loads(json.dumps(step_settings(config)))), job.layout)

@@ -13,7 +13,7 @@ from maxdeck.engine.bench.timing import Bench
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.data.loader.prefetch import to_devices
-from maxdeck.engine.jobs import choices
+from maxdeck.engine.jobs import resolve
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.layers.head import Head
 from maxdeck.engine.models.registry import read_model_spec
@@ -103,11 +103,11 @@ def test_automatic_remat_recomputes_more_as_memory_shrinks(monkeypatch):
     config, model_spec = config.updated(max_target_length=4096), read_model_spec(config.model.architecture)
     found = []
     for gib in (400, 130, 90, 60, 20):
-        monkeypatch.setattr(choices, "device_memory_bytes", lambda _, gib=gib: gib * 2**30)
+        monkeypatch.setattr(resolve, "device_memory_bytes", lambda _, gib=gib: gib * 2**30)
         found.append(
-            choices.choose_compute(config.updated(dtype="float32"), model_spec, build().layout)[1].remat_policy
+            resolve.choose_compute(config.updated(dtype="float32"), model_spec, build().layout)[1].remat_policy
         )
-    assert tuple(dict.fromkeys(found)) == choices.REMAT_LADDER
+    assert tuple(dict.fromkeys(found)) == resolve.REMAT_LADDER
 
 
 def attended(x):
@@ -133,7 +133,7 @@ def test_scanned_the_program_is_no_longer_for_more_layers():
     def lines(layers):
         config = load_job([*JOB, f"base_num_decoder_layers={layers}", "scan_layers=true", "steps=1"])
         model_spec, layout = read_model_spec(config.model.architecture), build(fsdp=2).layout
-        config, made, _ = choices.choose_compute(config, model_spec, layout)
+        config, made, _ = resolve.choose_compute(config, model_spec, layout)
         batch = to_devices(packed([[range(33)]] * 4, 32), layout, 1)
         return make_trainer(config, model_spec.build(made), layout).lower_train_step(None, batch).as_text().count("\n")
 

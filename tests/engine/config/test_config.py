@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from maxdeck.engine.config import maxtext, show
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import FIELDS
 from support import maxdeck, refused, write_sentences
 
@@ -77,15 +77,15 @@ def test_values_as_people_type_them(key, typed, expected):
 )
 def test_values_from_python_mean_what_they_do_when_typed(keys, expected):
     from_file = {"enable_mlperf_logging": "true"}
-    settings = resolve(from_file, keys).flat()
-    assert settings == resolve(from_file, {name: str(value) for name, value in keys.items()}).flat()
+    settings = merge_settings(from_file, keys).flat()
+    assert settings == merge_settings(from_file, {name: str(value) for name, value in keys.items()}).flat()
     assert {name: settings[name] for name in expected} == expected
 
 
 def test_a_rank_of_zero_is_unset_only_in_a_file():
     Path("theirs.yml").write_text("lora:\n  lora_rank: 0\n  lora_alpha: 0.0\n")
     assert shown("theirs.yml") == shown("base.yml")
-    assert resolve({}, {"lora_rank": 0}).lora.lora_rank == 16
+    assert merge_settings({}, {"lora_rank": 0}).lora.lora_rank == 16
     assert "lora_rank=0" in refused("config", "show", "lora_rank=0")
 
 

@@ -11,13 +11,12 @@ import yaml
 
 from maxdeck.engine.config import maxtext
 from maxdeck.engine.config.architecture import tiny_configs
-from maxdeck.engine.config.load import load_job, resolve
-from maxdeck.engine.config.upgrades import UPGRADED_KEYS
+from maxdeck.engine.config.load import load_job, merge_settings
 from maxdeck.engine.data.dataset import open_dataset
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs import resume
-from maxdeck.engine.jobs.choices import choose_compute
+from maxdeck.engine.jobs.resolve import choose_compute
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import array_specs, bind, initial_arrays
 from maxdeck.engine.models.registry import read_model_spec
@@ -49,6 +48,9 @@ def test_a_value_that_would_change_the_result_is_refused(key, job, harmless):
         maxdeck(*show, key)
 
 
+UPGRADED_KEYS = ("dropout_type", "muon_include_routers", "muon_newton_schulz", "mu_dtype", "bos_at_cuts")
+
+
 def test_the_notice_lists_the_keys_that_were_changed():
     table = maxtext.table()
     copy = dict.fromkeys(maxtext.without_effect(), False) | table["no_effect_defaults"] | table["not_built"]
@@ -60,7 +62,7 @@ def test_the_notice_lists_the_keys_that_were_changed():
 
 def settled(family, **keys):
     sizes = {"max_target_length": 8, "global_batch_size": 1, "dtype": "float32"}
-    config = resolve({}, {"architecture": tiny_configs()[family], **sizes, **keys})
+    config = merge_settings({}, {"architecture": tiny_configs()[family], **sizes, **keys})
     return choose_compute(config, read_model_spec(config.model.architecture), build().layout)[0]
 
 
@@ -75,11 +77,11 @@ def test_automatic_keys_take_maxtexts_values():
 
 def test_a_config_stored_before_those_keys_keeps_its_meaning():
     keys = {"opt_type": "muon", "dropout_rate": 0.1, "weight_dtype": "bfloat16", "global_batch_size": 1}
-    config = resolve({}, keys | {"grain_packing_type": "concat_then_split"})
+    config = merge_settings({}, keys | {"grain_packing_type": "concat_then_split"})
     stored = {name: x for name, x in config.flat().items() if name not in UPGRADED_KEYS} | {"mu_dtype": None}
     record = {"config": stored, "hardware": {"devices": 1}, "held_out_documents": 0}
     resumed = resume.with_stored_choices(config, record, None)
-    for found in (resolve(stored, {}), resumed, resume.with_stored_streaming(config, record)):
+    for found in (merge_settings(stored, {}), resumed, resume.with_inherited_choices(config, record)):
         assert [found.flat()[name] for name in UPGRADED_KEYS] == ["branch", False, "standard", "float32", False]
     assert not resume.result_changes(resumed, record)
 

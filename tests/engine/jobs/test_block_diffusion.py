@@ -212,7 +212,7 @@ def test_after_sft_it_answers_and_stops(monkeypatch):
         (["training_objective=masked"], "causal_lm or block_diffusion"),
         (["decoder_block=mistral", "sliding_window_size=8"], "full attention"),
         (["mtp_num_layers=1"], "full attention"),
-        (["use_dpo=true"], "train and sft"),
+        (["use_dpo=true"], "does not go with use_dpo"),
         (["simulate_devices=2", "ici_context_parallelism=2"], "ulysses"),
         (["block_diffusion_logit_alignment=shifted"], "has not built"),
     ],

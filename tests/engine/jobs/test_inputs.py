@@ -17,7 +17,6 @@ import maxdeck as api
 from data_files import as_ids, dataset, pairs_in, pairs_of
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.data.dataset import open_dataset
-from maxdeck.engine.data.tokenizers.chat_templates import load_chat_tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.code_digest import code_digest
 from maxdeck.engine.jobs.run_names import run_folder
@@ -291,7 +290,7 @@ def test_a_position_without_a_digest_keeps_its_place_in_a_table_of_conversations
     rows = [{"prompt": text, "completion": "yes", "number": 1} for text in sentences(200)]
     parquet.write_table(pyarrow.Table.from_pylist(rows), "chats.parquet")
     config = with_batch(load_job(["sft", *TINY, "dataset_path=chats.parquet", "max_target_length=128"]), "cpu", 1)
-    chats = open_dataset(config, load_chat_tokenizer(config, None))
+    chats = open_dataset(config, config.kind.load_tokenizer(None))
     batches, resumed = chats.batches(), chats.batches()
     next(remaining := iter(batches))
     position = {key: batches.position()[key] for key in ("batches", "path", "streams")}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from references import CONFIGS, save_reference, their_logprobs, torch, transformers
 
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.formats.native import read_record
 from maxdeck.engine.plan.manifest import preset_manifests
 from maxdeck.engine.plan.memory import state_bytes
@@ -132,7 +132,7 @@ def test_the_planner_counts_a_frozen_and_packed_base():
     (manifest,) = preset_manifests("llama3.1-8b").values()
 
     def needed(**keys):
-        config = resolve({}, {"model_name": "llama3.1-8b", "max_target_length": 8, **keys})
+        config = merge_settings({}, {"model_name": "llama3.1-8b", "max_target_length": 8, **keys})
         return state_bytes(Division(Outline(manifest), config, build().layout.plan), config)
 
     adapter, tables = 41_943_040, 2 * 128256 * 4096  # As PEFT counts them, at rank 16.

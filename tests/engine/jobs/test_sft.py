@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 from references import save_chat_model, tokenizers, torch, transformers
 
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.data.opening import open_corpus
 from maxdeck.engine.data.tokenizers.tokenizer import tokenizer_in
 from support import TINY, assert_close, maxdeck, metrics, refused, sentences, write_jsonl
@@ -130,7 +130,7 @@ def test_prompts_are_read_as_conversations_are():
     Path("process.py").write_text("def process_data(x, dataset_name):\n    return x | {'source': dataset_name}")
     keys = {"use_rl": True, "hf_path": "set", "system_prompt": "usual", "dataset_processor_path": "process.py"}
     tokenizer = tokenizer_in(Path("tokenizer"))
-    prompts = open_corpus(resolve({}, keys), [Path("set/train.jsonl")], tokenizer)
+    prompts = open_corpus(merge_settings({}, keys), [Path("set/train.jsonl")], tokenizer)
     for index, (system, text) in enumerate([("usual", "a"), ("own", "b")]):
         prompt = prompts.prompt(index)
         assert tokenizer.decode(prompt.ids, keep_special=True) == tokenizer.render(talk(text, system=system))

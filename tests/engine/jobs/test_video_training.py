@@ -16,7 +16,7 @@ import pytest
 from video_support import SIZES, events, maker, train_video, trained, write_clips, write_tiny
 
 from maxdeck.engine.checkpoints.opening import open_stored
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import VideoConfig, tiny_pipeline, video_presets
 from maxdeck.engine.data.media.clips import Clips, open_clips, read_clip
 from maxdeck.engine.data.media.video_files import write_video
@@ -46,7 +46,7 @@ def keys(tmp_path_factory):
 
 
 def dataset(path, video=SIZES, **keys):
-    config = resolve({"dataset_path": str(path), "global_batch_size": 4, **keys}, {})
+    config = merge_settings({"dataset_path": str(path), "global_batch_size": 4, **keys}, {})
     return open_clips(config, VideoConfig(**video), ByteTokenizer())
 
 
@@ -196,7 +196,9 @@ def test_a_full_sized_step_is_lowered_for_a_tpu_without_a_score_matrix(name, mon
     monkeypatch.setattr(type(layout := options.layout), "platform", "tpu")
     pipeline, video = read_pipeline(video_presets()[name]), VideoConfig()
     objective = FlowMatching.of(pipeline.config, video, options, 0)
-    trainer = replace(make_trainer(resolve({"steps": 10}, {}), pipeline.build(options), layout), objective=objective)
+    trainer = replace(
+        make_trainer(merge_settings({"steps": 10}, {}), pipeline.build(options), layout), objective=objective
+    )
     frozen = {name: spec.struct for name, spec in array_specs(objective.encoders).items()}
     batch = Clips(
         *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)) for x in objective.stand_in(8))

@@ -24,12 +24,11 @@ from media_models import (
     user,
 )
 
-from maxdeck.engine.config.load import load_job, resolve
+from maxdeck.engine.config.load import load_job, merge_settings
 from maxdeck.engine.data.chat.attachments import Attachment
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.infer.loading import required_tokenizer
-from maxdeck.engine.jobs.objectives import stand_in_batch
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.models.registry import read_model_spec
@@ -264,7 +263,7 @@ def test_bad_media_names_its_row(monkeypatch):
 def test_sizes_and_frames_are_those_of_transformers():
     """Its video is resized by torchvision alone, which rounds otherwise than Pillow."""
     _, processor = save_media_model("qwen3_vl")
-    config = resolve({}, {"load_parameters_path": "model", "use_multimodal": True})
+    config = merge_settings({}, {"load_parameters_path": "model", "use_multimodal": True})
     reader, random = MediaReader.of(config, required_tokenizer(config)), np.random.default_rng(0)
     errors = {"image": [], "video": []}
     for frames, height, width in random.integers(1, [45, 40, 40], (30, 3)) * 2:
@@ -337,7 +336,7 @@ def test_a_full_sized_step_lowers_for_a_tpu(preset, of_the_tower, monkeypatch):
         Build(layout, "bfloat16", attention="splash", scan_layers=True, remat_policy="full")
     )
     trainer, ids = make_trainer(config, model, layout), np.zeros((8, 2048), np.int32)
-    batch = stand_in_batch(config, trainer, Batch(ids, ids, ids, ids, np.float32(ids)))
+    batch = config.kind.dummy_batch(trainer, Batch(ids, ids, ids, ids, np.float32(ids)))
     structs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)), batch)
     traced = jax.jit(trainer.train_step).trace(trainer.abstract_state(), None, structs)
     lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()

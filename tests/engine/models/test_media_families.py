@@ -26,7 +26,7 @@ from safetensors.numpy import load_file, save_file
 from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.architecture import media_presets, with_towers
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.data.chat.attachments import Attachment, mark
 from maxdeck.engine.data.loader.batches import WithKnown
 from maxdeck.engine.data.loader.prefetch import to_devices
@@ -73,7 +73,7 @@ def test_every_family_has_a_tiny_model():
 @pytest.mark.parametrize("name", cases("gemma3"))
 def test_logits_and_gradients_of_packed_rows(name, mesh):
     theirs, processor = save_media_model(name)
-    source = find_source(config := resolve({}, {"load_parameters_path": "model", "use_multimodal": True}))
+    source = find_source(config := merge_settings({}, {"load_parameters_path": "model", "use_multimodal": True}))
     towers, chats = source.model_spec.shape.towers, conversations(name)
     documents = [our_document(MediaReader(towers, required_tokenizer(config), config.data), x) for x in chats]
 

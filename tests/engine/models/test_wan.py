@@ -11,7 +11,7 @@ from video_support import SIZES, tokenizer
 from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.checkpoints.source_model import Source
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import VideoConfig, tiny_pipeline, video_presets
 from maxdeck.engine.convert.video import video_export
 from maxdeck.engine.data.media.clips import Clips, caption_tokens, read_clip
@@ -70,7 +70,7 @@ def theirs():
 def config(theirs, tmp_path_factory):
     theirs.save_pretrained(folder := tmp_path_factory.mktemp("wan"))
     architecture = pipeline_architecture(find_model(str(folder)))
-    return resolve({"architecture": architecture, "load_parameters_path": str(folder)}, {})
+    return merge_settings({"architecture": architecture, "load_parameters_path": str(folder)}, {})
 
 
 @pytest.fixture(scope="module")

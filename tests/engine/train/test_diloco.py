@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from maxdeck.engine.config.load import resolve
+from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.layers.base import Build
@@ -61,7 +61,7 @@ def plainly(config, fragments, delay, alpha):
     ids=["plain", "streaming"],
 )
 def test_it_is_the_published_algorithm(keys, schedule):
-    config, whole = resolve({}, KEYS | keys), build(diloco=2, fsdp=2).layout
+    config, whole = merge_settings({}, KEYS | keys), build(diloco=2, fsdp=2).layout
     model = read_model_spec(config.model.architecture).build(Build(whole.without("diloco"), scan_layers=True))
     trainer, specs = make_trainer(config, model, whole), array_specs(model)
     state, batches = first_state(trainer, initial_arrays(specs, 0), 0), [to_devices(x, whole, 1) for x in BATCHES]
@@ -75,7 +75,7 @@ def test_it_is_the_published_algorithm(keys, schedule):
 
 @pytest.mark.slow
 def test_replicas_send_weights_only_when_they_meet():
-    config, whole = resolve({}, KEYS), build(diloco=4).layout
+    config, whole = merge_settings({}, KEYS), build(diloco=4).layout
     model = read_model_spec(config.model.architecture).build(Build(whole.without("diloco"), scan_layers=True))
     lowered = make_trainer(config, model, whole).lower_train_step(None, to_devices(BATCHES[0], whole, 1))
     text = lowered.compile().as_text()

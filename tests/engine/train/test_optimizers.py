@@ -14,7 +14,7 @@ from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.config.schema import LayerLossConfig, OptimizerConfig, ParallelConfig
 from maxdeck.engine.data.loader.prefetch import to_devices
-from maxdeck.engine.jobs.choices import choose_compute
+from maxdeck.engine.jobs.resolve import choose_compute
 from maxdeck.engine.jobs.trainer import OPTIMIZERS, make_trainer
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays

@@ -24,6 +24,7 @@ from maxdeck.engine.data.readers.spool import Spool
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
+from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.user_code import call_by_name, run_file
 
@@ -58,10 +59,13 @@ def _names_in_code(path: str) -> set[str]:
 
 
 class Prompts(Corpus):
+    checks_own_rows = True
+
     def __init__(self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: Tokenizer) -> None:
         spool = Spool()
         data = config.data
         self._config = config
+        self._settings = config.section(RlConfig)
         self._tokenizer = tokenizer
         self._columns = columns
         self._reader = RowReader(data, columns, reads_prompts=True)
@@ -69,9 +73,11 @@ class Prompts(Corpus):
         self._finished_reader = RowReader(data, [_FINISHED])
         known = self._reader.known_fields
         super().__init__([open_rows(path, spool, encoding=data.data_encoding, known=known) for path in paths])
-        self._process = _processor(config.rl.dataset_processor_path)
-        self._for_rewards = _names_in_code(config.rl.reward_functions_path)
-        self._needs_answers = not config.rl.reward_functions_path and config.rl.reward_functions != ("format",)
+        self._process = _processor(self._settings.dataset_processor_path)
+        self._for_rewards = _names_in_code(self._settings.reward_functions_path)
+        self._needs_answers = not self._settings.reward_functions_path and self._settings.reward_functions != (
+            "format",
+        )
         self._tell = cache(notice)
         self._offered = {  # MaxText's parameters.
             "tmvp_config": SimpleNamespace(**config.flat()),
@@ -144,7 +150,7 @@ class Prompts(Corpus):
     def _ids(self, conversation: Conversation, fields: Fields) -> list[int]:
         tokenizer = self._tokenizer
         messages = conversation.messages
-        system = self._config.rl.system_prompt
+        system = self._settings.system_prompt
         if system and all(message["role"] not in ("system", "developer") for message in messages):
             messages = [{"role": "system", "content": system}, *messages]
         is_one_text = len(messages) == 1 and not conversation.options

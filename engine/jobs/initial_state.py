@@ -1,5 +1,6 @@
 """The state that a job starts from: its own newest whole checkpoint, another run's, loaded weights, or noise."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from jax import Array
 
 from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.checkpoints.restore import load_weights, loading_memory
-from maxdeck.engine.config.load import resolve, stored_model
+from maxdeck.engine.config.load import merge_settings, stored_model
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.data.loader.data_changes import is_unchanged
@@ -20,17 +21,34 @@ from maxdeck.engine.jobs import resume
 from maxdeck.engine.jobs.inputs import DATA
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.lora import restored_adapter, without_adapters
-from maxdeck.engine.jobs.spike_history import with_logged_history
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, initial_arrays, packed_array
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
+from maxdeck.engine.runs.events import history
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.buckets import entries
 from maxdeck.engine.storage.staging import move
-from maxdeck.engine.train.learn_to_init import ProjectingTrainer
-from maxdeck.engine.train.saved_state import first_state, imported_state, restored_state, stored_position
-from maxdeck.engine.train.step import TrainState
+from maxdeck.engine.train.saved_state import first_state, imported_state, restored_state, stored_position, with_history
+from maxdeck.engine.train.step import Trainer, TrainState
+
+
+def with_logged_history(trainer: Trainer, state: TrainState, checkpoint: Checkpoint) -> TrainState:
+    """Takes the earlier losses and gradient norms from the event log of the run that holds the checkpoint."""
+    stored = checkpoint.record.get("recent_steps", {})
+    last_step = checkpoint.record["step"]
+    wanted = min(trainer.recovery.skip_step_interval, last_step + 1)
+    known = stored.get("values", [])
+    if not trainer.recovery.skip_step_on_spikes or len(known) >= wanted:
+        return state
+    try:
+        steps = history(RunFolder(checkpoint.folder.parent.parent).events)[0]
+    except (OSError, InputError):
+        return state
+    earlier = [row for row in steps if last_step - wanted < row["step"] <= last_step - len(known)]
+    pairs = [[float(row["loss"]), float(row["grad_norm"])] for row in earlier]
+    values = [pair if all(map(math.isfinite, pair)) else None for pair in pairs]
+    return with_history(trainer, state, stored | {"values": values + known})
 
 
 def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> TrainState:
@@ -47,10 +65,9 @@ def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> Tr
     arrays = restored_adapter(config, job.model_spec, specs) if config.lora.lora_restore_path else {}
     if path := config.model.load_parameters_path:
         arrays = _loaded(job, (job.base and job.base.model) or stored_model(config, path)) | arrays
-    elif config.model.model_name and (config.data.is_chat or config.rl.use_rl or config.lora.enable_lora):
+    elif config.model.model_name and (config.lora.enable_lora or not job.kind.reads_plain_text):
         notice("The model starts from random weights. To fine-tune a trained one, set load_parameters_path.")
-    if isinstance(job.trainer, ProjectingTrainer):
-        arrays = job.trainer.first_arrays(frozen())
+    arrays |= job.kind.initial_arrays(job, frozen)
     return first_state(
         job.trainer, arrays | initial_arrays({n: x for n, x in specs.items() if n not in arrays}, seed), seed
     )
@@ -73,12 +90,14 @@ def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
     """A run that ended without a last checkpoint has only its log to say so."""
     summary = read_summary(run)
     if summary.state == "done" and summary.checkpoint != summary.steps_done - 1:
-        changes = differences(resolve(read_config(run.local.config), {}).flat(), job.config.flat())
-        if others := {name: change for name, change in changes.items() if name not in ("steps", *resume.TRIVIAL_KEYS)}:
+        changes = differences(merge_settings(read_config(run.local.config), {}).flat(), job.config.flat())
+        if others := {
+            name: change for name, change in changes.items() if name not in ("steps", *resume.INCIDENTAL_KEYS)
+        }:
             raise InputError(
-                f"{run.path} finished with other settings ({resume.listed(others)}). Set another run_name."
+                f"{run.path} finished with other settings ({resume.describe_changes(others)}). Set another run_name."
             )
-        if (job.config.run.steps or 0) <= (summary.facts.steps or 0):
+        if job.config.run.steps <= (summary.facts.steps or 0):
             digests = job.input_digests()
             logged = summary.facts.inputs or {}
             _refuse_other_result(run, [name for name in logged if digests.get(name, logged[name]) != logged[name]])
@@ -143,7 +162,7 @@ def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
 
 def _from_first_batch(job: Job, state: TrainState, source: Source) -> TrainState:
     """The ramp and the mixture's weights still go by the step."""
-    if not job.config.rl.use_rl:
+    if not job.kind.generates_batches:
         source.restore({"batches": int(state.step)})
     return state
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import jax
 
-from maxdeck.engine.config.schema import Config
+from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.planning import Planner, outline_of, slice_of
@@ -23,12 +23,12 @@ from maxdeck.engine.plan.search import OPEN_KEYS, USABLE, evaluate, given_keys, 
 from maxdeck.engine.text import size
 
 
-def _hardware(config: Config, layout: Layout) -> Slice:
+def _hardware(config: BatchedConfig, layout: Layout) -> Slice:
     islands = math.prod(shape_on(config.hardware, [*layout.mesh.devices.flat]).dcn.values())
     return slice_of(layout.device.device_kind, layout.mesh.size, islands, device_memory_bytes(layout))
 
 
-def with_best_mesh(config: Config, manifest: Manifest, layout: Layout) -> Config:
+def with_best_mesh(config: BatchedConfig, manifest: Manifest, layout: Layout) -> BatchedConfig:
     """`config` has its batch. Keys that were given stay."""
     outline = outline_of(config, manifest, Build(layout))
     best = Planner(config, outline, given_keys(config)).rank(_hardware(config, layout))[0]
@@ -41,7 +41,7 @@ def with_best_mesh(config: Config, manifest: Manifest, layout: Layout) -> Config
     )
 
 
-def require_room(config: Config, manifest: Manifest, layout: Layout) -> None:
+def require_state_fits(config: BatchedConfig, manifest: Manifest, layout: Layout) -> None:
     """Only for the state, whose size is no estimate."""
     needed = state_bytes(Division(Outline(manifest), config, layout.plan), config)
     memory = device_memory_bytes(layout)
@@ -63,7 +63,7 @@ def out_of_memory_explained(job: Job) -> Iterator[None]:
         raise JobError(f"Out of device memory ({first_line(error, 200)}). {advice}") from error
 
 
-def nearest_that_fits(config: Config, manifest: Manifest, layout: Layout) -> str:
+def nearest_that_fits(config: BatchedConfig, manifest: Manifest, layout: Layout) -> str:
     """Since `config` did not fit, whatever its estimate said, the answer is clearly smaller than that."""
     outline = outline_of(config, manifest, Build(layout))
     hardware = _hardware(config, layout)

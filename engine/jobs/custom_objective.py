@@ -19,12 +19,11 @@ def with_objective(job: Job, objective: Objective | None) -> Job:
         _require_same_objective(config.run.run_name, job.own_checkpoints, record)
     if objective is None:
         return job
-    is_other_job = config.is_video or config.rl.use_rl or config.distill.is_on
-    if is_other_job or job.model_spec.shape.blocks or job.model_spec.shape.predictors:
+    if not job.kind.takes_custom_objective or job.model_spec.shape.predictors:
         raise InputError(
             "An objective of your own is for train, sft and dpo, without diffusion or mtp_num_layers. Remove it."
         )
-    return replace(job, trainer=replace(job.trainer, objective=objective), custom_objective=record)
+    return replace(job, trainer=replace(job.trainer, objective=objective), extra_record=job.extra_record | record)
 
 
 def _require_same_objective(run_name: str, own: MaxdeckModel, current: dict[str, str]) -> None:

@@ -1,0 +1,1 @@
+"""Holds one file for each job kind. `config/job_kind.py` has their protocol, and finds them."""
