@@ -31,7 +31,7 @@ from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, use_config
 from maxdeck.engine.notices import notice
-from maxdeck.engine.train.control import deferred_signals, quit_now
+from maxdeck.engine.train.signals import deferred_signals, quit_now
 from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:

@@ -44,7 +44,7 @@ from maxdeck.cli.wizards import bringup, init
 from maxdeck.engine import notices
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.storage import download_progress
-from maxdeck.engine.train.control import quit_now
+from maxdeck.engine.train.signals import quit_now
 from maxdeck.tui.terminal import is_interactive
 
 

@@ -1,6 +1,5 @@
 """Generates a video from a prompt. The text encoder, the transformer and the VAE are loaded one at a time."""
 
-from maxdeck.engine.config.video import VideoConfig
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.video import TRAINED_KEYS
+from maxdeck.engine.config.video import TRAINED_KEYS, VideoConfig
 from maxdeck.engine.data.media.clips import caption_tokens
 from maxdeck.engine.errors import JobError
 from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of

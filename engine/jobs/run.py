@@ -37,13 +37,14 @@ from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.train import spike_guard
 from maxdeck.engine.train.checkpointing import Saver
-from maxdeck.engine.train.control import Requests, deferred_signals
+from maxdeck.engine.train.control import Requests
 from maxdeck.engine.train.evaluator import Evaluator
 from maxdeck.engine.train.loop import GaveUpError, Loop
 from maxdeck.engine.train.metrics import Meter
 from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.relocator import Relocator
 from maxdeck.engine.train.saved_state import with_history
+from maxdeck.engine.train.signals import deferred_signals
 from maxdeck.engine.train.step import TrainState
 
 

@@ -26,7 +26,7 @@ from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.program import PROGRAM, token_variables
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.membership import Roster, Team
-from maxdeck.engine.train.control import StopRequest, handled_by
+from maxdeck.engine.train.signals import StopRequest, handled_by
 
 _SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's prctl.
 

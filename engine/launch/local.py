@@ -17,7 +17,7 @@ from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
 from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.program import PROGRAM
 from maxdeck.engine.text import ending
-from maxdeck.engine.train.control import handled_by
+from maxdeck.engine.train.signals import handled_by
 
 GRACE_SECONDS = 10
 

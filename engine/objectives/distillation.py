@@ -3,9 +3,8 @@
 loss = alpha * T^2 * KL(teacher || student at temperature T) + (1 - alpha) * cross-entropy + beta * hidden distance
 """
 
-from typing import TYPE_CHECKING
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp

@@ -5,10 +5,9 @@ loss = -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon_high) * adva
 The importance ratio is p / p_old for each token in GRPO, and its geometric mean over the completion in GSPO.
 """
 
-from typing import TYPE_CHECKING
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp

@@ -5,8 +5,8 @@ SimPO:  loss = -log sigmoid(beta * (chosen mean log p - rejected mean log p) - g
 ORPO:   loss = cross-entropy of the chosen answer - lambda * log sigmoid(chosen log-odds - rejected log-odds)
 """
 
-from typing import TYPE_CHECKING
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array

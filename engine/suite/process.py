@@ -13,7 +13,7 @@ from typing import IO
 
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.program import PROGRAM
-from maxdeck.engine.train.control import handled_by
+from maxdeck.engine.train.signals import handled_by
 
 GRACE_SECONDS = 60  # For a job to save, once it has been told to stop.
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_?KEY)(_(?!PATH|FILE)|$)")
