@@ -1,1 +1,1 @@
-"""Everything between a config and a trained model. docs/design.md has the map."""
+"""Holds everything between a config and a trained model. docs/design.md has the map."""

@@ -1,4 +1,4 @@
-"""The failures that reach users as a message instead of a traceback."""
+"""Defines the failures that reach users as a message instead of a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,7 +7,7 @@ from traceback import walk_tb
 
 
 class InputError(Exception):
-    """Bad input (exit code 2). Each problem names its cause and its fix."""
+    """Reports bad input (exit code 2). Each problem names its cause and its fix."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
@@ -15,38 +15,41 @@ class InputError(Exception):
 
 
 class DamagedCheckpointError(InputError):
+    """Reports a checkpoint whose files are missing or fail their checksums."""
+
     def __init__(self, folder: object, cause: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged: {cause}.")
 
 
 class JobError(Exception):
-    """The input was fine and the job failed (exit code 1)."""
+    """Reports that the input was fine and the job failed (exit code 1)."""
 
 
 class LoaderError(JobError):
-    """The data cannot be read for a reason outside it. The steps so far are good."""
+    """Reports that the data loader failed through no fault of the data. The steps so far can be saved."""
 
 
 def require_extra(what: str, extra: str, *modules: str) -> None:
+    """Raises an InputError that names the pip extra, if one of the modules is not installed."""
     if missing := [module for module in modules if not find_spec(module)]:
         raise InputError(f"{what} needs the {missing[0]} package. Install it: pip install 'maxdeck[{extra}]'.")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error, or nothing when no known word is close."""
+    """Returns a sentence to append to an error, or nothing when no known word is close."""
     nearest = get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def some(names: Iterable[object], limit: int = 6) -> str:
-    """A list that stays on one line however long it is."""
+    """Joins the first few names and counts the rest, so that any list fits on one line."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:
-    """The useful part of a library's error."""
+    """Returns the part of a library's error that is worth showing to a user."""
     if isinstance(error, ImportError) and (broken := _broken_package(error, limit)):
         return broken
     return _opening(error, limit)
@@ -58,7 +61,7 @@ def _opening(error: BaseException, limit: int) -> str:
 
 
 def _broken_package(error: BaseException, limit: int) -> str | None:
-    """transformers blames its own module for any import that fails under it, such as a mismatched torchvision's."""
+    """Names the package whose import failed. transformers blames itself for any, such as a wrong torchvision."""
     while error.__cause__:
         error = error.__cause__
     frames = (frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>")

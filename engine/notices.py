@@ -1,4 +1,4 @@
-"""Things that users should know and that stop nothing. The command line prints them; a job also logs them."""
+"""Passes on messages that users should see and that stop nothing. The CLI prints them, and a job also logs them."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,18 +9,19 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 
 
 def without_tokens(text: str) -> str:
-    """A token pasted into the wrong key must not travel on inside a message."""
+    """Masks Hugging Face tokens, so that one that was pasted into the wrong key appears in no message."""
     return _HUB_TOKEN.sub("hf_***", text)
 
 
 def notice(text: str) -> None:
+    """Sends a message to every listener."""
     for listener in tuple(_listeners):
         listener(without_tokens(text))
 
 
 @contextmanager
 def unheard() -> Iterator[None]:
-    """For work on a scratch model, whose notices would read as if they were about the user's."""
+    """Suppresses notices within the block, such as those about a scratch model, which would mislead the user."""
     kept = [*_listeners]
     _listeners[:] = []
     try:
@@ -31,6 +32,7 @@ def unheard() -> Iterator[None]:
 
 @contextmanager
 def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Adds a listener for notices within the block."""
     _listeners.append(listener)
     try:
         yield

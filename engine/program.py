@@ -1,4 +1,4 @@
-"""How maxdeck starts itself as another process."""
+"""Says how maxdeck starts itself as another process."""
 
 import sys
 
@@ -6,5 +6,5 @@ PROGRAM = (sys.executable, "-P", "-m", "maxdeck")
 
 
 def token_variables(token: str) -> dict[str, str]:
-    """Any user can read a process's arguments, so a token goes by its environment."""
+    """Returns the environment that passes a token to a process, since any user can read its arguments."""
     return {"HF_TOKEN": token} if token else {}

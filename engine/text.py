@@ -1,4 +1,4 @@
-"""Plain data as short, safe text."""
+"""Formats values as short text that is safe to print."""
 
 import math
 import re
@@ -11,16 +11,17 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: object) -> str:
-    """Names, data and model output must never reach a terminal as escape codes."""
+    """Escapes control codes, so that names, data and model output cannot command a terminal."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def one_line(text: object) -> str:
+    """Returns printable text with each run of whitespace as one space."""
     return " ".join(printable(text).split())
 
 
 def with_finite_numbers(value: Any, stand_in: Callable[[float], Any]) -> Any:
-    """Strict JSON has no NaN or infinity."""
+    """Replaces each NaN and infinity in nested data with `stand_in`'s result, since strict JSON has neither."""
     if isinstance(value, dict):
         return {name: with_finite_numbers(inner, stand_in) for name, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -29,6 +30,7 @@ def with_finite_numbers(value: Any, stand_in: Callable[[float], Any]) -> Any:
 
 
 def count(number: float) -> str:
+    """Formats a count with a suffix, as in 1.5B."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= size * 0.9995:
             return f"{number / size:.3g}{suffix}"
@@ -36,6 +38,7 @@ def count(number: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Formats seconds in the two largest units, as in 3h 05m."""
     minutes = int(seconds // 60)
     hours = int(seconds // 3600)
     days = int(seconds // 86400)
@@ -45,13 +48,14 @@ def duration(seconds: float) -> str:
 
 
 def size(number: float) -> str:
+    """Formats bytes in binary units, as in 1.5 GiB."""
     power = next((power for power in (4, 3, 2, 1) if number >= 1000 * 1024 ** (power - 1)), 0)
     scaled = number / 1024**power
     return f"{scaled:.{3 if scaled < 999.5 else 4}g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def figure(number: float, digits: int = 4) -> str:
-    """Any measured value, in a few characters."""
+    """Formats any measured value in a few characters."""
     if 1e4 <= abs(number) < 1e15:
         power = int(math.log10(abs(number))) // 3
         return f"{number / 1000**power:.{max(digits - 1, 3)}g}{' kMBT'[power]}"
@@ -60,6 +64,6 @@ def figure(number: float, digits: int = 4) -> str:
 
 
 def ending(code: int) -> str:
-    """What became of a process, from its return code."""
-    hint = ", perhaps for want of memory" * (code == -signal.SIGKILL)
+    """Describes how a process ended, from its return code."""
+    hint = ", perhaps because it ran out of memory" if code == -signal.SIGKILL else ""
     return f"exited with {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

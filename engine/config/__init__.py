@@ -1,1 +1,1 @@
-"""Typed settings under MaxText's key names, checked before JAX starts."""
+"""Declares typed settings under MaxText's key names, and checks them before JAX starts."""

@@ -1,4 +1,4 @@
-"""The model's shape. It is a Hugging Face config, from a preset or a MODEL, which MaxText's shape keys edit."""
+"""Reads and edits a model's architecture, which is a Hugging Face config that MaxText's shape keys can change."""
 
 import copy
 import json
@@ -43,7 +43,7 @@ SHAPE_KEYS = ("decoder_block", *SPELLINGS)
 
 @dataclass(frozen=True)
 class PresetFile:
-    """One file of templates/models: a family's default shape and its published sizes."""
+    """Holds one file of templates/models, which has a family's default architecture and its published sizes."""
 
     decoder_block: str
     transformers_class: str
@@ -64,24 +64,29 @@ class PresetFile:
 
     @property
     def verified_against(self) -> str:
+        """Returns the implementation that the family is tested against."""
         return self.peer or f"transformers {self.transformers_class}"
 
     @property
     def block_names(self) -> tuple[str, ...]:
+        """Returns the values of decoder_block that mean this family."""
         return (self.decoder_block, self.default["model_type"], *self.other_blocks)
 
 
 @cache
 def preset_files() -> list[PresetFile]:
+    """Reads every family's file of presets."""
     paths = sorted((templates.FOLDER / "models").glob("*.yml"))
     return [PresetFile(**parse_yaml(path.read_text(), path.name)) for path in paths]
 
 
 def presets() -> dict[str, Architecture]:
+    """Returns the architecture of each text preset, by name."""
     return {name: file.default | sizes for file in preset_files() for name, sizes in file.presets.items()}
 
 
 def tiny_configs() -> dict[str, Architecture]:
+    """Returns the tiny architectures that the conformance suite runs, by name."""
     sizes = parse_yaml((templates.FOLDER / "tiny.yml").read_text(), "tiny.yml")["sizes"]
     ids = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
     return {
@@ -99,37 +104,41 @@ def _media_files() -> list[dict[str, Any]]:
 
 
 def merged(base: Architecture, changes: Architecture) -> Architecture:
+    """Returns `base` with the changes applied, within nested mappings too."""
     nested = {name: merged(base[name], x) for name, x in changes.items() if isinstance(base.get(name), dict) and x}
     return base | changes | nested
 
 
 def media_presets() -> dict[str, Architecture]:
-    """Multimodal models, as their config.json has them. In their files, `text` names the preset of the text half."""
+    """Returns the multimodal presets, as their config.json has them. In their files, `text` names the text preset."""
     found = {name: merged(file["default"], x) for file in _media_files() for name, x in file["presets"].items()}
     return {name: merged({"text_config": presets()[config.pop("text")]}, config) for name, config in found.items()}
 
 
 def named(known: Mapping[str, Architecture], name: str) -> Architecture | None:
-    """Instruction-tuned and base releases share one shape."""
+    """Looks a preset up by name. Instruction-tuned and base releases share one architecture."""
     return known.get(name.lower()) or known.get(name.lower().removesuffix("-instruct").removesuffix("-base"))
 
 
 def find_preset(name: str) -> Architecture | None:
-    """Of a multimodal one, the text half."""
-    if (preset := named(video_presets() | presets(), name)) or not name:
+    """Returns a preset's architecture, or None. Of a multimodal preset it returns the text model."""
+    preset = named(video_presets() | presets(), name)
+    if preset or not name:
         return preset
-    return (whole := named(media_presets(), name)) and text_shape(whole)
+    multimodal = named(media_presets(), name)
+    return text_shape(multimodal) if multimodal else None
 
 
 def llama_3_1_scaling() -> dict[str, Any]:
-    """The only rescaling of rotary frequencies that MaxText's Llama has."""
+    """Returns Llama 3.1's RoPE scaling, the only one that MaxText's Llama has."""
     return presets()["llama3.1-8b"]["rope_scaling"]
 
 
 def text_shape(config: Architecture) -> Architecture:
-    """A stored config.json as a shape: of a multimodal model its text half, and with no word on quantization."""
+    """Returns a stored config.json as an architecture: of a multimodal model its text model, without quantization."""
     outer = {}
-    if isinstance(text := config.get("text_config"), dict):
+    text = config.get("text_config")
+    if isinstance(text, dict):
         outer = {name: config[name] for name in ("tie_word_embeddings", "vocab_size") if name in config}
         config = outer | text | {"model_type": text.get("model_type"), "architectures": None}
     if file := next((file for file in preset_files() if config.get("model_type") in file.text_half_types), None):
@@ -139,6 +148,7 @@ def text_shape(config: Architecture) -> Architecture:
 
 
 def default_shape(decoder_block: str | None) -> Architecture:
+    """Returns a family's default architecture, or refuses a family that is not implemented."""
     files = {name: file for file in preset_files() for name in file.block_names}
     files |= {file.decoder_block: file for file in preset_files()}  # Several answer to some of MaxText's names.
     name = decoder_block or maxtext.table()["defaults"]["decoder_block"]
@@ -149,6 +159,7 @@ def default_shape(decoder_block: str | None) -> Architecture:
 
 
 def preset_file_of(architecture: Architecture) -> PresetFile | None:
+    """Returns the file of presets for an architecture's family, or None if the family is not built in."""
     return next((f for f in preset_files() if f.default["model_type"] == architecture.get("model_type")), None)
 
 
@@ -160,6 +171,7 @@ def _holder(architecture: Architecture, spelling: str) -> tuple[dict[str, Any], 
 
 
 def has_dotted_key(architecture: Architecture, dotted: str) -> bool:
+    """Returns whether the architecture has a nested key, such as `rope_scaling.factor`."""
     holder, name = _holder(architecture, dotted)
     return name in holder
 
@@ -170,24 +182,27 @@ def _layers_per_block(architecture: Architecture) -> int:
 
 
 def _places(architecture: Architecture, key: str) -> list[tuple[dict[str, Any], str]]:
-    """Where a config has a key, or else where it would. Of several, the last one counts."""
+    """Returns where a config has a shape key, or else where it would. Of several places, the last one counts."""
     file = preset_file_of(architecture)
     places = [_holder(architecture, spelling) for spelling in (file.spellings if file else {}).get(key, SPELLINGS[key])]
     return [(holder, name) for holder, name in places if name in holder] or places[:1]
 
 
 def read_shape_keys(architecture: Architecture) -> dict[str, Any]:
+    """Returns the values of MaxText's shape keys for an architecture."""
     file = preset_file_of(architecture)
     places = {key: _places(architecture, key)[-1] for key in SPELLINGS}
     sizes = {key: holder.get(name) for key, (holder, name) in places.items()}
     sizes["head_dim"] = sizes["head_dim"] or None  # Latent attention with no rotary part writes 0.
-    if isinstance(layers := sizes["base_num_decoder_layers"], int):
+    layers = sizes["base_num_decoder_layers"]
+    if isinstance(layers, int):
         blocks, left = divmod(layers, _layers_per_block(architecture))
         sizes["base_num_decoder_layers"] = None if left else blocks
     return {"decoder_block": file.decoder_block if file else None, **sizes}
 
 
 def with_shape_keys(architecture: Architecture, settings: Mapping[str, Any]) -> Architecture:
+    """Returns a copy of the architecture with those of MaxText's shape keys that are set applied to it."""
     edited = copy.deepcopy(architecture)
     for key in SPELLINGS:
         if settings.get(key) not in (None, -1):
@@ -199,7 +214,7 @@ def with_shape_keys(architecture: Architecture, settings: Mapping[str, Any]) -> 
 
 
 def rotary_settings(architecture: Architecture) -> dict[str, Any]:
-    """From both of transformers' spellings, as version 5's `rope_parameters`."""
+    """Returns the RoPE settings as transformers 5's `rope_parameters`, from either version's spelling."""
     found = {"rope_theta": architecture.get("rope_theta") or 10_000.0}
     for name in ("rope_parameters", "rope_scaling"):
         found |= architecture[name] if isinstance(architecture.get(name), dict) else {}
@@ -207,7 +222,7 @@ def rotary_settings(architecture: Architecture) -> dict[str, Any]:
 
 
 def with_both_rotary_spellings(config: Architecture) -> Architecture:
-    """transformers 4 does not read `rope_parameters`, and takes its own default base in silence."""
+    """Adds transformers 4's RoPE keys, since it ignores `rope_parameters` and would use its own default base."""
     rotary = rotary_settings(config)
     outer = {name: rotary[name] for name in ("rope_theta", "partial_rotary_factor") if name in rotary}
     scaling = {name: value for name, value in rotary.items() if name not in outer}
@@ -219,11 +234,13 @@ def with_both_rotary_spellings(config: Architecture) -> Architecture:
 
 
 def with_rotary_scaling(architecture: Architecture, scaling: dict[str, Any] | None) -> Architecture:
+    """Returns the architecture with another RoPE scaling, or with none."""
     rest = {name: value for name, value in architecture.items() if name not in ("rope_parameters", "rope_scaling")}
     return rest | {"rope_theta": rotary_settings(architecture)["rope_theta"], "rope_scaling": scaling}
 
 
 def with_dotted_key(architecture: Architecture, dotted: str, value: Any) -> Architecture:
+    """Returns a copy of the architecture with a nested key set."""
     name, _, rest = dotted.partition(".")
     inner = architecture.get(name)
     return architecture | {
@@ -232,6 +249,7 @@ def with_dotted_key(architecture: Architecture, dotted: str, value: Any) -> Arch
 
 
 def context_length(architecture: Architecture) -> int | None:
+    """Returns the longest sequence that the model's config allows, if it states one."""
     length = architecture.get("n_positions") or architecture.get("max_position_embeddings")
     return length if isinstance(length, int) and length > 0 else None
 
@@ -249,7 +267,10 @@ _OF_THE_SOURCE_ALONE = (
 
 
 def with_towers(config: Architecture) -> Architecture:
-    """From a multimodal config.json, with its `processor`."""
+    """Returns the architecture for a multimodal config.json that has its `processor`.
+
+    It is the text model's, so that the shape keys edit it as usual, with everything else under the key `multimodal`.
+    """
     outer = {name: x for name, x in config.items() if name not in _OF_THE_SOURCE_ALONE and name[0] != "_"}
     return text_shape(config) | {
         MULTIMODAL: outer | {"text_config": {"model_type": config["text_config"].get("model_type")}}
@@ -257,11 +278,12 @@ def with_towers(config: Architecture) -> Architecture:
 
 
 def without_towers(architecture: Architecture) -> Architecture:
+    """Returns the text model's architecture alone."""
     return {name: value for name, value in architecture.items() if name != MULTIMODAL}
 
 
 def whole_shape(model: StoredModel) -> Architecture:
-    """With the towers, if it has any."""
+    """Returns a stored model's architecture, with its towers if it has any."""
     config = model.architecture()
     if not isinstance(model, HuggingFaceModel) or not isinstance(config.get("text_config"), dict):
         return text_shape(config)
@@ -275,7 +297,7 @@ def whole_shape(model: StoredModel) -> Architecture:
 
 
 def processor_files(architecture: Architecture) -> dict[str, bytes]:
-    """In the older layout too, which transformers 4 and other programs read."""
+    """Returns the processor's files for an export, also in the older layout that transformers 4 and others read."""
     processor: dict[str, Any] = architecture.get(MULTIMODAL, {}).get("processor") or {}
     files = {_PROCESSOR_FILE: processor} if processor else {}
     for part in processor.keys() & _OLDER_FILES.keys():

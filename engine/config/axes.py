@@ -1,4 +1,4 @@
-"""The mesh's axes, and how the `ici_*` and `dcn_*` keys divide the devices among them."""
+"""Names the mesh's axes, and divides the devices among them by the `ici_*` and `dcn_*` keys."""
 
 import math
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ Sizes = dict[str, int]
 
 
 def axis_key(axis: str, network: str = "ici") -> str:
+    """Returns the key that sets an axis's size, such as ici_fsdp_parallelism."""
     return f"{network}_{axis}_parallelism"
 
 
@@ -21,25 +22,30 @@ MESH_KEYS = tuple(axis_key(axis, network) for network in _FILLING for axis in AX
 
 
 class MeshShape(NamedTuple):
+    """Holds each axis's size within a slice and across slices."""
+
     ici: Sizes  # Within a slice.
     dcn: Sizes  # Across slices.
 
     @property
     def sizes(self) -> Sizes:
+        """Returns each axis's total size."""
         return {axis: self.ici[axis] * self.dcn[axis] for axis in AXES}
 
     def settings(self) -> dict[str, int | None]:
-        """On one slice `dcn_data` stays automatic, so that a stored config can still run on several."""
+        """Returns the mesh as keys. On one slice `dcn_data` stays automatic, so that the config can run on several."""
         found = {axis_key(axis, network): n for network, sizes in self._asdict().items() for axis, n in sizes.items()}
         return found | ({axis_key("data", "dcn"): None} if self.dcn["data"] == 1 else {})
 
 
 def divisors(number: int) -> list[int]:
+    """Returns a number's divisors in ascending order."""
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})
 
 
 def one_of(sizes: list[int]) -> str:
+    """Formats the allowed sizes for a message."""
     return f"one of {', '.join(map(str, sizes))}"
 
 
@@ -53,7 +59,7 @@ def _fixed(sizes: Sizes) -> int:
 
 
 def requested_slices(hardware: HardwareConfig) -> int:
-    """CPU devices have no slices, and stand in for as many as the keys ask for."""
+    """Returns the slices that the dcn_* keys ask for. CPU devices have none, and simulate any number."""
     return _fixed(_requested(hardware, "dcn"))
 
 
@@ -71,15 +77,19 @@ def _problems(hardware: HardwareConfig, network: str, count: int | None, things:
 
 
 def mesh_problems(hardware: HardwareConfig, devices: int | None, slices: int | None = None) -> Iterator[str]:
+    """Yields a message for each way in which the mesh keys do not fit so many devices and slices."""
     slices = slices or requested_slices(hardware)
     if devices and devices % slices:
         yield f"{devices} device(s) cannot be {slices} slices. The dcn_* sizes multiply to {one_of(divisors(devices))}."
         return
     yield from _problems(hardware, "dcn", slices, "slice(s)")
-    yield from _problems(hardware, "ici", devices and devices // slices, "device(s)" + " a slice" * (slices > 1))
+    unit = "device(s) a slice" if slices > 1 else "device(s)"
+    yield from _problems(hardware, "ici", devices and devices // slices, unit)
 
 
 def mesh_shape(hardware: HardwareConfig, devices: int, slices: int) -> MeshShape:
+    """Returns the mesh for so many devices and slices, with the axis of size -1 filled in."""
+
     def filled(network: str, count: int) -> Sizes:
         sizes = _requested(hardware, network)
         return {axis: count // _fixed(sizes) if size == -1 else size for axis, size in sizes.items()}

@@ -1,4 +1,4 @@
-"""Problems that involve more than one key. Each check yields sentences, so that all are reported at once."""
+"""Finds the problems that involve more than one key. Each check yields messages, so that all are reported at once."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ from maxdeck.engine.config.schema import Config
 
 
 def shared_problems(config: Config) -> Iterator[str]:
+    """Yields the problems that matter to every command."""
     model = config.model
     hardware = config.hardware
     heads = model.base_num_query_heads
@@ -23,13 +24,15 @@ def shared_problems(config: Config) -> Iterator[str]:
 
 
 def training_problems(config: Config) -> Iterator[str]:
+    """Yields the problems of a training job, including those that its kind finds."""
     data = config.data
     batch = config.batch
     optimizer = config.optimizer
     if data.dataset_type != "synthetic" and not getattr(data, data.data_key):
         yield "There is no data. Set dataset_path to a file, folder or glob, or dataset_type=synthetic."
     for name in ("train_data_columns", "eval_data_columns"):
-        if (fields := len(getattr(data, name))) > 1 and config.kind.reads_plain_text:
+        fields = len(getattr(data, name))
+        if fields > 1 and config.kind.reads_plain_text:
             yield f"{name} names {fields} fields, and training on text reads one. row_template joins several."
     if data.new_tokens and not config.kind.is_next_token:
         yield "new_tokens are learned by train or sft. Make that run first, and start this one from it."
@@ -67,10 +70,12 @@ def _order_problems(config: Config) -> Iterator[str]:
     data = config.data
     if data.grain_packing_type == "concat_then_split" and config.kind.reads_conversations:
         yield "concat_then_split cuts at any token, which would split conversations. Use best_fit."
-    if not data.hf_path and (given := [name for name in ("hf_name", "hf_data_dir") if getattr(data, name)]):
-        yield f"{given[0]} needs hf_path. Add that, or remove it."
-    if not config.batch.enable_rampup_batch_size and (given := config.batch.changed_keys(Tag.RAMP)):
-        yield f"{given[0]} needs enable_rampup_batch_size=true. Add that, or remove it."
+    for name in ("hf_name", "hf_data_dir"):
+        if getattr(data, name) and not data.hf_path:
+            yield f"{name} needs hf_path. Add that, or remove it."
+    ramp_keys = config.batch.changed_keys(Tag.RAMP)
+    if ramp_keys and not config.batch.enable_rampup_batch_size:
+        yield f"{ramp_keys[0]} needs enable_rampup_batch_size=true. Add that, or remove it."
 
 
 def _kind_problems(config: Config) -> Iterator[str]:
@@ -102,16 +107,17 @@ def _pattern_problems(name: str, patterns: Iterable[str]) -> Iterator[str]:
 
 def _lora_problems(config: Config) -> Iterator[str]:
     lora = config.lora
-    is_packed = bool(config.compute.weight_quantization)
+    is_quantized = bool(config.compute.weight_quantization)
     yield from _pattern_problems("lora_module_path", lora.lora_module_path)
     if not lora.enable_lora:
-        if given := [*lora.model_dump(exclude_defaults=True)]:  # Going on would train all the weights instead.
+        if given := lora.changed_keys():  # Continuing would train all the weights instead.
             yield f"{given[0]} needs enable_lora=true. Add that, or remove it."
-        if is_packed:
+        if is_quantized:
             yield "weight_quantization trains only with enable_lora=true. For 8-bit matmuls, set quantization=int8."
         return
     if config.losses.use_qk_clip:
         yield "use_qk_clip changes weights that LoRA freezes. Remove it."
-    needs_base = "weight_quantization" if is_packed else "lora_restore_path" * bool(lora.lora_restore_path)
-    if needs_base and not (config.model.load_parameters_path or config.checkpoint.load_full_state_path):
-        yield f"{needs_base} needs a base. Set load_parameters_path."
+    has_base = config.model.load_parameters_path or config.checkpoint.load_full_state_path
+    if (is_quantized or lora.lora_restore_path) and not has_base:
+        key = "weight_quantization" if is_quantized else "lora_restore_path"
+        yield f"{key} needs a base. Set load_parameters_path."

@@ -1,4 +1,4 @@
-"""The settings of the data and of the batch."""
+"""Declares the keys of the data and of the batch."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _WEIGHTED = re.compile(r"\s*(.+?)\s*,\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?)
 
 
 def weighted_paths(text: str) -> list[tuple[str, float]]:
-    """`web,0.7;code,0.3`, as in MaxText. A file that has such a name is only that file."""
+    """Parses a mixture such as `web,0.7;code,0.3`, as in MaxText. A file that has such a name is only that file."""
     parts = [_WEIGHTED.fullmatch(part) for part in text.rstrip("; ").split(";")]
     if os.path.exists(text) or not all(parts):  # noqa: PTH110 (never raises)
         return [(text, 1.0)]
@@ -25,7 +25,7 @@ def weighted_paths(text: str) -> list[tuple[str, float]]:
 
 
 def _mixture(value: Any) -> Any:
-    """A YAML file may map each path to its weight."""
+    """Validates a mixture, which a YAML file may also give as a mapping from each path to its weight."""
     text = ";".join(f"{path},{weight}" for path, weight in value.items()) if isinstance(value, dict) else value
     if not isinstance(text, str):
         return text
@@ -61,6 +61,8 @@ def _text_encoding(name: str) -> str:
 
 
 class DataConfig(Section):
+    """Holds the keys that say where the data is, and how it is tokenized, shuffled and packed."""
+
     dataset_type: Literal["grain", "synthetic"] | None = key(
         None,
         "grain reads files, of any format; synthetic repeats one batch of random tokens. Auto: grain.",
@@ -82,9 +84,9 @@ class DataConfig(Section):
     hf_path: str = key(
         "", "A Hugging Face data set in place of dataset_path: OWNER/NAME[@REVISION], or a folder.", Tag.INPUT
     )
-    hf_name: str = key("", "Its subset.")
-    hf_data_dir: str = key("", "Read only this folder of it.")
-    hf_train_files: str = key("", "Read only these files of it: a glob.", Tag.INPUT)
+    hf_name: str = key("", "The subset (configuration) of hf_path.")
+    hf_data_dir: str = key("", "Read only this folder of hf_path.")
+    hf_train_files: str = key("", "Read only the files of hf_path that match this glob.", Tag.INPUT)
     eval_dataset_path: str = key(
         "",
         "Files to evaluate on. Without them, evaluation holds out part of dataset_path.",
@@ -98,7 +100,10 @@ class DataConfig(Section):
         Tag.EVALUATION_DATA,
     )
     eval_dataset_name: str = key(
-        DEFAULT_TFDS_NAME, "The TFDS data set that has that split, if it is another.", Tag.INPUT, Tag.EVALUATION_DATA
+        DEFAULT_TFDS_NAME,
+        "The TFDS data set that has eval_split, if it is not dataset_name.",
+        Tag.INPUT,
+        Tag.EVALUATION_DATA,
     )
     hf_eval_split: str = key("", "The split of hf_path to evaluate on.", Tag.INPUT, Tag.EVALUATION_DATA)
     hf_eval_files: str = key("", "The files of hf_path to evaluate on.", Tag.INPUT, Tag.EVALUATION_DATA)
@@ -133,13 +138,21 @@ class DataConfig(Section):
     )
     chat_template: str = key("", "Jinja text that replaces the tokenizer's chat template.", Tag.DATA_ORDER)
     chat_template_path: str = key(
-        "", "The same from a Jinja file, a JSON file with that key, or a MODEL.", Tag.DATA_ORDER, Tag.INPUT
+        "", "A chat template from a Jinja file, a JSON file with that key, or a MODEL.", Tag.DATA_ORDER, Tag.INPUT
     )
-    new_tokens: Names = key((), "Make each of these one token, and train its rows, under LoRA too.", Tag.DATA_ORDER)
-    use_sft: bool = key(False, "Rows are conversations, as in `maxdeck sft`.", Tag.DATA_ORDER, Tag.IN_STEP)
-    use_dpo: bool = key(False, "Rows are pairs of answers, as in `maxdeck dpo`.", Tag.DATA_ORDER, Tag.IN_STEP)
+    new_tokens: Names = key(
+        (),
+        "Strings to add to the tokenizer as one token each. Their embeddings are trained, under LoRA too.",
+        Tag.DATA_ORDER,
+    )
+    use_sft: bool = key(
+        False, "Train on rows that are conversations. `maxdeck sft` sets it.", Tag.DATA_ORDER, Tag.IN_STEP
+    )
+    use_dpo: bool = key(
+        False, "Train on rows that are preference pairs. `maxdeck dpo` sets it.", Tag.DATA_ORDER, Tag.IN_STEP
+    )
     sft_train_on_completion_only: bool = key(
-        True, "In SFT, learn only the assistant's replies.", Tag.DATA_ORDER, Tag.IN_STEP
+        True, "In SFT, compute the loss only on the assistant's replies.", Tag.DATA_ORDER, Tag.IN_STEP
     )
     drop_reasoning: bool = key(
         False, "Leave the replies' reasoning out, and learn only their answers.", Tag.RESULT, Tag.NOT_IN_RUN_NAME
@@ -147,13 +160,13 @@ class DataConfig(Section):
     train_image_column: str = key(
         "image", "In SFT, a field that holds a row's images, beside image and images.", Tag.DATA_ORDER, Tag.MEDIA
     )
-    eval_image_column: str = key("image", "The same for eval_dataset_path, if it differs.", Tag.MEDIA)
-    image_placeholder: Placeholder = key("<|image|>", "Marks an image's place in a text.", Tag.DATA_ORDER, Tag.MEDIA)
-    video_placeholder: Placeholder = key("<|video|>", "The same for a video.", Tag.DATA_ORDER, Tag.MEDIA)
-    audio_placeholder: Placeholder = key("<|audio|>", "The same for audio.", Tag.DATA_ORDER, Tag.MEDIA)
+    eval_image_column: str = key("image", "train_image_column for eval_dataset_path, if it differs.", Tag.MEDIA)
+    image_placeholder: Placeholder = key("<|image|>", "Marks where an image goes in a text.", Tag.DATA_ORDER, Tag.MEDIA)
+    video_placeholder: Placeholder = key("<|video|>", "Marks where a video goes in a text.", Tag.DATA_ORDER, Tag.MEDIA)
+    audio_placeholder: Placeholder = key("<|audio|>", "Marks where audio goes in a text.", Tag.DATA_ORDER, Tag.MEDIA)
     max_media_tokens_per_seq: Count | None = key(
         None,
-        "A row's room for media. The towers work on all of it at every step. Auto: max_target_length.",
+        "The most media tokens in a row. The towers process this many in every step. Auto: max_target_length.",
         Tag.DATA_ORDER,
         Tag.IN_STEP,
         Tag.MEDIA,
@@ -164,19 +177,25 @@ class DataConfig(Section):
         Tag.DATA_ORDER,
         Tag.MEDIA,
     )
-    max_video_tokens: Count | None = key(None, "The same for all the frames of a video.", Tag.DATA_ORDER, Tag.MEDIA)
+    max_video_tokens: Count | None = key(
+        None,
+        "Scale a video down to this many tokens for all of its frames. Auto: as for max_image_tokens.",
+        Tag.DATA_ORDER,
+        Tag.MEDIA,
+    )
     add_bos: bool = key(True, "Start each text with the tokenizer's BOS token, if it has one.", Tag.DATA_ORDER)
     add_eos: bool = key(True, "End each text with the tokenizer's EOS token, if it has one.", Tag.DATA_ORDER)
     max_target_length: Count | None = key(
         None,
-        "Tokens in a row, or in a slot of the decoder. Auto: 2048, or the model's context if shorter.",
+        "The sequence length, in training and decoding. Auto: 2048, or the model's context if that is shorter.",
         Tag.DATA_ORDER,
         Tag.IN_STEP,
     )
-    packing: bool = key(True, "Put several documents in a row. They never attend to one another.", Tag.DATA_ORDER)
+    packing: bool = key(True, "Pack several documents into a row. They never attend to one another.", Tag.DATA_ORDER)
     grain_packing_type: Literal["first_fit", "best_fit", "concat_then_split"] = key(
         "first_fit",
-        "The first two cut only documents that are longer than a row. The last leaves no padding.",
+        "first_fit and best_fit cut only documents longer than a row. concat_then_split cuts anywhere, and leaves no "
+        "padding.",
         Tag.DATA_ORDER,
     )
     bos_at_cuts: bool | None = key(
@@ -190,10 +209,10 @@ class DataConfig(Section):
     )
     num_epoch: CountOrAll | None = key(
         None,
-        "Passes over the data before the run stops; -1 repeats for ever. Auto: -1 if steps is set, else 1.",
+        "Epochs before the run stops; -1 repeats the data for ever. Auto: -1 if steps is set, else 1.",
         Tag.NOT_IN_RUN_NAME,
     )
-    enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each pass.", Tag.DATA_ORDER)
+    enable_data_shuffling: bool = key(True, "Shuffle the documents, anew for each epoch.", Tag.DATA_ORDER)
     data_shuffle_seed: Whole = key(
         0, "Seeds the order of the data, the held-out part and synthetic data.", Tag.DATA_ORDER
     )
@@ -208,7 +227,7 @@ class DataConfig(Section):
         Tag.DATA_ORDER,
     )
     max_bad_rows: Whole = key(
-        0, "Rows that cannot be read are skipped and counted, up to this many in a pass.", Tag.NOT_IN_RUN_NAME
+        0, "Skip and count rows that cannot be read, up to this many in an epoch.", Tag.NOT_IN_RUN_NAME
     )
     grain_worker_count: Annotated[Int, Field(ge=-1, le=1024)] = key(
         0,
@@ -218,49 +237,63 @@ class DataConfig(Section):
     )
 
     def placeholder(self, kind: str) -> str:
+        """Returns the marker for an image, a video or audio."""
         return getattr(self, f"{kind}_placeholder")
 
     @property
     def puts_bos_at_cuts(self) -> bool:
+        """Returns whether the rest of a document that concat_then_split has cut starts with BOS."""
         is_wanted = self.add_bos if self.bos_at_cuts is None else self.bos_at_cuts
         return is_wanted and self.packing and self.grain_packing_type == "concat_then_split"
 
     @property
     def data_key(self) -> str:
-        """The one that says where the data is."""
+        """Returns the key that says where the data is."""
         return next((name for name in DATA_KEYS if getattr(self, name)), "dataset_path")
 
     @property
     def is_mixture(self) -> bool:
+        """Returns whether the job mixes several data sets."""
         if self.data_key == "dataset_path":
             return len(weighted_paths(self.dataset_path)) > 1
         return self.data_key == "grain_train_mixture_config_path"
 
     @property
     def names_evaluation_data(self) -> bool:
-        """MaxText's default split does not count, since a copy of its base.yml names it."""
+        """Returns whether a key names evaluation data. MaxText's default split does not count: base.yml has it."""
         return bool(self.changed_keys(Tag.EVALUATION_DATA))
 
 
 class BatchConfig(Section):
+    """Holds the batch size, gradient accumulation and the batch size ramp-up."""
+
     per_device_batch_size: Annotated[float, Field(gt=0, lt=2**20)] | None = key(
         None,
-        "Rows a device in one microbatch; may be a fraction. Auto: 8192 tokens' worth, 2048 on a CPU.",
+        "Rows on each device in one microbatch. It may be a fraction. Auto: 8192 tokens' worth, or 2048 on a CPU.",
         Tag.INCIDENTAL,
     )
     global_batch_size: Count | None = key(
-        None, "Rows in one update; wins over per_device_batch_size. Auto: that x devices x accumulation steps."
+        None, "Rows in one update. It overrides per_device_batch_size. Auto: that size x devices x accumulation steps."
     )
     gradient_accumulation_steps: Count = key(1, "Microbatches in one update. If it is not given, RL chooses.")
     enable_rampup_batch_size: bool = key(False, "Start with a smaller batch, and let it grow in equal stages.")
-    per_device_batch_size_start: Positive = key(4.0, "The first size, for each device and microbatch.", Tag.RAMP)
-    per_device_batch_size_increment: Positive = key(2.0, "What each stage adds to that.", Tag.RAMP)
-    global_batch_size_start: Count | None = key(
-        None, "The first size in all. Auto: from the one for each device.", Tag.RAMP
+    per_device_batch_size_start: Positive = key(
+        4.0, "The ramp-up's first batch size, for each device and microbatch.", Tag.RAMP
     )
-    global_batch_size_increment: Count | None = key(None, "What each stage adds in all. Auto: likewise.", Tag.RAMP)
-    global_rampup_samples: Count = key(500, "Rows that are trained on before the batch has its full size.", Tag.RAMP)
+    per_device_batch_size_increment: Positive = key(
+        2.0, "What each stage of the ramp-up adds to the per-device batch size.", Tag.RAMP
+    )
+    global_batch_size_start: Count | None = key(
+        None, "The ramp-up's first global batch size. Auto: from per_device_batch_size_start.", Tag.RAMP
+    )
+    global_batch_size_increment: Count | None = key(
+        None, "What each stage adds to the global batch size. Auto: from per_device_batch_size_increment.", Tag.RAMP
+    )
+    global_rampup_samples: Count = key(
+        500, "Rows that are trained on before the batch reaches its full size.", Tag.RAMP
+    )
 
     @property
     def has_microbatches(self) -> bool:
+        """Returns whether gradient_accumulation_steps was given, even as its default."""
         return "gradient_accumulation_steps" in self.model_fields_set

@@ -1,4 +1,4 @@
-"""MaxText's shape keys that only some families have, such as num_experts. Each edits the model's config.json."""
+"""Applies MaxText's shape keys that only some families have, such as num_experts, to the model's config.json."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from maxdeck.engine.config.values import parse_value
 
 
 def spellings(architecture: Architecture) -> dict[str, str]:
-    """For each of these keys that the model has, its name in the config."""
+    """Returns the config.json name of each of these keys that the model's family has."""
     file = shape.preset_file_of(architecture)
     found = dict[str, str]()
     optional = dict.fromkeys(["mtp_num_layers", *BLOCK_KEYS, *(file.options if file else ())])
@@ -19,17 +19,19 @@ def spellings(architecture: Architecture) -> dict[str, str]:
     for key, usual in maxtext.table()["shape_keys"].items():
         names = file.spellings.get(key, usual) if file else usual
         present = (name for each in shapes for name in reversed(names) if shape.has_dotted_key(each, name))
-        found |= {key: name} if (name := next(present, None)) else {}
+        if name := next(present, None):
+            found[key] = name
     return found
 
 
 def changes(architecture: Architecture, key: str, value: Any) -> bool:
-    """Whether a key was set on purpose, and not to what the model has anyway."""
+    """Returns whether a key is set to something other than MaxText's default and the model's own value."""
     is_default = parse_value(value) == maxtext.table()["not_built"].get(key)
     return not is_default and with_family_keys(architecture, {key: value}) != architecture
 
 
 def with_family_keys(architecture: Architecture, settings: Mapping[str, Any]) -> Architecture:
+    """Returns the architecture with these keys applied."""
     table = maxtext.table()
     names = spellings(architecture) if settings.keys() & table["shape_keys"].keys() else {}
     for key, name in ((key, name) for key, name in names.items() if key in settings):

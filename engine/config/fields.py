@@ -1,4 +1,4 @@
-"""What the sections of the config are made of."""
+"""Defines the value types, tags and base class from which the config's sections are declared."""
 
 from enum import StrEnum, auto
 from typing import Annotated, Any, ClassVar, Literal, cast

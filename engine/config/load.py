@@ -1,4 +1,4 @@
-"""`[CONFIG] [key=value ...]` to a Config. Later wins: defaults, CONFIG, the model's shape, key=value."""
+"""Loads a Config from `[CONFIG] [key=value ...]`. Later sources win: defaults, CONFIG, the model's shape, key=value."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -34,28 +34,36 @@ _DATA_KEYS = {*DATA_KEYS, "dataset_type", "grain_train_files"}
 
 
 def load_job(arguments: Sequence[str], check: Check = checks.training_problems) -> Config:
+    """Loads a job's config from its command-line arguments. `check` yields any further problems."""
     return job_config(*split_arguments(arguments), check)
 
 
 def job_config(name: str | None, overrides: Mapping[str, Any], check: Check) -> Config:
-    """Without CONFIG, the quickstart fills in unless the keys describe a job of their own."""
-    if name is None and (name := template_for(overrides)):
-        notice("No CONFIG or model was named, so this uses the quickstart template.")
+    """Loads a job's config. Without a CONFIG, it uses the quickstart unless the keys describe a job of their own."""
+    if name is None:
+        name = template_for(overrides)
+        if name:
+            notice("No CONFIG or model was named, so this uses the quickstart template.")
     return merge_settings(read_config(find_config(name)) if name else {}, overrides, check)
 
 
 def template_for(keys: Iterable[str]) -> str | None:
+    """Returns the template that fills in for a command without CONFIG, or None if its keys need none."""
     given = set(keys)
     return None if given & _MODEL_KEYS or (given & set(shape.SHAPE_KEYS) and given & _DATA_KEYS) else "quickstart"
 
 
 def merge_settings(from_file: Mapping[str, Any], overrides: Mapping[str, Any], check: Check = lambda _: ()) -> Config:
+    """Merges a file's settings and the overrides into a validated Config, with the model's architecture filled in.
+
+    It raises one InputError with every problem that it finds.
+    """
     from_file = {**from_file, **implicit_settings(from_file)}
     data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}), overrides.keys())
     # MaxText's files, and so programs that read them, have 0 for "not set". Typed after `key=`, it is a mistake.
     unset = {name: "" for name in _ZERO_IS_UNSET if overrides.get(name) == 0}
-    from_file = _our_spelling(from_file)
-    overrides = _our_spelling({**overrides, **unset})
+    from_file = _translated(from_file)
+    overrides = _translated({**overrides, **unset})
     from_file |= {name: "" for name in _ZERO_IS_UNSET if parse_value(from_file.get(name)) == 0}
     overridden = {*overrides, *listed(from_file.pop(maxtext.STUDENT, None) or [])}
     if "per_device_batch_size" in overrides:
@@ -64,21 +72,21 @@ def merge_settings(from_file: Mapping[str, Any], overrides: Mapping[str, Any], c
     config, problems = _validate({name: value for name, value in settings.items() if name in FIELDS})
     config = config.reset(name for kind in config.all_kinds for name in kind.keys_to_reset())
     dotted = {name: value for name, value in settings.items() if name.startswith("architecture.")}
-    foreign = {name: value for name, value in settings.items() if name not in FIELDS and name not in dotted}
-    unknown = [name for name in foreign if name not in maxtext.known_keys()]
+    maxtext_only = {name: value for name, value in settings.items() if name not in FIELDS and name not in dotted}
+    unknown = [name for name in maxtext_only if name not in maxtext.known_keys()]
     problems += [_unknown_key(name) for name in unknown]
     try:
         if str(settings.get("load_parameters_path", "")).strip().lower() != "none":
             config = _with_named_weights(config, overridden)
-        config = _with_shape(config, overridden, dotted, foreign, may_download=not problems)
+        config = _with_shape(config, overridden, dotted, maxtext_only, may_download=not problems)
         family = shape.preset_file_of(config.model.architecture)
-        used = {*unknown, *family_keys.spellings(config.model.architecture)} if foreign else set()
-        known = {name: value for name, value in foreign.items() if name not in used}
+        used = {*unknown, *family_keys.spellings(config.model.architecture)} if maxtext_only else set()
+        known = {name: value for name, value in maxtext_only.items() if name not in used}
         implied = {**(family.implies if family else {})}
         implied["convert_checkpoint_if_possible"] = bool(config.model.load_parameters_path)
         if read_blocks(config.model.architecture):
             implied["attention_type"] = BLOCK_DIFFUSION
-        elif given := [name for name in BLOCK_KEYS[1:] if name in foreign and name in config.model.architecture]:
+        elif given := [name for name in BLOCK_KEYS[1:] if name in maxtext_only and name in config.model.architecture]:
             notice(f"{given[0]} has no effect without training_objective={BLOCK_DIFFUSION}.")
         problems += maxtext.check(known, implied, config) if known else []
     except InputError as error:
@@ -90,27 +98,33 @@ def merge_settings(from_file: Mapping[str, Any], overrides: Mapping[str, Any], c
 
 
 def _as_typed(settings: Mapping[str, Any]) -> Settings:
-    """So that a value from Python means what it does after `key=`. Dots reach into mappings, which keep their types."""
+    """Gives Python values the meaning that they have after `key=`. Dotted keys reach into mappings, and keep their
+    types.
+    """
     return {name: value if "." in name else spelled(value) for name, value in settings.items()}
 
 
-def _our_spelling(settings: Mapping[str, Any]) -> Settings:
+def _translated(settings: Mapping[str, Any]) -> Settings:
     return maxtext.in_our_words(_as_typed(settings))
 
 
 def _with_teacher_gathered(settings: Settings) -> Settings:
-    """Its token, if it has one, is the job's: that one is never stored."""
+    """Collects the dotted teacher_overrides keys into one mapping. A token among them becomes the job's, which is never
+    stored.
+    """
     prefix = f"{maxtext.TEACHER}."
     own = {str(name).removeprefix(prefix): x for name, x in settings.items() if str(name).startswith(prefix)}
     rest = {name: x for name, x in settings.items() if not str(name).startswith(prefix)}
     given = parse_value(rest.get(maxtext.TEACHER) or {})
-    if isinstance(given, dict) and (own := given | own):
+    if isinstance(given, dict) and (given or own):
+        own = given | own
         secrets = {name: x for name in SECRETS if (x := own.pop(name, ""))}
         return rest | secrets | {maxtext.TEACHER: own}
     return rest
 
 
 def stored_model(config: Config, name: str, key: str = "") -> StoredModel:
+    """Returns the model that a MODEL argument names, or refuses it. `key` is the key that gave it, for messages."""
     token = config.model.hf_access_token.get_secret_value()
     model = require_model(find_model(name, config.run.base_output_directory, token), f"{key}={name}" if key else name)
     if isinstance(model, MaxTextModel):
@@ -120,12 +134,13 @@ def stored_model(config: Config, name: str, key: str = "") -> StoredModel:
 
 
 def named_run_model(config: Config) -> MaxdeckModel | None:
-    """The checkpoints that a job with a run_name would resume from."""
+    """Returns the checkpoints that a job with a run_name would resume from."""
     run = config.run
     return saved_model(any_path(run.base_output_directory) / run.run_name) if run.run_name else None
 
 
 def choices(name: str) -> tuple[str, ...]:
+    """Returns the values that a key allows, or nothing if it is not a choice among words."""
     annotation = FIELDS[name].annotation
     literals = [part for part in (annotation, *get_args(annotation)) if get_origin(part) is Literal]
     return tuple(filter(None, get_args(literals[0]))) if literals else ()
@@ -136,7 +151,7 @@ def _unknown_key(name: str) -> str:
 
 
 def _validate(settings: Settings) -> tuple[Config, list[str]]:
-    """A bad value is reported and replaced by its default, so that the remaining checks can still run."""
+    """Validates the settings. A bad value is reported and replaced by its default, so that other checks still run."""
     by_section: dict[str, Settings] = {title: {} for title in SECTIONS}
     for name, value in settings.items():
         word = value.strip().lower() if isinstance(value, str) else None
@@ -190,7 +205,7 @@ def _may_have_weights(model: HuggingFaceModel) -> bool:
 
 
 def _with_shape(
-    config: Config, overridden: set[str], dotted: Settings, foreign: Settings, *, may_download: bool
+    config: Config, overridden: set[str], dotted: Settings, maxtext_only: Settings, *, may_download: bool
 ) -> Config:
     model = config.model
     keys = {name: getattr(model, name) for name in shape.SHAPE_KEYS if getattr(model, name) not in (None, -1)}
@@ -214,13 +229,15 @@ def _with_shape(
         base = _shape_of(source_key, source, config, may_download=may_download)
         if not base:
             return config
-        if from_maxtext and shape.find_preset(source) and (file := shape.preset_file_of(base)):
+        file = shape.preset_file_of(base) if from_maxtext and shape.find_preset(source) else None
+        if file:
             base = base | file.in_maxtext
-        _tell_of_unused(base, source, {n: x for n, x in (keys | foreign).items() if n not in overridden})
-        keys, foreign = ({n: x for n, x in each.items() if n in overridden} for each in (keys, foreign))
+        _report_overridden_shape(base, source, {n: x for n, x in (keys | maxtext_only).items() if n not in overridden})
+        keys = {name: value for name, value in keys.items() if name in overridden}
+        maxtext_only = {name: value for name, value in maxtext_only.items() if name in overridden}
     else:
         base = shape.default_shape(model.decoder_block)
-    architecture = _edited(base, model, source, keys, foreign, dotted)
+    architecture = _edited(base, model, source, keys, maxtext_only, dotted)
     if from_maxtext:
         architecture, normalizes = maxtext_architecture.as_maxtext_ran_it(from_maxtext, architecture, model, overridden)
         config = config.updated(normalize_embedding_logits=normalizes)
@@ -234,7 +251,7 @@ def _with_shape(
     return config.updated(architecture=architecture, **sizes)
 
 
-def _tell_of_unused(base: shape.Architecture, source: str, in_file: Settings) -> None:
+def _report_overridden_shape(base: shape.Architecture, source: str, in_file: Settings) -> None:
     theirs = shape.read_shape_keys(base)
 
     def differs(name: str, value: Any) -> bool:
@@ -245,15 +262,15 @@ def _tell_of_unused(base: shape.Architecture, source: str, in_file: Settings) ->
 
 
 def _edited(
-    base: shape.Architecture, model: ModelConfig, source: str, keys: Settings, foreign: Settings, dotted: Settings
+    base: shape.Architecture, model: ModelConfig, source: str, keys: Settings, maxtext_only: Settings, dotted: Settings
 ) -> shape.Architecture:
-    """By the shape keys of every family, then by those that only some have, and last by `architecture.` keys."""
+    """Applies the shape keys of every family, then those that only some have, and last the `architecture.` keys."""
     family = shape.preset_file_of(base)
     if "decoder_block" in keys and keys["decoder_block"] not in (family.block_names if family else ()):
         shape.default_shape(keys["decoder_block"])  # Refuses one that is not built.
         raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
     architecture = shape.with_shape_keys(_with_wanted_towers(base, model, source or "This shape"), keys)
-    architecture = family_keys.with_family_keys(architecture, foreign) if foreign else architecture
+    architecture = family_keys.with_family_keys(architecture, maxtext_only) if maxtext_only else architecture
     if model.rope_type == "llama3.1" and shape.rotary_settings(architecture)["rope_type"] == "default":
         architecture = shape.with_rotary_scaling(architecture, shape.llama_3_1_scaling())
     for name, value in dotted.items():
@@ -269,13 +286,14 @@ def _with_wanted_towers(base: shape.Architecture, model: ModelConfig, source: st
         raise InputError(f"{source} has no tower for audio. docs/media.md lists the models that have.")
     if model.use_multimodal is False and not model.use_audio:
         return shape.without_towers(base)
-    is_deaf = model.use_audio is False and outer.get("audio_config")
-    return base | {shape.MULTIMODAL: outer | {"audio_config": None}} if is_deaf else base
+    drops_audio = model.use_audio is False and outer.get("audio_config")
+    return base | {shape.MULTIMODAL: outer | {"audio_config": None}} if drops_audio else base
 
 
 def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> shape.Architecture | None:
-    """None when the shape is on the hub and other errors should not wait for the network."""
-    if key == "model_name" and (preset := shape.find_preset(source)):
+    """Returns the architecture of a preset or MODEL, or None if it is on the hub and `may_download` is false."""
+    preset = shape.find_preset(source) if key == "model_name" else None
+    if preset:
         whole = config.model.wants_towers and shape.named(shape.media_presets(), source)
         return shape.with_towers(whole) if whole else preset
     if not find_model(source, config.run.base_output_directory):

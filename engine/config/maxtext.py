@@ -1,4 +1,4 @@
-"""MaxText's keys and values that are not ours: renamed, without effect here, or not built."""
+"""Handles MaxText's keys and values that maxdeck does not declare: they are renamed, have no effect, or are refused."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -45,7 +45,9 @@ RENAMED_VALUES: dict[str, dict[str, str]] = {
 
 
 def ungrouped(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`lora: {lora_rank: 8}` and `lora.lora_rank=8` are both `lora_rank`. The teacher's keys keep their prefix."""
+    """Flattens groups: `lora: {lora_rank: 8}` and `lora.lora_rank=8` are both `lora_rank`. The teacher's keep their
+    prefix.
+    """
     found: dict[str, Any] = {}
     for name, value in settings.items():
         group, _, inner = str(name).partition(".")
@@ -61,7 +63,7 @@ def _those_set(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With our names for keys and values. Here and below, scalars are text."""
+    """Replaces MaxText's names of keys and values with maxdeck's. Here and below, scalars are text."""
     found = {name: value for name, value in settings.items() if name not in RENAMED_KEYS}
     for name, value in _those_set(settings).items():
         is_at_default = str(value).lower() in ("1", "false")  # In a copy of base.yml, ours is the one that was edited.
@@ -74,7 +76,7 @@ def in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def data_as_meant(settings: Mapping[str, Any], typed: Collection[str] = ()) -> dict[str, Any]:
-    """Changes to our keys, so that they name the data that MaxText would read. An empty value is the default."""
+    """Returns the changes that make the keys name the data that MaxText would read. An empty value is the default."""
     given = _those_set(settings)
     changes = _without_unread_repository(given)
     if parse_value(given.get("num_test_batches")) == 0:
@@ -100,7 +102,7 @@ def _is_megatron(settings: Mapping[str, Any]) -> bool:
 
 
 def _without_unread_repository(given: Mapping[str, Any]) -> dict[str, Any]:
-    """There dataset_type chooses between files and hf_path, as when a command gives files to sft.yml."""
+    """Clears hf_path where MaxText's dataset_type would choose files, as when a command gives files to sft.yml."""
     kind = str(given.get("dataset_type")).lower()
     files_key = {"grain": "grain_train_files", "tfds": "dataset_path"}.get(kind)
     if files_key not in given or "hf_path" not in given:
@@ -119,15 +121,18 @@ def _repository_of_rl(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @cache
 def table() -> dict[str, dict[str, Any]]:
+    """Reads templates/maxtext.yml, which lists MaxText's keys and their defaults."""
     return parse_yaml((templates.FOLDER / "maxtext.yml").read_text(), "maxtext.yml")
 
 
 @cache
 def without_effect() -> dict[str, str]:
+    """Returns the reason why each accepted key has no effect."""
     return {name: reason for reason, names in table()["no_effect"].items() for name in names}
 
 
 def known_keys() -> set[str]:
+    """Returns the MaxText keys that maxdeck knows and does not declare."""
     return {*RENAMED_KEYS, *without_effect(), *table()["not_built"]}
 
 
@@ -141,6 +146,7 @@ def _other_value(name: str, default: Any) -> Any:
 
 
 def explain(name: str) -> tuple[Status, str]:
+    """Returns the status and the description of such a key, for `maxdeck config explain`."""
     if name in RENAMED_KEYS:
         return "honoured", f"MaxText's name for {RENAMED_KEYS[name]}, and accepted as that."
     if name in BLOCK_KEYS:

@@ -1,4 +1,4 @@
-"""The shape of a MaxText checkpoint, which stores no config: its sizes are read, and the rest must be told."""
+"""Works out the architecture of a MaxText checkpoint, which stores no config, from its sizes and the user's keys."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,12 @@ _NOT_STORED = ("normalization_layer_epsilon", "rope_max_timescale")
 
 
 def decoder_blocks(stored: MaxTextModel) -> list[str]:
-    """The built families whose layers have this checkpoint's names."""
+    """Returns the families whose layers have this checkpoint's names."""
     names = layer_names(stored.groups["weights"])
     return [block for block, theirs in json.loads(MAXTEXT_LAYERS.read_text()).items() if names in theirs]
 
 
-def _misfits(stored_sizes: dict[str, Any], blocks: list[str], architecture: Architecture) -> list[str]:
+def _mismatches(stored_sizes: dict[str, Any], blocks: list[str], architecture: Architecture) -> list[str]:
     keys = shape.read_shape_keys(architecture)
     sizes = ((key, size) for key, size in stored_sizes.items() if keys[key] not in (None, size))
     found = [f"{key} is {_typed(size)} there and {_typed(keys[key])} here" for key, size in sizes]
@@ -34,9 +34,10 @@ def _misfits(stored_sizes: dict[str, Any], blocks: list[str], architecture: Arch
 
 
 def fitting_presets(stored: MaxTextModel) -> list[str]:
+    """Returns the presets that have this checkpoint's family and sizes."""
     sizes = stored.sizes()
     blocks = decoder_blocks(stored)
-    return [name for name, preset in shape.presets().items() if blocks and not _misfits(sizes, blocks, preset)]
+    return [name for name, preset in shape.presets().items() if blocks and not _mismatches(sizes, blocks, preset)]
 
 
 def _typed(value: Any) -> str:
@@ -45,13 +46,14 @@ def _typed(value: Any) -> str:
 
 def _advice(stored: MaxTextModel) -> str:
     if presets := fitting_presets(stored):
-        alike = " Their weights look alike and mean different things, so name the one it was run as." * (
-            len(presets) > 1
-        )
-        return f"These presets fit: {', '.join(f'model_name={name}' for name in presets)}.{alike}"
+        advice = f"These presets fit: {', '.join(f'model_name={name}' for name in presets)}."
+        if len(presets) > 1:
+            advice += " Their weights look alike and mean different things, so name the one it was run as."
+        return advice
     if not (blocks := decoder_blocks(stored)):
         return "Its layers are those of no family that is built. `maxdeck inspect` shows them."
-    if not (file := shape.preset_file_of(shape.default_shape(blocks[0]))) or not file.sizes_suffice:
+    file = shape.preset_file_of(shape.default_shape(blocks[0]))
+    if not file or not file.sizes_suffice:
         return "No preset fits. Give the model_name that it was run as, and the shape keys that the run overrode."
     sizes = " ".join(f"{key}={_typed(size)}" for key, size in stored.sizes().items())
     return (
@@ -61,28 +63,28 @@ def _advice(stored: MaxTextModel) -> str:
 
 
 def from_sizes(stored: MaxTextModel, model: "ModelConfig") -> Architecture:
-    """Without a preset. What is neither stored nor given has MaxText's default, as it had in the run."""
+    """Returns the architecture without a preset. What is neither stored nor given has MaxText's default."""
     defaults = maxtext.table()["defaults"]
     sizes = stored.sizes()
     blocks = decoder_blocks(stored)
     block = model.decoder_block or (blocks[0] if len(blocks) == 1 else defaults["decoder_block"])
     base = shape.default_shape(block)
     in_use = {key for key, spellings in shape.SPELLINGS.items() if base.keys() & set(spellings)}
-    is_told = any(getattr(model, key) is not None for key in shape.SHAPE_KEYS)
+    is_shape_given = any(getattr(model, key) is not None for key in shape.SHAPE_KEYS)
     is_maxtexts_default = all(defaults.get(key, False) == size for key, size in sizes.items())
-    is_rotary_told = "rope_max_timescale" not in in_use or (model.rope_max_timescale and model.rope_type)
+    is_rope_given = "rope_max_timescale" not in in_use or (model.rope_max_timescale and model.rope_type)
     file = shape.preset_file_of(base)
     if (
         not blocks
         or not (file and file.sizes_suffice)
-        or not (is_told or is_maxtexts_default)
-        or (fitting_presets(stored) and not is_rotary_told)
+        or not (is_shape_given or is_maxtexts_default)
+        or (fitting_presets(stored) and not is_rope_given)
     ):
         raise InputError(f"{stored.name} is a MaxText checkpoint, which does not store its config. {_advice(stored)}")
     assumed = {key: defaults[key] for key in _NOT_STORED if key in in_use and getattr(model, key) is None}
-    told = assumed | ({"rope_type": "default"} if "rope_max_timescale" in in_use and not model.rope_type else {})
-    if told:
-        listed = " ".join(f"{key}={value}" for key, value in told.items())
+    reported = assumed | ({"rope_type": "default"} if "rope_max_timescale" in in_use and not model.rope_type else {})
+    if reported:
+        listed = " ".join(f"{key}={value}" for key, value in reported.items())
         notice(f"{stored.name} stores no config, so MaxText's defaults stand for what was not given: {listed}.")
     return shape.with_shape_keys(base, {key: value for key, value in (sizes | assumed).items() if key in in_use})
 
@@ -90,9 +92,9 @@ def from_sizes(stored: MaxTextModel, model: "ModelConfig") -> Architecture:
 def as_maxtext_ran_it(
     stored: MaxTextModel, architecture: Architecture, model: "ModelConfig", overridden: set[str]
 ) -> tuple[Architecture, bool]:
-    """The shape once it is seen to fit, and whether a tied head's logits were divided."""
-    if misfits := _misfits(stored.sizes(), decoder_blocks(stored), architecture):
-        raise InputError(f"{stored.name} does not have this shape: {some(misfits, 4)}. {_advice(stored)}")
+    """Checks that the architecture fits. Returns it as MaxText ran it, and whether a tied head's logits were scaled."""
+    if mismatches := _mismatches(stored.sizes(), decoder_blocks(stored), architecture):
+        raise InputError(f"{stored.name} does not have this shape: {some(mismatches, 4)}. {_advice(stored)}")
     is_ours = stored.companions is not None  # Written by `convert`, which says how to run it.
     is_llama_3_1 = model.model_name.lower().startswith("llama3.1") or model.rope_type == "llama3.1"
     file = shape.preset_file_of(architecture)
@@ -105,8 +107,8 @@ def as_maxtext_ran_it(
             raise InputError(f"{rule}. Say how {stored.name} was run, with that or with rope_type=default.")
         notice(f"{rule}, so {stored.name} is read without that.")
         architecture = shape.with_rotary_scaling(architecture, None)
-    is_settled = "normalize_embedding_logits" in overridden or architecture == model.architecture  # As in config.yml.
-    if (is_ours or model.model_name) and not (is_settled and model.normalize_embedding_logits is not None):
+    is_explicit = "normalize_embedding_logits" in overridden or architecture == model.architecture  # As in config.yml.
+    if (is_ours or model.model_name) and not (is_explicit and model.normalize_embedding_logits is not None):
         # The preset decides, over a CONFIG that is a copy of base.yml.
         return architecture, bool(file and file.implies.get("normalize_embedding_logits"))
     if model.normalize_embedding_logits is None and stored.sizes()["logits_via_embedding"]:

@@ -1,4 +1,4 @@
-"""The settings of the optimizer and its schedule."""
+"""Declares the keys of the optimizer and its learning-rate schedule."""
 
 from typing import Annotated, Literal
 
@@ -22,20 +22,28 @@ Role = Literal["matrix", "embedding", "router", "convolution", "norm", "bias", "
 
 
 class OptimizerConfig(Section):
+    """Holds the optimizer's hyperparameters, and says which weights it trains."""
+
     defines_result = True
 
     opt_type: Literal["adamw", "muon", "adafactor", "sgd"] = key("adamw", "The optimizer.", Tag.OPTIMIZER_STATE)
     trainable_parameters_mask: Names = key(
-        (), "Train only weights whose name holds one of these regular expressions.", Tag.OPTIMIZER_STATE
+        (), "Train only the weights whose name matches one of these regular expressions.", Tag.OPTIMIZER_STATE
     )
     freeze_vision_encoder_params: bool = key(
-        True, "In SFT, of the tower for images and video train only the projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
+        True, "In SFT, freeze the vision tower, except for its projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
     )
-    freeze_audio_encoder_params: bool = key(True, "The same for audio.", Tag.OPTIMIZER_STATE, Tag.MEDIA)
+    freeze_audio_encoder_params: bool = key(
+        True, "In SFT, freeze the audio tower, except for its projector.", Tag.OPTIMIZER_STATE, Tag.MEDIA
+    )
     learning_rate: Amount = key(3e-5, "The peak learning rate.")
-    lr_schedule_type: Literal["cosine", "wsd"] = key("cosine", "After warm-up: a cosine, or stable and then decay.")
-    learning_rate_schedule_steps: CountOrAll = key(-1, "Length of the schedule; -1 is steps. Later, the rate is 0.")
-    warmup_steps_fraction: Fraction = key(0.1, "The share of the schedule that rises linearly from 0.")
+    lr_schedule_type: Literal["cosine", "wsd"] = key(
+        "cosine", "The schedule after warm-up: cosine decay, or wsd (warmup-stable-decay)."
+    )
+    learning_rate_schedule_steps: CountOrAll = key(
+        -1, "The length of the schedule; -1 means steps. After it, the learning rate is 0."
+    )
+    warmup_steps_fraction: Fraction = key(0.1, "The share of the schedule that is a linear warm-up from 0.")
     learning_rate_final_fraction: Fraction = key(0.1, "The last step's rate, as a share of the peak.")
     wsd_decay_steps_fraction: Fraction = key(0.1, "The share of a wsd schedule that decays.")
     wsd_decay_style: Literal["linear", "cosine"] = key("linear", "The shape of a wsd schedule's decay.")
@@ -51,12 +59,12 @@ class OptimizerConfig(Section):
     )
     nu_dtype: Dtype | None = key(None, "How Adam's second moment is stored. Auto: float32.")
     muon_beta: BelowOne = key(0.95, "Decay of Muon's momentum.")
-    muon_weight_decay: Amount = key(0.0, "Decoupled weight decay of the matrices that Muon moves.")
+    muon_weight_decay: Amount = key(0.0, "Decoupled weight decay of the matrices that Muon updates.")
     muon_consistent_rms: Positive | None = key(
-        None, "The size of Muon's updates; 0.2 suits AdamW's learning rates. Auto: they shrink as the width grows."
+        None, "The RMS of Muon's updates; 0.2 suits AdamW's learning rates. Auto: it shrinks as the width grows."
     )
     muon_include_routers: bool | None = key(
-        None, "Whether Muon moves the experts' routers, or AdamW. Auto: Muon.", Tag.OPTIMIZER_STATE, Tag.KEPT
+        None, "Whether Muon updates the experts' routers, or AdamW does. Auto: Muon.", Tag.OPTIMIZER_STATE, Tag.KEPT
     )
     muon_newton_schulz: Literal["standard", "hybrid"] | None = key(
         None,
@@ -67,10 +75,10 @@ class OptimizerConfig(Section):
         ("matrix", "embedding", "router"), "The kinds of weight that decay. Add norm and bias to match MaxText."
     )
     gradient_clipping_threshold: Amount = key(1.0, "The largest global gradient norm; 0 turns clipping off.")
-    z_loss_multiplier: Amount = key(0.0, "Weight of the squared log-partition in the training loss.")
+    z_loss_multiplier: Amount = key(0.0, "The weight of the z-loss, which is the squared logsumexp of the logits.")
 
     def unused_keys(self) -> list[str]:
-        """Those that are set, and belong to other optimizers."""
+        """Returns the keys that are set and belong to other optimizers."""
         adam = ("adam_", "mu_", "nu_", "weight_decay")
         read = {"adamw": adam, "muon": (*adam, "muon_"), "adafactor": ("adam_weight", "weight_decay"), "sgd": ()}
         given = [name for name in self.model_dump(exclude_defaults=True) if name.startswith(read["muon"])]
@@ -80,10 +88,10 @@ class OptimizerConfig(Section):
 
     @property
     def muon_roles(self) -> tuple[str, ...]:
-        """The kinds of weight that Muon moves."""
+        """Returns the roles of the weights that Muon updates."""
         return ("matrix",) if self.muon_include_routers is False else ("matrix", "router")
 
     def schedule_steps(self, steps: int) -> tuple[int, int]:
-        """The length of the schedule, and of its warm-up, in a run of `steps`."""
+        """Returns the length of the schedule and of its warm-up, in a run of `steps`."""
         length = self.learning_rate_schedule_steps if self.learning_rate_schedule_steps > 0 else steps
         return length, int(length * self.warmup_steps_fraction)

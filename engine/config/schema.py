@@ -1,4 +1,4 @@
-"""Every setting, in typed sections. A field's name is its flat key; None means "choose automatically"."""
+"""Defines `Config`, which holds every setting in typed sections. A field's name is its key, and None means auto."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -34,6 +34,8 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 
 class RunConfig(Section):
+    """Holds the run's name, length, evaluation and seed."""
+
     run_name: Annotated[str, BeforeValidator(values.folder_name)] = key(
         "",
         "The run's folder name. When empty, it is derived from the settings and the inputs' content.",
@@ -43,22 +45,24 @@ class RunConfig(Section):
         "./runs", "The folder that holds run folders: local, gs:// or s3://.", Tag.INCIDENTAL
     )
     steps: CountOrAll | None = key(
-        None, "Optimizer updates in all. Auto: learning_rate_schedule_steps if set, else enough for num_epoch passes."
+        None, "Total optimizer updates. Auto: learning_rate_schedule_steps if set, else enough for num_epoch epochs."
     )
     eval_interval: Annotated[Int, Field(ge=-1)] | None = key(
         None,
         "Updates between evaluations, which also run before the first and after the last; -1 turns them off. "
         "Auto: a tenth of the run, at least 50, given eval_dataset_path or load_parameters_path; else off.",
     )
-    eval_steps: CountOrAll = key(-1, "Batches in each evaluation; -1 takes all the held-out data.")
+    eval_steps: CountOrAll = key(-1, "Batches in each evaluation; -1 takes all of the evaluation data.")
     init_weights_seed: Whole = key(0, "Seeds the initial weights and dropout.", Tag.RESULT)
     abort_on_nan_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is NaN.")
     abort_on_inf_loss: bool = key(True, "Stop, without saving, when the loss or the gradient is infinite.")
     final_sample_tokens: Whole = key(0, "Tokens to sample from the trained model when the run finishes.")
-    prompt: str = key("I love to", "The text that the final sample continues, and `decode`.")
+    prompt: str = key("I love to", "The text that the final sample and `maxdeck decode` continue.")
 
 
 class CheckpointConfig(Section):
+    """Holds the keys that say when checkpoints are saved, and which are kept."""
+
     enable_checkpointing: bool = key(True, "Save checkpoints.")
     checkpoint_period: Count = key(10_000, "Save after each step whose number is a multiple of this.")
     checkpoint_interval_seconds: Whole = key(
@@ -68,19 +72,19 @@ class CheckpointConfig(Section):
     )
     save_checkpoint_on_start: bool = key(False, "Save after step 0 too.")
     save_checkpoint_on_completion: bool = key(True, "Save after the last step.")
-    async_checkpointing: bool = key(True, "Go on training while a checkpoint is written.")
-    max_num_checkpoints_to_keep: CountOrAll = key(-1, "Keep this many of the newest; -1 keeps all.")
+    async_checkpointing: bool = key(True, "Keep training while a checkpoint is written.")
+    max_num_checkpoints_to_keep: CountOrAll = key(-1, "Keep this many of the newest checkpoints; -1 keeps all.")
     checkpoint_keep_period: Whole = key(0, "Never delete a checkpoint whose step is a multiple of this; 0 for none.")
-    keep_best_checkpoints: Whole = key(0, "Never delete this many, the best by best_checkpoint_metric.")
+    keep_best_checkpoints: Whole = key(0, "Never delete this many of the best checkpoints, by best_checkpoint_metric.")
     best_checkpoint_metric: Literal["eval_loss", "loss"] = key(
-        "eval_loss", "The held-out loss, which is then measured at each save, or the last step's own."
+        "eval_loss", "Rank by the evaluation loss, which is then measured at each save, or by the step's training loss."
     )
     checkpoint_retry_seconds: Whole = key(3600, "The job fails when its saves have failed for this long.")
     local_checkpoint_directory: str = key(
         "", "A folder on each host, such as /dev/shm, for more frequent checkpoints.", Tag.INCIDENTAL
     )
     local_checkpoint_period: Whole = key(
-        0, "Save there after each step whose number is a multiple of this.", Tag.INCIDENTAL
+        0, "Save to local_checkpoint_directory after each step whose number is a multiple of this.", Tag.INCIDENTAL
     )
     load_full_state_path: str = key(
         "", "A maxdeck or MaxText checkpoint to continue: weights, optimizer and step.", Tag.INPUT
@@ -88,12 +92,15 @@ class CheckpointConfig(Section):
 
     @property
     def ranks_by_evaluation(self) -> bool:
+        """Returns whether each save needs an evaluation, to keep the best checkpoints."""
         return (
             self.enable_checkpointing and self.keep_best_checkpoints > 0 and self.best_checkpoint_metric == "eval_loss"
         )
 
 
 class ReportingConfig(Section):
+    """Holds the keys of TensorBoard, Weights & Biases, MLPerf's log and the profiler."""
+
     enable_tensorboard: bool = key(True, "Write TensorBoard files into the run folder.")
     enable_wandb: bool = key(False, "Send the metrics and the config to Weights & Biases. Needs the wandb extra.")
     wandb_project_name: str = key("maxdeck", "The Weights & Biases project.")
@@ -106,41 +113,49 @@ class ReportingConfig(Section):
 
 
 class DecodeConfig(Section):
+    """Holds the keys of text generation."""
+
     decode_slots: Annotated[Count, Field(le=4096)] | None = key(
-        None, "Requests that are decoded together. Auto: 32, or as many as have room for their caches.", Tag.DECODER
+        None,
+        "Requests that are decoded together. Auto: 32, or as many as have memory for their KV caches.",
+        Tag.DECODER,
     )
-    prefill_chunk_size: Count = key(256, "Tokens of a prompt that are read in one call.", Tag.DECODER)
+    prefill_chunk_size: Count = key(256, "Prompt tokens that are processed in one call (chunked prefill).", Tag.DECODER)
     enable_prefix_caching: bool | None = key(
-        None, "Requests that begin alike share that work. Auto: true.", Tag.DECODER
+        None, "Reuse the KV cache of requests that share a prefix. Auto: true.", Tag.DECODER
     )
-    quantize_kvcache: bool = key(False, "Keep the cache's keys and values in int8.", Tag.DECODER)
+    quantize_kvcache: bool = key(False, "Store the KV cache in int8.", Tag.DECODER)
     draft_model_path: str = key(
-        "", "A small MODEL with the same tokenizer, which guesses the next tokens.", Tag.DECODER
+        "", "The draft model for speculative decoding: a small MODEL with the same tokenizer.", Tag.DECODER
     )
     num_speculative_tokens: Annotated[Whole, Field(le=15)] | None = key(
         None,
-        "Tokens guessed in each step: by that model, or else by mtp_num_layers. Auto: 3 with that model, else 0.",
+        "Tokens drafted in each step, by the draft model or else by MTP layers. Auto: 3 with a draft model, else 0.",
         Tag.DECODER,
     )
     denoising_passes: Count | None = key(
-        None, "In block diffusion, the most passes over a block. Auto: one a token.", Tag.DECODER
+        None, "In block diffusion, the most denoising passes over a block. Auto: one for each token.", Tag.DECODER
     )
     denoising_threshold: Fraction = key(
-        0.9, "In block diffusion, every token that is likelier than this settles at once.", Tag.DECODER
+        0.9, "In block diffusion, every token with a probability above this is unmasked at once.", Tag.DECODER
     )
-    image_path: Names = key((), "For `decode`: images that go with the prompt, with commas between.")
-    video_path: Names = key((), "The same for videos.")
-    audio_path: Names = key((), "The same for audio.")
+    image_path: Names = key((), "For `decode`: images that go with the prompt, separated by commas.")
+    video_path: Names = key((), "For `decode`: videos that go with the prompt, separated by commas.")
+    audio_path: Names = key((), "For `decode`: audio files that go with the prompt, separated by commas.")
     max_prefill_predict_length: Int = key(
-        64, "For `decode` and `rl`: the room for the prompt, within max_target_length.", Tag.ROLLOUT
+        64, "For `decode` and `rl`: the longest prompt, in tokens. It is a part of max_target_length.", Tag.ROLLOUT
     )
     decode_sampling_strategy: Literal["greedy", "weighted", "nucleus", "topk", "composite"] = key(
         "greedy", "For `decode`: weighted samples from all tokens, and composite applies top-k and then top-p."
     )
-    decode_sampling_temperature: Amount = key(1.0, "For `rl`, and for `decode` unless it is greedy.", Tag.ROLLOUT)
-    decode_sampling_top_k: Whole = key(0, "For `rl`, and `decode` by topk or composite.", Tag.ROLLOUT)
+    decode_sampling_temperature: Amount = key(
+        1.0, "The sampling temperature for `rl`, and for `decode` unless it is greedy.", Tag.ROLLOUT
+    )
+    decode_sampling_top_k: Whole = key(
+        0, "Top-k for `rl`, and for `decode` by topk or composite; 0 turns it off.", Tag.ROLLOUT
+    )
     decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(
-        -1.0, "For `rl`, and `decode` by nucleus or composite.", Tag.ROLLOUT
+        -1.0, "Top-p for `rl`, and for `decode` by nucleus or composite; -1 turns it off.", Tag.ROLLOUT
     )
 
 

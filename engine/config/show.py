@@ -1,4 +1,4 @@
-"""A config as people read it: YAML that loads again, differences, and what a key means."""
+"""Presents a config to people: as YAML that loads again, as differences, and as what each key means."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,10 +18,12 @@ _STRUCTURE["base_config"] = "In a file: the file or template that it builds on."
 
 
 def defaults() -> dict[str, Any]:
+    """Returns every key's default."""
     return Config.from_flat({}).flat()
 
 
 def to_yaml(settings: Mapping[str, Any]) -> str:
+    """Formats settings as a config file, by section, with `auto` for None."""
     parts = []
     for title in SECTIONS:
         section = {k: "auto" if v is None else v for k, v in settings.items() if SECTION_OF[k] == title}
@@ -31,6 +33,7 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """Returns the old and the new value of each key that differs. Keys within mappings get dotted names."""
     found: dict[str, tuple[Any, Any]] = {}
     for name in {**before, **after}:
         old = before.get(name)
@@ -43,11 +46,12 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str
 
 
 def changes_since(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
-    """A key that was added after `stored` was written had its default then."""
+    """Returns the differences from a stored config. A key that was added since then had its default."""
     return differences(defaults() | dict(stored) | implicit_settings(stored), config.flat())
 
 
 def explain(name: str) -> dict[str, Any]:
+    """Returns what `maxdeck config explain` says of a key, which may be MaxText's."""
     (name,) = maxtext.ungrouped({name.removeprefix(f"{maxtext.TEACHER}."): None})
     if name in FIELDS:
         theirs = maxtext.table()["defaults"]

@@ -1,4 +1,4 @@
-"""Where settings come from: a file or template with its `base_config` chain, and `key=value` arguments."""
+"""Reads settings from `key=value` arguments and config files, with their `base_config` chain, and edits those files."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _TEXTUAL = {*GROUPS, *(name for name, field in FIELDS.items() if field.annotatio
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
-    """`[CONFIG] [key=value ...]` as the config's name and the overrides. A repeated key takes its last value."""
+    """Splits `[CONFIG] [key=value ...]` into the config's name and the overrides. A key's last value wins."""
     name = None
     overrides = dict[str, Any]()
     problems = []
@@ -46,18 +46,19 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any
 
 
 def is_secret(key: str) -> bool:
-    """A teacher's or a student's too."""
+    """Returns whether a key holds a secret, also under a prefix such as `teacher_overrides.`."""
     return key.strip().rpartition(".")[2] in SECRETS
 
 
 def without_secrets(arguments: Sequence[str]) -> tuple[list[str], str]:
-    """And the token that they gave."""
+    """Returns the arguments without `hf_access_token`, and the token."""
     pairs = [argument.partition("=") for argument in arguments]
     tokens = [unquoted(value) for key, equals, value in pairs if equals and is_secret(key)]
     return ["".join(pair) for pair in pairs if not (pair[1] and is_secret(pair[0]))], "".join(tokens[-1:])
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
+    """Returns the file that CONFIG names: a path, a run's folder or name, or a built-in template."""
     path = any_path(name) if "://" in name else beside / local_path(name)
     if (path / "config.yml").is_file():
         return path / "config.yml"  # A run folder.
@@ -71,16 +72,19 @@ def find_config(name: str, beside: Path = Path()) -> Path:
         if {"configs", "post_train"} & set(wanted.parts):
             notice(f"{name} does not exist, so the built-in {wanted.stem}.yml stands in for it.")
             return built_in[wanted.stem]
-    if (run := Path("runs", name, "config.yml")).is_file():
+    run = Path("runs", name, "config.yml")
+    if run.is_file():
         return run
     known = ", ".join(sorted(built_in))
     raise InputError(f"No config file or template {name!r}.{did_you_mean(wanted.stem, built_in)} Templates: {known}.")
 
 
 def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A file's settings over those of its `base_config`, which is looked for beside it first."""
+    """Returns a file's settings over those of its `base_config`, which is looked for beside it first."""
     if path.resolve() in children:
-        raise InputError(f"{path} is its own base_config, through {children[-1]}. Break the circle.")
+        raise InputError(
+            f"{path} is its own base_config, through {children[-1]}. Remove one base_config to break the cycle."
+        )
     settings = parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path), textual=_TEXTUAL) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold lines of `key: value`, with a space after each colon.")
@@ -113,6 +117,7 @@ def _refuse_repeated_keys(settings: dict[str, Any], path: Path) -> None:
 
 
 def with_settings(text: str, settings: Mapping[str, Any]) -> str:
+    """Returns a config file's text with some keys changed. Its comments, order and other lines stay as they are."""
     root = yaml.compose(text, yaml.BaseLoader)
     pairs = root.value if isinstance(root, yaml.MappingNode) else []
     if isinstance(root, yaml.MappingNode) and (root.flow_style or pairs[0][0].start_mark.column):
@@ -123,8 +128,11 @@ def with_settings(text: str, settings: Mapping[str, Any]) -> str:
             after = text[len(text[: value.end_mark.index].rstrip()) :]
             text = f"{before}: {_spelled(settings[key.value])}{after}"
     new = [f"{name}: {_spelled(x)}\n" for name, x in settings.items() if all(name != key.value for key, _ in pairs)]
+    if not new:
+        return text
     body = re.sub(r"(^|\n)\.\.\.\s*$", "", text).rstrip()
-    return body + "\n\n" * bool(body) + "".join(new) if new else text
+    separator = "\n\n" if body else ""
+    return body + separator + "".join(new)
 
 
 def _spelled(value: Any) -> str:
@@ -132,6 +140,7 @@ def _spelled(value: Any) -> str:
 
 
 def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
+    """Sets some keys in a config file, which it creates if need be."""
     text = with_settings(read_text(path, MAX_CONFIG_BYTES) if path.exists() else "", settings)
     try:
         write_atomically(path.resolve(), text.encode())

@@ -1,7 +1,7 @@
-"""Values as people type them, in YAML files and after `key=`.
+"""Parses values as people type them, in YAML files and after `key=`.
 
-A top-level scalar stays text until its key's type is known, so `run_name: 007` and `learning_rate: 3e-4`
-both mean what they say. YAML 1.1 would make the first a number and the second a string.
+A top-level scalar stays text until its key's type is known, so `run_name: 007` and `learning_rate: 3e-4` both mean what
+they say. YAML 1.1 would make the first a number and the second a string.
 """
 
 import re
@@ -19,7 +19,7 @@ _NAME_IN_BRACKETS = re.compile(r"""\s*\[[^\[\],'"]*\]\s*\S""")  # As in `[INST],
 
 
 def typed(text: str) -> Any:
-    """The obvious meaning of a bare word, for values whose key has no declared type."""
+    """Converts a bare word to None, a boolean or a number, for a value whose key has no declared type."""
     word = text.strip().lower()
     if word in NOTHING:
         return None
@@ -32,14 +32,14 @@ def typed(text: str) -> Any:
 
 
 def spelled(value: Any) -> Any:
-    """A number, a boolean or None as it would be typed after `key=`. Lists and mappings stay as they are."""
+    """Returns a number, a boolean or None as it would be typed after `key=`. Lists and mappings stay as they are."""
     if value is None:
         return ""
     return str(value).lower() if isinstance(value, bool | int | float) else value
 
 
 def parse_yaml(text: str, origin: str, *, strict: bool = False, textual: Container[str] = ()) -> Any:
-    """Plain data from YAML. Tags construct nothing, aliases cannot expand without end, and no key may be repeated.
+    """Parses YAML as plain data. Tags construct nothing, aliases cannot expand without end, and no key may repeat.
 
     What the `textual` keys hold counts as top-level. If `strict`, every scalar stays text.
     """
@@ -79,7 +79,7 @@ def parse_yaml(text: str, origin: str, *, strict: bool = False, textual: Contain
 
 
 def parse_value(value: Any, *, strict: bool = False) -> Any:
-    """A typed value, list or mapping from the text after `key=`. Anything but text is one already."""
+    """Parses the text after `key=` as a scalar, a list or a mapping. A value that is not text is returned as it is."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("[", "{")):
@@ -94,6 +94,7 @@ def unquoted(text: str) -> str:
 
 
 def whole_number(value: Any) -> Any:
+    """Accepts a whole number in any notation, such as 1e4, and refuses a boolean."""
     number = typed(value) if isinstance(value, str) else value
     if isinstance(number, bool):
         raise ValueError("should be a whole number")
@@ -101,12 +102,14 @@ def whole_number(value: Any) -> Any:
 
 
 def not_zero(value: Any) -> Any:
+    """Refuses 0 for a key that takes a positive count or -1."""
     if whole_number(value) == 0:
         raise ValueError("should be positive, or -1")
     return value
 
 
 def listed(value: Any) -> Any:
+    """Parses a list, in brackets or with commas between its items, as strings."""
     if isinstance(value, str):
         is_list = value.lstrip().startswith("[") and not _NAME_IN_BRACKETS.match(value)
         value = parse_value(value, strict=True) if is_list else [part.strip() for part in value.split(",")]
@@ -114,6 +117,7 @@ def listed(value: Any) -> Any:
 
 
 def host_and_port(value: Any) -> Any:
+    """Refuses an address that is not HOST:PORT."""
     found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", str(value))
     if value and not (found and 0 < int(found[1]) < 2**16):
         raise ValueError("should be HOST:PORT, such as 10.0.0.2:9911")
@@ -121,12 +125,13 @@ def host_and_port(value: Any) -> Any:
 
 
 def rules(value: Any) -> Any:
-    """A mapping, or as in MaxText a list of pairs."""
+    """Parses sharding rules, given as a mapping or, as in MaxText, as a list of pairs."""
     value = parse_value(value)
     return [(name, axes or []) for name, axes in value.items()] if isinstance(value, dict) else value
 
 
 def folder_name(value: Any) -> Any:
+    """Refuses a run name that is not a plain folder name."""
     if isinstance(value, str) and (re.search(r"[/\\\x00-\x1f\x7f]", value) or value in (".", "..") or len(value) > 200):
         raise ValueError("should be a plain folder name; put the rest of the path in base_output_directory")
     return value

@@ -1,4 +1,4 @@
-"""The settings of video diffusion, its presets, and the sizes that follow from both."""
+"""Declares the keys of video diffusion, with its presets and the sizes that follow from both."""
 
 import math
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ Side = Annotated[Count, Field(le=4096)]
 
 
 class VideoConfig(Section):
+    """Holds a clip's size, the data's columns, and the settings of flow matching and of sampling."""
+
     defines_result = True
 
     video_frames: Side = key(81, "Frames in a clip. For Wan, one more than a multiple of 4.")
@@ -35,19 +37,29 @@ class VideoConfig(Section):
     video_column: str = key("video", "The field with each video's path, which may be relative to the data file.")
     caption_column: str = key("caption", "The field with each caption.")
     max_caption_length: Side = key(512, "Captions are cut, or padded, to this many tokens.")
-    caption_dropout: BelowOne = key(0.1, "The share of clips that are trained on with an empty caption, for guidance.")
+    caption_dropout: BelowOne = key(
+        0.1, "The share of clips that are trained with an empty caption, for classifier-free guidance."
+    )
     encoders_path: str = key(
         "", "The pipeline whose VAE, text encoder and tokenizer are used, if not the MODEL's own.", Tag.INPUT
     )
     timestep_sampling: Literal["logit_normal", "uniform"] = key("logit_normal", "How training draws noise levels.")
-    flow_shift: Positive | None = key(None, "Above 1, favours high noise, in training too. Auto: the scheduler's.")
-    video_sampler: Literal["unipc", "euler"] | None = key(None, "The solver. Auto: the pipeline's scheduler.")
+    flow_shift: Positive | None = key(
+        None,
+        "The shift of the noise schedule, in training and sampling. Above 1 it favours high noise. Auto: the "
+        "scheduler's.",
+    )
+    video_sampler: Literal["unipc", "euler"] | None = key(
+        None, "The ODE solver. Auto: that of the pipeline's scheduler."
+    )
     num_inference_steps: Annotated[Count, Field(le=1000)] = key(50, "The solver's steps.")
-    guidance_scale: Amount = key(5.0, "How far sampling leans from negative_prompt to the prompt; 1 turns that off.")
+    guidance_scale: Amount = key(
+        5.0, "The scale of classifier-free guidance, away from negative_prompt; 1 turns it off."
+    )
     negative_prompt: str = key("", "What the video should not show.")
 
     def latent_sides(self, architecture: Mapping[str, Any]) -> tuple[int, int, int]:
-        """A clip's frames, rows and columns of latents."""
+        """Returns the frames, rows and columns of a clip's latents, or refuses a size that the VAE cannot take."""
         halvings, patch = _compression(architecture)
         time = 2 ** sum(halvings)
         space = 2 ** len(halvings)
@@ -65,11 +77,12 @@ class VideoConfig(Section):
         return int(sides[0]), int(sides[1]), int(sides[2])
 
     def tokens(self, architecture: Mapping[str, Any]) -> int:
+        """Returns the latent patches in a clip, which are the transformer's sequence."""
         return math.prod(self.latent_sides(architecture)) // math.prod(_compression(architecture)[1])
 
 
 def _compression(architecture: Mapping[str, Any]) -> tuple[list[bool], list[int]]:
-    """For each of the VAE's halvings of space, whether it halves time too; and the transformer's patch."""
+    """Returns whether each of the VAE's spatial downsamplings is also temporal, and the transformer's patch size."""
     match architecture.get("vae"), architecture.get("patch_size", [1, 2, 2]):
         case {"temperal_downsample": [*halvings]}, [int(), int(), int()] as patch if min(patch) > 0:
             return [*map(bool, halvings)], patch
@@ -82,8 +95,10 @@ def _shapes() -> dict[str, Any]:
 
 
 def video_presets() -> dict[str, dict[str, Any]]:
+    """Returns the architecture of each video preset, by name."""
     return {name: _shapes()["default"] | sizes for name, sizes in _shapes()["presets"].items()}
 
 
 def tiny_pipeline() -> dict[str, Any]:
+    """Returns a tiny video architecture, for tests and suites."""
     return _shapes()["default"] | _shapes()["tiny"]

@@ -9,7 +9,7 @@ from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.architecture import context_length
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
-from maxdeck.engine.infer.decoding import MOST_SLOTS, USUAL_LENGTH, length_for, load_models, scheduler_for, turn_ends
+from maxdeck.engine.infer.decoding import DEFAULT_LENGTH, MOST_SLOTS, length_for, load_models, scheduler_for, turn_ends
 from maxdeck.engine.infer.loading import load_arrays, matmul_precision
 from maxdeck.engine.infer.requests import Reply, Request
 from maxdeck.engine.infer.scheduler import Scheduler
@@ -24,7 +24,7 @@ class EvaluatedModel:
         self.config = config
         self.tokenizer = tokenizer
         self.progress: ProgressCallback = lambda *_: None
-        self.context = config.data.max_target_length or context_length(config.model.architecture) or USUAL_LENGTH
+        self.context = config.data.max_target_length or context_length(config.model.architecture) or DEFAULT_LENGTH
         self._models = load_models(config, devices, tokenizer)
         self.stop_ids = turn_ends(self._models[0].stop_ids, tokenizer)
         self._scheduler: Scheduler | None = None

@@ -1,4 +1,4 @@
-"""The turns of a chat with one model."""
+"""Keeps the turns of a chat with one model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,11 +21,13 @@ Message = dict[str, str]
 
 @dataclass
 class Conversation:
+    """Turns a chat's history and a new question into a request, and records the reply."""
+
     name: str
     config: Config
     decoding: Decoding
     tokenizer: Tokenizer
-    manner: Request  # What every turn's request has in common.
+    base_request: Request  # What every turn's request has in common.
     system: list[Message]
     turns: list[Message] = field(default_factory=list)  # The user's and the assistant's, in pairs.
     _asked: int = 0
@@ -37,7 +39,7 @@ class Conversation:
         return MediaReader.of(self.config, self.tokenizer, self.decoding.scheduler.slots.length)
 
     def with_media(self, question: str, attachments: Sequence[Attachment]) -> str:
-        """With a mark for each."""
+        """Prepares the attachments, and returns the question with a marker for each."""
         question = MARK.sub(" ", question)
         if not attachments:
             return question
@@ -49,12 +51,13 @@ class Conversation:
         return marked["content"]
 
     def messages(self) -> list[dict[str, Any]]:
-        """As `maxdeck sft` reads them."""
+        """Returns the chat in the form that `maxdeck sft` reads."""
 
         def part(number: int, piece: str) -> dict[str, str]:
             if number % 2 == 0:
                 return {"type": "text", "text": piece}
-            return {"type": (file := self._files[int(piece)]).kind, "path": str(file.source)}
+            file = self._files[int(piece)]
+            return {"type": file.kind, "path": str(file.source)}
 
         def saved(turn: Message) -> dict[str, Any]:
             pieces = MARK.split(turn["content"]) if self._files and turn["role"] == "user" else []
@@ -63,9 +66,9 @@ class Conversation:
         return [*self.system, *map(saved, self.turns)]
 
     def request(self, question: str) -> Request:
-        """The oldest turns are left out once the answer would have less than a quarter of the context."""
+        """Returns the request for a question. It drops old turns to leave the answer a quarter of the context."""
         context = self.decoding.scheduler.slots.length
-        most = self.manner.max_new_tokens
+        most = self.base_request.max_new_tokens
         for first in range(0, len(self.turns) + 1, 2):
             messages = [*self.system, *self.turns[first:], {"role": "user", "content": question}]
             prompt, stops, media = media_chat_prompt(self._reader, messages, self._media)
@@ -82,7 +85,7 @@ class Conversation:
         room = min(most, context - len(prompt))
         ends = self.decoding.turn_end_ids
         return replace(
-            self.manner,
+            self.base_request,
             media=media,
             prompt=prompt,
             max_new_tokens=room,
@@ -92,9 +95,11 @@ class Conversation:
         )
 
     def step(self) -> None:
+        """Runs one step of decoding."""
         with matmul_precision(self.config):
             self.decoding.scheduler.step()
 
     def end_turn(self, question: str, reply: Reply) -> None:
+        """Adds a question and its reply to the history, and cancels the reply if it has not ended."""
         self.decoding.scheduler.cancel(reply)
         self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.text}]

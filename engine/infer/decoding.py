@@ -1,4 +1,4 @@
-"""A stored model behind a scheduler, as the keys of the decode section ask."""
+"""Sets up a stored model behind a scheduler, as the keys of the decode section ask."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,35 +22,39 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.text import size
 
 MOST_SLOTS = 32
-USUAL_LENGTH = 2048
-USUAL_DRAFT = 3
+DEFAULT_LENGTH = 2048
+DEFAULT_SPECULATIVE_TOKENS = 3
 _SHARED_WITH_DRAFT = {"base_output_directory", "dtype", "weight_dtype", "matmul_precision", "attention"}
 _DENOISING_KEYS = {"denoising_passes", "denoising_threshold"}
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """Drive the scheduler under `use.matmul_precision`."""
+    """Holds a scheduler and its model's stop tokens. Run the scheduler under `loading.matmul_precision`."""
 
     scheduler: Scheduler
     stop_ids: list[int]
 
     @property
     def turn_end_ids(self) -> list[int]:
+        """Returns the tokens that end a chat turn."""
         return turn_ends(self.stop_ids, self.scheduler.tokenizer)
 
 
 def turn_ends(stop_ids: Sequence[int], tokenizer: Tokenizer | None) -> list[int]:
-    """A model that was tuned to chat may name the end of a turn in its tokenizer alone."""
+    """Returns the stop tokens with the tokenizer's EOS, which is the only place where some chat models name theirs."""
     return sorted({*stop_ids, *([tokenizer.eos_id] if tokenizer and tokenizer.eos_id is not None else [])})
 
 
 def slot_length(config: Config) -> int:
-    return config.data.max_target_length or min(USUAL_LENGTH, context_length(config.model.architecture) or USUAL_LENGTH)
+    """Returns the tokens that each request's KV cache holds."""
+    return config.data.max_target_length or min(
+        DEFAULT_LENGTH, context_length(config.model.architecture) or DEFAULT_LENGTH
+    )
 
 
 def length_for(config: Config, tokens: int) -> int:
-    """Rounded up, so that other prompts find their programs compiled."""
+    """Returns a cache length for so many tokens, rounded up so that other prompts reuse the compiled programs."""
     limit = max(0, config.model.trainable_position_size or 0)
     return rounded_length(tokens, limit)
 
@@ -63,26 +67,26 @@ def open_decoder(
     most_slots: int = MOST_SLOTS,
     length: int | None = None,
 ) -> Decoding:
-    """`most_slots` and `length` are for a caller that knows its requests."""
+    """Loads the model and makes its scheduler. A caller that knows its requests gives `most_slots` and `length`."""
     models = load_models(config, devices, tokenizer)
     scheduler = scheduler_for(config, models, tokenizer, most_slots, length or slot_length(config))
     return Decoding(scheduler, models[0].stop_ids)
 
 
 def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> list[Loaded]:
-    """The model, and the one that drafts for it, if there is one."""
+    """Loads the model, and then its draft model if it has one."""
     has_draft = bool(config.decode.draft_model_path)
-    guesses = _guesses(config)
-    if has_draft and not guesses:
+    speculative_tokens = _speculative_tokens(config)
+    if has_draft and not speculative_tokens:
         notice("draft_model_path has no effect with num_speculative_tokens=0.")
-    if guesses and not has_draft and not config.model.architecture.get("mtp_num_layers"):
+    if speculative_tokens and not has_draft and not config.model.architecture.get("mtp_num_layers"):
         raise InputError("num_speculative_tokens needs draft_model_path, or a model trained with mtp_num_layers.")
-    draft = _draft_config(config, tokenizer) if has_draft and guesses else None
-    if guesses and any(read_blocks(each.model.architecture) for each in (config, draft or config)):
+    draft = _draft_config(config, tokenizer) if has_draft and speculative_tokens else None
+    if speculative_tokens and any(read_blocks(each.model.architecture) for each in (config, draft or config)):
         raise InputError("Block diffusion neither takes drafts nor makes them. Remove draft_model_path.")
     unread = {"enable_prefix_caching"} if read_blocks(config.model.architecture) else _DENOISING_KEYS
-    if idle := config.decode.model_dump(include=unread, exclude_defaults=True):
-        notice(f"These keys have no effect on this model: {some(idle)}.")
+    if unused := config.decode.model_dump(include=unread, exclude_defaults=True):
+        notice(f"These keys have no effect on this model: {some(unused)}.")
     loaded = load_model(config, devices)
     return [loaded, *([load_model(draft, devices, loaded.model.build.layout)] if draft else [])]
 
@@ -99,41 +103,42 @@ def scheduler_for(
 ) -> Scheduler:
     """Returns a scheduler over a new KV cache. One that `is_long_lived` may compile more shapes to pad less."""
     settings = config.decode
-    guesses = _guesses(config)
+    speculative_tokens = _speculative_tokens(config)
     in_int8 = config.decode.quantize_kvcache
     for each in models:
         check_length(each.model, length)
     length = with_room_for_blocks(models[0].model, length)
     count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
-    predicts = bool(guesses) and len(models) == 1
+    drafts_by_mtp = bool(speculative_tokens) and len(models) == 1
     drafter = None
-    kept = {"keeps_hidden": predicts, "keeps_routes": keeps_routes}
+    kept = {"keeps_hidden": drafts_by_mtp, "keeps_routes": keeps_routes}
     # Padding costs a CPU as much as tokens do.
     base = 2 if is_long_lived and models[0].model.build.layout.platform == "cpu" else 4
     slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, row_base=base, **kept)
     if models[0].model.shape.blocks:
         pace = Pace(settings.denoising_passes, settings.denoising_threshold)
         return Denoiser(slots, tokenizer, chunk_tokens=settings.prefill_chunk_size, pace=pace)
-    if guesses:
-        own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=predicts)
-        drafter = Drafter(own, guesses, slots if predicts else None)
+    if speculative_tokens:
+        own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=drafts_by_mtp)
+        drafter = Drafter(own, speculative_tokens, slots if drafts_by_mtp else None)
     chunk = settings.prefill_chunk_size
     shares = settings.enable_prefix_caching is not False
     return Scheduler(slots, tokenizer, chunk_tokens=chunk, shares_prefixes=shares, drafter=drafter)
 
 
-def _guesses(config: Config) -> int:
+def _speculative_tokens(config: Config) -> int:
     given = config.decode.num_speculative_tokens
-    return USUAL_DRAFT * bool(config.decode.draft_model_path) if given is None else given
+    if given is not None:
+        return given
+    return DEFAULT_SPECULATIVE_TOKENS if config.decode.draft_model_path else 0
 
 
 def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
     path = config.decode.draft_model_path
     shared = {n: x for n, x in config.flat().items() if n in _SHARED_WITH_DRAFT}
     token = config.model.hf_access_token.get_secret_value()
-    draft = merge_settings(
-        {}, {**shared, "hf_access_token": token, "load_parameters_path": path}
-    ).require_language_model("Drafting")
+    draft = merge_settings({}, {**shared, "hf_access_token": token, "load_parameters_path": path})
+    draft.require_language_model("Speculative decoding")
     theirs = model_tokenizer(draft)
     if tokenizer and theirs and not (theirs.size == tokenizer.size and have_same_tokens(theirs, tokenizer)):
         raise InputError(f"draft_model_path={path} has another tokenizer. Take a smaller model of the same family.")
@@ -141,7 +146,7 @@ def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
 
 
 def _slots_with_room(models: Sequence[Loaded], asked: int | None, most: int, length: int, in_int8: bool) -> int:
-    """Half of what the weights leave is kept for the work of a call, unless the number was given."""
+    """Returns how many requests to decode together. By default their caches take half of what the weights leave."""
     layout = models[0].model.build.layout
     shards = layout.ways("batch")
 

@@ -1,4 +1,4 @@
-"""A stored model, ready to be used."""
+"""Loads a stored model onto the devices for inference."""
 
 import math
 from collections.abc import Sequence
@@ -33,12 +33,15 @@ from maxdeck.engine.plan.sharding import read_rules
 
 @dataclass(frozen=True)
 class Loaded:
+    """Holds a model's structure, its weights and its stop tokens."""
+
     model: Decoder
     arrays: Arrays
     stop_ids: list[int]
 
 
 def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> Loaded:
+    """Loads the model that load_parameters_path names. A draft model is given the main model's `layout`."""
     source = find_source(config)
     model = model_for_use(config, source.model_spec, devices, layout)
     keep_adapter_unmerged(model, source.stored, source.model_spec, config.compute.weight_quantization)
@@ -48,6 +51,7 @@ def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | N
 def model_for_use(
     config: Config, model_spec: ModelSpec, devices: Sequence[jax.Device], layout: Layout | None = None
 ) -> Decoder:
+    """Builds a model without values, with the dtypes, mesh and kernels that inference defaults to."""
     layout = layout or Layout(make_mesh(_with_weights_in_place(config, devices), devices), read_rules(config.parallel))
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
     typed = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
@@ -55,7 +59,7 @@ def model_for_use(
 
 
 def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> HardwareConfig:
-    """Unless a mesh was given. FSDP, training's default, would gather all the weights for every token."""
+    """Chooses tensor parallelism unless a mesh was given. FSDP would gather all weights for every token."""
     if config.hardware.model_dump(include=set(MESH_KEYS), exclude_defaults=True):
         return config.hardware
     model = config.model
@@ -65,7 +69,7 @@ def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> Har
 
 
 def load_arrays(source: Source, model: Decoder) -> Arrays:
-    """Also for a model that is loaded already, from another checkpoint of the same shape."""
+    """Loads the weights for a built model. It also serves another checkpoint of a model that is already loaded."""
     packed = partial(packed_array, form=source.config.compute.weight_quantization)
     arrays = load_weights(source.stored, source.model_spec, array_specs(model), finish=packed)
     layout = model.build.layout
@@ -75,10 +79,12 @@ def load_arrays(source: Source, model: Decoder) -> Arrays:
 
 
 def model_tokenizer(config: Config) -> Tokenizer | None:
+    """Returns the stored model's tokenizer, or the one that the keys name, with any chat template of theirs."""
     return load_chat_tokenizer(config, stored_model(config, config.model.load_parameters_path))
 
 
 def required_tokenizer(config: Config) -> Tokenizer:
+    """Returns the model's tokenizer, or refuses a model that has none."""
     if (tokenizer := model_tokenizer(config)) is None:
         raise InputError(f"{config.model.load_parameters_path} has no tokenizer. Name one with tokenizer_path=.")
     return tokenizer
@@ -91,15 +97,17 @@ def with_media(
     attachments: Sequence[Attachment],
     context: int | None = None,
 ) -> Prompt:
+    """Returns the prompt for a text with images, video or audio. `context` bounds the tokens that they take."""
     return media_prompt(MediaReader.of(config, tokenizer or required_tokenizer(config), context), text, attachments)
 
 
 def matmul_precision(config: Config) -> AbstractContextManager[None]:
+    """Returns a context in which JAX uses the config's matmul_precision."""
     return jax.default_matmul_precision(config.compute.matmul_precision)
 
 
 def tokenize_rows(config: Config, rows: Sequence[tuple[str, Any]]) -> tuple[list[list[int]], Tokenizer | None]:
-    """Each row is where it came from, and its text or ids."""
+    """Returns the token ids of rows, and the tokenizer. A row is its location, and its text or ids."""
     tokenizer = model_tokenizer(config)
     tokenized = []
     for where, content in rows:

@@ -1,4 +1,4 @@
-"""The config for work on a stored model. Its imports wait, since every command's help loads this file."""
+"""Builds the config for a command that works on a stored model. Imports are lazy, since `--help` loads this file."""
 
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ def decoder_keys() -> tuple[str, ...]:
 
 
 def found_model(name: str, keys: Mapping[str, Any]) -> "StoredModel":
-    """Without a config, which is slow to import."""
+    """Returns the stored model that a MODEL argument names. It needs no config, which is slow to import."""
     from maxdeck.engine.formats.models import find_model, require_model
 
     directory, token = (str(keys.get(key) or "") for key in ("base_output_directory", "hf_access_token"))
@@ -44,7 +44,10 @@ def model_config(
     *,
     takes_video: bool = False,
 ) -> "Config":
-    """The command heeds the keys of `sections` but for `unused`, and `others`."""
+    """Returns the config, with a notice of keys that the command ignores.
+
+    The command uses the keys of `sections` except `unused`, and also `others`.
+    """
     from maxdeck.engine.config.load import merge_settings
     from maxdeck.engine.config.schema import SECTION_OF
 
@@ -60,7 +63,7 @@ def model_config(
 def use_config(
     model: str, keys: Mapping[str, Any], others: Collection[str] = (), *, takes_video: bool = False
 ) -> "Config":
-    """For a command that runs the model on the devices."""
+    """Returns the config for a command that runs the model on the devices. It also uses the keys in `others`."""
     from maxdeck.engine.config.schema import Tag, keys_with
 
     sections = ("model", "compute", "hardware", "parallel")

@@ -30,12 +30,15 @@ _ADDABLE_ROLES = ("data", "evaluation data", "frozen weights", "script")
 
 @dataclass
 class RunInputs:
+    """Holds a job's inputs, and how they differ from those of its checkpoint."""
+
     inputs: Inputs  # As the run's checkpoints record them.
     changed: list[str] = field(default_factory=list)  # Those whose content differs from the checkpoint's.
     moved_keys: list[str] = field(default_factory=list)  # Keys that may have a new path for the same content.
     pinned_paths: dict[str, str] = field(default_factory=dict)  # For keys whose path now leads to newer weights.
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the inputs as a checkpoint's record stores them."""
         return {name: each._asdict() for name, each in self.inputs.items()}
 
 
@@ -46,7 +49,7 @@ def run_inputs(config: Config, run: RunFolder, own: MaxdeckModel | None) -> RunI
 
 
 def _recorded_inputs(config: Config, record: Mapping[str, Any]) -> Inputs:
-    """A checkpoint without digests is taken to have had what is now at the paths in its config."""
+    """Returns a checkpoint's inputs. One without digests is assumed to have had what is now at its config's paths."""
     if "inputs" in record:
         return {name: Input(**fields) for name, fields in record["inputs"].items()}
     stored = record["config"]
@@ -83,7 +86,7 @@ class _Comparison:
         return self._found
 
     def _compare_weights(self, key: str, old: Input | None, new: Input | None) -> None:
-        """The run has its weights from its checkpoint, so the key may only name those that it began with."""
+        """Refuses other starting weights, since a resumed run has its weights from its checkpoint."""
         if new is None:
             return
         if old is None:
@@ -109,7 +112,7 @@ class _Comparison:
         return key == "load_parameters_path" and bool(base) and find_model(base) is None
 
     def _compare_tokenizer(self, name: str, old: Input | None, new: Input | None) -> None:
-        """The run reads its own copy. Another path is refused with the other keys that change the data's order."""
+        """Refuses an edited tokenizer or template. Another path is refused with the keys that change the data order."""
         if not (old and new and old.digest and new.digest and old.is_at(new.path)):
             return
         self._found.inputs[name] = old
@@ -136,7 +139,7 @@ class _Comparison:
         raise self._refusal(f"It was trained with {before}, and {after} is another model. Undo that.", self._branch)
 
     def _compare_replaceable(self, name: str, old: Input | None, new: Input | None) -> None:
-        """Data, rewards and a teacher are read at every start, so a run can continue with others."""
+        """Handles data, rewards and a teacher. They are read at every start, so a run can continue with others."""
         role = self._roles.get(name)
         if new is None:
             if role in ("data", "script"):

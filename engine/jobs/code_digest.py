@@ -1,4 +1,4 @@
-"""A digest of what a Python object computes: its bytecode, and the values and functions that the code refers to.
+"""Hashes what a Python object computes: its bytecode, and the values and functions that the code refers to.
 
 Names of local variables, comments and line numbers do not count. Installed libraries count by name only.
 """
@@ -25,7 +25,7 @@ _CONTAINERS = (SimpleNamespace, argparse.Namespace, jax.custom_vjp, jax.custom_j
 
 
 def code_digest(value: object) -> str:
-    """The digest's method names the Python version, since bytecode differs between versions."""
+    """Returns the digest of an object's code. It names the Python version, since bytecode differs between versions."""
     return f"{sys.implementation.cache_tag}:{digest_of(_described(value, ()))}"
 
 

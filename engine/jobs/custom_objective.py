@@ -1,4 +1,4 @@
-"""A job with an objective of the user's own, which a config cannot hold."""
+"""Gives a job an objective from Python, which a config cannot hold."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""`--dry-run`: all that can be checked of a job without loading or writing anything."""
+"""Implements `--dry-run`, which checks all that it can of a job without loading weights or writing anything."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The state that a job starts from: its own newest whole checkpoint, another run's, loaded weights, or noise."""
+"""Creates a job's first state: from its newest intact checkpoint, another run's, loaded weights or random ones."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,11 +52,11 @@ def with_logged_history(trainer: Trainer, state: TrainState, checkpoint: Checkpo
 
 
 def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> TrainState:
-    """Also moves `source` to the matching place in the data. `frozen` gives the teacher's arrays, if it needs them."""
+    """Returns the state to train from, and moves `source` to match it. `frozen` loads the frozen arrays if needed."""
     if job.own_checkpoints:
         return _resumed(job, job.own_checkpoints, source)
     if isinstance(job.full_state, MaxTextModel):
-        return _from_first_batch(job, _taken_over(job, job.full_state), source)
+        return _from_first_batch(job, _from_maxtext(job, job.full_state), source)
     if job.full_state:
         return _continued(job, job.full_state, source)
     config = job.config
@@ -78,16 +78,16 @@ def _loaded(job: Job, model: StoredModel) -> Arrays:
     trained = job.trainer.optimizer.specs
     whole = {spec.canonical_names for spec in trained.values()}
 
-    def packed(array: Array, spec: ArraySpec) -> Array:
+    def quantized(array: Array, spec: ArraySpec) -> Array:
         return array if spec.canonical_names in whole else packed_array(array, spec, job.trainer.packing)
 
     seed = job.config.run.init_weights_seed
     grows = bool(job.config.data.new_tokens)
-    return load_weights(model, job.model_spec, specs, seed, packed, grows=grows)
+    return load_weights(model, job.model_spec, specs, seed, quantized, grows=grows)
 
 
 def has_finished_unsaved(job: Job, run: RunFolder) -> bool:
-    """A run that ended without a last checkpoint has only its log to say so."""
+    """Returns whether the run finished without a last checkpoint, which only its log can tell."""
     summary = read_summary(run)
     if summary.state == "done" and summary.checkpoint != summary.steps_done - 1:
         changes = differences(merge_settings(read_config(run.local.config), {}).flat(), job.config.flat())
@@ -127,7 +127,7 @@ def _refuse_other_result(run: RunFolder, changed: Sequence[str]) -> None:
         )
 
 
-def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
+def _restore_newest(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
     seed = job.config.run.init_weights_seed
     base = _loaded(job, job.base.model) if job.base and job.base.model else {}
     state, checkpoint = from_newest_whole(
@@ -139,9 +139,9 @@ def _newest_whole(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint
 def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
     notice(f"Restoring {own.checkpoints[0]}.")
     try:
-        state, checkpoint = _newest_whole(job, own)
+        state, checkpoint = _restore_newest(job, own)
     except DamagedCheckpointError as error:
-        raise InputError(f"{error} No whole one is left. Choose another run_name to start again.") from error
+        raise InputError(f"{error} No intact one is left. Choose another run_name to start again.") from error
     if hosts.is_first():
         _set_aside(own.checkpoints[len(job.local_checkpoints) : own.checkpoints.index(checkpoint.folder)])
     source.restore(stored_position(checkpoint))
@@ -149,11 +149,11 @@ def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
 
 
 def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
-    state, checkpoint = _newest_whole(job, other)
+    state, checkpoint = _restore_newest(job, other)
     if "data_position" not in checkpoint.record:
-        notice(f"{other.name} has no place in the data, which starts from its beginning.")
+        notice(f"{other.name} has no position in the data, which starts from its beginning.")
     elif resume.data_order_changes(job.config, checkpoint.record, job.dataset.held_out_documents):
-        notice("The data is batched otherwise than in the checkpoint, so it starts from its beginning.")
+        notice("The data is batched differently than in the checkpoint, so it starts from its beginning.")
     else:
         source.restore(stored_position(checkpoint))
         return state
@@ -161,13 +161,13 @@ def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
 
 
 def _from_first_batch(job: Job, state: TrainState, source: Source) -> TrainState:
-    """The ramp and the mixture's weights still go by the step."""
+    """Restarts the data. The batch size ramp-up and the mixture's weights still follow the step."""
     if not job.kind.generates_batches:
         source.restore({"batches": int(state.step)})
     return state
 
 
-def _taken_over(job: Job, other: MaxTextModel) -> TrainState:
+def _from_maxtext(job: Job, other: MaxTextModel) -> TrainState:
     opened = open_stored(
         other, job.model_spec, array_specs(job.trainer.model), with_slots=True, memory=loading_memory()
     )
@@ -179,7 +179,7 @@ def _taken_over(job: Job, other: MaxTextModel) -> TrainState:
 
 
 def _set_aside(damaged: Sequence[Path]) -> None:
-    """Their steps will be saved again. They are kept, in case the fault was in reading them."""
+    """Renames damaged checkpoints, whose steps will be saved again. They are kept in case the fault was in reading."""
     for folder in damaged:
         earlier = sum(name.startswith(f"{folder.name}.damaged") for name in entries(folder.parent))
         move(folder, folder.parent / f"{folder.name}.damaged{earlier or ''}")

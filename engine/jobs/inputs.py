@@ -1,4 +1,4 @@
-"""The files and models that a job's keys name, each with a digest of its content. Imports nothing heavy."""
+"""Lists the files and models that a job's keys name, each with a digest of its content. It imports nothing heavy."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -41,11 +41,14 @@ Role = Literal[
 
 
 class Input(NamedTuple):
+    """Identifies one input of a run, by its path and its content."""
+
     path: str  # As the config gives it.
     digest: str | None  # None if it cannot be read now. A resumed run does not need all that it began with.
     location: str = ""  # Of weights: a path that still finds them after their run has saved others.
 
     def is_at(self, path: str) -> bool:
+        """Returns whether a path names this input."""
         return os.path.normpath(path) in {os.path.normpath(own) for own in (self.path, self.location) if own}
 
 
@@ -139,7 +142,8 @@ def _tokenizer_source(config: Config) -> str:
 
 
 def _tokenizer(config: Config, path: str) -> Input:
-    if config.data.tokenizer_path and (file := raw_tokenizer_file(path)):
+    file = raw_tokenizer_file(path) if config.data.tokenizer_path else None
+    if file:
         return Input(path, small_file_digest(file))
     return Input(path, tokenizer_digest(stored_model(config, path)))
 

@@ -1,4 +1,4 @@
-"""LoRA in a job: which projections are adapted, and an adapter to go on from."""
+"""Adds LoRA adapters to a job's model, and restores an adapter to continue training."""
 
 import re
 from collections import defaultdict
@@ -39,7 +39,10 @@ Rows = Mapping[str, tuple[int, ...]]  # Token ids, by table.
 def adapted_model(
     settings: LoraConfig, model_spec: ModelSpec, build: Build, rows: Rows | None = None, frozen: Sequence[str] = ()
 ) -> Decoder:
-    """Layers share their arrays only if the same projections are adapted in them."""
+    """Builds the model with its adapter, if LoRA is on. Layers are stacked only if the same projections are adapted.
+
+    `rows` are the token ids whose embeddings are trained too, and `frozen` are the patterns of the frozen towers.
+    """
     if not settings.enable_lora:
         return model_spec.build(build)
     chosen = _targets(settings, model_spec, model_spec.build(build), frozen)
@@ -69,7 +72,7 @@ def same_adapted_model(job: "Job", build: Build) -> Decoder:
 
 
 def _targets(settings: LoraConfig, model_spec: ModelSpec, model: Decoder, frozen: Sequence[str]) -> set[str]:
-    """A pattern may match our name of a projection, or Hugging Face's. Of towers, only layers not `frozen` count."""
+    """Returns the projections to adapt, matched by maxdeck's names or Hugging Face's. Frozen towers are left out."""
     specs = array_specs(model)
     plain = (*frozen, rf"^{TOWERS}\w+\.(?!layers)")
     kernels = (name for module in projections(model) for name in specs[f"{module}.kernel"].canonical_names)
@@ -88,15 +91,18 @@ def _targets(settings: LoraConfig, model_spec: ModelSpec, model: Decoder, frozen
 
 
 def without_adapters(specs: Specs) -> dict[str, ArraySpec]:
+    """Returns the specs of the base model's arrays."""
     return {name: spec for name, spec in specs.items() if spec.role != "adapter"}
 
 
 def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arrays:
-    """The arrays that lora_restore_path has. They are rescaled, so that they make the same change at this alpha."""
+    """Returns the arrays of lora_restore_path, rescaled so that they make the same change at this job's alpha."""
     stored = stored_model(config, config.lora.lora_restore_path, "lora_restore_path")
     wanted = canonical_shapes(specs)
-    if isinstance(stored, MaxdeckModel) and (facts := stored.record().get("adapter")):
-        if (tokens := {*stored.record()["config"].get("new_tokens", ())}) and tokens != {*config.data.new_tokens}:
+    facts = stored.record().get("adapter") if isinstance(stored, MaxdeckModel) else None
+    if isinstance(stored, MaxdeckModel) and facts:
+        tokens = {*stored.record()["config"].get("new_tokens", ())}
+        if tokens and tokens != {*config.data.new_tokens}:
             raise InputError(f"{stored.name} has rows for {some(sorted(tokens))}. Set new_tokens to just those.")
         own: Reader = from_newest_whole(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
@@ -105,11 +111,11 @@ def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arr
         found = _from_peft(config, replace(stored, base_name=config.model.load_parameters_path), model_spec, specs)
     else:
         raise InputError(
-            f"lora_restore_path={stored.name} is no LoRA run or PEFT adapter. For weights, use load_parameters_path."
+            f"lora_restore_path={stored.name} is not a LoRA run or PEFT adapter. For weights, use load_parameters_path."
         )
-    if strays := sorted(name.rpartition(".lora")[0] or name for name in found.keys() - wanted.keys()):
+    if unadapted := sorted(name.rpartition(".lora")[0] or name for name in found.keys() - wanted.keys()):
         raise InputError(
-            f"{stored.name} adapts {some(dict.fromkeys(strays))}, and this job does not. Widen lora_module_path."
+            f"{stored.name} adapts {some(dict.fromkeys(unadapted))}, and this job does not. Widen lora_module_path."
         )
     if wrong := next((name for name, x in found.items() if x.shape != wanted[name]), None):
         fix = f"Set lora_rank={found[wrong].shape[-1]}, and check" if wrong.endswith(A) else "Check"
@@ -128,7 +134,7 @@ def _from_peft(config: Config, stored: HuggingFaceModel, model_spec: ModelSpec, 
     kernels = {name for name, spec in by_canonical_name(plain).items() if spec.role == "matrix"}
     modules = (name.removesuffix(A) for name in adapter.factors if name.endswith(A))
     if others := [module for module in modules if f"{module}.kernel" not in kernels]:
-        raise InputError(f"{stored.name} adapts {some(others)}, which are no projections. Use load_parameters_path.")
+        raise InputError(f"{stored.name} adapts {some(others)}, which are not projections. Use load_parameters_path.")
     if not adapter.token_rows:
         return adapter.factors
     base = open_weights(stored_model(config, config.model.load_parameters_path), model_spec, plain, grows=True)

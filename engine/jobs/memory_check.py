@@ -1,4 +1,4 @@
-"""A job asks the planner about the devices that it has: for `mesh=auto`, and when it has no room."""
+"""Asks the planner about a job's own devices: to choose a mesh, and to suggest one when memory runs out."""
 
 import contextlib
 import math
@@ -29,7 +29,7 @@ def _hardware(config: BatchedConfig, layout: Layout) -> Slice:
 
 
 def with_best_mesh(config: BatchedConfig, manifest: Manifest, layout: Layout) -> BatchedConfig:
-    """`config` has its batch. Keys that were given stay."""
+    """Returns the config with the planner's best mesh, remat policy and accumulation. Keys that were given stay."""
     outline = outline_of(config, manifest, Build(layout))
     best = Planner(config, outline, given_keys(config)).rank(_hardware(config, layout))[0]
     verdict = "" if best.fits else " Nothing is expected to fit, and this is the smallest."
@@ -42,7 +42,7 @@ def with_best_mesh(config: BatchedConfig, manifest: Manifest, layout: Layout) ->
 
 
 def require_state_fits(config: BatchedConfig, manifest: Manifest, layout: Layout) -> None:
-    """Only for the state, whose size is no estimate."""
+    """Refuses a job whose weights, gradients and optimizer state alone exceed a device's memory."""
     needed = state_bytes(Division(Outline(manifest), config, layout.plan), config)
     memory = device_memory_bytes(layout)
     if needed > memory:
@@ -54,6 +54,7 @@ def require_state_fits(config: BatchedConfig, manifest: Manifest, layout: Layout
 
 @contextlib.contextmanager
 def out_of_memory_explained(job: Job) -> Iterator[None]:
+    """Turns an out-of-memory error within the block into a JobError that suggests other settings."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
@@ -64,7 +65,7 @@ def out_of_memory_explained(job: Job) -> Iterator[None]:
 
 
 def nearest_that_fits(config: BatchedConfig, manifest: Manifest, layout: Layout) -> str:
-    """Since `config` did not fit, whatever its estimate said, the answer is clearly smaller than that."""
+    """Returns advice on the nearest settings that should fit. They must need clearly less than those that failed."""
     outline = outline_of(config, manifest, Build(layout))
     hardware = _hardware(config, layout)
     failed = evaluate(outline, config, hardware)

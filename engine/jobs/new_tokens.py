@@ -1,4 +1,4 @@
-"""The key new_tokens in a job: room for them in the model, and whether they would be learned."""
+"""Makes room for new_tokens in a job's model, and makes sure that their embeddings are trained."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from maxdeck.engine.plan.trainable import is_trained
 def with_grown_vocabulary(
     config: BatchedConfig, model_spec: ModelSpec, tokenizer: Tokenizer | None
 ) -> tuple[BatchedConfig, ModelSpec]:
-    """Spare rows are used first. The size is then the tokenizer's, as PEFT expects when it loads an adapter."""
+    """Grows the vocabulary to the tokenizer's size, as PEFT expects, unless spare rows hold the new tokens."""
     if not config.data.new_tokens or tokenizer is None or tokenizer.size <= model_spec.shape.vocabulary:
         return config, model_spec
     architecture = with_shape_keys(config.model.architecture, {"vocab_size": tokenizer.size})
@@ -41,14 +41,14 @@ def _token_ids(config: Config, tokenizer: Tokenizer | None) -> tuple[int, ...]:
 
 
 def adapted_token_ids(model: Decoder) -> tuple[int, ...]:
-    """Those whose rows the model's adapter changes."""
+    """Returns the ids of the tokens whose embeddings the model's adapter changes."""
     modules = (getattr(model, name.removesuffix(".table"), None) for name in TOKEN_TABLES)
     tables = (module for module in modules if isinstance(module, Embedding))  # A video model has none.
     return next((table.adapted for table in tables if table.table_changes is not None), ())
 
 
 def rows_to_adapt(config: Config, tokenizer: Tokenizer | None, untrained: Sequence[int]) -> dict[str, tuple[int, ...]]:
-    """The ids of the new tokens and of the `untrained` ones, for each table that is otherwise frozen."""
+    """Returns the ids of the new tokens and of the `untrained` ones, for each table that is otherwise frozen."""
     mask = config.optimizer.trainable_parameters_mask
     is_lora = config.lora.enable_lora
     if not (ids := tuple(sorted({*_token_ids(config, tokenizer), *untrained}))):

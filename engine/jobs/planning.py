@@ -1,4 +1,4 @@
-"""`maxdeck mesh`, and a job's own use of the planner. For a preset it needs no JAX."""
+"""Connects a job's config to the planner, for `maxdeck mesh` and for the job itself. A preset needs no JAX."""
 
 import importlib
 import os
@@ -33,7 +33,7 @@ _ASSUMED = "assumed"
 
 
 def planned_config(arguments: Sequence[str] | None) -> Config:
-    """A job's config. A plan needs only shapes, so the data and the weights may be left out."""
+    """Loads a job's config for planning, which needs only shapes, so the data and the weights may be left out."""
 
     def problems(config: Config) -> Iterator[str]:
         config = config.updated(dataset_type="grain", dataset_path=config.data.dataset_path or _ASSUMED)
@@ -48,7 +48,7 @@ def planned_config(arguments: Sequence[str] | None) -> Config:
 
 
 def manifest_of(config: Config, build: "Build | None" = None) -> Manifest:
-    """A job gives a `build` on its own devices."""
+    """Returns the model's manifest: a preset's stored one, or else one built with `build` or on the host."""
     model = config.model
     for name, shape in (presets() | video_presets()).items():
         if shape == model.architecture and not model.model_file:
@@ -68,13 +68,14 @@ def outline_of(config: Config, manifest: Manifest, build: "Build | None" = None)
 
 
 def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0) -> Slice:
-    """Devices that are there. A CPU, or a GPU that the table lacks, gets rough speeds that serve only for ranking."""
+    """Describes attached devices. A CPU, or a GPU that the table lacks, gets rough speeds, only for ranking."""
     if kind == "cpu":
         cores = (os.cpu_count() or 1) / devices
         memory = psutil.virtual_memory().total / 2**30 / devices
         cpu = chips.Chip("cpu", [], 0.05 * cores, memory=memory / 2, bandwidth=10 * cores, link=10, network=1, pcie=10)
         return Slice(cpu, (devices // islands,), islands)
-    if not (chip := chips.chip_of_kind(kind)) or not chip.memory:
+    chip = chips.chip_of_kind(kind)
+    if not chip or not chip.memory:
         notice(f"The chip table has no figures for {kind}, so its times are an A100's.")
         chip = find_chip("a100")
     chip = replace(chip, memory=memory_bytes / 2**30 or chip.memory)
@@ -85,6 +86,7 @@ def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0)
 
 
 def this_host(config: HardwareConfig) -> Slice:
+    """Describes this host's devices without opening them."""
     (platform, count) = expected_hardware(config)
     found = chips.host_accelerators()
     if platform == "cpu":
@@ -102,29 +104,33 @@ def this_host(config: HardwareConfig) -> Slice:
 
 @dataclass(frozen=True)
 class Planner:
+    """Ranks the ways to run one job on any hardware. It leaves the `pinned` keys as they were given."""
+
     config: Config  # As it was given.
     outline: Outline
     pinned: Collection[str]
 
     @property
     def name(self) -> str:
+        """Returns the model's name, for display."""
         return self.config.model.model_name or self.config.model.load_parameters_path or self.outline.manifest.family
 
     def hardware(self, name: str) -> Slice:
+        """Returns the slice that a name means. A bare chip name, such as v5p, means its smallest slice that fits."""
         if name == THIS_HOST:
             return this_host(self.config.hardware)
         slices = abs(self.config.hardware.compile_topology_num_slices)
         return find_slice(name, slices) if name.rpartition("-")[2].isdecimal() else self.smallest(find_chip(name))
 
     def rank(self, hardware: Slice, **changes: object) -> list[Candidate]:
-        """`changes` are to the batch or the length."""
+        """Returns the candidates for the hardware, best first. `changes` alter the batch size or sequence length."""
         config = with_batch(self.config.updated(**changes), hardware.chip.platform, hardware.all_devices)
         if hardware.chip.platform == "cpu":
             config = config.updated(dtype=config.compute.dtype or "float32")
         return rank(self.outline, config, hardware, self.pinned)
 
     def smallest(self, chip: chips.Chip) -> Slice:
-        """The smallest slice on which something fits, or else the largest."""
+        """Returns the smallest slice on which the job fits, or else the largest."""
         freezes = self.config.lora.enable_lora or self.config.optimizer.trainable_parameters_mask
         # Weights of 4 bits, or else of 16 with their gradients.
         sizes = sizes_of(chip)

@@ -1,4 +1,4 @@
-"""A training job's config, with every problem that can be found before JAX starts."""
+"""Loads a training job's config, and finds every problem that can be found before JAX starts."""
 
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
@@ -23,33 +23,37 @@ from maxdeck.engine.storage.files import nearest_existing
 
 
 def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True) -> Config:
+    """Loads a job's config from its arguments, and checks its files, models and output folder too."""
     return load_job(arguments, partial(job_problems, needs_devices=needs_devices))
 
 
 def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]:
+    """Yields every problem of the job. Without `needs_devices`, it does not look for the accelerator."""
     yield from checks.training_problems(config)
     yield from place_problems(config.hosts)
-    keeping = config.checkpoint
-    if keeping.max_num_checkpoints_to_keep < 0 and (keeping.checkpoint_keep_period or keeping.keep_best_checkpoints):
+    checkpoint = config.checkpoint
+    if checkpoint.max_num_checkpoints_to_keep < 0 and (
+        checkpoint.checkpoint_keep_period or checkpoint.keep_best_checkpoints
+    ):
         notice("Every checkpoint is kept until max_num_checkpoints_to_keep is set, so the other rules have no effect.")
     if config.reporting.enable_wandb and not importlib.util.find_spec("wandb"):
         yield "enable_wandb=true needs an extra: pip install 'maxdeck[wandb]'."
-    for attempt in _attempts(config, needs_devices):
+    for check in _checks(config, needs_devices):
         try:
-            attempt()
+            check()
         except InputError as error:
             yield from error.problems
 
 
 def placed_run(config: Config) -> tuple[Config, RunFolder, Place]:
-    """This process's place among the hosts, its run, and the config without that place, as the run stores it."""
+    """Returns the config as the run stores it, the run's folder, and this process's rank among the hosts."""
     place = find_place(config.hosts, choose_platform(config.hardware, quiet=True))
     # A stored config must not wait for hosts that have gone.
     config = config.updated(coordinator_address="", num_processes=None, process_id=None)
     return config, replace(run_folder(config), host=place.index), place
 
 
-def _attempts(config: Config, needs_devices: bool) -> Iterator[Callable[[], object]]:
+def _checks(config: Config, needs_devices: bool) -> Iterator[Callable[[], object]]:
     data = config.data
     yield lambda: _check_output(config)
     if needs_devices:

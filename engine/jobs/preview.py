@@ -1,4 +1,4 @@
-"""`maxdeck data preview`: a job's batch, built on the CPU exactly as training builds it."""
+"""Implements `maxdeck data preview`, which builds a job's batch on the CPU exactly as training builds it."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from maxdeck.engine.plan.batch import with_batch
 
 
 def as_the_job_has_it(config: Config) -> tuple[BatchedConfig, Tokenizer | None]:
-    """With the batch and the tokenizer of its run, if that has begun."""
+    """Returns the config with its batch size resolved, and the tokenizer. A run that has begun gives its own."""
     if own := saved_run(config):
         config = with_stored_choices(config, own.record(), None)
     config = with_batch(config, *expected_hardware(config.hardware))
@@ -30,17 +30,17 @@ def as_the_job_has_it(config: Config) -> tuple[BatchedConfig, Tokenizer | None]:
 
 
 def preview(config: Config, step: int, show: Callable[[str, int, int], None]) -> list[dict[str, Any]]:
-    """The rows of one step's batch, packed from the run's last checkpoint before it, or else from the start."""
+    """Returns the rows of one step's batch, packed from the run's last checkpoint before it, or else from the start."""
     own = saved_run(config)
     first = 0
     config, tokenizer = as_the_job_has_it(config)
     batches = config.kind.open_dataset(config, tokenizer, own).batches()
-    if not config.kind.generates_batches and (
-        earlier := [x for x in (own.checkpoints if own else ()) if int(x.name) < step]
-    ):
+    earlier = [folder for folder in own.checkpoints if int(folder.name) < step] if own else []
+    if earlier and not config.kind.generates_batches:
         record = read_record(earlier[0])
         if "data_position" in record and not data_order_changes(config, record, record["held_out_documents"]):
-            batches.restore({"batches": (first := record["step"] + 1)} | record["data_position"])
+            first = record["step"] + 1
+            batches.restore({"batches": first} | record["data_position"])
     remaining = iter(batches)
     for done in range(step - first):
         show("packing the steps before it", done, step - first)
@@ -71,12 +71,13 @@ def _describe(row: Batch, tokenizer: Tokenizer | None, origins: list[str]) -> di
 
 
 def _parts(ids: list[int], is_learned: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """Each is decoded after those before it, since a tokenizer may drop the space that begins a text."""
+    """Splits a document where its loss mask changes. Parts are decoded cumulatively, to keep their leading spaces."""
     parts = []
     end = 0
     before = ""
     for learned, run in itertools.groupby(is_learned):
-        end += (count := len([*run]))
+        count = len([*run])
+        end += count
         text = tokenizer.decode(ids[:end], keep_special=True)
         parts.append({"text": text[len(before) :], "tokens": count, "learned": learned})
         before = text

@@ -1,4 +1,4 @@
-"""Opens a job's event log, with all that feeds it and all that it feeds."""
+"""Opens a job's event log, with its sinks, its resource sampler and its watchdog."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,7 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 @contextlib.contextmanager
 def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = ()) -> Iterator[EventLog]:
+    """Writes the run's config and opens its log at `step`. An error within the block is logged as the run's failure."""
     run.local.events.mkdir(exist_ok=True)  # First, since this is what marks the folder as a run.
     if not run.host:
         write_atomically(run.local.config, to_yaml(job.config.flat()).encode())
@@ -54,6 +55,8 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
 
 @contextlib.contextmanager
 def compiles_logged(log: EventLog) -> Iterator[None]:
+    """Logs an event for each XLA compilation within the block."""
+
     def listen(event: str, duration_secs: float, **details: Any) -> None:
         if event == _COMPILE_EVENT:
             name = str(details.get("fun_name", "a function")).removeprefix("jit(").removesuffix(")")
@@ -79,6 +82,6 @@ def _sinks(config: Config, run: RunFolder) -> Iterator[Any]:
         try:
             sink = WandbSink(run, config)
         except Exception as error:  # A service that is down must not keep a preempted job from resuming.
-            notices.notice(f"Weights & Biases did not start, and the run goes on without it: {first_line(error)}")
+            notices.notice(f"Weights & Biases did not start, and the run continues without it: {first_line(error)}")
         else:
             yield sink

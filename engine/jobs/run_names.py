@@ -71,6 +71,8 @@ def _may_continue(config: Config, run: RunFolder, summary: Summary, inputs: Inpu
 
 
 def _changed(summary: Summary, inputs: Inputs) -> list[str]:
-    """An input that cannot be read now counts as unchanged, so that an outage of the hub starts no new run."""
+    """Returns the inputs whose content has changed. An unreadable one does not count, so a hub outage starts no new
+    run.
+    """
     recorded = summary.facts.inputs or {}
     return [name for name, digest in digests_of(inputs).items() if recorded.get(name) != digest]

@@ -1,4 +1,4 @@
-"""What `maxdeck bench --tune` found, kept for new runs of the same job on the same devices."""
+"""Caches what `maxdeck bench --tune` found, for new runs of the same job on the same devices."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ TUNED_KEYS = keys_with(Tag.TUNED)
 
 
 def cache_key(config: Config, layout: "Layout") -> str:
-    """Equal for jobs whose steps take the same time and memory. `config` has its batch, and is otherwise as given."""
+    """Returns a key that is equal for jobs whose steps take the same time and memory."""
     keys = {"architecture", "model_file", "global_batch_size", "gradient_accumulation_steps", "max_target_length"}
     keys |= {"opt_type", "trainable_parameters_mask", "mu_dtype", "nu_dtype"}
     keys |= {"enable_lora", "weight_quantization"} if config.lora.enable_lora else set()
@@ -42,12 +42,13 @@ def _path(job: str) -> Path:
 
 
 def remember(job: str, settings: Mapping[str, Any]) -> None:
+    """Stores the tuned settings under a job's cache key."""
     _path(job).parent.mkdir(parents=True, exist_ok=True)
     write_atomically(_path(job), json.dumps(settings).encode())
 
 
 def with_remembered(config: ConfigT, job: str) -> ConfigT:
-    """For the keys that are left automatic."""
+    """Fills the keys that are left automatic with their tuned values, if the cache has any."""
     try:
         stored = ComputeConfig.model_validate_json(_path(job).read_bytes()).model_dump(exclude_none=True)
     except (OSError, ValueError):

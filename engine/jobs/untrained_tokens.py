@@ -1,4 +1,4 @@
-"""Special tokens that a job's data uses and its base model never learned. Under LoRA their rows are trained too.
+"""Finds special tokens that a job's data uses and its base model never learned. Under LoRA their rows are trained.
 
 A base model's rows for chat tokens are often zero, or the same as those of every other unused token. With those
 frozen, the model could never learn to end its turn.
@@ -34,7 +34,7 @@ _COMPARED_TOKENS = 64
 def untrained_token_ids(
     dataset: Dataset, model_spec: ModelSpec, build: Build, tokenizer: Tokenizer | None, saved: StoredModel | None
 ) -> tuple[int, ...]:
-    """A job that goes on from an adapter has the rows of that one, whatever its data is now."""
+    """Returns those tokens' ids. A job that continues an adapter keeps that adapter's, whatever its data is now."""
     config = dataset.config
     if not config.lora.enable_lora:
         return ()
@@ -42,7 +42,8 @@ def untrained_token_ids(
         saved = stored_model(config, config.lora.lora_restore_path, "lora_restore_path")
     if isinstance(saved, MaxdeckModel):
         return tuple(saved.record().get("adapter", {}).get("token_ids", ()))
-    if isinstance(saved, HuggingFaceModel) and (ids := trainable_tokens(saved.adapter_settings() or {})):
+    ids = trainable_tokens(saved.adapter_settings() or {}) if isinstance(saved, HuggingFaceModel) else None
+    if ids:
         return tuple(sorted(set(ids)))
     if not (config.model.load_parameters_path and dataset.train and isinstance(tokenizer, HuggingFaceTokenizer)):
         return ()

@@ -1,1 +1,1 @@
-"""Reinforcement learning: rewards, and the source that samples its own batches."""
+"""Implements reinforcement learning's prompts, rewards and rollouts. `jobs/kinds/rl.py` assembles them into a job."""

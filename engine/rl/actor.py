@@ -1,4 +1,4 @@
-"""The decoder beside the trainer: the same model, laid out for sampling."""
+"""Samples completions from the model that is being trained, with its weights sharded for decoding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,17 +26,19 @@ if TYPE_CHECKING:
     from maxdeck.engine.jobs.job import Job
 
 
-def _layout(config: Config, trainers: Layout) -> Layout:
-    devices = sorted(trainers.mesh.devices.flat, key=lambda x: x.id)
+def _layout(config: Config, training_layout: Layout) -> Layout:
+    devices = sorted(training_layout.mesh.devices.flat, key=lambda x: x.id)
     replicas = config.section(RlConfig).rollout_data_parallelism
     ways = sampler_tensor_ways(config, len(devices))
     return Layout(make_mesh(HardwareConfig(ici_tensor_parallelism=ways, ici_data_parallelism=replicas), devices))
 
 
 class Actor:
+    """Holds the sampler's copy of the model. `build_model` builds the job's model with other options."""
+
     def __init__(self, job: "Job", build_model: Callable[[Build], Decoder]) -> None:
         build = job.trainer.model.build
-        form = job.trainer.packing
+        quantization = job.trainer.packing
         trained = job.trainer.optimizer.specs
         self._job = job
         layout = _layout(job.config, job.layout)
@@ -47,19 +49,24 @@ class Actor:
         shapes = canonical_shapes(specs)
         add_base_adapters(self._model, lambda kernel: shapes.get(kernel.removesuffix(".kernel") + BASE_A, (0,))[-1])
         store_in_float32(self._model, (name for name, spec in specs.items() if spec.struct.dtype == "float32"))
-        self._structs = {n: packed_struct(x, "" if n in trained else form) for n, x in array_specs(self._model).items()}
-        self._transposes = (layout.platform, layout.mesh.size) == ("cpu", 1) and not form
-        self._converted = jax.jit(self._convert)
+        self._structs = {
+            name: packed_struct(spec, "" if name in trained else quantization)
+            for name, spec in array_specs(self._model).items()
+        }
+        self._transposes = (layout.platform, layout.mesh.size) == ("cpu", 1) and not quantization
+        self._sampler_weights = jax.jit(self.sampler_weights)
         self._scheduler: Scheduler | None = None
 
-    def _convert(self, arrays: Arrays) -> dict[str, Any]:
+    def sampler_weights(self, arrays: Arrays) -> dict[str, Any]:
+        """Casts the training weights to the sampler's dtypes, and on one CPU device transposes its kernels."""
         cast = jax.tree.map(lambda x, struct: x.astype(struct.dtype), arrays, self._structs)
         if self._transposes:
             transpose_kernels(self._model, cast)
         return cast
 
     def complete(self, state: TrainState, requests: Sequence[Request]) -> list[Reply]:
-        arrays = self._converted(state.weights | state.buffers)
+        """Copies the current weights to the sampler, and returns a completion for each request."""
+        arrays = self._sampler_weights(state.weights | state.buffers)
         config = self._job.config
         if not self._transposes:  # Outside the compiled function, since two meshes may order the devices differently.
             arrays = jax.device_put(arrays, jax.tree.map(lambda x: x.sharding, self._structs))

@@ -1,4 +1,4 @@
-"""Completions as a batch of one shape. They are packed into the first microbatches, and a step skips the empty ones."""
+"""Packs completions into a batch of fixed shape. They fill the first microbatches, and a step skips the empty ones."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from maxdeck.engine.objectives.policy import Sampled
 
 
 class Completion(NamedTuple):
-    """Plain data, since a checkpoint between two updates on one batch holds it."""
+    """Holds one scored completion as JSON data, since a checkpoint between two updates on a batch stores it."""
 
     prompt: list[int]
     tokens: list[int]
@@ -22,16 +22,19 @@ class Completion(NamedTuple):
 
 
 def filling_order(rows: int, microbatches: int, replicas: int) -> np.ndarray:
-    """A microbatch is every nth row. DiLoCo's replicas take turns, since each learns from its own rows alone."""
+    """Returns the order in which to fill rows, so that one microbatch is full before the next begins.
+
+    A microbatch is every nth row. DiLoCo's replicas are filled in turn, since each learns from its own rows alone.
+    """
     return np.arange(rows).reshape(math.gcd(replicas, rows // microbatches), -1, microbatches).T.ravel()
 
 
 def as_batch(
     completions: Sequence[Completion], routes: np.ndarray | None, shape: tuple[int, int], order: np.ndarray, most: int
 ) -> WithKnown:
-    """With up to `most` in a row, and the rows filled in that `order`. `routes` has a row for each completion."""
+    """Packs up to `most` completions in each row, and fills the rows in `order`. `routes` has a row per completion."""
     tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
-    weights, logprobs, leads = np.zeros((3, *shape), np.float32)
+    weights, logprobs, advantages = np.zeros((3, *shape), np.float32)
     replayed = None if routes is None else np.zeros((*shape, *routes.shape[2:]), routes.dtype)
     documents = [(n, np.array(each.prompt + each.tokens)) for n, each in enumerate(completions)]
     longest_first = sorted(documents, key=lambda document: -len(document[1]))
@@ -49,11 +52,14 @@ def as_batch(
             segments[whole] = segment
             weights[new] = 1
             logprobs[new] = each.logprobs
-            leads[new] = each.advantage
+            advantages[new] = each.advantage
             if replayed is not None and routes is not None:
                 replayed[whole] = routes[index, :size]
     logged = {name: np.zeros((shape[0], 2), np.float32) for name in completions[0].logged}
     for name, totals in logged.items():
-        found = [x for each in completions if (x := each.logged[name]) is not None]
+        values = (each.logged[name] for each in completions)
+        found = [value for value in values if value is not None]
         totals[0] = sum(found), len(found)
-    return WithKnown(Batch(tokens, targets, positions, segments, weights), Sampled(logprobs, leads, logged, replayed))
+    return WithKnown(
+        Batch(tokens, targets, positions, segments, weights), Sampled(logprobs, advantages, logged, replayed)
+    )

@@ -1,4 +1,4 @@
-"""TODO"""
+"""Declares the keys of reinforcement learning."""
 
 from typing import Annotated, Literal
 
@@ -18,53 +18,67 @@ from maxdeck.engine.config.fields import (
 
 
 class RlConfig(Section):
+    """Holds the keys of GRPO and GSPO, their rewards and their sampler."""
+
     defines_result = True
 
     use_rl: bool = key(
         False,
-        "Rows are prompts, and the model learns from its completions' rewards, as in `maxdeck rl`.",
+        "Train with reinforcement learning, on rows that are prompts. `maxdeck rl` sets it.",
         Tag.DATA_ORDER,
     )
     loss_algo: Literal["grpo", "gspo", "gspo-token"] = key(
-        "grpo", "Whether the ratio that is clipped is a token's or its completion's."
+        "grpo", "grpo clips each token's importance ratio. gspo and gspo-token clip the completion's ratio."
     )
     batch_size: Count | None = key(
-        None, "Prompts in a batch. Auto: the global batch over num_generations, or else 4.", Tag.DATA_ORDER
+        None, "Prompts in each batch. Auto: global_batch_size / num_generations, or else 4.", Tag.DATA_ORDER
     )
     num_batches: Count | None = key(
         None,
-        "Batches in each of num_epoch passes, unless steps is set. Auto: all prompts.",
+        "Batches of prompts in each epoch, unless steps is set. Auto: all of the prompts.",
         Tag.SAME_RESULT,
         Tag.NOT_IN_RUN_NAME,
     )
     num_generations: Annotated[Int, Field(ge=2)] = key(
-        8, "Completions of each prompt, which are compared.", Tag.DATA_ORDER
+        8, "Completions sampled for each prompt. Advantages are computed within this group.", Tag.DATA_ORDER
     )
-    num_iterations: Count = key(1, "Updates on each batch.")
-    grpo_beta: Amount = key(0.0, "Weight of the KL from the model as it began. At 0 no reference is kept.")
+    num_iterations: Count = key(1, "Optimizer updates on each batch of completions.")
+    grpo_beta: Amount = key(
+        0.0, "The weight of the KL penalty against the initial model. At 0, no reference model is kept."
+    )
     grpo_epsilon: Annotated[Positive, Field(lt=1)] = key(
-        0.2, "How far that ratio may move from 1 and still have a gradient."
+        0.2, "The lower PPO clip range: the importance ratio is clipped below 1 - grpo_epsilon."
     )
-    epsilon_high: Positive | None = key(None, "The same upwards. Auto: grpo_epsilon.")
+    epsilon_high: Positive | None = key(
+        None, "The upper PPO clip range: the ratio is clipped above 1 + epsilon_high. Auto: grpo_epsilon."
+    )
     loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean"] = key(
-        "sequence-mean-token-mean", "Whether completions count equally, or tokens."
+        "sequence-mean-token-mean",
+        "sequence-mean-token-mean weighs each completion equally, and token-mean each token.",
     )
-    pack_completions: bool = key(True, "Put up to 16 in a row, so that a step can skip the microbatches left empty.")
+    pack_completions: bool = key(
+        True, "Pack up to 16 completions in a row, so that a step can skip the microbatches left empty."
+    )
     router_replay: bool = key(
-        False, "In training, each token goes to the experts that the sampler chose for it.", Tag.DATA_ORDER
+        False, "In training, route each token to the experts that the sampler chose for it.", Tag.DATA_ORDER
     )
-    system_prompt: str = key("", "A system message, for rows that have none.")
-    reward_functions_path: str = key("", "A Python file with rewards of your own. It is run as code.", Tag.INPUT)
-    reward_functions: Names = key((), "Those that are added up. Empty: all in that file, or else math and format.")
+    system_prompt: str = key("", "A system message for the rows that have none.")
+    reward_functions_path: str = key("", "A Python file that defines reward functions. It is run as code.", Tag.INPUT)
+    reward_functions: Names = key(
+        (), "The reward functions to add up. Empty: all in reward_functions_path, or else math and format."
+    )
     dataset_processor_path: str = key(
         "", "A Python file whose process_data(row) rewrites each row. It is run as code.", Tag.INPUT
     )
-    num_eval_passes: Count = key(1, "Completions of each held-out prompt. One is greedy, and more are sampled.")
-    rollout_tensor_parallelism: Count | None = key(
-        None, "Ways to shard the sampler's weights. Auto: as the heads allow.", Tag.SAME_RESULT
+    num_eval_passes: Count = key(
+        1, "Completions for each evaluation prompt. One is decoded greedily, and more are sampled."
     )
-    rollout_data_parallelism: CountOrAll = key(-1, "Copies of the sampler; -1 fills the devices.", Tag.SAME_RESULT)
+    rollout_tensor_parallelism: Count | None = key(
+        None, "The sampler's tensor parallelism. Auto: as much as the heads allow.", Tag.SAME_RESULT
+    )
+    rollout_data_parallelism: CountOrAll = key(-1, "Replicas of the sampler; -1 fills the devices.", Tag.SAME_RESULT)
 
     @property
     def completions_per_row(self) -> int:
+        """Returns the most completions that are packed into one row."""
         return 16 if self.pack_completions else 1

@@ -35,13 +35,14 @@ def _in_last_box(text: str) -> str | None:
     _, opening, rest = text.rpartition("\\boxed{")
     depth = 0
     for brace in re.finditer("[{}]", rest) if opening else ():
-        if (depth := depth + (1 if brace[0] == "{" else -1)) < 0:
+        depth += 1 if brace[0] == "{" else -1
+        if depth < 0:
             return rest[: brace.start()]
     return rest if opening else None
 
 
 def _after_hashes(text: str) -> str | None:
-    """GSM8K's mark. A line of words with more text below it is a Markdown heading instead."""
+    """Returns the answer after GSM8K's ####. A line of words with more text below it is a Markdown heading instead."""
     _, hashes, rest = text.rpartition("####")
     line, _, below = rest.strip().partition("\n")
     return line if hashes and not (below.strip() and _WORD.search(line)) else None
@@ -59,11 +60,17 @@ def _unmarked(text: str) -> str:
     last = [*_FORMULA_OR_NUMBER.finditer(text)][-1:]
     if stated and (not last or stated[0].start() > last[0].start()):
         return stated[0][1]
-    return (last[0]["dollars"] or last[0]["brackets"] or last[0][0]) if last else text
+    if not last:
+        return text
+    return last[0]["dollars"] or last[0]["brackets"] or last[0][0]
 
 
 def final_answer(text: str, *, is_whole: bool = False) -> Decimal | str:
-    """What is in the last answer tags or box, or after ####. Else the last formula or number, unless it `is_whole`."""
+    """Returns a text's answer: what is in its last answer tags or box, or after ####.
+
+    Without such a mark it is the last formula or number. A text that `is_whole` is itself the answer, unless it is long
+    enough to be a worked solution.
+    """
     text = text.replace("\N{MINUS SIGN}", "-")
     text = text.rpartition("</think>")[2].strip() or text
     if (found := _marked(text)) is None:
@@ -82,7 +89,7 @@ def final_answer(text: str, *, is_whole: bool = False) -> Decimal | str:
 
 
 def is_right(completion: str, reference: Any) -> bool:
-    """A list of references holds alternatives."""
+    """Returns whether a completion's final answer equals the reference. A list of references holds alternatives."""
     if isinstance(reference, list):
         return any(is_right(completion, each) for each in reference)
     expected = final_answer(str(reference), is_whole=True)

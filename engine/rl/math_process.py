@@ -37,7 +37,7 @@ def are_equivalent(expected: str, given: str) -> bool:
 
 @cache
 def _process() -> "subprocess.Popen[str]":
-    """In its own session, so that Ctrl-C does not turn a right answer into a wrong one. It ends when its input does."""
+    """Starts the process in its own session, so that Ctrl-C cannot fail a right answer. It ends with its input."""
     command = [sys.executable, "-P", "-m", __name__]
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)

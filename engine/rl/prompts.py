@@ -1,6 +1,7 @@
-"""Files of prompts for reinforcement learning. A row's other fields go to the rewards."""
+"""Reads files of prompts for reinforcement learning. A row's other fields go to the reward functions."""
 
 import ast
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
@@ -28,11 +29,13 @@ from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.user_code import call_by_name, run_file
 
-_FINISHED = "prompts"  # MaxText's processors give text that needs no template in this field.
+_FORMATTED_FIELD = "prompts"  # MaxText's processors give text that needs no template in this field.
 _SURVEYED_ROWS = 1000
 
 
 class Prompt(NamedTuple):
+    """Holds one tokenized prompt, with the row that the reward functions see."""
+
     where: str
     ids: list[int]
     given: Any  # Messages if the row has them, and otherwise text.
@@ -50,7 +53,7 @@ def _processor(path: str) -> Callable[..., Any] | None:
 
 
 def _names_in_code(path: str) -> set[str]:
-    """The parameters and strings of the rewards' file: the fields that it can read. The rewards report its faults."""
+    """Returns the parameter names and strings in the rewards' file, which are the fields that it can read."""
     with suppress(OSError, SyntaxError, ValueError):
         nodes = [*ast.walk(ast.parse(local_path(path).read_bytes()))] if path else []
         strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
@@ -59,6 +62,8 @@ def _names_in_code(path: str) -> set[str]:
 
 
 class Prompts(Corpus):
+    """Reads rows as prompts, through the chat template and any `process_data` of the user's."""
+
     checks_own_rows = True
 
     def __init__(self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: Tokenizer) -> None:
@@ -70,14 +75,13 @@ class Prompts(Corpus):
         self._columns = columns
         self._reader = RowReader(data, columns, reads_prompts=True)
         self._field_report = FieldReport()
-        self._finished_reader = RowReader(data, [_FINISHED])
+        self._formatted_reader = RowReader(data, [_FORMATTED_FIELD])
         known = self._reader.known_fields
         super().__init__([open_rows(path, spool, encoding=data.data_encoding, known=known) for path in paths])
         self._process = _processor(self._settings.dataset_processor_path)
         self._for_rewards = _names_in_code(self._settings.reward_functions_path)
-        self._needs_answers = not self._settings.reward_functions_path and self._settings.reward_functions != (
-            "format",
-        )
+        uses_built_in_rewards = not self._settings.reward_functions_path
+        self._needs_answers = uses_built_in_rewards and self._settings.reward_functions != ("format",)
         self._tell = cache(notice)
         self._offered = {  # MaxText's parameters.
             "tmvp_config": SimpleNamespace(**config.flat()),
@@ -87,18 +91,21 @@ class Prompts(Corpus):
         }
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return np.array(prompt.ids if (prompt := self.prompt(index)) else [], np.int32)
+        prompt = self.prompt(index)
+        return np.array(prompt.ids if prompt else [], np.int32)
 
     def prompt(self, index: int) -> Prompt | None:
-        """None for a row that is left out."""
-        found = self._whole(index)
+        """Returns a row's prompt, or None if the row is blank, filtered out or too long."""
+        found = self._read_prompt(index)
         return found if found and len(found.ids) <= self._config.decode.max_prefill_predict_length else None
 
     def sample(self, count: int) -> list[Prompt]:
-        """Up to so many, evenly spread, and also those that are too long."""
-        return [*filter(None, map(self._whole, range(0, len(self), 1 + (len(self) - 1) // count if len(self) else 1)))]
+        """Returns up to `count` evenly spaced prompts, including those that are too long."""
+        stride = max(1, math.ceil(len(self) / count))
+        return [*filter(None, map(self._read_prompt, range(0, len(self), stride)))]
 
     def report(self, name: str) -> None:
+        """Reports how the fields are read and how many prompts are too long, and refuses a file with no usable one."""
         limit = self._config.decode.max_prefill_predict_length
         sample = self.sample(_SURVEYED_ROWS)
         self.seen_ids = sorted({token for prompt in sample for token in prompt.ids})
@@ -107,27 +114,30 @@ class Prompts(Corpus):
             raise InputError(f"{name} holds no prompts. Write one on each line, or name another file.")
         self._field_report.tell(name)
         if long := sum(length > limit for length in lengths):
-            sampled = " in a sample" * (len(self) > _SURVEYED_ROWS)
-            told = f"In {name}, {long:,} of {len(lengths):,} prompts{sampled} have over "
-            told += f"max_prefill_predict_length={limit} tokens, up to {max(lengths):,}"
+            sampled = " in a sample" if len(self) > _SURVEYED_ROWS else ""
+            message = f"In {name}, {long:,} of {len(lengths):,} prompts{sampled} have over "
+            message += f"max_prefill_predict_length={limit} tokens, up to {max(lengths):,}"
             if long == len(lengths):
-                raise InputError(f"{told}. Raise it.")
-            notice(f"{told}, and are left out.")
+                raise InputError(f"{message}. Raise it.")
+            notice(f"{message}, and are left out.")
 
-    def _whole(self, index: int) -> Prompt | None:
+    def _read_prompt(self, index: int) -> Prompt | None:
         file, number = self._place(index)
         try:
-            if is_blank(row := file[number].content) or (row := self._processed(row)) is None:
+            row = file[number].content
+            row = None if is_blank(row) else self._processed(row)
+            if row is None:
                 return None
-            is_finished = bool(row.get(_FINISHED)) and [*self._columns] in ([], [_FINISHED])
-            reader = self._finished_reader if is_finished else self._reader
+            is_formatted_row = bool(row.get(_FORMATTED_FIELD)) and [*self._columns] in ([], [_FORMATTED_FIELD])
+            reader = self._formatted_reader if is_formatted_row else self._reader
             fields = reader.fields(row)
             conversation, answer = reader.prompt(fields, row.keys() if self._process else self._for_rewards)
-            if answer is None and self._needs_answers and (empty := fields.empty(REFERENCE_ANSWER)):
-                raise ValueError(f"the answer in {empty[0]} is empty. Fix or remove the row")
+            empty_answers = fields.empty(REFERENCE_ANSWER) if answer is None and self._needs_answers else []
+            if empty_answers:
+                raise ValueError(f"the answer in {empty_answers[0]} is empty. Fix or remove the row")
             is_chat = any(holds_messages(fields.row.get(name)) for name, use in fields.uses.items() if use == "prompt")
             given = conversation.messages if is_chat else conversation.messages[-1]["content"]
-            ids = token_ids(given, self._tokenizer, 0) if is_finished else self._ids(conversation, fields)
+            ids = token_ids(given, self._tokenizer, 0) if is_formatted_row else self._ids(conversation, fields)
         except ValueError as error:
             raise InputError(f"{file.where(number)}: {error}.") from error
         self._field_report.add_row(fields)
@@ -158,7 +168,8 @@ class Prompts(Corpus):
             if not is_one_text:
                 raise ValueError("messages need a chat template, and the tokenizer has none. Set chat_template_path")
             return token_ids(messages[0]["content"], tokenizer, 0, as_prompt=True)
-        if self._form.is_formatted(text := messages[-1]["content"]):
+        text = messages[-1]["content"]
+        if self._form.is_formatted(text):
             if not is_one_text:
                 raise ValueError("the prompt is already in a chat format, so nothing can be added to it. Unformat it")
             self._tell("Some prompts are already in a chat format, so they get no template.")

@@ -1,4 +1,4 @@
-"""Scores for completions: two built in, or the user's own functions, which are called as TRL calls them."""
+"""Scores completions with the two built-in rewards or the user's functions, which are called as TRL calls them."""
 
 import ast
 import asyncio
@@ -26,10 +26,12 @@ _MEASURES_ACCURACY = re.compile("accura|correct")
 
 
 def right_answer(completions: list[str], answer: list[Any]) -> list[float | None]:
+    """Gives 1 for a right final answer and 0 for a wrong one, or None for a row without a reference."""
     return [None if x is None else is_right(text, x) for text, x in zip(completions, answer, strict=True)]
 
 
 def tagged_answer(completions: list[str]) -> list[float]:
+    """Gives 0.1 to a completion that has one pair of answer tags, and ends with it."""
     has_one_pair = [text.count(ANSWER_OPEN) == text.count(ANSWER_CLOSE) == 1 for text in completions]
     return [0.1 * (one and x.rstrip().endswith(ANSWER_CLOSE)) for one, x in zip(has_one_pair, completions, strict=True)]
 
@@ -45,7 +47,7 @@ def _takes_completions(value: Any) -> bool:
 
 
 def reward_functions(config: Config) -> dict[str, Reward]:
-    """One that the file imports counts by default too, unless the file itself uses it."""
+    """Returns the job's reward functions by name. By default an imported one counts, unless the file calls it."""
     offered = {}
     own = []
     path = config.section(RlConfig).reward_functions_path
@@ -65,7 +67,7 @@ def reward_functions(config: Config) -> dict[str, Reward]:
 
 
 class _WatchedText(str):
-    """A completion that notes whether a function reads it as messages, as in `completion[0]["content"]`."""
+    """Records whether a function reads a completion as messages, as in `completion[0]["content"]`."""
 
     keys: list[str]
 
@@ -86,7 +88,7 @@ class _WatchedText(str):
 
 
 class Rewards:
-    """Each function is tried on the `sample` of prompts, which shows whether it takes texts or messages."""
+    """Calls a job's reward functions. It first tries each on `sample`, to learn whether it takes texts or messages."""
 
     def __init__(self, config: Config, sample: Sequence[Prompt], sample_ids: Sequence[int]) -> None:
         self.functions = reward_functions(config)
@@ -100,24 +102,25 @@ class Rewards:
 
     @property
     def accuracy_function(self) -> str | None:
-        """The one by which a completion is right, whatever the order of the functions in their file."""
-        by_name = sorted(name for name in self.functions if _MEASURES_ACCURACY.search(name.lower()))
-        first = [*self.functions][
-            : 1 if self._config.section(RlConfig).reward_functions or len(self.functions) == 1 else 0
-        ]
-        return next(iter([*(name for name in self.functions if name == "math"), *by_name, *first]), None)
+        """Returns the function that decides whether a completion is right, whatever the order in their file."""
+        if "math" in self.functions:
+            return "math"
+        if by_name := sorted(name for name in self.functions if _MEASURES_ACCURACY.search(name.lower())):
+            return by_name[0]
+        is_order_meant = self._config.section(RlConfig).reward_functions or len(self.functions) == 1
+        return next(iter(self.functions)) if is_order_meant else None
 
     def __call__(
         self, prompts: Sequence[Prompt], completions: Sequence[str], ids: Sequence[Sequence[int]], step: int = 0
     ) -> np.ndarray:
-        """[completions, functions], with NaN where one gave None."""
+        """Returns the scores as [completions, functions], with NaN where a function gave None."""
         self._step = step
         if not self._config.section(RlConfig).reward_functions_path:
             self.require_answers(prompts)
         return np.array([self._scores(name, prompts, completions, ids) for name in self.functions], np.float64).T
 
     def require_answers(self, prompts: Sequence[Prompt]) -> None:
-        """Beside the user's own rewards, some rows may be of other tasks, and have none."""
+        """Refuses prompts without a reference for the math reward. Beside custom rewards, some may lack one."""
         lacking = [prompt for prompt in prompts if prompt.answer is None]
         is_allowed = self._config.section(RlConfig).reward_functions_path and len(lacking) < len(prompts)
         if lacking and not is_allowed and right_answer in self.functions.values():
@@ -191,12 +194,16 @@ def _as_messages(given: Any, role: str) -> Any:
 
 
 def totals(scores: np.ndarray) -> np.ndarray:
-    """NaN for a completion that no function scored."""
+    """Sums each completion's scores. The total is NaN if no function scored it."""
     return np.where(np.isnan(scores).all(-1), np.nan, np.nansum(scores, -1))
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
-    """Of [prompts, generations], in each group's standard deviations. What has no reward has none."""
-    known = np.maximum((is_known := ~np.isnan(rewards)).sum(-1, keepdims=True), 1)
-    leads = np.where(is_known, rewards - np.nansum(rewards, -1, keepdims=True) / known, 0)
-    return leads / (np.sqrt(np.square(leads).sum(-1, keepdims=True) / np.maximum(known - 1, 1)) + 1e-4)
+    """Normalizes rewards [prompts, generations] within each group. A reward that is NaN gets an advantage of 0.
+
+    advantage = (reward - mean) / (standard deviation + 1e-4)
+    """
+    is_scored = ~np.isnan(rewards)
+    count = np.maximum(is_scored.sum(-1, keepdims=True), 1)
+    centered = np.where(is_scored, rewards - np.nansum(rewards, -1, keepdims=True) / count, 0)
+    return centered / (np.sqrt(np.square(centered).sum(-1, keepdims=True) / np.maximum(count - 1, 1)) + 1e-4)

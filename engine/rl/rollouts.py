@@ -1,4 +1,4 @@
-"""A source whose batches are the model's own completions, with their rewards. It also scores held-out prompts."""
+"""Generates RL's batches from the model's own completions and their rewards, and evaluates it on held-out prompts."""
 
 import itertools
 from collections import Counter
@@ -33,6 +33,8 @@ _CHECKED_PROMPTS = 64
 
 
 class Rollouts:
+    """Implements the loop's `Source` by sampling. It runs on one host, between training steps."""
+
     waits_for = "rollout_seconds"
 
     def __init__(self, job: "Job", actor: Actor) -> None:
@@ -42,7 +44,7 @@ class Rollouts:
         self._tokenizer = job.tokenizer
         self._actor = actor
         self._settings = job.config.section(RlConfig)
-        self._groups = self._settings.num_generations
+        self._group_size = self._settings.num_generations
         self._sample = self._prompts.sample(_CHECKED_PROMPTS)
         self._sample_ids = job.tokenizer.encode(SAMPLE_COMPLETION)
         self._rewards = Rewards(job.config, self._sample, self._sample_ids)
@@ -51,7 +53,9 @@ class Rollouts:
         decode = job.config.decode
         nucleus = decode.decode_sampling_nucleus_p if decode.decode_sampling_nucleus_p > 0 else 1.0
         self._sampling = Sampling(decode.decode_sampling_temperature, decode.decode_sampling_top_k, nucleus)
-        self._epoch = self._next_prompt = self._updates_left = 0
+        self._epoch = 0
+        self._next_prompt = 0
+        self._updates_left = 0
         self._data = job.dataset.mixture[0][0]
         self._completions: list[Completion] = []
         shape = (self._rows, job.config.data.max_target_length, *job.trainer.model.layers.routes_shape())
@@ -60,42 +64,46 @@ class Rollouts:
         self._show: Callable[[dict[str, Any]], None] = self._unshown.append
 
     def check_rewards(self) -> None:
-        """Scores a stand-in completion of some real prompts, from the held-out ones too."""
+        """Scores a fixed completion for some real prompts, from the evaluation data too."""
         self._rewards.require_answers(self._prompts.sample(10_000))
         held_out = self._job.dataset.held_out
         prompts = self._sample + (held_out.sample(_CHECKED_PROMPTS) if isinstance(held_out, Prompts) else [])
         self._rewards(prompts, [SAMPLE_COMPLETION] * len(prompts), [self._sample_ids] * len(prompts))
 
     def log_samples(self, log: EventLog) -> None:
-        """One of each batch. The first is drawn before there is a log."""
+        """Logs one completion of each batch from now on, and the one that was sampled before the log opened."""
         self._show = lambda sample: log.emit("sample", name="completion", **sample)
         for sample in self._unshown:
             self._show(sample)
 
     def next(self, state: TrainState) -> Any | None:
+        """Returns the next batch, or None after the last epoch. Each batch is returned num_iterations times."""
         if not self._updates_left:
             if not (prompts := self._take_prompts()):
                 return None
-            self._completions, self._updates_left = self._sampled(state, prompts), self._settings.num_iterations
+            self._completions = self._sampled(state, prompts)
+            self._updates_left = self._settings.num_iterations
         self._updates_left -= 1
         config = self._job.config
         layout = self._job.layout
-        parts = self._job.trainer.microbatches
-        shape = layout.plan.padded_rows(self._rows, parts), config.data.max_target_length
-        order = filling_order(shape[0], parts, layout.mesh.shape["diloco"])
-        return to_devices(
-            as_batch(self._completions, self._routes, shape, order, self._settings.completions_per_row), layout, parts
-        )
+        microbatches = self._job.trainer.microbatches
+        shape = layout.plan.padded_rows(self._rows, microbatches), config.data.max_target_length
+        order = filling_order(shape[0], microbatches, layout.mesh.shape["diloco"])
+        batch = as_batch(self._completions, self._routes, shape, order, self._settings.completions_per_row)
+        return to_devices(batch, layout, microbatches)
 
     def is_ready(self) -> bool:
+        """Returns whether the next batch reuses completions, and so needs no sampling."""
         return self._updates_left > 0
 
     def position(self) -> dict[str, Any]:
+        """Returns the position among the prompts, with the completions that still have updates left."""
         pending = {"updates_left": self._updates_left, "completions": self._completions} if self._updates_left else {}
         pending |= {"routes": self._routes.astype("<i2").tobytes()} if pending and self._routes is not None else {}
         return {"epoch": self._epoch, "prompt": self._next_prompt, **self._data.signature, **pending}
 
     def restore(self, position: dict[str, Any]) -> None:
+        """Continues from a position. If the prompts have changed, the epoch starts again."""
         read_in_order = None if self._job.config.data.enable_data_shuffling else position["prompt"]
         if continuation(position, self._data, read_in_order=read_in_order) != "same place":
             position = position | {"prompt": 0}
@@ -107,13 +115,13 @@ class Rollouts:
             self._routes = np.frombuffer(position["routes"], "<i2").reshape(self._routes.shape)
 
     def close(self) -> None:
-        """It has no thread."""
+        """Does nothing, since rollouts use no thread."""
 
     def _take_prompts(self) -> list[Prompt]:
-        """A batch may span two passes. Only the last of all can be short."""
+        """Returns the next batch's prompts, which may span two epochs. Only the run's last batch can be short."""
         data = self._job.config.data
         found = list[Prompt]()
-        while len(found) < self._rows // self._groups:
+        while len(found) < self._rows // self._group_size:
             if self._next_prompt >= len(self._pool):
                 if 0 < data.num_epoch <= self._epoch + 1:
                     break
@@ -131,7 +139,7 @@ class Rollouts:
 
     @cached_property
     def _pool(self) -> Sequence[int]:
-        """The prompts of a pass. As in MaxText, several passes of `num_batches` each repeat the same prompts."""
+        """Returns an epoch's prompts. As in MaxText, several epochs of `num_batches` repeat the same ones."""
         config = self._job.config
         count = len(self._prompts)
         batches = self._settings.num_batches or 0
@@ -139,7 +147,7 @@ class Rollouts:
         if epochs < 2 or config.run.steps != batches * epochs * self._settings.num_iterations:
             return range(count)
         usable = filter(self._prompts.prompt, map(self._order(count, 0).__getitem__, range(count)))
-        return [*itertools.islice(usable, batches * self._rows // self._groups)]
+        return [*itertools.islice(usable, batches * self._rows // self._group_size)]
 
     def _scored(
         self, state: TrainState, prompts: Sequence[Prompt], sampling: Sampling, seed: int
@@ -154,52 +162,61 @@ class Rollouts:
         return replies, texts, self._rewards(prompts, texts, [reply.ids for reply in replies], int(state.step))
 
     def _sampled(self, state: TrainState, prompts: Sequence[Prompt]) -> list[Completion]:
-        prompts = [prompt for prompt in prompts for _ in range(self._groups)]
+        prompts = [prompt for prompt in prompts for _ in range(self._group_size)]
         step = int(state.step)
         replies, texts, scores = self._scored(state, prompts, self._sampling, step)
-        leads = advantages((rewards := totals(scores)).reshape(-1, self._groups))
+        rewards = totals(scores)
+        group_advantages = advantages(rewards.reshape(-1, self._group_size))
         completions = []
         self._routes = None if self._routes is None else np.zeros_like(self._routes)
         for row, reply in enumerate(replies):
             if self._routes is not None and reply.routes is not None:
                 self._routes[row, : len(reply.routes)] = reply.routes
-            logged = {"reward": rewards[row], "completion_tokens": len(reply.tokens)}
-            logged |= {
+            logged = {
+                "reward": rewards[row],
+                "completion_tokens": len(reply.tokens),
                 "cut_off": reply.finish_reason == "length",
-                "equal_rewards": np.abs(leads[row // self._groups]).max() < 1e-6,
+                "equal_rewards": np.abs(group_advantages[row // self._group_size]).max() < 1e-6,
             }
-            logged |= {
-                f"reward/{name}": score for name, score in zip(self._rewards.functions, scores[row], strict=True)
-            }
+            for name, score in zip(self._rewards.functions, scores[row], strict=True):
+                logged[f"reward/{name}"] = score
             numbers = {name: None if np.isnan(x) else float(x) for name, x in logged.items()}
             logprobs = [token.tempered_logprob for token in reply.tokens]
-            completions.append(Completion(prompts[row].ids, reply.ids, logprobs, float(leads.flat[row]), numbers))
+            completions.append(
+                Completion(prompts[row].ids, reply.ids, logprobs, float(group_advantages.flat[row]), numbers)
+            )
         shown = f"{texts[0][:_SHOWN_CHARACTERS]}\n[reward {rewards[0]:.3g}]"
         self._show({"step": step, "prompt": self._tokenizer.decode(prompts[0].ids)[-_SHOWN_CHARACTERS:], "text": shown})
         return completions
 
     def evaluate(self, state: TrainState) -> Iterator[Any]:
-        """For each batch, as `Trainer.eval_step` has it. The loss is minus the reward."""
+        """Yields a result like `Trainer.eval_step`'s for each batch of evaluation prompts. The loss is minus the
+        reward.
+        """
         config = self._job.config
         corpus = self._job.dataset.held_out
         assert isinstance(corpus, Prompts)
         tries = self._settings.num_eval_passes
-        limit = config.run.eval_steps * self._rows // self._groups
+        limit = config.run.eval_steps * self._rows // self._group_size
         prompts = itertools.islice(filter(None, map(corpus.prompt, range(len(corpus)))), limit if limit > 0 else None)
         for number in itertools.count():
             if not (some := [x for x in itertools.islice(prompts, max(1, self._rows // tries)) for _ in range(tries)]):
                 return
             _, texts, scores = self._scored(state, some, self._sampling if tries > 1 else Sampling(), -1 - number)
             rewards = totals(scores)
-            judge = self._rewards.accuracy_function
+            accuracy_function = self._rewards.accuracy_function
             reward = np.nansum(rewards), np.isfinite(rewards).sum()
-            found = _accuracies(scores[:, [*self._rewards.functions].index(judge)] >= 1, texts, tries) if judge else {}
+            found = (
+                _accuracies(scores[:, [*self._rewards.functions].index(accuracy_function)] >= 1, texts, tries)
+                if accuracy_function
+                else {}
+            )
             averaged = {"reward": reward} | {name: (x.sum(), len(x)) for name, x in found.items()}
             yield {"policy": -reward[0]}, {"policy": reward[1]}, averaged
 
 
 def _accuracies(is_right: np.ndarray, texts: Sequence[str], tries: int) -> dict[str, Any]:
-    """For each prompt, from its `tries` completions."""
+    """Returns each prompt's accuracy from its `tries` completions, with pass@k and majority vote for several."""
     is_right = is_right.reshape(-1, tries)
     if tries == 1:
         return {"accuracy": is_right.mean(1)}

@@ -13,7 +13,10 @@ MOST_ROLLOUTS = 256  # No more completions than this are decoded at a time.
 
 
 def sampler_tensor_ways(config: Config, devices: int) -> int:
-    """As many as the heads allow, and then replicas. If those are given, FSDP takes what is left."""
+    """Returns the sampler's tensor parallelism, by default as much as the heads allow.
+
+    Replicas take the remaining devices. If their number is given, FSDP takes what is left.
+    """
     replicas = max(config.section(RlConfig).rollout_data_parallelism, 1)
     heads = config.model.base_num_query_heads or 1, config.model.base_num_kv_heads or 1
     ways = config.section(RlConfig).rollout_tensor_parallelism or math.gcd(devices // replicas, *heads)
@@ -26,13 +29,13 @@ def sampler_tensor_ways(config: Config, devices: int) -> int:
 
 
 def sampler_bytes(manifest: Manifest, config: Config, devices: int, memory: float) -> float:
-    """On a device: a copy of the weights, and a cache, which takes at most half of what those leave."""
+    """Returns a device's bytes for the sampler's weights and its KV cache, which gets at most half of the rest."""
     ways = sampler_tensor_ways(config, devices)
     replicas = config.section(RlConfig).rollout_data_parallelism
     shards = devices // replicas if replicas > 0 else ways
     weights = inference_bytes(manifest, config.compute.weight_quantization, config) / shards
     length = config.data.max_target_length or 0
-    of_a_slot = sum(cost.count * cost.cached * min(cost.window or length, length) for cost in manifest.costs)
-    cache = min(config.batch.global_batch_size or 1, MOST_ROLLOUTS) * of_a_slot / devices
+    elements_per_request = sum(cost.count * cost.cached * min(cost.window or length, length) for cost in manifest.costs)
+    cache = min(config.batch.global_batch_size or 1, MOST_ROLLOUTS) * elements_per_request / devices
     cache *= 1 if config.decode.quantize_kvcache else computed_bytes(config)
     return weights + min(cache, max(memory - weights, 0) / 2)

@@ -1,1 +1,1 @@
-"""The loop, the step and the optimizer."""
+"""Defines the training loop, the step and the optimizers."""

@@ -1,4 +1,4 @@
-"""When to save, and to which tier. A save that fails is made again, from the state as it is by then."""
+"""Decides when a job saves, and to which tier. A failed save is retried with the state as it is by then."""
 
 import shutil
 import time
@@ -32,7 +32,7 @@ MAX_SAVING_SHARE = 0.02  # Of the run's time.
 
 
 class SaveTimer:
-    """A save is due `interval_seconds` after the last, or later if saves would take over 2% of the run's time."""
+    """Makes a save due `interval_seconds` after the last, or later if saves would take over 2% of the run's time."""
 
     def __init__(self, interval_seconds: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._interval = interval_seconds
@@ -42,15 +42,17 @@ class SaveTimer:
 
     @property
     def is_due(self) -> bool:
+        """Returns whether it is time for a timed checkpoint."""
         wait = max(self._interval, self._cost / MAX_SAVING_SHARE)
         return self._interval > 0 and self._clock() - self._saved_at >= wait
 
     def postpone(self) -> None:
+        """Restarts the interval without a save."""
         self._saved_at = self._clock()
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Wraps the part of a save that holds up training."""
+        """Measures the part of a save that blocks training, and restarts the interval."""
         started = self._clock()
         yield
         self._saved_at = self._clock()
@@ -61,45 +63,53 @@ FIRST_PAUSE_SECONDS = 5.0
 LONGEST_PAUSE_SECONDS = 120.0
 
 
-class Setbacks:
-    """Every host keeps one. Their clocks differ, so only the first host's decides."""
+class RetryPolicy:
+    """Retries failed saves with exponential backoff, for up to `limit_seconds`.
+
+    Every host has one. Their clocks differ, so only the first host's decides.
+    """
 
     def __init__(self, limit_seconds: int, log: EventLog) -> None:
         self._limit = limit_seconds
         self._log = log
-        self.is_save_owed = False
+        self.is_save_pending = False
         self._since: float | None = None
-        self._story = ""
+        self._message = ""
         self._pause = 0.0
         self._due_at = 0.0
 
     @property
     def pause_left(self) -> float:
+        """Returns the seconds until the next retry is due."""
         return max(0.0, self._due_at - time.monotonic())
 
     def note_failure(self, step: int, cause: str) -> None:
+        """Records a failed save, and doubles the pause before the next retry."""
         self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
         self._due_at = time.monotonic() + self._pause
         self.note_delay(step, cause)
 
     def note_delay(self, step: int, cause: str) -> None:
-        self._story = f"Could not save step {step} in {self._log.run.checkpoints}: {cause}."
-        self.is_save_owed = True
+        """Records that a save is pending. The first delay after a success raises an alert."""
+        self._message = f"Could not save step {step} in {self._log.run.checkpoints}: {cause}."
+        self.is_save_pending = True
         if self._since is None:
             self._since = time.monotonic()
-            advice = f"Free some space or mend the bucket. The job goes on, and tries for {duration(self._limit)}."
+            advice = f"Free some space or fix the bucket. Training continues, with retries for {duration(self._limit)}."
             if self._limit:
-                self._log.emit("alert", rule=UNSAVED, level="error", text=self._story, advice=advice, step=step)
+                self._log.emit("alert", rule=UNSAVED, level="error", text=self._message, advice=advice, step=step)
 
     def note_success(self) -> None:
+        """Records a successful save, which resets the backoff."""
         self._since = None
         self._pause = 0.0
 
-    def raise_if_hopeless(self) -> None:
+    def raise_if_timed_out(self) -> None:
+        """Fails the job if its saves have been failing for longer than the limit."""
         if (since := self._since) is not None and time.monotonic() - since >= self._limit:
             raise JobError(
-                f"{self._story} checkpoint_retry_seconds={self._limit} has passed. Earlier checkpoints are whole. "
-                "Free some space or mend the bucket, then run the same command again."
+                f"{self._message} checkpoint_retry_seconds={self._limit} has passed. Earlier checkpoints are intact. "
+                "Free some space or fix the bucket, then run the same command again."
             )
 
 
@@ -112,16 +122,20 @@ def _checkpoint_bytes(trainer: Trainer) -> int:
 
 
 def _warn_if_no_room(run: RunFolder, needed: int) -> None:
-    needed //= 1 if run == run.local else hosts.count()  # A spool holds one host's shards.
+    if run != run.local:  # A bucket's spool holds only this host's shards.
+        needed //= hosts.count()
     if (free := shutil.disk_usage(run.local.path).free) < needed:
-        fix = "Make room" if run == run.local else "It goes there on its way to the bucket: move XDG_CACHE_HOME"
+        fix = "Make room" if run == run.local else "It is staged there for the bucket, so move XDG_CACHE_HOME"
         notice(
             f"A checkpoint takes up to {size(needed)}, and {run.local.path} has {size(free)} free. {fix} before a save."
         )
 
 
 class Saver:
-    """As in MaxText, the folder `7` holds the state after step 7, which is after eight updates."""
+    """Saves a running job's checkpoints, in the run's folder and on each host's own disk.
+
+    As in MaxText, the folder `7` holds the state after step 7, which is after eight updates.
+    """
 
     def __init__(
         self,
@@ -142,7 +156,7 @@ class Saver:
         self._relocator = relocator
         self._files = files
         self._size = _checkpoint_bytes(trainer)
-        self._setbacks = Setbacks(config.checkpoint_retry_seconds, log)
+        self._retries = RetryPolicy(config.checkpoint_retry_seconds, log)
         self._timer = SaveTimer(config.checkpoint_interval_seconds)
         self._is_timed = False  # Whether the latest save to the run's folder, which a retry repeats, is a timed one.
         self._started_step: int | None = None
@@ -159,29 +173,32 @@ class Saver:
             self._writers["local"] = CheckpointWriter(self._local_tier, self._specs, files, *outcomes)
 
     def is_due(self, step: int) -> bool:
+        """Returns whether checkpoint_period asks for a save after this step."""
         is_periodic = step % self.config.checkpoint_period == 0 and (step > 0 or self.config.save_checkpoint_on_start)
         return self.config.enable_checkpointing and is_periodic
 
     def is_due_locally(self, step: int) -> bool:
+        """Returns whether local_checkpoint_period asks for a save after this step."""
         period = self.config.local_checkpoint_period
         return period > 0 and step > 0 and step % period == 0
 
     def is_due_at_end(self) -> bool:
+        """Returns whether to save after the last step, as a pending retry also requires."""
         if self.config.save_checkpoint_on_completion:
             return True
         self.wait()
-        return hosts.from_first(self._setbacks.is_save_owed)
+        return hosts.from_first(self._retries.is_save_pending)
 
     def automatic_request(self) -> Request | None:
         """Returns a request to retry a failed save, or to save by wall time. Only the first host's clock counts."""
         idle = [name for name, writer in self._writers.items() if writer.is_idle()]
         if "run" not in idle or not hosts.is_first():
             return None
-        if not self._setbacks.is_save_owed:
+        if not self._retries.is_save_pending:
             is_due = self._timer.is_due and self._has_room_for_timed()
             return Request("save", is_automatic=True, is_timed=True) if is_due else None
-        self._setbacks.raise_if_hopeless()
-        if self._setbacks.pause_left or self._is_bucket_silent():
+        self._retries.raise_if_timed_out()
+        if self._retries.pause_left or self._is_bucket_silent():
             return None
         return Request("save", is_automatic=True, is_timed=self._is_timed)
 
@@ -194,6 +211,7 @@ class Saver:
         recent_values: list[list[float] | None],
         occasion: Occasion,
     ) -> None:
+        """Starts a save. For the occasion "last" it also waits, with retries, until the save has succeeded."""
         groups, record, files = stored_form(self._specs, state, data_position)
         record |= {**self._record, "metrics": with_finite_numbers(metrics, lambda _: None)}
         record["timed"] = occasion == "timed"
@@ -201,8 +219,8 @@ class Saver:
         if occasion == "local":
             self._writers["local"].save(step, groups, record | {"local": self._local_mark}, files)
         elif occasion == "last":
-            self._save_for_certain(step, partial(self._start, step, groups, record, files))
-        elif hosts.from_first(hosts.is_first() and self._is_way_clear(step)):
+            self._save_with_retries(step, partial(self._start, step, groups, record, files))
+        elif hosts.from_first(hosts.is_first() and self._may_start(step)):
             self._start(step, groups, record, files)
         elif occasion == "midway":  # It was put off, and its retry must be kept like it.
             self._is_timed = False
@@ -216,6 +234,7 @@ class Saver:
             self._relocator.relocate()
 
     def wait(self) -> None:
+        """Waits for the saves that are in progress."""
         for writer in self._writers.values():
             writer.wait()
 
@@ -223,14 +242,14 @@ class Saver:
         tier = RunTier(run, self.config, self._mirror, self._log.is_in_place)
         self._keeper = tier.keeper
         self._writers["run"] = CheckpointWriter(
-            tier, self._specs, self._files, self._on_saved, self._setbacks.note_failure
+            tier, self._specs, self._files, self._on_saved, self._retries.note_failure
         )
 
     def _start(self, step: int, groups: Mapping[str, Arrays], record: dict[str, Any], files: dict[str, bytes]) -> None:
         self._writers["run"].wait()
         self._started_step = step
         self._is_timed = record["timed"]
-        self._setbacks.is_save_owed = False
+        self._retries.is_save_pending = False
         with self._timer.measuring():
             self._writers["run"].save(step, groups, record, files)
             if not self.config.async_checkpointing:
@@ -249,38 +268,38 @@ class Saver:
     def _is_bucket_silent(self) -> bool:
         return self._mirror is not None and self._mirror.is_silent
 
-    def _is_way_clear(self, step: int) -> bool:
-        """Training waits for the save before this one, but never for a bucket that has gone."""
+    def _may_start(self, step: int) -> bool:
+        """Waits for the previous save, and returns whether to start another. It never waits for a silent bucket."""
         while not self._is_bucket_silent():
             if self._writers["run"].is_idle(within_seconds=0.1):
-                return not self._setbacks.pause_left
-        self._setbacks.note_delay(step, "the bucket does not answer")
+                return not self._retries.pause_left
+        self._retries.note_delay(step, "the bucket does not answer")
         return False
 
-    def _save_for_certain(self, step: int, start: Callable[[], None]) -> None:
+    def _save_with_retries(self, step: int, start: Callable[[], None]) -> None:
         def pause_if_failed() -> bool:
             self.wait()
-            if is_failed := hosts.is_first() and self._setbacks.is_save_owed:
-                self._setbacks.raise_if_hopeless()
-                time.sleep(self._setbacks.pause_left)
+            if is_failed := hosts.is_first() and self._retries.is_save_pending:
+                self._retries.raise_if_timed_out()
+                time.sleep(self._retries.pause_left)
             return is_failed or (hosts.is_first() and not self._log.is_in_place())
 
         if step != self._started_step:
             start()
         while hosts.from_first(pause_if_failed()):
             self.follow_folder()
-            if hosts.from_first(hosts.is_first() and self._lacks(step)):
+            if hosts.from_first(hosts.is_first() and self._is_unsaved(step)):
                 start()
         if self._is_timed and hosts.is_first():  # The job ended at the very step of a timed save.
             pin(self._log.run.checkpoints / str(step))
         if "local" in self._writers:
             self._local_tier.clear()
 
-    def _lacks(self, step: int) -> bool:
-        return self._setbacks.is_save_owed or not (self._log.run.checkpoints / str(step)).exists()
+    def _is_unsaved(self, step: int) -> bool:
+        return self._retries.is_save_pending or not (self._log.run.checkpoints / str(step)).exists()
 
     def _on_saved(self, step: int, seconds: float, written: int) -> None:
-        self._setbacks.note_success()
+        self._retries.note_success()
         self._log.emit("checkpoint", step=step, seconds=seconds, bytes=written)
 
     def _on_saved_locally(self, step: int, seconds: float, written: int) -> None:

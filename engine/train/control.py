@@ -1,4 +1,4 @@
-"""What is asked of a running job, by commands and by signals. Every host acts on it at the same step."""
+"""Applies requests from commands and signals to a running job. Every host acts on one at the same step."""
 
 import signal
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from maxdeck.engine.train.signals import StopRequest
 
 @dataclass
 class Requests:
+    """Collects the requests to stop, save or profile, and has the hosts agree on them."""
+
     signalled: StopRequest  # This host's own.
     inbox: Inbox
     log: EventLog
@@ -24,7 +26,7 @@ class Requests:
 
     @cached_property
     def stop(self) -> StopRequest:
-        """With several hosts, a signal counts only once all have heard of it."""
+        """Returns the job's stop request. With several hosts, a signal counts only once all have received it."""
         return self.signalled if hosts.count() == 1 else StopRequest()
 
     def poll(self, step: int, automatic_save: Request | None) -> list[Request]:
@@ -47,19 +49,24 @@ class Requests:
         return [request for request in requests if request.action == "save"]
 
     def answer_ctrl_c(self) -> None:
-        """For another thread, since a step can take a minute, and someone who hears nothing presses it again."""
+        """Acknowledges Ctrl-C from another thread. A step can take a minute, and a user who sees nothing presses it
+        again.
+        """
         if self.signalled.signal_number == signal.SIGINT and not self._is_answered:
             self._is_answered = True
             notice("Stopping when the steps under way have ended. Another Ctrl-C quits at once, without saving.")
 
     def is_stopping(self) -> bool:
-        """For long work between two steps, which hears signals only."""
+        """Returns whether a signal has asked the job to stop. Long work between two steps polls this on every host."""
         self._agreed([])
         return bool(self.stop.reason)
 
     def _agreed(self, requests: list[Request]) -> list[Request]:
+        """Exchanges this host's requests and signal with the other hosts, and returns the requests of all."""
         number = self.signalled.signal_number
-        heard = hosts.exchange((requests, number) if requests or number else None, topic="requests").values()
-        for theirs in filter(None, (theirs for _, theirs in heard)):
-            self.stop.note_signal(theirs)
-        return [Request(*request) for asked, _ in heard for request in asked]
+        own = (requests, number) if requests or number else None
+        messages = hosts.exchange(own, topic="requests").values()
+        for _, signal_number in messages:
+            if signal_number:
+                self.stop.note_signal(signal_number)
+        return [Request(*request) for asked, _ in messages for request in asked]

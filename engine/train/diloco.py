@@ -1,7 +1,8 @@
-"""DiLoCo (arXiv:2311.08105) and its streaming form (arXiv:2501.18512): replicas that train apart, and seldom meet.
+"""Implements DiLoCo (arXiv:2311.08105) and Streaming DiLoCo (arXiv:2501.18512), in which replicas seldom synchronize.
 
-The state's weights are the shared ones. Each replica's are those plus its `drift`. When a fragment of the model is due,
-the mean drift is the gradient of an outer step, by SGD with Nesterov's momentum. Nothing else of size crosses replicas.
+The state's weights are the shared ones. Each replica's weights are those plus its `drift`. When a fragment of the model
+is due, minus the mean drift is the gradient of an outer step, by SGD with Nesterov momentum. No other large array
+crosses replicas.
 """
 
 import re
@@ -28,14 +29,14 @@ _REPLICA = "replica_"
 
 @dataclass(frozen=True)
 class Diloco:
-    """The outer optimizer."""
+    """Implements the outer optimizer."""
 
     config: DilocoConfig
     steps: int
     specs: Mapping[str, ArraySpec]
 
-    def meet(self, weights: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
-        """After the inner step. The run's last step brings in every fragment."""
+    def outer_step(self, weights: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        """Updates the fragments that are due after an inner step. The run's last step updates every fragment."""
         config = self.config
         count = self.config.fragments
         is_last = step + 1 == self.steps
@@ -46,29 +47,34 @@ class Diloco:
         kept = jnp.where(is_last, 0, jnp.where(is_merged, alpha, 1))
         layers = 1 + max(_layer(name) for spec in self.specs.values() for name in spec.canonical_names)
 
-        def met(spec: ArraySpec, *arrays: Array) -> tuple[Array, ...]:
+        def updated(spec: ArraySpec, *arrays: Array) -> tuple[Array, ...]:
             fragments = np.array([self._fragment(_layer(name), layers) for name in spec.canonical_names])
             stacked = arrays if spec.is_stacked else [x[None] for x in arrays]
-            results = self._outer_step(is_due[fragments], kept[fragments], *stacked)
+            results = self._update_stack(is_due[fragments], kept[fragments], *stacked)
             return results if spec.is_stacked else tuple(x[0] for x in results)
 
         results = {
-            name: met(spec, weights[name], slots["outer_momentum"][name], slots["drift"][name])
+            name: updated(spec, weights[name], slots["outer_momentum"][name], slots["drift"][name])
             for name, spec in self.specs.items()
         }
         weights, momentum, drift = ({name: result[n] for name, result in results.items()} for n in range(3))
         return weights, slots | {"outer_momentum": momentum, "drift": drift}
 
     def _fragment(self, layer: int, layers: int) -> int:
-        """The first holds all that is in no layer."""
-        if layer < 0 or (others := self.config.fragments - 1) == 0:
+        """Returns the fragment that a layer belongs to. Fragment 0 holds the weights that are in no layer."""
+        layer_fragments = self.config.fragments - 1
+        if layer < 0 or layer_fragments == 0:
             return 0
-        return 1 + (layer * others // layers if self.config.use_sequential_layers else layer % others)
+        if self.config.use_sequential_layers:
+            return 1 + layer * layer_fragments // layers
+        return 1 + layer % layer_fragments
 
-    def _outer_step(
+    def _update_stack(
         self, is_due: Array, kept: Array, weight: Array, momentum: Array, drift: Array
     ) -> tuple[Array, ...]:
-        """For a stack of layers. Replicas meet only under the condition: XLA would hoist a mean out of a bare loop."""
+        """Updates one stack of layers. The mean over replicas is under a `cond`, since XLA would hoist it out of a
+        loop.
+        """
         order = jnp.argsort(~is_due)
         config = self.config
         zeros = jnp.zeros_like(momentum)
@@ -86,11 +92,13 @@ class Diloco:
 
 
 def _layer(name: str) -> int:
-    return int(found[1]) if (found := re.match(r"layers\.(\d+)\.", name)) else -1
+    found = re.match(r"layers\.(\d+)\.", name)
+    return int(found[1]) if found else -1
 
 
 def _for_each_replica(spec: ArraySpec) -> ArraySpec:
-    (shape, sharding) = (spec.struct.shape, spec.struct.sharding)
+    shape = spec.struct.shape
+    sharding = spec.struct.sharding
     at = int(spec.is_stacked)
     parts = PartitionSpec(*sharding.spec[:at], AXIS, *sharding.spec[at:])
     shape = (*shape[:at], sharding.mesh.shape[AXIS], *shape[at:])
@@ -99,17 +107,21 @@ def _for_each_replica(spec: ArraySpec) -> ArraySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class DilocoTrainer(Trainer):
-    """Its model is built on one replica's part of the `whole` layout, and its optimizer is each replica's own."""
+    """Runs the usual step on each replica, and then the outer step.
+
+    Its model is built on one replica's part of the `whole` layout, and its optimizer is each replica's inner one.
+    """
 
     outer: Diloco
     whole: Layout
 
     @property
     def layout(self) -> Layout:
+        """Returns the layout of all replicas together."""
         return self.whole
 
     def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
-        """A replica's arrays have an axis for the replicas, after that of any layers."""
+        """Returns the optimizer state. A replica's arrays have a replica axis, which follows any layer axis."""
         shared = {name: self.optimizer.slot_spec(spec, Slot()) for name, spec in self.optimizer.specs.items()}
         own = {_REPLICA + slot: specs for slot, specs in super().slot_specs().items()} | {"drift": shared}
         return jax.tree.map(_for_each_replica, own) | {"outer_momentum": shared}
@@ -126,7 +138,7 @@ class DilocoTrainer(Trainer):
         axes = {slot: {name: int(self.optimizer.specs[name].is_stacked) for name in own[slot]} for slot in own}
         on_all = jax.vmap(on_replica, (0, 0, axes), (0, axes), spmd_axis_name=AXIS)
         (logged, stats), own = on_all(self._by_replica(batch), jax.random.split(key, self.whole.mesh.shape[AXIS]), own)
-        weights, slots = self.outer.meet(state.weights, state.slots | own, state.step)
+        weights, slots = self.outer.outer_step(state.weights, state.slots | own, state.step)
         shares = stats.tokens / jnp.maximum(stats.tokens.sum(), 1)
         logged = {name: (x * shares).sum() for name, x in logged.items()}
         return Update(weights, slots, logged, over_first_axis(stats))

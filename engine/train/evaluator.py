@@ -1,4 +1,4 @@
-"""The loss on held-out data, between steps."""
+"""Computes the evaluation loss between training steps."""
 
 import operator
 import time
@@ -14,23 +14,28 @@ from maxdeck.engine.train.step import TrainState
 
 @dataclass
 class Evaluator:
+    """Runs evaluations, and logs each as an event."""
+
     interval: int  # Below 1, there are no evaluations.
-    held_out: Callable[[TrainState], Iterable[Any]]  # For each batch, what `Trainer.eval_step` gives.
+    evaluate: Callable[[TrainState], Iterable[Any]]  # It yields a `Trainer.eval_step` result per batch.
     log: EventLog
     is_stopping: Callable[[], bool]
     losses: dict[int, float] = field(default_factory=dict)  # The latest, by the steps done.
 
     def is_due(self, done: int) -> bool:
+        """Returns whether eval_interval asks for an evaluation after so many steps."""
         return self.interval > 0 and done % self.interval == 0
 
     def lacks(self, done: int) -> bool:
+        """Returns whether evaluation is on and has not yet run after so many steps."""
         return self.interval > 0 and done not in self.losses
 
     def run(self, state: TrainState, done: int) -> None:
+        """Evaluates the state and logs the result. If the job is asked to stop, it returns without logging."""
         self.log.emit("state", state="evaluating")
         started = time.perf_counter()
         totals = None
-        for found in self.held_out(state):
+        for found in self.evaluate(state):
             if self.is_stopping():
                 return
             found = jax.tree.map(float, found)

@@ -1,4 +1,4 @@
-"""Learning to initialise: a student's matrix is its teacher's, with a trained linear map on each axis that differs.
+"""Implements learn-to-init: a student's matrix is its teacher's, with a trained linear map on each axis that differs.
 
 The model holds the products, so a checkpoint is a plain model. The maps are part of the optimizer's state.
 """
@@ -22,64 +22,74 @@ _MAP = "map"
 _MAPPED_ROLES = ("matrix", "embedding", "router")  # For a vector, a map would only be a larger way to write it.
 
 
-class Layer(NamedTuple):
-    """One of the teacher's tensors."""
+class TeacherTensor(NamedTuple):
+    """Locates one of the teacher's tensors."""
 
     array: str
-    place: int | None  # In a stack of layers.
+    stack_index: int | None  # Its index in the array, if that is a stack of layers.
     shape: tuple[int, ...]
 
 
-def spread(theirs: int, ours: int) -> np.ndarray:
-    """Evenly, so that rotary pairs and their frequencies stay, and a query head keeps its keys."""
-    return np.arange(ours) * theirs // ours
+def evenly_spaced(source: int, student: int) -> np.ndarray:
+    """Returns evenly spaced teacher indices for the student's, so that rotary pairs and query groups stay together."""
+    return np.arange(student) * source // student
 
 
 def _first_map(key: Array, shape: tuple[int, ...]) -> Array:
-    return jax.nn.one_hot(spread(*shape), shape[0], axis=0)
+    return jax.nn.one_hot(evenly_spaced(*shape), shape[0], axis=0)
 
 
 def teachers_layers(
-    ours: Mapping[str, ArraySpec], theirs: Mapping[str, ArraySpec], depths: tuple[int, int]
-) -> dict[str, list[Layer]]:
-    """For each of the student's arrays that the teacher has a tensor for in every layer."""
+    student: Mapping[str, ArraySpec], source: Mapping[str, ArraySpec], depths: tuple[int, int]
+) -> dict[str, list[TeacherTensor]]:
+    """Returns the teacher's tensors for each student array that has a counterpart in every layer.
+
+    `depths` are the student's and the teacher's numbers of layers.
+    """
     stored = {
-        canonical: Layer(name, n if spec.is_stacked else None, spec.layer_shape)
-        for name, spec in theirs.items()
+        canonical: TeacherTensor(name, n if spec.is_stacked else None, spec.layer_shape)
+        for name, spec in source.items()
         for n, canonical in enumerate(spec.canonical_names)
     }
     stored.setdefault("unembed.table", stored["embed.table"])
     taken = np.linspace(0, depths[1] - 1, depths[0]).round().astype(int)  # The first and the last are among them.
 
-    def counterpart(canonical: str) -> Layer | None:
+    def counterpart(canonical: str) -> TeacherTensor | None:
         first, index, *rest = canonical.split(".")
         return stored.get(".".join([first, str(taken[int(index)]), *rest]) if first == "layers" else canonical)
 
-    found = {name: [*filter(None, map(counterpart, spec.canonical_names))] for name, spec in ours.items()}
+    found = {name: [*filter(None, map(counterpart, spec.canonical_names))] for name, spec in student.items()}
     return {
         name: layers
         for name, layers in found.items()
-        if len(layers) == len(ours[name].canonical_names)
-        and [len(shape) for shape in {x.shape for x in layers}] == [len(ours[name].layer_shape)]
-        and ours[name].struct.dtype.kind != "i"  # A table of experts may name some that the student lacks.
+        if len(layers) == len(student[name].canonical_names)
+        and [len(shape) for shape in {x.shape for x in layers}] == [len(student[name].layer_shape)]
+        and student[name].struct.dtype.kind != "i"  # A table of experts may name some that the student lacks.
     }
 
 
-def projected(teacher: Arrays, layers: list[Layer], spec: ArraySpec, maps: Mapping[int, Array]) -> Array:
-    """An axis without a map is sampled as a new map would. Tokens and positions keep their rows."""
+def projected(teacher: Arrays, layers: list[TeacherTensor], spec: ArraySpec, maps: Mapping[int, Array]) -> Array:
+    """Returns a student array made from the teacher's tensors and a map for each axis that has one.
 
-    def one(layer: Layer) -> Array:
+    An axis without a map is sampled as a newly initialized map would sample it. Tokens and positions keep their rows.
+    """
+
+    def one(layer: TeacherTensor) -> Array:
         stored = teacher[layer.array]
-        return unpacked_weight(stored if layer.place is None else jax.tree.map(lambda x: x[layer.place], stored))
+        if layer.stack_index is not None:
+            stored = jax.tree.map(lambda x: x[layer.stack_index], stored)
+        return unpacked_weight(stored)
 
     x = jnp.stack([*map(one, layers)]).astype(jnp.float32)
-    for axis, (theirs, ours) in enumerate(zip(layers[0].shape, spec.layer_shape, strict=True)):
+    for axis, (source, student) in enumerate(zip(layers[0].shape, spec.layer_shape, strict=True)):
         if axis in maps:
-            stacked = maps[axis].reshape(-1, theirs, ours)
+            stacked = maps[axis].reshape(-1, source, student)
             x = jnp.einsum("l...t,lts->l...s", jnp.moveaxis(x, axis + 1, -1), stacked)
             x = jnp.moveaxis(x, -1, axis + 1)
-        elif theirs != ours:
-            rows = np.minimum(np.arange(ours), theirs - 1) if _is_by_id(spec, axis) else spread(theirs, ours)
+        elif source != student:
+            rows = (
+                np.minimum(np.arange(student), source - 1) if _is_by_id(spec, axis) else evenly_spaced(source, student)
+            )
             x = jnp.take(x, rows, axis + 1)
     return jax.lax.with_sharding_constraint(x.reshape(spec.struct.shape), spec.struct.sharding)
 
@@ -90,11 +100,16 @@ def _is_by_id(spec: ArraySpec, axis: int) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectingTrainer(Trainer):
-    """Its `frozen` arrays are the teacher's. Inside it, the map of a weight's axis 1 is a weight named `NAME/1`."""
+    """Trains the maps in place of the student's matrices. Its `frozen` arrays are the teacher's.
 
-    sources: Mapping[str, list[Layer]]
+    Within it, the map of a weight's axis 1 is a weight named `NAME/1`.
+    """
+
+    sources: Mapping[str, list[TeacherTensor]]
 
     def first_arrays(self, teacher: Arrays) -> Arrays:
+        """Returns the student's initial weights, sampled from the teacher's."""
+
         def first(name: str, spec: ArraySpec, needed: Arrays) -> Array:
             return projected(needed, self.sources[name], spec, {}).astype(spec.struct.dtype)
 
@@ -106,10 +121,11 @@ class ProjectingTrainer(Trainer):
 
     @cached_property
     def maps(self) -> dict[str, ArraySpec]:
+        """Returns the spec of each map, [teacher's size, student's size] after any layer axis."""
         found = {}
         for name, spec in self.optimizer.specs.items():
-            theirs = self.sources[name][0].shape if name in self.sources and spec.role in _MAPPED_ROLES else ()
-            for axis, sizes in enumerate(zip(theirs, spec.layer_shape, strict=False)):
+            source = self.sources[name][0].shape if name in self.sources and spec.role in _MAPPED_ROLES else ()
+            for axis, sizes in enumerate(zip(source, spec.layer_shape, strict=False)):
                 if sizes[0] != sizes[1] and not _is_by_id(spec, axis):
                     shape = (*spec.struct.shape[: spec.is_stacked], *sizes)
                     sharding = self.layout.stored(shape, ("layers", "embed", "adapter")[-len(shape) :])
@@ -126,6 +142,7 @@ class ProjectingTrainer(Trainer):
         return replace(self.optimizer, specs=plain | self.maps)
 
     def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        """Returns the optimizer state, which includes the maps themselves."""
         return _by_weight(self._inner.slot_specs() | {_MAP: self.maps})
 
     def _apply(self, state: TrainState, frozen: Any, gradients: Arrays) -> tuple[Arrays, Slots, Arrays]:
@@ -138,14 +155,14 @@ class ProjectingTrainer(Trainer):
 
         slots = _by_map(state.slots)
         trained = {n: x for n, x in state.weights.items() if n in self._inner.specs} | slots.pop(_MAP, {})
-        (slopes,) = jax.vjp(weights_of, jax.tree.map(lambda x: x.astype(jnp.float32), trained))[1](gradients)
-        trained, slots, logged = self._inner.update(trained, slots, slopes, state.step)
+        (cotangents,) = jax.vjp(weights_of, jax.tree.map(lambda x: x.astype(jnp.float32), trained))[1](gradients)
+        trained, slots, logged = self._inner.update(trained, slots, cotangents, state.step)
         weights = {name: x.astype(state.weights[name].dtype) for name, x in weights_of(trained).items()}
         return weights, _by_weight(slots | {_MAP: {name: trained[name] for name in self.maps}}), logged
 
 
 def _by_weight(slots: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A checkpoint knows only the model's names, so the axis goes into that of the slot: `mu_axis1`."""
+    """Moves a map's axis from its name into its slot's, as in `mu_axis1`, since checkpoints know only weight names."""
     found: dict[str, dict[str, Any]] = {}
     for slot, arrays in slots.items():
         for name, x in arrays.items():
@@ -155,6 +172,7 @@ def _by_weight(slots: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, An
 
 
 def _by_map(slots: Slots) -> Slots:
+    """Undoes `_by_weight`."""
     found: Slots = {}
     for title, arrays in slots.items():
         slot, _, axis = title.partition("_axis")

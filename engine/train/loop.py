@@ -1,4 +1,4 @@
-"""The one training loop. A job is a source of batches plus an objective."""
+"""Defines the one training loop, which every job kind runs with its own source of batches and its own objective."""
 
 import time
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from maxdeck.engine.train.step import Trainer, TrainState
 
 
 class GaveUpError(JobError):
-    """Too many steps were skipped. `position` is the source's after the last of them."""
+    """Reports that too many steps were skipped. `position` is the source's position after the last of them."""
 
     def __init__(self, text: str, position: dict[str, Any]) -> None:
         super().__init__(text)
@@ -26,6 +26,8 @@ class GaveUpError(JobError):
 
 @dataclass
 class Loop:
+    """Runs training steps, with evaluation, checkpoints, profiling and control requests between them."""
+
     steps: int
     trainer: Trainer
     frozen: Any
@@ -36,14 +38,15 @@ class Loop:
     saver: Saver
     profiler: Profiler
     requests: Requests
-    position: dict[str, Any] = field(default_factory=dict)  # As trained on. The source may be a batch ahead.
+    position: dict[str, Any] = field(default_factory=dict)  # That of the last step. The source may be ahead.
 
     def run(self, state: TrainState, batch: Any) -> tuple[TrainState, int]:
-        """Trains from `batch` on, until `steps`, the end of the data, or a stop. Returns the steps done too."""
+        """Trains from `batch` on, until `steps`, the end of the data or a stop. Returns the state and steps done."""
         self.log.emit("state", state="compiling")
         train_step = self.trainer.compile_train_step(self.frozen, batch)
         stop = self.requests.stop
-        first = done = int(state.step)
+        first = int(state.step)
+        done = first
         try:
             if done == 0:
                 self.evaluate(state, done)
@@ -52,17 +55,19 @@ class Loop:
             while batch is not None and not stop.reason:
                 if self.profiler.is_due(done):
                     self.switch_profiler(done)
-                before = self.position
+                previous_position = self.position
                 self.position = self.source.position()
-                state = self.meter.step(done, partial(train_step, state, self.frozen, batch), **self.of_data(waited))
-                self.check_skipped(before)
+                # The meter dispatches this step and then logs the previous one, so the devices never wait for the host.
+                dispatch = partial(train_step, state, self.frozen, batch)
+                state = self.meter.step(done, dispatch, **self.data_metrics(waited))
+                self.check_skipped(previous_position)
                 done += 1
                 self.between_steps(state, done)
                 if done == self.steps:
                     batch = None
                 elif not stop.reason:
                     batch, waited = self.next_batch(state)
-            self.settle()
+            self.flush_metrics()
             self.profiler.finish(done)
             if batch is None:
                 self.evaluate(state, done)
@@ -79,6 +84,7 @@ class Loop:
         return state, done
 
     def between_steps(self, state: TrainState, done: int) -> None:
+        """Evaluates, polls for requests and saves, if any of those is due after `done` steps."""
         if self.evaluator.is_due(done):
             self.evaluate(state, done)
             self.resume_steps()
@@ -93,25 +99,28 @@ class Loop:
             self.save(state, done - 1, "local")
 
     def next_batch(self, state: TrainState) -> tuple[Any, float]:
-        """Also the seconds for which the devices had nothing to do."""
+        """Returns the next batch, and the seconds for which the devices were idle while it was read."""
         if self.source.is_ready():
             return self.source.next(state), 0.0
         self.meter.flush()
         asked = time.perf_counter()
         return self.source.next(state), time.perf_counter() - asked
 
-    def of_data(self, waited: float) -> dict[str, Any]:
+    def data_metrics(self, waited: float) -> dict[str, Any]:
+        """Returns the data's metrics for a step's event. `waited` is the time spent waiting for its batch."""
         epoch = self.position.get("epoch", 0)
         logged = self.position.get("logged", {})
         return {"data_seconds": 0.0, self.source.waits_for: waited, "epoch": epoch, **logged}
 
     def evaluate(self, state: TrainState, done: int) -> None:
+        """Evaluates the state, unless that has already been done at this step."""
         if self.evaluator.lacks(done):
             self.meter.flush()
             self.evaluator.run(state, done)
 
     def save(self, state: TrainState, step: int, occasion: Occasion) -> None:
-        self.settle()  # Raises on a NaN, which must not be saved.
+        """Saves a checkpoint of the state after `step`, if checkpointing is on."""
+        self.flush_metrics()  # Raises on a NaN, which must not be saved.
         self.saver.follow_folder()
         if self.saver.config.enable_checkpointing:
             self.log.emit("state", state="saving")
@@ -120,24 +129,27 @@ class Loop:
         if occasion != "last":
             self.resume_steps()
 
-    def settle(self) -> None:
+    def flush_metrics(self) -> None:
+        """Waits for the last step and logs it. It raises if that step's loss or the skipped steps end the run."""
         self.meter.flush()
         self.check_skipped(self.position)
 
     def check_skipped(self, position: dict[str, Any]) -> None:
-        """Only at points where every host has logged the same step, which led to `position`."""
+        """Gives up if too many steps were skipped. Every host must have logged the step that led to `position`."""
         (step, count) = self.meter.recently_skipped
         config = self.trainer.recovery
         if count > config.most_skipped:
-            told = f"By step {step}, {count} of the last {config.skip_step_interval} were skipped"
-            raise GaveUpError(f"{told}, over max_skipped_steps={config.most_skipped}", position)
+            cause = f"By step {step}, {count} of the last {config.skip_step_interval} were skipped"
+            raise GaveUpError(f"{cause}, over max_skipped_steps={config.most_skipped}", position)
 
     def switch_profiler(self, done: int) -> None:
+        """Starts or ends a trace, once the devices are idle."""
         self.meter.flush()
         self.log.emit("state", state="profiling")
         self.profiler.switch(done)
         self.resume_steps()
 
     def resume_steps(self) -> None:
+        """Logs that training continues, and keeps the pause out of the next step's time."""
         self.log.emit("state", state="training")
         self.meter.restart_clock()

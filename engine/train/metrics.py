@@ -17,6 +17,8 @@ _RECENT_STEPS = 128  # The spike guard's default window.
 
 
 class Meter:
+    """Logs each step's metrics with its throughput, and stops the job on a loss that is not finite."""
+
     def __init__(
         self, log: EventLog, config: RunConfig, flops_per_token: float, devices: int, peak_tflops: float | None
     ) -> None:
@@ -26,17 +28,18 @@ class Meter:
         self._tflops_per_token_and_device = flops_per_token / devices / 1e12
         self._pending: tuple[int, Metrics, dict[str, Any]] | None = None
         self.last_loss: float | None = None
-        self.recent: deque[list[float] | None] = deque(maxlen=_RECENT_STEPS)  # As `guard.as_stored` has its values.
+        # The loss and gradient norm of recent steps, in the form of `spike_guard.as_stored`.
+        self.recent: deque[list[float] | None] = deque(maxlen=_RECENT_STEPS)
         self.recently_skipped: tuple[int, int] = (0, 0)  # The latest step that was logged, and the count at it.
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """After compiling, evaluating or saving, which are no part of a step's time."""
+        """Restarts the step timer after compiling, evaluating or saving, which are no part of a step's time."""
         self._clock = time.perf_counter()
         self._cpu_clock = time.thread_time()
 
     def step(self, number: int, dispatch: Callable[[], tuple[TrainState, Metrics]], **extras: Any) -> TrainState:
-        """Starts this step, then waits for the one before it and logs that."""
+        """Dispatches this step, and then waits for the previous one and logs it. Returns the new state."""
         before = time.thread_time()
         with jax.profiler.StepTraceAnnotation("train", step_num=number):  # XProf divides a trace by these.
             state, metrics = dispatch()
@@ -47,6 +50,7 @@ class Meter:
         return state
 
     def flush(self) -> None:
+        """Waits for the pending step, if there is one, and logs it."""
         if self._pending is None:
             return
         (number, metrics, extras) = self._pending
@@ -65,7 +69,9 @@ class Meter:
         measured = [values["loss"], values["grad_norm"]]
         self.recent.append(measured if all(map(math.isfinite, measured)) else None)
         self.recently_skipped = (number, int(values.get("recently_skipped", 0)))
-        for name in () if values.get("skipped") else ("loss", "grad_norm"):
+        if values.get("skipped"):
+            return
+        for name in ("loss", "grad_norm"):
             is_nan = math.isnan(values[name])
             is_infinite = math.isinf(values[name])
             if (is_nan and self._config.abort_on_nan_loss) or (is_infinite and self._config.abort_on_inf_loss):

@@ -1,4 +1,4 @@
-"""Traces of a few steps for XProf, on the config's schedule or on request."""
+"""Records XProf traces of a few steps, on the config's schedule or on request."""
 
 import jax
 
@@ -9,6 +9,8 @@ from maxdeck.engine.runs.log import EventLog
 
 
 class Profiler:
+    """Starts and stops JAX's profiler between steps."""
+
     def __init__(self, config: ReportingConfig, first_step: int, log: EventLog) -> None:
         self._config = config
         self._log = log
@@ -17,16 +19,17 @@ class Profiler:
         self._tracing: range | None = None
 
     def request(self, steps: int | None) -> None:
+        """Asks for a trace of so many steps, or of profiler_steps, from the next step on."""
         self._requested = steps or self._config.profiler_steps
 
     def is_due(self, step: int) -> bool:
-        """Whether a trace starts or ends before this step. Only the first host takes one."""
+        """Returns whether a trace starts or ends before this step. Only the first host records one."""
         if self._log.run.host:
             return False
         return step >= self._tracing.stop if self._tracing else bool(self._requested) or self._is_scheduled(step)
 
     def switch(self, step: int) -> None:
-        """The devices must be idle, so that a trace holds whole steps."""
+        """Ends the current trace, and starts one if it is due. The devices must be idle, so that it has whole steps."""
         self.finish(step)
         if not self.is_due(step):
             return
@@ -38,9 +41,10 @@ class Profiler:
             jax.profiler.start_trace(self._log.run.local.profiles / f"step-{step}", profiler_options=options)
             self._tracing = range(step, step + steps)
         except RuntimeError as error:
-            notice(f"Could not start a trace, and the run goes on: {first_line(error)}")
+            notice(f"Could not start a trace, and the run continues: {first_line(error)}")
 
     def finish(self, done: int) -> None:
+        """Ends the current trace, if there is one, and logs its path."""
         tracing = self._tracing
         self._tracing = None
         if tracing is None:

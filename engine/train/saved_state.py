@@ -1,4 +1,4 @@
-"""A training state to and from a checkpoint."""
+"""Converts between a training state and a checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from maxdeck.engine.train import spike_guard
 from maxdeck.engine.train.optimizers.base import Slots
 from maxdeck.engine.train.step import Trainer, TrainState
 
-_BULK = "data_position/"  # Its parts that are too large for the record, a file each.
+_BULK = "data_position/"  # The folder for the position's parts that are too large for the record.
 
 
 def _assemble(
@@ -32,6 +32,8 @@ def _assemble(
 
 
 def with_history(trainer: Trainer, state: TrainState, stored: dict[str, Any]) -> TrainState:
+    """Returns the state with the spike guard's history, given in the form that a checkpoint stores."""
+
     def on_devices(x: np.ndarray) -> jax.Array:  # device_put would compare the hosts' values, and NaN equals nothing.
         return jax.make_array_from_callback(x.shape, trainer.layout.replicated, lambda _: x)
 
@@ -39,12 +41,13 @@ def with_history(trainer: Trainer, state: TrainState, stored: dict[str, Any]) ->
 
 
 def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
+    """Returns the state at step 0, with these weights and a fresh optimizer state."""
     slots = {slot: initial_arrays(specs, seed) for slot, specs in trainer.slot_specs().items()}
     return _assemble(trainer, 0, [0, seed], arrays, slots)
 
 
 def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int, base: Arrays) -> TrainState:
-    """`base` has the weights that are not saved."""
+    """Restores the state from a checkpoint. `base` has the weights that the run does not save."""
     arrays = base | restore_group(checkpoint, trainer.saved_specs())
     record = checkpoint.record
     slots = {slot: restore_group(checkpoint, specs, slot_group(slot)) for slot, specs in trainer.slot_specs().items()}
@@ -54,12 +57,14 @@ def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int, base: Ar
 
 
 def stored_position(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns a checkpoint's position in the data."""
     files = (name for name in checkpoint.record["files"] if name.startswith(_BULK))
     bulk = {name.removeprefix(_BULK): read_whole(checkpoint.folder / name) for name in files}
     return {"batches": checkpoint.record["step"] + 1} | checkpoint.record["data_position"] | bulk
 
 
 def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
+    """Returns a state with the weights, optimizer state and step of a checkpoint in another format."""
     slots = {slot: read_arrays(other.slots[slot], specs) for slot, specs in trainer.slot_specs().items()}
     arrays = read_arrays(other.weights, array_specs(trainer.model))
     return _assemble(trainer, other.updates or 0, [0, seed], arrays, slots)
@@ -68,10 +73,12 @@ def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
 def stored_form(
     saved: Mapping[str, ArraySpec], state: TrainState, data_position: Mapping[str, Any]
 ) -> tuple[dict[str, Arrays], dict[str, Any], dict[str, bytes]]:
-    """The groups of arrays, the record's fields and the files. Every host must call it."""
+    """Returns a checkpoint's groups of arrays, its record's fields and its files. Every host must call it."""
     weights = {name: x for name, x in (state.weights | state.buffers).items() if name in saved}
     groups = {WEIGHTS: weights} | {slot_group(slot): x for slot, x in state.slots.items()}
     files = {_BULK + name: x for name, x in data_position.items() if isinstance(x, bytes)}
     position = whole_position({name: x for name, x in data_position.items() if not isinstance(x, bytes)})
     record = {"random_key": state.key.tolist(), "data_position": position}
-    return groups, record | ({"recent_steps": spike_guard.as_stored(state.history)} if state.history else {}), files
+    if state.history:
+        record["recent_steps"] = spike_guard.as_stored(state.history)
+    return groups, record, files

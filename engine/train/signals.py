@@ -11,17 +11,20 @@ from types import FrameType
 
 @dataclass
 class StopRequest:
+    """Records why the job should stop. It has no reason until something asks for a stop."""
+
     reason: str | None = None
     signal_number: int | None = None
 
     def note_signal(self, number: int) -> None:
+        """Records a signal. The first one decides the exit code."""
         if not self.signal_number:
             self.reason = signal.Signals(number).name
             self.signal_number = number
 
 
 def quit_now(number: int, frame: FrameType | None = None) -> None:
-    """For when nothing needs saving. An exception would not do: JAX's garbage-collection hook swallows those."""
+    """Exits at once, without saving. An exception would not do, since JAX's garbage-collection hook swallows those."""
     if os.isatty(2):
         with suppress(OSError):
             os.write(2, b"\x1b[?25h\n")  # A live display hides the cursor.
@@ -30,7 +33,7 @@ def quit_now(number: int, frame: FrameType | None = None) -> None:
 
 @contextmanager
 def tidied_on_signal(tidy: Callable[[], None]) -> Iterator[None]:
-    """For work that is not worth finishing, and that would leave large files behind."""
+    """Calls `tidy` and exits on a signal, for work that is not worth finishing and would leave large files."""
 
     def leave(number: int, frame: FrameType | None) -> None:
         with suppress(OSError):
@@ -43,7 +46,10 @@ def tidied_on_signal(tidy: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """A second Ctrl-C quits at once; a repeated SIGTERM, which schedulers send, does not cut the save short."""
+    """Turns signals into a stop request.
+
+    A second Ctrl-C quits at once. A repeated SIGTERM, which schedulers send, does not cut the save short.
+    """
     request = StopRequest()
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -57,6 +63,7 @@ def deferred_signals() -> Iterator[StopRequest]:
 
 @contextmanager
 def handled_by(handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Installs a handler for SIGTERM, SIGINT and SIGHUP within the block, if this is the main thread."""
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the job should go on.
         numbers.append(signal.SIGHUP)

@@ -1,4 +1,4 @@
-"""Skips a step whose loss or gradient is not finite, or spikes. The step decides, so that the host never waits."""
+"""Skips a step whose loss or gradient spikes or is not finite. It runs inside the step, so the host never waits."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from maxdeck.engine.config.recovery import RecoveryConfig
 
 
 class History(NamedTuple):
-    """Of the recent steps, the oldest first."""
+    """Holds the recent steps, oldest first."""
 
     values: Any  # [steps, 2]: the loss and the gradient norm, or NaN for a step that had none that was finite.
     skipped: Any  # [steps]
@@ -20,7 +20,9 @@ class History(NamedTuple):
 
 
 def judge(config: RecoveryConfig, history: History, loss: Array, norm: Array) -> tuple[Array, History]:
-    """Whether to skip. A spike joins the history too, so that a lasting change becomes the usual."""
+    """Returns whether to skip the step, and the new history. A spike joins the history, so that a lasting shift is
+    accepted.
+    """
     now = jnp.array([loss, norm], jnp.float32)
     is_finite = jnp.isfinite(now).all()
     known = jnp.isfinite(history.values[:, 0]).sum()
@@ -34,16 +36,18 @@ def judge(config: RecoveryConfig, history: History, loss: Array, norm: Array) ->
 
 
 def unless(skips: Array, new: Any, old: Any) -> Any:
+    """Returns `old` if the step is skipped, and otherwise `new`."""
     return jax.tree.map(lambda after, before: before if after is before else jnp.where(skips, before, after), new, old)
 
 
 def as_stored(history: History) -> dict[str, Any]:
+    """Returns the history as JSON data, for a checkpoint."""
     values = [None if np.isnan(pair[0]) else pair for pair in np.asarray(history.values).tolist()]
     return {"values": values, "skipped": np.asarray(history.skipped).tolist(), "rollbacks": int(history.rollbacks)}
 
 
 def from_stored(config: RecoveryConfig, stored: Mapping[str, Any]) -> History:
-    """On the host. What is stored may be nothing, or have another length."""
+    """Returns a history on the host, padded or cut to skip_step_interval steps. `stored` may be empty."""
     count = config.skip_step_interval
     values = [pair or [np.nan] * 2 for pair in [None] * count + stored.get("values", [])][-count:]
     skipped = ([False] * count + stored.get("skipped", []))[-count:]

@@ -1,4 +1,4 @@
-"""The training step and the evaluation step, as pure functions of the state and a batch."""
+"""Defines the training step and the evaluation step, as pure functions of the state and a batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,27 +25,32 @@ _GATHERING_AHEAD = {"xla_tpu_enable_ici_ag_pipelining": True, "xla_tpu_enable_ag
 
 
 class TrainState(NamedTuple):
-    step: Any  # Updates done, which is also the number of the next step.
-    key: Any  # Raw key data. Each step folds its number in.
-    weights: Arrays  # Those that are trained.
-    buffers: Arrays  # And frozen weights.
-    slots: Slots
-    history: spike_guard.History | None = None  # If steps may be skipped.
+    """Holds all that a step reads and changes on the devices."""
+
+    step: Any  # The updates done, which is also the number of the next step.
+    key: Any  # Raw PRNG key data. Each step folds its number in.
+    weights: Arrays  # The trained weights.
+    buffers: Arrays  # Buffers and frozen weights.
+    slots: Slots  # The optimizer state, by slot (such as "mu") and then by weight.
+    history: spike_guard.History | None = None  # It is None unless steps may be skipped.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Metrics:
-    """A step's scalars as one array, so that the host fetches them in one transfer."""
+    """Holds a step's scalars as one array, so that the host fetches them in one transfer."""
 
     values: Array
     names: tuple[str, ...] = field(metadata={"static": True})
 
     def fetch(self) -> dict[str, float]:
+        """Copies the metrics to the host."""
         return dict(zip(self.names, np.asarray(self.values).tolist(), strict=True))
 
 
 class Update(NamedTuple):
+    """Holds the result of the gradient computation and the optimizer's update."""
+
     weights: Arrays
     slots: Slots
     logged: Arrays
@@ -54,34 +59,41 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Trainer:
-    model: Decoder  # Without values.
+    """Combines a model, an objective and an optimizer into the steps that the loop runs."""
+
+    model: Decoder  # It has the model's structure, and no values.
     objective: Objective
     optimizer: Optimizer
     microbatches: int = 1
-    packing: str = ""  # Of the frozen matrices, under QLoRA.
-    saves_frozen: bool = True  # An adapter's checkpoints name their base instead.
-    skips_empty: bool = False  # Its batches fill the first microbatches, and may leave the others without a token.
+    packing: str = ""  # The weight quantization of the frozen matrices, under QLoRA.
+    saves_frozen: bool = True  # A LoRA run's checkpoints name their base model instead.
+    skips_empty: bool = False  # Whether batches fill the first microbatches, so that the empty ones can be skipped.
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
 
     @property
     def layout(self) -> Layout:
+        """Returns the mesh with its sharding rules."""
         return self.model.build.layout
 
     def train_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Metrics]:
+        """Performs one optimizer update on a global batch. Returns the new state and the step's metrics."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
         if self.optimizer.placement.optimizer_memory_host_offload:
             state = state._replace(slots=jax.device_put(state.slots, jax.memory.Space.Device))
         weights, slots, logged, stats = self._update(state, frozen, batch, key)
+
+        # Layers now update their own state, such as router biases and QK-Clip. Frozen weights must stay as they are.
         model = bind(self.model, weights | state.buffers)
-        of_layers = model.after_step(stats.layers)
-        frozen_weights = [
-            n for n, spec in array_specs(self.model).items() if spec.role != "buffer" and n not in weights
-        ]
+        layer_metrics = model.after_step(stats.layers)
+        specs = array_specs(self.model)
+        frozen_weights = [name for name, spec in specs.items() if spec.role != "buffer" and name not in weights]
         arrays = arrays_of(model) | {name: state.buffers[name] for name in frozen_weights}
-        weights, buffers = ({name: arrays[name] for name in group} for group in (weights, state.buffers))
+        weights = {name: arrays[name] for name in weights}
+        buffers = {name: arrays[name] for name in state.buffers}
+
         per_token = {name: total / jnp.maximum(stats.tokens, 1) for name, total in stats.per_token.items()}
         averaged = {name: total / jnp.maximum(count, 1) for name, (total, count) in stats.averaged.items()}
-        logged = {**logged, "tokens": stats.tokens, **per_token, **averaged, **of_layers}
+        logged = {**logged, "tokens": stats.tokens, **per_token, **averaged, **layer_metrics}
         changed = (weights, buffers, slots)
         history = state.history
         if history:
@@ -92,16 +104,20 @@ class Trainer:
         return TrainState(state.step + 1, state.key, *changed, history), packed
 
     def _update(self, state: TrainState, frozen: Any, batch: Any, step_key: Array) -> Update:
+        """Accumulates gradients over the microbatches, and applies the optimizer.
+
+        Each loss term is divided by its count over the global batch, so the gradient does not depend on the split.
+        """
         counts = self.objective.weights(batch)
 
-        def share_of_loss(weights: Arrays, microbatch: Any, key: Array) -> tuple[Array, Any]:
+        def microbatch_loss(weights: Arrays, microbatch: Any, key: Array) -> tuple[Array, Any]:
             model = bind(self.model, weights | state.buffers)
             sums, stats = self.objective.loss(model, frozen, microbatch, key, state.step)
             return jnp.stack([total / jnp.maximum(counts[term], 1) for term, total in sums.items()]).sum(), stats
 
         def differentiate(microbatch: Any, index: Array) -> Any:
             key = jax.random.fold_in(step_key, index)
-            outputs, gradients = jax.value_and_grad(share_of_loss, has_aux=True)(state.weights, microbatch, key)
+            outputs, gradients = jax.value_and_grad(microbatch_loss, has_aux=True)(state.weights, microbatch, key)
             return outputs, self.optimizer.as_moments(gradients)
 
         (loss, stats), gradients = self._sum_over_microbatches(differentiate, batch)
@@ -112,7 +128,7 @@ class Trainer:
         return self.optimizer.update(state.weights, state.slots, gradients, state.step)
 
     def eval_step(self, state: TrainState, frozen: Any, batch: Any) -> tuple[Terms, Terms, dict[str, Any]]:
-        """Each term's sum and count, and what else the objective averages."""
+        """Returns each loss term's sum and count, and the sums and counts of the objective's other averages."""
         model = bind(self.model, state.weights | state.buffers)
 
         def of_part(part: Any, _: Array) -> tuple[Terms, dict[str, Any]]:
@@ -123,9 +139,11 @@ class Trainer:
         return sums, self.objective.weights(batch), averaged
 
     def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        """Returns the specs of the optimizer state, by slot and then by weight."""
         return self.optimizer.slot_specs()
 
     def abstract_state(self) -> TrainState:
+        """Returns the state's shapes, dtypes and shardings, without values."""
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.replicated)
         key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=self.layout.replicated)
         weights, slots = jax.tree.map(lambda spec: spec.struct, (dict(self.optimizer.specs), self.slot_specs()))
@@ -136,15 +154,17 @@ class Trainer:
         return TrainState(step, key, weights, others, slots, history)
 
     def history_from(self, stored: dict[str, Any]) -> spike_guard.History | None:
+        """Returns the spike guard's history from its stored form, or None if the guard is off."""
         return spike_guard.from_stored(self.recovery, stored) if self.recovery.skips else None
 
     def saved_specs(self) -> dict[str, ArraySpec]:
+        """Returns the specs of the model's arrays that a checkpoint holds."""
         specs = array_specs(self.model)
         trained = self.optimizer.specs
         return {name: x for name, x in specs.items() if self.saves_frozen or name in trained or x.role == "buffer"}
 
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
-        """Ahead of time: a compiled step cannot compile again, and returns the state laid out as it takes it."""
+        """Lowers the step ahead of time, so that it cannot recompile, and returns the state sharded as it takes it."""
         state = self.abstract_state()
         options = _GATHERING_AHEAD if self.model.build.parallel.gather_weights_ahead else None
         shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.layout.replicated)
@@ -152,6 +172,7 @@ class Trainer:
         return step.lower(state, frozen, batch)
 
     def compile_train_step(self, frozen: Any, batch: Any) -> jax.stages.Compiled:
+        """Compiles the step for batches like this one. The compiled step donates its state."""
         step = self.lower_train_step(frozen, batch).compile()
         if self.layout.platform == "cpu" and (memory := step.memory_analysis()):
             keep_freed_memory(memory.temp_size_in_bytes * self.layout.mesh.size)

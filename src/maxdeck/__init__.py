@@ -13,10 +13,11 @@ __all__ = ["Completion", "InputError", "JobError", "Model", "Run", "generate", "
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that `maxdeck --help` waits for none of them."""
+    """Imports a public name on first use, so that `maxdeck --help` waits for none of them."""
     if name not in __all__:
         raise AttributeError(f"module 'maxdeck' has no attribute {name!r}")
-    home = "engine.errors" if name.endswith("Error") else "training" if name in ("Run", "train") else "models"
+    homes = {"InputError": "engine.errors", "JobError": "engine.errors", "Run": "training", "train": "training"}
+    home = homes.get(name, "models")
     return getattr(import_module(f"maxdeck.{home}"), name)
 
 

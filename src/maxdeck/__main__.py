@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m maxdeck`."""
+
 from maxdeck.cli.main import main
 
 main()

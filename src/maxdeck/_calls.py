@@ -1,4 +1,4 @@
-"""What the Python calls share: values as keys take them, and notices as log records."""
+"""Converts Python values to settings, and notices to log records, for the Python interface."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from maxdeck.engine import notices
 
 
 def as_setting(value: Any) -> Any:
+    """Converts paths, tuples and arrays within a value to the plain data that keys take."""
     if isinstance(value, Mapping):
         return {name: as_setting(x) for name, x in value.items()}
     if isinstance(value, list | tuple):
@@ -21,12 +22,12 @@ def as_setting(value: Any) -> Any:
 
 
 def as_settings(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """None is a key's default, as an empty value is after `key=`."""
+    """Converts keyword arguments to settings. None means a key's default, as an empty value does after `key=`."""
     return {name: "" if x is None else as_setting(x) for name, x in keys.items()}
 
 
 @contextmanager
 def logged_notices() -> Iterator[None]:
-    """Each once in a call."""
+    """Sends each distinct notice within the block to the logger `maxdeck`."""
     with notices.listening(cache(logging.getLogger("maxdeck").warning)):
         yield

@@ -1,4 +1,4 @@
-"""What a family of your own is made of. See docs/python.md."""
+"""Exports the parts from which a custom model family is built. See docs/python.md."""
 
 from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent
 from maxdeck.engine.layers.attention.self_attention import HF_ATTENTION, AttentionShape

@@ -1,4 +1,4 @@
-"""`maxdeck.load` and `maxdeck.generate`: a model on this host's devices."""
+"""Implements `maxdeck.load` and `maxdeck.generate`, which use a model on this host's devices."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,8 @@ Name = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Completion:
+    """Holds what `generate` returns for one prompt."""
+
     text: str  # Without the prompt. Empty if the model has no tokenizer.
     ids: list[int]
     logprobs: list[float]  # The model's own, before temperature and filters.
@@ -45,7 +47,7 @@ class _Options(BaseModel):
 
 
 class Model:
-    """Made by `load`. It keeps its weights and its latest cache on the devices. One thread may use it at a time."""
+    """Holds a model's weights and its latest KV cache on the devices. `load` makes one, for one thread at a time."""
 
     def __init__(self, config: Config) -> None:
         devices = open_devices(config.hardware)
@@ -56,23 +58,23 @@ class Model:
         self._tokenizer = model_tokenizer(config)
         self._loaded = load_models(config, devices, self._tokenizer)
         self._scheduler: Scheduler | None = None
-        self._room = (0, 0)  # The requests and the tokens that it was made for.
+        self._capacity = (0, 0)  # The requests and the tokens that it was made for.
 
     def __repr__(self) -> str:
         return f"Model({self._config.model.load_parameters_path!r})"
 
     @property
     def architecture(self) -> dict[str, Any]:
-        """As in a Hugging Face config.json."""
+        """Returns the model's config, as in a Hugging Face config.json."""
         return self._config.flat()["architecture"]
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """The ids that `generate` continues."""
+        """Returns the token ids that `generate` would continue."""
         return self._encoded(prompt)[0]
 
     @logged_notices()
     def score(self, text: Prompt) -> list[float]:
-        """The log-probability of each token but the first, after those before it."""
+        """Returns the log-probability of each token but the first, given those before it."""
         from maxdeck.engine.infer.loading import matmul_precision
         from maxdeck.engine.infer.score import score
 
@@ -80,7 +82,7 @@ class Model:
             return score(self._loaded[0].model, self._loaded[0].arrays, [self.encode(text)])[0]
 
     def _encoded(self, prompt: Prompt) -> tuple[list[int], tuple[str, ...]]:
-        """Also the strings that end the answer."""
+        """Returns a prompt's token ids, and the strings that end its answer."""
         from maxdeck.engine.data.corpus import token_ids
         from maxdeck.engine.infer.prompts import NO_TEMPLATE, as_bad_input, chat_prompt
 
@@ -104,7 +106,10 @@ class Model:
 
         (ids, turn_stops) = self._encoded(prompt)
         ends = self._loaded[0].stop_ids
-        ends = [] if options.ignore_eos else turn_ends(ends, self._tokenizer) if _is_conversation(prompt) else ends
+        if options.ignore_eos:
+            ends = []
+        elif _is_conversation(prompt):
+            ends = turn_ends(ends, self._tokenizer)
         stops = [*turn_stops, *([options.stop] if isinstance(options.stop, str) else options.stop)]
         sampling = Sampling(**options.model_dump(include=set(Sampling.__annotations__)))
         return Request(ids, options.max_new_tokens, sampling, ends, stops, options.seed, number)
@@ -115,14 +120,14 @@ class Model:
 
         requests = [self._request(number, prompt, options) for number, prompt in enumerate(prompts)]
         tokens = max(len(request.prompt) for request in requests) + options.max_new_tokens - 1
-        room = min(MOST_SLOTS, len(requests)), length_for(self._config, tokens)
+        capacity = min(MOST_SLOTS, len(requests)), length_for(self._config, tokens)
         # Kept only if this call ends well.
         scheduler = self._scheduler
         self._scheduler = None
-        if scheduler is None or room[0] > self._room[0] or room[1] > self._room[1]:
+        if scheduler is None or capacity[0] > self._capacity[0] or capacity[1] > self._capacity[1]:
             del scheduler  # Its cache makes room for the next.
-            scheduler = scheduler_for(self._config, self._loaded, self._tokenizer, *room)
-            self._room = room
+            scheduler = scheduler_for(self._config, self._loaded, self._tokenizer, *capacity)
+            self._capacity = capacity
         with matmul_precision(self._config):
             replies = list(scheduler.run(requests))
         self._scheduler = scheduler
@@ -135,7 +140,7 @@ def _is_conversation(prompt: Any) -> bool:
 
 @logged_notices()
 def load(model: Name, /, **keys: Any) -> Model:
-    """From a Hugging Face id or folder, a PEFT adapter, or a run or checkpoint. `keys` are `maxdeck generate`'s."""
+    """Loads a Hugging Face id or folder, a PEFT adapter, a run or a checkpoint. `keys` are `maxdeck generate`'s."""
     return Model(use_config(as_setting(model), as_settings(keys), (*decoder_keys(), *TEMPLATE_KEYS)))
 
 
@@ -151,15 +156,15 @@ def generate(model: Model | Name, prompts: Any, /, **options: Any) -> Completion
     repetition_penalty=1, seed=0, stop=[] and ignore_eos=False.
     """
     try:
-        settled = _Options(**as_setting(options))
+        checked = _Options(**as_setting(options))
     except ValidationError as error:
-        told = (f"{x['loc'][0]}: {x['msg']}. See help(maxdeck.generate)." for x in error.errors())
-        raise InputError(*told) from error
-    if not settled.temperature and (settled.top_k or settled.top_p < 1 or settled.min_p or settled.seed):
+        problems = (f"{x['loc'][0]}: {x['msg']}. See help(maxdeck.generate)." for x in error.errors())
+        raise InputError(*problems) from error
+    if not checked.temperature and (checked.top_k or checked.top_p < 1 or checked.min_p or checked.seed):
         notice("top_k, top_p, min_p and seed have no effect at temperature=0.")
     if (prompts := as_setting(prompts)) == []:
         return []
     is_many = isinstance(prompts, list) and isinstance(prompts[0], str | list)
     loaded = model if isinstance(model, Model) else load(model)
-    found = loaded._complete(prompts if is_many else [prompts], settled)
+    found = loaded._complete(prompts if is_many else [prompts], checked)
     return found if is_many else found[0]

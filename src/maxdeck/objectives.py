@@ -1,4 +1,4 @@
-"""What a loss of your own is made of. See docs/python.md."""
+"""Exports the parts from which a custom loss is built. See docs/python.md."""
 
 from maxdeck.engine.data.loader.batches import Batch, rows_and_known
 from maxdeck.engine.layers.base import Context

@@ -1,4 +1,4 @@
-"""`maxdeck.train`: a job in this process."""
+"""Implements `maxdeck.train`, which runs a job in this process."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Run:
-    """A run, by its folder or name. It stands for that path in `load` and in keys. Each use reads the log anew."""
+    """Names a run by its folder or name. It stands for that path in `load` and in keys. Each use reads the log anew."""
 
     path: str
 
@@ -38,14 +38,15 @@ class Run:
 
     @property
     def state(self) -> str:
-        """As in `maxdeck runs list`: done, stopped, training and so on."""
+        """Returns the state that `maxdeck runs list` shows, such as done, stopped or training."""
         return Watch(find_run(os.fspath(self))).catch_up().state
 
     def metrics(self) -> list[dict[str, Any]]:
-        """A row for each step."""
+        """Returns the metrics of each step."""
         return history(find_run(os.fspath(self)).events)[0]
 
     def evaluations(self) -> list[dict[str, Any]]:
+        """Returns the metrics of each evaluation."""
         return history(find_run(os.fspath(self)).events)[1]
 
 

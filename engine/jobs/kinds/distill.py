@@ -127,7 +127,8 @@ class Distill(Sft):
         if "://" in settings.offline_data_dir:
             yield "offline_data_dir is read in place. Name a local folder."
         conflicts = ("offline_data_dir", "load_parameters_path", "enable_lora", "use_qk_clip")
-        if settings.learn_to_init_mode and (given := [name for name in conflicts if self.config.flat()[name]]):
+        given = [name for name in conflicts if self.config.flat()[name]] if settings.learn_to_init_mode else []
+        if given:
             yield f"learn_to_init_mode makes the student's weights from the teacher's, at each step. Remove {given[0]}."
         for name in ("distill_alpha", "distill_temperature", "distill_beta"):
             if (getattr(settings, f"{name}_end") is None) != (getattr(settings, f"{name}_schedule") == "constant"):

@@ -1,4 +1,4 @@
-"""Adafactor (arXiv:1804.04235): of a matrix's second moment, only each row's and each column's mean is kept.
+"""Implements Adafactor (arXiv:1804.04235), which keeps only the row and column means of a matrix's second moment.
 
 It has no momentum, and the learning rate is absolute, as AdamW's is. Optax's own takes an array's two longest axes for
 the rows and columns, which is wrong for heads and for stacks of layers or experts.
@@ -10,23 +10,28 @@ from jax import Array, lax
 from maxdeck.engine.layers.state import Arrays, ArraySpec
 from maxdeck.engine.train.optimizers.base import Optimizer, Slot, Slots
 
-# The paper's.
-_FORGETTING = 0.8
+# These are the paper's values.
+_DECAY_EXPONENT = 0.8
 _EPSILON = 1e-30
 
 
 class Adafactor(Optimizer):
+    """Scales each gradient by a factored estimate of its second moment, and clips the update's RMS to 1."""
+
     def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        """Returns a row and a column slot for a matrix, and one full slot for any other weight."""
         inputs, outputs = spec.matrix_axes
         if spec.role in ("matrix", "embedding", "router"):
             return {"row_squares": Slot(averaged=outputs), "column_squares": Slot(averaged=inputs)}
         return {"squares": Slot()}
 
     def decay_of(self, spec: ArraySpec) -> float:
+        """Returns adam_weight_decay."""
         return self.config.adam_weight_decay
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
-        share = (step + 1.0) ** -_FORGETTING
+        """Returns Adafactor's updates and the new second moments."""
+        share = (step + 1.0) ** -_DECAY_EXPONENT
         directions = {}
         slots = {title: dict(arrays) for title, arrays in slots.items()}
         for name, direction in gradients.items():

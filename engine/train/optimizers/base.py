@@ -1,4 +1,4 @@
-"""What all optimizers share, and SGD and AdamW. State is kept by slot and name, as checkpoints store it."""
+"""Defines the optimizers' base class, SGD and AdamW. State is kept by slot and name, as checkpoints store it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ Slots = dict[str, Arrays]
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
-    """MaxText's schedules: up from 0, down to the final fraction at the schedule's last step, and 0 after it."""
+    """Returns the rate in MaxText's schedules: a linear warm-up, a decay to the final fraction, and then 0."""
     length, warmup = config.schedule_steps(steps)
     is_wsd = config.lr_schedule_type == "wsd"
     decay_start = length - int(length * config.wsd_decay_steps_fraction) if is_wsd else warmup
@@ -29,15 +29,15 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
 
 
 class Slot(NamedTuple):
-    """An array of state for one weight. It starts at zero."""
+    """Describes one array of optimizer state for a weight. It starts at zero."""
 
-    dtype: str | None = None  # float32, whatever the weights are.
+    dtype: str | None = None  # None means float32, whatever the weight's dtype.
     averaged: tuple[int, ...] = ()  # The weight's axes along which it has a single entry.
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Plain SGD, with clipping. The others replace its first three methods."""
+    """Implements SGD with gradient clipping. Other optimizers override the first three methods."""
 
     config: OptimizerConfig
     steps: int
@@ -46,17 +46,22 @@ class Optimizer:
     dtype: str = "float32"  # For any matmuls.
 
     def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        """Returns the state that a weight needs, by slot name."""
         return {}
 
     def decay_of(self, spec: ArraySpec) -> float:
+        """Returns a weight's decoupled weight decay, which applies if its role is in weight_decay_roles."""
         return 0.0
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
-        """How the weights move for a learning rate of -1, and the new slots. All are float32 here."""
+        """Returns the updates before the learning rate and weight decay, and the new slots. All are float32."""
         return gradients, slots
 
     def update(self, weights: Arrays, slots: Slots, gradients: Arrays, step: Array) -> tuple[Arrays, Slots, Arrays]:
-        """The new weights and slots, and what to log."""
+        """Returns the new weights, the new slots, and the metrics to log.
+
+        weight -= learning_rate * (direction + weight_decay * weight)
+        """
         rate = learning_rate(self.config, self.steps, step)
         norm = optax.tree.norm(gradients)
         if threshold := self.config.gradient_clipping_threshold:
@@ -73,6 +78,7 @@ class Optimizer:
         return weights, slots, {"learning_rate": rate, "grad_norm": norm}
 
     def slot_specs(self) -> dict[str, dict[str, ArraySpec]]:
+        """Returns the specs of all the state, by slot and then by weight."""
         found: dict[str, dict[str, ArraySpec]] = {}
         for name, spec in self.specs.items():
             for title, slot in self.slots_of(spec).items():
@@ -80,6 +86,7 @@ class Optimizer:
         return found
 
     def slot_spec(self, spec: ArraySpec, slot: Slot) -> ArraySpec:
+        """Returns the spec of one slot of one weight."""
         sharding = self.moment_sharding(spec)
         parts = PartitionSpec(*(None if axis in slot.averaged else part for axis, part in enumerate(sharding.spec)))
         shape = tuple(1 if axis in slot.averaged else size for axis, size in enumerate(spec.struct.shape))
@@ -89,27 +96,34 @@ class Optimizer:
         return replace(spec, struct=struct, mean=0.0, std=0.0, draw=None)
 
     def as_moments(self, gradients: Arrays) -> Arrays:
+        """Casts gradients to float32 and shards them like the optimizer state."""
         return {
             name: jax.lax.with_sharding_constraint(x.astype(jnp.float32), self.moment_sharding(self.specs[name]))
             for name, x in gradients.items()
         }
 
     def moment_sharding(self, spec: ArraySpec) -> NamedSharding:
+        """Returns the sharding of a weight's state, which under ZeRO-1 also uses the data axis."""
         if not self.placement.shard_optimizer_over_data:
             return spec.struct.sharding
         return also_over_data(spec.struct.sharding, spec.struct.shape, spec.is_stacked)
 
 
 class AdamW(Optimizer):
+    """Implements Adam with decoupled weight decay, by Optax's `scale_by_adam`."""
+
     nesterov = False
 
     def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        """Returns the first and the second moment."""
         return {"mu": Slot(self.config.mu_dtype), "nu": Slot(self.config.nu_dtype)}
 
     def decay_of(self, spec: ArraySpec) -> float:
+        """Returns adam_weight_decay."""
         return self.config.adam_weight_decay
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        """Returns Adam's bias-corrected updates and the new moments."""
         config = self.config
         before = optax.ScaleByAdamState(step, slots.get("mu", {}), slots.get("nu", {}))
         adam = optax.scale_by_adam(

@@ -1,4 +1,4 @@
-"""Muon, as in Optax: each matrix moves along its orthogonalized momentum, and all else is left to AdamW."""
+"""Implements Muon as Optax does: each matrix moves along its orthogonalized momentum, and AdamW updates the rest."""
 
 import math
 from functools import partial
@@ -14,28 +14,33 @@ from maxdeck.kernels.newton_schulz import SCHEDULES, orthogonalize
 
 
 class Muon(AdamW):
+    """Orthogonalizes the Nesterov momentum of matrices by Newton-Schulz iteration."""
+
     nesterov = True
 
     def slots_of(self, spec: ArraySpec) -> dict[str, Slot]:
+        """Returns one momentum for a matrix, and AdamW's moments for any other weight."""
         is_orthogonalized = spec.role in self.config.muon_roles
         return {"momentum": Slot(self.config.mu_dtype)} if is_orthogonalized else super().slots_of(spec)
 
     def decay_of(self, spec: ArraySpec) -> float:
+        """Returns muon_weight_decay for a matrix, and AdamW's decay for any other weight."""
         return self.config.muon_weight_decay if spec.role in self.config.muon_roles else super().decay_of(spec)
 
     def directions(self, gradients: Arrays, slots: Slots, step: Array) -> tuple[Arrays, Slots]:
+        """Returns Muon's updates for the matrices and AdamW's for the rest, and the new slots."""
         beta = self.config.muon_beta
         before = slots.get("momentum", {})
         directions, slots = super().directions({n: x for n, x in gradients.items() if n not in before}, slots, step)
         momentum = {name: beta * x + (1 - beta) * gradients[name] for name, x in before.items()}
-        ahead = {  # Nesterov's, with each part corrected for its start at zero.
+        nesterov = {  # Nesterov momentum, with bias correction of each term.
             name: beta / (1 - beta ** (step + 2)) * x + (1 - beta) / (1 - beta ** (step + 1)) * gradients[name]
             for name, x in momentum.items()
         }
-        return directions | self._orthogonalized(ahead), slots | {"momentum": momentum}
+        return directions | self._orthogonalized(nesterov), slots | {"momentum": momentum}
 
     def _orthogonalized(self, arrays: Arrays) -> Arrays:
-        """Arrays that are alike go together, so that there are more matrices to deal out and fewer collectives."""
+        """Orthogonalizes arrays of equal shape together, so that devices share the work with fewer collectives."""
         alike: dict[object, list[str]] = {}
         for name, array in arrays.items():
             inputs, outputs = self.specs[name].matrix_axes
