@@ -124,7 +124,7 @@ def test_noise_on_the_host_is_jaxs(shape):
 def test_weights_that_the_host_draws_are_those_of_an_accelerator(options, rounding, monkeypatch):
     specs = array_specs(make_trainer("odd", scan_layers=True, **options).model)
     drawn = initial_arrays(specs, 3)
-    monkeypatch.setattr("maxdeck.engine.layers.state._is_quicker_on_host", lambda _: False)
+    monkeypatch.setattr("maxdeck.engine.layers.state._is_faster_on_host", lambda _: False)
     for name, expected in initial_arrays(specs, 3).items():
         assert (drawn[name].dtype, drawn[name].sharding) == (expected.dtype, expected.sharding)
         np.testing.assert_allclose(np.float32(drawn[name]), np.float32(expected), rtol=rounding)
