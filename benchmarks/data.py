@@ -35,9 +35,9 @@ def write_texts(path, megabytes):
 def opened(*keys):
     from maxdeck.engine.data.dataset import open_dataset
     from maxdeck.engine.jobs.preflight import load_training_config
-    from maxdeck.engine.jobs.preview import as_the_job_has_it
+    from maxdeck.engine.jobs.preview import resolve_for_data
 
-    config, tokenizer = as_the_job_has_it(load_training_config([*JOB.split(), *keys], needs_devices=False))
+    config, tokenizer = resolve_for_data(load_training_config([*JOB.split(), *keys], needs_devices=False))
     return open_dataset(config, tokenizer), tokenizer
 
 

@@ -49,20 +49,22 @@ def random_scheduler(options):
     keys = {"dtype": options.dtype, "weight_dtype": options.dtype, "enable_prefix_caching": False}
     config = merge_settings({"architecture": json.loads(Path(options.model).read_text())}, keys)
     devices = open_devices(config.hardware)
-    from maxdeck.engine.infer.decoding import MOST_SLOTS, scheduler_for
-    from maxdeck.engine.infer.loading import Loaded, model_for_use
+    from maxdeck.engine.infer.decoding import MAX_DEFAULT_SLOTS, scheduler_for
+    from maxdeck.engine.infer.loading import LoadedModel, inference_model
     from maxdeck.engine.layers.state import array_specs, initial_arrays
     from maxdeck.engine.models.registry import read_model_spec
 
-    model = model_for_use(config, read_model_spec(config.model.architecture, ""), devices)
-    return scheduler_for(config, [Loaded(model, initial_arrays(array_specs(model), 0), [])], None, MOST_SLOTS, LENGTH)
+    model = inference_model(config, read_model_spec(config.model.architecture, ""), devices)
+    return scheduler_for(
+        config, [LoadedModel(model, initial_arrays(array_specs(model), 0), [])], None, MAX_DEFAULT_SLOTS, LENGTH
+    )
 
 
 def stored_scheduler(options):
-    from maxdeck.engine.infer.model_config import use_config
+    from maxdeck.engine.infer.model_config import inference_config
     from maxdeck.engine.parallel.devices import open_devices
 
-    config = use_config(
+    config = inference_config(
         options.model, {"dtype": options.dtype, "enable_prefix_caching": False}, ["enable_prefix_caching"]
     )
     devices = open_devices(config.hardware)
@@ -74,9 +76,9 @@ def stored_scheduler(options):
 
 def maxdeck(options, _):
     scheduler = (stored_scheduler if has_weights(options) else random_scheduler)(options)
-    from maxdeck.engine.infer.requests import Request
+    from maxdeck.engine.infer.requests import GenerationRequest
 
-    return {"": lambda requests: [reply.ids for reply in scheduler.run(Request(*each) for each in requests)]}
+    return {"": lambda requests: [reply.ids for reply in scheduler.run(GenerationRequest(*each) for each in requests)]}
 
 
 def torch_model(options, device):

@@ -29,7 +29,7 @@ from maxdeck.cli.options import (
 from maxdeck.cli.output import say, tell
 from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, use_config
+from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, inference_config
 from maxdeck.engine.notices import notice
 from maxdeck.engine.train.signals import deferred_signals, quit_now
 from maxdeck.tui.terminal import is_interactive
@@ -37,7 +37,7 @@ from maxdeck.tui.terminal import is_interactive
 if TYPE_CHECKING:
     from maxdeck.engine.data.chat.attachments import Attachment
     from maxdeck.engine.infer.conversation import Conversation
-    from maxdeck.engine.infer.requests import Reply
+    from maxdeck.engine.infer.requests import GenerationReply
 
 _HELP = (
     "/new clears the conversation, and /undo removes its last turn. /save FILE appends it to a JSONL file. /image, "
@@ -79,7 +79,7 @@ def chat(
     pending_media = read_attachments(image=images, video=videos, audio=sounds)
     keys = with_multimodal_for(pending_media, keys)
     used_keys = (*decoder_keys(), *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
-    configs = [use_config(name, keys, used_keys) for name in names]
+    configs = [inference_config(name, keys, used_keys) for name in names]
     settings = (temperature, top_k, top_p, min_p, repetition_penalty)
     check_sampling(*settings, seed)
     from maxdeck.engine.parallel.devices import open_devices
@@ -91,10 +91,10 @@ def chat(
         from maxdeck.engine.infer.decoding import open_decoder
         from maxdeck.engine.infer.loading import required_tokenizer
         from maxdeck.engine.infer.prompts import NO_TEMPLATE
-        from maxdeck.engine.infer.requests import Request
+        from maxdeck.engine.infer.requests import GenerationRequest
         from maxdeck.engine.infer.sampler import Sampling
 
-        template = Request((), max_new_tokens, Sampling(*settings), seed=seed)
+        template = GenerationRequest((), max_new_tokens, Sampling(*settings), seed=seed)
         opening = [] if system is None else [{"role": "system", "content": _clean_text(system)}]
         for name, config in zip(names, configs, strict=True):
             tokenizer = required_tokenizer(config)
@@ -187,7 +187,7 @@ def _answer(questions: Sequence[str], conversations: Sequence["Conversation"], i
             say(f"{conversation.name}: {reply.text}" if len(conversations) > 1 else reply.text)
 
 
-def _stream(conversations: Sequence["Conversation"], replies: Sequence["Reply"]) -> None:
+def _stream(conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"]) -> None:
     from rich.console import Console, RenderableType
     from rich.live import Live
     from rich.spinner import Spinner

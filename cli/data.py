@@ -114,9 +114,9 @@ def stats(
         _use_cpu_only()
         from maxdeck.engine.data.dataset import open_dataset
         from maxdeck.engine.data.stats import data_stats
-        from maxdeck.engine.jobs.preview import as_the_job_has_it
+        from maxdeck.engine.jobs.preview import resolve_for_data
 
-        config, tokenizer = as_the_job_has_it(config)
+        config, tokenizer = resolve_for_data(config)
         tolerant = config.updated(max_bad_rows=2**31 - 1, steps=config.run.steps or 1)  # Bad rows are listed.
         found = data_stats(open_dataset(tolerant, tokenizer), show, reads_all=reads_all)
     if as_json:
@@ -161,9 +161,9 @@ def prepare(
         _use_cpu_only()
         from maxdeck.engine.data.loader.processes import usable_cores
         from maxdeck.engine.data.prepare import prepare
-        from maxdeck.engine.jobs.preview import as_the_job_has_it
+        from maxdeck.engine.jobs.preview import resolve_for_data
 
-        found = prepare(*as_the_job_has_it(config), folder, workers or usable_cores(), show)
+        found = prepare(*resolve_for_data(config), folder, workers or usable_cores(), show)
     if as_json:
         return print_json(found)
     skipped = f" {found['bad_rows']:,} bad rows were left out." if found["bad_rows"] else ""

@@ -33,7 +33,7 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
         devices = open_devices(config.hardware)
         from maxdeck.engine.infer.decoding import open_decoder, slot_length
         from maxdeck.engine.infer.loading import matmul_precision, tokenize_rows, with_media
-        from maxdeck.engine.infer.requests import Request
+        from maxdeck.engine.infer.requests import GenerationRequest
         from maxdeck.engine.infer.sampler import Sampling
 
         ((ids,), tokenizer) = tokenize_rows(config, [("prompt", prompt)])
@@ -52,7 +52,7 @@ def decode(arguments: JobArguments = None, as_json: JsonFlag = False) -> None:
         with matmul_precision(config):
             ends = decoding.turn_end_ids if media else decoding.stop_ids
             (reply,) = decoding.scheduler.run(
-                [Request(ids, length - prefill_length, sampling, ends, seed=seed, media=placed)]
+                [GenerationRequest(ids, length - prefill_length, sampling, ends, seed=seed, media=placed)]
             )
     if as_json:
         print_json({"output_ids": reply.ids, "text": reply.text})

@@ -13,7 +13,7 @@ from maxdeck.cli.output import print_json, print_table, say
 from maxdeck.cli.progress import counted
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line, require_extra
 from maxdeck.engine.evaluate.plan import EvalPlan, EvalResults, as_scores, with_errors
-from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, found_model, use_config
+from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, found_model, inference_config
 from maxdeck.engine.notices import notice
 
 OptionalStrings = list[str] | None
@@ -69,7 +69,7 @@ def evaluate(
     for checkpoint in _watched(model, keys, asked) if watch else [_own_checkpoint(model, keys)]:
         name = str(checkpoint or model)
         try:
-            config = use_config(name, keys, (*others, *TEMPLATE_KEYS))
+            config = inference_config(name, keys, (*others, *TEMPLATE_KEYS))
             with counted("loading") as progress:
                 if evaluation is None:
                     from maxdeck.engine.parallel.devices import open_devices

@@ -27,8 +27,8 @@ from maxdeck.cli.options import (
 )
 from maxdeck.cli.output import print_json, say
 from maxdeck.cli.progress import counted, working
-from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.infer.model_config import MEDIA_KEYS, decoder_keys, use_config
+from maxdeck.engine.errors import InputError, short_list
+from maxdeck.engine.infer.model_config import MEDIA_KEYS, decoder_keys, inference_config
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
@@ -57,13 +57,13 @@ def _generate_video(
     if unused := [
         flag.opts[0] for flag in others if (context.params[str(flag.name)] or None) != (flag.default or None)
     ]:
-        notice(f"These flags have no effect on a video model: {some(unused)}.")
+        notice(f"These flags have no effect on a video model: {short_list(unused)}.")
     with counted("opening") as show:
         devices = open_devices(config.hardware)
         from maxdeck.engine.infer.loading import matmul_precision
-        from maxdeck.engine.infer.video import VideoMaker
+        from maxdeck.engine.infer.video import VideoGenerator
 
-        maker = VideoMaker(config, devices)
+        maker = VideoGenerator(config, devices)
         with matmul_precision(config):
             (frames,) = maker.frames(prompt, maker.noise(seed), show)
     fps = maker.video.video_fps
@@ -115,7 +115,7 @@ def generate(
         raise InputError("--image, --video and --audio go with --prompt TEXT. Give that, and no --input.")
     text_keys = (*decoder_keys(), *MEDIA_KEYS) if media else decoder_keys()
     used_keys = SAMPLING_KEYS if output else text_keys
-    config = use_config(
+    config = inference_config(
         model, with_multimodal_for(media, parse_overrides(overrides, TEXT_HINT)), used_keys, takes_video=True
     )
     if not config.is_language_model or output:
@@ -130,9 +130,9 @@ def generate(
 
     with working("generating"):
         devices = open_devices(config.hardware)
-        from maxdeck.engine.infer.decoding import MOST_SLOTS, length_for, open_decoder
+        from maxdeck.engine.infer.decoding import MAX_DEFAULT_SLOTS, length_for, open_decoder
         from maxdeck.engine.infer.loading import matmul_precision, tokenize_rows, with_media
-        from maxdeck.engine.infer.requests import Request
+        from maxdeck.engine.infer.requests import GenerationRequest
         from maxdeck.engine.infer.sampler import Sampling
 
         prompts, tokenizer = tokenize_rows(config, rows)
@@ -140,12 +140,16 @@ def generate(
         if empty := [where for (where, _), ids in zip(rows, prompts, strict=True) if not ids]:
             raise InputError(f"{empty[0]}: the prompt is empty. Give at least one token to continue from.")
         length = length_for(config, max(map(len, prompts)) + max_new_tokens - 1)
-        decoding = open_decoder(config, devices, tokenizer, most_slots=min(MOST_SLOTS, len(prompts)), length=length)
+        decoding = open_decoder(
+            config, devices, tokenizer, most_slots=min(MAX_DEFAULT_SLOTS, len(prompts)), length=length
+        )
         eos_ids = decoding.turn_end_ids if media else decoding.stop_ids
         common = max_new_tokens, Sampling(*settings), () if ignore_eos else eos_ids, stop or (), seed
         with matmul_precision(config):
             replies = list(
-                decoding.scheduler.run(Request(ids, *common, n, media=placed) for n, ids in enumerate(prompts))
+                decoding.scheduler.run(
+                    GenerationRequest(ids, *common, n, media=placed) for n, ids in enumerate(prompts)
+                )
             )
     if drafted := sum(reply.drafted_tokens for reply in replies):
         notice(f"The model accepted {sum(reply.accepted_tokens for reply in replies)} of {drafted} drafted tokens.")

@@ -51,7 +51,7 @@ def local(
     from maxdeck.engine.launch.command import LaunchCommand
     from maxdeck.engine.launch.local import plan_processes, run_elastic_processes, run_processes
 
-    with notices.unheard():  # The job prints them.
+    with notices.suppressed():  # The job prints them.
         command = LaunchCommand(load_training_config(arguments or []), arguments or [])
         folder = command.folder_named(run_folder(command.config).path.name)
     plan = plan_processes(command, processes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.notices import notice
 from maxdeck.tui import terminal
 from maxdeck.tui.terminal import DisplayOptions
@@ -134,7 +134,7 @@ def input_rows(flag: str, text: str | None, input_file: str | None) -> list[tupl
     for where, row in contents(JsonLinesFile(span, None, Spool())):
         field = next((name for name in ("input_ids", "text", "prompt") if name in row), None)
         if field is None:
-            raise InputError(f"{where} has neither text nor input_ids, only: {some(row)}.")
+            raise InputError(f"{where} has neither text nor input_ids, only: {short_list(row)}.")
         content = row[field]
         mask = row.get("attention_mask")
         if isinstance(content, list) and isinstance(mask, list):

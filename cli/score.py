@@ -16,7 +16,7 @@ from maxdeck.cli.options import (
 )
 from maxdeck.cli.output import print_json, print_table
 from maxdeck.cli.progress import working
-from maxdeck.engine.infer.model_config import use_config
+from maxdeck.engine.infer.model_config import inference_config
 
 
 def score(
@@ -33,7 +33,7 @@ def score(
       # The log-probability of every token, one JSON line for each row
       maxdeck score mine --input texts.jsonl --json
     """
-    config = use_config(model, parse_overrides(overrides, TEXT_HINT))
+    config = inference_config(model, parse_overrides(overrides, TEXT_HINT))
     rows = input_rows("--text", text, input_file)
     from maxdeck.engine.parallel.devices import open_devices
 

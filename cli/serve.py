@@ -10,7 +10,7 @@ from maxdeck.cli.options import Model, Overrides, parse_overrides
 from maxdeck.cli.output import say, tell
 from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError, first_line, require_extra
-from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, use_config
+from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, inference_config
 from maxdeck.engine.notices import notice
 
 
@@ -37,7 +37,7 @@ def serve(
     require_extra("serve", "serve", "starlette", "uvicorn")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("The API key should be ASCII, without spaces, and not empty.")
-    config = use_config(
+    config = inference_config(
         model, parse_overrides(overrides), (*decoder_keys(), *TEMPLATE_KEYS, *MEDIA_KEYS, "max_target_length")
     )
     if config.model.has_towers:
@@ -55,7 +55,7 @@ def serve(
             from maxdeck.engine.infer.loading import matmul_precision, required_tokenizer
             from maxdeck.engine.infer.prompts import NO_TEMPLATE
             from maxdeck.engine.serve.app import Service
-            from maxdeck.engine.serve.worker import Worker
+            from maxdeck.engine.serve.worker import DecodeWorker
 
             tokenizer = required_tokenizer(config)
             decoding = open_decoder(config, devices, tokenizer)
@@ -63,7 +63,7 @@ def serve(
                 decoding.scheduler.warm_up()
         if not tokenizer.has_chat_template:
             notice(NO_TEMPLATE)
-        worker = Worker(decoding.scheduler, max_queue, matmul_precision(config))
+        worker = DecodeWorker(decoding.scheduler, max_queue, matmul_precision(config))
         slots = decoding.scheduler.slots
         stops = decoding.stop_ids, decoding.turn_end_ids
         reader = MediaReader.of(config, tokenizer, slots.length)

@@ -15,7 +15,7 @@ from maxdeck.tui.terminal import is_interactive
 
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
-    from maxdeck.engine.parallel.cluster import Place
+    from maxdeck.engine.parallel.cluster import ProcessInfo
     from maxdeck.engine.runs.folder import RunFolder
 
 
@@ -61,13 +61,13 @@ def train(
         _run_detached(arguments or [], config, run, dashboard, as_json)
 
 
-def _run_elastic(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
+def _run_elastic(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool) -> None:
     from maxdeck.engine.launch.elastic import supervise
-    from maxdeck.engine.launch.process_groups import Fleet
+    from maxdeck.engine.launch.process_groups import ElasticCluster
     from maxdeck.engine.parallel.devices import choose_platform
 
     platform = choose_platform(config.hardware, quiet=True)
-    ending = supervise(Fleet(config, place, platform, ("--json",) * as_json), run)
+    ending = supervise(ElasticCluster(config, place, platform, ("--json",) * as_json), run)
     if ending.output:
         write_line(ending.output.rstrip(), sys.stdout)
     raise typer.Exit(ending.code)
@@ -96,12 +96,12 @@ def _run_detached(arguments: list[str], config: "Config", run: "RunFolder", dash
         say(f"Started {run.path}. Next:\n  maxdeck monitor {path}\n  maxdeck runs stop {path}")
 
 
-def _check(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
-    from maxdeck.engine.parallel.cluster import joined
+def _check(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool) -> None:
+    from maxdeck.engine.parallel.cluster import connected_hosts
     from maxdeck.engine.parallel.devices import open_devices
     from maxdeck.engine.runs.event_text import describe_job
 
-    with working("checking"), joined(place, config.hosts, run.path):
+    with working("checking"), connected_hosts(place, config.hosts, run.path):
         devices = open_devices(config.hardware)
         from maxdeck.engine.jobs.dry_run import dry_run
 
@@ -112,9 +112,9 @@ def _check(config: "Config", run: "RunFolder", place: "Place", as_json: bool) ->
         say(f"{describe_job(facts)}\nEverything checks out. The run's folder would be {run.path}.")
 
 
-def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> None:
+def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool) -> None:
     from maxdeck.cli.runs import describe_run
-    from maxdeck.engine.parallel.cluster import joined
+    from maxdeck.engine.parallel.cluster import connected_hosts
     from maxdeck.engine.parallel.devices import open_devices
     from maxdeck.engine.runs.bucket_sync import held
     from maxdeck.tui.progress import Progress
@@ -125,7 +125,7 @@ def _run(config: "Config", run: "RunFolder", place: "Place", as_json: bool) -> N
         if event["type"] == "sample" and "name" not in event:
             samples.append(event)
 
-    with joined(place, config.hosts, run.path), held(run) as mirror, Progress(stderr_console()) as progress:
+    with connected_hosts(place, config.hosts, run.path), held(run) as mirror, Progress(stderr_console()) as progress:
         devices = open_devices(config.hardware)
         from maxdeck.engine.jobs.run import train
 

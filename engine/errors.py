@@ -41,7 +41,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def some(names: Iterable[object], limit: int = 6) -> str:
+def short_list(names: Iterable[object], limit: int = 6) -> str:
     """Joins the first few names and counts the rest, so that any list fits on one line."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""

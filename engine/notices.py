@@ -20,7 +20,7 @@ def notice(text: str) -> None:
 
 
 @contextmanager
-def unheard() -> Iterator[None]:
+def suppressed() -> Iterator[None]:
     """Suppresses notices within the block, such as those about a scratch model, which would mislead the user."""
     kept = [*_listeners]
     _listeners[:] = []

@@ -63,7 +63,7 @@ def figure(number: float, digits: int = 4) -> str:
     return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", text)
 
 
-def ending(code: int) -> str:
+def describe_exit(code: int) -> str:
     """Describes how a process ended, from its return code."""
     hint = ", perhaps because it ran out of memory" if code == -signal.SIGKILL else ""
     return f"exited with {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -141,7 +141,7 @@ def blockwise_attention(
     return ungroup_heads(jnp.concatenate([call(q, k, v, segments) for call in calls], axis=3))
 
 
-def peak_scores(q: Array, k: Array, segments: Array, window: int | None) -> Array:
+def max_attention_scores(q: Array, k: Array, segments: Array, window: int | None) -> Array:
     """Returns each head's largest unmasked q . k over the real tokens, [heads], and at least 0. QK-Clip uses it."""
     positions = jnp.arange(q.shape[1])
 

@@ -66,18 +66,18 @@ def _backward(quantization: str, saved: tuple[Array, Array], cotangent: Array) -
 _matmul.defvjp(lambda x, kernel, quantization: (_matmul(x, kernel, quantization), (x, kernel)), _backward)
 
 
-def low_precision_matmul(x: Array, kernel: Array, form: str) -> Array:
+def low_precision_matmul(x: Array, kernel: Array, quantization: str) -> Array:
     """Multiplies in 8 bits, in the backward pass too.
 
     The operands are [..., inputs] @ [inputs, outputs], or [tiles, rows, inputs] @ [tiles, inputs, outputs].
     """
-    if form == "mxfp8" and kernel.ndim == 2:  # MX blocks lie along a single axis.
-        return _matmul(x.reshape(-1, x.shape[-1]), kernel, form).reshape(*x.shape[:-1], -1)
-    return _matmul(x, kernel, form)
+    if quantization == "mxfp8" and kernel.ndim == 2:  # MX blocks lie along a single axis.
+        return _matmul(x.reshape(-1, x.shape[-1]), kernel, quantization).reshape(*x.shape[:-1], -1)
+    return _matmul(x, kernel, quantization)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def packed_weight(weight: Array, inputs: tuple[int, ...], quantization: str) -> Any:
+def quantize_weight(weight: Array, inputs: tuple[int, ...], quantization: str) -> Any:
     """Quantizes a weight whose input axes are `inputs`.
 
     In int8 each output has one scale. In 4 bits each output has one scale per group of up to 64 inputs.
@@ -99,7 +99,7 @@ def packed_weight(weight: Array, inputs: tuple[int, ...], quantization: str) -> 
     )
 
 
-def unpacked_weight(weight: Any) -> Array:
+def dequantize_weight(weight: Any) -> Array:
     """Dequantizes a result of `quantize_weight`. A plain array is returned as it is."""
     if not hasattr(weight, "qvalue"):
         return weight[...]

@@ -10,7 +10,7 @@ import typer
 from maxdeck.cli.options import JsonFlag, Overrides, parse_overrides
 from maxdeck.cli.output import print_json, write_line
 from maxdeck.cli.progress import working
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.text import printable
 
@@ -56,7 +56,7 @@ def bringup(
 
     keys = parse_overrides(overrides)
     if others := [name for name in keys if name not in _KEYS]:
-        raise InputError(f"bringup takes the model as it is published. Remove {some(others)}.")
+        raise InputError(f"bringup takes the model as it is published. Remove {short_list(others)}.")
     if model is None and (yes or not is_interactive()):
         raise InputError("Give MODEL, a Hugging Face id or folder, and --out DIR.")
     if layers is not None:

@@ -19,15 +19,15 @@ from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.decoding import scheduler_for
-from maxdeck.engine.infer.loading import Loaded, model_for_use
-from maxdeck.engine.infer.requests import Request
+from maxdeck.engine.infer.loading import LoadedModel, inference_model
+from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.score import score
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import Arrays, array_specs, bind, canonical_arrays, initial_arrays
-from maxdeck.engine.models.common.compute_options import with_tried_kernels
+from maxdeck.engine.models.common.compute_options import with_tested_kernels
 from maxdeck.engine.objectives.objective import layer_loss
-from maxdeck.engine.verify.findings import Finding, distance, with_small_joined
+from maxdeck.engine.verify.findings import Finding, relative_error, with_small_joined
 
 # The largest relative errors: for one kernel, and for a long chain of kernels.
 LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (0.05, 0.15), "8 bits": (0.15, 0.4)}
@@ -50,7 +50,7 @@ def check(bench: Bench) -> tuple[Job, list[Finding]]:
     bench.on_phase("checking the whole model")
     expected_loss, expected, routes = _loss_and_gradients(plain, None)
     loss, gradients, _ = _loss_and_gradients(fast, routes)
-    found.append(Finding("the model's loss", distance(loss, expected_loss), kernel_limit / 10))
+    found.append(Finding("the model's loss", relative_error(loss, expected_loss), kernel_limit / 10))
     found.append(_worst("the model's gradient", gradients, expected, chain_limit))
     kind = fast.config.optimizer.opt_type
     if kind in ("muon", "adafactor"):  # The others are elementwise.
@@ -86,13 +86,13 @@ def _plain_job(bench: Bench, fast: Job) -> Job:
         scan_layers=False,
         remat_policy="none",
     )
-    with notices.unheard():
+    with notices.suppressed():
         return replace(bench, config=config, devices=jax.devices("cpu")[:1]).job()
 
 
 def _for_packed_rows(job: Job) -> Job:
     """Rebuilds the model for packed rows. For synthetic data, with one document a row, attention takes a shortcut."""
-    build = with_tried_kernels(replace(job.trainer.model.build, max_segments=8), job.model_spec)
+    build = with_tested_kernels(replace(job.trainer.model.build, max_segments=8), job.model_spec)
     return replace(job, trainer=replace(job.trainer, model=job.model_spec.build(build)))
 
 
@@ -111,7 +111,7 @@ def _kernel(tested: KernelTrial, baseline: KernelTrial, plain: Job, limit: float
     same = jax.device_put(jax.tree.map(lambda x: np.asarray(x, np.float32), tested.inputs), plain.layout.replicated)
     value, gradients = jax.jit(partial(forward_and_backward, tested))(tested.inputs)
     expected, expected_gradients = jax.jit(partial(forward_and_backward, baseline))(same)
-    yield Finding(tested.name, distance(value, expected), limit)
+    yield Finding(tested.name, relative_error(value, expected), limit)
     yield _worst(f"{tested.name}, gradient", _by_input(gradients), _by_input(expected_gradients), limit)
 
 
@@ -156,7 +156,7 @@ def _update(job: Job) -> Tensors:
 
     def directions(gradients: Arrays, slots: Any) -> Arrays:
         exact = jax.tree.map(lambda x: x.astype(jnp.float32), slots)
-        return optimizer.directions(optimizer.as_moments(gradients), exact, jnp.int32(0))[0]
+        return optimizer.directions(optimizer.cast_and_shard(gradients), exact, jnp.int32(0))[0]
 
     return canonical_arrays(optimizer.specs, jax.jit(directions)(initial_arrays(noise, 1), slots))
 
@@ -169,7 +169,7 @@ def _worst(what: str, tested: Tensors, baseline: Tensors, limit: float) -> Findi
     tested = with_small_joined(tested, 16)
     baseline = with_small_joined(baseline, 16)
     least = 0.1 * float(np.median([float(np.linalg.norm(x)) for x in baseline.values() if x.any()] or [1.0]))
-    errors = [distance(tested[name], x, least) for name, x in baseline.items()]
+    errors = [relative_error(tested[name], x, least) for name, x in baseline.items()]
     worst = int(np.argmax(errors))  # A NaN counts as the largest.
     return Finding(f"{what} (worst: {[*baseline][worst]})", errors[worst], limit)
 
@@ -180,16 +180,16 @@ def _decoding_error(bench: Bench, fast: Job, plain: Job) -> float:
     The log-probabilities are measured relative to a uniform distribution.
     """
     config = bench.config.reset([*MESH_KEYS, "quantization"]).updated(dtype=fast.config.compute.dtype)
-    model = model_for_use(config, fast.model_spec, bench.devices)
+    model = inference_model(config, fast.model_spec, bench.devices)
     reference = plain.trainer.model
     length = min(128, fast.config.data.max_target_length)
-    scheduler = scheduler_for(config, [Loaded(model, initial_arrays(array_specs(model), 0), [])], None, 2, length)
+    scheduler = scheduler_for(config, [LoadedModel(model, initial_arrays(array_specs(model), 0), [])], None, 2, length)
     ids = np.random.RandomState(0).randint(reference.shape.vocabulary, size=(3, length)).tolist()
     prompts = [row[: max(1, length * share // 8)] for row, share in zip(ids, (1, 6, 3), strict=True)]
-    replies = list(scheduler.run(Request(prompt, max(1, length // 8)) for prompt in prompts))
+    replies = list(scheduler.run(GenerationRequest(prompt, max(1, length // 8)) for prompt in prompts))
     whole = score(reference, initial_arrays(array_specs(reference), 0), [[*x.request.prompt, *x.ids] for x in replies])
     expected = [value for row, reply in zip(whole, replies, strict=True) for value in row[-len(reply.ids) :]]
     uniform = np.log(reference.shape.vocabulary)
-    return distance(
+    return relative_error(
         uniform + np.array([x.logprob for reply in replies for x in reply.tokens]), uniform + np.array(expected)
     )

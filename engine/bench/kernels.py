@@ -18,7 +18,7 @@ from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.gated_deltanet import DeltaShape
 from maxdeck.engine.layers.head import Head
-from maxdeck.engine.layers.hyper_connections import StreamsShape
+from maxdeck.engine.layers.hyper_connections import HyperConnectionShape
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.moe.experts import ExpertsShape
 from maxdeck.engine.layers.moe.router import Routes
@@ -141,7 +141,7 @@ def _loss(model: Decoder, made: _Inputs) -> KernelTrial:
 
 _TRIALS = {
     **dict.fromkeys((AttentionShape, LatentShape), _attention),
-    **{DeltaShape: _delta_rule, MlpShape: _mlp, ExpertsShape: _experts, StreamsShape: _streams},
+    **{DeltaShape: _delta_rule, MlpShape: _mlp, ExpertsShape: _experts, HyperConnectionShape: _streams},
 }
 
 

@@ -23,7 +23,7 @@ from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import out_of_memory_explained
 from maxdeck.engine.jobs.resolve import REMAT_LADDER
 from maxdeck.engine.layers.costs import kernels_of
-from maxdeck.engine.layers.state import array_specs, initial_arrays, packed_array
+from maxdeck.engine.layers.state import array_specs, initial_arrays, quantized_array
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.train.saved_state import first_state
@@ -82,13 +82,13 @@ class Bench:
         rows = job.config.kind.dummy_batch(job.trainer, next(iter(job.dataset.batches())))
         batch = to_devices(rows, job.layout, job.trainer.microbatches)
         theirs, packing = job.kind.frozen_specs(job.trainer)
-        frozen = {name: packed_array(x, theirs[name], packing) for name, x in initial_arrays(theirs, 0).items()}
+        frozen = {name: quantized_array(x, theirs[name], packing) for name, x in initial_arrays(theirs, 0).items()}
         step = job.trainer.compile_train_step(frozen, batch)
         specs = array_specs(job.trainer.model)
         trained = job.trainer.optimizer.specs
         form = job.trainer.packing
         arrays = {
-            n: x if n in trained else packed_array(x, specs[n], form) for n, x in initial_arrays(specs, 0).items()
+            n: x if n in trained else quantized_array(x, specs[n], form) for n, x in initial_arrays(specs, 0).items()
         }
         state = first_state(job.trainer, arrays, 0)
 

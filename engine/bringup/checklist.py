@@ -16,11 +16,11 @@ from maxdeck.engine.checkpoints.reader import TensorInfo
 from maxdeck.engine.checkpoints.source_model import Source, find_source
 from maxdeck.engine.config.architecture import Architecture, text_shape
 from maxdeck.engine.config.load import merge_settings
-from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.errors import InputError, first_line, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.models.registry import read_model_spec
-from maxdeck.engine.notices import unheard
+from maxdeck.engine.notices import suppressed
 from maxdeck.engine.storage.files import read_json, scratch_folder, write_atomically
 from maxdeck.engine.verify import conformance, job
 
@@ -110,7 +110,7 @@ class BringUp:
             "tensors with another shape": misshapen,
             "config keys that it does not read": self.relative.unread_keys,
         }
-        notes = [f"{what}: {some(names, 50)}" for what, names in listed.items() if names]
+        notes = [f"{what}: {short_list(names, 50)}" for what, names in listed.items() if names]
         is_built = name == self.config.get("model_type")
         return [
             f"{name} is already built in." if is_built else f"The nearest family is {name}.",
@@ -126,7 +126,7 @@ class BringUp:
         self.folder.mkdir(parents=True, exist_ok=True)
         notes = [f"needs new code: {obstacle}" for obstacle in found.obstacles]
         if found.pinned:
-            pinned = some((f"{key}={value}" for key, value in found.pinned.items()), 50)
+            pinned = short_list((f"{key}={value}" for key, value in found.pinned.items()), 50)
             notes.append(f"These config keys are not implemented, so the model only loads with these values: {pinned}")
         step = self._record(ChecklistStep("fit", not found.obstacles, notes))
         texts = {
@@ -173,11 +173,11 @@ class BringUp:
             model_spec = self._model_spec()
             found = survey.tensor_mismatch(model_spec, self.tensors)
             kinds = ("no row in the weight table for", "not in the checkpoint", "another shape")
-            notes = [f"{kind}: {some(names, 50)}" for kind, names in zip(kinds, found, strict=True) if names]
+            notes = [f"{kind}: {short_list(names, 50)}" for kind, names in zip(kinds, found, strict=True) if names]
             if self.relative and not notes:
                 differing = dict.fromkeys(survey.differences(self.relative.model_spec.shape, model_spec.shape))
                 if differing:
-                    notes.append(f"unlike {self.relative.model_spec.family.name}: {some(differing, 50)}")
+                    notes.append(f"unlike {self.relative.model_spec.family.name}: {short_list(differing, 50)}")
             return not found.total, notes
 
         return self._run_check("table", check)
@@ -186,8 +186,8 @@ class BringUp:
         """Runs the fast conformance checks on the tiny model."""
 
         def check() -> tuple[bool, list[str]]:
-            with scratch_folder() as scratch, unheard():
-                subject = conformance.Subject(self.tiny, Path(scratch), str(self.model_file))
+            with scratch_folder() as scratch, suppressed():
+                subject = conformance.ConformanceCase(self.tiny, Path(scratch), str(self.model_file))
                 failed = [
                     f"{name}: {x}" for name in FAST_CHECKS for x in conformance.CHECKS[name](subject) if not x.holds
                 ]

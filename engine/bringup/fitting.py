@@ -13,7 +13,7 @@ from maxdeck.engine.bringup.proposals import Proposer
 from maxdeck.engine.bringup.recipes import HEAD_DIM, CallCode, Recipe, as_code, combinations, evaluated, number
 from maxdeck.engine.bringup.tiny_model import VOCABULARY, WIDTH, TinyModel
 from maxdeck.engine.checkpoints.translated import ImportedReader
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.layers.attention.mla import LatentAttention
 from maxdeck.engine.layers.attention.self_attention import Attention
 from maxdeck.engine.layers.moe.experts import Experts
@@ -23,7 +23,7 @@ from maxdeck.engine.verify.conformance import cpu_build
 from maxdeck.engine.verify.findings import TOLERANCE, rms_token_error
 from maxdeck.engine.verify.layerwise import plain_context
 from maxdeck.engine.verify.reference import BRANCHES
-from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under, spell_out
+from maxdeck.engine.weight_maps.table import Ignore, Row, Table, Under, expand_braces
 
 MAX_TRIES = 400  # For one attention or MLP branch.
 _FALLBACKS = {"attention": CallCode("AttentionShape.read", ("hf",), {}), "mlp": CallCode("MlpShape.read", ("hf",), {})}
@@ -229,7 +229,7 @@ class Fitter:
         error, recipe = _best(
             itertools.chain(self._found[which], itertools.islice(proposed, MAX_TRIES)), error_of, fallback
         )
-        unmapped = [name for name in tensors if not any(name in spell_out(row.theirs) for row in recipe.rows)]
+        unmapped = [name for name in tensors if not any(name in expand_braces(row.theirs) for row in recipe.rows)]
         if error <= TOLERANCE and not unmapped:
             if recipe not in self._found[which]:
                 self._found[which].append(recipe)
@@ -237,10 +237,10 @@ class Fitter:
             self._add_obstacle(index, which, module, refusals[0].rstrip("."))
         elif error == np.inf:
             self._add_obstacle(
-                index, which, module, f"no shared block has the tensors {some(tensors)}, at sizes that keys give"
+                index, which, module, f"no shared block has the tensors {short_list(tensors)}, at sizes that keys give"
             )
         elif unmapped:
-            self._add_obstacle(index, which, module, f"the shared blocks have no place for {some(unmapped)}")
+            self._add_obstacle(index, which, module, f"the shared blocks have no place for {short_list(unmapped)}")
         else:
             self._add_obstacle(
                 index,

@@ -45,7 +45,7 @@ _CONSTANT = re.compile(r"multipl|scal|cap|eps")
 
 def full_config(config: Architecture) -> Architecture:
     """Returns the config with transformers' defaults filled in, and only keys that are Python identifiers."""
-    whole = json.loads(reference.completed(config).to_json_string(use_diff=False), parse_constant=lambda _: None)
+    whole = json.loads(reference.completed_config(config).to_json_string(use_diff=False), parse_constant=lambda _: None)
     return {name: x for name, x in whole.items() if is_name(name)}
 
 

@@ -19,7 +19,7 @@ from maxdeck.engine.layers import block, decoder, mlp
 from maxdeck.engine.layers.attention import mla, self_attention
 from maxdeck.engine.layers.moe import experts
 from maxdeck.engine.weight_maps import table
-from maxdeck.engine.weight_maps.table import Row, Under, spell_out
+from maxdeck.engine.weight_maps.table import Row, Under, expand_braces
 
 _SHARED_ROWS = {
     "hf_latent()": mla.hf_latent(),
@@ -52,8 +52,8 @@ def _single(rows: Iterable[Any]) -> list[tuple[Any, ...]]:
     """Returns rows as comparable tuples, with brace lists such as {q,k,v} expanded."""
     found = []
     for row in (row for row in rows if isinstance(row, Row)):
-        theirs = spell_out(row.theirs)
-        ours = spell_out(row.ours) if len(theirs) > 1 else [row.ours]
+        theirs = expand_braces(row.theirs)
+        ours = expand_braces(row.ours) if len(theirs) > 1 else [row.ours]
         found += [
             (*pair, _AXES.get(row.axes, literal(row.axes)), row.groups, row.beside, row.also)
             for pair in zip(ours, theirs, strict=True)

@@ -14,7 +14,7 @@ from maxdeck.engine.formats.digests import weights_digest
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.lora import BASE_A, BASE_B, A, B
-from maxdeck.engine.layers.mtp import PREDICTORS
+from maxdeck.engine.layers.mtp import MTP_PREFIX
 from maxdeck.engine.plan.manifest import TOWERS
 from maxdeck.engine.storage.digests import are_known_to_differ
 
@@ -24,7 +24,7 @@ _SAMPLED_TENSORS = 8
 def fingerprint(weights: Reader) -> int:
     """Of a row each of a few matrices, in bfloat16, so that a copy in another format or type has the same one."""
     names = sorted(
-        name for name in weights.list() if name.endswith(".kernel") and not name.startswith((PREDICTORS, TOWERS))
+        name for name in weights.list() if name.endswith(".kernel") and not name.startswith((MTP_PREFIX, TOWERS))
     )
     rows = (weights.read(name, (slice(0, 1),)) for name in names[:: -(-len(names) // _SAMPLED_TENSORS)])
     return zlib.crc32(b"".join(row.astype(ml_dtypes.bfloat16).tobytes() for row in rows))

@@ -11,7 +11,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.lora import projections
 from maxdeck.engine.layers.state import array_specs, variables
 from maxdeck.engine.models.common.model_spec import ModelSpec
-from maxdeck.engine.notices import unheard
+from maxdeck.engine.notices import suppressed
 from maxdeck.engine.plan.trainable import is_trained
 
 
@@ -25,7 +25,7 @@ def keep_adapter_unmerged(
     if stored is None or not is_adapter(stored) or (_is_exact(model.build) and not packing):
         return
     specs = {name: spec for name, spec in array_specs(model).items() if spec.role != "adapter"}
-    with unheard():  # Loading opens it again.
+    with suppressed():  # Loading opens it again.
         adapted = open_grown(stored, model_spec, specs, grows=True).adapted
     assert adapted is not None
     add_base_adapters(model, lambda kernel: 0 if trained and is_trained(trained, kernel) else adapted.rank(kernel))

@@ -15,7 +15,7 @@ from maxdeck.engine.checkpoints.reader import Reader, Shape
 from maxdeck.engine.checkpoints.resized_embeddings import LongerReader
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.config.architecture import read_shape_keys, text_shape
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel, base_of
@@ -23,7 +23,7 @@ from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, fro
 from maxdeck.engine.formats.pipelines import is_video
 from maxdeck.engine.layers.head import TOKEN_TABLES
 from maxdeck.engine.layers.lora import BASE_ADAPTER
-from maxdeck.engine.layers.mtp import PREDICTORS
+from maxdeck.engine.layers.mtp import MTP_PREFIX
 from maxdeck.engine.layers.state import ArraySpec, by_canonical_name, canonical_shapes
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.plan.manifest import TOWERS
@@ -40,7 +40,7 @@ class Opened:
 
 
 def without_predictors(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    return {name: shape for name, shape in shapes.items() if not name.startswith(PREDICTORS)}
+    return {name: shape for name, shape in shapes.items() if not name.startswith(MTP_PREFIX)}
 
 
 def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> Mapping[str, Shape]:
@@ -55,7 +55,7 @@ def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> 
         found = without_predictors(found)
     if differing := [name for name in {**shapes, **found} if shapes.get(name) != found.get(name)]:
         details = (f"{n} ({found.get(n, 'absent')} there, {shapes.get(n, 'absent')} here)" for n in differing)
-        raise InputError(f"{origin} does not fit this model: {some(details, 3)}. Check the shape keys.")
+        raise InputError(f"{origin} does not fit this model: {short_list(details, 3)}. Check the shape keys.")
     return shapes
 
 

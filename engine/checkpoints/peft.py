@@ -24,13 +24,13 @@ from maxdeck.engine.checkpoints.peft_layout import (
 from maxdeck.engine.checkpoints.reader import Combined, InMemory, Reader
 from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
 from maxdeck.engine.checkpoints.translated import ImportedReader
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.peft import require_supported, trainable_tokens
 from maxdeck.engine.layers.head import CHANGES, TOKEN_TABLES
 from maxdeck.engine.layers.state import ArraySpec
 from maxdeck.engine.models.common.model_spec import ModelSpec
-from maxdeck.engine.weight_maps.link import Link, SideBySide
+from maxdeck.engine.weight_maps.link import ConcatenatedLink, Link
 from maxdeck.engine.weight_maps.table import Table
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
@@ -59,7 +59,7 @@ class PeftAdapter:
         strays = sorted(key for key in self._unplaced if not self._is_unused(key))
         if strays or not self._stored.list():
             raise InputError(
-                f"The adapter {model.name} does not fit its base: {some(strays, 3) or 'it is empty'}. "
+                f"The adapter {model.name} does not fit its base: {short_list(strays, 3) or 'it is empty'}. "
                 "Name the right base with adapter_base_path=, or merge the adapter with PEFT's merge_and_unload."
             )
 
@@ -80,7 +80,7 @@ class PeftAdapter:
         name = text_model_name(self._respelled(_WRAPPER.sub("", name.removeprefix(PREFIX))))
         return module_name(self._model_spec, name).removeprefix(self._table.optional_prefix)
 
-    def _links_by_name(self) -> dict[str, Link | SideBySide]:
+    def _links_by_name(self) -> dict[str, Link | ConcatenatedLink]:
         """Adapters from transformers 4 have a checkpoint's layouts, such as one module for each expert."""
         shapes = {name: spec.layer_shape for name, spec in self._specs.items()}
         as_stored = [link for links in self._table.candidates(shapes) for link in links]
@@ -122,7 +122,7 @@ class PeftAdapter:
 
     def _update(
         self, module: str, keys: tuple[str, str], *, is_embedding: bool
-    ) -> tuple[Link | SideBySide, Factors] | None:
+    ) -> tuple[Link | ConcatenatedLink, Factors] | None:
         """Returns the one parameter of the module that the two factors fit, and its update."""
         a, b = (self._stored.read(key).astype(np.float32) for key in keys)
         if a.ndim != 2 or b.ndim != 2 or not 0 < len(a) == b.shape[1]:
@@ -152,7 +152,7 @@ class PeftAdapter:
         names = {str(name).rpartition(".")[2] for name in listed} if isinstance(listed, list) else set()
         return (names | {"gate_up_proj", "down_proj"}) - {"weight"}
 
-    def _is_transposed(self, link: Link | SideBySide, parameter: str) -> bool:
+    def _is_transposed(self, link: Link | ConcatenatedLink, parameter: str) -> bool:
         """Returns whether PEFT's update is (B A)^T. As in PEFT, the module decides, whatever fan_in_fan_out says."""
         if len(link.their_shape) == 3:
             return self._model_spec.family.transposed_experts
@@ -188,7 +188,7 @@ class PeftAdapter:
     def _find_replaced(self) -> Reader:
         """Returns the tensors that the adapter holds whole: modules_to_save, biases and resized embeddings."""
         keys: dict[str, str] = {}
-        links: dict[str, Link | SideBySide] = {}
+        links: dict[str, Link | ConcatenatedLink] = {}
         # A module's trained copy comes last, and so wins over the original that PEFT may save beside it.
         for key in sorted(self._unplaced, key=lambda key: ".original_module." not in key):
             if link := self._links.get(name := self._plain(key)):

@@ -15,7 +15,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.moe.experts import hf_fused_experts
 from maxdeck.engine.layers.state import ArraySpec
 from maxdeck.engine.models.common.model_spec import ModelSpec
-from maxdeck.engine.weight_maps.link import Box, Link, SideBySide
+from maxdeck.engine.weight_maps.link import ConcatenatedLink, Link, Region
 from maxdeck.engine.weight_maps.table import Row
 
 PREFIX = "base_model.model."
@@ -31,7 +31,7 @@ def module_name(model_spec: ModelSpec, name: str) -> str:
     return name
 
 
-def module_links(model_spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Link | SideBySide]:
+def module_links(model_spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Link | ConcatenatedLink]:
     """Returns the links from all of our weights to the parameters of the loaded model."""
     table = model_spec.table("hf")
     candidates = [links[0] for links in table.candidates(shapes) if links[0].theirs.endswith(_FUSED_EXPERTS)]
@@ -66,12 +66,12 @@ def transposed(factors: Factors) -> Factors:
     return factors[1].swapaxes(1, 2), factors[0].swapaxes(1, 2)
 
 
-def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> list[Piece]:
+def pieces(link: Link | ConcatenatedLink, specs: Mapping[str, ArraySpec]) -> list[Piece]:
     """Finds the pieces by sending our elements' indices through the link, for one row and one column."""
     starts = np.cumsum([0, *(math.prod(specs[name].layer_shape) for name in link.ours)])
     is_fused = len(link.their_shape) == 3 and specs[link.ours[0]].is_by_expert
 
-    def indices(name: str, box: Box) -> np.ndarray:
+    def indices(name: str, box: Region) -> np.ndarray:
         return starts[link.ours.index(name)] + np.ravel_multi_index(np.ogrid[box], specs[name].layer_shape)
 
     def located(*box: slice) -> np.ndarray:
@@ -91,7 +91,7 @@ def pieces(link: Link | SideBySide, specs: Mapping[str, ArraySpec]) -> list[Piec
             inputs = by_input[2] - by_input[2, 0] + first_input
             yield Piece(link.ours[part], experts, inputs, by_output[3, places], places, is_inputs_first)
 
-    is_unscaled = all(part.change.scale == 1 for part in (link.parts if isinstance(link, SideBySide) else [link]))
+    is_unscaled = all(part.change.scale == 1 for part in (link.parts if isinstance(link, ConcatenatedLink) else [link]))
     if is_unscaled and (is_fused or len(link.their_shape) == 2):
         row = located(slice(0, 1))
         column = located(slice(None), slice(0, 1))

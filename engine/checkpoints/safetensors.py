@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from maxdeck.engine.checkpoints.reader import Slices, TensorInfo, bounded
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.formats.models import unread_format
 from maxdeck.engine.formats.peft import ADAPTER_WEIGHTS
@@ -40,7 +40,7 @@ def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[lis
     if not places and names[0] not in present:
         names = [] if is_adapter else _unindexed_files(present)
     if missing := [name for name in names if name not in present]:
-        raise InputError(f"{model.name} lacks {some(missing)}, of its {len(names)} shard(s). Download it again.")
+        raise InputError(f"{model.name} lacks {short_list(missing)}, of its {len(names)} shard(s). Download it again.")
     if not names:
         stem = "adapter_model" if is_adapter else "model"
         weights_first = sorted(present if model.folder else model.names_on_the_hub(), key=lambda name: stem not in name)
@@ -52,7 +52,7 @@ def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[lis
     named = model.name.rpartition("/")[2]
     if named.endswith(".safetensors") and named in present and named not in (*names, ADAPTER_WEIGHTS):
         raise InputError(
-            f"A model is opened by its folder, and the folder of {model.name} opens as {some(names, 2)}. "
+            f"A model is opened by its folder, and the folder of {model.name} opens as {short_list(names, 2)}. "
             f"Put {named} and a copy of {CONFIG_FILE} in a folder of their own."
         )
     return [folder / name for name in names], places

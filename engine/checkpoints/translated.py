@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 import numpy as np
 
 from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Shape, Slices, TensorInfo, blocks, bounded
-from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.weight_maps.link import Link, SideBySide, overlap
+from maxdeck.engine.errors import InputError, short_list
+from maxdeck.engine.weight_maps.link import ConcatenatedLink, Link, overlap
 from maxdeck.engine.weight_maps.table import Table
 
-Links = Sequence[Link | SideBySide]
+Links = Sequence[Link | ConcatenatedLink]
 _INDICES = ("int32", "int64")  # Ours are the first, as JAX's are, and PyTorch's the second.
 
 
@@ -21,7 +21,7 @@ def common_dtype(dtypes: Iterable[str]) -> str:
 
 def _require_rows(links: Links, names: Iterable[str]) -> None:
     if unlisted := set(names) - {name for link in links for name in link.ours}:
-        raise InputError(f"The family's weight table has no row for {some(sorted(unlisted))}.")
+        raise InputError(f"The family's weight table has no row for {short_list(sorted(unlisted))}.")
 
 
 class ImportedReader:
@@ -39,7 +39,7 @@ class ImportedReader:
         _require_rows(links, shapes)
         self._stored = stored
         found = stored.list()
-        self._links: dict[str, list[Link | SideBySide]] = {name: [] for name in shapes}
+        self._links: dict[str, list[Link | ConcatenatedLink]] = {name: [] for name in shapes}
         self._found_as: dict[str, str] = {}
         claimed = {link.theirs for link in links}
         unexplained = set(found)
@@ -61,11 +61,11 @@ class ImportedReader:
                 unexplained.remove(spelling)
                 if stored.read(spelling).tolist() != list(values):
                     problems.append(f"{spelling} does not have the values that the config gives")
-        problems = [f"{origin}: {some(problems, 3)}."] if problems else []
+        problems = [f"{origin}: {short_list(problems, 3)}."] if problems else []
         if missing:
-            problems.append(f"{origin} lacks tensors that the model needs: {some(missing)}.")
+            problems.append(f"{origin} lacks tensors that the model needs: {short_list(missing)}.")
         if strays := sorted(name for name in unexplained if not table.ignores(name)):
-            problems.append(f"{origin} has tensors that the model has no place for: {some(strays)}.")
+            problems.append(f"{origin} has tensors that the model has no place for: {short_list(strays)}.")
         if problems:
             raise InputError(*problems, "Check that model_name, the shape keys and config.json describe these weights.")
         self._tensors = {
@@ -75,7 +75,7 @@ class ImportedReader:
             for name, shape in shapes.items()
         }
 
-    def _mismatch(self, link: Link | SideBySide, copies: list[str], is_whole: bool) -> str | None:
+    def _mismatch(self, link: Link | ConcatenatedLink, copies: list[str], is_whole: bool) -> str | None:
         for name in copies:
             shape, dtype = self._stored.list()[name]
             if shape != link.their_shape:
@@ -96,7 +96,7 @@ class ImportedReader:
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         links = self._links[name]
         box = bounded(slices, self._tensors[name].shape)
-        if isinstance(links[0], SideBySide) or (links[0].index is None and links[0].start is None):
+        if isinstance(links[0], ConcatenatedLink) or (links[0].index is None and links[0].start is None):
             return links[0].to_ours(name, box, self._read_theirs)
         if links[0].index is not None:
             return np.stack([link.to_ours(name, box[1:], self._read_theirs) for link in links[box[0]]])

@@ -14,8 +14,8 @@ from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.schema import FIELDS, SECRETS, SECTION_OF, SECTIONS, Config, ModelConfig
 from maxdeck.engine.config.sources import find_config, read_config, split_arguments
 from maxdeck.engine.config.upgrades import implicit_settings
-from maxdeck.engine.config.values import NOTHING, listed, parse_value, spelled
-from maxdeck.engine.errors import InputError, did_you_mean, some
+from maxdeck.engine.config.values import NOTHING, as_text, listed, parse_value
+from maxdeck.engine.errors import InputError, did_you_mean, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel, find_model, require_model, unread_format
@@ -59,7 +59,7 @@ def merge_settings(from_file: Mapping[str, Any], overrides: Mapping[str, Any], c
     It raises one InputError with every problem that it finds.
     """
     from_file = {**from_file, **implicit_settings(from_file)}
-    data = maxtext.data_as_meant(_as_typed({**from_file, **overrides}), overrides.keys())
+    data = maxtext.translated_data_keys(_as_typed({**from_file, **overrides}), overrides.keys())
     # MaxText's files, and so programs that read them, have 0 for "not set". Typed after `key=`, it is a mistake.
     unset = {name: "" for name in _ZERO_IS_UNSET if overrides.get(name) == 0}
     from_file = _translated(from_file)
@@ -101,11 +101,11 @@ def _as_typed(settings: Mapping[str, Any]) -> Settings:
     """Gives Python values the meaning that they have after `key=`. Dotted keys reach into mappings, and keep their
     types.
     """
-    return {name: value if "." in name else spelled(value) for name, value in settings.items()}
+    return {name: value if "." in name else as_text(value) for name, value in settings.items()}
 
 
 def _translated(settings: Mapping[str, Any]) -> Settings:
-    return maxtext.in_our_words(_as_typed(settings))
+    return maxtext.with_maxdeck_names(_as_typed(settings))
 
 
 def _with_teacher_gathered(settings: Settings) -> Settings:
@@ -258,7 +258,7 @@ def _report_overridden_shape(base: shape.Architecture, source: str, in_file: Set
         return value != theirs[name] if name in shape.SHAPE_KEYS else family_keys.changes(base, name, value)
 
     if lost := [name for name, value in in_file.items() if differs(name, value)]:
-        notice(f"{source} sets the shape, so CONFIG's {some(lost)} are not used. key=value would override it.")
+        notice(f"{source} sets the shape, so CONFIG's {short_list(lost)} are not used. key=value would override it.")
 
 
 def _edited(

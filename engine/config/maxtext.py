@@ -62,7 +62,7 @@ def _those_set(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value and str(value).strip().lower() not in NOTHING}
 
 
-def in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
+def with_maxdeck_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Replaces MaxText's names of keys and values with maxdeck's. Here and below, scalars are text."""
     found = {name: value for name, value in settings.items() if name not in RENAMED_KEYS}
     for name, value in _those_set(settings).items():
@@ -75,7 +75,7 @@ def in_our_words(settings: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def data_as_meant(settings: Mapping[str, Any], typed: Collection[str] = ()) -> dict[str, Any]:
+def translated_data_keys(settings: Mapping[str, Any], typed: Collection[str] = ()) -> dict[str, Any]:
     """Returns the changes that make the keys name the data that MaxText would read. An empty value is the default."""
     given = _those_set(settings)
     changes = _without_unread_repository(given)

@@ -7,7 +7,7 @@ from maxdeck import templates
 from maxdeck.engine.config import architecture as shape
 from maxdeck.engine.config import maxtext
 from maxdeck.engine.config.architecture import Architecture
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.maxtext import MaxTextModel, layer_names
 from maxdeck.engine.notices import notice
 
@@ -94,7 +94,7 @@ def as_maxtext_ran_it(
 ) -> tuple[Architecture, bool]:
     """Checks that the architecture fits. Returns it as MaxText ran it, and whether a tied head's logits were scaled."""
     if mismatches := _mismatches(stored.sizes(), decoder_blocks(stored), architecture):
-        raise InputError(f"{stored.name} does not have this shape: {some(mismatches, 4)}. {_advice(stored)}")
+        raise InputError(f"{stored.name} does not have this shape: {short_list(mismatches, 4)}. {_advice(stored)}")
     is_ours = stored.companions is not None  # Written by `convert`, which says how to run it.
     is_llama_3_1 = model.model_name.lower().startswith("llama3.1") or model.rope_type == "llama3.1"
     file = shape.preset_file_of(architecture)

@@ -31,7 +31,7 @@ def typed(text: str) -> Any:
     return text
 
 
-def spelled(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     """Returns a number, a boolean or None as it would be typed after `key=`. Lists and mappings stay as they are."""
     if value is None:
         return ""

@@ -32,7 +32,7 @@ from maxdeck.engine.layers.state import by_canonical_name
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import failures_as_os_errors
 from maxdeck.engine.storage.staging import abandon, staged, staged_file
-from maxdeck.engine.train.signals import tidied_on_signal
+from maxdeck.engine.train.signals import cleanup_on_signal
 
 WRITERS: dict[str, Callable[[Path, Export, Advance], None]] = {
     "hf": huggingface.write,
@@ -65,7 +65,7 @@ class Conversion:
             with (
                 failures_as_os_errors(destination),
                 (staged_file if self.to == "gguf" else staged)(destination) as folder,
-                tidied_on_signal(partial(abandon, folder)),
+                cleanup_on_signal(partial(abandon, folder)),
             ):
                 if self.to == "gguf":
                     gguf.write(folder / destination.name, self.export, advance)

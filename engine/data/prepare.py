@@ -25,7 +25,7 @@ from maxdeck.engine.data.readers.megatron import write_megatron
 from maxdeck.engine.data.readers.paths import PREPARED_NOTE, Files, data_path
 from maxdeck.engine.data.readers.prepared import describe_part, read_note, tokenizer_mark, vocabulary_mark, write_note
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
-from maxdeck.engine.errors import InputError, JobError, some
+from maxdeck.engine.errors import InputError, JobError, short_list
 from maxdeck.engine.storage.digests import digest_of, file_digests
 from maxdeck.engine.storage.lock import exclusive
 
@@ -117,7 +117,9 @@ def _note(config: Config, tokenizer: Tokenizer | None, files: Files, folder: Pat
     if not any(note.get(name) == value for name, value in listing.items()):
         changed.append("files")
     if changed:
-        raise InputError(f"By its {PREPARED_NOTE}, {folder} was begun with other {some(changed)}. Name a new folder.")
+        raise InputError(
+            f"By its {PREPARED_NOTE}, {folder} was begun with other {short_list(changed)}. Name a new folder."
+        )
     note["tokenizer_path"] = config.data.tokenizer_path or config.model.load_parameters_path or config.model.model_name
     if tokenizer:
         checksum = vocabulary_mark(tokenizer, tokenizer.size)

@@ -88,7 +88,7 @@ def _packed(shards: Shards, config: BatchedConfig, *, reads_all: bool) -> tuple[
         once = once.updated(data_streams=1, enable_rampup_batch_size=False)
         shards = Shards(shards.name, shards.first)
     rows = steps = filled = 0
-    with notices.unheard():
+    with notices.suppressed():
         sample = None if reads_all else math.ceil(max(256, SAMPLED_TOKENS / 4 / length) / rows_each)
         for batch, _ in map(rows_and_known, itertools.islice(PackedBatches([(shards, 1)], once), sample)):
             held = np.count_nonzero(batch.segments.reshape(rows_each, -1), 1)

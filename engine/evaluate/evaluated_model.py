@@ -9,9 +9,16 @@ from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.architecture import context_length
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
-from maxdeck.engine.infer.decoding import DEFAULT_LENGTH, MOST_SLOTS, length_for, load_models, scheduler_for, turn_ends
+from maxdeck.engine.infer.decoding import (
+    DEFAULT_LENGTH,
+    MAX_DEFAULT_SLOTS,
+    length_for,
+    load_models,
+    scheduler_for,
+    turn_ends,
+)
 from maxdeck.engine.infer.loading import load_arrays, matmul_precision
-from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.infer.scheduler import Scheduler
 
 ProgressCallback = Callable[[str, int, int], None]  # Takes the stage, the items done and the total.
@@ -38,7 +45,9 @@ class EvaluatedModel:
         if self._scheduler:
             self._scheduler.use_weights(arrays)
 
-    def replies(self, what: str, requests: Sequence[Request], most_slots: int = MOST_SLOTS) -> Iterator[Reply]:
+    def replies(
+        self, what: str, requests: Sequence[GenerationRequest], most_slots: int = MAX_DEFAULT_SLOTS
+    ) -> Iterator[GenerationReply]:
         """Yields the replies in the order of the requests, and reports progress under the label `what`."""
         longest = max((len(each.prompt) + each.max_new_tokens - 1 for each in requests), default=1)
         length = length_for(self.config, longest)

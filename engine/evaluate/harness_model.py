@@ -7,9 +7,9 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
-from maxdeck.engine.infer.requests import Request
+from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.notices import notice
 
@@ -60,7 +60,7 @@ class HarnessModel(TemplateLM):
             if len(answer) > self._model.context:
                 raise InputError(f"An answer of {len(answer)} tokens exceeds the context. Raise max_target_length.")
             ids = self._truncate_left(context + answer, self._model.context + 1)
-            prepared.append(Request(ids, 0, scored_from=len(ids) - len(answer)))
+            prepared.append(GenerationRequest(ids, 0, scored_from=len(ids) - len(answer)))
         scores = (reply.prompt_tokens for reply in self._model.replies("scoring answers", prepared))
         return [(sum(x.logprob for x in each), all(x.is_likeliest for x in each)) for each in scores]
 
@@ -84,7 +84,7 @@ class HarnessModel(TemplateLM):
             for reply in self._model.replies("writing answers", prepared)
         ]
 
-    def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> Request:
+    def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> GenerationRequest:
         settings = normalize_gen_kwargs(given)
         new = settings.pop("max_gen_toks")
         stops = [stop for stop in settings.pop("until") if stop]
@@ -94,13 +94,13 @@ class HarnessModel(TemplateLM):
         sampling = {name: value for name, value in popped.items() if value is not None}
         sampling["temperature"] = sampling.get("temperature", 1.0) if settings.pop("do_sample") else 0.0
         if settings:
-            notice(f"These generation_kwargs of a task have no effect: {some(settings)}.")
+            notice(f"These generation_kwargs of a task have no effect: {short_list(settings)}.")
         # A special token never appears in decoded text, so a stop string that is one is matched by id.
         special = [
             ids[0] for ids in map(self._tokenizer.encode, stops) if len(ids) == 1 and not self._tokenizer.decode(ids)
         ]
         ids = self._truncate_left(self.tok_encode(prompt) or [self.prefix_token_id], self._model.context - new)
-        return Request(ids, new, Sampling(**sampling), [*self._model.stop_ids, *special], stops, stream=index)
+        return GenerationRequest(ids, new, Sampling(**sampling), [*self._model.stop_ids, *special], stops, stream=index)
 
     def _truncate_left(self, ids: list[int], count: int) -> list[int]:
         if len(ids) > count:

@@ -20,7 +20,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.infer.decoding import slot_length
-from maxdeck.engine.infer.requests import Request
+from maxdeck.engine.infer.requests import GenerationRequest
 
 _TEXT_PIECE_BYTES = 2**22  # Tokenizing takes about 100 times a text's size in memory.
 _SLOTS = 4  # Prompts are prefilled a few at a time, so more KV-cache slots would only take memory.
@@ -63,7 +63,7 @@ def window_length(config: Config) -> int:
 def perplexity(model: EvaluatedModel, texts: Sequence[np.ndarray], window: int) -> dict[str, Any]:
     """Returns the loss and perplexity. Windows overlap by one token, so all but a text's first are scored once."""
     pieces = [text[start : start + window + 1] for text in texts for start in range(0, len(text) - 1, window)]
-    requests = [Request(piece[:, 0].tolist(), 0, scored_from=1) for piece in pieces]
+    requests = [GenerationRequest(piece[:, 0].tolist(), 0, scored_from=1) for piece in pieces]
     replies = zip(model.replies("perplexity", requests, _SLOTS), pieces, strict=True)
     counted = (token for reply, piece in replies for token in compress(reply.prompt_tokens, piece[1:, 1]))
     tokens = sum(int(text[1:, 1].sum()) for text in texts)

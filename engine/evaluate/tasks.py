@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from maxdeck.engine.errors import InputError, did_you_mean, first_line, some
+from maxdeck.engine.errors import InputError, did_you_mean, first_line, short_list
 from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import local_path
@@ -89,7 +89,7 @@ def load_tasks(names: Sequence[str], folders: Sequence[str], shots: int | None, 
         try:
             loaded = manager.load(list(dict.fromkeys(wanted)))
         except Exception as error:  # A task's file, templates and data each fail in their own way.
-            raise InputError(f"Cannot load {some(names)}: {_cause(error)}") from error
+            raise InputError(f"Cannot load {short_list(names)}: {_cause(error)}") from error
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) and not runs_unsafe_code:
             raise InputError(f"{name} runs the code that the model writes. To allow it, add --confirm-run-unsafe-code.")

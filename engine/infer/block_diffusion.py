@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from maxdeck.engine.config.block_diffusion import NO_SCORES
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.requests import Reply, Request, Scored
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, ScoredToken
 from maxdeck.engine.infer.scheduler import Scheduler, add_choices
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.layers.decoder import Decoder
@@ -17,7 +17,7 @@ _SEED_STRIDE = 0x9E3779B9
 
 
 @dataclass(frozen=True)
-class Pace:
+class UnmaskingSchedule:
     """Says how many tokens each denoising pass unmasks."""
 
     passes: int | None = None  # The maximum number of passes per block. None means one per token.
@@ -31,7 +31,7 @@ class Pace:
         return ranked[: max(due, sum(x > self.threshold for x in probabilities.values()))]
 
 
-def with_room_for_blocks(model: Decoder, length: int) -> int:
+def slot_length_for(model: Decoder, length: int) -> int:
     """Returns the slot length needed to generate a token after `length`. Block diffusion rounds it up to a block."""
     blocks = model.shape.blocks
     return length + blocks.size - length % blocks.size if blocks else length
@@ -39,34 +39,39 @@ def with_room_for_blocks(model: Decoder, length: int) -> int:
 
 @dataclass
 class _Canvas:
-    unmasked: dict[int, Scored] = field(default_factory=dict)  # The keys are offsets in the block.
+    unmasked: dict[int, ScoredToken] = field(default_factory=dict)  # The keys are offsets in the block.
     passes: int = 0
 
 
-class Denoiser(Scheduler):
+class BlockDiffusionScheduler(Scheduler):
     """Schedules requests for a block-diffusion model, whose KV-cache slots hold whole blocks.
 
     A block with masks is rolled back after each pass, and is appended for good once it has none.
     """
 
     def __init__(
-        self, slots: Slots, tokenizer: Tokenizer | None = None, *, chunk_tokens: int = 256, pace: Pace | None = None
+        self,
+        slots: Slots,
+        tokenizer: Tokenizer | None = None,
+        *,
+        chunk_tokens: int = 256,
+        pace: UnmaskingSchedule | None = None,
     ) -> None:
         blocks = slots.model.shape.blocks
         assert blocks and slots.length % blocks.size == 0
         whole = max(blocks.size, chunk_tokens - chunk_tokens % blocks.size)
         super().__init__(slots, tokenizer, chunk_tokens=whole, shares_prefixes=False)
         self._blocks = blocks
-        self._pace = pace or Pace()
-        self._canvases = dict[Reply, _Canvas]()
+        self._pace = pace or UnmaskingSchedule()
+        self._canvases = dict[GenerationReply, _Canvas]()
 
-    def check(self, request: Request) -> None:
+    def check(self, request: GenerationRequest) -> None:
         """Refuses a request that the scheduler would refuse, or that asks for the prompt's log-probabilities."""
         if request.scored_from is not None:
             raise InputError(NO_SCORES)
         super().check(request)
 
-    def submit(self, request: Request) -> Reply:
+    def submit(self, request: GenerationRequest) -> GenerationReply:
         """Queues a request. Unlike in autoregressive decoding, the last token must fit in the slot too."""
         self.check(request)
         remaining = self.slots.length - len(request.prompt)
@@ -77,7 +82,7 @@ class Denoiser(Scheduler):
         tokens = self._running[slot].tokens
         return tokens[len(self.slots.tokens[slot]) : len(tokens) - len(tokens) % self._blocks.size]
 
-    def _prefill(self) -> list[Reply]:
+    def _prefill(self) -> list[GenerationReply]:
         """Prefills a chunk of one long prompt. A single block is appended during the denoising pass instead."""
         for slot in self._running:
             clean = self._clean(slot)
@@ -86,7 +91,7 @@ class Denoiser(Scheduler):
                 break
         return []
 
-    def _decode(self) -> list[Reply]:
+    def _decode(self) -> list[GenerationReply]:
         size = self._blocks.size
         slots = self.slots
         pending = {slot: self._clean(slot) for slot in self._running}
@@ -106,7 +111,7 @@ class Denoiser(Scheduler):
         self._free_finished()
         return [*noisy.values()]
 
-    def _reseeded(self, reply: Reply) -> Request:
+    def _reseeded(self, reply: GenerationReply) -> GenerationRequest:
         return replace(reply.request, seed=(reply.request.seed + _SEED_STRIDE * self._canvases[reply].passes) % 2**32)
 
     def _masked_block(self, slot: int) -> list[int]:
@@ -116,7 +121,7 @@ class Denoiser(Scheduler):
         unmasked = self._canvases[running.reply].unmasked
         return known + [unmasked[n].token if n in unmasked else mask_id for n in range(len(known), size)]
 
-    def _unmask(self, slot: int, choices: list[Scored]) -> None:
+    def _unmask(self, slot: int, choices: list[ScoredToken]) -> None:
         """Unmasks this pass's tokens. The reply gains each token as soon as all those before it are unmasked."""
         running = self._running[slot]
         size = self._blocks.size

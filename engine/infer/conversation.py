@@ -13,7 +13,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.decoding import Decoding
 from maxdeck.engine.infer.loading import matmul_precision
 from maxdeck.engine.infer.prompts import as_bad_input, media_chat_prompt
-from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.notices import notice
 
 Message = dict[str, str]
@@ -27,7 +27,7 @@ class Conversation:
     config: Config
     decoding: Decoding
     tokenizer: Tokenizer
-    base_request: Request  # What every turn's request has in common.
+    base_request: GenerationRequest  # What every turn's request has in common.
     system: list[Message]
     turns: list[Message] = field(default_factory=list)  # The user's and the assistant's, in pairs.
     _asked: int = 0
@@ -65,7 +65,7 @@ class Conversation:
 
         return [*self.system, *map(saved, self.turns)]
 
-    def request(self, question: str) -> Request:
+    def request(self, question: str) -> GenerationRequest:
         """Returns the request for a question. It drops old turns to leave the answer a quarter of the context."""
         context = self.decoding.scheduler.slots.length
         most = self.base_request.max_new_tokens
@@ -99,7 +99,7 @@ class Conversation:
         with matmul_precision(self.config):
             self.decoding.scheduler.step()
 
-    def end_turn(self, question: str, reply: Reply) -> None:
+    def end_turn(self, question: str, reply: GenerationReply) -> None:
         """Adds a question and its reply to the history, and cancels the reply if it has not ended."""
         self.decoding.scheduler.cancel(reply)
         self.turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply.text}]

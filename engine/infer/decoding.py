@@ -10,10 +10,10 @@ from maxdeck.engine.config.block_diffusion import read_blocks
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, have_same_tokens
-from maxdeck.engine.errors import InputError, some
-from maxdeck.engine.infer.block_diffusion import Denoiser, Pace, with_room_for_blocks
+from maxdeck.engine.errors import InputError, short_list
+from maxdeck.engine.infer.block_diffusion import BlockDiffusionScheduler, UnmaskingSchedule, slot_length_for
 from maxdeck.engine.infer.generate import check_length, rounded_length
-from maxdeck.engine.infer.loading import Loaded, load_model, model_tokenizer
+from maxdeck.engine.infer.loading import LoadedModel, load_model, model_tokenizer
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.infer.speculative import Drafter
@@ -21,7 +21,7 @@ from maxdeck.engine.models.common.compute_options import device_memory_bytes
 from maxdeck.engine.notices import notice
 from maxdeck.engine.text import size
 
-MOST_SLOTS = 32
+MAX_DEFAULT_SLOTS = 32
 DEFAULT_LENGTH = 2048
 DEFAULT_SPECULATIVE_TOKENS = 3
 _SHARED_WITH_DRAFT = {"base_output_directory", "dtype", "weight_dtype", "matmul_precision", "attention"}
@@ -64,7 +64,7 @@ def open_decoder(
     devices: Sequence[jax.Device],
     tokenizer: Tokenizer | None,
     *,
-    most_slots: int = MOST_SLOTS,
+    most_slots: int = MAX_DEFAULT_SLOTS,
     length: int | None = None,
 ) -> Decoding:
     """Loads the model and makes its scheduler. A caller that knows its requests gives `most_slots` and `length`."""
@@ -73,7 +73,7 @@ def open_decoder(
     return Decoding(scheduler, models[0].stop_ids)
 
 
-def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> list[Loaded]:
+def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokenizer | None) -> list[LoadedModel]:
     """Loads the model, and then its draft model if it has one."""
     has_draft = bool(config.decode.draft_model_path)
     speculative_tokens = _speculative_tokens(config)
@@ -86,14 +86,14 @@ def load_models(config: Config, devices: Sequence[jax.Device], tokenizer: Tokeni
         raise InputError("Block diffusion neither takes drafts nor makes them. Remove draft_model_path.")
     unread = {"enable_prefix_caching"} if read_blocks(config.model.architecture) else _DENOISING_KEYS
     if unused := config.decode.model_dump(include=unread, exclude_defaults=True):
-        notice(f"These keys have no effect on this model: {some(unused)}.")
+        notice(f"These keys have no effect on this model: {short_list(unused)}.")
     loaded = load_model(config, devices)
     return [loaded, *([load_model(draft, devices, loaded.model.build.layout)] if draft else [])]
 
 
 def scheduler_for(
     config: Config,
-    models: Sequence[Loaded],
+    models: Sequence[LoadedModel],
     tokenizer: Tokenizer | None,
     most_slots: int,
     length: int,
@@ -107,7 +107,7 @@ def scheduler_for(
     in_int8 = config.decode.quantize_kvcache
     for each in models:
         check_length(each.model, length)
-    length = with_room_for_blocks(models[0].model, length)
+    length = slot_length_for(models[0].model, length)
     count = _slots_with_room(models, settings.decode_slots, most_slots, length, in_int8)
     drafts_by_mtp = bool(speculative_tokens) and len(models) == 1
     drafter = None
@@ -116,8 +116,8 @@ def scheduler_for(
     base = 2 if is_long_lived and models[0].model.build.layout.platform == "cpu" else 4
     slots = Slots(models[0].model, models[0].arrays, count, length, in_int8=in_int8, row_base=base, **kept)
     if models[0].model.shape.blocks:
-        pace = Pace(settings.denoising_passes, settings.denoising_threshold)
-        return Denoiser(slots, tokenizer, chunk_tokens=settings.prefill_chunk_size, pace=pace)
+        pace = UnmaskingSchedule(settings.denoising_passes, settings.denoising_threshold)
+        return BlockDiffusionScheduler(slots, tokenizer, chunk_tokens=settings.prefill_chunk_size, pace=pace)
     if speculative_tokens:
         own = Slots(models[-1].model, models[-1].arrays, count, length, in_int8=in_int8, of_predictor=drafts_by_mtp)
         drafter = Drafter(own, speculative_tokens, slots if drafts_by_mtp else None)
@@ -145,12 +145,12 @@ def _draft_config(config: Config, tokenizer: Tokenizer | None) -> Config:
     return draft
 
 
-def _slots_with_room(models: Sequence[Loaded], asked: int | None, most: int, length: int, in_int8: bool) -> int:
+def _slots_with_room(models: Sequence[LoadedModel], asked: int | None, most: int, length: int, in_int8: bool) -> int:
     """Returns how many requests to decode together. By default their caches take half of what the weights leave."""
     layout = models[0].model.build.layout
     shards = layout.ways("batch")
 
-    def bytes_of_slot(each: Loaded) -> int:
+    def bytes_of_slot(each: LoadedModel) -> int:
         empty = jax.jit(lambda: each.model.layers.empty_cache(shards, length, in_int8=in_int8))
         return empty.lower().compile().memory_analysis().output_size_in_bytes  # type: ignore[union-attr]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """Detokenizes a stream of tokens, and detects stop strings.
 
     `text` only grows. In the end it equals what decoding all the tokens at once adds to the prompt's text.

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.block_diffusion import Denoiser, with_room_for_blocks
-from maxdeck.engine.infer.requests import Request
+from maxdeck.engine.infer.block_diffusion import BlockDiffusionScheduler, slot_length_for
+from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.infer.slots import Slots
@@ -74,9 +74,11 @@ class Generator:
         longest = max(map(len, prompts), default=0) + max_new_tokens - 1
         check_length(self._model, longest)
         length = rounded_length(longest, self._model.shape.learned_positions)
-        slots = Slots(
-            self._model, self._arrays, min(SLOTS, len(prompts) or 1), with_room_for_blocks(self._model, length)
+        slots = Slots(self._model, self._arrays, min(SLOTS, len(prompts) or 1), slot_length_for(self._model, length))
+        scheduler = (BlockDiffusionScheduler if self._model.shape.blocks else Scheduler)(
+            slots, chunk_tokens=PREFILL_TOKENS
         )
-        scheduler = (Denoiser if self._model.shape.blocks else Scheduler)(slots, chunk_tokens=PREFILL_TOKENS)
-        requests = (Request(ids, max_new_tokens, sampling, stop_ids, (), seed, n) for n, ids in enumerate(prompts))
+        requests = (
+            GenerationRequest(ids, max_new_tokens, sampling, stop_ids, (), seed, n) for n, ids in enumerate(prompts)
+        )
         return (reply.ids for reply in scheduler.run(requests))

@@ -24,15 +24,15 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.prompts import Prompt, media_prompt
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import transpose_kernels
-from maxdeck.engine.layers.state import Arrays, array_specs, packed_array
-from maxdeck.engine.models.common.compute_options import make_build, with_tried_kernels
+from maxdeck.engine.layers.state import Arrays, array_specs, quantized_array
+from maxdeck.engine.models.common.compute_options import make_build, with_tested_kernels
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.parallel.mesh import Layout, make_mesh, shape_on
 from maxdeck.engine.plan.sharding import read_rules
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     """Holds a model's structure, its weights and its stop tokens."""
 
     model: Decoder
@@ -40,22 +40,22 @@ class Loaded:
     stop_ids: list[int]
 
 
-def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> Loaded:
+def load_model(config: Config, devices: Sequence[jax.Device], layout: Layout | None = None) -> LoadedModel:
     """Loads the model that load_parameters_path names. A draft model is given the main model's `layout`."""
     source = find_source(config)
-    model = model_for_use(config, source.model_spec, devices, layout)
+    model = inference_model(config, source.model_spec, devices, layout)
     keep_adapter_unmerged(model, source.stored, source.model_spec, config.compute.weight_quantization)
-    return Loaded(model, load_arrays(source, model), source.stored.stop_ids())
+    return LoadedModel(model, load_arrays(source, model), source.stored.stop_ids())
 
 
-def model_for_use(
+def inference_model(
     config: Config, model_spec: ModelSpec, devices: Sequence[jax.Device], layout: Layout | None = None
 ) -> Decoder:
     """Builds a model without values, with the dtypes, mesh and kernels that inference defaults to."""
     layout = layout or Layout(make_mesh(_with_weights_in_place(config, devices), devices), read_rules(config.parallel))
     dtype = config.compute.dtype or ("float32" if layout.platform == "cpu" else "bfloat16")
     typed = config.updated(dtype=dtype, weight_dtype=config.compute.weight_dtype or dtype)
-    return model_spec.build(with_tried_kernels(make_build(typed, layout, max_segments=1), model_spec))
+    return model_spec.build(with_tested_kernels(make_build(typed, layout, max_segments=1), model_spec))
 
 
 def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> HardwareConfig:
@@ -70,7 +70,7 @@ def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> Har
 
 def load_arrays(source: Source, model: Decoder) -> Arrays:
     """Loads the weights for a built model. It also serves another checkpoint of a model that is already loaded."""
-    packed = partial(packed_array, form=source.config.compute.weight_quantization)
+    packed = partial(quantized_array, quantization=source.config.compute.weight_quantization)
     arrays = load_weights(source.stored, source.model_spec, array_specs(model), finish=packed)
     layout = model.build.layout
     if (layout.platform, layout.mesh.size) == ("cpu", 1) and not source.config.compute.weight_quantization:

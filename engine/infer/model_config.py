@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.notices import notice
 
 if TYPE_CHECKING:
@@ -55,12 +55,12 @@ def model_config(
     in_use = {name for name, section in SECTION_OF.items() if section in sections} - {"load_parameters_path", *unused}
     in_use |= {"tokenizer_path", "base_output_directory", *others}
     if idle := [name for name in keys if name in SECTION_OF and name not in in_use]:
-        notice(f"These keys have no effect on this command: {some(idle)}.")
+        notice(f"These keys have no effect on this command: {short_list(idle)}.")
     config = merge_settings({}, {**keys, "load_parameters_path": model})
     return config if takes_video else config.require_language_model("This command")
 
 
-def use_config(
+def inference_config(
     model: str, keys: Mapping[str, Any], others: Collection[str] = (), *, takes_video: bool = False
 ) -> "Config":
     """Returns the config for a command that runs the model on the devices. It also uses the keys in `others`."""

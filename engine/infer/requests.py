@@ -11,7 +11,7 @@ from maxdeck.engine.infer.sampler import Sampling
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     """Holds a prompt and the settings for generating from it."""
 
     prompt: Sequence[int]
@@ -26,7 +26,7 @@ class Request:
     media: Sequence[Placed] = ()  # The media that the prompt's placeholders stand for.
 
 
-class Scored(NamedTuple):
+class ScoredToken(NamedTuple):
     """Holds a token and its log-probability under the model, before penalties, temperature and filters."""
 
     token: int
@@ -37,15 +37,15 @@ class Scored(NamedTuple):
 
 
 @dataclass(eq=False)
-class Reply:
+class GenerationReply:
     """Holds what has been generated for a request so far.
 
     Its lists and its text only grow, and `finish_reason` is set last, so another thread may read it.
     """
 
-    request: Request
-    tokens: list[Scored] = field(default_factory=list)  # If a stop id ends them, it is included.
-    prompt_tokens: list[Scored] = field(default_factory=list)  # These start at `scored_from`.
+    request: GenerationRequest
+    tokens: list[ScoredToken] = field(default_factory=list)  # If a stop id ends them, it is included.
+    prompt_tokens: list[ScoredToken] = field(default_factory=list)  # These start at `scored_from`.
     text: str = ""  # It omits a stop string, a possible start of one, and an incomplete character.
     finish_reason: Literal["stop", "length", "cancelled"] | None = None
     shared_tokens: int = 0  # The prompt tokens that were found in the prefix cache.

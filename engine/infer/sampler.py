@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-MOST_TOP = 20
+MAX_TOP_LOGPROBS = 20
 
 
 @jax.tree_util.register_dataclass
@@ -70,7 +70,7 @@ def sample(logits: Array, seed: Array, requests: Array, positions: Array, sampli
     return jax.vmap(_draw, (0, None, 0, 0))(filtered(logits, sampling), seed, requests, positions)
 
 
-class Controls(NamedTuple):
+class SamplingInputs(NamedTuple):
     """Holds the per-row inputs of `choose`. Each array, including those in `sampling`, is [rows]."""
 
     sampling: Sampling
@@ -98,7 +98,7 @@ class Choice(NamedTuple):
     top_logprobs: Array
 
 
-def choose(logits: Array, controls: Controls, history: History | None, top: int) -> Choice:
+def choose(logits: Array, controls: SamplingInputs, history: History | None, top: int) -> Choice:
     """Chooses a token for each row of `logits` [rows, vocabulary], and skips work that no row asks for."""
     sampling = controls.sampling
     adjusted = logits if history is None else penalized(logits, controls, history)
@@ -135,7 +135,7 @@ def _argmax(logits: Array) -> Array:
     return jnp.where(logits == logits.max(-1, keepdims=True), jnp.arange(size), size - 1).min(-1)
 
 
-def penalized(logits: Array, controls: Controls, history: History) -> Array:
+def penalized(logits: Array, controls: SamplingInputs, history: History) -> Array:
     """Applies each row's repetition, frequency and presence penalties."""
 
     def penalize_row(logits: Array, sampling: Sampling, position: Array, tokens: Array, prompt_length: Array) -> Array:

@@ -9,9 +9,9 @@ import numpy as np
 from maxdeck.engine.data.media.placeholders import Placed
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.detokenizer import TextStream
+from maxdeck.engine.infer.detokenizer import Detokenizer
 from maxdeck.engine.infer.media import common_media
-from maxdeck.engine.infer.requests import Reply, Request, Scored
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, ScoredToken
 from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.infer.speculative import Drafter
 from maxdeck.engine.infer.token_selection import TokenSampler
@@ -26,9 +26,9 @@ WORTH_SHARING = 16  # A shorter common prefix is as fast to compute as to copy.
 
 @dataclass
 class _Running:
-    reply: Reply
+    reply: GenerationReply
     tokens: list[int]  # The prompt, followed by the generated tokens.
-    text: TextStream | None
+    text: Detokenizer | None
     pause_at: int = 0  # The length at which a waiting request will copy this one's cache.
 
     @property
@@ -58,7 +58,7 @@ class Scheduler:
         self._shares = shares_prefixes
         self._choose = TokenSampler(slots)
         self._chunk = min(chunk_tokens, slots.length)
-        self._waiting: list[Reply] = []
+        self._waiting: list[GenerationReply] = []
         self._running: dict[int, _Running] = {}  # By slot, oldest first.
         self._free = list(range(slots.count))  # Least recently used first. They keep their tokens as a prefix cache.
 
@@ -67,7 +67,7 @@ class Scheduler:
         """Returns whether any request is waiting or running."""
         return bool(self._waiting or self._running)
 
-    def check(self, request: Request) -> None:
+    def check(self, request: GenerationRequest) -> None:
         """Raises an InputError if the request cannot be served."""
         prompt = request.prompt
         new = request.max_new_tokens
@@ -87,34 +87,34 @@ class Scheduler:
         if request.stop_strings and self.tokenizer is None:
             raise InputError("Stop strings need a tokenizer, and this model has none. Set tokenizer_path.")
 
-    def submit(self, request: Request) -> Reply:
+    def submit(self, request: GenerationRequest) -> GenerationReply:
         """Queues a request, and returns its reply, which `step` then fills in."""
         self.check(request)
-        reply = Reply(request)
+        reply = GenerationReply(request)
         if request.max_new_tokens or _first_needed(request) < len(request.prompt):
             self._waiting.append(reply)
         else:
             reply.finish_reason = "length"
         return reply
 
-    def cancel(self, reply: Reply) -> None:
+    def cancel(self, reply: GenerationReply) -> None:
         """Ends a request and frees its slot. A finished reply keeps its `finish_reason`."""
         self._waiting = [other for other in self._waiting if other is not reply]
         reply.finish_reason = reply.finish_reason or "cancelled"
         self._free_finished()
 
-    def step(self) -> list[Reply]:
+    def step(self) -> list[GenerationReply]:
         """Prefills a few chunks, then decodes a token or more per running request. Returns the replies it touched."""
-        touched: list[Reply] = []
+        touched: list[GenerationReply] = []
         for _ in range(CHUNKS_A_STEP):
             self._admit()
             touched += self._prefill()
         return list(dict.fromkeys(touched + self._decode()))
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Reply]:
+    def run(self, requests: Iterable[GenerationRequest]) -> Iterator[GenerationReply]:
         """Yields the finished replies in the order of `requests`, which it consumes lazily."""
         requests = iter(requests)
-        replies = list[Reply]()
+        replies = list[GenerationReply]()
         try:
             while True:
                 while len(self._waiting) < self.slots.count:
@@ -148,7 +148,7 @@ class Scheduler:
             # They start in turn, a few in each step, so the first has to last until the last has begun.
             prompt = [0] * max(1, min(length, slots.length - new))
             new_tokens = min(new + count // CHUNKS_A_STEP, slots.length - len(prompt))
-            list(self.run([Request(prompt, new_tokens)] * count))
+            list(self.run([GenerationRequest(prompt, new_tokens)] * count))
 
     def _admit(self) -> None:
         while self._waiting and self._free:
@@ -159,7 +159,7 @@ class Scheduler:
                 return
             reply = self._waiting.pop(0)
             self.slots.start(slot, source, shared, request.media)
-            text = TextStream(self.tokenizer, request.prompt, request.stop_strings) if self.tokenizer else None
+            text = Detokenizer(self.tokenizer, request.prompt, request.stop_strings) if self.tokenizer else None
             self._free.remove(slot)
             self._running[slot] = _Running(reply, list(request.prompt), text)
             reply.shared_tokens = shared
@@ -202,7 +202,7 @@ class Scheduler:
         seen = len(self.slots.tokens[slot])
         return running.tokens[seen : running.pause_at if running.pause_at > seen else running.max_inputs]
 
-    def _prefill(self) -> list[Reply]:
+    def _prefill(self) -> list[GenerationReply]:
         pending = {slot: self._pending(slot) for slot, running in self._running.items() if not running.reply.tokens}
         if not pending:
             return []
@@ -234,7 +234,7 @@ class Scheduler:
         self._free_finished()
         return replies
 
-    def _decode(self) -> list[Reply]:
+    def _decode(self) -> list[GenerationReply]:
         pieces = {slot: self._pending(slot) for slot, running in self._running.items() if running.reply.tokens}
         if not pieces:
             return []
@@ -267,7 +267,7 @@ class Scheduler:
             slot: draft[: remaining[slot]] for slot, draft in self._drafter.propose(sequences, requests, count).items()
         }
 
-    def _run_and_sample(self, pieces: Pieces, width: int) -> list[Reply]:
+    def _run_and_sample(self, pieces: Pieces, width: int) -> list[GenerationReply]:
         """Appends the pieces to their slots, and adds the resulting tokens and scores to the replies."""
         running = {slot: self._running[slot] for slot in pieces}
         requests = {slot: each.reply.request for slot, each in running.items()}
@@ -291,12 +291,12 @@ class Scheduler:
             self._free.append(slot)
 
 
-def _first_needed(request: Request) -> int:
+def _first_needed(request: GenerationRequest) -> int:
     """Returns the first position for which the model's choice or score is needed."""
     return min(request.scored_from or len(request.prompt), len(request.prompt))
 
 
-def add_choices(running: _Running, seen: list[int], first: int, choices: list[Scored]) -> None:
+def add_choices(running: _Running, seen: list[int], first: int, choices: list[ScoredToken]) -> None:
     """Adds `choices`, which are for the positions from `first` on, to a reply. It stops at a rejected draft token."""
     reply = running.reply
     request = running.reply.request

@@ -17,7 +17,7 @@ from jax import Array
 from maxdeck.engine.data.media.placeholders import Placed
 from maxdeck.engine.infer.media import MediaFeeder, SlotMedia
 from maxdeck.engine.layers.base import Context
-from maxdeck.engine.layers.cache import SLACK, KeyValueCache, copy_rows, map_parts, put_rows, take_rows
+from maxdeck.engine.layers.cache import ROLLBACK_TOKENS, KeyValueCache, copy_rows, map_parts, put_rows, take_rows
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.stack import Caches, Stack
 from maxdeck.engine.layers.state import Arrays, bind
@@ -172,7 +172,7 @@ class Slots:
     def usable(self, slot: int, length: int) -> int:
         """Returns `length` if the slot can continue from its first `length` tokens, or else 0."""
         reached = self._reached[slot]
-        can_rewind = not self.has_state and (reached <= self._smallest_ring or reached - length <= SLACK)
+        can_rewind = not self.has_state and (reached <= self._smallest_ring or reached - length <= ROLLBACK_TOKENS)
         return length if can_rewind or length == len(self.tokens[slot]) else 0
 
     def start(self, slot: int, source: int, length: int, media: Sequence[Placed] = ()) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from jax import Array
 
 from maxdeck.engine.data.tokenizers.tokenizer import common_length
-from maxdeck.engine.infer.requests import Request
+from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.infer.token_selection import TokenSampler
 
@@ -26,7 +26,7 @@ class Drafter:
         self._follows = follows
         self._choose = TokenSampler(slots)
 
-    def propose(self, sequences: Pieces, requests: Mapping[int, Request], count: int) -> dict[int, list[int]]:
+    def propose(self, sequences: Pieces, requests: Mapping[int, GenerationRequest], count: int) -> dict[int, list[int]]:
         """Returns `count` draft tokens for each slot's sequence, and leaves none of them in its own cache."""
         slots = self.slots
         drafts = {slot: list[int]() for slot in sequences}

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from maxdeck.engine.infer.requests import Request, Scored
-from maxdeck.engine.infer.sampler import MOST_TOP, Choice, Controls, History, Sampling, choose
+from maxdeck.engine.infer.requests import GenerationRequest, ScoredToken
+from maxdeck.engine.infer.sampler import MAX_TOP_LOGPROBS, Choice, History, Sampling, SamplingInputs, choose
 from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.layers.head import Head
 
@@ -24,7 +24,9 @@ class TokenSampler:
         cap = slots.head.cap
 
         @partial(jax.jit, static_argnums=4, out_shardings=build.layout.replicated)
-        def sample_tokens(table: Array, hidden: Array, controls: Controls, history: History | None, top: int) -> Choice:
+        def sample_tokens(
+            table: Array, hidden: Array, controls: SamplingInputs, history: History | None, top: int
+        ) -> Choice:
             logits = Head(table, build, cap).logits(hidden.reshape(-1, hidden.shape[-1]))
             choice = choose(build.layout.constrain(logits, "batch", None), controls, history, top)
             return jax.tree.map(lambda x: x.reshape(*hidden.shape[:2], *x.shape[1:]), choice)
@@ -32,8 +34,8 @@ class TokenSampler:
         self._sample_tokens = sample_tokens
 
     def __call__(
-        self, hidden: Array, requests: Mapping[int, Request], firsts: Mapping[int, int], sequences: Pieces
-    ) -> dict[int, list[Scored]]:
+        self, hidden: Array, requests: Mapping[int, GenerationRequest], firsts: Mapping[int, int], sequences: Pieces
+    ) -> dict[int, list[ScoredToken]]:
         """Returns each slot's tokens from its position in `firsts` on, one per hidden state.
 
         Within the prompt, the prompt's own tokens are scored instead of sampled.
@@ -58,12 +60,12 @@ class TokenSampler:
         if any(request.sampling.penalizes for request in given):
             prompts = rows.filled({slot: len(request.prompt) for slot, request in requests.items()}, 0)
             history = History._make([rows.filled(sequences, np.zeros(self._slots.length + 1)), prompts])
-        top = MOST_TOP if any(request.top_logprobs for request in given) else 0
-        choice = self._sample_tokens(self._slots.head.table, hidden, Controls._make(controls), history, top)
+        top = MAX_TOP_LOGPROBS if any(request.top_logprobs for request in given) else 0
+        choice = self._sample_tokens(self._slots.head.table, hidden, SamplingInputs._make(controls), history, top)
         columns = [x.tolist() for x in jax.device_get(choice)]
         return {
             slot: [
-                Scored(
+                ScoredToken(
                     token, logprob, is_likeliest, [*zip(*others, strict=True)][: requests[slot].top_logprobs], tempered
                 )
                 for token, logprob, tempered, is_likeliest, *others in zip(*(x[row] for x in columns), strict=True)

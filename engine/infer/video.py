@@ -22,15 +22,15 @@ from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.formats.pipelines import SCHEDULER, TEXT_ENCODER, VAE
 from maxdeck.engine.infer.flow_solvers import Flow
-from maxdeck.engine.infer.loading import model_for_use
+from maxdeck.engine.infer.loading import inference_model
 from maxdeck.engine.infer.video_encoders import find_encoders
-from maxdeck.engine.layers.state import Arrays, array_specs, bind, packed_array
+from maxdeck.engine.layers.state import Arrays, array_specs, bind, quantized_array
 from maxdeck.engine.models.video.pipeline import read_pipeline
 
 Show = Callable[[str, int, int], None]  # A progress callback: the stage, its completed steps and its total.
 
 
-class VideoMaker:
+class VideoGenerator:
     """Generates videos with a diffusion pipeline."""
 
     def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
@@ -51,7 +51,7 @@ class VideoMaker:
             config = config.updated(
                 ici_context_parallelism=math.gcd(len(devices), self.video.tokens(self.pipeline.config))
             )
-        self.model: Any = model_for_use(config, self.pipeline, devices)
+        self.model: Any = inference_model(config, self.pipeline, devices)
         keep_adapter_unmerged(self.model, self.stored, self.pipeline, config.compute.weight_quantization)
         self.encoders = self.pipeline.encoders(self.model.build)
 
@@ -93,7 +93,7 @@ class VideoMaker:
             return unconditional[0] + self.video.guidance_scale * (conditional - unconditional[0])
 
         show("loading", 0, 1)
-        quantize = partial(packed_array, form=self.config.compute.weight_quantization)
+        quantize = partial(quantized_array, quantization=self.config.compute.weight_quantization)
         arrays = load_weights(self.stored, self.pipeline, array_specs(self.model), 0, quantize)
         steps = self.video.num_inference_steps
         show("sampling", 0, steps)

@@ -32,10 +32,10 @@ from maxdeck.engine.layers.state import (
     ArraySpec,
     array_specs,
     initial_arrays,
-    packed_array,
-    packed_struct,
+    quantized_array,
+    quantized_struct,
 )
-from maxdeck.engine.models.common.compute_options import with_tried_kernels
+from maxdeck.engine.models.common.compute_options import with_tested_kernels
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.notices import notice
@@ -89,7 +89,7 @@ class FrozenModel:
         arrays = {}
         if self.origin.model and without_adapters(specs):
             all_specs = without_adapters({**array_specs(self.model), **specs})
-            quantize = partial(packed_array, form=quantization)
+            quantize = partial(quantized_array, quantization=quantization)
             arrays = load_weights(self.origin.model, self.model_spec, all_specs, self.seed, quantize, only=specs)
         return arrays | initial_arrays({name: spec for name, spec in specs.items() if name not in arrays}, self.seed)
 
@@ -167,7 +167,7 @@ def reference_specs(trainer: Trainer) -> dict[str, ArraySpec]:
 def frozen_structs(config: Config, trainer: Trainer) -> dict[str, Any]:
     """Returns the shapes, dtypes and shardings of the objective's `frozen` arrays, to trace a step with."""
     specs, quantization = config.kind.frozen_specs(trainer)
-    return {name: packed_struct(spec, quantization) for name, spec in specs.items()}
+    return {name: quantized_struct(spec, quantization) for name, spec in specs.items()}
 
 
 def build_second_model(config: Config, trained: Build, *, merges_adapter: bool) -> tuple[ModelSpec, Decoder]:
@@ -181,7 +181,7 @@ def build_second_model(config: Config, trained: Build, *, merges_adapter: bool) 
         losses=LayerLossConfig(),
         weight_dtype=trained.dtype,
     )
-    model = model_spec.build(with_tried_kernels(_with_own_pipeline(build, model_spec), model_spec))
+    model = model_spec.build(with_tested_kernels(_with_own_pipeline(build, model_spec), model_spec))
     if config.model.load_parameters_path and not merges_adapter:
         stored = stored_model(config, config.model.load_parameters_path)
         keep_adapter_unmerged(model, stored, model_spec, config.compute.weight_quantization)

@@ -13,7 +13,7 @@ from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.data.loader.data_changes import is_unchanged
 from maxdeck.engine.data.loader.prefetch import Source
-from maxdeck.engine.errors import DamagedCheckpointError, InputError, some
+from maxdeck.engine.errors import DamagedCheckpointError, InputError, short_list
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.formats.native import Checkpoint, MaxdeckModel, from_newest_whole
@@ -21,7 +21,7 @@ from maxdeck.engine.jobs import resume
 from maxdeck.engine.jobs.inputs import DATA
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.lora import restored_adapter, without_adapters
-from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, initial_arrays, packed_array
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, initial_arrays, quantized_array
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.events import history
@@ -79,7 +79,7 @@ def _loaded(job: Job, model: StoredModel) -> Arrays:
     whole = {spec.canonical_names for spec in trained.values()}
 
     def quantized(array: Array, spec: ArraySpec) -> Array:
-        return array if spec.canonical_names in whole else packed_array(array, spec, job.trainer.packing)
+        return array if spec.canonical_names in whole else quantized_array(array, spec, job.trainer.packing)
 
     seed = job.config.run.init_weights_seed
     grows = bool(job.config.data.new_tokens)
@@ -123,7 +123,8 @@ def _refuse_other_result(run: RunFolder, changed: Sequence[str]) -> None:
     if changed:
         raise InputError(
             f"{run.path} has no steps left, and was trained with other inputs than this command's: "
-            f"{some(dict.fromkeys(changed))}. Set another run_name for a new run, or raise steps to extend this one."
+            f"{short_list(dict.fromkeys(changed))}. Set another run_name for a new run, or raise "
+            "steps to extend this one."
         )
 
 

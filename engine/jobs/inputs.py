@@ -84,7 +84,7 @@ def input_specs(config: Config) -> dict[str, InputSpec]:
 def find_inputs(config: Config) -> Inputs:
     """Returns the inputs that the job has, by name, with their digests."""
     specs = {name: spec for name, spec in input_specs(config).items() if spec.path}
-    with notices.unheard():  # The job gives the notices when it opens these inputs.
+    with notices.suppressed():  # The job gives the notices when it opens these inputs.
         return {name: _read(partial(spec.read, config), spec.path) for name, spec in specs.items()}
 
 

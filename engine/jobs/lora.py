@@ -16,7 +16,7 @@ from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.lora import LoraConfig
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_whole
 from maxdeck.engine.jobs.new_tokens import adapted_token_ids, rows_to_adapt
@@ -85,7 +85,7 @@ def _targets(settings: LoraConfig, model_spec: ModelSpec, model: Decoder, frozen
     for pattern in settings.lora_module_path or [""]:
         if not (found := {names[0] for names in spellings.values() if any(re.search(pattern, x) for x in names)}):
             kinds = dict.fromkeys(re.sub(r"^layers\.\d+", "layers.0", names[0]) for names in spellings.values())
-            raise InputError(f"In lora_module_path, {pattern} matches no projection. They are {some(kinds, 12)}.")
+            raise InputError(f"In lora_module_path, {pattern} matches no projection. They are {short_list(kinds, 12)}.")
         chosen |= found
     return chosen
 
@@ -103,7 +103,7 @@ def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arr
     if isinstance(stored, MaxdeckModel) and facts:
         tokens = {*stored.record()["config"].get("new_tokens", ())}
         if tokens and tokens != {*config.data.new_tokens}:
-            raise InputError(f"{stored.name} has rows for {some(sorted(tokens))}. Set new_tokens to just those.")
+            raise InputError(f"{stored.name} has rows for {short_list(sorted(tokens))}. Set new_tokens to just those.")
         own: Reader = from_newest_whole(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
         found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B, CHANGES))}
@@ -115,7 +115,8 @@ def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arr
         )
     if unadapted := sorted(name.rpartition(".lora")[0] or name for name in found.keys() - wanted.keys()):
         raise InputError(
-            f"{stored.name} adapts {some(dict.fromkeys(unadapted))}, and this job does not. Widen lora_module_path."
+            f"{stored.name} adapts {short_list(dict.fromkeys(unadapted))}, and this job does not. "
+            "Widen lora_module_path."
         )
     if wrong := next((name for name, x in found.items() if x.shape != wanted[name]), None):
         fix = f"Set lora_rank={found[wrong].shape[-1]}, and check" if wrong.endswith(A) else "Check"
@@ -130,11 +131,15 @@ def _from_peft(config: Config, stored: HuggingFaceModel, model_spec: ModelSpec, 
     plain = {name: spec for name, spec in without_adapters(specs).items() if spec.role != BASE_ADAPTER}
     adapter = PeftAdapter(stored, model_spec, by_canonical_name(plain))
     if replaced := adapter.replaced.list():
-        raise InputError(f"{stored.name} also replaces {some(replaced)}. Start from it with load_parameters_path.")
+        raise InputError(
+            f"{stored.name} also replaces {short_list(replaced)}. Start from it with load_parameters_path."
+        )
     kernels = {name for name, spec in by_canonical_name(plain).items() if spec.role == "matrix"}
     modules = (name.removesuffix(A) for name in adapter.factors if name.endswith(A))
     if others := [module for module in modules if f"{module}.kernel" not in kernels]:
-        raise InputError(f"{stored.name} adapts {some(others)}, which are not projections. Use load_parameters_path.")
+        raise InputError(
+            f"{stored.name} adapts {short_list(others)}, which are not projections. Use load_parameters_path."
+        )
     if not adapter.token_rows:
         return adapter.factors
     base = open_weights(stored_model(config, config.model.load_parameters_path), model_spec, plain, grows=True)

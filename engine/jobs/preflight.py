@@ -14,7 +14,7 @@ from maxdeck.engine.data.tokenizers.tokenizer import raw_tokenizer_file
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.run_names import run_folder
 from maxdeck.engine.notices import notice
-from maxdeck.engine.parallel.cluster import Place, find_place, place_problems
+from maxdeck.engine.parallel.cluster import ProcessInfo, find_process_info, process_key_problems
 from maxdeck.engine.parallel.devices import choose_platform
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.relocation import GLOB_CHARACTERS
@@ -30,7 +30,7 @@ def load_training_config(arguments: Sequence[str], *, needs_devices: bool = True
 def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]:
     """Yields every problem of the job. Without `needs_devices`, it does not look for the accelerator."""
     yield from checks.training_problems(config)
-    yield from place_problems(config.hosts)
+    yield from process_key_problems(config.hosts)
     checkpoint = config.checkpoint
     if checkpoint.max_num_checkpoints_to_keep < 0 and (
         checkpoint.checkpoint_keep_period or checkpoint.keep_best_checkpoints
@@ -45,9 +45,9 @@ def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]
             yield from error.problems
 
 
-def placed_run(config: Config) -> tuple[Config, RunFolder, Place]:
+def placed_run(config: Config) -> tuple[Config, RunFolder, ProcessInfo]:
     """Returns the config as the run stores it, the run's folder, and this process's rank among the hosts."""
-    place = find_place(config.hosts, choose_platform(config.hardware, quiet=True))
+    place = find_process_info(config.hosts, choose_platform(config.hardware, quiet=True))
     # A stored config must not wait for hosts that have gone.
     config = config.updated(coordinator_address="", num_processes=None, process_id=None)
     return config, replace(run_folder(config), host=place.index), place

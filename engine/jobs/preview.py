@@ -19,7 +19,7 @@ from maxdeck.engine.parallel.devices import expected_hardware
 from maxdeck.engine.plan.batch import with_batch
 
 
-def as_the_job_has_it(config: Config) -> tuple[BatchedConfig, Tokenizer | None]:
+def resolve_for_data(config: Config) -> tuple[BatchedConfig, Tokenizer | None]:
     """Returns the config with its batch size resolved, and the tokenizer. A run that has begun gives its own."""
     if own := saved_run(config):
         config = with_stored_choices(config, own.record(), None)
@@ -33,7 +33,7 @@ def preview(config: Config, step: int, show: Callable[[str, int, int], None]) ->
     """Returns the rows of one step's batch, packed from the run's last checkpoint before it, or else from the start."""
     own = saved_run(config)
     first = 0
-    config, tokenizer = as_the_job_has_it(config)
+    config, tokenizer = resolve_for_data(config)
     batches = config.kind.open_dataset(config, tokenizer, own).batches()
     earlier = [folder for folder in own.checkpoints if int(folder.name) < step] if own else []
     if earlier and not config.kind.generates_batches:

@@ -23,7 +23,7 @@ from maxdeck.engine.models.common.compute_options import (
     cpu_prefers_bfloat16,
     device_memory_bytes,
     make_build,
-    with_tried_kernels,
+    with_tested_kernels,
 )
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.models.registry import read_model_spec
@@ -111,7 +111,7 @@ def choose_compute(config: ConfigT, model_spec: ModelSpec, layout: Layout) -> tu
 
     require_even(layout.plan, layout.plan.in_use["residual"], config.data.max_target_length, "tokens of a row")
     replica_layout = layout.without("diloco") if uses_diloco(config, layout.plan) else layout
-    build = with_tried_kernels(make_build(config, replica_layout, config.kind.max_segments()), model_spec)
+    build = with_tested_kernels(make_build(config, replica_layout, config.kind.max_segments()), model_spec)
     model = model_spec.build(replace(build, scan_layers=True))
     for text in (*unused_loss_keys(config.losses, model), *unused_kernel_keys(model)):
         notice(text)

@@ -7,7 +7,7 @@ from maxdeck.engine.config.fields import Tag
 from maxdeck.engine.config.schema import SECTION_OF, SECTIONS, Config, HostsConfig, keys_with
 from maxdeck.engine.config.show import changes_since
 from maxdeck.engine.config.upgrades import implicit_settings
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.native import MaxdeckModel, slot_group
 from maxdeck.engine.notices import notice
@@ -80,7 +80,7 @@ def result_changes(config: Config, record: Mapping[str, Any]) -> list[str]:
 
 def describe_changes(changes: Changes) -> str:
     """Returns the first few changes as text."""
-    return some(f"{name}: {old} -> {new}" for name, (old, new) in changes.items())
+    return short_list(f"{name}: {old} -> {new}" for name, (old, new) in changes.items())
 
 
 def refuse_changed_keys(config: Config, record: Mapping[str, Any], moved_keys: Collection[str]) -> None:

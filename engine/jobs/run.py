@@ -40,7 +40,7 @@ from maxdeck.engine.train.checkpointing import Saver
 from maxdeck.engine.train.control import Requests
 from maxdeck.engine.train.evaluator import Evaluator
 from maxdeck.engine.train.loop import GaveUpError, Loop
-from maxdeck.engine.train.metrics import Meter
+from maxdeck.engine.train.metrics import MetricsLogger
 from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.relocator import Relocator
 from maxdeck.engine.train.saved_state import with_history
@@ -142,7 +142,9 @@ class _Runner:
         config = job.config
         layout = job.layout
         log = requests.log
-        meter = Meter(log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind))
+        meter = MetricsLogger(
+            log, config.run, job.flops_per_token, layout.mesh.size, peak_tflops(layout.device.device_kind)
+        )
         files = job.checkpoint_files() if config.checkpoint.enable_checkpointing else {}
         relocator = Relocator(log, config, self.locks)
         saver = Saver(config.checkpoint, job.trainer, job.checkpoint_record(), files, log, self.mirror, relocator)

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.errors import some
+from maxdeck.engine.errors import short_list
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.jobs.inputs import Inputs, digests_of, find_inputs, input_specs
 from maxdeck.engine.notices import notice
@@ -47,7 +47,7 @@ def _derived_name(config: Config) -> str:
         if _may_continue(config, run, summaries[run], inputs):
             return run.path.name
     for run in newest_first[:1]:
-        changed = some(_changed(summaries[run], inputs)) or "inputs"
+        changed = short_list(_changed(summaries[run], inputs)) or "inputs"
         notice(f"This is a new run: {run.path} has the same settings, but other content in: {changed}.")
     return name
 

@@ -13,7 +13,7 @@ from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.data.dataset import Dataset
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
-from maxdeck.engine.errors import some
+from maxdeck.engine.errors import short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.formats.native import MaxdeckModel
@@ -58,7 +58,7 @@ def untrained_token_ids(
     tables = [name for name in TOKEN_TABLES if name in specs]
     found = sorted({token for table in tables for token in _untrained_in(weights, table, used, others)})
     if found:
-        names = some(tokenizer.inner.convert_ids_to_tokens(found))
+        names = short_list(tokenizer.inner.convert_ids_to_tokens(found))
         notice(f"The model never learned {names}, so their rows are trained beside the adapter.")
     return tuple(found)
 

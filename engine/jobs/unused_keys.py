@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from flax import nnx
 
 from maxdeck.engine.config.schema import Config, LayerLossConfig
-from maxdeck.engine.errors import some
+from maxdeck.engine.errors import short_list
 from maxdeck.engine.layers.attention.indexer import Indexer
-from maxdeck.engine.layers.attention.qk_clip import ClipsScores
+from maxdeck.engine.layers.attention.qk_clip import QkClipAttention
 from maxdeck.engine.layers.costs import kernels_of
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.moe.router import Router
@@ -30,7 +30,7 @@ def unused_job_keys(config: Config) -> Iterator[str]:
         "have no effect on this job's loss": for_the_loss,
         "have no effect without skip_step_on_spikes=true": config.recovery.unused_keys(),
     }
-    yield from (f"These keys {reason}: {some(names)}." for reason, names in unused.items() if names)
+    yield from (f"These keys {reason}: {short_list(names)}." for reason, names in unused.items() if names)
     if config.data.grain_worker_count and (kind.generates_batches or config.data.dataset_type == "synthetic"):
         yield "grain_worker_count has no effect on this job, which reads no batches from files."
 
@@ -41,7 +41,7 @@ def unused_loss_keys(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
     given = losses.changed_keys()
     routers = [module for module in modules if isinstance(module, Router)]
     has_indexer = any(isinstance(module, Indexer) for module in modules)
-    clips_scores = any(isinstance(module, ClipsScores) and module.clips for module in modules)
+    clips_scores = any(isinstance(module, QkClipAttention) and module.clips for module in modules)
     is_used = {
         "load_balance_loss_weight": bool(routers),
         "capacity_factor": bool(routers),
@@ -54,7 +54,7 @@ def unused_loss_keys(losses: LayerLossConfig, model: Decoder) -> Iterator[str]:
         "qk_clip_threshold": clips_scores,
     }
     if unused := [name for name in given if not is_used[name]]:
-        yield f"These keys have no effect on this model, as it is set: {some(unused)}."
+        yield f"These keys have no effect on this model, as it is set: {short_list(unused)}."
     balancing_keys = ("load_balance_loss_weight", "routed_bias_update_rate")
     if routers and not any(name in given and is_used[name] for name in balancing_keys):
         yield "The experts have no load balancing. Watch expert_load, or set load_balance_loss_weight."

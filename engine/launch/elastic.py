@@ -20,7 +20,7 @@ from maxdeck.engine.config.show import to_yaml
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.formats.native import saved_steps
 from maxdeck.engine.launch.local import GRACE_SECONDS
-from maxdeck.engine.launch.process_groups import Fleet
+from maxdeck.engine.launch.process_groups import ElasticCluster
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.program import PROGRAM, token_variables
@@ -38,7 +38,7 @@ class ProcessExit(NamedTuple):
     output: str = ""
 
 
-def supervise(fleet: Fleet, run: RunFolder) -> ProcessExit:
+def supervise(fleet: ElasticCluster, run: RunFolder) -> ProcessExit:
     """Runs and restarts the job on this host, until the run ends or this host leaves it."""
     if fleet.sizes == [fleet.slices] and fleet.config.hosts.elastic_min_slice_count not in (-1, fleet.slices):
         notice("The mesh does not fit fewer hosts, so the job waits for a lost one. Set an axis to -1 to shrink.")
@@ -56,7 +56,7 @@ def supervise(fleet: Fleet, run: RunFolder) -> ProcessExit:
 class Supervisor:
     """Agrees on a process group with the other hosts' supervisors, and runs the training process in it."""
 
-    def __init__(self, fleet: Fleet, run: RunFolder) -> None:
+    def __init__(self, fleet: ElasticCluster, run: RunFolder) -> None:
         self._fleet = fleet
         self._run = run
         self._keys = fleet.config.hosts

@@ -16,7 +16,7 @@ from maxdeck.engine.launch.command import LaunchCommand, xla_flags
 from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
 from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.program import PROGRAM
-from maxdeck.engine.text import ending
+from maxdeck.engine.text import describe_exit
 from maxdeck.engine.train.signals import handled_by
 
 GRACE_SECONDS = 10
@@ -129,4 +129,4 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> dict[int, int]:
 def _describe_failure(host: int, code: int, late: Sequence[int]) -> str:
     hint = ", as when another stops answering" if code == -signal.SIGABRT else ""
     rest = f" The launcher killed {named(late)}, still running {GRACE_SECONDS} s later." if late else ""
-    return f"host{host} {ending(code)}{hint}.{rest} The same command resumes from the newest checkpoint."
+    return f"host{host} {describe_exit(code)}{hint}.{rest} The same command resumes from the newest checkpoint."

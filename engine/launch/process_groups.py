@@ -11,18 +11,18 @@ from typing import Any
 from maxdeck.engine.config.axes import mesh_problems
 from maxdeck.engine.config.schema import ELASTIC_KEYS, Config
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.parallel.cluster import Place
+from maxdeck.engine.parallel.cluster import ProcessInfo
 from maxdeck.engine.runs.membership import Team
 
 _JAX_PORT = "8476"
 
 
 @dataclass(frozen=True)
-class Fleet:
+class ElasticCluster:
     """Describes all the hosts that the job was started on, as seen from one. A slice joins and leaves as a whole."""
 
     config: Config
-    place: Place
+    place: ProcessInfo
     platform: str
     flags: tuple[str, ...] = ()  # Of `maxdeck train`.
 

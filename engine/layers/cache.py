@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 # A sliding window's ring buffer holds this many extra tokens, so that as many draft tokens can be rolled back.
-SLACK = 16
+ROLLBACK_TOKENS = 16
 
 
 def _by_shard(function: Callable[..., Array], slots: Array, *arrays: Array) -> Array:
@@ -145,7 +145,7 @@ def _quantized(x: Array) -> tuple[Array, Array]:
 
 def window_capacity(length: int, window: int | None) -> int:
     """Returns the capacity that a layer with this sliding window needs for `length` tokens."""
-    return min(length, window + SLACK) if window else length
+    return min(length, window + ROLLBACK_TOKENS) if window else length
 
 
 def map_parts(on_kv_cache: Callable[..., Any], on_state: Callable[..., Any], *caches: Any) -> Any:

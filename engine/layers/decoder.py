@@ -12,11 +12,11 @@ from jax import Array
 from maxdeck.engine.config.block_diffusion import BLOCK_KEYS, Blocks, read_blocks
 from maxdeck.engine.config.schema import LayerLossConfig
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention.dispatch import Attending
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
 from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.layers.cache import map_parts
 from maxdeck.engine.layers.head import Embedding, Head
-from maxdeck.engine.layers.mtp import PREDICTORS, MtpLayer
+from maxdeck.engine.layers.mtp import MTP_PREFIX, MtpLayer
 from maxdeck.engine.layers.multimodal.towers import Media, Towers, media_embeddings
 from maxdeck.engine.layers.norm import Norm, NormShape, apply_norm
 from maxdeck.engine.layers.stack import Caches, Stack
@@ -129,7 +129,7 @@ class Decoder(nnx.Module):
         """Runs the MTP layer at `depth`. `ctx` holds the tokens that `hidden` predicts."""
         hidden, caches, reports = self.predictors[depth](hidden, self._embedded(ctx.tokens), ctx, caches)
         return DecoderOutput(
-            hidden, caches, {f"{PREDICTORS}{depth}.{label}": layer for label, layer in reports.items()}
+            hidden, caches, {f"{MTP_PREFIX}{depth}.{label}": layer for label, layer in reports.items()}
         )
 
     def after_step(self, reports: dict[str, Reports]) -> Reports:
@@ -137,7 +137,7 @@ class Decoder(nnx.Module):
         logged = self.layers.summary(reports)
         self.layers.after_step(reports)
         for depth, predictor in enumerate(self.predictors):
-            predictor.layers.after_step({"0": reports[f"{PREDICTORS}{depth}.0"]})
+            predictor.layers.after_step({"0": reports[f"{MTP_PREFIX}{depth}.0"]})
         return logged
 
     def _embedded(self, tokens: Array) -> Array:
@@ -179,7 +179,7 @@ class Decoder(nnx.Module):
 def _has_only_full_attention(block: Any) -> bool:
     """Returns whether a block mixes tokens by full attention alone. Any other mixer keeps a state in its cache."""
     attending = getattr(getattr(block, "attention", None), "attending", None)
-    if not isinstance(attending, Attending) or attending.window or attending.indexer:
+    if not isinstance(attending, AttentionDispatcher) or attending.window or attending.indexer:
         return False
     cache = jax.eval_shape(lambda: block.empty_cache(1, 1))
     return jax.tree.leaves(map_parts(lambda _: "keys", lambda _: "state", cache)) == ["keys"]

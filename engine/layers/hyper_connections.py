@@ -34,7 +34,7 @@ MAXTEXT_BIAS = "(rows columns) -> rows columns"
 
 
 @dataclass(frozen=True)
-class StreamsShape:
+class HyperConnectionShape:
     """Describes the hyper-connection around one branch, for `count` residual streams."""
 
     width: int
@@ -54,9 +54,9 @@ class StreamsShape:
             )
 
     @staticmethod
-    def read(hf: HfConfig, **changes: Any) -> "StreamsShape":
+    def read(hf: HfConfig, **changes: Any) -> "HyperConnectionShape":
         """Reads the `hc_*` keys, then applies `changes`."""
-        shape = StreamsShape(
+        shape = HyperConnectionShape(
             hf.get("hidden_size"), hf.get("hc_mult"), hf.get("rms_norm_eps", 1e-6), hf.get("hc_eps", 1e-6)
         )
         if "mixing" not in changes:
@@ -73,7 +73,7 @@ class StreamsShape:
 class ReadoutShape:
     """Describes how the residual streams are merged at the end of the model: by a learned mixture, or their mean."""
 
-    streams: StreamsShape
+    streams: HyperConnectionShape
     learned: bool = True
 
     @property
@@ -93,7 +93,7 @@ def _mean(x: Array) -> Array:
 class _Logits(nnx.Module):
     """Holds the parameters that compute a [rows, columns] matrix of logits from all the streams."""
 
-    def __init__(self, shape: StreamsShape, rows: int, columns: int, build: Build) -> None:
+    def __init__(self, shape: HyperConnectionShape, rows: int, columns: int, build: Build) -> None:
         self.size = rows * columns
         sizes = {"rows": rows, "columns": columns}
         self.kernel = build.weight("router", streams=shape.count, embed=shape.width, **sizes)
@@ -109,7 +109,7 @@ class _Logits(nnx.Module):
 class _Reader(nnx.Module):
     """Computes H_pre . x, which both a hyper-connection and the readout need."""
 
-    def __init__(self, shape: StreamsShape, build: Build) -> None:
+    def __init__(self, shape: HyperConnectionShape, build: Build) -> None:
         self.shape = shape
         self.build = build
         self.reads = _Logits(shape, 1, shape.count, build)
@@ -159,7 +159,7 @@ class Readout(_Reader):
 class HyperConnection(_Reader):
     """Wraps a branch. A call returns the branch's input, and a function that merges its output into the streams."""
 
-    def __init__(self, shape: StreamsShape, build: Build) -> None:
+    def __init__(self, shape: HyperConnectionShape, build: Build) -> None:
         super().__init__(shape, build)
         n = shape.count
         sizes = {"sinkhorn": (n, n), "permutations": (1, math.factorial(n))}.get(shape.mixing)
@@ -207,7 +207,7 @@ def hf_hyper_connection(ours: str, theirs: str) -> Under:
     return Under(ours, "", *rows)
 
 
-def maxtext_hyper_connection(ours: str, theirs: str, shape: StreamsShape) -> Under:
+def maxtext_hyper_connection(ours: str, theirs: str, shape: HyperConnectionShape) -> Under:
     """Returns the MaxText rows of a hyper-connection."""
     groups = "{reads,writes,mixes}"
     names = "{pre,post,res}"

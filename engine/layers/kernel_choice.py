@@ -15,6 +15,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.notices import notice
 from maxdeck.kernels.attention import reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention
+from maxdeck.kernels.flash_attention import xla_attention
 from maxdeck.kernels.grouped_matmul import (
     GroupedKernel,
     Hopper,
@@ -24,7 +25,6 @@ from maxdeck.kernels.grouped_matmul import (
     reference_matmul,
 )
 from maxdeck.kernels.low_precision import low_precision_matmul
-from maxdeck.kernels.split_attention import xla_attention
 
 Kernel = Callable[..., Array]
 
@@ -57,7 +57,7 @@ def attention_kernel(build: Build, is_plain: bool = True) -> Kernel:
 def grouped_kernel(build: Build) -> GroupedKernel:
     """Returns the grouped matmul kernel for `build`. Only the XLA kernel supports quantization."""
     if build.quantization:
-        return TiledMatmul(build.expert_tile, partial(low_precision_matmul, form=build.quantization))
+        return TiledMatmul(build.expert_tile, partial(low_precision_matmul, quantization=build.quantization))
     if build.hopper_cores:
         return Hopper(build.hopper_cores)
     return Megablox(build.expert_tile) if build.layout.platform == "tpu" else TiledMatmul(build.expert_tile)

@@ -18,7 +18,7 @@ from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.plan.sharding import WIDE, MeshAxes
 from maxdeck.kernels.grouped_matmul import SortPlan
-from maxdeck.kernels.low_precision import low_precision_matmul, unpacked_weight
+from maxdeck.kernels.low_precision import dequantize_weight, low_precision_matmul
 from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed, float32_tensordot
 
 
@@ -80,7 +80,7 @@ class Linear(Adaptable):
     def _dense_kernel(self, kernel: Any) -> Array:
         if isinstance(kernel, Transposed):
             kernel = kernel.matrix.T.reshape(*self.input_shape, *self.output_shape)
-        return unpacked_weight(kernel).astype(self.build.dtype)
+        return dequantize_weight(kernel).astype(self.build.dtype)
 
     def scale_outputs(self, factors: Array) -> None:
         """Multiplies the kernel and bias by `factors` in place. It is meant for `after_step`."""
@@ -185,7 +185,7 @@ class GroupedLinear(Adaptable):
             return y[None]
 
         def product(rows: Array, stored: Any) -> Array:
-            return sharded(rows, unpacked_weight(stored).astype(dtype), *factors or (None, None), bias, plan)
+            return sharded(rows, dequantize_weight(stored).astype(dtype), *factors or (None, None), bias, plan)
 
         matrices = [experts, inputs, outputs], [experts, inputs], [experts, (), outputs]
         specs = [shards, (), inputs], *matrices, [experts, outputs], [shards]

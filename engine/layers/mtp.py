@@ -19,7 +19,7 @@ from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.stack import Caches, Stack
 from maxdeck.engine.weight_maps.table import Entry, Ignore, Row, Table, Under
 
-PREDICTORS = "predictors."
+MTP_PREFIX = "predictors."
 
 
 class MtpLayer(nnx.Module):
@@ -48,7 +48,7 @@ def with_mtp_rows(table: Table, layers: int, predictors: int) -> Table:
     per_layer = [row for row in table.rows if isinstance(row, Row) and row.ours.startswith("layers.{n}.")]
 
     def rows(depth: int) -> Iterator[Entry | Under]:
-        ours = f"{PREDICTORS}{depth}"
+        ours = f"{MTP_PREFIX}{depth}"
         index = str(layers + depth)
         for row in per_layer:
             own, needed = (name and f"{ours}.{name.replace('{n}', '0')}" for name in (row.ours, row.beside))

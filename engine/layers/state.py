@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec
 from maxdeck.engine.layers.base import Initializer
 from maxdeck.engine.layers.random_normal import normal_on_host
 from maxdeck.engine.layers.stack import label
-from maxdeck.kernels.low_precision import packed_weight
+from maxdeck.kernels.low_precision import quantize_weight
 
 Arrays = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
@@ -56,12 +56,12 @@ class ArraySpec:
         return self.struct.shape[1:] if self.is_stacked else self.struct.shape
 
 
-def packed_struct(spec: ArraySpec, form: str) -> Any:
+def quantized_struct(spec: ArraySpec, quantization: str) -> Any:
     """Returns the abstract quantized array for a matrix, or `spec.struct` if it is not to be quantized.
 
     Its values and scales are sharded like the matrix, along each axis where that divides evenly.
     """
-    if not form or spec.role != "matrix":
+    if not quantization or spec.role != "matrix":
         return spec.struct
     sharding = spec.struct.sharding
     parts = [*sharding.spec]
@@ -72,16 +72,16 @@ def packed_struct(spec: ArraySpec, form: str) -> Any:
         even = PartitionSpec(*(None if size % (whole // own) else part for part, size, whole, own in sizes))
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding.update(spec=even))
 
-    return jax.tree.map(placed, packed_weight.eval_shape(spec.struct, spec.matrix_axes[0], form))
+    return jax.tree.map(placed, quantize_weight.eval_shape(spec.struct, spec.matrix_axes[0], quantization))
 
 
-def packed_array(array: Array, spec: ArraySpec, form: str) -> Any:
+def quantized_array(array: Array, spec: ArraySpec, quantization: str) -> Any:
     """Quantizes a matrix as `quantized_struct` describes. Any other array is returned as it is."""
-    struct = packed_struct(spec, form)
+    struct = quantized_struct(spec, quantization)
     if struct is spec.struct:
         return array
-    quantize = jax.jit(packed_weight, static_argnums=(1, 2), out_shardings=jax.tree.map(lambda x: x.sharding, struct))
-    return quantize(array, spec.matrix_axes[0], form)
+    quantize = jax.jit(quantize_weight, static_argnums=(1, 2), out_shardings=jax.tree.map(lambda x: x.sharding, struct))
+    return quantize(array, spec.matrix_axes[0], quantization)
 
 
 def variables(model: nnx.Module) -> dict[str, Any]:

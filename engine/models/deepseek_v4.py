@@ -17,7 +17,7 @@ from maxdeck.engine.config.architecture import Architecture
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.maxtext import Scanning
 from maxdeck.engine.layers.attention.compressor import Compressor, CompressorShape, Entries
-from maxdeck.engine.layers.attention.dispatch import Attending, KeysAndValues, require_even_split
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher, KeysAndValues, require_even_split
 from maxdeck.engine.layers.attention.indexer import CandidateKeys, Indexer, IndexerShape, Selection, selected_attention
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.block import Block, LayerShape, hf_layers
@@ -26,8 +26,8 @@ from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.hyper_connections import (
     MAXTEXT_BIAS,
     MAXTEXT_KERNEL,
+    HyperConnectionShape,
     ReadoutShape,
-    StreamsShape,
     hf_hyper_connection,
     maxtext_hyper_connection,
 )
@@ -114,7 +114,7 @@ class CompressedAttention(nnx.Module):
             recent, window = window.with_new(kv, kv[..., :0], ctx.real_positions, shape.window)
             seen = recent.rows()
         if self.compressor is None:
-            output = Attending(self.build, shape.scale, shape.window)(q, seen, ctx, sinks)
+            output = AttentionDispatcher(self.build, shape.scale, shape.window)(q, seen, ctx, sinks)
         else:
             entries, entry_cache = self.compressor(x, ctx, entry_cache)
             selection = Selection(None, entries.places)
@@ -223,7 +223,7 @@ def read(hf: HfConfig) -> DecoderShape:
         hf.require(name, built)
     hf.ignore("expert_dtype")
     norm = NormShape.read(hf)
-    streams = StreamsShape.read(hf)
+    streams = HyperConnectionShape.read(hf)
     first = hf.get("num_hash_layers", 3)
     router = RouterShape.read(
         hf, score=hf.get("scoring_func", "sqrtsoftplus"), scale=hf.number("routed_scaling_factor")

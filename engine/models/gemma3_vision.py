@@ -18,8 +18,8 @@ from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.head import Embedding
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.multimodal.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
-from maxdeck.engine.layers.multimodal.image_processing import BILINEAR, Pixels, blank_pixels, normalized
-from maxdeck.engine.layers.multimodal.towers import Item, Picture
+from maxdeck.engine.layers.multimodal.image_processing import BILINEAR, PixelProcessor, blank_pixels, normalized
+from maxdeck.engine.layers.multimodal.towers import MediaItem, Picture
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.models import gemma3
 from maxdeck.engine.models.common.family import MediaFamily, with_attention
@@ -37,7 +37,7 @@ class SiglipShape:
     unit_tokens: int
     out_width: int
     token_ids: tuple[int, int, int]  # The start-of-image, placeholder and end-of-image tokens.
-    pixels: Pixels
+    pixels: PixelProcessor
     kinds: ClassVar = ("image",)
 
     @property
@@ -54,11 +54,11 @@ class SiglipShape:
         """Returns the inputs of a blank image."""
         return blank_pixels(self.image_size, self.image_size)
 
-    def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Picture, most_tokens: int | None) -> MediaItem:
         """Resizes an image to the tower's square. The number of tokens is fixed, so no limit applies."""
         start, token, end = self.token_ids
         arrays = self.pixels.arrays(self.pixels.resized(raw.pixels, self.image_size, self.image_size)[None])
-        return Item(arrays, ["\n\n", start, *[token] * self.unit_tokens, end, "\n\n"], token, is_two_way=True)
+        return MediaItem(arrays, ["\n\n", start, *[token] * self.unit_tokens, end, "\n\n"], token, is_two_way=True)
 
     def make(self, build: Build) -> "Siglip":
         """Creates the tower, without values."""
@@ -117,7 +117,7 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
     )
     ids = hf.get("boi_token_index", 255999), hf.get("image_token_index", 262144), hf.get("eoi_token_index", 256000)
     encoder = EncoderShape(layer, vision.size("num_hidden_layers", 12))
-    tower = SiglipShape(encoder, size, patch, tokens, text.norm.size, ids, Pixels.read(processor, BILINEAR))
+    tower = SiglipShape(encoder, size, patch, tokens, text.norm.size, ids, PixelProcessor.read(processor, BILINEAR))
     return replace(with_attention(text, lambda x: replace(x, is_two_way=True)), towers=(("vision", tower),))
 
 

@@ -17,8 +17,8 @@ from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED, MlpShape
 from maxdeck.engine.layers.multimodal.encoder import EncoderShape, hf_linear
-from maxdeck.engine.layers.multimodal.image_processing import BICUBIC, Pixels, blank_pixels, normalized
-from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, Item, Picture
+from maxdeck.engine.layers.multimodal.image_processing import BICUBIC, PixelProcessor, blank_pixels, normalized
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, MediaItem, Picture
 from maxdeck.engine.layers.norm import NormShape, rms_normalized
 from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.models import gemma4
@@ -72,12 +72,14 @@ class Budget(NamedTuple):
 
     token: int
     tokens: int  # The budget per image or frame.
-    pixels: Pixels
+    pixels: PixelProcessor
 
     @staticmethod
     def read(processor: HfConfig, token: int, tokens: int) -> "Budget":
         """Reads a processor's config. `tokens` is the default budget."""
-        return Budget(token, max(1, processor.get("max_soft_tokens", tokens)), Pixels.read(processor, BICUBIC, 0, 1))
+        return Budget(
+            token, max(1, processor.get("max_soft_tokens", tokens)), PixelProcessor.read(processor, BICUBIC, 0, 1)
+        )
 
 
 @dataclass(frozen=True)
@@ -106,14 +108,14 @@ class Gemma4VisionShape:
         """Returns the inputs of one blank token."""
         return blank_pixels(self.pool**2, self.patch, self.patch) | {"cells": np.zeros(2, np.int32)}
 
-    def _fitted(self, picture: np.ndarray, pixels: Pixels, tokens: int) -> np.ndarray:
+    def _fitted(self, picture: np.ndarray, pixels: PixelProcessor, tokens: int) -> np.ndarray:
         height, width, _ = picture.shape
         cell = self.pool * self.patch
         scale = math.sqrt(tokens * cell**2 / (height * width))
         rows, columns = (min(max(1, int(scale * side / cell)), tokens) for side in (height, width))
         return pixels.resized(picture, rows * cell, columns * cell)
 
-    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> MediaItem:
         """Resizes an image, or evenly sampled frames with their timestamps, and cuts them into patches."""
         budget = self.images if isinstance(raw, Picture) else self.videos
         labels = [""]
@@ -136,7 +138,7 @@ class Gemma4VisionShape:
         arrays = budget.pixels.arrays(cut.reshape(-1, pool**2, patch, patch, 3))
         picture = [self.brackets[0], *[budget.token] * (rows * columns), self.brackets[1]]
         pieces: list[Any] = [piece for label in labels for piece in [label, *picture]]
-        return Item(
+        return MediaItem(
             arrays | {"cells": coordinates[:, 1:], SEGMENTS: coordinates[:, 0] + 1},
             pieces,
             budget.token,

@@ -12,7 +12,7 @@ from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_sha
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape, hf_ignored_mtp_layer
 from maxdeck.engine.layers.gated_deltanet import DELTA_BY_CHANNEL_MODULES, DeltaShape, hf_delta_by_channel
-from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_hyper_connection
+from maxdeck.engine.layers.hyper_connections import HyperConnectionShape, ReadoutShape, hf_hyper_connection
 from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_after_first
 from maxdeck.engine.layers.moe.router import RouterShape
@@ -57,7 +57,7 @@ def read(hf: HfConfig) -> DecoderShape:
     hf.assume(linear_num_heads=64, linear_head_dim=128, linear_conv_kernel_dim=4, linear_lower_bound=-5.0)
     hf.require("hidden_act", "silu")
     norm = NormShape.read(hf)
-    streams = StreamsShape.read(hf)
+    streams = HyperConnectionShape.read(hf)
     limit = hf.number("swiglu_limit")
     dense = MlpShape.read(hf, limit=limit)
     experts = ExpertsShape.read(hf, RouterShape.read_grouped(hf), limit=limit)

@@ -7,7 +7,7 @@ from maxdeck.engine.layers.attention.indexer import HF_INDEXER, IndexerShape
 from maxdeck.engine.layers.attention.mla import LatentShape, hf_latent, with_shared_indexers
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
-from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape, hf_hyper_connection
+from maxdeck.engine.layers.hyper_connections import HyperConnectionShape, ReadoutShape, hf_hyper_connection
 from maxdeck.engine.layers.mlp import HF_MLP, MlpShape, hf_mlp
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, hf_fused_experts, sparse_after_first
 from maxdeck.engine.layers.moe.router import RouterShape
@@ -38,7 +38,7 @@ def read(hf: HfConfig) -> DecoderShape:
     dense = MlpShape.read(hf)
     unlimited = ExpertsShape.read(hf, RouterShape.read_grouped(hf))
     experts = replace(unlimited, expert=replace(unlimited.expert, limit=hf.number("swiglu_limit")))
-    streams = StreamsShape.read(hf, mixing="identity", write_range=hf.number("hc_magnitude"))
+    streams = HyperConnectionShape.read(hf, mixing="identity", write_range=hf.number("hc_magnitude"))
     streams = replace(streams, least_write=streams.epsilon)
     parts = zip(read_attentions(hf, norm), sparse_after_first(hf, 1), strict=True)
     layers = tuple(

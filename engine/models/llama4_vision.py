@@ -14,8 +14,8 @@ from maxdeck.engine.layers.decoder import DecoderShape
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS
 from maxdeck.engine.layers.multimodal.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
-from maxdeck.engine.layers.multimodal.image_processing import BILINEAR, Pixels
-from maxdeck.engine.layers.multimodal.towers import Item, Picture
+from maxdeck.engine.layers.multimodal.image_processing import BILINEAR, PixelProcessor
+from maxdeck.engine.layers.multimodal.towers import MediaItem, Picture
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.models import llama4
@@ -37,7 +37,7 @@ class TiledVisionShape:
     widths: tuple[int, int]  # The projector's hidden width, and the text model's width.
     max_tiles: int
     token: int
-    pixels: Pixels
+    pixels: PixelProcessor
     kinds: ClassVar = ("image",)
 
     @property
@@ -68,7 +68,7 @@ class TiledVisionShape:
 
         return min(((r, c) for r in range(1, limit + 1) for c in range(1, limit // r + 1)), key=mismatch)
 
-    def prepare(self, raw: Picture, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Picture, most_tokens: int | None) -> MediaItem:
         """Resizes and pads an image to a grid of tiles, and adds the thumbnail and the separator tokens."""
         height, width, _ = raw.pixels.shape
         tile = self.tile
@@ -86,7 +86,7 @@ class TiledVisionShape:
             tiles.append(self.pixels.resized(raw.pixels, tile, tile))
             pieces = [*[*run, "<|tile_x_separator|>"] * (columns - 1), *run, "<|tile_y_separator|>"] * rows
         pieces = ["<|image_start|>", *pieces, "<|image|>", *run, "<|image_end|>"]
-        return Item({"pixels": np.stack(tiles)}, pieces, self.token)  # type: ignore[arg-type]
+        return MediaItem({"pixels": np.stack(tiles)}, pieces, self.token)  # type: ignore[arg-type]
 
     def make(self, build: Build) -> "TiledVision":
         """Creates the tower, without values."""
@@ -152,7 +152,7 @@ def read(hf: HfConfig, text: DecoderShape) -> DecoderShape:
         (vision.size("projector_output_dim", 4096), text.norm.size),
         max(1, processor.get("max_patches", 16)),
         hf.get("image_token_index", 200092),
-        Pixels.read(processor, BILINEAR),
+        PixelProcessor.read(processor, BILINEAR),
     )
     return replace(text, towers=(("vision", tower),))
 

@@ -24,7 +24,6 @@ from maxdeck.engine.weight_maps.table import Table
 
 def read(hf: HfConfig) -> DecoderShape:
     """Reads Qwen2's architecture from its config."""
-    hf.assume(num_key_value_heads=32)
     hf.require("attention_bias", True)
     hf.require("use_mrope", False)
     norm = NormShape.read(hf)

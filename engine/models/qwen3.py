@@ -17,7 +17,6 @@ from maxdeck.engine.weight_maps.table import Table
 
 def read(hf: HfConfig) -> DecoderShape:
     """Reads Qwen3's architecture from its config."""
-    hf.assume(num_key_value_heads=32)
     norm = NormShape.read(hf)
     mlp = MlpShape.read(hf)
     attention = AttentionShape.read(hf, default_head_dim=128).with_head_norm(norm)

@@ -6,7 +6,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.block import HF_NORMS, Block, LayerShape, hf_layers
 from maxdeck.engine.layers.decoder import HF_ENDS, DecoderShape
 from maxdeck.engine.layers.gated_deltanet import DeltaShape
-from maxdeck.engine.layers.hyper_connections import ReadoutShape, StreamsShape
+from maxdeck.engine.layers.hyper_connections import HyperConnectionShape, ReadoutShape
 from maxdeck.engine.layers.mlp import HF_MLP, TRANSPOSED, MlpShape
 from maxdeck.engine.layers.moe.experts import HF_EXPERTS, ExpertsShape, sparse_by_step
 from maxdeck.engine.layers.norm import NormShape
@@ -27,7 +27,7 @@ def read(hf: HfConfig) -> DecoderShape:
     mixers = interleaved_mixers(
         hf, DeltaShape.read(hf), read_gated_attention(hf, norm), hf.get("full_attention_interval")
     )
-    streams = StreamsShape.read(hf) if hf.get("hc_mult", 1) > 1 else None  # No published model has these.
+    streams = HyperConnectionShape.read(hf) if hf.get("hc_mult", 1) > 1 else None  # No published model has these.
     parts = zip(mixers, sparse_by_step(hf), strict=True)
     layers = tuple(LayerShape(x, experts if is_sparse else dense, norm, streams=streams) for x, is_sparse in parts)
     return DecoderShape.read(hf, layers, norm, readout=streams and ReadoutShape(streams, learned=False))

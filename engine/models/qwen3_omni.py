@@ -18,7 +18,7 @@ from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS
 from maxdeck.engine.layers.multimodal.encoder import EncoderShape, hf_linear, hf_norm
 from maxdeck.engine.layers.multimodal.spectrogram import Spectrogram
-from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, Item, Picture, Sound
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, MediaItem, Picture, Sound
 from maxdeck.engine.layers.norm import Norm
 from maxdeck.engine.models import qwen3_moe, qwen3_vl, whisper
 from maxdeck.engine.models.common.family import MediaFamily
@@ -38,7 +38,7 @@ class TimedVisionShape(qwen3_vl.VisionShape):
 
     ticks: float = 25  # The increase of that coordinate per second.
 
-    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> MediaItem:
         """Preprocesses an image as Qwen3-VL does, or a video as one run of placeholders with time coordinates."""
         if isinstance(raw, Picture):
             return super().prepare(raw, most_tokens)
@@ -80,7 +80,7 @@ class AudioShape:
         """Returns the inputs of one silent unit."""
         return {"frames": np.zeros((_CHUNK, self.spectrogram.bins), np.float32), "sizes": np.zeros(2, np.int32)}
 
-    def prepare(self, raw: Sound, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Sound, most_tokens: int | None) -> MediaItem:
         """Converts a sound to a spectrogram, cut into units.
 
         `sizes` holds each unit's real frames, and the frames that are convolved. The second includes the last unit's
@@ -92,7 +92,7 @@ class AudioShape:
         sizes = np.stack([real_frames, np.full_like(real_frames, real_frames[0])], 1).astype(np.int32)
         arrays = {"frames": units, "sizes": sizes, SEGMENTS: 1 + np.arange(len(units), dtype=np.int32) // self.window}
         start, token, end = self.token_ids
-        return Item(arrays, [start, *[token] * int(np.ceil(real_frames / _DOWNSAMPLING).sum()), end], token)
+        return MediaItem(arrays, [start, *[token] * int(np.ceil(real_frames / _DOWNSAMPLING).sum()), end], token)
 
     def make(self, build: Build) -> "Audio":
         """Creates the tower, without values."""

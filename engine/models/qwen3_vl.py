@@ -24,8 +24,8 @@ from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS
 from maxdeck.engine.layers.moe.experts import HF_TRANSPOSED_EXPERTS, ExpertsShape, hf_fused_experts
 from maxdeck.engine.layers.multimodal.encoder import EncoderShape, hf_linear, hf_norm, plain_layer
-from maxdeck.engine.layers.multimodal.image_processing import BICUBIC, Pixels, blank_pixels, normalized
-from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, Item, Picture
+from maxdeck.engine.layers.multimodal.image_processing import BICUBIC, PixelProcessor, blank_pixels, normalized
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Clip, MediaItem, Picture
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.models import qwen3, qwen3_5, qwen3_moe
@@ -42,12 +42,12 @@ class Sizing:
     """Describes how an image or a video is resized. `least` and `most` bound the pixels of all its frames together."""
 
     token: int
-    pixels: Pixels
+    pixels: PixelProcessor
     least: int
     most: int
 
     @staticmethod
-    def read(processor: HfConfig, token: int, pixels: Pixels, least: int, most: int) -> "Sizing":
+    def read(processor: HfConfig, token: int, pixels: PixelProcessor, least: int, most: int) -> "Sizing":
         """Reads a processor's config. `least` and `most` are the defaults."""
         size = processor.part("size")
         least = size.get("shortest_edge", least)
@@ -105,7 +105,7 @@ class VisionShape:
         coordinates = {name: np.zeros(2, np.int32) for name in ("cells", "grids")}
         return blank_pixels(self.merge**2, self.frames, self.patch, self.patch) | coordinates
 
-    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Picture | Clip, most_tokens: int | None) -> MediaItem:
         """Resizes an image, or samples and resizes a video's frames, which get timestamps as text."""
         limit = (most_tokens or math.inf) * self.cell**2
         cell = self.cell
@@ -125,7 +125,7 @@ class VisionShape:
         seconds = (indices / raw.fps).reshape(-1, self.frames)[:, [0, -1]].mean(1)
         return self.item(raw.read(indices.tolist(), fit), self.videos, [f"<{x:.1f} seconds>" for x in seconds])
 
-    def item(self, frames: np.ndarray, sizing: Sizing, labels: list[str]) -> Item:
+    def item(self, frames: np.ndarray, sizing: Sizing, labels: list[str]) -> MediaItem:
         """Cuts `frames` into units. Each label precedes the tokens of one temporal group of frames."""
         merge = self.merge
         patch = self.patch
@@ -140,7 +140,7 @@ class VisionShape:
         }
         picture = [self.brackets[0], *[sizing.token] * math.prod(grid), self.brackets[1]]
         pieces = [piece for label in labels for piece in [label, *picture]]
-        return Item(sizing.pixels.arrays(units) | where, pieces, sizing.token, coordinates * [0, 1, 1])  # type: ignore[arg-type]
+        return MediaItem(sizing.pixels.arrays(units) | where, pieces, sizing.token, coordinates * [0, 1, 1])  # type: ignore[arg-type]
 
     def make(self, build: Build) -> "Vision":
         """Creates the tower, without values."""
@@ -238,11 +238,13 @@ def read_tower(hf: HfConfig, out_width: int, first_token: int, taps: list[int]) 
         Sizing.read(
             images,
             hf.get("image_token_id", first_token + 3),
-            Pixels.read(images, BICUBIC, *_CLIP_MEAN_AND_STD),
+            PixelProcessor.read(images, BICUBIC, *_CLIP_MEAN_AND_STD),
             3136,
             1003520,
         ),
-        Sizing.read(videos, hf.get("video_token_id", first_token + 4), Pixels.read(videos, BICUBIC), 131072, 786432),
+        Sizing.read(
+            videos, hf.get("video_token_id", first_token + 4), PixelProcessor.read(videos, BICUBIC), 131072, 786432
+        ),
         (videos.get("fps", 2.0), videos.get("min_frames", 4), videos.get("max_frames", 768)),
     )
 

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from maxdeck.engine.config.model import MULTIMODAL
-from maxdeck.engine.errors import InputError, did_you_mean, some
+from maxdeck.engine.errors import InputError, did_you_mean, short_list
 from maxdeck.engine.formats.pipelines import is_video
 from maxdeck.engine.models.common.family import Family, MediaFamily, built_in_families
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -38,7 +38,7 @@ def read_model_spec(architecture: Mapping[str, Any], model_file: str = "") -> Mo
     if media:
         hf.settle(**{MULTIMODAL: outer.values})
     if unread := hf.unread():
-        notice(f"The {family.name} family has no use for these keys of the model's config: {some(unread)}.")
+        notice(f"The {family.name} family has no use for these keys of the model's config: {short_list(unread)}.")
     return ModelSpec(family, shape, hf.values, media)
 
 

@@ -17,7 +17,7 @@ from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS
 from maxdeck.engine.layers.multimodal.encoder import HF_QKV, EncoderShape, hf_linear, hf_norm, plain_layer
 from maxdeck.engine.layers.multimodal.spectrogram import Spectrogram
-from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Item, Sound
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, MediaItem, Sound
 from maxdeck.engine.layers.norm import Norm, NormShape
 from maxdeck.engine.models import qwen2
 from maxdeck.engine.models.common.family import MediaFamily
@@ -118,13 +118,13 @@ class Qwen2AudioShape:
         """Returns the inputs of one silent unit."""
         return {"frames": np.zeros((7, self.whisper.spectrogram.bins), np.float32), "places": np.zeros(2, np.int32)}
 
-    def prepare(self, raw: Sound, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Sound, most_tokens: int | None) -> MediaItem:
         """Converts a sound to units, without Whisper's padding."""
         arrays = self.whisper.units(raw.read(self.whisper.spectrogram.rate), with_padding=False)
         count = int((arrays["places"][:, 1] > 0).sum())
         if not count:
             raise ValueError("it is too short for a single token. Give a longer one")
-        return Item(arrays, ["<|audio_bos|>", *[self.token] * count, "<|audio_eos|>"], self.token)
+        return MediaItem(arrays, ["<|audio_bos|>", *[self.token] * count, "<|audio_eos|>"], self.token)
 
     def make(self, build: Build) -> "Qwen2AudioTower":
         """Creates the tower, without values."""

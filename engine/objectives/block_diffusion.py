@@ -35,7 +35,7 @@ class Noised(NamedTuple):
     weights: Array
 
 
-def lesson_of(batch: Batch, blocks: Blocks) -> BlockTargets:
+def block_targets(batch: Batch, blocks: Blocks) -> BlockTargets:
     """Splits a batch into blocks, and finds their targets.
 
     After an answer ends, the rest of its block repeats the last token as its target, because a sampler would have no
@@ -55,7 +55,7 @@ def noised(batch: Batch, blocks: Blocks, key: Array) -> Noised:
         digest = (tokens.astype(jnp.uint32) * jax.random.bits(key, tokens.shape)).sum()
         return jax.random.uniform(jax.random.fold_in(key, digest), (len(tokens) // blocks.size, 1 + blocks.size))
 
-    inputs = lesson_of(batch, blocks)
+    inputs = block_targets(batch, blocks)
     drawn = jax.vmap(draws)(batch.tokens)
     learned = inputs.is_learned.sum(-1, keepdims=True)
     masked = 1 + jnp.floor(drawn[..., :1] * learned)
@@ -81,7 +81,10 @@ class BlockDiffusion:
 
     def weights(self, batch: Batch) -> Terms:
         """Returns each term's count. The layers see every token twice, clean and noisy."""
-        return {"masked": lesson_of(batch, self.blocks).is_learned.sum(), "layer_loss": 2 * (batch.segments > 0).sum()}
+        return {
+            "masked": block_targets(batch, self.blocks).is_learned.sum(),
+            "layer_loss": 2 * (batch.segments > 0).sum(),
+        }
 
     def loss(self, model: Decoder, frozen: Any, batch: Batch, key: Array | None, step: Array) -> tuple[Terms, Stats]:
         """Returns each term's sum. Evaluation uses the same noise every time."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from maxdeck.engine.config import maxtext
 from maxdeck.engine.config.schema import ELASTIC_KEYS, HostsConfig
-from maxdeck.engine.errors import InputError, JobError, first_line, some
+from maxdeck.engine.errors import InputError, JobError, first_line, short_list
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs import membership
@@ -27,7 +27,7 @@ _ONE_WORKER = {
 
 
 @dataclass(frozen=True)
-class Place:
+class ProcessInfo:
     """Holds this process's index among the job's processes, and how to reach their coordinator."""
 
     index: int = 0
@@ -38,7 +38,7 @@ class Place:
     slice_size: int = 1  # The number of processes in a slice, which can only work together.
 
 
-def place_problems(config: HostsConfig) -> Iterator[str]:
+def process_key_problems(config: HostsConfig) -> Iterator[str]:
     """Yields a message for each way in which the keys for multi-host jobs contradict each other."""
     missing = [name for name in PROCESS_KEYS if getattr(config, name) in ("", None)]
     if 0 < len(missing) < len(PROCESS_KEYS):
@@ -49,12 +49,12 @@ def place_problems(config: HostsConfig) -> Iterator[str]:
         yield f"process_id={config.process_id} counts from 0, and must be less than num_processes."
 
 
-def find_place(config: HostsConfig, platform: str) -> Place:
+def find_process_info(config: HostsConfig, platform: str) -> ProcessInfo:
     """Finds this process's index from the config, a TPU pod's metadata, or Slurm, in that order."""
     if config.skip_jax_distributed_system:
-        return Place()
+        return ProcessInfo()
     if config.num_processes:
-        return Place(config.process_id or 0, config.num_processes, config.coordinator_address)
+        return ProcessInfo(config.process_id or 0, config.num_processes, config.coordinator_address)
     if platform == "tpu":
         place = _on_a_pod()
         if place.count > 1:
@@ -67,32 +67,32 @@ def find_place(config: HostsConfig, platform: str) -> Place:
         sees_several = "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
         device = SlurmCluster.get_local_process_id() if tasks > nodes and sees_several else None
         slice_size = tasks if tasks % nodes else tasks // nodes
-        return Place(SlurmCluster.get_process_id(), tasks, "", SlurmCluster, device, slice_size)
-    return Place()
+        return ProcessInfo(SlurmCluster.get_process_id(), tasks, "", SlurmCluster, device, slice_size)
+    return ProcessInfo()
 
 
-def is_elastic(config: HostsConfig, place: Place) -> bool:
+def is_elastic(config: HostsConfig, place: ProcessInfo) -> bool:
     """Returns whether the job is elastic. If not, it warns about elastic keys that differ from MaxText's defaults."""
     if config.elastic_enabled and place.count > 1:
         return True
     given = config.model_dump(include=ELASTIC_KEYS, exclude_defaults=True)
     if idle := [name for name, value in given.items() if value != maxtext.table()["defaults"].get(name)]:
-        notice(f"These keys have no effect without elastic_enabled=true and several hosts: {some(idle)}.")
+        notice(f"These keys have no effect without elastic_enabled=true and several hosts: {short_list(idle)}.")
     return False
 
 
-def _on_a_pod() -> Place:
+def _on_a_pod() -> ProcessInfo:
     from jax._src.clusters import GceTpuCluster, GkeTpuCluster
 
     try:
         pod = next((kind for kind in (GkeTpuCluster, GceTpuCluster) if kind.is_env_present()), None)
         if pod is None:
-            return Place()
+            return ProcessInfo()
         count = pod.get_process_count()
-        return Place(pod.get_process_id(), count, scheduler=pod, slice_size=count // pod._get_num_slices())
+        return ProcessInfo(pod.get_process_id(), count, scheduler=pod, slice_size=count // pod._get_num_slices())
     except (OSError, ValueError, RuntimeError) as error:
         notice(f"Could not tell whether this TPU is part of a pod, so it is used on its own: {first_line(error)}")
-        return Place()
+        return ProcessInfo()
 
 
 def keep_to_this_worker() -> None:
@@ -105,7 +105,7 @@ def keep_to_this_worker() -> None:
 
 
 @contextlib.contextmanager
-def joined(place: Place, config: HostsConfig, folder: Path) -> Iterator[None]:
+def connected_hosts(place: ProcessInfo, config: HostsConfig, folder: Path) -> Iterator[None]:
     """Connects the hosts for the duration of the block. Enter it before `open_devices`.
 
     No host leaves before all have finished, and a host that fails tells the others.
@@ -122,7 +122,7 @@ def joined(place: Place, config: HostsConfig, folder: Path) -> Iterator[None]:
         yield
 
 
-def _connect(place: Place, config: HostsConfig, folder: Path) -> None:
+def _connect(place: ProcessInfo, config: HostsConfig, folder: Path) -> None:
     import jax
 
     timeout = config.jax_distributed_initialization_timeout

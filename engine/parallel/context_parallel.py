@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from maxdeck.engine.plan.sharding import MeshAxes
-from maxdeck.kernels.split_attention import MaskInputs, flash_attention
+from maxdeck.kernels.flash_attention import MaskInputs, flash_attention
 
 Attend = Callable[..., Array]
 
@@ -46,7 +46,7 @@ def with_halo(attend: Attend, axes: MeshAxes, reach: int) -> Attend:
     return extended
 
 
-def dealt_places(length: int, shards: int, is_balanced: bool) -> np.ndarray:
+def load_balanced_positions(length: int, shards: int, is_balanced: bool) -> np.ndarray:
     """Returns the positions of each shard's queries, [shards, count].
 
     With `is_balanced`, each shard gets one early and one late chunk, so that all shards attend to equally many keys.
@@ -83,7 +83,7 @@ def all_gather_attention(axes: MeshAxes, is_balanced: bool, fused: Attend | None
     """
 
     def attend(q: Array, k: Array, v: Array, segments: Array, *sinks: Array) -> Array:
-        places = dealt_places(segments.shape[1], lax.axis_size(axes), is_balanced)
+        places = load_balanced_positions(segments.shape[1], lax.axis_size(axes), is_balanced)
         shard = lax.axis_index(axes)
         q = _load_balanced(q, axes, is_balanced)
         k, v = lax.all_gather((k, v), axes, axis=1, tiled=True)
@@ -102,7 +102,7 @@ def ring_attention(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
 
     def attend(q: Array, k: Array, v: Array, segments: Array, *sinks: Array) -> Array:
         shards = lax.axis_size(axes)
-        places = jnp.asarray(dealt_places(segments.shape[1], shards, is_balanced))[lax.axis_index(axes)]
+        places = jnp.asarray(load_balanced_positions(segments.shape[1], shards, is_balanced))[lax.axis_index(axes)]
         rotate = partial(lax.ppermute, axis_name=axes, perm=[(n, (n + 1) % shards) for n in range(shards)])
         q, k, v = (_load_balanced(x, axes, is_balanced) for x in (q, k, v))
         tokens = _tokens(places, segments)

@@ -62,7 +62,7 @@ def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
     return platform, found.count if found and found.platform == platform else config.simulate_devices or 1
 
 
-def _usual_cache() -> str | Path:
+def _default_cache_folder() -> str | Path:
     """Returns the default compilation cache, which is separate for environments with and without Zstandard.
 
     JAX compresses entries with Zstandard if it can, and then fails on those that another environment wrote with zlib.
@@ -81,7 +81,7 @@ def _compilation_cache_folder(config: HardwareConfig, platform: str, host_count:
         if config.jax_cache_dir and hosts.is_first():
             notice("jax_cache_dir has no effect on several CPU hosts, which each compile for themselves.")
         return None
-    return str(local_path(config.jax_cache_dir) if config.jax_cache_dir else _usual_cache())
+    return str(local_path(config.jax_cache_dir) if config.jax_cache_dir else _default_cache_folder())
 
 
 def open_devices(config: HardwareConfig) -> list["Device"]:

@@ -26,7 +26,7 @@ class Transfer(NamedTuple):
     received_counts: Array
 
 
-def there_and_back(counts: Array, capacity: int, axes: MeshAxes) -> tuple[Transfer, Transfer]:
+def plan_transfers(counts: Array, capacity: int, axes: MeshAxes) -> tuple[Transfer, Transfer]:
     """Returns the outward and the return transfer, for rows that are sorted by destination shard.
 
     The rows from shard n arrive at index n * `capacity`.
@@ -93,7 +93,7 @@ class ExpertDispatch:
         if self.axes:
             outward = make_plan(groups // self.own_experts, self.shards, 1)
             capacity = self._capacity(experts)
-            there, back = there_and_back(outward.sizes[:-1], capacity, self.axes)
+            there, back = plan_transfers(outward.sizes[:-1], capacity, self.axes)
             transfer = (there, self.shards * capacity, capacity, self.axes)
             return_route = (back, outward.destinations, outward.sources)
             rows = self._exchange(permute_rows(rows, outward.sources, outward.destinations), *transfer)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-from maxdeck.engine.errors import InputError, JobError, first_line, some
+from maxdeck.engine.errors import InputError, JobError, first_line, short_list
 from maxdeck.engine.notices import notice, without_tokens
 
 PROGRESS_SECONDS = 10
@@ -50,7 +50,7 @@ def is_first() -> bool:
 
 def named(numbers: Iterable[int]) -> str:
     """Formats host indices for a message, as in "host1, host3"."""
-    return some(f"host{number}" for number in numbers)
+    return short_list(f"host{number}" for number in numbers)
 
 
 def wait_with_progress(

@@ -53,7 +53,7 @@ def as_parts(sharding: NamedSharding) -> Parts:
     return [(part,) if isinstance(part, str) else part or () for part in sharding.spec]
 
 
-def also_over_data(sharding: NamedSharding, shape: Sequence[int], is_stacked: bool) -> NamedSharding:
+def zero1_sharding(sharding: NamedSharding, shape: Sequence[int], is_stacked: bool) -> NamedSharding:
     """Returns `sharding` with the array also partitioned over the `data` axis, for ZeRO-1's optimizer state."""
     parts = as_parts(sharding)
     plan = Sharding(tuple(sharding.mesh.shape.items()), ())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from maxdeck.engine.config.axes import axis_key, divisors, one_of
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.sharding import LARGE, MeshAxes, Sharding
 from maxdeck.engine.text import count
@@ -51,14 +51,15 @@ def left_whole(manifest: Manifest, sharding: Sharding, tolerance: float) -> str 
     fitting = sorted({n for size in largest.shape for n in divisors(size) if n <= sharding.size(found[largest])})
     return (
         f"{count(sum(tensor.elements for tensor in found))} parameters stay replicated, in "
-        f"{some(dict.fromkeys(tensor.name for tensor in found), 3)}: {' and '.join(sorted(found[largest]))} cannot "
+        f"{short_list(dict.fromkeys(tensor.name for tensor in found), 3)}: "
+        f"{' and '.join(sorted(found[largest]))} cannot "
         f"divide {largest.shape}. A size that would is {one_of(fitting[-4:])}."
     )
 
 
 def remarks_on_mesh(config: Config, manifest: Manifest, sharding: Sharding) -> Iterator[str]:
     if idle := unused_keys(config, sharding):
-        yield f"These keys have no effect, as the mesh and the rest are set: {some(idle)}."
+        yield f"These keys have no effect, as the mesh and the rest are set: {short_list(idle)}."
     if whole := left_whole(manifest, sharding, config.parallel.sharding_tolerance):
         yield whole
     if sharding.sizes["expert"] > 1 and not any("expert" in tensor.axes for tensor in manifest.tensors):

@@ -10,7 +10,7 @@ from maxdeck import templates
 from maxdeck.engine.config.axes import AXES
 from maxdeck.engine.config.schema import ParallelConfig
 from maxdeck.engine.config.values import parse_yaml
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.notices import notice
 
 MeshAxes = tuple[str, ...]
@@ -45,7 +45,7 @@ def read_rules(config: ParallelConfig | None = None) -> Rules:
     rules = _table()["default"] | named.get(name, {}) | _own_rules(dict(reversed(config.logical_axis_rules)))
     if shared := set(rules["batch"]) & set(rules["length"]):
         raise InputError(
-            f"logical_axis_rules gives {some(sorted(shared))} to both batch and length. Remove it from one."
+            f"logical_axis_rules gives {short_list(sorted(shared))} to both batch and length. Remove it from one."
         )
     return tuple((name, _ordered(axes)) for name, axes in rules.items())
 
@@ -65,7 +65,7 @@ def _own_rules(given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
         unknown += [f"{name}: {axis}" for axis in axes if axis not in allowed] if name in known else [name]
         rules |= {name: [axis for axis in axes if axis in allowed]} if name in known else {}
     if unknown:
-        notice(f"In logical_axis_rules these have no effect: {some(unknown)}. Its names are {', '.join(known)}.")
+        notice(f"In logical_axis_rules these have no effect: {short_list(unknown)}. Its names are {', '.join(known)}.")
     return rules
 
 

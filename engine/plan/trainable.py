@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from maxdeck.engine.config.schema import Config, OptimizerConfig
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.plan.manifest import TOWERS, Manifest, Tensor
 
 BYTES = {"float32": 4, "bfloat16": 2}
@@ -69,7 +69,7 @@ def trained_by_role(manifest: Manifest, mask: Sequence[str], frozen: Sequence[st
     found = Counter[str]()
     for pattern in mask:
         if not any(is_trained([pattern], name) for tensor in _weights(manifest) for name in _names(tensor)):
-            examples = some(_names(tensor)[0] for tensor in _weights(manifest))
+            examples = short_list(_names(tensor)[0] for tensor in _weights(manifest))
             raise InputError(
                 f"In trainable_parameters_mask, {pattern} matches no weight. They have names such as {examples}."
             )

@@ -9,17 +9,17 @@ import jax
 from maxdeck.engine.checkpoints.base_adapter import add_base_adapters, store_in_float32
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.infer.decoding import scheduler_for
-from maxdeck.engine.infer.loading import Loaded
-from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.loading import LoadedModel
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.layers.lora import BASE_A
-from maxdeck.engine.layers.state import Arrays, array_specs, canonical_shapes, packed_struct
+from maxdeck.engine.layers.state import Arrays, array_specs, canonical_shapes, quantized_struct
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
 from maxdeck.engine.rl.config import RlConfig
-from maxdeck.engine.rl.sampler_plan import MOST_ROLLOUTS, sampler_tensor_ways
+from maxdeck.engine.rl.sampler_plan import MAX_CONCURRENT_ROLLOUTS, sampler_tensor_ways
 from maxdeck.engine.train.step import TrainState
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Actor:
         add_base_adapters(self._model, lambda kernel: shapes.get(kernel.removesuffix(".kernel") + BASE_A, (0,))[-1])
         store_in_float32(self._model, (name for name, spec in specs.items() if spec.struct.dtype == "float32"))
         self._structs = {
-            name: packed_struct(spec, "" if name in trained else quantization)
+            name: quantized_struct(spec, "" if name in trained else quantization)
             for name, spec in array_specs(self._model).items()
         }
         self._transposes = (layout.platform, layout.mesh.size) == ("cpu", 1) and not quantization
@@ -64,7 +64,7 @@ class Actor:
             transpose_kernels(self._model, cast)
         return cast
 
-    def complete(self, state: TrainState, requests: Sequence[Request]) -> list[Reply]:
+    def complete(self, state: TrainState, requests: Sequence[GenerationRequest]) -> list[GenerationReply]:
         """Copies the current weights to the sampler, and returns a completion for each request."""
         arrays = self._sampler_weights(state.weights | state.buffers)
         config = self._job.config
@@ -73,9 +73,9 @@ class Actor:
         if self._scheduler is None:
             self._scheduler = scheduler_for(
                 config,
-                [Loaded(self._model, arrays, [])],
+                [LoadedModel(self._model, arrays, [])],
                 None,
-                min(config.batch.global_batch_size, MOST_ROLLOUTS),
+                min(config.batch.global_batch_size, MAX_CONCURRENT_ROLLOUTS),
                 config.data.max_target_length,
                 keeps_routes=config.section(RlConfig).router_replay,
                 is_long_lived=True,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.errors import InputError, first_line, short_list
 from maxdeck.engine.rl.config import RlConfig
 from maxdeck.engine.rl.math_answers import ANSWER_CLOSE, ANSWER_OPEN, is_right
 from maxdeck.engine.rl.prompts import Prompt
@@ -62,7 +62,7 @@ def reward_functions(config: Config) -> dict[str, Reward]:
             raise InputError(f"reward_functions_path={path} defines no function that takes `completions`.")
     known = BUILT_IN | offered
     if unknown := [name for name in config.section(RlConfig).reward_functions if name not in known]:
-        raise InputError(f"In reward_functions, {unknown[0]} is not one of {some(known, 12)}.")
+        raise InputError(f"In reward_functions, {unknown[0]} is not one of {short_list(known, 12)}.")
     return {name: known[name] for name in config.section(RlConfig).reward_functions or own or BUILT_IN}
 
 
@@ -125,8 +125,8 @@ class Rewards:
         is_allowed = self._config.section(RlConfig).reward_functions_path and len(lacking) < len(prompts)
         if lacking and not is_allowed and right_answer in self.functions.values():
             raise InputError(
-                f"{lacking[0].where}: the math reward needs a field named answer, not only {some(lacking[0].row)}. "
-                "Map it with row_template, or name your own rewards in reward_functions_path."
+                f"{lacking[0].where}: the math reward needs a field named answer, not only "
+                f"{short_list(lacking[0].row)}. Map it with row_template, or name your own rewards in reward_functions_path."
             )
 
     def _takes_messages(self, name: str, prompts: Sequence[Prompt], sample_ids: Sequence[int]) -> bool:

@@ -13,7 +13,7 @@ from maxdeck.engine.data.loader.data_changes import continuation
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.loader.streams import epoch_seed
 from maxdeck.engine.infer.decoding import turn_ends
-from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.notices import notice
 from maxdeck.engine.rl.actor import Actor
@@ -151,12 +151,14 @@ class Rollouts:
 
     def _scored(
         self, state: TrainState, prompts: Sequence[Prompt], sampling: Sampling, seed: int
-    ) -> tuple[list[Reply], list[str], np.ndarray]:
+    ) -> tuple[list[GenerationReply], list[str], np.ndarray]:
         config = self._job.config
         stop_ids = turn_ends(self._job.stop_ids, self._tokenizer)
         new = config.data.max_target_length - config.decode.max_prefill_predict_length
         seed = (config.run.init_weights_seed * 1_000_003 + seed) % 2**32
-        requests = [Request(x.ids, new, sampling, stop_ids, seed=seed, stream=n) for n, x in enumerate(prompts)]
+        requests = [
+            GenerationRequest(x.ids, new, sampling, stop_ids, seed=seed, stream=n) for n, x in enumerate(prompts)
+        ]
         replies = self._actor.complete(state, requests)
         texts = [self._tokenizer.decode(x.ids[: -1 if x.finish_reason == "stop" else None]) for x in replies]
         return replies, texts, self._rewards(prompts, texts, [reply.ids for reply in replies], int(state.step))

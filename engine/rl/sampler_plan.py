@@ -9,7 +9,7 @@ from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.trainable import computed_bytes
 from maxdeck.engine.rl.config import RlConfig
 
-MOST_ROLLOUTS = 256  # No more completions than this are decoded at a time.
+MAX_CONCURRENT_ROLLOUTS = 256  # No more completions than this are decoded at a time.
 
 
 def sampler_tensor_ways(config: Config, devices: int) -> int:
@@ -36,6 +36,6 @@ def sampler_bytes(manifest: Manifest, config: Config, devices: int, memory: floa
     weights = inference_bytes(manifest, config.compute.weight_quantization, config) / shards
     length = config.data.max_target_length or 0
     elements_per_request = sum(cost.count * cost.cached * min(cost.window or length, length) for cost in manifest.costs)
-    cache = min(config.batch.global_batch_size or 1, MOST_ROLLOUTS) * elements_per_request / devices
+    cache = min(config.batch.global_batch_size or 1, MAX_CONCURRENT_ROLLOUTS) * elements_per_request / devices
     cache *= 1 if config.decode.quantize_kvcache else computed_bytes(config)
     return weights + min(cache, max(memory - weights, 0) / 2)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from maxdeck.engine.errors import some
+from maxdeck.engine.errors import short_list
 from maxdeck.engine.runs import liveness
 from maxdeck.engine.runs.records import Alert, Host
 from maxdeck.engine.runs.summary import UNSAVED, Summary
@@ -64,7 +64,7 @@ def silent_hosts(situation: Situation) -> list[int]:
 
 
 def _named(numbers: list[int]) -> str:
-    return some(f"host{number}" for number in numbers)
+    return short_list(f"host{number}" for number in numbers)
 
 
 def _ending(situation: Situation) -> Iterator[Alert]:

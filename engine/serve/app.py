@@ -24,9 +24,9 @@ from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.infer import requests as decoder
 from maxdeck.engine.serve import responses
-from maxdeck.engine.serve.bodies import ApiError, ChatCompletion, Completion
+from maxdeck.engine.serve.request_bodies import ApiError, ChatCompletion, Completion
 from maxdeck.engine.serve.responses import Json
-from maxdeck.engine.serve.worker import Worker
+from maxdeck.engine.serve.worker import DecodeWorker
 from maxdeck.engine.text import with_finite_numbers
 
 BODY_SECONDS = 60
@@ -39,7 +39,7 @@ class Service:
     """Serves one model: it parses requests, hands them to the worker, and streams the responses."""
 
     name: str
-    worker: Worker
+    worker: DecodeWorker
     prompts: MediaReader  # Also holds the tokenizer.
     stop_ids: Collection[int]
     turn_end_ids: Collection[int]
@@ -118,7 +118,7 @@ class Service:
 
     def _read(
         self, kind: type[Completion | ChatCompletion], content: bytes
-    ) -> tuple[Completion | ChatCompletion, list[decoder.Request]]:
+    ) -> tuple[Completion | ChatCompletion, list[decoder.GenerationRequest]]:
         body = kind.parse(content)
         scheduler = self.worker.scheduler
         self._check_name(body.model)
@@ -128,7 +128,9 @@ class Service:
             scheduler.check(request)
         return body, requests
 
-    async def _chunks(self, body: Completion | ChatCompletion, requests: list[decoder.Request], path: str) -> Any:
+    async def _chunks(
+        self, body: Completion | ChatCompletion, requests: list[decoder.GenerationRequest], path: str
+    ) -> Any:
         """Yields a stream's chunks, or else the one whole response."""
         heading = responses.response_envelope(body, self.name)
         began = time.monotonic()

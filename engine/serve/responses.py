@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
-from maxdeck.engine.infer.requests import Reply, Scored
-from maxdeck.engine.serve.bodies import ChatCompletion, Completion
+from maxdeck.engine.infer.requests import GenerationReply, ScoredToken
+from maxdeck.engine.serve.request_bodies import ChatCompletion, Completion
 
 Json = dict[str, Any]
 
@@ -16,7 +16,9 @@ Json = dict[str, Any]
 class Choice:
     """Formats one reply as an OpenAI choice, and remembers how much of it has been sent."""
 
-    def __init__(self, index: int, reply: Reply, body: Completion | ChatCompletion, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, reply: GenerationReply, body: Completion | ChatCompletion, tokenizer: Tokenizer
+    ) -> None:
         self._index = index
         self._reply = reply
         self._body = body
@@ -49,7 +51,7 @@ class Choice:
         prompt = self._tokenizer.decode(reply.request.prompt, keep_special=True) if is_first else ""
         if is_first and body.echo:
             text = prompt + text
-            tokens = [Scored(reply.request.prompt[0], 0, False, []), *reply.prompt_tokens, *tokens]
+            tokens = [ScoredToken(reply.request.prompt[0], 0, False, []), *reply.prompt_tokens, *tokens]
         else:
             self._offset += len(prompt)
         if body.wants_logprobs:
@@ -63,7 +65,7 @@ class Choice:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _chat_logprob(self, scored: Scored) -> Json:
+    def _chat_logprob(self, scored: ScoredToken) -> Json:
         def entry(token: int, logprob: float) -> Json:
             return {
                 "token": self._token_text(token),
@@ -73,7 +75,7 @@ class Choice:
 
         return entry(scored.token, scored.logprob) | {"top_logprobs": [entry(*other) for other in scored.top]}
 
-    def _text_logprobs(self, tokens: Sequence[Scored], *, starts_text: bool) -> Json:
+    def _text_logprobs(self, tokens: Sequence[ScoredToken], *, starts_text: bool) -> Json:
         """Returns a completion's logprobs object. A text's first token has no context, so its entry is None."""
         offsets = []
         for each in tokens:
@@ -99,7 +101,7 @@ def response_envelope(body: Completion | ChatCompletion, model: str) -> Json:
     return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
 
-def usage(replies: Sequence[Reply]) -> Json:
+def usage(replies: Sequence[GenerationReply]) -> Json:
     """Returns the token counts of a response. A prompt counts once, however many choices it has."""
     firsts = [reply for reply in replies if reply.request.stream == 0]
     new = sum(len(x.tokens) for x in replies)

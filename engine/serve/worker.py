@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from maxdeck.engine.infer.requests import Reply, Request
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
 from maxdeck.engine.infer.scheduler import Scheduler
-from maxdeck.engine.serve.bodies import ApiError
+from maxdeck.engine.serve.request_bodies import ApiError
 
 
 @dataclass(eq=False)
 class Ticket:
     """Tracks one HTTP request's decoder requests and replies between the event loop and the decoder thread."""
 
-    requests: Sequence[Request]
+    requests: Sequence[GenerationRequest]
     streams: bool
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
-    replies: Sequence[Reply] = ()  # Once the scheduler has them.
+    replies: Sequence[GenerationReply] = ()  # Once the scheduler has them.
 
     @property
     def unfinished(self) -> int:
@@ -33,7 +33,7 @@ class Ticket:
             self.loop.call_soon_threadsafe(self.changed.set)
 
 
-class Worker:
+class DecodeWorker:
     """Owns the decoder thread. `thread_context` is entered in that thread, since JAX's settings are thread-local."""
 
     def __init__(self, scheduler: Scheduler, queue_length: int, thread_context: AbstractContextManager[None]) -> None:
@@ -51,7 +51,7 @@ class Worker:
         return sum(ticket.unfinished for ticket in self._open)
 
     @contextmanager
-    def ticket(self, requests: Sequence[Request], streams: bool) -> Iterator[Ticket]:
+    def ticket(self, requests: Sequence[GenerationRequest], streams: bool) -> Iterator[Ticket]:
         """Submits requests, or refuses them if the queue is full. On exit it frees their KV-cache slots."""
         if len(requests) > self.capacity:
             raise ApiError(400, f"This server holds {self.capacity} choices at a time. Ask for fewer.", param="n")
@@ -75,7 +75,7 @@ class Worker:
             raise ApiError(500, "The decoder has failed, and the server is stopping. Its output says why.")
 
     def _work(self, thread_context: AbstractContextManager[None]) -> None:
-        owners: dict[Reply, Ticket] = {}
+        owners: dict[GenerationReply, Ticket] = {}
         try:
             with thread_context:
                 while True:
@@ -90,7 +90,7 @@ class Worker:
                 ticket.wake()
             self.on_failure()
 
-    def _receive(self, ticket: Ticket, owners: dict[Reply, Ticket]) -> None:
+    def _receive(self, ticket: Ticket, owners: dict[GenerationReply, Ticket]) -> None:
         if not ticket.replies:
             ticket.replies = [self.scheduler.submit(request) for request in ticket.requests]
             owners |= dict.fromkeys(ticket.replies, ticket)

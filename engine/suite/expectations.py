@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.text import figure
 
@@ -49,7 +49,7 @@ def failure_reason(summary: Summary, expectations: Sequence[Expectation]) -> str
 def _missed(summary: Summary, expected: Expectation) -> str:
     series = summary.series.get(expected.metric)
     if not series or series.latest is None:
-        return f"Expected {expected}, but the run has only {some(summary.series, 30)}."
+        return f"Expected {expected}, but the run has only {short_list(summary.series, 30)}."
     if compare := _COMPARISONS.get(expected.relation):
         return "" if compare(series.latest, expected.amount) else f"Expected {expected}; it is {figure(series.latest)}."
     tenth = max(1, (series.spans[-1].last - series.spans[0].first) // 10)  # Single steps are noisy.

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 from maxdeck.engine.config.architecture import preset_files, tiny_configs
-from maxdeck.engine.errors import some
+from maxdeck.engine.errors import short_list
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.manifest import preset_manifests
@@ -49,5 +49,7 @@ def families(hardware: Slice | None) -> dict[str, str]:
     max_parameters = hardware.all_devices * hardware.chip.memory * 2**30 / _BYTES_PER_PARAMETER
     fitting = {name: preset for name, preset in smallest.items() if sizes[preset] <= max_parameters}
     if left_out := [name for name in files if name not in fitting]:
-        notice(f"These families have no preset that trains on {hardware}, and are left out: {some(left_out, 99)}.")
+        notice(
+            f"These families have no preset that trains on {hardware}, and are left out: {short_list(left_out, 99)}."
+        )
     return fitting

@@ -15,7 +15,7 @@ from maxdeck.engine.suite.expectations import failure_reason
 from maxdeck.engine.suite.inputs import write_data
 from maxdeck.engine.suite.process import censor, run_command
 from maxdeck.engine.suite.results import JobOutcome, SuiteResults
-from maxdeck.engine.text import duration, ending, figure
+from maxdeck.engine.text import describe_exit, duration, figure
 
 _CURVES = ("loss", "eval/loss", "reward", "eval/accuracy")
 _CURVE_POINTS = 128
@@ -104,7 +104,7 @@ def _run(job: SuiteJob, outcome: JobOutcome, folder: Path, show: Callable[[JobOu
     else:
         reason = ""
         if code:
-            reason = f"It {ending(code)}."
+            reason = f"It {describe_exit(code)}."
         elif job.trains:
             reason = failure_reason(summary, job.expectations)
         outcome.state = "failed" if reason else "passed"

@@ -26,7 +26,7 @@ class Evaluator:
         """Returns whether eval_interval asks for an evaluation after so many steps."""
         return self.interval > 0 and done % self.interval == 0
 
-    def lacks(self, done: int) -> bool:
+    def is_pending(self, done: int) -> bool:
         """Returns whether evaluation is on and has not yet run after so many steps."""
         return self.interval > 0 and done not in self.losses
 

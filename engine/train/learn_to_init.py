@@ -16,7 +16,7 @@ from jax import Array
 from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs
 from maxdeck.engine.train.optimizers.base import Optimizer, Slots
 from maxdeck.engine.train.step import Trainer, TrainState
-from maxdeck.kernels.low_precision import unpacked_weight
+from maxdeck.kernels.low_precision import dequantize_weight
 
 _MAP = "map"
 _MAPPED_ROLES = ("matrix", "embedding", "router")  # For a vector, a map would only be a larger way to write it.
@@ -39,7 +39,7 @@ def _first_map(key: Array, shape: tuple[int, ...]) -> Array:
     return jax.nn.one_hot(evenly_spaced(*shape), shape[0], axis=0)
 
 
-def teachers_layers(
+def teacher_tensors(
     student: Mapping[str, ArraySpec], source: Mapping[str, ArraySpec], depths: tuple[int, int]
 ) -> dict[str, list[TeacherTensor]]:
     """Returns the teacher's tensors for each student array that has a counterpart in every layer.
@@ -78,7 +78,7 @@ def projected(teacher: Arrays, layers: list[TeacherTensor], spec: ArraySpec, map
         stored = teacher[layer.array]
         if layer.stack_index is not None:
             stored = jax.tree.map(lambda x: x[layer.stack_index], stored)
-        return unpacked_weight(stored)
+        return dequantize_weight(stored)
 
     x = jnp.stack([*map(one, layers)]).astype(jnp.float32)
     for axis, (source, student) in enumerate(zip(layers[0].shape, spec.layer_shape, strict=True)):
@@ -99,7 +99,7 @@ def _is_by_id(spec: ArraySpec, axis: int) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProjectingTrainer(Trainer):
+class LearnToInitTrainer(Trainer):
     """Trains the maps in place of the student's matrices. Its `frozen` arrays are the teacher's.
 
     Within it, the map of a weight's axis 1 is a weight named `NAME/1`.

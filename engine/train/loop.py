@@ -11,7 +11,7 @@ from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.checkpointing import Occasion, Saver
 from maxdeck.engine.train.control import Requests
 from maxdeck.engine.train.evaluator import Evaluator
-from maxdeck.engine.train.metrics import Meter
+from maxdeck.engine.train.metrics import MetricsLogger
 from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.step import Trainer, TrainState
 
@@ -33,7 +33,7 @@ class Loop:
     frozen: Any
     source: Source
     log: EventLog
-    meter: Meter
+    meter: MetricsLogger
     evaluator: Evaluator
     saver: Saver
     profiler: Profiler
@@ -114,7 +114,7 @@ class Loop:
 
     def evaluate(self, state: TrainState, done: int) -> None:
         """Evaluates the state, unless that has already been done at this step."""
-        if self.evaluator.lacks(done):
+        if self.evaluator.is_pending(done):
             self.meter.flush()
             self.evaluator.run(state, done)
 

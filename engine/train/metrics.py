@@ -16,7 +16,7 @@ from maxdeck.engine.train.step import Metrics, TrainState
 _RECENT_STEPS = 128  # The spike guard's default window.
 
 
-class Meter:
+class MetricsLogger:
     """Logs each step's metrics with its throughput, and stops the job on a loss that is not finite."""
 
     def __init__(

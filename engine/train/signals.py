@@ -32,7 +32,7 @@ def quit_now(number: int, frame: FrameType | None = None) -> None:
 
 
 @contextmanager
-def tidied_on_signal(tidy: Callable[[], None]) -> Iterator[None]:
+def cleanup_on_signal(tidy: Callable[[], None]) -> Iterator[None]:
     """Calls `tidy` and exits on a signal, for work that is not worth finishing and would leave large files."""
 
     def leave(number: int, frame: FrameType | None) -> None:

@@ -19,7 +19,7 @@ class History(NamedTuple):
     rollbacks: Any  # In the whole run.
 
 
-def judge(config: RecoveryConfig, history: History, loss: Array, norm: Array) -> tuple[Array, History]:
+def should_skip(config: RecoveryConfig, history: History, loss: Array, norm: Array) -> tuple[Array, History]:
     """Returns whether to skip the step, and the new history. A spike joins the history, so that a lasting shift is
     accepted.
     """
@@ -35,7 +35,7 @@ def judge(config: RecoveryConfig, history: History, loss: Array, norm: Array) ->
     return skips, History(values, jnp.append(history.skipped[1:], skips), history.rollbacks)
 
 
-def unless(skips: Array, new: Any, old: Any) -> Any:
+def keep_old_if_skipped(skips: Array, new: Any, old: Any) -> Any:
     """Returns `old` if the step is skipped, and otherwise `new`."""
     return jax.tree.map(lambda after, before: before if after is before else jnp.where(skips, before, after), new, old)
 

@@ -12,7 +12,7 @@ from jax import Array
 from maxdeck.engine.config.recovery import RecoveryConfig
 from maxdeck.engine.data.loader.batches import rows_and_known
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind, packed_struct
+from maxdeck.engine.layers.state import Arrays, ArraySpec, array_specs, arrays_of, bind, quantized_struct
 from maxdeck.engine.objectives.objective import Objective, Stats, Terms
 from maxdeck.engine.parallel.allocator import keep_freed_memory
 from maxdeck.engine.parallel.mesh import Layout
@@ -97,8 +97,8 @@ class Trainer:
         changed = (weights, buffers, slots)
         history = state.history
         if history:
-            skips, history = spike_guard.judge(self.recovery, history, logged["loss"], logged["grad_norm"])
-            changed = spike_guard.unless(skips, changed, (state.weights, state.buffers, state.slots))
+            skips, history = spike_guard.should_skip(self.recovery, history, logged["loss"], logged["grad_norm"])
+            changed = spike_guard.keep_old_if_skipped(skips, changed, (state.weights, state.buffers, state.slots))
             logged |= {"skipped": skips, "recently_skipped": history.skipped.sum()}
         packed = Metrics(jnp.array(list(logged.values()), jnp.float32), tuple(logged))
         return TrainState(state.step + 1, state.key, *changed, history), packed
@@ -118,7 +118,7 @@ class Trainer:
         def differentiate(microbatch: Any, index: Array) -> Any:
             key = jax.random.fold_in(step_key, index)
             outputs, gradients = jax.value_and_grad(microbatch_loss, has_aux=True)(state.weights, microbatch, key)
-            return outputs, self.optimizer.as_moments(gradients)
+            return outputs, self.optimizer.cast_and_shard(gradients)
 
         (loss, stats), gradients = self._sum_over_microbatches(differentiate, batch)
         weights, slots, metrics = self._apply(state, frozen, gradients)
@@ -148,7 +148,9 @@ class Trainer:
         key = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=self.layout.replicated)
         weights, slots = jax.tree.map(lambda spec: spec.struct, (dict(self.optimizer.specs), self.slot_specs()))
         others = {
-            name: packed_struct(x, self.packing) for name, x in array_specs(self.model).items() if name not in weights
+            name: quantized_struct(x, self.packing)
+            for name, x in array_specs(self.model).items()
+            if name not in weights
         }
         history = jax.tree.map(lambda x: step.update(shape=x.shape, dtype=x.dtype), self.history_from({}))
         return TrainState(step, key, weights, others, slots, history)

@@ -1,4 +1,4 @@
-"""Defines the conformance suite. A family needs only a tiny config: each check is a function of one `Subject`.
+"""Defines the conformance suite. A family needs only a tiny config: each check is a function of one `ConformanceCase`.
 
 transformers computes three documents, one at a time. Every packed, padded, scanned, sharded or decoded input here is
 made of their prefixes, so every check compares with transformers and none with maxdeck itself.
@@ -29,15 +29,21 @@ from maxdeck.engine.layers.state import Arrays, array_specs, bind, canonical_arr
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
 from maxdeck.engine.verify import reference
-from maxdeck.engine.verify.findings import Finding, distance, judged, token_errors, with_small_joined
+from maxdeck.engine.verify.findings import (
+    Finding,
+    finding_with_rounding,
+    relative_error,
+    token_errors,
+    with_small_joined,
+)
 
 LENGTH = 72  # Longer than one chunk of the delta rule.
 Rows = Sequence[Sequence[tuple[int, int]]]  # For each row, its pieces: a document, and how many of its tokens.
-APART: Rows = [[(0, LENGTH)], [(1, LENGTH)], [(2, LENGTH)]]
+UNPACKED: Rows = [[(0, LENGTH)], [(1, LENGTH)], [(2, LENGTH)]]
 PACKED: Rows = [[(0, LENGTH), (1, 3), (2, 37), (1, 30)], [(2, 1), (1, 70), (0, 9)]]  # Over one block of queries.
 
 
-def as_transformers_takes_it(config: Mapping[str, Any], model_file: str = "") -> Mapping[str, Any]:
+def transformers_config(config: Mapping[str, Any], model_file: str = "") -> Mapping[str, Any]:
     """Returns the config, inside its multimodal wrapper if transformers has no class for the text model alone."""
     if reference.has_text_model(config["model_type"]):
         return config
@@ -55,12 +61,12 @@ def cpu_build(fsdp: int = 1, tensor: int = 1, **options: Any) -> Build:
     )
 
 
-class Subject:
+class ConformanceCase:
     """Holds a tiny transformers model with random weights, saved in `folder`, and the family that should equal it."""
 
     def __init__(self, config: Mapping[str, Any], folder: Path, model_file: str = "", seed: int = 0) -> None:
         self.folder = folder
-        self.theirs = reference.randomised(as_transformers_takes_it(config, model_file), seed)
+        self.theirs = reference.randomised(transformers_config(config, model_file), seed)
         table = self.theirs.get_input_embeddings()
         if table.padding_idx == 0:  # Some models zero that row whenever they load.
             table.weight.data[0] = 0
@@ -102,9 +108,9 @@ class Subject:
         expected = self.logits[documents, positions]
 
         def rounding() -> float:
-            return distance(expected, reference.logits(self.exact, self.ids[:, :-1])[documents, positions])
+            return relative_error(expected, reference.logits(self.exact, self.ids[:, :-1])[documents, positions])
 
-        return judged("logits", distance(ours, expected), rounding)
+        return finding_with_rounding("logits", relative_error(ours, expected), rounding)
 
 
 def _token_locations(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -121,7 +127,7 @@ def _loss_and_logits(model: Decoder, weights: Arrays, buffers: Arrays, batch: Ba
 
 
 def _loss_logits_gradients(
-    subject: Subject, rows: Rows, build: Build
+    subject: ConformanceCase, rows: Rows, build: Build
 ) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
     (model, arrays) = subject.load(build)
     batch = subject.batch(rows)
@@ -132,7 +138,7 @@ def _loss_logits_gradients(
     return float(loss), np.asarray(logits)[: len(rows)][batch.segments > 0], canonical_arrays(specs, gradients)
 
 
-def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Finding]:
+def training(subject: ConformanceCase, rows: Rows = PACKED, **options: Any) -> list[Finding]:
     """Checks the logits, the loss and every gradient. `options` go to `cpu_build`."""
     loss, logits, apart = _loss_logits_gradients(subject, rows, cpu_build(**options))
     gradients = with_small_joined(apart, 2)
@@ -156,12 +162,14 @@ def training(subject: Subject, rows: Rows = PACKED, **options: Any) -> list[Find
     def judge(name: str, ours: Any) -> Finding:
         expected = theirs(False)[name]
         what = name if name == "loss" else f"gradient of {name}"
-        return judged(what, distance(ours, expected, least), lambda: distance(expected, theirs(True)[name], least))
+        return finding_with_rounding(
+            what, relative_error(ours, expected, least), lambda: relative_error(expected, theirs(True)[name], least)
+        )
 
     return [subject.judge_logits(logits, *places), judge("loss", loss), *(judge(*entry) for entry in gradients.items())]
 
 
-def decoding(subject: Subject, **options: Any) -> list[Finding]:
+def decoding(subject: ConformanceCase, **options: Any) -> list[Finding]:
     """Checks cached decoding: two uneven prefills into reused KV-cache slots, then single tokens past any window."""
     model, arrays = subject.load(cpu_build(scan_layers=True, max_segments=1, **options))
     slots = Slots(model, arrays, 4, LENGTH)
@@ -185,7 +193,7 @@ def decoding(subject: Subject, **options: Any) -> list[Finding]:
     return [subject.judge_logits(np.concatenate(found), *np.transpose(places))]
 
 
-def bfloat16(subject: Subject) -> list[Finding]:
+def bfloat16(subject: ConformanceCase) -> list[Finding]:
     """Checks that the error in bfloat16 is at most twice transformers' own, and that all values are finite.
 
     It uses the lower quartile over tokens, since rounding may route a token to another expert and attention spreads
@@ -203,7 +211,7 @@ def bfloat16(subject: Subject) -> list[Finding]:
     return [Finding("logits in bfloat16", ours, 2 * theirs), Finding("tensors that are not finite", broken, 0)]
 
 
-def export(subject: Subject) -> list[Finding]:
+def export(subject: ConformanceCase) -> list[Finding]:
     """Checks that an export to Hugging Face format gives transformers the same tensors and logits."""
     folder = subject.folder / "export"
     plan_conversion([subject.source], "hf", None, keep_optimizer=False, shard_bytes=2**30).write(folder, lambda _: None)
@@ -211,11 +219,11 @@ def export(subject: Subject) -> list[Finding]:
     before = reference.weights(subject.theirs)
     after = reference.weights(again)
     changed = sum(not np.array_equal(x, after.get(name, ())) for name, x in before.items())
-    logits = distance(reference.logits(again, subject.ids[:, :-1]), subject.logits)
+    logits = relative_error(reference.logits(again, subject.ids[:, :-1]), subject.logits)
     return [Finding("tensors changed by an export", changed, 0), Finding("logits of the export", logits, 1e-6)]
 
 
-def counts(subject: Subject) -> list[Finding]:
+def counts(subject: ConformanceCase) -> list[Finding]:
     """Checks the parameter count, and that a token's FLOPs outside attention and recurrence are twice its weights."""
     model = subject.model_spec.build(cpu_build())
     theirs = reference.parameter_count(subject.theirs.config.to_dict())
@@ -223,13 +231,13 @@ def counts(subject: Subject) -> list[Finding]:
     flops = model.cost().flops + sum(module.cost().flops for module in modules)  # type: ignore[attr-defined]
     return [
         Finding("parameters", abs(subject.model_spec.manifest(cpu_build()).parameters - theirs), 0),
-        Finding("FLOPs", distance(flops, 2 * reference.multiplied_weights(subject.theirs)), 1e-9),
+        Finding("FLOPs", relative_error(flops, 2 * reference.multiplied_weights(subject.theirs)), 1e-9),
     ]
 
 
-CHECKS: dict[str, Callable[[Subject], list[Finding]]] = {
+CHECKS: dict[str, Callable[[ConformanceCase], list[Finding]]] = {
     "packed": partial(training, scan_layers=True),
-    "unrolled": partial(training, rows=APART, attention="reference", max_segments=1),
+    "unrolled": partial(training, rows=UNPACKED, attention="reference", max_segments=1),
     "sharded": partial(training, scan_layers=True, remat_policy="full", fsdp=2, tensor=2),
     "decoding": decoding,
     "sharded-decoding": partial(decoding, fsdp=2, tensor=2),
@@ -241,4 +249,4 @@ CHECKS: dict[str, Callable[[Subject], list[Finding]]] = {
 
 def failures(check: str, config: Mapping[str, Any], folder: Path, model_file: str = "") -> list[str]:
     """Runs one check, and describes each finding that exceeds its limit. A test asserts that there are none."""
-    return [str(finding) for finding in CHECKS[check](Subject(config, folder, model_file)) if not finding.holds]
+    return [str(finding) for finding in CHECKS[check](ConformanceCase(config, folder, model_file)) if not finding.holds]

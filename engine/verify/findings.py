@@ -25,7 +25,7 @@ class Finding(NamedTuple):
         return f"{self.what}: off by {self.error:.1e}, where {self.limit:.1e} is allowed"
 
 
-def distance(actual: Any, expected: Any, least_norm: float = 1e-30) -> float:
+def relative_error(actual: Any, expected: Any, least_norm: float = 1e-30) -> float:
     """Returns the relative error: |actual - expected| / max(|expected|, least_norm), in the L2 norm."""
     actual = np.asarray(actual, np.float64)
     expected = np.asarray(expected, np.float64)
@@ -56,7 +56,7 @@ def rms_token_error(actual: Any, expected: np.ndarray) -> float:
     return float(np.sqrt(np.square(token_errors(actual, expected)).mean()))
 
 
-def judged(what: str, error: float, rounding: Callable[[], float]) -> Finding:
+def finding_with_rounding(what: str, error: float, rounding: Callable[[], float]) -> Finding:
     """Returns a finding whose limit allows for the reference's own rounding error.
 
     `rounding` measures that error against float64. It is slow, so it is called only when it could change the result.

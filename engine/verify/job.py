@@ -28,7 +28,7 @@ from maxdeck.engine.storage.files import scratch_folder
 from maxdeck.engine.text import size
 from maxdeck.engine.verify import reference
 from maxdeck.engine.verify.conformance import cpu_build
-from maxdeck.engine.verify.findings import Finding, judged, rms_token_error
+from maxdeck.engine.verify.findings import Finding, finding_with_rounding, rms_token_error
 from maxdeck.engine.verify.layerwise import LayerwiseComparison, Verdict, windows_of
 
 DEFAULT_LENGTH = 72
@@ -161,4 +161,4 @@ def _with_media(model_spec: ModelSpec, weights: Reader, theirs: reference.Model,
     def rounding() -> float:
         return rms_token_error(expected, reference.logits(reference.in_float64(theirs), ids, inputs))
 
-    return judged("logits with media", rms_token_error(ours[None], expected), rounding)
+    return finding_with_rounding("logits with media", rms_token_error(ours[None], expected), rounding)

@@ -17,7 +17,7 @@ from maxdeck.engine.layers.state import array_specs, bind
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.verify import candidate_fixes
 from maxdeck.engine.verify.candidate_fixes import CandidateFix, Weights
-from maxdeck.engine.verify.findings import Finding, judged, rms_token_error, token_errors
+from maxdeck.engine.verify.findings import Finding, finding_with_rounding, rms_token_error, token_errors
 from maxdeck.engine.verify.reference import Trace
 
 
@@ -155,7 +155,7 @@ class LayerwiseComparison:
 
     def _judge_logits(self, ours: Array) -> Finding:
         theirs = self.trace.logits
-        return judged(
+        return finding_with_rounding(
             "logits", rms_token_error(ours, theirs), lambda: rms_token_error(theirs, self.exact_trace().logits)
         )
 
@@ -164,7 +164,7 @@ class LayerwiseComparison:
             return rms_token_error(theirs.reshape(ours.shape), self.exact_trace().stages(index)[stage])
 
         theirs = self.trace.stages(index)[stage]
-        return judged(stage, rms_token_error(ours, theirs), rounding)
+        return finding_with_rounding(stage, rms_token_error(ours, theirs), rounding)
 
     def _head_cause(self, x: np.ndarray) -> str | None:
         model = replace(self.model_spec, shape=self._ends.shape).build(self.build)

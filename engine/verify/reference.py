@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.errors import InputError, first_line, short_list
 
 try:
     import torch
@@ -85,7 +85,7 @@ def has_text_model(model_type: str) -> bool:
     return _auto_class(model_type) is transformers.AutoModelForCausalLM
 
 
-def completed(config: Mapping[str, Any]) -> Any:
+def completed_config(config: Mapping[str, Any]) -> Any:
     """Returns transformers' config object, with its defaults filled in."""
     _auto_class(str(config.get("model_type")))
     try:
@@ -97,7 +97,7 @@ def completed(config: Mapping[str, Any]) -> Any:
 
 def _meta_model(config: Mapping[str, Any], with_towers: bool = False) -> Model:
     with torch.device("meta"), _quietly():
-        return _auto_class(config["model_type"], with_towers).from_config(completed(config))
+        return _auto_class(config["model_type"], with_towers).from_config(completed_config(config))
 
 
 def ignored_on_load(config: Mapping[str, Any], stored: Iterable[str]) -> list[str]:
@@ -129,7 +129,7 @@ def randomised(config: Mapping[str, Any], seed: int = 0, with_towers: bool = Fal
     torch.manual_seed(seed)
     with _quietly():
         kind = _auto_class(config["model_type"], with_towers)
-        model = kind.from_config(completed(config), dtype="float32", **_EAGER).eval()
+        model = kind.from_config(completed_config(config), dtype="float32", **_EAGER).eval()
     stored = model.state_dict()
     spread = min(0.2, 1.15 / model.get_input_embeddings().weight.shape[1] ** 0.5)
     with torch.no_grad():
@@ -152,14 +152,14 @@ def save(model: Model, folder: Path, **options: Any) -> None:
 
 def load(folder: Path, config: Mapping[str, Any], dtype: str = "float32", with_towers: bool = False) -> Model:
     """Loads a model with eager attention, and raises if any of the text model's weights is missing."""
-    options = {"config": completed(config), "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+    options = {"config": completed_config(config), "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
     try:
         with _quietly():
             model, report = _auto_class(config["model_type"], with_towers).from_pretrained(folder, **options, **_EAGER)
     except Exception as error:
         raise InputError(f"transformers could not load {folder}: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"] & dict(_text_parameters(model)).keys()):
-        raise InputError(f"transformers finds no weights in {folder} for {some(missing, 3)}.")
+        raise InputError(f"transformers finds no weights in {folder} for {short_list(missing, 3)}.")
     return model.eval()
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 Shape = tuple[int, ...]
-Box = tuple[slice, ...]  # A rectangular part of an array: one slice per axis, with explicit bounds.
-Read = Callable[[str, Box], np.ndarray]
+Region = tuple[slice, ...]  # A rectangular part of an array: one slice per axis, with explicit bounds.
+Read = Callable[[str, Region], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Link:
         """Returns the shape of the external tensor."""
         return tuple(self._size(group) for group in self._their_axes)
 
-    def to_ours(self, name: str, region: Box, read_theirs: Read) -> np.ndarray:
+    def to_ours(self, name: str, region: Region, read_theirs: Read) -> np.ndarray:
         """Returns a region of our parameter `name`.
 
         The result is a view where possible, so that a shard of a memory-mapped file costs only its own bytes.
@@ -117,7 +117,7 @@ class Link:
         block = self.change.undone(block[(*trims[:-1], slice(None))])[..., trims[-1]]
         return block[0] if is_joined else block
 
-    def to_theirs(self, region: Box, read_ours: Read) -> np.ndarray:
+    def to_theirs(self, region: Region, read_ours: Read) -> np.ndarray:
         """Returns a region of the external tensor, assembled from our parameters."""
         if not self.our_shape:
             return read_ours(self.ours[0], ())
@@ -126,7 +126,7 @@ class Link:
         outer = zip(self._groups, region, inners, strict=True)
         spans = self._widened({g[0]: slice(span.start // inner, -(-span.stop // inner)) for g, span, inner in outer})
 
-        def read(name: str, region: Box) -> np.ndarray:
+        def read(name: str, region: Region) -> np.ndarray:
             if self.index is None:
                 return read_ours(name, (_shifted(region[0], -(self.start or 0)), *region[1:]))
             return read_ours(name, (slice(self.index, self.index + 1), *region))[0]
@@ -155,7 +155,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class SideBySide:
+class ConcatenatedLink:
     """Maps several of our parameters, of any sizes, to one external tensor that concatenates them along `axis`.
 
     That axis consists of `groups` groups, each of which holds a slice of every part in turn.
@@ -196,11 +196,11 @@ class SideBySide:
             yield part, slice(group * size, (group + 1) * size), at
             at += size
 
-    def to_ours(self, name: str, region: Box, read_theirs: Read) -> np.ndarray:
+    def to_ours(self, name: str, region: Region, read_theirs: Read) -> np.ndarray:
         """Returns a region of our parameter `name`."""
         wanted = self.parts[self.ours.index(name)]
 
-        def read_part(theirs: str, region: Box) -> np.ndarray:
+        def read_part(theirs: str, region: Region) -> np.ndarray:
             runs = (
                 (overlap(region[self.axis], rows), rows.start - at) for part, rows, at in self._runs() if part is wanted
             )
@@ -210,7 +210,7 @@ class SideBySide:
 
         return wanted.to_ours(name, region, read_part)
 
-    def to_theirs(self, region: Box, read_ours: Read) -> np.ndarray:
+    def to_theirs(self, region: Region, read_ours: Read) -> np.ndarray:
         """Returns a region of the external tensor, assembled from our parameters."""
         runs = ((part, overlap(_shifted(region[self.axis], at - rows.start), rows)) for part, rows, at in self._runs())
         return np.concatenate(

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from maxdeck.engine.formats.maxtext import Scanning
-from maxdeck.engine.weight_maps.link import Change, Link, Shape, SideBySide
+from maxdeck.engine.weight_maps.link import Change, ConcatenatedLink, Link, Shape
 
 TO_HEADS = "(heads dim) embed -> embed heads dim"
 FROM_HEADS = "embed (heads dim) -> heads dim embed"
@@ -88,7 +88,7 @@ def beside(name: str, *rows: Entry) -> Under:
     return Under("", "", *(replace(row, beside=name) for row in rows if isinstance(row, Row)))
 
 
-def spell_out(name: str) -> list[str]:
+def expand_braces(name: str) -> list[str]:
     """Expands a name with a list in braces: `{q,k}.bias` gives `q.bias` and `k.bias`."""
     listed = re.search(r"\{([^{}]*,[^{}]*)\}", name)
     return [name.replace(listed[0], part) for part in listed[1].split(",")] if listed else [name]
@@ -127,10 +127,10 @@ class Table:
         globs = (row.theirs.replace("{n}", "*") for row in self.rows if isinstance(row, Ignore))
         return any(fnmatchcase(name, glob) for glob in globs for name in (theirs, self.optional_prefix + theirs))
 
-    def links(self, shapes: Mapping[str, Shape], stored: Mapping[str, Any] = {}) -> Iterator[Link | SideBySide]:
+    def links(self, shapes: Mapping[str, Shape], stored: Mapping[str, Any] = {}) -> Iterator[Link | ConcatenatedLink]:
         """Yields the links for a model with these canonical `shapes`, preferring rows whose tensors are in `stored`."""
 
-        def mismatch(links: list[Link | SideBySide]) -> tuple[bool, bool]:
+        def mismatch(links: list[Link | ConcatenatedLink]) -> tuple[bool, bool]:
             found = stored.get(links[0].theirs) or stored.get(links[0].theirs.removeprefix(self.optional_prefix))
             return found is None, hasattr(found, "shape") and found.shape != links[0].their_shape  # type: ignore[union-attr]
 
@@ -140,15 +140,15 @@ class Table:
                 placed.update(links[0].ours)
                 yield from links
 
-    def candidates(self, shapes: Mapping[str, Shape]) -> Iterator[list[Link | SideBySide]]:
+    def candidates(self, shapes: Mapping[str, Shape]) -> Iterator[list[Link | ConcatenatedLink]]:
         """Yields the links of every row that fits, including alternative rows for the same weight."""
         indices = sorted({part for name in shapes for part in name.split(".") if part.isdecimal()}, key=int)
         for row in (row for row in self.rows if isinstance(row, Row)):
             for n in indices if "{n}" in row.ours else [""]:
                 if row.beside and row.beside.replace("{n}", n) not in shapes:
                     continue
-                ours = spell_out(row.ours.replace("{n}", n))
-                theirs = spell_out(row.theirs.replace("{n}", n))
+                ours = expand_braces(row.ours.replace("{n}", n))
+                theirs = expand_braces(row.theirs.replace("{n}", n))
                 also = tuple(name.replace("{n}", n) for name in row.also)
                 groups = [tuple(ours)] if len(theirs) == 1 else [(name,) for name in ours]
                 for group, name in zip(groups, theirs, strict=True):
@@ -158,13 +158,13 @@ class Table:
                             yield links
 
 
-def _links(row: Row, whole: Link, shapes: Mapping[str, Shape]) -> list[Link | SideBySide]:
+def _links(row: Row, whole: Link, shapes: Mapping[str, Shape]) -> list[Link | ConcatenatedLink]:
     """Returns a row's links, or an empty list if its axes do not fit. Layers of different kinds may share a name."""
     rows, *rest = whole.our_shape or (1,)
     if row.groups:
         parts = zip(whole.ours, itertools.cycle(row.axes.split(";")))
         links = [replace(whole, ours=(name,), axes=axes, our_shape=shapes[name]) for name, axes in parts]
-        return [SideBySide(tuple(links), row.groups, row.along)] if all(link.fits for link in links) else []
+        return [ConcatenatedLink(tuple(links), row.groups, row.along)] if all(link.fits for link in links) else []
     if "{e}" not in whole.theirs:
         links = [whole]
     elif row.pieces:

@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from maxdeck._calls import as_setting, as_settings, logged_notices
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, use_config
+from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, inference_config
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import open_devices
 
 if TYPE_CHECKING:  # They import JAX, which must come after `open_devices`.
-    from maxdeck.engine.infer.requests import Request
+    from maxdeck.engine.infer.requests import GenerationRequest
     from maxdeck.engine.infer.scheduler import Scheduler
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # Text, token ids, or messages with a role and a content.
@@ -99,9 +99,9 @@ class Model:
             notice(NO_TEMPLATE)
         return chat_prompt(tokenizer, content)
 
-    def _request(self, number: int, prompt: Prompt, options: _Options) -> "Request":
+    def _request(self, number: int, prompt: Prompt, options: _Options) -> "GenerationRequest":
         from maxdeck.engine.infer.decoding import turn_ends
-        from maxdeck.engine.infer.requests import Request
+        from maxdeck.engine.infer.requests import GenerationRequest
         from maxdeck.engine.infer.sampler import Sampling
 
         (ids, turn_stops) = self._encoded(prompt)
@@ -112,15 +112,15 @@ class Model:
             ends = turn_ends(ends, self._tokenizer)
         stops = [*turn_stops, *([options.stop] if isinstance(options.stop, str) else options.stop)]
         sampling = Sampling(**options.model_dump(include=set(Sampling.__annotations__)))
-        return Request(ids, options.max_new_tokens, sampling, ends, stops, options.seed, number)
+        return GenerationRequest(ids, options.max_new_tokens, sampling, ends, stops, options.seed, number)
 
     def _complete(self, prompts: Sequence[Prompt], options: _Options) -> list[Completion]:
-        from maxdeck.engine.infer.decoding import MOST_SLOTS, length_for, scheduler_for
+        from maxdeck.engine.infer.decoding import MAX_DEFAULT_SLOTS, length_for, scheduler_for
         from maxdeck.engine.infer.loading import matmul_precision
 
         requests = [self._request(number, prompt, options) for number, prompt in enumerate(prompts)]
         tokens = max(len(request.prompt) for request in requests) + options.max_new_tokens - 1
-        capacity = min(MOST_SLOTS, len(requests)), length_for(self._config, tokens)
+        capacity = min(MAX_DEFAULT_SLOTS, len(requests)), length_for(self._config, tokens)
         # Kept only if this call ends well.
         scheduler = self._scheduler
         self._scheduler = None
@@ -141,7 +141,7 @@ def _is_conversation(prompt: Any) -> bool:
 @logged_notices()
 def load(model: Name, /, **keys: Any) -> Model:
     """Loads a Hugging Face id or folder, a PEFT adapter, a run or a checkpoint. `keys` are `maxdeck generate`'s."""
-    return Model(use_config(as_setting(model), as_settings(keys), (*decoder_keys(), *TEMPLATE_KEYS)))
+    return Model(inference_config(as_setting(model), as_settings(keys), (*decoder_keys(), *TEMPLATE_KEYS)))
 
 
 @overload

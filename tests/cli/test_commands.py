@@ -229,5 +229,5 @@ def test_environments_that_pack_compiled_programs_otherwise_keep_them_apart(monk
     found = set()
     for version in ((3, 13), (3, 14)):
         monkeypatch.setattr(devices, "sys", SimpleNamespace(version_info=version))
-        found.add(devices._usual_cache())
+        found.add(devices._default_cache_folder())
     assert len(found) == 2

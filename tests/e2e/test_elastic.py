@@ -12,8 +12,8 @@ import pytest
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.config.show import differences, to_yaml
 from maxdeck.engine.errors import InputError, JobError
-from maxdeck.engine.launch.process_groups import Fleet
-from maxdeck.engine.parallel.cluster import Place
+from maxdeck.engine.launch.process_groups import ElasticCluster
+from maxdeck.engine.parallel.cluster import ProcessInfo
 from maxdeck.engine.runs import membership
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.runs.folder import RunFolder
@@ -33,7 +33,7 @@ def data(in_a_scratch_folder):
 
 
 def fleet_of(*keys, index=0, count=8, slice_size=2, platform="tpu"):
-    return Fleet(load_job([*ELASTIC, *keys]), Place(index, count, slice_size=slice_size), platform)
+    return ElasticCluster(load_job([*ELASTIC, *keys]), ProcessInfo(index, count, slice_size=slice_size), platform)
 
 
 def beat(times, *hosts, state="waiting", team=0):
@@ -123,7 +123,7 @@ def lose(host):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.parametrize("where", [pytest.param("disk", marks=pytest.mark.promise), "s3"])
 def test_a_run_shrinks_when_its_first_host_is_lost_and_grows_when_that_returns(where, tmp_path_factory):
     if where == "s3" and not shutil.which("weed"):
         pytest.skip("needs SeaweedFS")

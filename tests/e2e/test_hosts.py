@@ -100,13 +100,13 @@ def test_slurm_counts_only_under_srun(monkeypatch):
     for name, value in {"NTASKS": 4, "PROCID": 3, "LOCALID": 1, "JOB_ID": 7, "STEP_NODELIST": "n[04-05]"}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert cluster.find_place(HostsConfig(), "gpu").count == 1
+    assert cluster.find_process_info(HostsConfig(), "gpu").count == 1
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     for nodes, device in (("4", None), ("2", 1)):
         monkeypatch.setenv("SLURM_STEP_NUM_NODES", nodes)
-        found = cluster.find_place(HostsConfig(), "gpu")
+        found = cluster.find_process_info(HostsConfig(), "gpu")
         assert (found.index, found.count, found.device, found.slice_size) == (3, 4, device, 4 // int(nodes))
-    assert cluster.find_place(HostsConfig(skip_jax_distributed_system=True), "gpu").count == 1
+    assert cluster.find_process_info(HostsConfig(skip_jax_distributed_system=True), "gpu").count == 1
     assert "for one host" in refused("train", *JOB, "--detach")
     write_jsonl("ids.jsonl", [{"input_ids": [1, 2, 3]}])
     stored = TESTS / "stored_runs/format-1/runs/stored"
@@ -121,9 +121,9 @@ def test_a_pod_is_found_and_other_commands_keep_to_one_worker(monkeypatch, manag
     monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda key: (metadata[key], 200))
     monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
     monkeypatch.setattr(os, "environ", variables)
-    found = cluster.find_place(HostsConfig(), "tpu")
+    found = cluster.find_process_info(HostsConfig(), "tpu")
     assert (found.index, found.count, found.slice_size) == (3, 4, 2)
-    assert cluster.find_place(HostsConfig(), "cpu").count == 1
+    assert cluster.find_process_info(HostsConfig(), "cpu").count == 1
     cluster.keep_to_this_worker()
     assert variables["TPU_PROCESS_BOUNDS"] == "1,1,1" and "MEGASCALE_NUM_SLICES" not in variables
 
@@ -293,6 +293,7 @@ def test_writes_that_the_disk_refuses_are_one_alert_and_no_traceback():
 
 
 @pytest.mark.slow
+@pytest.mark.promise
 def test_a_save_that_fails_on_one_host_is_made_again_by_all():
     with started("launch", "local", *JOB, "steps=90000") as launcher:
         log = RUN / "events/host0/0000-0000.jsonl"

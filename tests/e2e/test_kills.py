@@ -63,6 +63,7 @@ def kill_repeatedly(kills, steps):
 
 
 @pytest.mark.slow
+@pytest.mark.promise
 def test_kill_9_in_steps_and_saves_changes_no_bit():
     kill_repeatedly(kills=2, steps=90)
 

@@ -123,6 +123,7 @@ def test_what_we_write_is_verified(name):
 
 
 @needs_maxtext
+@pytest.mark.promise
 def test_a_run_passes_to_maxtext_and_back():
     maxdeck("train", *TINY, "dataset_type=synthetic", "steps=3", "run_name=r")
     path, *keys = maxdeck("convert", "r", "out", "--to", "maxtext", "--json").rows()[0]["maxtext_overrides"]

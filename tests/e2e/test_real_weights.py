@@ -17,7 +17,9 @@ TEXTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("openai-community/gpt2", marks=pytest.mark.promise)]
+)
 def test_greedy_tokens_and_log_probabilities(name):
     write_jsonl("in.jsonl", ({"text": text} for text in TEXTS))
     common = [name, "--input", "in.jsonl", "--json", "dtype=float32"]

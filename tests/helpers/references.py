@@ -18,7 +18,7 @@ import envy_reference  # noqa: E402, F401
 import transformers  # noqa: E402
 
 from maxdeck.engine.verify import reference  # noqa: E402
-from maxdeck.engine.verify.conformance import as_transformers_takes_it  # noqa: E402
+from maxdeck.engine.verify.conformance import transformers_config  # noqa: E402
 
 VOCABULARY = 96
 CONFIGS = {name: (config.pop("model_type"), config) for name, config in tiny_configs().items()}
@@ -26,7 +26,7 @@ CONFIGS = {name: (config.pop("model_type"), config) for name, config in tiny_con
 
 def save_reference(name, folder, seed=0, dtype=torch.float32, **options):
     model_type, settings = CONFIGS[name] if isinstance(name, str) else name
-    model = reference.randomised(as_transformers_takes_it({"model_type": model_type, **settings}), seed)
+    model = reference.randomised(transformers_config({"model_type": model_type, **settings}), seed)
     reference.save(model.to(dtype), folder, **options)
     return model
 

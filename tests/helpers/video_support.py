@@ -12,7 +12,7 @@ from maxdeck.engine.checkpoints.reader import InMemory
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import tiny_pipeline
 from maxdeck.engine.data.media.video_files import write_video
-from maxdeck.engine.infer.video import VideoMaker
+from maxdeck.engine.infer.video import VideoGenerator
 from maxdeck.engine.layers.state import array_specs, canonical_arrays, canonical_shapes
 from maxdeck.engine.models.video.pipeline import read_pipeline
 from support import build, maxdeck, write_jsonl
@@ -84,7 +84,7 @@ def events(run):
 
 
 def maker(model, **keys):
-    return VideoMaker(merge_settings({}, {"load_parameters_path": model, **keys}), jax.devices()[:1])
+    return VideoGenerator(merge_settings({}, {"load_parameters_path": model, **keys}), jax.devices()[:1])
 
 
 def train_video(keys, code=0, **changes):

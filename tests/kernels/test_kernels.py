@@ -12,8 +12,8 @@ import pytest
 from maxdeck.engine import notices
 from maxdeck.engine.layers import kernel_choice
 from maxdeck.engine.layers.attention.compressor import CompressorShape
-from maxdeck.engine.layers.attention.dispatch import Attending
-from maxdeck.engine.layers.attention.indexer import IndexerShape, Selection, places_of
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
+from maxdeck.engine.layers.attention.indexer import IndexerShape, Selection, token_positions
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.head import Head
@@ -25,8 +25,8 @@ from maxdeck.kernels.attention_gpu import cudnn_attention, segment_spans
 from maxdeck.kernels.attention_tpu import splash_attention
 from maxdeck.kernels.checksum import checksum
 from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
+from maxdeck.kernels.flash_attention import xla_attention
 from maxdeck.kernels.matmul import cpu_matmul, cpu_matmul_transposed
-from maxdeck.kernels.split_attention import xla_attention
 from support import assert_agree, assert_close, build, normal
 
 pytestmark = pytest.mark.short
@@ -165,8 +165,8 @@ def one_document(length, **fields):
     ids=["short", "long", "block diffusion", "a tower", "gathered", "ring", "sparse"],
 )
 def test_attention_block_is_the_queries_that_are_scored_at_once(length, settings, layer):
-    attending, ctx = Attending(build(attention_block=256, **settings), 0.3, **layer), one_document(length)
-    selection = Selection(jnp.zeros((1, length, 4), int), places_of(ctx))
+    attending, ctx = AttentionDispatcher(build(attention_block=256, **settings), 0.3, **layer), one_document(length)
+    selection = Selection(jnp.zeros((1, length, 4), int), token_positions(ctx))
     program = jax.make_jaxpr(lambda x: attending(x, (x, x), ctx, None, selection))(jnp.ones((1, length, 1, 8)))
     assert set(re.findall(r"\[(?:1,)*(\d+)[\d,]*\] = exp\b", str(program))) == {"256"}
 
@@ -175,7 +175,7 @@ def test_attention_block_is_the_queries_that_are_scored_at_once(length, settings
 def test_only_a_two_way_layer_sees_ahead_and_its_sinks_still_count(is_two_way):
     """A query that has its own token and the next, with equal scores, gives each a third beside an equal sink."""
     ctx, zeros = one_document(3, ahead=jnp.int32([[1, 0, 0]])), jnp.zeros((1, 3, 1, 3))
-    attending, values = Attending(build(), 1.0, is_two_way=is_two_way), jnp.eye(3)[None, :, None]
+    attending, values = AttentionDispatcher(build(), 1.0, is_two_way=is_two_way), jnp.eye(3)[None, :, None]
     cache = KeyValueCache.empty(1, 1, 8, 3, "float32").appended(zeros, values, ctx.positions)
     expected = [[1 / 3, 1 / 3, 0] if is_two_way else [1 / 2, 0, 0], [1 / 3, 1 / 3, 0], [1 / 4] * 3]
     for seen in ((zeros, values), cache):

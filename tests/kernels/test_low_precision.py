@@ -18,16 +18,16 @@ from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.train.optimizers.base import AdamW
 from maxdeck.engine.train.step import Trainer
-from maxdeck.kernels.low_precision import low_precision_matmul, packed_weight, unpacked_weight
+from maxdeck.kernels.low_precision import dequantize_weight, low_precision_matmul, quantize_weight
 from support import TINY, assert_agree, assert_close, build, logprobs, maxdeck, normal, packed, refused, write_sentences
 
 
 @pytest.mark.short
 @pytest.mark.parametrize("tiles", [(), (3,)], ids=["dense", "experts"])
-@pytest.mark.parametrize(("form", "tolerance"), [("int8", 0.015), ("fp8", 0.07), ("mxfp8", 0.07)])
-def test_the_product_and_both_gradients_are_near_the_exact_ones(form, tolerance, tiles):
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.015), ("fp8", 0.07), ("mxfp8", 0.07)])
+def test_the_product_and_both_gradients_are_near_the_exact_ones(quantization, tolerance, tiles):
     inputs = normal(0, (3, 37, 40), (*tiles, 40, 50))
-    assert_agree(partial(low_precision_matmul, form=form), jnp.matmul, inputs, tolerance)
+    assert_agree(partial(low_precision_matmul, quantization=quantization), jnp.matmul, inputs, tolerance)
 
 
 def test_it_rounds_by_the_largest_magnitude():
@@ -44,11 +44,11 @@ def test_it_rounds_by_the_largest_magnitude():
         assert_close(low_precision_matmul(x, kernel, form), rounded(x, 1) @ rounded(kernel, 0), 1e-5, form)
 
 
-@pytest.mark.parametrize(("form", "operand"), [("int8", "i8"), ("fp8", "f8E")])
+@pytest.mark.parametrize(("quantization", "operand"), [("int8", "i8"), ("fp8", "f8E")])
 @pytest.mark.parametrize("name", ["llama3", "mixtral"])
-def test_the_step_holds_such_matmuls_for_every_projection(name, form, operand):
+def test_the_step_holds_such_matmuls_for_every_projection(name, quantization, operand):
     config = tiny_configs()[name] | {"num_hidden_layers": 2}
-    model = read_model_spec(config).build(build(quantization=form, dtype="bfloat16", fsdp=2, tensor=2))
+    model = read_model_spec(config).build(build(quantization=quantization, dtype="bfloat16", fsdp=2, tensor=2))
     specs, batch = array_specs(model), to_devices(packed([[range(17)]] * 2, 16), model.build.layout, 1)
     text = Trainer(model, NextToken(), AdamW(OptimizerConfig(), 9, specs), 1).lower_train_step(None, batch).as_text()
     narrow = re.findall(rf"dot_general .*: \(tensor<\S*x{operand}\w*>, tensor<\S*x{operand}\w*>\)", text)
@@ -57,9 +57,15 @@ def test_the_step_holds_such_matmuls_for_every_projection(name, form, operand):
 
 @pytest.mark.slow
 def test_runs_on_real_text_end_within_two_percent_of_bfloat16():
-    def held_out_loss(form):
-        keys = "steps=300", "eval_interval=300", "dtype=bfloat16", "final_sample_tokens=0", f"quantization={form}"
-        maxdeck("train", *keys, "simulate_devices=1", f"run_name=in-{form}")
+    def held_out_loss(quantization):
+        keys = (
+            "steps=300",
+            "eval_interval=300",
+            "dtype=bfloat16",
+            "final_sample_tokens=0",
+            f"quantization={quantization}",
+        )
+        maxdeck("train", *keys, "simulate_devices=1", f"run_name=in-{quantization}")
         return json.loads(maxdeck("runs", "list", "--json").out)[0]["eval_loss"]
 
     plain, *narrow = map(held_out_loss, ("", "int8", "fp8"))
@@ -68,12 +74,12 @@ def test_runs_on_real_text_end_within_two_percent_of_bfloat16():
 
 
 @pytest.mark.short
-@pytest.mark.parametrize(("form", "bits", "tolerance"), [("int8", 8, 0.01), ("int4", 4, 0.12), ("nf4", 4, 0.1)])
-def test_packed_weights(form, bits, tolerance):
+@pytest.mark.parametrize(("quantization", "bits", "tolerance"), [("int8", 8, 0.01), ("int4", 4, 0.12), ("nf4", 4, 0.1)])
+def test_packed_weights(quantization, bits, tolerance):
     (weight,) = normal(0, (2, 128, 3, 8))
-    stored = packed_weight(weight * jnp.logspace(-3, 3, 8), (1,), form)
+    stored = quantize_weight(weight * jnp.logspace(-3, 3, 8), (1,), quantization)
     assert 8 * stored.qvalue.nbytes == bits * weight.size
-    assert_close(unpacked_weight(stored) / jnp.logspace(-3, 3, 8), weight, tolerance)
+    assert_close(dequantize_weight(stored) / jnp.logspace(-3, 3, 8), weight, tolerance)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from maxdeck.engine.checkpoints.reader import Reader, TensorInfo, blocks, in_rea
 from maxdeck.engine.checkpoints.streaming import Advance, as_stored, in_threads, raw
 from maxdeck.engine.checkpoints.translated import ExportedReader
 from maxdeck.engine.config.architecture import context_length
-from maxdeck.engine.models.common.gguf import SLOWINGS
+from maxdeck.engine.models.common.gguf import ROPE_FREQS
 from maxdeck.engine.storage.staging import Bytes, write_file
 
 HEADER = "header"  # The export's only companion.
@@ -27,8 +27,8 @@ def _contents(export: Export) -> tuple[Reader, dict[str, TensorInfo], Any]:
     tensors = {name: reader.list()[name] for name in in_reading_order(reader.list())}
     exact = (name for name, info in tensors.items() if len(info.shape) == 1 or "ffn_gate_inp" in name)
     tensors |= {name: tensors[name]._replace(dtype="float32") for name in exact}
-    if (slowings := table.settings.get(SLOWINGS)) is not None:
-        tensors[SLOWINGS] = TensorInfo(slowings.shape, "float32")
+    if (slowings := table.settings.get(ROPE_FREQS)) is not None:
+        tensors[ROPE_FREQS] = TensorInfo(slowings.shape, "float32")
     return reader, tensors, slowings
 
 
@@ -38,7 +38,7 @@ def header(export: Export, tokenizer: Mapping[str, Any]) -> bytes:
     model_spec = export.model_spec
     tensors = _contents(export)[1]
     sizes = Counter[str]()
-    settings = {name: value for name, value in model_spec.table("gguf").settings.items() if name != SLOWINGS}
+    settings = {name: value for name, value in model_spec.table("gguf").settings.items() if name != ROPE_FREQS}
     settings["context_length"] = model_spec.shape.learned_positions or context_length(model_spec.config) or 2048
     writer = gguf.GGUFWriter(None, settings.pop("general.architecture"))
     for name, info in tensors.items():
@@ -62,7 +62,7 @@ def write(file: Path, export: Export, advance: Advance) -> None:
     def pieces() -> Iterator[Bytes]:
         yield export.companions[HEADER] + bytes(-len(export.companions[HEADER]) % _ALIGNMENT)
         for name, info in tensors.items():
-            values = [slowings] if name == SLOWINGS else (reader.read(name, box) for box in blocks(info.shape))
+            values = [slowings] if name == ROPE_FREQS else (reader.read(name, box) for box in blocks(info.shape))
             for block in in_threads(partial(as_stored, name, part, info.dtype) for part in values):
                 yield raw(block)
                 advance(block.nbytes)

@@ -29,12 +29,12 @@ from maxdeck.engine.config.model import MULTIMODAL
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.peft import ADAPTER_WEIGHTS
 from maxdeck.engine.layers.head import TOKEN_TABLES
-from maxdeck.engine.layers.mtp import PREDICTORS
+from maxdeck.engine.layers.mtp import MTP_PREFIX
 from maxdeck.engine.layers.state import ArraySpec
 from maxdeck.engine.models.common.family import MediaFamily
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.storage.staging import write_file
-from maxdeck.engine.weight_maps.link import Link, SideBySide
+from maxdeck.engine.weight_maps.link import ConcatenatedLink, Link
 
 
 class PeftExport:
@@ -65,7 +65,7 @@ class PeftExport:
         self._parameters: list[str] = []
         self._token_ids: dict[str, list[int]] = {}
         self._is_conv1d = False
-        links = [link for link in links if not link.ours[0].startswith(PREDICTORS)]  # transformers has no MTP layers.
+        links = [link for link in links if not link.ours[0].startswith(MTP_PREFIX)]  # transformers has no MTP layers.
         self._saved = {_module_of(name) for link in links if self._is_saved_whole(link) for name in self._names(link)}
         for link in links:
             self._add(link)
@@ -74,7 +74,7 @@ class PeftExport:
         self.tensors: Reader = Combined(InMemory(self._arrays), RetypedReader(copies, widened))
         self.settings = self._settings()
 
-    def _is_saved_whole(self, link: Link | SideBySide) -> bool:
+    def _is_saved_whole(self, link: Link | ConcatenatedLink) -> bool:
         """Returns whether the parameter's module goes into modules_to_save."""
         if any(self._adapted.replaces(name) for name in link.ours if self._specs[name].role != "buffer"):
             return True
@@ -82,7 +82,7 @@ class PeftExport:
         is_bare = len(link.their_shape) == 2 and not link.theirs.endswith(".weight")
         return (is_bare or link.ours[0].endswith(".table")) and any(map(self._adapted.rank, link.ours))
 
-    def _names(self, link: Link | SideBySide) -> list[str]:
+    def _names(self, link: Link | ConcatenatedLink) -> list[str]:
         """Returns the parameter's name in each model class that opens the base. A tied table is the head too."""
         is_shared = self._model_spec.shape.tied and link.ours[0] == TOKEN_TABLES[0] and self._is_saved_whole(link)
         spellings = (link.theirs, "lm_head.weight") if is_shared else (link.theirs,)
@@ -102,7 +102,7 @@ class PeftExport:
             return self._respelled(name)
         return self._respelled(re.sub(r"^model\.", self._text_prefix, name))
 
-    def _add(self, link: Link | SideBySide) -> None:
+    def _add(self, link: Link | ConcatenatedLink) -> None:
         if not module_name(self._model_spec, link.theirs):
             return
         names = self._names(link)
@@ -116,7 +116,7 @@ class PeftExport:
         elif any(map(adapted.rank, link.ours)):
             self._add_factors(link, names)
 
-    def _add_factors(self, link: Link | SideBySide, names: list[str]) -> None:
+    def _add_factors(self, link: Link | ConcatenatedLink, names: list[str]) -> None:
         found = []
         for piece in (piece for piece in pieces(link, self._specs) if self._adapted.rank(piece.weight)):
             experts, inputs, outputs = matrix_shape(self._specs[piece.weight])

@@ -11,7 +11,7 @@ from itertools import filterfalse
 from typing import Any
 
 from maxdeck.engine.data.chat import layouts
-from maxdeck.engine.errors import some
+from maxdeck.engine.errors import short_list
 from maxdeck.engine.notices import notice
 
 UNUSED = "unused"
@@ -118,7 +118,7 @@ class Fields:
             self._names[normalized(key)] = self._names[f"{name}.{key}"] = f"{name}.{key}"
 
     def expected(self, wanted: str, fix: str) -> ValueError:
-        present = some(name for name, value in self.row.items() if value is not None)
+        present = short_list(name for name, value in self.row.items() if value is not None)
         return ValueError(f"expected {wanted}, but found {present or 'no field'}. Fix the row, or {fix}")
 
     def require_no_lost_text(self, among: Collection[str] | None = None, *, any_text: bool = False) -> None:
@@ -173,5 +173,5 @@ class FieldReport:
     def tell(self, data_set: str) -> None:
         used = [f"{name} → {use}" for name, uses in self._uses.items() for use in uses if use != UNUSED]
         unused = [name + " (in some rows)" * (len(uses) > 1) for name, uses in self._uses.items() if UNUSED in uses]
-        notice(f"Fields of {data_set}: {some(used, 40)}. Unused: {some(unused, 40) or 'none'}.")
+        notice(f"Fields of {data_set}: {short_list(used, 40)}. Unused: {short_list(unused, 40) or 'none'}.")
         self._data_set = data_set

@@ -22,7 +22,7 @@ from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, tokenizer_in
 from maxdeck.engine.errors import InputError, LoaderError, first_line
 from maxdeck.engine.storage.files import scratch_folder
 from maxdeck.engine.storage.staging import write_file
-from maxdeck.engine.text import ending
+from maxdeck.engine.text import describe_exit
 
 _SIZES = struct.Struct("<2Q")
 _AHEAD = 16
@@ -74,7 +74,7 @@ class Worker:
                 raise (InputError if fields["is_bad_input"] else LoaderError)(fields["error"])
             else:
                 return fields, payload
-        how = ending(self._process.wait())
+        how = describe_exit(self._process.wait())
         raise LoaderError(f"A data worker {how}. Run the command again, perhaps with fewer of them.")
 
     def close(self) -> None:

@@ -79,7 +79,7 @@ class WorkerBatches:
 
 def _read(config: Config, tokenizer: Tokenizer | None, requests: Iterator[Message]) -> Iterator[Message]:
     request, _ = next(requests)
-    with notices.unheard():
+    with notices.suppressed():
         dataset = open_dataset(BatchedConfig.of(config), tokenizer)
     if dataset.identity() != request["identity"]:
         raise InputError("The data changed while the job was starting. Leave data files unchanged in a run.")

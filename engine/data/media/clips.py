@@ -21,7 +21,7 @@ from maxdeck.engine.data.readers.formats import contents, open_rows
 from maxdeck.engine.data.readers.locations import Located, evaluation_data, training_data
 from maxdeck.engine.data.readers.spool import Spool
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, require_unicode
-from maxdeck.engine.errors import InputError, require_extra, some
+from maxdeck.engine.errors import InputError, require_extra, short_list
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path
 
@@ -86,7 +86,7 @@ def read_examples(located: Located, video: VideoConfig) -> list[Example]:
         for where, row in contents(open_rows(path, Spool(), known=columns, needs=columns.__contains__)):
             for key, column in zip(("video_column", "caption_column"), columns, strict=True):
                 if not isinstance(row.get(column), str):
-                    raise InputError(f"{where} has no text in {column!r}. Its fields are {some(row)}: see {key}.")
+                    raise InputError(f"{where} has no text in {column!r}. Its fields are {short_list(row)}: see {key}.")
             name, caption = (row[column] for column in columns)
             try:
                 examples.append(Example(where, any_path(name) if "://" in name else path.parent / name, caption))

@@ -17,20 +17,20 @@ from maxdeck.engine.data.chat.attachments import MARK, Attachment
 from maxdeck.engine.data.media.files import file_bytes, from_base64, opened, require_reader
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Item, Media, Towers
+from maxdeck.engine.layers.multimodal.towers import SEGMENTS, Media, MediaItem, Towers
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.notices import notice
 
 
 class Prepared(NamedTuple):
     tower: str
-    item: Item
+    item: MediaItem
     digest: bytes  # Of the file.
 
 
 class Placed(NamedTuple):
     tower: str
-    item: Item
+    item: MediaItem
     digest: bytes
     places: np.ndarray  # Of its placeholders among the tokens.
 

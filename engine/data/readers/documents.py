@@ -9,7 +9,7 @@ from maxdeck.engine.data.chat.fields import normalized
 from maxdeck.engine.data.chat.layouts import CONVERSATION, PROMPT
 from maxdeck.engine.data.chat.pretokenized import TOKEN_FIELD, masks_in
 from maxdeck.engine.data.readers.spool import BLOCK_BYTES, Span, Spool
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 
 MAX_ROW_BYTES = 64 * 2**20
 NOT_DECODED = "not UTF-8 text, or it holds a NUL. Save the file as UTF-8, or name its encoding in data_encoding"
@@ -52,7 +52,9 @@ def pick_field(wanted: str, present: Sequence[str]) -> str:
             return name
     is_chat = any(normalized(name) in (*CONVERSATION, *PROMPT) for name in present)
     fix = "For conversations, set use_sft=true. Or name" if is_chat else "Name"
-    raise ValueError(f"there is no field {wanted!r}, only: {some(present)}. {fix} the right one in train_data_columns")
+    raise ValueError(
+        f"there is no field {wanted!r}, only: {short_list(present)}. {fix} the right one in train_data_columns"
+    )
 
 
 def content_of(row: Any, field: str | None) -> Any:

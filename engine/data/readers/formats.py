@@ -18,7 +18,7 @@ from maxdeck.engine.data.readers.spreadsheets import csv_rows, excel_rows
 from maxdeck.engine.data.readers.tables import column_names, table_batches, whole_rows
 from maxdeck.engine.data.readers.text_files import JsonLinesFile, TextFile, holds_json, json_rows
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.notices import unheard
+from maxdeck.engine.notices import suppressed
 
 
 def open_span(path: Path, spool: Spool, encoding: str = "") -> Span:
@@ -110,7 +110,7 @@ def first_fields(span: Span, field: str) -> list[str]:
         "excel": excel_rows,
         "jsonl": lambda span, field, _: json_rows(span, field),
     }
-    with suppress(InputError), unheard():
+    with suppress(InputError), suppressed():
         if kind in ("parquet", "arrow"):
             names = column_names(span, kind)
         elif kind in readers:

@@ -19,7 +19,7 @@ from maxdeck.engine.data.readers.paths import (
     matching,
 )
 from maxdeck.engine.data.readers.splits import has_card_with_splits, repository_splits, saved_splits, split_named_in
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import is_hub_id
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import in_bucket
@@ -129,7 +129,7 @@ def _training_files(name: str, path: str, sizes: dict[str, int], token: str, qui
         kept = {file: size for file, size in sizes.items() if splits[file] not in ("validation", "test")}
         if left_out and not data_among(kept):
             raise InputError(
-                f"{path} has only evaluation files: {some(left_out)}. To train on them, set train_split=all."
+                f"{path} has only evaluation files: {short_list(left_out)}. To train on them, set train_split=all."
             )
         named = data_among(file for file in kept if splits[file] == "train")
         if named and {*named}.isdisjoint(data_among(kept)):  # Notes in a likelier format must not take their place.
@@ -143,7 +143,10 @@ def _training_files(name: str, path: str, sizes: dict[str, int], token: str, qui
         validation_files = by_split.get("validation", {}) if apart else {}
         located = Located(name, {file: size for file, size in files.items() if file not in apart}, validation_files)
     if left_out and not quiet:
-        notice(f"Not training on {some(left_out, 3)} in {name}, which are for evaluation. train_split=all reads them.")
+        notice(
+            f"Not training on {short_list(left_out, 3)} in {name}, which are for evaluation. "
+            "train_split=all reads them."
+        )
     return located
 
 
@@ -197,7 +200,7 @@ def _split(path: str, split: str, subset: str, token: str) -> Located:
         hint = " Write OWNER/NAME; a private one needs HF_TOKEN." if not sizes else ""
         raise InputError(f"{path} is no folder or hub data set with files of data.{hint}")
     if not splits.get(split):
-        raise InputError(f"{path} has no split {split}, only: {some(splits)}. Name a whole one.")
+        raise InputError(f"{path} has no split {split}, only: {short_list(splits)}. Name a whole one.")
     files, validation = (as_files(folder, splits.get(name, ()), sizes) for name in (split, "validation"))
     return Located(
         " ".join(filter(None, (path, subset, f"({split})"))), files, {} if files == validation else validation

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import cast
 
-from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.errors import InputError, first_line, short_list
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path, client, failures_as_bad_input, in_bucket
 
@@ -129,7 +129,9 @@ def find_files(
         files = as_files(folder, names, sizes)
         left = sorted(name for name in sizes.keys() - {*names, *_METADATA} if folder / name not in files)
         if files and left and not quiet:
-            notice(f"Not reading {some((Path(x).name for x in left), 3)} in {folder}. A glob picks files exactly.")
+            notice(
+                f"Not reading {short_list((Path(x).name for x in left), 3)} in {folder}. A glob picks files exactly."
+            )
     else:
         files = _remote_matches(pattern, token) if "://" in pattern else _local_matches(pattern, key)
     if not files:

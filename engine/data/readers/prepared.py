@@ -8,7 +8,7 @@ from typing import Any
 
 from maxdeck.engine.data.readers.paths import PREPARED_NOTE, Files, format_of
 from maxdeck.engine.data.tokenizers.tokenizer import PROBE, Tokenizer
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.storage.buckets import failures_as_bad_input, file_sizes, read_whole
 from maxdeck.engine.storage.digests import are_known_to_differ, file_digests
 from maxdeck.engine.storage.files import write_atomically
@@ -64,7 +64,7 @@ def check_prepared(files: Files, tokenizer: Tokenizer | None) -> None:
             raise InputError(f"{folder} is only partly prepared. Run the same `maxdeck data prepare` again.")
         if faulty := _faulty_files(folder, note, [path for path in files if path.parent == folder]):
             raise InputError(
-                f"In {folder}, these files are missing or are not what {PREPARED_NOTE} lists: {some(faulty)}. "
+                f"In {folder}, these files are missing or are not what {PREPARED_NOTE} lists: {short_list(faulty)}. "
                 "Run the same `maxdeck data prepare` again, which repairs the folder."
             )
         if tokenizer and not _is_same_tokenizer(note, tokenizer):

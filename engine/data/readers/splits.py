@@ -8,7 +8,7 @@ from typing import Any
 
 from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.data.readers.paths import data_among, matching
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole
 
 Splits = dict[str, list[str]]
@@ -40,7 +40,7 @@ def repository_splits(folder: Path, names: Collection[str], subset: str) -> Spli
     by_name = {str(config.get("config_name", "default")): config for config in configs}
     usual = [name for name, x in by_name.items() if x.get("default") or name == "default" or len(by_name) == 1]
     if (config := by_name.get(subset or next(iter(usual), ""))) is None:
-        raise InputError(f"{folder} has the subsets {some(by_name, 12)}. Name one in hf_name.")
+        raise InputError(f"{folder} has the subsets {short_list(by_name, 12)}. Name one in hf_name.")
     within = str(config.get("data_dir") or "")
     given = config.get("data_files")
     if not given:

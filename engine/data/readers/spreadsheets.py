@@ -16,7 +16,7 @@ from maxdeck.engine.data.chat.fields import nested, normalized
 from maxdeck.engine.data.chat.pretokenized import TOKEN_FIELD
 from maxdeck.engine.data.readers.documents import MAX_ROW_BYTES, NOT_DECODED, content_of, pick_field, too_large
 from maxdeck.engine.data.readers.spool import Span, check_expansion
-from maxdeck.engine.errors import InputError, first_line, some
+from maxdeck.engine.errors import InputError, first_line, short_list
 from maxdeck.engine.notices import notice
 
 Cells = tuple[int, list[str]]  # With the number of the line on which the row begins.
@@ -43,7 +43,7 @@ def excel_rows(span: Span, field: str | None, known: Collection[str]) -> Iterato
         filled = [sheet for sheet in sheets if any(any(cells) for _, cells in heads[sheet.title])]
         fitting = [x for x in filled if any(_count_known(cells, known) for _, cells in heads[x.title])] or filled[:1]
         if len(fitting) > 1:
-            names = some(sheet.title for sheet in fitting)
+            names = short_list(sheet.title for sheet in fitting)
             raise InputError(f"{span.path} has rows on the sheets {names}. Save each data set in a file of its own.")
         for sheet in fitting:
             above = [cells for _, cells in heads[sheet.title]]

@@ -19,7 +19,7 @@ from maxdeck.engine.data.tokenizers.tokenizer import (
     load_tokenizer,
     tokenizer_of,
 )
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import local_path, read_json, read_text
@@ -45,7 +45,9 @@ def load_chat_tokenizer(
         tokenizer = _with_template(tokenizer, template)
         split = [marker for marker in dict.fromkeys(_MARKER.findall(template)) if len(tokenizer.encode(marker)) > 1]
         if split and needs_template and config.kind.is_next_token:
-            notice(f"The template's {some(split)} are several tokens each. new_tokens would make each of them one.")
+            notice(
+                f"The template's {short_list(split)} are several tokens each. new_tokens would make each of them one."
+            )
         return tokenizer
     if needs_template and not tokenizer.has_chat_template:
         notice("The tokenizer has no chat template, so it is given a plain one. chat_template_path names another.")

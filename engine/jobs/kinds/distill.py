@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 from pydantic import Field
 
 from maxdeck.engine.config.fields import Amount, Count, Fraction, Positive, Section, Settings, Tag, key
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.jobs.kinds.sft import Sft
 from maxdeck.engine.notices import notice
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.models.common.model_spec import ModelSpec
     from maxdeck.engine.objectives.distillation import Distillation
     from maxdeck.engine.objectives.objective import Objective
-    from maxdeck.engine.train.learn_to_init import ProjectingTrainer
+    from maxdeck.engine.train.learn_to_init import LearnToInitTrainer
     from maxdeck.engine.train.step import Trainer
 
 
@@ -226,7 +226,7 @@ class Distill(Sft):
         from maxdeck.engine.layers.state import array_specs
         from maxdeck.engine.text import count
         from maxdeck.engine.train.diloco import DilocoTrainer
-        from maxdeck.engine.train.learn_to_init import ProjectingTrainer, teachers_layers
+        from maxdeck.engine.train.learn_to_init import LearnToInitTrainer, teacher_tensors
 
         if not self.settings.learn_to_init_mode:
             return trainer
@@ -244,10 +244,10 @@ class Distill(Sft):
         assert teacher
         specs = array_specs(trainer.model)
         depths = (len(trainer.model.shape.layers), len(teacher.shape.layers))
-        sources = teachers_layers(specs, array_specs(teacher), depths)
+        sources = teacher_tensors(specs, array_specs(teacher), depths)
         if unmatched := [name for name in specs if name not in sources]:
-            notice(f"The teacher has nothing for {some(unmatched)}, which start from random values.")
-        projecting = ProjectingTrainer(**vars(trainer), sources=sources)
+            notice(f"The teacher has nothing for {short_list(unmatched)}, which start from random values.")
+        projecting = LearnToInitTrainer(**vars(trainer), sources=sources)
         parameters = sum(spec.struct.size for spec in projecting.maps.values())
         notice(f"The maps from the teacher have {count(parameters)} parameters.")
         return projecting
@@ -308,7 +308,7 @@ class Distill(Sft):
         """Returns, under learn_to_init_mode, the student's weights as sampled from the teacher's."""
         if not self.settings.learn_to_init_mode:
             return {}
-        return cast("ProjectingTrainer", job.trainer).first_arrays(frozen())
+        return cast("LearnToInitTrainer", job.trainer).first_arrays(frozen())
 
     def _build_teacher(self, student: Build) -> tuple[ModelSpec, Decoder]:
         """Builds the teacher without values, on the student's mesh, in its dtype and with its kernels."""

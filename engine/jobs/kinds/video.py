@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from maxdeck.engine.config.video import VideoConfig
-from maxdeck.engine.errors import some
+from maxdeck.engine.errors import short_list
 from maxdeck.engine.formats.pipelines import is_video
 from maxdeck.engine.jobs.kinds.pretrain import Pretrain
 from maxdeck.engine.notices import notice
@@ -94,7 +94,7 @@ class Video(Pretrain):
         if config.data.max_target_length not in (None, self.sequence_length()):
             unused.append("max_target_length")
         if unused:
-            notice(f"These keys have no effect on a video model: {some(unused)}.")
+            notice(f"These keys have no effect on a video model: {short_list(unused)}.")
         if encoders := self._find_encoders(checkpoints):
             return config.updated(architecture=config.model.architecture | encoders.configs)
         return config

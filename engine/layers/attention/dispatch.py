@@ -13,8 +13,8 @@ from maxdeck.engine.layers.attention.indexer import (
     CandidateKeys,
     IndexerShape,
     Selection,
-    places_of,
     selected_attention,
+    token_positions,
 )
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
@@ -24,11 +24,11 @@ from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.mesh_checks import require_even
 from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
 from maxdeck.kernels.attention import causal_mask, group_heads, masked_attention, ungroup_heads
-from maxdeck.kernels.block_attention import block_attention, reference_block_attention
+from maxdeck.kernels.block_diffusion_attention import block_diffusion_attention, reference_block_diffusion_attention
 from maxdeck.kernels.blocks import LANES, padded
 from maxdeck.kernels.cached_attention import KeyValueBlock, attention_over_blocks, grouped_by_length
+from maxdeck.kernels.flash_attention import bidirectional_attention
 from maxdeck.kernels.sparse_attention import TokenPositions
-from maxdeck.kernels.split_attention import bidirectional_attention
 
 KeysAndValues = KeyValueCache | tuple[Array, Array]  # A cache, or else keys and values [batch, length, kv_heads, dim].
 CACHE_BLOCK = {"cpu": 64}  # The keys that are read at once. On a CPU, a block should fit the processor's cache.
@@ -61,7 +61,7 @@ def _repeat_kv_heads(x: Array, shards: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Attending:
+class AttentionDispatcher:
     """Computes softmax(scale * q k^T) v for a layer, with the kernel and sharding that suit each call."""
 
     build: Build
@@ -130,8 +130,10 @@ class Attending:
     def _block_diffusion_kernel(self, ctx: Context) -> Kernel:
         options = dict[str, Any](size=self.build.causal_block, has_noisy_half=ctx.has_noisy_half)
         if self.build.attention == "reference":
-            return partial(reference_block_attention, scale=self.scale, cap=self.cap, **options)
-        return partial(block_attention, scale=self.scale, cap=self.cap, block=self.build.attention_block, **options)
+            return partial(reference_block_diffusion_attention, scale=self.scale, cap=self.cap, **options)
+        return partial(
+            block_diffusion_attention, scale=self.scale, cap=self.cap, block=self.build.attention_block, **options
+        )
 
     def _bidirectional(self, q: Array, seen: KeysAndValues, ctx: Context, sinks: Array | None) -> Array:
         """Computes bidirectional attention. With a cache, the later tokens must come in the same call."""
@@ -222,7 +224,7 @@ class Attending:
         else:
             k = seen[0].swapaxes(1, 2)
             v = seen[1].swapaxes(1, 2)
-            places = places_of(ctx)
+            places = token_positions(ctx)
         ends_entry = (places.positions >= 0) & ((places.positions + 1) % indexer.keys.size == 0)
         entries = jnp.cumsum(ends_entry, 1) - ends_entry
 

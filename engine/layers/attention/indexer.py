@@ -122,7 +122,7 @@ class Indexer(nnx.Module):
         def pick(block: tuple[Array, Array, TokenPositions]) -> Array:
             return top_k_entries(index_scores(*block[:2], stop_gradient(keys)), block[2].sees(entries), shape.count)
 
-        picks = over_query_blocks(pick, stop_gradient((q, weights, places_of(ctx))), self.block)
+        picks = over_query_blocks(pick, stop_gradient((q, weights, token_positions(ctx))), self.block)
         return Selection(picks, entries, lesson), cache
 
     def empty_cache(self, slots: int, length: int) -> CompressorCache | None:
@@ -135,7 +135,7 @@ class Indexer(nnx.Module):
         return Cost(flops_per_key=0 if self.shape.borrows else 2 * size // self.shape.keys.size)
 
 
-def places_of(ctx: Context) -> TokenPositions:
+def token_positions(ctx: Context) -> TokenPositions:
     """Returns the positions and segments of the context's tokens."""
     return TokenPositions(ctx.real_positions, ctx.segments)
 
@@ -175,7 +175,7 @@ def selected_attention(
             by_entry, index_scores(index_queries[0], index_queries[1], lesson.keys), picked
         )
 
-    queries = (q, places_of(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
+    queries = (q, token_positions(ctx), jnp.arange(q.shape[1])[None], picks, lesson and lesson.queries)
     output, losses = over_query_blocks(attend, queries, block or _QUERY_BLOCK)
     if lesson is not None:
         ctx.report_loss("indexer", lesson.weight * (losses * (ctx.segments > 0)).sum(), averaged=True)

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention.dispatch import Attending, require_even_split
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher, require_even_split
 from maxdeck.engine.layers.attention.indexer import Indexer, IndexerShape
-from maxdeck.engine.layers.attention.qk_clip import ClipsScores
+from maxdeck.engine.layers.attention.qk_clip import QkClipAttention
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.linear import Linear
@@ -91,14 +91,14 @@ def with_shared_indexers(shapes: list[Any], kinds: list[str]) -> list[Any]:
     ]
 
 
-class LatentAttention(ClipsScores):
+class LatentAttention(QkClipAttention):
     """Computes MLA on x [batch, length, embed]. Training expands the keys and values, and decoding does not."""
 
     def __init__(self, shape: LatentShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape = shape
         self.build = build
-        self.attending = Attending(build, shape.scale, indexer=shape.indexer)
+        self.attending = AttentionDispatcher(build, shape.scale, indexer=shape.indexer)
         self.kernel_names = self.attending.kernel_names
         embed = {"embed": shape.width}
         heads = {"heads": shape.heads}

@@ -12,12 +12,12 @@ from jax import Array
 
 from maxdeck.engine.layers.base import Build, Context, Reports
 from maxdeck.engine.parallel.statistics import PEAK
-from maxdeck.kernels.attention import peak_scores
+from maxdeck.kernels.attention import max_attention_scores
 
 _NAME = "attention_score"
 
 
-class ClipsScores(nnx.Module):
+class QkClipAttention(nnx.Module):
     """Adds QK-Clip to an attention layer, which must call `watch` and implement `shrink`."""
 
     build: Build
@@ -35,7 +35,7 @@ class ClipsScores(nnx.Module):
         """Reports each head's largest score in training. Fused kernels do not expose scores, so it recomputes them."""
         if self.clips and ctx.key is not None:
             q, k = (self.build.layout.constrain(jax.lax.stop_gradient(x), "batch", None, "heads", None) for x in (q, k))
-            ctx.report_peak(_NAME, scale * peak_scores(q, k, ctx.segments, window))
+            ctx.report_peak(_NAME, scale * max_attention_scores(q, k, ctx.segments, window))
 
     def summary(self, stats: Reports) -> Reports:
         """Returns the largest score of any head, for the log."""

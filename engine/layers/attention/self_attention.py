@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.layers.attention.dispatch import Attending, KeysAndValues, require_even_split
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher, KeysAndValues, require_even_split
 from maxdeck.engine.layers.attention.indexer import Indexer, IndexerShape
-from maxdeck.engine.layers.attention.qk_clip import ClipsScores
+from maxdeck.engine.layers.attention.qk_clip import QkClipAttention
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache, window_capacity
 from maxdeck.engine.layers.linear import Linear
@@ -100,14 +100,14 @@ def read_late_windows(hf: HfConfig) -> list[int | None]:
     return [windows[kind] for kind in hf.per_layer("layer_types", lambda n: GLOBAL if n < first else LOCAL, windows)]
 
 
-class Attention(ClipsScores):
+class Attention(QkClipAttention):
     """Computes self-attention on x [batch, length, embed], and returns the output and the updated cache."""
 
     def __init__(self, shape: AttentionShape, build: Build) -> None:
         require_even_split(shape.heads, build)
         self.shape = shape
         self.build = build
-        self.attending = Attending(
+        self.attending = AttentionDispatcher(
             build,
             shape.scale,
             window=shape.window,

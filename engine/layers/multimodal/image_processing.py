@@ -15,7 +15,7 @@ BICUBIC = 3
 
 
 @dataclass(frozen=True)
-class Pixels:
+class PixelProcessor:
     """Holds an image processor's resampling method and normalization."""
 
     resample: int
@@ -23,7 +23,7 @@ class Pixels:
     shifts: tuple[float, ...]
 
     @staticmethod
-    def read(processor: HfConfig, resample: int, mean: Any = 0.5, std: Any = 0.5) -> "Pixels":
+    def read(processor: HfConfig, resample: int, mean: Any = 0.5, std: Any = 0.5) -> "PixelProcessor":
         """Reads a processor's config. The other arguments are the defaults of the family's processor."""
         processor.require("do_resize", True)
         scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
@@ -38,7 +38,7 @@ class Pixels:
                 "The model's image processor has an invalid image_mean, image_std or resample. Fix it in its config."
             )
         resample = processor.get("resample", resample)
-        return Pixels(resample, tuple((scale / std).tolist()), tuple((-mean / std).tolist()))
+        return PixelProcessor(resample, tuple((scale / std).tolist()), tuple((-mean / std).tolist()))
 
     def resized(self, pixels: np.ndarray, height: int, width: int) -> np.ndarray:
         """Resizes uint8 pixels [height, width, 3] with Pillow."""

@@ -40,7 +40,7 @@ class Sound(NamedTuple):
     read: Callable[[int], np.ndarray]  # It returns mono float32 samples at the given sampling rate.
 
 
-class Item(NamedTuple):
+class MediaItem(NamedTuple):
     """Holds one image, video or sound, preprocessed for its tower."""
 
     arrays: dict[str, np.ndarray]  # Each is [units, ...]. Without SEGMENTS, all the units form one segment.
@@ -78,7 +78,7 @@ class Tower(Protocol):
     def blank(self) -> dict[str, np.ndarray]:
         """Returns one unit of zeros, without the axis of units."""
 
-    def prepare(self, raw: Any, most_tokens: int | None) -> Item:
+    def prepare(self, raw: Any, most_tokens: int | None) -> MediaItem:
         """Preprocesses a Picture, a Clip or a Sound. Raises a ValueError that says what is wrong with a bad one."""
 
     def make(self, build: Build) -> Any:

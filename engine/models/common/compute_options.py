@@ -61,7 +61,7 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
     )
 
 
-def with_tried_kernels(build: Build, model_spec: ModelSpec) -> Build:
+def with_tested_kernels(build: Build, model_spec: ModelSpec) -> Build:
     """Returns `build` with the GPU kernels that pass their self-tests at this model's head sizes and windows."""
     if build.attention == "cudnn" and any(x.sinks or getattr(x, "cap", None) for x in model_spec.attentions()):
         notice(

@@ -15,7 +15,7 @@ from maxdeck.engine.layers.rotary import Rotary
 from maxdeck.engine.weight_maps.link import Change
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Table, Under
 
-SLOWINGS = "rope_freqs.weight"  # The only setting that is stored as a tensor: the divisor of each RoPE frequency.
+ROPE_FREQS = "rope_freqs.weight"  # The only setting that is stored as a tensor: the divisor of each RoPE frequency.
 _ALWAYS_SUPPORTED = ("decoder.tied", "decoder.init_std", "decoder.stored_predictor", "attention.rotary")
 
 
@@ -115,7 +115,7 @@ class Gguf:
             settings["rope.scaling.original_context_length"] = int(length) if rotary.kind == "yarn" else None
             theirs = Rotary.of(dim, rotary.base, {**scaling, "original_max_position_embeddings": length})
         elif theirs != rotary and "any" in self.scalings and np.count_nonzero(rotary.frequencies) == dim // 2:
-            settings[SLOWINGS] = np.divide(theirs.frequencies, rotary.frequencies).astype(np.float32)
+            settings[ROPE_FREQS] = np.divide(theirs.frequencies, rotary.frequencies).astype(np.float32)
             theirs = replace(theirs, frequencies=rotary.frequencies)
         self._require(theirs == rotary, f"these rotary settings: {given}")
         return settings

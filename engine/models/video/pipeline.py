@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from flax import nnx
 
-from maxdeck.engine.errors import InputError, some
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.pipelines import SCHEDULER, TEXT_ENCODER, VAE, WAN
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
@@ -68,7 +68,7 @@ def read_pipeline(architecture: Mapping[str, Any]) -> Pipeline:
     text = umt5.Umt5Shape.read(HfConfig(hf.get(TEXT_ENCODER, {})))
     hf.ignore(SCHEDULER)
     if unread := hf.unread():
-        notice(f"The {WAN} family has no use for these keys of the model's config: {some(unread)}.")
+        notice(f"The {WAN} family has no use for these keys of the model's config: {short_list(unread)}.")
     if (shape.channels, shape.caption_width) != (len(vae.mean), text.norm.size):
         raise InputError(
             f"The transformer takes {shape.channels} channels and captions {shape.caption_width} wide, and its "

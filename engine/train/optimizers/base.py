@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from maxdeck.engine.config.schema import OptimizerConfig, ParallelConfig
 from maxdeck.engine.layers.state import Arrays, ArraySpec
-from maxdeck.engine.parallel.mesh import also_over_data
+from maxdeck.engine.parallel.mesh import zero1_sharding
 
 Slots = dict[str, Arrays]
 
@@ -95,7 +95,7 @@ class Optimizer:
         struct = jax.ShapeDtypeStruct(shape, slot.dtype or "float32", sharding=sharding.update(spec=parts))
         return replace(spec, struct=struct, mean=0.0, std=0.0, draw=None)
 
-    def as_moments(self, gradients: Arrays) -> Arrays:
+    def cast_and_shard(self, gradients: Arrays) -> Arrays:
         """Casts gradients to float32 and shards them like the optimizer state."""
         return {
             name: jax.lax.with_sharding_constraint(x.astype(jnp.float32), self.moment_sharding(self.specs[name]))
@@ -106,7 +106,7 @@ class Optimizer:
         """Returns the sharding of a weight's state, which under ZeRO-1 also uses the data axis."""
         if not self.placement.shard_optimizer_over_data:
             return spec.struct.sharding
-        return also_over_data(spec.struct.sharding, spec.struct.shape, spec.is_stacked)
+        return zero1_sharding(spec.struct.sharding, spec.struct.shape, spec.is_stacked)
 
 
 class AdamW(Optimizer):

@@ -17,7 +17,7 @@ from maxdeck.engine.jobs import resolve
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.layers.head import Head
 from maxdeck.engine.models.registry import read_model_spec
-from maxdeck.kernels.split_attention import xla_attention
+from maxdeck.kernels.flash_attention import xla_attention
 from support import TINY, build, in_a_process, maxdeck, packed, refused, write_jsonl
 
 JOB = [*TINY, "dataset_type=synthetic", "simulate_devices=2"]

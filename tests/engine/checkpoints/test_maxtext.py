@@ -99,7 +99,7 @@ def headers_alone(preset, folder, monkeypatch):
     with Path("sparse/model.safetensors").open("wb") as file:
         file.truncate(file.write(header_bytes(tensors)) + sum(info.bytes for info in tensors.values()))
     monkeypatch.setattr(orbax_item, "blocks", lambda shape: ())
-    monkeypatch.setattr("maxdeck.engine.convert.convert.require_room", lambda *_: None)
+    monkeypatch.setattr("maxdeck.engine.convert.convert.require_disk_space", lambda *_: None)
     maxdeck("convert", "sparse", folder, "--to", "maxtext")
     Path(folder, "maxtext.yml").unlink()
 

@@ -8,7 +8,7 @@ import pytest
 from references import save_chat_model, save_reference, their_logprobs, torch, transformers
 
 from maxdeck.engine.infer.loading import load_model
-from maxdeck.engine.infer.model_config import use_config
+from maxdeck.engine.infer.model_config import inference_config
 from maxdeck.engine.layers.linear import Linear, transpose_kernels
 from maxdeck.engine.layers.lora import BASE_A, BASE_B
 from maxdeck.engine.layers.state import bind
@@ -50,7 +50,7 @@ def test_an_average_of_bfloat16_weights_is_not_rounded():
 @pytest.mark.parametrize("keys", [{"dtype": "bfloat16", "scan_layers": "true"}, {"weight_quantization": "int8"}])
 def test_an_adapter_stays_unmerged_in_low_precision(keys):
     save_small_adapter("mixtral")
-    loaded, plain = (load_model(use_config(x, keys), jax.devices()[:1]).arrays for x in ("adapter", "model"))
+    loaded, plain = (load_model(inference_config(x, keys), jax.devices()[:1]).arrays for x in ("adapter", "model"))
     is_same = {name: jax.tree.all(jax.tree.map(np.array_equal, loaded[name], x)) for name, x in plain.items()}
     assert all(same != ("router" in name) for name, same in is_same.items())  # Routers are merged in float32.
     factors = [name for name in loaded if name.endswith(BASE_B)]

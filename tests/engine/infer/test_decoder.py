@@ -13,13 +13,13 @@ from references import CONFIGS, save_reference, torch, transformers
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from maxdeck.engine.infer import generate, sampler
-from maxdeck.engine.infer.detokenizer import TextStream
-from maxdeck.engine.infer.requests import Request
-from maxdeck.engine.infer.sampler import Controls, History, Sampling
+from maxdeck.engine.infer.detokenizer import Detokenizer
+from maxdeck.engine.infer.requests import GenerationRequest
+from maxdeck.engine.infer.sampler import History, Sampling, SamplingInputs
 from maxdeck.engine.infer.scheduler import Scheduler
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.infer.speculative import Drafter
-from maxdeck.engine.layers.cache import SLACK, KeyValueCache, window_capacity
+from maxdeck.engine.layers.cache import ROLLBACK_TOKENS, KeyValueCache, window_capacity
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.verify import conformance, reference
 from support import assert_close, maxdeck, normal, refused, write_jsonl
@@ -30,7 +30,7 @@ WORDS = "Tokyo 東京 🙂👩‍👩‍👧 naïve 한국어 , isn't it ?\n\n  
 
 
 def opened(name, folder, **options):
-    subject = conformance.Subject(tiny_configs()[name], folder)
+    subject = conformance.ConformanceCase(tiny_configs()[name], folder)
     return subject.theirs, *subject.load(conformance.cpu_build(scan_layers=True, max_segments=1, **options))
 
 
@@ -42,7 +42,7 @@ def llama(tmp_path_factory):
 def mixed(count=32, seed=0, **settings):
     random = np.random.default_rng(seed)
     prompts = (random.integers(3, 90, random.integers(1, 60)).tolist() for _ in range(count))
-    return [Request(ids, int(random.integers(1, 24)), stream=n, **settings) for n, ids in enumerate(prompts)]
+    return [GenerationRequest(ids, int(random.integers(1, 24)), stream=n, **settings) for n, ids in enumerate(prompts)]
 
 
 def scheduler(model, arrays, count=32, draft=None, **options):
@@ -117,9 +117,9 @@ def test_the_models_own_further_token_layer_drafts():
 def test_requests_that_begin_alike_share_the_work(name, tmp_path):
     theirs, model, arrays = opened(name, tmp_path)
     start, sharing = list(range(5, 45)), scheduler(model, arrays, 4)
-    replies = list(sharing.run(Request([*start, 50 + n, n], 5) for n in range(4)))
+    replies = list(sharing.run(GenerationRequest([*start, 50 + n, n], 5) for n in range(4)))
     assert [reply.shared_tokens for reply in replies] == [0, 40, 40, 40]
-    (next_turn,) = sharing.run([Request([*replies[2].request.prompt, *replies[2].ids, 7], 5)])
+    (next_turn,) = sharing.run([GenerationRequest([*replies[2].request.prompt, *replies[2].ids, 7], 5)])
     assert next_turn.shared_tokens == 46
     assert_greedy(theirs, [*replies, next_turn])
     apart = scheduler(model, arrays, 4, shares_prefixes=False).run(reply.request for reply in replies)
@@ -127,7 +127,8 @@ def test_requests_that_begin_alike_share_the_work(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("length", "new", "is_copied"), [(64, 32, False), (4096, SLACK + 1, False), (4096, SLACK + 2, True)]
+    ("length", "new", "is_copied"),
+    [(64, 32, False), (4096, ROLLBACK_TOKENS + 1, False), (4096, ROLLBACK_TOKENS + 2, True)],
 )
 def test_a_window_s_cache_is_copied_only_if_a_call_could_overwrite_what_it_needs(length, new, is_copied):
     cache, keys = KeyValueCache.empty(1, 1, window_capacity(length, 128), 2, "float32"), jnp.ones((1, new, 1, 2))
@@ -136,7 +137,7 @@ def test_a_window_s_cache_is_copied_only_if_a_call_could_overwrite_what_it_needs
 
 
 def test_a_token_is_added_without_copying_the_cache(tmp_path):
-    subject = conformance.Subject(tiny_configs()["llama3"], tmp_path)
+    subject = conformance.ConformanceCase(tiny_configs()["llama3"], tmp_path)
     slots = Slots(*subject.load(conformance.cpu_build(scan_layers=False, max_segments=1)), 32, 4096)
     rows, largest = slots.rows_for(range(16)), max(x.nbytes for x in jax.tree.leaves(slots._cache))
     call = slots._append.lower(
@@ -175,7 +176,9 @@ def test_slots_agree_with_the_plain_form(llama):
 def test_scores_of_the_prompt_and_the_likeliest_tokens(llama):
     theirs, model, arrays = llama
     prompt, running = mixed(1)[0].prompt, scheduler(model, arrays, 4)
-    whole, end = running.run([Request(prompt, 2, scored_from=1, top_logprobs=3), Request(prompt, 0, scored_from=40)])
+    whole, end = running.run(
+        [GenerationRequest(prompt, 2, scored_from=1, top_logprobs=3), GenerationRequest(prompt, 0, scored_from=40)]
+    )
     expected = np.asarray(jax.nn.log_softmax(reference.logits(theirs, np.array([prompt + whole.ids]))[0]))
     for scored, token, row in zip(whole.prompt_tokens + whole.tokens, prompt[1:] + whole.ids, expected, strict=False):
         assert (scored.token, scored.is_likeliest) == (token, token == row.argmax())
@@ -186,7 +189,7 @@ def test_scores_of_the_prompt_and_the_likeliest_tokens(llama):
 
 
 def test_a_request_ends_at_its_stop_or_when_cancelled_and_frees_its_slot(llama):
-    running, request = scheduler(*llama[1:], 1, tokenizer=ByteTokenizer()), Request([40, 41], 20, Sampling(3))
+    running, request = scheduler(*llama[1:], 1, tokenizer=ByteTokenizer()), GenerationRequest([40, 41], 20, Sampling(3))
     (whole,) = running.run([request])
     (by_id,) = running.run([replace(request, stop_ids=[whole.ids[5]])])
     (by_text,) = running.run([replace(request, stop_strings=["no such", whole.text[7:10]])])
@@ -216,7 +219,7 @@ def test_no_model_call_is_compiled_after_warming_up(llama, has_drafts):
 def controls(settings, position=0):
     rows = np.arange(len(settings), dtype=np.uint32)
     stacked = jax.tree.map(lambda *values: np.array(values, np.float32), *settings)
-    return Controls(stacked, 0 * rows, rows, np.full(len(rows), position), np.full(len(rows), -1))
+    return SamplingInputs(stacked, 0 * rows, rows, np.full(len(rows), position), np.full(len(rows), -1))
 
 
 def test_filters_keep_what_transformers_keeps():
@@ -268,7 +271,7 @@ def test_text_in_pieces_equals_text_decoded_whole(make, tmp_path):
     tokenizer = make(tmp_path)
     ids = tokenizer.encode(WORDS)
     for cut in (cut for cut in range(1, len(ids)) if WORDS.startswith(tokenizer.decode(ids[:cut]))):
-        stream, new, start = TextStream(tokenizer, ids[:cut]), ids[cut:], len(tokenizer.decode(ids[:cut]))
+        stream, new, start = Detokenizer(tokenizer, ids[:cut]), ids[cut:], len(tokenizer.decode(ids[:cut]))
         for count, token in enumerate(new, 1):
             before = stream.text
             stream.add(token, is_last=count == len(new))
@@ -280,7 +283,7 @@ def test_text_in_pieces_equals_text_decoded_whole(make, tmp_path):
 def test_any_bytes_stream_as_they_decode_and_a_stop_string_never_shows():
     tokenizer, random = ByteTokenizer(), np.random.default_rng(0)
     for _ in range(300):
-        ids, stream = random.choice([*"ab東🙂".encode(), 257], 14).tolist(), TextStream(tokenizer, [65], ["ab", "b東"])
+        ids, stream = random.choice([*"ab東🙂".encode(), 257], 14).tolist(), Detokenizer(tokenizer, [65], ["ab", "b東"])
         for count, token in enumerate(ids, 1):
             if not stream.has_stopped:
                 stream.add(token, is_last=count == len(ids))

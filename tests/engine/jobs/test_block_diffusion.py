@@ -14,13 +14,13 @@ from maxdeck.engine.config.block_diffusion import Blocks
 from maxdeck.engine.data.block_diffusion import in_whole_blocks
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.formats.models import find_model
-from maxdeck.engine.infer.block_diffusion import Denoiser, Pace
-from maxdeck.engine.infer.requests import Request
+from maxdeck.engine.infer.block_diffusion import BlockDiffusionScheduler, UnmaskingSchedule
+from maxdeck.engine.infer.requests import GenerationRequest
 from maxdeck.engine.infer.slots import Slots
 from maxdeck.engine.layers.state import array_specs, bind
 from maxdeck.engine.models.registry import read_model_spec
-from maxdeck.engine.objectives.block_diffusion import BlockDiffusion, denoised, lesson_of, noised
-from maxdeck.kernels.block_attention import block_attention, reference_block_attention
+from maxdeck.engine.objectives.block_diffusion import BlockDiffusion, block_targets, denoised, noised
+from maxdeck.kernels.block_diffusion_attention import block_diffusion_attention, reference_block_diffusion_attention
 from support import IDS, TINY, assert_agree, assert_close, build, maxdeck, metrics, normal, packed, refused, write_jsonl
 
 SIZE, MASK = BLOCKS = Blocks(4, 95)
@@ -102,7 +102,9 @@ def test_long_rows_in_tiles(has_noisy_half):
     segments = segments if has_noisy_half else segments.repeat(2, 1)
     options = {"segments": segments, "size": SIZE, "has_noisy_half": has_noisy_half, "scale": 0.3}
     inputs = normal(0, *[(1, 768, heads, 4) for heads in (2, 1, 1)])
-    assert_agree(partial(block_attention, **options), partial(reference_block_attention, **options), inputs)
+    assert_agree(
+        partial(block_diffusion_attention, **options), partial(reference_block_diffusion_attention, **options), inputs
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ def test_long_rows_in_tiles(has_noisy_half):
 def test_no_block_gives_away_where_a_text_ends(document, tokens, learned):
     ids, weights = in_whole_blocks(np.array(document), BLOCKS, eos_id=2).T
     batch = Batch(ids[None, :-1], None, None, None, weights[None, 1:])
-    lesson = lesson_of(batch, BLOCKS)
+    lesson = block_targets(batch, BLOCKS)
     assert batch.tokens.tolist() == [tokens]
     assert jnp.where(lesson.is_learned, lesson.targets, -1).ravel().tolist() == learned
 
@@ -149,9 +151,11 @@ def test_the_sampler_settles_the_tokens_that_diffusers_does(pair, passes, thresh
         return ids[len(prompt) :][:9], max(counts)
 
     prompts = [IDS[:3], IDS[:8], IDS[1:22]]
-    denoiser = Denoiser(Slots(model, arrays, 2, 32), chunk_tokens=9, pace=Pace(passes, threshold))
+    denoiser = BlockDiffusionScheduler(
+        Slots(model, arrays, 2, 32), chunk_tokens=9, pace=UnmaskingSchedule(passes, threshold)
+    )
     expected, most_at_once = zip(*map(refined, prompts), strict=True)
-    assert [reply.ids for reply in denoiser.run(Request(ids, 9) for ids in prompts)] == [*expected]
+    assert [reply.ids for reply in denoiser.run(GenerationRequest(ids, 9) for ids in prompts)] == [*expected]
     assert (max(most_at_once) > 1) == ((passes, threshold) != (4, 1.0))
 
 

@@ -11,7 +11,7 @@ from references import CONFIGS, load, save_reference, stored_bits, torch, transf
 from maxdeck.engine.config.schema import LayerLossConfig
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.engram import EngramShape, hashed_rows
-from maxdeck.engine.layers.hyper_connections import HyperConnection, StreamsShape
+from maxdeck.engine.layers.hyper_connections import HyperConnection, HyperConnectionShape
 from maxdeck.engine.layers.moe.router import Router, RouterShape
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays
@@ -155,7 +155,7 @@ def test_multi_token_prediction_is_transformers():
 
 @pytest.mark.parametrize("mixing", ["sinkhorn", "permutations"])
 def test_the_streams_mix_by_a_doubly_stochastic_matrix(mixing):
-    connection = HyperConnection(StreamsShape(8, 3, 1e-6, 1e-6, mixing), build())
+    connection = HyperConnection(HyperConnectionShape(8, 3, 1e-6, 1e-6, mixing), build())
     mixture = connection.mixture(np.random.default_rng(0).normal(size=(5, connection.mixes.size)))
     assert mixture.min() > 0 and mixture.std(0).min() > 0.01
     np.testing.assert_allclose([mixture.sum(-1), mixture.sum(-2)], 1, atol=1e-4)

@@ -82,8 +82,8 @@ def without(shape, feature):
     "name", [name if name == "llama4" else pytest.param(name, marks=pytest.mark.slow) for name in TINY]
 )
 def test_the_suite_fails_with_any_feature_switched_off(name, tmp_path):
-    subject = conformance.Subject(TINY[name], tmp_path)
-    batch, weights = subject.batch(conformance.APART), subject.source.open().weights
+    subject = conformance.ConformanceCase(TINY[name], tmp_path)
+    batch, weights = subject.batch(conformance.UNPACKED), subject.source.open().weights
     ctx, shapes = Context(batch.tokens, batch.positions, batch.segments), canonical_shapes(subject.source.specs)
     # These change no logit, or one by a millionth; or another layer cannot do without them.
     unseen = {"init_std", "stored_predictor", "epsilon", "least_write", "lends", "readout", "streams", "layer_inputs"}
@@ -106,9 +106,9 @@ def test_the_suite_fails_with_any_feature_switched_off(name, tmp_path):
 def test_presets_are_what_transformers_makes_of_them(file):
     for name in file.presets:
         model_spec = read_model_spec(presets()[name])
-        config = conformance.as_transformers_takes_it(model_spec.config)
+        config = conformance.transformers_config(model_spec.config)
         assert preset_manifests()[name].parameters == reference.parameter_count(config), name
-        assert read_model_spec(text_shape(reference.completed(config).to_dict())).shape == model_spec.shape, name
+        assert read_model_spec(text_shape(reference.completed_config(config).to_dict())).shape == model_spec.shape, name
 
 
 @pytest.mark.parametrize("name", [name for name in TINY if not preset_file_of(TINY[name]).peer])
@@ -120,7 +120,7 @@ def test_a_key_that_is_left_out_has_transformers_default_or_is_asked_for(name):
         except InputError as error:
             return str(error)
 
-    whole = json.loads(reference.completed(TINY[name]).to_json_string(use_diff=False))
+    whole = json.loads(reference.completed_config(TINY[name]).to_json_string(use_diff=False))
     whole_shape = read_model_spec(whole).shape
     compared = 0
     for key in whole.keys() - {"model_type"}:
@@ -130,9 +130,12 @@ def test_a_key_that_is_left_out_has_transformers_default_or_is_asked_for(name):
             assert outcome(config | {asked[1]: whole[key]}) == whole_shape, key  # The message's fix works.
             continue
         try:
-            completed = json.loads(reference.completed(config).to_json_string(use_diff=False))
+            completed = json.loads(reference.completed_config(config).to_json_string(use_diff=False))
         except InputError:  # transformers refuses its own default beside the other keys.
             continue
+        if key == "num_key_value_heads" and completed[key] > completed["num_attention_heads"]:
+            # transformers' default for Qwen cannot run with so few heads. It is read as multi-head attention.
+            completed[key] = completed["num_attention_heads"]
         assert ours == outcome(completed), key
         compared += not isinstance(ours, str)
     assert compared > len(whole) / 2

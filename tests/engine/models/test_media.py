@@ -294,7 +294,7 @@ def test_verify_and_inspect_reach_the_towers(name, monkeypatch):
     assert str(model.num_parameters()) in maxdeck("inspect", "ours").out
     assert "with media" in maxdeck("verify", "ours", "--layers", 2).out
     monkeypatch.setattr(
-        "maxdeck.engine.layers.multimodal.image_processing.Pixels.resized",
+        "maxdeck.engine.layers.multimodal.image_processing.PixelProcessor.resized",
         lambda _, x, rows, columns: x[:rows, :columns],
     )
     assert "but not with media" in maxdeck("verify", "model", "use_multimodal=true", code=1).out

@@ -33,12 +33,12 @@ from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.media.placeholders import MediaReader, blank_media, placed, put
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.infer.loading import required_tokenizer
-from maxdeck.engine.layers.attention.dispatch import Attending
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays
 from maxdeck.engine.models.common.family import MediaFamily, built_in_families
 from maxdeck.engine.models.registry import read_model_spec
-from maxdeck.engine.verify.findings import distance, judged
+from maxdeck.engine.verify.findings import finding_with_rounding, relative_error
 from support import assert_agree, assert_close, build, logprobs, maxdeck, normal, packed
 
 MESHES = {"plain": {}, "sharded": {"fsdp": 2, "tensor": 2, "context": 2, "scan_layers": True, "remat_policy": "full"}}
@@ -116,7 +116,9 @@ def test_logits_and_gradients_of_packed_rows(name, mesh):
     )
     least = 0.01 * np.median([np.linalg.norm(x) for x in wanted.values()])  # A bias on keys has only rounding.
     findings = [
-        judged(n, distance(ours[n], x, least), lambda n=n, x=x: distance(x, expected(True)[n], least))
+        finding_with_rounding(
+            n, relative_error(ours[n], x, least), lambda n=n, x=x: relative_error(x, expected(True)[n], least)
+        )
         for n, x in wanted.items()
     ]
     print(name, mesh, findings[-1], max(findings[:-1], key=lambda finding: finding.error), sep="; ")
@@ -160,7 +162,7 @@ def test_attention_both_ways_over_long_rows(kernel, is_causal, window):
     distance, is_real = places[:, None] - places, (segments > 0)[..., None, None]
     mask = (segments == segments.T) & ((distance >= -ahead.T) & (distance < window) if is_causal else True)
     made = build(attention=kernel, attention_block=128)
-    attending = Attending(made, 0.2, window, is_causal=is_causal, is_two_way=True)
+    attending = AttentionDispatcher(made, 0.2, window, is_causal=is_causal, is_two_way=True)
 
     def ours(q, k, v):
         return attending(q, (k, v), Context(segments, places[None], segments, ahead=ahead)) * is_real

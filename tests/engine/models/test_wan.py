@@ -19,7 +19,7 @@ from maxdeck.engine.data.media.video_files import read_frames, write_video
 from maxdeck.engine.formats.huggingface import part_of, pipeline_architecture
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.infer.flow_solvers import Flow
-from maxdeck.engine.infer.video import VideoMaker
+from maxdeck.engine.infer.video import VideoGenerator
 from maxdeck.engine.infer.video_encoders import find_encoders
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays
 from maxdeck.engine.models.video.pipeline import read_pipeline
@@ -181,7 +181,7 @@ def test_the_solvers_match_step_by_step(order, steps):
 @pytest.mark.parametrize(("guidance", "devices"), [(5.0, 1), (1.0, 1), (3.0, 6)])
 def test_the_whole_pipeline_matches_from_the_same_noise(config, theirs, guidance, devices):
     keys = {"num_inference_steps": 6, "guidance_scale": guidance, "negative_prompt": "down"}
-    maker, shown = VideoMaker(config.updated(**SIZES, **keys), jax.devices()[:devices]), []
+    maker, shown = VideoGenerator(config.updated(**SIZES, **keys), jax.devices()[:devices]), []
     noise = maker.noise(1)
     (found,) = maker.frames(CAPTIONS[0], noise, lambda *progress: shown.append(progress))
     sizes = {"num_frames": 9, "height": 32, "width": 48, "max_sequence_length": 12}

@@ -12,8 +12,8 @@ from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.objectives.next_token import NextToken
-from maxdeck.engine.parallel.context_parallel import dealt_places
-from maxdeck.engine.parallel.expert_parallel import padded_exchange, there_and_back
+from maxdeck.engine.parallel.context_parallel import load_balanced_positions
+from maxdeck.engine.parallel.expert_parallel import padded_exchange, plan_transfers
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.collectives import Program
 from maxdeck.engine.train.optimizers.base import AdamW
@@ -149,7 +149,7 @@ def test_the_padded_exchange_does_what_the_ragged_one_is_documented_to():
     rows, axes = np.arange(1, 25, dtype=np.float32).reshape(24, 1), ("expert",)
 
     def on_shard(rows, counts):
-        there, back = there_and_back(counts[0], 3, axes)
+        there, back = plan_transfers(counts[0], 3, axes)
         received = padded_exchange(rows, there, 12, 3, axes)
         return received, padded_exchange(received, back, 6, 3, axes), there, back
 
@@ -171,7 +171,7 @@ def test_the_padded_exchange_does_what_the_ragged_one_is_documented_to():
 
 
 def test_balanced_shards_see_as_many_keys():
-    places = dealt_places(64, 4, is_balanced=True)
+    places = load_balanced_positions(64, 4, is_balanced=True)
     assert sorted(places.ravel()) == [*range(64)] and len({*places.sum(1)}) == 1
 
 

@@ -17,9 +17,9 @@ import pytest
 from references import save_chat_model, their_greedy, their_logprobs
 
 from api_server import KEY, serving
-from maxdeck.engine.infer.requests import Reply, Request
-from maxdeck.engine.serve.bodies import ApiError
-from maxdeck.engine.serve.worker import Worker
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
+from maxdeck.engine.serve.request_bodies import ApiError
+from maxdeck.engine.serve.worker import DecodeWorker
 from support import refused, wait_until
 
 openai = pytest.importorskip("openai")
@@ -210,16 +210,16 @@ def test_a_failure_of_the_decoder_reaches_those_who_wait():
         raise MemoryError
 
     async def ask():
-        with worker.ticket([Request([1], 1)], streams=False) as ticket:
+        with worker.ticket([GenerationRequest([1], 1)], streams=False) as ticket:
             while True:
                 await worker.progress(ticket)
 
     def submit(request):
         broken.is_busy = True
-        return Reply(request)
+        return GenerationReply(request)
 
     broken = SimpleNamespace(slots=SimpleNamespace(count=1), is_busy=False, submit=submit, step=step)
-    worker, has_told = Worker(broken, 0, nullcontext()), threading.Event()
+    worker, has_told = DecodeWorker(broken, 0, nullcontext()), threading.Event()
     worker.on_failure = has_told.set
     with pytest.raises(ApiError) as error:
         asyncio.run(ask())

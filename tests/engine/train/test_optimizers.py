@@ -23,7 +23,7 @@ from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.train.optimizers.base import Optimizer
 from maxdeck.engine.train.saved_state import first_state
 from maxdeck.engine.train.step import Trainer
-from maxdeck.kernels.attention import peak_scores
+from maxdeck.kernels.attention import max_attention_scores
 from support import TINY, assert_close, build, maxdeck, metrics, packed, refused, write_sentences
 
 EXPERTS = tiny_configs()["mixtral"] | {"num_hidden_layers": 2, "num_local_experts": 4, "num_key_value_heads": 4}
@@ -40,7 +40,9 @@ def followed(keys, placement=None, **options):
     slots = {slot: initial_arrays(arrays, 0) for slot, arrays in optimizer.slot_specs().items()}
     layout = jax.tree.map(lambda x: x.sharding, (weights, slots))
     update = jax.jit(
-        lambda weights, slots, gradients, step: optimizer.update(weights, slots, optimizer.as_moments(gradients), step),
+        lambda weights, slots, gradients, step: optimizer.update(
+            weights, slots, optimizer.cast_and_shard(gradients), step
+        ),
         out_shardings=(*layout, None),
     )
     update = update.lower(weights, slots, weights, jnp.int32(0)).compile()
@@ -165,7 +167,7 @@ def test_the_largest_score_that_a_query_sees():
     q[0, 250:] *= 100
     scores, distance = np.einsum("bqhd,bkhd->hbqk", q, np.repeat(k, 2, 2)), np.subtract.outer(*[np.arange(300)] * 2)
     seen = (distance >= 0) & (distance < 9) & (segments[:, :, None] == segments[:, None]) & (segments[:, None] > 0)
-    np.testing.assert_allclose(peak_scores(q, k, segments, 9), scores[:, seen].max(1), rtol=1e-5)
+    np.testing.assert_allclose(max_attention_scores(q, k, segments, 9), scores[:, seen].max(1), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

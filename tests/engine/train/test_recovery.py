@@ -30,7 +30,11 @@ def test_spikes_follow_the_rolling_mean_and_deviation():
     )
     steps = random.lognormal(0, 0.7, (200, 2)).astype(np.float32)
     steps[1] *= 99  # Too early to be judged.
-    history, judge, found = spike_guard.from_stored(config, {}), jax.jit(lambda *x: spike_guard.judge(config, *x)), []
+    history, judge, found = (
+        spike_guard.from_stored(config, {}),
+        jax.jit(lambda *x: spike_guard.should_skip(config, *x)),
+        [],
+    )
     for pair in steps:
         skips, history = judge(history, *pair)
         history = spike_guard.from_stored(config, spike_guard.as_stored(history))

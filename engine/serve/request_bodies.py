@@ -11,8 +11,8 @@ from maxdeck.engine.data.chat.attachments import Attachment, with_parts_marked, 
 from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.prompts import as_bad_input, media_chat_prompt
-from maxdeck.engine.infer.requests import Request
-from maxdeck.engine.infer.sampler import MOST_TOP, Sampling
+from maxdeck.engine.infer.requests import GenerationRequest
+from maxdeck.engine.infer.sampler import MAX_TOP_LOGPROBS, Sampling
 
 MAX_CHOICES = 128
 MAX_STOPS = 16
@@ -31,7 +31,7 @@ _UNSUPPORTED: dict[str, list[Any]] = {  # Each field is accepted only with these
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-TopCount = Annotated[int, Field(ge=0, le=MOST_TOP)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
@@ -98,12 +98,12 @@ class Body(BaseModel):
             raise ApiError(400, f"{name or 'The body'}: {reason}.", param=name) from None
 
     @abstractmethod
-    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
+    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[GenerationRequest]:
         """Returns one decoder request for each choice."""
 
     def _choices(
         self, prompt: list[int], new: int, context: int, stop_ids: Collection[int], stops: Collection[str], **more: Any
-    ) -> list[Request]:
+    ) -> list[GenerationRequest]:
         if len(prompt) + new > context:
             raise ApiError(
                 400,
@@ -117,7 +117,7 @@ class Body(BaseModel):
             () if self.ignore_eos else stop_ids,
             [*([self.stop] if isinstance(self.stop, str) else self.stop), *stops],
         )
-        return [Request(prompt, new, sampling, *ends, self.seed % 2**32, n, **more) for n in range(self.n)]
+        return [GenerationRequest(prompt, new, sampling, *ends, self.seed % 2**32, n, **more) for n in range(self.n)]
 
 
 class Completion(Body):
@@ -132,7 +132,7 @@ class Completion(Body):
         """Returns whether the response includes log-probabilities. `logprobs=0` asks for them too."""
         return self.logprobs is not None
 
-    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
+    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[GenerationRequest]:
         """Returns `n` decoder requests for each prompt, which may be text or token ids."""
         given: Any = self.prompt
         prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
@@ -185,7 +185,7 @@ class ChatCompletion(Body):
         """Returns whether the response includes log-probabilities."""
         return self.logprobs
 
-    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[Request]:
+    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[GenerationRequest]:
         """Applies the chat template, and returns `n` decoder requests. By default they may fill the context."""
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxdeck.kernels.attention import group_heads, masked_attention, ungroup_heads
-from maxdeck.kernels.split_attention import BLOCK, MaskInputs, flash_attention_over_rows
+from maxdeck.kernels.flash_attention import BLOCK, MaskInputs, flash_attention_over_rows
 
 
 def _block_ranks(length: int, size: int, has_noisy_half: bool) -> Array:
@@ -26,7 +26,7 @@ def _mask(queries: Array, keys: Array) -> Array:
     return (keys == queries) | ((keys < queries) & (keys % 2 == 1))
 
 
-def reference_block_attention(
+def reference_block_diffusion_attention(
     q: Array, k: Array, v: Array, segments: Array | None, *sinks: Array, size: int, has_noisy_half: bool, **options: Any
 ) -> Array:
     """Computes block-diffusion attention with the whole score matrix in memory."""
@@ -38,7 +38,7 @@ def reference_block_attention(
     return ungroup_heads(masked_attention(q, k, v, mask, *sinks, **options))
 
 
-def block_attention(
+def block_diffusion_attention(
     q: Array, k: Array, v: Array, segments: Array | None, *sinks: Array, size: int, has_noisy_half: bool, **options: Any
 ) -> Array:
     """Computes block-diffusion attention in tiles, and skips the fully masked ones.
@@ -47,7 +47,9 @@ def block_attention(
     """
     tile = options.pop("block", None) or BLOCK
     if q.shape[1] <= tile:
-        return reference_block_attention(q, k, v, segments, *sinks, size=size, has_noisy_half=has_noisy_half, **options)
+        return reference_block_diffusion_attention(
+            q, k, v, segments, *sinks, size=size, has_noisy_half=has_noisy_half, **options
+        )
     ranks = jnp.broadcast_to(_block_ranks(q.shape[1], size, has_noisy_half), q.shape[:2])
     tokens = MaskInputs(ranks, jnp.ones_like(ranks) if segments is None else segments)
     return flash_attention_over_rows(q, k, v, tokens, *sinks, block=tile, mask_function=_mask, **options)
