@@ -24,7 +24,9 @@ TITLES |= {"dpo": "Preferences", "distill": "Distillation", "rl": "RL", "lora": 
 
 def prose(text: str) -> str:
     """Escapes plain text so that Markdown finds no markup in it except code spans."""
-    return re.sub(r"`[^`]*`|[*<$]", lambda found: "\\" * (len(found[0]) == 1) + found[0], " ".join(text.split()))
+    return re.sub(
+        r"`[^`]*`|[*<$]", lambda found: f"\\{found[0]}" if len(found[0]) == 1 else found[0], " ".join(text.split())
+    )
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:

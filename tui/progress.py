@@ -46,8 +46,10 @@ class Progress(LiveOrPlain):
                 if is_due or self._done == self._steps:
                     self._printed_at = time.monotonic()
                     self._print(f"step {event['step']}  {self._figures()}")
-        if event["type"] in _PRINTED_EVENTS and (told := event_text.tell(event)):
-            self._print(f"warning: {told[1]}" if event["type"] == "alert" else told[1])
+        described = event_text.tell(event) if event["type"] in _PRINTED_EVENTS else None
+        if described:
+            _, text = described
+            self._print(f"warning: {text}" if event["type"] == "alert" else text)
 
     def _figures(self) -> str:
         recent = tuple(self._recent)

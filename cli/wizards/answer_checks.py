@@ -1,4 +1,4 @@
-"""Quick checks of single answers to a wizard. Data is judged by its first rows: a job's reader scans whole files."""
+"""Checks single answers to a wizard. To stay fast, it reads only the first rows of the data."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -26,21 +26,24 @@ def _with_known_family(key: str, model: str) -> Config:
 
 
 def check_shape(model: str) -> None:
+    """Raises unless `model` is a preset or a stored model of a built-in family."""
     _with_known_family("model_name", model)
 
 
 def check_weights(model: str) -> None:
+    """Raises unless `model` names stored weights of a built-in family."""
     stored_model(_with_known_family("load_parameters_path", model), model)
 
 
 def check_tokenizer(model: str, tokenizer: str) -> None:
+    """Raises unless the tokenizer loads for this model."""
     from maxdeck.engine.data.tokenizers.tokenizer import load_tokenizer
 
     load_tokenizer(merge_settings({}, {"model_name": model, "tokenizer_path": tokenizer}), None)
 
 
 def _first_rows(pattern: str, columns: Sequence[str] = ()) -> tuple[Path, list[tuple[str, Any]]]:
-    """The first file, and some rows with their places. There are none if its format has no fields."""
+    """Returns the first file, and its first rows with their locations, or no rows if its format has no fields."""
     from maxdeck.engine.data.chat.fields import normalized
     from maxdeck.engine.data.chat.layouts import ROW_FIELDS
     from maxdeck.engine.data.readers.formats import contents, format_of_content, open_documents, open_rows, open_span
@@ -55,13 +58,14 @@ def _first_rows(pattern: str, columns: Sequence[str] = ()) -> tuple[Path, list[t
         if has_fields
         else open_documents(open_span(path, spool), "", spool, 2**12)
     )
-    if not (rows := [*islice(contents(file), _ROWS)]):
+    rows = [*islice(contents(file), _ROWS)]
+    if not rows:
         raise InputError(f"{path} is empty.")
     return path, rows if has_fields else []
 
 
 def check_rows(job: str, columns: Sequence[str], pattern: str) -> None:
-    """That the reader of sft, dpo or rl takes them."""
+    """Raises unless the row reader of `job` (sft, dpo or rl) accepts the first rows."""
     from maxdeck.engine.config.data import DataConfig
     from maxdeck.engine.data.chat.conversations import RowReader
 
@@ -78,9 +82,10 @@ def check_rows(job: str, columns: Sequence[str], pattern: str) -> None:
 
 
 def text_fields(pattern: str) -> dict[str, str]:
-    """The fields of the first rows that could hold the text, each with its start, the longest first."""
+    """Returns the fields of the first rows that could hold the text, longest first, each with a short excerpt."""
     path, placed = _first_rows(pattern)
-    if not (rows := [row for _, row in placed]):
+    rows = [row for _, row in placed]
+    if not rows:
         return {}
     values = ((name, x) for row in rows for name, x in row.items() if isinstance(x, str) or name == "input_ids")
     longest_first = sorted(((name, str(value)) for name, value in values), key=lambda field: -len(field[1]))
@@ -91,6 +96,7 @@ def text_fields(pattern: str) -> dict[str, str]:
 
 
 def hardware_problem(hardware: str) -> str | None:
+    """Returns why this host cannot run on that kind of hardware, or None if it can."""
     try:
         choose_platform(merge_settings({}, {"hardware": hardware}).hardware, quiet=True)
     except InputError as error:

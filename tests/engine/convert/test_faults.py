@@ -142,8 +142,8 @@ def test_a_write_that_fails_midway(to):
 _PAUSED = """
 import sys, time
 from maxdeck.cli.main import main
-from maxdeck.engine.checkpoints import to_huggingface
-to_huggingface.side_files = lambda export: print("written", flush=True) or time.sleep(600)
+from maxdeck.engine.checkpoints.export import huggingface
+huggingface.side_files = lambda export: print("written", flush=True) or time.sleep(600)
 main()
 """
 
