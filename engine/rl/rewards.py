@@ -126,7 +126,8 @@ class Rewards:
         if lacking and not is_allowed and right_answer in self.functions.values():
             raise InputError(
                 f"{lacking[0].where}: the math reward needs a field named answer, not only "
-                f"{short_list(lacking[0].row)}. Map it with row_template, or name your own rewards in reward_functions_path."
+                f"{short_list(lacking[0].row)}. Map it with row_template, or name your own rewards in "
+                "reward_functions_path."
             )
 
     def _takes_messages(self, name: str, prompts: Sequence[Prompt], sample_ids: Sequence[int]) -> bool:

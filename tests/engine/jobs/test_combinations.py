@@ -6,13 +6,16 @@ import re
 from itertools import combinations, product
 from pathlib import Path
 
+import jax
 import pytest
 from references import CONFIGS, save_reference, their_logprobs
 
 from maxdeck.engine.checkpoints.native import GroupReader
 from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, read_record, slot_group
+from maxdeck.engine.jobs.trainer import OPTIMIZERS
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.plan.layer_runs import longest_run, split_into_runs
+from maxdeck.engine.train.step import Trainer
 from support import TESTS, maxdeck, metrics, refused, write_jsonl
 
 SEED, LENGTH, VOCABULARY, EOS = 0, 32, 264, 257
@@ -235,9 +238,22 @@ def test_it_trains(case):
 
 
 @pytest.mark.parametrize("case", marked(TRACED, lambda case: False))
-def test_its_step_is_lowered(case):
+def test_its_step_is_lowered_with_the_settings_that_were_asked_for(case, monkeypatch):
+    lowered, lower = [], Trainer.lower_train_step
+    monkeypatch.setattr(Trainer, "lower_train_step", lambda *given: lowered.append((given[0], lower(*given))))
     prepare(case)
-    maxdeck(*command(case), "--dry-run")
+    (facts,) = maxdeck(*command(case), "--dry-run", "--json").rows()
+    ((trainer, step),) = lowered
+    assert [axis for axis, size in facts["mesh"].items() if size > 1] == [*{case["mesh"]} - {"none"}]
+    assert facts["scan_layers"] == (case["scan"] == "true")
+    assert facts["kernels"].get("matmuls", facts["dtype"]) == case["precision"]
+    assert type(trainer.optimizer) is OPTIMIZERS[case["optimizer"]]
+    roles = {spec.role for spec in trainer.optimizer.specs.values()}
+    assert roles == {"adapter"} if case["lora"] != "off" else "matrix" in roles
+    assert trainer.packing == ("nf4" if case["lora"] == "qlora" else "")
+    new_state, logged = step.out_info
+    assert jax.tree.structure(new_state) == jax.tree.structure(trainer.abstract_state())
+    assert {"loss", "grad_norm"} <= {*logged.names}
 
 
 @pytest.mark.slow

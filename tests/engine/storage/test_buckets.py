@@ -220,6 +220,7 @@ def test_unfinished_and_damaged_checkpoints_are_passed_over(bucket, monkeypatch)
 
 @only_s3
 @pytest.mark.slow
+@pytest.mark.promise
 def test_a_live_job_takes_requests_keeps_others_out_and_survives_a_kill(bucket, monkeypatch, tmp_path):
     arguments, run = (
         job(bucket, "checkpoint_period=1000000", "learning_rate_schedule_steps=-1", steps=10**6),
