@@ -14,7 +14,7 @@ import typer
 
 from maxdeck.cli.main import app
 from maxdeck.engine.config import load, maxtext, show
-from maxdeck.engine.config.schema import FIELDS
+from maxdeck.engine.config.schema import FIELDS, Config
 from maxdeck.engine.config.sources import split_arguments
 from support import TESTS, TINY, maxdeck, sentences, write_jsonl, write_sentences
 
@@ -75,10 +75,10 @@ def parse(tree, words, *, is_whole):
 
 
 def check_settings(settings):
-    given = {name: value for name, value in load._our_spelling(settings).items() if "architecture." not in name}
+    given = {name: value for name, value in load._translated(settings).items() if "architecture." not in name}
     for name, value in given.items():
         facts = show.explain(name)
-        assert facts["status"] != "refused" or not maxtext.check({name: value}, {})
+        assert facts["status"] != "refused" or not maxtext.check({name: value}, {}, Config.from_flat({}))
         assert facts["key"] not in FIELDS or not load._validate({facts["key"]: value})[1]
 
 
