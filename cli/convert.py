@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.options import MODEL_HELP, JsonFlag, Overrides, parse_overrides
+from maxdeck.cli.options import DTYPES, MODEL_HELP, TARGETS, JsonFlag, Overrides, parse_overrides
 from maxdeck.cli.output import print_json, say
 from maxdeck.cli.progress import metered, working
 from maxdeck.engine.errors import InputError, require_extra
@@ -22,15 +22,6 @@ from maxdeck.engine.text import size
 if TYPE_CHECKING:
     from maxdeck.engine.config.schema import Config
     from maxdeck.engine.convert.convert import Conversion
-
-TARGETS = {
-    "hf": "safetensors, for transformers and vLLM",
-    "maxdeck": "maxdeck's own checkpoint format, with checksums",
-    "maxtext": "an Orbax checkpoint that MaxText loads",
-    "gguf": "one file, for llama.cpp",
-    "peft": "only the adapter of a LoRA run, for PEFT",
-}
-DTYPES = ("bfloat16", "float16", "float32")
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,6 +15,9 @@ from maxdeck.tui.terminal import DisplayOptions
 
 if TYPE_CHECKING:
     from maxdeck.engine.data.chat.attachments import Attachment
+
+if TYPE_CHECKING:
+    pass
 
 
 MODEL_HELP = "A Hugging Face id or folder, a PEFT adapter, or a run or checkpoint of maxdeck or MaxText."
@@ -89,7 +93,6 @@ def read_attachments(**files: Sequence[str] | None) -> list["Attachment"]:
     """Reads the attached files. Each keyword is a kind of media: image, video or audio."""
     if not any(files.values()):
         return []
-    from pathlib import Path
 
     from maxdeck.engine.data.chat.attachments import attachment
 
@@ -116,7 +119,6 @@ def input_rows(flag: str, text: str | None, input_file: str | None) -> list[tupl
         raise InputError(f"Give either {flag} TEXT or --input FILE.jsonl.")
     if input_file is None:
         return [(flag, text)]
-    from pathlib import Path
 
     from maxdeck.engine.data.readers.formats import contents
     from maxdeck.engine.data.readers.spool import Spool
@@ -145,3 +147,13 @@ def input_rows(flag: str, text: str | None, input_file: str | None) -> list[tupl
     if not rows:
         raise InputError(f"{input_file} has no rows.")
     return rows
+
+
+TARGETS = {
+    "hf": "safetensors, for transformers and vLLM",
+    "maxdeck": "maxdeck's own checkpoint format, with checksums",
+    "maxtext": "an Orbax checkpoint that MaxText loads",
+    "gguf": "one file, for llama.cpp",
+    "peft": "only the adapter of a LoRA run, for PEFT",
+}
+DTYPES = ("bfloat16", "float16", "float32")

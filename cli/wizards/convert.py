@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def ask(request: "ConvertOptions", *, takes_defaults: bool) -> Interview:
     """Fills in the request's missing arguments, and returns the interview for a final confirmation."""
-    from maxdeck.cli.convert import DTYPES, TARGETS
+    from maxdeck.cli.options import DTYPES, TARGETS
 
     can_ask = is_interactive() and not takes_defaults
     if not can_ask and (request.model is None or not takes_defaults):
