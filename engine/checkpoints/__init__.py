@@ -1,1 +1,1 @@
-"""A reader and a writer for each stored format. Reading, translating and writing all go by boxes of a tensor."""
+"""Provides a reader and a writer for each stored format. All of them work on slices of a tensor."""

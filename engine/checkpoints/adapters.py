@@ -1,4 +1,4 @@
-"""A base model with a LoRA adapter, read with the adapter merged into the weights or kept beside them."""
+"""Reads a base model with a LoRA adapter, either merged into the weights or kept beside them."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ _SAMPLED_TENSORS = 8
 
 
 def fingerprint(weights: Reader) -> int:
-    """Of a row each of a few matrices, in bfloat16, so that a copy in another format or type has the same one."""
+    """Returns a CRC of one row each of a few matrices. It is in bfloat16, so that converted copies agree."""
     names = sorted(
         name for name in weights.list() if name.endswith(".kernel") and not name.startswith((MTP_PREFIX, TOWERS))
     )
@@ -31,7 +31,10 @@ def fingerprint(weights: Reader) -> int:
 
 
 def require_same_base(weights: Reader, base: StoredModel, adapter: str, recorded: Mapping[str, Any]) -> None:
-    """The digest covers every weight, but only compares copies in one format. The fingerprint compares any two."""
+    """Raises unless the base has the weights that an adapter was trained on.
+
+    The digest covers every weight, but only compares copies in one format. The fingerprint compares any two.
+    """
     is_other = recorded.get("digest") and are_known_to_differ(weights_digest(base), recorded["digest"])
     if is_other or fingerprint(weights) != recorded["fingerprint"]:
         raise InputError(
@@ -41,6 +44,7 @@ def require_same_base(weights: Reader, base: StoredModel, adapter: str, recorded
 
 
 def factor_names(weight: str) -> tuple[str, str]:
+    """Returns the names of the LoRA factors A and B of a kernel."""
     module = weight.removesuffix(".kernel")
     return module + A, module + B
 
@@ -68,30 +72,33 @@ class AdaptedReader:
         self._unadapted = Combined(self.base, own)
         self._tensors = {n: x for n, x in self._unadapted.list().items() if not n.endswith((A, B, CHANGES))}
 
-    def _under(self, name: str) -> "AdaptedReader | None":
+    def _inner_for(self, name: str) -> "AdaptedReader | None":
         """Returns the inner adapter, unless this one replaces the weight that it changed."""
         return None if name in self._own.list() else self._inner
 
     def replaces(self, name: str) -> bool:
+        """Returns whether this adapter or an inner one holds the whole tensor."""
         return name in self._own.list() or bool(self._inner and self._inner.replaces(name))
 
     def changes(self, name: str) -> bool:
+        """Returns whether this adapter or an inner one replaces the tensor or has factors for it."""
         return self.replaces(name) or self.rank(name) > 0
 
     def token_ids(self, table: str) -> list[int]:
         """Returns the ids of the rows that this adapter or an inner one changes."""
         own = self._token_ids[table] if table + CHANGES in self._own.list() else ()
-        return sorted({*own, *(inner.token_ids(table) if (inner := self._under(table)) else ())})
+        inner = self._inner_for(table)
+        return sorted({*own, *(inner.token_ids(table) if inner else ())})
 
     def rank(self, name: str) -> int:
         """Returns the rank of the whole update to a weight, inner adapters included. It is 0 if there is none."""
         a = self._own.list().get(factor_names(name)[0])
-        inner = self._under(name)
+        inner = self._inner_for(name)
         return (a.shape[-1] if a else 0) + (inner.rank(name) if inner else 0)
 
     def factors(self, name: str, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """Returns `a` and `b` such that `scale * a @ b` is the whole update to a weight whose rank is not 0."""
-        inner = self._under(name)
+        inner = self._inner_for(name)
         found = [inner.factors(name, scale)] if inner and inner.rank(name) else []
         if factor_names(name)[0] in self._own.list():
             a, b = map(self._own.read, factor_names(name))
@@ -102,37 +109,39 @@ class AdaptedReader:
 
     def read_unmerged(self, name: str, slices: Slices = ()) -> np.ndarray:
         """Reads a projection's kernel without the update that `factors` gives."""
-        inner = self._under(name)
+        inner = self._inner_for(name)
         return inner.read_unmerged(name, slices) if inner else self._unadapted.read(name, slices)
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        box = bounded(slices, self._tensors[name].shape)
-        (name_a, name_b) = factor_names(name)
-        block = self._unadapted.read(name, box)
+        """Reads a slice of a weight, with the changed rows and the low-rank update added."""
+        region = bounded(slices, self._tensors[name].shape)
+        name_a, name_b = factor_names(name)
+        block = self._unadapted.read(name, region)
         own = self._own
         if name + CHANGES in own.list():
-            which, rows = rows_within(self._token_ids[name], box[0])
+            which, rows = rows_within(self._token_ids[name], region[0])
             block = block.astype(np.float32)
-            block[rows] += own.read(name + CHANGES, (slice(None), box[1]))[which]
+            block[rows] += own.read(name + CHANGES, (slice(None), region[1]))[which]
         if name_a not in own.list():
             return block
         before = len(own.list()[name_a].shape) - 1  # The axes of the experts, and of the inputs.
-        stacked = before + len(own.list()[name_b].shape) - 1 - len(box)
-        a = own.read(name_a, box[:before])
-        b = own.read(name_b, (*box[:stacked], slice(None), *box[before:]))
+        stacked = before + len(own.list()[name_b].shape) - 1 - len(region)
+        a = own.read(name_a, region[:before])
+        b = own.read(name_b, (*region[:stacked], slice(None), *region[before:]))
         rank = a.shape[-1]
         first = a.shape[:stacked]
         change = a.reshape(*first, -1, rank) @ (self.scale * b).reshape(*first, rank, -1)
         return block.astype(np.float32) + change.reshape(block.shape)
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the merged model's tensors, without the adapter's factors."""
         return self._tensors
 
 
 class UnmergedReader:
     """Reads weights for a model whose projections have a `base_lora`. `shapes` are those of its factors.
 
-    The factors are padded with zeros to the model's rank. An update that has no room there is merged.
+    The factors are padded with zeros to the model's rank. An update of a larger rank is merged.
     """
 
     def __init__(self, merged: Reader, adapted: AdaptedReader | None, shapes: Mapping[str, Shape]) -> None:
@@ -141,14 +150,20 @@ class UnmergedReader:
         self._tensors = {**merged.list(), **{name: TensorInfo(shape, "float32") for name, shape in shapes.items()}}
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the model's tensors, and the factors of the base's adapter."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of a padded factor, or of a weight without the update that its factors hold."""
         is_factor = name.endswith((BASE_A, BASE_B))
         module = name.removesuffix(BASE_A).removesuffix(BASE_B) if is_factor else name.removesuffix(".kernel")
-        room = self._tensors.get(module + BASE_A)
+        factor_a = self._tensors.get(module + BASE_A)
         kernel = f"{module}.kernel"
-        adapted = self._adapted if room and self._adapted and 0 < self._adapted.rank(kernel) <= room.shape[-1] else None
+        adapted = (
+            self._adapted
+            if factor_a and self._adapted and 0 < self._adapted.rank(kernel) <= factor_a.shape[-1]
+            else None
+        )
         if not is_factor:
             return adapted.read_unmerged(name, slices) if adapted else self._merged.read(name, slices)
         padded = np.zeros(self._tensors[name].shape, np.float32)

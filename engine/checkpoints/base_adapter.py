@@ -16,13 +16,13 @@ from maxdeck.engine.plan.trainable import is_trained
 
 
 def keep_adapter_unmerged(
-    model: Any, stored: StoredModel | None, model_spec: ModelSpec, packing: str, trained: Sequence[str] = ()
+    model: Any, stored: StoredModel | None, model_spec: ModelSpec, weight_quantization: str, trained: Sequence[str] = ()
 ) -> None:
-    """Gives the model's projections room for the adapter of `stored`. `load_weights` then fills it.
+    """Gives the model's projections arrays for the adapter of `stored`. `load_weights` then fills them.
 
-    `packing` is the weight_quantization. The kernels that match `trained` are in float32, and so are merged.
+    The kernels that match `trained` are in float32, and so are merged.
     """
-    if stored is None or not is_adapter(stored) or (_is_exact(model.build) and not packing):
+    if stored is None or not is_adapter(stored) or (_is_exact(model.build) and not weight_quantization):
         return
     specs = {name: spec for name, spec in array_specs(model).items() if spec.role != "adapter"}
     with suppressed():  # Loading opens it again.
@@ -34,7 +34,10 @@ def keep_adapter_unmerged(
 
 
 def store_in_float32(model: nnx.Module, names: Iterable[str]) -> None:
-    """Applies to small weights, such as routers and norms. Large ones are cast to the model's dtype at each use."""
+    """Makes the small weights among `names`, such as routers and norms, float32.
+
+    Large weights are left alone, since they are cast to the model's dtype at each use.
+    """
     by_name = variables(model)
     for variable in (by_name[name] for name in names):
         if variable.role not in ("matrix", "embedding", "buffer"):
@@ -42,7 +45,10 @@ def store_in_float32(model: nnx.Module, names: Iterable[str]) -> None:
 
 
 def add_base_adapters(model: nnx.Module, rank_of: Callable[[str], int]) -> None:
-    """`rank_of` takes a kernel's canonical name. Layers that share an array get the largest of their ranks."""
+    """Adds factors to each projection for which `rank_of`, given a kernel's canonical name, is not 0.
+
+    Layers that share an array get the largest of their ranks.
+    """
     specs = array_specs(model)
     for name, module in projections(model).items():
         if rank := max(map(rank_of, specs[f"{name}.kernel"].canonical_names)):
@@ -50,6 +56,6 @@ def add_base_adapters(model: nnx.Module, rank_of: Callable[[str], int]) -> None:
 
 
 def _is_exact(build: Build) -> bool:
-    """By default, accelerators round the operands of a float32 matmul too."""
+    """Returns whether matmuls are exact in float32. By default, accelerators round float32 operands too."""
     is_float32 = build.dtype == build.weight_dtype == "float32" and not build.quantization
     return is_float32 and build.layout.platform == "cpu"

@@ -1,7 +1,7 @@
-"""Boxes of Orbax's arrays, with each stored chunk decoded once however the reads cut across it.
+"""Reads slices of Orbax's arrays, decoding each stored chunk once however the reads cut across it.
 
-A chunk is compressed whole, and in MaxText's scanned arrays it spans all the layers. So a chunk of which only a part
-is wanted is unpacked for the reads to come: into memory if its array is small, and else into a scratch folder.
+A chunk is compressed whole, and in MaxText's scanned arrays it spans all the layers. So a chunk of which only a part is
+wanted is unpacked for later reads: into memory if its array is small, and otherwise into a scratch folder.
 """
 
 import math
@@ -19,7 +19,7 @@ from maxdeck.engine.formats.orbax import OrbaxItem
 from maxdeck.engine.storage.files import cache_folder, scratch_folder
 
 STREAMING_MEMORY = 2**27
-_KEPT_ARRAYS = 2  # An outside tensor may join two of ours.
+_KEPT_ARRAYS = 2  # A tensor of an external format may join two of maxdeck's.
 _TILE_ELEMENTS = 2**19
 
 
@@ -31,7 +31,7 @@ class _Unpacked:
 
 
 class ChunkReader:
-    """`memory` is the size, in bytes, up to which an array is unpacked in memory."""
+    """Reads slices of stored arrays. An array of up to `memory` bytes is unpacked in memory."""
 
     def __init__(self, memory: int = STREAMING_MEMORY) -> None:
         self._memory = memory
@@ -39,7 +39,7 @@ class ChunkReader:
         self._unpacked: dict[object, _Unpacked] = {}
 
     def read(self, item: OrbaxItem, key: str, slices: Slices = (), axis: int = 0, layer: int | None = None) -> Any:
-        """With `layer`, the slices are of that index along `axis`."""
+        """Reads a slice of an array. With `layer`, the slices apply to that index along `axis`."""
         try:
             if (item, key) not in self._opened:
                 self._opened[item, key] = tensorstore.open(item.spec(key), read=True).result()
@@ -49,24 +49,23 @@ class ChunkReader:
             if _chunk_shape(array)[axis] == 1:
                 array = array[tensorstore.d[axis][layer]]
                 return self._read(array, (item, key, layer), bounded(slices, array.shape))
-            box = bounded(slices, array.shape[:axis] + array.shape[axis + 1 :])
-            return self._read(array, (item, key), (*box[:axis], slice(layer, layer + 1), *box[axis:]), axis).squeeze(
-                axis
-            )
+            region = bounded(slices, array.shape[:axis] + array.shape[axis + 1 :])
+            with_layer = (*region[:axis], slice(layer, layer + 1), *region[axis:])
+            return self._read(array, (item, key), with_layer, axis).squeeze(axis)
         except ValueError as error:
             raise item.failure(key, error) from error
 
-    def _read(self, array: Any, identity: object, box: Slices, layer_axis: int | None = None) -> np.ndarray:
+    def _read(self, array: Any, identity: object, region: Slices, layer_axis: int | None = None) -> np.ndarray:
         grid = _chunk_shape(array)
-        spans = zip(box, grid, array.shape, strict=True)
+        spans = zip(region, grid, array.shape, strict=True)
         cover = tuple(slice(span.start // n * n, min(-(-span.stop // n) * n, size)) for span, n, size in spans)
-        if cover == box and identity not in self._unpacked:
-            return array[box].read().result()
+        if cover == region and identity not in self._unpacked:
+            return array[region].read().result()
         if identity not in self._unpacked:
             while len(self._unpacked) >= _KEPT_ARRAYS:
                 if folder := self._unpacked.pop(next(iter(self._unpacked))).folder:
                     folder.cleanup()
-            self._unpacked[identity] = self._room_for(array, _tile(grid, layer_axis))
+            self._unpacked[identity] = self._allocate(array, _tile(grid, layer_axis))
         unpacked = self._unpacked[identity] = self._unpacked.pop(identity)  # The last used is the last dropped.
         chunks = [chunk for chunk in cells(cover, grid) if str(chunk) not in unpacked.chunks]
         if unpacked.folder:
@@ -76,9 +75,9 @@ class ChunkReader:
             for copy in [unpacked.store[chunk].write(array[chunk]) for chunk in chunks]:
                 copy.result()
         unpacked.chunks.update(map(str, chunks))
-        return unpacked.store[box].read().result()
+        return unpacked.store[region].read().result()
 
-    def _room_for(self, array: Any, tile: Shape) -> _Unpacked:
+    def _allocate(self, array: Any, tile: Shape) -> _Unpacked:
         dtype = array.dtype.numpy_dtype
         if array.size * dtype.itemsize <= self._memory:
             return _Unpacked(tensorstore.array(np.empty(array.shape, dtype), copy=False, write=True))
@@ -92,7 +91,7 @@ class ChunkReader:
                 folder,
             )
         except (OSError, ValueError) as error:
-            raise _no_room(error) from error
+            raise _unpack_error(error) from error
 
 
 def _chunk_shape(array: Any) -> Shape:
@@ -100,7 +99,7 @@ def _chunk_shape(array: Any) -> Shape:
 
 
 def _tile(chunk: Shape, layer_axis: int | None) -> Shape:
-    """About square, so that rows and columns are both cheap to read."""
+    """Returns a roughly square tile shape, so that rows and columns are both cheap to read."""
     tile = [1 if axis == layer_axis else size for axis, size in enumerate(chunk)]
     while math.prod(tile) > _TILE_ELEMENTS:
         longest = tile.index(max(tile))
@@ -109,20 +108,20 @@ def _tile(chunk: Shape, layer_axis: int | None) -> Shape:
 
 
 def _spill(array: Any, chunk: Slices, unpacked: _Unpacked, tile: Shape) -> None:
-    """A cache holds the decoded chunk while it is copied out by blocks: a plain read would be a second copy of it."""
-    room = 2 * math.prod(extent(chunk)) * array.dtype.numpy_dtype.itemsize + 2**20
-    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": room}})
+    """Copies a chunk to the scratch folder by blocks, from a cache. A plain read would hold a second copy of it."""
+    cache_bytes = 2 * math.prod(extent(chunk)) * array.dtype.numpy_dtype.itemsize + 2**20
+    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
     cached = tensorstore.open(array.spec(), context=context, read=True).result()
     tiles = block_shape(tuple(-(-size // n) for size, n in zip(extent(chunk), tile, strict=True)), 16)
-    for box in cells(chunk, tuple(count * n for count, n in zip(tiles, tile, strict=True))):
-        block = cached[box].read().result()
+    for region in cells(chunk, tuple(count * n for count, n in zip(tiles, tile, strict=True))):
+        block = cached[region].read().result()
         try:
-            unpacked.store[box].write(block).result()
+            unpacked.store[region].write(block).result()
         except ValueError as error:
-            raise _no_room(error) from error
+            raise _unpack_error(error) from error
 
 
-def _no_room(error: Exception) -> JobError:
+def _unpack_error(error: Exception) -> JobError:
     return JobError(
         f"Cannot unpack an array in {cache_folder()}: {first_line(error, 120)}. "
         "Free some space there, or point XDG_CACHE_HOME at a larger disk."
@@ -130,7 +129,7 @@ def _no_room(error: Exception) -> JobError:
 
 
 def whole_chunks(item: OrbaxItem, key: str) -> Iterator[np.ndarray]:
-    """Every value of an array, in the order that is cheapest."""
+    """Yields every value of an array, one stored chunk at a time, which is the cheapest order."""
     try:
         array = tensorstore.open(item.spec(key), read=True).result()
         for chunk in cells(bounded((), array.shape), _chunk_shape(array)):

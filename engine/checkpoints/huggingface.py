@@ -1,4 +1,4 @@
-"""A Hugging Face model's tensors under transformers' names: dequantized, whole or its text half."""
+"""Reads a Hugging Face model's tensors under transformers' names, dequantized, and whole or only its text half."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -13,26 +13,30 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.notices import notice
 
-Respell = Callable[[str], str]  # A multimodal family's name for a stored tensor.
+Respell = Callable[[str], str]  # Maps a stored tensor's name to a multimodal family's name for it.
 _DEQUANTIZED = ("fp8", "mxfp4")
 _TEXT_HALF = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?(.+)")
 
 
 class RenamedReader:
+    """Reads some of another reader's tensors under new names. `names` has the stored name for each new one."""
+
     def __init__(self, stored: Reader, names: dict[str, str]) -> None:
-        """`names` has the stored name for each new one."""
         self._stored = stored
         self._names = names
         self._tensors = {name: stored.list()[old] for name, old in names.items()}
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the tensors by their new names."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of a tensor by its new name."""
         return self._stored.read(self._names[name], slices)
 
 
 def quantization(model: HuggingFaceModel) -> dict[str, Any]:
+    """Returns the `quantization_config` of the model or of its text half, or an empty dict."""
     config = model.settings(CONFIG_FILE) or {}
     halves = (half for half in (config, config.get("text_config")) if isinstance(half, dict))
     settings: Any = next(filter(None, (half.get("quantization_config") for half in halves)), {})
@@ -42,9 +46,12 @@ def quantization(model: HuggingFaceModel) -> dict[str, Any]:
 def open_tensors(model: HuggingFaceModel, respelled: Respell = str, *, with_towers: bool = False) -> Reader:
     """Opens the tensors of a full model. An adapter is opened through its family's table, in `opening`."""
     if model.base:
-        raise InputError(f"{model.name} is an adapter of a family that is not built. Give its file with model_file=.")
+        raise InputError(
+            f"{model.name} is an adapter of a family that is not supported. Give its file with model_file=."
+        )
     settings = quantization(model)
-    if settings and (method := settings.get("quant_method", "an unnamed method")) not in _DEQUANTIZED:
+    method = settings.get("quant_method", "an unnamed method")
+    if settings and method not in _DEQUANTIZED:
         raise InputError(
             f"{model.name} is quantized with {method} (quantization_config), and only FP8 and MXFP4 are read. Use its "
             "unquantized release, or dequantize it with transformers and save it again."
@@ -77,13 +84,13 @@ class _Headers:
 
 
 def headers_on_the_hub(model: HuggingFaceModel) -> dict[str, TensorInfo]:
-    """As stored. Nothing for a model in a folder, or if the hub does not serve parts of files."""
+    """Returns a hub model's stored tensors. It is empty for a folder, or if the hub refuses range requests."""
     found = {} if model.folder else model.headers_on_the_hub()
     return {name: TensorInfo(shape, DTYPES.get(dtype, "uint8")) for name, (shape, dtype) in found.items()}
 
 
 def tensor_headers(model: HuggingFaceModel) -> Mapping[str, TensorInfo]:
-    """What `open_tensors` would list. Of a model on the hub, no weights are fetched if it serves parts of files."""
+    """Returns what `open_tensors` would list, without downloading weights if the hub serves byte ranges."""
     if not (found := headers_on_the_hub(model)):
         return open_tensors(model).list()
     return _text_half(DequantizedReader(_Headers(found), quantization(model)), model.name).list()

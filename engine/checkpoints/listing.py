@@ -1,4 +1,4 @@
-"""What a stored model holds, under its own keys, from its metadata alone. It needs no JAX and no known family."""
+"""Lists a stored model's tensors under its own keys, from its metadata alone. It needs no JAX and no known family."""
 
 import math
 import re
@@ -22,7 +22,7 @@ from maxdeck.engine.formats.orbax import OrbaxItem
 from maxdeck.engine.formats.pipelines import PIPELINE_FILE
 from maxdeck.engine.storage.buckets import any_path
 
-# By name, the first that matches: roles belong to a built family, and any checkpoint can be listed.
+# A tensor is in the first part whose pattern matches its name. Roles cannot serve: only supported families have them.
 _PARTS = {
     "other": r"^(model\.)?(vision|visual|audio|multi_modal)|^(weights\.)?towers\.",
     "norms": r"norm|\bln_",
@@ -34,13 +34,15 @@ _PARTS = {
 PARTS = ("embeddings", "attention", "mlp", "experts", "norms", "optimizer", "other")
 _NO_PARAMETER = (
     *(".attn.bias", ".attn.masked_bias", "inv_freq", "position_ids"),  # Masks and positions that were saved.
-    *("_scale_inv", "_scales", ".input_scale"),  # Of a quantization.
-    *("e_score_correction_bias", "expert_bias", ".ffn.gate.bias", "tid2eid"),  # A router's, which no gradient moves.
+    *("_scale_inv", "_scales", ".input_scale"),  # Quantization scales.
+    *("e_score_correction_bias", "expert_bias", ".ffn.gate.bias", "tid2eid"),  # Routers' buffers.
     *("layer_scalar", "layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes"),
 )
 
 
 class Entry(NamedTuple):
+    """Describes one stored tensor. `part` is one of `PARTS`."""
+
     key: str
     shape: Shape
     dtype: str
@@ -52,16 +54,19 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
+    """Describes a stored model and its tensors, for `inspect`."""
+
     name: str
     format: str
     family: str | None
     step: int | None
     entries: list[Entry]
-    values: Callable[[str], Iterator[np.ndarray]]  # A tensor's, in pieces.
+    values: Callable[[str], Iterator[np.ndarray]]  # Reads a tensor's values in pieces.
     details: Mapping[str, Any]
 
     @property
     def parameters(self) -> int:
+        """Returns the number of parameters, without buffers, scales and optimizer state."""
         return sum(entry.parameters for entry in self.entries)
 
 
@@ -85,6 +90,7 @@ def _state(key: str, info: TensorInfo, part: str) -> Entry:
 
 
 def list_model(model: StoredModel) -> Listing:
+    """Lists a stored model of any format, without reading its weights."""
     if isinstance(model, HuggingFaceModel):
         return _of_huggingface(part_of(model) if model.small_files([PIPELINE_FILE]) else model)
     if isinstance(model, MaxTextModel):
@@ -110,7 +116,7 @@ def _of_huggingface(model: HuggingFaceModel) -> Listing:
         plain = dequantized()
         name = key if key in plain.list() else key.removesuffix("_blocks")
         reader = plain if name in plain.list() else stored()
-        return (reader.read(name, box) for box in blocks(reader.list()[name].shape))
+        return (reader.read(name, region) for region in blocks(reader.list()[name].shape))
 
     tensors = (None if adapter else headers_on_the_hub(model)) or stored().list()
     has_copy_of_embedding = config.get("tie_word_embeddings") and any(re.search("embed_tok|wte", k) for k in tensors)
@@ -148,17 +154,17 @@ def _of_maxtext(model: MaxTextModel) -> Listing:
             group = meaning(key)[0]
             info = TensorInfo(*leaf)
             items[key] = item
-            entry = (
-                _weight(key, info, 0 if is_buffer(key) else None)
-                if group == "weights"
-                else _state(key, info, "other" if group == "other" else "optimizer")
-            )
+            if group == "weights":
+                entry = _weight(key, info, 0 if is_buffer(key) else None)
+            else:
+                entry = _state(key, info, "other" if group == "other" else "optimizer")
             entries.append(entry._replace(sharding=shardings.get(key, "")))
     layers = [place.layer for name, place in model.groups["weights"].items() if layer_of(name) is not None]
     blocks = decoder_blocks(model)
+    stacking = "scanned" if any(layers) else "unscanned"
     details = {
         "same names as": blocks[1:] or None,
-        "layers": ("scanned" if any(layers) else "unscanned") if layers else None,
+        "layers": stacking if layers else None,
         "presets that fit": fitting_presets(model) or None,
     }
     family = next(iter(blocks), None)

@@ -1,4 +1,4 @@
-"""Reads MaxText's checkpoints: weights and Adam's moments, by unscanned name and then by ours."""
+"""Reads the weights and Adam moments of MaxText's checkpoints, by unscanned name and then by canonical name."""
 
 import math
 from collections.abc import Container, Mapping
@@ -19,6 +19,8 @@ MOMENTS = {"mu": 1, "nu": 2}  # The power of the gradient that each averages.
 
 
 class UnscannedReader:
+    """Reads one group of a MaxText checkpoint as if its layers were not scanned."""
+
     def __init__(self, model: MaxTextModel, group: str, chunks: ChunkReader) -> None:
         self._places = model.groups[group]
         self._chunks = chunks
@@ -27,21 +29,24 @@ class UnscannedReader:
         }
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the group's tensors by their unscanned names."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of one layer's tensor."""
         item, key, layer = place = self._places[name]
         if len(layer) < 2:
             return self._chunks.read(item, key, slices, place.axis, layer[0] if layer else None)
-        box = bounded(slices, self._tensors[name].shape)
-        inner = (*box[:LAYER_AXIS], slice(layer[1], layer[1] + 1), *box[LAYER_AXIS:])
+        region = bounded(slices, self._tensors[name].shape)
+        inner = (*region[:LAYER_AXIS], slice(layer[1], layer[1] + 1), *region[LAYER_AXIS:])
         return self._chunks.read(item, key, inner, LAYER_AXIS, layer[0]).squeeze(LAYER_AXIS)
 
 
 class _AsLinked:
-    """Their tensors as the links expect them: factors multiplied in, and whole numbers, kept as floats, restored.
+    """Reads MaxText's tensors as the links expect them: with scale factors multiplied in, and integers as int32.
 
-    `power` is 1 for weights. A gradient scales against its weight.
+    `power` is the exponent of the factor. It is 1 for weights, and negative for moments, since a gradient scales
+    inversely.
     """
 
     def __init__(self, stored: Reader, weights: Reader, links: Links, whole: Container[str], power: int) -> None:
@@ -69,11 +74,12 @@ class _AsLinked:
 
 
 def factors(links: Links) -> dict[str, str]:
+    """Returns, for each MaxText tensor whose rows have a separate scale factor, the name of that factor."""
     return {link.theirs: link.factor for link in links if isinstance(link, Link) and link.factor}
 
 
 def updates_done(model: MaxTextModel) -> int | None:
-    """From the state itself: pre-training's folder 7 follows eight updates, and SFT's folder 8 does too."""
+    """Returns the stored step count, if any. Folder names mislead: 8 updates are 7 in pre-training, 8 in SFT."""
     place = model.groups.get("other", {}).get("step")
     return int(ChunkReader().read(place.item, place.key)) if place else None
 
@@ -81,7 +87,10 @@ def updates_done(model: MaxTextModel) -> int | None:
 def links_for(
     table: Table, shapes: Mapping[str, Shape], group: str = "weights", head_factor: float = 1, correction: float = 1
 ) -> Links:
-    """`head_factor` is how many times larger than ours their last norm's output is. `correction` divides theirs."""
+    """Returns the table's links, adjusted for the weights or for one of Adam's moments.
+
+    The output of MaxText's final norm is `head_factor` times maxdeck's. `correction` divides MaxText's values.
+    """
 
     def fitted(link: Link) -> Link:
         change = link.change
@@ -104,7 +113,7 @@ def open_group(
     buffers: Container[str] = (),
     whole_numbers: Container[str] = (),
 ) -> ImportedReader:
-    """Our `buffers` have no moments, although MaxText keeps some for those that are parameters there."""
+    """Opens the weights or one moment by canonical name. `buffers` get no moments, even if MaxText keeps some."""
     # MaxText may divide a tied head's logits by the root of the width. Here the last norm takes that factor.
     divisions = int(model.normalizes_logits) - int(table.settings.get("normalize_embedding_logits", False))
     head_factor = 1.0 if "unembed.table" in shapes else math.sqrt(shapes["embed.table"][1]) ** divisions
@@ -120,6 +129,7 @@ def open_group(
         stored = RenamedReader(stored, {name: name for name in stored.list() if name not in unused})
         links = [link for link in links if link.theirs not in unused]
         shapes = {name: shape for name, shape in shapes.items() if name not in buffers}
-    if group == "weights" and (others := sum(map(table.ignores, stored.list()))):
-        notice(f"{model.name} is multimodal, or predicts further tokens. {others} tensors for that are not used.")
+    ignored = sum(map(table.ignores, stored.list())) if group == "weights" else 0
+    if ignored:
+        notice(f"{model.name} is multimodal, or has MTP layers. {ignored} tensors for that are not used.")
     return ImportedReader(stored, table, links, shapes, model.name, whole_numbers)

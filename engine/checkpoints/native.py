@@ -14,9 +14,9 @@ _GOLDEN = 0x9E3779B1
 _RAMP = np.arange(2**16, dtype=np.uint32) * np.uint32(_GOLDEN)
 
 
-def block_checksum(block: np.ndarray, box: Slices, shape: Shape) -> int:
-    """`kernels.checksum` on the host, for one of a tensor's `blocks`. The blocks' sums add up, modulo 2^32."""
-    first = sum(span.start * math.prod(shape[axis + 1 :]) for axis, span in enumerate(box))
+def block_checksum(block: np.ndarray, region: Slices, shape: Shape) -> int:
+    """Computes `kernels.checksum` on the host for one of a tensor's `blocks`. The results add up mod 2^32."""
+    first = sum(span.start * math.prod(shape[axis + 1 :]) for axis, span in enumerate(region))
     bits = block.reshape(-1).view(f"u{block.itemsize}")
     total = 0
     # Small enough to stay in the cache.
@@ -37,7 +37,7 @@ def block_checksum(block: np.ndarray, box: Slices, shape: Shape) -> int:
 
 
 class GroupReader:
-    """The weights, or one optimizer slot, by canonical name, however the run had them stacked."""
+    """Reads the weights, or one optimizer slot, by canonical name, however the run had them stacked."""
 
     def __init__(self, checkpoint: Checkpoint, group: str = WEIGHTS, chunks: ChunkReader | None = None) -> None:
         self.folder = checkpoint.folder
@@ -46,22 +46,24 @@ class GroupReader:
         self._item = OrbaxItem(checkpoint.folder / ITEMS)
         self._chunks = chunks or ChunkReader()
         self._tensors: dict[str, TensorInfo] = {}
-        self._places: dict[str, tuple[str, int | None]] = {}
+        self._locations: dict[str, tuple[str, int | None]] = {}
         for array, entry in checkpoint.record["arrays"].get(group, {}).items():
             for index, (name, checksum) in enumerate(entry["checksums"]):
                 self.checksums[name] = checksum
                 self._tensors[name] = TensorInfo(tuple(entry["layer_shape"]), entry["dtype"])
-                self._places[name] = (f"{group}.{array}", index if entry["stacked"] else None)
+                self._locations[name] = (f"{group}.{array}", index if entry["stacked"] else None)
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the group's tensors by canonical name."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        array, layer = self._places[name]
+        """Reads a slice of one layer's tensor, without verifying it."""
+        array, layer = self._locations[name]
         return self._chunks.read(self._item, array, slices, layer=layer)
 
     def check(self, name: str, checksum: int) -> None:
-        """Orbax's files carry no checksum of the values: a flipped bit would load in silence."""
+        """Raises unless a tensor's checksum is the recorded one. Orbax's files have no checksum of values."""
         if checksum % 2**32 != self.checksums[name]:
             raise DamagedCheckpointError(self.folder, f"{self.group}.{name} fails its checksum")
 
@@ -74,12 +76,15 @@ class CheckedReader(GroupReader):
         self._checked: set[str] = set()
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of a tensor, verifying the whole tensor the first time."""
         read = super().read
         shape = self._tensors[name].shape
         block = read(name, slices)
-        box = bounded(slices, shape)
+        region = bounded(slices, shape)
         if name not in self._checked:
-            parts = [(block, box)] if extent(box) == shape else ((read(name, part), part) for part in blocks(shape))
+            parts = (
+                [(block, region)] if extent(region) == shape else ((read(name, part), part) for part in blocks(shape))
+            )
             self.check(name, sum(block_checksum(values, part, shape) for values, part in parts))
             self._checked.add(name)
         return block

@@ -1,4 +1,4 @@
-"""Any stored model as readers of canonical names, one for its weights and one for each of the optimizer's slots."""
+"""Opens any stored model as readers of canonical names: one for its weights, and one for each optimizer slot."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -32,21 +32,24 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 @dataclass(frozen=True)
 class Opened:
+    """Holds the readers of a stored model, and what is known of its training."""
+
     weights: Reader
     slots: dict[str, Reader] = field(default_factory=dict)
-    updates: int | None = None  # Done so far.
-    record: dict[str, Any] = field(default_factory=dict)  # Of one of our own checkpoints.
-    adapted: AdaptedReader | None = None  # Of a LoRA run or a PEFT adapter, whose `weights` are merged.
+    updates: int | None = None  # The optimizer updates done so far.
+    record: dict[str, Any] = field(default_factory=dict)  # Only maxdeck's checkpoints have one.
+    adapted: AdaptedReader | None = None  # For a LoRA run or a PEFT adapter, whose `weights` are merged.
 
 
 def without_predictors(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Returns the shapes without those of the MTP layers."""
     return {name: shape for name, shape in shapes.items() if not name.startswith(MTP_PREFIX)}
 
 
 def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> Mapping[str, Shape]:
-    """Returns what can be read. Either side may lack the layers that predict further tokens.
+    """Raises unless the stored shapes match the model's, and returns those that can be read.
 
-    Stored towers that the model lacks are passed over.
+    Either side may lack the MTP layers. Stored towers that the model lacks are ignored.
     """
     towers = {name.split(".")[1] for name in shapes if name.startswith(TOWERS)}
     found = {n: x.shape for n, x in reader.list().items() if not n.startswith(TOWERS) or n.split(".")[1] in towers}
@@ -67,7 +70,7 @@ def open_stored(
     with_slots: bool = False,
     memory: int = STREAMING_MEMORY,
 ) -> Opened:
-    """Checks names and shapes, and reads no weights."""
+    """Opens a stored model of any format. It checks names and shapes, and reads no weights."""
     specs = {name: spec for name, spec in specs.items() if spec.role != BASE_ADAPTER}
     if isinstance(model, HuggingFaceModel) and model.base:
         return _open_peft(model, model.base, model_spec, specs)
@@ -101,7 +104,8 @@ def open_stored(
         if facts := checkpoint.record.get("adapter"):  # Its optimizer's state means nothing for the merged weights.
             base = _open_base(model, checkpoint.record, model_spec, specs, memory)
             token_ids = dict.fromkeys(TOKEN_TABLES, facts.get("token_ids", ()))
-            below, inner = (base.weights, base.adapted) if base else (None, None)
+            below = base.weights if base else None
+            inner = base.adapted if base else None
             adapted = AdaptedReader(below, weights, facts["scale"], token_ids, inner)
             wanted = require_fit(adapted, shapes, checkpoint.folder)
             return Opened(RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted)
@@ -135,9 +139,9 @@ def _open_base(
 def _open_peft(
     adapter: HuggingFaceModel, base: HuggingFaceModel, model_spec: ModelSpec, specs: Mapping[str, ArraySpec]
 ) -> Opened:
-    """The adapter may have resized the base's vocabulary, or untied its output head."""
+    """Opens a PEFT adapter on its base, whose vocabulary it may have resized, or whose head it may have untied."""
     base_config = text_shape(base.architecture())
-    (embedding, head) = TOKEN_TABLES
+    embedding, head = TOKEN_TABLES
     base_specs = specs
     is_untied = False
     if base_config != text_shape(adapter.architecture()):
@@ -181,7 +185,7 @@ def open_grown(
     grows: bool,
     memory: int = STREAMING_MEMORY,
 ) -> Opened:
-    """If it `grows`, the stored model may have a smaller vocabulary than `specs`."""
+    """Opens a stored model. With `grows`, a vocabulary smaller than that of `specs` is extended."""
     wanted = rows = model_spec.shape.vocabulary
     if grows:
         sizes = model.sizes() if isinstance(model, MaxTextModel) else read_shape_keys(text_shape(model.architecture()))

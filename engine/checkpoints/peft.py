@@ -1,4 +1,4 @@
-"""Reads a PEFT adapter under our names, as if it were the checkpoint of one of our LoRA runs."""
+"""Reads a PEFT adapter under canonical names, as if it were the checkpoint of a maxdeck LoRA run."""
 
 import math
 import re
@@ -15,10 +15,10 @@ from maxdeck.engine.checkpoints.peft_layout import (
     TOKEN_ROWS,
     Factors,
     Piece,
+    from_peft_factors,
     module_links,
     module_name,
     pieces,
-    to_ours,
     transposed,
 )
 from maxdeck.engine.checkpoints.reader import Combined, InMemory, Reader
@@ -40,7 +40,10 @@ _HEAD = "lm_head.weight"
 
 
 class PeftAdapter:
-    """Every tensor must have a place in the model, or in an unused tower. `specs` are by canonical name."""
+    """Loads a PEFT adapter, whose every tensor must match the model or an unused tower.
+
+    `specs` are by canonical name.
+    """
 
     def __init__(self, model: HuggingFaceModel, model_spec: ModelSpec, specs: Mapping[str, ArraySpec]) -> None:
         self._origin = model.name
@@ -52,19 +55,19 @@ class PeftAdapter:
         self._respelled = model_spec.respeller(model.config() or {})
         self._stored = SafetensorsReader(*weight_files(model, is_adapter=True))
         self._links = self._links_by_name()
-        self._unplaced = {key for key in self._stored.list() if not self._repeats_embedding(key)}
+        self._unmatched = {key for key in self._stored.list() if not self._repeats_embedding(key)}
         self.factors = self._read_factors()
         self.token_rows = self._find_token_rows()
         self.replaced = self._find_replaced()
-        strays = sorted(key for key in self._unplaced if not self._is_unused(key))
-        if strays or not self._stored.list():
+        unexpected = sorted(key for key in self._unmatched if not self._is_unused(key))
+        if unexpected or not self._stored.list():
             raise InputError(
-                f"The adapter {model.name} does not fit its base: {short_list(strays, 3) or 'it is empty'}. "
+                f"The adapter {model.name} does not fit its base: {short_list(unexpected, 3) or 'it is empty'}. "
                 "Name the right base with adapter_base_path=, or merge the adapter with PEFT's merge_and_unload."
             )
 
     def applied_to(self, base: Reader, inner: AdaptedReader | None) -> AdaptedReader:
-        """`inner` is the base's own adapter, if it has one."""
+        """Returns a reader of the base with this adapter applied. `inner` is the base's own, if any."""
         changes = {}
         token_ids = {}
         for table, (key, ids) in self.token_rows.items():
@@ -81,13 +84,13 @@ class PeftAdapter:
         return module_name(self._model_spec, name).removeprefix(self._table.optional_prefix)
 
     def _links_by_name(self) -> dict[str, Link | ConcatenatedLink]:
-        """Adapters from transformers 4 have a checkpoint's layouts, such as one module for each expert."""
+        """Returns the links for loaded and stored layouts. Adapters from transformers 4 use stored ones."""
         shapes = {name: spec.layer_shape for name, spec in self._specs.items()}
         as_stored = [link for links in self._table.candidates(shapes) for link in links]
         return {self._plain(link.theirs): link for link in (*as_stored, *module_links(self._model_spec, shapes))}
 
     def _repeats_embedding(self, key: str) -> bool:
-        """PEFT saves what it shares between a tied embedding and head under both names."""
+        """Returns whether a key is PEFT's second copy of what a tied embedding and head share."""
         is_shared = ".token_adapter." in key or bool(self._settings.get("ensure_weight_tying"))
         return is_shared and self._model_spec.shape.tied and self._plain(key).startswith("lm_head.")
 
@@ -98,21 +101,23 @@ class PeftAdapter:
         return bool(not name or is_in_tower or self._table.ignores(self._respelled(key.removeprefix(PREFIX))))
 
     def _read_factors(self) -> dict[str, np.ndarray]:
-        """Returns the factors under our names and in our shapes. The scale is multiplied into the second one."""
+        """Returns the factors in maxdeck's names and shapes, with the scale multiplied into B."""
         updates: dict[str, list[tuple[Piece, Factors]]] = {}  # By parameter, which the file may have under two names.
-        for match in filter(None, map(_FACTOR.fullmatch, sorted(self._unplaced))):
+        for match in filter(None, map(_FACTOR.fullmatch, sorted(self._unmatched))):
             keys = match[0], re.sub(r"A(?=(\.weight)?$)", "B", match[0])
-            if keys[1] in self._unplaced and (found := self._update(match[1], keys, is_embedding=bool(match[2]))):
+            if keys[1] not in self._unmatched:
+                continue
+            if found := self._update(match[1], keys, is_embedding=bool(match[2])):
                 link, factors = found
                 updates[link.theirs] = [(piece, factors) for piece in pieces(link, self._specs)]
-                self._unplaced.difference_update(keys)
+                self._unmatched.difference_update(keys)
         by_weight = defaultdict[str, list[tuple[Piece, Factors]]](list)
         for piece, factors in (each for update in updates.values() for each in update):
             by_weight[piece.weight].append((piece, factors))
         arrays: dict[str, np.ndarray] = {}
         for name, parts in by_weight.items():
             spec = self._specs[name]
-            a, b = to_ours(parts, spec)
+            a, b = from_peft_factors(parts, spec)
             if rank := a.shape[-1]:
                 inputs, outputs = ([spec.struct.shape[axis] for axis in axes] for axes in spec.matrix_axes)
                 experts = [len(a)] if spec.is_by_expert else []
@@ -175,14 +180,14 @@ class PeftAdapter:
     def _find_token_rows(self) -> dict[str, tuple[str, list[int]]]:
         """Returns the key of the trainable rows and their token ids, for each table that has some."""
         found = {}
-        for key in [key for key in self._unplaced if key.endswith(TOKEN_ROWS)]:
+        for key in [key for key in self._unmatched if key.endswith(TOKEN_ROWS)]:
             module = key.removesuffix(TOKEN_ROWS)
             link = self._links.get(self._plain(f"{module}.weight"))
             ids = trainable_tokens(self._settings, module)
             fits = link and self._stored.list()[key].shape == (len(ids), *link.their_shape[1:])
             if link and fits and ids and max(ids) < link.their_shape[0] and link.ours[0].endswith(".table"):
                 found[link.ours[0]] = (key, ids)
-                self._unplaced.remove(key)
+                self._unmatched.remove(key)
         return found
 
     def _find_replaced(self) -> Reader:
@@ -190,13 +195,14 @@ class PeftAdapter:
         keys: dict[str, str] = {}
         links: dict[str, Link | ConcatenatedLink] = {}
         # A module's trained copy comes last, and so wins over the original that PEFT may save beside it.
-        for key in sorted(self._unplaced, key=lambda key: ".original_module." not in key):
-            if link := self._links.get(name := self._plain(key)):
+        for key in sorted(self._unmatched, key=lambda key: ".original_module." not in key):
+            name = self._plain(key)
+            if link := self._links.get(name):
                 keys[link.theirs] = key
                 links[link.theirs] = link
-                self._unplaced.remove(key)
+                self._unmatched.remove(key)
             elif name == _HEAD and self._model_spec.shape.tied:
-                self._unplaced.remove(key)
+                self._unmatched.remove(key)
                 tied = next(link for link in self._links.values() if link.ours[0] == TOKEN_TABLES[0])
                 keys[tied.also[-1]] = key  # The import checks that it equals the embedding.
                 links[tied.theirs] = tied

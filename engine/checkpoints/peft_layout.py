@@ -1,6 +1,7 @@
-"""The names and layouts that weights have inside a loaded transformers model, which are the ones that PEFT uses.
+"""Converts names and LoRA factors between maxdeck's layouts and those of a loaded transformers model, which PEFT uses.
 
-They differ from a checkpoint's: transformers renames some tensors as it loads them, and always fuses the experts.
+A loaded model differs from its checkpoint: transformers renames some tensors as it loads them, and always fuses the
+experts. A parameter's layout is derived by applying its weight map to an array of indices.
 """
 
 import math
@@ -22,6 +23,8 @@ PREFIX = "base_model.model."
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of the name, these rows replace the table's own.
 _FUSED_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
 _USUAL_AXES = {row.axes for row in hf_fused_experts().rows if isinstance(row, Row)}
+# [experts, rows, rank] and [experts, rank, columns], whose product is the update. A plain matrix counts as one expert.
+Factors = tuple[np.ndarray, np.ndarray]
 
 
 def module_name(model_spec: ModelSpec, name: str) -> str:
@@ -32,7 +35,7 @@ def module_name(model_spec: ModelSpec, name: str) -> str:
 
 
 def module_links(model_spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Link | ConcatenatedLink]:
-    """Returns the links from all of our weights to the parameters of the loaded model."""
+    """Returns the links from all of maxdeck's weights to the parameters of the loaded model."""
     table = model_spec.table("hf")
     candidates = [links[0] for links in table.candidates(shapes) if links[0].theirs.endswith(_FUSED_EXPERTS)]
     # Some checkpoints are transposed as they load. Where a table has both layouts, the usual one is transformers' own.
@@ -41,19 +44,15 @@ def module_links(model_spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Lin
     return [*(link for link in table.links(shapes) if in_fused.isdisjoint(link.ours)), *fused.values()]
 
 
-# [experts, rows, rank] and [experts, rank, columns], whose product is the update. A plain matrix counts as one expert.
-Factors = tuple[np.ndarray, np.ndarray]
-
-
 class Piece(NamedTuple):
-    """Where a block of one of our matrices lies in one of their parameters."""
+    """Locates a block of one of maxdeck's matrices in a parameter of the transformers model."""
 
     weight: str
-    experts: slice  # Ours: one of them, or all if their parameter is fused.
-    inputs: np.ndarray  # Our input index for each of their inputs.
-    outputs: np.ndarray  # Our output index for each of `places`.
-    places: np.ndarray  # The indices of their outputs that belong to this piece.
-    is_inputs_first: bool  # They store it as [inputs, outputs].
+    experts: slice  # One of the weight's experts, or all if the parameter is fused.
+    inputs: np.ndarray  # The weight's input index for each of the parameter's inputs.
+    outputs: np.ndarray  # The weight's output index for each of `places`.
+    places: np.ndarray  # The indices of the parameter's outputs that belong to this piece.
+    is_inputs_first: bool  # The parameter is stored as [inputs, outputs].
 
 
 def matrix_shape(spec: ArraySpec) -> tuple[int, int, int]:
@@ -63,20 +62,23 @@ def matrix_shape(spec: ArraySpec) -> tuple[int, int, int]:
 
 
 def transposed(factors: Factors) -> Factors:
+    """Returns the factors of the transposed update."""
     return factors[1].swapaxes(1, 2), factors[0].swapaxes(1, 2)
 
 
 def pieces(link: Link | ConcatenatedLink, specs: Mapping[str, ArraySpec]) -> list[Piece]:
-    """Finds the pieces by sending our elements' indices through the link, for one row and one column."""
+    """Finds a parameter's pieces by applying the link to element indices, for one row and one column."""
     starts = np.cumsum([0, *(math.prod(specs[name].layer_shape) for name in link.ours)])
     is_fused = len(link.their_shape) == 3 and specs[link.ours[0]].is_by_expert
 
-    def indices(name: str, box: Region) -> np.ndarray:
-        return starts[link.ours.index(name)] + np.ravel_multi_index(np.ogrid[box], specs[name].layer_shape)
+    def indices(name: str, region: Region) -> np.ndarray:
+        return starts[link.ours.index(name)] + np.ravel_multi_index(np.ogrid[region], specs[name].layer_shape)
 
-    def located(*box: slice) -> np.ndarray:
-        """Returns, for each element: which of our weights it is in, and its expert, input and output there."""
-        found = link.to_theirs(bounded((slice(0, 1), *box) if is_fused else box, link.their_shape), indices).ravel()
+    def located(*region: slice) -> np.ndarray:
+        """Returns, for each element: which of the link's weights it is in, and its expert, input and output there."""
+        found = link.to_theirs(
+            bounded((slice(0, 1), *region) if is_fused else region, link.their_shape), indices
+        ).ravel()
         parts = np.searchsorted(starts, found, "right") - 1
         places = np.zeros((3, len(found)), int)
         for part, name in enumerate(link.ours):
@@ -104,8 +106,8 @@ def pieces(link: Link | ConcatenatedLink, specs: Mapping[str, ArraySpec]) -> lis
     )
 
 
-def to_theirs(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) -> Factors:
-    """Joins the factors of our weights into those of their parameter. Its rank is the sum of the pieces' ranks."""
+def to_peft_factors(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) -> Factors:
+    """Joins the factors of maxdeck's weights into those of one parameter, whose rank is the sum of theirs."""
     is_inputs_first = found[0][0].is_inputs_first
     lefts = []
     rights = []
@@ -118,14 +120,14 @@ def to_theirs(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) 
     return factors if is_inputs_first else transposed(factors)
 
 
-def to_ours(found: list[tuple[Piece, Factors]], spec: ArraySpec) -> Factors:
-    """Gathers the factors of one of our weights from those of the parameters that hold its pieces."""
+def from_peft_factors(found: list[tuple[Piece, Factors]], spec: ArraySpec) -> Factors:
+    """Gathers the factors of one of maxdeck's weights from those of the parameters that hold its pieces."""
     experts, inputs, outputs = matrix_shape(spec)
     blocks = []
     ranks = np.zeros(experts, int)
-    for piece, theirs in found:
-        a, b = theirs if piece.is_inputs_first else transposed(theirs)
-        # Leaves out the ranks that only change other pieces, as those from `to_theirs` do.
+    for piece, factors in found:
+        a, b = factors if piece.is_inputs_first else transposed(factors)
+        # Leaves out the ranks that only change other pieces, as those from `to_peft_factors` do.
         is_used = b[..., piece.places].any((0, 2)) | ~b.any((0, 2))
         start = ranks[piece.experts].max()
         ranks[piece.experts] = start + is_used.sum()

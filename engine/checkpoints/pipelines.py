@@ -34,11 +34,12 @@ _CLASSES = {
 
 
 def open_encoders(stored: HuggingFaceModel, encoders: Encoders) -> dict[str, Reader]:
-    """By part. Checks names and shapes, and reads no weights."""
+    """Returns a reader for each frozen component. It checks names and shapes, and reads no weights."""
     readers: dict[str, Reader] = {}
     for part, table in encoders.tables().items():
         shapes = {n: shape for n, shape in canonical_shapes(array_specs(encoders)).items() if n.startswith(part)}
-        tensors = open_tensors(folder := part_of(stored, part))
+        folder = part_of(stored, part)
+        tensors = open_tensors(folder)
         readers[part] = ImportedReader(tensors, table, [*table.links(shapes, tensors.list())], shapes, folder.name)
     return readers
 
@@ -51,11 +52,14 @@ def write_pipeline(
     shard_bytes: int,
     advance: Advance,
 ) -> None:
-    for part, (ours, table) in parts.items():
-        theirs = ExportedReader(ours, [*table.links({name: info.shape for name, info in ours.list().items()})])
+    """Writes each component's weights and config, the tokenizer, and last model_index.json."""
+    for part, (canonical, table) in parts.items():
+        exported = ExportedReader(
+            canonical, [*table.links({name: info.shape for name, info in canonical.list().items()})]
+        )
         stem = "model" if part == TEXT_ENCODER else "diffusion_pytorch_model"
-        totals = {"total_size": sum(info.bytes for info in theirs.list().values())}
-        write_shards(folder / part, stem, theirs, shard_bytes, advance, totals)
+        totals = {"total_size": sum(info.bytes for info in exported.list().values())}
+        write_shards(folder / part, stem, exported, shard_bytes, advance, totals)
     write_files(folder / TOKENIZER, tokenizer_files)
     own = {name: x for name, x in architecture.items() if name not in (*CONFIG_FILES, "model_type")}
     write_files(folder, {name: as_json(architecture.get(part, own)) for part, name in CONFIG_FILES.items()})

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 weights, read as the plain tensors that they stand for."""
+"""Dequantizes FP8 and MXFP4 weights as they are read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,21 +11,24 @@ from maxdeck.engine.errors import InputError
 _FP8_SCALE = "_scale_inv"
 _MX_BLOCKS = "_blocks"
 _MX_SCALES = "_scales"
-_ACTIVATION_SCALES = (".input_scale", ".activation_scale")  # For FP8 matmuls, which we do not use.
+_ACTIVATION_SCALES = (".input_scale", ".activation_scale")  # For FP8 matmuls, which maxdeck does not use.
 _MX_GROUP = 32
 _E2M1 = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1)  # A byte's low half comes first.
 
 
 def _factors(scales: np.ndarray) -> np.ndarray:
-    """A scale of one byte is a biased exponent."""
+    """Returns scales as float32. A scale of one byte is a biased exponent."""
     if scales.dtype == np.uint8:
         return np.exp2(scales.astype(np.float32) - 127)
     return scales.astype(np.float32)
 
 
 class DequantizedReader:
-    """`settings` is the config's quantization_config. The results are listed as bfloat16, as their makers ran them."""
+    """Reads quantized tensors as plain ones, listed as bfloat16, in which their publishers ran them.
+
+    `settings` is the config's quantization_config.
+    """
 
     def __init__(self, stored: Reader, settings: Mapping[str, Any]) -> None:
         self._stored = stored
@@ -33,40 +36,44 @@ class DequantizedReader:
         self._tensors = {name: info for name, info in found.items() if not name.endswith(_ACTIVATION_SCALES)}
         self._fp8_blocks: dict[str, tuple[int, ...]] = {}
         for name, (shape, dtype) in found.items():
-            if dtype.startswith("float8") and (scales := self._tensors.pop(name + _FP8_SCALE, None)):
+            if dtype.startswith("float8") and name + _FP8_SCALE in self._tensors:
+                scales = self._tensors.pop(name + _FP8_SCALE)
                 self._tensors[name] = TensorInfo(shape, "bfloat16")
                 self._fp8_blocks[name] = _block_of(name, shape, scales.shape, settings.get("weight_block_size"))
             plain = name.removesuffix(_MX_BLOCKS)
-            if plain != name and dtype == "uint8" and (scales := self._tensors.pop(plain + _MX_SCALES, None)):
+            if plain != name and dtype == "uint8" and plain + _MX_SCALES in self._tensors:
+                scales = self._tensors.pop(plain + _MX_SCALES)
                 if len(shape) != 4 or shape != (*scales.shape, _MX_GROUP // 2):
                     raise InputError(f"{name} has the shape {shape}, which is no MXFP4 for scales of {scales.shape}.")
                 del self._tensors[name]
                 self._tensors[plain] = TensorInfo((shape[0], shape[2] * _MX_GROUP, shape[1]), "bfloat16")
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the dequantized tensors, without their scales."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of a tensor, in float32 if it is stored quantized."""
         if name in self._fp8_blocks:
             return self._from_fp8(name, bounded(slices, self._tensors[name].shape))
         if name not in self._stored.list():
             return self._from_mxfp4(name, bounded(slices, self._tensors[name].shape))
         return self._stored.read(name, slices)
 
-    def _from_fp8(self, name: str, box: Slices) -> np.ndarray:
-        """Each block of weights is multiplied by its one scale."""
+    def _from_fp8(self, name: str, region: Slices) -> np.ndarray:
+        """Multiplies each block of weights by its scale."""
         factors = _factors(self._stored.read(name + _FP8_SCALE))
         block = self._fp8_blocks[name]
         factors = factors.reshape([-(-size // n) for size, n in zip(self._tensors[name].shape, block, strict=True)])
-        for axis, (span, size) in enumerate(zip(box, block, strict=True)):
+        for axis, (span, size) in enumerate(zip(region, block, strict=True)):
             factors = factors.take(np.arange(span.start, span.stop) // size, axis)
-        codes = self._stored.read(name, box)
+        codes = self._stored.read(name, region)
         values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)  # A lookup is faster than a cast.
         return values[codes.view(np.uint8)] * factors
 
-    def _from_mxfp4(self, name: str, box: Slices) -> np.ndarray:
-        """Stored as [experts, outputs, groups of inputs, bytes], for a plain [experts, inputs, outputs]."""
-        experts, inputs, outputs = box
+    def _from_mxfp4(self, name: str, region: Slices) -> np.ndarray:
+        """Converts [experts, outputs, groups of inputs, bytes] to [experts, inputs, outputs]."""
+        experts, inputs, outputs = region
         groups = slice(inputs.start // _MX_GROUP, -(-inputs.stop // _MX_GROUP))
         factors = _factors(self._stored.read(name + _MX_SCALES, (experts, outputs, groups)))
         values = _PAIRS[self._stored.read(name + _MX_BLOCKS, (experts, outputs, groups))] * factors[..., None, None]
@@ -75,7 +82,7 @@ class DequantizedReader:
 
 
 def _block_of(name: str, shape: tuple[int, ...], grid: tuple[int, ...], stated: Any) -> tuple[int, ...]:
-    """The stated size where it explains the scales, since a last block may be short; else the one that divides."""
+    """Returns the stated block size if it explains the scales (a last block may be short), or else one that divides."""
     grid = (1,) * len(shape) if np.prod(grid) == 1 else grid
     stated = stated if isinstance(stated, list) and all(type(n) is int and n > 0 for n in stated) else [128, 128]
     block = (*[1] * len(shape), *stated)[-len(shape) :]

@@ -1,4 +1,4 @@
-"""From any reader to sharded arrays, one array at a time. A change of mesh or of scan is only another read."""
+"""Loads sharded arrays from any reader, one at a time. A change of mesh or of scan only changes the slices read."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
@@ -24,11 +24,11 @@ from maxdeck.engine.parallel import hosts
 from maxdeck.kernels.checksum import checksums
 
 Specs = Mapping[str, ArraySpec]
-Finish = Callable[[Array, ArraySpec], Array]  # For each array as it arrives, so that the originals never add up.
+Finish = Callable[[Array, ArraySpec], Array]  # Applied to each array as it arrives, to save memory.
 
 
 def loading_memory() -> int:
-    """A job has the host to itself, so it unpacks far larger arrays in memory than `convert` does."""
+    """Returns the bytes up to which a job unpacks an array in memory. It exceeds `convert`'s limit by far."""
     return psutil.virtual_memory().available // 8
 
 
@@ -37,17 +37,18 @@ def read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
     shape = spec.struct.shape
     sharding = spec.struct.sharding
     assert sharding is not None
-    boxes = {str(index): bounded(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
+    regions = {str(index): bounded(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
     if spec.is_stacked:
-        shards = {index: np.empty(extent(box), dtype) for index, box in boxes.items()}
+        shards = {index: np.empty(extent(region), dtype) for index, region in regions.items()}
         for layer, name in enumerate(spec.canonical_names):
-            for index, box in boxes.items():
-                if box[0].start <= layer < box[0].stop:  # A pipeline's stage holds only some.
-                    shards[index][layer - box[0].start] = laid_out(reader.read(name, box[1:]), dtype)
+            for index, region in regions.items():
+                if region[0].start <= layer < region[0].stop:  # A pipeline's stage holds only some.
+                    shards[index][layer - region[0].start] = laid_out(reader.read(name, region[1:]), dtype)
     else:  # A copy, since JAX would share the memory of a mapped file.
         (name,) = spec.canonical_names
         shards = {
-            index: np.require(laid_out(reader.read(name, box), dtype), None, ("O", "W")) for index, box in boxes.items()
+            index: np.require(laid_out(reader.read(name, region), dtype), None, ("O", "W"))
+            for index, region in regions.items()
         }
     return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
 
@@ -57,11 +58,12 @@ def _in_reading_order(specs: Specs) -> Iterator[tuple[str, ArraySpec]]:
     return ((name, specs[name]) for name in map(by_first_layer.__getitem__, in_reading_order(by_first_layer)))
 
 
-def _as_it_is(array: Array, spec: ArraySpec) -> Array:
+def _unchanged(array: Array, spec: ArraySpec) -> Array:
     return array
 
 
-def read_arrays(reader: Reader, specs: Specs, finish: Finish = _as_it_is) -> Arrays:
+def read_arrays(reader: Reader, specs: Specs, finish: Finish = _unchanged) -> Arrays:
+    """Reads the arrays of `specs` that the reader has, and applies `finish` to each."""
     return {
         name: finish(read_array(reader, spec, spec.struct.dtype.name), spec)
         for name, spec in _in_reading_order(_among(specs, reader.list()))
@@ -73,12 +75,16 @@ def _among(specs: Specs, stored: Container[str]) -> Specs:
 
 
 def restore_group(
-    checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, finish: Finish = _as_it_is, only: Specs | None = None
+    checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, finish: Finish = _unchanged, only: Specs | None = None
 ) -> Arrays:
+    """Restores the weights or one optimizer slot from a checkpoint, verifying checksums on the devices.
+
+    All of `specs` must fit, even if `only` some are read.
+    """
     reader = GroupReader(checkpoint, group, ChunkReader(loading_memory()))
     arrays = {}
     for name, spec in _among(only or specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
-        # Only the host that reads a bad chunk meets it, and all must fall back to the same checkpoint.
+        # Only the host that reads a bad chunk sees it, and all must fall back to the same checkpoint.
         with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, checkpoint.folder)):
             array = read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
         sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
@@ -93,11 +99,14 @@ def load_weights(
     model_spec: ModelSpec,
     specs: Specs,
     seed: int = 0,
-    finish: Finish = _as_it_is,
+    finish: Finish = _unchanged,
     only: Container[str] | None = None,
     grows: bool = False,
 ) -> Arrays:
-    """All of `specs` must fit, even if `only` some are read. If it `grows`, they may have more tokens."""
+    """Loads a stored model of any format onto the devices. MTP layers that it lacks are initialized from `seed`.
+
+    All of `specs` must fit, even if `only` some are read. With `grows`, they may have a larger vocabulary.
+    """
     wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
     factors = canonical_shapes({name: spec for name, spec in specs.items() if spec.role == BASE_ADAPTER})
     if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:

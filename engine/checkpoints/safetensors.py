@@ -1,4 +1,4 @@
-"""Safetensors files, on a disk or in a bucket. The library of that name can do neither buckets nor streamed writes."""
+"""Reads and writes safetensors files, on a disk or in a bucket. The library has no buckets or streamed writes."""
 
 import json
 import math
@@ -25,19 +25,19 @@ SINGLE_FILE = "model.safetensors"
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"}
 DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
-_MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _REQUEST_BYTES = 16 * 2**20
-Place = tuple[Path, int]  # A file, and an offset in it.
+FileOffset = tuple[Path, int]  # A file, and an offset in it.
 
 
 def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[list[Path], dict[str, str]]:
     """Returns the files that transformers or PEFT would load, and the index's map from tensor name to file."""
     entry = ADAPTER_WEIGHTS if is_adapter else _entry_file(model)
-    places = _weight_map(model.small_files([entry])[entry]) if entry and entry.endswith(".json") else {}
-    names = sorted(set(places.values())) or [entry or SINGLE_FILE]
+    weight_map = _weight_map(model.small_files([entry])[entry]) if entry and entry.endswith(".json") else {}
+    names = sorted(set(weight_map.values())) or [entry or SINGLE_FILE]
     folder = model.fetch(names)
     present = HuggingFaceModel(model.name, folder).small_files(["*"])
-    if not places and names[0] not in present:
+    if not weight_map and names[0] not in present:
         names = [] if is_adapter else _unindexed_files(present)
     if missing := [name for name in names if name not in present]:
         raise InputError(f"{model.name} lacks {short_list(missing)}, of its {len(names)} shard(s). Download it again.")
@@ -55,7 +55,7 @@ def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[lis
             f"A model is opened by its folder, and the folder of {model.name} opens as {short_list(names, 2)}. "
             f"Put {named} and a copy of {CONFIG_FILE} in a folder of their own."
         )
-    return [folder / name for name in names], places
+    return [folder / name for name in names], weight_map
 
 
 def _entry_file(model: HuggingFaceModel) -> str | None:
@@ -72,10 +72,14 @@ def _entry_file(model: HuggingFaceModel) -> str | None:
 
 
 def _weight_map(index: Path) -> dict[str, str]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not places or not all(_is_own_file(str(name)) for name in places.values()):
+    weight_map = read_json(index).get("weight_map")
+    if (
+        not isinstance(weight_map, dict)
+        or not weight_map
+        or not all(_is_own_file(str(name)) for name in weight_map.values())
+    ):
         raise InputError(f"{index} should have a weight_map of safetensors files in its own folder.")
-    return places
+    return weight_map
 
 
 def _unindexed_files(present: Collection[str]) -> list[str]:
@@ -95,15 +99,15 @@ def _is_own_file(name: str) -> bool:
 
 @lru_cache(1024, typed=True)
 def _described(dtype: str, *shape: int) -> tuple[TensorInfo, int]:
-    """With its bytes. A model of experts has a hundred thousand tensors, of a few shapes."""
+    """Returns a tensor's info and bytes. It is cached, since an MoE model has 100,000 tensors of a few shapes."""
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(shape)
     info = TensorInfo(shape, DTYPES[dtype])
     return info, info.bytes
 
 
-def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
-    """Nothing that a header claims is believed until it has been checked against the file's size."""
+def read_header(path: Path) -> dict[str, tuple[TensorInfo, FileOffset]]:
+    """Returns each tensor's info and location, after checking the header against the file's size."""
 
     def damaged(cause: str) -> InputError:
         return InputError(f"{path} is damaged or cut short: {cause}. Download it again.")
@@ -114,7 +118,7 @@ def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
         if start == b"version ":
             raise InputError(f"{path} is a Git LFS pointer, and not the weights. Run `git lfs pull` in its folder.")
         length = int.from_bytes(start, "little")
-        if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
+        if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
             raise damaged(f"it has {size:,} bytes, and claims a header of {length:,}")
         text = read_range(path, 8, 8 + length)
     tensors = {}
@@ -132,7 +136,7 @@ def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
             if entry["data_offsets"] != [end, end + taken]:
                 raise damaged(f"the shape of {name} does not agree with its place in the file")
             tensors[name] = (info, (path, first + end))
-            end = end + taken
+            end += taken
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged("its header is no list of tensors") from error
     if first + end != size:
@@ -141,32 +145,35 @@ def read_header(path: Path) -> dict[str, tuple[TensorInfo, Place]]:
 
 
 class SafetensorsReader:
+    """Reads the tensors of several safetensors files, which must agree with `index` if it is given."""
+
     def __init__(self, files: list[Path], index: Mapping[str, str] | None = None) -> None:
         self._tensors: dict[str, TensorInfo] = {}
-        self._places: dict[str, Place] = {}
+        self._offsets: dict[str, FileOffset] = {}
         self._mapped: WeakValueDictionary[str, np.memmap] = WeakValueDictionary()
         self._fetched: tuple[str, int, np.ndarray] | None = None
         with ThreadPoolExecutor(32) as threads:
             for header in (threads.map if in_bucket(files[0]) else map)(read_header, files):
                 for name, (info, place) in header.items():
-                    if other := self._places.get(name):
+                    if other := self._offsets.get(name):
                         raise InputError(f"{name} is in both {other[0]} and {place[0]}. Remove the stale file.")
                     self._tensors[name] = info
-                    self._places[name] = place
+                    self._offsets[name] = place
         paths = {path.name: path for path in files}
         for name, file in (index or {}).items():
-            if name not in self._places or self._places[name][0] is not paths[file]:
+            if name not in self._offsets or self._offsets[name][0] is not paths[file]:
                 raise InputError(
                     f"{INDEX_FILE} says that {name} is in {paths[file]}, and it is not. Download both again."
                 )
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the tensors of all the files."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        """From a disk, a view of the mapped file. From a bucket, whole rows are fetched."""
-        (path, offset) = self._places[name]
-        (shape, dtype) = self._tensors[name]
+        """Reads a slice: from a disk as a view of the mapped file, and from a bucket by whole rows."""
+        path, offset = self._offsets[name]
+        shape, dtype = self._tensors[name]
         if not math.prod(shape):
             return np.empty(shape, dtype)[slices]
         if in_bucket(path):
@@ -179,13 +186,13 @@ class SafetensorsReader:
         return np.asarray(mapped).reshape(shape)[slices or ...]
 
     def _rows(self, name: str, rows: slice) -> np.ndarray:
-        """The last ones are kept, since their other columns are usually asked for next."""
+        """Downloads rows. The last ones are cached, since their other columns are usually read next."""
         if self._fetched and self._fetched[0] == name:
             _, first, held = self._fetched
             if first <= rows.start and rows.stop <= first + len(held):
                 return held[rows.start - first : rows.stop - first]
-        (path, offset) = self._places[name]
-        (shape, dtype) = self._tensors[name]
+        path, offset = self._offsets[name]
+        shape, dtype = self._tensors[name]
         self._fetched = None
         block = np.empty((rows.stop - rows.start, *shape[1:]), dtype)
         raw = block.reshape(-1).view(np.uint8)
@@ -193,7 +200,8 @@ class SafetensorsReader:
 
         def fetch(at: int) -> None:
             stop = min(at + _REQUEST_BYTES, len(raw))
-            if len(data := read_range(path, start + at, start + stop)) != stop - at:
+            data = read_range(path, start + at, start + stop)
+            if len(data) != stop - at:
                 raise OSError("it has changed since it was opened")
             raw[at:stop] = np.frombuffer(data, np.uint8)
 
@@ -204,16 +212,13 @@ class SafetensorsReader:
 
 
 def header_bytes(tensors: Mapping[str, TensorInfo]) -> bytes:
-    """The start of a file that goes on with these tensors, in this order."""
+    """Returns the header of a file that holds these tensors, in this order."""
     names = {dtype: name for name, dtype in DTYPES.items()}
     entries = {}
     end = 0
     for name, info in tensors.items():
-        entries[name] = {
-            "dtype": names[info.dtype],
-            "shape": info.shape,
-            "data_offsets": [end, end := end + info.bytes],
-        }
+        entries[name] = {"dtype": names[info.dtype], "shape": info.shape, "data_offsets": [end, end + info.bytes]}
+        end += info.bytes
     text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

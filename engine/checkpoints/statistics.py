@@ -1,4 +1,4 @@
-"""A tensor's statistics, and how two models differ. Both stream the values."""
+"""Computes a tensor's statistics, and the differences between two models. Both stream the values."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ _PIECE_ELEMENTS = 2**18
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of the finite values; None if there is none. The histogram's bins are equal, from `min` to `max`."""
+    """Describes a tensor's finite values, with None if it has none. The bins are equal, from `min` to `max`."""
 
     mean: float | None
     std: float | None
@@ -31,7 +31,10 @@ def _pieces(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def statistics(chunks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
-    """A narrow type has few values, which are counted in one pass. A wide one needs another pass for its histogram."""
+    """Computes the statistics of the values that `chunks` yields.
+
+    A dtype of up to 16 bits has few values, which are counted in one pass. A wider one needs another for its histogram.
+    """
     tally = np.zeros(2**16, np.int64)
     narrow = None
 
@@ -90,7 +93,10 @@ def statistics(chunks: Callable[[], Iterable[np.ndarray]]) -> Statistics:
 
 @dataclass(frozen=True)
 class Difference:
-    """The figures are None where the shapes differ. A NaN or an infinity on one side alone is infinitely far off."""
+    """Describes how one tensor differs between two models.
+
+    The figures are None where the shapes differ. A NaN or an infinity on one side alone makes them infinite.
+    """
 
     name: str
     shape: Shape | None
@@ -102,11 +108,12 @@ class Difference:
 
     @property
     def is_same(self) -> bool:
+        """Returns whether both models have the tensor, with equal values."""
         return self.max_abs == 0
 
 
 def differences(one: Reader, other: Reader, names: Iterable[str], advance: Callable[[int], None]) -> list[Difference]:
-    """Those of structure first, then the largest."""
+    """Compares the named tensors. Mismatched shapes come first, and then the largest differences."""
     found = []
     for name in in_reading_order(names):
         (shape, dtype), (other_shape, other_dtype) = (side.list().get(name, (None, None)) for side in (one, other))
@@ -119,8 +126,8 @@ def differences(one: Reader, other: Reader, names: Iterable[str], advance: Calla
 def _distance(one: Reader, other: Reader, name: str) -> tuple[float, float]:
     largest = 0.0
     squares = np.zeros(3)
-    for box in blocks(one.list()[name].shape):
-        sides = (_pieces([laid_out(side.read(name, box), "float32")]) for side in (one, other))
+    for region in blocks(one.list()[name].shape):
+        sides = (_pieces([laid_out(side.read(name, region), "float32")]) for side in (one, other))
         for a, b in zip(*sides, strict=True):
             finite = np.isfinite(a) & np.isfinite(b)
             if not np.array_equal(a[~finite], b[~finite], equal_nan=True):

@@ -11,12 +11,14 @@ from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Slices, TensorInfo
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
-Advance = Callable[[int], None]  # Hears of each block's bytes.
+Advance = Callable[[int], None]  # Reports progress: it is called with each block's size in bytes.
 _BLOCKS_IN_FLIGHT = 4
 T = TypeVar("T")
 
 
 class RetypedReader:
+    """Lists some of a reader's tensors with other dtypes, to which a writer then casts them."""
+
     def __init__(self, reader: Reader, dtypes: dict[str, str]) -> None:
         self.read = reader.read
         self._tensors = {
@@ -24,15 +26,19 @@ class RetypedReader:
         }
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the tensors with their new dtypes."""
         return self._tensors
 
 
 class AveragedReader:
+    """Reads the mean of several models that have the same tensors."""
+
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
         self.list = readers[0].list
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Returns the mean of a slice in float32. It is summed in float64."""
         total = self._readers[0].read(name, slices).astype(np.float64)
         for reader in self._readers[1:]:
             total += reader.read(name, slices).astype(np.float32, copy=False)
@@ -40,6 +46,7 @@ class AveragedReader:
 
 
 def as_stored(name: str, block: np.ndarray, dtype: str) -> np.ndarray:
+    """Casts a block to a dtype in C order. Raises on overflow, and gives a notice if the source is not finite."""
     with np.errstate(over="ignore", invalid="ignore"):
         result = laid_out(block, dtype)
         if dtype in FLOATS and not _is_finite(result):
@@ -52,7 +59,10 @@ def as_stored(name: str, block: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _is_finite(block: np.ndarray) -> bool:
-    """By the bits, which is far quicker for the 16-bit types: past the sign, only NaN and infinity reach infinity's."""
+    """Returns whether all values are finite, by comparing bits, which is far faster for the 16-bit types.
+
+    Apart from the sign, only NaN and infinity have bits as large as infinity's.
+    """
     infinity = np.array(np.inf, block.dtype).view(f"u{block.itemsize}")
     bits = block.reshape(-1).view(infinity.dtype)
     signed = bits.view(f"i{block.itemsize}")
@@ -60,11 +70,15 @@ def _is_finite(block: np.ndarray) -> bool:
 
 
 def raw(block: np.ndarray) -> memoryview:
+    """Returns the bytes of a contiguous block, without a copy."""
     return block.reshape(-1).view(np.uint8).data
 
 
 def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """In order. The caller's thread makes each job, and so does all the reading; the others lay out, sum and write."""
+    """Runs jobs in a few threads, and yields their results in order.
+
+    The caller's thread makes each job, and so does all the reading. The other threads cast, checksum and write.
+    """
     pending: deque[Future[T]] = deque()
     with ThreadPoolExecutor(_BLOCKS_IN_FLIGHT) as threads:
         for job in jobs:

@@ -1,4 +1,4 @@
-"""From an outside format's names and layouts to ours, and back, through a family's table."""
+"""Converts between an external format's names and layouts and maxdeck's, through a family's weight table."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
@@ -10,11 +10,11 @@ from maxdeck.engine.weight_maps.link import ConcatenatedLink, Link, overlap
 from maxdeck.engine.weight_maps.table import Table
 
 Links = Sequence[Link | ConcatenatedLink]
-_INDICES = ("int32", "int64")  # Ours are the first, as JAX's are, and PyTorch's the second.
+_INDICES = ("int32", "int64")  # maxdeck and JAX use the first, and PyTorch the second.
 
 
 def common_dtype(dtypes: Iterable[str]) -> str:
-    """One that holds all of them. JAX computes in nothing wider than float32."""
+    """Returns a dtype that holds all of these, but none wider than float32, in which JAX computes."""
     found = {"int32" if dtype in _INDICES else dtype for dtype in dtypes}
     return found.pop() if len(found) == 1 and "float64" not in found else "float32"
 
@@ -25,7 +25,7 @@ def _require_rows(links: Links, names: Iterable[str]) -> None:
 
 
 class ImportedReader:
-    """Canonical names over an outside format. Refuses unless every tensor on both sides is accounted for."""
+    """Reads an external format by canonical name. It raises unless every tensor on both sides is matched."""
 
     def __init__(
         self,
@@ -64,8 +64,8 @@ class ImportedReader:
         problems = [f"{origin}: {short_list(problems, 3)}."] if problems else []
         if missing:
             problems.append(f"{origin} lacks tensors that the model needs: {short_list(missing)}.")
-        if strays := sorted(name for name in unexplained if not table.ignores(name)):
-            problems.append(f"{origin} has tensors that the model has no place for: {short_list(strays)}.")
+        if unexpected := sorted(name for name in unexplained if not table.ignores(name)):
+            problems.append(f"{origin} has tensors that the model has no place for: {short_list(unexpected)}.")
         if problems:
             raise InputError(*problems, "Check that model_name, the shape keys and config.json describe these weights.")
         self._tensors = {
@@ -85,40 +85,44 @@ class ImportedReader:
             if not is_whole and dtype not in FLOATS:
                 return f"{name} is stored as {dtype}, in a quantization that is not read (use an unquantized release)"
         for name in copies[1:]:
-            pairs = ((self._stored.read(name, box), self._stored.read(copies[0], box)) for box in blocks(shape))
+            pairs = (
+                (self._stored.read(name, region), self._stored.read(copies[0], region)) for region in blocks(shape)
+            )
             if not all(np.array_equal(*pair) for pair in pairs):
                 return f"{name} differs from {copies[0]} although they are tied (set logits_via_embedding=false)"
         return None
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the model's tensors by canonical name."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of a canonical tensor from the external tensors that hold it."""
         links = self._links[name]
-        box = bounded(slices, self._tensors[name].shape)
+        region = bounded(slices, self._tensors[name].shape)
         if isinstance(links[0], ConcatenatedLink) or (links[0].index is None and links[0].start is None):
-            return links[0].to_ours(name, box, self._read_theirs)
+            return links[0].to_ours(name, region, self._read_external)
         if links[0].index is not None:
-            return np.stack([link.to_ours(name, box[1:], self._read_theirs) for link in links[box[0]]])
+            return np.stack([link.to_ours(name, region[1:], self._read_external) for link in links[region[0]]])
         pieces = ((link, link.start or 0) for link in links if isinstance(link, Link))
         wanted = (
-            (x, overlap(slice(box[0].start - at, box[0].stop - at), slice(0, x.our_shape[0]))) for x, at in pieces
+            (x, overlap(slice(region[0].start - at, region[0].stop - at), slice(0, x.our_shape[0]))) for x, at in pieces
         )
         return np.concatenate(
-            [link.to_ours(name, (rows, *box[1:]), self._read_theirs) for link, rows in wanted if rows]
+            [link.to_ours(name, (rows, *region[1:]), self._read_external) for link, rows in wanted if rows]
         )
 
-    def _read_theirs(self, name: str, box: Slices) -> np.ndarray:
-        return self._stored.read(self._found_as[name], box)
+    def _read_external(self, name: str, region: Slices) -> np.ndarray:
+        return self._stored.read(self._found_as[name], region)
 
 
 class ExportedReader:
-    """An outside format's names over canonical ones."""
+    """Reads canonical tensors under an external format's names and layouts."""
 
     def __init__(self, ours: Reader, links: Links, constants: Mapping[str, tuple[int, ...]] | None = None) -> None:
         _require_rows(links, ours.list())
         self._constants = {name: np.array(values, np.int64) for name, values in (constants or {}).items()}
-        self._ours = ours
+        self._canonical = ours
         self._links = {link.theirs: link for link in links}
         self._tensors = {
             link.theirs: TensorInfo(link.their_shape, common_dtype(ours.list()[name].dtype for name in link.ours))
@@ -130,9 +134,11 @@ class ExportedReader:
         self._tensors |= {name: TensorInfo(values.shape, "int64") for name, values in self._constants.items()}
 
     def list(self) -> dict[str, TensorInfo]:
+        """Returns the tensors of the external format, in which integers are int64."""
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of an external tensor from the canonical tensors that it holds."""
         if name in self._constants:
             return self._constants[name][slices]
-        return self._links[name].to_theirs(bounded(slices, self._tensors[name].shape), self._ours.read)
+        return self._links[name].to_theirs(bounded(slices, self._tensors[name].shape), self._canonical.read)

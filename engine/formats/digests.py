@@ -1,4 +1,4 @@
-"""Digests of a stored model's weights and of its tokenizer. No weights are downloaded for them."""
+"""Computes digests of a stored model's weights and of its tokenizer, without downloading any weights."""
 
 import hashlib
 import re
@@ -48,7 +48,7 @@ def weights_digest(model: StoredModel) -> str:
 
 
 def tokenizer_digest(model: StoredModel) -> str | None:
-    """Returns None for a model that has no tokenizer files."""
+    """Returns a digest of the model's tokenizer files, or None if it has none."""
     if isinstance(model, MaxdeckModel):
         files = {name: found for name, found in model.record()["files"].items() if name.startswith(f"{TOKENIZER}/")}
         return f"maxdeck:{digest_of(files)}" if files else None
@@ -57,7 +57,7 @@ def tokenizer_digest(model: StoredModel) -> str | None:
 
 
 def small_file_digest(path: Path) -> str:
-    """Reads the file, in a bucket too, so that it has one digest wherever it is stored."""
+    """Returns the SHA-256 of a file's content, even in a bucket, so that its location does not matter."""
     with failures_as_bad_input(path):
         return f"sha256:{hashlib.sha256(read_whole(path)).hexdigest()}"
 
@@ -80,6 +80,7 @@ def _hub_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
     found = []
     for name in _hub_weight_names(model, folder):
         path = folder / name
+        blob = path.readlink().name if path.is_symlink() else ""
         if not path.is_file():
             url = hf_hub_url(model.repository, name, revision=model.commit)
             try:
@@ -87,7 +88,7 @@ def _hub_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
             except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
                 raise InputError(f"The hub did not describe {name} of {model.name}: {first_line(error)}") from error
             found.append((metadata.size or 0, f"sha256:{metadata.etag}"))
-        elif re.fullmatch("[0-9a-f]{64}", blob := path.readlink().name if path.is_symlink() else ""):
+        elif re.fullmatch("[0-9a-f]{64}", blob):
             found.append((path.stat().st_size, f"sha256:{blob}"))  # The cache names a large file by its ETag.
         else:
             found.append((path.stat().st_size, file_digests([path], whole=True)[path]))

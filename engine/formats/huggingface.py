@@ -1,4 +1,7 @@
-"""Hugging Face repositories, and folders laid out like one. Only data is fetched: never code, never pickles."""
+"""Reads the metadata and files of Hugging Face repositories, folders laid out like one, and diffusers pipelines.
+
+Only data is downloaded: never code, never pickles.
+"""
 
 import re
 import tempfile
@@ -26,18 +29,17 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 
+_commits: dict[str, str] = {}  # By hub id. All of a model's files must come from one commit, even if its branch moves.
+
 
 def is_hub_id(name: str) -> bool:
-    """An id is owner/name, or owner/name@revision with a branch, a tag or a commit."""
+    """Returns whether a name has the form owner/name, or owner/name@revision with a branch, a tag or a commit."""
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./+-]*)?", name) is not None
-
-
-_commits: dict[str, str] = {}  # By hub id. All of a model's files must come from one commit, even if its branch moves.
 
 
 @cache
 def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Path:
-    """The cached folder of a repository, holding at least its files that match."""
+    """Downloads a repository's files that match the patterns, and returns its folder in the hub's cache."""
     from huggingface_hub import errors, snapshot_download
 
     name, _, revision = repository.partition("@")
@@ -60,7 +62,10 @@ def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Pat
 
 @dataclass(frozen=True)
 class HuggingFaceModel:
-    """A hub repository, or a folder laid out like one. `base_name` overrides the base that a PEFT adapter names."""
+    """Refers to a hub repository, or to a folder laid out like one.
+
+    `base_name` overrides the base that a PEFT adapter names.
+    """
 
     name: str
     folder: Path | None = None
@@ -73,11 +78,12 @@ class HuggingFaceModel:
 
     @property
     def repository(self) -> str:
+        """Returns the hub id without its revision."""
         return self.name.partition("@")[0]
 
     @property
     def commit(self) -> str:
-        """The commit that a hub model's files are read from."""
+        """Returns the commit that a hub model's files are read from."""
         return self.fetch([]).name
 
     def adapter_settings(self) -> dict[str, Any] | None:
@@ -88,20 +94,21 @@ class HuggingFaceModel:
         return settings
 
     def _holds_base(self) -> bool:
-        """transformers applies an adapter to the model in the same folder, whichever base its config names."""
+        """Returns whether the folder has a full model, which transformers prefers to the named base."""
         if self.folder is None:
             return False
         return bool(self.small_files([CONFIG_FILE]) and self.small_files(["model*.safetensors*"]))
 
     @cached_property
     def base(self) -> "HuggingFaceModel | None":
-        """The model that this one changes, if it is an adapter."""
+        """Returns the base model if this is an adapter, and otherwise None."""
         if (adapter := self.adapter_settings()) is None:
             return None
         if not self.base_name and self._holds_base():
             return replace(self, ignores_adapter=True)
         name = self.base_name or str(adapter.get("base_model_name_or_path") or "")
-        with failures_as_bad_input(folder := any_path(name)):
+        folder = any_path(name)
+        with failures_as_bad_input(folder):
             is_folder = bool(name) and folder.is_dir()
         if not is_folder and not is_hub_id(name):
             raise InputError(
@@ -123,15 +130,16 @@ class HuggingFaceModel:
 
     @property
     def companions(self) -> "HuggingFaceModel":
-        """Where the tokenizer and the generation settings are."""
+        """Returns the model that has the tokenizer and generation settings: this one or its base."""
         return self if self.small_files(VOCABULARY_FILES) else self.base or self
 
     def fetch(self, patterns: Sequence[str]) -> Path:
+        """Returns the model's folder, after downloading the matching files if it is on the hub."""
         # Always with the config, since the hub's client warns when nothing matches.
         return self.folder or download(self.name, (*patterns, CONFIG_FILE, ADAPTER_FILE), self.token)
 
     def small_files(self, patterns: Sequence[str]) -> dict[str, Path]:
-        """The files that match, by name."""
+        """Returns the paths of the matching files by name, downloading them if needed."""
         folder = self.fetch(patterns)
         found: dict[str, Path] = {}
         with failures_as_bad_input(folder):
@@ -141,7 +149,7 @@ class HuggingFaceModel:
         return found
 
     def names_on_the_hub(self) -> list[str]:
-        """Only to explain a refusal, so a failure gives none."""
+        """Lists the repository's files for use in an error message. Returns none on a failure."""
         from huggingface_hub import list_repo_files
 
         with suppress(Exception):
@@ -149,7 +157,10 @@ class HuggingFaceModel:
         return []
 
     def headers_on_the_hub(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """Each tensor's shape and safetensors type. Empty on a failure, which fetching the files will explain."""
+        """Returns each tensor's shape and safetensors dtype, without downloading weights.
+
+        The result is empty on a failure, which a later download of the files will explain.
+        """
         from huggingface_hub import get_safetensors_metadata
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -160,8 +171,9 @@ class HuggingFaceModel:
         return {}
 
     def local_copy(self, patterns: Sequence[str]) -> Path:
-        """A folder on this host that has the files that match, for libraries that cannot read a bucket."""
-        if not in_bucket(folder := self.fetch(patterns)):
+        """Returns a local folder with the matching files, for libraries that cannot read a bucket."""
+        folder = self.fetch(patterns)
+        if not in_bucket(folder):
             return folder
         copy = Path(tempfile.mkdtemp(dir=_scratch().name))
         for name, path in self.small_files(patterns).items():
@@ -171,18 +183,20 @@ class HuggingFaceModel:
         return copy
 
     def settings(self, name: str) -> dict[str, Any] | None:
-        """One of its JSON files, if it has it."""
+        """Returns the content of the model, adapter or generation config file, if it exists."""
         path = self.small_files([CONFIG_FILE, ADAPTER_FILE, GENERATION_FILE]).get(name)
         return read_json(path) if path else None
 
     def config(self) -> dict[str, Any] | None:
-        """Of Qwen's Omni models, that of the part that writes."""
+        """Returns config.json: for an adapter its base's, and for Qwen's Omni models the thinker's."""
         config = self.base.config() if self.base else self.settings(CONFIG_FILE)
-        if config and isinstance(thinker := config.get("thinker_config"), dict):
+        thinker = config.get("thinker_config") if config else None
+        if config and isinstance(thinker, dict):
             return thinker | {"model_type": f"{config.get('model_type')}_thinker"}
         return config
 
     def architecture(self) -> dict[str, Any]:
+        """Returns the config with an adapter's changes applied, or a pipeline's joined configs."""
         if (config := self.config()) is None:
             if pipeline := pipeline_architecture(self):
                 return pipeline
@@ -193,9 +207,11 @@ class HuggingFaceModel:
         return adapted_config(self.base.architecture(), self.adapter_settings() or {}, weights)
 
     def stop_ids(self) -> list[int]:
+        """Returns the EOS token ids from generation_config.json, or else from config.json."""
         config = self.config() or {}
         for settings in (self.generation_settings(), config, config.get("text_config")):
-            if isinstance(settings, dict) and (ids := settings.get("eos_token_id")) is not None:
+            ids = settings.get("eos_token_id") if isinstance(settings, dict) else None
+            if ids is not None:
                 if not all(type(each) is int and each >= 0 for each in (ids if isinstance(ids, list) else [ids])):
                     raise InputError(
                         f"{self.name} has eos_token_id={ids!r}. It should be a token's id, or a list of them."
@@ -204,6 +220,7 @@ class HuggingFaceModel:
         return []
 
     def generation_settings(self) -> dict[str, Any] | None:
+        """Returns generation_config.json, this model's or else its base's, if there is one."""
         return self.settings(GENERATION_FILE) or (self.base or self).settings(GENERATION_FILE)
 
 
@@ -214,31 +231,36 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class PipelineComponent(HuggingFaceModel):
-    """One folder of a pipeline, as a model of its own. From the hub, only that folder is fetched."""
+    """Presents one subfolder of a pipeline as a model. From the hub, only that folder is downloaded."""
 
     whole: HuggingFaceModel
     part: str
 
     def fetch(self, patterns: Sequence[str]) -> Path:
-        # diffusers names its weights otherwise than transformers does.
+        """Returns the component's folder, after downloading its matching files if needed."""
+        # diffusers and transformers name their weight files differently.
         wanted = ("*.safetensors" if name.endswith(".safetensors") else name for name in patterns)
         return self.whole.fetch([PIPELINE_FILE, *(f"{self.part}/{name}" for name in wanted)]) / self.part
 
 
 def part_of(pipeline: HuggingFaceModel, part: str = TRANSFORMER) -> PipelineComponent:
+    """Returns one component of a pipeline. `pipeline` may itself be another component of it."""
     whole = pipeline.whole if isinstance(pipeline, PipelineComponent) else pipeline
     return PipelineComponent(f"{whole.name}/{part}", whole.folder and whole.folder / part, whole=whole, part=part)
 
 
 def pipeline_architecture(model: HuggingFaceModel) -> dict[str, Any] | None:
-    """The transformer's config, with each other part's under its name. None if the model is no pipeline."""
+    """Returns the transformer's config, with each other component's under its name.
+
+    Returns None if the model is not a pipeline.
+    """
     files = model.small_files([PIPELINE_FILE, *CONFIG_FILES.values()])
     if PIPELINE_FILE not in files:
         return None
     index = read_json(files[PIPELINE_FILE])
     if index.get("_class_name") != PIPELINE_CLASS or index.get("boundary_ratio") or index.get("expand_timesteps"):
         raise InputError(
-            f"{model.name} is not a Wan 2.1 text-to-video pipeline, the one kind of diffusers' that is built. "
+            f"{model.name} is not a Wan 2.1 text-to-video pipeline, the only supported diffusers pipeline. "
             "Use one such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers."
         )
     if missing := [name for name in CONFIG_FILES.values() if name not in files]:

@@ -1,4 +1,4 @@
-"""MaxText's checkpoints: where their items lie, and which leaf is what in the trees of Linen, NNX and SFT."""
+"""Finds MaxText's checkpoints, and interprets the leaves of their Linen, NNX and SFT trees."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ LAYER_AXIS = 1
 _WEIGHT_ITEMS = ("items", "model_params", "default")
 _OPTIMIZER_ITEM = "optimizer_state"
 _MOMENT = re.compile(r"(?:optimizer\.)?opt_state(?:\.\w+)*?\.(mu|nu)\.(?:params\.)?(.+)")
-# What no gradient moves: training saves it beside the parameters, and the converter in collections of its own.
+# Buffers have no gradient. Training saves them beside the parameters, and the converter in separate collections.
 _BUFFER = re.compile(r"(?:nnx_aux\.model|params\.[A-Z]\w*Var)\.(.+\.(?:gate\.bias|tid2eid))")
 _UNSCANNED = re.compile(r"decoder\.layers[_.](\d+)\.(.+)")
 # A stack of blocks or a single layer, then which layer of the block, if it has several, and then the weight.
@@ -31,54 +31,62 @@ _STACKS = ("dense_layers", "layers", "moe_layers", "scanned_blocks", "layers_rem
 
 
 class Scanning(NamedTuple):
-    """How a family's layers are stacked: all as one, or in blocks of `period`, or the dense ones apart."""
+    """Describes how MaxText stacks a family's layers: all as one, in blocks of `period`, or the dense ones apart."""
 
     period: int = 1
-    member: str | None = "layers_"  # A block's name for its layers. None where we read that stack, and do not write it.
+    member: str | None = "layers_"  # The prefix of a block's layers. None if the stack can be read but not written.
     has_remainder: bool = False
     dense_layers: int | None = None
 
     def serves(self, layers: int) -> bool:
+        """Returns whether a model with this many layers can be written scanned."""
         return self.member is not None and layers >= self.period and (self.has_remainder or layers % self.period == 0)
 
     def stored_name(self, name: str, layers: int, is_scanned: bool) -> tuple[str, bool]:
-        """For an unscanned name, and whether that is one layer of a stack."""
+        """Returns MaxText's name for an unscanned name, and whether the tensor is one layer of a stack."""
         if not (layer := _UNSCANNED.fullmatch(name)):
             return name, False
         index = int(layer[1])
         stack = "layers"
-        if self.dense_layers is not None:
-            stack, index = (
-                ("dense_layers", index) if index < self.dense_layers else ("moe_layers", index - self.dense_layers)
-            )
+        if self.dense_layers is not None and index < self.dense_layers:
+            stack = "dense_layers"
+        elif self.dense_layers is not None:
+            stack = "moe_layers"
+            index -= self.dense_layers
         if not is_scanned:
             return f"decoder.{stack}_{index}.{layer[2]}", False
         is_left_over = index >= layers - layers % self.period
         member = f"{self.member}{index % self.period}." if self.period > 1 else ""
-        return f"decoder.{stack}{'_remainder' * is_left_over}.{member}{layer[2]}", not is_left_over
+        suffix = "_remainder" if is_left_over else ""
+        return f"decoder.{stack}{suffix}.{member}{layer[2]}", not is_left_over
 
 
 class Place(NamedTuple):
+    """Locates one unscanned tensor in a stored array."""
+
     item: OrbaxItem
     key: str
     layer: tuple[int, ...] = ()  # Its indices from `axis` on: a scan within a scan has two.
 
     @property
     def axis(self) -> int:
+        """Returns the first layer axis of the stored array, if that is scanned."""
         return 0 if is_buffer(self.key) else LAYER_AXIS
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the shape of the tensor, without the layer axes."""
         shape = self.item.leaves[self.key].shape
         return shape[: self.axis] + shape[self.axis + len(self.layer) :]
 
 
 def is_buffer(key: str) -> bool:
+    """Returns whether a leaf is a buffer that no gradient updates, such as a router's bias."""
     return bool(_BUFFER.fullmatch(key))
 
 
 def meaning(key: str) -> tuple[str, str]:
-    """A leaf's group (weights, mu, nu, optimizer, or other) and its name within the group."""
+    """Returns a leaf's group (weights, mu, nu, optimizer, or other) and its name within the group."""
     key = key.removesuffix(".value")
     if buffer := _BUFFER.fullmatch(key):
         return "weights", buffer[1]
@@ -92,11 +100,13 @@ def meaning(key: str) -> tuple[str, str]:
 
 
 def layer_of(name: str) -> int | None:
-    return int(layer[1]) if (layer := _UNSCANNED.fullmatch(name)) else None
+    """Returns the layer index in an unscanned name, or None if the tensor is in no layer."""
+    layer = _UNSCANNED.fullmatch(name)
+    return int(layer[1]) if layer else None
 
 
 def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
-    """Each layer's tensors as `decoder.layers_N.*`, however they were stacked and grouped."""
+    """Names each layer's tensors `decoder.layers_N.*`, however they were stacked and grouped."""
     found = {}
     in_layers = []
     for name, place in places.items():
@@ -105,7 +115,9 @@ def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
             continue
         member = part["member"] or ""
         is_stack = part["index"] is None and part["stack"] != "layers_remainder"
-        stacked = ["block"] * is_stack + ["within"] * (member == "local_layers")  # What the array's layer axes count.
+        stacked = ["block"] if is_stack else []  # What the array's layer axes count.
+        if member == "local_layers":
+            stacked.append("within")
         named = {"block": int(part["index"] or 0), "within": int(re.sub(r"\D", "", member) or 0)}
         for indices in itertools.product(*map(range, place.shape[place.axis :][: len(stacked)])):
             at = named | dict(zip(stacked, indices, strict=False))
@@ -116,14 +128,17 @@ def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
 
 
 def layer_names(names: Iterable[str]) -> list[str]:
-    """What tells the families apart: the names within a layer, other than most biases, which a setting can add."""
+    """Returns the names within a layer, which identify a family. Most biases are optional, and so left out."""
     found = {layer[2] for name in names if (layer := _UNSCANNED.fullmatch(name))}
     return sorted(name for name in found if not name.endswith(".bias") or name.endswith("query.bias"))
 
 
 @dataclass(frozen=True)
 class MaxTextModel:
-    """The last two fields are what the run was started with, which a checkpoint does not say."""
+    """Refers to one MaxText checkpoint.
+
+    `normalizes_logits` and `adam_decays` are settings of the run, which its checkpoint does not record.
+    """
 
     name: str
     items: tuple[OrbaxItem, ...]
@@ -134,21 +149,24 @@ class MaxTextModel:
 
     @cached_property
     def groups(self) -> dict[str, dict[str, Place]]:
-        """Each group's tensors by their unscanned names, however they are stored."""
+        """Returns each group's tensors by their unscanned names, however they are stored."""
         groups: dict[str, dict[str, Place]] = {"weights": {}}
         for item in self.items:
-            for key in sorted(item.leaves, key=is_buffer):  # A stale copy among the parameters loses.
+            for key in sorted(item.leaves, key=is_buffer):  # A buffer overrides its stale copy in params.
                 group, name = meaning(key)
                 groups.setdefault(group, {})[name] = Place(item, key)
         return {group: places if group == "other" else _unscanned(places) for group, places in groups.items()}
 
     @property
     def has_corrected_moments(self) -> bool:
-        """`adam_pax` keeps Adam's bias correction inside its moments, and its state outside a chain."""
+        """Returns whether the moments include Adam's bias correction, as `adam_pax`'s do.
+
+        That optimizer is recognised by its state, which is not in an Optax chain.
+        """
         return any("opt_state.mu." in place.key for place in self.groups.get("mu", {}).values())
 
     def sizes(self) -> dict[str, Any]:
-        """The shape keys that the stored shapes settle."""
+        """Returns the config keys for the model's shape that the stored shapes determine."""
         shapes = {name: place.shape for name, place in self.groups["weights"].items()}
 
         def size(axis: int, *names: str) -> int | None:
@@ -167,20 +185,24 @@ class MaxTextModel:
             "logits_via_embedding": "decoder.logits_dense.kernel" not in shapes,
             "trainable_position_size": size(0, "decoder.position_embedder.embedding"),
         }
-        if "decoder.layers_0.self_attention.wkv_a.kernel" in shapes:  # A latent head has several sizes.
+        if "decoder.layers_0.self_attention.wkv_a.kernel" in shapes:  # An MLA head has several sizes.
             del sizes["head_dim"]
         return {key: value for key, value in sizes.items() if value is not None}
 
     def architecture(self) -> dict[str, Any]:
-        """Empty, unless `convert` wrote it."""
+        """Returns the config.json that `convert` wrote beside the checkpoint, or an empty dict."""
         return self.companions.architecture() if self.companions else {}
 
     def stop_ids(self) -> list[int]:
+        """Returns the EOS token ids, which are known only if `convert` wrote the checkpoint."""
         return self.companions.stop_ids() if self.companions else []
 
 
 def find_maxtext(name: str, path: Path, steps: list[Path]) -> MaxTextModel | None:
-    """`path` is a run whose numbered folders are `steps`, or a step, or an item."""
+    """Returns the newest finished MaxText checkpoint at `path`, or None if it holds none.
+
+    `path` is a run whose numbered folders are `steps`, or a step, or an item.
+    """
     if not steps:
         is_item = METADATA_FILE in entries(path)
         if is_item and path.name not in (*_WEIGHT_ITEMS, _OPTIMIZER_ITEM):
@@ -205,7 +227,11 @@ def find_maxtext(name: str, path: Path, steps: list[Path]) -> MaxTextModel | Non
 
 
 def is_finished(step: Path, steps: list[Path]) -> bool:
-    """In a bucket Orbax writes in place and marks the end. On a disk it renames, and older versions left no mark."""
+    """Returns whether Orbax committed a step.
+
+    In a bucket Orbax writes in place and adds a commit file. On a disk it renames, and older versions wrote no such
+    file.
+    """
     if ".orbax-checkpoint-tmp" in step.name:
         return False
     if any(COMMIT_FILE in entries(folder) for folder in (step, *(step / item for item in _WEIGHT_ITEMS))):

@@ -1,4 +1,4 @@
-"""What a MODEL argument points at."""
+"""Resolves a MODEL argument to a stored model in one of the supported formats."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ _TO_SAFETENSORS = "load it with transformers, and save it again with save_pretra
 
 
 def unread_format(file: str) -> str | None:
-    """Why a file of weights is refused, and the way round it."""
+    """Returns why a weights file's format is not supported and what to do, or None for any other file."""
     if file.lower().endswith(_PICKLES):
         return f"Pickled weights ({file}) can run code and are never read. If you trust them, {_TO_SAFETENSORS}."
     if file.lower().endswith((".gguf", ".h5", ".msgpack", ".onnx")):
@@ -25,7 +25,7 @@ def unread_format(file: str) -> str | None:
 
 
 def find_model(name: str, output_directory: str = "runs", token: str = "") -> StoredModel | None:
-    """Detects the kind of MODEL. None means that nothing goes by that name."""
+    """Detects the format of the model that a name refers to. Returns None if there is no such model."""
     path = any_path(name)
     with failures_as_bad_input(path):
         if path.exists():
@@ -41,6 +41,7 @@ def find_model(name: str, output_directory: str = "runs", token: str = "") -> St
 
 
 def require_model(found: StoredModel | None, name: str) -> StoredModel:
+    """Returns the result of `find_model`, or raises an InputError if that is None."""
     if found is None:
         raise InputError(
             f"{name} was not found. Give a Hugging Face id (owner/name), a folder laid out like one, "
@@ -57,17 +58,21 @@ def lasting_name(model: StoredModel) -> str:
 
 
 def is_adapter(model: StoredModel) -> bool:
+    """Returns whether a model is a LoRA run or a PEFT adapter."""
     if isinstance(model, MaxdeckModel):
         return "adapter" in model.record()
     return isinstance(model, HuggingFaceModel) and model.base is not None
 
 
 def base_of(adapter: MaxdeckModel) -> StoredModel | None:
-    """The model whose weights a LoRA run's checkpoints leave out, read as that run read it."""
+    """Returns the base model whose weights a LoRA run's checkpoints leave out, read as that run read it."""
     record = adapter.record()
-    if not (recorded := record.get("adapter", {}).get("base")):
+    recorded = record.get("adapter", {}).get("base")
+    if not recorded:
         return None
-    if (base := find_model(name := adapter.base_name or recorded, token=adapter.token)) is None:
+    name = adapter.base_name or recorded
+    base = find_model(name, token=adapter.token)
+    if base is None:
         raise InputError(
             f"{adapter.name} is an adapter, and its base, {name}, was not found. "
             "Say where that is with adapter_base_path=."
@@ -92,8 +97,10 @@ def _model_at(name: str, path: Path) -> StoredModel:
     steps = saved_steps(path / "checkpoints" if inside.get("checkpoints") else path)
     if any(RECORD_FILE in entries(step) for step in steps):
         return MaxdeckModel(name, tuple(steps))
-    if not any(file.endswith(".safetensors") for file in inside) and (found := find_maxtext(name, path, steps)):
-        return found
+    if not any(file.endswith(".safetensors") for file in inside):
+        found = find_maxtext(name, path, steps)
+        if found:
+            return found
     if "events" in inside:
         raise InputError(f"The run {name} has saved no checkpoint.")
     return HuggingFaceModel(name, folder=path)

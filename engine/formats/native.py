@@ -1,4 +1,4 @@
-"""maxdeck's own checkpoints: the record that makes a folder one, and the checks of its files."""
+"""Defines maxdeck's own checkpoint format: the record that makes a folder a checkpoint, and the checks of its files."""
 
 import hashlib
 import json
@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 
 def slot_group(slot: str) -> str:
+    """Returns the name of the group of arrays that holds one optimizer slot, such as Adam's `mu`."""
     return f"optimizer.{slot}"
 
 
@@ -36,11 +37,13 @@ def _digest(record: dict[str, Any]) -> str:
 
 
 def seal_record(record: dict[str, Any]) -> bytes:
+    """Serialises a checkpoint's record, with the format version and a checksum added."""
     content = json.loads(json.dumps({"format": CHECKPOINT_FORMAT, **record}))  # As a reader will see it.
     return json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":")).encode()
 
 
 def read_record(folder: Path) -> dict[str, Any]:
+    """Returns a checkpoint's record. Raises if it is missing, fails its checksum or has a newer format."""
     with failures_as_bad_input(folder):
         try:
             record = json.loads(read_whole(folder / RECORD_FILE))
@@ -55,10 +58,13 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def fingerprint(size: int, content: Callable[[], bytes]) -> list[int]:
+    """Returns a file's size and CRC-32. A large file is not read, and has 0 for its CRC."""
     return [size, zlib.crc32(content()) if size <= _FINGERPRINTED_BYTES else 0]
 
 
 def fingerprints(folder: Path) -> dict[str, list[int]]:
+    """Returns the size and CRC-32 of every file below a folder, by relative name."""
+
     def of(name: str) -> list[int]:
         return fingerprint(sizes[name], lambda: read_whole(folder / name))
 
@@ -68,7 +74,7 @@ def fingerprints(folder: Path) -> dict[str, list[int]]:
 
 
 class Checkpoint:
-    """One saved step. Opening it checks its record and its files; the arrays are checked as they are read.
+    """Opens one saved step, and checks its record and its files. The arrays are checked as they are read.
 
     With `only_sizes`, nothing is read but the record.
     """
@@ -94,7 +100,7 @@ class Checkpoint:
 
 
 def from_newest_whole(folders: Sequence[Path], load: Callable[[Checkpoint], T], *, only_sizes: bool = False) -> T:
-    """Tries the checkpoints in turn, and says which it passes over."""
+    """Calls `load` on the first checkpoint that is not damaged, with a notice for each one skipped."""
     for folder in folders[:-1]:
         try:
             return load(Checkpoint(folder, only_sizes=only_sizes))
@@ -104,13 +110,13 @@ def from_newest_whole(folders: Sequence[Path], load: Callable[[Checkpoint], T], 
 
 
 def numbered_folders(parent: Path) -> list[Path]:
-    """The highest first."""
+    """Returns the subfolders whose names are numbers, the highest first."""
     names = (name for name, is_folder in entries(parent).items() if is_folder and name.isdecimal())
     return [parent / name for name in sorted(names, key=int, reverse=True)]
 
 
 def saved_steps(checkpoints: Path) -> list[Path]:
-    """The committed checkpoints in a folder, newest first."""
+    """Returns the committed checkpoints in a folder, newest first."""
 
     def is_committed(folder: Path) -> bool:
         files = [name for name, is_folder in entries(folder).items() if not is_folder]
@@ -124,7 +130,7 @@ def saved_steps(checkpoints: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class MaxdeckModel:
-    """One checkpoint, or all of a run's, newest first: the older ones stand in if it is damaged."""
+    """Refers to one checkpoint, or to all of a run's, newest first. The older ones are fallbacks for damage."""
 
     name: str
     checkpoints: tuple[Path, ...]
@@ -132,6 +138,7 @@ class MaxdeckModel:
     token: str = field(default="", repr=False)  # For that base.
 
     def record(self) -> dict[str, Any]:
+        """Returns the record of the newest checkpoint whose record is readable."""
         for folder in self.checkpoints[:-1]:
             try:
                 return read_record(folder)
@@ -141,15 +148,19 @@ class MaxdeckModel:
 
     @cached_property
     def companions(self) -> HuggingFaceModel:
+        """Returns the tokenizer folder of the newest intact checkpoint, as a Hugging Face folder."""
         return HuggingFaceModel(self.name, from_newest_whole(self.checkpoints, lambda saved: saved.folder / TOKENIZER))
 
     def architecture(self) -> dict[str, Any]:
+        """Returns the model's config, in the form of a config.json."""
         return self.record()["config"]["architecture"]
 
     def stop_ids(self) -> list[int]:
+        """Returns the token ids that end generation."""
         return self.record()["stop_ids"]
 
 
 def saved_model(run: Path) -> MaxdeckModel | None:
+    """Returns a run's committed checkpoints as a model, or None if it has none."""
     folders = tuple(saved_steps(run / "checkpoints"))
     return MaxdeckModel(str(run), folders) if folders else None

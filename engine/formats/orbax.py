@@ -1,4 +1,4 @@
-"""What an Orbax item holds, read with TensorStore alone: Orbax itself imports JAX, and cannot read from S3."""
+"""Reads the structure of an Orbax item with TensorStore alone, since Orbax imports JAX and cannot read from S3."""
 
 import base64
 import json
@@ -13,20 +13,25 @@ from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole, te
 METADATA_FILE = "_METADATA"
 STEP_METADATA_FILE = "_CHECKPOINT_METADATA"
 COMMIT_FILE = "commit_success.txt"
-_FAULTS_OF_ACCESS = ("UNAVAILABLE", "PERMISSION_DENIED", "UNAUTHENTICATED", "ABORTED", "DEADLINE", "RESOURCE")
+_ACCESS_ERRORS = ("UNAVAILABLE", "PERMISSION_DENIED", "UNAUTHENTICATED", "ABORTED", "DEADLINE", "RESOURCE")
 
 
 class Leaf(NamedTuple):
+    """Holds the shape and dtype of one stored array."""
+
     shape: tuple[int, ...]
     dtype: str
 
 
 class OrbaxItem:
+    """Describes one pytree that Orbax saved, reading its metadata when first needed."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
+        """Returns the content of `_METADATA`, or raises a DamagedCheckpointError."""
         with failures_as_bad_input(self.folder), suppress(FileNotFoundError, ValueError, RecursionError):
             found = json.loads(read_whole(self.folder / METADATA_FILE))
             if isinstance(found, dict) and isinstance(found.get("tree_metadata"), dict):
@@ -35,6 +40,7 @@ class OrbaxItem:
 
     @cached_property
     def store(self) -> dict[str, Any]:
+        """Returns the TensorStore spec of the item's key-value store, which is OCDBT or plain files."""
         files = tensorstore_folder(self.folder)
         is_ocdbt = self.metadata.get("use_ocdbt")
         if is_ocdbt is None:
@@ -42,7 +48,7 @@ class OrbaxItem:
         return {"driver": "ocdbt", "base": files, "path": ""} if is_ocdbt else files
 
     def spec(self, key: str) -> dict[str, Any]:
-        """Opens one array in TensorStore, which would otherwise read a lost chunk as zeros."""
+        """Returns the TensorStore spec of one array. Where possible, a lost chunk is an error and not zeros."""
         return {
             "driver": "zarr3" if self.metadata.get("use_zarr3") else "zarr",
             "kvstore": self.store | {"path": f"{self.store['path']}{key}/"},
@@ -52,7 +58,7 @@ class OrbaxItem:
 
     @cached_property
     def leaves(self) -> dict[str, Leaf]:
-        """From each array's own header: `_METADATA` has the shape of one shard."""
+        """Returns each array's shape and dtype from its own header, as `_METADATA` has only a shard's shape."""
         import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
         import numpy as np
         import tensorstore
@@ -80,7 +86,7 @@ class OrbaxItem:
         return leaves
 
     def shardings(self) -> dict[str, str]:
-        """For the arrays that were saved in parts: the mesh axes that split each axis, as in `(fsdp=4, -)`."""
+        """Returns, for each array that was saved sharded, the mesh axes of each axis, as in `(fsdp=4, -)`."""
 
         def described(saved: dict[str, Any]) -> str:
             sizes = dict(zip(saved.get("axis_names", ()), saved.get("shape", ()), strict=True))
@@ -95,8 +101,11 @@ class OrbaxItem:
         return {}
 
     def failure(self, key: str, error: Exception) -> InputError:
-        """A bucket that is out of reach is no damage: a resume must not set a whole checkpoint aside for it."""
+        """Converts a read error to one for the user.
+
+        An unreachable bucket does not count as damage, since a resume must not discard an intact checkpoint for it.
+        """
         cause = first_line(error, 160).partition(" [")[0]
-        if str(error).startswith(_FAULTS_OF_ACCESS):
+        if str(error).startswith(_ACCESS_ERRORS):
             return InputError(f"Cannot read {self.folder}: {cause}. Check the network and your permissions.")
         return DamagedCheckpointError(self.folder, f"{key} is unreadable ({cause})")

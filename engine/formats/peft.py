@@ -1,4 +1,4 @@
-"""The settings of a PEFT adapter: which ones are supported, and how the adapter changes its base's config."""
+"""Checks that a PEFT adapter's settings are supported, and applies their changes to the base model's config."""
 
 import json
 import re
@@ -34,7 +34,7 @@ _ALLOWED_VALUES = {
 }
 _TOKEN_MODULE = r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|lm_head)"
 _SAVED_TABLE = rf"{_TOKEN_MODULE}(\.base_layer|\.original_module|\.modules_to_save|\.token_adapter)*\.weight$"
-_MOST_HEADER_BYTES = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
 
 
 def require_supported(settings: Settings, origin: str) -> None:
@@ -80,7 +80,7 @@ def adapted_config(config: dict[str, Any], settings: Settings, weights: Path | N
 
 
 def _unties(settings: Settings, shapes: Mapping[str, Any]) -> bool:
-    """PEFT adapts a tied embedding and output head separately, unless ensure_weight_tying is set."""
+    """Returns whether the adapter unties the embedding and output head, as PEFT does without ensure_weight_tying."""
     if settings.get("ensure_weight_tying"):
         return False
     rows = settings.get("trainable_token_indices")
@@ -91,11 +91,11 @@ def _unties(settings: Settings, shapes: Mapping[str, Any]) -> bool:
 
 
 def _tensor_shapes(path: Path) -> dict[str, list[int]]:
-    """Returns nothing for a damaged file, which is reported when its tensors are opened."""
+    """Returns the shapes in a safetensors file, or none if it is damaged, which is reported on opening it."""
     with failures_as_bad_input(path), suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         size = path.stat().st_size
         length = int.from_bytes(read_range(path, 0, 8), "little") if size > 8 else 0
-        if 0 < length <= min(size - 8, _MOST_HEADER_BYTES):
+        if 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
             header = json.loads(read_range(path, 8, 8 + length))
             return {key: [*map(int, x["shape"])] for key, x in header.items() if key != "__metadata__"}
     return {}

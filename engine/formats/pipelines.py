@@ -1,4 +1,4 @@
-"""Video models in diffusers' layout: model_index.json, and a folder for each part."""
+"""Names the parts of a video model in diffusers' layout: model_index.json, and a folder for each component."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,4 +16,5 @@ CONFIG_FILES[SCHEDULER] = f"{SCHEDULER}/scheduler_config.json"
 
 
 def is_video(architecture: Mapping[str, Any]) -> bool:
+    """Returns whether a model's config describes a video diffusion model."""
     return architecture.get("model_type") == WAN

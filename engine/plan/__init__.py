@@ -1,1 +1,1 @@
-"""What can be known about a model and a host without JAX."""
+"""Estimates and checks a job's memory, speed and sharding without JAX."""

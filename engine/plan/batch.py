@@ -1,4 +1,4 @@
-"""The size of a step."""
+"""Resolves a job's sequence length and batch sizes."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Reads a compiled program's text: its collectives, and its kernels. A loop's body counts once for each trip."""
+"""Finds the collectives and kernels in a compiled program's HLO text. A loop's body counts once per iteration."""
 
 import math
 import re
@@ -14,6 +14,8 @@ _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
 class Instruction(NamedTuple):
+    """Holds the parts of one line of HLO. `result` is its type, and `rest` its operands and attributes."""
+
     name: str
     result: str
     operation: str
@@ -21,6 +23,8 @@ class Instruction(NamedTuple):
 
 
 class Collective(NamedTuple):
+    """Describes the collectives of one kind and size in a step."""
+
     kind: str
     bytes: int  # Of its result on one device, or for a reduce-scatter of what goes in.
     times: int  # In one step.
@@ -32,15 +36,17 @@ def _sizes(types: str) -> list[int]:
 
 
 class Program:
+    """Parses the HLO text of a compiled program."""
+
     def __init__(self, text: str) -> None:
         found = _COMPUTATION.findall(re.sub(r'\n(?="|\}\})', "", text))  # A kernel's attributes span lines.
         self._entry = next(name for is_entry, name, _ in found if is_entry)
         self._bodies = {name: [Instruction(*x) for x in _INSTRUCTION.findall(body)] for _, name, body in found}
 
     def collectives(self) -> list[Collective]:
-        """The most bytes first."""
+        """Returns the program's collectives, those that move the most bytes in total first."""
         counts: Counter[tuple[str, int]] = Counter()
-        seen = set()
+        seen: set[str] = set()
         for within, (_, result, operation, rest), times in self._walk(self._entry, 1):
             if not (match := re.fullmatch(rf"({_KINDS})(-start)?", operation)):
                 continue
@@ -49,9 +55,10 @@ class Program:
             kind = match[1]
             sizes = _sizes(result)
             # A TPU overlaps a collective by repeating it in each of a chain of fusions.
-            if (chain := re.search(r'chain_id="(\d+)"', rest)) and chain[1] in seen:
-                continue
-            seen |= {chain[1]} if chain else set()
+            if chain := re.search(r'chain_id="(\d+)"', rest):
+                if chain[1] in seen:
+                    continue
+                seen.add(chain[1])
             size = max(sizes, default=0) if match[2] or kind == "send" else sum(sizes)
             if kind == "reduce-scatter":
                 operands = re.findall(r"%([\w.-]+)", rest.partition(")")[0])
@@ -60,6 +67,7 @@ class Program:
         return sorted((Collective(*key, times) for key, times in counts.items()), key=lambda x: -x.bytes * x.times)
 
     def kernels(self) -> dict[str, int]:
+        """Returns how many times a step calls each TPU kernel, by name."""
         counts: Counter[str] = Counter()
         for _, instruction, times in self._walk(self._entry, 1):
             if 'custom_call_target="tpu_custom_call"' in instruction.rest:
@@ -74,7 +82,7 @@ class Program:
                 yield from self._walk(called, times * trips) if called in self._bodies else ()
 
     def _trips(self, loop: Instruction) -> int:
-        """A loop whose length only the data knows counts once."""
+        """Returns a loop's trip count, or 1 if that depends on the data."""
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
             return int(known[1])
         condition = self._bodies[re.findall(r"condition=%?([\w.-]+)", loop.rest)[0]]

@@ -1,4 +1,7 @@
-"""The chip table, and which chips this host has. Finding them opens nothing."""
+"""Describes accelerators: the table of chips, the slices that they come in, and the chips that this host has.
+
+Detecting a host's chips opens no device.
+"""
 
 import math
 import os
@@ -16,11 +19,14 @@ from maxdeck.engine.errors import InputError
 
 _GOOGLE = "0x1ae0"
 _NVIDIA = "0x10de"
+GPUS_A_HOST = 8
+_CUBE = 4  # The side of the cubes that 3D TPU slices are made of.
+_LONGEST_SIDE = 256
 
 
 @dataclass(frozen=True)
 class Chip:
-    """A row of templates/chips.yml, which explains each field."""
+    """Holds one row of templates/chips.yml, which explains each field."""
 
     name: str
     kinds: list[str]
@@ -41,11 +47,16 @@ class Chip:
 
     @property
     def platform(self) -> str:
-        return "tpu" if self.pci_device else "gpu" if self.kinds else "cpu"
+        """Returns JAX's name for the chip's platform: tpu, gpu or cpu."""
+        if self.pci_device:
+            return "tpu"
+        return "gpu" if self.kinds else "cpu"
 
 
 @dataclass(frozen=True)
 class Accelerators:
+    """Describes the chips that were detected on a host."""
+
     platform: str  # tpu or gpu
     name: str
     count: int
@@ -53,10 +64,12 @@ class Accelerators:
 
 @cache
 def chips() -> list[Chip]:
+    """Returns all rows of the chip table."""
     return [Chip(**row) for row in parse_yaml((templates.FOLDER / "chips.yml").read_text(), "chips.yml")]
 
 
 def chip_of_kind(device_kind: str) -> Chip | None:
+    """Returns the chip for a JAX `device_kind`, or None if the table lacks it."""
     for chip in chips():
         if device_kind in chip.kinds or (not chip.pci_device and device_kind.startswith(tuple(chip.kinds))):
             return chip
@@ -64,10 +77,14 @@ def chip_of_kind(device_kind: str) -> Chip | None:
 
 
 def peak_tflops(device_kind: str) -> float | None:
-    return chip.tflops if (chip := chip_of_kind(device_kind)) else None
+    """Returns the peak TFLOP/s for a JAX `device_kind`, if it is known."""
+    chip = chip_of_kind(device_kind)
+    return chip.tflops if chip else None
 
 
 def host_accelerators(root: Path = Path("/")) -> Accelerators | None:
+    """Detects this host's TPUs or visible GPUs from sysfs and /dev. Returns None if it has none."""
+
     def read(device: Path, name: str) -> str:
         return (device / name).read_text().strip() if (device / name).exists() else ""
 
@@ -87,7 +104,7 @@ def host_accelerators(root: Path = Path("/")) -> Accelerators | None:
 
 
 def tpu_holders(root: Path = Path("/")) -> list[int]:
-    """The processes that have a TPU open. Only one can."""
+    """Returns the ids of other processes that have a TPU open. Only one process can use it at a time."""
     holders = set()
     for process in root.glob("proc/[0-9]*"):
         try:
@@ -99,14 +116,12 @@ def tpu_holders(root: Path = Path("/")) -> list[int]:
     return sorted(holders - {os.getpid()})
 
 
-GPUS_A_HOST = 8
-_CUBE = 4
-_LONGEST_SIDE = 256
-
-
 @dataclass(frozen=True)
 class Slice:
-    """`slices` of them. The other numbers are for one. GPUs have no slices: there a host is what NVLink joins."""
+    """Describes `slices` identical slices of one chip. The properties are for one slice unless they say otherwise.
+
+    GPUs have no slices: there, a host is the group that NVLink joins.
+    """
 
     chip: Chip
     topology: tuple[int, ...]
@@ -114,36 +129,42 @@ class Slice:
 
     @property
     def chips(self) -> int:
+        """Returns the number of chips in one slice."""
         return math.prod(self.topology)
 
     @property
     def devices(self) -> int:
+        """Returns the number of JAX devices in one slice. Some chips are two devices."""
         return self.chips * self.chip.devices
 
     @property
     def hosts(self) -> int:
+        """Returns the number of hosts in one slice."""
         if self.chip.platform != "tpu":
             return -(-self.chips // GPUS_A_HOST)
         return 1 if self.topology == (2, 4) else -(-self.chips // 4)
 
     @property
     def name(self) -> str:
-        return f"{'tpu' * self.chip.name[0].isdigit()}{self.chip.name}-{self.chips * self.chip.counted}"
+        """Returns one slice's accelerator type, such as v6e-256."""
+        prefix = "tpu" if self.chip.name[0].isdigit() else ""
+        return f"{prefix}{self.chip.name}-{self.chips * self.chip.counted}"
 
     @property
     def wraps(self) -> tuple[bool, ...]:
-        """Which sides are rings."""
+        """Returns, for each axis of the topology, whether it has wraparound links."""
         if len(self.topology) == 3:
             return (min(self.topology) >= _CUBE,) * 3
         return tuple(side == 16 for side in self.topology)
 
     @property
     def islands(self) -> int:
-        """The groups of devices that only the data center's network joins."""
+        """Returns the number of ICI or NVLink domains over all slices. Only the DCN joins them."""
         return self.slices * (self.hosts if self.chip.platform == "gpu" else 1)
 
     @property
     def all_devices(self) -> int:
+        """Returns the number of JAX devices in all the slices together."""
         return self.slices * self.devices
 
     def __str__(self) -> str:
@@ -158,7 +179,7 @@ def _compact(cubes: int) -> tuple[int, ...]:
 
 
 def sizes_of(chip: Chip) -> list[Slice]:
-    """Every published slice, from the smallest. For GPUs, powers of two."""
+    """Returns every published slice of a chip, from the smallest. For GPUs these are the powers of two."""
     if chip.platform != "tpu":
         return [Slice(chip, (2**n,)) for n in range(13)]
     large = map(_compact, [*range(1, chip.every_cube_to + 1), *chip.cubes])
@@ -167,6 +188,7 @@ def sizes_of(chip: Chip) -> list[Slice]:
 
 
 def find_chip(name: str) -> Chip:
+    """Returns the chip with this name or alias, or raises an InputError."""
     known = {chip.name: chip for chip in chips() if chip.memory}
     word = re.sub(r"^tpu[-_ ]?", "", name.strip().lower())
     if not (chip := known.get({"v5litepod": "v5e", "trillium": "v6e", "v7x": "7x", "ironwood": "7x"}.get(word, word))):
@@ -175,6 +197,7 @@ def find_chip(name: str) -> Chip:
 
 
 def find_slice(name: str, slices: int = 1) -> Slice:
+    """Parses a name such as v6e-256 or 2xv5p-128, or raises an InputError with the nearest sizes."""
     if not (parts := re.fullmatch(r"(?:(\d{1,4}) ?[x*] ?(?=[a-z]|7x))?(.+)-(\d{1,6})", name.strip().lower())):
         sizes = sizes_of(find_chip(name))
         raise InputError(f"{name} names a chip and no size. Add one, from {sizes[0]} to {sizes[-1]}.")

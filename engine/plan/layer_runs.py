@@ -1,4 +1,4 @@
-"""How a model's layers fall into runs that can be scanned, and how one of those is dealt out to a pipeline's stages."""
+"""Splits a model's layers into runs that can be scanned, and partitions one run among a pipeline's stages."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -7,11 +7,11 @@ from maxdeck.engine.config.axes import divisors, one_of
 from maxdeck.engine.config.schema import ParallelConfig
 from maxdeck.engine.errors import InputError
 
-Run = tuple[range, ...]  # For each place in a repeating pattern, the layers there.
+Run = tuple[range, ...]  # For each position in a repeating pattern, the layers there.
 
 
 def split_into_runs(shapes: Sequence[Hashable]) -> list[Run]:
-    """Consecutive runs. A B C B C B gives [(0,)], [(1, 3), (2, 4)], [(5,)]."""
+    """Splits layers into consecutive runs. A B C B C B gives [(0,)], [(1, 3), (2, 4)], [(5,)]."""
 
     def repeats(start: int, period: int) -> int:
         pattern = shapes[start : start + period]
@@ -24,39 +24,44 @@ def split_into_runs(shapes: Sequence[Hashable]) -> list[Run]:
     start = 0
     while start < len(shapes):
         periods = [period for period in range(1, (len(shapes) - start) // 2 + 1) if repeats(start, period) > 1]
-        period = max(periods, key=lambda p: (repeats(start, p) - 1) * p, default=1)  # Spares the most compiling.
+        period = max(periods, key=lambda p: (repeats(start, p) - 1) * p, default=1)  # Saves the most compile time.
         stop = start + period * repeats(start, period)
-        runs.append(tuple(range(start + place, stop, period) for place in range(period)))
+        runs.append(tuple(range(start + position, stop, period) for position in range(period)))
         start = stop
     return runs
 
 
 class Schedule(NamedTuple):
+    """Describes a circular pipeline: its stages, its microbatches, and the layers of each repeat."""
+
     stages: int
     microbatches: int
-    laps: tuple[Run, ...]  # A microbatch passes through all the stages once for each. Each is divided among them.
+    laps: tuple[Run, ...]  # Each is partitioned among the stages, which a microbatch passes once per repeat.
 
     @property
     def ticks(self) -> int:
+        """Returns the pipeline's iterations in one forward pass, including the bubble."""
         return self.microbatches * len(self.laps) + self.stages - 1
 
     def holds(self, layer: int) -> bool:
+        """Returns whether a layer runs inside the pipeline."""
         return self.laps[0][0][0] <= layer <= self.laps[-1][-1][-1]
 
 
 def longest_run(runs: Sequence[Run]) -> Run:
+    """Returns the run with the most layers."""
     return max(runs, key=lambda run: len(run) * len(run[0]))
 
 
 def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> tuple[list[Run], Schedule]:
-    """Cuts the longest run into laps, and whatever is left of it."""
+    """Cuts the longest run into pipeline repeats and a remainder. Returns the new runs and the schedule."""
     run = longest_run(runs)
     period = len(run)
     available = len(run) * len(run[0])
     if available == 1:
         raise InputError("A pipeline needs layers that repeat, and no two of these are alike. Use FSDP instead.")
     layers = available if config.pipeline_parallel_layers < 0 else config.pipeline_parallel_layers
-    unit = f" in whole patterns of {period}" * (period > 1)
+    unit = f" in whole patterns of {period}" if period > 1 else ""
     if layers > available or layers % period:
         raise InputError(f"pipeline_parallel_layers can be up to the {available} layers that repeat{unit}.")
     if layers // period % stages:
@@ -66,24 +71,25 @@ def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> t
             f"{one_of(divisors(layers // period))}" + (f"; or set pipeline_parallel_layers={fewer}." if fewer else ".")
         )
     each = layers // period // stages
-    count = _count_laps(layers // stages, period, config)
+    count = _count_repeats(layers // stages, period, config)
     microbatches = stages if config.num_pipeline_microbatches < 0 else config.num_pipeline_microbatches
     if microbatches % stages:
         raise InputError(f"num_pipeline_microbatches must be a multiple of the stages: {stages}, {2 * stages}, ...")
     size = stages * each // count
-    laps = tuple(tuple(place[lap * size : (lap + 1) * size] for place in run) for lap in range(count))
-    rest = [tuple(place[count * size :] for place in run)] * (layers < available)
+    repeats = tuple(tuple(position[n * size : (n + 1) * size] for position in run) for n in range(count))
+    rest = [tuple(position[count * size :] for position in run)] if layers < available else []
     index = runs.index(run)
-    return [*runs[:index], *laps, *rest, *runs[index + 1 :]], Schedule(stages, microbatches, laps)
+    return [*runs[:index], *repeats, *rest, *runs[index + 1 :]], Schedule(stages, microbatches, repeats)
 
 
-def _count_laps(layers_a_stage: int, period: int, config: ParallelConfig) -> int:
+def _count_repeats(layers_a_stage: int, period: int, config: ParallelConfig) -> int:
     fitting = divisors(layers_a_stage // period)
     at_once = config.num_layers_per_pipeline_stage
     if config.num_pipeline_repeats > 0:
         if config.num_pipeline_repeats not in fitting:
             raise InputError(f"With {layers_a_stage} layer(s) a stage, num_pipeline_repeats can be {one_of(fitting)}.")
         return config.num_pipeline_repeats
-    if at_once and at_once not in (sizes := [period * n for n in fitting]):
+    sizes = [period * n for n in fitting]
+    if at_once and at_once not in sizes:
         raise InputError(f"With {layers_a_stage} layers a stage, num_layers_per_pipeline_stage can be {one_of(sizes)}.")
     return layers_a_stage // (at_once or layers_a_stage)

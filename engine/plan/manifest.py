@@ -1,4 +1,4 @@
-"""What a model is made of and what it costs, as plain data. The model's blocks supply every number."""
+"""Describes a model's tensors and costs as plain data. The model's blocks supply every number."""
 
 import json
 import math
@@ -8,11 +8,13 @@ from typing import Any
 from maxdeck import templates
 
 PRESET_MANIFESTS = templates.FOLDER / "models" / "manifests.json"
-TOWERS = "towers."  # The start of their tensors' names.
+TOWERS = "towers."  # The prefix of the names of the vision and audio encoders' tensors.
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """Describes one weight, or the same weight in each of a range of layers."""
+
     name: str  # With `{n}` in place of the layer index, if it has `layers`.
     shape: tuple[int, ...]
     axes: tuple[str, ...]
@@ -21,12 +23,13 @@ class Tensor:
 
     @property
     def elements(self) -> int:
+        """Returns the number of elements over all the tensor's layers."""
         return math.prod(self.shape) * (len(range(*self.layers)) if self.layers else 1)
 
 
 @dataclass(frozen=True)
 class Cost:
-    """One part's forward cost for one token, in `count` layers."""
+    """Holds one module's forward cost for one token, in each of `count` layers."""
 
     flops: int = 0
     flops_per_key: int = 0
@@ -38,19 +41,21 @@ class Cost:
     name: str = ""  # Of its result, for remat policies.
     named: int = 0  # Elements of that result.
     is_wide: bool = False  # Tensor parallelism divides its activations.
-    routed: int = 0  # For what lies in the experts' buffers: how many experts a token goes to.
-    layers: tuple[int, int, int] | None = None  # Those of the model's own that `count` covers: start, stop, step.
-    tower: str = ""  # Then it is for a token of media.
+    routed: int = 0  # For activations in the experts' buffers: how many experts a token goes to.
+    layers: tuple[int, int, int] | None = None  # The decoder layers that `count` covers: start, stop, step.
+    tower: str = ""  # If set, the cost is for one media token in this encoder.
 
     def for_one_layer(self) -> "Cost":
+        """Returns the part of this cost that falls in one of its layers."""
         return replace(self, count=self.count // len(range(*self.layers)), layers=None) if self.layers else self
 
     def twice(self) -> "Cost":
-        """For a token that is trained on beside a noisy copy of itself."""
+        """Returns the cost of a token that is trained beside a noisy copy of itself, as in block diffusion."""
         doubled = ("flops", "flops_per_key", "saved_activations", "named")
         return replace(self, **{name: 2 * getattr(self, name) for name in doubled})
 
     def forward_flops(self, length: int) -> float:
+        """Returns the mean forward FLOPs per token in a causal sequence of this length."""
         reach = min(self.window or length, length)
         if self.is_chunked:
             squares = length // reach * reach**2 + (length % reach) ** 2
@@ -61,6 +66,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class Manifest:
+    """Lists a model's tensors and costs, which is all that the planner needs of it."""
+
     family: str
     tensors: list[Tensor]
     costs: list[Cost]
@@ -69,14 +76,15 @@ class Manifest:
 
     @property
     def parameters(self) -> int:
+        """Returns the number of parameters, without buffers."""
         return sum(tensor.elements for tensor in self.tensors if tensor.role != "buffer")
 
     def training_flops_per_token(self, length: int) -> float:
-        """Forward and backward once, with no recomputation."""
+        """Returns the FLOPs of one forward and backward pass, without recomputation."""
         return 3 * sum(cost.forward_flops(length) for cost in self.costs)
 
     def to_json(self) -> dict[str, Any]:
-        """A cost leaves out what it has by default."""
+        """Returns the manifest as JSON data. Costs omit the fields that have their defaults."""
         data = json.loads(json.dumps(asdict(self)))
         blank = asdict(Cost())
         costs = [*data["costs"], *data.pop("tower_costs")]
@@ -86,6 +94,8 @@ class Manifest:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Manifest":
+        """Rebuilds a manifest from the result of `to_json`."""
+
         def made(kind: Any, entries: list[dict[str, Any]]) -> list[Any]:
             return [
                 kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in each.items()}) for each in entries
@@ -96,7 +106,7 @@ class Manifest:
 
 
 def preset_manifests(*names: str) -> dict[str, Manifest]:
-    """Those named, or all."""
+    """Returns the stored manifests of the named presets, or of all if none is named."""
     lines = (line.rstrip(",").partition(":") for line in PRESET_MANIFESTS.read_text().splitlines()[1:-1])
     known = {json.loads(name): text for name, _, text in lines}  # Each has a line, and is parsed only if it is wanted.
     return {name: Manifest.from_json(json.loads(known[name])) for name in names or known}

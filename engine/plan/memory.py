@@ -1,4 +1,4 @@
-"""An estimate of a device's peak memory in a step. docs/planning.md has the method, and how close it comes."""
+"""Estimates a device's peak memory in a step. docs/planning.md has the method, and how close it comes."""
 
 import math
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from maxdeck.engine.plan.trainable import computed_bytes, stored_bytes
 # Fitted to libtpu's answers by benchmarks/planning.py.
 _LIVE_IN_A_LAYER = 1.15  # Times a layer's activations, while its backward pass runs.
 _KEPT_BY_A_SCAN = 2.3  # Without remat. It stores intermediates that XLA would otherwise fuse away.
-_WEIGHT_COPIES = 2.3  # Of the layer at hand: gathered, transposed, and its gradient.
+_WEIGHT_COPIES = 2.3  # Of the current layer: gathered, transposed, and its gradient.
 _IN_TRANSIT = 0.15  # Of an offloaded optimizer's state.
 _BYTES_A_LOGIT = 4
 
 
 class Memory(NamedTuple):
-    """Bytes at the peak, which comes in the loss or in the backward pass."""
+    """Holds one device's bytes by use at the peak, which comes in the loss or in the backward pass."""
 
     weights: float
     optimizer: float
@@ -29,16 +29,20 @@ class Memory(NamedTuple):
 
     @property
     def total(self) -> float:
+        """Returns the bytes of all uses together."""
         return sum(self)
 
 
 def loss_chunk(tokens: int, platform: str, given: int | None) -> int:
-    """Each chunk rereads the table's whole gradient, so chunks are large; but a device always has at least two."""
+    """Returns the tokens per chunk of the loss: `given`, or else a default.
+
+    Each chunk rereads the output table's whole gradient, so default chunks are large; but a device has at least two.
+    """
     return given or max(1, min(512 if platform == "cpu" else 4096, -(-tokens // 2)))
 
 
 def _state(division: Division, config: BatchedConfig) -> tuple[float, float, float]:
-    """A device's weights, the share of them that it updates, and the optimizer's bytes."""
+    """Returns the weights that a device stores, the number that it updates, and its optimizer's bytes."""
     sharding = division.sharding
     stored = division.stored
     parallel = config.parallel
@@ -48,19 +52,23 @@ def _state(division: Division, config: BatchedConfig) -> tuple[float, float, flo
 
 
 def state_bytes(division: Division, config: BatchedConfig) -> float:
-    """With the gradients."""
+    """Returns a device's bytes of weights, gradients and optimizer state."""
     stored, updated, optimizer = _state(division, config)
     return division.weight_bytes * stored + 4 * updated + optimizer
 
 
 def scans_layers(config: BatchedConfig, platform: str, division: Division) -> bool:
+    """Returns `scan_layers`. If that is unset, layers are scanned on TPUs, with remat, or if there are over 32."""
     is_deep = sum(len(group.layers) for group in division.outline.groups) > 32
     prefers_scan = platform == "tpu" or config.compute.remat_policy != "none" or is_deep
     return prefers_scan if config.compute.scan_layers is None else config.compute.scan_layers
 
 
 def gathered_ahead(division: Division, config: BatchedConfig, chip: Chip) -> float:
-    """Bytes for the weights of the scan's next trip, which is a whole pattern of layers. 0 if they are not gathered."""
+    """Returns the bytes of the weights that are gathered ahead for the scan's next iteration, or 0.
+
+    One iteration is a whole pattern of layers.
+    """
     wanted = config.parallel.gather_weights_ahead
     size = computed_bytes(config)
     if chip.platform != "tpu" or wanted is False or not division.sharding.at_rest["embed"]:
@@ -70,11 +78,12 @@ def gathered_ahead(division: Division, config: BatchedConfig, chip: Chip) -> flo
 
 
 def estimate_memory(division: Division, config: BatchedConfig, chip: Chip) -> Memory:
+    """Returns the largest of a device's needs in the loss, in a layer's backward pass and at the update."""
     layers = division.parts[1:]
     tokens = division.tokens(config)
     size = computed_bytes(config)
     weight_size = division.weight_bytes
-    (stored, moments, optimizer) = _state(division, config)
+    stored, moments, optimizer = _state(division, config)
     in_layers = sum(x.layers * x.stored for x in layers)
     accumulated = 4 * moments * (config.batch.gradient_accumulation_steps > 1)
     is_cast = size != stored_bytes(config)
@@ -83,24 +92,24 @@ def estimate_memory(division: Division, config: BatchedConfig, chip: Chip) -> Me
     if config.compute.remat_policy == "none" and scans_layers(config, chip.platform, division):
         kept *= _KEPT_BY_A_SCAN
 
-    words = division.words
+    vocab_rows = division.vocab_rows
     width = division.outline.table.shape[1]
     chunk = min(loss_chunk(math.ceil(tokens), chip.platform, config.compute.loss_chunk_tokens), tokens)
-    logits = chunk * words * _BYTES_A_LOGIT + tokens * width * 3 * size
-    in_loss = Memory(state + size * words * width, optimizer, accumulated + 4 * words * width, kept, logits)
+    logits = chunk * vocab_rows * _BYTES_A_LOGIT + tokens * width * 3 * size
+    in_loss = Memory(state + size * vocab_rows * width, optimizer, accumulated + 4 * vocab_rows * width, kept, logits)
 
     busiest = max(layers, key=lambda x: _LIVE_IN_A_LAYER * x.activations * division.passes(x, tokens)[1] + x.gathered)
-    at_hand = size * _LIVE_IN_A_LAYER * busiest.activations * division.passes(busiest, tokens)[1]
+    live_activations = size * _LIVE_IN_A_LAYER * busiest.activations * division.passes(busiest, tokens)[1]
     piped = sum(part.layers * part.stored for part in layers if part.is_piped)  # Their sum over the ticks is a copy.
     gradients = accumulated + 4 * (stored - division.stored_table + piped) * division.trained_share
     in_layer = Memory(
         state + size * _WEIGHT_COPIES * busiest.gathered + gathered_ahead(division, config, chip),
         optimizer,
         gradients,
-        kept + at_hand,
+        kept + live_activations,
         0,
     )
-    at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * words * width, 0, 0)
+    at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * vocab_rows * width, 0, 0)
     peak = max(in_loss, in_layer, at_the_end, key=sum)
     devices = math.prod(division.sharding.sizes.values())
     sampler = config.kind.sampler_bytes(division.outline.manifest, devices, chip.memory * 2**30)
@@ -108,7 +117,7 @@ def estimate_memory(division: Division, config: BatchedConfig, chip: Chip) -> Me
 
 
 def kept_elements(division: Division, config: BatchedConfig, tokens: float, *, on_host: bool = False) -> float:
-    """From the forward pass, for the backward one."""
+    """Returns the activation elements that are saved for the backward pass, on the device or on the host."""
     policy = config.compute.remat_policy or "full"
     sharding = division.sharding
     total = 0.0

@@ -1,4 +1,4 @@
-"""What a job's mesh refuses, or would do that its author hardly meant."""
+"""Checks a job's mesh for sizes that cannot work, and for settings that are probably unintended."""
 
 import math
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from maxdeck.engine.text import count
 
 
 def require_even(sharding: Sharding, axes: MeshAxes, size: int, things: str) -> None:
+    """Raises an InputError unless the mesh axes evenly divide `size`. `things` names what it counts."""
     if size % sharding.size(axes):
         raise InputError(
             f"{' x '.join(map(axis_key, axes))} must divide the {size} {things}: {one_of(divisors(size))}."
@@ -19,27 +20,31 @@ def require_even(sharding: Sharding, axes: MeshAxes, size: int, things: str) -> 
 
 
 def uses_diloco(config: Config, sharding: Sharding) -> bool:
+    """Returns `enable_diloco`, or if that is unset, whether the mesh has a diloco axis."""
     return sharding.sizes["diloco"] > 1 if config.diloco.enable_diloco is None else config.diloco.enable_diloco
 
 
 def unused_keys(config: Config, sharding: Sharding) -> list[str]:
+    """Returns the parallelism, remat and DiLoCo keys that are set but have no effect with this mesh."""
     sizes = sharding.sizes
     parallel = config.parallel
     diloco = config.diloco
     given = parallel.model_dump(exclude_defaults=True)
-    acts = {name: sizes["pipeline"] > 1 for name in given if "pipeline" in name}
-    acts |= {name: sharding.ways("length") > sizes["sequence"] for name in given if "context" in name}
-    acts |= {"shard_optimizer_over_data": sizes["data"] > 1} if parallel.shard_optimizer_over_data else {}
-    acts |= dict.fromkeys(
+    has_effect = {name: sizes["pipeline"] > 1 for name in given if "pipeline" in name}
+    has_effect |= {name: sharding.ways("length") > sizes["sequence"] for name in given if "context" in name}
+    has_effect |= {"shard_optimizer_over_data": sizes["data"] > 1} if parallel.shard_optimizer_over_data else {}
+    has_effect |= dict.fromkeys(
         config.custom_remat.model_dump(exclude_defaults=True), config.compute.remat_policy == "custom"
     )
     for name in diloco.model_dump(exclude_defaults=True, exclude={"enable_diloco"}):
-        acts[name] = uses_diloco(config, sharding) and (name.startswith("diloco_") or diloco.enable_streaming_diloco)
-    return [name for name, does in acts.items() if not does]
+        has_effect[name] = uses_diloco(config, sharding) and (
+            name.startswith("diloco_") or diloco.enable_streaming_diloco
+        )
+    return [name for name, does in has_effect.items() if not does]
 
 
 def left_whole(manifest: Manifest, sharding: Sharding, tolerance: float) -> str | None:
-    """Large weights that a rule would divide, and cannot."""
+    """Returns a warning if more than `tolerance` of the parameters are in large weights that cannot be sharded."""
     found = {}
     for tensor in (tensor for tensor in manifest.tensors if math.prod(tensor.shape) >= LARGE):
         wanted = {axis for name in (*tensor.axes, "embed") for axis in sharding.at_rest.get(name, ())}
@@ -58,6 +63,7 @@ def left_whole(manifest: Manifest, sharding: Sharding, tolerance: float) -> str 
 
 
 def remarks_on_mesh(config: Config, manifest: Manifest, sharding: Sharding) -> Iterator[str]:
+    """Yields warnings about unused keys, replicated weights and an expert axis without experts."""
     if idle := unused_keys(config, sharding):
         yield f"These keys have no effect, as the mesh and the rest are set: {short_list(idle)}."
     if whole := left_whole(manifest, sharding, config.parallel.sharding_tolerance):

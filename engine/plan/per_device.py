@@ -1,4 +1,4 @@
-"""One device's part of a model on a mesh, from the manifest alone. Sizes are in elements."""
+"""Works out one device's share of a model on a mesh, from the manifest alone. Sizes are in elements."""
 
 import math
 from collections import Counter, defaultdict
@@ -28,9 +28,9 @@ from maxdeck.engine.plan.trainable import (
 
 @dataclass(frozen=True)
 class Part:
-    """Of one layer, or of all that is in none. All but the weights are for one token."""
+    """Holds a device's share of one layer, or of everything outside the layers. All but the weights are per token."""
 
-    layers: int  # How many such the device has a part of.
+    layers: int  # How many such layers the device has a share of.
     is_piped: bool
     stored: float  # Weights at rest.
     gathered: float  # Weights while in use.
@@ -44,26 +44,27 @@ class Part:
 
 
 class Group(NamedTuple):
-    """Layers that are alike."""
+    """Holds a set of layers that have identical tensors and costs."""
 
     layers: list[int]
     tensors: Counter[tuple[tuple[int, ...], tuple[str, ...]]]  # Of one layer, by shape and axes.
     costs: list[Cost]
 
     def sizes_of(self, axis: str) -> set[int]:
+        """Returns the sizes that a logical axis has in the group's tensors."""
         return {shape[axes.index(axis)] for shape, axes in self.tensors if axis in axes}
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What no mesh changes."""
+    """Caches the facts about a model that do not depend on the mesh."""
 
     manifest: Manifest
     teacher: Teacher | None = None
 
     @cached_property
     def groups(self) -> list[Group]:
-        """The first is all that is in no layer."""
+        """Returns the groups of identical layers. The first group is everything outside the layers."""
         tensors = defaultdict[range, list[Any]](list)
         costs = defaultdict(list)
         for tensor in self.manifest.tensors:
@@ -79,33 +80,39 @@ class Outline:
 
     @cached_property
     def trained(self) -> Callable[..., Counter[str]]:
+        """Returns a cached `trained_by_role` for this model."""
         return cache(partial(trained_by_role, self.manifest))
 
     @cached_property
     def runs(self) -> list[Run]:
+        """Returns the runs of layers that can be scanned."""
         ranges = {range(*cost.layers) for cost in self.manifest.costs if cost.layers}
         return split_into_runs([first for _, first in sorted((n, layers.start) for layers in ranges for n in layers)])
 
     @cached_property
     def period(self) -> int:
+        """Returns the number of layers in the longest run's repeating pattern."""
         return len(longest_run(self.runs))
 
     @cached_property
     def heads(self) -> int:
-        """What must divide evenly. A recurrent layer's heads may stay whole."""
+        """Returns the GCD of the attention layers' query heads. A recurrent layer's heads need not be sharded."""
         attending = (group for group in self.groups if any(cost.flops_per_key for cost in group.costs))
         return math.gcd(*(size for group in attending for size in group.sizes_of("heads")))
 
     @cached_property
     def experts(self) -> int:
+        """Returns the GCD of the layers' numbers of experts, or 0 for a dense model."""
         return math.gcd(*(size for group in self.groups for size in group.sizes_of("expert")))
 
     @cached_property
     def table(self) -> Tensor:
+        """Returns the token embedding table."""
         return next(tensor for tensor in self.manifest.tensors if tensor.name == "embed.table")
 
     @cached_property
     def residual(self) -> int:
+        """Returns the elements per token of a layer's input."""
         return sum(cost.named for cost in self.manifest.costs if cost.name == LAYER_INPUT)
 
 
@@ -117,7 +124,7 @@ def _layers_of(tensor: Tensor) -> range:
 
 
 def _tower_costs(manifest: Manifest, config: BatchedConfig) -> Iterator[Cost]:
-    """For a token of a row. A frozen tower has no backward pass, and so keeps nothing."""
+    """Yields the towers' costs per token of a row. A frozen tower has no backward pass, and saves nothing."""
     length = config.data.max_target_length
     share = min(config.data.max_media_tokens_per_seq or length, length) / length
     for cost in manifest.tower_costs if config.kind.trains_on_media else ():
@@ -127,7 +134,10 @@ def _tower_costs(manifest: Manifest, config: BatchedConfig) -> Iterator[Cost]:
 
 
 def _for_each_weight(outline: Outline, config: BatchedConfig) -> tuple[float, float, float]:
-    """On average: the share that is trained, its bytes with those of what is held beside it, and the optimizer's."""
+    """Returns three averages per weight: the share trained, its bytes, and the optimizer's bytes.
+
+    A weight's bytes include those of adapters and frozen models.
+    """
     mask = config.optimizer.trainable_parameters_mask
     everything = outline.trained(())
     trained = outline.trained(mask, frozen_towers(config))
@@ -145,7 +155,7 @@ def _for_each_weight(outline: Outline, config: BatchedConfig) -> tuple[float, fl
 
 
 class Division:
-    """Raises an InputError where the engine would."""
+    """Holds one device's share of a model under a sharding. It raises an InputError where the engine would."""
 
     def __init__(self, outline: Outline, config: BatchedConfig, sharding: Sharding) -> None:
         self.outline = outline
@@ -160,10 +170,11 @@ class Division:
         table = outline.table
         self.staged = sharding.without("pipeline")
         self.stored_table = table.elements / sharding.size(sum(sharding.stored(table.shape, table.axes), ()))
-        self.words = table.shape[0] // sharding.size(sharding.used(table.shape, table.axes)[0])
+        self.vocab_rows = table.shape[0] // sharding.size(sharding.used(table.shape, table.axes)[0])
         ends, *groups = outline.groups
         costs = [*_tower_costs(outline.manifest, config)]
-        self.parts, self.towers = [], self._part(1, False, Group([], Counter(), costs))
+        self.parts = []
+        self.towers = self._part(1, False, Group([], Counter(), costs))
         for group in (ends._replace(costs=[*ends.costs, *(Cost(x.count * x.flops) for x in costs)]), *groups):
             piped = sum(map(self.schedule.holds, group.layers)) if self.schedule else 0
             for count, is_piped in ((piped // stages, True), (max(len(group.layers), 1) - piped, False)):
@@ -188,7 +199,7 @@ class Division:
         flops = defaultdict[str, float](float)
         for cost in costs:
             ways = tensor if cost.is_wide else sharding.ways("residual") / sharding.ways("length")
-            share = cost.count / ways * (self._room(cost.routed) if cost.routed else 1)
+            share = cost.count / ways * (self._buffer_factor(cost.routed) if cost.routed else 1)
             activations += cost.saved_activations * share
             named[cost.name] += cost.named * share
             flops[cost.name] += cost.count * cost.flops / tensor
@@ -198,13 +209,16 @@ class Division:
         routed = max((cost.routed for cost in costs), default=0)
         return Part(count, is_piped, *weights, activations, named, flops, attention, in_experts, routed)
 
-    def _room(self, chosen: int) -> float:
-        """How much larger the experts' buffers are than their usual contents: see `parallel.exchange`."""
+    def _buffer_factor(self, chosen: int) -> float:
+        """Returns how many times larger the experts' buffers are than their usual contents.
+
+        See `parallel.expert_parallel`.
+        """
         shards = self.sharding.ways("expert")
         return shards * min(chosen, self.outline.experts // shards) / chosen
 
     def tokens(self, config: BatchedConfig) -> float:
-        """A device's, in one microbatch, with any empty rows."""
+        """Returns a device's tokens in one microbatch, including padding rows."""
         sharding = self.sharding
         steps = config.batch.gradient_accumulation_steps
         rows = (
@@ -213,7 +227,7 @@ class Division:
         return rows / sharding.ways("batch") * self.length / sharding.ways("length")
 
     def passes(self, part: Part, tokens: float) -> tuple[float, float]:
-        """How many times a microbatch runs each of a device's layers, and on how many tokens."""
+        """Returns how many times a microbatch runs each of a device's layers, and on how many tokens."""
         if not (part.is_piped and self.schedule):
             return 1, tokens
         row = self.length / self.sharding.ways("length")

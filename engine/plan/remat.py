@@ -1,4 +1,4 @@
-"""What each remat policy keeps for the backward pass, by the names that the layers give their results."""
+"""Lists what each remat policy saves for the backward pass, by the names that the layers give their activations."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,12 +19,14 @@ _OFFLOADED_UNDER = {"qkv_proj_offloaded": _QKV, "minimal_offloaded": SAVED_UNDER
 
 
 class Kept(NamedTuple):
+    """Holds the names of the activations that are saved on the device, and of those offloaded to the host."""
+
     device: tuple[str, ...]
     host: tuple[str, ...] = ()
 
 
 def kept_under(policy: str, custom: Mapping[str, str]) -> Kept:
-    """For any policy but `none`. `custom` gives each name's place."""
+    """Returns what a policy other than `none` saves. For the policy `custom`, `custom` gives each name's place."""
     if policy == "custom":
         return Kept(*(tuple(name for name in custom if custom[name] == place) for place in ("device", "offload")))
     return Kept((LAYER_INPUT, *SAVED_UNDER.get(policy, ())), _OFFLOADED_UNDER.get(policy, ()))

@@ -1,4 +1,4 @@
-"""Searches meshes, remat policies, microbatches and offload together, and ranks what it finds."""
+"""Searches meshes, remat policies, microbatches and offload together, ranks the results, and formats them."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -19,17 +19,20 @@ from maxdeck.engine.text import count, size
 
 USABLE = 0.93  # The rest is a reserve for the estimate's error.
 Settings = dict[str, Any]
-POLICIES: tuple[Settings, ...] = (  # From the smallest to the quickest.
+POLICIES: tuple[Settings, ...] = (  # From the least memory to the fastest.
     {"remat_policy": "custom", "decoder_layer_input": "offload", "optimizer_memory_host_offload": True},
     {"remat_policy": "custom", "decoder_layer_input": "offload"},
     *({"remat_policy": x} for x in ("full", "save_dot_with_context_except_mlp", "minimal_with_context", "none")),
 )
-_COMPANIONS = ("shard_optimizer_over_data", "num_pipeline_microbatches", "pipeline_parallel_layers")
-OPEN_KEYS = {*MESH_KEYS, *POLICIES[0], *_COMPANIONS, "gradient_accumulation_steps"}
+_IMPLIED_KEYS = ("shard_optimizer_over_data", "num_pipeline_microbatches", "pipeline_parallel_layers")
+OPEN_KEYS = {*MESH_KEYS, *POLICIES[0], *_IMPLIED_KEYS, "gradient_accumulation_steps"}  # What the search may change.
+COLUMNS = ("mesh", "remat", "micro", "memory", "step", "tokens/s", "bound", "days")
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """Holds one choice of mesh and settings with its estimates. `limit` is a device's memory in bytes."""
+
     config: BatchedConfig
     shape: MeshShape
     memory: Memory
@@ -38,17 +41,20 @@ class Candidate:
 
     @property
     def fits(self) -> bool:
+        """Returns whether the estimated peak fits in a device's memory, with a reserve."""
         return self.memory.total <= USABLE * self.limit
 
     @property
     def tokens_per_second(self) -> float:
+        """Returns the estimated throughput of all devices together."""
         return self.config.batch.global_batch_size * self.config.data.max_target_length / self.timing.seconds
 
     def rank(self) -> tuple[bool, float]:
+        """Returns a sort key: those that fit come first, by step time, and the others by memory."""
         return not self.fits, self.timing.seconds if self.fits else self.memory.total
 
     def settings(self, given: Config) -> Settings:
-        """What turns `given` into this."""
+        """Returns the keys that must be set to turn `given` into this candidate's config."""
         found = self.config.flat()
         before = given.flat()
         changed = {name: x for name, x in found.items() if name in OPEN_KEYS and x != before[name]}
@@ -61,12 +67,13 @@ class Candidate:
 
 
 def given_keys(config: Config) -> set[str]:
+    """Returns the searchable keys that the user set, which the search must keep."""
     sections = config.hardware, config.compute, config.custom_remat, config.parallel, config.batch
     return {name for section in sections for name in section.model_fields_set} & OPEN_KEYS
 
 
 def evaluate(outline: Outline, config: BatchedConfig, hardware: Slice) -> Candidate:
-    """The config as it stands."""
+    """Returns the estimates for the config as it is, without a search."""
     shape = mesh_shape(config.hardware, hardware.all_devices, hardware.islands)
     return _candidate(_divided(outline, config, shape, read_rules(config.parallel)), config, Network(hardware, shape))
 
@@ -82,7 +89,7 @@ def _candidate(division: Division, config: BatchedConfig, network: Network) -> C
 
 
 def rank(outline: Outline, config: BatchedConfig, hardware: Slice, pinned: Collection[str] = ()) -> list[Candidate]:
-    """The best for each mesh, best first. `config` has its batch, and the keys in `pinned` keep their values."""
+    """Returns the best candidate for each mesh, best first. The keys in `pinned` keep their values."""
     fixed = {name: x for name, x in config.flat().items() if name in pinned}
     rules = read_rules(config.parallel)
     start = config.reset(OPEN_KEYS).updated(**fixed)
@@ -91,7 +98,7 @@ def rank(outline: Outline, config: BatchedConfig, hardware: Slice, pinned: Colle
         try:
             shape = mesh_shape(start.updated(**sizes | fixed).hardware, hardware.all_devices, hardware.islands)
             if str(shape) not in found:
-                meshed = start.updated(**_companions(outline, start, shape) | fixed | shape.settings())
+                meshed = start.updated(**_implied_settings(outline, start, shape) | fixed | shape.settings())
                 found[str(shape)] = _best_on(
                     _divided(outline, meshed, shape, rules), meshed, Network(hardware, shape), fixed
                 )
@@ -103,24 +110,30 @@ def rank(outline: Outline, config: BatchedConfig, hardware: Slice, pinned: Colle
 
 
 def _meshes(outline: Outline, config: BatchedConfig, hardware: Slice) -> Iterator[Settings]:
-    """FSDP takes what is left by one axis that cuts a row's work, and one that keeps weights from being gathered."""
+    """Yields the meshes to try.
+
+    Each has at most one axis that splits a row's work, and one that keeps weights from being gathered. FSDP takes the
+    rest.
+    """
     devices = hardware.all_devices // hardware.islands
     islands = hardware.islands
     sizes = divisors(devices)[1:]
     is_short_of_rows = config.batch.global_batch_size < hardware.all_devices
     is_long = is_short_of_rows or config.data.max_target_length >= 16384
-    cutting = [("tensor_sequence", n) for n in sizes if n <= 16][:4] + [("context", n) for n in sizes if is_long][:5]
-    keeping = [("expert", n) for n in sizes if outline.experts and outline.experts % n == 0][:6]
-    keeping += [("data", n) for n in sizes if n in (2, 4, 16)] + [("data", -1)] * bool(sizes)
-    keeping += [("pipeline", n) for n in sizes if n == 4]
-    across = ["data"] + ["fsdp", "pipeline"] * (islands > 1)
-    for first, second, outer in itertools.product([None, *cutting], [None, *keeping], across):
+    row_axes = [("tensor_sequence", n) for n in sizes if n <= 16][:4] + [("context", n) for n in sizes if is_long][:5]
+    weight_axes = [("expert", n) for n in sizes if outline.experts and outline.experts % n == 0][:6]
+    weight_axes += [("data", n) for n in sizes if n in (2, 4, 16)]
+    if sizes:
+        weight_axes.append(("data", -1))
+    weight_axes += [("pipeline", n) for n in sizes if n == 4]
+    across = ["data", "fsdp", "pipeline"] if islands > 1 else ["data"]
+    for first, second, outer in itertools.product([None, *row_axes], [None, *weight_axes], across):
         if outer == "data" or not second or second[0] == "expert":
             yield {axis_key(axis): n for axis, n in filter(None, (first, second))} | {axis_key(outer, "dcn"): -1}
 
 
-def _companions(outline: Outline, config: BatchedConfig, shape: MeshShape) -> Settings:
-    """The keys that follow from a mesh."""
+def _implied_settings(outline: Outline, config: BatchedConfig, shape: MeshShape) -> Settings:
+    """Returns the settings that follow from a mesh."""
     sizes = shape.sizes
     run = longest_run(outline.runs)
     found: Settings = {"shard_optimizer_over_data": True} if shape.ici["data"] > 1 else {}
@@ -133,7 +146,11 @@ def _companions(outline: Outline, config: BatchedConfig, shape: MeshShape) -> Se
 
 
 def _best_on(division: Division, config: BatchedConfig, network: Network, fixed: Settings) -> Candidate:
-    """For each policy, the fewest microbatches that fit, since more only add time. A larger policy needs no fewer."""
+    """Returns the best candidate on one mesh.
+
+    Each remat policy takes the fewest microbatches that fit, since more only add time. A policy that saves more needs
+    no fewer.
+    """
     total = config.batch.global_batch_size
     hardware = network.hardware
     in_flight = division.schedule.microbatches // division.schedule.stages if division.schedule else 1
@@ -160,34 +177,35 @@ def _policies(hardware: Slice, fixed: Settings) -> list[Settings]:
     return agreeing or [{}]
 
 
-COLUMNS = ("mesh", "remat", "micro", "memory", "step", "tokens/s", "bound", "days")
-
-
 def overrides(candidate: Candidate, given: Config) -> list[str]:
+    """Returns the `key=value` arguments that turn `given` into the candidate's config."""
     return [f"{name}={str(value).lower()}" for name, value in candidate.settings(given).items()]
 
 
 def days(candidate: Candidate, tokens: float) -> float:
+    """Returns the estimated days that training on this many tokens takes."""
     return tokens / candidate.tokens_per_second / 86400
 
 
 def time_line(candidate: Candidate) -> str:
+    """Returns a sentence that splits the step time into compute and each kind of communication."""
     causes = sorted(candidate.timing.traffic.items(), key=lambda entry: -entry[1])
     traffic = ", ".join(f"{cause} {seconds:.2g}s" for cause, seconds in causes) or "none"
     return f"Compute {candidate.timing.compute:.3g}s. Traffic, partly hidden: {traffic}."
 
 
 def as_row(candidate: Candidate, tokens: float) -> tuple[str, ...]:
+    """Returns the candidate's cells for a table with `COLUMNS`."""
     config = candidate.config
-    (ici, dcn) = candidate.shape
+    ici, dcn = candidate.shape
     axes = [f"{prefix}{axis} {n}" for prefix, sizes in (("dcn ", dcn), ("", ici)) for axis, n in sizes.items() if n > 1]
     remat = {"custom": "offload", "save_dot_with_context_except_mlp": "mlp", "minimal_with_context": "minimal"}
     policy = str(config.compute.remat_policy)
     return (
         ", ".join(axes).replace("tensor_sequence", "tensor+seq") or "one device",
-        remat.get(policy, policy) + "+opt" * config.parallel.optimizer_memory_host_offload,
+        remat.get(policy, policy) + ("+opt" if config.parallel.optimizer_memory_host_offload else ""),
         str(config.batch.gradient_accumulation_steps),
-        size(candidate.memory.total) + " over" * (not candidate.fits),
+        size(candidate.memory.total) + ("" if candidate.fits else " over"),
         f"{candidate.timing.seconds:.3g}s",
         count(candidate.tokens_per_second),
         candidate.timing.bound,
@@ -196,6 +214,7 @@ def as_row(candidate: Candidate, tokens: float) -> tuple[str, ...]:
 
 
 def as_data(candidate: Candidate, given: Config, hardware: Slice, tokens: float) -> dict[str, Any]:
+    """Returns the candidate as it appears in `--json` output."""
     config = candidate.config
     timing = candidate.timing
     return {

@@ -1,4 +1,4 @@
-"""Sharding by name: the rules that map an array's logical axes onto the mesh. The planner and the engine share them."""
+"""Maps an array's logical axes onto the mesh by rules, which the planner and the engine share."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,14 +33,16 @@ def _table() -> dict[str, Any]:
 
 
 def _ordered(axes: Iterable[str]) -> MeshAxes:
-    """With the pipeline's last, entering it only gathers rows from neighbours."""
+    """Sorts mesh axes with the pipeline's last, so that entering a pipeline only gathers rows from neighbours."""
     return tuple(sorted(set(axes), key=lambda axis: (axis == "pipeline", AXES.index(axis))))
 
 
 def read_rules(config: ParallelConfig | None = None) -> Rules:
+    """Returns the default axis rules, overridden by the named rule set and then by `logical_axis_rules`."""
     config = config or ParallelConfig()
     named = _table()["named"]
-    if (name := config.custom_mesh_and_rule.removesuffix(".yml")) and name not in named:
+    name = config.custom_mesh_and_rule.removesuffix(".yml")
+    if name and name not in named:
         notice(f"custom_mesh_and_rule={name} has no effect. The rule sets are: {', '.join(named)}.")
     rules = _table()["default"] | named.get(name, {}) | _own_rules(dict(reversed(config.logical_axis_rules)))
     if shared := set(rules["batch"]) & set(rules["length"]):
@@ -51,7 +53,7 @@ def read_rules(config: ParallelConfig | None = None) -> Rules:
 
 
 def _own_rules(given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
-    """What is not ours is passed over, since people bring MaxText's files."""
+    """Returns the user's rules. Unknown names only give a notice, since people bring MaxText's config files."""
     if any(name.startswith("activation_") for name in given):
         notice("logical_axis_rules has no effect: these are MaxText's axes. docs/parallelism.md lists maxdeck's.")
         return {}
@@ -70,42 +72,48 @@ def _own_rules(given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
 
 
 def swapping_axes(length_axes: MeshAxes, strategy: str) -> MeshAxes:
-    """Those that divide the heads instead of the tokens, within attention. They are always the last."""
+    """Returns the length axes that shard heads instead of tokens in attention (Ulysses). They come last."""
     return tuple(axis for axis in length_axes if axis == "sequence" or strategy == "ulysses")
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """Combines a mesh's axis sizes with the axis rules, to give any array's partitioning."""
+
     mesh: tuple[tuple[str, int], ...]
     rules: Rules
 
     @cached_property
     def sizes(self) -> dict[str, int]:
+        """Returns the size of each mesh axis."""
         return dict(self.mesh)
 
     @cached_property
     def at_rest(self) -> dict[str, MeshAxes]:
-        """For weights and optimizer state."""
+        """Returns the mesh axes of each logical axis, for stored weights and optimizer state."""
         return {name: tuple(axis for axis in axes if self.sizes[axis] > 1) for name, axes in self.rules}
 
     @cached_property
     def in_use(self) -> dict[str, MeshAxes]:
-        """For activations, caches, and weights while they are multiplied."""
+        """Returns the mesh axes of each logical axis, for activations, caches, and weights in a matmul."""
         rules = self.at_rest
         tokens = {*rules["batch"], *rules["length"]}
         tensor = {*_TENSOR} - {*rules["batch"]}
         wide = {name: tuple(x for x in rules[name] if x in tensor) for name in WIDE}
+        sequence_parallel = ("tensor_sequence",) if self.size(tensor - {"tensor"}) > 1 else ()
         return wide | {
             "batch": rules["batch"],
             "length": rules["length"],
-            "residual": rules["length"] + ("tensor_sequence",) * (self.size(tensor - {"tensor"}) > 1),
+            "residual": rules["length"] + sequence_parallel,
             "expert": tuple(axis for axis in rules["expert"] if axis in tokens & {"context", "expert", "sequence"}),
         }
 
     def size(self, axes: Iterable[str]) -> int:
+        """Returns the product of these mesh axes' sizes."""
         return math.prod(map(self.sizes.__getitem__, axes))
 
     def ways(self, name: str) -> int:
+        """Returns the number of shards of a logical axis during computation."""
         return self._ways.get(name, 1)
 
     @cached_property
@@ -113,15 +121,18 @@ class Sharding:
         return {name: self.size(axes) for name, axes in self.in_use.items()}
 
     def padded_rows(self, rows: int, microbatches: int) -> int:
-        """With the empty ones that give every device as many in each microbatch."""
+        """Rounds a batch's rows up, so that every device has the same number in each microbatch."""
         return rows + -rows % (self.ways("batch") * microbatches)
 
     def without(self, axis: str) -> "Sharding":
-        """As one stage of the pipeline, or one replica of DiLoCo, sees the mesh."""
+        """Returns the sharding within one pipeline stage or DiLoCo replica, whose rules lack that mesh axis."""
         rules = tuple((name, tuple(other for other in axes if other != axis)) for name, axes in self.rules)
-        return replace(self, rules=rules + (("layers", (axis,)),) * (axis == "pipeline"))
+        if axis == "pipeline":
+            rules += (("layers", (axis,)),)
+        return replace(self, rules=rules)
 
     def used(self, shape: Sequence[int], names: Sequence[str | None]) -> Parts:
+        """Returns the mesh axes of each of an array's axes during computation."""
         parts: Parts = [()] * len(shape)
         for index, (_, name) in enumerate(zip(shape, names, strict=True)):
             if name in self.in_use:
@@ -129,14 +140,18 @@ class Sharding:
         return parts
 
     def stored(self, shape: Sequence[int], names: Sequence[str]) -> Parts:
-        """The width takes its mesh axes last. A large array puts those that it cannot take on another axis."""
+        """Returns the mesh axes of each of a stored weight's axes.
+
+        The `embed` rule is applied last. A large array puts the mesh axes that do not divide its `embed` axis on
+        another.
+        """
         parts: Parts = [()] * len(shape)
         for index, name in enumerate(names):
             if name in self.at_rest and name != "embed":
                 self.spread(parts, shape, self.at_rest[name], [index])
         own = range("layers" in names, len(shape))
         others = own if math.prod(shape[own.start :]) >= LARGE else ()
-        # A table is cut into rows: a TPU would copy narrow columns, and their moments, into another layout each step.
+        # A table is sharded by rows: a TPU would copy narrow columns, and their moments, into another layout each step.
         preferred = [n for name in ("vocab", "embed") for n in own if names[n] == name and "embed" in names]
         return self.spread(parts, shape, self.at_rest["embed"], [*preferred, *others])
 

@@ -1,4 +1,4 @@
-"""An estimate of a step's time, by roofline. docs/planning.md has the method, and how close it comes."""
+"""Estimates a step's time with a roofline model. docs/planning.md has the method, and how close it comes."""
 
 import math
 from collections import defaultdict
@@ -17,46 +17,52 @@ from maxdeck.engine.plan.sharding import MeshAxes
 from maxdeck.engine.plan.trainable import computed_bytes
 
 # Chosen with published runs in view. benchmarks/planning.py compares.
-# Of a FLOP there, against one in a plain matmul.
+# The cost of a FLOP in attention and in experts, relative to one in a plain matmul.
 _ATTENTION_COST = 1.2
 _EXPERT_COST = 1.4
 _TRIPS_TO_MEMORY = 2  # For an activation, in each pass over a layer.
-_UNHIDDEN = 0.2  # The share of hidden traffic that still costs time.
-_HIDDEN = ("fsdp", "data", "offload")  # Traffic that can run beside the arithmetic.
+_EXPOSED_SHARE = 0.2  # The share of overlapped traffic that still costs time.
+_OVERLAPPED = ("fsdp", "data", "offload")  # Traffic that can overlap with compute.
 
 
 class Timing(NamedTuple):
+    """Holds a step's seconds of compute and of communication, before any overlap."""
+
     compute: float
     traffic: dict[str, float]  # Seconds, by cause.
 
     @property
     def communication(self) -> float:
+        """Returns the seconds of all communication together."""
         return sum(self.traffic.values())
 
     @property
     def seconds(self) -> float:
-        hidden = sum(self.traffic.get(cause, 0) for cause in _HIDDEN)
-        return max(self.compute, hidden) + _UNHIDDEN * min(self.compute, hidden) + self.communication - hidden
+        """Returns the step's time, with the overlap of compute and communication."""
+        hidden = sum(self.traffic.get(cause, 0) for cause in _OVERLAPPED)
+        return max(self.compute, hidden) + _EXPOSED_SHARE * min(self.compute, hidden) + self.communication - hidden
 
     @property
     def bound(self) -> str:
+        """Returns "compute", or the largest cause of traffic if communication takes longer."""
         return "compute" if self.compute >= self.communication else max(self.traffic, key=self.traffic.__getitem__)
 
 
 class Network:
-    """Seconds for each byte of a collective over some mesh axes."""
+    """Gives the seconds per byte of collectives over some mesh axes."""
 
     def __init__(self, hardware: Slice, shape: MeshShape) -> None:
         self.hardware = hardware
         self.shape = shape
-        self.gather, self.swap = cache(self._gather), cache(self._swap)
+        self.gather = cache(self._gather)
+        self.all_to_all = cache(self._all_to_all)
 
     def _sizes(self, axes: MeshAxes) -> tuple[int, int]:
         within, across = (math.prod(sizes[axis] for axis in axes) for sizes in self.shape)
         return within, across
 
     def _links(self, devices: int) -> tuple[float, int]:
-        """Bytes a second into one of so many neighbours, and the longest side that they span."""
+        """Returns the bytes per second into one of this many neighbours, and the longest side that they span."""
         chip = self.hardware.chip
         sides = 1
         rings = 0.0
@@ -70,12 +76,12 @@ class Network:
         return chip.link * 1e9 * max(rings, 0.5), sides
 
     def _gather(self, axes: MeshAxes) -> float:
-        """For a byte of the gathered array. A reduce-scatter costs the same, and an all-reduce twice that."""
+        """Returns an all-gather's time per gathered byte. A reduce-scatter costs the same, an all-reduce twice."""
         within, across = self._sizes(axes)
         return (1 - 1 / within) / self._links(within)[0] + (1 - 1 / across) / within / self._between_slices
 
-    def _swap(self, axes: MeshAxes) -> float:
-        """For a byte that a device has, in an all-to-all or a shift."""
+    def _all_to_all(self, axes: MeshAxes) -> float:
+        """Returns the time per byte on a device of an all-to-all or a collective permute."""
         within, across = self._sizes(axes)
         bandwidth, side = self._links(within)
         return (1 - 1 / within) * max(side / 4, 1) / bandwidth + (1 - 1 / across) / self._between_slices
@@ -86,6 +92,7 @@ class Network:
 
 
 def estimate_time(division: Division, config: BatchedConfig, network: Network) -> Timing:
+    """Estimates the compute and communication time of one step, over all its microbatches."""
     chip = network.hardware.chip
     tokens = division.tokens(config)
     size = computed_bytes(config)
@@ -118,7 +125,10 @@ def estimate_time(division: Division, config: BatchedConfig, network: Network) -
 
 
 def _flops(part: Part, kept: set[str] | None) -> float:
-    """Fused attention's backward pass computes its scores again. No gradient needs a layer's last result."""
+    """Returns a layer's weighted FLOPs per token for both passes, with recomputation.
+
+    Fused attention's backward pass computes its scores again. No gradient needs a layer's last result.
+    """
     forward = sum(part.flops.values())
     again = 0 if kept is None else sum(x for name, x in part.flops.items() if name not in {*kept, "mlpwo"})
     matmuls = (3 * forward + again) * (1 + (_EXPERT_COST - 1) * part.expert_flops / forward)
@@ -126,7 +136,7 @@ def _flops(part: Part, kept: set[str] | None) -> float:
 
 
 def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, network: Network) -> dict[str, float]:
-    """In one pass over one layer, if an element were a byte."""
+    """Returns the seconds of communication by cause in one pass over one layer, if an element were one byte."""
     sharding = division.staged if part.is_piped else division.sharding
     used = sharding.in_use
     trips = 2 + has_remat
@@ -141,13 +151,18 @@ def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, net
         "fsdp": trips * (gathering + part.gathered_experts * network.gather(experts_over)),
         "data": 2 * part.stored * network.gather(replicas),
         "tensor": 4 * trips * tokens * width * max(part.routed / 2, 1) * network.gather(used["mlp"]),
-        "expert": 2 * trips * tokens * width * part.routed * network.swap(used["expert"]),
+        "expert": 2 * trips * tokens * width * part.routed * network.all_to_all(used["expert"]),
         "context": trips
         * tokens
         * bool(part.attention_flops)
         * (
             keys * sharding.size(cut) * network.gather(cut)
-            + (keys + 2 * part.named["context"]) * network.swap(used["length"])
+            + (keys + 2 * part.named["context"]) * network.all_to_all(used["length"])
         ),
-        "pipeline": part.is_piped * 2 * tokens * division.outline.residual * network.swap(("pipeline",)) / part.layers,
+        "pipeline": part.is_piped
+        * 2
+        * tokens
+        * division.outline.residual
+        * network.all_to_all(("pipeline",))
+        / part.layers,
     }

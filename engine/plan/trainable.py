@@ -1,4 +1,4 @@
-"""Which weights a job trains, and what its optimizer keeps for them."""
+"""Works out which weights a job trains, and how much optimizer state they need."""
 
 import math
 import re
@@ -14,22 +14,26 @@ PACKED_BYTES = {"int8": 1, "int4": 0.5 + 2 / 64, "nf4": 0.5 + 2 / 64}  # With a 
 
 
 def stored_dtype(config: Config, dtype: str) -> str:
-    """Weights that are never updated need no more bits than they are used in."""
+    """Returns the weights' dtype. By default, weights that are never updated are stored in the compute dtype."""
     are_frozen = config.lora.enable_lora and not config.optimizer.trainable_parameters_mask
     return config.compute.weight_dtype or (dtype if are_frozen else "float32")
 
 
 def computed_bytes(config: Config) -> int:
-    """For an element. A plan is for an accelerator, unless the config has settled its dtype."""
+    """Returns the bytes per element of the compute dtype. If that is unresolved, bfloat16 is assumed."""
     return BYTES[config.compute.dtype or "bfloat16"]
 
 
 def stored_bytes(config: Config) -> int:
+    """Returns the bytes per element of the stored weights."""
     return BYTES[stored_dtype(config, config.compute.dtype or "bfloat16")]
 
 
 def adapter_parameters(manifest: Manifest, rank: int) -> int:
-    """If every projection is adapted. Each is taken to lead to or from its `embed` axis, or else its first."""
+    """Estimates a LoRA adapter's parameters if every projection is adapted.
+
+    Each projection is taken to lead to or from its `embed` axis, or else its first.
+    """
     total = 0
     for tensor in (tensor for tensor in manifest.tensors if tensor.role == "matrix"):
         sizes = {axis: size for axis, size in zip(tensor.axes, tensor.shape, strict=True) if axis != "expert"}
@@ -40,12 +44,12 @@ def adapter_parameters(manifest: Manifest, rank: int) -> int:
 
 
 def is_trained(mask: Sequence[str], name: str) -> bool:
-    """`name` is canonical: `layers.7.mlp.up.kernel`."""
+    """Returns whether a canonical name, such as `layers.7.mlp.up.kernel`, matches a mask. An empty one matches all."""
     return not mask or any(re.search(pattern, name) for pattern in mask)
 
 
 def frozen_towers(config: Config) -> tuple[str, ...]:
-    """Patterns, as in a mask. Without media no tower has a gradient."""
+    """Returns regular expressions for the frozen tower weights. Without media, no tower has a gradient."""
     frozen = (name for name in ("vision", "audio") if getattr(config.optimizer, f"freeze_{name}_encoder_params"))
     return (
         tuple(rf"^{TOWERS}{name}\.(?!projector)" for name in frozen) if config.kind.trains_on_media else (f"^{TOWERS}",)
@@ -53,6 +57,7 @@ def frozen_towers(config: Config) -> tuple[str, ...]:
 
 
 def is_frozen(patterns: Sequence[str], name: str) -> bool:
+    """Returns whether a canonical name matches one of the patterns."""
     return bool(patterns) and is_trained(patterns, name)
 
 
@@ -65,7 +70,7 @@ def _weights(manifest: Manifest) -> list[Tensor]:
 
 
 def trained_by_role(manifest: Manifest, mask: Sequence[str], frozen: Sequence[str] = ()) -> Counter[str]:
-    """Parameters. A pattern that matches none is refused."""
+    """Counts the trained parameters by role. Raises if a pattern of the mask matches no weight."""
     found = Counter[str]()
     for pattern in mask:
         if not any(is_trained([pattern], name) for tensor in _weights(manifest) for name in _names(tensor)):
@@ -80,7 +85,10 @@ def trained_by_role(manifest: Manifest, mask: Sequence[str], frozen: Sequence[st
 
 
 def trained_in_layers(manifest: Manifest, mask: Sequence[str]) -> tuple[tuple[int, frozenset[str]], ...]:
-    """For each layer that has trained weights, their names within it. Only layers alike in this can share an array."""
+    """Returns the names of the trained weights within each layer that has any.
+
+    Layers can be stacked in one array only if these are the same.
+    """
     found = defaultdict[int, set[str]](set)
     for name in (name for tensor in _weights(manifest) if mask for name in _names(tensor) if is_trained(mask, name)):
         if within := re.fullmatch(r"layers\.(\d+)\.(.*)", name):
@@ -89,7 +97,7 @@ def trained_in_layers(manifest: Manifest, mask: Sequence[str]) -> tuple[tuple[in
 
 
 def slot_bytes(config: OptimizerConfig, role: str) -> int:
-    """For each parameter. Adafactor's rows and columns are left out."""
+    """Returns the optimizer's bytes per parameter of a role. Adafactor's factored moments are left out."""
     first = BYTES[config.mu_dtype or "float32"]
     second = BYTES[config.nu_dtype or "float32"]
     if config.opt_type in ("sgd", "adafactor"):

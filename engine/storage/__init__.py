@@ -1,1 +1,1 @@
-"""Paths, atomic writes, locks and hub downloads."""
+"""Provides paths, atomic writes, locks, digests and download progress, for disks and buckets."""

@@ -1,4 +1,4 @@
-"""Paths that may be in a bucket, and the few ways of using them that are cheap there as well as on a disk."""
+"""Provides paths that may be in a bucket, and the few operations on them that are cheap there as well as on a disk."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ _EXTRAS = {"gs": "gcs", "s3": "s3"}
 
 
 def any_path(text: str) -> Path:
-    """A bucket's path is no Path, but has its interface."""
+    """Parses a local, gs:// or s3:// path. A bucket's path is a UPath, which has the interface of a Path."""
     scheme, separator, rest = text.partition("://")
     if not separator:
         return local_path(text)
@@ -35,18 +35,19 @@ def any_path(text: str) -> Path:
 
 
 def in_bucket(path: Path) -> bool:
+    """Returns whether a path from `any_path` is in a bucket."""
     return not isinstance(path, Path)
 
 
 def client(path: Path) -> tuple[Any, str]:
-    """The fsspec file system of a path in a bucket, and its name there."""
+    """Returns the fsspec file system of a path in a bucket, and its name there."""
     remote: Any = path
     return remote.fs, remote.path.rstrip("/")
 
 
 @contextmanager
 def failures_as_os_errors(path: Path) -> Iterator[None]:
-    """Each cloud client has exceptions of its own, for credentials and for the network."""
+    """Converts the cloud clients' own credential and network exceptions to OSError."""
     try:
         yield
     except Exception as error:
@@ -57,6 +58,7 @@ def failures_as_os_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def failures_as_bad_input(path: Path, verb: str = "read") -> Iterator[None]:
+    """Converts a failure to use the path into an InputError that says "Cannot <verb> <path>"."""
     try:
         with failures_as_os_errors(path):
             yield
@@ -66,6 +68,7 @@ def failures_as_bad_input(path: Path, verb: str = "read") -> Iterator[None]:
 
 
 def require_bucket(path: Path) -> None:
+    """Raises an InputError if the path is in a bucket that does not exist."""
     if in_bucket(path):
         files, name = client(path)
         with failures_as_bad_input(path), suppress(PermissionError):  # Rights may cover one folder alone.
@@ -76,7 +79,7 @@ def require_bucket(path: Path) -> None:
 
 
 def entries(folder: Path) -> dict[str, bool]:
-    """The names in a folder, each with whether it is a folder too. A missing folder is empty."""
+    """Returns the names in a folder, each with whether it is a folder too. A missing folder is empty."""
     with failures_as_os_errors(folder), suppress(FileNotFoundError, NotADirectoryError):
         if not in_bucket(folder):
             return {entry.name: entry.is_dir() for entry in os.scandir(folder)}
@@ -87,13 +90,16 @@ def entries(folder: Path) -> dict[str, bool]:
 
 
 def has_files(folder: Path) -> bool:
-    """At any depth: some stores keep the folders of objects that were deleted. Stops at the first."""
+    """Returns whether there is a file at any depth. Some stores keep the folders of objects that were deleted."""
     inside = entries(folder)
     return not all(inside.values()) or any(has_files(folder / name) for name in inside)
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """Every file below a folder, by relative name: one request in a bucket. A missing folder is empty."""
+    """Returns the size of every file below a folder, by relative name. A missing folder is empty.
+
+    In a bucket this takes one request.
+    """
     sizes: dict[str, int] = {}
     with failures_as_os_errors(folder), suppress(FileNotFoundError, NotADirectoryError):
         if in_bucket(folder):
@@ -111,6 +117,7 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def read_range(path: Path, start: int, end: int) -> bytes:
+    """Reads a file's bytes from `start` up to `end`."""
     with failures_as_os_errors(path):
         if in_bucket(path):
             files, name = client(path)
@@ -121,6 +128,7 @@ def read_range(path: Path, start: int, end: int) -> bytes:
 
 
 def read_whole(path: Path) -> bytes:
+    """Reads all of a file, in one request in a bucket."""
     with failures_as_os_errors(path):
         if not in_bucket(path):
             return path.read_bytes()
@@ -129,14 +137,14 @@ def read_whole(path: Path) -> bytes:
 
 
 def put(path: Path, data: bytes, *, only_if_new: bool = False) -> None:
-    """An object appears whole or not at all. Of several writers with `only_if_new`, one wins."""
+    """Writes an object in a bucket atomically. Of several writers with `only_if_new`, one succeeds."""
     files, name = client(path)
     with failures_as_os_errors(path):
         files.pipe_file(name, data, mode="create" if only_if_new else "overwrite")
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """A small file that no reader sees half-written. On a disk its folder is made, but not that one's parent."""
+    """Writes a small file atomically. On a disk its folder is created, but not that folder's parent."""
     if in_bucket(path):
         put(path, data)
     else:
@@ -145,7 +153,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def remove(path: Path) -> None:
-    """A file or a whole folder, if it is there."""
+    """Deletes a file or a whole folder, if it exists."""
     with failures_as_os_errors(path), suppress(FileNotFoundError):
         if not in_bucket(path):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
@@ -158,13 +166,14 @@ def remove(path: Path) -> None:
 
 
 def copy_within_bucket(source: Path, target: Path) -> None:
+    """Copies one object on the server, without downloading it."""
     files, name = client(source)
     with failures_as_os_errors(source):
         files.cp_file(name, client(target)[1])
 
 
 def tensorstore_folder(folder: Path) -> dict[str, Any]:
-    """TensorStore has clients of its own, which are pointed where fsspec's are."""
+    """Returns the TensorStore kvstore spec of a folder, with the same endpoint as fsspec uses."""
     if not in_bucket(folder):
         return {"driver": "file", "path": f"{folder.resolve()}/"}
     files, name = client(folder)
@@ -172,6 +181,7 @@ def tensorstore_folder(folder: Path) -> dict[str, Any]:
     if str(folder).startswith("gs://"):
         return {"driver": "gcs", "bucket": bucket, "path": path}
     store: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": path}
-    if not (found := files.s3.meta).endpoint_url.endswith(".amazonaws.com"):
+    found = files.s3.meta
+    if not found.endpoint_url.endswith(".amazonaws.com"):
         store |= {"endpoint": found.endpoint_url, "aws_region": found.region_name or "us-east-1"}
     return store | ({"aws_credentials": {"type": "environment"}} if "AWS_ACCESS_KEY_ID" in os.environ else {})

@@ -1,4 +1,4 @@
-"""Digests of files' content, by which a run recognises its inputs whatever their names and dates.
+"""Computes digests of files' content, by which a run recognises its inputs whatever their names and dates.
 
 A digest is written `METHOD:VALUE`, and two of them can be compared only if their methods are the same.
 
@@ -23,7 +23,7 @@ WHOLE_BYTES = 4 * 2**30
 _SAMPLED_BLOCKS = 4096
 _BLOCK_BYTES = 2**14
 _FILES_WORTH_A_LISTING = 16
-_SETTLING_SECONDS = 2  # A file that is written twice within one tick of the file system's clock keeps its times.
+_STABLE_SECONDS = 2  # A file that is written twice within one tick of the file system's clock keeps its times.
 
 
 class _Version(NamedTuple):
@@ -37,13 +37,13 @@ class _Version(NamedTuple):
         return _Version(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
 
 
-class _Known(NamedTuple):
+class _CachedDigest(NamedTuple):
     digest: str
     blocks: int | None  # None if the whole file was read.
-    is_settled: bool
+    is_stable: bool
 
 
-_known: dict[tuple[Path, _Version], _Known] = {}
+_digest_cache: dict[tuple[Path, _Version], _CachedDigest] = {}
 
 
 def digest_of(value: Any) -> str:
@@ -59,10 +59,12 @@ def combined(digests: Iterable[str]) -> str:
 
 
 def method_of(digest: str) -> str:
+    """Returns the part of a digest before the colon, which says how it was computed."""
     return digest.partition(":")[0]
 
 
 def are_known_to_differ(first: str | None, second: str | None) -> bool:
+    """Returns whether both digests exist, were computed by the same method, and differ."""
     return bool(first and second and method_of(first) == method_of(second) and first != second)
 
 
@@ -112,8 +114,8 @@ class FileGuard:
         version = _Version.of(status)
         if version == self._version:
             return
-        if known := _known.get((self._path, self._version)):  # It may only have been touched, or copied back.
-            is_same = version.size == self._version.size and _local_digest(self._path, known.blocks) == known.digest
+        if cached := _digest_cache.get((self._path, self._version)):  # It may only have been touched, or copied back.
+            is_same = version.size == self._version.size and _local_digest(self._path, cached.blocks) == cached.digest
         else:
             is_same = (version.size, version.modified) == (self._version.size, self._version.modified)
         if not is_same:
@@ -136,10 +138,10 @@ def _sampled_blocks(digest: str) -> int | None:
 def _local_digest(path: Path, blocks: int | None) -> str:
     with path.open("rb") as file:
         version = _Version.of(os.fstat(file.fileno()))
-        known = _known.get((path, version))
-        if known and known.blocks == blocks and known.is_settled:
-            return known.digest
-        is_settled = time.time() - version.changed / 1e9 > _SETTLING_SECONDS
+        cached = _digest_cache.get((path, version))
+        if cached and cached.blocks == blocks and cached.is_stable:
+            return cached.digest
+        is_stable = time.time() - version.changed / 1e9 > _STABLE_SECONDS
         if blocks is None:
             digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
         else:
@@ -148,7 +150,7 @@ def _local_digest(path: Path, blocks: int | None) -> str:
             for number in range(blocks):
                 sample.update(os.pread(file.fileno(), _BLOCK_BYTES, last_start * number // (blocks - 1)))
             digest = f"sampled:{blocks}-{sample.hexdigest()}"
-    _known[path, version] = _Known(digest, blocks, is_settled)
+    _digest_cache[path, version] = _CachedDigest(digest, blocks, is_stable)
     return digest
 
 

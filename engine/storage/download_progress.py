@@ -1,4 +1,4 @@
-"""The progress of the hub's downloads. Its client's own bars would fight with a live display for the terminal."""
+"""Reports the progress of hub downloads. The hub client's own bars would corrupt a live display in the terminal."""
 
 import io
 import threading
@@ -16,12 +16,12 @@ Show = Callable[[str, int, int], None]  # What is going on, how much of it is do
 
 @contextmanager
 def _in_notices(_: str) -> Iterator[Show]:
-    told_at = -float("inf")
+    shown_at = -float("inf")
 
     def show(what: str, done: int, total: int) -> None:
-        nonlocal told_at
-        if time.monotonic() - told_at > NOTICE_SECONDS:
-            told_at = time.monotonic()
+        nonlocal shown_at
+        if time.monotonic() - shown_at > NOTICE_SECONDS:
+            shown_at = time.monotonic()
             notice(f"{what}: {done:,} of {total:,}.")
 
     yield show
@@ -32,7 +32,7 @@ display: Callable[[str], AbstractContextManager[Show]] = _in_notices  # A progra
 
 @contextmanager
 def progress_of(name: str) -> Iterator[Any]:
-    """A `tqdm_class` for the client. Nothing shows for small files, or for those that are here already."""
+    """Yields a `tqdm_class` for the hub's client. Nothing is shown for small or cached files."""
     from tqdm import tqdm
 
     what = f"Downloading {name}, in MB"
@@ -40,11 +40,12 @@ def progress_of(name: str) -> Iterator[Any]:
     bars = list[Any]()
     shown = list[Show]()
 
-    class Unseen(tqdm):
+    class HiddenBar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False, "gui": False})
-            bars.extend([self] * (self.unit == "B"))
+            if self.unit == "B":
+                bars.append(self)
 
         def display(self, *_: Any, **__: Any) -> None:
             done, total = (int(max((getattr(bar, x) or 0 for bar in bars), default=0)) for x in ("n", "total"))
@@ -55,7 +56,7 @@ def progress_of(name: str) -> Iterator[Any]:
 
     with ExitStack() as stack:
         try:
-            yield Unseen
+            yield HiddenBar
         finally:
             with lock:
                 bars.clear()  # The client leaves some open, and they draw once more when they are collected.

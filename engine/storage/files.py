@@ -1,4 +1,4 @@
-"""Local files: reading them as people save them, and writing them so that none is seen half-written."""
+"""Reads local text files in the encodings that editors save, and writes files atomically."""
 
 import codecs
 import json
@@ -17,6 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def local_path(text: str) -> Path:
+    """Parses a path that must be local, and expands `~`. Raises an InputError for a URL."""
     if "://" in text:
         raise InputError(
             f"{text}: only runs, models, configs and data can be in a bucket. Mount it, or copy this to a local folder."
@@ -25,7 +26,7 @@ def local_path(text: str) -> Path:
 
 
 def encoding_of(first_bytes: bytes) -> str:
-    """UTF-8, unless the bytes are not that and do read well in one of the other encodings."""
+    """Guesses an encoding: UTF-8, unless the bytes are not that and do decode well in another known one."""
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(first_bytes)
     if 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"  # A few damaged bytes must not turn all its other letters into mojibake.
@@ -36,7 +37,7 @@ def encoding_of(first_bytes: bytes) -> str:
 
 
 def read_text(path: Path, limit_bytes: int = 2**26) -> str:
-    """A small text file, with or without a byte-order mark, with any line endings."""
+    """Reads a small text file, without its byte-order mark and with Unix line endings."""
     try:
         with path.open("rb") as file:
             data = file.read(limit_bytes + 1)
@@ -51,6 +52,7 @@ def read_text(path: Path, limit_bytes: int = 2**26) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold a JSON object, or raises an InputError."""
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -61,6 +63,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Writes a temporary file and renames it to `path`. With `durable`, the data is synced first."""
     partial = path.with_name(f".{path.name}.{threading.get_native_id()}.partial")
     try:
         with partial.open("wb") as file:
@@ -74,7 +77,7 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def flush_folder(folder: Path) -> None:
-    """A new name survives a power cut only once its folder is flushed."""
+    """Syncs a folder to the disk. Only then does a new name in it survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -83,23 +86,28 @@ def flush_folder(folder: Path) -> None:
 
 
 def rename_durably(source: Path, target: Path) -> None:
+    """Renames a file or folder, and syncs the target's parent."""
     source.rename(target)
     flush_folder(target.parent)
 
 
 def nearest_existing(path: Path) -> tuple[Path, bool]:
-    """The place in which `path` would be made, and whether it can be."""
+    """Returns the path or its nearest existing ancestor, and whether that is a writable folder."""
     path = Path(os.path.realpath(path))
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110 (never raises)
     return nearest, nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def cache_folder() -> Path:
+    """Returns maxdeck's folder in XDG_CACHE_HOME or ~/.cache, without creating it."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maxdeck"
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """On a disk, which /tmp may not be. The folders of processes that were killed are cleared away first."""
+    """Creates a temporary folder in the cache, since /tmp may be in memory.
+
+    The folders of processes that were killed are deleted first.
+    """
     parent = cache_folder() / "scratch"
     host = socket.gethostname()
     parent.mkdir(parents=True, exist_ok=True)

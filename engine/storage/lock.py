@@ -1,4 +1,4 @@
-"""One job a folder. The kernel holds the lock, so it ends with its process, after `kill -9` too.
+"""Locks a folder for one job. The kernel holds the lock, so it ends with its process, after `kill -9` too.
 
 Some network file systems have no `flock`. There the lock file's record of its holder is checked instead.
 """
@@ -54,6 +54,7 @@ def exclusive(folder: Path, shown: Path | None = None, instead: str = "") -> Ite
 
 
 def in_use(folder: Path, holder: str, instead: str = "") -> InputError:
+    """Returns the error for a folder that another job holds. `instead` is the option that names another folder."""
     return InputError(f"{folder} is in use by {holder}. Stop that job, or choose another {instead or 'run_name'}.")
 
 

@@ -1,7 +1,7 @@
-"""A folder that appears whole or not at all, on a disk or in a bucket.
+"""Writes a folder so that it appears whole or not at all, on a disk or in a bucket.
 
-On a disk it is written under a hidden name and renamed. A bucket has no rename, so there the folder holds the mark
-`.unfinished` until its last file is in, and readers pass over a folder with that mark.
+On a disk it is written under a hidden name and renamed. A bucket has no rename, so there the folder holds the marker
+`.unfinished` until its last file is written, and readers skip a folder with that marker.
 """
 
 import fcntl
@@ -24,14 +24,14 @@ Bytes = Any  # Whatever has the buffer protocol.
 
 
 def write_file(path: Path, pieces: Iterable[Bytes]) -> None:
-    """Holds one piece at a time, and needs no local disk for a bucket."""
+    """Streams pieces into a file, holding one at a time. For a bucket it needs no local disk."""
     if not in_bucket(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             for piece in pieces:
                 start = file.tell()
                 file.write(piece)
-                if hasattr(os, "posix_fadvise"):  # Starts the disk on it now, so that `fsync` has little to wait for.
+                if hasattr(os, "posix_fadvise"):  # Starts the write-back now, so that `fsync` has little to wait for.
                     os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
             file.flush()
             os.fsync(file.fileno())
@@ -53,12 +53,13 @@ def write_file(path: Path, pieces: Iterable[Bytes]) -> None:
 
 
 def pieces_of(path: Path) -> Iterator[bytes]:
+    """Yields a local file's content in pieces of 16 MiB."""
     with path.open("rb") as file:
         yield from iter(lambda: file.read(_PIECE_BYTES), b"")
 
 
 def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
-    """Several at once, since one connection to a bucket is slow."""
+    """Copies the named local files to a folder, several at once, since one connection to a bucket is slow."""
     with ThreadPoolExecutor(8) as threads:
         [*threads.map(lambda name: write_file(target / name, pieces_of(source / name)), names)]
 
@@ -73,7 +74,7 @@ def discard(folder: Path) -> None:
 
 
 def move(folder: Path, target: Path) -> None:
-    """To a name beside it. In a bucket, whatever had that name is replaced."""
+    """Renames a folder within its parent. In a bucket, whatever had the new name is replaced."""
     if not in_bucket(folder):
         rename_durably(folder, target)
         return
@@ -99,7 +100,10 @@ def staged_file(target: Path) -> Iterator[Path]:
 
 
 def abandon(folder: Path) -> None:
-    """Quickly, and while other threads may still write in it. In a bucket it stays, marked, for the next writer."""
+    """Deletes a staging directory quickly, even while other threads still write in it.
+
+    In a bucket it stays, marked as unfinished, for the next writer to empty.
+    """
     for _ in range(0 if in_bucket(folder) else 3):
         shutil.rmtree(folder, ignore_errors=True)
 

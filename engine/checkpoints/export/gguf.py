@@ -1,4 +1,4 @@
-"""Writes the one file that llama.cpp loads. Its library makes the header, and the tensors stream in after it."""
+"""Writes a GGUF file for llama.cpp. The gguf library makes the header, and the tensors are streamed after it."""
 
 import tempfile
 from collections import Counter
@@ -21,19 +21,23 @@ _TYPES = {"float32": ("F32", "ALL_F32"), "float16": ("F16", "MOSTLY_F16"), "bflo
 
 
 def _contents(export: Export) -> tuple[Reader, dict[str, TensorInfo], Any]:
-    """llama.cpp takes vectors in float32 alone, and its routers are kept so too."""
+    """Returns the reader, the tensors to write, and any RoPE frequency factors.
+
+    llama.cpp takes vectors in float32 alone, and its routers are kept so too.
+    """
     table = export.model_spec.table("gguf")
     reader = ExportedReader(export.tensors.weights, list(table.links(export.shapes)))
     tensors = {name: reader.list()[name] for name in in_reading_order(reader.list())}
     exact = (name for name, info in tensors.items() if len(info.shape) == 1 or "ffn_gate_inp" in name)
     tensors |= {name: tensors[name]._replace(dtype="float32") for name in exact}
-    if (slowings := table.settings.get(ROPE_FREQS)) is not None:
-        tensors[ROPE_FREQS] = TensorInfo(slowings.shape, "float32")
-    return reader, tensors, slowings
+    if (rope_factors := table.settings.get(ROPE_FREQS)) is not None:
+        tensors[ROPE_FREQS] = TensorInfo(rope_factors.shape, "float32")
+    return reader, tensors, rope_factors
 
 
 def header(export: Export, tokenizer: Mapping[str, Any]) -> bytes:
-    import gguf  # An extra, which the command has asked for.
+    """Returns the file's header, with the model's settings, the tokenizer's and the list of tensors."""
+    import gguf  # An optional dependency, which the command has checked for.
 
     model_spec = export.model_spec
     tensors = _contents(export)[1]
@@ -57,12 +61,15 @@ def header(export: Export, tokenizer: Mapping[str, Any]) -> bytes:
 
 
 def write(file: Path, export: Export, advance: Advance) -> None:
-    reader, tensors, slowings = _contents(export)
+    """Writes the header from the export's companions, and then the aligned tensors."""
+    reader, tensors, rope_factors = _contents(export)
 
     def pieces() -> Iterator[Bytes]:
         yield export.companions[HEADER] + bytes(-len(export.companions[HEADER]) % _ALIGNMENT)
         for name, info in tensors.items():
-            values = [slowings] if name == ROPE_FREQS else (reader.read(name, box) for box in blocks(info.shape))
+            values = (
+                [rope_factors] if name == ROPE_FREQS else (reader.read(name, region) for region in blocks(info.shape))
+            )
             for block in in_threads(partial(as_stored, name, part, info.dtype) for part in values):
                 yield raw(block)
                 advance(block.nbytes)

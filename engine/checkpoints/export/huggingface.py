@@ -22,10 +22,11 @@ from maxdeck.engine.formats.huggingface import CONFIG_FILE, GENERATION_FILE
 from maxdeck.engine.storage.staging import Bytes, write_file
 
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
-_OF_THE_SOURCE_ALONE = ("auto_map", "transformers_version", "transformers_weights", "transformers.js_config")
+_SOURCE_ONLY_KEYS = ("auto_map", "transformers_version", "transformers_weights", "transformers.js_config")
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
+    """Writes the weights as safetensors shards, with the config and the tokenizer's files."""
     table = export.model_spec.table("hf")
     prefix = export.model_spec.family.exported_prefix
     plain = ExportedReader(export.tensors.weights, list(table.links(export.shapes)), table.constants)
@@ -38,27 +39,27 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
 def write_shards(
     folder: Path, stem: str, reader: Reader, shard_bytes: int, advance: Advance, totals: Mapping[str, int]
 ) -> None:
-    """One file, or several and their index, which states the `totals`."""
+    """Writes one safetensors file, or several with an index whose metadata is `totals`."""
     shards = _in_shards(reader.list(), shard_bytes)
-    places = dict[str, str]()
+    weight_map = dict[str, str]()
     for number, shard in enumerate(shards, 1):
         name = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
         write_file(folder / name, file_pieces(reader, shard, advance))
-        places |= dict.fromkeys(shard, name)
+        weight_map |= dict.fromkeys(shard, name)
     if len(shards) > 1:
-        index = {"metadata": totals, "weight_map": dict(sorted(places.items()))}
+        index = {"metadata": totals, "weight_map": dict(sorted(weight_map.items()))}
         write_files(folder, {f"{stem}.safetensors.index.json": as_json(index)})
 
 
 def _in_shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
     shards: list[list[str]] = []
-    room = 0
+    bytes_left = 0
     for name in in_reading_order(tensors):
-        if not shards or tensors[name].bytes > room:
+        if not shards or tensors[name].bytes > bytes_left:
             shards.append([])
-            room = limit
+            bytes_left = limit
         shards[-1].append(name)
-        room -= tensors[name].bytes
+        bytes_left -= tensors[name].bytes
 
     def widest_first(name: str) -> int:  # So that each tensor is aligned.
         return -np.dtype(tensors[name].dtype).itemsize
@@ -67,15 +68,18 @@ def _in_shards(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, 
 
 
 def file_pieces(reader: Reader, shard: dict[str, TensorInfo], advance: Advance) -> Iterator[Bytes]:
+    """Yields the bytes of one safetensors file: its header, and then each tensor block by block."""
     yield header_bytes(shard)
-    parts = ((name, box, info.dtype) for name, info in shard.items() for box in blocks(info.shape))
-    for block in in_threads(partial(as_stored, name, reader.read(name, box), dtype) for name, box, dtype in parts):
+    parts = ((name, region, info.dtype) for name, info in shard.items() for region in blocks(info.shape))
+    for block in in_threads(
+        partial(as_stored, name, reader.read(name, region), dtype) for name, region, dtype in parts
+    ):
         yield raw(block)
         advance(block.nbytes)
 
 
 def side_files(export: Export) -> dict[str, bytes]:
-    """The config comes last, since it is what makes transformers take the folder for a model."""
+    """Returns all files but the weights. The config comes last, since it makes the folder load as a model."""
     files = for_both_versions(export.companions) | processor_files(export.model_spec.config)
     generation = json.loads(files.get(GENERATION_FILE, b"{}"))
     if export.stop_ids and set(np.ravel(generation.get("eos_token_id", [])).tolist()) != set(export.stop_ids):
@@ -86,14 +90,15 @@ def side_files(export: Export) -> dict[str, bytes]:
 def _config(export: Export) -> dict[str, Any]:
     source = export.model_spec.config
     sizes = Counter[str]()
-    config = {name: value for name, value in source.items() if name not in _OF_THE_SOURCE_ALONE and name[0] != "_"}
+    config = {name: value for name, value in source.items() if name not in _SOURCE_ONLY_KEYS and name[0] != "_"}
     for info in export.tensors.weights.list().values():
         sizes[info.dtype] += info.bytes
     config["dtype"] = config["torch_dtype"] = sizes.most_common(1)[0][0]
     config["tie_word_embeddings"] = export.model_spec.shape.tied
     if predictors := export.model_spec.shape.predictors:
         config["num_nextn_predict_layers"] = predictors
-    if (file := architecture.preset_file_of(source)) and file.transformers_class:
+    file = architecture.preset_file_of(source)
+    if file and file.transformers_class:
         config["architectures"] = [file.transformers_class]
     # Left out, these would take transformers' defaults, which belong to some other tokenizer.
     stop_ids = export.stop_ids[0] if len(export.stop_ids) == 1 else export.stop_ids or None
@@ -104,7 +109,7 @@ def _config(export: Export) -> dict[str, Any]:
 
 
 def for_both_versions(files: dict[str, bytes]) -> dict[str, bytes]:
-    """In a tokenizer's settings, transformers 5 saves a class and a list that version 4 fails on."""
+    """Rewrites the tokenizer's settings for transformers 4, which fails on a class and a list of version 5."""
     found = json.loads(files.get(_TOKENIZER_SETTINGS) or "{}")
     settings = dict(found)
     if settings.get("tokenizer_class") == "TokenizersBackend":

@@ -33,7 +33,7 @@ _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheck
 
 
 class _Filled:
-    """A reader in MaxText's types, where whole numbers are floats too, with one value for the tensors that it lacks."""
+    """Reads in MaxText's dtypes, where integers are floats too, and fills missing tensors with one value."""
 
     def __init__(self, reader: Reader, wanted: Mapping[str, TensorInfo], value: float) -> None:
         self._reader = reader
@@ -54,11 +54,12 @@ class _Filled:
 
 
 def step_name(export: Export) -> str:
-    """As in MaxText's pre-training, the folder 7 follows eight updates."""
+    """Returns the step folder's name. As in MaxText's pre-training, the folder 7 follows eight updates."""
     return str(max((export.tensors.updates or 0) - 1, 0))
 
 
 def settings(export: Export) -> dict[str, Any]:
+    """Returns the MaxText keys that the checkpoint must be run with. Layers are scanned where possible."""
     table = export.model_spec.table("maxtext")
     asked = export.config.compute.scan_layers
     can_scan = table.scanning.serves(table.settings["base_num_decoder_layers"])
@@ -68,17 +69,18 @@ def settings(export: Export) -> dict[str, Any]:
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
+    """Writes the weights and any Adam moments as one committed step, with maxtext.yml and the tokenizer beside it."""
     table = export.model_spec.table("maxtext")
     tensors = export.tensors
     keys = settings(export)
 
-    def arrays(ours: Reader, group: str) -> Iterator[tuple[str, list[str], Array]]:
-        """Each with its collection. A buffer of ours has moments of 0, and a factor that we multiplied in is 1."""
+    def arrays(canonical: Reader, group: str) -> Iterator[tuple[str, list[str], Array]]:
+        """Yields each array with its collection and path. Buffers have moments of 0, and folded-in factors are 1."""
         links = links_for(table, export.shapes, group)
-        theirs = ExportedReader(_Filled(ours, tensors.weights.list(), 0), links)
-        rows = {factor: theirs.list()[name] for name, factor in factors(links).items()}
+        exported = ExportedReader(_Filled(canonical, tensors.weights.list(), 0), links)
+        rows = {factor: exported.list()[name] for name, factor in factors(links).items()}
         ones = {factor: info._replace(shape=info.shape[:1]) for factor, info in rows.items()}
-        for name, array in _arrays(_Filled(theirs, ones, group == "weights"), table.scanning, keys):
+        for name, array in _arrays(_Filled(exported, ones, group == "weights"), table.scanning, keys):
             collection = next((found for end, found in table.collections.items() if name.endswith(end)), "params")
             is_stacked_buffer = collection != "params" and array.layer_axis
             yield collection, name.split("."), array._replace(layer_axis=0) if is_stacked_buffer else array
@@ -103,7 +105,8 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     now = time.time_ns()
     write_item(step / "items", tree, advance)
     heading = "# What MaxText must be told to run these weights, with load_parameters_path= their items folder.\n"
-    heading += "# Give them as key=value: there, the model's preset wins over a config file.\n" * ("model_name" in keys)
+    if "model_name" in keys:
+        heading += "# Give them as key=value: there, the model's preset wins over a config file.\n"
     listed = yaml.safe_dump({"base_config": "base.yml", **keys}, sort_keys=False, default_flow_style=None)
     write_files(folder, side_files(export) | {SETTINGS_FILE: (heading + listed).encode()})
     facts = {"item_handlers": {"items": _HANDLER}, "metrics": {}, "performance_metrics": {}}
@@ -113,12 +116,12 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     write_files(step, {STEP_METADATA_FILE: json.dumps(facts).encode(), **marks})
 
 
-def _arrays(theirs: Reader, scanning: Scanning, keys: dict[str, Any]) -> Iterator[tuple[str, Array]]:
+def _arrays(exported: Reader, scanning: Scanning, keys: dict[str, Any]) -> Iterator[tuple[str, Array]]:
     stacks: dict[str, list[str]] = {}
-    for name in in_reading_order(theirs.list()):
+    for name in in_reading_order(exported.list()):
         stored, is_stacked = scanning.stored_name(name, keys["base_num_decoder_layers"], keys["scan_layers"])
         if is_stacked:
             stacks.setdefault(stored, []).append(name)
         else:
-            yield stored, Array(theirs, [name])
-    yield from ((name, Array(theirs, layers, LAYER_AXIS)) for name, layers in stacks.items())
+            yield stored, Array(exported, [name])
+    yield from ((name, Array(exported, layers, LAYER_AXIS)) for name, layers in stacks.items())

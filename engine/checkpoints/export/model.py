@@ -1,4 +1,4 @@
-"""A model on its way to another format."""
+"""Defines what every export format's writer takes, and helpers for their small files."""
 
 import json
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ from maxdeck.engine.storage.staging import write_file
 
 @dataclass(frozen=True)
 class Export:
+    """Holds everything that a writer needs of a model."""
+
     config: Config
     model_spec: ModelSpec
     manifest: Manifest
@@ -27,18 +29,22 @@ class Export:
 
     @property
     def shapes(self) -> dict[str, Shape]:
+        """Returns the weights' shapes by canonical name."""
         return {name: info.shape for name, info in self.tensors.weights.list().items()}
 
     @property
     def tensor_bytes(self) -> int:
+        """Returns the bytes of the weights and the optimizer slots together."""
         readers = (self.tensors.weights, *self.tensors.slots.values())
         return sum(info.bytes for reader in readers for info in reader.list().values())
 
 
 def as_json(content: Any) -> bytes:
+    """Returns indented JSON with a final newline."""
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes small files into a folder, in the given order."""
     for name, content in files.items():
         write_file(folder / name, [content])

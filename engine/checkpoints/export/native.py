@@ -1,4 +1,4 @@
-"""Writes one of our checkpoints from readers. A training job writes its own from the devices: see `writer`."""
+"""Writes a maxdeck checkpoint from readers. A training job writes its own from the devices: see `manager.writer`."""
 
 from pathlib import Path
 
@@ -12,10 +12,11 @@ from maxdeck.engine.formats.native import ITEMS, RECORD_FILE, TOKENIZER, WEIGHTS
 from maxdeck.engine.formats.orbax import METADATA_FILE
 from maxdeck.engine.storage.buckets import read_whole
 
-_TO_CONTINUE = ("random_key", "data_position", "held_out_documents", "hardware", "recent_steps")
+_RESUME_FIELDS = ("random_key", "data_position", "held_out_documents", "hardware", "recent_steps")
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
+    """Writes the arrays, config and tokenizer, and last the record. With optimizer slots, training can resume."""
     tensors = export.tensors
     source = export.tensors.record
     groups = {WEIGHTS: tensors.weights} | {slot_group(slot): reader for slot, reader in tensors.slots.items()}
@@ -48,7 +49,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
         "config": config,
         "manifest": export.manifest.to_json(),
         "stop_ids": export.stop_ids,
-        **{name: source[name] for name in _TO_CONTINUE if name in source and tensors.slots},
+        **{name: source[name] for name in _RESUME_FIELDS if name in source and tensors.slots},
         "arrays": arrays,
         "files": files | {name: fingerprint(len(data), data.__bytes__) for name, data in small.items()},
     }

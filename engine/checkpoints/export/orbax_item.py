@@ -1,4 +1,4 @@
-"""Writes an Orbax item block by block, as plain Zarr 3: a file a chunk, which needs no memory and suits a bucket."""
+"""Writes an Orbax item block by block as plain Zarr 3. One file per chunk needs little memory and suits a bucket."""
 
 import json
 from collections import Counter
@@ -21,7 +21,7 @@ TreePath = tuple[str | int, ...]
 
 
 class Array(NamedTuple):
-    """One tensor of a reader or, with `layer_axis`, several stacked along that axis."""
+    """Describes an array to write: one tensor of a reader or, with `layer_axis`, several stacked along that axis."""
 
     reader: Reader
     names: Sequence[str]
@@ -29,18 +29,23 @@ class Array(NamedTuple):
 
     @property
     def layer_shape(self) -> Shape:
+        """Returns the shape of each of the tensors."""
         return self.reader.list()[self.names[0]].shape
 
     @property
     def dtype(self) -> str:
+        """Returns a dtype that holds all of the tensors."""
         return common_dtype(self.reader.list()[name].dtype for name in self.names)
 
     def with_layer(self, values: Sequence[int], layer: int) -> list[int]:
+        """Inserts `layer` into a shape or an index at the layer axis, if the array has one."""
         axis = self.layer_axis
         return list(values) if axis is None else [*values[:axis], layer, *values[axis:]]
 
 
 class Written(NamedTuple):
+    """Holds the file sizes and array checksums of a written item."""
+
     sizes: dict[str, int]  # Of the chunks' files.
     checksums: Counter[str]  # By key, if they were asked for.
 
@@ -48,15 +53,15 @@ class Written(NamedTuple):
 def write_item(
     folder: Path, tree: Mapping[TreePath, Array | None], advance: Advance, *, with_checksums: bool = False
 ) -> Written:
-    """A None in the tree is kept, as Optax's empty states are."""
+    """Writes a tree of arrays as an Orbax item. A None in the tree is kept, as Optax's empty states are."""
     arrays = {".".join(map(str, path)): array for path, array in tree.items() if array}
 
-    def write_chunk(key: str, layer: int, box: Slices, block: np.ndarray) -> tuple[str, str, int, int]:
+    def write_chunk(key: str, layer: int, region: Slices, block: np.ndarray) -> tuple[str, str, int, int]:
         array = arrays[key]
         block = as_stored(array.names[layer], block, array.dtype)
         grid = block_shape(array.layer_shape)
-        checksum = block_checksum(block, box, array.layer_shape) if with_checksums else 0
-        place = array.with_layer([span.start // n for span, n in zip(box, grid, strict=True)], layer)
+        checksum = block_checksum(block, region, array.layer_shape) if with_checksums else 0
+        place = array.with_layer([span.start // n for span, n in zip(region, grid, strict=True)], layer)
         file = "/".join([key, "c", *map(str, place)])
         padding = bytes((int(np.prod(grid)) - block.size) * block.itemsize)
         write_file(folder / file, [raw(block), padding])  # Zarr stores a last chunk at the full size.
@@ -66,12 +71,13 @@ def write_item(
     def jobs() -> Iterator[Callable[[], tuple[str, str, int, int]]]:
         for key, array in arrays.items():
             for layer, name in enumerate(array.names):
-                for box in blocks(array.layer_shape):
-                    yield partial(write_chunk, key, layer, box, array.reader.read(name, box))
+                for region in blocks(array.layer_shape):
+                    yield partial(write_chunk, key, layer, region, array.reader.read(name, region))
 
     written = Written({}, Counter())
     for key, file, size, checksum in in_threads(jobs()):
-        written.sizes[file], written.checksums[key] = size, (written.checksums[key] + checksum) % 2**32
+        written.sizes[file] = size
+        written.checksums[key] = (written.checksums[key] + checksum) % 2**32
     headers = {f"{key}/zarr.json": _zarr_header(array) for key, array in arrays.items()}
     [*in_threads(partial(write_file, folder / name, [header]) for name, header in headers.items())]
     write_files(folder, {METADATA_FILE: _tree_metadata(tree)})

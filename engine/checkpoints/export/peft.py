@@ -19,7 +19,7 @@ from maxdeck.engine.checkpoints.peft_layout import (
     module_links,
     module_name,
     pieces,
-    to_theirs,
+    to_peft_factors,
     transposed,
 )
 from maxdeck.engine.checkpoints.reader import Combined, InMemory, Reader
@@ -95,7 +95,7 @@ class PeftExport:
         return [*dict.fromkeys([*names, *map(text_model_name, names)])] if self._has_text_class else names
 
     def _in_base(self, name: str) -> str:
-        """A run on the text half of a multimodal model has the text model's names."""
+        """Returns a name as the base has it. A run on a multimodal model's text half has the text model's."""
         if not self._outer:
             return re.sub(r"^model\.", self._model_spec.family.exported_prefix, name)
         if self._model_spec.shape.towers:
@@ -122,7 +122,7 @@ class PeftExport:
             experts, inputs, outputs = matrix_shape(self._specs[piece.weight])
             a, b = self._adapted.factors(piece.weight, self._adapted.scale)
             found.append((piece, (a.reshape(experts, inputs, -1), b.reshape(experts, -1, outputs))))
-        factors = to_theirs(found, link.their_shape)
+        factors = to_peft_factors(found, link.their_shape)
         is_fused = len(link.their_shape) == 3
         # PEFT can only wrap a plain linear module. Anything else is one of its target_parameters.
         is_grouped = len(found) > len({piece.weight for piece, _ in found})
@@ -196,7 +196,7 @@ def _model_classes(outer: Mapping[str, Any]) -> tuple[str | None, bool]:
 
 
 def write(folder: Path, export: Export, advance: Advance) -> None:
-    """The export's weights are a `PeftExport`'s tensors, and its settings are among the companions."""
+    """Writes an export whose weights are a `PeftExport`'s tensors, and whose companions include its settings."""
     tensors = export.tensors.weights
     widest_first = sorted(tensors.list().items(), key=lambda item: -np.dtype(item[1].dtype).itemsize)
     write_file(folder / ADAPTER_WEIGHTS, file_pieces(tensors, dict(widest_first), advance))

@@ -1,4 +1,4 @@
-"""The retention policy: which of a run's checkpoints are kept."""
+"""Decides which of a run's checkpoints are kept, and deletes the others."""
 
 import math
 import shutil
@@ -27,13 +27,15 @@ class _Facts(NamedTuple):
 
 
 class Keeper:
+    """Applies a run's retention keys to its folder of checkpoints."""
+
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self._folder = folder
         self._config = config
         self._facts = cache(self._read_facts)
 
     def prune(self) -> None:
-        """Deletes nothing unless one of those that stay is seen to be whole."""
+        """Deletes the checkpoints that are not kept, but only if one of the kept ones is intact."""
         try:
             folders = {int(folder.name): folder for folder in saved_steps(self._folder)}
             kept = self._steps_to_keep(sorted(folders))
@@ -44,14 +46,14 @@ class Keeper:
             notice(f"Could not delete old checkpoints in {self._folder}: {first_line(error)}")
 
     def has_room_for_timed(self, size: int) -> bool:
-        """Returns whether a timed checkpoint of this size would still leave room for the run's last one."""
-        if self._has_room(2 * size):
+        """Returns whether a timed checkpoint of this size would still leave disk space for the run's last one."""
+        if self._has_space(2 * size):
             return True
         pins = entries(self._folder.parent / _PINS)
         steps = (int(folder.name) for folder in saved_steps(self._folder) if folder.name not in pins)
-        return self._has_room(size) and any(self._facts(step).is_timed for step in steps)  # It replaces that one.
+        return self._has_space(size) and any(self._facts(step).is_timed for step in steps)  # It replaces that one.
 
-    def _has_room(self, size: int) -> bool:
+    def _has_space(self, size: int) -> bool:
         return in_bucket(self._folder) or shutil.disk_usage(nearest_existing(self._folder)[0]).free >= size
 
     def _steps_to_keep(self, steps: Sequence[int]) -> set[int]:
@@ -63,7 +65,7 @@ class Keeper:
         if config.checkpoint_keep_period:
             kept |= {step for step in steps if step % config.checkpoint_keep_period == 0}
         newest_timed = timed[-TIMED_CHECKPOINTS_KEPT:]
-        if timed and not self._has_room(self._facts(timed[-1]).size):  # The next save needs the older one's room.
+        if timed and not self._has_space(self._facts(timed[-1]).size):  # The next save needs the older one's space.
             newest_timed = timed[-1:]
         limit = config.max_num_checkpoints_to_keep
         if limit < 0:
@@ -93,6 +95,7 @@ def pin(checkpoint: Path) -> None:
 
 
 def is_whole(folder: Path) -> bool:
+    """Returns whether a checkpoint's record and files pass their checks."""
     with suppress(DamagedCheckpointError):
         Checkpoint(folder)
         return True

@@ -1,4 +1,7 @@
-"""Where checkpoints go: the run's folder, which lasts, and a folder on each host, which is quick."""
+"""Commits staged checkpoints to one of two tiers: the run's folder, which lasts, or a fast folder on each host.
+
+With several hosts, each stages its own shards, and the first joins them into one checkpoint of the run's folder.
+"""
 
 import contextlib
 import hashlib
@@ -32,18 +35,18 @@ from maxdeck.engine.storage.files import local_path, nearest_existing, rename_du
 from maxdeck.engine.storage.staging import UNFINISHED, copy_files, discard, staged
 
 CHANNEL = "saving"
-_SHARE = "ocdbt.process_"
-_OWN = (f"{ITEMS}/{_SHARE}", f"{ITEMS}/array_metadatas/", f"{ITEMS}/_sharding")
+_HOST_DATABASE = "ocdbt.process_"
+_PER_HOST_FILES = (f"{ITEMS}/{_HOST_DATABASE}", f"{ITEMS}/array_metadatas/", f"{ITEMS}/_sharding")
 _LOCAL_INDEX = (f"{ITEMS}/manifest.ocdbt", f"{ITEMS}/d/")
 
 
-def join_shares(local: Path, target: Path, seal: Callable[[Path], int]) -> int:
-    """Once every share is in, the first host indexes them and calls `seal`. Returns what that does."""
+def join_host_shards(local: Path, target: Path, seal: Callable[[Path], int]) -> int:
+    """Moves every host's shards into `target`. The first host then indexes them, and returns `seal`'s result."""
     with contextlib.ExitStack() as stack:
         with hosts.failing_together(Exception, OSError, CHANNEL):
             folder = stack.enter_context(staged(target)) if hosts.is_first() else target
         folder = target.parent / hosts.from_first(folder.name, CHANNEL)
-        names = [name for name in file_sizes(local) if hosts.is_first() or name.startswith(_OWN)]
+        names = [name for name in file_sizes(local) if hosts.is_first() or name.startswith(_PER_HOST_FILES)]
         names = [name for name in names if not name.startswith(_LOCAL_INDEX)]
         with hosts.failing_together(Exception, OSError, CHANNEL):
             (copy_files if in_bucket(target) else _move_files)(local, folder, names)
@@ -62,26 +65,26 @@ def _move_files(source: Path, target: Path, names: list[str]) -> None:
 
 
 def _index(item: Path) -> None:
-    """One OCDBT database that refers to the hosts' own. No array's data is copied."""
+    """Writes one OCDBT database that refers to the hosts' own. No array's data is copied."""
     base = tensorstore_folder(item)
     context = tensorstore.Context()
-    if base["driver"] == "s3":  # TensorStore 0.1.87 crashes in its stand-in for these, which it uses outside AWS.
+    if base["driver"] == "s3":  # TensorStore 0.1.87 crashes in the emulation that it uses outside AWS.
         base["use_conditional_write"] = True
 
     def database(name: str) -> tensorstore.Future:
         spec = {"driver": "ocdbt", "base": base | {"path": base["path"] + name}, "config": {"manifest_kind": "single"}}
         return tensorstore.KvStore.open(spec, context=context)
 
-    shares = [database(f"{name}/") for name in entries(item) if name.startswith(_SHARE)]
+    host_databases = [database(f"{name}/") for name in entries(item) if name.startswith(_HOST_DATABASE)]
     transaction = tensorstore.Transaction(atomic=True)
     whole = database("").result().with_transaction(transaction)
-    for copy in [share.result().experimental_copy_range_to(whole) for share in shares]:
+    for copy in [share.result().experimental_copy_range_to(whole) for share in host_databases]:
         copy.result()
     transaction.commit_sync()
 
 
 class RunTier:
-    """For a bucket the draft is in the run's spool, and is uploaded with its record last.
+    """Saves checkpoints in the run's folder. For a bucket they are staged in the spool, and the record uploads last.
 
     `is_in_place` returns whether the run's folder is still at its path.
     """
@@ -93,40 +96,44 @@ class RunTier:
         self, run: RunFolder, config: CheckpointConfig, mirror: Mirror | None, is_in_place: Callable[[], bool]
     ) -> None:
         self._is_in_place = is_in_place
-        self._drafts = run.local.checkpoints.resolve()
+        self._staging_root = run.local.checkpoints.resolve()
         self._mirror = mirror
-        self.folder = run.checkpoints if mirror else self._drafts
+        self.folder = run.checkpoints if mirror else self._staging_root
         self.keeper = Keeper(self.folder, config)
-        self._is_tidy = True
-        for leftover in self._drafts.glob(".*.partial") if mirror or hosts.is_first() else ():
+        self._last_save_finished = True
+        for leftover in self._staging_root.glob(".*.partial") if mirror or hosts.is_first() else ():
             shutil.rmtree(leftover)  # From a job that was killed in mid-save.
         with failures_as_bad_input(self.folder):
             self._discard_unfinished()
 
-    def draft(self, step: int) -> Path:
-        return self._drafts / (f".{step}.partial" if hosts.count() == 1 else f".{step}-host{hosts.index()}.partial")
+    def staging_dir(self, step: int) -> Path:
+        """Returns this host's staging directory for a step."""
+        return self._staging_root / (
+            f".{step}.partial" if hosts.count() == 1 else f".{step}-host{hosts.index()}.partial"
+        )
 
-    def deliver(self, draft: Path, record: dict[str, Any]) -> int:
-        """Returns the checkpoint's size, on the first host."""
+    def deliver(self, staging_dir: Path, record: dict[str, Any]) -> int:
+        """Commits a staged checkpoint with its record. Returns its size in bytes, on the first host."""
         target = self.folder / str(record["step"])
-        was_tidy = self._is_tidy
-        self._is_tidy = False
+        had_finished = self._last_save_finished
+        self._last_save_finished = False
         with hosts.failing_together(Exception, OSError, self.channel):
-            if hosts.is_first() and not self._is_in_place():  # Part of the draft may have gone with the folder.
+            if hosts.is_first() and not self._is_in_place():  # Staged files may have gone with the folder.
                 raise OSError("the run's folder was moved or deleted")
-            written = _seal(draft, record) if hosts.count() == 1 else 0
+            written = _seal(staging_dir, record) if hosts.count() == 1 else 0
             if self._mirror and hosts.is_first():
                 self._mirror.before_saving()
-            if not was_tidy:
+            if not had_finished:
                 self._discard_unfinished()
         if hosts.count() > 1:
-            written = join_shares(draft, target, partial(_seal, record=record))
+            written = join_host_shards(staging_dir, target, partial(_seal, record=record))
         else:
-            (_upload if self._mirror else rename_durably)(draft, target)
-        self._is_tidy = True
+            (_upload if self._mirror else rename_durably)(staging_dir, target)
+        self._last_save_finished = True
         return written
 
     def prune(self, step: int) -> None:
+        """Applies the retention policy, on the first host."""
         if hosts.is_first():
             self.keeper.prune()
 
@@ -137,7 +144,7 @@ class RunTier:
 
 
 class LocalTier:
-    """Each host keeps the shards that its devices hold, so it can restore them without the network."""
+    """Saves the shards of this host's devices on this host, which can then restore them without the network."""
 
     channel = "local"
     is_shared = False
@@ -147,28 +154,34 @@ class LocalTier:
         for leftover in self.folder.glob(".*.partial"):
             shutil.rmtree(leftover)
 
-    def draft(self, step: int) -> Path:
+    def staging_dir(self, step: int) -> Path:
+        """Returns this host's staging directory for a step."""
         return self.folder / f".{step}.partial"
 
-    def deliver(self, draft: Path, record: dict[str, Any]) -> int:
+    def deliver(self, staging_dir: Path, record: dict[str, Any]) -> int:
+        """Commits a staged checkpoint with its record, and returns its size in bytes."""
         with hosts.failing_together(Exception, OSError, self.channel):
-            written = _seal(draft, record)
-            remove(target := self.folder / str(record["step"]))
-            rename_durably(draft, target)
+            written = _seal(staging_dir, record)
+            target = self.folder / str(record["step"])
+            remove(target)
+            rename_durably(staging_dir, target)
         return written
 
     def prune(self, step: int) -> None:
+        """Deletes every local checkpoint but this step's, once all hosts have saved it."""
         hosts.exchange(None, self.channel)  # Until the log names the new one, the old one is needed.
         for name in entries(self.folder).keys() - {str(step)}:
             shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def clear(self) -> None:
+        """Deletes all of this host's local checkpoints."""
         shutil.rmtree(self.folder, ignore_errors=True)
         with suppress(OSError):  # Another host's may be beside it.
             self.folder.parent.rmdir()
 
 
 def local_folder(run: RunFolder, config: CheckpointConfig) -> Path:
+    """Returns this host's folder for a run's local checkpoints, or raises if it is not writable."""
     name = hashlib.sha256(str(run.path if in_bucket(run.path) else run.path.resolve()).encode()).hexdigest()[:8]
     folder = local_path(config.local_checkpoint_directory).resolve() / f"{run.path.name}-{name}" / f"host{run.host}"
     nearest, is_writable = nearest_existing(folder)
@@ -178,9 +191,9 @@ def local_folder(run: RunFolder, config: CheckpointConfig) -> Path:
 
 
 def local_checkpoints(run: RunFolder, config: CheckpointConfig) -> tuple[Path, ...]:
-    """Those that are whole on every host, newest first.
+    """Returns the local checkpoints that are intact on every host, newest first.
 
-    The log decides which are this run's: the folder may have been used by one that was deleted, or has gone back.
+    The log decides which are this run's, since the folder may have been used by a run that was deleted or rolled back.
     """
     if not config.local_checkpoint_period:
         return ()
@@ -206,9 +219,9 @@ def _seal(folder: Path, record: dict[str, Any]) -> int:
     return len(sealed) + sum(size for size, _ in files.values())
 
 
-def _upload(draft: Path, target: Path) -> None:
-    names = file_sizes(draft).keys() - {RECORD_FILE}
+def _upload(staging_dir: Path, target: Path) -> None:
+    names = file_sizes(staging_dir).keys() - {RECORD_FILE}
     with staged(target) as folder:
-        copy_files(draft, folder, names)
-        copy_files(draft, folder, [RECORD_FILE])
-    shutil.rmtree(draft)
+        copy_files(staging_dir, folder, names)
+        copy_files(staging_dir, folder, [RECORD_FILE])
+    shutil.rmtree(staging_dir)

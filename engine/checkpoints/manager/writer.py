@@ -1,6 +1,7 @@
-"""Writes checkpoints. Each host has Orbax store its arrays in a hidden draft, which a tier then puts in place.
+"""Writes a running job's checkpoints in the background, and filters Orbax's log noise.
 
-Orbax is told of no other host, so a disk that fails on one leaves none waiting at a barrier.
+Each host has Orbax store its arrays in a hidden staging directory, which a tier then commits. Orbax is told of no other
+host, so a disk that fails on one leaves none waiting at a barrier.
 """
 
 import logging
@@ -35,10 +36,11 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 @cache
 def quieten_orbax() -> None:
+    """Hides Orbax's routine log lines, and the repeated errors that follow one failed write."""
     earlier_hook = sys.unraisablehook
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        """TensorStore reports here each write that ends after Orbax has given up, and closed its event loop."""
+        """Drops TensorStore's reports of writes that end after Orbax has given up and closed its event loop."""
         trace = unraisable.exc_traceback
         if not (trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"):
             earlier_hook(unraisable)
@@ -49,7 +51,7 @@ def quieten_orbax() -> None:
 
 
 class CheckpointWriter:
-    """`files` go into every checkpoint.
+    """Saves checkpoints to one tier, one at a time, in a thread. `files` go into every checkpoint.
 
     The writing thread calls `on_saved(step, seconds, bytes)` or `on_failed(step, cause)`, the same one on every host.
     """
@@ -74,12 +76,12 @@ class CheckpointWriter:
     def save(
         self, step: int, groups: Mapping[str, Arrays], record: Mapping[str, Any], files: Mapping[str, bytes]
     ) -> None:
-        """Returns once the arrays are copied to the host, so the next step may donate them."""
+        """Starts a save, and returns once the arrays are on the host, so the next step may donate them."""
         import orbax.checkpoint as ocp
 
         self.wait()
         started = time.monotonic()
-        draft = self.tier.draft(step)
+        staging_dir = self.tier.staging_dir(step)
         refusal = None
         described = {
             group: {name: self._describe(name, x) for name, x in arrays.items()} for group, arrays in groups.items()
@@ -91,21 +93,24 @@ class CheckpointWriter:
             for name in arrays
         }
         try:
-            draft.mkdir(parents=True)
-            self._orbax.save(draft / ITEMS, args=ocp.args.PyTreeSave(flat, save_args=chunking))
+            staging_dir.mkdir(parents=True)
+            self._orbax.save(staging_dir / ITEMS, args=ocp.args.PyTreeSave(flat, save_args=chunking))
         except (OSError, ValueError) as error:
             refusal = first_line(error)
         record = {**record, "arrays": described, "step": step}
-        self._pending = self._thread.submit(self._commit, draft, record, {**self._files, **files}, started, refusal)
+        self._pending = self._thread.submit(
+            self._commit, staging_dir, record, {**self._files, **files}, started, refusal
+        )
 
     def wait(self) -> None:
+        """Waits for the save in progress, if any. Raises errors that must end the job."""
         pending = self._pending
         self._pending = None
         if pending:
             pending.result()
 
     def is_idle(self, within_seconds: float = 0) -> bool:
-        """Raises what must end the job, such as a lost lease."""
+        """Returns whether no save is in progress. Raises errors that end the job, such as a lost lease."""
         if self._pending and wait([self._pending], within_seconds).done:
             self.wait()
         return self._pending is None
@@ -121,7 +126,7 @@ class CheckpointWriter:
         }
 
     def _commit(
-        self, draft: Path, record: dict[str, Any], files: dict[str, bytes], started: float, refusal: str | None
+        self, staging_dir: Path, record: dict[str, Any], files: dict[str, bytes], started: float, refusal: str | None
     ) -> None:
         try:
             with hosts.failing_together(Exception, OSError, self.tier.channel):
@@ -129,11 +134,11 @@ class CheckpointWriter:
                     raise OSError(refusal)
                 self._orbax.wait_until_finished()
                 for name, data in files.items() if hosts.is_first() or not self.tier.is_shared else ():
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    write_atomically(draft / name, data)
-            written = self.tier.deliver(draft, record)
+                    (staging_dir / name).parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(staging_dir / name, data)
+            written = self.tier.deliver(staging_dir, record)
         except Exception as error:  # Orbax and TensorStore report a failed write under several types.
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging_dir, ignore_errors=True)
             self._orbax = _checkpointer(is_shared=self.tier.is_shared)  # The old one keeps errors for its next save.
             if isinstance(error, JobError):
                 raise
@@ -144,12 +149,12 @@ class CheckpointWriter:
 
 
 def _cause(error: Exception) -> str:
-    """TensorStore names the system's error only after a long chain of paths."""
+    """Returns a short cause. TensorStore names the system's error only after a long chain of paths."""
     return "No space left on device" if "No space left" in str(error) else first_line(error).rstrip(".")
 
 
 def _checkpointer(*, is_shared: bool) -> Any:
-    """Of a shard that several hosts hold, one writes it to a shared checkpoint, and each to a local one."""
+    """Creates Orbax's checkpointer. One host writes a replicated shard if `is_shared`, and otherwise each does."""
     import orbax.checkpoint as ocp  # Slow, and not needed for reading.
 
     quieten_orbax()
