@@ -1,1 +1,1 @@
-"""From files to packed batches on the devices."""
+"""Turns data files into packed batches on the devices."""

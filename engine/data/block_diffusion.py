@@ -1,4 +1,4 @@
-"""Documents as block diffusion trains on them: in whole blocks, each token with its own weight."""
+"""Lays out documents for block diffusion training: in whole blocks, each token with its own weight."""
 
 import numpy as np
 
@@ -6,10 +6,11 @@ from maxdeck.engine.config.block_diffusion import Blocks
 
 
 def in_whole_blocks(document: np.ndarray, blocks: Blocks, eos_id: int | None) -> np.ndarray:
-    """A shorter last block would give away where the document ends, which the sampler's blocks never do.
+    """Pads a document to whole blocks, and returns it as [tokens, 2] with each token's weight.
 
-    One that has ended is filled with its last token, and one that was cut with masks. A row holds all of a document but
-    its last token, and takes each weight from the token after: so one more is added, and the weights move on by one.
+    A shorter last block would give away where the document ends, which the sampler's blocks never do. A document that
+    has ended is padded with its last token, and one that was truncated with masks. A row holds all of a document but
+    its last token, and takes each weight from the next token: so one more token is added, and the weights shift by one.
     """
     if len(document) < 2:
         return document

@@ -1,4 +1,4 @@
-"""The documents of many files as one numbered sequence of token arrays."""
+"""Presents the documents of many files as one numbered sequence of token arrays."""
 
 import copy
 import itertools
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_prompt: bool = False) -> Any:
-    """A row's text, tokenized, or its own ids, checked. A ValueError says what is wrong with the row."""
+    """Tokenizes a row's text, or checks its own ids. A ValueError says what is wrong with the row."""
     if isinstance(content, str):
         if tokenizer is None:
             raise ValueError(
@@ -38,21 +38,23 @@ def token_ids(content: Any, tokenizer: Tokenizer | None, vocabulary: int, *, as_
     is_array = isinstance(content, np.ndarray)
     if not is_array and (not isinstance(content, list) or not set(map(type, content)) <= {int}):
         found = "null" if content is None else repr(content)[:40]
-        raise ValueError(f"expected text or a list of token ids, but found {found}. Mend or remove the row")
-    least, most = (
-        (0, 0) if not len(content) else (content.min(), content.max()) if is_array else (min(content), max(content))
-    )
-    if len(content) and not 0 <= least <= int(most) < vocabulary:
+        raise ValueError(f"expected text or a list of token ids, but found {found}. Fix or remove the row")
+    if not len(content):
+        return content
+    least, most = (content.min(), content.max()) if is_array else (min(content), max(content))
+    if not 0 <= least <= int(most) < vocabulary:
         worst = least if least < 0 else most
         raise ValueError(f"the token id {worst} is outside the model's vocabulary of {vocabulary}. Check the tokenizer")
     return content
 
 
 class Corpus(ABC):
+    """Gives random access to the tokenized documents of some files. Each kind of data has a subclass."""
+
     end_ids: Sequence[int] = ()  # Besides the tokenizer's EOS, those with which the model learns to stop.
     seen_ids: Sequence[int] = ()  # Those in the conversations that were surveyed.
     checks_own_rows = False  # Whether `report` refuses a data set that has no usable row.
-    laid_out: Callable[[np.ndarray], np.ndarray] | None = None  # For an objective that needs documents otherwise.
+    laid_out: Callable[[np.ndarray], np.ndarray] | None = None  # For an objective with its own layout.
 
     def __init__(self, files: Sequence[DocumentFile]) -> None:
         self._files = files
@@ -62,7 +64,7 @@ class Corpus(ABC):
         self._gaps: Sequence[int] = ()
 
     def split(self, held_out: Sequence[int]) -> tuple["Corpus", "Corpus"]:
-        """The other documents, in their order, and these."""
+        """Returns a corpus of the other documents, in their order, and one of those in `held_out`."""
         rest = copy.copy(self)
         held = copy.copy(self)
         rest._gaps = [index - before for before, index in enumerate(sorted(held_out))]
@@ -74,34 +76,36 @@ class Corpus(ABC):
 
     @abstractmethod
     def __getitem__(self, index: int) -> np.ndarray:
-        """A document's ids, or if they do not all count, [tokens, 2] with each one's weight."""
+        """Returns a document's ids, or if they are not all trained on, [tokens, 2] with their loss weights."""
 
     def report(self, name: str) -> None:  # noqa: B027 (a corpus may have nothing to say)
         """Tells the user how the rows of the data set `name` are read, and refuses them if none is usable."""
 
     def has_room(self, row: Row, document: np.ndarray) -> bool:
-        """For what a document has beside its tokens."""
+        """Returns whether a row can take what a document has besides its tokens, such as images."""
         return True
 
     def media_of(self, rows: Mapping[int, Row], count: int) -> Any:
-        """For a batch of so many rows, if the documents have any."""
+        """Returns the media arrays for a batch of `count` rows, or None if the documents have no media."""
         return None
 
     def for_rows(self, index: int) -> np.ndarray:
+        """Returns a document as it is packed, in the objective's own layout if it has one."""
         return self.laid_out(self[index]) if self.laid_out else self[index]
 
     def where(self, index: int) -> str:
-        file, row = self._place(index)
+        """Returns a document's file and line or row, for messages."""
+        file, row = self._locate(index)
         return file.where(row)
 
-    def _place(self, index: int) -> tuple[DocumentFile, int]:
+    def _locate(self, index: int) -> tuple[DocumentFile, int]:
         overall = index + bisect_right(self._gaps, index) if self._only is None else self._only[index]
         number = bisect_right(self._firsts, overall) - 1
         return self._files[number], overall - self._firsts[number]
 
 
 def surveyed(read: Callable[[int], T], indexes: Iterable[int], bad_rows: int) -> Iterator[T]:
-    """For a look at some rows before the run. It passes over as many bad ones as the run may."""
+    """Yields a sample of rows before the run. It skips up to `bad_rows` bad ones, as the run would."""
     for index in indexes:
         try:
             yield read(index)
@@ -111,7 +115,7 @@ def surveyed(read: Callable[[int], T], indexes: Iterable[int], bad_rows: int) ->
 
 
 class Texts(Corpus):
-    """With `min_pieces`, small text files are cut finely enough to hold some of them out."""
+    """Reads plain text or token ids. With `min_pieces`, small text files are cut finely enough to hold some out."""
 
     def __init__(
         self,
@@ -142,7 +146,7 @@ class Texts(Corpus):
         super().__init__([open_documents(span, field, spool, piece_bytes) for span in spans])
 
     def __getitem__(self, index: int) -> np.ndarray:
-        file, row = self._place(index)
+        file, row = self._locate(index)
         try:
             content, begins_text, ends_text = file[row]
             if self._template and not is_blank(content):
@@ -155,23 +159,30 @@ class Texts(Corpus):
         if isinstance(content, str) and ids and self._tokenizer:
             bos = self._tokenizer.bos_id if begins_text and self._config.add_bos else None
             eos = self._tokenizer.eos_id if ends_text and self._config.add_eos else None
-            ids = [bos] * (bos is not None) + ids + [eos] * (eos is not None)
+            if bos is not None:
+                ids = [bos, *ids]
+            if eos is not None:
+                ids = [*ids, eos]
         return np.array(ids, np.int32)
 
     def report(self, name: str) -> None:
         """Says which fields of the first row are used, if it has several."""
-        if not self._first_span or len(names := first_fields(self._first_span, self._field)) < 2:
+        names = first_fields(self._first_span, self._field) if self._first_span else []
+        if len(names) < 2:
             return
         with suppress(ValueError):  # Reading the row will say what is wrong with it.
             content = self._files[0][0].content if len(self._files[0]) else ""
             report = FieldReport()
             used = content if isinstance(content, dict) else [pick_field(self._field, names)]
             for field in names:
-                report.add(field, UNUSED if field not in used else "mask" if field in MASK_FIELDS else "document")
+                use = "mask" if field in MASK_FIELDS else "document"
+                report.add(field, use if field in used else UNUSED)
             report.tell(name)
 
     def _masked(self, row: Mapping[str, Any]) -> np.ndarray:
         ignored = {*map(normalized, self._config.ignored_columns)}
         masks = {name: mask for name, mask in masks_in(row).items() if normalized(name) not in ignored}
         document = with_masks(token_ids(row[TOKEN_FIELD], None, self._vocabulary), masks)
-        return document[:, 0] if document[1:, 1].all() else document if document[1:, 1].any() else document[:0, 0]
+        if document[1:, 1].all():
+            return document[:, 0]
+        return document if document[1:, 1].any() else document[:0, 0]

@@ -1,4 +1,4 @@
-"""A job's data, with the automatic keys that depend on it settled."""
+"""Opens a job's data, and resolves the automatic keys that depend on it."""
 
 import itertools
 import math
@@ -21,9 +21,8 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.multimodal.towers import Media
 from maxdeck.engine.notices import notice
 
-# Each of the latter has a shard on the disk.
 MAX_STREAMS = 256
-MAX_STREAMS_OF_SHARDS = 16
+MAX_STREAMS_OF_SHARDS = 16  # Fewer, since each data stream then keeps a shard on the disk.
 STREAM_ABOVE_GB = 4.0
 SYNTHETIC_STEPS = 150_001  # MaxText's default.
 _SURVEYED_DOCUMENTS = 200
@@ -33,28 +32,32 @@ _COUNTED_TOKENS = 2_000_000
 
 @dataclass(frozen=True)
 class Dataset:
-    config: BatchedConfig  # With every data key, `steps` and `eval_interval` settled.
+    """Holds a job's training and evaluation data, and makes their batches."""
+
+    config: BatchedConfig  # With every data key, `steps` and `eval_interval` resolved.
     mixture: Sequence[tuple[Shards, float]] = ()  # Each data set, and its first weight. Synthetic data has none.
     evaluated: Sequence[Shards] = ()
     held_out_documents: int = 0  # Those among them that were taken from the training files.
-    known: Callable[[Batch], Any] | None = None  # What a frozen model said of a batch, ahead of the run.
+    known: Callable[[Batch], Any] | None = None  # Looks up a frozen model's cached outputs for a batch.
     evaluates_with_known: bool = False  # Whether evaluation batches need `known` too.
     bos_id: int | None = None
 
     @property
     def train(self) -> Corpus | None:
-        """The first shard of the first data set, which is often all there is."""
+        """Returns the first shard of the first training set, which is often all there is."""
         return self.mixture[0][0].first if self.mixture else None
 
     @property
     def held_out(self) -> Corpus | None:
+        """Returns the first shard of the first evaluation set, if there is one."""
         return self.evaluated[0].first if self.evaluated else None
 
     def batches(self, part: Sequence[int] | None = None) -> Batches:
-        """Of files, `part` picks the rows that one host needs."""
+        """Returns the training batches. For data from files, `part` picks the rows that one host needs."""
         return self.annotated(self._plain_batches(part))
 
     def annotated(self, batches: Batches) -> Batches:
+        """Returns the batches with a frozen model's cached outputs attached, if there are any."""
         return Annotated(batches, self.known) if self.known else batches
 
     def _plain_batches(self, part: Sequence[int] | None = None) -> Batches:
@@ -67,6 +70,7 @@ class Dataset:
         return PackedBatches(self.mixture, config, part, self.bos_id)
 
     def blank_media(self, rows: int) -> Media | None:
+        """Returns empty media arrays for a batch, or None if the job trains on no media."""
         return blank_rows(towers_of(self.config), self.config.data, rows) if self.config.kind.trains_on_media else None
 
     def _in_order(self, data_sets: Sequence[Shards]) -> Iterator[Batch]:
@@ -76,7 +80,7 @@ class Dataset:
         return itertools.chain.from_iterable(batches)
 
     def evaluation_batches(self) -> Iterator[Any]:
-        """The same at every call. A student is scored without its teacher."""
+        """Yields the same evaluation batches at every call. A student is scored without its teacher."""
         limit = self.config.run.eval_steps
         known = self.known if self.evaluates_with_known else None
         if not self.evaluated:
@@ -86,6 +90,7 @@ class Dataset:
         return (WithKnown(batch, known(batch)) if known else batch for batch in batches)
 
     def every_document(self, *, with_held_out: bool) -> Iterator[Batch]:
+        """Yields batches that cover each training document once, unshuffled, and optionally the rest."""
         if not self.mixture:
             yield next(iter(self._plain_batches()))
         yield from self._in_order(
@@ -93,12 +98,13 @@ class Dataset:
         )
 
     def identity(self) -> list[int | str]:
+        """Returns counts and digests by which a worker process checks that it has opened the same data."""
         data_sets = (*(shards for shards, _ in self.mixture), *self.evaluated)
         return [n for shards in data_sets for n in (len(shards.first), shards.fingerprint, shards.digest)]
 
 
 def open_dataset(config: BatchedConfig, tokenizer: Tokenizer | None) -> Dataset:
-    """`config` must have its row length and global batch."""
+    """Opens the job's data, and resolves its data keys, `steps` and `eval_interval` in the result's config."""
     steps, epochs = asked_length(config)
     config = config.updated(num_epoch=epochs)
     config = config if config.kind.packs_documents else config.updated(packing=False)
@@ -126,7 +132,7 @@ def open_dataset(config: BatchedConfig, tokenizer: Tokenizer | None) -> Dataset:
 
 
 def asked_length(config: Config) -> tuple[int, int]:
-    """The steps that the keys give, or 0 if the data decides; and the passes over it, or -1 for any number."""
+    """Returns the requested steps (0 if the data decides) and epochs (-1 for any number)."""
     asked = (config.run.steps or 0, config.kind.requested_steps(), config.optimizer.learning_rate_schedule_steps)
     steps = next((count for count in asked if count > 0), 0)
     epochs = config.data.num_epoch or (-1 if steps else 1)
@@ -136,8 +142,9 @@ def asked_length(config: Config) -> tuple[int, int]:
 
 
 def with_steps(config: BatchedConfig, steps: int, *, is_evaluated: bool) -> BatchedConfig:
-    """And with the `eval_interval` that follows from them."""
-    if 0 < (scheduled := config.optimizer.learning_rate_schedule_steps) < steps:
+    """Returns the config with `steps`, and with the `eval_interval` that follows from them."""
+    scheduled = config.optimizer.learning_rate_schedule_steps
+    if 0 < scheduled < steps:
         notice(f"The learning rate is 0 from step {scheduled} on. Raise learning_rate_schedule_steps.")
     interval = config.run.eval_interval
     if interval is None and is_evaluated:
@@ -146,7 +153,10 @@ def with_steps(config: BatchedConfig, steps: int, *, is_evaluated: bool) -> Batc
 
 
 def sample_lengths(shards: Shards, data: DataConfig) -> np.ndarray:
-    """Targets in some evenly spread documents. Most faults of a file show here, before anything is compiled."""
+    """Returns the number of targets in some evenly spread documents.
+
+    Most faults of a file show here, before anything is compiled.
+    """
     lengths: list[int] = []
     corpus = shards.first
     sample = range(0, len(corpus), max(1, len(corpus) // _SURVEYED_DOCUMENTS))
@@ -165,7 +175,7 @@ def sample_lengths(shards: Shards, data: DataConfig) -> np.ndarray:
 def _rows_needed(lengths: np.ndarray, data: DataConfig) -> float:
     assert data.max_target_length and data.max_segments_per_seq
     pieces = np.ceil(lengths / data.max_target_length).sum()
-    by_count = pieces / data.max_segments_per_seq  # Negative, and so passed over, when there is no bound.
+    by_count = pieces / data.max_segments_per_seq  # Negative, and so ignored, when there is no bound.
     return max(by_count, min(pieces, lengths.sum() / data.max_target_length / 0.9))  # Packing leaves some padding.
 
 
@@ -204,5 +214,5 @@ def _count_steps(dataset: Dataset, lengths: Sequence[np.ndarray]) -> int:
         return sum(1 for _ in dataset.batches())
     left_empty = sum((rows - size) * steps for size, steps in ramp(dataset.config.batch))
     steps = math.ceil((scale * _rows_needed(own, data) + left_empty) / rows)
-    notice(f"steps is not set. {data.num_epoch} pass(es) over the data take about {steps:,}, judging by a sample.")
+    notice(f"steps is not set. {data.num_epoch} epoch(s) take about {steps:,}, judging by a sample.")
     return steps

@@ -22,7 +22,7 @@ MAX_HELD_OUT = 256
 
 
 def open_mixture(config: Config, tokenizer: Tokenizer | None) -> tuple[list[tuple[Shards, float]], list[Shards], int]:
-    """The data sets with their weights, those to evaluate on, and how many documents were held out for that."""
+    """Returns the training sets with their weights, the evaluation sets, and the number of held-out documents."""
     located = training_data(config)
     interval = config.run.eval_interval
     is_wanted = bool(config.model.load_parameters_path) if interval is None else interval > 0
@@ -36,7 +36,7 @@ def open_mixture(config: Config, tokenizer: Tokenizer | None) -> tuple[list[tupl
             notice(f"Evaluating on the validation split beside {each.name}.")
             evaluated.append(_shards(config, Located(each.name, each.validation), tokenizer))
         elif is_wanted and not config.data.names_evaluation_data:
-            first, held = _held_apart(config, each.name, groups[0], tokenizer)
+            first, held = _split_for_evaluation(config, each.name, groups[0], tokenizer)
             evaluated = evaluated + ([Shards(each.name, held)] if held else [])
             held_out = held_out + len(held or ())
         mixture.append((_shards(config, each, tokenizer, groups, first), each.weight))
@@ -46,6 +46,7 @@ def open_mixture(config: Config, tokenizer: Tokenizer | None) -> tuple[list[tupl
 
 
 def open_evaluation_data(config: Config, tokenizer: Tokenizer | None) -> list[Shards]:
+    """Opens the evaluation data that the keys name. It is empty if there is none, or evaluation is off."""
     interval = config.run.eval_interval
     if (located := evaluation_data(config)) is None:
         return []
@@ -69,7 +70,7 @@ def _groups(config: Config, located: Located) -> list[Files]:
 
 
 def _from_hub_cache(files: Files) -> Files:
-    """What is not streamed is downloaded once, as a model is."""
+    """Downloads hub files that are not streamed to the hub's cache, and returns their local paths."""
 
     def cached(path: Path) -> Path:
         from huggingface_hub import hf_hub_download
@@ -90,7 +91,7 @@ def _shards(
     groups: list[Files] | None = None,
     first: Corpus | None = None,
 ) -> Shards:
-    """`groups` and `first` are given if they are known: finding them may ask the hub about every file."""
+    """Opens a data set. Pass `groups` and `first` if known, since finding them may ask the hub about every file."""
     check_prepared(located.files, tokenizer)
     groups = groups or _groups(config, located)
     first = _surveyed(config, located.name, groups[0], tokenizer) if first is None else first
@@ -108,14 +109,14 @@ def _surveyed(config: Config, name: str, files: Files, tokenizer: Tokenizer | No
     return corpus
 
 
-def _held_apart(
+def _split_for_evaluation(
     config: Config, name: str, files: Files, tokenizer: Tokenizer | None
 ) -> tuple[Corpus | None, Corpus | None]:
-    """The documents to train on and those to evaluate on, or nothing if there are too few."""
+    """Returns the documents to train on and those to evaluate on, or two Nones if there are too few."""
     data = config.data
     enough = math.ceil(1 / data.eval_holdout_fraction)
     corpus = _surveyed(config, name, files, tokenizer, min_pieces=2 * enough)
-    is_automatic = config.run.eval_interval is None and not data.is_mixture  # Settling the key must change nothing.
+    is_automatic = config.run.eval_interval is None and not data.is_mixture  # Resolving the key must change nothing.
     if len(corpus) < (enough if is_automatic else 2):
         if not is_automatic:
             raise InputError(f"{name} is too small to hold any out. Set eval_dataset_path or eval_interval=-1.")

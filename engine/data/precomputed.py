@@ -1,4 +1,7 @@
-"""What a frozen model said of the data ahead of a run. It is found by a hash of the tokens, in any order."""
+"""Caches a frozen model's outputs ahead of a run: reference log-probs for DPO, and a teacher's top-k logits.
+
+They are looked up by a hash of the tokens, so the data may come in any order.
+"""
 
 import hashlib
 import json
@@ -16,7 +19,7 @@ from maxdeck.engine.storage.staging import staged
 
 LOGPROBS_FILE = "reference_logprobs.bin"
 TOP_K_FORMAT = 1
-Answered = tuple[Batch, Any]  # What the model made of a batch may have more rows.
+Answered = tuple[Batch, Any]  # A batch and the model's outputs for it, which may have more rows.
 _PAIR = np.dtype([("key", "<u8"), ("logprobs", "<f4", 2)])
 _PIECE = np.dtype([("key", "<u8"), ("start", "<i8")])
 _FACTS = "teacher.json"
@@ -33,7 +36,7 @@ def _by_key(entries: np.ndarray) -> bytes:
 
 
 class KnownLogprobs:
-    """The reference's, for both answers of each pair."""
+    """Holds the reference model's log-probs for both answers of each pair."""
 
     def __init__(self, stored: bytes) -> None:
         self.stored = stored
@@ -42,15 +45,16 @@ class KnownLogprobs:
 
     @staticmethod
     def of_batches(answers: Iterable[Answered]) -> "KnownLogprobs":
+        """Builds the cache from batches of pairs and their log-probs."""
         found = [np.array([*zip(_pair_keys(sides), logprobs, strict=False)], _PAIR) for sides, logprobs in answers]
         return KnownLogprobs(_by_key(np.concatenate(found)))
 
     def __call__(self, sides: Batch) -> np.ndarray:
-        """[rows, 2]. An empty row gets some other's, which counts for nothing."""
+        """Returns a batch's log-probs as [rows, 2]. An empty row gets arbitrary ones, which have no weight."""
         keys = np.fromiter(_pair_keys(sides), np.uint64)
         found = self._entries[np.searchsorted(self._keys, keys) % len(self._keys)]
         if ((found["key"] != keys) & sides.weights.any((1, 2))).any():
-            raise InputError("A pair was edited after the reference read it. Go on with precompute_reference=false.")
+            raise InputError("A pair was edited after the reference read it. Continue with precompute_reference=false.")
         return found["logprobs"]
 
 
@@ -59,7 +63,7 @@ def _pair_keys(sides: Batch) -> Iterator[np.uint64]:
 
 
 def _pieces(rows: Batch) -> Iterator[tuple[np.uint64, tuple[int, slice]]]:
-    """Each document, or row's worth of one, and where it lies."""
+    """Yields the key and the location of each document in a batch, or of each row's piece of one."""
     for row, segments in enumerate(rows.segments):
         _, starts, lengths = np.unique(segments[segments > 0], return_index=True, return_counts=True)
         for place in ((row, slice(start, start + length)) for start, length in zip(starts, lengths, strict=True)):
@@ -67,7 +71,7 @@ def _pieces(rows: Batch) -> Iterator[tuple[np.uint64, tuple[int, slice]]]:
 
 
 class KnownTopK:
-    """A folder with a teacher's likeliest tokens, and their logits, at every place of the data."""
+    """Reads a folder with a teacher's top-k tokens, and their logits, at every position of the data."""
 
     def __init__(self, folder: Path) -> None:
         facts = read_json(folder / _FACTS)
@@ -87,17 +91,15 @@ class KnownTopK:
 
     @staticmethod
     def is_in(folder: Path) -> bool:
-        if (
-            not (is_there := (folder / _FACTS).is_file())
-            and folder.exists()
-            and (folder.is_file() or any(folder.iterdir()))
-        ):
+        """Returns whether a folder holds a teacher's logits. Raises if it holds something else."""
+        is_there = (folder / _FACTS).is_file()
+        if not is_there and folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise InputError(f"{folder} holds something other than a teacher's logits. Set another offline_data_dir.")
         return is_there
 
     @staticmethod
     def write(folder: Path, answers: Iterable[Answered], teacher: int | None, digest: str | None) -> None:
-        """The folder appears only when it is whole."""
+        """Writes a teacher's outputs for these batches. The folder appears only when it is complete."""
         index = []
         places = 0
         top_k = 0
@@ -115,10 +117,12 @@ class KnownTopK:
                 facts = {"format": TOP_K_FORMAT, "teacher": teacher, "digest": digest, "places": places, "top_k": top_k}
                 (partial / _FACTS).write_text(json.dumps(facts))
         except OSError as error:
-            raise JobError(f"Could not write {folder}: {error.strerror}. Make room, or lower distill_top_k.") from error
+            raise JobError(
+                f"Could not write {folder}: {error.strerror}. Free space, or lower distill_top_k."
+            ) from error
 
     def __call__(self, rows: Batch) -> tuple[np.ndarray, ...]:
-        """Tokens and logits, each [rows, length, top_k]."""
+        """Returns a batch's cached tokens and logits, each [rows, length, top_k]."""
         found = tuple(np.zeros((*rows.tokens.shape, x.shape[1]), x.dtype) for x in self._columns)
         for key, place in _pieces(rows):
             known, start = self._index[np.searchsorted(self._keys, key) % len(self._keys)]

@@ -1,4 +1,4 @@
-"""`maxdeck data prepare`: tokenizes a data set ahead, into Megatron's files. Each part is whole or absent."""
+"""Implements `maxdeck data prepare`, which tokenizes a data set into Megatron's files. Each part is whole or absent."""
 
 import hashlib
 import math
@@ -36,7 +36,7 @@ _NOTED_KEYS = {"train_data_columns", "row_template", "add_bos", "add_eos", "max_
 
 
 class Part(NamedTuple):
-    """The `share`th of `shares` equal runs of the documents in some files."""
+    """Describes one output file: the `share`th of `shares` equal runs of the documents in some files."""
 
     name: str
     files: list[str]
@@ -47,6 +47,7 @@ class Part(NamedTuple):
 def prepare(
     config: Config, tokenizer: Tokenizer | None, folder: Path, workers: int, show: Callable[[str, int, int], None]
 ) -> dict[str, Any]:
+    """Tokenizes the parts that the folder lacks or has out of date, and returns the totals. `show` reports progress."""
     if config.data.is_mixture or not config.kind.reads_plain_text or config.data.dataset_type == "synthetic":
         raise InputError("This tokenizes one data set of texts. Prepare each of a mixture alone, and no conversations.")
     (located,) = training_data(config)
@@ -137,7 +138,7 @@ def _parts(files: Files) -> list[Part]:
 def _written(
     config: Config, tokenizer: Tokenizer | None, folder: Path, parts: list[Part], count: int
 ) -> Iterator[tuple[Part, dict[str, int]]]:
-    """In the order in which they are finished."""
+    """Writes the parts with up to `count` workers, and yields each with its counts as it is finished."""
     if (count := min(count, len(parts))) < 2:
         yield from zip(parts, map(_writer(config, tokenizer, folder), parts), strict=True)
         return
@@ -152,7 +153,8 @@ def _written(
             idle.put(worker)
 
     with ExitStack() as stack:
-        stack.callback((threads := ThreadPoolExecutor(count)).shutdown, wait=False, cancel_futures=True)
+        threads = ThreadPoolExecutor(count)
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         files = tokenizer.files() if tokenizer else {}
         for worker in (Worker(__name__, config, files) for _ in range(count)):
             stack.callback(worker.close)
@@ -175,14 +177,14 @@ def _writer(config: Config, tokenizer: Tokenizer | None, folder: Path) -> Callab
         try:
             write_megatron(folder / f"{part.name}.bin", documents, tokenizer.size if tokenizer else 2**31)
         except OSError as error:
-            raise JobError(f"Could not write to {folder}: {error.strerror}. Make room, and run this again.") from error
+            raise JobError(f"Could not write to {folder}: {error.strerror}. Free space, and run this again.") from error
         return counts
 
     return write
 
 
 def _counted(corpus: Corpus, row: int, counts: dict[str, int], budget: int) -> np.ndarray:
-    """A bad or blank row stays, empty, so that the documents keep their numbers and so their order in a run."""
+    """Reads and counts a document. A bad or blank row stays, empty, so that the others keep their order in a run."""
     try:
         document = corpus[row]
     except BadRowError as error:

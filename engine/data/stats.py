@@ -1,4 +1,4 @@
-"""`maxdeck data stats`: how much data a job has, how long its documents are, and how many steps a pass takes."""
+"""Implements `maxdeck data stats`: how much data a job has, how long its documents are, and the steps of an epoch."""
 
 import itertools
 import math
@@ -23,6 +23,7 @@ Show = Callable[[str, int, int], None]
 
 
 def data_stats(dataset: Dataset, show: Show, *, reads_all: bool) -> dict[str, Any]:
+    """Returns the statistics of each training set. Without `reads_all`, large ones are estimated from a sample."""
     config = dataset.config
     total = sum(weight for _, weight in dataset.mixture)
     sets: list[dict[str, Any]] = [
@@ -59,7 +60,7 @@ def _of_one(shards: Shards, config: BatchedConfig, show: Show, reads_all: bool) 
 
 
 def _lengths(shards: Shards, show: Show, most_tokens: float) -> tuple[Counter[int], Counter[str], float]:
-    """How many documents have each length, the bad rows, and the share of the data that was read."""
+    """Returns how many documents have each length, the bad rows, and the share of the data that was read."""
     lengths = Counter[int]()
     bad_rows = Counter[str]()
     tokens = 0
@@ -80,7 +81,7 @@ def _lengths(shards: Shards, show: Show, most_tokens: float) -> tuple[Counter[in
 
 
 def _packed(shards: Shards, config: BatchedConfig, *, reads_all: bool) -> tuple[int, int, float]:
-    """The rows, the steps and the share of padding, as the job packs them; in a sample, of one stream."""
+    """Returns the rows, steps and share of padding as the job packs them. A sample uses one data stream."""
     once = config.updated(num_epoch=1, max_bad_rows=2**31 - 1).reset(["mixture_weights"])
     rows_each = config.batch.global_batch_size
     length = config.data.max_target_length

@@ -96,7 +96,7 @@ class Slots:
         self.has_state = any(jax.tree.leaves(map_parts(lambda _: 0, jnp.size, self._cache)))
         # Fix the output shardings, or a call would be compiled again for the shardings of the previous result.
         same = jax.tree.map(lambda x: x.sharding, self._cache)
-        # Users see these functions' names in the log, as "Compiled ...".
+        # runs/event_text.py describes compiled functions to users by these names.
         self._append = jax.jit(
             partial(prefill_or_decode, model, stack, keeps_routes), donate_argnums=0, out_shardings=(same, None)
         )

@@ -1,1 +1,1 @@
-"""The run folder and its event log: the only link between a job and its watchers."""
+"""Manages the run folder and its event log, which is the only link between a job and its monitors."""

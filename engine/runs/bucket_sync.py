@@ -1,5 +1,7 @@
-"""How a job holds its run's folder. In a bucket nothing can be appended to, so it writes to a local spool instead,
-whose files a thread uploads whole.
+"""Gives one job exclusive use of a run's folder, and keeps a run in a bucket in sync with the job.
+
+A local folder is held with a file lock, and a bucket with a `Lease`. Objects in a bucket cannot be appended to, so the
+job writes to a local spool, whose files `BucketSync` uploads whole.
 """
 
 import contextlib
@@ -29,15 +31,19 @@ from maxdeck.engine.storage.staging import pieces_of, write_file
 UPLOAD_SECONDS = 2
 SILENT_SECONDS = 8  # The clients retry for minutes before they report a server that has stopped.
 _SAME_NAME_SECONDS = 1.1  # Cloud Storage refuses more than one write a second to an object.
-_REWRITTEN_BYTES_A_SECOND = 2**19  # A file that grows is sent again less often as it gets large.
-_CONTINUED = ("logs/wandb-id", "logs/mlperf.log", "summary.json", "config.yml")  # And the events.
-
-
+_REWRITTEN_BYTES_A_SECOND = 2**19  # A growing file is uploaded less often as it gets larger.
+_CONTINUED = ("logs/wandb-id", "logs/mlperf.log", "summary.json", "config.yml")  # A resume downloads these too.
 RENEW_SECONDS = 10
 EXPIRY_SECONDS = 60
 
 
 class Lease:
+    """Excludes other jobs from a run in a bucket, which has no file locks.
+
+    The holder keeps rewriting a numbered object in `.lease/`. Unlike `liveness`, which only observes a job, and
+    `membership`, which tracks the hosts within one job, a lease decides which job may write.
+    """
+
     def __init__(self, run: Path) -> None:
         self._run = run
         self._folder = run / ".lease"
@@ -45,6 +51,7 @@ class Lease:
         self._token = uuid.uuid4().hex
 
     def acquire(self) -> None:
+        """Takes the lease once the previous holder is dead, or raises an InputError if it is alive."""
         numbers = self._numbers()
         if numbers:
             self._wait_for_expiry(max(numbers))
@@ -55,24 +62,27 @@ class Lease:
             if self._number not in self._numbers():
                 raise
         if not self.is_held():
-            raise self._in_use("a job that has just started")
+            raise in_use(self._run, "a job that has just started")
         for number in numbers:
             buckets.remove(self._folder / str(number))
 
     def is_held(self) -> bool:
+        """Returns whether the newest lease object in the bucket is this job's."""
         is_newest = max(self._numbers(), default=None) == self._number
         return is_newest and self._token.encode() in (self._read(self._number) or b"")
 
     def is_free(self) -> bool:
+        """Returns whether the bucket has no lease object, not even an expired one."""
         return not self._numbers()
 
     def renew(self) -> bool:
-        """False if another job has taken over, or the run has been deleted."""
+        """Renews the lease. Returns False if another job has taken over, or the run has been deleted."""
         if is_held := self.is_held():
             self._write()
         return is_held
 
     def release(self) -> None:
+        """Deletes the lease object if it is still this job's."""
         with suppress(OSError):  # It expires by itself.
             if self.is_held():
                 buckets.remove(self._folder / str(self._number))
@@ -90,7 +100,7 @@ class Lease:
         buckets.put(self._folder / str(self._number), json.dumps(content).encode(), only_if_new=only_if_new)
 
     def _wait_for_expiry(self, number: int) -> None:
-        """A job on another host cannot be seen, so it counts as dead once it has stopped renewing."""
+        """Waits until the holder counts as dead. One on another host does once it stops renewing."""
         seen = self._read(number)
         try:
             found = json.loads(seen or b"")
@@ -103,19 +113,21 @@ class Lease:
         holder = f"process {process.pid} on {process.host}"
         alive = is_alive(process)
         if alive:
-            raise self._in_use(holder)
+            raise in_use(self._run, holder)
         # Even an old date is watched for two renewals, in case that host's clock is behind.
-        patience = min(max(EXPIRY_SECONDS - silence, 2 * RENEW_SECONDS), EXPIRY_SECONDS)
+        wait_seconds = min(max(EXPIRY_SECONDS - silence, 2 * RENEW_SECONDS), EXPIRY_SECONDS)
         if alive is None and silence < 10 * EXPIRY_SECONDS:
-            notice(f"{self._run} was held by {holder}. Waiting up to {patience:.0f} s to see whether that still runs.")
-            deadline = time.monotonic() + patience
-            while time.monotonic() < deadline and (now := self._read(number)) is not None:
+            notice(
+                f"{self._run} was held by {holder}. Waiting up to {wait_seconds:.0f} s to see whether that still runs."
+            )
+            deadline = time.monotonic() + wait_seconds
+            while time.monotonic() < deadline:
+                now = self._read(number)
+                if now is None:
+                    return
                 if now != seen:
-                    raise self._in_use(holder)
+                    raise in_use(self._run, holder)
                 time.sleep(min(1, RENEW_SECONDS))
-
-    def _in_use(self, holder: str) -> InputError:
-        return InputError(f"{self._run} is in use by {holder}. Stop that job, or choose another run_name.")
 
 
 class _Sent(NamedTuple):
@@ -124,7 +136,10 @@ class _Sent(NamedTuple):
 
 
 class Mirror:
-    """The first host holds the lease, and takes the requests. The others only send their events."""
+    """Uploads a job's local spool to its bucket, in background threads.
+
+    The first host also renews the lease and downloads control requests. The others only upload their events.
+    """
 
     def __init__(self, run: RunFolder, held: Lease | None) -> None:
         self._run = run
@@ -136,21 +151,24 @@ class Mirror:
         self._is_lost = False
         self._failing = set[Callable[[], None]]()
         self._asked_at = math.inf  # When the oldest request that has had no answer was made.
-        chores = (
+        tasks = (
             (self._renew, RENEW_SECONDS),
-            (self._listen, UPLOAD_SECONDS),
+            (self._poll_requests, UPLOAD_SECONDS),
             (self._upload, UPLOAD_SECONDS),
         )
-        self._threads = [threading.Thread(target=self._repeat, args=x, name="mirror", daemon=True) for x in chores]
+        self._threads = [threading.Thread(target=self._repeat, args=x, name="mirror", daemon=True) for x in tasks]
 
     @property
     def is_silent(self) -> bool:
+        """Returns whether the bucket has left a request unanswered for `SILENT_SECONDS`."""
         return time.monotonic() - self._asked_at > SILENT_SECONDS
 
     def open(self) -> None:
+        """Resets the spool to the bucket's content, and starts the threads."""
         self._threads[0].start()
-        self._send_the_rest(own := f"events/host{self._run.host}")
-        for name in buckets.file_sizes(self._spool.path):  # The bucket's copy is the one that counts.
+        own = f"events/host{self._run.host}"
+        self._upload_leftover_log(own)
+        for name in buckets.file_sizes(self._spool.path):  # The bucket's copy is authoritative.
             if not name.startswith((".lock", "logs/output-")):
                 buckets.remove(self._spool.path / name)
         wanted = [f"{own}/{name}" for name in buckets.file_sizes(self._run.path / own)]
@@ -162,6 +180,7 @@ class Mirror:
             thread.start()
 
     def close(self) -> None:
+        """Stops the threads, uploads what is left, and deletes the uploaded files from the spool."""
         self._closing.set()
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
@@ -179,11 +198,12 @@ class Mirror:
                     buckets.remove(self._spool.path / name)
 
     def raise_if_lost(self) -> None:
+        """Raises a JobError if another job has taken the lease."""
         if self._is_lost:
             raise JobError(f"{self._run.path} was taken over by another job, so this one ends without saving.")
 
     def before_saving(self) -> None:
-        """A checkpoint must not reach the bucket before the steps that led to it."""
+        """Checks the lease and uploads the log, so that no checkpoint arrives before its steps' events."""
         self._is_lost |= not self._is_held() and not self._retake_if_deleted()
         self.raise_if_lost()
         self._upload(everything=True)
@@ -191,18 +211,18 @@ class Mirror:
     def _is_held(self) -> bool:
         return self._lease is None or self._lease.is_held()
 
-    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+    def _repeat(self, task: Callable[[], None], seconds: float) -> None:
         while not self._closing.wait(seconds) and not self._is_lost:
             try:
-                chore()
-                self._failing.discard(chore)
+                task()
+                self._failing.discard(task)
             except OSError as error:
                 if not self._failing:
                     notice(
-                        f"{self._run.path} is out of reach ({first_line(error)}). Training continues, and the "
+                        f"{self._run.path} is unreachable ({first_line(error)}). Training continues, and the "
                         "upload will be retried."
                     )
-                self._failing.add(chore)
+                self._failing.add(task)
 
     def _renew(self) -> None:
         self._is_lost |= self._lease is not None and not self._lease.renew() and not self._retake_if_deleted()
@@ -223,13 +243,13 @@ class Mirror:
         notice(f"{self._run.path} was deleted while the job ran. The job continues, and saves there again.")
         return True
 
-    def _listen(self) -> None:
+    def _poll_requests(self) -> None:
         self._asked_at = min(self._asked_at, time.monotonic())
         self._fetch_requests()
         self._asked_at = math.inf
 
-    def _send_the_rest(self, writer: str) -> None:
-        """Of the log of a job that was killed here, if no other has gone on with the run since."""
+    def _upload_leftover_log(self, writer: str) -> None:
+        """Uploads the rest of the log of a job that was killed here, unless another has resumed since."""
         here = self._spool.path / writer
         there = self._run.path / writer
         for last in events.segments(there)[-1:] if here.is_dir() else ():
@@ -262,8 +282,8 @@ class Mirror:
             sizes = buckets.file_sizes(self._spool.path)
             logged = sorted(name for name, size in sizes.items() if name.startswith("events/") and size)
             if not logged:
-                return  # They are what marks a folder as a run.
-            # The summary is read first and sent last, so that it never tells of more than the bucket's log has.
+                return  # Only events mark a folder as a run, so they must go first.
+            # The summary is read first and sent last, so that it is never ahead of the log in the bucket.
             summary = self._if_due("summary.json", everything)
             snapshot = [self._spool.summary.read_bytes()] if summary else []
             mirrored = ("config.yml", "logs/", "tensorboard/", "profiles/")
@@ -277,7 +297,7 @@ class Mirror:
                 self._sent["summary.json"] = _Sent(summary, time.monotonic())
 
     def _if_due(self, name: str, is_urgent: bool) -> tuple[int, int] | None:
-        """The file's version, if it is to be sent now."""
+        """Returns the file's version if it should be uploaded now, and otherwise None."""
         try:
             version = self._version(name)
         except FileNotFoundError:
@@ -293,7 +313,7 @@ class Mirror:
 
 @contextlib.contextmanager
 def held(run: RunFolder) -> Iterator[Mirror | None]:
-    """Refuses a run that another job has."""
+    """Holds the run's folder for this job, or raises if another job has it. Yields the sync of a run in a bucket."""
     with contextlib.ExitStack() as stack:
         if not run.host or run != run.local:  # A shared folder has one lock, which is the first host's.
             is_enforced = stack.enter_context(exclusive(run.local.path, shown=run.path))
@@ -302,16 +322,18 @@ def held(run: RunFolder) -> Iterator[Mirror | None]:
         mirror = None
         if buckets.in_bucket(run.path):
             with buckets.failures_as_bad_input(run.path, "write to"):
-                if taken := None if run.host else Lease(run.path):
-                    taken.acquire()
-                    stack.callback(taken.release)
-                stack.callback((mirror := Mirror(run, taken)).close)
+                lease = None if run.host else Lease(run.path)
+                if lease:
+                    lease.acquire()
+                    stack.callback(lease.release)
+                mirror = Mirror(run, lease)
+                stack.callback(mirror.close)
                 mirror.open()
         yield mirror
 
 
 def _refuse_if_live(run: RunFolder) -> None:
-    """Without file locks, only the heartbeat in the event log shows that a job on another host has the run."""
+    """Raises if the log's heartbeat shows a job on another host. It is the only sign without file locks."""
     watch = Watch(run).catch_up()
     process = watch.summary.facts.process
     if watch.is_live and process and is_alive(process) is None:

@@ -1,4 +1,4 @@
-"""Requests to a live job: files in control/, which the job takes away and acts on between two steps."""
+"""Passes requests to a live job as files in control/, which the job removes and acts on between two steps."""
 
 import json
 import queue
@@ -17,13 +17,16 @@ Action = Literal["save", "profile", "stop"]
 
 
 class Request(NamedTuple):
+    """Asks a live job to save, profile or stop."""
+
     action: Action
-    steps: int | None = None  # To profile.
-    is_automatic: bool = False  # The job's own, which nobody asked for.
-    is_timed: bool = False  # Of a save: its checkpoint is deleted once newer timed ones exist.
+    steps: int | None = None  # How many steps to profile.
+    is_automatic: bool = False  # The job made the request itself.
+    is_timed: bool = False  # For a save: the checkpoint is deleted once newer timed ones exist.
 
 
 def refusal(watch: Watch, action: Action) -> str | None:
+    """Returns why the run cannot take this action now, or None if it can."""
     if not watch.is_live:
         return f"{watch.run.path.name} is not running (its state is {watch.state}), so it cannot {action}."
     if action == "save" and not watch.summary.facts.checkpointing:
@@ -32,6 +35,7 @@ def refusal(watch: Watch, action: Action) -> str | None:
 
 
 def ask(run: RunFolder, request: Request) -> None:
+    """Writes a request into the run's control folder."""
     path = run.control / request.action
     content = json.dumps({"steps": request.steps}).encode()
     try:
@@ -43,10 +47,11 @@ def ask(run: RunFolder, request: Request) -> None:
 
 
 def outcome(watch: Watch, action: Action) -> str:
-    """Waits for the event that answers a request, and tells it."""
+    """Waits for the event that answers a request, and returns its text."""
     first_step = None  # A save or a trace that was already under way is no answer.
     while True:
-        watch.take(news := watch.fetch())
+        news = watch.fetch()
+        watch.take(news)
         for event in news.events:
             kind = event["type"]
             if kind == "request" and event.get("action") == action:
@@ -54,26 +59,30 @@ def outcome(watch: Watch, action: Action) -> str:
             is_fresh = first_step is not None and event.get("step", -1) >= first_step
             has_ended = action == "stop" and event.get("state") in ("stopped", "done")
             is_answer = has_ended or (is_fresh and (action, kind) in (("save", "checkpoint"), ("profile", "profile")))
-            if is_answer and (told := event_text.tell(event)):
-                return told[1]
+            described = event_text.tell(event) if is_answer else None
+            if described:
+                return described[1]
         if watch.state in (*ENDED_STATES, "gone"):
             raise JobError(f"{watch.run.path} ended ({watch.state}) before it could {action}.")
-        time.sleep(0 if watch.is_behind else 2 if in_bucket(watch.run.path) else 0.1)
+        if not watch.is_behind:
+            time.sleep(2 if in_bucket(watch.run.path) else 0.1)
 
 
 class Inbox:
-    """The job's side. A thread calls `collect`, so that the loop never waits for a file system."""
+    """Receives a job's requests. A thread calls `collect`, so that the loop never waits for a file system."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run = run.local  # A bucket's requests are brought here by `Mirror`.
+        self._run = run.local  # A bucket's requests are downloaded here by `BucketSync`.
         self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.collect()
         self.take()  # Those were meant for an earlier attempt.
 
     def move_to(self, run: RunFolder) -> None:
+        """Reads requests from another folder from now on."""
         self._run = run.local
 
     def collect(self) -> None:
+        """Moves the request files into the queue. Only the first host reads them."""
         for action in () if self._run.host else get_args(Action):  # The first host passes them on.
             path = self._run.control / action
             steps = None
@@ -85,4 +94,5 @@ class Inbox:
                 self._requests.put(Request(action, steps))
 
     def take(self) -> list[Request]:
+        """Removes and returns the queued requests."""
         return [self._requests.get() for _ in range(self._requests.qsize())]

@@ -1,4 +1,4 @@
-"""An event as a line for people, in the job's own output and in the dashboard's log."""
+"""Formats events as lines of text, for the job's own output and the dashboard's log."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,13 +7,34 @@ from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.records import Level
 from maxdeck.engine.text import count, duration
 
+# By the name of the jitted function, which is what a "compiled" event stores.
+_PROGRAMS = {
+    "train_step": "the training step",
+    "eval_step": "the evaluation step",
+    "initialize_weights": "weight initialization",
+    "quantize_weight": "weight quantization",
+    "prefill_or_decode": "decoding",
+    "sample_tokens": "token sampling",
+    "score_tokens": "token scoring",
+    "encode_media": "media encoding",
+    "denoising_step": "the denoising step",
+    "sampler_weights": "the weight transfer to the sampler",
+}
+
+
+def describe_program(name: object) -> str:
+    """Returns a plain description of a compiled function, since its name means nothing to a user."""
+    return _PROGRAMS.get(str(name), "a helper program")
+
 
 def mesh_suffix(mesh: Mapping[str, int]) -> str:
+    """Returns the mesh axes that are larger than 1, as in " (fsdp 4 x tensor 2)", or an empty string."""
     axes = " x ".join(f"{axis} {size}" for axis, size in mesh.items() if size > 1)
     return f" ({axes})" if axes else ""
 
 
 def describe_job(facts: Mapping[str, Any]) -> str:
+    """Returns two lines on a start event's model, batch and set-up."""
     return (
         f"{facts['model']}: {count(facts['parameters'])} parameters, {facts['steps']:,} steps of "
         f"{facts['global_batch_size']} x {facts['max_target_length']} tokens\n{describe_setup(facts)}"
@@ -21,6 +42,7 @@ def describe_job(facts: Mapping[str, Any]) -> str:
 
 
 def describe_setup(facts: Mapping[str, Any]) -> str:
+    """Returns one line on a start event's devices, dtype, kernels and remat policy."""
     kernels = "".join(f"{name} {job}, " for job, name in dict(facts.get("kernels", ())).items())
     return (
         f"{facts['devices']} x {facts['device_kind']}{mesh_suffix(facts['mesh'])}, {facts['dtype']}, "
@@ -30,7 +52,7 @@ def describe_setup(facts: Mapping[str, Any]) -> str:
 
 
 def tell(event: Event) -> tuple[Level, str] | None:
-    """None for an event that is not worth a line."""
+    """Returns an event's level and text, or None for an event that is not shown."""
     match event:
         case {"type": "start", "step": step}:
             job = describe_job(event) if "mesh" in event else "Started."
@@ -40,10 +62,11 @@ def tell(event: Event) -> tuple[Level, str] | None:
         case {"type": "state", "state": "stopped" | "done" as state}:
             return "info", f"{state.capitalize()} ({event.get('reason')})."
         case {"type": "compiled", "seconds": seconds} if seconds >= 0.5:
-            return "info", f"Compiled {event.get('name', 'the step')} in {duration(seconds)}."
+            return "info", f"Compiled {describe_program(event.get('name', 'train_step'))} in {duration(seconds)}."
         case {"type": "eval", "step": step, "loss": float(loss)}:
-            right = f", accuracy {share:.1%}" if isinstance(share := event.get("accuracy"), float) else ""
-            return "info", f"Held-out loss after {step} steps: {loss:.4f}{right}"
+            accuracy = event.get("accuracy")
+            suffix = f", accuracy {accuracy:.1%}" if isinstance(accuracy, float) else ""
+            return "info", f"Evaluation loss after {step} steps: {loss:.4f}{suffix}"
         case {"type": "checkpoint", "step": step}:
             return "info", f"Saved checkpoint {step}."
         case {"type": "request", "action": action}:

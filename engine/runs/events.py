@@ -1,4 +1,4 @@
-"""The event log's format: one JSON object a line, in events/<writer>/<attempt>-<sequence>.jsonl."""
+"""Defines the event log's format: one JSON object per line, in events/<writer>/<attempt>-<sequence>.jsonl."""
 
 import json
 import re
@@ -19,6 +19,8 @@ _SEGMENT = re.compile(r"([0-9]+)-([0-9]+)\.jsonl")
 
 
 class Segment(NamedTuple):
+    """Describes one file of the event log. Segments sort in the order in which they were written."""
+
     attempt: int
     sequence: int
     name: str
@@ -26,7 +28,7 @@ class Segment(NamedTuple):
 
 
 def encode(event: Event) -> bytes:
-    """NaN and infinity travel as strings. They are rare, so only a refusal pays for the search."""
+    """Returns an event as one line. NaN and infinity become strings, and are only searched for if `json` fails."""
     try:
         text = json.dumps(event, separators=(",", ":"), allow_nan=False)
     except ValueError:
@@ -35,7 +37,7 @@ def encode(event: Event) -> bytes:
 
 
 def decode(line: bytes) -> Event | None:
-    """None for a line that is half-written or corrupt."""
+    """Parses one line of the log. Returns None if it is half-written or corrupt."""
     try:
         event = json.loads(line)
     except (ValueError, RecursionError):
@@ -54,7 +56,7 @@ def decode(line: bytes) -> Event | None:
 
 
 def scalars(event: Event) -> dict[str, float]:
-    """Whatever numbers a step or an evaluation logged."""
+    """Returns the metrics that a step or an evaluation logged."""
     return {
         name: float(value)
         for name, value in event.items()
@@ -63,27 +65,30 @@ def scalars(event: Event) -> dict[str, float]:
 
 
 def segment_name(attempt: int, sequence: int) -> str:
+    """Returns the file name of one segment of an attempt's log."""
     return f"{attempt:04d}-{sequence:04d}.jsonl"
 
 
 def as_segments(sizes: dict[str, int]) -> list[Segment]:
-    """Oldest first."""
+    """Returns the segments among a listing of file sizes, oldest first."""
     matches = filter(None, map(_SEGMENT.fullmatch, sizes))
     return sorted(Segment(int(match[1]), int(match[2]), match[0], sizes[match[0]]) for match in matches)
 
 
 def segments(writer: Path) -> list[Segment]:
+    """Lists the segments in a writer's folder, oldest first."""
     return as_segments(file_sizes(writer))
 
 
 def read_events(events: Path) -> Iterator[Event]:
+    """Yields the first host's events from all attempts, skipping damaged lines."""
     for segment in segments(events / MAIN_WRITER):
         lines = read_range(events / MAIN_WRITER / segment.name, 0, segment.size).splitlines()
         yield from filter(None, map(decode, lines))
 
 
 def history(events: Path) -> tuple[list[Event], list[Event]]:
-    """The steps and the evaluations that stand: a resume discards what earlier attempts did after its step."""
+    """Returns the step and evaluation events, without those that a later resume from an earlier step discarded."""
     steps: list[Event] = []
     evaluations: list[Event] = []
 

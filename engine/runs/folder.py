@@ -1,4 +1,4 @@
-"""Where a run keeps things, and how runs are named and found."""
+"""Defines the layout of a run's folder, names and finds runs, and reads a run's config, checkpoint list and output."""
 
 import hashlib
 import json
@@ -26,15 +26,19 @@ from maxdeck.engine.text import one_line, printable
 if TYPE_CHECKING:  # A monitor starts sooner without it.
     from maxdeck.engine.config.schema import Config
 
+_OUTPUT_BYTES = 2**16
+
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Gives the paths within one run's folder, which may be in a bucket."""
+
     path: Path
-    host: int = 0  # The one that writes, in a job of several.
+    host: int = 0  # The index of the host that writes, in a multi-host job.
 
     @property
     def local(self) -> "RunFolder":
-        """Where a job writes: the folder itself, or for a bucket a spool on this host."""
+        """Returns the folder that a job writes to: this one, or for a bucket a spool on this host."""
         if not in_bucket(self.path):
             return self
         name = hashlib.sha256(str(self.path).encode()).hexdigest()[:16] + (f"-host{self.host}" if self.host else "")
@@ -42,37 +46,46 @@ class RunFolder:
 
     @property
     def config(self) -> Path:
+        """Returns the path of the run's resolved config."""
         return self.path / "config.yml"
 
     @property
     def events(self) -> Path:
+        """Returns the folder of the event log, which has a subfolder for each writer."""
         return self.path / "events"
 
     @property
     def summary(self) -> Path:
+        """Returns the path of the cached summary of the event log."""
         return self.path / "summary.json"
 
     @property
     def tensorboard(self) -> Path:
+        """Returns the folder of TensorBoard's event files."""
         return self.path / "tensorboard"
 
     @property
     def control(self) -> Path:
+        """Returns the folder in which a live job looks for requests."""
         return self.path / "control"
 
     @property
     def logs(self) -> Path:
+        """Returns the folder of text logs, such as a detached job's output."""
         return self.path / "logs"
 
     @property
     def profiles(self) -> Path:
+        """Returns the folder of profiler traces."""
         return self.path / "profiles"
 
     @property
     def checkpoints(self) -> Path:
+        """Returns the folder that has a subfolder for each saved step."""
         return self.path / "checkpoints"
 
     def saved_model(self) -> MaxdeckModel | None:
+        """Returns the run's committed checkpoints as a model, or None if it has none."""
         return saved_model(self.path)
 
 
@@ -113,6 +126,7 @@ def settings_name(config: "Config") -> str:
 
 
 def folder_of(config: "Config", name: str) -> RunFolder:
+    """Returns the folder for a run of this name. Raises if a run there would overwrite unrelated files."""
     path = any_path(config.run.base_output_directory) / name
     run = RunFolder(path)
     with failures_as_bad_input(path):
@@ -125,6 +139,7 @@ def folder_of(config: "Config", name: str) -> RunFolder:
 
 
 def list_runs(directory: Path) -> list[RunFolder]:
+    """Returns the runs in a directory by name, or the directory itself if it is a run."""
     with failures_as_bad_input(directory):
         if (directory / "events").is_dir():
             return [RunFolder(directory)]
@@ -133,6 +148,7 @@ def list_runs(directory: Path) -> list[RunFolder]:
 
 
 def find_run(name: str, output_directory: str = "runs") -> RunFolder:
+    """Finds a run by its path, or by its name in the output directory. Raises an InputError if there is none."""
     directory = any_path(output_directory)
     for path in (any_path(name), *([] if "://" in name else [directory / name])):
         with failures_as_bad_input(path):
@@ -148,10 +164,8 @@ def _holds_events(path: Path) -> bool:
     return False
 
 
-_OUTPUT_BYTES = 2**16
-
-
 def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flattens nested settings into one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = prefix + one_line(name)
@@ -160,7 +174,8 @@ def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def read_settings(run: RunFolder) -> dict[str, Any]:
-    from maxdeck.engine.config.values import parse_yaml  # Not before a monitor's first frame.
+    """Returns the run's config.yml as flat, unvalidated settings. They are empty if it is unreadable."""
+    from maxdeck.engine.config.values import parse_yaml  # Imported late, so that a monitor starts sooner.
 
     with suppress(OSError, InputError), failures_as_os_errors(run.path):
         settings = parse_yaml(read_range(run.config, 0, 2**20).decode(errors="replace"), "config.yml")
@@ -169,6 +184,7 @@ def read_settings(run: RunFolder) -> dict[str, Any]:
 
 
 def read_checkpoints(run: RunFolder) -> tuple[str, ...]:
+    """Returns the sorted names in the run's checkpoint folder, without uncommitted steps."""
     with suppress(OSError, InputError):
         others = (name for name in entries(run.checkpoints) if not name.isdecimal())
         return tuple(sorted([*others, *(path.name for path in saved_steps(run.checkpoints))]))
@@ -176,7 +192,7 @@ def read_checkpoints(run: RunFolder) -> tuple[str, ...]:
 
 
 def read_output(run: RunFolder) -> tuple[str, ...]:
-    """The end of what the latest detached job printed. A progress bar's redrawn line is kept in its last form."""
+    """Returns the last lines that the latest detached job printed. A redrawn line is kept in its last form."""
     with suppress(OSError):
         if sizes := {name: size for name, size in file_sizes(run.logs).items() if name.startswith("output-")}:
             name, size = max(sizes.items())

@@ -1,4 +1,4 @@
-"""What is wrong with a run now, and what to do about it. A rule is a function that yields alerts."""
+"""Finds what is wrong with a run now, and what to do about it. A rule is a function that yields alerts."""
 
 import statistics
 from collections.abc import Iterator, Mapping
@@ -29,6 +29,8 @@ RULES = {
 
 @dataclass(frozen=True)
 class Situation:
+    """Holds everything that the health rules look at: a run's summary, hosts and state at one moment."""
+
     summary: Summary
     hosts: Mapping[int, Host]
     state: str
@@ -36,7 +38,7 @@ class Situation:
 
 
 def alerts(situation: Situation) -> list[Alert]:
-    """The worst first."""
+    """Returns the run's current alerts, errors first."""
     summary = situation.summary
     seen = summary.detector.last_seen
     latest = {incident.rule: incident for incident in summary.detector.incidents if incident.rule in seen}
@@ -50,7 +52,10 @@ def alerts(situation: Situation) -> list[Alert]:
 
 
 def slow_hosts(hosts: Mapping[int, Host]) -> list[int]:
-    """Collectives even out step times, so the host that holds the others up may show only in its wait for data."""
+    """Returns the hosts whose step time or wait for data is well above the median.
+
+    Collectives even out step times, so a straggler may show only in its wait for data.
+    """
     timed = {n: (host.step_seconds, host.data_seconds or 0) for n, host in hosts.items() if host.step_seconds}
     if len(timed) < 2:
         return []
@@ -59,6 +64,7 @@ def slow_hosts(hosts: Mapping[int, Host]) -> list[int]:
 
 
 def silent_hosts(situation: Situation) -> list[int]:
+    """Returns the hosts whose latest sample is stale compared with the run's latest event."""
     newest = situation.summary.updated or 0
     return [number for number, host in situation.hosts.items() if newest - host.time > liveness.STALE_SECONDS]
 
@@ -72,12 +78,12 @@ def _ending(situation: Situation) -> Iterator[Alert]:
     again = "from the start" if summary.checkpoint is None else f"from checkpoint {summary.checkpoint}"
     if situation.state == "failed":
         text = f"The job failed: {summary.reason}"
-        yield Alert(rule="failed", level="error", text=text, advice=f"Mend that, and the same command goes on {again}.")
+        yield Alert(rule="failed", level="error", text=text, advice=f"Fix that, and the same command resumes {again}.")
     if situation.state == "crashed":
         is_certain = liveness.is_alive(summary.facts.process) is False
         text = "The job's process has gone" if is_certain else "The job has been silent for over a minute"
         advice = (
-            f"It was killed, or lost its host. Look in dmesg and the job's output; the same command goes on {again}."
+            f"It was killed, or lost its host. Look in dmesg and the job's output; the same command resumes {again}."
         )
         yield Alert(rule="stale heartbeat", level="error", text=f"{text}, and logged no end.", advice=advice)
 
@@ -90,7 +96,7 @@ def _silence(situation: Situation) -> Iterator[Alert]:
         text = f"The job has logged nothing for {duration(seconds)}."
         yield Alert(rule="stale heartbeat", level="error", text=text, advice=advice)
     elif silent := [number for number in silent_hosts(situation) if number]:
-        yield Alert(rule="stale heartbeat", level="error", text=f"No word from {_named(silent)}.", advice=advice)
+        yield Alert(rule="stale heartbeat", level="error", text=f"No heartbeat from {_named(silent)}.", advice=advice)
     elif liveness.is_stuck(summary, now):
         text = f"The job is alive, but no step has ended for {duration(now - (summary.progressed or now))}."
         advice = "It is waiting for data or for a device. The run's logs/stacks-host*.txt show which."

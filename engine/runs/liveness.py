@@ -1,4 +1,8 @@
-"""Whether a run's job is alive. A killed job cannot log its end, so the log alone does not say."""
+"""Tells a monitor whether a run's job is alive. A killed job cannot log its end, so the log alone does not say.
+
+It checks the process id where that is visible, and otherwise the log's heartbeat. It only observes: `bucket_sync.Lease`
+excludes other jobs, and `membership` tracks the hosts within one job.
+"""
 
 import socket
 import statistics
@@ -20,7 +24,7 @@ ENDED_STATES = (*FINAL_STATES, "crashed", "empty")
 
 @cache
 def _namespace() -> str:
-    """Containers and reinstalled hosts share host names, and not their process ids."""
+    """Identifies the boot and PID namespace. Containers and reinstalled hosts share host names, but not pids."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
@@ -28,13 +32,14 @@ def _namespace() -> str:
 
 
 def this_process() -> dict[str, Any]:
+    """Returns the fields of a `Process` record for the current process."""
     process = psutil.Process()
     found = Process(host=socket.gethostname(), pid=process.pid, started=process.create_time(), namespace=_namespace())
     return found.model_dump()
 
 
 def is_alive(process: Process | None) -> bool | None:
-    """None if it cannot be seen from here."""
+    """Returns whether a process still runs, or None if it cannot be seen from this host or container."""
     if process is None or process.namespace != _namespace():
         return None
     try:
@@ -45,17 +50,19 @@ def is_alive(process: Process | None) -> bool | None:
 
 
 def silent_seconds(summary: Summary, now: float) -> float:
+    """Returns the time since the run's latest event, or 0 if it has none."""
     return now - (summary.updated or now)
 
 
 def is_stuck(summary: Summary, now: float) -> bool:
-    """Training, by its own account, with no step for far longer than steps take."""
+    """Returns whether the job says that it is training, but has ended no step for far longer than usual."""
     pace = [step.step_seconds for step in summary.detector.pace]
     patience = max(DEAD_SECONDS, 10 * statistics.median(pace)) if pace else 10 * DEAD_SECONDS
     return summary.state == "training" and now - (summary.progressed or now) > patience
 
 
 def true_state(summary: Summary, now: float) -> str:
+    """Returns the logged state, corrected to "empty", "crashed" or "stalled" where the job could not log it."""
     if summary.state in FINAL_STATES:
         return summary.state
     if summary.updated is None:

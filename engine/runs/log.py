@@ -1,4 +1,4 @@
-"""The job's side of the event log."""
+"""Writes a job's event log, heartbeat and summary."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ import psutil
 from maxdeck.engine.errors import first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.runs import events
+from maxdeck.engine.runs.backlog import Backlog
 from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import HEARTBEAT_SECONDS
@@ -20,25 +21,26 @@ from maxdeck.engine.runs.summary import UNSAVED
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.files import write_atomically
 
-# In a bucket, the open one is uploaded again and again.
+# Segments are smaller in a bucket, where the open one is uploaded repeatedly.
 SEGMENT_BYTES = 8 * 2**20
 BUCKET_SEGMENT_BYTES = 2**20
 SUMMARY_SECONDS = 10
-BACKLOG_BYTES = 2**28  # What may wait in memory for room on the disk.
 _REPEAT_ALERT_SECONDS = 3600
 DISPLACED_SECONDS = 30  # A network file system may be away for a moment.
 Watcher = Callable[[Event], None]
 
 
 class EventLog:
-    """An event is in the file when `emit` returns, so a kill loses none that a checkpoint relies on. While
-    the disk is full, events wait in memory.
+    """Appends a job's events to its run's log.
 
-    `watchers` hear each event at once and must be quick. All else is done by a thread, off the training loop and
-    through a long compile. It reads the log back as any monitor does, for the `sinks`, the summary and the health
-    rules; it writes the heartbeat; and it calls each of `chores` four times a second.
+    An event is in the file when `emit` returns, so a kill loses none that a checkpoint relies on. While the disk is
+    full, events wait in memory.
 
-    `run` is the folder that the job writes to now. When that changes, each of `followers` is told.
+    `watchers` receive each event at once and must be fast. A thread does the rest, off the training loop and also
+    during a long compile. It reads the log back as any monitor does, for the `sinks`, the summary and the health rules;
+    it writes the heartbeat; and it calls each of `periodic_tasks` four times a second.
+
+    `run` is the folder that the job writes to now. When that changes, each of `move_listeners` is called.
     """
 
     _file: BinaryIO
@@ -61,7 +63,7 @@ class EventLog:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._watch = Watch(run).catch_up() if host == 0 else None
         self._attempt = max((segment.attempt for segment in events.segments(self._folder)), default=-1) + 1
-        self._backlog = bytearray()
+        self._backlog = Backlog()
         self._open_segment(0)
         self._displaced_at: float | None = None
         self._is_moved = False
@@ -69,10 +71,11 @@ class EventLog:
         self._alerted_at: dict[tuple[str, int | None], float] = {}
         self._lock = threading.RLock()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._keep_serving, name="events", daemon=True)
+        self._thread = threading.Thread(target=self._run_thread, name="events", daemon=True)
         self._thread.start()
 
     def emit(self, kind: str, /, **fields: Any) -> None:
+        """Logs an event of this type with the current time, and passes it to the watchers."""
         with self._lock:
             event = {"type": kind, **fields, "time": time.time()}
             if self._watch or kind != "step":  # The steps are the same on every host, so the first logs them.
@@ -119,34 +122,38 @@ class EventLog:
             (self._folder / events.segment_name(self._attempt, 0)).write_bytes(self._start_line)
         with self._file as lost:
             with contextlib.suppress(OSError):  # A network file system drops a deleted file's content.
-                self._backlog[:0] = os.pread(lost.fileno(), lost.tell(), 0)
+                self._backlog.prepend(os.pread(lost.fileno(), lost.tell(), 0))
             self._open_segment(self._sequence)
         self._write(b"")
 
     def close(self) -> None:
+        """Stops the thread, passes the last events to the sinks, and writes the final summary."""
         self._closing.set()
         self._thread.join()
         with contextlib.suppress(OSError):
-            self._serve()
-            self._serve(is_last=True)  # With the alerts that the first one logged.
+            self._process_new_events()
+            self._process_new_events(is_last=True)  # With the alerts that the first one logged.
         self._file.close()
 
     def _write(self, line: bytes) -> None:
         was_clear = not self._backlog
-        self._backlog += line
+        self._backlog.append(line)
         try:
-            if was_clear and (full := self._file).tell() > self._segment_bytes and self.is_in_place():
+            if was_clear and self._file.tell() > self._segment_bytes and self.is_in_place():
+                full = self._file
                 self._open_segment(self._sequence + 1)
                 full.close()
-            while self._backlog:
-                written = self._file.write(self._backlog)
-                self._first_line = self._first_line or bytes(self._backlog[: min(written, 4096)])
-                del self._backlog[:written]
+            self._backlog.drain(self._write_to_segment)
         except OSError as error:
-            if len(self._backlog) > BACKLOG_BYTES:
+            if self._backlog.is_over_limit:
                 raise
             if was_clear:
-                notice(f"Cannot write to {self._folder}: {error.strerror}. The job goes on, with its log in memory.")
+                notice(f"Cannot write to {self._folder}: {error.strerror}. The job continues, with its log in memory.")
+
+    def _write_to_segment(self, data: bytearray) -> int:
+        written = self._file.write(data)
+        self._first_line = self._first_line or bytes(data[: min(written, 4096)])
+        return written
 
     def _open_segment(self, sequence: int) -> None:
         path = self._folder / events.segment_name(self._attempt, sequence)
@@ -169,27 +176,28 @@ class EventLog:
         self._displaced_at = None if is_in_place else self._displaced_at or time.monotonic()
         return is_in_place
 
-    def _keep_serving(self) -> None:
+    def _run_thread(self) -> None:
         while not self._closing.wait(0.25):
             with contextlib.suppress(OSError):  # Such as a full disk, which `emit` reports.
                 for chore in self.chores if self.is_in_place() else ():
                     chore()
                 if time.monotonic() - self._emitted_at > HEARTBEAT_SECONDS:
                     self.emit("heartbeat")
-                self._serve()
+                self._process_new_events()
 
-    def _serve(self, is_last: bool = False) -> None:
-        if (watch := self._watch) is None or not self.is_in_place():
+    def _process_new_events(self, is_last: bool = False) -> None:
+        watch = self._watch
+        if watch is None or not self.is_in_place():
             return
         while True:
-            watch.take(news := watch.fetch())
+            news = watch.fetch()
+            watch.take(news)
             for sink in tuple(self._sinks):
                 self._feed(sink, news.events)
             if not watch.unread_bytes:
                 break
-        if (
-            not watch.trouble and events.segment_name(self._attempt, 0) in watch.summary.files
-        ):  # Not the last attempt's.
+        has_read_this_attempt = events.segment_name(self._attempt, 0) in watch.summary.files
+        if has_read_this_attempt and not watch.trouble:
             self._log_new_alerts(watch)
         if is_last or time.monotonic() - self._summarised_at > SUMMARY_SECONDS:
             write_atomically(self._run.summary, watch.summary.model_dump_json().encode(), durable=False)
@@ -199,9 +207,10 @@ class EventLog:
         try:
             for event in batch:
                 sink(event)
-        except Exception as error:  # A mirror of the log is never worth the run.
+        except Exception as error:  # A sink's failure must never end the run.
             self._sinks.remove(sink)
-            notice(f"{type(sink).__name__} failed and is switched off; the run goes on: {first_line(error)}")
+            name = type(sink).__name__.removesuffix("Sink")
+            notice(f"Logging to {name} failed and is switched off; the run continues: {first_line(error)}")
 
     def _log_new_alerts(self, watch: Watch) -> None:
         for alert in watch.alerts:

@@ -1,4 +1,4 @@
-"""What readers keep of events. Building one checks its types and makes its text safe for a terminal."""
+"""Defines the records that readers keep of events. Building one checks its types and makes its text safe to print."""
 
 from typing import Annotated, Any, Literal
 
@@ -23,18 +23,22 @@ Level = Literal["info", "warning", "error"]
 
 
 class Record(BaseModel):
+    """Is the base of all records. It stores NaN and infinity as strings in JSON."""
+
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 
 
 class Process(Record):
+    """Identifies a process. The start time tells it from a later one with the same id."""
+
     host: Name
     pid: Annotated[int, Field(gt=0, lt=2**31)]
     started: Moment
-    namespace: Name = ""  # Within which the pid means something.
+    namespace: Name = ""  # The boot and PID namespace in which the pid is valid.
 
 
 class Facts(Record):
-    """From the latest start."""
+    """Holds what the latest start event said about the job."""
 
     model: Name = ""
     steps: Whole | None = None
@@ -45,16 +49,20 @@ class Facts(Record):
     mesh: dict[Name, Whole] = {}
     checkpointing: bool = True
     process: Process | None = None
-    inputs: dict[Name, Name] | None = None  # The digest of each.
+    inputs: dict[Name, Name] | None = None  # The digest of each input.
 
 
 class LogLine(Record):
+    """Holds one line of the dashboard's log."""
+
     time: Moment
     level: Level = "info"
     text: Words
 
 
 class Saved(Record):
+    """Describes one saved checkpoint: its step, and the time and bytes that it took."""
+
     step: Whole
     time: Moment
     seconds: Amount | None = None
@@ -62,33 +70,42 @@ class Saved(Record):
 
 
 class Sample(Record):
+    """Holds a text that the model generated during the run."""
+
     step: Whole | None = None
     prompt: Words = ""
     text: Words
 
 
 class Table(Record):
+    """Holds a logged table, cut to 32 columns and 128 rows."""
+
     step: Whole | None = None
     columns: Annotated[list[Name], BeforeValidator(lambda columns: columns[:32])]
     rows: Annotated[list[list[float | Name]], BeforeValidator(lambda rows: [row[:32] for row in rows[:128]])]
 
 
 class Memory(Record):
-    """Here and in the samples below, None is "not reported", never zero."""
+    """Holds memory use in bytes. Here and in the subclasses, None means "not reported", never zero."""
 
     memory_used: Amount | None = None
     memory_total: Amount | None = None
 
     @property
     def memory_share(self) -> float | None:
+        """Returns the fraction of the memory that is in use, if it is known."""
         return share(self.memory_used, self.memory_total)
 
 
 class Chip(Memory):
+    """Holds one sample of a device's memory and utilization."""
+
     utilization: Amount | None = None  # The share of the time that it was busy.
 
 
 class Host(Memory):
+    """Holds one sample of a host's resource use, and of its devices'."""
+
     time: Moment
     hostname: Name = ""
     step_seconds: Amount | None = None
@@ -99,16 +116,20 @@ class Host(Memory):
 
     @property
     def chip_memory_share(self) -> float | None:
+        """Returns the fraction of memory in use on the fullest device, if any reports it."""
         return max((chip.memory_share for chip in self.chips if chip.memory_share is not None), default=None)
 
 
 class Alert(Record):
+    """Describes a problem that a health rule found, with advice."""
+
     rule: Name
     level: Level
     text: Words
     advice: Words
-    step: Whole | None = None  # Of an incident. A lasting condition has none.
+    step: Whole | None = None  # The step of an incident. A lasting condition has none.
 
 
 def share(part: float | None, whole: float | None) -> float | None:
+    """Returns `part / whole`, at most 1, or None if either is unknown or the whole is zero."""
     return min(part / whole, 1) if part is not None and whole else None

@@ -1,4 +1,4 @@
-"""Samples this host and its chips into the log. What a platform does not report is left out, never made zero."""
+"""Samples the resource use of this host and its chips into the log. Unreported values are left out, never zero."""
 
 import importlib
 import os
@@ -29,6 +29,7 @@ _TPU_METRICS = {
 
 
 def host_usage(folder: Path) -> Reading:
+    """Returns the host's or container's memory use, and the free space on the folder's disk, in bytes."""
     memory = psutil.virtual_memory()
     usage = {"memory_used": memory.total - memory.available, "memory_total": memory.total}
     with suppress(OSError, ValueError, KeyError):  # A container is killed at its own limit, not at the host's.
@@ -42,17 +43,18 @@ def host_usage(folder: Path) -> Reading:
 
 
 def allocator_probe(devices: Sequence[Any]) -> Probe:
-    """JAX's own count. Unlike the driver's, it leaves out the pool that JAX has reserved and not used."""
+    """Returns a probe of JAX's own memory count, which unlike the driver's omits the unused reserved pool."""
 
     def read(device: Any) -> Reading:
         stats = device.memory_stats() or {}
         names = {"memory_used": "peak_bytes_in_use", "memory_total": "bytes_limit"}
-        return {ours: stats[theirs] for ours, theirs in names.items() if theirs in stats}
+        return {field: stats[stat] for field, stat in names.items() if stat in stats}
 
     return lambda: [read(device) for device in devices]
 
 
 def nvml_probe() -> Probe:
+    """Returns a probe of the visible GPUs' utilization and memory, through NVML."""
     nvml = importlib.import_module("pynvml")
     nvml.nvmlInit()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -75,6 +77,7 @@ def nvml_probe() -> Probe:
 
 
 def libtpu_probe() -> Probe:
+    """Returns a probe of the TPUs' duty cycle and HBM use, through libtpu's monitoring SDK."""
     # Importing the SDK has been known to crash a process, so a child tries first.
     trial = [sys.executable, "-P", "-c", "import libtpu.sdk"]
     subprocess.run(trial, check=True, capture_output=True, timeout=60, env=os.environ | {"TPU_SKIP_MDS_QUERY": "1"})
@@ -85,34 +88,42 @@ def libtpu_probe() -> Probe:
     def read() -> list[Reading]:
         readings: dict[int, Reading] = {}
         for name in supported:
-            ours, scale = _TPU_METRICS[name]
+            field, scale = _TPU_METRICS[name]
             for index, text in enumerate(monitoring.get_metric(name).data()):
                 reading = readings.setdefault(index, {})
                 with suppress(ValueError):
-                    reading[ours] = float(text) * scale
+                    reading[field] = float(text) * scale
         return list(readings.values())
 
     return read
 
 
 def platform_probe(platform: str) -> Probe | None:
+    """Returns the driver's probe for a JAX platform, or None if there is none that works."""
     with suppress(Exception):  # A missing library, driver or permission, each under a type of its own.
         return {"gpu": nvml_probe, "tpu": libtpu_probe}[platform]()
     return None
 
 
 def chip_usage(probes: Sequence[Probe | None], count: int) -> list[Reading]:
-    """Later probes win. One that counts chips where JAX counts two devices to each serves both."""
+    """Merges the probes' readings for each of `count` devices. Later probes take precedence.
+
+    Where JAX counts two devices per chip, a reading for the chip serves both.
+    """
     chips: list[Reading] = [{} for _ in range(count)]
     for probe in filter(None, probes):
         with suppress(Exception):
-            if (readings := probe()) and count % len(readings) == 0:
+            readings = probe()
+            if readings and count % len(readings) == 0:
                 chips = [chip | readings[index * len(readings) // count] for index, chip in enumerate(chips)]
     return chips
 
 
 class Sampler:
-    """A watcher of the steps, with a thread of its own: a driver that hangs must not stop the heartbeat."""
+    """Logs a "devices" event every few seconds, with resource use and the recent step times.
+
+    It has a thread of its own, because a driver that hangs must not stop the heartbeat.
+    """
 
     def __init__(self, folder: Path, devices: Sequence[Any]) -> None:
         self._folder = folder
@@ -125,10 +136,12 @@ class Sampler:
             self._steps.append(event)
 
     def start(self, emit: Callable[..., None]) -> None:
+        """Starts the thread, which logs through `emit`."""
         self._thread = threading.Thread(target=self._keep_sampling, args=(emit,), name="devices", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
+        """Stops the thread, waiting at most a second for it."""
         self._closing.set()
         self._thread.join(1)
 

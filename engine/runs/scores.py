@@ -1,4 +1,4 @@
-"""The scores of a run's checkpoints. They are in its event log, each in a file of its own, which needs no lock."""
+"""Stores the scores of a run's checkpoints in its event log, each in a file of its own, which needs no lock."""
 
 import os
 import time
@@ -14,13 +14,13 @@ WRITER = "scores"
 
 
 def write_scores(run: RunFolder, checkpoint: int, asked: Mapping[str, Any], scores: Mapping[str, float]) -> None:
-    """As in any evaluation, the step counts the updates done."""
+    """Logs a checkpoint's scores. As in any evaluation event, the step counts the updates done."""
     line = encode({"type": "eval", "step": checkpoint + 1, **scores, "asked": asked, "time": time.time()})
     buckets.write_whole(run.events / WRITER / segment_name(time.time_ns(), os.getpid()), line)
 
 
 def read_scores(run: RunFolder, known: Collection[str] = ()) -> dict[str, Event | None]:
-    """By file, oldest first. None stands for a damaged one."""
+    """Returns the score events by file name, oldest first, except those in `known`. A damaged one is None."""
     found = {}
     for file in (file for file in segments(run.events / WRITER) if file.name not in known):
         with suppress(FileNotFoundError):
@@ -30,7 +30,7 @@ def read_scores(run: RunFolder, known: Collection[str] = ()) -> dict[str, Event 
 
 
 def by_step(events: Iterable[Event | None]) -> dict[int, dict[str, float]]:
-    """In the order of the steps. Of two scores with one name, the later stands."""
+    """Merges score events by step, in ascending order. Of two scores with one name, the later wins."""
     merged: dict[int, dict[str, float]] = {}
     for event in sorted(filter(None, events), key=lambda event: event["step"]):
         merged.setdefault(event["step"], {}).update(scalars(event))

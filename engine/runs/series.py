@@ -1,4 +1,4 @@
-"""One metric over any number of steps, in bounded space. Thinning keeps the extremes, and so the spikes."""
+"""Stores one metric over any number of steps in bounded space. Downsampling keeps the extremes, and so the spikes."""
 
 import bisect
 import math
@@ -13,7 +13,7 @@ _LARGEST = 1e300  # Beyond this, sums and axes would overflow.
 
 
 class Span(NamedTuple):
-    """The values of some neighbouring steps."""
+    """Summarises a metric's values over consecutive steps."""
 
     first: int
     last: int
@@ -25,32 +25,40 @@ class Span(NamedTuple):
 
     @property
     def mean(self) -> float:
+        """Returns the mean of the finite values, or NaN if there are none."""
         return self.total / self.finite if self.finite else math.nan
 
     def joined(self, later: "Span") -> "Span":
+        """Returns the span that covers this one and the next."""
         low = min(self.low, later.low)
         high = max(self.high, later.high)
-        sums = self.total + later.total, self.finite + later.finite, self.broken + later.broken
-        return Span(self.first, later.last, low, high, *sums)
+        total = self.total + later.total
+        return Span(self.first, later.last, low, high, total, self.finite + later.finite, self.broken + later.broken)
 
 
 @dataclass(slots=True)  # Not a Record: setting a field of one is slow, and this is done for each metric of each step.
 class Series:
-    """No span crosses a fence, a step that the run may resume from, so a resume can cut the series exactly."""
+    """Holds a metric as at most `MAX_SPANS` spans.
+
+    No span crosses a step that the run may resume from, so a resume can cut the series exactly.
+    """
 
     spans: list[Span] = field(default_factory=list)
     stride: Annotated[int, Field(gt=0)] = 1
     latest: float | None = None
 
-    def add(self, step: int, value: float, fences: Sequence[int] = ()) -> None:
+    def add(self, step: int, value: float, resume_steps: Sequence[int] = ()) -> None:
+        """Appends a value, and halves the resolution if there are too many spans. `resume_steps` is sorted."""
         self.latest = value
         is_finite = -_LARGEST < value < _LARGEST
         values = (value, value, value, 1, 0) if is_finite else (math.inf, -math.inf, 0.0, 0, 1)
-        self._append(Span(step, step, *values), fences)
+        self._append(Span(step, step, *values), resume_steps)
         while len(self.spans) > MAX_SPANS:
-            spans, self.spans, self.stride = self.spans, [], self.stride * 2
+            spans = self.spans
+            self.spans = []
+            self.stride *= 2
             for span in spans:
-                self._append(span, fences)
+                self._append(span, resume_steps)
 
     def cut(self, step: int) -> None:
         """Forgets this step and all later ones."""
@@ -60,14 +68,15 @@ class Series:
             self.latest = self.spans[-1].mean if is_exact else None
 
     def nearest(self, step: float) -> Span | None:
+        """Returns the span closest to a step, or None if the series is empty."""
         return min(self.spans, key=lambda span: max(span.first - step, step - span.last), default=None)
 
-    def _append(self, span: Span, fences: Sequence[int]) -> None:
+    def _append(self, span: Span, resume_steps: Sequence[int]) -> None:
         spans = self.spans
         start = spans[-1].first if spans else -1
         stride = min(self.stride, 1 + start // 8)  # The first steps stay apart, for a log axis.
         is_near = start >= 0 and span.first - start < stride
-        if is_near and bisect.bisect(fences, start) >= bisect.bisect(fences, span.first):
+        if is_near and bisect.bisect(resume_steps, start) >= bisect.bisect(resume_steps, span.first):
             spans[-1] = spans[-1].joined(span)
         else:
             spans.append(span)

@@ -1,10 +1,15 @@
-"""The health rules that watch the steps go by. Those that judge the present are in health.py."""
+"""Raises alerts from the sequence of logged steps. The rules that look at the present state are in health.py.
+
+These spike rules only warn, on the host and afterwards, from the median and the median absolute deviation. They are
+separate from `train/spike_guard.py`, which skips updates inside the compiled step by MaxText's mean-and-sigma rule.
+"""
 
 import math
 import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from maxdeck.engine.runs.event_text import describe_program
 from maxdeck.engine.runs.records import Alert, Name, Record
 from maxdeck.engine.text import figure
 
@@ -14,18 +19,21 @@ _KEPT = 100
 
 
 class Pace(NamedTuple):
+    """Holds one step's duration, and how much of it was spent waiting for data."""
+
     step_seconds: float
     data_seconds: float
 
 
 class Limit(Record):
-    """What is usual for one metric, from its latest values."""
+    """Tracks the median and the scaled median absolute deviation of a metric's latest values."""
 
     values: list[float] = []
     usual: float | None = None
     deviation: float = 0.0
 
     def learn(self, value: float) -> None:
+        """Adds a value, and every few values recomputes the statistics."""
         self.values.append(value)
         if len(self.values) >= 2 * _REFRESH and len(self.values) % _REFRESH == 0:
             del self.values[:-WINDOW]
@@ -34,6 +42,8 @@ class Limit(Record):
 
 
 class Detector(Record):
+    """Watches steps and compiles for incidents, such as loss spikes. It is stored in the summary."""
+
     incidents: list[Alert] = []
     loss: Limit = Limit()
     grad_norm: Limit = Limit()
@@ -42,6 +52,7 @@ class Detector(Record):
     last_seen: dict[str, int] = {}  # The latest step at which each rule held.
 
     def restart(self, step: int) -> None:
+        """Forgets the statistics, and the incidents from `step` on."""
         self.incidents = [incident for incident in self.incidents if (incident.step or 0) < step]
         self.loss = Limit()
         self.grad_norm = Limit()
@@ -50,7 +61,9 @@ class Detector(Record):
         self.last_seen = {}
 
     def see_step(self, step: int, values: Mapping[str, float]) -> None:
-        if 0 <= (seconds := values.get("step_seconds", -1)) < 2**32:
+        """Checks one step's metrics for skips, non-finite values and spikes."""
+        seconds = values.get("step_seconds", -1)
+        if 0 <= seconds < 2**32:
             self.pace.append(Pace(seconds, min(seconds, max(0, values.get("data_seconds", 0)))))
             del self.pace[:-WINDOW]
         loss = values.get("loss")
@@ -82,7 +95,7 @@ class Detector(Record):
             self.grad_norm.learn(norm)
 
     def see_compile(self, step: int, name: str) -> None:
-        """Compiling one function for several shapes at one step, as a save does, counts once."""
+        """Notes a compile, and alerts on one at a third step. Several at one step, as in a save, count once."""
         if name not in self.compiled_at and len(self.compiled_at) >= _KEPT:
             return
         steps = self.compiled_at[name] = sorted({*self.compiled_at.get(name, ()), step})[-3:]
@@ -90,7 +103,8 @@ class Detector(Record):
             advice = (
                 "Its inputs change shape or type. Pad them to one size; JAX_EXPLAIN_CACHE_MISSES=1 names the cause."
             )
-            self._raise("recompiling", step, f"{name} was compiled at steps {', '.join(map(str, steps))}.", advice)
+            text = f"{describe_program(name).capitalize()} was compiled at steps {', '.join(map(str, steps))}."
+            self._raise("recompiling", step, text, advice)
 
     def _raise(self, rule: str, step: int, text: str, advice: str) -> None:
         is_new = step - self.last_seen.get(rule, -WINDOW) >= WINDOW  # One incident for a bad stretch.

@@ -1,4 +1,4 @@
-"""A stretch of steps read again from the log, for a chart that is zoomed in further than the summary can show."""
+"""Rereads a range of steps from the log, for a chart that is zoomed in further than the summary can show."""
 
 import math
 import re
@@ -17,12 +17,15 @@ _STEP = re.compile(rb'\{"type":"step","step":(\d+),')
 
 @dataclass
 class Detail:
+    """Holds some metrics over the steps from `first` to `last`."""
+
     names: frozenset[str]
     first: float
     last: float = math.inf  # To follow a live run.
     series: dict[str, Series] = field(default_factory=dict)
 
     def fold(self, events: Iterable[Event]) -> None:
+        """Adds the events' values that lie in the range, and drops those that a resume discarded."""
         for event in events:
             if event["type"] == "start":
                 self.go_back(event["step"])
@@ -34,17 +37,18 @@ class Detail:
                     series.add(step, values[name])
 
     def go_back(self, step: int) -> None:
+        """Drops the values from `step` on."""
         for series in self.series.values():
             series.cut(step)
 
 
 def read_detail(run: RunFolder, summary: Summary, names: frozenset[str], first: float, last: float) -> Detail | None:
-    """As far as the summary has read. None if that would take too long."""
+    """Reads a range of steps, as far as the summary has read the log. Returns None if that is too much."""
     files = [(name, file.bytes, *file.steps) for name, file in summary.files.items() if file.steps]
     if sum(size for _, size, low, high in files if low <= last and high >= first) > MAX_BYTES:
         return None
 
-    def may_matter(line: bytes) -> bool:  # Spares parsing the lines outside the stretch.
+    def may_matter(line: bytes) -> bool:  # Avoids parsing the lines outside the range.
         match = _STEP.match(line)
         return not match or first <= int(match[1]) <= last
 
@@ -53,6 +57,6 @@ def read_detail(run: RunFolder, summary: Summary, names: frozenset[str], first: 
         if low <= last and high >= first:
             lines = read_range(run.events / MAIN_WRITER / name, 0, size).splitlines()
             detail.fold(filter(None, map(decode, filter(may_matter, lines))))
-        elif high < first:  # After a resume from before the stretch, what was read of it no longer stands.
+        elif high < first:  # After a resume from before the range, what was read of it is obsolete.
             detail.go_back(low)
     return detail

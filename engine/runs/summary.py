@@ -1,4 +1,4 @@
-"""A run at a glance, in bounded space. It is a fold over the events, so it can always be rebuilt."""
+"""Summarises a run in bounded space. The summary is a fold over the events, so it can always be rebuilt."""
 
 import math
 from typing import Literal
@@ -31,19 +31,21 @@ MAX_MARKS = 256
 MAX_TEXTS = 16
 MAX_SAMPLES = 8
 UNSAVED = "unsaved"  # The alert that a job raises itself, and that lasts until its next checkpoint.
-SCORES = "score/"  # Before the names of their series.
+SCORES = "score/"  # The prefix of the series that hold checkpoints' scores.
 MarkKind = Literal["eval", "checkpoint", "restart", "skipped"]
 
 
 class Covered(Record):
-    """How much of one file of the log is folded in, and which steps it holds."""
+    """Records how much of one file of the log is folded in, and which steps it holds."""
 
     bytes: Whole = 0
-    ending: int = 0  # A checksum of the last few of them, which hold a time, and so tell this file from another run's.
+    ending: int = 0  # A checksum of the last few bytes, whose timestamp tells this file from another run's.
     steps: tuple[Whole, Whole] | None = None
 
 
 class Summary(Record):
+    """Holds all that monitors show of a run. Its JSON form is summary.json."""
+
     format: Literal[1] = 1
     facts: Facts = Facts()
     state: Name = "starting"
@@ -70,21 +72,24 @@ class Summary(Record):
 
     @property
     def checkpoint(self) -> int | None:
+        """Returns the step of the latest checkpoint, if there is one."""
         return self.saves[-1].step if self.saves else None
 
     def latest(self, name: str) -> float | None:
+        """Returns the latest value of a metric, if it is known."""
         return self.series[name].latest if name in self.series else None
 
     def seconds_left(self) -> float | None:
-        """At the pace of the last tenth or so of the run."""
+        """Estimates the remaining time from the step times of about the last tenth of the run."""
         spans = self.series["step_seconds"].spans[-40:] if "step_seconds" in self.series else []
-        if self.facts.steps is None or not (timed := sum(span.finite for span in spans)):
+        timed = sum(span.finite for span in spans)
+        if self.facts.steps is None or not timed:
             return None
         pace = sum(span.total for span in spans) / timed
         return max(self.facts.steps - self.steps_done, 0) * min(max(pace, 0), 2**32)
 
     def fold(self, event: Event | None) -> None:
-        """An event of a type that is not known says only that the job is alive."""
+        """Applies one event, or counts it as damaged. One of an unknown type says only that the job is alive."""
         try:
             if event is None or not 0 <= event["time"] < 2**35:
                 raise ValueError
@@ -93,7 +98,7 @@ class Summary(Record):
             self.damaged_lines += 1
 
     def show_scores(self, scores: dict[int, dict[str, float]]) -> None:
-        """All of them anew: they come from another writer, and in any order."""
+        """Replaces all the score series, since scores come from another writer and in any order."""
         self.series = {name: series for name, series in self.series.items() if not name.startswith(SCORES)}
         for step, values in scores.items():
             self._record(step, {SCORES + name: value for name, value in values.items()})
@@ -132,17 +137,19 @@ class Summary(Record):
             case "alert" if event.get("rule") == UNSAVED:
                 self.unsaved = Alert(**event)
             case "compiled":
-                self.detector.see_compile(self.steps_done, printable(event.get("name", "the step")))
+                self.detector.see_compile(self.steps_done, printable(event.get("name", "train_step")))
             case "devices":
                 self.host = Host(**event)
                 if self.steps_done:
                     self._record(self.steps_done - 1, _usage(self.host))
-            case "sample" if name := _room(self.samples, event.get("name", "sample")):
-                self.samples[name] = [*self.samples.get(name, [])[1 - MAX_SAMPLES :], Sample(**event)]
-            case "table" if name := _room(self.tables, event.get("name", "table")):
-                self.tables[name] = Table(**event)
-        if told := event_text.tell(event):
-            self.log.append(LogLine(time=time, level=told[0], text=told[1]))
+            case "sample":
+                if name := _admitted_name(self.samples, event.get("name", "sample")):
+                    self.samples[name] = [*self.samples.get(name, [])[1 - MAX_SAMPLES :], Sample(**event)]
+            case "table":
+                if name := _admitted_name(self.tables, event.get("name", "table")):
+                    self.tables[name] = Table(**event)
+        if described := event_text.tell(event):
+            self.log.append(LogLine(time=time, level=described[0], text=described[1]))
             del self.log[:-MAX_LOG_LINES]
 
     def _start(self, event: Event, time: float) -> None:
@@ -160,10 +167,12 @@ class Summary(Record):
         self.host = None
         self.unsaved = None
         self.is_stopped_by_input = False
-        self.began, self.progressed, self.attempts = self.began or launched, time, self.attempts + 1
+        self.began = self.began or launched
+        self.progressed = time
+        self.attempts += 1
 
     def _step(self, step: int, values: dict[str, float]) -> None:
-        if step < self.steps_done:  # The line that told of the resume is damaged.
+        if step < self.steps_done:  # The start event of the resume is damaged.
             self._go_back(step)
         self.steps_done = step + 1
         self._record(step, values)
@@ -185,14 +194,14 @@ class Summary(Record):
         self.steps_done = step
 
     def _record(self, step: int, values: dict[str, float]) -> None:
-        fences = list(self.ledger.steps_seconds_at)
+        resume_steps = list(self.ledger.steps_seconds_at)
         known = self.series
         for name, value in values.items():
             if name not in known:
-                if not (name := _room(known, name, MAX_SERIES)):
+                if not (name := _admitted_name(known, name, MAX_SERIES)):
                     continue
                 known.setdefault(name, Series())
-            known[name].add(step, value, fences)
+            known[name].add(step, value, resume_steps)
 
     def _mark(self, kind: MarkKind, step: int) -> None:
         steps = [*self.marks.get(kind, ()), step]
@@ -202,7 +211,7 @@ class Summary(Record):
 
 
 def points_of(event: Event) -> tuple[int, dict[str, float]]:
-    """A step's or an evaluation's numbers, under the names of their series."""
+    """Returns the step of a step or evaluation event, and its metrics under the names of their series."""
     prefix = "eval/" if event["type"] == "eval" else ""
     return event["step"], {prefix + name: value for name, value in scalars(event).items()}
 
@@ -218,7 +227,7 @@ def _usage(host: Host) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _room(known: dict, name: object, limit: int = MAX_TEXTS) -> str:
-    """The name made safe, or nothing if there are too many."""
+def _admitted_name(known: dict, name: object, limit: int = MAX_TEXTS) -> str:
+    """Returns the name made safe to print, or "" if it is new and `known` is full."""
     safe = one_line(name)[:200]
     return safe if safe in known or len(known) < limit else ""

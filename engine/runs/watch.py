@@ -19,11 +19,13 @@ from maxdeck.engine.storage.buckets import failures_as_os_errors, file_sizes, in
 
 HOSTS_SECONDS = 4
 _HOST_TAIL_BYTES = 2**14
-_MOST_FILES_AT_ONCE = 32
+_MAX_PARALLEL_READS = 32
 _ENDING_BYTES = 16
 
 
 class Chunk(NamedTuple):
+    """Holds the events read from one log file up to the offset `end`, with a checksum of the last bytes."""
+
     file: str
     end: int
     ending: int
@@ -32,9 +34,9 @@ class Chunk(NamedTuple):
 
 @dataclass
 class News:
-    """The result of one look at the folder."""
+    """Holds the result of one poll of the run's folder."""
 
-    summary: Summary | None = None  # To start again from.
+    summary: Summary | None = None  # If set, it replaces the watcher's summary.
     chunks: list[Chunk] = field(default_factory=list)
     hosts: dict[int, Host] | None = None
     scores: dict[str, Event | None] = field(default_factory=dict)
@@ -43,11 +45,12 @@ class News:
 
     @property
     def events(self) -> list[Event]:
+        """Returns the undamaged events of all chunks, in order."""
         return [event for chunk in self.chunks for event in chunk.events if event]
 
 
 class Watch:
-    """`fetch` does all the waiting and may run in a thread, between calls of `take`, which changes what is shown."""
+    """Follows one run. `fetch` does all the I/O and may run in a thread; `take` then applies its result."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
@@ -64,6 +67,7 @@ class Watch:
 
     @property
     def hosts(self) -> dict[int, Host]:
+        """Returns the latest resource sample of each host in the current attempt."""
         facts = self.summary.facts
         began = facts.process.started if facts.process and self.summary.attempts > 1 else 0  # Of this attempt.
         others = {n: host for n, host in self._other_hosts.items() if n < facts.hosts and host.time > began}
@@ -71,33 +75,37 @@ class Watch:
 
     @property
     def is_live(self) -> bool:
+        """Returns whether the run's job is known to be running."""
         return self.state not in (*liveness.ENDED_STATES, "reading", "gone", "unreachable")
 
     @property
     def is_behind(self) -> bool:
-        """Whether to fetch again at once."""
+        """Returns whether to fetch again at once: the log has more, or a crash needs confirming."""
         return not self.trouble and (self.unread_bytes > 0 or (self._seemed_dead and self.state != "crashed"))
 
     def situation(self) -> health.Situation:
+        """Returns the input of the health rules, as of now."""
         return health.Situation(self.summary, self.hosts, self.state, time.time())
 
     def catch_up(self) -> "Watch":
+        """Reads to the end of the log, and returns this watcher."""
         self.take(self.fetch())
         while self.is_behind:
             self.take(self.fetch())
         return self
 
     def fetch(self) -> News:
+        """Reads what is new without changing what is shown. A failure is returned as `trouble`."""
         try:
             listed = segments(self.run.events / MAIN_WRITER)
             if not listed:
                 with failures_as_os_errors(self.run.path):
                     return News(trouble=None if self.summary.updated is None and self.run.events.is_dir() else "gone")
             news = News(
-                None if self._is_loaded and self._agrees(self.summary, listed) else self._stored_summary(listed)
+                None if self._is_loaded and self._matches_log(self.summary, listed) else self._stored_summary(listed)
             )
             summary = news.summary or self.summary
-            self._read_on(summary, listed, news)
+            self._read_more(summary, listed, news)
             may_have_hosts = summary.facts.hosts > 1 or not summary.attempts
             if may_have_hosts and time.monotonic() - self._hosts_read_at > HOSTS_SECONDS:
                 news.hosts = self._read_hosts()
@@ -111,7 +119,7 @@ class Watch:
             return News(trouble=error.strerror or str(error))
 
     def take(self, news: News) -> bool:
-        """True if anything has changed."""
+        """Applies the result of `fetch`, and returns whether anything has changed."""
         before = (self.state, self.alerts, self.trouble)
         if news.summary:
             self.summary = news.summary
@@ -131,11 +139,11 @@ class Watch:
             self.summary.show_scores(by_step(self._scores.values()))
         self.unread_bytes = news.unread_bytes
         self.trouble = news.trouble
-        self._judge()
+        self._update_state()
         has_news = news.summary or news.chunks or news.hosts or news.scores
         return bool(has_news) or before != (self.state, self.alerts, self.trouble)
 
-    def _judge(self) -> None:
+    def _update_state(self) -> None:
         if self.trouble == "gone":
             self._is_loaded = False  # What takes its place may be another run.
             advice = "It was moved or deleted. What was read before is still shown."
@@ -143,7 +151,7 @@ class Watch:
             self.alerts = [Alert(rule="gone", level="error", text="The run's folder has gone.", advice=advice)]
         elif self.trouble:
             text = f"The run's folder cannot be read: {self.trouble}"
-            advice = "Reading goes on when it can."
+            advice = "Reading will be retried."
             self.state = "unreachable"
             self.alerts = [Alert(rule="unreachable", level="error", text=text, advice=advice)]
         elif self.unread_bytes:
@@ -151,15 +159,15 @@ class Watch:
             self.alerts = []
         else:
             state = liveness.true_state(self.summary, time.time())
-            # A job may end, and say so, just after its log was read. So a death takes a second look.
+            # A job may end, and say so, just after its log was read. So a crash is confirmed by a second poll.
             is_unconfirmed = state == "crashed" and not self._seemed_dead
             self._seemed_dead = state == "crashed"
             if not is_unconfirmed:
                 self.state = state
                 self.alerts = health.alerts(self.situation())
 
-    def _agrees(self, summary: Summary, listed: list[Segment]) -> bool:
-        """False for another run's log, or an older copy."""
+    def _matches_log(self, summary: Summary, listed: list[Segment]) -> bool:
+        """Returns whether the summary was made from this log, and not from another run's or a longer copy."""
         if (newest := next(reversed(summary.files), None)) is None:
             return True
         covered = summary.files[newest]
@@ -175,12 +183,13 @@ class Watch:
         with suppress(FileNotFoundError, IsADirectoryError), failures_as_os_errors(self.run.path):
             stored = self.run.summary.read_bytes()
             with suppress(ValueError):
-                if self._agrees(summary := Summary.model_validate_json(stored), listed):
+                summary = Summary.model_validate_json(stored)
+                if self._matches_log(summary, listed):
                     return summary
         return Summary()
 
-    def _read_on(self, summary: Summary, listed: list[Segment], news: News) -> None:
-        """Takes about one MiB, so that a display stays quick while it catches up."""
+    def _read_more(self, summary: Summary, listed: list[Segment], news: News) -> None:
+        """Reads about one more MiB of the log, so that a display stays responsive while it catches up."""
         budget = MAX_LINE_BYTES
         for segment in listed:
             start = summary.files[segment.name].bytes if segment.name in summary.files else 0
@@ -205,7 +214,7 @@ class Watch:
             news.unread_bytes += segment.size - end if data else 0
 
     def _read_hosts(self) -> dict[int, Host]:
-        """Of the other hosts' logs, only the latest sample of their devices matters."""
+        """Returns the latest resource sample of each other host whose log has grown."""
         sizes: dict[int, dict[str, int]] = {}
         for name, size in file_sizes(self.run.events).items():
             if match := re.fullmatch(r"host([1-9][0-9]*)/(.+)", name):
@@ -217,13 +226,14 @@ class Watch:
             path = self.run.events / f"host{number}" / grown[number].name
             size = grown[number].size
             for line in reversed(read_range(path, max(0, size - _HOST_TAIL_BYTES), size).splitlines()):
-                if (event := decode(line)) and event["type"] == "devices":
+                event = decode(line)
+                if event and event["type"] == "devices":
                     with suppress(ValueError):
                         return Host(**event)
             return None
 
         if in_bucket(self.run.path):
-            with ThreadPoolExecutor(_MOST_FILES_AT_ONCE) as threads:
+            with ThreadPoolExecutor(_MAX_PARALLEL_READS) as threads:
                 hosts = list(threads.map(latest, grown))
         else:
             hosts = list(map(latest, grown))
@@ -232,4 +242,5 @@ class Watch:
 
 
 def read_summary(run: RunFolder) -> Summary:
+    """Returns a run's summary, brought up to the end of its log."""
     return Watch(run).catch_up().summary

@@ -1,4 +1,4 @@
-"""Writes down where every thread is when a step hangs. It stops nothing: the step may still end."""
+"""Logs every thread's stack when a step or a save hangs. It stops nothing, since the step may still end."""
 
 import sys
 import threading
@@ -17,7 +17,7 @@ _LONGEST_TICK = 5  # A longer one means that the process was suspended.
 
 
 class Watchdog:
-    """It hears the job's events, and `check` is called now and then from another thread."""
+    """Times the gaps between a job's events. Another thread calls `check` periodically."""
 
     def __init__(self, run: RunFolder, seconds: int | None) -> None:
         self._name = f"logs/stacks-host{run.host}.txt"
@@ -25,7 +25,7 @@ class Watchdog:
         self._seconds = seconds
         self._state = ""
         self._usual_limit = float(FIRST_STEP_SECONDS)
-        self._heard = 0
+        self._events_seen = 0
         self._checked = 0
         self._waited = 0.0
         self._checked_at = time.monotonic()
@@ -34,16 +34,19 @@ class Watchdog:
         if event["type"] == "step":
             self._usual_limit = max(LEAST_SECONDS, 10 * (event["step_seconds"] + event.get("rollout_seconds", 0)))
         if event["type"] in ("step", "state"):
-            self._state, self._heard = event.get("state", self._state), self._heard + 1
+            self._state = event.get("state", self._state)
+            self._events_seen += 1
 
     def move_to(self, run: RunFolder) -> None:
+        """Writes its reports to another folder from now on."""
         self._run = run
 
     def check(self) -> None:
+        """Writes a report, once, when the current step or save passes its time limit."""
         tick = time.monotonic() - self._checked_at
         self._checked_at = time.monotonic()
-        before = self._waited if self._checked == self._heard else -tick
-        self._checked = self._heard
+        before = self._waited if self._checked == self._events_seen else -tick
+        self._checked = self._events_seen
         self._waited = before + min(tick, _LONGEST_TICK)
         limits = {"training": self._usual_limit, "saving": max(self._usual_limit, SAVE_SECONDS)}
         if (
@@ -54,13 +57,15 @@ class Watchdog:
             self._report(f"{'A save' if self._state == 'saving' else 'A step'} has taken {duration(self._waited)}")
 
     def _report(self, what: str) -> None:
-        (path := self._run.local.path / self._name).parent.mkdir(exist_ok=True)
+        path = self._run.local.path / self._name
+        path.parent.mkdir(exist_ok=True)
         with path.open("a", encoding="utf-8", errors="replace") as file:
             file.write(f"== {time.strftime('%Y-%m-%d %H:%M:%S %Z')}: {what}.\n\n{without_tokens(stacks())}\n")
         notice(f"{what}, and may hang. {self._run.path / self._name} says where each thread is.")
 
 
 def stacks() -> str:
+    """Returns the formatted stack of every Python thread."""
     frames = sys._current_frames()
     threads = ((thread.name, frames.get(thread.ident or 0)) for thread in threading.enumerate())
     return "\n".join(f"{name}:\n{''.join(traceback.format_stack(frame))}" for name, frame in threads if frame)

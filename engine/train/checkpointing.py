@@ -23,6 +23,7 @@ from maxdeck.engine.runs.control import Request
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.summary import UNSAVED
+from maxdeck.engine.storage.backoff import Backoff
 from maxdeck.engine.text import duration, size, with_finite_numbers
 from maxdeck.engine.train.relocator import Relocator
 from maxdeck.engine.train.saved_state import stored_form
@@ -75,7 +76,7 @@ class RetryPolicy:
         self.is_save_pending = False
         self._since: float | None = None
         self._message = ""
-        self._pause = 0.0
+        self._backoff = Backoff(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
         self._due_at = 0.0
 
     @property
@@ -85,8 +86,7 @@ class RetryPolicy:
 
     def note_failure(self, step: int, cause: str) -> None:
         """Records a failed save, and doubles the pause before the next retry."""
-        self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
-        self._due_at = time.monotonic() + self._pause
+        self._due_at = time.monotonic() + self._backoff.next_pause()
         self.note_delay(step, cause)
 
     def note_delay(self, step: int, cause: str) -> None:
@@ -102,7 +102,7 @@ class RetryPolicy:
     def note_success(self) -> None:
         """Records a successful save, which resets the backoff."""
         self._since = None
-        self._pause = 0.0
+        self._backoff.reset()
 
     def raise_if_timed_out(self) -> None:
         """Fails the job if its saves have been failing for longer than the limit."""

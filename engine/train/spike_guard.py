@@ -1,4 +1,8 @@
-"""Skips a step whose loss or gradient spikes or is not finite. It runs inside the step, so the host never waits."""
+"""Skips a step whose loss or gradient spikes or is not finite. It runs inside the step, so the host never waits.
+
+A spike is MaxText's: some standard deviations above the recent mean. The alerts in `runs/step_alerts.py` are separate.
+They only warn, from the event log, and use the median so that one spike does not hide the next.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

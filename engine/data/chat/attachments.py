@@ -20,22 +20,25 @@ _SOURCES = {"url", "path", "bytes", "data"}
 
 
 class Attachment(NamedTuple):
+    """Refers to one image, video or audio file of a conversation."""
+
     kind: str
     source: Path | str  # A file, or its bytes in base64.
 
 
 def mark(number: int) -> str:
-    """Stands in a text for that attachment, until the text has been through its chat template."""
+    """Returns the marker that stands for an attachment in a text, until the chat template has been applied."""
     return f"zqMEDIA{number}qz"
 
 
 def attachment(kind: str, given: Any, folder: Path | None) -> Attachment:
-    """From a path or a data: URL, or an object that has one or the bytes. Without a `folder`, no path is allowed."""
-    if isinstance(given, dict) and isinstance(data := given.get("bytes") or given.get("data"), str):
+    """Reads a path, a data: URL, or an object with one of those or the bytes. Paths need a `folder`."""
+    data = given.get("bytes") or given.get("data") if isinstance(given, dict) else None
+    if isinstance(data, str):
         return Attachment(kind, data)
     name = given.get("url") or given.get("path") if isinstance(given, dict) else given
     if not isinstance(name, str) or not name or "\0" in name:
-        raise ValueError(f"expected the {kind}'s path, data: URL or bytes, but found {repr(given)[:40]}. Mend it")
+        raise ValueError(f"expected the {kind}'s path, data: URL or bytes, but found {repr(given)[:40]}. Fix it")
     if name.startswith("data:"):
         return Attachment(kind, name)
     if folder is None:
@@ -46,11 +49,14 @@ def attachment(kind: str, given: Any, folder: Path | None) -> Attachment:
 
 
 def with_parts_marked(value: Any, found: list[Attachment], config: DataConfig, folder: Path | None) -> Any:
-    """Each part that holds media becomes text: its mark, or if it only names the kind, that kind's placeholder."""
+    """Replaces each media part with its marker, and appends the attachment to `found`.
+
+    A part that only names the kind becomes that kind's placeholder.
+    """
     if isinstance(value, list):
         return [with_parts_marked(each, found, config, folder) for each in value]
     if not isinstance(value, dict):
-        return MARK.sub(" ", value) if isinstance(value, str) else value  # Only ours may stand in it.
+        return MARK.sub(" ", value) if isinstance(value, str) else value  # The data must not forge a marker.
     if not (kind := _PART_TYPES.get(str(value.get("type")))):
         return value | {name: with_parts_marked(value[name], found, config, folder) for name in value.keys() & _TEXTS}
     given = value.get(value["type"]) or value.get(kind) or {n: value[n] for n in value.keys() & _SOURCES if value[n]}
@@ -61,12 +67,16 @@ def with_parts_marked(value: Any, found: list[Attachment], config: DataConfig, f
 def with_spare_marked(
     messages: Sequence[Mapping[str, Any]], found: list[Attachment], spare: Sequence[Attachment], config: DataConfig
 ) -> list[dict[str, Any]]:
-    """The `spare` ones take the placeholders of their kind in turn. If it has none, they open the user's first turn."""
+    """Adds markers for the `spare` attachments, which came from columns, and appends them to `found`.
+
+    They replace the placeholders of their kind in order. If there are none, they open the user's first turn.
+    """
     texts = [message["content"] for message in messages]
     first = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
     for kind in reversed(KINDS):
         marks = [mark(len(found) + n) for n, each in enumerate(spare) if each.kind == kind]
-        pattern = re.compile(re.escape(config.placeholder(kind)) + f"|<{kind}>" * bool(marks))  # As LLaVA's data has.
+        llava_tag = f"|<{kind}>" if marks else ""
+        pattern = re.compile(re.escape(config.placeholder(kind)) + llava_tag)
         if (count := sum(len(pattern.findall(text)) for text in texts)) not in (0, len(marks)):
             raise ValueError(f"the text has {count} {kind} placeholder(s), for {len(marks)} {kind}(s). Make them match")
         if count:

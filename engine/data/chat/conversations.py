@@ -1,4 +1,4 @@
-"""The one reader of rows for SFT, DPO, distillation and RL: from any known layout to a conversation.
+"""Reads rows of any known layout as conversations, for SFT, DPO, distillation and RL.
 
 layouts.py has the names of the fields. A ValueError says what is wrong with the row.
 """
@@ -59,6 +59,8 @@ _REPLACED_BY_TEMPLATE = (
 
 
 class Conversation(NamedTuple):
+    """Holds the messages of one example, and says which of them are trained on."""
+
     messages: list[Message]
     learned: list[int]  # The indexes of the assistant's messages that are trained on.
     options: dict[str, Any]  # The template's other variables, such as tools.
@@ -66,18 +68,20 @@ class Conversation(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """Text that takes no chat template, in pieces that are each learned or not."""
+    """Holds text that takes no chat template, in pieces that are each trained on or not."""
 
     pieces: list[tuple[str, bool]]
 
 
 class Tokenized(NamedTuple):
+    """Holds a row's own token ids, with its masks by field name."""
+
     ids: Any
     masks: dict[str, list[Any]]
 
 
 class RowReader:
-    """`columns` are those of train_data_columns. Without them, each row's own fields tell its layout."""
+    """Interprets rows. `columns` is train_data_columns; without it, each row's own fields give its layout."""
 
     def __init__(self, config: DataConfig, columns: Sequence[str], *, reads_prompts: bool = False) -> None:
         self._columns = columns
@@ -90,7 +94,7 @@ class RowReader:
         self.known_fields = self._named | layouts.ROW_FIELDS
 
     def needs(self, column: str) -> bool:
-        """Whether a table's column has to be read."""
+        """Returns whether a table's column has to be read."""
         name = normalized(column)
         if name in self._ignored and name not in self._named:
             return False
@@ -107,7 +111,8 @@ class RowReader:
             if made.keys() & made_names:
                 fields.hide(name for name in (*replaced, *layouts.CONVERSATION) if name not in made)
         for name in fields.filled(("input", "request", "body")):  # OpenAI nests a whole request in a row.
-            if isinstance(inner := nested(fields.row[name]), dict) and "messages" in inner:
+            inner = nested(fields.row[name])
+            if isinstance(inner, dict) and "messages" in inner:
                 fields.unpack(name, inner)
         return fields
 
@@ -145,14 +150,14 @@ class RowReader:
         return _with_marks(fields, _assembled(fields, [], read_messages(fields.take(answer, CONVERSATION))))
 
     def _named_fields(self, fields: Fields, fix: str, answers: int = 1) -> list[str]:
-        """In the row's own spelling. Of a prompt's fields, only the first has to be there."""
+        """Returns the named columns as the row spells them. Of a prompt's, only the first must exist."""
         found = [fields.name(column) for column in self._columns]
         if not all([found[0], *found[len(found) - answers :]]):
             raise fields.expected(f"the fields {' and '.join(self._columns)}", f"in train_data_columns {fix}")
         return [name for name in found if name]
 
     def pair(self, fields: Fields) -> Sequence[Conversation] | Sequence[str]:
-        """A row of DPO: the chosen side and the rejected one. They are whole texts if the row has no prompt."""
+        """Reads a row for DPO: the chosen side and the rejected one. Without a prompt they are whole texts."""
         _require_no_media(fields)
         if self._columns:
             *asked, chosen, rejected = self._named_fields(fields, "name the prompt's fields, then the two answers'", 2)
@@ -192,7 +197,7 @@ class RowReader:
         return texts
 
     def prompt(self, fields: Fields, for_rewards: Collection[str]) -> tuple[Conversation, Any]:
-        """A row of RL, and its reference answer if it has one. The user's code reads the fields `for_rewards`."""
+        """Reads a row for RL: its prompt, and any reference answer. Reward code reads the fields `for_rewards`."""
         _require_no_media(fields, for_rewards)
         if self._columns:
             prompt = named_prompt(fields, self._named_fields(fields, "name the prompt's fields", 0))
@@ -242,7 +247,7 @@ def _filled_answer(fields: Fields, name: str, use: str) -> Any:
 
 
 def _has_own_prompt(answer: Any) -> bool:
-    """As in UltraFeedback, where each answer is a whole conversation."""
+    """Returns whether an answer is a whole conversation, as in UltraFeedback."""
     roles = [message["role"] for message in read_messages(answer)] if holds_messages(answer) else []
     return next((role for role in roles if role not in ("system", "developer")), None) == "user"
 
@@ -260,14 +265,15 @@ def _answered(fields: Fields, prompt: RowPrompt, name: str, use: str) -> Convers
                 raise ValueError(f"{name} lists several answers. Pick one, or join them, with row_template")
             fields.uses[f"{name} after its first"] = UNUSED
         value = value[0]
-    if prompt.choices and (label := chosen_label(value, prompt.choices)):
+    label = chosen_label(value, prompt.choices) if prompt.choices else None
+    if label:
         value = f"{label}. {prompt.choices[label]}"
     content = value if holds_parts(value) else column_text(value)
     return _assembled(fields, prompt.messages, read_messages({"role": "assistant", "content": content}))
 
 
 def _assembled(fields: Fields, before: list[Message], after: list[Message]) -> Conversation:
-    """With the fields that go beside the messages. The replies that are learned are among those `after`."""
+    """Joins messages with the row's history, system message and tools. Only replies in `after` are trained on."""
 
     def beside(names: Sequence[str], use: str) -> Any:
         taken = [name for name, own in fields.uses.items() if own == use]  # The other side of a pair has taken it.
@@ -277,7 +283,8 @@ def _assembled(fields: Fields, before: list[Message], after: list[Message]) -> C
         before = read_messages(history, "history") + before
         before.sort(key=lambda message: message["role"] != "system")
     has_system = any(message["role"] in ("system", "developer") for message in before + after)
-    if not has_system and (system := beside(layouts.SYSTEM, "system message")):
+    system = None if has_system else beside(layouts.SYSTEM, "system message")
+    if system:
         before = [{"role": "system", "content": as_text(system)}, *before]
     options = dict(parsed(beside(layouts.TEMPLATE_OPTIONS, "template options") or {}, dict, "chat_template_kwargs"))
     if reserved := sorted(options.keys() & _RESERVED_OPTIONS):
@@ -313,7 +320,7 @@ def _with_marks(fields: Fields, conversation: Conversation) -> Conversation:
 
 
 def _is_desirable(fields: Fields) -> bool:
-    """Whether no mark on the whole row says that it is not to be learned."""
+    """Returns False if a flag on the whole row says that it must not be trained on."""
     verdicts = []
     for name in fields.filled(_MARKS):
         key = normalized(name)
@@ -333,7 +340,7 @@ def _is_desirable(fields: Fields) -> bool:
 
 
 def _without_template(fields: Fields, *, has_prompt: bool) -> Segments | Tokenized:
-    """A row that is no conversation may still be text or tokens."""
+    """Reads a row that is not a conversation as plain text or as tokens."""
     if not has_prompt and not fields.uses.keys() & fields.row.keys():
         if segments := fields.take_first(layouts.SEGMENTS, "text without a template"):
             return Segments([_segment(each) for each in parsed(segments, list, "segments")])
@@ -364,7 +371,7 @@ def _tokenized(fields: Fields) -> Tokenized:
 
 
 def _compared_answers(fields: Fields) -> list[str]:
-    """The fields of the chosen answer and of the rejected one. In a tie, the first stands for both."""
+    """Returns the fields of the chosen answer and of the rejected one. In a tie, the first is both."""
     for comparison in layouts.COMPARISONS:
         first, second, verdict = map(fields.name, comparison[:3])
         if first and second and not comparison.verdict:
@@ -384,7 +391,8 @@ def _compared_answers(fields: Fields) -> list[str]:
 
 def _reference_answer(fields: Fields, prompt: RowPrompt) -> Any:
     holder = fields.name("reward_model")  # As in verl.
-    if holder and isinstance(inner := nested(fields.row[holder]), dict) and not is_missing(inner.get("ground_truth")):
+    inner = nested(fields.row[holder]) if holder else None
+    if holder and isinstance(inner, dict) and not is_missing(inner.get("ground_truth")):
         fields.take(holder, "reference answer")
         return inner["ground_truth"]
     names = (*layouts.REFERENCE_ANSWER, *(layouts.CHOICE_ANSWER if prompt.choices else ()))

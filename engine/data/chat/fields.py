@@ -1,4 +1,4 @@
-"""A row's fields by name, with a record of what became of each. A ValueError says what is wrong with the row."""
+"""Looks up a row's fields by name, and records how each was used. A ValueError says what is wrong with the row."""
 
 import ast
 import json
@@ -21,18 +21,19 @@ _FREE_TEXT = re.compile(r"(?:(?<!\S)\S*?[^\W\d]\S*+\s++(?:[\W\d]++\s)*){2}\S|[\u
 
 @lru_cache(1024)
 def normalized(name: str) -> str:
+    """Returns a field's name in lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def is_missing(value: Any) -> bool:
-    """Null, NaN or empty. A table from pandas or Excel may spell NaN as text."""
+    """Returns whether a value is null, NaN or empty. A table from pandas or Excel may spell NaN as text."""
     if isinstance(value, str):
         return value.strip() in ("", "nan", "NaN", "#N/A")
     return value is None or value != value or (isinstance(value, list | dict) and not value)
 
 
 def nested(value: Any) -> Any:
-    """The list or object that a table holds as JSON text, or as Python prints it. Other values stay as they are."""
+    """Parses a list or object that a table holds as JSON or as Python's repr. Other values are returned as they are."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     with suppress(ValueError, RecursionError):
@@ -45,7 +46,7 @@ def nested(value: Any) -> Any:
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """Every string in a value, at any depth."""
+    """Yields every string in a value, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -54,10 +55,12 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def is_free_text(text: str) -> bool:
+    """Returns whether a text reads as prose, and not as a label or an id."""
     return bool(_FREE_TEXT.search(text[:1000]))
 
 
 def shown(value: Any) -> str:
+    """Returns the start of a value's repr, for an error message."""
     return repr(value)[:40]
 
 
@@ -74,7 +77,7 @@ def _spaced_evenly(text: str) -> str:
 
 
 class Fields:
-    """`uses` maps each field that was taken to the part of the example that it became."""
+    """Holds one row. `uses` maps each field that was taken to the part of the example that it became."""
 
     def __init__(self, row: Mapping[str, Any], ignored: Sequence[str] = ()) -> None:
         self.row = dict(row)
@@ -84,28 +87,30 @@ class Fields:
         self._names |= {name: name for name in row}
 
     def name(self, wanted: str) -> str | None:
-        """The row's own spelling of a field that it has, even if that is empty."""
+        """Returns the row's own spelling of a field, or None if it is absent or null. An empty one counts."""
         found = self._names.get(wanted) or self._names.get(normalized(wanted))
         return found if found is not None and self.row[found] is not None else None
 
     def filled(self, wanted: Iterable[str]) -> list[str]:
-        """Those of the fields that hold something and have not been taken."""
+        """Returns those of the wanted fields that hold something and have not been taken."""
         found = (self._names[name] for name in wanted if name in self._names)
         return [name for name in found if name not in self.uses and not is_missing(self.row[name])]
 
     def empty(self, wanted: Iterable[str]) -> list[str]:
-        """Those of the fields that the row has, and that hold nothing."""
+        """Returns those of the wanted fields that the row has, and that hold nothing."""
         return [self._names[name] for name in wanted if name in self._names and is_missing(self.row[self._names[name]])]
 
     def take(self, name: str, use: str) -> Any:
+        """Returns a field's value, and records its use."""
         self.uses[name] = use
         return self.row[name]
 
     def take_first(self, wanted: Iterable[str], use: str) -> Any:
+        """Takes the first of the wanted fields that is filled. Returns None if there is none."""
         return next((self.take(name, use) for name in self.filled(wanted)), None)
 
     def hide(self, names: Iterable[str]) -> None:
-        """They are no longer found by name, and so stay unused."""
+        """Stops these fields from being found by name, so that they stay unused."""
         hidden = {*names}
         self._names = {spelling: own for spelling, own in self._names.items() if normalized(own) not in hidden}
 
@@ -118,6 +123,7 @@ class Fields:
             self._names[normalized(key)] = self._names[f"{name}.{key}"] = f"{name}.{key}"
 
     def expected(self, wanted: str, fix: str) -> ValueError:
+        """Returns the error for a row that lacks what is `wanted`. It lists the fields that the row has."""
         present = short_list(name for name, value in self.row.items() if value is not None)
         return ValueError(f"expected {wanted}, but found {present or 'no field'}. Fix the row, or {fix}")
 
@@ -142,7 +148,7 @@ class Fields:
             )
 
     def _is_repetition(self, text: str) -> bool:
-        """Whether it is within the used fields, or is all of them written out, as Alpaca's `text` is."""
+        """Returns whether a text is within the used fields, or joins them all, as Alpaca's `text` does."""
         values = (self.row[name] for name in self.uses.keys() & self.row.keys())
         used = [_spaced_evenly(each) for value in values for each in (*texts_in(value), *texts_in(nested(value)))]
         text = _spaced_evenly(text)
@@ -150,20 +156,23 @@ class Fields:
 
 
 class FieldReport:
-    """Tells the user what became of each field: once for the surveyed rows, and then for each new unused field."""
+    """Tells the user how each field is used: once for the surveyed rows, and then for each new unused field."""
 
     def __init__(self) -> None:
         self._uses: dict[str, list[str]] = {}
         self._data_set = ""
 
     def add(self, name: str, use: str) -> None:
-        if use in (uses := self._uses.setdefault(name, [])):
+        """Records one use of a field. After the report, a newly unused field gives a notice."""
+        uses = self._uses.setdefault(name, [])
+        if use in uses:
             return
         uses.append(use)
         if self._data_set and use == UNUSED:
             notice(f"In {self._data_set}, the field {name} of some rows is unused.")
 
     def add_row(self, fields: Fields) -> None:
+        """Records the uses of all of a row's fields. Empty fields do not count as unused."""
         for name, value in fields.row.items():
             if name in fields.uses or not is_missing(value):
                 self.add(name, fields.uses.get(name, UNUSED))
@@ -171,7 +180,10 @@ class FieldReport:
             self.add(name, fields.uses[name])
 
     def tell(self, data_set: str) -> None:
+        """Gives the notice that lists the used and unused fields of a data set."""
         used = [f"{name} → {use}" for name, uses in self._uses.items() for use in uses if use != UNUSED]
-        unused = [name + " (in some rows)" * (len(uses) > 1) for name, uses in self._uses.items() if UNUSED in uses]
+        unused = [
+            f"{name} (in some rows)" if len(uses) > 1 else name for name, uses in self._uses.items() if UNUSED in uses
+        ]
         notice(f"Fields of {data_set}: {short_list(used, 40)}. Unused: {short_list(unused, 40) or 'none'}.")
         self._data_set = data_set

@@ -1,4 +1,4 @@
-"""The known layouts of rows, as a table: the names that data sets give to each part of an example.
+"""Lists the known layouts of rows: the names that data sets give to each part of an example.
 
 Names are matched in any letter case, with spaces and hyphens as underscores. Within a group, the earlier name wins.
 """
@@ -52,7 +52,7 @@ METADATA = _names(
 
 
 class Comparison(NamedTuple):
-    """Two answers. If there is a `verdict` field, its value says which one is preferred."""
+    """Names the fields of two answers. If there is a `verdict` field, its value says which one is preferred."""
 
     first: str
     second: str

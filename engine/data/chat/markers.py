@@ -1,4 +1,4 @@
-"""Marks around each part of a conversation, which show where a chat template writes that part, if it does."""
+"""Puts markers around each part of a conversation, which show where a chat template writes that part, if it does."""
 
 import itertools
 import re
@@ -18,6 +18,8 @@ Kind = Literal["text", "reasoning", "call"]
 
 
 class Part(NamedTuple):
+    """Holds one marked piece of a message: some text, some reasoning, or a string of a tool call."""
+
     message: int
     kind: Kind
     text: str
@@ -25,10 +27,12 @@ class Part(NamedTuple):
 
 
 class Rendering:
-    """A template's output for marked messages. `text` is that without the marks."""
+    """Holds a template's output for marked messages.
+
+    `text` is the output without the markers, and `spans` has the range in it where each part is first written.
+    """
 
     def __init__(self, marked: str) -> None:
-        # Where each part is first written.
         self.marked = marked
         self.spans = dict[int, tuple[int, int]]()
         pieces = _MARK.split(marked)
@@ -42,7 +46,10 @@ class Rendering:
                 self.spans.setdefault(number, (starts[number], place))
 
     def with_part_of(self, other: "Rendering", number: int) -> "Rendering | None":
-        """With a part that only `other` has, and all that stands there between the nearest marks that both have."""
+        """Returns this rendering with a part that only `other` has, or None if it cannot be placed.
+
+        All that `other` has between the nearest markers that both share is copied.
+        """
         before, _, after = other.marked.partition(start_mark(number))
         left = next((mark for mark in reversed(_marks(before)) if mark in self.marked), "")
         right = next((mark for mark in _marks(after) if mark in self.marked), None)
@@ -52,19 +59,22 @@ class Rendering:
         other_start = max(before.rfind(left), 0) if left else 0
         if (own_end := self.marked.find(right, own_start)) < 0:
             return None
-        borrowed = other.marked[other_start : other.marked.index(right, len(before))]
-        return Rendering(self.marked[:own_start] + borrowed + self.marked[own_end:])
+        copied = other.marked[other_start : other.marked.index(right, len(before))]
+        return Rendering(self.marked[:own_start] + copied + self.marked[own_end:])
 
 
 def start_mark(number: int) -> str:
+    """Returns the marker that goes before a part."""
     return f"zqS{number}qz"
 
 
 def end_mark(number: int) -> str:
+    """Returns the marker that goes after a part."""
     return f"zqE{number}qz"
 
 
 def without_marks(text: str) -> str:
+    """Returns a text with all part markers removed."""
     return _MARK.sub("", text)
 
 
@@ -73,7 +83,7 @@ def _marks(text: str) -> list[str]:
 
 
 def with_marks(messages: Sequence[Message], only: Collection[int] | None = None) -> tuple[list[Message], list[Part]]:
-    """The parts are numbered in order. If `only` is given, just those get marks."""
+    """Returns the messages with markers, and their parts in order. With `only`, just those parts are marked."""
     parts: list[Part] = []
 
     def marked(text: str, index: int, kind: Kind, *, is_masked: bool = False) -> str:
@@ -120,7 +130,7 @@ def _core(text: str) -> tuple[int, int]:
 
 
 def _content_pieces(message: Message) -> Iterator[tuple[str, Kind | None, bool]]:
-    """A reply is cut at its think tags, which are no part, and wherever a mask begins or ends."""
+    """Splits a reply at its think tags, which belong to no part, and wherever a mask begins or ends."""
     content = message["content"]
     if message["role"] != "assistant":
         yield content, "text", False
@@ -130,5 +140,7 @@ def _content_pieces(message: Message) -> Iterator[tuple[str, Kind | None, bool]]
     tags = [found.span() for found in _THINK_TAG.finditer(content)]
     cuts = sorted({0, len(content), *(min(max(edge, 0), len(content)) for span in (*tags, *masks) for edge in span)})
     for start, end in itertools.pairwise(cuts):
-        kind: Kind | None = None if (start, end) in tags else "reasoning" if end <= thought_end else "text"
+        kind: Kind | None = "reasoning" if end <= thought_end else "text"
+        if (start, end) in tags:
+            kind = None
         yield content[start:end], kind, any(first <= start < last for first, last in masks)

@@ -1,4 +1,4 @@
-"""Messages, tool calls and tools in any of the known spellings, in the form that chat templates take.
+"""Converts messages, tool calls and tools from any known spelling to the form that chat templates take.
 
 A ValueError says what is wrong with them.
 """
@@ -20,13 +20,16 @@ _BOOLEANS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, 
 
 
 def as_boolean(value: Any, what: str) -> bool:
+    """Parses true/false, yes/no or 1/0. `what` names the value in the error."""
     if (found := _BOOLEANS.get(str(value).strip().lower())) is None:
         raise ValueError(f"{what} should be true or false, or 1 or 0, not {shown(value)}. Fix it")
     return found
 
 
 def parsed(value: Any, kind: Any, what: str) -> Any:
-    if isinstance(value := nested(value), str):
+    """Returns a value of the type `kind`, parsing it if it is JSON text. `what` names the value in the error."""
+    value = nested(value)
+    if isinstance(value, str):
         raise ValueError(f"{what} is text that is not JSON: {shown(value)}. Fix or remove the row")
     if not isinstance(value, kind):
         raise ValueError(f"{what} should be {'an object' if kind is dict else 'a list'}, not {shown(value)}. Fix it")
@@ -34,7 +37,7 @@ def parsed(value: Any, kind: Any, what: str) -> Any:
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether it is a message or a list of them, perhaps as JSON text. An answer may be JSON of another kind."""
+    """Returns whether a value is a message or a list of them, perhaps as JSON text, and not other JSON."""
     value = nested(value)
     first = nested(value[0]) if isinstance(value, list) and value else value
     if not isinstance(first, dict):
@@ -48,7 +51,7 @@ def holds_messages(value: Any) -> bool:
 
 
 def holds_parts(value: Any) -> bool:
-    """Whether it is a list of content parts."""
+    """Returns whether a value is a list of content parts."""
     known = (*layouts.TEXT_PARTS, *layouts.REASONING_PARTS, "image", "image_url", "input_image", "audio", "video")
     return (
         isinstance(value, list) and bool(value) and all(isinstance(x, dict) and x.get("type") in known for x in value)
@@ -56,6 +59,7 @@ def holds_parts(value: Any) -> bool:
 
 
 def read_messages(value: Any, what: str = "the conversation") -> list[Message]:
+    """Converts a conversation to standard messages, merging the pieces of one assistant turn."""
     given = parsed(value, (list, dict), what)
     if isinstance(given, list) and all(isinstance(each, str) and not holds_messages(each) for each in given):
         given = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(given)]  # As in LIMA.
@@ -74,7 +78,7 @@ def _with_normalized_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_entry(given: Any) -> list[Message]:
-    """An entry is usually one message. It may also be a question with its answer, or hold tools' results."""
+    """Reads one entry of a conversation: a message, a question with its answer, or tools' results."""
     if isinstance(given, list) and len(given) == 2:
         given = {"user": given[0], "assistant": given[1]}
     entry = _with_normalized_keys(parsed(given, dict, "a message"))
@@ -97,7 +101,7 @@ def _read_entry(given: Any) -> list[Message]:
 
 
 def _pop_first(entry: dict[str, Any], keys: Iterable[str]) -> Any:
-    """The first of these keys that holds something. Any other that does is left, to be reported as unused."""
+    """Removes and returns the first filled key's value. Other filled keys stay, to be reported as unused."""
     present = [key for key in keys if key in entry]
     for key in present:
         if entry[key] in ("", [], {}) or entry[key] != entry[key]:
@@ -147,14 +151,17 @@ def _read_message(speaker: str, entry: dict[str, Any]) -> list[Message]:
 
 
 def is_marked_to_learn(entry: dict[str, Any]) -> bool:
-    """Removes the marks from a message or a part. Without any, it is learned."""
+    """Removes the loss flags from a message or a part, and returns whether it is trained on.
+
+    Without any flag, it is.
+    """
     marks = [key for key in entry if key in layouts.TRAIN_MARKS or key in layouts.SKIP_MARKS]
     verdicts = [as_boolean(entry.pop(key), key) == (key in layouts.TRAIN_MARKS) for key in marks]
     return all(verdicts)
 
 
 def _masked_span(detail: Any) -> tuple[int, int] | None:
-    """Axolotl's `end_offset` is the last character, and not the one after it."""
+    """Returns the range that an Axolotl mask leaves out of the loss, if any. Its `end_offset` is inclusive."""
     detail = _with_normalized_keys(parsed(detail, dict, "a mask"))
     if not all(type(detail.get(key)) is int for key in ("begin_offset", "end_offset")):
         raise ValueError(f"a mask needs a whole begin_offset and end_offset, unlike {shown(detail)}. Fix it")
@@ -162,8 +169,10 @@ def _masked_span(detail: Any) -> tuple[int, int] | None:
 
 
 def _typed_parts(content: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Gemini's parts have no `type`: their only key names it."""
-    for given in content if isinstance(content, list) else [] if content is None else [content]:
+    """Yields each content part with its type. Gemini's parts have no `type`: their only key names it."""
+    if content is None:
+        return
+    for given in content if isinstance(content, list) else [content]:
         part = _with_normalized_keys(given) if isinstance(given, dict) else {"text": given}
         untyped = next((key for key in part if key in (*layouts.CALL_PARTS, *layouts.RESULT_PARTS)), "text")
         yield "thinking" if part.get("thought") is True else str(part.get("type", untyped)), part
@@ -179,11 +188,13 @@ def _part_text(kind: str, part: dict[str, Any]) -> str:
     value = part[keys[0]] if keys else ""
     if isinstance(value, list | dict):
         return as_text(value)
-    return value if isinstance(value, str) else "" if is_missing(value) else json.dumps(value)
+    if isinstance(value, str):
+        return value
+    return "" if is_missing(value) else json.dumps(value)
 
 
 def as_text(content: Any) -> str:
-    """Of a string, a number or content parts."""
+    """Returns the text of a string, a number or content parts."""
     if isinstance(content, str):
         return content
     return "".join(_part_text(kind, part) for kind, part in _typed_parts(content))
@@ -208,7 +219,7 @@ def _result(part: Any) -> Message:
 
 
 def _read_call(given: Any) -> dict[str, Any]:
-    """OpenAI stores the arguments as JSON text, and templates take them parsed."""
+    """Reads a tool call, and parses its arguments, which OpenAI stores as JSON text."""
     call = _with_normalized_keys(parsed(given, dict, "a tool call"))
     function = _with_normalized_keys(parsed(call.get("function", call), dict, "a tool call"))
     if not function.get("name"):
@@ -220,6 +231,7 @@ def _read_call(given: Any) -> dict[str, Any]:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
+    """Converts tool definitions of OpenAI, Anthropic or Gemini to the form that chat templates take."""
     tools = []
     given = parsed(value, (list, dict), "tools")
     for each in given if isinstance(given, list) else [given]:
@@ -238,7 +250,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def _continues(earlier: Message, later: Message) -> bool:
-    """Some formats store the reasoning, the words and each call of one turn as messages of their own."""
+    """Returns whether two messages are one turn, whose reasoning, text and calls some formats store apart."""
     if not earlier["role"] == later["role"] == "assistant" or earlier.get(IS_LEARNED) != later.get(IS_LEARNED):
         return False
     if REASONING_KEYS[0] in later:

@@ -1,4 +1,4 @@
-"""Files of preferences: each row is a prompt, a chosen answer and a rejected one."""
+"""Reads preference data, in which each row is a prompt, a chosen answer and a rejected one."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +15,9 @@ from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, commo
 
 
 class Pairs(Chats):
-    """A document is [tokens, 2, 2]: for each answer, ids and weights."""
+    """Reads preference pairs. A document is [tokens, 2, 2]: for each answer, the ids and their loss weights."""
 
-    why_idle = "the answers are the same, or one is missing"
+    why_no_loss = "the answers are the same, or one is missing"
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Pairs(Chats):
         self._max_prompt_length = max_prompt_length
         super().__init__(paths, columns, config, tokenizer)
 
-    def _teaches(self, kept: np.ndarray) -> bool:
+    def _has_loss_tokens(self, kept: np.ndarray) -> bool:
         return bool((kept[1:, :, 1] > 0).any(0).all() and (kept[:, 0] != kept[:, 1]).any())
 
     def _tokens(self, fields: Fields, folder: Path) -> np.ndarray:
@@ -47,12 +47,12 @@ class Pairs(Chats):
         return both
 
     def _conversations(self, both: Sequence[Conversation], fields: Fields) -> list[np.ndarray]:
-        """Replies in what the two share are part of the prompt."""
+        """Renders both sides. Replies in their common prefix are part of the prompt."""
         shared = common_length(*(each.messages for each in both))
         return [self._rendered(x._replace(learned=[n for n in x.learned if n >= shared]), fields) for x in both]
 
     def _texts(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Whole texts, with no template. The prompt is the tokens that they share."""
+        """Tokenizes two whole texts, with no template. The prompt is their common prefix."""
         tokenizer = self._tokenizer
         data = self._config.data
         bos, eos = (

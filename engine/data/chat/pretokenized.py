@@ -1,4 +1,4 @@
-"""Rows that hold token ids, with the masks that transformers and TRL store beside them."""
+"""Reads rows that hold token ids, with the masks that transformers and TRL store beside them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +14,13 @@ MASK_FIELDS = ("attention_mask", "labels", *LOSS_MASKS)
 
 
 def masks_in(row: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """By the row's own names. A `labels` that is not a list is a class, and no mask."""
+    """Returns a row's masks by its own field names. A `labels` that is not a list is a class, and no mask."""
     found = {name: nested(value) for name, value in row.items() if normalized(name) in MASK_FIELDS}
     return {name: value for name, value in found.items() if isinstance(value, list)}
 
 
 def with_masks(ids: Any, masks: Mapping[str, list[Any]]) -> np.ndarray:
-    """The ids without their padding, as [tokens, 2] with each one's weight. A ValueError says what is wrong."""
+    """Returns the ids without padding, as [tokens, 2] with their loss weights. A bad mask raises a ValueError."""
     ids = np.array(ids, np.int32)
     is_real, is_learned = np.ones((2, len(ids)), bool)
     for name, values in masks.items():

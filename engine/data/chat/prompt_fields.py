@@ -1,4 +1,4 @@
-"""The prompt of a row, from its instruction, passage and choices. A ValueError says what is wrong with the row."""
+"""Builds a row's prompt from its instruction, passage and choices. A ValueError says what is wrong with the row."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,15 @@ PROMPT = "prompt"  # The use of a field that becomes part of it.
 
 
 class RowPrompt(NamedTuple):
+    """Holds the messages of a row's prompt, and its choices if it has any."""
+
     messages: list[Message]
     choices: dict[str, str] = {}  # By label, in a multiple-choice question.
     is_guess: bool = False  # The row has no field that is named as a prompt.
 
 
 def read_prompt(fields: Fields, use_of_messages: str) -> RowPrompt:
-    """From the field of messages if there is one, or else from every field that is a part of a prompt."""
+    """Reads the prompt from the field of messages if there is one, or else from every prompt-like field."""
     for name in fields.filled(layouts.CONVERSATION):
         if normalized(name) in layouts.CONVERSATION[:3] or holds_messages(fields.row[name]):
             messages = read_messages(fields.row[name])
@@ -28,10 +30,12 @@ def read_prompt(fields: Fields, use_of_messages: str) -> RowPrompt:
                 return RowPrompt(messages)
     asked = fields.filled(layouts.PROMPT)
     context = fields.filled(layouts.CONTEXT)
-    if (instruction := fields.name("instruction")) in asked and fields.name("output"):
+    instruction = fields.name("instruction")
+    if instruction in asked and fields.name("output"):
         asked.sort(key=lambda name: name != instruction)  # Beside Alpaca's fields, `prompt` often holds all of them.
     is_guess = not asked and not fields.filled(["input"])
-    if is_guess and (empty := fields.empty(layouts.PROMPT)):
+    empty = fields.empty(layouts.PROMPT) if is_guess else []
+    if empty:
         raise ValueError(f"the prompt in {empty[0]} is empty. Fix or remove the row")
     if not asked and not context and any(map(fields.name, layouts.ANSWER)):
         context = fields.filled(layouts.TEXT)
@@ -55,18 +59,19 @@ def read_prompt(fields: Fields, use_of_messages: str) -> RowPrompt:
 
 
 def _include_own_prompt(messages: Sequence[Message], fields: Fields) -> bool:
-    """Whether they hold the row's `prompt`, if it has one. Otherwise that field is the prompt."""
+    """Returns whether the messages hold the row's `prompt`, if any. Otherwise that field is the prompt."""
     prompts = [fields.row[name] for name in fields.filled(["prompt"])]
     return all(isinstance(x, str) and any(x.strip() in message["content"] for message in messages) for x in prompts)
 
 
 def named_prompt(fields: Fields, names: Sequence[str]) -> RowPrompt:
-    """Neighbouring texts are joined by a blank line."""
+    """Builds the prompt from the named fields. Their texts are joined by blank lines into one user message."""
     messages: list[Message] = []
     texts = []
     choices = {}
     for name in names:
-        if is_missing(value := fields.take(name, PROMPT)):
+        value = fields.take(name, PROMPT)
+        if is_missing(value):
             continue
         if holds_messages(value):
             messages += read_messages(value)
@@ -79,11 +84,13 @@ def named_prompt(fields: Fields, names: Sequence[str]) -> RowPrompt:
             texts.append(column_text(value))
     if names and not messages and not texts:
         raise ValueError(f"the prompt in {names[0]} is empty. Fix or remove the row")
-    return RowPrompt(messages + [{"role": "user", "content": "\n\n".join(texts)}] * bool(texts), choices)
+    if texts:
+        messages.append({"role": "user", "content": "\n\n".join(texts)})
+    return RowPrompt(messages, choices)
 
 
 def column_text(value: Any) -> str:
-    """A list of texts becomes paragraphs, and other nested data becomes JSON."""
+    """Returns a field's value as text. A list of texts becomes paragraphs, and other nested data JSON."""
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return "\n\n".join(value)
     if isinstance(value, list | dict) and not holds_parts(value):
@@ -99,7 +106,8 @@ def _read_choices(fields: Fields) -> dict[str, str]:
     if (given := fields.take_first(layouts.CHOICES, PROMPT)) is not None:
         return _labelled_choices(given)
     for names in layouts.CHOICE_COLUMNS:
-        if len(filled := fields.filled(names)) > 1:
+        filled = fields.filled(names)
+        if len(filled) > 1:
             return {name[-1].upper(): as_text(fields.take(name, PROMPT)) for name in filled}
     return {}
 
@@ -115,7 +123,7 @@ def _labelled_choices(given: Any) -> dict[str, str]:
 
 
 def chosen_label(answer: Any, choices: Mapping[str, str]) -> str | None:
-    """The label of the choice whose index, from 0, the answer is. None if the answer is no index."""
+    """Returns the label of the choice that an answer indexes, from 0, or None if the answer is no index."""
     text = str(answer).strip()
     if not text.isdecimal() or (isinstance(answer, str) and text in choices):
         return None

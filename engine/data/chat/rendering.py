@@ -1,6 +1,6 @@
 """Renders a conversation so that all of it is in the text, which is checked in the template's output.
 
-Templates drop text in silence: the reasoning of earlier turns, a system message unless the user speaks last, or tools.
+Templates silently drop text: the reasoning of earlier turns, a system message unless the user speaks last, or tools.
 What a template writes for a shorter conversation is put back in that form. A ValueError names what cannot be kept.
 """
 
@@ -22,6 +22,8 @@ _OTHER_TEMPLATE = "Name another template in chat_template_path"
 
 
 class Written(NamedTuple):
+    """Holds a rendered conversation, with the marked messages and parts that it was rendered from."""
+
     rendering: Rendering
     parts: list[Part]
     messages: list[Message]  # With their marks.
@@ -29,12 +31,15 @@ class Written(NamedTuple):
 
 
 class Renderer:
+    """Applies a chat template, and restores what it drops. `tell` reports each such change to the user."""
+
     def __init__(self, form: TemplateForm, tell: Callable[[str], None], *, drop_reasoning: bool = False) -> None:
         self._form = form
         self._tell = tell
         self._drop_reasoning = drop_reasoning
 
     def write(self, conversation: Conversation) -> Written:
+        """Renders a conversation with markers. Raises a ValueError if a part that is needed is still missing."""
         if self._drop_reasoning:
             conversation = conversation._replace(messages=[*map(_without_reasoning, conversation.messages)])
         elif self._form.doubles_think_tags:
@@ -56,13 +61,16 @@ class Renderer:
             is_reply = messages[part.message]["role"] == "assistant"
             lengths = [part.message + 1] if is_reply else range(len(messages) - 1, part.message, -1)
             source = next((each for each in map(shorter, lengths) if number in each.spans), None)
-            if restored := source and rendering.with_part_of(source, number):
+            restored = rendering.with_part_of(source, number) if source else None
+            if restored:
                 self._tell(f"The chat template drops {_described(part, messages)} when others follow. It is kept.")
-            elif part.kind == "reasoning" and (restored := self._with_thought(rendering, parts, messages, number)):
-                self._tell(
-                    f"The chat template drops the replies' reasoning, so it is kept within {THINK_OPEN} tags. "
-                    "drop_reasoning=true leaves it out."
-                )
+            elif part.kind == "reasoning":
+                restored = self._with_thought(rendering, parts, messages, number)
+                if restored:
+                    self._tell(
+                        f"The chat template drops the replies' reasoning, so it is kept within {THINK_OPEN} tags. "
+                        "drop_reasoning=true leaves it out."
+                    )
             rendering = restored or rendering
         _require_all(rendering, parts, conversation, unmarked)
         return Written(rendering, parts, messages, conversation)
@@ -113,7 +121,8 @@ class Renderer:
         start = first if header < 0 else header + len(self._form.header)
         empty = _EMPTY_THOUGHT.match(marked, start, first)
         end = empty.end() if empty and empty[0].strip() else start
-        if start_mark(number) in (content := messages[index]["content"]):
+        content = messages[index]["content"]
+        if start_mark(number) in content:
             thought, tag, rest = content.rpartition(THINK_CLOSE)
             thought += tag + rest.removesuffix(rest.lstrip())
         else:
@@ -155,7 +164,7 @@ def _described(part: Part, messages: Sequence[Message]) -> str:
 
 
 def is_written(part: str, text: str) -> bool:
-    """Whether a text has all of a part, perhaps with other spacing or with the escapes of JSON."""
+    """Returns whether a text has all of a part, perhaps with other spacing or with JSON's escapes."""
     if part in text:
         return True
     spellings = (part, json.dumps(part, ensure_ascii=False), json.dumps(part))
@@ -166,7 +175,7 @@ def is_written(part: str, text: str) -> bool:
 
 
 def unwritten_fields(conversation: Conversation, text: str) -> Iterator[str]:
-    """The keys of messages, and the template's options, whose text is not in the rendering. None of them is needed."""
+    """Yields the optional message keys and template options whose text is not in the rendering."""
     checked = ("role", "content", "tool_calls", "tool_call_id", MASKED_SPANS, *REASONING_KEYS[1:])
     for message in conversation.messages:
         for key in message.keys() - {*checked}:

@@ -1,6 +1,6 @@
-"""Which tokens of a rendered conversation are learned: each reply, from the end of its prompt through its end of turn.
+"""Computes a conversation's loss mask: each reply, from the end of its prompt through its end-of-turn token.
 
-The marks around every part of every message bound a reply, so it can never take in what another speaker wrote. A
+The markers around every part of every message bound a reply, so it can never include what another speaker wrote. A
 ValueError says what is wrong with the conversation.
 """
 
@@ -22,12 +22,16 @@ Span = tuple[int, int]
 
 
 class Rendered(NamedTuple):
+    """Holds an example's text, its token ids, and for each token whether it is trained on."""
+
     text: str
     ids: list[int]
     is_reply: list[bool]
 
 
 class Replies:
+    """Tokenizes conversations, and finds the tokens of their replies. `tell` gives notices to the user."""
+
     def __init__(
         self, tokenizer: HuggingFaceTokenizer, tell: Callable[[str], None], *, drop_reasoning: bool = False
     ) -> None:
@@ -40,9 +44,10 @@ class Replies:
     def render(
         self, conversation: Conversation, filled: Callable[[str], str] = str, *, learns_all: bool = False
     ) -> Rendered:
-        """`filled` writes out the media, whose whitespace the template must not trim.
+        """Renders and tokenizes a conversation, with its loss mask.
 
-        With `learns_all`, the prompts are learned too: everything but what the row marks as not to be learned.
+        `filled` expands the media markers afterwards, since the template must not trim their whitespace. With
+        `learns_all`, the prompts are trained on too: everything but what the row masks.
         """
         if formatted := self._already_formatted(conversation):
             pieces = [(text, bool(conversation.learned)) for text, _ in formatted.pieces]
@@ -57,6 +62,7 @@ class Replies:
         return self._tokenized(text, _without_masked_parts(written, text, spans), filled)
 
     def render_segments(self, segments: Segments, filled: Callable[[str], str] = str) -> Rendered:
+        """Tokenizes text that takes no template, with the loss mask of its pieces."""
         ends = [*itertools.accumulate(len(text) for text, _ in segments.pieces)]
         spans = [
             (end - len(text), end) for (text, is_learned), end in zip(segments.pieces, ends, strict=True) if is_learned
@@ -64,12 +70,17 @@ class Replies:
         return self._tokenized("".join(text for text, _ in segments.pieces), spans, filled)
 
     def as_whole_text(self, segments: Segments) -> Segments:
-        """With the template's BOS, and an end of text after a last piece that is learned, unless it has them."""
+        """Adds the template's BOS and a closing token to the pieces, unless they have them."""
         text = "".join(text for text, _ in segments.pieces)
-        (_, is_learned) = segments.pieces[-1]
+        _, is_learned = segments.pieces[-1]
         has_end = text.rstrip().endswith(self.form.text_ends)
         is_chat = any(end in text for end in self.form.turn_ends)
-        end = "" if has_end else (self.form.closing or self.stop) if is_chat else self.form.eos
+        if has_end:
+            end = ""
+        elif is_chat:
+            end = self.form.closing or self.stop
+        else:
+            end = self.form.eos
         return Segments([(self.form.missing_bos(text), False), *segments.pieces, (end, is_learned)])
 
     def _already_formatted(self, conversation: Conversation) -> Segments | None:
@@ -87,17 +98,18 @@ class Replies:
         return self.as_whole_text(Segments([(prompt, False), (reply, bool(conversation.learned))]))
 
     def _without_written_ends(self, conversation: Conversation) -> Conversation:
-        """A reply that ends with its own end of turn would get a second one."""
+        """Strips a reply's own end-of-turn token, since the template adds one."""
         messages = [*conversation.messages]
         ends = self.form.text_ends
         for index, message in enumerate(messages):
-            if message["role"] == "assistant" and (content := message["content"].rstrip()).endswith(ends):
+            content = message["content"].rstrip() if message["role"] == "assistant" else ""
+            if content.endswith(ends):
                 end = next(end for end in ends if content.endswith(end))
                 messages[index] = message | {"content": content.removesuffix(end) or content}
         return conversation._replace(messages=messages)
 
     def _reply_spans(self, written: Written) -> Iterator[Span]:
-        """One for each run of a reply's parts. A template may write a tool's result in the middle of a reply."""
+        """Yields a span for each run of a reply's parts. A template may put a tool's result inside a reply."""
         text = written.rendering.text
         places = written.rendering.spans
         in_order = sorted(places, key=places.__getitem__)
@@ -119,13 +131,13 @@ class Replies:
             raise _unclear()
 
     def _following(self, written: Written, number: int, length: int, *, as_prompt: bool) -> str | None:
-        """What follows a part when only so many messages are rendered."""
+        """Returns the text after a part when only the first `length` messages are rendered."""
         options = written.conversation.options | {"add_generation_prompt": as_prompt}
         _, mark, rest = self.form.render_or_empty(written.messages[:length], options).partition(end_mark(number))
         return without_marks(rest) if mark else None
 
     def _start(self, written: Written, index: int, previous: int | None, first_part: int) -> int:
-        """Where the prompt for a reply ends, between the part before it and its own first part."""
+        """Returns where the prompt for a reply ends, between the part before it and its own first part."""
         gap_start = 0 if previous is None else written.rendering.spans[previous][1]
         gap = written.rendering.text[gap_start:first_part]
         header = self.form.header
@@ -134,12 +146,13 @@ class Replies:
             return first_part
         if header.strip() and header in gap:
             candidates.append(gap.rindex(header) + len(header))
-        if previous is not None and (prompt := self._following(written, previous, index, as_prompt=True)) is not None:
+        prompt = None if previous is None else self._following(written, previous, index, as_prompt=True)
+        if prompt is not None:
             candidates.append(self.form.shared_length(prompt, gap))
         return gap_start + max(candidates, default=len(gap))
 
     def _closing_length(self, written: Written, index: int, last: int, tail: str) -> int:
-        """How much of the `tail`, between a reply's last part and the next speaker's first, belongs to the reply."""
+        """Returns how much of `tail`, the text up to the next speaker's first part, is the reply's."""
         if found := [tail.index(end) + len(end) for end in self.form.turn_ends if end in tail]:
             return min(found)
         # A tool call may have an end of its own, which shows when the conversation stops there.
@@ -147,13 +160,14 @@ class Replies:
         length = self.form.shared_length(ending, tail)
         for control in self.form.control.findall(ending)[-1:]:
             length = max(length, tail.index(control) + len(control) if control in tail else 0)
-        if not self.form.closing and (opener := self.form.control.search(tail, length)):
+        opener = None if self.form.closing else self.form.control.search(tail, length)
+        if opener:
             is_adjacent = not tail[length : opener.start()].strip()
             length = opener.end() if is_adjacent else length  # The token that opens the next turn ends this one.
         return length
 
     def _with_last_end(self, text: str, span: Span, stop: str) -> tuple[str, Span]:
-        """Without a token that ends the last reply, the model would never learn to stop."""
+        """Ends the last reply with a stop token that is trained on, so that the model learns to stop."""
         start, end = span
         if self.form.closing:
             is_followed_by_eos = self.form.eos and text[end:].strip() == self.form.eos
@@ -165,9 +179,10 @@ class Replies:
 
     def _tokenized(self, text: str, spans: Sequence[Span], filled: Callable[[str], str]) -> Rendered:
         if filled is not str:
-            text, spans = filled(text), [(len(filled(text[:start])), len(filled(text[:end]))) for start, end in spans]
+            spans = [(len(filled(text[:start])), len(filled(text[:end]))) for start, end in spans]
+            text = filled(text)
         ids, offsets = self._tokenizer.pieces(text)
-        # A token that holds any of a reply belongs to it. Some tokenizers leave a token's first space out of its place.
+        # A token that holds any of a reply belongs to it. Some tokenizers leave a token's first space out of its span.
         ends = offsets[:, 1]
         starts = offsets[:, 0].clip(max=np.concatenate([[0], ends])[:-1])
         is_reply = [False] * len(ids)
@@ -180,7 +195,7 @@ class Replies:
 
 
 def _without_masked_parts(written: Written, text: str, spans: list[Span]) -> list[Span]:
-    """A part that could take no marks must still be within what is learned."""
+    """Removes the masked parts from the spans. Raises if an unmarked part lies outside them."""
     for number, part in enumerate(written.parts):
         place = written.rendering.spans.get(number)
         if place and (part.is_masked or part.message in written.conversation.masked):

@@ -1,4 +1,4 @@
-"""The key `row_template`: Jinja that turns a row of any layout into one of a known layout."""
+"""Implements the key `row_template`: Jinja that turns a row of any layout into one of a known layout."""
 
 import json
 import re
@@ -18,14 +18,14 @@ _JSON_SOURCE = re.compile(r'\s*(\{\s*"|\[\s*\{)')
 
 
 class _Absent(StrictUndefined):
-    """A field that the row lacks may be tested with `if`. Writing it is an error."""
+    """Stands for a field that the row lacks. It may be tested with `if`, but writing it is an error."""
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return False
 
 
 class RowTemplate:
-    """A mapping from new fields to Jinja, or one text of Jinja that gives JSON or else the `default_field`."""
+    """Compiles a mapping from new fields to Jinja, or one Jinja text that gives JSON or else `default_field`."""
 
     def __init__(self, source: str, default_field: str) -> None:
         environment = ImmutableSandboxedEnvironment(undefined=_Absent, keep_trailing_newline=True)
@@ -43,18 +43,19 @@ class RowTemplate:
         self.reads = (variables - {"row"}) | {name for tree in trees for name in _keys_of_row(tree)}
 
     def apply(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """The new fields, and the names of the row's own that went into them. A ValueError says why it fails."""
+        """Returns the new fields, and the names of the row's own that were read. A failure is a ValueError."""
         fields = Fields(row)
         names = {wanted: name for wanted in self.reads if (name := fields.name(wanted))}
         values = {wanted: row[name] for wanted, name in names.items() if row[name] == "" or not is_missing(row[name])}
         try:
             made = self._rendered(self._shape, values | {"row": {**row, **values}})
-        except Exception as error:  # A template raises what it likes.
+        except Exception as error:  # A template can raise any type.
             raise ValueError(
                 f"row_template failed ({first_line(error)}). The row's fields are {', '.join(row)}. Fix either"
             ) from error
         if isinstance(made, str) and _JSON_SOURCE.match(str(self._shape)):
-            if isinstance(made := nested(made), str):
+            made = nested(made)
+            if isinstance(made, str):
                 raise ValueError("row_template gave invalid JSON. Write each value as {{ field | tojson }}")
             made = {"messages": made} if isinstance(made, list) else made
         return made if isinstance(made, dict) else {self._default_field: made}, [*names.values()]
@@ -71,13 +72,14 @@ def _mapping_in(source: str) -> dict[str, Any] | None:
     if _YAML_MAPPING.match(source):
         return parse_yaml(source, "row_template", strict=True)
     with suppress(ValueError):
-        if isinstance(found := json.loads(source, strict=False), dict):
+        found = json.loads(source, strict=False)
+        if isinstance(found, dict):
             return found
     return None
 
 
 def _keys_of_row(tree: nodes.Template) -> Iterator[str]:
-    """Those that it reads as `row["Long name"]` or `row.name`."""
+    """Yields the fields that a template reads as `row["Long name"]` or `row.name`."""
     for node in tree.find_all((nodes.Getitem, nodes.Getattr)):
         if isinstance(node, nodes.Getitem | nodes.Getattr) and getattr(node.node, "name", "") == "row":
             yield node.attr if isinstance(node, nodes.Getattr) else str(getattr(node.arg, "value", ""))

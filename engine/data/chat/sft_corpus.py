@@ -1,4 +1,4 @@
-"""Files of conversations as tokens, each with its weight in the loss."""
+"""Reads files of conversations as tokens, each with its weight in the loss."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -32,9 +32,9 @@ def require_chat_tokenizer(tokenizer: Tokenizer | None) -> HuggingFaceTokenizer:
 
 
 class Chats(Corpus):
-    """A document is [tokens, 2]. One with nothing to learn is empty, and so takes no room in a batch."""
+    """Reads conversations. A document is [tokens, 2], or is empty if it has no loss tokens, so that it is skipped."""
 
-    why_idle = "the assistant never replies, or no reply is marked to be learned"
+    why_no_loss = "the assistant never replies, or no reply is marked to be learned"
     surveyed_rows = 2000
     checks_own_rows = True
 
@@ -61,9 +61,9 @@ class Chats(Corpus):
 
     def __getitem__(self, index: int) -> np.ndarray:
         kept = self._whole(index)[: self._length + 1]
-        return kept if len(kept) and self._teaches(kept) else kept[:0]
+        return kept if len(kept) and self._has_loss_tokens(kept) else kept[:0]
 
-    def _teaches(self, kept: np.ndarray) -> bool:
+    def _has_loss_tokens(self, kept: np.ndarray) -> bool:
         return bool(kept[1:, 1].any())
 
     def _needs(self, column: str) -> bool:
@@ -72,7 +72,7 @@ class Chats(Corpus):
         return is_needed
 
     def report(self, name: str) -> None:
-        """Says what became of each field, and how many rows are cut or have nothing to learn."""
+        """Says how each field is used, and how many rows are cut or have nothing to learn."""
         rows = []
         tokens = 0
         sample = np.random.default_rng(0).choice(len(self), min(len(self), self.surveyed_rows), replace=False)
@@ -87,27 +87,28 @@ class Chats(Corpus):
         self._field_report.tell(name)
         self.seen_ids = np.unique(np.concatenate([row[..., 0].ravel() for row in rows])).tolist()
         cut = sum((row[self._length + 1 :, ..., 1] > 0).any() for row in rows)
-        idle = sum(not self._teaches(row[: self._length + 1]) for row in rows)
-        if idle == len(rows):
+        without_loss = sum(not self._has_loss_tokens(row[: self._length + 1]) for row in rows)
+        if without_loss == len(rows):
             raise InputError(
                 f"{name} has nothing to learn: in {among} {len(rows):,} row(s), "
                 + (
                     f"no reply begins within max_target_length={self._length}. Raise it."
                     if cut
-                    else f"{self.why_idle}. Check the roles, and train_data_columns."
+                    else f"{self.why_no_loss}. Check the roles, and train_data_columns."
                 )
             )
-        if cut or idle:
+        if cut or without_loss:
             longest = f" The longest has {max(map(len, rows)):,} tokens." if cut else ""
             notice(
                 f"In {name}, of {among} {len(rows):,} rows, {cut:,} are cut at max_target_length={self._length}, and "
-                f"{idle:,} have nothing to learn and are left out.{longest}"
+                f"{without_loss:,} have nothing to learn and are left out.{longest}"
             )
 
     def _whole(self, index: int) -> np.ndarray:
-        file, row = self._place(index)
+        file, row = self._locate(index)
         try:
-            if is_blank(content := file[row].content):
+            content = file[row].content
+            if is_blank(content):
                 return np.zeros((0, 2), np.int32)
             fields = self._row_reader.fields(content)
             tokens = self._tokens(fields, file.span.path.parent)

@@ -1,4 +1,4 @@
-"""What a chat template's output shows of it: how a reply begins and ends, and which form of messages it takes."""
+"""Probes a chat template's output to learn how a reply begins and ends, and which form of messages it takes."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _COMMON_OPENINGS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "[
 
 
 class TemplateForm:
-    """A ValueError says what is wrong with the template."""
+    """Holds what probing found of a tokenizer's chat template. A ValueError says what is wrong with it."""
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -53,6 +53,7 @@ class TemplateForm:
         self.header = _TRAILING_THINK_TAGS.sub("", before_reply[self.shared_length(asked, before_reply) :])
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+        """Applies the template, after converting the messages to the form that it takes."""
         return self._tokenizer.render([self._in_its_form(message) for message in messages], **options)
 
     def shared_length(self, first: str, second: str) -> int:
@@ -63,7 +64,7 @@ class TemplateForm:
         return sum(map(len, units[: common_length(units, self._unit.findall(second))]))
 
     def is_formatted(self, text: str) -> bool:
-        """Whether a prompt has been through this chat template already, or through a common one."""
+        """Returns whether a prompt has already been through this chat template, or a common one."""
         text = text.strip()
         ending = _TRAILING_THINK_TAGS.sub("", self._prompted).strip()
         opening = self.opening.removeprefix(self.bos).strip()
@@ -76,7 +77,7 @@ class TemplateForm:
         return has_ending and (has_opening or bool(self.control.search(ending)))
 
     def missing_bos(self, text: str) -> str:
-        """The BOS token, if this template writes one and the text lacks it."""
+        """Returns the BOS token if this template writes one and the text lacks it, and otherwise ""."""
         return self.bos if self.opening.startswith(self.bos) and not text.startswith(self.bos) else ""
 
     def render_or_empty(self, messages: Sequence[Message], options: Mapping[str, Any] | None = None) -> str:
@@ -96,17 +97,21 @@ class TemplateForm:
         return message
 
     def _choose_content_form(self, turns: Sequence[Message]) -> str:
-        """Templates of multimodal models may write nothing for content that is a plain string."""
+        """Finds out whether content must be a list of parts, as some multimodal templates need.
+
+        Returns the turns as rendered in that form.
+        """
         for wants_parts in (False, True):
             self._wants_parts = wants_parts
-            if _QUESTION in (text := self.render_or_empty(turns)) and _ANSWER in text:
+            text = self.render_or_empty(turns)
+            if _QUESTION in text and _ANSWER in text:
                 return text
         self._wants_parts = False
         missing = "question" if _ANSWER in self.render(turns, {}) else "answer"
         raise ValueError(f"the chat template leaves the {missing} out")
 
     def _choose_call_form(self, question: Message) -> None:
-        """Some templates take a call's arguments only as JSON text, or write calls only if there is no content."""
+        """Finds out whether tool calls need their arguments as JSON text, or no empty content."""
         arguments = {"x": _FOLLOW_UP}
         call = {"type": "function", "id": "a" * 9, "function": {"name": _ANSWER, "arguments": arguments}}
         calling = [question, {"role": "assistant", "content": "", "tool_calls": [call]}]
@@ -120,7 +125,7 @@ class TemplateForm:
         self.result_opening = opener[0] if opener else ""  # The control token with which a tool's result begins.
 
     def _closings(self, last: str, earlier: str) -> tuple[str, str]:
-        """What ends the last reply and an earlier one, from all that follows each."""
+        """Returns what ends the last reply and an earlier one, given all that follows each."""
         common = last[: self.shared_length(last, earlier)]
         if controls := [*self.control.finditer(common)]:
             # Some templates always end by opening another turn, which is no part of this one.

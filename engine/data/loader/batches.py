@@ -1,7 +1,8 @@
-"""Documents to packed batches, in an order that does not depend on the hardware.
+"""Packs documents into batches, in an order that does not depend on the hardware.
 
-The data is a fixed number of streams. Each takes its share of every epoch's shuffled documents, packs them alone,
-and fills its own rows of each batch. In a mixture a stream does that for each data set, and a row is from one.
+The data is read as a fixed number of data streams. Each takes its share of every epoch's shuffled documents, packs them
+alone, and fills its own rows of each batch. In a mixture a stream does that for each data set, and each row comes from
+one of them.
 """
 
 import itertools
@@ -18,41 +19,52 @@ from maxdeck.engine.data.loader.schedule import data_sets_for, filled_rows, ramp
 from maxdeck.engine.data.loader.shards import Shards
 from maxdeck.engine.data.loader.streams import BadRows, Cursor, Stream
 
-PADDING = -1  # In a document, the weight of the places after the end of the shorter of two answers.
+PADDING = -1  # In a document, the weight of the positions after the end of the shorter of two answers.
 
 
 class Batch(NamedTuple):
-    """Each [rows, length], or for pairs [rows, 2, length]. Padding is told by its segment, never by a token's id."""
+    """Holds packed token arrays, each [rows, length], or for preference pairs [rows, 2, length].
+
+    Padding is recognised by its segment, never by a token's id.
+    """
 
     tokens: Any
     targets: Any
     positions: Any  # From 0 in each document.
     segments: Any  # 1, 2, ... for the documents of a row; 0 for padding.
-    weights: Any  # Of each target in the loss.
+    weights: Any  # Each target's weight in the loss.
 
 
 class WithKnown(NamedTuple):
+    """Pairs a batch with its extras."""
+
     rows: Batch
-    known: Any  # What a frozen model made of them, or the media that they hold.
+    known: Any  # A frozen model's outputs for the rows, or their media.
 
 
 def rows_and_known(batch: Batch | WithKnown) -> tuple[Batch, Any]:
+    """Splits a batch into its token arrays and its extras, which are None for a plain `Batch`."""
     return batch if isinstance(batch, WithKnown) else (batch, None)
 
 
 class Batches(Protocol):
-    """Batches on the host, in a fixed order. A position is plain JSON data."""
+    """Yields batches on the host in a fixed order, and can resume from a position."""
 
     def __iter__(self) -> Iterator[Any]: ...
 
-    def position(self) -> dict[str, Any]: ...
+    def position(self) -> dict[str, Any]:
+        """Returns the position after the latest batch, as plain JSON data."""
 
-    def restore(self, position: dict[str, Any]) -> None: ...
+    def restore(self, position: dict[str, Any]) -> None:
+        """Continues from a stored position. It is called before iterating."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases any files and processes."""
 
 
 class Annotated:
+    """Attaches to each batch the extras that `known` returns for it."""
+
     def __init__(self, batches: Batches, known: Callable[[Batch], Any]) -> None:
         self._batches = batches
         self._known = known
@@ -65,9 +77,11 @@ class Annotated:
 
 
 class PackedBatches:
-    """A stream that has ended leaves its rows empty until all have, so that the last documents are trained on too.
+    """Yields packed batches from a mixture of data sets.
 
-    With `part`, batches hold only those rows, and only their streams are read. Another host's may go on for longer,
+    A data stream that has ended leaves its rows empty until all have, so that the last documents are trained on too.
+
+    With `part`, batches hold only those rows, and only their streams are read. Another host's streams may last longer,
     so these batches never end: the position says when they have nothing more.
     """
 
@@ -87,18 +101,18 @@ class PackedBatches:
         self._stream_count = data.data_streams
         self._stages = ramp(config.batch)
         self._data_sets, self._weights = zip(*mixture, strict=True)
-        self._places = {row: place for place, row in enumerate(range(rows) if part is None else part)}
-        self._shape = (len(self._places), *config.kind.example_shape, data.max_target_length)
+        self._local_rows = {row: place for place, row in enumerate(range(rows) if part is None else part)}
+        self._shape = (len(self._local_rows), *config.kind.example_shape, data.max_target_length)
         self._rows_each = rows // data.data_streams
         self._is_part = part is not None
         counted = [(shards, BadRows(data.max_bad_rows)) for shards in self._data_sets]
-        needed = sorted({row // self._rows_each for row in self._places if row < rows})
+        needed = sorted({row // self._rows_each for row in self._local_rows if row < rows})
         self._streams = {n: [Stream(shards, data, n, bad_rows) for shards, bad_rows in counted] for n in needed}
         self._step = 0
         self._has_ended = False
         self._unused: list[Entry] = []
         self._logged: dict[str, float] = {}
-        self.origins: dict[int, list[str]] | None = None  # If set, of each row's documents in the latest batch.
+        self.origins: dict[int, list[str]] | None = None  # If set, it gets each row's files and lines.
 
     def __iter__(self) -> Iterator[Any]:
         weights = weights_at(self._step, self._weights, self._data.mixture_weights)
@@ -112,14 +126,16 @@ class PackedBatches:
             if self._has_ended and not self._is_part:
                 return
             self._step += 1
-            own = {self._places[index]: row for index, row in rows.items() if index in self._places}
-            media = self._data_sets[0].first.media_of(own, len(self._places))
+            own = {self._local_rows[index]: row for index, row in rows.items() if index in self._local_rows}
+            media = self._data_sets[0].first.media_of(own, len(self._local_rows))
             yield self._batch(rows) if media is None else WithKnown(self._batch(rows), media)
 
     def _next_rows(self, ended: set[int]) -> Iterator[tuple[int, Row]]:
         weights = weights_at(self._step, self._weights, self._data.mixture_weights)
         for index in filled_rows(self._step, self._rows, self._stream_count, self._stages):
-            if not (streams := self._streams.get(number := index // self._rows_each)):
+            number = index // self._rows_each
+            streams = self._streams.get(number)
+            if not streams:
                 continue
             ended.add(number)
             for stream in map(streams.__getitem__, data_sets_for(self._step * self._rows + index, weights)):
@@ -133,11 +149,12 @@ class PackedBatches:
     def _batch(self, rows: Mapping[int, Row]) -> Batch:
         tokens, targets, positions, segments, weights = np.zeros((5, *self._shape), np.int32)
         counting = np.arange(self._shape[-1], dtype=np.int32)
-        own = rows.keys() & self._places.keys()
+        own = rows.keys() & self._local_rows.keys()
         for index in own:
             end = 0
             for segment, (document, _, start, stop) in enumerate(rows[index], 1):
-                place = (self._places[index], ..., slice(end, end := end + stop - start))
+                place = (self._local_rows[index], ..., slice(end, end + stop - start))
+                end += stop - start
                 ids = document if document.ndim == 1 else document[..., 0].T
                 tokens[place] = ids[..., start:stop]
                 targets[place] = ids[..., start + 1 : stop + 1]
@@ -145,27 +162,33 @@ class PackedBatches:
                 positions[place] = counting[: stop - start]
                 segments[place] = segment
                 if start and self._bos_at_cuts is not None:  # The rest of a cut document opens its row.
-                    tokens[self._places[index], 0] = self._bos_at_cuts
+                    tokens[self._local_rows[index], 0] = self._bos_at_cuts
         segments[weights == PADDING] = 0
         self._logged = {"padding": padding_share(segments)}
         return Batch(tokens, targets, positions, segments, (weights > 0).astype(np.float32))
+
+    def _cursors(self, data_set: int) -> list[Cursor | None]:
+        """Returns each data stream's cursor in one data set, with None for the streams that are not read here."""
+        return [self._streams[n][data_set].cursor if n in self._streams else None for n in range(self._stream_count)]
 
     def _entries(self) -> list[Entry]:
         return [
             {
                 "path": shards.name,
                 **shards.signature,
-                "streams": [(own := self._streams.get(n)) and own[number].cursor for n in range(self._stream_count)],
+                "streams": self._cursors(number),
             }
             for number, shards in enumerate(self._data_sets)
         ]
 
     def position(self) -> Position:
+        """Returns the batches given so far and every stream's cursor, with the latest batch's metrics."""
         epoch = max((stream.cursor.epoch for streams in self._streams.values() for stream in streams), default=0)
         position = {"epoch": epoch, "batches": self._step, "logged": self._logged, "has_ended": self._has_ended}
         return with_entries(position, self._entries() + self._unused)
 
     def restore(self, position: Position) -> None:
+        """Continues from a stored position, whose data sets may since have been changed or replaced."""
         cursors, self._unused = carried_over(position, self._data_sets, is_shuffled=self._data.enable_data_shuffling)
         self._step = position["batches"]
         for number, streams in self._streams.items():
@@ -173,17 +196,17 @@ class PackedBatches:
                 stream.restore(own[number] if own else Cursor())
 
     def close(self) -> None:
-        """Its files close themselves."""
+        """Does nothing, since the files close themselves."""
 
 
 def padding_share(segments: np.ndarray) -> float:
-    """Of the rows that hold anything."""
+    """Returns the fraction of padding in the rows that are not empty."""
     held = np.count_nonzero(segments.reshape(len(segments), -1), 1)
     return 1 - int(held.sum()) / (np.count_nonzero(held) * segments[0].size) if held.any() else 0.0
 
 
 class SyntheticBatches:
-    """One batch of random tokens, repeated, as in MaxText."""
+    """Repeats one batch of random tokens, as in MaxText."""
 
     def __init__(self, config: BatchedConfig, vocabulary: int) -> None:
         shape = (config.batch.global_batch_size, *config.kind.example_shape, config.data.max_target_length)
@@ -200,10 +223,11 @@ class SyntheticBatches:
             yield self._batch
 
     def position(self) -> dict[str, Any]:
+        """Returns an empty position, since every batch is the same."""
         return {}
 
     def restore(self, position: dict[str, Any]) -> None:
-        """Every position is the same."""
+        """Does nothing, since every batch is the same."""
 
     def close(self) -> None:
-        """It has no files."""
+        """Does nothing, since there are no files."""

@@ -1,4 +1,4 @@
-"""Decides where a pass over a data set continues when the data has changed since the checkpoint."""
+"""Decides where an epoch of a data set continues when the data has changed since the checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from maxdeck.engine.data.readers.paths import format_of
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.digests import method_of
 
-Continuation = Literal["same place", "start of shard", "start of pass"]
+Continuation = Literal["same place", "start of shard", "start of epoch"]
 _EDITED_SHARE = 0.1  # If more of the sampled documents differ, the data counts as reordered or replaced.
 
 
@@ -48,15 +48,15 @@ def continuation(stored: Mapping[str, Any], shards: Shards, *, read_in_order: in
     tolerated = max(1, _EDITED_SHARE * len(sample)) if has_same_count and len(sample) > 1 else 0
     if not sample or is_reordered or len(differing) > tolerated:
         notice(
-            f"{changed}, and its documents are not in their old places. The current pass over it starts again from "
-            "the beginning, so documents already seen in this pass are seen again. Any held-out part is drawn anew."
+            f"{changed}, and its documents are not in their old places. The current epoch starts again from "
+            "the beginning, so documents already seen in this epoch are seen again. Any held-out part is drawn anew."
         )
-        return "start of pass"
+        return "start of epoch"
     if is_streamed:
-        notice(f"{changed}. Shards that this pass has finished are not read again; those under way start again.")
+        notice(f"{changed}. Shards that this epoch has finished are not read again; those under way start again.")
         return "start of shard"
     notice(
         f"{changed}. {len(sample) - len(differing)} of {len(sample)} sampled documents are unchanged and in their old "
-        "places, so the pass continues where it was. An edited document that it has passed is next seen in the next."
+        "places, so the epoch continues where it was. An edited document that it has passed is seen in the next epoch."
     )
     return "same place"

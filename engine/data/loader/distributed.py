@@ -1,4 +1,7 @@
-"""A feed whose streams several hosts or workers read. Each host reads only those that fill its own devices' rows."""
+"""Prefetches batches whose data streams several hosts or workers read, and makes the hosts agree on data errors.
+
+Each host reads only the streams that fill its own devices' rows.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +21,7 @@ T = TypeVar("T")
 
 
 def open_feed(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, microbatches: int) -> Feed:
+    """Returns the prefetcher of this host's rows of the training batches, using worker processes if asked."""
     if not dataset.mixture:
         return Feed(dataset.batches(), layout, microbatches)
     data = dataset.config.data
@@ -34,52 +38,58 @@ def open_feed(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, mic
 
 
 class SharedFeed(Feed):
-    """A host whose streams have ended gives empty rows until all have. A bad row on one host stops them all."""
+    """Prefetches one host's rows, and agrees with the other hosts at each step.
+
+    A host whose streams have ended gives empty rows until all have. A bad row on one host stops them all.
+    """
 
     def __init__(self, batches: Batches, layout: Layout, microbatches: int, rows: int, max_bad_rows: int) -> None:
         super().__init__(batches, layout, microbatches, rows)
-        # The furthest of any host's streams.
-        self._epoch = 0
+        self._epoch = 0  # The furthest of any host's streams.
         self._max_bad_rows = max_bad_rows
-        self._bad_rows: dict[int, dict[str, list[int]]] = {}  # What each host last told of its streams.
+        self._bad_rows: dict[int, dict[str, list[int]]] = {}  # What each host last reported of its streams.
 
     def next(self, state: Any) -> Any | None:
-        news: dict[str, Any] = {}
+        """Returns the next batch, or None once every host's data has ended. Any host's error is raised on all."""
+        update: dict[str, Any] = {}
         try:
             batch = super().next(state)
         except (InputError, LoaderError) as error:
             if hosts.count() == 1:
                 raise
             batch = None
-            news = _as_message(error)
-        heard = hosts.exchange(news | self._news() or None, topic="data")
-        _raise_first_error(heard)
-        self._epoch = max([self._epoch, *(told.get("epoch", 0) for told in heard.values())])
-        self._bad_rows |= {host: told["bad_rows"] for host, told in heard.items() if "bad_rows" in told}
+            update = _as_message(error)
+        reports = hosts.exchange(update | self._update() or None, topic="data")
+        _raise_first_error(reports)
+        self._epoch = max([self._epoch, *(report.get("epoch", 0) for report in reports.values())])
+        self._bad_rows |= {host: report["bad_rows"] for host, report in reports.items() if "bad_rows" in report}
         if (most := max(self._skipped(), default=0)) > self._max_bad_rows > 0:
             raise InputError(
                 f"{most} rows are bad, over max_bad_rows={self._max_bad_rows}. `maxdeck data stats` lists them."
             )
-        return None if sum("has_ended" in told for told in heard.values()) == hosts.count() else batch
+        return None if sum("has_ended" in report for report in reports.values()) == hosts.count() else batch
 
-    def _news(self) -> dict[str, Any]:
-        news: dict[str, Any] = {"has_ended": True} if self._position.get("has_ended") else {}
+    def _update(self) -> dict[str, Any]:
+        update: dict[str, Any] = {"has_ended": True} if self._position.get("has_ended") else {}
         if self._position["epoch"] > self._epoch:
-            news["epoch"] = self._position["epoch"]
-        if self._max_bad_rows and (own := bad_rows_by_stream(self._position)) != self._bad_rows.get(hosts.index(), {}):
-            news["bad_rows"] = own
-        return news
+            update["epoch"] = self._position["epoch"]
+        if self._max_bad_rows:
+            own = bad_rows_by_stream(self._position)
+            if own != self._bad_rows.get(hosts.index(), {}):
+                update["bad_rows"] = own
+        return update
 
     def _skipped(self) -> list[int]:
-        return bad_rows_in_a_pass({name: x for told in self._bad_rows.values() for name, x in told.items()})
+        return bad_rows_in_a_pass({name: x for report in self._bad_rows.values() for name, x in report.items()})
 
     def position(self) -> Position:
+        """Returns this host's position, with the epoch and the count of bad rows of all hosts."""
         counted = {"bad_rows": sum(self._skipped())} if self._max_bad_rows else {}
         return self._position | {"epoch": self._epoch, "logged": self._position["logged"] | counted}
 
 
 def whole_position(position: Position) -> Position:
-    """Every stream's cursor, as one host would store it."""
+    """Gathers every host's cursors into the position that a single host would store."""
     return (
         to_store(merged([*hosts.exchange(position, topic="data position").values()]))
         if "streams" in position
@@ -115,7 +125,7 @@ def _as_message(error: InputError | LoaderError) -> dict[str, Any]:
     return {"error": str(error), "is_bad_input": isinstance(error, InputError)}
 
 
-def _raise_first_error(heard: dict[int, dict[str, Any]]) -> None:
-    for host, told in heard.items():
-        if "error" in told:
-            raise (InputError if told["is_bad_input"] else LoaderError)(f"On host{host}: {told['error']}")
+def _raise_first_error(reports: dict[int, dict[str, Any]]) -> None:
+    for host, report in reports.items():
+        if "error" in report:
+            raise (InputError if report["is_bad_input"] else LoaderError)(f"On host{host}: {report['error']}")

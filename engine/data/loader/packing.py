@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-Place = tuple[int, int]  # A document's number in its stream, and the number of a piece of it.
+Place = tuple[int, int]  # A document's number in its data stream, and the number of a piece of it.
 
 
 class Piece(NamedTuple):
-    """The inputs from `start` to `stop`. Their targets lie one further on, so that none is lost at a cut."""
+    """Refers to a document's inputs from `start` to `stop`. Targets lie one further on, so none is lost at a cut."""
 
     document: np.ndarray
     number: int
@@ -30,40 +30,40 @@ def by_fitting(
     best: bool,
     has_room: Callable[[Row, np.ndarray], bool] = lambda *_: True,
 ) -> Iterator[tuple[list[Row], Place | None]]:
-    """Up to `bins` rows at a time, with the place of the piece that had no room in them."""
+    """Packs by first fit or `best` fit. Yields up to `bins` rows at a time, and where the next rows start."""
     rows: list[Row] = []
-    room: list[int] = []
+    free: list[int] = []
     for number, document in documents:
         for start in range(first[1] * length if number == first[0] else 0, len(document) - 1, length):
             size = min(length, len(document) - 1 - start)
-            fitting = (row for row, left in enumerate(room) if left >= size and has_room(rows[row], document))
-            if (row := min(fitting, key=room.__getitem__, default=None) if best else next(fitting, None)) is None:
+            fitting = (row for row, left in enumerate(free) if left >= size and has_room(rows[row], document))
+            if (row := min(fitting, key=free.__getitem__, default=None) if best else next(fitting, None)) is None:
                 if len(rows) == bins:
                     yield rows, (number, start // length)
                     rows = []
-                    room = []
+                    free = []
                 row = len(rows)
                 rows.append([])
-                room.append(length)
+                free.append(length)
             rows[row].append(Piece(document, number, start, start + size))
-            room[row] = 0 if len(rows[row]) == segments else room[row] - size
+            free[row] = 0 if len(rows[row]) == segments else free[row] - size
     yield rows, None
 
 
 def by_cutting(
     documents: Iterable[tuple[int, np.ndarray]], first: Place, length: int, segments: int
 ) -> Iterator[tuple[list[Row], Place | None]]:
-    """End to end, a row at a time. Here a place counts tokens."""
+    """Concatenates documents and splits them into rows. Yields each row, and the document and token after it."""
     row: Row = []
-    room = length
+    free = length
     for number, document in documents:
         start = first[1] if number == first[0] else 0
-        while (size := min(room, len(document) - 1 - start)) > 0:
+        while (size := min(free, len(document) - 1 - start)) > 0:
             row.append(Piece(document, number, start, start + size))
             start = start + size
-            room = room - size
-            if not room or len(row) == segments:
+            free = free - size
+            if not free or len(row) == segments:
                 yield [row], (number, start)
                 row = []
-                room = length
-    yield [row] * bool(row), None
+                free = length
+    yield [row] if row else [], None

@@ -1,4 +1,4 @@
-"""A place in the data, as plain JSON: the batches given, and for each data set a cursor for each stream."""
+"""Stores a position in the data as plain JSON: the batches given, and each data set's cursor for each data stream."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,22 +11,26 @@ from maxdeck.engine.notices import notice
 
 Position = dict[str, Any]
 Entry = dict[str, Any]  # A data set's `path`, `streams` and signature. A stream that another host reads is null.
-_OF_A_DATA_SET = ("path", "streams", "fingerprint", "digest", "is_streamed", "count", "sample")
-_PASSING = ("has_ended", "logged")
+_ENTRY_FIELDS = ("path", "streams", "fingerprint", "digest", "is_streamed", "count", "sample")
+_TRANSIENT_FIELDS = ("has_ended", "logged")
 
 
 def entries_of(position: Position) -> list[Entry]:
-    """The first data set's entry is the position itself. Those that were dropped from the mixture come last."""
-    first = [{name: position[name] for name in _OF_A_DATA_SET if name in position}] if "streams" in position else []
+    """Returns the entry of each data set. Those that were dropped from the mixture come last.
+
+    The stored format has the first data set's fields in the position itself, and the rest under `others`.
+    """
+    first = [{name: position[name] for name in _ENTRY_FIELDS if name in position}] if "streams" in position else []
     return first + position.get("others", [])
 
 
 def with_entries(position: Position, entries: Sequence[Entry]) -> Position:
+    """Returns a position with these entries, in the stored format that `entries_of` reads."""
     return position | entries[0] | ({"others": [*entries[1:]]} if entries[1:] else {})
 
 
 def merged(positions: Sequence[Position]) -> Position:
-    """Of readers of different streams. Those that share a stream have the same cursor."""
+    """Merges the positions of readers of different data streams. Those that share a stream have the same cursor."""
     entries = [
         same[0]
         | {"streams": [next(filter(None, held), None) for held in zip(*(x["streams"] for x in same), strict=True)]}
@@ -36,17 +40,21 @@ def merged(positions: Sequence[Position]) -> Position:
 
 
 def to_store(position: Position) -> Position:
-    return {name: value for name, value in position.items() if name not in _PASSING}
+    """Returns a position without the fields that describe only the latest batch."""
+    return {name: value for name, value in position.items() if name not in _TRANSIENT_FIELDS}
 
 
 def bad_rows_by_stream(position: Position) -> dict[str, list[int]]:
-    """The epoch and the count, of the streams that have skipped any."""
+    """Returns the epoch and the count of bad rows of each data stream that has skipped any."""
     cursors = ((f"{n}/{m}", x) for n, entry in enumerate(entries_of(position)) for m, x in enumerate(entry["streams"]))
     return {name: [x[0], Cursor(*x).bad_rows] for name, x in cursors if x and Cursor(*x).bad_rows}
 
 
 def bad_rows_in_a_pass(by_stream: dict[str, list[int]]) -> list[int]:
-    """For each data set that has any. Streams that are in different epochs may have met the same row."""
+    """Returns the most bad rows in one epoch, for each data set that has any.
+
+    Epochs are counted apart, since streams in different epochs may have skipped the same row.
+    """
     totals: dict[str, Counter[int]] = {}
     for name, (epoch, count) in by_stream.items():
         totals.setdefault(name.partition("/")[0], Counter())[epoch] += count
@@ -59,11 +67,12 @@ def carried_over(
     """Returns where each data set continues, if it was there before; and the stored ones that are no longer used."""
     unused = entries_of(stored)
     found = {}
-    for sameness in (("path", "fingerprint"), ("digest",), ("path",), ("fingerprint",)):  # The last two may be edited.
+    for compared in (("path", "fingerprint"), ("digest",), ("path",), ("fingerprint",)):  # The last two may be edited.
         for number, shards in enumerate(data_sets):
             current = {"path": shards.name, "fingerprint": shards.fingerprint, "digest": shards.digest}
-            same = (old for old in unused if all(old.get(name) == current[name] for name in sameness))
-            if number not in found and (old := next(same, None)):
+            same = (old for old in unused if all(old.get(name) == current[name] for name in compared))
+            old = None if number in found else next(same, None)
+            if old:
                 unused.remove(old)
                 found[number] = _cursors(old, shards, is_shuffled=is_shuffled)
     for number, shards in enumerate(data_sets) if "streams" in stored else ():

@@ -18,32 +18,35 @@ _CLOSING_SECONDS = 5
 
 
 class Source(Protocol):
-    """Where the loop gets its batches: any pytree with the example axis first."""
+    """Supplies the training loop's batches, each any pytree with the example axis first."""
 
     waits_for: str  # The name under which the time in `next` is logged.
 
     def next(self, state: Any) -> Any | None:
-        """None when the data has ended. A source that generates its data reads the weights in `state`."""
+        """Returns the next batch, or None at the end. A source that generates data reads the weights in `state`."""
 
     def is_ready(self) -> bool:
-        """Whether `next` would return at once."""
+        """Returns whether `next` would return at once."""
 
     def position(self) -> dict[str, Any]:
-        """As of the last batch that `next` returned."""
+        """Returns the position after the last batch that `next` returned, as JSON data."""
 
-    def restore(self, position: dict[str, Any]) -> None: ...
+    def restore(self, position: dict[str, Any]) -> None:
+        """Continues from a stored position. It is called before the first batch."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stops any background work."""
 
 
 def to_devices(batch: Any, layout: Layout, microbatches: int, rows: int = 0) -> Any:
-    """Adds empty rows until every device has as many in each microbatch, so that any batch runs on any mesh.
+    """Puts a batch on the devices, with empty rows added so that it divides evenly on any mesh.
 
     With `rows`, the batch is this host's part of one that has so many, the empty ones included.
     """
 
     def place(x: np.ndarray) -> jax.Array:
-        if not rows and (extra := layout.plan.padded_rows(len(x), microbatches) - len(x)):
+        extra = 0 if rows else layout.plan.padded_rows(len(x), microbatches) - len(x)
+        if extra:
             x = np.concatenate([x, np.zeros((extra, *x.shape[1:]), x.dtype)])
         shape = (rows or len(x), *x.shape[1:])
         if hosts.count() > 1:
@@ -54,7 +57,7 @@ def to_devices(batch: Any, layout: Layout, microbatches: int, rows: int = 0) -> 
 
 
 class Feed:
-    """A `Source` over fixed batches. An error in the reading thread is raised by `next`, in its turn."""
+    """Reads batches and moves them to the devices in a thread. An error there is raised by `next`, in its turn."""
 
     waits_for = "data_seconds"
 
@@ -68,6 +71,7 @@ class Feed:
         self._thread = threading.Thread(target=self._fill, name="prefetch", daemon=True)
 
     def next(self, state: Any) -> Any | None:
+        """Waits for the next batch, or returns None at the end. The first call starts the thread."""
         if self._thread.ident is None:
             self._thread.start()
         if self._ready.empty():
@@ -80,23 +84,27 @@ class Feed:
             return None
         batch, position = item
         if position.get("epoch") and not self._position.get("epoch"):
-            notice("The data has run out, and repeats from here on. Each step's `epoch` counts the passes from 0.")
+            notice("The data has run out, and repeats from here on. Each step's `epoch` counts from 0.")
         self._position = position
         return batch
 
     def is_ready(self) -> bool:
+        """Returns whether a batch is waiting, and otherwise wakes the thread."""
         if is_empty := self._ready.empty():
             self._wake.set()
         return not is_empty
 
     def position(self) -> dict[str, Any]:
+        """Returns the position after the last batch that `next` returned, not the last one prefetched."""
         return self._position
 
     def restore(self, position: dict[str, Any]) -> None:
+        """Continues from a stored position. It must be called before `next`."""
         self._batches.restore(position)
         self._position = self._batches.position()
 
     def close(self) -> None:
+        """Closes the batches, and waits a few seconds for the thread to end."""
         self._closing = True
         self._wake.set()
         self._batches.close()

@@ -1,6 +1,7 @@
-"""A process that works on the data for this one. They talk in JSON and raw bytes, through its stdin and stdout.
+"""Runs data workers as subprocesses, which exchange JSON and raw bytes with the job through stdin and stdout.
 
-It never opens the chips, and ends when its stdin closes, so also when this process is killed.
+A worker never opens the accelerators, and ends when its stdin closes, so also when the job is killed. Grain's workers
+are not used, because they run an unguarded user script again, and outlive `kill -9`.
 """
 
 import json
@@ -31,6 +32,7 @@ Work = Callable[[Config, Tokenizer | None, Iterator[Message]], Iterator[Message]
 
 
 def usable_cores() -> int:
+    """Returns the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -41,32 +43,42 @@ def _send(pipe: IO[bytes], fields: dict[str, Any], payload: bytes = b"") -> None
 
 
 def _received(pipe: IO[bytes]) -> Iterator[Message]:
-    while len(header := pipe.read(_SIZES.size)) == _SIZES.size:
-        text, payload = map(pipe.read, sizes := _SIZES.unpack(header))
+    while True:
+        header = pipe.read(_SIZES.size)
+        if len(header) != _SIZES.size:
+            return
+        sizes = _SIZES.unpack(header)
+        text, payload = map(pipe.read, sizes)
         if (len(text), len(payload)) == sizes:
             yield json.loads(text), payload
 
 
 class Worker:
-    """`module` calls `serve` when it is run. The hub's token goes through the pipe, and so into no command line."""
+    """Starts one worker, by running `module`, which must call `serve`.
+
+    The hub's token goes through the pipe, so that no command line shows it.
+    """
 
     def __init__(self, module: str, config: Config, tokenizer_files: dict[str, bytes]) -> None:
         alone = {"JAX_PLATFORMS": "cpu", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
         self._process = subprocess.Popen([sys.executable, "-P", "-m", module], env=os.environ | alone, **pipes)
         assert self._process.stdin and self._process.stdout
-        self._to, self._from = self._process.stdin, self._process.stdout
+        self._to = self._process.stdin
+        self._from = self._process.stdout
         self._replies = _received(self._from)
         settings = config.flat() | {"hf_access_token": config.model.hf_access_token.get_secret_value()}
         self._opening = [(settings, b""), *(({"file": name}, x) for name, x in tokenizer_files.items()), ({}, b"")]
 
     def ask(self, **fields: Any) -> None:
-        with suppress(OSError):  # `reply` tells of a worker that has ended.
+        """Sends a request. The first one is preceded by the config and the tokenizer's files."""
+        with suppress(OSError):  # `reply` reports a worker that has ended.
             for message in (*self._opening, (fields, b"")):
                 _send(self._to, *message)
         self._opening = []
 
     def reply(self) -> Message:
+        """Waits for the next reply, passing on the worker's notices. Raises its error, or one if it has ended."""
         for fields, payload in self._replies:
             if "notice" in fields:
                 notices.notice(fields["notice"])
@@ -78,6 +90,7 @@ class Worker:
         raise LoaderError(f"A data worker {how}. Run the command again, perhaps with fewer of them.")
 
     def close(self) -> None:
+        """Kills the worker, and closes its pipes."""
         self._process.kill()
         self._process.wait()
         for pipe in (self._to, self._from):
@@ -86,6 +99,7 @@ class Worker:
 
 
 def serve(work: Work) -> None:
+    """Runs a worker's side: passes the requests to `work`, and sends what it yields. It never returns."""
     for number in (signal.SIGTERM, signal.SIGINT):  # A scheduler signals every process, and the job needs time to save.
         signal.signal(number, signal.SIG_IGN)
     pipe = os.fdopen(os.dup(1), "wb")

@@ -1,4 +1,4 @@
-"""Which rows of a step's batch are filled, and from which data set. Both follow from the step's number alone."""
+"""Decides which rows of a step's batch are filled, and from which data set. Both depend only on the step."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ Weights = Sequence[float]
 
 
 def ramp(batch: BatchConfig) -> list[tuple[int, int]]:
-    """Each smaller size, and the steps that it lasts. As in MaxText, the stages share the rows equally."""
+    """Returns each ramp-up batch size, and its number of steps. As in MaxText, the stages share the samples equally."""
     if not batch.enable_rampup_batch_size:
         return []
     assert batch.global_batch_size and batch.global_batch_size_start and batch.global_batch_size_increment
@@ -21,7 +21,7 @@ def ramp(batch: BatchConfig) -> list[tuple[int, int]]:
 
 
 def filled_rows(step: int, rows: int, streams: int, stages: Sequence[tuple[int, int]]) -> Sequence[int]:
-    """While the batch is small, the streams take turns, so that they all advance alike."""
+    """Returns the rows that a step fills. During ramp-up the data streams take turns, to advance equally."""
     given = 0
     for size, steps in stages:
         if step < steps:
@@ -33,16 +33,18 @@ def filled_rows(step: int, rows: int, streams: int, stages: Sequence[tuple[int, 
 
 
 def weights_at(step: int, first: Weights, changes: Sequence[tuple[int, Weights]]) -> Weights:
+    """Returns the mixture's weights at a step: the latest change by then, or else the first weights."""
     return next((weights for start, weights in reversed(changes) if start <= step), first)
 
 
 def data_sets_for(row_in_run: int, weights: Weights) -> Iterator[int]:
-    """The one that fills this row, and then those that stand in if it has ended."""
+    """Yields the data set that fills this row, and then the fallbacks for when it has ended."""
     left = {number: weight for number, weight in enumerate(weights) if weight}
     point = (row_in_run + 1) * _GOLDEN % 2**64 / 2**64
     while len(left) > 1:
         ends = [*itertools.accumulate(left.values())]
-        chosen = [*left][place := min(bisect_right(ends, point * ends[-1]), len(ends) - 1)]
+        place = min(bisect_right(ends, point * ends[-1]), len(ends) - 1)
+        chosen = [*left][place]
         point = 1 - (ends[place] - point * ends[-1]) / left.pop(chosen)
         yield chosen
     yield from left

@@ -1,4 +1,4 @@
-"""A data set as shards that are opened when their turn comes. One that is small, or has an index, is a single shard."""
+"""Splits a data set into shards that are opened when needed. One that is small, or has an index, is a single shard."""
 
 import threading
 import weakref
@@ -23,12 +23,13 @@ _SAMPLED_DOCUMENTS = 64
 
 
 def is_read_in_place(path: Path) -> bool:
-    """At random, with no scan or copy first."""
+    """Returns whether a file allows random access with no scan or copy first."""
     has_index = format_of(path) in ("megatron", "arrayrecord", "text")
     return has_index and not in_bucket(path) and path.suffix.lower() not in CODECS
 
 
 def grouped(files: Files, least_bytes: int) -> list[Files]:
+    """Groups consecutive files so that every group but the last has at least `least_bytes`."""
     groups: list[Files] = []
     held = least_bytes
     for path, size in files.items():
@@ -41,7 +42,10 @@ def grouped(files: Files, least_bytes: int) -> list[Files]:
 
 
 class Shards:
-    """`first` stays open. Any other is closed, and its scratch file gone, once no stream holds it."""
+    """Holds one data set as a sequence of corpora.
+
+    `first` stays open. Any other shard is closed, and its scratch file deleted, once no data stream holds it.
+    """
 
     def __init__(
         self,
@@ -58,7 +62,9 @@ class Shards:
         self._locks = [threading.Lock() for _ in self._groups]
         sizes = [size for group in self._groups for size in group.values()]
         self.fingerprint = zlib.crc32(np.array(sizes, "<i8").tobytes()) if len(self) > 1 else first.fingerprint
-        self.scale = sum(sizes) / max(1, sum(self._groups[0].values())) if len(self) > 1 else 1.0  # Over `first`.
+        self.scale = (
+            sum(sizes) / max(1, sum(self._groups[0].values())) if len(self) > 1 else 1.0
+        )  # Total size / first's.
         self.files = [path for group in self._groups for path in group]
         self._file_digests = file_digests(with_indexes(self.files))
         self.digest = combined(self._file_digests.values())
@@ -66,7 +72,7 @@ class Shards:
 
     @cached_property
     def signature(self) -> dict[str, Any]:
-        """What a position stores of the data, so that a resume can tell how it has changed."""
+        """Returns what a position stores of the data, so that a resume can tell how it has changed."""
         indexes = range(0, self.count, 1 + self.count // _SAMPLED_DOCUMENTS)
         checksums = ((index, self.checksum(index)) for index in indexes)
         return {
@@ -100,7 +106,7 @@ class Shards:
             return corpus
 
     def ahead(self, number: int) -> list[Corpus]:
-        """Opens one in the background. It stays open while the list is held; an error waits for its turn."""
+        """Opens a shard in the background. It stays open while the list is held; an error is raised on real use."""
 
         def open_into() -> None:
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""A stream: one fixed share of a data set, shuffled anew each epoch and packed into rows."""
+"""Implements a data stream: one fixed share of a data set, shuffled anew each epoch and packed into rows."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,19 +18,19 @@ _NAMED_BAD_ROWS = 5
 
 
 class Cursor(NamedTuple):
-    """A stream's place. Restoring it packs a few rows again, however far on it is."""
+    """Holds a data stream's position. Restoring it packs only a few rows again, however far on it is."""
 
     epoch: int = 0
     document: int = 0  # With `piece`: where the rows now being given out began to be packed.
     piece: int = 0
-    row: int = 0  # How many of those rows are gone.
+    row: int = 0  # How many of those rows have been given out.
     rows_in_epoch: int = 0
     turn: int = 0  # Which of the stream's shards in this epoch.
     bad_rows: int = 0  # In this epoch, before `document`.
 
 
 class Turn(NamedTuple):
-    """Of a shard's shuffled documents, the stream takes every `stride`th from `offset` on."""
+    """Selects a stream's share of one shard: every `stride`th shuffled document from `offset` on."""
 
     shard: int
     offset: int
@@ -38,15 +38,17 @@ class Turn(NamedTuple):
 
 
 def epoch_seed(config: DataConfig, epoch: int) -> int:
+    """Returns the seed that shuffles one epoch."""
     return (config.data_shuffle_seed * 1_000_003 + epoch) % 2**31
 
 
 def shuffled(index: int, count: int, seed: int) -> int:
+    """Returns the element at `index` of a seeded permutation of `range(count)`, without building it."""
     return index_shuffle(index, max_index=count - 1, seed=seed % 2**32, rounds=4)
 
 
 class BadRows:
-    """What the streams of one process have skipped of one data set."""
+    """Counts the bad rows that one process's data streams have skipped in one data set."""
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
@@ -54,17 +56,21 @@ class BadRows:
         self.by_stream: dict[int, tuple[int, int]] = {}  # Its epoch, and the count in that.
 
     def skip(self, error: BadRowError, stream: int) -> None:
+        """Counts a bad row, with a notice for the first few. Raises once the epoch's budget is used up."""
         epoch, count = self.by_stream[stream]
-        if sum(theirs for when, theirs in self.by_stream.values() if when == epoch) >= self._budget:
+        if sum(skipped for when, skipped in self.by_stream.values() if when == epoch) >= self._budget:
             more = f"That is over max_bad_rows={self._budget}." if self._budget else "max_bad_rows can skip such rows."
             raise InputError(f"{error} {more}") from error
-        self.by_stream[stream], self._named = (epoch, count + 1), self._named + 1
+        self.by_stream[stream] = (epoch, count + 1)
+        self._named += 1
         if self._named <= _NAMED_BAD_ROWS:
-            last = " From now on each step's `bad_rows` only counts them." * (self._named == _NAMED_BAD_ROWS)
+            last = " From now on each step's `bad_rows` only counts them." if self._named == _NAMED_BAD_ROWS else ""
             notice(f"Skipping {error}{last}")
 
 
 class Stream:
+    """Produces the packed rows of one data stream, epoch after epoch. `cursor` is its position."""
+
     def __init__(self, shards: Shards, config: DataConfig, number: int, bad_rows: BadRows) -> None:
         self._shards = shards
         self._config = config
@@ -74,30 +80,36 @@ class Stream:
         self.restore(Cursor())
 
     def restore(self, cursor: Cursor) -> None:
-        self.cursor, self._rows = cursor, self._every_row()
+        """Continues from a cursor."""
+        self.cursor = cursor
+        self._rows = self._every_row()
 
     def open_ahead(self) -> None:
-        """So that the first shards of all the streams are fetched together."""
+        """Starts opening the current shard, so that all the streams' first shards are fetched together."""
         if turns := self._turns(self.cursor.epoch)[self.cursor.turn :]:
             self._held = self._shards.ahead(turns[0].shard)
 
     def next_row(self) -> Row | None:
+        """Returns the next packed row, or None after the last epoch."""
         return next(self._rows, None)
 
     def where(self, document: int) -> str:
-        """Of a piece in the latest row."""
+        """Returns the file and line of a document in the latest row."""
         turn = self._turns(self.cursor.epoch)[self.cursor.turn]
         corpus = self._shards[turn.shard]
         return corpus.where(self._index(corpus, turn, document))
 
     def _turns(self, epoch: int) -> list[Turn]:
-        """Each stream has as many shards to itself. Those left over are shared by all, a document each in turn."""
+        """Returns this stream's shards in an epoch.
+
+        All streams get equally many whole shards. Those left over are shared by all, a document each in turn.
+        """
         count = len(self._shards)
         streams = self._config.data_streams or 1
         seed = epoch_seed(self._config, epoch)
-        dealt = count - count % streams
-        turns = [Turn(n, 0, 1) for n in range(self._number, dealt, streams)]
-        turns += [Turn(n, self._number, streams) for n in range(dealt, count)]
+        exclusive = count - count % streams
+        turns = [Turn(n, 0, 1) for n in range(self._number, exclusive, streams)]
+        turns += [Turn(n, self._number, streams) for n in range(exclusive, count)]
         is_shuffled = self._config.enable_data_shuffling and count > 1
         return [turn._replace(shard=shuffled(turn.shard, count, seed)) for turn in turns] if is_shuffled else turns
 
@@ -109,7 +121,8 @@ class Stream:
     def _every_row(self) -> Iterator[Row]:
         empty_epochs = 0
         while True:
-            turns = self._turns(epoch := self.cursor.epoch)
+            epoch = self.cursor.epoch
+            turns = self._turns(epoch)
             self._bad_rows.by_stream[self._number] = (epoch, self.cursor.bad_rows)
             for number in range(self.cursor.turn, len(turns)):
                 if number > self.cursor.turn:
@@ -168,7 +181,7 @@ class Stream:
         )
 
     def _in_random_order(self, rows: list[Row]) -> list[Row]:
-        """The first bins are the fullest."""
+        """Shuffles packed rows, since the first bins are the fullest."""
         if len(rows) < 2 or not self._config.enable_data_shuffling:
             return rows
         seed = epoch_seed(self._config, self.cursor.epoch) + self._number + self.cursor.rows_in_epoch - self.cursor.row

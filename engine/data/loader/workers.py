@@ -1,4 +1,4 @@
-"""Batches from worker processes. Each reads some of the streams, so the batches are the same with any number."""
+"""Reads batches in worker processes. Each reads some of the data streams, so any number gives the same batches."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from maxdeck.engine.errors import InputError
 
 
 class WorkerBatches:
-    """For the rows `part`, like `Dataset.batches(part)`."""
+    """Yields the same batches as `Dataset.batches(part)`, assembled from the workers' rows."""
 
     def __init__(self, dataset: Dataset, tokenizer: Tokenizer | None, part: Sequence[int]) -> None:
         data = dataset.config.data
@@ -50,7 +50,7 @@ class WorkerBatches:
             positions = []
             media = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), blank)
             for worker, places in zip(self._workers, self._places, strict=True):
-                (position, payload) = worker.reply()
+                position, payload = worker.reply()
                 start = 0
                 for array in (*fields, *jax.tree.leaves(media)):
                     own = np.frombuffer(payload, array.dtype, len(places) * array[0].size, start)
@@ -66,13 +66,17 @@ class WorkerBatches:
             yield batch if media is None else WithKnown(batch, media)
 
     def position(self) -> Position:
+        """Returns the workers' merged position after the latest batch."""
         return self._position
 
     def restore(self, position: Position) -> None:
-        (own := self._dataset.batches(self._part)).restore(position)  # Here, so that a change is told of once.
+        """Sets the position from which the workers will start."""
+        own = self._dataset.batches(self._part)
+        own.restore(position)  # Done here, so that a change of the data is reported only once.
         self._position = self._stored = own.position()
 
     def close(self) -> None:
+        """Ends the worker processes."""
         for worker in self._workers:
             worker.close()
 

@@ -1,4 +1,4 @@
-"""Rows of captions and video paths, as batches. Each batch follows from its number alone, so a resume is exact."""
+"""Makes batches of video clips and captions. Each batch follows from its number alone, so a resume is exact."""
 
 import html
 import math
@@ -29,6 +29,8 @@ _READING_THREADS = 8
 
 
 class Clips(NamedTuple):
+    """Holds a batch of video clips with their tokenized captions."""
+
     frames: Any  # [rows, frames, height, width, 3] in uint8
     tokens: Any  # [rows, max_caption_length]
     lengths: Any  # [rows], of the captions.
@@ -37,19 +39,22 @@ class Clips(NamedTuple):
 
     @staticmethod
     def empty(rows: int, video: VideoConfig) -> "Clips":
+        """Returns a batch of zeros, in which no row has any weight."""
         frames = np.zeros((rows, video.video_frames, video.video_height, video.video_width, 3), np.uint8)
         tokens = np.zeros((rows, video.max_caption_length), np.int32)
         return Clips(frames, tokens, np.zeros(rows, np.int32), np.zeros(rows, np.uint32), np.zeros(rows, np.float32))
 
 
 class Example(NamedTuple):
+    """Holds one row of video data. `where` is its file and line, for messages."""
+
     where: str
     video: Path
     caption: str
 
 
 def caption_tokens(tokenizer: Tokenizer, text: str, length: int) -> tuple[np.ndarray, int]:
-    """Padded, and how many are real. One that is cut still ends in its end token."""
+    """Returns a caption's padded ids and their real length. A truncated caption keeps its end token."""
     try:
         require_unicode(text)
     except ValueError as error:
@@ -60,7 +65,7 @@ def caption_tokens(tokenizer: Tokenizer, text: str, length: int) -> tuple[np.nda
 
 
 def read_clip(path: Path, video: VideoConfig) -> np.ndarray:
-    """The video's start, at `video_fps`, scaled to cover the clip's size and cut to it about its centre."""
+    """Reads the start of a video at `video_fps`, scaled and centre-cropped to the clip's size."""
     from PIL import Image, ImageOps
 
     def fit(frame: np.ndarray) -> np.ndarray:
@@ -80,6 +85,7 @@ def read_clip(path: Path, video: VideoConfig) -> np.ndarray:
 
 
 def read_examples(located: Located, video: VideoConfig) -> list[Example]:
+    """Reads every row's video path and caption. A relative path starts from the folder of the row's file."""
     examples = []
     columns = (video.video_column, video.caption_column)
     for path in located.files:
@@ -99,6 +105,8 @@ def read_examples(located: Located, video: VideoConfig) -> list[Example]:
 
 @dataclass(frozen=True, kw_only=True)
 class ClipDataset(Dataset):
+    """Holds a video job's examples, whose files are decoded when a batch needs them."""
+
     video: VideoConfig
     tokenizer: Tokenizer | None
     examples: Sequence[Example]  # Synthetic data has none.
@@ -106,13 +114,15 @@ class ClipDataset(Dataset):
 
     @property
     def rows(self) -> int:
+        """Returns the global batch size."""
         return self.config.batch.global_batch_size or 0
 
     def batches(self, part: Sequence[int] | None = None) -> Batches:
+        """Returns the training batches. They are always whole, so `part` is ignored."""
         return ClipBatches(self)
 
     def training_batch(self, index: int) -> Clips | None:
-        """None after the last epoch."""
+        """Returns the training batch with this number, or None after the last epoch."""
         numbers = range(index * self.rows, (index + 1) * self.rows)
         data = self.config.data
         count = len(self.examples)
@@ -121,7 +131,7 @@ class ClipDataset(Dataset):
             return Clips.empty(self.rows, self.video)._replace(numbers=np.array(numbers, np.uint32), weights=filled)
 
         def taken(number: int) -> Example:
-            (epoch, place) = divmod(number, count)
+            epoch, place = divmod(number, count)
             seed = data.data_shuffle_seed
             example = self.examples[shuffled(place, count, seed + epoch) if data.enable_data_shuffling else place]
             is_dropped = random.Random(f"{seed}/{number}").random() < self.video.caption_dropout
@@ -132,6 +142,7 @@ class ClipDataset(Dataset):
         return self._batch(found) if found else None
 
     def evaluation_batches(self) -> Iterator[Clips]:
+        """Yields the evaluation clips in order, up to `eval_steps` batches."""
         examples = [*enumerate(self.evaluated_examples)]
         limit = self.config.run.eval_steps
         starts = range(0, len(examples), self.rows)[: limit if limit > 0 else None]
@@ -155,6 +166,8 @@ class ClipDataset(Dataset):
 
 
 class ClipBatches:
+    """Iterates over a video data set's training batches."""
+
     def __init__(self, dataset: ClipDataset) -> None:
         self._dataset = dataset
         self._taken = 0
@@ -165,28 +178,32 @@ class ClipBatches:
             yield batch
 
     def position(self) -> dict[str, Any]:
+        """Returns the number of batches given, the epoch, and the number of examples."""
         count = len(self._dataset.examples)
         epoch = max(self._taken - 1, 0) * self._dataset.rows // count if count else 0
         return {"batches": self._taken, "epoch": epoch, "examples": count}
 
     def restore(self, position: dict[str, Any]) -> None:
-        self._taken, count = position["batches"], len(self._dataset.examples)
+        """Continues from a stored position, with a notice if the number of examples has changed."""
+        self._taken = position["batches"]
+        count = len(self._dataset.examples)
         if position.get("examples", count) != count:
             notice(f"The data had {position['examples']:,} rows and now has {count:,}, so its order changes from here.")
 
     def close(self) -> None:
-        """Each video is closed once it is read."""
+        """Does nothing, since each video is closed once it is read."""
 
 
 def open_clips(config: BatchedConfig, video: VideoConfig, tokenizer: Tokenizer | None) -> ClipDataset:
-    """Settles `steps`, `num_epoch` and `eval_interval`."""
+    """Reads a video job's examples, and resolves `steps`, `num_epoch` and `eval_interval`."""
     run = config.run
     examples = list[Example]()
     evaluated = list[Example]()
     if config.data.dataset_type != "synthetic":
         require_extra("Training on videos", "media", "av", "PIL")
         examples = read_examples(training_data(config)[0], video)
-        evaluated = read_examples(located, video) if (located := evaluation_data(config)) else []
+        if located := evaluation_data(config):
+            evaluated = read_examples(located, video)
     if (run.eval_interval or 0) > 0 and not evaluated:
         raise InputError("No videos are held out of the training data. Set eval_dataset_path, or remove eval_interval.")
     steps, epochs = asked_length(config)

@@ -1,4 +1,4 @@
-"""Conversations that hold images, video or audio."""
+"""Reads conversations that hold images, video or audio."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from maxdeck.engine.layers.multimodal.towers import Media
 
 
 class _Document(np.ndarray):
-    """The packer carries it as any other."""
+    """Attaches media to a token array, which the packer then carries like any other."""
 
     media: Sequence[Placed] = ()
 
@@ -39,7 +39,7 @@ def _units(documents: Sequence[Any]) -> Counter[str]:
 
 
 class MediaChats(Chats):
-    """A document also has its `media`, decoded, so that a bad file is a bad row."""
+    """Reads conversations with media. A document's `media` is decoded with it, so that a bad file is a bad row."""
 
     surveyed_rows = 100
 
@@ -49,30 +49,34 @@ class MediaChats(Chats):
         data = config.data
         self._reader = MediaReader.of(config, tokenizer, config.data.max_target_length)
         self._kinds = {data.train_image_column: "image"} | COLUMNS
-        self._room = row_units(self._reader.towers, data)
+        self._capacity = row_units(self._reader.towers, data)
         super().__init__(paths, columns, config, tokenizer)
 
     def _needs(self, column: str) -> bool:
         return normalized(column) == normalized(self._config.data.train_image_column) or super()._needs(column)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        """One that is too long is cut before the first media that does not fit whole."""
+        """Returns a document. One that is too long is cut before the first media that does not fit whole."""
         whole = self._whole(index)
         media = getattr(whole, "media", ())
         end = min(len(whole), self._length + 1)
         fitting = [each for each in media if each.places[-1] < end - 1]
         kept = whole[: min([end, *(each.places[0] for each in media[len(fitting) :])])]
-        return _holding(kept, fitting) if len(kept) and self._teaches(kept) else kept[:0]
+        return _holding(kept, fitting) if len(kept) and self._has_loss_tokens(kept) else kept[:0]
 
     def has_room(self, row: Row, document: np.ndarray) -> bool:
-        return _units([document, *(piece.document for piece in row)]) <= self._room
+        """Returns whether a row's media and this document's fit in each tower's capacity for a row."""
+        return _units([document, *(piece.document for piece in row)]) <= self._capacity
 
     def media_of(self, rows: Mapping[int, Row], count: int) -> Media:
+        """Returns the media arrays of a batch of `count` rows, filled from these rows' documents."""
         media = blank_rows(self._reader.towers, self._reader.config, count)
         for place, row in rows.items():
             end = 0
             for document, _, start, stop in row:
-                put(media, self._reader.towers, place, slice(end, end := end + stop - start), document.media)  # type: ignore[attr-defined]
+                span = slice(end, end + stop - start)
+                put(media, self._reader.towers, place, span, document.media)  # type: ignore[attr-defined]
+                end = span.stop
         return media
 
     def _tokens(self, fields: Fields, folder: Path) -> np.ndarray:
@@ -85,7 +89,7 @@ class MediaChats(Chats):
         for each in document.media:
             document[each.places, 1] = 0
         within = _holding(tokens, [each for each in document.media if each.places[-1] < self._length])
-        if over := next(iter(_units([within]) - self._room), None):
+        if over := next(iter(_units([within]) - self._capacity), None):
             needed = _units([within])[over] * dict(self._reader.towers)[over].unit_tokens
             raise ValueError(
                 f"its media needs room for {needed} tokens. Raise max_media_tokens_per_seq, or lower max_image_tokens"

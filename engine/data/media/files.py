@@ -1,4 +1,4 @@
-"""Files of images, video and audio, as towers take them. A ValueError says what is wrong with one."""
+"""Decodes image, video and audio files for the towers. A ValueError says what is wrong with one."""
 
 import base64
 import binascii
@@ -23,7 +23,7 @@ _AUDIO_FORMATS = "wav,flac,mp3,ogg,aac,mov,matroska"
 
 
 def from_base64(text: str) -> bytes:
-    """Also of a data: URL."""
+    """Decodes base64 text, or a data: URL."""
     try:
         return base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
     except (binascii.Error, ValueError):
@@ -31,6 +31,7 @@ def from_base64(text: str) -> bytes:
 
 
 def file_bytes(path: Path) -> bytes:
+    """Reads a media file, if it exists and is within the size limit."""
     try:
         with failures_as_bad_input(path):
             if not path.is_file():
@@ -43,17 +44,19 @@ def file_bytes(path: Path) -> bytes:
 
 
 def require_reader(kind: str) -> None:
+    """Raises unless the optional packages that decode this kind of media are installed."""
     require_extra(f"Reading {kind}", "media", *{"image": ["PIL"], "video": ["PIL", "av"], "audio": ["av"]}[kind])
 
 
 def opened(kind: str, data: bytes) -> Picture | Clip | Sound:
+    """Returns a file as a tower takes it. An image is decoded at once, and video and audio when they are read."""
     if kind == "video":
         return Clip(*video_info(data), partial(read_frames, data))
     return Picture(read_image(data)) if kind == "image" else Sound(partial(read_audio, data))
 
 
 def read_image(data: bytes) -> np.ndarray:
-    """Upright and in RGB, with white behind whatever is transparent. Of an animation, the first frame."""
+    """Decodes an image, or an animation's first frame, as upright RGB with white behind any transparency."""
     from PIL import Image, ImageOps
 
     too_large = ValueError(f"it is over the limit of {MOST_IMAGE_PIXELS:,} pixels. Scale it down")
@@ -76,7 +79,7 @@ def read_image(data: bytes) -> np.ndarray:
 
 
 def read_audio(data: bytes, rate: int) -> np.ndarray:
-    """The mean of its channels, at `rate` samples a second."""
+    """Decodes audio as the mean of its channels, at `rate` samples per second."""
     import av
 
     parts = []

@@ -1,4 +1,4 @@
-"""Media among tokens: the text that stands for each, where its placeholders fall, and the arrays for a batch."""
+"""Places media among tokens: the text that stands for each item, its placeholders' positions, and a batch's arrays."""
 
 import hashlib
 import math
@@ -23,12 +23,16 @@ from maxdeck.engine.notices import notice
 
 
 class Prepared(NamedTuple):
+    """Holds one media item, preprocessed for the tower that takes it."""
+
     tower: str
     item: MediaItem
     digest: bytes  # Of the file.
 
 
 class Placed(NamedTuple):
+    """Holds one preprocessed media item, with the positions of its placeholder tokens."""
+
     tower: str
     item: MediaItem
     digest: bytes
@@ -36,18 +40,19 @@ class Placed(NamedTuple):
 
     @property
     def runs(self) -> list[np.ndarray]:
-        """The numbers of the placeholders that stand side by side."""
+        """Returns the indices into `places` of each run of adjacent placeholders."""
         return np.split(np.arange(len(self.places)), np.flatnonzero(np.diff(self.places) > 1) + 1)
 
 
 def towers_of(config: Config) -> Towers:
+    """Returns the model's vision and audio encoders, or none if the job does not use them."""
     model = config.model
     return read_model_spec(model.architecture, model.model_file).shape.towers if model.has_towers else ()
 
 
 @dataclass(frozen=True)
 class MediaReader:
-    """A ValueError says what is wrong with the media, or with the text that holds it."""
+    """Preprocesses attachments for a model's towers. A ValueError says what is wrong with one, or with its text."""
 
     towers: Towers
     tokenizer: Tokenizer
@@ -57,10 +62,11 @@ class MediaReader:
 
     @staticmethod
     def of(config: Config, tokenizer: Tokenizer, context: int | None = None) -> "MediaReader":
+        """Returns a reader for the towers and data keys of a config."""
         return MediaReader(towers_of(config), tokenizer, config.data, context)
 
     def prepared(self, attachments: Sequence[Attachment], room: float = math.inf) -> list[Prepared]:
-        """Stops decoding once they have more than `room` tokens."""
+        """Decodes and preprocesses attachments. It raises as soon as they exceed `room` tokens."""
         media = []
         for number, each in enumerate(attachments, 1):
             media.append(self._prepared(number, *each))
@@ -85,7 +91,7 @@ class MediaReader:
         return Prepared(name, item, hashlib.sha256(data).digest())
 
     def filled(self, text: str, media: Sequence[Prepared]) -> str:
-        """With each mark replaced by what its family writes there."""
+        """Replaces each media marker with the tokens that its family writes there."""
 
         def written(found: re.Match[str]) -> str:
             if int(found[1]) >= len(media):
@@ -100,12 +106,13 @@ class MediaReader:
 
 
 def in_order(messages: Sequence[Mapping[str, Any]], media: Sequence[Prepared]) -> list[Prepared]:
+    """Returns the media in the order in which their markers appear in the messages."""
     numbers = (int(number) for message in messages for number in MARK.findall(message["content"]))
     return [media[number] for number in numbers if number < len(media)]
 
 
 def placed(ids: Sequence[int] | np.ndarray, media: Sequence[Prepared]) -> list[Placed]:
-    """`media` is in the order of the text."""
+    """Finds each item's placeholders among the token ids. `media` must be in the order of the text."""
     counts = [each.item.pieces.count(each.item.token) for each in media]
     wanted = np.repeat([each.item.token for each in media], counts)
     places = np.flatnonzero(np.isin(ids, wanted))
@@ -118,17 +125,23 @@ def placed(ids: Sequence[int] | np.ndarray, media: Sequence[Prepared]) -> list[P
 
 
 def coordinates(media: Sequence[Placed], length: int) -> np.ndarray:
-    """[length, 3]. Text counts on all three, and goes on after the largest that a run of placeholders has."""
+    """Returns M-RoPE positions as [length, 3].
+
+    Text counts up on all three axes, and continues after the largest position of a run of placeholders.
+    """
     found = np.tile(np.arange(length, dtype=np.float32)[:, None], 3)
     for each in media:
         for run in each.runs if each.item.offsets is not None else ():
-            first, end, offsets = each.places[run[0]], each.places[run[-1]] + 1, each.item.offsets[run]  # type: ignore[index]
+            first = each.places[run[0]]
+            end = each.places[run[-1]] + 1
+            offsets = each.item.offsets[run]  # type: ignore[index]
             found[first:end] = found[first] + offsets
             found[end:] += offsets.max() + 1 - len(run)
     return found
 
 
 def ahead(media: Sequence[Placed], length: int) -> np.ndarray:
+    """Returns how many later tokens each token may attend to, which is 0 outside bidirectional media."""
     found = np.zeros(length, np.int32)
     for each in media:
         for run in each.runs if each.item.is_two_way else ():
@@ -137,7 +150,7 @@ def ahead(media: Sequence[Placed], length: int) -> np.ndarray:
 
 
 def blank_media(towers: Towers, units: Mapping[str, int], rows: int, length: int) -> Media:
-    """With room for so many `units` of each tower in a row."""
+    """Returns zeroed media arrays, with capacity for so many `units` of each tower in a row."""
     inputs = {
         name: {
             key: np.zeros((rows, units[name], *x.shape), x.dtype)
@@ -151,20 +164,22 @@ def blank_media(towers: Towers, units: Mapping[str, int], rows: int, length: int
 
 
 def one_row(towers: Towers, media: Sequence[Placed], length: int) -> Media:
-    """With just the room that it needs."""
+    """Returns the media arrays of a single sequence, with no more capacity than it needs."""
     units = {name: count for name, _ in towers if (count := sum(x.item.units for x in media if x.tower == name))}
-    put(row := blank_media(towers, units, 1, length), towers, 0, slice(0, length), media)
+    row = blank_media(towers, units, 1, length)
+    put(row, towers, 0, slice(0, length), media)
     return row
 
 
 def row_units(towers: Towers, config: DataConfig) -> Counter[str]:
-    """Each tower's room in a row of a batch."""
+    """Returns how many input units of each tower a row of a training batch can hold."""
     length = config.max_target_length or 0
     tokens = min(config.max_media_tokens_per_seq or length, length)
     return Counter({name: max(1, tokens // tower.unit_tokens) for name, tower in towers})
 
 
 def blank_rows(towers: Towers, config: DataConfig, rows: int) -> Media:
+    """Returns zeroed media arrays for a training batch."""
     return blank_media(towers, row_units(towers, config), rows, config.max_target_length or 0)
 
 

@@ -1,4 +1,4 @@
-"""MP4, WebM and GIF files as upright RGB frames, and back."""
+"""Reads MP4, WebM and GIF files as upright RGB frames, and writes frames as MP4 or GIF."""
 
 import io
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +20,8 @@ WRITTEN_SUFFIXES = (".mp4", ".gif")
 
 
 class VideoInfo(NamedTuple):
+    """Holds a video's number of frames, frame rate and size."""
+
     frames: int
     fps: float
     height: int  # Once it is upright.
@@ -31,7 +33,7 @@ def _name(source: VideoSource) -> str:
 
 
 def open_container(file: IO[bytes], formats: str, **options: Any) -> Any:
-    """FFmpeg sees only the bytes that it is handed: it follows no playlist, and opens nothing that a file names."""
+    """Opens a file with FFmpeg, which is allowed to follow no playlist and to open nothing that it names."""
     import av
 
     if int(av.__version__.partition(".")[0]) < 19:  # Later ones take tags that are not UTF-8 without being asked.
@@ -41,7 +43,7 @@ def open_container(file: IO[bytes], formats: str, **options: Any) -> Any:
 
 @contextmanager
 def _opened(source: VideoSource) -> Iterator[Any]:
-    """Its first video stream."""
+    """Yields the file's first video stream."""
     require_extra("Reading video", "media", "av")
     import av
 
@@ -50,7 +52,8 @@ def _opened(source: VideoSource) -> Iterator[Any]:
     with failures_as_bad_input(path), io.BytesIO(source) if isinstance(source, bytes) else path.open("rb") as file:
         try:
             with open_container(file, "mov,matroska,gif", options=bound) as found:
-                if not found.streams.video or (codec := found.streams.video[0].codec_context) is None:
+                codec = found.streams.video[0].codec_context if found.streams.video else None
+                if codec is None:
                     raise InputError(f"{_name(source)} holds no video that can be decoded. Convert it to H.264.")
                 if codec.width * codec.height > MOST_FRAME_PIXELS:
                     raise InputError(
@@ -71,7 +74,7 @@ def _upright(frame: Any) -> np.ndarray:
 
 
 def video_info(source: VideoSource) -> VideoInfo:
-    """Decodes one frame. The rest are counted, since WebM and GIF do not say how many they have."""
+    """Describes a video by decoding one frame. The rest are counted, since WebM and GIF store no count."""
     with _opened(source) as stream:
         frames = 0
         first = list[Any]()
@@ -88,7 +91,10 @@ def video_info(source: VideoSource) -> VideoInfo:
 def read_frames(
     source: VideoSource, indices: Sequence[int], fit: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> np.ndarray:
-    """[len(indices), height, width, 3] in uint8. Each frame goes through `fit`, and no other is kept."""
+    """Returns the frames at `indices` as [len(indices), height, width, 3] in uint8.
+
+    Each goes through `fit`, and no other frame is kept.
+    """
     wanted = set(map(int, indices))
     kept = dict[int, np.ndarray]()
     with _opened(source) as stream:
@@ -110,7 +116,7 @@ def read_frames(
 
 
 def require_writable(name: str) -> Path:
-    """To call before the work of making the frames."""
+    """Returns the path for a video, or raises if it cannot be written. Call it before making the frames."""
     path = any_path(name)
     if path.suffix.lower() not in WRITTEN_SUFFIXES:
         raise InputError(f"Cannot write a video to {name}. End the name with {' or '.join(WRITTEN_SUFFIXES)}.")
@@ -121,7 +127,7 @@ def require_writable(name: str) -> Path:
 
 
 def write_video(name: str | Path, frames: np.ndarray, fps: float) -> None:
-    """`frames` are [count, height, width, 3] in uint8. The suffix picks the format."""
+    """Writes frames of [count, height, width, 3] in uint8. The suffix picks the format."""
     path = require_writable(str(name))
     data = (_as_gif if path.suffix.lower() == ".gif" else _as_mp4)(frames, fps)
     with failures_as_bad_input(path, "write"):
@@ -132,7 +138,7 @@ def _as_gif(frames: np.ndarray, fps: float) -> bytes:
     from PIL import Image
 
     file = io.BytesIO()
-    (first, *rest) = map(Image.fromarray, frames)
+    first, *rest = map(Image.fromarray, frames)
     first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     return file.getvalue()
 
@@ -145,7 +151,8 @@ def _as_mp4(frames: np.ndarray, fps: float) -> bytes:
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "17"})
         codec = stream.codec_context
-        codec.height, codec.width, codec.pix_fmt = *frames.shape[1:3], "yuv420p"
+        codec.height, codec.width = frames.shape[1:3]
+        codec.pix_fmt = "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

@@ -22,6 +22,7 @@ from maxdeck.engine.notices import suppressed
 
 
 def open_span(path: Path, spool: Spool, encoding: str = "") -> Span:
+    """Returns a file's bytes for random access, downloaded, decompressed and converted to UTF-8 as needed."""
     kind = format_of(path)
     if kind == "text":  # It is read in place, and there may be a million such files.
         return spool.open_text(path, encoding, sample_bytes=2**18)
@@ -33,13 +34,13 @@ def open_span(path: Path, spool: Spool, encoding: str = "") -> Span:
 
 
 def format_of_content(span: Span) -> str:
-    """JSON is never plain text, whatever its file is named."""
+    """Returns a file's format by its name, except that JSON content is never taken for plain text."""
     kind = format_of(span.path)
     return "jsonl" if kind == "text" and holds_json(span) else kind
 
 
 def open_documents(span: Span, field: str, spool: Spool, piece_bytes: int) -> DocumentFile:
-    """Each is a text, token ids, or an object with token ids and their masks."""
+    """Opens one field of a file. Each document is a text, token ids, or a dict of token ids and masks."""
     path = span.path
     kind = format_of_content(span)
 
@@ -69,7 +70,7 @@ def open_rows(
     needs: Callable[[str], bool] = lambda _: True,
     enough: int | None = None,
 ) -> DocumentFile:
-    """Each document is a row's fields by name. The `known` names tell a spreadsheet's header from its title.
+    """Opens a file as rows of named fields. The `known` names tell a spreadsheet's header from its title.
 
     Of Parquet and Arrow files, only the columns that the caller `needs` are read, and only `enough` rows.
     """
@@ -102,7 +103,7 @@ def _rows(span: Span, field: str | None, known: Collection[str], spool: Spool) -
 
 
 def first_fields(span: Span, field: str) -> list[str]:
-    """The names of the first row's fields. There are none in plain text or records, or if that row is bad."""
+    """Returns the first row's field names. There are none in plain text or records, or if that row is bad."""
     kind = format_of_content(span)
     names = list[str]()
     readers: dict[str, Any] = {
@@ -120,7 +121,7 @@ def first_fields(span: Span, field: str) -> list[str]:
 
 
 def contents(file: DocumentFile) -> Iterator[tuple[str, Any]]:
-    """Every row but the blank ones, in order, with its place."""
+    """Yields the location and the content of every row but the blank ones, in order."""
     for index in range(len(file)):
         try:
             content = file[index].content

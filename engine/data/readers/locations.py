@@ -1,4 +1,4 @@
-"""From a job's keys to the files of its data sets. Reads none of the data, and imports nothing heavy."""
+"""Finds the files of a job's data sets from its keys. It reads none of the data, and imports nothing heavy."""
 
 import os
 import re
@@ -30,13 +30,16 @@ _READERS = ("parquet", "arrow", "json", "csv", "text")  # To `datasets`, these m
 
 
 class Located(NamedTuple):
+    """Holds one data set's files, and its weight in the mixture."""
+
     name: str
     files: Files
-    validation: Files = {}  # Its own split of that name.
+    validation: Files = {}  # The files of its validation split, if it has one.
     weight: float = 1.0
 
 
 def training_data(config: Config, *, quiet: bool = False) -> list[Located]:
+    """Returns each training set of the mixture, without the files that are named for evaluation."""
     data = config.data
     if data.dataset_path not in ("", PYTHON_STDLIB) and data.data_key != "dataset_path" and not quiet:
         notice(f"dataset_path has no effect, since {data.data_key} is set.")
@@ -44,7 +47,7 @@ def training_data(config: Config, *, quiet: bool = False) -> list[Located]:
         found = [_of_repository(config, data.train_split, data.hf_train_files, "hf_train_files")]
     else:
         found = [
-            _at(config, "dataset_path", path, data.train_split, data.dataset_name, quiet)._replace(weight=weight)
+            _locate(config, "dataset_path", path, data.train_split, data.dataset_name, quiet)._replace(weight=weight)
             for path, weight in _mix(config)
         ]
     if len({each.name for each in found}) < len(found):
@@ -57,17 +60,17 @@ def training_data(config: Config, *, quiet: bool = False) -> list[Located]:
 
 
 def evaluation_data(config: Config, *, quiet: bool = False) -> Located | None:
-    """What the keys name, if they do."""
+    """Returns the evaluation set that the keys name, or None if they name none."""
     data = config.data
     split = config.data.hf_eval_split or config.data.eval_split
     if not data.names_evaluation_data:
         return None
     if data.eval_dataset_path:
-        return _at(config, "eval_dataset_path", data.eval_dataset_path, split, data.eval_dataset_name, quiet)
+        return _locate(config, "eval_dataset_path", data.eval_dataset_path, split, data.eval_dataset_name, quiet)
     if data.hf_path or data.hf_eval_files:
         return _of_repository(config, split, data.hf_eval_files, "hf_eval_files")
     name = data.dataset_name if data.eval_dataset_name == DEFAULT_TFDS_NAME else data.eval_dataset_name
-    return _at(config, "eval_split", _mix(config)[0][0], split, name, quiet)
+    return _locate(config, "eval_split", _mix(config)[0][0], split, name, quiet)
 
 
 def _token(config: Config) -> str:
@@ -87,16 +90,18 @@ def _mix(config: Config) -> list[tuple[str, float]]:
     return entries
 
 
-def _at(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: bool) -> Located:
+def _locate(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: bool) -> Located:
     token = _token(config)
     named = f"{path.rstrip('/')}/{tfds_name.replace(':', '/')}"
     if re.fullmatch(f"{HUB}datasets/[^/]+/[^/]+/?", path):
         return _split(path, split, config.data.hf_name, token)
-    if not path.startswith(HUB) and (sizes := folder_contents(named, token)):
+    sizes = {} if path.startswith(HUB) else folder_contents(named, token)
+    if sizes:
         path = named if "dataset_info.json" in sizes else f"{named}/{_newest_version(named, sizes)}"
     elif tfds_name != DEFAULT_TFDS_NAME:
         raise InputError(f"There is no {named}. For dataset_name, dataset_path is the folder that holds TFDS's sets.")
-    saved = saved_splits(sizes := folder_contents(path, token))
+    sizes = folder_contents(path, token)
+    saved = saved_splits(sizes)
     name = path if "://" in path else os.path.normpath(path)
     if split == ALL_SPLITS and not saved:
         return Located(name, find_files(path, key, quiet=quiet, token=token, listed=sizes))
@@ -112,7 +117,7 @@ def _at(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: 
 
 
 def _by_split(files: Files) -> dict[str | None, Files]:
-    """By the part of each path in which the files differ."""
+    """Groups files by the split that is named in the part of their paths in which they differ."""
     shared = len(os.path.commonprefix([str(path) for path in files]).rpartition("/")[0])  # noqa: RUF071
     found: dict[str | None, Files] = {}
     for path, size in files.items():
@@ -121,7 +126,7 @@ def _by_split(files: Files) -> dict[str | None, Files]:
 
 
 def _training_files(name: str, path: str, sizes: dict[str, int], token: str, quiet: bool) -> Located:
-    """A folder without its validation and test files. A glob loses them if it also matches a training file."""
+    """Returns a folder without its validation and test files. A glob loses them if it has a training file."""
     if sizes:
         splits = {file: split_named_in(file) for file in sizes}
         validation = data_among(file for file in sizes if splits[file] == "validation")
@@ -137,7 +142,8 @@ def _training_files(name: str, path: str, sizes: dict[str, int], token: str, qui
         files = find_files(path, quiet=quiet, token=token, listed=kept or sizes)
         located = Located(name, files, as_files(data_path(path, token), validation, sizes))
     else:
-        by_split = _by_split(files := find_files(path, quiet=quiet, token=token, listed=sizes))
+        files = find_files(path, quiet=quiet, token=token, listed=sizes)
+        by_split = _by_split(files)
         apart = by_split.get("validation", {}) | by_split.get("test", {}) if "train" in by_split else {}
         left_out = [file.name for file in apart]
         validation_files = by_split.get("validation", {}) if apart else {}
@@ -151,7 +157,7 @@ def _training_files(name: str, path: str, sizes: dict[str, int], token: str, qui
 
 
 def _without_evaluation_files(located: Located, evaluated: Located, quiet: bool) -> Located:
-    """Unless both keys name just the same files, as when a job checks that a model can overfit."""
+    """Removes the evaluation files, unless none would be left, as in a test of overfitting."""
     identities = {_identity(path) for path in evaluated.files}
     kept = {path: size for path, size in located.files.items() if _identity(path) not in identities}
     if len(kept) < len(located.files) and not quiet:
@@ -183,7 +189,8 @@ def _of_repository(config: Config, split: str, patterns: str, key: str) -> Locat
         return Located(patterns, find_files(patterns, key, token=token))
     is_local = os.path.exists(os.path.expanduser(data.hf_path))  # noqa: PTH110, PTH111
     on_hub = not is_local and is_hub_id(data.hf_path.partition("@")[0])
-    path = "/".join(filter(None, (f"{HUB}datasets/" * on_hub + data.hf_path.rstrip("/"), data.hf_data_dir.strip("/"))))
+    prefix = f"{HUB}datasets/" if on_hub else ""
+    path = "/".join(filter(None, (prefix + data.hf_path.rstrip("/"), data.hf_data_dir.strip("/"))))
     if not patterns:
         return _split(path, split, data.hf_name, token)
     sizes = folder_contents(path, token)

@@ -1,4 +1,4 @@
-"""Megatron's indexed token files, read in place.
+"""Reads Megatron's indexed token files in place, and writes them.
 
 NAME.bin has the ids. NAME.idx has a header, each sequence's length and byte offset, and each document's first sequence.
 """
@@ -15,17 +15,19 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.storage.staging import write_file
 
-_MARK = b"MMIDIDX\0\0"
+_MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
-_HEADER = struct.Struct("<9sQBQQ")  # The mark, the version, the type, and the entries of the two lists.
+_HEADER = struct.Struct("<9sQBQQ")  # The magic bytes, the version, the type, and the entries of the two lists.
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 class MegatronFile:
+    """Reads the documents of one .bin file through its .idx."""
+
     def __init__(self, ids: Span, index: Span) -> None:
         header = index.read(0, _HEADER.size).ljust(_HEADER.size)
-        mark, version, code, self._sequences, bounds = _HEADER.unpack(header)
-        if (mark, version) != (_MARK, _VERSION) or code not in _TYPES:
+        magic, version, code, self._sequences, bounds = _HEADER.unpack(header)
+        if (magic, version) != (_MAGIC, _VERSION) or code not in _TYPES:
             raise InputError(f"{index.path} is no Megatron index of token ids, version 1. Write it again.")
         self.span = ids
         self._index = index
@@ -58,11 +60,12 @@ class MegatronFile:
         return Document(np.frombuffer(self.span.read(start, stop - start), self._type))
 
     def where(self, index: int) -> str:
+        """Returns the file and the document's number, from 1."""
         return f"{self.span.path}, document {index + 1}"
 
 
 def write_megatron(path: Path, documents: Iterable[np.ndarray], vocabulary: int) -> None:
-    """`path` is the .bin. The index appears last, and whole. A document is one sequence, or none if it is empty."""
+    """Writes the .bin at `path`, and then its index atomically. A document is one sequence, or none if empty."""
     code = 8 if vocabulary <= 2**16 else 4
     lengths = []
 
@@ -75,5 +78,5 @@ def write_megatron(path: Path, documents: Iterable[np.ndarray], vocabulary: int)
     sizes = every[every > 0]
     firsts = np.cumsum([0, *(every > 0)], dtype="<i8")
     offsets = (np.cumsum(sizes, dtype="<i8") - sizes) * np.dtype(_TYPES[code]).itemsize
-    header = _HEADER.pack(_MARK, _VERSION, code, len(sizes), len(firsts))
+    header = _HEADER.pack(_MAGIC, _VERSION, code, len(sizes), len(firsts))
     write_atomically(path.with_suffix(".idx"), header + sizes.tobytes() + offsets.tobytes() + firsts.tobytes())

@@ -1,4 +1,4 @@
-"""From a path or a glob to files and their formats: on a disk, in a bucket or on the hub. Imports nothing heavy."""
+"""Resolves a path or a glob to files and their formats, on a disk, in a bucket or on the hub, with no heavy imports."""
 
 import glob
 import os
@@ -42,7 +42,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 def _suffix(name: str) -> str:
-    """Also of x.tfrecord-00001-of-00008, of x.jsonl.000 from `split`, and of x.csv.txt from Notepad."""
+    """Returns a name's format suffix, also for x.tfrecord-00001-of-00008, x.jsonl.000 and x.csv.txt."""
     suffixes = [suffix.split("-")[0] for suffix in PurePosixPath(name.lower()).suffixes if suffix not in CODECS]
     while len(suffixes) > 1 and (_PART_NUMBER.fullmatch(suffixes[-1]) or _hides_format(*suffixes[-2:])):
         suffixes.pop()
@@ -54,12 +54,14 @@ def _hides_format(inner: str, outer: str) -> bool:
 
 
 def format_of(path: Path) -> str:
+    """Returns a file's format by its name, or "text" for an unknown suffix. Raises for an unsupported format."""
     if (suffix := _suffix(path.name)) in _NOT_READ:
         raise InputError(f"{path}: {suffix} files are not read. docs/data.md lists the formats that are.")
     return _FORMATS.get(suffix, "text")
 
 
 def data_path(text: str, token: str = "") -> Path:
+    """Parses a local path, a bucket's, or an hf:// path on the hub."""
     if not text.startswith(HUB):
         return any_path(text)
     from upath import UPath
@@ -68,7 +70,10 @@ def data_path(text: str, token: str = "") -> Path:
 
 
 def files_below(folder: Path, starting: str = "") -> dict[str, int]:
-    """By relative name, at any depth and through links, hidden ones aside. A bucket lists only what starts so."""
+    """Returns the sizes of the files at any depth by relative name, following links and skipping hidden files.
+
+    In a bucket, only the names that begin with `starting` are listed.
+    """
     if not in_bucket(folder):
         paths = {name: folder / name for name in sorted(glob.glob("**", root_dir=folder, recursive=True))}  # noqa: PTH207
         once = {path.resolve(): name for name, path in paths.items() if path.is_file()}  # However it is linked.
@@ -87,6 +92,7 @@ def files_below(folder: Path, starting: str = "") -> dict[str, int]:
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """Returns the names that match a glob."""
     from fsspec.utils import glob_translate
 
     try:
@@ -96,14 +102,18 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def data_among(names: Iterable[str]) -> list[str]:
-    """Those of the likeliest kind. A Megatron index counts only with its tokens, and Excel's lock file never."""
-    names = {name for name in names if (last := PurePosixPath(name).name) not in _METADATA and last[:2] != "~$"}
+    """Returns the names with the most preferred data suffix.
+
+    A Megatron index counts only with its tokens, and Excel's lock file never.
+    """
+    file_names = {name: PurePosixPath(name).name for name in names}
+    names = {name for name, file in file_names.items() if file not in _METADATA and not file.startswith("~$")}
     usable = [name for name in names if not name.endswith(".idx") or f"{name[:-4]}.bin" in names]
     return next(filter(None, ([name for name in usable if _suffix(name) in kinds] for kinds in _PREFERRED)), [])
 
 
 def as_files(folder: Path, names: Iterable[str], sizes: dict[str, int]) -> Files:
-    """A Megatron pair is its .bin, whichever of the two is named."""
+    """Returns the named files with their sizes, sorted. A Megatron pair is its .bin, whichever of the two is named."""
     tokens = {re.sub(r"\.idx$", ".bin", name) for name in names}
     for name in tokens:
         if name.endswith(".bin") and not {name, f"{name[:-4]}.idx"} <= sizes.keys():
@@ -120,7 +130,7 @@ def find_files(
     token: str = "",
     listed: dict[str, int] | None = None,
 ) -> Files:
-    """`listed` is its `folder_contents`, if they are known."""
+    """Returns the data files of a file, folder or glob. `listed` is its `folder_contents`, if they are known."""
     if pattern == PYTHON_STDLIB and not os.path.exists(pattern):  # noqa: PTH110
         return {path: path.stat().st_size for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))}
     if sizes := folder_contents(pattern, token) if listed is None else listed:
@@ -145,7 +155,7 @@ def find_files(
 
 
 def folder_contents(pattern: str, token: str = "") -> dict[str, int]:
-    """Nothing, unless it names a folder."""
+    """Returns the sizes of the files below a folder, or nothing if the pattern names no folder."""
     if "://" in pattern and _WILDCARD.search(pattern):
         return {}
     path = data_path(pattern, token)
@@ -154,7 +164,8 @@ def folder_contents(pattern: str, token: str = "") -> dict[str, int]:
 
 def _local_matches(pattern: str, key: str) -> Files:
     path = data_path(pattern)
-    if (is_there := os.path.exists(path)) and not path.is_file() and not path.is_dir():  # noqa: PTH110
+    is_there = os.path.exists(path)  # noqa: PTH110
+    if is_there and not path.is_file() and not path.is_dir():
         raise InputError(f"{key}={pattern} is a pipe or a device, and the data is read more than once. Save it first.")
     names = [str(path)] if is_there else glob.glob(str(path), recursive=True) or [f"{path}.idx"]  # noqa: PTH207
     names = [*filter(os.path.isfile, names)]

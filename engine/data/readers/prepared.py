@@ -1,4 +1,4 @@
-"""The note that `maxdeck data prepare` leaves beside its token files: how they were made, and whether all are there."""
+"""Reads and checks the note that `maxdeck data prepare` writes: how its token files were made, and which there are."""
 
 import json
 import zlib
@@ -17,10 +17,12 @@ FORMAT = 1
 
 
 def tokenizer_mark(tokenizer: Tokenizer | None) -> int | None:
+    """Returns a checksum of the ids that a tokenizer gives for a fixed text."""
     return zlib.crc32(repr(tokenizer.encode(PROBE)).encode()) if tokenizer else None
 
 
 def read_note(folder: Path) -> dict[str, Any] | None:
+    """Returns a prepared folder's note, or None if it has none. Raises if it is damaged or of a newer format."""
     with failures_as_bad_input(folder):
         try:
             note = json.loads(read_whole(folder / PREPARED_NOTE))
@@ -36,6 +38,7 @@ def read_note(folder: Path) -> dict[str, Any] | None:
 
 
 def write_note(folder: Path, note: dict[str, Any]) -> None:
+    """Writes a prepared folder's note atomically, with the format version."""
     write_atomically(folder / PREPARED_NOTE, f"{json.dumps({'format': FORMAT} | note, indent=2)}\n".encode())
 
 

@@ -1,4 +1,4 @@
-"""TFRecord and ArrayRecord files, without TensorFlow. A record is a tf.train.Example, a JSON object or a text."""
+"""Reads TFRecord and ArrayRecord files without TensorFlow. A record is a tf.train.Example, a JSON object or a text."""
 
 import json
 from collections.abc import Callable
@@ -20,10 +20,10 @@ def _record_size(header: bytes) -> int | None:
 
 
 class TfRecordFile:
-    """Each record is its size, that size's checksum, its bytes and theirs."""
+    """Indexes and reads a TFRecord file. Each record is its size and its bytes, each with a checksum."""
 
     def __init__(self, stored: Span, field: str | None, spool: Spool) -> None:
-        is_plain = _record_size(stored.read(0, HEADER.size)) is not None  # A size can look like gzip's mark.
+        is_plain = _record_size(stored.read(0, HEADER.size)) is not None  # A size can look like gzip's magic bytes.
         self.span = stored if is_plain else spool.expand(stored)
         self._field = field
         self._index = spool.new_index(stored.path)
@@ -55,11 +55,12 @@ class TfRecordFile:
         return Document(content_of(self._parse(data[:size]), self._field))
 
     def where(self, index: int) -> str:
+        """Returns the file and the record's number, from 1."""
         return f"{self.span.path}, record {index + 1}"
 
 
 class ArrayRecordFile:
-    """Its library reads by name, so a span in a scratch file must be the only one there."""
+    """Reads an ArrayRecord file. Its library opens by name, so a scratch file must hold no other span."""
 
     def __init__(self, span: Span, field: str | None) -> None:
         self.span = span
@@ -89,6 +90,7 @@ class ArrayRecordFile:
         return Document(content_of(self._parse(self._record(index)), self._field))
 
     def where(self, index: int) -> str:
+        """Returns the file and the record's number, from 1."""
         return f"{self.span.path}, record {index + 1}"
 
 
@@ -101,16 +103,18 @@ def _open_array_record(name: str, shown: object) -> Any:
     from array_record.python.array_record_module import ArrayRecordReader
 
     with suppress(RuntimeError, ValueError):
-        if (reader := ArrayRecordReader(name, options="readahead_buffer_size:0", file_reader_buffer_size=2**15)).ok():
+        reader = ArrayRecordReader(name, options="readahead_buffer_size:0", file_reader_buffer_size=2**15)
+        if reader.ok():
             return reader
     raise InputError(f"{shown} is no ArrayRecord file, or is cut short. Fetch it again.")
 
 
 def _parser_for(first: bytes) -> Callable[[bytes], Any]:
-    """A file's first record tells what they all are."""
+    """Returns the parser for all of a file's records, judging by the first."""
     for parse in (_example, _json):
         with suppress(ValueError):
-            if isinstance(row := parse(first), dict) and row:
+            row = parse(first)
+            if isinstance(row, dict) and row:
                 return parse
     return _text
 
@@ -146,7 +150,7 @@ def _feature_value(feature: Any) -> Any:
 
 @cache
 def _example_type() -> Any:
-    """The published schema. A message's fields are numbered from 1, and a star marks one that repeats."""
+    """Builds tf.train.Example's published schema. Fields are numbered from 1, and a star means repeated."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     messages = {

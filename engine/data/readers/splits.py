@@ -1,4 +1,4 @@
-"""The files of each split, in the folders that TFDS and Hugging Face's datasets lay out. No code of theirs is run."""
+"""Finds the files of each split in the folders of TFDS and Hugging Face's datasets, without running their code."""
 
 import posixpath
 import re
@@ -22,16 +22,22 @@ _NO_DATA = ("README.md", "config.json")
 
 
 def saved_splits(names: Collection[str]) -> Splits:
-    """Of a TFDS folder, or one of `save_to_disk`. Nothing if it is neither."""
+    """Returns the splits of a TFDS folder or one from `save_to_disk`, or nothing if it is neither."""
     if "dataset_dict.json" in names:
-        return _grouped(names, lambda name: (found := re.fullmatch(r"([^/]+)/data-[^/]+\.arrow", name)) and found[1])
+        return _grouped(names, lambda name: _captured(re.fullmatch(r"([^/]+)/data-[^/]+\.arrow", name)))
     if "dataset_info.json" in names and "state.json" in names:  # Its cache-*.arrow files are other data.
         return _grouped(names, lambda name: re.fullmatch(r"(data-[^/]+|dataset)\.arrow", name) and "train")
-    return _grouped(names, lambda name: "dataset_info.json" in names and (x := _TFDS_SHARD.fullmatch(name)) and x[1])
+    if "dataset_info.json" in names:
+        return _grouped(names, lambda name: _captured(_TFDS_SHARD.fullmatch(name)))
+    return {}
+
+
+def _captured(match: re.Match[str] | None) -> str | None:
+    return match[1] if match else None
 
 
 def repository_splits(folder: Path, names: Collection[str], subset: str) -> Splits:
-    """By the `configs` of its card, or else by the words in its files' names."""
+    """Returns a repository's splits by the `configs` of its card, or else by the words in its file names."""
     configs = _card_configs(folder) if "README.md" in names else []
     if not configs:
         if subset not in ("", "default"):
@@ -59,7 +65,8 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _card_configs(folder: Path) -> list[dict[str, Any]]:
-    with failures_as_bad_input(path := folder / "README.md"):
+    path = folder / "README.md"
+    with failures_as_bad_input(path):
         card = read_whole(path).decode("utf-8-sig", "replace").replace("\r\n", "\n")
     header = re.match(r"\s*---\n(.*?)\n---", card, re.DOTALL)
     own = header and re.search(r"^configs:.*?(?=^\w|\Z)", header[1], re.DOTALL | re.MULTILINE)  # The rest may be vast.
@@ -72,18 +79,19 @@ def _by_keyword(part: str) -> str | None:
 
 
 def split_named_in(name: str) -> str | None:
-    """train, validation or test, if a file's name or else its folder's says so."""
+    """Returns train, validation or test, if a file's name or else its folder's says so."""
     return _by_keyword(posixpath.basename(name) + ".") or _by_keyword(posixpath.dirname(name) + "/")
 
 
 def has_card_with_splits(folder: Path, names: Collection[str]) -> bool:
+    """Returns whether a folder has a dataset card that lists `configs`."""
     return "README.md" in names and bool(_card_configs(folder))
 
 
 def _splits_by_name(names: Collection[str]) -> Splits:
     names = data_among(name for name in names if posixpath.basename(name) not in _NO_DATA)
     return (
-        _grouped(names, lambda name: (found := re.search(r"(^|/)data/(\w+)-\d{5}-of-\d{5}", name)) and found[2])
+        _grouped(names, lambda name: _captured(re.search(r"(?:^|/)data/(\w+)-\d{5}-of-\d{5}", name)))
         or _grouped(names, lambda name: _by_keyword(posixpath.dirname(name) + "/"))
         or _grouped(names, lambda name: _by_keyword(posixpath.basename(name)))
         or _grouped(names, lambda _: "train")

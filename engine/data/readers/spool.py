@@ -1,4 +1,4 @@
-"""Random access to the bytes of any data file. What cannot be read in place is first copied to a scratch file."""
+"""Gives random access to the bytes of any data file. What cannot be read in place is first copied to a scratch file."""
 
 import codecs
 import io
@@ -16,6 +16,7 @@ import numpy as np
 
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.backoff import Backoff
 from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
 from maxdeck.engine.storage.digests import FileGuard
 from maxdeck.engine.storage.files import encoding_of
@@ -30,7 +31,7 @@ _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 
 @dataclass(frozen=True)
 class Span:
-    """A file's content: a range of the file itself, or of the scratch file."""
+    """Refers to a file's content: a range of the file itself, or of the scratch file."""
 
     path: Path
     start: int
@@ -43,6 +44,7 @@ class Span:
             object.__setattr__(self, "guard", FileGuard(self.path))
 
     def read(self, offset: int, size: int) -> bytes:
+        """Reads up to `size` bytes from `offset`. Raises if the file has changed since it was opened."""
         size = max(0, min(size, self.size - offset))
         if self.scratch:
             return os.pread(self.scratch.fileno(), size, self.start + offset)
@@ -67,14 +69,16 @@ class Span:
         self.read(0, 0)
 
     def blocks(self, stop: int | None = None) -> Iterator[bytes]:
+        """Yields the content in blocks, up to the offset `stop`."""
         stop = self.size if stop is None else stop
         return (self.read(offset, min(BLOCK_BYTES, stop - offset)) for offset in range(0, stop, BLOCK_BYTES))
 
     def as_file(self) -> io.BufferedReader:
+        """Returns a seekable binary file object over the content."""
         return io.BufferedReader(_SpanFile(self), 2**20)
 
     def where(self, offset: int) -> str:
-        """For errors only: it counts the lines from the start."""
+        """Returns the file and the line of an offset. It reads from the start, so it is for errors only."""
         line = 1 + sum(block.count(b"\n") for block in self.blocks(offset))
         return f"{self.path}, line {line}"
 
@@ -101,7 +105,7 @@ class _SpanFile(io.RawIOBase):
 
 
 class Index:
-    """Where each of a file's rows starts, its size, and its line or number. On disk, so that memory stays flat."""
+    """Stores each row's offset, size and line or number. It is on disk, so that memory use stays flat."""
 
     _ENTRY = struct.Struct("<3q")
 
@@ -112,6 +116,7 @@ class Index:
         self._count = 0
 
     def extend(self, entries: Any) -> None:
+        """Appends entries of (offset, size, line or number)."""
         _append(self._scratch, np.asarray(entries, "<i8").tobytes(), self._path)
         self._count += len(entries)
 
@@ -124,7 +129,7 @@ class Index:
 
 
 class Spool:
-    """Its scratch files are in TMPDIR and have no names, so they vanish with the process however that ends."""
+    """Owns scratch files. They are in TMPDIR and have no names, so they vanish with the process however it ends."""
 
     @cached_property
     def _scratch(self) -> IO[bytes]:
@@ -135,34 +140,37 @@ class Spool:
         return tempfile.TemporaryFile()
 
     def new_index(self, path: Path) -> Index:
-        """It must be complete before the next is begun."""
+        """Starts an index for a file. It must be complete before the next is started."""
         return Index(path, self._indexes)
 
     def hold(self, path: Path, blocks: Iterable[bytes]) -> Span:
+        """Appends blocks to the scratch file, and returns them as the content of `path`."""
         start = self._scratch.tell()
         for block in blocks:
             _append(self._scratch, block, path)
         return Span(path, start, self._scratch.tell() - start, self._scratch)
 
     def fetch(self, path: Path) -> Span:
-        """As it is stored."""
+        """Returns a file's bytes as they are stored, downloading them if it is not local."""
         with failures_as_bad_input(path):
             size = path.stat().st_size
         return self.hold(path, _downloaded(path, size)) if in_bucket(path) else Span(path, 0, size)
 
     def expand(self, span: Span) -> Span:
-        """Decompressed, if its first bytes say that it is compressed."""
+        """Returns the content decompressed, if its first bytes say that it is compressed."""
         head = span.read(0, 4)
         codec = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
         return self.hold(span.path, within_limit(span, _decompressed(span, codec))) if codec else span
 
     def open_text(self, path: Path, encoding: str = "", sample_bytes: int = BLOCK_BYTES) -> Span:
-        """As UTF-8, without a byte-order mark. Without an `encoding`, the file's first `sample_bytes` tell it."""
+        """Returns a file as UTF-8 without a byte-order mark. Without `encoding`, it is guessed from a sample."""
         span = self.expand(self.fetch(path))
         if span.read(0, 3) == codecs.BOM_UTF8:
             return replace(span, start=span.start + 3, size=span.size - 3)
-        if not encoding and (encoding := encoding_of(span.read(0, sample_bytes))) == "cp1252":
-            notice(f"{path} is not UTF-8, and is read as Windows-1252. data_encoding names another encoding.")
+        if not encoding:
+            encoding = encoding_of(span.read(0, sample_bytes))
+            if encoding == "cp1252":
+                notice(f"{path} is not UTF-8, and is read as Windows-1252. data_encoding names another encoding.")
         if codecs.lookup(encoding).name == "utf-8":
             return span
         try:
@@ -171,18 +179,21 @@ class Spool:
             raise InputError(f"{path} is not {encoding} text. Save it as UTF-8, or set data_encoding.") from error
 
 
-def check_expansion(packed: Span, expanded_bytes: int) -> None:
-    if expanded_bytes > FREE_EXPANSION_BYTES + MAX_EXPANSION * packed.size:
+def check_expansion(compressed: Span, expanded_bytes: int) -> None:
+    """Raises if a file has expanded so much that it may be a decompression bomb."""
+    if expanded_bytes > FREE_EXPANSION_BYTES + MAX_EXPANSION * compressed.size:
         raise InputError(
-            f"{packed.path} expands to over {MAX_EXPANSION} times its size plus {FREE_EXPANSION_BYTES // 2**20} MiB. "
-            "If that is as it should be, store it uncompressed."
+            f"{compressed.path} expands to over {MAX_EXPANSION} times its size plus "
+            f"{FREE_EXPANSION_BYTES // 2**20} MiB. If that is as it should be, store it uncompressed."
         )
 
 
-def within_limit(packed: Span, blocks: Iterable[bytes]) -> Iterator[bytes]:
+def within_limit(compressed: Span, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yields decompressed blocks, checking their total size with `check_expansion`."""
     total = 0
     for block in blocks:
-        check_expansion(packed, total := total + len(block))
+        total += len(block)
+        check_expansion(compressed, total)
         yield block
 
 
@@ -208,21 +219,21 @@ def _decompressed(span: Span, codec: str) -> Iterator[bytes]:
 def _downloaded(path: Path, size: int) -> Iterator[bytes]:
     for start in range(0, size, _FETCHED_BYTES):
         with failures_as_bad_input(path):
-            yield _read_patiently(path, start, min(start + _FETCHED_BYTES, size))
+            yield _read_with_retries(path, start, min(start + _FETCHED_BYTES, size))
 
 
-def _read_patiently(path: Path, start: int, stop: int) -> bytes:
+def _read_with_retries(path: Path, start: int, stop: int) -> bytes:
     deadline = time.monotonic() + PATIENCE_SECONDS
-    pause = 1
+    backoff = Backoff(first_seconds=1, longest_seconds=15)
     while True:
         try:
-            if len(data := read_range(path, start, stop)) != stop - start:
+            data = read_range(path, start, stop)
+            if len(data) != stop - start:
                 raise OSError("it changed, or was cut short on the way")
             return data
         except OSError as error:
             if isinstance(error, FileNotFoundError | PermissionError) or time.monotonic() > deadline:
                 raise
-            if pause == 1:
-                notice(f"{path} is out of reach ({first_line(error)}). Trying for {PATIENCE_SECONDS // 60} minutes.")
-        time.sleep(pause)
-        pause = min(2 * pause, 15)
+            if not backoff.has_failed:
+                notice(f"{path} is unreachable ({first_line(error)}). Retrying for {PATIENCE_SECONDS // 60} minutes.")
+        time.sleep(backoff.next_pause())

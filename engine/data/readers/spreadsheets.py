@@ -1,4 +1,4 @@
-"""The rows of CSV, TSV and Excel files. Their header may have a title or blank lines above it."""
+"""Reads the rows of CSV, TSV and Excel files. Their header may have a title or blank lines above it."""
 
 import csv
 import datetime
@@ -25,7 +25,7 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 def csv_rows(span: Span, field: str | None, known: Collection[str]) -> Iterator[tuple[int, Any]]:
-    """The header is the first line with the most `known` names."""
+    """Yields each row with its line number. The header is the first line with the most `known` names."""
     first_lines = [*itertools.islice(_lines(span), MAX_LINES_ABOVE_HEADER + 1)]
     usual = "\t" if ".tsv" in span.path.name.lower() else ","
     dialects = [_dialect(line, usual) for line in first_lines]
@@ -36,7 +36,7 @@ def csv_rows(span: Span, field: str | None, known: Collection[str]) -> Iterator[
 
 
 def excel_rows(span: Span, field: str | None, known: Collection[str]) -> Iterator[tuple[int, Any]]:
-    """Of the one sheet that has such rows. A formula gives the value that was saved with it."""
+    """Yields the rows of the one sheet that has `known` columns. A formula gives the value saved with it."""
     try:
         sheets = _excel_sheets(span)
         heads = {x.title: [*itertools.islice(_sheet_cells(x), MAX_LINES_ABOVE_HEADER + 1)] for x in sheets}
@@ -67,7 +67,7 @@ def _header_index(rows: Sequence[Sequence[str]], known: Collection[str]) -> int 
 def _named_rows(
     span: Span, rows: Iterable[Cells], field: str | None, above: Sequence[Sequence[str]]
 ) -> Iterator[tuple[int, Any]]:
-    """A bad row is its ValueError. Without a `field`, a good one is all of its cells by name."""
+    """Yields each row's `field`, or all its cells by name without one. A bad row is its ValueError."""
     rows = (row for row in rows if any(cell.strip() for cell in row[1]))
     header_line, header = next(rows)
     if any(cell.strip() for cells in above for cell in cells):
@@ -98,7 +98,7 @@ def _named_rows(
 
 
 def _dialect(header: str, usual: str) -> dict[str, Any]:
-    """Some locales separate cells with semicolons. A single column shows no delimiter, and has the `usual` one."""
+    """Detects a header's delimiter, which is a semicolon in some locales. A single column gets the `usual` one."""
     sniffer = csv.Sniffer()
     sniffer.preferred = [*"\t;|,"]  # A name is likelier to hold a comma than any of the others.
     with suppress(csv.Error):
@@ -128,7 +128,7 @@ def _csv_cells(span: Span, skipped: int, dialect: dict[str, Any]) -> Iterator[Ce
 
 
 def _is_quoted_tsv(span: Span, skipped: int) -> bool:
-    """Many writers of TSV quote nothing, so that a quote in a cell is part of its text."""
+    """Returns whether a TSV file uses quoting. Many writers do not, and then a quote is part of the text."""
     try:
         rows = csv.reader(itertools.islice(_lines(span), skipped, None), delimiter="\t", strict=True)
         return len({len(row) for row in rows if any(row)}) < 2
@@ -162,7 +162,7 @@ def _sheet_cells(sheet: Any) -> Iterator[Cells]:
 
 
 def _cell_text(cell: Any) -> str:
-    """As a CSV file would hold it."""
+    """Returns a cell's text as a CSV file would hold it."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value

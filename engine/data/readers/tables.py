@@ -1,4 +1,4 @@
-"""The rows of Parquet and Arrow files, in order."""
+"""Reads the rows of Parquet and Arrow files, in order."""
 
 import base64
 import datetime
@@ -16,18 +16,21 @@ _BATCH_ROWS = 256
 
 
 def table_batches(span: Span, kind: str, pick: PickColumns) -> Iterator[Any]:
+    """Yields a table's record batches, with the columns that `pick` chooses from all their names."""
     import pyarrow
 
     expanded = 0
     try:
         for batch in (_parquet_batches if kind == "parquet" else _arrow_batches)(span, pick):
-            check_expansion(span, expanded := expanded + batch.nbytes)
+            expanded += batch.nbytes
+            check_expansion(span, expanded)
             yield batch
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"{span.path} is not a readable {kind.title()} file ({first_line(error)}).") from error
 
 
 def column_names(span: Span, kind: str) -> list[str]:
+    """Returns the names of a table's columns, without reading their data."""
     found: list[str] = []
 
     def pick_none(names: list[str]) -> list[str]:
@@ -56,7 +59,7 @@ def _parquet_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
 
 
 def _arrow_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
-    """Hugging Face's datasets writes the stream format, and Feather is the file format."""
+    """Reads Arrow's stream format, which Hugging Face's datasets writes, or its file format, Feather."""
     import pyarrow
 
     source = pyarrow.PythonFile(span.as_file(), "r") if span.scratch else pyarrow.memory_map(str(span.path))
@@ -74,11 +77,12 @@ def _arrow_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
 
 
 def whole_rows(batches: Iterator[Any]) -> Iterator[Any]:
+    """Yields each row of the batches as a dict of JSON data."""
     return itertools.chain.from_iterable(_as_json(batch.to_pylist()) for batch in batches)
 
 
 def _as_json(value: Any) -> Any:
-    """As a JSONL file would hold it. A table gives each struct the fields of all the others, as nulls."""
+    """Converts a value to what a JSONL file would hold, without the nulls that a table adds to its structs."""
     if isinstance(value, Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
     if isinstance(value, datetime.date | datetime.time):

@@ -1,4 +1,4 @@
-"""Plain text, JSONL and JSON files as numbered documents."""
+"""Reads plain text, JSONL and JSON files as numbered documents."""
 
 import io
 import json
@@ -36,7 +36,7 @@ def _why_no_json(error: Exception) -> str:
 
 
 class TextFile:
-    """One text, cut into pieces of about `piece_bytes` that can be shuffled. It needs no index."""
+    """Reads one text in pieces of about `piece_bytes` that can be shuffled. It needs no index."""
 
     def __init__(self, span: Span, piece_bytes: int) -> None:
         self.span = span
@@ -55,10 +55,11 @@ class TextFile:
         return Document(text, begins_text=index == 0, ends_text=index == len(self) - 1)
 
     def where(self, index: int) -> str:
+        """Returns the file and the line on which a piece starts."""
         return self.span.where(self._cut(index))
 
     def _cut(self, index: int) -> int:
-        """After a paragraph if one ends nearby; else after a line, before a word, or between two characters."""
+        """Returns a piece's offset: after a nearby paragraph, or else a line, a word or a whole character."""
         if index in (0, len(self)):
             return index and self.span.size
         offset = index * self._piece_bytes
@@ -71,7 +72,7 @@ class TextFile:
 
 
 class JsonLinesFile:
-    """Without a field, a document is the whole row."""
+    """Indexes and reads a JSONL file. A document is one field of a row, or without a field the whole row."""
 
     def __init__(self, span: Span, field: str | None, spool: Spool) -> None:
         self.span = span
@@ -108,10 +109,12 @@ class JsonLinesFile:
         return Document(line and content_of(row, self._field))
 
     def where(self, index: int) -> str:
+        """Returns the file and the row's line."""
         return f"{self.span.path}, line {self._index[index][2]}"
 
 
 def json_rows(span: Span, field: str | None) -> Iterator[tuple[int, Any]]:
+    """Yields each row of a JSON file with its number. A bad row is its ValueError."""
     for number, value in enumerate(_json_values(span), 1):
         try:
             yield number, content_of(value, field)
@@ -120,7 +123,7 @@ def json_rows(span: Span, field: str | None) -> Iterator[tuple[int, Any]]:
 
 
 def _json_values(span: Span) -> Iterator[Any]:
-    """The elements of one array, or indented objects one after another. About one row is in memory at a time."""
+    """Yields an array's elements, or consecutive indented objects. About one row is in memory at a time."""
     is_array = span.read(0, 4096).lstrip().startswith(b"[")
     decoder = json.JSONDecoder(strict=False)
     gap, ending = (_OPENING, _EMPTY_ARRAY) if is_array else (_SPACE, _SPACE)
@@ -139,8 +142,11 @@ def _json_values(span: Span) -> Iterator[Any]:
             may_go_on = len(text[place:].strip()) < 32 or "Unterminated" in str(error)  # The block ends in a row.
             if may_go_on and len(text) - at > MAX_ROW_BYTES:
                 raise too_large(where) from error
-            if may_go_on and (more := _next_block(file, span)):
-                text, at, line = text[at:] + more, 0, line + text.count("\n", 0, at)
+            more = _next_block(file, span) if may_go_on else ""
+            if more:
+                line += text.count("\n", 0, at)
+                text = text[at:] + more
+                at = 0
             elif ending.fullmatch(text, at):
                 return
             else:
@@ -159,7 +165,7 @@ def _next_block(file: io.TextIOWrapper, span: Span) -> str:
 
 
 def holds_json(span: Span) -> bool:
-    """Whether a file of any name begins with a whole JSON object, alone on its line or in an array."""
+    """Returns whether a file begins with a whole JSON object, alone on its line or in an array."""
     if not _JSON_OPENING.match(span.read(0, 4096)):
         return False
     text = span.read(0, MAX_ROW_BYTES).decode(errors="replace").lstrip()

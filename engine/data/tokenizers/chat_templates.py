@@ -59,10 +59,11 @@ def _stored_template(config: Config) -> str:
     if not (name := config.data.chat_template_path):
         return ""
     found: object
-    if "://" in name or not (path := local_path(name)).is_file():
+    if "://" in name or not local_path(name).is_file():
         holder = tokenizer_of(stored_model(config, name, "chat_template_path"))
         found = isinstance(holder, HuggingFaceTokenizer) and holder.has_chat_template and holder.template()
     else:
+        path = local_path(name)
         is_json = path.suffix.lower() == ".json"
         found = read_json(path).get("chat_template") if is_json else read_text(path, MAX_TEMPLATE_BYTES)
     if not found or not isinstance(found, str):
@@ -83,7 +84,7 @@ def _with_template(tokenizer: Tokenizer, template: str) -> HuggingFaceTokenizer:
 
 
 def _with_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
-    """Those of the form <|name|> are special, and so are left out of decoded text."""
+    """Adds tokens to a tokenizer. Those of the form <|name|> are special, and so left out of decoded text."""
     known = tokenizer.special_tokens() if isinstance(tokenizer, HuggingFaceTokenizer) else []
     if not (new := [token for token in dict.fromkeys(tokens) if token not in known]):
         return tokenizer

@@ -1,4 +1,4 @@
-"""Tokenizers that are one file, SentencePiece's and tiktoken's, run by their own libraries."""
+"""Loads single-file tokenizers, SentencePiece's and tiktoken's, and converts them to Hugging Face's format."""
 
 import base64
 import json
@@ -33,7 +33,7 @@ _BY_RANKS = {
 }
 
 
-class _Raw:
+class _SingleFileTokenizer:
     has_chat_template = False
     size: int
     bos_id: int | None
@@ -46,7 +46,7 @@ class _Raw:
     def files(self) -> dict[str, bytes]:
         return {RAW_FILE: self._stored}
 
-    def _begun(self, ids: list[int], as_prompt: bool) -> list[int]:
+    def _with_bos(self, ids: list[int], as_prompt: bool) -> list[int]:
         return [self.bos_id, *ids] if as_prompt and self.bos_id is not None else ids
 
     def _as_huggingface_files(self, converted: Any) -> dict[str, bytes]:
@@ -63,7 +63,9 @@ class _Raw:
         }
 
 
-class SentencePieceTokenizer(_Raw):
+class SentencePieceTokenizer(_SingleFileTokenizer):
+    """Runs a SentencePiece model, given the bytes of its file."""
+
     def __init__(self, stored: bytes) -> None:
         import sentencepiece
 
@@ -73,9 +75,11 @@ class SentencePieceTokenizer(_Raw):
         self.bos_id, self.eos_id = (x if x >= 0 else None for x in (self._inner.bos_id(), self._inner.eos_id()))
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
-        return self._begun(self._inner.encode(text), as_prompt)
+        """Returns a text's ids, after BOS if it is a prompt."""
+        return self._with_bos(self._inner.encode(text), as_prompt)
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        """Returns the ids' text, without unknown ids, and with control tokens only if asked."""
         text = ""
         start = 0
         known = [int(x) for x in ids if x < self.size]
@@ -85,10 +89,12 @@ class SentencePieceTokenizer(_Raw):
         return text + self._inner.decode(known[start:])
 
     def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token adds to a text."""
         piece = self._inner.id_to_piece(token) if token < self.size else ""
         return bytes.fromhex(piece[3:5]) if piece and self._inner.is_byte(token) else piece.replace("▁", " ").encode()
 
     def as_huggingface_files(self) -> dict[str, bytes]:
+        """Converts a unigram or BPE model to tokenizer.json and its settings."""
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
         from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
@@ -109,47 +115,58 @@ class SentencePieceTokenizer(_Raw):
             raise InputError("Only a unigram or BPE SentencePiece model can be converted. Name another tokenizer.")
         converted = Tokenizer(pieces)
         steps = []
-        steps += [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
-        steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")] * rules.remove_extra_whitespaces
-        steps += [normalizers.Prepend("▁")] * rules.add_dummy_prefix
+        if rules.precompiled_charsmap:
+            steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+        if rules.remove_extra_whitespaces:
+            steps.append(normalizers.Replace(Regex(r"\A +| +\z| (?= )"), ""))
+        if rules.add_dummy_prefix:
+            steps.append(normalizers.Prepend("▁"))
         converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
         undone = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        converted.decoder = decoders.Sequence(undone + [decoders.Strip(" ", 1, 0)] * rules.add_dummy_prefix)
+        if rules.add_dummy_prefix:
+            undone.append(decoders.Strip(" ", 1, 0))
+        converted.decoder = decoders.Sequence(undone)
         whole = (x for x in model.pieces if x.type in (x.CONTROL, x.UNKNOWN, x.USER_DEFINED) and "▁" not in x.piece)
         converted.add_tokens([AddedToken(x.piece, normalized=False, special=x.type != x.USER_DEFINED) for x in whole])
         return self._as_huggingface_files(converted)
 
 
-class TiktokenTokenizer(_Raw):
+class TiktokenTokenizer(_SingleFileTokenizer):
+    """Runs a tiktoken file. Its number of ranks decides the split pattern and the special tokens."""
+
     def __init__(self, stored: bytes) -> None:
         import tiktoken
 
         self._stored = stored
         lines = map(bytes.split, stored.strip().splitlines())
         self._ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
-        if (
-            sorted(self._ranks.values()) != [*range(count := len(self._ranks))]
-            or not {bytes([n]) for n in range(256)} <= self._ranks.keys()
-        ):
+        count = len(self._ranks)
+        has_every_byte = {bytes([n]) for n in range(256)} <= self._ranks.keys()
+        if sorted(self._ranks.values()) != [*range(count)] or not has_every_byte:
             raise ValueError("it should rank every byte, and leave no rank out")
         self._pattern, named = _BY_RANKS.get(count) or (_WORDS % 3, _LLAMA_3)  # MaxText takes any file for Llama 3's.
         self.size = count + (256 if named is _LLAMA_3 else max(named) + 1)
         spare = (f"<|reserved_special_token_{n}|>" for n in range(256))
         self._special = {named.get(n - count) or next(spare): n for n in range(count, self.size)}
-        self.bos_id, self.eos_id = self._special.get(_BOS), self._special.get(_EOS) or self._special[_END]
+        self.bos_id = self._special.get(_BOS)
+        self.eos_id = self._special.get(_EOS) or self._special[_END]
         rules = {"pat_str": self._pattern, "mergeable_ranks": self._ranks, "special_tokens": self._special}
         self._inner = tiktoken.Encoding("tokenizer", **rules)  # type: ignore[arg-type]
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
-        return self._begun(self._inner.encode_ordinary(text), as_prompt)
+        """Returns a text's ids, after BOS if it is a prompt. Special tokens in it are plain text."""
+        return self._with_bos(self._inner.encode_ordinary(text), as_prompt)
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        """Returns the ids' text, without unknown ids, and with special tokens only if asked."""
         return self._inner.decode([int(x) for x in ids if x < (self.size if keep_special else len(self._ranks))])
 
     def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token adds to a text."""
         return self._inner.decode_single_token_bytes(token) if token < self.size else b""
 
     def as_huggingface_files(self) -> dict[str, bytes]:
+        """Converts the ranks to a byte-level BPE's tokenizer.json and its settings."""
         from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -166,11 +183,12 @@ class TiktokenTokenizer(_Raw):
 
 
 def _merges(best_first: Sequence[str], known: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Both libraries rank a merge by its result, so every way of making a token is one."""
+    """Returns every way of making each token from two others, since both libraries rank a merge by its result."""
     return [(x[:n], x[n:]) for x in best_first for n in range(1, len(x)) if x[:n] in known and x[n:] in known]
 
 
 def read_raw_tokenizer(stored: bytes, name: object) -> SentencePieceTokenizer | TiktokenTokenizer:
+    """Loads a SentencePiece or tiktoken file, detecting which it is. `name` is for messages."""
     is_tiktoken = re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", stored)
     if not is_tiktoken and not stored.startswith(b"\n"):  # A protocol buffer whose first field is a message.
         raise InputError(f"{name} is no SentencePiece or tiktoken file. For a Hugging Face tokenizer, name its folder.")

@@ -1,4 +1,4 @@
-"""Text to token ids and back: plain bytes, any Hugging Face tokenizer, or a file of SentencePiece's or tiktoken's."""
+"""Converts text to token ids and back, with plain bytes or a Hugging Face, SentencePiece or tiktoken tokenizer."""
 
 import json
 import os
@@ -31,28 +31,31 @@ _MAX_RAW_BYTES = 2**26
 
 
 class Tokenizer(Protocol):
+    """Defines what maxdeck needs of any tokenizer."""
+
     size: int
     bos_id: int | None
     eos_id: int | None
     has_chat_template: bool
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
-        """A prompt gets the special tokens that the tokenizer adds by default; other text gets none."""
+        """Returns a text's ids. A prompt gets the tokenizer's default special tokens, and other text none."""
 
-    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str: ...
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        """Returns the text of the ids, with special tokens only if asked."""
 
     def token_bytes(self, token: int) -> bytes:
-        """What it adds to a text. That may be part of a character."""
+        """Returns the bytes that a token adds to a text. They may be part of a character."""
 
     def chat_text(self, messages: Sequence[Mapping[str, str]], *, continues: bool = False) -> str:
-        """By its template, up to where the assistant speaks, or where the last message `continues`."""
+        """Applies the chat template, up to the assistant's turn, or leaving the last message open if it `continues`."""
 
     def files(self) -> dict[str, bytes]:
-        """What a checkpoint stores in its tokenizer folder."""
+        """Returns the files that a checkpoint stores in its tokenizer folder."""
 
 
 class ByteTokenizer:
-    """Ids 0 to 255 are UTF-8 bytes."""
+    """Tokenizes text as its UTF-8 bytes, with the ids 256 and 257 for BOS and EOS."""
 
     size: int = 258
     bos_id: int | None = 256
@@ -60,28 +63,36 @@ class ByteTokenizer:
     has_chat_template = False
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
-        return [256] * (as_prompt and not text) + list(text.encode())
+        """Returns a text's bytes, or BOS alone for an empty prompt."""
+        return [256] if as_prompt and not text else list(text.encode())
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        """Returns the text of the ids, with U+FFFD for invalid UTF-8."""
         special = {256: b"<bos>", 257: b"<eos>"} if keep_special else {}
         return b"".join(bytes([i]) if i < 256 else special.get(i, b"") for i in ids).decode(errors="replace")
 
     def token_bytes(self, token: int) -> bytes:
+        """Returns a token's byte, or the name of a special token."""
         return bytes([token]) if token < 256 else self.decode([token], keep_special=True).encode()
 
     def chat_text(self, messages: Sequence[Mapping[str, str]], *, continues: bool = False) -> str:
+        """Raises an InputError, since this tokenizer has no chat template."""
         raise InputError("The bytes tokenizer has no chat template.")
 
     def files(self) -> dict[str, bytes]:
+        """Returns the one file by which a checkpoint is known to use this tokenizer."""
         return {BYTES: b"This model reads UTF-8 bytes. 256 begins a text and 257 ends it.\n"}
 
     def as_huggingface_files(self) -> dict[str, bytes]:
-        """A byte-level BPE with no merges, whose ids are the bytes. It spells the unprintable ones from U+0100 on."""
+        """Converts this tokenizer to a byte-level BPE with no merges, whose ids are the bytes.
+
+        That format spells the unprintable bytes from U+0100 on.
+        """
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
         alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
-        vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        substitutes = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+        vocabulary = {chr(byte) if chr(byte) in alphabet else next(substitutes): byte for byte in range(256)}
         tokenizer = Tokenizer(models.BPE(vocabulary, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.decoder = decoders.ByteLevel()
@@ -95,6 +106,8 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
+    """Wraps the transformers tokenizer of a local folder, as `inner`. It runs no remote code."""
+
     def __init__(self, folder: Path) -> None:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns that PyTorch is absent.
         from transformers import AutoTokenizer
@@ -111,7 +124,7 @@ class HuggingFaceTokenizer:
 
     @cached_property
     def _backend(self) -> Any:
-        """The Rust tokenizer, which is quicker without transformers' offsets. None if its class adds rules."""
+        """Returns the Rust tokenizer, which is faster alone, or None if the class adds rules to it."""
         from transformers import PreTrainedTokenizerFast
 
         self.inner.encode("")  # Turns off any truncation and padding that the file asks for.
@@ -119,6 +132,7 @@ class HuggingFaceTokenizer:
         return self.inner.backend_tokenizer if is_plain else None
 
     def encode(self, text: str, *, as_prompt: bool = False) -> list[int]:
+        """Returns a text's ids. A prompt gets the default special tokens, and BOS if it is empty."""
         if not as_prompt and len(text) > WINDOW_CHARACTERS and getattr(self.inner, "is_fast", False):
             return tokens_in_windows(text, self._with_offsets)[0]
         if not as_prompt and self._backend:
@@ -127,10 +141,12 @@ class HuggingFaceTokenizer:
         return [self.bos_id] if as_prompt and not ids and self.bos_id is not None else ids
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        """Returns the text of the ids, without unknown ids and without cleaning up spaces."""
         known = [i for i in ids if i < self.size]  # Cleaning up would take back spaces that a stream has sent.
         return self.inner.decode(known, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
 
     def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token adds to a text, even if they are part of a character."""
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         before = self.encode("a")  # Some tokenizers drop the space that starts a text.
@@ -144,6 +160,7 @@ class HuggingFaceTokenizer:
         return bytes(map(byte_of.__getitem__, name)) if byte_of.keys() >= {*name} else text.encode()
 
     def chat_text(self, messages: Sequence[Mapping[str, str]], *, continues: bool = False) -> str:
+        """Renders a prompt for generation. Raises an InputError if the template refuses it."""
         ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
         try:
             return self.render(messages, **ending)
@@ -151,12 +168,14 @@ class HuggingFaceTokenizer:
             raise InputError(f"The model's {str(error).removeprefix('the ')}") from error
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """Applies the chat template with these options. Raises a ValueError if it refuses."""
         try:  # transformers renders it in Jinja's sandbox.
             return self.inner.apply_chat_template([*map(dict, messages)], **options | {"tokenize": False})
-        except Exception as error:  # A template raises what it likes.
+        except Exception as error:  # A template can raise any type.
             raise ValueError(f"the chat template refuses these messages: {first_line(error).rstrip('.')}") from error
 
     def template(self) -> str:
+        """Returns the Jinja source of the default chat template."""
         return self.inner.get_chat_template()
 
     def pieces(self, text: str) -> tuple[list[int], "np.ndarray"]:
@@ -171,16 +190,20 @@ class HuggingFaceTokenizer:
         return found["input_ids"], found["offset_mapping"]
 
     def spelled(self, token: int) -> str:
+        """Returns the text of a media token, or raises if the vocabulary lacks it."""
         if (text := self.inner.convert_ids_to_tokens(token)) is None:
             raise InputError(f"The tokenizer lacks the model's token {token}, which marks media. Use the model's own.")
         return text
 
     def special_tokens(self) -> list[str]:
-        """Those that were added to the vocabulary as markers, unlike runs of spaces."""
+        """Returns the tokens that were added to the vocabulary, except runs of spaces."""
         return [token.content for token in self.inner.added_tokens_decoder.values() if token.content.strip()]
 
     def files(self) -> dict[str, bytes]:
-        """The originals if they load alike on their own: what transformers saves may lack a rule that they have."""
+        """Returns the original files if they load alike on their own, or else what transformers saves.
+
+        The originals are preferred, since a saved copy may lack one of their rules.
+        """
         stored = HuggingFaceModel("", self._folder).small_files(TOKENIZER_FILES)
         with tempfile.TemporaryDirectory() as folder:
             with suppress(InputError):
@@ -188,7 +211,8 @@ class HuggingFaceTokenizer:
                     write_file(Path(folder, name), [path.read_bytes()])
                 if SETTINGS_FILE in stored and HuggingFaceTokenizer(Path(folder))._behaviour() == self._behaviour():
                     return {name: path.read_bytes() for name, path in stored.items()}
-            self.inner.save_pretrained(saved := Path(folder, "saved"))
+            saved = Path(folder, "saved")
+            self.inner.save_pretrained(saved)
             return {str(path.relative_to(saved)): path.read_bytes() for path in saved.rglob("*") if path.is_file()}
 
     def _behaviour(self) -> tuple[object, ...]:
@@ -197,13 +221,15 @@ class HuggingFaceTokenizer:
 
 
 def require_unicode(text: str) -> None:
+    """Raises a ValueError if a text has a lone surrogate, which tokenizers cannot encode."""
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise ValueError("the text is not valid Unicode (it has half of a surrogate pair). Mend it") from None
+        raise ValueError("the text is not valid Unicode (it has half of a surrogate pair). Fix it") from None
 
 
 def tokenizer_in(folder: Path) -> Tokenizer | None:
+    """Loads the tokenizer in a local folder, or returns None if it has none."""
     if (folder / BYTES).is_file():
         return ByteTokenizer()
     present = {name for name in (*VOCABULARY_FILES, SETTINGS_FILE, CONFIG_FILE) if (folder / name).exists()}
@@ -213,6 +239,7 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
 
 
 def tokenizer_of(model: StoredModel) -> Tokenizer | None:
+    """Loads a stored model's tokenizer, or returns None if it has none."""
     companions = model.companions
     return tokenizer_in(companions.local_copy([*TOKENIZER_FILES, CONFIG_FILE, BYTES])) if companions else None
 
@@ -223,16 +250,17 @@ def _of_file(path: Path) -> Tokenizer:
 
 
 def raw_tokenizer_file(name: str) -> Path | None:
-    """If tokenizer_path names a file, and not a model."""
+    """Returns the path if tokenizer_path names a single tokenizer file, or None if it names a model."""
     if name in ("", BYTES) or name.endswith((".json", ".safetensors")):
         return None
-    with suppress(OSError), failures_as_os_errors(path := any_path(name)):
+    path = any_path(name)
+    with suppress(OSError), failures_as_os_errors(path):
         return path if path.is_file() else None
     return None
 
 
 def as_huggingface_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """For transformers, and for chat templates."""
+    """Returns any tokenizer's files in Hugging Face's format, for transformers and chat templates."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer.files()
     from tokenizers import Tokenizer as Converted
@@ -240,19 +268,21 @@ def as_huggingface_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     files = tokenizer.as_huggingface_files()  # type: ignore[attr-defined]
     converted = Converted.from_str(files["tokenizer.json"].decode())
     if converted.encode(PROBE, add_special_tokens=False).ids != tokenizer.encode(PROBE):
-        notice("In Hugging Face's format, which this needs, the tokenizer cuts some texts otherwise than it did.")
+        notice("In Hugging Face's format, which this needs, the tokenizer splits some texts differently.")
     return files
 
 
 def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | None:
-    """The one that tokenizer_path names, or else `fallback`'s own, if it has one."""
+    """Loads the tokenizer that tokenizer_path names, or else `fallback`'s own, if it has one."""
     path = config.data.tokenizer_path
     tokenizer: Tokenizer | None
     if not path:
         tokenizer = tokenizer_of(fallback) if fallback else None
     elif file := raw_tokenizer_file(path):
         tokenizer = _of_file(file)
-    elif (tokenizer := ByteTokenizer() if path == BYTES else tokenizer_of(stored_model(config, path))) is None:
+    else:
+        tokenizer = ByteTokenizer() if path == BYTES else tokenizer_of(stored_model(config, path))
+    if path and tokenizer is None:
         raise InputError(f"tokenizer_path={path} holds no tokenizer. It needs one of {', '.join(VOCABULARY_FILES)}.")
     vocabulary = config.model.vocab_size
     if tokenizer and vocabulary and tokenizer.size > vocabulary + len(config.data.new_tokens):
@@ -264,14 +294,14 @@ def load_tokenizer(config: Config, fallback: StoredModel | None) -> Tokenizer | 
 
 
 def have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
-    """Judged by a text, and by some thousand of the ids that both have."""
+    """Returns whether two tokenizers agree on a fixed text, and on about a thousand of their shared ids."""
     shared = min(first.size, second.size)
     ids = [*range(0, shared, 1 + shared // 1000)]
     return first.encode(PROBE) == second.encode(PROBE) and first.decode(ids) == second.decode(ids)
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of their beginnings."""
+    """Returns the length of the common prefix of two sequences."""
     size = min(len(first), len(second))
     if first[:size] == second[:size]:
         return size

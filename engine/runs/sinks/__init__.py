@@ -1,1 +1,1 @@
-"""Mirrors of the event log for other tools. Each is called with every event, off the training loop."""
+"""Copies the event log to other tools. Each sink is called with every event, off the training loop."""

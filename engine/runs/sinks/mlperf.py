@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from maxdeck.engine.config.schema import Config
+from maxdeck.engine.runs.backlog import BackloggedFile
 from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.sinks.patient import PatientFile
 from maxdeck.engine.runs.summary import FINAL_STATES
 
 _START = "INTERVAL_START"
@@ -16,6 +16,7 @@ _POINT = "POINT_IN_TIME"
 
 
 def hyperparameters(config: Config) -> dict[str, Any]:
+    """Returns the job's hyperparameters under MLPerf's keys."""
     optimizer = config.optimizer
     length, warmup = optimizer.schedule_steps(config.run.steps or 0)
     return {
@@ -39,9 +40,11 @@ def hyperparameters(config: Config) -> dict[str, Any]:
 
 
 class MlperfSink:
+    """Appends MLPerf's lines for each event to logs/mlperf.log."""
+
     def __init__(self, run: RunFolder, config: Config) -> None:
         run.logs.mkdir(exist_ok=True)
-        self._file = PatientFile(run.logs / "mlperf.log")
+        self._file = BackloggedFile(run.logs / "mlperf.log")
         self._config = config
         self._done = 0
         self._is_running = False
@@ -64,6 +67,7 @@ class MlperfSink:
                 self._change_state(time, state)
 
     def close(self) -> None:
+        """Writes any backlog and closes the file."""
         self._file.close()
 
     def _change_state(self, time: float, state: str) -> None:

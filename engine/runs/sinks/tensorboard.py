@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from maxdeck.engine.runs.backlog import BackloggedFile
 from maxdeck.engine.runs.events import Event, scalars
-from maxdeck.engine.runs.sinks.patient import PatientFile
 from maxdeck.engine.storage.tfrecord import framed
 
 # tensorboardX imports PyTorch wherever that is installed, for a type's name. That would cost a job seconds.
@@ -34,10 +34,12 @@ _Summary: Any = vars(summary_pb2)["Summary"]
 
 
 class TensorBoardSink:
+    """Writes the metrics of steps and evaluations to a new TensorBoard event file."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         path = folder / f"events.out.tfevents.{time.time():.3f}.{socket.gethostname()}"
-        self._file = PatientFile(path, durable=True)  # A mounted bucket uploads it only when it is synced.
+        self._file = BackloggedFile(path, durable=True)  # A mounted bucket uploads it only when it is synced.
         self._write(wall_time=time.time(), file_version="brain.Event:2")
 
     def __call__(self, event: Event) -> None:
@@ -54,6 +56,7 @@ class TensorBoardSink:
             self._write(wall_time=event["time"], step=event["step"], summary=_Summary(value=values))
 
     def close(self) -> None:
+        """Writes any backlog and closes the file."""
         self._file.close()
 
     def _write(self, **fields: Any) -> None:

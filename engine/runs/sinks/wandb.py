@@ -11,6 +11,8 @@ from maxdeck.engine.storage.files import write_atomically
 
 
 class WandbSink:
+    """Logs the metrics of steps and evaluations to the W&B run whose id is in logs/wandb-id."""
+
     def __init__(self, run: RunFolder, config: Config) -> None:
         wandb = importlib.import_module("wandb")
         logs = run.local.logs
@@ -39,4 +41,5 @@ class WandbSink:
             self._exit_code = 1
 
     def close(self) -> None:
+        """Finishes the W&B run, as failed if the job failed."""
         self._run.finish(exit_code=self._exit_code)

@@ -155,7 +155,7 @@ def test_resuming_on_edited_other_or_moved_data(path, count, message, losses):
 def test_a_run_outlives_the_model_that_it_started_from(losses):
     arguments = ["train", "load_parameters_path=runs/r", f"dataset_path={write_sentences()}", "max_target_length=32"]
     arguments += ["global_batch_size=4", "run_name=tuned"]
-    assert "Held-out loss after 0 steps" in maxdeck(*arguments, "steps=2").err
+    assert "Evaluation loss after 0 steps" in maxdeck(*arguments, "steps=2").err
     shutil.rmtree("runs/r/checkpoints")
     assert "Resuming at step 2" in maxdeck("train", "runs/tuned/config.yml", "steps=3").err
     shutil.rmtree("runs/r")

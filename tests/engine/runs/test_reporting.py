@@ -12,6 +12,7 @@ import jax
 import pytest
 
 from maxdeck.engine.data.loader import prefetch
+from maxdeck.engine.runs import event_text
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
@@ -48,10 +49,19 @@ def test_a_slow_loader_is_reported_in_the_plain_output(monkeypatch):
     assert "warning: The devices wait for data" in result.err
 
 
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [("train_step", "the training step"), ("eval_step", "the evaluation step"), ("_f", "a helper program")],
+)
+def test_a_compile_is_shown_without_its_internal_name(name, shown):
+    _, text = event_text.tell({"type": "compiled", "name": name, "seconds": 2.0})
+    assert text.startswith(f"Compiled {shown} in 2")
+
+
 def test_a_function_that_keeps_compiling_is_reported(monkeypatch):
     evaluate = Loop.evaluate
     monkeypatch.setattr(Loop, "evaluate", lambda *x: (evaluate(*x), jax.jit(lambda y: y + 1)(1.0)))
-    assert "was compiled at steps 0, 2, 4" in maxdeck(*JOB, "steps=5", "eval_interval=2").err
+    assert "A helper program was compiled at steps 0, 2, 4" in maxdeck(*JOB, "steps=5", "eval_interval=2").err
 
 
 def traced_steps(folder):

@@ -149,9 +149,9 @@ def fails_plainly(*arguments, **keywords):
 def test_training_goes_on_while_the_bucket_is_out_of_reach(bucket, monkeypatch):
     failed, run = threading.Event(), loop.Loop.run
     monkeypatch.setattr(bucket_sync, "UPLOAD_SECONDS", 0.05)
-    monkeypatch.setattr(bucket_sync.Mirror, "_listen", lambda self: fails_plainly(failed.set()))
+    monkeypatch.setattr(bucket_sync.Mirror, "_poll_requests", lambda self: fails_plainly(failed.set()))
     monkeypatch.setattr(loop.Loop, "run", lambda *given: (failed.wait(60), run(*given))[1])
-    assert "out of reach" in maxdeck(*job(bucket, "enable_checkpointing=false")).err
+    assert "is unreachable" in maxdeck(*job(bucket, "enable_checkpointing=false")).err
     assert metrics(f"{bucket}/r", "step") == list(range(8))
 
 
@@ -352,4 +352,4 @@ def test_a_download_is_tried_again(bucket, monkeypatch):
 
     monkeypatch.setattr("maxdeck.engine.data.readers.spool.read_range", read_range)
     result = maxdeck("data", "preview", *TINY, f"dataset_path={bucket}/a.txt")
-    assert "out of reach (reset)" in result.err and "<bos>some text<eos>" in result.out
+    assert "unreachable (reset)" in result.err and "<bos>some text<eos>" in result.out

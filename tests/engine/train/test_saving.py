@@ -13,10 +13,9 @@ import pytest
 from maxdeck.engine.checkpoints.manager import writer
 from maxdeck.engine.checkpoints.manager.writer import quieten_orbax
 from maxdeck.engine.formats.native import read_record
-from maxdeck.engine.runs import log
+from maxdeck.engine.runs import backlog, log
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.sinks import patient
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.train import checkpointing
 from maxdeck.engine.train.checkpointing import SaveTimer
@@ -107,7 +106,7 @@ def test_events_wait_in_memory_while_the_disk_is_full(monkeypatch):
         events.emit("step", step=step)
     assert not [*read_events(RUN / "events")]
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(log, "BACKLOG_BYTES", 10)
+        patch.setattr(backlog, "BACKLOG_BYTES", 10)
         events.emit("step", step=3)
     events._file = file
     events.emit("step", step=4)
@@ -117,7 +116,7 @@ def test_events_wait_in_memory_while_the_disk_is_full(monkeypatch):
 
 def test_tensorboard_and_mlperf_lose_nothing_to_a_full_disk(monkeypatch):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    opened = patient.PatientFile.__init__
+    opened = backlog.BackloggedFile.__init__
 
     class Filling(io.FileIO):
         """Takes part of a record, and then nothing for some tries."""
@@ -135,7 +134,7 @@ def test_tensorboard_and_mlperf_lose_nothing_to_a_full_disk(monkeypatch):
         self._file.close()
         self._file = Filling(path, "a")
 
-    monkeypatch.setattr(patient.PatientFile, "__init__", on_a_filling_disk)
+    monkeypatch.setattr(backlog.BackloggedFile, "__init__", on_a_filling_disk)
     assert "switched off" not in maxdeck(*JOB, "steps=8", "enable_mlperf_logging=true").err
     board = accumulator.EventAccumulator(str(RUN / "tensorboard")).Reload()
     assert [point.value for point in board.Scalars("learning/loss")] == metrics("r")
