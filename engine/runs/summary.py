@@ -65,7 +65,7 @@ class Summary(Record):
     samples: dict[Name, list[Sample]] = {}
     tables: dict[Name, Table] = {}
     host: Host | None = None
-    ledger: Ledger = Ledger()
+    ledger: Ledger = Ledger()  # The goodput record. The field's name is part of the stored format.
     detector: Detector = Detector()
     files: dict[str, Covered] = {}
     damaged_lines: Whole = 0

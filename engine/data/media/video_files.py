@@ -13,9 +13,9 @@ from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input, in_bucket, write_whole
 
 VideoSource = str | Path | bytes
-MOST_FRAME_PIXELS = 2**25  # 8K.
-MOST_FRAMES = 2**20  # In a file: ten hours at 30 a second.
-MOST_READ_BYTES = 2**32  # Of the frames that one call returns.
+MAX_FRAME_PIXELS = 2**25  # 8K.
+MAX_FRAMES = 2**20  # In a file: ten hours at 30 a second.
+MAX_READ_BYTES = 2**32  # Of the frames that one call returns.
 WRITTEN_SUFFIXES = (".mp4", ".gif")
 
 
@@ -48,17 +48,17 @@ def _opened(source: VideoSource) -> Iterator[Any]:
     import av
 
     path = Path() if isinstance(source, bytes) else any_path(str(source))
-    bound = {"max_pixels": str(2 * MOST_FRAME_PIXELS)}  # For a stream that is larger than its header says.
+    bound = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # For a stream that is larger than its header says.
     with failures_as_bad_input(path), io.BytesIO(source) if isinstance(source, bytes) else path.open("rb") as file:
         try:
             with open_container(file, "mov,matroska,gif", options=bound) as found:
                 codec = found.streams.video[0].codec_context if found.streams.video else None
                 if codec is None:
                     raise InputError(f"{_name(source)} holds no video that can be decoded. Convert it to H.264.")
-                if codec.width * codec.height > MOST_FRAME_PIXELS:
+                if codec.width * codec.height > MAX_FRAME_PIXELS:
                     raise InputError(
                         f"{_name(source)} has frames of {codec.width} x {codec.height}, over the limit of "
-                        f"{MOST_FRAME_PIXELS:,} pixels. Scale it down."
+                        f"{MAX_FRAME_PIXELS:,} pixels. Scale it down."
                     )
                 codec.options = bound
                 yield found.streams.video[0]
@@ -81,8 +81,8 @@ def video_info(source: VideoSource) -> VideoInfo:
         for packet in stream.container.demux(stream):
             first = first or packet.decode()
             frames += packet.size > 0 and not packet.is_discard
-            if frames > MOST_FRAMES:
-                raise InputError(f"{_name(source)} has more than the limit of {MOST_FRAMES:,} frames. Cut it up.")
+            if frames > MAX_FRAMES:
+                raise InputError(f"{_name(source)} has more than the limit of {MAX_FRAMES:,} frames. Cut it up.")
         if not first:
             raise InputError(f"{_name(source)} has no frames. Replace it.")
         return VideoInfo(frames, float(stream.average_rate or stream.guessed_rate or 1), *_upright(first[0]).shape[:2])
@@ -101,9 +101,9 @@ def read_frames(
         for index, frame in enumerate(stream.container.decode(stream)):
             if index in wanted:
                 kept[index] = fit(_upright(frame))
-                if kept[index].nbytes * len(indices) > MOST_READ_BYTES:
+                if kept[index].nbytes * len(indices) > MAX_READ_BYTES:
                     raise InputError(
-                        f"{len(indices):,} frames of {_name(source)} exceed the limit of {MOST_READ_BYTES >> 30} GiB. "
+                        f"{len(indices):,} frames of {_name(source)} exceed the limit of {MAX_READ_BYTES >> 30} GiB. "
                         "Take fewer, or scale it down."
                     )
             if len(kept) == len(wanted):

@@ -92,7 +92,7 @@ def _faulty_files(folder: Path, note: dict[str, Any], used: list[Path]) -> list[
 
 
 def _is_same_tokenizer(note: dict[str, Any], tokenizer: Tokenizer) -> bool:
-    """A job may have added tokens at the end, and may have the tokenizer in another format."""
+    """Returns whether the data fits a tokenizer, which may have added tokens or another format."""
     if note.get("tokenizer") not in (None, tokenizer_mark(tokenizer)):
         return False
     vocabulary = note.get("vocabulary")

@@ -196,7 +196,7 @@ def test_rows_may_lie_across_blocks(block, monkeypatch):
 @pytest.mark.parametrize("kind", sorted(WRITERS.keys() - {"bin"}))
 def test_a_row_has_a_limit(kind, monkeypatch):
     for module in ("documents", "text_files", "spreadsheets", "tables", "records"):
-        monkeypatch.setattr(f"maxdeck.engine.data.{module}.MAX_ROW_BYTES", 999)
+        monkeypatch.setattr(f"maxdeck.engine.data.readers.{module}.MAX_ROW_BYTES", 999)
     WRITERS[kind](f"a.{kind}", [{"text": "a"}, {"text": "x" * 1000}])
     with pytest.raises(InputError, match="a row may hold"):
         dataset(f"a.{kind}")

@@ -249,7 +249,7 @@ def test_workers_give_the_same_batches_and_tell_of_their_end():
             np.testing.assert_equal(theirs, ours)
         assert json.dumps(workers.position(), sort_keys=True) == json.dumps(alone.position(), sort_keys=True)
         workers._workers[1]._process.kill()
-        with pytest.raises(LoaderError, match=r"ended by signal 9 .*want of memory"):
+        with pytest.raises(LoaderError, match=r"ended by signal 9 .*ran out of memory"):
             take(batches, 999)
     finally:
         workers.close()

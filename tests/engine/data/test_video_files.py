@@ -69,7 +69,7 @@ def test_faults_and_limits_are_named(tmp_path, monkeypatch):
         read_frames(path, [0, 12])
     with pytest.raises(InputError, match=r"\.mp4 or \.gif"):
         write_video(tmp_path / "clip.avi", FRAMES, 10)
-    for limit, value in {"MOST_FRAME_PIXELS": 1500, "MOST_FRAMES": 11, "MOST_READ_BYTES": 9000}.items():
+    for limit, value in {"MAX_FRAME_PIXELS": 1500, "MAX_FRAMES": 11, "MAX_READ_BYTES": 9000}.items():
         with monkeypatch.context() as patch, pytest.raises(InputError, match="the limit of"):
             patch.setattr(video_files, limit, value)
             read_frames(path, range(video_info(path).frames))
