@@ -16,7 +16,7 @@ from maxdeck.engine.config.load import load_job
 from maxdeck.engine.jobs.planning import manifest_of
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.hardware import find_slice
-from maxdeck.engine.plan.per_device import Outline
+from maxdeck.engine.plan.per_device import ModelOutline
 from maxdeck.engine.plan.search import POLICIES, evaluate, overrides, rank
 
 ANSWERS = Path(__file__).with_suffix(".json")
@@ -86,12 +86,12 @@ def planned(case):
     sizes = [f"per_device_batch_size={rows}", f"max_target_length={length}"]
     config = load_job([f"model_name={model}", "remat_policy=full", *sizes, *keys], lambda _: ())
     config = with_batch(config, "tpu", hardware.all_devices)
-    return evaluate(Outline(manifest_of(config)), config, hardware), hardware
+    return evaluate(ModelOutline(manifest_of(config)), config, hardware), hardware
 
 
 def choice_and_rejection(question):
     given, hardware = planned(question)
-    first = rank(Outline(manifest_of(given.config)), given.config, hardware)[0]
+    first = rank(ModelOutline(manifest_of(given.config)), given.config, hardware)[0]
     (model, name, batch), steps = question.split(), first.config.batch.gradient_accumulation_steps
     (rows, length), open_keys = batch.split("x"), (*POLICIES[0], "gradient_accumulation_steps", "per_device_batch_size")
     mesh = [word for word in overrides(first, given.config) if not word.startswith((*open_keys, "dcn", "ici_fsdp"))]

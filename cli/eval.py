@@ -90,10 +90,10 @@ def evaluate(
 
 
 def _own_checkpoint(model: str, keys: Mapping[str, Any]) -> Path | None:
-    from maxdeck.engine.formats.native import MaxdeckModel, from_newest_whole
+    from maxdeck.engine.formats.native import MaxdeckModel, from_newest_intact
 
     found = found_model(model, keys)
-    return from_newest_whole(found.checkpoints, lambda x: x.folder) if isinstance(found, MaxdeckModel) else None
+    return from_newest_intact(found.checkpoints, lambda x: x.folder) if isinstance(found, MaxdeckModel) else None
 
 
 def _watched(name: str, keys: Mapping[str, Any], asked: Mapping[str, Any]) -> Iterator[Path]:

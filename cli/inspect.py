@@ -28,7 +28,7 @@ from maxdeck.engine.text import one_line, size
 from maxdeck.tui import terminal
 
 if TYPE_CHECKING:
-    from maxdeck.engine.checkpoints.listing import Entry, Listing
+    from maxdeck.engine.checkpoints.listing import Listing, TensorEntry
     from maxdeck.engine.checkpoints.statistics import Difference, Statistics
     from maxdeck.engine.formats.models import StoredModel
 
@@ -104,13 +104,13 @@ def inspect(
         _print_tree(listing, entries, measured, ascii_ or terminal.needs_ascii(sys.stdout))
 
 
-def _in_order(entries: list["Entry"]) -> list["Entry"]:
-    from maxdeck.engine.checkpoints.reader import naturally
+def _in_order(entries: list["TensorEntry"]) -> list["TensorEntry"]:
+    from maxdeck.engine.checkpoints.reader import natural_sort_key
 
-    return sorted(entries, key=lambda entry: naturally(entry.key))
+    return sorted(entries, key=lambda entry: natural_sort_key(entry.key))
 
 
-def _measure(listing: "Listing", entries: list["Entry"]) -> dict[str, "Statistics"]:
+def _measure(listing: "Listing", entries: list["TensorEntry"]) -> dict[str, "Statistics"]:
     from maxdeck.engine.checkpoints.statistics import statistics
 
     measured = {}
@@ -121,7 +121,7 @@ def _measure(listing: "Listing", entries: list["Entry"]) -> dict[str, "Statistic
     return measured
 
 
-def _print_json(listing: "Listing", entries: list["Entry"], measured: dict[str, "Statistics"]) -> None:
+def _print_json(listing: "Listing", entries: list["TensorEntry"], measured: dict[str, "Statistics"]) -> None:
     from maxdeck.tui.render.tensors import totals
 
     rows = [entry._asdict() | ({"stats": asdict(measured[entry.key])} if measured else {}) for entry in entries]
@@ -131,7 +131,7 @@ def _print_json(listing: "Listing", entries: list["Entry"], measured: dict[str, 
     print_json({**facts, **sums, "parts": totals(listing.entries), "tensors": rows})
 
 
-def _print_flat(listing: "Listing", entries: list["Entry"], measured: dict[str, "Statistics"]) -> None:
+def _print_flat(listing: "Listing", entries: list["TensorEntry"], measured: dict[str, "Statistics"]) -> None:
     from maxdeck.tui.render.tensors import statistics_cells
 
     lines = [f"Total Parameters: {listing.parameters} (~{listing.parameters / 1e9:.2f} B)"]
@@ -143,7 +143,9 @@ def _print_flat(listing: "Listing", entries: list["Entry"], measured: dict[str, 
     say("\n".join(lines))
 
 
-def _print_tree(listing: "Listing", entries: list["Entry"], measured: dict[str, "Statistics"], is_ascii: bool) -> None:
+def _print_tree(
+    listing: "Listing", entries: list["TensorEntry"], measured: dict[str, "Statistics"], is_ascii: bool
+) -> None:
     from maxdeck.tui.render import tensors
 
     print_table((listing.name,), ())

@@ -188,13 +188,13 @@ def _request(run: str, directory: str, action: "Action", steps: int | None, wait
     watch = Watch(find_run(run, directory)).catch_up()
     if refusal := control.refusal(watch, action):
         raise InputError(refusal)
-    control.ask(watch.run, control.Request(action, steps))
+    control.send_request(watch.run, control.ControlRequest(action, steps))
     if action == "stop" and not watch.summary.facts.checkpointing:
         notice("The run has enable_checkpointing=false, so it stops without saving.")
     say(f"Asked {watch.run.path} to {action} at its next step.")
     if wait:
         with working("waiting"):
-            outcome = control.outcome(watch, action)
+            outcome = control.wait_for_outcome(watch, action)
         say(outcome)
 
 

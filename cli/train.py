@@ -116,7 +116,7 @@ def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool
     from maxdeck.cli.runs import describe_run
     from maxdeck.engine.parallel.cluster import connected_hosts
     from maxdeck.engine.parallel.devices import open_devices
-    from maxdeck.engine.runs.bucket_sync import held
+    from maxdeck.engine.runs.bucket_sync import hold_run_folder
     from maxdeck.tui.progress import Progress
 
     samples: list[dict[str, Any]] = []
@@ -125,7 +125,11 @@ def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool
         if event["type"] == "sample" and "name" not in event:
             samples.append(event)
 
-    with connected_hosts(place, config.hosts, run.path), held(run) as mirror, Progress(stderr_console()) as progress:
+    with (
+        connected_hosts(place, config.hosts, run.path),
+        hold_run_folder(run) as mirror,
+        Progress(stderr_console()) as progress,
+    ):
         devices = open_devices(config.hardware)
         from maxdeck.engine.jobs.run import train
 

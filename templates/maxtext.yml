@@ -89,7 +89,7 @@ no_effect:
     log_required_ragged_buffer_factor, log_step_diagnostics, managed_mldiagnostics_metric_only_run, goodput_job_name,
     rolling_windows_seconds, enable_rolling_window_goodput, debug, enable_tunix_perf_metrics,
   ]
-  traces are always of whole steps with XProf's defaults, and compiler dumps are not built: [
+  traces are always of whole steps with XProf's defaults, and compiler dumps are not supported: [
     upload_all_profiler_results, hide_profiler_step_metric, profile_cleanly, enable_tpu_profiling_options,
     tpu_num_chips_to_profile_per_task, tpu_num_sparse_core_tiles_to_trace, tpu_num_sparse_cores_to_trace, dump_hlo,
     dump_step, dump_hlo_local_dir, dump_hlo_delete_local_after, dump_hlo_gcs_dir, dump_hlo_local_module_name,

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import folder
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.step_range import Detail, read_detail
-from maxdeck.engine.runs.watch import News, Watch
+from maxdeck.engine.runs.step_range import StepRange, read_step_range
+from maxdeck.engine.runs.watch import Watch, WatchUpdate
 from maxdeck.engine.storage.buckets import in_bucket
 from maxdeck.tui.render.axes import View
 from maxdeck.tui.terminal import DisplayOptions
@@ -41,12 +41,12 @@ async def in_background(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
-def fetch_for_display(watch: Watch) -> News:
+def fetch_for_display(watch: Watch) -> WatchUpdate:
     """Fetches a run's new events, and reports an unreadable run as a problem instead of raising."""
     try:
         return watch.fetch()
     except InputError as error:  # A run from a newer maxdeck must not take the others down with it.
-        return News(trouble=str(error))
+        return WatchUpdate(trouble=str(error))
 
 
 @dataclass
@@ -54,7 +54,7 @@ class FollowedRun:
     """Holds what has been read of one run, and when it was read."""
 
     watch: Watch
-    detail: Detail | None = None
+    detail: StepRange | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     checkpoints: tuple[str, ...] = ()
     output: tuple[str, ...] = ()
@@ -103,7 +103,7 @@ class FollowedRun:
         if wanted:
             with contextlib.suppress(OSError):
                 stretch = (first, last if last < end else math.inf)
-                self.detail = await in_background(partial(read_detail, self.watch.run, summary, names, *stretch))
+                self.detail = await in_background(partial(read_step_range, self.watch.run, summary, names, *stretch))
         return bool(wanted)
 
 

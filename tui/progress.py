@@ -46,7 +46,7 @@ class Progress(LiveOrPlain):
                 if is_due or self._done == self._steps:
                     self._printed_at = time.monotonic()
                     self._print(f"step {event['step']}  {self._figures()}")
-        described = event_text.tell(event) if event["type"] in _PRINTED_EVENTS else None
+        described = event_text.describe_event(event) if event["type"] in _PRINTED_EVENTS else None
         if described:
             _, text = described
             self._print(f"warning: {text}" if event["type"] == "alert" else text)

@@ -21,7 +21,7 @@ def _with_known_family(key: str, model: str) -> Config:
     if preset_file_of(config.model.architecture) is None:
         kind = config.model.architecture.get("model_type")
         built = ", ".join(file.decoder_block for file in preset_files())
-        raise InputError(f"{model} is of the family {kind}, which is not built; these are: {built}.")
+        raise InputError(f"{model} is of the family {kind}, which is not supported; these are: {built}.")
     return config
 
 

@@ -26,7 +26,7 @@ from maxdeck.engine.models.common.compute_options import device_memory_bytes
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
 from maxdeck.engine.plan.batch import with_batch
-from maxdeck.engine.plan.collectives import Program
+from maxdeck.engine.plan.collectives import HloProgram
 from maxdeck.engine.plan.hardware import Slice, find_slice
 from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.plan.trainable import frozen_towers
@@ -95,7 +95,7 @@ def compile_report(config: Config, hardware: Slice, hlo: str | None, dumps: Path
     if hlo and text:
         write_atomically(Path(hlo), text.encode())
     fits = findings.get("refusal") is None and needed <= report["limit_bytes"]
-    program = Program(text) if text else None
+    program = HloProgram(text) if text else None
     collectives = [collective._asdict() for collective in program.collectives()] if program else []
     report |= {"collectives": collectives, "kernels": program.kernels() if program else {}}
     return {"fits": fits, "bytes_per_device": needed, **report, **findings, "seconds": time.monotonic() - started}

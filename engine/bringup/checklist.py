@@ -13,7 +13,7 @@ from maxdeck.engine.bringup import survey, writing
 from maxdeck.engine.bringup.drafting import draft
 from maxdeck.engine.checkpoints.huggingface import tensor_headers
 from maxdeck.engine.checkpoints.reader import TensorInfo
-from maxdeck.engine.checkpoints.source_model import Source, find_source
+from maxdeck.engine.checkpoints.source_model import SourceModel, find_source
 from maxdeck.engine.config.architecture import Architecture, text_shape
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.errors import InputError, first_line, short_list
@@ -158,7 +158,7 @@ class BringUp:
     def _model_spec(self) -> ModelSpec:
         return read_model_spec(self.config, str(self.model_file))
 
-    def source(self) -> Source:
+    def source(self) -> SourceModel:
         """Opens the published weights with the family's file as it is now."""
         return find_source(
             merge_settings(

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from maxdeck.engine.checkpoints.reader import Combined, Reader, Shape, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.reader import CombinedReader, Reader, Shape, Slices, TensorInfo, bounded
 from maxdeck.engine.checkpoints.resized_embeddings import rows_within
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.digests import weights_digest
@@ -69,7 +69,7 @@ class AdaptedReader:
         self._own = own
         self._token_ids = token_ids
         self._inner = inner
-        self._unadapted = Combined(self.base, own)
+        self._unadapted = CombinedReader(self.base, own)
         self._tensors = {n: x for n, x in self._unadapted.list().items() if not n.endswith((A, B, CHANGES))}
 
     def _inner_for(self, name: str) -> "AdaptedReader | None":

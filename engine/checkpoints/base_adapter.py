@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from maxdeck.engine.checkpoints.opening import open_grown
+from maxdeck.engine.checkpoints.opening import open_resized
 from maxdeck.engine.formats.models import StoredModel, is_adapter
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.lora import projections
@@ -26,7 +26,7 @@ def keep_adapter_unmerged(
         return
     specs = {name: spec for name, spec in array_specs(model).items() if spec.role != "adapter"}
     with suppressed():  # Loading opens it again.
-        adapted = open_grown(stored, model_spec, specs, grows=True).adapted
+        adapted = open_resized(stored, model_spec, specs, grows=True).adapted
     assert adapted is not None
     add_base_adapters(model, lambda kernel: 0 if trained and is_trained(trained, kernel) else adapted.rank(kernel))
     changed = (name for name, spec in specs.items() if any(map(adapted.changes, spec.canonical_names)))

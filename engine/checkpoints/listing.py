@@ -14,10 +14,10 @@ from maxdeck.engine.checkpoints.huggingface import headers_on_the_hub, quantizat
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape, TensorInfo, blocks, pattern
 from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
-from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel, part_of
-from maxdeck.engine.formats.maxtext import MaxTextModel, is_buffer, layer_of, meaning
+from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel, pipeline_component
+from maxdeck.engine.formats.maxtext import MaxTextModel, group_and_name, is_buffer, layer_of
 from maxdeck.engine.formats.models import StoredModel
-from maxdeck.engine.formats.native import ITEMS, WEIGHTS, Checkpoint, from_newest_whole
+from maxdeck.engine.formats.native import ITEMS, WEIGHTS, Checkpoint, from_newest_intact
 from maxdeck.engine.formats.orbax import OrbaxItem
 from maxdeck.engine.formats.pipelines import PIPELINE_FILE
 from maxdeck.engine.storage.buckets import any_path
@@ -40,7 +40,7 @@ _NO_PARAMETER = (
 )
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """Describes one stored tensor. `part` is one of `PARTS`."""
 
     key: str
@@ -60,7 +60,7 @@ class Listing:
     format: str
     family: str | None
     step: int | None
-    entries: list[Entry]
+    entries: list[TensorEntry]
     values: Callable[[str], Iterator[np.ndarray]]  # Reads a tensor's values in pieces.
     details: Mapping[str, Any]
 
@@ -80,22 +80,22 @@ def _sizes(info: TensorInfo) -> tuple[int, int]:
     return info.bytes, math.prod(info.shape)
 
 
-def _weight(key: str, info: TensorInfo, parameters: int | None = None) -> Entry:
+def _weight(key: str, info: TensorInfo, parameters: int | None = None) -> TensorEntry:
     size, count = _sizes(info)
-    return Entry(key, *info, size, count if parameters is None else parameters, _part(pattern(key)))
+    return TensorEntry(key, *info, size, count if parameters is None else parameters, _part(pattern(key)))
 
 
-def _state(key: str, info: TensorInfo, part: str) -> Entry:
-    return Entry(key, *info, info.bytes, 0, part)
+def _state(key: str, info: TensorInfo, part: str) -> TensorEntry:
+    return TensorEntry(key, *info, info.bytes, 0, part)
 
 
 def list_model(model: StoredModel) -> Listing:
     """Lists a stored model of any format, without reading its weights."""
     if isinstance(model, HuggingFaceModel):
-        return _of_huggingface(part_of(model) if model.small_files([PIPELINE_FILE]) else model)
+        return _of_huggingface(pipeline_component(model) if model.small_files([PIPELINE_FILE]) else model)
     if isinstance(model, MaxTextModel):
         return _of_maxtext(model)
-    return from_newest_whole(model.checkpoints, partial(_of_checkpoint, model.name), only_sizes=True)
+    return from_newest_intact(model.checkpoints, partial(_of_checkpoint, model.name), only_sizes=True)
 
 
 def _of_huggingface(model: HuggingFaceModel) -> Listing:
@@ -151,7 +151,7 @@ def _of_maxtext(model: MaxTextModel) -> Listing:
     for item in model.items:
         shardings = item.shardings()
         for key, leaf in item.leaves.items():
-            group = meaning(key)[0]
+            group = group_and_name(key)[0]
             info = TensorInfo(*leaf)
             items[key] = item
             if group == "weights":

@@ -12,14 +12,14 @@ from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_tensors
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import Reader, Shape
-from maxdeck.engine.checkpoints.resized_embeddings import LongerReader
+from maxdeck.engine.checkpoints.resized_embeddings import ResizedEmbeddingsReader
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.config.architecture import read_shape_keys, text_shape
 from maxdeck.engine.errors import InputError, short_list
-from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of
+from maxdeck.engine.formats.huggingface import HuggingFaceModel, pipeline_component
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel, base_of
-from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
+from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_intact
 from maxdeck.engine.formats.pipelines import is_video
 from maxdeck.engine.layers.head import TOKEN_TABLES
 from maxdeck.engine.layers.lora import BASE_ADAPTER
@@ -31,7 +31,7 @@ from maxdeck.engine.weight_maps.hf_config import HfConfig
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedModel:
     """Holds the readers of a stored model, and what is known of its training."""
 
     weights: Reader
@@ -41,7 +41,7 @@ class Opened:
     adapted: AdaptedReader | None = None  # For a LoRA run or a PEFT adapter, whose `weights` are merged.
 
 
-def without_predictors(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+def without_mtp(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     """Returns the shapes without those of the MTP layers."""
     return {name: shape for name, shape in shapes.items() if not name.startswith(MTP_PREFIX)}
 
@@ -53,9 +53,9 @@ def require_fit(reader: Reader, shapes: Mapping[str, Shape], origin: object) -> 
     """
     towers = {name.split(".")[1] for name in shapes if name.startswith(TOWERS)}
     found = {n: x.shape for n, x in reader.list().items() if not n.startswith(TOWERS) or n.split(".")[1] in towers}
-    if shapes == without_predictors(shapes) or found == without_predictors(found):
-        shapes = without_predictors(shapes)
-        found = without_predictors(found)
+    if shapes == without_mtp(shapes) or found == without_mtp(found):
+        shapes = without_mtp(shapes)
+        found = without_mtp(found)
     if differing := [name for name in {**shapes, **found} if shapes.get(name) != found.get(name)]:
         details = (f"{n} ({found.get(n, 'absent')} there, {shapes.get(n, 'absent')} here)" for n in differing)
         raise InputError(f"{origin} does not fit this model: {short_list(details, 3)}. Check the shape keys.")
@@ -69,7 +69,7 @@ def open_stored(
     *,
     with_slots: bool = False,
     memory: int = STREAMING_MEMORY,
-) -> Opened:
+) -> OpenedModel:
     """Opens a stored model of any format. It checks names and shapes, and reads no weights."""
     specs = {name: spec for name, spec in specs.items() if spec.role != BASE_ADAPTER}
     if isinstance(model, HuggingFaceModel) and model.base:
@@ -78,23 +78,23 @@ def open_stored(
     shapes = canonical_shapes(specs)
     whole = {name for spec in specs.values() if spec.struct.dtype.kind == "i" for name in spec.canonical_names}
     if isinstance(model, HuggingFaceModel):
-        model = part_of(model) if is_video(model_spec.config) else model
+        model = pipeline_component(model) if is_video(model_spec.config) else model
         table = model_spec.table("hf")
         respelled = model_spec.respeller(model.config() or {})
         stored = open_tensors(model, respelled, with_towers=bool(model_spec.shape.towers))
-        shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_predictors(shapes)
-        return Opened(
+        shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_mtp(shapes)
+        return OpenedModel(
             ImportedReader(stored, table, list(table.links(shapes, stored.list())), shapes, model.name, whole)
         )
     if isinstance(model, MaxTextModel):
         table = model_spec.table("maxtext")
-        shapes = without_predictors(shapes)
+        shapes = without_mtp(shapes)
         buffers = {name for spec in specs.values() if spec.role == "buffer" for name in spec.canonical_names}
         group = partial(maxtext.open_group, model, table, shapes, chunks, buffers=buffers, whole_numbers=whole)
         slots = maxtext.MOMENTS if with_slots and maxtext.MOMENTS.keys() <= model.groups.keys() else ()
-        return Opened(group("weights"), {slot: group(slot) for slot in slots}, maxtext.updates_done(model))
+        return OpenedModel(group("weights"), {slot: group(slot) for slot in slots}, maxtext.updates_done(model))
 
-    def opened(checkpoint: Checkpoint) -> Opened:
+    def opened(checkpoint: Checkpoint) -> OpenedModel:
         groups: dict[str, Reader] = {
             group.removeprefix("optimizer."): CheckedReader(checkpoint, group, chunks)
             for group in checkpoint.record["arrays"]
@@ -108,37 +108,37 @@ def open_stored(
             inner = base.adapted if base else None
             adapted = AdaptedReader(below, weights, facts["scale"], token_ids, inner)
             wanted = require_fit(adapted, shapes, checkpoint.folder)
-            return Opened(RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted)
+            return OpenedModel(RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted)
         wanted = require_fit(weights, shapes, checkpoint.folder)
         weights, *subsets = (
             RenamedReader(x, {n: n for n in x.list() if n in wanted}) for x in (weights, *groups.values())
         )
         groups = dict(zip(groups, subsets, strict=True))
-        return Opened(weights, groups if with_slots else {}, None if step is None else step + 1, checkpoint.record)
+        return OpenedModel(weights, groups if with_slots else {}, None if step is None else step + 1, checkpoint.record)
 
-    return from_newest_whole(model.checkpoints, opened)
+    return from_newest_intact(model.checkpoints, opened)
 
 
 def _open_base(
     run: MaxdeckModel, record: Mapping[str, Any], model_spec: ModelSpec, specs: Mapping[str, ArraySpec], memory: int
-) -> Opened | None:
+) -> OpenedModel | None:
     """Opens the weights that a LoRA run was trained on, and checks that they are the same."""
     if (stored := base_of(run)) is None:
         return None
     expected = record["adapter"]["fingerprint"]
     grows = bool(record["config"].get("new_tokens"))
-    base = open_grown(stored, model_spec, specs, grows=grows, memory=memory)
+    base = open_resized(stored, model_spec, specs, grows=grows, memory=memory)
     beside = stored.base if isinstance(stored, HuggingFaceModel) else None
     if beside and beside.ignores_adapter and fingerprint(base.weights) != expected:
         # The folder holds an adapter beside its model, and the run was trained on the model alone.
-        base = open_grown(beside, model_spec, specs, grows=grows, memory=memory)
+        base = open_resized(beside, model_spec, specs, grows=grows, memory=memory)
     require_same_base(base.weights, stored, run.name, record["adapter"])
     return base
 
 
 def _open_peft(
     adapter: HuggingFaceModel, base: HuggingFaceModel, model_spec: ModelSpec, specs: Mapping[str, ArraySpec]
-) -> Opened:
+) -> OpenedModel:
     """Opens a PEFT adapter on its base, whose vocabulary it may have resized, or whose head it may have untied."""
     base_config = text_shape(base.architecture())
     embedding, head = TOKEN_TABLES
@@ -152,10 +152,12 @@ def _open_peft(
     weights = opened.weights
     if is_untied:
         weights = RenamedReader(weights, {name: name for name in weights.list()} | {head: embedding})
-    weights = LongerReader(weights, {name: model_spec.shape.vocabulary for name in TOKEN_TABLES if name in specs})
+    weights = ResizedEmbeddingsReader(
+        weights, {name: model_spec.shape.vocabulary for name in TOKEN_TABLES if name in specs}
+    )
     in_base = {name: spec for name, spec in by_canonical_name(specs).items() if name in weights.list()}
     adapted = PeftAdapter(adapter, model_spec, in_base).applied_to(weights, opened.adapted)
-    return Opened(adapted, adapted=adapted)
+    return OpenedModel(adapted, adapted=adapted)
 
 
 def _with_vocabulary(specs: Mapping[str, ArraySpec], rows: int) -> dict[str, ArraySpec]:
@@ -173,18 +175,18 @@ def open_weights(
     grows: bool,
     memory: int = STREAMING_MEMORY,
 ) -> Reader:
-    """Returns the weights of `open_grown`, in which any adapter is merged."""
-    return open_grown(model, model_spec, specs, grows=grows, memory=memory).weights
+    """Returns the weights of `open_resized`, in which any adapter is merged."""
+    return open_resized(model, model_spec, specs, grows=grows, memory=memory).weights
 
 
-def open_grown(
+def open_resized(
     model: StoredModel,
     model_spec: ModelSpec,
     specs: Mapping[str, ArraySpec],
     *,
     grows: bool,
     memory: int = STREAMING_MEMORY,
-) -> Opened:
+) -> OpenedModel:
     """Opens a stored model. With `grows`, a vocabulary smaller than that of `specs` is extended."""
     wanted = rows = model_spec.shape.vocabulary
     if grows:
@@ -193,4 +195,6 @@ def open_grown(
     if rows == wanted:
         return open_stored(model, model_spec, specs, memory=memory)
     opened = open_stored(model, model_spec, _with_vocabulary(specs, rows), memory=memory)
-    return replace(opened, weights=LongerReader(opened.weights, {n: wanted for n in TOKEN_TABLES if n in specs}))
+    return replace(
+        opened, weights=ResizedEmbeddingsReader(opened.weights, {n: wanted for n in TOKEN_TABLES if n in specs})
+    )

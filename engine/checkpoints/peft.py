@@ -14,14 +14,14 @@ from maxdeck.engine.checkpoints.peft_layout import (
     PREFIX,
     TOKEN_ROWS,
     Factors,
-    Piece,
+    ParameterPiece,
     from_peft_factors,
     module_links,
     module_name,
     pieces,
     transposed,
 )
-from maxdeck.engine.checkpoints.reader import Combined, InMemory, Reader
+from maxdeck.engine.checkpoints.reader import CombinedReader, InMemoryReader, Reader
 from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.errors import InputError, short_list
@@ -75,7 +75,7 @@ class PeftAdapter:
             before = np.concatenate([source.read(table, (slice(n, n + 1),)) for n in ids])
             changes[table + CHANGES] = self._stored.read(key).astype(np.float32) - before.astype(np.float32)
             token_ids[table] = ids
-        own = Combined(self.replaced, InMemory(self.factors | changes))
+        own = CombinedReader(self.replaced, InMemoryReader(self.factors | changes))
         return AdaptedReader(base, own, 1.0, token_ids, inner)
 
     def _plain(self, name: str) -> str:
@@ -102,7 +102,9 @@ class PeftAdapter:
 
     def _read_factors(self) -> dict[str, np.ndarray]:
         """Returns the factors in maxdeck's names and shapes, with the scale multiplied into B."""
-        updates: dict[str, list[tuple[Piece, Factors]]] = {}  # By parameter, which the file may have under two names.
+        updates: dict[
+            str, list[tuple[ParameterPiece, Factors]]
+        ] = {}  # By parameter, which the file may have under two names.
         for match in filter(None, map(_FACTOR.fullmatch, sorted(self._unmatched))):
             keys = match[0], re.sub(r"A(?=(\.weight)?$)", "B", match[0])
             if keys[1] not in self._unmatched:
@@ -111,7 +113,7 @@ class PeftAdapter:
                 link, factors = found
                 updates[link.theirs] = [(piece, factors) for piece in pieces(link, self._specs)]
                 self._unmatched.difference_update(keys)
-        by_weight = defaultdict[str, list[tuple[Piece, Factors]]](list)
+        by_weight = defaultdict[str, list[tuple[ParameterPiece, Factors]]](list)
         for piece, factors in (each for update in updates.values() for each in update):
             by_weight[piece.weight].append((piece, factors))
         arrays: dict[str, np.ndarray] = {}

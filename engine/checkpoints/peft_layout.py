@@ -44,7 +44,7 @@ def module_links(model_spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Lin
     return [*(link for link in table.links(shapes) if in_fused.isdisjoint(link.ours)), *fused.values()]
 
 
-class Piece(NamedTuple):
+class ParameterPiece(NamedTuple):
     """Locates a block of one of maxdeck's matrices in a parameter of the transformers model."""
 
     weight: str
@@ -66,7 +66,7 @@ def transposed(factors: Factors) -> Factors:
     return factors[1].swapaxes(1, 2), factors[0].swapaxes(1, 2)
 
 
-def pieces(link: Link | ConcatenatedLink, specs: Mapping[str, ArraySpec]) -> list[Piece]:
+def pieces(link: Link | ConcatenatedLink, specs: Mapping[str, ArraySpec]) -> list[ParameterPiece]:
     """Finds a parameter's pieces by applying the link to element indices, for one row and one column."""
     starts = np.cumsum([0, *(math.prod(specs[name].layer_shape) for name in link.ours)])
     is_fused = len(link.their_shape) == 3 and specs[link.ours[0]].is_by_expert
@@ -85,13 +85,13 @@ def pieces(link: Link | ConcatenatedLink, specs: Mapping[str, ArraySpec]) -> lis
             places[:, parts == part] = np.unravel_index(found[parts == part] - starts[part], matrix_shape(specs[name]))
         return np.stack([parts, *places])
 
-    def split(by_input: np.ndarray, by_output: np.ndarray, is_inputs_first: bool) -> Iterator[Piece]:
+    def split(by_input: np.ndarray, by_output: np.ndarray, is_inputs_first: bool) -> Iterator[ParameterPiece]:
         experts = slice(None) if is_fused else slice(by_input[1, 0], by_input[1, 0] + 1)
         # In a grouped projection, each group of outputs reads other inputs.
         for part, first_input in np.unique(by_output[[0, 2]], axis=1).T:
             (places,) = np.nonzero((by_output[0] == part) & (by_output[2] == first_input))
             inputs = by_input[2] - by_input[2, 0] + first_input
-            yield Piece(link.ours[part], experts, inputs, by_output[3, places], places, is_inputs_first)
+            yield ParameterPiece(link.ours[part], experts, inputs, by_output[3, places], places, is_inputs_first)
 
     is_unscaled = all(part.change.scale == 1 for part in (link.parts if isinstance(link, ConcatenatedLink) else [link]))
     if is_unscaled and (is_fused or len(link.their_shape) == 2):
@@ -106,7 +106,7 @@ def pieces(link: Link | ConcatenatedLink, specs: Mapping[str, ArraySpec]) -> lis
     )
 
 
-def to_peft_factors(found: list[tuple[Piece, Factors]], their_shape: tuple[int, ...]) -> Factors:
+def to_peft_factors(found: list[tuple[ParameterPiece, Factors]], their_shape: tuple[int, ...]) -> Factors:
     """Joins the factors of maxdeck's weights into those of one parameter, whose rank is the sum of theirs."""
     is_inputs_first = found[0][0].is_inputs_first
     lefts = []
@@ -120,7 +120,7 @@ def to_peft_factors(found: list[tuple[Piece, Factors]], their_shape: tuple[int, 
     return factors if is_inputs_first else transposed(factors)
 
 
-def from_peft_factors(found: list[tuple[Piece, Factors]], spec: ArraySpec) -> Factors:
+def from_peft_factors(found: list[tuple[ParameterPiece, Factors]], spec: ArraySpec) -> Factors:
     """Gathers the factors of one of maxdeck's weights from those of the parameters that hold its pieces."""
     experts, inputs, outputs = matrix_shape(spec)
     blocks = []

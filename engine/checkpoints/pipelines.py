@@ -10,7 +10,7 @@ from maxdeck.engine.checkpoints.huggingface import open_tensors
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.checkpoints.translated import ExportedReader, ImportedReader
-from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of
+from maxdeck.engine.formats.huggingface import HuggingFaceModel, pipeline_component
 from maxdeck.engine.formats.pipelines import (
     CONFIG_FILES,
     PIPELINE_CLASS,
@@ -38,7 +38,7 @@ def open_encoders(stored: HuggingFaceModel, encoders: Encoders) -> dict[str, Rea
     readers: dict[str, Reader] = {}
     for part, table in encoders.tables().items():
         shapes = {n: shape for n, shape in canonical_shapes(array_specs(encoders)).items() if n.startswith(part)}
-        folder = part_of(stored, part)
+        folder = pipeline_component(stored, part)
         tensors = open_tensors(folder)
         readers[part] = ImportedReader(tensors, table, [*table.links(shapes, tensors.list())], shapes, folder.name)
     return readers

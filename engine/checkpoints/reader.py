@@ -90,7 +90,7 @@ def indices(name: str) -> tuple[int, ...]:
     return tuple(map(int, _split(name)[1::2]))
 
 
-def naturally(name: str) -> str:
+def natural_sort_key(name: str) -> str:
     """Returns a sort key that puts layer 2 before layer 10."""
     return _NUMBER.sub(lambda number: number[0].zfill(8), name)
 
@@ -100,7 +100,7 @@ def in_reading_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (pattern(name), indices(name)))
 
 
-def laid_out(block: np.ndarray, dtype: str) -> np.ndarray:
+def as_contiguous(block: np.ndarray, dtype: str) -> np.ndarray:
     """Returns a block in C order and in this dtype. A transposed view is copied by tiles that stay in the cache."""
     axes = [axis for axis in range(block.ndim) if block.shape[axis] > 1]
     fastest = min(axes, key=lambda axis: abs(block.strides[axis]), default=0)
@@ -119,7 +119,7 @@ def laid_out(block: np.ndarray, dtype: str) -> np.ndarray:
     return result
 
 
-class InMemory:
+class InMemoryReader:
     """Presents a dict of NumPy arrays as a reader."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -135,7 +135,7 @@ class InMemory:
         return self._arrays[name][slices or ...]
 
 
-class Combined:
+class CombinedReader:
     """Reads the tensors of several readers. Where two have the same name, the later one's is used."""
 
     def __init__(self, *readers: Reader) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, blocks, bounded, extent
 
 
-class LongerReader:
+class ResizedEmbeddingsReader:
     """Reads tables extended to `rows`.
 
     Each new row is the mean of the old ones, as in transformers, since a row of zeros could outweigh every token.

@@ -11,11 +11,11 @@ from jax import Array
 from maxdeck.engine.checkpoints.adapters import UnmergedReader
 from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.native import GroupReader
-from maxdeck.engine.checkpoints.opening import open_grown, require_fit
-from maxdeck.engine.checkpoints.reader import Reader, bounded, extent, in_reading_order, laid_out
+from maxdeck.engine.checkpoints.opening import open_resized, require_fit
+from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent, in_reading_order
 from maxdeck.engine.errors import DamagedCheckpointError
 from maxdeck.engine.formats.models import StoredModel, is_adapter
-from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_whole
+from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_intact
 from maxdeck.engine.layers.lora import BASE_ADAPTER
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -43,11 +43,11 @@ def read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
         for layer, name in enumerate(spec.canonical_names):
             for index, region in regions.items():
                 if region[0].start <= layer < region[0].stop:  # A pipeline's stage holds only some.
-                    shards[index][layer - region[0].start] = laid_out(reader.read(name, region[1:]), dtype)
+                    shards[index][layer - region[0].start] = as_contiguous(reader.read(name, region[1:]), dtype)
     else:  # A copy, since JAX would share the memory of a mapped file.
         (name,) = spec.canonical_names
         shards = {
-            index: np.require(laid_out(reader.read(name, region), dtype), None, ("O", "W"))
+            index: np.require(as_contiguous(reader.read(name, region), dtype), None, ("O", "W"))
             for index, region in regions.items()
         }
     return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
@@ -110,9 +110,9 @@ def load_weights(
     wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
     factors = canonical_shapes({name: spec for name, spec in specs.items() if spec.role == BASE_ADAPTER})
     if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:
-        arrays = from_newest_whole(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
+        arrays = from_newest_intact(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
     else:
-        opened = open_grown(model, model_spec, specs, grows=grows, memory=loading_memory())
+        opened = open_resized(model, model_spec, specs, grows=grows, memory=loading_memory())
         arrays = read_arrays(UnmergedReader(opened.weights, opened.adapted, factors), wanted, finish)
     if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")

@@ -15,7 +15,7 @@ import numpy as np
 from maxdeck.engine.checkpoints.reader import Slices, TensorInfo, bounded
 from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel
-from maxdeck.engine.formats.models import unread_format
+from maxdeck.engine.formats.models import unsupported_format
 from maxdeck.engine.formats.peft import ADAPTER_WEIGHTS
 from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
 from maxdeck.engine.storage.files import read_json
@@ -44,7 +44,7 @@ def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[lis
     if not names:
         stem = "adapter_model" if is_adapter else "model"
         weights_first = sorted(present if model.folder else model.names_on_the_hub(), key=lambda name: stem not in name)
-        refusal = next(filter(None, map(unread_format, weights_first)), None)
+        refusal = next(filter(None, map(unsupported_format, weights_first)), None)
         raise InputError(
             f"{model.name} holds no tensors that can be read. "
             + (refusal or "Give a folder of safetensors, a maxdeck run, or a MaxText checkpoint.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from maxdeck.engine.checkpoints.opening import Opened, open_stored
+from maxdeck.engine.checkpoints.opening import OpenedModel, open_stored
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config, HardwareConfig
 from maxdeck.engine.errors import InputError
@@ -25,7 +25,7 @@ def host_build() -> Build:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     """Holds a stored model with its config and its family's spec."""
 
     config: Config
@@ -37,15 +37,15 @@ class Source:
         """Returns the spec of each of the model's arrays, with its layers scanned."""
         return array_specs(self.model_spec.build(host_build()))
 
-    def open(self, *, with_slots: bool = False) -> Opened:
+    def open(self, *, with_slots: bool = False) -> OpenedModel:
         """Opens the weights, and with `with_slots` the optimizer state, by canonical name."""
         return open_stored(self.stored, self.model_spec, self.specs, with_slots=with_slots)
 
 
-def find_source(config: Config) -> Source:
+def find_source(config: Config) -> SourceModel:
     """Returns the model that load_parameters_path names. A model_file that it was made with must be given again."""
     stored = stored_model(config, config.model.load_parameters_path)
     own = stored.record()["config"]["model_file"] if isinstance(stored, MaxdeckModel) else ""
     if own and not config.model.model_file:
         raise InputError(f"{stored.name} was made with model_file={own}. That file is code: pass it again to use it.")
-    return Source(config, stored, read_model_spec(config.model.architecture, config.model.model_file))
+    return SourceModel(config, stored, read_model_spec(config.model.architecture, config.model.model_file))

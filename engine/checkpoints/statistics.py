@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.reader import Reader, Shape, blocks, in_reading_order, laid_out
+from maxdeck.engine.checkpoints.reader import Reader, Shape, as_contiguous, blocks, in_reading_order
 
 BINS = 32
 _PIECE_ELEMENTS = 2**18
@@ -127,7 +127,7 @@ def _distance(one: Reader, other: Reader, name: str) -> tuple[float, float]:
     largest = 0.0
     squares = np.zeros(3)
     for region in blocks(one.list()[name].shape):
-        sides = (_pieces([laid_out(side.read(name, region), "float32")]) for side in (one, other))
+        sides = (_pieces([as_contiguous(side.read(name, region), "float32")]) for side in (one, other))
         for a, b in zip(*sides, strict=True):
             finite = np.isfinite(a) & np.isfinite(b)
             if not np.array_equal(a[~finite], b[~finite], equal_nan=True):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Slices, TensorInfo, laid_out, pattern
+from maxdeck.engine.checkpoints.reader import FLOATS, Reader, Slices, TensorInfo, as_contiguous, pattern
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
@@ -48,7 +48,7 @@ class AveragedReader:
 def as_stored(name: str, block: np.ndarray, dtype: str) -> np.ndarray:
     """Casts a block to a dtype in C order. Raises on overflow, and gives a notice if the source is not finite."""
     with np.errstate(over="ignore", invalid="ignore"):
-        result = laid_out(block, dtype)
+        result = as_contiguous(block, dtype)
         if dtype in FLOATS and not _is_finite(result):
             if np.isinf(result).sum() > np.isinf(block).sum():
                 raise InputError(f"{name} has values beyond what {dtype} can hold. Use a wider --dtype.")

@@ -154,7 +154,7 @@ def default_shape(decoder_block: str | None) -> Architecture:
     name = decoder_block or maxtext.table()["defaults"]["decoder_block"]
     if name not in files:
         built = ", ".join(file.decoder_block for file in preset_files())
-        raise InputError(f"decoder_block={name} is not built.{did_you_mean(name, files)} These are: {built}.")
+        raise InputError(f"decoder_block={name} is not supported.{did_you_mean(name, files)} These are: {built}.")
     return dict(files[name].default)
 
 

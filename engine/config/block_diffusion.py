@@ -25,7 +25,7 @@ def read_blocks(architecture: Mapping[str, Any]) -> Blocks | None:
     if objective in (None, "causal_lm"):
         return None
     if objective != BLOCK_DIFFUSION:
-        raise InputError(f"training_objective={objective} is not built. Use causal_lm or {BLOCK_DIFFUSION}.")
+        raise InputError(f"training_objective={objective} is not supported. Use causal_lm or {BLOCK_DIFFUSION}.")
     size = DEFAULT_SIZE if size is None else size
     vocabulary = architecture.get("vocab_size", 2**31)
     if type(size) is not int or not 0 < size <= LARGEST_SIZE:

@@ -91,7 +91,7 @@ def _kind_problems(config: Config) -> Iterator[str]:
 def _media_problems(config: Config) -> Iterator[str]:
     kind = config.kind
     if config.model.has_towers and not kind.is_next_token:
-        yield f"{kind.title} is not built for a model with towers. use_multimodal=false trains its text half."
+        yield f"{kind.title} is not supported for a model with towers. use_multimodal=false trains its text half."
     given = config.data.changed_keys(Tag.MEDIA) + config.optimizer.changed_keys(Tag.MEDIA)
     if given and config.model.architecture and not kind.trains_on_media:
         yield f"{given[0]} is for `maxdeck sft` with use_multimodal=true. Run that, or remove it."

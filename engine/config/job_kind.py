@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.dataset import Dataset
     from maxdeck.engine.data.loader.batches import Batch
-    from maxdeck.engine.data.loader.prefetch import Source
+    from maxdeck.engine.data.loader.prefetch import BatchSource
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.formats.native import MaxdeckModel
     from maxdeck.engine.jobs.frozen import Frozen
@@ -48,7 +48,7 @@ class JobKind(ABC):
     """
 
     name: ClassVar[str]  # It is also the title of the kind's section.
-    title: ClassVar[str]  # Messages call the job this, as in "DPO is not built for ...".
+    title: ClassVar[str]  # Messages call the job this, as in "DPO is not supported for ...".
     switch: ClassVar[str]  # Messages call the setting that selects the kind this, as in "use_dpo".
     section: ClassVar[type[Section] | None] = None  # The kind's own keys, which `config.section` returns.
 
@@ -234,7 +234,7 @@ class JobKind(ABC):
         """Returns the job after any work that is done once, before the first step."""
 
     @abstractmethod
-    def open_source(self, job: Job) -> Source:
+    def open_source(self, job: Job) -> BatchSource:
         """Opens the source of training batches."""
 
     @abstractmethod
@@ -242,11 +242,11 @@ class JobKind(ABC):
         """Returns weights that this kind derives for a new run. `frozen` loads the frozen arrays."""
 
     @abstractmethod
-    def attach_log(self, source: Source, log: EventLog) -> None:
+    def attach_log(self, source: BatchSource, log: EventLog) -> None:
         """Gives the source the run's event log, which opens after the first batch has been read."""
 
     @abstractmethod
-    def evaluation(self, job: Job, source: Source, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
+    def evaluation(self, job: Job, source: BatchSource, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
         """Returns a function that yields, for each evaluation batch, a result like `Trainer.eval_step`'s."""
 
 

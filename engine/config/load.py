@@ -18,7 +18,7 @@ from maxdeck.engine.config.values import NOTHING, as_text, listed, parse_value
 from maxdeck.engine.errors import InputError, did_you_mean, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
 from maxdeck.engine.formats.maxtext import MaxTextModel
-from maxdeck.engine.formats.models import StoredModel, find_model, require_model, unread_format
+from maxdeck.engine.formats.models import StoredModel, find_model, require_model, unsupported_format
 from maxdeck.engine.formats.native import MaxdeckModel, saved_model
 from maxdeck.engine.formats.pipelines import TRANSFORMER
 from maxdeck.engine.notices import notice
@@ -201,7 +201,7 @@ def _may_have_weights(model: HuggingFaceModel) -> bool:
     if model.folder is None:
         return True
     names = model.small_files(["*", f"{TRANSFORMER}/*"])
-    return any(name.endswith(".safetensors") or unread_format(name) for name in names)
+    return any(name.endswith(".safetensors") or unsupported_format(name) for name in names)
 
 
 def _with_shape(
@@ -267,7 +267,7 @@ def _edited(
     """Applies the shape keys of every family, then those that only some have, and last the `architecture.` keys."""
     family = shape.preset_file_of(base)
     if "decoder_block" in keys and keys["decoder_block"] not in (family.block_names if family else ()):
-        shape.default_shape(keys["decoder_block"])  # Refuses one that is not built.
+        shape.default_shape(keys["decoder_block"])  # Refuses one that is not supported.
         raise InputError(f"decoder_block={keys['decoder_block']} is not the family of {source or 'architecture'}.")
     architecture = shape.with_shape_keys(_with_wanted_towers(base, model, source or "This shape"), keys)
     architecture = family_keys.with_family_keys(architecture, maxtext_only) if maxtext_only else architecture

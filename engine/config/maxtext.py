@@ -141,7 +141,7 @@ def _instead(name: str) -> str:
 
 
 def _other_value(name: str, default: Any) -> Any:
-    """Returns the value besides MaxText's default at which a key that is not built is accepted."""
+    """Returns the value besides MaxText's default at which a key that is not supported is accepted."""
     return (table()["ours"] | table()["also_accepted"]).get(name, default)
 
 
@@ -159,7 +159,7 @@ def explain(name: str) -> tuple[Status, str]:
     other = "" if _other_value(name, default) == default else f", or at {json.dumps(_other_value(name, default))}"
     unfollowed = ", which has no effect" if name in table()["ours"] else ""
     accepted = f"It is accepted only at MaxText's default, {json.dumps(default)}{unfollowed}{other}."
-    return "refused", f"A MaxText key that is not built. {accepted}{_instead(name)}"
+    return "refused", f"A MaxText key that is not supported. {accepted}{_instead(name)}"
 
 
 def check(settings: Mapping[str, Any], implied: Mapping[str, Any], config: "Config") -> list[str]:
@@ -184,7 +184,7 @@ def check(settings: Mapping[str, Any], implied: Mapping[str, Any], config: "Conf
             )
         else:
             problems.append(
-                f"{name}={given} is a MaxText setting that maxdeck has not built. "
+                f"{name}={given} is a MaxText setting that maxdeck does not support. "
                 f"Remove it, or leave it at MaxText's default ({json.dumps(default)}).{_instead(name)}"
             )
     if changed:
@@ -201,7 +201,7 @@ def _conflicts(settings: Mapping[str, Any], config: "Config") -> Iterator[str]:
     given = {name: parse_value(value) for name, value in settings.items()}
     has_experts = any(config.model.architecture.get(name) for name in table()["shape_keys"]["num_experts"])
     if given.get("quantize_router_proj") and config.compute.quantization and has_experts:
-        yield "quantize_router_proj=true is not built: routers stay in float32. Set quantize_router_proj=false."
+        yield "quantize_router_proj=true is not supported: routers stay in float32. Set quantize_router_proj=false."
     if given.get("sparse_matmul") and config.losses.capacity_factor > 0 and has_experts:
         yield (
             "With sparse_matmul=true MaxText ignores capacity_factor. Set sparse_matmul=false to drop tokens, "
@@ -209,11 +209,11 @@ def _conflicts(settings: Mapping[str, Any], config: "Config") -> Iterator[str]:
         )
     if given.get("use_tunix_gradient_accumulation") and config.batch.gradient_accumulation_steps > 1:
         yield (
-            "use_tunix_gradient_accumulation=true weighs each microbatch alike, which is not built. Set it to false, "
-            "which weighs each token of a step alike."
+            "use_tunix_gradient_accumulation=true weighs each microbatch alike, which is not supported. Set it to "
+            "false, which weighs each token of a step alike."
         )
     if given.get("packing_max_segments_per_sample") and _is_megatron({**settings, **config.flat()}):
         yield (
-            "packing_max_segments_per_sample merges short documents into one attention segment, which is not built. "
-            "Set it to 0, which fills each row and keeps the documents apart."
+            "packing_max_segments_per_sample merges short documents into one attention segment, which is not "
+            "supported. Set it to 0, which fills each row and keeps the documents apart."
         )

@@ -10,11 +10,11 @@ from jax import Array
 
 from maxdeck.engine.checkpoints.adapters import AdaptedReader, UnmergedReader
 from maxdeck.engine.checkpoints.base_adapter import add_base_adapters
-from maxdeck.engine.checkpoints.reader import Reader, blocks, laid_out
-from maxdeck.engine.checkpoints.source_model import Source, host_build
+from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, blocks
+from maxdeck.engine.checkpoints.source_model import SourceModel, host_build
 from maxdeck.engine.config.architecture import text_shape, whole_shape
 from maxdeck.engine.data.media.files import require_reader
-from maxdeck.engine.data.media.placeholders import Placed, one_row
+from maxdeck.engine.data.media.placeholders import PlacedMedia, one_row
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.layers.base import Context
@@ -72,7 +72,7 @@ class LazyWeight:
         values = np.empty(shape, dtype)
         for region in blocks(shape):
             block = self._reader.read(self._name, region)
-            values[region] = laid_out(block, dtype)
+            values[region] = as_contiguous(block, dtype)
             self.dtypes.add(block.dtype.name)
         return jnp.asarray(values)[index]
 
@@ -89,7 +89,9 @@ def _eager_model(model_spec: ModelSpec, weights: Mapping[str, Any]) -> Decoder:
     return model
 
 
-def eager_logits(model_spec: ModelSpec, weights: Mapping[str, Any], ids: Any, media: Sequence[Placed]) -> np.ndarray:
+def eager_logits(
+    model_spec: ModelSpec, weights: Mapping[str, Any], ids: Any, media: Sequence[PlacedMedia]
+) -> np.ndarray:
     """Returns one row's logits as [tokens, vocabulary], without jit. Each of `weights` may be a `LazyWeight`."""
     model_spec = replace(
         model_spec, shape=replace(model_spec.shape, predictors=0)
@@ -118,7 +120,7 @@ def _logits(model_spec: ModelSpec, weights: dict[str, LazyWeight]) -> np.ndarray
         require_reader(tower.kinds[0])
         item = tower.prepare(random_media(tower.kinds[0]), None)
         count = item.pieces.count(item.token)
-        media.append(Placed(name, item, b"", len(ids) + np.arange(count)))
+        media.append(PlacedMedia(name, item, b"", len(ids) + np.arange(count)))
         ids += [0] * count
     length = min(_TOKENS, shape.learned_positions or _TOKENS)
     found = eager_logits(
@@ -139,7 +141,7 @@ def _unmerged(model_spec: ModelSpec, merged: Reader, adapted: AdaptedReader) -> 
 
 
 def agreement(
-    source: Source, source_weights: Reader, result: StoredModel, adapted: AdaptedReader | None = None
+    source: SourceModel, source_weights: Reader, result: StoredModel, adapted: AdaptedReader | None = None
 ) -> Agreement:
     """Compares the logits of a source and its conversion, which is opened from its own files and config.
 
@@ -147,7 +149,7 @@ def agreement(
     """
     architecture = whole_shape(result) if source.model_spec.media else text_shape(result.architecture())
     model_spec = read_model_spec(architecture, source.config.model.model_file)
-    copy = Source(source.config, result, model_spec).open().weights
+    copy = SourceModel(source.config, result, model_spec).open().weights
     original = _on_use(source_weights)
     converted = _on_use(copy)
     if adapted:

@@ -12,7 +12,7 @@ from maxdeck.engine.checkpoints.export import gguf, huggingface, maxtext, native
 from maxdeck.engine.checkpoints.export.model import Export, as_json
 from maxdeck.engine.checkpoints.maxtext import MOMENTS
 from maxdeck.engine.checkpoints.reader import Reader, blocks
-from maxdeck.engine.checkpoints.source_model import Source, host_build
+from maxdeck.engine.checkpoints.source_model import SourceModel, host_build
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
 from maxdeck.engine.config.architecture import preset_file_of
 from maxdeck.engine.config.video import VideoConfig
@@ -47,7 +47,7 @@ _SAMPLED_WEIGHTS = 8
 class Conversion:
     """Holds a planned conversion: the source, the target format, and lazy readers of what will be written."""
 
-    source: Source
+    source: SourceModel
     to: str
     export: Export
     exact_weights: Reader  # Before any rounding.
@@ -101,7 +101,7 @@ class Conversion:
 
 
 def plan_conversion(
-    sources: Sequence[Source],
+    sources: Sequence[SourceModel],
     to: str,
     dtype: str | None,
     *,
@@ -202,7 +202,7 @@ def _warn_of_rounding(adapted: AdaptedReader, dtype: str) -> None:
         )
 
 
-def _as_adapter(source: Source, export: Export, dtype: str | None) -> Export:
+def _as_adapter(source: SourceModel, export: Export, dtype: str | None) -> Export:
     adapted = export.tensors.adapted
     stored = source.stored
     if adapted is None or not isinstance(stored, MaxdeckModel):

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from maxdeck.engine.checkpoints.export.model import Export
-from maxdeck.engine.checkpoints.opening import Opened
+from maxdeck.engine.checkpoints.opening import OpenedModel
 from maxdeck.engine.checkpoints.pipelines import write_pipeline
 from maxdeck.engine.checkpoints.reader import Reader
-from maxdeck.engine.checkpoints.source_model import Source, host_build
+from maxdeck.engine.checkpoints.source_model import SourceModel, host_build
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.formats.models import lasting_name
+from maxdeck.engine.formats.models import pinned_name
 from maxdeck.engine.formats.pipelines import TRANSFORMER
 from maxdeck.engine.infer.video_encoders import find_encoders
 from maxdeck.engine.models.video.pipeline import read_pipeline
@@ -38,7 +38,7 @@ class PipelineExport(Export):
         write_pipeline(folder, export.model_spec.config, parts, export.companions, export.shard_bytes, advance)
 
 
-def video_export(source: Source, video: VideoConfig, to: str, tensors: Opened, shard_bytes: int) -> Export:
+def video_export(source: SourceModel, video: VideoConfig, to: str, tensors: OpenedModel, shard_bytes: int) -> Export:
     """Returns what to write for a video model. maxdeck's format only names the encoders, as a run does."""
     if to == "peft":
         raise InputError("A video model's adapter cannot be written for PEFT. Use --to hf --merge-lora.")
@@ -49,7 +49,7 @@ def video_export(source: Source, video: VideoConfig, to: str, tensors: Opened, s
     readers = found.open(model)
     manifest = pipeline.manifest(host_build())
     if to == "maxdeck":
-        settings = (tensors.record.get("config") or config.flat()) | {"encoders_path": lasting_name(found.model)}
+        settings = (tensors.record.get("config") or config.flat()) | {"encoders_path": pinned_name(found.model)}
         tensors = replace(tensors, record=tensors.record | {"config": settings})
         return Export(config, pipeline, manifest, tensors, {}, [], shard_bytes)
     encoders = {part: (readers[part], table) for part, table in model.tables().items()}

@@ -20,7 +20,7 @@ from maxdeck.engine.data.loader.packing import Row
 from maxdeck.engine.data.readers.documents import BadRowError, DocumentFile, content_of, is_blank, pick_field
 from maxdeck.engine.data.readers.formats import first_fields, open_documents, open_rows, open_span
 from maxdeck.engine.data.readers.paths import format_of
-from maxdeck.engine.data.readers.spool import Span, Spool
+from maxdeck.engine.data.readers.spool import FileSpan, Spool
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer, require_unicode
 
 T = TypeVar("T")
@@ -114,7 +114,7 @@ def surveyed(read: Callable[[int], T], indexes: Iterable[int], bad_rows: int) ->
                 raise BadRowError(f"{error} max_bad_rows sets how many such rows may be skipped.") from error
 
 
-class Texts(Corpus):
+class TextCorpus(Corpus):
     """Reads plain text or token ids. With `min_pieces`, small text files are cut finely enough to hold some out."""
 
     def __init__(
@@ -133,7 +133,7 @@ class Texts(Corpus):
         spool = Spool()
         self._template = RowTemplate(config.row_template, field) if config.row_template else None
         self._field = field
-        self._first_span: Span | None = None
+        self._first_span: FileSpan | None = None
         if self._template:
             known = {*map(normalized, self._template.reads)}
             super().__init__([open_rows(path, spool, encoding=config.data_encoding, known=known) for path in paths])

@@ -11,7 +11,14 @@ import numpy as np
 from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config, DataConfig
 from maxdeck.engine.data.corpus import Corpus, surveyed
-from maxdeck.engine.data.loader.batches import Annotated, Batch, Batches, PackedBatches, SyntheticBatches, WithKnown
+from maxdeck.engine.data.loader.batches import (
+    Batch,
+    Batches,
+    BatchesWithExtras,
+    BatchWithExtras,
+    PackedBatches,
+    SyntheticBatches,
+)
 from maxdeck.engine.data.loader.schedule import ramp
 from maxdeck.engine.data.loader.shards import Shards
 from maxdeck.engine.data.media.placeholders import blank_rows, towers_of
@@ -38,8 +45,8 @@ class Dataset:
     mixture: Sequence[tuple[Shards, float]] = ()  # Each data set, and its first weight. Synthetic data has none.
     evaluated: Sequence[Shards] = ()
     held_out_documents: int = 0  # Those among them that were taken from the training files.
-    known: Callable[[Batch], Any] | None = None  # Looks up a frozen model's cached outputs for a batch.
-    evaluates_with_known: bool = False  # Whether evaluation batches need `known` too.
+    extras: Callable[[Batch], Any] | None = None  # Looks up a frozen model's cached outputs for a batch.
+    evaluates_with_extras: bool = False  # Whether evaluation batches need `extras` too.
     bos_id: int | None = None
 
     @property
@@ -58,7 +65,7 @@ class Dataset:
 
     def annotated(self, batches: Batches) -> Batches:
         """Returns the batches with a frozen model's cached outputs attached, if there are any."""
-        return Annotated(batches, self.known) if self.known else batches
+        return BatchesWithExtras(batches, self.extras) if self.extras else batches
 
     def _plain_batches(self, part: Sequence[int] | None = None) -> Batches:
         config = self.config
@@ -66,7 +73,7 @@ class Dataset:
         if not self.mixture:
             batches = SyntheticBatches(config, config.model.vocab_size)
             media = self.blank_media(config.batch.global_batch_size)
-            return batches if media is None else Annotated(batches, lambda _: media)
+            return batches if media is None else BatchesWithExtras(batches, lambda _: media)
         return PackedBatches(self.mixture, config, part, self.bos_id)
 
     def blank_media(self, rows: int) -> Media | None:
@@ -82,12 +89,12 @@ class Dataset:
     def evaluation_batches(self) -> Iterator[Any]:
         """Yields the same evaluation batches at every call. A student is scored without its teacher."""
         limit = self.config.run.eval_steps
-        known = self.known if self.evaluates_with_known else None
+        known = self.extras if self.evaluates_with_extras else None
         if not self.evaluated:
             batches = itertools.islice(self._plain_batches(), max(limit, 1))
         else:
             batches = itertools.islice(self._in_order(self.evaluated), limit if limit > 0 else None)
-        return (WithKnown(batch, known(batch)) if known else batch for batch in batches)
+        return (BatchWithExtras(batch, known(batch)) if known else batch for batch in batches)
 
     def every_document(self, *, with_held_out: bool) -> Iterator[Batch]:
         """Yields batches that cover each training document once, unshuffled, and optionally the rest."""

@@ -8,7 +8,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.corpus import Corpus
 from maxdeck.engine.data.loader.shards import SHARD_BYTES, Shards, grouped, is_read_in_place
 from maxdeck.engine.data.loader.streams import shuffled
-from maxdeck.engine.data.readers.locations import Located, evaluation_data, training_data
+from maxdeck.engine.data.readers.locations import DatasetFiles, evaluation_data, training_data
 from maxdeck.engine.data.readers.paths import HUB, Files
 from maxdeck.engine.data.readers.prepared import check_prepared
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
@@ -34,7 +34,7 @@ def open_mixture(config: Config, tokenizer: Tokenizer | None) -> tuple[list[tupl
         first = None
         if is_wanted and not config.data.names_evaluation_data and each.validation:
             notice(f"Evaluating on the validation split beside {each.name}.")
-            evaluated.append(_shards(config, Located(each.name, each.validation), tokenizer))
+            evaluated.append(_shards(config, DatasetFiles(each.name, each.validation), tokenizer))
         elif is_wanted and not config.data.names_evaluation_data:
             first, held = _split_for_evaluation(config, each.name, groups[0], tokenizer)
             evaluated = evaluated + ([Shards(each.name, held)] if held else [])
@@ -61,7 +61,7 @@ def open_evaluation_data(config: Config, tokenizer: Tokenizer | None) -> list[Sh
     return [_shards(config.updated(train_data_columns=columns, train_image_column=images), located, tokenizer)]
 
 
-def _groups(config: Config, located: Located) -> list[Files]:
+def _groups(config: Config, located: DatasetFiles) -> list[Files]:
     limit = (config.data.stream_above_gb or 0) * 1e9
     files = located.files
     to_copy = sum(size for path, size in files.items() if not limit or not is_read_in_place(path))
@@ -86,7 +86,7 @@ def _from_hub_cache(files: Files) -> Files:
 
 def _shards(
     config: Config,
-    located: Located,
+    located: DatasetFiles,
     tokenizer: Tokenizer | None,
     groups: list[Files] | None = None,
     first: Corpus | None = None,

@@ -19,7 +19,7 @@ from maxdeck.engine.storage.staging import staged
 
 LOGPROBS_FILE = "reference_logprobs.bin"
 TOP_K_FORMAT = 1
-Answered = tuple[Batch, Any]  # A batch and the model's outputs for it, which may have more rows.
+BatchOutputs = tuple[Batch, Any]  # A batch and the model's outputs for it, which may have more rows.
 _PAIR = np.dtype([("key", "<u8"), ("logprobs", "<f4", 2)])
 _PIECE = np.dtype([("key", "<u8"), ("start", "<i8")])
 _FACTS = "teacher.json"
@@ -35,7 +35,7 @@ def _by_key(entries: np.ndarray) -> bytes:
     return entries[np.unique(entries["key"], return_index=True)[1]].tobytes()
 
 
-class KnownLogprobs:
+class CachedLogprobs:
     """Holds the reference model's log-probs for both answers of each pair."""
 
     def __init__(self, stored: bytes) -> None:
@@ -44,10 +44,10 @@ class KnownLogprobs:
         self._keys = self._entries["key"].copy()
 
     @staticmethod
-    def of_batches(answers: Iterable[Answered]) -> "KnownLogprobs":
+    def of_batches(answers: Iterable[BatchOutputs]) -> "CachedLogprobs":
         """Builds the cache from batches of pairs and their log-probs."""
         found = [np.array([*zip(_pair_keys(sides), logprobs, strict=False)], _PAIR) for sides, logprobs in answers]
-        return KnownLogprobs(_by_key(np.concatenate(found)))
+        return CachedLogprobs(_by_key(np.concatenate(found)))
 
     def __call__(self, sides: Batch) -> np.ndarray:
         """Returns a batch's log-probs as [rows, 2]. An empty row gets arbitrary ones, which have no weight."""
@@ -70,7 +70,7 @@ def _pieces(rows: Batch) -> Iterator[tuple[np.uint64, tuple[int, slice]]]:
             yield _key(rows.tokens[place]), place
 
 
-class KnownTopK:
+class CachedTopK:
     """Reads a folder with a teacher's top-k tokens, and their logits, at every position of the data."""
 
     def __init__(self, folder: Path) -> None:
@@ -98,7 +98,7 @@ class KnownTopK:
         return is_there
 
     @staticmethod
-    def write(folder: Path, answers: Iterable[Answered], teacher: int | None, digest: str | None) -> None:
+    def write(folder: Path, answers: Iterable[BatchOutputs], teacher: int | None, digest: str | None) -> None:
         """Writes a teacher's outputs for these batches. The folder appears only when it is complete."""
         index = []
         places = 0

@@ -16,14 +16,20 @@ import numpy as np
 from maxdeck.engine import notices
 from maxdeck.engine.config.schema import Config, DataConfig
 from maxdeck.engine.data.corpus import Corpus
-from maxdeck.engine.data.loader.processes import Message, Worker, serve
+from maxdeck.engine.data.loader.processes import DataWorker, Message, serve
 from maxdeck.engine.data.loader.shards import grouped
 from maxdeck.engine.data.opening import open_corpus
 from maxdeck.engine.data.readers.documents import BadRowError
 from maxdeck.engine.data.readers.locations import training_data
 from maxdeck.engine.data.readers.megatron import write_megatron
 from maxdeck.engine.data.readers.paths import PREPARED_NOTE, Files, data_path
-from maxdeck.engine.data.readers.prepared import describe_part, read_note, tokenizer_mark, vocabulary_mark, write_note
+from maxdeck.engine.data.readers.prepared import (
+    describe_part,
+    read_note,
+    tokenizer_checksum,
+    vocabulary_checksum,
+    write_note,
+)
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError, JobError, short_list
 from maxdeck.engine.storage.digests import digest_of, file_digests
@@ -35,7 +41,7 @@ _COUNTS = ("documents", "tokens", "bad_rows")
 _NOTED_KEYS = {"train_data_columns", "row_template", "add_bos", "add_eos", "max_target_length"}
 
 
-class Part(NamedTuple):
+class PreparedPart(NamedTuple):
     """Describes one output file: the `share`th of `shares` equal runs of the documents in some files."""
 
     name: str
@@ -84,7 +90,9 @@ def prepare(
     return {"path": str(folder), **totals, "parts": len(parts), "parts_written": len(left)}
 
 
-def _source_digests(config: Config, tokenizer: Tokenizer | None, files: Files, parts: list[Part]) -> dict[str, str]:
+def _source_digests(
+    config: Config, tokenizer: Tokenizer | None, files: Files, parts: list[PreparedPart]
+) -> dict[str, str]:
     """Returns a digest of all that each part's tokens depend on, besides the keys in the note."""
     by_path = {str(path): digest for path, digest in file_digests(files, whole=True).items()}
     stored = tokenizer.files() if tokenizer else {}
@@ -107,7 +115,7 @@ def _current_parts(folder: Path, noted: dict[str, Any], sources: dict[str, str])
 
 def _note(config: Config, tokenizer: Tokenizer | None, files: Files, folder: Path) -> dict[str, Any]:
     """Returns the folder's note, brought up to date. It refuses a folder that holds another data set's tokens."""
-    settings = {"tokenizer": tokenizer_mark(tokenizer), **config.data.model_dump(mode="json", include=_NOTED_KEYS)}
+    settings = {"tokenizer": tokenizer_checksum(tokenizer), **config.data.model_dump(mode="json", include=_NOTED_KEYS)}
     listing = {
         "files": zlib.crc32(repr([(path.name, size) for path, size in files.items()]).encode()),
         "dataset_path": getattr(config.data, config.data.data_key),
@@ -123,28 +131,28 @@ def _note(config: Config, tokenizer: Tokenizer | None, files: Files, folder: Pat
         )
     note["tokenizer_path"] = config.data.tokenizer_path or config.model.load_parameters_path or config.model.model_name
     if tokenizer:
-        checksum = vocabulary_mark(tokenizer, tokenizer.size)
+        checksum = vocabulary_checksum(tokenizer, tokenizer.size)
         note["vocabulary"] = {"format": type(tokenizer).__name__, "size": tokenizer.size, "checksum": checksum}
     return note | listing
 
 
-def _parts(files: Files) -> list[Part]:
+def _parts(files: Files) -> list[PreparedPart]:
     size = max(PART_BYTES, sum(files.values()) // MAX_PARTS)
     groups = (([*map(str, group)], max(1, math.floor(sum(group.values()) / size))) for group in grouped(files, size))
     shares = ((paths, share, count) for paths, count in groups for share in range(count))
-    return [Part(f"part-{number:05}", *share) for number, share in enumerate(shares)]
+    return [PreparedPart(f"part-{number:05}", *share) for number, share in enumerate(shares)]
 
 
 def _written(
-    config: Config, tokenizer: Tokenizer | None, folder: Path, parts: list[Part], count: int
-) -> Iterator[tuple[Part, dict[str, int]]]:
+    config: Config, tokenizer: Tokenizer | None, folder: Path, parts: list[PreparedPart], count: int
+) -> Iterator[tuple[PreparedPart, dict[str, int]]]:
     """Writes the parts with up to `count` workers, and yields each with its counts as it is finished."""
     if (count := min(count, len(parts))) < 2:
         yield from zip(parts, map(_writer(config, tokenizer, folder), parts), strict=True)
         return
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    idle: queue.SimpleQueue[DataWorker] = queue.SimpleQueue()
 
-    def write(part: Part) -> tuple[Part, dict[str, int]]:
+    def write(part: PreparedPart) -> tuple[PreparedPart, dict[str, int]]:
         worker = idle.get()
         try:
             worker.ask(part=part, folder=str(folder))
@@ -156,20 +164,20 @@ def _written(
         threads = ThreadPoolExecutor(count)
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         files = tokenizer.files() if tokenizer else {}
-        for worker in (Worker(__name__, config, files) for _ in range(count)):
+        for worker in (DataWorker(__name__, config, files) for _ in range(count)):
             stack.callback(worker.close)
             idle.put(worker)
         for finished in as_completed([threads.submit(write, part) for part in parts]):
             yield finished.result()
 
 
-def _writer(config: Config, tokenizer: Tokenizer | None, folder: Path) -> Callable[[Part], dict[str, int]]:
+def _writer(config: Config, tokenizer: Tokenizer | None, folder: Path) -> Callable[[PreparedPart], dict[str, int]]:
     @lru_cache(1)
     def opened(*paths: str) -> Corpus:
         token = config.model.hf_access_token.get_secret_value()
         return open_corpus(config, [data_path(path, token) for path in paths], tokenizer)
 
-    def write(part: Part) -> dict[str, int]:
+    def write(part: PreparedPart) -> dict[str, int]:
         corpus = opened(*part.files)
         counts = dict.fromkeys(_COUNTS, 0)
         rows = range(*(len(corpus) * share // part.shares for share in (part.share, part.share + 1)))
@@ -206,7 +214,7 @@ def _counted(corpus: Corpus, row: int, counts: dict[str, int], budget: int) -> n
 
 def _serve(config: Config, tokenizer: Tokenizer | None, requests: Iterator[Message]) -> Iterator[Message]:
     writer = lru_cache(1)(lambda folder: _writer(config, tokenizer, Path(folder)))
-    return ((writer(fields["folder"])(Part(*fields["part"])), b"") for fields, _ in requests)
+    return ((writer(fields["folder"])(PreparedPart(*fields["part"])), b"") for fields, _ in requests)
 
 
 if __name__ == "__main__":

@@ -243,7 +243,7 @@ class PipelineComponent(HuggingFaceModel):
         return self.whole.fetch([PIPELINE_FILE, *(f"{self.part}/{name}" for name in wanted)]) / self.part
 
 
-def part_of(pipeline: HuggingFaceModel, part: str = TRANSFORMER) -> PipelineComponent:
+def pipeline_component(pipeline: HuggingFaceModel, part: str = TRANSFORMER) -> PipelineComponent:
     """Returns one component of a pipeline. `pipeline` may itself be another component of it."""
     whole = pipeline.whole if isinstance(pipeline, PipelineComponent) else pipeline
     return PipelineComponent(f"{whole.name}/{part}", whole.folder and whole.folder / part, whole=whole, part=part)

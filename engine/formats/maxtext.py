@@ -61,7 +61,7 @@ class Scanning(NamedTuple):
         return f"decoder.{stack}{suffix}.{member}{layer[2]}", not is_left_over
 
 
-class Place(NamedTuple):
+class TensorLocation(NamedTuple):
     """Locates one unscanned tensor in a stored array."""
 
     item: OrbaxItem
@@ -85,7 +85,7 @@ def is_buffer(key: str) -> bool:
     return bool(_BUFFER.fullmatch(key))
 
 
-def meaning(key: str) -> tuple[str, str]:
+def group_and_name(key: str) -> tuple[str, str]:
     """Returns a leaf's group (weights, mu, nu, optimizer, or other) and its name within the group."""
     key = key.removesuffix(".value")
     if buffer := _BUFFER.fullmatch(key):
@@ -105,7 +105,7 @@ def layer_of(name: str) -> int | None:
     return int(layer[1]) if layer else None
 
 
-def _unscanned(places: dict[str, Place]) -> dict[str, Place]:
+def _unscanned(places: dict[str, TensorLocation]) -> dict[str, TensorLocation]:
     """Names each layer's tensors `decoder.layers_N.*`, however they were stacked and grouped."""
     found = {}
     in_layers = []
@@ -148,13 +148,13 @@ class MaxTextModel:
     adam_decays: tuple[float, float] = (0.9, 0.95)
 
     @cached_property
-    def groups(self) -> dict[str, dict[str, Place]]:
+    def groups(self) -> dict[str, dict[str, TensorLocation]]:
         """Returns each group's tensors by their unscanned names, however they are stored."""
-        groups: dict[str, dict[str, Place]] = {"weights": {}}
+        groups: dict[str, dict[str, TensorLocation]] = {"weights": {}}
         for item in self.items:
             for key in sorted(item.leaves, key=is_buffer):  # A buffer overrides its stale copy in params.
-                group, name = meaning(key)
-                groups.setdefault(group, {})[name] = Place(item, key)
+                group, name = group_and_name(key)
+                groups.setdefault(group, {})[name] = TensorLocation(item, key)
         return {group: places if group == "other" else _unscanned(places) for group, places in groups.items()}
 
     @property

@@ -15,7 +15,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _TO_SAFETENSORS = "load it with transformers, and save it again with save_pretrained"
 
 
-def unread_format(file: str) -> str | None:
+def unsupported_format(file: str) -> str | None:
     """Returns why a weights file's format is not supported and what to do, or None for any other file."""
     if file.lower().endswith(_PICKLES):
         return f"Pickled weights ({file}) can run code and are never read. If you trust them, {_TO_SAFETENSORS}."
@@ -50,7 +50,7 @@ def require_model(found: StoredModel | None, name: str) -> StoredModel:
     return found
 
 
-def lasting_name(model: StoredModel) -> str:
+def pinned_name(model: StoredModel) -> str:
     """Returns a name that finds the same weights from any folder, also after their run or hub branch has moved on."""
     if isinstance(model, HuggingFaceModel):
         return str(model.folder or f"{model.repository}@{model.commit}")
@@ -84,7 +84,7 @@ def base_of(adapter: MaxdeckModel) -> StoredModel | None:
 
 def _model_at(name: str, path: Path) -> StoredModel:
     if not path.is_dir():
-        if refusal := unread_format(path.name):
+        if refusal := unsupported_format(path.name):
             raise InputError(refusal)
         path = path.parent
     path = path if in_bucket(path) else path.resolve()

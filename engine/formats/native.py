@@ -99,7 +99,7 @@ class Checkpoint:
                 raise DamagedCheckpointError(folder, found)
 
 
-def from_newest_whole(folders: Sequence[Path], load: Callable[[Checkpoint], T], *, only_sizes: bool = False) -> T:
+def from_newest_intact(folders: Sequence[Path], load: Callable[[Checkpoint], T], *, only_sizes: bool = False) -> T:
     """Calls `load` on the first checkpoint that is not damaged, with a notice for each one skipped."""
     for folder in folders[:-1]:
         try:
@@ -149,7 +149,7 @@ class MaxdeckModel:
     @cached_property
     def companions(self) -> HuggingFaceModel:
         """Returns the tokenizer folder of the newest intact checkpoint, as a Hugging Face folder."""
-        return HuggingFaceModel(self.name, from_newest_whole(self.checkpoints, lambda saved: saved.folder / TOKENIZER))
+        return HuggingFaceModel(self.name, from_newest_intact(self.checkpoints, lambda saved: saved.folder / TOKENIZER))
 
     def architecture(self) -> dict[str, Any]:
         """Returns the model's config, in the form of a config.json."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.chat.attachments import MARK, Attachment, with_spare_marked
-from maxdeck.engine.data.media.placeholders import MediaReader, Prepared
+from maxdeck.engine.data.media.placeholders import MediaReader, PreparedMedia
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.decoding import Decoding
@@ -31,7 +31,7 @@ class Conversation:
     system: list[Message]
     turns: list[Message] = field(default_factory=list)  # The user's and the assistant's, in pairs.
     _asked: int = 0
-    _media: list[Prepared] = field(default_factory=list)  # What the marks in the turns stand for.
+    _media: list[PreparedMedia] = field(default_factory=list)  # What the marks in the turns stand for.
     _files: list[Attachment] = field(default_factory=list)
 
     @cached_property

@@ -11,7 +11,7 @@ import jax
 
 from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.checkpoints.restore import load_weights
-from maxdeck.engine.checkpoints.source_model import Source, find_source
+from maxdeck.engine.checkpoints.source_model import SourceModel, find_source
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config, HardwareConfig
@@ -68,7 +68,7 @@ def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> Har
     return config.updated(ici_tensor_parallelism=ways).hardware
 
 
-def load_arrays(source: Source, model: Decoder) -> Arrays:
+def load_arrays(source: SourceModel, model: Decoder) -> Arrays:
     """Loads the weights for a built model. It also serves another checkpoint of a model that is already loaded."""
     packed = partial(quantized_array, quantization=source.config.compute.weight_quantization)
     arrays = load_weights(source.stored, source.model_spec, array_specs(model), finish=packed)

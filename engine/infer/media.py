@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxdeck.engine.data.media.placeholders import Placed, ahead, blank_media, coordinates, put
+from maxdeck.engine.data.media.placeholders import PlacedMedia, ahead, blank_media, coordinates, put
 from maxdeck.engine.layers.base import MediaEmbeddings
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.multimodal.towers import Media, media_embeddings
 from maxdeck.engine.layers.state import Arrays, bind
 
 
-def common_media(first: Sequence[Placed], second: Sequence[Placed], length: int) -> int:
+def common_media(first: Sequence[PlacedMedia], second: Sequence[PlacedMedia], length: int) -> int:
     """Shortens a common prefix of `length` tokens to end before the first placeholder whose media differ."""
     for pair in zip_longest(first, second):
         if len({each and (each.digest, each.places[0]) for each in pair}) > 1:
@@ -28,13 +28,13 @@ def common_media(first: Sequence[Placed], second: Sequence[Placed], length: int)
 class SlotMedia:
     """Holds the media of the request in one KV-cache slot."""
 
-    media: Sequence[Placed]
+    media: Sequence[PlacedMedia]
     coordinates: np.ndarray  # This and `ahead` are as in `Context`, for the slot's whole length.
     ahead: np.ndarray
     vectors: dict[int, np.ndarray] = field(default_factory=dict)  # The embeddings of partly prefilled items.
 
     @staticmethod
-    def of(media: Sequence[Placed], length: int) -> "SlotMedia":
+    def of(media: Sequence[PlacedMedia], length: int) -> "SlotMedia":
         """Creates the record for a slot of `length` tokens."""
         return SlotMedia(media, coordinates(media, length), ahead(media, length))
 
@@ -78,7 +78,7 @@ class MediaFeeder:
             where[row, places] = True
         return {"coordinates": rope_coordinates, "ahead": later_tokens, "inserted": MediaEmbeddings(where, vectors)}  # type: ignore[arg-type]
 
-    def _vectors(self, arrays: Arrays, each: Placed) -> np.ndarray:
+    def _vectors(self, arrays: Arrays, each: PlacedMedia) -> np.ndarray:
         """Encodes one item as [depth, placeholders, embed]. Units are padded to a power of two, to limit compiles."""
         towers = self._model.shape.towers
         units = 1 << (each.item.units - 1).bit_length()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from maxdeck.engine.data.chat.attachments import Attachment, with_spare_marked
-from maxdeck.engine.data.media.placeholders import MediaReader, Placed, Prepared, in_order, placed
+from maxdeck.engine.data.media.placeholders import MediaReader, PlacedMedia, PreparedMedia, in_order, placed
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 
@@ -29,7 +29,7 @@ class Prompt(NamedTuple):
 
     ids: list[int]
     stop_strings: tuple[str, ...]
-    media: list[Placed]
+    media: list[PlacedMedia]
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def as_bad_input() -> Iterator[None]:
         raise InputError(f"{str(error)[:1].upper()}{str(error)[1:]}.") from error
 
 
-def media_chat_prompt(reader: MediaReader, messages: Messages, media: Sequence[Prepared]) -> Prompt:
+def media_chat_prompt(reader: MediaReader, messages: Messages, media: Sequence[PreparedMedia]) -> Prompt:
     """Returns the prompt for messages that contain markers for `media`."""
     ids, stops = chat_prompt(reader.tokenizer, messages, partial(reader.filled, media=media))
     with as_bad_input():

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.data.media.placeholders import Placed
+from maxdeck.engine.data.media.placeholders import PlacedMedia
 from maxdeck.engine.infer.sampler import Sampling
 
 
@@ -23,7 +23,7 @@ class GenerationRequest:
     stream: int = 0  # The RNG stream, which separates requests that have the same seed.
     top_logprobs: int = 0  # How many of the likeliest tokens to report at each position, up to MAX_TOP_LOGPROBS.
     scored_from: int | None = None  # The first prompt position, at least 1, whose log-probability is wanted.
-    media: Sequence[Placed] = ()  # The media that the prompt's placeholders stand for.
+    media: Sequence[PlacedMedia] = ()  # The media that the prompt's placeholders stand for.
 
 
 class ScoredToken(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maxdeck.engine.data.media.placeholders import Placed
+from maxdeck.engine.data.media.placeholders import PlacedMedia
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.detokenizer import Detokenizer
@@ -164,10 +164,10 @@ class Scheduler:
             self._running[slot] = _Running(reply, list(request.prompt), text)
             reply.shared_tokens = shared
 
-    def _common(self, slot: int, tokens: list[int], prefix: list[int], media: Sequence[Placed]) -> int:
+    def _common(self, slot: int, tokens: list[int], prefix: list[int], media: Sequence[PlacedMedia]) -> int:
         return common_media(self.slots.media[slot].media, media, common_length(tokens, prefix))
 
-    def _best_start(self, prefix: list[int], media: Sequence[Placed]) -> tuple[int, int, int]:
+    def _best_start(self, prefix: list[int], media: Sequence[PlacedMedia]) -> tuple[int, int, int]:
         """Returns a free slot, the slot whose cache holds the longest part of `prefix` for it, and that length."""
         slots = self.slots
         loads = Counter(map(self.slots.shard_of, self._running))
@@ -182,7 +182,7 @@ class Scheduler:
         slot = min(self._free, key=lambda slot: loads[slots.shard_of(slot)])
         return slot, slot, 0
 
-    def _waits_to_share(self, prefix: list[int], media: Sequence[Placed], shared: int) -> bool:
+    def _waits_to_share(self, prefix: list[int], media: Sequence[PlacedMedia], shared: int) -> bool:
         """Returns whether to wait for a running request that is about to prefill the same prefix.
 
         That request then pauses at the end of the prefix, because a recurrent state cannot be rolled back.

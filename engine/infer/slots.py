@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxdeck.engine.data.media.placeholders import Placed
+from maxdeck.engine.data.media.placeholders import PlacedMedia
 from maxdeck.engine.infer.media import MediaFeeder, SlotMedia
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.cache import ROLLBACK_TOKENS, KeyValueCache, copy_rows, map_parts, put_rows, take_rows
@@ -175,7 +175,7 @@ class Slots:
         can_rewind = not self.has_state and (reached <= self._smallest_ring or reached - length <= ROLLBACK_TOKENS)
         return length if can_rewind or length == len(self.tokens[slot]) else 0
 
-    def start(self, slot: int, source: int, length: int, media: Sequence[Placed] = ()) -> None:
+    def start(self, slot: int, source: int, length: int, media: Sequence[PlacedMedia] = ()) -> None:
         """Starts a new sequence in `slot` from the first `length` tokens of `source`, which must be `usable`.
 
         `source` must be on the same shard, and may be `slot` itself.

@@ -18,7 +18,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.video import TRAINED_KEYS, VideoConfig
 from maxdeck.engine.data.media.clips import caption_tokens
 from maxdeck.engine.errors import JobError
-from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of
+from maxdeck.engine.formats.huggingface import HuggingFaceModel, pipeline_component
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.formats.pipelines import SCHEDULER, TEXT_ENCODER, VAE
 from maxdeck.engine.infer.flow_solvers import Flow
@@ -42,7 +42,7 @@ class VideoGenerator:
         self.config = config
         self.video = video.model_copy(update={name: trained[name] for name in kept})
         self.frozen = find_encoders(config, video.encoders_path, stored)
-        self.stored = part_of(stored) if isinstance(stored, HuggingFaceModel) else stored
+        self.stored = pipeline_component(stored) if isinstance(stored, HuggingFaceModel) else stored
         self.pipeline = read_pipeline(config.model.architecture | self.frozen.configs)
         self.latent_shape = (*self.video.latent_sides(self.pipeline.config), self.pipeline.shape.channels)
         self.flow = Flow.read(self.pipeline.config.get(SCHEDULER, {}), self.video)

@@ -16,8 +16,8 @@ from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, tokenizer_of
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.formats.huggingface import HuggingFaceModel, part_of, pipeline_architecture
-from maxdeck.engine.formats.models import StoredModel, find_model, lasting_name
+from maxdeck.engine.formats.huggingface import HuggingFaceModel, pipeline_architecture, pipeline_component
+from maxdeck.engine.formats.models import StoredModel, find_model, pinned_name
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.formats.pipelines import TEXT_ENCODER, TOKENIZER, VAE
 from maxdeck.engine.layers.state import Arrays, array_specs
@@ -35,7 +35,7 @@ class StoredEncoders:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Returns the pipeline's tokenizer, after checking that it fits the text encoder."""
-        tokenizer = tokenizer_of(part_of(self.model, TOKENIZER))
+        tokenizer = tokenizer_of(pipeline_component(self.model, TOKENIZER))
         if tokenizer is None or tokenizer.size > self.configs[TEXT_ENCODER].get("vocab_size", 0):
             raise InputError(f"{self.model.name} has no tokenizer that fits its text encoder. Download it again.")
         return tokenizer
@@ -59,7 +59,7 @@ class StoredEncoders:
     def record(self, encoders: Encoders) -> dict[str, Any]:
         """Returns the pipeline's path and its parts' fingerprints, for a run to store."""
         fingerprints = {part: fingerprint(reader) for part, reader in self.open(encoders).items()}
-        return {"path": lasting_name(self.model), "fingerprints": fingerprints}
+        return {"path": pinned_name(self.model), "fingerprints": fingerprints}
 
 
 def find_encoders(config: Config, given: str, owner: StoredModel | None) -> StoredEncoders:

@@ -18,11 +18,11 @@ from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config, LayerLossConfig
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.data.loader.prefetch import to_devices
-from maxdeck.engine.data.precomputed import Answered
+from maxdeck.engine.data.precomputed import BatchOutputs
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.digests import weights_digest
-from maxdeck.engine.formats.models import StoredModel, find_model, lasting_name
-from maxdeck.engine.formats.native import MaxdeckModel, from_newest_whole
+from maxdeck.engine.formats.models import StoredModel, find_model, pinned_name
+from maxdeck.engine.formats.native import MaxdeckModel, from_newest_intact
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.lora import without_adapters
 from maxdeck.engine.layers.base import Build
@@ -57,7 +57,7 @@ class Origin:
 
     def record(self) -> dict[str, Any]:
         """Returns what a checkpoint stores, so that a resume can find and verify the weights."""
-        return {"base": self.model and lasting_name(self.model), "fingerprint": self.fingerprint, "digest": self.digest}
+        return {"base": self.model and pinned_name(self.model), "fingerprint": self.fingerprint, "digest": self.digest}
 
 
 class Frozen(Protocol):
@@ -123,7 +123,7 @@ def find_origin(
         return Origin()
     model = stored_model(config, name, "load_parameters_path")
     if isinstance(model, MaxdeckModel):  # Its run may continue, so one checkpoint is picked now.
-        model = replace(model, checkpoints=(from_newest_whole(model.checkpoints, lambda each: each.folder),))
+        model = replace(model, checkpoints=(from_newest_intact(model.checkpoints, lambda each: each.folder),))
     found = fingerprint(open_weights(model, model_spec, specs, grows=bool(config.data.new_tokens)))
     digest = _digest(model)
     if recorded and (found != recorded["fingerprint"] or are_known_to_differ(digest, recorded.get("digest"))):
@@ -199,7 +199,7 @@ def _with_own_pipeline(build: Build, model_spec: ModelSpec) -> Build:
 
 def map_over_data(
     job: Job, function: Callable[[Arrays, Batch], Any], arrays: Arrays, *, with_evaluation_data: bool
-) -> Iterator[Answered]:
+) -> Iterator[BatchOutputs]:
     """Yields each microbatch of the data with `function`'s result for it. It needs no more memory than a step."""
     compiled = jax.jit(function)
     microbatches = job.trainer.microbatches

@@ -12,11 +12,11 @@ from maxdeck.engine.config.load import merge_settings, stored_model
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config
 from maxdeck.engine.data.loader.data_changes import is_unchanged
-from maxdeck.engine.data.loader.prefetch import Source
+from maxdeck.engine.data.loader.prefetch import BatchSource
 from maxdeck.engine.errors import DamagedCheckpointError, InputError, short_list
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel
-from maxdeck.engine.formats.native import Checkpoint, MaxdeckModel, from_newest_whole
+from maxdeck.engine.formats.native import Checkpoint, MaxdeckModel, from_newest_intact
 from maxdeck.engine.jobs import resume
 from maxdeck.engine.jobs.inputs import DATA
 from maxdeck.engine.jobs.job import Job
@@ -51,7 +51,7 @@ def with_logged_history(trainer: Trainer, state: TrainState, checkpoint: Checkpo
     return with_history(trainer, state, stored | {"values": values + known})
 
 
-def starting_state(job: Job, source: Source, frozen: Callable[[], Arrays]) -> TrainState:
+def starting_state(job: Job, source: BatchSource, frozen: Callable[[], Arrays]) -> TrainState:
     """Returns the state to train from, and moves `source` to match it. `frozen` loads the frozen arrays if needed."""
     if job.own_checkpoints:
         return _resumed(job, job.own_checkpoints, source)
@@ -131,13 +131,13 @@ def _refuse_other_result(run: RunFolder, changed: Sequence[str]) -> None:
 def _restore_newest(job: Job, model: MaxdeckModel) -> tuple[TrainState, Checkpoint]:
     seed = job.config.run.init_weights_seed
     base = _loaded(job, job.base.model) if job.base and job.base.model else {}
-    state, checkpoint = from_newest_whole(
+    state, checkpoint = from_newest_intact(
         model.checkpoints, lambda saved: (restored_state(job.trainer, saved, seed, base), saved)
     )
     return with_logged_history(job.trainer, state, checkpoint), checkpoint
 
 
-def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
+def _resumed(job: Job, own: MaxdeckModel, source: BatchSource) -> TrainState:
     notice(f"Restoring {own.checkpoints[0]}.")
     try:
         state, checkpoint = _restore_newest(job, own)
@@ -149,7 +149,7 @@ def _resumed(job: Job, own: MaxdeckModel, source: Source) -> TrainState:
     return state
 
 
-def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
+def _continued(job: Job, other: MaxdeckModel, source: BatchSource) -> TrainState:
     state, checkpoint = _restore_newest(job, other)
     if "data_position" not in checkpoint.record:
         notice(f"{other.name} has no position in the data, which starts from its beginning.")
@@ -161,7 +161,7 @@ def _continued(job: Job, other: MaxdeckModel, source: Source) -> TrainState:
     return _from_first_batch(job, state, source)
 
 
-def _from_first_batch(job: Job, state: TrainState, source: Source) -> TrainState:
+def _from_first_batch(job: Job, state: TrainState, source: BatchSource) -> TrainState:
     """Restarts the data. The batch size ramp-up and the mixture's weights still follow the step."""
     if not job.kind.generates_batches:
         source.restore({"batches": int(state.step)})

@@ -16,7 +16,7 @@ from maxdeck.engine.data.readers.prepared import with_indexes
 from maxdeck.engine.data.tokenizers.tokenizer import BYTES, raw_tokenizer_file
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.digests import small_file_digest, tokenizer_digest, weights_digest
-from maxdeck.engine.formats.models import StoredModel, lasting_name
+from maxdeck.engine.formats.models import StoredModel, pinned_name
 from maxdeck.engine.storage.buckets import file_sizes
 from maxdeck.engine.storage.digests import combined, digest_of, file_digests
 from maxdeck.engine.storage.files import local_path
@@ -121,7 +121,7 @@ def _read(read: Callable[[str], Input], path: str) -> Input:
 def read_weights(config: Config, path: str) -> Input:
     """Returns a MODEL as an input."""
     model = stored_model(config, path)
-    return Input(path, weights_digest(model), lasting_name(model))
+    return Input(path, weights_digest(model), pinned_name(model))
 
 
 def read_file(config: Config, path: str) -> Input:

@@ -11,14 +11,14 @@ import numpy as np
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.opening import open_weights
 from maxdeck.engine.checkpoints.peft import PeftAdapter
-from maxdeck.engine.checkpoints.reader import InMemory, Reader
+from maxdeck.engine.checkpoints.reader import InMemoryReader, Reader
 from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.lora import LoraConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
-from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_whole
+from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_intact
 from maxdeck.engine.jobs.new_tokens import adapted_token_ids, rows_to_adapt
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.decoder import Decoder
@@ -104,7 +104,7 @@ def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arr
         tokens = {*stored.record()["config"].get("new_tokens", ())}
         if tokens and tokens != {*config.data.new_tokens}:
             raise InputError(f"{stored.name} has rows for {short_list(sorted(tokens))}. Set new_tokens to just those.")
-        own: Reader = from_newest_whole(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
+        own: Reader = from_newest_intact(stored.checkpoints, lambda checkpoint: CheckedReader(checkpoint, WEIGHTS))
         found = {name: own.read(name) * (facts["scale"] if name.endswith(B) else 1) for name in own.list()}
         found = {name: x for name, x in found.items() if facts["base"] or name.endswith((A, B, CHANGES))}
     elif isinstance(stored, HuggingFaceModel) and stored.adapter_settings():
@@ -124,7 +124,7 @@ def restored_adapter(config: Config, model_spec: ModelSpec, specs: Specs) -> Arr
     if any(0 < len(found.keys() & spec.canonical_names) < len(spec.canonical_names) for spec in specs.values()):
         raise InputError(f"{stored.name} adapts only some layers. Name those in lora_module_path.")
     rescaled = {name: x / config.lora.scale if name.endswith(B) else x for name, x in found.items()}
-    return read_arrays(InMemory(rescaled), specs)
+    return read_arrays(InMemoryReader(rescaled), specs)
 
 
 def _from_peft(config: Config, stored: HuggingFaceModel, model_spec: ModelSpec, specs: Specs) -> dict[str, np.ndarray]:

@@ -18,7 +18,7 @@ from maxdeck.engine.parallel.mesh import Layout, shape_on
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.memory import state_bytes
-from maxdeck.engine.plan.per_device import Division, Outline
+from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
 from maxdeck.engine.plan.search import OPEN_KEYS, USABLE, evaluate, given_keys, overrides, rank
 from maxdeck.engine.text import size
 
@@ -43,7 +43,7 @@ def with_best_mesh(config: BatchedConfig, manifest: Manifest, layout: Layout) ->
 
 def require_state_fits(config: BatchedConfig, manifest: Manifest, layout: Layout) -> None:
     """Refuses a job whose weights, gradients and optimizer state alone exceed a device's memory."""
-    needed = state_bytes(Division(Outline(manifest), config, layout.plan), config)
+    needed = state_bytes(DeviceShare(ModelOutline(manifest), config, layout.plan), config)
     memory = device_memory_bytes(layout)
     if needed > memory:
         raise InputError(

@@ -18,11 +18,11 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import expected_hardware
 from maxdeck.engine.plan import hardware as chips
-from maxdeck.engine.plan.auxiliary_memory import Teacher
+from maxdeck.engine.plan.auxiliary_memory import TeacherManifest
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.hardware import Slice, find_chip, find_slice, sizes_of
 from maxdeck.engine.plan.manifest import Manifest, preset_manifests
-from maxdeck.engine.plan.per_device import Outline
+from maxdeck.engine.plan.per_device import ModelOutline
 from maxdeck.engine.plan.search import Candidate, rank
 
 if TYPE_CHECKING:
@@ -59,12 +59,12 @@ def manifest_of(config: Config, build: "Build | None" = None) -> Manifest:
     return read_model_spec(model.architecture, model.model_file).manifest(build or host_build())
 
 
-def outline_of(config: Config, manifest: Manifest, build: "Build | None" = None) -> Outline:
+def outline_of(config: Config, manifest: Manifest, build: "Build | None" = None) -> ModelOutline:
     """Returns what the planner needs of the model, and of any frozen second model that runs in every step."""
     second = config.kind.second_model()
     if second is None:
-        return Outline(manifest)
-    return Outline(manifest, Teacher(manifest_of(second, build), second.compute.weight_quantization))
+        return ModelOutline(manifest)
+    return ModelOutline(manifest, TeacherManifest(manifest_of(second, build), second.compute.weight_quantization))
 
 
 def slice_of(kind: str, devices: int, islands: int = 1, memory_bytes: float = 0) -> Slice:
@@ -107,7 +107,7 @@ class Planner:
     """Ranks the ways to run one job on any hardware. It leaves the `pinned` keys as they were given."""
 
     config: Config  # As it was given.
-    outline: Outline
+    outline: ModelOutline
     pinned: Collection[str]
 
     @property

@@ -15,7 +15,7 @@ from maxdeck.engine.runs.events import EVENT_FORMAT
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import this_process
 from maxdeck.engine.runs.log import EventLog, Watcher
-from maxdeck.engine.runs.resource_usage import Sampler
+from maxdeck.engine.runs.resource_usage import ResourceMonitor
 from maxdeck.engine.runs.sinks.mlperf import MlperfSink
 from maxdeck.engine.runs.sinks.wandb import WandbSink
 from maxdeck.engine.runs.watchdog import Watchdog
@@ -32,11 +32,11 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
         write_atomically(run.local.config, to_yaml(job.config.flat()).encode())
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(contextlib.closing(sink)) for sink in _sinks(job.config, run)]
-        sampler = Sampler(run.local.path, job.layout.mesh.local_devices)
+        sampler = ResourceMonitor(run.local.path, job.layout.mesh.local_devices)
         watchdog = Watchdog(run, job.config.recovery.hang_timeout_seconds)
         log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler, watchdog], sinks, run.host)))
-        log.chores.append(watchdog.check)
-        log.followers.append(watchdog.move_to)
+        log.periodic_tasks.append(watchdog.check)
+        log.move_listeners.append(watchdog.move_to)
         log.emit(
             "start", format=EVENT_FORMAT, step=step, **job.facts(), inputs=job.input_digests(), process=this_process()
         )

@@ -34,8 +34,8 @@ from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.hardware import Chip, chip_of_kind
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.memory import estimate_memory, gathered_ahead, scans_layers
-from maxdeck.engine.plan.mesh_checks import remarks_on_mesh, require_even, uses_diloco
-from maxdeck.engine.plan.per_device import Division
+from maxdeck.engine.plan.mesh_checks import mesh_warnings, require_even, uses_diloco
+from maxdeck.engine.plan.per_device import DeviceShare
 from maxdeck.engine.plan.sharding import read_rules
 from maxdeck.engine.plan.trainable import stored_dtype, trained_in_layers
 
@@ -116,10 +116,10 @@ def choose_compute(config: ConfigT, model_spec: ModelSpec, layout: Layout) -> tu
     for text in (*unused_loss_keys(config.losses, model), *unused_kernel_keys(model)):
         notice(text)
     manifest = model_spec.manifest(build)
-    for text in remarks_on_mesh(config, manifest, layout.plan):
+    for text in mesh_warnings(config, manifest, layout.plan):
         notice(text)
 
-    division = Division(outline_of(config, manifest, Build(layout)), config, layout.plan)
+    division = DeviceShare(outline_of(config, manifest, Build(layout)), config, layout.plan)
     memory = device_memory_bytes(layout)
     chip = replace(chip_of_kind(layout.device.device_kind) or Chip("", [], None), memory=memory / 2**30)
     fitting = (

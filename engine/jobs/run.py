@@ -13,7 +13,7 @@ from maxdeck.engine.checkpoints.manager.retention import pin
 from maxdeck.engine.config.recovery import RecoveryConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.distributed import whole_position
-from maxdeck.engine.data.loader.prefetch import Source
+from maxdeck.engine.data.loader.prefetch import BatchSource
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.infer.generate import Generator
@@ -30,8 +30,8 @@ from maxdeck.engine.objectives.objective import Objective
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.hardware import peak_tflops
-from maxdeck.engine.runs.bucket_sync import Mirror
-from maxdeck.engine.runs.control import Inbox
+from maxdeck.engine.runs.bucket_sync import BucketSync
+from maxdeck.engine.runs.control import RequestInbox
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.watch import read_summary
@@ -67,7 +67,7 @@ def train(
     run: RunFolder,
     devices: Sequence[jax.Device],
     watchers: Sequence[Watcher] = (),
-    mirror: Mirror | None = None,
+    mirror: BucketSync | None = None,
     objective: Objective | None = None,
 ) -> Outcome:
     """Trains or resumes a run. The caller must hold the run's lock."""
@@ -86,7 +86,7 @@ class _Runner:
     run: RunFolder
     devices: Sequence[jax.Device]
     watchers: Sequence[Watcher]
-    mirror: Mirror | None
+    mirror: BucketSync | None
     objective: Objective | None
     locks: contextlib.ExitStack
 
@@ -118,13 +118,13 @@ class _Runner:
                 batch = source.next(state) if first_step < job.config.run.steps else None
             if batch is not None:
                 signals = stack.enter_context(deferred_signals())
-                inbox = Inbox(run)
+                inbox = RequestInbox(run)
                 log = stack.enter_context(open_log(job, run, first_step, self.watchers))
                 for text in early_notices:
                     log.emit("notice", text=text)
                 requests = Requests(signals, inbox, log, Profiler(job.config.reporting, first_step, log), self.mirror)
-                log.chores += [inbox.collect, requests.answer_ctrl_c]
-                log.followers += [inbox.move_to, self.move_to]
+                log.periodic_tasks += [inbox.collect, requests.answer_ctrl_c]
+                log.move_listeners += [inbox.move_to, self.move_to]
                 _pin_timed_origins(job)
                 return _run_loop(job, self.make_loop(job, source, requests, frozen()), state, batch)
             if rollback:
@@ -137,7 +137,7 @@ class _Runner:
         # Only the hosts' own disks have the last checkpoint. Training again from an earlier one saves it in the run.
         return self.attempt(config.updated(local_checkpoint_directory="", local_checkpoint_period=0), None)
 
-    def make_loop(self, job: Job, source: Source, requests: Requests, frozen: Arrays) -> Loop:
+    def make_loop(self, job: Job, source: BatchSource, requests: Requests, frozen: Arrays) -> Loop:
         """Returns the training loop with its metrics, evaluation and checkpointing."""
         config = job.config
         layout = job.layout
@@ -188,7 +188,7 @@ def _plan_rollback(config: RecoveryConfig, cause: GaveUpError, earlier: int, *, 
     return Rollback(whole_position(cause.position), earlier + 1)
 
 
-def _apply_rollback(job: Job, state: TrainState, source: Source, rollback: Rollback) -> TrainState:
+def _apply_rollback(job: Job, state: TrainState, source: BatchSource, rollback: Rollback) -> TrainState:
     """Moves the source past the skipped steps, and returns the state with its count of skipped steps cleared."""
     assert state.history
     source.restore(rollback.position)

@@ -38,7 +38,9 @@ def make_trainer(config: Config, model: Decoder, layout: Layout, tokenizer_size:
     if not uses_diloco(config, layout.plan):
         return kind.adapt_trainer(Trainer(*parts, skips_empty=kind.generates_batches, recovery=config.recovery))
     if config.losses.use_qk_clip:
-        raise InputError("use_qk_clip is not built for DiLoCo, whose replicas have weights of their own. Remove one.")
+        raise InputError(
+            "use_qk_clip is not supported for DiLoCo, whose replicas have weights of their own. Remove one."
+        )
     outer = Diloco(config.diloco, steps, trained)
     return kind.adapt_trainer(DilocoTrainer(*parts, recovery=config.recovery, outer=outer, whole=layout))
 

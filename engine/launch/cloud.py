@@ -11,7 +11,7 @@ import yaml
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.launch.command import ToolCall, chip_table
-from maxdeck.engine.plan.hardware import GPUS_A_HOST, Slice
+from maxdeck.engine.plan.hardware import GPUS_PER_HOST, Slice
 
 TERMINATION_GRACE_SECONDS = 300  # From SIGTERM to SIGKILL: the time to save a checkpoint.
 _LONGEST_NAME = 28  # Cluster Toolkit's limit, which is the strictest.
@@ -141,7 +141,7 @@ def on_slurm(work: Workload, partition: str, time: str) -> ToolCall:
     """Returns the sbatch call, with one task per node. The job gets SIGTERM in time to save before its time limit."""
     gpus = work.chips_per_host if work.hardware.chip.platform == "gpu" else None
     size = flags(nodes=work.hardware.hosts * work.hardware.slices, ntasks_per_node=1, gpus_per_node=gpus)
-    whole_nodes = ["--exclusive", "--mem=0"] if gpus in (None, GPUS_A_HOST) else []  # The default may be one core.
+    whole_nodes = ["--exclusive", "--mem=0"] if gpus in (None, GPUS_PER_HOST) else []  # The default may be one core.
     limits = flags(partition=partition, time=time, signal=f"TERM@{TERMINATION_GRACE_SECONDS}")
     if work.is_elastic:
         limits.append("--no-kill")

@@ -25,7 +25,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.program import PROGRAM, token_variables
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.membership import Roster, Team
+from maxdeck.engine.runs.membership import Membership, ProcessGroup
 from maxdeck.engine.train.signals import StopRequest, handled_by
 
 _SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's prctl.
@@ -61,8 +61,8 @@ class Supervisor:
         self._run = run
         self._keys = fleet.config.hosts
         self._host = fleet.place.index
-        self.roster = Roster(run.path, self._host, self._keys.jax_distributed_heartbeat_timeout)
-        self.team_number = self.roster.newest_team
+        self.roster = Membership(run.path, self._host, self._keys.jax_distributed_heartbeat_timeout)
+        self.team_number = self.roster.newest_group
         self._stop = StopRequest()
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -98,7 +98,7 @@ class Supervisor:
                 )
         return ProcessExit(128 + self._stop.signal_number if self._stop.signal_number else 0)
 
-    def _wait_for_group(self) -> Team | None:
+    def _wait_for_group(self) -> ProcessGroup | None:
         roster = self.roster
         seconds = self._keys.elastic_timeout_seconds
         deadline = time.monotonic() + seconds
@@ -106,7 +106,7 @@ class Supervisor:
             roster.beat("waiting", self.team_number)
             if self._stop.signal_number or roster.is_done:
                 return None
-            team = roster.read_team() if roster.newest_team > self.team_number else None
+            team = roster.read_group() if roster.newest_group > self.team_number else None
             if team and self._host in team.hosts:
                 return team
             if roster.others_train:
@@ -132,10 +132,10 @@ class Supervisor:
         if not hosts or not (knows_batch or self._newest_checkpoint()):
             return sorted({*range(count)} - roster.present)
         if hosts[0] == self._host:
-            roster.form_team(hosts, self._fleet.own_address())
+            roster.form_group(hosts, self._fleet.own_address())
         return []
 
-    def _train(self, team: Team) -> ProcessExit:
+    def _train(self, team: ProcessGroup) -> ProcessExit:
         roster = self.roster
         deadline = float("inf")
         is_stopping = False
@@ -167,11 +167,11 @@ class Supervisor:
             notice(f"host{self._host} exited with {code}. Its last output: {' '.join(text.splitlines()[-1:])}")
         return ProcessExit(code)
 
-    def _output_is_duplicate(self, team: Team) -> bool:
+    def _output_is_duplicate(self, team: ProcessGroup) -> bool:
         """Returns whether this process would repeat the first one's output, as under `launch local`."""
         return team.address.startswith("127.") and team.hosts[0] != self._host
 
-    def _reason_to_stop(self, team: Team) -> str:
+    def _reason_to_stop(self, team: ProcessGroup) -> str:
         if self._stop.signal_number:
             return ""
         if silent := self.roster.silent(team):
@@ -182,7 +182,7 @@ class Supervisor:
         return ""
 
     @contextlib.contextmanager
-    def _started(self, team: Team) -> Iterator[tuple[subprocess.Popen[bytes], IO[str]]]:
+    def _started(self, team: ProcessGroup) -> Iterator[tuple[subprocess.Popen[bytes], IO[str]]]:
         """Starts the training process. Its stdout is held back, since only the last start reports the ending."""
         fleet = self._fleet
         token = self._fleet.config.model.hf_access_token.get_secret_value()

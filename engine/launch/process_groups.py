@@ -12,7 +12,7 @@ from maxdeck.engine.config.axes import mesh_problems
 from maxdeck.engine.config.schema import ELASTIC_KEYS, Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.cluster import ProcessInfo
-from maxdeck.engine.runs.membership import Team
+from maxdeck.engine.runs.membership import ProcessGroup
 
 _JAX_PORT = "8476"
 
@@ -60,7 +60,7 @@ class ElasticCluster:
             return f"{probe.getsockname()[0]}:{port}"
         return f"{socket.gethostname()}:{port}"
 
-    def settings(self, team: Team) -> dict[str, Any]:
+    def settings(self, team: ProcessGroup) -> dict[str, Any]:
         """Returns the job's keys for a process group. Fewer hosts get more microbatches, to keep memory level."""
         config = self.config
         count = len(team.hosts)
@@ -72,12 +72,12 @@ class ElasticCluster:
         given = {name for section in config.sections.values() for name in section.model_fields_set}
         return {name: value for name, value in config.flat().items() if name in given - ELASTIC_KEYS}
 
-    def arguments(self, team: Team) -> list[str]:
+    def arguments(self, team: ProcessGroup) -> list[str]:
         """Returns the key=value arguments that join this host to a process group."""
         index = team.hosts.index(self.place.index)
         return [f"coordinator_address={team.address}", f"num_processes={len(team.hosts)}", f"process_id={index}"]
 
-    def variables(self, team: Team) -> dict[str, str]:
+    def variables(self, team: ProcessGroup) -> dict[str, str]:
         """Returns the environment variables that select this host's GPU, or connect the group's TPU slices."""
         if self.place.device is not None:
             return {"JAX_LOCAL_DEVICE_IDS": str(self.place.device)}

@@ -15,8 +15,8 @@ from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
 from maxdeck.engine.layers.cache import KeyValueCache, map_parts
 from maxdeck.engine.layers.moe.router import Router
 from maxdeck.engine.parallel import pipeline
-from maxdeck.engine.plan.layer_runs import Schedule, split_into_runs, with_pipeline
-from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
+from maxdeck.engine.plan.layer_runs import PipelineSchedule, split_into_runs, with_pipeline
+from maxdeck.engine.plan.remat import LAYER_INPUT, saved_activations
 
 Caches = dict[str, Any]
 
@@ -78,15 +78,15 @@ class Stack(nnx.Module):
         carry = (carry, ctx.shared)
         results = dict[range, Any]()
         for run in self.runs:
-            if self.schedule is None or caches or run not in self.schedule.laps:
+            if self.schedule is None or caches or run not in self.schedule.repeats:
                 inputs = [(getattr(self, label(x)), caches and caches[label(x)], _indices(x)) for x in run]
                 is_scanned = len(run[0]) > 1
                 pattern = partial(self._call_pattern, ctx, is_scanned)
                 carry, outputs = jax.lax.scan(pattern, carry, inputs) if is_scanned else pattern(carry, inputs)
                 results |= zip(run, outputs, strict=True)
-            elif run == self.schedule.laps[0]:
+            elif run == self.schedule.repeats[0]:
                 carry, by_repeat = self._through_pipeline(carry, ctx, self.schedule)
-                for repeat, outputs in zip(self.schedule.laps, by_repeat, strict=True):
+                for repeat, outputs in zip(self.schedule.repeats, by_repeat, strict=True):
                     results |= zip(repeat, outputs, strict=True)
         new_caches = {label(layers): cache for layers, (cache, _) in results.items()}
         reports = {label(layers): reported for layers, (_, reported) in results.items()}
@@ -112,7 +112,7 @@ class Stack(nnx.Module):
     def _with_remat(self, function: Callable[..., Any], is_scanned: bool) -> Callable[..., Any]:
         if self.build.remat_policy == "none":
             return function
-        kept = kept_under(self.build.remat_policy, dict(self.build.custom_remat))
+        kept = saved_activations(self.build.remat_policy, dict(self.build.custom_remat))
         policy = jax.checkpoint_policies.save_and_offload_only_these_names(
             names_which_can_be_saved=kept.device,
             names_which_can_be_offloaded=kept.host,
@@ -121,10 +121,11 @@ class Stack(nnx.Module):
         )
         return jax.checkpoint(function, policy=policy, prevent_cse=not is_scanned)
 
-    def _through_pipeline(self, carry: Any, ctx: Context, schedule: Schedule) -> tuple[Any, list[Any]]:
+    def _through_pipeline(self, carry: Any, ctx: Context, schedule: PipelineSchedule) -> tuple[Any, list[Any]]:
         layout = self.build.layout.without(pipeline.AXIS)
         flat = [
-            jax.tree.flatten([(getattr(self, label(x)), None, _indices(x)) for x in repeat]) for repeat in schedule.laps
+            jax.tree.flatten([(getattr(self, label(x)), None, _indices(x)) for x in repeat])
+            for repeat in schedule.repeats
         ]
         split = partial(pipeline.into_microbatches, count=schedule.microbatches, layout=layout)
         by_row = {name: getattr(ctx, name) for name in ("tokens", "positions", "segments", "routes")}

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras, rows_and_known
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays, bind
@@ -48,12 +48,12 @@ class Distillation:
     teacher: Decoder | None  # It has no values. It is None if the batches carry the teacher's top-k ids and logits.
     vocabulary: int  # The number of ids that both models have. Beyond those, either table may have padding rows.
 
-    def weights(self, batch: Batch | WithKnown) -> Terms:
+    def weights(self, batch: Batch | BatchWithExtras) -> Terms:
         """Returns each term's count, as for next-token prediction."""
         return NextToken().weights(rows_and_known(batch)[0])
 
     def loss(
-        self, model: Decoder, frozen: Arrays, batch: Batch | WithKnown, key: Array | None, step: Array
+        self, model: Decoder, frozen: Arrays, batch: Batch | BatchWithExtras, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
         """Returns each term's sum. `frozen` holds the teacher's arrays."""
         rows, top_k = rows_and_known(batch)

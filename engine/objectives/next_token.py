@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras, rows_and_known
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.objectives.objective import Stats, Terms, layer_loss
@@ -22,7 +22,7 @@ class NextToken:
     further_weight: float = 0.1  # The weight of the MTP layers' mean loss.
     is_masked: bool = False  # Many targets have no weight, as in SFT, so their logits are skipped.
 
-    def weights(self, given: Batch | WithKnown) -> Terms:
+    def weights(self, given: Batch | BatchWithExtras) -> Terms:
         """Returns each term's count over the batch."""
         batch, _ = rows_and_known(given)
         mtp_terms = {

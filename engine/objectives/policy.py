@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from maxdeck.engine.data.loader.batches import Batch, WithKnown
+from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras
 from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays
@@ -67,12 +67,12 @@ class Policy:
     config: "RlConfig"
     temperature: float
 
-    def weights(self, batch: WithKnown) -> Terms:
+    def weights(self, batch: BatchWithExtras) -> Terms:
         """Returns each term's count: tokens or completions for the policy, as `loss_agg_mode` says."""
         return {"policy": self._weights(batch.rows).sum(), "layer_loss": (batch.rows.segments > 0).sum()}
 
     def loss(
-        self, model: Decoder, frozen: Arrays, batch: WithKnown, key: Array | None, step: Array
+        self, model: Decoder, frozen: Arrays, batch: BatchWithExtras, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
         """Returns each term's sum. `frozen` holds the reference model's arrays, for the KL penalty."""
         rows, sampled = batch

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import log_sigmoid
 
-from maxdeck.engine.data.loader.batches import Batch, WithKnown, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras, rows_and_known
 from maxdeck.engine.layers.base import Context, Reports
 from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import Arrays
@@ -36,7 +36,7 @@ class Preference:
 
     config: "DpoConfig"
 
-    def weights(self, batch: Batch | WithKnown) -> Terms:
+    def weights(self, batch: Batch | BatchWithExtras) -> Terms:
         """Returns each term's count: the pairs, the chosen answers' tokens, and all real tokens."""
         pairs_batch, _ = rows_and_known(batch)
         lengths = pairs_batch.weights.sum(-1)
@@ -44,7 +44,7 @@ class Preference:
         return {"preference": (lengths[:, 0] > 0).sum(), "chosen": lengths[:, 0].sum(), "layer_loss": tokens}
 
     def loss(
-        self, model: Decoder, frozen: Arrays, batch: Batch | WithKnown, key: Array | None, step: Array
+        self, model: Decoder, frozen: Arrays, batch: Batch | BatchWithExtras, key: Array | None, step: Array
     ) -> tuple[Terms, Stats]:
         """Returns each term's sum. DPO runs the reference model unless the batch has its cached log-probabilities."""
         pairs_batch, reference_logprobs = rows_and_known(batch)

@@ -143,7 +143,7 @@ def _connect(place: ProcessInfo, config: HostsConfig, folder: Path) -> None:
             shutdown_timeout_seconds=heartbeat,
         )
 
-    with membership.waiting(folder, place.index, place.count) as absent:
+    with membership.announce_waiting(folder, place.index, place.count) as absent:
 
         def report() -> None:
             missing = absent()
@@ -169,8 +169,8 @@ def _keep_stdout_for_results() -> None:
 
 def _require_shared(folder: Path) -> None:
     hosts.exchange()  # Wait until every host has removed its marker file, and with it the folder if that is empty.
-    with membership.proof(folder) if hosts.is_first() else contextlib.nullcontext("") as name:
-        is_seen = membership.appears(folder, hosts.from_first(name))
+    with membership.shared_folder_marker(folder) if hosts.is_first() else contextlib.nullcontext("") as name:
+        is_seen = membership.wait_for_file(folder, hosts.from_first(name))
         without_access = hosts.exchange(None if is_seen else True)
     if without_access:
         raise InputError(

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.parallel.statistics import over_first_axis
-from maxdeck.engine.plan.layer_runs import Schedule
+from maxdeck.engine.plan.layer_runs import PipelineSchedule
 from maxdeck.kernels.blocks import padded
 
 AXIS = "pipeline"
@@ -40,7 +40,7 @@ def run_pipeline(
     stage: Callable[[Any, Array, Array, Any], tuple[Any, Any]],
     repeats: list[Any],
     carry: Any,
-    schedule: Schedule,
+    schedule: PipelineSchedule,
     layout: Layout,
 ) -> tuple[Any, list[Any]]:
     """Runs `carry`, a pytree of [batch, length, ...], through all stages. Returns it and each repeat's sums.

@@ -35,7 +35,7 @@ def _sizes(types: str) -> list[int]:
     return [math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8 for bits, shape in arrays]
 
 
-class Program:
+class HloProgram:
     """Parses the HLO text of a compiled program."""
 
     def __init__(self, text: str) -> None:

@@ -19,7 +19,7 @@ from maxdeck.engine.errors import InputError
 
 _GOOGLE = "0x1ae0"
 _NVIDIA = "0x10de"
-GPUS_A_HOST = 8
+GPUS_PER_HOST = 8
 _CUBE = 4  # The side of the cubes that 3D TPU slices are made of.
 _LONGEST_SIDE = 256
 
@@ -141,7 +141,7 @@ class Slice:
     def hosts(self) -> int:
         """Returns the number of hosts in one slice."""
         if self.chip.platform != "tpu":
-            return -(-self.chips // GPUS_A_HOST)
+            return -(-self.chips // GPUS_PER_HOST)
         return 1 if self.topology == (2, 4) else -(-self.chips // 4)
 
     @property
@@ -206,7 +206,7 @@ def find_slice(name: str, slices: int = 1) -> Slice:
     slices = int(parts[1] or slices)
     if slices < 1:
         raise InputError(f"{name} has no slices. Ask for one or more.")
-    if chip.platform == "gpu" and count and (count <= GPUS_A_HOST or count % GPUS_A_HOST == 0):
+    if chip.platform == "gpu" and count and (count <= GPUS_PER_HOST or count % GPUS_PER_HOST == 0):
         return Slice(chip, (count,), slices)
     nearest = sorted(sizes_of(chip), key=lambda each: abs(each.chips * chip.counted - count))
     if nearest[0].chips * chip.counted != count:

@@ -7,10 +7,10 @@ from maxdeck.engine.config.axes import divisors, one_of
 from maxdeck.engine.config.schema import ParallelConfig
 from maxdeck.engine.errors import InputError
 
-Run = tuple[range, ...]  # For each position in a repeating pattern, the layers there.
+LayerRun = tuple[range, ...]  # For each position in a repeating pattern, the layers there.
 
 
-def split_into_runs(shapes: Sequence[Hashable]) -> list[Run]:
+def split_into_runs(shapes: Sequence[Hashable]) -> list[LayerRun]:
     """Splits layers into consecutive runs. A B C B C B gives [(0,)], [(1, 3), (2, 4)], [(5,)]."""
 
     def repeats(start: int, period: int) -> int:
@@ -31,29 +31,31 @@ def split_into_runs(shapes: Sequence[Hashable]) -> list[Run]:
     return runs
 
 
-class Schedule(NamedTuple):
+class PipelineSchedule(NamedTuple):
     """Describes a circular pipeline: its stages, its microbatches, and the layers of each repeat."""
 
     stages: int
     microbatches: int
-    laps: tuple[Run, ...]  # Each is partitioned among the stages, which a microbatch passes once per repeat.
+    repeats: tuple[LayerRun, ...]  # Each is partitioned among the stages, which a microbatch passes once per repeat.
 
     @property
     def ticks(self) -> int:
         """Returns the pipeline's iterations in one forward pass, including the bubble."""
-        return self.microbatches * len(self.laps) + self.stages - 1
+        return self.microbatches * len(self.repeats) + self.stages - 1
 
     def holds(self, layer: int) -> bool:
         """Returns whether a layer runs inside the pipeline."""
-        return self.laps[0][0][0] <= layer <= self.laps[-1][-1][-1]
+        return self.repeats[0][0][0] <= layer <= self.repeats[-1][-1][-1]
 
 
-def longest_run(runs: Sequence[Run]) -> Run:
+def longest_run(runs: Sequence[LayerRun]) -> LayerRun:
     """Returns the run with the most layers."""
     return max(runs, key=lambda run: len(run) * len(run[0]))
 
 
-def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> tuple[list[Run], Schedule]:
+def with_pipeline(
+    runs: Sequence[LayerRun], stages: int, config: ParallelConfig
+) -> tuple[list[LayerRun], PipelineSchedule]:
     """Cuts the longest run into pipeline repeats and a remainder. Returns the new runs and the schedule."""
     run = longest_run(runs)
     period = len(run)
@@ -79,7 +81,7 @@ def with_pipeline(runs: Sequence[Run], stages: int, config: ParallelConfig) -> t
     repeats = tuple(tuple(position[n * size : (n + 1) * size] for position in run) for n in range(count))
     rest = [tuple(position[count * size :] for position in run)] if layers < available else []
     index = runs.index(run)
-    return [*runs[:index], *repeats, *rest, *runs[index + 1 :]], Schedule(stages, microbatches, repeats)
+    return [*runs[:index], *repeats, *rest, *runs[index + 1 :]], PipelineSchedule(stages, microbatches, repeats)
 
 
 def _count_repeats(layers_a_stage: int, period: int, config: ParallelConfig) -> int:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.plan.hardware import Chip
 from maxdeck.engine.plan.mesh_checks import uses_diloco
-from maxdeck.engine.plan.per_device import Division
-from maxdeck.engine.plan.remat import LAYER_INPUT, kept_under
+from maxdeck.engine.plan.per_device import DeviceShare
+from maxdeck.engine.plan.remat import LAYER_INPUT, saved_activations
 from maxdeck.engine.plan.trainable import computed_bytes, stored_bytes
 
 # Fitted to libtpu's answers by benchmarks/planning.py.
@@ -18,7 +18,7 @@ _IN_TRANSIT = 0.15  # Of an offloaded optimizer's state.
 _BYTES_A_LOGIT = 4
 
 
-class Memory(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """Holds one device's bytes by use at the peak, which comes in the loss or in the backward pass."""
 
     weights: float
@@ -41,7 +41,7 @@ def loss_chunk(tokens: int, platform: str, given: int | None) -> int:
     return given or max(1, min(512 if platform == "cpu" else 4096, -(-tokens // 2)))
 
 
-def _state(division: Division, config: BatchedConfig) -> tuple[float, float, float]:
+def _state(division: DeviceShare, config: BatchedConfig) -> tuple[float, float, float]:
     """Returns the weights that a device stores, the number that it updates, and its optimizer's bytes."""
     sharding = division.sharding
     stored = division.stored
@@ -51,20 +51,20 @@ def _state(division: Division, config: BatchedConfig) -> tuple[float, float, flo
     return stored, own * division.trained_share, slots * (_IN_TRANSIT if parallel.optimizer_memory_host_offload else 1)
 
 
-def state_bytes(division: Division, config: BatchedConfig) -> float:
+def state_bytes(division: DeviceShare, config: BatchedConfig) -> float:
     """Returns a device's bytes of weights, gradients and optimizer state."""
     stored, updated, optimizer = _state(division, config)
     return division.weight_bytes * stored + 4 * updated + optimizer
 
 
-def scans_layers(config: BatchedConfig, platform: str, division: Division) -> bool:
+def scans_layers(config: BatchedConfig, platform: str, division: DeviceShare) -> bool:
     """Returns `scan_layers`. If that is unset, layers are scanned on TPUs, with remat, or if there are over 32."""
     is_deep = sum(len(group.layers) for group in division.outline.groups) > 32
     prefers_scan = platform == "tpu" or config.compute.remat_policy != "none" or is_deep
     return prefers_scan if config.compute.scan_layers is None else config.compute.scan_layers
 
 
-def gathered_ahead(division: Division, config: BatchedConfig, chip: Chip) -> float:
+def gathered_ahead(division: DeviceShare, config: BatchedConfig, chip: Chip) -> float:
     """Returns the bytes of the weights that are gathered ahead for the scan's next iteration, or 0.
 
     One iteration is a whole pattern of layers.
@@ -77,7 +77,7 @@ def gathered_ahead(division: Division, config: BatchedConfig, chip: Chip) -> flo
     return needed if wanted or needed < 0.1 * chip.memory * 2**30 else 0
 
 
-def estimate_memory(division: Division, config: BatchedConfig, chip: Chip) -> Memory:
+def estimate_memory(division: DeviceShare, config: BatchedConfig, chip: Chip) -> MemoryEstimate:
     """Returns the largest of a device's needs in the loss, in a layer's backward pass and at the update."""
     layers = division.parts[1:]
     tokens = division.tokens(config)
@@ -96,32 +96,36 @@ def estimate_memory(division: Division, config: BatchedConfig, chip: Chip) -> Me
     width = division.outline.table.shape[1]
     chunk = min(loss_chunk(math.ceil(tokens), chip.platform, config.compute.loss_chunk_tokens), tokens)
     logits = chunk * vocab_rows * _BYTES_A_LOGIT + tokens * width * 3 * size
-    in_loss = Memory(state + size * vocab_rows * width, optimizer, accumulated + 4 * vocab_rows * width, kept, logits)
+    in_loss = MemoryEstimate(
+        state + size * vocab_rows * width, optimizer, accumulated + 4 * vocab_rows * width, kept, logits
+    )
 
     busiest = max(layers, key=lambda x: _LIVE_IN_A_LAYER * x.activations * division.passes(x, tokens)[1] + x.gathered)
     live_activations = size * _LIVE_IN_A_LAYER * busiest.activations * division.passes(busiest, tokens)[1]
-    piped = sum(part.layers * part.stored for part in layers if part.is_piped)  # Their sum over the ticks is a copy.
+    piped = sum(
+        part.layers * part.stored for part in layers if part.is_pipelined
+    )  # Their sum over the ticks is a copy.
     gradients = accumulated + 4 * (stored - division.stored_table + piped) * division.trained_share
-    in_layer = Memory(
+    in_layer = MemoryEstimate(
         state + size * _WEIGHT_COPIES * busiest.gathered + gathered_ahead(division, config, chip),
         optimizer,
         gradients,
         kept + live_activations,
         0,
     )
-    at_the_end = Memory(weight_size * stored, optimizer, gradients + 4 * vocab_rows * width, 0, 0)
+    at_the_end = MemoryEstimate(weight_size * stored, optimizer, gradients + 4 * vocab_rows * width, 0, 0)
     peak = max(in_loss, in_layer, at_the_end, key=sum)
     devices = math.prod(division.sharding.sizes.values())
     sampler = config.kind.sampler_bytes(division.outline.manifest, devices, chip.memory * 2**30)
     return peak._replace(weights=peak.weights + sampler)
 
 
-def kept_elements(division: Division, config: BatchedConfig, tokens: float, *, on_host: bool = False) -> float:
+def kept_elements(division: DeviceShare, config: BatchedConfig, tokens: float, *, on_host: bool = False) -> float:
     """Returns the activation elements that are saved for the backward pass, on the device or on the host."""
     policy = config.compute.remat_policy or "full"
     sharding = division.sharding
     total = 0.0
-    names = kept_under(policy, dict(config.custom_remat))[on_host]
+    names = saved_activations(policy, dict(config.custom_remat))[on_host]
     residual = division.outline.residual * sharding.ways("length") / sharding.ways("residual")
     for part in division.parts[1:]:
         passes, each = division.passes(part, tokens)

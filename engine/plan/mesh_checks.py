@@ -43,7 +43,7 @@ def unused_keys(config: Config, sharding: Sharding) -> list[str]:
     return [name for name, does in has_effect.items() if not does]
 
 
-def left_whole(manifest: Manifest, sharding: Sharding, tolerance: float) -> str | None:
+def replicated_weights_warning(manifest: Manifest, sharding: Sharding, tolerance: float) -> str | None:
     """Returns a warning if more than `tolerance` of the parameters are in large weights that cannot be sharded."""
     found = {}
     for tensor in (tensor for tensor in manifest.tensors if math.prod(tensor.shape) >= LARGE):
@@ -62,11 +62,11 @@ def left_whole(manifest: Manifest, sharding: Sharding, tolerance: float) -> str 
     )
 
 
-def remarks_on_mesh(config: Config, manifest: Manifest, sharding: Sharding) -> Iterator[str]:
+def mesh_warnings(config: Config, manifest: Manifest, sharding: Sharding) -> Iterator[str]:
     """Yields warnings about unused keys, replicated weights and an expert axis without experts."""
     if idle := unused_keys(config, sharding):
         yield f"These keys have no effect, as the mesh and the rest are set: {short_list(idle)}."
-    if whole := left_whole(manifest, sharding, config.parallel.sharding_tolerance):
+    if whole := replicated_weights_warning(manifest, sharding, config.parallel.sharding_tolerance):
         yield whole
     if sharding.sizes["expert"] > 1 and not any("expert" in tensor.axes for tensor in manifest.tensors):
         yield "This model has no experts, so the expert axis acts as FSDP."

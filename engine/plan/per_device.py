@@ -8,14 +8,14 @@ from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from maxdeck.engine.config.resolved import BatchedConfig
-from maxdeck.engine.plan.auxiliary_memory import Teacher, frozen_bytes
-from maxdeck.engine.plan.layer_runs import Run, Schedule, longest_run, split_into_runs, with_pipeline
+from maxdeck.engine.plan.auxiliary_memory import TeacherManifest, frozen_bytes
+from maxdeck.engine.plan.layer_runs import LayerRun, PipelineSchedule, longest_run, split_into_runs, with_pipeline
 from maxdeck.engine.plan.manifest import TOWERS, Cost, Manifest, Tensor
 from maxdeck.engine.plan.mesh_checks import require_even
 from maxdeck.engine.plan.remat import LAYER_INPUT
-from maxdeck.engine.plan.sharding import Sharding, swapping_axes
+from maxdeck.engine.plan.sharding import Sharding, ulysses_mesh_axes
 from maxdeck.engine.plan.trainable import (
-    PACKED_BYTES,
+    QUANTIZED_BYTES,
     adapter_parameters,
     computed_bytes,
     frozen_towers,
@@ -27,11 +27,11 @@ from maxdeck.engine.plan.trainable import (
 
 
 @dataclass(frozen=True)
-class Part:
+class LayerShare:
     """Holds a device's share of one layer, or of everything outside the layers. All but the weights are per token."""
 
     layers: int  # How many such layers the device has a share of.
-    is_piped: bool
+    is_pipelined: bool
     stored: float  # Weights at rest.
     gathered: float  # Weights while in use.
     gathered_experts: float
@@ -43,7 +43,7 @@ class Part:
     routed: int  # Experts that a token goes to.
 
 
-class Group(NamedTuple):
+class LayerGroup(NamedTuple):
     """Holds a set of layers that have identical tensors and costs."""
 
     layers: list[int]
@@ -56,14 +56,14 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelOutline:
     """Caches the facts about a model that do not depend on the mesh."""
 
     manifest: Manifest
-    teacher: Teacher | None = None
+    teacher: TeacherManifest | None = None
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[LayerGroup]:
         """Returns the groups of identical layers. The first group is everything outside the layers."""
         tensors = defaultdict[range, list[Any]](list)
         costs = defaultdict(list)
@@ -72,9 +72,9 @@ class Outline:
             tensors[_layers_of(tensor)] += [(tensor.shape, tensor.axes)] * copies
         for cost in self.manifest.costs:
             costs[range(*cost.layers) if cost.layers else range(0)].append(cost.for_one_layer())
-        alike: dict[object, Group] = {}
+        alike: dict[object, LayerGroup] = {}
         for layers in sorted(tensors, key=list):
-            group = Group([], Counter(tensors[layers]), costs[layers])
+            group = LayerGroup([], Counter(tensors[layers]), costs[layers])
             alike.setdefault((frozenset(group.tensors.items()), frozenset(group.costs)), group).layers.extend(layers)
         return [*alike.values()]
 
@@ -84,7 +84,7 @@ class Outline:
         return cache(partial(trained_by_role, self.manifest))
 
     @cached_property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LayerRun]:
         """Returns the runs of layers that can be scanned."""
         ranges = {range(*cost.layers) for cost in self.manifest.costs if cost.layers}
         return split_into_runs([first for _, first in sorted((n, layers.start) for layers in ranges for n in layers)])
@@ -133,7 +133,7 @@ def _tower_costs(manifest: Manifest, config: BatchedConfig) -> Iterator[Cost]:
         yield replace(cost, flops=round(cost.flops * (kept or share / 3)), **sizes)  # type: ignore[arg-type]
 
 
-def _for_each_weight(outline: Outline, config: BatchedConfig) -> tuple[float, float, float]:
+def _for_each_weight(outline: ModelOutline, config: BatchedConfig) -> tuple[float, float, float]:
     """Returns three averages per weight: the share trained, its bytes, and the optimizer's bytes.
 
     A weight's bytes include those of adapters and frozen models.
@@ -146,7 +146,7 @@ def _for_each_weight(outline: Outline, config: BatchedConfig) -> tuple[float, fl
     if config.lora.enable_lora:
         adapter = adapter_parameters(outline.manifest, config.lora.lora_rank)
         trained = Counter(adapter=adapter) + (trained if mask else Counter())
-        spared = size - PACKED_BYTES.get(config.compute.weight_quantization, size)
+        spared = size - QUANTIZED_BYTES.get(config.compute.weight_quantization, size)
         size += (4 * adapter - spared * everything["matrix"]) / whole
     share = trained.total() / whole
     slots = sum(n * slot_bytes(config.optimizer, role) for role, n in trained.items())
@@ -154,19 +154,21 @@ def _for_each_weight(outline: Outline, config: BatchedConfig) -> tuple[float, fl
     return share, size + frozen_bytes(outline.manifest, outline.teacher, config) / whole, slots / whole
 
 
-class Division:
+class DeviceShare:
     """Holds one device's share of a model under a sharding. It raises an InputError where the engine would."""
 
-    def __init__(self, outline: Outline, config: BatchedConfig, sharding: Sharding) -> None:
+    def __init__(self, outline: ModelOutline, config: BatchedConfig, sharding: Sharding) -> None:
         self.outline = outline
         self.sharding = sharding
         self.length = config.data.max_target_length
-        self.swapped = swapping_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
+        self.ulysses_axes = ulysses_mesh_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
         require_even(sharding, sharding.in_use["residual"], self.length, "tokens of a row")
-        require_even(sharding, sharding.in_use["heads"] + self.swapped, outline.heads, "query heads")
+        require_even(sharding, sharding.in_use["heads"] + self.ulysses_axes, outline.heads, "query heads")
         require_even(sharding, sharding.in_use["expert"], outline.experts, "experts")
         stages = sharding.sizes["pipeline"]
-        self.schedule: Schedule | None = with_pipeline(outline.runs, stages, config.parallel)[1] if stages > 1 else None
+        self.schedule: PipelineSchedule | None = (
+            with_pipeline(outline.runs, stages, config.parallel)[1] if stages > 1 else None
+        )
         table = outline.table
         self.staged = sharding.without("pipeline")
         self.stored_table = table.elements / sharding.size(sum(sharding.stored(table.shape, table.axes), ()))
@@ -174,7 +176,7 @@ class Division:
         ends, *groups = outline.groups
         costs = [*_tower_costs(outline.manifest, config)]
         self.parts = []
-        self.towers = self._part(1, False, Group([], Counter(), costs))
+        self.towers = self._part(1, False, LayerGroup([], Counter(), costs))
         for group in (ends._replace(costs=[*ends.costs, *(Cost(x.count * x.flops) for x in costs)]), *groups):
             piped = sum(map(self.schedule.holds, group.layers)) if self.schedule else 0
             for count, is_piped in ((piped // stages, True), (max(len(group.layers), 1) - piped, False)):
@@ -183,8 +185,8 @@ class Division:
         self.stored = sum(part.layers * part.stored for part in self.parts)
         self.trained_share, self.weight_bytes, self.slot_bytes = _for_each_weight(outline, config)
 
-    def _part(self, count: int, is_piped: bool, group: Group) -> Part:
-        sharding = self.staged if is_piped else self.sharding
+    def _part(self, count: int, is_pipelined: bool, group: LayerGroup) -> LayerShare:
+        sharding = self.staged if is_pipelined else self.sharding
         stored = 0.0
         gathered = [0.0, 0.0]
         costs = group.costs
@@ -207,7 +209,7 @@ class Division:
         in_experts = sum(cost.count * cost.flops for cost in costs if cost.routed) / tensor
         weights = (stored, sum(gathered), gathered[True])
         routed = max((cost.routed for cost in costs), default=0)
-        return Part(count, is_piped, *weights, activations, named, flops, attention, in_experts, routed)
+        return LayerShare(count, is_pipelined, *weights, activations, named, flops, attention, in_experts, routed)
 
     def _buffer_factor(self, chosen: int) -> float:
         """Returns how many times larger the experts' buffers are than their usual contents.
@@ -226,10 +228,10 @@ class Division:
         )
         return rows / sharding.ways("batch") * self.length / sharding.ways("length")
 
-    def passes(self, part: Part, tokens: float) -> tuple[float, float]:
+    def passes(self, part: LayerShare, tokens: float) -> tuple[float, float]:
         """Returns how many times a microbatch runs each of a device's layers, and on how many tokens."""
-        if not (part.is_piped and self.schedule):
+        if not (part.is_pipelined and self.schedule):
             return 1, tokens
         row = self.length / self.sharding.ways("length")
         rows = math.ceil(tokens / row * self.schedule.stages / self.schedule.microbatches)
-        return self.schedule.ticks / len(self.schedule.laps), rows * row
+        return self.schedule.ticks / len(self.schedule.repeats), rows * row

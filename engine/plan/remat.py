@@ -18,15 +18,17 @@ SAVED_UNDER = {  # As in MaxText.
 _OFFLOADED_UNDER = {"qkv_proj_offloaded": _QKV, "minimal_offloaded": SAVED_UNDER["minimal"]}
 
 
-class Kept(NamedTuple):
+class SavedActivations(NamedTuple):
     """Holds the names of the activations that are saved on the device, and of those offloaded to the host."""
 
     device: tuple[str, ...]
     host: tuple[str, ...] = ()
 
 
-def kept_under(policy: str, custom: Mapping[str, str]) -> Kept:
+def saved_activations(policy: str, custom: Mapping[str, str]) -> SavedActivations:
     """Returns what a policy other than `none` saves. For the policy `custom`, `custom` gives each name's place."""
     if policy == "custom":
-        return Kept(*(tuple(name for name in custom if custom[name] == place) for place in ("device", "offload")))
-    return Kept((LAYER_INPUT, *SAVED_UNDER.get(policy, ())), _OFFLOADED_UNDER.get(policy, ()))
+        return SavedActivations(
+            *(tuple(name for name in custom if custom[name] == place) for place in ("device", "offload"))
+        )
+    return SavedActivations((LAYER_INPUT, *SAVED_UNDER.get(policy, ())), _OFFLOADED_UNDER.get(policy, ()))

@@ -11,8 +11,8 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.layer_runs import longest_run
-from maxdeck.engine.plan.memory import Memory, estimate_memory
-from maxdeck.engine.plan.per_device import Division, Outline
+from maxdeck.engine.plan.memory import MemoryEstimate, estimate_memory
+from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
 from maxdeck.engine.plan.sharding import Rules, Sharding, read_rules
 from maxdeck.engine.plan.timing import Network, Timing, estimate_time
 from maxdeck.engine.text import count, size
@@ -35,7 +35,7 @@ class Candidate:
 
     config: BatchedConfig
     shape: MeshShape
-    memory: Memory
+    memory: MemoryEstimate
     timing: Timing
     limit: float
 
@@ -72,23 +72,25 @@ def given_keys(config: Config) -> set[str]:
     return {name for section in sections for name in section.model_fields_set} & OPEN_KEYS
 
 
-def evaluate(outline: Outline, config: BatchedConfig, hardware: Slice) -> Candidate:
+def evaluate(outline: ModelOutline, config: BatchedConfig, hardware: Slice) -> Candidate:
     """Returns the estimates for the config as it is, without a search."""
     shape = mesh_shape(config.hardware, hardware.all_devices, hardware.islands)
     return _candidate(_divided(outline, config, shape, read_rules(config.parallel)), config, Network(hardware, shape))
 
 
-def _divided(outline: Outline, config: BatchedConfig, shape: MeshShape, rules: Rules) -> Division:
-    return Division(outline, config, Sharding(tuple(shape.sizes.items()), rules))
+def _divided(outline: ModelOutline, config: BatchedConfig, shape: MeshShape, rules: Rules) -> DeviceShare:
+    return DeviceShare(outline, config, Sharding(tuple(shape.sizes.items()), rules))
 
 
-def _candidate(division: Division, config: BatchedConfig, network: Network) -> Candidate:
+def _candidate(division: DeviceShare, config: BatchedConfig, network: Network) -> Candidate:
     chip = network.hardware.chip
     estimates = estimate_memory(division, config, chip), estimate_time(division, config, network)
     return Candidate(config, network.shape, *estimates, chip.memory * 2**30)
 
 
-def rank(outline: Outline, config: BatchedConfig, hardware: Slice, pinned: Collection[str] = ()) -> list[Candidate]:
+def rank(
+    outline: ModelOutline, config: BatchedConfig, hardware: Slice, pinned: Collection[str] = ()
+) -> list[Candidate]:
     """Returns the best candidate for each mesh, best first. The keys in `pinned` keep their values."""
     fixed = {name: x for name, x in config.flat().items() if name in pinned}
     rules = read_rules(config.parallel)
@@ -109,7 +111,7 @@ def rank(outline: Outline, config: BatchedConfig, hardware: Slice, pinned: Colle
     return sorted(candidates, key=Candidate.rank)
 
 
-def _meshes(outline: Outline, config: BatchedConfig, hardware: Slice) -> Iterator[Settings]:
+def _meshes(outline: ModelOutline, config: BatchedConfig, hardware: Slice) -> Iterator[Settings]:
     """Yields the meshes to try.
 
     Each has at most one axis that splits a row's work, and one that keeps weights from being gathered. FSDP takes the
@@ -132,7 +134,7 @@ def _meshes(outline: Outline, config: BatchedConfig, hardware: Slice) -> Iterato
             yield {axis_key(axis): n for axis, n in filter(None, (first, second))} | {axis_key(outer, "dcn"): -1}
 
 
-def _implied_settings(outline: Outline, config: BatchedConfig, shape: MeshShape) -> Settings:
+def _implied_settings(outline: ModelOutline, config: BatchedConfig, shape: MeshShape) -> Settings:
     """Returns the settings that follow from a mesh."""
     sizes = shape.sizes
     run = longest_run(outline.runs)
@@ -145,7 +147,7 @@ def _implied_settings(outline: Outline, config: BatchedConfig, shape: MeshShape)
     return found
 
 
-def _best_on(division: Division, config: BatchedConfig, network: Network, fixed: Settings) -> Candidate:
+def _best_on(division: DeviceShare, config: BatchedConfig, network: Network, fixed: Settings) -> Candidate:
     """Returns the best candidate on one mesh.
 
     Each remat policy takes the fewest microbatches that fit, since more only add time. A policy that saves more needs

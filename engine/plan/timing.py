@@ -11,8 +11,8 @@ from maxdeck.engine.plan.auxiliary_memory import frozen_flops
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.memory import kept_elements
 from maxdeck.engine.plan.mesh_checks import uses_diloco
-from maxdeck.engine.plan.per_device import Division, Part
-from maxdeck.engine.plan.remat import kept_under
+from maxdeck.engine.plan.per_device import DeviceShare, LayerShare
+from maxdeck.engine.plan.remat import saved_activations
 from maxdeck.engine.plan.sharding import MeshAxes
 from maxdeck.engine.plan.trainable import computed_bytes
 
@@ -91,14 +91,14 @@ class Network:
         return self.hardware.chip.network * 1e9
 
 
-def estimate_time(division: Division, config: BatchedConfig, network: Network) -> Timing:
+def estimate_time(division: DeviceShare, config: BatchedConfig, network: Network) -> Timing:
     """Estimates the compute and communication time of one step, over all its microbatches."""
     chip = network.hardware.chip
     tokens = division.tokens(config)
     size = computed_bytes(config)
     steps = config.batch.gradient_accumulation_steps
     policy = config.compute.remat_policy or "full"
-    kept = None if policy == "none" else set().union(*kept_under(policy, dict(config.custom_remat)))
+    kept = None if policy == "none" else set().union(*saved_activations(policy, dict(config.custom_remat)))
     flops = 0.0
     moved = 0.0
     traffic = defaultdict[str, float](float)
@@ -124,7 +124,7 @@ def estimate_time(division: Division, config: BatchedConfig, network: Network) -
     return Timing(compute, {cause: seconds for cause, seconds in traffic.items() if seconds})
 
 
-def _flops(part: Part, kept: set[str] | None) -> float:
+def _flops(part: LayerShare, kept: set[str] | None) -> float:
     """Returns a layer's weighted FLOPs per token for both passes, with recomputation.
 
     Fused attention's backward pass computes its scores again. No gradient needs a layer's last result.
@@ -135,9 +135,11 @@ def _flops(part: Part, kept: set[str] | None) -> float:
     return matmuls + _ATTENTION_COST * part.attention_flops * (3.5 + (kept is not None and "context" not in kept))
 
 
-def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, network: Network) -> dict[str, float]:
+def _traffic(
+    division: DeviceShare, part: LayerShare, tokens: float, has_remat: bool, network: Network
+) -> dict[str, float]:
     """Returns the seconds of communication by cause in one pass over one layer, if an element were one byte."""
-    sharding = division.staged if part.is_piped else division.sharding
+    sharding = division.staged if part.is_pipelined else division.sharding
     used = sharding.in_use
     trips = 2 + has_remat
     width = division.outline.table.shape[1]
@@ -146,7 +148,7 @@ def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, net
     gathering = (part.gathered - part.gathered_experts) * network.gather(over)
     replicas = tuple(axis for axis in AXES[1:] if axis in used["batch"] + used["length"] and axis not in over)
     keys = part.named["key_proj"] + part.named["value_proj"]
-    cut = used["length"][: -len(division.swapped) or None]
+    cut = used["length"][: -len(division.ulysses_axes) or None]
     return {
         "fsdp": trips * (gathering + part.gathered_experts * network.gather(experts_over)),
         "data": 2 * part.stored * network.gather(replicas),
@@ -159,7 +161,7 @@ def _traffic(division: Division, part: Part, tokens: float, has_remat: bool, net
             keys * sharding.size(cut) * network.gather(cut)
             + (keys + 2 * part.named["context"]) * network.all_to_all(used["length"])
         ),
-        "pipeline": part.is_piped
+        "pipeline": part.is_pipelined
         * 2
         * tokens
         * division.outline.residual

@@ -10,7 +10,7 @@ from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.plan.manifest import TOWERS, Manifest, Tensor
 
 BYTES = {"float32": 4, "bfloat16": 2}
-PACKED_BYTES = {"int8": 1, "int4": 0.5 + 2 / 64, "nf4": 0.5 + 2 / 64}  # With a scale for each group.
+QUANTIZED_BYTES = {"int8": 1, "int4": 0.5 + 2 / 64, "nf4": 0.5 + 2 / 64}  # With a scale for each group.
 
 
 def stored_dtype(config: Config, dtype: str) -> str:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.data.loader.batches import Batch, WithKnown
-from maxdeck.engine.data.loader.packing import by_fitting
+from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras
+from maxdeck.engine.data.loader.packing import pack_into_bins
 from maxdeck.engine.objectives.policy import Sampled
 
 
@@ -31,14 +31,14 @@ def filling_order(rows: int, microbatches: int, replicas: int) -> np.ndarray:
 
 def as_batch(
     completions: Sequence[Completion], routes: np.ndarray | None, shape: tuple[int, int], order: np.ndarray, most: int
-) -> WithKnown:
+) -> BatchWithExtras:
     """Packs up to `most` completions in each row, and fills the rows in `order`. `routes` has a row per completion."""
     tokens, targets, positions, segments = np.zeros((4, *shape), np.int32)
     weights, logprobs, advantages = np.zeros((3, *shape), np.float32)
     replayed = None if routes is None else np.zeros((*shape, *routes.shape[2:]), routes.dtype)
     documents = [(n, np.array(each.prompt + each.tokens)) for n, each in enumerate(completions)]
     longest_first = sorted(documents, key=lambda document: -len(document[1]))
-    packed, _ = next(by_fitting(longest_first, (0, 0), shape[1], most, len(documents), best=False))
+    packed, _ = next(pack_into_bins(longest_first, (0, 0), shape[1], most, len(documents), best=False))
     for row, pieces in zip(order, packed, strict=False):
         end = 0
         for segment, (ids, index, _, size) in enumerate(pieces, 1):
@@ -60,6 +60,6 @@ def as_batch(
         values = (each.logged[name] for each in completions)
         found = [value for value in values if value is not None]
         totals[0] = sum(found), len(found)
-    return WithKnown(
+    return BatchWithExtras(
         Batch(tokens, targets, positions, segments, weights), Sampled(logprobs, advantages, logged, replayed)
     )

@@ -135,7 +135,7 @@ class _Sent(NamedTuple):
     at: float
 
 
-class Mirror:
+class BucketSync:
     """Uploads a job's local spool to its bucket, in background threads.
 
     The first host also renews the lease and downloads control requests. The others only upload their events.
@@ -312,7 +312,7 @@ class Mirror:
 
 
 @contextlib.contextmanager
-def held(run: RunFolder) -> Iterator[Mirror | None]:
+def hold_run_folder(run: RunFolder) -> Iterator[BucketSync | None]:
     """Holds the run's folder for this job, or raises if another job has it. Yields the sync of a run in a bucket."""
     with contextlib.ExitStack() as stack:
         if not run.host or run != run.local:  # A shared folder has one lock, which is the first host's.
@@ -326,7 +326,7 @@ def held(run: RunFolder) -> Iterator[Mirror | None]:
                 if lease:
                     lease.acquire()
                     stack.callback(lease.release)
-                mirror = Mirror(run, lease)
+                mirror = BucketSync(run, lease)
                 stack.callback(mirror.close)
                 mirror.open()
         yield mirror

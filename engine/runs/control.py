@@ -16,7 +16,7 @@ from maxdeck.engine.storage.buckets import in_bucket, write_whole
 Action = Literal["save", "profile", "stop"]
 
 
-class Request(NamedTuple):
+class ControlRequest(NamedTuple):
     """Asks a live job to save, profile or stop."""
 
     action: Action
@@ -34,7 +34,7 @@ def refusal(watch: Watch, action: Action) -> str | None:
     return None
 
 
-def ask(run: RunFolder, request: Request) -> None:
+def send_request(run: RunFolder, request: ControlRequest) -> None:
     """Writes a request into the run's control folder."""
     path = run.control / request.action
     content = json.dumps({"steps": request.steps}).encode()
@@ -46,7 +46,7 @@ def ask(run: RunFolder, request: Request) -> None:
         ) from error
 
 
-def outcome(watch: Watch, action: Action) -> str:
+def wait_for_outcome(watch: Watch, action: Action) -> str:
     """Waits for the event that answers a request, and returns its text."""
     first_step = None  # A save or a trace that was already under way is no answer.
     while True:
@@ -59,7 +59,7 @@ def outcome(watch: Watch, action: Action) -> str:
             is_fresh = first_step is not None and event.get("step", -1) >= first_step
             has_ended = action == "stop" and event.get("state") in ("stopped", "done")
             is_answer = has_ended or (is_fresh and (action, kind) in (("save", "checkpoint"), ("profile", "profile")))
-            described = event_text.tell(event) if is_answer else None
+            described = event_text.describe_event(event) if is_answer else None
             if described:
                 return described[1]
         if watch.state in (*ENDED_STATES, "gone"):
@@ -68,12 +68,12 @@ def outcome(watch: Watch, action: Action) -> str:
             time.sleep(2 if in_bucket(watch.run.path) else 0.1)
 
 
-class Inbox:
+class RequestInbox:
     """Receives a job's requests. A thread calls `collect`, so that the loop never waits for a file system."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run.local  # A bucket's requests are downloaded here by `BucketSync`.
-        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[ControlRequest] = queue.SimpleQueue()
         self.collect()
         self.take()  # Those were meant for an earlier attempt.
 
@@ -91,8 +91,8 @@ class Inbox:
                 path.unlink()
                 with suppress(ValueError, TypeError, KeyError, OverflowError):  # `touch control/save` is a request too.
                     steps = max(1, int(json.loads(content)["steps"]))
-                self._requests.put(Request(action, steps))
+                self._requests.put(ControlRequest(action, steps))
 
-    def take(self) -> list[Request]:
+    def take(self) -> list[ControlRequest]:
         """Removes and returns the queued requests."""
         return [self._requests.get() for _ in range(self._requests.qsize())]

@@ -51,7 +51,7 @@ def describe_setup(facts: Mapping[str, Any]) -> str:
     )
 
 
-def tell(event: Event) -> tuple[Level, str] | None:
+def describe_event(event: Event) -> tuple[Level, str] | None:
     """Returns an event's level and text, or None for an event that is not shown."""
     match event:
         case {"type": "start", "step": step}:

@@ -16,7 +16,7 @@ USES = {
 _KEPT_SAVES = 4  # How many of the latest saves are remembered.
 
 
-class Ledger(Record):
+class Goodput(Record):
     """Holds the seconds that a run has spent on each of `USES`."""
 
     seconds: dict[str, Amount] = {}

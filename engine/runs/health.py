@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from maxdeck.engine.errors import short_list
 from maxdeck.engine.runs import liveness
-from maxdeck.engine.runs.records import Alert, Host
+from maxdeck.engine.runs.records import Alert, HostSample
 from maxdeck.engine.runs.summary import UNSAVED, Summary
 from maxdeck.engine.text import duration, size
 
@@ -28,16 +28,16 @@ RULES = {
 
 
 @dataclass(frozen=True)
-class Situation:
+class RunSnapshot:
     """Holds everything that the health rules look at: a run's summary, hosts and state at one moment."""
 
     summary: Summary
-    hosts: Mapping[int, Host]
+    hosts: Mapping[int, HostSample]
     state: str
     now: float
 
 
-def alerts(situation: Situation) -> list[Alert]:
+def alerts(situation: RunSnapshot) -> list[Alert]:
     """Returns the run's current alerts, errors first."""
     summary = situation.summary
     seen = summary.detector.last_seen
@@ -51,7 +51,7 @@ def alerts(situation: Situation) -> list[Alert]:
     return sorted(found, key=lambda alert: alert.level != "error")
 
 
-def slow_hosts(hosts: Mapping[int, Host]) -> list[int]:
+def slow_hosts(hosts: Mapping[int, HostSample]) -> list[int]:
     """Returns the hosts whose step time or wait for data is well above the median.
 
     Collectives even out step times, so a straggler may show only in its wait for data.
@@ -63,7 +63,7 @@ def slow_hosts(hosts: Mapping[int, Host]) -> list[int]:
     return [n for n, (step, wait) in timed.items() if step > 1.2 * usual_step or wait > usual_wait + 0.1 * usual_step]
 
 
-def silent_hosts(situation: Situation) -> list[int]:
+def silent_hosts(situation: RunSnapshot) -> list[int]:
     """Returns the hosts whose latest sample is stale compared with the run's latest event."""
     newest = situation.summary.updated or 0
     return [number for number, host in situation.hosts.items() if newest - host.time > liveness.STALE_SECONDS]
@@ -73,7 +73,7 @@ def _named(numbers: list[int]) -> str:
     return short_list(f"host{number}" for number in numbers)
 
 
-def _ending(situation: Situation) -> Iterator[Alert]:
+def _ending(situation: RunSnapshot) -> Iterator[Alert]:
     summary = situation.summary
     again = "from the start" if summary.checkpoint is None else f"from checkpoint {summary.checkpoint}"
     if situation.state == "failed":
@@ -88,7 +88,7 @@ def _ending(situation: Situation) -> Iterator[Alert]:
         yield Alert(rule="stale heartbeat", level="error", text=f"{text}, and logged no end.", advice=advice)
 
 
-def _silence(situation: Situation) -> Iterator[Alert]:
+def _silence(situation: RunSnapshot) -> Iterator[Alert]:
     summary = situation.summary
     now = situation.now
     advice = "Check that the host is up and can write to the run's folder, and that its process is not suspended."
@@ -103,7 +103,7 @@ def _silence(situation: Situation) -> Iterator[Alert]:
         yield Alert(rule="stalled", level="error", text=text, advice=advice)
 
 
-def _starved(situation: Situation) -> Iterator[Alert]:
+def _starved(situation: RunSnapshot) -> Iterator[Alert]:
     pace = situation.summary.detector.pace[1:]
     total = sum(step.step_seconds for step in pace)
     waited = sum(step.data_seconds for step in pace)
@@ -113,13 +113,13 @@ def _starved(situation: Situation) -> Iterator[Alert]:
         yield Alert(rule="starved of data", level="warning", text=text, advice=advice)
 
 
-def _slow(situation: Situation) -> Iterator[Alert]:
+def _slow(situation: RunSnapshot) -> Iterator[Alert]:
     if slow := slow_hosts(situation.hosts):
         advice = "Every step waits for it. Look for other work, a slow disk or a hot chip there, or replace it."
         yield Alert(rule="slow host", level="warning", text=f"Slower than the rest: {_named(slow)}.", advice=advice)
 
 
-def _memory(situation: Situation) -> Iterator[Alert]:
+def _memory(situation: RunSnapshot) -> Iterator[Alert]:
     hosts = situation.hosts.items()
     if full := [number for number, host in hosts if (host.chip_memory_share or 0) > 0.98]:
         advice = "Use remat_policy=full, or a smaller batch with more gradient_accumulation_steps."
@@ -133,7 +133,7 @@ def _memory(situation: Situation) -> Iterator[Alert]:
         )
 
 
-def _disk(situation: Situation) -> Iterator[Alert]:
+def _disk(situation: RunSnapshot) -> Iterator[Alert]:
     needed = max([2**30, *(2 * (saved.bytes or 0) for saved in situation.summary.saves[-1:])])
     free = {n: host.disk_free for n, host in situation.hosts.items() if host.disk_free is not None}
     if free and min(free.values()) < needed:

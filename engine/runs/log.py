@@ -51,9 +51,9 @@ class EventLog:
     def __init__(
         self, run: RunFolder, watchers: Sequence[Watcher] = (), sinks: Sequence[Watcher] = (), host: int = 0
     ) -> None:
-        self.chores: list[Callable[[], None]] = []
+        self.periodic_tasks: list[Callable[[], None]] = []
         self.run = run
-        self.followers: list[Callable[[RunFolder], None]] = []
+        self.move_listeners: list[Callable[[RunFolder], None]] = []
         self._start_line = b""
         self._segment_bytes = SEGMENT_BYTES if run == run.local else BUCKET_SEGMENT_BYTES
         self._run = run = run.local
@@ -113,7 +113,7 @@ class EventLog:
             self._displaced_at = None
             if self._watch:
                 self._watch.run = self._run
-        for follower in self.followers:
+        for follower in self.move_listeners:
             follower(run)
 
     def _copy_open_segment(self) -> None:
@@ -179,7 +179,7 @@ class EventLog:
     def _run_thread(self) -> None:
         while not self._closing.wait(0.25):
             with contextlib.suppress(OSError):  # Such as a full disk, which `emit` reports.
-                for chore in self.chores if self.is_in_place() else ():
+                for chore in self.periodic_tasks if self.is_in_place() else ():
                     chore()
                 if time.monotonic() - self._emitted_at > HEARTBEAT_SECONDS:
                     self.emit("heartbeat")

@@ -32,19 +32,19 @@ SYNC_SECONDS = 5  # A network file system may show a new file late.
 _WAITING = re.compile(r"\.host([0-9]+)-at-([0-9]+)")
 
 
-class Mark(NamedTuple):
+class Heartbeat(NamedTuple):
     """Holds one host's heartbeat. Its string form is the name of the marker file."""
 
     host: int
     written: int
     state: str
-    team: int  # The last process group that it belonged to, or knew of when it arrived.
+    group: int  # The last process group that it belonged to, or knew of when it arrived.
 
     def __str__(self) -> str:
         return "host" + "-".join(map(str, self))
 
 
-class Team(NamedTuple):
+class ProcessGroup(NamedTuple):
     """Holds the hosts of one start of the job, and the address of their coordinator."""
 
     number: int
@@ -52,17 +52,17 @@ class Team(NamedTuple):
     address: str
 
 
-class Roster:
+class Membership:
     """Holds one host's view of the other hosts of an elastic run, and publishes its own state."""
 
     def __init__(self, run: Path, host: int, silence_seconds: int) -> None:
         self.pause = 2.0 if buckets.in_bucket(run) else 0.5
-        self.newest_team = 0
+        self.newest_group = 0
         self._run = run
         self._folder = run / ".hosts"
         self._host = host
         self._max_silent_listings = max(_MIN_LISTINGS, silence_seconds / self.pause)
-        self._marks: dict[int, Mark] = {}
+        self._marks: dict[int, Heartbeat] = {}
         self._silences: dict[int, int] = {}
         self._listings = 0
         self._own = ""
@@ -70,15 +70,15 @@ class Roster:
             self._read_markers()
             self._initial_marks = {*self._marks.values()}  # These may be left from an earlier job.
             self._refuse_duplicate_host()
-            self._post("waiting", self.newest_team, [*buckets.entries(self._folder)])
+            self._post("waiting", self.newest_group, [*buckets.entries(self._folder)])
 
-    def beat(self, state: State, team: int) -> None:
+    def beat(self, state: State, group: int) -> None:
         """Reads the other hosts' heartbeats, and writes this host's."""
         with suppress(OSError):
             names = self._read_markers()
             if self._own not in names:
                 raise JobError(f"{self._run} has been moved or deleted.")
-            self._post(state, team, names)
+            self._post(state, group, names)
 
     @property
     def present(self) -> set[int]:
@@ -100,52 +100,52 @@ class Roster:
         """Returns whether a host has reported, since this one started, that the run is finished."""
         return any(x.state == "done" and x not in self._initial_marks for x in self._marks.values())
 
-    def has_ended(self, team: Team) -> bool:
+    def has_ended(self, group: ProcessGroup) -> bool:
         """Returns whether a newer process group exists, or a member of this one has stopped training."""
-        marks = (self._marks[host] for host in team.hosts if host in self._marks)
-        return self.newest_team > team.number or any(x.team >= team.number and x.state != "training" for x in marks)
+        marks = (self._marks[host] for host in group.hosts if host in self._marks)
+        return self.newest_group > group.number or any(x.group >= group.number and x.state != "training" for x in marks)
 
-    def silent(self, team: Team) -> list[int]:
+    def silent(self, group: ProcessGroup) -> list[int]:
         """Returns the members of a process group whose heartbeat has stopped."""
-        return [host for host in team.hosts if self._silences.get(host, 0) >= self._max_silent_listings]
+        return [host for host in group.hosts if self._silences.get(host, 0) >= self._max_silent_listings]
 
-    def read_team(self) -> Team | None:
+    def read_group(self) -> ProcessGroup | None:
         """Returns the newest process group, or None if it cannot be read yet."""
         with suppress(OSError, ValueError):  # It may be half written.
-            return Team(*json.loads(buckets.read_whole(self._folder / f"team{self.newest_team}")))
+            return ProcessGroup(*json.loads(buckets.read_whole(self._folder / f"team{self.newest_group}")))
         return None
 
-    def form_team(self, hosts: list[int], address: str) -> None:
+    def form_group(self, hosts: list[int], address: str) -> None:
         """Proposes the next process group. If two hosts try at once, the next listing shows which one won."""
-        path = self._folder / f"team{self.newest_team + 1}"
-        content = json.dumps(Team(self.newest_team + 1, hosts, address)).encode()
+        path = self._folder / f"team{self.newest_group + 1}"
+        content = json.dumps(ProcessGroup(self.newest_group + 1, hosts, address)).encode()
         with suppress(OSError):
             if buckets.in_bucket(path):
                 buckets.put(path, content, only_if_new=True)
             else:
                 with path.open("xb") as file:
                     file.write(content)
-            buckets.remove(self._folder / f"team{self.newest_team - 1}")
+            buckets.remove(self._folder / f"team{self.newest_group - 1}")
 
-    def _recent(self) -> list[Mark]:
+    def _recent(self) -> list[Heartbeat]:
         return [mark for host, mark in self._marks.items() if self._silences[host] < self._max_silent_listings]
 
-    def _fresh(self) -> list[Mark]:
+    def _fresh(self) -> list[Heartbeat]:
         return [mark for mark in self._recent() if mark not in self._initial_marks]
 
     def _read_markers(self) -> list[str]:
         names = [*buckets.entries(self._folder)]
-        marks = sorted(Mark(int(x[1]), int(x[2]), x[3], int(x[4])) for x in map(_MARK.fullmatch, names) if x)
+        marks = sorted(Heartbeat(int(x[1]), int(x[2]), x[3], int(x[4])) for x in map(_MARK.fullmatch, names) if x)
         marks_now = self._marks | {mark.host: mark for mark in marks}
         for host, mark in marks_now.items():
             self._silences[host] = self._silences[host] + 1 if mark == self._marks.get(host) else 0
         self._marks = marks_now
         self._listings += 1
-        self.newest_team = max([self.newest_team, *(int(x[1]) for x in map(_TEAM.fullmatch, names) if x)])
+        self.newest_group = max([self.newest_group, *(int(x[1]) for x in map(_TEAM.fullmatch, names) if x)])
         return names
 
-    def _post(self, state: State, team: int, names: list[str]) -> None:
-        name = str(Mark(self._host, time.time_ns(), state, team))
+    def _post(self, state: State, group: int, names: list[str]) -> None:
+        name = str(Heartbeat(self._host, time.time_ns(), state, group))
         write_file(self._folder / name, [b""])
         self._own = name
         for earlier in names:
@@ -175,7 +175,7 @@ def _mark(path: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def waiting(folder: Path, host: int, hosts: int) -> Iterator[Callable[[], list[int]]]:
+def announce_waiting(folder: Path, host: int, hosts: int) -> Iterator[Callable[[], list[int]]]:
     """Marks this host as waiting, and yields a function that lists the hosts that are not.
 
     A marker has a date, since a kill leaves it behind.
@@ -194,12 +194,12 @@ def waiting(folder: Path, host: int, hosts: int) -> Iterator[Callable[[], list[i
         yield absent
 
 
-def proof(folder: Path) -> contextlib.AbstractContextManager[str]:
+def shared_folder_marker(folder: Path) -> contextlib.AbstractContextManager[str]:
     """Returns a context that creates a uniquely named file in the folder and yields its name, for others to find."""
     return _mark(folder / f".shared-{uuid.uuid4().hex}")
 
 
-def appears(folder: Path, name: str) -> bool:
+def wait_for_file(folder: Path, name: str) -> bool:
     """Returns whether a file that another host wrote shows up here within `SYNC_SECONDS`."""
     deadline = time.monotonic() + SYNC_SECONDS
     while not (folder / name).exists():

@@ -14,11 +14,11 @@ def _shortened(value: Any) -> str:
     return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "..."
 
 
-Words = Annotated[str, BeforeValidator(_shortened)]
+SafeText = Annotated[str, BeforeValidator(_shortened)]
 Name = Annotated[str, BeforeValidator(lambda value: one_line(value)[:200])]
 Amount = Annotated[float, Field(ge=0, lt=2**62)]
 Whole = Annotated[int, Field(ge=0, lt=2**62)]
-Moment = Annotated[float, Field(ge=0, lt=2**35)]  # Unix seconds.
+Timestamp = Annotated[float, Field(ge=0, lt=2**35)]  # Unix seconds.
 Level = Literal["info", "warning", "error"]
 
 
@@ -33,11 +33,11 @@ class Process(Record):
 
     host: Name
     pid: Annotated[int, Field(gt=0, lt=2**31)]
-    started: Moment
+    started: Timestamp
     namespace: Name = ""  # The boot and PID namespace in which the pid is valid.
 
 
-class Facts(Record):
+class JobFacts(Record):
     """Holds what the latest start event said about the job."""
 
     model: Name = ""
@@ -55,29 +55,29 @@ class Facts(Record):
 class LogLine(Record):
     """Holds one line of the dashboard's log."""
 
-    time: Moment
+    time: Timestamp
     level: Level = "info"
-    text: Words
+    text: SafeText
 
 
-class Saved(Record):
+class SavedCheckpoint(Record):
     """Describes one saved checkpoint: its step, and the time and bytes that it took."""
 
     step: Whole
-    time: Moment
+    time: Timestamp
     seconds: Amount | None = None
     bytes: Whole | None = None
 
 
-class Sample(Record):
+class TextSample(Record):
     """Holds a text that the model generated during the run."""
 
     step: Whole | None = None
-    prompt: Words = ""
-    text: Words
+    prompt: SafeText = ""
+    text: SafeText
 
 
-class Table(Record):
+class LoggedTable(Record):
     """Holds a logged table, cut to 32 columns and 128 rows."""
 
     step: Whole | None = None
@@ -85,7 +85,7 @@ class Table(Record):
     rows: Annotated[list[list[float | Name]], BeforeValidator(lambda rows: [row[:32] for row in rows[:128]])]
 
 
-class Memory(Record):
+class MemorySample(Record):
     """Holds memory use in bytes. Here and in the subclasses, None means "not reported", never zero."""
 
     memory_used: Amount | None = None
@@ -97,22 +97,22 @@ class Memory(Record):
         return share(self.memory_used, self.memory_total)
 
 
-class Chip(Memory):
+class ChipSample(MemorySample):
     """Holds one sample of a device's memory and utilization."""
 
     utilization: Amount | None = None  # The share of the time that it was busy.
 
 
-class Host(Memory):
+class HostSample(MemorySample):
     """Holds one sample of a host's resource use, and of its devices'."""
 
-    time: Moment
+    time: Timestamp
     hostname: Name = ""
     step_seconds: Amount | None = None
     data_seconds: Amount | None = None
     cpu: Amount | None = None
     disk_free: Amount | None = None
-    chips: Annotated[list[Chip], Field(max_length=512)] = []
+    chips: Annotated[list[ChipSample], Field(max_length=512)] = []
 
     @property
     def chip_memory_share(self) -> float | None:
@@ -125,8 +125,8 @@ class Alert(Record):
 
     rule: Name
     level: Level
-    text: Words
-    advice: Words
+    text: SafeText
+    advice: SafeText
     step: Whole | None = None  # The step of an incident. A lasting condition has none.
 
 

@@ -119,7 +119,7 @@ def chip_usage(probes: Sequence[Probe | None], count: int) -> list[Reading]:
     return chips
 
 
-class Sampler:
+class ResourceMonitor:
     """Logs a "devices" event every few seconds, with resource use and the recent step times.
 
     It has a thread of its own, because a driver that hangs must not stop the heartbeat.

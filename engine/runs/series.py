@@ -12,7 +12,7 @@ MAX_SPANS = 512
 _LARGEST = 1e300  # Beyond this, sums and axes would overflow.
 
 
-class Span(NamedTuple):
+class StepSpan(NamedTuple):
     """Summarises a metric's values over consecutive steps."""
 
     first: int
@@ -28,12 +28,14 @@ class Span(NamedTuple):
         """Returns the mean of the finite values, or NaN if there are none."""
         return self.total / self.finite if self.finite else math.nan
 
-    def joined(self, later: "Span") -> "Span":
+    def joined(self, later: "StepSpan") -> "StepSpan":
         """Returns the span that covers this one and the next."""
         low = min(self.low, later.low)
         high = max(self.high, later.high)
         total = self.total + later.total
-        return Span(self.first, later.last, low, high, total, self.finite + later.finite, self.broken + later.broken)
+        return StepSpan(
+            self.first, later.last, low, high, total, self.finite + later.finite, self.broken + later.broken
+        )
 
 
 @dataclass(slots=True)  # Not a Record: setting a field of one is slow, and this is done for each metric of each step.
@@ -43,7 +45,7 @@ class Series:
     No span crosses a step that the run may resume from, so a resume can cut the series exactly.
     """
 
-    spans: list[Span] = field(default_factory=list)
+    spans: list[StepSpan] = field(default_factory=list)
     stride: Annotated[int, Field(gt=0)] = 1
     latest: float | None = None
 
@@ -52,7 +54,7 @@ class Series:
         self.latest = value
         is_finite = -_LARGEST < value < _LARGEST
         values = (value, value, value, 1, 0) if is_finite else (math.inf, -math.inf, 0.0, 0, 1)
-        self._append(Span(step, step, *values), resume_steps)
+        self._append(StepSpan(step, step, *values), resume_steps)
         while len(self.spans) > MAX_SPANS:
             spans = self.spans
             self.spans = []
@@ -67,11 +69,11 @@ class Series:
             is_exact = self.spans and self.spans[-1].first == self.spans[-1].last
             self.latest = self.spans[-1].mean if is_exact else None
 
-    def nearest(self, step: float) -> Span | None:
+    def nearest(self, step: float) -> StepSpan | None:
         """Returns the span closest to a step, or None if the series is empty."""
         return min(self.spans, key=lambda span: max(span.first - step, step - span.last), default=None)
 
-    def _append(self, span: Span, resume_steps: Sequence[int]) -> None:
+    def _append(self, span: StepSpan, resume_steps: Sequence[int]) -> None:
         spans = self.spans
         start = spans[-1].first if spans else -1
         stride = min(self.stride, 1 + start // 8)  # The first steps stay apart, for a log axis.

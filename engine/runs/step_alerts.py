@@ -18,14 +18,14 @@ _REFRESH = 16  # Medians are slow, and move slowly.
 _KEPT = 100
 
 
-class Pace(NamedTuple):
+class StepTime(NamedTuple):
     """Holds one step's duration, and how much of it was spent waiting for data."""
 
     step_seconds: float
     data_seconds: float
 
 
-class Limit(Record):
+class MetricBaseline(Record):
     """Tracks the median and the scaled median absolute deviation of a metric's latest values."""
 
     values: list[float] = []
@@ -41,21 +41,21 @@ class Limit(Record):
             self.deviation = 1.4826 * statistics.median(abs(seen - usual) for seen in self.values)
 
 
-class Detector(Record):
+class IncidentDetector(Record):
     """Watches steps and compiles for incidents, such as loss spikes. It is stored in the summary."""
 
     incidents: list[Alert] = []
-    loss: Limit = Limit()
-    grad_norm: Limit = Limit()
-    pace: list[Pace] = []
+    loss: MetricBaseline = MetricBaseline()
+    grad_norm: MetricBaseline = MetricBaseline()
+    pace: list[StepTime] = []
     compiled_at: dict[Name, list[int]] = {}
     last_seen: dict[str, int] = {}  # The latest step at which each rule held.
 
     def restart(self, step: int) -> None:
         """Forgets the statistics, and the incidents from `step` on."""
         self.incidents = [incident for incident in self.incidents if (incident.step or 0) < step]
-        self.loss = Limit()
-        self.grad_norm = Limit()
+        self.loss = MetricBaseline()
+        self.grad_norm = MetricBaseline()
         self.pace = []
         self.compiled_at = {}
         self.last_seen = {}
@@ -64,7 +64,7 @@ class Detector(Record):
         """Checks one step's metrics for skips, non-finite values and spikes."""
         seconds = values.get("step_seconds", -1)
         if 0 <= seconds < 2**32:
-            self.pace.append(Pace(seconds, min(seconds, max(0, values.get("data_seconds", 0)))))
+            self.pace.append(StepTime(seconds, min(seconds, max(0, values.get("data_seconds", 0)))))
             del self.pace[:-WINDOW]
         loss = values.get("loss")
         norm = values.get("grad_norm")

@@ -16,7 +16,7 @@ _STEP = re.compile(rb'\{"type":"step","step":(\d+),')
 
 
 @dataclass
-class Detail:
+class StepRange:
     """Holds some metrics over the steps from `first` to `last`."""
 
     names: frozenset[str]
@@ -42,7 +42,9 @@ class Detail:
             series.cut(step)
 
 
-def read_detail(run: RunFolder, summary: Summary, names: frozenset[str], first: float, last: float) -> Detail | None:
+def read_step_range(
+    run: RunFolder, summary: Summary, names: frozenset[str], first: float, last: float
+) -> StepRange | None:
     """Reads a range of steps, as far as the summary has read the log. Returns None if that is too much."""
     files = [(name, file.bytes, *file.steps) for name, file in summary.files.items() if file.steps]
     if sum(size for _, size, low, high in files if low <= last and high >= first) > MAX_BYTES:
@@ -52,7 +54,7 @@ def read_detail(run: RunFolder, summary: Summary, names: frozenset[str], first: 
         match = _STEP.match(line)
         return not match or first <= int(match[1]) <= last
 
-    detail = Detail(names, first, last)
+    detail = StepRange(names, first, last)
     for name, size, low, high in files:
         if low <= last and high >= first:
             lines = read_range(run.events / MAIN_WRITER / name, 0, size).splitlines()

@@ -5,23 +5,23 @@ from typing import Literal
 
 from maxdeck.engine.runs import event_text
 from maxdeck.engine.runs.events import Event, scalars
-from maxdeck.engine.runs.goodput import Ledger
+from maxdeck.engine.runs.goodput import Goodput
 from maxdeck.engine.runs.records import (
     Alert,
-    Facts,
-    Host,
+    HostSample,
+    JobFacts,
+    LoggedTable,
     LogLine,
-    Moment,
     Name,
     Record,
-    Sample,
-    Saved,
-    Table,
+    SafeText,
+    SavedCheckpoint,
+    TextSample,
+    Timestamp,
     Whole,
-    Words,
 )
 from maxdeck.engine.runs.series import Series
-from maxdeck.engine.runs.step_alerts import Detector
+from maxdeck.engine.runs.step_alerts import IncidentDetector
 from maxdeck.engine.text import one_line, printable
 
 FINAL_STATES = ("done", "stopped", "failed")
@@ -35,7 +35,7 @@ SCORES = "score/"  # The prefix of the series that hold checkpoints' scores.
 MarkKind = Literal["eval", "checkpoint", "restart", "skipped"]
 
 
-class Covered(Record):
+class LogFileProgress(Record):
     """Records how much of one file of the log is folded in, and which steps it holds."""
 
     bytes: Whole = 0
@@ -47,27 +47,27 @@ class Summary(Record):
     """Holds all that monitors show of a run. Its JSON form is summary.json."""
 
     format: Literal[1] = 1
-    facts: Facts = Facts()
+    facts: JobFacts = JobFacts()
     state: Name = "starting"
-    reason: Words | None = None
+    reason: SafeText | None = None
     is_stopped_by_input: bool = False  # The latest attempt failed on a bad row, or on other bad input.
     steps_done: Whole = 0
     attempts: Whole = 0
-    began: Moment | None = None
-    updated: Moment | None = None
-    progressed: Moment | None = None  # The latest step or change of state.
+    began: Timestamp | None = None
+    updated: Timestamp | None = None
+    progressed: Timestamp | None = None  # The latest step or change of state.
     series: dict[Name, Series] = {}
     marks: dict[MarkKind, list[Whole]] = {}
-    saves: list[Saved] = []
+    saves: list[SavedCheckpoint] = []
     local_saves: dict[Whole, Name] = {}  # The latest two, each with the token in its record.
     unsaved: Alert | None = None
     log: list[LogLine] = []
-    samples: dict[Name, list[Sample]] = {}
-    tables: dict[Name, Table] = {}
-    host: Host | None = None
-    ledger: Ledger = Ledger()  # The goodput record. The field's name is part of the stored format.
-    detector: Detector = Detector()
-    files: dict[str, Covered] = {}
+    samples: dict[Name, list[TextSample]] = {}
+    tables: dict[Name, LoggedTable] = {}
+    host: HostSample | None = None
+    ledger: Goodput = Goodput()  # The goodput record. The field's name is part of the stored format.
+    detector: IncidentDetector = IncidentDetector()
+    files: dict[str, LogFileProgress] = {}
     damaged_lines: Whole = 0
 
     @property
@@ -128,32 +128,32 @@ class Summary(Record):
                 self._mark("eval", event["step"])
                 self._record(*points_of(event))
             case "checkpoint":
-                self.saves = [*self.saves[1 - MAX_MARKS :], Saved(**event)]
+                self.saves = [*self.saves[1 - MAX_MARKS :], SavedCheckpoint(**event)]
                 self._mark("checkpoint", event["step"])
                 self.unsaved = None
             case "local_checkpoint":
-                saves = [*self.local_saves.items(), (Saved(**event).step, one_line(event["token"]))]
+                saves = [*self.local_saves.items(), (SavedCheckpoint(**event).step, one_line(event["token"]))]
                 self.local_saves = dict(saves[-2:])
             case "alert" if event.get("rule") == UNSAVED:
                 self.unsaved = Alert(**event)
             case "compiled":
                 self.detector.see_compile(self.steps_done, printable(event.get("name", "train_step")))
             case "devices":
-                self.host = Host(**event)
+                self.host = HostSample(**event)
                 if self.steps_done:
                     self._record(self.steps_done - 1, _usage(self.host))
             case "sample":
                 if name := _admitted_name(self.samples, event.get("name", "sample")):
-                    self.samples[name] = [*self.samples.get(name, [])[1 - MAX_SAMPLES :], Sample(**event)]
+                    self.samples[name] = [*self.samples.get(name, [])[1 - MAX_SAMPLES :], TextSample(**event)]
             case "table":
                 if name := _admitted_name(self.tables, event.get("name", "table")):
-                    self.tables[name] = Table(**event)
-        if described := event_text.tell(event):
+                    self.tables[name] = LoggedTable(**event)
+        if described := event_text.describe_event(event):
             self.log.append(LogLine(time=time, level=described[0], text=described[1]))
             del self.log[:-MAX_LOG_LINES]
 
     def _start(self, event: Event, time: float) -> None:
-        facts = Facts(**event)
+        facts = JobFacts(**event)
         launched = max(min(facts.process.started, time) if facts.process else time, self.updated or 0)
         if self.updated and self.state != "done":  # The time before a finished run is extended is no loss.
             self.ledger.spend("down", launched - self.updated)
@@ -216,7 +216,7 @@ def points_of(event: Event) -> tuple[int, dict[str, float]]:
     return event["step"], {prefix + name: value for name, value in scalars(event).items()}
 
 
-def _usage(host: Host) -> dict[str, float]:
+def _usage(host: HostSample) -> dict[str, float]:
     busy = [chip.utilization for chip in host.chips if chip.utilization is not None]
     values = {
         "chips/memory": host.chip_memory_share,

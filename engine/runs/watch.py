@@ -12,9 +12,9 @@ from typing import NamedTuple
 from maxdeck.engine.runs import health, liveness
 from maxdeck.engine.runs.events import MAIN_WRITER, MAX_LINE_BYTES, Event, Segment, as_segments, decode, segments
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.records import Alert, Host
+from maxdeck.engine.runs.records import Alert, HostSample
 from maxdeck.engine.runs.scores import by_step, read_scores
-from maxdeck.engine.runs.summary import Covered, Summary
+from maxdeck.engine.runs.summary import LogFileProgress, Summary
 from maxdeck.engine.storage.buckets import failures_as_os_errors, file_sizes, in_bucket, read_range
 
 HOSTS_SECONDS = 4
@@ -23,7 +23,7 @@ _MAX_PARALLEL_READS = 32
 _ENDING_BYTES = 16
 
 
-class Chunk(NamedTuple):
+class EventChunk(NamedTuple):
     """Holds the events read from one log file up to the offset `end`, with a checksum of the last bytes."""
 
     file: str
@@ -33,12 +33,12 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class News:
+class WatchUpdate:
     """Holds the result of one poll of the run's folder."""
 
     summary: Summary | None = None  # If set, it replaces the watcher's summary.
-    chunks: list[Chunk] = field(default_factory=list)
-    hosts: dict[int, Host] | None = None
+    chunks: list[EventChunk] = field(default_factory=list)
+    hosts: dict[int, HostSample] | None = None
     scores: dict[str, Event | None] = field(default_factory=dict)
     unread_bytes: int = 0
     trouble: str | None = None
@@ -60,13 +60,13 @@ class Watch:
         self.trouble: str | None = None  # Why the folder cannot be read now.
         self.unread_bytes = 0
         self._is_loaded = self._seemed_dead = False
-        self._other_hosts: dict[int, Host] = {}
+        self._other_hosts: dict[int, HostSample] = {}
         self._host_files: dict[int, Segment] = {}
         self._scores: dict[str, Event | None] = {}
         self._hosts_read_at = self._scores_read_at = -math.inf
 
     @property
-    def hosts(self) -> dict[int, Host]:
+    def hosts(self) -> dict[int, HostSample]:
         """Returns the latest resource sample of each host in the current attempt."""
         facts = self.summary.facts
         began = facts.process.started if facts.process and self.summary.attempts > 1 else 0  # Of this attempt.
@@ -83,9 +83,9 @@ class Watch:
         """Returns whether to fetch again at once: the log has more, or a crash needs confirming."""
         return not self.trouble and (self.unread_bytes > 0 or (self._seemed_dead and self.state != "crashed"))
 
-    def situation(self) -> health.Situation:
+    def situation(self) -> health.RunSnapshot:
         """Returns the input of the health rules, as of now."""
-        return health.Situation(self.summary, self.hosts, self.state, time.time())
+        return health.RunSnapshot(self.summary, self.hosts, self.state, time.time())
 
     def catch_up(self) -> "Watch":
         """Reads to the end of the log, and returns this watcher."""
@@ -94,14 +94,16 @@ class Watch:
             self.take(self.fetch())
         return self
 
-    def fetch(self) -> News:
+    def fetch(self) -> WatchUpdate:
         """Reads what is new without changing what is shown. A failure is returned as `trouble`."""
         try:
             listed = segments(self.run.events / MAIN_WRITER)
             if not listed:
                 with failures_as_os_errors(self.run.path):
-                    return News(trouble=None if self.summary.updated is None and self.run.events.is_dir() else "gone")
-            news = News(
+                    return WatchUpdate(
+                        trouble=None if self.summary.updated is None and self.run.events.is_dir() else "gone"
+                    )
+            news = WatchUpdate(
                 None if self._is_loaded and self._matches_log(self.summary, listed) else self._stored_summary(listed)
             )
             summary = news.summary or self.summary
@@ -116,9 +118,9 @@ class Watch:
                 self._scores_read_at = time.monotonic()
             return news
         except OSError as error:
-            return News(trouble=error.strerror or str(error))
+            return WatchUpdate(trouble=error.strerror or str(error))
 
-    def take(self, news: News) -> bool:
+    def take(self, news: WatchUpdate) -> bool:
         """Applies the result of `fetch`, and returns whether anything has changed."""
         before = (self.state, self.alerts, self.trouble)
         if news.summary:
@@ -126,7 +128,7 @@ class Watch:
             self._is_loaded = True
             self._scores = {}
         for name, end, ending, events in news.chunks:
-            covered = self.summary.files.setdefault(name, Covered())
+            covered = self.summary.files.setdefault(name, LogFileProgress())
             covered.bytes = end
             covered.ending = ending
             for event in events:
@@ -188,7 +190,7 @@ class Watch:
                     return summary
         return Summary()
 
-    def _read_more(self, summary: Summary, listed: list[Segment], news: News) -> None:
+    def _read_more(self, summary: Summary, listed: list[Segment], news: WatchUpdate) -> None:
         """Reads about one more MiB of the log, so that a display stays responsive while it catches up."""
         budget = MAX_LINE_BYTES
         for segment in listed:
@@ -209,11 +211,13 @@ class Watch:
                     if len(data) < _ENDING_BYTES
                     else zlib.crc32(data[-_ENDING_BYTES:])
                 )
-                news.chunks.append(Chunk(segment.name, start + len(data), ending, list(map(decode, data.splitlines()))))
+                news.chunks.append(
+                    EventChunk(segment.name, start + len(data), ending, list(map(decode, data.splitlines())))
+                )
             budget -= end - start
             news.unread_bytes += segment.size - end if data else 0
 
-    def _read_hosts(self) -> dict[int, Host]:
+    def _read_hosts(self) -> dict[int, HostSample]:
         """Returns the latest resource sample of each other host whose log has grown."""
         sizes: dict[int, dict[str, int]] = {}
         for name, size in file_sizes(self.run.events).items():
@@ -222,14 +226,14 @@ class Watch:
         found = {number: as_segments(sizes[number]) for number in sorted(sizes)}
         grown = {n: files[-1] for n, files in found.items() if files and files[-1] != self._host_files.get(n)}
 
-        def latest(number: int) -> Host | None:
+        def latest(number: int) -> HostSample | None:
             path = self.run.events / f"host{number}" / grown[number].name
             size = grown[number].size
             for line in reversed(read_range(path, max(0, size - _HOST_TAIL_BYTES), size).splitlines()):
                 event = decode(line)
                 if event and event["type"] == "devices":
                     with suppress(ValueError):
-                        return Host(**event)
+                        return HostSample(**event)
             return None
 
         if in_bucket(self.run.path):

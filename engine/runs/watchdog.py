@@ -10,7 +10,7 @@ from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.text import duration
 
-LEAST_SECONDS = 60
+MIN_HANG_SECONDS = 60
 FIRST_STEP_SECONDS = 600
 SAVE_SECONDS = 600
 _LONGEST_TICK = 5  # A longer one means that the process was suspended.
@@ -32,7 +32,7 @@ class Watchdog:
 
     def __call__(self, event: Event) -> None:
         if event["type"] == "step":
-            self._usual_limit = max(LEAST_SECONDS, 10 * (event["step_seconds"] + event.get("rollout_seconds", 0)))
+            self._usual_limit = max(MIN_HANG_SECONDS, 10 * (event["step_seconds"] + event.get("rollout_seconds", 0)))
         if event["type"] in ("step", "state"):
             self._state = event.get("state", self._state)
             self._events_seen += 1

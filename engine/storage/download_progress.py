@@ -9,7 +9,7 @@ from typing import Any
 
 from maxdeck.engine.notices import notice
 
-LEAST_BYTES = 2**23
+MIN_SHOWN_BYTES = 2**23
 NOTICE_SECONDS = 10
 Show = Callable[[str, int, int], None]  # What is going on, how much of it is done, and how much there is.
 
@@ -50,7 +50,7 @@ def progress_of(name: str) -> Iterator[Any]:
         def display(self, *_: Any, **__: Any) -> None:
             done, total = (int(max((getattr(bar, x) or 0 for bar in bars), default=0)) for x in ("n", "total"))
             with lock:
-                if total >= LEAST_BYTES and bars:
+                if total >= MIN_SHOWN_BYTES and bars:
                     shown[:] = shown or [stack.enter_context(display(what))]
                     shown[0](what, min(done, total) // 10**6, total // 10**6)
 

@@ -18,8 +18,8 @@ from maxdeck.engine.errors import JobError
 from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.runs.bucket_sync import Mirror
-from maxdeck.engine.runs.control import Request
+from maxdeck.engine.runs.bucket_sync import BucketSync
+from maxdeck.engine.runs.control import ControlRequest
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.summary import UNSAVED
@@ -144,7 +144,7 @@ class Saver:
         record: Mapping[str, Any],
         files: Mapping[str, bytes],
         log: EventLog,
-        mirror: Mirror | None,
+        mirror: BucketSync | None,
         relocator: Relocator,
     ) -> None:
         run = log.run
@@ -164,7 +164,7 @@ class Saver:
         if config.enable_checkpointing:
             _warn_if_no_room(run, self._size)
             self._open_run_tier(run)
-            log.followers.append(self._open_run_tier)
+            log.move_listeners.append(self._open_run_tier)
         if config.local_checkpoint_period:
             self._local_tier = LocalTier(run, config)
             self._is_local_failing = False
@@ -189,18 +189,18 @@ class Saver:
         self.wait()
         return hosts.from_first(self._retries.is_save_pending)
 
-    def automatic_request(self) -> Request | None:
+    def automatic_request(self) -> ControlRequest | None:
         """Returns a request to retry a failed save, or to save by wall time. Only the first host's clock counts."""
         idle = [name for name, writer in self._writers.items() if writer.is_idle()]
         if "run" not in idle or not hosts.is_first():
             return None
         if not self._retries.is_save_pending:
             is_due = self._timer.is_due and self._has_room_for_timed()
-            return Request("save", is_automatic=True, is_timed=True) if is_due else None
+            return ControlRequest("save", is_automatic=True, is_timed=True) if is_due else None
         self._retries.raise_if_timed_out()
         if self._retries.pause_left or self._is_bucket_silent():
             return None
-        return Request("save", is_automatic=True, is_timed=self._is_timed)
+        return ControlRequest("save", is_automatic=True, is_timed=self._is_timed)
 
     def save(
         self,
@@ -240,7 +240,7 @@ class Saver:
 
     def _open_run_tier(self, run: RunFolder) -> None:
         tier = RunTier(run, self.config, self._mirror, self._log.is_in_place)
-        self._keeper = tier.keeper
+        self._keeper = tier.retention
         self._writers["run"] = CheckpointWriter(
             tier, self._specs, self._files, self._on_saved, self._retries.note_failure
         )

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.runs.bucket_sync import Mirror
-from maxdeck.engine.runs.control import Inbox, Request
+from maxdeck.engine.runs.bucket_sync import BucketSync
+from maxdeck.engine.runs.control import ControlRequest, RequestInbox
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.profiler import Profiler
 from maxdeck.engine.train.signals import StopRequest
@@ -18,10 +18,10 @@ class Requests:
     """Collects the requests to stop, save or profile, and has the hosts agree on them."""
 
     signalled: StopRequest  # This host's own.
-    inbox: Inbox
+    inbox: RequestInbox
     log: EventLog
     profiler: Profiler
-    mirror: Mirror | None = None
+    mirror: BucketSync | None = None
     _is_answered: bool = False
 
     @cached_property
@@ -29,7 +29,7 @@ class Requests:
         """Returns the job's stop request. With several hosts, a signal counts only once all have received it."""
         return self.signalled if hosts.count() == 1 else StopRequest()
 
-    def poll(self, step: int, automatic_save: Request | None) -> list[Request]:
+    def poll(self, step: int, automatic_save: ControlRequest | None) -> list[ControlRequest]:
         """Applies pending stop and profile requests on all hosts. Returns the requests to save."""
         if self.mirror:
             self.mirror.raise_if_lost()
@@ -37,7 +37,7 @@ class Requests:
         if automatic_save:
             own.append(automatic_save)
         if hosts.is_first() and self.log.needs_new_folder():  # A save finds it one.
-            own.append(Request("save", is_automatic=True, is_timed=True))
+            own.append(ControlRequest("save", is_automatic=True, is_timed=True))
         requests = self._agreed(own)
         for request in requests:
             if not request.is_automatic:
@@ -61,7 +61,7 @@ class Requests:
         self._agreed([])
         return bool(self.stop.reason)
 
-    def _agreed(self, requests: list[Request]) -> list[Request]:
+    def _agreed(self, requests: list[ControlRequest]) -> list[ControlRequest]:
         """Exchanges this host's requests and signal with the other hosts, and returns the requests of all."""
         number = self.signalled.signal_number
         own = (requests, number) if requests or number else None
@@ -69,4 +69,4 @@ class Requests:
         for _, signal_number in messages:
             if signal_number:
                 self.stop.note_signal(signal_number)
-        return [Request(*request) for asked, _ in messages for request in asked]
+        return [ControlRequest(*request) for asked, _ in messages for request in asked]

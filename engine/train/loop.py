@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from maxdeck.engine.data.loader.prefetch import Source
+from maxdeck.engine.data.loader.prefetch import BatchSource
 from maxdeck.engine.errors import InputError, JobError, LoaderError
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.checkpointing import Occasion, Saver
@@ -31,7 +31,7 @@ class Loop:
     steps: int
     trainer: Trainer
     frozen: Any
-    source: Source
+    source: BatchSource
     log: EventLog
     meter: MetricsLogger
     evaluator: Evaluator

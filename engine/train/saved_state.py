@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxdeck.engine.checkpoints.opening import Opened
+from maxdeck.engine.checkpoints.opening import OpenedModel
 from maxdeck.engine.checkpoints.restore import read_arrays, restore_group
 from maxdeck.engine.data.loader.distributed import whole_position
 from maxdeck.engine.errors import InputError
@@ -63,7 +63,7 @@ def stored_position(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"batches": checkpoint.record["step"] + 1} | checkpoint.record["data_position"] | bulk
 
 
-def imported_state(trainer: Trainer, other: Opened, seed: int) -> TrainState:
+def imported_state(trainer: Trainer, other: OpenedModel, seed: int) -> TrainState:
     """Returns a state with the weights, optimizer state and step of a checkpoint in another format."""
     slots = {slot: read_arrays(other.slots[slot], specs) for slot, specs in trainer.slot_specs().items()}
     arrays = read_arrays(other.weights, array_specs(trainer.model))

@@ -13,11 +13,11 @@ import psutil
 from maxdeck.engine.checkpoints.huggingface import quantization
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.safetensors import INDEX_FILE, weight_files
-from maxdeck.engine.checkpoints.source_model import Source
+from maxdeck.engine.checkpoints.source_model import SourceModel
 from maxdeck.engine.convert.agreement import LazyWeight, eager_logits, random_media
 from maxdeck.engine.convert.convert import plan_conversion
 from maxdeck.engine.data.media.files import require_reader
-from maxdeck.engine.data.media.placeholders import Prepared, placed
+from maxdeck.engine.data.media.placeholders import PreparedMedia, placed
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, TOKENIZER_FILES, HuggingFaceModel
 from maxdeck.engine.formats.models import StoredModel
@@ -47,7 +47,7 @@ def with_fewer_layers(config: Mapping[str, Any], count: int) -> dict[str, Any]:
     return {**config, **{name: x[:count] for name, x in lists.items() if name != "architectures"}, key: count}
 
 
-def layers_that_fit(source: Source) -> int:
+def layers_that_fit(source: SourceModel) -> int:
     """Returns how many layers can be compared in the free memory.
 
     transformers holds its whole model in float32. maxdeck holds the embeddings, the head and one layer at a time.
@@ -61,7 +61,7 @@ def layers_that_fit(source: Source) -> int:
 
 
 @contextmanager
-def _for_transformers(source: Source, other: StoredModel | None) -> Iterator[HuggingFaceModel]:
+def _for_transformers(source: SourceModel, other: StoredModel | None) -> Iterator[HuggingFaceModel]:
     model = other or source.stored
     if isinstance(model, HuggingFaceModel) and not model.base and not quantization(model):
         names = [file.name for file in weight_files(model)[0]]
@@ -82,7 +82,7 @@ def _for_transformers(source: Source, other: StoredModel | None) -> Iterator[Hug
         yield HuggingFaceModel(model.name, folder)
 
 
-def probe_length(source: Source, asked: int | None) -> int:
+def probe_length(source: SourceModel, asked: int | None) -> int:
     """Returns the sequence length to compare on. By default it exceeds every sliding window that is short."""
     windows = windows_of(source.model_spec)
     positions = source.model_spec.shape.learned_positions
@@ -100,7 +100,7 @@ def probe_length(source: Source, asked: int | None) -> int:
 
 
 def verify(
-    source: Source,
+    source: SourceModel,
     other: StoredModel | None = None,
     *,
     length: int | None = None,
@@ -151,7 +151,8 @@ def _with_media(model_spec: ModelSpec, weights: Reader, theirs: reference.Model,
     ids, inputs = reference.with_media(folder, {kind: random_media(kind) for kind in towers})
     try:
         media = placed(
-            ids[0], [Prepared(name, x.prepare(random_media(kind), None), b"") for kind, (name, x) in towers.items()]
+            ids[0],
+            [PreparedMedia(name, x.prepare(random_media(kind), None), b"") for kind, (name, x) in towers.items()],
         )
     except ValueError:
         return Finding("count of the media's tokens", np.inf)

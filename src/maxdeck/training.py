@@ -17,7 +17,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.preflight import job_problems, placed_run
 from maxdeck.engine.parallel.cluster import connected_hosts, is_elastic
 from maxdeck.engine.parallel.devices import open_devices
-from maxdeck.engine.runs.bucket_sync import held
+from maxdeck.engine.runs.bucket_sync import hold_run_folder
 from maxdeck.engine.runs.events import history
 from maxdeck.engine.runs.folder import find_run
 from maxdeck.engine.runs.watch import Watch
@@ -76,7 +76,7 @@ def train(
             "An elastic job restarts its own process. Run it by `maxdeck train`, or remove elastic_enabled."
         )
     watchers = [on_event] if on_event else []
-    with connected_hosts(place, job.hosts, run.path), held(run) as mirror, ExitStack() as stack:
+    with connected_hosts(place, job.hosts, run.path), hold_run_folder(run) as mirror, ExitStack() as stack:
         if progress:
             watchers.append(stack.enter_context(Progress(Console(stderr=True, force_jupyter=False, highlight=False))))
         devices = open_devices(job.hardware)

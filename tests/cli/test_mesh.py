@@ -23,7 +23,7 @@ from maxdeck.engine.parallel.devices import expected_hardware
 from maxdeck.engine.plan import hardware as chips
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.hardware import find_chip, find_slice, sizes_of
-from maxdeck.engine.plan.per_device import Division, Outline
+from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
 from maxdeck.engine.plan.search import evaluate
 from maxdeck.engine.train.step import Trainer
 from maxdeck.tui.app import MaxdeckApp
@@ -102,7 +102,7 @@ def test_a_candidate_s_overrides_make_that_candidate(keys, name):
     assert times == sorted(times) and all(each["fits"] for each in candidates[: len(times)]) and len(times) > 1
     for each in candidates[:: len(candidates) // 6]:
         config = with_batch(load_job([*keys, *each["overrides"]], lambda _: ()), "tpu", hardware.all_devices)
-        again = evaluate(Outline(manifest_of(config)), config, hardware)
+        again = evaluate(ModelOutline(manifest_of(config)), config, hardware)
         assert again.shape.sizes == each["axes"] and math.prod(each["axes"].values()) == found["devices"]
         assert config.batch.global_batch_size == found["global_batch_size"]
         assert (round(again.memory.total), again.timing.seconds) == pytest.approx(
@@ -115,7 +115,7 @@ def test_it_counts_the_weights_that_a_device_really_gets(mesh):
     architecture = tiny_configs()["deepseek_v3"] | {"num_hidden_layers": 5, "kv_lora_rank": 4096}
     model_spec, config = read_model_spec(architecture), load_job([*TINY, "dataset_type=synthetic"])
     structs = [spec.struct for spec in array_specs(model_spec.build(build(**mesh))).values()]
-    parts = Division(Outline(model_spec.manifest(build())), config, build(**mesh).layout.plan).parts
+    parts = DeviceShare(ModelOutline(model_spec.manifest(build())), config, build(**mesh).layout.plan).parts
     assert sum(part.layers * part.stored for part in parts) == sum(
         math.prod(x.sharding.shard_shape(x.shape)) for x in structs
     )
@@ -158,7 +158,7 @@ def test_a_cpu_s_estimate_has_the_chunk_of_logits_that_its_loss_takes():
     def memory(*keys):
         job = "model_name=qwen3-0.6b", "base_num_decoder_layers=1", "max_target_length=4096", "global_batch_size=1"
         config = with_batch(load_job([*job, "remat_policy=full", *keys], lambda _: ()), "cpu", 1)
-        return evaluate(Outline(manifest_of(config)), config, slice_of("cpu", 1)).memory
+        return evaluate(ModelOutline(manifest_of(config)), config, slice_of("cpu", 1)).memory
 
     assert memory() == memory("loss_chunk_tokens=512") != memory("loss_chunk_tokens=2048")
 
@@ -219,7 +219,7 @@ def test_running_out_of_memory_names_what_would_fit(monkeypatch):
 
 def test_the_screen_follows_the_batch_the_length_and_the_chips():
     config, chosen = load_job(LLAMA, lambda _: ()), []
-    planner = Planner(config, Outline(manifest_of(config)), ())
+    planner = Planner(config, ModelOutline(manifest_of(config)), ())
 
     def rank(asked):
         return planner.rank(asked.hardware, global_batch_size=asked.rows, max_target_length=asked.length)

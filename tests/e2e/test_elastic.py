@@ -17,7 +17,7 @@ from maxdeck.engine.parallel.cluster import ProcessInfo
 from maxdeck.engine.runs import membership
 from maxdeck.engine.runs.events import read_events
 from maxdeck.engine.runs.folder import RunFolder
-from maxdeck.engine.runs.membership import Roster, Team
+from maxdeck.engine.runs.membership import Membership, ProcessGroup
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.storage.buckets import any_path
 from processes import JOB, RUN, assert_as_on_one_host, free_port, place, started, worker
@@ -56,7 +56,7 @@ def test_only_whole_slices_train_and_only_as_many_as_the_keys_allow():
 
 def test_those_that_are_left_are_numbered_anew_and_keep_the_job():
     fleet = fleet_of("global_batch_size=64", "gradient_accumulation_steps=2", "prompt=none", index=7)
-    team = Team(3, [2, 3, 4, 5, 6, 7], "w2:8476")
+    team = ProcessGroup(3, [2, 3, 4, 5, 6, 7], "w2:8476")
     assert fleet.arguments(team) == ["coordinator_address=w2:8476", "num_processes=6", "process_id=5"]
     assert [*fleet.variables(team).values()] == ["3", "2", "w2"]
     Path("sent.yml").write_text(to_yaml(fleet.settings(team)))
@@ -65,20 +65,20 @@ def test_those_that_are_left_are_numbered_anew_and_keep_the_job():
 
 
 def test_a_host_counts_while_it_is_heard_and_one_team_wins():
-    first, second = Roster(RUN, 0, 2), Roster(RUN, 1, 2)
+    first, second = Membership(RUN, 0, 2), Membership(RUN, 1, 2)
     beat(2, first, second)
     assert first.present == second.present == {0, 1}
-    second.form_team([1], "b:1")
-    first.form_team([0, 1], "a:1")
+    second.form_group([1], "b:1")
+    first.form_group([0, 1], "a:1")
     beat(2, first, second, state="training", team=1)
-    assert (team := first.read_team()) == second.read_team() == (1, [1], "b:1")
+    assert (team := first.read_group()) == second.read_group() == (1, [1], "b:1")
     assert first.others_train and not first.has_ended(team) and not first.silent(team)
     beat(5, first)
     assert first.present == {0} and first.silent(team) == [1] and not first.others_train
     second.beat("done", 1)
     beat(1, first)
     assert first.has_ended(team) and first.is_done
-    assert not Roster(RUN, 2, 2).is_done  # It belongs to the next launch.
+    assert not Membership(RUN, 2, 2).is_done  # It belongs to the next launch.
     shutil.rmtree(RUN)
     with pytest.raises(JobError, match="moved or deleted"):
         beat(1, first)
@@ -89,7 +89,7 @@ def test_an_outage_loses_no_host_and_a_second_launch_is_refused(monkeypatch):
     def unreachable(folder):
         raise OSError
 
-    first, second = Roster(RUN, 0, 2), Roster(RUN, 1, 2)
+    first, second = Membership(RUN, 0, 2), Membership(RUN, 1, 2)
     beat(2, first, second)
     with monkeypatch.context() as outage:
         outage.setattr(membership.buckets, "entries", unreachable)
@@ -98,8 +98,8 @@ def test_an_outage_loses_no_host_and_a_second_launch_is_refused(monkeypatch):
     assert first.present == {0, 1}
     monkeypatch.setattr(membership.time, "sleep", lambda _: beat(1, second))
     with pytest.raises(InputError, match="has a host1 already"):
-        Roster(RUN, 1, 2)
-    assert Roster(RUN, 0, 2).present == {0, 1}  # What the first left behind stands still.
+        Membership(RUN, 1, 2)
+    assert Membership(RUN, 0, 2).present == {0, 1}  # What the first left behind stands still.
 
 
 def test_on_one_host_the_keys_say_that_they_do_nothing():

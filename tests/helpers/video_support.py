@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from maxdeck.engine.checkpoints.pipelines import write_pipeline
-from maxdeck.engine.checkpoints.reader import InMemory
+from maxdeck.engine.checkpoints.reader import InMemoryReader
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import tiny_pipeline
 from maxdeck.engine.data.media.video_files import write_video
@@ -46,9 +46,9 @@ def write_tiny(folder, architecture=None, trained=None, shard_bytes=2**30):
     pipeline = read_pipeline(architecture or tiny_pipeline())
     encoders = pipeline.encoders(build())
     frozen = random_weights(encoders) | (canonical_arrays(array_specs(encoders), trained) if trained else {})
-    parts = {"transformer": (InMemory(random_weights(pipeline.build(build()))), pipeline.table("hf"))}
+    parts = {"transformer": (InMemoryReader(random_weights(pipeline.build(build()))), pipeline.table("hf"))}
     for part, table in encoders.tables().items():
-        parts[part] = InMemory({name: x for name, x in frozen.items() if name.startswith(part)}), table
+        parts[part] = InMemoryReader({name: x for name, x in frozen.items() if name.startswith(part)}), table
     with tempfile.TemporaryDirectory() as saved:
         tokenizer().save_pretrained(saved)
         files = {path.name: path.read_bytes() for path in Path(saved).iterdir()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from maxdeck.engine.runs.series import Series
-from maxdeck.engine.runs.step_range import Detail
+from maxdeck.engine.runs.step_range import StepRange
 from maxdeck.engine.runs.summary import SCORES, Summary
 from maxdeck.tui.render.axes import View
 from maxdeck.tui.render.plot import Line, Plot
@@ -26,7 +26,7 @@ def last_step(summaries: Sequence[Summary]) -> int:
     return max([1, *(series.spans[-1].last for one in summaries for series in one.series.values() if series.spans)])
 
 
-def series_of(summary: Summary, detail: Detail | None, name: str) -> Series:
+def series_of(summary: Summary, detail: StepRange | None, name: str) -> Series:
     """Returns a metric's full-resolution series if one has been read, or else its downsampled summary."""
     return (detail.series.get(name) if detail else None) or summary.series.get(name) or Series()
 
@@ -44,7 +44,7 @@ def readout(name: str, series: Series, latest: float | None, cursor: int | None)
     return f"~{format_metric(name, span.mean)} at {span.first}-{span.last}{extremes}{broken}"
 
 
-def metric_chart(summary: Summary, detail: Detail | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:
+def metric_chart(summary: Summary, detail: StepRange | None, name: str, view: View, log_y: bool) -> tuple[Text, Plot]:
     """Returns a metric's title and plot. If evaluation reports the same metric, both are drawn."""
     series = series_of(summary, detail, name)
     colour = _COLOUR_OF.get(name, COLOURS[0])

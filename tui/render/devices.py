@@ -8,14 +8,14 @@ from rich.text import Text
 
 from maxdeck.engine.runs import health
 from maxdeck.engine.runs.event_text import mesh_suffix
-from maxdeck.engine.runs.records import Host, Memory
+from maxdeck.engine.runs.records import HostSample, MemorySample
 from maxdeck.engine.text import size
 from maxdeck.tui.render.status import ABSENT, ago, bar
 
 _RAMP = "▁▂▃▄▅▆▇█"
 
 
-def device_grid(situation: health.Situation, width: int, height: int) -> RenderableType:
+def device_grid(situation: health.RunSnapshot, width: int, height: int) -> RenderableType:
     """Renders each host's memory, utilization and step time, and flags slow and silent hosts."""
     facts = situation.summary.facts
     hosts = situation.hosts
@@ -53,7 +53,7 @@ def _meter(label: str, share: float | None, width: int, colour: str, detail: str
     return Text.assemble((f"{label:>7} ", "dim"), bar(share, width, colour), f" {_percent(share):>4} {detail}")
 
 
-def _in_full(number: int, host: Host | None, flag: str, width: int) -> list[Text]:
+def _in_full(number: int, host: HostSample | None, flag: str, width: int) -> list[Text]:
     name = Text.assemble("\n", (f"host{number}", "bold"), " ")
     if host is None:
         return [name.append("has not reported", "red")]
@@ -61,7 +61,7 @@ def _in_full(number: int, host: Host | None, flag: str, width: int) -> list[Text
     name.append("  ".join([*facts, f"disk free {ABSENT if host.disk_free is None else size(host.disk_free)}"]))
     bar_width = min(max((width - 60) // 2, 4), 60)
 
-    def row(label: str, owner: Memory, busy: float | None) -> Text:
+    def row(label: str, owner: MemorySample, busy: float | None) -> Text:
         used = owner.memory_used
         total = owner.memory_total
         share = owner.memory_share
@@ -83,7 +83,7 @@ def _seconds(seconds: float | None) -> str:
     return f"{seconds:.1f}s" if seconds < 99.95 else f"{seconds:.0f}s"
 
 
-def _in_brief(number: int, host: Host | None, flag: str, digits: int, is_wide: bool) -> Text:
+def _in_brief(number: int, host: HostSample | None, flag: str, digits: int, is_wide: bool) -> Text:
     def level(share: float | None, colour: str) -> tuple[str, str]:
         if is_wide:
             return f"{_percent(share).rstrip('%'):>4}", colour

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from rich.segment import Segment, SegmentLines
 from rich.style import Style
 
-from maxdeck.engine.runs.series import Span
+from maxdeck.engine.runs.series import StepSpan
 from maxdeck.engine.text import figure
 from maxdeck.tui.render.axes import Glyphs, Scale, View
 
@@ -28,14 +28,14 @@ _DOTS: dict[Glyphs, tuple[Sequence[Sequence[int]], str]] = {
     "ascii": (((1,), (2,), (4,)), " '-*.|*|"),
 }
 Cell = tuple[str, str]  # A character and its style.
-Columns = dict[int, Span]
+Columns = dict[int, StepSpan]
 
 
 @dataclass(frozen=True)
 class Line:
     """Holds one series of a plot, and how to draw it."""
 
-    spans: tuple[Span, ...]  # A copy, so that an equal plot is one that looks the same.
+    spans: tuple[StepSpan, ...]  # A copy, so that an equal plot is one that looks the same.
     colour: str
     is_smoothed: bool = True
     has_extremes: bool = True  # Behind the smoothed line. They would hide the other runs of a comparison.
@@ -86,7 +86,7 @@ class Plot:
         rows = [[(gutter, "dim"), *cells] for gutter, cells in zip(gutters, canvas.cells, strict=True)]
         return rows + _x_axis(x_scale, canvas, marks)
 
-    def _y_scale(self, spans: Sequence[Span]) -> Scale | None:
+    def _y_scale(self, spans: Sequence[StepSpan]) -> Scale | None:
         values = [x for span in spans if span.finite for x in (span.low, span.high) if x > 0 or not self.log_y]
         if not values:
             return None
@@ -157,7 +157,7 @@ class _Canvas:
         self.cells[row][start : start + len(text)] = [(character, style) for character in text[: self.width]]
 
 
-def _columns(spans: Sequence[Span], scale: Scale, width: int) -> Columns:
+def _columns(spans: Sequence[StepSpan], scale: Scale, width: int) -> Columns:
     columns: Columns = {}
     for span in spans:
         if span.last >= scale.low and span.first <= scale.high:

@@ -8,14 +8,14 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from maxdeck.engine.runs import health, records
-from maxdeck.engine.runs.goodput import USES, Ledger
+from maxdeck.engine.runs.goodput import USES, Goodput
 from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import duration, figure, printable, size
 from maxdeck.tui.render.status import ABSENT, LEVELS, ago, alert_lines, bar, table
 
 
-def time_report(ledger: Ledger, attempts: int, width: int) -> RenderableType:
+def time_report(ledger: Goodput, attempts: int, width: int) -> RenderableType:
     """Renders a run's goodput, and where its wall-clock time went."""
     if ledger.goodput is None:
         return Text("No time has been logged yet.", "dim")
@@ -125,7 +125,7 @@ def health_report(watch: Watch) -> RenderableType:
     return Group(*parts, Text(), table(("rule", "now", "fires when"), rules))
 
 
-def samples_report(samples: Sequence[records.Sample]) -> Text:
+def samples_report(samples: Sequence[records.TextSample]) -> Text:
     """Renders generated text samples, newest first."""
     return Text("\n\n").join(
         Text.assemble((f"step {sample.step}\n", "dim"), (sample.prompt, "bold"), sample.text)
@@ -133,7 +133,7 @@ def samples_report(samples: Sequence[records.Sample]) -> Text:
     )
 
 
-def table_report(logged: records.Table) -> RenderableType:
+def table_report(logged: records.LoggedTable) -> RenderableType:
     """Renders a table that the job logged."""
     rows = [[cell if isinstance(cell, str) else figure(cell) for cell in row] for row in logged.rows]
     return Group(Text(f"step {logged.step}", "dim"), table(logged.columns, rows))

@@ -8,7 +8,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from maxdeck.engine.checkpoints.listing import PARTS, Entry, Listing
+from maxdeck.engine.checkpoints.listing import PARTS, Listing, TensorEntry
 from maxdeck.engine.checkpoints.reader import indices, pattern
 from maxdeck.engine.text import count, figure, one_line, size
 
@@ -24,7 +24,7 @@ class Node:
     """Holds a branch or leaf and all tensors below it. A leaf's tensors differ only in their layer or expert."""
 
     label: str
-    entries: list[Entry]
+    entries: list[TensorEntry]
     children: list["Node"] = field(default_factory=list)
 
     @cached_property
@@ -55,18 +55,18 @@ def spans(numbers: Iterable[int]) -> str:
     return ",".join(listed if len(listed) < 5 else [*listed[:2], "..", listed[-1]])
 
 
-def folded(entries: Sequence[Entry]) -> list[Node]:
+def folded(entries: Sequence[TensorEntry]) -> list[Node]:
     """Builds the tree, merging tensors that differ only in their layer or expert index."""
-    alike: dict[tuple[object, ...], list[Entry]] = {}
+    alike: dict[tuple[object, ...], list[TensorEntry]] = {}
     for entry in entries:
         alike.setdefault((pattern(entry.key), entry.shape, entry.dtype, entry.sharding), []).append(entry)
     groups = [(str(kind[0]).split("."), group) for kind, group in sorted(alike.items())]
     return _branches([(parts, group, [*zip(*(indices(e.key) for e in group), strict=True)]) for parts, group in groups])
 
 
-def _branches(groups: list[tuple[list[str], list[Entry], list[tuple[int, ...]]]], depth: int = 0) -> list[Node]:
+def _branches(groups: list[tuple[list[str], list[TensorEntry], list[tuple[int, ...]]]], depth: int = 0) -> list[Node]:
     """Builds one level of the tree. A group is its pattern's parts, its tensors, and the indices for each `*`."""
-    by_name: dict[tuple[str, int], list[tuple[list[str], list[Entry], list[tuple[int, ...]]]]] = {}
+    by_name: dict[tuple[str, int], list[tuple[list[str], list[TensorEntry], list[tuple[int, ...]]]]] = {}
     for position, group in enumerate(groups):
         is_leaf = len(group[0]) == depth + 1
         by_name.setdefault((group[0][depth], position if is_leaf else -1), []).append(group)
@@ -109,7 +109,7 @@ def facts(listing: Listing) -> dict[str, str]:
     return {name: one_line(value) for name, value in shown.items() if value is not None}
 
 
-def totals(entries: Sequence[Entry]) -> dict[str, dict[str, int]]:
+def totals(entries: Sequence[TensorEntry]) -> dict[str, dict[str, int]]:
     """Returns the parameters and bytes of each part of a checkpoint that is not empty."""
     parts = {part: {"parameters": 0, "bytes": 0} for part in PARTS}
     for (part, parameters, taken), many in Counter(map(attrgetter("part", "parameters", "bytes"), entries)).items():

@@ -14,7 +14,7 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer, Input, Tree
 from textual.widgets.tree import TreeNode
 
-from maxdeck.engine.checkpoints.listing import Entry, Listing
+from maxdeck.engine.checkpoints.listing import Listing, TensorEntry
 from maxdeck.engine.checkpoints.reader import indices
 from maxdeck.engine.checkpoints.statistics import Difference, Statistics, statistics
 from maxdeck.engine.errors import InputError
@@ -211,7 +211,7 @@ def _keys(node: Node) -> tuple[str, ...]:
 def _facts(node: Node) -> dict[str, str]:
     rows = {"tensors": f"{len(node.entries):,}"}
     if node.entries and not node.children:
-        first: Entry = node.entries[0]
+        first: TensorEntry = node.entries[0]
         rows = {"key": one_line(first.key)} if len(node.entries) == 1 else rows
         rows |= {"shape": str(first.shape), "dtype": first.dtype, "sharding": first.sharding or "whole"}
     return rows | {"parameters": count(sum(entry.parameters for entry in node.entries)), "bytes": size(node.bytes)}

@@ -137,7 +137,7 @@ class Dashboard(Screen[None]):
         async def send(is_confirmed: bool | None) -> None:
             try:
                 if is_confirmed:
-                    await in_background(partial(control.ask, watch.run, control.Request(action)))
+                    await in_background(partial(control.send_request, watch.run, control.ControlRequest(action)))
                     self.notify(f"Asked the job to {action} at its next step.")
             except InputError as error:
                 self.notify(printable(error), severity="error", markup=False)

@@ -17,7 +17,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.plan import hardware
 from maxdeck.engine.runs import resource_usage
 from maxdeck.engine.runs.folder import RunFolder, list_runs
-from maxdeck.engine.runs.records import Chip, share
+from maxdeck.engine.runs.records import ChipSample, share
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import one_line, printable, size
 from maxdeck.tui.dashboard_state import DashboardState, fetch_for_display, in_background
@@ -197,7 +197,7 @@ def _describe_host(found: hardware.Accelerators | None, probe: resource_usage.Pr
         Text(f"{found.count} x {found.name}" + (f", in use by process {holders[0]}" if holders else ""), "bold")
     )
     for index, reading in enumerate(resource_usage.chip_usage([probe], found.count) if probe else ()):
-        chip = Chip(**reading)
+        chip = ChipSample(**reading)
         meters = {"memory": chip.memory_share, "busy": chip.utilization}
         parts = (
             Text.assemble(f"  {n} ", status.bar(x, 16), f" {status.format_metric('mfu', x):>6}")

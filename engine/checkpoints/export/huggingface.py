@@ -80,7 +80,7 @@ def file_pieces(reader: Reader, shard: dict[str, TensorInfo], advance: Advance) 
 
 def side_files(export: Export) -> dict[str, bytes]:
     """Returns all files but the weights. The config comes last, since it makes the folder load as a model."""
-    files = for_both_versions(export.companions) | processor_files(export.model_spec.config)
+    files = for_transformers_4_and_5(export.companions) | processor_files(export.model_spec.config)
     generation = json.loads(files.get(GENERATION_FILE, b"{}"))
     if export.stop_ids and set(np.ravel(generation.get("eos_token_id", [])).tolist()) != set(export.stop_ids):
         files[GENERATION_FILE] = as_json(generation | {"eos_token_id": export.stop_ids})
@@ -108,7 +108,7 @@ def _config(export: Export) -> dict[str, Any]:
     return dict(sorted(config.items()))
 
 
-def for_both_versions(files: dict[str, bytes]) -> dict[str, bytes]:
+def for_transformers_4_and_5(files: dict[str, bytes]) -> dict[str, bytes]:
     """Rewrites the tokenizer's settings for transformers 4, which fails on a class and a list of version 5."""
     found = json.loads(files.get(_TOKENIZER_SETTINGS) or "{}")
     settings = dict(found)

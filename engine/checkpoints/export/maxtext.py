@@ -11,11 +11,11 @@ import yaml
 
 from maxdeck.engine.checkpoints.export.huggingface import side_files
 from maxdeck.engine.checkpoints.export.model import Export, write_files
-from maxdeck.engine.checkpoints.export.orbax_item import Array, TreePath, write_item
+from maxdeck.engine.checkpoints.export.orbax_item import ArrayToWrite, TreePath, write_item
 from maxdeck.engine.checkpoints.maxtext import factors, links_for
 from maxdeck.engine.checkpoints.reader import (
     FLOATS,
-    InMemory,
+    InMemoryReader,
     Reader,
     Slices,
     TensorInfo,
@@ -74,7 +74,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     tensors = export.tensors
     keys = settings(export)
 
-    def arrays(canonical: Reader, group: str) -> Iterator[tuple[str, list[str], Array]]:
+    def arrays(canonical: Reader, group: str) -> Iterator[tuple[str, list[str], ArrayToWrite]]:
         """Yields each array with its collection and path. Buffers have moments of 0, and folded-in factors are 1."""
         links = links_for(table, export.shapes, group)
         exported = ExportedReader(_Filled(canonical, tensors.weights.list(), 0), links)
@@ -85,7 +85,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
             is_stacked_buffer = collection != "params" and array.layer_axis
             yield collection, name.split("."), array._replace(layer_axis=0) if is_stacked_buffer else array
 
-    tree: dict[TreePath, Array | None] = {}
+    tree: dict[TreePath, ArrayToWrite | None] = {}
     for collection, path, array in arrays(tensors.weights, "weights"):
         if export.as_nnx:
             tree[(*path, "value")] = array
@@ -98,7 +98,7 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
         for slot, reader in tensors.slots.items():
             moments = ((path, array) for collection, path, array in arrays(reader, slot) if collection == "params")
             tree |= {("opt_state", 0, slot, "params", *path): array for path, array in moments}
-        count = Array(InMemory({"count": np.array(tensors.updates or 0, np.int32)}), ["count"])
+        count = ArrayToWrite(InMemoryReader({"count": np.array(tensors.updates or 0, np.int32)}), ["count"])
         tree |= {("opt_state", 0, "count"): count, ("opt_state", 1): None, ("opt_state", 2, "count"): count}
         tree[("step",)] = count
     step = folder / step_name(export)
@@ -116,12 +116,12 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     write_files(step, {STEP_METADATA_FILE: json.dumps(facts).encode(), **marks})
 
 
-def _arrays(exported: Reader, scanning: Scanning, keys: dict[str, Any]) -> Iterator[tuple[str, Array]]:
+def _arrays(exported: Reader, scanning: Scanning, keys: dict[str, Any]) -> Iterator[tuple[str, ArrayToWrite]]:
     stacks: dict[str, list[str]] = {}
     for name in in_reading_order(exported.list()):
         stored, is_stacked = scanning.stored_name(name, keys["base_num_decoder_layers"], keys["scan_layers"])
         if is_stacked:
             stacks.setdefault(stored, []).append(name)
         else:
-            yield stored, Array(exported, [name])
-    yield from ((name, Array(exported, layers, LAYER_AXIS)) for name, layers in stacks.items())
+            yield stored, ArrayToWrite(exported, [name])
+    yield from ((name, ArrayToWrite(exported, layers, LAYER_AXIS)) for name, layers in stacks.items())

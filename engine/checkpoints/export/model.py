@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maxdeck.engine.checkpoints.opening import Opened
+from maxdeck.engine.checkpoints.opening import OpenedModel
 from maxdeck.engine.checkpoints.reader import Shape
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -21,7 +21,7 @@ class Export:
     config: Config
     model_spec: ModelSpec
     manifest: Manifest
-    tensors: Opened
+    tensors: OpenedModel
     companions: dict[str, bytes]  # The tokenizer's files, and the generation settings.
     stop_ids: list[int]
     shard_bytes: int

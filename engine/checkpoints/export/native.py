@@ -4,7 +4,7 @@ from pathlib import Path
 
 from maxdeck import __version__
 from maxdeck.engine.checkpoints.export.model import Export, write_files
-from maxdeck.engine.checkpoints.export.orbax_item import Array, TreePath, write_item
+from maxdeck.engine.checkpoints.export.orbax_item import ArrayToWrite, TreePath, write_item
 from maxdeck.engine.checkpoints.reader import in_reading_order
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.config.show import to_yaml
@@ -20,8 +20,8 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     tensors = export.tensors
     source = export.tensors.record
     groups = {WEIGHTS: tensors.weights} | {slot_group(slot): reader for slot, reader in tensors.slots.items()}
-    tree: dict[TreePath, Array | None] = {
-        (f"{group}.{name}",): Array(reader, [name])
+    tree: dict[TreePath, ArrayToWrite | None] = {
+        (f"{group}.{name}",): ArrayToWrite(reader, [name])
         for group, reader in groups.items()
         for name in in_reading_order(reader.list())
     }

@@ -20,7 +20,7 @@ from maxdeck.engine.storage.staging import write_file
 TreePath = tuple[str | int, ...]
 
 
-class Array(NamedTuple):
+class ArrayToWrite(NamedTuple):
     """Describes an array to write: one tensor of a reader or, with `layer_axis`, several stacked along that axis."""
 
     reader: Reader
@@ -43,7 +43,7 @@ class Array(NamedTuple):
         return list(values) if axis is None else [*values[:axis], layer, *values[axis:]]
 
 
-class Written(NamedTuple):
+class WrittenItem(NamedTuple):
     """Holds the file sizes and array checksums of a written item."""
 
     sizes: dict[str, int]  # Of the chunks' files.
@@ -51,8 +51,8 @@ class Written(NamedTuple):
 
 
 def write_item(
-    folder: Path, tree: Mapping[TreePath, Array | None], advance: Advance, *, with_checksums: bool = False
-) -> Written:
+    folder: Path, tree: Mapping[TreePath, ArrayToWrite | None], advance: Advance, *, with_checksums: bool = False
+) -> WrittenItem:
     """Writes a tree of arrays as an Orbax item. A None in the tree is kept, as Optax's empty states are."""
     arrays = {".".join(map(str, path)): array for path, array in tree.items() if array}
 
@@ -74,7 +74,7 @@ def write_item(
                 for region in blocks(array.layer_shape):
                     yield partial(write_chunk, key, layer, region, array.reader.read(name, region))
 
-    written = Written({}, Counter())
+    written = WrittenItem({}, Counter())
     for key, file, size, checksum in in_threads(jobs()):
         written.sizes[file] = size
         written.checksums[key] = (written.checksums[key] + checksum) % 2**32
@@ -85,7 +85,7 @@ def write_item(
     return written
 
 
-def _zarr_header(array: Array) -> bytes:
+def _zarr_header(array: ArrayToWrite) -> bytes:
     header = {
         "zarr_format": 3,
         "node_type": "array",
@@ -102,7 +102,7 @@ def _zarr_header(array: Array) -> bytes:
     return json.dumps(header).encode()
 
 
-def _tree_metadata(tree: Mapping[TreePath, Array | None]) -> bytes:
+def _tree_metadata(tree: Mapping[TreePath, ArrayToWrite | None]) -> bytes:
     leaves = {
         str(tuple(map(str, path))): {
             "key_metadata": [{"key": str(part), "key_type": 1 if isinstance(part, int) else 2} for part in path],

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maxdeck.engine.checkpoints.adapters import AdaptedReader
-from maxdeck.engine.checkpoints.export.huggingface import file_pieces, for_both_versions
+from maxdeck.engine.checkpoints.export.huggingface import file_pieces, for_transformers_4_and_5
 from maxdeck.engine.checkpoints.export.model import Export, write_files
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, text_model_name
 from maxdeck.engine.checkpoints.peft_layout import (
@@ -22,7 +22,7 @@ from maxdeck.engine.checkpoints.peft_layout import (
     to_peft_factors,
     transposed,
 )
-from maxdeck.engine.checkpoints.reader import Combined, InMemory, Reader
+from maxdeck.engine.checkpoints.reader import CombinedReader, InMemoryReader, Reader
 from maxdeck.engine.checkpoints.streaming import Advance, RetypedReader
 from maxdeck.engine.checkpoints.translated import ExportedReader
 from maxdeck.engine.config.model import MULTIMODAL
@@ -71,7 +71,7 @@ class PeftExport:
             self._add(link)
         copies = RenamedReader(self._merged, self._copies)
         widened = {key: "float32" for key, info in copies.list().items() if not info.dtype.startswith("int")}
-        self.tensors: Reader = Combined(InMemory(self._arrays), RetypedReader(copies, widened))
+        self.tensors: Reader = CombinedReader(InMemoryReader(self._arrays), RetypedReader(copies, widened))
         self.settings = self._settings()
 
     def _is_saved_whole(self, link: Link | ConcatenatedLink) -> bool:
@@ -200,4 +200,4 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
     tensors = export.tensors.weights
     widest_first = sorted(tensors.list().items(), key=lambda item: -np.dtype(item[1].dtype).itemsize)
     write_file(folder / ADAPTER_WEIGHTS, file_pieces(tensors, dict(widest_first), advance))
-    write_files(folder, for_both_versions(export.companions))
+    write_files(folder, for_transformers_4_and_5(export.companions))

@@ -26,7 +26,7 @@ class _Facts(NamedTuple):
     size: int = 0
 
 
-class Keeper:
+class RetentionPolicy:
     """Applies a run's retention keys to its folder of checkpoints."""
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
@@ -39,7 +39,7 @@ class Keeper:
         try:
             folders = {int(folder.name): folder for folder in saved_steps(self._folder)}
             kept = self._steps_to_keep(sorted(folders))
-            if kept != folders.keys() and any(is_whole(folders[step]) for step in sorted(kept, reverse=True)):
+            if kept != folders.keys() and any(is_intact(folders[step]) for step in sorted(kept, reverse=True)):
                 for step in folders.keys() - kept:
                     discard(folders[step])
         except (OSError, InputError) as error:  # The next save tries again.
@@ -94,7 +94,7 @@ def pin(checkpoint: Path) -> None:
         notice(f"{checkpoint} is a timed checkpoint that its run may delete ({first_line(error)}). Keep a copy of it.")
 
 
-def is_whole(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     """Returns whether a checkpoint's record and files pass their checks."""
     with suppress(DamagedCheckpointError):
         Checkpoint(folder)

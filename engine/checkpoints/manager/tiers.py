@@ -14,12 +14,12 @@ from typing import Any
 
 import tensorstore
 
-from maxdeck.engine.checkpoints.manager.retention import Keeper, is_whole
+from maxdeck.engine.checkpoints.manager.retention import RetentionPolicy, is_intact
 from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import ITEMS, RECORD_FILE, fingerprints, numbered_folders, read_record, seal_record
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.runs.bucket_sync import Mirror
+from maxdeck.engine.runs.bucket_sync import BucketSync
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.storage.buckets import (
@@ -93,13 +93,13 @@ class RunTier:
     is_shared = True
 
     def __init__(
-        self, run: RunFolder, config: CheckpointConfig, mirror: Mirror | None, is_in_place: Callable[[], bool]
+        self, run: RunFolder, config: CheckpointConfig, mirror: BucketSync | None, is_in_place: Callable[[], bool]
     ) -> None:
         self._is_in_place = is_in_place
         self._staging_root = run.local.checkpoints.resolve()
         self._mirror = mirror
         self.folder = run.checkpoints if mirror else self._staging_root
-        self.keeper = Keeper(self.folder, config)
+        self.retention = RetentionPolicy(self.folder, config)
         self._last_save_finished = True
         for leftover in self._staging_root.glob(".*.partial") if mirror or hosts.is_first() else ():
             shutil.rmtree(leftover)  # From a job that was killed in mid-save.
@@ -112,7 +112,7 @@ class RunTier:
             f".{step}.partial" if hosts.count() == 1 else f".{step}-host{hosts.index()}.partial"
         )
 
-    def deliver(self, staging_dir: Path, record: dict[str, Any]) -> int:
+    def commit(self, staging_dir: Path, record: dict[str, Any]) -> int:
         """Commits a staged checkpoint with its record. Returns its size in bytes, on the first host."""
         target = self.folder / str(record["step"])
         had_finished = self._last_save_finished
@@ -135,7 +135,7 @@ class RunTier:
     def prune(self, step: int) -> None:
         """Applies the retention policy, on the first host."""
         if hosts.is_first():
-            self.keeper.prune()
+            self.retention.prune()
 
     def _discard_unfinished(self) -> None:
         for folder in numbered_folders(self.folder) if hosts.is_first() else ():
@@ -158,7 +158,7 @@ class LocalTier:
         """Returns this host's staging directory for a step."""
         return self.folder / f".{step}.partial"
 
-    def deliver(self, staging_dir: Path, record: dict[str, Any]) -> int:
+    def commit(self, staging_dir: Path, record: dict[str, Any]) -> int:
         """Commits a staged checkpoint with its record, and returns its size in bytes."""
         with hosts.failing_together(Exception, OSError, self.channel):
             written = _seal(staging_dir, record)
@@ -201,7 +201,7 @@ def local_checkpoints(run: RunFolder, config: CheckpointConfig) -> tuple[Path, .
     logged = read_summary(run).local_saves if hosts.is_first() else {}
 
     def is_usable(step: str, token: str) -> bool:
-        found = read_record(folder / step).get("local", {}) if is_whole(folder / step) else {}
+        found = read_record(folder / step).get("local", {}) if is_intact(folder / step) else {}
         return found.get("token") == token and found["hosts"] in (1, hosts.count())
 
     own = [step for step, token in hosts.from_first([*logged.items()]) if is_usable(str(step), token)]

@@ -136,7 +136,7 @@ class CheckpointWriter:
                 for name, data in files.items() if hosts.is_first() or not self.tier.is_shared else ():
                     (staging_dir / name).parent.mkdir(parents=True, exist_ok=True)
                     write_atomically(staging_dir / name, data)
-            written = self.tier.deliver(staging_dir, record)
+            written = self.tier.commit(staging_dir, record)
         except Exception as error:  # Orbax and TensorStore report a failed write under several types.
             shutil.rmtree(staging_dir, ignore_errors=True)
             self._orbax = _checkpointer(is_shared=self.tier.is_shared)  # The old one keeps errors for its next save.

@@ -17,7 +17,7 @@ _TRAILING_REVERSED = re.compile(r"(?:\s|>[a-z_]{1,20}/?<)*+")
 Kind = Literal["text", "reasoning", "call"]
 
 
-class Part(NamedTuple):
+class MessagePart(NamedTuple):
     """Holds one marked piece of a message: some text, some reasoning, or a string of a tool call."""
 
     message: int
@@ -82,15 +82,17 @@ def _marks(text: str) -> list[str]:
     return [found[0] for found in _MARK.finditer(text)]
 
 
-def with_marks(messages: Sequence[Message], only: Collection[int] | None = None) -> tuple[list[Message], list[Part]]:
+def with_marks(
+    messages: Sequence[Message], only: Collection[int] | None = None
+) -> tuple[list[Message], list[MessagePart]]:
     """Returns the messages with markers, and their parts in order. With `only`, just those parts are marked."""
-    parts: list[Part] = []
+    parts: list[MessagePart] = []
 
     def marked(text: str, index: int, kind: Kind, *, is_masked: bool = False) -> str:
         if not text.strip():
             return text
         start, end = _core(text)
-        parts.append(Part(index, kind, text[start:end], is_masked))
+        parts.append(MessagePart(index, kind, text[start:end], is_masked))
         if only is not None and len(parts) - 1 not in only:
             return text
         return text[:start] + start_mark(len(parts) - 1) + text[start:end] + end_mark(len(parts) - 1) + text[end:]

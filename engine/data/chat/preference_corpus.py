@@ -8,13 +8,13 @@ import numpy as np
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.chat.conversations import Conversation
 from maxdeck.engine.data.chat.fields import Fields
-from maxdeck.engine.data.chat.sft_corpus import Chats
+from maxdeck.engine.data.chat.sft_corpus import ChatCorpus
 from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.loader.batches import PADDING
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, common_length
 
 
-class Pairs(Chats):
+class PreferenceCorpus(ChatCorpus):
     """Reads preference pairs. A document is [tokens, 2, 2]: for each answer, the ids and their loss weights."""
 
     why_no_loss = "the answers are the same, or one is missing"

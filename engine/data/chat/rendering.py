@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 
 from maxdeck.engine.data.chat.conversations import Conversation
 from maxdeck.engine.data.chat.fields import shown, texts_in
-from maxdeck.engine.data.chat.markers import THINK_CLOSE, THINK_OPEN, Part, Rendering, end_mark, start_mark, with_marks
+from maxdeck.engine.data.chat.markers import (
+    THINK_CLOSE,
+    THINK_OPEN,
+    MessagePart,
+    Rendering,
+    end_mark,
+    start_mark,
+    with_marks,
+)
 from maxdeck.engine.data.chat.messages import MASKED_SPANS, REASONING_KEYS, Message
 from maxdeck.engine.data.chat.template_form import TemplateForm
 
@@ -21,11 +29,11 @@ _EMPTY_THOUGHT = re.compile(rf"\s*(?:{THINK_OPEN}\s*)?(?:{THINK_CLOSE}\s*)?")
 _OTHER_TEMPLATE = "Name another template in chat_template_path"
 
 
-class Written(NamedTuple):
+class RenderedConversation(NamedTuple):
     """Holds a rendered conversation, with the marked messages and parts that it was rendered from."""
 
     rendering: Rendering
-    parts: list[Part]
+    parts: list[MessagePart]
     messages: list[Message]  # With their marks.
     conversation: Conversation  # It has gained a system message if the template has no place for its tools.
 
@@ -38,7 +46,7 @@ class Renderer:
         self._tell = tell
         self._drop_reasoning = drop_reasoning
 
-    def write(self, conversation: Conversation) -> Written:
+    def write(self, conversation: Conversation) -> RenderedConversation:
         """Renders a conversation with markers. Raises a ValueError if a part that is needed is still missing."""
         if self._drop_reasoning:
             conversation = conversation._replace(messages=[*map(_without_reasoning, conversation.messages)])
@@ -73,7 +81,7 @@ class Renderer:
                     )
             rendering = restored or rendering
         _require_all(rendering, parts, conversation, unmarked)
-        return Written(rendering, parts, messages, conversation)
+        return RenderedConversation(rendering, parts, messages, conversation)
 
     def _with_place_for_options(self, conversation: Conversation) -> tuple[Conversation, str]:
         """Moves tools and documents that the template ignores into the system message. Also returns the text."""
@@ -87,10 +95,12 @@ class Renderer:
                 text = self._form.render(_plain(conversation.messages), others)
         return conversation, text
 
-    def _marked(self, conversation: Conversation, text: str) -> tuple[list[Message], list[Part], Rendering, set[int]]:
+    def _marked(
+        self, conversation: Conversation, text: str
+    ) -> tuple[list[Message], list[MessagePart], Rendering, set[int]]:
         """Renders the messages with marks. The set holds the parts left unmarked, since a mark changes the output."""
 
-        def attempt(only: set[int] | None) -> tuple[list[Message], list[Part], Rendering]:
+        def attempt(only: set[int] | None) -> tuple[list[Message], list[MessagePart], Rendering]:
             messages, parts = with_marks(conversation.messages, only)
             return messages, parts, Rendering(self._form.render_or_empty(messages, conversation.options))
 
@@ -104,7 +114,7 @@ class Renderer:
         return *attempt(harmless), {*range(len(parts))} - harmless
 
     def _with_thought(
-        self, rendering: Rendering, parts: Sequence[Part], messages: Sequence[Message], number: int
+        self, rendering: Rendering, parts: Sequence[MessagePart], messages: Sequence[Message], number: int
     ) -> Rendering | None:
         """Inserts a reply's reasoning, in think tags, at its start. Returns None if that start is not found."""
         index = parts[number].message
@@ -158,7 +168,7 @@ def _with_system_text(conversation: Conversation, text: str) -> Conversation:
     return Conversation(messages, learned, conversation.options, masked)
 
 
-def _described(part: Part, messages: Sequence[Message]) -> str:
+def _described(part: MessagePart, messages: Sequence[Message]) -> str:
     role = messages[part.message]["role"]
     return {"reasoning": "a reply's reasoning", "call": "a tool call", "text": f"the {role}'s text"}[part.kind]
 
@@ -186,7 +196,9 @@ def unwritten_fields(conversation: Conversation, text: str) -> Iterator[str]:
             yield f"chat_template_kwargs.{key}"
 
 
-def _require_all(rendering: Rendering, parts: Sequence[Part], conversation: Conversation, unmarked: set[int]) -> None:
+def _require_all(
+    rendering: Rendering, parts: Sequence[MessagePart], conversation: Conversation, unmarked: set[int]
+) -> None:
     for number, part in sorted(enumerate(parts), key=lambda numbered: numbered[1].kind != "call"):
         if part.kind == "reasoning" and part.message not in conversation.learned:
             continue  # The template decides what the model sees of earlier reasoning, as it does in serving.

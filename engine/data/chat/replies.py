@@ -14,14 +14,14 @@ import numpy as np
 from maxdeck.engine.data.chat.conversations import Conversation, Segments
 from maxdeck.engine.data.chat.markers import end_mark, without_marks
 from maxdeck.engine.data.chat.messages import MASKED_SPANS, REASONING_KEYS
-from maxdeck.engine.data.chat.rendering import Renderer, Written, is_written
+from maxdeck.engine.data.chat.rendering import RenderedConversation, Renderer, is_written
 from maxdeck.engine.data.chat.template_form import TemplateForm
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
 
 Span = tuple[int, int]
 
 
-class Rendered(NamedTuple):
+class TokenizedConversation(NamedTuple):
     """Holds an example's text, its token ids, and for each token whether it is trained on."""
 
     text: str
@@ -29,7 +29,7 @@ class Rendered(NamedTuple):
     is_reply: list[bool]
 
 
-class Replies:
+class ReplyMasker:
     """Tokenizes conversations, and finds the tokens of their replies. `tell` gives notices to the user."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Replies:
 
     def render(
         self, conversation: Conversation, filled: Callable[[str], str] = str, *, learns_all: bool = False
-    ) -> Rendered:
+    ) -> TokenizedConversation:
         """Renders and tokenizes a conversation, with its loss mask.
 
         `filled` expands the media markers afterwards, since the template must not trim their whitespace. With
@@ -61,7 +61,7 @@ class Replies:
         spans = [(0, len(text))] if learns_all else spans
         return self._tokenized(text, _without_masked_parts(written, text, spans), filled)
 
-    def render_segments(self, segments: Segments, filled: Callable[[str], str] = str) -> Rendered:
+    def render_segments(self, segments: Segments, filled: Callable[[str], str] = str) -> TokenizedConversation:
         """Tokenizes text that takes no template, with the loss mask of its pieces."""
         ends = [*itertools.accumulate(len(text) for text, _ in segments.pieces)]
         spans = [
@@ -108,7 +108,7 @@ class Replies:
                 messages[index] = message | {"content": content.removesuffix(end) or content}
         return conversation._replace(messages=messages)
 
-    def _reply_spans(self, written: Written) -> Iterator[Span]:
+    def _reply_spans(self, written: RenderedConversation) -> Iterator[Span]:
         """Yields a span for each run of a reply's parts. A template may put a tool's result inside a reply."""
         text = written.rendering.text
         places = written.rendering.spans
@@ -130,13 +130,13 @@ class Replies:
         if begun != {*written.conversation.learned}:
             raise _unclear()
 
-    def _following(self, written: Written, number: int, length: int, *, as_prompt: bool) -> str | None:
+    def _following(self, written: RenderedConversation, number: int, length: int, *, as_prompt: bool) -> str | None:
         """Returns the text after a part when only the first `length` messages are rendered."""
         options = written.conversation.options | {"add_generation_prompt": as_prompt}
         _, mark, rest = self.form.render_or_empty(written.messages[:length], options).partition(end_mark(number))
         return without_marks(rest) if mark else None
 
-    def _start(self, written: Written, index: int, previous: int | None, first_part: int) -> int:
+    def _start(self, written: RenderedConversation, index: int, previous: int | None, first_part: int) -> int:
         """Returns where the prompt for a reply ends, between the part before it and its own first part."""
         gap_start = 0 if previous is None else written.rendering.spans[previous][1]
         gap = written.rendering.text[gap_start:first_part]
@@ -151,7 +151,7 @@ class Replies:
             candidates.append(self.form.shared_length(prompt, gap))
         return gap_start + max(candidates, default=len(gap))
 
-    def _closing_length(self, written: Written, index: int, last: int, tail: str) -> int:
+    def _closing_length(self, written: RenderedConversation, index: int, last: int, tail: str) -> int:
         """Returns how much of `tail`, the text up to the next speaker's first part, is the reply's."""
         if found := [tail.index(end) + len(end) for end in self.form.turn_ends if end in tail]:
             return min(found)
@@ -177,7 +177,7 @@ class Replies:
         self._tell(f"The chat template does not end the last reply, so {stop} is added to it.")
         return text[:end] + stop, (start, end + len(stop))
 
-    def _tokenized(self, text: str, spans: Sequence[Span], filled: Callable[[str], str]) -> Rendered:
+    def _tokenized(self, text: str, spans: Sequence[Span], filled: Callable[[str], str]) -> TokenizedConversation:
         if filled is not str:
             spans = [(len(filled(text[:start])), len(filled(text[:end]))) for start, end in spans]
             text = filled(text)
@@ -191,10 +191,10 @@ class Replies:
                 first = bisect.bisect_right(ends, start)
                 last = bisect.bisect_left(starts, end)
                 is_reply[first:last] = [True] * (last - first)
-        return Rendered(text, ids, is_reply)
+        return TokenizedConversation(text, ids, is_reply)
 
 
-def _without_masked_parts(written: Written, text: str, spans: list[Span]) -> list[Span]:
+def _without_masked_parts(written: RenderedConversation, text: str, spans: list[Span]) -> list[Span]:
     """Removes the masked parts from the spans. Raises if an unmarked part lies outside them."""
     for number, part in enumerate(written.parts):
         place = written.rendering.spans.get(number)

@@ -12,7 +12,7 @@ from maxdeck.engine.data.chat.conversations import Conversation, RowReader, Segm
 from maxdeck.engine.data.chat.fields import UNUSED, FieldReport, Fields
 from maxdeck.engine.data.chat.pretokenized import with_masks
 from maxdeck.engine.data.chat.rendering import unwritten_fields
-from maxdeck.engine.data.chat.replies import Rendered, Replies
+from maxdeck.engine.data.chat.replies import ReplyMasker, TokenizedConversation
 from maxdeck.engine.data.corpus import Corpus, surveyed, token_ids
 from maxdeck.engine.data.readers.documents import BadRowError, is_blank
 from maxdeck.engine.data.readers.formats import open_rows
@@ -31,7 +31,7 @@ def require_chat_tokenizer(tokenizer: Tokenizer | None) -> HuggingFaceTokenizer:
     return tokenizer
 
 
-class Chats(Corpus):
+class ChatCorpus(Corpus):
     """Reads conversations. A document is [tokens, 2], or is empty if it has no loss tokens, so that it is skipped."""
 
     why_no_loss = "the assistant never replies, or no reply is marked to be learned"
@@ -53,7 +53,7 @@ class Chats(Corpus):
         options: dict[str, Any] = {"encoding": data.data_encoding, "known": self._row_reader.known_fields}
         super().__init__([open_rows(path, spool, needs=self._needs, **options) for path in paths])
         try:
-            self._replies = Replies(tokenizer, cache(notice), drop_reasoning=data.drop_reasoning)
+            self._replies = ReplyMasker(tokenizer, cache(notice), drop_reasoning=data.drop_reasoning)
         except ValueError as error:
             raise InputError(f"On a plain question and answer, {error}. Check the template.") from error
         stop = tokenizer.encode(self._replies.stop)
@@ -140,5 +140,5 @@ class Chats(Corpus):
         return _as_array(rendered)
 
 
-def _as_array(rendered: Rendered) -> np.ndarray:
+def _as_array(rendered: TokenizedConversation) -> np.ndarray:
     return np.array([rendered.ids, rendered.is_reply], np.int32).T

@@ -17,7 +17,7 @@ from maxdeck.engine.data.loader.packing import Row
 from maxdeck.engine.data.loader.positions import Entry, Position, carried_over, with_entries
 from maxdeck.engine.data.loader.schedule import data_sets_for, filled_rows, ramp, weights_at
 from maxdeck.engine.data.loader.shards import Shards
-from maxdeck.engine.data.loader.streams import BadRows, Cursor, Stream
+from maxdeck.engine.data.loader.streams import BadRows, Cursor, DataStream
 
 PADDING = -1  # In a document, the weight of the positions after the end of the shorter of two answers.
 
@@ -35,16 +35,16 @@ class Batch(NamedTuple):
     weights: Any  # Each target's weight in the loss.
 
 
-class WithKnown(NamedTuple):
+class BatchWithExtras(NamedTuple):
     """Pairs a batch with its extras."""
 
     rows: Batch
-    known: Any  # A frozen model's outputs for the rows, or their media.
+    extras: Any  # A frozen model's outputs for the rows, or their media.
 
 
-def rows_and_known(batch: Batch | WithKnown) -> tuple[Batch, Any]:
+def rows_and_known(batch: Batch | BatchWithExtras) -> tuple[Batch, Any]:
     """Splits a batch into its token arrays and its extras, which are None for a plain `Batch`."""
-    return batch if isinstance(batch, WithKnown) else (batch, None)
+    return batch if isinstance(batch, BatchWithExtras) else (batch, None)
 
 
 class Batches(Protocol):
@@ -62,18 +62,18 @@ class Batches(Protocol):
         """Releases any files and processes."""
 
 
-class Annotated:
-    """Attaches to each batch the extras that `known` returns for it."""
+class BatchesWithExtras:
+    """Attaches to each batch the extras that `extras` returns for it."""
 
-    def __init__(self, batches: Batches, known: Callable[[Batch], Any]) -> None:
+    def __init__(self, batches: Batches, extras: Callable[[Batch], Any]) -> None:
         self._batches = batches
-        self._known = known
+        self._known = extras
         self.position = batches.position
         self.restore = batches.restore
         self.close = batches.close
 
-    def __iter__(self) -> Iterator[WithKnown]:
-        return (WithKnown(batch, self._known(batch)) for batch in self._batches)
+    def __iter__(self) -> Iterator[BatchWithExtras]:
+        return (BatchWithExtras(batch, self._known(batch)) for batch in self._batches)
 
 
 class PackedBatches:
@@ -107,7 +107,7 @@ class PackedBatches:
         self._is_part = part is not None
         counted = [(shards, BadRows(data.max_bad_rows)) for shards in self._data_sets]
         needed = sorted({row // self._rows_each for row in self._local_rows if row < rows})
-        self._streams = {n: [Stream(shards, data, n, bad_rows) for shards, bad_rows in counted] for n in needed}
+        self._streams = {n: [DataStream(shards, data, n, bad_rows) for shards, bad_rows in counted] for n in needed}
         self._step = 0
         self._has_ended = False
         self._unused: list[Entry] = []
@@ -128,7 +128,7 @@ class PackedBatches:
             self._step += 1
             own = {self._local_rows[index]: row for index, row in rows.items() if index in self._local_rows}
             media = self._data_sets[0].first.media_of(own, len(self._local_rows))
-            yield self._batch(rows) if media is None else WithKnown(self._batch(rows), media)
+            yield self._batch(rows) if media is None else BatchWithExtras(self._batch(rows), media)
 
     def _next_rows(self, ended: set[int]) -> Iterator[tuple[int, Row]]:
         weights = weights_at(self._step, self._weights, self._data.mixture_weights)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from maxdeck.engine.data.corpus import Texts
+from maxdeck.engine.data.corpus import TextCorpus
 from maxdeck.engine.data.loader.shards import Shards
 from maxdeck.engine.data.readers.paths import format_of
 from maxdeck.engine.notices import notice
@@ -19,7 +19,7 @@ def is_unchanged(stored: Mapping[str, Any], shards: Shards) -> bool:
         return stored["digest"] == shards.digest
     # Such a position measured only some columns of a table of conversations, so its fingerprint tells nothing.
     has_tables = any(format_of(path) in ("parquet", "arrow") for path in shards.files)
-    is_measured_otherwise = has_tables and len(shards) == 1 and not isinstance(shards.first, Texts)
+    is_measured_otherwise = has_tables and len(shards) == 1 and not isinstance(shards.first, TextCorpus)
     return stored["fingerprint"] == shards.fingerprint or is_measured_otherwise
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from maxdeck.engine.data.dataset import Dataset
 from maxdeck.engine.data.loader.batches import Batches
-from maxdeck.engine.data.loader.positions import Position, bad_rows_by_stream, bad_rows_in_a_pass, merged, to_store
-from maxdeck.engine.data.loader.prefetch import Feed
+from maxdeck.engine.data.loader.positions import Position, bad_rows_by_stream, bad_rows_per_epoch, merged, to_store
+from maxdeck.engine.data.loader.prefetch import Prefetcher
 from maxdeck.engine.data.loader.workers import WorkerBatches
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError, LoaderError
@@ -20,10 +20,10 @@ from maxdeck.engine.parallel.mesh import Layout
 T = TypeVar("T")
 
 
-def open_feed(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, microbatches: int) -> Feed:
+def open_prefetcher(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, microbatches: int) -> Prefetcher:
     """Returns the prefetcher of this host's rows of the training batches, using worker processes if asked."""
     if not dataset.mixture:
-        return Feed(dataset.batches(), layout, microbatches)
+        return Prefetcher(dataset.batches(), layout, microbatches)
     data = dataset.config.data
     rows = dataset.config.batch.global_batch_size or 0
     mine = [*range(rows)]
@@ -34,10 +34,10 @@ def open_feed(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layout, mic
         mine = sorted({row for shard in shards if shard for row in range(padded)[shard[0]]})
     has_workers = data.grain_worker_count and mine[0] < rows
     batches = dataset.annotated(WorkerBatches(dataset, tokenizer, mine)) if has_workers else dataset.batches(mine)
-    return SharedFeed(batches, layout, microbatches, padded, data.max_bad_rows)
+    return DistributedPrefetcher(batches, layout, microbatches, padded, data.max_bad_rows)
 
 
-class SharedFeed(Feed):
+class DistributedPrefetcher(Prefetcher):
     """Prefetches one host's rows, and agrees with the other hosts at each step.
 
     A host whose streams have ended gives empty rows until all have. A bad row on one host stops them all.
@@ -80,7 +80,7 @@ class SharedFeed(Feed):
         return update
 
     def _skipped(self) -> list[int]:
-        return bad_rows_in_a_pass({name: x for report in self._bad_rows.values() for name, x in report.items()})
+        return bad_rows_per_epoch({name: x for report in self._bad_rows.values() for name, x in report.items()})
 
     def position(self) -> Position:
         """Returns this host's position, with the epoch and the count of bad rows of all hosts."""

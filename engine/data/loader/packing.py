@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-Place = tuple[int, int]  # A document's number in its data stream, and the number of a piece of it.
+PackingCursor = tuple[int, int]  # A document's number in its data stream, and the number of a piece of it.
 
 
-class Piece(NamedTuple):
+class DocumentPiece(NamedTuple):
     """Refers to a document's inputs from `start` to `stop`. Targets lie one further on, so none is lost at a cut."""
 
     document: np.ndarray
@@ -17,19 +17,19 @@ class Piece(NamedTuple):
     stop: int
 
 
-Row = list[Piece]
+Row = list[DocumentPiece]
 
 
-def by_fitting(
+def pack_into_bins(
     documents: Iterable[tuple[int, np.ndarray]],
-    first: Place,
+    first: PackingCursor,
     length: int,
     segments: int,
     bins: int,
     *,
     best: bool,
     has_room: Callable[[Row, np.ndarray], bool] = lambda *_: True,
-) -> Iterator[tuple[list[Row], Place | None]]:
+) -> Iterator[tuple[list[Row], PackingCursor | None]]:
     """Packs by first fit or `best` fit. Yields up to `bins` rows at a time, and where the next rows start."""
     rows: list[Row] = []
     free: list[int] = []
@@ -45,21 +45,21 @@ def by_fitting(
                 row = len(rows)
                 rows.append([])
                 free.append(length)
-            rows[row].append(Piece(document, number, start, start + size))
+            rows[row].append(DocumentPiece(document, number, start, start + size))
             free[row] = 0 if len(rows[row]) == segments else free[row] - size
     yield rows, None
 
 
-def by_cutting(
-    documents: Iterable[tuple[int, np.ndarray]], first: Place, length: int, segments: int
-) -> Iterator[tuple[list[Row], Place | None]]:
+def concat_then_split(
+    documents: Iterable[tuple[int, np.ndarray]], first: PackingCursor, length: int, segments: int
+) -> Iterator[tuple[list[Row], PackingCursor | None]]:
     """Concatenates documents and splits them into rows. Yields each row, and the document and token after it."""
     row: Row = []
     free = length
     for number, document in documents:
         start = first[1] if number == first[0] else 0
         while (size := min(free, len(document) - 1 - start)) > 0:
-            row.append(Piece(document, number, start, start + size))
+            row.append(DocumentPiece(document, number, start, start + size))
             start = start + size
             free = free - size
             if not free or len(row) == segments:

@@ -50,7 +50,7 @@ def bad_rows_by_stream(position: Position) -> dict[str, list[int]]:
     return {name: [x[0], Cursor(*x).bad_rows] for name, x in cursors if x and Cursor(*x).bad_rows}
 
 
-def bad_rows_in_a_pass(by_stream: dict[str, list[int]]) -> list[int]:
+def bad_rows_per_epoch(by_stream: dict[str, list[int]]) -> list[int]:
     """Returns the most bad rows in one epoch, for each data set that has any.
 
     Epochs are counted apart, since streams in different epochs may have skipped the same row.

@@ -17,7 +17,7 @@ PREFETCHED_BATCHES = 8
 _CLOSING_SECONDS = 5
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     """Supplies the training loop's batches, each any pytree with the example axis first."""
 
     waits_for: str  # The name under which the time in `next` is logged.
@@ -56,7 +56,7 @@ def to_devices(batch: Any, layout: Layout, microbatches: int, rows: int = 0) -> 
     return jax.tree.map(place, batch)
 
 
-class Feed:
+class Prefetcher:
     """Reads batches and moves them to the devices in a thread. An error there is raised by `next`, in its turn."""
 
     waits_for = "data_seconds"

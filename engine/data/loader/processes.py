@@ -53,7 +53,7 @@ def _received(pipe: IO[bytes]) -> Iterator[Message]:
             yield json.loads(text), payload
 
 
-class Worker:
+class DataWorker:
     """Starts one worker, by running `module`, which must call `serve`.
 
     The hub's token goes through the pipe, so that no command line shows it.

@@ -8,7 +8,7 @@ from grain.experimental import index_shuffle
 
 from maxdeck.engine.config.schema import DataConfig
 from maxdeck.engine.data.corpus import Corpus
-from maxdeck.engine.data.loader.packing import Place, Row, by_cutting, by_fitting
+from maxdeck.engine.data.loader.packing import PackingCursor, Row, concat_then_split, pack_into_bins
 from maxdeck.engine.data.loader.shards import Shards
 from maxdeck.engine.data.readers.documents import BadRowError
 from maxdeck.engine.errors import InputError
@@ -29,7 +29,7 @@ class Cursor(NamedTuple):
     bad_rows: int = 0  # In this epoch, before `document`.
 
 
-class Turn(NamedTuple):
+class ShardShare(NamedTuple):
     """Selects a stream's share of one shard: every `stride`th shuffled document from `offset` on."""
 
     shard: int
@@ -68,7 +68,7 @@ class BadRows:
             notice(f"Skipping {error}{last}")
 
 
-class Stream:
+class DataStream:
     """Produces the packed rows of one data stream, epoch after epoch. `cursor` is its position."""
 
     def __init__(self, shards: Shards, config: DataConfig, number: int, bad_rows: BadRows) -> None:
@@ -99,7 +99,7 @@ class Stream:
         corpus = self._shards[turn.shard]
         return corpus.where(self._index(corpus, turn, document))
 
-    def _turns(self, epoch: int) -> list[Turn]:
+    def _turns(self, epoch: int) -> list[ShardShare]:
         """Returns this stream's shards in an epoch.
 
         All streams get equally many whole shards. Those left over are shared by all, a document each in turn.
@@ -108,12 +108,12 @@ class Stream:
         streams = self._config.data_streams or 1
         seed = epoch_seed(self._config, epoch)
         exclusive = count - count % streams
-        turns = [Turn(n, 0, 1) for n in range(self._number, exclusive, streams)]
-        turns += [Turn(n, self._number, streams) for n in range(exclusive, count)]
+        turns = [ShardShare(n, 0, 1) for n in range(self._number, exclusive, streams)]
+        turns += [ShardShare(n, self._number, streams) for n in range(exclusive, count)]
         is_shuffled = self._config.enable_data_shuffling and count > 1
         return [turn._replace(shard=shuffled(turn.shard, count, seed)) for turn in turns] if is_shuffled else turns
 
-    def _index(self, corpus: Corpus, turn: Turn, document: int) -> int:
+    def _index(self, corpus: Corpus, turn: ShardShare, document: int) -> int:
         index = turn.offset + document * turn.stride
         seed = epoch_seed(self._config, self.cursor.epoch)
         return shuffled(index, len(corpus), seed + 7919 * turn.shard) if self._config.enable_data_shuffling else index
@@ -133,7 +133,7 @@ class Stream:
                 return
             self.cursor = Cursor(epoch + 1)
 
-    def _rows_of(self, turn: Turn, later: list[Turn]) -> Iterator[Row]:
+    def _rows_of(self, turn: ShardShare, later: list[ShardShare]) -> Iterator[Row]:
         corpus = self._shards[turn.shard]
         self._held = None
         count = len(range(turn.offset, len(corpus), turn.stride))
@@ -154,7 +154,7 @@ class Stream:
                 yield row
             self.cursor = self.cursor._replace(**after)
 
-    def _documents(self, corpus: Corpus, turn: Turn, count: int) -> Iterator[tuple[int, np.ndarray]]:
+    def _documents(self, corpus: Corpus, turn: ShardShare, count: int) -> Iterator[tuple[int, np.ndarray]]:
         for number in range(self.cursor.document, count):
             try:
                 document = corpus.for_rows(self._index(corpus, turn, number))
@@ -163,15 +163,15 @@ class Stream:
             else:
                 yield number, document
 
-    def _packed(self, documents: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[list[Row], Place | None]]:
+    def _packed(self, documents: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[list[Row], PackingCursor | None]]:
         config = self._config
         first = (self.cursor.document, self.cursor.piece)
         assert config.max_target_length and config.max_segments_per_seq and config.data_streams
         shape = (config.max_target_length, config.max_segments_per_seq)
         if config.grain_packing_type == "concat_then_split" and config.packing:
-            return by_cutting(documents, first, *shape)
+            return concat_then_split(documents, first, *shape)
         bins = max(16, 64 // config.data_streams)  # More bins leave less padding, and take longer to resume.
-        return by_fitting(
+        return pack_into_bins(
             documents,
             first,
             *shape,

@@ -10,9 +10,9 @@ from maxdeck.engine import notices
 from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.dataset import Dataset, open_dataset
-from maxdeck.engine.data.loader.batches import Batch, WithKnown, padding_share, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, BatchWithExtras, padding_share, rows_and_known
 from maxdeck.engine.data.loader.positions import Position, merged
-from maxdeck.engine.data.loader.processes import Message, Worker, serve, usable_cores
+from maxdeck.engine.data.loader.processes import DataWorker, Message, serve, usable_cores
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 
@@ -38,10 +38,10 @@ class WorkerBatches:
         self._row_shape = (*dataset.config.kind.example_shape, data.max_target_length)
         self._stored: Position = {"batches": 0}
         self._position = dataset.batches(part).position()
-        self._workers: list[Worker] = []
+        self._workers: list[DataWorker] = []
 
-    def __iter__(self) -> Iterator[Batch | WithKnown]:
-        self._workers = [Worker(__name__, self._dataset.config, self._files) for _ in self._places]
+    def __iter__(self) -> Iterator[Batch | BatchWithExtras]:
+        self._workers = [DataWorker(__name__, self._dataset.config, self._files) for _ in self._places]
         for worker, places in zip(self._workers, self._places, strict=True):
             worker.ask(part=[self._part[n] for n in places], position=self._stored, identity=self._dataset.identity())
         blank = self._dataset.blank_media(len(self._part))
@@ -63,7 +63,7 @@ class WorkerBatches:
                 "logged": {"padding": padding_share(batch.segments)},
             }
             self._position = merged(positions) | whole
-            yield batch if media is None else WithKnown(batch, media)
+            yield batch if media is None else BatchWithExtras(batch, media)
 
     def position(self) -> Position:
         """Returns the workers' merged position after the latest batch."""

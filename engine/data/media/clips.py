@@ -18,7 +18,7 @@ from maxdeck.engine.data.loader.batches import Batches
 from maxdeck.engine.data.loader.streams import shuffled
 from maxdeck.engine.data.media.video_files import read_frames, video_info
 from maxdeck.engine.data.readers.formats import contents, open_rows
-from maxdeck.engine.data.readers.locations import Located, evaluation_data, training_data
+from maxdeck.engine.data.readers.locations import DatasetFiles, evaluation_data, training_data
 from maxdeck.engine.data.readers.spool import Spool
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, require_unicode
 from maxdeck.engine.errors import InputError, require_extra, short_list
@@ -45,7 +45,7 @@ class Clips(NamedTuple):
         return Clips(frames, tokens, np.zeros(rows, np.int32), np.zeros(rows, np.uint32), np.zeros(rows, np.float32))
 
 
-class Example(NamedTuple):
+class ClipExample(NamedTuple):
     """Holds one row of video data. `where` is its file and line, for messages."""
 
     where: str
@@ -84,7 +84,7 @@ def read_clip(path: Path, video: VideoConfig) -> np.ndarray:
     return read_frames(path, indices, fit)
 
 
-def read_examples(located: Located, video: VideoConfig) -> list[Example]:
+def read_examples(located: DatasetFiles, video: VideoConfig) -> list[ClipExample]:
     """Reads every row's video path and caption. A relative path starts from the folder of the row's file."""
     examples = []
     columns = (video.video_column, video.caption_column)
@@ -95,7 +95,7 @@ def read_examples(located: Located, video: VideoConfig) -> list[Example]:
                     raise InputError(f"{where} has no text in {column!r}. Its fields are {short_list(row)}: see {key}.")
             name, caption = (row[column] for column in columns)
             try:
-                examples.append(Example(where, any_path(name) if "://" in name else path.parent / name, caption))
+                examples.append(ClipExample(where, any_path(name) if "://" in name else path.parent / name, caption))
             except InputError as error:
                 raise InputError(f"{where}: {error}") from error
     if not examples:
@@ -109,8 +109,8 @@ class ClipDataset(Dataset):
 
     video: VideoConfig
     tokenizer: Tokenizer | None
-    examples: Sequence[Example]  # Synthetic data has none.
-    evaluated_examples: Sequence[Example]
+    examples: Sequence[ClipExample]  # Synthetic data has none.
+    evaluated_examples: Sequence[ClipExample]
 
     @property
     def rows(self) -> int:
@@ -130,7 +130,7 @@ class ClipDataset(Dataset):
             filled = np.ones(self.rows, np.float32)
             return Clips.empty(self.rows, self.video)._replace(numbers=np.array(numbers, np.uint32), weights=filled)
 
-        def taken(number: int) -> Example:
+        def taken(number: int) -> ClipExample:
             epoch, place = divmod(number, count)
             seed = data.data_shuffle_seed
             example = self.examples[shuffled(place, count, seed + epoch) if data.enable_data_shuffling else place]
@@ -148,7 +148,7 @@ class ClipDataset(Dataset):
         starts = range(0, len(examples), self.rows)[: limit if limit > 0 else None]
         return (self._batch(dict(examples[start : start + self.rows])) for start in starts)
 
-    def _batch(self, examples: dict[int, Example]) -> Clips:
+    def _batch(self, examples: dict[int, ClipExample]) -> Clips:
         assert self.tokenizer
         batch = Clips.empty(self.rows, self.video)
         length = self.video.max_caption_length
@@ -197,8 +197,8 @@ class ClipBatches:
 def open_clips(config: BatchedConfig, video: VideoConfig, tokenizer: Tokenizer | None) -> ClipDataset:
     """Reads a video job's examples, and resolves `steps`, `num_epoch` and `eval_interval`."""
     run = config.run
-    examples = list[Example]()
-    evaluated = list[Example]()
+    examples = list[ClipExample]()
+    evaluated = list[ClipExample]()
     if config.data.dataset_type != "synthetic":
         require_extra("Training on videos", "media", "av", "PIL")
         examples = read_examples(training_data(config)[0], video)

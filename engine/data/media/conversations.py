@@ -12,9 +12,17 @@ from maxdeck.engine.data.chat.attachments import COLUMNS, Attachment, attachment
 from maxdeck.engine.data.chat.conversations import Conversation
 from maxdeck.engine.data.chat.fields import Fields, nested, normalized
 from maxdeck.engine.data.chat.messages import holds_messages
-from maxdeck.engine.data.chat.sft_corpus import Chats
+from maxdeck.engine.data.chat.sft_corpus import ChatCorpus
 from maxdeck.engine.data.loader.packing import Row
-from maxdeck.engine.data.media.placeholders import MediaReader, Placed, blank_rows, in_order, placed, put, row_units
+from maxdeck.engine.data.media.placeholders import (
+    MediaReader,
+    PlacedMedia,
+    blank_rows,
+    in_order,
+    placed,
+    put,
+    row_units,
+)
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
 from maxdeck.engine.layers.multimodal.towers import Media
 
@@ -22,10 +30,10 @@ from maxdeck.engine.layers.multimodal.towers import Media
 class _Document(np.ndarray):
     """Attaches media to a token array, which the packer then carries like any other."""
 
-    media: Sequence[Placed] = ()
+    media: Sequence[PlacedMedia] = ()
 
 
-def _holding(tokens: np.ndarray, media: Sequence[Placed]) -> _Document:
+def _holding(tokens: np.ndarray, media: Sequence[PlacedMedia]) -> _Document:
     document = tokens.view(_Document)
     document.media = media
     return document
@@ -38,7 +46,7 @@ def _units(documents: Sequence[Any]) -> Counter[str]:
     return found
 
 
-class MediaChats(Chats):
+class MediaChatCorpus(ChatCorpus):
     """Reads conversations with media. A document's `media` is decoded with it, so that a bad file is a bad row."""
 
     surveyed_rows = 100

@@ -15,9 +15,9 @@ from maxdeck.engine.errors import InputError, first_line, require_extra
 from maxdeck.engine.layers.multimodal.towers import Clip, Picture, Sound
 from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole
 
-MOST_IMAGE_PIXELS = 2**26
-MOST_FILE_BYTES = 2**30
-MOST_SECONDS = 3600
+MAX_IMAGE_PIXELS = 2**26
+MAX_FILE_BYTES = 2**30
+MAX_AUDIO_SECONDS = 3600
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's others start programs.
 _AUDIO_FORMATS = "wav,flac,mp3,ogg,aac,mov,matroska"
 
@@ -36,8 +36,8 @@ def file_bytes(path: Path) -> bytes:
         with failures_as_bad_input(path):
             if not path.is_file():
                 raise ValueError("there is no such file. Check the path")
-            if path.stat().st_size > MOST_FILE_BYTES:
-                raise ValueError(f"it is over the limit of {MOST_FILE_BYTES >> 30} GiB. Make it smaller")
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GiB. Make it smaller")
             return read_whole(path)
     except InputError as error:
         raise ValueError(str(error).rstrip(".")) from error
@@ -59,10 +59,10 @@ def read_image(data: bytes) -> np.ndarray:
     """Decodes an image, or an animation's first frame, as upright RGB with white behind any transparency."""
     from PIL import Image, ImageOps
 
-    too_large = ValueError(f"it is over the limit of {MOST_IMAGE_PIXELS:,} pixels. Scale it down")
+    too_large = ValueError(f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS) as stored:
-            if stored.width * stored.height > MOST_IMAGE_PIXELS:  # Only the header has been read.
+            if stored.width * stored.height > MAX_IMAGE_PIXELS:  # Only the header has been read.
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(stored)
             if image.mode.startswith("I"):  # Pillow would clip 16 bits to white.
@@ -90,10 +90,10 @@ def read_audio(data: bytes, rate: int) -> np.ndarray:
             frames = file.decode(audio=0) if file.streams.audio else ()
             for frame in (piece for each in itertools.chain(frames, [None]) for piece in resampler.resample(each)):
                 parts.append(frame.to_ndarray().mean(0))
-                if (count := count + frame.samples) > MOST_SECONDS * rate:
+                if (count := count + frame.samples) > MAX_AUDIO_SECONDS * rate:
                     break
     except (av.FFmpegError, OSError, ValueError) as error:
         raise ValueError("it is damaged, or no WAV, FLAC, MP3, Ogg, AAC, MP4 or WebM. Convert or replace it") from error
-    if not 0 < count <= MOST_SECONDS * rate:
-        raise ValueError(f"it should hold sound, for up to {MOST_SECONDS} seconds. Cut or replace it")
+    if not 0 < count <= MAX_AUDIO_SECONDS * rate:
+        raise ValueError(f"it should hold sound, for up to {MAX_AUDIO_SECONDS} seconds. Cut or replace it")
     return np.concatenate(parts)

@@ -22,7 +22,7 @@ from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.notices import notice
 
 
-class Prepared(NamedTuple):
+class PreparedMedia(NamedTuple):
     """Holds one media item, preprocessed for the tower that takes it."""
 
     tower: str
@@ -30,7 +30,7 @@ class Prepared(NamedTuple):
     digest: bytes  # Of the file.
 
 
-class Placed(NamedTuple):
+class PlacedMedia(NamedTuple):
     """Holds one preprocessed media item, with the positions of its placeholder tokens."""
 
     tower: str
@@ -65,7 +65,7 @@ class MediaReader:
         """Returns a reader for the towers and data keys of a config."""
         return MediaReader(towers_of(config), tokenizer, config.data, context)
 
-    def prepared(self, attachments: Sequence[Attachment], room: float = math.inf) -> list[Prepared]:
+    def prepared(self, attachments: Sequence[Attachment], room: float = math.inf) -> list[PreparedMedia]:
         """Decodes and preprocesses attachments. It raises as soon as they exceed `room` tokens."""
         media = []
         for number, each in enumerate(attachments, 1):
@@ -74,7 +74,7 @@ class MediaReader:
                 raise ValueError("the media does not fit the context. Send less, or raise max_target_length")
         return media
 
-    def _prepared(self, number: int, kind: str, source: Path | str) -> Prepared:
+    def _prepared(self, number: int, kind: str, source: Path | str) -> PreparedMedia:
         name, tower = next(((name, x) for name, x in self.towers if kind in x.kinds), ("", None))
         if tower is None:
             raise ValueError(f"this model takes no {kind}" + ("" if self.towers else " without use_multimodal=true"))
@@ -88,9 +88,9 @@ class MediaReader:
             raise ValueError(f"{shown}: {str(error).replace('The video', 'it').rstrip('.')}") from error
         if asked and item.pieces.count(item.token) > asked:
             self.say_once(f"This model cannot scale every {kind} down to max_{kind}_tokens={asked}.")
-        return Prepared(name, item, hashlib.sha256(data).digest())
+        return PreparedMedia(name, item, hashlib.sha256(data).digest())
 
-    def filled(self, text: str, media: Sequence[Prepared]) -> str:
+    def filled(self, text: str, media: Sequence[PreparedMedia]) -> str:
         """Replaces each media marker with the tokens that its family writes there."""
 
         def written(found: re.Match[str]) -> str:
@@ -105,13 +105,13 @@ class MediaReader:
         return MARK.sub(written, text)
 
 
-def in_order(messages: Sequence[Mapping[str, Any]], media: Sequence[Prepared]) -> list[Prepared]:
+def in_order(messages: Sequence[Mapping[str, Any]], media: Sequence[PreparedMedia]) -> list[PreparedMedia]:
     """Returns the media in the order in which their markers appear in the messages."""
     numbers = (int(number) for message in messages for number in MARK.findall(message["content"]))
     return [media[number] for number in numbers if number < len(media)]
 
 
-def placed(ids: Sequence[int] | np.ndarray, media: Sequence[Prepared]) -> list[Placed]:
+def placed(ids: Sequence[int] | np.ndarray, media: Sequence[PreparedMedia]) -> list[PlacedMedia]:
     """Finds each item's placeholders among the token ids. `media` must be in the order of the text."""
     counts = [each.item.pieces.count(each.item.token) for each in media]
     wanted = np.repeat([each.item.token for each in media], counts)
@@ -121,10 +121,10 @@ def placed(ids: Sequence[int] | np.ndarray, media: Sequence[Prepared]) -> list[P
             f"the media needs {len(wanted)} placeholder tokens, and the text has {len(places)}. Remove any that are "
             "written out in it, and check that the chat template keeps every message"
         )
-    return [Placed(*each, own) for each, own in zip(media, np.split(places, np.cumsum(counts)), strict=False)]
+    return [PlacedMedia(*each, own) for each, own in zip(media, np.split(places, np.cumsum(counts)), strict=False)]
 
 
-def coordinates(media: Sequence[Placed], length: int) -> np.ndarray:
+def coordinates(media: Sequence[PlacedMedia], length: int) -> np.ndarray:
     """Returns M-RoPE positions as [length, 3].
 
     Text counts up on all three axes, and continues after the largest position of a run of placeholders.
@@ -140,7 +140,7 @@ def coordinates(media: Sequence[Placed], length: int) -> np.ndarray:
     return found
 
 
-def ahead(media: Sequence[Placed], length: int) -> np.ndarray:
+def ahead(media: Sequence[PlacedMedia], length: int) -> np.ndarray:
     """Returns how many later tokens each token may attend to, which is 0 outside bidirectional media."""
     found = np.zeros(length, np.int32)
     for each in media:
@@ -163,7 +163,7 @@ def blank_media(towers: Towers, units: Mapping[str, int], rows: int, length: int
     return Media(inputs, sources, np.zeros((rows, length, 3), np.float32), np.zeros((rows, length), np.int32))
 
 
-def one_row(towers: Towers, media: Sequence[Placed], length: int) -> Media:
+def one_row(towers: Towers, media: Sequence[PlacedMedia], length: int) -> Media:
     """Returns the media arrays of a single sequence, with no more capacity than it needs."""
     units = {name: count for name, _ in towers if (count := sum(x.item.units for x in media if x.tower == name))}
     row = blank_media(towers, units, 1, length)
@@ -183,7 +183,7 @@ def blank_rows(towers: Towers, config: DataConfig, rows: int) -> Media:
     return blank_media(towers, row_units(towers, config), rows, config.max_target_length or 0)
 
 
-def put(batch: Media, towers: Towers, row: int, span: slice, media: Sequence[Placed]) -> None:
+def put(batch: Media, towers: Towers, row: int, span: slice, media: Sequence[PlacedMedia]) -> None:
     """Adds a document's media to a row, in which its tokens lie at `span`."""
     length = span.stop - span.start
     batch.coordinates[row, span] = coordinates(media, length)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from maxdeck.engine.data.chat.fields import normalized
 from maxdeck.engine.data.chat.layouts import CONVERSATION, PROMPT
 from maxdeck.engine.data.chat.pretokenized import TOKEN_FIELD, masks_in
-from maxdeck.engine.data.readers.spool import BLOCK_BYTES, Span, Spool
+from maxdeck.engine.data.readers.spool import BLOCK_BYTES, FileSpan, Spool
 from maxdeck.engine.errors import InputError, short_list
 
 MAX_ROW_BYTES = 64 * 2**20
@@ -31,7 +31,7 @@ class Document(NamedTuple):
 class DocumentFile(Protocol):
     """Gives random access to the rows of one data file."""
 
-    span: Span
+    span: FileSpan
 
     def __len__(self) -> int: ...
 

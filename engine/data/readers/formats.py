@@ -13,7 +13,7 @@ from maxdeck.engine.data.readers.documents import DocumentFile, SpooledRows, con
 from maxdeck.engine.data.readers.megatron import MegatronFile
 from maxdeck.engine.data.readers.paths import TEXT_FORMATS, format_of
 from maxdeck.engine.data.readers.records import ArrayRecordFile, TfRecordFile
-from maxdeck.engine.data.readers.spool import Span, Spool
+from maxdeck.engine.data.readers.spool import FileSpan, Spool
 from maxdeck.engine.data.readers.spreadsheets import csv_rows, excel_rows
 from maxdeck.engine.data.readers.tables import column_names, table_batches, whole_rows
 from maxdeck.engine.data.readers.text_files import JsonLinesFile, TextFile, holds_json, json_rows
@@ -21,7 +21,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import suppressed
 
 
-def open_span(path: Path, spool: Spool, encoding: str = "") -> Span:
+def open_span(path: Path, spool: Spool, encoding: str = "") -> FileSpan:
     """Returns a file's bytes for random access, downloaded, decompressed and converted to UTF-8 as needed."""
     kind = format_of(path)
     if kind == "text":  # It is read in place, and there may be a million such files.
@@ -33,13 +33,13 @@ def open_span(path: Path, spool: Spool, encoding: str = "") -> Span:
     return (Spool() if kind == "arrayrecord" else spool).fetch(path)
 
 
-def format_of_content(span: Span) -> str:
+def format_of_content(span: FileSpan) -> str:
     """Returns a file's format by its name, except that JSON content is never taken for plain text."""
     kind = format_of(span.path)
     return "jsonl" if kind == "text" and holds_json(span) else kind
 
 
-def open_documents(span: Span, field: str, spool: Spool, piece_bytes: int) -> DocumentFile:
+def open_documents(span: FileSpan, field: str, spool: Spool, piece_bytes: int) -> DocumentFile:
     """Opens one field of a file. Each document is a text, token ids, or a dict of token ids and masks."""
     path = span.path
     kind = format_of_content(span)
@@ -86,7 +86,7 @@ def open_rows(
     return _rows(span, None, known, spool)
 
 
-def _rows(span: Span, field: str | None, known: Collection[str], spool: Spool) -> DocumentFile:
+def _rows(span: FileSpan, field: str | None, known: Collection[str], spool: Spool) -> DocumentFile:
     kind = format_of(span.path)
     if kind == "tfrecord":
         return TfRecordFile(span, field, spool)
@@ -102,7 +102,7 @@ def _rows(span: Span, field: str | None, known: Collection[str], spool: Spool) -
     return JsonLinesFile(span, field, spool)
 
 
-def first_fields(span: Span, field: str) -> list[str]:
+def first_fields(span: FileSpan, field: str) -> list[str]:
     """Returns the first row's field names. There are none in plain text or records, or if that row is bad."""
     kind = format_of_content(span)
     names = list[str]()

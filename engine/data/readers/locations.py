@@ -29,7 +29,7 @@ ALL_SPLITS = "all"
 _READERS = ("parquet", "arrow", "json", "csv", "text")  # To `datasets`, these mean "the files that are named".
 
 
-class Located(NamedTuple):
+class DatasetFiles(NamedTuple):
     """Holds one data set's files, and its weight in the mixture."""
 
     name: str
@@ -38,7 +38,7 @@ class Located(NamedTuple):
     weight: float = 1.0
 
 
-def training_data(config: Config, *, quiet: bool = False) -> list[Located]:
+def training_data(config: Config, *, quiet: bool = False) -> list[DatasetFiles]:
     """Returns each training set of the mixture, without the files that are named for evaluation."""
     data = config.data
     if data.dataset_path not in ("", PYTHON_STDLIB) and data.data_key != "dataset_path" and not quiet:
@@ -59,7 +59,7 @@ def training_data(config: Config, *, quiet: bool = False) -> list[Located]:
     return found
 
 
-def evaluation_data(config: Config, *, quiet: bool = False) -> Located | None:
+def evaluation_data(config: Config, *, quiet: bool = False) -> DatasetFiles | None:
     """Returns the evaluation set that the keys name, or None if they name none."""
     data = config.data
     split = config.data.hf_eval_split or config.data.eval_split
@@ -90,7 +90,7 @@ def _mix(config: Config) -> list[tuple[str, float]]:
     return entries
 
 
-def _locate(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: bool) -> Located:
+def _locate(config: Config, key: str, path: str, split: str, tfds_name: str, quiet: bool) -> DatasetFiles:
     token = _token(config)
     named = f"{path.rstrip('/')}/{tfds_name.replace(':', '/')}"
     if re.fullmatch(f"{HUB}datasets/[^/]+/[^/]+/?", path):
@@ -104,7 +104,7 @@ def _locate(config: Config, key: str, path: str, split: str, tfds_name: str, qui
     saved = saved_splits(sizes)
     name = path if "://" in path else os.path.normpath(path)
     if split == ALL_SPLITS and not saved:
-        return Located(name, find_files(path, key, quiet=quiet, token=token, listed=sizes))
+        return DatasetFiles(name, find_files(path, key, quiet=quiet, token=token, listed=sizes))
     is_usual = split == {"dataset_path": "train", "eval_dataset_path": "validation"}.get(key)
     if saved or not is_usual or has_card_with_splits(data_path(path, token), sizes):
         only = min(saved) if len(saved) == 1 and key == "eval_dataset_path" else split
@@ -113,7 +113,7 @@ def _locate(config: Config, key: str, path: str, split: str, tfds_name: str, qui
         return _training_files(name, path, sizes, token, quiet)
     files = find_files(path, key, quiet=quiet, token=token, listed=sizes)
     by_split = _by_split(files)
-    return _split(path, split, "", token) if sizes and "train" in by_split else Located(name, files)
+    return _split(path, split, "", token) if sizes and "train" in by_split else DatasetFiles(name, files)
 
 
 def _by_split(files: Files) -> dict[str | None, Files]:
@@ -125,7 +125,7 @@ def _by_split(files: Files) -> dict[str | None, Files]:
     return found
 
 
-def _training_files(name: str, path: str, sizes: dict[str, int], token: str, quiet: bool) -> Located:
+def _training_files(name: str, path: str, sizes: dict[str, int], token: str, quiet: bool) -> DatasetFiles:
     """Returns a folder without its validation and test files. A glob loses them if it has a training file."""
     if sizes:
         splits = {file: split_named_in(file) for file in sizes}
@@ -140,14 +140,16 @@ def _training_files(name: str, path: str, sizes: dict[str, int], token: str, qui
         if named and {*named}.isdisjoint(data_among(kept)):  # Notes in a likelier format must not take their place.
             kept = {file: size for file, size in kept.items() if splits[file] == "train"}
         files = find_files(path, quiet=quiet, token=token, listed=kept or sizes)
-        located = Located(name, files, as_files(data_path(path, token), validation, sizes))
+        located = DatasetFiles(name, files, as_files(data_path(path, token), validation, sizes))
     else:
         files = find_files(path, quiet=quiet, token=token, listed=sizes)
         by_split = _by_split(files)
         apart = by_split.get("validation", {}) | by_split.get("test", {}) if "train" in by_split else {}
         left_out = [file.name for file in apart]
         validation_files = by_split.get("validation", {}) if apart else {}
-        located = Located(name, {file: size for file, size in files.items() if file not in apart}, validation_files)
+        located = DatasetFiles(
+            name, {file: size for file, size in files.items() if file not in apart}, validation_files
+        )
     if left_out and not quiet:
         notice(
             f"Not training on {short_list(left_out, 3)} in {name}, which are for evaluation. "
@@ -156,7 +158,7 @@ def _training_files(name: str, path: str, sizes: dict[str, int], token: str, qui
     return located
 
 
-def _without_evaluation_files(located: Located, evaluated: Located, quiet: bool) -> Located:
+def _without_evaluation_files(located: DatasetFiles, evaluated: DatasetFiles, quiet: bool) -> DatasetFiles:
     """Removes the evaluation files, unless none would be left, as in a test of overfitting."""
     identities = {_identity(path) for path in evaluated.files}
     kept = {path: size for path, size in located.files.items() if _identity(path) not in identities}
@@ -180,13 +182,13 @@ def _newest_version(folder: str, sizes: dict[str, int]) -> str:
     return max(versions, key=lambda version: [*map(int, version.split("."))])
 
 
-def _of_repository(config: Config, split: str, patterns: str, key: str) -> Located:
+def _of_repository(config: Config, split: str, patterns: str, key: str) -> DatasetFiles:
     data = config.data
     token = _token(config)
     if data.hf_path in ("", *_READERS):
         if not patterns:
             raise InputError(f"hf_path={data.hf_path} reads the files that {key} names. Set that.")
-        return Located(patterns, find_files(patterns, key, token=token))
+        return DatasetFiles(patterns, find_files(patterns, key, token=token))
     is_local = os.path.exists(os.path.expanduser(data.hf_path))  # noqa: PTH110, PTH111
     on_hub = not is_local and is_hub_id(data.hf_path.partition("@")[0])
     prefix = f"{HUB}datasets/" if on_hub else ""
@@ -196,10 +198,10 @@ def _of_repository(config: Config, split: str, patterns: str, key: str) -> Locat
     sizes = folder_contents(path, token)
     if not (files := as_files(data_path(path, token), matching(sizes, patterns), sizes)):
         raise InputError(f"{key}={patterns} matches no file in {path}. Give a glob from there, such as data/*.parquet.")
-    return Located(f"{path}/{patterns}", files)
+    return DatasetFiles(f"{path}/{patterns}", files)
 
 
-def _split(path: str, split: str, subset: str, token: str) -> Located:
+def _split(path: str, split: str, subset: str, token: str) -> DatasetFiles:
     folder = data_path(path, token)
     sizes = folder_contents(path, token)
     splits = saved_splits(sizes) or repository_splits(folder, sizes, subset)
@@ -209,6 +211,6 @@ def _split(path: str, split: str, subset: str, token: str) -> Located:
     if not splits.get(split):
         raise InputError(f"{path} has no split {split}, only: {short_list(splits)}. Name a whole one.")
     files, validation = (as_files(folder, splits.get(name, ()), sizes) for name in (split, "validation"))
-    return Located(
+    return DatasetFiles(
         " ".join(filter(None, (path, subset, f"({split})"))), files, {} if files == validation else validation
     )

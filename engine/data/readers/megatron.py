@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from maxdeck.engine.data.readers.documents import MAX_ROW_BYTES, Document, too_large
-from maxdeck.engine.data.readers.spool import Span
+from maxdeck.engine.data.readers.spool import FileSpan
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.files import write_atomically
 from maxdeck.engine.storage.staging import write_file
@@ -24,7 +24,7 @@ _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 class MegatronFile:
     """Reads the documents of one .bin file through its .idx."""
 
-    def __init__(self, ids: Span, index: Span) -> None:
+    def __init__(self, ids: FileSpan, index: FileSpan) -> None:
         header = index.read(0, _HEADER.size).ljust(_HEADER.size)
         magic, version, code, self._sequences, bounds = _HEADER.unpack(header)
         if (magic, version) != (_MAGIC, _VERSION) or code not in _TYPES:

@@ -16,7 +16,7 @@ from maxdeck.engine.storage.files import write_atomically
 FORMAT = 1
 
 
-def tokenizer_mark(tokenizer: Tokenizer | None) -> int | None:
+def tokenizer_checksum(tokenizer: Tokenizer | None) -> int | None:
     """Returns a checksum of the ids that a tokenizer gives for a fixed text."""
     return zlib.crc32(repr(tokenizer.encode(PROBE)).encode()) if tokenizer else None
 
@@ -47,7 +47,7 @@ def with_indexes(files: Iterable[Path]) -> list[Path]:
     return [each for path in files for each in ((path, path.with_suffix(".idx")) if path.suffix == ".bin" else (path,))]
 
 
-def vocabulary_mark(tokenizer: Tokenizer, size: int) -> int:
+def vocabulary_checksum(tokenizer: Tokenizer, size: int) -> int:
     """Returns a checksum of what the first `size` ids stand for."""
     return zlib.crc32(tokenizer.decode(range(size), keep_special=True).encode(errors="replace"))
 
@@ -93,9 +93,9 @@ def _faulty_files(folder: Path, note: dict[str, Any], used: list[Path]) -> list[
 
 def _is_same_tokenizer(note: dict[str, Any], tokenizer: Tokenizer) -> bool:
     """Returns whether the data fits a tokenizer, which may have added tokens or another format."""
-    if note.get("tokenizer") not in (None, tokenizer_mark(tokenizer)):
+    if note.get("tokenizer") not in (None, tokenizer_checksum(tokenizer)):
         return False
     vocabulary = note.get("vocabulary")
     if not vocabulary or vocabulary["format"] != type(tokenizer).__name__:
         return True
-    return vocabulary_mark(tokenizer, vocabulary["size"]) == vocabulary["checksum"]
+    return vocabulary_checksum(tokenizer, vocabulary["size"]) == vocabulary["checksum"]

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from maxdeck.engine.data.readers.documents import MAX_ROW_BYTES, Document, as_text, content_of, too_large
-from maxdeck.engine.data.readers.spool import Span, Spool
+from maxdeck.engine.data.readers.spool import FileSpan, Spool
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.storage.tfrecord import FOOTER, HEADER, masked_crc
 
@@ -22,7 +22,7 @@ def _record_size(header: bytes) -> int | None:
 class TfRecordFile:
     """Indexes and reads a TFRecord file. Each record is its size and its bytes, each with a checksum."""
 
-    def __init__(self, stored: Span, field: str | None, spool: Spool) -> None:
+    def __init__(self, stored: FileSpan, field: str | None, spool: Spool) -> None:
         is_plain = _record_size(stored.read(0, HEADER.size)) is not None  # A size can look like gzip's magic bytes.
         self.span = stored if is_plain else spool.expand(stored)
         self._field = field
@@ -62,7 +62,7 @@ class TfRecordFile:
 class ArrayRecordFile:
     """Reads an ArrayRecord file. Its library opens by name, so a scratch file must hold no other span."""
 
-    def __init__(self, span: Span, field: str | None) -> None:
+    def __init__(self, span: FileSpan, field: str | None) -> None:
         self.span = span
         self._field = field
         self._own = _open_array_record(f"/dev/fd/{span.scratch.fileno()}", span.path) if span.scratch else None

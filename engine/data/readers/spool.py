@@ -25,12 +25,12 @@ BLOCK_BYTES = 2**23
 _FETCHED_BYTES = 2**25
 FREE_EXPANSION_BYTES = 2**28
 MAX_EXPANSION = 200
-PATIENCE_SECONDS = 600
+RETRY_SECONDS = 600
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 @dataclass(frozen=True)
-class Span:
+class FileSpan:
     """Refers to a file's content: a range of the file itself, or of the scratch file."""
 
     path: Path
@@ -84,7 +84,7 @@ class Span:
 
 
 class _SpanFile(io.RawIOBase):
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: FileSpan) -> None:
         self._span = span
         self._offset = 0
 
@@ -104,7 +104,7 @@ class _SpanFile(io.RawIOBase):
         return len(data)
 
 
-class Index:
+class RowIndex:
     """Stores each row's offset, size and line or number. It is on disk, so that memory use stays flat."""
 
     _ENTRY = struct.Struct("<3q")
@@ -139,30 +139,30 @@ class Spool:
     def _indexes(self) -> IO[bytes]:
         return tempfile.TemporaryFile()
 
-    def new_index(self, path: Path) -> Index:
+    def new_index(self, path: Path) -> RowIndex:
         """Starts an index for a file. It must be complete before the next is started."""
-        return Index(path, self._indexes)
+        return RowIndex(path, self._indexes)
 
-    def hold(self, path: Path, blocks: Iterable[bytes]) -> Span:
+    def hold(self, path: Path, blocks: Iterable[bytes]) -> FileSpan:
         """Appends blocks to the scratch file, and returns them as the content of `path`."""
         start = self._scratch.tell()
         for block in blocks:
             _append(self._scratch, block, path)
-        return Span(path, start, self._scratch.tell() - start, self._scratch)
+        return FileSpan(path, start, self._scratch.tell() - start, self._scratch)
 
-    def fetch(self, path: Path) -> Span:
+    def fetch(self, path: Path) -> FileSpan:
         """Returns a file's bytes as they are stored, downloading them if it is not local."""
         with failures_as_bad_input(path):
             size = path.stat().st_size
-        return self.hold(path, _downloaded(path, size)) if in_bucket(path) else Span(path, 0, size)
+        return self.hold(path, _downloaded(path, size)) if in_bucket(path) else FileSpan(path, 0, size)
 
-    def expand(self, span: Span) -> Span:
+    def expand(self, span: FileSpan) -> FileSpan:
         """Returns the content decompressed, if its first bytes say that it is compressed."""
         head = span.read(0, 4)
         codec = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
         return self.hold(span.path, within_limit(span, _decompressed(span, codec))) if codec else span
 
-    def open_text(self, path: Path, encoding: str = "", sample_bytes: int = BLOCK_BYTES) -> Span:
+    def open_text(self, path: Path, encoding: str = "", sample_bytes: int = BLOCK_BYTES) -> FileSpan:
         """Returns a file as UTF-8 without a byte-order mark. Without `encoding`, it is guessed from a sample."""
         span = self.expand(self.fetch(path))
         if span.read(0, 3) == codecs.BOM_UTF8:
@@ -179,7 +179,7 @@ class Spool:
             raise InputError(f"{path} is not {encoding} text. Save it as UTF-8, or set data_encoding.") from error
 
 
-def check_expansion(compressed: Span, expanded_bytes: int) -> None:
+def check_expansion(compressed: FileSpan, expanded_bytes: int) -> None:
     """Raises if a file has expanded so much that it may be a decompression bomb."""
     if expanded_bytes > FREE_EXPANSION_BYTES + MAX_EXPANSION * compressed.size:
         raise InputError(
@@ -188,7 +188,7 @@ def check_expansion(compressed: Span, expanded_bytes: int) -> None:
         )
 
 
-def within_limit(compressed: Span, blocks: Iterable[bytes]) -> Iterator[bytes]:
+def within_limit(compressed: FileSpan, blocks: Iterable[bytes]) -> Iterator[bytes]:
     """Yields decompressed blocks, checking their total size with `check_expansion`."""
     total = 0
     for block in blocks:
@@ -205,7 +205,7 @@ def _append(scratch: IO[bytes], data: bytes, path: Path) -> None:
         raise InputError(f"No room to expand {path}: {error.strerror}. Set TMPDIR to a larger disk.") from error
 
 
-def _decompressed(span: Span, codec: str) -> Iterator[bytes]:
+def _decompressed(span: FileSpan, codec: str) -> Iterator[bytes]:
     import pyarrow
 
     try:
@@ -223,7 +223,7 @@ def _downloaded(path: Path, size: int) -> Iterator[bytes]:
 
 
 def _read_with_retries(path: Path, start: int, stop: int) -> bytes:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + RETRY_SECONDS
     backoff = Backoff(first_seconds=1, longest_seconds=15)
     while True:
         try:
@@ -235,5 +235,5 @@ def _read_with_retries(path: Path, start: int, stop: int) -> bytes:
             if isinstance(error, FileNotFoundError | PermissionError) or time.monotonic() > deadline:
                 raise
             if not backoff.has_failed:
-                notice(f"{path} is unreachable ({first_line(error)}). Retrying for {PATIENCE_SECONDS // 60} minutes.")
+                notice(f"{path} is unreachable ({first_line(error)}). Retrying for {RETRY_SECONDS // 60} minutes.")
         time.sleep(backoff.next_pause())

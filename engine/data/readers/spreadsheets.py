@@ -15,7 +15,7 @@ from typing import Any
 from maxdeck.engine.data.chat.fields import nested, normalized
 from maxdeck.engine.data.chat.pretokenized import TOKEN_FIELD
 from maxdeck.engine.data.readers.documents import MAX_ROW_BYTES, NOT_DECODED, content_of, pick_field, too_large
-from maxdeck.engine.data.readers.spool import Span, check_expansion
+from maxdeck.engine.data.readers.spool import FileSpan, check_expansion
 from maxdeck.engine.errors import InputError, first_line, short_list
 from maxdeck.engine.notices import notice
 
@@ -24,7 +24,7 @@ MAX_LINES_ABOVE_HEADER = 30
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
-def csv_rows(span: Span, field: str | None, known: Collection[str]) -> Iterator[tuple[int, Any]]:
+def csv_rows(span: FileSpan, field: str | None, known: Collection[str]) -> Iterator[tuple[int, Any]]:
     """Yields each row with its line number. The header is the first line with the most `known` names."""
     first_lines = [*itertools.islice(_lines(span), MAX_LINES_ABOVE_HEADER + 1)]
     usual = "\t" if ".tsv" in span.path.name.lower() else ","
@@ -35,7 +35,7 @@ def csv_rows(span: Span, field: str | None, known: Collection[str]) -> Iterator[
     return _named_rows(span, _csv_cells(span, index, dialects[index]), field, headers[:index])
 
 
-def excel_rows(span: Span, field: str | None, known: Collection[str]) -> Iterator[tuple[int, Any]]:
+def excel_rows(span: FileSpan, field: str | None, known: Collection[str]) -> Iterator[tuple[int, Any]]:
     """Yields the rows of the one sheet that has `known` columns. A formula gives the value saved with it."""
     try:
         sheets = _excel_sheets(span)
@@ -65,7 +65,7 @@ def _header_index(rows: Sequence[Sequence[str]], known: Collection[str]) -> int 
 
 
 def _named_rows(
-    span: Span, rows: Iterable[Cells], field: str | None, above: Sequence[Sequence[str]]
+    span: FileSpan, rows: Iterable[Cells], field: str | None, above: Sequence[Sequence[str]]
 ) -> Iterator[tuple[int, Any]]:
     """Yields each row's `field`, or all its cells by name without one. A bad row is its ValueError."""
     rows = (row for row in rows if any(cell.strip() for cell in row[1]))
@@ -111,7 +111,7 @@ def _split(line: str, dialect: dict[str, Any]) -> list[str]:
     return next(csv.reader([line[:100_000].replace("\0", " ")], **dialect), [])
 
 
-def _csv_cells(span: Span, skipped: int, dialect: dict[str, Any]) -> Iterator[Cells]:
+def _csv_cells(span: FileSpan, skipped: int, dialect: dict[str, Any]) -> Iterator[Cells]:
     csv.field_size_limit(MAX_ROW_BYTES)
     is_quoted = dialect["delimiter"] != "\t" or _is_quoted_tsv(span, skipped)
     quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
@@ -127,7 +127,7 @@ def _csv_cells(span: Span, skipped: int, dialect: dict[str, Any]) -> Iterator[Ce
         raise InputError(f'{span.path}, line {line}: a quote is not closed. Within quotes, write one as "".') from error
 
 
-def _is_quoted_tsv(span: Span, skipped: int) -> bool:
+def _is_quoted_tsv(span: FileSpan, skipped: int) -> bool:
     """Returns whether a TSV file uses quoting. Many writers do not, and then a quote is part of the text."""
     try:
         rows = csv.reader(itertools.islice(_lines(span), skipped, None), delimiter="\t", strict=True)
@@ -136,7 +136,7 @@ def _is_quoted_tsv(span: Span, skipped: int) -> bool:
         return False
 
 
-def _lines(span: Span) -> Iterator[str]:
+def _lines(span: FileSpan) -> Iterator[str]:
     file = io.TextIOWrapper(span.as_file(), "utf-8", "surrogateescape", newline="")
     number = 0
     while line := file.readline(MAX_ROW_BYTES + 1):
@@ -146,7 +146,7 @@ def _lines(span: Span) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # Joined files may have a byte-order mark at the start of any line.
 
 
-def _excel_sheets(span: Span) -> list[Any]:
+def _excel_sheets(span: FileSpan) -> list[Any]:
     from openpyxl import load_workbook
 
     check_expansion(span, sum(member.file_size for member in zipfile.ZipFile(span.as_file()).infolist()))

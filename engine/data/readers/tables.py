@@ -8,14 +8,14 @@ from decimal import Decimal
 from typing import Any
 
 from maxdeck.engine.data.readers.documents import MAX_ROW_BYTES, as_text, too_large
-from maxdeck.engine.data.readers.spool import Span, check_expansion
+from maxdeck.engine.data.readers.spool import FileSpan, check_expansion
 from maxdeck.engine.errors import InputError, first_line
 
 PickColumns = Callable[[list[str]], list[str]]
 _BATCH_ROWS = 256
 
 
-def table_batches(span: Span, kind: str, pick: PickColumns) -> Iterator[Any]:
+def table_batches(span: FileSpan, kind: str, pick: PickColumns) -> Iterator[Any]:
     """Yields a table's record batches, with the columns that `pick` chooses from all their names."""
     import pyarrow
 
@@ -29,7 +29,7 @@ def table_batches(span: Span, kind: str, pick: PickColumns) -> Iterator[Any]:
         raise InputError(f"{span.path} is not a readable {kind.title()} file ({first_line(error)}).") from error
 
 
-def column_names(span: Span, kind: str) -> list[str]:
+def column_names(span: FileSpan, kind: str) -> list[str]:
     """Returns the names of a table's columns, without reading their data."""
     found: list[str] = []
 
@@ -41,7 +41,7 @@ def column_names(span: Span, kind: str) -> list[str]:
     return found
 
 
-def _parquet_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
+def _parquet_batches(span: FileSpan, pick: PickColumns) -> Iterator[Any]:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(span.as_file(), buffer_size=2**20, pre_buffer=False)
@@ -58,7 +58,7 @@ def _parquet_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
         first_row += group.num_rows
 
 
-def _arrow_batches(span: Span, pick: PickColumns) -> Iterator[Any]:
+def _arrow_batches(span: FileSpan, pick: PickColumns) -> Iterator[Any]:
     """Reads Arrow's stream format, which Hugging Face's datasets writes, or its file format, Feather."""
     import pyarrow
 

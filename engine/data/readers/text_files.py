@@ -16,7 +16,7 @@ from maxdeck.engine.data.readers.documents import (
     content_of,
     too_large,
 )
-from maxdeck.engine.data.readers.spool import BLOCK_BYTES, Span, Spool
+from maxdeck.engine.data.readers.spool import BLOCK_BYTES, FileSpan, Spool
 from maxdeck.engine.errors import InputError
 
 _NO_JSON = (ValueError, RecursionError)
@@ -38,7 +38,7 @@ def _why_no_json(error: Exception) -> str:
 class TextFile:
     """Reads one text in pieces of about `piece_bytes` that can be shuffled. It needs no index."""
 
-    def __init__(self, span: Span, piece_bytes: int) -> None:
+    def __init__(self, span: FileSpan, piece_bytes: int) -> None:
         self.span = span
         self._piece_bytes = piece_bytes
 
@@ -74,7 +74,7 @@ class TextFile:
 class JsonLinesFile:
     """Indexes and reads a JSONL file. A document is one field of a row, or without a field the whole row."""
 
-    def __init__(self, span: Span, field: str | None, spool: Spool) -> None:
+    def __init__(self, span: FileSpan, field: str | None, spool: Spool) -> None:
         self.span = span
         self._field = field
         self._index = spool.new_index(span.path)
@@ -113,7 +113,7 @@ class JsonLinesFile:
         return f"{self.span.path}, line {self._index[index][2]}"
 
 
-def json_rows(span: Span, field: str | None) -> Iterator[tuple[int, Any]]:
+def json_rows(span: FileSpan, field: str | None) -> Iterator[tuple[int, Any]]:
     """Yields each row of a JSON file with its number. A bad row is its ValueError."""
     for number, value in enumerate(_json_values(span), 1):
         try:
@@ -122,7 +122,7 @@ def json_rows(span: Span, field: str | None) -> Iterator[tuple[int, Any]]:
             yield number, error
 
 
-def _json_values(span: Span) -> Iterator[Any]:
+def _json_values(span: FileSpan) -> Iterator[Any]:
     """Yields an array's elements, or consecutive indented objects. About one row is in memory at a time."""
     is_array = span.read(0, 4096).lstrip().startswith(b"[")
     decoder = json.JSONDecoder(strict=False)
@@ -157,14 +157,14 @@ def _json_values(span: Span) -> Iterator[Any]:
             gap, ending = (_COMMA, _CLOSING) if is_array else (gap, ending)
 
 
-def _next_block(file: io.TextIOWrapper, span: Span) -> str:
+def _next_block(file: io.TextIOWrapper, span: FileSpan) -> str:
     try:
         return file.read(BLOCK_BYTES)
     except UnicodeDecodeError as error:
         raise InputError(f"{span.path}: {NOT_DECODED}.") from error
 
 
-def holds_json(span: Span) -> bool:
+def holds_json(span: FileSpan) -> bool:
     """Returns whether a file begins with a whole JSON object, alone on its line or in an array."""
     if not _JSON_OPENING.match(span.read(0, 4096)):
         return False

@@ -232,7 +232,7 @@ class Distill(Sft):
             return trainer
         if isinstance(trainer, DilocoTrainer):
             raise InputError(
-                "learn_to_init_mode is not built for DiLoCo, whose replicas have weights of their own. Remove one."
+                "learn_to_init_mode is not supported for DiLoCo, whose replicas have weights of their own. Remove one."
             )
         family = self.teacher_config().model.architecture["model_type"]
         if family != self.config.model.architecture["model_type"]:
@@ -278,31 +278,31 @@ class Distill(Sft):
         """Returns the rows, with zeros for any cached logits."""
         import numpy as np
 
-        from maxdeck.engine.data.loader.batches import WithKnown
+        from maxdeck.engine.data.loader.batches import BatchWithExtras
 
         if not self.settings.offline_data_dir:
             return rows
         shape = (*rows.tokens.shape, self.settings.distill_top_k)
-        return WithKnown(rows, (np.zeros(shape, np.int32), np.zeros(shape, np.float16)))
+        return BatchWithExtras(rows, (np.zeros(shape, np.int32), np.zeros(shape, np.float16)))
 
     def precompute(self, job: Job) -> Job:
         """Returns the job with the teacher's cached logits attached to its batches. A missing cache is written."""
-        from maxdeck.engine.data.precomputed import KnownTopK
+        from maxdeck.engine.data.precomputed import CachedTopK
         from maxdeck.engine.storage.digests import are_known_to_differ
         from maxdeck.engine.storage.files import local_path
 
         if not self.settings.offline_data_dir:
             return job
         folder = local_path(self.settings.offline_data_dir)
-        if not KnownTopK.is_in(folder):
+        if not CachedTopK.is_in(folder):
             self._write_top_k(job, folder)
-        cache = KnownTopK(folder)
+        cache = CachedTopK(folder)
         if cache.top_k != self.settings.distill_top_k:
             notice(f"{folder} has {cache.top_k} logits for each token, so distill_top_k has no effect.")
         origin = job.frozen.origin if job.frozen else None
         if origin and (origin.fingerprint != cache.teacher or are_known_to_differ(origin.digest, cache.teacher_digest)):
             raise InputError(f"{folder} has another teacher's logits. Set another offline_data_dir.")
-        return replace(job, dataset=replace(job.dataset, known=cache))
+        return replace(job, dataset=replace(job.dataset, extras=cache))
 
     def initial_arrays(self, job: Job, frozen: Callable[[], Arrays]) -> Arrays:
         """Returns, under learn_to_init_mode, the student's weights as sampled from the teacher's."""
@@ -327,7 +327,7 @@ class Distill(Sft):
         import jax
         import jax.numpy as jnp
 
-        from maxdeck.engine.data.precomputed import KnownTopK
+        from maxdeck.engine.data.precomputed import CachedTopK
         from maxdeck.engine.jobs.frozen import FrozenModel, map_over_data
         from maxdeck.engine.layers.base import Context
         from maxdeck.engine.layers.state import array_specs, bind
@@ -356,7 +356,7 @@ class Distill(Sft):
         arrays = teacher.load(array_specs(teacher.model), self.teacher_config().compute.weight_quantization)
         notice("Computing the teacher's top-k logits for all of the training data.")
         batches = map_over_data(job, top_logits, arrays, with_evaluation_data=False)
-        KnownTopK.write(folder, batches, teacher.origin.fingerprint, teacher.origin.digest)
+        CachedTopK.write(folder, batches, teacher.origin.fingerprint, teacher.origin.digest)
 
 
 def _require_shared_tokens(teacher: Config, tokenizer: Tokenizer) -> None:

@@ -108,11 +108,11 @@ class Dpo(Pretrain):
 
     def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of preference pairs."""
-        from maxdeck.engine.data.chat.preference_corpus import Pairs
+        from maxdeck.engine.data.chat.preference_corpus import PreferenceCorpus
         from maxdeck.engine.data.chat.sft_corpus import require_chat_tokenizer
 
         chat_tokenizer = require_chat_tokenizer(tokenizer)
-        return Pairs(paths, self.columns, self.config, chat_tokenizer, self.settings.max_prompt_length)
+        return PreferenceCorpus(paths, self.columns, self.config, chat_tokenizer, self.settings.max_prompt_length)
 
     def make_objective(self, model: Decoder, tokenizer_size: int | None) -> Objective:
         """Returns the preference loss."""
@@ -130,20 +130,22 @@ class Dpo(Pretrain):
         """Returns the rows, with zeros for any precomputed log-probabilities."""
         import numpy as np
 
-        from maxdeck.engine.data.loader.batches import WithKnown
+        from maxdeck.engine.data.loader.batches import BatchWithExtras
 
-        return WithKnown(rows, np.zeros(rows.tokens.shape[:2], np.float32)) if self.precomputes_reference else rows
+        return (
+            BatchWithExtras(rows, np.zeros(rows.tokens.shape[:2], np.float32)) if self.precomputes_reference else rows
+        )
 
     def precompute(self, job: Job) -> Job:
         """Returns the job with the reference log-probabilities attached to its batches and its checkpoints."""
-        from maxdeck.engine.data.precomputed import LOGPROBS_FILE, KnownLogprobs
+        from maxdeck.engine.data.precomputed import LOGPROBS_FILE, CachedLogprobs
 
         if not self.precomputes_reference:
             return job
-        logprobs = KnownLogprobs(_saved_logprobs(job) or _computed_logprobs(job))
+        logprobs = CachedLogprobs(_saved_logprobs(job) or _computed_logprobs(job))
         return replace(
             job,
-            dataset=replace(job.dataset, known=logprobs, evaluates_with_known=True),
+            dataset=replace(job.dataset, extras=logprobs, evaluates_with_extras=True),
             extra_record=job.extra_record | {"known_data": job.dataset.identity()},
             extra_files={LOGPROBS_FILE: logprobs.stored},
         )
@@ -152,12 +154,12 @@ class Dpo(Pretrain):
 def _saved_logprobs(job: Job) -> bytes | None:
     """Returns the reference log-probabilities in the run's checkpoint, if they are for the same data."""
     from maxdeck.engine.data.precomputed import LOGPROBS_FILE
-    from maxdeck.engine.formats.native import from_newest_whole
+    from maxdeck.engine.formats.native import from_newest_intact
     from maxdeck.engine.storage.buckets import read_whole
 
     if not job.own_checkpoints:
         return None
-    saved = from_newest_whole(job.own_checkpoints.checkpoints, lambda checkpoint: checkpoint)
+    saved = from_newest_intact(job.own_checkpoints.checkpoints, lambda checkpoint: checkpoint)
     if LOGPROBS_FILE in saved.record["files"] and saved.record["known_data"] == job.dataset.identity():
         return read_whole(saved.folder / LOGPROBS_FILE)
     return None
@@ -165,7 +167,7 @@ def _saved_logprobs(job: Job) -> bytes | None:
 
 def _computed_logprobs(job: Job) -> bytes:
     """Runs the reference model over the training and the evaluation pairs."""
-    from maxdeck.engine.data.precomputed import KnownLogprobs
+    from maxdeck.engine.data.precomputed import CachedLogprobs
     from maxdeck.engine.jobs.frozen import map_over_data, reference_specs
     from maxdeck.engine.layers.state import array_specs, bind
     from maxdeck.engine.objectives.preference import answer_logprobs
@@ -178,7 +180,7 @@ def _computed_logprobs(job: Job) -> bytes:
         return answer_logprobs(bind(model, arrays), pairs)[0]
 
     notice("Computing the reference model's log-probabilities for all of the data.")
-    return KnownLogprobs.of_batches(map_over_data(job, logprobs, arrays, with_evaluation_data=True)).stored
+    return CachedLogprobs.of_batches(map_over_data(job, logprobs, arrays, with_evaluation_data=True)).stored
 
 
 KIND = Dpo

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.dataset import Dataset
     from maxdeck.engine.data.loader.batches import Batch
-    from maxdeck.engine.data.loader.prefetch import Source
+    from maxdeck.engine.data.loader.prefetch import BatchSource
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.formats.native import MaxdeckModel
     from maxdeck.engine.jobs.frozen import Frozen
@@ -75,11 +75,11 @@ class Pretrain(JobKind):
 
     def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of texts or of token ids."""
-        from maxdeck.engine.data.corpus import Texts
+        from maxdeck.engine.data.corpus import TextCorpus
 
         data = self.config.data
         vocabulary = self.config.model.vocab_size or 2**31
-        return Texts(paths, data.train_data_columns[0], data, tokenizer, vocabulary, min_pieces)
+        return TextCorpus(paths, data.train_data_columns[0], data, tokenizer, vocabulary, min_pieces)
 
     def make_objective(self, model: Decoder, tokenizer_size: int | None) -> Objective:
         """Returns next-token cross-entropy, with any z-loss and multi-token prediction."""
@@ -117,20 +117,20 @@ class Pretrain(JobKind):
         """Returns the job unchanged."""
         return job
 
-    def open_source(self, job: Job) -> Source:
+    def open_source(self, job: Job) -> BatchSource:
         """Opens a prefetcher over the dataset's batches."""
-        from maxdeck.engine.data.loader.distributed import open_feed
+        from maxdeck.engine.data.loader.distributed import open_prefetcher
 
-        return open_feed(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
+        return open_prefetcher(job.dataset, job.tokenizer, job.layout, job.trainer.microbatches)
 
     def initial_arrays(self, job: Job, frozen: Callable[[], Arrays]) -> Arrays:
         """Returns no arrays, so that all weights are loaded or drawn at random."""
         return {}
 
-    def attach_log(self, source: Source, log: EventLog) -> None:
+    def attach_log(self, source: BatchSource, log: EventLog) -> None:
         """Does nothing, since a prefetcher logs no events of its own."""
 
-    def evaluation(self, job: Job, source: Source, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
+    def evaluation(self, job: Job, source: BatchSource, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
         """Returns a function that computes the objective on the dataset's evaluation batches."""
         import jax
 

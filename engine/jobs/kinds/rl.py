@@ -17,7 +17,7 @@ from maxdeck.engine.rl.config import RlConfig
 if TYPE_CHECKING:
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.loader.batches import Batch
-    from maxdeck.engine.data.loader.prefetch import Source
+    from maxdeck.engine.data.loader.prefetch import BatchSource
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.jobs.inputs import InputSpec
     from maxdeck.engine.jobs.job import Job
@@ -162,7 +162,7 @@ class Rl(Pretrain):
 
         layout = model.build.layout
         if hosts.count() > 1:
-            raise InputError("Rollouts are built for the devices of one host. Run the job on one.")
+            raise InputError("Rollouts are supported only on one host. Run the job on one.")
         if self.settings.router_replay and not model.layers.routes_shape()[1]:
             raise InputError("router_replay is for models with experts, and this one has none. Remove it.")
         if layout.mesh.shape["diloco"] > 1 and uses_diloco(self.config, layout.plan):
@@ -173,12 +173,12 @@ class Rl(Pretrain):
         """Returns the rows with placeholder log-probabilities, advantages and routes."""
         import numpy as np
 
-        from maxdeck.engine.data.loader.batches import WithKnown
+        from maxdeck.engine.data.loader.batches import BatchWithExtras
         from maxdeck.engine.objectives.policy import Sampled
 
         shape = (*rows.tokens.shape, *trainer.model.layers.routes_shape())
         routes = np.zeros(shape, np.int16) if self.settings.router_replay else None
-        return WithKnown(rows, Sampled(rows.weights, rows.weights, {}, routes))
+        return BatchWithExtras(rows, Sampled(rows.weights, rows.weights, {}, routes))
 
     def check_job(self, job: Job) -> None:
         """Calls the reward functions on real prompts."""
@@ -192,11 +192,11 @@ class Rl(Pretrain):
 
         return Rollouts(job, Actor(job, partial(same_adapted_model, job)))
 
-    def attach_log(self, source: Source, log: EventLog) -> None:
+    def attach_log(self, source: BatchSource, log: EventLog) -> None:
         """Has the source log one completion of each batch."""
         cast("Rollouts", source).log_samples(log)
 
-    def evaluation(self, job: Job, source: Source, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
+    def evaluation(self, job: Job, source: BatchSource, frozen: Arrays) -> Callable[[TrainState], Iterator[Any]]:
         """Returns a function that samples and scores completions of the evaluation prompts."""
         return cast("Rollouts", source).evaluate
 

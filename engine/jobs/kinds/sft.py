@@ -67,22 +67,22 @@ class Sft(Pretrain):
 
     def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of conversations as tokens with a loss mask."""
-        from maxdeck.engine.data.chat.sft_corpus import Chats, require_chat_tokenizer
-        from maxdeck.engine.data.media.conversations import MediaChats
+        from maxdeck.engine.data.chat.sft_corpus import ChatCorpus, require_chat_tokenizer
+        from maxdeck.engine.data.media.conversations import MediaChatCorpus
 
         if not self.reads_conversations:
             return super().open_corpus(paths, tokenizer, min_pieces)
-        corpus_type = MediaChats if self.trains_on_media else Chats
+        corpus_type = MediaChatCorpus if self.trains_on_media else ChatCorpus
         return corpus_type(paths, self.columns, self.config, require_chat_tokenizer(tokenizer))
 
     def dummy_batch(self, trainer: Trainer, rows: Batch) -> Any:
         """Returns the rows, with blank media if the job trains on media and they have none."""
-        from maxdeck.engine.data.loader.batches import WithKnown
+        from maxdeck.engine.data.loader.batches import BatchWithExtras
         from maxdeck.engine.data.media.placeholders import blank_rows
 
-        if not self.trains_on_media or isinstance(rows, WithKnown):
+        if not self.trains_on_media or isinstance(rows, BatchWithExtras):
             return rows
-        return WithKnown(rows, blank_rows(trainer.model.shape.towers, self.config.data, len(rows.tokens)))
+        return BatchWithExtras(rows, blank_rows(trainer.model.shape.towers, self.config.data, len(rows.tokens)))
 
 
 KIND = Sft

@@ -68,9 +68,9 @@ class Video(Pretrain):
         flat = self.config.flat()
         for name in _UNSUPPORTED_KEYS:
             if flat[name]:
-                yield f"{name} is not built for video models. Remove it."
+                yield f"{name} is not supported for video models. Remove it."
         if self.config.data.is_mixture:
-            yield "A mixture is not built for video models. Remove it."
+            yield "A mixture is not supported for video models. Remove it."
 
     def inputs(self) -> Mapping[str, InputSpec]:
         """Returns the pipeline that has the encoders."""

@@ -22,7 +22,7 @@ from maxdeck.engine.layers.kernel_choice import Kernel, attention_kernel
 from maxdeck.engine.parallel import context_parallel
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.mesh_checks import require_even
-from maxdeck.engine.plan.sharding import MeshAxes, swapping_axes
+from maxdeck.engine.plan.sharding import MeshAxes, ulysses_mesh_axes
 from maxdeck.kernels.attention import causal_mask, group_heads, masked_attention, ungroup_heads
 from maxdeck.kernels.block_diffusion_attention import block_diffusion_attention, reference_block_diffusion_attention
 from maxdeck.kernels.blocks import LANES, padded
@@ -51,7 +51,7 @@ def require_whole_rows(build: Build) -> None:
 
 
 def _ulysses_axes(length_axes: MeshAxes, build: Build) -> MeshAxes:
-    return swapping_axes(length_axes, build.parallel.context_parallel_strategy)
+    return ulysses_mesh_axes(length_axes, build.parallel.context_parallel_strategy)
 
 
 def _repeat_kv_heads(x: Array, shards: int) -> Array:

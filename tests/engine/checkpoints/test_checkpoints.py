@@ -10,7 +10,7 @@ import tensorstore
 
 from maxdeck.engine.checkpoints import native, reader
 from maxdeck.engine.checkpoints.manager import writer
-from maxdeck.engine.checkpoints.manager.retention import Keeper
+from maxdeck.engine.checkpoints.manager.retention import RetentionPolicy
 from maxdeck.engine.checkpoints.reader import TensorInfo
 from maxdeck.engine.checkpoints.restore import read_array
 from maxdeck.engine.checkpoints.translated import ImportedReader
@@ -259,7 +259,7 @@ def test_every_nth_and_the_best_are_kept_too():
 
 
 def test_the_only_whole_checkpoint_is_never_deleted(losses):
-    keeper = Keeper(CHECKPOINTS, CheckpointConfig(max_num_checkpoints_to_keep=1))
+    keeper = RetentionPolicy(CHECKPOINTS, CheckpointConfig(max_num_checkpoints_to_keep=1))
     whole = (CHECKPOINTS / "11/config.yml").read_bytes()
     flip_a_bit(CHECKPOINTS / "11/config.yml")
     keeper.prune()
@@ -292,7 +292,7 @@ def test_each_shard_is_read_once_and_alone():
 def test_the_hosts_tiled_copy_and_checksum(order, dtype, monkeypatch):
     monkeypatch.setattr(reader, "BLOCK_ELEMENTS", 100_000)
     view = np.random.default_rng(0).normal(size=(7, 45, 601)).astype(np.float32).transpose(order)
-    np.testing.assert_array_equal(whole := reader.laid_out(view, dtype), view.astype(dtype))
+    np.testing.assert_array_equal(whole := reader.as_contiguous(view, dtype), view.astype(dtype))
     parts = [native.block_checksum(whole[box], box, whole.shape) for box in reader.blocks(whole.shape)]
     assert whole.flags.c_contiguous and len(parts) > 1 and sum(parts) % 2**32 == int(checksum(jax.numpy.asarray(whole)))
 

@@ -10,7 +10,7 @@ import pytest
 from references import CONFIGS, save_reference, their_logprobs, torch, transformers
 
 from maxdeck.engine.formats import huggingface
-from maxdeck.engine.formats.models import find_model, lasting_name
+from maxdeck.engine.formats.models import find_model, pinned_name
 from support import IDS, logprobs, maxdeck, refused, write_jsonl
 
 peft = pytest.importorskip("peft")
@@ -158,8 +158,8 @@ def test_a_hub_model_is_read_at_one_revision(monkeypatch):
     expected = save_adapter(base="c0", **Q)
     edit_json("adapter/adapter_config.json", base_model_name_or_path="owner/base", revision="old")
     np.testing.assert_allclose(merged_logprobs("adapter"), expected, atol=1e-4)
-    assert lasting_name(find_model("owner/base@old")) == "owner/base@c0"
-    assert lasting_name(find_model("owner/base")) == "owner/base@c1"
+    assert pinned_name(find_model("owner/base@old")) == "owner/base@c0"
+    assert pinned_name(find_model("owner/base")) == "owner/base@c1"
     branches[None] = "c0"
     np.testing.assert_allclose(merged_logprobs("owner/base"), their_logprobs("c1"), atol=1e-4)
 

@@ -264,7 +264,7 @@ def test_explain_and_diff():
     assert "in rl.yml: 0.0; in MaxText's: 0.08" in maxdeck("config", "explain", "rl.grpo_beta").out
     assert "status: no effect" in maxdeck("config", "explain", "pure_nnx").out
     assert maxdeck("config", "explain", "adamw_mask", "--json").rows()[0]["status"] == "refused"
-    assert "not built" in maxdeck("config", "explain", "use_audio_in_video").out
+    assert "not supported" in maxdeck("config", "explain", "use_audio_in_video").out
     assert "n_routed_experts" in maxdeck("config", "explain", "num_experts").out
     assert "Did you mean steps?" in refused("config", "explain", "stepz")
     (found,) = maxdeck("config", "diff", "base", "steps=1", "base", "steps=2", "vocab_size=9", "--json").rows()

@@ -14,7 +14,7 @@ import pytest
 
 from data_files import WRITERS, dataset, numbered, pairs_in, pairs_of, write_ids
 from maxdeck.engine import notices
-from maxdeck.engine.data.corpus import Texts
+from maxdeck.engine.data.corpus import TextCorpus
 from maxdeck.engine.data.loader.positions import merged, to_store
 from maxdeck.engine.data.loader.workers import WorkerBatches
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer
@@ -143,8 +143,8 @@ def test_every_position_of_a_streamed_mixture_restores(keys):
 
 def test_resuming_late_reads_no_more_than_resuming_early(monkeypatch):
     data = dataset(write_ids("a.bin", numbered(3000, longest=20)), ROOMY, "steps=2000000", "data_streams=4")
-    read, original = [], Texts.__getitem__
-    monkeypatch.setattr(Texts, "__getitem__", lambda self, index: read.append(index) or original(self, index))
+    read, original = [], TextCorpus.__getitem__
+    monkeypatch.setattr(TextCorpus, "__getitem__", lambda self, index: read.append(index) or original(self, index))
     for step, cursor in ((10, [0, 0, 0, 10, 10]), (10**6, [4000, 600, 0, 10, 190])):
         read.clear()
         next(iter(resumed(data, stored(data.batches().position()) | {"batches": step, "streams": [cursor] * 4})))
@@ -226,12 +226,12 @@ def test_a_run_counts_its_bad_rows_across_resumes_and_stops_at_the_budget():
 
 
 def test_a_loaders_failure_is_not_the_end_of_the_data(monkeypatch):
-    calls, original = itertools.count(), Texts.__getitem__
+    calls, original = itertools.count(), TextCorpus.__getitem__
 
     def failing(self, index):
         return original(self, index) if next(calls) < 400 else next(iter(()))
 
-    monkeypatch.setattr(Texts, "__getitem__", failing)
+    monkeypatch.setattr(TextCorpus, "__getitem__", failing)
     err = maxdeck("train", *TINY, f"dataset_path={write_sentences()}", "steps=999", "run_name=r", code=1).err
     assert "Reading the data failed" in err and "StopIteration" in err
     assert Path(f"runs/r/checkpoints/{len(metrics('r')) - 1}").is_dir()

@@ -79,7 +79,7 @@ def test_bad_audio(monkeypatch):
     pytest.importorskip("av")
     with pytest.raises(ValueError, match="damaged"):
         read_audio(b"#EXTM3U\nother.wav\n", 16000)
-    monkeypatch.setattr(files, "MOST_SECONDS", 0.5)
+    monkeypatch.setattr(files, "MAX_AUDIO_SECONDS", 0.5)
     with pytest.raises(ValueError, match=r"up to 0\.5 seconds"):
         read_audio(tones(8000, 440), 16000)
 

@@ -218,7 +218,7 @@ def test_after_sft_it_answers_and_stops(monkeypatch):
         (["mtp_num_layers=1"], "full attention"),
         (["use_dpo=true"], "does not go with use_dpo"),
         (["simulate_devices=2", "ici_context_parallelism=2"], "ulysses"),
-        (["block_diffusion_logit_alignment=shifted"], "has not built"),
+        (["block_diffusion_logit_alignment=shifted"], "does not support"),
     ],
 )
 def test_what_is_not_built_is_refused(keys, cause):

@@ -93,8 +93,8 @@ def test_the_reference_stays_the_start_when_resumed_computed_ahead_or_sharded(lo
     maxdeck("dpo", *keys, "run_name=parts")
     assert metrics("parts") == metrics("whole")
     ahead = [*keys, "run_name=ahead", "precompute_reference=true", "simulate_devices=8", "ici_tensor_parallelism=2"]
-    assert "Reading the data" in maxdeck("dpo", *ahead, "steps=2").err
-    assert "Reading the data" not in maxdeck("dpo", *ahead).err
+    assert "Computing the reference model" in maxdeck("dpo", *ahead, "steps=2").err
+    assert "Computing the reference model" not in maxdeck("dpo", *ahead).err
     assert metrics("ahead") == pytest.approx(metrics("whole"), rel=1e-3)
     shutil.rmtree("model")
     save_chat_model("model", seed=1)

@@ -12,7 +12,7 @@ from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.formats.native import read_record
 from maxdeck.engine.plan.manifest import preset_manifests
 from maxdeck.engine.plan.memory import state_bytes
-from maxdeck.engine.plan.per_device import Division, Outline
+from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
 from support import IDS, assert_close, build, logprobs, maxdeck, metrics, refused, write_jsonl
 
 peft = pytest.importorskip("peft")
@@ -133,7 +133,7 @@ def test_the_planner_counts_a_frozen_and_packed_base():
 
     def needed(**keys):
         config = merge_settings({}, {"model_name": "llama3.1-8b", "max_target_length": 8, **keys})
-        return state_bytes(Division(Outline(manifest), config, build().layout.plan), config)
+        return state_bytes(DeviceShare(ModelOutline(manifest), config, build().layout.plan), config)
 
     adapter, tables = 41_943_040, 2 * 128256 * 4096  # As PEFT counts them, at rank 16.
     assert needed(enable_lora=True) == pytest.approx(2 * manifest.parameters + 16 * adapter)
@@ -147,7 +147,7 @@ def test_the_planner_counts_a_frozen_and_packed_base():
         (["enable_lora=false"], "lora_rank needs enable_lora=true"),
         (["lora_module_path=query"], "matches no projection. They are layers.0.attention.k"),
         (["lora_module_path=("], "no regular expression"),
-        (["lora_restore_path=model"], "is no LoRA run or PEFT adapter"),
+        (["lora_restore_path=model"], "is not a LoRA run or PEFT adapter"),
         (["use_qk_clip=true"], "LoRA freezes"),
     ],
 )

@@ -23,7 +23,7 @@ from maxdeck.engine.data.media.video_files import write_video
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats import huggingface
-from maxdeck.engine.formats.huggingface import part_of, pipeline_architecture
+from maxdeck.engine.formats.huggingface import pipeline_architecture, pipeline_component
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.layers.state import array_specs, initial_arrays
@@ -140,7 +140,7 @@ def test_from_the_hub_only_the_part_that_is_read_is_fetched(keys, monkeypatch):
     monkeypatch.setattr(huggingface, "download", download)
     pipeline = read_pipeline(pipeline_architecture(stored := find_model("owner/wan")))
     assert not [*Path("cache").rglob("*.safetensors")]
-    open_stored(part_of(stored), pipeline, array_specs(pipeline.build(build())))
+    open_stored(pipeline_component(stored), pipeline, array_specs(pipeline.build(build())))
     assert [path.parent.name for path in Path("cache").rglob("*.safetensors")] == ["transformer"]
 
 

@@ -28,7 +28,7 @@ from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.architecture import media_presets, with_towers
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.data.chat.attachments import Attachment, mark
-from maxdeck.engine.data.loader.batches import WithKnown
+from maxdeck.engine.data.loader.batches import BatchWithExtras
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.data.media.placeholders import MediaReader, blank_media, placed, put
 from maxdeck.engine.formats.models import find_model
@@ -106,7 +106,7 @@ def test_logits_and_gradients_of_packed_rows(name, mesh):
         hidden = bound(bound.with_media(Context(rows.tokens, rows.positions, rows.segments), media)).hidden
         return bound.head.weighted_loss(hidden, rows.targets, rows.weights)[0], bound.head.logits(hidden)
 
-    batch = to_devices(WithKnown(rows, media), model.build.layout, 1)
+    batch = to_devices(BatchWithExtras(rows, media), model.build.layout, 1)
     gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(
         load_weights(source.stored, source.model_spec, specs), batch
     )

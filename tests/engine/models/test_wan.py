@@ -10,13 +10,13 @@ from video_support import SIZES, tokenizer
 
 from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.checkpoints.restore import load_weights
-from maxdeck.engine.checkpoints.source_model import Source
+from maxdeck.engine.checkpoints.source_model import SourceModel
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import VideoConfig, tiny_pipeline, video_presets
 from maxdeck.engine.convert.video import video_export
 from maxdeck.engine.data.media.clips import Clips, caption_tokens, read_clip
 from maxdeck.engine.data.media.video_files import read_frames, write_video
-from maxdeck.engine.formats.huggingface import part_of, pipeline_architecture
+from maxdeck.engine.formats.huggingface import pipeline_architecture, pipeline_component
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.infer.flow_solvers import Flow
 from maxdeck.engine.infer.video import VideoGenerator
@@ -79,7 +79,7 @@ def ours(config):
         stored, pipeline = find_model(config.model.load_parameters_path), read_pipeline(config.model.architecture)
         model, encoders = pipeline.build(build(scan_layers=True)), pipeline.encoders(build())
         found = find_encoders(config, "", stored)
-        weights, frozen = load_weights(part_of(stored), pipeline, array_specs(model)), found.load(encoders)
+        weights, frozen = load_weights(pipeline_component(stored), pipeline, array_specs(model)), found.load(encoders)
 
     return Ours
 
@@ -192,8 +192,8 @@ def test_the_whole_pipeline_matches_from_the_same_noise(config, theirs, guidance
 
 @pytest.mark.parametrize("shard_bytes", [2**30, 20_000])
 def test_diffusers_loads_an_export_with_every_tensor_as_it_was(config, ours, theirs, tmp_path, shard_bytes):
-    tensors = open_stored(part_of(ours.stored), ours.pipeline, array_specs(ours.model))
-    export = video_export(Source(config, ours.stored, ours.pipeline), VIDEO, "hf", tensors, shard_bytes)
+    tensors = open_stored(pipeline_component(ours.stored), ours.pipeline, array_specs(ours.model))
+    export = video_export(SourceModel(config, ours.stored, ours.pipeline), VIDEO, "hf", tensors, shard_bytes)
     written = []
     export.writer(tmp_path, export, written.append)
     assert sum(written) == export.tensor_bytes

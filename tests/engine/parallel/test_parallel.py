@@ -15,7 +15,7 @@ from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.parallel.context_parallel import load_balanced_positions
 from maxdeck.engine.parallel.expert_parallel import padded_exchange, plan_transfers
 from maxdeck.engine.parallel.mesh import make_mesh
-from maxdeck.engine.plan.collectives import Program
+from maxdeck.engine.plan.collectives import HloProgram
 from maxdeck.engine.train.optimizers.base import AdamW
 from support import TINY, assert_close, build, logprobs, maxdeck, metrics, packed, refused, write_sentences
 
@@ -93,7 +93,7 @@ def differentiated(config, length=32, rows=ROWS, **options):
         jax.jit(jax.value_and_grad(loss, has_aux=True), out_shardings=(None, as_stored)).lower(arrays, batch).compile()
     )
     (value, reports), gradients = step(arrays, batch)
-    kinds = {collective.kind for collective in Program(step.as_text()).collectives()}
+    kinds = {collective.kind for collective in HloProgram(step.as_text()).collectives()}
     return float(value), jax.tree.map(float, reports), canonical_arrays(specs, gradients), kinds
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from maxdeck.engine.plan.collectives import Collective, Program
+from maxdeck.engine.plan.collectives import Collective, HloProgram
 from support import build
 
 
@@ -19,5 +19,5 @@ def test_a_loop_s_collectives_count_once_for_each_trip():
     run = build(fsdp=4).layout.per_shard(lambda x: jax.lax.scan(outer, x, length=3)[0], *[PartitionSpec("fsdp")] * 2)
     text = jax.jit(run).lower(jnp.ones((8, 16))).compile().as_text()
     expected = [Collective("all-reduce", 128, 15), Collective("all-gather", 512, 3)]
-    assert Program(text).collectives() == expected
-    assert Program(text.replace("known_trip_count", "as_on_a_tpu")).collectives() == expected
+    assert HloProgram(text).collectives() == expected
+    assert HloProgram(text.replace("known_trip_count", "as_on_a_tpu")).collectives() == expected

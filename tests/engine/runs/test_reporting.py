@@ -54,7 +54,7 @@ def test_a_slow_loader_is_reported_in_the_plain_output(monkeypatch):
     [("train_step", "the training step"), ("eval_step", "the evaluation step"), ("_f", "a helper program")],
 )
 def test_a_compile_is_shown_without_its_internal_name(name, shown):
-    _, text = event_text.tell({"type": "compiled", "name": name, "seconds": 2.0})
+    _, text = event_text.describe_event({"type": "compiled", "name": name, "seconds": 2.0})
     assert text.startswith(f"Compiled {shown} in 2")
 
 

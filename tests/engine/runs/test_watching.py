@@ -18,7 +18,7 @@ from maxdeck.engine.runs import log as event_log
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import this_process
 from maxdeck.engine.runs.series import MAX_SPANS
-from maxdeck.engine.runs.step_range import read_detail
+from maxdeck.engine.runs.step_range import read_step_range
 from maxdeck.engine.runs.watch import Watch
 from s3_server import s3_server
 from support import TESTS, maxdeck, refused
@@ -75,7 +75,7 @@ def test_thinning_keeps_spikes_and_a_resume_cuts_it_exactly(monkeypatch):
             assert (span.low, span.high, span.total) == (min(values), max(values), pytest.approx(sum(values)))
         assert max(span.high for span in spans) == 40 and watch.summary.marks["restart"] == [3003]
     for first, last in ((2900, 3200), (5000, 5100)):
-        detail = read_detail(RUN, stored.summary, frozenset(["loss"]), first, last)
+        detail = read_step_range(RUN, stored.summary, frozenset(["loss"]), first, last)
         assert [span.mean for span in detail.series["loss"].spans] == standing[first : last + 1]
 
 

@@ -149,7 +149,7 @@ def fails_plainly(*arguments, **keywords):
 def test_training_goes_on_while_the_bucket_is_out_of_reach(bucket, monkeypatch):
     failed, run = threading.Event(), loop.Loop.run
     monkeypatch.setattr(bucket_sync, "UPLOAD_SECONDS", 0.05)
-    monkeypatch.setattr(bucket_sync.Mirror, "_poll_requests", lambda self: fails_plainly(failed.set()))
+    monkeypatch.setattr(bucket_sync.BucketSync, "_poll_requests", lambda self: fails_plainly(failed.set()))
     monkeypatch.setattr(loop.Loop, "run", lambda *given: (failed.wait(60), run(*given))[1])
     assert "is unreachable" in maxdeck(*job(bucket, "enable_checkpointing=false")).err
     assert metrics(f"{bucket}/r", "step") == list(range(8))
@@ -189,7 +189,7 @@ def test_the_end_of_a_log_that_was_not_sent_is_sent_at_the_next_start(bucket):
     for there, expected in ((whole[:9], whole), (b"another run\n", b"another run\n")):
         write_file(run.local.path / name, [whole])
         write_file(run.path / name, [there])
-        with bucket_sync.held(run):
+        with bucket_sync.hold_run_folder(run):
             assert (run.path / name).read_bytes() == (run.local.path / name).read_bytes() == expected
 
 

@@ -14,7 +14,7 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.objectives.next_token import NextToken
-from maxdeck.engine.plan.collectives import Program
+from maxdeck.engine.plan.collectives import HloProgram
 from maxdeck.engine.train.saved_state import first_state
 from support import TINY, build, maxdeck, metrics, packed, refused, write_sentences
 
@@ -79,8 +79,8 @@ def test_replicas_send_weights_only_when_they_meet():
     model = read_model_spec(config.model.architecture).build(Build(whole.without("diloco"), scan_layers=True))
     lowered = make_trainer(config, model, whole).lower_train_step(None, to_devices(BATCHES[0], whole, 1))
     text = lowered.compile().as_text()
-    always = Program(re.sub(r"(branch|true|false)_computations?=", "", text)).collectives()
-    assert max(each.bytes for each in always) < 100 < max(each.bytes for each in Program(text).collectives())
+    always = HloProgram(re.sub(r"(branch|true|false)_computations?=", "", text)).collectives()
+    assert max(each.bytes for each in always) < 100 < max(each.bytes for each in HloProgram(text).collectives())
 
 
 @pytest.mark.slow

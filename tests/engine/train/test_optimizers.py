@@ -240,7 +240,7 @@ def test_a_run_with_muon_and_frozen_layers_resumes():
         (["trainable_parameters_mask=*.mlp"], "no regular expression"),
         (["trainable_parameters_mask=mlp,self_attention"], "self_attention matches no weight"),
         (["nu_dtype=bfloat16", "adam_b2=0.999"], "round away"),
-        (["use_qk_clip=true", "enable_diloco=true"], "not built for DiLoCo"),
+        (["use_qk_clip=true", "enable_diloco=true"], "not supported for DiLoCo"),
     ],
 )
 def test_bad_input(keys, said):

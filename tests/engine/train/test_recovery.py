@@ -13,7 +13,7 @@ import pytest
 
 from data_files import write_ids
 from maxdeck.engine.config.recovery import RecoveryConfig
-from maxdeck.engine.data.loader.distributed import SharedFeed
+from maxdeck.engine.data.loader.distributed import DistributedPrefetcher
 from maxdeck.engine.formats.native import read_record, seal_record
 from maxdeck.engine.train import spike_guard
 from support import TINY, maxdeck, metrics, refused
@@ -124,7 +124,7 @@ def test_a_branch_that_turns_the_guard_on_inherits_the_history(source):
 
 
 def test_the_watchdog_says_where_a_step_hangs(monkeypatch):
-    stacks, original = Path("runs/r/logs/stacks-host0.txt"), SharedFeed.next
+    stacks, original = Path("runs/r/logs/stacks-host0.txt"), DistributedPrefetcher.next
 
     def stuck_in_the_loader(self, state):
         deadline = time.monotonic() + 60
@@ -132,7 +132,7 @@ def test_the_watchdog_says_where_a_step_hangs(monkeypatch):
             time.sleep(0.1)
         return original(self, state)
 
-    monkeypatch.setattr(SharedFeed, "next", stuck_in_the_loader)
+    monkeypatch.setattr(DistributedPrefetcher, "next", stuck_in_the_loader)
     write_ids("a.jsonl", [[1, 2, 3]] * 99)
     assert (
         "may hang"
