@@ -150,13 +150,17 @@ def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool
 
 
 def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], config: "Config") -> None:
+    from maxdeck.engine.jobs.inputs import starting_model_name
+
     for sample in samples:
         text = sample["prompt"] + sample["text"]
         say("\nA sample from the model:\n\n" + "\n".join(f"    {line}" for line in text.splitlines()))
     path = shlex.quote(facts["path"])
     say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
-        say(f"  maxdeck {config.kind.next_command(path)}")
+        has_tokenizer = config.data.tokenizer_path or starting_model_name(config) or config.kind.tokenizer_fallback()
+        takes_text = has_tokenizer or not config.is_language_model  # A video model's text encoder has its own.
+        say(f"  maxdeck {config.kind.next_command(path) if takes_text else f'inspect {path}'}")
     say(f"  maxdeck monitor {path}")
     if samples:
         say("  maxdeck train load_parameters_path=openai-community/gpt2 dataset_path=YOUR.txt")

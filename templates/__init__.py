@@ -1,4 +1,4 @@
-"""Data only: job configs, model presets and their manifests, the chip table, MaxText's keys."""
+"""Holds data files only: job configs, model presets and their manifests, the chip table and MaxText's keys."""
 
 from pathlib import Path
 

@@ -49,7 +49,8 @@ class Agreement:
     def __str__(self) -> str:
         text = (
             f"over {_TOKENS} random tokens the relative error is {self.relative:.2g} (limit {self.tolerance:g}), "
-            f"the largest is {self.max_abs:.2g}, and {self.same_top_token:.0%} of the likeliest tokens are the same"
+            f"the largest difference is {self.max_abs:.2g}, and {self.same_top_token:.0%} of the likeliest tokens "
+            "are the same"
         )
         if self.relative_to_adapter is not None:
             text += f"; the error is {self.relative_to_adapter:.2%} of the adapter's change"

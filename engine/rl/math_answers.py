@@ -1,4 +1,4 @@
-"""The `math` reward: finds a completion's final answer, and compares it with the reference.
+"""Implements the `math` reward, which finds a completion's final answer and compares it with the reference.
 
 Every pattern here takes linear time. What is not a plain number or word is compared by math-verify.
 """

@@ -33,7 +33,7 @@ _CHECKED_PROMPTS = 64
 
 
 class Rollouts:
-    """Implements the loop's `Source` by sampling. It runs on one host, between training steps."""
+    """Implements the loop's `BatchSource` by sampling. It runs on one host, between training steps."""
 
     waits_for = "rollout_seconds"
 

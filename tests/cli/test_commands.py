@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -231,3 +232,11 @@ def test_environments_that_pack_compiled_programs_otherwise_keep_them_apart(monk
         monkeypatch.setattr(devices, "sys", SimpleNamespace(version_info=version))
         found.add(devices._default_cache_folder())
     assert len(found) == 2
+
+
+@pytest.mark.parametrize("tokenizer", ["", "bytes"])
+def test_the_command_that_a_finished_job_suggests_works(tokenizer):
+    ending = maxdeck("train", *TINY, "dataset_type=synthetic", "steps=1", f"tokenizer_path={tokenizer}").out
+    suggested = shlex.split(ending.partition("Next:")[2].strip().splitlines()[0])
+    assert suggested[1] == ("generate" if tokenizer else "inspect")
+    assert maxdeck(*suggested[1:]).out
