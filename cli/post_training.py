@@ -1,4 +1,4 @@
-"""maxdeck sft, dpo, distill and rl: each is `train`, with a template and a switch."""
+"""Defines `maxdeck sft`, `dpo`, `distill` and `rl`, each of which is `train` with a template and a switch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,23 +11,23 @@ _SMALL = "load_parameters_path=HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _with_switch(job: str, arguments: list[str]) -> list[str]:
-    from maxdeck.engine.config.sources import split_arguments
+    from maxdeck.engine.config.sources import split_arguments, with_template
     from maxdeck.engine.config.values import typed
 
     name, keys = split_arguments(arguments)
     if typed(keys.get(f"use_{job}", "true")) is False:
         raise InputError(f"use_{job}=false is training on text. Remove it, or run `maxdeck train`.")
-    return [*([job] if name is None else []), *arguments, f"use_{job}=true"]
+    return [*with_template(name, arguments, job), f"use_{job}=true"]
 
 
 def _with_teacher(arguments: list[str]) -> list[str]:
-    from maxdeck.engine.config.sources import find_config, read_config, split_arguments
+    from maxdeck.engine.config.sources import find_config, read_config, split_arguments, with_template
 
     name, keys = split_arguments(arguments)
     given = read_config(find_config(name or "distillation")) | keys
     if not any(x and str(key).startswith(("teacher_overrides", "offline_data_dir")) for key, x in given.items()):
         raise InputError("There is no teacher. Set teacher_overrides.load_parameters_path.")
-    return [*(["distillation"] if name is None else []), *arguments]
+    return with_template(name, arguments, "distillation")
 
 
 def _command(name: str, completed: Callable[[list[str]], list[str]], purpose: str, example: str) -> Callable[..., None]:

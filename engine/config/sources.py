@@ -105,6 +105,24 @@ def read_config(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     return inherited | settings
 
 
+def with_template(name: str | None, arguments: Sequence[str], template: str) -> list[str]:
+    """Returns a job's arguments with a built-in template beneath them. `name` is the CONFIG among them, if any.
+
+    A file that has a `base_config` has chosen its own base, and gets nothing from the template.
+    """
+    if name is None:
+        return [template, *arguments]
+    path = find_config(name)
+    if not path.is_file():  # A pipe can be read only once, which is left to the job.
+        return [*arguments]
+    own = read_config(path)
+    if "base_config" in (parse_yaml(read_text(path, MAX_CONFIG_BYTES), str(path)) or {}):
+        return [*arguments]
+    defaults = read_config(JOB_TEMPLATES / f"{template}.yml")
+    missing = [f"{key}={value}" for key, value in defaults.items() if key not in own]
+    return [name, *missing, *arguments[1:]]
+
+
 def _refuse_repeated_keys(settings: dict[str, Any], path: Path) -> None:
     """Refuses a key that has different values inside and outside a group, as `lora_rank` and `lora.lora_rank`."""
     seen: dict[str, Any] = {}

@@ -342,3 +342,24 @@ def test_post_training_starts_from_the_weights_of_the_model_that_model_name_name
     assert start("distillation", teacher) == "model"
     assert start("base") == start("sft", "load_parameters_path=none") == ""
     assert start("distillation", teacher, "base_num_decoder_layers=2") == ""
+
+
+@pytest.mark.parametrize(
+    ("command", "text", "keys", "rate"),
+    [
+        ("dpo", "", [], 1e-6),
+        ("sft", "", [], 2e-5),
+        ("rl", "", [], 3e-6),
+        ("distill", "offline_data_dir: logits", [], 2e-4),
+        ("dpo", "learning_rate: 5e-7", [], 5e-7),
+        ("dpo", "", ["learning_rate=4e-7"], 4e-7),
+        ("dpo", "base_config: base.yml", [], 3e-5),
+    ],
+)
+def test_a_file_without_a_base_gets_its_commands_own_defaults(command, text, keys, rate, monkeypatch):
+    jobs = []
+    monkeypatch.setattr("maxdeck.cli.post_training.train", lambda arguments, *_: jobs.append(load_job(arguments)))
+    Path("mine.yml").write_text(f"dataset_path: rows.jsonl\n{text}")
+    maxdeck(command, "mine.yml", *keys)
+    (config,) = jobs
+    assert (config.kind.name, config.optimizer.learning_rate) == (command, rate)

@@ -133,8 +133,8 @@ def test_a_key_that_is_left_out_has_transformers_default_or_is_asked_for(name):
             completed = json.loads(reference.completed_config(config).to_json_string(use_diff=False))
         except InputError:  # transformers refuses its own default beside the other keys.
             continue
-        if key == "num_key_value_heads" and completed[key] > completed["num_attention_heads"]:
-            # transformers' default for Qwen cannot run with so few heads. It is read as multi-head attention.
+        if key == "num_key_value_heads" and whole["model_type"] in ("qwen2", "qwen3"):
+            # transformers' default is 32. Stored runs depend on this being read as multi-head attention.
             completed[key] = completed["num_attention_heads"]
         assert ours == outcome(completed), key
         compared += not isinstance(ours, str)
