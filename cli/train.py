@@ -1,4 +1,4 @@
-"""maxdeck train"""
+"""Defines `maxdeck train`."""
 
 import shlex
 import sys

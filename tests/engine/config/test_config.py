@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from maxdeck.engine.config import maxtext, show
-from maxdeck.engine.config.load import merge_settings
+from maxdeck.engine.config.load import load_job, merge_settings
 from maxdeck.engine.config.schema import FIELDS
 from support import maxdeck, refused, write_sentences
 
