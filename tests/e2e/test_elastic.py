@@ -130,9 +130,9 @@ def test_a_run_shrinks_when_its_first_host_is_lost_and_grows_when_that_returns(w
     folder, port = "s3://bucket/x" if where == "s3" else "runs", free_port()
     keys = [key for key in ELASTIC if not key.startswith("global_batch_size")]
     keys += ["per_device_batch_size=2", "steps=90000", f"base_output_directory={folder}", "--json"]
-    run = any_path(f"{folder}/r")
     with contextlib.ExitStack() as stack:
         stack.enter_context(s3_server(tmp_path_factory.mktemp("s3")) if where == "s3" else contextlib.nullcontext())
+        run = any_path(f"{folder}/r")  # A path made earlier would keep the client of an earlier test's server.
         zero, one = (stack.enter_context(started("train", *keys, *place(index, port))) for index in range(2))
         wait_until(lambda: hosts_by_start(run) == [2], one, 0.5)
         lose(zero)
