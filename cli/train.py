@@ -150,7 +150,7 @@ def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool
 
 
 def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], config: "Config") -> None:
-    from maxdeck.engine.jobs.inputs import starting_model_name
+    from maxdeck.engine.jobs.inputs import tokenizer_model_name
 
     for sample in samples:
         text = sample["prompt"] + sample["text"]
@@ -158,7 +158,7 @@ def _print_ending(facts: dict[str, Any], samples: list[dict[str, Any]], config: 
     path = shlex.quote(facts["path"])
     say(f"\n{facts['path']} has done {facts['steps_done']} step(s). Next:")
     if facts["checkpoint"] is not None:
-        has_tokenizer = config.data.tokenizer_path or starting_model_name(config) or config.kind.tokenizer_fallback()
+        has_tokenizer = config.data.tokenizer_path or tokenizer_model_name(config)
         takes_text = has_tokenizer or not config.is_language_model  # A video model's text encoder has its own.
         say(f"  maxdeck {config.kind.next_command(path) if takes_text else f'inspect {path}'}")
     say(f"  maxdeck monitor {path}")

@@ -2,7 +2,7 @@
 
 `plan.batch.with_batch` gives a `BatchedConfig`, and `jobs.resolve.resolve_config` gives a `ResolvedConfig`. Code that
 takes one of them reads these keys without a test for None. A key that is not narrowed here has no single value for the
-job: a kernel chooses its own block size, for example, and synthetic data has no streams to count.
+job: a kernel chooses its own block size, for example, and a video job has no data streams.
 """
 
 from dataclasses import dataclass, fields

@@ -101,9 +101,14 @@ def starting_model(config: Config) -> StoredModel | None:
     return stored_model(config, name) if name else None
 
 
+def tokenizer_model_name(config: Config) -> str:
+    """Returns the name of the starting model, or else of the job kind's fallback, such as a teacher."""
+    return starting_model_name(config) or config.kind.tokenizer_fallback()
+
+
 def tokenizer_model(config: Config) -> StoredModel | None:
-    """Returns the starting model, or else the job kind's fallback, such as a teacher."""
-    name = starting_model_name(config) or config.kind.tokenizer_fallback()
+    """Returns the model that `tokenizer_model_name` names, if any."""
+    name = tokenizer_model_name(config)
     return stored_model(config, name) if name else None
 
 
@@ -138,7 +143,7 @@ def read_folder(config: Config, path: str) -> Input:
 def _tokenizer_source(config: Config) -> str:
     if config.data.tokenizer_path:
         return "" if config.data.tokenizer_path == BYTES else config.data.tokenizer_path
-    return starting_model_name(config) or config.kind.tokenizer_fallback()
+    return tokenizer_model_name(config)
 
 
 def _tokenizer(config: Config, path: str) -> Input:
