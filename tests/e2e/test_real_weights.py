@@ -9,7 +9,7 @@ from references import torch, transformers
 
 from support import ONLINE, in_a_process, maxdeck, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
 TEXTS = [
     "The capital of France is",
     "def fibonacci(n):\n",

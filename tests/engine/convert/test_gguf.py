@@ -313,6 +313,7 @@ def test_llama_cpp_runs_a_model_that_we_trained_on_bytes():
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.hub
 def test_llama_cpp_runs_published_weights(name):
     in_a_process("convert", name, "model", "--to", "hf", env=os.environ | {"HF_HUB_OFFLINE": "0"})
     maxdeck("convert", "model", *TO_GGUF, "--dtype", "float32")

@@ -100,6 +100,7 @@ def test_scores_are_those_of_the_harness(in_chat, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("in_chat", [False, True])
+@pytest.mark.hub
 def test_scores_of_a_real_model_are_those_of_the_harness(in_chat):
     name, online = "HuggingFaceTB/SmolLM2-135M-Instruct", os.environ | {"HF_HUB_OFFLINE": "0", "XLA_FLAGS": ""}
     flags = (

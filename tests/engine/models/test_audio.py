@@ -38,6 +38,7 @@ from support import ONLINE, assert_close, build, logprobs, maxdeck, metrics, ref
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.hub
 def test_the_published_whisper_encoder():
     fetch = "import huggingface_hub as h; print(h.snapshot_download('openai/whisper-tiny', ignore_patterns=%r))"
     command = [sys.executable, "-c", fetch % ["*.bin", "*.h5", "*.msgpack"]]
