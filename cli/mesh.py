@@ -19,9 +19,7 @@ def mesh(
         str | None, typer.Option(metavar="N", help="Tokens to train on, such as 2T. Default: 20 per parameter.")
     ] = None,
     top: Annotated[int | None, typer.Option(min=1, help="Candidates to list. Default: 10, or all in JSON.")] = None,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Check the best 3 (or --top) with the TPU compiler.")
-    ] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check the best 3 (or --top) with XLA's compiler.")] = False,
     write: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the best candidate's keys to CONFIG or a new file.")
     ] = None,

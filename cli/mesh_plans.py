@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from maxdeck.cli.compile import STAND_IN_NOTE
 from maxdeck.cli.output import print_json, print_table, say
 from maxdeck.cli.progress import phases
 from maxdeck.engine.config.load import template_for
@@ -96,6 +97,8 @@ def print_ranking(job: PlannedJob, chips: Slice, candidates: list[Candidate], re
     found += [""] * len(candidates)
     rows = [(*search.as_row(each, job.tokens), cell) for each, cell in zip(candidates, found, strict=False)]
     print_table((*search.COLUMNS, "compiled" if reports else ""), rows)
+    if any(report["stand_ins"] for report in reports):
+        say(STAND_IN_NOTE)
     say("\nPeak memory of the first: " + ", ".join(f"{name} {size(x)}" for name, x in first.memory._asdict().items()))
     say(search.time_line(first))
     if not first.fits:
@@ -106,9 +109,9 @@ def print_next(job: PlannedJob, chips: Slice, best: Candidate, target: Path | No
     """Prints the next command to run. With `repeats`, it also prints how to get this plan without the wizard."""
     words = shlex.quote(str(target)) if target else job.words(best)
     say(f"\nWrote {target}." if target else "")
-    if chips.chip.platform == "tpu":
+    if chips.chip.platform != "cpu":
         say(f"To check it with the compiler:\n  maxdeck compile {words} --hardware {chips}")
-    else:
+    if chips.chip.platform != "tpu":
         say(f"To run it:\n  maxdeck train {words}")
     if repeats:
         name = "host" if chips.chip.platform == "cpu" else chips

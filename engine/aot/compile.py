@@ -1,7 +1,6 @@
-"""Implements `maxdeck compile`: runs the TPU compiler in a subprocess, without the hardware, and caches the result."""
+"""Implements `maxdeck compile`: lowers or compiles the step in a subprocess, without the hardware."""
 
 import hashlib
-import importlib.util
 import json
 import os
 import subprocess
@@ -9,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,7 @@ Report = dict[str, Any]
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "JAX_ENABLE_COMPILATION_CACHE": "false",  # It cannot read these programs back.
+    "JAX_TRACEBACK_FILTERING": "quiet_remove_frames",  # So that the error is the last thing printed.
     "TPU_SKIP_MDS_QUERY": "1",  # libtpu would look for a cloud's metadata server.
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_ACCELERATOR_TYPE": "v6e-8",  # This and the next only quiet its warnings.
@@ -35,18 +35,31 @@ _ENVIRONMENT = {
     "TPU_LOG_DIR": "disabled",
     "TF_CPP_MIN_LOG_LEVEL": "1",
 }
+_COMPILERS = {"tpu": ("libtpu", "libtpu-nightly"), "gpu": ("jax-cuda13-pjrt", "jax-cuda12-pjrt")}
 # The step depends on no key of these sections, except those that are tagged IN_STEP.
 _NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")
+_ASSUMED_SEGMENTS = 32  # Documents in a packed row, at most. A run takes this bound from its data.
+
+
+def compiler_package(platform: str) -> str | None:
+    """Returns the name and version of the installed package that compiles for a TPU or a GPU, or None."""
+    for name in _COMPILERS.get(platform, ()):
+        with suppress(PackageNotFoundError):
+            return f"{name} {version(name)}"
+    return None
 
 
 def require_compiler(hardware: Slice) -> None:
-    """Raises unless the hardware is a TPU and libtpu is installed."""
-    if hardware.chip.platform != "tpu":
+    """Raises unless the compiler for this hardware is installed."""
+    platform = hardware.chip.platform
+    if platform == "cpu":
+        raise InputError("Only TPUs and GPUs can be compiled for. Name some: --hardware v6e-8, or h100-8.")
+    if not compiler_package(platform):
+        needed, extra = ("libtpu", "tpu") if platform == "tpu" else ("JAX's CUDA plugin", "cuda")
         raise InputError(
-            f"Only TPUs can be compiled for without the chips. `maxdeck mesh --hardware {hardware}` gives an estimate."
+            f"Compiling for a {platform.upper()} needs {needed}, though no chip. On Linux: pip install "
+            f"'maxdeck[{extra}]'. Without it, `maxdeck compile --lower-only` still checks that the step lowers."
         )
-    if not importlib.util.find_spec("libtpu"):
-        raise InputError("Compiling for a TPU needs libtpu, though no chip. On Linux: pip install 'maxdeck[tpu]'.")
 
 
 def step_settings(config: Config) -> dict[str, Any]:
@@ -59,13 +72,21 @@ def step_settings(config: Config) -> dict[str, Any]:
         settings |= section.model_dump(mode="json", include=wanted, exclude_unset=True)
     settings |= config.kind.offline_settings()  # The compiler has neither a token nor a network.
     is_packed = data.packing and data.dataset_type != "synthetic" and config.kind.packs_documents
-    return settings | {"max_segments_per_seq": -1 if is_packed else 1, "steps": 1000}
+    segments = (data.max_segments_per_seq or _ASSUMED_SEGMENTS) if is_packed else 1
+    return settings | {"max_segments_per_seq": segments, "steps": 1000}
 
 
 def _compile_request(config: Config, hardware: Slice) -> dict[str, Any]:
-    variable, flags = xla_flags(hardware.chip.name)  # As under `maxdeck launch`, the host's own flags win.
-    environment = {variable: f"{flags} {os.environ.get(variable, '')}"}
-    return {"settings": step_settings(config), "hardware": str(hardware), "environment": environment}
+    is_gpu = hardware.chip.platform == "gpu"
+    variable, flags = xla_flags("gpu" if is_gpu else hardware.chip.name)
+    environment = {variable: f"{flags} {os.environ.get(variable, '')}"}  # As in a job, the host's own flags win.
+    return {
+        "settings": step_settings(config),
+        "hardware": str(hardware),
+        "environment": environment,
+        "compiler": compiler_package(hardware.chip.platform),
+        "lowers_only": False,
+    }
 
 
 def _cache_path(request: dict[str, Any]) -> Path:
@@ -73,10 +94,28 @@ def _cache_path(request: dict[str, Any]) -> Path:
     settings = request["settings"]
     model_files = (local_path(x.get("model_file", "")) for x in (settings, settings.get("teacher_overrides", {})))
     sources = sorted(path for folder in ("engine", "kernels") for path in (root / folder).rglob("*.py"))
-    digest = hashlib.sha256(json.dumps([request, version("jax"), version("libtpu")], sort_keys=True).encode())
-    for path in (*sources, root / "templates" / "sharding.yml", *model_files):
+    digest = hashlib.sha256(json.dumps([request, version("jax")], sort_keys=True).encode())
+    for path in (*sources, *sorted((root / "templates").glob("*.yml")), *model_files):
         digest.update(path.read_bytes() if path.is_file() else b"")
     return cache_folder() / "compiled" / f"{digest.hexdigest()[:32]}.json"
+
+
+def _with_mesh(config: Config, hardware: Slice) -> Config:
+    """Returns the config with the planner's choice if `mesh=auto`. Raises if the mesh does not fit the hardware."""
+    if config.hardware.mesh == "auto":
+        config = Planner(config, outline_of(config, manifest_of(config)), given_keys(config)).rank(hardware)[0].config
+    mesh_shape(config.hardware, hardware.all_devices, hardware.islands)
+    return config
+
+
+def lower_step(config: Config, hardware: Slice, on_phase: Callable[[str], None], *, hlo: Path | None = None) -> Report:
+    """Lowers the job's step for the hardware with no vendor's compiler, and reports its kernels.
+
+    `hlo` is a file to write the lowered program to.
+    """
+    settings = step_settings(_with_mesh(config, hardware))
+    request = {"settings": settings, "hardware": str(hardware), "environment": {}, "lowers_only": True}
+    return _run_compiler(request | {"hlo": hlo and str(hlo)}, on_phase)
 
 
 def compile_step(
@@ -94,9 +133,7 @@ def compile_step(
     is a file to write the compiled program to.
     """
     require_compiler(hardware)
-    if config.hardware.mesh == "auto":
-        config = Planner(config, outline_of(config, manifest_of(config)), given_keys(config)).rank(hardware)[0].config
-    mesh_shape(config.hardware, hardware.all_devices, hardware.islands)  # Raises if the mesh does not fit.
+    config = _with_mesh(config, hardware)
     request = _compile_request(config, hardware)
     path = _cache_path(request)
     if not again and not hlo:
@@ -146,7 +183,9 @@ def _run_compiler(request: dict[str, Any], on_phase: Callable[[str], None]) -> R
     match message:
         case {"problems": problems}:
             raise InputError(*problems)
+        case {"report": report} if request["lowers_only"]:
+            return report | {"notices": notices}
         case {"report": report}:
             return report | {"notices": notices, "rematerializations": printed.count("full rematerialization")}
     last_output = " ".join(printed.strip().splitlines()[-3:])[-600:] or "it was killed, perhaps for lack of memory"
-    raise JobError(f"The compiler failed: {last_output}")
+    raise JobError(f"{'Lowering' if request['lowers_only'] else 'The compiler'} failed: {last_output}")

@@ -11,25 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import topologies
 
 from maxdeck.engine import notices
+from maxdeck.engine.aot.lowered_kernels import lowered_kernels
+from maxdeck.engine.aot.lowering import lowered_step
+from maxdeck.engine.aot.stand_ins import opaque_cudnn_calls
+from maxdeck.engine.aot.targets import compiler_layout, simulated_layout
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.errors import InputError, first_line
-from maxdeck.engine.jobs.frozen import frozen_structs
-from maxdeck.engine.jobs.lora import adapted_model
-from maxdeck.engine.jobs.resolve import choose_compute
-from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.models.common.compute_options import device_memory_bytes
-from maxdeck.engine.models.registry import read_model_spec
-from maxdeck.engine.parallel.mesh import Layout, make_mesh
-from maxdeck.engine.plan.batch import with_batch
+from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.plan.collectives import HloProgram
 from maxdeck.engine.plan.hardware import Slice, find_slice
-from maxdeck.engine.plan.sharding import read_rules
-from maxdeck.engine.plan.trainable import frozen_towers
 from maxdeck.engine.storage.files import write_atomically
 
 _UNITS = "BKMGT"
@@ -40,56 +33,40 @@ def send(**message: Any) -> None:
     print(json.dumps(message), flush=True)
 
 
-def topology_devices(hardware: Slice) -> list[jax.Device]:
-    """Returns compile-only devices for a slice.
-
-    Without the right wrap and megacore settings, a v5p's all-gathers silently become all-reduces.
-    """
-    chip = hardware.chip
-    sides = "x".join(map(str, hardware.topology))
-    return topologies.get_topology_desc(
-        f"{hardware.name.partition('-')[0]}:{sides}",
-        "tpu",
-        num_slices=hardware.slices,
-        chip_config_name="megacore" if chip.counted > chip.devices else "default",
-        chips_per_host_bounds=(1, 1, 1) if hardware.chips == 1 else (2, 2, 1),
-        wrap=[*hardware.wraps, False][:3],
-    ).devices
-
-
-def lowered_step(config: Config, layout: Layout) -> tuple[Config, jax.stages.Lowered]:
-    """Returns the config with its automatic keys resolved, and the lowered training step."""
-    model_spec = read_model_spec(config.model.architecture, config.model.model_file)
-    config = with_batch(config, layout.platform, layout.mesh.size)
-    config, build, _ = choose_compute(config, model_spec, layout)
-    trainer = make_trainer(config, adapted_model(config.lora, model_spec, build, frozen=frozen_towers(config)), layout)
-    rows = layout.plan.padded_rows(config.batch.global_batch_size, trainer.microbatches)
-    ids = np.zeros((rows, *config.kind.example_shape, config.data.max_target_length), np.int32)
-    batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)),
-        config.kind.dummy_batch(trainer, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
-    )
-    with jax.default_matmul_precision(config.compute.matmul_precision):
-        return config, trainer.lower_train_step(frozen_structs(config, trainer), batch)
-
-
-def compile_report(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
-    """Compiles the step, and returns the report. XLA dumps its intermediate files into `dumps`."""
-    started = time.monotonic()
-    layout = Layout(make_mesh(config.hardware, topology_devices(hardware)), read_rules(config.parallel))
-    send(phase="tracing the step")
-    config, lowered = lowered_step(config, layout)
-    report = {
+def _settings(config: Config, hardware: Slice, layout: Layout) -> dict[str, Any]:
+    return {
         "hardware": str(hardware),
         "devices": layout.mesh.size,
         "axes": dict(layout.mesh.shape),
         "global_batch_size": config.batch.global_batch_size,
         "max_target_length": config.data.max_target_length,
         **config.compute.model_dump(include={"dtype", "attention", "scan_layers", "remat_policy"}),
-        "limit_bytes": device_memory_bytes(layout),
     }
+
+
+def lowering_report(config: Config, hardware: Slice, hlo: str | None) -> dict[str, Any]:
+    """Lowers the step on simulated devices, and returns the report."""
+    started = time.monotonic()
+    jax.config.update("jax_num_cpu_devices", hardware.all_devices)
+    layout = simulated_layout(config, hardware)
+    send(phase=f"lowering for {hardware}")
+    config, lowered = lowered_step(config, layout)
+    if hlo:
+        write_atomically(Path(hlo), lowered.as_text().encode())
+    kernels = lowered_kernels(lowered)
+    return {**_settings(config, hardware, layout), "kernels": kernels, "seconds": time.monotonic() - started}
+
+
+def compile_report(config: Config, hardware: Slice, hlo: str | None, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
+    """Compiles the step, and returns the report. XLA dumps its intermediate files into `dumps`."""
+    started = time.monotonic()
+    layout = compiler_layout(config, hardware)
+    send(phase="tracing the step")
+    with opaque_cudnn_calls():
+        config, lowered = lowered_step(config, layout)
+    report = _settings(config, hardware, layout) | {"limit_bytes": device_memory_bytes(layout)}
     send(phase=f"compiling for {hardware}")
-    findings = _findings(lowered, dumps, is_quick=is_quick)
+    findings = _gpu_findings(lowered) if layout.platform == "gpu" else _tpu_findings(lowered, dumps, is_quick=is_quick)
     needed = findings.pop("bytes")
     text = findings.pop("text")
     if hlo and text:
@@ -97,11 +74,25 @@ def compile_report(config: Config, hardware: Slice, hlo: str | None, dumps: Path
     fits = findings.get("refusal") is None and needed <= report["limit_bytes"]
     program = HloProgram(text) if text else None
     collectives = [collective._asdict() for collective in program.collectives()] if program else []
-    report |= {"collectives": collectives, "kernels": program.kernels() if program else {}}
+    kernels = program.kernels() if program else {}
+    stand_ins = [name for name in kernels if name.startswith("cudnn")]
+    report |= {"collectives": collectives, "kernels": kernels, "stand_ins": stand_ins}
     return {"fits": fits, "bytes_per_device": needed, **report, **findings, "seconds": time.monotonic() - started}
 
 
-def _findings(lowered: jax.stages.Lowered, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
+def _gpu_findings(lowered: jax.stages.Lowered) -> dict[str, Any]:
+    """Compiles, and reads the buffer assignment. XLA's GPU compiler finishes even a program that does not fit."""
+    compiled = lowered.compile({"xla_gpu_mock_custom_calls": True})  # Nothing implements the stand-ins for cuDNN.
+    memory: Any = compiled.memory_analysis()
+    on_device, on_host = (
+        sum(getattr(memory, f"{place}{use}_size_in_bytes") for use in ("argument", "output", "temp"))
+        - getattr(memory, f"{place}alias_size_in_bytes")
+        for place in ("", "host_")
+    )
+    return {"bytes": on_device, "host_bytes": on_host, "text": compiled.as_text(), "finished": True}
+
+
+def _tpu_findings(lowered: jax.stages.Lowered, dumps: Path, *, is_quick: bool) -> dict[str, Any]:
     """Compiles and reads XLA's dumps. The program and its memory take seconds, and code generation minutes."""
     compiling = ThreadPoolExecutor(1).submit(lowered.compile, {"xla_dump_to": str(dumps)})
     while not wait([compiling], 0.2).done:
@@ -139,8 +130,11 @@ def main() -> None:
     try:
         with notices.listening(lambda text: send(notice=text)):
             hardware = find_slice(request["hardware"])
-            dumps = Path(request["dumps"])
-            send(report=compile_report(config, hardware, request["hlo"], dumps, is_quick=request["is_quick"]))
+            if request["lowers_only"]:
+                send(report=lowering_report(config, hardware, request["hlo"]))
+            else:
+                dumps = Path(request["dumps"])
+                send(report=compile_report(config, hardware, request["hlo"], dumps, is_quick=request["is_quick"]))
     except InputError as error:
         send(problems=error.problems)
     os._exit(0)  # The compiler may still be at work.

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from maxdeck.engine.plan.kernel_names import kernel_name
+
 _KINDS = "all-gather|all-reduce|reduce-scatter|ragged-all-to-all|all-to-all|collective-permute|send"
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) \(.*\{\n((?: .*\n)*)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)$", re.MULTILINE)
@@ -67,11 +69,12 @@ class HloProgram:
         return sorted((Collective(*key, times) for key, times in counts.items()), key=lambda x: -x.bytes * x.times)
 
     def kernels(self) -> dict[str, int]:
-        """Returns how many times a step calls each TPU kernel, by name."""
+        """Returns how many times a step calls each kernel, by name."""
         counts: Counter[str] = Counter()
         for _, instruction, times in self._walk(self._entry, 1):
-            if 'custom_call_target="tpu_custom_call"' in instruction.rest:
-                counts[re.sub(r"[._\d]+$", "", instruction.name)] += times
+            target = re.search(r'custom_call_target="(.*?)"', instruction.rest)
+            if target and (name := kernel_name(target[1], instruction.name, instruction.rest)):
+                counts[name] += times
         return dict(sorted(counts.items()))
 
     def _walk(self, computation: str, times: int) -> Iterator[tuple[str, Instruction, int]]:

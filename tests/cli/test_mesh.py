@@ -199,7 +199,7 @@ def test_editing_keeps_what_else_a_file_says(text):
         (["--hardware", "v9"], "These are: v4"),
         (["--hardware", "v6e-8", "--tokens", "lots"], "300B"),
         (["--hardware", "v6e-8", "ici_tensor_parallelism=3"], "one of 1, 2, 4, 8"),
-        (["--hardware", "h100-64", "--verify"], "Only TPUs"),
+        (["--hardware", "host", "--verify"], "Only TPUs and GPUs"),
         (["--wizard"], "needs a terminal"),
     ],
 )

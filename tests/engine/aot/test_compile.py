@@ -7,7 +7,7 @@ import pytest
 
 from maxdeck.engine.aot import compile
 from maxdeck.engine.aot.compile import step_settings
-from maxdeck.engine.aot.compiler import lowered_step
+from maxdeck.engine.aot.lowering import lowered_step
 from maxdeck.engine.bench.timing import Bench
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.loader.prefetch import to_devices

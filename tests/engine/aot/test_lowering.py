@@ -1,0 +1,110 @@
+"""The real step lowers for TPUs and GPUs, and holds the kernels that it should. This needs no vendor's compiler."""
+
+import itertools
+import random
+import re
+from pathlib import Path
+
+import pytest
+from lowering import lower
+
+from maxdeck.engine.config.axes import AXES
+from support import maxdeck, refused
+
+pytestmark = pytest.mark.short
+SMALL = ["base_emb_dim=256", "vocab_size=512", "max_target_length=512", "global_batch_size=16", "remat_policy=full"]
+SMALL += ["base_num_query_heads=8", "base_num_kv_heads=4"]
+EXPERTS = ["num_experts=8", "num_experts_per_tok=2", "base_moe_mlp_dim=256"]
+MODELS = {  # Each has two layers of attention.
+    "dense": ["model_name=qwen3-0.6b", "base_num_decoder_layers=2", "base_mlp_dim=512", *SMALL],
+    "expert": ["model_name=qwen3-30b-a3b", "base_num_decoder_layers=2", *EXPERTS, *SMALL],
+    "hybrid": ["model_name=qwen3-next-80b-a3b", "base_num_decoder_layers=8", *EXPERTS, *SMALL],
+}
+HARDWARE = ["v6e-8", "h100-8"]
+OPERATIONS = {
+    "attention": "splash|cudnn",
+    "experts": "gmm|pallas_mosaic_gpu",
+    "delta_rule": "delta_rule",
+    "exchange": "ragged_all_to_all",
+    "streams": "streams",
+}
+PAIRS = [*itertools.combinations(AXES, 2)]
+SAMPLE = random.Random(0).sample(PAIRS, 6)
+
+
+def operations(step):
+    """Returns the operations that have a kernel in the step. A kernel that none of them claims fails the test."""
+    return {next(x for x, pattern in OPERATIONS.items() if re.search(pattern, name)) for name in step.kernels}
+
+
+def calls(step, pattern):
+    return sum(times for name, times in step.kernels.items() if re.search(pattern, name))
+
+
+def expected(model, hardware, axes=()):
+    is_tpu = hardware.startswith("v")
+    holds = {
+        "attention": is_tpu or "context" not in axes,
+        "experts": model != "dense",
+        "delta_rule": model == "hybrid" and is_tpu,
+        "exchange": "expert" in axes,
+    }
+    return {operation for operation, is_held in holds.items() if is_held}
+
+
+@pytest.mark.parametrize("hardware", HARDWARE)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_step_holds_its_platforms_kernels(model, hardware):
+    step = lower(hardware, *MODELS[model])
+    assert operations(step) == expected(model, hardware)
+    assert calls(step, "splash.*fwd|cudnn_packed_fwd") == 4  # Remat runs each layer again.
+    assert calls(step, "splash.*dkv|cudnn_packed_bwd") == 2
+
+
+def pair_cases():
+    for pair, model, hardware in itertools.product(PAIRS, MODELS, HARDWARE):
+        if hardware == "h100-8" and {"pipeline", "diloco"} & {*pair}:  # cuDNN's packed form cannot be mapped.
+            continue
+        if model != "dense" or "expert" not in pair:
+            marks = () if pair in SAMPLE and model == "expert" else pytest.mark.slow
+            yield pytest.param(pair, model, hardware, marks=marks, id="-".join((*pair, model, hardware)))
+
+
+@pytest.mark.parametrize(("pair", "model", "hardware"), [*pair_cases()])
+def test_a_pair_of_mesh_axes(pair, model, hardware):
+    sizes = [f"ici_{axis}_parallelism={4 if axis == 'fsdp' else 2}" for axis in pair]
+    assert operations(lower(hardware, *MODELS[model], *sizes)) == expected(model, hardware, pair)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "keys", "form"),
+    [
+        ("b200-1", [], "packed"),
+        ("h100-8", ["packing=false"], "causal"),
+        ("a100-8", [], "masked"),  # Offsets need Hopper.
+    ],
+)
+def test_cudnn_has_the_form_that_a_run_would_use(hardware, keys, form):
+    assert lower(hardware, *MODELS["dense"], *keys).kernels == {f"cudnn_{form}_bwd": 2, f"cudnn_{form}_fwd": 4}
+
+
+def test_calls_are_counted_through_loops():
+    scanned, unrolled = (lower("v5p-8", *MODELS["dense"], f"scan_layers={x}").kernels for x in ("true", "false"))
+    accumulated = lower("v5p-8", *MODELS["dense"], "gradient_accumulation_steps=2").kernels
+    assert scanned and scanned == unrolled and accumulated == {name: 2 * times for name, times in scanned.items()}
+
+
+def test_the_command_lowers_for_more_devices_than_this_process_has():
+    words = ["compile", *MODELS["dense"], "--lower-only", "--hardware"]
+    (report,) = maxdeck(*words, "h100-16", "--json", "--hlo", "step.txt").rows()
+    assert (report["devices"], report["axes"]["data"], report["axes"]["fsdp"]) == (16, 2, 8)
+    assert report["kernels"] == {"cudnn_packed_bwd": 2, "cudnn_packed_fwd": 4}
+    assert "__cudnn$fmha" in Path("step.txt").read_text()
+    assert re.search(r"splash\w+fwd\w* +4\n", maxdeck(*words, "2xv6e-4").out)
+
+
+def test_bad_input():
+    words = ["compile", *MODELS["dense"], "--lower-only", "--hardware"]
+    assert "Remove one" in refused(*words, "v6e-8", "--quick")
+    assert "one of 1, 2, 4, 8" in refused(*words, "h100-8", "ici_tensor_parallelism=3")
+    assert "needs an NVIDIA GPU" in refused(*words, "v6e-8", "attention=cudnn")
