@@ -1,16 +1,16 @@
-"""How close `maxdeck mesh` comes: to the TPU compiler's memory, and to the speed of published runs.
+"""How close `maxdeck mesh` comes: to the TPU and GPU compilers' memory, and to the speed of published runs.
 
     python -P benchmarks/planning.py              from the compiler's answers in planning.json
-    python -P benchmarks/planning.py --compile    first asks libtpu for those that are missing, at about a minute each
+    python -P benchmarks/planning.py --compile    first asks the installed compilers for those that are missing
 
-Delete planning.json after a change to the step.
+A compilation takes about a minute. After a change to the step, delete its platform's answers from planning.json.
 """
 
 import json
 import sys
 from pathlib import Path
 
-from maxdeck.engine.aot.compile import compile_step
+from maxdeck.engine.aot.compile import compile_step, compiler_package
 from maxdeck.engine.config.axes import divisors
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.jobs.planning import manifest_of
@@ -49,6 +49,31 @@ HELD_OUT = [
     "deepseek2-16b v5e-64 2x4096",
     "gemma2-2b v5e-4 1x1024 remat_policy=minimal",
 ]
+LORA = "enable_lora=true lora_rank=16"
+GPU_FITTED = [
+    "llama3.1-8b h100-8 1x8192",
+    "llama3.1-70b h100-64 2x4096 dcn_fsdp_parallelism=8 remat_policy=save_qkv_proj",
+    "qwen3-1.7b h100-1 2x4096 remat_policy=none",
+    "qwen3-14b h100-8 1x4096 ici_tensor_parallelism=2 gradient_accumulation_steps=4 remat_policy=minimal_with_context",
+    f"llama3.1-8b h100-1 4x4096 {LORA}",
+    "qwen3-4b h100-8 2x2048 use_dpo=true",
+    "llama3.1-8b h100-8 1x32768",
+    "gemma3-12b h100-16 2x4096 remat_policy=save_dot_with_context_except_mlp",
+    "qwen3-30b-a3b h100-16 2x4096 dcn_fsdp_parallelism=2 ici_expert_parallelism=8",
+    "deepseek2-16b h100-8 2x4096",
+]
+GPU_HELD_OUT = [
+    "mistral-7b h100-8 4x4096 remat_policy=save_dot_with_context_except_mlp",
+    "qwen3-32b h100-32 2x4096 dcn_fsdp_parallelism=4",
+    "llama3.2-3b h100-4 2x2048 remat_policy=none",
+    "llama2-13b h100-8 2x4096 ici_tensor_sequence_parallelism=2 gradient_accumulation_steps=2",
+    f"qwen3-32b h100-4 2x4096 {LORA}",
+    "llama3.1-8b h100-8 1x4096 use_dpo=true remat_policy=save_qkv_proj",
+    "qwen3-8b h100-8 1x32768",
+    "mistral-7b h100-8 0.25x32768 ici_context_parallelism=4 context_parallel_strategy=ulysses",
+    "mixtral-8x7b h100-32 1x4096 dcn_fsdp_parallelism=4 ici_expert_parallelism=8",
+    "qwen3-30b-a3b h100-16 1x8192 dcn_fsdp_parallelism=2",
+]
 # Here `mesh` chooses. Also held out: its first choice, and on that mesh the smallest setting that it rejects.
 QUESTIONS = [
     "llama3.1-8b v6e-8 4x8192",
@@ -85,7 +110,7 @@ def planned(case):
     (rows, length), hardware = batch.split("x"), find_slice(name)
     sizes = [f"per_device_batch_size={rows}", f"max_target_length={length}"]
     config = load_job([f"model_name={model}", "remat_policy=full", *sizes, *keys], lambda _: ())
-    config = with_batch(config, "tpu", hardware.all_devices)
+    config = with_batch(config, hardware.chip.platform, hardware.all_devices)
     return evaluate(ModelOutline(manifest_of(config)), config, hardware), hardware
 
 
@@ -111,6 +136,8 @@ def compiler_answers(cases):
     answers = json.loads(ANSWERS.read_text()) if ANSWERS.exists() else {}
     for case in (case for case in cases if case not in answers and "--compile" in sys.argv):
         candidate, hardware = planned(case)
+        if not compiler_package(hardware.chip.platform):
+            continue
         report = compile_step(
             candidate.config, hardware, lambda phase, case=case: print(case, phase, flush=True), is_quick=True
         )
@@ -122,6 +149,7 @@ def compiler_answers(cases):
 def main():
     choices, rejections = zip(*map(choice_and_rejection, QUESTIONS), strict=True)
     groups = {"Fitted": FITTED, "Held out": HELD_OUT, "First choices": choices, "Nearest rejections": rejections}
+    groups |= {"Fitted, on GPUs": GPU_FITTED, "Held out, on GPUs": GPU_HELD_OUT}
     answers = compiler_answers([case for cases in groups.values() for case in cases])
     print("GiB by the compiler and by the estimate, the error, the share of the chip, and whether each says it fits")
     for title, cases in groups.items():

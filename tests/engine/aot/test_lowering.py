@@ -1,6 +1,7 @@
 """The real step lowers for TPUs and GPUs, and holds the kernels that it should. This needs no vendor's compiler."""
 
 import itertools
+import json
 import random
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from lowering import lower
 
+from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.axes import AXES
 from support import maxdeck, refused
 
@@ -28,6 +30,10 @@ OPERATIONS = {
     "exchange": "ragged_all_to_all",
     "streams": "streams",
 }
+SPARSE = {"deepseek_v32", "glm5_next", "hy_v4", "qwen4_exp"}  # Their attention is XLA's on every platform.
+NOT_FOR_CUDNN = {"deepseek_v4", "gemma2", "gpt_oss"}  # They have attention sinks or a logit softcap.
+GATED_DELTA = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"}
+HYPER_CONNECTED = {"deepseek_v4", "glm5_next", "hy_v4"}
 PAIRS = [*itertools.combinations(AXES, 2)]
 SAMPLE = random.Random(0).sample(PAIRS, 6)
 
@@ -74,6 +80,23 @@ def pair_cases():
 def test_a_pair_of_mesh_axes(pair, model, hardware):
     sizes = [f"ici_{axis}_parallelism={4 if axis == 'fsdp' else 2}" for axis in pair]
     assert operations(lower(hardware, *MODELS[model], *sizes)) == expected(model, hardware, pair)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", HARDWARE)
+@pytest.mark.parametrize("name", tiny_configs())
+def test_each_family(name, hardware):
+    config = tiny_configs()[name]
+    Path("job.yml").write_text(json.dumps({"architecture": config}))
+    keys = ["max_target_length=256", "ici_tensor_parallelism=2", "base_emb_dim=256", "per_device_batch_size=1"]
+    is_tpu = hardware.startswith("v")
+    holds = {
+        "attention": name not in SPARSE and (is_tpu or name not in NOT_FOR_CUDNN),
+        "experts": any("expert" in key for key in config),
+        "delta_rule": is_tpu and name in GATED_DELTA,
+        "streams": is_tpu and name in HYPER_CONNECTED,
+    }
+    assert operations(lower(hardware, "job.yml", *keys)) == {operation for operation in holds if holds[operation]}
 
 
 @pytest.mark.parametrize(
