@@ -182,7 +182,7 @@ def _plan(
     if command.config.hardware.simulate_devices or command.config.hardware.hardware not in (None, found.chip.platform):
         raise InputError(f"The job's hardware= or simulate_devices= would leave {found} unused. Remove that key.")
     mesh_shape(command.config.hardware, found.all_devices, found.islands)  # Raises if the mesh does not fit.
-    script = command.script(program, found.chip)
+    script = command.script(program)
     is_elastic = command.config.hosts.elastic_enabled
     return command, Workload(job_name(command.run_name), found, script, is_elastic)
 

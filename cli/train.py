@@ -130,7 +130,7 @@ def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool
         hold_run_folder(run) as mirror,
         Progress(stderr_console()) as progress,
     ):
-        devices = open_devices(config.hardware)
+        devices = open_devices(config.hardware, run.path)
         from maxdeck.engine.jobs.run import train
 
         run, signal_number = train(config, run, devices, [progress, keep_sample], mirror)

@@ -17,8 +17,8 @@ from maxdeck.engine.config.fields import Tag
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.jobs.planning import Planner, manifest_of, outline_of
-from maxdeck.engine.launch.command import xla_flags
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel.xla_flags import flag_variables
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.search import given_keys
 from maxdeck.engine.storage.files import cache_folder, local_path, write_atomically
@@ -77,9 +77,7 @@ def step_settings(config: Config) -> dict[str, Any]:
 
 
 def _compile_request(config: Config, hardware: Slice) -> dict[str, Any]:
-    is_gpu = hardware.chip.platform == "gpu"
-    variable, flags = xla_flags("gpu" if is_gpu else hardware.chip.name)
-    environment = {variable: f"{flags} {os.environ.get(variable, '')}"}  # As in a job, the host's own flags win.
+    environment = flag_variables(config.hardware, hardware.chip.platform, hardware.chip.name, hardware.all_devices)
     return {
         "settings": step_settings(config),
         "hardware": str(hardware),

@@ -70,7 +70,15 @@ class HardwareConfig(Section):
         "", "The hardware that `compile` and `mesh` work for without --hardware, as v6e-256.", Tag.TRAINING_ONLY
     )
     compile_topology_num_slices: CountOrAll = key(-1, "Slices of that hardware; -1 is one.", Tag.TRAINING_ONLY)
-    jax_cache_dir: str = key("", "The folder of JAX's compilation cache. Empty: ~/.cache/maxdeck/jax.", Tag.INCIDENTAL)
+    jax_cache_dir: str = key(
+        "",
+        "The folder or bucket path of JAX's compilation cache. Empty: ~/.cache/maxdeck/jax, or on several hosts "
+        ".jax_cache beside the run.",
+        Tag.INCIDENTAL,
+    )
+    default_xla_flags: bool = key(
+        True, "Add the chip's default flags to your own XLA_FLAGS or LIBTPU_INIT_ARGS.", Tag.INCIDENTAL
+    )
 
 
 class HostsConfig(Section):

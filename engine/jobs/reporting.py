@@ -11,6 +11,7 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.show import to_yaml
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.jobs.job import Job
+from maxdeck.engine.parallel.xla_flags import flags_in_effect
 from maxdeck.engine.runs.events import EVENT_FORMAT
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import this_process
@@ -37,9 +38,8 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
         log = stack.enter_context(contextlib.closing(EventLog(run, [*watchers, sampler, watchdog], sinks, run.host)))
         log.periodic_tasks.append(watchdog.check)
         log.move_listeners.append(watchdog.move_to)
-        log.emit(
-            "start", format=EVENT_FORMAT, step=step, **job.facts(), inputs=job.input_digests(), process=this_process()
-        )
+        facts = job.facts() | {"xla_flags": flags_in_effect(job.layout.platform), "inputs": job.input_digests()}
+        log.emit("start", format=EVENT_FORMAT, step=step, **facts, process=this_process())
         sampler.start(log.emit)
         stack.callback(sampler.close)
         stack.enter_context(notices.listening(lambda text: log.emit("notice", text=text)))

@@ -1,11 +1,10 @@
-"""Builds what every launcher needs: the job's command without its secrets, and the XLA flags for its chip."""
+"""Builds what every launcher needs: the job's command without its secrets, and each TPU's names in the cloud."""
 
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import yaml
 
@@ -22,7 +21,6 @@ from maxdeck.engine.config.sources import (
 from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import without_tokens
-from maxdeck.engine.plan.hardware import Chip
 from maxdeck.engine.program import token_variables
 from maxdeck.engine.runs.folder import settings_name
 
@@ -75,7 +73,7 @@ class LaunchCommand:
         """Returns the folder of a run with this name under base_output_directory."""
         return f"{self.config.run.base_output_directory.rstrip('/')}/{name}"
 
-    def script(self, program: str, chip: Chip) -> str:
+    def script(self, program: str) -> str:
         """Returns the line of bash for each host. It embeds the config file's keys, since hosts lack the file."""
         name, _ = split_arguments(self.arguments)
         words = [*self.public]
@@ -89,9 +87,8 @@ class LaunchCommand:
             refuse_tokens(text)
             words[0] = "/dev/stdin"
             here_string = f" <<< {quote(text)}"
-        variable, flags = xla_flags(chip.name if chip.platform == "tpu" else "gpu")
         start = " ".join(map(quote, [program, "train", "--", *words]))
-        return f'export {variable}="{flags} ${{{variable}:-}}"; exec {start}{here_string}'  # The host's own flags win.
+        return f"exec {start}{here_string}"
 
 
 def refuse_tokens(*texts: str) -> None:
@@ -109,11 +106,6 @@ def quote(word: str) -> str:
 
 
 @cache
-def chip_table() -> dict[str, dict[str, Any]]:
-    """Returns launch.yml: each chip's XLA flags, and its names in the cloud tools."""
+def chip_table() -> dict[str, dict[str, str]]:
+    """Returns launch.yml: each TPU's names in the cloud tools."""
     return parse_yaml((templates.FOLDER / "launch.yml").read_text(), "launch.yml")
-
-
-def xla_flags(kind: str) -> tuple[str, str]:
-    """Returns the environment variable and the XLA flags to put in it, for a TPU's name or for "gpu"."""
-    return "XLA_FLAGS" if kind == "gpu" else "LIBTPU_INIT_ARGS", " ".join(chip_table()[kind]["flags"])

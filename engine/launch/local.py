@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from maxdeck.engine.errors import InputError, JobError
-from maxdeck.engine.launch.command import LaunchCommand, xla_flags
+from maxdeck.engine.launch.command import LaunchCommand
 from maxdeck.engine.parallel.devices import choose_platform, expected_hardware
 from maxdeck.engine.parallel.hosts import named
 from maxdeck.engine.program import PROGRAM
@@ -50,9 +50,7 @@ def plan_processes(command: LaunchCommand, count: int) -> list[LocalProcess]:
     def process(index: int) -> LocalProcess:
         variables = {"JAX_COORDINATOR_BIND_ADDRESS": address}  # JAX would listen on every interface.
         if platform == "gpu":
-            name, flags = xla_flags("gpu")
             device_ids = range(index * devices // count, (index + 1) * devices // count)
-            variables[name] = f"{flags} {os.environ.get(name, '')}"
             variables["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, device_ids))
         place = [f"coordinator_address={address}", f"num_processes={count}", f"process_id={index}"]
         return LocalProcess([*PROGRAM, "train", "--", *command.public, *place], variables)

@@ -12,8 +12,9 @@ from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import allocator, hosts
 from maxdeck.engine.parallel.cluster import keep_to_this_worker
+from maxdeck.engine.parallel.compilation_cache import choose_cache_folder, use_cache_folder
+from maxdeck.engine.parallel.xla_flags import flag_variables
 from maxdeck.engine.plan import hardware
-from maxdeck.engine.storage.files import cache_folder, local_path
 
 if TYPE_CHECKING:
     from jax import Device
@@ -62,30 +63,24 @@ def expected_hardware(config: HardwareConfig) -> tuple[str, int]:
     return platform, found.count if found and found.platform == platform else config.simulate_devices or 1
 
 
-def _default_cache_folder() -> str | Path:
-    """Returns the default compilation cache, which is separate for environments with and without Zstandard.
+def _set_xla_flags(config: HardwareConfig, platform: str, host_count: int) -> None:
+    """Adds the chip's default flags to the environment, where XLA and libtpu read them once, as they start."""
+    found = hardware.host_accelerators()
+    chip_name = found.name.removeprefix("TPU ") if found else ""
+    variables = flag_variables(config, platform, chip_name, host_count * (found.count if found else 1))
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    is_changed = any(os.environ.get(name) != flags for name, flags in variables.items())
+    if is_changed and bridge and bridge.backends_are_initialized():
+        notice("JAX has already started, so the default XLA flags are not set. Call maxdeck before using a device.")
+    else:
+        os.environ.update(variables)
 
-    JAX compresses entries with Zstandard if it can, and then fails on those that another environment wrote with zlib.
+
+def open_devices(config: HardwareConfig, run_path: Path | None = None) -> list["Device"]:
+    """Starts JAX and returns the devices: those of all hosts if they are connected, or else only this host's.
+
+    Several hosts keep their compilation cache beside `run_path`, which all of them can read.
     """
-    has_zstandard = sys.version_info >= (3, 14) or find_spec("zstandard")
-    return os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache_folder() / "jax" / ("zstd" if has_zstandard else "")
-
-
-def _compilation_cache_folder(config: HardwareConfig, platform: str, host_count: int) -> str | None:
-    """Returns the compilation cache's folder, or None for a job on several CPU hosts.
-
-    There only the first host would ever find a program in it, which saves no time. It would also hang them: in JAX
-    0.12.1, Gloo's tags depend on a program's fingerprint, which the cache changes.
-    """
-    if platform == "cpu" and host_count > 1:
-        if config.jax_cache_dir and hosts.is_first():
-            notice("jax_cache_dir has no effect on several CPU hosts, which each compile for themselves.")
-        return None
-    return str(local_path(config.jax_cache_dir) if config.jax_cache_dir else _default_cache_folder())
-
-
-def open_devices(config: HardwareConfig) -> list["Device"]:
-    """Starts JAX and returns the devices: those of all hosts if they are connected, or else only this host's."""
     platform = choose_platform(config)
     host_count = hosts.count()
     if config.simulate_devices % host_count:
@@ -94,6 +89,7 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # The default leaves a quarter of a GPU unused.
     if platform == "cpu" and "jax" not in sys.modules:
         allocator.use_one_heap()
+    _set_xla_flags(config, platform, host_count)
     is_first_use = "jax" not in sys.modules or host_count > 1
     import jax
 
@@ -108,9 +104,7 @@ def open_devices(config: HardwareConfig) -> list["Device"]:
     if config.simulate_devices and (is_first_use or not is_chosen):
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", config.simulate_devices // host_count)
-    jax.config.update("jax_compilation_cache_dir", _compilation_cache_folder(config, platform, host_count))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    use_cache_folder(choose_cache_folder(config, platform, host_count, run_path))
     try:
         devices = jax.devices(platform)
     except (RuntimeError, AssertionError) as error:

@@ -56,6 +56,8 @@ def describe_event(event: Event) -> tuple[Level, str] | None:
     match event:
         case {"type": "start", "step": step}:
             job = describe_job(event) if "mesh" in event else "Started."
+            if event.get("xla_flags") and event.get("device_kind") != "cpu":
+                job += f"\nXLA flags: {' '.join(event['xla_flags'])}"
             return "info", job + (f"\nResuming at step {step}." if step else "")
         case {"type": "state", "state": "failed"}:
             return "error", f"Failed: {event.get('reason')}"

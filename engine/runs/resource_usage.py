@@ -48,7 +48,11 @@ def allocator_probe(devices: Sequence[Any]) -> Probe:
     def read(device: Any) -> Reading:
         stats = device.memory_stats() or {}
         names = {"memory_used": "peak_bytes_in_use", "memory_total": "bytes_limit"}
-        return {field: stats[stat] for field, stat in names.items() if stat in stats}
+        reading = {field: stats[stat] for field, stat in names.items() if stat in stats}
+        if device.platform == "tpu" and "memory_used" in reading:  # It counts a program's temporaries separately.
+            both = reading["memory_used"] + stats.get("peak_bytes_reserved", 0)
+            reading["memory_used"] = min(both, reading.get("memory_total", both))  # The two peaks need not coincide.
+        return reading
 
     return lambda: [read(device) for device in devices]
 

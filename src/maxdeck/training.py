@@ -79,7 +79,7 @@ def train(
     with connected_hosts(place, job.hosts, run.path), hold_run_folder(run) as mirror, ExitStack() as stack:
         if progress:
             watchers.append(stack.enter_context(Progress(Console(stderr=True, force_jupyter=False, highlight=False))))
-        devices = open_devices(job.hardware)
+        devices = open_devices(job.hardware, run.path)
         from maxdeck.engine.jobs.run import train
 
         run, signal_number = train(job, run, devices, watchers, mirror, objective)

@@ -1,9 +1,7 @@
 """The cloud launchers, against stand-ins that record how they were called. No real tool runs."""
 
-import importlib.util
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -14,7 +12,6 @@ import yaml
 
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.launch.cloud import job_name
-from maxdeck.engine.launch.command import xla_flags
 from support import HELPERS, TINY, maxdeck, refused
 
 TOKEN = "hf_" + "x" * 30
@@ -86,14 +83,10 @@ def launch(name, *job):
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
-def test_the_job_reaches_the_hosts_word_for_word_and_its_token_is_not_shown(name, monkeypatch):
-    variable, chip = ("XLA_FLAGS", "gpu") if name == "slurm" else ("LIBTPU_INIT_ARGS", "v6e")
-    monkeypatch.setenv(variable, "--mine")
+def test_the_job_reaches_the_hosts_word_for_word_and_its_token_is_not_shown(name):
     result, words, flags = launch(name, *JOB, f"hf_access_token={TOKEN}")
     assert flags.keys() <= set(DOCUMENTED[words].split()) and LAUNCHES[name][1].items() <= flags.items()
     assert called("program")[0] == ["train", "--", *JOB] and not Path("pwned").exists()
-    expected = xla_flags("v5e" if LAUNCHES[name][0][0] == "gke" else chip)[1]
-    assert f"{variable}={expected} --mine\n" in Path("bin/program.env").read_text()
     assert "maxdeck monitor gs://bucket/runs/mine" in result.out and "\x1b" not in result.out
     assert TOKEN not in result.out + result.err + str(called(words.split()[0]))
     is_in_variables = f"HF_TOKEN={TOKEN}" in Path(f"bin/{words.split()[0]}.env").read_text()
@@ -199,34 +192,3 @@ def test_any_run_has_a_name_that_schedulers_take():
     names = [job_name(name) for name in ("mine", "Mine", "007", "é", "llama3.1-8b", "a" * 40, "a" * 41, "a-")]
     assert names[0] == "mine" and len(set(names)) == len(names)
     assert all(re.fullmatch(r"[a-z][a-z0-9-]{0,26}[a-z0-9]", name) for name in names)
-
-
-COMPILE = """
-import sys, jax, numpy as np
-from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-mesh = Mesh(np.array(topologies.get_topology_desc(sys.argv[1], "tpu").devices), "x")
-x = jax.ShapeDtypeStruct((1024, 1024), "bfloat16", sharding=NamedSharding(mesh, P("x")))
-jax.jit(jax.grad(lambda w, x: ((x @ w @ w) ** 2).sum()), out_shardings=x.sharding).lower(x, x).compile()
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not (importlib.util.find_spec("libtpu") and shutil.which("unshare")), reason="needs libtpu")
-@pytest.mark.parametrize("topology", ["v4:2x2x1", "v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"])
-def test_libtpu_takes_the_flags_of_each_chip(topology):
-    def compiles(flags):
-        variables = {"LIBTPU_INIT_ARGS": flags, "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TPU_LOG_DIR": "disabled"}
-        variables |= {"TPU_ACCELERATOR_TYPE": "v6e-8", "TPU_WORKER_HOSTNAMES": "localhost"}
-        program = ["unshare", "-rn", sys.executable, "-P", "-c", COMPILE, topology]
-        return subprocess.run(program, env=os.environ | variables, check=False).returncode == 0
-
-    assert compiles(xla_flags(topology.partition(":")[0].removeprefix("tpu"))[1])
-    assert not compiles("--xla_tpu_no_such_flag=true")
-
-
-@pytest.mark.slow
-def test_xla_takes_the_flags_for_gpus():
-    program = [sys.executable, "-P", "-c", "import jax; jax.numpy.ones(2) + 1"]
-    for flags, code in ((xla_flags("gpu")[1], 0), ("--xla_gpu_no_such_flag=true", 1)):
-        assert bool(subprocess.run(program, env=os.environ | {"XLA_FLAGS": flags}, check=False).returncode) == code

@@ -257,7 +257,8 @@ def test_a_tpu_s_metrics_are_read_and_what_is_missing_stays_absent(tmp_path, mon
         monkeypatch.setitem(sys.modules, name, None)  # So that the stand-in is forgotten afterwards.
         del sys.modules[name]
     devices = [
-        types.SimpleNamespace(memory_stats=lambda n=n: {"peak_bytes_in_use": 3} if n else None) for n in range(4)
+        types.SimpleNamespace(platform="tpu", memory_stats=lambda n=n: {"peak_bytes_in_use": 3} if n else None)
+        for n in range(4)
     ]
     chips = resource_usage.chip_usage(
         [resource_usage.platform_probe("tpu"), resource_usage.allocator_probe(devices)], 4
@@ -266,6 +267,13 @@ def test_a_tpu_s_metrics_are_read_and_what_is_missing_stays_absent(tmp_path, mon
     assert chips == [busy, busy | used, {"memory_total": 8} | used, {"memory_total": 8} | used]
     (tmp_path / "libtpu/sdk.py").write_text("import os\nos._exit(139)\n")
     assert resource_usage.platform_probe("tpu") is None and resource_usage.platform_probe("cpu") is None
+
+
+@pytest.mark.parametrize(("platform", "reserved", "used"), [("tpu", 20, 23), ("tpu", 30, 32), ("gpu", 20, 3)])
+def test_a_tpu_s_memory_includes_what_its_programs_reserve(platform, reserved, used):
+    stats = {"peak_bytes_in_use": 3, "peak_bytes_reserved": reserved, "bytes_limit": 32}
+    device = types.SimpleNamespace(platform=platform, memory_stats=stats.copy)
+    assert resource_usage.allocator_probe([device])() == [{"memory_used": used, "memory_total": 32}]
 
 
 def test_nvml_follows_cuda_visible_devices(monkeypatch):
