@@ -20,6 +20,8 @@ from maxdeck.engine.plan.sharding import MeshAxes, Parts, Rules, Sharding, read_
 
 
 def _slice_of(device: Device) -> int:
+    if device.platform == "gpu" and device.client.runtime_type == "compile_only_runtime":
+        return device.process_index  # Absent GPUs all report slice 0, though each host is an NVLink domain.
     return getattr(device, "slice_index", 0)
 
 
