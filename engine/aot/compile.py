@@ -19,6 +19,7 @@ from maxdeck.engine.errors import InputError, JobError
 from maxdeck.engine.jobs.planning import Planner, manifest_of, outline_of
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.xla_flags import flag_variables
+from maxdeck.engine.plan.batch import assumed_segments
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.search import given_keys
 from maxdeck.engine.storage.files import cache_folder, local_path, write_atomically
@@ -38,7 +39,6 @@ _ENVIRONMENT = {
 _COMPILERS = {"tpu": ("libtpu", "libtpu-nightly"), "gpu": ("jax-cuda13-pjrt", "jax-cuda12-pjrt")}
 # The step depends on no key of these sections, except those that are tagged IN_STEP.
 _NOT_IN_THE_STEP = ("run", "model", "data", "checkpoint", "reporting", "hosts")
-_ASSUMED_SEGMENTS = 32  # Documents in a packed row, at most. A run takes this bound from its data.
 
 
 def compiler_package(platform: str) -> str | None:
@@ -64,16 +64,13 @@ def require_compiler(hardware: Slice) -> None:
 
 def step_settings(config: Config) -> dict[str, Any]:
     """Returns only the keys that the step depends on, so that a cached result survives new data or a new name."""
-    data = config.data
     settings = dict[str, Any]()
     for title, section in config.sections.items():
         wanted = set(section.keys_with(Tag.IN_STEP)) if title in _NOT_IN_THE_STEP else None
         # Only the keys that were set are sent, since some automatic choices depend on that.
         settings |= section.model_dump(mode="json", include=wanted, exclude_unset=True)
     settings |= config.kind.offline_settings()  # The compiler has neither a token nor a network.
-    is_packed = data.packing and data.dataset_type != "synthetic" and config.kind.packs_documents
-    segments = (data.max_segments_per_seq or _ASSUMED_SEGMENTS) if is_packed else 1
-    return settings | {"max_segments_per_seq": segments, "steps": 1000}
+    return settings | {"max_segments_per_seq": assumed_segments(config), "steps": 1000}
 
 
 def _compile_request(config: Config, hardware: Slice) -> dict[str, Any]:

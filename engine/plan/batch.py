@@ -8,6 +8,8 @@ from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
 
+_USUAL_SEGMENTS = 32
+
 
 def with_batch(config: Config, platform: str, devices: int) -> BatchedConfig:
     """Resolves the sequence length and the global batch size. The per-device batch size follows from those."""
@@ -39,3 +41,10 @@ def _with_ramp(config: Config, rows: int, scale: int) -> Config:
     if start >= rows:
         raise InputError(f"The ramp starts at {start} rows, and the batch has {rows}. Lower global_batch_size_start.")
     return config.updated(global_batch_size_start=start, global_batch_size_increment=increment)
+
+
+def assumed_segments(config: Config) -> int:
+    """Returns `max_segments_per_seq` for a plan that has no data. A run takes it from its documents' lengths."""
+    data = config.data
+    is_packed = data.packing and data.dataset_type != "synthetic" and config.kind.packs_documents
+    return (data.max_segments_per_seq or _USUAL_SEGMENTS) if is_packed else 1
