@@ -129,6 +129,8 @@ def compile_step(
     """
     require_compiler(hardware)
     config = _with_mesh(config, hardware)
+    if hardware.chip.platform == "gpu" and config.parallel.optimizer_memory_host_offload:
+        notice("Without a card, XLA leaves the offloaded optimizer state on the GPU. A run needs less than this.")
     request = _compile_request(config, hardware)
     path = _cache_path(request)
     if not again and not hlo:

@@ -1,9 +1,10 @@
-"""Asks the planner about a job's own devices: to choose a mesh, and to suggest one when memory runs out."""
+"""Asks the planner about a job's own devices: to choose a mesh or offloading, and for advice when memory runs out."""
 
 import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 
@@ -15,11 +16,15 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.models.common.compute_options import device_memory_bytes
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import Layout, shape_on
-from maxdeck.engine.plan.hardware import Slice
+from maxdeck.engine.plan.hardware import Slice, chip_of_kind
 from maxdeck.engine.plan.manifest import Manifest
 from maxdeck.engine.plan.memory import state_bytes
+from maxdeck.engine.plan.mesh_checks import uses_diloco
+from maxdeck.engine.plan.offloading import ASSUMED_HOST_BYTES, offload_or_full
 from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
 from maxdeck.engine.plan.search import OPEN_KEYS, USABLE, evaluate, given_keys, overrides, rank
+from maxdeck.engine.plan.timing import Network
+from maxdeck.engine.runs.resource_usage import host_usage
 from maxdeck.engine.text import size
 
 
@@ -39,6 +44,18 @@ def with_best_mesh(config: BatchedConfig, manifest: Manifest, layout: Layout) ->
     return config.updated(
         **{name: x for name, x in best.config.flat().items() if name in {*OPEN_KEYS, "per_device_batch_size"}}
     )
+
+
+def last_remat_policy(division: DeviceShare, config: BatchedConfig, layout: Layout, usable_bytes: float) -> str:
+    """Returns the remat policy for a job that cannot keep its projections on the devices: offloading, or `full`."""
+    chip = chip_of_kind(layout.device.device_kind)
+    if not chip or not chip.pcie or division.schedule or uses_diloco(config, layout.plan):
+        return "full"  # Offloading inside the vmap of a pipeline or of DiLoCo has not been compiled for a TPU.
+    devices = jax.local_devices()
+    is_attached = devices[0].platform == layout.platform
+    host_bytes = host_usage(Path())["memory_total"] / len(devices) if is_attached else ASSUMED_HOST_BYTES
+    network = Network(_hardware(config, layout), shape_on(config.hardware, [*layout.mesh.devices.flat]))
+    return offload_or_full(division, config, network, usable_bytes, host_bytes)
 
 
 def require_state_fits(config: BatchedConfig, manifest: Manifest, layout: Layout) -> None:

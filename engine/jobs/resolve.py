@@ -14,7 +14,7 @@ from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import MaxdeckModel
 from maxdeck.engine.jobs import resume, tuned
 from maxdeck.engine.jobs.job import FullState, describe_hardware
-from maxdeck.engine.jobs.memory_check import with_best_mesh
+from maxdeck.engine.jobs.memory_check import last_remat_policy, with_best_mesh
 from maxdeck.engine.jobs.new_tokens import with_grown_vocabulary
 from maxdeck.engine.jobs.planning import outline_of
 from maxdeck.engine.jobs.unused_keys import unused_kernel_keys, unused_loss_keys
@@ -122,13 +122,13 @@ def choose_compute(config: ConfigT, model_spec: ModelSpec, layout: Layout) -> tu
     division = DeviceShare(outline_of(config, manifest, Build(layout)), config, layout.plan)
     memory = device_memory_bytes(layout)
     chip = replace(chip_of_kind(layout.device.device_kind) or Chip("", [], None), memory=memory / 2**30)
+    usable = USABLE_MEMORY[layout.platform] * memory
     fitting = (
-        policy
-        for policy in REMAT_LADDER
-        if estimate_memory(division, config.updated(remat_policy=policy), chip).total
-        < USABLE_MEMORY[layout.platform] * memory
+        x for x in REMAT_LADDER if estimate_memory(division, config.updated(remat_policy=x), chip).total < usable
     )
     remat_policy: str = config.compute.remat_policy or next(fitting, "full")
+    if remat_policy == "full" and not config.compute.remat_policy:
+        remat_policy = last_remat_policy(division, config, layout, usable)
     scan_layers = scans_layers(config.updated(remat_policy=remat_policy), layout.platform, division)
     parallel = config.updated(gather_weights_ahead=gathered_ahead(division, config, chip) > 0).parallel
 

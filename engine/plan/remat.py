@@ -15,7 +15,7 @@ SAVED_UNDER = {  # As in MaxText.
     "minimal": (*_QKV, "out_proj", "mlpwo", "mlpwi"),
     "minimal_with_context": (*_QKV, "out_proj", "mlpwo", "mlpwi", "context"),
 }
-_OFFLOADED_UNDER = {"qkv_proj_offloaded": _QKV, "minimal_offloaded": SAVED_UNDER["minimal"]}
+OFFLOADED_UNDER = {"qkv_proj_offloaded": _QKV, "minimal_offloaded": SAVED_UNDER["minimal"]}
 
 
 class SavedActivations(NamedTuple):
@@ -31,4 +31,4 @@ def saved_activations(policy: str, custom: Mapping[str, str]) -> SavedActivation
         return SavedActivations(
             *(tuple(name for name in custom if custom[name] == place) for place in ("device", "offload"))
         )
-    return SavedActivations((LAYER_INPUT, *SAVED_UNDER.get(policy, ())), _OFFLOADED_UNDER.get(policy, ()))
+    return SavedActivations((LAYER_INPUT, *SAVED_UNDER.get(policy, ())), OFFLOADED_UNDER.get(policy, ()))
