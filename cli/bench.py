@@ -42,12 +42,13 @@ def bench(
     config = planned_config(arguments)
     with phases("opening the devices") as on_phase:
         devices = open_devices(config.hardware)
+        from maxdeck.engine.bench import tuning
         from maxdeck.engine.bench.timing import Bench
         from maxdeck.engine.infer.loading import matmul_precision
 
         with matmul_precision(config):
             timing = Bench(config, devices, repeats, on_phase)
-            tried = timing.tune() if tune else []
+            tried = tuning.tune(timing) if tune else []
             report = _checked(timing) if check else timing.report(timing.job()) | {"tried": tried}
     if as_json:
         print_json(report)

@@ -1,5 +1,6 @@
 """Defines the failures that reach users as a message instead of a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -71,3 +72,8 @@ def _broken_package(error: BaseException, limit: int) -> str | None:
     package = modules[-1].partition(".")[0]
     reason = _opening(error, limit)
     return f"{package} fails to import ({reason}). Install a build of it that matches the packages beside it"
+
+
+def is_vmem_overflow(error: BaseException) -> bool:
+    """Returns whether a TPU kernel's blocks or tables exceed the chip's own memory, VMEM or SMEM, and not its HBM."""
+    return re.search("memory space [vs]mem|[vs]memoom|scoped allocation with size", str(error).lower()) is not None

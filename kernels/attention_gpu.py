@@ -3,11 +3,20 @@
 JAX's binding supports neither attention sinks nor a logit softcap.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
+from jax.extend.core import jaxpr_as_fun
 
 from maxdeck.kernels.attention import packed_mask
+
+_LATENT_DIMS = (192, 128)  # The sizes of keys and values in DeepSeek's latent attention, for which cuDNN has a kernel.
+_MOST_ELEMENTS = 2**31  # cuDNN's offsets count elements in 32 bits.
 
 
 def segment_spans(segments: Array, max_segments: int) -> tuple[Array, Array]:
@@ -32,17 +41,50 @@ def cudnn_attention(
     scale: float,
     window: int | None = None,
     max_segments: int | None = None,
+    is_mapped: bool = False,
 ) -> Array:
     """Computes causal attention with cuDNN's fused kernel.
 
     With `max_segments`, packed rows skip the work between documents, which needs Hopper or later. Without it they use a
     dense mask, which any cuDNN accepts but is several times slower.
+
+    `is_mapped` must be set under `vmap`, whose rule for cuDNN assumes unpacked rows. A pipeline and DiLoCo map over an
+    axis of which each device has one entry, so a loop over it costs nothing.
     """
-    missing_dims = q.shape[-1] - v.shape[-1]
-    if missing_dims > 0:  # cuDNN needs values as wide as the keys.
-        v = jnp.pad(v, [(0, 0)] * 3 + [(0, missing_dims)])
-        output = cudnn_attention(q, k, v, segments, scale=scale, window=window, max_segments=max_segments)
-        return output[..., :-missing_dims]
+    attend = partial(_attend, scale=scale, window=window, max_segments=max_segments)
+    return _with_sequential_vmap(attend, q, k, v, segments) if is_mapped else attend(q, k, v, segments)
+
+
+def _with_sequential_vmap(attend: Callable[..., Array], *inputs: Any) -> Array:
+    """Calls `attend` so that `vmap` loops over it, in the backward pass too."""
+
+    def with_pullback(q: Array, k: Array, v: Array, segments: Array | None) -> Any:
+        return jax.vjp(lambda q, k, v: attend(q, k, v, segments), q, k, v)
+
+    def forward(*arrays: Any) -> Any:
+        # It is traced only once, since each trace would give the pullback another pytree structure.
+        program, results = jax.make_jaxpr(with_pullback, return_shape=True)(*arrays)
+        leaves = sequential_vmap(jaxpr_as_fun(program))(*jax.tree.leaves(arrays))
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+    def backward(pullback: Any, cotangent: Array) -> tuple[Array | None, ...]:
+        return *sequential_vmap(lambda pullback, cotangent: pullback(cotangent))(pullback, cotangent), None
+
+    looped = jax.custom_vjp(lambda *arrays: sequential_vmap(attend)(*arrays))
+    looped.defvjp(forward, backward)
+    return looped(*inputs)
+
+
+def _attend(q: Array, k: Array, v: Array, segments: Array | None, **options: Any) -> Array:
+    # This import is private because JAX has no public way to pass offsets. A start-up check tests it before use.
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    scale, window, max_segments = (options[name] for name in ("scale", "window", "max_segments"))
+    if segments is None and (q.shape[-1], v.shape[-1]) == _LATENT_DIMS:
+        causal = cudnn.MaskType.CAUSAL
+        return cudnn.dot_product_attention(q, k, v, scale=scale, mask_type=causal, sliding_window_length=window)
+    if missing_dims := q.shape[-1] - v.shape[-1]:  # For packed rows, JAX gives the values the offsets of the keys.
+        return _attend(q, k, jnp.pad(v, [(0, 0)] * 3 + [(0, missing_dims)]), segments, **options)[..., :-missing_dims]
     if segments is None:
         local = None if window is None else (window - 1, 0)
         return jax.nn.dot_product_attention(
@@ -53,12 +95,13 @@ def cudnn_attention(
         mask = packed_mask(segments, row, row, window)[:, None]
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation="cudnn")
 
-    # This import is private because JAX has no public way to pass offsets. `layers.kernel_choice` tests it before use.
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
     # Before 0.11.1, JAX multiplies the key offsets by the number of query heads, so it needs as many KV heads.
-    if jax.__version_info__ < (0, 11, 1):
+    is_too_large = q.size >= _MOST_ELEMENTS
+    if jax.__version_info__ < (0, 11, 1) or (is_too_large and k.shape[2] % 2):
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    if is_too_large:
+        halves = zip(*(jnp.array_split(x, 2, 2) for x in (q, k, v)), strict=True)
+        return jnp.concatenate([_attend(q, k, v, segments, **options) for q, k, v in halves], 2)
     lengths, offsets = segment_spans(segments, max_segments)
     return cudnn.dot_product_attention(
         q,

@@ -15,6 +15,11 @@ def padded(x: Array, multiples: dict[int, int]) -> Array:
     return jnp.pad(x, [(0, -size % multiples.get(axis, 1)) for axis, size in enumerate(x.shape)])
 
 
+def largest_block(length: int, wanted: int) -> int:
+    """Returns the largest multiple of `LANES` that divides `length` and is at most `wanted`, or else `LANES`."""
+    return next((size for size in range(wanted - wanted % LANES, 0, -LANES) if length % size == 0), LANES)
+
+
 def split_into_blocks(x: Array, size: int) -> Array:
     """Splits [batch, length, ...] into [blocks, batch, size, ...], and pads the last block with zeros."""
     return padded(x, {1: size}).reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)

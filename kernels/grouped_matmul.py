@@ -1,18 +1,18 @@
 """Computes the grouped matmul (GMM) of a dropless mixture of experts: each row times the matrix of its own group.
 
 A plan sorts the rows by group into a buffer in which every group starts on a tile boundary. In XLA the tiles are then
-one batched matmul. The TPU kernel takes groups of any size, so there a tile is one row.
+one batched matmul. The TPU and GPU kernels take groups of any size, so there a tile is one row.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-from maxdeck.kernels.blocks import LANES
 
 
 class SortPlan(NamedTuple):
@@ -32,13 +32,13 @@ def reference_matmul(x: Array, kernels: Array, groups: Array) -> Array:
     return jnp.einsum("ri,gio,rg->ro", x, kernels, jax.nn.one_hot(groups, len(kernels), dtype=x.dtype))
 
 
-def tile_rows(rows: int, group_count: int) -> int:
-    """Returns the rows per tile: a power of two, about a quarter of the mean group size.
+def tile_rows(rows: int, group_count: int, tiles_per_group: int = 4) -> int:
+    """Returns the rows per tile: a power of two, so that a group of the mean size has at least this many tiles.
 
     Smaller tiles copy more weights, and larger tiles compute more padding.
     """
     mean = rows // group_count
-    return 1 << (max(mean // 4, min(mean, 32), 1).bit_length() - 1)
+    return 1 << (max(mean // tiles_per_group, min(mean, 32), 1).bit_length() - 1)
 
 
 def make_plan(groups: Array, group_count: int, tile: int, multiple: int = 1) -> SortPlan:
@@ -81,11 +81,13 @@ class TiledMatmul:
 
     rows: int | None = None
     matmul: Callable[[Array, Array], Array] = jnp.matmul
-    name = "tiles"
+    # Expert parallelism's buffer, as a multiple of the rows of an even load. This kernel multiplies all of it.
+    buffer_factor = 1.15
 
     def plan(self, groups: Array, group_count: int, expected_rows: int) -> SortPlan:
         """Plans the buffer. Unless `rows` is set, the tile size follows from `expected_rows`."""
-        return make_plan(groups, group_count, self.rows or tile_rows(expected_rows, group_count))
+        tiles_per_group = 8 if len(groups) > expected_rows else 4  # A buffer with spare rows can afford less padding.
+        return make_plan(groups, group_count, self.rows or tile_rows(expected_rows, group_count, tiles_per_group))
 
     def multiply(self, buffer: Array, kernels: Array, plan: SortPlan) -> Array:
         """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
@@ -97,60 +99,45 @@ class TiledMatmul:
         return products(buffer.reshape(len(plan.tile_groups), -1, buffer.shape[-1]), kernels).reshape(len(buffer), -1)
 
 
-@dataclass(frozen=True)
-class Megablox:
-    """Computes the grouped matmul on a TPU with JAX's Megablox kernel.
+class RaggedMatmul(ABC):
+    """Computes the grouped matmul and its gradients with kernels that take groups of any size and skip unused rows.
 
-    The plan's last size has no matrix, so the kernel skips the unused end of the buffer and leaves zeros there.
+    Their `sizes` are those of a `SortPlan`.
     """
 
-    rows: int | None = None
-    interpret: bool = False
-    name = "megablox"
+    buffer_factor = 1.25
 
-    def _rows(self, count: int) -> int:
-        if self.rows:
-            return -(-self.rows // LANES) * LANES
-        return LANES if count <= 4096 - LANES else 4 * LANES
-
+    @abstractmethod
     def plan(self, groups: Array, group_count: int, expected_rows: int) -> SortPlan:
-        """Plans a buffer with no padding between groups, whose length is a multiple of the kernel's tile."""
-        return make_plan(groups, group_count, 1, self._rows(len(groups)))
+        """Plans the buffer."""
+
+    @abstractmethod
+    def product(self, x: Array, kernels: Array, sizes: Array, *, is_backward: bool = False) -> Array:
+        """Multiplies each group's rows by its matrix, or in the backward pass by the matrix's transpose."""
+
+    @abstractmethod
+    def weight_gradient(self, x: Array, cotangent: Array, sizes: Array) -> Array:
+        """Returns `x.T @ cotangent` over the rows of each group: [groups, inputs, outputs]."""
 
     def multiply(self, buffer: Array, kernels: Array, plan: SortPlan) -> Array:
         """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
-        from jax.experimental.pallas.ops.tpu import megablox  # Pallas is slow to import.
-
-        side = min(4 * LANES, -(-min(kernels.shape[1:]) // LANES) * LANES)
-        tiling = self._rows(len(buffer)), side, side
-        return megablox.gmm(buffer, kernels, plan.sizes, buffer.dtype, tiling, None, None, False, self.interpret)
+        return _ragged_matmul(self, buffer, kernels.astype(buffer.dtype), plan.sizes)
 
 
-@dataclass(frozen=True)
-class Hopper:
-    """Computes the grouped matmul on an H100 or H200 with maxdeck's own Pallas kernel.
-
-    The kernel reads each matrix in place, and skips the unused end of the buffer. `cores` is the GPU's number of SMs.
-    """
-
-    cores: int
-    interpret: bool = False
-    name = "hopper"
-
-    def plan(self, groups: Array, group_count: int, expected_rows: int) -> SortPlan:
-        """Plans a buffer in which each group is padded to the kernel's block of rows."""
-        from maxdeck.kernels.grouped_matmul_gpu import ROWS  # Pallas is slow to import.
-
-        return make_plan(groups, group_count, ROWS)
-
-    def multiply(self, buffer: Array, kernels: Array, plan: SortPlan) -> Array:
-        """Multiplies the sorted `buffer` [rows, inputs] by `kernels` [groups, inputs, outputs]."""
-        from maxdeck.kernels.grouped_matmul_gpu import grouped_matmul
-
-        return grouped_matmul(buffer, kernels, plan.sizes[:-1], cores=self.cores, interpret=self.interpret)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _ragged_matmul(kernel: RaggedMatmul, x: Array, kernels: Array, sizes: Array) -> Array:
+    return kernel.product(x, kernels, sizes)
 
 
-GroupedKernel = TiledMatmul | Megablox | Hopper
+def _ragged_backward(kernel: RaggedMatmul, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array, None]:
+    x, kernels, sizes = saved
+    dx = kernel.product(cotangent, kernels, sizes, is_backward=True)
+    return dx, kernel.weight_gradient(x, cotangent, sizes), None
+
+
+_ragged_matmul.defvjp(lambda kernel, *inputs: (kernel.product(*inputs), inputs), _ragged_backward)
+
+GroupedKernel = TiledMatmul | RaggedMatmul
 
 
 def grouped_product(kernel: GroupedKernel, x: Array, kernels: Array, groups: Array) -> Array:

@@ -20,7 +20,7 @@ _WEIGHT_GROUP = 64
 _TYPES = {"int8": ("int8", "int8"), "fp8": ("float8_e4m3fn", "float8_e5m2"), "mxfp8": ("mxfp8", "mxfp8")}
 
 
-def _quantized(x: Array, contracted: tuple[int, ...], quantization: str, is_gradient: bool) -> Any:
+def quantize_operand(x: Array, contracted: tuple[int, ...], quantization: str, is_gradient: bool) -> Any:
     """Quantizes an operand of a matmul that contracts the axes `contracted`.
 
     A scale cannot vary along those axes, except between MX blocks. FP8 has enough range for one scale per tensor.
@@ -44,7 +44,7 @@ def _product(a: Any, b: Any, contracted: tuple[tuple[int, ...], tuple[int, ...]]
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _matmul(x: Array, kernel: Array, quantization: str) -> Array:
     axes = (x.ndim - 1,), (kernel.ndim - 2,)
-    operands = (_quantized(each, own, quantization, False) for each, own in zip((x, kernel), axes, strict=True))
+    operands = (quantize_operand(each, own, quantization, False) for each, own in zip((x, kernel), axes, strict=True))
     return _product(*operands, axes, kernel.ndim - 2).astype(x.dtype)  # type: ignore[call-arg]
 
 
@@ -54,10 +54,10 @@ def _backward(quantization: str, saved: tuple[Array, Array], cotangent: Array) -
     outputs = ((cotangent.ndim - 1,), (kernel.ndim - 1,))
     tokens = tuple(range(batched, x.ndim - 1))
     by_output = (
-        _quantized(cotangent, outputs[0], quantization, True),
-        _quantized(kernel, outputs[1], quantization, False),
+        quantize_operand(cotangent, outputs[0], quantization, True),
+        quantize_operand(kernel, outputs[1], quantization, False),
     )
-    by_token = _quantized(x, tokens, quantization, False), _quantized(cotangent, tokens, quantization, True)
+    by_token = quantize_operand(x, tokens, quantization, False), quantize_operand(cotangent, tokens, quantization, True)
     dx = _product(*by_output, outputs, batched)
     d_kernel = _product(*by_token, (tokens, tokens), batched)
     return dx.astype(x.dtype), d_kernel.astype(kernel.dtype)

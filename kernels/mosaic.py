@@ -4,12 +4,23 @@ Each kernel is written as a plain function of one block. Its backward kernel rec
 the function and its gradient may use only what Mosaic can lower: two dimensions, no slices, no cumulative sums.
 """
 
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+
+def kernel_precision(dtype: Any) -> AbstractContextManager[None]:
+    """Returns the matmul precision under which to trace one of JAX's kernels, for inputs of this dtype.
+
+    Mosaic refuses `high`, and for 16-bit inputs it refuses `highest`, which would not change their products.
+    """
+    wanted = jax.config.values["jax_default_matmul_precision"]
+    is_exact = dtype == jnp.float32 and wanted not in (None, "default")
+    return jax.default_matmul_precision("highest" if is_exact else "default")
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))

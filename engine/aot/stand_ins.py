@@ -1,19 +1,15 @@
-"""Replaces, while a step is lowered for absent chips, the parts of JAX and maxdeck that would ask a chip."""
+"""Replaces, while a step is lowered for absent chips, the parts of JAX that would ask a chip."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
 from unittest.mock import patch
 
-import jax
-import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractMesh, use_abstract_mesh
 from jax.stages import Traced
 
 from maxdeck.engine.aot.targets import AbsentLayout
-from maxdeck.engine.errors import first_line
-from maxdeck.engine.layers import kernel_choice
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.plan.kernel_names import STAND_IN
 
@@ -46,7 +42,6 @@ def _without_a_card(compute_capability: str) -> Iterator[None]:
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(patch.object(cudnn, name, answer))
-        stack.enter_context(patch.object(kernel_choice, "_fault", _tracing_fault))
         yield
 
 
@@ -59,12 +54,3 @@ def opaque_cudnn_calls() -> Iterator[None]:
     real_name = cudnn.get_custom_call_name
     with patch.object(cudnn, "get_custom_call_name", lambda *args, **kwargs: STAND_IN + real_name(*args, **kwargs)):
         yield
-
-
-def _tracing_fault(fast: Callable[..., jax.Array], _: object, *shapes: tuple[int, ...]) -> str | None:
-    """Returns why a kernel refuses these shapes, or None. This is the part of its self-test that needs no card."""
-    try:
-        jax.eval_shape(fast, *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
-    except Exception as error:  # A refusal may be of any type.
-        return first_line(error, 120)
-    return None

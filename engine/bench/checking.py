@@ -14,7 +14,7 @@ from maxdeck.engine.bench.kernels import KernelTrial, ragged_context, trials
 from maxdeck.engine.bench.timing import Bench
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.block_diffusion import read_blocks
-from maxdeck.engine.config.schema import Config, ParallelConfig
+from maxdeck.engine.config.schema import Config, KernelConfig, ParallelConfig
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.data.loader.prefetch import to_devices
 from maxdeck.engine.errors import InputError
@@ -77,7 +77,8 @@ def _limits(job: Job) -> tuple[float, float]:
 def _plain_job(bench: Bench, fast: Job) -> Job:
     if fast.layout.mesh.shape["diloco"] > 1:
         raise InputError("--check compares one step, which does not include DiLoCo's outer step. Remove that axis.")
-    own = [*MESH_KEYS, *ParallelConfig.model_fields, "mesh", "quantization", "attention_block", "per_device_batch_size"]
+    own = [*MESH_KEYS, *ParallelConfig.model_fields, *KernelConfig.model_fields]
+    own += ["mesh", "quantization", "attention_block", "per_device_batch_size"]
     config = fast.config.reset(own).updated(
         hardware="cpu",
         dtype="float32",

@@ -1,9 +1,9 @@
-"""Times a job's step and kernels on synthetic tokens against a plain matmul, and searches for faster settings."""
+"""Times a job's step and kernels on synthetic tokens against a plain matmul."""
 
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,18 +17,15 @@ from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.fields import Tag
 from maxdeck.engine.config.schema import Config, keys_with
 from maxdeck.engine.data.loader.prefetch import to_devices
-from maxdeck.engine.jobs import tuned
 from maxdeck.engine.jobs.build import build_job
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import out_of_memory_explained
-from maxdeck.engine.jobs.resolve import REMAT_LADDER
-from maxdeck.engine.layers.costs import kernels_of
+from maxdeck.engine.layers.decoder import Decoder
 from maxdeck.engine.layers.state import array_specs, initial_arrays, quantized_array
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.train.saved_state import first_state
 
-_MAX_TIME_RATIO = 0.97  # A change must beat this fraction of the best time, or it counts as noise.
 _MIN_TIMING_SECONDS = 0.02  # Faster calls are queued together, which hides their dispatch time.
 
 
@@ -46,6 +43,11 @@ def median_seconds(call: Callable[[], Any], repeats: int, *, may_queue: bool = T
     seconds = timed(1)
     calls = 1 + int(_MIN_TIMING_SECONDS / seconds) if may_queue else 1
     return statistics.median(timed(calls) for _ in range(repeats))
+
+
+def _microbatch_rows(job: Job) -> int:
+    microbatches = job.trainer.microbatches
+    return job.layout.plan.padded_rows(job.config.batch.global_batch_size, microbatches) // microbatches
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,11 @@ class Bench:
         x = jax.device_put(jax.random.normal(jax.random.key(0), (side, side), dtype), self.devices[0])
         return 2 * side**3 / self.seconds(partial(jax.jit(jnp.matmul), x, x)) / 1e12
 
+    def trials(self, job: Job, model: Decoder) -> Iterator[tuple[KernelTrial, int]]:
+        """Yields the trial of each of the model's kernels for one microbatch, and its number of calls."""
+        rows = _microbatch_rows(job) * model.build.layout.ways("batch") // job.layout.ways("batch")
+        return trials(model, rows, job.config.data.max_target_length)
+
     def trial_seconds(self, trial: KernelTrial) -> float:
         """Returns the median time of a kernel's forward and backward passes together."""
 
@@ -134,62 +141,10 @@ class Bench:
         with out_of_memory_explained(job):
             seconds = self.step_seconds(job)
         step = speed(seconds, rows * length * job.flops_per_token)
-        microbatch_rows = job.layout.plan.padded_rows(rows, job.trainer.microbatches) // job.trainer.microbatches
         timed = []
-        for trial, count in trials(
-            model, microbatch_rows * model.build.layout.ways("batch") // job.layout.ways("batch"), length
-        ):
+        for trial, count in self.trials(job, model):
             self.on_phase(f"timing {trial.name}")
-            found = speed(self.trial_seconds(trial), 3 * trial.flops * microbatch_rows * length)
+            found = speed(self.trial_seconds(trial), 3 * trial.flops * _microbatch_rows(job) * length)
             timed.append({"name": trial.name, "calls": count * job.trainer.microbatches, **found})
         step["tokens_per_second"] = rows * length / seconds
         return {"job": job.facts(), "ceiling_tflops": ceiling, "step": step, "kernels": timed}
-
-    def tune(self) -> list[dict[str, Any]]:
-        """Tunes one key at a time by the step's time, and caches the best values. Returns every trial."""
-        job = self.job()
-        given = self.config.flat()
-        best = {name: job.config.flat()[name] for name in tuned.TUNED_KEYS if given[name] is None}
-        self.on_phase("timing the step as it is")
-        with out_of_memory_explained(job):
-            best_seconds = self.step_seconds(job)
-        tried: list[dict[str, Any]] = [{"change": {}, "seconds": best_seconds, "kept": True}]
-        for name, values in _alternatives(job).items():
-            for value in [value for value in values if name in best and value != best[name]]:
-                self.on_phase(f"trying {name}={value}")
-                seconds = self._seconds_if_it_fits(best | {name: value})
-                is_kept = seconds is not None and seconds < _MAX_TIME_RATIO * best_seconds
-                if is_kept:
-                    best = best | {name: value}
-                    best_seconds = seconds or best_seconds
-                tried.append({"change": {name: value}, "seconds": seconds, "kept": is_kept})
-        tuned.remember(job.tuning_key, best)
-        return tried
-
-    def _seconds_if_it_fits(self, settings: dict[str, Any]) -> float | None:
-        try:
-            return self.step_seconds(self.job(**settings))
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            return None
-
-
-def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
-    """Returns the values to try for each key. A CPU gives no out-of-memory error, so it tries nothing much larger."""
-    build = job.trainer.model.build
-    length = job.config.data.max_target_length
-    tokens = job.config.batch.per_device_batch_size * length
-    is_cpu = job.layout.platform == "cpu"
-    has_blocks = build.attention in ("splash", "xla")
-    ladder: Sequence[str] = ()
-    if build.remat_policy in REMAT_LADDER:
-        ladder = REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) :] if is_cpu else REMAT_LADDER
-    tiles = (32, 64, 128) if is_cpu else (128, 256, 512)
-    return {
-        "remat_policy": ladder,
-        "scan_layers": (False, True),
-        "attention_block": [n for n in (128, 256, 512, 1024) if has_blocks and length / 32 <= n <= length],
-        "expert_tile": tiles if "experts" in kernels_of(job.trainer.model) else (),
-        "loss_chunk_tokens": [n for n in ((256, 1024) if is_cpu else (1024, 2048, 8192)) if n < tokens],
-    }

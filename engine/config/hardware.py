@@ -122,8 +122,11 @@ class ParallelConfig(Section):
         "On a TPU, prefetch the next layer's all-gather of weights. Auto: if they take under a tenth of its memory.",
         Tag.TRAINING_ONLY,
     )
-    context_parallel_strategy: Literal["all_gather", "ring", "ulysses"] = key(
-        "all_gather", "How attention gets the keys of the other shards. A short sliding window only fetches its halo."
+    context_parallel_strategy: Literal["all_gather", "ring", "ulysses"] | None = key(
+        None,
+        "How attention gets the keys of the other shards. Auto: ulysses on GPUs, since only that can use cuDNN; else "
+        "all_gather.",
+        Tag.INCIDENTAL,
     )
     context_parallel_load_balance: bool = key(True, "Give each shard an early and a late part of the queries.")
     num_pipeline_microbatches: CountOrAll = key(

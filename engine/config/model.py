@@ -133,7 +133,7 @@ class ComputeConfig(Section):
         "", "Outside training, or under LoRA: keep the layers' matrices in 8 or 4 bits."
     )
     attention_block: Block | None = key(
-        None, "Tokens in a block of splash or xla attention. Auto: up to 512.", Tag.TUNED
+        None, "Tokens in a block of splash or xla attention. Auto: 512, or for splash up to 2048.", Tag.TUNED
     )
     expert_tile: Count | None = key(
         None, "Rows in a tile of the experts' matmul; on a TPU at least 128. Auto: by an expert's share.", Tag.TUNED

@@ -24,6 +24,7 @@ from maxdeck.engine.config.fields import (
 )
 from maxdeck.engine.config.hardware import DilocoConfig, HardwareConfig, HostsConfig, ParallelConfig
 from maxdeck.engine.config.job_kind import JobKind, find_job_kinds
+from maxdeck.engine.config.kernels import KernelConfig
 from maxdeck.engine.config.lora import LoraConfig
 from maxdeck.engine.config.model import ComputeConfig, CustomRematConfig, LayerLossConfig, ModelConfig
 from maxdeck.engine.config.optimizer import OptimizerConfig
@@ -166,6 +167,7 @@ class Config:
     run: RunConfig
     model: ModelConfig
     compute: ComputeConfig
+    kernels: KernelConfig
     custom_remat: CustomRematConfig
     losses: LayerLossConfig
     hardware: HardwareConfig

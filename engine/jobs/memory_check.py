@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from maxdeck.engine.config.resolved import BatchedConfig
-from maxdeck.engine.errors import InputError, JobError, first_line
+from maxdeck.engine.errors import InputError, JobError, first_line, is_vmem_overflow
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.planning import Planner, outline_of, slice_of
 from maxdeck.engine.layers.base import Build
@@ -75,6 +75,11 @@ def out_of_memory_explained(job: Job) -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
+        if is_vmem_overflow(error):
+            raise JobError(
+                f"A TPU kernel's blocks do not fit in VMEM ({first_line(error, 200)}). Another mesh or remat policy "
+                "will not help. Lower attention_block or expert_tile, or turn that kernel off: see docs/kernels.md."
+            ) from error
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         advice = nearest_that_fits(job.config, job.manifest, job.layout)

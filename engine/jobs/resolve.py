@@ -19,6 +19,7 @@ from maxdeck.engine.jobs.new_tokens import with_grown_vocabulary
 from maxdeck.engine.jobs.planning import outline_of
 from maxdeck.engine.jobs.unused_keys import unused_kernel_keys, unused_loss_keys
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.kernel_registry import OPERATIONS
 from maxdeck.engine.models.common.compute_options import (
     cpu_prefers_bfloat16,
     device_memory_bytes,
@@ -142,6 +143,7 @@ def choose_compute(config: ConfigT, model_spec: ModelSpec, layout: Layout) -> tu
         remat_policy=remat_policy,
         scan_layers=scan_layers,
         attention=build.attention,
+        **build.kernels.model_dump(include=set(OPERATIONS), exclude_none=True),
         hardware=layout.platform,
         **shape_on(config.hardware, [*layout.mesh.devices.flat]).settings(),
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from maxdeck.engine.config.fields import Tag
-from maxdeck.engine.config.schema import ComputeConfig, Config, keys_with
+from maxdeck.engine.config.schema import ComputeConfig, Config, KernelConfig, keys_with
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.files import cache_folder, write_atomically
 
@@ -28,6 +28,7 @@ def cache_key(config: Config, layout: "Layout") -> str:
     facts = [
         {name: value for name, value in config.flat().items() if name in keys},
         config.compute.model_dump(exclude=set(TUNED_KEYS), exclude_defaults=True),
+        config.kernels.model_dump(exclude=set(TUNED_KEYS), exclude_defaults=True),
         [section.model_dump(exclude_defaults=True) for section in (config.parallel, config.diloco, config.losses)],
         [layout.device.device_kind, layout.plan.mesh, version("jax")],
     ]
@@ -50,9 +51,11 @@ def remember(job: str, settings: Mapping[str, Any]) -> None:
 def with_remembered(config: ConfigT, job: str) -> ConfigT:
     """Fills the keys that are left automatic with their tuned values, if the cache has any."""
     try:
-        stored = ComputeConfig.model_validate_json(_path(job).read_bytes()).model_dump(exclude_none=True)
+        text = _path(job).read_bytes()
+        stored = dict(ComputeConfig.model_validate_json(text)) | dict(KernelConfig.model_validate_json(text))
     except (OSError, ValueError):
         return config
-    if found := {n: x for n, x in stored.items() if n in TUNED_KEYS and getattr(config.compute, n) is None}:
+    given = config.flat()
+    if found := {name: stored[name] for name in TUNED_KEYS if stored[name] is not None and given[name] is None}:
         notice(f"From `maxdeck bench --tune`: {' '.join(f'{name}={str(x).lower()}' for name, x in found.items())}.")
     return config.updated(**found)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from flax import nnx
 
+from maxdeck.engine.config import maxtext
 from maxdeck.engine.config.schema import Config, LayerLossConfig
 from maxdeck.engine.errors import short_list
 from maxdeck.engine.layers.attention.indexer import Indexer
@@ -74,3 +75,9 @@ def unused_kernel_keys(model: Decoder) -> Iterator[str]:
         yield f"attention_block has no effect with attention={build.attention}{exception}."
     if build.expert_tile and "experts" not in kernels_of(model):
         yield "expert_tile has no effect, since this model has no experts."
+    # A copy of MaxText's base.yml has all of its block sizes, which are worth no notice.
+    defaults = maxtext.table()["defaults"]
+    given = [name for name in build.kernels.changed_keys() if getattr(build.kernels, name) != defaults.get(name)]
+    is_unused = {"sa_": build.attention != "splash", "_tile_": kernels_of(model).get("experts") != "megablox"}
+    if unused := [name for name in given if any(part in name and x for part, x in is_unused.items())]:
+        yield f"These keys tune TPU kernels that this job does not use: {short_list(unused)}."

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxdeck.engine.config.schema import CustomRematConfig, LayerLossConfig, ParallelConfig
+from maxdeck.engine.config.schema import CustomRematConfig, KernelConfig, LayerLossConfig, ParallelConfig
 from maxdeck.engine.parallel.mesh import Layout
 from maxdeck.engine.parallel.statistics import PEAK
 
@@ -57,7 +57,8 @@ class Build:
     attention_block: int | None = None  # This and the next two are for `maxdeck bench` to tune.
     expert_tile: int | None = None
     loss_chunk_tokens: int | None = None
-    hopper_cores: int = 0  # The GPU's number of SMs, once maxdeck's Hopper kernel has passed its self-test.
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+    row_length: int | None = None  # The tokens of a training row, if known.
     unlike: tuple[tuple[int, Hashable], ...] = ()  # Pairs of a layer and a tag. Only equal tags are stacked together.
     stages: int | None = None  # Stacks the layers as for this many pipeline stages, instead of the mesh's number.
     losses: LayerLossConfig = field(default_factory=LayerLossConfig)
@@ -70,11 +71,6 @@ class Build:
         if site not in DROPOUT_SITES[self.dropout_type]:
             return x
         return ctx.dropout(x, self.dropout_rate, _SITE_SEEDS[site], shares_mask=self.dropout_type != "branch")
-
-    @property
-    def uses_pallas(self) -> bool:
-        """Returns whether to use the TPU kernels, which go with splash attention. Off a TPU they are interpreted."""
-        return self.attention == "splash"
 
     def weight(self, role: str, constant: float | Initializer | None = None, **axes: int) -> Weight:
         """Declares a parameter by its role and its logical axes, as in `weight("matrix", embed=64, mlp=256)`.

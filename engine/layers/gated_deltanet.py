@@ -4,9 +4,8 @@
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context
+from maxdeck.engine.layers.kernel_registry import delta_rule_kernel, logged
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import ACTIVATIONS, TRANSPOSED, known_activation
 from maxdeck.engine.layers.norm import Norm, NormShape
@@ -25,7 +25,7 @@ from maxdeck.engine.parallel.context_parallel import context_parallel_recurrence
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import FROM_HEADS, TO_HEADS, Row, Under
-from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
+from maxdeck.kernels.delta_rule import recurrent_delta_rule
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class GatedDeltaNet(nnx.Module):
         """Runs the delta rule on each shard. The arguments are those of `recurrent_delta_rule`."""
         layout = self.build.layout
         batch, length, count = q.shape[:3]
-        rule = recurrent_delta_rule if length == 1 else self._rule()
+        rule = recurrent_delta_rule if length == 1 else delta_rule_kernel(self.build, self.shape.decays_by_channel)
         heads = layout.spec(q.shape[:3], ("batch", "length", "heads"))
         rows = layout.spec((batch, length), ("batch", "length"))
         state = layout.spec((batch, count), ("batch", "heads"))
@@ -157,19 +157,13 @@ class GatedDeltaNet(nnx.Module):
     @property
     def kernel_names(self) -> tuple[tuple[str, str], ...]:
         """Returns the operation and the kernel that computes it, for the run's log."""
-        has_kernel = self.build.uses_pallas and not self.shape.decays_by_channel
-        plain = "reference" if self.build.attention == "reference" else "chunked"
-        return (("delta rule", "pallas" if has_kernel else plain),)
+        title, name = logged(self.build, "delta_rule_kernel")
+        return ((title, "chunked" if name == "pallas" and self.shape.decays_by_channel else name),)
 
-    def _rule(self) -> Callable[..., tuple[Array, Array]]:
-        name = self.kernel_names[0][1]
-        if name != "pallas":
-            return chunked_delta_rule if name == "chunked" else recurrent_delta_rule
-        from maxdeck.kernels.delta_rule_tpu import pallas_delta_rule  # Pallas is slow to import.
-
-        return partial(
-            pallas_delta_rule, dtype=jnp.dtype(self.build.dtype), interpret=self.build.layout.platform != "tpu"
-        )
+    def kernel_cases(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Yields the key of the layer's kernel, with the sizes at which to check it."""
+        if not self.shape.decays_by_channel:
+            yield "delta_rule_kernel", (self.shape.key_dim, self.shape.value_dim)
 
     def empty_state(self, slots: int) -> Array:
         """Returns a zero state, [slots, heads, key_dim, value_dim]."""

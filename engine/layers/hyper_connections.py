@@ -9,7 +9,7 @@ one exactly as a convex combination of the permutation matrices.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -22,11 +22,11 @@ from jax import Array
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.kernel_registry import hyper_connection_kernel, logged, name_in_use
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
 from maxdeck.engine.weight_maps.table import Row, Under
-from maxdeck.kernels import hyper_connections
 
 Merge = Callable[[Array], Array]  # It maps a branch's output to the new residual.
 MAXTEXT_KERNEL = "(streams embed) (rows columns) -> streams embed rows columns"
@@ -113,8 +113,11 @@ class _Reader(nnx.Module):
         self.shape = shape
         self.build = build
         self.reads = _Logits(shape, 1, shape.count, build)
-        self.is_fused = build.uses_pallas and "v4" not in build.layout.device.device_kind  # A v4 has too little VMEM.
-        self.kernel_names = (("hyper-connections", "pallas" if self.is_fused else "xla"),)
+        self.kernel_names = (logged(build, "hyper_connection_kernel"),)
+
+    def kernel_cases(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Yields the key of the layer's kernel, with the sizes at which to check it."""
+        yield "hyper_connection_kernel", (self.shape.count, self.shape.width)
 
     def groups(self) -> list[_Logits]:
         """Returns the groups of logits that one pass over the streams computes."""
@@ -135,13 +138,11 @@ class _Reader(nnx.Module):
 
     def _kernel(self, name: str, x: Array, per_token: int, shared: int, **options: float) -> Callable[..., Any]:
         """Returns a kernel whose first `per_token` arguments are sharded by token. The `shared` rest are replicated."""
-        if not self.is_fused:
-            return partial(getattr(hyper_connections, name), **options)
-        from maxdeck.kernels import hyper_connections_tpu  # Pallas is slow to import.
-
+        kernel = partial(hyper_connection_kernel(self.build, name), **options)
+        if name_in_use(self.build, "hyper_connection_kernel") == "xla":
+            return kernel
         layout = self.build.layout
         tokens = layout.spec(x.shape[:2], ("batch", "residual"))
-        kernel = partial(getattr(hyper_connections_tpu, name), interpret=layout.platform != "tpu", **options)
         return layout.per_shard(kernel, (tokens,) * per_token + (as_spec([]),) * shared, tokens)
 
     def cost(self) -> Cost:

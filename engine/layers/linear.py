@@ -12,7 +12,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.kernel_choice import grouped_kernel
+from maxdeck.engine.layers.kernel_registry import grouped_kernel
 from maxdeck.engine.layers.lora import Adaptable, Adapter
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
@@ -171,7 +171,7 @@ class GroupedLinear(Adaptable):
     def __call__(self, rows: Array, plan: SortPlan, shards: MeshAxes) -> Array:
         layout = self.build.layout
         dtype = self.build.dtype
-        multiply = grouped_kernel(self.build).multiply
+        multiply = grouped_kernel(self.build, "wo" if self.name == "mlpwo" else "wi").multiply
         bias = None if self.bias is None else self.bias[...]
         factors = self.factors(expert_axes=1)
         experts, inputs, outputs = layout.plan.used((self.experts, *self.sizes), ("expert", *self.axes))

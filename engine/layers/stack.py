@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import primitives
 
 from maxdeck.engine.layers.base import ROUTES, Build, Context, Reports
 from maxdeck.engine.layers.cache import KeyValueCache, map_parts
@@ -113,12 +114,19 @@ class Stack(nnx.Module):
         if self.build.remat_policy == "none":
             return function
         kept = saved_activations(self.build.remat_policy, dict(self.build.custom_remat))
-        policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
             names_which_can_be_saved=kept.device,
             names_which_can_be_offloaded=kept.host,
             offload_src="device",
             offload_dst="pinned_host",
         )
+
+        def policy(primitive: Any, *inputs: Any, **parameters: Any) -> Any:
+            # cuDNN's softmax statistics cannot be named, and without them its forward kernel would run again.
+            if primitive.name.startswith("dot_product_attention_fwd"):
+                return by_name(primitives.name_p, name="context")
+            return by_name(primitive, *inputs, **parameters)
+
         return jax.checkpoint(function, policy=policy, prevent_cse=not is_scanned)
 
     def _through_pipeline(self, carry: Any, ctx: Context, schedule: PipelineSchedule) -> tuple[Any, list[Any]]:

@@ -79,26 +79,29 @@ def _tokens(places: Array, segments: Array) -> MaskInputs:
 def all_gather_attention(axes: MeshAxes, is_balanced: bool, fused: Attend | None, **options: Any) -> Attend:
     """Returns an attention that all-gathers the keys and values.
 
-    `fused` is a kernel that takes `places` and `shard`, if the platform has one.
+    `fused` is a kernel that takes the `indices` of the queries, if the platform has one.
     """
 
     def attend(q: Array, k: Array, v: Array, segments: Array, *sinks: Array) -> Array:
         places = load_balanced_positions(segments.shape[1], lax.axis_size(axes), is_balanced)
-        shard = lax.axis_index(axes)
+        indices = jnp.asarray(places)[lax.axis_index(axes)]
         q = _load_balanced(q, axes, is_balanced)
         k, v = lax.all_gather((k, v), axes, axis=1, tiled=True)
         if fused:
-            output = fused(q, k, v, segments, *sinks, places=places, shard=shard, **options)
+            output = fused(q, k, v, segments, *sinks, indices=indices, **options)
         else:
-            tokens = _tokens(jnp.asarray(places)[shard], segments), _tokens(jnp.arange(places.size), segments)
+            tokens = _tokens(indices, segments), _tokens(jnp.arange(places.size), segments)
             output = flash_attention(q, k, v, *tokens, *sinks, **options)
         return _load_balanced(output, axes, is_balanced, back=True)
 
     return attend
 
 
-def ring_attention(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
-    """Returns ring attention, in which keys and values rotate from shard to shard and no shard holds them all."""
+def ring_attention(axes: MeshAxes, is_balanced: bool, fused: Attend | None, **options: Any) -> Attend:
+    """Returns ring attention, in which keys and values rotate from shard to shard and no shard holds them all.
+
+    `fused` is a kernel with the arguments of `splash_ring_attention`, if the platform has one.
+    """
 
     def attend(q: Array, k: Array, v: Array, segments: Array, *sinks: Array) -> Array:
         shards = lax.axis_size(axes)
@@ -106,7 +109,10 @@ def ring_attention(axes: MeshAxes, is_balanced: bool, **options: Any) -> Attend:
         rotate = partial(lax.ppermute, axis_name=axes, perm=[(n, (n + 1) % shards) for n in range(shards)])
         q, k, v = (_load_balanced(x, axes, is_balanced) for x in (q, k, v))
         tokens = _tokens(places, segments)
-        output = flash_attention(q, k, v, tokens, tokens, *sinks, ring_steps=shards, rotate=rotate, **options)
+        if fused:
+            output = fused(q, k, v, places, tokens.segments, *sinks, ring_steps=shards, rotate=rotate, **options)
+        else:
+            output = flash_attention(q, k, v, tokens, tokens, *sinks, ring_steps=shards, rotate=rotate, **options)
         return _load_balanced(output, axes, is_balanced, back=True)
 
     return attend

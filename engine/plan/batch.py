@@ -1,4 +1,4 @@
-"""Resolves a job's sequence length and batch sizes."""
+"""Resolves a job's sequence length and batch sizes, and how context parallelism shards a row."""
 
 import math
 
@@ -13,6 +13,8 @@ _USUAL_SEGMENTS = 32
 
 def with_batch(config: Config, platform: str, devices: int) -> BatchedConfig:
     """Resolves the sequence length and the global batch size. The per-device batch size follows from those."""
+    if not config.parallel.context_parallel_strategy:  # The planner and the layers must agree on how a row is sharded.
+        config = config.updated(context_parallel_strategy="ulysses" if platform == "gpu" else "all_gather")
     kind = config.kind
     batch = config.batch
     length = kind.sequence_length() or min(2048, context_length(config.model.architecture) or 2048)

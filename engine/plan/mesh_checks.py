@@ -30,6 +30,8 @@ def unused_keys(config: Config, sharding: Sharding) -> list[str]:
     parallel = config.parallel
     diloco = config.diloco
     given = parallel.model_dump(exclude_defaults=True)
+    if parallel.context_parallel_strategy != "ring":  # The other strategies may have been chosen automatically.
+        given.pop("context_parallel_strategy", None)
     has_effect = {name: sizes["pipeline"] > 1 for name in given if "pipeline" in name}
     has_effect |= {name: sharding.ways("length") > sizes["sequence"] for name in given if "context" in name}
     has_effect |= {"shard_optimizer_over_data": sizes["data"] > 1} if parallel.shard_optimizer_over_data else {}

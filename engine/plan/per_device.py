@@ -163,7 +163,8 @@ class DeviceShare:
         self.length = config.data.max_target_length
         self.ulysses_axes = ulysses_mesh_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
         require_even(sharding, sharding.in_use["residual"], self.length, "tokens of a row")
-        require_even(sharding, sharding.in_use["heads"] + self.ulysses_axes, outline.heads, "query heads")
+        head_axes = sharding.in_use["heads"] + ulysses_mesh_axes(sharding.in_use["length"])
+        require_even(sharding, head_axes, outline.heads, "query heads")
         require_even(sharding, sharding.in_use["expert"], outline.experts, "experts")
         stages = sharding.sizes["pipeline"]
         self.schedule: PipelineSchedule | None = (

@@ -71,7 +71,7 @@ def _own_rules(given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     return rules
 
 
-def ulysses_mesh_axes(length_axes: MeshAxes, strategy: str) -> MeshAxes:
+def ulysses_mesh_axes(length_axes: MeshAxes, strategy: str | None = None) -> MeshAxes:
     """Returns the length axes that shard heads instead of tokens in attention (Ulysses). They come last."""
     return tuple(axis for axis in length_axes if axis == "sequence" or strategy == "ulysses")
 

@@ -19,7 +19,7 @@ import numpy as np
 from maxdeck.cli.main import run
 from maxdeck.engine.checkpoints.reader import bounded
 from maxdeck.engine.config.axes import AXES, axis_key
-from maxdeck.engine.config.schema import HardwareConfig, ParallelConfig
+from maxdeck.engine.config.schema import HardwareConfig, KernelConfig, ParallelConfig
 from maxdeck.engine.data.loader.batches import Batch
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
@@ -103,12 +103,13 @@ def write_sentences(path="data.jsonl", count=60):
 
 
 def build(**options):
-    """Mesh axes go by their names, and the parallel section's keys by theirs."""
+    """Mesh axes go by their names, and the keys of the parallel and kernels sections by theirs."""
     sizes = {axis: options.pop(axis, 1) for axis in AXES}
     parallel = ParallelConfig(**{key: options.pop(key) for key in ParallelConfig.model_fields if key in options})
     axes = HardwareConfig(**{axis_key(axis): size for axis, size in sizes.items()})
     mesh = make_mesh(axes, jax.devices()[: math.prod(sizes.values())])
-    return Build(Layout(mesh, read_rules(parallel)), parallel=parallel, **options)
+    kernels = KernelConfig(**{key: options.pop(key) for key in KernelConfig.model_fields if key in options})
+    return Build(Layout(mesh, read_rules(parallel)), parallel=parallel, kernels=kernels, **options)
 
 
 def packed(rows, length):

@@ -2,15 +2,12 @@
 
 import re
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxdeck.engine import notices
-from maxdeck.engine.layers import kernel_choice
 from maxdeck.engine.layers.attention.compressor import CompressorShape
 from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
 from maxdeck.engine.layers.attention.indexer import IndexerShape, Selection, token_positions
@@ -19,7 +16,6 @@ from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.head import Head
 from maxdeck.engine.layers.norm import NormShape
 from maxdeck.kernels import cross_entropy
-from maxdeck.kernels import grouped_matmul as grouped
 from maxdeck.kernels.attention import blockwise_attention, reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention, segment_spans
 from maxdeck.kernels.attention_tpu import splash_attention
@@ -67,46 +63,6 @@ def test_attention_with_sinks_a_cap_and_narrower_values(kernel):
         return lambda q, k, v, sinks: kernel(q, k, v, options["segments"], sinks, scale=0.3, window=37, cap=2.0)
 
     assert_agree(attending(kernel), attending(reference_attention), [q, k, v[..., :8], *normal(1, (4,))])
-
-
-def assert_grouped_agrees(kernel, rows, groups, sizes, dtype=jnp.float32, tolerance=1e-5):
-    """One group is empty, and some rows belong to none."""
-    ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 1, 1, *range(3, groups + 1)], rows))
-
-    def plain(*inputs):
-        return grouped.reference_matmul(*map(jnp.float32, inputs), ids).astype(dtype)
-
-    inputs = normal(0, (rows, sizes[0]), (groups, *sizes), dtype=dtype)
-    assert_agree(partial(grouped.grouped_product, kernel, groups=ids), plain, inputs, tolerance)
-
-
-@pytest.mark.parametrize(("rows", "groups", "form"), [(300, 5, "tiles"), (3, 8, "tiles"), (300, 5, "megablox")])
-def test_grouped_matmul(rows, groups, form):
-    kernel = grouped.TiledMatmul() if form == "tiles" else grouped.Megablox(interpret=True)
-    assert_grouped_agrees(kernel, rows, groups, (24, 40))
-
-
-@pytest.mark.newest
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="this JAX cannot interpret it")
-def test_hoppers_grouped_matmul_interpreted():
-    assert_grouped_agrees(grouped.Hopper(cores=2, interpret=True), 300, 4, (130, 120), jnp.bfloat16, 2e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(getattr(jax.devices()[0], "compute_capability", "") != "9.0", reason="needs an H100 or H200")
-@pytest.mark.parametrize(
-    ("rows", "groups", "sizes"), [(9, 8, (24, 40)), (3000, 5, (500, 384)), (20000, 64, (512, 768))]
-)
-def test_hoppers_grouped_matmul(rows, groups, sizes):
-    assert_grouped_agrees(grouped.Hopper(jax.devices()[0].core_count), rows, groups, sizes, jnp.bfloat16, 2e-3)
-
-
-def test_a_kernel_for_experts_that_cannot_run_is_not_used(monkeypatch):
-    wanted, said = build(attention="cudnn", dtype="bfloat16"), []
-    monkeypatch.setattr(type(wanted.layout), "device", SimpleNamespace(compute_capability="9.0", core_count=2))
-    with notices.listening(said.append):
-        assert kernel_choice.with_working_experts(wanted).hopper_cores == 0
-    assert "failed its self-test" in said[0]
 
 
 @pytest.mark.parametrize("channels", [1, 8], ids=["a decay a head", "a decay a channel"])
@@ -198,20 +154,35 @@ def test_cudnn_spans_cover_every_token():
     assert offsets.tolist() == [[0, 2, 3, 5, -1], [0, -1, -1, -1, -1], [0, -1, -1, -1, -1]]
 
 
-@pytest.mark.parametrize(
-    ("works", "expected"), [((8, None), ("cudnn", 8)), ((None,), ("cudnn", None)), ((), ("xla", 8))]
-)
-def test_a_cudnn_form_that_gives_wrong_results_is_not_used(works, expected, monkeypatch):
-    def stand_in(q, k, v, segments, *, max_segments, **options):
-        return reference_attention(q, k, v, segments if max_segments in works else None, **options)
+def with_stand_in_for_cudnn(monkeypatch):
+    """Replaces JAX's binding by the reference, which reads the spans. Returns the sizes of the queries that it got."""
+    sizes = []
 
-    monkeypatch.setattr(kernel_choice, "cudnn_attention", stand_in)
-    wanted, said = build(attention="cudnn", dtype="bfloat16", max_segments=8), []
-    monkeypatch.setattr(type(wanted.layout), "platform", "gpu")
-    with notices.listening(said.append):
-        chosen = kernel_choice.with_working_attention(wanted, head_dim=16)
-    assert (chosen.attention, chosen.max_segments) == expected
-    assert len(said) == 2 - len(works)
+    def stand_in(q, k, v, *, q_offsets, scale, **_):
+        sizes.append(q.size)
+        segments = ((jnp.arange(q.shape[1])[:, None] >= q_offsets[:, None]) & (q_offsets[:, None] >= 0)).sum(-1)
+        return reference_attention(q, k, v, segments, scale=scale)
+
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.dot_product_attention", stand_in)
+    return sizes
+
+
+def test_cudnn_gets_fewer_elements_than_its_offsets_can_count(monkeypatch):
+    sizes, (inputs, options) = with_stand_in_for_cudnn(monkeypatch), attention_case(160, is_packed=True, window=None)
+    monkeypatch.setattr("maxdeck.kernels.attention_gpu._MOST_ELEMENTS", inputs[0].size // 2)
+    assert_agree(partial(cudnn_attention, max_segments=4, **options), partial(reference_attention, **options), inputs)
+    assert set(sizes) == {inputs[0].size // 4}
+
+
+def test_cudnn_under_vmap_has_the_same_gradients(monkeypatch):
+    with_stand_in_for_cudnn(monkeypatch)
+    inputs, options = attention_case(160, is_packed=True, window=None)
+    segments = options.pop("segments")[:, None]
+
+    def mapped(kernel):
+        return lambda *x: jax.vmap(partial(kernel, **options))(*(each[:, None] for each in x), segments)
+
+    assert_agree(mapped(partial(cudnn_attention, max_segments=4, is_mapped=True)), mapped(reference_attention), inputs)
 
 
 @pytest.mark.parametrize("mesh", [{}, {"fsdp": 2, "tensor": 4}])

@@ -1,19 +1,27 @@
 """The TPU kernels on seeded shapes with ragged ends, in interpret mode. test_tpu.py compiles them."""
 
+import contextlib
+import io
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from maxdeck.engine.config.architecture import tiny_configs
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
+from maxdeck.engine.layers.base import Context
 from maxdeck.kernels import hyper_connections, hyper_connections_tpu
 from maxdeck.kernels.attention import reference_attention
-from maxdeck.kernels.attention_tpu import splash_attention
+from maxdeck.kernels.attention_tpu import SplashBlocks, splash_attention
 from maxdeck.kernels.delta_rule import recurrent_delta_rule
 from maxdeck.kernels.delta_rule_tpu import pallas_delta_rule
-from support import assert_agree, assert_close, maxdeck, metrics, normal, write_jsonl, write_sentences
+from maxdeck.kernels.grouped_matmul import grouped_product, reference_matmul
+from maxdeck.kernels.grouped_matmul_tpu import Megablox
+from support import assert_agree, assert_close, build, maxdeck, metrics, normal, write_jsonl, write_sentences
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))]
 
@@ -67,21 +75,34 @@ def test_hyper_connections(seed):
     assert_agree(partial(fused, mixture=None), partial(hyper_connections.merge_streams, mixture=None), merging[:3])
 
 
-def documents(seed, length):
-    """Two rows, cut at other places. Padding ends each."""
-    cuts = np.sort(np.random.default_rng(seed).integers(length, size=(2, 4, 1)), 1)
+def documents(seed, length, rows=2):
+    """Rows that are cut at other places. Padding ends each."""
+    cuts = np.sort(np.random.default_rng(seed).integers(length, size=(rows, 4, 1)), 1)
     return jnp.int32((1 + (np.arange(length) >= cuts).sum(1)) % 5)
+
+
+def splash(interpret=True, **given):
+    return partial(splash_attention, blocks=SplashBlocks(128, given=given), interpret=interpret)
+
+
+UNEQUAL = {"block_q": 256, "block_kv_dkv": 384, "block_kv_dkv_compute": 128, "block_q_dq": 384, "block_kv_dq": 256}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("window", [None, 200])
-def test_splash_over_many_blocks_of_packed_rows(seed, window):
-    length = 600 + 37 * seed
+@pytest.mark.parametrize("given", [{}, {"use_fused_bwd_kernel": True}, UNEQUAL], ids=["joined", "fused", "unequal"])
+def test_splash_over_many_blocks_of_packed_rows(seed, window, given):
+    length = 650 + 37 * seed
     options = {"segments": documents(seed, length), "scale": 0.3, "window": window}
     inputs = normal(seed, (2, length, 2, 16), *[(2, length, 1, 16)] * 2)
-    assert_agree(
-        partial(splash_attention, **options, block=128, interpret=True), partial(reference_attention, **options), inputs
-    )
+    assert_agree(partial(splash(**given), **options), partial(reference_attention, **options), inputs)
+
+
+@pytest.mark.parametrize("window", [1, 128, 129, 130, pytest.param(257, marks=pytest.mark.slow)])
+def test_splash_visits_every_block_at_the_edge_of_a_window(window):
+    options, inputs = {"segments": None, "scale": 0.3, "window": window}, normal(0, *[(1, 768, 1, 8)] * 3)
+    fast, plain = (lambda *x, f=f: f(*x, **options) + x[0] + x[1] for f in (splash(**UNEQUAL), reference_attention))
+    assert_agree(fast, plain, inputs)
 
 
 @pytest.mark.short
@@ -93,9 +114,82 @@ def test_splash_never_visits_the_blocks_of_another_document(window):
 
     def among_nans(*inputs):
         q, k, v = (jnp.full((1, 512, 1, 16), jnp.nan).at[own].set(x) for x in inputs)
-        return splash_attention(q, k, v, segments, scale=0.3, window=window, block=128, interpret=True)[own]
+        return splash()(q, k, v, segments, scale=0.3, window=window)[own]
 
     assert_agree(among_nans, partial(reference_attention, segments=None, scale=0.3, window=window), inputs)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "length", "rows", "is_balanced"),
+    [
+        pytest.param("ring", 1024, 2, True, marks=pytest.mark.short),
+        ("ring", 600, 1, False),
+        ("all_gather", 600, 2, True),
+        pytest.param("ring", 600, 2, True, marks=pytest.mark.slow),
+        pytest.param("all_gather", 1024, 1, False, marks=pytest.mark.slow),
+    ],
+)
+def test_splash_under_context_parallelism(strategy, length, rows, is_balanced):
+    segments = documents(1, length, rows)
+    parallel = {"context": 4, "context_parallel_strategy": strategy, "context_parallel_load_balance": is_balanced}
+    attending = AttentionDispatcher(build(attention="splash", attention_block=128, **parallel), 0.3, cap=5.0)
+
+    def fast(q, k, v, sinks):
+        return attending(q, (k, v), Context(segments, segments, segments), sinks)
+
+    def plain(q, k, v, sinks):
+        return reference_attention(q, k, v, segments, sinks, scale=0.3, cap=5.0)
+
+    inputs = normal(0, (rows, length, 2, 16), (rows, length, 1, 16), (rows, length, 1, 8), (2,))
+    assert "pallas_call" in str(jax.make_jaxpr(fast)(*inputs))
+    assert_agree(fast, plain, inputs)
+
+
+def strict_cases():
+    """Yields each kernel as a function of `interpret`, with its reference and inputs."""
+    inputs, called = delta_case(0)
+    yield "delta rule", lambda x: called(partial(pallas_delta_rule, interpret=x)), called(recurrent_delta_rule), inputs
+    (reading, merging), options = streams_case(0), {"norm_epsilon": 1e-6, "least": 0.01}
+    plain, fast = (partial(x.read_streams, **options) for x in (hyper_connections, hyper_connections_tpu))
+    yield "read", lambda x: joined(partial(fast, interpret=x)), joined(plain), reading
+    merge = hyper_connections_tpu.merge_streams
+    yield "merge", lambda x: partial(merge, interpret=x), hyper_connections.merge_streams, merging
+    for name, rows in (("splash", 2), ("fused splash", 1)):
+        packed, inputs = {"segments": documents(0, 384, rows), "scale": 0.3}, normal(0, *[(rows, 384, 2, 16)] * 3)
+        yield name, lambda x, y=packed: partial(splash(x), **y), partial(reference_attention, **packed), inputs
+    groups = jnp.int32(np.random.default_rng(0).choice([0, 0, 2, 3], 300))
+    product, tiles = partial(grouped_product, groups=groups), {(x, "inputs"): 128 for x in ("fwd", "dlhs", "drhs")}
+    plain, inputs = partial(reference_matmul, groups=groups), normal(0, (300, 256), (3, 256, 128))
+    yield "megablox", lambda x: partial(product, Megablox(given=tiles, interpret=x)), plain, inputs
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("fused splash", marks=pytest.mark.short),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("splash", "megablox", "delta rule", "read", "merge")),
+    ],
+)
+def test_no_race_no_read_out_of_bounds_and_none_of_unwritten_memory(name):
+    """This interpreter models the TPU's memories and its two cores. Unwritten memory holds NaN."""
+    fast, plain, inputs = next(case for each, *case in strict_cases() if each == name)
+    has_shared_scratch = "splash" in name and jax.__version_info__ < (0, 11)  # There, both cores write it to HBM.
+    checks = {"detect_races": True, "uninitialized_memory": "nan", "out_of_bounds_reads": "raise"}
+    interpret = pltpu.InterpretParams(**checks, num_cores_or_threads=1 if has_shared_scratch else 2)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert_agree(fast(interpret), plain, inputs)
+    assert "RACE DETECTED" not in printed.getvalue()
+
+
+def test_the_interpreter_reports_a_planted_race():
+    def kernel(x, y):
+        y[...] = x[...]
+
+    interpret = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+    x, parallel = jnp.ones((8, 128)), pltpu.CompilerParams(dimension_semantics=("parallel",))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        pl.pallas_call(kernel, x, grid=(2,), compiler_params=parallel, interpret=interpret)(x).block_until_ready()
+    assert "RACE DETECTED" in printed.getvalue()
 
 
 @pytest.mark.short

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.attention.indexer import (
@@ -18,7 +18,7 @@ from maxdeck.engine.layers.attention.indexer import (
 )
 from maxdeck.engine.layers.base import Build, Context
 from maxdeck.engine.layers.cache import KeyValueCache
-from maxdeck.engine.layers.kernel_choice import Kernel, attention_kernel
+from maxdeck.engine.layers.kernel_registry import Kernel, attention_kernel, name_in_use, ring_attention_kernel
 from maxdeck.engine.parallel import context_parallel
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.mesh_checks import require_even
@@ -38,9 +38,9 @@ CPU_QUERIES = 4  # The queries that loop over their blocks together on a CPU.
 
 
 def require_even_split(heads: int, build: Build) -> None:
-    """Raises an InputError unless the mesh divides the query heads evenly."""
+    """Raises an InputError unless the mesh divides the query heads evenly. For the context axis they are padded."""
     plan = build.layout.plan
-    require_even(plan, plan.in_use["heads"] + _ulysses_axes(plan.in_use["length"], build), heads, "query heads")
+    require_even(plan, plan.in_use["heads"] + ulysses_mesh_axes(plan.in_use["length"]), heads, "query heads")
 
 
 def require_whole_rows(build: Build) -> None:
@@ -60,6 +60,13 @@ def _repeat_kv_heads(x: Array, shards: int) -> Array:
     return jnp.repeat(x, copies, axis=2) if copies > 1 else x
 
 
+def _with_heads(x: Array, axis: int, groups: int, heads: int) -> Array:
+    """Pads with zeros, or cuts, each of `groups` equal runs of heads along `axis`, so that there are `heads` in all."""
+    split = x.reshape(*x.shape[:axis], groups, -1, *x.shape[axis + 1 :])
+    widths = [(0, (heads - x.shape[axis]) // groups if each == axis + 1 else 0, 0) for each in range(split.ndim)]
+    return lax.collapse(lax.pad(split, jnp.zeros((), x.dtype), widths), axis, axis + 2)
+
+
 @dataclass(frozen=True)
 class AttentionDispatcher:
     """Computes softmax(scale * q k^T) v for a layer, with the kernel and sharding that suit each call."""
@@ -72,15 +79,34 @@ class AttentionDispatcher:
     indexer: IndexerShape | None = None
     is_causal: bool = True
     is_two_way: bool = False  # Tokens also attend to the later ones that `Context.ahead` allows.
+    has_sinks: bool = False
 
     @property
     def kernel_names(self) -> tuple[tuple[str, str], ...]:
-        """Returns the kinds of attention in this layer that fall back to XLA although the run has a fused kernel."""
-        is_fused = not self.is_causal and not self.window and self.build.uses_pallas
-        kinds = {"two-way attention": self.is_two_way or not (self.is_causal or is_fused)}
-        kinds["block attention"] = bool(self.build.causal_block)
-        has_kernel = self.build.attention in ("splash", "cudnn")
-        return tuple((kind, "xla") for kind, is_used in kinds.items() if is_used and has_kernel)
+        """Returns the kinds of attention in this layer that do not use the run's fused kernel, and what they use."""
+        build = self.build
+        if build.attention not in ("splash", "cudnn"):
+            return ()
+        if self.is_two_way or not self.is_causal:
+            is_fused = not self.is_causal and not self.window and build.attention == "splash"
+            return () if is_fused else (("two-way attention", "xla"),)
+        if build.causal_block:
+            return (("block attention", "xla"),)
+        if self.indexer:
+            return (("sparse attention", "xla"),)
+        length_axes = build.layout.plan.in_use["length"]
+        shards = build.layout.plan.size(length_axes) // build.layout.plan.size(_ulysses_axes(length_axes, build))
+        if shards > 1 and not self._has_halo((build.row_length or 0) // shards):
+            if build.parallel.context_parallel_strategy == "ring":
+                return (("ring attention", "xla" if self.window else name_in_use(build, "ring_attention_kernel")),)
+            return () if build.attention == "splash" else (("all-gather attention", "xla"),)
+        if build.attention == "cudnn" and (self.has_sinks or self.cap):
+            return (("attention with sinks or a softcap", "xla"),)
+        return (("packing", "dense-mask"),) if build.attention == "cudnn" and build.max_segments is None else ()
+
+    def _has_halo(self, shard_length: int) -> bool:
+        """Returns whether the window reaches no further than the previous shard."""
+        return self.window is not None and self.window <= shard_length
 
     def __call__(
         self,
@@ -109,7 +135,14 @@ class AttentionDispatcher:
         segments = ctx.segments
         rows, length, heads, _ = layout.plan.used(q.shape, ("batch", "length", "heads", None))
         ulysses_axes = _ulysses_axes(length, build)
-        k, v = (_repeat_kv_heads(x, layout.plan.size(heads + ulysses_axes)) for x in (k, v))
+        head_shards = layout.plan.size(heads + ulysses_axes)
+        count = q.shape[2]
+        if count % head_shards:  # Ulysses needs the same number of heads on each shard, so add some that are zero.
+            resized = partial(_with_heads, groups=layout.plan.size(heads), heads=count + -count % head_shards)
+            q, k, v = (resized(_repeat_kv_heads(x, count), 2) for x in (q, k, v))
+            output = self._over_rows(q, k, v, ctx, None if sinks is None else resized(sinks, 0))
+            return resized(output, 2, heads=count)
+        k, v = (_repeat_kv_heads(x, head_shards) for x in (k, v))
         if self.is_chunked and self.window and self.window < q.shape[1]:  # Treat each chunk as a document.
             segments = jnp.where(segments > 0, jnp.cumsum(ctx.positions % self.window == 0, 1), 0)
             build = replace(build, max_segments=build.max_segments and build.max_segments + q.shape[1] // self.window)
@@ -149,7 +182,7 @@ class AttentionDispatcher:
         specs = (*[as_spec([rows, (), heads])] * 3, *[as_spec([rows])] * 2, as_spec([heads]))
 
         def attend(q: Array, k: Array, v: Array, segments: Array, ahead: Array, sinks: Any) -> Array:
-            if self.is_causal or self.window or not build.uses_pallas:
+            if self.is_causal or self.window or build.attention != "splash":
                 kernel = partial(bidirectional_attention, window=self.window, block=build.attention_block)
                 return kernel(q, k, v, segments, ahead, sinks, **options)
             wide = (padded(x, {3: LANES}) for x in (q, k, v))  # Towers have head sizes such as 72.
@@ -160,24 +193,27 @@ class AttentionDispatcher:
 
     def _kernel(self, build: Build, length_axes: MeshAxes, length: int, has_no_sinks: bool) -> Kernel:
         """Returns the kernel for one shard, where the mesh axes `length_axes` partition the rows."""
-        options: dict[str, Any] = {"scale": self.scale, "window": self.window} | ({"cap": self.cap} if self.cap else {})
+        options: dict[str, Any] = {"scale": self.scale}
+        options |= {name: value for name, value in (("window", self.window), ("cap", self.cap)) if value}
         part = length // build.layout.plan.size(length_axes)
         is_plain = has_no_sinks and self.cap is None
         if not length_axes:
             return partial(attention_kernel(build, is_plain), **options)
-        if self.window and self.window <= part:
+        if self.window and self._has_halo(part):
             build = replace(build, max_segments=build.max_segments and build.max_segments + 1)
             return context_parallel.with_halo(
                 partial(attention_kernel(build, is_plain), **options), length_axes, self.window
             )
-        options["block"] = build.attention_block
         is_balanced = build.parallel.context_parallel_load_balance and part % 2 == 0
         if build.parallel.context_parallel_strategy == "ring":
-            return context_parallel.ring_attention(length_axes, is_balanced, **options)
-        is_fused = build.attention == "splash" and part % LANES == 0
-        return context_parallel.all_gather_attention(
-            length_axes, is_balanced, attention_kernel(build) if is_fused else None, **options
-        )
+            strategy = context_parallel.ring_attention
+            fused = None if self.window else ring_attention_kernel(build)
+        else:
+            strategy = context_parallel.all_gather_attention
+            fused = attention_kernel(build) if build.attention == "splash" else None
+        if not fused:
+            options["block"] = build.attention_block
+        return strategy(length_axes, is_balanced, fused, **options)
 
     def _over_cache(self, q: Array, seen: KeyValueCache, positions: Array, sinks: Array | None) -> Array:
         q = group_heads(q, seen.keys.shape[1])

@@ -113,6 +113,7 @@ class Attention(QkClipAttention):
             window=shape.window,
             is_chunked=shape.is_chunked,
             cap=shape.cap,
+            has_sinks=shape.sinks,
             indexer=shape.indexer,
             is_causal=shape.is_causal,
             is_two_way=shape.is_two_way,

@@ -1,5 +1,6 @@
 """Defines the dropless mixture of experts (MoE): tokens are sorted by expert for a grouped matmul, then unsorted."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +10,11 @@ from flax import nnx
 from jax import Array
 
 from maxdeck.engine.layers.base import Build, Context
-from maxdeck.engine.layers.kernel_choice import grouped_kernel
+from maxdeck.engine.layers.kernel_registry import exchange_kernel, grouped_kernel, logged
 from maxdeck.engine.layers.linear import GroupedLinear, Linear
 from maxdeck.engine.layers.mlp import TRANSPOSED, Mlp, MlpShape, hf_mlp
 from maxdeck.engine.layers.moe.router import Router, RouterShape, Routes
-from maxdeck.engine.parallel.expert_parallel import ExpertDispatch
+from maxdeck.engine.parallel.expert_parallel import ExpertDispatch, Round, add_rounds
 from maxdeck.engine.parallel.mesh import as_spec
 from maxdeck.engine.plan.manifest import Cost
 from maxdeck.engine.weight_maps.hf_config import HfConfig
@@ -75,8 +76,9 @@ class Experts(nnx.Module):
         embed = {"embed": mlp.width}
         hidden = {"mlp": mlp.hidden}
         self.router = Router(shape.router, build)
-        self.dispatch = ExpertDispatch.on(build.layout, shape.router.experts, grouped_kernel(build))
-        self.kernel_names = (("experts", self.dispatch.kernel.name),)
+        kernels = grouped_kernel(build), exchange_kernel(build)
+        self.dispatch = ExpertDispatch.on(build.layout, counts[0], *kernels, build.kernels.ragged_buffer_factor)
+        self.kernel_names = tuple(logged(build, key) for key in dict(self.kernel_cases()))
         self.gate = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi") if mlp.gated else None
         self.up = GroupedLinear(*counts, embed, hidden, build, bias=mlp.bias, name="mlpwi")
         self.down = GroupedLinear(*counts, hidden, embed, build, bias=mlp.bias, name="mlpwo")
@@ -93,6 +95,25 @@ class Experts(nnx.Module):
     def routed(self, x: Array, routes: Routes) -> Array:
         """Returns the weighted sum of each token's chosen experts, without the shared expert."""
         layout = self.build.layout
+        token_axes = layout.token_axes(x.shape)
+        tokens = x.shape[0] * x.shape[1] // layout.plan.size(token_axes)
+        first_slots, later_slots = self.dispatch.slots(tokens, self.shape.router.chosen)
+        projections = self.gate, self.up, self.down
+        y = self._round(Round(0, first_slots), x, routes, *projections)
+        if later_slots:
+
+            def later_round(n: Array, inputs: Any) -> Array:
+                return self._round(Round(first_slots + n * later_slots, later_slots), *inputs)
+
+            by_token = layout.spec(x.shape[:2], ("batch", "length"))
+            counts = layout.per_shard(self.dispatch.largest_count, by_token, as_spec([token_axes]))(routes.experts)
+            rounds = -((first_slots - counts.max()) // later_slots)
+            y = add_rounds(y, rounds, later_round, (x, routes, *projections))
+        return y.astype(x.dtype)
+
+    def _round(self, this_round: Round, x: Array, routes: Routes, gate: Any, up: Any, down: Any) -> Array:
+        """Returns the weighted sum over those choices that reach their experts in this round."""
+        layout = self.build.layout
         weights = routes.weights[..., None]
         copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))  # [batch, length, chosen, embed]
         if self.shape.weights_inputs:
@@ -100,14 +121,25 @@ class Experts(nnx.Module):
         shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
         by_token = layout.spec(x.shape[:2], ("batch", "length"))
         by_shard = as_spec([shards])
-        rows, plan, return_route = layout.per_shard(self.dispatch.sort, by_token, by_shard)(copies, routes.experts)
-        gate = None if self.gate is None else self.gate(rows, plan, shards)
-        up = self.up(rows, plan, shards)
-        y = self.down(self.shape.expert.activated(gate, up), plan, shards)
-        y = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)(
-            y, plan, return_route, routes.experts
-        )
-        return (y if self.shape.weights_inputs else y * weights).sum(2).astype(x.dtype)
+
+        def sort(copies: Array, experts: Array, first: Array) -> Any:
+            return self.dispatch.sort(copies, experts, this_round._replace(first=first))
+
+        sharded_sort = layout.per_shard(sort, (by_token, by_token, as_spec([])), by_shard)
+        rows, plan, return_route = sharded_sort(copies, routes.experts, jnp.int32(this_round.first))
+        hidden = self.shape.expert.activated(gate and gate(rows, plan, shards), up(rows, plan, shards))
+        put_back = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)
+        y = put_back(down(hidden, plan, shards), plan, return_route, routes.experts)
+        return (y if self.shape.weights_inputs else y * weights).sum(2)
+
+    def kernel_cases(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        """Yields the key of each kernel that the layer uses, with the sizes at which to check it."""
+        mlp = self.shape.expert
+        hidden = mlp.hidden // self.build.layout.plan.size(self.build.layout.mesh_axes("mlp", mlp.hidden))
+        yield "expert_kernel", ("wi", mlp.width, hidden)
+        yield "expert_kernel", ("wo", hidden, mlp.width)
+        if self.dispatch.axes:
+            yield "expert_exchange", (mlp.width,)
 
     def cost(self) -> list[Cost]:
         """Returns the activations that are saved per token, apart from those of the projections."""

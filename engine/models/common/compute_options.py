@@ -1,16 +1,20 @@
 """Turns the compute keys into a `Build` for the available devices, for training and for inference."""
 
 import time
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import psutil
+from flax import nnx
 
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.layers.base import Build
-from maxdeck.engine.layers.costs import kernels_of
-from maxdeck.engine.layers.kernel_choice import default_attention, with_working_attention, with_working_experts
+from maxdeck.engine.layers.kernel_checks import with_working_kernels
+from maxdeck.engine.layers.kernel_registry import default_name
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.mesh import Layout
@@ -44,11 +48,11 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
     """Returns the `Build` for a config whose dtypes are resolved."""
     compute = config.compute
     assert compute.dtype and compute.weight_dtype
-    return Build(
+    build = Build(
         layout,
         compute.dtype,
         compute.weight_dtype,
-        compute.attention or default_attention(layout.platform, compute.dtype),
+        "xla",
         max_segments,
         bool(compute.scan_layers),
         compute.remat_policy or "none",
@@ -58,20 +62,32 @@ def make_build(config: Config, layout: Layout, max_segments: int | None) -> Buil
         losses=config.losses,
         parallel=config.parallel,
         custom_remat=config.custom_remat,
+        kernels=config.kernels,
+        row_length=config.data.max_target_length,
     )
+    return replace(build, attention=compute.attention or default_name(build, "attention"))
 
 
 def with_tested_kernels(build: Build, model_spec: ModelSpec) -> Build:
-    """Returns `build` with the GPU kernels that pass their self-tests at this model's head sizes and windows."""
+    """Returns `build` with the kernels that pass their start-up checks at this model's sizes."""
     if build.attention == "cudnn" and any(x.sinks or getattr(x, "cap", None) for x in model_spec.attentions()):
         notice(
             "cuDNN does not support this model's attention sinks or logit softcap. "
             "Those layers use attention=xla, which is slower."
         )
-    for head_dim, window in model_spec.attention_sizes():
-        build = with_working_attention(build, head_dim, window)
-    has_experts = build.layout.platform == "gpu" and "experts" in kernels_of(model_spec.build(build))
-    return with_working_experts(build) if has_experts else build
+    if build.attention == "cudnn" and build.max_segments is None:
+        notice(
+            "With max_segments_per_seq=-1, cuDNN needs a dense mask, whose memory is quadratic in the length and which "
+            "is several times slower. Set it to the most documents that a row may hold, such as 32."
+        )
+    sizes = model_spec.attention_sizes()
+    cases = defaultdict[str, set[Any]](set, attention=sizes)
+    if build.parallel.context_parallel_strategy == "ring" and build.layout.ways("length") > 1:
+        cases["ring_attention_kernel"] = {(head, value) for head, value, window in sizes if not window}
+    for _, module in nnx.iter_modules(model_spec.build(replace(build, scan_layers=True, stages=1))):
+        for key, case in getattr(module, "kernel_cases", tuple)():
+            cases[key].add(case)
+    return with_working_kernels(build, cases)
 
 
 def device_memory_bytes(layout: Layout) -> float:

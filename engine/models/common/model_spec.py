@@ -43,9 +43,9 @@ class ModelSpec:
         shapes = (getattr(layer, "attention", None) for layer in self.shape.layers)
         return [shape for shape in shapes if isinstance(shape, AttentionShape | LatentShape)]
 
-    def attention_sizes(self) -> set[tuple[int, int | None]]:
-        """Returns each pair of head size and window that an attention kernel must support."""
-        return {(shape.head_dim, shape.window) for shape in self.attentions()}
+    def attention_sizes(self) -> set[tuple[int, int, int | None]]:
+        """Returns each combination of head size, value size and window that an attention kernel must support."""
+        return {(x.head_dim, getattr(x, "value_dim", None) or x.head_dim, x.window) for x in self.attentions()}
 
     def respeller(self, stored: Architecture) -> Callable[[str], str]:
         """Returns a function that converts the tensor names of a checkpoint with this config.json to the table's.

@@ -51,9 +51,10 @@ class Pipeline(ModelSpec):
         frozen = sum(spec.struct.size for spec in array_specs(self.encoders(build)).values())
         return replace(super().manifest(build), encoder_parameters=frozen)
 
-    def attention_sizes(self) -> set[tuple[int, int | None]]:
+    def attention_sizes(self) -> set[tuple[int, int, int | None]]:
         """Returns the transformer's one head size, with no window."""
-        return {(self.config["attention_head_dim"], None)}
+        dim = self.config["attention_head_dim"]
+        return {(dim, dim, None)}
 
     def encoders(self, build: Build) -> Encoders:
         """Creates the encoders, without values."""

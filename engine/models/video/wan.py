@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Build, Context, Reports, Weight
 from maxdeck.engine.layers.decoder import DecoderShape
+from maxdeck.engine.layers.kernel_registry import attention_kernel
 from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.multimodal.encoder import hf_linear
@@ -79,7 +80,7 @@ def _sharded_attention(q: Array, k: Array, v: Array, build: Build) -> Array:
     layout = build.layout
     block = build.attention_block
     kernels: dict[str, Any] = {
-        "splash": partial(full_attention.splash_attention, block=block, interpret=layout.platform != "tpu"),
+        "splash": partial(attention_kernel(build), segments=None, scale=q.shape[-1] ** -0.5, is_causal=False),
         "cudnn": full_attention.cudnn_attention,
         "xla": partial(full_attention.blockwise_attention, block=block),
         "reference": full_attention.reference_attention,

@@ -6,11 +6,19 @@ import random
 import re
 from pathlib import Path
 
+import jax
 import pytest
+from jax._src.pallas.mosaic import lowering as mosaic
+from jax.experimental.pallas import tpu as pltpu
 from lowering import lower
 
+from maxdeck.engine.aot.targets import simulated_layout
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.axes import AXES
+from maxdeck.engine.layers.costs import kernels_of
+from maxdeck.engine.models.common.compute_options import make_build
+from maxdeck.engine.models.registry import read_model_spec
+from maxdeck.engine.plan.hardware import find_slice
 from support import maxdeck, refused
 
 pytestmark = pytest.mark.short
@@ -47,13 +55,18 @@ def calls(step, pattern):
     return sum(times for name, times in step.kernels.items() if re.search(pattern, name))
 
 
+def has_scores(step):
+    """Returns whether XLA computes attention scores, the only batched products of four axes or more."""
+    return re.search(r"dot_general.*batching_dims.*-> tensor<(\d+x){4}", step.text) is not None
+
+
 def expected(model, hardware, axes=()):
     is_tpu = hardware.startswith("v")
     holds = {
-        "attention": is_tpu or "context" not in axes,
+        "attention": True,
         "experts": model != "dense",
         "delta_rule": model == "hybrid" and is_tpu,
-        "exchange": "expert" in axes,
+        "exchange": "expert" in axes and is_tpu,
     }
     return {operation for operation, is_held in holds.items() if is_held}
 
@@ -69,10 +82,8 @@ def test_a_step_holds_its_platforms_kernels(model, hardware):
 
 def pair_cases():
     for pair, model, hardware in itertools.product(PAIRS, MODELS, HARDWARE):
-        if hardware == "h100-8" and {"pipeline", "diloco"} & {*pair}:  # cuDNN's packed form cannot be mapped.
-            continue
         if model != "dense" or "expert" not in pair:
-            marks = () if pair in SAMPLE and model == "expert" else pytest.mark.slow
+            marks = () if pair in [*SAMPLE, ("pipeline", "expert")] and model == "expert" else pytest.mark.slow
             yield pytest.param(pair, model, hardware, marks=marks, id="-".join((*pair, model, hardware)))
 
 
@@ -109,6 +120,61 @@ def test_each_family(name, hardware):
 )
 def test_cudnn_has_the_form_that_a_run_would_use(hardware, keys, form):
     assert lower(hardware, *MODELS["dense"], *keys).kernels == {f"cudnn_{form}_bwd": 2, f"cudnn_{form}_fwd": 4}
+
+
+@pytest.mark.parametrize("hardware", HARDWARE)
+def test_keeping_the_context_runs_the_forward_kernel_once(hardware):
+    step = lower(hardware, *MODELS["dense"], "remat_policy=save_dot_with_context_except_mlp")
+    assert calls(step, "splash.*fwd|cudnn_packed_fwd") == 2
+
+
+@pytest.mark.parametrize(
+    ("hardware", "keys"),
+    [
+        ("v6e-8", []),
+        ("v6e-8", ["context_parallel_strategy=ring"]),
+        ("h100-8", []),
+        ("h100-8", ["base_num_query_heads=12"]),  # Eight shards do not divide these.
+    ],
+)
+def test_context_parallelism_computes_no_scores_outside_a_kernel(hardware, keys):
+    step = lower(hardware, *MODELS["dense"], "ici_context_parallelism=8", "max_target_length=3072", *keys)
+    assert "attention" in operations(step)
+    assert not has_scores(step)
+
+
+def test_the_log_names_attention_that_is_left_to_xla():
+    keys = ["ici_context_parallelism=8", "context_parallel_strategy=all_gather"]
+    step = lower("h100-8", *MODELS["dense"], *keys)
+    assert not step.kernels and has_scores(step)
+    layout = simulated_layout(step.config, find_slice("h100-8"))
+    model = read_model_spec(step.config.model.architecture, "").build(make_build(step.config, layout, 32))
+    assert kernels_of(model) == {"all-gather attention": "xla"}
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("high", "float32"), ("highest", "bfloat16")])
+def test_no_tpu_kernel_gets_a_precision_that_mosaic_refuses(precision, dtype, monkeypatch):
+    """Mosaic has no `high`, and refuses `highest` for bfloat16 only when it compiles."""
+    seen, lower_dot = set(), mosaic.lowering_rules[pltpu.CoreType.TC][jax.lax.dot_general_p]
+
+    def recording(context, *operands, precision, **options):
+        seen.add((context.avals_in[0].dtype.name, str(precision and precision[0])))
+        return lower_dot(context, *operands, precision=precision, **options)
+
+    monkeypatch.setitem(mosaic.lowering_rules[pltpu.CoreType.TC], jax.lax.dot_general_p, recording)
+    lower("v6e-8", *MODELS["expert"], f"matmul_precision={precision}", f"dtype={dtype}")
+    assert seen and {x for each, x in seen if each == dtype} == {"HIGHEST" if dtype == "float32" else "DEFAULT"}
+
+
+def test_unlimited_documents_in_a_row_are_not_masked_densely_in_silence():
+    step = lower("h100-8", *MODELS["dense"], "max_segments_per_seq=-1")
+    assert calls(step, "cudnn_masked") and any("dense mask" in text for text in step.notices)
+
+
+def test_latent_attention_does_not_pad_its_values_for_whole_rows():
+    step = lower("h100-8", "model_name=deepseek2-16b", "base_num_decoder_layers=1", "vocab_size=512", "packing=false")
+    (forward,) = {line.rpartition("->")[2] for line in step.text.splitlines() if "fmhaSoftmax(" in line}
+    assert "x128xbf16" in forward and "x192xbf16" not in forward
 
 
 def test_calls_are_counted_through_loops():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from maxdeck.engine.bench.kernels import KernelTrial
 from maxdeck.engine.bench.timing import Bench
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.load import load_job
@@ -52,7 +53,7 @@ def test_the_check_finds_attention_that_crosses_documents(monkeypatch):
         return xla_attention(q, k, v, None, *rest, **options)
 
     assert not failed_checks(code=0)
-    monkeypatch.setattr("maxdeck.engine.layers.kernel_choice.xla_attention", crossing)
+    monkeypatch.setattr("maxdeck.engine.layers.kernel_registry.xla_attention", crossing)
     assert failed_checks(code=1) == {"attention", "attention, gradient", "the model's loss", "the model's gradient"}
 
 
@@ -61,7 +62,7 @@ def test_the_check_finds_a_wrong_backward_pass_in_bfloat16(monkeypatch):
     def too_steep(q, k, v, *rest, **options):
         return xla_attention(q, k, v + 0.25 * (v - jax.lax.stop_gradient(v)), *rest, **options)
 
-    monkeypatch.setattr("maxdeck.engine.layers.kernel_choice.xla_attention", too_steep)
+    monkeypatch.setattr("maxdeck.engine.layers.kernel_registry.xla_attention", too_steep)
     assert failed_checks("dtype=bfloat16", "opt_type=muon", code=1) == {"attention, gradient", "the model's gradient"}
 
 
@@ -91,6 +92,29 @@ def test_tuning_is_remembered_for_the_same_job_only(monkeypatch, tmp_path):
     assert "attention_block=256" in said("learning_rate=1")
     assert "attention_block=256" not in said("attention_block=128") + said("base_mlp_dim=64")
     assert "attention_block=256" not in said("use_dpo=true")  # Its step has twice the tokens, and a reference.
+
+
+def test_tuning_finds_the_tpu_kernels_blocks_by_each_kernels_own_time(monkeypatch, tmp_path):
+    fast = {"sa_block_kv_dkv": 1024, "sa_use_fused_bwd_kernel": True, "wo_tile_drhs_mlp_dim": 2048}
+
+    def made_up_seconds(kernels):
+        if kernels.wi_tile_fwd_embed_dim == 2048:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem")
+        return 0.8 ** sum(getattr(kernels, name) == value for name, value in fast.items())
+
+    def trials(_, job, model):
+        return [(KernelTrial(name, 0, None, model.build.kernels), 1) for name in ("attention", "experts")]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(Bench, "step_seconds", lambda _, job: made_up_seconds(job.config.kernels))
+    monkeypatch.setattr(Bench, "trial_seconds", lambda _, trial: made_up_seconds(trial.inputs))
+    monkeypatch.setattr(Bench, "trials", trials)
+    monkeypatch.setattr(Bench, "seconds", lambda *_: 1.0)
+    job = ["model_name=qwen3-30b-a3b", "base_num_decoder_layers=1", "vocab_size=264", "num_experts=8"]
+    job += ["max_target_length=1024", "attention=splash", "expert_kernel=megablox", "check_kernels=false"]
+    tried = json.loads(maxdeck("bench", *job, "--tune", "--json").out)["tried"]
+    assert {name: value for x in tried if x["kept"] for name, value in x["change"].items()} == fast
+    assert "wo_tile_drhs_mlp_dim=2048" in maxdeck("train", *job, "dataset_type=synthetic", "--dry-run").err
 
 
 def test_bad_input():
@@ -150,3 +174,18 @@ def test_on_a_cpu_the_steps_reuse_their_pages():
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
 
     assert page_faults() < page_faults(MALLOC_ARENA_MAX="8") / 3
+
+
+def test_block_sizes_for_kernels_that_a_job_does_not_use_get_a_notice():
+    said = maxdeck("train", *JOB, "steps=1", "sa_block_q=2048", "sa_block_kv=512", "--dry-run").err
+    assert "does not use: sa_block_q." in said  # The other is at MaxText's default.
+
+
+def test_a_vmem_overflow_is_not_called_a_lack_of_device_memory(monkeypatch):
+    def overflowing(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem while allocating")
+
+    monkeypatch.setattr(Bench, "step_seconds", overflowing)
+    monkeypatch.setattr(Bench, "seconds", lambda *_: 1.0)
+    said = maxdeck("bench", *JOB, code=1).err
+    assert "do not fit in VMEM" in said and "Out of device memory" not in said

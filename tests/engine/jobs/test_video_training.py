@@ -27,6 +27,7 @@ from maxdeck.engine.formats.huggingface import pipeline_architecture, pipeline_c
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.jobs.trainer import make_trainer
 from maxdeck.engine.layers.state import array_specs, initial_arrays
+from maxdeck.engine.models.video import wan
 from maxdeck.engine.models.video.pipeline import read_pipeline
 from maxdeck.engine.objectives.flow_matching import FlowMatching
 from maxdeck.engine.storage.staging import write_file
@@ -54,7 +55,7 @@ def dataset(path, video=SIZES, **keys):
     "kernel",
     [
         partial(full_attention.blockwise_attention, block=64),
-        pytest.param(partial(full_attention.splash_attention, block=128, interpret=True), marks=pytest.mark.slow),
+        lambda q, k, v: wan._sharded_attention(q, k, v, build(attention="splash", attention_block=128)),
     ],
     ids=["blockwise", "splash"],
 )

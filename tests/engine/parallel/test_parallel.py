@@ -3,21 +3,36 @@
 from functools import cache
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.schema import HardwareConfig, OptimizerConfig, ParallelConfig
 from maxdeck.engine.data.loader.prefetch import to_devices
+from maxdeck.engine.layers.attention.dispatch import AttentionDispatcher
+from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.objectives.next_token import NextToken
 from maxdeck.engine.parallel.context_parallel import load_balanced_positions
-from maxdeck.engine.parallel.expert_parallel import padded_exchange, plan_transfers
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.collectives import HloProgram
 from maxdeck.engine.train.optimizers.base import AdamW
-from support import TINY, assert_close, build, logprobs, maxdeck, metrics, packed, refused, write_sentences
+from maxdeck.kernels.attention import reference_attention
+from support import (
+    TINY,
+    assert_agree,
+    assert_close,
+    build,
+    logprobs,
+    maxdeck,
+    metrics,
+    normal,
+    packed,
+    refused,
+    write_sentences,
+)
 
 WIDE = {"num_attention_heads": 8, "initializer_range": 0.15}
 MODELS = {
@@ -144,30 +159,14 @@ def test_splash_over_a_halo_and_over_gathered_keys(window):
     assert_same(differentiated(config, 256, rows, context=2, attention="splash"), differentiated(config, 256, rows))
 
 
-def test_the_padded_exchange_does_what_the_ragged_one_is_documented_to():
-    counts = np.array([[2, 0, 1, 3], [0, 0, 0, 0], [3, 3, 0, 0], [1, 1, 1, 1]], np.int32)  # From each shard to each.
-    rows, axes = np.arange(1, 25, dtype=np.float32).reshape(24, 1), ("expert",)
-
-    def on_shard(rows, counts):
-        there, back = plan_transfers(counts[0], 3, axes)
-        received = padded_exchange(rows, there, 12, 3, axes)
-        return received, padded_exchange(received, back, 6, 3, axes), there, back
-
-    by_shard = jax.sharding.PartitionSpec(axes)
-    found = jax.jit(build(expert=4).layout.per_shard(on_shard, by_shard, by_shard))(rows, counts)
-    received, returned, there, back = jax.tree.map(lambda x: np.reshape(x, (4, -1)), found)
-
-    def as_documented(operands, transfer, length):
-        outputs = np.zeros((4, length))
-        for sender, receiver in np.ndindex(4, 4):
-            start, size, arrival = (x[sender, receiver] for x in transfer[:3])
-            assert size == transfer.received_counts[receiver, sender]
-            outputs[receiver, arrival : arrival + size] = operands[sender, start : start + size]
-        return outputs
-
-    np.testing.assert_array_equal(received, as_documented(rows.reshape(4, 6), there, 12))
-    np.testing.assert_array_equal(returned, as_documented(received, back, 6))
-    np.testing.assert_array_equal(returned, rows.reshape(4, 6) * (np.arange(6) < counts.sum(1, keepdims=True)))
+def test_ulysses_pads_heads_that_the_context_axis_does_not_divide():
+    segments, inputs = jnp.int32([[1] * 9 + [2] * 7]), normal(0, (1, 16, 6, 4), *[(1, 16, 2, 4)] * 2, (6,))
+    attending = AttentionDispatcher(build(context=4, tensor=2, context_parallel_strategy="ulysses"), 0.3)
+    assert_agree(
+        lambda q, k, v, sinks: attending(q, (k, v), Context(segments, segments, segments), sinks),
+        lambda q, k, v, sinks: reference_attention(q, k, v, segments, sinks, scale=0.3),
+        inputs,
+    )
 
 
 def test_balanced_shards_see_as_many_keys():

@@ -1,0 +1,151 @@
+"""The grouped matmuls against their reference, and the TPU's tiles against each chip's roofline."""
+
+import itertools
+from functools import partial
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, use_abstract_mesh
+
+from maxdeck.engine.aot.targets import absent_device, simulated_layout
+from maxdeck.engine.config.schema import Config
+from maxdeck.engine.layers.base import Build
+from maxdeck.engine.layers.kernel_registry import grouped_kernel
+from maxdeck.engine.plan.hardware import find_slice
+from maxdeck.kernels.grouped_matmul import TiledMatmul, grouped_product, reference_matmul
+from maxdeck.kernels.grouped_matmul_gpu import TokamaxMatmul
+from maxdeck.kernels.grouped_matmul_tpu import Megablox
+from support import assert_agree, normal
+
+pytestmark = pytest.mark.short
+
+
+def assert_agrees(kernel, rows, groups, sizes, dtype=jnp.float32, tolerance=1e-5):
+    """One group is empty, and some rows belong to none."""
+    ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 1, 1, *range(3, groups + 1)], rows))
+
+    def plain(*inputs):
+        return reference_matmul(*map(jnp.float32, inputs), ids).astype(dtype)
+
+    inputs = normal(0, (rows, sizes[0]), (groups, *sizes), dtype=dtype)
+    assert_agree(partial(grouped_product, kernel, groups=ids), plain, inputs, tolerance)
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(300, 5), (3, 8)])
+def test_tiles(rows, groups):
+    assert_agrees(TiledMatmul(), rows, groups, (24, 40))
+
+
+@pytest.mark.parametrize(("sizes", "side"), [((24, 40), None), ((300, 200), 128)])
+def test_megablox(sizes, side):
+    given = {(matmul, axis): side for matmul in ("fwd", "dlhs", "drhs") for axis in ("inputs", "outputs") if side}
+    assert_agrees(Megablox(given=given, interpret=True), 300, 5, sizes)
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.02), ("fp8", 0.08)])
+def test_megablox_in_8_bits(quantization, tolerance):
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=absent_device(find_slice("v6e-8").chip).abstract)):
+        assert_agrees(Megablox(quantization=quantization, interpret=True), 300, 5, (256, 128), tolerance=tolerance)
+
+
+def test_tokamaxs_kernels_are_given_what_they_document(monkeypatch):
+    """XLA's ragged dots stand in for the kernels. As there, rows outside the groups are unwritten, and are read."""
+
+    def product(x, kernels, sizes, out_dtype, config):
+        assert x.shape[1] % config.block_k == kernels.shape[2] % config.block_n == 0
+        return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), jax.lax.ragged_dot(x, kernels, sizes), jnp.nan)
+
+    def gradient(x, cotangent, sizes, out_dtype, config):
+        assert x.shape[1] % config.block_m == cotangent.shape[1] % config.block_n == len(x) % config.block_k == 0
+        groups = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right")
+        return jnp.einsum("ri,ro,rg->gio", x, cotangent, jax.nn.one_hot(groups, len(sizes)))
+
+    module = "tokamax._src.ops.ragged_dot.pallas_mosaic_gpu_kernel_sm90"
+    monkeypatch.setattr(f"{module}.ragged_dot_kernel", product)
+    monkeypatch.setattr(f"{module}.ragged_contracting_dim_dot_kernel", gradient)
+    ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 3], 200))
+    plan = TokamaxMatmul().plan(ids, 3, len(ids))
+
+    def twice(kernel):
+        return lambda x, first, second: kernel.multiply(kernel.multiply(x, first, plan), second, plan)
+
+    inputs = normal(0, (len(plan.sources), 24), (3, 24, 130), (3, 130, 8))
+    assert_agree(twice(TokamaxMatmul()), twice(Megablox(interpret=True)), inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(getattr(jax.devices()[0], "compute_capability", "") != "9.0", reason="needs an H100 or H200")
+@pytest.mark.parametrize(
+    ("rows", "groups", "sizes"), [(9, 8, (24, 40)), (3000, 5, (500, 384)), (20000, 64, (512, 768))]
+)
+def test_tokamax(rows, groups, sizes):
+    assert_agrees(TokamaxMatmul(), rows, groups, sizes, jnp.bfloat16, 4e-3)
+
+
+def pallas_calls(jaxpr):
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "pallas_call":
+            yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from pallas_calls(inner)
+
+
+def blocks_of_each_call(hardware, sizes, inputs, outputs, **keys):
+    """Returns the blocks of the operands and the result, in the product and in its two gradients."""
+    config = Config.from_flat(keys)
+    build = Build(
+        simulated_layout(config, find_slice(hardware)), "bfloat16", attention="splash", kernels=config.kernels
+    )
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    product = partial(grouped_product, grouped_kernel(build, "wo"), groups=jnp.int32(groups))
+    shapes = [jax.ShapeDtypeStruct(x, "bfloat16") for x in ((len(groups), inputs), (len(sizes), inputs, outputs))]
+    program = jax.make_jaxpr(jax.value_and_grad(lambda *x: product(*x).sum(), (0, 1)))(*shapes)
+    mappings = (call.params["grid_mapping"].block_mappings for call in pallas_calls(program.jaxpr))
+    return [[mapping.block_aval.shape[-2:] for mapping in each] for each in mappings]
+
+
+def share_of_peak(chip, sizes, inputs, outputs, tile, is_weight_gradient):
+    """Walks Megablox's grid. As in Pallas's pipeline, a block is copied only when the next step needs another."""
+    tile_rows, tile_inputs, tile_outputs = tile
+    ends = np.cumsum(sizes)
+    visits = [(g, m) for g, end in enumerate(ends) for m in range((end - sizes[g]) // tile_rows, -(-end // tile_rows))]
+    ks, ns = range(-(-inputs // tile_inputs)), range(-(-outputs // tile_outputs))
+    if is_weight_gradient:
+        steps = [((m, k), (g, k, n), (m, n)) for n in ns for k in ks for g, m in visits]
+    else:
+        steps = [((m, k), (g, k, n), (m, n)) for n in ns for g, m in visits for k in ks]
+    copies = np.sum([[a != b for a, b in zip(x, y, strict=True)] for x, y in itertools.pairwise(steps)], 0) + 1
+    moved = 2 * copies @ [tile_rows * tile_inputs, tile_inputs * tile_outputs, tile_rows * tile_outputs]
+    flops = max(2 * len(steps) * np.prod(tile), moved * chip.tflops * 1e3 / chip.bandwidth)
+    return 2 * sum(sizes) * inputs * outputs / flops
+
+
+MODELS = {"qwen3-30b-a3b": (128, 8, 2048, 768), "mixtral": (8, 2, 4096, 14336), "deepseek-v3": (256, 8, 7168, 2048)}
+
+
+@pytest.mark.parametrize("hardware", ["v5e-8", "v5p-8", "v6e-8"])
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("ways", [8, pytest.param(1, marks=pytest.mark.slow)])
+def test_default_tiles_allow_80_percent_of_the_peak(hardware, model, ways):
+    """Each device has 2 x 4096 tokens. Where reading each array once is already too slow, the bound is 80% of that."""
+    chip, (experts, chosen, width, hidden) = find_slice(hardware).chip, MODELS[model]
+    sizes = np.random.default_rng(0).multinomial(8192 * chosen, [ways / experts] * (experts // ways))
+    for inputs, outputs in ((width, hidden), (hidden, width)):
+        ideal = min(1, chip.bandwidth / chip.tflops / 1e3 / (1 / inputs + 1 / outputs + 1 / sizes.mean()))
+        bound = 0.8 if ideal == 1 else 0.8 * ideal
+        (x, _, y), (dy, _, dx), (x_again, dy_again, _) = blocks_of_each_call(hardware, sizes, inputs, outputs)
+        assert share_of_peak(chip, sizes, inputs, outputs, (*x, y[1]), False) >= bound
+        assert share_of_peak(chip, sizes, outputs, inputs, (*dy, dx[1]), False) >= bound
+        assert share_of_peak(chip, sizes, inputs, outputs, (*x_again, dy_again[1]), True) >= bound
+
+
+def test_maxtexts_tile_keys_reach_their_matmuls():
+    keys = {"wo_tile_fwd_batch_seq": 128, "wo_tile_fwd_mlp_dim": 256, "wo_tile_fwd_embed_dim": 384}
+    keys |= {"wo_tile_dlhs_batch_seq": 256, "wo_tile_dlhs_mlp_dim": 384, "wo_tile_dlhs_embed_dim": 512}
+    keys |= {"wo_tile_drhs_batch_seq": 512, "wo_tile_drhs_mlp_dim": 640, "wo_tile_drhs_embed_dim": 8192}
+    blocks = blocks_of_each_call("v6e-8", [4096] * 2, 768, 2048, wi_tile_fwd_mlp_dim=128, **keys)
+    assert [each[::2] for each in blocks[:2]] == [[(128, 256), (128, 384)], [(256, 512), (256, 384)]]
+    assert blocks[2] == [(512, 640), (512, 2048), (640, 2048)]
