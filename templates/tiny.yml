@@ -1,5 +1,7 @@
 # The sizes of the conformance suite's models. A family takes those that its default shape has.
 # With this many index heads, no two scores are both zero, which would leave the choice between them open.
+# A tiny model with Gated DeltaNet sets rms_norm_eps to 1e-3. Some outputs of its small random heads are nearly zero, and
+# with 1e-6 their norm magnifies float32's rounding of the gradients, transformers' too, to over 1e-4.
 sizes: {
   vocab_size: 96, hidden_size: 32, intermediate_size: 48, num_hidden_layers: 3, num_attention_heads: 4,
   num_key_value_heads: 2, head_dim: 16, n_embd: 32, n_layer: 3, n_head: 4, n_positions: 1024,

@@ -13,6 +13,6 @@ presets:
   qwen3.8-27b: {}
 tiny:
   qwen3_5: {
-    full_attention_interval: 3, attention_bias: true,
+    full_attention_interval: 3, attention_bias: true, rms_norm_eps: 1.0e-3,
     rope_parameters: {rope_type: default, partial_rotary_factor: 0.5, mrope_section: [2, 1, 1]},
   }

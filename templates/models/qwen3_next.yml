@@ -13,4 +13,4 @@ default: {
 presets:
   qwen3-next-80b-a3b: {}
 tiny:
-  qwen3_next: {full_attention_interval: 3, num_hidden_layers: 4, mlp_only_layers: [3]}
+  qwen3_next: {full_attention_interval: 3, num_hidden_layers: 4, mlp_only_layers: [3], rms_norm_eps: 1.0e-3}

@@ -17,6 +17,6 @@ tiny:
   qwen4_exp: {
     num_hidden_layers: 4, full_attention_interval: 4, output_gate_type: sigmoid, hc_lowrank: 8, indexer_n_heads: 24,
     indexer_kv_heads: 1, indexer_head_dim: 16, indexer_compress_ratio: 4, indexer_budget: 16, ple_layer_ids: [3],
-    heads_per_ngram: 2, ngram_vocab_size_base: 61, make_ngram_vocab_size_divisible_by: 8, split_ngram_parts: 2,
+    heads_per_ngram: 2, ngram_vocab_size_base: 61, make_ngram_vocab_size_divisible_by: 8, split_ngram_parts: 2, rms_norm_eps: 1.0e-3,
     rope_parameters: {rope_type: default, partial_rotary_factor: 0.5, mrope_section: [2, 1, 1]},
   }

@@ -56,9 +56,8 @@ def test_every_family_has_a_tiny_config_and_presets():
 def users_numerics(monkeypatch):
     """Compiles the suite's training step so that it rounds as it does for users.
 
-    conftest.py turns LLVM's optimisations off, and such code rounds differently. That matters for the gradients of a
-    random model with linear attention, where one rounding error per projection already moves them by up to 9e-4.
-    Level 1 gives the same errors as XLA's default level, and compiles in half the time.
+    conftest.py turns LLVM's optimisations off, and such code rounds differently. Level 1 gives the same errors as XLA's
+    default level, and compiles in half the time.
     """
     jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
     monkeypatch.setattr(conformance, "jax", SimpleNamespace(**vars(jax) | {"jit": jit}))
