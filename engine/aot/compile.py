@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -184,5 +185,11 @@ def _run_compiler(request: dict[str, Any], on_phase: Callable[[str], None]) -> R
             return report | {"notices": notices}
         case {"report": report}:
             return report | {"notices": notices, "rematerializations": printed.count("full rematerialization")}
-    last_output = " ".join(printed.strip().splitlines()[-3:])[-600:] or "it was killed, perhaps for lack of memory"
-    raise JobError(f"{'Lowering' if request['lowers_only'] else 'The compiler'} failed: {last_output}")
+    raise JobError(f"{'Lowering' if request['lowers_only'] else 'The compiler'} failed: {_cause(printed)}")
+
+
+def _cause(printed: str) -> str:
+    """Returns the cause of a failure from the subprocess's output: XLA's fatal message, or else the last lines."""
+    if fatal := re.search(r"^F\d{4} .*?\] (.*)", printed, re.MULTILINE):
+        return fatal[1][:600]
+    return " ".join(printed.strip().splitlines()[-3:])[-600:] or "it was killed, perhaps for lack of memory"

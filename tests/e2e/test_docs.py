@@ -100,7 +100,8 @@ NOT_RUN = {
     "^runs (save|profile|stop)": "They need a live run, as in test_watching.py.",
     "^eval .*--tasks": "The tasks are data sets on the hub.",
     "^suite .*(report|--rerun-failed)": "They need a suite that has run, as in test_suite.py.",
-    **({} if importlib.util.find_spec("libtpu") else {"^compile": "It needs libtpu."}),
+    **({} if importlib.util.find_spec("libtpu") else {"^compile (?!.*--lower-only)": "It needs libtpu."}),
+    "^compile .*h100-8$": "It needs JAX's CUDA plugin, as in test_gpu_compiler.py.",
 }
 SHORT = "steps=2 global_batch_size=8 max_target_length=64 eval_steps=1"
 SMALL_LLAMA = "base_emb_dim=32 base_mlp_dim=48 base_num_decoder_layers=8 head_dim=8 vocab_size=264"
@@ -122,7 +123,7 @@ EDITS = {
     "^chat .*": r"\g<0> --max-new-tokens 4",
     "^launch (?!local).*": r"\g<0> base_output_directory=gs://bucket/runs --dry-run",
     "^launch local .*": r"\g<0> --yes",
-    "^compile .*": r"\g<0> --quick",
+    "^compile (?!.*--lower-only).*": r"\g<0> --quick",
     "^suite run .*": r"\g<0> --dry-run",
 }
 

@@ -59,3 +59,11 @@ def test_rl_fits_only_if_its_sampler_does_too(monkeypatch, tmp_path):
 
     assert fits("model_name=llama3.1-8b") and fits("rl", "model_name=qwen3-0.6b")
     assert not fits("rl", "model_name=llama3.1-8b")
+
+
+def test_an_abort_in_xla_is_reported_by_its_message_and_not_its_stack():
+    printed = (
+        "W0102 04:15:00.1 7 a.cc:1] slow\nF0102 04:15:01.2 7 b.cc:9] Check failed: rank == 2\n" + "  @ 0x7f f()\n" * 9
+    )
+    assert compile._cause(printed) == "Check failed: rank == 2"
+    assert compile._cause("Traceback\n  File\n    f()\nValueError: no\n").endswith("ValueError: no")

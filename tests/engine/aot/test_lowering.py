@@ -10,8 +10,8 @@ import jax
 import pytest
 from jax._src.pallas.mosaic import lowering as mosaic
 from jax.experimental.pallas import tpu as pltpu
-from lowering import lower
 
+from lowering import lower
 from maxdeck.engine.aot.targets import simulated_layout
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.axes import AXES

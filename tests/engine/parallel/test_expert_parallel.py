@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from lowering import lower
 
+from lowering import lower
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.moe.experts import ExpertsShape
 from maxdeck.engine.layers.moe.router import RouterShape, Routes

@@ -1,8 +1,8 @@
 """The automatic remat policy offloads projections before it recomputes everything, where that fits and should pay."""
 
 import pytest
-from lowering import lower
 
+from lowering import lower
 from maxdeck.engine.config.axes import mesh_shape
 from maxdeck.engine.jobs.planning import manifest_of, planned_config
 from maxdeck.engine.plan.batch import with_batch
