@@ -114,6 +114,7 @@ def _check(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bo
 
 def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool) -> None:
     from maxdeck.cli.runs import describe_run
+    from maxdeck.engine.launch.elastic import ending_held_back
     from maxdeck.engine.parallel.cluster import connected_hosts
     from maxdeck.engine.parallel.devices import open_devices
     from maxdeck.engine.runs.bucket_sync import hold_run_folder
@@ -138,14 +139,15 @@ def _run(config: "Config", run: "RunFolder", place: "ProcessInfo", as_json: bool
     if run.host:  # The first host tells how it ended.
         raise typer.Exit(code)
     facts = describe_run(run)
-    if as_json:
-        print_json(facts)
-    elif facts["state"] == "stopped":
-        saved = f"checkpoint {facts['checkpoint']} is saved. The same command resumes {run.path}"
-        saved = "nothing is saved" if facts["checkpoint"] is None else saved
-        say(f"Stopped before step {facts['steps_done']}; {saved}.")
-    else:
-        _print_ending(facts, samples, config)
+    with ending_held_back():
+        if as_json:
+            print_json(facts)
+        elif facts["state"] == "stopped":
+            saved = f"checkpoint {facts['checkpoint']} is saved. The same command resumes {run.path}"
+            saved = "nothing is saved" if facts["checkpoint"] is None else saved
+            say(f"Stopped before step {facts['steps_done']}; {saved}.")
+        else:
+            _print_ending(facts, samples, config)
     raise typer.Exit(code)
 
 

@@ -15,8 +15,8 @@ from maxdeck.engine.data.loader.batches import (
     Batch,
     Batches,
     BatchesWithExtras,
-    BatchWithExtras,
     PackedBatches,
+    SelectedRows,
     SyntheticBatches,
 )
 from maxdeck.engine.data.loader.schedule import ramp
@@ -30,6 +30,8 @@ from maxdeck.engine.notices import notice
 
 MAX_STREAMS = 256
 MAX_STREAMS_OF_SHARDS = 16  # Fewer, since each data stream then keeps a shard on the disk.
+_DOCUMENTS_PER_STREAM = 256
+_EVALUATED_DOCUMENTS_PER_STREAM = 64
 STREAM_ABOVE_GB = 4.0
 SYNTHETIC_STEPS = 150_001  # MaxText's default.
 _SURVEYED_DOCUMENTS = 200
@@ -80,29 +82,33 @@ class Dataset:
         """Returns empty media arrays for a batch, or None if the job trains on no media."""
         return blank_rows(towers_of(self.config), self.config.data, rows) if self.config.kind.trains_on_media else None
 
-    def _in_order(self, data_sets: Sequence[Shards]) -> Iterator[Batch]:
-        once = self.config.updated(num_epoch=1, data_streams=1, enable_data_shuffling=False)
+    def _in_order(self, shards: Shards, streams: int = 1, part: Sequence[int] | None = None) -> Batches:
+        once = self.config.updated(num_epoch=1, data_streams=streams, enable_data_shuffling=False)
         once = once.reset(["mixture_weights", "enable_rampup_batch_size"])
-        batches = (PackedBatches([(shards, 1)], once, bos_id=self.bos_id) for shards in data_sets)
-        return itertools.chain.from_iterable(batches)
+        return PackedBatches([(shards, 1)], once, part, self.bos_id)
 
-    def evaluation_batches(self) -> Iterator[Any]:
-        """Yields the same evaluation batches at every call. A student is scored without its teacher."""
-        limit = self.config.run.eval_steps
-        known = self.extras if self.evaluates_with_extras else None
-        if not self.evaluated:
-            batches = itertools.islice(self._plain_batches(), max(limit, 1))
-        else:
-            batches = itertools.islice(self._in_order(self.evaluated), limit if limit > 0 else None)
-        return (BatchWithExtras(batch, known(batch)) if known else batch for batch in batches)
+    def evaluation_sets(self, part: Sequence[int]) -> list[Batches]:
+        """Returns the rows `part` of each evaluation set's batches, which are the same at every call.
+
+        Only the data streams of those rows are read, and their number does not depend on the hardware. A student is
+        scored without its teacher.
+        """
+        rows = self.config.batch.global_batch_size
+        data_sets = [
+            self._in_order(shards, _stream_count(rows, [shards], _EVALUATED_DOCUMENTS_PER_STREAM), part)
+            for shards in self.evaluated
+        ]
+        if not data_sets:
+            synthetic = itertools.islice(self._plain_batches(), max(self.config.run.eval_steps, 1))
+            data_sets = [SelectedRows(synthetic, part)]
+        return [self.annotated(batches) for batches in data_sets] if self.evaluates_with_extras else data_sets
 
     def every_document(self, *, with_held_out: bool) -> Iterator[Batch]:
         """Yields batches that cover each training document once, unshuffled, and optionally the rest."""
         if not self.mixture:
             yield next(iter(self._plain_batches()))
-        yield from self._in_order(
-            [*(shards for shards, _ in self.mixture), *self.evaluated[: None if with_held_out else 0]]
-        )
+        for shards in (*(shards for shards, _ in self.mixture), *self.evaluated[: None if with_held_out else 0]):
+            yield from self._in_order(shards)
 
     def identity(self) -> list[int | str]:
         """Returns counts and digests by which a worker process checks that it has opened the same data."""
@@ -186,6 +192,17 @@ def _rows_needed(lengths: np.ndarray, data: DataConfig) -> float:
     return max(by_count, min(pieces, lengths.sum() / data.max_target_length / 0.9))  # Packing leaves some padding.
 
 
+def _stream_count(rows: int, data_sets: Sequence[Shards], documents_each: int) -> int:
+    """Returns the most data streams that divide a batch's rows and have at least `documents_each` documents.
+
+    With few documents each, streams would end far apart and leave rows empty.
+    """
+    documents = min(int(len(shards.first) * shards.scale) for shards in data_sets)
+    limit = MAX_STREAMS if max(map(len, data_sets)) == 1 else MAX_STREAMS_OF_SHARDS
+    most = min(rows, limit, max(1, documents // documents_each))
+    return max(n for n in range(1, most + 1) if rows % n == 0)
+
+
 def _with_packing(config: BatchedConfig, data_sets: Sequence[Shards], lengths: Sequence[np.ndarray]) -> BatchedConfig:
     data = config.data
     rows = config.batch.global_batch_size
@@ -193,11 +210,9 @@ def _with_packing(config: BatchedConfig, data_sets: Sequence[Shards], lengths: S
     # cuDNN needs a bound on the documents in a row, and its memory grows with that bound.
     per_row = max(length * np.ceil(own / length).sum() / own.sum() for own in lengths)
     segments = (data.max_segments_per_seq or max(8, math.ceil(4 * per_row))) if data.packing else 1
-    # With few documents each, streams would end far apart and leave rows empty.
     smallest = min(data_sets, key=lambda shards: len(shards.first) * shards.scale)
     documents = int(len(smallest.first) * smallest.scale)
-    most = min(rows, MAX_STREAMS if max(map(len, data_sets)) == 1 else MAX_STREAMS_OF_SHARDS, max(1, documents // 256))
-    streams = data.data_streams or max(n for n in range(1, most + 1) if rows % n == 0)
+    streams = data.data_streams or _stream_count(rows, data_sets, _DOCUMENTS_PER_STREAM)
     if rows % streams or streams > documents:
         raise InputError(
             f"data_streams={streams} must divide the global batch of {rows} rows, "

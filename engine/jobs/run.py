@@ -122,7 +122,8 @@ class _Runner:
                 log = stack.enter_context(open_log(job, run, first_step, self.watchers))
                 for text in early_notices:
                     log.emit("notice", text=text)
-                requests = Requests(signals, inbox, log, Profiler(job.config.reporting, first_step, log), self.mirror)
+                profiler = Profiler(job.config.reporting, first_step, log)
+                requests = Requests(signals, inbox, log, profiler, job.layout.mesh, self.mirror)
                 log.periodic_tasks += [inbox.collect, requests.answer_ctrl_c]
                 log.move_listeners += [inbox.move_to, self.move_to]
                 _pin_timed_origins(job)

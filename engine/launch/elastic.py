@@ -28,6 +28,7 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.membership import Membership, ProcessGroup
 from maxdeck.engine.train.signals import StopRequest, handled_by
 
+_ENDING_VARIABLE = "MAXDECK_ENDING_DESCRIPTOR"
 _SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's prctl.
 
 
@@ -51,6 +52,18 @@ def supervise(fleet: ElasticCluster, run: RunFolder) -> ProcessExit:
         with contextlib.suppress(JobError):
             supervisor.roster.beat("gone" if ending.code else "done", supervisor.team_number)
     return ending
+
+
+@contextlib.contextmanager
+def ending_held_back() -> Iterator[None]:
+    """Sends what the block prints to this process's supervisor, if it has one, in place of standard output."""
+    descriptor = os.environ.pop(_ENDING_VARIABLE, None)
+    if descriptor is None:
+        yield
+        return
+    file = os.fdopen(int(descriptor), "w", encoding="utf-8", errors="backslashreplace")
+    with file, contextlib.redirect_stdout(file):
+        yield
 
 
 class Supervisor:
@@ -139,7 +152,7 @@ class Supervisor:
         roster = self.roster
         deadline = float("inf")
         is_stopping = False
-        with self._started(team) as (process, output):
+        with self._started(team) as (process, ending, messages):
             while process.poll() is None and time.monotonic() < deadline:
                 try:
                     roster.beat("training", team.number)
@@ -159,10 +172,11 @@ class Supervisor:
                     process.wait(roster.pause)
             process.kill()
             code = process.wait()
-            output.seek(0)
-            text = output.read()
-        if not self._output_is_duplicate(team):
-            return ProcessExit(code, text)
+            ending.seek(0)
+            messages.seek(0)
+            if not self._output_is_duplicate(team):
+                return ProcessExit(code, ending.read())
+            text = messages.read()
         if code in (1, 2):
             notice(f"host{self._host} exited with {code}. Its last output: {' '.join(text.splitlines()[-1:])}")
         return ProcessExit(code)
@@ -182,27 +196,35 @@ class Supervisor:
         return ""
 
     @contextlib.contextmanager
-    def _started(self, team: ProcessGroup) -> Iterator[tuple[subprocess.Popen[bytes], IO[str]]]:
-        """Starts the training process. Its stdout is held back, since only the last start reports the ending."""
+    def _started(self, team: ProcessGroup) -> Iterator[tuple[subprocess.Popen[bytes], IO[str], IO[str]]]:
+        """Starts the training process. Yields it, with files for its report of the ending and for hidden messages.
+
+        That report is held back, since only the last start's is true of the job.
+        """
         fleet = self._fleet
         token = self._fleet.config.model.hf_access_token.get_secret_value()
         program = [*PROGRAM, "train", *fleet.flags]
-        with tempfile.TemporaryFile() as settings, tempfile.TemporaryFile("w+", errors="replace") as output:
+        variables = os.environ | fleet.variables(team) | token_variables(token)
+        with (
+            tempfile.TemporaryFile() as settings,
+            tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as ending,
+            tempfile.TemporaryFile("w+", errors="replace") as messages,
+        ):
             settings.write(to_yaml(fleet.settings(team) | {"run_name": self._run.path.name}).encode())
             settings.seek(0)
             self._process = subprocess.Popen(
                 [*program, "/dev/stdin", *fleet.arguments(team)],
                 stdin=settings,
-                stdout=output,
-                stderr=output if self._output_is_duplicate(team) else None,
-                env=os.environ | fleet.variables(team) | token_variables(token),
+                stderr=messages if self._output_is_duplicate(team) else None,
+                env=variables | {_ENDING_VARIABLE: str(ending.fileno())},
+                pass_fds=[ending.fileno()],
                 start_new_session=True,  # Or it would get Ctrl-C twice, which means "do not save".
                 preexec_fn=_stopping_with_parent(),
             )
             try:
                 if self._stop.signal_number:  # It came before there was a process to pass it to.
                     self._process.terminate()
-                yield self._process, output
+                yield self._process, ending, messages
             finally:
                 self._process.kill()
                 self._process.wait()

@@ -59,7 +59,10 @@ def plan_processes(command: LaunchCommand, count: int) -> list[LocalProcess]:
 
 
 def run_processes(plan: Sequence[LocalProcess], secrets: dict[str, str]) -> int:
-    """Runs the processes, and shows the first one's output. Returns the exit code, or raises with the cause."""
+    """Runs the processes, and returns their exit code or raises with the cause.
+
+    It shows the standard output of all, but only the first one's messages, which the others would repeat.
+    """
     with contextlib.ExitStack() as stack:
         outputs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in plan[1:])]
         children = stack.enter_context(_started(plan, secrets, outputs))
@@ -102,7 +105,7 @@ def _started(
         with handled_by(forward_signal):
             for process, output in zip(plan, outputs, strict=True):
                 variables = os.environ | secrets | process.variables
-                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                streams = {"stdin": subprocess.DEVNULL, "stderr": output}
                 # In a session of its own, or it would get Ctrl-C twice, which means "do not save".
                 children.append(subprocess.Popen(process.arguments, env=variables, start_new_session=True, **streams))  # type: ignore[call-overload]
             yield children

@@ -1,6 +1,7 @@
 """Finds this process's index among a job's hosts, and connects the hosts through `jax.distributed`."""
 
 import contextlib
+import io
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ from maxdeck.engine.config.schema import ELASTIC_KEYS, HostsConfig
 from maxdeck.engine.errors import InputError, JobError, first_line, short_list
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
+from maxdeck.engine.parallel.gloo import gloo_filtered
 from maxdeck.engine.runs import membership
 
 PROCESS_KEYS = ("coordinator_address", "num_processes", "process_id")
@@ -36,6 +38,7 @@ class ProcessInfo:
     scheduler: Any = None  # JAX's cluster environment, which provides the address if none is given.
     device: int | None = None  # This process's GPU, if there is one process per GPU.
     slice_size: int = 1  # The number of processes in a slice, which can only work together.
+    uses_gloo: bool = False  # Whether its collectives run on the CPU.
 
 
 def process_key_problems(config: HostsConfig) -> Iterator[str]:
@@ -53,8 +56,9 @@ def find_process_info(config: HostsConfig, platform: str) -> ProcessInfo:
     """Finds this process's index from the config, a TPU pod's metadata, or Slurm, in that order."""
     if config.skip_jax_distributed_system:
         return ProcessInfo()
+    is_cpu = platform == "cpu"
     if config.num_processes:
-        return ProcessInfo(config.process_id or 0, config.num_processes, config.coordinator_address)
+        return ProcessInfo(config.process_id or 0, config.num_processes, config.coordinator_address, uses_gloo=is_cpu)
     if platform == "tpu":
         place = _on_a_pod()
         if place.count > 1:
@@ -67,7 +71,7 @@ def find_process_info(config: HostsConfig, platform: str) -> ProcessInfo:
         sees_several = "," in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
         device = SlurmCluster.get_local_process_id() if tasks > nodes and sees_several else None
         slice_size = tasks if tasks % nodes else tasks // nodes
-        return ProcessInfo(SlurmCluster.get_process_id(), tasks, "", SlurmCluster, device, slice_size)
+        return ProcessInfo(SlurmCluster.get_process_id(), tasks, "", SlurmCluster, device, slice_size, is_cpu)
     return ProcessInfo()
 
 
@@ -117,7 +121,8 @@ def connected_hosts(place: ProcessInfo, config: HostsConfig, folder: Path) -> It
         _connect(place, config, folder)
     except RuntimeError as error:
         raise JobError(f"Could not join the other hosts: {first_line(error)}") from error
-    with hosts.leaving_together(config.jax_distributed_heartbeat_timeout):
+    output = gloo_filtered() if place.uses_gloo else contextlib.nullcontext()
+    with output, hosts.leaving_together(config.jax_distributed_heartbeat_timeout):
         _require_shared(folder)
         yield
 
@@ -157,14 +162,8 @@ def _connect(place: ProcessInfo, config: HostsConfig, folder: Path) -> None:
             notice(f"Waiting for {awaited}.")
 
         hosts.wait_with_progress(connect, report, min(timeout, hosts.PROGRESS_SECONDS))
-    _keep_stdout_for_results()
-
-
-def _keep_stdout_for_results() -> None:
-    """Silences descriptor 1, on which Gloo reports each connection, and moves `sys.stdout` to a copy of it."""
-    sys.stdout.flush()
-    sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # JAX aborts a process that loses another, with whatever is buffered.
+        sys.stdout.reconfigure(line_buffering=True)
 
 
 def _require_shared(folder: Path) -> None:

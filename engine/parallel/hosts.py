@@ -11,7 +11,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from maxdeck.engine.errors import InputError, JobError, first_line, short_list
@@ -19,7 +19,13 @@ from maxdeck.engine.notices import notice, without_tokens
 
 PROGRESS_SECONDS = 10
 _A_WEEK = 7 * 86400  # A live host may be very slow. The heartbeat detects a dead one.
+_FAILURE_GRACE_SECONDS = 2  # Hosts that are about to meet the same error get to report it as their own.
+_LONGEST_JOB_SECONDS = 3650 * 86400
+_ENDING_KEY = "maxdeck/ending"
 _rounds: Counter[str] = Counter()
+_some_host_failed: Future[object] = Future()
+_latest_collective: Any = None
+_skips_shutdown = False
 
 
 class HostFailedError(JobError):
@@ -53,13 +59,7 @@ def named(numbers: Iterable[int]) -> str:
     return short_list(f"host{number}" for number in numbers)
 
 
-def wait_with_progress(
-    work: Callable[[], object], report: Callable[[], None], seconds: float = PROGRESS_SECONDS
-) -> None:
-    """Runs `work` in a thread, and calls `report` every `seconds` until it ends.
-
-    This is for calls that block outside Python. The main thread can then still handle signals and say why it waits.
-    """
+def _in_a_thread(work: Callable[[], object]) -> Future[object]:
     outcome: Future[object] = Future()
 
     def attempt() -> None:
@@ -69,9 +69,39 @@ def wait_with_progress(
             outcome.set_exception(error)
 
     threading.Thread(target=attempt, name="hosts", daemon=True).start()
+    return outcome
+
+
+def wait_with_progress(
+    work: Callable[[], object], report: Callable[[], None], seconds: float = PROGRESS_SECONDS
+) -> None:
+    """Runs `work` in a thread, and calls `report` every `seconds` until it ends.
+
+    This is for calls that block outside Python. The main thread can then still handle signals and say why it waits.
+    """
+    outcome = _in_a_thread(work)
     while not wait([outcome], seconds).done:
         report()
     outcome.result()
+
+
+def note_collective(result: Any) -> None:
+    """Records the newest array that needs every host's devices. It will never be ready if one of them has failed."""
+    global _latest_collective
+    _latest_collective = result
+
+
+def wait_for_devices(array: Any) -> None:
+    """Waits until an array is ready. It raises instead if another host has failed, and so left its collectives."""
+    if count() == 1 or array.is_ready():
+        array.block_until_ready()
+        return
+    ready = _in_a_thread(array.block_until_ready)
+    wait([ready, _some_host_failed], return_when=FIRST_COMPLETED)
+    if not wait([ready], _FAILURE_GRACE_SECONDS).done:
+        note_collective(array)
+        exchange()  # The host that failed waits there with its reason, which this raises.
+    ready.result()
 
 
 def _gather(message: Any, channel: str, seconds: int = _A_WEEK) -> dict[int, Any]:
@@ -154,17 +184,41 @@ def leaving_together(seconds: int) -> Iterator[None]:
 
     It waits at most `seconds` for them to receive the message, because they may be blocked in a collective.
     """
+    client = _runtime().client
+    listener = _in_a_thread(lambda: _listen_for_failure(client))
     try:
         yield
+        exchange()
     except HostFailedError:
+        _abandon_devices_at_exit(1)
         raise
     except Exception as error:
+        code = 2 if isinstance(error, InputError) else 1
         try:
+            client.key_value_set(_ENDING_KEY, "failed", allow_overwrite=True)
             _gather({"failure": without_tokens(first_line(error))}, "main", seconds)
         except (HostFailedError, RuntimeError):
-            exit_without_barrier(2 if isinstance(error, InputError) else 1)
+            exit_without_barrier(code)
+        _abandon_devices_at_exit(code)
         raise
-    exchange()
+    finally:
+        with contextlib.suppress(RuntimeError):  # No listener may still be waiting when the client shuts down.
+            if not (listener.done() or _skips_shutdown):
+                client.key_value_set(_ENDING_KEY, "finished")
+        wait([listener], _FAILURE_GRACE_SECONDS)
+
+
+def _listen_for_failure(client: Any) -> None:
+    """Waits for the job's end in a single request, so that no step has to ask whether a host has failed."""
+    if client.blocking_key_value_get(_ENDING_KEY, 1000 * _LONGEST_JOB_SECONDS) == "failed":
+        _some_host_failed.set_result(None)
+
+
+def _abandon_devices_at_exit(code: int) -> None:
+    """Makes the process exit right after JAX's shutdown barrier, if its devices wait for a host that has failed."""
+    if not _skips_shutdown and _latest_collective is not None and not _latest_collective.is_ready():
+        atexit.register(_exit_now, code)
+        atexit.register(_runtime().shutdown)
 
 
 def exit_without_barrier(code: int) -> None:
@@ -172,7 +226,15 @@ def exit_without_barrier(code: int) -> None:
 
     This works because the last `atexit` handler to be registered runs first.
     """
-    atexit.register(os._exit, code)
+    global _skips_shutdown
+    _skips_shutdown = True
+    atexit.register(_exit_now, code)
+
+
+def _exit_now(code: int) -> None:
+    with contextlib.suppress(OSError, ValueError):  # Its reader has gone, or it is closed.
+        sys.stdout.flush()
+    os._exit(code)
 
 
 def to_host(array: Any) -> Any:

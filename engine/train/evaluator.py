@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.step import TrainState
 
@@ -35,13 +36,26 @@ class Evaluator:
         self.log.emit("state", state="evaluating")
         started = time.perf_counter()
         totals = None
+        pending = None
         for found in self.evaluate(state):
             if self.is_stopping():
                 return
-            found = jax.tree.map(float, found)
-            totals = found if totals is None else jax.tree.map(operator.add, totals, found)
+            totals = _added(totals, pending)  # It waits for the previous batch, while the devices work on this one.
+            pending = found
+        totals = _added(totals, pending)
         if totals:
             sums, counts, averaged = totals
             self.losses = {done: sum(total / max(counts[term], 1) for term, total in sums.items())}
             means = {name: total / max(count, 1) for name, (total, count) in averaged.items()}
             self.log.emit("eval", step=done, loss=self.losses[done], **means, seconds=time.perf_counter() - started)
+
+
+def _added(totals: Any, found: Any) -> Any:
+    """Fetches a batch's results, and adds them to the totals. Either may be None."""
+    if found is None:
+        return totals
+    for value in jax.tree.leaves(found):
+        if isinstance(value, jax.Array):
+            hosts.wait_for_devices(value)
+    found = jax.tree.map(float, found)
+    return found if totals is None else jax.tree.map(operator.add, totals, found)

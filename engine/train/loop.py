@@ -88,7 +88,7 @@ class Loop:
         if self.evaluator.is_due(done):
             self.evaluate(state, done)
             self.resume_steps()
-        saves = self.requests.poll(done - 1, self.saver.automatic_request())
+        saves = self.requests.poll(done - 1, self.saver.automatic_request(), is_last=done == self.steps)
         if self.saver.is_due(done - 1) or any(not request.is_timed for request in saves):
             if self.saver.config.ranks_by_evaluation:
                 self.evaluate(state, done)

@@ -10,6 +10,7 @@ import jax
 
 from maxdeck.engine.config.schema import RunConfig
 from maxdeck.engine.errors import JobError
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.train.step import Metrics, TrainState
 
@@ -55,7 +56,7 @@ class MetricsLogger:
             return
         (number, metrics, extras) = self._pending
         self._pending = None
-        metrics.values.block_until_ready()
+        hosts.wait_for_devices(metrics.values)
         started = self._clock
         self.restart_clock()
         seconds = self._clock - started

@@ -229,13 +229,17 @@ def test_a_bad_row_on_one_host_stops_all_after_a_save():
 
 FAILING_EVALUATION = """
 from maxdeck.engine.data.dataset import Dataset
+from maxdeck.engine.data.loader.batches import SelectedRows
 from maxdeck.engine.errors import InputError
 
-def failing(self, original=Dataset.evaluation_batches):
-    yield next(original(self))
+def failing(batches):
+    yield next(iter(batches))
     raise InputError("the disk failed")
 
-Dataset.evaluation_batches = failing
+def evaluation_sets(self, part, original=Dataset.evaluation_sets):
+    return [SelectedRows(failing(batches), range(len(part))) for batches in original(self, part)]
+
+Dataset.evaluation_sets = evaluation_sets
 """
 
 

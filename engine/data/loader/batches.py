@@ -6,9 +6,10 @@ one of them.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from maxdeck.engine.config.resolved import BatchedConfig
@@ -74,6 +75,33 @@ class BatchesWithExtras:
 
     def __iter__(self) -> Iterator[BatchWithExtras]:
         return (BatchWithExtras(batch, self._known(batch)) for batch in self._batches)
+
+
+class SelectedRows:
+    """Yields the rows `part` of some whole batches, once. A row beyond a batch's end is empty."""
+
+    def __init__(self, batches: Iterable[Any], part: Sequence[int]) -> None:
+        self._batches = batches
+        self._part = np.array(part)
+
+    def __iter__(self) -> Iterator[Any]:
+        def select(whole: np.ndarray) -> np.ndarray:
+            selected = np.zeros((len(self._part), *whole.shape[1:]), whole.dtype)
+            exists = self._part < len(whole)
+            selected[exists] = whole[self._part[exists]]
+            return selected
+
+        return (jax.tree.map(select, batch) for batch in self._batches)
+
+    def position(self) -> dict[str, Any]:
+        """Returns an empty position, since these batches are never resumed."""
+        return {}
+
+    def restore(self, position: dict[str, Any]) -> None:
+        """Does nothing, since these batches are never resumed."""
+
+    def close(self) -> None:
+        """Does nothing, since it holds no files."""
 
 
 class PackedBatches:

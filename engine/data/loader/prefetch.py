@@ -61,7 +61,10 @@ class Prefetcher:
 
     waits_for = "data_seconds"
 
-    def __init__(self, batches: Batches, layout: Layout, microbatches: int, rows: int = 0) -> None:
+    def __init__(
+        self, batches: Batches, layout: Layout, microbatches: int, rows: int = 0, depth: int = PREFETCHED_BATCHES
+    ) -> None:
+        self._depth = depth
         self._batches = batches
         self._placing = (layout, microbatches, rows)
         self._position = batches.position()
@@ -71,7 +74,13 @@ class Prefetcher:
         self._thread = threading.Thread(target=self._fill, name="prefetch", daemon=True)
 
     def next(self, state: Any) -> Any | None:
-        """Waits for the next batch, or returns None at the end. The first call starts the thread."""
+        """Waits for the next batch, or returns None at the end."""
+        batch, position = self._take() or (None, self._position)
+        self._move_to(position)
+        return batch
+
+    def _take(self) -> tuple[Any, dict[str, Any]] | None:
+        """Waits for a batch and the position after it, or returns None at the end. The first call starts the thread."""
         if self._thread.ident is None:
             self._thread.start()
         if self._ready.empty():
@@ -81,12 +90,12 @@ class Prefetcher:
             self._ready.put(item)  # The end, or the error, stands for later calls too.
             if item:
                 raise item
-            return None
-        batch, position = item
+        return item
+
+    def _move_to(self, position: dict[str, Any]) -> None:
         if position.get("epoch") and not self._position.get("epoch"):
             notice("The data has run out, and repeats from here on. Each step's `epoch` counts from 0.")
         self._position = position
-        return batch
 
     def is_ready(self) -> bool:
         """Returns whether a batch is waiting, and otherwise wakes the thread."""
@@ -119,7 +128,7 @@ class Prefetcher:
                 self._ready.put((to_devices(batch, *self._placing), self._batches.position()))
                 # Polls unless the loop is starved. Waking at each batch taken would seize the interpreter lock
                 # just as the loop is dispatching its step.
-                while self._ready.qsize() >= PREFETCHED_BATCHES and not self._closing:
+                while self._ready.qsize() >= self._depth and not self._closing:
                     self._wake.wait(0.02)
                     self._wake.clear()
                 if self._closing:

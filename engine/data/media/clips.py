@@ -14,7 +14,7 @@ import numpy as np
 from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.video import VideoConfig
 from maxdeck.engine.data.dataset import SYNTHETIC_STEPS, Dataset, asked_length, with_steps
-from maxdeck.engine.data.loader.batches import Batches
+from maxdeck.engine.data.loader.batches import Batches, SelectedRows
 from maxdeck.engine.data.loader.streams import shuffled
 from maxdeck.engine.data.media.video_files import read_frames, video_info
 from maxdeck.engine.data.readers.formats import contents, open_rows
@@ -141,12 +141,16 @@ class ClipDataset(Dataset):
         found = {number: taken(number) for number in numbers if end < 0 or number < end}
         return self._batch(found) if found else None
 
-    def evaluation_batches(self) -> Iterator[Clips]:
-        """Yields the evaluation clips in order, up to `eval_steps` batches."""
-        examples = [*enumerate(self.evaluated_examples)]
-        limit = self.config.run.eval_steps
-        starts = range(0, len(examples), self.rows)[: limit if limit > 0 else None]
-        return (self._batch(dict(examples[start : start + self.rows])) for start in starts)
+    def evaluation_sets(self, part: Sequence[int]) -> list[Batches]:
+        """Returns the rows `part` of the evaluation clips' batches. No other clip is decoded."""
+        examples = self.evaluated_examples
+
+        def batch_from(start: int) -> Clips:
+            numbers = [start + row for row in part if row < self.rows and start + row < len(examples)]
+            return self._batch({number: examples[number] for number in numbers})
+
+        # `_batch` puts this host's clips first.
+        return [SelectedRows(map(batch_from, range(0, len(examples), self.rows)), range(len(part)))]
 
     def _batch(self, examples: dict[int, ClipExample]) -> Clips:
         assert self.tokenizer

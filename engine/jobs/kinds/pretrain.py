@@ -134,14 +134,13 @@ class Pretrain(JobKind):
         """Returns a function that computes the objective on the dataset's evaluation batches."""
         import jax
 
-        from maxdeck.engine.data.loader.distributed import read_together
-        from maxdeck.engine.data.loader.prefetch import to_devices
+        from maxdeck.engine.data.loader.evaluation import evaluation_batches
 
         eval_step = jax.jit(job.trainer.eval_step)
 
         def evaluate(state: TrainState) -> Iterator[Any]:
-            for batch in read_together(job.dataset.evaluation_batches()):
-                yield eval_step(state, frozen, to_devices(batch, job.layout, job.trainer.microbatches))
+            for batch in evaluation_batches(job.dataset, job.layout, job.trainer.microbatches):
+                yield eval_step(state, frozen, batch)
 
         return evaluate
 

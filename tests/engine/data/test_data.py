@@ -100,7 +100,7 @@ def test_every_position_restores_exactly(streams):
 def test_held_out_documents_are_never_trained_on():
     documents = [[n, n + 1] for n in range(100)]
     data = dataset(write_jsonl("data.jsonl", ({"input_ids": ids} for ids in documents)), "eval_interval=5")
-    trained, held_out = pairs_in(data.batches()), pairs_in(data.evaluation_batches())
+    trained, held_out = pairs_in(data.batches()), pairs_in(itertools.islice(data.evaluation_sets(range(4))[0], 9))
     assert len(held_out) == 5 and trained + held_out == pairs_of(documents)
 
 
