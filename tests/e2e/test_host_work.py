@@ -131,6 +131,22 @@ def test_a_host_that_waits_in_a_collective_names_the_one_that_failed(in_each_hos
     assert codes == [1, 1] and f"host{host} failed: planted" in errors[1 - host], errors
 
 
+# Host 1 is always short of data, so it reads a step's loss before host 0 has dispatched the next step.
+STARVED = """
+from maxdeck.engine.data.loader.prefetch import Prefetcher
+
+Prefetcher.is_ready = lambda self: HOST == 0
+"""
+
+
+@pytest.mark.slow
+def test_hosts_that_meet_a_nan_at_different_points_of_a_step_both_exit(in_each_host):
+    in_each_host(STARVED)
+    keys = ["steps=30", "eval_interval=-1", "learning_rate=1e30", "jax_distributed_heartbeat_timeout=1000"]
+    codes, errors = by_hand(keys, keys)
+    assert codes == [1, 1] and all("so the run stopped without saving" in error for error in errors), errors
+
+
 # It writes each evaluation document that is tokenized in the last evaluation, and the thread that did it.
 COUNTING_DOCUMENTS = """
 import threading

@@ -71,6 +71,19 @@ def test_cudnn_agrees_with_the_reference():
     assert_agree(full_attention.cudnn_attention, full_attention.reference_attention, inputs, 0.02)
 
 
+def test_a_host_decodes_only_its_own_evaluation_clips(keys, monkeypatch):
+    data = dataset(keys["dataset_path"], eval_dataset_path=keys["dataset_path"], eval_interval=1, steps=1)
+    whole = list(data.evaluation_sets(range(4))[0])
+    decoded = []
+    monkeypatch.setattr(
+        "maxdeck.engine.data.media.clips.read_clip", lambda path, video: decoded.append(path) or read_clip(path, video)
+    )
+    own = list(data.evaluation_sets([1, 3, 4])[0])  # Row 4 is padding.
+    assert [batch.weights.tolist() for batch in own] == [[1, 1, 0], [1, 1, 0], [1, 0, 0]] and len(decoded) == 5
+    for part, batch in zip(own, whole, strict=True):
+        np.testing.assert_equal([x[:2] for x in part], [x[[1, 3]] for x in batch])
+
+
 def test_blockwise_attention_never_holds_all_the_scores():
     row = jax.ShapeDtypeStruct((1, 32760, 1, 16), jnp.float32)
     gradient = jax.jit(jax.grad(lambda *qkv: full_attention.blockwise_attention(*qkv).sum(), (0, 1, 2)))
