@@ -30,7 +30,7 @@ FITTED = [
     "llama3.1-70b v5p-128 1x8192",
     "deepseek3-671b v5p-1024 1x4096",
     "qwen3-0.6b v5e-8 1x2048 remat_policy=none",
-    "mixtral-8x7b v5p-64 2x4096 ici_expert_parallelism=4",
+    "mixtral-8x7b v5p-64 2x4096 ici_expert_parallelism=4 ragged_buffer_factor=-1",
     "qwen3-4b v5e-16 2x2048 ici_tensor_sequence_parallelism=4 remat_policy=minimal_with_context",
     "llama2-7b v5e-32 2x2048 ici_pipeline_parallelism=4 num_pipeline_microbatches=8",
     f"llama2-7b v5e-16 4x2048 {INPUT} optimizer_memory_host_offload=true",
@@ -80,7 +80,7 @@ QUESTIONS = [
     "llama3.1-70b v6e-64 2x4096",
     "qwen3-8b v5e-32 4x2048",
     "gemma3-4b v5e-8 2x4096",
-    "mixtral-8x7b v5p-32 8x4096",
+    "mixtral-8x7b v5p-32 8x4096 ragged_buffer_factor=-1",
     "qwen3-30b-a3b v6e-32 2x4096",
     "gemma2-27b v4-64 2x4096",
     "llama2-70b tpu7x-32 4x4096",
@@ -117,14 +117,14 @@ def planned(case):
 def choice_and_rejection(question):
     given, hardware = planned(question)
     first = rank(ModelOutline(manifest_of(given.config)), given.config, hardware)[0]
-    (model, name, batch), steps = question.split(), first.config.batch.gradient_accumulation_steps
+    (model, name, batch, *fixed), steps = question.split(), first.config.batch.gradient_accumulation_steps
     (rows, length), open_keys = batch.split("x"), (*POLICIES[0], "gradient_accumulation_steps", "per_device_batch_size")
     mesh = [word for word in overrides(first, given.config) if not word.startswith((*open_keys, "dcn", "ici_fsdp"))]
 
     def case(policy, steps):
         keys = [f"{key}={str(value).lower()}" for key, value in policy.items()]
         keys += [f"gradient_accumulation_steps={steps}"] * (steps > 1)
-        return " ".join([model, name, f"{int(rows) / steps:g}x{length}", *mesh, *keys])
+        return " ".join([model, name, f"{int(rows) / steps:g}x{length}", *fixed, *mesh, *keys])
 
     chosen = next(x for x in POLICIES if x.items() <= first.config.flat().items())
     others = {each: planned(each)[0] for each in (case(x, n) for x in POLICIES for n in divisors(int(rows)))}

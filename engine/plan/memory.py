@@ -20,7 +20,8 @@ _IN_TRANSIT = 0.15  # Of an offloaded optimizer's state.
 _BYTES_A_LOGIT = 4
 
 # Read from the GPU compiler's buffer assignments for the fitted cases of benchmarks/planning.py.
-_RELAID_FOR_GATHERING = 0.35  # Of scanned weights under FSDP. XLA keeps a transposed copy of some of them.
+_TRANSPOSED_TO_GATHER = 0.35  # Of scanned dense weights under FSDP, of which XLA keeps a transposed copy.
+_EXPERT_TRANSPOSES = 1.4  # Further copies of the current layer's experts, in the layouts that their kernel takes.
 _RECOMPUTED_AHEAD = 0.7  # Of a pattern's other layers. The scheduler recomputes them while it waits for collectives.
 
 
@@ -152,24 +153,31 @@ def _peaks_on_gpu(division: DeviceShare, config: BatchedConfig, chip: Chip) -> I
     is_fused = config.kind.is_next_token
     logit_bytes = 4 + (size if is_fused else 4)
     summed = 0 if is_fused else table_gradient * size / 4
+    # On several GPUs, the loop is double-buffered, and a second gradient of the table follows the float32 logits.
+    is_double_buffered = is_fused and math.prod(division.sharding.sizes.values()) > 1
+    second = max(0, table_gradient - 4 * chunk * division.vocab_rows) if is_double_buffered else 0
     yield MemoryEstimate(
         weights + (0 if is_stored_for_use else size * table),
         optimizer,
-        accumulated + table_gradient + summed,
+        accumulated + table_gradient + summed + second,
         kept,
         chunk * division.vocab_rows * logit_bytes + tokens * width * 3 * size,
     )
 
     layers = division.parts[1:]
     busiest = max(layers, key=lambda x: x.activations * division.passes(x, tokens)[1] + x.gathered)
-    at_once = 1 + _RECOMPUTED_AHEAD * (division.outline.period - 1) if is_scanned else 1
+    period = division.outline.period if is_scanned else 1
+    at_once = 1 + _RECOMPUTED_AHEAD * (period - 1)
     # Sequence parallelism gathers the input of both branches, and scatters their output.
     whole_rows = 4 * width * (division.sharding.ways("residual") > division.sharding.ways("length"))
-    live = size * (at_once * busiest.activations + whole_rows) * division.passes(busiest, tokens)[1]
+    # Expert parallelism has a buffer to send and one to receive, in both directions.
+    is_exchanged = busiest.routed and division.sharding.ways("expert") > 1
+    exchanged = 4 * width * busiest.routed * division.buffer_factor(busiest.routed) if is_exchanged else 0
+    live = size * (at_once * busiest.activations + whole_rows + exchanged) * division.passes(busiest, tokens)[1]
     piped = sum(part.layers * part.stored for part in layers if part.is_pipelined)
     gradients = accumulated + 4 * updated * (1 + piped / stored)
     yield MemoryEstimate(
-        weights + size * _WEIGHT_COPIES * busiest.gathered,
+        weights + size * (_WEIGHT_COPIES * period * busiest.gathered + _EXPERT_TRANSPOSES * busiest.gathered_experts),
         optimizer,
         gradients if is_scanned else accumulated,  # Unrolled, gradients take the place of freed activations.
         kept + live,
@@ -195,7 +203,10 @@ def _gpu_weight_copies(division: DeviceShare, config: BatchedConfig) -> float:
         copies += size * sum(x.layers * x.gathered for x in layers)  # Each matmul saves its cast and gathered weights.
     if is_sharded and scans_layers(config, "gpu", division):
         each = min(stored_bytes(config), division.weight_bytes)
-        copies += _RELAID_FOR_GATHERING * each * sum(x.layers * x.stored for x in layers)
+        dense = sum(x.layers * (x.stored - x.stored_experts) for x in layers)
+        # An all-gather joins the leading axis, which for experts is never the sharded one. So all are transposed.
+        experts = sum(x.layers * x.stored_experts for x in layers if x.gathered_experts > x.stored_experts)
+        copies += each * (_TRANSPOSED_TO_GATHER * dense + experts)
     if is_sharded and config.batch.gradient_accumulation_steps > 1:
         # XLA moves the gathered embedding table, and the zeros of its gradient, out of the loop over microbatches.
         copies += 2 * stored_bytes(config) * division.vocab_rows * division.outline.table.shape[1]

@@ -25,6 +25,8 @@ from maxdeck.engine.plan.trainable import (
     trained_by_role,
 )
 
+_USUAL_BUFFER_FACTOR = 1.25  # The largest of the grouped matmul kernels' defaults.
+
 
 @dataclass(frozen=True)
 class LayerShare:
@@ -33,6 +35,7 @@ class LayerShare:
     layers: int  # How many such layers the device has a share of.
     is_pipelined: bool
     stored: float  # Weights at rest.
+    stored_experts: float
     gathered: float  # Weights while in use.
     gathered_experts: float
     activations: float  # What the backward pass needs.
@@ -161,6 +164,7 @@ class DeviceShare:
         self.outline = outline
         self.sharding = sharding
         self.length = config.data.max_target_length
+        self._asked_buffer_factor = config.kernels.ragged_buffer_factor or _USUAL_BUFFER_FACTOR
         self.ulysses_axes = ulysses_mesh_axes(sharding.in_use["length"], config.parallel.context_parallel_strategy)
         require_even(sharding, sharding.in_use["residual"], self.length, "tokens of a row")
         head_axes = sharding.in_use["heads"] + ulysses_mesh_axes(sharding.in_use["length"])
@@ -188,11 +192,13 @@ class DeviceShare:
 
     def _part(self, count: int, is_pipelined: bool, group: LayerGroup) -> LayerShare:
         sharding = self.staged if is_pipelined else self.sharding
-        stored = 0.0
+        stored = [0.0, 0.0]
         gathered = [0.0, 0.0]
         costs = group.costs
         for (shape, axes), repeats in group.tensors.items():
-            stored += repeats * math.prod(shape) / sharding.size(sum(sharding.stored(shape, axes), ()))
+            stored[axes[0] == "expert"] += (
+                repeats * math.prod(shape) / sharding.size(sum(sharding.stored(shape, axes), ()))
+            )
             gathered[axes[0] == "expert"] += (
                 repeats * math.prod(shape) / sharding.size(sum(sharding.used(shape, axes), ()))
             )
@@ -202,23 +208,24 @@ class DeviceShare:
         flops = defaultdict[str, float](float)
         for cost in costs:
             ways = tensor if cost.is_wide else sharding.ways("residual") / sharding.ways("length")
-            share = cost.count / ways * (self._buffer_factor(cost.routed) if cost.routed else 1)
+            share = cost.count / ways * (self.buffer_factor(cost.routed) if cost.routed else 1)
             activations += cost.saved_activations * share
             named[cost.name] += cost.named * share
             flops[cost.name] += cost.count * cost.flops / tensor
         attention = sum(cost.forward_flops(self.length) - cost.count * cost.flops for cost in costs) / tensor
         in_experts = sum(cost.count * cost.flops for cost in costs if cost.routed) / tensor
-        weights = (stored, sum(gathered), gathered[True])
+        weights = (sum(stored), stored[True], sum(gathered), gathered[True])
         routed = max((cost.routed for cost in costs), default=0)
         return LayerShare(count, is_pipelined, *weights, activations, named, flops, attention, in_experts, routed)
 
-    def _buffer_factor(self, chosen: int) -> float:
+    def buffer_factor(self, chosen: int) -> float:
         """Returns how many times larger the experts' buffers are than their usual contents.
 
         See `parallel.expert_parallel`.
         """
         shards = self.sharding.ways("expert")
-        return shards * min(chosen, self.outline.experts // shards) / chosen
+        worst = shards * min(chosen, self.outline.experts // shards) / chosen
+        return worst if self._asked_buffer_factor < 0 else min(worst, self._asked_buffer_factor)
 
     def tokens(self, config: BatchedConfig) -> float:
         """Returns a device's tokens in one microbatch, including padding rows."""
