@@ -2,9 +2,9 @@
 
     python benchmarks/beside_trl.py [sft] [grpo] [grpo-cut] --peer-python with-trl/bin/python
 
-Both train all of a real model in float32, with AdamW and clipping, on the same rows, and each round has its own
-seed. Time is the wall clock between the ends of steps, after a warm-up. TRL runs with each of its settings in the first
-round, and its best counts.
+Both train all of a real model with float32 weights, AdamW and clipping, on the same rows, and each round has its own
+seed. Time is the wall clock between the ends of steps, after a warm-up. maxdeck has its default dtype. In the first
+round, TRL runs with each of its settings and dtypes, compiled and not, and its best counts.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from throughput import KEEPING, PROGRAM, output_of
+from throughput import CPU_DTYPES, KEEPING, PROGRAM, output_of
 
 MODEL, WARM_UP_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1
 ROWS, LENGTH, PROMPTS, GENERATIONS = 2, 512, 2, 8
@@ -87,7 +87,7 @@ def by_maxdeck(job, steps, keys, seed):
         Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows_of(job)))
         Path(folder, "rewards.py").write_text(inspect.getsource(vowels))
         shared = f"load_parameters_path={MODEL} dataset_path=rows.jsonl steps={steps} learning_rate=1e-6 run_name=a"
-        words = f"{OURS[job]} {shared} hardware=cpu dtype=float32 eval_interval=-1 enable_checkpointing=false"
+        words = f"{OURS[job]} {shared} hardware=cpu eval_interval=-1 enable_checkpointing=false"
         words += f" init_weights_seed={seed} data_shuffle_seed={seed} enable_data_shuffling={job == 'sft'}"
         output_of([*PROGRAM, *words.split(), *keys], cwd=folder)
         events = [
@@ -108,7 +108,7 @@ def in_trl(job, steps, options):
                 found.append((time.time(), new, logs.get("completions/mean_length", 0)))
 
     found, data = [], datasets.Dataset.from_list(json.load(sys.stdin))
-    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
+    plain = {"use_cpu": True, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
     plain |= {"max_steps": steps, "learning_rate": 1e-6, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
     with tempfile.TemporaryDirectory() as folder:
         if job == "sft":
@@ -133,9 +133,9 @@ def compare(job, args):
     runs = {"maxdeck": partial(by_maxdeck, job, steps, args.key)}
     settings = SFT_SETTINGS if job == "sft" else GRPO_SETTINGS
     settings = {name: settings[name] for name in args.setting if name in settings} or settings
-    runs |= {
-        f"TRL, {name}": partial(by_trl, args.peer_python, job, steps, options) for name, options in settings.items()
-    }
+    for (name, options), dtype, mode in itertools.product(settings.items(), CPU_DTYPES, ("eager", "torch.compile")):
+        options = options | {"bf16": dtype == "bfloat16", "torch_compile": mode != "eager"}
+        runs[f"TRL, {name}, {dtype}, {mode}"] = partial(by_trl, args.peer_python, job, steps, options)
     speeds = {who: [] for who in runs}
     for seed in range(args.rounds):
         for who, run in runs.items():

@@ -8,6 +8,7 @@ includes reading the prompts, and only the tokens that were asked for count. A p
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -23,6 +24,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+
+from throughput import CPU_DTYPES
 
 LENGTH = 512
 
@@ -93,20 +96,29 @@ def torch_model(options, device):
 
 def transformers(options, _):
     import torch
+    from transformers import CompileConfig
 
-    model = torch_model(options, options.device)
-    model.generation_config.eos_token_id = None
+    compiling = CompileConfig(mode="reduce-overhead" if options.device != "cpu" else "default")
+    compiling._compile_all_devices = True
+    static = {"cache_implementation": "static", "max_cache_len": LENGTH, "compile_config": compiling}
 
-    def generate(size, order, requests):
-        answers, ranked = {}, sorted(range(len(requests)), key=lambda n: order(requests[n]))
+    def generate(model, size, mode, requests):
+        answers, ranked = {}, sorted(range(len(requests)), key=lambda n: requests[n][1])
         for group in (ranked[first : first + size] for first in range(0, len(ranked), size)):
             width, new = max(len(requests[n][0]) for n in group), max(requests[n][1] for n in group)
             ids = torch.tensor([[0] * (width - len(requests[n][0])) + requests[n][0] for n in group]).to(options.device)
-            rows = model.generate(ids, attention_mask=ids > 0, max_new_tokens=new, do_sample=False, pad_token_id=0)
+            plain = {"attention_mask": ids > 0, "max_new_tokens": new, "do_sample": False, "pad_token_id": 0}
+            rows = model.generate(ids, **plain, **(static if mode == "torch.compile" else {}))
             answers |= {n: row[width : width + requests[n][1]].tolist() for n, row in zip(group, rows, strict=True)}
         return [answers[n] for n in range(len(requests))]
 
-    return {f"batches of {size}": partial(generate, size, lambda request: request[1]) for size in (32, 16, 8)}
+    settings = {}
+    for dtype in CPU_DTYPES if options.device == "cpu" else ["bfloat16"]:
+        model = torch_model(options, options.device).to(getattr(torch, dtype))
+        model.generation_config.eos_token_id = None
+        for size, mode in itertools.product((32, 16, 8), ("eager", "torch.compile")):
+            settings[f"{dtype}, {mode}, batches of {size}"] = partial(generate, model, size, mode)
+    return settings
 
 
 def llama_cpp(options, stack):
@@ -162,7 +174,8 @@ def be_engine(options):
             requests, timed = loads()[name], []
             for setting, run in settings.items():
                 if name not in warm:
-                    run(requests if options.engine == "maxdeck" else [(ids, 4) for ids, _ in requests[:8]])
+                    compiles = options.engine == "maxdeck" or "torch.compile" in setting
+                    run(requests if compiles else [(ids, 4) for ids, _ in requests[:8]])
                 began, answers = time.perf_counter(), run(requests)
                 timed.append((time.perf_counter() - began, setting, answers))
             warm.add(name)
@@ -170,7 +183,7 @@ def be_engine(options):
 
 
 def compare(options):
-    command, results = [sys.executable, "-P", __file__, *sys.argv[1:], "--engine"], {}
+    command, results = [sys.executable, __file__, *sys.argv[1:], "--engine"], {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     has_llama_cpp = has_weights(options) and shutil.which("llama-server")
     names = [name for name in options.engines if name != "llama.cpp" or has_llama_cpp]

@@ -1,14 +1,17 @@
 """Training speed: `maxdeck train` beside its peers, on the same shapes, in alternating rounds.
 
     python benchmarks/throughput.py cpu --maxtext-python peer/bin/python
-    python benchmarks/throughput.py gpu      # against torch.compile; and FP8 and packed rows against our own
+    python benchmarks/throughput.py gpu              # against torch.compile; and FP8 and packed rows against our own
+    python benchmarks/throughput.py gpu --rehearse   # the same commands, on a CPU and with tiny shapes
 
-All use float32 master weights, AdamW and clipping. Each run is a process of its own, and compiles from nothing. A
-peer runs with each of its settings, and its best counts.
+All use float32 master weights, AdamW and clipping. Each run is a process of its own, and compiles from nothing.
+maxdeck has its default settings. A peer runs with each of its dtypes and settings, and its best counts.
 """
 
 import argparse
+import itertools
 import json
+import math
 import os
 import re
 import statistics
@@ -22,8 +25,10 @@ from typing import NamedTuple
 
 WARM_UP_STEPS = 3
 PROGRAM = [sys.executable, "-P", "-m", "maxdeck"]
-BATCHES = {"cpu": (8, 256), "gpu": (4, 4096)}
-DTYPES = {"cpu": "float32", "gpu": "bfloat16"}
+BATCHES = {"cpu": (8, 256), "gpu": (4, 4096), "rehearsal": (2, 128)}
+# Without these instructions a processor emulates bfloat16, many times more slowly than it computes float32.
+HAS_BFLOAT16 = bool({"avx512_bf16", "amx_bf16", "bf16"} & {*Path("/proc/cpuinfo").read_text().split()})
+CPU_DTYPES = ["float32", *["bfloat16"] * HAS_BFLOAT16]
 # maxdeck has glibc keep freed memory, and the peers gain as much from that.
 KEEPING = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
@@ -75,24 +80,26 @@ def output_of(command, **options):
 def train(folder, hardware, config, steps, keys):
     """The events of a real run."""
     rows, length = BATCHES[hardware]
-    job = {"architecture": config, "global_batch_size": rows, "max_target_length": length, "hardware": hardware}
-    job |= {"dtype": DTYPES[hardware], "dataset_type": "synthetic", "steps": steps, "enable_checkpointing": False}
+    job = {"architecture": config, "global_batch_size": rows, "max_target_length": length}
+    job |= {"hardware": "cpu", "dtype": "bfloat16"} if hardware == "rehearsal" else {"hardware": hardware}
+    job |= {"dataset_type": "synthetic", "steps": steps, "enable_checkpointing": False}
     Path(folder, "job.yml").write_text(json.dumps(job | {"run_name": "bench", "jax_cache_dir": f"{folder}/cache"}))
     output_of([*PROGRAM, "train", "job.yml", *keys], cwd=folder)
     logs = sorted(Path(folder, "runs/bench/events/host0").glob("*.jsonl"))
     return [json.loads(line) for log in logs for line in log.read_text().splitlines()]
 
 
-def documents(folder, tokens):
+def documents(folder, tokens, vocabulary):
     """Keys for data in which each document fills that many places of a row."""
-    rows = ({"text": [(n + 7 * at) % 32000 for at in range(tokens + 1)]} for n in range(2**19 // tokens))
+    rows = ({"text": [(n + 7 * at) % vocabulary for at in range(tokens + 1)]} for n in range(2**19 // tokens))
     Path(folder, "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return ["dataset_type=grain", "dataset_path=ids.jsonl"]
 
 
 def by_maxdeck(hardware, config, steps, keys=(), document_tokens=None):
     with tempfile.TemporaryDirectory() as folder:
-        keys, started = [*keys, *(documents(folder, document_tokens) if document_tokens else ())], time.time()
+        data = documents(folder, document_tokens, config["vocab_size"]) if document_tokens else ()
+        keys, started = [*keys, *data], time.time()
         events = train(folder, hardware, config, WARM_UP_STEPS + steps, keys)
     logged = [event for event in events if event["type"] == "step"]
     sampled = [event for event in events if event["time"] > logged[0]["time"]]  # None, if the run is short.
@@ -101,12 +108,12 @@ def by_maxdeck(hardware, config, steps, keys=(), document_tokens=None):
     return Timing(seconds, logged[0]["time"] - started, max(peaks, default=None) or None)
 
 
-def in_transformers(hardware, config, steps, options):
+def in_transformers(hardware, config, steps, dtype, is_compiled, options):
     import torch
     import transformers
 
     is_gpu, device = hardware == "gpu", "cuda" if hardware == "gpu" else "cpu"
-    if is_gpu:  # Under torch.compile, "sdpa" is given a mask, which rules out the fast kernels. This name has none.
+    if is_compiled:  # There "sdpa" is given a mask, which rules out the fast kernels. This name has none.
         transformers.AttentionInterface.register("causal", transformers.AttentionInterface()["sdpa"])
         options |= {"attn_implementation": "causal"}
     with torch.device(device):
@@ -114,10 +121,10 @@ def in_transformers(hardware, config, steps, options):
         config = transformers.AutoConfig.for_model(**config, use_cache=False)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    forward, seconds = torch.compile(model) if is_gpu else model, []
+    forward, seconds = torch.compile(model) if is_compiled else model, []
     for _ in range(WARM_UP_STEPS + steps):
         started = time.perf_counter()
-        with torch.autocast(device, torch.bfloat16, enabled=is_gpu):
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
             loss = forward(input_ids=ids, labels=ids).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -130,8 +137,8 @@ def in_transformers(hardware, config, steps, options):
     return Timing(statistics.median(seconds[WARM_UP_STEPS:]), None, peak)
 
 
-def by_transformers(python, hardware, config, steps, **options):
-    command = [python, __file__, hardware, "--as-peer", json.dumps([config, steps, options])]
+def by_transformers(python, hardware, config, steps, *settings):
+    command = [python, __file__, "cpu", "--as-peer", json.dumps([hardware, config, steps, *settings])]
     printed = output_of(command, env=os.environ | (KEEPING if hardware == "cpu" else {}))
     return Timing(*json.loads(printed.splitlines()[-1]))
 
@@ -149,7 +156,7 @@ def by_maxtext(python, keys, steps):
     alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
     plain = "skip_jax_distributed_system=true enable_goodput_recording=false monitor_goodput=false log_config=false"
     plain += " enable_checkpointing=false enable_tensorboard=false enable_dropout=false packing=false run_name=peer"
-    plain += " dataset_type=synthetic remat_policy=none attention=dot_product dtype=float32 megablox=false"
+    plain += " dataset_type=synthetic remat_policy=none attention=dot_product megablox=false"
     with tempfile.TemporaryDirectory() as folder:
         job = "per_device_batch_size={} max_target_length={}".format(*BATCHES["cpu"]).split()
         job += [f"steps={WARM_UP_STEPS + steps}", f"base_output_directory={folder}", f"jax_cache_dir={folder}/cache"]
@@ -166,34 +173,55 @@ def by_maxtext(python, keys, steps):
     return Timing(statistics.median(float(found[1]) for _, found in logged[WARM_UP_STEPS:]), logged[0][0] - started)
 
 
+def shrunk(config):
+    """The same architecture, small enough for a rehearsal."""
+    most = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 512, "head_dim": 8}
+    most |= {"num_experts": 16, "moe_intermediate_size": 32}
+    return config | {name: size for name, size in most.items() if name in config}
+
+
 def contestants(name, args):
     """Ours is the first."""
-    config = SHAPES[args.hardware][name]
-    ours = partial(by_maxdeck, args.hardware, config, args.steps, keys=args.overrides)
+    config, hardware = SHAPES[args.hardware][name], args.hardware
+    if args.rehearse:
+        config, hardware = shrunk(config), "rehearsal"
+    ours, length = partial(by_maxdeck, hardware, config, args.steps, keys=args.overrides), BATCHES[hardware][1]
     if name == "fp8":
         return {"maxdeck, fp8": partial(ours, keys=[*args.overrides, "quantization=fp8"]), "maxdeck, bfloat16": ours}
     if name == "packed":
-        return {f"maxdeck, documents of {n}": partial(ours, document_tokens=n) for n in (512, BATCHES["gpu"][1])}
-    theirs = partial(by_transformers, args.peer_python, args.hardware, config, args.steps)
-    found, has_experts = {"maxdeck": ours}, "num_experts" in config
-    for form in ["grouped_mm", *["eager"] * (args.hardware == "cpu")] if has_experts else ():
-        found[f"transformers, {form} experts"] = partial(theirs, experts_implementation=form)
-    found |= {} if has_experts else {"transformers": theirs}
+        return {f"maxdeck, documents of {n}": partial(ours, document_tokens=n) for n in (length // 8, length)}
+    found, is_cpu = {"maxdeck": ours}, hardware == "cpu"
+    forms = ["grouped_mm", *["eager"] * is_cpu] if "num_experts" in config else [None]
+    modes = itertools.product(CPU_DTYPES, (False, True)) if is_cpu else [("bfloat16", True)]
+    for (dtype, is_compiled), form in itertools.product(modes, forms):
+        who = f"transformers, {dtype}, {'torch.compile' if is_compiled else 'eager'}" + f", {form} experts" * bool(form)
+        settings = dtype, is_compiled, {"experts_implementation": form} if form else {}
+        found[who] = partial(by_transformers, args.peer_python, hardware, config, args.steps, *settings)
     if args.maxtext_python:
         # Far slower on a CPU: its sparse_matmul, 5 times with 64 experts; its scan over the delta rule, 30 times.
         keys = [*maxtext_keys(config), "sparse_matmul=false"]
-        for scan in ["scan_layers=false", *["scan_layers=true"] * (name != "delta")]:
-            found[f"MaxText, {scan}"] = partial(by_maxtext, args.maxtext_python, [*keys, scan], args.steps)
+        for dtype, scan in itertools.product(CPU_DTYPES, ["false", *["true"] * (name != "delta")]):
+            settings = [*keys, f"dtype={dtype}", f"scan_layers={scan}"]
+            found[f"MaxText, {dtype}, scan_layers={scan}"] = partial(
+                by_maxtext, args.maxtext_python, settings, args.steps
+            )
     return found
 
 
 def compare(name, args):
     """After the first round, a peer goes on only with its best setting."""
-    runs, tokens = contestants(name, args), BATCHES[args.hardware][0] * BATCHES[args.hardware][1]
+    runs, tokens = contestants(name, args), math.prod(BATCHES["rehearsal" if args.rehearse else args.hardware])
     timings = {who: [] for who in runs}
     for _ in range(args.rounds):
         for who, run in runs.items():
-            timings[who].append(run())
+            try:
+                timings[who].append(run())
+            except SystemExit as failure:  # One of a peer's settings may not support this model.
+                if sum(other.startswith(who.split(",")[0]) for other in runs) < 2 or who.startswith("maxdeck"):
+                    raise
+                print(f"  {name}, {who} failed: {str(failure).strip().splitlines()[-1]}", file=sys.stderr)
+                timings[who].append(Timing(math.inf))
+                continue
             print(f"  {name}, {who}: {tokens / timings[who][-1].step_seconds:,.0f} tokens/s", file=sys.stderr)
         best = {who.split(",")[0]: who for who in sorted(runs, key=lambda who: -timings[who][0].step_seconds)}
         runs = {who: run for who, run in runs.items() if who in best.values() or who.startswith("maxdeck")}
@@ -213,6 +241,7 @@ def main():
     parser.add_argument("hardware", choices=SHAPES)
     parser.add_argument("overrides", nargs="*", help="key=value for maxdeck")
     parser.add_argument("--shape", action="append", choices=sorted({*SHAPES["cpu"], *SHAPES["gpu"]}), help="else all")
+    parser.add_argument("--rehearse", action="store_true", help="run the GPU's comparisons on a CPU, with tiny shapes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="else 10 on a CPU, and 100 on a GPU")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch, if this one does not")
@@ -220,7 +249,7 @@ def main():
     parser.add_argument("--as-peer", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_peer:
-        print(json.dumps(in_transformers(args.hardware, *args.as_peer)))
+        print(json.dumps(in_transformers(*args.as_peer)))
         return
     args.steps = args.steps or {"cpu": 10, "gpu": 100}[args.hardware]
     for name in args.shape or SHAPES[args.hardware]:

@@ -1,4 +1,5 @@
 import os
+import platform
 import sys
 import tempfile
 from importlib.metadata import version
@@ -17,6 +18,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # Tests of real weights lift this for their 
 os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600 --xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # Its older code generator compiles three times as fast.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+if platform.machine() == "x86_64":  # The default dtype would otherwise depend on the processor.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_max_isa=AVX2"
 _compiled = tempfile.TemporaryDirectory(prefix="maxdeck-tests-")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
 os.environ["XDG_CACHE_HOME"] = _compiled.name

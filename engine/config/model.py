@@ -101,7 +101,8 @@ class ComputeConfig(Section):
 
     dtype: Dtype | None = key(
         None,
-        "The dtype of activations and matmuls. Auto: bfloat16 on accelerators; on a CPU, whichever is faster.",
+        "The dtype of activations and matmuls. Auto: bfloat16 on accelerators, and on a CPU with AVX512-BF16 "
+        "from JAX 0.12; else float32.",
         Tag.RESULT,
         Tag.KEPT,
         Tag.MEASURED,

@@ -48,8 +48,9 @@ def _joined(function: Callable[..., Any]) -> Callable[..., Array]:
 
 
 def _on_local_devices(build: Build, function: Callable[..., Array], in_specs: Any, out_spec: Any) -> Any:
-    """Runs a collective on two of this host's devices, so that a host that has cached its check is not waited for."""
-    mesh = Mesh(build.layout.mesh.local_devices[:2], _AXES)
+    """Runs a collective on this host's devices only, so that a host that has cached its check is not waited for."""
+    devices = build.layout.mesh.local_devices
+    mesh = Mesh(devices[: 1 << len(devices).bit_length() - 1], _AXES)  # A power of two divides the trial's tokens.
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_spec, check_vma=False)
 
 
@@ -99,8 +100,9 @@ def _experts(build: Build, projection: str, inputs: int, outputs: int) -> Iterat
 
 def _exchange(build: Build, width: int) -> Iterator[Trial]:
     def exchanged(exchange: Callable[..., Array], rows: Array) -> Array:
-        counts = 100 * jnp.arange(jax.lax.axis_size(_AXES)) + 50 * jax.lax.axis_index(_AXES) + 3
-        is_used = jnp.arange(len(rows) // len(counts)) < counts[:, None]
+        shards = jax.lax.axis_size(_AXES)
+        counts = (37 * jnp.arange(shards) + 11 * jax.lax.axis_index(_AXES) + 3) % (len(rows) // shards)
+        is_used = jnp.arange(len(rows) // shards) < counts[:, None]
         rows = jnp.where(is_used.reshape(-1, 1), rows, 0)
         return exchange(rows, counts, expert_parallel.all_to_all(counts, _AXES), _AXES)
 
@@ -108,7 +110,7 @@ def _exchange(build: Build, width: int) -> Iterator[Trial]:
         by_row = PartitionSpec(_AXES)
         kernels = registry.exchange_kernel(build), expert_parallel.padded_exchange
         fast, reference = (_on_local_devices(build, partial(exchanged, each), by_row, by_row) for each in kernels)
-        yield Trial(fast, reference, _normal(build.dtype, (1024, width)))
+        yield Trial(fast, reference, _normal(build.dtype, (8192, width)))
 
 
 def _delta_rule(build: Build, key_dim: int, value_dim: int) -> Iterator[Trial]:

@@ -1,12 +1,12 @@
 # Every fast path beside its reference: `maxdeck bench --check`, on six cut-down models and six meshes.
 #
 #   maxdeck suite run kernels --hardware v6e-8    on this host's chips; add ways=1 if there is only one
-#   maxdeck suite run kernels                     on simulated devices, with most of the TPU's kernels interpreted
+#   maxdeck suite run kernels                     on simulated devices, with the TPU's kernels interpreted
 time_limit: 15m
 
 variables:
   ways: 2
-  host: simulate_devices=${ways} attention=splash dtype=bfloat16
+  host: simulate_devices=${ways} attention=splash expert_kernel=megablox dtype=bfloat16
   rows: max_target_length=512 global_batch_size=2
   check: bench --check ${host} ${rows} base_emb_dim=256 base_mlp_dim=512 vocab_size=2048 base_num_query_heads=4
   two_layers: base_num_decoder_layers=2

@@ -148,6 +148,28 @@ def test_cudnn_attention(is_packed, max_segments, window):
     assert_agree(fast, partial(reference_attention, **options), inputs, tolerance=0.03)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_cudnn_attention_under_vmap():
+    inputs, options = attention_case(384, True, None, jnp.bfloat16, dim=64)
+    segments = options.pop("segments")[None]
+
+    def mapped(kernel):
+        return lambda *x: jax.vmap(partial(kernel, **options))(*(each[None] for each in x), segments)
+
+    fast = partial(cudnn_attention, max_segments=4, is_mapped=True)
+    assert_agree(mapped(fast), mapped(reference_attention), inputs, tolerance=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_cudnn_attention_at_latent_attentions_sizes(is_packed):
+    (q, k, v), options = attention_case(384, is_packed, None, jnp.bfloat16, dim=192)
+    fast = partial(cudnn_attention, max_segments=4, **options | {"scale": 0.1})
+    assert_agree(fast, partial(reference_attention, **options | {"scale": 0.1}), [q, k, v[..., :128]], tolerance=0.03)
+
+
 def test_cudnn_spans_cover_every_token():
     lengths, offsets = segment_spans(jnp.int32([[1, 1, 2, 3, 3, 0], [1] * 6, [0] * 6]), max_segments=3)
     assert lengths.tolist() == [[2, 1, 2, 1], [6, -1, -1, -1], [6, -1, -1, -1]]

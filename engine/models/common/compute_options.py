@@ -1,13 +1,13 @@
 """Turns the compute keys into a `Build` for the available devices, for training and for inference."""
 
-import time
+import os
+import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import psutil
 from flax import nnx
 
@@ -23,25 +23,15 @@ BLOCK_SIZES = ("attention_block", "expert_tile", "loss_chunk_tokens")
 
 
 def cpu_prefers_bfloat16() -> bool:
-    """Returns whether this CPU multiplies matrices at least twice as fast in bfloat16 as in float32.
+    """Returns whether a training step on this CPU is faster in bfloat16 than in float32.
 
-    That needs matrix units (AMX, or Arm's), and XLA does not use all of those, so this times a matmul.
+    That needs AVX-512's bfloat16 instructions, as on Zen 4 or Sapphire Rapids and later. JAX 0.10 gains nothing from
+    them, and JAX 0.12 about a fifth.
     """
     info = Path("/proc/cpuinfo")
-    if not info.exists() or not {"amx_bf16", "bf16"} & set(info.read_text().split()):
-        return False
-
-    def seconds(dtype: str) -> float:
-        x = jnp.ones((1024, 1024), dtype)
-        multiply = jax.jit(jnp.matmul)
-        times = []
-        for _ in range(5):
-            started = time.perf_counter()
-            multiply(x, x).block_until_ready()
-            times.append(time.perf_counter() - started)
-        return min(times)
-
-    return seconds("bfloat16") < 0.5 * seconds("float32")  # The casts around each matmul would cancel a smaller gain.
+    has_instructions = info.exists() and "avx512_bf16" in info.read_text().split()
+    is_restricted = re.search(r"--xla_cpu_max_isa=(?!AVX512_BF16|AMX)", os.environ.get("XLA_FLAGS", "")) is not None
+    return has_instructions and not is_restricted and jax.__version_info__ >= (0, 12)
 
 
 def make_build(config: Config, layout: Layout, max_segments: int | None) -> Build:

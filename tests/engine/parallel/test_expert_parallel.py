@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from lowering import lower
+from maxdeck.engine.layers.kernel_checks import with_working_kernels
 from maxdeck.engine.layers.mlp import MlpShape
 from maxdeck.engine.layers.moe.experts import ExpertsShape
 from maxdeck.engine.layers.moe.router import RouterShape, Routes
@@ -92,6 +94,18 @@ def test_the_ragged_exchange_asks_for_what_the_padded_one_does(monkeypatch):
     routed, inputs = layer_and_inputs(experts, expert=4, expert_exchange="ragged")
     assert "all_gather" in str(jax.make_jaxpr(routed)(*inputs))
     assert_agree(routed, partial(every_expert_on_every_token, experts), inputs)
+
+
+def test_the_start_up_check_tells_a_right_ragged_exchange_from_a_wrong_one(monkeypatch):
+    def kept(all_to_all):
+        monkeypatch.setattr(expert_parallel.lax, "ragged_all_to_all", all_to_all)
+        return with_working_kernels(wanted, {"expert_exchange": [(8,)]}).kernels.expert_exchange
+
+    wanted = build(expert=4, expert_exchange="ragged")
+    monkeypatch.setattr(type(wanted.layout), "platform", "tpu")
+    monkeypatch.setattr("maxdeck.engine.layers.kernel_checks.cache_folder", Path)
+    assert kept(lambda rows, *_, **__: rows) == "padded"
+    assert kept(ragged_all_to_all_as_documented) == "ragged"
 
 
 QWEN = ["model_name=qwen3-30b-a3b", "base_num_decoder_layers=1", "max_target_length=4096", "per_device_batch_size=2"]
