@@ -14,6 +14,7 @@ from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import out_of_memory_explained
 from maxdeck.engine.jobs.resolve import REMAT_LADDER
 from maxdeck.engine.layers.costs import kernels_of
+from maxdeck.engine.plan.remat import OFFLOADED_UNDER
 
 Settings = dict[str, Any]
 _MAX_TIME_RATIO = 0.97  # A change must beat this fraction of the best time, or it counts as noise.
@@ -70,9 +71,9 @@ def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
     length = job.config.data.max_target_length
     tokens = job.config.batch.per_device_batch_size * length
     is_cpu = job.layout.platform == "cpu"
-    ladder: Sequence[str] = ()
-    if build.remat_policy in REMAT_LADDER:
-        ladder = REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) :] if is_cpu else REMAT_LADDER
+    ladder: Sequence[str] = (*REMAT_LADDER, *OFFLOADED_UNDER)
+    if is_cpu:
+        ladder = REMAT_LADDER[REMAT_LADDER.index(build.remat_policy) :] if build.remat_policy in REMAT_LADDER else ()
     blocks = {"splash": (256, 512, 1024, 2048), "xla": (128, 256, 512, 1024)}.get(build.attention, ())
     tiles = {
         "megablox": (128, 256, 512, 1024),

@@ -137,7 +137,10 @@ class Router(nnx.Module):
             experts = ctx.routes[..., : shape.chosen].astype(experts.dtype)
             ctx.report("rerouted", ((experts[..., None] != own[..., None, :]).all(-1) & is_real).sum())
         one_hot = jax.nn.one_hot(experts, shape.experts)
-        weights = (one_hot * scores[..., None, :]).sum(-1)
+        if self.layout.platform == "gpu":  # XLA would turn the sum below into a gather, on which JAX 0.12.1 can abort.
+            weights = jnp.take_along_axis(scores, experts, -1, fill_value=0)
+        else:
+            weights = (one_hot * scores[..., None, :]).sum(-1)
         if shape.normalized:
             weights /= weights.sum(-1, keepdims=True) + 1e-20
         if ctx.key is not None:
