@@ -133,7 +133,8 @@ def context_parallel_recurrence(
         identity = jnp.broadcast_to(jnp.eye(k.shape[-1]), (*first.shape[:-1], k.shape[-1]))
         wide = jnp.concatenate([v, jnp.zeros_like(k)], -1)
         output, state = rule(q, k, wide, *rest_of_inputs, jnp.concatenate([jnp.zeros_like(first), identity], -1))
-        last, starts = lax.scan(lambda s, x: (x[..., :size] + x[..., size:] @ s, s), first, lax.all_gather(state, axes))
+        maps = lax.all_gather(state[None], axes, tiled=True)  # JAX's vmap misplaces an axis of the untiled gradient.
+        last, starts = lax.scan(lambda s, x: (x[..., :size] + x[..., size:] @ s, s), first, maps)
         return output[..., :size] + jnp.einsum(
             "blhk,bhkv->blhv", output[..., size:], starts[lax.axis_index(axes)]
         ), last

@@ -43,7 +43,6 @@ NOT_FOR_CUDNN = {"deepseek_v4", "gemma2", "gpt_oss"}  # They have attention sink
 GATED_DELTA = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"}
 HYPER_CONNECTED = {"deepseek_v4", "glm5_next", "hy_v4"}
 PAIRS = [*itertools.combinations(AXES, 2)]
-UNLOWERED = [("diloco", "context"), ("diloco", "sequence")]  # The delta rule over a sharded row fails under DiLoCo.
 SAMPLE = random.Random(0).sample(PAIRS, 6)
 
 
@@ -83,8 +82,6 @@ def test_a_step_holds_its_platforms_kernels(model, hardware):
 
 def pair_cases():
     for pair, model, hardware in itertools.product(PAIRS, MODELS, HARDWARE):
-        if model == "hybrid" and pair in UNLOWERED:
-            continue
         if model != "dense" or "expert" not in pair:
             marks = () if pair in [*SAMPLE, ("pipeline", "expert")] and model == "expert" else pytest.mark.slow
             yield pytest.param(pair, model, hardware, marks=marks, id="-".join((*pair, model, hardware)))

@@ -15,11 +15,12 @@ from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.state import array_specs, bind, canonical_arrays, initial_arrays
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.objectives.next_token import NextToken
-from maxdeck.engine.parallel.context_parallel import load_balanced_positions
+from maxdeck.engine.parallel.context_parallel import context_parallel_recurrence, load_balanced_positions
 from maxdeck.engine.parallel.mesh import make_mesh
 from maxdeck.engine.plan.collectives import HloProgram
 from maxdeck.engine.train.optimizers.base import AdamW
 from maxdeck.kernels.attention import reference_attention
+from maxdeck.kernels.delta_rule import recurrent_delta_rule
 from support import (
     TINY,
     assert_agree,
@@ -167,6 +168,21 @@ def test_ulysses_pads_heads_that_the_context_axis_does_not_divide():
         lambda q, k, v, sinks: reference_attention(q, k, v, segments, sinks, scale=0.3),
         inputs,
     )
+
+
+def test_the_gradient_of_a_sharded_recurrence_can_be_mapped_as_diloco_maps_it():
+    q, k, v, decay, strength = normal(0, *[(2, 1, 8, 3, size) for size in (4, 4, 2, 1)], (2, 1, 8, 3))
+    inputs = q, k / 4, v, -jnp.abs(decay), jax.nn.sigmoid(strength), jnp.zeros((2, 1, 8), bool)
+    tokens, whole = jax.sharding.PartitionSpec(None, "context"), jax.sharding.PartitionSpec()
+    rule = context_parallel_recurrence(recurrent_delta_rule, ("context",))
+    sharded = build(context=2).layout.per_shard(rule, (*[tokens] * 6, whole), (tokens, whole))
+
+    def gradients(rule):
+        of_one = jax.grad(lambda *x: jnp.square(rule(*x, jnp.zeros((1, 3, 4, 2)))[0]).sum(), (1, 2))
+        return jax.jit(jax.vmap(of_one))(*inputs)
+
+    for ours, theirs in zip(gradients(sharded), gradients(recurrent_delta_rule), strict=True):
+        assert_close(ours, theirs, 1e-5)
 
 
 def test_balanced_shards_see_as_many_keys():
