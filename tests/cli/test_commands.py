@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -222,16 +221,6 @@ def test_a_hugging_face_tokenizer_travels_with_the_run():
     ]
     assert len(maxdeck("generate", "r", "--prompt", "the", "--ignore-eos", "--json").rows()[0]["output_ids"]) == 100
     assert "the prompt is empty" in refused("generate", "r", "--prompt", "")
-
-
-def test_environments_that_pack_compiled_programs_otherwise_keep_them_apart(monkeypatch):
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    monkeypatch.setattr(devices, "find_spec", lambda _: None)
-    found = set()
-    for version in ((3, 13), (3, 14)):
-        monkeypatch.setattr(devices, "sys", SimpleNamespace(version_info=version))
-        found.add(devices._default_cache_folder())
-    assert len(found) == 2
 
 
 @pytest.mark.parametrize("tokenizer", ["", "bytes"])

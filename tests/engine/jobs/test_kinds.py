@@ -110,7 +110,7 @@ def test_a_narrowed_config_has_the_same_settings_and_refuses_an_unresolved_key()
     config = load_job([*TINY, "dataset_type=synthetic"])
     batched = with_batch(config, "cpu", 2)
     assert isinstance(batched.updated(steps=3), BatchedConfig)
-    assert batched.flat() == config.flat() | {"per_device_batch_size": 2}
+    assert batched.flat() == config.flat() | {"per_device_batch_size": 2, "context_parallel_strategy": "all_gather"}
     assert not batched.batch.has_microbatches
     with pytest.raises(AssertionError, match="steps"):
         ResolvedConfig.of(batched)

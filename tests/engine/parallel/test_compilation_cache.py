@@ -3,12 +3,14 @@
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from gcs_server import gcs_server
 from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.errors import InputError
+from maxdeck.engine.parallel import compilation_cache
 from maxdeck.engine.parallel.compilation_cache import choose_cache_folder
 from maxdeck.engine.runs.folder import list_runs
 from maxdeck.engine.storage.buckets import any_path
@@ -54,3 +56,13 @@ def test_a_host_with_an_empty_disk_takes_its_step_from_a_bucket(scheme, tmp_path
         assert not any("Error" in log for log in logs) and not Path(f"{scheme}:").exists()
         assert any("jit_train_step" in name for name in files.find("bucket/x/.jax_cache"))
         assert [run.path.name for run in list_runs(any_path(f"{scheme}://bucket/x"))] == ["r"]
+
+
+def test_environments_that_compress_differently_keep_their_programs_apart(monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setattr(compilation_cache, "find_spec", lambda _: None)
+    found = set()
+    for version in ((3, 13), (3, 14)):
+        monkeypatch.setattr(compilation_cache, "sys", SimpleNamespace(version_info=version))
+        found.add(compilation_cache.choose_cache_folder(HardwareConfig(), "cpu", 1, None))
+    assert len(found) == 2
