@@ -59,7 +59,6 @@ def test_a_host_with_an_empty_disk_takes_its_step_from_a_bucket(scheme, tmp_path
 
 
 def test_environments_that_compress_differently_keep_their_programs_apart(monkeypatch):
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setattr(compilation_cache, "find_spec", lambda _: None)
     found = set()
     for version in ((3, 13), (3, 14)):
