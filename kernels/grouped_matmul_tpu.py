@@ -19,7 +19,7 @@ from maxdeck.kernels.low_precision import quantize_operand
 from maxdeck.kernels.mosaic import kernel_precision
 
 _MOST_ROWS = 1024
-_STEP_SECONDS = 0.35e-6  # The fixed cost of one step of a kernel's grid.
+_STEP_SECONDS = 1e-7  # An assumed cost for each step of a kernel's grid, so that the larger of two equal tiles wins.
 
 
 class Tile(NamedTuple):
@@ -35,7 +35,7 @@ class TpuLimits(NamedTuple):
 
     flops: float = 197e12
     bandwidth: float = 819e9  # In bytes per second.
-    vmem: int = 16 * 2**20  # The bytes that a kernel may use by default.
+    vmem: int = 16 * 2**20  # The bytes that a kernel may use.
     matrix_unit: int = LANES  # The side of the matrix unit.
 
 

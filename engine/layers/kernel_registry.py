@@ -4,6 +4,7 @@ A config key names an implementation. If it is not set, the first default that s
 `kernel_checks` tests that one at start-up, and moves down the list if it fails.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxdeck.engine.layers.base import Build
 from maxdeck.engine.parallel import expert_parallel
+from maxdeck.engine.parallel.xla_flags import flags_in_effect
 from maxdeck.engine.plan.hardware import chip_of_kind
 from maxdeck.kernels import hyper_connections
 from maxdeck.kernels.attention import reference_attention
@@ -28,7 +30,7 @@ from maxdeck.kernels.grouped_matmul_tpu import Megablox, TpuLimits
 from maxdeck.kernels.low_precision import low_precision_matmul
 
 Kernel = Callable[..., Array]
-_NEWER_TPUS = ("v6e", "7x")  # These give a kernel 32 MiB of VMEM instead of 16, and their matrix unit is 256 wide.
+_NEWER_TPUS = ("v6e", "7x")  # By default a kernel gets 32 MiB of VMEM instead of 16. The matrix unit is 256 wide.
 _SAFE_BLOCK = 512
 
 
@@ -221,7 +223,10 @@ def _tpu_limits(build: Build) -> TpuLimits:
     if not (chip and chip.tflops and _is_on_tpu(build)):
         return TpuLimits()
     limits = TpuLimits(chip.tflops * 1e12, chip.bandwidth * 1e9)
-    return limits._replace(vmem=32 * 2**20, matrix_unit=256) if _is_newer_tpu(build) else limits
+    if _is_newer_tpu(build):
+        limits = limits._replace(vmem=32 * 2**20, matrix_unit=256)
+    raised = re.findall(r"--xla_tpu_scoped_vmem_limit_kib=(\d+)", " ".join(flags_in_effect("tpu")))
+    return limits._replace(vmem=max(int(raised[-1]) * 1024, 4 * 2**20)) if raised else limits
 
 
 def exchange_kernel(build: Build) -> Kernel:
