@@ -109,9 +109,8 @@ def lower_step(config: Config, hardware: Slice, on_phase: Callable[[str], None],
 
     `hlo` is a file to write the lowered program to.
     """
-    settings = step_settings(_with_mesh(config, hardware))
-    request = {"settings": settings, "hardware": str(hardware), "environment": {}, "lowers_only": True}
-    return _run_compiler(request | {"hlo": hlo and str(hlo)}, on_phase)
+    request = _compile_request(_with_mesh(config, hardware), hardware)
+    return _run_compiler(request | {"lowers_only": True, "hlo": hlo and str(hlo)}, on_phase)
 
 
 def compile_step(
