@@ -95,8 +95,8 @@ def _attend(q: Array, k: Array, v: Array, segments: Array | None, **options: Any
         mask = packed_mask(segments, row, row, window)[:, None]
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation="cudnn")
 
+    is_too_large = q.size >= _MOST_ELEMENTS  # Then each half of the heads is computed by itself.
     # Before 0.11.1, JAX multiplies the key offsets by the number of query heads, so it needs as many KV heads.
-    is_too_large = q.size >= _MOST_ELEMENTS
     if jax.__version_info__ < (0, 11, 1) or (is_too_large and k.shape[2] % 2):
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     if is_too_large:

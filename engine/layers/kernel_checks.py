@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cache
@@ -22,6 +21,7 @@ from maxdeck.engine.layers.kernel_registry import OPERATIONS, Implementation, na
 from maxdeck.engine.layers.kernel_trials import TRIALS, Trial, is_attached
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
+from maxdeck.engine.parallel.xla_flags import flags_in_effect
 from maxdeck.engine.storage.files import cache_folder
 
 Cases = Collection[tuple[Any, ...]]  # The sizes at which a model uses an operation: the arguments of its trials.
@@ -45,7 +45,7 @@ def _with_first_that_works(build: Build, key: str, cases: Cases) -> Build:
     first = next(index for index, each in enumerate(implementations) if each.name == name)
     if lacking := implementations[first].lacks(build):
         raise InputError(f"{key}={name} needs {lacking}. Use {key}=auto.")
-    if implementations[first].is_for_tpu and build.layout.platform != "tpu" and key == "attention":
+    if (key, name) == ("attention", "splash") and build.layout.platform != "tpu":
         notice("attention=splash uses the TPU kernels. Without a TPU they run in interpret mode, which is very slow.")
     candidates: dict[Build, Implementation] = {}
     for each in implementations[first:]:
@@ -94,7 +94,7 @@ def _software() -> str:
 def _cached_fault(check: str, build: Build, key: str, cases: Cases) -> str | None:
     """Runs a check unless it has passed before. A failure is not kept, since its cause may be temporary."""
     device = build.layout.mesh.local_devices[0]
-    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    flags = flags_in_effect("tpu")  # These include XLA_FLAGS, which the other platforms read.
     facts = json.dumps([check, device.device_kind, device.client.platform_version, flags, _software()])
     record = cache_folder() / "kernel-checks" / hashlib.sha256(facts.encode()).hexdigest()[:32]
     if record.exists():

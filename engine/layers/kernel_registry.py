@@ -43,7 +43,6 @@ class Implementation(NamedTuple):
     variant: str = ""  # How it differs from the previous entry, which has the same name.
     changed: Callable[[Build], Build] = lambda build: build  # Applies the variant.
     is_plain: bool = False  # It uses only XLA's own operations, and so is not checked at start-up.
-    is_for_tpu: bool = False  # Elsewhere it runs in Pallas's interpret mode.
 
 
 class Operation(NamedTuple):
@@ -102,10 +101,10 @@ def _with_small_tiles(build: Build) -> Build:
     return _with_kernel_keys(build, **{name: _SAFE_BLOCK for name, _ in build.kernels if "_tile_" in name})
 
 
-_SPLASH = Implementation("splash", _is_on_tpu, is_for_tpu=True)
+_SPLASH = Implementation("splash", _is_on_tpu)
 _CUDNN = Implementation("cudnn", lacks=_cudnn_lacks)
-_MEGABLOX = Implementation("megablox", lambda x: _is_on_tpu(x) and _has_splash(x), _megablox_lacks, is_for_tpu=True)
-_PALLAS = Implementation("pallas", _has_splash, is_for_tpu=True)
+_MEGABLOX = Implementation("megablox", lambda x: _is_on_tpu(x) and _has_splash(x), _megablox_lacks)
+_PALLAS = Implementation("pallas", _has_splash)
 _XLA = Implementation("xla", is_plain=True)
 
 OPERATIONS = {  # By their config keys.
