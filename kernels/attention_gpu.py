@@ -14,6 +14,7 @@ from jax.custom_batching import sequential_vmap
 from jax.extend.core import jaxpr_as_fun
 
 from maxdeck.kernels.attention import packed_mask
+from maxdeck.kernels.blocks import padded
 
 _LATENT_DIMS = (192, 128)  # The sizes of keys and values in DeepSeek's latent attention, for which cuDNN has a kernel.
 _MOST_ELEMENTS = 2**31  # cuDNN's offsets count elements in 32 bits.
@@ -83,8 +84,9 @@ def _attend(q: Array, k: Array, v: Array, segments: Array | None, **options: Any
     if segments is None and (q.shape[-1], v.shape[-1]) == _LATENT_DIMS:
         causal = cudnn.MaskType.CAUSAL
         return cudnn.dot_product_attention(q, k, v, scale=scale, mask_type=causal, sliding_window_length=window)
-    if missing_dims := q.shape[-1] - v.shape[-1]:  # For packed rows, JAX gives the values the offsets of the keys.
-        return _attend(q, k, jnp.pad(v, [(0, 0)] * 3 + [(0, missing_dims)]), segments, **options)[..., :-missing_dims]
+    if q.shape[-1] != v.shape[-1]:  # For packed rows, JAX gives the values the offsets of the keys.
+        wide_q, wide_k, wide_v = (padded(x, {3: max(q.shape[-1], v.shape[-1])}) for x in (q, k, v))
+        return _attend(wide_q, wide_k, wide_v, segments, **options)[..., : v.shape[-1]]
     if segments is None:
         local = None if window is None else (window - 1, 0)
         return jax.nn.dot_product_attention(

@@ -107,7 +107,9 @@ def test_each_family(name, hardware):
         "delta_rule": is_tpu and name in GATED_DELTA,
         "streams": is_tpu and name in HYPER_CONNECTED,
     }
-    assert operations(lower(hardware, "job.yml", *keys)) == {operation for operation in holds if holds[operation]}
+    step = lower(hardware, "job.yml", *keys)
+    assert step.config.compute.attention == ("splash" if is_tpu else "cudnn")  # No kernel has failed to trace.
+    assert operations(step) == {operation for operation in holds if holds[operation]}
 
 
 @pytest.mark.parametrize(
