@@ -86,7 +86,7 @@ class CheckpointWriter:
         described = {
             group: {name: self._describe(name, x) for name, x in arrays.items()} for group, arrays in groups.items()
         }
-        flat = {f"{group}.{name}": x for group, arrays in groups.items() for name, x in arrays.items()}
+        flat = {f"{group}.{name}": _detached(x) for group, arrays in groups.items() for name, x in arrays.items()}
         chunking = {  # No chunk spans two layers, so that one layer can be read alone.
             f"{group}.{name}": ocp.SaveArgs(shard_axes=(0,) if self._specs[name].is_stacked else ())
             for group, arrays in groups.items()
@@ -146,6 +146,12 @@ class CheckpointWriter:
         else:
             self._on_saved(record["step"], time.monotonic() - started, written)
             self.tier.prune(record["step"])
+
+
+def _detached(array: jax.Array) -> jax.Array:
+    """Copies an offloaded array. Orbax would write it from where it is, and the next step could not donate it."""
+    is_offloaded = array.sharding.memory_kind == "pinned_host"
+    return jax.device_put(array, array.sharding, may_alias=False) if is_offloaded else array
 
 
 def _cause(error: Exception) -> str:

@@ -261,6 +261,17 @@ def test_scoring_and_decoding_on_a_pipeline_with_cut_rows():
     assert maxdeck(*generate, *mesh).rows() == maxdeck(*generate).rows()
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="only an accelerator has separate host memory")
+def test_training_goes_on_while_offloaded_moments_are_saved():
+    job = ["train", *TINY, "dataset_type=synthetic", "steps=6", "checkpoint_period=2"]
+    maxdeck(*job, "run_name=offloaded", "optimizer_memory_host_offload=true")
+    maxdeck(*job, "run_name=plain")
+    np.testing.assert_allclose(metrics("offloaded"), metrics("plain"), rtol=1e-4)
+    maxdeck(*job, "run_name=offloaded", "optimizer_memory_host_offload=true", "steps=8")  # It checks the checksums.
+    assert len(metrics("offloaded")) == 8
+
+
 def test_zero_1_and_offload_place_the_moments():
     model = read_model_spec(MODELS["dense"]).build(build(data=4, fsdp=2, scan_layers=True))
     placement = ParallelConfig(shard_optimizer_over_data=True, optimizer_memory_host_offload=True)
