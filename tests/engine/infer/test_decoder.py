@@ -106,7 +106,7 @@ def test_the_models_own_further_token_layer_drafts():
     command = ("generate", "r", "--input", "in.jsonl", "--max-new-tokens", 20, "--json", "ici_fsdp_parallelism=-1")
     drafted = maxdeck(*command, "num_speculative_tokens=2")
     assert drafted.rows() == maxdeck(*command).rows()
-    accepted, _, total = drafted.err.partition("kept ")[2].split()[:3]
+    accepted, _, total = drafted.err.partition("accepted ")[2].split()[:3]
     assert int(total) / 2 < int(accepted) <= int(total)
     assert "needs draft_model_path" in refused("generate", "start", *command[2:], "num_speculative_tokens=2")
 
