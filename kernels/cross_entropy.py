@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxdeck.kernels.attention import softcap
+from maxdeck.kernels.attention import MASKED, softcap
 from maxdeck.kernels.blocks import padded
 
 
@@ -31,6 +31,22 @@ def reference_sums(
     log_partition = jax.nn.logsumexp(logits, -1)
     target_logit = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
     return LossSums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())
+
+
+def max_and_sum(logits: Array) -> tuple[Array, Array]:
+    """Returns each row's maximum, and its sum of exp(logit - maximum)."""
+    row_max = logits.max(-1)
+    return row_max, jnp.exp(logits - row_max[:, None]).sum(-1)
+
+
+def online_max_and_sum(logits: Array) -> tuple[Array, Array]:
+    """Computes `max_and_sum` as an online softmax, which reads the logits once. On a GPU that read is the cost."""
+
+    def merged(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        factor = jnp.exp(-jnp.abs(a[0] - b[0]))
+        return jnp.maximum(a[0], b[0]), jnp.where(a[0] > b[0], a[1] + factor * b[1], b[1] + factor * a[1])
+
+    return lax.reduce((logits, jnp.ones_like(logits)), (jnp.float32(MASKED), jnp.float32(0)), merged, (1,))
 
 
 def _chunked(x: Array, chunks: int) -> Array:
@@ -65,8 +81,9 @@ def sums_and_gradients(
     def add_chunk(table_gradient: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
         hidden, targets, weights = chunk
         logits = compute_logits(hidden, table, cap)
-        row_max = lax.pmax(logits.max(-1), vocabulary_axes)
-        log_partition = row_max + jnp.log(lax.psum(jnp.exp(logits - row_max[:, None]).sum(-1), vocabulary_axes))
+        own_max, own_sum = lax.platform_dependent(logits, cuda=online_max_and_sum, default=max_and_sum)
+        row_max = lax.pmax(own_max, vocabulary_axes)
+        log_partition = row_max + jnp.log(lax.psum(own_sum * jnp.exp(own_max - row_max), vocabulary_axes))
         local_logit = jnp.take_along_axis(logits, (targets - first_id)[:, None], -1, mode="clip")[:, 0]
         target_logit = lax.psum(jnp.where((targets >= ids[0]) & (targets <= ids[-1]), local_logit, 0), vocabulary_axes)
         sums = LossSums((weights * (log_partition - target_logit)).sum(), z_loss * (weights * log_partition**2).sum())

@@ -163,11 +163,12 @@ def test_cudnn_attention_under_vmap():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize("is_packed", [False, True])
-def test_cudnn_attention_at_latent_attentions_sizes(is_packed):
+@pytest.mark.parametrize(("is_packed", "key_dim"), [(False, 192), (True, 192), (True, 64)])
+def test_cudnn_attention_at_latent_attentions_sizes(is_packed, key_dim):
     (q, k, v), options = attention_case(384, is_packed, None, jnp.bfloat16, dim=192)
+    inputs = [q[..., :key_dim], k[..., :key_dim], v[..., :128]]
     fast = partial(cudnn_attention, max_segments=4, **options | {"scale": 0.1})
-    assert_agree(fast, partial(reference_attention, **options | {"scale": 0.1}), [q, k, v[..., :128]], tolerance=0.03)
+    assert_agree(fast, partial(reference_attention, **options | {"scale": 0.1}), inputs, tolerance=0.03)
 
 
 def test_cudnn_spans_cover_every_token():
@@ -205,6 +206,12 @@ def test_cudnn_under_vmap_has_the_same_gradients(monkeypatch):
         return lambda *x: jax.vmap(partial(kernel, **options))(*(each[:, None] for each in x), segments)
 
     assert_agree(mapped(partial(cudnn_attention, max_segments=4, is_mapped=True)), mapped(reference_attention), inputs)
+
+
+@pytest.mark.parametrize("shift", [-500, 0, 500])
+def test_the_online_softmax(shift):
+    logits = 30 * normal(0, (7, 1000))[0] + shift
+    np.testing.assert_allclose(cross_entropy.online_max_and_sum(logits), cross_entropy.max_and_sum(logits), rtol=1e-5)
 
 
 @pytest.mark.parametrize("mesh", [{}, {"fsdp": 2, "tensor": 4}])
