@@ -35,7 +35,8 @@ def command_of(part, args):
         keys += " base_emb_dim=256 vocab_size=2048 base_num_query_heads=4 gdn_num_key_heads=2 gdn_num_value_heads=4"
         keys += " num_experts=8 num_experts_per_tok=2 global_batch_size=2 dtype=bfloat16"
         return [*PROGRAM, "bench", "--check", *keys.split(), f"max_target_length={128 if args.rehearse else 1024}"]
-    options = ["--shape", RATIOS[part], "--rounds", "1", "--steps", "15", "--peer-python", args.peer_python]
+    steps = "50" if part == "experts" else "25"  # A run must last five seconds for its log to have the peak memory.
+    options = ["--shape", RATIOS[part], "--rounds", "1", "--steps", steps, "--peer-python", args.peer_python]
     return [sys.executable, ROOT / "benchmarks/throughput.py", "gpu", *options, *["--rehearse"] * args.rehearse]
 
 

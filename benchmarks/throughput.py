@@ -111,11 +111,15 @@ def by_maxdeck(hardware, config, steps, keys=(), document_tokens=None):
 def in_transformers(hardware, config, steps, dtype, is_compiled, options):
     import torch
     import transformers
+    from transformers.integrations import moe
 
     is_gpu, device = hardware == "gpu", "cuda" if hardware == "gpu" else "cpu"
     if is_compiled:  # There "sdpa" is given a mask, which rules out the fast kernels. This name has none.
         transformers.AttentionInterface.register("causal", transformers.AttentionInterface()["sdpa"])
         options |= {"attn_implementation": "causal"}
+    # Autocast does not reach the grouped matmul, which in float32 is a loop and four times slower on a GPU.
+    grouped_mm, compute_dtype = moe._grouped_mm, getattr(torch, dtype)
+    moe._grouped_mm = lambda rows, weight, offs: grouped_mm(rows, weight.to(compute_dtype), offs)
     with torch.device(device):
         ids = torch.randint(config["vocab_size"], BATCHES[hardware])
         config = transformers.AutoConfig.for_model(**config, use_cache=False)

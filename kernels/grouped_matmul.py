@@ -1,7 +1,7 @@
 """Computes the grouped matmul (GMM) of a dropless mixture of experts: each row times the matrix of its own group.
 
 A plan sorts the rows by group into a buffer in which every group starts on a tile boundary. In XLA the tiles are then
-one batched matmul. The TPU and GPU kernels take groups of any size, so there a tile is one row.
+one batched matmul. The TPU's kernels take groups of any size, so there a tile is one row.
 """
 
 from abc import ABC, abstractmethod
@@ -100,7 +100,7 @@ class TiledMatmul:
 
 
 class RaggedMatmul(ABC):
-    """Computes the grouped matmul and its gradients with kernels that take groups of any size and skip unused rows.
+    """Computes the grouped matmul and its gradients with kernels that read each matrix in place and skip unused rows.
 
     Their `sizes` are those of a `SortPlan`.
     """

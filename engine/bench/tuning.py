@@ -77,7 +77,6 @@ def _alternatives(job: Job) -> dict[str, Sequence[Any]]:
     blocks = {"splash": (256, 512, 1024, 2048), "xla": (128, 256, 512, 1024)}.get(build.attention, ())
     tiles = {
         "megablox": (128, 256, 512, 1024),
-        "tokamax": (64, 128),
         "tiles": (32, 64, 128) if is_cpu else (128, 256, 512),
     }
     return {

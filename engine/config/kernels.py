@@ -27,8 +27,8 @@ def _tile(axis: str, matmul: str, projections: str) -> Any:
 class KernelConfig(Section):
     """Holds the kernel of each operation other than attention, and the kernels' block sizes."""
 
-    expert_kernel: Literal["megablox", "tokamax", "tiles"] | None = key(
-        None, "The experts' grouped matmul. Auto: megablox on a TPU, tokamax on an H100 or H200, else tiles.", *_CHOICE
+    expert_kernel: Literal["megablox", "hopper", "tiles"] | None = key(
+        None, "The experts' grouped matmul. Auto: megablox on a TPU, hopper on an H100 or H200, else tiles.", *_CHOICE
     )
     expert_exchange: Literal["ragged", "padded"] | None = key(
         None, "Expert parallelism's all-to-all. Auto: ragged on a TPU, else padded.", *_CHOICE

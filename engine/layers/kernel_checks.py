@@ -26,6 +26,10 @@ from maxdeck.engine.storage.files import cache_folder
 
 Cases = Collection[tuple[Any, ...]]  # The sizes at which a model uses an operation: the arguments of its trials.
 _PACKAGES = ("jax", "jaxlib", "libtpu", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+# The largest relative errors. A matmul rounds only once, and a few wrong rows in a large group change it by little.
+_LIMIT = 0.05
+_MATMUL_LIMIT = 0.01
+_8_BIT_MATMUL_LIMIT = 0.15
 _agreed: dict[str, str | None] = {}  # What the hosts have agreed on. One host may later build the job again, alone.
 
 
@@ -110,20 +114,22 @@ def _cached_fault(check: str, build: Build, key: str, cases: Cases) -> str | Non
 
 def _fault(build: Build, key: str, cases: Cases) -> str | None:
     """Returns what is wrong with a kernel, or None. For an absent chip the kernel is only traced."""
-    limit = 0.15 if build.quantization and key == "expert_kernel" else 0.05
+    limit = _LIMIT if key != "expert_kernel" else _8_BIT_MATMUL_LIMIT if build.quantization else _MATMUL_LIMIT
     try:
         for trial in (trial for case in cases for trial in TRIALS[key](build, *case)):
             if not is_attached(build):
                 jax.eval_shape(trial.fast, *trial.inputs)
-            elif not (error := _relative_error(trial)) < limit:
+            elif not (error := _relative_error(trial, build.layout.platform)) < limit:
                 return f"its results differ from the reference's by {error:.0%}"
     except Exception as error:  # A refusal may come from JAX, XLA, Mosaic or cuDNN, as any type.
         return "its blocks do not fit in VMEM" if is_vmem_overflow(error) else first_line(error, 120)
     return None
 
 
-def _relative_error(trial: Trial) -> float:
+def _relative_error(trial: Trial, platform: str) -> float:
     """Returns the largest relative error of a kernel's result and gradients. The reference runs in float32."""
+    # Each program runs once, so tuning its matmuls would only delay the job.
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False} if platform == "gpu" else None
 
     def results(kernel: Any, inputs: Any) -> list[np.ndarray]:
         def value_and_gradients(*inputs: Array) -> tuple[Array, ...]:
@@ -131,7 +137,7 @@ def _relative_error(trial: Trial) -> float:
             cotangent = jax.random.randint(jax.random.key(0), value.shape, -4, 5)
             return value, *pull_back(cotangent.astype(value.dtype))
 
-        return [np.asarray(x, np.float32) for x in jax.jit(value_and_gradients)(*inputs)]
+        return [np.asarray(x, np.float32) for x in jax.jit(value_and_gradients, compiler_options=options)(*inputs)]
 
     exact_inputs = [np.asarray(x, jnp.float32) for x in trial.inputs]
     pairs = zip(results(trial.fast, trial.inputs), results(trial.reference, exact_inputs), strict=True)

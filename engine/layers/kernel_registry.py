@@ -25,7 +25,6 @@ from maxdeck.kernels.attention_gpu import cudnn_attention
 from maxdeck.kernels.delta_rule import chunked_delta_rule, recurrent_delta_rule
 from maxdeck.kernels.flash_attention import xla_attention
 from maxdeck.kernels.grouped_matmul import GroupedKernel, TiledMatmul
-from maxdeck.kernels.grouped_matmul_gpu import TokamaxMatmul
 from maxdeck.kernels.grouped_matmul_tpu import Megablox, TpuLimits
 from maxdeck.kernels.low_precision import low_precision_matmul
 
@@ -64,11 +63,10 @@ def _cudnn_lacks(build: Build) -> str | None:
     return None if (build.layout.platform, build.dtype) == ("gpu", "bfloat16") else "an NVIDIA GPU and dtype=bfloat16"
 
 
-def _tokamax_lacks(build: Build) -> str | None:
+def _hopper_lacks(build: Build) -> str | None:
     is_hopper = getattr(build.layout.device, "compute_capability", None) == "9.0"
-    if not is_hopper or build.dtype != "bfloat16" or build.quantization:
-        return "an H100 or H200, dtype=bfloat16 and no quantization"
-    return None if find_spec("tokamax") else "Tokamax, which maxdeck's cuda extra installs"
+    is_supported = is_hopper and build.dtype == "bfloat16" and not build.quantization
+    return None if is_supported else "an H100 or H200, dtype=bfloat16 and no quantization"
 
 
 def _megablox_lacks(build: Build) -> str | None:
@@ -125,7 +123,7 @@ OPERATIONS = {  # By their config keys.
         (
             _MEGABLOX,
             _MEGABLOX._replace(variant=f"with tiles of {_SAFE_BLOCK}", changed=_with_small_tiles),
-            Implementation("tokamax", lambda build: build.attention == "cudnn", _tokamax_lacks),
+            Implementation("hopper", lambda build: build.attention == "cudnn", _hopper_lacks),
             Implementation("tiles", is_plain=True),
         ),
     ),
@@ -206,8 +204,10 @@ def ring_attention_kernel(build: Build) -> Kernel | None:
 def grouped_kernel(build: Build, projection: str = "wi") -> GroupedKernel:
     """Returns the grouped matmul of the experts' input projections (`wi`) or of their output projection (`wo`)."""
     name = name_in_use(build, "expert_kernel")
-    if name == "tokamax":
-        return TokamaxMatmul(build.expert_tile)
+    if name == "hopper":
+        from maxdeck.kernels.grouped_matmul_gpu import HopperMatmul  # Pallas is slow to import.
+
+        return HopperMatmul(build.layout.device.core_count)
     if name == "megablox":
         rows = {(matmul, "rows"): build.expert_tile for matmul in ("fwd", "dlhs", "drhs") if build.expert_tile}
         given = rows | build.kernels.tile_sizes(projection)

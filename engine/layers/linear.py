@@ -168,7 +168,8 @@ class GroupedLinear(Adaptable):
         inputs, outputs = ({axis: size} for axis, size in zip(self.axes, self.sizes, strict=True))
         return Adapter(inputs, outputs, self.build, rank, scale, role, expert=self.experts)
 
-    def __call__(self, rows: Array, plan: SortPlan, shards: MeshAxes) -> Array:
+    def __call__(self, rows: Array, plan: SortPlan, shards: MeshAxes, weights: Array | None = None) -> Array:
+        """Projects each row by its own expert. `weights` [shards, rows] scale the results."""
         layout = self.build.layout
         dtype = self.build.dtype
         multiply = grouped_kernel(self.build, "wo" if self.name == "mlpwo" else "wi").multiply
@@ -176,19 +177,22 @@ class GroupedLinear(Adaptable):
         factors = self.factors(expert_axes=1)
         experts, inputs, outputs = layout.plan.used((self.experts, *self.sizes), ("expert", *self.axes))
 
-        def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Array | None, plan: SortPlan) -> Array:
+        def on_shard(rows: Array, kernel: Array, a: Any, b: Any, bias: Any, plan: SortPlan, weights: Any) -> Array:
             plan = SortPlan(*(x[0] for x in plan))
             y = multiply(rows[0], kernel, plan)
             y = jax.lax.psum(y if a is None else y + multiply(multiply(rows[0], a, plan), b, plan), inputs)
             if bias is not None:
-                y += jnp.repeat(bias[plan.tile_groups], len(y) // len(plan.tile_groups), 0).astype(dtype)
+                by_row = jnp.repeat(bias[plan.tile_groups], len(y) // len(plan.tile_groups), 0)
+                y += (by_row if weights is None else by_row * weights[0, :, None]).astype(dtype)
             return y[None]
 
         def product(rows: Array, stored: Any) -> Array:
-            return sharded(rows, dequantize_weight(stored).astype(dtype), *factors or (None, None), bias, plan)
+            return sharded(rows, dequantize_weight(stored).astype(dtype), *factors or (None, None), bias, plan, weights)
 
+        if weights is not None:
+            rows = (rows * weights[..., None]).astype(dtype)
         matrices = [experts, inputs, outputs], [experts, inputs], [experts, (), outputs]
-        specs = [shards, (), inputs], *matrices, [experts, outputs], [shards]
+        specs = [shards, (), inputs], *matrices, [experts, outputs], [shards], [shards]
         sharded = layout.per_shard(on_shard, tuple(map(as_spec, specs)), as_spec([shards, (), outputs]))
         return checkpoint_name(_with_dequantization_remat(product, rows, self.kernel.get_value()), self.name)
 

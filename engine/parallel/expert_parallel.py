@@ -98,21 +98,27 @@ class ExpertDispatch:
         """Returns the most rows that this shard has for any shard, in an array of size 1."""
         return jnp.bincount(experts.ravel() // self.own_experts, length=self.shards + 1)[:-1].max(keepdims=True)
 
-    def sort(self, copies: Array, experts: Array, this_round: Round) -> tuple[Array, SortPlan, ReturnRoute | None]:
-        """Sends each row to its expert's shard and sorts it there. Returns the rows, their plan and the return route.
+    def sort(
+        self, copies: Array, experts: Array, weights: Array, this_round: Round
+    ) -> tuple[Array, Array, SortPlan, ReturnRoute | None]:
+        """Sends each row to its expert's shard and sorts it there.
 
-        `copies` [batch, length, chosen, embed] has one row for each entry of `experts`.
+        `copies` [batch, length, chosen, embed] has one row for each entry of `experts` and of the router's `weights`.
+        Returns the sorted rows and weights, their plan and the return route.
         """
         rows = copies.reshape(experts.size, -1)
+        weights = weights.ravel()
         groups = experts.ravel()
         route = None
         if self.axes:
             route = self._route(groups // self.own_experts, this_round)
             rows = self.exchange(permute_rows(rows, route.sources, route.slots), *route[:2], self.axes)
+            weights = all_to_all(permute_rows(weights, route.sources, route.slots), self.axes)
             own_groups = (groups % self.own_experts).at[route.sources].get(mode="fill", fill_value=self.own_experts)
             groups = all_to_all(own_groups, self.axes)
         plan = self.kernel.plan(groups, self.own_experts, min(experts.size, len(groups)))
-        return jax.tree.map(lambda x: x[None], (permute_rows(rows, plan.sources, plan.destinations), plan, route))
+        rows, weights = (permute_rows(x, plan.sources, plan.destinations) for x in (rows, weights))
+        return jax.tree.map(lambda x: x[None], (rows, weights, plan, route))
 
     def put_back(self, rows: Array, plan: SortPlan, route: ReturnRoute | None, experts: Array) -> Array:
         """Reverses `sort` for the experts' outputs. Returns [batch, length, chosen, embed], zero for rows not sent."""

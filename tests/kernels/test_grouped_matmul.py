@@ -16,10 +16,10 @@ from maxdeck.engine.layers.base import Build
 from maxdeck.engine.layers.kernel_registry import grouped_kernel
 from maxdeck.engine.parallel.xla_flags import flag_variables
 from maxdeck.engine.plan.hardware import find_slice
-from maxdeck.kernels.grouped_matmul import TiledMatmul, grouped_product, reference_matmul
-from maxdeck.kernels.grouped_matmul_gpu import TokamaxMatmul
+from maxdeck.kernels.grouped_matmul import TiledMatmul, grouped_product, permute_rows, reference_matmul
+from maxdeck.kernels.grouped_matmul_gpu import HopperMatmul
 from maxdeck.kernels.grouped_matmul_tpu import Megablox
-from support import assert_agree, normal
+from support import assert_agree, assert_close, normal
 
 pytestmark = pytest.mark.short
 
@@ -52,29 +52,32 @@ def test_megablox_in_8_bits(quantization, tolerance):
         assert_agrees(Megablox(quantization=quantization, interpret=True), 300, 5, (256, 128), tolerance=tolerance)
 
 
-def test_tokamaxs_kernels_are_given_what_they_document(monkeypatch):
-    """XLA's ragged dots stand in for the kernels. As there, rows outside the groups are unwritten, and are read."""
+@pytest.mark.newest
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the older GPU interpreter has no matrix instructions")
+@pytest.mark.parametrize(("rows", "sizes"), [(400, (130, 100)), (9, (24, 256))])
+def test_the_hopper_kernel_in_the_gpu_interpreter(rows, sizes):
+    """It finds races, reads out of bounds and reads of unwritten memory. Each of two cores takes several tiles."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
 
-    def product(x, kernels, sizes, out_dtype, config):
-        assert x.shape[1] % config.block_k == kernels.shape[2] % config.block_n == 0
-        return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), jax.lax.ragged_dot(x, kernels, sizes), jnp.nan)
+    def without_races(result):
+        jax.block_until_ready(result)
+        assert not gpu_callbacks.get_races().races_found
+        return np.asarray(result, np.float32)
 
-    def gradient(x, cotangent, sizes, out_dtype, config):
-        assert x.shape[1] % config.block_m == cotangent.shape[1] % config.block_n == len(x) % config.block_k == 0
-        groups = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right")
-        return jnp.einsum("ri,ro,rg->gio", x, cotangent, jax.nn.one_hot(groups, len(sizes)))
-
-    module = "tokamax._src.ops.ragged_dot.pallas_mosaic_gpu_kernel_sm90"
-    monkeypatch.setattr(f"{module}.ragged_dot_kernel", product)
-    monkeypatch.setattr(f"{module}.ragged_contracting_dim_dot_kernel", gradient)
-    ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 3], 200))
-    plan = TokamaxMatmul().plan(ids, 3, len(ids))
-
-    def twice(kernel):
-        return lambda x, first, second: kernel.multiply(kernel.multiply(x, first, plan), second, plan)
-
-    inputs = normal(0, (len(plan.sources), 24), (3, 24, 130), (3, 130, 8))
-    assert_agree(twice(TokamaxMatmul()), twice(Megablox(interpret=True)), inputs)
+    ids = jnp.int32(np.random.default_rng(0).choice([0, 1, 1, 1, 3, 4], rows))
+    kernel, plain = HopperMatmul(cores=2), TiledMatmul()
+    plan = kernel.plan(ids, 4, rows)
+    x, cotangent, kernels = normal(0, (rows, sizes[0]), (rows, sizes[1]), (4, *sizes), dtype=jnp.bfloat16)
+    x, cotangent = (permute_rows(each, plan.sources, plan.destinations) for each in (x, cotangent))
+    y, pull_back = jax.vjp(lambda *inputs: plain.multiply(*inputs, plan), jnp.float32(x), jnp.float32(kernels))
+    with params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=True)):
+        found = [
+            without_races(kernel.product(x, kernels, plan.sizes)),
+            without_races(kernel.product(cotangent, kernels, plan.sizes, is_backward=True)),
+            without_races(kernel.weight_gradient(x, cotangent, plan.sizes)),
+        ]
+    for ours, theirs in zip(found, (y, *pull_back(jnp.float32(cotangent))), strict=True):
+        assert_close(ours, theirs, 4e-3)
 
 
 @pytest.mark.gpu
@@ -82,8 +85,8 @@ def test_tokamaxs_kernels_are_given_what_they_document(monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "groups", "sizes"), [(9, 8, (24, 40)), (3000, 5, (500, 384)), (20000, 64, (512, 768))]
 )
-def test_tokamax(rows, groups, sizes):
-    assert_agrees(TokamaxMatmul(), rows, groups, sizes, jnp.bfloat16, 4e-3)
+def test_the_hopper_kernel(rows, groups, sizes):
+    assert_agrees(HopperMatmul(jax.devices()[0].core_count), rows, groups, sizes, jnp.bfloat16, 4e-3)
 
 
 def pallas_calls(jaxpr):

@@ -114,23 +114,23 @@ class Experts(nnx.Module):
     def _round(self, this_round: Round, x: Array, routes: Routes, gate: Any, up: Any, down: Any) -> Array:
         """Returns the weighted sum over those choices that reach their experts in this round."""
         layout = self.build.layout
-        weights = routes.weights[..., None]
         copies = jnp.broadcast_to(x[:, :, None], (*routes.experts.shape, x.shape[-1]))  # [batch, length, chosen, embed]
         if self.shape.weights_inputs:
-            copies = (copies * weights).astype(x.dtype)
+            copies = (copies * routes.weights[..., None]).astype(x.dtype)
         shards = tuple(dict.fromkeys(layout.token_axes(x.shape) + self.dispatch.axes))
         by_token = layout.spec(x.shape[:2], ("batch", "length"))
         by_shard = as_spec([shards])
 
-        def sort(copies: Array, experts: Array, first: Array) -> Any:
-            return self.dispatch.sort(copies, experts, this_round._replace(first=first))
+        def sort(copies: Array, routes: Routes, first: Array) -> Any:
+            return self.dispatch.sort(copies, *routes, this_round._replace(first=first))
 
         sharded_sort = layout.per_shard(sort, (by_token, by_token, as_spec([])), by_shard)
-        rows, plan, return_route = sharded_sort(copies, routes.experts, jnp.int32(this_round.first))
+        rows, weights, plan, return_route = sharded_sort(copies, routes, jnp.int32(this_round.first))
         hidden = self.shape.expert.activated(gate and gate(rows, plan, shards), up(rows, plan, shards))
+        # With the weights applied before the last projection, the backward pass does not need that one's results.
+        y = down(hidden, plan, shards, None if self.shape.weights_inputs else weights)
         put_back = layout.per_shard(self.dispatch.put_back, (by_shard, by_shard, by_shard, by_token), by_token)
-        y = put_back(down(hidden, plan, shards), plan, return_route, routes.experts)
-        return (y if self.shape.weights_inputs else y * weights).sum(2)
+        return put_back(y, plan, return_route, routes.experts).sum(2, jnp.float32)
 
     def kernel_cases(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
         """Yields the key of each kernel that the layer uses, with the sizes at which to check it."""

@@ -123,7 +123,9 @@ class Router(nnx.Module):
     def __call__(self, x: Array, ctx: Context) -> Routes:
         shape = self.shape
         is_real = ctx.segments[..., None] > 0
-        logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...].astype(jnp.float32), precision="highest")
+        # A GPU computes "highest" without its tensor cores. TF32 still rounds less than 16-bit activations do.
+        precision = "tensorfloat32" if self.layout.platform == "gpu" and x.dtype == jnp.bfloat16 else "highest"
+        logits = jnp.matmul(x.astype(jnp.float32), self.kernel[...].astype(jnp.float32), precision=precision)
         if self.bias is not None:
             logits += self.bias[...]
         logits = self.layout.constrain(logits, "batch", "length", None)

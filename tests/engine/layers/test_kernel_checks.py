@@ -89,7 +89,7 @@ def test_the_other_kernels_stay_when_attention_falls_back(monkeypatch):
 
 @pytest.mark.parametrize(
     ("key", "name", "needs"),
-    [("attention", "cudnn", "NVIDIA GPU"), ("expert_kernel", "tokamax", "H100"), ("expert_exchange", "ragged", "TPU")],
+    [("attention", "cudnn", "NVIDIA GPU"), ("expert_kernel", "hopper", "H100"), ("expert_exchange", "ragged", "TPU")],
 )
 def test_a_kernel_that_the_chips_cannot_run_is_refused(key, name, needs):
     with pytest.raises(InputError, match=f"{key}={name} needs .*{needs}.* Use {key}=auto"):

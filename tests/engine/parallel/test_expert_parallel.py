@@ -116,7 +116,7 @@ QWEN = ["model_name=qwen3-30b-a3b", "base_num_decoder_layers=1", "max_target_len
     [
         ("v6e-8", "", "megablox"),
         ("v6e-8", "int8", "megablox"),
-        ("h100-8", "", "tokamax"),
+        ("h100-8", "", "hopper"),
         ("h100-8", "fp8", "tiles"),
         pytest.param("a100-8", "int8", "tiles", marks=pytest.mark.slow),
         pytest.param("b200-8", "", "tiles", marks=pytest.mark.slow),
