@@ -23,7 +23,7 @@ from throughput import PROGRAM
 
 ROOT = Path(__file__).resolve().parent.parent
 RATIOS = {"experts": "experts", "dense": "llama-1b", "packed": "packed", "small-dense": "qwen3-0.6b", "fp8": "fp8"}
-PARTS = ["tests", "experts", "dense", "check", "packed", "small-dense", "fp8"]
+PARTS = ["tests", "experts", "dense", "check", "packed", "fp8", "small-dense"]
 
 
 def command_of(part, args):

@@ -113,6 +113,7 @@ def _gpu_devices(hardware: Slice) -> list[jax.Device]:
     target = {
         "gpu_device_info": _gpu_target(chip.name),
         "platform_name": '"CUDA"',
+        "runtime_version": {"major": 13},  # Without it, XLA assumes a cuBLAS that has no FP8.
         "device_description_str": f'"{chip.kinds[0]}"',
     }
     topology = f"{hardware.islands}x1x{hardware.all_devices // hardware.islands}"

@@ -22,6 +22,8 @@ from maxdeck.engine.train.optimizers.base import Optimizer, Slots
 
 # libtpu then starts a scanned layer's all-gathers one trip early, in the forward and the backward loop.
 _GATHERING_AHEAD = {"xla_tpu_enable_ici_ag_pipelining": True, "xla_tpu_enable_ag_backward_pipelining": True}
+# XLA would otherwise spend minutes tuning Triton kernels for 8-bit matmuls, which cuBLAS has ready.
+_CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
 
 
 class TrainState(NamedTuple):
@@ -168,7 +170,10 @@ class Trainer:
     def lower_train_step(self, frozen: Any, batch: Any) -> jax.stages.Lowered:
         """Lowers the step ahead of time, so that it cannot recompile, and returns the state sharded as it takes it."""
         state = self.abstract_state()
-        options = _GATHERING_AHEAD if self.model.build.parallel.gather_weights_ahead else None
+        build = self.model.build
+        options = _GATHERING_AHEAD if build.parallel.gather_weights_ahead else None
+        if build.quantization and self.layout.platform == "gpu":
+            options = _CUBLAS_ONLY
         shardings = (jax.tree.map(lambda struct: struct.sharding, state), self.layout.replicated)
         step = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         return step.lower(state, frozen, batch)

@@ -15,7 +15,7 @@ from maxdeck.engine.layers.base import Context
 from maxdeck.engine.layers.cache import KeyValueCache
 from maxdeck.engine.layers.head import Head
 from maxdeck.engine.layers.norm import NormShape
-from maxdeck.kernels import cross_entropy
+from maxdeck.kernels import cross_entropy, full_attention
 from maxdeck.kernels.attention import blockwise_attention, reference_attention
 from maxdeck.kernels.attention_gpu import cudnn_attention, segment_spans
 from maxdeck.kernels.attention_tpu import splash_attention
@@ -169,6 +169,13 @@ def test_cudnn_attention_at_latent_attentions_sizes(is_packed, key_dim):
     inputs = [q[..., :key_dim], k[..., :key_dim], v[..., :128]]
     fast = partial(cudnn_attention, max_segments=4, **options | {"scale": 0.1})
     assert_agree(fast, partial(reference_attention, **options | {"scale": 0.1}), inputs, tolerance=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_cudnn_attention_without_a_mask():
+    inputs = normal(0, (2, 1560, 2, 128), (2, 512, 2, 128), (2, 512, 2, 128), dtype=jnp.bfloat16)
+    assert_agree(full_attention.cudnn_attention, full_attention.reference_attention, inputs, 0.02)
 
 
 def test_cudnn_spans_cover_every_token():

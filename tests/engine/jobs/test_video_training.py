@@ -64,13 +64,6 @@ def test_attention_agrees_with_the_reference_on_uneven_rows(kernel):
     assert_agree(kernel, full_attention.reference_attention, inputs)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
-def test_cudnn_agrees_with_the_reference():
-    inputs = normal(0, (2, 1560, 2, 128), (2, 512, 2, 128), (2, 512, 2, 128), dtype=jnp.bfloat16)
-    assert_agree(full_attention.cudnn_attention, full_attention.reference_attention, inputs, 0.02)
-
-
 def test_a_host_decodes_only_its_own_evaluation_clips(keys, monkeypatch):
     data = dataset(keys["dataset_path"], eval_dataset_path=keys["dataset_path"], eval_interval=1, steps=1)
     whole = list(data.evaluation_sets(range(4))[0])
