@@ -81,6 +81,9 @@ def _attend(q: Array, k: Array, v: Array, segments: Array | None, **options: Any
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     scale, window, max_segments = (options[name] for name in ("scale", "window", "max_segments"))
+    if q.shape[1] % 2:  # JAX refuses an odd length in training. No real token attends to one more token of padding.
+        even_q, even_k, even_v, even_segments = jax.tree.map(lambda x: padded(x, {1: 2}), (q, k, v, segments))
+        return _attend(even_q, even_k, even_v, even_segments, **options)[:, :-1]
     if segments is None and (q.shape[-1], v.shape[-1]) == _LATENT_DIMS:
         causal = cudnn.MaskType.CAUSAL
         return cudnn.dot_product_attention(q, k, v, scale=scale, mask_type=causal, sliding_window_length=window)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxdeck.kernels.blocks import over_query_blocks
+from maxdeck.kernels.blocks import over_query_blocks, padded
 
 _BLOCK = 512
 
@@ -25,4 +25,10 @@ def blockwise_attention(q: Array, k: Array, v: Array, block: int | None = None) 
 
 def cudnn_attention(q: Array, k: Array, v: Array) -> Array:
     """Computes attention on an NVIDIA GPU with cuDNN's fused kernel."""
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    if q.shape[1] % 2 == 0 and k.shape[1] % 2 == 0:
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    # JAX refuses an odd length in training. The added query is dropped, and the added key is masked.
+    even_q, even_k, even_v = (padded(x, {1: 2}) for x in (q, k, v))
+    keys = jnp.full(len(k), k.shape[1], jnp.int32)
+    output = jax.nn.dot_product_attention(even_q, even_k, even_v, key_value_seq_lengths=keys, implementation="cudnn")
+    return output[:, : q.shape[1]]

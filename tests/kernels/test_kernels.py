@@ -173,8 +173,9 @@ def test_cudnn_attention_at_latent_attentions_sizes(is_packed, key_dim):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
-def test_cudnn_attention_without_a_mask():
-    inputs = normal(0, (2, 1560, 2, 128), (2, 512, 2, 128), (2, 512, 2, 128), dtype=jnp.bfloat16)
+@pytest.mark.parametrize(("queries", "keys"), [(1560, 512), (75, 9)])
+def test_cudnn_attention_without_a_mask(queries, keys):
+    inputs = normal(0, (2, queries, 2, 128), (2, keys, 2, 128), (2, keys, 2, 128), dtype=jnp.bfloat16)
     assert_agree(full_attention.cudnn_attention, full_attention.reference_attention, inputs, 0.02)
 
 
@@ -202,6 +203,12 @@ def test_cudnn_gets_fewer_elements_than_its_offsets_can_count(monkeypatch):
     monkeypatch.setattr("maxdeck.kernels.attention_gpu._MOST_ELEMENTS", inputs[0].size // 2)
     assert_agree(partial(cudnn_attention, max_segments=4, **options), partial(reference_attention, **options), inputs)
     assert set(sizes) == {inputs[0].size // 4}
+
+
+def test_cudnn_takes_an_odd_length(monkeypatch):
+    with_stand_in_for_cudnn(monkeypatch)
+    inputs, options = attention_case(161, is_packed=True, window=None)
+    assert_agree(partial(cudnn_attention, max_segments=4, **options), partial(reference_attention, **options), inputs)
 
 
 def test_cudnn_under_vmap_has_the_same_gradients(monkeypatch):

@@ -80,6 +80,10 @@ def test_a_step_holds_its_platforms_kernels(model, hardware):
     assert calls(step, "splash.*dkv|cudnn_packed_bwd") == 2
 
 
+def test_cudnn_takes_rows_of_an_odd_length():
+    assert calls(lower("h100-8", *MODELS["dense"], "max_target_length=301"), "cudnn_packed_bwd") == 2
+
+
 def pair_cases():
     for pair, model, hardware in itertools.product(PAIRS, MODELS, HARDWARE):
         if model != "dense" or "expert" not in pair:
