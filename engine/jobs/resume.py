@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from maxdeck.engine.config.fields import Tag
-from maxdeck.engine.config.schema import SECTION_OF, SECTIONS, Config, HostsConfig, keys_with
+from maxdeck.engine.config.schema import SECTION_OF, SECTIONS, Config, HostsConfig, KernelConfig, keys_with
 from maxdeck.engine.config.show import changes_since
 from maxdeck.engine.config.upgrades import implicit_settings
 from maxdeck.engine.errors import InputError, short_list
@@ -49,6 +49,8 @@ def with_stored_choices(config: Config, record: Mapping[str, Any], hardware: Map
         kept += _RAMP_SIZES
     if is_same_hardware:
         kept += keys_with(Tag.TUNED, Tag.MEASURED)
+    if any(current[name] not in (None, stored.get(name)) for name in ("attention", "dtype", "quantization")):
+        kept = [name for name in kept if name not in KernelConfig.model_fields]  # Their defaults follow those keys.
     config = config.updated(**{name: stored.get(name) for name in kept if current[name] is None})
     if is_same_hardware and config.kind.generates_batches and not config.batch.has_microbatches:
         config = config.updated(gradient_accumulation_steps=stored["gradient_accumulation_steps"])

@@ -10,7 +10,7 @@ from maxdeck.engine.layers.kernel_checks import with_working_kernels
 from maxdeck.engine.layers.kernel_registry import name_in_use
 from maxdeck.kernels.attention import reference_attention
 from maxdeck.kernels.grouped_matmul_tpu import Megablox
-from support import build
+from support import TINY, build, maxdeck
 
 CASES = {
     "attention": [(16, 8, None)],
@@ -60,7 +60,7 @@ def test_a_cudnn_form_that_gives_wrong_results_is_not_used(works, expected, monk
     assert said.count("failed its start-up check") == 2 - len(works)
 
 
-@pytest.mark.parametrize("factor", [0.9, float("nan")])
+@pytest.mark.parametrize("factor", [0.97, float("nan")])
 def test_a_wrong_gradient_alone_is_found(factor, monkeypatch):
     right = Megablox.weight_gradient
     monkeypatch.setattr(Megablox, "weight_gradient", lambda *arguments: factor * right(*arguments))
@@ -94,3 +94,10 @@ def test_the_other_kernels_stay_when_attention_falls_back(monkeypatch):
 def test_a_kernel_that_the_chips_cannot_run_is_refused(key, name, needs):
     with pytest.raises(InputError, match=f"{key}={name} needs .*{needs}.* Use {key}=auto"):
         with_working_kernels(build(**{key: name}), {key: []})
+
+
+def test_a_resume_with_another_attention_chooses_the_other_kernels_again():
+    job = ["train", *TINY, "dataset_type=synthetic", "decoder_block=mixtral", "num_experts=4", "base_moe_mlp_dim=32"]
+    job += ["base_num_decoder_layers=1", "simulate_devices=1", "run_name=r"]
+    assert "megablox experts" in maxdeck(*job, "steps=1", "expert_kernel=megablox", "check_kernels=false").err
+    assert "tiles experts" in maxdeck(*job, "steps=2", "attention=reference").err
