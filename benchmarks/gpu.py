@@ -22,8 +22,8 @@ from pathlib import Path
 from throughput import PROGRAM
 
 ROOT = Path(__file__).resolve().parent.parent
-RATIOS = {"experts": "experts", "dense": "llama-1b", "packed": "packed", "small-dense": "qwen3-0.6b", "fp8": "fp8"}
-PARTS = ["tests", "experts", "dense", "check", "packed", "fp8", "small-dense"]
+RATIOS = {"experts": "experts", "dense": "llama-1b", "packed": "packed", "fp8": "fp8"}
+PARTS = ["tests", "experts", "dense", "fp8", "packed", "check"]
 
 
 def command_of(part, args):

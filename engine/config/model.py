@@ -137,7 +137,9 @@ class ComputeConfig(Section):
         None, "Tokens in a block of splash or xla attention. Auto: 512, or for splash up to 2048.", Tag.TUNED
     )
     expert_tile: Count | None = key(
-        None, "Rows in a tile of the experts' matmul; on a TPU at least 128. Auto: by an expert's share.", Tag.TUNED
+        None,
+        "Rows in a tile of the tiles or megablox kernel; on a TPU at least 128. Auto: by an expert's share.",
+        Tag.TUNED,
     )
     loss_chunk_tokens: Count | None = key(
         None, "Tokens on a device whose logits are in memory at once. Auto: 4096, or 512 on a CPU.", Tag.TUNED
