@@ -57,10 +57,14 @@ def test_the_step_holds_such_matmuls_for_every_projection(name, quantization, op
 
 @pytest.mark.slow
 def test_runs_on_real_text_end_within_two_percent_of_bfloat16():
+    """At the template's own learning rate, two seeds in bfloat16 already end 2% apart."""
+
     def held_out_loss(quantization):
         keys = (
             "steps=300",
+            "learning_rate=1e-3",
             "eval_interval=300",
+            "eval_steps=32",
             "dtype=bfloat16",
             "final_sample_tokens=0",
             f"quantization={quantization}",
