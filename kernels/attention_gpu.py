@@ -3,6 +3,7 @@
 JAX's binding supports neither attention sinks nor a logit softcap.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -87,8 +88,10 @@ def _attend(q: Array, k: Array, v: Array, segments: Array | None, **options: Any
     if segments is None and (q.shape[-1], v.shape[-1]) == _LATENT_DIMS:
         causal = cudnn.MaskType.CAUSAL
         return cudnn.dot_product_attention(q, k, v, scale=scale, mask_type=causal, sliding_window_length=window)
-    if q.shape[-1] != v.shape[-1]:  # For packed rows, JAX gives the values the offsets of the keys.
-        wide_q, wide_k, wide_v = (padded(x, {3: max(q.shape[-1], v.shape[-1])}) for x in (q, k, v))
+    # cuDNN takes multiples of 8. For packed rows, JAX gives the values the offsets of the keys, so they need one size.
+    width = 8 * math.ceil(max(q.shape[-1], v.shape[-1]) / 8)
+    if min(q.shape[-1], v.shape[-1]) < width:
+        wide_q, wide_k, wide_v = (padded(x, {3: width}) for x in (q, k, v))
         return _attend(wide_q, wide_k, wide_v, segments, **options)[..., : v.shape[-1]]
     if segments is None:
         local = None if window is None else (window - 1, 0)

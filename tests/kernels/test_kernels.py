@@ -205,9 +205,9 @@ def test_cudnn_gets_fewer_elements_than_its_offsets_can_count(monkeypatch):
     assert set(sizes) == {inputs[0].size // 4}
 
 
-def test_cudnn_takes_an_odd_length(monkeypatch):
+def test_cudnn_takes_an_odd_length_and_any_head_size(monkeypatch):
     with_stand_in_for_cudnn(monkeypatch)
-    inputs, options = attention_case(161, is_packed=True, window=None)
+    inputs, options = attention_case(161, is_packed=True, window=None, dim=12)
     assert_agree(partial(cudnn_attention, max_segments=4, **options), partial(reference_attention, **options), inputs)
 
 
