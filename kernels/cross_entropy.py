@@ -40,7 +40,7 @@ def max_and_sum(logits: Array) -> tuple[Array, Array]:
 
 
 def online_max_and_sum(logits: Array) -> tuple[Array, Array]:
-    """Computes `max_and_sum` as an online softmax, which reads the logits once. On a GPU that read is the cost."""
+    """Computes `max_and_sum` as an online softmax, which reads the logits once and so is faster on a GPU."""
 
     def merged(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         factor = jnp.exp(-jnp.abs(a[0] - b[0]))

@@ -26,10 +26,6 @@ from maxdeck.engine.storage.files import cache_folder
 
 Cases = Collection[tuple[Any, ...]]  # The sizes at which a model uses an operation: the arguments of its trials.
 _PACKAGES = ("jax", "jaxlib", "libtpu", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
-# The largest relative errors. A matmul rounds only once, and a few wrong rows in a large group change it by little.
-_LIMIT = 0.05
-_MATMUL_LIMIT = 0.01
-_8_BIT_MATMUL_LIMIT = 0.15
 _agreed: dict[str, str | None] = {}  # What the hosts have agreed on. One host may later build the job again, alone.
 
 
@@ -112,9 +108,17 @@ def _cached_fault(check: str, build: Build, key: str, cases: Cases) -> str | Non
     return fault
 
 
+def _tolerance(build: Build, key: str) -> float:
+    """Returns the largest relative error that an operation's kernel may have."""
+    if key != "expert_kernel":
+        return 0.05
+    # A few wrong rows change a large group's gradient only slightly, so the limit for 16 bits must be tight.
+    return 0.15 if build.quantization else 0.01
+
+
 def _fault(build: Build, key: str, cases: Cases) -> str | None:
     """Returns what is wrong with a kernel, or None. For an absent chip the kernel is only traced."""
-    limit = _LIMIT if key != "expert_kernel" else _8_BIT_MATMUL_LIMIT if build.quantization else _MATMUL_LIMIT
+    limit = _tolerance(build, key)
     try:
         for trial in (trial for case in cases for trial in TRIALS[key](build, *case)):
             if not is_attached(build):

@@ -22,7 +22,7 @@ from maxdeck.engine.train.optimizers.base import Optimizer, Slots
 
 # libtpu then starts a scanned layer's all-gathers one trip early, in the forward and the backward loop.
 _GATHERING_AHEAD = {"xla_tpu_enable_ici_ag_pipelining": True, "xla_tpu_enable_ag_backward_pipelining": True}
-# XLA would otherwise spend minutes tuning Triton kernels for 8-bit matmuls, which cuBLAS has ready.
+# With XLA's Triton matmuls, an FP8 job takes minutes to start. cuBLAS has kernels for 8 bits that need no compiling.
 _CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
 
 
