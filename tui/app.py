@@ -4,16 +4,21 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from rich.segment import Segment
 from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.color import Color
+from textual.dom import DOMNode
 from textual.filter import LineFilter
 from textual.screen import Screen
 
 from maxdeck.tui.terminal import DisplayOptions, as_ascii, has_hung_up
+
+if TYPE_CHECKING:
+    from maxdeck.engine.runs.folder import RunFolder
 
 Command = tuple[str, ...]
 
@@ -42,10 +47,14 @@ class MaxdeckApp(App[Command]):
         Binding("colon", "command_palette", show=False),
     ]
 
-    def __init__(self, first_screen: Callable[[], Screen[None]], display_options: DisplayOptions) -> None:
+    def __init__(
+        self, first_screen: Callable[[], Screen[Any]], display_options: DisplayOptions, directory: Path = Path("runs")
+    ) -> None:
         # If this were set later, Textual would draw an ANSI theme as black on black.
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self._first_screen = first_screen
+        self.display_options = display_options
+        self.directory = directory  # New runs go here.
         self._ascii = [AsciiFilter()] if display_options.is_ascii else []
         self._use_theme(display_options.is_light)
 
@@ -59,6 +68,15 @@ class MaxdeckApp(App[Command]):
             self.set_interval(0.5, self._leave_if_hung_up)
             for number in (signal.SIGTERM, signal.SIGINT):  # Restores the terminal before exiting.
                 asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
+
+    def show_runs(self, runs: Sequence["RunFolder"], replace: bool = False) -> None:
+        """Opens the dashboard on the runs, above the current screen or in its place."""
+        from maxdeck.engine.runs.watch import Watch
+        from maxdeck.tui.dashboard_state import DashboardState
+        from maxdeck.tui.screens.dashboard import Dashboard
+
+        dashboard = Dashboard(DashboardState([Watch(run) for run in runs], self.display_options))
+        (self.switch_screen if replace else self.push_screen)(dashboard)
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         """Returns Textual's output filters, plus the ASCII filter if it is on."""
@@ -82,3 +100,8 @@ class MaxdeckApp(App[Command]):
     def _leave_if_hung_up(self) -> None:
         if has_hung_up():
             os._exit(128 + signal.SIGHUP)  # There is no terminal to restore, and nothing to save.
+
+
+def app_of(node: DOMNode) -> MaxdeckApp:
+    """Returns the application that shows a screen or a widget."""
+    return cast(MaxdeckApp, node.app)

@@ -4,6 +4,7 @@ It checks the process id where that is visible, and otherwise the log's heartbea
 excludes other jobs, and `membership` tracks the hosts within one job.
 """
 
+import os
 import socket
 import statistics
 from contextlib import suppress
@@ -31,11 +32,16 @@ def _namespace() -> str:
     return socket.gethostname()
 
 
+def process_record(pid: int) -> Process:
+    """Returns the record that identifies a process of this host."""
+    return Process(
+        host=socket.gethostname(), pid=pid, started=psutil.Process(pid).create_time(), namespace=_namespace()
+    )
+
+
 def this_process() -> dict[str, Any]:
     """Returns the fields of a `Process` record for the current process."""
-    process = psutil.Process()
-    found = Process(host=socket.gethostname(), pid=process.pid, started=process.create_time(), namespace=_namespace())
-    return found.model_dump()
+    return process_record(os.getpid()).model_dump()
 
 
 def is_alive(process: Process | None) -> bool | None:
