@@ -24,16 +24,9 @@ CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")]
 WaitFlag = Annotated[bool, typer.Option("--wait", help="Wait until it is done. Exit with 1 if the job ends first.")]
 _RUN_FIELDS = ("model", "steps_done", "steps", "loss", "eval_loss", "tokens_per_second", "checkpoint", "updated")
-_STEP_FIELDS = (
-    "step",
-    "loss",
-    "learning_rate",
-    "grad_norm",
-    "step_seconds",
-    "tokens_per_second",
-    "tflops_per_device",
-    "mfu",
-)
+_HEADLINE_FIELDS = ("metric", "value", "eval_value")
+_COMMON_METRICS = ("learning_rate", "grad_norm", "step_seconds", "tokens_per_second", "tflops_per_device", "mfu")
+_STEP_FIELDS = ("step", "loss", *_COMMON_METRICS)
 _SHOWN_STEPS = 20
 
 
@@ -53,6 +46,10 @@ def describe_run(run: "RunFolder") -> dict[str, Any]:
         summary.updated,
     )
     facts = dict(zip(_RUN_FIELDS, values, strict=True)) | {"goodput": summary.ledger.goodput}
+    metric, value = summary.headline
+    facts |= {"kind": summary.facts.kind or None, "metric": metric, "value": value}
+    facts["eval_value"] = summary.latest(f"eval/{metric}")
+    facts["headline_metrics"] = {name: summary.latest(name) for name in summary.headline_metrics}
     alerts = [alert.model_dump() for alert in watch.alerts]
     return {"name": run.path.name, "path": str(run.path), "state": watch.state, **facts, "alerts": alerts}
 
@@ -67,6 +64,8 @@ def list_(
 ) -> None:
     """List the runs in a folder, most recent first.
 
+    Each run shows its headline metric, such as the loss or RL's reward, in training and in evaluation.
+
     Examples:
       maxdeck runs list
     """
@@ -78,20 +77,22 @@ def list_(
     if folder and not runs and not directory.is_dir():
         raise InputError(f"{directory} is not a folder.")
     if _wants_csv(as_json, as_csv):
-        _print_csv(runs, ("name", "path", "state", *_RUN_FIELDS))
+        _print_csv(runs, ("name", "path", "state", *_RUN_FIELDS, "kind", *_HEADLINE_FIELDS))
     elif as_json:
         print_json(runs)
     elif runs:
         rows = [
             (
-                *(run[name] for name in ("name", "state", "model")),
+                *(run[name] for name in ("name", "state", "kind", "model")),
                 f"{run['steps_done']}/{run['steps'] or '?'}",
-                *(_short(run[name]) for name in ("loss", "eval_loss", "checkpoint")),
+                *(_short(run[name]) for name in (*_HEADLINE_FIELDS, "checkpoint")),
                 run["updated"] and f"{duration(max(0, time.time() - run['updated']))} ago",
             )
             for run in runs
         ]
-        print_table(("name", "state", "model", "steps", "loss", "eval_loss", "checkpoint", "updated"), rows)
+        print_table(
+            ("name", "state", "kind", "model", "steps", "metric", "value", "eval", "checkpoint", "updated"), rows
+        )
     else:
         say(f"No runs in {directory}. `maxdeck train` starts one.")
 
@@ -107,7 +108,8 @@ def metrics(
 ) -> None:
     """Print a run's metrics by step.
 
-    The table shows a sample of the steps. --json and --csv print all of them.
+    The table shows a sample of the steps, with the job's headline metrics first. --json and --csv print all steps and
+    all metrics.
 
     Examples:
       maxdeck runs metrics mine
@@ -115,6 +117,7 @@ def metrics(
     """
     from maxdeck.engine.runs.events import history
     from maxdeck.engine.runs.folder import find_run
+    from maxdeck.engine.runs.watch import read_summary
 
     if evals and scores:
         raise InputError("Give either --evals or --scores.")
@@ -125,7 +128,12 @@ def metrics(
 
         evals = True
         evaluations = [{"step": step, **x} for step, x in by_step(read_scores(folder).values()).items()]
-    after = {evaluation["step"] - 1: {"eval_loss": evaluation.get("loss")} for evaluation in evaluations}
+    summary = read_summary(folder)
+    leading = summary.headline.name
+    after = {
+        evaluation["step"] - 1: {f"eval_{name}": evaluation.get(name) for name in ("loss", leading)}
+        for evaluation in evaluations
+    }
     rows = evaluations if evals else [dict.fromkeys(_STEP_FIELDS) | row | after.get(row["step"], {}) for row in steps]
     if _wants_csv(as_json, as_csv):
         _print_csv(rows, list(dict.fromkeys(name for row in rows for name in row)) or _STEP_FIELDS)
@@ -139,9 +147,10 @@ def metrics(
         if scores:
             columns = list(dict.fromkeys(name for row in [{"step": 0}, *rows] for name in row))
         elif evals:
-            columns = ("step", "loss")
+            evaluated = [name.removeprefix("eval/") for name in summary.shown_metrics if name.startswith("eval/")]
+            columns = list(dict.fromkeys(["step", leading, *(name for name in evaluated if name != "seconds")]))
         else:
-            columns = (*_STEP_FIELDS, "eval_loss") if after else _STEP_FIELDS
+            columns = ["step", *summary.headline_metrics, *_COMMON_METRICS, *([f"eval_{leading}"] if after else [])]
         print_table(columns, [[_short(row.get(name)) for name in columns] for row in shown])
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 
 from rich.console import Console, RenderableType
 from rich.progress_bar import ProgressBar
@@ -11,8 +12,10 @@ from rich.text import Text
 
 from maxdeck.engine.runs import event_text
 from maxdeck.engine.runs.events import Event
+from maxdeck.engine.runs.headlines import headline_metrics
 from maxdeck.engine.text import count, duration
 from maxdeck.tui.live import LiveOrPlain
+from maxdeck.tui.render.status import format_metric, metric_label
 
 PLAIN_LINE_SECONDS = 2.0
 _PRINTED_EVENTS = ("start", "eval", "checkpoint", "request", "profile", "alert")  # The command prints the rest.
@@ -26,6 +29,7 @@ class Progress(LiveOrPlain):
         self._state = "preparing"
         self._steps = 0
         self._done = 0
+        self._named_metrics: Sequence[str] = ()
         self._recent: deque[Event] = deque(maxlen=20)
         self._printed_at = 0.0
         super().__init__(console, self._render)
@@ -35,6 +39,7 @@ class Progress(LiveOrPlain):
             case "start":
                 self._steps = event["steps"]
                 self._done = event["step"]
+                self._named_metrics = event.get("headline_metrics", ())
             case "state":
                 self._state = event["state"]
                 if self._state == "compiling" and not self._is_live:
@@ -45,23 +50,24 @@ class Progress(LiveOrPlain):
                 is_due = time.monotonic() - self._printed_at > PLAIN_LINE_SECONDS and not self._is_live
                 if is_due or self._done == self._steps:
                     self._printed_at = time.monotonic()
-                    self._print(f"step {event['step']}  {self._figures()}")
-        described = event_text.describe_event(event) if event["type"] in _PRINTED_EVENTS else None
+                    self._print(f"step {event['step']}  {self._figures(has_tflops=True)}")
+        described = event_text.describe_event(event, self._named_metrics) if event["type"] in _PRINTED_EVENTS else None
         if described:
             _, text = described
             self._print(f"warning: {text}" if event["type"] == "alert" else text)
 
-    def _figures(self) -> str:
+    def _figures(self, *, has_tflops: bool) -> str:
         recent = tuple(self._recent)
         seconds = sum(event["step_seconds"] for event in recent)
 
         def mean(rate: str) -> float:
             return sum(event[rate] * event["step_seconds"] for event in recent) / seconds
 
-        figures = [f"loss {recent[-1]['loss']:.4f}", f"{count(mean('tokens_per_second'))} tokens/s"]
-        if "reward" in recent[-1]:
-            figures[0] = f"reward {recent[-1]['reward']:.3f}"  # The loss of a policy gradient stays near 0.
-        figures.append(f"{mean('tflops_per_device'):.3g} TFLOP/s")
+        latest = recent[-1]
+        figures = [_labelled(name, latest.get(name)) for name in headline_metrics(self._named_metrics, latest)]
+        figures.append(f"{count(mean('tokens_per_second'))} tokens/s")
+        if has_tflops:
+            figures.append(f"{mean('tflops_per_device'):.3g} TFLOP/s")
         if recent[-1]["mfu"] is not None:
             figures.append(f"MFU {mean('mfu'):.1%}")
         return "  ".join([*figures, f"{duration((self._steps - self._done) * seconds / len(recent))} left"])
@@ -71,7 +77,15 @@ class Progress(LiveOrPlain):
         if self._state != "training" or not self._recent:
             line.add_row(self._spinner, Text(self._state))
             return line
-        figures = Text(f"{self._done}/{self._steps}  {self._figures()}", no_wrap=True, overflow="ellipsis")
+        texts = [f"{self._done}/{self._steps}  {self._figures(has_tflops=has_tflops)}" for has_tflops in (True, False)]
+        figures = Text(
+            texts[0] if len(texts[0]) <= self._console.width else texts[1], no_wrap=True, overflow="ellipsis"
+        )
         width = min(30, self._console.width - len(figures) - 2)
         line.add_row(*([ProgressBar(self._steps, self._done, width)] if width >= 5 else []), figures)
         return line
+
+
+def _labelled(name: str, value: float | None) -> str:
+    text = f"{value:.4f}" if name == "loss" and value is not None else format_metric(name, value)
+    return f"{metric_label(name)} {text}"

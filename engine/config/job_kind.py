@@ -51,6 +51,7 @@ class JobKind(ABC):
     title: ClassVar[str]  # Messages call the job this, as in "DPO is not supported for ...".
     switch: ClassVar[str]  # Messages call the setting that selects the kind this, as in "use_dpo".
     section: ClassVar[type[Section] | None] = None  # The kind's own keys, which `config.section` returns.
+    headline_metrics: ClassVar[tuple[str, ...]]  # The step metrics that monitors lead with, most important first.
 
     has_language_model = True  # Whether `generate`, `score`, `serve` and the data commands can take its model.
     is_next_token = True  # Whether the loss is on the data's own tokens alone, as new_tokens and z-loss require.

@@ -1,9 +1,10 @@
 """Formats events as lines of text, for the job's own output and the dashboard's log."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maxdeck.engine.runs.events import Event
+from maxdeck.engine.runs.headlines import headline_metrics
 from maxdeck.engine.runs.records import Level
 from maxdeck.engine.text import count, duration
 
@@ -51,8 +52,20 @@ def describe_setup(facts: Mapping[str, Any]) -> str:
     )
 
 
-def describe_event(event: Event) -> tuple[Level, str] | None:
-    """Returns an event's level and text, or None for an event that is not shown."""
+def describe_evaluation(event: Event, named_metrics: Sequence[str]) -> str:
+    """Returns one line on an evaluation: its loss, or its headline metric if the job is not judged by its loss."""
+    headlines = headline_metrics(named_metrics, event)
+    name = headlines[0] if "loss" not in headlines and headlines[0] in event else "loss"
+    accuracy = event.get("accuracy")
+    suffix = f", accuracy {accuracy:.1%}" if isinstance(accuracy, float) else ""
+    return f"Evaluation {name} after {event['step']} steps: {event[name]:.4f}{suffix}"
+
+
+def describe_event(event: Event, named_metrics: Sequence[str] = ()) -> tuple[Level, str] | None:
+    """Returns an event's level and text, or None for an event that is not shown.
+
+    `named_metrics` are the headline metrics in the run's start event.
+    """
     match event:
         case {"type": "start", "step": step}:
             job = describe_job(event) if "mesh" in event else "Started."
@@ -65,10 +78,8 @@ def describe_event(event: Event) -> tuple[Level, str] | None:
             return "info", f"{state.capitalize()} ({event.get('reason')})."
         case {"type": "compiled", "seconds": seconds} if seconds >= 0.5:
             return "info", f"Compiled {describe_program(event.get('name', 'train_step'))} in {duration(seconds)}."
-        case {"type": "eval", "step": step, "loss": float(loss)}:
-            accuracy = event.get("accuracy")
-            suffix = f", accuracy {accuracy:.1%}" if isinstance(accuracy, float) else ""
-            return "info", f"Evaluation loss after {step} steps: {loss:.4f}{suffix}"
+        case {"type": "eval", "loss": float()}:
+            return "info", describe_evaluation(event, named_metrics)
         case {"type": "checkpoint", "step": step}:
             return "info", f"Saved checkpoint {step}."
         case {"type": "request", "action": action}:

@@ -41,6 +41,8 @@ class JobFacts(Record):
     """Holds what the latest start event said about the job."""
 
     model: Name = ""
+    kind: Name = ""  # The job kind's name, such as "sft". It is empty if the log does not say.
+    headline_metrics: Annotated[tuple[Name, ...], Field(max_length=16)] = ()
     steps: Whole | None = None
     parameters: Whole | None = None
     hosts: Annotated[int, Field(gt=0, le=2**14)] = 1

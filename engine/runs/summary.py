@@ -6,6 +6,7 @@ from typing import Literal
 from maxdeck.engine.runs import event_text
 from maxdeck.engine.runs.events import Event, scalars
 from maxdeck.engine.runs.goodput import Goodput
+from maxdeck.engine.runs.headlines import Headline, headline_metrics
 from maxdeck.engine.runs.records import (
     Alert,
     HostSample,
@@ -74,6 +75,27 @@ class Summary(Record):
     def checkpoint(self) -> int | None:
         """Returns the step of the latest checkpoint, if there is one."""
         return self.saves[-1].step if self.saves else None
+
+    @property
+    def headline_metrics(self) -> tuple[str, ...]:
+        """Returns the names of the series that say how this kind of job is going, most important first."""
+        return headline_metrics(self.facts.headline_metrics, self.series)
+
+    @property
+    def headline(self) -> Headline:
+        """Returns the most important metric's name and latest value."""
+        name = self.headline_metrics[0]
+        return Headline(name, self.latest(name))
+
+    @property
+    def shown_metrics(self) -> list[str]:
+        """Returns the names of the series to display.
+
+        A job that is not judged by its loss logs an evaluation loss only to rank checkpoints, as RL does with minus
+        its reward. That series is left out.
+        """
+        has_real_loss = "loss" in self.headline_metrics
+        return [name for name in self.series if name != "eval/loss" or has_real_loss]
 
     def latest(self, name: str) -> float | None:
         """Returns the latest value of a metric, if it is known."""
@@ -148,7 +170,7 @@ class Summary(Record):
             case "table":
                 if name := _admitted_name(self.tables, event.get("name", "table")):
                     self.tables[name] = LoggedTable(**event)
-        if described := event_text.describe_event(event):
+        if described := event_text.describe_event(event, self.facts.headline_metrics):
             self.log.append(LogLine(time=time, level=described[0], text=described[1]))
             del self.log[:-MAX_LOG_LINES]
 

@@ -17,11 +17,30 @@ LEVELS = {"info": "none", "warning": "yellow", "error": "red"}
 _STATES = {"training": "green", "done": "blue", "stopped": "blue"}
 _STATES |= dict.fromkeys(("stalled", "crashed", "failed", "gone", "unreachable"), "red")
 _SHARES = ("mfu", "chips/memory", "chips/utilization", "host/memory", "host/cpu")
+_SHARES += ("accuracy", "pass_at_k", "majority", "cut_off", "equal_rewards")
+_LABELS = {
+    "learning_rate": "lr",
+    "grad_norm": "grad norm",
+    "tokens_per_second": "tokens/s",
+    "tflops_per_device": "TFLOP/s",
+    "mfu": "MFU",
+    "completion_tokens": "length",
+    "kl": "KL",
+    "chips/memory": "chip mem",
+    "host/memory": "host mem",
+}
+
+
+def metric_label(name: str) -> str:
+    """Returns the short label of a metric, such as "lr" or "eval loss"."""
+    if name.startswith("eval/"):
+        return f"eval {metric_label(name.removeprefix('eval/'))}"
+    return _LABELS.get(name, name)
 
 
 def is_share(name: str) -> bool:
     """Returns whether a metric is a fraction, which is shown as a percentage."""
-    return name in _SHARES
+    return name.removeprefix("eval/") in _SHARES
 
 
 def format_metric(name: str, value: float | None) -> str:

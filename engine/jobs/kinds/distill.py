@@ -84,6 +84,7 @@ class Distill(Sft):
     title = "Distillation"
     switch = "a teacher"
     section = DistillConfig
+    headline_metrics = ("loss", "soft_loss", "hard_loss")
     is_next_token = False
     takes_custom_objective = False
 

@@ -67,6 +67,7 @@ class Dpo(Pretrain):
     title = "DPO"
     switch = "use_dpo"
     section = DpoConfig
+    headline_metrics = ("margin", "accuracy", "loss")
     is_next_token = False
     packs_documents = False
     example_shape = (2,)

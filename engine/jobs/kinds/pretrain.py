@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from maxdeck.engine.config.job_kind import JobKind
 from maxdeck.engine.notices import notice
@@ -33,6 +33,7 @@ class Pretrain(JobKind):
     name = "pretrain"
     title = "Training on text"
     switch = "training on text"
+    headline_metrics: ClassVar[tuple[str, ...]] = ("loss",)
 
     @property
     def is_selected(self) -> bool:

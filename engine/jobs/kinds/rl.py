@@ -40,6 +40,7 @@ class Rl(Pretrain):
     title = "RL"
     switch = "use_rl"
     section = RlConfig
+    headline_metrics = ("reward", "completion_tokens", "kl")  # The loss of a policy gradient stays near 0.
     is_next_token = False
     takes_custom_objective = False
     packs_documents = False  # The prompts are not packed. `Rollouts` packs the completions itself.
