@@ -76,6 +76,16 @@ def _set_xla_flags(config: HardwareConfig, platform: str, host_count: int) -> No
         os.environ.update(variables)
 
 
+def _set_gpu_allocator() -> None:
+    """Sets the variables that JAX reads as it opens a GPU, unless the user has set them."""
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # The default leaves a quarter of a GPU unused.
+    # A step's temporaries are one buffer. JAX's default allocator puts a batch that is prefetched during a step right
+    # after that buffer, which splits the free memory, and a later step can find neither part large enough. CUDA's own
+    # pool maps pages as it needs them.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
+
+
 def open_devices(config: HardwareConfig, run_path: Path | None = None) -> list["Device"]:
     """Starts JAX and returns the devices: those of all hosts if they are connected, or else only this host's.
 
@@ -85,8 +95,8 @@ def open_devices(config: HardwareConfig, run_path: Path | None = None) -> list["
     host_count = hosts.count()
     if config.simulate_devices % host_count:
         raise InputError(f"simulate_devices={config.simulate_devices} is for all {host_count} hosts. Use a multiple.")
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # The default leaves a quarter of a GPU unused.
+    if platform == "gpu":
+        _set_gpu_allocator()
     if platform == "cpu" and "jax" not in sys.modules:
         allocator.use_one_heap()
     _set_xla_flags(config, platform, host_count)

@@ -1,5 +1,8 @@
 """Each kind of parallelism, alone and mixed, gives one device's loss and gradients."""
 
+import os
+import subprocess
+import sys
 from functools import cache
 
 import jax
@@ -270,6 +273,38 @@ def test_training_goes_on_while_offloaded_moments_are_saved():
     np.testing.assert_allclose(metrics("offloaded"), metrics("plain"), rtol=1e-4)
     maxdeck(*job, "run_name=offloaded", "optimizer_memory_host_offload=true", "steps=8")  # It checks the checksums.
     assert len(metrics("offloaded")) == 8
+
+
+SPLIT_FREE_MEMORY = """
+from maxdeck.engine.config.schema import HardwareConfig
+from maxdeck.engine.parallel.devices import open_devices
+
+device = open_devices(HardwareConfig(hardware="gpu"))[0]
+import jax
+import numpy as np
+
+limit = device.memory_stats()["bytes_limit"]
+fill = jax.jit(lambda size: jax.numpy.ones(size, "int8"), static_argnums=0)
+temporaries = fill(limit * 5 // 10).block_until_ready()
+batch = jax.device_put(np.ones(2**24, "int8"), device).block_until_ready()
+del temporaries
+fill(limit * 7 // 10).block_until_ready()
+assert device.memory_stats()["peak_bytes_in_use"] < limit
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="it tests the GPU's allocator")
+def test_a_batch_that_splits_the_free_memory_does_not_cause_an_out_of_memory_error():
+    def run(**variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
+        environment = inherited | {"XLA_CLIENT_MEM_FRACTION": "0.02", **variables}  # This process has the rest.
+        command = [sys.executable, "-P", "-c", SPLIT_FREE_MEMORY]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+    assert "RESOURCE_EXHAUSTED" in run(XLA_PYTHON_CLIENT_ALLOCATOR="bfc").stderr
+    by_default = run()
+    assert by_default.returncode == 0, by_default.stderr
 
 
 def test_zero_1_and_offload_place_the_moments():
