@@ -28,6 +28,7 @@ from maxdeck.cli import (
     models,
     monitor,
     post_training,
+    preview_server,
     runs,
     score,
     serve,
@@ -95,6 +96,7 @@ app = typer.Typer(
 for name, command in _COMMANDS.items():
     app.command(name, cls=HelpCommand)(command)
 app.command(hidden=True)(completion.complete)
+app.command(hidden=True)(preview_server.preview_server)
 for name, group in _GROUPS.items():
     app.add_typer(group, name=name, cls=HelpGroup, no_args_is_help=True)
     for subcommand in group.registered_commands:

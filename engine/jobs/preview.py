@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from maxdeck.engine.config.resolved import BatchedConfig
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.loader.batches import Batch, PackedBatches, rows_and_known
+from maxdeck.engine.data.loader.batches import Batch, Batches, PackedBatches, rows_and_known
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import read_record
@@ -25,8 +25,12 @@ def resolve_for_data(config: Config) -> tuple[BatchedConfig, Tokenizer | None]:
         config = with_stored_choices(config, own.record(), None)
     config = with_batch(config, *expected_hardware(config.hardware))
     tokenizer = config.kind.load_tokenizer(own)
-    vocabulary = max(config.model.vocab_size or 0, tokenizer.size if tokenizer else 0)  # With any new tokens.
-    return config.updated(vocab_size=vocabulary), tokenizer
+    return with_vocabulary(config, tokenizer), tokenizer
+
+
+def with_vocabulary(config: BatchedConfig, tokenizer: Tokenizer | None) -> BatchedConfig:
+    """Returns the config with a vocabulary that holds all of the tokenizer's tokens, including any new ones."""
+    return config.updated(vocab_size=max(config.model.vocab_size or 0, tokenizer.size if tokenizer else 0))
 
 
 def preview(config: Config, step: int, show: Callable[[str, int, int], None]) -> list[dict[str, Any]]:
@@ -46,11 +50,20 @@ def preview(config: Config, step: int, show: Callable[[str, int, int], None]) ->
         show("packing the steps before it", done, step - first)
         if next(remaining, None) is None:
             break
+    if not (rows := next_rows(batches, remaining, config, tokenizer)):
+        raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
+    return rows
+
+
+def next_rows(
+    batches: Batches, remaining: Iterator[Any], config: Config, tokenizer: Tokenizer | None
+) -> list[dict[str, Any]]:
+    """Describes the rows of the next batch in `remaining`, which iterates over `batches`. At the end there are none."""
     origins: dict[int, list[str]] = {}
     if isinstance(batches, PackedBatches):
         batches.origins = origins
     if (batch := next(remaining, None)) is None:
-        raise InputError(f"The data ends before step {step}. Ask for an earlier one, or raise num_epoch.")
+        return []
     rows = zip(*(x.reshape(-1, x.shape[-1]) for x in rows_and_known(batch)[0]), strict=True)
     sides = math.prod(config.kind.example_shape)
     return [_describe(Batch(*row), tokenizer, origins.get(n // sides, [])) for n, row in enumerate(rows)]

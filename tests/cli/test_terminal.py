@@ -104,6 +104,10 @@ def test_init_checks_each_answer_and_writes_a_config_that_trains():
             ("matches no file", "\x15my rows.jsonl\r"),
             ("Which field holds the text?", "\r"),
             ("Where will it run?", "\r"),
+            ("How many tokens in a row?", "short\r"),
+            ("should be a valid integer", "\x1564\r"),
+            ("How many passes", "\r"),
+            ("Which peak learning rate?", "\r"),
         ):
             terminal.expect(question)
             terminal.answer(keys)

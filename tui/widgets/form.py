@@ -72,10 +72,11 @@ class LineInput(Input):
         self.cursor_blink = False
 
     def render_line(self, y: int) -> Strip:
-        """Draws the line. Without the focus, a text that is too long is marked as shortened."""
-        if self.has_focus or not self.value or y:
+        """Draws the line. Unless it is being edited, a text that is too long is marked as shortened."""
+        text = self.value or self.placeholder
+        if y or cell_len(text) <= self.size.width or (self.has_focus and self.value):
             return super().render_line(y)
-        shown = Text(tail(_displayed(self.value), self.size.width), end="")
+        shown = Text(end="").append(tail(_displayed(text), self.size.width), "" if self.value else "dim")
         return Strip(shown.render(self.app.console)).apply_style(self.rich_style)
 
 
@@ -202,7 +203,7 @@ class Form(Vertical):
         Binding("down", "move(1)", "move", key_display="↑↓", priority=True, tooltip="Move between fields, as does Tab"),
         Binding("tab", "move(1)", show=False, priority=True),
         Binding("enter", "enter", show=False, priority=True, tooltip="Open the field's list, or go to the next field"),
-        Binding("ctrl+s", "submit", show=False, priority=True),
+        Binding("ctrl+s", "submit", show=False),
     ]
     ALIGNED_LABEL_WIDTH = 14  # A longer label pushes only its own value to the right.
 
@@ -248,6 +249,10 @@ class Form(Vertical):
     def focused_name(self) -> str:
         """Returns the name of the field that has the focus, or nothing if the focus is elsewhere."""
         return next((name for name, row in self._rows.items() if row.editor is self.screen.focused), "")
+
+    def is_typing(self, name: str) -> bool:
+        """Returns whether the user has changed a field and is still on it, so that its value may be unfinished."""
+        return name in self._rows and name == self.focused_name and self._rows[name].is_edited
 
     def set_value(self, name: str, value: str) -> None:
         """Changes a field's value, as if the user had."""
@@ -362,5 +367,8 @@ class Form(Vertical):
         if row := self._rows.get(self.focused_name):
             meaning = row.spec.choices.get(row.value)
             chosen = f"{row.value}: {meaning.rstrip('.')}." if meaning else ""
-            browsing = "Enter lists them." if row.spec.picker else ""
-            self._help_line.update(Text(one_line(f"{row.spec.help} {chosen} {browsing}")))
+            keys = "Enter lists them." if row.spec.picker else ""
+            if row.spec.choices:
+                names = ", ".join(row.spec.choices)
+                keys = f"Left and Right choose among {names}." if len(names) < 50 else "Left and Right choose."
+            self._help_line.update(Text(one_line(f"{row.spec.help} {chosen} {keys}")))

@@ -15,6 +15,7 @@ from maxdeck.engine.errors import short_list
 from maxdeck.engine.notices import notice
 
 UNUSED = "unused"
+FIELDS_NOTICE = "Fields of "  # It starts the notice of how a data set's fields are used.
 # Three words, or a phrase in a script that is written without spaces.
 _FREE_TEXT = re.compile(r"(?:(?<!\S)\S*?[^\W\d]\S*+\s++(?:[\W\d]++\s)*){2}\S|[\u0e00-\u0eff\u3040-\u9fff]{6}")
 
@@ -185,5 +186,5 @@ class FieldReport:
         unused = [
             f"{name} (in some rows)" if len(uses) > 1 else name for name, uses in self._uses.items() if UNUSED in uses
         ]
-        notice(f"Fields of {data_set}: {short_list(used, 40)}. Unused: {short_list(unused, 40) or 'none'}.")
+        notice(f"{FIELDS_NOTICE}{data_set}: {short_list(used, 40)}. Unused: {short_list(unused, 40) or 'none'}.")
         self._data_set = data_set

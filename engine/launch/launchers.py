@@ -1,0 +1,62 @@
+"""Lists the ways to start a job from its config file, and what each needs to be told."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from maxdeck.engine.plan.hardware import Slice
+
+
+class LaunchOption(NamedTuple):
+    """Describes one flag of a `maxdeck launch` command."""
+
+    flag: str
+    help: str
+    is_required: bool = False
+
+
+class Launcher(NamedTuple):
+    """Describes one `maxdeck launch` command."""
+
+    description: str
+    platforms: tuple[str, ...]
+    options: tuple[LaunchOption, ...]
+
+
+LAUNCHERS = {
+    "tpu-vm": Launcher(
+        "every worker of an existing TPU VM, through gcloud",
+        ("tpu",),
+        (
+            LaunchOption("tpu", "The TPU's name, or for multislice the queued resource.", is_required=True),
+            LaunchOption("zone", "The Google Cloud zone."),
+            LaunchOption("project", "The Google Cloud project."),
+        ),
+    ),
+    "gke": Launcher(
+        "a JobSet in Kubernetes, through kubectl",
+        ("tpu",),
+        (
+            LaunchOption("image", "A container image that has maxdeck and bash.", is_required=True),
+            LaunchOption("secret", "A Secret of environment variables, such as HF_TOKEN."),
+        ),
+    ),
+    "slurm": Launcher(
+        "a Slurm batch job, through sbatch",
+        ("tpu", "gpu"),
+        (
+            LaunchOption("partition", "The Slurm partition."),
+            LaunchOption("time", "The time limit, as sbatch takes it."),
+        ),
+    ),
+}
+
+
+def launchers_for(hardware: Slice) -> dict[str, Launcher]:
+    """Returns the launchers that can start a job on this hardware."""
+    return {name: launcher for name, launcher in LAUNCHERS.items() if hardware.chip.platform in launcher.platforms}
+
+
+def launch_arguments(file: str, launcher: str, hardware: Slice, options: Mapping[str, str]) -> list[str]:
+    """Returns the arguments of the command that submits a job without asking. Empty options are left out."""
+    flags = [f"--{flag}={value}" for flag, value in options.items() if value]
+    return ["launch", launcher, file, f"--hardware={hardware}", *flags, "--yes"]
