@@ -76,27 +76,28 @@ def _set_xla_flags(config: HardwareConfig, platform: str, host_count: int) -> No
         os.environ.update(variables)
 
 
-def _set_gpu_allocator() -> None:
+def _set_gpu_allocator(*, is_training: bool) -> None:
     """Sets the variables that JAX reads as it opens a GPU, unless the user has set them."""
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses the two together.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # The default leaves a quarter of a GPU unused.
     # A step's temporaries are one buffer. JAX's default allocator puts a batch that is prefetched during a step right
     # after that buffer, which splits the free memory, and a later step can find neither part large enough. CUDA's own
-    # pool maps pages as it needs them.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
+    # pool maps pages as it needs them. It is slower for decoding's many small buffers, so only training uses it.
+    if is_training:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
 
 
 def open_devices(config: HardwareConfig, run_path: Path | None = None) -> list["Device"]:
     """Starts JAX and returns the devices: those of all hosts if they are connected, or else only this host's.
 
-    Several hosts keep their compilation cache beside `run_path`, which all of them can read.
+    A training job gives its `run_path`. Several hosts keep their compilation cache beside it, where all can read it.
     """
     platform = choose_platform(config)
     host_count = hosts.count()
     if config.simulate_devices % host_count:
         raise InputError(f"simulate_devices={config.simulate_devices} is for all {host_count} hosts. Use a multiple.")
     if platform == "gpu":
-        _set_gpu_allocator()
+        _set_gpu_allocator(is_training=run_path is not None)
     if platform == "cpu" and "jax" not in sys.modules:
         allocator.use_one_heap()
     _set_xla_flags(config, platform, host_count)

@@ -276,10 +276,12 @@ def test_training_goes_on_while_offloaded_moments_are_saved():
 
 
 SPLIT_FREE_MEMORY = """
+from pathlib import Path
+
 from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.parallel.devices import open_devices
 
-device = open_devices(HardwareConfig(hardware="gpu"))[0]
+device = open_devices(HardwareConfig(hardware="gpu"), Path("runs/job"))[0]
 import jax
 import numpy as np
 
