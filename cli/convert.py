@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maxdeck.cli.options import DTYPES, MODEL_HELP, TARGETS, JsonFlag, Overrides, parse_overrides
+from maxdeck.cli.options import MODEL_HELP, JsonFlag, Overrides, parse_overrides
 from maxdeck.cli.output import print_json, say
 from maxdeck.cli.progress import metered, working
+from maxdeck.engine.convert.choices import DTYPES, TARGETS
 from maxdeck.engine.errors import InputError, require_extra
 from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, found_model, model_config
 from maxdeck.engine.notices import notice

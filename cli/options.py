@@ -147,13 +147,3 @@ def input_rows(flag: str, text: str | None, input_file: str | None) -> list[tupl
     if not rows:
         raise InputError(f"{input_file} has no rows.")
     return rows
-
-
-TARGETS = {
-    "hf": "safetensors, for transformers and vLLM",
-    "maxdeck": "maxdeck's own checkpoint format, with checksums",
-    "maxtext": "an Orbax checkpoint that MaxText loads",
-    "gguf": "one file, for llama.cpp",
-    "peft": "only the adapter of a LoRA run, for PEFT",
-}
-DTYPES = ("bfloat16", "float16", "float32")

@@ -1,8 +1,9 @@
 """Defines `maxdeck bringup`."""
 
-import re
 import shlex
 import sys
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,13 +12,12 @@ from maxdeck.cli.options import JsonFlag, Overrides, parse_overrides
 from maxdeck.cli.output import print_json, write_line
 from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError, short_list
-from maxdeck.engine.infer.model_config import found_model
 from maxdeck.engine.text import printable
 
 if TYPE_CHECKING:
     from maxdeck.cli.wizards.interview import Interview
     from maxdeck.engine.bringup.checklist import BringUp, ChecklistStep
-    from maxdeck.engine.formats.huggingface import HuggingFaceModel
+    from maxdeck.engine.verify.findings import Finding
 
 _KEYS = ("hf_access_token",)
 
@@ -42,6 +42,14 @@ def bringup(
       maxdeck bringup EleutherAI/pythia-70m --out pythia --yes
     """
     from maxdeck.cli.wizards.interview import Interview
+    from maxdeck.engine.bringup.answers import (
+        CHECKLIST_FILE,
+        check_folder,
+        default_folder,
+        layer_count,
+        published_model,
+    )
+    from maxdeck.engine.bringup.report import RESUMING, STEPS, LayerMatch, layer_line, step_lines
     from maxdeck.engine.storage.files import local_path
     from maxdeck.tui.terminal import is_interactive
 
@@ -49,10 +57,12 @@ def bringup(
         write_line(printable(text), sys.stderr if as_json else None)
 
     def show_step(step: "ChecklistStep") -> bool:
-        show(f"[{'x' if step.passed else ' '}] {step.name}")
-        for note in step.notes:
-            show(f"      {note}")
+        show("\n".join(step_lines(step.name, step.passed, step.notes)))
         return step.passed
+
+    def show_layer(spinner: ExitStack, index: int, total: int, finding: "Finding") -> None:
+        spinner.close()
+        show(layer_line(LayerMatch(index, total, finding.holds, *finding)))
 
     keys = parse_overrides(overrides)
     if others := [name for name in keys if name not in _KEYS]:
@@ -60,19 +70,18 @@ def bringup(
     if model is None and (yes or not is_interactive()):
         raise InputError("Give MODEL, a Hugging Face id or folder, and --out DIR.")
     if layers is not None:
-        _layer_count(layers)
+        layer_count(layers)
     interview = Interview({"MODEL": model, "out": out, "layers": layers}, takes_defaults=yes or not is_interactive())
     model = interview.text(
-        "MODEL", "Which model? A Hugging Face id or folder.", "", lambda name: _published(name, keys)
+        "MODEL", "Which model? A Hugging Face id or folder.", "", lambda name: published_model(name, keys)
     )
-    stored = _published(model, keys)
-    name = re.sub(r"\W", "_", str(stored.architecture().get("model_type")))
-    out = interview.text("out", "Into which folder?", name, lambda path: _check_folder(path, force))
+    stored = published_model(model, keys)
+    out = interview.text("out", "Into which folder?", default_folder(stored), lambda path: check_folder(path, force))
     with working("reading the config and the tensors' headers"):
         from maxdeck.engine.checkpoints.source_model import host_build
 
         host_build()
-        from maxdeck.engine.bringup.checklist import CHECKLIST_FILE, BringUp
+        from maxdeck.engine.bringup.checklist import BringUp
 
         job = BringUp(stored, local_path(out), keys)
         is_resumed = job.model_file.exists() and not force
@@ -81,20 +90,21 @@ def bringup(
         notes = job.describe()
     show("\n  ".join(notes))
     if is_resumed:
-        show(f"Resuming from {job.folder / CHECKLIST_FILE}, with {job.model_file} as it is now.")
+        show(f"{RESUMING} {job.folder / CHECKLIST_FILE}, with {job.model_file} as it is now.")
     else:
-        with working("trying the shared blocks' options on a tiny model"):
+        with working(STEPS["fit"]):
             fitted = job.write()
     passed = is_resumed or show_step(fitted)
-    for what, check in (("mapping the tensors", job.check_table), ("running the conformance tests", job.check_suite)):
+    for name, check in (("table", job.check_table), ("suite", job.check_suite)):
         if passed:
-            with working(what):
+            with working(STEPS[name]):
                 step = check()
             passed = show_step(step)
     count = _ask_layers(interview, job) if passed else 0
     if count != 0:
-        with working("verifying the real weights"):
-            step = job.check_weights(count)
+        with ExitStack() as spinner:  # It runs until the first layer, whose line it would garble.
+            spinner.enter_context(working(STEPS["verify"]))
+            step = job.check_weights(count, partial(show_layer, spinner))
         passed = show_step(step)
     elif passed:
         passed = show_step(job.record_skipped("verify", "the real weights were not compared"))
@@ -113,38 +123,8 @@ def bringup(
     raise typer.Exit(0 if passed else 1)
 
 
-def _published(name: str, keys: dict[str, str]) -> "HuggingFaceModel":
-    from maxdeck.engine.formats.huggingface import HuggingFaceModel
-
-    stored = found_model(name, keys)
-    if not isinstance(stored, HuggingFaceModel) or stored.base:
-        raise InputError(
-            f"{name} is not a Hugging Face model. A bring-up compares with transformers, so give one that it loads."
-        )
-    stored.architecture()
-    return stored
-
-
-def _check_folder(name: str, force: bool) -> None:
-    from maxdeck.engine.storage.files import local_path, nearest_existing
-
-    path = local_path(name)
-    if (path.exists() and not path.is_dir()) or not nearest_existing(path)[1]:
-        raise InputError(f"Cannot write files in {name}. Name another folder.")
-    written = [file for file in ("model.py", "preset.yml", "test_model.py") if (path / file).exists()]
-    if written and not force and not (path / "checklist.json").exists():
-        raise InputError(f"{name} has a {written[0]} that bringup did not write. Name another folder, or add --force.")
-
-
-def _layer_count(answer: str) -> int | None:
-    if answer not in ("all", "none") and not (answer.isdecimal() and int(answer)):
-        raise InputError(f"--layers is all, none or a number of layers, not {answer!r}.")
-    if answer == "all":
-        return None
-    return 0 if answer == "none" else int(answer)
-
-
 def _ask_layers(interview: "Interview", job: "BringUp") -> int | None:
+    from maxdeck.engine.bringup.answers import layer_count
     from maxdeck.engine.text import size
     from maxdeck.engine.verify.job import layers_that_fit
 
@@ -153,8 +133,8 @@ def _ask_layers(interview: "Interview", job: "BringUp") -> int | None:
     fitting = layers_that_fit(source)
     whole = len(source.model_spec.shape.layers)
     question = f"Verify how many layers of the real weights ({fetched})? {fitting} of {whole} fit in memory."
-    return _layer_count(
+    return layer_count(
         interview.text(
-            "layers", question, "all" if fitting == whole else str(fitting or "none"), _layer_count, ["all", "none"]
+            "layers", question, "all" if fitting == whole else str(fitting or "none"), layer_count, ["all", "none"]
         )
     )

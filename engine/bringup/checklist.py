@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maxdeck.engine.bringup import survey, writing
+from maxdeck.engine.bringup.answers import CHECKLIST_FILE, MODEL_FILE, PRESET_FILE, TEST_FILE
 from maxdeck.engine.bringup.drafting import draft
 from maxdeck.engine.checkpoints.huggingface import tensor_headers
 from maxdeck.engine.checkpoints.reader import TensorInfo
@@ -23,11 +24,8 @@ from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.notices import suppressed
 from maxdeck.engine.storage.files import read_json, scratch_folder, write_atomically
 from maxdeck.engine.verify import conformance, job
+from maxdeck.engine.verify.layerwise import OnLayer
 
-MODEL_FILE = "model.py"
-PRESET_FILE = "preset.yml"
-TEST_FILE = "test_model.py"
-CHECKLIST_FILE = "checklist.json"
 FAST_CHECKS = ("packed", "decoding", "export")  # The generated test file runs the others too.
 
 
@@ -195,12 +193,12 @@ class BringUp:
 
         return self._run_check("suite", check)
 
-    def check_weights(self, layers: int | None) -> ChecklistStep:
+    def check_weights(self, layers: int | None, on_layer: OnLayer) -> ChecklistStep:
         """Compares the real weights with transformers: the first `layers` layers, or all for None."""
 
         def check() -> tuple[bool, list[str]]:
             source = self.source()
-            verdict = job.verify(source, layers=layers)
+            verdict = job.verify(source, layers=layers, on_layer=on_layer)
             return verdict.matches, [verdict.conclusion(len(source.model_spec.shape.layers))]
 
         return self._run_check("verify", check, layers)

@@ -12,6 +12,7 @@ from maxdeck.engine.config.values import folder_name
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.questions import HARDWARE, NEW_JOB_SETTINGS, Answers, config_text, questions, settings_of
 from maxdeck.engine.plan.hardware import Slice, find_slice
+from maxdeck.engine.program import path_argument
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input
 
@@ -53,8 +54,8 @@ class JobDraft:
 
     @property
     def file(self) -> str:
-        """Returns the config's path, in a form that no command takes for a flag or for key=value."""
-        return f"{self.name}.yml" if re.fullmatch(r"\w[^=]*", self.name) else f"./{self.name}.yml"
+        """Returns the config's path, as an argument."""
+        return path_argument(f"{self.name}.yml")
 
     @property
     def run(self) -> RunFolder:

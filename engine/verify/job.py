@@ -1,6 +1,6 @@
 """Sets up `maxdeck verify`: the reference model, the input tokens, and a check that both models fit in memory."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -29,7 +29,7 @@ from maxdeck.engine.text import size
 from maxdeck.engine.verify import reference
 from maxdeck.engine.verify.conformance import cpu_build
 from maxdeck.engine.verify.findings import Finding, finding_with_rounding, rms_token_error
-from maxdeck.engine.verify.layerwise import LayerwiseComparison, Verdict, windows_of
+from maxdeck.engine.verify.layerwise import LayerwiseComparison, OnLayer, Verdict, windows_of
 
 DEFAULT_LENGTH = 72
 MAX_DEFAULT_LENGTH = 1200
@@ -106,7 +106,7 @@ def verify(
     length: int | None = None,
     layers: int | None = None,
     seed: int = 0,
-    on_layer: Callable[[int], None] = lambda _: None,
+    on_layer: OnLayer = lambda *_: None,
 ) -> Verdict:
     """Compares a model with transformers on random tokens, layer by layer, and then with media if it takes any.
 

@@ -20,6 +20,8 @@ from maxdeck.engine.verify.candidate_fixes import CandidateFix, Weights
 from maxdeck.engine.verify.findings import Finding, finding_with_rounding, rms_token_error, token_errors
 from maxdeck.engine.verify.reference import Trace
 
+OnLayer = Callable[[int, int, Finding], None]  # Gets a compared layer's index, the number of layers, and its finding.
+
 
 class Divergence(NamedTuple):
     """Describes the first block that differs from the reference, and the likely cause if one was found."""
@@ -109,7 +111,7 @@ class LayerwiseComparison:
     def _block(self, shape: Any, weights: Weights) -> Any:
         return bind(self.model_spec.family.block(shape, self.build), jax.tree.map(jnp.asarray, weights))
 
-    def run(self, on_layer: Callable[[int], None] = lambda _: None) -> Verdict:
+    def run(self, on_layer: OnLayer = lambda *_: None) -> Verdict:
         """Compares the embeddings, each layer and the head, and stops at the first that differs."""
         verdict = Verdict()
         (free, ctx) = self._ends.before_layers(plain_context(self.ids))
@@ -120,7 +122,6 @@ class LayerwiseComparison:
         if not found.holds:
             return Verdict(divergence=Divergence(None, found.what, found.error, _explain_as_scale(free, given)))
         for index in range(len(self.trace.layer_names)):
-            on_layer(index)
             shape = self.model_spec.shape.layers[index]
             own = layer_context(ctx, index, {}).own
             weights = self._read(self.model_spec.family.block(shape, self.build), f"layers.{index}.")
@@ -133,7 +134,9 @@ class LayerwiseComparison:
                 self._judge(index, stage, stages[stage]) for stage in self.trace.stages(index) if stage in stages
             ]
             verdict.layers.append(max(findings, key=lambda finding: finding.error))
-            if wrong := next((finding for finding in findings if not finding.holds), None):
+            wrong = next((finding for finding in findings if not finding.holds), None)
+            on_layer(index, len(self.trace.layer_names), wrong or verdict.layers[-1])
+            if wrong:
                 cause = self._cause(index, wrong, CandidateFix("", shape, weights), fed)
                 verdict.divergence = Divergence(index, wrong.what, wrong.error, cause)
                 return verdict

@@ -31,7 +31,7 @@ from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.tui.app import app_of
 from maxdeck.tui.screens import job_pickers
-from maxdeck.tui.widgets.form import Field, Form, FormHelp
+from maxdeck.tui.widgets.form import Field, Form, FormHelp, errors_of
 
 ADD_KEY = "add-key"
 _KEY = "key:"  # Prefixes keep the fields of config keys and of launchers' flags apart from the questions.
@@ -186,12 +186,7 @@ class JobForm(Form):
         for name, question in questions(draft.answers).items():
             if name in TRAINING_QUESTIONS and name in draft.answers:
                 checks[name] = partial(check_training_answer, question, draft.answers[name])
-        errors = {}
-        for name, check in checks.items():
-            try:
-                check()
-            except InputError as error:
-                errors[name] = str(error)
+        errors = errors_of(checks)
         for name, value in self.values.items():
             if without_tokens(value) != value:
                 errors[name] = "This holds an access token, which is never written to a config. Set HF_TOKEN instead."

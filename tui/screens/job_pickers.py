@@ -1,5 +1,7 @@
 """Makes the pickers that several screens share: of a model, of data, of hardware and of a config key."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from maxdeck.engine.config.schema import FIELDS, SECRETS
@@ -25,15 +27,16 @@ _MODEL_FOLDERS = {  # What a folder is, by an entry that it has.
 _LISTED_SLICES = 8  # Of each chip. Any other can be typed.
 
 
-def model_picker(current: str, runs_directory: Path, sources: tuple[str, ...] = ("run", "hub")) -> FileBrowser:
-    """Returns a picker of the catalog's models from these sources, in that order, and of local folders."""
+def catalog_items(runs_directory: Path, sources: Sequence[str]) -> list[Item]:
+    """Returns the catalog's models from these sources, in that order. It reads the disk."""
+    models = [*(list_trained_models(runs_directory) if "run" in sources else ()), *list_models()]
+    return [Item(model.name, _about(model)) for source in sources for model in models if model.source == source]
 
-    def known() -> list[Item]:
-        models = [*(list_trained_models(runs_directory) if "run" in sources else ()), *list_models()]
-        return [Item(model.name, _about(model)) for source in sources for model in models if model.source == source]
 
+def model_picker(current: str, runs_directory: Path, sources: Sequence[str] = ("run", "hub")) -> FileBrowser:
+    """Returns a picker of the catalog's models, and of local folders."""
     title = "Pick a model, or type a path or a Hugging Face id"
-    return FileBrowser(title, "" if "://" in current else current, known=known, describe=_model_folder)
+    return FileBrowser(title, current, known=partial(catalog_items, runs_directory, sources), describe=_model_folder)
 
 
 def _about(model: CatalogModel) -> str:

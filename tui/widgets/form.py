@@ -19,6 +19,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 from textual.widgets import Input, Static
 
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import one_line, printable
 
 
@@ -34,6 +35,17 @@ class Field:
     choices: Mapping[str, str] = field(default_factory=dict)  # Each option, with its description.
     picker: Callable[[str], Screen[Any]] | None = None  # Makes a dialog from the text. It closes with a new one.
     is_button: bool = False
+
+
+def errors_of(checks: Mapping[str, Callable[[], object]]) -> dict[str, str]:
+    """Runs each field's check, and returns the message of every one that raises an InputError."""
+    errors = {}
+    for name, check in checks.items():
+        try:
+            check()
+        except InputError as error:
+            errors[name] = str(error)
+    return errors
 
 
 def tail(text: str, width: int) -> str:
@@ -83,6 +95,9 @@ class LineInput(Input):
 class _Control(Widget, can_focus=True):
     """Is a field that takes no text. It consumes letters all the same, so that a stray `q` does not lose the form."""
 
+    def check_consume_key(self, key: str, character: str | None) -> bool:
+        return character is not None and character.isprintable()
+
     def on_key(self, event: events.Key) -> None:
         if event.is_printable or event.key in ("left", "right"):
             event.stop()
@@ -99,14 +114,14 @@ class _Choice(_Control):
     class Changed(Message):
         """Says that another option was chosen."""
 
+    @property
+    def shows_every_option(self) -> bool:
+        return cell_len(one_line(" ".join(self.options))) + len(self.options) - 1 <= self.size.width
+
     def render(self) -> Text:
-        style = "bold reverse" if self.has_focus else "bold"
-        names = [Text(one_line(name), style if name == self.value else "dim") for name in self.options]
-        every_option = Text("  ").join(names)
-        if every_option.cell_len > self.size.width:
-            every_option = Text(" ").join(names)
-        if every_option.cell_len <= self.size.width:
-            return every_option
+        style = "bold reverse" if self.has_focus else "bold underline"
+        if self.shows_every_option:
+            return Text("  ").join(Text(one_line(x), style if x == self.value else "dim") for x in self.options)
         return Text.assemble(("< ", "dim"), (tail(one_line(self.value), self.size.width - 4), style), (" >", "dim"))
 
     def watch_value(self) -> None:
@@ -344,6 +359,10 @@ class Form(Vertical):
         self._show_help()
         self.post_message(self.Moved(self.focused_name))
 
+    def on_resize(self) -> None:
+        """Shows the help again, since it lists the options that have no room on their line."""
+        self.call_after_refresh(self._show_help)
+
     def on_input_changed(self, event: Input.Changed) -> None:
         """Reports a changed text."""
         event.stop()
@@ -368,7 +387,8 @@ class Form(Vertical):
             meaning = row.spec.choices.get(row.value)
             chosen = f"{row.value}: {meaning.rstrip('.')}." if meaning else ""
             keys = "Enter lists them." if row.spec.picker else ""
-            if row.spec.choices:
+            if isinstance(row.editor, _Choice):
                 names = ", ".join(row.spec.choices)
-                keys = f"Left and Right choose among {names}." if len(names) < 50 else "Left and Right choose."
+                is_listed = not row.editor.shows_every_option and len(names) < 50
+                keys = f"Left and Right choose among {names}." if is_listed else "Left and Right choose."
             self._help_line.update(Text(one_line(f"{row.spec.help} {chosen} {keys}")))
