@@ -1,11 +1,14 @@
 """Renders the preview of a job that has not started: its examples with their loss masks, and its estimates."""
 
+import itertools
+import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len, chop_cells
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -18,18 +21,34 @@ LEARNED_MARK = "+"
 
 def examples(data: Mapping[str, Any], notes: Sequence[str], width: int, height: int) -> RenderableType:
     """Renders which field became what, any notes, and the examples. A mark, and not only colour, shows the mask."""
-    lines = []
-    if data.get("fields"):
-        lines.append(Text.assemble(("Fields: ", "bold"), one_line(data["fields"])))
-    if data.get("learns_completions"):
-        lines.append(Text("The loss is on sampled completions of these prompts."))
-    lines += [Text.assemble(("note: ", "yellow"), one_line(note)) for note in notes]
-    for example in data["examples"]:
-        lines += [Text()] if lines else []
-        lines.append(_heading(example, width))
-        for part in example["parts"]:
-            lines += _part(part, width, most_lines=max(5, height // 4))
-    return Group(*lines)
+    width -= 1  # It keeps the text off the scroll bar.
+    blocks = []
+    heading = [*_fields(data["fields"], width)] if data["fields"] else []
+    if data["learns_completions"]:
+        heading.append(Text("The loss is on the completions that are sampled."))
+    for _, sides in itertools.groupby(data["examples"], key=lambda example: example["origin"]):
+        blocks.append([line for side in sides for line in _example(side, width, most_lines=max(5, height // 4))])
+    # On a short screen, notes would push the first example out of sight.
+    blocks.insert(0 if height > 30 else 1, [Text.assemble(("note: ", "yellow"), one_line(note)) for note in notes])
+    lines = [line for block in (heading, *blocks) if block for line in (*block, Text())]
+    return Padding(Group(*lines[:-1]), (0, 1, 0, 0))
+
+
+def _fields(uses: str, width: int) -> Iterator[Text]:
+    """Yields the uses of the fields in lines that break only between two of them."""
+    line = Text.assemble(("Fields:", "bold"))
+    for use in re.split(r"(?<=[,.]) ", one_line(uses)):
+        if line.cell_len + 1 + cell_len(use) > width:
+            yield line
+            line = Text(" ")
+        line.append(f" {use}")
+    yield line
+
+
+def _example(example: Mapping[str, Any], width: int, most_lines: int) -> Iterator[Text]:
+    yield _heading(example, width)
+    for part in example["parts"]:
+        yield from _part(part, width, most_lines)
 
 
 def _heading(example: Mapping[str, Any], width: int) -> Text:
@@ -45,9 +64,10 @@ def _heading(example: Mapping[str, Any], width: int) -> Text:
 
 def _part(part: Mapping[str, Any], width: int, most_lines: int) -> Iterator[Text]:
     """Yields a run of tokens as lines with a gutter. The middle of a long one is left out."""
-    text = printable(part["text"].replace("\n", "\\n").replace("\t", "\\t"))
     room = max(width - 2, 2)
-    lines = [line for words in textwrap.wrap(text, room, drop_whitespace=False) for line in chop_cells(words, room)]
+    paragraphs = printable(part["text"].replace("\n", "\\n\n").replace("\t", "\\t")).split("\n")
+    wrapped = (line for text in paragraphs for line in textwrap.wrap(text, room, drop_whitespace=False))
+    lines = [piece for line in wrapped for piece in chop_cells(line, room)]  # textwrap ignores wide characters.
     if len(lines) > most_lines:
         first = (most_lines - 1) // 3
         last = most_lines - 1 - first
@@ -66,7 +86,7 @@ def estimates(plan: Mapping[str, Any], steps: int | None, width: int, *, is_deta
     table.add_column(overflow="fold")
     table.add_row("memory", Text.assemble(used, meter))
     if not plan["fits"]:
-        fix = f"Add {' '.join(plan['fix'])}" if plan["fix"] else "Try LoRA, a shorter length or more chips."
+        fix = f"Add {' '.join(plan['fix'])}" if plan["fix"] else "It needs more chips, or less to train."
         table.add_row("", Text.assemble(("Does not fit. ", "bold red"), fix))
     if is_detailed:
         table.add_row("", Text(", ".join(f"{name} {size(part)}" for name, part in plan["memory"].items()), "dim"))

@@ -13,6 +13,7 @@ from maxdeck.engine.bringup import answers
 from maxdeck.engine.bringup.report import Report, read_report
 from maxdeck.engine.checkpoints.listing import list_model
 from maxdeck.engine.config.architecture import preset_file_of, preset_files, text_shape
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.launch.tasks import TaskStatus
 from maxdeck.engine.program import path_argument
 from maxdeck.engine.storage.files import local_path, read_text

@@ -214,7 +214,7 @@ def _launcher_fields(hardware: Slice, chosen: str) -> Iterator[Field]:
     yield Field("launcher", "launcher", "How is the job submitted?", choices=described)
     for option in launchers.get(chosen, next(iter(launchers.values()))).options:
         placeholder = "required" if option.is_required else "optional"
-        yield Field(_FLAG + option.flag, f"  --{option.flag}", option.help, placeholder=placeholder)
+        yield Field(_FLAG + option.flag, f"--{option.flag}", option.help, placeholder=placeholder)
 
 
 def _options(key: str) -> tuple[str, ...]:

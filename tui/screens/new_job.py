@@ -54,7 +54,7 @@ class NewJob(Screen[None]):
     NewJob #config { display: none; height: 1fr; padding: 0 1; }
     NewJob.tall #config { display: block; }
     NewJob #estimates { height: auto; min-height: 5; padding: 0 1; }
-    NewJob #data { width: 1fr; scrollbar-background: $background; }
+    NewJob #data { width: 1fr; padding: 0 0 0 1; scrollbar-background: $background; }
     NewJob #command { height: auto; max-height: 3; padding: 0 1; }
     """
     BINDINGS = [

@@ -62,7 +62,7 @@ class ListPicker(ModalScreen[str | None]):
     }
     ListPicker OptionList { height: 1fr; max-height: 100%; margin-top: 1; text-wrap: nowrap; text-overflow: ellipsis; }
     ListPicker OptionList > .option-list--option-highlighted {
-        color: $foreground; background: transparent; text-style: bold reverse;
+        color: $foreground !important; background: $background !important; text-style: bold reverse !important;
     }
     ListPicker #about { height: 3; text-style: dim; text-overflow: ellipsis; }
     """

@@ -7,6 +7,7 @@ from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -52,7 +53,7 @@ class Wizard(Screen[None], Generic[Source]):
         &:ansi { border: round ansi_bright_black; }
     }
     Wizard Form { border: round $primary; &:ansi { border: round ansi_blue; } }
-    Wizard Page { scrollbar-background: $background; }
+    Wizard #summary, Wizard #source { padding: 0 0 0 1; scrollbar-background: $background; }
     Wizard #body { height: 1fr; }
     Wizard #first { height: auto; }
     Wizard #summary { display: none; height: auto; max-height: 13; }
@@ -274,7 +275,7 @@ class Wizard(Screen[None], Generic[Source]):
         title, content = panel()
         if page.border_title != title:
             page.border_title = title
-        return content
+        return Padding(content, (0, 1, 0, 0))  # It keeps the text off the scroll bar.
 
     # Actions.
 

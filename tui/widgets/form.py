@@ -74,8 +74,10 @@ class LineInput(Input):
     DEFAULT_CSS = """
     LineInput, LineInput:focus { background: transparent; background-tint: transparent; }
     LineInput > .input--placeholder { color: $foreground; text-style: dim; }
-    LineInput:ansi > .input--cursor, LineInput:nocolor > .input--cursor { text-style: reverse; }
-    LineInput:ansi > .input--selection, LineInput:nocolor > .input--selection { text-style: reverse; }
+    LineInput:ansi > .input--cursor, LineInput:nocolor > .input--cursor,
+    LineInput:ansi > .input--selection, LineInput:nocolor > .input--selection {
+        color: ansi_default !important; background: ansi_default !important; text-style: reverse !important;
+    }
     """
 
     def __init__(self, value: str = "", placeholder: str = "", *, select_on_focus: bool = True) -> None:
@@ -215,8 +217,8 @@ class Form(Vertical):
     """
     BINDINGS = [
         Binding("up,shift+tab", "move(-1)", show=False, priority=True),
-        Binding("down", "move(1)", "move", key_display="↑↓", priority=True, tooltip="Move between fields, as does Tab"),
-        Binding("tab", "move(1)", show=False, priority=True),
+        Binding("tab", "move(1)", "next", priority=True, tooltip="Move between fields, as do Up and Down"),
+        Binding("down", "move(1)", show=False, priority=True),
         Binding("enter", "enter", show=False, priority=True, tooltip="Open the field's list, or go to the next field"),
         Binding("ctrl+s", "submit", show=False),
     ]
