@@ -45,7 +45,7 @@ def describe_run(run: "RunFolder") -> dict[str, Any]:
         summary.checkpoint,
         summary.updated,
     )
-    facts = dict(zip(_RUN_FIELDS, values, strict=True)) | {"goodput": summary.ledger.goodput}
+    facts: dict[str, Any] = dict(zip(_RUN_FIELDS, values, strict=True)) | {"goodput": summary.ledger.goodput}
     metric, value = summary.headline
     facts |= {"kind": summary.facts.kind or None, "metric": metric, "value": value}
     facts["eval_value"] = summary.latest(f"eval/{metric}")

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,12 +17,14 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.step_range import StepRange, read_step_range
 from maxdeck.engine.runs.watch import Watch, WatchUpdate
 from maxdeck.engine.storage.buckets import in_bucket
+from maxdeck.tui.pins import read_pins
 from maxdeck.tui.render.axes import View
 from maxdeck.tui.terminal import DisplayOptions
 
 DISK_SECONDS = 0.4
 BUCKET_SECONDS = 3.0
 HOLDINGS_SECONDS = 2.0
+_STEPS_AROUND_ALERT = 100
 T = TypeVar("T")
 
 
@@ -116,6 +118,7 @@ class DashboardState:
         self.current = self.runs[0]
         self.view = View(glyphs="ascii" if display_options.is_ascii else "braille")
         self.log_scaled: set[str] = set()
+        self.pinned = read_pins()
         self.is_paused = False
         self._wake = asyncio.Event()
 
@@ -123,6 +126,13 @@ class DashboardState:
         """Starts following another run."""
         self.runs.append(FollowedRun(Watch(run)))
         self.poll_now()
+
+    def go_to_step(self, step: int, end: int) -> None:
+        """Puts the cursor on a step, and zooms in around it far enough to read single steps."""
+        is_long = end > _STEPS_AROUND_ALERT
+        last = max(step + _STEPS_AROUND_ALERT // 2, _STEPS_AROUND_ALERT)
+        steps = _STEPS_AROUND_ALERT if is_long else None
+        self.set_view(replace(self.view, steps=steps, last=last if is_long else None, cursor=step))
 
     def set_view(self, view: View) -> None:
         """Changes the chart view, and wakes the polling loop to read the new window."""

@@ -39,7 +39,9 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
         log.periodic_tasks.append(watchdog.check)
         log.move_listeners.append(watchdog.move_to)
         facts = job.facts() | {"xla_flags": flags_in_effect(job.layout.platform), "inputs": job.input_digests()}
-        facts |= {"kind": job.config.kind.name, "headline_metrics": list(job.config.kind.headline_metrics)}
+        kind = job.config.kind
+        facts |= {"kind": kind.name, "headline_metrics": list(kind.headline_metrics)}
+        facts["generates_batches"] = kind.generates_batches
         log.emit("start", format=EVENT_FORMAT, step=step, **facts, process=this_process())
         sampler.start(log.emit)
         stack.callback(sampler.close)

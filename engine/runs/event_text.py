@@ -87,7 +87,7 @@ def describe_event(event: Event, named_metrics: Sequence[str] = ()) -> tuple[Lev
         case {"type": "profile", "step": step, "steps": steps, "path": path}:
             return "info", f"Profiled {steps} step(s) from step {step}. Open the trace with: xprof {path}"
         case {"type": "alert", "level": level, "text": text, "advice": advice}:
-            return level, f"{text} {advice}"
+            return level, f"{text} {advice} {event.get('command', '')}".rstrip()
         case {"type": "notice", "text": text}:
             return "info", text
         case {"type": "sample", "text": text}:

@@ -11,19 +11,19 @@ from maxdeck.engine.runs.summary import UNSAVED, Summary
 from maxdeck.engine.text import duration, size
 
 RECENT_STEPS = 200  # How long an incident stays among the present alerts.
-RULES = {
+RULES = {  # Each text fits on one line of the dashboard. docs/monitor.md has the exact conditions.
     "nan": "the loss or the gradient norm is NaN or infinite",
-    "skipped step": "a step changed nothing, because of skip_step_on_nan or skip_step_on_spikes",
-    "loss spike": "the loss is 8 deviations, 10% and 0.1 above its recent median",
-    "gradient blow-up": "the gradient norm is above 1 and 10 times its recent median",
-    "starved of data": "the devices waited for data for 10% of the last 64 steps' time, and a second in all",
-    "recompiling": "one function was compiled at three different steps",
-    "slow host": "a host's steps are 20% slower than the median host's, or it waits 10% longer for data",
-    "stale heartbeat": "a host has logged nothing for 30 seconds, or the job's process has gone",
-    "stalled": "no step has ended for a minute and for 10 times the usual step",
+    "skipped step": "an update was skipped for a NaN or a spike",
+    "loss spike": "the loss is 8 deviations above its recent median",
+    "gradient blow-up": "the gradient norm is 10 times its recent median",
+    "starved of data": "the devices wait for data 10% of the time",
+    "recompiling": "one function was compiled at three steps",
+    "slow host": "a host is 20% slower than the median host",
+    "stale heartbeat": "a host is silent for 30 seconds, or the job died",
+    "stalled": "no step ends for a minute and 10 usual steps",
     "memory": "a chip's memory is 98% full, or a host's 95%",
-    "disk": "less than 1 GiB is free, or less than two checkpoints",
-    UNSAVED: "a save has failed or been put off, and none has succeeded since",
+    "disk": "less than 1 GiB is free, or than two checkpoints",
+    UNSAVED: "a save failed or was put off, with none since",
 }
 
 
@@ -78,13 +78,11 @@ def _ending(situation: RunSnapshot) -> Iterator[Alert]:
     again = "from the start" if summary.checkpoint is None else f"from checkpoint {summary.checkpoint}"
     if situation.state == "failed":
         text = f"The job failed: {summary.reason}"
-        yield Alert(rule="failed", level="error", text=text, advice=f"Fix that, and the same command resumes {again}.")
+        yield Alert(rule="failed", level="error", text=text, advice=f"Fix that, and it can continue {again}.")
     if situation.state == "crashed":
         is_certain = liveness.is_alive(summary.facts.process) is False
         text = "The job's process has gone" if is_certain else "The job has been silent for over a minute"
-        advice = (
-            f"It was killed, or lost its host. Look in dmesg and the job's output; the same command resumes {again}."
-        )
+        advice = f"It was killed, or lost its host. Look in dmesg and the job's output. It can continue {again}."
         yield Alert(rule="stale heartbeat", level="error", text=f"{text}, and logged no end.", advice=advice)
 
 
@@ -99,7 +97,7 @@ def _silence(situation: RunSnapshot) -> Iterator[Alert]:
         yield Alert(rule="stale heartbeat", level="error", text=f"No heartbeat from {_named(silent)}.", advice=advice)
     elif liveness.is_stuck(summary, now):
         text = f"The job is alive, but no step has ended for {duration(now - (summary.progressed or now))}."
-        advice = "It is waiting for data or for a device. The run's logs/stacks-host*.txt show which."
+        advice = "It is waiting for data or for a device."
         yield Alert(rule="stalled", level="error", text=text, advice=advice)
 
 
@@ -109,7 +107,7 @@ def _starved(situation: RunSnapshot) -> Iterator[Alert]:
     waited = sum(step.data_seconds for step in pace)
     if len(pace) >= 10 and waited > max(0.1 * total, 1):
         text = f"The devices wait for data {waited / total:.0%} of the time."
-        advice = "Raise grain_worker_count, or tokenize ahead with `maxdeck data prepare`."
+        advice = "Raise grain_worker_count, or train on tokenized data."
         yield Alert(rule="starved of data", level="warning", text=text, advice=advice)
 
 

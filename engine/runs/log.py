@@ -189,6 +189,7 @@ class EventLog:
         watch = self._watch
         if watch is None or not self.is_in_place():
             return
+        watch.public_run = self.run
         while True:
             news = watch.fetch()
             watch.take(news)

@@ -49,6 +49,7 @@ class JobFacts(Record):
     devices: Whole | None = None
     device_kind: Name = ""
     mesh: dict[Name, Whole] = {}
+    generates_batches: bool = False  # Whether the model samples its batches, so that no file holds them.
     checkpointing: bool = True
     process: Process | None = None
     inputs: dict[Name, Name] | None = None  # The digest of each input.
@@ -130,6 +131,7 @@ class Alert(Record):
     text: SafeText
     advice: SafeText
     step: Whole | None = None  # The step of an incident. A lasting condition has none.
+    command: SafeText = ""  # A shell command to paste, which the advice introduces.
 
 
 def share(part: float | None, whole: float | None) -> float | None:

@@ -22,19 +22,33 @@ class StepSpan(NamedTuple):
     total: float
     finite: int
     broken: int  # NaN or infinite.
+    low_offset: int = 0  # The steps from `first` to the lowest value.
+    high_offset: int = 0
 
     @property
     def mean(self) -> float:
         """Returns the mean of the finite values, or NaN if there are none."""
         return self.total / self.finite if self.finite else math.nan
 
+    @property
+    def extreme_step(self) -> int:
+        """Returns the step of the value that is farthest from the mean."""
+        is_dip = self.mean - self.low > self.high - self.mean
+        return self.first + (self.low_offset if is_dip else self.high_offset)
+
     def joined(self, later: "StepSpan") -> "StepSpan":
         """Returns the span that covers this one and the next."""
-        low = min(self.low, later.low)
-        high = max(self.high, later.high)
-        total = self.total + later.total
+        gap = later.first - self.first
         return StepSpan(
-            self.first, later.last, low, high, total, self.finite + later.finite, self.broken + later.broken
+            self.first,
+            later.last,
+            min(self.low, later.low),
+            max(self.high, later.high),
+            self.total + later.total,
+            self.finite + later.finite,
+            self.broken + later.broken,
+            self.low_offset if self.low <= later.low else gap + later.low_offset,
+            self.high_offset if self.high >= later.high else gap + later.high_offset,
         )
 
 

@@ -69,7 +69,7 @@ class IncidentDetector(Record):
         loss = values.get("loss")
         norm = values.get("grad_norm")
         if values.get("skipped"):
-            advice = f"The weights are as they were. `maxdeck data preview RUN --step {step}` shows the batch."
+            advice = "The weights are as they were."
             self._raise("skipped step", step, f"Step {step} was skipped.", advice)
             return
         for name, value in (("loss", loss), ("gradient norm", norm)):
@@ -80,9 +80,7 @@ class IncidentDetector(Record):
         if loss is not None:
             usual = self.loss.usual
             if usual is not None and loss > usual + max(8 * self.loss.deviation, 0.1 * abs(usual), 0.1):
-                advice = (
-                    f"If it stays up, lower learning_rate. `maxdeck data preview RUN --step {step}` shows the batch."
-                )
+                advice = "If it stays up, lower learning_rate."
                 text = f"The loss jumped to {figure(loss)} at step {step}, from about {figure(usual)}."
                 self._raise("loss spike", step, text, advice)
             self.loss.learn(loss)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from maxdeck.engine.runs import health, liveness
+from maxdeck.engine.runs import alert_commands, health, liveness
 from maxdeck.engine.runs.events import MAIN_WRITER, MAX_LINE_BYTES, Event, Segment, as_segments, decode, segments
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.records import Alert, HostSample
@@ -54,6 +54,7 @@ class Watch:
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
+        self.public_run: RunFolder | None = None  # The run that alerts' commands name, if `run` is only its spool.
         self.summary = Summary()
         self.state = "reading"
         self.alerts: list[Alert] = []
@@ -86,6 +87,11 @@ class Watch:
     def situation(self) -> health.RunSnapshot:
         """Returns the input of the health rules, as of now."""
         return health.RunSnapshot(self.summary, self.hosts, self.state, time.time())
+
+    def with_command(self, alert: Alert) -> Alert:
+        """Returns an alert with the shell command that helps with it in this run, if there is one."""
+        has_died = self.state in ("failed", "crashed")
+        return alert_commands.with_command(alert, self.public_run or self.run, self.summary.facts, has_died)
 
     def catch_up(self) -> "Watch":
         """Reads to the end of the log, and returns this watcher."""
@@ -166,7 +172,7 @@ class Watch:
             self._seemed_dead = state == "crashed"
             if not is_unconfirmed:
                 self.state = state
-                self.alerts = health.alerts(self.situation())
+                self.alerts = [*map(self.with_command, health.alerts(self.situation()))]
 
     def _matches_log(self, summary: Summary, listed: list[Segment]) -> bool:
         """Returns whether the summary was made from this log, and not from another run's or a longer copy."""

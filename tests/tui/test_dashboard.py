@@ -106,7 +106,7 @@ def files_and_times():
 async def test_each_tab_shows_the_run_and_nothing_is_written(runs, size):
     before, loss = files_and_times(), figure(metrics("first")[-1])
     async with watching("first", "second", size=size) as user:
-        await user.sees(" done  first", "80/80 100%", f"loss {loss}", "eval loss", "grad_norm", "tokens/s", "79, ")
+        await user.sees(" done  first", "80/80 100%", f"loss {loss}", "eval loss", "grad norm", "tokens/s", "79, ")
         await user.sees(*["Done (steps)."] * (size == LARGE))
         axis = next(line for line in user.screen.splitlines() if "└" in line)
         assert {"e", "c", "R"} <= set(axis)
@@ -121,7 +121,8 @@ async def test_each_tab_shows_the_run_and_nothing_is_written(runs, size):
         await user.sees("No alerts.", "loss spike", after="9")
         await user.sees(" done  second", "enable_checkpointing=false", after="r7")
         await user.sees("Stop after saving", "Zoom in and out", after="?")
-        await user.sees("second is not running", after=["escape", "S"])
+        await user.sees("enable_checkpointing=false", after=["escape", "S"])
+        assert "save" not in user.screen.lower()  # It is not live.
     assert files_and_times() == before
 
 
@@ -135,7 +136,7 @@ async def test_the_cursor_reads_values_by_key_and_by_mouse(runs):
         await user.pilot.press("plus", "plus", "left_square_bracket")
         state = user.app.screen.state
         assert state.view.window(80) == (53, 73)
-        await user.pilot.click("#loss", offset=(GUTTER, 3))
+        await user.pilot.click("Chart.main", offset=(GUTTER, 3))
         await user.sees(f"{figure(losses[53])} at 53")
         await user.sees("▀", after="0gs")
         assert state.view == View(glyphs="blocks", smoothing=2)
@@ -304,8 +305,9 @@ def drawn(values, width=60, height=14, log_y=False, **view):
     return ["".join(part.text for part in line) for line in console.render_lines(plot.draw(width, height), pad=False)]
 
 
-def test_one_spike_in_many_steps_reaches_the_top_at_its_own_place():
-    top, *_, axis, labels = drawn([9.0 if step == 30_000 else 1.0 for step in range(40_001)], glyphs="ascii")
+def test_one_spike_in_many_steps_is_above_the_tick_of_its_step():
+    *rows, axis, labels = drawn([9.0 if step == 30_000 else 1.0 for step in range(40_001)], glyphs="ascii")
+    top = next(row for row in rows if row[GUTTER:].strip())
     assert top[GUTTER:].strip() == "|" and top.index("|") == labels.index("30k") + 1 and axis[top.index("|")] == "┬"
 
 

@@ -4,16 +4,22 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from rich.segment import Segment, SegmentLines
 from rich.style import Style
 
 from maxdeck.engine.runs.series import StepSpan
 from maxdeck.engine.text import figure
+from maxdeck.tui.render import traces
 from maxdeck.tui.render.axes import Glyphs, Scale, View
+from maxdeck.tui.render.traces import Stroke
+from maxdeck.tui.render.y_axis import LABEL_WIDTH, YAxis, linear_axis, log_axis
 
-GUTTER = 8  # Columns left of the dots.
-SMOOTHING = (0, 0.01, 0.03, 0.08)  # Half the moving average's width, as a share of the chart's.
+GUTTER = LABEL_WIDTH + 1  # Columns left of the dots.
+SMOOTHING = (0, 0.03, 0.08, 0.16)  # The trailing moving average's window, as a share of the chart's width.
+_SPIKE_CELLS = 3
+_FEWEST_SMOOTHED = 20  # A line of no more points than this is drawn as it is.
 MARKS = {  # Later ones cover earlier ones.
     "eval": ("e", "magenta"),
     "checkpoint": ("c", "green"),
@@ -28,7 +34,6 @@ _DOTS: dict[Glyphs, tuple[Sequence[Sequence[int]], str]] = {
     "ascii": (((1,), (2,), (4,)), " '-*.|*|"),
 }
 Cell = tuple[str, str]  # A character and its style.
-Columns = dict[int, StepSpan]
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,16 @@ class Line:
     colour: str
     is_smoothed: bool = True
     has_extremes: bool = True  # Behind the smoothed line. They would hide the other runs of a comparison.
-    marker: str = ""  # Tells lines apart without colour. A few unsmoothed points are drawn as markers alone.
+    marker: str = ""  # Tells lines apart without colour.
+    is_scatter: bool = False  # Whether a few points are drawn as markers alone.
+
+
+class _Trace(NamedTuple):
+    """Holds the strokes of one line: those in front, and the raw ones behind a smoothed line."""
+
+    line: Line
+    front: list[Stroke]
+    behind: list[Stroke]
 
 
 @dataclass(frozen=True)
@@ -65,45 +79,44 @@ class Plot:
         """Returns the chart as rows of characters with their styles."""
         canvas = _Canvas(width - GUTTER, height - 2, self.view.glyphs)
         x_scale = self.view.x_scale(self.end)
-        lines = [(line, _columns(line.spans, x_scale, canvas.dots_wide)) for line in self.lines]
-        y_scale = self._y_scale([span for _, columns in lines for span in columns.values()])
-        if y_scale:
-            radius = math.ceil(SMOOTHING[self.view.smoothing] * canvas.dots_wide)
-            for line, columns in lines:
-                _trace(canvas, line, columns, y_scale, radius if line.is_smoothed and len(columns) > 20 else 0)
+        columns = [traces.columns_of(line.spans, x_scale, canvas.dots_wide) for line in self.lines]
+        drawn = [self._trace(line, own, canvas.dots_wide) for line, own in zip(self.lines, columns, strict=True)]
+        if strokes := [stroke for trace in drawn for stroke in (*trace.front, *trace.behind)]:
+            self._fit_axis(canvas, strokes)
+            _draw_traces(canvas, drawn)
         else:
             canvas.write(canvas.height // 2, "no positive values" if self.log_y else "no values here", "dim")
         marks = {kind: [canvas.column(x_scale, step) for step in steps] for kind, steps in self.marks.items()}
-        marks["nan"] = [x // canvas.cell_wide for _, columns in lines for x, span in columns.items() if span.broken]
+        marks["nan"] = [x // canvas.cell_wide for own in columns for x, span in own.items() if span.broken]
         for column in marks.get("restart", ()):
             canvas.rule(column, "┊", "yellow")
         if self.view.cursor is not None:
             canvas.rule(canvas.column(x_scale, self.view.cursor), "│", "bold")
-        labels = {} if y_scale is None else self._y_labels(y_scale, canvas)
-        gutters = (
-            f"{labels.get(row, ''):>{GUTTER - 1}}{'┤' if row in labels else '│'}" for row in range(canvas.height)
-        )
-        rows = [[(gutter, "dim"), *cells] for gutter, cells in zip(gutters, canvas.cells, strict=True)]
+        rows = [[(canvas.gutter(row), "dim"), *cells] for row, cells in enumerate(canvas.cells)]
         return rows + _x_axis(x_scale, canvas, marks)
 
-    def _y_scale(self, spans: Sequence[StepSpan]) -> Scale | None:
-        values = [x for span in spans if span.finite for x in (span.low, span.high) if x > 0 or not self.log_y]
-        if not values:
-            return None
-        return (
-            Scale(0, max(1, *values))
-            if self.is_share and not self.log_y
-            else Scale(min(values), max(values), self.log_y)
-        )
+    def _trace(self, line: Line, columns: traces.Columns, dots_wide: int) -> _Trace:
+        raw = traces.raw_strokes(columns, self.log_y)
+        window = math.ceil(SMOOTHING[self.view.smoothing] * dots_wide)
+        if not (window and line.is_smoothed and len(raw) > _FEWEST_SMOOTHED):
+            return _Trace(line, raw, [])
+        return _Trace(line, traces.smoothed_strokes(raw, columns, window), raw if line.has_extremes else [])
 
-    def _y_labels(self, scale: Scale, canvas: "_Canvas") -> dict[int, str]:
-        ticks = scale.ticks(max(2, min(8, canvas.height // 3 + 2)))
-        choices = ([f"{x:.0%}" if self.is_share else figure(x, digits) for x in ticks] for digits in (2, 3, 4, 5, 6))
-        labels = next((labels for labels in choices if len(set(labels)) == len(labels)), [figure(x) for x in ticks])
-        rows = (canvas.dot_row(scale, tick) // canvas.cell_high for tick in ticks)
-        short = (label if len(label) < GUTTER else figure(tick, 1) for tick, label in zip(ticks, labels, strict=True))
-        row_of = {label[: GUTTER - 1]: row for row, label in zip(rows, short, strict=True)}  # Each one once.
-        return {row: label for label, row in row_of.items()}
+    def _fit_axis(self, canvas: "_Canvas", strokes: Sequence[Stroke]) -> None:
+        """Sets the canvas's y axis. Outliers above or below it get a row of their own, for their values."""
+        values = [x for stroke in strokes for x in (stroke.low, stroke.high) if x > 0 or not self.log_y]
+        low = min(values)
+        high = max(values)
+        if self.log_y:
+            canvas.axis = log_axis(low, high, canvas.height)
+        elif self.is_share:
+            canvas.axis = linear_axis(min(low, 0), max(high, 1), canvas.height, is_share=True)
+        else:
+            bottom, top = traces.range_without_outliers(strokes)
+            if canvas.height - (high > top) - (low < bottom) < 2:
+                bottom, top = low, high
+            canvas.scaled_rows = range(int(high > top), canvas.height - int(low < bottom))
+            canvas.axis = linear_axis(bottom, top, len(canvas.scaled_rows))
 
 
 class _Canvas:
@@ -115,6 +128,16 @@ class _Canvas:
         self.cell_wide = len(self._bits[0])
         self.dots_wide = width * self.cell_wide
         self.cells: list[list[Cell]] = [[(" ", "none")] * width for _ in range(height)]
+        self.axis = YAxis(0, 1, {})
+        self.scaled_rows = range(height)  # The rows that the axis covers.
+        self._dots: dict[tuple[int, int], int] = {}  # The bits of each cell, in the current layer.
+
+    def gutter(self, row: int) -> str:
+        """Returns the label and the piece of the y axis to the left of a row."""
+        if row not in self.scaled_rows:
+            return "┊".rjust(GUTTER)
+        label = self.axis.labels.get(row - self.scaled_rows.start)
+        return (f"{label}┤" if label else "│").rjust(GUTTER)
 
     def column(self, scale: Scale, step: float) -> int:
         """Returns the character column of a step, or -1 if the step is out of view."""
@@ -122,29 +145,59 @@ class _Canvas:
             round(scale.place(step) * (self.dots_wide - 1)) // self.cell_wide if scale.low <= step <= scale.high else -1
         )
 
-    def dot_row(self, scale: Scale, value: float) -> int:
-        """Returns the dot row of a value, counted from the top."""
-        return round((1 - min(max(scale.place(value), 0), 1)) * (self.height * self.cell_high - 1))
+    def dot_row(self, value: float) -> int:
+        """Returns the dot row of a value, counted from the top. A value off the scale is at the scale's edge."""
+        dots = len(self.scaled_rows) * self.cell_high
+        dot = self.axis.row(value) * self.cell_high + 1e-6  # A tick lies between two dots, and always gets the lower.
+        return self.scaled_rows.start * self.cell_high + int(min(max(dot, 0), dots - 1))
 
-    def polyline(self, points: Sequence[tuple[int, int, int, bool]], style: str) -> None:
-        """Draws points, each a dot column, its top and bottom dot rows, and whether it joins the previous point."""
-        bits: dict[tuple[int, int], int] = {}
+    def new_layer(self) -> None:
+        """Makes later lines replace the cells of earlier ones. Within a layer, lines share a cell's dots."""
+        self._dots = {}
 
-        def stroke(x: int, top: int, bottom: int) -> None:
+    def polyline(self, strokes: Sequence[Stroke], style: str) -> None:
+        """Draws strokes, and the lines that join them."""
+
+        def draw(x: int, top: int, bottom: int) -> None:
             for y in range(min(top, bottom), max(top, bottom) + 1):
-                cell = (y // self.cell_high, x // self.cell_wide)
-                bits[cell] = bits.get(cell, 0) | self._bits[y % self.cell_high][x % self.cell_wide]
+                row = y // self.cell_high
+                column = x // self.cell_wide
+                earlier = self._dots.get((row, column), 0)
+                bits = self._dots[row, column] = earlier | self._bits[y % self.cell_high][x % self.cell_wide]
+                # A cell has one colour, so lines that share cells take turns.
+                shown_style = self.cells[row][column][1] if earlier and column % 2 else style
+                self.cells[row][column] = (self._characters[bits], shown_style)
 
+        points = [(each.x, self.dot_row(each.high), self.dot_row(each.low), each.is_joined) for each in strokes]
         for x, top, bottom, _ in points:
-            stroke(x, top, bottom)
+            draw(x, top, bottom)
         for (x0, top0, bottom0, _), (x1, top1, bottom1, is_joined) in pairwise(points):
             y0 = min(max(top1, top0), bottom0)  # The nearest ends of the two strokes.
             y1 = min(max(y0, top1), bottom1)
             for x in range(x0, x1 + 1) if is_joined else ():
                 near, far = (y0 + (y1 - y0) * (min(max(at, x0), x1) - x0) / (x1 - x0) for at in (x - 0.49, x + 0.49))
-                stroke(x, round(near), round(far))
-        for (row, column), found in bits.items():
-            self.cells[row][column] = (self._characters[found], style)
+                draw(x, round(near), round(far))
+
+    def is_on_scale(self, value: float) -> bool:
+        """Returns whether the y axis covers a value."""
+        return -1e-6 <= self.axis.row(value) <= len(self.scaled_rows) + 1e-6
+
+    def annotate(self, row: int, arrow: str, outliers: Sequence[tuple[float, int, str]]) -> None:
+        """Marks outliers, each a value, a dot column and a style. The first ones get the room for their values."""
+        cells = self.cells[row]
+        labelled: list[tuple[float, int, str]] = []
+        for value, x, style in outliers:
+            column = x // self.cell_wide
+            if all(abs(column - other) > _SPIKE_CELLS for _, other, _ in labelled):  # A wide spike gets one arrow.
+                cells[column] = (arrow, style)
+                labelled.append((value, column, style))
+        for value, column, style in labelled:
+            text = figure(value)
+            for start, padded in ((column + 1, f"{text} "), (column - len(text) - 1, f" {text}")):
+                room = cells[max(start, 0) : start + len(padded)]
+                if len(room) == len(padded) and start >= 0 and all(character == " " for character, _ in room):
+                    cells[start : start + len(padded)] = [(character, style) for character in padded]
+                    break
 
     def rule(self, column: int, character: str, style: str) -> None:
         """Draws a vertical line through the empty cells of a column."""
@@ -157,43 +210,36 @@ class _Canvas:
         self.cells[row][start : start + len(text)] = [(character, style) for character in text[: self.width]]
 
 
-def _columns(spans: Sequence[StepSpan], scale: Scale, width: int) -> Columns:
-    columns: Columns = {}
-    for span in spans:
-        if span.last >= scale.low and span.first <= scale.high:
-            x = round(min(max(scale.place((span.first + span.last) / 2), 0), 1) * (width - 1))
-            columns[x] = columns[x].joined(span) if x in columns else span
-    return dict(sorted(columns.items()))
+def _draw_traces(canvas: _Canvas, drawn: Sequence[_Trace]) -> None:
+    for line, _, behind in drawn:
+        canvas.polyline(behind, f"dim {line.colour}")
+    canvas.new_layer()
+    for line, front, _ in drawn:
+        is_sparse = line.is_scatter and len(front) <= canvas.width // 4
+        if not is_sparse:
+            canvas.polyline(front, f"bold {line.colour}")
+    for number, (line, front, _) in enumerate(drawn):
+        is_sparse = line.is_scatter and len(front) <= canvas.width // 4
+        marked = front if is_sparse else _spaced(front, canvas.dots_wide, number / len(drawn))
+        for stroke in marked if line.marker else ():
+            if canvas.is_on_scale(stroke.high):
+                row = canvas.dot_row(stroke.high) // canvas.cell_high
+                canvas.cells[row][stroke.x // canvas.cell_wide] = (line.marker, f"bold {line.colour}")
+    strokes = [(stroke, f"bold {line.colour}") for line, front, _ in drawn for stroke in front]
+    if canvas.scaled_rows.start > 0:
+        above = [(each.high, each.x, style) for each, style in strokes if canvas.axis.row(each.high) < 0]
+        canvas.annotate(0, "↑", sorted(above, reverse=True))
+    if canvas.scaled_rows.stop < canvas.height:
+        rows = len(canvas.scaled_rows)
+        below = [(each.low, each.x, style) for each, style in strokes if canvas.axis.row(each.low) > rows]
+        canvas.annotate(canvas.height - 1, "↓", sorted(below))
 
 
-def _moving_average(columns: Columns, radius: int) -> dict[int, float]:
-    """Returns a centred moving average. It narrows towards the ends, so that it neither lags nor bends there."""
-    finite = {x: span for x, span in columns.items() if span.finite}
-    first = min(finite, default=0)
-    last = max(finite, default=0)
-    means = {}
-    for x in finite:
-        reach = min(radius, x - first, last - x + radius // 2)
-        near = [finite[at] for at in range(x - reach, x + reach + 1) if at in finite]
-        means[x] = sum(span.total for span in near) / sum(span.finite for span in near)
-    return means
-
-
-def _trace(canvas: _Canvas, line: Line, columns: Columns, scale: Scale, radius: int) -> None:
-    after_gap = {x for before, x in pairwise(columns) if not columns[before].finite}  # No line crosses a NaN.
-    shown = {x: span for x, span in columns.items() if span.finite and (span.high > 0 or not scale.is_log)}
-    points = [
-        (x, canvas.dot_row(scale, s.high), canvas.dot_row(scale, s.low), x not in after_gap) for x, s in shown.items()
-    ]
-    is_sparse = line.marker and not line.is_smoothed and len(points) <= canvas.width // 4
-    if not is_sparse and (not radius or line.has_extremes):
-        canvas.polyline(points, f"dim {line.colour}" if radius else line.colour)
-    if radius:
-        rows = {x: canvas.dot_row(scale, mean) for x, mean in _moving_average(shown, radius).items()}
-        points = [(x, row, row, x not in after_gap) for x, row in rows.items()]
-        canvas.polyline(points, f"bold {line.colour}")
-    for x, top, _, _ in points[:: -1 if is_sparse else -max(1, len(points) // 5)] if line.marker else ():
-        canvas.cells[top // canvas.cell_high][x // canvas.cell_wide] = (line.marker, f"bold {line.colour}")
+def _spaced(strokes: Sequence[Stroke], dots_wide: int, phase: float) -> list[Stroke]:
+    """Returns a few strokes to carry a line's marker. Each line has another `phase`, so that markers seldom collide."""
+    spacing = dots_wide // 3
+    shift = round(phase * spacing)
+    return list({(stroke.x + shift) // spacing: stroke for stroke in strokes if not stroke.is_spike}.values())
 
 
 def _x_axis(scale: Scale, canvas: _Canvas, marks: Mapping[str, Sequence[int]]) -> list[list[Cell]]:

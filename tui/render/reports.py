@@ -12,7 +12,7 @@ from maxdeck.engine.runs.goodput import USES, Goodput
 from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import duration, figure, printable, size
-from maxdeck.tui.render.status import ABSENT, LEVELS, ago, alert_lines, bar, table
+from maxdeck.tui.render.status import ABSENT, LEVELS, ago, bar, format_metric, metric_label, table
 
 
 def time_report(ledger: Goodput, attempts: int, width: int) -> RenderableType:
@@ -32,8 +32,9 @@ def time_report(ledger: Goodput, attempts: int, width: int) -> RenderableType:
 
 
 def checkpoint_report(summary: Summary, folders: Sequence[str], path: str) -> RenderableType:
-    """Renders the checkpoints in `folders`, newest first, with their times and losses from the event log."""
+    """Renders the checkpoints in `folders`, newest first, with their times and headline metric from the event log."""
     known = {saved.step: saved for saved in summary.saves}
+    metric = summary.headline.name
     rows: list[tuple[int, list[str | Text]]] = []
     for folder in folders:
         number, _, suffix = folder.lstrip(".").partition(".")
@@ -49,13 +50,14 @@ def checkpoint_report(summary: Summary, folders: Sequence[str], path: str) -> Re
                 duration(saved.seconds or 0),
                 ABSENT if saved.bytes is None else size(saved.bytes),
             ]
-        rows.append((step, [number, state, *facts, _at(summary, "loss", step), _at(summary, "eval/loss", step + 1, 1)]))
+        values = [_at(summary, metric, step), _at(summary, f"eval/{metric}", step + 1, 1)]
+        rows.append((step, [number, state, *facts, *values]))
     if not rows:
         reason = "yet" if summary.facts.checkpointing else "since enable_checkpointing=false"
         return Text(f"There are no checkpoints, {reason}.", "dim")
-    columns = ("step", "state", "when", "took", "size", "loss", "eval loss")
+    columns = ("step", "state", "when", "took", "size", metric_label(metric), metric_label(f"eval/{metric}"))
     newest_first = [row for _, row in sorted(rows, key=lambda entry: -entry[0])]
-    return Group(Text(printable(path) + "\n", "dim"), table(columns, newest_first, right=(0, 3, 4, 5, 6)))
+    return Group(Text(printable(path), "dim", overflow="fold"), table(columns, newest_first, right=(0, 3, 4, 5, 6)))
 
 
 def _at(summary: Summary, name: str, step: int, slack: int = 0) -> str:
@@ -63,10 +65,11 @@ def _at(summary: Summary, name: str, step: int, slack: int = 0) -> str:
     span = summary.series[name].nearest(step) if name in summary.series else None
     if span is None or not span.first - slack <= step <= span.last + slack:
         return ABSENT
-    return ("" if span.first == span.last == step else "~") + figure(span.mean)
+    return ("" if span.first == span.last == step else "~") + format_metric(name, span.mean)
 
 
-def _shown(value: Any) -> str:
+def setting_text(value: Any) -> str:
+    """Formats a config value, so that equal values read the same however they were written."""
     from maxdeck.engine.config.values import typed  # Imported late, to keep the first frame fast.
 
     if isinstance(value, str) and typed(value) is not None:
@@ -74,55 +77,55 @@ def _shown(value: Any) -> str:
     return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
-def settings_report(settings: Mapping[str, Any], defaults: Mapping[str, Any], query: str) -> RenderableType:
-    """Renders the config keys that match `query`, with those that differ from their defaults first."""
+def settings_report(
+    settings: Mapping[str, Any], defaults: Mapping[str, Any], query: str, meanings: Mapping[str, str]
+) -> RenderableType:
+    """Renders the config keys that match `query`, with those that differ from their defaults first.
+
+    `meanings` adds a column that says what each key does.
+    """
     if not settings:
         return Text("The run's config.yml is missing or unreadable.", "dim")
     changed: list[tuple[bool, Sequence[str | Text]]] = []
     shape: list[Sequence[str | Text]] = []
     rest: list[Sequence[str | Text]] = []
     for name, value in settings.items():
-        if query.lower() not in f"{name}={_shown(value)}".lower():
+        if query.lower() not in f"{name}={setting_text(value)}".lower():
             continue
         default = "auto" if defaults.get(name) is None else defaults[name]
         if name.startswith("architecture."):
-            shape.append((f"  {name}", _shown(value), ""))
-        elif _shown(default) == _shown(value):
-            rest.append((f"  {name}", _shown(value), ""))
+            shape.append((f"  {name}", setting_text(value), ""))
+        elif setting_text(default) == setting_text(value):
+            rest.append((f"  {name}", setting_text(value), ""))
         else:
-            row = (Text(f"* {name}", "bold"), Text(_shown(value), "cyan"), Text(_shown(default) or '""', "dim"))
+            row = (
+                Text(f"* {name}", "bold"),
+                Text(setting_text(value), "cyan"),
+                Text(setting_text(default) or '""', "dim"),
+            )
             changed.append((default == "auto", row))
     rows = [*(row for _, row in sorted(changed, key=lambda entry: entry[0])), *rest, *shape]
-    return (
-        table(("  key (* is not at its default)", "value", "default"), rows) if rows else Text("No key matches.", "dim")
-    )
-
-
-def differences_report(labels: Sequence[Text], settings: Sequence[Mapping[str, Any]]) -> RenderableType:
-    """Renders the config keys in which several runs differ."""
-    if unread := [label for label, one in zip(labels, settings, strict=True) if not one]:
-        return Text.assemble(Text("  ").join(labels), "\nNo config.yml has been read for ", Text(", ").join(unread))
-    names = dict.fromkeys(name for one in settings for name in one if name != "run_name")
-    rows = [[name, *(_shown(one.get(name, ABSENT)) for one in settings)] for name in names]
-    rows = [row for row in rows if len(set(row[1:])) > 1]
     if not rows:
-        return Text.assemble(Text("  ").join(labels), ("\nTheir settings are the same.", "dim"))
-    report = table(("differs", *(label.plain for label in labels)), rows)
-    for column, label in zip(report.columns[1:], labels, strict=True):
-        column.header = label
+        return Text("No key matches.", "dim")
+    columns = ["  key (* is not at its default)", "value", "default"]
+    if not meanings:
+        return table(columns, rows)
+    described = [(*row, Text(meanings.get(str(row[0])[2:], ""), "dim")) for row in rows]
+    report = table([*columns, "meaning"], described)
+    report.columns[0].no_wrap = True
+    report.columns[1].max_width = 32
+    report.columns[2].max_width = 16
     return report
 
 
-def health_report(watch: Watch) -> RenderableType:
-    """Renders the current and earlier alerts, and the state of each health rule."""
-    parts: list[RenderableType] = [alert_lines(watch.alerts) if watch.alerts else Text("No alerts.", "bold green")]
-    if damaged := watch.summary.damaged_lines:
-        parts.append(Text(f"{damaged} line(s) of the event log could not be read, and were skipped.", "yellow"))
-    if earlier := [alert for alert in reversed(watch.summary.detector.incidents) if alert not in watch.alerts]:
-        parts += [Text("\nEarlier", "bold"), *(Text(alert.text, LEVELS[alert.level]) for alert in earlier)]
+def rules_report(watch: Watch) -> RenderableType:
+    """Renders the state of each health rule, and any damage to the event log."""
     firing = {alert.rule: Text(alert.level, f"bold {LEVELS[alert.level]}") for alert in watch.alerts}
     rules = [(rule, firing.get(rule, Text("quiet", "green")), Text(when, "dim")) for rule, when in health.RULES.items()]
-    return Group(*parts, Text(), table(("rule", "now", "fires when"), rules))
+    report = table(("rule", "now", "fires when"), rules)
+    if damaged := watch.summary.damaged_lines:
+        return Group(Text(f"{damaged} line(s) of the event log could not be read, and were skipped.", "yellow"), report)
+    return report
 
 
 def samples_report(samples: Sequence[records.TextSample]) -> Text:

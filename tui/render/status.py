@@ -1,9 +1,11 @@
 """Renders a run's summary: its state, progress, main figures and alerts."""
 
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from rich.console import RenderableType
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -16,8 +18,9 @@ ABSENT = "-"
 LEVELS = {"info": "none", "warning": "yellow", "error": "red"}
 _STATES = {"training": "green", "done": "blue", "stopped": "blue"}
 _STATES |= dict.fromkeys(("stalled", "crashed", "failed", "gone", "unreachable"), "red")
-_SHARES = ("mfu", "chips/memory", "chips/utilization", "host/memory", "host/cpu")
-_SHARES += ("accuracy", "pass_at_k", "majority", "cut_off", "equal_rewards")
+_SHARES = {"mfu", "chips/memory", "chips/utilization", "host/memory", "host/cpu"}
+_SHARES |= {"accuracy", "pass_at_k", "majority", "cut_off", "equal_rewards"}
+_CLOCK_WIDTH = 16
 _LABELS = {
     "learning_rate": "lr",
     "grad_norm": "grad norm",
@@ -28,6 +31,11 @@ _LABELS = {
     "kl": "KL",
     "chips/memory": "chip mem",
     "host/memory": "host mem",
+    "chips/utilization": "chips busy",
+    "host/cpu": "host CPU",
+    "step_seconds": "step time, s",
+    "data_seconds": "data wait, s",
+    "rollout_seconds": "rollout time, s",
 }
 
 
@@ -66,6 +74,13 @@ def bar(share: float | None, width: int, colour: str = "green") -> Text:
     return Text.assemble(("━" * filled, colour), ("┄" * (width - filled), "dim"))
 
 
+def shortened(text: str, width: int) -> str:
+    """Cuts the middle out of a name or a path that is wider than `width`, since its end often tells it apart."""
+    if cell_len(text) <= width:
+        return text
+    return set_cell_size(f"{text[: width // 3]}…{text[width // 3 + 1 - width :]}", width)
+
+
 def state_style(state: str) -> str:
     """Returns the colour of a run's state."""
     return _STATES.get(state, "yellow")
@@ -90,6 +105,8 @@ def status_line(watch: Watch, note: str, width: int) -> Text:
     tail.append(f"  {note}" if note else "", "bold yellow")
     state = Text(f" {watch.state} ", f"bold reverse {state_style(watch.state)}")
     name = Text(one_line(watch.run.path.name), "bold")
+    if summary.facts.kind:
+        name.append(f" {summary.facts.kind}", "not bold dim")
     name.truncate(max(8, width - len(tail) - len(state) - 12), overflow="ellipsis")
     bar_width = width - name.cell_len - len(state) - len(tail) - 3
     progress = bar(done, max(0, bar_width), state_style(watch.state))
@@ -101,35 +118,54 @@ def memory_metric(summary: Summary) -> str:
     return "chips/memory" if "chips/memory" in summary.series else "host/memory"
 
 
-def figures(watch: Watch, width: int) -> RenderableType:
-    """Renders the latest values of the main metrics, as many as fit in `width`."""
+def figures(watch: Watch, pinned: Sequence[str], width: int) -> RenderableType:
+    """Renders the latest values of the headline, pinned and common metrics, as many as fit in `width`."""
     summary = watch.summary
-    names = {"loss": "loss", "eval loss": "eval/loss", "lr": "learning_rate", "grad norm": "grad_norm"}
-    names |= {"tokens/s": "tokens_per_second", "MFU": "mfu"}
-    names |= {"chip mem" if memory_metric(summary) == "chips/memory" else "host mem": memory_metric(summary)}
-    if width >= 120:
-        names |= {"TFLOP/s": "tflops_per_device", "step, s": "step_seconds"}
-    values = {label: format_metric(name, summary.latest(name)) for label, name in names.items()}
-    if width >= 120:
-        values["goodput"] = format_metric("mfu", summary.ledger.goodput)
-        values["devices"] = f"{summary.facts.devices or ABSENT} x {summary.facts.device_kind}"
+    first, *other_headlines = summary.headline_metrics
+    names = [first, f"eval/{first}", *other_headlines, *(name for name in pinned if name in summary.series)]
+    values = {metric_label(name): format_metric(name, summary.latest(name)) for name in names}
     saved = summary.saves[-1] if summary.saves else None
-    values["checkpoint"] = f"{saved.step}, {ago(saved.time)}" if saved else ABSENT
-    while len(values) > 1 and sum(max(map(len, pair)) + 1 for pair in values.items()) > width:
+    checkpoint = {"checkpoint": f"{saved.step}, {ago(saved.time)}" if saved else ABSENT}
+    common = ["learning_rate", "grad_norm", "tokens_per_second", "mfu", memory_metric(summary), "tflops_per_device"]
+    values |= {
+        metric_label(name): format_metric(name, summary.latest(name)) for name in common if name in summary.series
+    }
+    seconds = summary.latest("step_seconds")
+    values["step time"] = ABSENT if seconds is None else f"{figure(seconds)}s"
+    values["goodput"] = format_metric("mfu", summary.ledger.goodput)
+    values["devices"] = f"{summary.facts.devices or ABSENT} x {summary.facts.device_kind}"
+    while len(values) > 1 and sum(max(map(cell_len, pair)) + 3 for pair in (values | checkpoint).items()) > width + 1:
         values.popitem()
+    values |= checkpoint
     table = Table(box=None, expand=True, header_style="dim", padding=(0, 0, 0, 1))
     for label in values:
-        table.add_column(label, no_wrap=True, style="bold")
+        table.add_column(Text(label), no_wrap=True, style="bold")
     table.add_row(*map(Text, values.values()))
     return table
 
 
-def alert_lines(alerts: Sequence[Alert], *, one_line_each: bool = False) -> Text:
-    """Renders alerts with their advice. The level is a word as well as a colour."""
-    return Text("\n", no_wrap=one_line_each, overflow="ellipsis" if one_line_each else None).join(
-        Text.assemble((f"{alert.level}: ", f"bold {LEVELS[alert.level]}"), (alert.text, "bold"), " ", alert.advice)
-        for alert in alerts
-    )
+def alert_heading(alert: Alert) -> Text:
+    """Renders what an alert found. The level is a word as well as a colour."""
+    return Text.assemble((f"{alert.level}: ", f"bold {LEVELS[alert.level]}"), (alert.text, "bold"))
+
+
+def alert_in_full(alert: Alert, width: int, *, is_brief: bool = False) -> Text:
+    """Renders an alert, with its advice and its command below it. A brief one has no advice if it has a command."""
+    text = alert_heading(alert)
+    if not (is_brief and alert.command):
+        text.append(f"\n{alert.advice}")
+    return text.append(f"\n{continued(alert.command, width)}", "cyan") if alert.command else text
+
+
+def continued(command: str, width: int) -> str:
+    """Breaks a command between words with backslashes, so that a shell still reads the lines as one command."""
+    lines: list[str] = []
+    for word in re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command):
+        if lines and cell_len(f"{lines[-1]} {word} \\") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return " \\\n".join(lines)
 
 
 def clock(moment: float) -> str:
@@ -140,8 +176,19 @@ def clock(moment: float) -> str:
 def log_line(line: LogLine) -> Text:
     """Renders a log entry with its time and level."""
     level = "" if line.level == "info" else f"{line.level}: "
-    text = line.text.replace("\n", "\n" + " " * 16)
-    return Text.assemble((clock(line.time), "dim"), " ", (level + text, LEVELS[line.level]))
+    return Text.assemble((clock(line.time), "dim"), " ", (level + line.text, LEVELS[line.level]))
+
+
+def log_lines(entries: Iterable[Text], console: Console, width: int) -> Text:
+    """Joins entries of `log_line`, with their further lines indented past the time."""
+    lines = []
+    for entry in entries:
+        if entry.cell_len <= width and "\n" not in entry.plain:
+            lines.append(entry)
+        else:
+            first, *rest = entry[_CLOCK_WIDTH:].wrap(console, max(width - _CLOCK_WIDTH, 8), overflow="fold")
+            lines += [entry[:_CLOCK_WIDTH] + first, *(Text(" " * _CLOCK_WIDTH) + line for line in rest)]
+    return Text("\n").join(lines)
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int] = ()) -> Table:

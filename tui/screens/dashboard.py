@@ -1,16 +1,15 @@
 """Defines the screen of `maxdeck monitor`: a status line, nine tabs, and the requests that it can send to a job."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from rich.style import Style
 from rich.text import Text
 from textual.app import ComposeResult, SystemCommand
-from textual.binding import Binding
+from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import control
@@ -19,10 +18,13 @@ from maxdeck.tui.dashboard_state import DashboardState, in_background
 from maxdeck.tui.render.curves import last_step
 from maxdeck.tui.render.status import status_line
 from maxdeck.tui.screens.dialogs import Confirm, Help
+from maxdeck.tui.widgets.alerts import ALERT_KEYS
 from maxdeck.tui.widgets.chart import ChartPane
+from maxdeck.tui.widgets.compare import Compare
 from maxdeck.tui.widgets.drawing import Drawing
+from maxdeck.tui.widgets.key_hints import KeyHints
 from maxdeck.tui.widgets.logs import Logs
-from maxdeck.tui.widgets.metrics import Compare, Metrics
+from maxdeck.tui.widgets.metrics import Metrics
 from maxdeck.tui.widgets.overview import Overview
 from maxdeck.tui.widgets.pages import Checkpoints, ConfigPane, Devices, Health, Time
 from maxdeck.tui.widgets.pane import Pane
@@ -35,7 +37,8 @@ _REQUESTS: dict[control.Action, str] = {
 }
 _LEGEND = """
 On a chart's axis: e evaluation, c checkpoint, R restart, s skipped step, ! NaN or infinity. The mouse wheel zooms, \
-with Shift it pans, and a click sets the cursor. ~ marks a mean over several steps; zoom in for each one."""
+with Shift it pans, and a click sets the cursor. ~ marks a mean over several steps; zoom in for each one. \
+An arrow with a value marks an outlier that is off the scale."""
 _IDLE_REDRAW_SECONDS = 15  # Keeps labels such as "3m ago" current when no event arrives.
 
 
@@ -48,10 +51,10 @@ class Dashboard(Screen[None]):
         Binding("S", "request('save')", "save", tooltip=_REQUESTS["save"]),
         Binding("P", "request('profile')", "profile", show=False, tooltip=_REQUESTS["profile"]),
         Binding("X", "request('stop')", "stop", tooltip=_REQUESTS["stop"]),
-        Binding("r", "next_run", "run", tooltip="Show the next run, if several are open"),
+        Binding("r", "next_run", "next run", tooltip="Show the next run, if several are open"),
         Binding("p", "pause", show=False, tooltip="Pause the display; the job continues"),
         Binding("question_mark", "help", "help"),
-        Binding("escape", "back", show=False, tooltip="Back to the home screen, if that opened this"),
+        Binding("escape", "back", show=False, tooltip="Back to the screen that opened this"),
     ]
 
     def __init__(self, state: DashboardState) -> None:
@@ -60,13 +63,14 @@ class Dashboard(Screen[None]):
         self.pane = TABS[0](state)
         self._panes = {0: self.pane}
         self._drawn_at = 0.0
+        self._offered_for: object = None  # What the footer's keys were last chosen for.
 
     def compose(self) -> ComposeResult:
         """Yields the status line, the tab row, the first tab and the footer."""
         yield Drawing(id="status")
         yield Drawing(id="tabs")
         yield Container(self.pane, id="panes")
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyHints()
 
     def on_mount(self) -> None:
         """Draws the first frame and starts polling."""
@@ -102,6 +106,10 @@ class Dashboard(Screen[None]):
         self.query_one("#tabs", Drawing).show(lambda width, _: _tab_row(type(self.pane), width), type(self.pane))
         if self.pane.is_mounted:
             self.pane.draw()
+        offered_for = (state.current.watch, state.current.watch.state, len(state.runs))
+        if offered_for != self._offered_for:
+            self._offered_for = offered_for
+            self.refresh_bindings()
 
     async def action_tab(self, index: int) -> None:
         """Switches to the tab at `index`, which counts from 0."""
@@ -114,6 +122,14 @@ class Dashboard(Screen[None]):
         self.state.poll_now()
         self.draw()
         self.pane.take_focus()
+
+    def on_pane_run_chosen(self) -> None:
+        """Shows the run that a tab has made the current one."""
+        self.draw()
+
+    async def on_pane_overview_wanted(self) -> None:
+        """Switches to the Overview tab."""
+        await self.action_tab(0)
 
     def action_next_run(self) -> None:
         """Shows the next of the followed runs."""
@@ -148,18 +164,27 @@ class Dashboard(Screen[None]):
 
     def action_help(self) -> None:
         """Shows the available keys and the charts' legend."""
-        own = [b for b in self.BINDINGS if isinstance(b, Binding) and self.check_action(b.action.split("(")[0], ())]
-        sections = {"Everywhere": [*own, *self.app.BINDINGS], "Charts": ChartPane.BINDINGS}
-        self.app.push_screen(Help({**sections, "Lists": [*Logs.BINDINGS, *Compare.BINDINGS]}, _LEGEND))
+        own = [binding for _, binding in self._bindings if self._is_listed(binding)]
+        sections: dict[str, Iterable[BindingType]] = {
+            "Everywhere": [*own, *self.app.BINDINGS],
+            "Charts": ChartPane.BINDINGS,
+        }
+        sections |= {"Metrics": Metrics.BINDINGS, "Alerts": ALERT_KEYS, "Logs": Logs.BINDINGS}
+        self.app.push_screen(Help({**sections, "Compare": Compare.BINDINGS}, _LEGEND))
+
+    def _is_listed(self, binding: Binding) -> bool:
+        """Returns whether the help lists a key. It lists the requests even while no job is live."""
+        action = binding.action.partition("(")[0]
+        return not self.state.display_options.is_readonly if action == "request" else self.check_action(action, ())
 
     def action_back(self) -> None:
-        """Returns to the home screen."""
+        """Returns to the screen below."""
         self.dismiss()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Returns whether an action is available, which decides whether its key is shown."""
         offered = {
-            "request": not self.state.display_options.is_readonly,
+            "request": not self.state.display_options.is_readonly and self.state.current.watch.is_live,
             "next_run": len(self.state.runs) > 1,
             "back": self in self.app.screen_stack[2:],
         }

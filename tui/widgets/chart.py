@@ -1,17 +1,25 @@
 """Defines the chart widget, and the keys and mouse gestures that move all charts together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rich.text import Text
 from textual import events
 from textual.binding import Binding
+from textual.containers import Grid
 from textual.message import Message
 
+from maxdeck.engine.text import one_line
+from maxdeck.tui.pins import write_pins
 from maxdeck.tui.render.axes import View
+from maxdeck.tui.render.curves import TitledPlot, fitting_title
 from maxdeck.tui.render.plot import GUTTER, SMOOTHING, Plot
 from maxdeck.tui.widgets.drawing import Drawing
 from maxdeck.tui.widgets.pane import Pane
+
+_BORDER_CELLS = 4  # What a border keeps of its own around a title, besides its corners.
+_FEWEST_ROWS = 6
 
 
 class Chart(Drawing, can_focus=True, inherit_bindings=False):
@@ -23,18 +31,27 @@ class Chart(Drawing, can_focus=True, inherit_bindings=False):
 
         view: View
 
-    def __init__(self, metric: str = "loss", **options: Any) -> None:
+    def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.metric = metric
+        self.metric = ""
         self.plot: Plot | None = None
+        self._titles: Sequence[Text] = (Text(),)
         self._title: Text | None = None
 
-    def show_plot(self, title: Text, plot: Plot) -> None:
-        """Shows a plot under a title, and repaints only what changed."""
-        self.plot = plot
+    def show_plot(self, titled: TitledPlot) -> None:
+        """Shows a plot under its title, and repaints only what changed."""
+        self.metric, self._titles, self.plot = titled
+        self._fit_title()
+        self.show(titled.plot.draw, key=titled.plot)
+
+    def on_resize(self) -> None:
+        """Chooses the title again for the new width."""
+        self._fit_title()
+
+    def _fit_title(self) -> None:
+        title = fitting_title(self._titles, self.outer_size.width - _BORDER_CELLS - self.styles.gutter.width)
         if title != self._title:  # Setting it repaints the whole chart.
             self._title = self.border_title = title
-        self.show(plot.draw, key=plot)
 
     def on_click(self, event: events.Click) -> None:
         """Moves the cursor to the clicked step."""
@@ -63,10 +80,36 @@ class Chart(Drawing, can_focus=True, inherit_bindings=False):
         return self.plot.view.x_scale(self.plot.end).value((offset.x - GUTTER) / max(self.size.width - GUTTER - 1, 1))
 
 
+class ChartGrid(Grid):
+    """Shows charts in rows. It has twelve columns, of which each chart spans some."""
+
+    def __init__(self, capacity: int, **options: Any) -> None:
+        self.charts = [Chart() for _ in range(capacity)]
+        for chart in self.charts[1:]:
+            chart.display = False
+        super().__init__(*self.charts, **options)
+
+    def show_plots(self, plots: Sequence[TitledPlot], spans: Sequence[int]) -> None:
+        """Shows each plot over its span of columns, and hides the other charts."""
+        for chart, plot, span in zip(self.charts, plots, spans, strict=False):
+            chart.display = True
+            if chart.styles.column_span != span:
+                chart.styles.column_span = span
+            chart.show_plot(plot)
+        for chart in self.charts[len(plots) :]:
+            chart.display = False
+
+    def on_resize(self) -> None:
+        """Hides the charts if there is no room for their axes."""
+        self.visible = self.size.height >= _FEWEST_ROWS
+
+
 class ChartPane(Pane):
     """Gives a tab with charts the keys that change the shared view."""
 
     BINDINGS = [
+        Binding("y", "log_y", "log", tooltip="Log scale for the chart in focus (Tab moves the focus)"),
+        Binding("s", "smooth", "smooth", tooltip="Smoothing: none, light, medium, heavy"),
         Binding("left", "cursor(-1)", "cursor", key_display="←→", tooltip="Move the cursor, which reads values"),
         Binding("right", "cursor(1)", show=False),
         Binding("plus,equals_sign", "zoom(0.5)", "zoom", key_display="+-", tooltip="Zoom in and out"),
@@ -74,9 +117,7 @@ class ChartPane(Pane):
         Binding("left_square_bracket,shift+left", "pan(-0.25)", "pan", key_display="[]", tooltip="Pan", show=False),
         Binding("right_square_bracket,shift+right", "pan(0.25)", show=False),
         Binding("0", "reset", "reset", show=False, tooltip="Show the whole run, with no cursor"),
-        Binding("y", "log_y", "log", tooltip="Log scale for the chart in focus (Tab moves the focus)"),
         Binding("x", "log_x", show=False, tooltip="Log scale for the steps"),
-        Binding("s", "smooth", "smooth", tooltip="Smoothing: none, light, medium, heavy"),
         Binding("g", "glyphs", show=False, tooltip="Draw with braille, blocks or ASCII"),
     ]
 
@@ -128,6 +169,16 @@ class ChartPane(Pane):
         if not self.state.display_options.is_ascii:
             following: dict[str, Any] = {"braille": "blocks", "blocks": "ascii", "ascii": "braille"}
             self._set_view(replace(self.state.view, glyphs=following[self.state.view.glyphs]))
+
+    def toggle_pin(self, name: str) -> None:
+        """Pins a metric to the Overview and Compare tabs or unpins it, and remembers that."""
+        pinned = self.state.pinned
+        self.state.pinned = [other for other in pinned if other != name] if name in pinned else [*pinned, name]
+        try:
+            write_pins(self.state.pinned)
+        except OSError as error:
+            self.notify(f"The pins last only until you quit: {one_line(error)}", severity="warning", markup=False)
+        self.draw()
 
     def _set_view(self, view: View) -> None:
         self.state.set_view(view)

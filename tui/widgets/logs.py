@@ -6,7 +6,9 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 
-from maxdeck.tui.render.status import log_line
+from maxdeck.tui.render.curves import metric_chart
+from maxdeck.tui.render.status import log_line, log_lines
+from maxdeck.tui.widgets.chart import ChartGrid
 from maxdeck.tui.widgets.drawing import Page
 from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter, Pane
 
@@ -34,9 +36,10 @@ class Logs(Pane):
     ]
 
     def compose(self) -> ComposeResult:
-        """Yields the filter and the page."""
+        """Yields the filter, the page, and a chart for the room that a short log leaves on a large screen."""
         yield Filter("text to find")
         yield LogPage(classes="main")
+        yield ChartGrid(1, disabled=True)
 
     def draw(self) -> None:
         """Shows the lines that match the filter, with the matches highlighted."""
@@ -50,7 +53,7 @@ class Logs(Pane):
             pattern = re.compile(re.escape(query), re.IGNORECASE)
             lines = [line for line in lines if not query or line.highlight_regex(pattern, "reverse")]
             if lines:
-                return Text("\n").join(lines)
+                return Text("\n").join(lines) if self.needs else log_lines(lines, self.app.console, width)
             if source:
                 return Text("No line matches.", "dim")
             return Text("Only a detached job's output is kept." if self.needs else "", "dim")
@@ -60,6 +63,9 @@ class Logs(Pane):
             page.border_title = title
             page.border_subtitle = "following"
         page.show(found, (source, query, title))
+        summary = run.watch.summary
+        plot = metric_chart(summary, run.detail, summary.headline.name, self.state.view, log_y=False)
+        self.query_one(ChartGrid).show_plots([plot], [12])
 
     def action_follow(self) -> None:
         """Scrolls to the end, which resumes following."""

@@ -5,35 +5,45 @@ from abc import abstractmethod
 
 from rich.console import RenderableType
 from textual.app import ComposeResult
-from textual.containers import Horizontal
 
+from maxdeck.engine.runs.records import Alert
+from maxdeck.engine.runs.summary import Summary
 from maxdeck.tui.dashboard_state import FollowedRun
 from maxdeck.tui.render import reports
 from maxdeck.tui.render.curves import metric_chart
 from maxdeck.tui.render.devices import device_grid
-from maxdeck.tui.widgets.chart import Chart
+from maxdeck.tui.widgets.alerts import ALERT_KEYS, AlertList, AlertPane
+from maxdeck.tui.widgets.chart import ChartGrid
 from maxdeck.tui.widgets.drawing import Page
 from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter, Pane
 
+_MOST_CHARTS = 4
+
 
 class PagePane(Pane):
-    """Shows one scrolling page about the current run, and optional charts below it."""
-
-    CHARTS: tuple[str, ...] = ()  # Below the page, if the screen is large enough.
+    """Shows one scrolling page about the current run. Charts fill any room that it leaves."""
 
     def compose(self) -> ComposeResult:
-        """Yields the page and the row of charts."""
+        """Yields the page and the charts."""
         yield Page(classes="main")
-        if self.CHARTS:
-            yield Horizontal(*(Chart(metric, disabled=True) for metric in self.CHARTS), classes="roomy")
+        yield ChartGrid(_MOST_CHARTS, disabled=True)
 
     def draw(self) -> None:
         """Redraws the page, and the charts whose metrics the run has logged."""
         run = self.state.current
-        self.query_one(Page).show(lambda width, height: self.page(run, width, height), self.key())
-        for chart in self.query(Chart):
-            chart.display = chart.metric in run.watch.summary.series
-            chart.show_plot(*metric_chart(run.watch.summary, run.detail, chart.metric, self.state.view, log_y=False))
+        summary = run.watch.summary
+        self.query_one(Page).show(lambda width, _: self.page(run, width, self.size.height), self.key())
+        names = [name for name in dict.fromkeys(self.charted(summary)) if name in summary.series]
+        names = names[: _MOST_CHARTS if self.is_roomy else 2]
+        plots = [metric_chart(summary, run.detail, name, self.state.view, log_y=False) for name in names]
+        spans = [6] * len(names)
+        if len(names) % 2:
+            spans[0] = 12
+        self.query_one(ChartGrid).show_plots(plots, spans)
+
+    def charted(self, summary: Summary) -> tuple[str, ...]:
+        """Returns the metrics to chart below the page, most important first."""
+        return ()
 
     def key(self) -> object:
         """Returns all that a slow page depends on, so that it is redrawn only on a change. None always redraws."""
@@ -48,7 +58,10 @@ class Devices(PagePane):
     """Shows the memory and utilization of hosts and chips."""
 
     TITLE = "Devices"
-    CHARTS = ("chips/memory", "chips/utilization", "host/memory", "host/cpu")
+
+    def charted(self, summary: Summary) -> tuple[str, ...]:
+        """Returns the use of the chips and of the host."""
+        return "chips/memory", "chips/utilization", "host/memory", "host/cpu"
 
     def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the grid of hosts and chips."""
@@ -59,7 +72,10 @@ class Time(PagePane):
     """Shows the goodput, and the time per step."""
 
     TITLE = "Time"
-    CHARTS = ("step_seconds", "data_seconds")
+
+    def charted(self, summary: Summary) -> tuple[str, ...]:
+        """Returns a step's time, and the parts of it in which the devices wait."""
+        return "step_seconds", "rollout_seconds", "data_seconds"
 
     def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the breakdown of wall-clock time."""
@@ -84,9 +100,11 @@ class ConfigPane(PagePane):
 
     def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
         """Renders the keys that match the filter."""
-        from maxdeck.engine.config.show import defaults  # Slow, and only this tab needs it.
+        from maxdeck.engine.config.schema import FIELDS  # Slow, and only this tab needs it.
+        from maxdeck.engine.config.show import defaults
 
-        return reports.settings_report(run.settings, defaults(), self.query_text)
+        meanings = {name: field.description or "" for name, field in FIELDS.items()} if width >= 125 else {}
+        return reports.settings_report(run.settings, defaults(), self.query_text, meanings)
 
 
 class Checkpoints(PagePane):
@@ -94,6 +112,10 @@ class Checkpoints(PagePane):
 
     TITLE = "Checkpoints"
     needs = "checkpoints"
+
+    def charted(self, summary: Summary) -> tuple[str, ...]:
+        """Returns the leading metric, whose axis marks the checkpoints."""
+        return (summary.headline.name,)
 
     def key(self) -> object:
         """Returns the run's checkpoints, and a value that changes every 30 s to keep their ages current."""
@@ -105,11 +127,32 @@ class Checkpoints(PagePane):
         return reports.checkpoint_report(run.watch.summary, run.checkpoints, str(run.watch.run.checkpoints))
 
 
-class Health(PagePane):
-    """Shows the alerts, and the rules that raise them."""
+class Health(PagePane, AlertPane):
+    """Shows the current and earlier alerts, and the rules that raise them."""
 
     TITLE = "Health"
+    BINDINGS = ALERT_KEYS
+
+    def compose(self) -> ComposeResult:
+        """Yields the alerts, the page of rules and the charts."""
+        yield AlertList()
+        yield from super().compose()
+
+    def alerts(self) -> list[Alert]:
+        """Returns the current alerts, and then the earlier incidents from the newest."""
+        watch = self.state.current.watch
+        incidents = map(watch.with_command, reversed(watch.summary.detector.incidents))
+        return [*watch.alerts, *(alert for alert in incidents if alert not in watch.alerts)]
+
+    def draw(self) -> None:
+        """Redraws the alerts, the rules and the charts."""
+        self.draw_alerts(most_lines=max(self.size.height // 3, 7))
+        super().draw()
+
+    def charted(self, summary: Summary) -> tuple[str, ...]:
+        """Returns the metrics that the rules watch."""
+        return "loss" if "loss" in summary.headline_metrics else summary.headline.name, "grad_norm"
 
     def page(self, run: FollowedRun, width: int, height: int) -> RenderableType:
-        """Renders the alerts and the table of rules."""
-        return reports.health_report(run.watch)
+        """Renders the table of rules."""
+        return reports.rules_report(run.watch)

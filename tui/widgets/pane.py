@@ -1,10 +1,13 @@
 """Defines the base class of the dashboard's tabs, and their filter input."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.containers import Container
+from textual.fuzzy import FuzzySearch
+from textual.message import Message
 from textual.widgets import Input
 
 from maxdeck.tui.dashboard_state import DashboardState, FollowedRun
@@ -15,6 +18,12 @@ class Pane(Container):
 
     TITLE: ClassVar[str]
     needs = ""  # What to read besides events: "settings", "checkpoints" or "output".
+
+    class RunChosen(Message):
+        """Announces that the tab has changed the current run."""
+
+    class OverviewWanted(Message):
+        """Asks for the Overview tab."""
 
     def __init__(self, state: DashboardState) -> None:
         super().__init__(id=self.TITLE.lower())
@@ -29,6 +38,15 @@ class Pane(Container):
     def query_text(self) -> str:
         """Returns the text in the filter."""
         return self.query_one(Filter).value
+
+    @property
+    def is_roomy(self) -> bool:
+        """Returns whether the terminal is large enough for more charts."""
+        return self.app.size.width >= 130 and self.app.size.height >= 36
+
+    def on_resize(self) -> None:
+        """Redraws the tab, whose contents depend on its size."""
+        self.draw()
 
     @abstractmethod
     def draw(self) -> None:
@@ -67,6 +85,12 @@ class Filter(Input):
     def __init__(self, placeholder: str) -> None:
         super().__init__(placeholder=placeholder, compact=True)
         self.cursor_blink = False  # Blinking would keep an idle SSH link busy.
+
+
+def best_matches(query: str, names: Sequence[str]) -> list[str]:
+    """Returns the names that match a fuzzy query, best first, or all of them if it is empty."""
+    scores = {name: FuzzySearch().match(query, name)[0] if query else 1 for name in names}
+    return sorted((name for name in names if scores[name]), key=lambda name: (name != query, -scores[name]))
 
 
 FILTER_KEYS: list[BindingType] = [
