@@ -3,12 +3,12 @@
 import asyncio
 import json
 import time
-from asyncio.subprocess import DEVNULL, PIPE
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from maxdeck.engine.program import PROGRAM
-from maxdeck.engine.text import describe_exit
 
 DEBOUNCE_SECONDS = 0.3
 STALE_SECONDS = 4  # A stale request gets this long to finish, since a new server takes about as long to start.
@@ -20,7 +20,7 @@ Request = dict[str, str]
 class PreviewClient:
     """Keeps one server, and has it answer the latest request. `on_update` gets each part of that answer."""
 
-    def __init__(self, on_update: Callable[[Update], None]) -> None:
+    def __init__(self, on_update: Callable[[Update], object]) -> None:
         self._on_update = on_update
         self._request: Request | None = None
         self._changed_at = 0.0
@@ -35,28 +35,19 @@ class PreviewClient:
     async def run(self) -> None:
         """Serves requests until it is cancelled, and then ends the server."""
         while True:
-            server = await _start_server()
-            has_died = False
             try:
-                await self._serve(server)
-            except (EOFError, ConnectionError, asyncio.LimitOverrunError):
-                has_died = True
-            finally:
-                if not has_died and server.returncode is None:
-                    server.kill()
-                await server.communicate(b"")  # It closes stdin, at which a server that is still there exits.
-            if has_died:
+                async with _server() as (process, replies):
+                    await self._serve(process, replies)
+            except (EOFError, OSError, asyncio.LimitOverrunError):
                 self._is_changed.clear()
-                problem = (
-                    f"The preview's process {describe_exit(server.returncode or 0)}. The job can still be started."
-                )
+                problem = "The preview's process ended, perhaps for lack of memory. The job can still be started."
                 self._on_update({"done": True, "problems": [problem], "notes": []})
                 await self._is_changed.wait()
 
-    async def _serve(self, server: asyncio.subprocess.Process) -> None:
+    async def _serve(self, process: Popen[bytes], replies: asyncio.StreamReader) -> None:
         """Sends the server each request. Returns when it is too slow with a stale one, and has to be replaced."""
-        assert server.stdin and server.stdout
-        await _next_update(server.stdout)  # It says that it is ready.
+        assert process.stdin
+        await _next_update(replies)  # It says that it is ready.
         while True:
             await self._is_changed.wait()
             while (remaining := self._changed_at + DEBOUNCE_SECONDS - time.monotonic()) > 0:
@@ -64,10 +55,10 @@ class PreviewClient:
             self._is_changed.clear()
             if self._request is None:
                 continue
-            server.stdin.write(json.dumps(self._request).encode() + b"\n")
-            await server.stdin.drain()
+            process.stdin.write(json.dumps(self._request).encode() + b"\n")
+            process.stdin.flush()
             try:
-                await self._relay(server.stdout)
+                await self._relay(replies)
             except TimeoutError:
                 return
 
@@ -90,10 +81,16 @@ class PreviewClient:
                 watcher.cancel()
 
 
-async def _start_server() -> asyncio.subprocess.Process:
-    return await asyncio.create_subprocess_exec(
-        *PROGRAM, "preview-server", stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=MAX_REPLY_BYTES
-    )
+@asynccontextmanager
+async def _server() -> AsyncIterator[tuple[Popen[bytes], asyncio.StreamReader]]:
+    """Runs a server within the block. Ending it awaits nothing, since an app that quits does not wait for that."""
+    with Popen([*PROGRAM, "preview-server"], stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as process, ExitStack() as ending:
+        ending.callback(process.kill)
+        replies = asyncio.StreamReader(MAX_REPLY_BYTES)
+        protocol = asyncio.StreamReaderProtocol(replies)
+        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, process.stdout)
+        ending.callback(pipe.close)
+        yield process, replies
 
 
 async def _next_update(replies: asyncio.StreamReader) -> Update:

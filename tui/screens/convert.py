@@ -166,7 +166,7 @@ class ConvertWizard(Wizard[ConvertSource]):
 def _result(status: TaskStatus) -> RenderableType:
     notes = [Text(line, "dim") for line in status.stderr.splitlines() if line.startswith("note: ")]
     if status.state == "running":
-        return Text(status.progress or "Opening the model...", "cyan")
+        return Text(status.stderr.strip().rpartition("\n")[2] or "Converting...", "cyan")
     if status.state == "done":
         return Group(Text(status.stdout.strip(), "bold", overflow="fold"), *notes)
     return problems("The conversion did not finish. Esc goes back to the options.", failure_messages(status))

@@ -74,7 +74,8 @@ class NewJob(Screen[None]):
         self._answers |= {question: answer for question, answer in (("model", model), ("data", data)) if answer}
         self._is_clone = bool(settings)
         self._run_name = name
-        self._client = PreviewClient(self._take_update)
+        # Updates go through the message queue, which closes before the widgets that they draw are removed.
+        self._client = PreviewClient(partial(self.call_later, self._take_update))
         self._request: dict[str, str] | None = None
         self._preview: Update = {}  # It keeps the last request's parts until the next one replaces them.
         self._fresh: Update = {}
@@ -286,12 +287,13 @@ class NewJob(Screen[None]):
         """Runs the command. If the job refuses to start, its config is removed, so that the name is free again."""
 
         def show(status: TaskStatus) -> None:
-            self._show_command(Text.assemble((f"Starting, {duration(status.seconds)}: ", "bold"), task.command))
+            if status.state == "running":
+                self._show_command(Text.assemble((f"Starting, {duration(status.seconds)}: ", "bold"), task.command))
 
         self._show_command(Text("Starting...", "bold"))
         try:
             task = await in_background(partial(start_task, arguments, f"Start {draft.name}"))
-            status = await wait_for_task(task, show)
+            status = await wait_for_task(task, partial(self.call_later, show))
             refusal = [] if status.state == "done" else failure_messages(status)
         except InputError as error:
             refusal = [*error.problems]

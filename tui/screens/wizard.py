@@ -139,7 +139,7 @@ class Wizard(Screen[None], Generic[Source]):
     async def _find_models(self) -> None:
         with suppress(InputError):
             self._known = await in_background(partial(catalog_items, app_of(self).directory, self.MODEL_SOURCES))
-            self.draw()
+            self.call_later(self.draw)
 
     def known_models(self) -> RenderableType:
         """Renders the models that the first step's picker lists, for that step's panel."""
@@ -228,13 +228,14 @@ class Wizard(Screen[None], Generic[Source]):
             return {first_field: str(error)}
         self.status = await in_background(self._followed.read)
         await self._go_to(RUN)
-        self.run_worker(wait_for_task(self._followed, self._take_status), group="task", exclusive=True)
+        # Updates go through the message queue, which closes before the widgets that they draw are removed.
+        self.run_worker(wait_for_task(self._followed, partial(self.call_later, self._take_status)))
         return {}
 
     def _take_status(self, status: TaskStatus) -> None:
         # The title shows whole seconds, so that most polls change nothing.
         shown = replace(status, seconds=int(status.seconds))
-        if shown != self.status:
+        if self.step == RUN and shown != self.status:
             self.status = shown
             self.draw()
         if status.state != "running":
