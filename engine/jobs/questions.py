@@ -141,8 +141,9 @@ def _training_questions(job: JobChoice, answers: Answers) -> list[Question]:
     rate = job.learning_rate or job.template_settings["learning_rate"]
     rank = answers.get("lora") or NO_LORA
     if not job.is_from_scratch:
-        ranks = {each: f"freeze the weights, and train an adapter of rank {each}" for each in (*LORA_RANKS, rank)}
-        choices = {NO_LORA: ""} | ranks | {NO_LORA: "train all of the weights"}
+        ranks = sorted({*LORA_RANKS, rank} - {NO_LORA}, key=lambda text: (len(text), text))
+        choices = {NO_LORA: "train all of the weights"}
+        choices |= {each: f"freeze the weights, and train an adapter of rank {each}" for each in ranks}
         asked.append(Question("lora", "LoRA rank", "Use LoRA?", ("lora_rank", "enable_lora"), NO_LORA, choices))
         if rank != NO_LORA:
             rate = figure(LORA_RATE_FACTOR * float(rate))

@@ -222,7 +222,7 @@ async def test_a_job_that_refuses_to_start_keeps_its_form(without_previews):
 async def test_a_job_is_submitted_through_launch_once_confirmed(without_previews, monkeypatch):
     prepare()
     Path("bin").mkdir()
-    Path("bin/sbatch").write_text("#!/bin/sh\ncat > submitted.sh\n")
+    Path("bin/sbatch").write_text('#!/bin/sh\n{ echo "$@"; cat; } > submitted.sh\n')
     Path("bin/sbatch").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
     async with showing(lambda: NewJob("model", "rows.jsonl"), LARGE) as user:

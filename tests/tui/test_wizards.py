@@ -9,6 +9,7 @@ from forms import assert_both_sizes, type_text
 from references import CONFIGS, save_chat_model, save_reference, their_logprobs
 
 from maxdeck.engine.bringup.report import LayerMatch, layer_line, read_report, step_lines
+from maxdeck.engine.config.architecture import preset_files
 from maxdeck.engine.launch.tasks import TaskStatus
 from maxdeck.tui.screens import wizard
 from maxdeck.tui.screens.bringup import BringupWizard
@@ -116,6 +117,8 @@ async def test_a_lora_run_is_exported_merged_or_as_an_adapter():
 @driven
 async def test_bringup_shows_each_step_and_layer_as_it_is_reported(monkeypatch):
     publish_new_architecture()
+    families = [file for file in preset_files() if file.decoder_block in ("gemma2", "mixtral")]
+    monkeypatch.setattr("maxdeck.tui.screens.bringup.preset_files", lambda: families)  # New families change nothing.
     task = ScriptedTask(monkeypatch)
     async with showing(BringupWizard) as user:
         await user.sees("need no bring-up")

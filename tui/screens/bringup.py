@@ -13,7 +13,7 @@ from maxdeck.engine.bringup import answers
 from maxdeck.engine.bringup.report import Report, read_report
 from maxdeck.engine.checkpoints.listing import list_model
 from maxdeck.engine.config.architecture import preset_file_of, preset_files, text_shape
-from maxdeck.engine.errors import InputError
+from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.launch.tasks import TaskStatus
 from maxdeck.engine.program import path_argument
 from maxdeck.engine.storage.files import local_path, read_text
@@ -118,9 +118,7 @@ class BringupWizard(Wizard[BringupSource]):
     def details(self) -> Panel:
         """Returns the built-in families, then the model's config, and then its comparison with transformers."""
         if self.step == MODEL or self.source is None:
-            names = sorted(file.default["model_type"] for file in preset_files())
-            families = Columns([Text(name) for name in names], padding=(0, 2), equal=True, column_first=True)
-            return "These are built in, and need no bring-up", Group(families, self.known_models())
+            return "These are built in, and need no bring-up", Group(self._families(), self.known_models())
         parts = [_config(self.source)]
         if self.status is None:
             return "The model", Group(*parts)
@@ -132,6 +130,12 @@ class BringupWizard(Wizard[BringupSource]):
         matched = sum(match.holds for match in report.layers)
         title = f"Layer by layer: {matched} of {report.layers[-1].total} match transformers"
         return title, Group(wizards.layer_matches(report.layers), Text(), *parts)
+
+    def _families(self) -> RenderableType:
+        sizes = {file.default["model_type"]: short_list(file.presets, 2) for file in preset_files()}
+        if self.is_roomy:
+            return wizards.described(dict(sorted(sizes.items())))
+        return Columns([Text(name) for name in sorted(sizes)], padding=(0, 2), equal=True, column_first=True)
 
 
 def _survey(report: Report) -> Text:

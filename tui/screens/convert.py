@@ -38,6 +38,12 @@ _ABOUT_TARGETS = {
     "gguf": "One file, with the tokenizer, for llama.cpp. It needs the gguf extra, and cannot be verified here.",
     "peft": "Only the adapter of a LoRA run, which is small. PEFT loads it on top of the base model.",
 }
+_ONLY_WITH_FLAGS = {
+    "Average a run's last checkpoints": "maxdeck convert RUN averaged --to hf --average-last 3",
+    "Average two models": "maxdeck convert MODEL averaged --to hf --average OTHER",
+    "Write smaller files": "maxdeck convert MODEL exported --to hf --max-shard-size 2GB",
+    "Replace an earlier export": "maxdeck convert MODEL exported --to hf --force",
+}
 _VERIFY = {"no": "only write it", "yes": "keep the result only if its logits agree with the source's"}
 
 
@@ -148,7 +154,8 @@ class ConvertWizard(Wizard[ConvertSource]):
     def summary(self) -> Panel:
         """Returns the formats, and then the conversion's progress or result."""
         if self.step == MODEL or self.source is None:
-            return "Formats that can be written", wizards.paragraphs(_ABOUT_TARGETS)
+            more = Text("The command has more options:\n", "dim"), wizards.paragraphs(_ONLY_WITH_FLAGS)
+            return "Formats that can be written", Group(wizards.paragraphs(_ABOUT_TARGETS), *more)
         offered = {target: _ABOUT_TARGETS[target] for target in self.source.targets}
         formats = wizards.paragraphs(offered, self._target(self.source))
         if self.status is None:
