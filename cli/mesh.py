@@ -18,6 +18,9 @@ def mesh(
     tokens: Annotated[
         str | None, typer.Option(metavar="N", help="Tokens to train on, such as 2T. Default: 20 per parameter.")
     ] = None,
+    price: Annotated[
+        str | None, typer.Option(metavar="X", help="What you pay for one chip for an hour. It adds a cost column.")
+    ] = None,
     top: Annotated[int | None, typer.Option(min=1, help="Candidates to list. Default: 10, or all in JSON.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Check the best 3 (or --top) with XLA's compiler.")] = False,
     write: Annotated[
@@ -45,22 +48,28 @@ def mesh(
     if wizard and not can_ask:
         raise InputError("--wizard needs a terminal (over SSH: ssh -t), and neither --json nor --yes.")
     arguments = arguments or ([asking.model()] if can_ask else [])
-    job = mesh_plans.PlannedJob(arguments, planned_config(arguments), tokens)
+    job = mesh_plans.PlannedJob(arguments, planned_config(arguments), tokens, price)
     name = hardware or job.config.hardware.compile_topology
-    target = write and job.writable(write)
+    target = write and job.file.writable(write)
     is_on_screen = wizard or (can_ask and not name)
     chips = job.planner.hardware(name or (asking.hardware(HARDWARE_HELP) if can_ask else THIS_HOST))
-    candidates = job.planner.rank(chips)[: top or (None if as_json else 10)]
+    candidates = job.planner.rank(chips)
+    verdict = job.ranking(chips, candidates[:2]).verdict()
     if is_on_screen:
-        chips, candidates = asking.candidate(job, chips, candidates[0])
-        target = target or job.writable(asking.file(job))
+        chips, candidates = asking.candidate(job, chips, candidates)
+        target = target or job.file.writable(asking.file(job))
+        verdict = ""  # The screen has shown it, and the user may have chosen another.
+    candidates = candidates[: top or (None if as_json else 10)]
     reports = mesh_plans.compile_candidates(candidates[: top or 3], chips) if verify else []
-    (mesh_plans.print_ranking_json if as_json else mesh_plans.print_ranking)(job, chips, candidates, reports)
+    if as_json:
+        mesh_plans.print_ranking_json(job.ranking(chips, candidates), reports)
+    else:
+        mesh_plans.print_ranking(job.ranking(chips, candidates), reports, verdict)
     verdicts = [report["fits"] for report in reports] or [each.fits for each in candidates]
     if not any(verdicts):
         raise typer.Exit(1)
     best = candidates[verdicts.index(True)]
     if target:
-        job.write(target, best)
+        job.file.write(target, best.settings(job.config))
     if not as_json:
         mesh_plans.print_next(job, chips, best, target or None, repeats=is_on_screen)

@@ -10,7 +10,9 @@
 #   formats     the 8-bit formats that it multiplies faster than bfloat16, if not just int8 and fp8
 #
 # Sources: Google Cloud's TPU pages and its ml-workload-debugging-wiki; jax-ml/scaling-book for links and PCIe;
-# MaxText's accelerator_to_spec_map.py for slice shapes; stas00/ml-engineering for GPUs.
+# MaxText's accelerator_to_spec_map.py for slice shapes; stas00/ml-engineering for GPUs. For the L4, L40S and RTX cards,
+# resellers' and other projects' quotations of NVIDIA's data sheets and architecture whitepapers. An RTX card's peak is
+# with float32 accumulation.
 #
 # A TPU's kind must match whole; a GPU's is matched as a prefix, in this order. A slice's name counts `counted` for each
 # chip. `shapes` are the slices that are smaller than a cube of 4x4x4 chips, and `cubes` the sizes of the others.
@@ -39,3 +41,19 @@
    tflops: 989, memory: 125, bandwidth: 4800, link: 900, network: 50, pcie: 32, efficiency: 0.6}
 - {name: b200, kinds: [NVIDIA B200], formats: [int8, fp8, mxfp8],
    tflops: 2250, memory: 160, bandwidth: 8000, link: 1800, network: 50, pcie: 32, efficiency: 0.6}
+
+# Cards that only PCIe joins. Their network assumes 100 Gbit/s for a host of eight, and their efficiency is the H100's.
+# ECC takes a sixteenth of an L4's or an L40S's memory.
+- {name: l40s, kinds: [NVIDIA L40S],
+   tflops: 362, memory: 40.5, bandwidth: 864, link: 64, network: 1.56, pcie: 15, efficiency: 0.6}
+- {name: l40, kinds: [NVIDIA L40], tflops: 181}
+- {name: l4, kinds: [NVIDIA L4],
+   tflops: 121, memory: 20.2, bandwidth: 300, link: 64, network: 1.56, pcie: 15, efficiency: 0.6}
+- {name: rtx-variants, tflops: null, kinds: [NVIDIA GeForce RTX 3090 Ti, NVIDIA GeForce RTX 4090 D,
+   NVIDIA GeForce RTX 4090 Laptop, NVIDIA GeForce RTX 5090 D, NVIDIA GeForce RTX 5090 Laptop]}
+- {name: rtx3090, kinds: [NVIDIA GeForce RTX 3090], formats: [int8],
+   tflops: 71.2, memory: 21.6, bandwidth: 936, link: 64, network: 1.56, pcie: 15, efficiency: 0.6}
+- {name: rtx4090, kinds: [NVIDIA GeForce RTX 4090],
+   tflops: 165.2, memory: 21.6, bandwidth: 1008, link: 64, network: 1.56, pcie: 15, efficiency: 0.6}
+- {name: rtx5090, kinds: [NVIDIA GeForce RTX 5090],
+   tflops: 209.5, memory: 28.8, bandwidth: 1792, link: 128, network: 1.56, pcie: 32, efficiency: 0.6}

@@ -60,6 +60,7 @@ class FollowedRun:
     settings: dict[str, Any] = field(default_factory=dict)
     checkpoints: tuple[str, ...] = ()
     output: tuple[str, ...] = ()
+    has_read: set[str] = field(default_factory=set)  # Which of "settings", "checkpoints" and "output".
     polled_at: float = -math.inf
     listed_at: float = -math.inf
     settings_of: object = None  # The attempt that `settings` was read for.
@@ -89,7 +90,9 @@ class FollowedRun:
         elif wanted == "output":
             self.output = await in_background(partial(folder.read_output, run))
         self.listed_at = time.monotonic()
-        return before != (self.settings, self.checkpoints, self.output)
+        is_first = wanted not in self.has_read
+        self.has_read.add(wanted)
+        return is_first or before != (self.settings, self.checkpoints, self.output)
 
     async def read_detail(self, view: View, end: int) -> bool:
         """Reads full-resolution metrics for a zoomed window. Returns whether there is something new to draw."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 _LOOKALIKES = {"─╌▔": "-", "━═": "=", "┄╸╺·": ".", "│┃▏▕▊▎▌▐": "|", "┊": ":", "┌┐└┘├┤┬┴┼╭╮╰╯": "+", "…": "~"}
-_LOOKALIKES |= {"←": "<", "→❯⏎▶": ">", "↑": "^", "↓▼": "v", "█": "#", "🔎": "> "}  # noqa: RUF001
+_LOOKALIKES |= {"←": "<", "→❯⏎▶": ">", "↑": "^", "↓▼": "v", "█■": "#", "🔎": "> "}  # noqa: RUF001
 _ASCII = {ord(fancy): plain for group, plain in _LOOKALIKES.items() for fancy in group}
 _ASCII |= dict(zip(map(ord, "▁▂▃▄▅▆▇"), "_.:;+*%", strict=True))
 

@@ -1,5 +1,6 @@
 """Asks the questions of `maxdeck mesh` in a terminal."""
 
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -11,6 +12,7 @@ from maxdeck.cli.wizards.interview import Interview
 from maxdeck.engine.config.architecture import presets
 from maxdeck.engine.jobs.planning import THIS_HOST, planned_config
 from maxdeck.engine.plan.hardware import Slice, chips, find_chip, find_slice, sizes_of
+from maxdeck.engine.plan.ranking import Ranking
 from maxdeck.engine.plan.search import Candidate
 from maxdeck.tui.terminal import tune_for_slow_links
 
@@ -41,25 +43,37 @@ def hardware(hint: str) -> str:
 
 def file(job: PlannedJob) -> str:
     """Asks which config file to write the plan to."""
-    default = job.file if job.file and Path(job.file).is_file() else "job.yml"
-    return Interview({}, False).text("write", "Write the plan to which config file?", default, job.writable)
+    question = "Write the plan to which config file?"
+    return Interview({}, False).text("write", question, job.file.suggested_name(), job.file.writable)
 
 
-def candidate(job: PlannedJob, chips: Slice, first: Candidate) -> tuple[Slice, list[Candidate]]:
-    """Lets the user pick a candidate, and change the hardware, on the planner screen. Returns both."""
+def candidate(job: PlannedJob, chips: Slice, candidates: list[Candidate]) -> tuple[Slice, list[Candidate]]:
+    """Lets the user pick a candidate, and change the hardware, on the ranking's screen. Returns both."""
     tune_for_slow_links()
-    from maxdeck.tui.screens.mesh_planner import MeshPlanner, PlanInputs
+    from maxdeck.tui.dashboard_state import in_background
+    from maxdeck.tui.mesh_client import PlanInputs
+    from maxdeck.tui.screens.mesh_ranking import MeshRanking
 
-    def rank(asked: PlanInputs) -> list[Candidate]:
-        sizes = {"global_batch_size": asked.rows, "max_target_length": asked.length, "per_device_batch_size": None}
-        return job.planner.rank(asked.hardware, **sizes)
-
-    def choose(asked: PlanInputs, choice: Candidate) -> None:
-        chosen.append((asked.hardware, [choice]))
-
+    first = PlanInputs(hardware=THIS_HOST if chips.chip.platform == "cpu" else str(chips))
+    ranked = {first: (chips, candidates)}
     chosen: list[tuple[Slice, list[Candidate]]] = []
-    question = PlanInputs(chips, first.config.batch.global_batch_size or 1, first.config.data.max_target_length or 1)
-    run_app(lambda: MeshPlanner(job.planner.name, question, job.tokens, rank, choose), display_options())
+
+    def rank_now(asked: PlanInputs) -> tuple[Ranking, list[str]]:
+        hardware = chips if asked.hardware == first.hardware else job.planner.hardware(asked.hardware)
+        sizes = {"global_batch_size": int(asked.rows), "max_target_length": int(asked.length)}
+        ranked[asked] = hardware, job.planner.rank(hardware, **sizes, per_device_batch_size=None)
+        return job.ranking(*ranked[asked]), []
+
+    async def rank(asked: PlanInputs) -> tuple[Ranking, list[str]]:
+        return await in_background(partial(rank_now, asked))
+
+    def choose(asked: PlanInputs, _ranking: Ranking, index: int) -> None:
+        hardware, found = ranked[asked]
+        chosen.append((hardware, [found[index]]))
+        screen.app.exit()
+
+    screen = MeshRanking(first, job.ranking(chips, candidates), rank, choose)
+    run_app(lambda: screen, display_options())
     if not chosen:
         raise typer.Exit
     return chosen[0]

@@ -1,19 +1,17 @@
 """Makes the `Layout` of hardware that is not attached: on a vendor compiler's devices, or on simulated CPU devices."""
 
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
-from maxdeck import templates
 from maxdeck.engine.config.axes import mesh_shape
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.config.values import parse_yaml
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.parallel.mesh import Layout, make_mesh
-from maxdeck.engine.plan.hardware import Chip, Slice
+from maxdeck.engine.plan.hardware import Chip, Slice, gpu_targets
 from maxdeck.engine.plan.sharding import read_rules
 
 
@@ -57,9 +55,11 @@ class AbsentLayout(Layout):
         return self.absent
 
 
-@cache
 def _gpu_target(name: str) -> dict[str, Any]:
-    targets = parse_yaml((templates.FOLDER / "gpu_targets.yml").read_text(), "gpu_targets.yml")
+    targets = gpu_targets()
+    if name not in targets:
+        described = ", ".join(card for card in targets if card != "all")
+        raise InputError(f"The compiler has no description of {name}, only of {described}. Use `maxdeck mesh` for it.")
     return targets["all"] | targets[name]
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from maxdeck import templates
 from maxdeck.engine.config.axes import divisors
@@ -52,6 +53,11 @@ class Chip:
             return "tpu"
         return "gpu" if self.kinds else "cpu"
 
+    @property
+    def can_compile(self) -> bool:
+        """Returns whether a step can be compiled for this chip while none is attached."""
+        return self.platform == "tpu" or (self.platform == "gpu" and self.name in gpu_targets())
+
 
 @dataclass(frozen=True)
 class Accelerators:
@@ -66,6 +72,12 @@ class Accelerators:
 def chips() -> list[Chip]:
     """Returns all rows of the chip table."""
     return [Chip(**row) for row in parse_yaml((templates.FOLDER / "chips.yml").read_text(), "chips.yml")]
+
+
+@cache
+def gpu_targets() -> dict[str, Any]:
+    """Returns what XLA's compiler is told of each card, and under "all" what the cards share."""
+    return parse_yaml((templates.FOLDER / "gpu_targets.yml").read_text(), "gpu_targets.yml")
 
 
 def chip_of_kind(device_kind: str) -> Chip | None:

@@ -1,4 +1,4 @@
-"""Searches meshes, remat policies, microbatches and offload together, ranks the results, and formats them."""
+"""Searches meshes, remat policies, microbatches and offload together, and ranks the results."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -13,9 +13,9 @@ from maxdeck.engine.plan.hardware import Slice
 from maxdeck.engine.plan.layer_runs import longest_run
 from maxdeck.engine.plan.memory import MemoryEstimate, estimate_memory
 from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
+from maxdeck.engine.plan.ranking import Plan
 from maxdeck.engine.plan.sharding import Rules, Sharding, read_rules
 from maxdeck.engine.plan.timing import Network, Timing, estimate_time
-from maxdeck.engine.text import count, size
 
 USABLE = 0.93  # The rest is a reserve for the estimate's error.
 Settings = dict[str, Any]
@@ -26,7 +26,6 @@ POLICIES: tuple[Settings, ...] = (  # From the least memory to the fastest.
 )
 _IMPLIED_KEYS = ("shard_optimizer_over_data", "num_pipeline_microbatches", "pipeline_parallel_layers")
 OPEN_KEYS = {*MESH_KEYS, *POLICIES[0], *_IMPLIED_KEYS, "gradient_accumulation_steps"}  # What the search may change.
-COLUMNS = ("mesh", "remat", "micro", "memory", "step", "tokens/s", "bound", "days")
 
 
 @dataclass(frozen=True)
@@ -184,53 +183,43 @@ def overrides(candidate: Candidate, given: Config) -> list[str]:
     return [f"{name}={str(value).lower()}" for name, value in candidate.settings(given).items()]
 
 
-def days(candidate: Candidate, tokens: float) -> float:
-    """Returns the estimated days that training on this many tokens takes."""
-    return tokens / candidate.tokens_per_second / 86400
-
-
-def time_line(candidate: Candidate) -> str:
-    """Returns a sentence that splits the step time into compute and each kind of communication."""
-    causes = sorted(candidate.timing.traffic.items(), key=lambda entry: -entry[1])
-    traffic = ", ".join(f"{cause} {seconds:.2g}s" for cause, seconds in causes) or "none"
-    return f"Compute {candidate.timing.compute:.3g}s. Traffic, partly hidden: {traffic}."
-
-
-def as_row(candidate: Candidate, tokens: float) -> tuple[str, ...]:
-    """Returns the candidate's cells for a table with `COLUMNS`."""
+def as_plan(
+    candidate: Candidate, outline: ModelOutline, given: Config, hardware: Slice, tokens: float, price: float | None
+) -> Plan:
+    """Returns a candidate as plain data, with the days and the cost of training on `tokens`."""
     config = candidate.config
-    ici, dcn = candidate.shape
-    axes = [f"{prefix}{axis} {n}" for prefix, sizes in (("dcn ", dcn), ("", ici)) for axis, n in sizes.items() if n > 1]
-    remat = {"custom": "offload", "save_dot_with_context_except_mlp": "mlp", "minimal_with_context": "minimal"}
-    policy = str(config.compute.remat_policy)
-    return (
-        ", ".join(axes).replace("tensor_sequence", "tensor+seq") or "one device",
-        remat.get(policy, policy) + ("+opt" if config.parallel.optimizer_memory_host_offload else ""),
-        str(config.batch.gradient_accumulation_steps),
-        size(candidate.memory.total) + ("" if candidate.fits else " over"),
-        f"{candidate.timing.seconds:.3g}s",
-        count(candidate.tokens_per_second),
-        candidate.timing.bound,
-        f"{days(candidate, tokens):,.1f}",
+    timing = candidate.timing
+    chips = hardware.chips * hardware.slices
+    hours = tokens / candidate.tokens_per_second / 3600
+    return Plan(
+        axes=candidate.shape.sizes,
+        dcn_axes=dict(candidate.shape.dcn),
+        overrides=overrides(candidate, given),
+        settings=candidate.settings(given),
+        fits=candidate.fits,
+        bytes_per_device=round(candidate.memory.total),
+        memory={name: round(x) for name, x in candidate.memory._asdict().items()},
+        step_seconds=timing.seconds,
+        compute_seconds=timing.compute,
+        communication_seconds=timing.communication,
+        traffic_seconds=timing.traffic,
+        bound=timing.bound,
+        tokens_per_second_per_chip=candidate.tokens_per_second / chips,
+        mfu=_mfu(candidate, outline, hardware),
+        days=tokens / candidate.tokens_per_second / 86400,
+        cost=None if price is None else hours * chips * price,
+        remat_policy=config.compute.remat_policy,
+        optimizer_memory_host_offload=bool(config.parallel.optimizer_memory_host_offload),
+        gradient_accumulation_steps=config.batch.gradient_accumulation_steps,
     )
 
 
-def as_data(candidate: Candidate, given: Config, hardware: Slice, tokens: float) -> dict[str, Any]:
-    """Returns the candidate as it appears in `--json` output."""
-    config = candidate.config
-    timing = candidate.timing
-    return {
-        "axes": candidate.shape.sizes,
-        "overrides": overrides(candidate, given),
-        "fits": candidate.fits,
-        "bytes_per_device": round(candidate.memory.total),
-        "memory": {name: round(x) for name, x in candidate.memory._asdict().items()},
-        "step_seconds": timing.seconds,
-        "compute_seconds": timing.compute,
-        "communication_seconds": timing.communication,
-        "bound": timing.bound,
-        "tokens_per_second_per_chip": candidate.tokens_per_second / hardware.chips / hardware.slices,
-        "days": days(candidate, tokens),
-        "remat_policy": config.compute.remat_policy,
-        "gradient_accumulation_steps": config.batch.gradient_accumulation_steps,
-    }
+def _mfu(candidate: Candidate, outline: ModelOutline, hardware: Slice) -> float | None:
+    """Returns the MFU that a job would log at the estimated speed. A CPU has no published peak."""
+    if hardware.chip.platform == "cpu" or not hardware.chip.tflops:
+        return None
+    manifest = outline.manifest
+    flops = manifest.training_flops_per_token(candidate.config.data.max_target_length)
+    if candidate.config.lora.enable_lora:  # Frozen weights get no gradients.
+        flops -= sum(cost.count * cost.flops for cost in manifest.costs)
+    return candidate.tokens_per_second * flops / (hardware.all_devices * hardware.chip.tflops * 1e12)

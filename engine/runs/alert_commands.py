@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from maxdeck.engine.program import path_argument
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.records import Alert, JobFacts
 from maxdeck.engine.storage.buckets import in_bucket
@@ -36,5 +37,4 @@ def with_command(alert: Alert, run: RunFolder, facts: JobFacts, has_died: bool =
 
 def _word(path: Path) -> str:
     """Quotes a path for a shell, so that no program reads it as an option or a key."""
-    text = str(path)
-    return shlex.quote(f"./{text}" if text.startswith("-") or "=" in text.partition("/")[0] else text)
+    return shlex.quote(path_argument(str(path)))

@@ -1,6 +1,5 @@
 """`maxdeck mesh`. benchmarks/planning.py measures how close its estimates come."""
 
-import asyncio
 import math
 import subprocess
 import sys
@@ -10,13 +9,12 @@ from pathlib import Path
 import jax
 import pytest
 import yaml
-from textual.widgets import DataTable
 
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.config.schema import HardwareConfig
 from maxdeck.engine.config.sources import with_settings
-from maxdeck.engine.jobs.planning import Planner, manifest_of, outline_of, planned_config, slice_of
+from maxdeck.engine.jobs.planning import manifest_of, outline_of, planned_config, slice_of
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import read_model_spec
 from maxdeck.engine.parallel.devices import expected_hardware
@@ -24,11 +22,9 @@ from maxdeck.engine.plan import hardware as chips
 from maxdeck.engine.plan.batch import with_batch
 from maxdeck.engine.plan.hardware import find_chip, find_slice, sizes_of
 from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
+from maxdeck.engine.plan.ranking import Ranking
 from maxdeck.engine.plan.search import evaluate
 from maxdeck.engine.train.step import Trainer
-from maxdeck.tui.app import MaxdeckApp
-from maxdeck.tui.screens.mesh_planner import MeshPlanner, PlanInputs
-from maxdeck.tui.terminal import DisplayOptions
 from support import TINY, build, maxdeck, refused
 
 LLAMA = ["model_name=llama3.1-70b", "max_target_length=8192"]
@@ -198,6 +194,7 @@ def test_editing_keeps_what_else_a_file_says(text):
         (["--hardware", "v6e-12"], "nearest are v6e-8 and v6e-16"),
         (["--hardware", "v9"], "These are: v4"),
         (["--hardware", "v6e-8", "--tokens", "lots"], "300B"),
+        (["--hardware", "v6e-8", "--price", "$2"], "plain number"),
         (["--hardware", "v6e-8", "ici_tensor_parallelism=3"], "one of 1, 2, 4, 8"),
         (["--hardware", "host", "--verify"], "Only TPUs and GPUs"),
         (["--wizard"], "needs a terminal"),
@@ -217,27 +214,41 @@ def test_running_out_of_memory_names_what_would_fit(monkeypatch):
     assert "gradient_accumulation_steps=" in advice or "remat_policy=" in advice
 
 
-def test_the_screen_follows_the_batch_the_length_and_the_chips():
-    config, chosen = load_job(LLAMA, lambda _: ()), []
-    planner = Planner(config, ModelOutline(manifest_of(config)), ())
+def test_mfu_and_cost_follow_from_the_speed_and_the_price():
+    found = plan(*LLAMA, "--hardware", "2xv5p-128", "--tokens", "1T", "--price", "4.2")
+    first = found["candidates"][0]
+    tokens_per_second = found["global_batch_size"] * 8192 / first["step_seconds"]
+    assert first["cost"] == pytest.approx(1e12 / tokens_per_second / 3600 * 128 * 4.2)
+    # Six FLOPs for each weight outside the input embedding, and causal attention in 80 layers of width 8192.
+    flops = 6 * (70.55e9 - 128256 * 8192) + 6 * 80 * 8192 * 8192
+    assert first["mfu"] == pytest.approx(tokens_per_second * flops / (128 * 459e12), rel=0.01)
+    without_price = maxdeck("mesh", *LLAMA, "--hardware", "v5p-128").out
+    assert "MFU" in without_price and "cost" not in without_price
 
-    def rank(asked):
-        return planner.rank(asked.hardware, global_batch_size=asked.rows, max_target_length=asked.length)
 
-    async def drive():
-        question = PlanInputs(find_slice("v5p-128"), 64, 8192)
-        app = MaxdeckApp(
-            lambda: MeshPlanner("[b]70b", question, 1e12, rank, lambda *x: chosen.append(x)), DisplayOptions()
-        )
-        async with app.run_test(size=(80, 24)) as pilot:
-            await pilot.press("B", "l", "C", "down")
-            assert "[b]70b on v5p-256: 128 rows of 4,096 tokens" in app.screen.query_one(
-                DataTable
-            ).border_title.replace("\\", "")
-            drawn = "\n".join(app.screen.query_one("#candidate").render_line(y).text for y in range(11))
-            assert "a device: fits" in drawn and "optimizer" in drawn and "4x4x8 chips" in drawn
-            await pilot.press("enter")
+@pytest.mark.parametrize(
+    ("second", "said"),
+    [
+        ({"fits": False}, "the only one that fits"),
+        ({}, "equally fast"),
+        (
+            {"step_seconds": 11, "traffic_seconds": {"tensor": 3}},
+            "10.0% faster than the second because it has less tensor",
+        ),
+        ({"step_seconds": 11, "compute_seconds": 9, "remat_policy": "full"}, "recompute less: remat none against full"),
+        ({"step_seconds": 11, "compute_seconds": 9, "gradient_accumulation_steps": 4}, "microbatches: 1 against 4"),
+    ],
+)
+def test_the_verdict_names_what_the_second_loses_by(second, said):
+    found = plan("model_name=qwen3-0.6b", "--hardware", "v6e-4")
+    first = found["candidates"][0] | {"step_seconds": 10, "compute_seconds": 8, "traffic_seconds": {"tensor": 2}}
+    first |= {"remat_policy": "none", "gradient_accumulation_steps": 1}
+    assert said in Ranking(**found | {"candidates": [first, first | second]}).verdict()
 
-    asyncio.run(drive())
-    ((question, candidate),) = chosen
-    assert candidate == rank(question)[1]
+
+def test_pcie_cards_are_told_apart_and_planned_but_not_compiled_for():
+    kinds = ["NVIDIA L4", "NVIDIA L40", "NVIDIA L40S", "NVIDIA GeForce RTX 4090", "NVIDIA GeForce RTX 4090 Laptop GPU"]
+    assert [*map(chips.peak_tflops, kinds)] == [121, 181, 362, 165.2, None]
+    shown = maxdeck("mesh", "model_name=qwen3-0.6b", "--hardware", "rtx4090-2").out
+    assert "2 x 21.6 GiB" in shown and "maxdeck train" in shown and "maxdeck compile" not in shown
+    assert "no description of l4" in refused("compile", "model_name=qwen3-0.6b", "--hardware", "l4-1", "--lower-only")

@@ -106,6 +106,8 @@ class Compare(ChartPane):
         unread = [name for name, run in zip(columns[0].texts, self.shown, strict=True) if not run.settings]
         if len(self.shown) == 1:
             return "Press a to add a run"
+        if any("settings" not in run.has_read and not run.watch.trouble for run in self.shown):
+            return "Reading the settings..."
         if unread:
             return f"No config.yml has been read for {', '.join(unread)}"
         if any(column.is_setting for column in columns):

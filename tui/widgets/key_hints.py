@@ -5,9 +5,11 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 
+from maxdeck.tui.app import app_of
 from maxdeck.tui.widgets.drawing import Drawing
 
 _ALWAYS_SHOWN = ("question_mark", "q")
+_IN_WORDS = {"⏎": "enter", "←→": "left/right", "↑↓": "up/down"}  # Their ASCII lookalikes are other keys.
 Hint = tuple[str, str, str]  # A key, how it is displayed, and what it does.
 
 
@@ -39,7 +41,10 @@ class KeyHints(Drawing):
             if binding.show and binding.action not in actions:
                 actions.add(binding.action)
                 group = of_screen if node in (self.screen, self.app) else of_widgets
-                hint = (binding.key, self.app.get_key_display(binding), binding.description)
+                display = self.app.get_key_display(binding)
+                if app_of(self).display_options.is_ascii:
+                    display = _IN_WORDS.get(display, display)
+                hint = (binding.key, display, binding.description)
                 (kept if binding.key in _ALWAYS_SHOWN else group).append(hint)
         style = self.get_component_rich_style("key-hints--key", partial=True)
         self.show(

@@ -48,6 +48,8 @@ class Logs(Pane):
         page = self.query_one(LogPage)
         source = run.output if self.needs else tuple(run.watch.summary.log)
 
+        has_read = self.needs in run.has_read
+
         def found(width: int, height: int) -> Text:
             lines = [Text(line) if isinstance(line, str) else log_line(line) for line in source]
             pattern = re.compile(re.escape(query), re.IGNORECASE)
@@ -56,13 +58,15 @@ class Logs(Pane):
                 return Text("\n").join(lines) if self.needs else log_lines(lines, self.app.console, width)
             if source:
                 return Text("No line matches.", "dim")
+            if self.needs and not has_read:
+                return Text("Reading the output...", "dim")
             return Text("Only a detached job's output is kept." if self.needs else "", "dim")
 
         title = "output" if self.needs else "events"
         if page.border_title != title:
             page.border_title = title
             page.border_subtitle = "following"
-        page.show(found, (source, query, title))
+        page.show(found, (source, query, title, has_read))
         summary = run.watch.summary
         plot = metric_chart(summary, run.detail, summary.headline.name, self.state.view, log_y=False)
         self.query_one(ChartGrid).show_plots([plot], [12])

@@ -4,6 +4,7 @@ import time
 from abc import abstractmethod
 
 from rich.console import RenderableType
+from rich.text import Text
 from textual.app import ComposeResult
 
 from maxdeck.engine.runs.records import Alert
@@ -32,7 +33,11 @@ class PagePane(Pane):
         """Redraws the page, and the charts whose metrics the run has logged."""
         run = self.state.current
         summary = run.watch.summary
-        self.query_one(Page).show(lambda width, _: self.page(run, width, self.size.height), self.key())
+        page = self.query_one(Page)
+        if self.needs and self.needs not in run.has_read and not run.watch.trouble:
+            page.show(lambda *_: Text(f"Reading the {self.needs}...", "dim"))
+        else:
+            page.show(lambda width, _: self.page(run, width, self.size.height), self.key())
         names = [name for name in dict.fromkeys(self.charted(summary)) if name in summary.series]
         names = names[: _MOST_CHARTS if self.is_roomy else 2]
         plots = [metric_chart(summary, run.detail, name, self.state.view, log_y=False) for name in names]
