@@ -150,7 +150,8 @@ def _training_questions(job: JobChoice, answers: Answers) -> list[Question]:
     text = "How many tokens in a row? auto is 2,048, or the model's context length if that is less."
     length = job.template_settings.get("max_target_length", "auto")
     asked.append(Question("length", "length", text, ("max_target_length",), length))
-    asked.append(Question("epochs", "epochs", "How many passes over the data?", ("num_epoch",), "1"))
+    text = "How many passes over the data? Setting steps overrides this."
+    asked.append(Question("epochs", "epochs", text, ("num_epoch",), "1"))
     text = f"Which peak learning rate? With LoRA, the default is {LORA_RATE_FACTOR} times as high."
     asked.append(Question("learning-rate", "learning rate", text, ("learning_rate",), rate))
     if job.has_rewards:
@@ -256,8 +257,9 @@ def config_text(settings: Mapping[str, str], *, has_comments: bool = True) -> st
 
 def _yaml_value(key: str, text: str) -> Any:
     """Returns a value that reads back as the text does, and that YAML writes without needless quotes."""
-    if text.startswith(("[", "{")) and not (key in FIELDS and FIELDS[key].annotation is str):
-        with suppress(ValueError, RecursionError):
+    with suppress(ValueError, RecursionError):
+        if text.startswith(("[", "{")) and not (key in FIELDS and FIELDS[key].annotation is str):
             return json.loads(text)
-    value = typed(text)
-    return value if value is not None and as_text(value) == text else text
+        if (value := typed(text)) is not None and as_text(value) == text:
+            return value
+    return text

@@ -88,6 +88,8 @@ async def test_convert_goes_back_and_forward_and_keeps_its_answers(monkeypatch):
         await user.sees("--to maxtext --dtype bfloat16", after=["ctrl+s"])
         await user.sees("A source is never replaced", after=["down", "down", "down", *"model", "ctrl+s"])
         await user.sees("! Write key=value", after=[*"-out", "down", *"-f", "ctrl+s"])
+        await type_text(user, "token=hf_" + "a" * 30)
+        await user.sees("! This holds an access token", after=["ctrl+s"])
         assert not task.started
         await type_text(user, "scan_layers=false")
         await user.sees("Converting...", after=["ctrl+s"])

@@ -1,5 +1,6 @@
 """Defines the screen that sets up a job, previews it while the user types, and starts it."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -27,7 +28,7 @@ from maxdeck.tui.render.failures import failure_messages, problems
 from maxdeck.tui.screens.dialogs import Confirm
 from maxdeck.tui.screens.job_form import ADD_KEY, JobForm
 from maxdeck.tui.screens.job_pickers import key_picker
-from maxdeck.tui.screens.task import wait_for_task
+from maxdeck.tui.screens.task import POLL_SECONDS, wait_for_task
 from maxdeck.tui.widgets.drawing import Drawing, Page
 from maxdeck.tui.widgets.form import Form, FormHelp
 
@@ -301,8 +302,8 @@ class NewJob(Screen[None]):
             await in_background(draft.remove_if_unstarted)
             self._refuse(refusal)
             return
-        while not self.is_active:  # A picker is open above this screen.
-            await self.app.pop_screen()
+        while not self.is_active:  # The user has opened a picker meanwhile.
+            await asyncio.sleep(POLL_SECONDS)
         app_of(self).show_runs([draft.run], replace=True)
 
     def _refuse(self, messages: list[str]) -> None:

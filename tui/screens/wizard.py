@@ -219,6 +219,10 @@ class Wizard(Screen[None], Generic[Source]):
         first_field = next(iter(self.answers))
         if app_of(self).display_options.is_readonly:
             return {first_field: "Nothing can be written with --readonly."}
+        for name, answer in self.answers.items():
+            public = " ".join(without_secrets(answer.split())[0])
+            if without_tokens(public) != public:
+                return {name: "This holds an access token, which would be stored with the task. Set HF_TOKEN instead."}
         if errors := await in_background(partial(self.option_errors, self.source)):
             return errors
         title = f"{self.VERB} {self.model}"

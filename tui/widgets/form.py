@@ -45,6 +45,8 @@ def errors_of(checks: Mapping[str, Callable[[], object]]) -> dict[str, str]:
             check()
         except InputError as error:
             errors[name] = str(error)
+        except OSError as error:  # Such as a name that is too long for a path.
+            errors[name] = f"{error.strerror}. Give another path."
     return errors
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from references import save_reference, their_logprobs
 
+from maxdeck.engine.bringup.report import STEPS, read_report
 from maxdeck.engine.models.common.family import built_in_families
 from support import TESTS, logprobs, maxdeck, refused
 
@@ -73,9 +74,11 @@ def test_the_source_knows_none_of_them():
 )
 def test_it_writes_a_family_that_matches(name):
     expected = their_logprobs(publish(name))
-    assert all(
-        step["passed"] for step in steps(maxdeck("bringup", "model", "--out", "new", "--yes", "--json")).values()
-    )
+    result = maxdeck("bringup", "model", "--out", "new", "--yes", "--json")
+    assert all(step["passed"] for step in steps(result).values())
+    report = read_report(result.err)
+    assert report.passed == dict.fromkeys(STEPS, True)
+    assert [match[:3] for match in report.layers] == [(layer, 4, True) for layer in range(4)]
     np.testing.assert_allclose(logprobs("model", "model_file=new/model.py"), expected, atol=1e-4)
     assert Path("new/model.py").read_text().count("\n") < 100
 
