@@ -202,7 +202,8 @@ class NewJob(Screen[None]):
     def _estimates(self, width: int, _height: int) -> RenderableType:
         if "plan" not in self._preview:
             return Text("The memory of each chip, and the time for your data, will appear here.", "dim")
-        steps = self._preview.get("data", {}).get("steps")
+        # The last request's steps are for another batch, so they do not go with a new plan.
+        steps = (self._fresh if "plan" in self._fresh else self._preview).get("data", {}).get("steps")
         return job_preview.estimates(self._preview["plan"], steps, width, is_detailed=self.has_class("tall"))
 
     def _show_command(self, text: Text) -> None:
