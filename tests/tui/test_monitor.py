@@ -148,6 +148,16 @@ def test_the_commands_in_alerts_work():
     assert maxdeck(*resume[1:], "steps=4").err.count("Resuming at step 3") == 1 and len(metrics("my-run")) == 4
 
 
+@driven
+async def test_charts_fill_spare_room_only_while_there_is_some():
+    async with dashboard_of(write_run("tuned", steps=60), size=LARGE) as user:
+        await user.sees("grad norm 0.", after="9")
+        await user.pilot.resize_terminal(80, 20)
+        await user.until(lambda: "grad norm 0." not in user.screen)
+        await user.pilot.resize_terminal(*LARGE)
+        await user.sees("grad norm 0.", "┬")
+
+
 def browser_of_a_small_model(differences=None):
     chance = np.random.default_rng(0)
     shapes = {"self_attn.q_proj": (64, 64), "self_attn.o_proj": (64, 64), "mlp.up_proj": (192, 64)}

@@ -53,7 +53,9 @@ def estimates(ranking: Ranking, plan: Plan, width: int, height: int) -> Renderab
     mark = min(round(ranking.usable_bytes * scale), width - 1)
     stack = Text.assemble(stack[:mark], ("│", "bold"), stack[mark + 1 : width])
     if height < 12:
-        key = Text("  ").join(label + Text(f" {amount / 2**30:.3g}") for label, amount, _ in parts).append(" GiB")
+        unit, unit_bytes = ("GiB", 2**30) if plan.bytes_per_device >= 2**30 else ("MiB", 2**20)
+        entries = (label + Text(f" {amount / unit_bytes:.1f}") for label, amount, _ in parts)
+        key = Text("  ").join(entries).append(f" {unit}")
         return Group(stack, key, Text(plan.time_line(most_causes=2)))
     bar_width = max(width - 32, 4)
     rows = [(label, size(x), bar(x / plan.bytes_per_device, bar_width, colour)) for label, x, colour in parts]

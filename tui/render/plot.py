@@ -123,9 +123,10 @@ class _Canvas:
     def __init__(self, width: int, height: int, glyphs: Glyphs) -> None:
         self.width = width
         self.height = height
-        self._bits, self._characters = _DOTS[glyphs]
-        self.cell_high = len(self._bits)
-        self.cell_wide = len(self._bits[0])
+        bits, self._characters = _DOTS[glyphs]
+        self._sides = list(zip(*bits, strict=True))  # The bits of each column of a cell's dots, from the top.
+        self.cell_high = len(bits)
+        self.cell_wide = len(bits[0])
         self.dots_wide = width * self.cell_wide
         self.cells: list[list[Cell]] = [[(" ", "none")] * width for _ in range(height)]
         self.axis = YAxis(0, 1, {})
@@ -158,12 +159,14 @@ class _Canvas:
     def polyline(self, strokes: Sequence[Stroke], style: str) -> None:
         """Draws strokes, and the lines that join them."""
 
-        def draw(x: int, top: int, bottom: int) -> None:
-            for y in range(min(top, bottom), max(top, bottom) + 1):
-                row = y // self.cell_high
-                column = x // self.cell_wide
+        def draw(x: int, start: int, stop: int) -> None:
+            top, bottom = sorted((start, stop))
+            column, side = divmod(x, self.cell_wide)
+            for row in range(top // self.cell_high, bottom // self.cell_high + 1):
+                above = row * self.cell_high
                 earlier = self._dots.get((row, column), 0)
-                bits = self._dots[row, column] = earlier | self._bits[y % self.cell_high][x % self.cell_wide]
+                bits = earlier | sum(self._sides[side][max(top - above, 0) : bottom - above + 1])
+                self._dots[row, column] = bits
                 # A cell has one colour, so lines that share cells take turns.
                 shown_style = self.cells[row][column][1] if earlier and column % 2 else style
                 self.cells[row][column] = (self._characters[bits], shown_style)

@@ -1,10 +1,15 @@
 """Renders the tabs that are tables: time, checkpoints, config and health."""
 
 import json
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Group, RenderableType
+from rich.segment import Segment, SegmentLines
+from rich.style import Style
 from rich.text import Text
 
 from maxdeck.engine.runs import health, records
@@ -13,6 +18,8 @@ from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import duration, figure, printable, size
 from maxdeck.tui.render.status import ABSENT, LEVELS, ago, bar, format_metric, metric_label, table
+
+_DEFAULT_WIDTH = 10  # Of the column of default values.
 
 
 def time_report(ledger: Goodput, attempts: int, width: int) -> RenderableType:
@@ -78,7 +85,7 @@ def setting_text(value: Any) -> str:
 
 
 def settings_report(
-    settings: Mapping[str, Any], defaults: Mapping[str, Any], query: str, meanings: Mapping[str, str]
+    settings: Mapping[str, Any], defaults: Mapping[str, Any], query: str, meanings: Mapping[str, str], width: int
 ) -> RenderableType:
     """Renders the config keys that match `query`, with those that differ from their defaults first.
 
@@ -86,36 +93,40 @@ def settings_report(
     """
     if not settings:
         return Text("The run's config.yml is missing or unreadable.", "dim")
-    changed: list[tuple[bool, Sequence[str | Text]]] = []
-    shape: list[Sequence[str | Text]] = []
-    rest: list[Sequence[str | Text]] = []
+    ranked = []
     for name, value in settings.items():
-        if query.lower() not in f"{name}={setting_text(value)}".lower():
+        text = setting_text(value)
+        if query.lower() not in f"{name}={text}".lower():
             continue
-        default = "auto" if defaults.get(name) is None else defaults[name]
-        if name.startswith("architecture."):
-            shape.append((f"  {name}", setting_text(value), ""))
-        elif setting_text(default) == setting_text(value):
-            rest.append((f"  {name}", setting_text(value), ""))
+        default = "auto" if defaults.get(name) is None else setting_text(defaults[name])
+        meaning = (meanings.get(name, ""), "dim")
+        if name.startswith("architecture.") or default == text:
+            rank = 3 if name.startswith("architecture.") else 2
+            ranked.append((rank, [(f"  {name}", ""), (text, ""), ("", ""), meaning]))
         else:
-            row = (
-                Text(f"* {name}", "bold"),
-                Text(setting_text(value), "cyan"),
-                Text(setting_text(default) or '""', "dim"),
-            )
-            changed.append((default == "auto", row))
-    rows = [*(row for _, row in sorted(changed, key=lambda entry: entry[0])), *rest, *shape]
-    if not rows:
+            rank = 1 if default == "auto" else 0
+            ranked.append((rank, [(f"* {name}", "bold"), (text, "cyan"), (default or '""', "dim"), meaning]))
+    if not ranked:
         return Text("No key matches.", "dim")
-    columns = ["  key (* is not at its default)", "value", "default"]
-    if not meanings:
-        return table(columns, rows)
-    described = [(*row, Text(meanings.get(str(row[0])[2:], ""), "dim")) for row in rows]
-    report = table([*columns, "meaning"], described)
-    report.columns[0].no_wrap = True
-    report.columns[1].max_width = 32
-    report.columns[2].max_width = 16
-    return report
+    header = [(title, "dim") for title in ("  key (* is not at its default)", "value", "default", "meaning")]
+    rows = [header, *(row for _, row in sorted(ranked, key=lambda entry: entry[0]))]
+    key_width = min(max(cell_len(row[0][0]) for row in rows), max(width // 2, 1))
+    rest = width - key_width - _DEFAULT_WIDTH - 4
+    widths = [key_width, 30, _DEFAULT_WIDTH, rest - 32] if meanings else [key_width, rest, _DEFAULT_WIDTH]
+    return SegmentLines([line for row in rows for line in _folded(row, widths)], new_lines=True)
+
+
+def _folded(cells: Sequence[tuple[str, str]], widths: Sequence[int]) -> Iterator[list[Segment]]:
+    """Yields the lines of one row of texts with their styles. Rich's tables are too slow for a filter as you type."""
+    columns = []
+    for (text, _), width in zip(cells, widths, strict=False):
+        pieces = [text] if len(text) <= width and text.isprintable() else textwrap.wrap(text, max(width, 2))
+        columns.append([line for piece in pieces for line in chop_cells(piece, max(width, 2))])
+    for texts in zip_longest(*columns, fillvalue=""):
+        entries = zip(texts, cells, widths, strict=False)
+        yield [
+            Segment(set_cell_size(text, width + 2), Style.parse(style or "none")) for text, (_, style), width in entries
+        ]
 
 
 def rules_report(watch: Watch) -> RenderableType:

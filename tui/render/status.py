@@ -133,7 +133,7 @@ def figures(watch: Watch, pinned: Sequence[str], width: int) -> RenderableType:
     seconds = summary.latest("step_seconds")
     values["step time"] = ABSENT if seconds is None else f"{figure(seconds)}s"
     values["goodput"] = format_metric("mfu", summary.ledger.goodput)
-    values["devices"] = f"{summary.facts.devices or ABSENT} x {summary.facts.device_kind}"
+    values["devices"] = f"{summary.facts.devices} x {summary.facts.device_kind}" if summary.facts.devices else ABSENT
     while len(values) > 1 and sum(max(map(cell_len, pair)) + 3 for pair in (values | checkpoint).items()) > width + 1:
         values.popitem()
     values |= checkpoint

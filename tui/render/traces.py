@@ -62,7 +62,7 @@ def smoothed_strokes(strokes: Sequence[Stroke], columns: Columns, window: int) -
         while recent[0] < stroke.x - window:
             recent.popleft()
         mean = sum(columns[x].total for x in recent) / sum(columns[x].finite for x in recent)
-        smoothed.append(stroke._replace(low=mean, high=mean))
+        smoothed.append(Stroke(stroke.x, mean, mean, stroke.is_joined, is_spike=False))
     return smoothed
 
 
@@ -90,8 +90,13 @@ def _peaks(values: Sequence[float]) -> set[int]:
     reach = max(2 * _FEWEST_NEIGHBOURS, len(values) // 8)
 
     def is_peak(index: int) -> bool:
+        level = values[index] - threshold
         sides = (values[max(index - reach, 0) : index], values[index + 1 : index + 1 + reach])
-        medians = (statistics.median_low(side) for side in sides if len(side) >= _FEWEST_NEIGHBOURS)
-        return all(values[index] > median + threshold for median in medians)
+        # The minimum rules out most values, and is much faster than the median.
+        return all(
+            level > min(side) and level > statistics.median_low(side)
+            for side in sides
+            if len(side) >= _FEWEST_NEIGHBOURS
+        )
 
     return set(filter(is_peak, range(len(values))))

@@ -100,8 +100,8 @@ class ChartGrid(Grid):
             chart.display = False
 
     def on_resize(self) -> None:
-        """Hides the charts if there is no room for their axes."""
-        self.visible = self.size.height >= _FEWEST_ROWS
+        """Hides charts that only fill spare room, if there is too little for their axes."""
+        self.set_class(self.disabled and self.size.height < _FEWEST_ROWS, "cramped")
 
 
 class ChartPane(Pane):

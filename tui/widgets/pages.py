@@ -109,7 +109,7 @@ class ConfigPane(PagePane):
         from maxdeck.engine.config.show import defaults
 
         meanings = {name: field.description or "" for name, field in FIELDS.items()} if width >= 125 else {}
-        return reports.settings_report(run.settings, defaults(), self.query_text, meanings)
+        return reports.settings_report(run.settings, defaults(), self.query_text, meanings, width)
 
 
 class Checkpoints(PagePane):
