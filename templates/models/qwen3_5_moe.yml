@@ -17,6 +17,6 @@ presets:
   }
 tiny:
   qwen3_5_moe: {
-    num_hidden_layers: 5, full_attention_interval: 2, rms_norm_eps: 1.0e-3,
+    num_hidden_layers: 4, full_attention_interval: 2, rms_norm_eps: 1.0e-3,
     rope_parameters: {rope_type: default, partial_rotary_factor: 0.5, mrope_section: [2, 1, 1]},
   }

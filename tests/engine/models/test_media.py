@@ -320,9 +320,9 @@ def test_the_planner_counts_the_towers():
     ("preset", "of_the_tower"),
     [
         ("qwen3-vl-8b", "16x8192x128xbf16"),
-        ("gemma3-4b", "16x4096x128xbf16"),
+        ("gemma3-4b", "16x32768x128xbf16"),  # Splash joins a device's 8 images into one sequence.
         ("gemma4-e2b", "12x18432x128xbf16"),
-        ("llama4-17b-16e", "16x640x128xbf16"),
+        ("llama4-17b-16e", "16x10752x128xbf16"),  # 14 tiles, each padded to 768.
         ("qwen3-omni-30b-a3b", "20x2048x128xbf16"),
     ],
 )
