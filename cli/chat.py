@@ -1,10 +1,11 @@
 """Defines `maxdeck chat`."""
 
 import json
+import math
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,7 +27,7 @@ from maxdeck.cli.options import (
     read_attachments,
     with_multimodal_for,
 )
-from maxdeck.cli.output import say, tell
+from maxdeck.cli.output import print_json, say, tell
 from maxdeck.cli.progress import working
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.model_config import MEDIA_KEYS, TEMPLATE_KEYS, decoder_keys, inference_config
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.infer.conversation import Conversation
     from maxdeck.engine.infer.requests import GenerationReply
 
+_PARTIAL_SECONDS = 0.1
 _HELP = (
     "/new clears the conversation, and /undo removes its last turn. /save FILE appends it to a JSONL file. /image, "
     "/video or /audio FILE attaches a file to your next message. /quit or Ctrl-D exits."
@@ -61,6 +63,7 @@ def chat(
     images: Images = None,
     videos: Videos = None,
     sounds: AudioFiles = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON event per line, as answers grow.")] = False,
 ) -> None:
     """Chat with a model, or with two models side by side.
 
@@ -102,7 +105,10 @@ def chat(
             conversations.append(Conversation(name, config, decoding, tokenizer, template, opening))
             if not tokenizer.has_chat_template:
                 notice(f"{name}: {NO_TEMPLATE}")
-    is_live = is_interactive() and sys.stdout.isatty()
+    is_live = is_interactive() and sys.stdout.isatty() and not as_json
+    show = _print_events if as_json else _stream if is_live else _print_whole
+    if as_json:
+        print_json({"type": "ready"})
     for line in filter(None, map(_clean_text, _typed_lines() if is_live else _piped_lines())):
         if line in ("/quit", "/exit"):
             return
@@ -110,13 +116,13 @@ def chat(
             if not _run_slash_command(line, conversations, pending_media):
                 media = pending_media
                 pending_media = []
-                _answer(
-                    [conversation.with_media(line, media) for conversation in conversations], conversations, is_live
-                )
+                _answer([conversation.with_media(line, media) for conversation in conversations], conversations, show)
         except InputError as error:
-            if not is_live:
+            if not is_live and not as_json:
                 raise
             tell("error:", str(error), "bold red")
+        if as_json:
+            print_json({"type": "ready"})
 
 
 def _clean_text(text: str) -> str:
@@ -171,20 +177,60 @@ def _save(file: str, conversations: Sequence["Conversation"]) -> None:
     tell("chat:", f"Saved to {file}.", "dim")
 
 
-def _answer(questions: Sequence[str], conversations: Sequence["Conversation"], is_live: bool) -> None:
+def _answer(
+    questions: Sequence[str],
+    conversations: Sequence["Conversation"],
+    show: Callable[[Sequence["Conversation"], Sequence["GenerationReply"]], None],
+) -> None:
     requests = [conversation.request(question) for conversation, question in zip(conversations, questions, strict=True)]
     replies = [
         conversation.decoding.scheduler.submit(request)
         for conversation, request in zip(conversations, requests, strict=True)
     ]
-    if is_live:
-        _stream(conversations, replies)
+    show(conversations, replies)
     for conversation, question, reply in zip(conversations, questions, replies, strict=True):
-        while not is_live and not reply.finish_reason:
-            conversation.step()
         conversation.end_turn(question, reply)
-        if not is_live:
-            say(f"{conversation.name}: {reply.text}" if len(conversations) > 1 else reply.text)
+
+
+def _print_whole(conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"]) -> None:
+    for conversation, reply in zip(conversations, replies, strict=True):
+        while not reply.finish_reason:
+            conversation.step()
+        say(f"{conversation.name}: {reply.text}" if len(conversations) > 1 else reply.text)
+
+
+def _decode_until_interrupted(
+    conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"], on_step: Callable[[], None]
+) -> int | None:
+    """Decodes until all replies have ended or a signal comes, and returns that signal."""
+    with deferred_signals() as stop:
+        while not stop.signal_number and not all(reply.finish_reason for reply in replies):
+            for conversation in conversations:
+                conversation.step()
+            on_step()
+    return stop.signal_number
+
+
+def _quit_unless_interrupt(signal_number: int | None) -> None:
+    if signal_number and signal_number != signal.SIGINT:  # Ctrl-C ends only the answer.
+        quit_now(signal_number)
+
+
+def _print_events(conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"]) -> None:
+    printed_at = -math.inf
+
+    def print_partial() -> None:
+        nonlocal printed_at
+        if time.monotonic() - printed_at > _PARTIAL_SECONDS:
+            printed_at = time.monotonic()
+            print_json({"type": "partial", "texts": [reply.text for reply in replies]})
+
+    _quit_unless_interrupt(_decode_until_interrupted(conversations, replies, print_partial))
+    texts = [reply.text for reply in replies]
+    tokens = [len(reply.tokens) for reply in replies]
+    print_json(
+        {"type": "answer", "texts": texts, "tokens": tokens, "finish_reasons": [x.finish_reason for x in replies]}
+    )
 
 
 def _stream(conversations: Sequence["Conversation"], replies: Sequence["GenerationReply"]) -> None:
@@ -192,7 +238,7 @@ def _stream(conversations: Sequence["Conversation"], replies: Sequence["Generati
     from rich.live import Live
     from rich.spinner import Spinner
 
-    from maxdeck.tui.render.chat import Tail, side_by_side
+    from maxdeck.tui.render.chat import Tail, answer_note, side_by_side
 
     def whole() -> RenderableType:
         return side_by_side([conversation.name for conversation in conversations], [reply.text for reply in replies])
@@ -203,13 +249,9 @@ def _stream(conversations: Sequence["Conversation"], replies: Sequence["Generati
     console = Console(highlight=False, markup=False, emoji=False)
     spinner = Spinner("line")
     began = time.monotonic()
-    with deferred_signals() as stop, Live(console=console, get_renderable=so_far, transient=True, refresh_per_second=8):
-        while not stop.signal_number and not all(reply.finish_reason for reply in replies):
-            for conversation in conversations:
-                conversation.step()
+    with Live(console=console, get_renderable=so_far, transient=True, refresh_per_second=8):
+        signal_number = _decode_until_interrupted(conversations, replies, lambda: None)
     console.print(whole())
-    if stop.signal_number not in (None, signal.SIGINT):
-        quit_now(stop.signal_number or 0)
-    endings = {"stop": "", "length": ", at the limit", None: ", stopped"}
-    counts = " and ".join(f"{len(reply.tokens)} tokens{endings.get(reply.finish_reason)}" for reply in replies)
-    console.print(f"{counts}; {time.monotonic() - began:.1f} s\n", style="dim")
+    _quit_unless_interrupt(signal_number)
+    tokens = [len(reply.tokens) for reply in replies]
+    console.print(answer_note(tokens, [reply.finish_reason for reply in replies], time.monotonic() - began), end="\n\n")

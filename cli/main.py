@@ -24,6 +24,7 @@ from maxdeck.cli import (
     generate,
     inspect,
     launch,
+    manage_runs,
     mesh,
     models,
     monitor,
@@ -97,6 +98,8 @@ for name, command in _COMMANDS.items():
     app.command(name, cls=HelpCommand)(command)
 app.command(hidden=True)(completion.complete)
 app.command(hidden=True)(preview_server.preview_server)
+runs.app.command()(manage_runs.annotate)
+runs.app.command()(manage_runs.delete)
 for name, group in _GROUPS.items():
     app.add_typer(group, name=name, cls=HelpGroup, no_args_is_help=True)
     for subcommand in group.registered_commands:
@@ -116,8 +119,8 @@ def options(
 ) -> None:
     """Train language, multimodal and video models with JAX on TPUs, GPUs and CPUs.
 
-    Without a command, in a terminal, it opens the home screen. Add --help to any command to see its options and
-    examples.
+    Without a command, in a terminal, it opens the deck, where you start, follow and use runs. Add --help to any
+    command to see its options and examples.
 
     Examples:
       # Check this host, then train a small model for about a minute
@@ -130,10 +133,10 @@ def options(
     if context.invoked_subcommand:
         if directory != "runs" or readonly or no_mouse or ascii_ or light:
             raise InputError(
-                f"Options before a command only apply to the home screen. Put them after {context.invoked_subcommand}."
+                f"Options before a command only apply to the deck. Put them after {context.invoked_subcommand}."
             )
     elif is_interactive() and sys.stdout.isatty():
-        monitor.show_home(directory, display_options(readonly, no_mouse, ascii_, light))
+        monitor.show_deck(directory, display_options(readonly, no_mouse, ascii_, light))
     else:
         print(context.get_help())
 

@@ -1,18 +1,17 @@
-"""Defines `maxdeck monitor`, and starts the full-screen displays, including the home screen."""
+"""Defines `maxdeck monitor`, and starts the full-screen displays, including the deck."""
 
 import gc
 import shlex
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from maxdeck.cli.options import AsciiFlag, LightFlag, NoMouseFlag, OutputDirectory, ReadonlyFlag, display_options
-from maxdeck.cli.output import say, tell, write_line
+from maxdeck.cli.output import say, write_line
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.program import PROGRAM
 from maxdeck.tui import terminal
 from maxdeck.tui.terminal import DisplayOptions
 
@@ -63,9 +62,9 @@ def show_dashboard(runs: Sequence["RunFolder"], options: DisplayOptions) -> "Wat
     watches[0].take(watches[0].fetch())  # So that the first frame is a full one.
     terminal.tune_for_slow_links()
     from maxdeck.tui.dashboard_state import DashboardState
-    from maxdeck.tui.screens.dashboard import Dashboard
+    from maxdeck.tui.screens.run_dashboard import RunDashboard
 
-    run_app(lambda: Dashboard(DashboardState(watches, options)), options)
+    run_app(lambda: RunDashboard(DashboardState(watches, options)), options, runs[0].path.absolute().parent)
     for watch in watches:
         path = shlex.quote(str(watch.run.path))
         hint = ""
@@ -75,37 +74,36 @@ def show_dashboard(runs: Sequence["RunFolder"], options: DisplayOptions) -> "Wat
     return watches[0]
 
 
-def show_home(directory: str, options: DisplayOptions) -> None:
-    """Shows the home screen, and returns to it after each command that the user starts from it."""
+def show_deck(directory: str, options: DisplayOptions) -> None:
+    """Shows the deck until the user quits."""
+    gc.disable()
+    from maxdeck.engine.runs.recent import remember_folder
     from maxdeck.engine.storage.buckets import any_path
 
+    path = any_path(directory)
+    if directory != "runs":
+        remember_folder(path)
     terminal.tune_for_slow_links()
-    from maxdeck.tui.screens.home import Home
-
-    while command := run_app(lambda: Home(any_path(directory), options), options):
-        # A wizard cannot ask from inside the screen's event loop. Ctrl-C ends it, and this too.
-        subprocess.run([*PROGRAM, *command], check=False)
-        tell("", "Press Enter for the home screen, or Ctrl-C to leave.", "none")
-        if not sys.stdin.readline():
-            return
+    run_app(None, options, path)
 
 
-def run_app(first_screen: Callable[[], Any], options: DisplayOptions) -> tuple[str, ...] | None:
-    """Runs the Textual app on a screen. Returns the arguments of the command that the user chose, if any."""
+def run_app(first_screen: Callable[[], Any] | None, options: DisplayOptions, directory: Path = Path("runs")) -> None:
+    """Runs the full-screen UI. It starts on the given screen, or else on the deck's list of runs."""
     import signal
 
-    from maxdeck.tui.app import MaxdeckApp
+    from maxdeck.tui.deck_app import DeckApp
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    app = MaxdeckApp(first_screen, options)
+    app = DeckApp(first_screen, options, directory)
     gc.freeze()
     gc.enable()
-    command = app.run(mouse=options.has_mouse)
+    app.run(mouse=options.has_mouse)
     for number, handler in handlers.items():
         signal.signal(number, handler)
     if app.return_code:
         raise typer.Exit(app.return_code)
-    return command
+    for task, _ in app.tasks.running:
+        say(f"This continues in the background, and the deck's Tasks view shows it: {task.command}")
 
 
 def _latest_run(directory: str) -> "RunFolder":

@@ -1,9 +1,10 @@
 """Defines the Textual application that hosts every screen: its themes, global keys and ways to exit."""
 
 import asyncio
+import inspect
 import os
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,12 +16,11 @@ from textual.dom import DOMNode
 from textual.filter import LineFilter
 from textual.screen import Screen
 
+from maxdeck.engine.text import one_line
 from maxdeck.tui.terminal import DisplayOptions, as_ascii, has_hung_up
 
 if TYPE_CHECKING:
     from maxdeck.engine.runs.folder import RunFolder
-
-Command = tuple[str, ...]
 
 
 class AsciiFilter(LineFilter):
@@ -31,20 +31,21 @@ class AsciiFilter(LineFilter):
         return [Segment(as_ascii(text), style, control) for text, style, control in segments]
 
 
-class MaxdeckApp(App[Command]):
-    """Runs the full-screen UI. It exits with the arguments of a maxdeck command to run next, or with None."""
+class MaxdeckApp(App[None]):
+    """Runs the full-screen UI, starting from one screen."""
 
     TITLE = "maxdeck"
     CSS_PATH = "style.tcss"
     ALLOW_SELECT = False
+    ENABLE_COMMAND_PALETTE = False
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (130, "wide")]
     VERTICAL_BREAKPOINTS = [(0, "short"), (36, "tall")]
     BINDINGS = [
         Binding("q", "quit", "quit", tooltip="Quit, as does Ctrl-C. A job is never affected"),
         Binding("ctrl+c", "quit", show=False, priority=True),
         Binding("t", "toggle_light", show=False, tooltip="Light or dark"),
-        Binding("ctrl+p", "command_palette", show=False, priority=True, tooltip="The command palette, as does :"),
-        Binding("colon", "command_palette", show=False),
+        Binding("colon", "jump", show=False, priority=True, tooltip="Go to a view or run a command, as does Ctrl-P"),
+        Binding("ctrl+p", "jump", show=False, priority=True),
     ]
 
     def __init__(
@@ -69,24 +70,50 @@ class MaxdeckApp(App[Command]):
             for number in (signal.SIGTERM, signal.SIGINT):  # Restores the terminal before exiting.
                 asyncio.get_running_loop().add_signal_handler(number, self.exit, None, 128 + number)
 
-    def show_runs(self, runs: Sequence["RunFolder"], replace: bool = False) -> None:
-        """Opens the dashboard on the runs, above the current screen or in its place."""
+    def dashboard(self, runs: Sequence["RunFolder"]) -> Screen[None]:
+        """Returns a dashboard that follows the runs."""
         from maxdeck.engine.runs.watch import Watch
         from maxdeck.tui.dashboard_state import DashboardState
         from maxdeck.tui.screens.dashboard import Dashboard
 
-        dashboard = Dashboard(DashboardState([Watch(run) for run in runs], self.display_options))
-        (self.switch_screen if replace else self.push_screen)(dashboard)
+        return Dashboard(DashboardState([Watch(run) for run in runs], self.display_options))
+
+    def show_runs(self, runs: Sequence["RunFolder"], replace: bool = False) -> None:
+        """Opens the dashboard on the runs, above the current screen or in its place."""
+        (self.switch_screen if replace else self.push_screen)(self.dashboard(runs))
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         """Returns Textual's output filters, plus the ASCII filter if it is on."""
         return [*super().get_line_filters(), *self._ascii]
 
-    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        """Yields the command palette's entries: the screen's own, then the global ones."""
-        yield from getattr(screen, "commands", tuple)()
-        yield SystemCommand("Light or dark", "Switches the colours", self.action_toggle_light)
-        yield SystemCommand("Quit", "Jobs keep running", self.action_quit)
+    def destinations(self) -> Iterator[SystemCommand]:
+        """Yields the entries of the list that `:` opens: the screen's own, then the global ones."""
+        yield from getattr(self.screen, "commands", tuple)()
+        yield SystemCommand("light or dark", "Switch the colours", self.action_toggle_light)
+        yield SystemCommand("quit", "Jobs and tasks keep running", self.action_quit)
+
+    async def go_to_typed(self, text: str) -> None:
+        """Responds to text in that list which matches no entry."""
+        self.notify(f"Nothing is called {one_line(text)}.", severity="warning", markup=False)
+
+    async def action_jump(self) -> None:
+        """Lists the destinations, and goes to the one that the user picks."""
+        from maxdeck.tui.screens.pickers import Item, ListPicker
+
+        commands = {command.title.lower(): command for command in self.destinations()}
+
+        async def go(picked: str | None) -> None:
+            if picked:
+                result = commands[picked].callback() if picked in commands else self.go_to_typed(picked)
+                if inspect.isawaitable(result):
+                    await result
+
+        items = [Item(title, command.help) for title, command in commands.items()]
+        await self.push_screen(ListPicker("Go to a view, or type a folder of runs", items, takes_typed=True), go)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Disables jumping from a dialog, or from a form, whose answers would be lost."""
+        return action != "jump" or not (self.screen.is_modal or any(form.display for form in self.screen.query("Form")))
 
     def action_toggle_light(self) -> None:
         """Switches between the light and dark themes."""

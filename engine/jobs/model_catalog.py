@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.huggingface import CONFIG_FILE
@@ -25,6 +25,7 @@ class CatalogModel(NamedTuple):
     bytes: int | None = None  # The size of its weights on this disk, if they are there.
     parameters: int | None = None  # Known for presets.
     step: int | None = None  # A run's last checkpoint.
+    folder: Path | None = None  # A cached model's snapshot.
 
 
 def list_models() -> list[CatalogModel]:
@@ -57,6 +58,16 @@ def list_cached_models() -> list[CatalogModel]:
     return found
 
 
+def catalog_config(model: CatalogModel) -> dict[str, Any]:
+    """Returns the config.json of a preset or of a cached model. It uses no network."""
+    if model.folder:
+        return read_json(next(model.folder / file for file in _TYPE_KEYS if (model.folder / file).is_file()))
+    from maxdeck.engine.config.architecture import presets
+    from maxdeck.engine.config.video import video_presets
+
+    return dict((presets() | video_presets())[model.name])
+
+
 def _cached_model(repository: Path) -> CatalogModel | None:
     name = repository.name.removeprefix("models--").replace("--", "/", 1)
     main = repository / "refs" / "main"
@@ -70,7 +81,8 @@ def _cached_model(repository: Path) -> CatalogModel | None:
     for file, key in _TYPE_KEYS.items():
         if (snapshot / file).is_file():
             weights = sum(path.stat().st_size for path in snapshot.rglob("*.safetensors") if path.is_file())
-            return CatalogModel(name, "hub", str(read_json(snapshot / file).get(key) or "").lower(), weights or None)
+            model_type = str(read_json(snapshot / file).get(key) or "").lower()
+            return CatalogModel(name, "hub", model_type, weights or None, folder=snapshot)
     return None
 
 

@@ -16,6 +16,7 @@ from maxdeck.engine.runs.events import EVENT_FORMAT
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.liveness import this_process
 from maxdeck.engine.runs.log import EventLog, Watcher
+from maxdeck.engine.runs.recent import remember_folder
 from maxdeck.engine.runs.resource_usage import ResourceMonitor
 from maxdeck.engine.runs.sinks.mlperf import MlperfSink
 from maxdeck.engine.runs.sinks.wandb import WandbSink
@@ -31,6 +32,7 @@ def open_log(job: Job, run: RunFolder, step: int, watchers: Sequence[Watcher] = 
     run.local.events.mkdir(exist_ok=True)  # First, since this is what marks the folder as a run.
     if not run.host:
         write_atomically(run.local.config, to_yaml(job.config.flat()).encode())
+        remember_folder(run.path.parent)
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(contextlib.closing(sink)) for sink in _sinks(job.config, run)]
         sampler = ResourceMonitor(run.local.path, job.layout.mesh.local_devices)

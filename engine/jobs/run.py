@@ -24,6 +24,7 @@ from maxdeck.engine.jobs.initial_state import has_finished_unsaved, require_same
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import out_of_memory_explained
 from maxdeck.engine.jobs.reporting import open_log
+from maxdeck.engine.jobs.requested import record_request
 from maxdeck.engine.layers.state import Arrays
 from maxdeck.engine.notices import notice
 from maxdeck.engine.objectives.objective import Objective
@@ -119,6 +120,7 @@ class _Runner:
             if batch is not None:
                 signals = stack.enter_context(deferred_signals())
                 inbox = RequestInbox(run)
+                record_request(run, config, job.config)
                 log = stack.enter_context(open_log(job, run, first_step, self.watchers))
                 for text in early_notices:
                     log.emit("notice", text=text)

@@ -286,7 +286,7 @@ class BucketSync:
             # The summary is read first and sent last, so that it is never ahead of the log in the bucket.
             summary = self._if_due("summary.json", everything)
             snapshot = [self._spool.summary.read_bytes()] if summary else []
-            mirrored = ("config.yml", "logs/", "tensorboard/", "profiles/")
+            mirrored = ("config.yml", "requested.json", "logs/", "tensorboard/", "profiles/")
             others = [name for name in sizes if name.startswith(mirrored) and not name.startswith("logs/wandb/")]
             for name in logged + [name for name in others if not name.rpartition("/")[2].startswith(".")]:
                 if version := self._if_due(name, everything or name in logged):

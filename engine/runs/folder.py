@@ -50,6 +50,16 @@ class RunFolder:
         return self.path / "config.yml"
 
     @property
+    def requested(self) -> Path:
+        """Returns the path of the record of the keys with which the run was first started."""
+        return self.path / "requested.json"
+
+    @property
+    def annotations(self) -> Path:
+        """Returns the path of the user's tags and note."""
+        return self.path / "annotations.json"
+
+    @property
     def events(self) -> Path:
         """Returns the folder of the event log, which has a subfolder for each writer."""
         return self.path / "events"
@@ -136,6 +146,19 @@ def folder_of(config: "Config", name: str) -> RunFolder:
             f"{path} is not a maxdeck run, and a run would overwrite its {taken[0]}. Set another run_name."
         )
     return run
+
+
+def working_directory_of(run: RunFolder, output_directory: str) -> Path | None:
+    """Returns the folder in which a run was started, if that is elsewhere and a relative output folder tells."""
+    if in_bucket(run.path) or "://" in output_directory:
+        return None
+    relative = Path(output_directory).parts
+    parent = run.path.absolute().parent.parts
+    depth = len(parent) - len(relative)
+    if depth < 1 or parent[depth:] != relative:
+        return None
+    found = Path(*parent[:depth])
+    return None if found.resolve() == Path.cwd() else found
 
 
 def list_runs(directory: Path) -> list[RunFolder]:

@@ -162,17 +162,13 @@ def test_init_writes_post_training_jobs(job, row, flags):
     assert "rows.jsonl" in maxdeck("data", "stats", f"{job}.yml").out
 
 
-def test_the_home_screen_runs_a_wizard_and_comes_back():
-    with Terminal(INSTALLED) as terminal:
-        terminal.expect("No runs in runs yet")
-        terminal.read(0.5)
-        terminal.type("\r")
-        terminal.expect("What kind of job?")
-        terminal.type("\x03")
-        terminal.expect("Press Enter for the home screen")
-        terminal.screen.reset()
-        terminal.type("\r")
-        terminal.expect("This host")
+def test_the_deck_opens_a_wizard_and_comes_back():
+    with Terminal(INSTALLED, XDG_CACHE_HOME=str(Path("cache").absolute())) as terminal:
+        terminal.expect("There are no runs yet")
+        terminal.type(":convert\r")  # In one piece, as a slow link delivers it.
+        terminal.expect("1 Model")
+        terminal.type("\x1b")
+        terminal.expect("There are no runs yet")
         terminal.type("q")
         assert terminal.exit_code() == 0
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from maxdeck.engine.program import PROGRAM
-from maxdeck.tui.app import MaxdeckApp
+from maxdeck.tui.deck_app import DeckApp
 from maxdeck.tui.terminal import DisplayOptions
 from pseudo_terminal import UNSET
 
@@ -54,8 +54,8 @@ class User:
 
 
 @contextlib.asynccontextmanager
-async def showing(make_screen, size=SMALL, directory="runs", **options):
-    app = MaxdeckApp(make_screen, DisplayOptions(**options), Path(directory))
+async def showing(make_screen=None, size=SMALL, directory="runs", **options):
+    app = DeckApp(make_screen, DisplayOptions(**options), Path(directory))
     async with app.run_test(size=size, notifications=True) as pilot:
         yield User(pilot)
 

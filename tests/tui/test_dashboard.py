@@ -24,7 +24,6 @@ from maxdeck.tui.dashboard_state import DashboardState
 from maxdeck.tui.render.axes import View
 from maxdeck.tui.render.plot import GUTTER, Line, Plot
 from maxdeck.tui.screens.dashboard import Dashboard
-from maxdeck.tui.screens.home import Home
 from maxdeck.tui.terminal import DisplayOptions
 from support import TINY, maxdeck, metrics, refused, write_sentences
 
@@ -80,9 +79,7 @@ class User:
 @contextlib.asynccontextmanager
 async def watching(*names, size=SMALL, **options):
     options, watches = DisplayOptions(**options), [Watch(RunFolder(Path("runs", name))) for name in names]
-    app = MaxdeckApp(
-        lambda: Dashboard(DashboardState(watches, options)) if names else Home(Path("runs"), options), options
-    )
+    app = MaxdeckApp(lambda: Dashboard(DashboardState(watches, options)), options)
     async with app.run_test(size=size, notifications=True) as pilot:
         yield User(pilot)
 
@@ -228,7 +225,7 @@ async def test_a_request_needs_a_confirmation_and_readonly_offers_none(runs):
             await user.sees("Stop after saving: first?", after="X")
             await user.sees("Save a checkpoint now: first?", after=["enter", "S"])
             await user.sees("Asked the job to save", after="y")
-            await user.sees("Profile the next steps", after=["ctrl+p", *"prof"])
+            await user.sees("profile the next steps", after=["ctrl+p", *"prof"])
             await user.sees("Profile the next steps: first?", after=["enter"])
             await user.pilot.click("#yes")
             await user.sees("Asked the job to profile")
@@ -271,21 +268,6 @@ async def test_the_ascii_fallback_covers_every_screen(runs):
             await user.pilot.press(key)
             await user.pilot.pause(0.05)
             assert user.screen.isascii() and "??" not in user.screen, user.screen
-
-
-@driven
-async def test_the_home_screen_opens_compares_and_starts(runs):
-    async with watching() as user:
-        await user.sees("cores", "first", "80/80", "second", "maxdeck init")
-        await user.sees(" done  second", after=["enter", "enter"])
-        await user.sees("Add a run", after="8a")
-        await user.sees("A second", "B first", after=["enter"])
-        await user.sees("This host", after=["escape"])
-        await user.sees("A second", "B first", after=["space", "down", "space", "enter"])
-        await user.pilot.click("#tabs", offset=(31, 0))
-        await user.sees("Goodput")
-        await user.pilot.press("escape", "tab", "enter")
-    assert user.app.return_value == ("init",)
 
 
 @pytest.mark.short

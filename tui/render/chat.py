@@ -35,6 +35,13 @@ def side_by_side(names: Sequence[str], texts: Sequence[str]) -> RenderableType:
     return table
 
 
+def answer_note(tokens: Sequence[int], finish_reasons: Sequence[str | None], seconds: float) -> Text:
+    """Renders the length of each answer, why it ended if that was not the model's choice, and the time taken."""
+    endings = {"length": ", at the limit", None: ", stopped"}
+    counts = (f"{count} tokens{endings.get(reason, '')}" for count, reason in zip(tokens, finish_reasons, strict=True))
+    return Text(f"{' and '.join(counts)}; {seconds:.1f} s", "dim")
+
+
 @dataclass
 class Tail:
     """Renders only the last screenful, since lines that have scrolled away cannot be redrawn."""

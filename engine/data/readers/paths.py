@@ -53,6 +53,11 @@ def _hides_format(inner: str, outer: str) -> bool:
     return outer == ".txt" and _FORMATS.get(inner) in TEXT_FORMATS
 
 
+def is_data_name(name: str) -> bool:
+    """Returns whether a file's name says that it holds data, and not metadata or documentation."""
+    return _suffix(name) in (*_FORMATS, ".txt", ".text") and name not in _METADATA
+
+
 def format_of(path: Path) -> str:
     """Returns a file's format by its name, or "text" for an unknown suffix. Raises for an unsupported format."""
     if (suffix := _suffix(path.name)) in _NOT_READ:
