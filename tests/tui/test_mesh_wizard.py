@@ -105,3 +105,29 @@ def test_the_command_asks_its_questions_and_opens_the_ranking():
         tmux.expect("which config file?", after=["Enter"])
         tmux.expect("Wrote job.yml", after=["Enter"])
     assert yaml.safe_load(Path("job.yml").read_text())["global_batch_size"] == 128
+
+
+@needs_tmux
+def test_a_70b_job_is_planned_by_keys_alone_without_leaving_the_app():
+    with Tmux() as tmux:
+        tmux.expect("Runs")
+        tmux.press(":")
+        tmux.type("mesh")
+        tmux.expect("Plan a job", after=["Enter"])
+        tmux.expect("Pick a model", after=["Enter"])
+        tmux.type("llama3.1-70b")
+        tmux.expect("Plan a job", "A slice such as", after=["Enter"])
+        tmux.type("v5p-128")
+        tmux.press("Down", "Down")
+        tmux.type("8192")
+        tmux.press("Down", "Down")
+        tmux.type("4.2")
+        tmux.expect("llama3.1-70b on v5p-128: 64 rows of 8,192", "MFU", "cost", "because it", "■", after=["C-s"])
+        tmux.expect("on v5p-256: 64 rows", after=["C"])
+        tmux.expect("Write to", after=["Enter"])
+        tmux.expect("Wrote job.yml", "maxdeck compile job.yml --hardware v5p-256", after=["C-s"])
+        tmux.press("Escape", "Escape", "Escape")
+        tmux.until(lambda screen: "Runs" in screen and "Plan a job" not in screen)
+    best = ranking_of("job.yml", "--hardware", "v5p-256")
+    assert (best.model, best.max_target_length, best.global_batch_size) == ("llama3.1-70b", 8192, 64)
+    assert best.candidates[0].fits and best.candidates[0].overrides == []

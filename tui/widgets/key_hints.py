@@ -5,7 +5,7 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 
-from maxdeck.tui.app import app_of
+from maxdeck.tui.terminal import DisplayOptions
 from maxdeck.tui.widgets.drawing import Drawing
 
 _ALWAYS_SHOWN = ("question_mark", "q")
@@ -37,12 +37,14 @@ class KeyHints(Drawing):
         of_screen: list[Hint] = []
         kept: list[Hint] = []
         actions = set()
+        # The app's module imports the screens that show this widget, so its class cannot be imported here.
+        options = getattr(self.app, "display_options", DisplayOptions())
         for node, binding, _, _ in self.screen.active_bindings.values():
             if binding.show and binding.action not in actions:
                 actions.add(binding.action)
                 group = of_screen if node in (self.screen, self.app) else of_widgets
                 display = self.app.get_key_display(binding)
-                if app_of(self).display_options.is_ascii:
+                if options.is_ascii:
                     display = _IN_WORDS.get(display, display)
                 hint = (binding.key, display, binding.description)
                 (kept if binding.key in _ALWAYS_SHOWN else group).append(hint)

@@ -11,11 +11,9 @@ from textual.widgets import OptionList
 
 from maxdeck.tui.render import curves, reports, status
 from maxdeck.tui.widgets.chart import Chart, ChartPane
-from maxdeck.tui.widgets.compare import Compare
 from maxdeck.tui.widgets.drawing import Page
 from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter, best_matches
 
-__all__ = ["Compare", "Metrics"]
 _VALUE_WIDTH = 10
 
 
