@@ -52,7 +52,10 @@ class Terminal:
             while select.select([self.master], [], [], max(0, deadline - time.monotonic()))[0]:
                 data = os.read(self.master, 2**16)
                 self.received += data
-                self._stream.feed(data if self.is_emulating else b"")
+                self.feed(data if self.is_emulating else b"")
+
+    def feed(self, data):
+        self._stream.feed(data)
 
     def expect(self, wanted, seconds=120):
         deadline = time.monotonic() + seconds
