@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import math
-import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import folder
@@ -17,6 +15,7 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.step_range import StepRange, read_step_range
 from maxdeck.engine.runs.watch import Watch, WatchUpdate
 from maxdeck.engine.storage.buckets import in_bucket
+from maxdeck.tui.background import in_background
 from maxdeck.tui.pins import read_pins
 from maxdeck.tui.render.axes import View
 from maxdeck.tui.terminal import DisplayOptions
@@ -25,22 +24,6 @@ DISK_SECONDS = 0.4
 BUCKET_SECONDS = 3.0
 HOLDINGS_SECONDS = 2.0
 _STEPS_AROUND_ALERT = 100
-T = TypeVar("T")
-
-
-async def in_background(work: Callable[[], T]) -> T:
-    """Runs `work` in a daemon thread, so that a bucket that does not answer cannot delay quitting."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
 
 
 def fetch_for_display(watch: Watch) -> WatchUpdate:

@@ -15,7 +15,7 @@ from maxdeck.engine.runs.events import Event
 from maxdeck.engine.runs.headlines import headline_metrics
 from maxdeck.engine.text import count, duration
 from maxdeck.tui.live import LiveOrPlain
-from maxdeck.tui.render.status import format_metric, metric_label
+from maxdeck.tui.render.figures import format_metric, metric_label
 
 PLAIN_LINE_SECONDS = 2.0
 _PRINTED_EVENTS = ("start", "eval", "checkpoint", "request", "profile", "alert")  # The command prints the rest.

@@ -24,6 +24,7 @@ HEADLINES = {"sft": ["loss"], "dpo": ["margin", "accuracy", "loss"], "rl": ["rew
 def freeze_the_clock(monkeypatch):
     clock = types.SimpleNamespace(time=lambda: BEGAN + 7200, strftime=time.strftime, localtime=time.gmtime)
     monkeypatch.setattr("maxdeck.tui.render.status.time", clock)
+    monkeypatch.setattr("maxdeck.tui.render.figures.time", clock)
 
 
 def _results(kind, progress, noise, floor):

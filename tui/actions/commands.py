@@ -1,33 +1,14 @@
 """Asks before a command runs: for its options, or for a confirmation. Both show the command."""
 
 import inspect
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
-from maxdeck.engine.errors import InputError
+from maxdeck.tui.actions.questions import Answers, Question
 
 if TYPE_CHECKING:
     from maxdeck.tui.deck_app import DeckApp
-
-Answers = dict[str, str]  # By each question's label.
-
-
-class Question(NamedTuple):
-    """Describes one option of a command. `picks` chooses the list that Enter opens."""
-
-    label: str
-    help: str
-    value: str = ""
-    picks: Literal["model", "data"] | None = None
-
-    def words(self, answers: Answers) -> list[str]:
-        """Returns the answer as a shell would split it."""
-        try:
-            return shlex.split(answers[self.label])
-        except ValueError as error:
-            raise InputError(f"A quote in {self.label} is not closed.") from error
 
 
 async def ask_and_run(

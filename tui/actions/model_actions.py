@@ -4,7 +4,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from maxdeck.engine.errors import InputError
-from maxdeck.tui.actions.commands import Answers, Question, ask_and_run
+from maxdeck.tui.actions.commands import ask_and_run
+from maxdeck.tui.actions.questions import Answers, Question
 from maxdeck.tui.views.view import Action
 
 if TYPE_CHECKING:

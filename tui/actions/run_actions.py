@@ -10,7 +10,8 @@ from maxdeck.engine.runs.folder import RunFolder, working_directory_of
 from maxdeck.engine.runs.recent import full_name
 from maxdeck.engine.text import one_line
 from maxdeck.tui.actions import model_actions
-from maxdeck.tui.actions.commands import Answers, Question, ask_and_run, confirm_and_run
+from maxdeck.tui.actions.commands import ask_and_run, confirm_and_run
+from maxdeck.tui.actions.questions import Answers, Question
 from maxdeck.tui.run_catalog import ListedRun, short_name
 from maxdeck.tui.views.view import Action
 

@@ -12,9 +12,10 @@ from maxdeck.engine.text import one_line
 from maxdeck.tui.dashboard_state import FollowedRun
 from maxdeck.tui.render import curves
 from maxdeck.tui.render.axes import View
+from maxdeck.tui.render.figures import ABSENT, format_metric, is_share, metric_label
 from maxdeck.tui.render.plot import Line, Plot
 from maxdeck.tui.render.reports import setting_text
-from maxdeck.tui.render.status import ABSENT, format_metric, is_share, metric_label, shortened
+from maxdeck.tui.render.status import shortened
 
 _GAP = "  "
 _WIDEST_VALUE = 28

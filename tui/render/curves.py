@@ -10,8 +10,9 @@ from maxdeck.engine.runs.series import Series
 from maxdeck.engine.runs.step_range import StepRange
 from maxdeck.engine.runs.summary import SCORES, Summary
 from maxdeck.tui.render.axes import View
+from maxdeck.tui.render.figures import format_metric, is_share, metric_label
 from maxdeck.tui.render.plot import Line, Plot
-from maxdeck.tui.render.status import format_metric, is_share, memory_metric, metric_label
+from maxdeck.tui.render.status import memory_metric
 
 COLOURS = ("cyan", "yellow", "magenta", "green", "red", "blue")
 _COMMON = ("grad_norm", "learning_rate", "tokens_per_second")

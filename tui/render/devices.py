@@ -10,7 +10,7 @@ from maxdeck.engine.runs import health
 from maxdeck.engine.runs.event_text import mesh_suffix
 from maxdeck.engine.runs.records import HostSample, MemorySample
 from maxdeck.engine.text import size
-from maxdeck.tui.render.status import ABSENT, ago, bar
+from maxdeck.tui.render.figures import ABSENT, ago, bar
 
 _RAMP = "▁▂▃▄▅▆▇█"
 

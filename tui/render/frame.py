@@ -9,6 +9,7 @@ from maxdeck.tui.render import status
 from maxdeck.tui.render.axes import View
 from maxdeck.tui.render.curves import fitting_title, metric_chart
 from maxdeck.tui.render.devices import device_grid
+from maxdeck.tui.render.figures import format_metric
 
 
 def frame(watch: Watch, view: View, width: int) -> RenderableType:
@@ -17,5 +18,5 @@ def frame(watch: Watch, view: View, width: int) -> RenderableType:
     parts = [status.status_line(watch, "", width), status.figures(watch, read_pins(), width), Text()]
     parts += [fitting_title(titles, width), plot.draw(width, 12), Text()]
     parts += [device_grid(watch.situation(), width, 20), Text()]
-    parts += [Text(f"Goodput {status.format_metric('mfu', watch.summary.ledger.goodput)}.")]
+    parts += [Text(f"Goodput {format_metric('mfu', watch.summary.ledger.goodput)}.")]
     return Group(*parts, *([status.alert_in_full(alert, width) for alert in watch.alerts] or [Text("No alerts.")]))

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from maxdeck.engine.text import count, duration, one_line, printable, size
-from maxdeck.tui.render.status import bar
+from maxdeck.tui.render.figures import bar
 from maxdeck.tui.widgets.form import tail
 
 LEARNED_MARK = "+"

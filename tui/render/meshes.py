@@ -9,7 +9,8 @@ from rich.text import Text
 from maxdeck.engine.config.axes import divisors
 from maxdeck.engine.plan.ranking import Plan, Ranking, axis_label
 from maxdeck.engine.text import size
-from maxdeck.tui.render.status import bar, table
+from maxdeck.tui.render.figures import bar
+from maxdeck.tui.render.status import table
 
 _PARTS = {"weights": "█", "optimizer": "▆", "gradients": "▅", "activations": "▃", "logits": "▁"}
 _COLOURS = ("blue", "magenta", "cyan", "green", "yellow")

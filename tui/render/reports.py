@@ -17,7 +17,8 @@ from maxdeck.engine.runs.goodput import USES, Goodput
 from maxdeck.engine.runs.summary import Summary
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import duration, figure, printable, size
-from maxdeck.tui.render.status import ABSENT, LEVELS, ago, bar, format_metric, metric_label, table
+from maxdeck.tui.render.figures import ABSENT, ago, bar, format_metric, metric_label
+from maxdeck.tui.render.status import LEVELS, table
 
 _DEFAULT_WIDTH = 10  # Of the column of default values.
 

@@ -12,7 +12,7 @@ from maxdeck.engine.bringup.report import KEPT, STEPS, LayerMatch, Report
 from maxdeck.engine.checkpoints.listing import Listing
 from maxdeck.engine.text import one_line, size
 from maxdeck.tui.render import tensors
-from maxdeck.tui.render.status import bar
+from maxdeck.tui.render.figures import bar
 
 _MAX_TENSOR_ROWS = 300
 _SMALLEST_ERROR = 1e-9  # The left end of the error bars, well below float32's rounding.

@@ -38,10 +38,7 @@ class Chat(Screen[None]):
     """Chats with one model, or with two side by side."""
 
     DEFAULT_CSS = """
-    Chat > Page {
-        height: 1fr; border: round $foreground 25%; border-title-color: $foreground; border-subtitle-color: $foreground;
-        &:ansi { border: round ansi_bright_black; }
-    }
+    Chat > Page { height: 1fr; }
     Chat > LineInput, Chat > LineInput:focus {
         height: 3 !important; padding: 0 1 !important; border: round $primary !important;
         &:ansi { border: round ansi_blue !important; }
@@ -66,7 +63,7 @@ class Chat(Screen[None]):
 
     def compose(self) -> ComposeResult:
         """Yields the conversation, the line to type in, and the keys."""
-        page = Page()
+        page = Page(classes="panel")
         page.can_focus = False
         yield page
         yield LineInput(placeholder="Type a message, and press Enter", select_on_focus=False)

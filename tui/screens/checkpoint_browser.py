@@ -22,9 +22,10 @@ from maxdeck.engine.checkpoints.reader import indices
 from maxdeck.engine.checkpoints.statistics import Difference, Statistics, statistics
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import count, one_line, size
-from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.background import in_background
 from maxdeck.tui.render import tensors
-from maxdeck.tui.render.status import bar, shortened
+from maxdeck.tui.render.figures import bar
+from maxdeck.tui.render.status import shortened
 from maxdeck.tui.render.tensors import Node
 from maxdeck.tui.screens.dialogs import Help
 from maxdeck.tui.widgets.drawing import Page

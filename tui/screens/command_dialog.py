@@ -17,7 +17,7 @@ from textual.widgets import Static
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.launch.tasks import command_text
 from maxdeck.engine.text import duration, one_line
-from maxdeck.tui.actions.commands import Answers, Question
+from maxdeck.tui.actions.questions import Answers, Question
 from maxdeck.tui.app import app_of
 from maxdeck.tui.widgets.form import Field, Form
 

@@ -14,7 +14,8 @@ from textual.screen import Screen
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs import control
 from maxdeck.engine.text import one_line, printable
-from maxdeck.tui.dashboard_state import DashboardState, in_background
+from maxdeck.tui.background import in_background
+from maxdeck.tui.dashboard_state import DashboardState
 from maxdeck.tui.render.curves import last_step
 from maxdeck.tui.render.status import status_line
 from maxdeck.tui.screens.dialogs import Confirm, Help
@@ -191,7 +192,7 @@ class Dashboard(Screen[None]):
         return offered.get(action, True)
 
     def commands(self) -> Iterator[SystemCommand]:
-        """Yields this screen's entries for the command palette."""
+        """Yields this screen's entries for the list that `:` opens."""
         for index, tab in enumerate(TABS):
             yield SystemCommand(tab.TITLE, f"Go to tab {index + 1}", partial(self.action_tab, index))
         for action, title in () if self.state.display_options.is_readonly else _REQUESTS.items():

@@ -46,18 +46,16 @@ class Deck(Screen[None]):
     AUTO_FOCUS = ""
     DEFAULT_CSS = """
     Deck > #views { height: 1; }
-    Deck RowTable, Deck .panel {
-        border: round $foreground 25%; border-title-color: $foreground; border-subtitle-color: $foreground;
-        &:ansi { border: round ansi_bright_black; }
+    Deck RowTable {
+        border: round $primary; border-title-color: $foreground; border-subtitle-color: $foreground;
+        &:ansi { border: round ansi_blue; }
     }
-    Deck RowTable { border: round $primary; &:ansi { border: round ansi_blue; } }
     Deck > Horizontal { height: 1fr; }
     Deck .panel { width: 1fr; padding: 0 1; }
     Deck.wide #second { width: 3fr; }
     Deck.wide #first { width: 2fr; }
-    Deck Input { display: none; background: transparent; background-tint: transparent; padding: 0 1; }
+    Deck Input { background: transparent; background-tint: transparent; padding: 0 1; }
     Deck > #keys { height: 2; }
-    Deck.wide > #keys { height: auto; }
     """
     BINDINGS = [
         _key("1", "view(0)", "Go to a view", "1-6"),
@@ -83,9 +81,14 @@ class Deck(Screen[None]):
         super().__init__()
         self.view = view
         self.table = RowTable()
-        self.filter = Input(view.filter_text, "words, or field<value", compact=True, select_on_focus=False)
+        self.filter = Input(
+            view.filter_text,
+            "Filter by words, or by any field, as in: sft !failed loss<2 lr=1e-4",
+            compact=True,
+            select_on_focus=False,
+        )
         self.filter.cursor_blink = False  # Blinking would keep an idle SSH link busy.
-        self.filter.can_focus = False
+        self.filter.can_focus = self.filter.display = False
         self._selection: Selection[Any] = Selection([], [])
         self._selection_of: tuple[object, ...] = (None,)
         self._filter_problem = ""
@@ -99,11 +102,11 @@ class Deck(Screen[None]):
         return cast("DeckApp", self.app)
 
     def compose(self) -> ComposeResult:
-        """Yields the row of views, the table, two panels, the filter and the keys."""
+        """Yields the row of views, the filter, the table, two panels and the keys."""
         yield Drawing(id="views")
+        yield self.filter  # It takes the place of that row, so that opening it resizes nothing.
         yield self.table
         yield Horizontal(Drawing(id="first", classes="panel"), Drawing(id="second", classes="panel"))
-        yield self.filter
         yield Drawing(id="keys")
 
     def on_mount(self) -> None:
@@ -173,11 +176,13 @@ class Deck(Screen[None]):
         )
         self.table.styles.height = render.table_height(len(view.rows()), self.app.size.height)
         room = self.app.size.width - 6
-        _set_title(self.table, render.table_title(view.title, len(self._selection.rows), len(view.rows()), room))
+        _set_title(
+            self.table,
+            render.table_title(view.title, view.filter_text, len(self._selection.rows), len(view.rows()), room),
+        )
         notice = Text(one_line(self._filter_problem or view.status), "yellow" if self._filter_problem else "")
         if notice.markup != (self.table.border_subtitle or ""):
             self.table.border_subtitle = notice
-        self.filter.display = self.filter.has_focus or bool(view.filter_text)
         app = self.deck_app
         names = [each.TITLE for each in app.views]
         running = [(each.task.title, each.status.seconds) for each in app.tasks.running]
@@ -294,6 +299,7 @@ class Deck(Screen[None]):
     def action_filter(self) -> None:
         """Opens and focuses the filter."""
         self.filter.display = self.filter.can_focus = True
+        self.query_one("#views").display = False
         self.set_focus(self.filter)
         self.filter.has_focus = True
         self._draw_selection()
@@ -313,8 +319,10 @@ class Deck(Screen[None]):
         self.on_input_changed()
 
     def _close_filter(self) -> None:
-        self.set_focus(None)
-        self.filter.has_focus = self.filter.can_focus = False
+        if self.filter.display:
+            self.set_focus(None)
+            self.filter.has_focus = self.filter.can_focus = self.filter.display = False
+            self.query_one("#views").display = True
         self.draw()
 
     async def action_back(self) -> None:

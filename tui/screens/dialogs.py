@@ -15,7 +15,7 @@ from textual.widgets import Button, Label, OptionList
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.folder import RunFolder, list_runs
 from maxdeck.engine.text import one_line
-from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.background import in_background
 from maxdeck.tui.widgets.drawing import Page
 
 

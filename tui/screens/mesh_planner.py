@@ -22,7 +22,7 @@ from maxdeck.engine.plan.hardware import chips, find_chip, find_slice, sizes_of
 from maxdeck.engine.plan.ranking import Ranking
 from maxdeck.engine.text import count, duration, one_line
 from maxdeck.tui.app import app_of
-from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.background import in_background
 from maxdeck.tui.mesh_client import PlanInputs, rank_in_child
 from maxdeck.tui.render.status import table
 from maxdeck.tui.screens.job_pickers import catalog_items

@@ -21,7 +21,7 @@ from maxdeck.engine.jobs.questions import JOBS, answers_of
 from maxdeck.engine.launch.tasks import TaskStatus, command_text, start_task
 from maxdeck.engine.text import duration, one_line, printable
 from maxdeck.tui.app import app_of
-from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.background import in_background
 from maxdeck.tui.preview_client import PreviewClient, Update
 from maxdeck.tui.render import job_preview
 from maxdeck.tui.render.failures import failure_messages, problems

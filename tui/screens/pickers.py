@@ -19,7 +19,7 @@ from textual.widgets import OptionList, Static
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import one_line, size
-from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.background import in_background
 from maxdeck.tui.widgets.form import LineInput, tail
 
 MAX_LISTED = 500

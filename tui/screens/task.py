@@ -8,17 +8,17 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from maxdeck.engine.launch.tasks import Task, TaskStatus
 from maxdeck.engine.text import duration
 from maxdeck.tui.app import app_of
-from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.background import in_background
+from maxdeck.tui.render.figures import TASK_STYLES
 from maxdeck.tui.screens.dialogs import Confirm
 from maxdeck.tui.widgets.drawing import Drawing, Page
+from maxdeck.tui.widgets.key_hints import KeyHints
 
 POLL_SECONDS = 0.25
-STATE_STYLES = {"running": "cyan", "done": "green", "failed": "bold red", "cancelled": "yellow", "lost": "bold red"}
 _MAX_LINES = 2000
 
 
@@ -37,9 +37,7 @@ class TaskScreen(Screen[None]):
     """Follows a task's output. Leaving the screen does not end the task."""
 
     DEFAULT_CSS = """
-    TaskScreen Drawing { border: round $foreground 25%; border-title-color: $foreground; padding: 0 1; }
-    TaskScreen Drawing:ansi { border: round ansi_bright_black; }
-    TaskScreen #command { height: auto; max-height: 40%; }
+    TaskScreen #command { padding: 0 1; height: auto; max-height: 40%; }
     TaskScreen Page { height: 1fr; }
     """
     BINDINGS = [
@@ -55,9 +53,9 @@ class TaskScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         """Yields the command, the output and the footer."""
-        yield Drawing(id="command")
-        yield Page()
-        yield Footer(compact=True, show_command_palette=False)
+        yield Drawing(id="command", classes="panel")
+        yield Page(classes="panel")
+        yield KeyHints()
 
     def on_mount(self) -> None:
         """Shows the command and starts polling."""
@@ -68,7 +66,7 @@ class TaskScreen(Screen[None]):
     def draw(self, status: TaskStatus) -> None:
         """Shows the task's state, then its progress messages, then its result."""
         self.status = status
-        state = (status.state, STATE_STYLES[status.state])
+        state = (status.state, TASK_STYLES[status.state])
         title = Text.assemble((self.followed.title, "bold"), "  ", state, f"  {duration(status.seconds)}")
         self.query_one("#command").border_title = title
         lines = [

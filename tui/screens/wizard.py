@@ -21,12 +21,13 @@ from maxdeck.engine.launch.tasks import Task, TaskStatus, command_text, start_ta
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.text import duration, one_line
 from maxdeck.tui.app import app_of
-from maxdeck.tui.dashboard_state import in_background
+from maxdeck.tui.background import in_background
+from maxdeck.tui.render.figures import TASK_STYLES
 from maxdeck.tui.render.wizards import described
 from maxdeck.tui.screens.dialogs import Confirm
 from maxdeck.tui.screens.job_pickers import catalog_items, model_picker
 from maxdeck.tui.screens.pickers import Item
-from maxdeck.tui.screens.task import STATE_STYLES, wait_for_task
+from maxdeck.tui.screens.task import wait_for_task
 from maxdeck.tui.widgets.drawing import Drawing, Page
 from maxdeck.tui.widgets.form import Field, Form, FormHelp
 
@@ -262,7 +263,7 @@ class Wizard(Screen[None], Generic[Source]):
             steps.append(" > " if step else "", "dim")
             steps.append(f" {step + 1} {name} ", "bold reverse" if step == self.step else "dim")
         if self.status:
-            steps.append(f"   {self.status.state}", STATE_STYLES[self.status.state])
+            steps.append(f"   {self.status.state}", TASK_STYLES[self.status.state])
             steps.append(f" {duration(self.status.seconds)}")
         self.query_one("#steps", Drawing).show(lambda *_: steps)
         self.form.border_title = Text(one_line(self.model)) if self.step == OPTIONS else "Model"

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from maxdeck.engine.data.readers.browsing import FoundData, find_data, first_rows
 from maxdeck.engine.text import one_line, size
-from maxdeck.tui.actions.commands import Question, ask_and_run
+from maxdeck.tui.actions.commands import ask_and_run
+from maxdeck.tui.actions.questions import Question
 from maxdeck.tui.background import in_background
 from maxdeck.tui.render.figures import ago
 from maxdeck.tui.views.view import Action, Column, Panel, View, text_panel

@@ -9,7 +9,8 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 from textual.widgets import OptionList
 
-from maxdeck.tui.render import curves, reports, status
+from maxdeck.tui.render import curves, reports
+from maxdeck.tui.render.figures import format_metric
 from maxdeck.tui.widgets.chart import Chart, ChartPane
 from maxdeck.tui.widgets.drawing import Page
 from maxdeck.tui.widgets.pane import FILTER_KEYS, Filter, best_matches
@@ -78,7 +79,7 @@ class Metrics(ChartPane):
         summary = self.state.current.watch.summary
         label = f"{'*' if name in self.state.pinned else ' '} {name}"
         if self.is_roomy and name in summary.series:
-            return label.ljust(name_width + 2) + status.format_metric(name, summary.latest(name)).rjust(_VALUE_WIDTH)
+            return label.ljust(name_width + 2) + format_metric(name, summary.latest(name)).rjust(_VALUE_WIDTH)
         return label
 
     def draw_metric(self, name: str) -> None:

@@ -6,7 +6,8 @@ from textual.widgets import Tree
 from textual.widgets.tree import TreeNode
 
 from maxdeck.engine.text import size
-from maxdeck.tui.render.status import bar, shortened
+from maxdeck.tui.render.figures import bar
+from maxdeck.tui.render.status import shortened
 from maxdeck.tui.render.tensors import Node
 
 _ROOMY_WIDTH = 80
