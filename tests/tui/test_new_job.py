@@ -203,6 +203,17 @@ async def test_a_clone_starts_on_its_rate_and_keeps_every_key(without_previews):
 
 
 @driven
+async def test_a_clone_of_another_model_drops_the_stored_shape(without_previews):
+    settings = {"load_parameters_path": "model", "architecture": {"model_type": "llama"}, "head_dim": 8, "steps": 7}
+    async with showing(lambda: NewJob(settings=settings), LARGE) as user:
+        form = user.app.screen.form
+        for model, keys in (("other", {"steps"}), ("model", {"architecture", "head_dim", "steps"})):
+            form.set_value("model", model)
+            await user.until(lambda keys=keys: form.draft.keys.keys() == keys)
+        assert form.draft.keys["head_dim"] == "8"
+
+
+@driven
 async def test_a_job_that_refuses_to_start_keeps_its_form(without_previews):
     save_chat_model("model")
     Path("rows.jsonl").write_text("{")

@@ -168,7 +168,7 @@ def test_a_maxtext_checkpoint_is_converted_by_keys_alone():
         open_from_the_deck(terminal, "convert")
         terminal.type("theirs")
         terminal.expect("MaxText (Orbax)", "--to hf", after=["Enter", "Enter"])
-        terminal.expect("No preset fits. Give decoder_block=llama2", after=["C-s"])
+        terminal.expect("did not finish", "decoder_block=llama2", after=["C-s"])
         terminal.expect("other keys", after=["Escape"])
         terminal.press("Down", "Down", "y", "Down", "Down")
         terminal.type("decoder_block=llama2")

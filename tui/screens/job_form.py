@@ -10,6 +10,7 @@ from typing import Any
 
 from textual.screen import Screen
 
+from maxdeck.engine.config.architecture import SHAPE_KEYS
 from maxdeck.engine.config.data import DATA_KEYS
 from maxdeck.engine.config.load import choices
 from maxdeck.engine.config.schema import FIELDS
@@ -50,6 +51,8 @@ class JobForm(Form):
     ) -> None:
         self._first = JobDraft(answers, keys, name, is_clone)
         self._key_names = [*keys]
+        # A cloned run's stored shape would override that of any other model, so it goes when the model is changed.
+        self._stored_shape = {"architecture", *SHAPE_KEYS} if "architecture" in keys else set()
         self._is_strict = False  # Whether an answer that is missing counts as an error yet.
         super().__init__([*self._fields(self._first, "")], help_line)
 
@@ -91,7 +94,8 @@ class JobForm(Form):
         owners.pop("reward_functions", None)  # Beside a file of rewards, it picks among them.
         if key not in owners and key not in self._key_names:
             self._key_names.append(key)
-            await self.update_fields()
+        self._stored_shape.discard(key)
+        await self.update_fields()
         self.call_after_refresh(self.focus_field, owners.get(key, _KEY + key))
 
     def _fields(self, draft: JobDraft, launcher: str) -> Iterator[Field]:
@@ -100,8 +104,10 @@ class JobForm(Form):
             if question.name == "hardware" and (remote := _remote(draft)):
                 yield from _launcher_fields(remote, launcher)
         yield Field("name", "name", _NAME_HELP, self._first.given_name, replace(draft, given_name="").name)
+        has_first_model = draft.answers.get("model", "") == self._first.answers.get("model", "")
         for key in self._key_names:
-            yield _key_field(key, self._first.keys.get(key, ""))
+            if has_first_model or key not in self._stored_shape:
+                yield _key_field(key, self._first.keys.get(key, ""))
         yield Field(ADD_KEY, "Add any key", "Search every config key by its name or its help.", is_button=True)
         yield Field("start", "Start", "Write the config, and run the command below.", is_button=True)
 

@@ -62,7 +62,7 @@ class ListPicker(ModalScreen[str | None]):
     }
     ListPicker OptionList { height: 1fr; max-height: 100%; margin-top: 1; text-wrap: nowrap; text-overflow: ellipsis; }
     ListPicker OptionList > .option-list--option-highlighted {
-        color: $foreground !important; background: $background !important; text-style: bold reverse !important;
+        color: $text-primary; background: transparent; text-style: bold;
     }
     ListPicker #about { height: 3; text-style: dim; text-overflow: ellipsis; }
     """
@@ -84,6 +84,7 @@ class ListPicker(ModalScreen[str | None]):
         self.all_items: Callable[[], Sequence[Item]] = cache(items) if callable(items) else lambda: items
         self.filter = LineInput(placeholder=self.PLACEHOLDER, select_on_focus=False)
         self.listed: list[Item] = []
+        self._rows: list[Text] = []
         self._listed_for: str | None = None
         self._listing = asyncio.Lock()
 
@@ -129,13 +130,25 @@ class ListPicker(ModalScreen[str | None]):
         shown = self.listed[:MAX_LISTED]
         longest = max((cell_len(one_line(item.value)) for item in shown), default=0)
         width = min(longest, max(20, options.size.width * 2 // 3))
-        rows = []
+        self._rows = []
         for item in shown:
             name = tail(one_line(item.value), width)
-            rows.append(Text.assemble(name, " " * (width - cell_len(name) + 2), (one_line(item.detail), "dim")))
-        options.set_options(rows)
-        options.highlighted = 0 if rows else None
-        self._describe(shown[0].help if shown else problem)
+            gap = " " * (width - cell_len(name) + 2)
+            self._rows.append(Text.assemble(name, gap, (one_line(item.detail), "dim")))
+        options.set_options(Text("  ") + row for row in self._rows)
+        if shown:
+            self._highlight(0)
+        else:
+            self._describe(problem)
+
+    def _highlight(self, index: int) -> None:
+        """Moves the highlight and its mark, which shows it where there are no colours."""
+        options = self.query_one(OptionList)
+        if options.highlighted is not None:
+            options.replace_option_prompt_at_index(options.highlighted, Text("  ") + self._rows[options.highlighted])
+        options.replace_option_prompt_at_index(index, Text("> ") + self._rows[index])
+        options.highlighted = index
+        self._describe(self.listed[index].help)
 
     def _describe(self, text: str) -> None:
         hidden = len(self.listed) - MAX_LISTED
@@ -147,8 +160,7 @@ class ListPicker(ModalScreen[str | None]):
         await self._list()
         options = self.query_one(OptionList)
         if options.highlighted is not None:
-            options.highlighted = min(max(options.highlighted + step, 0), options.option_count - 1)
-            self._describe(self.listed[options.highlighted].help)
+            self._highlight(min(max(options.highlighted + step, 0), options.option_count - 1))
 
     async def on_input_submitted(self) -> None:
         """Picks the highlighted item, after the list has caught up with the typing."""
