@@ -14,7 +14,6 @@ from maxdeck.tui.views.view import Column
 
 Hint = tuple[str, str]  # A key, and what it does.
 _KEY_NAMES = {"enter": "Enter", "escape": "Esc", "space": "Space"}
-_HINT_LINES = 2
 _TABLE_FRAME = 3  # Two borders and the header.
 
 
@@ -57,14 +56,12 @@ def view_row(
 
 
 def key_hints(actions: Sequence[Hint], common: Sequence[Hint], width: int, key_style: str) -> Text:
-    """Renders the keys in at most two lines. If they do not fit, the first of the common ones are left out."""
-    for dropped in range(len(common) + 1):
-        lines = [Text()]
-        for key, label in (*actions, *common[dropped:]):
-            hint = Text.assemble((_KEY_NAMES.get(key, key), key_style), f" {label}")
-            if lines[-1] and lines[-1].cell_len + 2 + hint.cell_len > width:
-                lines.append(Text())
-            lines[-1] = Text("  ").join([lines[-1], hint]) if lines[-1] else hint
-        if len(lines) <= _HINT_LINES:
-            break
-    return Text("\n").join(lines)
+    """Renders the keys in two lines: the actions, and then the common ones, of which the first may be left out."""
+
+    def line(hints: Sequence[Hint]) -> Text:
+        return Text("  ").join(Text.assemble((_KEY_NAMES.get(key, key), key_style), f" {text}") for key, text in hints)
+
+    fitting = next(count for count in range(len(actions), -1, -1) if line(actions[:count]).cell_len <= width)
+    candidates = [line([*actions[fitting:], *common[dropped:]]) for dropped in range(len(common) + 1)]
+    second = next((text for text in candidates if text.cell_len <= width), candidates[-1])
+    return Text("\n", no_wrap=True, overflow="crop").join([line(actions[:fitting]), second])

@@ -29,6 +29,10 @@ class RunChart:
         self._path = run.path
         self._summary = summary
 
+    def log(self, run: ListedRun) -> list[str]:
+        """Returns the run's log lines, once they have been read."""
+        return [line.text for line in self._summary.log] if self._summary and self._path == run.path else []
+
     def panel(self, run: ListedRun, cursor: int | None = None) -> Panel:
         """Returns the chart, with a cursor at a step if one is given."""
         summary = self._summary

@@ -25,7 +25,7 @@ _SHOWN_SETTINGS = {  # By their labels.
     "data": "dataset_path",
     "learning rate": "learning_rate",
     "batch": "global_batch_size",
-    "length": "max_target_length",
+    "row length": "max_target_length",
     "optimizer": "opt_type",
     "dtype": "dtype",
 }
@@ -119,7 +119,16 @@ class RunsView(View[ListedRun]):
             is_readonly = self.app.display_options.is_readonly
             steps = {key: text for key, text in _FIRST_STEPS.items() if not is_readonly or key in (":mesh", ":FOLDER")}
             return [text_panel("Start", FactGrid(steps, label_style="cyan"))]
-        return [Panel(row.entry.name, partial(_facts, row)), self._chart.panel(row)]
+        return [Panel(row.entry.name, partial(self._describe, row)), self._chart.panel(row)]
+
+    def _describe(self, run: ListedRun, width: int, height: int) -> RenderableType:
+        """Renders the run's facts, and as much of the end of its log as fits below them."""
+        console = self.app.console
+        facts = _facts(run)
+        room = height - len(console.render_lines(facts, console.options.update(width=width, height=None))) - 1
+        log = [Text(one_line(line), "dim") for line in self._chart.log(run)]
+        lines = [line for text in log[-room:] for line in text.wrap(console, width)][-room:] if room > 1 else []
+        return Group(facts, Text(), *lines)
 
     def actions(self, row: ListedRun | None, marked: Sequence[ListedRun]) -> Sequence[Action]:
         """Returns the actions on the marked runs, or else on the selected one."""
@@ -190,7 +199,7 @@ def _columns(runs: Sequence[ListedRun]) -> list[Column[ListedRun]]:
     return columns
 
 
-def _facts(run: ListedRun, _width: int, _height: int) -> RenderableType:
+def _facts(run: ListedRun) -> RenderableType:
     entry = run.entry
     left = entry.seconds_left
     facts: dict[str, Text | str | None] = {
