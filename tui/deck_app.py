@@ -15,6 +15,7 @@ from textual.screen import Screen
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.recent import full_name
 from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import one_line
 from maxdeck.tui.app import MaxdeckApp
@@ -137,6 +138,8 @@ class DeckApp(MaxdeckApp):
         from maxdeck.tui.dashboard_state import DashboardState
         from maxdeck.tui.screens.run_dashboard import RunDashboard
 
+        path = runs[0].path.absolute()
+        self.views[0].selected_key = (full_name(path.parent), path.name)  # A job that has just started is found again.
         return RunDashboard(DashboardState([Watch(run) for run in runs], self.display_options))
 
     async def open_wizard(self, name: str, /, **arguments: Any) -> None:

@@ -10,10 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from maxdeck.engine import notices
+from maxdeck.engine.config.architecture import SHAPE_KEYS
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.show import defaults
 from maxdeck.engine.config.sources import read_config
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.runs.folder import RunFolder, working_directory_of
 from maxdeck.engine.storage.buckets import read_whole
 from maxdeck.engine.storage.files import write_atomically
@@ -43,9 +46,18 @@ def settings_to_clone(run: RunFolder) -> dict[str, Any]:
     settings = _changed(stored, defaults())
     with suppress(OSError, ValueError, KeyError, TypeError):
         request = json.loads(read_whole(run.requested))
-        settings = request["given"] | _changed(stored, defaults() | request["resolved"])
+        settings = _without_implied_shape(request["given"] | _changed(stored, defaults() | request["resolved"]))
     started_in = working_directory_of(run, stored["base_output_directory"])
     return {key: _relocated(key, value, started_in) for key, value in settings.items() if key not in _PLACE_KEYS}
+
+
+def _without_implied_shape(settings: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the model's architecture and sizes, if the model that the other keys name gives the same ones."""
+    others = {key: value for key, value in settings.items() if key not in ("architecture", *SHAPE_KEYS)}
+    with suppress(InputError), notices.suppressed():
+        if merge_settings(others, {}).model.architecture == settings.get("architecture"):
+            return others
+    return settings
 
 
 def _relocated(key: str, value: Any, started_in: Path | None) -> Any:

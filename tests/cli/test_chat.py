@@ -38,6 +38,17 @@ def test_each_of_two_models_answers_its_own_conversation(monkeypatch):
             assert messages[turn]["content"] == tokenizer.decode(their_greedy(model, ids, 8), skip_special_tokens=True)
 
 
+def test_json_events_have_the_same_answers_and_a_bad_message_ends_nothing(monkeypatch):
+    save_chat_model("model")
+    chat = ["chat", "model", *GREEDY, "max_target_length=64"]
+    piped(monkeypatch, "Hi\n/new\n" + "long " * 30 + "\nHi\n/save talk.jsonl\n")
+    result = maxdeck(*chat, "--json")
+    events = [event for event in result.rows() if event["type"] != "partial"]
+    assert [event["type"] for event in events] == ["ready", "answer", *["ready"] * 3, "answer", "ready", "ready"]
+    assert "context of model has 64" in result.err and events[1]["tokens"] == [8]
+    assert events[1]["texts"] == events[5]["texts"] == [saved()[0]["messages"][1]["content"]]
+
+
 def test_a_full_context_drops_old_turns_and_a_message_that_cannot_fit_is_refused(monkeypatch):
     save_chat_model("model")
     piped(monkeypatch, "a fairly long question\n" * 3 + "long " * 30)

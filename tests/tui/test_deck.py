@@ -367,6 +367,7 @@ def test_a_days_work_by_keys_alone():
                     maxdeck("runs", "stop", run["path"], "--wait")
     first, second = (yaml.safe_load(Path(f"runs/{x}/config.yml").read_text()) for x in ("sft-chats", "sft-chats-2"))
     assert {key for key in first if first[key] != second[key]} == {"run_name", "learning_rate"}
+    assert "architecture" not in Path("sft-chats-2.yml").read_text()
     assert first["enable_lora"] and first["use_sft"] and len(metrics("sft-chats")) == stopped_at + 20
     assert described("sft-chats-2")["loss"] < described("sft-chats")["loss"]
     np.testing.assert_allclose(logprobs("sft-chats-2-hf"), logprobs("runs/sft-chats-2"), atol=1e-4)

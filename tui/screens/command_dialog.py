@@ -21,17 +21,10 @@ from maxdeck.tui.actions.questions import Answers, Question
 from maxdeck.tui.app import app_of
 from maxdeck.tui.widgets.form import Field, Form
 
-_DIALOG_CSS = """
-{name} {{ align: center middle; background: $background 50%; &:ansi {{ background: transparent; }} }}
-{name} > .dialog {{ padding: 1 0; }}
-{name} .dialog > Static {{ padding: 0 1; }}
-"""
-
 
 class CommandDialog(ModalScreen[list[str] | None]):
     """Asks for a command's options, and shows the command as they are typed. It closes with its arguments."""
 
-    DEFAULT_CSS = _DIALOG_CSS.format(name="CommandDialog")
     BINDINGS = [Binding("escape", "dismiss(None)")]
 
     def __init__(
@@ -96,7 +89,6 @@ class CommandDialog(ModalScreen[list[str] | None]):
 class Waiting(ModalScreen[bool]):
     """Shows a command and the elapsed time until a read ends. It closes with False if the user gives up."""
 
-    DEFAULT_CSS = _DIALOG_CSS.format(name="Waiting")
     BINDINGS = [Binding("escape", "dismiss(False)")]
 
     def __init__(self, arguments: Sequence[str], reading: asyncio.Future[Any]) -> None:

@@ -194,7 +194,7 @@ class Dashboard(Screen[None]):
     def commands(self) -> Iterator[SystemCommand]:
         """Yields this screen's entries for the list that `:` opens."""
         for index, tab in enumerate(TABS):
-            yield SystemCommand(tab.TITLE, f"Go to tab {index + 1}", partial(self.action_tab, index))
+            yield SystemCommand(f"{tab.TITLE} tab", f"Go to tab {index + 1}", partial(self.action_tab, index))
         for action, title in () if self.state.display_options.is_readonly else _REQUESTS.items():
             yield SystemCommand(title, "Asks first", partial(self.action_request, action))
         yield SystemCommand("Pause or resume", "Freezes the display, not the job", self.action_pause)

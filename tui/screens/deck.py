@@ -6,6 +6,7 @@ import string
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from rich.text import Text
@@ -223,7 +224,7 @@ class Deck(Screen[None]):
         )
         if row is not None and row is not self._detailed_row:
             self._detailed_row = row
-            self.run_worker(self._load_details(self.view, row), group="details", exclusive=True)
+            self.run_worker(partial(self._load_details, self.view, row), group="details", exclusive=True)
 
     def _common_hints(self) -> list[tuple[str, str]]:
         hints = [("space", "mark")] if self.view.CAN_MARK and self.table.rows else []

@@ -13,7 +13,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.job_draft import OUTPUT_KEY, JobDraft
@@ -31,6 +30,7 @@ from maxdeck.tui.screens.job_pickers import key_picker
 from maxdeck.tui.screens.task import POLL_SECONDS, wait_for_task
 from maxdeck.tui.widgets.drawing import Drawing, Page
 from maxdeck.tui.widgets.form import Form, FormHelp
+from maxdeck.tui.widgets.key_hints import KeyHints
 
 FIRST_JOB = "sft"
 
@@ -100,7 +100,7 @@ class NewJob(Screen[None]):
             yield data
         yield help_line
         yield Drawing(id="command")
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyHints()
 
     async def on_mount(self) -> None:
         """Starts the preview's process, and puts the focus on the first field that needs an answer."""

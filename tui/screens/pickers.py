@@ -53,7 +53,6 @@ class ListPicker(ModalScreen[str | None]):
     """
 
     DEFAULT_CSS = """
-    ListPicker { align: center middle; background: $background 50%; &:ansi { background: transparent; } }
     ListPicker > Vertical {
         width: 110; max-width: 100%; height: 30; max-height: 100%; padding: 0 1;
         background: $background; border: round $primary; border-title-color: $foreground;

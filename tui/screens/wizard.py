@@ -13,7 +13,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Container
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from maxdeck.engine.config.sources import without_secrets
 from maxdeck.engine.errors import InputError, first_line
@@ -30,6 +29,7 @@ from maxdeck.tui.screens.pickers import Item
 from maxdeck.tui.screens.task import wait_for_task
 from maxdeck.tui.widgets.drawing import Drawing, Page
 from maxdeck.tui.widgets.form import Field, Form, FormHelp
+from maxdeck.tui.widgets.key_hints import KeyHints
 
 MODEL, OPTIONS, RUN = range(3)
 Source = TypeVar("Source")
@@ -127,7 +127,7 @@ class Wizard(Screen[None], Generic[Source]):
         yield Container(Container(self.form, summary, id="first"), details, id="body")
         yield self._help_line
         yield Drawing(id="command")
-        yield Footer(compact=True, show_command_palette=False)
+        yield KeyHints()
 
     def on_mount(self) -> None:
         """Shows the first step, and goes past it if the model was given."""

@@ -9,7 +9,7 @@ from maxdeck.tui.actions import model_actions, run_actions
 from maxdeck.tui.render.figures import ago, format_metric, metric_label
 from maxdeck.tui.render.table import FactGrid
 from maxdeck.tui.run_catalog import ListedRun
-from maxdeck.tui.views.run_chart import RunChart
+from maxdeck.tui.views.run_details import RunDetails
 from maxdeck.tui.views.view import Action, Column, Panel, View, text_panel
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class CheckpointsView(View[ListedCheckpoint]):
         self._only = only
         self._runs: Sequence[ListedRun] | None = None
         self._rows: list[ListedCheckpoint] = []
-        self._chart = RunChart(app)
+        self._details = RunDetails(app)
 
     @property
     def title(self) -> str:
@@ -120,7 +120,7 @@ class CheckpointsView(View[ListedCheckpoint]):
 
     async def load_details(self, row: ListedCheckpoint) -> None:
         """Reads the curves of the checkpoint's run."""
-        await self._chart.load(row.run)
+        await self._details.load(row.run)
 
     def panels(self, row: ListedCheckpoint | None) -> Sequence[Panel]:
         """Returns the checkpoint's facts, and its place on the run's chart."""
@@ -132,7 +132,8 @@ class CheckpointsView(View[ListedCheckpoint]):
         metrics = (item for item in row.facts["metrics"].items() if item[0] != "eval/seconds")
         facts |= {metric_label(name): format_metric(name, value) for name, value in metrics}
         facts["folder"] = row.path
-        return [text_panel(f"{entry.name}, step {row.step}", FactGrid(facts)), self._chart.panel(row.run, row.step)]
+        described = self._details.with_log(row.run, f"{entry.name}, step {row.step}", FactGrid(facts))
+        return [described, self._details.chart(row.run, row.step)]
 
     def actions(self, row: ListedCheckpoint | None, marked: Sequence[ListedCheckpoint]) -> Sequence[Action]:
         """Returns the actions on two marked checkpoints, or else on the selected one."""

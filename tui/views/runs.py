@@ -15,7 +15,7 @@ from maxdeck.tui.render.figures import ago, format_metric, metric_label, state_s
 from maxdeck.tui.render.table import FactGrid
 from maxdeck.tui.run_catalog import ListedRun, short_name
 from maxdeck.tui.views.checkpoints import CheckpointsView
-from maxdeck.tui.views.run_chart import RunChart
+from maxdeck.tui.views.run_details import RunDetails
 from maxdeck.tui.views.view import Action, Column, Panel, View, text_panel, value_text
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _FIRST_STEPS = {
     "n": "Set up a job: fine-tuning, DPO, RL or pretraining.",
     "Q": "Train a small model for a minute, and watch it.",
     ":mesh": "Plan what fits on which chips, and how fast it would run.",
-    ":convert": "Convert a checkpoint to or from Hugging Face's and MaxText's formats.",
+    ":convert": "Convert a checkpoint: Hugging Face, PEFT, GGUF or MaxText.",
     ":bringup": "Add a new architecture.",
     ":doctor": "Check that this host can train.",
     ":FOLDER": "List the runs in another folder, or in a gs:// or s3:// bucket.",
@@ -55,7 +55,7 @@ class RunsView(View[ListedRun]):
         self._rows: Sequence[ListedRun] = []
         self._fields: list[str] | None = None
         self._columns: list[Column[ListedRun]] = []
-        self._chart = RunChart(app)
+        self._details = RunDetails(app)
 
     @property
     def title(self) -> str:
@@ -82,7 +82,7 @@ class RunsView(View[ListedRun]):
 
     def key(self, row: ListedRun) -> object:
         """Returns the run's folder and name."""
-        return row.index_of_folder, row.entry.name
+        return row.index_of_folder.location, row.entry.name
 
     def columns(self) -> Sequence[Column[ListedRun]]:
         """Returns the columns, without those that are empty for every run."""
@@ -111,7 +111,7 @@ class RunsView(View[ListedRun]):
 
     async def load_details(self, row: ListedRun) -> None:
         """Reads the run's curves."""
-        await self._chart.load(row)
+        await self._details.load(row)
 
     def panels(self, row: ListedRun | None) -> Sequence[Panel]:
         """Returns the run's facts and the chart of its headline metric, or else the first steps."""
@@ -119,16 +119,7 @@ class RunsView(View[ListedRun]):
             is_readonly = self.app.display_options.is_readonly
             steps = {key: text for key, text in _FIRST_STEPS.items() if not is_readonly or key in (":mesh", ":FOLDER")}
             return [text_panel("Start", FactGrid(steps, label_style="cyan"))]
-        return [Panel(row.entry.name, partial(self._describe, row)), self._chart.panel(row)]
-
-    def _describe(self, run: ListedRun, width: int, height: int) -> RenderableType:
-        """Renders the run's facts, and as much of the end of its log as fits below them."""
-        console = self.app.console
-        facts = _facts(run)
-        room = height - len(console.render_lines(facts, console.options.update(width=width, height=None))) - 1
-        log = [Text(one_line(line), "dim") for line in self._chart.log(run)]
-        lines = [line for text in log[-room:] for line in text.wrap(console, width)][-room:] if room > 1 else []
-        return Group(facts, Text(), *lines)
+        return [self._details.with_log(row, row.entry.name, _facts(row)), self._details.chart(row)]
 
     def actions(self, row: ListedRun | None, marked: Sequence[ListedRun]) -> Sequence[Action]:
         """Returns the actions on the marked runs, or else on the selected one."""

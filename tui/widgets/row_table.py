@@ -57,16 +57,21 @@ class RowTable(Drawing):
         order: Order | None,
         if_empty: str,
     ) -> None:
-        """Shows new rows, with the cursor on the one that has `selected_key`, or else on the first."""
+        """Shows new rows, with the cursor on the one that has `selected_key`.
+
+        If that row has gone, the cursor stays on its line. Without a key, it is on the first row.
+        """
         if key_of != self._key_of:
             self._widest = {}
+            self.cursor = 0
+        line = 0 if selected_key is None else max(0, min(self.cursor, len(rows) - 1))
         self.rows = rows
         self._columns = columns
         self._key_of = key_of
         self._marked = marked
         self._order = order
         self._if_empty = if_empty
-        self.cursor = next((index for index, row in enumerate(rows) if key_of(row) == selected_key), 0)
+        self.cursor = next((index for index, row in enumerate(rows) if key_of(row) == selected_key), line)
         self.show(self._draw_rows)
 
     def move(self, rows: int) -> None:

@@ -1,10 +1,12 @@
-"""Draws the chart of a selected run's headline metric, for the views that list runs or checkpoints."""
+"""Draws a selected run's log and the chart of its headline metric, for the views that list runs or checkpoints."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rich.console import Group, RenderableType
 from rich.text import Text
 
+from maxdeck.engine.text import one_line
 from maxdeck.tui.background import in_background
 from maxdeck.tui.run_catalog import ListedRun
 from maxdeck.tui.views.view import Panel, text_panel
@@ -14,8 +16,8 @@ if TYPE_CHECKING:  # The first frame does not wait for these imports.
     from maxdeck.tui.deck_app import DeckApp
 
 
-class RunChart:
-    """Holds the curves of the run that was selected last."""
+class RunDetails:
+    """Holds the summary of the run that was selected last."""
 
     def __init__(self, app: "DeckApp") -> None:
         self._is_ascii = app.display_options.is_ascii
@@ -29,11 +31,24 @@ class RunChart:
         self._path = run.path
         self._summary = summary
 
-    def log(self, run: ListedRun) -> list[str]:
-        """Returns the run's log lines, once they have been read."""
-        return [line.text for line in self._summary.log] if self._summary and self._path == run.path else []
+    def with_log(self, run: ListedRun, title: str, facts: RenderableType) -> Panel:
+        """Returns a panel of facts, with as much of the end of the run's log as fits below them."""
+        log = self._summary.log if self._summary and self._path == run.path else []
+        console = self._app.console
 
-    def panel(self, run: ListedRun, cursor: int | None = None) -> Panel:
+        def draw(width: int, height: int) -> RenderableType:
+            room = height - len(console.render_lines(facts, console.options.update(width=width, height=None))) - 1
+            lines: list[Text] = []
+            for entry in reversed(log):
+                wrapped = Text(one_line(entry.text), "dim").wrap(console, width)
+                if len(lines) + len(wrapped) > room:
+                    break
+                lines[:0] = wrapped
+            return Group(facts, Text(), *lines)
+
+        return Panel(title, draw)
+
+    def chart(self, run: ListedRun, cursor: int | None = None) -> Panel:
         """Returns the chart, with a cursor at a step if one is given."""
         summary = self._summary
         if summary is None or self._path != run.path:
