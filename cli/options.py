@@ -45,7 +45,7 @@ JobArguments = Annotated[
     ),
 ]
 OutputDirectory = Annotated[str, typer.Option("--dir", help="The folder that holds the runs.")]
-ReadonlyFlag = Annotated[bool, typer.Option("--readonly", help="Disable the keys that save, profile or stop a job.")]
+ReadonlyFlag = Annotated[bool, typer.Option("--readonly", help="Disable the keys that start, stop or change anything.")]
 NoMouseFlag = Annotated[bool, typer.Option("--no-mouse", help="Do not capture the mouse, so that text can be copied.")]
 AsciiFlag = Annotated[bool, typer.Option("--ascii", help="Draw with ASCII characters only.")]
 LightFlag = Annotated[bool, typer.Option("--light", help="Use colours for a light background.")]

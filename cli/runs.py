@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.runs.control import Action
     from maxdeck.engine.runs.folder import RunFolder
 
-app = typer.Typer(help="List runs, print metrics, or save, profile or stop a live run.")
+app = typer.Typer(help="List, annotate or delete runs, print metrics, or control a live run.")
 CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its name.")]
 WaitFlag = Annotated[bool, typer.Option("--wait", help="Wait until it is done. Exit with 1 if the job ends first.")]

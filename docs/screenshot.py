@@ -1,4 +1,4 @@
-"""Makes docs/dashboard.svg from a real run: the quickstart, killed once and resumed. It takes about a minute.
+"""Makes docs/deck.svg from real runs of a tiny model, one of which is still training. It takes a few minutes.
 
 python docs/screenshot.py
 """
@@ -8,49 +8,67 @@ import contextlib
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+from maxdeck.engine.program import PROGRAM
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch
-from maxdeck.tui.app import MaxdeckApp
-from maxdeck.tui.dashboard_state import DashboardState
-from maxdeck.tui.screens.dashboard import Dashboard
+from maxdeck.engine.suite.inputs import write_data
+from maxdeck.tui.deck_app import DeckApp
 from maxdeck.tui.terminal import DisplayOptions
 
-JOB = [sys.executable, "-P", "-m", "maxdeck", "train", "run_name=quickstart", "eval_interval=75"]
-PICTURE = Path(__file__).resolve().with_name("dashboard.svg")
+PICTURE = Path(__file__).resolve().with_name("deck.svg")
+SHAPE = "base_emb_dim=64 base_mlp_dim=192 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=4"
+ROWS = "max_target_length=128 global_batch_size=8"
+SFT = f"sft load_parameters_path=runs/base dataset_path=data/chats.jsonl {ROWS} eval_interval=100"
+COMMANDS = [
+    f"train {SHAPE} head_dim=16 vocab_size=264 tokenizer_path=bytes {ROWS} "
+    "dataset_path=python-stdlib steps=10 run_name=base",
+    f"{SFT} learning_rate=3e-4 steps=600 run_name=sft-low-rate",
+    f"{SFT} learning_rate=3e-3 steps=600 run_name=sft",
+    "runs annotate sft --tags best",
+    "dpo load_parameters_path=runs/sft dataset_path=data/pairs.jsonl max_target_length=64 global_batch_size=16 "
+    "learning_rate=3e-4 steps=80 run_name=dpo",
+]
+LIVE = (
+    "rl load_parameters_path=runs/sft dataset_path=data/questions.jsonl eval_dataset_path=data/new-questions.jsonl "
+    "max_target_length=40 max_prefill_predict_length=32 batch_size=8 reward_functions=math learning_rate=3e-4 "
+    "num_batches=200 eval_interval=25 checkpoint_period=50 run_name=grpo"
+)
 
 
 @contextlib.contextmanager
-def trained_until(step):
-    job, watch = subprocess.Popen(JOB, stderr=subprocess.DEVNULL), Watch(RunFolder(Path("runs/quickstart")))
+def training_beyond(step):
+    job = subprocess.Popen([*PROGRAM, *LIVE.split()], stderr=subprocess.DEVNULL)
+    watch = Watch(RunFolder(Path("runs/grpo")))
     try:
         while watch.catch_up().summary.steps_done < step:
             assert job.poll() is None, "the job has ended"
             time.sleep(0.2)
-        yield watch
+        yield
     finally:
         job.kill()
         job.wait()
 
 
-async def photograph(watch):
-    app = MaxdeckApp(lambda: Dashboard(DashboardState([watch], DisplayOptions())), DisplayOptions())
-    async with app.run_test(size=(140, 42)) as pilot:
-        await pilot.pause(1)
-        return app.export_screenshot(title="maxdeck monitor")
+async def photograph():
+    app = DeckApp(None, DisplayOptions())
+    async with app.run_test(size=(132, 34)) as pilot:
+        await pilot.pause(5)
+        return app.export_screenshot(title="maxdeck")
 
 
 def main():
-    os.environ["COLORTERM"] = "truecolor"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        with trained_until(240):
-            pass
-        with trained_until(480) as watch:
-            picture = asyncio.run(photograph(watch))
+        os.environ |= {"COLORTERM": "truecolor", "XDG_CACHE_HOME": f"{folder}/.cache"}
+        Path("data").mkdir()
+        write_data(Path("data"))
+        for command in COMMANDS:
+            subprocess.run([*PROGRAM, *command.split()], check=True, capture_output=True)
+        with training_beyond(110):
+            picture = asyncio.run(photograph())
     PICTURE.write_text(re.sub(r"@font-face \{.*?\}", "", picture, flags=re.DOTALL))  # It would fetch a font.
 
 

@@ -366,7 +366,8 @@ def test_a_days_work_by_keys_alone():
                 if run["state"] not in ("done", "stopped", "failed", "crashed"):
                     maxdeck("runs", "stop", run["path"], "--wait")
     first, second = (yaml.safe_load(Path(f"runs/{x}/config.yml").read_text()) for x in ("sft-chats", "sft-chats-2"))
-    assert {key for key in first if first[key] != second[key]} == {"run_name", "learning_rate"}
+    differing = {key for key in first if first[key] != second[key]}
+    assert differing - {"eval_interval"} == {"run_name", "learning_rate"}  # That one follows a run's first length.
     assert "architecture" not in Path("sft-chats-2.yml").read_text()
     assert first["enable_lora"] and first["use_sft"] and len(metrics("sft-chats")) == stopped_at + 20
     assert described("sft-chats-2")["loss"] < described("sft-chats")["loss"]
