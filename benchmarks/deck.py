@@ -2,12 +2,13 @@
 
     python benchmarks/deck.py
 
-Each run is made up, with 2,000 steps, a whole config and three checkpoints. The last part adds a bucket whose server,
-on loopback, accepts requests and never answers. It needs the test extra.
+Each run is made up, with 2,000 steps, a whole config and three checkpoints. One more is live. The last part adds a
+bucket whose server, on loopback, accepts requests and never answers. It needs the test extra.
 """
 
 import argparse
 import os
+import random
 import re
 import shutil
 import socket
@@ -21,9 +22,10 @@ import psutil
 from monitor import IDLE_SECONDS, peak_megabytes, seconds_until
 
 from maxdeck.engine.config.show import defaults, to_yaml
+from maxdeck.engine.runs.liveness import this_process
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.recent import remember_folder
-from pod_log import write_run
+from pod_log import device_fields, write_run
 
 sys.path.append(str(Path(__file__).parent.parent / "tests/helpers"))
 from pseudo_terminal import INSTALLED, Terminal
@@ -135,16 +137,22 @@ def measure_first_visit(count, size):
     print(f"  ms for a key, while it reads: {describe(delays)}", flush=True)
 
 
-def measure(label, count, size):
+def measure(label, count, size, live):
     frame = first_frame(size, "sweep-")
     with Terminal(INSTALLED, size=size, COLORTERM="truecolor") as terminal:
         terminal.expect(f"({count:,})")
         terminal.read(3)
         delays = key_delays(terminal)
+        terminal.type("o")
+        terminal.expect("Sort by")
+        terminal.type("\r")  # The usual order, which selects the live run.
+        terminal.expect("X stop")
         terminal.read(3)
         process = psutil.Process(terminal.process.pid)
         busy = sum(process.cpu_times()[:2])
-        terminal.read(IDLE_SECONDS)
+        for _ in range(IDLE_SECONDS // 5):  # A job between two steps still samples its devices.
+            live.emit("devices", **device_fields(0, random.Random(0)))
+            terminal.read(5)
         busy = (sum(process.cpu_times()[:2]) - busy) / IDLE_SECONDS
         opening = delay(terminal, "\r", lambda screen: "Overview" in screen)
         print(
@@ -164,8 +172,12 @@ def main():
         os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
         write_runs(count)
         measure_first_visit(count, (80, 24))
+        count += 1
+        live = EventLog(write_run(Path("runs/live"), 2000, hosts=1))
+        live.emit("start", format=1, step=2000, model="made-up", steps=4000, process=this_process())
+        live.emit("state", state="training")
         for size in ((80, 24), (160, 45)):
-            measure("Later visits", count, size)
+            measure("Later visits", count, size, live)
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
         os.environ |= {
             "AWS_ACCESS_KEY_ID": "test",
@@ -173,7 +185,8 @@ def main():
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         remember_folder("s3://silent/runs")
-        measure("With a bucket that never answers", count, (80, 24))
+        measure("With a bucket that never answers", count, (80, 24), live)
+        live.close()
 
 
 if __name__ == "__main__":

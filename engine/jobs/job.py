@@ -69,9 +69,8 @@ class Job:
 
     @property
     def flops_per_token(self) -> float:
-        """Returns the training FLOPs for a token. Under LoRA it leaves out the weight gradients and the adapter."""
-        weight_gradients = sum(cost.count * cost.flops for cost in self.manifest.costs) if self.base else 0
-        return self.manifest.training_flops_per_token(self.config.data.max_target_length) - weight_gradients
+        """Returns the training FLOPs for a token."""
+        return self.manifest.training_flops_per_token(self.config.data.max_target_length, is_lora=bool(self.base))
 
     def load_frozen(self) -> Arrays:
         """Loads the arrays that the objective gets as `frozen`."""

@@ -79,9 +79,13 @@ class Manifest:
         """Returns the number of parameters, without buffers."""
         return sum(tensor.elements for tensor in self.tensors if tensor.role != "buffer")
 
-    def training_flops_per_token(self, length: int) -> float:
-        """Returns the FLOPs of one forward and backward pass, without recomputation."""
-        return 3 * sum(cost.forward_flops(length) for cost in self.costs)
+    def training_flops_per_token(self, length: int, *, is_lora: bool = False) -> float:
+        """Returns the FLOPs of one forward and backward pass, without recomputation.
+
+        Under LoRA it leaves out the gradients of the frozen weights, and the adapter.
+        """
+        skipped = sum(cost.count * cost.flops for cost in self.costs) if is_lora else 0
+        return 3 * sum(cost.forward_flops(length) for cost in self.costs) - skipped
 
     def to_json(self) -> dict[str, Any]:
         """Returns the manifest as JSON data. Costs omit the fields that have their defaults."""

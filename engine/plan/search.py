@@ -218,8 +218,6 @@ def _mfu(candidate: Candidate, outline: ModelOutline, hardware: Slice) -> float 
     """Returns the MFU that a job would log at the estimated speed. A CPU has no published peak."""
     if hardware.chip.platform == "cpu" or not hardware.chip.tflops:
         return None
-    manifest = outline.manifest
-    flops = manifest.training_flops_per_token(candidate.config.data.max_target_length)
-    if candidate.config.lora.enable_lora:  # Frozen weights get no gradients.
-        flops -= sum(cost.count * cost.flops for cost in manifest.costs)
+    config = candidate.config
+    flops = outline.manifest.training_flops_per_token(config.data.max_target_length, is_lora=config.lora.enable_lora)
     return candidate.tokens_per_second * flops / (hardware.all_devices * hardware.chip.tflops * 1e12)

@@ -1,13 +1,10 @@
 """Every screen, driven by Textual's pilot, on the logs of real runs."""
 
-import asyncio
 import contextlib
-import functools
 import math
 import os
 import random
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -19,12 +16,12 @@ from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.series import Series
 from maxdeck.engine.runs.watch import Watch
 from maxdeck.engine.text import figure
-from maxdeck.tui.app import MaxdeckApp
 from maxdeck.tui.dashboard_state import DashboardState
 from maxdeck.tui.render.axes import View
 from maxdeck.tui.render.plot import GUTTER, Line, Plot
 from maxdeck.tui.screens.dashboard import Dashboard
 from maxdeck.tui.terminal import DisplayOptions
+from screens import driven, showing
 from support import TINY, maxdeck, metrics, refused, write_sentences
 
 SMALL, LARGE = (80, 24), (250, 70)
@@ -49,39 +46,9 @@ def runs(real_runs):
     shutil.copytree(real_runs, "runs")
 
 
-def driven(test):
-    @functools.wraps(test)
-    def run(*arguments, **keywords):
-        asyncio.run(test(*arguments, **keywords))
-
-    return run
-
-
-class User:
-    def __init__(self, pilot):
-        self.pilot, self.app = pilot, pilot.app
-
-    @property
-    def screen(self):
-        return "\n".join(strip.text.rstrip() for strip in self.app.screen._compositor.render_strips())
-
-    async def sees(self, *texts, after=()):
-        await self.pilot.press(*after)
-        await self.until(lambda: all(text in self.screen for text in texts))
-
-    async def until(self, condition):
-        deadline = time.monotonic() + 60
-        while not condition():
-            assert time.monotonic() < deadline, self.screen
-            await self.pilot.pause(0.02)
-
-
-@contextlib.asynccontextmanager
-async def watching(*names, size=SMALL, **options):
-    options, watches = DisplayOptions(**options), [Watch(RunFolder(Path("runs", name))) for name in names]
-    app = MaxdeckApp(lambda: Dashboard(DashboardState(watches, options)), options)
-    async with app.run_test(size=size, notifications=True) as pilot:
-        yield User(pilot)
+def watching(*names, size=SMALL, **options):
+    watches = [Watch(RunFolder(Path("runs", name))) for name in names]
+    return showing(lambda: Dashboard(DashboardState(watches, DisplayOptions(**options))), size, **options)
 
 
 @contextlib.contextmanager

@@ -119,6 +119,10 @@ async def test_enter_drills_down_and_escape_and_colon_come_back(sweep):
         await user.sees("Enter open", after=["escape"])
         await user.pilot.click("RowTable", offset=(5, 5))
         await user.sees("│> solver")
+        await user.sees("Checkpoints of solver", after="K")
+        await user.pilot.click("#views", offset=(45, 0))
+        await user.sees("This host")
+        assert len(user.app.screen_stack) == 2
 
 
 @driven

@@ -15,7 +15,7 @@ from maxdeck.tui.render.axes import View
 from maxdeck.tui.render.figures import ABSENT, format_metric, is_share, metric_label
 from maxdeck.tui.render.plot import Line, Plot
 from maxdeck.tui.render.reports import setting_text
-from maxdeck.tui.render.status import shortened
+from maxdeck.tui.render.table import shortened_string
 
 _GAP = "  "
 _WIDEST_VALUE = 28
@@ -132,7 +132,7 @@ def _width(column: Column) -> int:
 
 
 def _padded(text: str, width: int) -> str:
-    return set_cell_size(shortened(text, width), width)
+    return set_cell_size(shortened_string(text, width), width)
 
 
 def _sortable(text: str | None) -> float | str | None:

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -17,13 +17,6 @@ from maxdeck.tui.render.figures import ABSENT, ago, bar, format_metric, metric_l
 
 LEVELS = {"info": "none", "warning": "yellow", "error": "red"}
 _CLOCK_WIDTH = 16
-
-
-def shortened(text: str, width: int) -> str:
-    """Cuts the middle out of a name or a path that is wider than `width`, since its end often tells it apart."""
-    if cell_len(text) <= width:
-        return text
-    return set_cell_size(f"{text[: width // 3]}…{text[width // 3 + 1 - width :]}", width)
 
 
 def status_line(watch: Watch, note: str, width: int) -> Text:

@@ -69,6 +69,11 @@ def shortened(text: Text, width: int) -> Text:
     return Text.assemble(start, "…", end, style=text.style)
 
 
+def shortened_string(text: str, width: int) -> str:
+    """Returns plain text that fits the width, shortened in the same way."""
+    return shortened(Text(text), width).plain
+
+
 @dataclass(frozen=True)
 class FactGrid:
     """Renders labelled values, one to a line, without the empty ones. A value that is too long is shortened."""

@@ -25,7 +25,7 @@ from maxdeck.engine.text import count, one_line, size
 from maxdeck.tui.background import in_background
 from maxdeck.tui.render import tensors
 from maxdeck.tui.render.figures import bar
-from maxdeck.tui.render.status import shortened
+from maxdeck.tui.render.table import shortened_string
 from maxdeck.tui.render.tensors import Node
 from maxdeck.tui.screens.dialogs import Help
 from maxdeck.tui.widgets.drawing import Page
@@ -104,7 +104,7 @@ class Browser(Screen[None]):
             table.add_column(title, width=width)
         for (name, absolute, ratio, note), share in zip(rows, relative, strict=True):
             last = Text(note) if note else bar(share / largest, last_width, "cyan")
-            table.add_row(Text(shortened(name, name_width)), Text(absolute), Text(ratio), last)
+            table.add_row(Text(shortened_string(name, name_width)), Text(absolute), Text(ratio), last)
         table.move_cursor(row=cursor)
 
     def on_resize(self) -> None:
@@ -267,7 +267,7 @@ def _largest(node: Node, width: int, height: int) -> list[Text]:
     name_width = width - bar_width - 11
     lines = [Text("\nThe largest tensors", "dim")]
     for entry in entries:
-        name = set_cell_size(shortened(one_line(entry.key), name_width), name_width)
+        name = set_cell_size(shortened_string(one_line(entry.key), name_width), name_width)
         share = bar(entry.bytes / (entries[0].bytes or 1), bar_width, "cyan")
         lines.append(Text.assemble(name, f" {size(entry.bytes):>9} ", share))
     return lines if entries else []

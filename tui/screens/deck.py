@@ -82,6 +82,9 @@ class Deck(Screen[None]):
         super().__init__()
         self.view = view
         self.table = RowTable()
+        self._view_row = Drawing(id="views")
+        self._panels = [Drawing(id=name, classes="panel") for name in ("first", "second")]
+        self._keys = Drawing(id="keys")
         self.filter = Input(
             view.filter_text,
             "Filter by words, or by any field, as in: sft !failed loss<2 lr=1e-4",
@@ -104,11 +107,11 @@ class Deck(Screen[None]):
 
     def compose(self) -> ComposeResult:
         """Yields the row of views, the filter, the table, two panels and the keys."""
-        yield Drawing(id="views")
+        yield self._view_row
         yield self.filter  # It takes the place of that row, so that opening it resizes nothing.
         yield self.table
-        yield Horizontal(Drawing(id="first", classes="panel"), Drawing(id="second", classes="panel"))
-        yield Drawing(id="keys")
+        yield Horizontal(*self._panels)
+        yield self._keys
 
     def on_mount(self) -> None:
         """Draws the first frame. Polling starts after it, so that reading does not delay it."""
@@ -188,9 +191,7 @@ class Deck(Screen[None]):
         names = [each.TITLE for each in app.views]
         running = [(each.task.title, each.status.seconds) for each in app.tasks.running]
         is_readonly = app.display_options.is_readonly
-        self.query_one("#views", Drawing).show(
-            lambda width, _: render.view_row(names, view.TITLE, running, is_readonly, width)
-        )
+        self._view_row.show(lambda width, _: render.view_row(names, view.TITLE, running, is_readonly, width))
         self._draw_selection()
 
     def _select(self) -> None:
@@ -208,7 +209,7 @@ class Deck(Screen[None]):
     def _draw_selection(self) -> None:
         row = self.table.selected
         panels = self.view.panels(row)
-        for index, box in enumerate(self.query(".panel").results(Drawing)):
+        for index, box in enumerate(self._panels):
             box.display = index < len(panels)
             if box.display:
                 title, draw = panels[index]
@@ -219,12 +220,11 @@ class Deck(Screen[None]):
             hints = [("enter", "keep the filter"), ("escape", "clear it")]
         common = [] if self.filter.has_focus else self._common_hints()
         style = f"bold {self.app.theme_variables['footer-key-foreground'].removeprefix('ansi_')}"
-        self.query_one("#keys", Drawing).show(
-            lambda width, _: render.key_hints(hints, common, width, style), (hints, common, style)
-        )
+        self._keys.show(lambda width, _: render.key_hints(hints, common, width, style), (hints, common, style))
         if row is not None and row is not self._detailed_row:
             self._detailed_row = row
-            self.run_worker(partial(self._load_details, self.view, row), group="details", exclusive=True)
+            load: Any = partial(self._load_details, self.view, row)  # A cancelled coroutine that never ran would warn.
+            self.run_worker(load, group="details", exclusive=True)
 
     def _common_hints(self) -> list[tuple[str, str]]:
         hints = [("space", "mark")] if self.view.CAN_MARK and self.table.rows else []
@@ -268,9 +268,9 @@ class Deck(Screen[None]):
         else:
             await self.action_act("enter")
 
-    async def action_view(self, index: int) -> None:
-        """Goes to one of the main views."""
-        await self.deck_app.jump_to(self.deck_app.views[index])
+    def action_view(self, index: int) -> None:
+        """Goes to one of the main views. The application does that, since it may close this screen."""
+        self.app.call_next(self.deck_app.jump_to, self.deck_app.views[index])
 
     def action_move(self, rows: int) -> None:
         """Moves the cursor."""
@@ -300,7 +300,7 @@ class Deck(Screen[None]):
     def action_filter(self) -> None:
         """Opens and focuses the filter."""
         self.filter.display = self.filter.can_focus = True
-        self.query_one("#views").display = False
+        self._view_row.display = False
         self.set_focus(self.filter)
         self.filter.has_focus = True
         self._draw_selection()
@@ -323,7 +323,7 @@ class Deck(Screen[None]):
         if self.filter.display:
             self.set_focus(None)
             self.filter.has_focus = self.filter.can_focus = self.filter.display = False
-            self.query_one("#views").display = True
+            self._view_row.display = True
         self.draw()
 
     async def action_back(self) -> None:

@@ -21,7 +21,7 @@ from maxdeck.engine.plan.ranking import Plan, Ranking
 from maxdeck.engine.text import duration, one_line
 from maxdeck.tui.mesh_client import PlanInputs
 from maxdeck.tui.render import meshes
-from maxdeck.tui.render.status import shortened
+from maxdeck.tui.render.table import shortened_string
 from maxdeck.tui.screens.dialogs import Help
 from maxdeck.tui.widgets.drawing import Drawing
 from maxdeck.tui.widgets.key_hints import KeyHints
@@ -113,7 +113,7 @@ class MeshRanking(Screen[PlanInputs]):
         table = self.query_one(DataTable)
         width = self.app.size.width
         job = f" on {ranking.hardware}: {ranking.global_batch_size:,} rows of {ranking.max_target_length:,} tokens"
-        table.border_title = Text(shortened(one_line(ranking.model), max(width - len(job) - 6, 8)) + job)
+        table.border_title = Text(shortened_string(one_line(ranking.model), max(width - len(job) - 6, 8)) + job)
         table.border_subtitle = Text(f"Estimates. {ranking.basis()}")
         # Those that fit come first. A narrow screen has no room for the longer cells of the others.
         fitting = [plan for plan in ranking.candidates if plan.fits]
@@ -125,7 +125,7 @@ class MeshRanking(Screen[PlanInputs]):
         for title, cells in widths.items():
             table.add_column(title, width=cells)
         for index, plan in enumerate(plans):
-            row = (shortened(columns[title][index], cells) for title, cells in widths.items())
+            row = (shortened_string(columns[title][index], cells) for title, cells in widths.items())
             table.add_row(*(Text(cell, "" if plan.fits else "dim") for cell in row))
         table.move_cursor(row=min(cursor, len(plans) - 1))
         self._draw_verdict()

@@ -7,7 +7,7 @@ from textual.widgets.tree import TreeNode
 
 from maxdeck.engine.text import size
 from maxdeck.tui.render.figures import bar
-from maxdeck.tui.render.status import shortened
+from maxdeck.tui.render.table import shortened_string
 from maxdeck.tui.render.tensors import Node
 
 _ROOMY_WIDTH = 80
@@ -24,7 +24,7 @@ class TensorTree(Tree[Node]):
         if node.data is None or width <= 4:
             return label
         if label.cell_len > width:
-            return label[:2].append(shortened(label.plain[2:], width - 2), style)
+            return label[:2].append(shortened_string(label.plain[2:], width - 2), style)
         facts = self._facts(node.data)
         gap = width - label.cell_len - facts.cell_len
         return Text.assemble(label, " " * gap, facts) if gap >= 1 else label
