@@ -109,7 +109,8 @@ def chat(
     show = _print_events if as_json else _stream if is_live else _print_whole
     if as_json:
         print_json({"type": "ready"})
-    for line in filter(None, map(_clean_text, _typed_lines() if is_live else _piped_lines())):
+    lines = _typed_lines() if is_live else map(_unwrapped, _piped_lines()) if as_json else _piped_lines()
+    for line in filter(None, map(_clean_text, lines)):
         if line in ("/quit", "/exit"):
             return
         try:
@@ -131,6 +132,15 @@ def _clean_text(text: str) -> str:
 
 def _piped_lines() -> Iterator[str]:
     return (line.decode("utf-8-sig", "replace") for line in sys.stdin.buffer)
+
+
+def _unwrapped(line: str) -> str:
+    """Returns the text in {"message": TEXT}, which can have several lines. Any other line is its own text."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(line):
+            case {"message": str(text)}:
+                return text
+    return line
 
 
 def _typed_lines() -> Iterator[str]:

@@ -113,7 +113,20 @@ class MaxdeckApp(App[None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Disables jumping from a dialog, or from a form, whose answers would be lost."""
-        return action != "jump" or not (self.screen.is_modal or any(form.display for form in self.screen.query("Form")))
+        if action != "jump":
+            return True
+        has_form = any(form.display for form in self.screen.query("Form"))
+        return not (self.screen.is_modal or has_form or _unsaved_work(self.screen))
+
+    async def action_quit(self) -> None:
+        """Quits. If a screen has `unsaved_work`, it asks first, and a second Ctrl-C does not wait for the answer."""
+        from maxdeck.tui.screens.dialogs import Confirm
+
+        unsaved = [*filter(None, map(_unsaved_work, self.screen_stack))]
+        if unsaved and not isinstance(self.screen, Confirm):
+            await self.push_screen(Confirm(f"Quit, and lose {unsaved[-1]}?"), lambda yes: self.exit() if yes else None)
+        else:
+            self.exit()
 
     def action_toggle_light(self) -> None:
         """Switches between the light and dark themes."""
@@ -127,6 +140,10 @@ class MaxdeckApp(App[None]):
     def _leave_if_hung_up(self) -> None:
         if has_hung_up():
             os._exit(128 + signal.SIGHUP)  # There is no terminal to restore, and nothing to save.
+
+
+def _unsaved_work(screen: Screen[Any]) -> str:
+    return getattr(screen, "unsaved_work", "")
 
 
 def app_of(node: DOMNode) -> MaxdeckApp:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from textual import events
 from textual.app import SystemCommand
 from textual.screen import Screen
 
@@ -20,7 +21,7 @@ from maxdeck.engine.storage.files import local_path
 from maxdeck.engine.text import one_line
 from maxdeck.tui.app import MaxdeckApp
 from maxdeck.tui.background import in_background
-from maxdeck.tui.run_catalog import RunCatalog, short_name
+from maxdeck.tui.run_catalog import ListedRun, RunCatalog, short_name
 from maxdeck.tui.screens.deck import Deck
 from maxdeck.tui.task_board import ListedTask, TaskBoard
 from maxdeck.tui.terminal import DisplayOptions
@@ -64,6 +65,7 @@ class DeckApp(MaxdeckApp):
         self.tasks = TaskBoard(self.redraw_deck, self._announce)
         self.views = [make_view(self) for make_view in VIEWS]
         self._is_following_tasks = False
+        self._starting: dict[Path, tuple[str, str]] = {}  # Runs, by the folders of the tasks that resume them.
 
     def redraw_deck(self) -> None:
         """Redraws the deck, if it is the screen on top."""
@@ -77,9 +79,18 @@ class DeckApp(MaxdeckApp):
             self.run_worker(self.tasks.follow())
 
     async def start_task(
-        self, arguments: Sequence[str], title: str, *, shows_output: bool = False, working_directory: Path | None = None
+        self,
+        arguments: Sequence[str],
+        title: str,
+        *,
+        shows_output: bool = False,
+        working_directory: Path | None = None,
+        starts: ListedRun | None = None,
     ) -> None:
-        """Runs a command in the background. It shows the command, and with `shows_output` opens the task's screen."""
+        """Runs a command in the background. It shows the command, and with `shows_output` opens the task's screen.
+
+        The run that it `starts` is shown as starting until the task ends.
+        """
         from maxdeck.tui.screens.task import TaskScreen
 
         self.follow_tasks()
@@ -88,6 +99,10 @@ class DeckApp(MaxdeckApp):
         except InputError as error:
             self.show_error(error)
             return
+        if starts:
+            self._starting[task.folder] = starts.key
+            self.catalog.starting.add(starts.key)
+            self.redraw_deck()
         if shows_output:
             await self.push_screen(TaskScreen(task))
         else:
@@ -109,19 +124,24 @@ class DeckApp(MaxdeckApp):
                 self.show_error(error)
             else:
                 await then(result)
+                for key in typed_ahead:  # They were meant for the screen that has now opened.
+                    await self.on_event(events.Key(key.key, key.character))
 
+        typed_ahead: list[events.Key] = []
         reading = asyncio.ensure_future(in_background(read))
         await asyncio.wait([reading], timeout=_UNNOTICED_SECONDS)
         if reading.done():
             await finish(True)
         else:
-            await self.push_screen(Waiting(arguments, reading), finish)
+            await self.push_screen(Waiting(arguments, reading, typed_ahead.append), finish)
 
     def show_error(self, error: Exception) -> None:
         """Shows why something could not be done."""
         self.notify(one_line(error), severity="error", timeout=15, markup=False)
 
     def _announce(self, ended: ListedTask) -> None:
+        if key := self._starting.pop(ended.task.folder, None):
+            self.run_worker(self.catalog.finish_starting(key))
         if isinstance(self.screen, Deck):
             self.screen.poll_now()
         if getattr(self.screen, "followed", None) != ended.task:  # Its own screen says so.
@@ -183,4 +203,7 @@ class DeckApp(MaxdeckApp):
             index = await self.catalog.add(text)
             await self.drill_down(RunsView(self, index))
         else:
-            self.notify(f"{one_line(text)} is not a view, a folder or a bucket.", severity="warning", markup=False)
+            hint = " --readonly hides the wizards that write." if self.display_options.is_readonly else ""
+            self.notify(
+                f"{one_line(text)} is not a view, a folder or a bucket.{hint}", severity="warning", markup=False
+            )

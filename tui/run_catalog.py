@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,11 @@ class ListedRun(NamedTuple):
 
     index_of_folder: RunIndex
     entry: RunEntry
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Returns the location of the run's folder, and the run's name."""
+        return self.index_of_folder.location, self.entry.name
 
     @property
     def path(self) -> str:
@@ -68,6 +74,7 @@ class RunCatalog:
         self._looked_at = -math.inf
         self._runs: list[ListedRun] = []
         self._runs_of: object = None
+        self.starting: set[tuple[str, str]] = set()  # The runs that a task is resuming, by folder and name.
 
     def runs(self) -> Sequence[ListedRun]:
         """Returns the live runs, in an order that does not change as they train, and then the others, newest first."""
@@ -75,11 +82,16 @@ class RunCatalog:
             self._is_loaded = True
             self.own.load()
         versions = [(index, index.version) for index in self.indexes.values()]
-        if versions != self._runs_of:
-            self._runs_of = versions
+        if (versions, self.starting) != self._runs_of:
+            self._runs_of = (versions, self.starting.copy())
             runs = (ListedRun(index, entry) for index in self.indexes.values() for entry in index.entries.values())
-            self._runs = sorted(runs, key=_rank)
+            self._runs = sorted(map(self._as_shown, runs), key=_rank)
         return self._runs
+
+    def _as_shown(self, run: ListedRun) -> ListedRun:
+        """Returns a run as "starting" as soon as it is resumed. Its log says so only once the job is built."""
+        is_starting = self.starting and run.key in self.starting and not run.entry.is_live
+        return run._replace(entry=replace(run.entry, state="starting")) if is_starting else run
 
     @property
     def status(self) -> str:
@@ -97,6 +109,17 @@ class RunCatalog:
         index = self.indexes.setdefault(location, RunIndex(location))
         await self.follow()
         return index
+
+    async def finish_starting(self, key: tuple[str, str]) -> None:
+        """Shows a run's logged state again, once a refresh that began after its start has read it."""
+        location, name = key
+        while location in self._refreshes and not self._refreshes[location].done():
+            await asyncio.wait([self._refreshes[location]])
+        if index := self.indexes.get(location):
+            self._refreshes[location] = asyncio.create_task(self._refresh(index, [name]))
+            await asyncio.wait([self._refreshes[location]])
+        self.starting.discard(key)
+        self._on_change()
 
     def forget(self, location: str) -> None:
         """Stops listing a folder, now and at later starts."""

@@ -4,7 +4,7 @@
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -36,6 +36,7 @@ class JobChoice:
     usual_data: str = "python-stdlib"
     is_from_scratch: bool = False  # Whether the model gives only a shape, and no weights.
     has_rewards: bool = False
+    telling_field: str = ""  # Rows with this field are most likely for this job.
 
     @property
     def template_settings(self) -> dict[str, Any]:
@@ -45,7 +46,9 @@ class JobChoice:
 
 _TEXT_ROW = '{"text": "Any text. A plain text file works too."}'
 JOBS = {
-    "finetune": JobChoice("go on training a published model on your text", _TEXT_ROW, learning_rate="3e-5"),
+    "finetune": JobChoice(
+        "go on training a published model on your text", _TEXT_ROW, learning_rate="3e-5", telling_field="text"
+    ),
     "pretrain": JobChoice("train a model from random weights", _TEXT_ROW, learning_rate="3e-4", is_from_scratch=True),
     "sft": JobChoice(
         "fine-tune a model on conversations",
@@ -58,6 +61,7 @@ JOBS = {
         '{"prompt": "Hi", "chosen": "Hello!", "rejected": "Go away."}',
         template="dpo",
         usual_data="pairs.jsonl",
+        telling_field="chosen",
     ),
     "rl": JobChoice(
         "teach a model from rewards",
@@ -67,6 +71,7 @@ JOBS = {
         has_rewards=True,
     ),
 }
+USUAL_JOB = "sft"
 HARDWARE = {"auto": "whatever the host has", "tpu": "a TPU VM", "gpu": "NVIDIA GPUs", "cpu": "no accelerator"}
 REWARDS = {
     "math,format": "the sum of the next two",
@@ -159,6 +164,12 @@ def _training_questions(job: JobChoice, answers: Answers) -> list[Question]:
         keys = ("reward_functions_path", "reward_functions")
         asked.append(Question("rewards", "rewards", text, keys, next(iter(REWARDS))))
     return asked
+
+
+def likely_job(fields: Collection[str]) -> str:
+    """Returns the job that rows with these fields are most likely for. It is only the first answer to a question."""
+    by_field = (name for name, job in JOBS.items() if job.telling_field in fields)
+    return next(by_field, USUAL_JOB) if fields else next(iter(JOBS))
 
 
 def is_preset(model: str) -> bool:

@@ -4,6 +4,7 @@ Each task has a folder in the cache, with its record, what it printed and its ex
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -57,8 +58,11 @@ class TaskStatus:
         errors = [line for line in self.stderr.splitlines() if line.startswith("error: ")]
         if errors:
             return one_line(errors[0].removeprefix("error: "))
-        if self.state == "done" and self.stdout.strip():
-            return one_line(self.stdout.strip().splitlines()[0])
+        if self.state == "done" and (lines := self.stdout.strip().splitlines()):
+            if len(lines) <= 2:
+                return one_line(lines[-1])
+            sentence = re.match(r".*?\.(?= |$)", lines[0])
+            return one_line(sentence[0]) if sentence else f"{len(lines):,} lines of output"
         return one_line((self.stderr.strip() or self.stdout.strip()).rpartition("\n")[2])
 
 

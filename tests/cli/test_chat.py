@@ -41,7 +41,7 @@ def test_each_of_two_models_answers_its_own_conversation(monkeypatch):
 def test_json_events_have_the_same_answers_and_a_bad_message_ends_nothing(monkeypatch):
     save_chat_model("model")
     chat = ["chat", "model", *GREEDY, "max_target_length=64"]
-    piped(monkeypatch, "Hi\n/new\n" + "long " * 30 + "\nHi\n/save talk.jsonl\n")
+    piped(monkeypatch, "Hi\n/new\n" + "long " * 30 + '\n{"message": "Hi"}\n/save talk.jsonl\n')
     result = maxdeck(*chat, "--json")
     events = [event for event in result.rows() if event["type"] != "partial"]
     assert [event["type"] for event in events] == ["ready", "answer", *["ready"] * 3, "answer", "ready", "ready"]

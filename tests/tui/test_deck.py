@@ -17,8 +17,9 @@ import yaml
 from forms import assert_both_sizes, type_text
 from logged_runs import BEGAN, freeze_the_clock, write_run
 from references import save_chat_model
+from textual import events
 
-from maxdeck.engine.jobs import model_catalog
+from maxdeck.engine.jobs import model_catalog, requested
 from maxdeck.engine.launch import tasks
 from maxdeck.engine.runs import resource_usage
 from maxdeck.engine.runs.index import RunIndex
@@ -26,6 +27,7 @@ from maxdeck.engine.runs.liveness import this_process
 from maxdeck.engine.runs.log import EventLog
 from maxdeck.engine.runs.recent import recent_folders, remember_folder
 from maxdeck.engine.suite.results import SuiteResults
+from maxdeck.tui import preview_client
 from maxdeck.tui.screens import chat
 from maxdeck.tui.screens.chat import Chat
 from screens import LARGE, Tmux, driven, needs_tmux, showing
@@ -74,6 +76,7 @@ async def test_runs_are_filtered_and_sorted_by_any_metric_or_setting(sweep):
         "lr >= 3e-4": ["tuned", "faster"],
         "learning_rate=0.001": ["faster"],
         "eval_loss<1.4": ["faster", "preferring"],
+        "eval/accuracy>=80%": ["preferring"],
         "tags=best": ["faster"],
         "tags=bes": [],
         "note~BEAT": ["faster"],
@@ -83,14 +86,14 @@ async def test_runs_are_filtered_and_sorted_by_any_metric_or_setting(sweep):
         await lists(user, "tuned", "faster", "preferring", "solver")
         for text, expected in cases.items():
             await user.pilot.press("slash")
-            await type_text(user, text)
+            await (user.pilot.press(*text) if "/" in text else type_text(user, text))
             await user.sees(f"/{text}", after=["enter"])
             assert listed(user) == expected, text
             await lists(user, "tuned", "faster", "preferring", "solver", after=["escape"])
         await user.sees("No field is called los. Did you mean loss", after=["slash", *"los<1"])
         await user.sees("< needs a number", after=["escape", "slash", *"loss<x"])
         await user.sees("Sort by", after=["escape", "o"])
-        await type_text(user, "learning_rate")
+        await type_text(user, "lr")
         await lists(user, "preferring", "solver", "tuned", "faster", after=["enter"])
         await lists(user, "faster", "tuned", "solver", "preferring", after="O")
         await user.sees("Sort by", after="o")
@@ -143,6 +146,7 @@ async def test_the_keys_fit_the_run_and_each_runs_its_command(sweep, commands):
         await user.sees("$ maxdeck runs save runs/live --wait", after="S")
         await user.sees("Extend tuned", "steps=180 num_epoch=2 --detach", after="jR")
         await user.pilot.press("ctrl+s")
+        await user.sees("Extend tuned: done", "D delete")
         await user.sees("3 checkpoint(s)", "adapter.", after="D")
         await user.pilot.press("y")
         await user.sees("Give a file, or tasks.", after=["E", "ctrl+s"])
@@ -192,6 +196,53 @@ async def test_a_run_resumes_where_it_is_and_from_where_it_was_started(commands)
     assert moved.arguments[:4] == ["train", "moved/renamed", "base_output_directory=moved", "run_name=renamed"]
     assert elsewhere.arguments == ["train", "runs/mine", "steps=6", "--detach"]
     assert elsewhere.working_directory == str(Path("project").resolve())
+
+
+@driven
+async def test_a_run_that_is_being_resumed_cannot_be_resumed_or_deleted(monkeypatch):
+    waiting = "import os, time\nwhile not os.path.exists('started'): time.sleep(0.05)"
+    monkeypatch.setattr(tasks, "PROGRAM", (sys.executable, "-c", waiting))
+    write_run("mine", steps=3)
+    try:
+        async with showing() as user:
+            await user.sees("R extend")
+            await user.sees("starting", after=["R", "ctrl+s"])
+            await user.pilot.press("R", "D")
+            assert len(user.app.screen_stack) == 2 and "delete" not in keys_of(user)
+            Path("started").touch()
+            await user.sees("done", "D delete")
+    finally:
+        Path("started").touch()
+
+
+@driven
+async def test_keys_typed_during_a_slow_read_reach_the_screen_that_it_opens(sweep, monkeypatch):
+    has_read = threading.Event()
+    monkeypatch.setattr(preview_client, "PROGRAM", (sys.executable, "-c", "import sys; sys.stdin.read()"))
+    monkeypatch.setattr(requested, "settings_to_clone", lambda _: has_read.wait() and {"learning_rate": 3e-4})
+    async with showing() as user:
+        await user.sees("solver")
+        await user.sees("Reading", "$ maxdeck config show runs/tuned", after="C")
+        await user.pilot.press(*"1e-3")
+        has_read.set()
+        await user.sees("Clone with edits", "learning rate 1e-3")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "command"),
+    [
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "The chosen text"}]}', "data preview sft dataset_path"),
+        ("a.csv", "\ufeffprompt,chosen,rejected\r\na,b,c", "data preview dpo dataset_path"),
+        ("a.jsonl", '{"text": "a"}', "data preview dataset_path"),
+        ("a.txt", "chosen", "data preview dataset_path"),
+    ],
+)
+@driven
+async def test_data_is_previewed_as_the_job_that_its_fields_suggest(name, text, command):
+    Path(name).write_text(text, encoding="utf-8")
+    async with showing() as user:
+        await user.sees(f"The start of {name}", after="4")
+        await user.sees(command, after=["enter"])
 
 
 @driven
@@ -306,13 +357,17 @@ async def test_a_chat_stops_an_answer_and_ends_its_process_with_the_screen(monke
     monkeypatch.setattr(chat, "PROGRAM", (sys.executable, "-c", CHAT_PROGRAM))
     async with showing() as user:
         await user.app.push_screen(screen := Chat(["runs/tuned", "runs/faster"]))
-        await type_text(user, "What is 2 + 2?")
-        await user.sees("9 tokens, at the limit", after=["enter"])
-        await user.sees("answering", after=[*"forever", "enter"])
+        user.app.post_message(events.Paste("What is\r\n2 + 2?"))
+        await user.sees("What is⏎2 + 2?")
+        for key, character in (("enter", "\r"), *zip("forever", "forever", strict=True), ("enter", "\r")):
+            user.app.post_message(events.Key(key, character))  # In one burst, as a slow link delivers them.
+        await user.sees("> What is ", "9 tokens, at the limit", "> forever", "answering")
         await user.sees("9 tokens, stopped", "ready", after=["escape"])
         await assert_both_sizes(user, "chat", volatile=[r"[\d.]+ s +"])
         process = psutil.Process(screen._process.pid)
-        await user.sees("Runs", after=["escape"])
+        await user.sees("Quit, and lose this chat?", after=["ctrl+c"])
+        await user.sees("Leave, and lose this chat?", after=["n", "escape"])
+        await user.sees("Runs", after="y")
         await user.until(lambda: not process.is_running())
 
 
@@ -361,8 +416,8 @@ def test_a_days_work_by_keys_alone():
 
             deck.expect("$ maxdeck chat runs/sft-chats-2", after="c")
             deck.type("Say 3.")
-            deck.expect(" tokens", after=["Enter"])
-            deck.expect("--merge-lora", after=["Escape", "e"])
+            deck.expect(" tokens", "ready", after=["Enter"])
+            deck.expect("--merge-lora", after=["Escape", "y", "e"])
             deck.expect("Wrote ", after=["C-s"])
             deck.expect("Tasks (5)", after=["Enter", "6"])
         finally:
@@ -387,7 +442,7 @@ async def test_a_checkpoint_is_inspected_and_branched_and_a_run_is_tagged_and_de
         await user.sees("first")
         await user.sees("Checkpoints of first (2)", after="K")
         await user.sees("embed", "tensors", after=["j", "enter"])
-        await user.sees("Clone with edits", "first-branch", after=["escape", "b"])
+        await user.sees("Branch from runs/first/checkpoints/3", "first-branch", after=["escape", "b"])
         await user.sees(" done ", "6/6", after=["ctrl+s"], seconds=240)
         assert metrics("first-branch") == metrics("first")[4:]
         await user.sees("Annotate first-branch", after="T")

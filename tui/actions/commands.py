@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from maxdeck.tui.actions.questions import Answers, Question
+from maxdeck.tui.run_catalog import ListedRun
 
 if TYPE_CHECKING:
     from maxdeck.tui.deck_app import DeckApp
@@ -20,13 +21,19 @@ async def ask_and_run(
     note: str = "",
     shows_output: bool = False,
     working_directory: Path | None = None,
+    starts: ListedRun | None = None,
 ) -> None:
-    """Opens a dialog with the questions, and runs the command that `arguments_of` makes of the answers."""
+    """Opens a dialog with the questions, and runs the command that `arguments_of` makes of the answers.
+
+    The options from `shows_output` on are those of `DeckApp.start_task`.
+    """
     from maxdeck.tui.screens.command_dialog import CommandDialog
 
     async def run(arguments: list[str] | None) -> None:
         if arguments:
-            await app.start_task(arguments, title, shows_output=shows_output, working_directory=working_directory)
+            await app.start_task(
+                arguments, title, shows_output=shows_output, working_directory=working_directory, starts=starts
+            )
 
     await app.push_screen(CommandDialog(title, questions, arguments_of, note, working_directory), run)
 

@@ -1,6 +1,7 @@
 """Describes the options that an action asks for before it runs its command."""
 
 import shlex
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from maxdeck.engine.errors import InputError
@@ -15,6 +16,7 @@ class Question(NamedTuple):
     help: str
     value: str = ""
     picks: Literal["model", "data"] | None = None
+    choices: Mapping[str, str] | None = None  # Each option, with its description.
 
     def words(self, answers: Answers) -> list[str]:
         """Returns the answer as a shell would split it."""

@@ -24,20 +24,21 @@ _CHANGED_KEYS = Question("changed keys", "Any key=value. A finished run needs mo
 def for_run(app: "DeckApp", run: ListedRun) -> list[Action]:
     """Returns the actions that apply to a run in its present state."""
     entry = run.entry
+    has_ended = not entry.is_live and run.key not in app.catalog.starting
     actions = []
     if entry.is_live:
         actions.append(Action("X", "stop", "Save a checkpoint and stop", partial(_stop, app, run), writes=True))
     if entry.is_live and entry.can_save:
         save = partial(app.start_task, ["runs", "save", run.path, "--wait"], f"Save {entry.name}")
         actions.append(Action("S", "save", "Save a checkpoint now", save, writes=True))
-    if not entry.is_live:
+    if has_ended:
         label = "extend" if entry.state == "done" else "resume"
         actions.append(Action("R", label, "Resume the run, or extend it", partial(_resume, app, run), writes=True))
     actions.append(Action("C", "clone", "Start a new run from its settings", partial(clone, app, run), writes=True))
     if entry.checkpoints:
         actions += model_actions.for_model(app, run.path)
     actions.append(Action("T", "tag", "Edit its tags and its note", partial(_annotate, app, run), writes=True))
-    if not entry.is_live:
+    if has_ended:
         actions.append(Action("D", "delete", "Delete the run", partial(_delete, app, [run]), writes=True))
     return actions
 
@@ -47,7 +48,7 @@ def for_several(app: "DeckApp", runs: Sequence[ListedRun]) -> list[Action]:
     actions = [Action("enter", f"compare {len(runs)}", "Compare the marked runs", partial(open_runs, app, runs))]
     if len(runs) == 2 and all(run.entry.checkpoints for run in runs):
         actions += model_actions.for_pair(app, runs[0].path, runs[1].path)
-    if not any(run.entry.is_live for run in runs):
+    if not any(run.entry.is_live or run.key in app.catalog.starting for run in runs):
         actions.append(Action("D", f"delete {len(runs)}", "Delete the marked runs", partial(_delete, app, runs), True))
     return actions
 
@@ -120,7 +121,7 @@ async def _resume(app: "DeckApp", run: ListedRun) -> None:
     longer = f"steps={2 * entry.steps_done}" + (f" num_epoch={2 * int(epochs)}" if epochs.isdecimal() else "")
     question = _CHANGED_KEYS._replace(value=longer if is_done else "")
     title = f"{'Extend' if is_done else 'Resume'} {entry.name}"
-    await ask_and_run(app, title, [question], arguments, note=" ".join(notes), working_directory=started_in)
+    await ask_and_run(app, title, [question], arguments, note=" ".join(notes), working_directory=started_in, starts=run)
 
 
 async def _annotate(app: "DeckApp", run: ListedRun) -> None:

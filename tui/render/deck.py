@@ -27,9 +27,11 @@ def table_height(rows: int, screen_height: int) -> int:
     return min(max(rows, 2) + _TABLE_FRAME, screen_height * 3 // 5 - 1)
 
 
-def table_title(title: str, filter_text: str, shown: int, total: int, width: int) -> Text:
-    """Renders a view's title, with its number of rows and its filter."""
+def table_title(title: str, filter_text: str, shown: int, total: int, marked: int, width: int) -> Text:
+    """Renders a view's title, with its numbers of rows and of marks, and its filter."""
     count = Text(f" ({total:,})" if shown == total else f" ({shown:,} of {total:,})", "dim")
+    if marked:
+        count += Text(f" {marked:,} marked", "not dim yellow")
     if filter_text:
         count += shortened(Text(f" /{one_line(filter_text)}", "not dim yellow"), width // 2)
     return Text.assemble(shortened(Text(one_line(title), "bold"), max(1, width - count.cell_len)), count)

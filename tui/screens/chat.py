@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
@@ -19,6 +20,7 @@ from maxdeck.engine.launch.tasks import command_text
 from maxdeck.engine.program import PROGRAM
 from maxdeck.engine.text import describe_exit, duration, one_line, printable
 from maxdeck.tui.render.chat import answer_note, side_by_side
+from maxdeck.tui.screens.dialogs import Confirm
 from maxdeck.tui.widgets.drawing import Page
 from maxdeck.tui.widgets.form import LineInput
 from maxdeck.tui.widgets.key_hints import KeyHints
@@ -32,6 +34,22 @@ class _Turn:
     question: str
     texts: list[str] = field(default_factory=list)
     notes: list[Text] = field(default_factory=list)
+    has_failed: bool = False
+
+
+class _MessageInput(LineInput):
+    """Takes a message. A pasted one keeps all of its lines."""
+
+    def on_key(self, event: events.Key) -> None:
+        if event.key == "enter":  # As a binding, it would act only after the keys that follow it.
+            event.stop()
+            self.post_message(self.Submitted(self, self.value))
+            self.clear()
+
+    def on_paste(self, event: events.Paste) -> None:
+        event.stop()
+        event.prevent_default()
+        self.replace("\n".join(event.text.splitlines()), *self.selection)
 
 
 class Chat(Screen[None]):
@@ -45,7 +63,8 @@ class Chat(Screen[None]):
     }
     """
     BINDINGS = [
-        Binding("escape", "escape", "stop or back", priority=True),
+        Binding("escape", "stop", "stop", priority=True),
+        Binding("escape", "back", "back", priority=True),
         Binding("pageup", "page(-1)", "scroll", key_display="PgUp", priority=True),
         Binding("pagedown", "page(1)", show=False, priority=True),
     ]
@@ -66,7 +85,7 @@ class Chat(Screen[None]):
         page = Page(classes="panel")
         page.can_focus = False
         yield page
-        yield LineInput(placeholder="Type a message, and press Enter", select_on_focus=False)
+        yield _MessageInput(placeholder="Type a message, and press Enter", select_on_focus=False)
         yield KeyHints()
 
     def on_mount(self) -> None:
@@ -79,21 +98,42 @@ class Chat(Screen[None]):
     def on_input_submitted(self, event: LineInput.Submitted) -> None:
         """Queues a message. One that is typed while the model is busy is sent when it is ready."""
         message = event.value.strip()
-        event.input.clear()
         if message in ("/quit", "/exit"):
             self.dismiss()
         elif message:
             self._questions.put_nowait(message)
             self._draw_state()
 
-    def action_escape(self) -> None:
-        """Stops the answer that is being written, or else leaves."""
-        if self._state == "answering" and self._process:
+    @property
+    def unsaved_work(self) -> str:
+        """Returns what leaving the screen would lose, if anything."""
+        last = self._turns[-1]
+        is_saved = last.question.startswith("/save ") and not last.has_failed
+        return "this chat" if any(turn.texts for turn in self._turns) and not is_saved else ""
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Gives Esc to the answer while one is being written."""
+        is_answering = self._state in ("answering", "stopping")
+        return {"stop": is_answering, "back": not is_answering}.get(action, True)
+
+    def action_stop(self) -> None:
+        """Stops the answer that is being written."""
+        if self._state == "answering" and self._process:  # A second SIGINT would end the process.
             self._set_state("stopping")
             with suppress(ProcessLookupError):
                 self._process.send_signal(signal.SIGINT)
+
+    def action_back(self) -> None:
+        """Leaves the screen. It asks first if that would lose a conversation."""
+
+        def leave(is_confirmed: bool | None) -> None:
+            if is_confirmed:
+                self.dismiss()
+
+        if self.unsaved_work:
+            self.app.push_screen(Confirm("Leave, and lose this chat? /save FILE.jsonl would keep it."), leave)
         else:
-            self.dismiss()
+            leave(True)
 
     def action_page(self, direction: int) -> None:
         """Scrolls the conversation."""
@@ -134,7 +174,7 @@ class Chat(Screen[None]):
             self._set_state("reading the message")
             self._draw()
             self.query_one(Page).scroll_end(animate=False)
-            stream.write(question.encode(errors="replace") + b"\n")
+            stream.write(json.dumps({"message": question}).encode() + b"\n")
 
     async def _read_events(self, stream: asyncio.StreamReader) -> None:
         async for line in stream:
@@ -153,22 +193,26 @@ class Chat(Screen[None]):
                 answer_note(event["tokens"], event["finish_reasons"], time.monotonic() - self._state_began)
             )
             self._state = "stopping"
-        elif self._state != "stopping":
-            self._state = "answering"  # Only now does the child take SIGINT as the end of an answer.
+        elif self._state not in ("answering", "stopping"):
+            self._set_state("answering")  # Only now does the child take SIGINT as the end of an answer.
         self._draw()
 
     async def _read_notes(self, stream: asyncio.StreamReader) -> None:
         async for line in stream:
             text = one_line(line.decode(errors="replace"))
-            self._turns[-1].notes.append(Text(text, "bold red" if text.startswith("error: ") else "dim"))
+            turn = self._turns[-1]
+            is_error = text.startswith("error: ")
+            turn.has_failed |= is_error
+            turn.notes.append(Text(text, "bold red" if is_error else "dim"))
             self._draw()
 
     def _set_state(self, state: str) -> None:
         self._state = state
-        if state != "stopping":
+        if state not in ("answering", "stopping"):
             self._state_began = time.monotonic()
         (self._clock.resume if state else self._clock.pause)()
         self._draw_state()
+        self.refresh_bindings()
 
     def _draw_state(self) -> None:
         queued = f", {self._questions.qsize()} to send" if self._questions.qsize() else ""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.text import Text
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
@@ -44,7 +45,10 @@ class CommandDialog(ModalScreen[list[str] | None]):
 
     def compose(self) -> ComposeResult:
         """Yields the note, the form and the command."""
-        fields = [Field(x.label, x.label, x.help, x.value, picker=self._picker(x.picks)) for x in self._questions]
+        fields = [
+            Field(x.label, x.label, x.help, x.value, choices=x.choices or {}, picker=self._picker(x.picks))
+            for x in self._questions
+        ]
         self.form = Form([*fields, Field("run", "Run", "It runs as a task, and goes on if you quit.", is_button=True)])
         with Vertical(classes="dialog") as dialog:
             dialog.border_title = Text(one_line(self._title))
@@ -91,10 +95,13 @@ class Waiting(ModalScreen[bool]):
 
     BINDINGS = [Binding("escape", "dismiss(False)")]
 
-    def __init__(self, arguments: Sequence[str], reading: asyncio.Future[Any]) -> None:
+    def __init__(
+        self, arguments: Sequence[str], reading: asyncio.Future[Any], on_typed: Callable[[events.Key], None]
+    ) -> None:
         super().__init__()
         self._command = command_text(arguments)
         self._reading = reading
+        self._on_typed = on_typed
 
     def compose(self) -> ComposeResult:
         """Yields the command."""
@@ -106,6 +113,12 @@ class Waiting(ModalScreen[bool]):
     def on_mount(self) -> None:
         """Starts waiting."""
         self.run_worker(self._wait())
+
+    def on_key(self, event: events.Key) -> None:
+        """Passes on the text that is typed meanwhile."""
+        if event.is_printable:
+            event.stop()
+            self._on_typed(event)
 
     async def _wait(self) -> None:
         began = time.monotonic()

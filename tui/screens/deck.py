@@ -19,8 +19,8 @@ from textual.widgets import Input
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.text import one_line
 from maxdeck.tui.render import deck as render
-from maxdeck.tui.views.query import Selection, field_names, select
-from maxdeck.tui.views.view import Action, Order, View
+from maxdeck.tui.views.query import Selection, field_names, find_column, select
+from maxdeck.tui.views.view import Action, Order, View, text_panel
 from maxdeck.tui.widgets.drawing import Drawing
 from maxdeck.tui.widgets.row_table import RowTable
 
@@ -169,6 +169,7 @@ class Deck(Screen[None]):
             render.always_shown(column) if column.name in {x.name for x in named} else column for column in columns
         ]
         columns += [column for column in named if column.name not in shown]
+        no_rows = "Reading..." if view.status else view.IF_EMPTY
         self.table.show_rows(
             self._selection.rows,
             columns,
@@ -176,15 +177,12 @@ class Deck(Screen[None]):
             selected_key=view.selected_key,
             marked=view.marked_keys,
             order=view.order,
-            if_empty="Nothing matches the filter." if view.rows() else "Reading..." if view.status else view.IF_EMPTY,
+            if_empty=(self._filter_problem or "Nothing matches the filter.") if view.rows() else no_rows,
         )
         self.table.styles.height = render.table_height(len(view.rows()), self.app.size.height)
-        room = self.app.size.width - 6
-        _set_title(
-            self.table,
-            render.table_title(view.title, view.filter_text, len(self._selection.rows), len(view.rows()), room),
-        )
-        notice = Text(one_line(self._filter_problem or view.status), "yellow" if self._filter_problem else "")
+        counts = (len(self._selection.rows), len(view.rows()), len(self._marked()))
+        _set_title(self.table, render.table_title(view.title, view.filter_text, *counts, self.app.size.width - 6))
+        notice = Text(one_line(view.status))
         if notice.markup != (self.table.border_subtitle or ""):
             self.table.border_subtitle = notice
         app = self.deck_app
@@ -208,7 +206,8 @@ class Deck(Screen[None]):
 
     def _draw_selection(self) -> None:
         row = self.table.selected
-        panels = self.view.panels(row)
+        is_filtered_out = row is None and self.view.rows()
+        panels = [text_panel("Filters", Text(_FILTER_HELP.strip()))] if is_filtered_out else self.view.panels(row)
         for index, box in enumerate(self._panels):
             box.display = index < len(panels)
             if box.display:
@@ -242,23 +241,31 @@ class Deck(Screen[None]):
 
     # Keys.
 
-    def _actions(self) -> Sequence[Action]:
+    def _marked(self) -> list[Any]:
+        """Returns the marked rows, including those that the filter hides."""
         view = self.view
-        marked = [row for row in view.rows() if view.key(row) in view.marked_keys] if view.marked_keys else []
+        return [row for row in view.rows() if view.key(row) in view.marked_keys] if view.marked_keys else []
+
+    def _actions(self) -> Sequence[Action]:
         is_readonly = self.deck_app.display_options.is_readonly
-        return [action for action in view.actions(self.table.selected, marked) if not (is_readonly and action.writes)]
+        actions = self.view.actions(self.table.selected, self._marked())
+        return [action for action in actions if not (is_readonly and action.writes)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """Leaves Home and End to the filter while it is being edited."""
-        return not (self.filter.has_focus and action == "move" and parameters[0] not in (1, -1))
+        """Leaves the slash, Home and End to the filter while it is being edited."""
+        is_for_editing = action == "filter" or (action == "move" and parameters[0] not in (1, -1))
+        return not (self.filter.has_focus and is_for_editing)
 
     async def action_act(self, key: str) -> None:
         """Runs the action that a key has for the selected row, if it has one."""
         if action := next((action for action in self._actions() if action.key == key), None):
             self._hold_cursor()
+            self.app.clear_notifications()  # They would cover a dialog.
             result = action.run()
             if inspect.isawaitable(result):
                 await result
+        elif any(action.key == key for action in self.view.actions(self.table.selected, self._marked())):
+            self.notify("That key is disabled by --readonly.", severity="warning")
 
     async def action_enter(self) -> None:
         """Keeps the filter that is being typed, or else opens the selected row."""
@@ -351,7 +358,7 @@ class Deck(Screen[None]):
 
         def take(name: str | None) -> None:
             if name:
-                view.order = None if name == usual else Order(name)
+                view.order = None if name == usual else Order(find_column(view, name).name)
                 view.selected_key = None
                 self.draw()
 

@@ -149,7 +149,7 @@ class JobForm(Form):
         values = self.values
         remote = _remote(draft)
         if not remote or "launcher" not in values:
-            return ["train", draft.file, "--detach", "--json"]
+            return ["train", draft.file, "--detach"]
         flags = {name.removeprefix(_FLAG): value for name, value in values.items() if name.startswith(_FLAG)}
         return launch_arguments(draft.file, values["launcher"], remote, flags)
 

@@ -16,7 +16,7 @@ from textual.screen import Screen
 
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.jobs.job_draft import OUTPUT_KEY, JobDraft
-from maxdeck.engine.jobs.questions import JOBS, answers_of
+from maxdeck.engine.jobs.questions import JOBS, USUAL_JOB, answers_of
 from maxdeck.engine.launch.tasks import TaskStatus, command_text, start_task
 from maxdeck.engine.text import duration, one_line, printable
 from maxdeck.tui.app import app_of
@@ -29,10 +29,8 @@ from maxdeck.tui.screens.job_form import ADD_KEY, JobForm
 from maxdeck.tui.screens.job_pickers import key_picker
 from maxdeck.tui.screens.task import POLL_SECONDS, wait_for_task
 from maxdeck.tui.widgets.drawing import Drawing, Page
-from maxdeck.tui.widgets.form import Form, FormHelp
+from maxdeck.tui.widgets.form import Form, FormHelp, tail
 from maxdeck.tui.widgets.key_hints import KeyHints
-
-FIRST_JOB = "sft"
 
 
 class NewJob(Screen[None]):
@@ -68,12 +66,20 @@ class NewJob(Screen[None]):
     ]
 
     def __init__(
-        self, model: str = "", data: str = "", settings: Mapping[str, Any] | None = None, name: str = ""
+        self,
+        model: str = "",
+        data: str = "",
+        settings: Mapping[str, Any] | None = None,
+        name: str = "",
+        job: str = USUAL_JOB,
     ) -> None:
         super().__init__()
-        self._answers, self._keys = answers_of(settings) if settings else ({"job": FIRST_JOB}, {})
+        self._answers, self._keys = answers_of(settings) if settings else ({"job": job}, {})
         self._answers |= {question: answer for question, answer in (("model", model), ("data", data)) if answer}
         self._is_clone = bool(settings)
+        self._title = "Clone with edits" if settings else "New job"
+        if checkpoint := (settings or {}).get("load_full_state_path"):
+            self._title = f"Branch from {tail(one_line(checkpoint), 24)}"
         self._run_name = name
         # Updates go through the message queue, which closes before the widgets that they draw are removed.
         self._client = PreviewClient(partial(self.call_later, self._take_update))
@@ -104,7 +110,7 @@ class NewJob(Screen[None]):
 
     async def on_mount(self) -> None:
         """Starts the preview's process, and puts the focus on the first field that needs an answer."""
-        self.form.border_title = "Clone with edits" if self._is_clone else "New job"
+        self.form.border_title = Text(self._title)
         self._ticker = self.set_interval(0.5, self._draw_stage, pause=True)
         self.run_worker(self._client.run())
         self.form.focus_field("learning-rate" if self._is_clone else "job")
@@ -225,10 +231,15 @@ class NewJob(Screen[None]):
 
         self.app.push_screen(key_picker(), add)
 
+    @property
+    def unsaved_work(self) -> str:
+        """Returns what leaving the screen would lose, if anything."""
+        return "what you have entered" if self._is_edited and not self._is_starting else ""
+
     def action_back(self) -> None:
         """Leaves the screen. It asks first if that would lose what the user has entered."""
-        if self._is_edited and not self._is_starting:
-            self.app.push_screen(Confirm("Leave this form, and lose what you have entered?"), self._leave)
+        if self.unsaved_work:
+            self.app.push_screen(Confirm(f"Leave, and lose {self.unsaved_work}?"), self._leave)
         else:
             self._leave(True)
 
@@ -264,7 +275,7 @@ class NewJob(Screen[None]):
 
     async def _write_and_leave(self) -> None:
         draft = self.form.draft.with_fixed_name()
-        command = command_text([word for word in self.form.arguments() if word != "--json"])
+        command = command_text(self.form.arguments())
         if not self._is_starting and self.form.validate() and await self._written(draft):
             self.app.notify(printable(f"Wrote {draft.file}. To start it: {command}"), timeout=20, markup=False)
             self.dismiss()

@@ -74,9 +74,14 @@ class TaskScreen(Screen[None]):
             *map(Text, status.stdout.splitlines()),
         ]
         page = self.query_one(Page)
-        page.is_following = page.is_vertical_scroll_end
+        page.is_following = page.is_vertical_scroll_end and status.state != "done"
         shown = lines[-_MAX_LINES:] or [Text("It has printed nothing yet.", "dim")]
         page.show(lambda *_: Group(*shown), key=(status.stderr, status.stdout))
+        if status.state == "done":  # A result is read from its start, which is below the progress messages.
+            width = page.scrollable_content_region.width or self.app.size.width
+            above = shown[: max(0, len(shown) - len(status.stdout.splitlines()))]
+            top = sum(len(line.wrap(self.app.console, width)) for line in above)
+            page.scroll_to(y=top, animate=False)
         if status.state != "running":
             self.refresh_bindings()
 

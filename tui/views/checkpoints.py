@@ -94,13 +94,13 @@ class CheckpointsView(View[ListedCheckpoint]):
         if runs is not self._runs:
             self._runs = runs
             if only := self._only:
-                runs = [run for run in runs if run.entry.name == only.entry.name and run.path == only.path] or [only]
+                runs = [run for run in runs if run.key == only.key] or [only]
             self._rows = [ListedCheckpoint(run, facts) for run in runs for facts in run.entry.checkpoints]
         return self._rows
 
     def key(self, row: ListedCheckpoint) -> object:
         """Returns the checkpoint's run and step."""
-        return row.run.index_of_folder.location, row.run.entry.name, row.step
+        return row.run.key, row.step
 
     def columns(self) -> Sequence[Column[ListedCheckpoint]]:
         """Returns the columns."""

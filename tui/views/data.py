@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from rich.console import Group
 from rich.text import Text
 
-from maxdeck.engine.data.readers.browsing import FoundData, find_data, first_rows
+from maxdeck.engine.data.readers.browsing import FoundData, field_names, find_data, first_rows
 from maxdeck.engine.text import one_line, size
 from maxdeck.tui.actions.commands import ask_and_run
-from maxdeck.tui.actions.questions import Question
+from maxdeck.tui.actions.questions import Answers, Question
 from maxdeck.tui.background import in_background
 from maxdeck.tui.render.figures import ago
 from maxdeck.tui.views.view import Action, Column, Panel, View, text_panel
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _SEARCH_SECONDS = 10
 _TOKENIZER = Question("tokenizer", "A Hugging Face id, a model's folder, a run, or bytes.", "bytes", picks="model")
-_KEYS = Question("more keys", "Such as use_sft=true for conversations, or max_target_length=1024.")
+_KEYS = Question("more keys", "Any key=value, such as max_target_length=1024.")
 
 
 class DataView(View[FoundData]):
@@ -96,28 +96,39 @@ class DataView(View[FoundData]):
 
     def actions(self, row: FoundData | None, marked: Sequence[FoundData]) -> Sequence[Action]:
         """Returns the actions on the data."""
-        app = self.app
         if row is None:
             return []
-
-        def command(name: str, title: str, *more: Question) -> object:
-            def arguments(answers: dict[str, str]) -> list[str]:
-                output = ["--output", answers["output"]] if more else []
-                keys = [f"dataset_path={row.path}", f"tokenizer_path={answers['tokenizer']}", *_KEYS.words(answers)]
-                return ["data", name, *keys, *output]
-
-            return ask_and_run(app, f"{title} {row.path}", [_TOKENIZER, _KEYS, *more], arguments, shows_output=True)
-
-        output = Question("output", "A local folder for the tokens.", "tokens")
+        output = Question("output", "A local folder for the tokens. Only text can be prepared.", "tokens")
+        prepare = partial(self._ask, row, "prepare", output)
         return [
-            Action("enter", "preview", "Show a batch as a model would see it", partial(command, "preview", "Preview")),
-            Action("n", "new job", "Set up a job on it", partial(app.open_wizard, "new", data=row.path), writes=True),
-            Action("s", "statistics", "Count its documents and tokens", partial(command, "stats", "Count")),
-            Action(
-                "p",
-                "prepare",
-                "Tokenize it ahead of training",
-                partial(command, "prepare", "Prepare", output),
-                writes=True,
-            ),
+            Action("enter", "preview", "Show a batch as a model would see it", partial(self._ask, row, "preview")),
+            Action("n", "new job", "Set up a job on it", partial(self._new_job, row), writes=True),
+            Action("s", "statistics", "Count its documents and tokens", partial(self._ask, row, "stats")),
+            Action("p", "prepare", "Tokenize text ahead of training", prepare, writes=True),
         ]
+
+    async def _likely_job(self, data: FoundData) -> str:
+        from maxdeck.engine.jobs.questions import likely_job
+
+        await self.load_details(data)
+        return likely_job(field_names(data, self._rows_of[1]))
+
+    async def _new_job(self, data: FoundData) -> None:
+        await self.app.open_wizard("new", data=data.path, job=await self._likely_job(data))
+
+    async def _ask(self, data: FoundData, command: str, output: Question | None = None) -> None:
+        """Asks for the options of `maxdeck data COMMAND`, and runs it."""
+        from maxdeck.engine.jobs.questions import JOBS
+
+        def arguments(answers: Answers) -> list[str]:
+            template = JOBS[answers["job"]].template if "job" in answers else ""
+            keys = [f"dataset_path={data.path}", f"tokenizer_path={answers['tokenizer']}", *_KEYS.words(answers)]
+            destination = ["--output", answers["output"]] if output else []
+            return ["data", command, *filter(None, [template]), *keys, *destination]
+
+        jobs = {name: job.description for name, job in JOBS.items() if not job.is_from_scratch}
+        first = output or Question(
+            "job", "Read the rows as this job would.", await self._likely_job(data), choices=jobs
+        )
+        title = f"data {command}: {data.path}"
+        await ask_and_run(self.app, title, [first, _TOKENIZER, _KEYS], arguments, shows_output=True)

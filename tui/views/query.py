@@ -52,7 +52,8 @@ def select(view: View[Row], text: str, order: Order | None) -> Selection[Row]:
 
 def field_names(view: View[Row]) -> list[str]:
     """Returns every name that a filter or an order can use."""
-    return [*dict.fromkeys([*(column.name for column in view.columns()), *view.other_fields()])]
+    names = dict.fromkeys([*(column.name for column in view.columns()), *view.other_fields()])
+    return [*names, *(alias for alias, name in _ALIASES.items() if name in names)]
 
 
 def find_column(view: View[Row], name: str) -> Column[Row]:

@@ -59,11 +59,12 @@ class RunsView(View[ListedRun]):
 
     @property
     def title(self) -> str:
-        """Returns the title, which names the folder if all runs are in one."""
-        if any(column.name == "folder" for column in self.columns()):
-            return self.TITLE
-        index = self._rows[0].index_of_folder if self._rows else self._only or self.app.catalog.own
-        return f"Runs in {short_name(index.location)}"
+        """Returns the title, which names the view's own folder unless it lists the runs of others beside that."""
+        home = self._only or self.app.catalog.own
+        name = short_name(home.location)
+        if not any(column.name == "folder" for column in self.columns()):
+            return f"Runs in {name}"
+        return self.TITLE if home.entries else f"No runs in {name} yet. Runs elsewhere"
 
     @property
     def status(self) -> str:
@@ -77,12 +78,12 @@ class RunsView(View[ListedRun]):
             self._all = runs
             self._rows = [run for run in runs if run.index_of_folder is self._only] if self._only else runs
             self._fields = None
-            self._columns = _columns(self._rows)
+            self._columns = _columns(self._rows, self._only or self.app.catalog.own)
         return self._rows
 
     def key(self, row: ListedRun) -> object:
         """Returns the run's folder and name."""
-        return row.index_of_folder.location, row.entry.name
+        return row.key
 
     def columns(self) -> Sequence[Column[ListedRun]]:
         """Returns the columns, without those that are empty for every run."""
@@ -154,7 +155,7 @@ def _steps_cell(run: ListedRun) -> str:
     return f"{run.entry.steps_done}/{run.entry.steps or '?'}"
 
 
-def _columns(runs: Sequence[ListedRun]) -> list[Column[ListedRun]]:
+def _columns(runs: Sequence[ListedRun], home: RunIndex) -> list[Column[ListedRun]]:
     columns: list[Column[ListedRun]] = [
         Column("name", lambda run: run.entry.name, least_width=12),
         Column("state", lambda run: run.entry.state, _state_cell),
@@ -183,7 +184,7 @@ def _columns(runs: Sequence[ListedRun]) -> list[Column[ListedRun]]:
         columns.append(Column("tags", lambda run: run.entry.tags, priority=4, least_width=8))
     if any(run.entry.note for run in runs):
         columns.append(Column("note", lambda run: run.entry.note, priority=8, least_width=12))
-    if len({run.index_of_folder for run in runs}) > 1:
+    if any(run.index_of_folder is not home for run in runs):
         columns.append(
             Column("folder", lambda run: short_name(run.index_of_folder.location), priority=6, least_width=12)
         )

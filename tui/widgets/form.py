@@ -62,7 +62,7 @@ def tail(text: str, width: int) -> str:
 
 def _displayed(text: str) -> str:
     """Replaces each control character with one other, so that the cursor stays on its character."""
-    return "".join(character if character.isprintable() else "?" for character in text)
+    return "".join(character if character.isprintable() else "⏎" if character == "\n" else "?" for character in text)
 
 
 class _WithoutControlCharacters(Highlighter):

@@ -86,6 +86,10 @@ class Filter(Input):
         super().__init__(placeholder=placeholder, compact=True)
         self.cursor_blink = False  # Blinking would keep an idle SSH link busy.
 
+    def check_consume_key(self, key: str, character: str | None) -> bool:
+        """Takes the slash as text too. Textual does not know that key's character, and would run its binding."""
+        return key == "slash" or super().check_consume_key(key, character)
+
 
 def best_matches(query: str, names: Sequence[str]) -> list[str]:
     """Returns the names that match a fuzzy query, best first, or all of them if it is empty."""

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -91,3 +92,10 @@ def first_rows(data: FoundData) -> list[str]:
         return [f"It cannot be read: {first_line(error)}"]
     lines = head.decode(encoding_of(head), "replace").removeprefix("\ufeff").splitlines()
     return [line[:1000] for line in lines if line.strip()][:_SHOWN_ROWS]
+
+
+def field_names(data: FoundData, rows: list[str]) -> set[str]:
+    """Returns the names of the fields in the first of `first_rows`. Plain text has none."""
+    if data.format in ("jsonl", "parquet"):
+        return set(re.findall(r'"(\w+)"\s*:', " ".join(rows[:1] if rows[:1] != ["["] else rows)))
+    return set(re.findall(r"\w+", rows[0])) if data.format == "csv" and rows else set()
