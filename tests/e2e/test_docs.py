@@ -98,6 +98,7 @@ def test_commands_parse():
 NOT_RUN = {
     "^serve": "It never ends. test_serve.py starts it.",
     "^runs (save|profile|stop)": "They need a live run, as in test_watching.py.",
+    "^runs delete": "The later lines need the run. test_managing_runs.py deletes some.",
     "^eval .*--tasks": "The tasks are data sets on the hub.",
     "^suite .*(report|--rerun-failed)": "They need a suite that has run, as in test_suite.py.",
     **({} if importlib.util.find_spec("libtpu") else {"^compile (?!.*--lower-only)": "It needs libtpu."}),

@@ -328,7 +328,9 @@ async def test_each_view_looks_as_stored(sweep, commands, monkeypatch):
             await user.pilot.press("escape")
         await user.sees("done", after=["2", "d", "ctrl+s"])
         await assert_both_sizes(user, "deck-task", volatile=[r"\d+s ─+"])
+        await user.until(lambda: user.app.tasks.tasks and not user.app.tasks.running)
         await user.pilot.press("escape", "6")
+        user.app.clear_notifications()
         await assert_both_sizes(user, "deck-tasks", volatile=[r"(?<=done) +\d+s"])
 
 
