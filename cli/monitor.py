@@ -80,7 +80,7 @@ def show_deck(directory: str, options: DisplayOptions) -> None:
     from maxdeck.engine.runs.recent import remember_folder
     from maxdeck.engine.storage.buckets import any_path
 
-    path = any_path(directory)
+    path = any_path(directory, is_lazy=True)
     if directory != "runs":
         remember_folder(path)
     terminal.tune_for_slow_links()

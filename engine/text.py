@@ -47,6 +47,11 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {int(seconds % 60):02d}s" if minutes else f"{seconds:.0f}s"
 
 
+def rounded_seconds(seconds: float, digits: int = 3) -> str:
+    """Formats seconds to so many significant digits, as in 0.25s or 1,200s."""
+    return f"{float(f'{seconds:.{digits}g}'):,g}s"
+
+
 def size(number: float) -> str:
     """Formats bytes in binary units, as in 1.5 GiB."""
     power = next((power for power in (4, 3, 2, 1) if number >= 1000 * 1024 ** (power - 1)), 0)

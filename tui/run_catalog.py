@@ -40,12 +40,9 @@ class ListedRun(NamedTuple):
 
     @property
     def folder(self) -> RunFolder:
-        """Returns the run's folder. For a bucket, the first call loads its client."""
-        return (
-            RunFolder(Path(self.path))
-            if not self.index_of_folder.is_remote
-            else self.index_of_folder.run(self.entry.name)
-        )
+        """Returns the run's folder."""
+        index = self.index_of_folder
+        return index.run(self.entry.name) if index.is_remote else RunFolder(Path(self.path))
 
     def setting(self, key: str) -> Any:
         """Returns the run's value of a config key, or None."""

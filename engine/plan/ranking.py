@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from maxdeck.engine.plan.hardware import Slice
-from maxdeck.engine.text import count, size
+from maxdeck.engine.text import count, rounded_seconds, size
 
 # The short name of each remat policy that the planner tries, from the most recomputation to the least.
 _REMAT_LABELS = {
@@ -62,8 +62,8 @@ class Plan(BaseModel):
     def time_line(self, most_causes: int | None = None) -> str:
         """Returns a sentence that splits the step time into compute and the kinds of traffic, the longest first."""
         causes = sorted(self.traffic_seconds.items(), key=lambda entry: -entry[1])[:most_causes]
-        traffic = ", ".join(f"{cause} {seconds:.2g}s" for cause, seconds in causes) or "none"
-        return f"Compute {self.compute_seconds:.3g}s. Traffic, partly hidden: {traffic}."
+        traffic = ", ".join(f"{cause} {rounded_seconds(seconds, 2)}" for cause, seconds in causes) or "none"
+        return f"Compute {rounded_seconds(self.compute_seconds)}. Traffic, partly hidden: {traffic}."
 
 
 class Ranking(BaseModel):
@@ -91,7 +91,7 @@ class Ranking(BaseModel):
             "remat": [plan.remat for plan in plans],
             "micro": [str(plan.gradient_accumulation_steps) for plan in plans],
             "memory": [size(plan.bytes_per_device) + ("" if plan.fits else " over") for plan in plans],
-            "step": [f"{plan.step_seconds:.3g}s" for plan in plans],
+            "step": [rounded_seconds(plan.step_seconds) for plan in plans],
             "tokens/s": [count(plan.tokens_per_second_per_chip * self.chips) for plan in plans],
             "MFU": ["-" if plan.mfu is None else f"{plan.mfu:.1%}" for plan in plans],
             "bound": [plan.bound for plan in plans],
@@ -142,7 +142,7 @@ def _advantage(first: Plan, second: Plan) -> str:
     saved = {cause: x - first.traffic_seconds.get(cause, 0) for cause, x in second.traffic_seconds.items()}
     if traffic_saved > compute_saved and saved:
         cause = max(saved, key=saved.__getitem__)
-        seconds = [f"{plan.traffic_seconds.get(cause, 0):.3g}s" for plan in (first, second)]
+        seconds = [rounded_seconds(plan.traffic_seconds.get(cause, 0)) for plan in (first, second)]
         return f"has less {cause} traffic: {_against(seconds)} a step"
     policies = [*_REMAT_LABELS]
     orders = [policies.index(plan.remat_policy) for plan in (first, second) if plan.remat_policy in policies]
@@ -151,7 +151,9 @@ def _advantage(first: Plan, second: Plan) -> str:
     if first.gradient_accumulation_steps < second.gradient_accumulation_steps:
         counts = [str(plan.gradient_accumulation_steps) for plan in (first, second)]
         return f"fits in fewer microbatches: {_against(counts)}"
-    return f"computes less on each device: {_against([f'{plan.compute_seconds:.3g}s' for plan in (first, second)])}"
+    return (
+        f"computes less on each device: {_against([rounded_seconds(plan.compute_seconds) for plan in (first, second)])}"
+    )
 
 
 def _against(values: Sequence[str]) -> str:

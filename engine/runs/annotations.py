@@ -36,7 +36,8 @@ def read_annotations(run: RunFolder) -> Annotations:
     with failures_as_bad_input(run.annotations):
         try:
             stored = json.loads(read_whole(run.annotations))
-            return Annotations(parse_tags(stored["tags"]), one_line(stored["note"]))
+            tags = stored["tags"]
+            return Annotations(parse_tags([tags] if isinstance(tags, str) else tags), one_line(stored["note"]))
         except FileNotFoundError:
             return Annotations()
         except (ValueError, KeyError, TypeError) as error:

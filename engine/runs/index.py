@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from maxdeck.engine.errors import InputError
@@ -80,11 +81,14 @@ class RunIndex:
         self._saved: list[RunEntry] = []
         self._saved_version = 0
         self._saved_at = -math.inf
-        self._file = cache_folder() / "run-index" / f"{cache_name(location)}.json"
+
+    @property
+    def _file(self) -> Path:
+        return cache_folder() / "run-index" / f"{cache_name(self.location)}.json"
 
     def run(self, name: str) -> RunFolder:
-        """Returns the folder of a listed run."""
-        return RunFolder(buckets.any_path(self.location) / name)
+        """Returns the folder of a listed run, without waiting for a bucket's client."""
+        return RunFolder(buckets.any_path(self.location, is_lazy=True) / name)
 
     def setting(self, entry: RunEntry, key: str) -> Any:
         """Returns a run's value of a config key, or None if it has no such key."""

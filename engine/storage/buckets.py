@@ -13,8 +13,11 @@ from maxdeck.engine.storage.files import local_path, write_atomically
 _EXTRAS = {"gs": "gcs", "s3": "s3"}
 
 
-def any_path(text: str) -> Path:
-    """Parses a local, gs:// or s3:// path. A bucket's path is a UPath, which has the interface of a Path."""
+def any_path(text: str, *, is_lazy: bool = False) -> Path:
+    """Parses a local, gs:// or s3:// path. A bucket's path is a UPath, which has the interface of a Path.
+
+    Unless it `is_lazy`, it also starts the bucket's client, which may wait for credentials.
+    """
     scheme, separator, rest = text.partition("://")
     if not separator:
         return local_path(text)
@@ -26,7 +29,8 @@ def any_path(text: str) -> Path:
 
     try:
         path = UPath(text.rstrip("/"), use_listings_cache=False)  # A live run changes under its reader.
-        path.fs  # noqa: B018 (loads the client)
+        if not is_lazy:
+            path.fs  # noqa: B018 (loads the client)
     except ImportError as error:
         raise InputError(f"{scheme}:// paths need an extra: pip install 'maxdeck[{_EXTRAS[scheme]}]'.") from error
     except Exception as error:

@@ -267,6 +267,35 @@ async def test_suites_and_recent_folders_are_listed_and_a_slow_one_delays_nothin
 
 
 @driven
+async def test_a_bucket_whose_client_never_starts_freezes_no_key(monkeypatch):
+    write_run("cached", steps=3)
+    index = RunIndex(str(Path("runs").resolve()))
+    list(index.refresh())
+    shutil.copy(index._file, RunIndex("s3://bucket/runs")._file)
+    shutil.rmtree("runs")
+    remember_folder("s3://bucket/runs")
+    has_ended = threading.Event()
+
+    def start_client(*_, **__):
+        assert threading.current_thread() is not threading.main_thread()
+        has_ended.wait()
+        raise OSError("no credentials")
+
+    monkeypatch.setattr("s3fs.S3FileSystem.__init__", start_client)
+    try:
+        async with showing() as user:
+            await user.sees("cached", "listing s3://bucket/runs")
+            await user.sees("reading", "Overview", after=["enter"])
+            await user.sees("$ maxdeck train s3://bucket/runs/cached", after=["escape", "R"])
+            await user.sees("Reading", after=["escape", "D"])
+            await user.sees("Checkpoints (3)", after=["escape", "2"])
+            has_ended.set()
+            await user.sees("no credentials")
+    finally:
+        has_ended.set()
+
+
+@driven
 async def test_users_text_stays_text(commands):
     write_run(HOSTILE, steps=3, dataset_path=f"{HOSTILE}.jsonl")
     write_jsonl(f"{HOSTILE}.jsonl", [{"text": HOSTILE}])

@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from maxdeck.engine.text import count, duration, one_line, printable, size
+from maxdeck.engine.text import count, duration, one_line, printable, rounded_seconds, size
 from maxdeck.tui.render.figures import bar
 from maxdeck.tui.widgets.form import tail
 
@@ -95,7 +95,7 @@ def estimates(plan: Mapping[str, Any], steps: int | None, width: int, *, is_deta
         seconds = max(1, steps * plan["step_seconds"])
         table.add_row("time", f"{about} {duration(seconds)} for {steps:,} step{'' if steps == 1 else 's'}")
     else:
-        table.add_row("time", f"{about} {plan['step_seconds']:.2g}s a step")
+        table.add_row("time", f"{about} {rounded_seconds(plan['step_seconds'], 2)} a step")
     if is_detailed:
         caveat = plan["caveat"] or "Loading, compiling, evaluating and saving come on top."
         table.add_row("", Text(caveat, "dim"))

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from maxdeck.engine.config.axes import divisors
 from maxdeck.engine.plan.ranking import Plan, Ranking, axis_label
-from maxdeck.engine.text import size
+from maxdeck.engine.text import rounded_seconds, size
 from maxdeck.tui.render.figures import bar
 from maxdeck.tui.render.status import table
 
@@ -62,8 +62,8 @@ def estimates(ranking: Ranking, plan: Plan, width: int, height: int) -> Renderab
     rows = [(label, size(x), bar(x / plan.bytes_per_device, bar_width, colour)) for label, x, colour in parts]
     times = {"compute": plan.compute_seconds} | {f"{cause} traffic": x for cause, x in plan.traffic_seconds.items()}
     longest = max(times.values())
-    spent = [(name, f"{x:.3g}s", bar(x / longest, bar_width - 6, "cyan")) for name, x in times.items()]
-    step = table((f"a step of {plan.step_seconds:.3g}s", "", ""), spent, right=(1,))
+    spent = [(name, rounded_seconds(x), bar(x / longest, bar_width - 6, "cyan")) for name, x in times.items()]
+    step = table((f"a step of {rounded_seconds(plan.step_seconds)}", "", ""), spent, right=(1,))
     note = Text("FSDP, data and offload traffic mostly overlaps with compute.", "dim")
     return Group(stack, Text(), table(("peak memory", "", ""), rows, right=(1,)), Text(), step, note)
 
