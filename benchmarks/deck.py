@@ -91,10 +91,11 @@ def key_delays(terminal):
         "filter": [],
         "view": [],
         "sort": [],
+        "Esc": [],
     }
     for _ in range(3):
         found["filter"] += [showing("/", "keep the filter"), showing("7", r"Runs.* \([\d,]+ of")]
-        found["filter"] += [showing("\x1b", "/ filter")]
+        found["Esc"] += [showing("\x1b", "/ filter")]
         showing("/lr<1e-", "keep the filter")
         found["filter"] += [showing("4", "learning_rate"), showing("\r", "/ filter")]
         showing("\x1b", r"Runs.* \([\d,]+\)")

@@ -92,7 +92,9 @@ def run_app(first_screen: Callable[[], Any] | None, options: DisplayOptions, dir
     import signal
 
     from maxdeck.tui.deck_app import DeckApp
+    from maxdeck.tui.escape_key import shorten_escape_delay
 
+    shorten_escape_delay()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     app = DeckApp(first_screen, options, directory)
     gc.freeze()

@@ -211,9 +211,9 @@ class Deck(Screen[None]):
         for index, box in enumerate(self._panels):
             box.display = index < len(panels)
             if box.display:
-                title, draw = panels[index]
+                title, draw, key = panels[index]
                 _set_title(box, title if isinstance(title, Text) else Text(one_line(title)))
-                box.show(draw)
+                box.show(draw, key)
         hints = [(action.key, action.label) for action in self._actions()]
         if self.filter.has_focus:
             hints = [("enter", "keep the filter"), ("escape", "clear it")]

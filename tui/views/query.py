@@ -88,7 +88,9 @@ def _other_value(view: View[Row], name: str, row: Row) -> Any:
 
 
 def _mentions(row: Row, searched: Sequence[Callable[[Row], Any]], word: str) -> bool:
-    return any(word in text for value_of in searched for text in _texts(value_of(row)))
+    values = (value_of(row) for value_of in searched)
+    texts = (" ".join(_texts(value)) if isinstance(value, list | tuple) else value for value in values if value)
+    return word in " ".join(map(str, texts)).lower()
 
 
 def _texts(value: Any) -> list[str]:

@@ -59,10 +59,10 @@ class RunDetails:
         view = View(glyphs="ascii" if self._is_ascii else "braille", cursor=cursor)
         chart = metric_chart(summary, None, summary.headline.name, view, False)
         if cursor is not None:
-            return Panel(fitting_title(chart.titles, self._app.size.width // 2 - 6), chart.plot.draw)
+            return Panel(fitting_title(chart.titles, self._app.size.width // 2 - 6), chart.plot.draw, chart.plot)
         # The table has the latest values. Those of a live run would differ here, since they are read a moment later.
         legend = Text("  o eval", "magenta") if len(chart.plot.lines) > 1 else Text()
-        return Panel(chart.titles[-1] + legend, chart.plot.draw)
+        return Panel(chart.titles[-1] + legend, chart.plot.draw, chart.plot)
 
 
 def _read_summary(run: ListedRun) -> "Summary":

@@ -56,6 +56,7 @@ class Panel(NamedTuple):
 
     title: Text | str
     draw: Draw
+    key: object = None  # If set, the panel is not drawn again while this stays equal.
 
 
 class View(ABC, Generic[Row]):
