@@ -75,7 +75,7 @@ def test_closing_the_dashboard_leaves_the_job_and_a_killed_job_shows_as_dead(job
         terminal.hang_up()
         terminal.process.wait(60)
     with Terminal(INSTALLED) as terminal:
-        terminal.expect("training")
+        terminal.expect("X stop")  # The live run is listed, and selected.
         terminal.type("\r")
         terminal.expect("Overview")
         terminal.expect(" training ")
