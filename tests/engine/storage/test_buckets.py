@@ -76,6 +76,7 @@ def test_a_run_trains_resumes_and_moves_between_a_bucket_and_a_disk(bucket):
     names = file_sizes(any_path(f"{bucket}/r"))
     assert {name.split("/")[0] for name in names} == {
         "config.yml",
+        "requested.json",
         "summary.json",
         "events",
         "checkpoints",
