@@ -41,7 +41,7 @@ def read_annotations(run: RunFolder) -> Annotations:
         except FileNotFoundError:
             return Annotations()
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{run.annotations} is damaged. Mend it, or delete it.") from error
+            raise InputError(f"{run.annotations} is damaged. Fix its JSON, or delete it.") from error
 
 
 def write_annotations(run: RunFolder, annotations: Annotations) -> None:

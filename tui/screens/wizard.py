@@ -1,5 +1,6 @@
 """Defines the base of the wizards that pick a model, ask for options, and then run one command."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -91,29 +92,29 @@ class Wizard(Screen[None], Generic[Source]):
 
     # What a subclass defines.
 
+    @abstractmethod
     def read_source(self, model: str) -> Source:
         """Reads the model's metadata, or raises an InputError. It runs in a thread."""
-        raise NotImplementedError
 
+    @abstractmethod
     def option_fields(self, source: Source) -> Iterable[Field]:
         """Returns the second step's fields, which may depend on `self.answers`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def option_errors(self, source: Source) -> dict[str, str]:
         """Returns a message for each field whose answer is wrong. It runs in a thread."""
-        raise NotImplementedError
 
+    @abstractmethod
     def arguments(self, source: Source) -> list[str]:
         """Returns the arguments of the command that the answers come to."""
-        raise NotImplementedError
 
+    @abstractmethod
     def summary(self) -> Panel:
         """Returns the short panel: advice while there is a form, and then the command's progress."""
-        raise NotImplementedError
 
+    @abstractmethod
     def details(self) -> Panel:
         """Returns the panel that scrolls."""
-        raise NotImplementedError
 
     # The steps.
 
