@@ -1,6 +1,6 @@
-"""Loads sharded arrays from any reader, one at a time. A change of mesh or of scan only changes the slices read."""
+"""Restores sharded arrays from a checkpoint. A change of mesh or of scan only changes the slices read."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 
 import jax
@@ -8,18 +8,13 @@ import numpy as np
 import psutil
 from jax import Array
 
-from maxdeck.engine.checkpoints.adapters import UnmergedReader
 from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.native import GroupReader
-from maxdeck.engine.checkpoints.opening import open_resized, require_fit
-from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent, in_reading_order
+from maxdeck.engine.checkpoints.opening import require_fit
+from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent
 from maxdeck.engine.errors import DamagedCheckpointError
-from maxdeck.engine.formats.models import StoredModel, is_adapter
-from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, MaxdeckModel, from_newest_intact
-from maxdeck.engine.layers.lora import BASE_ADAPTER
-from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
-from maxdeck.engine.models.common.model_spec import ModelSpec
-from maxdeck.engine.notices import notice
+from maxdeck.engine.formats.native import WEIGHTS, Checkpoint
+from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes
 from maxdeck.engine.parallel import hosts
 from maxdeck.kernels.checksum import checksums
 
@@ -27,12 +22,12 @@ Specs = Mapping[str, ArraySpec]
 Finish = Callable[[Array, ArraySpec], Array]  # Applied to each array as it arrives, to save memory.
 
 
-def loading_memory() -> int:
+def _loading_memory() -> int:
     """Returns the bytes up to which a job unpacks an array in memory. It exceeds `convert`'s limit by far."""
     return psutil.virtual_memory().available // 8
 
 
-def read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
+def _read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
     """Reads only this host's shards, each once, and all of one layer's together."""
     shape = spec.struct.shape
     sharding = spec.struct.sharding
@@ -53,21 +48,8 @@ def read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
     return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
 
 
-def _in_reading_order(specs: Specs) -> Iterator[tuple[str, ArraySpec]]:
-    by_first_layer = {spec.canonical_names[0]: name for name, spec in specs.items()}
-    return ((name, specs[name]) for name in map(by_first_layer.__getitem__, in_reading_order(by_first_layer)))
-
-
 def _unchanged(array: Array, spec: ArraySpec) -> Array:
     return array
-
-
-def read_arrays(reader: Reader, specs: Specs, finish: Finish = _unchanged) -> Arrays:
-    """Reads the arrays of `specs` that the reader has, and applies `finish` to each."""
-    return {
-        name: finish(read_array(reader, spec, spec.struct.dtype.name), spec)
-        for name, spec in _in_reading_order(_among(specs, reader.list()))
-    }
 
 
 def _among(specs: Specs, stored: Container[str]) -> Specs:
@@ -81,39 +63,14 @@ def restore_group(
 
     All of `specs` must fit, even if `only` some are read.
     """
-    reader = GroupReader(checkpoint, group, ChunkReader(loading_memory()))
+    reader = GroupReader(checkpoint, group, ChunkReader(_loading_memory()))
     arrays = {}
     for name, spec in _among(only or specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
         # Only the host that reads a bad chunk sees it, and all must fall back to the same checkpoint.
         with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, checkpoint.folder)):
-            array = read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
+            array = _read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
         sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
         for canonical, found in zip(spec.canonical_names, sums, strict=True):
             reader.check(canonical, found)
         arrays[name] = finish(array.astype(spec.struct.dtype), spec)
     return arrays
-
-
-def load_weights(
-    model: StoredModel,
-    model_spec: ModelSpec,
-    specs: Specs,
-    seed: int = 0,
-    finish: Finish = _unchanged,
-    only: Container[str] | None = None,
-    grows: bool = False,
-) -> Arrays:
-    """Loads a stored model of any format onto the devices. MTP layers that it lacks are initialized from `seed`.
-
-    All of `specs` must fit, even if `only` some are read. With `grows`, they may have a larger vocabulary.
-    """
-    wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
-    factors = canonical_shapes({name: spec for name, spec in specs.items() if spec.role == BASE_ADAPTER})
-    if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:
-        arrays = from_newest_intact(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
-    else:
-        opened = open_resized(model, model_spec, specs, grows=grows, memory=loading_memory())
-        arrays = read_arrays(UnmergedReader(opened.weights, opened.adapted, factors), wanted, finish)
-    if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
-        notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
-    return arrays | {name: finish(x, new[name]) for name, x in initial_arrays(new, seed).items()}

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
-from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.source_model import SourceModel, find_source
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
-from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.config.axes import MESH_KEYS
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config

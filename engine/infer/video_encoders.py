@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from maxdeck.engine.checkpoints.adapters import fingerprint
+from maxdeck.engine.checkpoints.loading import read_arrays
 from maxdeck.engine.checkpoints.pipelines import open_encoders
 from maxdeck.engine.checkpoints.reader import Reader
-from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, tokenizer_of

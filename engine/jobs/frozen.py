@@ -12,8 +12,8 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.adapters import fingerprint
 from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
+from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.opening import open_weights
-from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.schema import Config, LayerLossConfig
 from maxdeck.engine.data.loader.batches import Batch

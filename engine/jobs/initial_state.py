@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jax import Array
 
+from maxdeck.engine.checkpoints.loading import load_weights, loading_memory
 from maxdeck.engine.checkpoints.opening import open_stored
-from maxdeck.engine.checkpoints.restore import load_weights, loading_memory
 from maxdeck.engine.config.load import merge_settings, stored_model
 from maxdeck.engine.config.show import differences
 from maxdeck.engine.config.sources import read_config

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from maxdeck.engine.checkpoints.loading import read_arrays
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.opening import open_weights
 from maxdeck.engine.checkpoints.peft import PeftAdapter
 from maxdeck.engine.checkpoints.reader import InMemoryReader, Reader
-from maxdeck.engine.checkpoints.restore import read_arrays
 from maxdeck.engine.config.load import stored_model
 from maxdeck.engine.config.lora import LoraConfig
 from maxdeck.engine.config.schema import Config

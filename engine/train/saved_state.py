@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxdeck.engine.checkpoints.loading import read_arrays
 from maxdeck.engine.checkpoints.opening import OpenedModel
-from maxdeck.engine.checkpoints.restore import read_arrays, restore_group
+from maxdeck.engine.checkpoints.restore import restore_group
 from maxdeck.engine.data.loader.distributed import whole_position
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, slot_group

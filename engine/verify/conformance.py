@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.schema import HardwareConfig

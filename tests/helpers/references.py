@@ -6,7 +6,7 @@ import pytest
 import safetensors
 import tokenizers
 
-from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.config.architecture import tiny_configs
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.layers.state import array_specs

@@ -9,10 +9,10 @@ import pytest
 import tensorstore
 
 from maxdeck.engine.checkpoints import native, reader
+from maxdeck.engine.checkpoints.loading import read_array
 from maxdeck.engine.checkpoints.manager import writer
 from maxdeck.engine.checkpoints.manager.retention import RetentionPolicy
 from maxdeck.engine.checkpoints.reader import TensorInfo
-from maxdeck.engine.checkpoints.restore import read_array
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.formats.native import Checkpoint, read_record, seal_record

@@ -24,7 +24,7 @@ from references import transformers
 from safetensors.torch import load_file, save_file
 
 from maxdeck.engine.checkpoints.huggingface import open_tensors
-from maxdeck.engine.checkpoints.restore import read_arrays
+from maxdeck.engine.checkpoints.loading import read_arrays
 from maxdeck.engine.checkpoints.translated import ImportedReader
 from maxdeck.engine.data.media.files import read_audio
 from maxdeck.engine.formats.models import find_model

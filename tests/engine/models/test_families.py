@@ -15,7 +15,7 @@ import pytest
 from references import CONFIGS, save_reference, their_greedy, their_logprobs
 
 from maxdeck.engine.bringup.survey import features
-from maxdeck.engine.checkpoints.restore import read_arrays
+from maxdeck.engine.checkpoints.loading import read_arrays
 from maxdeck.engine.config.architecture import preset_file_of, preset_files, presets, text_shape, tiny_configs
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.layers.base import Context

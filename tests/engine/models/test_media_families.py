@@ -23,7 +23,7 @@ from media_models import (
 )
 from safetensors.numpy import load_file, save_file
 
-from maxdeck.engine.checkpoints.restore import load_weights
+from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.architecture import media_presets, with_towers
 from maxdeck.engine.config.load import merge_settings

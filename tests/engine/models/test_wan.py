@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from video_support import SIZES, tokenizer
 
+from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.opening import open_stored
-from maxdeck.engine.checkpoints.restore import load_weights
 from maxdeck.engine.checkpoints.source_model import SourceModel
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import VideoConfig, tiny_pipeline, video_presets
