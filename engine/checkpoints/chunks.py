@@ -42,7 +42,7 @@ class ChunkReader:
         """Reads a slice of an array. With `layer`, the slices apply to that index along `axis`."""
         try:
             if (item, key) not in self._opened:
-                self._opened[item, key] = tensorstore.open(item.spec(key), read=True).result()
+                self._opened[item, key] = item.open_arrays([key])[key]
             array = self._opened[item, key]
             if layer is None:
                 return self._read(array, (item, key), bounded(slices, array.shape))
@@ -131,7 +131,7 @@ def _unpack_error(error: Exception) -> JobError:
 def whole_chunks(item: OrbaxItem, key: str) -> Iterator[np.ndarray]:
     """Yields every value of an array, one stored chunk at a time, which is the cheapest order."""
     try:
-        array = tensorstore.open(item.spec(key), read=True).result()
+        array = item.open_arrays([key])[key]
         for chunk in cells(bounded((), array.shape), _chunk_shape(array)):
             yield array[chunk].read().result()
     except ValueError as error:

@@ -1,14 +1,15 @@
 """Reads the arrays of maxdeck's own checkpoints. docs/runs.md describes the format."""
 
 import math
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from maxdeck.engine.checkpoints.chunks import ChunkReader
 from maxdeck.engine.checkpoints.reader import Shape, Slices, TensorInfo, blocks, bounded, extent
-from maxdeck.engine.errors import DamagedCheckpointError
-from maxdeck.engine.formats.native import ITEMS, WEIGHTS, Checkpoint
-from maxdeck.engine.formats.orbax import OrbaxItem
+from maxdeck.engine.errors import DamagedCheckpointError, InputError
+from maxdeck.engine.formats.native import WEIGHTS, Checkpoint
 
 _GOLDEN = 0x9E3779B1
 _RAMP = np.arange(2**16, dtype=np.uint32) * np.uint32(_GOLDEN)
@@ -43,7 +44,7 @@ class GroupReader:
         self.folder = checkpoint.folder
         self.group = group
         self.checksums: dict[str, int] = {}
-        self._item = OrbaxItem(checkpoint.folder / ITEMS)
+        self._item = checkpoint.item
         self._chunks = chunks or ChunkReader()
         self._tensors: dict[str, TensorInfo] = {}
         self._locations: dict[str, tuple[str, int | None]] = {}
@@ -61,6 +62,16 @@ class GroupReader:
         """Reads a slice of one layer's tensor, without verifying it."""
         array, layer = self._locations[name]
         return self._chunks.read(self._item, array, slices, layer=layer)
+
+    def open_tensors(self, names: Collection[str]) -> dict[str, Any]:
+        """Returns a TensorStore view of each named tensor, for a caller that makes many reads at once."""
+        arrays = self._item.open_arrays({self._locations[name][0] for name in names})
+        places = {name: self._locations[name] for name in names}
+        return {name: arrays[key] if layer is None else arrays[key][layer] for name, (key, layer) in places.items()}
+
+    def failure(self, name: str, error: Exception) -> InputError:
+        """Converts an error from reading one of those views to one for the user."""
+        return self._item.failure(self._locations[name][0], error)
 
     def check(self, name: str, checksum: int) -> None:
         """Raises unless a tensor's checksum is the recorded one. Orbax's files have no checksum of values."""

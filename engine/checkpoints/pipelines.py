@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from maxdeck.engine.checkpoints.export.huggingface import write_shards
-from maxdeck.engine.checkpoints.export.model import as_json, write_files
+from maxdeck.engine.checkpoints.export.model import as_json
 from maxdeck.engine.checkpoints.huggingface import open_tensors
 from maxdeck.engine.checkpoints.reader import Reader
 from maxdeck.engine.checkpoints.streaming import Advance
@@ -23,6 +23,7 @@ from maxdeck.engine.formats.pipelines import (
 )
 from maxdeck.engine.layers.state import array_specs, canonical_shapes
 from maxdeck.engine.models.video.pipeline import Encoders
+from maxdeck.engine.storage.staging import write_files
 from maxdeck.engine.weight_maps.table import Table
 
 _CLASSES = {

@@ -1,17 +1,26 @@
-"""Restores sharded arrays from a checkpoint. A change of mesh or of scan only changes the slices read."""
+"""Restores sharded arrays from a checkpoint. A change of mesh or of scan only changes the slices read.
 
-from collections.abc import Callable, Container, Mapping
+TensorStore reads a whole batch of arrays at once, and the next batch while this one moves to the devices. Where
+several hosts hold the same shard, each reads a part of it, and the devices add the parts up.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import psutil
-from jax import Array
+import tensorstore
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from maxdeck.engine.checkpoints.chunks import ChunkReader
+from maxdeck.engine.checkpoints.batching import batched_by_size
 from maxdeck.engine.checkpoints.native import GroupReader
 from maxdeck.engine.checkpoints.opening import require_fit
-from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent
+from maxdeck.engine.checkpoints.reader import Slices, bounded, cells, extent
 from maxdeck.engine.errors import DamagedCheckpointError
 from maxdeck.engine.formats.native import WEIGHTS, Checkpoint
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes
@@ -20,57 +29,135 @@ from maxdeck.kernels.checksum import checksums
 
 Specs = Mapping[str, ArraySpec]
 Finish = Callable[[Array, ArraySpec], Array]  # Applied to each array as it arrives, to save memory.
-
-
-def _loading_memory() -> int:
-    """Returns the bytes up to which a job unpacks an array in memory. It exceeds `convert`'s limit by far."""
-    return psutil.virtual_memory().available // 8
-
-
-def _read_array(reader: Reader, spec: ArraySpec, dtype: str) -> Array:
-    """Reads only this host's shards, each once, and all of one layer's together."""
-    shape = spec.struct.shape
-    sharding = spec.struct.sharding
-    assert sharding is not None
-    regions = {str(index): bounded(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
-    if spec.is_stacked:
-        shards = {index: np.empty(extent(region), dtype) for index, region in regions.items()}
-        for layer, name in enumerate(spec.canonical_names):
-            for index, region in regions.items():
-                if region[0].start <= layer < region[0].stop:  # A pipeline's stage holds only some.
-                    shards[index][layer - region[0].start] = as_contiguous(reader.read(name, region[1:]), dtype)
-    else:  # A copy, since JAX would share the memory of a mapped file.
-        (name,) = spec.canonical_names
-        shards = {
-            index: np.require(as_contiguous(reader.read(name, region), dtype), None, ("O", "W"))
-            for index, region in regions.items()
-        }
-    return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
-
-
-def _unchanged(array: Array, spec: ArraySpec) -> Array:
-    return array
-
-
-def _among(specs: Specs, stored: Container[str]) -> Specs:
-    return {name: spec for name, spec in specs.items() if spec.canonical_names[0] in stored}
+BATCH_BYTES = 2**28  # For each device.
+SHARED_SHARD_BYTES = 2**20  # Every host reads a smaller shard for itself, which costs less than compiling a collective.
 
 
 def restore_group(
-    checkpoint: Checkpoint, specs: Specs, group: str = WEIGHTS, finish: Finish = _unchanged, only: Specs | None = None
+    checkpoint: Checkpoint,
+    specs: Specs,
+    group: str = WEIGHTS,
+    finish: Finish = lambda array, spec: array,
+    only: Specs | None = None,
 ) -> Arrays:
     """Restores the weights or one optimizer slot from a checkpoint, verifying checksums on the devices.
 
     All of `specs` must fit, even if `only` some are read.
     """
-    reader = GroupReader(checkpoint, group, ChunkReader(_loading_memory()))
+    reader = GroupReader(checkpoint, group)
+    stored = require_fit(reader, canonical_shapes(specs), checkpoint.folder)
+    wanted = {name: spec for name, spec in (only or specs).items() if spec.canonical_names[0] in stored}
+    batches = batched_by_size(wanted, lambda name: _shard_bytes(wanted[name]), BATCH_BYTES)
+    started = (_start_reads(reader, {name: wanted[name] for name in names}) for names in batches)
     arrays = {}
-    for name, spec in _among(only or specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder)).items():
+    upcoming = None
+    while True:
         # Only the host that reads a bad chunk sees it, and all must fall back to the same checkpoint.
         with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, checkpoint.folder)):
-            array = _read_array(reader, spec, reader.list()[spec.canonical_names[0]].dtype)
-        sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
-        for canonical, found in zip(spec.canonical_names, sums, strict=True):
-            reader.check(canonical, found)
-        arrays[name] = finish(array.astype(spec.struct.dtype), spec)
-    return arrays
+            current = upcoming or next(started, {})
+            upcoming = next(started, None)
+            for read in current.values():
+                read.wait()
+        for name in [*current]:
+            spec = wanted[name]
+            array = current.pop(name).to_devices()
+            sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
+            for canonical, found in zip(spec.canonical_names, sums, strict=True):
+                reader.check(canonical, found)
+            arrays[name] = finish(array.astype(spec.struct.dtype), spec)
+        if not upcoming:
+            return arrays
+
+
+def _start_reads(reader: GroupReader, specs: Specs) -> dict[str, "_ArrayRead"]:
+    stores = reader.open_tensors([name for spec in specs.values() for name in spec.canonical_names])
+    with tensorstore.Batch() as batch:  # A chunk that several shards need is then read once.
+        return {name: _ArrayRead(reader, stores, spec, batch) for name, spec in specs.items()}
+
+
+class _ArrayRead:
+    """Reads this host's part of one array into host memory, in the background."""
+
+    def __init__(
+        self, reader: GroupReader, stores: Mapping[str, Any], spec: ArraySpec, batch: tensorstore.Batch
+    ) -> None:
+        self._reader = reader
+        self._spec = spec
+        self._sharding = _sharding(spec)
+        self._replica_axes = _axes_that_share_reads(spec)
+        replicas = math.prod(self._sharding.mesh.shape[axis] for axis in self._replica_axes)
+        # The parts form an array with a leading axis for the replicas, in which what a replica does not read is zero.
+        self._parts_shape = (replicas, *spec.struct.shape)
+        self._parts_sharding = NamedSharding(
+            self._sharding.mesh, PartitionSpec(self._replica_axes, *self._sharding.spec)
+        )
+        self._buffers: dict[str, np.ndarray] = {}
+        self._copies = []
+        dtype = reader.list()[spec.canonical_names[0]].dtype
+        indices: Iterable[Any] = self._parts_sharding.addressable_devices_indices_map(self._parts_shape).values()
+        for replica, *region in {str(index): bounded(index, self._parts_shape) for index in indices}.values():
+            buffer = self._buffers[str((replica, *region))] = np.zeros(extent(tuple(region)), dtype)
+            chunks = _chunks(stores, spec, tuple(region), buffer)
+            for target, source in itertools.islice(chunks, replica.start, None, replicas):
+                self._copies.append(target.write(source, batch=batch))
+
+    def wait(self) -> None:
+        """Waits until the part is in host memory, or raises an error that says whether the checkpoint is damaged."""
+        try:
+            for copy in self._copies:
+                copy.result()
+        except ValueError as error:
+            raise self._reader.failure(self._spec.canonical_names[0], error) from error
+
+    def to_devices(self) -> Array:
+        """Returns the whole array, in its stored dtype. Every host must call it."""
+        if not self._replica_axes:
+            shape = self._spec.struct.shape
+            return jax.make_array_from_callback(shape, self._sharding, partial(self._shard, slice(None)))
+        parts = jax.make_array_from_callback(self._parts_shape, self._parts_sharding, self._part)
+        return jax.jit(_sum_of_parts, out_shardings=self._sharding)(parts)
+
+    def _part(self, index: Any) -> np.ndarray:
+        return self._shard(index[0], index[1:])[None]
+
+    def _shard(self, replica: slice, index: Any) -> np.ndarray:
+        return self._buffers[str(bounded((replica, *index), self._parts_shape))]
+
+
+def _chunks(
+    stores: Mapping[str, Any], spec: ArraySpec, region: Slices, buffer: np.ndarray
+) -> Iterator[tuple[Any, Any]]:
+    """Yields, for each stored chunk that a shard overlaps, the overlap in the shard's buffer and in the store."""
+    target = tensorstore.array(buffer, copy=False, write=True).translate_to[tuple(span.start for span in region)]
+    if spec.is_stacked:
+        layers = [(target[n], spec.canonical_names[n]) for n in range(region[0].start, region[0].stop)]
+    else:
+        layers = [(target, spec.canonical_names[0])]
+    for layer, name in layers:
+        store = stores[name]
+        for cell in cells(region[spec.is_stacked :], store.chunk_layout.read_chunk.shape or ()):
+            yield layer[cell], store[cell]
+
+
+def _sum_of_parts(parts: Array) -> Array:
+    """Sums over the first axis as integers, which keeps every bit. A float sum would turn -0 into 0."""
+    bits = lax.bitcast_convert_type(parts, jnp.dtype(f"uint{8 * parts.dtype.itemsize}"))
+    return lax.bitcast_convert_type(bits.sum(0, dtype=bits.dtype), parts.dtype)
+
+
+def _axes_that_share_reads(spec: ArraySpec) -> tuple[str, ...]:
+    """Returns the mesh axes along which an array is replicated, if sharing its reads along them saves traffic."""
+    sharding = _sharding(spec)
+    used = set(jax.tree.leaves(tuple(sharding.spec)))
+    axes = tuple(axis for axis, size in sharding.mesh.shape.items() if size > 1 and axis not in used)
+    return axes if hosts.count() > 1 and _shard_bytes(spec) >= SHARED_SHARD_BYTES else ()
+
+
+def _shard_bytes(spec: ArraySpec) -> int:
+    return math.prod(_sharding(spec).shard_shape(spec.struct.shape)) * spec.struct.dtype.itemsize
+
+
+def _sharding(spec: ArraySpec) -> NamedSharding:
+    sharding = spec.struct.sharding
+    assert isinstance(sharding, NamedSharding)
+    return sharding

@@ -74,6 +74,12 @@ class CheckpointConfig(Section):
     save_checkpoint_on_start: bool = key(False, "Save after step 0 too.")
     save_checkpoint_on_completion: bool = key(True, "Save after the last step.")
     async_checkpointing: bool = key(True, "Keep training while a checkpoint is written.")
+    checkpoint_memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = key(
+        None,
+        "The most of a checkpoint, in GB, that waits in a host's memory to be written. Training pauses until the rest "
+        "fits. Auto: a quarter of the host's memory.",
+        Tag.INCIDENTAL,
+    )
     max_num_checkpoints_to_keep: CountOrAll = key(-1, "Keep this many of the newest checkpoints; -1 keeps all.")
     checkpoint_keep_period: Whole = key(0, "Never delete a checkpoint whose step is a multiple of this; 0 for none.")
     keep_best_checkpoints: Whole = key(0, "Never delete this many of the best checkpoints, by best_checkpoint_metric.")

@@ -9,10 +9,11 @@ import yaml
 
 from maxdeck import templates
 from maxdeck.engine.checkpoints.export.huggingface import side_files
-from maxdeck.engine.checkpoints.export.model import Export, write_files
+from maxdeck.engine.checkpoints.export.model import Export
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage.staging import write_files
 
 _NORMAL = 1
 _CONTROL = 3

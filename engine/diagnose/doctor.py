@@ -17,8 +17,8 @@ from maxdeck.engine.parallel.devices import open_devices
 from maxdeck.engine.plan import hardware
 from maxdeck.engine.storage.files import cache_folder, nearest_existing
 
-_PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
-_MODULES = {"flax": "flax.nnx", "orbax-checkpoint": "orbax.checkpoint"}
+_PACKAGES = ("jax", "flax", "optax", "tensorstore", "grain", "transformers")
+_MODULES = {"flax": "flax.nnx"}
 _LOW_DISK_GIB = 10
 
 

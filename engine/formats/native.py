@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from maxdeck.engine.errors import DamagedCheckpointError, InputError
 from maxdeck.engine.formats.huggingface import HuggingFaceModel
+from maxdeck.engine.formats.orbax import OrbaxItem
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import entries, failures_as_bad_input, file_sizes, in_bucket, read_whole
 from maxdeck.engine.storage.staging import UNFINISHED
@@ -22,8 +23,6 @@ CHECKPOINT_FORMAT = 1
 WEIGHTS = "weights"
 ITEMS = "items"
 TOKENIZER = "tokenizer"
-# Larger files hold only array data, which the arrays' own checksums cover without a second read.
-_FINGERPRINTED_BYTES = 16 * 2**20
 T = TypeVar("T")
 
 
@@ -57,20 +56,9 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def fingerprint(size: int, content: Callable[[], bytes]) -> list[int]:
-    """Returns a file's size and CRC-32. A large file is not read, and has 0 for its CRC."""
-    return [size, zlib.crc32(content()) if size <= _FINGERPRINTED_BYTES else 0]
-
-
-def fingerprints(folder: Path) -> dict[str, list[int]]:
-    """Returns the size and CRC-32 of every file below a folder, by relative name."""
-
-    def of(name: str) -> list[int]:
-        return fingerprint(sizes[name], lambda: read_whole(folder / name))
-
-    sizes = file_sizes(folder)
-    with ThreadPoolExecutor(8) as threads:
-        return dict(zip(sizes, threads.map(of, sizes), strict=True))
+def fingerprint(content: bytes) -> list[int]:
+    """Returns a file's size and CRC-32, as the record lists them."""
+    return [len(content), zlib.crc32(content)]
 
 
 class Checkpoint:
@@ -82,6 +70,7 @@ class Checkpoint:
     def __init__(self, folder: Path, *, only_sizes: bool = False) -> None:
         self.folder = folder
         self.record = read_record(folder)
+        self.item = OrbaxItem(folder / ITEMS)
         expected = self.record["files"]
 
         def fault(name: str) -> str | None:
@@ -93,7 +82,7 @@ class Checkpoint:
             )
             return None if is_same else f"{name} fails its checksum"
 
-        with failures_as_bad_input(folder), ThreadPoolExecutor(8) as threads:
+        with failures_as_bad_input(folder), ThreadPoolExecutor(32) as threads:
             sizes = file_sizes(folder)
             if found := next(filter(None, (threads.map if in_bucket(folder) else map)(fault, expected)), None):
                 raise DamagedCheckpointError(folder, found)

@@ -1,18 +1,30 @@
-"""Reads the structure of an Orbax item with TensorStore alone, since Orbax imports JAX and cannot read from S3."""
+"""Reads and writes the metadata of an Orbax item without Orbax, which imports JAX and cannot use S3."""
 
 import base64
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxdeck.engine.errors import DamagedCheckpointError, InputError, first_line
-from maxdeck.engine.storage.buckets import failures_as_bad_input, read_whole, tensorstore_folder
+from maxdeck.engine.errors import DamagedCheckpointError, InputError
+from maxdeck.engine.storage import tensorstores
+from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_whole
 
 METADATA_FILE = "_METADATA"
 STEP_METADATA_FILE = "_CHECKPOINT_METADATA"
 COMMIT_FILE = "commit_success.txt"
+SHARDING_FILE = "_sharding"
+MANIFEST_FILE = "manifest.ocdbt"
+ZARR3_HEADER = "zarr.json"
+TreePath = tuple[str | int, ...]
+# Chunks that are next to each other in a file are then fetched in one request, of up to 32 MiB.
+_COALESCED_READS = {
+    "experimental_read_coalescing_threshold_bytes": 2**12,
+    "experimental_read_coalescing_merged_bytes": 2**25,
+    "experimental_read_coalescing_interval": "1ms",
+}
 _ACCESS_ERRORS = ("UNAVAILABLE", "PERMISSION_DENIED", "UNAUTHENTICATED", "ABORTED", "DEADLINE", "RESOURCE")
 
 
@@ -41,19 +53,41 @@ class OrbaxItem:
     @cached_property
     def store(self) -> dict[str, Any]:
         """Returns the TensorStore spec of the item's key-value store, which is OCDBT or plain files."""
-        files = tensorstore_folder(self.folder)
+        files = tensorstores.folder_spec(self.folder)
         is_ocdbt = self.metadata.get("use_ocdbt")
         if is_ocdbt is None:
-            is_ocdbt = (self.folder / "manifest.ocdbt").exists()
-        return {"driver": "ocdbt", "base": files, "path": ""} if is_ocdbt else files
+            is_ocdbt = (self.folder / MANIFEST_FILE).exists()
+        if not is_ocdbt:
+            return files
+        database = {"driver": "ocdbt", "base": files, "path": "", "cache_pool": tensorstores.INDEX_CACHE}
+        return database | (_COALESCED_READS if in_bucket(self.folder) else {})
 
-    def spec(self, key: str) -> dict[str, Any]:
+    @cached_property
+    def _context(self) -> Any:
+        """Returns the context of all reads, in which the index is cached."""
+        return tensorstores.new_context()
+
+    def open_arrays(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Opens arrays for reading, all at once."""
+        import tensorstore
+
+        opening = {key: tensorstore.open(self._spec(key), read=True, context=self._context) for key in keys}
+        arrays = {}
+        for key, array in opening.items():
+            try:
+                arrays[key] = array.result()
+            except ValueError as error:
+                raise self.failure(key, error) from error
+        return arrays
+
+    def _spec(self, key: str) -> dict[str, Any]:
         """Returns the TensorStore spec of one array. Where possible, a lost chunk is an error and not zeros."""
         return {
             "driver": "zarr3" if self.metadata.get("use_zarr3") else "zarr",
             "kvstore": self.store | {"path": f"{self.store['path']}{key}/"},
             "fill_missing_data_reads": not self.metadata.get("store_array_data_equal_to_fill_value"),
             "recheck_cached_data": False,
+            "recheck_cached_metadata": False,
         }
 
     @cached_property
@@ -63,8 +97,7 @@ class OrbaxItem:
         import numpy as np
         import tensorstore
 
-        header = "zarr.json" if self.metadata.get("use_zarr3") else ".zarray"
-        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 2**25}})
+        header = ZARR3_HEADER if self.metadata.get("use_zarr3") else ".zarray"
         key = "the list of arrays"
         try:
             keys = [
@@ -73,7 +106,7 @@ class OrbaxItem:
                 if not entry["value_metadata"].get("skip_deserialize")
                 and entry["value_metadata"].get("value_type") != "string"
             ]
-            store = tensorstore.KvStore.open(self.store, context=context).result()
+            store = tensorstore.KvStore.open(self.store, context=self._context).result()
             leaves = {}
             for key, read in [(key, store.read(f"{key}/{header}")) for key in keys]:
                 if not read.result().value:
@@ -95,7 +128,7 @@ class OrbaxItem:
             return f"({', '.join(part or '-' for part in parts)})" if any(parts) else ""
 
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # Nothing depends on it.
-            saved = json.loads(read_whole(self.folder / "_sharding"))
+            saved = json.loads(read_whole(self.folder / SHARDING_FILE))
             texts = {text: described(json.loads(text)) for text in set(saved.values())}
             return {base64.urlsafe_b64decode(key).decode(): texts[text] for key, text in saved.items() if texts[text]}
         return {}
@@ -105,7 +138,50 @@ class OrbaxItem:
 
         An unreachable bucket does not count as damage, since a resume must not discard an intact checkpoint for it.
         """
-        cause = first_line(error, 160).partition(" [")[0]
+        cause = tensorstores.cause(error)
         if str(error).startswith(_ACCESS_ERRORS):
             return InputError(f"Cannot read {self.folder}: {cause}. Check the network and your permissions.")
         return DamagedCheckpointError(self.folder, f"{key} is unreadable ({cause})")
+
+
+def zarr_header(shape: Sequence[int], dtype: str, chunk_shape: Sequence[int]) -> dict[str, Any]:
+    """Returns the Zarr 3 metadata of an uncompressed array."""
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [*shape],
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [*chunk_shape]}},
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        "fill_value": 0,
+    }
+
+
+def tree_metadata(tree: Mapping[TreePath, object], *, is_ocdbt: bool) -> bytes:
+    """Returns the content of `_METADATA`. A leaf is an array, unless its value is None.
+
+    The arrays are listed as NumPy's, which Orbax can restore on a machine that lacks the devices that saved them.
+    """
+    leaves = {
+        str(tuple(map(str, path))): {
+            "key_metadata": [{"key": str(part), "key_type": 1 if isinstance(part, int) else 2} for part in path],
+            "value_metadata": {
+                "value_type": "None" if leaf is None else "np.ndarray",
+                "skip_deserialize": leaf is None,
+            },
+        }
+        for path, leaf in tree.items()
+    }
+    layout = {"use_ocdbt": is_ocdbt, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    return json.dumps({"tree_metadata": leaves, **layout, "custom_metadata": None}).encode()
+
+
+def sharding_metadata(layouts: Mapping[str, tuple[Mapping[str, int], Sequence[Any]]]) -> bytes:
+    """Returns the content of `_sharding`, from each array's mesh shape and partition spec."""
+    described = {}
+    for key, (mesh, spec) in layouts.items():
+        fields = {"shape": [*mesh.values()], "axis_names": [*mesh], "partition_spec": spec}
+        name = base64.urlsafe_b64encode(key.encode()).decode()
+        described[name] = json.dumps({"sharding_type": "NamedSharding", **fields})
+    return json.dumps(described).encode()

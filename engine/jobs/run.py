@@ -37,7 +37,7 @@ from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.train import spike_guard
-from maxdeck.engine.train.checkpointing import Saver
+from maxdeck.engine.train.checkpointing import Saver, require_saving_works
 from maxdeck.engine.train.control import Requests
 from maxdeck.engine.train.evaluator import Evaluator
 from maxdeck.engine.train.loop import GaveUpError, Loop
@@ -118,6 +118,7 @@ class _Runner:
                 first_step = int(state.step)
                 batch = source.next(state) if first_step < job.config.run.steps else None
             if batch is not None:
+                require_saving_works(job.config.checkpoint, job.trainer, run)
                 signals = stack.enter_context(deferred_signals())
                 inbox = RequestInbox(run)
                 record_request(run, config, job.config)

@@ -202,10 +202,13 @@ class BucketSync:
         if self._is_lost:
             raise JobError(f"{self._run.path} was taken over by another job, so this one ends without saving.")
 
-    def before_saving(self) -> None:
-        """Checks the lease and uploads the log, so that no checkpoint arrives before its steps' events."""
+    def require_lease(self) -> None:
+        """Asks the bucket whether this job still holds the lease, and raises a JobError if it does not."""
         self._is_lost |= not self._is_held() and not self._retake_if_deleted()
         self.raise_if_lost()
+
+    def upload_now(self) -> None:
+        """Uploads all that has been logged so far."""
         self._upload(everything=True)
 
     def _is_held(self) -> bool:

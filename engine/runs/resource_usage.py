@@ -28,8 +28,8 @@ _TPU_METRICS = {
 }
 
 
-def host_usage(folder: Path) -> Reading:
-    """Returns the host's or container's memory use, and the free space on the folder's disk, in bytes."""
+def host_memory() -> dict[str, int]:
+    """Returns the host's or container's `memory_used` and `memory_total`, in bytes."""
     memory = psutil.virtual_memory()
     usage = {"memory_used": memory.total - memory.available, "memory_total": memory.total}
     with suppress(OSError, ValueError, KeyError):  # A container is killed at its own limit, not at the host's.
@@ -37,6 +37,12 @@ def host_usage(folder: Path) -> Reading:
         if (limit := int((group / "memory.max").read_text())) < memory.total:
             stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             usage = {"memory_used": int(stats["anon"]) + int(stats["shmem"]), "memory_total": limit}
+    return usage
+
+
+def host_usage(folder: Path) -> Reading:
+    """Returns the host's memory use, and the free space on the folder's disk, in bytes."""
+    usage = host_memory()
     with suppress(OSError):
         usage["disk_free"] = shutil.disk_usage(folder).free
     return {**usage}

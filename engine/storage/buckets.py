@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
@@ -156,6 +157,12 @@ def write_whole(path: Path, data: bytes) -> None:
         write_atomically(path, data)
 
 
+def for_each(request: Callable[[str], object], names: Iterable[str]) -> None:
+    """Makes one request for each name, many at once, since each spends most of its time waiting."""
+    with ThreadPoolExecutor(32) as threads:
+        [*threads.map(request, names)]
+
+
 def remove(path: Path) -> None:
     """Deletes a file or a whole folder, if it exists."""
     with failures_as_os_errors(path), suppress(FileNotFoundError):
@@ -163,9 +170,12 @@ def remove(path: Path) -> None:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
             return
         files, name = client(path)
-        for below in file_sizes(path):  # By name, since fsspec's own `rm` reads a path as a glob.
+
+        def remove_object(below: str) -> None:
             with suppress(FileNotFoundError):
                 files.rm_file(f"{name}/{below}")
+
+        for_each(remove_object, file_sizes(path))  # By name, since fsspec's own `rm` reads a path as a glob.
         files.rm_file(name)
 
 
@@ -174,18 +184,3 @@ def copy_within_bucket(source: Path, target: Path) -> None:
     files, name = client(source)
     with failures_as_os_errors(source):
         files.cp_file(name, client(target)[1])
-
-
-def tensorstore_folder(folder: Path) -> dict[str, Any]:
-    """Returns the TensorStore kvstore spec of a folder, with the same endpoint as fsspec uses."""
-    if not in_bucket(folder):
-        return {"driver": "file", "path": f"{folder.resolve()}/"}
-    files, name = client(folder)
-    bucket, _, path = f"{name}/".partition("/")
-    if str(folder).startswith("gs://"):
-        return {"driver": "gcs", "bucket": bucket, "path": path}
-    store: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": path}
-    found = files.s3.meta
-    if not found.endpoint_url.endswith(".amazonaws.com"):
-        store |= {"endpoint": found.endpoint_url, "aws_region": found.region_name or "us-east-1"}
-    return store | ({"aws_credentials": {"type": "environment"}} if "AWS_ACCESS_KEY_ID" in os.environ else {})

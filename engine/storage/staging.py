@@ -7,8 +7,8 @@ On a disk it is written under a hidden name and renamed. A bucket has no rename,
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -58,10 +58,9 @@ def pieces_of(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(_PIECE_BYTES), b"")
 
 
-def copy_files(source: Path, target: Path, names: Iterable[str]) -> None:
-    """Copies the named local files to a folder, several at once, since one connection to a bucket is slow."""
-    with ThreadPoolExecutor(8) as threads:
-        [*threads.map(lambda name: write_file(target / name, pieces_of(source / name)), names)]
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes small files below a folder, by relative name."""
+    buckets.for_each(lambda name: write_file(folder / name, [files[name]]), files)
 
 
 def discard(folder: Path) -> None:
@@ -79,8 +78,8 @@ def move(folder: Path, target: Path) -> None:
         rename_durably(folder, target)
         return
     _mark_and_empty(target)
-    for name in file_sizes(folder).keys() - {UNFINISHED}:
-        buckets.copy_within_bucket(folder / name, target / name)
+    names = file_sizes(folder).keys() - {UNFINISHED}
+    buckets.for_each(lambda name: buckets.copy_within_bucket(folder / name, target / name), names)
     buckets.remove(target / UNFINISHED)
     discard(folder)
 
@@ -112,23 +111,33 @@ def _hidden(folder: Path, suffix: str) -> Path:
     return folder.parent / f".{folder.name}.{suffix}"
 
 
-def _mark_and_empty(folder: Path) -> None:
-    buckets.put(folder / UNFINISHED, b"")
-    for name in entries(folder).keys() - {UNFINISHED}:
-        buckets.remove(folder / name)
+def _mark_and_empty(folder: Path, token: bytes = b"") -> None:
+    buckets.put(folder / UNFINISHED, token)
+    buckets.for_each(lambda name: buckets.remove(folder / name), entries(folder).keys() - {UNFINISHED})
+
+
+def _has_mark(folder: Path, token: bytes) -> bool:
+    """Returns whether the folder is still this writer's. Another may have deleted it, or written it anew."""
+    with suppress(FileNotFoundError):
+        return buckets.read_whole(folder / UNFINISHED) == token
+    return False
 
 
 @contextmanager
 def _in_a_bucket(target: Path) -> Iterator[Path]:
     present = file_sizes(target)
     folder = _hidden(target, "partial") if present and UNFINISHED not in present else target
-    _mark_and_empty(folder)
+    token = uuid.uuid4().hex.encode()
+    _mark_and_empty(folder, token)
     try:
         yield folder
     except BaseException:
         with suppress(OSError):
-            discard(folder)
+            if _has_mark(folder, token):
+                discard(folder)
         raise
+    if not _has_mark(folder, token):
+        raise OSError(f"another process deleted or replaced {folder} while it was being written")
     buckets.remove(folder / UNFINISHED)
     if folder != target:
         try:

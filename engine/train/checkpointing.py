@@ -1,6 +1,6 @@
 """Decides when a job saves, and to which tier. A failed save is retried with the state as it is by then."""
 
-import shutil
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import jax
 
+from maxdeck.engine.checkpoints.manager.preflight import require_savable
 from maxdeck.engine.checkpoints.manager.retention import pin
 from maxdeck.engine.checkpoints.manager.tiers import LocalTier, RunTier
 from maxdeck.engine.checkpoints.manager.writer import CheckpointWriter
@@ -22,6 +23,7 @@ from maxdeck.engine.runs.bucket_sync import BucketSync
 from maxdeck.engine.runs.control import ControlRequest
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog
+from maxdeck.engine.runs.resource_usage import host_memory
 from maxdeck.engine.runs.summary import UNSAVED
 from maxdeck.engine.storage.backoff import Backoff
 from maxdeck.engine.text import duration, size, with_finite_numbers
@@ -116,19 +118,29 @@ class RetryPolicy:
 Occasion = Literal["local", "timed", "midway", "last"]
 
 
+def _saved_structs(trainer: Trainer) -> list[jax.ShapeDtypeStruct]:
+    return [spec.struct for spec in jax.tree.leaves((trainer.saved_specs(), trainer.slot_specs()))]
+
+
 def _checkpoint_bytes(trainer: Trainer) -> int:
-    specs = jax.tree.leaves((trainer.saved_specs(), trainer.slot_specs()))
-    return sum(spec.struct.size * spec.struct.dtype.itemsize for spec in specs)
+    return sum(struct.size * struct.dtype.itemsize for struct in _saved_structs(trainer))
 
 
-def _warn_if_no_room(run: RunFolder, needed: int) -> None:
-    if run != run.local:  # A bucket's spool holds only this host's shards.
-        needed //= hosts.count()
-    if (free := shutil.disk_usage(run.local.path).free) < needed:
-        fix = "Make room" if run == run.local else "It is staged there for the bucket, so move XDG_CACHE_HOME"
-        notice(
-            f"A checkpoint takes up to {size(needed)}, and {run.local.path} has {size(free)} free. {fix} before a save."
-        )
+def _host_bytes(struct: Any) -> int:
+    """Returns the size of the distinct shards of an array that this host's devices hold."""
+    shards = {str(index) for index in struct.sharding.addressable_devices_indices_map(struct.shape).values()}
+    return len(shards) * math.prod(struct.sharding.shard_shape(struct.shape)) * struct.dtype.itemsize
+
+
+def require_saving_works(config: CheckpointConfig, trainer: Trainer, run: RunFolder) -> None:
+    """Raises an InputError on every host if the job could not save. Every host must call it."""
+    if config.enable_checkpointing:
+        require_savable(run, config, _checkpoint_bytes(trainer), sum(map(_host_bytes, _saved_structs(trainer))))
+
+
+def _memory_bytes(config: CheckpointConfig) -> int:
+    gigabytes = config.checkpoint_memory_gb
+    return host_memory()["memory_total"] // 4 if gigabytes is None else int(gigabytes * 1e9)
 
 
 class Saver:
@@ -155,6 +167,7 @@ class Saver:
         self._mirror = mirror
         self._relocator = relocator
         self._files = files
+        self._memory = _memory_bytes(config)
         self._size = _checkpoint_bytes(trainer)
         self._retries = RetryPolicy(config.checkpoint_retry_seconds, log)
         self._timer = SaveTimer(config.checkpoint_interval_seconds)
@@ -162,7 +175,6 @@ class Saver:
         self._started_step: int | None = None
         self._writers: dict[str, CheckpointWriter] = {}
         if config.enable_checkpointing:
-            _warn_if_no_room(run, self._size)
             self._open_run_tier(run)
             log.move_listeners.append(self._open_run_tier)
         if config.local_checkpoint_period:
@@ -170,7 +182,7 @@ class Saver:
             self._is_local_failing = False
             self._local_mark = {"token": hosts.from_first(uuid.uuid4().hex), "hosts": hosts.count()}
             outcomes = self._on_saved_locally, self._on_failed_locally
-            self._writers["local"] = CheckpointWriter(self._local_tier, self._specs, files, *outcomes)
+            self._writers["local"] = CheckpointWriter(self._local_tier, self._specs, files, self._memory, *outcomes)
 
     def is_due(self, step: int) -> bool:
         """Returns whether checkpoint_period asks for a save after this step."""
@@ -242,7 +254,7 @@ class Saver:
         tier = RunTier(run, self.config, self._mirror, self._log.is_in_place)
         self._keeper = tier.retention
         self._writers["run"] = CheckpointWriter(
-            tier, self._specs, self._files, self._on_saved, self._retries.note_failure
+            tier, self._specs, self._files, self._memory, self._on_saved, self._retries.note_failure
         )
 
     def _start(self, step: int, groups: Mapping[str, Arrays], record: dict[str, Any], files: dict[str, bytes]) -> None:

@@ -25,7 +25,8 @@ def gcs_server():
         from gcp_storage_emulator.server import create_server
 
         server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
-        server.start()
+        with mock.patch("http.server.HTTPServer.request_queue_size", 1024):  # It answers one request at a time.
+            server.start()
         try:
             gcsfs.GCSFileSystem.clear_instance_cache()
             yield gcsfs.GCSFileSystem(token="anon", use_listings_cache=False)

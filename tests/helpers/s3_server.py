@@ -28,7 +28,7 @@ def s3_server(folder):
 
     ports = dict(zip(("master", "volume", "filer", "s3"), free_ports(4), strict=True))
     flags = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", "-s3.port.iceberg=0"]
-    flags += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=50", "-volume.minFreeSpace=0"]
+    flags += ["-master.telemetry=false", "-master.volumeSizeLimitMB=2000", "-volume.max=50", "-volume.minFreeSpace=0"]
     flags += [f"-{name}.port={port}" for name, port in ports.items()]
     variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3']}", "AWS_EC2_METADATA_DISABLED": "true"}
     variables |= {"AWS_DEFAULT_REGION": "us-east-1", "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}

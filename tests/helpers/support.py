@@ -72,7 +72,7 @@ def in_a_process(*arguments, code=0, **options):
 def wait_until(condition, process, pause=0.05):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, (process.stderr or process.stdout).read()
+        assert process.poll() is None, [pipe.read() for pipe in (process.stderr, process.stdout) if pipe]
         assert time.monotonic() < deadline
         time.sleep(pause)
 

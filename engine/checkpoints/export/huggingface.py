@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.export.model import Export, as_json, write_files
+from maxdeck.engine.checkpoints.export.model import Export, as_json
 from maxdeck.engine.checkpoints.huggingface import RenamedReader
 from maxdeck.engine.checkpoints.reader import Reader, TensorInfo, blocks, in_reading_order
 from maxdeck.engine.checkpoints.safetensors import header_bytes
@@ -19,7 +19,7 @@ from maxdeck.engine.checkpoints.translated import ExportedReader
 from maxdeck.engine.config import architecture
 from maxdeck.engine.config.architecture import processor_files
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, GENERATION_FILE
-from maxdeck.engine.storage.staging import Bytes, write_file
+from maxdeck.engine.storage.staging import Bytes, write_file, write_files
 
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
 _SOURCE_ONLY_KEYS = ("auto_map", "transformers_version", "transformers_weights", "transformers.js_config")

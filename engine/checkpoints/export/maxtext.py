@@ -10,8 +10,8 @@ import numpy as np
 import yaml
 
 from maxdeck.engine.checkpoints.export.huggingface import side_files
-from maxdeck.engine.checkpoints.export.model import Export, write_files
-from maxdeck.engine.checkpoints.export.orbax_item import ArrayToWrite, TreePath, write_item
+from maxdeck.engine.checkpoints.export.model import Export
+from maxdeck.engine.checkpoints.export.orbax_item import ArrayToWrite, write_item
 from maxdeck.engine.checkpoints.maxtext import factors, links_for
 from maxdeck.engine.checkpoints.reader import (
     FLOATS,
@@ -27,7 +27,8 @@ from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.checkpoints.translated import ExportedReader
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.maxtext import LAYER_AXIS, SETTINGS_FILE, Scanning
-from maxdeck.engine.formats.orbax import COMMIT_FILE, STEP_METADATA_FILE
+from maxdeck.engine.formats.orbax import COMMIT_FILE, STEP_METADATA_FILE, TreePath
+from maxdeck.engine.storage.staging import write_files
 
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 

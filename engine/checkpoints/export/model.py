@@ -1,9 +1,7 @@
 """Defines what every export format's writer takes, and helpers for their small files."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from maxdeck.engine.checkpoints.opening import OpenedModel
@@ -11,7 +9,6 @@ from maxdeck.engine.checkpoints.reader import Shape
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.plan.manifest import Manifest
-from maxdeck.engine.storage.staging import write_file
 
 
 @dataclass(frozen=True)
@@ -42,9 +39,3 @@ class Export:
 def as_json(content: Any) -> bytes:
     """Returns indented JSON with a final newline."""
     return json.dumps(content, indent=2).encode() + b"\n"
-
-
-def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes small files into a folder, in the given order."""
-    for name, content in files.items():
-        write_file(folder / name, [content])

@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from maxdeck import __version__
-from maxdeck.engine.checkpoints.export.model import Export, write_files
-from maxdeck.engine.checkpoints.export.orbax_item import ArrayToWrite, TreePath, write_item
+from maxdeck.engine.checkpoints.export.model import Export
+from maxdeck.engine.checkpoints.export.orbax_item import ArrayToWrite, write_item
 from maxdeck.engine.checkpoints.reader import in_reading_order
 from maxdeck.engine.checkpoints.streaming import Advance
 from maxdeck.engine.config.show import to_yaml
 from maxdeck.engine.formats.native import ITEMS, RECORD_FILE, TOKENIZER, WEIGHTS, fingerprint, seal_record, slot_group
-from maxdeck.engine.formats.orbax import METADATA_FILE
+from maxdeck.engine.formats.orbax import METADATA_FILE, TreePath
 from maxdeck.engine.storage.buckets import read_whole
+from maxdeck.engine.storage.staging import write_files
 
 _RESUME_FIELDS = ("random_key", "data_position", "held_out_documents", "hardware", "recent_steps")
 
@@ -51,6 +52,6 @@ def write(folder: Path, export: Export, advance: Advance) -> None:
         "stop_ids": export.stop_ids,
         **{name: source[name] for name in _RESUME_FIELDS if name in source and tensors.slots},
         "arrays": arrays,
-        "files": files | {name: fingerprint(len(data), data.__bytes__) for name, data in small.items()},
+        "files": files | {name: fingerprint(data) for name, data in small.items()},
     }
     write_files(folder, {RECORD_FILE: seal_record(record)})

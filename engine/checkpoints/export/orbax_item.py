@@ -9,15 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.export.model import write_files
 from maxdeck.engine.checkpoints.native import block_checksum
 from maxdeck.engine.checkpoints.reader import Reader, Shape, Slices, block_shape, blocks
 from maxdeck.engine.checkpoints.streaming import Advance, as_stored, in_threads, raw
 from maxdeck.engine.checkpoints.translated import common_dtype
-from maxdeck.engine.formats.orbax import METADATA_FILE
-from maxdeck.engine.storage.staging import write_file
-
-TreePath = tuple[str | int, ...]
+from maxdeck.engine.formats.orbax import METADATA_FILE, ZARR3_HEADER, TreePath, tree_metadata, zarr_header
+from maxdeck.engine.storage.staging import write_file, write_files
 
 
 class ArrayToWrite(NamedTuple):
@@ -78,37 +75,13 @@ def write_item(
     for key, file, size, checksum in in_threads(jobs()):
         written.sizes[file] = size
         written.checksums[key] = (written.checksums[key] + checksum) % 2**32
-    headers = {f"{key}/zarr.json": _zarr_header(array) for key, array in arrays.items()}
-    [*in_threads(partial(write_file, folder / name, [header]) for name, header in headers.items())]
-    write_files(folder, {METADATA_FILE: _tree_metadata(tree)})
+    headers = {f"{key}/{ZARR3_HEADER}": _zarr_header(array) for key, array in arrays.items()}
+    write_files(folder, headers)
+    write_files(folder, {METADATA_FILE: tree_metadata(tree, is_ocdbt=False)})
     written.sizes.update({name: len(header) for name, header in headers.items()})
     return written
 
 
 def _zarr_header(array: ArrayToWrite) -> bytes:
-    header = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": array.with_layer(array.layer_shape, len(array.names)),
-        "data_type": array.dtype,
-        "chunk_grid": {
-            "name": "regular",
-            "configuration": {"chunk_shape": array.with_layer(block_shape(array.layer_shape), 1)},
-        },
-        "chunk_key_encoding": {"name": "default"},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-        "fill_value": 0,
-    }
-    return json.dumps(header).encode()
-
-
-def _tree_metadata(tree: Mapping[TreePath, ArrayToWrite | None]) -> bytes:
-    leaves = {
-        str(tuple(map(str, path))): {
-            "key_metadata": [{"key": str(part), "key_type": 1 if isinstance(part, int) else 2} for part in path],
-            "value_metadata": {"value_type": "np.ndarray" if array else "None", "skip_deserialize": not array},
-        }
-        for path, array in tree.items()
-    }
-    layout = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
-    return json.dumps({"tree_metadata": leaves, **layout, "custom_metadata": None}).encode()
+    shape = array.with_layer(array.layer_shape, len(array.names))
+    return json.dumps(zarr_header(shape, array.dtype, array.with_layer(block_shape(array.layer_shape), 1))).encode()

@@ -10,7 +10,7 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.adapters import AdaptedReader
 from maxdeck.engine.checkpoints.export.huggingface import file_pieces, for_transformers_4_and_5
-from maxdeck.engine.checkpoints.export.model import Export, write_files
+from maxdeck.engine.checkpoints.export.model import Export
 from maxdeck.engine.checkpoints.huggingface import RenamedReader, text_model_name
 from maxdeck.engine.checkpoints.peft_layout import (
     PREFIX,
@@ -33,7 +33,7 @@ from maxdeck.engine.layers.mtp import MTP_PREFIX
 from maxdeck.engine.layers.state import ArraySpec
 from maxdeck.engine.models.common.family import MediaFamily
 from maxdeck.engine.models.common.model_spec import ModelSpec
-from maxdeck.engine.storage.staging import write_file
+from maxdeck.engine.storage.staging import write_file, write_files
 from maxdeck.engine.weight_maps.link import ConcatenatedLink, Link
 
 

@@ -1,144 +1,94 @@
-"""Commits staged checkpoints to one of two tiers: the run's folder, which lasts, or a fast folder on each host.
+"""Stages and commits checkpoints in one of two tiers: the run's folder, which lasts, or a fast folder on each host."""
 
-With several hosts, each stages its own shards, and the first joins them into one checkpoint of the run's folder.
-"""
-
-import contextlib
 import hashlib
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
-
-import tensorstore
 
 from maxdeck.engine.checkpoints.manager.retention import RetentionPolicy, is_intact
 from maxdeck.engine.config.schema import CheckpointConfig
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.formats.native import ITEMS, RECORD_FILE, fingerprints, numbered_folders, read_record, seal_record
+from maxdeck.engine.formats.native import numbered_folders, read_record
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.runs.bucket_sync import BucketSync
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import read_summary
-from maxdeck.engine.storage.buckets import (
-    entries,
-    failures_as_bad_input,
-    file_sizes,
-    in_bucket,
-    remove,
-    tensorstore_folder,
-    write_whole,
-)
-from maxdeck.engine.storage.files import local_path, nearest_existing, rename_durably
-from maxdeck.engine.storage.staging import UNFINISHED, copy_files, discard, staged
-
-CHANNEL = "saving"
-_HOST_DATABASE = "ocdbt.process_"
-_PER_HOST_FILES = (f"{ITEMS}/{_HOST_DATABASE}", f"{ITEMS}/array_metadatas/", f"{ITEMS}/_sharding")
-_LOCAL_INDEX = (f"{ITEMS}/manifest.ocdbt", f"{ITEMS}/d/")
+from maxdeck.engine.storage.buckets import entries, failures_as_bad_input, in_bucket, remove
+from maxdeck.engine.storage.files import local_path, nearest_existing
+from maxdeck.engine.storage.staging import UNFINISHED, discard, staged
 
 
-def join_host_shards(local: Path, target: Path, seal: Callable[[Path], int]) -> int:
-    """Moves every host's shards into `target`. The first host then indexes them, and returns `seal`'s result."""
-    with contextlib.ExitStack() as stack:
-        with hosts.failing_together(Exception, OSError, CHANNEL):
-            folder = stack.enter_context(staged(target)) if hosts.is_first() else target
-        folder = target.parent / hosts.from_first(folder.name, CHANNEL)
-        names = [name for name in file_sizes(local) if hosts.is_first() or name.startswith(_PER_HOST_FILES)]
-        names = [name for name in names if not name.startswith(_LOCAL_INDEX)]
-        with hosts.failing_together(Exception, OSError, CHANNEL):
-            (copy_files if in_bucket(target) else _move_files)(local, folder, names)
-            shutil.rmtree(local)
-        with hosts.failing_together(Exception, OSError, CHANNEL), stack.pop_all():
-            if not hosts.is_first():
-                return 0
-            _index(folder / ITEMS)
-            return seal(folder)
-
-
-def _move_files(source: Path, target: Path, names: list[str]) -> None:
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).replace(target / name)
-
-
-def _index(item: Path) -> None:
-    """Writes one OCDBT database that refers to the hosts' own. No array's data is copied."""
-    base = tensorstore_folder(item)
-    context = tensorstore.Context()
-    if base["driver"] == "s3":  # TensorStore 0.1.87 crashes in the emulation that it uses outside AWS.
-        base["use_conditional_write"] = True
-
-    def database(name: str) -> tensorstore.Future:
-        spec = {"driver": "ocdbt", "base": base | {"path": base["path"] + name}, "config": {"manifest_kind": "single"}}
-        return tensorstore.KvStore.open(spec, context=context)
-
-    host_databases = [database(f"{name}/") for name in entries(item) if name.startswith(_HOST_DATABASE)]
-    transaction = tensorstore.Transaction(atomic=True)
-    whole = database("").result().with_transaction(transaction)
-    for copy in [share.result().experimental_copy_range_to(whole) for share in host_databases]:
-        copy.result()
-    transaction.commit_sync()
+@contextmanager
+def _on_all_hosts(staging: AbstractContextManager[Path], channel: str) -> Iterator[Path]:
+    """Enters and leaves a host's staging context so that a failure in either is raised on every host."""
+    with ExitStack() as stack:
+        with hosts.failing_together(Exception, OSError, channel):
+            folder = stack.enter_context(staging)
+        yield folder
+        with hosts.failing_together(Exception, OSError, channel):
+            stack.close()
 
 
 class RunTier:
-    """Saves checkpoints in the run's folder. For a bucket they are staged in the spool, and the record uploads last.
+    """Saves checkpoints in the run's folder, on a disk or in a bucket. All hosts write into one folder.
 
     `is_in_place` returns whether the run's folder is still at its path.
     """
 
-    channel = CHANNEL
+    channel = "saving"
     is_shared = True
 
     def __init__(
         self, run: RunFolder, config: CheckpointConfig, mirror: BucketSync | None, is_in_place: Callable[[], bool]
     ) -> None:
         self._is_in_place = is_in_place
-        self._staging_root = run.local.checkpoints.resolve()
         self._mirror = mirror
-        self.folder = run.checkpoints if mirror else self._staging_root
+        self.folder = run.checkpoints if mirror else run.checkpoints.resolve()
         self.retention = RetentionPolicy(self.folder, config)
         self._last_save_finished = True
-        for leftover in self._staging_root.glob(".*.partial") if mirror or hosts.is_first() else ():
-            shutil.rmtree(leftover)  # From a job that was killed in mid-save.
-        with failures_as_bad_input(self.folder):
-            self._discard_unfinished()
-
-    def staging_dir(self, step: int) -> Path:
-        """Returns this host's staging directory for a step."""
-        return self._staging_root / (
-            f".{step}.partial" if hosts.count() == 1 else f".{step}-host{hosts.index()}.partial"
-        )
-
-    def commit(self, staging_dir: Path, record: dict[str, Any]) -> int:
-        """Commits a staged checkpoint with its record. Returns its size in bytes, on the first host."""
-        target = self.folder / str(record["step"])
-        had_finished = self._last_save_finished
-        self._last_save_finished = False
-        with hosts.failing_together(Exception, OSError, self.channel):
-            if hosts.is_first() and not self._is_in_place():  # Staged files may have gone with the folder.
-                raise OSError("the run's folder was moved or deleted")
-            written = _seal(staging_dir, record) if hosts.count() == 1 else 0
-            if self._mirror and hosts.is_first():
-                self._mirror.before_saving()
-            if not had_finished:
+        if hosts.is_first():
+            with failures_as_bad_input(self.folder):
                 self._discard_unfinished()
-        if hosts.count() > 1:
-            written = join_host_shards(staging_dir, target, partial(_seal, record=record))
-        else:
-            (_upload if self._mirror else rename_durably)(staging_dir, target)
-        self._last_save_finished = True
-        return written
+
+    @contextmanager
+    def staging(self, step: int) -> Iterator[Path]:
+        """Yields the folder to write in, which becomes the checkpoint when the block ends. Every host must call it."""
+        target = self.folder / str(step)
+        with _on_all_hosts(self._staged(target) if hosts.is_first() else nullcontext(target), self.channel) as folder:
+            yield self.folder / hosts.from_first(folder.name, self.channel)
+
+    def require_held(self) -> None:
+        """Raises unless the run's folder is still at its path, and is still this job's."""
+        if not self._is_in_place():  # Staged files may have gone with the folder.
+            raise OSError("the run's folder was moved or deleted")
+        if self._mirror:
+            self._mirror.require_lease()
+
+    def upload_log(self) -> None:
+        """Uploads the log of a run in a bucket, so that no checkpoint is committed before its steps' events."""
+        if self._mirror and hosts.is_first():
+            self._mirror.upload_now()
 
     def prune(self, step: int) -> None:
         """Applies the retention policy, on the first host."""
         if hosts.is_first():
             self.retention.prune()
 
+    @contextmanager
+    def _staged(self, target: Path) -> Iterator[Path]:
+        self.require_held()
+        if not self._last_save_finished:
+            self._discard_unfinished()
+        self._last_save_finished = False
+        with staged(target) as folder:
+            yield folder
+        self._last_save_finished = True
+
     def _discard_unfinished(self) -> None:
-        for folder in numbered_folders(self.folder) if hosts.is_first() else ():
+        """Deletes what a killed job or a failed save has left."""
+        _remove_partial_folders(self.folder)
+        for folder in numbered_folders(self.folder):
             if UNFINISHED in entries(folder):
                 discard(folder)
 
@@ -151,21 +101,17 @@ class LocalTier:
 
     def __init__(self, run: RunFolder, config: CheckpointConfig) -> None:
         self.folder = local_folder(run, config)
-        for leftover in self.folder.glob(".*.partial"):
-            shutil.rmtree(leftover)
+        _remove_partial_folders(self.folder)
 
-    def staging_dir(self, step: int) -> Path:
-        """Returns this host's staging directory for a step."""
-        return self.folder / f".{step}.partial"
+    def staging(self, step: int) -> AbstractContextManager[Path]:
+        """Yields the folder to write in, which becomes the checkpoint when the block ends. Every host must call it."""
+        return _on_all_hosts(staged(self.folder / str(step)), self.channel)
 
-    def commit(self, staging_dir: Path, record: dict[str, Any]) -> int:
-        """Commits a staged checkpoint with its record, and returns its size in bytes."""
-        with hosts.failing_together(Exception, OSError, self.channel):
-            written = _seal(staging_dir, record)
-            target = self.folder / str(record["step"])
-            remove(target)
-            rename_durably(staging_dir, target)
-        return written
+    def require_held(self) -> None:
+        """Does nothing, since no other job or host uses this folder."""
+
+    def upload_log(self) -> None:
+        """Does nothing, since a local checkpoint counts only once the log names it."""
 
     def prune(self, step: int) -> None:
         """Deletes every local checkpoint but this step's, once all hosts have saved it."""
@@ -209,19 +155,7 @@ def local_checkpoints(run: RunFolder, config: CheckpointConfig) -> tuple[Path, .
     return tuple(folder / str(step) for step in sorted(common, reverse=True))
 
 
-def _seal(folder: Path, record: dict[str, Any]) -> int:
-    """Writes the record, and returns the checkpoint's size."""
-    files = {name: found for name, found in fingerprints(folder).items() if name != UNFINISHED}
-    if f"{ITEMS}/manifest.ocdbt" not in files:  # Orbax only warns of this.
-        raise OSError("Orbax wrote no index of the arrays")
-    sealed = seal_record({**record, "files": files})
-    write_whole(folder / RECORD_FILE, sealed)
-    return len(sealed) + sum(size for size, _ in files.values())
-
-
-def _upload(staging_dir: Path, target: Path) -> None:
-    names = file_sizes(staging_dir).keys() - {RECORD_FILE}
-    with staged(target) as folder:
-        copy_files(staging_dir, folder, names)
-        copy_files(staging_dir, folder, [RECORD_FILE])
-    shutil.rmtree(staging_dir)
+def _remove_partial_folders(parent: Path) -> None:
+    for name in entries(parent):
+        if name.startswith(".") and name.endswith(".partial"):
+            remove(parent / name)

@@ -1,59 +1,48 @@
-"""Writes a running job's checkpoints in the background, and filters Orbax's log noise.
+"""Writes a running job's checkpoints in the background.
 
-Each host has Orbax store its arrays in a hidden staging directory, which a tier then commits. Orbax is told of no other
-host, so a disk that fails on one leaves none waiting at a barrier.
+Every host writes its shards straight into the tier's staging folder. One host then adds the index, the small files and
+the record. Each phase ends with an exchange, so a failure on one host ends the save on all.
 """
 
-import logging
-import shutil
-import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
+from jax.sharding import NamedSharding
 
+from maxdeck.engine.checkpoints.manager.database import Headers, HostDatabase, array_header, write_index
+from maxdeck.engine.checkpoints.manager.shards import ShardQueue, shards_to_save
 from maxdeck.engine.checkpoints.manager.tiers import LocalTier, RunTier
 from maxdeck.engine.errors import JobError, first_line
-from maxdeck.engine.formats.native import ITEMS
+from maxdeck.engine.formats import orbax
+from maxdeck.engine.formats.native import ITEMS, RECORD_FILE, fingerprint, seal_record
 from maxdeck.engine.layers.state import Arrays, ArraySpec
 from maxdeck.engine.parallel import hosts
-from maxdeck.engine.storage.files import write_atomically
+from maxdeck.engine.storage.buckets import file_sizes
+from maxdeck.engine.storage.staging import write_file, write_files
 from maxdeck.kernels.checksum import checksums
 
-_ORBAX_NOISE = ("size logging disabled", "Handler Commit operations", "Failed to write metadata", "_SignalingThread")
 
+@dataclass(frozen=True)
+class _Save:
+    """Holds all that the writing thread needs for one checkpoint."""
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    text = str(record.msg)
-    # Orbax stops at the first failed write. Asyncio reports each of the others, task or future, when it is collected.
-    is_a_lost_write = "exception was never retrieved" in text and ("orbax" in text or "OCDBT" in text)
-    return not is_a_lost_write and not any(noise in text for noise in _ORBAX_NOISE)
-
-
-@cache
-def quieten_orbax() -> None:
-    """Hides Orbax's routine log lines, and the repeated errors that follow one failed write."""
-    earlier_hook = sys.unraisablehook
-
-    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        """Drops TensorStore's reports of writes that end after Orbax has given up and closed its event loop."""
-        trace = unraisable.exc_traceback
-        if not (trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"):
-            earlier_hook(unraisable)
-
-    sys.unraisablehook = hook
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(_is_worth_logging)
+    started: float
+    record: dict[str, Any]
+    files: dict[str, bytes]
+    headers: Headers
+    shards: ShardQueue
+    batch_bytes: int
 
 
 class CheckpointWriter:
     """Saves checkpoints to one tier, one at a time, in a thread. `files` go into every checkpoint.
 
-    The writing thread calls `on_saved(step, seconds, bytes)` or `on_failed(step, cause)`, the same one on every host.
+    At most `memory_bytes` of a checkpoint wait in host memory. The writing thread calls `on_saved(step, seconds,
+    bytes)` or `on_failed(step, cause)`, the same one on every host.
     """
 
     def __init__(
@@ -61,46 +50,47 @@ class CheckpointWriter:
         tier: RunTier | LocalTier,
         specs: Mapping[str, ArraySpec],
         files: Mapping[str, bytes],
+        memory_bytes: int,
         on_saved: Callable[[int, float, int], None],
         on_failed: Callable[[int, str], None],
     ) -> None:
         self.tier = tier
         self._specs = specs
         self._files = files
+        self._memory_bytes = memory_bytes
         self._on_saved = on_saved
         self._on_failed = on_failed
-        self._orbax = _checkpointer(is_shared=tier.is_shared)
+        self._writes_index = hosts.is_first() or not tier.is_shared
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
     def save(
         self, step: int, groups: Mapping[str, Arrays], record: Mapping[str, Any], files: Mapping[str, bytes]
     ) -> None:
-        """Starts a save, and returns once the arrays are on the host, so the next step may donate them."""
-        import orbax.checkpoint as ocp
-
+        """Starts a save, and returns once the arrays have left the devices, so the next step may donate them."""
         self.wait()
         started = time.monotonic()
-        staging_dir = self.tier.staging_dir(step)
-        refusal = None
         described = {
             group: {name: self._describe(name, x) for name, x in arrays.items()} for group, arrays in groups.items()
         }
-        flat = {f"{group}.{name}": _detached(x) for group, arrays in groups.items() for name, x in arrays.items()}
-        chunking = {  # No chunk spans two layers, so that one layer can be read alone.
-            f"{group}.{name}": ocp.SaveArgs(shard_axes=(0,) if self._specs[name].is_stacked else ())
+        flat = {f"{group}.{name}": x for group, arrays in groups.items() for name, x in arrays.items()}
+        headers = {
+            f"{group}.{name}": array_header(x, is_stacked=self._specs[name].is_stacked)
             for group, arrays in groups.items()
-            for name in arrays
+            for name, x in arrays.items()
         }
-        try:
-            staging_dir.mkdir(parents=True)
-            self._orbax.save(staging_dir / ITEMS, args=ocp.args.PyTreeSave(flat, save_args=chunking))
-        except (OSError, ValueError) as error:
-            refusal = first_line(error)
-        record = {**record, "arrays": described, "step": step}
-        self._pending = self._thread.submit(
-            self._commit, staging_dir, record, {**self._files, **files}, started, refusal
+        shards = shards_to_save(flat, is_shared=self.tier.is_shared)
+        queue = ShardQueue(self._memory_bytes)
+        save = _Save(
+            started=started,
+            record={**record, "arrays": described, "step": step},
+            files={**self._files, **files, **_orbax_files(flat)} if self._writes_index else {},
+            headers=headers,
+            shards=queue,
+            batch_bytes=min(queue.batch_bytes, sum(shard.values.nbytes for shard in shards)),
         )
+        self._pending = self._thread.submit(self._write_and_report, save)
+        queue.put_all(shards)
 
     def wait(self) -> None:
         """Waits for the save in progress, if any. Raises errors that must end the job."""
@@ -125,55 +115,56 @@ class CheckpointWriter:
             "checksums": [*sums],
         }
 
-    def _commit(
-        self, staging_dir: Path, record: dict[str, Any], files: dict[str, bytes], started: float, refusal: str | None
-    ) -> None:
+    def _write_and_report(self, save: _Save) -> None:
+        step = save.record["step"]
         try:
-            with hosts.failing_together(Exception, OSError, self.tier.channel):
-                if refusal:
-                    raise OSError(refusal)
-                self._orbax.wait_until_finished()
-                for name, data in files.items() if hosts.is_first() or not self.tier.is_shared else ():
-                    (staging_dir / name).parent.mkdir(parents=True, exist_ok=True)
-                    write_atomically(staging_dir / name, data)
-            written = self.tier.commit(staging_dir, record)
-        except Exception as error:  # Orbax and TensorStore report a failed write under several types.
-            shutil.rmtree(staging_dir, ignore_errors=True)
-            self._orbax = _checkpointer(is_shared=self.tier.is_shared)  # The old one keeps errors for its next save.
+            written = self._write(save)
+        except Exception as error:
+            save.shards.cancel()
             if isinstance(error, JobError):
                 raise
-            self._on_failed(record["step"], _cause(error))
+            self._on_failed(step, first_line(error).rstrip("."))
         else:
-            self._on_saved(record["step"], time.monotonic() - started, written)
-            self.tier.prune(record["step"])
+            self._on_saved(step, time.monotonic() - save.started, written)
+            self.tier.prune(step)
+
+    def _write(self, save: _Save) -> int:
+        """Writes and commits a checkpoint. Returns its size in bytes, on the host that writes its index."""
+        tier = self.tier
+        with tier.staging(save.record["step"]) as folder:
+            with hosts.failing_together(Exception, OSError, tier.channel), ThreadPoolExecutor(2) as threads:
+                beside = [threads.submit(write_files, folder, save.files), threads.submit(tier.upload_log)]
+                database = HostDatabase(folder / ITEMS, hosts.index(), save.headers, save.batch_bytes)
+                save.shards.write_all(database.write)
+                for outcome in beside:
+                    outcome.result()
+            own = database.manifest().hex()
+            sent = hosts.exchange(own, tier.channel, topic="manifests") if tier.is_shared else {hosts.index(): own}
+            with hosts.failing_together(Exception, OSError, tier.channel):
+                if not self._writes_index:
+                    return 0
+                tier.require_held()
+                return _seal(folder, save, {host: bytes.fromhex(text) for host, text in sent.items() if text})
 
 
-def _detached(array: jax.Array) -> jax.Array:
-    """Copies an offloaded array. Orbax would write it from where it is, and the next step could not donate it."""
-    is_offloaded = array.sharding.memory_kind == "pinned_host"
-    return jax.device_put(array, array.sharding, may_alias=False) if is_offloaded else array
+def _orbax_files(arrays: Arrays) -> dict[str, bytes]:
+    """Returns the files by which Orbax knows the item's tree, its shardings and that it is complete."""
+    shardings = {key: x.sharding for key, x in arrays.items() if isinstance(x.sharding, NamedSharding)}
+    layouts = {key: (dict(sharding.mesh.shape), tuple(sharding.spec)) for key, sharding in shardings.items()}
+    return {
+        f"{ITEMS}/{orbax.METADATA_FILE}": orbax.tree_metadata({(key,): x for key, x in arrays.items()}, is_ocdbt=True),
+        f"{ITEMS}/{orbax.SHARDING_FILE}": orbax.sharding_metadata(layouts),
+        f"{ITEMS}/{orbax.COMMIT_FILE}": b"Written by maxdeck.\n",
+    }
 
 
-def _cause(error: Exception) -> str:
-    """Returns a short cause. TensorStore names the system's error only after a long chain of paths."""
-    return "No space left on device" if "No space left" in str(error) else first_line(error).rstrip(".")
-
-
-def _checkpointer(*, is_shared: bool) -> Any:
-    """Creates Orbax's checkpointer. One host writes a replicated shard if `is_shared`, and otherwise each does."""
-    import orbax.checkpoint as ocp  # Slow, and not needed for reading.
-
-    quieten_orbax()
-    if hosts.count() == 1:
-        return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True))
-    alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
-    options: dict[str, Any] = {"use_zarr3": True, "multiprocessing_options": alone}
-    if not is_shared:
-        handler = ocp.type_handlers.ArrayHandler(primary_host=None, replica_id=None, use_replica_parallel=False)
-        options["type_handler_registry"] = ocp.type_handlers.create_type_handler_registry((jax.Array, handler))
-    inner = ocp.BasePyTreeCheckpointHandler(enable_post_merge_validation=False, **options)  # It wants every shard.
-    return ocp.AsyncCheckpointer(
-        ocp.PyTreeCheckpointHandler(handler_impl=inner, **options),
-        async_options=ocp.options.AsyncOptions(create_directories_asynchronously=False),
-        multiprocessing_options=alone,
-    )
+def _seal(folder: Path, save: _Save, manifests: Mapping[int, bytes]) -> int:
+    """Writes the index and then the record, and returns the checkpoint's size."""
+    manifest = {f"{ITEMS}/{orbax.MANIFEST_FILE}": write_index(folder / ITEMS, save.headers, manifests)}
+    write_files(folder, manifest)
+    # The data files need no CRC: the tensors have checksums, and OCDBT has its own for the index.
+    files = {f"{ITEMS}/{name}": [size, 0] for name, size in file_sizes(folder / ITEMS).items()}
+    files |= {name: fingerprint(data) for name, data in (save.files | manifest).items()}
+    sealed = seal_record({**save.record, "files": files})
+    write_file(folder / RECORD_FILE, [sealed])
+    return len(sealed) + sum(size for size, _ in files.values())

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -297,16 +298,26 @@ def test_the_hosts_tiled_copy_and_checksum(order, dtype, monkeypatch):
     assert whole.flags.c_contiguous and len(parts) > 1 and sum(parts) % 2**32 == int(checksum(jax.numpy.asarray(whole)))
 
 
-def test_a_disk_too_small_for_a_checkpoint_is_told_of_at_the_start(monkeypatch):
+def test_a_disk_too_small_for_a_checkpoint_is_refused_before_the_first_step(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 10**9, 2048))
-    assert "A checkpoint takes up to 380 KiB" in maxdeck(*command(steps=1)).err
+    assert "A checkpoint takes 380 KiB" in refused(*command(steps=1)) and not Path("runs/r/events").exists()
+    maxdeck(*command("enable_checkpointing=false", steps=1))
+
+
+def test_a_folder_that_cannot_rename_folders_is_refused_before_the_first_step(monkeypatch):
+    def rename(*paths):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(Path, "rename", rename)
+    assert "folders can be renamed" in refused(*command())
+    assert not [*Path("runs/r").glob(".probe*")] and not Path("runs/r/events").exists()
 
 
 def test_saves_that_keep_failing_stop_the_job_and_spare_the_others(losses, monkeypatch):
     def full_disk(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writer, "write_atomically", full_disk)
+    monkeypatch.setattr(writer, "write_file", full_disk)
     assert "No space left" in maxdeck(*command("checkpoint_retry_seconds=0", steps=14), code=1).err
     assert saved() == ["11", "4", "8"] and maxdeck("runs", "list", "--json").rows()[0][0]["state"] == "failed"
 

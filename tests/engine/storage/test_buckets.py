@@ -16,7 +16,7 @@ import pytest
 from data_files import dataset, numbered, write_ids
 from gcs_server import gcs_server
 from maxdeck.engine.checkpoints.export import huggingface
-from maxdeck.engine.checkpoints.manager import tiers
+from maxdeck.engine.checkpoints.manager.database import HostDatabase
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import saved_steps
@@ -24,7 +24,7 @@ from maxdeck.engine.jobs.run_names import run_folder
 from maxdeck.engine.runs import bucket_sync
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch, read_summary
-from maxdeck.engine.storage import buckets, staging
+from maxdeck.engine.storage import buckets
 from maxdeck.engine.storage.buckets import any_path, file_sizes
 from maxdeck.engine.storage.staging import write_file
 from maxdeck.engine.train import loop
@@ -206,12 +206,9 @@ def test_a_file_of_several_parts_and_one_that_fails(bucket, monkeypatch):
 
 @only_s3
 @pytest.mark.slow
-def test_unfinished_and_damaged_checkpoints_are_passed_over(bucket, monkeypatch):
-    order, write = [], staging.write_file
-    monkeypatch.setattr(staging, "write_file", lambda path, pieces: (write(path, pieces), order.append(path.name)))
+def test_unfinished_and_damaged_checkpoints_are_passed_over(bucket):
     maxdeck(*job(bucket))
     losses = metrics(f"{bucket}/r")
-    assert order[-1] == "maxdeck.json"
     any_path(f"{bucket}/r/checkpoints/7/.unfinished").write_bytes(b"")
     any_path(f"{bucket}/r/checkpoints/6/config.yml").write_bytes(b"")
     err = maxdeck(*job(bucket)).err
@@ -308,12 +305,9 @@ def test_data_in_a_bucket_is_known_by_its_checksums_without_being_read(bucket, m
 
 @only_s3
 def test_a_job_that_lost_its_lease_saves_nothing(bucket, monkeypatch):
-    fingerprints = tiers.fingerprints
-    monkeypatch.setattr(
-        tiers,
-        "fingerprints",
-        lambda folder: (any_path(f"{bucket}/r/.lease/9").write_bytes(b""), fingerprints(folder))[1],
-    )
+    manifest = HostDatabase.manifest
+    lease = any_path(f"{bucket}/r/.lease/9")
+    monkeypatch.setattr(HostDatabase, "manifest", lambda self: (lease.write_bytes(b""), manifest(self))[1])
     assert "taken over by another job" in maxdeck(*job(bucket), code=1).err and not saved(f"{bucket}/r")
 
 

@@ -1,6 +1,5 @@
 """Saves that fail and are made again, a full disk under the log, and checkpoints on the host's own disk."""
 
-import asyncio
 import io
 import json
 import shutil
@@ -11,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from maxdeck.engine.checkpoints.manager import writer
-from maxdeck.engine.checkpoints.manager.writer import quieten_orbax
 from maxdeck.engine.formats.native import read_record
 from maxdeck.engine.runs import backlog, log
 from maxdeck.engine.runs.events import read_events
@@ -45,7 +43,7 @@ def cut_short(*arguments):
 
 def fail_to_save(monkeypatch, *steps):
     """Once for each time that a step is named."""
-    left, write = [f".{step}.partial" for step in steps], writer.write_atomically
+    left, write = [f".{step}.partial" for step in steps], writer.write_file
 
     def write_or_fail(path, data):
         if path.parent.name in left:
@@ -53,7 +51,7 @@ def fail_to_save(monkeypatch, *steps):
             raise FULL
         write(path, data)
 
-    monkeypatch.setattr(writer, "write_atomically", write_or_fail)
+    monkeypatch.setattr(writer, "write_file", write_or_fail)
     monkeypatch.setattr(checkpointing, "FIRST_PAUSE_SECONDS", 0)
 
 
@@ -70,23 +68,6 @@ def test_a_save_that_is_owed_is_made_even_where_none_is_wanted_at_the_end(monkey
     fail_to_save(monkeypatch, 4)
     maxdeck(*JOB, "steps=5", "checkpoint_period=4", UNSAVED_END)
     assert saved() == ["4"]
-
-
-@pytest.mark.parametrize(
-    ("error", "is_told"),
-    [
-        ('Failed writing: "checkpoints/.25.partial/items.orbax-checkpoint-tmp/d/fa": File too large', False),
-        ('Error writing "norm.scale/zarr.json" in OCDBT database at "gs://bucket/r"', False),
-        ("A fault of another kind", True),
-    ],
-)
-def test_the_other_writes_of_a_failed_save_are_not_told_again_when_they_are_collected(error, is_told, caplog):
-    async def lose_a_future():
-        asyncio.get_running_loop().create_future().set_exception(ValueError(error))
-
-    quieten_orbax()
-    asyncio.run(lose_a_future())
-    assert ("never retrieved" in caplog.text) == is_told
 
 
 def test_events_wait_in_memory_while_the_disk_is_full(monkeypatch):
@@ -221,14 +202,14 @@ def test_only_the_newest_two_timed_saves_are_kept_unless_an_adapter_needs_one(mo
 
 
 def test_a_folder_that_is_moved_during_the_last_save_still_gets_it(monkeypatch):
-    write = writer.write_atomically
+    write = writer.write_file
 
     def move_and_write(path, data):
         if not Path("runs/moved").exists():
             RUN.rename("runs/moved")
         write(path, data)
 
-    monkeypatch.setattr(writer, "write_atomically", move_and_write)
+    monkeypatch.setattr(writer, "write_file", move_and_write)
     monkeypatch.setattr(checkpointing, "FIRST_PAUSE_SECONDS", 0)
     assert "runs/moved has done 2" in maxdeck(*JOB, "steps=2").out
     assert [path.name for path in Path("runs/moved/checkpoints").iterdir()] == ["1"] and not RUN.exists()
