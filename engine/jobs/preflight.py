@@ -18,7 +18,7 @@ from maxdeck.engine.parallel.cluster import ProcessInfo, find_process_info, proc
 from maxdeck.engine.parallel.devices import choose_platform
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.relocation import GLOB_CHARACTERS
-from maxdeck.engine.storage.buckets import any_path, require_bucket
+from maxdeck.engine.storage.buckets import any_path, mounted_bucket, require_bucket
 from maxdeck.engine.storage.files import nearest_existing
 
 
@@ -82,5 +82,10 @@ def _check_output(config: Config) -> None:
     nearest, is_writable = nearest_existing(folder)
     if not is_writable:
         raise InputError(f"Cannot make the run's folder in {nearest}. Set another base_output_directory or run_name.")
+    if mount := mounted_bucket(folder):  # It shows the log only once that is closed, and its locks reach no other host.
+        raise InputError(
+            f"{mount} is a mounted bucket, which cannot keep a live run's log, lock and checkpoints safe. Give the "
+            "same folder as base_output_directory=gs://BUCKET/FOLDER or s3://BUCKET/FOLDER. Its runs resume there."
+        )
     if config.checkpoint.enable_checkpointing and GLOB_CHARACTERS & set(str(folder)):
         raise InputError(f"Checkpoints cannot be written under {folder}. Choose a path without [, * or ?.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -40,18 +39,15 @@ class Backlog:
 class BackloggedFile:
     """Appends to a sink's file. Data that finds the disk full waits in memory, and goes out with a later write."""
 
-    def __init__(self, path: Path, *, durable: bool = False) -> None:
+    def __init__(self, path: Path) -> None:
         self._file = path.open("ab", buffering=0)
         self._backlog = Backlog()
-        self._durable = durable
 
     def write(self, data: bytes) -> None:
         """Appends data. Raises on any error but a full disk, and on that too once the backlog is over its limit."""
         self._backlog.append(data)
         try:
             self._backlog.drain(self._file.write)
-            if self._durable:
-                os.fsync(self._file.fileno())
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self._backlog.is_over_limit:
                 raise

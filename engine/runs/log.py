@@ -163,7 +163,7 @@ class EventLog:
         self._first_line = b""
 
     def is_in_place(self) -> bool:
-        """Returns whether the log is at its path. It compares content, since mounted buckets keep no inode numbers."""
+        """Returns whether the log is at its path. It compares content, since FUSE mounts may change inode numbers."""
         with self._lock:
             path = self._path
             line = self._first_line

@@ -7,7 +7,7 @@ from pathlib import Path
 from maxdeck.engine.errors import JobError
 from maxdeck.engine.storage.files import cache_folder
 
-GLOB_CHARACTERS = set("[*?")  # Orbax reads its path as a glob.
+GLOB_CHARACTERS = set("[*?")  # Orbax could not open the checkpoints, since it reads a path as a glob.
 
 
 def make_replacement(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """Provides paths that may be in a bucket, and the few operations on them that are cheap there as well as on a disk."""
 
+import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,11 @@ from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.storage.files import local_path, write_atomically
 
 _EXTRAS = {"gs": "gcs", "s3": "s3"}
+_BUCKET_MOUNTS = {
+    "fuse.gcsfuse",
+    "fuse.s3fs",
+    "mountpoint-s3",
+}  # By the mount's type or its device.
 
 
 def any_path(text: str, *, is_lazy: bool = False) -> Path:
@@ -27,6 +33,8 @@ def any_path(text: str, *, is_lazy: bool = False) -> Path:
     if not rest.partition("/")[0]:
         raise InputError(f"{text} names no bucket. Write {scheme}://BUCKET/FOLDER.")
     from upath import UPath
+
+    import maxdeck.engine.storage.gcs_path  # noqa: F401 (registers its class)
 
     try:
         path = UPath(text.rstrip("/"), use_listings_cache=False)  # A live run changes under its reader.
@@ -52,10 +60,12 @@ def client(path: Path) -> tuple[Any, str]:
 
 @contextmanager
 def failures_as_os_errors(path: Path) -> Iterator[None]:
-    """Converts the cloud clients' own credential and network exceptions to OSError."""
+    """Converts the cloud clients' own credential and network exceptions to OSError, and a 403 to PermissionError."""
     try:
         yield
     except Exception as error:
+        if type(error) is OSError and str(error).startswith("Forbidden"):  # As gcsfs reports it.
+            raise PermissionError(errno.EACCES, "the store answered 403 Forbidden") from error
         if isinstance(error, OSError | InputError) or not in_bucket(path):
             raise
         raise OSError(first_line(error)) from error
@@ -81,6 +91,16 @@ def require_bucket(path: Path) -> None:
                 entries(path) or files.info(name.partition("/")[0])
             except FileNotFoundError as error:
                 raise InputError(f"The bucket of {path} does not exist. Check its name.") from error
+
+
+def mounted_bucket(path: Path) -> str | None:
+    """Returns the mount point, if a local path is in a bucket that is mounted as a file system."""
+    import psutil
+
+    mounts = {mount.mountpoint: mount for mount in psutil.disk_partitions(all=True)}
+    path = Path(os.path.realpath(path))
+    mount = next((mounts[str(folder)] for folder in (path, *path.parents) if str(folder) in mounts), None)
+    return mount.mountpoint if mount and _BUCKET_MOUNTS & {mount.fstype, mount.device} else None
 
 
 def entries(folder: Path) -> dict[str, bool]:

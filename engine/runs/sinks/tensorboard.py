@@ -39,7 +39,7 @@ class TensorBoardSink:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         path = folder / f"events.out.tfevents.{time.time():.3f}.{socket.gethostname()}"
-        self._file = BackloggedFile(path, durable=True)  # A mounted bucket uploads it only when it is synced.
+        self._file = BackloggedFile(path)
         self._write(wall_time=time.time(), file_version="brain.Event:2")
 
     def __call__(self, event: Event) -> None:

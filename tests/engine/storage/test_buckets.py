@@ -1,13 +1,16 @@
 """Jobs, listings and conversions in a bucket: a real S3 server, and an emulator of Cloud Storage."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -20,11 +23,12 @@ from maxdeck.engine.checkpoints.manager.database import HostDatabase
 from maxdeck.engine.config.load import load_job
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import saved_steps
+from maxdeck.engine.jobs.preflight import load_training_config
 from maxdeck.engine.jobs.run_names import run_folder
 from maxdeck.engine.runs import bucket_sync
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.watch import Watch, read_summary
-from maxdeck.engine.storage import buckets
+from maxdeck.engine.storage import buckets, staging
 from maxdeck.engine.storage.buckets import any_path, file_sizes
 from maxdeck.engine.storage.staging import write_file
 from maxdeck.engine.train import loop
@@ -32,6 +36,7 @@ from s3_server import s3_server
 from support import PROGRAM, TINY, contents, logprobs, maxdeck, metrics, refused, wait_until, write_sentences
 
 only_s3 = pytest.mark.parametrize("server", ["s3"], indirect=True)
+only_gs = pytest.mark.parametrize("server", ["gs"], indirect=True)
 gs_when_slow = pytest.mark.parametrize("server", ["s3", pytest.param("gs", marks=pytest.mark.slow)], indirect=True)
 
 
@@ -276,7 +281,7 @@ def test_a_lease_from_another_host(bucket, monkeypatch):
     assert len(winners) == 1 and winners[0].renew() and not first.renew()
 
 
-@pytest.mark.parametrize("server", ["gs"], indirect=True)
+@only_gs
 def test_a_job_whose_run_is_deleted_from_the_bucket_saves_there_again(bucket, monkeypatch):
     next_batch = loop.Loop.next_batch
 
@@ -348,3 +353,64 @@ def test_a_download_is_tried_again(bucket, monkeypatch):
     monkeypatch.setattr("maxdeck.engine.data.readers.spool.read_range", read_range)
     result = maxdeck("data", "preview", *TINY, f"dataset_path={bucket}/a.txt")
     assert "unreachable (reset)" in result.err and "<bos>some text<eos>" in result.out
+
+
+@contextlib.contextmanager
+def forbidding_server():
+    class Forbidding(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+            self.send_error(403)
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forbidding) as forbidding:
+        threading.Thread(target=forbidding.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{forbidding.server_port}"
+        forbidding.shutdown()
+
+
+@only_gs
+def test_a_bucket_that_forbids_is_not_taken_for_an_empty_one(bucket, monkeypatch):
+    store = buckets.client(any_path(bucket))[0]
+    with forbidding_server() as address:
+        monkeypatch.setattr(store, "_endpoint", address)
+        for command in (["runs", "list"], ["runs", "metrics"], ["inspect"]):
+            assert "403 Forbidden" in refused(*command, f"{bucket}/r")
+        assert "403 Forbidden" in refused(*job(bucket))
+
+
+@only_gs
+@pytest.mark.slow
+def test_a_job_whose_checkpoints_alone_are_forbidden_is_refused_before_its_first_step(bucket):
+    """TensorStore finds its own credentials, which may have other rights than those that write the log."""
+    with forbidding_server() as address:
+        environment = os.environ | {"TENSORSTORE_GCS_HTTP_URL": address}
+        done = subprocess.run([*PROGRAM, *job(bucket)], env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 2 and "cannot be saved" in done.stderr and "403 Forbidden" in done.stderr, done.stderr
+    assert not file_sizes(any_path(bucket))
+
+
+@pytest.mark.parametrize(("device", "kind"), [("my-bucket", "fuse.gcsfuse"), ("mountpoint-s3", "fuse")])
+def test_a_mounted_bucket_is_refused_as_the_folder_of_a_run(device, kind, monkeypatch):
+    mounts = [SimpleNamespace(device=device, fstype=kind, mountpoint=str(Path("mount").resolve()))]
+    mounts += [SimpleNamespace(device="/dev/sdb", fstype="ext4", mountpoint=str(Path("mount/disk").resolve()))]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    assert "is a mounted bucket" in refused(*job("mount/runs"))
+    assert run_folder(load_training_config(job("mount/disk")[1:])).path.name == "r"
+
+
+@only_gs
+def test_a_folder_that_was_written_anew_meanwhile_is_neither_committed_nor_deleted(bucket):
+    target = any_path(f"{bucket}/7")
+    for error in (None, KeyError):
+        with pytest.raises(error or OSError), staging.staged(target):
+            with staging.staged(target) as folder:
+                write_file(folder / "theirs", [b"kept"])
+            if error:
+                raise error
+        assert file_sizes(target) == {"theirs": 4}
+        buckets.remove(target)
