@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shlex
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -73,8 +74,11 @@ class ConvertOptions:
 
     def planned(self, configs: list["Config"]) -> "Conversion":
         """Opens the source models and plans the conversion, without writing anything."""
+        from maxdeck.engine.storage import hub
+
         assert self.to
-        with working("opening"):
+        is_local = self.destination is not None and "://" not in self.destination
+        with working("opening"), nullcontext() if is_local else hub.streaming():
             from maxdeck.engine.checkpoints.source_model import find_source
             from maxdeck.engine.convert.convert import plan_conversion
 

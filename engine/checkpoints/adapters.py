@@ -15,8 +15,9 @@ from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.layers.head import CHANGES
 from maxdeck.engine.layers.lora import BASE_A, BASE_B, A, B
 from maxdeck.engine.layers.mtp import MTP_PREFIX
+from maxdeck.engine.parallel import hosts
 from maxdeck.engine.plan.manifest import TOWERS
-from maxdeck.engine.storage.digests import are_known_to_differ
+from maxdeck.engine.storage.digests import are_known_to_differ, digest_of
 
 _SAMPLED_TENSORS = 8
 
@@ -30,13 +31,21 @@ def fingerprint(weights: Reader) -> int:
     return zlib.crc32(b"".join(row.astype(ml_dtypes.bfloat16).tobytes() for row in rows))
 
 
+def shared_fingerprint(weights: Reader, model: StoredModel) -> int:
+    """Returns `fingerprint`, which one host computes for all. A kernel's row is a file's column, and costs it all."""
+    if hosts.count() == 1:
+        return fingerprint(weights)
+    key = digest_of([weights_digest(model), sorted(weights.list().items())])
+    return hosts.computed_once(f"fingerprint/{key}", lambda: fingerprint(weights))
+
+
 def require_same_base(weights: Reader, base: StoredModel, adapter: str, recorded: Mapping[str, Any]) -> None:
     """Raises unless the base has the weights that an adapter was trained on.
 
     The digest covers every weight, but only compares copies in one format. The fingerprint compares any two.
     """
     is_other = recorded.get("digest") and are_known_to_differ(weights_digest(base), recorded["digest"])
-    if is_other or fingerprint(weights) != recorded["fingerprint"]:
+    if is_other or shared_fingerprint(weights, base) != recorded["fingerprint"]:
         raise InputError(
             f"{base.name} does not have the weights that the adapter {adapter} was trained on. "
             "Say where those are with adapter_base_path=."

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo
-from maxdeck.engine.checkpoints.safetensors import DTYPES, SafetensorsReader, weight_files
+from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.notices import notice
+from maxdeck.engine.storage import hub
+from maxdeck.engine.storage.hub_file import NoRangesError
 
 Respell = Callable[[str], str]  # Maps a stored tensor's name to a multimodal family's name for it.
 _DEQUANTIZED = ("fp8", "mxfp4")
@@ -43,8 +46,8 @@ def quantization(model: HuggingFaceModel) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {"quant_method": str(settings)}
 
 
-def open_tensors(model: HuggingFaceModel, respelled: Respell = str, *, with_towers: bool = False) -> Reader:
-    """Opens the tensors of a full model. An adapter is opened through its family's table, in `opening`."""
+def open_files(model: HuggingFaceModel) -> SafetensorsReader:
+    """Opens the files of a full model. An adapter is opened through its family's table, in `opening`."""
     if model.base:
         raise InputError(
             f"{model.name} is an adapter of a family that is not supported. Give its file with model_file=."
@@ -56,7 +59,14 @@ def open_tensors(model: HuggingFaceModel, respelled: Respell = str, *, with_towe
             f"{model.name} is quantized with {method} (quantization_config), and only FP8 and MXFP4 are read. Use its "
             "unquantized release, or dequantize it with transformers and save it again."
         )
-    reader = _renamed(DequantizedReader(SafetensorsReader(*weight_files(model)), settings), respelled)
+    return SafetensorsReader(*weight_files(model))
+
+
+def open_tensors(
+    model: HuggingFaceModel, respelled: Respell = str, *, with_towers: bool = False, files: Reader | None = None
+) -> Reader:
+    """Opens the tensors of a full model. `files` is the result of `open_files`, if the caller has it."""
+    reader = _renamed(DequantizedReader(files or open_files(model), quantization(model)), respelled)
     return reader if with_towers else _text_half(reader, model.name)
 
 
@@ -72,28 +82,17 @@ def _renamed(reader: Reader, respelled: Respell) -> Reader:
     return reader if names.keys() == reader.list().keys() else RenamedReader(reader, names)
 
 
-class _Headers:
-    def __init__(self, tensors: dict[str, TensorInfo]) -> None:
-        self._tensors = tensors
-
-    def list(self) -> dict[str, TensorInfo]:
-        return self._tensors
-
-    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        raise LookupError(f"Only the header of {name} was fetched.")
-
-
-def headers_on_the_hub(model: HuggingFaceModel) -> dict[str, TensorInfo]:
-    """Returns a hub model's stored tensors. It is empty for a folder, or if the hub refuses range requests."""
-    found = {} if model.folder else model.headers_on_the_hub()
-    return {name: TensorInfo(shape, DTYPES.get(dtype, "uint8")) for name, (shape, dtype) in found.items()}
+def headers_only(opened: Callable[[], Reader]) -> Reader:
+    """Opens a model without downloading its weights, unless the hub refuses byte ranges."""
+    with suppress(NoRangesError), hub.streaming():
+        return opened()
+    return opened()
 
 
 def tensor_headers(model: HuggingFaceModel) -> Mapping[str, TensorInfo]:
-    """Returns what `open_tensors` would list, without downloading weights if the hub serves byte ranges."""
-    if not (found := headers_on_the_hub(model)):
-        return open_tensors(model).list()
-    return _text_half(DequantizedReader(_Headers(found), quantization(model)), model.name).list()
+    """Returns what `open_tensors` would list. From the hub it works for any quantization, and fetches only headers."""
+    files = None if model.folder else headers_only(lambda: SafetensorsReader(*weight_files(model)))
+    return open_tensors(model, files=files).list()
 
 
 def _text_half(reader: Reader, origin: str) -> Reader:

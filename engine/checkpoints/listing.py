@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.huggingface import headers_on_the_hub, quantization
+from maxdeck.engine.checkpoints.huggingface import headers_only, quantization
 from maxdeck.engine.checkpoints.quantized import DequantizedReader
 from maxdeck.engine.checkpoints.reader import Reader, Shape, TensorInfo, blocks, pattern
 from maxdeck.engine.checkpoints.safetensors import SafetensorsReader, weight_files
@@ -103,10 +103,11 @@ def _of_huggingface(model: HuggingFaceModel) -> Listing:
     adapter = model.adapter_settings()
     is_one_file = model.folder is not None and model.name.endswith(".safetensors") and any_path(model.name).is_file()
 
-    @cache
-    def stored() -> Reader:
+    def opened() -> Reader:
         files = ([any_path(model.name)], {}) if is_one_file else weight_files(model, adapter is not None)
         return SafetensorsReader(*files)
+
+    stored = cache(opened)
 
     @cache
     def dequantized() -> Reader:
@@ -118,7 +119,7 @@ def _of_huggingface(model: HuggingFaceModel) -> Listing:
         reader = plain if name in plain.list() else stored()
         return (reader.read(name, region) for region in blocks(reader.list()[name].shape))
 
-    tensors = (None if adapter else headers_on_the_hub(model)) or stored().list()
+    tensors = (stored() if model.folder else headers_only(opened)).list()
     has_copy_of_embedding = config.get("tie_word_embeddings") and any(re.search("embed_tok|wte", k) for k in tensors)
 
     def parameters(key: str, info: TensorInfo) -> int | None:

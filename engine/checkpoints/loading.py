@@ -12,12 +12,14 @@ from maxdeck.engine.checkpoints.adapters import UnmergedReader
 from maxdeck.engine.checkpoints.opening import open_resized
 from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent, in_reading_order
 from maxdeck.engine.checkpoints.restore import Finish, Specs, restore_group
+from maxdeck.engine.checkpoints.shared_loading import read_shared
 from maxdeck.engine.formats.models import StoredModel, is_adapter
 from maxdeck.engine.formats.native import MaxdeckModel, from_newest_intact
 from maxdeck.engine.layers.lora import BASE_ADAPTER
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
 from maxdeck.engine.models.common.model_spec import ModelSpec
 from maxdeck.engine.notices import notice
+from maxdeck.engine.parallel import hosts
 
 
 def loading_memory() -> int:
@@ -86,7 +88,13 @@ def load_weights(
         arrays = from_newest_intact(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
     else:
         opened = open_resized(model, model_spec, specs, grows=grows, memory=loading_memory())
-        arrays = read_arrays(UnmergedReader(opened.weights, opened.adapted, factors), wanted, finish)
+        reader = UnmergedReader(opened.weights, opened.adapted, factors)
+        if opened.file_orders and (opened.is_remote or hosts.count() > 1):
+            stored = dict(_in_reading_order(_among(wanted, reader.list())))
+            shared = read_shared(reader, stored, opened.file_orders, model.name)
+            arrays = {name: finish(array, stored[name]) for name, array in shared}
+        else:
+            arrays = read_arrays(reader, wanted, finish)
     if new := {name: spec for name, spec in wanted.items() if name not in arrays}:
         notice(f"{model.name} has no layers for mtp_num_layers that can be read, so those start from random weights.")
     return arrays | {name: finish(x, new[name]) for name, x in initial_arrays(new, seed).items()}

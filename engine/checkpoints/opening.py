@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from maxdeck.engine.checkpoints import maxtext
-from maxdeck.engine.checkpoints.adapters import AdaptedReader, fingerprint, require_same_base
+from maxdeck.engine.checkpoints.adapters import AdaptedReader, require_same_base, shared_fingerprint
 from maxdeck.engine.checkpoints.chunks import STREAMING_MEMORY, ChunkReader
-from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_tensors
+from maxdeck.engine.checkpoints.huggingface import RenamedReader, open_files, open_tensors, quantization
 from maxdeck.engine.checkpoints.native import CheckedReader
 from maxdeck.engine.checkpoints.peft import PeftAdapter
-from maxdeck.engine.checkpoints.reader import Reader, Shape
+from maxdeck.engine.checkpoints.reader import LockedReader, Reader, Shape
 from maxdeck.engine.checkpoints.resized_embeddings import ResizedEmbeddingsReader
-from maxdeck.engine.checkpoints.translated import ImportedReader
+from maxdeck.engine.checkpoints.translated import FileOrder, ImportedReader
 from maxdeck.engine.config.architecture import read_shape_keys, text_shape
 from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import HuggingFaceModel, pipeline_component
@@ -39,6 +39,9 @@ class OpenedModel:
     updates: int | None = None  # The optimizer updates done so far.
     record: dict[str, Any] = field(default_factory=dict)  # Only maxdeck's checkpoints have one.
     adapted: AdaptedReader | None = None  # For a LoRA run or a PEFT adapter, whose `weights` are merged.
+    # These two are set if the weights, or an adapter's base, are safetensors. Several threads may then read at once.
+    file_orders: Mapping[str, FileOrder] = field(default_factory=dict)
+    is_remote: bool = False
 
 
 def without_mtp(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -81,11 +84,13 @@ def open_stored(
         model = pipeline_component(model) if is_video(model_spec.config) else model
         table = model_spec.table("hf")
         respelled = model_spec.respeller(model.config() or {})
-        stored = open_tensors(model, respelled, with_towers=bool(model_spec.shape.towers))
+        files = open_files(model)
+        stored = open_tensors(model, respelled, with_towers=bool(model_spec.shape.towers), files=files)
         shapes = shapes if any("eh_proj" in name for name in stored.list()) else without_mtp(shapes)
-        return OpenedModel(
-            ImportedReader(stored, table, list(table.links(shapes, stored.list())), shapes, model.name, whole)
-        )
+        links = list(table.links(shapes, stored.list()))
+        imported = ImportedReader(stored, table, links, shapes, model.name, whole, is_remote=files.is_remote)
+        orders = imported.file_orders(is_mxfp4=quantization(model).get("quant_method") == "mxfp4")
+        return OpenedModel(imported, file_orders=orders, is_remote=files.is_remote)
     if isinstance(model, MaxTextModel):
         table = model_spec.table("maxtext")
         shapes = without_mtp(shapes)
@@ -106,9 +111,12 @@ def open_stored(
             token_ids = dict.fromkeys(TOKEN_TABLES, facts.get("token_ids", ()))
             below = base.weights if base else None
             inner = base.adapted if base else None
-            adapted = AdaptedReader(below, weights, facts["scale"], token_ids, inner)
+            adapted = AdaptedReader(below, LockedReader(weights), facts["scale"], token_ids, inner)
             wanted = require_fit(adapted, shapes, checkpoint.folder)
-            return OpenedModel(RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted)
+            merged = OpenedModel(
+                RenamedReader(adapted, {n: n for n in wanted}), {}, step + 1, checkpoint.record, adapted
+            )
+            return replace(merged, file_orders=base.file_orders, is_remote=base.is_remote) if base else merged
         wanted = require_fit(weights, shapes, checkpoint.folder)
         weights, *subsets = (
             RenamedReader(x, {n: n for n in x.list() if n in wanted}) for x in (weights, *groups.values())
@@ -129,7 +137,7 @@ def _open_base(
     grows = bool(record["config"].get("new_tokens"))
     base = open_resized(stored, model_spec, specs, grows=grows, memory=memory)
     beside = stored.base if isinstance(stored, HuggingFaceModel) else None
-    if beside and beside.ignores_adapter and fingerprint(base.weights) != expected:
+    if beside and beside.ignores_adapter and shared_fingerprint(base.weights, stored) != expected:
         # The folder holds an adapter beside its model, and the run was trained on the model alone.
         base = open_resized(beside, model_spec, specs, grows=grows, memory=memory)
     require_same_base(base.weights, stored, run.name, record["adapter"])
@@ -157,7 +165,7 @@ def _open_peft(
     )
     in_base = {name: spec for name, spec in by_canonical_name(specs).items() if name in weights.list()}
     adapted = PeftAdapter(adapter, model_spec, in_base).applied_to(weights, opened.adapted)
-    return OpenedModel(adapted, adapted=adapted)
+    return replace(opened, weights=adapted, adapted=adapted)
 
 
 def _with_vocabulary(specs: Mapping[str, ArraySpec], rows: int) -> dict[str, ArraySpec]:

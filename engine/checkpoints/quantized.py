@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.reader import Reader, Slices, TensorInfo, bounded, extent
 from maxdeck.engine.errors import InputError
 
 _FP8_SCALE = "_scale_inv"
@@ -62,11 +62,13 @@ class DequantizedReader:
 
     def _from_fp8(self, name: str, region: Slices) -> np.ndarray:
         """Multiplies each block of weights by its scale."""
-        factors = _factors(self._stored.read(name + _FP8_SCALE))
         block = self._fp8_blocks[name]
-        factors = factors.reshape([-(-size // n) for size, n in zip(self._tensors[name].shape, block, strict=True)])
+        scales = name + _FP8_SCALE
+        grid = tuple(slice(x.start // n, -(-x.stop // n)) for x, n in zip(region, block, strict=True))
+        is_single = np.prod(self._stored.list()[scales].shape) == 1
+        factors = _factors(self._stored.read(scales, () if is_single else grid)).reshape(extent(grid))
         for axis, (span, size) in enumerate(zip(region, block, strict=True)):
-            factors = factors.take(np.arange(span.start, span.stop) // size, axis)
+            factors = factors.take(np.arange(span.start, span.stop) // size - grid[axis].start, axis)
         codes = self._stored.read(name, region)
         values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)  # A lookup is faster than a cast.
         return values[codes.view(np.uint8)] * factors

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -133,6 +134,20 @@ class InMemoryReader:
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
         """Returns a view of a slice of an array."""
         return self._arrays[name][slices or ...]
+
+
+class LockedReader:
+    """Lets several threads use a reader that serves one at a time."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.list = reader.list
+        self._reader = reader
+        self._lock = threading.Lock()
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice once no other thread is reading."""
+        with self._lock:
+            return self._reader.read(name, slices)
 
 
 class CombinedReader:

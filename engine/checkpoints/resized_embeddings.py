@@ -1,5 +1,6 @@
 """Extends stored embedding tables with rows for new tokens."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
 
@@ -18,6 +19,7 @@ class ResizedEmbeddingsReader:
         self._stored = stored
         self._tensors = dict(stored.list())
         self._mean = cache(self._mean_row)
+        self._lock = threading.Lock()  # The mean reads the whole table, which only one thread should do.
         for name, count in rows.items():
             (_, width), dtype = self._tensors[name]
             self._tensors[name] = TensorInfo((count, width), dtype)
@@ -32,7 +34,8 @@ class ResizedEmbeddingsReader:
         region = bounded(slices, self._tensors[name].shape)
         if not region or region[0].stop <= old[0]:
             return self._stored.read(name, region)
-        block = np.broadcast_to(self._mean(name)[region[1]], extent(region)).copy()
+        with self._lock:
+            block = np.broadcast_to(self._mean(name)[region[1]], extent(region)).copy()
         if region[0].start < old[0]:
             block[: old[0] - region[0].start] = self._stored.read(name, (slice(region[0].start, old[0]), region[1]))
         return block

@@ -1,23 +1,32 @@
-"""Reads and writes safetensors files, on a disk or in a bucket. The library has no buckets or streamed writes."""
+"""Reads and writes safetensors files, on a disk or remote. The library has no byte ranges or streamed writes."""
 
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from maxdeck.engine.checkpoints.reader import Slices, TensorInfo, bounded
+from maxdeck.engine.checkpoints.reader import Slices, TensorInfo
+from maxdeck.engine.checkpoints.remote_tensors import (
+    REQUESTS_IN_FLIGHT,
+    File,
+    FileOffset,
+    RemoteTensors,
+    is_remote,
+    read_bytes,
+    size_of,
+)
 from maxdeck.engine.errors import InputError, short_list
 from maxdeck.engine.formats.huggingface import CONFIG_FILE, HuggingFaceModel
 from maxdeck.engine.formats.models import unsupported_format
 from maxdeck.engine.formats.peft import ADAPTER_WEIGHTS
-from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
+from maxdeck.engine.storage.buckets import failures_as_bad_input
 from maxdeck.engine.storage.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -26,24 +35,23 @@ DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat1
 DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_REQUEST_BYTES = 16 * 2**20
-FileOffset = tuple[Path, int]  # A file, and an offset in it.
 
 
-def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[list[Path], dict[str, str]]:
+def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[Sequence[File], dict[str, str]]:
     """Returns the files that transformers or PEFT would load, and the index's map from tensor name to file."""
-    entry = ADAPTER_WEIGHTS if is_adapter else _entry_file(model)
+    present = model.file_names()
+    entry = ADAPTER_WEIGHTS if is_adapter else _entry_file(model, present)
     weight_map = _weight_map(model.small_files([entry])[entry]) if entry and entry.endswith(".json") else {}
     names = sorted(set(weight_map.values())) or [entry or SINGLE_FILE]
-    folder = model.fetch(names)
-    present = HuggingFaceModel(model.name, folder).small_files(["*"])
     if not weight_map and names[0] not in present:
         names = [] if is_adapter else _unindexed_files(present)
     if missing := [name for name in names if name not in present]:
+        model.require_hub()
         raise InputError(f"{model.name} lacks {short_list(missing)}, of its {len(names)} shard(s). Download it again.")
     if not names:
+        model.require_hub()
         stem = "adapter_model" if is_adapter else "model"
-        weights_first = sorted(present if model.folder else model.names_on_the_hub(), key=lambda name: stem not in name)
+        weights_first = sorted(present, key=lambda name: stem not in name)
         refusal = next(filter(None, map(unsupported_format, weights_first)), None)
         raise InputError(
             f"{model.name} holds no tensors that can be read. "
@@ -55,19 +63,18 @@ def weight_files(model: HuggingFaceModel, is_adapter: bool = False) -> tuple[lis
             f"A model is opened by its folder, and the folder of {model.name} opens as {short_list(names, 2)}. "
             f"Put {named} and a copy of {CONFIG_FILE} in a folder of their own."
         )
-    return [folder / name for name in names], weight_map
+    return model.large_files(names), weight_map
 
 
-def _entry_file(model: HuggingFaceModel) -> str | None:
+def _entry_file(model: HuggingFaceModel, present: Collection[str]) -> str | None:
     """Returns the safetensors file or index that the weights are found by, in transformers' order of precedence."""
     if explicit := (model.settings(CONFIG_FILE) or {}).get("transformers_weights"):
-        if not _is_own_file(str(explicit).removesuffix(".index.json")) or not model.small_files([explicit]):
+        if not _is_own_file(str(explicit).removesuffix(".index.json")) or explicit not in present:
             raise InputError(
                 f"The config of {model.name} has transformers_weights={explicit}, which is no safetensors file or "
                 "index in its folder. Add that file, or remove the key."
             )
         return explicit
-    present = model.small_files([SINGLE_FILE, INDEX_FILE])
     return next((name for name in (SINGLE_FILE, INDEX_FILE) if name in present), None)
 
 
@@ -106,21 +113,20 @@ def _described(dtype: str, *shape: int) -> tuple[TensorInfo, int]:
     return info, info.bytes
 
 
-def read_header(path: Path) -> dict[str, tuple[TensorInfo, FileOffset]]:
+def read_header(path: File) -> dict[str, tuple[TensorInfo, FileOffset]]:
     """Returns each tensor's info and location, after checking the header against the file's size."""
 
     def damaged(cause: str) -> InputError:
         return InputError(f"{path} is damaged or cut short: {cause}. Download it again.")
 
-    with failures_as_bad_input(path):
-        size = path.stat().st_size
-        start = read_range(path, 0, min(size, 8)) if size else b""
-        if start == b"version ":
-            raise InputError(f"{path} is a Git LFS pointer, and not the weights. Run `git lfs pull` in its folder.")
-        length = int.from_bytes(start, "little")
-        if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
-            raise damaged(f"it has {size:,} bytes, and claims a header of {length:,}")
-        text = read_range(path, 8, 8 + length)
+    size = size_of(path)
+    start = read_bytes(path, 0, min(size, 8)) if size else b""
+    if start == b"version ":
+        raise InputError(f"{path} is a Git LFS pointer, and not the weights. Run `git lfs pull` in its folder.")
+    length = int.from_bytes(start, "little")
+    if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
+        raise damaged(f"it has {size:,} bytes, and claims a header of {length:,}")
+    text = read_bytes(path, 8, 8 + length)
     tensors = {}
     first = 8 + length
     end = 0
@@ -144,21 +150,26 @@ def read_header(path: Path) -> dict[str, tuple[TensorInfo, FileOffset]]:
     return tensors
 
 
+def _headers(files: Sequence[File]) -> list[dict[str, tuple[TensorInfo, FileOffset]]]:
+    with ThreadPool(min(len(files), REQUESTS_IN_FLIGHT)) as threads:
+        return [*threads.imap(read_header, files)]
+
+
 class SafetensorsReader:
     """Reads the tensors of several safetensors files, which must agree with `index` if it is given."""
 
-    def __init__(self, files: list[Path], index: Mapping[str, str] | None = None) -> None:
+    def __init__(self, files: Sequence[File], index: Mapping[str, str] | None = None) -> None:
         self._tensors: dict[str, TensorInfo] = {}
         self._offsets: dict[str, FileOffset] = {}
         self._mapped: WeakValueDictionary[str, np.memmap] = WeakValueDictionary()
-        self._fetched: tuple[str, int, np.ndarray] | None = None
-        with ThreadPoolExecutor(32) as threads:
-            for header in (threads.map if in_bucket(files[0]) else map)(read_header, files):
-                for name, (info, place) in header.items():
-                    if other := self._offsets.get(name):
-                        raise InputError(f"{name} is in both {other[0]} and {place[0]}. Remove the stale file.")
-                    self._tensors[name] = info
-                    self._offsets[name] = place
+        self._remote = RemoteTensors(self._tensors, self._offsets)
+        self.is_remote = any(map(is_remote, files))
+        for header in _headers(files) if self.is_remote else map(read_header, files):
+            for name, (info, place) in header.items():
+                if other := self._offsets.get(name):
+                    raise InputError(f"{name} is in both {other[0]} and {place[0]}. Remove the stale file.")
+                self._tensors[name] = info
+                self._offsets[name] = place
         paths = {path.name: path for path in files}
         for name, file in (index or {}).items():
             if name not in self._offsets or self._offsets[name][0] is not paths[file]:
@@ -171,44 +182,19 @@ class SafetensorsReader:
         return self._tensors
 
     def read(self, name: str, slices: Slices = ()) -> np.ndarray:
-        """Reads a slice: from a disk as a view of the mapped file, and from a bucket by whole rows."""
+        """Reads a slice: from a disk as a view of the mapped file, and from elsewhere by whole rows."""
         path, offset = self._offsets[name]
         shape, dtype = self._tensors[name]
         if not math.prod(shape):
             return np.empty(shape, dtype)[slices]
-        if in_bucket(path):
-            rows, *rest = bounded(slices, shape or (1,))
-            return self._rows(name, rows)[(slice(None), *rest) if shape else 0]
+        if is_remote(path):
+            return self._remote.read(name, slices)
+        assert isinstance(path, Path)
         with failures_as_bad_input(path):
             mapped = self._mapped.get(name)
             if mapped is None:
                 mapped = self._mapped[name] = np.memmap(path, np.dtype(dtype), "r", offset, shape or (1,))
         return np.asarray(mapped).reshape(shape)[slices or ...]
-
-    def _rows(self, name: str, rows: slice) -> np.ndarray:
-        """Downloads rows. The last ones are cached, since their other columns are usually read next."""
-        if self._fetched and self._fetched[0] == name:
-            _, first, held = self._fetched
-            if first <= rows.start and rows.stop <= first + len(held):
-                return held[rows.start - first : rows.stop - first]
-        path, offset = self._offsets[name]
-        shape, dtype = self._tensors[name]
-        self._fetched = None
-        block = np.empty((rows.stop - rows.start, *shape[1:]), dtype)
-        raw = block.reshape(-1).view(np.uint8)
-        start = offset + rows.start * TensorInfo(shape[1:], dtype).bytes
-
-        def fetch(at: int) -> None:
-            stop = min(at + _REQUEST_BYTES, len(raw))
-            data = read_range(path, start + at, start + stop)
-            if len(data) != stop - at:
-                raise OSError("it has changed since it was opened")
-            raw[at:stop] = np.frombuffer(data, np.uint8)
-
-        with failures_as_bad_input(path), ThreadPoolExecutor(4) as threads:
-            [*threads.map(fetch, range(0, len(raw), _REQUEST_BYTES))]
-        self._fetched = (name, rows.start, block)
-        return block
 
 
 def header_bytes(tensors: Mapping[str, TensorInfo]) -> bytes:

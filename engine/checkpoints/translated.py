@@ -1,6 +1,7 @@
 """Converts between an external format's names and layouts and maxdeck's, through a family's weight table."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,14 @@ from maxdeck.engine.weight_maps.table import Table
 
 Links = Sequence[Link | ConcatenatedLink]
 _INDICES = ("int32", "int64")  # maxdeck and JAX use the first, and PyTorch the second.
+
+
+class FileOrder(NamedTuple):
+    """Describes how a canonical tensor lies in its file, so that it can be cut into contiguous parts."""
+
+    stored_as: str  # The external tensor, or the first of them.
+    axes: tuple[int, ...]  # The canonical axes, from the file's outermost to its innermost.
+    row_axes: int  # How many of those lie outside the file's rows.
 
 
 def common_dtype(dtypes: Iterable[str]) -> str:
@@ -25,7 +34,10 @@ def _require_rows(links: Links, names: Iterable[str]) -> None:
 
 
 class ImportedReader:
-    """Reads an external format by canonical name. It raises unless every tensor on both sides is matched."""
+    """Reads an external format by canonical name. It raises unless every tensor on both sides is matched.
+
+    With `is_remote`, two copies of a tied tensor are compared by a few rows, since every host would download both.
+    """
 
     def __init__(
         self,
@@ -35,9 +47,12 @@ class ImportedReader:
         shapes: Mapping[str, Shape],
         origin: str,
         whole_numbers: Container[str] = (),
+        *,
+        is_remote: bool = False,
     ) -> None:
         _require_rows(links, shapes)
         self._stored = stored
+        self._is_remote = is_remote
         found = stored.list()
         self._links: dict[str, list[Link | ConcatenatedLink]] = {name: [] for name in shapes}
         self._found_as: dict[str, str] = {}
@@ -85,9 +100,8 @@ class ImportedReader:
             if not is_whole and dtype not in FLOATS:
                 return f"{name} is stored as {dtype}, in a quantization that is not read (use an unquantized release)"
         for name in copies[1:]:
-            pairs = (
-                (self._stored.read(name, region), self._stored.read(copies[0], region)) for region in blocks(shape)
-            )
+            rows = [(slice(n, n + 1),) for n in (0, shape[0] // 2, shape[0] - 1)] if self._is_remote and shape else None
+            pairs = ((self._stored.read(name, x), self._stored.read(copies[0], x)) for x in rows or blocks(shape))
             if not all(np.array_equal(*pair) for pair in pairs):
                 return f"{name} differs from {copies[0]} although they are tied (set logits_via_embedding=false)"
         return None
@@ -111,6 +125,17 @@ class ImportedReader:
         return np.concatenate(
             [link.to_ours(name, (rows, *region[1:]), self._read_external) for link, rows in wanted if rows]
         )
+
+    def file_orders(self, *, is_mxfp4: bool) -> dict[str, FileOrder]:
+        """Returns how each tensor lies in its file. MXFP4 stores the experts' matrices transposed."""
+        orders = {}
+        for name, (found, *_) in self._links.items():
+            link = found.parts[found.ours.index(name)] if isinstance(found, ConcatenatedLink) else found
+            axes, row_axes = link.file_order(is_mxfp4 and len(link.their_shape) == 3)
+            if link.index is not None:
+                axes, row_axes = [0, *(axis + 1 for axis in axes)], row_axes + 1
+            orders[name] = FileOrder(link.theirs, tuple(axes), row_axes)
+        return orders
 
     def _read_external(self, name: str, region: Slices) -> np.ndarray:
         return self._stored.read(self._found_as[name], region)

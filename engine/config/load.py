@@ -16,7 +16,7 @@ from maxdeck.engine.config.sources import find_config, read_config, split_argume
 from maxdeck.engine.config.upgrades import implicit_settings
 from maxdeck.engine.config.values import NOTHING, as_text, listed, parse_value
 from maxdeck.engine.errors import InputError, did_you_mean, short_list
-from maxdeck.engine.formats.huggingface import HuggingFaceModel
+from maxdeck.engine.formats.huggingface import HuggingFaceModel, is_hub_id
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel, find_model, require_model, unsupported_format
 from maxdeck.engine.formats.native import MaxdeckModel, saved_model
@@ -290,6 +290,14 @@ def _with_wanted_towers(base: shape.Architecture, model: ModelConfig, source: st
     return base | {shape.MULTIMODAL: outer | {"audio_config": None}} if drops_audio else base
 
 
+def _as_the_run_began(config: Config, name: str) -> str:
+    """Returns a hub model's name with the commit that the run to resume began with, or else the name as it is."""
+    resumed = named_run_model(config) if is_hub_id(name) else None
+    recorded = resumed.record().get("inputs", {}).values() if resumed else ()
+    commits = (each.get("location", "") for each in recorded if each["path"] == name)
+    return next(filter(is_hub_id, commits), name)
+
+
 def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> shape.Architecture | None:
     """Returns the architecture of a preset or MODEL, or None if it is on the hub and `may_download` is false."""
     preset = shape.find_preset(source) if key == "model_name" else None
@@ -302,7 +310,7 @@ def _shape_of(key: str, source: str, config: Config, *, may_download: bool) -> s
         if key == "model_name":
             hint = did_you_mean(source, shape.presets())
             raise InputError(f"{key}={source} is no preset, folder or hub id.{hint} `maxdeck models` lists presets.")
-    stored = stored_model(config, source, key)
+    stored = stored_model(config, _as_the_run_began(config, source), key)
     is_on_hub = isinstance(stored, HuggingFaceModel) and stored.folder is None
     if is_on_hub and not may_download:
         return None

@@ -12,6 +12,7 @@ from maxdeck.engine.checkpoints.export import gguf, huggingface, maxtext, native
 from maxdeck.engine.checkpoints.export.model import Export, as_json
 from maxdeck.engine.checkpoints.maxtext import MOMENTS
 from maxdeck.engine.checkpoints.reader import Reader, blocks
+from maxdeck.engine.checkpoints.remote_tensors import reading_ahead
 from maxdeck.engine.checkpoints.source_model import SourceModel, host_build
 from maxdeck.engine.checkpoints.streaming import Advance, AveragedReader, RetypedReader
 from maxdeck.engine.config.architecture import preset_file_of
@@ -67,10 +68,11 @@ class Conversion:
                 (staged_file if self.to == "gguf" else staged)(destination) as folder,
                 cleanup_on_signal(partial(abandon, folder)),
             ):
-                if self.to == "gguf":
-                    gguf.write(folder / destination.name, self.export, advance)
-                else:
-                    (getattr(self.export, "writer", None) or WRITERS[self.to])(folder, self.export, advance)
+                with reading_ahead():
+                    if self.to == "gguf":
+                        gguf.write(folder / destination.name, self.export, advance)
+                    else:
+                        (getattr(self.export, "writer", None) or WRITERS[self.to])(folder, self.export, advance)
                 return self._verified(folder) if verify else None
         except OSError as error:
             raise JobError(

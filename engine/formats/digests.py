@@ -5,13 +5,13 @@ import re
 from functools import cache
 from pathlib import Path
 
-from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.formats.huggingface import TOKENIZER_FILES, HuggingFaceModel
 from maxdeck.engine.formats.maxtext import MaxTextModel
 from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.formats.native import TOKENIZER, WEIGHTS, MaxdeckModel
 from maxdeck.engine.formats.peft import ADAPTER_WEIGHTS
 from maxdeck.engine.formats.pipelines import PIPELINE_FILE, TEXT_ENCODER, TRANSFORMER, VAE
+from maxdeck.engine.storage import hub
 from maxdeck.engine.storage.buckets import failures_as_bad_input, file_sizes, read_whole
 from maxdeck.engine.storage.digests import combined, digest_of, file_digests
 from maxdeck.engine.storage.files import read_json
@@ -71,28 +71,20 @@ def _folder_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
     return found
 
 
-@cache
 def _hub_files(model: HuggingFaceModel) -> list[tuple[int, str]]:
     """Returns the size and digest of each file of weights, from the hub's cache or else from its headers."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
     folder = model.fetch([PIPELINE_FILE, *_INDEXES])
-    found = []
-    for name in _hub_weight_names(model, folder):
-        path = folder / name
-        blob = path.readlink().name if path.is_symlink() else ""
-        if not path.is_file():
-            url = hf_hub_url(model.repository, name, revision=model.commit)
-            try:
-                metadata = get_hf_file_metadata(url, token=model.token or None)
-            except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
-                raise InputError(f"The hub did not describe {name} of {model.name}: {first_line(error)}") from error
-            found.append((metadata.size or 0, f"sha256:{metadata.etag}"))
-        elif re.fullmatch("[0-9a-f]{64}", blob):
-            found.append((path.stat().st_size, f"sha256:{blob}"))  # The cache names a large file by its ETag.
-        else:
-            found.append((path.stat().st_size, file_digests([path], whole=True)[path]))
-    return found
+    names = _hub_weight_names(model, folder)
+    missing = [name for name in names if not (folder / name).is_file()]
+    on_hub = dict(zip(missing, hub.locations(model.name, missing, model.token), strict=True))
+    return [(on_hub[x].size, f"sha256:{on_hub[x].etag}") if x in on_hub else _cached_file(folder / x) for x in names]
+
+
+@cache
+def _cached_file(path: Path) -> tuple[int, str]:
+    blob = path.readlink().name if path.is_symlink() else ""
+    is_etag = re.fullmatch("[0-9a-f]{64}", blob)  # The cache names a large file by its ETag.
+    return path.stat().st_size, f"sha256:{blob}" if is_etag else file_digests([path], whole=True)[path]
 
 
 def _hub_weight_names(model: HuggingFaceModel, folder: Path) -> list[str]:

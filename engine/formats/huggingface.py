@@ -6,19 +6,19 @@ Only data is downloaded: never code, never pickles.
 import re
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from maxdeck.engine.errors import InputError, first_line
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.peft import ADAPTER_FILE, ADAPTER_WEIGHTS, adapted_config
 from maxdeck.engine.formats.pipelines import CONFIG_FILES, PIPELINE_CLASS, PIPELINE_FILE, TRANSFORMER, WAN
+from maxdeck.engine.storage import hub
 from maxdeck.engine.storage.buckets import any_path, entries, failures_as_bad_input, in_bucket, read_whole
-from maxdeck.engine.storage.download_progress import progress_of
 from maxdeck.engine.storage.files import read_json, scratch_folder
+from maxdeck.engine.storage.hub_file import HubFile
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -29,35 +29,10 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 
-_commits: dict[str, str] = {}  # By hub id. All of a model's files must come from one commit, even if its branch moves.
-
 
 def is_hub_id(name: str) -> bool:
     """Returns whether a name has the form owner/name, or owner/name@revision with a branch, a tag or a commit."""
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./+-]*)?", name) is not None
-
-
-@cache
-def download(repository: str, patterns: tuple[str, ...], token: str = "") -> Path:
-    """Downloads a repository's files that match the patterns, and returns its folder in the hub's cache."""
-    from huggingface_hub import errors, snapshot_download
-
-    name, _, revision = repository.partition("@")
-    options: dict[str, Any] = {"revision": _commits.get(repository) or revision or None, "token": token or None}
-    try:
-        with progress_of(repository) as bar:
-            folder = Path(snapshot_download(name, allow_patterns=[*patterns], tqdm_class=bar, **options))
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{name} has no revision {revision}. Name one of its branches, tags or commits.") from error
-    except errors.GatedRepoError as error:
-        raise InputError(f"{repository} is gated. Accept its licence on the hub, and set HF_TOKEN.") from error
-    except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
-        raise InputError(
-            f"{repository} is not a local path, and the Hugging Face hub did not supply it ({first_line(error, 160)}). "
-            "Check the name and the network; a private model needs HF_TOKEN."
-        ) from error
-    _commits[repository] = folder.name  # The cache names a snapshot's folder after its commit.
-    return folder
 
 
 @dataclass(frozen=True)
@@ -84,7 +59,7 @@ class HuggingFaceModel:
     @property
     def commit(self) -> str:
         """Returns the commit that a hub model's files are read from."""
-        return self.fetch([]).name
+        return hub.snapshot_of(self.name, self.token).commit
 
     def adapter_settings(self) -> dict[str, Any] | None:
         """Returns the content of adapter_config.json, if this is a PEFT adapter."""
@@ -135,8 +110,7 @@ class HuggingFaceModel:
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """Returns the model's folder, after downloading the matching files if it is on the hub."""
-        # Always with the config, since the hub's client warns when nothing matches.
-        return self.folder or download(self.name, (*patterns, CONFIG_FILE, ADAPTER_FILE), self.token)
+        return self.folder or hub.download(self.name, patterns, self.token)
 
     def small_files(self, patterns: Sequence[str]) -> dict[str, Path]:
         """Returns the paths of the matching files by name, downloading them if needed."""
@@ -148,27 +122,22 @@ class HuggingFaceModel:
                 found |= {name: folder / name for name in names if any(fnmatchcase(name, p) for p in patterns)}
         return found
 
-    def names_on_the_hub(self) -> list[str]:
-        """Lists the repository's files for use in an error message. Returns none on a failure."""
-        from huggingface_hub import list_repo_files
+    def file_names(self, inside: str = "") -> list[str]:
+        """Lists the files at the top of the model, or those whose path starts with `inside`. It downloads none."""
+        if self.folder:
+            with failures_as_bad_input(self.folder):
+                return [*entries(self.folder / inside if inside else self.folder)]
+        below = (x.removeprefix(inside) for x in hub.snapshot_of(self.name, self.token).files if x.startswith(inside))
+        return [name for name in below if "/" not in name]
 
-        with suppress(Exception):
-            return list_repo_files(self.repository, revision=self.commit, token=self.token or None)
-        return []
+    def large_files(self, names: Sequence[str]) -> Sequence[Path | HubFile]:
+        """Returns files of weights. Those of a hub model are in the hub's cache, or else are read where they are."""
+        return [self.folder / name for name in names] if self.folder else hub.large_files(self.name, names, self.token)
 
-    def headers_on_the_hub(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """Returns each tensor's shape and safetensors dtype, without downloading weights.
-
-        The result is empty on a failure, which a later download of the files will explain.
-        """
-        from huggingface_hub import get_safetensors_metadata
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
-        with suppress(Exception), disable_progress_bars():
-            found = get_safetensors_metadata(self.repository, revision=self.commit, token=self.token or None)
-            files = found.files_metadata.values()
-            return {name: (tuple(x.shape), x.dtype) for file in files for name, x in file.tensors.items()}
-        return {}
+    def require_hub(self) -> None:
+        """Raises if the hub did not answer for this model, which explains any file that its cache lacks."""
+        if not self.folder and (failure := hub.snapshot_of(self.name, self.token).failure):
+            raise InputError(failure)
 
     def local_copy(self, patterns: Sequence[str]) -> Path:
         """Returns a local folder with the matching files, for libraries that cannot read a bucket."""
@@ -238,9 +207,19 @@ class PipelineComponent(HuggingFaceModel):
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """Returns the component's folder, after downloading its matching files if needed."""
-        # diffusers and transformers name their weight files differently.
-        wanted = ("*.safetensors" if name.endswith(".safetensors") else name for name in patterns)
-        return self.whole.fetch([PIPELINE_FILE, *(f"{self.part}/{name}" for name in wanted)]) / self.part
+        return self.whole.fetch([f"{self.part}/{name}" for name in patterns]) / self.part
+
+    def file_names(self, inside: str = "") -> list[str]:
+        """Lists the component's files."""
+        return self.whole.file_names(f"{self.part}/{inside}")
+
+    def large_files(self, names: Sequence[str]) -> Sequence[Path | HubFile]:
+        """Returns files of the component's weights."""
+        return self.whole.large_files([f"{self.part}/{name}" for name in names])
+
+    def require_hub(self) -> None:
+        """Raises if the hub did not answer for the pipeline."""
+        self.whole.require_hub()
 
 
 def pipeline_component(pipeline: HuggingFaceModel, part: str = TRANSFORMER) -> PipelineComponent:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from maxdeck.engine.checkpoints.adapters import fingerprint
+from maxdeck.engine.checkpoints.adapters import shared_fingerprint
 from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.opening import open_weights
@@ -124,7 +124,7 @@ def find_origin(
     model = stored_model(config, name, "load_parameters_path")
     if isinstance(model, MaxdeckModel):  # Its run may continue, so one checkpoint is picked now.
         model = replace(model, checkpoints=(from_newest_intact(model.checkpoints, lambda each: each.folder),))
-    found = fingerprint(open_weights(model, model_spec, specs, grows=bool(config.data.new_tokens)))
+    found = shared_fingerprint(open_weights(model, model_spec, specs, grows=bool(config.data.new_tokens)), model)
     digest = _digest(model)
     if recorded and (found != recorded["fingerprint"] or are_known_to_differ(digest, recorded.get("digest"))):
         raise InputError(

@@ -17,6 +17,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.gloo import gloo_filtered
 from maxdeck.engine.runs import membership
+from maxdeck.engine.storage import hub
 
 PROCESS_KEYS = ("coordinator_address", "num_processes", "process_id")
 # These make libtpu treat this worker as a whole slice. A worker of a multi-host slice always has four chips.
@@ -124,7 +125,9 @@ def connected_hosts(place: ProcessInfo, config: HostsConfig, folder: Path) -> It
     output = gloo_filtered() if place.uses_gloo else contextlib.nullcontext()
     with output, hosts.leaving_together(config.jax_distributed_heartbeat_timeout):
         _require_shared(folder)
-        yield
+        # Each host has resolved its models to read the config, and a branch may have moved in between.
+        with hub.among_hosts(hosts.from_first(hub.snapshots, topic="commits"), hosts.computed_once):
+            yield
 
 
 def _connect(place: ProcessInfo, config: HostsConfig, folder: Path) -> None:

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
+from urllib.parse import quote
 
 from maxdeck.engine.errors import InputError, JobError, first_line, short_list
 from maxdeck.engine.notices import notice, without_tokens
@@ -162,6 +163,30 @@ def exchange(value: Any = None, channel: str = "main", *, topic: str = "") -> di
 def from_first(value: Any, channel: str = "main", *, topic: str = "") -> Any:
     """Broadcasts host 0's value to all hosts."""
     return exchange(value if is_first() else None, channel, topic=topic).get(0)
+
+
+def computed_once(key: str, compute: Callable[[], Any]) -> Any:
+    """Returns a JSON value that only the first host to ask computes. If that host fails, each computes its own.
+
+    It is no barrier: any hosts may call it, from any thread and in any order.
+    """
+    if count() == 1:
+        return compute()
+    client = _runtime().client
+    prefix = f"maxdeck/once/{quote(key, safe='')}"
+    try:
+        client.key_value_set(f"{prefix}/claimed", str(index()))
+    except RuntimeError:  # Another host has set it.
+        answer: Future[Any] = _in_a_thread(lambda: client.blocking_key_value_get(f"{prefix}/value", 1000 * _A_WEEK))
+        wait([answer, _some_host_failed], return_when=FIRST_COMPLETED)
+        shared = json.loads(answer.result()) if answer.done() else []
+        return shared[0] if shared else compute()
+    found = []
+    try:
+        found.append(compute())
+    finally:
+        client.key_value_set(f"{prefix}/value", json.dumps(found))
+    return found[0]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import io
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from maxdeck.engine.notices import notice
@@ -28,6 +28,22 @@ def _in_notices(_: str) -> Iterator[Show]:
 
 
 display: Callable[[str], AbstractContextManager[Show]] = _in_notices  # A program with a terminal puts a bar here.
+
+
+@contextmanager
+def byte_progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each count of bytes that is done. Nothing is shown for a small total."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if show:
+            show(label, done // 10**6, total // 10**6)
+
+    label = f"{what}, in MB"
+    with display(label) if total >= MIN_SHOWN_BYTES else nullcontext() as show:
+        yield advance
 
 
 @contextmanager

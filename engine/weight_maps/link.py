@@ -106,9 +106,8 @@ class Link:
         is_joined = len(self.ours) > 1
         part = self.ours.index(name)
         wanted = dict(zip(self._sizes, (slice(part, part + 1), *region) if is_joined else region, strict=True))
-        spans = self._widened({group[0]: wanted[group[0]] for group in self._groups})
-        merged = ((spans[group[0]], self._size(group[1:])) for group in self._groups)
-        theirs = (slice(span.start * inner, span.stop * inner) for span, inner in merged)
+        spans = self._widened({axis: wanted[axis] for group in self._groups for axis in self._narrowed(group, wanted)})
+        theirs = (self._merged(group, spans) for group in self._groups)
         block = read_theirs(self.theirs, tuple(next(theirs) if group else slice(0, 1) for group in self._their_axes))
         order = [axis for group in self._groups for axis in group]
         block = block.reshape([spans[axis].stop - spans[axis].start for axis in order])
@@ -141,14 +140,33 @@ class Link:
         units = [axis for axis, group in enumerate(self._their_axes) if not group]
         return np.expand_dims(block.reshape(lengths)[tuple(map(_shifted, region, starts))], units)
 
+    def file_order(self, is_transposed: bool = False) -> tuple[list[int], int]:
+        """Returns the axes of our parameter in their order, and how many of them lie outside their last axis.
+
+        With `is_transposed`, the file has their last two axes swapped.
+        """
+        groups = [*self._groups[:-2], *self._groups[:-3:-1]] if is_transposed else self._groups
+        ours = [*self._sizes][len(self.ours) > 1 :]
+        axes = [ours.index(axis) for group in groups for axis in group if axis in ours]
+        outer = sum(axis in ours for group in groups[:-1] for axis in group)
+        return axes, min(outer, axes.index(len(ours) - 1)) if self.change.interleaved else outer
+
+    def _narrowed(self, group: list[str], wanted: dict[str, slice]) -> list[str]:
+        """Returns the merged axes that can be read in part: the outermost, and each that follows a single index."""
+        is_whole = self.change.interleaved  # Its last axis is read whole, which would leave gaps in any after it.
+        single = itertools.takewhile(lambda axis: wanted[axis].stop - wanted[axis].start == 1, group)
+        return group[: 1 if is_whole else len([*single]) + 1]
+
+    def _merged(self, group: list[str], spans: dict[str, slice]) -> slice:
+        """Returns the span of their axis that holds these spans of the axes that it merges."""
+        start = sum(spans[axis].start * self._size(group[n + 1 :]) for n, axis in enumerate(group))
+        return slice(start, start + math.prod(spans[axis].stop - spans[axis].start for axis in group))
+
     def _size(self, axes: list[str]) -> int:
         return math.prod(self._sizes[axis] for axis in axes)
 
     def _widened(self, spans: dict[str, slice]) -> dict[str, slice]:
-        """Returns the span to read of each of our axes.
-
-        Of merged axes only the outermost can be read in part. An interleaved axis must be read whole.
-        """
+        """Returns the span to read of each of our axes. Those not in `spans` are whole, as is an interleaved one."""
         whole = {axis: slice(0, size) for axis, size in self._sizes.items()}
         last = next(reversed(whole))
         return whole | spans | ({last: whole[last]} if self.change.interleaved else {})

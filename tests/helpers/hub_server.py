@@ -1,14 +1,48 @@
-"""The part of the Hugging Face hub's API that reading a data set uses, on loopback, for the folders below one."""
+"""The parts of the Hugging Face hub's API that reading a data set or a model uses, on loopback."""
 
 import contextlib
 import hashlib
 import json
 import re
 import threading
+import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(body * (self.command != "HEAD"))
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+@contextlib.contextmanager
+def serving(handler):
+    with Server(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @contextlib.contextmanager
@@ -16,7 +50,7 @@ def hub_server(root, token):
     """Yields its address, and the list of the files that were downloaded."""
     downloads = []
 
-    class Hub(BaseHTTPRequestHandler):
+    class Hub(Handler):
         def do_GET(self):
             asked = re.fullmatch(
                 r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", unquote(urlsplit(self.path).path)
@@ -37,26 +71,111 @@ def hub_server(root, token):
                 return self.reply(200, json.dumps([describe(repository, x) for x in below]).encode(), {})
             return self.reply(200, json.dumps({"id": asked[1], "sha": COMMIT}).encode(), {})
 
-        do_HEAD = do_GET
-
-        def reply(self, status, body, headers):
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(body * (self.command != "HEAD"))
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", downloads
-        finally:
-            server.shutdown()
+    with serving(Hub) as address:
+        yield address, downloads
 
 
 def describe(repository, path):
     kind = "directory" if path.is_dir() else "file"
     return {"type": kind, "path": str(path.relative_to(repository)), "size": path.stat().st_size, "oid": "0" * 40}
+
+
+class ModelHub:
+    """Serves published folders. As on the real hub, safetensors are behind signed URLs on another server.
+
+    `fault` is called with each request's kind (api, resolve or cdn) and handler, and may return a status and headers.
+    """
+
+    def __init__(self):
+        self.folders, self.branches, self.etags = {}, {}, {}
+        self.requests, self.sent = Counter(), Counter()  # By kind, and bytes by file.
+        self.signature = "secret0"  # Changing it expires every URL.
+        self.fault = lambda kind, request: None
+        self.has_ranges, self.latency = True, 0
+        self.in_flight = self.most_in_flight = 0
+        self.lock = threading.Lock()
+
+    def publish(self, name, folder, branch="main"):
+        """Returns the new commit."""
+        commit = f"{len(self.folders) + 1:040x}"
+        self.folders[name, commit], self.branches[name, branch] = Path(folder).resolve(), commit
+        for path in self.folders[name, commit].rglob("*.*"):
+            with path.open("rb") as file:
+                self.etags[path] = hashlib.file_digest(file, "sha256").hexdigest()
+        return commit
+
+    @property
+    def weight_bytes(self):
+        return sum(count for name, count in self.sent.items() if name.endswith(".safetensors"))
+
+    def answer(self, request, is_cdn):
+        url = urlsplit(request.path)
+        api, name, action, revision, file = re.fullmatch(
+            r"(/api/models)?/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", url.path
+        ).groups()
+        kind = "cdn" if is_cdn else "api" if api else "resolve"
+        with self.lock:
+            self.requests[kind] += 1
+            fault = self.fault(kind, request)
+        if fault:
+            return fault[0], b"", fault[1]
+        commit = self.branches.get((name, unquote(revision)), revision)
+        if not (folder := self.folders.get((name, commit))):
+            is_known = any(name == known for known, _ in self.folders)
+            return 404, b"{}", {"X-Error-Code": "RevisionNotFound" if is_known else "RepoNotFound"}
+        if api:
+            files = [describe(folder, path) for path in folder.rglob("*.*")]
+            info = {"id": name, "sha": commit, "siblings": [{"rfilename": each["path"]} for each in files]}
+            return 200, json.dumps(files if action == "tree" else info).encode(), {}
+        if not (path := folder / unquote(file)).is_file():
+            return 404, b"{}", {"X-Error-Code": "EntryNotFound"}
+        size = path.stat().st_size
+        marks = {"X-Repo-Commit": commit, "ETag": self.etags[path]}
+        if is_cdn and url.query != f"Signature={self.signature}":
+            return 403, b"", {}
+        if not is_cdn and file.endswith(".safetensors"):
+            signed = f"{self.cdn}{url.path}?Signature={self.signature}"
+            return 302, b"", marks | {"Location": signed, "X-Linked-Size": size, "X-Linked-ETag": self.etags[path]}
+        if request.command == "HEAD":
+            return 200, b"", marks | {"Content-Length": size}
+        wanted = re.findall(r"\d+", request.headers["Range"] or "") if self.has_ranges else []
+        first, last = map(int, [*wanted, size - 1][:2] if wanted else (0, size - 1))
+        with path.open("rb") as stored:
+            stored.seek(first)
+            body = stored.read(last + 1 - first)
+        with self.lock:
+            self.sent[file] += len(body)
+            self.in_flight += 1
+            self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        time.sleep(self.latency)
+        with self.lock:
+            self.in_flight -= 1
+        return 206 if wanted else 200, body, marks
+
+
+@contextlib.contextmanager
+def model_hub(home="home"):
+    """Yields a ModelHub that this process uses, with an empty cache. Its `variables` point another process at it."""
+    hub = ModelHub()
+
+    def handler(is_cdn):
+        return type("Hub", (Handler,), {"do_GET": lambda request: request.reply(*hub.answer(request, is_cdn))})
+
+    with serving(handler(False)) as address, serving(handler(True)) as hub.cdn:
+        home = Path(home).resolve()
+        hub.variables = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home)}
+        constants = {"ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(home / "hub")}
+        constants["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
+        with mock.patch.multiple("huggingface_hub.constants", **constants):
+            try:
+                yield hub
+            finally:
+                forget_the_hub()
+
+
+def forget_the_hub():
+    """Leaves this process as a new one would be."""
+    from maxdeck.engine.storage import hub
+
+    hub.snapshots.clear()
+    hub._hub_file.cache_clear()

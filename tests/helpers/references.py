@@ -7,7 +7,7 @@ import safetensors
 import tokenizers
 
 from maxdeck.engine.checkpoints.loading import load_weights
-from maxdeck.engine.config.architecture import tiny_configs
+from maxdeck.engine.config.architecture import text_shape, tiny_configs
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.layers.state import array_specs
 from maxdeck.engine.models.registry import read_model_spec
@@ -81,7 +81,7 @@ def stored_bits(folder):
 
 def load(folder, build):
     stored = find_model(str(folder))
-    model_spec = read_model_spec(stored.architecture())
+    model_spec = read_model_spec(text_shape(stored.architecture()))
     model = model_spec.build(build)
     return model_spec, model, load_weights(stored, model_spec, array_specs(model))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from references import CONFIGS, save_reference, their_logprobs, torch, transformers
 
-from maxdeck.engine.formats import huggingface
+from hub_server import model_hub
 from maxdeck.engine.formats.models import find_model, pinned_name
 from support import IDS, logprobs, maxdeck, refused, write_jsonl
 
@@ -148,20 +148,18 @@ def test_a_folder_opens_with_the_precedence_of_transformers():
     np.testing.assert_allclose(merged_logprobs("model"), their_logprobs("shards"), atol=1e-4)
 
 
-def test_a_hub_model_is_read_at_one_revision(monkeypatch):
-    branches = {None: "c1", "old": "c0", "c0": "c0", "c1": "c1"}
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, revision, **options: branches[revision])
-    monkeypatch.setattr(huggingface, "_commits", {})
-    monkeypatch.setattr(huggingface, "download", huggingface.download.__wrapped__)
+def test_a_hub_model_is_read_at_one_revision():
     for seed in (0, 1):
         save_reference("llama2", f"c{seed}", seed)
     expected = save_adapter(base="c0", **Q)
     edit_json("adapter/adapter_config.json", base_model_name_or_path="owner/base", revision="old")
-    np.testing.assert_allclose(merged_logprobs("adapter"), expected, atol=1e-4)
-    assert pinned_name(find_model("owner/base@old")) == "owner/base@c0"
-    assert pinned_name(find_model("owner/base")) == "owner/base@c1"
-    branches[None] = "c0"
-    np.testing.assert_allclose(merged_logprobs("owner/base"), their_logprobs("c1"), atol=1e-4)
+    with model_hub() as hub:
+        old, new = hub.publish("owner/base", "c0", "old"), hub.publish("owner/base", "c1")
+        np.testing.assert_allclose(merged_logprobs("adapter"), expected, atol=1e-4)
+        assert pinned_name(find_model("owner/base@old")) == f"owner/base@{old}"
+        assert pinned_name(find_model("owner/base")) == f"owner/base@{new}"
+        hub.publish("owner/base", "c0")
+        np.testing.assert_allclose(merged_logprobs("owner/base"), their_logprobs("c1"), atol=1e-4)
 
 
 QUICK = {"media-qwen3_vl_moe": ["lora_module_path=layers.1"], "media-llama4": ["lora_module_path=layers.1"]}

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 from video_support import SIZES, events, maker, train_video, trained, write_clips, write_tiny
 
+from hub_server import model_hub
 from maxdeck.engine.checkpoints.opening import open_stored
 from maxdeck.engine.config.load import merge_settings
 from maxdeck.engine.config.video import VideoConfig, tiny_pipeline, video_presets
@@ -22,7 +22,6 @@ from maxdeck.engine.data.media.clips import Clips, open_clips, read_clip
 from maxdeck.engine.data.media.video_files import write_video
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.formats import huggingface
 from maxdeck.engine.formats.huggingface import pipeline_architecture, pipeline_component
 from maxdeck.engine.formats.models import find_model
 from maxdeck.engine.jobs.trainer import make_trainer
@@ -30,7 +29,6 @@ from maxdeck.engine.layers.state import array_specs, initial_arrays
 from maxdeck.engine.models.video import wan
 from maxdeck.engine.models.video.pipeline import read_pipeline
 from maxdeck.engine.objectives.flow_matching import FlowMatching
-from maxdeck.engine.storage.staging import write_file
 from maxdeck.kernels import full_attention
 from support import HELPERS, assert_agree, build, normal, write_jsonl
 
@@ -137,18 +135,13 @@ def test_sizes_and_pipelines_that_are_not_built_are_refused():
         pipeline_architecture(find_model("."))
 
 
-def test_from_the_hub_only_the_part_that_is_read_is_fetched(keys, monkeypatch):
-    def download(repository, patterns, token):
-        for path in (source := Path(keys["encoders_path"])).rglob("*.*"):
-            if any(fnmatchcase(name := str(path.relative_to(source)), pattern) for pattern in patterns):
-                write_file(Path("cache", name), [path.read_bytes()])
-        return Path("cache")
-
-    monkeypatch.setattr(huggingface, "download", download)
-    pipeline = read_pipeline(pipeline_architecture(stored := find_model("owner/wan")))
-    assert not [*Path("cache").rglob("*.safetensors")]
-    open_stored(pipeline_component(stored), pipeline, array_specs(pipeline.build(build())))
-    assert [path.parent.name for path in Path("cache").rglob("*.safetensors")] == ["transformer"]
+def test_from_the_hub_only_the_part_that_is_read_is_fetched(keys):
+    with model_hub() as hub:
+        hub.publish("owner/wan", keys["encoders_path"])
+        pipeline = read_pipeline(pipeline_architecture(stored := find_model("owner/wan")))
+        assert not hub.weight_bytes
+        open_stored(pipeline_component(stored), pipeline, array_specs(pipeline.build(build())))
+    assert [Path(name).parent.name for name in hub.sent if name.endswith(".safetensors")] == ["transformer"]
 
 
 @pytest.fixture(scope="module")
