@@ -1,14 +1,12 @@
-"""Builds what every launcher needs: the job's command without its secrets, and each TPU's names in the cloud."""
+"""Builds the `maxdeck train` command that a launcher runs on each host, without its secrets."""
 
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import yaml
 
-from maxdeck import templates
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.config.sources import (
     JOB_TEMPLATES,
@@ -18,23 +16,19 @@ from maxdeck.engine.config.sources import (
     split_arguments,
     without_secrets,
 )
-from maxdeck.engine.config.values import parse_yaml
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.program import token_variables
 from maxdeck.engine.runs.folder import settings_name
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    """Holds a program's arguments and the text for its standard input."""
+class _DoubleQuoting(yaml.SafeDumper):
+    """Writes YAML without single quotes, which become unreadable once the text is quoted for a shell."""
 
-    arguments: list[str]
-    input: str = ""
-
-    def __str__(self) -> str:
-        """Returns the call in a form that can be pasted into a shell."""
-        return shlex.join(self.arguments) + (f" <<'EOF'\n{self.input}EOF" if self.input else "")
+    def choose_scalar_style(self) -> str:
+        """Returns double quotes where PyYAML would choose single ones."""
+        style = super().choose_scalar_style()
+        return '"' if style == "'" else style
 
 
 @dataclass(frozen=True)
@@ -73,8 +67,11 @@ class LaunchCommand:
         """Returns the folder of a run with this name under base_output_directory."""
         return f"{self.config.run.base_output_directory.rstrip('/')}/{name}"
 
-    def script(self, program: str) -> str:
-        """Returns the line of bash for each host. It embeds the config file's keys, since hosts lack the file."""
+    def script(self, program: str, host_keys: str = "") -> str:
+        """Returns the line of bash for each host. It embeds the config file's keys, since hosts lack the file.
+
+        `program` and `host_keys` are bash, and are not quoted here, so that they can use a host's variables.
+        """
         name, _ = split_arguments(self.arguments)
         words = [*self.public]
         if not self.config.run.run_name:
@@ -83,11 +80,11 @@ class LaunchCommand:
         path = find_config(name) if name else None
         if path and path.parent != JOB_TEMPLATES:
             settings = {key: value for key, value in read_config(path).items() if not is_secret(key)}
-            text = yaml.safe_dump(settings, default_flow_style=True, width=2**31).strip()
+            text = yaml.dump(settings, Dumper=_DoubleQuoting, default_flow_style=True, width=2**31).strip()
             refuse_tokens(text)
             words[0] = "/dev/stdin"
             here_string = f" <<< {quote(text)}"
-        start = " ".join(map(quote, [program, "train", "--", *words]))
+        start = " ".join(filter(None, [program, "train --", *map(quote, words), host_keys]))
         return f"exec {start}{here_string}"
 
 
@@ -103,9 +100,3 @@ def quote(word: str) -> str:
         return shlex.quote(word)
     data = word.encode(errors="surrogateescape")
     return "$'" + re.sub(rb"[^ -~]|[$'\\]", lambda found: b"\\x%02x" % found[0][0], data).decode() + "'"
-
-
-@cache
-def chip_table() -> dict[str, dict[str, str]]:
-    """Returns launch.yml: each TPU's names in the cloud tools."""
-    return parse_yaml((templates.FOLDER / "launch.yml").read_text(), "launch.yml")

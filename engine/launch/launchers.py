@@ -12,6 +12,7 @@ class LaunchOption(NamedTuple):
     flag: str
     help: str
     is_required: bool = False
+    is_switch: bool = False  # It takes no value.
 
 
 class Launcher(NamedTuple):
@@ -22,7 +23,22 @@ class Launcher(NamedTuple):
     options: tuple[LaunchOption, ...]
 
 
+SWITCH_ON = "yes"
+_SPOT = LaunchOption("spot", "Use spot machines, which cost less and can be preempted?", is_switch=True)
 LAUNCHERS = {
+    "sky": Launcher(
+        "new machines, created and released by SkyPilot",
+        ("tpu", "gpu"),
+        (
+            LaunchOption("infra", "Where: CLOUD, CLOUD/REGION or CLOUD/REGION/ZONE."),
+            _SPOT,
+        ),
+    ),
+    "ssh": Launcher(
+        "hosts that you can reach with ssh",
+        ("tpu", "gpu"),
+        (LaunchOption("hosts", "The hosts, with commas: NAME or USER@NAME.", is_required=True),),
+    ),
     "tpu-vm": Launcher(
         "every worker of an existing TPU VM, through gcloud",
         ("tpu",),
@@ -36,8 +52,9 @@ LAUNCHERS = {
         "a JobSet in Kubernetes, through kubectl",
         ("tpu",),
         (
-            LaunchOption("image", "A container image that has maxdeck and bash.", is_required=True),
+            LaunchOption("image", "A container image that has maxdeck, bash and tar.", is_required=True),
             LaunchOption("secret", "A Secret of environment variables, such as HF_TOKEN."),
+            _SPOT,
         ),
     ),
     "slurm": Launcher(
@@ -46,6 +63,7 @@ LAUNCHERS = {
         (
             LaunchOption("partition", "The Slurm partition."),
             LaunchOption("time", "The time limit, as sbatch takes it."),
+            LaunchOption("gpus-per-node", "The GPUs that a node has, if not 8."),
         ),
     ),
 }
@@ -58,5 +76,7 @@ def launchers_for(hardware: Slice) -> dict[str, Launcher]:
 
 def launch_arguments(file: str, launcher: str, hardware: Slice, options: Mapping[str, str]) -> list[str]:
     """Returns the arguments of the command that submits a job without asking. Empty options are left out."""
-    flags = [f"--{flag}={value}" for flag, value in options.items() if value]
+    switches = {option.flag for option in LAUNCHERS[launcher].options if option.is_switch}
+    flags = [f"--{flag}={value}" for flag, value in options.items() if value and flag not in switches]
+    flags += [f"--{flag}" for flag in sorted(switches) if options.get(flag) == SWITCH_ON]
     return ["launch", launcher, file, f"--hardware={hardware}", *flags, "--yes"]

@@ -98,6 +98,7 @@ def test_commands_parse():
 NOT_RUN = {
     "^serve": "It never ends. test_serve.py starts it.",
     "^runs (save|profile|stop)": "They need a live run, as in test_watching.py.",
+    "^launch (logs|stop)": "They need a launched job, as in test_launch.py.",
     "^runs delete": "The later lines need the run. test_managing_runs.py deletes some.",
     "^eval .*--tasks": "The tasks are data sets on the hub.",
     "^suite .*(report|--rerun-failed)": "They need a suite that has run, as in test_suite.py.",
@@ -122,7 +123,7 @@ EDITS = {
     "^distill model_name=gpt2 .*": r"\g<0> base_emb_dim=48 head_dim=4 base_num_decoder_layers=2 vocab_size=264",
     "^bench .*": rf"\g<0> {SMALL_LLAMA} base_num_decoder_layers=1 max_target_length=128 --repeats 1",
     "^chat .*": r"\g<0> --max-new-tokens 4",
-    "^launch (?!local).*": r"\g<0> base_output_directory=gs://bucket/runs --dry-run",
+    "^launch (?!local|list).*": r"\g<0> base_output_directory=gs://bucket/runs --dry-run",
     "^launch local .*": r"\g<0> --yes",
     "^compile (?!.*--lower-only).*": r"\g<0> --quick",
     "^suite run .*": r"\g<0> --dry-run",

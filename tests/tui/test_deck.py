@@ -21,6 +21,8 @@ from textual import events
 
 from maxdeck.engine.jobs import model_catalog, requested
 from maxdeck.engine.launch import tasks
+from maxdeck.engine.launch.remote.launches import Launch
+from maxdeck.engine.launch.remote.ssh_job import SshJob
 from maxdeck.engine.runs import resource_usage
 from maxdeck.engine.runs.index import RunIndex
 from maxdeck.engine.runs.liveness import this_process
@@ -336,6 +338,20 @@ def test_a_task_outlives_its_starter_and_keeps_no_token(monkeypatch):
     task = tasks.start_task([], "B")
     status = status_once(lambda status: status.state != "running")
     assert (status.state, status.code, status.progress) == ("failed", 1, "No such run.")
+
+
+@driven
+async def test_a_launched_job_is_listed_read_and_stopped_from_the_hardware_view(commands, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    job = SshJob(name="big", hosts=[["false", "pod"]])
+    Launch(name="big", launcher="ssh", hardware="v6e-16", folder="gs://bucket/big", time=BEGAN, job=job).save()
+    async with showing() as user:
+        await user.sees("launched jobs", after=["5"])
+        await user.sees("Launched jobs", "v6e-16", "unknown", "worker 0 (pod)", after=["l"])
+        await user.sees("launch logs big", "done", after=["enter"])
+        await user.sees("release its v6e-16?", after=["escape", "X"])
+        await user.pilot.press("y")
+        await user.until(lambda: commands() == [["launch", "stop", "big"], ["launch", "logs", "big"]])
 
 
 @driven

@@ -155,7 +155,9 @@ def test_the_offered_names_are_those_that_the_commands_take():
     assert offered["job"].split("|") == [*JOBS] and offered["hardware"].split("|") == [*HARDWARE]
     assert [*REWARDS] == [",".join(BUILT_IN), *BUILT_IN]
     for name, launcher in LAUNCHERS.items():
-        required = {option.name: option.required for option in commands["launch"].commands[name].params}
+        required = {
+            option.opts[0].removeprefix("--"): option.required for option in commands["launch"].commands[name].params
+        }
         assert all(required[option.flag] == option.is_required for option in launcher.options)
         assert {key for key in required if required[key]} <= {"hardware", *(x.flag for x in launcher.options)}
 
@@ -233,13 +235,19 @@ async def test_a_job_that_refuses_to_start_keeps_its_form(without_previews):
 async def test_a_job_is_submitted_through_launch_once_confirmed(without_previews, monkeypatch):
     prepare()
     Path("bin").mkdir()
-    Path("bin/sbatch").write_text('#!/bin/sh\n{ echo "$@"; cat; } > submitted.sh\n')
-    Path("bin/sbatch").chmod(0o755)
+    slurm = {"sbatch": '{ echo "$@"; cat; } > submitted.sh; echo 7', "scontrol": ""}
+    slurm["squeue"] = 'case "$*" in *--jobs=7*) echo COMPLETED None;; esac'
+    for name, script in slurm.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
     async with showing(lambda: NewJob("model", "rows.jsonl"), LARGE) as user:
         user.app.screen.form.focus_field("hardware")
-        await user.sees("--partition", "base_output_directory", after=[*"h100-16"])
-        await user.sees("Submit this job to h100-16?", after=["down", "down", *"big", "ctrl+s"])
+        await user.sees("--infra", "base_output_directory", after=[*"h100-16"])
+        await user.sees("launch sky", "--spot --yes", after=["down", "down", "down", "right"])
+        await user.sees("--partition", after=["up", "up", "right", "right"])
+        await user.sees("Submit this job to h100-16?", after=["down", *"big", "ctrl+s"])
         await user.sees("--partition=big", "New job", after=["n"])
         assert not Path("sft-rows.yml").exists()
         await user.sees("Submit this job", after=["ctrl+s"])

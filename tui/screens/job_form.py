@@ -27,7 +27,7 @@ from maxdeck.engine.jobs.questions import (
     is_preset,
     questions,
 )
-from maxdeck.engine.launch.launchers import LAUNCHERS, launch_arguments, launchers_for
+from maxdeck.engine.launch.launchers import LAUNCHERS, SWITCH_ON, launch_arguments, launchers_for
 from maxdeck.engine.notices import without_tokens
 from maxdeck.engine.plan.hardware import Slice
 from maxdeck.tui.app import app_of
@@ -219,8 +219,11 @@ def _launcher_fields(hardware: Slice, chosen: str) -> Iterator[Field]:
     described = {name: launcher.description for name, launcher in launchers.items()}
     yield Field("launcher", "launcher", "How is the job submitted?", choices=described)
     for option in launchers.get(chosen, next(iter(launchers.values()))).options:
-        placeholder = "required" if option.is_required else "optional"
-        yield Field(_FLAG + option.flag, f"--{option.flag}", option.help, placeholder=placeholder)
+        name, label = _FLAG + option.flag, f"--{option.flag}"
+        if option.is_switch:
+            yield Field(name, label, option.help, choices={"no": "", SWITCH_ON: ""})
+        else:
+            yield Field(name, label, option.help, placeholder="required" if option.is_required else "optional")
 
 
 def _options(key: str) -> tuple[str, ...]:

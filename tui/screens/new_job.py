@@ -301,7 +301,8 @@ class NewJob(Screen[None]):
 
         def show(status: TaskStatus) -> None:
             if status.state == "running":
-                self._show_command(Text.assemble((f"Starting, {duration(status.seconds)}: ", "bold"), task.command))
+                doing = (draft.remote_hardware and status.progress) or task.command  # A launch may wait in a queue.
+                self._show_command(Text.assemble((f"Starting, {duration(status.seconds)}: ", "bold"), doing))
 
         self._show_command(Text("Starting...", "bold"))
         try:

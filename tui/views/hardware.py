@@ -13,6 +13,7 @@ from maxdeck.engine.text import size
 from maxdeck.tui.background import in_background
 from maxdeck.tui.render.figures import bar, format_metric
 from maxdeck.tui.render.table import FactGrid
+from maxdeck.tui.views.launches import LaunchesView
 from maxdeck.tui.views.view import Action, Column, Panel, View, text_panel
 
 if TYPE_CHECKING:  # The first frame does not wait for these imports.
@@ -37,7 +38,7 @@ class HardwareView(View["Chip"]):
     """Lists the chips that the planner knows, beside the use of this host's own."""
 
     TITLE = "Hardware"
-    SUMMARY = "This host's chips, and those that can be planned for"
+    SUMMARY = "This host's chips, those to plan for, and launched jobs"
     IF_EMPTY = "No chips are known."
 
     def __init__(self, app: "DeckApp") -> None:
@@ -101,10 +102,14 @@ class HardwareView(View["Chip"]):
         return [host, Panel(f"Sizes of {row.name}", partial(_sizes, row))] if row else [host]
 
     def actions(self, row: "Chip | None", marked: Sequence["Chip"]) -> Sequence[Action]:
-        """Returns the planner for the chip, and the checks of this host."""
+        """Returns the planner for the chip, the checks of this host, and the launched jobs."""
         app = self.app
         doctor = partial(app.start_task, ["doctor"], "Check this host", shows_output=True)
-        actions = [Action("d", "check this host", "Check that this host can train", doctor)]
+        launches = partial(app.drill_down, LaunchesView(app))
+        actions = [
+            Action("d", "check this host", "Check that this host can train", doctor),
+            Action("l", "launched jobs", "List the jobs on other machines, to read or stop them", launches),
+        ]
         if row:
             plan = partial(app.open_wizard, "mesh", hardware=row.name)
             actions.insert(0, Action("enter", "plan mesh", "Plan a job on this chip", plan))
