@@ -10,14 +10,15 @@ from references import CONFIGS, save_reference, stored_bits, torch
 
 from hub_server import model_hub
 from processes import free_port, place
-from support import PROGRAM, maxdeck, write_jsonl
+from support import PROGRAM, maxdeck, metrics, write_jsonl
 
 pytestmark = pytest.mark.slow
 HOSTS, NAME = 4, "owner/model"
 SIZES = {"hidden_size": 768, "intermediate_size": 3072, "vocab_size": 8192, "head_dim": 96}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2}
 JOB = [f"load_parameters_path={NAME}", "dataset_path=ids.jsonl", "max_target_length=8", "global_batch_size=8"]
-JOB += ["steps=1", "opt_type=sgd", "learning_rate=1e-30", "eval_interval=-1", "enable_tensorboard=false", "run_name=r"]
+JOB += ["steps=1", "opt_type=sgd", "learning_rate=1e-60", "eval_interval=-1", "enable_tensorboard=false", "run_name=r"]
+JOB += ["dtype=float32"]  # In which that learning rate is zero, so the run saves what it loaded.
 UNSHARE = ["unshare", "--mount", "--map-root-user"]
 
 
@@ -68,8 +69,12 @@ def test_the_hosts_fetch_the_model_once_between_them(devices, keys, hub):
     assert hub.size <= sum(hub.sent.values()) <= 1.2 * hub.size
     assert hub.requests["api"] <= 2 * HOSTS and hub.most_in_flight > HOSTS
     assert hub.requests["resolve"] <= len([*Path("model").glob("*.safetensors")]) + 6 * HOSTS  # And three small files.
-    maxdeck("convert", "runs/r", "out", "--to", "hf", "--dtype", "bfloat16", "--merge-lora")
-    assert stored_bits("out") == stored_bits("model")
+    if "enable_lora=true" in keys:  # Its checkpoint leaves the base out, so only the loss shows what was loaded.
+        maxdeck("train", *JOB, "enable_lora=true", "load_parameters_path=model", "run_name=alone")
+        assert metrics("r") == pytest.approx(metrics("alone"), rel=1e-5)
+    else:
+        maxdeck("convert", "runs/r", "out", "--to", "hf", "--dtype", "bfloat16")
+        assert stored_bits("out") == stored_bits("model")
 
 
 def test_all_hosts_take_the_first_hosts_commit_and_end_if_one_is_refused(hub):
