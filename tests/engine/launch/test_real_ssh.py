@@ -10,6 +10,10 @@ import pytest
 from daemons import eventually, ssh_hosts
 from launching import LONG_JOB, TOKEN, events, listed, summary, use_own_records
 
+from gcs_server import gcs_server
+from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.watch import read_summary
+from maxdeck.engine.storage.buckets import any_path
 from processes import free_port
 from support import maxdeck
 
@@ -73,3 +77,17 @@ def test_a_job_that_cannot_start_shows_the_worker_at_fault_and_leaves_nothing_ru
     assert listed()["mine"]["state"] == "failed" and "exit code 2" in maxdeck("launch", "logs", "mine").out
     with pytest.raises(psutil.NoSuchProcess):
         eventually(lambda: not worker(0), 10)
+
+
+def test_a_run_in_a_bucket_is_checked_first_and_saves_before_its_job_is_ended(launch):
+    before = {*os.environ.items()}
+    with gcs_server():
+        assert "does not exist" in launch("base_output_directory=gs://typo/runs", code=2).err
+        assert not [*Path("hosts").glob("*/.maxdeck")]
+        launch(
+            "base_output_directory=gs://bucket/runs", *(f"--env={name}" for name, _ in {*os.environ.items()} - before)
+        )
+        maxdeck("launch", "stop", "mine")
+        stopped = read_summary(RunFolder(any_path("gs://bucket/runs/mine")))
+    assert stopped.state == "stopped" and stopped.checkpoint == stopped.steps_done - 1
+    assert "SIGTERM" not in stopped.reason  # SkyPilot's cancel would not wait for a save.
