@@ -226,6 +226,12 @@ class DataConfig(Section):
         "A larger data set without an index is read a few files at a time. 0: every one; -1: none. Auto: 4.",
         Tag.DATA_ORDER,
     )
+    split_shards: bool | None = key(
+        None,
+        "In streamed data, split large Parquet files into shards, and divide the shards that are left over so that a "
+        "data stream opens at most two. Auto: true.",
+        Tag.DATA_ORDER,
+    )
     max_bad_rows: Whole = key(
         0, "Skip and count rows that cannot be read, up to this many in an epoch.", Tag.NOT_IN_RUN_NAME
     )

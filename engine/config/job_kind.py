@@ -13,7 +13,6 @@ import pkgutil
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from maxdeck.engine.config.fields import Section, Tag
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.data.dataset import Dataset
     from maxdeck.engine.data.loader.batches import Batch
     from maxdeck.engine.data.loader.prefetch import BatchSource
+    from maxdeck.engine.data.readers.paths import DataFile
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.formats.native import MaxdeckModel
     from maxdeck.engine.jobs.frozen import Frozen
@@ -203,7 +203,7 @@ class JobKind(ABC):
         """Opens the data. The dataset's config has the keys that depend on the data resolved, such as `steps`."""
 
     @abstractmethod
-    def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
+    def open_corpus(self, paths: Sequence[DataFile], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens data files as numbered documents. Small text files are cut into at least `min_pieces`."""
 
     @abstractmethod

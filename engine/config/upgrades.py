@@ -8,9 +8,11 @@ from maxdeck.engine.config.values import parse_value
 
 def implicit_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values that such a run had. A stored config lists every key of its time, which identifies it."""
-    if "dropout_type" in stored or not {"architecture", "weight_decay_roles", "enable_dropout"} <= stored.keys():
+    if not {"architecture", "weight_decay_roles", "enable_dropout"} <= stored.keys():
         return {}
-    found: dict[str, Any] = {}
+    found: dict[str, Any] = {} if "split_shards" in stored else {"split_shards": False}
+    if "dropout_type" in stored:
+        return found
     if parse_value(stored.get("dropout_rate")):
         found["dropout_type"] = "branch"
     if stored.get("opt_type") == "muon":

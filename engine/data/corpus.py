@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +18,8 @@ from maxdeck.engine.data.chat.row_template import RowTemplate
 from maxdeck.engine.data.loader.packing import Row
 from maxdeck.engine.data.readers.documents import BadRowError, DocumentFile, content_of, is_blank, pick_field
 from maxdeck.engine.data.readers.formats import first_fields, open_documents, open_rows, open_span
-from maxdeck.engine.data.readers.paths import format_of
+from maxdeck.engine.data.readers.paths import DataFile, format_of
+from maxdeck.engine.data.readers.read_ahead import RemoteRows, reading_ahead
 from maxdeck.engine.data.readers.spool import FileSpan, Spool
 from maxdeck.engine.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer, require_unicode
 
@@ -60,6 +60,8 @@ class Corpus(ABC):
         self._files = files
         self._firsts = [0, *itertools.accumulate(map(len, files))]
         self.fingerprint = zlib.crc32(np.array([(len(f), f.span.size) for f in self._files], "<i8").tobytes())
+        self.scratch_bytes = sum(file.span.size for file in files if file.span.scratch)
+        self._is_remote = any(isinstance(file, RemoteRows) for file in files)
         self._only: Sequence[int] | None = None
         self._gaps: Sequence[int] = ()
 
@@ -93,6 +95,16 @@ class Corpus(ABC):
         """Returns a document as it is packed, in the objective's own layout if it has one."""
         return self.laid_out(self[index]) if self.laid_out else self[index]
 
+    def reading_ahead(self, indexes: Iterable[int]) -> Iterable[int]:
+        """Returns the indexes of documents that are to be read in turn. Remote ones are fetched before their turn."""
+
+        def start_reading(index: int) -> None:
+            file, row = self._locate(index)
+            if isinstance(file, RemoteRows):
+                file.start_reading(row)
+
+        return reading_ahead(indexes, start_reading) if self._is_remote else indexes
+
     def where(self, index: int) -> str:
         """Returns a document's file and line or row, for messages."""
         file, row = self._locate(index)
@@ -119,7 +131,7 @@ class TextCorpus(Corpus):
 
     def __init__(
         self,
-        paths: Iterable[Path],
+        paths: Iterable[DataFile],
         field: str,
         config: DataConfig,
         tokenizer: Tokenizer | None,

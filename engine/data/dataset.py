@@ -173,7 +173,7 @@ def sample_lengths(shards: Shards, data: DataConfig) -> np.ndarray:
     lengths: list[int] = []
     corpus = shards.first
     sample = range(0, len(corpus), max(1, len(corpus) // _SURVEYED_DOCUMENTS))
-    for document in surveyed(corpus.for_rows, sample, data.max_bad_rows):
+    for document in surveyed(corpus.for_rows, corpus.reading_ahead(sample), data.max_bad_rows):
         lengths.append(max(0, len(document) - 1))
         if sum(lengths) > _SURVEYED_TOKENS:
             break

@@ -1,15 +1,22 @@
 """Opens a job's files as texts, conversations, pairs or prompts, and sets some apart for evaluation."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.corpus import Corpus
-from maxdeck.engine.data.loader.shards import SHARD_BYTES, Shards, grouped, is_read_in_place
+from maxdeck.engine.data.loader.shards import (
+    SHARD_BYTES,
+    ShardFiles,
+    Shards,
+    grouped,
+    is_read_in_place,
+    with_tables_split,
+)
 from maxdeck.engine.data.loader.streams import shuffled
 from maxdeck.engine.data.readers.locations import DatasetFiles, evaluation_data, training_data
-from maxdeck.engine.data.readers.paths import HUB, Files
+from maxdeck.engine.data.readers.paths import HUB, DataFile, Files
 from maxdeck.engine.data.readers.prepared import check_prepared
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
@@ -61,12 +68,15 @@ def open_evaluation_data(config: Config, tokenizer: Tokenizer | None) -> list[Sh
     return [_shards(config.updated(train_data_columns=columns, train_image_column=images), located, tokenizer)]
 
 
-def _groups(config: Config, located: DatasetFiles) -> list[Files]:
+def _groups(config: Config, located: DatasetFiles) -> Sequence[ShardFiles]:
     limit = (config.data.stream_above_gb or 0) * 1e9
     files = located.files
     to_copy = sum(size for path, size in files.items() if not limit or not is_read_in_place(path))
     is_streamed = 0 <= limit < to_copy and not config.kind.generates_batches
-    return grouped(files, SHARD_BYTES) if is_streamed else [_from_hub_cache(files)]
+    if not is_streamed:
+        return [dict(_from_hub_cache(files).items())]
+    split: ShardFiles = dict(files.items()) if config.data.split_shards is False else with_tables_split(files)
+    return grouped(split, SHARD_BYTES)
 
 
 def _from_hub_cache(files: Files) -> Files:
@@ -88,7 +98,7 @@ def _shards(
     config: Config,
     located: DatasetFiles,
     tokenizer: Tokenizer | None,
-    groups: list[Files] | None = None,
+    groups: Sequence[ShardFiles] | None = None,
     first: Corpus | None = None,
 ) -> Shards:
     """Opens a data set. Pass `groups` and `first` if known, since finding them may ask the hub about every file."""
@@ -98,19 +108,19 @@ def _shards(
     return Shards(located.name, first, groups, lambda files: open_corpus(config, files, tokenizer))
 
 
-def open_corpus(config: Config, files: Iterable[Path], tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
+def open_corpus(config: Config, files: Iterable[DataFile], tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
     """Opens the files as the job's kind reads them."""
     return config.kind.open_corpus([*files], tokenizer, min_pieces)
 
 
-def _surveyed(config: Config, name: str, files: Files, tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
+def _surveyed(config: Config, name: str, files: ShardFiles, tokenizer: Tokenizer | None, min_pieces: int = 1) -> Corpus:
     corpus = open_corpus(config, files, tokenizer, min_pieces)
     corpus.report(name)
     return corpus
 
 
 def _split_for_evaluation(
-    config: Config, name: str, files: Files, tokenizer: Tokenizer | None
+    config: Config, name: str, files: ShardFiles, tokenizer: Tokenizer | None
 ) -> tuple[Corpus | None, Corpus | None]:
     """Returns the documents to train on and those to evaluate on, or two Nones if there are too few."""
     data = config.data

@@ -181,7 +181,7 @@ def _writer(config: Config, tokenizer: Tokenizer | None, folder: Path) -> Callab
         corpus = opened(*part.files)
         counts = dict.fromkeys(_COUNTS, 0)
         rows = range(*(len(corpus) * share // part.shares for share in (part.share, part.share + 1)))
-        documents = (_counted(corpus, row, counts, config.data.max_bad_rows) for row in rows)
+        documents = (_counted(corpus, row, counts, config.data.max_bad_rows) for row in corpus.reading_ahead(rows))
         try:
             write_megatron(folder / f"{part.name}.bin", documents, tokenizer.size if tokenizer else 2**31)
         except OSError as error:

@@ -35,7 +35,7 @@ def with_inherited_choices(config: Config, record: Mapping[str, Any]) -> Config:
     # The new run chooses its own dtypes, which may suit other hardware.
     inherited = [name for name in keys_with(Tag.KEPT) if name not in ("dtype", "weight_dtype")]
     if "data_position" in record:
-        inherited.append("stream_above_gb")
+        inherited += ["stream_above_gb", "split_shards"]
     return config.updated(**{name: stored.get(name) for name in inherited if current[name] is None})
 
 

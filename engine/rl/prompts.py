@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from maxdeck.engine.data.chat.template_form import TemplateForm
 from maxdeck.engine.data.corpus import Corpus, token_ids
 from maxdeck.engine.data.readers.documents import is_blank
 from maxdeck.engine.data.readers.formats import open_rows
+from maxdeck.engine.data.readers.paths import DataFile
 from maxdeck.engine.data.readers.spool import Spool
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError, first_line
@@ -66,7 +66,7 @@ class Prompts(Corpus):
 
     checks_own_rows = True
 
-    def __init__(self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: Tokenizer) -> None:
+    def __init__(self, paths: Sequence[DataFile], columns: Sequence[str], config: Config, tokenizer: Tokenizer) -> None:
         spool = Spool()
         data = config.data
         self._config = config

@@ -141,6 +141,13 @@ def file_sizes(folder: Path) -> dict[str, int]:
     return sizes
 
 
+def object_info(path: Path) -> dict[str, Any]:
+    """Returns what the store says of an object, such as its size and its checksum."""
+    files, name = client(path)
+    with failures_as_os_errors(path):
+        return files.info(name)
+
+
 def read_range(path: Path, start: int, end: int) -> bytes:
     """Reads a file's bytes from `start` up to `end`."""
     with failures_as_os_errors(path):

@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.storage.buckets import client, failures_as_bad_input, in_bucket
+from maxdeck.engine.storage.buckets import client, failures_as_bad_input, in_bucket, object_info
 
 WHOLE_BYTES = 4 * 2**30
 _SAMPLED_BLOCKS = 4096
 _BLOCK_BYTES = 2**14
 _FILES_WORTH_A_LISTING = 16
+OBJECT_CHECK_SECONDS = 5
 _STABLE_SECONDS = 2  # A file that is written twice within one tick of the file system's clock keeps its times.
 
 
@@ -123,6 +124,22 @@ class FileGuard:
         self._version = version
 
 
+class ObjectGuard:
+    """Stops a reader of an object in a bucket soon after the object has been replaced."""
+
+    def __init__(self, path: Path, info: Mapping[str, Any]) -> None:
+        self._path = path
+        self._digest = _stored_digest(info)
+        self._checked_at = time.monotonic()
+
+    def check(self, *, at_once: bool = False) -> None:
+        """Raises unless the object has its old content. It asks the store only every `OBJECT_CHECK_SECONDS`."""
+        if at_once or time.monotonic() - self._checked_at >= OBJECT_CHECK_SECONDS:
+            self._checked_at = time.monotonic()
+            if _stored_digest(object_info(self._path)) != self._digest:
+                raise _changed(self._path)
+
+
 def _changed(path: Path) -> InputError:
     return InputError(
         f"{path} changed while it was being read. Put the old content back, or leave the new; then run the same "
@@ -168,7 +185,7 @@ def _stored_digests(paths: list[Path]) -> dict[Path, str]:
         for path in files:
             name = client(path)[1]
             with failures_as_bad_input(path):
-                found[path] = _stored_digest(listed.get(name) or store.info(name))
+                found[path] = _stored_digest(listed.get(name) or object_info(path))
     return found
 
 

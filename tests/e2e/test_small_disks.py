@@ -22,10 +22,12 @@ JOB += ["base_num_query_heads=16", "base_num_kv_heads=16", "base_num_decoder_lay
 JOB += ["dataset_type=synthetic", "max_target_length=8", "global_batch_size=4", "dtype=float32", "run_name=r"]
 JOB += [f"steps={STEPS}", "ici_fsdp_parallelism=4", "max_num_checkpoints_to_keep=1", "enable_tensorboard=false"]
 JOB += ["checkpoint_memory_gb=0.3", "data_streams=4", "remat_policy=full", "attention=dot_product"]
-# Every folder that a host could write to is on one small file system of its own.
+# Every folder that a host could write to is on one small file system of its own. Unlike the tiny models of other tests,
+# this one needs XLA's optimizations.
 ON_A_SMALL_DISK = (
     'mount -t tmpfs -o size=$1 tmpfs "$2" && cd "$2" && shift 2 && '
-    'exec env HOME="$PWD" XDG_CACHE_HOME="$PWD" HF_HOME="$PWD" TMPDIR="$PWD" "$@"'
+    "exec env -u JAX_COMPILATION_CACHE_DIR XLA_FLAGS=--xla_cpu_collective_call_terminate_timeout_seconds=600 "
+    'HOME="$PWD" XDG_CACHE_HOME="$PWD" HF_HOME="$PWD" TMPDIR="$PWD" "$@"'
 )
 
 

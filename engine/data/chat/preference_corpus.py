@@ -11,6 +11,7 @@ from maxdeck.engine.data.chat.fields import Fields
 from maxdeck.engine.data.chat.sft_corpus import ChatCorpus
 from maxdeck.engine.data.corpus import token_ids
 from maxdeck.engine.data.loader.batches import PADDING
+from maxdeck.engine.data.readers.paths import DataFile
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, common_length
 
 
@@ -21,7 +22,7 @@ class PreferenceCorpus(ChatCorpus):
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[DataFile],
         columns: Sequence[str],
         config: Config,
         tokenizer: HuggingFaceTokenizer,

@@ -16,6 +16,7 @@ from maxdeck.engine.data.chat.replies import ReplyMasker, TokenizedConversation
 from maxdeck.engine.data.corpus import Corpus, surveyed, token_ids
 from maxdeck.engine.data.readers.documents import BadRowError, is_blank
 from maxdeck.engine.data.readers.formats import open_rows
+from maxdeck.engine.data.readers.paths import DataFile
 from maxdeck.engine.data.readers.spool import Spool
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer, Tokenizer
 from maxdeck.engine.errors import InputError
@@ -39,7 +40,7 @@ class ChatCorpus(Corpus):
     checks_own_rows = True
 
     def __init__(
-        self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
+        self, paths: Sequence[DataFile], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
     ) -> None:
         data = config.data
         assert data.max_target_length
@@ -76,7 +77,7 @@ class ChatCorpus(Corpus):
         rows = []
         tokens = 0
         sample = np.random.default_rng(0).choice(len(self), min(len(self), self.surveyed_rows), replace=False)
-        for row in surveyed(self._whole, sample.tolist(), self._config.data.max_bad_rows):
+        for row in surveyed(self._whole, self.reading_ahead(sample.tolist()), self._config.data.max_bad_rows):
             rows.append(row)
             if (tokens := tokens + len(rows[-1])) > _SURVEYED_TOKENS:
                 break

@@ -3,6 +3,8 @@
 Each host reads only the streams that fill its own devices' rows.
 """
 
+import shutil
+import tempfile
 from typing import Any, NamedTuple
 
 from maxdeck.engine.data.dataset import Dataset
@@ -15,6 +17,7 @@ from maxdeck.engine.errors import InputError, LoaderError
 from maxdeck.engine.parallel import hosts
 from maxdeck.engine.parallel.host_flag import HostFlag
 from maxdeck.engine.parallel.mesh import Layout
+from maxdeck.engine.text import size
 
 
 def rows_of_this_host(rows: int, layout: Layout, microbatches: int) -> tuple[list[int], int]:
@@ -36,9 +39,24 @@ def open_prefetcher(dataset: Dataset, tokenizer: Tokenizer | None, layout: Layou
     data = dataset.config.data
     rows = dataset.config.batch.global_batch_size or 0
     mine, padded = rows_of_this_host(rows, layout, microbatches)
+    _require_scratch_space(dataset, mine)
     has_workers = data.grain_worker_count and mine[0] < rows
     batches = dataset.annotated(WorkerBatches(dataset, tokenizer, mine)) if has_workers else dataset.batches(mine)
     return DistributedPrefetcher(batches, layout, microbatches, padded, data.max_bad_rows)
+
+
+def _require_scratch_space(dataset: Dataset, own_rows: list[int]) -> None:
+    """Refuses streamed data whose open shards would fill TMPDIR, which might happen only hours into the run."""
+    rows = dataset.config.batch.global_batch_size
+    rows_each = rows // (dataset.config.data.data_streams or 1)
+    streams = len({row // rows_each for row in own_rows if row < rows})
+    needed = sum(shards.scratch_bytes(streams) for shards, _ in dataset.mixture) if streams else 0
+    folder = tempfile.gettempdir()
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"This host's {streams} data stream(s) keep up to {size(needed)} of shards in {folder}, which has "
+            f"{size(free)} free. Set TMPDIR to a larger disk, lower data_streams, or use smaller files."
+        )
 
 
 class _Read(NamedTuple):

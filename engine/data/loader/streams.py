@@ -30,11 +30,18 @@ class Cursor(NamedTuple):
 
 
 class ShardShare(NamedTuple):
-    """Selects a stream's share of one shard: every `stride`th shuffled document from `offset` on."""
+    """Selects a stream's share of one shard. The shard's shuffled documents are divided into `slot_count` slots."""
 
     shard: int
-    offset: int
-    stride: int
+    slots: range = range(1)
+    slot_count: int = 1
+    is_interleaved: bool = False  # Whether a slot is every nth document, or a run of them.
+
+    def documents(self, count: int) -> range:
+        """Returns the share's places among the shard's `count` shuffled documents."""
+        if self.is_interleaved:
+            return range(self.slots.start, count, self.slot_count)
+        return range(count * self.slots.start // self.slot_count, count * self.slots.stop // self.slot_count)
 
 
 def epoch_seed(config: DataConfig, epoch: int) -> int:
@@ -102,19 +109,28 @@ class DataStream:
     def _turns(self, epoch: int) -> list[ShardShare]:
         """Returns this stream's shards in an epoch.
 
-        All streams get equally many whole shards. Those left over are shared by all, a document each in turn.
+        All streams get equally many whole shards. Those left over are divided evenly, so that a stream opens at most
+        two of them. A single shard, or each that is left over with split_shards=false, is shared by all in turn.
         """
         count = len(self._shards)
         streams = self._config.data_streams or 1
         seed = epoch_seed(self._config, epoch)
-        exclusive = count - count % streams
-        turns = [ShardShare(n, 0, 1) for n in range(self._number, exclusive, streams)]
-        turns += [ShardShare(n, self._number, streams) for n in range(exclusive, count)]
+        left_over = count % streams
+        exclusive = count - left_over
+        turns = [ShardShare(n) for n in range(self._number, exclusive, streams)]
+        if count == 1 or self._config.split_shards is False:
+            own = range(self._number, self._number + 1)
+            turns += [ShardShare(n, own, streams, is_interleaved=True) for n in range(exclusive, count)]
+        elif left_over:
+            shard, first = divmod(self._number * left_over, streams)
+            turns.append(ShardShare(exclusive + shard, range(first, min(first + left_over, streams)), streams))
+            if first + left_over > streams:
+                turns.append(ShardShare(exclusive + shard + 1, range(first + left_over - streams), streams))
         is_shuffled = self._config.enable_data_shuffling and count > 1
         return [turn._replace(shard=shuffled(turn.shard, count, seed)) for turn in turns] if is_shuffled else turns
 
     def _index(self, corpus: Corpus, turn: ShardShare, document: int) -> int:
-        index = turn.offset + document * turn.stride
+        index = turn.documents(len(corpus))[document]
         seed = epoch_seed(self._config, self.cursor.epoch)
         return shuffled(index, len(corpus), seed + 7919 * turn.shard) if self._config.enable_data_shuffling else index
 
@@ -136,7 +152,7 @@ class DataStream:
     def _rows_of(self, turn: ShardShare, later: list[ShardShare]) -> Iterator[Row]:
         corpus = self._shards[turn.shard]
         self._held = None
-        count = len(range(turn.offset, len(corpus), turn.stride))
+        count = len(turn.documents(len(corpus)))
         for rows, place in self._packed(self._documents(corpus, turn, count)):
             document, piece = place or (count, 0)
             if self._held is None and 2 * document >= count:
@@ -155,9 +171,11 @@ class DataStream:
             self.cursor = self.cursor._replace(**after)
 
     def _documents(self, corpus: Corpus, turn: ShardShare, count: int) -> Iterator[tuple[int, np.ndarray]]:
-        for number in range(self.cursor.document, count):
+        numbers = range(self.cursor.document, count)
+        indexes = corpus.reading_ahead(self._index(corpus, turn, number) for number in numbers)
+        for number, index in zip(numbers, indexes, strict=True):
             try:
-                document = corpus.for_rows(self._index(corpus, turn, number))
+                document = corpus.for_rows(index)
             except BadRowError as error:
                 self._bad_rows.skip(error, self._number)
             else:

@@ -23,6 +23,7 @@ from maxdeck.engine.data.media.placeholders import (
     put,
     row_units,
 )
+from maxdeck.engine.data.readers.paths import DataFile
 from maxdeck.engine.data.tokenizers.tokenizer import HuggingFaceTokenizer
 from maxdeck.engine.layers.multimodal.towers import Media
 
@@ -52,7 +53,7 @@ class MediaChatCorpus(ChatCorpus):
     surveyed_rows = 100
 
     def __init__(
-        self, paths: Sequence[Path], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
+        self, paths: Sequence[DataFile], columns: Sequence[str], config: Config, tokenizer: HuggingFaceTokenizer
     ) -> None:
         data = config.data
         self._reader = MediaReader.of(config, tokenizer, config.data.max_target_length)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from maxdeck.engine.data.chat.fields import normalized
@@ -11,26 +11,37 @@ from maxdeck.engine.data.chat.layouts import ROW_FIELDS
 from maxdeck.engine.data.chat.pretokenized import MASK_FIELDS, TOKEN_FIELD
 from maxdeck.engine.data.readers.documents import DocumentFile, SpooledRows, content_of, is_blank, pick_field
 from maxdeck.engine.data.readers.megatron import MegatronFile
-from maxdeck.engine.data.readers.paths import TEXT_FORMATS, format_of
+from maxdeck.engine.data.readers.paths import TEXT_FORMATS, DataFile, FilePart, as_part, format_of
+from maxdeck.engine.data.readers.read_ahead import RemoteRows, reading_ahead
 from maxdeck.engine.data.readers.records import ArrayRecordFile, TfRecordFile
-from maxdeck.engine.data.readers.spool import FileSpan, Spool
+from maxdeck.engine.data.readers.spool import FETCHED_BYTES, FileSpan, Spool
 from maxdeck.engine.data.readers.spreadsheets import csv_rows, excel_rows
-from maxdeck.engine.data.readers.tables import column_names, table_batches, whole_rows
+from maxdeck.engine.data.readers.tables import column_names, first_row_number, table_batches, whole_rows
 from maxdeck.engine.data.readers.text_files import JsonLinesFile, TextFile, holds_json, json_rows
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.notices import suppressed
 
+COPIED_BYTES = 2**28  # A smaller file is downloaded, which takes a few requests in place of one for each row.
+_COPIED_INDEX_BYTES = 2**32
 
-def open_span(path: Path, spool: Spool, encoding: str = "") -> FileSpan:
-    """Returns a file's bytes for random access, downloaded, decompressed and converted to UTF-8 as needed."""
+
+def open_span(file: DataFile, spool: Spool, encoding: str = "") -> FileSpan:
+    """Returns a file's bytes for random access, decompressed and converted to UTF-8 as needed.
+
+    A remote file is downloaded, unless it is large and its format has an index.
+    """
+    path = as_part(file).path
     kind = format_of(path)
     if kind == "text":  # It is read in place, and there may be a million such files.
         return spool.open_text(path, encoding, sample_bytes=2**18)
     if kind in TEXT_FORMATS:
         return spool.open_text(path, encoding)
     if kind in ("parquet", "arrow"):
-        return spool.expand(spool.fetch(path))
-    return (Spool() if kind == "arrayrecord" else spool).fetch(path)
+        span = spool.expand(spool.fetch(path, FETCHED_BYTES))
+        return replace(span, part=file) if isinstance(file, FilePart) else span
+    if kind in ("megatron", "arrayrecord"):
+        return (Spool() if kind == "arrayrecord" else spool).fetch(path, COPIED_BYTES)
+    return spool.fetch(path)
 
 
 def format_of_content(span: FileSpan) -> str:
@@ -54,15 +65,15 @@ def open_documents(span: FileSpan, field: str, spool: Spool, piece_bytes: int) -
     if kind == "text":
         return TextFile(span, piece_bytes)
     if kind == "megatron":
-        return MegatronFile(span, spool.fetch(path.with_suffix(".idx")))
+        return _with_read_ahead(MegatronFile(span, spool.fetch(path.with_suffix(".idx"), _COPIED_INDEX_BYTES)))
     if kind in ("parquet", "arrow"):
         rows = (row for batch in table_batches(span, kind, pick) for row in batch.to_pylist())
-        return SpooledRows(path, enumerate((content_of(row, field) for row in rows), 1), spool)
+        return SpooledRows(path, enumerate((content_of(row, field) for row in rows), first_row_number(span)), spool)
     return _rows(span, field, {normalized(field), TOKEN_FIELD}, spool)
 
 
 def open_rows(
-    path: Path,
+    file: DataFile,
     spool: Spool,
     *,
     encoding: str = "",
@@ -74,10 +85,13 @@ def open_rows(
 
     Of Parquet and Arrow files, only the columns that the caller `needs` are read, and only `enough` rows.
     """
-    span = open_span(path, spool, encoding)
+    span = open_span(file, spool, encoding)
+    path = span.path
     if (kind := format_of_content(span)) in ("parquet", "arrow"):
         batches = table_batches(span, kind, lambda names: [*filter(needs, names)] or names)
-        return SpooledRows(path, enumerate(itertools.islice(whole_rows(batches), enough), 1), spool)
+        return SpooledRows(
+            path, enumerate(itertools.islice(whole_rows(batches), enough), first_row_number(span)), spool
+        )
     if kind == "megatron" or (kind == "text" and not span.read(0, 4096).lstrip().startswith((b"{", b"["))):
         raise InputError(
             f"{path} is plain {'text' if kind == 'text' else 'tokens'}. This job reads rows with fields, as in JSONL, "
@@ -86,12 +100,16 @@ def open_rows(
     return _rows(span, None, known, spool)
 
 
+def _with_read_ahead(file: DocumentFile) -> DocumentFile:
+    return RemoteRows(file) if file.span.is_remote else file
+
+
 def _rows(span: FileSpan, field: str | None, known: Collection[str], spool: Spool) -> DocumentFile:
     kind = format_of(span.path)
     if kind == "tfrecord":
         return TfRecordFile(span, field, spool)
     if kind == "arrayrecord":
-        return ArrayRecordFile(span, field)
+        return _with_read_ahead(ArrayRecordFile(span, field))
     if kind == "csv":
         return SpooledRows(span.path, csv_rows(span, field, known), spool, "line")
     if kind == "excel":
@@ -122,7 +140,8 @@ def first_fields(span: FileSpan, field: str) -> list[str]:
 
 def contents(file: DocumentFile) -> Iterator[tuple[str, Any]]:
     """Yields the location and the content of every row but the blank ones, in order."""
-    for index in range(len(file)):
+    indexes = range(len(file))
+    for index in reading_ahead(indexes, file.start_reading) if isinstance(file, RemoteRows) else indexes:
         try:
             content = file[index].content
         except ValueError as error:

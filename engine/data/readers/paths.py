@@ -6,7 +6,7 @@ import re
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import cast
+from typing import NamedTuple, cast
 
 from maxdeck.engine.errors import InputError, first_line, short_list
 from maxdeck.engine.notices import notice
@@ -39,6 +39,26 @@ PREPARED_NOTE = "prepared.info"  # JSON, under a name that is not taken for data
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", PREPARED_NOTE)
 _PART_NUMBER = re.compile(r"\.(part)?\d+")
 _WILDCARD = re.compile(r"[*?\[]")
+
+
+class FilePart(NamedTuple):
+    """Refers to one of `parts` even runs of a Parquet file's row groups."""
+
+    path: Path
+    number: int = 0
+    parts: int = 1
+
+    def row_groups(self, count: int) -> range:
+        """Returns the part's row groups, of a file that has `count`. The first part is never empty."""
+        return range(-(-self.number * count // self.parts), -(-(self.number + 1) * count // self.parts))
+
+
+DataFile = Path | FilePart
+
+
+def as_part(file: DataFile) -> FilePart:
+    """Returns a part as it is, and a whole file as its only part."""
+    return file if isinstance(file, FilePart) else FilePart(file)
 
 
 def _suffix(name: str) -> str:

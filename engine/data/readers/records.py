@@ -7,11 +7,13 @@ from functools import cache, lru_cache
 from typing import Any
 
 from maxdeck.engine.data.readers.documents import MAX_ROW_BYTES, Document, as_text, content_of, too_large
+from maxdeck.engine.data.readers.riegeli import RiegeliRecords
 from maxdeck.engine.data.readers.spool import FileSpan, Spool
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.storage.tfrecord import FOOTER, HEADER, masked_crc
 
 OPEN_ARRAY_RECORDS = 256
+_RANGED_CHUNK_BYTES = 2**20  # A record costs the download of its whole chunk.
 
 
 def _record_size(header: bytes) -> int | None:
@@ -63,9 +65,11 @@ class ArrayRecordFile:
     """Reads an ArrayRecord file. Its library opens by name, so a scratch file must hold no other span."""
 
     def __init__(self, span: FileSpan, field: str | None) -> None:
-        self.span = span
         self._field = field
-        self._own = _open_array_record(f"/dev/fd/{span.scratch.fileno()}", span.path) if span.scratch else None
+        self._own: Any = _open_by_ranges(span) if span.is_remote else None
+        self.span = span if self._own else Spool().on_disk(span)
+        if self.span.scratch:
+            self._own = _open_array_record(f"/dev/fd/{self.span.scratch.fileno()}", span.path)
         self._count: int = self._reader().num_records()
         self._parse = _parser_for(self._record(0) if self._count else b"")
 
@@ -92,6 +96,15 @@ class ArrayRecordFile:
     def where(self, index: int) -> str:
         """Returns the file and the record's number, from 1."""
         return f"{self.span.path}, record {index + 1}"
+
+
+def _open_by_ranges(span: FileSpan) -> RiegeliRecords | None:
+    """Returns None if the file must be downloaded, because it is transposed or its groups of records are large."""
+    with suppress(ValueError):
+        records = RiegeliRecords(span)
+        if records.mean_chunk_bytes <= _RANGED_CHUNK_BYTES and records.read([0]):
+            return records
+    return None
 
 
 @lru_cache(OPEN_ARRAY_RECORDS)

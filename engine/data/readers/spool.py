@@ -1,7 +1,8 @@
-"""Gives random access to the bytes of any data file. What cannot be read in place is first copied to a scratch file."""
+"""Gives random access to the bytes of any data file. What cannot be read in place is copied to a scratch file."""
 
 import codecs
 import io
+import math
 import os
 import struct
 import tempfile
@@ -14,15 +15,16 @@ from typing import IO, Any
 
 import numpy as np
 
+from maxdeck.engine.data.readers.paths import FilePart
 from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.backoff import Backoff
-from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, read_range
-from maxdeck.engine.storage.digests import FileGuard
+from maxdeck.engine.storage.buckets import failures_as_bad_input, in_bucket, object_info, read_range
+from maxdeck.engine.storage.digests import FileGuard, ObjectGuard
 from maxdeck.engine.storage.files import encoding_of
 
 BLOCK_BYTES = 2**23
-_FETCHED_BYTES = 2**25
+FETCHED_BYTES = 2**25  # In one request.
 FREE_EXPANSION_BYTES = 2**28
 MAX_EXPANSION = 200
 RETRY_SECONDS = 600
@@ -31,23 +33,28 @@ _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 
 @dataclass(frozen=True)
 class FileSpan:
-    """Refers to a file's content: a range of the file itself, or of the scratch file."""
+    """Refers to a file's content: a range of the file itself, on a disk or in a bucket, or of the scratch file."""
 
     path: Path
     start: int
     size: int
     scratch: IO[bytes] | None = None
-    guard: FileGuard | None = field(init=False, default=None, compare=False)
+    guard: FileGuard | ObjectGuard | None = field(default=None, compare=False)
+    part: FilePart | None = None  # Of a Parquet file, if only some of its row groups are wanted.
 
-    def __post_init__(self) -> None:
-        if not self.scratch:
-            object.__setattr__(self, "guard", FileGuard(self.path))
+    @property
+    def is_remote(self) -> bool:
+        """Returns whether every read is a request."""
+        return not self.scratch and in_bucket(self.path)
 
     def read(self, offset: int, size: int) -> bytes:
         """Reads up to `size` bytes from `offset`. Raises if the file has changed since it was opened."""
         size = max(0, min(size, self.size - offset))
         if self.scratch:
             return os.pread(self.scratch.fileno(), size, self.start + offset)
+        if isinstance(self.guard, ObjectGuard):
+            with failures_as_bad_input(self.path):
+                return _read_with_retries(self.path, self.start + offset, self.start + offset + size, self.guard)
         try:
             descriptor = os.open(self.path, os.O_RDONLY)  # Not kept open: there may be a million files.
             try:
@@ -71,11 +78,12 @@ class FileSpan:
     def blocks(self, stop: int | None = None) -> Iterator[bytes]:
         """Yields the content in blocks, up to the offset `stop`."""
         stop = self.size if stop is None else stop
-        return (self.read(offset, min(BLOCK_BYTES, stop - offset)) for offset in range(0, stop, BLOCK_BYTES))
+        step = FETCHED_BYTES if self.is_remote else BLOCK_BYTES
+        return (self.read(offset, min(step, stop - offset)) for offset in range(0, stop, step))
 
-    def as_file(self) -> io.BufferedReader:
+    def as_file(self, buffer_bytes: int = 2**20) -> io.BufferedReader:
         """Returns a seekable binary file object over the content."""
-        return io.BufferedReader(_SpanFile(self), 2**20)
+        return io.BufferedReader(_SpanFile(self), buffer_bytes)
 
     def where(self, offset: int) -> str:
         """Returns the file and the line of an offset. It reads from the start, so it is for errors only."""
@@ -98,7 +106,7 @@ class _SpanFile(io.RawIOBase):
         return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        data = self._span.read(self._offset, min(len(buffer), _FETCHED_BYTES))
+        data = self._span.read(self._offset, min(len(buffer), FETCHED_BYTES))
         buffer[: len(data)] = data
         self._offset += len(data)
         return len(data)
@@ -150,11 +158,19 @@ class Spool:
             _append(self._scratch, block, path)
         return FileSpan(path, start, self._scratch.tell() - start, self._scratch)
 
-    def fetch(self, path: Path) -> FileSpan:
-        """Returns a file's bytes as they are stored, downloading them if it is not local."""
+    def fetch(self, path: Path, copies_up_to: float = math.inf) -> FileSpan:
+        """Returns a file's bytes as they are stored. A remote file is downloaded, or if too large read by ranges."""
         with failures_as_bad_input(path):
-            size = path.stat().st_size
-        return self.hold(path, _downloaded(path, size)) if in_bucket(path) else FileSpan(path, 0, size)
+            if in_bucket(path):
+                info = object_info(path)
+                span = FileSpan(path, 0, info["size"], guard=ObjectGuard(path, info))
+            else:
+                span = FileSpan(path, 0, path.stat().st_size, guard=FileGuard(path))
+        return self.on_disk(span) if span.size <= copies_up_to else span
+
+    def on_disk(self, span: FileSpan) -> FileSpan:
+        """Returns the content on a local disk, downloading it if it is remote."""
+        return self.hold(span.path, span.blocks()) if span.is_remote else span
 
     def expand(self, span: FileSpan) -> FileSpan:
         """Returns the content decompressed, if its first bytes say that it is compressed."""
@@ -164,7 +180,7 @@ class Spool:
 
     def open_text(self, path: Path, encoding: str = "", sample_bytes: int = BLOCK_BYTES) -> FileSpan:
         """Returns a file as UTF-8 without a byte-order mark. Without `encoding`, it is guessed from a sample."""
-        span = self.expand(self.fetch(path))
+        span = self.on_disk(self.expand(self.fetch(path, FETCHED_BYTES)))
         if span.read(0, 3) == codecs.BOM_UTF8:
             return replace(span, start=span.start + 3, size=span.size - 3)
         if not encoding:
@@ -208,28 +224,24 @@ def _append(scratch: IO[bytes], data: bytes, path: Path) -> None:
 def _decompressed(span: FileSpan, codec: str) -> Iterator[bytes]:
     import pyarrow
 
+    file = span.as_file(FETCHED_BYTES) if span.is_remote else span.as_file()
     try:
-        with pyarrow.CompressedInputStream(pyarrow.PythonFile(span.as_file(), "r"), codec) as stream:
+        with pyarrow.CompressedInputStream(pyarrow.PythonFile(file, "r"), codec) as stream:
             while block := stream.read(BLOCK_BYTES):
                 yield block
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"{span.path} is damaged or cut short ({first_line(error)}). Fetch it again.") from error
 
 
-def _downloaded(path: Path, size: int) -> Iterator[bytes]:
-    for start in range(0, size, _FETCHED_BYTES):
-        with failures_as_bad_input(path):
-            yield _read_with_retries(path, start, min(start + _FETCHED_BYTES, size))
-
-
-def _read_with_retries(path: Path, start: int, stop: int) -> bytes:
+def _read_with_retries(path: Path, start: int, stop: int, guard: ObjectGuard) -> bytes:
     deadline = time.monotonic() + RETRY_SECONDS
     backoff = Backoff(first_seconds=1, longest_seconds=15)
     while True:
         try:
             data = read_range(path, start, stop)
+            guard.check(at_once=len(data) != stop - start)
             if len(data) != stop - start:
-                raise OSError("it changed, or was cut short on the way")
+                raise OSError("it was cut short on the way")
             return data
         except OSError as error:
             if isinstance(error, FileNotFoundError | PermissionError) or time.monotonic() > deadline:

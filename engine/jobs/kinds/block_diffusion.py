@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from maxdeck.engine.config.block_diffusion import BLOCK_DIFFUSION, read_blocks
@@ -13,6 +12,7 @@ from maxdeck.engine.jobs.kinds.sft import Sft
 
 if TYPE_CHECKING:
     from maxdeck.engine.data.corpus import Corpus
+    from maxdeck.engine.data.readers.paths import DataFile
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.layers.decoder import Decoder
     from maxdeck.engine.objectives.objective import Objective
@@ -36,7 +36,7 @@ class BlockDiffusionJob(Sft):
         if self.config.optimizer.z_loss_multiplier:
             yield "Block diffusion has no z-loss. Remove z_loss_multiplier."
 
-    def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
+    def open_corpus(self, paths: Sequence[DataFile], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens the files with each document padded to whole blocks."""
         from maxdeck.engine.data.block_diffusion import in_whole_blocks
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
@@ -16,6 +15,7 @@ from maxdeck.engine.notices import notice
 if TYPE_CHECKING:
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.loader.batches import Batch
+    from maxdeck.engine.data.readers.paths import DataFile
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.jobs.frozen import Frozen
     from maxdeck.engine.jobs.job import Job
@@ -107,7 +107,7 @@ class Dpo(Pretrain):
         used = ("dpo_algo", "max_prompt_length", *_KEYS_OF_LOSS[self.settings.dpo_algo])
         return [name for name in self.settings.changed_keys() if name not in used]
 
-    def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
+    def open_corpus(self, paths: Sequence[DataFile], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of preference pairs."""
         from maxdeck.engine.data.chat.preference_corpus import PreferenceCorpus
         from maxdeck.engine.data.chat.sft_corpus import require_chat_tokenizer

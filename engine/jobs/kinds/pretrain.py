@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from maxdeck.engine.config.job_kind import JobKind
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.data.dataset import Dataset
     from maxdeck.engine.data.loader.batches import Batch
     from maxdeck.engine.data.loader.prefetch import BatchSource
+    from maxdeck.engine.data.readers.paths import DataFile
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.formats.native import MaxdeckModel
     from maxdeck.engine.jobs.frozen import Frozen
@@ -74,7 +74,7 @@ class Pretrain(JobKind):
             notice(f"{data.data_key} has no effect, since dataset_type=synthetic.")
         return open_dataset(config, tokenizer)
 
-    def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
+    def open_corpus(self, paths: Sequence[DataFile], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of texts or of token ids."""
         from maxdeck.engine.data.corpus import TextCorpus
 

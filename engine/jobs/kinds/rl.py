@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from maxdeck.engine.config.fields import Tag
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.loader.batches import Batch
     from maxdeck.engine.data.loader.prefetch import BatchSource
+    from maxdeck.engine.data.readers.paths import DataFile
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.jobs.inputs import InputSpec
     from maxdeck.engine.jobs.job import Job
@@ -147,7 +147,7 @@ class Rl(Pretrain):
 
         return sampler_bytes(manifest, self.config, devices, memory_bytes)
 
-    def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
+    def open_corpus(self, paths: Sequence[DataFile], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of prompts."""
         from maxdeck.engine.rl.prompts import Prompts
 

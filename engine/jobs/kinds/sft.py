@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from maxdeck.engine.jobs.kinds.pretrain import Pretrain
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from maxdeck.engine.data.corpus import Corpus
     from maxdeck.engine.data.dataset import Dataset
     from maxdeck.engine.data.loader.batches import Batch
+    from maxdeck.engine.data.readers.paths import DataFile
     from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
     from maxdeck.engine.formats.native import MaxdeckModel
     from maxdeck.engine.train.step import Trainer
@@ -65,7 +65,7 @@ class Sft(Pretrain):
             notice("add_bos and add_eos have no effect in SFT, where the chat template writes those tokens.")
         return super().open_dataset(config, tokenizer, checkpoints)
 
-    def open_corpus(self, paths: Sequence[Path], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
+    def open_corpus(self, paths: Sequence[DataFile], tokenizer: Tokenizer | None, min_pieces: int) -> Corpus:
         """Opens files of conversations as tokens with a loss mask."""
         from maxdeck.engine.data.chat.sft_corpus import ChatCorpus, require_chat_tokenizer
         from maxdeck.engine.data.media.conversations import MediaChatCorpus

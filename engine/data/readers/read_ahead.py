@@ -1,0 +1,45 @@
+"""Hides the latency of a file that is read by ranges, by reading the rows that are due next in threads."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from maxdeck.engine.data.readers.documents import Document, DocumentFile
+
+ROWS_AHEAD = 32
+_threads = ThreadPoolExecutor(64, "data")
+
+
+class RemoteRows:
+    """Wraps a file whose every row costs a request."""
+
+    def __init__(self, file: DocumentFile) -> None:
+        self.span = file.span
+        self._file = file
+        self._started: dict[int, Future[Document]] = {}
+
+    def start_reading(self, index: int) -> None:
+        """Starts reading a row. Its result, or its error, waits until the row is asked for."""
+        self._started[index] = _threads.submit(self._file.__getitem__, index)
+
+    def __len__(self) -> int:
+        return len(self._file)
+
+    def __getitem__(self, index: int) -> Document:
+        started = self._started.pop(index, None)
+        return started.result() if started else self._file[index]
+
+    def where(self, index: int) -> str:
+        """Returns a row's file and number."""
+        return self._file.where(index)
+
+
+def reading_ahead(indexes: Iterable[int], start_reading: Callable[[int], None]) -> Iterator[int]:
+    """Yields the indexes, and calls `start_reading` on each one `ROWS_AHEAD` places before its turn."""
+    waiting: deque[int] = deque()
+    for index in indexes:
+        start_reading(index)
+        waiting.append(index)
+        if len(waiting) > ROWS_AHEAD:
+            yield waiting.popleft()
+    yield from waiting
