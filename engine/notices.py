@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 _listeners: list[Callable[[str], None]] = []
+_muted: ContextVar[tuple[Callable[[str], None], ...]] = ContextVar("muted", default=())
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 
 
@@ -16,18 +18,18 @@ def without_tokens(text: str) -> str:
 def notice(text: str) -> None:
     """Sends a message to every listener."""
     for listener in tuple(_listeners):
-        listener(without_tokens(text))
+        if listener not in _muted.get():
+            listener(without_tokens(text))
 
 
 @contextmanager
 def suppressed() -> Iterator[None]:
-    """Suppresses notices within the block, such as those about a scratch model, which would mislead the user."""
-    kept = [*_listeners]
-    _listeners[:] = []
+    """Suppresses this thread's notices within the block, such as those about a scratch model, which would mislead."""
+    token = _muted.set(tuple(_listeners))
     try:
         yield
     finally:
-        _listeners[:] = kept
+        _muted.reset(token)
 
 
 @contextmanager

@@ -63,9 +63,9 @@ class GroupReader:
         array, layer = self._locations[name]
         return self._chunks.read(self._item, array, slices, layer=layer)
 
-    def open_tensors(self, names: Collection[str]) -> dict[str, Any]:
+    def open_tensors(self, names: Collection[str], *, caches_chunks: bool = False) -> dict[str, Any]:
         """Returns a TensorStore view of each named tensor, for a caller that makes many reads at once."""
-        arrays = self._item.open_arrays({self._locations[name][0] for name in names})
+        arrays = self._item.open_arrays({self._locations[name][0] for name in names}, caches_chunks=caches_chunks)
         places = {name: self._locations[name] for name in names}
         return {name: arrays[key] if layer is None else arrays[key][layer] for name, (key, layer) in places.items()}
 
@@ -77,6 +77,22 @@ class GroupReader:
         """Raises unless a tensor's checksum is the recorded one. Orbax's files have no checksum of values."""
         if checksum % 2**32 != self.checksums[name]:
             raise DamagedCheckpointError(self.folder, f"{self.group}.{name} fails its checksum")
+
+
+class ConcurrentReader:
+    """Reads some of a group's tensors from many threads at once, which `ChunkReader` does not allow."""
+
+    def __init__(self, group: GroupReader, names: Collection[str]) -> None:
+        self.list = group.list
+        self._group = group
+        self._stores = group.open_tensors(names, caches_chunks=True)
+
+    def read(self, name: str, slices: Slices = ()) -> np.ndarray:
+        """Reads a slice of one layer's tensor, without verifying it."""
+        try:
+            return self._stores[name][slices or ...].read().result()
+        except ValueError as error:
+            raise self._group.failure(name, error) from error
 
 
 class CheckedReader(GroupReader):

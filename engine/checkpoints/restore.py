@@ -7,6 +7,7 @@ several hosts hold the same shard, each reads a part of it, and the devices add 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,10 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from maxdeck.engine.checkpoints.batching import batched_by_size
-from maxdeck.engine.checkpoints.native import GroupReader
+from maxdeck.engine.checkpoints.native import ConcurrentReader, GroupReader
 from maxdeck.engine.checkpoints.opening import require_fit
 from maxdeck.engine.checkpoints.reader import Slices, bounded, cells, extent
+from maxdeck.engine.checkpoints.shared_loading import read_shared
 from maxdeck.engine.errors import DamagedCheckpointError
 from maxdeck.engine.formats.native import WEIGHTS, Checkpoint
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes
@@ -47,26 +49,43 @@ def restore_group(
     reader = GroupReader(checkpoint, group)
     stored = require_fit(reader, canonical_shapes(specs), checkpoint.folder)
     wanted = {name: spec for name, spec in (only or specs).items() if spec.canonical_names[0] in stored}
-    batches = batched_by_size(wanted, lambda name: _shard_bytes(wanted[name]), BATCH_BYTES)
-    started = (_start_reads(reader, {name: wanted[name] for name in names}) for names in batches)
+    # `convert` stores whole rows, of which every host of a mesh that shards the columns would download all.
+    is_by_rows = hosts.count() > 1 and not checkpoint.item.is_ocdbt
     arrays = {}
+    for name, array in (_read_by_rows if is_by_rows else _read_by_shards)(reader, wanted):
+        spec = wanted[name]
+        sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
+        for canonical, found in zip(spec.canonical_names, sums, strict=True):
+            reader.check(canonical, found)
+        arrays[name] = finish(array.astype(spec.struct.dtype), spec)
+    return arrays
+
+
+def _read_by_rows(reader: GroupReader, specs: Specs) -> Iterator[tuple[str, Array]]:
+    """Yields each array in its stored dtype. Each host reads a share of its rows, and the devices reshard them."""
+    as_stored = {
+        name: replace(spec, struct=spec.struct.update(dtype=reader.list()[spec.canonical_names[0]].dtype))
+        for name, spec in specs.items()
+    }
+    return read_shared(ConcurrentReader(reader, canonical_shapes(specs)), as_stored, {}, str(reader.folder))
+
+
+def _read_by_shards(reader: GroupReader, specs: Specs) -> Iterator[tuple[str, Array]]:
+    """Yields each array in its stored dtype. Each host reads the chunks that its own shards overlap."""
+    batches = batched_by_size(specs, lambda name: _shard_bytes(specs[name]), BATCH_BYTES)
+    started = (_start_reads(reader, {name: specs[name] for name in names}) for names in batches)
     upcoming = None
     while True:
         # Only the host that reads a bad chunk sees it, and all must fall back to the same checkpoint.
-        with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, checkpoint.folder)):
+        with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, reader.folder)):
             current = upcoming or next(started, {})
             upcoming = next(started, None)
             for read in current.values():
                 read.wait()
         for name in [*current]:
-            spec = wanted[name]
-            array = current.pop(name).to_devices()
-            sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
-            for canonical, found in zip(spec.canonical_names, sums, strict=True):
-                reader.check(canonical, found)
-            arrays[name] = finish(array.astype(spec.struct.dtype), spec)
+            yield name, current.pop(name).to_devices()
         if not upcoming:
-            return arrays
+            return
 
 
 def _start_reads(reader: GroupReader, specs: Specs) -> dict[str, "_ArrayRead"]:

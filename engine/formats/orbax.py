@@ -51,15 +51,18 @@ class OrbaxItem:
         raise DamagedCheckpointError(self.folder, f"{METADATA_FILE} is missing or unreadable")
 
     @cached_property
+    def is_ocdbt(self) -> bool:
+        """Returns whether the chunks are packed in a database, as opposed to one file each."""
+        stated = self.metadata.get("use_ocdbt")
+        return (self.folder / MANIFEST_FILE).exists() if stated is None else stated
+
+    @cached_property
     def store(self) -> dict[str, Any]:
         """Returns the TensorStore spec of the item's key-value store, which is OCDBT or plain files."""
         files = tensorstores.folder_spec(self.folder)
-        is_ocdbt = self.metadata.get("use_ocdbt")
-        if is_ocdbt is None:
-            is_ocdbt = (self.folder / MANIFEST_FILE).exists()
-        if not is_ocdbt:
+        if not self.is_ocdbt:
             return files
-        database = {"driver": "ocdbt", "base": files, "path": "", "cache_pool": tensorstores.INDEX_CACHE}
+        database = {"driver": "ocdbt", "base": files, "path": "", "cache_pool": tensorstores.READ_CACHE}
         return database | (_COALESCED_READS if in_bucket(self.folder) else {})
 
     @cached_property
@@ -67,11 +70,12 @@ class OrbaxItem:
         """Returns the context of all reads, in which the index is cached."""
         return tensorstores.new_context()
 
-    def open_arrays(self, keys: Iterable[str]) -> dict[str, Any]:
-        """Opens arrays for reading, all at once."""
+    def open_arrays(self, keys: Iterable[str], *, caches_chunks: bool = False) -> dict[str, Any]:
+        """Opens arrays for reading, all at once. `caches_chunks` is for reads that are smaller than a chunk."""
         import tensorstore
 
-        opening = {key: tensorstore.open(self._spec(key), read=True, context=self._context) for key in keys}
+        cache = {"cache_pool": tensorstores.READ_CACHE} if caches_chunks else {}
+        opening = {key: tensorstore.open(self._spec(key) | cache, read=True, context=self._context) for key in keys}
         arrays = {}
         for key, array in opening.items():
             try:

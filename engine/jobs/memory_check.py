@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 
@@ -24,7 +23,7 @@ from maxdeck.engine.plan.offloading import ASSUMED_HOST_BYTES, offload_or_full
 from maxdeck.engine.plan.per_device import DeviceShare, ModelOutline
 from maxdeck.engine.plan.search import OPEN_KEYS, USABLE, evaluate, given_keys, overrides, rank
 from maxdeck.engine.plan.timing import Network
-from maxdeck.engine.runs.resource_usage import host_usage
+from maxdeck.engine.runs.resource_usage import host_memory
 from maxdeck.engine.text import size
 
 
@@ -53,7 +52,7 @@ def last_remat_policy(division: DeviceShare, config: BatchedConfig, layout: Layo
         return "full"  # Offloading inside the vmap of a pipeline or of DiLoCo has not been compiled for a TPU.
     devices = jax.local_devices()
     is_attached = devices[0].platform == layout.platform
-    host_bytes = host_usage(Path())["memory_total"] / len(devices) if is_attached else ASSUMED_HOST_BYTES
+    host_bytes = host_memory()["memory_total"] / len(devices) if is_attached else ASSUMED_HOST_BYTES
     network = Network(_hardware(config, layout), shape_on(config.hardware, [*layout.mesh.devices.flat]))
     return offload_or_full(division, config, network, usable_bytes, host_bytes)
 

@@ -6,9 +6,8 @@ By default glibc would unmap those pages, and fault them in again, at every step
 import ctypes
 import os
 import platform
-from pathlib import Path
 
-from maxdeck.engine.runs.resource_usage import host_usage
+from maxdeck.engine.runs.resource_usage import host_memory
 
 # From malloc.h.
 _TRIM_THRESHOLD = -1
@@ -34,7 +33,7 @@ def keep_freed_memory(step_bytes: int) -> None:
 
     A heap that never shrinks may grow to several times `step_bytes`.
     """
-    usage = host_usage(Path())
+    usage = host_memory()
     if _libc and 4 * step_bytes < usage["memory_total"] - usage["memory_used"]:
         _libc.mallopt(_MMAP_MAX, 0)
         _libc.mallopt(_TRIM_THRESHOLD, -1)

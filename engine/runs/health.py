@@ -35,6 +35,7 @@ class RunSnapshot:
     hosts: Mapping[int, HostSample]
     state: str
     now: float
+    is_in_bucket: bool
 
 
 def alerts(situation: RunSnapshot) -> list[Alert]:
@@ -132,9 +133,12 @@ def _memory(situation: RunSnapshot) -> Iterator[Alert]:
 
 
 def _disk(situation: RunSnapshot) -> Iterator[Alert]:
-    needed = max([2**30, *(2 * (saved.bytes or 0) for saved in situation.summary.saves[-1:])])
+    on_disk = [] if situation.is_in_bucket else situation.summary.saves[-1:]
+    needed = max([2**30, *(2 * (saved.bytes or 0) for saved in on_disk)])
     free = {n: host.disk_free for n, host in situation.hosts.items() if host.disk_free is not None}
     if free and min(free.values()) < needed:
         text = f"Only {size(min(free.values()))} of disk is free on {_named([n for n in free if free[n] < needed])}."
         advice = "Free some space before the next save, and set max_num_checkpoints_to_keep."
+        if situation.is_in_bucket:
+            advice = "Checkpoints do not need it, but the log and the data's scratch files do. Free some space."
         yield Alert(rule="disk", level="warning", text=text, advice=advice)

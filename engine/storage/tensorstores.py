@@ -10,8 +10,8 @@ from maxdeck.engine.errors import first_line
 from maxdeck.engine.storage.buckets import client, in_bucket
 
 CONCURRENT_REQUESTS = 32
-INDEX_CACHE = "cache_pool#index"  # For OCDBT's B-tree. Chunks are not cached.
-_INDEX_CACHE_BYTES = 2**28
+READ_CACHE = "cache_pool#reads"  # It holds OCDBT's index, and chunks only where a spec asks for that.
+_READ_CACHE_BYTES = 2**28
 _RETRIES = {"max_retries": 8}  # About two minutes. TensorStore's default would take a quarter of an hour to fail.
 
 
@@ -22,7 +22,7 @@ def new_context() -> Any:
     requests = {"limit": CONCURRENT_REQUESTS}
     return tensorstore.Context(
         {
-            INDEX_CACHE: {"total_bytes_limit": _INDEX_CACHE_BYTES},
+            READ_CACHE: {"total_bytes_limit": _READ_CACHE_BYTES},
             "file_io_concurrency": requests,
             "file_io_locking": {"mode": "none"},  # No file has two writers, and some file systems have no locks.
             "gcs_request_concurrency": requests,

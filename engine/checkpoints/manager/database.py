@@ -124,7 +124,7 @@ def _database_spec(item: Path, name: str) -> dict[str, Any]:
         "base": files | {"path": files["path"] + name},
         "manifest": {"driver": "memory", "path": name},
         "config": _CONFIG,
-        "cache_pool": tensorstores.INDEX_CACHE,
+        "cache_pool": tensorstores.READ_CACHE,
     }
 
 

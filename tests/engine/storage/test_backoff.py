@@ -26,6 +26,7 @@ def test_a_failing_download_is_retried_with_one_notice(monkeypatch):
     monkeypatch.setattr(spool, "read_range", read_range)
     monkeypatch.setattr(spool, "notice", notices.append)
     monkeypatch.setattr(spool, "time", SimpleNamespace(monotonic=lambda: 0, sleep=pauses.append))
-    assert spool._read_with_retries(Path("a.jsonl"), 0, 4) == b"data"
+    guard = SimpleNamespace(check=lambda at_once: None)
+    assert spool._read_with_retries(Path("a.jsonl"), 0, 4, guard) == b"data"
     assert pauses == [1, 2, 4, 8, 15, 15]
     assert notices == ["a.jsonl is unreachable (reset). Retrying for 10 minutes."]
