@@ -4,6 +4,7 @@ import logging
 import re
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -80,6 +81,7 @@ def _without_queries(record: logging.LogRecord) -> bool:
 
 for _name in ("huggingface_hub.file_download", "huggingface_hub.utils._http"):  # They log the URLs that they retry.
     logging.getLogger(_name).addFilter(_without_queries)
+warnings.filterwarnings("ignore", "Not enough free disk space", module="huggingface_hub")  # `explained` says so.
 
 
 def explained(error: Exception, model: str) -> Exception:
@@ -95,6 +97,11 @@ def explained(error: Exception, model: str) -> Exception:
         return InputError(
             f"The disk of the hub's cache, {constants.HF_HUB_CACHE}, is full, so {model} was not downloaded. "
             "Free some space, or set HF_HOME to a folder on another disk."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return InputError(
+            f"{model} is not a local path, and the Hugging Face hub's cache does not have all of it. "
+            "Check the name, or unset HF_HUB_OFFLINE to leave offline mode."
         )
     if status_of(error) == 403:
         return InputError(
