@@ -42,6 +42,7 @@ class SaveTimer:
         self._clock = clock
         self._saved_at = clock()
         self._cost = 0.0
+        self._has_saved = False
 
     @property
     def is_due(self) -> bool:
@@ -59,7 +60,9 @@ class SaveTimer:
         started = self._clock()
         yield
         self._saved_at = self._clock()
-        self._cost = self._saved_at - started
+        if self._has_saved:  # The first save also compiles, so it says little about the cost of the next.
+            self._cost = self._saved_at - started
+        self._has_saved = True
 
 
 FIRST_PAUSE_SECONDS = 5.0

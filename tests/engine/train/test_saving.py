@@ -180,7 +180,7 @@ def test_two_processes_killed_in_a_step_a_restore_and_a_save_end_as_if_left_alon
 def test_a_timed_save_is_due_after_the_interval_unless_it_would_cost_over_two_percent():
     now = [0.0]
     timer = SaveTimer(600, lambda: now[0])
-    for cost, wait in [(1, 600), (30, 1500)]:
+    for cost, wait in [(30, 600), (1, 600), (30, 1500)]:
         with timer.measuring():
             now[0] += cost
         now[0] += wait - 1
