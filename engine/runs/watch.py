@@ -86,7 +86,8 @@ class Watch:
 
     def situation(self) -> health.RunSnapshot:
         """Returns the input of the health rules, as of now."""
-        return health.RunSnapshot(self.summary, self.hosts, self.state, time.time(), in_bucket(self.run.path))
+        is_in_bucket = in_bucket((self.public_run or self.run).path)
+        return health.RunSnapshot(self.summary, self.hosts, self.state, time.time(), is_in_bucket)
 
     def with_command(self, alert: Alert) -> Alert:
         """Returns an alert with the shell command that helps with it in this run, if there is one."""

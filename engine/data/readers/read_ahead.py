@@ -2,12 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from multiprocessing.pool import AsyncResult, ThreadPool
 
 from maxdeck.engine.data.readers.documents import Document, DocumentFile
 
 ROWS_AHEAD = 32
-_threads = ThreadPoolExecutor(64, "data")
+
+
+@cache
+def _threads() -> ThreadPool:
+    """Returns the process's pool. Its threads are daemons, so a read that is being retried does not delay the exit."""
+    return ThreadPool(64)
 
 
 class RemoteRows:
@@ -16,18 +22,18 @@ class RemoteRows:
     def __init__(self, file: DocumentFile) -> None:
         self.span = file.span
         self._file = file
-        self._started: dict[int, Future[Document]] = {}
+        self._started: dict[int, AsyncResult[Document]] = {}
 
     def start_reading(self, index: int) -> None:
         """Starts reading a row. Its result, or its error, waits until the row is asked for."""
-        self._started[index] = _threads.submit(self._file.__getitem__, index)
+        self._started[index] = _threads().apply_async(self._file.__getitem__, [index])
 
     def __len__(self) -> int:
         return len(self._file)
 
     def __getitem__(self, index: int) -> Document:
         started = self._started.pop(index, None)
-        return started.result() if started else self._file[index]
+        return started.get() if started else self._file[index]
 
     def where(self, index: int) -> str:
         """Returns a row's file and number."""

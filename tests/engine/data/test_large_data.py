@@ -49,7 +49,7 @@ def ranges(server, monkeypatch):
     asked, read_range = [], spool.read_range
 
     def counted(path, start, stop):
-        asked.append((path.name, stop - start, threading.current_thread().name))
+        asked.append((path.name, stop - start, threading.current_thread()))
         return read_range(path, start, stop)
 
     monkeypatch.setattr(spool, "read_range", counted)
@@ -76,7 +76,7 @@ def test_an_indexed_file_in_a_bucket_is_read_by_rows_ahead_of_their_turn_and_nev
     assert data.train.scratch_bytes == 0
     ranges.clear()
     np.testing.assert_equal([*data.batches()], [*dataset("set", ROOMY).batches()])
-    assert len(ranges) >= 80 and all(thread.startswith("data") for _, _, thread in ranges)
+    assert len(ranges) >= 80 and all(thread is not threading.current_thread() for _, _, thread in ranges)
 
 
 def test_an_object_that_is_replaced_stops_its_reader(ranges, monkeypatch):

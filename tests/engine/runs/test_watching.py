@@ -20,6 +20,7 @@ from maxdeck.engine.runs.liveness import this_process
 from maxdeck.engine.runs.series import MAX_SPANS
 from maxdeck.engine.runs.step_range import read_step_range
 from maxdeck.engine.runs.watch import Watch
+from maxdeck.engine.storage.buckets import any_path
 from s3_server import s3_server
 from support import TESTS, maxdeck, refused
 
@@ -315,3 +316,14 @@ def test_a_run_in_a_bucket_is_followed_as_it_grows(tmp_path):
         assert "No run at" in refused("monitor", "s3://absent/r", "--once")
         files.rm("bucket/runs", recursive=True)
         assert watch.catch_up().state == "gone"
+
+
+def test_checkpoints_in_a_bucket_need_no_space_on_the_disk():
+    with attempt() as log:
+        log_steps(log, range(10))
+        log.emit("devices", **HOST)
+        PROVOCATIONS["disk"](log)
+        assert rules() == ["disk"]
+        watch = Watch(log.run)
+        watch.public_run = RunFolder(any_path("s3://bucket/r", is_lazy=True))
+        assert not watch.catch_up().alerts
