@@ -14,6 +14,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No client asks for a cloud's metadata.
 os.environ["HF_HUB_OFFLINE"] = "1"  # Tests of real weights lift this for their own processes.
+for _name in ("MAXDECK_NOTIFY_URL", "MAXDECK_NOTIFY_COMMAND"):  # No test job may call the developer's own.
+    os.environ.pop(_name, None)
 # Eight devices share few cores, and tiny models spend their time compiling.
 os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=600 --xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # Its older code generator compiles three times as fast.

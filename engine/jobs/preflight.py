@@ -17,6 +17,7 @@ from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.cluster import ProcessInfo, find_process_info, process_key_problems
 from maxdeck.engine.parallel.devices import choose_platform
 from maxdeck.engine.runs.folder import RunFolder
+from maxdeck.engine.runs.notifications import notification_problems
 from maxdeck.engine.runs.relocation import GLOB_CHARACTERS
 from maxdeck.engine.storage.buckets import any_path, mounted_bucket, require_bucket
 from maxdeck.engine.storage.files import nearest_existing
@@ -31,6 +32,7 @@ def job_problems(config: Config, *, needs_devices: bool = True) -> Iterator[str]
     """Yields every problem of the job. Without `needs_devices`, it does not look for the accelerator."""
     yield from checks.training_problems(config)
     yield from process_key_problems(config.hosts)
+    yield from notification_problems()
     checkpoint = config.checkpoint
     if checkpoint.max_num_checkpoints_to_keep < 0 and (
         checkpoint.checkpoint_keep_period or checkpoint.keep_best_checkpoints

@@ -35,6 +35,7 @@ from maxdeck.engine.runs.bucket_sync import BucketSync
 from maxdeck.engine.runs.control import RequestInbox
 from maxdeck.engine.runs.folder import RunFolder
 from maxdeck.engine.runs.log import EventLog, Watcher
+from maxdeck.engine.runs.notifications import notifying
 from maxdeck.engine.runs.watch import read_summary
 from maxdeck.engine.train import spike_guard
 from maxdeck.engine.train.checkpointing import Saver, require_saving_works
@@ -72,8 +73,8 @@ def train(
     objective: Objective | None = None,
 ) -> Outcome:
     """Trains or resumes a run. The caller must hold the run's lock."""
-    with contextlib.ExitStack() as locks:
-        runner = _Runner(run, devices, watchers, mirror, objective, locks)
+    with notifying(run) as notifier, contextlib.ExitStack() as locks:
+        runner = _Runner(run, devices, [*watchers, notifier], mirror, objective, locks)
         result = runner.attempt(config, None)
         while isinstance(result, Rollback):
             result = runner.attempt(config, result)

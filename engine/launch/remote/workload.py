@@ -19,6 +19,7 @@ from maxdeck.engine.launch.command import LaunchCommand, quote, refuse_tokens
 from maxdeck.engine.launch.remote.files import describe_files, files_to_ship, is_on_hosts, named_paths
 from maxdeck.engine.notices import notice
 from maxdeck.engine.plan.hardware import Slice
+from maxdeck.engine.runs.notifications import URL_VARIABLE
 
 SPOT_CHECKPOINT_SECONDS = 120
 COORDINATOR_PORT = 8476
@@ -120,7 +121,7 @@ def plan_workload(
         arguments = [*arguments, f"checkpoint_interval_seconds={SPOT_CHECKPOINT_SECONDS}"]
     command = LaunchCommand(config, arguments)
     public, secrets = _split_variables(variables)
-    usual = ("HF_TOKEN", "WANDB_API_KEY") if config.reporting.enable_wandb else ("HF_TOKEN",)
+    usual = ["HF_TOKEN", URL_VARIABLE, *(["WANDB_API_KEY"] if config.reporting.enable_wandb else [])]
     secrets |= {name: os.environ[name] for name in usual if os.environ.get(name)} | command.secrets
     return Workload(command, hardware, files_to_ship(config, included), public, secrets, is_spot)
 
