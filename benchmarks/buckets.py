@@ -70,7 +70,8 @@ def bare_tensorstore(checkpoint, scratch):
 
     def spec(folder, key, **options):
         database = {"driver": "ocdbt", "base": folder_spec(folder), "cache_pool": "cache_pool#index", **options}
-        return {"driver": "zarr3", "kvstore": database | {"path": f"{key}/"}, "recheck_cached_data": False}
+        caching = {"recheck_cached_data": False, "recheck_cached_metadata": False}
+        return {"driver": "zarr3", "kvstore": database | {"path": f"{key}/"}, **caching}
 
     started = time.perf_counter()
     stores = [x.result() for x in [tensorstore.open(spec(checkpoint / "items", key), context=context) for key in keys]]

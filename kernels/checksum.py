@@ -21,8 +21,17 @@ def checksum(x: Array) -> Array:
     return (h ^ (h >> 16)).sum(dtype=jnp.uint32)
 
 
-@jax.jit(static_argnames="stacked")
 def checksums(x: Array, *, stacked: bool) -> Array:
     """Returns one checksum per layer if `x` is `stacked`, [layers], or else one for the whole array, [1]."""
+    is_on_cpu = next(iter(x.devices())).platform == "cpu"
+    return (_on_cpu if is_on_cpu else _on_accelerators)(x, stacked)
+
+
+def _checksums(x: Array, stacked: bool) -> Array:
     x = jax.device_put(x, jax.memory.Space.Device)  # It may have been offloaded to host memory.
     return jax.vmap(checksum)(x) if stacked else checksum(x)[None]
+
+
+_on_accelerators = jax.jit(_checksums, static_argnums=1)
+# That pass keeps float sums accurate. Here it only makes the CPU store every hash first, which is ten times as slow.
+_on_cpu = jax.jit(_checksums, static_argnums=1, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"})

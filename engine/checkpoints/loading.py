@@ -11,10 +11,10 @@ from jax import Array
 from maxdeck.engine.checkpoints.adapters import UnmergedReader
 from maxdeck.engine.checkpoints.opening import open_resized
 from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent, in_reading_order
-from maxdeck.engine.checkpoints.restore import Finish, Specs, restore_group
+from maxdeck.engine.checkpoints.restore import Finish, Specs, restore_groups
 from maxdeck.engine.checkpoints.shared_loading import read_shared
 from maxdeck.engine.formats.models import StoredModel, is_adapter
-from maxdeck.engine.formats.native import MaxdeckModel, from_newest_intact
+from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_intact
 from maxdeck.engine.layers.lora import BASE_ADAPTER
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes, initial_arrays
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -85,7 +85,8 @@ def load_weights(
     wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
     factors = canonical_shapes({name: spec for name, spec in specs.items() if spec.role == BASE_ADAPTER})
     if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:
-        arrays = from_newest_intact(model.checkpoints, partial(restore_group, specs=specs, finish=finish, only=wanted))
+        restore = partial(restore_groups, groups={WEIGHTS: specs}, finish=finish, only=wanted)
+        arrays = from_newest_intact(model.checkpoints, restore)[WEIGHTS]
     else:
         opened = open_resized(model, model_spec, specs, grows=grows, memory=loading_memory())
         reader = UnmergedReader(opened.weights, opened.adapted, factors)

@@ -1,14 +1,16 @@
 """Restores sharded arrays from a checkpoint. A change of mesh or of scan only changes the slices read.
 
-TensorStore reads a whole batch of arrays at once, and the next batch while this one moves to the devices. Where
-several hosts hold the same shard, each reads a part of it, and the devices add the parts up.
+TensorStore reads many arrays at once, and keeps reading while the first ones move to the devices and are verified.
+Where several hosts hold the same shard, each reads a part of it, and the devices add the parts up.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,90 +20,100 @@ import tensorstore
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maxdeck.engine.checkpoints.batching import batched_by_size
+from maxdeck.engine.checkpoints.batching import batched_by_size, started_ahead
 from maxdeck.engine.checkpoints.native import ConcurrentReader, GroupReader
 from maxdeck.engine.checkpoints.opening import require_fit
-from maxdeck.engine.checkpoints.reader import Slices, bounded, cells, extent
+from maxdeck.engine.checkpoints.reader import Shape, Slices, bounded, cells, extent
 from maxdeck.engine.checkpoints.shared_loading import read_shared
 from maxdeck.engine.errors import DamagedCheckpointError
-from maxdeck.engine.formats.native import WEIGHTS, Checkpoint
+from maxdeck.engine.formats.native import Checkpoint
 from maxdeck.engine.layers.state import Arrays, ArraySpec, canonical_shapes
 from maxdeck.engine.parallel import hosts
 from maxdeck.kernels.checksum import checksums
 
 Specs = Mapping[str, ArraySpec]
 Finish = Callable[[Array, ArraySpec], Array]  # Applied to each array as it arrives, to save memory.
-BATCH_BYTES = 2**28  # For each device.
+_Wanted = Sequence[tuple[GroupReader, Specs]]
+_StoredArrays = Iterator[tuple[GroupReader, str, Array]]
+# These two are for each device.
+BATCH_BYTES = 2**26
+AHEAD_BYTES = 2**29
 SHARED_SHARD_BYTES = 2**20  # Every host reads a smaller shard for itself, which costs less than compiling a collective.
 
 
-def restore_group(
+def restore_groups(
     checkpoint: Checkpoint,
-    specs: Specs,
-    group: str = WEIGHTS,
+    groups: Mapping[str, Specs],
     finish: Finish = lambda array, spec: array,
-    only: Specs | None = None,
-) -> Arrays:
-    """Restores the weights or one optimizer slot from a checkpoint, verifying checksums on the devices.
+    only: Container[str] | None = None,
+) -> dict[str, Arrays]:
+    """Restores the weights and optimizer slots that `groups` names, verifying checksums on the devices.
 
-    All of `specs` must fit, even if `only` some are read.
+    All of a group's specs must fit, even if `only` some are read.
     """
-    reader = GroupReader(checkpoint, group)
-    stored = require_fit(reader, canonical_shapes(specs), checkpoint.folder)
-    wanted = {name: spec for name, spec in (only or specs).items() if spec.canonical_names[0] in stored}
+    wanted = []
+    for group, specs in groups.items():
+        reader = GroupReader(checkpoint, group)
+        stored = require_fit(reader, canonical_shapes(specs), checkpoint.folder)
+        names = (name for name, spec in specs.items() if spec.canonical_names[0] in stored)
+        wanted.append((reader, {name: specs[name] for name in names if only is None or name in only}))
     # `convert` stores whole rows, of which every host of a mesh that shards the columns would download all.
     is_by_rows = hosts.count() > 1 and not checkpoint.item.is_ocdbt
-    arrays = {}
-    for name, array in (_read_by_rows if is_by_rows else _read_by_shards)(reader, wanted):
-        spec = wanted[name]
+    arrays: dict[str, Arrays] = {group: {} for group in groups}
+    for reader, name, array in _read_by_rows(wanted) if is_by_rows else _read_by_shards(wanted, checkpoint.folder):
+        spec = groups[reader.group][name]
         sums = hosts.to_host(checksums(array, stacked=spec.is_stacked)).tolist()
         for canonical, found in zip(spec.canonical_names, sums, strict=True):
             reader.check(canonical, found)
-        arrays[name] = finish(array.astype(spec.struct.dtype), spec)
+        arrays[reader.group][name] = finish(array.astype(spec.struct.dtype), spec)
     return arrays
 
 
-def _read_by_rows(reader: GroupReader, specs: Specs) -> Iterator[tuple[str, Array]]:
+def _read_by_rows(wanted: _Wanted) -> _StoredArrays:
     """Yields each array in its stored dtype. Each host reads a share of its rows, and the devices reshard them."""
-    as_stored = {
-        name: replace(spec, struct=spec.struct.update(dtype=reader.list()[spec.canonical_names[0]].dtype))
-        for name, spec in specs.items()
-    }
-    return read_shared(ConcurrentReader(reader, canonical_shapes(specs)), as_stored, {}, str(reader.folder))
+    for reader, specs in wanted:
+        as_stored = {
+            name: replace(spec, struct=spec.struct.update(dtype=reader.list()[spec.canonical_names[0]].dtype))
+            for name, spec in specs.items()
+        }
+        tensors = ConcurrentReader(reader, canonical_shapes(specs))
+        for name, array in read_shared(tensors, as_stored, {}, str(reader.folder)):
+            yield reader, name, array
 
 
-def _read_by_shards(reader: GroupReader, specs: Specs) -> Iterator[tuple[str, Array]]:
+def _read_by_shards(wanted: _Wanted, folder: Path) -> _StoredArrays:
     """Yields each array in its stored dtype. Each host reads the chunks that its own shards overlap."""
-    batches = batched_by_size(specs, lambda name: _shard_bytes(specs[name]), BATCH_BYTES)
-    started = (_start_reads(reader, {name: specs[name] for name in names}) for names in batches)
-    upcoming = None
-    while True:
-        # Only the host that reads a bad chunk sees it, and all must fall back to the same checkpoint.
-        with hosts.failing_together(DamagedCheckpointError, partial(DamagedCheckpointError, reader.folder)):
-            current = upcoming or next(started, {})
-            upcoming = next(started, None)
-            for read in current.values():
+    # Only the host that reads a bad chunk sees it, and all must fall back to the same checkpoint.
+    together = partial(hosts.failing_together, DamagedCheckpointError, partial(DamagedCheckpointError, folder))
+    with together():
+        stores = {reader: reader.open_tensors(canonical_shapes(specs)) for reader, specs in wanted}
+
+    def start(arrays: list[tuple[GroupReader, str, ArraySpec]]) -> deque[_ArrayRead]:
+        with tensorstore.Batch() as batch:  # A chunk that several shards need is then read once.
+            return deque(_ArrayRead(reader, name, spec, stores[reader], batch) for reader, name, spec in arrays)
+
+    arrays = ((reader, name, spec) for reader, specs in wanted for name, spec in specs.items())
+    batches = batched_by_size(arrays, lambda array: _shard_bytes(array[2]), BATCH_BYTES)
+    for reads in started_ahead(
+        map(start, batches), lambda reads: sum(_shard_bytes(x.spec) for x in reads), AHEAD_BYTES
+    ):
+        with together():
+            for read in reads:
                 read.wait()
-        for name in [*current]:
-            yield name, current.pop(name).to_devices()
-        if not upcoming:
-            return
-
-
-def _start_reads(reader: GroupReader, specs: Specs) -> dict[str, "_ArrayRead"]:
-    stores = reader.open_tensors([name for spec in specs.values() for name in spec.canonical_names])
-    with tensorstore.Batch() as batch:  # A chunk that several shards need is then read once.
-        return {name: _ArrayRead(reader, stores, spec, batch) for name, spec in specs.items()}
+        while reads:
+            read = reads.popleft()
+            yield read.reader, read.name, read.to_devices()
 
 
 class _ArrayRead:
     """Reads this host's part of one array into host memory, in the background."""
 
     def __init__(
-        self, reader: GroupReader, stores: Mapping[str, Any], spec: ArraySpec, batch: tensorstore.Batch
+        self, reader: GroupReader, name: str, spec: ArraySpec, stores: Mapping[str, Any], batch: tensorstore.Batch
     ) -> None:
-        self._reader = reader
-        self._spec = spec
+        self.reader = reader
+        self.name = name
+        self.spec = spec
         self._sharding = _sharding(spec)
         self._replica_axes = _axes_that_share_reads(spec)
         replicas = math.prod(self._sharding.mesh.shape[axis] for axis in self._replica_axes)
@@ -115,7 +127,7 @@ class _ArrayRead:
         dtype = reader.list()[spec.canonical_names[0]].dtype
         indices: Iterable[Any] = self._parts_sharding.addressable_devices_indices_map(self._parts_shape).values()
         for replica, *region in {str(index): bounded(index, self._parts_shape) for index in indices}.values():
-            buffer = self._buffers[str((replica, *region))] = np.zeros(extent(tuple(region)), dtype)
+            buffer = self._buffers[str((replica, *region))] = _aligned_zeros(extent(tuple(region)), dtype)
             chunks = _chunks(stores, spec, tuple(region), buffer)
             for target, source in itertools.islice(chunks, replica.start, None, replicas):
                 self._copies.append(target.write(source, batch=batch))
@@ -126,12 +138,12 @@ class _ArrayRead:
             for copy in self._copies:
                 copy.result()
         except ValueError as error:
-            raise self._reader.failure(self._spec.canonical_names[0], error) from error
+            raise self.reader.failure(self.spec.canonical_names[0], error) from error
 
     def to_devices(self) -> Array:
         """Returns the whole array, in its stored dtype. Every host must call it."""
         if not self._replica_axes:
-            shape = self._spec.struct.shape
+            shape = self.spec.struct.shape
             return jax.make_array_from_callback(shape, self._sharding, partial(self._shard, slice(None)))
         parts = jax.make_array_from_callback(self._parts_shape, self._parts_sharding, self._part)
         return jax.jit(_sum_of_parts, out_shardings=self._sharding)(parts)
@@ -156,6 +168,14 @@ def _chunks(
         store = stores[name]
         for cell in cells(region[spec.is_stacked :], store.chunk_layout.read_chunk.shape or ()):
             yield layer[cell], store[cell]
+
+
+def _aligned_zeros(shape: Shape, dtype: str) -> np.ndarray:
+    """Returns zeros at a 64-byte boundary, which JAX's CPU devices use without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _sum_of_parts(parts: Array) -> Array:

@@ -6,8 +6,8 @@ reference.
 """
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from maxdeck.engine.checkpoints.batching import started_ahead
 from maxdeck.engine.checkpoints.reader import Reader, Shape, Slices, block_shape, bounded, cells, extent
 from maxdeck.engine.checkpoints.remote_tensors import REQUESTS_IN_FLIGHT
 from maxdeck.engine.checkpoints.translated import FileOrder
@@ -87,7 +88,8 @@ def read_shared(
     with ThreadPool(REQUESTS_IN_FLIGHT) as threads, byte_progress(f"Loading {origin}", total) as advance:
         slabs = ((x, slab) for x in _groups(specs, orders) for slab in cells(bounded((), x.shape), x.slab_shape))
         arrays: dict[str, Array] = {}
-        for share in _ahead(_start_share(reader, group, slab, threads) for group, slab in slabs):
+        shares = (_start_share(reader, group, slab, threads) for group, slab in slabs)
+        for share in started_ahead(shares, lambda share: share.bytes, AHEAD_BYTES):
             with hosts.failing_together(InputError, InputError):  # No host enters a collective that another will miss.
                 for read in share.reads:
                     read.get()
@@ -108,20 +110,6 @@ def _groups(specs: Mapping[str, ArraySpec], orders: Mapping[str, FileOrder]) -> 
     for (order, _, _), fused in members.items():
         stacked = next(iter(fused.values())).is_stacked
         yield _Group(fused, (0,) * stacked + tuple(axis + stacked for axis in order.axes), order.row_axes + stacked)
-
-
-def _ahead(shares: Iterable[_Share]) -> Iterator[_Share]:
-    """Yields the shares in order, having started later ones up to `AHEAD_BYTES`."""
-    started = deque[_Share]()
-    held = 0
-    for share in shares:
-        started.append(share)
-        held += share.bytes
-        while held > AHEAD_BYTES:
-            held -= started[0].bytes
-            yield started.popleft()
-    while started:
-        yield started.popleft()
 
 
 @cache

@@ -8,7 +8,7 @@ import numpy as np
 
 from maxdeck.engine.checkpoints.loading import read_arrays
 from maxdeck.engine.checkpoints.opening import OpenedModel
-from maxdeck.engine.checkpoints.restore import restore_group
+from maxdeck.engine.checkpoints.restore import restore_groups
 from maxdeck.engine.data.loader.distributed import whole_position
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.formats.native import WEIGHTS, Checkpoint, slot_group
@@ -49,9 +49,12 @@ def first_state(trainer: Trainer, arrays: Arrays, seed: int) -> TrainState:
 
 def restored_state(trainer: Trainer, checkpoint: Checkpoint, seed: int, base: Arrays) -> TrainState:
     """Restores the state from a checkpoint. `base` has the weights that the run does not save."""
-    arrays = base | restore_group(checkpoint, trainer.saved_specs())
+    slot_specs = trainer.slot_specs()
+    groups = {WEIGHTS: trainer.saved_specs()} | {slot_group(slot): specs for slot, specs in slot_specs.items()}
+    restored = restore_groups(checkpoint, groups)
+    arrays = base | restored[WEIGHTS]
+    slots = {slot: restored[slot_group(slot)] for slot in slot_specs}
     record = checkpoint.record
-    slots = {slot: restore_group(checkpoint, specs, slot_group(slot)) for slot, specs in trainer.slot_specs().items()}
     return _assemble(
         trainer, record["step"] + 1, record.get("random_key", [0, seed]), arrays, slots, record.get("recent_steps")
     )

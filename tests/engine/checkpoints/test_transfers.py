@@ -69,7 +69,7 @@ def test_every_bit_survives_any_change_of_sharding_as_with_plain_reads(saved, dt
         monkeypatch.setattr(restore, "SHARED_SHARD_BYTES", 0)
         monkeypatch.setattr(restore, "hosts", SimpleNamespace(**vars(restore.hosts) | {"count": lambda: 2}))
     for layout in LAYOUTS:
-        (array,) = restore.restore_group(checkpoint, stacked(values, layout)).values()
+        (array,) = restore.restore_groups(checkpoint, {"weights": stacked(values, layout)})["weights"].values()
         assert array.sharding == sharding(layout)
         assert all(np.asarray(x.data).tobytes() == plain[x.index].tobytes() for x in array.addressable_shards)
 
