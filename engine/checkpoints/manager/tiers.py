@@ -81,8 +81,15 @@ class RunTier:
         if not self._last_save_finished:
             self._discard_unfinished()
         self._last_save_finished = False
-        with staged(target) as folder:
-            yield folder
+        try:
+            with staged(target) as folder:
+                yield folder
+        except Exception:
+            if not self._mirror and not self._is_in_place():
+                with suppress(OSError):  # Writes after a move create the old path anew. It goes only if it is empty.
+                    self.folder.rmdir()
+                    self.folder.parent.rmdir()
+            raise
         self._last_save_finished = True
 
     def _discard_unfinished(self) -> None:
