@@ -94,9 +94,8 @@ def _read_by_shards(wanted: _Wanted, folder: Path) -> _StoredArrays:
 
     arrays = ((reader, name, spec) for reader, specs in wanted for name, spec in specs.items())
     batches = batched_by_size(arrays, lambda array: _shard_bytes(array[2]), BATCH_BYTES)
-    for reads in started_ahead(
-        map(start, batches), lambda reads: sum(_shard_bytes(x.spec) for x in reads), AHEAD_BYTES
-    ):
+    started = started_ahead(map(start, batches), lambda reads: sum(_shard_bytes(x.spec) for x in reads), AHEAD_BYTES)
+    for reads in started:
         with together():
             for read in reads:
                 read.wait()

@@ -60,8 +60,7 @@ class RunTier:
 
     def require_held(self) -> None:
         """Raises unless the run's folder is still at its path, and is still this job's."""
-        if not self._is_in_place():  # Staged files may have gone with the folder.
-            raise OSError("the run's folder was moved or deleted")
+        self._require_in_place()
         if self._mirror:
             self._mirror.require_lease()
 
@@ -75,6 +74,10 @@ class RunTier:
         if hosts.is_first():
             self.retention.prune()
 
+    def _require_in_place(self) -> None:
+        if not self._is_in_place():  # Staged files may have gone with the folder.
+            raise OSError("the run's folder was moved or deleted")
+
     @contextmanager
     def _staged(self, target: Path) -> Iterator[Path]:
         self.require_held()
@@ -84,6 +87,7 @@ class RunTier:
         try:
             with staged(target) as folder:
                 yield folder
+                self._require_in_place()
         except Exception:
             if not self._mirror and not self._is_in_place():
                 with suppress(OSError):  # Writes after a move create the old path anew. It goes only if it is empty.
