@@ -37,7 +37,7 @@ def any_path(text: str, *, is_lazy: bool = False) -> Path:
     import maxdeck.engine.storage.gcs_path  # noqa: F401 (registers its class)
 
     try:
-        path = UPath(text.rstrip("/"), use_listings_cache=False)  # A live run changes under its reader.
+        path = UPath(text.rstrip("/"), **_client_options(scheme))
         if not is_lazy:
             path.fs  # noqa: B018 (loads the client)
     except ImportError as error:
@@ -45,6 +45,15 @@ def any_path(text: str, *, is_lazy: bool = False) -> Path:
     except Exception as error:
         raise InputError(f"Cannot open {text}: {first_line(error)}.") from error
     return cast(Path, path)
+
+
+def _client_options(scheme: str) -> dict[str, Any]:
+    from fsspec.config import conf
+
+    options: dict[str, Any] = {"use_listings_cache": False}  # A live run changes under its reader.
+    if scheme == "s3":  # Its client would have only ten requests in flight. The user's own settings win.
+        options["config_kwargs"] = {"max_pool_connections": 64} | conf.get("s3", {}).get("config_kwargs", {})
+    return options
 
 
 def in_bucket(path: Path) -> bool:

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import psutil
 import pytest
@@ -414,3 +415,29 @@ def test_a_folder_that_was_written_anew_meanwhile_is_neither_committed_nor_delet
                 raise error
         assert file_sizes(target) == {"theirs": 4}
         buckets.remove(target)
+
+
+@only_s3
+def test_many_requests_to_s3_are_in_flight_at_once(bucket, monkeypatch):
+    """No request is answered until all have arrived."""
+    everyone = threading.Barrier(32, timeout=60)
+
+    class Waiting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            everyone.wait()
+            self.send_response(206)
+            self.send_header("Content-Length", "1")
+            self.end_headers()
+            self.wfile.write(b"x")
+
+        def log_message(self, *arguments):
+            pass
+
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Waiting) as waiting:
+        threading.Thread(target=waiting.serve_forever, daemon=True).start()
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": f"http://127.0.0.1:{waiting.server_port}"})
+        path = any_path(f"{bucket}/a")
+        buckets.for_each(lambda _: buckets.read_range(path, 0, 1), map(str, range(32)))
+        waiting.shutdown()
+    assert not everyone.broken
