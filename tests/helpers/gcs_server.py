@@ -13,13 +13,9 @@ def gcs_server():
     (port,) = free_ports(1)
     address = f"http://127.0.0.1:{port}"
     variables = {"STORAGE_EMULATOR_HOST": address, "TENSORSTORE_GCS_HTTP_URL": address}
-    # No client may look for credentials, or for the service that tells a bucket's kind.
+    # No client may look for credentials.
     variables |= {"GOOGLE_AUTH_TOKEN_FOR_TESTING": "test", "NO_GCE_CHECK": "true", "GCE_METADATA_ROOT": address}
-    variables |= {
-        "FSSPEC_GS_TOKEN": "anon",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-        "TENSORSTORE_GCS_HTTP_VERSION": "1",
-    }
+    variables |= {"FSSPEC_GS_TOKEN": "anon", "TENSORSTORE_GCS_HTTP_VERSION": "1"}
     with mock.patch.dict(os.environ, variables), mock.patch.dict("fsspec.config.conf", {"gs": {"token": "anon"}}):
         import gcsfs
         from gcp_storage_emulator.server import create_server
