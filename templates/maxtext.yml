@@ -96,10 +96,13 @@ no_effect:
   ]
   maxdeck lays out its own checkpoints, and always saves on SIGTERM: [
     checkpoint_storage_target_data_file_size_bytes, checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3,
-    checkpoint_storage_concurrent_gb, enable_autocheckpoint, async_checkpointing_timeout_secs,
+    enable_autocheckpoint, async_checkpointing_timeout_secs,
     standalone_checkpointer_per_step_interval, standalone_checkpointer_drop_page_cache_before_restore,
     standalone_checkpointer_enable_restore_in_loop, standalone_checkpointer_start_from_checkpoint,
-    checkpoint_storage_device_host_concurrent_gb, safetensors_dynamic_streaming,
+    safetensors_dynamic_streaming,
+  ]
+  checkpoint_memory_gb bounds the host memory that a save takes: [
+    checkpoint_storage_concurrent_gb, checkpoint_storage_device_host_concurrent_gb,
   ]
   local_checkpoint_directory and local_checkpoint_period are enough to turn local checkpoints on: [
     enable_emergency_checkpoint, enable_multi_tier_checkpointing,

@@ -113,8 +113,8 @@ class RetryPolicy:
         """Fails the job if its saves have been failing for longer than the limit."""
         if (since := self._since) is not None and time.monotonic() - since >= self._limit:
             raise JobError(
-                f"{self._message} checkpoint_retry_seconds={self._limit} has passed. Earlier checkpoints are intact. "
-                "Free some space or fix the bucket, then run the same command again."
+                f"{self._message} checkpoint_retry_seconds={self._limit} has passed. No earlier checkpoint was "
+                "harmed. Remove that cause, then run the same command again."
             )
 
 
