@@ -26,19 +26,6 @@ class Launcher(NamedTuple):
 SWITCH_ON = "yes"
 _SPOT = LaunchOption("spot", "Use spot machines, which cost less and can be preempted?", is_switch=True)
 LAUNCHERS = {
-    "sky": Launcher(
-        "new machines, created and released by SkyPilot",
-        ("tpu", "gpu"),
-        (
-            LaunchOption("infra", "Where: CLOUD, CLOUD/REGION or CLOUD/REGION/ZONE."),
-            _SPOT,
-        ),
-    ),
-    "ssh": Launcher(
-        "hosts that you can reach with ssh",
-        ("tpu", "gpu"),
-        (LaunchOption("hosts", "The hosts, with commas: NAME or USER@NAME.", is_required=True),),
-    ),
     "tpu-vm": Launcher(
         "every worker of an existing TPU VM, through gcloud",
         ("tpu",),
@@ -65,6 +52,20 @@ LAUNCHERS = {
             LaunchOption("time", "The time limit, as sbatch takes it."),
             LaunchOption("gpus-per-node", "The GPUs that a node has, if not 8."),
         ),
+    ),
+    # The first launcher for a platform is the form's default, which must not be one that rents machines.
+    "sky": Launcher(
+        "new machines, created and released by SkyPilot",
+        ("tpu", "gpu"),
+        (
+            LaunchOption("infra", "Where: CLOUD, CLOUD/REGION or CLOUD/REGION/ZONE."),
+            _SPOT,
+        ),
+    ),
+    "ssh": Launcher(
+        "hosts that you can reach with ssh",
+        ("tpu", "gpu"),
+        (LaunchOption("hosts", "The hosts, with commas: NAME or USER@NAME.", is_required=True),),
     ),
 }
 

@@ -99,7 +99,7 @@ def step(self, number, *arguments, original=MetricsLogger.step, **extras):
     return original(self, number, *arguments, **extras)
 
 MetricsLogger.step = step
-SaveTimer.is_due = property(lambda self: latest >= 5 and not self._cost)
+SaveTimer.is_due = property(lambda self: latest >= 5 and not self._has_saved)
 """
 
 

@@ -244,9 +244,10 @@ async def test_a_job_is_submitted_through_launch_once_confirmed(without_previews
     monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
     async with showing(lambda: NewJob("model", "rows.jsonl"), LARGE) as user:
         user.app.screen.form.focus_field("hardware")
-        await user.sees("--infra", "base_output_directory", after=[*"h100-16"])
-        await user.sees("launch sky", "--spot --yes", after=["down", "down", "down", "right"])
-        await user.sees("--partition", after=["up", "up", "right", "right"])
+        await user.sees("--partition", "base_output_directory", after=[*"h100-16"])
+        await user.sees("launch sky", "--infra", after=["down", "right"])
+        await user.sees("--spot --yes", after=["down", "down", "right"])
+        await user.sees("--partition", after=["up", "up", "left"])
         await user.sees("Submit this job to h100-16?", after=["down", *"big", "ctrl+s"])
         await user.sees("--partition=big", "New job", after=["n"])
         assert not Path("sft-rows.yml").exists()

@@ -1,5 +1,6 @@
 """Hides the latency of a file that is read by ranges, by reading the rows that are due next in threads."""
 
+import atexit
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -13,7 +14,9 @@ ROWS_AHEAD = 32
 @cache
 def _threads() -> ThreadPool:
     """Returns the process's pool. Its threads are daemons, so a read that is being retried does not delay the exit."""
-    return ThreadPool(64)
+    pool = ThreadPool(64)
+    atexit.register(pool.terminate)  # A pool that is still open at the exit prints a traceback.
+    return pool
 
 
 class RemoteRows:
