@@ -59,7 +59,8 @@ def test_a_job_that_cannot_save_within_its_notice_comes_back_from_its_timed_chec
 
     threading.Thread(target=keep_frozen, daemon=True).start()
     last, resumed = preempt_and_wait_for_the_resume()
-    assert saved < resumed <= last and "stopped" not in [event["state"] for event in events("state")]
+    # No step is lost if the job froze right after a save.
+    assert saved < resumed <= last + 1 and "stopped" not in [event["state"] for event in events("state")]
 
 
 def test_a_job_that_cannot_start_shows_why():
