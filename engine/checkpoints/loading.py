@@ -11,7 +11,7 @@ from jax import Array
 from maxdeck.engine.checkpoints.adapters import UnmergedReader
 from maxdeck.engine.checkpoints.opening import open_resized
 from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent, in_reading_order
-from maxdeck.engine.checkpoints.restore import Finish, Specs, restore_groups
+from maxdeck.engine.checkpoints.restore import Finish, Specs, restore_groups, stored_among, unchanged
 from maxdeck.engine.checkpoints.shared_loading import read_shared
 from maxdeck.engine.formats.models import StoredModel, is_adapter
 from maxdeck.engine.formats.native import WEIGHTS, MaxdeckModel, from_newest_intact
@@ -53,20 +53,12 @@ def _in_reading_order(specs: Specs) -> Iterator[tuple[str, ArraySpec]]:
     return ((name, specs[name]) for name in map(by_first_layer.__getitem__, in_reading_order(by_first_layer)))
 
 
-def _unchanged(array: Array, spec: ArraySpec) -> Array:
-    return array
-
-
-def read_arrays(reader: Reader, specs: Specs, finish: Finish = _unchanged) -> Arrays:
+def read_arrays(reader: Reader, specs: Specs, finish: Finish = unchanged) -> Arrays:
     """Reads the arrays of `specs` that the reader has, and applies `finish` to each."""
     return {
         name: finish(read_array(reader, spec, spec.struct.dtype.name), spec)
-        for name, spec in _in_reading_order(_among(specs, reader.list()))
+        for name, spec in _in_reading_order(stored_among(specs, reader.list()))
     }
-
-
-def _among(specs: Specs, stored: Container[str]) -> Specs:
-    return {name: spec for name, spec in specs.items() if spec.canonical_names[0] in stored}
 
 
 def load_weights(
@@ -74,7 +66,7 @@ def load_weights(
     model_spec: ModelSpec,
     specs: Specs,
     seed: int = 0,
-    finish: Finish = _unchanged,
+    finish: Finish = unchanged,
     only: Container[str] | None = None,
     grows: bool = False,
 ) -> Arrays:
@@ -91,7 +83,7 @@ def load_weights(
         opened = open_resized(model, model_spec, specs, grows=grows, memory=loading_memory())
         reader = UnmergedReader(opened.weights, opened.adapted, factors)
         if opened.file_orders and (opened.is_remote or hosts.count() > 1):
-            stored = dict(_in_reading_order(_among(wanted, reader.list())))
+            stored = dict(_in_reading_order(stored_among(wanted, reader.list())))
             shared = read_shared(reader, stored, opened.file_orders, model.name)
             arrays = {name: finish(array, stored[name]) for name, array in shared}
         else:

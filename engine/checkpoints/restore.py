@@ -41,10 +41,20 @@ AHEAD_BYTES = 2**29
 SHARED_SHARD_BYTES = 2**20  # Every host reads a smaller shard for itself, which costs less than compiling a collective.
 
 
+def unchanged(array: Array, spec: ArraySpec) -> Array:
+    """Returns the array as it is. It is the default `Finish`."""
+    return array
+
+
+def stored_among(specs: Specs, stored: Container[str]) -> Specs:
+    """Returns the specs of the arrays whose canonical names are in `stored`."""
+    return {name: spec for name, spec in specs.items() if spec.canonical_names[0] in stored}
+
+
 def restore_groups(
     checkpoint: Checkpoint,
     groups: Mapping[str, Specs],
-    finish: Finish = lambda array, spec: array,
+    finish: Finish = unchanged,
     only: Container[str] | None = None,
 ) -> dict[str, Arrays]:
     """Restores the weights and optimizer slots that `groups` names, verifying checksums on the devices.
@@ -54,9 +64,8 @@ def restore_groups(
     wanted = []
     for group, specs in groups.items():
         reader = GroupReader(checkpoint, group)
-        stored = require_fit(reader, canonical_shapes(specs), checkpoint.folder)
-        names = (name for name, spec in specs.items() if spec.canonical_names[0] in stored)
-        wanted.append((reader, {name: specs[name] for name in names if only is None or name in only}))
+        stored = stored_among(specs, require_fit(reader, canonical_shapes(specs), checkpoint.folder))
+        wanted.append((reader, {name: spec for name, spec in stored.items() if only is None or name in only}))
     # `convert` stores whole rows, of which every host of a mesh that shards the columns would download all.
     is_by_rows = hosts.count() > 1 and not checkpoint.item.is_ocdbt
     arrays: dict[str, Arrays] = {group: {} for group in groups}

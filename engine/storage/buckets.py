@@ -13,11 +13,7 @@ from maxdeck.engine.errors import InputError, first_line
 from maxdeck.engine.storage.files import local_path, write_atomically
 
 _EXTRAS = {"gs": "gcs", "s3": "s3"}
-_BUCKET_MOUNTS = {
-    "fuse.gcsfuse",
-    "fuse.s3fs",
-    "mountpoint-s3",
-}  # By the mount's type or its device.
+_BUCKET_MOUNTS = {"fuse.gcsfuse", "fuse.s3fs", "mountpoint-s3"}  # A mount's type, or its device.
 
 
 def any_path(text: str, *, is_lazy: bool = False) -> Path:

@@ -53,9 +53,11 @@ def with_tables_split(files: Files) -> dict[DataFile, int]:
             split[path] = size
             continue
         for part in (FilePart(path, number, count) for number in range(count)):
-            # The run's length is estimated from the first shard's size, so that one is exact.
-            own_rows = sum(rows[group] for group in part.row_groups(len(rows)))
-            split[part] = size * own_rows // max(1, sum(rows)) if path == first else size // count
+            if path == first:  # The run's length is estimated from the first shard's size, so that one is exact.
+                own_rows = sum(rows[group] for group in part.row_groups(len(rows)))
+                split[part] = size * own_rows // max(1, sum(rows))
+            else:
+                split[part] = size // count
     return split
 
 
