@@ -1,13 +1,23 @@
 """Defines a generation request, and the reply that grows as it is decoded."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from maxdeck.engine.data.media.placeholders import PlacedMedia
 from maxdeck.engine.infer.sampler import Sampling
+
+
+class GrammarMatcher(Protocol):
+    """Follows one reply through a grammar, for constrained decoding."""
+
+    def allowed(self) -> np.ndarray:
+        """Returns the tokens that may come next, as 32-bit words: token t is bit t % 32 of word t // 32."""
+
+    def accept(self, token: int) -> None:
+        """Advances by a token that was allowed."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class GenerationRequest:
     top_logprobs: int = 0  # How many of the likeliest tokens to report at each position, up to MAX_TOP_LOGPROBS.
     scored_from: int | None = None  # The first prompt position, at least 1, whose log-probability is wanted.
     media: Sequence[PlacedMedia] = ()  # The media that the prompt's placeholders stand for.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # Up to MAX_BIASED_TOKENS additions to logits.
+    grammar: Callable[[], GrammarMatcher] | None = None  # It returns a new matcher, at the start of the grammar.
 
 
 class ScoredToken(NamedTuple):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 320
 
 
 @jax.tree_util.register_dataclass
@@ -87,6 +88,14 @@ class History(NamedTuple):
     prompt_lengths: Array
 
 
+class Constraints(NamedTuple):
+    """Holds each row's logit bias, and the tokens that its grammar allows."""
+
+    biased_tokens: Array  # [rows, MAX_BIASED_TOKENS]
+    biases: Array
+    allowed: Array  # [rows, words], with one bit for each token.
+
+
 class Choice(NamedTuple):
     """Holds each row's chosen token, its log-probabilities, and the likeliest alternatives."""
 
@@ -98,10 +107,11 @@ class Choice(NamedTuple):
     top_logprobs: Array
 
 
-def choose(logits: Array, controls: SamplingInputs, history: History | None, top: int) -> Choice:
+def choose(logits: Array, controls: SamplingInputs, history: History | None, top: int, constraints: Constraints | None = None) -> Choice:
     """Chooses a token for each row of `logits` [rows, vocabulary], and skips work that no row asks for."""
     sampling = controls.sampling
     adjusted = logits if history is None else penalized(logits, controls, history)
+    adjusted = adjusted if constraints is None else constrained(adjusted, constraints)
 
     def drawn() -> Array:
         tokens = jax.vmap(_draw)(filtered_by_row(adjusted, sampling), *controls[1:4])
@@ -149,6 +159,13 @@ def penalized(logits: Array, controls: SamplingInputs, history: History) -> Arra
 
     by_row = (jnp.repeat(x, len(logits) // len(x), 0) for x in history)
     return jax.vmap(penalize_row)(logits, controls.sampling, controls.positions, *by_row)
+
+
+def constrained(logits: Array, constraints: Constraints) -> Array:
+    """Adds each row's logit bias, and gives a logit of -inf to the tokens that are not allowed."""
+    logits = logits.at[jnp.arange(len(logits))[:, None], constraints.biased_tokens].add(constraints.biases)
+    bits = constraints.allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
 
 
 def filtered_by_row(logits: Array, sampling: Sampling) -> Array:

@@ -11,7 +11,7 @@ from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer, common_length
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.detokenizer import Detokenizer
 from maxdeck.engine.infer.media import common_media
-from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, ScoredToken
+from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest, GrammarMatcher, ScoredToken
 from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.infer.speculative import Drafter
 from maxdeck.engine.infer.token_selection import TokenSampler
@@ -29,6 +29,7 @@ class _Running:
     reply: GenerationReply
     tokens: list[int]  # The prompt, followed by the generated tokens.
     text: Detokenizer | None
+    matcher: GrammarMatcher | None
     pause_at: int = 0  # The length at which a waiting request will copy this one's cache.
 
     @property
@@ -161,7 +162,7 @@ class Scheduler:
             self.slots.start(slot, source, shared, request.media)
             text = Detokenizer(self.tokenizer, request.prompt, request.stop_strings) if self.tokenizer else None
             self._free.remove(slot)
-            self._running[slot] = _Running(reply, list(request.prompt), text)
+            self._running[slot] = _Running(reply, list(request.prompt), text, request.grammar() if request.grammar else None)
             reply.shared_tokens = shared
 
     def _common(self, slot: int, tokens: list[int], prefix: list[int], media: Sequence[PlacedMedia]) -> int:
@@ -255,7 +256,7 @@ class Scheduler:
 
     def _drafts(self, pending: Pieces) -> dict[int, list[int]]:
         """Returns draft tokens by slot. A slot that is recomputing its state after a rejected draft gets none."""
-        ready = {slot: self._running[slot] for slot, piece in pending.items() if len(piece) == 1}
+        ready = {slot: self._running[slot] for slot, piece in pending.items() if len(piece) == 1 and not self._running[slot].matcher}
         remaining = {slot: each.max_inputs - len(each.tokens) for slot, each in ready.items()}
         remaining = {slot: count for slot, count in remaining.items() if count > 0}
         if self._drafter is None or not remaining:
@@ -279,7 +280,8 @@ class Scheduler:
             hidden = self.slots.last_of(hidden, pieces)
             firsts = {slot: len(tokens) for slot, tokens in seen.items()}
         if needed > 0:
-            for slot, choices in self._choose(hidden, requests, firsts, seen).items():
+            allowed = {slot: each.matcher.allowed() for slot, each in running.items() if each.matcher}
+            for slot, choices in self._choose(hidden, requests, firsts, seen, allowed).items():
                 add_choices(running[slot], seen[slot], firsts[slot], choices)
         return [each.reply for each in running.values()]
 
@@ -312,6 +314,8 @@ def add_choices(running: _Running, seen: list[int], first: int, choices: list[Sc
             tokens.append(choice.token)
             reply.tokens.append(choice)
             has_stopped = choice.token in request.stop_ids
+            if running.matcher and not has_stopped:
+                running.matcher.accept(choice.token)
             if running.text:
                 running.text.add(choice.token, is_last=is_last or has_stopped)
                 reply.text = running.text.text

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from maxdeck.engine.infer.requests import GenerationRequest, ScoredToken
-from maxdeck.engine.infer.sampler import MAX_TOP_LOGPROBS, Choice, History, Sampling, SamplingInputs, choose
+from maxdeck.engine.infer.sampler import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Choice, Constraints, History, Sampling, SamplingInputs, choose
 from maxdeck.engine.infer.slots import Pieces, Slots
 from maxdeck.engine.layers.head import Head
 
@@ -25,16 +25,16 @@ class TokenSampler:
 
         @partial(jax.jit, static_argnums=4, out_shardings=build.layout.replicated)
         def sample_tokens(
-            table: Array, hidden: Array, controls: SamplingInputs, history: History | None, top: int
+            table: Array, hidden: Array, controls: SamplingInputs, history: History | None, top: int, constraints: Constraints | None
         ) -> Choice:
             logits = Head(table, build, cap).logits(hidden.reshape(-1, hidden.shape[-1]))
-            choice = choose(build.layout.constrain(logits, "batch", None), controls, history, top)
+            choice = choose(build.layout.constrain(logits, "batch", None), controls, history, top, constraints)
             return jax.tree.map(lambda x: x.reshape(*hidden.shape[:2], *x.shape[1:]), choice)
 
         self._sample_tokens = sample_tokens
 
     def __call__(
-        self, hidden: Array, requests: Mapping[int, GenerationRequest], firsts: Mapping[int, int], sequences: Pieces
+        self, hidden: Array, requests: Mapping[int, GenerationRequest], firsts: Mapping[int, int], sequences: Pieces, allowed: Mapping[int, np.ndarray] | None = None
     ) -> dict[int, list[ScoredToken]]:
         """Returns each slot's tokens from its position in `firsts` on, one per hidden state.
 
@@ -61,7 +61,17 @@ class TokenSampler:
             prompts = rows.filled({slot: len(request.prompt) for slot, request in requests.items()}, 0)
             history = History._make([rows.filled(sequences, np.zeros(self._slots.length + 1)), prompts])
         top = MAX_TOP_LOGPROBS if any(request.top_logprobs for request in given) else 0
-        choice = self._sample_tokens(self._slots.head.table, hidden, SamplingInputs._make(controls), history, top)
+        constraints = None
+        if allowed or any(request.logit_bias for request in given):
+            words = -(-self._slots.model.shape.vocabulary // 32)
+            masks = np.full((rows.slots.size, words), 2**32 - 1, np.uint32)
+            for slot, mask in (allowed or {}).items():
+                masks[rows.of_slot[slot]] = np.pad(mask.view(np.uint32), (0, words))[:words]
+            blank = np.zeros(MAX_BIASED_TOKENS)
+            biased = rows.filled({slot: [*x.logit_bias] for slot, x in requests.items()}, blank)
+            biases = rows.filled({slot: [*x.logit_bias.values()] for slot, x in requests.items()}, blank, np.float32)
+            constraints = Constraints._make(np.repeat(x, width, 0) for x in (biased, biases, masks))
+        choice = self._sample_tokens(self._slots.head.table, hidden, SamplingInputs._make(controls), history, top, constraints)
         columns = [x.tolist() for x in jax.device_get(choice)]
         return {
             slot: [
