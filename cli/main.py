@@ -45,7 +45,7 @@ from maxdeck.cli.options import AsciiFlag, LightFlag, NoMouseFlag, OutputDirecto
 from maxdeck.cli.output import tell
 from maxdeck.cli.progress import counted
 from maxdeck.cli.wizards import bringup, init
-from maxdeck.engine import notices
+from maxdeck.engine import notices, transformers_import
 from maxdeck.engine.errors import InputError, JobError, first_line
 from maxdeck.engine.storage import download_progress
 from maxdeck.engine.train.signals import quit_now
@@ -89,6 +89,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor.doctor,
     "completion": completion.completion,
 }
+# These use transformers only for its tokenizers.
+_WITHOUT_TORCH = {"generate", "chat", "serve", "decode", "score", "train", "sft", "dpo", "distill", "rl"}
 _GROUPS = {"runs": runs.app, "config": config.app, "data": data.app, "launch": launch.app, "suite": suite.app}
 
 app = typer.Typer(
@@ -184,4 +186,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if sys.stderr.isatty():
         download_progress.display = counted
-    sys.exit(run(arguments))
+    transformers_import.skips_torch = bool(arguments) and arguments[0] in _WITHOUT_TORCH
+    code = run(arguments)
+    gc.freeze()  # Python would otherwise search all objects for garbage several times as it exits.
+    sys.exit(code)

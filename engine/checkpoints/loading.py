@@ -1,7 +1,8 @@
 """Loads a stored model of any format onto the devices."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import psutil
 from jax import Array
 
 from maxdeck.engine.checkpoints.adapters import UnmergedReader
+from maxdeck.engine.checkpoints.cpu_layout import as_transposed, read_for_cpu
 from maxdeck.engine.checkpoints.opening import open_resized
 from maxdeck.engine.checkpoints.reader import Reader, as_contiguous, bounded, extent, in_reading_order
 from maxdeck.engine.checkpoints.restore import Finish, Specs, restore_groups, stored_among, unchanged
@@ -61,6 +63,10 @@ def read_arrays(reader: Reader, specs: Specs, finish: Finish = unchanged) -> Arr
     }
 
 
+def _transposed_if_among(kernels: Container[tuple[str, ...]], array: Array, spec: ArraySpec) -> Any:
+    return as_transposed(array, spec) if spec.canonical_names in kernels else array
+
+
 def load_weights(
     model: StoredModel,
     model_spec: ModelSpec,
@@ -69,11 +75,15 @@ def load_weights(
     finish: Finish = unchanged,
     only: Container[str] | None = None,
     grows: bool = False,
+    transposed: Collection[str] = (),
 ) -> Arrays:
     """Loads a stored model of any format onto the devices. MTP layers that it lacks are initialized from `seed`.
 
-    All of `specs` must fit, even if `only` some are read. With `grows`, they may have a larger vocabulary.
+    All of `specs` must fit, even if `only` some are read. With `grows`, they may have a larger vocabulary. The
+    kernels named in `transposed` come as `Transposed`, for decoding on one CPU device, and `finish` is then not used.
     """
+    if transposed:
+        finish = partial(_transposed_if_among, {specs[name].canonical_names for name in transposed})
     wanted = {name: spec for name, spec in specs.items() if only is None or name in only}
     factors = canonical_shapes({name: spec for name, spec in specs.items() if spec.role == BASE_ADAPTER})
     if isinstance(model, MaxdeckModel) and not is_adapter(model) and not grows and not factors:
@@ -82,10 +92,12 @@ def load_weights(
     else:
         opened = open_resized(model, model_spec, specs, grows=grows, memory=loading_memory())
         reader = UnmergedReader(opened.weights, opened.adapted, factors)
+        stored = dict(_in_reading_order(stored_among(wanted, reader.list())))
         if opened.file_orders and (opened.is_remote or hosts.count() > 1):
-            stored = dict(_in_reading_order(stored_among(wanted, reader.list())))
             shared = read_shared(reader, stored, opened.file_orders, model.name)
             arrays = {name: finish(array, stored[name]) for name, array in shared}
+        elif transposed:
+            arrays = read_for_cpu(reader, stored, transposed)
         else:
             arrays = read_arrays(reader, wanted, finish)
     if new := {name: spec for name, spec in wanted.items() if name not in arrays}:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from flax import nnx
 
 from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.checkpoints.loading import load_weights
@@ -23,7 +24,7 @@ from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.prompts import Prompt, media_prompt
 from maxdeck.engine.layers.decoder import Decoder
-from maxdeck.engine.layers.linear import transpose_kernels
+from maxdeck.engine.layers.linear import Linear
 from maxdeck.engine.layers.state import Arrays, array_specs, quantized_array
 from maxdeck.engine.models.common.compute_options import make_build, with_tested_kernels
 from maxdeck.engine.models.common.model_spec import ModelSpec
@@ -70,12 +71,13 @@ def _with_weights_in_place(config: Config, devices: Sequence[jax.Device]) -> Har
 
 def load_arrays(source: SourceModel, model: Decoder) -> Arrays:
     """Loads the weights for a built model. It also serves another checkpoint of a model that is already loaded."""
-    packed = partial(quantized_array, quantization=source.config.compute.weight_quantization)
-    arrays = load_weights(source.stored, source.model_spec, array_specs(model), finish=packed)
+    load = partial(load_weights, source.stored, source.model_spec, array_specs(model))
+    quantization = source.config.compute.weight_quantization
     layout = model.build.layout
-    if (layout.platform, layout.mesh.size) == ("cpu", 1) and not source.config.compute.weight_quantization:
-        transpose_kernels(model, arrays)
-    return arrays
+    if quantization or (layout.platform, layout.mesh.size) != ("cpu", 1):
+        return load(finish=partial(quantized_array, quantization=quantization))
+    paths = (path for path, module in nnx.iter_modules(model) if isinstance(module, Linear))
+    return load(transposed={".".join(map(str, (*path, "kernel"))) for path in paths})
 
 
 def model_tokenizer(config: Config) -> Tokenizer | None:

@@ -7,6 +7,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxdeck import __version__
+from maxdeck.engine import transformers_import
 from maxdeck.engine.checkpoints.base_adapter import keep_adapter_unmerged
 from maxdeck.engine.checkpoints.manager.tiers import local_checkpoints
 from maxdeck.engine.config.fields import Tag
@@ -31,6 +32,9 @@ from maxdeck.engine.parallel import hosts
 from maxdeck.engine.plan.trainable import frozen_towers
 from maxdeck.engine.runs.folder import RunFolder
 
+# These files may run one of transformers' own models, such as a reward model.
+_KEYS_OF_USER_CODE = ("reward_functions_path", "dataset_processor_path")
+
 
 def build_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...] = ()) -> Job:
     """Builds the job without loading any weights. `local` are the run's checkpoints on this host's own disk."""
@@ -44,6 +48,8 @@ def build_job(config: Config, run: RunFolder, mesh: Mesh, local: tuple[Path, ...
     saved = checkpoints or full_state
 
     # 2. Choose every automatic key. This opens the tokenizer and the data, on which some of them depend.
+    if any(map(config.flat().get, _KEYS_OF_USER_CODE)):
+        transformers_import.skips_torch = False
     resolution = resolve_config(config, mesh, checkpoints, full_state)
     config, layout, model_spec, build, manifest, tokenizer, dataset, tuning_key = resolution
     require_state_fits(config, manifest, layout)

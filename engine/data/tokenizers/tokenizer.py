@@ -1,7 +1,6 @@
 """Converts text to token ids and back, with plain bytes or a Hugging Face, SentencePiece or tiktoken tokenizer."""
 
 import json
-import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from maxdeck.engine.formats.models import StoredModel
 from maxdeck.engine.notices import notice
 from maxdeck.engine.storage.buckets import any_path, failures_as_bad_input, failures_as_os_errors, read_range
 from maxdeck.engine.storage.staging import write_file
+from maxdeck.engine.transformers_import import import_transformers
 
 if TYPE_CHECKING:
     import numpy as np
@@ -109,7 +109,7 @@ class HuggingFaceTokenizer:
     """Wraps the transformers tokenizer of a local folder, as `inner`. It runs no remote code."""
 
     def __init__(self, folder: Path) -> None:
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It warns that PyTorch is absent.
+        import_transformers()
         from transformers import AutoTokenizer
 
         try:
