@@ -119,7 +119,11 @@ def input_rows(flag: str, text: str | None, input_file: str | None) -> list[tupl
         raise InputError(f"Give either {flag} TEXT or --input FILE.jsonl.")
     if input_file is None:
         return [(flag, text)]
+    return [(where, row_content(where, row)) for where, row in json_rows(input_file)]
 
+
+def json_rows(input_file: str) -> list[tuple[str, dict[str, Any]]]:
+    """Returns each row of the JSONL file that --input names, after its location."""
     from maxdeck.engine.data.readers.formats import contents
     from maxdeck.engine.data.readers.spool import Spool
     from maxdeck.engine.data.readers.text_files import JsonLinesFile
@@ -132,18 +136,20 @@ def input_rows(flag: str, text: str | None, input_file: str | None) -> list[tupl
         span = Spool().open_text(path)
     else:
         raise InputError(f"--input {input_file} is not a file. Use - to read standard input.")
-    rows = []
-    for where, row in contents(JsonLinesFile(span, None, Spool())):
-        field = next((name for name in ("input_ids", "text", "prompt") if name in row), None)
-        if field is None:
-            raise InputError(f"{where} has neither text nor input_ids, only: {short_list(row)}.")
-        content = row[field]
-        mask = row.get("attention_mask")
-        if isinstance(content, list) and isinstance(mask, list):
-            if len(mask) != len(content):
-                raise InputError(f"{where} has {len(content)} ids and an attention_mask of {len(mask)}. Fix the row.")
-            content = [token for token, is_real in zip(content, mask, strict=True) if is_real]
-        rows.append((where, content))
-    if not rows:
+    if not (rows := [*contents(JsonLinesFile(span, None, Spool()))]):
         raise InputError(f"{input_file} has no rows.")
     return rows
+
+
+def row_content(where: str, row: Mapping[str, Any]) -> Any:
+    """Returns a row's text, or its token ids without padding."""
+    field = next((name for name in ("input_ids", "text", "prompt") if name in row), None)
+    if field is None:
+        raise InputError(f"{where} has neither text nor input_ids, only: {short_list(row)}.")
+    content = row[field]
+    mask = row.get("attention_mask")
+    if not isinstance(content, list) or not isinstance(mask, list):
+        return content
+    if len(mask) != len(content):
+        raise InputError(f"{where} has {len(content)} ids and an attention_mask of {len(mask)}. Fix the row.")
+    return [token for token, is_real in zip(content, mask, strict=True) if is_real]

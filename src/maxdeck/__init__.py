@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from maxdeck.engine.errors import InputError, JobError
-    from maxdeck.models import Completion, Model, generate, load
+    from maxdeck.models import Candidate, Completion, Model, Token, generate, load
     from maxdeck.training import Run, train
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "InputError", "JobError", "Model", "Run", "generate", "load", "train"]
+__all__ = ["Candidate", "Completion", "InputError", "JobError", "Model", "Run", "Token", "generate", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,11 +11,13 @@ from maxdeck._calls import as_setting, as_settings, logged_notices
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.errors import InputError
 from maxdeck.engine.infer.model_config import TEMPLATE_KEYS, decoder_keys, inference_config
+from maxdeck.engine.infer.scores import DEFAULT_TOP_TOKENS, Candidate, Token
 from maxdeck.engine.notices import notice
 from maxdeck.engine.parallel.devices import open_devices
 
 if TYPE_CHECKING:  # They import JAX, which must come after `open_devices`.
-    from maxdeck.engine.infer.requests import GenerationRequest
+    from maxdeck.engine.infer.ranking import Scorer
+    from maxdeck.engine.infer.requests import GenerationReply, GenerationRequest
     from maxdeck.engine.infer.scheduler import Scheduler
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # Text, token ids, or messages with a role and a content.
@@ -81,25 +83,49 @@ class Model:
         with matmul_precision(self._config):
             return score(self._loaded[0].model, self._loaded[0].arrays, [self.encode(text)])[0]
 
+    @logged_notices()
+    def rank(
+        self, prompt: Prompt, candidates: Sequence[str | Sequence[int]], *, top_logprobs: int = 0
+    ) -> list[Candidate]:
+        """Scores continuations of a prompt, which is read once, and returns them likeliest first."""
+        from maxdeck.engine.infer.candidates import encode_choices
+
+        scorer = self._scorer(top_logprobs)
+        given = as_setting(candidates)
+        choices = encode_choices(as_setting(prompt), given, self._tokenizer, self._vocabulary)
+        return scorer.ranked(given, self._replies(scorer.candidate_requests(choices))) if given else []
+
+    @logged_notices()
+    def next_tokens(self, prompt: Prompt, k: int = DEFAULT_TOP_TOKENS) -> list[Token]:
+        """Returns the k likeliest tokens after a prompt, best first."""
+        scorer = self._scorer(k)
+        (reply,) = self._replies([scorer.next_token_request(self.encode(prompt))])
+        return scorer.top_tokens(reply.tokens)[0]
+
+    @logged_notices()
+    def top_tokens(self, text: Prompt, k: int = DEFAULT_TOP_TOKENS) -> list[list[Token]]:
+        """Returns the k likeliest tokens in the place of each token but the first, as `score` orders them."""
+        scorer = self._scorer(k)
+        (reply,) = self._replies([scorer.text_request(self.encode(text))])
+        return scorer.top_tokens(reply.prompt_tokens)
+
+    @property
+    def _vocabulary(self) -> int:
+        return self._config.model.vocab_size or 2**31
+
+    def _scorer(self, top: int) -> "Scorer":
+        from maxdeck.engine.infer.ranking import Scorer
+
+        return Scorer(self._config, self._tokenizer, top)
+
     def _encoded(self, prompt: Prompt) -> tuple[list[int], tuple[str, ...]]:
         """Returns a prompt's token ids, and the strings that end its answer."""
-        from maxdeck.engine.data.corpus import token_ids
-        from maxdeck.engine.infer.prompts import NO_TEMPLATE, as_bad_input, chat_prompt
+        from maxdeck.engine.infer.candidates import encode_prompt
 
-        content = as_setting(prompt)
-        tokenizer = self._tokenizer
-        if not _is_conversation(content):
-            with as_bad_input():
-                return token_ids(content, tokenizer, self._config.model.vocab_size or 2**31, as_prompt=True), ()
-        if tokenizer is None:
-            raise InputError("Messages need a tokenizer, and this model has none. Load it with tokenizer_path=.")
-        if not all(isinstance(x, dict) and isinstance(x.get(n), str) for x in content for n in ("role", "content")):
-            raise InputError('Each message needs a role and a content, as text: {"role": "user", "content": "Hi"}.')
-        if not tokenizer.has_chat_template:
-            notice(NO_TEMPLATE)
-        return chat_prompt(tokenizer, content)
+        return encode_prompt(as_setting(prompt), self._tokenizer, self._vocabulary)
 
     def _request(self, number: int, prompt: Prompt, options: _Options) -> "GenerationRequest":
+        from maxdeck.engine.infer.candidates import is_conversation
         from maxdeck.engine.infer.decoding import turn_ends
         from maxdeck.engine.infer.requests import GenerationRequest
         from maxdeck.engine.infer.sampler import Sampling
@@ -108,19 +134,22 @@ class Model:
         ends = self._loaded[0].stop_ids
         if options.ignore_eos:
             ends = []
-        elif _is_conversation(prompt):
+        elif is_conversation(prompt):
             ends = turn_ends(ends, self._tokenizer)
         stops = [*turn_stops, *([options.stop] if isinstance(options.stop, str) else options.stop)]
         sampling = Sampling(**options.model_dump(include=set(Sampling.__annotations__)))
         return GenerationRequest(ids, options.max_new_tokens, sampling, ends, stops, options.seed, number)
 
     def _complete(self, prompts: Sequence[Prompt], options: _Options) -> list[Completion]:
+        replies = self._replies([self._request(number, prompt, options) for number, prompt in enumerate(prompts)])
+        return [Completion(x.text, x.ids, [each.logprob for each in x.tokens], str(x.finish_reason)) for x in replies]
+
+    def _replies(self, requests: Sequence["GenerationRequest"]) -> list["GenerationReply"]:
         from maxdeck.engine.infer.decoding import MAX_DEFAULT_SLOTS, length_for, scheduler_for
         from maxdeck.engine.infer.loading import matmul_precision
+        from maxdeck.engine.infer.ranking import tokens_needed
 
-        requests = [self._request(number, prompt, options) for number, prompt in enumerate(prompts)]
-        tokens = max(len(request.prompt) for request in requests) + options.max_new_tokens - 1
-        capacity = min(MAX_DEFAULT_SLOTS, len(requests)), length_for(self._config, tokens)
+        capacity = min(MAX_DEFAULT_SLOTS, len(requests)), length_for(self._config, tokens_needed(requests))
         # Kept only if this call ends well.
         scheduler = self._scheduler
         self._scheduler = None
@@ -131,11 +160,7 @@ class Model:
         with matmul_precision(self._config):
             replies = list(scheduler.run(requests))
         self._scheduler = scheduler
-        return [Completion(x.text, x.ids, [each.logprob for each in x.tokens], str(x.finish_reason)) for x in replies]
-
-
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+        return replies
 
 
 @logged_notices()
