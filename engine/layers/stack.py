@@ -82,11 +82,15 @@ class Stack(nnx.Module):
         """
         carry = (carry, ctx.shared)
         results = dict[range, Any]()
+        # In training, a layer that is like an earlier one is neither traced nor differentiated again.
+        traced_once = jax.jit(partial(self._call_pattern, ctx, False), inline=True)
         for run in self.runs:
             if self.schedule is None or caches or run not in self.schedule.repeats:
                 inputs = [(getattr(self, label(x)), caches and caches[label(x)], _indices(x)) for x in run]
                 is_scanned = len(run[0]) > 1
                 pattern = partial(self._call_pattern, ctx, is_scanned)
+                if not is_scanned and ctx.key is not None:
+                    pattern = traced_once
                 carry, outputs = jax.lax.scan(pattern, carry, inputs) if is_scanned else pattern(carry, inputs)
                 results |= zip(run, outputs, strict=True)
             elif run == self.schedule.repeats[0]:
