@@ -1,11 +1,10 @@
 """Lowers a job's training step without its data, its weights or its chips."""
 
 import jax
-import numpy as np
 
 from maxdeck.engine.aot.stand_ins import as_if_attached
 from maxdeck.engine.config.schema import Config
-from maxdeck.engine.data.loader.batches import Batch
+from maxdeck.engine.jobs.early_compile import abstract_batch
 from maxdeck.engine.jobs.frozen import frozen_structs
 from maxdeck.engine.jobs.lora import adapted_model
 from maxdeck.engine.jobs.resolve import choose_compute
@@ -24,12 +23,7 @@ def lowered_step(config: Config, layout: Layout) -> tuple[Config, jax.stages.Low
         config, build, _ = choose_compute(config, model_spec, layout)
         model = adapted_model(config.lora, model_spec, build, frozen=frozen_towers(config))
         trainer = make_trainer(config, model, layout)
-        rows = layout.plan.padded_rows(config.batch.global_batch_size, trainer.microbatches)
-        ids = np.zeros((rows, *config.kind.example_shape, config.data.max_target_length), np.int32)
-        batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.by_example(x.shape)),
-            config.kind.dummy_batch(trainer, Batch(ids, ids, ids, ids, np.zeros(ids.shape, np.float32))),
-        )
+        batch = abstract_batch(config, trainer, layout)
         frozen = frozen_structs(config, trainer)
         with jax.default_matmul_precision(config.compute.matmul_precision):
             return config, trainer.lower_train_step(frozen, batch)

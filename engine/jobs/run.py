@@ -20,6 +20,7 @@ from maxdeck.engine.infer.generate import Generator
 from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.jobs.build import build_job_on_all_hosts
 from maxdeck.engine.jobs.custom_objective import with_objective
+from maxdeck.engine.jobs.early_compile import start_compiling
 from maxdeck.engine.jobs.initial_state import has_finished_unsaved, require_same_result, starting_state
 from maxdeck.engine.jobs.job import Job
 from maxdeck.engine.jobs.memory_check import forecast_of, out_of_memory_explained
@@ -132,6 +133,8 @@ class _Runner:
                     stage.shared.share_tokens(job)
                 source = job.kind.open_source(job)
                 steering = stack.enter_context(contextlib.closing(Steering(command, job, source)))
+                if not stage:  # A sweep's run may use an earlier run's step.
+                    start_compiling(job)
                 frozen = cache(job.load_frozen)
                 state = starting_state(job, source, frozen)
                 if rollback:

@@ -174,9 +174,9 @@ def _is_faster_on_host(spec: ArraySpec) -> bool:
 
 def _drawn_on_host(spec: ArraySpec, keys: np.ndarray) -> Array:
     """Returns the values of `_initializer`, up to rounding, without compiling a program for this shape."""
-    layers = np.empty((len(keys), *spec.layer_shape), spec.struct.dtype)
+    layers = np.zeros((len(keys), *spec.layer_shape), spec.struct.dtype)  # Its pages cost nothing until written.
     sharding = spec.struct.sharding
-    for index, key in enumerate(keys):
+    for index, key in enumerate(keys if spec.std or spec.mean else ()):
         layers[index] = spec.mean + spec.std * normal_on_host(key, spec.layer_shape) if spec.std else spec.mean
     values = layers.reshape(spec.struct.shape)
     shared = jax.make_array_from_callback(values.shape, sharding, values.__getitem__)

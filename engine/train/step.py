@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,6 +70,17 @@ class Update(NamedTuple):
 
 def _key_of(state: TrainState) -> Array:
     return jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
+
+
+def _signature(frozen: Any, batch: Any) -> object:
+    arrays, structure = jax.tree.flatten((frozen, batch))
+    return structure, *((x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays)
+
+
+def _compile(lowered: jax.stages.Lowered, started: float) -> tuple[jax.stages.Compiled, float]:
+    """Returns the compiled program, and the seconds since `started`."""
+    compiled = lowered.compile()
+    return compiled, time.perf_counter() - started
 
 
 @dataclass(frozen=True)
@@ -212,14 +224,22 @@ class Trainer:
         )
         return with_scopes_in_cache_key(step.lower(state, frozen, batch))
 
+    def start_compiling(self, frozen: Any, batch: Any) -> None:
+        """Traces the step for these abstract arrays, and compiles it in a thread that `compile_train_step` joins."""
+        started = time.perf_counter()
+        lowered = self.lower_train_step(frozen, batch)
+        thread = ThreadPoolExecutor(1, "compile")
+        self._compiling[_signature(frozen, batch)] = thread.submit(_compile, lowered, started)
+        thread.shutdown(wait=False)
+
     def compile_train_step(self, frozen: Any, batch: Any) -> jax.stages.Compiled:
         """Compiles the step for batches like this one, unless it has already. The compiled step donates its state."""
-        arrays, structure = jax.tree.flatten((frozen, batch))
-        signature = (structure, *((x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays))
+        signature = _signature(frozen, batch)
+        if signature in self._compiling:
+            self._compiled_steps[signature] = self._compiling.pop(signature).result()
         if signature not in self._compiled_steps:
             started = time.perf_counter()
-            compiled = self.lower_train_step(frozen, batch).compile()
-            self._compiled_steps[signature] = (compiled, time.perf_counter() - started)
+            self._compiled_steps[signature] = _compile(self.lower_train_step(frozen, batch), started)
         step, _ = self._compiled_steps[signature]
         if self.layout.platform == "cpu" and (memory := step.memory_analysis()):
             keep_freed_memory(memory.temp_size_in_bytes * self.layout.mesh.size)
@@ -237,6 +257,10 @@ class Trainer:
 
     @cached_property
     def _compiled_steps(self) -> dict[object, tuple[jax.stages.Compiled, float]]:
+        return {}
+
+    @cached_property
+    def _compiling(self) -> dict[object, Future[tuple[jax.stages.Compiled, float]]]:
         return {}
 
     def _sum_over_batch(self, function: Callable[[Any, Array], Any], batch: Any) -> Any:

@@ -15,9 +15,12 @@ from maxdeck.engine.checkpoints.loading import load_weights
 from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.infer.loading import inference_model, load_arrays
 from maxdeck.engine.infer.model_config import inference_config
+from maxdeck.engine.jobs import early_compile
+from maxdeck.engine.layers.block import Block
 from maxdeck.engine.layers.linear import transpose_kernels
 from maxdeck.engine.layers.state import array_specs
-from support import in_a_process, maxdeck, write_jsonl
+from maxdeck.engine.train.step import Trainer
+from support import TINY, in_a_process, maxdeck, metrics, write_jsonl
 
 LISTS_MODULES = """
 import atexit, json, sys
@@ -71,3 +74,38 @@ def test_kernels_load_as_jax_would_transpose_them(name, stored_as, keys):
     found = load_arrays(source, model)
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
     jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_training_traces_a_repeated_layer_once(monkeypatch):
+    calls = []
+    call = Block.__call__
+    monkeypatch.setattr(Block, "__call__", lambda *given: calls.append(None) or call(*given))
+    maxdeck("train", *TINY, "dataset_type=synthetic", "base_num_decoder_layers=5", "scan_layers=false", "--dry-run")
+    assert len(calls) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        ["sft", "dataset_path=chats.jsonl", "gradient_accumulation_steps=2"],
+        ["sft", "dataset_path=chats.jsonl", "enable_lora=true", "weight_quantization=int8"],
+        ["dpo", "dataset_path=pairs.jsonl"],
+    ],
+)
+def test_the_step_that_compiles_while_weights_load_is_the_one_that_runs(job, monkeypatch):
+    save_chat_model("model")
+    write_jsonl("chats.jsonl", ({"prompt": f"{n}?", "completion": "Yes"} for n in range(40)))
+    write_jsonl("pairs.jsonl", ({"prompt": f"{n}?", "chosen": "Yes", "rejected": "No"} for n in range(40)))
+    job = [*job, "load_parameters_path=model", "max_target_length=48", "global_batch_size=4", "eval_interval=-1"]
+    job += ["learning_rate_schedule_steps=3"]
+    maxdeck(*job, "steps=3", "run_name=late")
+
+    batches = []
+    lower = Trainer.lower_train_step
+    monkeypatch.setattr(Trainer, "lower_train_step", lambda *given: batches.append(given[-1]) or lower(*given))
+    monkeypatch.setattr(early_compile, "MIN_PARAMETERS", 0)
+    for steps in (2, 3, 3):  # It starts, resumes, and finds nothing left to do.
+        maxdeck(*job, f"steps={steps}", "run_name=early")
+    assert [type(jax.tree.leaves(batch)[0]) for batch in batches] == [jax.ShapeDtypeStruct] * 2
+    assert metrics("early") == metrics("late")
