@@ -34,7 +34,7 @@ def serve(
     Examples:
       maxdeck serve HuggingFaceTB/SmolLM2-135M-Instruct --name smol --port 8000
     """
-    require_extra("serve", "serve", "starlette", "uvicorn")
+    require_extra("serve", "serve", "starlette", "uvicorn", "llguidance", "prometheus_client")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("The API key should be ASCII, without spaces, and not empty.")
     config = inference_config(

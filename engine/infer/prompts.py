@@ -11,15 +11,16 @@ from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
 from maxdeck.engine.errors import InputError
 
 Messages = Sequence[Mapping[str, str]]  # Each has a role and a content.
+Render = Callable[[Messages], str]  # It applies a chat template.
 NO_TEMPLATE = "This model has no chat template, so it is given a plain transcript to continue."
 
 
 def chat_prompt(
-    tokenizer: Tokenizer, messages: Messages, filled: Callable[[str], str] = str
+    tokenizer: Tokenizer, messages: Messages, filled: Callable[[str], str] = str, render: Render | None = None
 ) -> tuple[list[int], tuple[str, ...]]:
     """Returns the tokens that precede the assistant's turn, and any strings that end that turn."""
     if tokenizer.has_chat_template:
-        return tokenizer.encode(filled(tokenizer.chat_text(messages))), ()
+        return tokenizer.encode(filled((render or tokenizer.chat_text)(messages))), ()
     turns = [f"{message['role'].capitalize()}: {message['content'].strip()}" for message in messages]
     return tokenizer.encode(filled("\n".join([*turns, "Assistant:"])), as_prompt=True), ("\nUser:", "\nAssistant:")
 
@@ -41,9 +42,11 @@ def as_bad_input() -> Iterator[None]:
         raise InputError(f"{str(error)[:1].upper()}{str(error)[1:]}.") from error
 
 
-def media_chat_prompt(reader: MediaReader, messages: Messages, media: Sequence[PreparedMedia]) -> Prompt:
+def media_chat_prompt(
+    reader: MediaReader, messages: Messages, media: Sequence[PreparedMedia], render: Render | None = None
+) -> Prompt:
     """Returns the prompt for messages that contain markers for `media`."""
-    ids, stops = chat_prompt(reader.tokenizer, messages, partial(reader.filled, media=media))
+    ids, stops = chat_prompt(reader.tokenizer, messages, partial(reader.filled, media=media), render)
     with as_bad_input():
         return Prompt(ids, stops, placed(ids, in_order(messages, media)))
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import uvicorn
@@ -22,15 +22,22 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.errors import InputError, JobError, first_line
-from maxdeck.engine.infer import requests as decoder
-from maxdeck.engine.serve import responses
-from maxdeck.engine.serve.request_bodies import ApiError, ChatCompletion, Completion
+from maxdeck.engine.infer.chat.chat_format import ChatFormat
+from maxdeck.engine.infer.chat.grammars import GrammarCompiler
+from maxdeck.engine.serve import metrics, responses
+from maxdeck.engine.serve.chat_bodies import ChatCompletion
+from maxdeck.engine.serve.request_bodies import ApiError, Completion, PreparedRequest, ServedModel
 from maxdeck.engine.serve.responses import Json
 from maxdeck.engine.serve.worker import DecodeWorker
 from maxdeck.engine.text import with_finite_numbers
 
 BODY_SECONDS = 60
 GRACE_SECONDS = 10
+_BODIES: dict[str, type[Completion | ChatCompletion]] = {
+    "/v1/completions": Completion,
+    "/v1/chat/completions": ChatCompletion,
+}
+_CLIENT_LEFT = 499  # As nginx counts it.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -49,6 +56,13 @@ class Service:
     _began: int = field(default_factory=lambda: int(time.time()))
     # Long texts are tokenized off the loop, and one at a time, which bounds their memory.
     _reader: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1))
+    _metrics: metrics.Metrics = field(default_factory=metrics.Metrics)
+
+    @cached_property
+    def _model(self) -> ServedModel:
+        chat = ChatFormat(self.prompts, self.turn_end_ids)
+        grammars = GrammarCompiler(self.prompts.tokenizer)
+        return ServedModel(chat, grammars, self.stop_ids, self.worker.scheduler.slots.length)
 
     def app(self) -> Starlette:
         """Builds the Starlette application."""
@@ -56,8 +70,8 @@ class Service:
             Route("/health", self._health),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
-            Route("/v1/completions", partial(self._complete, Completion), methods=["POST"]),
-            Route("/v1/chat/completions", partial(self._complete, ChatCompletion), methods=["POST"]),
+            Route("/metrics", self._report_metrics),
+            *(Route(path, partial(self._complete, kind), methods=["POST"]) for path, kind in _BODIES.items()),
         ]
         kinds = (ApiError, InputError, HTTPException, Exception)
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, self._error_response))
@@ -74,6 +88,10 @@ class Service:
     async def _health(self, _: Request) -> Response:
         return _json({"requests": self.worker.load, "capacity": self.worker.capacity})
 
+    async def _report_metrics(self, http: Request) -> Response:
+        self._check_key(http)
+        return Response(self._metrics.exposition(), media_type=metrics.CONTENT_TYPE)
+
     async def _models(self, http: Request) -> Response:
         self._check_key(http)
         name = http.path_params.get("name")
@@ -85,10 +103,10 @@ class Service:
     async def _complete(self, kind: type[Completion | ChatCompletion], http: Request) -> ASGIApp:
         self._check_key(http)
         content = await self._content(http)
-        body, requests = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, kind, content)
+        body, prepared = await asyncio.get_running_loop().run_in_executor(self._reader, self._read, kind, content)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            async with aclosing(self._chunks(body, requests, http.url.path)) as chunks:
+            async with aclosing(self._chunks(body, prepared, http.url.path)) as chunks:
                 first = await anext(chunks)  # An error up to here can still set the HTTP status.
                 await (_stream(first, chunks, send) if body.stream else _json(first)(scope, receive, send))
 
@@ -118,41 +136,55 @@ class Service:
 
     def _read(
         self, kind: type[Completion | ChatCompletion], content: bytes
-    ) -> tuple[Completion | ChatCompletion, list[decoder.GenerationRequest]]:
+    ) -> tuple[Completion | ChatCompletion, PreparedRequest]:
         body = kind.parse(content)
         scheduler = self.worker.scheduler
         self._check_name(body.model)
-        stop_ids = self.turn_end_ids if kind is ChatCompletion else self.stop_ids
-        requests = body.requests(self.prompts, stop_ids, scheduler.slots.length)
-        for request in requests[:: body.n]:
+        prepared = body.prepare(self._model)
+        for request in prepared.requests[:: body.n]:
             scheduler.check(request)
-        return body, requests
+        return body, prepared
 
-    async def _chunks(
-        self, body: Completion | ChatCompletion, requests: list[decoder.GenerationRequest], path: str
-    ) -> Any:
+    async def _chunks(self, body: Completion | ChatCompletion, prepared: PreparedRequest, path: str) -> Any:
         """Yields a stream's chunks, or else the one whole response."""
         heading = responses.response_envelope(body, self.name)
-        began = time.monotonic()
-        with self.worker.ticket(requests, body.stream) as ticket:
+        with self.worker.ticket(prepared.requests, streams=True) as ticket, self._metrics.measuring(ticket) as measured:
+
+            async def progress() -> None:
+                await self.worker.progress(ticket)
+                self._metrics.update(measured)
+                # Even a whole response is woken at its first token, so that this is timed.
+                ticket.streams = body.stream or not measured.has_first_token
+
+            failure = None
+            has_yielded = False
             try:
                 while not ticket.replies or (ticket.unfinished and not body.stream):
-                    await self.worker.progress(ticket)
-                choices = [
-                    responses.Choice(n, reply, body, self.prompts.tokenizer) for n, reply in enumerate(ticket.replies)
-                ]
+                    await progress()
+                tokenizer = self.prompts.tokenizer
+                choices = [responses.Choice(n, x, body, prepared, tokenizer) for n, x in enumerate(ticket.replies)]
                 while body.stream:
                     for news in filter(None, map(responses.Choice.next_chunk, choices)):
+                        has_yielded = True
                         yield heading | {"choices": [news]}
                     if all(choice.has_ended for choice in choices):
                         break
-                    await self.worker.progress(ticket)
+                    await progress()
                 if not body.stream or body.stream_options.include_usage:
                     whole = [] if body.stream else [choice.next_chunk() for choice in choices]
                     yield heading | {"choices": whole, "usage": responses.usage(ticket.replies)}
+            except ApiError as error:
+                failure = error.status
+                raise
             finally:
-                counts = "{prompt_tokens} + {completion_tokens} tokens".format_map(responses.usage(ticket.replies))
-                self.log(f"{'left' if ticket.unfinished else 200} {path}: {counts} in {time.monotonic() - began:.2f} s")
+                if has_yielded or not failure:  # Otherwise the error's response reports it.
+                    self._report(path, failure or (_CLIENT_LEFT if ticket.unfinished else 200), measured)
+
+    def _report(self, path: str, status: int, measured: metrics.Measurement) -> None:
+        self._metrics.count_request(path, status)
+        counts = "{prompt_tokens} + {completion_tokens} tokens".format_map(responses.usage(measured.ticket.replies))
+        seconds = time.monotonic() - measured.began
+        self.log(f"{'left' if status == _CLIENT_LEFT else status} {path}: {counts} in {seconds:.2f} s")
 
     async def _error_response(self, http: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -160,6 +192,8 @@ class Service:
             error = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
         elif not isinstance(error, ApiError):
             error = ApiError(400 if isinstance(error, InputError) else 500, first_line(error))
+        if http.url.path in _BODIES:
+            self._metrics.count_request(http.url.path, error.status)
         self.log(f"{error.status} {http.url.path[:100]}: {error.body['error']['message']}")
         return _json(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else None)
 

@@ -2,27 +2,26 @@
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from maxdeck.engine.data.chat.attachments import Attachment, with_parts_marked, with_spare_marked
-from maxdeck.engine.data.media.placeholders import MediaReader
 from maxdeck.engine.errors import InputError
-from maxdeck.engine.infer.prompts import as_bad_input, media_chat_prompt
+from maxdeck.engine.infer.chat.arguments import Tool
+from maxdeck.engine.infer.chat.chat_format import ChatFormat
+from maxdeck.engine.infer.chat.grammars import Grammar, GrammarCompiler
+from maxdeck.engine.infer.chat.reply_parser import ReplyFormat
+from maxdeck.engine.infer.chat.schemas import Schema
 from maxdeck.engine.infer.requests import GenerationRequest
-from maxdeck.engine.infer.sampler import MAX_TOP_LOGPROBS, Sampling
+from maxdeck.engine.infer.sampler import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Sampling
 
 MAX_CHOICES = 128
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-_WITHOUT_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
+_WITHOUT_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"}
 _UNSUPPORTED: dict[str, list[Any]] = {  # Each field is accepted only with these values, which change nothing.
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "logit_bias": [{}],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "store": [False],
     "suffix": [""],
@@ -32,6 +31,7 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
@@ -46,6 +46,44 @@ class ApiError(Exception):
             kind = "rate_limit_error"
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class ServedModel(NamedTuple):
+    """Holds what turning a body into decoder requests needs to know of the model."""
+
+    chat: ChatFormat
+    grammars: GrammarCompiler
+    stop_ids: Collection[int]
+    context: int
+
+
+class PreparedRequest(NamedTuple):
+    """Holds one decoder request for each choice, and how to read their replies."""
+
+    requests: list[GenerationRequest]
+    reply_format: ReplyFormat
+    grammar: Grammar | None
+
+
+class NamedSchema(BaseModel):
+    """Holds a response_format's json_schema. The schema is enforced whether or not it is marked as strict."""
+
+    body: Schema = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    """Holds a request's response_format."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def answer_schema(self) -> Schema | None:
+        """Returns the schema that the answer has to fit, or None if it is free text."""
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if not self.json_schema:
+            raise InputError('response_format lacks its schema. Add "json_schema": {"name": ..., "schema": ...}.')
+        return self.json_schema.body
 
 
 class StreamOptions(BaseModel):
@@ -70,6 +108,8 @@ class Body(BaseModel):
     top_p: Probability = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, Bias], Field(max_length=MAX_BIASED_TOKENS)] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
     # The rest are not OpenAI's, and have the names that other servers gave them.
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
     min_p: Probability = 0.0
@@ -95,15 +135,39 @@ class Body(BaseModel):
             if fault["type"] == "extra_forbidden":
                 raise ApiError(400, f"{name} is not supported. Remove it.", "unsupported_parameter", name) from None
             reason = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] == "missing" and fault["loc"][1:]:
+                reason = f"{fault['loc'][-1]} is required"
             raise ApiError(400, f"{name or 'The body'}: {reason}.", param=name) from None
 
     @abstractmethod
-    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[GenerationRequest]:
-        """Returns one decoder request for each choice."""
+    def prepare(self, model: ServedModel) -> PreparedRequest:
+        """Makes one decoder request for each choice."""
+
+    def _grammar(
+        self, model: ServedModel, form: ReplyFormat, stop_ids: Collection[int], forced: Sequence[Tool] = ()
+    ) -> Grammar:
+        if self.ignore_eos:
+            raise InputError("A constrained answer has to end. Remove ignore_eos.")
+        return model.grammars.compile(form, stop_ids, self.response_format.answer_schema(), forced)
+
+    def _biases(self, vocabulary: int) -> dict[int, float]:
+        if not all(key.isdecimal() and len(key) < 10 and int(key) < vocabulary for key in self.logit_bias):
+            raise ApiError(
+                400, f"logit_bias: Its keys should be token ids, from 0 to {vocabulary - 1}.", param="logit_bias"
+            )
+        return {int(key): bias for key, bias in self.logit_bias.items()}
 
     def _choices(
-        self, prompt: list[int], new: int, context: int, stop_ids: Collection[int], stops: Collection[str], **more: Any
+        self,
+        model: ServedModel,
+        prompt: list[int],
+        new: int,
+        stop_ids: Collection[int],
+        stops: Collection[str],
+        **more: Any,
     ) -> list[GenerationRequest]:
+        context = model.context
+        more["logit_bias"] = self._biases(model.chat.reader.tokenizer.size)
         if len(prompt) + new > context:
             raise ApiError(
                 400,
@@ -132,8 +196,8 @@ class Completion(Body):
         """Returns whether the response includes log-probabilities. `logprobs=0` asks for them too."""
         return self.logprobs is not None
 
-    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[GenerationRequest]:
-        """Returns `n` decoder requests for each prompt, which may be text or token ids."""
+    def prepare(self, model: ServedModel) -> PreparedRequest:
+        """Makes `n` decoder requests for each prompt, which may be text or token ids."""
         given: Any = self.prompt
         prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         if len(prompts) * self.n > MAX_CHOICES:
@@ -142,58 +206,8 @@ class Completion(Body):
         requests = []
         scores = {"top_logprobs": self.logprobs or 0, "scored_from": 1 if self.echo and self.wants_logprobs else None}
         for prompt in prompts:
-            ids = reader.tokenizer.encode(prompt, as_prompt=True) if isinstance(prompt, str) else prompt
-            requests += self._choices(ids, new, context, stop_ids, (), **scores)
-        return requests
-
-
-class ChatMessage(BaseModel):
-    """Holds one message of a chat request."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]]
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-
-    def for_template(self, reader: MediaReader, found: list[Attachment]) -> dict[str, str]:
-        """Returns the message for the chat template, and adds its media to `found`. Media must be inline."""
-        parts = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
-        between = "\n" if all(part.get("type") == "text" for part in parts) else ""
-        parts = with_parts_marked(parts, found, reader.config, None) if reader.towers else parts
-        if self.tool_calls or any(
-            part.get("type") != "text" or not isinstance(part.get("text"), str) for part in parts
-        ):
-            raise InputError(
-                'A message may hold only text, as a string or as parts of the type "text", and inline media if the '
-                "model is served with use_multimodal=true."
-            )
-        role = "system" if self.role == "developer" else self.role
-        text = between.join(part["text"] for part in parts)
-        return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
-
-
-class ChatCompletion(Body):
-    """Holds a request to /v1/chat/completions."""
-
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-
-    @property
-    def wants_logprobs(self) -> bool:
-        """Returns whether the response includes log-probabilities."""
-        return self.logprobs
-
-    def requests(self, reader: MediaReader, stop_ids: Collection[int], context: int) -> list[GenerationRequest]:
-        """Applies the chat template, and returns `n` decoder requests. By default they may fill the context."""
-        if self.top_logprobs and not self.logprobs:
-            raise InputError("top_logprobs needs logprobs to be true.")
-        with as_bad_input():
-            found = list[Attachment]()
-            messages = [message.for_template(reader, found) for message in self.messages]
-            messages = with_spare_marked(messages, found, [], reader.config) if reader.towers else messages
-            prompt, stops, media = media_chat_prompt(reader, messages, reader.prepared(found, context))
-        limits = (self.max_completion_tokens, self.max_tokens, max(1, context - len(prompt)))
-        new = next(limit for limit in limits if limit is not None)
-        return self._choices(prompt, new, context, stop_ids, stops, top_logprobs=self.top_logprobs, media=media)
+            ids = model.chat.reader.tokenizer.encode(prompt, as_prompt=True) if isinstance(prompt, str) else prompt
+            requests += self._choices(model, ids, new, model.stop_ids, (), **scores)
+        form = ReplyFormat()
+        grammar = None if self.response_format.type == "text" else self._grammar(model, form, model.stop_ids)
+        return PreparedRequest([replace(request, grammar=grammar) for request in requests], form, grammar)

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
+from maxdeck.engine.infer.chat.reply_parser import ParsedReply
 from maxdeck.engine.infer.requests import GenerationReply, ScoredToken
-from maxdeck.engine.serve.request_bodies import ChatCompletion, Completion
+from maxdeck.engine.serve.chat_bodies import ChatCompletion
+from maxdeck.engine.serve.request_bodies import ApiError, Completion, PreparedRequest
 
 Json = dict[str, Any]
 
@@ -17,13 +19,21 @@ class Choice:
     """Formats one reply as an OpenAI choice, and remembers how much of it has been sent."""
 
     def __init__(
-        self, index: int, reply: GenerationReply, body: Completion | ChatCompletion, tokenizer: Tokenizer
+        self,
+        index: int,
+        reply: GenerationReply,
+        body: Completion | ChatCompletion,
+        prepared: PreparedRequest,
+        tokenizer: Tokenizer,
     ) -> None:
         self._index = index
         self._reply = reply
         self._body = body
         self._tokenizer = tokenizer
-        self._characters = self._tokens = self._offset = 0
+        self._grammar = prepared.grammar
+        self._parsed = ParsedReply(reply, prepared.reply_format, tokenizer)
+        self._sent: dict[str, int] = {}  # How many characters or calls of each field have been sent.
+        self._tokens = self._offset = 0
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._has_begun = self.has_ended = False
 
@@ -31,23 +41,27 @@ class Choice:
         """Returns the part of the choice that has not been sent yet, or None if there is nothing new."""
         reply = self._reply
         body = self._body
-        finish = reply.finish_reason  # Read first, because the decoder's thread sets it last.
-        text = reply.text[self._characters :]
+        finish: str | None = reply.finish_reason  # Read first, because the decoder's thread sets it last.
+        if isinstance(body, ChatCompletion):
+            news = self._unsent(self._parsed.message())
+            finish = self._parsed.finish_reason
+        else:
+            news = self._unsent({"content": reply.text})
+        if finish and self._grammar and self._grammar.failure:
+            raise ApiError(400, f"The JSON schema could not be followed: {self._grammar.failure}. Simplify it.")
         tokens = reply.tokens[self._tokens :]
-        opens_chat = isinstance(body, ChatCompletion) and not self._has_begun  # Choices must open in order.
-        if self.has_ended or not (text or finish or opens_chat):
+        if self.has_ended or not (news or finish):  # A chat's choices open at once and in order, with their role.
             return None
         is_first = not self._has_begun
         self._has_begun = True
         self.has_ended = bool(finish)
-        self._characters += len(text)
         self._tokens += len(tokens)
         tokens = [each for each in tokens if each.token not in reply.request.stop_ids]
         choice: Json = {"index": self._index, "finish_reason": finish, "logprobs": None}
         if isinstance(body, ChatCompletion):
-            choice["delta" if body.stream else "message"] = {"role": "assistant"} if is_first else {}
-            choice["delta" if body.stream else "message"]["content"] = text
+            choice["delta" if body.stream else "message"] = self._message(news)
             return choice | ({"logprobs": {"content": [*map(self._chat_logprob, tokens)]}} if body.logprobs else {})
+        text = news.get("content", "")
         prompt = self._tokenizer.decode(reply.request.prompt, keep_special=True) if is_first else ""
         if is_first and body.echo:
             text = prompt + text
@@ -57,6 +71,22 @@ class Choice:
         if body.wants_logprobs:
             choice["logprobs"] = self._text_logprobs(tokens, starts_text=is_first and body.echo)
         return choice | {"text": text}
+
+    def _unsent(self, message: Json) -> Json:
+        """Returns what each field has gained since the last call."""
+        news = {key: value[self._sent.get(key, 0) :] for key, value in message.items()}
+        self._sent = {key: len(value) for key, value in message.items()}
+        return {key: value for key, value in news.items() if value}
+
+    def _message(self, news: Json) -> Json:
+        if not self._body.stream:
+            return {"content": None if "tool_calls" in news else ""} | news
+        if calls := news.get("tool_calls"):
+            first = self._sent["tool_calls"] - len(calls)
+            news["tool_calls"] = [{"index": index} | call for index, call in enumerate(calls, first)]
+        # Clients would parse an empty content beside calls as an answer.
+        is_empty = self.has_ended and not self._sent["content"] and "tool_calls" not in self._sent
+        return {"content": ""} | news if is_empty else news
 
     def _token_text(self, token: int) -> str:
         raw = self._tokenizer.token_bytes(token)
