@@ -1,7 +1,9 @@
 """Holds the model under evaluation."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 
@@ -9,6 +11,8 @@ from maxdeck.engine.checkpoints.source_model import find_source
 from maxdeck.engine.config.architecture import context_length
 from maxdeck.engine.config.schema import Config
 from maxdeck.engine.data.tokenizers.tokenizer import Tokenizer
+from maxdeck.engine.formats.huggingface import GENERATION_FILE
+from maxdeck.engine.infer.companion_files import generation_files
 from maxdeck.engine.infer.decoding import (
     DEFAULT_LENGTH,
     MAX_DEFAULT_SLOTS,
@@ -33,9 +37,15 @@ class EvaluatedModel:
         self.progress: ProgressCallback = lambda *_: None
         self.context = config.data.max_target_length or context_length(config.model.architecture) or DEFAULT_LENGTH
         self._models = load_models(config, devices, tokenizer)
-        self.stop_ids = turn_ends(self._models[0].stop_ids, tokenizer)
+        self.vocabulary = self._models[0].model.shape.vocabulary
+        self.eos_ids = self._models[0].stop_ids
+        self.stop_ids = turn_ends(self.eos_ids, tokenizer)
         self._scheduler: Scheduler | None = None
         self._most_slots = 0
+
+    def generation_config(self) -> dict[str, Any]:
+        """Returns the model's generation_config.json, or nothing if it has none."""
+        return json.loads(generation_files(find_source(self.config).stored).get(GENERATION_FILE, b"{}"))
 
     def use_checkpoint(self, path: str) -> None:
         """Loads the weights of another checkpoint of the same run, without recompiling."""

@@ -1,19 +1,19 @@
 """Implements lm-evaluation-harness's model interface. Text is tokenized and truncated as its `hf` backend does."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from maxdeck.engine.errors import InputError, short_list
+from maxdeck.engine.errors import InputError
 from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
+from maxdeck.engine.evaluate.generation_settings import GenerationSettings
+from maxdeck.engine.evaluate.token_bans import TokenBans
 from maxdeck.engine.infer.requests import GenerationRequest
-from maxdeck.engine.infer.sampler import Sampling
 from maxdeck.engine.notices import notice
-
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class HarnessModel(TemplateLM):
@@ -26,6 +26,7 @@ class HarnessModel(TemplateLM):
         assert model.tokenizer
         self._model = model
         self._tokenizer = model.tokenizer
+        self._generation_config = model.generation_config()
 
     @property
     def eot_token_id(self) -> int:
@@ -85,22 +86,27 @@ class HarnessModel(TemplateLM):
         ]
 
     def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> GenerationRequest:
-        settings = normalize_gen_kwargs(given)
-        new = settings.pop("max_gen_toks")
-        stops = [stop for stop in settings.pop("until") if stop]
-        if new >= self._model.context:
+        of_task = normalize_gen_kwargs(given)
+        new = of_task.pop("max_gen_toks")
+        stops = [stop for stop in of_task.pop("until") if stop]
+        model = self._model
+        if new >= model.context:
             raise InputError(f"A task asks for {new} new tokens, which fill the context. Raise max_target_length.")
-        popped = {name: settings.pop(name, None) for name in _SAMPLING}
-        sampling = {name: value for name, value in popped.items() if value is not None}
-        sampling["temperature"] = sampling.get("temperature", 1.0) if settings.pop("do_sample") else 0.0
-        if settings:
-            notice(f"These generation_kwargs of a task have no effect: {short_list(settings)}.")
+        settings = GenerationSettings.merged(self._generation_config, of_task)
+        ids = self._truncate_left(self.tok_encode(prompt) or [self.prefix_token_id], model.context - new)
+        if settings.max_new_tokens is not None and settings.max_new_tokens != new:
+            notice(
+                f"The model's generation_config.json has max_new_tokens={settings.max_new_tokens}. "
+                "As in the harness's hf back end, that replaces a task's own limit."
+            )
+            new = min(settings.max_new_tokens, model.context - len(ids))
         # A special token never appears in decoded text, so a stop string that is one is matched by id.
         special = [
             ids[0] for ids in map(self._tokenizer.encode, stops) if len(ids) == 1 and not self._tokenizer.decode(ids)
         ]
-        ids = self._truncate_left(self.tok_encode(prompt) or [self.prefix_token_id], self._model.context - new)
-        return GenerationRequest(ids, new, Sampling(**sampling), [*self._model.stop_ids, *special], stops, stream=index)
+        bans = partial(TokenBans, settings, ids, model.eos_ids, model.vocabulary) if settings.bans_tokens else None
+        stop_ids = [*model.stop_ids, *special]
+        return GenerationRequest(ids, new, settings.sampling, stop_ids, stops, stream=index, grammar=bans)
 
     def _truncate_left(self, ids: list[int], count: int) -> list[int]:
         if len(ids) > count:

@@ -7,11 +7,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import yaml
 from references import save_chat_model, their_greedy, their_logprobs
 
+from maxdeck.engine.errors import InputError
+from maxdeck.engine.evaluate.evaluated_model import EvaluatedModel
+from maxdeck.engine.infer.loading import required_tokenizer
+from maxdeck.engine.infer.model_config import inference_config
+from maxdeck.engine.notices import listening
 from maxdeck.engine.runs.folder import find_run
 from maxdeck.engine.runs.watch import read_summary
 from pseudo_terminal import INSTALLED, Terminal
@@ -96,6 +102,75 @@ def test_scores_are_those_of_the_harness(in_chat, monkeypatch):
     ours, options = found.rows()[0]["results"], {"num_fewshot": 2, "apply_chat_template": True} if in_chat else {}
     assert_the_harness_agrees(ours, "model", [*TASKS], 150, limit=6, **options)
     assert "lose their beginnings" in found.err if in_chat else ours["written"]["exact_match,trimmed"] == 2 / 6
+
+
+def our_back_end(context):
+    from maxdeck.engine.evaluate.harness_model import HarnessModel
+
+    config = inference_config("model", {"max_target_length": context}, ["max_target_length"])
+    model = EvaluatedModel(config, jax.devices()[:1], required_tokenizer(config))
+    return lambda: HarnessModel(model)
+
+
+def answers(back_end, prompts, **generation_kwargs):
+    from lm_eval.api.instance import Instance
+
+    requests = [Instance("generate_until", {}, (prompt, generation_kwargs), n) for n, prompt in enumerate(prompts)]
+    return back_end.generate_until(requests)
+
+
+def set_generation_config(**settings):
+    Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": 257, "do_sample": True} | settings))
+
+
+def their_back_end():
+    return pytest.importorskip("lm_eval.models.huggingface").HFLM("model", device="cpu", dtype="float32")
+
+
+def test_generation_config_changes_answers_as_it_does_in_the_harness():
+    model, tokenizer = save_chat_model("model")
+    prompts = [QUESTION.replace("{{country}}", country) for country in ("Peru", "Japan")]
+    greedy = their_greedy(model, tokenizer.encode(prompts[0]), 3)
+    set_generation_config(temperature=5.0)  # Only a task can turn sampling on.
+    ours = our_back_end(128)
+    plain = answers(their_back_end(), prompts, max_gen_toks=40)
+    assert answers(ours(), prompts, max_gen_toks=40) == plain
+    for of_model, of_task, is_plain in [
+        ({"repetition_penalty": 3.0}, {}, False),
+        ({"repetition_penalty": 3.0}, {"repetition_penalty": 1.0}, True),
+        ({"top_k": 1}, {"temperature": 5.0}, True),
+        ({"top_p": 0.001}, {"temperature": 5.0}, True),
+        ({"min_p": 1.0}, {"temperature": 5.0}, True),
+        ({"max_new_tokens": 50}, {}, False),
+        ({"no_repeat_ngram_size": 1}, {}, False),
+        ({"no_repeat_ngram_size": 2}, {}, False),
+        ({"suppress_tokens": greedy[1:]}, {}, False),
+        ({"begin_suppress_tokens": greedy}, {}, False),
+        ({"bad_words_ids": [greedy[1:], [257]]}, {}, False),
+        ({"eos_token_id": [257, greedy[1]], "min_new_tokens": 2}, {}, False),
+        ({"eos_token_id": [257, greedy[1]], "min_new_tokens": 1}, {}, False),
+        ({"eos_token_id": [257, greedy[1]], "min_length": len(prompts[0]) + 3}, {}, False),
+    ]:
+        set_generation_config(**of_model)
+        back_end = our_back_end(128) if "eos_token_id" in of_model else ours
+        theirs = answers(their_back_end(), prompts, max_gen_toks=40, **of_task)
+        assert answers(back_end(), prompts, max_gen_toks=40, **of_task) == theirs, of_model
+        assert (theirs == plain) == is_plain, of_model
+
+
+def test_sampling_keeps_the_harness_s_50_likeliest_tokens_and_unused_settings_are_named():
+    model, tokenizer = save_chat_model("model")
+    set_generation_config(num_beams=2, typical_p=1.0, use_cache=True)
+    ours = our_back_end(128)
+    likeliest = model(**tokenizer("a", return_tensors="pt")).logits[0, -1].topk(50).indices
+    allowed = {tokenizer.decode([token], skip_special_tokens=True) for token in likeliest}
+    with listening((notices := []).append):
+        assert {*answers(ours(), ["a"] * 64, max_gen_toks=1, temperature=100.0)} <= allowed
+    assert {*notices} == {"These settings in the model's generation_config.json have no effect: num_beams."}
+    assert {*answers(ours(), ["a"] * 64, max_gen_toks=1, temperature=100.0, top_k=None)} - allowed
+    set_generation_config(top_p="high")
+    with pytest.raises(InputError, match=r"generation_config\.json has top_p='high'"):
+        answers(ours(), ["a"], max_gen_toks=1)
 
 
 @pytest.mark.slow
